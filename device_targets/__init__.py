@@ -1,0 +1,1 @@
+"""All hardware knowledge: target profiles, probing, runtime adapters and the pipeline."""

@@ -1,0 +1,15 @@
+"""Turns off the usage reports that vendors' libraries send by default."""
+
+import os
+
+SWITCHES = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "NNCF_CI": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def silence_vendors() -> None:
+    """Call before importing a vendor's library: some report as they are imported."""
+    os.environ.update(SWITCHES)
