@@ -1,0 +1,28 @@
+"""Edgefleet's public Python API. Each name is imported on first use, with the extra it needs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from builder import build
+    from device_targets.errors import EdgefleetError, InputError
+    from device_targets.preprocess import Preprocessor
+    from edgefleet.client import Client
+    from edgefleet.pipeline import Pipeline
+
+__all__ = ["Client", "EdgefleetError", "InputError", "Pipeline", "Preprocessor", "build"]
+
+_HOMES = {
+    "Client": "edgefleet.client",
+    "EdgefleetError": "device_targets.errors",
+    "InputError": "device_targets.errors",
+    "Pipeline": "edgefleet.pipeline",
+    "Preprocessor": "device_targets.preprocess",
+    "build": "builder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'edgefleet' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,19 @@
+"""The `edgefleet` command, which a device's base install has too, without the packages it needs."""
+
+import sys
+
+
+def main() -> None:
+    try:
+        from edgefleet.cli.main import run
+
+        run()
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"Error: this command needs the package {error.name}, which is not installed. "
+            "Install Edgefleet with its extras: pip install '.[all]'"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""How commands talk: results on standard output, progress and errors on standard error.
+
+Markup is off on both consoles, so names and messages from users and devices stay text.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from device_targets.errors import EdgefleetError
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+
+_WIDTH = None if sys.stdout.isatty() else 240  # A pipe gets whole lines.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=_WIDTH)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def emit(document: object, as_json: bool, show: Callable[[], object]) -> None:
+    """Print a command's result: the document for programs, or what `show` prints for people."""
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(document)).decode())
+    else:
+        show()
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    out.print(table, soft_wrap=False)
+
+
+def printable(value: object) -> str:
+    """Without control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(value))
+
+
+def confirm(consequence: str, yes: bool) -> None:
+    """Ask a person at a terminal. A script has already decided."""
+    if not yes and sys.stdin.isatty() and not typer.confirm(f"{consequence} Go on?", err=True):
+        raise EdgefleetError("Cancelled. Nothing was changed.")

@@ -1,0 +1,47 @@
+"""Puts the commands together, and turns errors into messages and exit statuses."""
+
+import json
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from device_targets.errors import EdgefleetError
+from edgefleet.cli import build, target
+from edgefleet.cli.console import err, printable
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(build.app)
+app.add_typer(target.app, name="target")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("edgefleet"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Take a trained model to a fleet of edge devices."""
+
+
+def run() -> None:
+    try:
+        app(prog_name="edgefleet")
+    except EdgefleetError as error:
+        _fail(error.code, str(error), error.exit_status)
+    except OSError as error:
+        _fail("system", str(error), 1)
+
+
+def _fail(code: str, message: str, status: int) -> None:
+    err.print("Error:", "\n".join(map(printable, message.splitlines())), style="red")
+    if "--json" in sys.argv:
+        print(json.dumps({"error": {"code": code, "message": message}}))
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""The fleet server: registry, devices, rollouts, telemetry and the API."""

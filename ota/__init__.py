@@ -1,0 +1,1 @@
+"""What the server and its devices agree on: formats, messages, topics, trust and transfer."""

@@ -1,0 +1,67 @@
+"""A release as a folder: `TARGET/manifest.json` for each artifact, and the files that they name.
+
+The builder writes such a folder, and a device keeps one for each artifact that it holds.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from device_targets.errors import InputError
+from device_targets.pipeline import Execution, Pipeline, open_runtime
+from ota.errors import MalformedError, TamperedError
+from ota.formats import digest_of_file
+from ota.manifest import File, Manifest, manifest_path, parse_manifest
+
+
+@dataclass(frozen=True)
+class Artifact:
+    release: Path
+    manifest: Manifest
+
+    def verify(self) -> None:
+        for file in self.manifest.files:
+            verify_file(self.release, file)
+
+    def open(
+        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
+    ) -> tuple[Pipeline, Execution]:
+        manifest = self.manifest
+        model = self.release / manifest.model_files[0].path
+        runtime, execution = open_runtime(
+            manifest.target, model, on_cpu=on_cpu, threads=threads, cache=cache
+        )
+        return Pipeline(manifest.pipeline, self._labels(), runtime), execution
+
+    def _labels(self) -> list[str]:
+        if self.manifest.labels is None:
+            return []
+        return (self.release / self.manifest.labels.path).read_text("utf-8").splitlines()
+
+
+def read_release(folder: Path) -> dict[str, Artifact]:
+    """The artifacts of a release, by target."""
+    artifacts = {}
+    for path in sorted(folder.glob(manifest_path("*"))):
+        try:
+            manifest = parse_manifest(path.read_bytes())
+        except MalformedError as error:
+            raise InputError(f"{path}: {error} Build the release again.") from error
+        if path == folder / manifest.path:
+            artifacts[manifest.target.name] = Artifact(folder, manifest)
+    if not artifacts:
+        raise InputError(f"{folder} holds no release. Make one with `edgefleet build`.")
+    if len({(a.manifest.name, a.manifest.version) for a in artifacts.values()}) > 1:
+        raise InputError(
+            f"{folder} mixes artifacts of different releases. Build into a new folder."
+        )
+    return artifacts
+
+
+def describe_file(release: Path, path: str) -> File:
+    return File(path, digest_of_file(release / path), (release / path).stat().st_size)
+
+
+def verify_file(release: Path, file: File) -> None:
+    path = release / file.path
+    if not path.is_file() or digest_of_file(path) != file.sha256:
+        raise TamperedError(f"{file.path} is missing, or differs from the hash in its manifest.")

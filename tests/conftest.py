@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from device_targets.privacy import silence_vendors
+
+silence_vendors()  # Some tests import vendors' libraries themselves.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def require():
+    """`require(found, what)` skips a test that lacks something, with the reason. In CI it fails."""
+
+    def check(found, what):
+        if not found:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+        return found
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def test_data(require):
+    folder = os.environ.get("EDGEFLEET_TEST_DATA")
+    require(folder and Path(folder).is_dir(), "real models and photos in EDGEFLEET_TEST_DATA")
+    return Path(folder).resolve()
