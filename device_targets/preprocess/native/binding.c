@@ -99,11 +99,12 @@ static size_t parse_input(views *held, PyObject *planes, PyObject *matrix, ef_jo
 
 static bool parse_output(views *held, PyObject *table_array, PyObject *out_array, ef_job *job) {
     Py_buffer *table, *out;
-    if (!(table = hold(held, table_array, PyBUF_C_CONTIGUOUS, 2, 0)) ||
+    if (!(table = hold(held, table_array, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT, 2, 0)) ||
         !(out = hold(held, out_array, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, 3, table->itemsize)))
         return false;
     size_t channels = (size_t)out->shape[job->planar ? 0 : 2], size = (size_t)out->itemsize;
     job->table = table->buf;
+    job->floats = strcmp(table->format, "f") == 0;
     job->out = out->buf;
     job->out_height = (size_t)out->shape[job->planar ? 1 : 0];
     job->out_width = (size_t)out->shape[job->planar ? 2 : 1];

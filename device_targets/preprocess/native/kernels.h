@@ -1,7 +1,7 @@
 /* The inner loops of preprocessing, once for each instruction set.
  *
  * Kernels know nothing of Python, never allocate, and touch no byte outside the ranges given.
- * Their arithmetic is exact, so every set gives the same bytes. Inputs and outputs never overlap.
+ * Their arithmetic is the same, so every set gives the same bytes. Inputs and outputs never overlap.
  */
 #ifndef EF_KERNELS_H
 #define EF_KERNELS_H
@@ -27,6 +27,9 @@ typedef struct {
      * The three weights fit 16 bits, and n is a multiple of EF_TILE. */
     void (*mix)(const uint8_t *a, const uint8_t *b, const uint8_t *c, const int32_t row[4],
                 uint8_t *dst, size_t n);
+
+    /* dst[i] = levels[i] * scale + bias, with each step rounded: no fused multiply-add. */
+    void (*normalise)(const uint8_t *levels, float scale, float bias, float *dst, size_t n);
 } ef_kernels;
 
 extern const ef_kernels ef_scalar, ef_avx2, ef_neon;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define AVX2 __attribute__((target("avx2")))
+#define INLINE AVX2 __attribute__((always_inline)) static inline
 #define LOAD(p) _mm256_loadu_si256((const __m256i *)(p))
 #define STORE(p, v) _mm256_storeu_si256((__m256i *)(p), v)
 
@@ -14,13 +15,13 @@ typedef struct {
     __m256i part[4];
 } sums;
 
-AVX2 static inline sums start(int32_t value) {
+INLINE sums start(int32_t value) {
     __m256i v = _mm256_set1_epi32(value);
     return (sums){{v, v, v, v}};
 }
 
 /* Adds two rows at once. `pair` holds the weights of a and b in each 32-bit lane. */
-AVX2 static inline sums add_pair(sums s, __m256i a, __m256i b, __m256i pair) {
+INLINE sums add_pair(sums s, __m256i a, __m256i b, __m256i pair) {
     __m256i zero = _mm256_setzero_si256();
     __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
     __m256i wide[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
@@ -30,13 +31,13 @@ AVX2 static inline sums add_pair(sums s, __m256i a, __m256i b, __m256i pair) {
     return s;
 }
 
-AVX2 static inline __m256i to_bytes(sums s, int bits) {
+INLINE __m256i to_bytes(sums s, int bits) {
     for (int k = 0; k < 4; k++) s.part[k] = _mm256_srai_epi32(s.part[k], bits);
     return _mm256_packus_epi16(_mm256_packs_epi32(s.part[0], s.part[1]),
                                _mm256_packs_epi32(s.part[2], s.part[3]));
 }
 
-AVX2 static inline __m256i blend_32(const uint8_t *src, ptrdiff_t stride, const int16_t *weights,
+INLINE __m256i blend_32(const uint8_t *src, ptrdiff_t stride, const int16_t *weights,
                                     int taps) {
     sums s = start(1 << (EF_WEIGHT_BITS - 1));
     int t = 0;
@@ -97,5 +98,16 @@ AVX2 static void mix(const uint8_t *a, const uint8_t *b, const uint8_t *c, const
     }
 }
 
-const ef_kernels ef_avx2 = {"avx2", blend, transpose, mix};
+AVX2 static void normalise(const uint8_t *levels, float scale, float bias, float *dst, size_t n) {
+    __m256 scales = _mm256_set1_ps(scale), biases = _mm256_set1_ps(bias);
+    size_t i = 0;
+    for (; i + 8 <= n; i += 8) {
+        __m256i wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(levels + i)));
+        __m256 scaled = _mm256_mul_ps(_mm256_cvtepi32_ps(wide), scales);
+        _mm256_storeu_ps(dst + i, _mm256_add_ps(scaled, biases));
+    }
+    ef_scalar.normalise(levels + i, scale, bias, dst + i, n - i);
+}
+
+const ef_kernels ef_avx2 = {"avx2", blend, transpose, mix, normalise};
 #endif

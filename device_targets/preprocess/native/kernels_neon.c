@@ -32,8 +32,8 @@ static inline sums add_row(sums s, const uint8_t *row, int16_t weight) {
                     NARROW(s.part[2], s.part[3], bits))
 
 /* 32 bytes at a time: eight independent sums keep the multipliers busy. */
-static inline void blend_32(const uint8_t *src, ptrdiff_t stride, const int16_t *weights, int taps,
-                            uint8_t *dst) {
+__attribute__((always_inline)) static inline void
+blend_32(const uint8_t *src, ptrdiff_t stride, const int16_t *weights, int taps, uint8_t *dst) {
     sums left = start(0), right = start(0);
     for (int t = 0; t < taps; t++) {
         left = add_row(left, src + t * stride, weights[t]);
@@ -87,5 +87,18 @@ static void mix(const uint8_t *a, const uint8_t *b, const uint8_t *c, const int3
     }
 }
 
-const ef_kernels ef_neon = {"neon", blend, transpose, mix};
+static void normalise(const uint8_t *levels, float scale, float bias, float *dst, size_t n) {
+    float32x4_t biases = vdupq_n_f32(bias);
+    size_t i = 0;
+    for (; i + 8 <= n; i += 8) {
+        uint16x8_t wide = vmovl_u8(vld1_u8(levels + i));
+        float32x4_t low = vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide)));
+        float32x4_t high = vcvtq_f32_u32(vmovl_high_u16(wide));
+        vst1q_f32(dst + i, vaddq_f32(vmulq_n_f32(low, scale), biases));
+        vst1q_f32(dst + i + 4, vaddq_f32(vmulq_n_f32(high, scale), biases));
+    }
+    ef_scalar.normalise(levels + i, scale, bias, dst + i, n - i);
+}
+
+const ef_kernels ef_neon = {"neon", blend, transpose, mix, normalise};
 #endif

@@ -26,4 +26,11 @@ static void mix(const uint8_t *a, const uint8_t *b, const uint8_t *c, const int3
         dst[i] = to_byte(row[0] * a[i] + row[1] * b[i] + row[2] * c[i] + row[3], EF_MIX_BITS);
 }
 
-const ef_kernels ef_scalar = {"scalar", blend, transpose, mix};
+static void normalise(const uint8_t *levels, float scale, float bias, float *dst, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        float scaled = levels[i] * scale;
+        dst[i] = scaled + bias;
+    }
+}
+
+const ef_kernels ef_scalar = {"scalar", blend, transpose, mix, normalise};

@@ -97,12 +97,16 @@ static void resample(const ef_job *job, const ef_kernels *k, const ef_plane *p, 
     } while (0)
 
 /* Step 4, for n levels of output channel c, from row y and column x. */
-static void store(const ef_job *job, size_t c, size_t y, size_t x, const uint8_t *restrict levels,
-                  size_t n) {
+static void store(const ef_job *job, const ef_kernels *k, size_t c, size_t y, size_t x,
+                  const uint8_t *restrict levels, size_t n) {
     size_t pixel = y * job->out_width + x, step = job->planar ? 1 : job->out_channels;
     size_t start = job->planar ? c * job->out_height * job->out_width + pixel : pixel * step + c;
     if (n == 0) return;
-    if (job->element_size == 4)
+    if (job->floats && step == 1) {
+        /* The usual case, and arithmetic is four times as fast as looking up. */
+        const float *line = (const float *)job->table + c * 256;
+        k->normalise(levels, (line[255] - line[0]) / 255, line[0], (float *)job->out + start, n);
+    } else if (job->element_size == 4)
         LOOK_UP(uint32_t);
     else if (job->element_size == 2)
         LOOK_UP(uint16_t);
@@ -110,14 +114,14 @@ static void store(const ef_job *job, size_t c, size_t y, size_t x, const uint8_t
         LOOK_UP(uint8_t);
 }
 
-static void store_padding(const ef_job *job, uint8_t *levels) {
+static void store_padding(const ef_job *job, const ef_kernels *k, uint8_t *levels) {
     size_t right = job->left + job->width;
     memset(levels, job->pad, job->out_width);
     for (size_t c = 0; c < job->out_channels; c++)
         for (size_t y = 0; y < job->out_height; y++) {
             bool beside_picture = y >= job->top && y < job->top + job->height;
-            store(job, c, y, 0, levels, beside_picture ? job->left : job->out_width);
-            if (beside_picture) store(job, c, y, right, levels, job->out_width - right);
+            store(job, k, c, y, 0, levels, beside_picture ? job->left : job->out_width);
+            if (beside_picture) store(job, k, c, y, right, levels, job->out_width - right);
         }
 }
 
@@ -125,7 +129,7 @@ void ef_run(const ef_job *job, const ef_kernels *k, uint8_t *scratch) {
     buffers b = lay_out(job, scratch + -(uintptr_t)scratch % CACHE_LINE);
     uint8_t *const *ready = b.channels + (job->matrix ? EF_MAX_CHANNELS : 0);
 
-    store_padding(job, b.padding);
+    store_padding(job, k, b.padding);
     for (size_t top = 0; top < job->height; top += BAND) {
         size_t rows = job->height - top < BAND ? job->height - top : BAND, channel = 0;
         for (const ef_plane *p = job->planes; p < job->planes + job->plane_count; p++) {
@@ -137,7 +141,7 @@ void ef_run(const ef_job *job, const ef_kernels *k, uint8_t *scratch) {
                    rows * b.pitch);
         for (size_t c = 0; c < job->out_channels; c++)
             for (size_t y = 0; y < rows; y++)
-                store(job, c, job->top + top + y, job->left, ready[job->picks[c]] + y * b.pitch,
+                store(job, k, c, job->top + top + y, job->left, ready[job->picks[c]] + y * b.pitch,
                       job->width);
     }
 }

@@ -44,6 +44,7 @@ typedef struct {
     size_t matrix_rows;
     const uint8_t *picks; /* The channel, after any mixing, that each output channel takes. */
     const void *table;    /* 256 elements for each output channel. */
+    bool floats;          /* The table holds float32, on a straight line for each channel. */
 
     void *out;
     size_t out_channels, out_height, out_width, element_size;

@@ -55,6 +55,14 @@ static void check_mix(const ef_kernels *k, size_t n) {
     expect_same(k, "mix", want, got, n);
 }
 
+static void check_normalise(const ef_kernels *k, size_t n) {
+    uint8_t *levels = guarded(n);
+    float *want = guarded(n * sizeof *want), *got = guarded(n * sizeof *got);
+    ef_scalar.normalise(levels, 0.017125f, -2.1179f, want, n);
+    k->normalise(levels, 0.017125f, -2.1179f, got, n);
+    expect_same(k, "normalise", want, got, n * sizeof *got);
+}
+
 static ef_filter random_filter(size_t samples, size_t outputs) {
     size_t pitch = samples < 5 ? samples : 5;
     int32_t *first = guarded(outputs * 4), *count = guarded(outputs * 4);
@@ -102,6 +110,7 @@ int main(void) {
                 for (int taps = 1; taps <= 4; taps++) check_blend(*set, n, taps, n % 2);
             check_blend(*set, 97, 41, false);
             for (size_t tiles = 1; tiles <= 20; tiles++) check_mix(*set, tiles * EF_TILE);
+            for (size_t n = 1; n <= 33; n++) check_normalise(*set, n);
             for (int i = 0; i < 60; i++) check_pass(*set);
         }
         printf("%s: %d cases agree\n", (*set)->name, cases);
