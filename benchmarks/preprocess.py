@@ -33,7 +33,7 @@ def rgb_to_crop(frame):
         pixels = np.asarray(small.crop((116, 16, 340, 240)), np.float32)
         return np.ascontiguousarray(((pixels / 255 - MEAN) / STD).transpose(2, 0, 1)[None])
 
-    # The resizer gets every advantage: the frame is already in its own type, and nothing is made anew.
+    # The resizer gets every advantage: the frame is already in its type, and its objects are kept.
     source = fir.ImageData(1920, 1080, fir.PixelType.U8x3, frame.tobytes())
     small, resizer, x, y = (
         fir.ImageData(224, 224, fir.PixelType.U8x3),

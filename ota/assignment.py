@@ -1,0 +1,85 @@
+"""An assignment: a signed, numbered statement of what one device should run.
+
+Assignments are ordered by (epoch, sequence). A device keeps the highest that it has seen and
+refuses a lower one. Only root-signed metadata raises the epoch, so a stolen assignment key cannot
+put a device out of the server's reach.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from device_targets.profiles import TargetName
+from ota.errors import MisaddressedError, ReplayedError
+from ota.formats import FORMAT, Count, Digest, Name
+from ota.trust.envelope import Envelope, open_envelope
+from ota.trust.fleet import FleetInfo
+
+Serial = tuple[Count, Count]  # Epoch, sequence.
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a release must keep to on the device."""
+
+    latency_ms: Positive | None = None  # At the 95th percentile.
+    memory_bytes: Count | None = None  # Of the worker. The device's own memory bounds it too.
+    trial_seconds: Annotated[float, msgspec.Meta(ge=0)] = 600
+    trial_requests: Count = 20
+    load_seconds: Positive = 3600  # Building a TensorRT engine can take many minutes.
+    request_seconds: Positive = 30  # A worker that takes longer has hung.
+
+
+class Choice(msgspec.Struct, frozen=True):
+    target: TargetName
+    manifest: Digest
+
+
+class Order(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What to run for one model. With no choices: stop installing, and keep what is serving."""
+
+    attempt: Count  # A failure or a local rollback holds until an order with another attempt.
+    version: Name | None = None
+    choices: tuple[Choice, ...] = ()  # Best first.
+    limits: Limits = Limits()
+    rollback: bool = False  # What it replaces is then not kept as a fallback.
+
+
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    requires: tuple[str, ...] = ()
+    device: str
+    serial: Serial
+    models: dict[Name, Order]  # A model that is not named keeps the order that it has.
+    withdrawn: dict[Name, tuple[Name, ...]] = {}
+    bytes_per_second: Count | None = None
+
+
+@dataclass(frozen=True)
+class VerifiedAssignment:
+    assignment: Assignment
+
+
+def verify_assignment(
+    envelope: Envelope, fleet: FleetInfo, device: str, highest_seen: Serial
+) -> VerifiedAssignment:
+    assignment = open_envelope(envelope, fleet, Assignment)
+    if assignment.device != device:
+        raise MisaddressedError(
+            f"The assignment is for device {assignment.device[:32]}, and this is {device}."
+        )
+    if assignment.serial < highest_seen:  # Equal is a repeat, and harmless.
+        raise ReplayedError(
+            f"Assignment {_show(assignment.serial)} is older than {_show(highest_seen)}, "
+            "which this device already has."
+        )
+    if assignment.serial[0] != fleet.epoch:
+        raise ReplayedError(
+            f"Assignment {_show(assignment.serial)} is not of the fleet's epoch, {fleet.epoch}."
+        )
+    return VerifiedAssignment(assignment)
+
+
+def _show(serial: Serial) -> str:
+    return f"{serial[0]}.{serial[1]}"

@@ -1,0 +1,1 @@
+"""Moving named objects to a device, in chunks that any broker carries."""

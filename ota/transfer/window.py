@@ -1,0 +1,79 @@
+"""Which chunks to ask for, and when to ask again. No I/O: the time arrives as an argument."""
+
+from ota.errors import NotFoundError, TransferError
+from ota.transfer.chunks import Chunk, Outcome
+from ota.transfer.source import CHUNK_BYTES
+
+MAX_IN_FLIGHT = 16  # Fills 10 Mbit/s across a round trip of 600 ms.
+# A deeper queue on a slow link would hold up heartbeats, and be lost with the connection.
+LONGEST_QUEUE_SECONDS = 2.0
+OVERTAKES_THAT_MEAN_LOSS = 3
+MAX_STALLS = 4
+BUSY_SECONDS = 0.5
+
+
+class Window:
+    def __init__(self, name: str, offset: int, patience: float) -> None:
+        self._name = name
+        self._head = offset  # The next chunk to hand over.
+        self._next = offset  # The next chunk to ask for.
+        self._size: int | None = None
+        self._width = 2
+        self._patience = patience
+        self._asked: dict[int, float] = {}
+        self._arrived: dict[int, bytes] = {}
+        self._overtakes = 0
+        self._stalls = 0
+        self._deadline = float("inf")
+
+    @property
+    def finished(self) -> bool:
+        return self._size is not None and self._head >= self._size
+
+    def requests(self, now: float) -> list[int]:
+        """The offsets to ask for now."""
+        offsets = []
+        if now >= self._deadline:
+            self._stalls += 1
+            if self._stalls > MAX_STALLS:
+                raise TransferError("The server stopped answering during a download.")
+            offsets = list(self._asked)[: 1 if self._stalls > 1 else None]
+        elif self._overtakes >= OVERTAKES_THAT_MEAN_LOSS and self._head in self._asked:
+            offsets = [self._head]
+        end = self._head + 1 if self._size is None else self._size
+        while self._next < min(end, self._head + self._width * CHUNK_BYTES):
+            offsets.append(self._next)
+            self._next += CHUNK_BYTES
+        if self._head in offsets:
+            self._overtakes = 0
+        if offsets:
+            self._asked.update(dict.fromkeys(offsets, now))
+            self._deadline = now + self._patience * 2**self._stalls
+        return offsets
+
+    def receive(self, chunk: Chunk, now: float) -> None:
+        if chunk.offset not in self._asked:
+            return
+        if chunk.outcome is Outcome.NOT_FOUND:
+            raise NotFoundError(f"The server does not have {self._name}.")
+        if chunk.outcome is Outcome.BUSY:
+            self._stalls, self._deadline = 0, now + BUSY_SECONDS
+            return
+        size = chunk.size if self._size is None else self._size
+        if len(chunk.data) != min(CHUNK_BYTES, max(0, size - chunk.offset)):
+            return
+        self._size = size
+        self._arrived[chunk.offset] = chunk.data
+        self._overtakes += chunk.offset != self._head
+        waited = now - self._asked.pop(chunk.offset)
+        step = 1 if waited < LONGEST_QUEUE_SECONDS else -1
+        self._width = min(max(self._width + step, 1), MAX_IN_FLIGHT)
+        # A link so slow that one chunk outlasts our patience must not get everything twice.
+        self._patience = max(self._patience, min(3 * waited, 120))
+        self._stalls, self._deadline = 0, now + self._patience
+
+    def take(self) -> bytes:
+        """The next chunk in order, or nothing yet."""
+        data = self._arrived.pop(self._head, b"")
+        self._head += len(data)
+        return data
