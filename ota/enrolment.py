@@ -43,6 +43,13 @@ def parse_join_token(text: str) -> JoinToken:
         ) from error
 
 
+class Authorities(msgspec.Struct, frozen=True):
+    """The fleet's CA and those before it, one of which a token names."""
+
+    certificates: tuple[str, ...]
+    format: int = FORMAT
+
+
 class EnrolRequest(msgspec.Struct, frozen=True):
     secret: Word
     csr: str  # PEM. It proves that the device holds its key.

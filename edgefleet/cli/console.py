@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from device_targets.errors import EdgefleetError
+from ota.units import printable as printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
@@ -39,11 +40,6 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     out.print(table, soft_wrap=False)
-
-
-def printable(value: object) -> str:
-    """Without control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(value))
 
 
 def confirm(consequence: str, yes: bool) -> None:

@@ -1,0 +1,151 @@
+"""One device, put together: what the daemon runs and the offline commands call."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from agent.core import Core, InterruptedWorkError, Settings
+from agent.state.identity import Membership
+from agent.state.journal import State
+from agent.status import describe_model
+from agent.update import lifecycle
+from agent.update.fetcher import Supply
+from agent.update.installer import Installer
+from agent.update.keeper import Keeper
+from agent.update.lifecycle import ModelState
+from device_targets.errors import EdgefleetError, InputError
+from device_targets.probe import probe
+from ota.assignment import VerifiedAssignment, verify_assignment
+from ota.bundle import check_validity, open_bundle
+from ota.errors import UnsupportedError
+from ota.formats import FEATURES
+from ota.messages import MAX_MODELS, Hello, Installed, ModelStatus, Problem
+from ota.trust.client import refresh_root
+from ota.trust.envelope import Envelope, Validity, open_envelope
+
+log = logging.getLogger(__name__)
+
+
+def make_hello(name: str, labels: dict[str, str], stand_in: str | None) -> Hello:
+    return Hello(name, labels, version("edgefleet"), tuple(sorted(FEATURES)), probe(stand_in))
+
+
+class Device:
+    """The caller must own the folder."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.core = Core(folder, settings)
+        self.membership = Membership(folder)
+        self.installer = Installer(self.core, self.membership)
+        self.keeper = Keeper(self.core)
+        self._threads: list[threading.Thread] = []
+        for name in self.core.journal.state.models:
+            self.core.journal.change_model(name, lifecycle.restarted, regardless=True)
+
+    def start(self) -> None:
+        self.spawn("keeper", self.keeper.tend, self.core.wake_keeper)
+        self.spawn("installer", self.installer.tend, self.core.wake_installer)
+
+    def spawn(
+        self, name: str, work: Callable[[], None], wake: threading.Event, period: float = 1
+    ) -> None:
+        """Repeat `work` until the device closes. A bug in one round must not end the thread."""
+
+        def repeat() -> None:
+            while not self.core.stopping.is_set():
+                if wake is not self.core.stopping:
+                    wake.clear()
+                try:
+                    work()
+                except InterruptedWorkError:
+                    pass
+                except Exception:
+                    log.exception("The %s failed, and will try again.", name)
+                    self.core.stopping.wait(5)
+                if not self.core.stopping.is_set():
+                    wake.wait(period)
+
+        self._threads.append(thread := threading.Thread(target=repeat, name=name, daemon=True))
+        thread.start()
+
+    def close(self) -> None:
+        self.core.stopping.set()
+        self.core.wake_all()
+        for thread in self._threads:
+            thread.join(5)
+        self.core.spool_metrics()
+        for station in self.core.stations.values():
+            station.close()
+        self.core.journal.catch_up()
+
+    @cached_property
+    def _probed(self) -> Hello:
+        identity = self.membership.identity
+        return make_hello(identity.name, identity.labels, self.core.journal.state.stand_in)
+
+    def hello(self) -> Hello:
+        return replace(self._probed, certificate=self.membership.identity.certificate)
+
+    def accept(self, envelope: Envelope) -> VerifiedAssignment:
+        with self.core.journal.lock:
+            fleet, device = self.membership.trust.fleet, self.membership.identity.device
+            verified = verify_assignment(envelope, fleet, device, self.core.journal.state.serial)
+            self.core.journal.change(lambda state: _assigned(state, verified))
+        return verified
+
+    def install_bundle(self, path: Path) -> tuple[str, Installed]:
+        with open_bundle(path) as bundle:
+            letter = bundle.letter_for(self.membership.identity.device)
+            trust = self.membership.advance_trust(lambda trust: refresh_root(trust, bundle))
+            validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
+            check_validity(validity, trust.time, time.time())
+            orders = self.accept(letter.assignment).assignment.models
+            supply = Supply(bundle, lambda *_: validity.issued)
+            for name in orders:
+                self.installer.install_now(name, supply)
+        if letter.receipt:
+            self.core.spool.forget_through(letter.receipt.through)
+        name = bundle.index.name
+        model = self.core.journal.state.models.get(name, ModelState())
+        if model.current is None or model.current.version != bundle.index.version:
+            reason = model.failure.message if model.failure else "It is no longer wanted here."
+            raise EdgefleetError(f"{name}:{bundle.index.version} is not installed. {reason}")
+        return name, model.current
+
+    def roll_back(self, name: str) -> Installed:
+        if name not in self.core.journal.state.models:
+            raise InputError(f"This device has no model {name!r}. See `edgefleet-agent status`.")
+        return self.keeper.revert(name, Problem("rolled_back", "Someone at the device asked."))
+
+    def statuses(self, *, live: bool = True) -> dict[str, ModelStatus]:
+        """Without `live`, what is recorded stands in for what is loaded."""
+        with self.core.journal.lock:
+            statuses = {}
+            for name, model in self.core.journal.state.models.items():
+                status = describe_model(model, self.core.station(name) if live else None)
+                received = status.bytes_received + self.installer.unrecorded_bytes.get(name, 0)
+                waits = model.phase is lifecycle.Phase.FETCHING
+                delay = self.installer.delays.get(name) if waits else None
+                statuses[name] = replace(status, bytes_received=received, delay=delay)
+            return statuses
+
+
+def _assigned(state: State, verified: VerifiedAssignment) -> State:
+    assignment, models = verified.assignment, dict(state.models)
+    if assignment.serial == state.serial:
+        return state
+    for name in models.keys() | assignment.models.keys():
+        model = models.get(name, ModelState())
+        withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
+        models[name] = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
+    if len(models) > MAX_MODELS:
+        raise UnsupportedError(f"A device runs at most {MAX_MODELS} models.")
+    return replace(
+        state, serial=assignment.serial, models=models, bytes_per_second=assignment.bytes_per_second
+    )

@@ -1,0 +1,1 @@
+"""Talking to the fleet server. Serving never waits for anything here."""

@@ -1,0 +1,146 @@
+"""Gets and renews the device's certificate over HTTPS. The private key never leaves the device."""
+
+import http.client
+import ssl
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from agent.device import make_hello
+from agent.state.identity import Identity, Membership, identity_record, trust_record
+from device_targets.errors import EdgefleetError, InputError
+from ota import enrolment
+from ota.enrolment import Authorities, Credentials, EnrolRequest, JoinToken, RenewRequest
+from ota.errors import TransferError, UntrustedError
+from ota.formats import NAME_RULE, Name, decode, digest_of
+from ota.messages import Labels
+from ota.tls import client_context, fingerprint
+from ota.trust.client import Trust, with_roots
+
+TIMEOUT_SECONDS = 20
+
+
+def begin(
+    folder: Path, token: JoinToken, name: str, labels: dict[str, str], stand_in: str | None
+) -> EnrolRequest:
+    """Saves the key before anything is sent, so that a repeat after a power cut is the same device."""
+    _check(name, Name, f"The name {name!r} is not allowed. Use {NAME_RULE}.")
+    _check(labels, Labels, "A label's key has letters, digits and . _ / -, and its value 1 to 128 "
+           "printable characters. A device has at most 32.")  # fmt: skip
+    record = identity_record(folder)
+    earlier = record.load()
+    if earlier and earlier.device:
+        raise EdgefleetError(
+            f"{folder} is already enrolled as {earlier.name}. Use another --state folder."
+        )
+    identity = Identity(name=name, labels=labels, key=earlier.key if earlier else _new_key())
+    record.save(identity)
+    hello = make_hello(name, labels, stand_in)
+    return EnrolRequest(token.secret, _csr(identity), hello, token.root_version)
+
+
+def submit(token: JoinToken, request: EnrolRequest) -> Credentials:
+    # Nothing secret is sent until the server has shown a certificate from the token's CA.
+    unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+    offered = decode(_call(token.url, enrolment.AUTHORITIES_PATH, unchecked), Authorities, "reply")
+    ours = [
+        pem for pem in offered.certificates if _fingerprint_or_none(pem) == token.authority_sha256
+    ]
+    if not ours:
+        raise UntrustedError(f"The server at {token.url} is not the one that made this token.")
+    reply = _call(token.url, enrolment.ENROLL_PATH, client_context(ours[0]), request)
+    return decode(reply, Credentials, "reply")
+
+
+def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity:
+    roots = [root.encode() for root in credentials.roots]
+    if not roots or digest_of(roots[0]) != token.root_sha256:
+        raise UntrustedError("The reply does not come from the fleet that made this token.")
+    trust = with_roots(Trust(credentials.roots[0]), roots[1:])
+    identity = identity_record(folder).load()
+    if identity is None or identity.device:
+        raise InputError(f"{folder} is not waiting for a reply. Write a request from it first.")
+    _check_certificate(credentials.certificate, identity, trust)
+    identity = msgspec.structs.replace(
+        identity, device=credentials.device, certificate=credentials.certificate
+    )
+    trust_record(folder).save(trust)
+    identity_record(folder).save(identity)  # Last, because it marks the device as enrolled.
+    return identity
+
+
+def renew(membership: Membership) -> None:
+    """Also learns of newer roots, and so of a new CA or broker, when MQTT cannot say."""
+    identity, trust = membership.identity, membership.trust
+    request = RenewRequest(identity.device, _csr(identity), trust.root_version)
+    tls = client_context(trust.fleet.authority)
+    reply = _call(trust.fleet.endpoints.enrolment, enrolment.RENEW_PATH, tls, request)
+    credentials = decode(reply, Credentials, "reply")
+    roots = [root.encode() for root in credentials.roots]
+    trust = membership.advance_trust(
+        lambda held: with_roots(held, roots[1 + held.root_version - request.root_version :])
+    )
+    _check_certificate(credentials.certificate, identity, trust)
+    membership.set_certificate(credentials.certificate)
+
+
+def _call(url: str, path: str, tls: ssl.SSLContext, body: object = None) -> bytes:
+    try:
+        host = urlsplit(url).netloc
+        with closing(
+            http.client.HTTPSConnection(host, timeout=TIMEOUT_SECONDS, context=tls)
+        ) as link:
+            link.request(
+                "POST" if body else "GET", path, msgspec.json.encode(body) if body else None
+            )
+            response = link.getresponse()
+            data = response.read(enrolment.MAX_REPLY_BYTES)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise TransferError(f"Cannot reach the fleet server at {url}: {error}") from error
+    if response.status != 200:
+        raise EdgefleetError(f"The server refused. {enrolment.refusal_message(data)}")
+    return data
+
+
+def _check(value: object, kind: object, complaint: str) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise InputError(complaint) from None
+
+
+def _check_certificate(certificate: str, identity: Identity, trust: Trust) -> None:
+    try:
+        client_context(trust.fleet.authority, (certificate, identity.key))
+    except ssl.SSLError as error:
+        raise UntrustedError(
+            "The certificate in the reply is not for this device's key."
+        ) from error
+
+
+def _fingerprint_or_none(certificate: str) -> str | None:
+    try:
+        return fingerprint(certificate)
+    except ValueError:
+        return None
+
+
+def _new_key() -> str:
+    key = ec.generate_private_key(ec.SECP256R1())
+    form = serialization.PrivateFormat.PKCS8
+    return key.private_bytes(
+        serialization.Encoding.PEM, form, serialization.NoEncryption()
+    ).decode()
+
+
+def _csr(identity: Identity) -> str:
+    key = serialization.load_pem_private_key(identity.key.encode(), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
+    return request.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()

@@ -1,0 +1,82 @@
+"""Keeps a device connected: tries each broker, renews its certificate, and backs off."""
+
+import logging
+import time
+from functools import partial
+
+from msgspec.structs import replace
+
+from agent.device import Device
+from agent.link.conversation import Conversation, Ending
+from agent.link.enrolment import renew
+from agent.link.reporter import Reporter
+from device_targets.errors import EdgefleetError
+from ota.mqtt import retry_delay
+
+log = logging.getLogger(__name__)
+
+STAND_DOWN_SECONDS = 6 * 3600
+STABLE_SECONDS = 10  # A connection that ends sooner does not reset the back-off.
+
+
+class Link:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._failures = 0
+        self.reporter = Reporter(device)
+        self.state = "connecting"
+
+    def run(self) -> None:
+        core = self._device.core
+        self._device.hello()  # Probing takes seconds, which an open connection should not wait for.
+        while not core.stopping.is_set():
+            start, ending = time.monotonic(), self._converse()
+            stable = ending.answered and time.monotonic() - start > STABLE_SECONDS
+            self._failures = 0 if stable else self._failures + 1
+            if ending.stand_down:
+                self._say("standing down, because another device uses this identity")
+                core.stopping.wait(STAND_DOWN_SECONDS)
+            # A broker that refuses an expired certificate looks like one that is down.
+            if (
+                (ending.renew or not ending.answered)
+                and not core.stopping.is_set()
+                and self._renew()
+            ):
+                self._failures = 0
+            core.stopping.wait(retry_delay(self._failures, core.settings.patience_seconds / 8))
+
+    def _converse(self) -> Ending:
+        journal = self._device.core.journal
+        listed = self._device.membership.trust.fleet.endpoints.brokers
+        urls = list(dict.fromkeys(filter(None, (*listed, journal.state.broker))))
+        for url in urls:
+            conversation = Conversation(self._device, self.reporter)
+            try:
+                conversation.open(url)
+            except EdgefleetError as error:
+                self._say(f"offline. {error}")
+                continue
+            self._say(f"connected to {url}")
+            ending = conversation.hold()
+            self._say("offline")
+            if ending.answered:
+                journal.change(partial(replace, broker=url), regardless=True)
+                return ending
+        return Ending()
+
+    def _renew(self) -> bool:
+        """True if it changed anything, so that connecting is worth another try at once."""
+        membership = self._device.membership
+        before = membership.identity, membership.trust.root
+        try:
+            renew(membership)
+        except (EdgefleetError, OSError) as error:
+            log.debug("Could not renew the certificate: %s", error)
+        if membership.identity != before[0]:
+            self._device.core.tell("certificate_renewed", "The device has a new certificate.")
+        return before != (membership.identity, membership.trust.root)
+
+    def _say(self, state: str) -> None:
+        if state.split(".")[0] != self.state.split(".")[0]:
+            log.info("The device is %s", state.rstrip(".") + ".")
+        self.state = state

@@ -1,0 +1,166 @@
+"""The supervisor's handle on a worker process. A native crash, hang or leak costs one worker."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+import psutil
+
+from agent.serving.wire import Answer, Load, Loaded, Message, Predict, Refusal, receive, send
+from device_targets.errors import (
+    EdgefleetError,
+    InputError,
+    ModelError,
+    TooLargeError,
+    UnavailableError,
+)
+from ota.errors import WrongAnswersError
+
+_REFUSALS = {
+    kind.code: kind for kind in (InputError, TooLargeError, UnavailableError, WrongAnswersError)
+}
+# Under memory pressure a candidate dies first, then a serving worker, and the supervisor last.
+CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200
+
+
+class CrashedError(ModelError):
+    code = "crashed"
+
+
+class HungError(CrashedError):
+    code = "hung"
+
+
+class GoneError(EdgefleetError):
+    """The worker had stopped before it saw the request. Ask its successor."""
+
+
+class Worker(Protocol):
+    loaded: Loaded
+
+    def predict(self, data: bytes, seconds: float) -> tuple[bytes, float]:
+        """The predictions as JSON, and the model's own time in milliseconds."""
+        ...
+
+    def death(self) -> str | None:
+        """How it died, or None while it lives."""
+        ...
+
+    def memory_bytes(self) -> int: ...
+
+    def promote(self) -> None: ...
+
+    def stop(self) -> None:
+        """Waits for the request in hand."""
+        ...
+
+
+# Takes what to load, a deadline in seconds, and a check that raises to call the load off.
+Launcher = Callable[[Load, float, Callable[[], None]], Worker]
+
+
+class ProcessWorker:
+    def __init__(self, load: Load, seconds: float, check: Callable[[], None]) -> None:
+        self._lock = threading.Lock()
+        self._cause = ""
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "agent.serving.worker_main", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd="/",  # So that no module in the caller's folder can shadow ours.
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            )
+        self._set_oom_score(CANDIDATE_OOM_SCORE)
+        try:
+            self.loaded = self._load(load, seconds, check)
+        except BaseException:
+            self.stop()
+            raise
+
+    def predict(self, data: bytes, seconds: float) -> tuple[bytes, float]:
+        with self._lock:
+            if self.death():
+                raise GoneError
+            self._link.settimeout(seconds)
+            try:
+                send(self._link, Predict(), data)
+                reply, predictions = receive(self._link)
+            except TimeoutError:
+                self._hung(f"It gave no answer within {seconds:g} s.")
+            except (OSError, EOFError):
+                self._crashed()
+        if not isinstance(reply, Answer):
+            raise _error(reply)
+        return predictions, reply.milliseconds
+
+    def death(self) -> str | None:
+        status = self._process.poll()
+        if status is None:
+            return None
+        how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+        return self._cause or f"The worker {how}."
+
+    def memory_bytes(self) -> int:
+        try:
+            return 0 if self.death() else psutil.Process(self._process.pid).memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def promote(self) -> None:
+        self._set_oom_score(SERVING_OOM_SCORE)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._process.kill()
+            self._process.communicate()
+            self._link.close()
+
+    def _load(self, load: Load, seconds: float, check: Callable[[], None]) -> Loaded:
+        deadline = time.monotonic() + seconds
+        try:
+            send(self._link, load)
+            while not select.select([self._link], [], [], 0.1)[0]:
+                check()
+                if time.monotonic() > deadline:
+                    self._hung(f"It did not load within {seconds:g} s.")
+            reply, _ = receive(self._link)
+        except (ConnectionError, EOFError):
+            self._crashed()
+        if isinstance(reply, Loaded):
+            return reply
+        error = _error(reply)
+        # Its own known answers are the only input that it has seen.
+        raise ModelError(str(error)) if isinstance(error, InputError) else error
+
+    def _hung(self, cause: str) -> NoReturn:
+        self._cause = cause
+        self._process.kill()
+        self._process.wait()
+        raise HungError(cause)
+
+    def _crashed(self) -> NoReturn:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        self._process.wait()
+        raise CrashedError(self.death())
+
+    def _set_oom_score(self, score: int) -> None:
+        with suppress(OSError):
+            Path(f"/proc/{self._process.pid}/oom_score_adj").write_text(str(score))
+
+
+def _error(reply: Message) -> EdgefleetError:
+    assert isinstance(reply, Refusal)
+    return _REFUSALS.get(reply.code, ModelError)(reply.message)

@@ -1,0 +1,1 @@
+"""What a device keeps on its disk, all under one state folder."""

@@ -1,0 +1,52 @@
+"""The artifacts on a device: `models/NAME/MANIFEST_HASH/`, each a release folder of one target.
+
+Slots share no files, so damage to one release cannot reach its fallback.
+"""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from ota.errors import TamperedError
+from ota.formats import digest_of
+from ota.manifest import File, manifest_path, parse_manifest
+from ota.messages import Installed
+from ota.release import Artifact, verify_file
+
+
+class Slots:
+    def __init__(self, state_folder: Path) -> None:
+        self._root = state_folder / "models"
+
+    def folder(self, name: str, installed: Installed) -> Path:
+        return self._root / name / installed.manifest
+
+    def downloads(self, name: str) -> Path:
+        return self._root / name / "downloads"
+
+    def artifact(self, name: str, installed: Installed) -> Artifact:
+        """With its manifest checked, but not yet its files."""
+        folder = self.folder(name, installed)
+        try:
+            data = (folder / manifest_path(installed.target)).read_bytes()
+        except OSError:
+            data = b""
+        if digest_of(data) != installed.manifest:
+            raise TamperedError(f"The manifest of {name}:{installed.version} is damaged.")
+        return Artifact(folder, parse_manifest(data))
+
+    def sweep(self, name: str, keep: Collection[Installed]) -> None:
+        kept = {self.downloads(name), *(self.folder(name, installed) for installed in keep)}
+        for folder in set((self._root / name).glob("*")) - kept:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def drop_downloads(self, name: str) -> None:
+        shutil.rmtree(self.downloads(name), ignore_errors=True)
+
+
+def is_intact(artifact: Artifact, file: File) -> bool:
+    try:
+        verify_file(artifact.release, file)
+    except (TamperedError, OSError):
+        return False
+    return True

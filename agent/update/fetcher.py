@@ -1,0 +1,146 @@
+"""Fills a slot with one artifact: checks its signature, then fetches only what the device lacks."""
+
+import errno
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from agent.state.identity import Membership
+from agent.state.slots import Slots, is_intact
+from ota.delta.apply import apply_delta
+from ota.delta.layout import Offer
+from ota.durable import move_durably, replacing, write_durably
+from ota.errors import MalformedError, NotFoundError, RejectedError, TamperedError
+from ota.formats import decode, digest_of, digest_of_file
+from ota.manifest import MAX_MANIFEST_BYTES, File, manifest_path
+from ota.messages import Installed
+from ota.release import Artifact
+from ota.transfer import names
+from ota.transfer.download import download
+from ota.transfer.source import CHUNK_BYTES, Source, read_all
+from ota.trust.client import Trust, refresh_root, refresh_targets
+from ota.trust.fleet import target_path
+
+log = logging.getLogger(__name__)
+
+SPARE_DISK_BYTES = 4 * 2**20  # For the journal and telemetry.
+SMALLEST_FOR_A_DELTA = 16 * 1024
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Where an update comes from: the server, or an offline bundle."""
+
+    source: Source
+    now: Callable[[Trust, Source], int]  # The signed time at which metadata must be valid.
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    slots: Slots
+    membership: Membership
+    name: str
+    held: Sequence[Installed]  # Verified when they were installed, so they need no network.
+    supply: Supply
+
+    def fetch(self, installed: Installed) -> Artifact:
+        if installed not in self.held:
+            self._check_signature(installed)
+        artifact = self._with_manifest(installed)
+        missing = [file for file in artifact.manifest.files if not is_intact(artifact, file)]
+        self._check_room(artifact.release, missing)
+        for file in missing:
+            self._fetch_file(file, artifact.release / file.path, installed)
+        return artifact
+
+    def _check_signature(self, installed: Installed) -> None:
+        source = self.supply.source
+        self.membership.advance_trust(lambda trust: refresh_root(trust, source))
+        trust = self.membership.advance_trust(
+            lambda trust: refresh_targets(trust, source, self.supply.now(trust, source))
+        )
+        path = target_path(self.name, installed.version, installed.target)
+        trust.signed_manifest(path, installed.manifest)
+
+    def _with_manifest(self, installed: Installed) -> Artifact:
+        with suppress(TamperedError):
+            return self.slots.artifact(self.name, installed)
+        data = read_all(self.supply.source, names.file(installed.manifest), MAX_MANIFEST_BYTES)
+        if digest_of(data) != installed.manifest:
+            raise TamperedError("The manifest differs from its signed hash.")
+        write_durably(
+            self.slots.folder(self.name, installed) / manifest_path(installed.target), data
+        )
+        return self.slots.artifact(self.name, installed)
+
+    def _check_room(self, folder: Path, missing: list[File]) -> None:
+        begun = sum(path.stat().st_size for path in self.slots.downloads(self.name).glob("*.part"))
+        needed = sum(file.size for file in missing) + SPARE_DISK_BYTES - begun
+        if missing and needed > (free := shutil.disk_usage(folder).free):
+            message = (
+                f"The update needs {needed / 1e6:.0f} MB of disk, and {free / 1e6:.0f} MB is free"
+            )
+            raise OSError(errno.ENOSPC, message)
+
+    def _fetch_file(self, file: File, path: Path, installed: Installed) -> None:
+        base = self._nearest(file, installed)
+        if base and base[1].sha256 == file.sha256:
+            with base[0].open("rb") as copy, replacing(path) as out:
+                shutil.copyfileobj(copy, out)
+        elif not self._fetch_delta(file, path, base):
+            try:
+                whole = self._download(file.sha256, file.size)
+            except TamperedError as error:
+                raise TamperedError(f"{file.path} was refused. {error}") from error
+            move_durably(whole, path)
+
+    def _nearest(self, file: File, installed: Installed) -> tuple[Path, File] | None:
+        """The most alike of the intact files held: with the same bytes, path, or at least name."""
+        found = []
+        for other in self.held:
+            with suppress(TamperedError, RejectedError):
+                artifact = self.slots.artifact(self.name, other)
+                for own in artifact.manifest.files if other != installed else ():
+                    same_name = PurePosixPath(own.path).name == PurePosixPath(file.path).name
+                    likeness = (own.sha256 == file.sha256, own.path == file.path, same_name)
+                    if any(likeness):
+                        found.append((likeness, artifact, own))
+        found.sort(key=lambda candidate: candidate[0], reverse=True)
+        return next(((a.release / own.path, own) for _, a, own in found if is_intact(a, own)), None)
+
+    def _fetch_delta(self, file: File, path: Path, base: tuple[Path, File] | None) -> bool:
+        """False if there is none that is smaller and works. The whole file is then fetched."""
+        begun_whole = (self.slots.downloads(self.name) / f"{file.sha256}.part").exists()
+        if file.size < SMALLEST_FOR_A_DELTA or begun_whole:
+            return False
+        try:
+            name = names.delta(file.sha256, base[1].sha256 if base else None)
+            offer = decode(read_all(self.supply.source, name, CHUNK_BYTES), Offer, "offer")
+            if offer.size >= file.size:
+                return False
+            delta = self._download(offer.sha256, offer.size)
+            with ExitStack() as stack:
+                old = stack.enter_context(base[0].open("rb")) if base else None
+                _make_file(stack.enter_context(delta.open("rb")), old, file, path)
+        except NotFoundError:
+            return False
+        except (TamperedError, MalformedError) as error:
+            log.warning("Fetching all of %s, because its delta failed: %s", file.path, error)
+            return False
+        delta.unlink()
+        return True
+
+    def _download(self, sha256: str, size: int) -> Path:
+        return download(self.supply.source, sha256, size, self.slots.downloads(self.name))
+
+
+def _make_file(delta: BinaryIO, old: BinaryIO | None, file: File, path: Path) -> None:
+    with replacing(path) as out:
+        apply_delta(delta, old, out, file.size)
+        out.flush()
+        if digest_of_file(Path(f"/dev/fd/{out.fileno()}")) != file.sha256:
+            raise TamperedError("Its result differs from the signed hash.")

@@ -1,0 +1,41 @@
+"""Values as people type and read them at either end: durations, sizes and labels."""
+
+import re
+from collections.abc import Iterable
+
+from device_targets.errors import InputError
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_BYTES = _PREFIXES | {f"{prefix}b": factor for prefix, factor in _PREFIXES.items()}
+
+
+def parse_seconds(text: str) -> float:
+    return _quantity(text, _SECONDS, "a duration, such as 30s, 10m, 2h or 7d")
+
+
+def parse_bytes(text: str) -> int:
+    return int(_quantity(text, _BYTES, "a number of bytes, such as 50k, 200M or 1G"))
+
+
+def parse_pairs(items: Iterable[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for item in items:
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not key or not equals:
+            raise InputError(f"{item!r} is not of the form key=value.")
+        if pairs.setdefault(key, value) != value:
+            raise InputError(f"{key} is given twice, with different values.")
+    return pairs
+
+
+def printable(value: object) -> str:
+    """Without control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(value))
+
+
+def _quantity(text: str, units: dict[str, int], expected: str) -> float:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in units:
+        raise InputError(f"{text!r} is not {expected}.")
+    return float(match[1]) * units[match[2]]
