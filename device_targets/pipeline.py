@@ -1,34 +1,52 @@
 """From an input to predictions: preprocess, infer, decode.
 
 Calibration, scoring, known answers and serving all run this code, so they cannot drift apart.
+Callers see the source model's tensors, whatever names, axes and types an artifact uses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
+from device_targets.arrays import Arrays, to_inputs
 from device_targets.capabilities import hardware_gap
-from device_targets.errors import ModelError, UnavailableError
-from device_targets.preprocess import Geometry, ImageSpec, Layout, Picture, Preprocessor
+from device_targets.errors import InputError, ModelError, UnavailableError
+from device_targets.preprocess import Geometry, ImageSpec, Layout, Preprocessor
 from device_targets.probe.hardware import probe_hardware
 from device_targets.profiles import Target
 from device_targets.runtimes import LoadRequest, Runtime, load_adapter
+from device_targets.runtimes.compiled import open_with_cache
 from device_targets.tasks import OutputSpec, Prediction, Task
 from device_targets.tasks.classification import Classification
+from device_targets.tasks.detection import Detection
+from device_targets.tasks.tensor import PlainTensors
 from device_targets.tensors import TensorInfo, Tensors
 
-TASKS: dict[str, Callable[[OutputSpec, Sequence[str]], Task]] = {"classification": Classification}
+TASKS: dict[str, Callable[[OutputSpec, Sequence[str]], Task]] = {
+    "classification": Classification,
+    "detection": Detection,
+    "tensor": PlainTensors,
+}
+
+
+class Binding(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How one of the source model's tensors appears in an artifact."""
+
+    name: str
+    axes: tuple[int, ...] | None = None  # The artifact's tensor is the source's, transposed so.
 
 
 class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     task: str
     inputs: tuple[TensorInfo, ...]  # The source model's, whichever artifact runs.
     outputs: tuple[TensorInfo, ...]
-    image: ImageSpec
+    image: ImageSpec | None = None  # None for a model that takes plain tensors.
     layout: Layout = "nchw"  # Of this artifact's image input.
     output: OutputSpec = OutputSpec()
+    bindings: dict[str, Binding] = {}  # By the source's name, for the tensors that differ.
 
 
 class Execution(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,8 +60,8 @@ class Execution(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Prepared:
-    tensors: Tensors
-    geometry: Geometry
+    tensors: Tensors  # As the artifact takes them.
+    geometry: Geometry | None
 
 
 def open_runtime(
@@ -57,7 +75,7 @@ def open_runtime(
     processor = "cpu" if stand_in else target.processor
     options = target.stand_in_options if stand_in else target.options
     request = LoadRequest(model, processor, options, threads, cache)
-    runtime = load_adapter(target.runtime).open_model(request)
+    runtime = open_with_cache(load_adapter(target.runtime), request)
     return runtime, Execution(target.runtime, runtime.version, runtime.processor, stand_in)
 
 
@@ -68,21 +86,83 @@ class Pipeline:
         self.spec = spec
         self.runtime = runtime
         self.task = TASKS[spec.task](spec.output, labels)
-        self._input = runtime.inputs[0]
-        self._preprocessor = Preprocessor(
-            **msgspec.structs.asdict(spec.image),
-            layout=spec.layout,
-            dtype=self._input.dtype,
-            quantisation=self._input.quantisation,
-        )
+        self._inputs = [_Port(info, runtime.inputs, spec.bindings) for info in spec.inputs]
+        self._outputs = [_Port(info, runtime.outputs, spec.bindings) for info in spec.outputs]
+        self._preprocessor: Preprocessor | None = None
+        if spec.image is not None:
+            self._preprocessor = Preprocessor(
+                **msgspec.structs.asdict(spec.image),
+                layout=spec.layout,
+                dtype=self._inputs[0].artifact.dtype,
+                quantisation=self._inputs[0].artifact.quantisation,
+            )
 
-    def prepare(self, picture: Picture, pixel_format: str = "rgb") -> Prepared:
+    def prepare(self, picture: Arrays, pixel_format: str = "rgb") -> Prepared:
+        """Takes a picture or, for a model of plain tensors, arrays or a .npy or .npz file."""
+        if self._preprocessor is None:
+            return self.adopt(to_inputs(picture, self.spec.inputs))
+        if isinstance(picture, Mapping):
+            raise InputError("This model takes a picture, not named tensors.")
         tensor, geometry = self._preprocessor.with_geometry(picture, pixel_format)
-        return Prepared({self._input.name: tensor}, geometry)
+        return Prepared({self._inputs[0].artifact.name: tensor}, geometry)
+
+    def adopt(self, inputs: Tensors, geometry: Geometry | None = None) -> Prepared:
+        """Takes tensors as the source model does."""
+        tensors = {}
+        for port in self._inputs:
+            real = port.source.to_real(inputs[port.source.name])
+            moved = real if port.axes is None else real.transpose(port.axes)
+            tensors[port.artifact.name] = port.artifact.from_real(moved)
+        return Prepared(tensors, geometry)
+
+    def outputs(self, prepared: Prepared) -> Tensors:
+        """Real values, with the source model's names, order and axes."""
+        values = self.runtime.infer(prepared.tensors)
+        outputs = {}
+        for port in self._outputs:
+            real = port.artifact.to_real(values[port.artifact.name])
+            moved = real if port.axes is None else real.transpose(np.argsort(port.axes))
+            outputs[port.source.name] = moved
+        return outputs
+
+    def infer(self, inputs: Tensors) -> Tensors:
+        """Runs the artifact as if it were the source model: the same names, shapes and types."""
+        batch = to_inputs(inputs, self.spec.inputs)
+        parts = [self.outputs(self.adopt(part)) for part in self._split(batch)]
+        joined = parts[0]
+        if len(parts) > 1:
+            joined = {n: np.concatenate([np.atleast_1d(p[n]) for p in parts]) for n in joined}
+        return {info.name: info.from_real(joined[info.name]) for info in self.spec.outputs}
 
     def answer(self, prepared: Prepared) -> list[Prediction]:
-        return self.task.decode(self.runtime.infer(prepared.tensors), prepared.geometry)
+        return self.task.decode(self.outputs(prepared), prepared.geometry)
 
-    def predict(self, picture: Picture, pixel_format: str = "rgb") -> list[Prediction]:
-        """Raises InputError for a bad picture, and ModelError when the model is at fault."""
+    def predict(self, picture: Arrays, pixel_format: str = "rgb") -> list[Prediction]:
+        """Raises InputError for a bad input, and ModelError when the model is at fault."""
         return self.answer(self.prepare(picture, pixel_format))
+
+    def _split(self, batch: Tensors) -> list[Tensors]:
+        """One sample at a time, where the source takes a batch and this artifact does not."""
+        batched = [port for port in self._inputs if port.source.shape[:1] == (-1,)]
+        sizes = {len(batch[port.source.name]) for port in batched}
+        if len(sizes) > 1:
+            raise InputError("The inputs hold different numbers of samples.")
+        if all(port.artifact.shape[0] == -1 for port in batched):
+            return [batch]
+        return [
+            batch | {port.source.name: batch[port.source.name][i : i + 1] for port in batched}
+            for i in range(sizes.pop())
+        ]
+
+
+class _Port:
+    """One tensor of the source model, with its counterpart in the artifact."""
+
+    def __init__(
+        self, source: TensorInfo, offered: Sequence[TensorInfo], bindings: Mapping[str, Binding]
+    ) -> None:
+        binding = bindings.get(source.name, Binding(source.name))
+        artifact = next((info for info in offered if info.name == binding.name), None)
+        if artifact is None:
+            raise ModelError(f"The model has no tensor named {binding.name!r}.")
+        self.source, self.artifact, self.axes = source, artifact, binding.axes

@@ -60,6 +60,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     precision: Literal["int8", "mixed", "fp16", "fp32"]
     pipeline: PipelineSpec
     model_files: Annotated[tuple[File, ...], msgspec.Meta(min_length=1)]  # Load the first.
+    # What a CPU runs where the model is compiled for an accelerator and runs nowhere else.
+    stand_in_file: File | None = None
     labels: File | None = None  # UTF-8, one name a line.
     known_answer_files: tuple[File, ...] = ()
     known_answers: KnownAnswers
@@ -84,8 +86,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def files(self) -> tuple[File, ...]:
         """All that a device needs."""
-        labels = (self.labels,) if self.labels else ()
-        return (*self.model_files, *labels, *self.known_answer_files)
+        optional = filter(None, (self.stand_in_file, self.labels))
+        return (*self.model_files, *optional, *self.known_answer_files)
 
     @property
     def published_files(self) -> tuple[File, ...]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from device_targets.errors import InputError
 from device_targets.pipeline import Execution, Pipeline, open_runtime
 from ota.errors import MalformedError, TamperedError
-from ota.formats import digest_of_file
+from ota.formats import digest_of, digest_of_file
 from ota.manifest import File, Manifest, manifest_path, parse_manifest
 
 
@@ -26,9 +26,11 @@ class Artifact:
         self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
     ) -> tuple[Pipeline, Execution]:
         manifest = self.manifest
-        model = self.release / manifest.model_files[0].path
+        model = (on_cpu and manifest.stand_in_file) or manifest.model_files[0]
+        if cache:  # A runtime's own key may ignore the weights.
+            cache /= digest_of("".join(file.sha256 for file in manifest.model_files).encode())
         runtime, execution = open_runtime(
-            manifest.target, model, on_cpu=on_cpu, threads=threads, cache=cache
+            manifest.target, self.release / model.path, on_cpu=on_cpu, threads=threads, cache=cache
         )
         return Pipeline(manifest.pipeline, self._labels(), runtime), execution
 

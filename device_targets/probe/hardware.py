@@ -20,7 +20,13 @@ def probe_hardware(root: Path = Path("/")) -> Hardware:
     cpu = dict(re.findall(r"^(.+?)[ \t]*:[ \t]*(.*)$", _read(root / "proc/cpuinfo"), re.MULTILINE))
     flags = cpu.get("flags", cpu.get("Features", "")).split()
     board = _read(root / "sys/firmware/devicetree/base/model")
-    found = {"jetson": _jetson(root), "intel-npu": _intel_npu(root)}
+    found = {
+        "jetson": _jetson(root),
+        "intel-npu": _driven_by(root, "sys/class/accel/accel*/device", "intel_vpu"),
+        "ethos-u": "/dev/ethosu0" if (root / "dev/ethosu0").exists() else "",
+        "nvidia-gpu": "" if _jetson(root) else _nvidia_gpu(root),
+        "amd-gpu": _amd_gpu(root),
+    }
     return Hardware(
         architecture=platform.machine(),
         cpu_model=board or cpu.get("model name", ""),
@@ -38,9 +44,20 @@ def _jetson(root: Path) -> str:
     return " ".join(filter(None, [chip and chip[0], l4t and f"L4T {l4t[1]}.{l4t[2]}"]))
 
 
-def _intel_npu(root: Path) -> str:
-    for device in sorted(root.glob("sys/class/accel/accel*/device")):
-        if (device / "driver").resolve().name == "intel_vpu":
+def _nvidia_gpu(root: Path) -> str:
+    driver = re.search(r"\d+\.\d+(\.\d+)?", _read(root / "proc/driver/nvidia/version"))
+    return f"driver {driver[0]}" if driver else ""
+
+
+def _amd_gpu(root: Path) -> str:
+    """Only with ROCm's compute node: the same driver also runs plain displays."""
+    compute = (root / "dev/kfd").exists()
+    return _driven_by(root, "sys/class/drm/renderD*/device", "amdgpu") if compute else ""
+
+
+def _driven_by(root: Path, pattern: str, driver: str) -> str:
+    for device in sorted(root.glob(pattern)):
+        if (device / "driver").resolve().name == driver:
             return f"PCI device {_read(device / 'device')}"
     return ""
 

@@ -3,7 +3,7 @@
 A manifest embeds its whole profile, so neither the server nor a device needs the file.
 """
 
-import difflib
+import os
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +11,10 @@ from typing import Annotated, Any
 import msgspec
 
 from device_targets.errors import InputError
+from device_targets.settings import convert_table, read_toml, suggestion
 
+USER_FOLDER_VARIABLE = "EDGEFLEET_TARGETS"
+FORMAT = 1
 TargetName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,62}\Z")]
 
 
@@ -24,36 +27,75 @@ class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
     runtime_version: str | None = None  # The oldest that is supported.
 
 
+class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the oldest supported runtime can take. The builder holds each artifact to them."""
+
+    opset: int | None = None
+    ir_version: int | None = None
+    static_shapes: bool = False
+    memory_mb: int | None = None  # For the model's files and its largest tensors together.
+    # Shell patterns, such as onnx.Conv, com.microsoft.*, tflite.CONV_2D or openvino.If.
+    operators: tuple[str, ...] = ("*",)
+    unsupported_operators: tuple[str, ...] = ()
+    tensorrt_qdq: bool = False  # Q/DQ nodes must keep TensorRT's rules.
+
+
 class Target(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     name: TargetName
     description: str
     rank: int  # A device tries the artifacts that suit it from the highest rank down.
     runtime: str
     processor: str  # In the runtime adapter's words: cpu, npu, tensorrt.
     precisions: tuple[str, ...]  # Cheapest first.
+    backend: str = "source"  # The builder's back end,
+    build: dict[str, Any] = {}  # and its options.
     needs: Needs = Needs()
+    limits: Limits = Limits()
     options: dict[str, Any] = {}  # For the adapter, on the target's own hardware.
     stand_in_options: dict[str, Any] = {}  # For the adapter, on any other CPU.
 
 
 def read_target(path: Path) -> Target:
-    try:
-        return msgspec.toml.decode(path.read_bytes(), type=Target)
-    except (OSError, msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not a target profile: {error}.") from error
+    """A profile that `extends` a built-in one states only what differs."""
+    table = read_toml(path)
+    if (base := table.pop("extends", None)) is not None:
+        table = _merge(msgspec.to_builtins(_named(str(base), builtin_targets())), table)
+    target = convert_table(table, Target, path)
+    if target.format > FORMAT:
+        raise InputError(f"{path} has format {target.format}. Upgrade Edgefleet.")
+    return target
 
 
 @cache
 def builtin_targets() -> dict[str, Target]:
-    targets = map(read_target, sorted(Path(__file__).parent.glob("*.toml")))
-    return {target.name: target for target in targets}
+    return _read_folder(Path(__file__).parent)
+
+
+def known_targets() -> dict[str, Target]:
+    """The built-in targets, and the user's own from the folder in EDGEFLEET_TARGETS."""
+    folder = os.environ.get(USER_FOLDER_VARIABLE)
+    return builtin_targets() | (_read_folder(Path(folder)) if folder else {})
 
 
 def find_target(name: str) -> Target:
-    targets = builtin_targets()
-    if name in targets:
-        return targets[name]
-    nearest = difflib.get_close_matches(name.lower(), targets, n=1)
-    advice = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(targets)}."
-    raise InputError(f"There is no target named {name!r}. {advice}")
+    """By its name, or by the path of its profile."""
+    return read_target(Path(name)) if name.endswith(".toml") else _named(name, known_targets())
+
+
+def _read_folder(folder: Path) -> dict[str, Target]:
+    return {target.name: target for target in map(read_target, sorted(folder.glob("[!.]*.toml")))}
+
+
+def _named(name: str, targets: dict[str, Target]) -> Target:
+    if name not in targets:
+        raise InputError(f"There is no target named {name!r}. {suggestion(name, targets)}")
+    return targets[name]
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = base | changes
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merge(base[key], value)
+    return merged

@@ -19,6 +19,7 @@ from device_targets.tensors import TensorInfo, Tensors
 
 PLUGIN_GROUP = "edgefleet.runtimes"
 BUILTIN = {
+    "litert": "device_targets.runtimes.lite_rt",
     "onnxruntime": "device_targets.runtimes.onnx_runtime",
     "openvino": "device_targets.runtimes.open_vino",
 }

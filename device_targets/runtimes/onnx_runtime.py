@@ -1,7 +1,11 @@
 """ONNX Runtime, on the CPU or through an accelerator's execution provider."""
 
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from device_targets.errors import ModelError, UnavailableError
@@ -12,14 +16,23 @@ from device_targets.tensors import TensorInfo, Tensors
 PROVIDERS = {
     "cpu": ("CPUExecutionProvider",),
     "tensorrt": ("TensorrtExecutionProvider", "CUDAExecutionProvider"),
+    "cuda": ("CUDAExecutionProvider",),
+    "rocm": ("MIGraphXExecutionProvider", "ROCMExecutionProvider"),
 }
-PRECISIONS = {"cpu": ("int8", "fp32"), "tensorrt": ("int8", "fp16", "fp32")}
+# AMD's builds have had either provider, or both.
+EITHER_SERVES = {"rocm"}
+PRECISIONS = {
+    "cpu": ("int8", "fp32"),
+    "tensorrt": ("int8", "fp16", "fp32"),
+    "cuda": ("fp16", "fp32"),
+    "rocm": ("fp16", "fp32"),
+}
+HEAVY_OPERATORS = ("Conv", "Gemm", "MatMul")  # Also as parts of names, such as QLinearConv.
 DTYPES = {"float": "float32", "double": "float64"}
 
 
 def probe() -> RuntimeInfo:
-    available = ort.get_available_providers()
-    processors = {name: PRECISIONS[name] for name, p in PROVIDERS.items() if p[0] in available}
+    processors = {name: PRECISIONS[name] for name in PROVIDERS if _providers(name)}
     return RuntimeInfo(ort.__version__, processors)
 
 
@@ -31,11 +44,26 @@ def open_model(request: LoadRequest) -> "OnnxRuntime":
 
 class OnnxRuntime:
     def __init__(self, request: LoadRequest) -> None:
-        wanted, *helpers = PROVIDERS[request.processor]
+        options = _session_options(request)
+        if request.processor == "cpu":
+            self._load(request, options)
+            return
+        # A session lists a provider even if it took no node. Only a profile shows, on every
+        # version, where nodes ran. This first run also builds the engine.
+        with tempfile.TemporaryDirectory() as folder:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(folder) / "profile")
+            self._load(request, options)
+            self.infer({info.name: np.zeros(info.least_shape, info.dtype) for info in self.inputs})
+            events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        _check_placement(events, _providers(request.processor)[0])
+
+    def _load(self, request: LoadRequest, options: Any) -> None:
+        wanted, *helpers = _providers(request.processor)
         try:
             self._session = ort.InferenceSession(
                 str(request.model),
-                _session_options(request),
+                options,
                 providers=[(wanted, _provider_options(request)), *helpers],
                 enable_fallback=False,
             )
@@ -58,12 +86,35 @@ class OnnxRuntime:
         return {info.name: value for info, value in zip(self.outputs, values, strict=True)}
 
 
+def _providers(processor: str) -> list[str]:
+    listed = PROVIDERS[processor]
+    present = [name for name in listed if name in ort.get_available_providers()]
+    return present if listed[0] in present or processor in EITHER_SERVES else []
+
+
+def _check_placement(events: list[dict[str, Any]], wanted: str) -> None:
+    placed = {
+        (arguments["provider"], arguments["op_name"])
+        for event in events
+        if "provider" in (arguments := event.get("args", {}))
+    }
+    if all(provider != wanted for provider, _ in placed):
+        raise UnavailableError(f"{wanted} took no part of the model.")
+    for provider, operator in sorted(placed):
+        if provider == PROVIDERS["cpu"][0] and any(word in operator for word in HEAVY_OPERATORS):
+            raise UnavailableError(f"{wanted} left the model's {operator} nodes on the CPU.")
+
+
 def _session_options(request: LoadRequest) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Errors reach us as exceptions.
     options.intra_op_num_threads = request.threads
     # Spinning threads would keep a core busy between requests.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # This rewrite would quantise, coarsely, the very layers that the builder left in float.
+    options.add_session_config_entry(
+        "optimization.disable_specified_optimizers", "WeightBiasQuantization"
+    )
     for key, value in request.options.get("session", {}).items():
         options.add_session_config_entry(key, value)
     if not request.options.get("optimise_graph", True):

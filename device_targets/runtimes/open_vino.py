@@ -37,6 +37,10 @@ class OpenVino:
             model = core.compile_model(request.model, DEVICES[request.processor], _config(request))
         except RuntimeError as error:
             raise ModelError(f"OpenVINO cannot load {request.model.name}: {error}") from error
+        wanted = DEVICES[request.processor]
+        used = model.get_property("EXECUTION_DEVICES")
+        if not all(name.startswith(wanted) for name in ([used] if isinstance(used, str) else used)):
+            raise UnavailableError(f"OpenVINO was asked for {wanted} and chose {used}.")
         self._request = model.create_infer_request()
         self.version = VERSION
         self.processor = request.processor
@@ -56,7 +60,7 @@ def _config(request: LoadRequest) -> dict[str, Any]:
     if request.processor == "cpu":
         # Some processors default to bfloat16, and would not give the answers that were scored.
         config |= {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": request.threads}
-    elif request.cache:
+    if request.cache:
         config["CACHE_DIR"] = str(request.cache / f"openvino-{VERSION}")
     return config | dict(request.options.get("config", {}))
 

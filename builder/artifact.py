@@ -1,0 +1,145 @@
+"""Builds one target: searches, and lays the artifact out in a folder with its manifest."""
+
+import shutil
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import msgspec
+
+from builder.backends import Built, Recipe, open_backend
+from builder.errors import RefusedError
+from builder.formats import sizeable_spans
+from builder.job import Job
+from builder.known_answers.cases import Case, choose_cases
+from builder.known_answers.tolerances import Tolerances, fit_tolerances
+from builder.report import ArtifactReport, Performance
+from builder.report.artifact import summarise
+from builder.report.performance import Request, measure, where
+from builder.search import Attempt, Search
+from builder.search.judge import Judge
+from device_targets.pipeline import Execution
+from device_targets.profiles import Target
+from ota.formats import digest_of, encode_readably
+from ota.known_answers import KnownAnswer, KnownAnswers
+from ota.manifest import File, Manifest, Scores, TensorMap
+from ota.release import describe_file
+
+TOOLS = (
+    "edgefleet", "numpy", "pillow", "onnx", "onnxruntime", "openvino", "nncf",
+    "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval",
+)  # fmt: skip
+
+
+def build_artifact(
+    job: Job, judge: Judge, target: Target, previous: Recipe | None, release: Path
+) -> ArtifactReport:
+    """Writes `release/TARGET/`, unless the target is refused."""
+    try:
+        search = Search(open_backend(job, target), judge)
+        chosen = search.run(previous)
+        if not chosen.passed or chosen.built is None:
+            return summarise(search, None)
+        pipeline, execution = chosen.built.open(job)
+        on_cpu = target.processor == "cpu"
+        tolerances = fit_tolerances(known_cases(job), pipeline, on_cpu=on_cpu)
+    except RefusedError as error:
+        precision = target.precisions[0]
+        return ArtifactReport(
+            target=target.name, status="refused", precision=precision, reason=str(error)
+        )
+    manifest = _Layout(release, target.name).write(job, judge, chosen, tolerances, execution)
+    (release / manifest.path).write_bytes(encode_readably(manifest))
+    report = summarise(search, _method(chosen.built, execution))
+    blind = [f"The known answers would not reveal {fault}." for fault in tolerances.undetected]
+    performance = time_model(job, chosen.built)
+    return msgspec.structs.replace(report, performance=performance, notes=(*report.notes, *blind))
+
+
+def known_cases(job: Job) -> list[Case]:
+    return job.shared(Case, lambda: choose_cases(job))
+
+
+def time_model(job: Job, built: Built) -> Performance | None:
+    job.progress.say("measuring speed and memory")
+    model = str((built.stand_in or built.files[0]).absolute())
+    sample = known_cases(job)[0].content
+    return measure(Request(built.target, model, built.pipeline_spec(job), sample))
+
+
+def tool_versions() -> dict[str, str]:
+    found = {}
+    for tool in TOOLS:
+        try:
+            found[tool] = version(tool)
+        except PackageNotFoundError:  # Such as onnxruntime, where a GPU build stands in its place.
+            continue
+    return found
+
+
+def _method(built: Built, execution: Execution) -> str:
+    if built.twin:
+        return f"{where(execution)}, rounding to FP16 after each operator"
+    return where(execution) + (", before compiling for the NPU" if built.stand_in else "")
+
+
+class _Layout:
+    """Every file of an artifact lies in its target's folder, so the folder can move as one."""
+
+    def __init__(self, release: Path, target: str) -> None:
+        self._release = release
+        self._target = target
+
+    def write(
+        self, job: Job, judge: Judge, chosen: Attempt, known: Tolerances, execution: Execution
+    ) -> Manifest:
+        built, score = chosen.built, chosen.score
+        assert built is not None
+        assert score is not None
+        inputs = [
+            self._add(f"known/{digest_of(case.content)[:12]}.{case.suffix}", case.content)
+            for case in known.cases
+        ]
+        cases = tuple(
+            KnownAnswer(file.path, case.expected)
+            for file, case in zip(inputs, known.cases, strict=True)
+        )
+        return Manifest(
+            requires=(f"task:{job.spec.task}",),
+            name=job.spec.name,
+            version=job.spec.version,
+            target=built.target,
+            precision=chosen.recipe.precision,
+            pipeline=built.pipeline_spec(job),
+            model_files=tuple(map(self._add_model, built.files)),
+            stand_in_file=self._add_model(built.stand_in) if built.stand_in else None,
+            labels=self._add("labels.txt", job.labels_file) if job.labels else None,
+            known_answer_files=tuple(inputs),
+            known_answers=KnownAnswers(cases, known.max_distance, known.max_mean_distance),
+            scores=Scores(
+                metric=judge.metric.name,
+                score=round(score.score, 3),
+                reference=round(score.reference, 3),
+                samples=len(job.evaluation.samples),
+                method="on a stand-in CPU" if execution.stand_in else "on this kind of hardware",
+            ),
+            source_sha256=job.source.digest,
+            recipe=msgspec.to_builtins(chosen.recipe) | {"inherited": chosen.inherited},
+            tools=tool_versions(),
+        )
+
+    def _add_model(self, model: Path) -> File:
+        shutil.copyfile(model, self._place(model.name))
+        file = describe_file(self._release, f"{self._target}/{model.name}")
+        if not (spans := sizeable_spans(model)):
+            return file
+        tensor_map = self._add(f"{model.name}.tensors.json", msgspec.json.encode(TensorMap(spans)))
+        return msgspec.structs.replace(file, tensor_map=tensor_map)
+
+    def _add(self, name: str, content: bytes) -> File:
+        self._place(name).write_bytes(content)
+        return describe_file(self._release, f"{self._target}/{name}")
+
+    def _place(self, name: str) -> Path:
+        path = self._release / self._target / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path

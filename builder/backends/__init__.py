@@ -1,0 +1,114 @@
+"""The contract of a back end, which turns the source model and a recipe into model files.
+
+A back end is a module with `open_backend`. It alone imports its vendor's tools, and is itself
+imported only on use. A target's profile names it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from builder.graph.layers import Layer
+from builder.job import Job
+from device_targets.errors import InputError
+from device_targets.pipeline import Binding, Execution, Pipeline, PipelineSpec, open_runtime
+from device_targets.preprocess import Layout
+from device_targets.privacy import silence_vendors
+from device_targets.profiles import Target
+from device_targets.settings import suggestion
+
+PLUGIN_GROUP = "edgefleet.backends"
+BUILTIN = {
+    "source": "builder.backends.as_is",
+    "onnx": "builder.backends.onnx_runtime",
+    "openvino": "builder.backends.open_vino",
+    "litert": "builder.backends.lite_rt",
+    "vela": "builder.backends.lite_rt.vela",
+}
+
+Precision = Literal["int8", "mixed", "fp16", "fp32"]
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """All that decides an artifact's bytes, beside the source model and the calibration data."""
+
+    precision: Precision
+    calibration: str = "average"
+    equalise: bool = False
+    correct_bias: bool = False
+    float_layers: tuple[str, ...] = ()
+
+    @property
+    def quantises(self) -> bool:
+        return self.precision in ("int8", "mixed")
+
+
+@dataclass(frozen=True)
+class Built:
+    target: Target
+    files: tuple[Path, ...]  # The runtime loads the first.
+    layout: Layout | None = None  # Where it is not the source's.
+    bindings: Mapping[str, Binding] = field(default_factory=dict)
+    stand_in: Path | None = None  # What a CPU runs, where it cannot run `files`.
+    twin: "Built | None" = None  # Computes on a CPU what the hardware would, for scoring alone.
+    estimated_ms: float | None = None  # By the vendor's compiler.
+    notes: tuple[str, ...] = ()
+
+    def pipeline_spec(self, job: Job) -> PipelineSpec:
+        spec = job.reference.spec
+        layout = self.layout or spec.layout
+        return msgspec.structs.replace(spec, layout=layout, bindings=dict(self.bindings))
+
+    def open(self, job: Job) -> tuple[Pipeline, Execution]:
+        runtime, execution = open_runtime(self.target, self.stand_in or self.files[0], on_cpu=True)
+        return Pipeline(self.pipeline_spec(job), job.labels, runtime), execution
+
+
+class Backend:
+    """Its methods raise RefusedError for what the vendor's tools cannot do."""
+
+    def __init__(self, job: Job, target: Target) -> None:
+        self.job = job
+        self.target = target
+
+    @property
+    def precisions(self) -> Sequence[str]:
+        """Those to try, cheapest first."""
+        return self.target.precisions
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """Those that a recipe can quantise or leave in float."""
+        return ()
+
+    @property
+    def options(self) -> Sequence[Mapping[str, Any]]:
+        """Changes to a recipe that may lower its error, to be tried in turn."""
+        return ()
+
+    @property
+    def prober(self) -> "Backend":
+        """The back end on which the layers' sensitivity is measured, once for all that share it."""
+        return self
+
+    def write(self, recipe: Recipe, folder: Path) -> Built:
+        raise NotImplementedError
+
+    def compile(self, built: Built) -> Built:
+        """The steps that change no answer, which the search can do without."""
+        return built
+
+
+def open_backend(job: Job, target: Target) -> Backend:
+    modules = {entry.name: entry.module for entry in entry_points(group=PLUGIN_GROUP)} | BUILTIN
+    if target.backend not in modules:
+        advice = suggestion(target.backend, modules)
+        raise InputError(f"The target {target.name} names the back end {target.backend}. {advice}")
+    silence_vendors()
+    backend: Backend = import_module(modules[target.backend]).open_backend(job, target)
+    return backend

@@ -1,0 +1,96 @@
+"""ONNX artifacts: INT8 in Q/DQ form for CPUs and TensorRT, and FP16 for GPUs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx
+
+from builder.backends import Backend, Built, Recipe
+from builder.backends.as_is import AsIs
+from builder.backends.onnx_runtime import half, qdq
+from builder.backends.onnx_runtime.graph import float_graph
+from builder.backends.onnx_runtime.repairs import can_equalise, chosen_graph, correct_biases
+from builder.errors import RefusedError
+from builder.graph.layers import Layer
+from builder.graph.portable import make_portable
+from builder.graph.ranges import METHODS, choose_ranges
+from builder.job import Job
+from device_targets.errors import InputError
+from device_targets.profiles import Target, builtin_targets
+
+
+def open_backend(job: Job, target: Target) -> Backend:
+    require_onnx(job)
+    return (
+        OnnxBackend(job, target) if job.source.contents.precision == "fp32" else AsIs(job, target)
+    )
+
+
+def require_onnx(job: Job) -> None:
+    if job.source.format != "onnx":
+        raise RefusedError(
+            "This target needs an ONNX source. A TFLite one suits cpu, arm-litert and ethos-u65."
+        )
+
+
+class OnnxBackend(Backend):
+    def __init__(self, job: Job, target: Target) -> None:
+        super().__init__(job, target)
+        self._activations = target.build.get("activations", "int8")
+        if self._activations not in qdq.ACTIVATIONS:
+            raise InputError(f"In {target.name}, activations must be one of {qdq.ACTIVATIONS}.")
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return float_graph(self.job).layers
+
+    @property
+    def options(self) -> Sequence[Mapping[str, Any]]:
+        methods: list[dict[str, Any]] = [{"calibration": method} for method in METHODS[1:]]
+        equalise = [{"equalise": True}] if can_equalise(self.job) else []
+        return [*equalise, *methods, {"correct_bias": True}]
+
+    @property
+    def prober(self) -> Backend:
+        """Signed and unsigned activations round alike."""
+        return self if self._activations == "symmetric" else cpu_prober(self.job)
+
+    def write(self, recipe: Recipe, folder: Path) -> Built:
+        graph = chosen_graph(self.job, recipe.equalise)
+        model = graph.load(one_sample=self.target.limits.static_shapes)
+        model = make_portable(model, self.target.limits)
+        if recipe.precision == "fp16":
+            return self._write_half(model, folder)
+        if recipe.quantises:
+            layers = [layer for layer in graph.layers if layer.name not in recipe.float_layers]
+            if recipe.correct_bias:
+                correct_biases(model, graph, {layer.name for layer in layers})
+            ranges = self.job.shared(
+                (graph, recipe.calibration),
+                lambda: choose_ranges(graph.ops, graph.statistics, recipe.calibration),
+            )
+            model = qdq.quantise(model, layers, ranges, self._activations)
+        return _save(model, self.target, folder / "model.onnx")
+
+    def _write_half(self, model: onnx.ModelProto, folder: Path) -> Built:
+        graph = float_graph(self.job)
+        ops, overflowing = half.halved_ops(graph)
+        built = _save(half.halve(model, ops), self.target, folder / "model.onnx")
+        literal = msgspec.structs.replace(self.target, stand_in_options={"optimise_graph": False})
+        twin = _save(half.round_as_half(graph.load(), graph, ops), literal, folder / "twin.onnx")
+        notes = [f"{name} stays in FP32: its values would overflow FP16." for name in overflowing]
+        return Built(self.target, built.files, twin=twin, notes=tuple(notes))
+
+
+def cpu_prober(job: Job) -> Backend:
+    """With no limits of its own, so that it can measure for any target."""
+    x86 = builtin_targets()["x86-cpu"]
+    free = msgspec.structs.replace(x86, limits=type(x86.limits)(), stand_in_options=x86.options)
+    return job.shared(cpu_prober, lambda: OnnxBackend(job, free))
+
+
+def _save(model: onnx.ModelProto, target: Target, path: Path) -> Built:
+    onnx.save(model, path)
+    return Built(target, (path,))

@@ -1,0 +1,99 @@
+"""Finished work, kept under the digest of all that went into it.
+
+The cache only ever saves time. A damaged entry is built again, and a full disk loses nothing.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+import device_targets
+import ota
+from builder.artifact import tool_versions
+from builder.job import Job
+from device_targets.probe.hardware import probe_hardware
+from ota.formats import digest_of, digest_of_file
+
+T = TypeVar("T")
+
+MAX_BYTES = 4 * 2**30
+SEAL = "seal.json"
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("EDGEFLEET_CACHE") or home / "edgefleet").absolute()
+
+
+class BuildCache:
+    def __init__(self, job: Job) -> None:
+        self._folder = cache_folder() / "builds"
+        hardware = probe_hardware()
+        self._inputs = (
+            job.source.digest,
+            job.reference.spec,
+            job.labels,
+            [data and data.digest for data in (job.calibration, job.evaluation)],
+            (job.metric.name, job.spec.data.label_offset, job.spec.budget, job.spec.known_answers),
+            (tool_versions(), _code_digest(), hardware.cpu_model, hardware.cpu_features),
+        )
+
+    def restore(self, what: object, kind: type[T], files: Path | None = None) -> T | None:
+        """The stored result, with its files copied to `files`."""
+        entry = self._entry(what)
+        try:
+            if msgspec.json.decode((entry / SEAL).read_bytes()) != _digests(entry):
+                return None
+            result = msgspec.json.decode((entry / "result.json").read_bytes(), type=kind)
+            if files and (entry / "files").is_dir():
+                shutil.copytree(entry / "files", files)
+        except (OSError, msgspec.MsgspecError):
+            if files:
+                shutil.rmtree(files, ignore_errors=True)
+            return None
+        with contextlib.suppress(OSError):
+            entry.touch()
+        return result
+
+    def store(self, what: object, result: object, files: Path | None = None) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=self._folder) as temporary:
+                (draft := Path(temporary) / "entry").mkdir()
+                (draft / "result.json").write_bytes(msgspec.json.encode(result))
+                if files and files.is_dir():
+                    shutil.copytree(files, draft / "files")
+                (draft / SEAL).write_bytes(msgspec.json.encode(_digests(draft)))
+                shutil.rmtree(self._entry(what), ignore_errors=True)
+                draft.rename(self._entry(what))
+            self._prune()
+
+    def _entry(self, what: object) -> Path:
+        key = msgspec.json.encode((self._inputs, what), order="deterministic")
+        return self._folder / digest_of(key)
+
+    def _prune(self) -> None:
+        total = 0
+        for entry in sorted(self._folder.iterdir(), key=lambda path: -path.stat().st_mtime):
+            total += sum(file.stat().st_size for file in entry.rglob("*"))
+            if total > MAX_BYTES:
+                shutil.rmtree(entry)
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    files = (path for path in folder.rglob("*") if path.is_file() and path != folder / SEAL)
+    return {str(path.relative_to(folder)): digest_of_file(path) for path in files}
+
+
+@cache
+def _code_digest() -> str:
+    """A checkout changes without a new version number."""
+    packages = [Path(file).parent for file in (__file__, device_targets.__file__, ota.__file__)]
+    files = sorted(path for package in packages for path in package.rglob("*.py"))
+    return digest_of(b"".join(path.read_bytes() for path in files))

@@ -1,0 +1,1 @@
+"""What the builder checks beside accuracy: a target's limits, and the user's likely mistakes."""

@@ -1,0 +1,77 @@
+"""The right answers of the evaluation data, in the model's own class numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from builder.data.labels import class_numbers, is_number
+from builder.data.samples import Dataset
+from builder.metrics import Observation
+from builder.metrics.boxes import SIDE
+from builder.spec import Spec
+from device_targets.errors import InputError
+from device_targets.pipeline import PipelineSpec
+from device_targets.tasks.decoders import find_decoder
+from device_targets.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Truths:
+    """Neither is set for data without labels."""
+
+    classes: Sequence[int] | None = None
+    boxes: Sequence[Observation] | None = None
+
+    def part(self, picks: Sequence[int], offset: int = 0) -> "Truths":
+        """Of some samples only, with every class moved by `offset`."""
+        if self.boxes is not None:
+            return Truths(boxes=[self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks])
+        return Truths(None if self.classes is None else [self.classes[i] + offset for i in picks])
+
+
+def class_count(pipeline: PipelineSpec, outputs: Tensors) -> int | None:
+    if pipeline.task == "detection" and pipeline.image:
+        return find_decoder(pipeline.output.decoder)(outputs, pipeline.image.size).class_count
+    name, scores = next(iter(outputs.items()))
+    if pipeline.task == "classification" and scores.squeeze().ndim > 1:
+        raise InputError(
+            f"The output {name!r} has the shape {list(scores.shape)}, which is not one score for "
+            'each class. Use task = "detection" or "tensor".'
+        )
+    return max(2, scores.size)
+
+
+def own_labels(data: Dataset, classes: int | None) -> list[str]:
+    """The data's class names, if they can stand for the model's. Training tools sort folders."""
+    names = list(data.class_names.values())
+    if not names:
+        names = sorted({sample.label for sample in data.samples if sample.label is not None})
+    return names if len(names) == classes and not all(map(is_number, names)) else []
+
+
+def read_truths(data: Dataset, spec: Spec, labels: Sequence[str], classes: int | None) -> Truths:
+    boxed = any(sample.boxes for sample in data.samples)
+    if (boxed or data.samples[0].label is not None) and boxed != (spec.task == "detection"):
+        held = "boxes" if boxed else "one class for each sample"
+        raise InputError(f"{data.path} holds {held}, which does not suit the task {spec.task}.")
+    used = {box.label for sample in data.samples for box in sample.boxes or ()}
+    used |= {sample.label for sample in data.samples if sample.label is not None}
+    if not used:
+        return Truths()
+    found = class_numbers(used, data.class_names, labels, data.path)
+    numbers = {label: number + spec.data.label_offset for label, number in found.items()}
+    for label in sorted(used):
+        if numbers[label] < 0 or (classes is not None and numbers[label] >= classes):
+            raise InputError(
+                f"{data.path} uses the class {numbers[label]}, but the model's classes run from 0"
+                f"{f' to {classes - 1}' if classes else ''}. If the data counts from 1, "
+                "set label_offset = -1 under [data]."
+            )
+    if not boxed:
+        return Truths([numbers[str(sample.label)] for sample in data.samples])
+    rows = [
+        [(*(SIDE * side for side in b.corners), b.crowd, numbers[b.label]) for b in s.boxes or ()]
+        for s in data.samples
+    ]
+    return Truths(boxes=[np.array(boxes, np.float32).reshape(-1, 6) for boxes in rows])

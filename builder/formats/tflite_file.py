@@ -1,0 +1,95 @@
+"""TFLite files."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
+
+from builder.formats import Contents
+from device_targets.errors import InputError
+from ota.manifest import TensorSpan
+
+DTYPES = {
+    getattr(schema.TensorType, name.upper()): name
+    for name in ("float32", "float16", "int8", "uint8", "int16", "int32", "int64")
+}
+OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items()}
+WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
+
+
+def read_model(path: Path) -> Any:
+    """The schema's objects, which can be changed and written again."""
+    data = bytearray(path.read_bytes())
+    try:
+        if not schema.Model.ModelBufferHasIdentifier(data, 0):
+            raise ValueError("no identifier")
+        return flatbuffer_utils.read_model_from_bytearray(data)
+    except Exception as error:  # FlatBuffers checks nothing, so damage raises anything.
+        raise InputError(f"{path} is damaged, or not TFLite. Export the model again.") from error
+
+
+def write_model(model: Any, path: Path) -> None:
+    path.write_bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def operator_name(model: Any, operator: Any) -> str:
+    code = model.operatorCodes[operator.opcodeIndex]
+    name = OPERATOR_NAMES.get(max(code.builtinCode, code.deprecatedBuiltinCode), "UNKNOWN")
+    return f"custom.{code.customCode.decode()}" if name == "CUSTOM" else f"tflite.{name}"
+
+
+def name_of(tensor: Any) -> str:
+    return str((tensor.name or b"").decode(errors="replace"))
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return () if tensor.shape is None else tuple(map(int, tensor.shape))
+
+
+def is_constant(model: Any, tensor: Any) -> bool:
+    data = model.buffers[tensor.buffer].data
+    return data is not None and len(data) > 0
+
+
+def describe(path: Path) -> Contents:
+    model = read_model(path)
+    operators: dict[str, str] = {}
+    working_bytes, computes_in = 0, set()
+    for graph in model.subgraphs:
+        for operator in graph.operators:
+            used = [graph.tensors[i] for i in (*operator.outputs, *operator.inputs) if i >= 0]
+            kind = operator_name(model, operator)
+            operators.setdefault(kind, name_of(used[0]))
+            activations = [tensor for tensor in used if not is_constant(model, tensor)]
+            working_bytes = max(working_bytes, sum(map(_size, activations)))
+            if kind.removeprefix("tflite.") in WEIGHTED:
+                computes_in |= {DTYPES.get(tensor.type, "") for tensor in used[:3]}
+    integer, real = computes_in & {"int8", "uint8"}, "float32" in computes_in
+    precision = ("mixed" if real else "int8") if integer else "fp32"
+    return Contents(operators, precision=precision, working_bytes=working_bytes)
+
+
+def tensor_spans(path: Path) -> list[TensorSpan]:
+    data = np.fromfile(path, np.uint8)
+    model = schema.Model.GetRootAs(data.data, 0)
+    spans = []
+    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+            buffer = model.Buffers(tensor.Buffer())
+            offset, length = buffer.Offset(), buffer.Size()  # Set where it follows the FlatBuffer.
+            if buffer.DataLength():
+                view = buffer.DataAsNumpy()
+                offset, length = view.ctypes.data - data.ctypes.data, view.size
+            shape = tuple(map(tensor.Shape, range(tensor.ShapeLength())))
+            dtype = DTYPES.get(tensor.Type())
+            if dtype and length == math.prod(shape) * np.dtype(dtype).itemsize:
+                name = (tensor.Name() or b"").decode(errors="replace")
+                spans.append(TensorSpan(name, offset, length, dtype, shape))
+    return spans
+
+
+def _size(tensor: Any) -> int:
+    return math.prod(shape_of(tensor)) * np.dtype(DTYPES.get(tensor.type, "int8")).itemsize

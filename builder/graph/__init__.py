@@ -1,0 +1,1 @@
+"""What quantisers need to know of a graph, whatever its format."""

@@ -1,0 +1,74 @@
+"""Groups a graph's operators into layers, which are quantised or left in float as a whole.
+
+A layer is an operator with weights, and those without that follow it. What comes after the last
+layers belongs to none and always stays in float. That is where a detector puts boxes beside
+scores, and no single scale suits both.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Fewer weights than this are arithmetic, such as the weighted sum that decodes a YOLO's boxes.
+LEAST_WEIGHTS = 64
+MOVERS = frozenset({"Concat", "Pad", "Reshape", "Slice", "Transpose"})
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    kind: str  # As ONNX spells it, where that matters here.
+    inputs: tuple[str, ...]  # Without the constants.
+    outputs: tuple[str, ...]
+    weights: int = 0
+    macs: int = 0  # Multiply-adds.
+
+
+@dataclass(frozen=True)
+class Layer:
+    core: Op
+    others: tuple[Op, ...]
+
+    @property
+    def name(self) -> str:
+        return self.core.name
+
+
+def find_layers(ops: Sequence[Op]) -> list[Layer]:
+    """`ops` come in the order in which they run."""
+    cores = {index for index, op in enumerate(ops) if op.weights >= LEAST_WEIGHTS}
+    next_core = _next_cores(ops, cores)
+    owner_of_tensor: dict[str, int] = {}
+    members: dict[int, list[Op]] = defaultdict(list)
+    for index, op in enumerate(ops):
+        before = [owner_of_tensor[name] for name in op.inputs if name in owner_of_tensor]
+        owner = index if index in cores else max(before, default=None)
+        if owner is not None:
+            owner_of_tensor |= dict.fromkeys(op.outputs, owner)
+        elif op.kind in MOVERS:  # Between the input and the first layer.
+            owner = next_core.get(index)
+        if owner is not None and index not in cores and index in next_core:
+            members[owner].append(op)
+    return [Layer(ops[index], tuple(members[index])) for index in sorted(cores)]
+
+
+def costs(layers: Sequence[Layer]) -> dict[str, float]:
+    """What leaving each layer in float costs: its share of the weights and of the work, halved."""
+    weights = sum(layer.core.weights for layer in layers)
+    macs = sum(layer.core.macs for layer in layers)
+    return {
+        layer.name: (layer.core.weights / weights + layer.core.macs / macs) / 2 for layer in layers
+    }
+
+
+def _next_cores(ops: Sequence[Op], cores: set[int]) -> dict[int, int]:
+    """For each operator that leads to a layer, the first such layer."""
+    found: dict[int, int] = {}
+    fed_by_tensor: dict[str, int] = {}
+    for index, op in reversed(list(enumerate(ops))):
+        after = [fed_by_tensor[name] for name in op.outputs if name in fed_by_tensor]
+        core = index if index in cores else min(after, default=None)
+        if core is not None:
+            found[index] = core
+            fed_by_tensor |= dict.fromkeys(op.inputs, core)
+    return found

@@ -1,0 +1,1 @@
+"""Makes known answers that pass honest differences between processors and stop real faults."""

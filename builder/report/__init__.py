@@ -1,0 +1,92 @@
+"""What a build found. It is written as `report.json` and `report.html` beside the artifacts."""
+
+from typing import Literal
+
+import msgspec
+
+FORMAT = 1
+
+
+class Performance(msgspec.Struct, frozen=True):
+    """Of the model alone, without preprocessing, on the build machine."""
+
+    p50_ms: float
+    p95_ms: float
+    p99_ms: float
+    runs: int
+    throughput: dict[str, float]  # Samples a second, by batch size.
+    memory_bytes: int  # What loading and running the model added to the process, at its peak.
+    method: str
+    stand_in: bool  # On a CPU that is not the target's own hardware.
+
+
+class FloatLayer(msgspec.Struct, frozen=True):
+    name: str
+    error_share: float | None  # None where the choice came from the previous release.
+    weight_share: float
+    mac_share: float
+
+
+class Trial(msgspec.Struct, frozen=True):
+    precision: str
+    recipe: str
+    drop: float | None
+    problem: str | None = None
+
+
+class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
+    target: str
+    status: Literal["passed", "refused"]
+    precision: str
+    score: float | None = None
+    drop: float | None = None
+    bytes: int | None = None
+    interval: tuple[float, float] | None = None  # Of the drop: paired, at 95%.
+    agreement: float | None = None
+    method: str | None = None
+    recipe: str | None = None
+    int8_mac_share: float | None = None
+    float_layers: tuple[FloatLayer, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    performance: Performance | None = None
+    estimated_ms: float | None = None  # On the target, by its vendor's compiler.
+    reason: str | None = None  # Why it was refused.
+    notes: tuple[str, ...] = ()
+
+
+class Reference(msgspec.Struct, frozen=True):
+    metric: str
+    score: float
+    budget: float
+    samples: int
+    bytes: int
+    performance: Performance | None
+    warnings: tuple[str, ...] = ()
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    version: str
+    reference: Reference
+    artifacts: tuple[ArtifactReport, ...]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return all(artifact.status == "passed" for artifact in self.artifacts)
+
+    @property
+    def remarks(self) -> list[str]:
+        """All that a reader should be told beside the figures."""
+        lines = [f"Warning: {warning}" for warning in self.warnings]
+        subjects: dict[str, list[str]] = {}
+        for artifact in self.artifacts:
+            for note in filter(
+                None, (artifact.reason and f"Refused. {artifact.reason}", *artifact.notes)
+            ):
+                subjects.setdefault(note, []).append(artifact.target)
+        lines += [f"{', '.join(targets)}: {note}" for note, targets in subjects.items()]
+        if any(a.performance and a.performance.stand_in for a in self.artifacts):
+            lines.append("* Timed on this CPU as a stand-in. The target's own speed will differ.")
+        return lines

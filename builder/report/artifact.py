@@ -1,0 +1,102 @@
+"""Puts the outcome of one target's search into words and figures."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from builder.report import ArtifactReport, FloatLayer, Trial
+from builder.search import Attempt, Search
+from builder.search.recipes import describe
+
+NAMED_LAYERS = 5
+
+
+def summarise(search: Search, method: str | None) -> ArtifactReport:
+    """For a refusal, the figures are those of the attempt that came nearest."""
+    scored = [attempt for attempt in search.attempts if attempt.score]
+    best = min(scored, key=lambda a: a.score.drop if a.score else 0, default=search.attempts[-1])
+    report = ArtifactReport(
+        target=search.backend.target.name,
+        status="passed" if best.passed else "refused",
+        precision=best.recipe.precision,
+        recipe=_recipe(search, best),
+        trials=tuple(
+            Trial(
+                a.recipe.precision,
+                _recipe(search, a),
+                a.score and round(a.score.drop, 2),
+                a.problem,
+            )
+            for a in search.attempts
+        ),
+        reason=None if best.passed else _reason(search, best),
+    )
+    if best.score is None or best.built is None:
+        return report
+    left = tuple(_float_layers(search, best))
+    searched = best.recipe.quantises and search.backend.layers
+    return msgspec.structs.replace(
+        report,
+        score=round(best.score.score, 3),
+        drop=round(best.score.drop, 3),
+        bytes=sum(file.stat().st_size for file in best.built.files),
+        interval=(round(best.score.interval[0], 2), round(best.score.interval[1], 2)),
+        agreement=round(best.score.agreement, 2),
+        method=method,
+        int8_mac_share=round(1 - sum(layer.mac_share for layer in left), 3) if searched else None,
+        float_layers=left,
+        estimated_ms=best.built.estimated_ms,
+        notes=(*best.built.notes, *_notes(search, best)),
+    )
+
+
+def _recipe(search: Search, attempt: Attempt) -> str:
+    source = search.backend.job.source.contents.precision
+    if source != "fp32":
+        return f"the source's own {source.upper()}"
+    return describe(attempt.recipe) + (", as in the previous release" if attempt.inherited else "")
+
+
+def _float_layers(search: Search, attempt: Attempt) -> Iterator[FloatLayer]:
+    cores = {x.name: x.core for x in search.backend.layers} if attempt.recipe.float_layers else {}
+    weights = sum(core.weights for core in cores.values())
+    macs = sum(core.macs for core in cores.values())
+    for name in attempt.recipe.float_layers:
+        error = search.sensitivity.get(name)
+        shares = round(cores[name].weights / weights, 5), round(cores[name].macs / macs, 5)
+        yield FloatLayer(name, None if error is None else round(error, 4), *shares)
+
+
+def _reason(search: Search, best: Attempt) -> str:
+    problems = list(dict.fromkeys(a.problem for a in search.attempts if a.problem))
+    if best.score is None:
+        return " ".join(problems)
+    metric = search.judge.metric
+    missed = (
+        f"The best recipe loses {best.score.drop:.2f} points of {metric.name}, and "
+        f"{metric.budget:.3g} are allowed."
+    )
+    advice = "Raise the budget, or check that the calibration data is like the evaluation data."
+    return " ".join(filter(None, [missed, _at_fault(search), *problems, advice]))
+
+
+def _at_fault(search: Search) -> str:
+    worst = sorted(search.sensitivity.items(), key=lambda item: -item[1])[:NAMED_LAYERS]
+    named = ", ".join(f"{name} ({share:.0%})" for name, share in worst)
+    return f"Most of INT8's error comes from {named}." if named else ""
+
+
+def _notes(search: Search, best: Attempt) -> Iterator[str]:
+    failed = [attempt for attempt in search.attempts if attempt.recipe.quantises]
+    if best.passed and failed and not best.recipe.quantises:
+        why = failed[-1].problem or _at_fault(search)
+        yield f"No INT8 recipe fits, so this artifact is {best.recipe.precision.upper()}. {why}"
+    low, high = best.score.interval if best.score else (0, 0)
+    budget = search.judge.metric.budget
+    if best.recipe.quantises and low < budget < high and 0 < budget < (high - low) / 2:
+        samples = len(search.backend.job.evaluation.samples)
+        needed = round(samples * ((high - low) / 2 / budget) ** 2 + 5, -1)
+        yield (
+            f"{samples} samples are too few to resolve the budget: the true drop lies between "
+            f"{low:.1f} and {high:.1f}. About {needed:.0f} would do."
+        )

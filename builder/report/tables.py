@@ -1,0 +1,60 @@
+"""The report's figures as text, the same in the terminal and on the page."""
+
+from builder.report import ArtifactReport, Performance, Report
+
+Table = tuple[tuple[str, ...], list[tuple[str, ...]]]  # Headings, rows.
+
+NAMED_LAYERS = 3
+NONE = "-"
+
+
+def summary_table(report: Report) -> Table:
+    source = report.reference
+    headings = ("Target", "Status", "Type", "Score", "Drop (95%)", "Agree", "Size", "p50 ms")
+    first = ("source", "", "", f"{source.score:.1f}", "", "", size_text(source.bytes))
+    rows = [(*first, _median(source.performance))]
+    for a in report.artifacts:
+        drop = f"{a.drop:.1f} ({a.interval[0]:.1f} to {a.interval[1]:.1f})" if a.interval else NONE
+        size = f"{size_text(a.bytes)} {a.bytes / source.bytes:.0%}" if a.bytes else NONE
+        score, agreement = (NONE if x is None else f"{x:.1f}" for x in (a.score, a.agreement))
+        figures = score, drop, agreement, size, _median(a.performance)
+        rows.append((a.target, a.status, a.precision, *figures))
+    return headings, rows
+
+
+def speed_table(report: Report) -> Table:
+    headings = ("Target", "p50 ms", "p95 ms", "p99 ms", "Samples/s by batch", "Memory")
+    timed = [("source", report.reference.performance)]
+    timed += [(a.target, a.performance) for a in report.artifacts]
+    return headings, [
+        (
+            name + "*" * p.stand_in,
+            *(f"{ms:.3g}" if ms < 100 else f"{ms:.0f}" for ms in (p.p50_ms, p.p95_ms, p.p99_ms)),
+            ", ".join(f"{batch}: {rate:.0f}" for batch, rate in p.throughput.items()),
+            size_text(p.memory_bytes),
+        )
+        for name, p in timed
+        if p
+    ]
+
+
+def float_layer_summary(artifact: ArtifactReport) -> str | None:
+    layers = artifact.float_layers
+    if not layers or artifact.status != "passed":
+        return None
+    names = ", ".join(layer.name for layer in layers[:NAMED_LAYERS])
+    more = f" and {len(layers) - NAMED_LAYERS} more" if len(layers) > NAMED_LAYERS else ""
+    error = sum(layer.error_share or 0 for layer in layers)
+    why = f"for causing {error:.0%} of INT8's error" if error else "as in the previous release"
+    return (
+        f"{artifact.target}: {names}{more} left in float, {why}. "
+        f"{artifact.int8_mac_share:.0%} of multiply-adds are INT8."
+    )
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"
+
+
+def _median(performance: Performance | None) -> str:
+    return f"{performance.p50_ms:.1f}{'*' * performance.stand_in}" if performance else NONE

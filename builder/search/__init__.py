@@ -1,0 +1,89 @@
+"""Finds the cheapest artifact of a target that keeps the budget.
+
+    the previous release's recipe -> INT8 -> INT8 with some layers in float -> FP16 or FP32
+
+Each step is scored once on the evaluation data, and the first within the budget is taken.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from builder.backends import Backend, Built, Recipe
+from builder.checks.limits import violations
+from builder.errors import RefusedError, brief
+from builder.metrics import Score
+from builder.search.judge import Judge
+from builder.search.recipes import Proposer
+from device_targets.errors import ModelError
+
+SHOWN_VIOLATIONS = 3
+
+
+@dataclass(frozen=True)
+class Attempt:
+    recipe: Recipe
+    inherited: bool = False  # From the previous release.
+    built: Built | None = None
+    score: Score | None = None
+    problem: str | None = None  # Why it could not be scored.
+    passed: bool = False
+
+
+@dataclass
+class Search:
+    backend: Backend
+    judge: Judge
+    attempts: list[Attempt] = field(default_factory=list)
+    sensitivity: dict[str, float] = field(default_factory=dict)
+
+    def run(self, previous: Recipe | None) -> Attempt:
+        """The attempt that passed or, if none did, the last."""
+        for recipe, inherited in self._candidates(previous):
+            if all(recipe != attempt.recipe for attempt in self.attempts):
+                self.attempts.append(self._attempt(recipe, inherited))
+                if self.attempts[-1].passed:
+                    break
+        return self.attempts[-1]
+
+    def _candidates(self, previous: Recipe | None) -> Iterator[tuple[Recipe, bool]]:
+        proposer = Proposer(self.backend, self.judge)
+        if previous and self._still_applies(previous):
+            yield previous, True
+        for precision in self.backend.precisions:
+            recipe: Recipe | None = msgspec.convert({"precision": precision}, Recipe)
+            try:
+                if precision == "int8":
+                    recipe = proposer.int8()
+                elif precision == "mixed" and self.backend.layers:
+                    # Leaving layers in float cannot mend what the target's limits forbid.
+                    hopeless = self.attempts and self.attempts[-1].problem
+                    recipe = None if hopeless else proposer.mixed()
+            except RefusedError as error:
+                self.attempts.append(Attempt(recipe or Recipe("mixed"), problem=str(error)))
+                continue
+            self.sensitivity = proposer.sensitivity
+            if recipe is not None:
+                yield recipe, False
+
+    def _still_applies(self, recipe: Recipe) -> bool:
+        """A float recipe is never inherited: the new weights may quantise better."""
+        if not recipe.quantises or recipe.precision not in self.backend.precisions:
+            return False
+        names = {layer.name for layer in self.backend.layers}
+        return bool(names) and names >= set(recipe.float_layers)
+
+    def _attempt(self, recipe: Recipe, inherited: bool) -> Attempt:
+        job = self.backend.job
+        job.progress.say(f"writing the {recipe.precision} artifact")
+        try:
+            built = self.backend.write(recipe, job.new_folder())
+            if broken := violations(built.files, self.backend.target.limits):
+                raise RefusedError(" ".join(broken[:SHOWN_VIOLATIONS]))
+            built = self.backend.compile(built)
+            score = self.judge.score(built)
+        except (RefusedError, ModelError) as error:
+            return Attempt(recipe, inherited, problem=brief(str(error)))
+        passed = score.drop <= round(self.judge.metric.budget, 9)
+        return Attempt(recipe, inherited, built, score, passed=passed)

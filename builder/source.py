@@ -1,0 +1,106 @@
+"""The user's model: what it takes and gives, and what it says of itself. It is only ever read."""
+
+import ast
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from builder.errors import brief
+from builder.formats import Contents, file_format
+from device_targets.errors import InputError, ModelError, TooLargeError
+from device_targets.pipeline import open_runtime
+from device_targets.profiles import Target, builtin_targets
+from device_targets.runtimes import Runtime
+from device_targets.tensors import TensorInfo
+from ota.formats import digest_of, digest_of_file
+
+MAX_BYTES = 2**31 - 1  # The limit of both protobuf and FlatBuffers.
+DTYPES = ("bool", "int", "uint", "float")
+UNSUPPORTED_TASKS = {"segment": "segmentation", "pose": "pose", "obb": "oriented boxes (OBB)"}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: Literal["onnx", "tflite"]
+    contents: Contents
+    runtime: Runtime
+    digest: str
+    size: int
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self.runtime.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self.runtime.outputs
+
+    @property
+    def is_ultralytics_detector(self) -> bool:
+        metadata = self.contents.metadata
+        return metadata.get("task") == "detect" and "stride" in metadata
+
+    @property
+    def trained_size(self) -> Any:
+        return self._literal("imgsz")
+
+    @property
+    def class_names(self) -> Any:
+        return self._literal("names")
+
+    def refuse_other_vision_tasks(self) -> None:
+        """Their outputs look like a detector's, and would decode into nonsense."""
+        if task := UNSUPPORTED_TASKS.get(self.contents.metadata.get("task", "")):
+            raise InputError(
+                f"{self.path.name} is a model for {task}, which Edgefleet cannot decode. "
+                'Export a detection model, or use task = "tensor" for its raw outputs.'
+            )
+
+    def _literal(self, key: str) -> Any:
+        """Ultralytics writes its metadata as Python literals."""
+        try:
+            return ast.literal_eval(self.contents.metadata.get(key, "None"))
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return None
+
+
+def open_source(path: Path) -> Source:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in ("onnx", "tflite") or not path.is_file():
+        raise InputError(f"{path} is not a .onnx or .tflite file. Export the model to one.")
+    _check_size(path, path.stat().st_size)
+    contents = file_format(path).describe(path)
+    files = (path, *contents.other_files)
+    size = sum(file.stat().st_size for file in files)
+    _check_size(path, size)
+    try:
+        runtime, _ = open_runtime(reference_target(kind), path, on_cpu=True)
+    except ModelError as error:
+        raise InputError(f"{brief(str(error))} Export the model again.") from error
+    for info in (*runtime.inputs, *runtime.outputs):
+        if not info.dtype.startswith(DTYPES):
+            raise InputError(f"The model's {info} is not a tensor of numbers. Export it as one.")
+    digests = [digest_of_file(file) for file in files]
+    digest = digests[0] if len(files) == 1 else digest_of("".join(digests).encode())
+    return Source(path, "onnx" if kind == "onnx" else "tflite", contents, runtime, digest, size)
+
+
+def reference_target(source_format: str, target: Target | None = None) -> Target:
+    """`cpu`, or a target like it, with the runtime that can read the source."""
+    target = target or builtin_targets()["cpu"]
+    if source_format == "onnx":
+        return target
+    lite = builtin_targets()["arm-litert"]
+    needs = msgspec.structs.replace(target.needs, runtime_version=lite.needs.runtime_version)
+    limits = msgspec.structs.replace(lite.limits, static_shapes=False, memory_mb=None)
+    return msgspec.structs.replace(
+        target, runtime=lite.runtime, needs=needs, limits=limits, options={}
+    )
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise TooLargeError(f"{path} is past the limit of 2 GiB for a model.")

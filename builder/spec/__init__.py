@@ -1,0 +1,78 @@
+"""The user's `model.toml`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from device_targets.errors import InputError
+from device_targets.settings import convert_table, read_toml, suggestion
+from ota.formats import NAME_PATTERN, NAME_RULE
+
+FORMAT = 1
+TASKS = ("classification", "detection", "tensor")
+
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class Output(msgspec.Struct, frozen=True):
+    decoder: str | None = None
+    score_threshold: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.25
+    iou_threshold: Share = 0.45
+    max_detections: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 300
+    top_k: Annotated[int, msgspec.Meta(ge=1, le=100)] = 5
+    softmax: bool | None = None  # Found from the model's outputs, unless given.
+
+
+class Data(msgspec.Struct, frozen=True):
+    calibration: str | None = None
+    evaluation: str | None = None
+    images: str | None = None
+    label_offset: int = 0
+
+
+class Budget(msgspec.Struct, frozen=True):
+    max_drop: Annotated[float, msgspec.Meta(ge=0, le=100)] = 1.0
+    min_agreement: Share = 0.95
+
+
+class KnownAnswerChoice(msgspec.Struct, frozen=True):
+    count: Annotated[int, msgspec.Meta(ge=2, le=32)] = 8
+    synthetic: bool = False
+
+
+class Spec(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    name: str
+    version: str
+    source: str
+    task: str
+    labels: str | None = None
+    input: dict[str, Any] | None = None  # Checked later, with what the model says of itself.
+    output: Output = Output()
+    data: Data = Data()
+    budget: Budget = Budget()
+    known_answers: KnownAnswerChoice = KnownAnswerChoice()
+
+
+def read_spec(path: Path) -> Spec:
+    table = read_toml(path)
+    if isinstance(table.get("version"), int | float):
+        raise InputError(f'{path}: put the version in quotes, such as version = "1.0".')
+    spec = convert_table(table, Spec, path)
+    for key, value in (("name", spec.name), ("version", spec.version)):
+        if not re.fullmatch(NAME_PATTERN, value):
+            raise InputError(f"{path}: the {key} {value!r} must be {NAME_RULE}.")
+    task = spec.task.strip().lower()
+    if task not in TASKS:
+        raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, TASKS)}")
+    return msgspec.structs.replace(spec, task=task)
+
+
+def locate(written: str, folder: Path, what: str) -> Path:
+    """A path as someone wrote it, perhaps on Windows."""
+    path = folder / Path(written.strip().replace("\\", "/")).expanduser()
+    if not path.exists():
+        raise InputError(f"Cannot find {what}, {path}. Paths start from the folder {folder}.")
+    return path

@@ -1,0 +1,123 @@
+"""Works out the model's input and output handling from the spec and the model itself."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from builder.source import Source
+from builder.spec import Spec
+from device_targets.errors import InputError
+from device_targets.pipeline import PipelineSpec
+from device_targets.preprocess import ImageSpec, Layout
+from device_targets.settings import convert_table, suggestion
+from device_targets.tasks import OutputSpec
+from device_targets.tasks.decoders import decoder_names
+from device_targets.tensors import TensorInfo, Tensors
+
+ULTRALYTICS_INPUT = {"resize": "letterbox", "filter": "linear"}
+
+
+def image_layout(info: TensorInfo) -> Layout | None:
+    """None if the input cannot be a picture."""
+    if len(info.shape) != 4:
+        return None
+    _, first, _, last = info.shape
+    if first == 3 or (first == 1 and last != 3):
+        return "nchw"
+    return "nhwc" if last in (1, 3) else "nchw" if first == -1 else None
+
+
+def image_size(info: TensorInfo, layout: Layout) -> tuple[int, int, int]:
+    """Channels, height and width. An open one is -1."""
+    _, a, b, c = info.shape
+    return (a, b, c) if layout == "nchw" else (c, a, b)
+
+
+def picture_pipeline(spec: Spec, path: Path, source: Source) -> PipelineSpec:
+    info = source.inputs[0]
+    layout = image_layout(info)
+    if layout is None or len(source.inputs) > 1:
+        raise InputError(
+            f"The model takes {', '.join(map(str, source.inputs))}, which is not one picture. "
+            "Remove [input], and give its data as a .npz file."
+        )
+    if info.shape[0] > 1:
+        raise InputError(f"The input {info} has a fixed batch. Export it with a batch of 1.")
+    image = _image_spec(spec, path, source, layout)
+    sides = (image.channels, *image.size) if layout == "nchw" else (*image.size, image.channels)
+    if not info.fits((1, *sides)):
+        raise InputError(
+            f"{path} asks for a {image.color} picture of size {list(image.size)}, but the model's "
+            f"input is {info}. Correct size or color, or leave them out."
+        )
+    fixed = msgspec.structs.replace(info, shape=(info.shape[0], *sides))
+    return PipelineSpec(
+        task=spec.task,
+        inputs=(fixed,),
+        outputs=source.outputs,
+        image=image,
+        layout=layout,
+        output=_output_spec(spec, path, source),
+    )
+
+
+def tensor_pipeline(spec: Spec, path: Path, source: Source, sample: Tensors | None) -> PipelineSpec:
+    """Open dimensions, but for the batch, take their sizes from a sample."""
+    inputs = []
+    for info in source.inputs:
+        if -1 in info.shape[1:]:
+            if sample is None:
+                raise InputError(f"The input {info} has open sizes. Give [data] to settle them.")
+            shape = (info.shape[0], *sample[info.name].shape[1:])
+            info = msgspec.structs.replace(info, shape=shape)
+        inputs.append(info)
+    output = _output_spec(spec, path, source)
+    return PipelineSpec(task=spec.task, inputs=tuple(inputs), outputs=source.outputs, output=output)
+
+
+def _image_spec(spec: Spec, path: Path, source: Source, layout: Layout) -> ImageSpec:
+    info = source.inputs[0]
+    channels, *size = image_size(info, layout)
+    table: dict[str, Any] = {"color": "gray" if channels == 1 else "rgb"}
+    if source.is_ultralytics_detector:
+        table |= ULTRALYTICS_INPUT
+    if known := (size if min(size) > 0 else source.trained_size):
+        table["size"] = known
+    table |= {key: _as_meant(key, value) for key, value in (spec.input or {}).items()}
+    if "size" not in table:
+        raise InputError(
+            f"The input {info} leaves the picture's size open. "
+            f"Add size = [height, width] under [input] in {path}."
+        )
+    if _wants_raw_pixels(info, table):
+        low = int(np.iinfo(info.dtype).min) if info.quantisation else 0
+        table["range"] = info.to_real(np.array([low, low + 255])).tolist()
+    return convert_table(table, ImageSpec, path, "input.")
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    if isinstance(value, str):
+        word = value.strip().lower()
+        return {"grey": "gray", "centre": "center"}.get(word, word)
+    if isinstance(value, int | float) and key in ("size", "mean", "std"):
+        return [value] * (2 if key == "size" else 1)
+    return value
+
+
+def _wants_raw_pixels(info: TensorInfo, table: dict[str, Any]) -> bool:
+    """An integer input takes the pixels as they are, unless the spec normalises them."""
+    normalised = table.keys() & {"mean", "std"} or table.get("range", [0, 255]) != [0, 255]
+    return not normalised and info.dtype in (("uint8", "int8") if info.quantisation else ("uint8",))
+
+
+def _output_spec(spec: Spec, path: Path, source: Source) -> OutputSpec:
+    given = msgspec.structs.asdict(spec.output) | {"softmax": spec.output.softmax is not False}
+    if spec.task == "detection":
+        decoder = spec.output.decoder or ("yolov8" if source.is_ultralytics_detector else "")
+        given["decoder"] = decoder if decoder in decoder_names() else decoder.strip().lower()
+        if given["decoder"] not in decoder_names():
+            problem = f"there is no decoder {decoder!r}" if decoder else "[output] needs a decoder"
+            raise InputError(f"{path}: {problem}. {suggestion(decoder, decoder_names())}")
+    return OutputSpec(**given)

@@ -1,0 +1,50 @@
+"""Outputs as they are: one prediction for each, in the model's order.
+
+Its label is the output's name, and its index and score are those of the largest element.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from device_targets.preprocess import Geometry
+from device_targets.tasks import OutputSpec, Prediction, require_finite
+from device_targets.tensors import Tensors
+
+MAX_KEPT_VALUES = 512
+
+
+class PlainTensors:
+    def __init__(self, spec: OutputSpec, labels: Sequence[str]) -> None:
+        pass
+
+    def decode(self, outputs: Tensors, geometry: Geometry | None) -> list[Prediction]:
+        require_finite(outputs)
+        predictions = []
+        for name, value in outputs.items():
+            flat = value.astype(np.float64).ravel()
+            index, score = (int(flat.argmax()), float(flat.max())) if flat.size else (0, 0.0)
+            predictions.append(
+                Prediction(index, name, score, shape=value.shape, values=tuple(flat.tolist()))
+            )
+        return predictions
+
+    def distance(self, expected: Sequence[Prediction], got: Sequence[Prediction]) -> float:
+        """The relative error of the output that differs most."""
+        if [(p.label, p.shape) for p in expected] != [(p.label, p.shape) for p in got]:
+            return 1.0
+        return max(map(_relative_error, expected, got), default=0.0)
+
+
+def kept_values(prediction: Prediction) -> tuple[float, ...]:
+    """The elements that are compared, evenly spread, so that a known answer need keep no more."""
+    values = prediction.values or ()
+    if len(values) <= MAX_KEPT_VALUES:
+        return values
+    return tuple(values[i] for i in np.linspace(0, len(values) - 1, MAX_KEPT_VALUES, dtype=int))
+
+
+def _relative_error(expected: Prediction, got: Prediction) -> float:
+    a, b = np.array(kept_values(expected)), np.array(kept_values(got))
+    size = max(float(np.linalg.norm(a)), float(np.linalg.norm(b)))
+    return min(1.0, float(np.linalg.norm(a - b)) / size) if size else 0.0

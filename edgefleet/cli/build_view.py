@@ -1,0 +1,44 @@
+"""A build as a person sees it in a terminal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from builder.progress import Step
+from builder.report import Report
+from builder.report.tables import float_layer_summary, summary_table
+from edgefleet.cli.console import err, out, print_table, printable
+
+
+@contextmanager
+def watching() -> Iterator[Callable[[Step], None]]:
+    """One moving line in a terminal, and a line for each activity in a log."""
+    text = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), TimeElapsedColumn(), BarColumn(20), text
+    with Progress(
+        *columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def watch(step: Step) -> None:
+            line = printable(f"{step.subject}: {step.activity}")
+            if not err.is_terminal and line != bar.tasks[0].description:
+                err.print(line)
+            bar.tasks[0].total = step.total  # `update` cannot go back to an unknown total.
+            bar.update(task, description=line, completed=step.done)
+
+        yield watch
+
+
+def show_report(report: Report, folder: Path) -> None:
+    source = report.reference
+    out.print(
+        f"{report.name}:{report.version}, {source.metric} on {source.samples} samples, "
+        f"budget {source.budget:.3g} points\n"
+    )
+    print_table(*summary_table(report))
+    lines = [*filter(None, map(float_layer_summary, report.artifacts)), *report.remarks]
+    out.print("", *map(printable, lines), sep="\n")
+    out.print(printable(f"Methods, plots and details: {folder / 'report.html'}"))

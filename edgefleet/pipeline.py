@@ -1,0 +1,69 @@
+"""Runs a release on this machine, through the same code as a device."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from device_targets import pipeline
+from device_targets.arrays import Arrays
+from device_targets.capabilities import hardware_gap
+from device_targets.errors import InputError, UnavailableError
+from device_targets.probe.hardware import probe_hardware
+from device_targets.tasks import Prediction
+from device_targets.tensors import Tensors
+from ota.known_answers import check_known_answers
+from ota.manifest import Manifest
+from ota.release import Artifact, read_release
+
+
+class Pipeline:
+    """One loaded artifact. Calls must not overlap."""
+
+    def __init__(
+        self, loaded: pipeline.Pipeline, manifest: Manifest, execution: pipeline.Execution
+    ) -> None:
+        self._loaded = loaded
+        self.manifest = manifest
+        self.target = manifest.target.name
+        self.execution = execution
+
+    @classmethod
+    def open(
+        cls, release: str | os.PathLike[str], target: str | None = None, *, threads: int = 0
+    ) -> "Pipeline":
+        """Loads `target`, or the artifact that suits this machine best, and proves it.
+
+        An artifact for other hardware runs on this CPU, and `execution.stand_in` says so.
+        """
+        artifacts = read_release(Path(release))
+        if target is not None and target not in artifacts:
+            raise InputError(
+                f"{release} has no artifact for {target}, only {', '.join(artifacts)}."
+            )
+        problems = []
+        for artifact, on_cpu in _choices([artifacts[target]] if target else [*artifacts.values()]):
+            artifact.verify()
+            try:
+                loaded, execution = artifact.open(on_cpu=on_cpu, threads=threads)
+            except UnavailableError as error:
+                problems.append(str(error))
+                continue
+            check_known_answers(artifact.manifest.known_answers, loaded, artifact.release)
+            return cls(loaded, artifact.manifest, execution)
+        raise UnavailableError(" ".join(dict.fromkeys(problems)))
+
+    def predict(self, given: Arrays, pixel_format: str = "rgb") -> list[Prediction]:
+        """Takes a picture's file or frame or, for a model of plain tensors, arrays."""
+        return self._loaded.predict(given, pixel_format)
+
+    def infer(self, inputs: Tensors) -> Tensors:
+        """Raw tensors, with the source model's names, shapes and types."""
+        return self._loaded.infer(inputs)
+
+
+def _choices(artifacts: list[Artifact]) -> Iterator[tuple[Artifact, bool]]:
+    """Those for this hardware, best first. Then all as stand-ins, the plainest first."""
+    hardware = probe_hardware()
+    ranked = sorted(artifacts, key=lambda artifact: artifact.manifest.target.rank)
+    yield from ((a, False) for a in ranked[::-1] if not hardware_gap(a.manifest.target, hardware))
+    yield from ((artifact, True) for artifact in ranked)
