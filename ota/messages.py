@@ -23,6 +23,10 @@ Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 LabelKey = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._/-]{0,62}\Z")]
 Printable = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]{1,128}\Z")]
 Labels = Annotated[dict[LabelKey, Printable], msgspec.Meta(max_length=32)]
+LABELS_RULE = (
+    "A label's key has letters, digits and . _ / -, and its value 1 to 128 printable characters. "
+    "A device has at most 32."
+)
 
 
 class Problem(msgspec.Struct, frozen=True):

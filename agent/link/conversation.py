@@ -38,7 +38,8 @@ class Ending:
 
 
 class Conversation:
-    def __init__(self, device: Device, reporter: Reporter) -> None:
+    def __init__(self, device: Device, reporter: Reporter, renew_after: float) -> None:
+        self._renew_after = renew_after
         self._device, self._core, self._reporter = device, device.core, reporter
         identity, self._id = device.membership.identity, device.membership.identity.device
         self._fleet = device.membership.trust.fleet
@@ -115,7 +116,7 @@ class Conversation:
         self._ending.answered, self._unanswered = True, 0
         self._status_due = time.monotonic() + self._core.settings.heartbeat_seconds
         self._ending.stand_down |= desired.stand_down == self._reporter.instance
-        self._ending.renew |= desired.renew_certificate
+        self._ending.renew |= desired.renew_certificate and time.monotonic() >= self._renew_after
         if desired.send_hello and not self._with_hello:
             self._status_due = 0
         self._with_hello = desired.send_hello

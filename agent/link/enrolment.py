@@ -18,7 +18,7 @@ from ota import enrolment
 from ota.enrolment import Authorities, Credentials, EnrolRequest, JoinToken, RenewRequest
 from ota.errors import TransferError, UntrustedError
 from ota.formats import NAME_RULE, Name, decode, digest_of
-from ota.messages import Labels
+from ota.messages import LABELS_RULE, Labels
 from ota.tls import client_context, fingerprint
 from ota.trust.client import Trust, with_roots
 
@@ -28,10 +28,9 @@ TIMEOUT_SECONDS = 20
 def begin(
     folder: Path, token: JoinToken, name: str, labels: dict[str, str], stand_in: str | None
 ) -> EnrolRequest:
-    """Saves the key before anything is sent, so that a repeat after a power cut is the same device."""
+    """Saves the key first, so that a repeat after a power cut is the same device."""
     _check(name, Name, f"The name {name!r} is not allowed. Use {NAME_RULE}.")
-    _check(labels, Labels, "A label's key has letters, digits and . _ / -, and its value 1 to 128 "
-           "printable characters. A device has at most 32.")  # fmt: skip
+    _check(labels, Labels, LABELS_RULE)
     record = identity_record(folder)
     earlier = record.load()
     if earlier and earlier.device:

@@ -16,6 +16,7 @@ from ota.mqtt import retry_delay
 log = logging.getLogger(__name__)
 
 STAND_DOWN_SECONDS = 6 * 3600
+RENEW_AGAIN_SECONDS = 3600
 STABLE_SECONDS = 10  # A connection that ends sooner does not reset the back-off.
 
 
@@ -23,6 +24,7 @@ class Link:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._failures = 0
+        self._renew_after = 0.0
         self.reporter = Reporter(device)
         self.state = "connecting"
 
@@ -36,6 +38,8 @@ class Link:
             if ending.stand_down:
                 self._say("standing down, because another device uses this identity")
                 core.stopping.wait(STAND_DOWN_SECONDS)
+            if ending.renew:  # If only the broker can be reached, stay on it for a while.
+                self._renew_after = time.monotonic() + RENEW_AGAIN_SECONDS
             # A broker that refuses an expired certificate looks like one that is down.
             if (
                 (ending.renew or not ending.answered)
@@ -50,7 +54,7 @@ class Link:
         listed = self._device.membership.trust.fleet.endpoints.brokers
         urls = list(dict.fromkeys(filter(None, (*listed, journal.state.broker))))
         for url in urls:
-            conversation = Conversation(self._device, self.reporter)
+            conversation = Conversation(self._device, self.reporter, self._renew_after)
             try:
                 conversation.open(url)
             except EdgefleetError as error:

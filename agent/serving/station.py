@@ -72,7 +72,7 @@ class Station:
                 return running.installed, predictions
 
     def place(self, running: Running, *, keep_old_ready: bool = False) -> None:
-        """Make `running` the one that answers. A replacement for the same artifact keeps its past."""
+        """Make `running` the one that answers. A new worker for one artifact keeps its past."""
         running.worker.promote()
         with self._changed:
             old, before = self.active, (self.active, self.standby)

@@ -19,7 +19,7 @@ from ota.errors import RejectedError, TamperedError
 from ota.messages import Installed, Problem
 from ota.mqtt import retry_delay
 
-# An engine that is not cached takes minutes to build. The CPU answers while the installer does that.
+# An engine that is not cached takes minutes to build. The CPU answers meanwhile.
 ACCELERATOR_SECONDS = 20
 CRASHES_BEFORE_THE_CPU = 2
 

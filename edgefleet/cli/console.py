@@ -4,12 +4,13 @@ Markup is off on both consoles, so names and messages from users and devices sta
 """
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import msgspec
 import typer
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -33,16 +34,29 @@ def emit(document: object, as_json: bool, show: Callable[[], object]) -> None:
         show()
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
+    """`empty` is said instead of a table with no rows."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    out.print(table, soft_wrap=False)
+    out.print(table if table.rows or not empty else empty, soft_wrap=False)
 
 
 def confirm(consequence: str, yes: bool) -> None:
     """Ask a person at a terminal. A script has already decided."""
     if not yes and sys.stdin.isatty() and not typer.confirm(f"{consequence} Go on?", err=True):
         raise EdgefleetError("Cancelled. Nothing was changed.")
+
+
+def say(text: str) -> None:
+    out.print(printable(text))
+
+
+def local_time(seconds: float | None) -> str:
+    return "" if seconds is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def size(count: float) -> str:
+    return filesize.decimal(int(count))

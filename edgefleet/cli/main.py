@@ -8,12 +8,28 @@ from typing import Annotated
 import typer
 
 from device_targets.errors import EdgefleetError
-from edgefleet.cli import build, target
+from edgefleet.cli import (
+    alert,
+    build,
+    demo,
+    device,
+    key,
+    login,
+    release,
+    rollout,
+    server,
+    target,
+    token,
+)
 from edgefleet.cli.console import err, printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(build.app)
-app.add_typer(target.app, name="target")
+app.add_typer(demo.app)
+app.add_typer(server.app)
+app.add_typer(login.app)
+for noun in (target, release, token, device, rollout, alert, key):
+    app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 
 
 def _print_version(asked: bool) -> None:

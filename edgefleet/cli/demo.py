@@ -1,0 +1,19 @@
+"""`edgefleet demo`."""
+
+from typing import Annotated
+
+import typer
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    leave: Annotated[
+        bool, typer.Option("--exit", help="Stop at the end, and do not stay up.")
+    ] = False,
+) -> None:
+    """Build, roll out, serve offline and roll back ResNet-18, all on this machine."""
+    from edgefleet.demo.story import run
+
+    run(stay=not leave)

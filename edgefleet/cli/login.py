@@ -1,0 +1,83 @@
+"""`edgefleet login`, and finding the server for every other command."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from device_targets.errors import InputError
+from edgefleet.cli.console import JsonFlag, emit, say
+from ota.durable import write_durably
+from ota.formats import FORMAT, decode, encode_readably
+
+if TYPE_CHECKING:
+    from edgefleet.client import Client
+
+app = typer.Typer()
+
+DEFAULT_URL = "http://127.0.0.1:8400"
+
+
+class _Login(msgspec.Struct):
+    url: str
+    token: str
+    ca: str | None = None
+    format: int = FORMAT
+
+
+@app.command()
+def login(
+    url: Annotated[str, typer.Argument(help="The server's address.")] = DEFAULT_URL,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(help="Such as the server's admin-token. Otherwise it is asked for."),
+    ] = None,
+    ca: Annotated[Path | None, typer.Option(help="The server's tls/ca.pem, for https.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Save the server's address and an API token for the other commands."""
+    from edgefleet.client import Client
+
+    if token_file:
+        token = token_file.read_text(errors="replace")
+    elif sys.stdin.isatty():
+        token = typer.prompt("API token", hide_input=True, err=True)
+    else:
+        token = sys.stdin.readline()
+    with Client(url, token, ca=ca) as client:
+        client.keys()
+    saved = _Login(client.url, token.strip(), str(ca.resolve()) if ca else None)
+    write_durably(_saved_path(), encode_readably(saved), private=True)
+    emit({"url": client.url}, as_json, lambda: say(f"Logged in to {client.url}."))
+
+
+@app.command()
+def logout(as_json: JsonFlag = False) -> None:
+    """Forget the saved login."""
+    _saved_path().unlink(missing_ok=True)
+    emit({}, as_json, lambda: say("Logged out."))
+
+
+def connect() -> "Client":
+    """The environment comes first. A saved token goes only to the server that it was saved for."""
+    from edgefleet.client import Client
+
+    path = _saved_path()
+    saved = decode(path.read_bytes(), _Login, f"file {path}") if path.exists() else None
+    url = os.environ.get("EDGEFLEET_URL") or (saved.url if saved else DEFAULT_URL)
+    if saved and saved.url != url.rstrip("/"):
+        saved = None
+    token = os.environ.get("EDGEFLEET_TOKEN") or (saved and saved.token)
+    if not token:
+        raise InputError(
+            f"There is no API token for {url}. Run `edgefleet login`, or set EDGEFLEET_URL and "
+            "EDGEFLEET_TOKEN."
+        )
+    return Client(url, token, ca=os.environ.get("EDGEFLEET_CA") or (saved.ca if saved else None))
+
+
+def _saved_path() -> Path:
+    return Path(typer.get_app_dir("edgefleet")) / "login.json"

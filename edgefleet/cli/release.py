@@ -1,0 +1,110 @@
+"""`edgefleet release`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from edgefleet.cli.console import (
+    JsonFlag,
+    YesFlag,
+    confirm,
+    emit,
+    err,
+    local_time,
+    print_table,
+    say,
+    size,
+)
+from edgefleet.cli.login import connect
+from edgefleet.cli.options import KeyFiles, ReleaseName, Select
+from ota.units import parse_pairs, parse_seconds
+
+app = typer.Typer(no_args_is_help=True, help="Publish, export and withdraw releases.")
+
+
+@app.command()
+def publish(
+    folder: Annotated[Path, typer.Argument(help="From `edgefleet build --out`.")],
+    keys: KeyFiles = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Upload a release and have it signed."""
+    with err.status("Checking") as status:
+        release = connect().publish(
+            folder, keys=keys or (), progress=lambda path: status.update(f"Uploading {path}")
+        )
+    name = _name(release)
+    note = f"Published {name} for {_targets(release)}. Next: edgefleet rollout start {name}"
+    emit(release, as_json, lambda: say(note))
+
+
+@app.command("list")
+def list_releases(as_json: JsonFlag = False) -> None:
+    """List the published releases."""
+    releases = connect().releases()
+    rows = [
+        (_name(it), local_time(it["published"]), "withdrawn" if it["withdrawn"] else _targets(it))
+        for it in releases
+    ]
+    empty = "Nothing is published. See `edgefleet release publish`."
+    emit(releases, as_json, lambda: print_table(("Release", "Published", "Targets"), rows, empty))
+
+
+@app.command()
+def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
+    """Show a release's artifacts."""
+    found = connect().release(release)
+    columns = ("Target", "Precision", "Metric", "Score", "Drop", "Size", "Manifest")
+    rows = [
+        (
+            it["target"],
+            it["precision"],
+            it["metric"],
+            f"{it['score']:.1f}",
+            f"{it['drop']:.1f}",
+            size(it["bytes"]),
+            it["manifest"][:12],
+        )
+        for it in found["artifacts"]
+    ]
+    emit(found, as_json, lambda: print_table(columns, rows))
+
+
+@app.command()
+def export(
+    release: ReleaseName,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The bundle to write.")],
+    select: Select = None,
+    valid_for: Annotated[str, typer.Option(help="How long it may be installed.")] = "90d",
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one file that installs a release at a site with no network."""
+    selector, seconds = parse_pairs(select or ()), parse_seconds(valid_for)
+    made = connect().export(release, out, select=selector, valid_seconds=seconds)
+    note = (
+        f"Wrote {out} ({size(made['bytes'])}) for {made['devices']} "
+        f"device{'s' * (made['devices'] > 1)}. On each, run: edgefleet-agent install FILE"
+    )
+    emit(made, as_json, lambda: say(note))
+
+
+@app.command()
+def withdraw(
+    release: ReleaseName, keys: KeyFiles = None, yes: YesFlag = False, as_json: JsonFlag = False
+) -> None:
+    """Take a release out of use for good."""
+    client = connect()
+    client.release(release)
+    confirm(f"Every device leaves {release}, and it can never be installed again.", yes)
+    done = client.withdraw(release, keys=keys or ())
+    note = f"Withdrew {release}. A device with nothing earlier keeps serving, and raises an alert."
+    emit(done, as_json, lambda: say(note))
+
+
+def _name(release: dict[str, Any]) -> str:
+    return f"{release['name']}:{release['version']}"
+
+
+def _targets(release: dict[str, Any]) -> str:
+    return ", ".join(artifact["target"] for artifact in release["artifacts"])

@@ -1,0 +1,112 @@
+"""The commands that work on the server's own folder: `server`, `backup` and `restore`."""
+
+import logging
+import shlex
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from edgefleet.cli.console import JsonFlag, YesFlag, emit, say, size
+from edgefleet.cli.options import DEFAULT_DATA, DataFolder, KeyFiles
+
+if TYPE_CHECKING:
+    from fleet_server.server import Server
+
+app = typer.Typer()
+
+
+@app.command()
+def server(
+    data: DataFolder = DEFAULT_DATA,
+    port: Annotated[int | None, typer.Option(help="For the API. At first 8400.")] = None,
+    enroll_port: Annotated[int | None, typer.Option(help="For devices. At first 8401.")] = None,
+    mqtt_port: Annotated[int | None, typer.Option(help="For devices. At first 8883.")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="The name or IP by which devices reach this machine.")
+    ] = None,
+    bind: Annotated[
+        str | None, typer.Option(help="Where the API listens. Off loopback it uses TLS.")
+    ] = None,
+    broker: Annotated[
+        str | None, typer.Option(help="auto, mosquitto, embedded, or your own mqtts://HOST:PORT.")
+    ] = None,
+    device_broker: Annotated[
+        list[str] | None,
+        typer.Option(help="The broker's URL for devices, as behind NAT. Repeatable; '' resets it."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
+    from fleet_server.server import running
+
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    ports: dict[str, Any] = {"port": port, "enroll_port": enroll_port, "mqtt_port": mqtt_port}
+    brokers = tuple(filter(None, device_broker)) if device_broker else None
+    with running(
+        data.absolute(), address=address, bind=bind, broker=broker, device_brokers=brokers, **ports
+    ) as started:
+        settings = started.settings
+        document = {"url": settings.api_url, "broker": started.broker.kind}
+        emit(document, as_json, lambda: _greet(started, data))
+        sys.stdout.flush()
+        stop.wait()
+
+
+@app.command()
+def backup(
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")],
+    data: DataFolder = DEFAULT_DATA,
+    as_json: JsonFlag = False,
+) -> None:
+    """Copy a server, running or not, into one file. It holds the server's keys."""
+    from fleet_server.backup import back_up
+
+    back_up(data, out)
+    written = out.stat().st_size
+    note = f"Wrote {out} ({size(written)}). It holds the server's keys, so keep it safe."
+    emit({"file": str(out), "bytes": written}, as_json, lambda: say(note))
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, typer.Argument(help="From `edgefleet backup`.")],
+    data: DataFolder = DEFAULT_DATA,
+    keys: KeyFiles = None,
+    as_json: JsonFlag = False,
+    _yes: YesFlag = False,
+) -> None:
+    """Make a server's folder from a backup. Devices keep what they run."""
+    from fleet_server import backup
+    from ota.trust.signing import read_signer
+
+    backup.restore(file, data, [read_signer(path) for path in keys or ()])
+    note = (
+        f"Restored into {data}. Start it with `edgefleet server --data {shlex.quote(str(data))}`, "
+        "then repeat any revocation or withdrawal made since the backup."
+    )
+    emit({"data": str(data)}, as_json, lambda: say(note))
+
+
+def _greet(started: "Server", data: Path) -> None:
+    from fleet_server.access import ADMIN_FILE
+    from fleet_server.mqtt.broker import GET_MOSQUITTO
+
+    settings, kind = started.settings, started.broker.kind
+    words = ["edgefleet", "login", settings.api_url, "--token-file", str(data / ADMIN_FILE)]
+    if settings.api_url.startswith("https"):
+        words += ["--ca", str(data / "tls" / started.tls.authority.name)]
+    say(f"The server is ready at {settings.api_url}")
+    say(f"  Enrolment  {settings.endpoints.enrolment}")
+    say(f"  Broker     {', '.join(settings.endpoints.brokers)} ({kind})")
+    say(f"  Log in     {shlex.join(words)}")
+    if kind == "embedded":
+        say(f"The embedded broker serves this machine only. {GET_MOSQUITTO} for a real fleet.")
+    elif settings.device_bind:
+        say("Only devices on this machine can connect. For others, give --address HOST.")

@@ -1,0 +1,34 @@
+"""`edgefleet token`."""
+
+from typing import Annotated
+
+import typer
+
+from edgefleet.cli.console import JsonFlag, emit, err, local_time
+from edgefleet.cli.login import connect
+from ota.units import parse_pairs, parse_seconds
+
+app = typer.Typer(no_args_is_help=True, help="Join tokens, with which devices enrol.")
+
+
+@app.command()
+def create(
+    uses: Annotated[int, typer.Option(help="How many devices may enrol with it.")] = 1,
+    expires: Annotated[str, typer.Option(help="How long it lasts.")] = "7d",
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Given to its devices.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make a join token. Only the token goes to standard output."""
+    seconds, labels = parse_seconds(expires), parse_pairs(label or ())
+    made = connect().create_token(uses, expires_in_seconds=seconds, labels=labels)
+
+    def show() -> None:
+        print(made["token"], flush=True)
+        err.print(
+            f"Good for {uses} device{'s' * (uses > 1)} until {local_time(made['expires'])}. "
+            "On each, run: edgefleet-agent enroll TOKEN --name NAME"
+        )
+
+    emit(made, as_json, show)

@@ -1,0 +1,9 @@
+"""All that the CLI can ask of a server. Results are the API's JSON documents."""
+
+from edgefleet.client.devices import Devices
+from edgefleet.client.releases import Releases
+from edgefleet.client.rollouts import Rollouts
+
+
+class Client(Devices, Releases, Rollouts):
+    """`Client(url, token)`. Off loopback, `ca` is the path of the server's `tls/ca.pem`."""

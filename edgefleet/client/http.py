@@ -1,0 +1,104 @@
+"""Calls to the API, with its refusals raised as the errors that the CLI shows."""
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+
+import httpx
+
+from device_targets.errors import EdgefleetError, InputError
+from fleet_server.settings import is_loopback
+
+Document = dict[str, Any]
+File = str | PathLike[str]
+Self = TypeVar("Self", bound="Api")
+
+_WRONG_INPUT = (400, 404, 413, 422)
+
+
+class UnreachableError(EdgefleetError):
+    code = "unreachable"
+
+
+class Api:
+    def __init__(self, url: str, token: str, *, ca: File | None = None) -> None:
+        self.url, token = url.strip().rstrip("/"), token.strip()
+        if not token or not token.isascii() or not token.isprintable():
+            raise InputError("That is not an API token. The server's is in its admin-token file.")
+        try:
+            address = urlsplit(self.url)
+            local = is_loopback(address.hostname or "")
+            schemes = ("http", "https") if local else ("https",)
+            if not address.hostname or address.scheme not in schemes:
+                raise ValueError("use http://127.0.0.1:PORT, or https:// for another machine")
+            self._http = httpx.Client(
+                base_url=f"{self.url}/api/v1",
+                headers={"Authorization": f"Bearer {token}"},
+                timeout=httpx.Timeout(600, connect=10),  # The server hashes what is uploaded.
+                verify=ssl.create_default_context(cafile=ca)
+                if address.scheme == "https"
+                else False,
+                trust_env=not local,  # A proxy cannot reach this machine's loopback.
+            )
+        except (ValueError, httpx.InvalidURL) as error:
+            raise InputError(f"{url!r} is not a server's address: {error}.") from error
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, *path: object, **options: Any) -> Any:
+        with self._stream(method, *path, **options) as response:
+            response.read()
+        try:
+            return response.json() if response.content else None
+        except ValueError as error:
+            raise self._stranger(response) from error
+
+    @contextmanager
+    def _stream(self, method: str, *path: object, **options: Any) -> Iterator[httpx.Response]:
+        # Dots too, or a name such as ".." would become a step in the path.
+        route = "/".join(quote(str(part), safe="").replace(".", "%2E") for part in path)
+        try:
+            with self._http.stream(method, route, **options) as response:
+                if not response.is_success and method != "HEAD":
+                    raise self._refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            message = f"Cannot reach the server at {self.url}: {error}. Is it running?"
+            raise UnreachableError(message) from error
+
+    def _refusal(self, response: httpx.Response) -> EdgefleetError:
+        response.read()
+        try:
+            told = response.json()["error"]
+            kind = InputError if response.status_code in _WRONG_INPUT else EdgefleetError
+            error = kind(told["message"])
+            error.code = told["code"]
+        except (ValueError, KeyError, TypeError):
+            return self._stranger(response)
+        return error
+
+    def _stranger(self, response: httpx.Response) -> EdgefleetError:
+        answer = f"{response.status_code} {response.reason_phrase}"
+        return EdgefleetError(f"{self.url} answered {answer}. Check the address, and its log.")
+
+
+def split_release(release: str) -> tuple[str, str]:
+    name, _, version = release.strip().partition(":")
+    if not name or not version:
+        raise InputError(f"{release!r} is not a release. Write NAME:VERSION, as in birds:1.0.0.")
+    return name, version
+
+
+def given(**fields: Any) -> Document:
+    """Leaves out what is None, so that the server's defaults apply."""
+    return {name: value for name, value in fields.items() if value is not None}

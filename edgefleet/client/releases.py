@@ -1,0 +1,89 @@
+"""Publishing, exporting and withdrawing releases."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from device_targets.errors import InputError
+from edgefleet.client.http import Document, File, given, split_release
+from edgefleet.client.keys import Keys
+from ota.durable import replacing
+from ota.errors import TamperedError
+from ota.formats import digest_of
+from ota.release import read_release, verify_file
+from ota.trust.fleet import target_path
+from ota.trust.signing import list_manifests, unlist_release
+
+
+class Releases(Keys):
+    def publish(
+        self,
+        folder: File,
+        *,
+        keys: Sequence[File] = (),
+        progress: Callable[[str], None] = lambda path: None,
+    ) -> Document:
+        """Upload what the server lacks, and have it signed. `keys` holds an offline release key."""
+        folder, manifests, uploads = Path(folder), {}, {}
+        for target, artifact in read_release(folder).items():
+            manifest = artifact.manifest
+            data = (folder / manifest.path).read_bytes()
+            manifests[target_path(manifest.name, manifest.version, target)] = data
+            uploads[digest_of(data)] = manifest.path
+            for file in manifest.published_files:
+                try:
+                    verify_file(folder, file)
+                except TamperedError as error:
+                    raise InputError(f"{error} Build the release again.") from error
+                uploads[file.sha256] = file.path
+        for sha256, path in uploads.items():
+            progress(path)
+            self._upload(folder / path, sha256)
+        signed = (
+            self._next_targets(keys, lambda it: list_manifests(it, manifests)) if keys else None
+        )
+        body = given(manifests=list(map(digest_of, manifests.values())), targets=signed)
+        return dict(self._call("POST", "releases", json=body))
+
+    def releases(self) -> list[Document]:
+        return list(self._call("GET", "releases"))
+
+    def release(self, release: str) -> Document:
+        return dict(self._call("GET", "releases", *split_release(release)))
+
+    def withdraw(self, release: str, *, keys: Sequence[File] = ()) -> Document:
+        """Devices leave it, for good. With the release key it also loses its signature."""
+        name, version = split_release(release)
+        signed = (
+            self._next_targets(keys, lambda it: unlist_release(it, name, version)) if keys else None
+        )
+        return dict(
+            self._call("POST", "releases", name, version, "withdraw", json=given(targets=signed))
+        )
+
+    def export(
+        self,
+        release: str,
+        out: File,
+        *,
+        select: Mapping[str, str] | None = None,
+        valid_seconds: float | None = None,
+    ) -> Document:
+        """Write an offline bundle for the enrolled devices, or those that `select` matches."""
+        name, version = split_release(release)
+        body = given(select=select, valid_seconds=valid_seconds)
+        with (
+            replacing(Path(out)) as file,
+            self._stream("POST", "releases", name, version, "bundle", json=body) as response,
+        ):
+            file.writelines(response.iter_bytes())
+            sizes = {"bytes": file.tell(), "devices": int(response.headers["Edgefleet-Devices"])}
+        return {"name": name, "version": version, "file": str(out), **sizes}
+
+    def _upload(self, path: Path, sha256: str) -> None:
+        with self._stream("HEAD", "files", sha256) as response:
+            if response.is_success:
+                return
+            if response.status_code != 404:
+                self.releases()  # A refused HEAD has no body to say why. This one does.
+        with path.open("rb") as file:
+            self._call("PUT", "files", sha256, content=file)

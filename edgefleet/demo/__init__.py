@@ -1,0 +1,1 @@
+"""The whole path on one machine, with a real model, real photos and real agents."""

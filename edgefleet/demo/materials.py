@@ -1,0 +1,58 @@
+"""The demo's model, labels, photos and specs."""
+
+import json
+import shutil
+from importlib.resources import files
+from pathlib import Path
+
+from device_targets.privacy import silence_vendors
+from edgefleet.demo.resnet18 import write_resnet18
+
+MODEL = "resnet18"
+LABELS_FROM = "microsoft/resnet-50"  # Its configuration names ImageNet's classes.
+# Shipped with scikit-image, in the public domain or under CC0. Its `data` module credits each.
+PHOTOS = (
+    "chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png", "camera.png", "coins.png",
+    "brick.png", "grass.png", "gravel.png", "clock_motion.png", "hubble_deep_field.jpg",
+    "retina.jpg",
+)  # fmt: skip
+
+_SPEC = """\
+name = "{name}"
+version = "{version}"
+source = "resnet18.onnx"
+task = "classification"
+labels = "labels-{version}.txt"
+
+[input]
+resize = "crop"
+crop_fraction = 0.95
+filter = "bicubic"
+mean = [0.485, 0.456, 0.406]
+std = [0.229, 0.224, 0.225]
+
+[data]
+calibration = "photos"
+
+[budget]
+min_agreement = 0.8  # With a dozen photos, each one is eight points.
+"""
+
+
+def prepare(folder: Path) -> dict[str, Path]:
+    """The spec of each version. The second shortens the class names."""
+    silence_vendors()
+    from huggingface_hub import hf_hub_download
+
+    write_resnet18(folder / "resnet18.onnx")
+    (folder / "photos").mkdir()
+    for name in PHOTOS:
+        shutil.copyfile(str(files("skimage") / "data" / name), folder / "photos" / name)
+    named = json.loads(Path(hf_hub_download(LABELS_FROM, "config.json")).read_bytes())["id2label"]
+    names = [named[str(index)] for index in range(len(named))]
+    specs = {}
+    for version, labels in (("1.0.0", names), ("1.1.0", [it.split(",")[0] for it in names])):
+        (folder / f"labels-{version}.txt").write_text("\n".join(labels), "utf-8")
+        specs[version] = folder / f"model-{version}.toml"
+        specs[version].write_text(_SPEC.format(name=MODEL, version=version))
+    return specs

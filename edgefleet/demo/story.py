@@ -1,0 +1,150 @@
+"""What the demo does and says. Each claim that it prints is first checked."""
+
+import platform
+import shlex
+import signal
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from builder import build
+from device_targets.errors import EdgefleetError
+from edgefleet.cli.build_view import watching
+from edgefleet.cli.console import out, print_table, say, size
+from edgefleet.client import Client
+from edgefleet.demo import materials
+from edgefleet.demo.materials import MODEL
+from edgefleet.demo.resnet18 import REPOSITORY
+from edgefleet.demo.stage import PATIENCE_SECONDS, Stage, wait_until
+
+OWN_TARGET = "x86-cpu" if platform.machine() == "x86_64" else "arm-cpu"
+STAND_INS = {"this-cpu": None, "npu-stand-in": "intel-npu", "jetson-stand-in": "jetson"}
+TARGETS = [OWN_TARGET, *filter(None, STAND_INS.values())]
+SHOWN = materials.PHOTOS[:2]
+
+
+def run(*, stay: bool) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _leave)
+    with (
+        tempfile.TemporaryDirectory(prefix="edgefleet-demo-") as scratch,
+        closing(Stage(Path(scratch))) as stage,
+    ):
+        client = _tell(stage)
+        if stay:
+            _invite(stage, client)
+            with suppress(KeyboardInterrupt):
+                signal.pause()
+    say("The demo has stopped its processes and deleted its files.")
+
+
+def _leave(*_: object) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # A second Ctrl-C must not cut the cleaning short.
+    raise KeyboardInterrupt
+
+
+def _tell(stage: Stage) -> Client:
+    _step(f"1. Build {REPOSITORY} for {', '.join(TARGETS)}")
+    specs = materials.prepare(stage.folder)
+    first = _build(specs["1.0.0"], None)
+    say("A dozen photos are not an accuracy test. They only show the path.")
+
+    _step("2. Start a server and three agents")
+    client = stage.start_server()
+    stage.start_agents(client.create_token(len(STAND_INS))["token"], STAND_INS)
+    _await_agents(client)
+    say("Two are stand-ins: they run the NPU's and the Jetson's artifacts on this CPU.")
+
+    _step("3. Sign 1.0.0 and roll it out over MQTT")
+    _roll_out(client, first)
+    _ask(stage, "1.0.0")
+
+    _step("4. Roll out 1.1.0, which has shorter class names. Only what changed travels")
+    second = _roll_out(client, _build(specs["1.1.0"], first))
+    _ask(stage, "1.1.0")
+
+    _step("5. Cut the network, by stopping the server and its broker. The devices still answer")
+    stage.stop_server()
+    _ask(stage, "1.1.0")
+
+    _step("6. Reconnect, and roll back. Each device kept 1.0.0, so nothing is downloaded")
+    client = stage.start_server()
+    _await_agents(client)
+    client.steer_rollout(second["id"], "rollback")
+    after = _await_end(client, second, "rolled-back")
+    if _received(after) != _received(second):
+        raise EdgefleetError("The rollback downloaded something.")
+    _ask(stage, "1.0.0")
+    return client
+
+
+def _step(title: str) -> None:
+    out.print(f"\n{title}", style="bold")
+
+
+def _build(spec: Path, previous: Path | None) -> Path:
+    folder = spec.with_suffix("")
+    with watching() as watch:
+        report = build(
+            spec, TARGETS, folder, previous=previous, progress=watch if out.is_terminal else None
+        )
+    if not report.passed:
+        raise EdgefleetError(" ".join(it.reason or "" for it in report.artifacts))
+    if previous is None:
+        rows = [
+            (it.target, it.precision, size(it.bytes or 0), f"{it.score:.0f}%")
+            for it in report.artifacts
+        ]
+        print_table(("Target", "Precision", "Size", "Agrees with float"), rows)
+    return folder
+
+
+def _await_agents(client: Client) -> None:
+    wait_until(lambda: all(it["online"] for it in client.devices()), "the agents to connect")
+
+
+def _roll_out(client: Client, folder: Path) -> dict[str, Any]:
+    release = client.publish(folder)
+    started = client.start_rollout(f"{MODEL}:{release['version']}", soak_seconds=0, min_samples=0)
+    rollout = _await_end(client, started, "completed")
+    models = {device["name"]: device["models"][MODEL] for device in client.devices()}
+    rows = [
+        (name, models[name]["target"], models[name]["runtime"], size(received))
+        for name, received in _received(rollout).items()
+    ]
+    print_table(("Device", "Artifact", "Runtime", "Downloaded"), rows)
+    say("")
+    return rollout
+
+
+def _await_end(client: Client, rollout: dict[str, Any], goal: str) -> dict[str, Any]:
+    ended = client.wait_for_rollout(rollout["id"], timeout_seconds=PATIENCE_SECONDS)
+    if ended["state"] != goal:
+        raise EdgefleetError(f"The rollout is {ended['state']}. {ended['reason']}")
+    return ended
+
+
+def _received(rollout: dict[str, Any]) -> dict[str, int]:
+    return {device["name"]: device["bytes_received"] for device in rollout["devices"]}
+
+
+def _ask(stage: Stage, version: str) -> None:
+    rows = []
+    for agent in sorted(stage.agents):
+        answers = [stage.predict(agent, MODEL, stage.folder / "photos" / it) for it in SHOWN]
+        if any(answer["version"] != version for answer in answers):
+            raise EdgefleetError(f"{agent} does not serve {version}.")
+        best = [answer["predictions"][0] for answer in answers]
+        rows.append((agent, version, *(f"{it['label']} ({it['score']:.2f})" for it in best)))
+    print_table(("Device", "Serves", *SHOWN), rows)
+
+
+def _invite(stage: Stage, client: Client) -> None:
+    photo = shlex.quote(f"@{stage.folder / 'photos' / SHOWN[0]}")
+    _step("It stays up until Ctrl-C. In another terminal, with the environment active, try:")
+    say(f"  export EDGEFLEET_URL={client.url}")
+    say(f"  export EDGEFLEET_TOKEN=$(cat {shlex.quote(str(stage.token_file))})")
+    say("  edgefleet device show this-cpu")
+    say(f"  curl --data-binary {photo} {stage.agents['this-cpu']}/v1/models/{MODEL}/predict")

@@ -1,0 +1,58 @@
+"""The HTTPS port that devices use. It is separate, so the operator's API can stay on loopback."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from fleet_server.api.common import Context, Ctx, explain_errors, read_body
+from fleet_server.devices import enrolment
+from fleet_server.fleet import Work
+from fleet_server.trust import authority, repository
+from ota import enrolment as contract
+from ota.enrolment import Authorities, Credentials, EnrolRequest, RenewRequest
+from ota.formats import decode
+
+T = TypeVar("T")
+
+
+def enrolment_app(context: Context) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.state.context = context
+    app.get(contract.AUTHORITIES_PATH)(_authorities)
+    app.post(contract.ENROLL_PATH)(enrol)
+    app.post(contract.RENEW_PATH)(_renew)
+    explain_errors(app)
+    return app
+
+
+async def enrol(ctx: Ctx, request: Request) -> Response:
+    return await _exchange(ctx, request, EnrolRequest, enrolment.enrol)
+
+
+async def _renew(ctx: Ctx, request: Request) -> Response:
+    return await _exchange(ctx, request, RenewRequest, enrolment.renew)
+
+
+def _authorities(ctx: Ctx) -> Response:
+    with ctx.fleet.read() as work:
+        lineage = authority.lineage(work, repository.trust(work).fleet.authority)
+        return _json(Authorities(tuple(row.certificate for row in lineage)))
+
+
+async def _exchange(
+    ctx: Context, request: Request, kind: type[T], grant: Callable[[Work, T], Credentials]
+) -> Response:
+    asked = decode(await read_body(request, contract.MAX_REQUEST_BYTES), kind, "request")
+
+    def answer() -> Credentials:
+        with ctx.fleet.write() as work:
+            return grant(work, asked)
+
+    return _json(await run_in_threadpool(answer))
+
+
+def _json(document: object) -> Response:
+    return Response(msgspec.json.encode(document), media_type="application/json")

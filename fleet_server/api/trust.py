@@ -1,0 +1,35 @@
+"""Routes for keys and signed metadata."""
+
+from fastapi import APIRouter
+
+from fleet_server.api.common import Ctx
+from fleet_server.devices import inventory
+from fleet_server.trust import repository, rotation
+from ota.trust.signing import Role
+
+router = APIRouter(prefix="/trust", tags=["trust"])
+
+
+@router.get("")
+def show_trust(ctx: Ctx) -> rotation.TrustView:
+    with ctx.fleet.read() as work:
+        return rotation.describe(work, ctx.settings.endpoints)
+
+
+@router.post("/keys/{role}")
+def make_key(ctx: Ctx, role: Role) -> rotation.NewKey:
+    """Make a key on the server, for the next root to name."""
+    with ctx.fleet.write() as work:
+        return rotation.make_key(work, role)
+
+
+@router.put("")
+def update_trust(ctx: Ctx, body: rotation.Drafts) -> rotation.TrustView:
+    """Store the next root or targets. The server adds the signatures that it can."""
+    with ctx.fleet.write() as work:
+        rotation.accept_drafts(work, body)
+        work.to_notify.update(device.id for device in inventory.active_devices(work))
+    with ctx.fleet.write() as work:
+        repository.forget_old_keys(work)
+    ctx.apply_trust()
+    return show_trust(ctx)

@@ -1,0 +1,107 @@
+"""One file that holds a whole server: database, keys, settings and published files."""
+
+import shutil
+import sqlite3
+import tempfile
+import time
+import zipfile
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+from sqlmodel import col, delete, select, update
+
+from device_targets.errors import EdgefleetError, InputError
+from fleet_server import access, settings
+from fleet_server.fleet import Clock, Fleet, Work
+from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
+from fleet_server.store import database
+from fleet_server.store.tables import Device, Intent, Member, Rollout
+from fleet_server.trust import repository, upkeep
+from ota.durable import make_folder, move_durably, replacing
+from ota.formats import FORMAT, decode
+from ota.trust.signing import Signer
+
+_INDEX = "backup.json"
+
+
+class _Index(msgspec.Struct):
+    created: float
+    format: int = FORMAT
+
+
+def back_up(folder: Path, out: Path) -> None:
+    """Safe while the server runs."""
+    if not (folder / database.FILE).is_file():
+        raise InputError(f"{folder} holds no server. Give the folder that `--data` names.")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # A rotation may come between any two steps, but the snapshot's keys are in one reading.
+        keys = _read_keys(folder)
+        snapshot = Path(scratch) / database.FILE
+        with closing(sqlite3.connect(folder / database.FILE)) as live:
+            live.execute("VACUUM INTO ?", (str(snapshot),))
+        keys |= _read_keys(folder)
+        small = [folder / settings.FILE, folder / access.ADMIN_FILE]
+        with replacing(out, private=True) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_INDEX, msgspec.json.encode(_Index(time.time())))
+            archive.write(snapshot, database.FILE)
+            for name, key in keys.items():
+                archive.writestr(f"keys/{name}", key)
+            for path in filter(Path.is_file, (*small, *folder.glob("files/*"))):
+                archive.write(path, path.relative_to(folder))
+
+
+def restore(
+    backup: Path, folder: Path, signers: Sequence[Signer] = (), clock: Clock = time.time
+) -> None:
+    """Into an empty folder, which holds a whole server afterwards or stays empty."""
+    if folder.exists() and any(folder.iterdir()):
+        raise EdgefleetError(f"{folder} is not empty. Restore into a new folder.")
+    make_folder(folder, 0o700)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch)
+        _unpack(backup, draft)
+        with closing(Fleet(draft, clock)) as fleet:
+            with fleet.write() as work:
+                upkeep.begin_anew(work, signers)
+                _adopt_what_runs(work)
+            with fleet.write() as work:
+                repository.forget_old_keys(work)
+        # The database goes last, because it is what marks the folder as a server's.
+        files = sorted(
+            filter(Path.is_file, draft.rglob("*")), key=lambda it: it.name == database.FILE
+        )
+        for path in files:
+            move_durably(path, folder / path.relative_to(draft))
+    (folder / "keys").chmod(0o700)
+
+
+def _read_keys(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in folder.glob("keys/*.pem")}
+
+
+def _unpack(backup: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(backup) as archive:
+            decode(archive.read(_INDEX), _Index, "backup")
+            if sum(it.file_size for it in archive.infolist()) > shutil.disk_usage(folder).free:
+                raise EdgefleetError(f"There is not enough room in {folder.parent}.")
+            archive.getinfo(database.FILE)
+            for member in archive.infolist():
+                Path(archive.extract(member, folder)).chmod(0o600)
+    except (zipfile.BadZipFile, KeyError, EOFError, FileNotFoundError) as error:
+        raise InputError(f"{backup} is not a whole backup: {error}") from error
+
+
+def _adopt_what_runs(work: Work) -> None:
+    """The backup's orders may be outdated, and must not take devices back in time."""
+    reason = "The server was restored from a backup."
+    work.db.exec(delete(Intent))
+    stopped = col(Member.state).in_([*UNFINISHED, Step.ROLLING_BACK])
+    work.db.exec(update(Member).where(stopped).values(state=Step.CANCELLED, reason=reason))
+    running = col(Rollout.state).in_(OPEN)
+    work.db.exec(update(Rollout).where(running).values(state=State.ABORTED, reason=reason))
+    for device in work.db.exec(select(Device)):
+        # Past any attempt that the lost server gave, so that none is taken for one that failed.
+        device.sequence = device.issued = max(device.issued + 1, int(work.now))

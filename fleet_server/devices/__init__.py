@@ -1,0 +1,1 @@
+"""Who is in the fleet, what each device says, and what it is told."""

@@ -1,0 +1,78 @@
+"""What each device should run, and the signed statement that tells it.
+
+Any change takes the device's next sequence number. An order's attempt is the number at which it
+was made, so attempts rise without a counter of their own, through rollouts and bundles alike.
+"""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+from sqlmodel import col, select
+
+from fleet_server.devices.placement import choices_for
+from fleet_server.fleet import Work
+from fleet_server.registry.releases import artifacts_of
+from fleet_server.store.tables import Device, Intent, Release
+from fleet_server.trust import repository
+from ota.assignment import Assignment, Order
+from ota.messages import MAX_MODELS
+from ota.trust.envelope import Envelope
+
+MAX_WITHDRAWN = 256  # The most recent. A device remembers those that it was told before.
+
+
+def advance(work: Work, device: Device) -> None:
+    device.sequence = device.issued = device.issued + 1
+    work.to_notify.add(device.id)
+
+
+def give_order(work: Work, device: Device, model: str, order: Order, rollout: int) -> None:
+    """The order's own attempt is replaced by a new one."""
+    advance(work, device)
+    order = replace(order, attempt=device.sequence)
+    work.db.merge(Intent(device=device.id, model=model, order=order, rollout=rollout))
+
+
+def intents_of(work: Work, device: Device) -> list[Intent]:
+    return list(work.db.exec(select(Intent).where(Intent.device == device.id)))
+
+
+def has_room(work: Work, device: Device, model: str) -> bool:
+    held = {*_reported(device), *(intent.model for intent in intents_of(work, device))}
+    return len(held | {model}) <= MAX_MODELS
+
+
+def reconsider(work: Work, device: Device) -> None:
+    """Its hardware or runtimes have changed, so other artifacts may suit it now."""
+    for intent in intents_of(work, device):
+        if intent.order.version:
+            choices, _ = choices_for(device, artifacts_of(work, intent.model, intent.order.version))
+            if choices and choices != intent.order.choices:
+                intent.order = replace(intent.order, choices=choices)
+                advance(work, device)
+
+
+def current(work: Work, device: Device) -> Envelope:
+    orders = {intent.model: intent.order for intent in intents_of(work, device)}
+    return seal(work, device, device.sequence, orders)
+
+
+def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order]) -> Envelope:
+    query = select(Release).where(
+        col(Release.withdrawn).is_not(None), col(Release.name).in_({*orders, *_reported(device)})
+    )
+    withdrawn: dict[str, tuple[str, ...]] = {}
+    for release in work.db.exec(query.order_by(col(Release.withdrawn).desc()).limit(MAX_WITHDRAWN)):
+        withdrawn[release.name] = (*withdrawn.get(release.name, ()), release.version)
+    assignment = Assignment(
+        device=device.id,
+        serial=(repository.trust(work).fleet.epoch, sequence),
+        models=dict(orders),
+        withdrawn=withdrawn,
+        bytes_per_second=device.bytes_per_second,
+    )
+    return repository.sealed(work, assignment)
+
+
+def _reported(device: Device) -> list[str]:
+    return list(device.status.models) if device.status else []

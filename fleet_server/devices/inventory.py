@@ -1,0 +1,95 @@
+"""Finding and changing devices."""
+
+from collections.abc import Mapping
+
+import msgspec
+from sqlmodel import col, select, update
+
+from device_targets.errors import InputError
+from fleet_server.devices import assignments
+from fleet_server.errors import ConflictError, UnknownError
+from fleet_server.fleet import Work
+from fleet_server.store.tables import Device
+from ota.messages import LABELS_RULE, Labels
+
+
+def active_devices(work: Work) -> list[Device]:
+    query = select(Device).where(col(Device.revoked).is_(None))
+    return list(work.db.exec(query.order_by(Device.name)))
+
+
+def revoked_ids(work: Work) -> list[str]:
+    query = select(Device.id).where(col(Device.revoked).is_not(None))
+    return list(work.db.exec(query.order_by(Device.id)))
+
+
+def matches(device: Device, selector: Mapping[str, str]) -> bool:
+    """Every pair must match a label. `name` is the device's name, whatever its labels say."""
+    facts = device.labels | {"name": device.name}
+    return all(facts.get(key) == value for key, value in selector.items())
+
+
+def select_devices(work: Work, selector: Mapping[str, str]) -> list[Device]:
+    """At least one."""
+    if chosen := [device for device in active_devices(work) if matches(device, selector)]:
+        return chosen
+    if selector:
+        pairs = " and ".join(map("=".join, selector.items()))
+        raise ConflictError(f"No device has {pairs}. See `edgefleet device list`.")
+    raise ConflictError("No device is enrolled. Start with `edgefleet token create`.")
+
+
+def named(work: Work, name: str) -> Device | None:
+    query = select(Device).where(Device.name == name, col(Device.revoked).is_(None))
+    return work.db.exec(query).first()
+
+
+def find_device(work: Work, name_or_id: str) -> Device:
+    if (device := work.db.get(Device, name_or_id) or named(work, name_or_id)) is None:
+        raise UnknownError(f"There is no device {name_or_id!r}. See `edgefleet device list`.")
+    return device
+
+
+def check_name_is_free(work: Work, name: str) -> None:
+    if named(work, name):
+        raise ConflictError(
+            f"A device is already named {name}. Choose another name, or revoke that device."
+        )
+
+
+def is_online(device: Device, now: float) -> bool:
+    return now < device.online_until
+
+
+def mark_all_offline(work: Work) -> None:
+    work.db.exec(update(Device).values(online_until=0))
+
+
+def rename(work: Work, device: Device, name: str) -> None:
+    if name != device.name:
+        check_name_is_free(work, name)
+        device.name = name
+
+
+def relabel(device: Device, changes: Mapping[str, str]) -> None:
+    """An empty value removes its label."""
+    merged = {**device.labels, **changes}
+    device.labels = checked_labels({key: value for key, value in merged.items() if value})
+
+
+def checked_labels(labels: dict[str, str]) -> dict[str, str]:
+    try:
+        msgspec.convert(labels, Labels)
+    except msgspec.ValidationError:
+        raise InputError(LABELS_RULE) from None
+    return labels
+
+
+def cap_bandwidth(work: Work, device: Device, bytes_per_second: int) -> None:
+    """Zero lifts the cap."""
+    device.bytes_per_second = bytes_per_second or None
+    assignments.advance(work, device)
+
+
+def revoke(work: Work, device: Device) -> None:
+    device.revoked, device.online_until = device.revoked or work.now, 0

@@ -1,0 +1,109 @@
+"""Takes in what a device says it has, and works out what it should be told."""
+
+from msgspec.structs import replace
+
+from fleet_server.alerts import raise_alert
+from fleet_server.devices import assignments, clones, enrolment, telemetry
+from fleet_server.errors import DeniedError, UnknownError
+from fleet_server.fleet import Work
+from fleet_server.rollouts import members
+from fleet_server.store.tables import Device
+from fleet_server.trust import repository, upkeep
+from ota.field_report import SignedReport, verify_report
+from ota.messages import Desired, Goodbye, Status
+
+MISSED_HEARTBEATS = 3
+GRACE_SECONDS = 5
+FORGET_CLONES_AFTER_SECONDS = 3600  # Of silence from the original. The copy may then take over.
+
+
+def hear_status(work: Work, device_id: str, status: Status) -> Desired | None:
+    device = work.db.get(Device, device_id)
+    if device is None and status.hello is None:  # It may be known to a server that was lost.
+        return Desired(root_version=0, send_hello=True)
+    if device is None and status.hello:
+        device = enrolment.adopt(work, device_id, status.hello)
+    if device is None or device.revoked:
+        return None
+    match _identify(work, device, status):
+        case clones.Verdict.LATE:
+            return None
+        case clones.Verdict.CLONE:
+            message = "Two agents use this identity, so its state folder was copied. Empty the "
+            raise_alert(work, "cloned", f"{message}copy's folder, and enrol it anew.", device)
+            return Desired(root_version=0, stand_down=status.instance)
+    device.online_until = work.now + MISSED_HEARTBEATS * status.heartbeat_seconds + GRACE_SECONDS
+    upkeep.overtake(work, *status.root)
+    _take(work, device, status)
+    return desired(work, device)
+
+
+def hear_goodbye(work: Work, device: Device, goodbye: Goodbye) -> None:
+    """A broker may announce the death of an old connection after a new one has spoken."""
+    if device.status and device.status.connection == goodbye.connection:
+        device.online_until = 0
+
+
+def desired(work: Work, device: Device) -> Desired:
+    trust, status = repository.trust(work), device.status
+    assert status is not None
+    # An assignment that rests on outdated capabilities could cost a download for nothing.
+    send_hello = status.hello_digest != device.hello_digest
+    behind = device.sequence > 0 and status.serial < (trust.fleet.epoch, device.sequence)
+    return Desired(
+        root_version=trust.root_version,
+        assignment=assignments.current(work, device) if behind and not send_hello else None,
+        send_hello=send_hello,
+        renew_certificate=enrolment.needs_certificate(work, device),
+    )
+
+
+def import_report(work: Work, signed: SignedReport) -> tuple[Device, int]:
+    """A report that was carried from a site with no network. Also how many records were new."""
+    if (device := work.db.get(Device, signed.device)) is None:
+        raise UnknownError("The report is from a device that is not in this fleet.")
+    if device.revoked:
+        raise DeniedError(f"The report is from {device.name}, which was revoked.")
+    report = verify_report(signed, device.public_key)
+    # Only a clock that could be right says how long the file has travelled.
+    written = report.clock if device.enrolled <= report.clock <= work.now else work.now
+    added = telemetry.store(work, device, report.telemetry, written)
+    held = device.status.serial if device.status else (0, 0)
+    if report.status.serial > held or (
+        report.status.serial == held and written + 1 >= (device.last_seen or 0)
+    ):
+        _take(work, device, report.status)
+        device.last_seen = written
+    if report.telemetry.records:
+        device.imported_through = report.telemetry.records[-1].id
+    return device, added
+
+
+def _identify(work: Work, device: Device, status: Status) -> clones.Verdict:
+    silent = work.now - (device.last_seen or 0) > FORGET_CLONES_AFTER_SECONDS
+    speaking = device.status.instance if device.status else None
+    seen = () if silent else device.sightings
+    device.sightings, verdict = clones.sight(seen, status.instance, status.counter, speaking)
+    return verdict
+
+
+def _take(work: Work, device: Device, status: Status) -> None:
+    before = device.status
+    device.status, device.last_seen = replace(status, hello=None), work.now
+    if status.hello and status.hello_digest != device.hello_digest:
+        device.hello, device.hello_digest = (
+            replace(status.hello, certificate=""),
+            status.hello_digest,
+        )
+        assignments.reconsider(work, device)
+    if before and (before.serial, before.models, before.refusal) == (
+        status.serial,
+        status.models,
+        status.refusal,
+    ):
+        return
+    members.observe(work, device)
+    if status.serial[1] > device.sequence and status.serial[1] <= device.issued:
+        assignments.advance(work, device)  # A bundle overtook an assignment that it never got.
+    elif before is None and status.models:
+        assignments.advance(work, device)  # It may hold a release that has been withdrawn.

@@ -1,0 +1,51 @@
+"""One fleet's stores and keys, and the transaction that every operation takes."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sqlmodel import Session
+
+from fleet_server.store import database
+from fleet_server.store.blobs import Blobs
+from fleet_server.trust.keys import Keys
+
+Clock = Callable[[], float]
+
+
+@dataclass
+class Work:
+    """One transaction, at one moment."""
+
+    db: Session
+    keys: Keys
+    blobs: Blobs
+    now: float
+    to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
+
+
+class Fleet:
+    def __init__(self, folder: Path, clock: Clock = time.time) -> None:
+        self.folder = folder
+        self.clock = clock
+        self.database = database.Database(folder / database.FILE)
+        self.keys = Keys(folder / "keys")
+        self.blobs = Blobs(folder / "files")
+        self.notify: Callable[[Iterable[str]], None] = lambda devices: None
+
+    @contextmanager
+    def read(self) -> Iterator[Work]:
+        with self.database.read() as session:
+            yield Work(session, self.keys, self.blobs, self.clock())
+
+    @contextmanager
+    def write(self) -> Iterator[Work]:
+        with self.database.write() as session:
+            yield (work := Work(session, self.keys, self.blobs, self.clock()))
+        if work.to_notify:
+            self.notify(work.to_notify)
+
+    def close(self) -> None:
+        self.database.close()

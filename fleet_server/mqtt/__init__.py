@@ -1,0 +1,1 @@
+"""The broker, and the server's side of every MQTT conversation."""

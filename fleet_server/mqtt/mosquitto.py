@@ -1,0 +1,47 @@
+"""Mosquitto's configuration. Paths are relative to the broker's folder, so none needs quoting."""
+
+import os
+from collections.abc import Iterable
+
+from ota.topics import MAX_PACKET_BYTES, SERVER_ID, downlink, uplink
+
+CONFIG_FILE = "mosquitto.conf"
+ACL_FILE = "acl"
+
+
+def configuration(port: int, host: str) -> str:
+    lines = [
+        "# Written by the Edgefleet server at each start.",
+        # Started as root it would become another user, who cannot read the keys.
+        *(["user root"] if os.geteuid() == 0 else []),
+        "log_dest stderr",
+        "log_type error",
+        "log_type warning",
+        "persistence false",
+        "retain_available false",
+        "allow_anonymous false",
+        f"acl_file {ACL_FILE}",
+        f"max_packet_size {MAX_PACKET_BYTES}",
+        "set_tcp_nodelay true",
+        f"listener {port} {host}".strip(),
+        "cafile ../tls/ca.pem",
+        "certfile ../tls/server.pem",
+        "keyfile ../tls/server.pem",
+        "require_certificate true",
+        "use_identity_as_username true",
+        "use_username_as_clientid true",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def access_rules(revoked: Iterable[str]) -> str:
+    """Rules, unlike a revocation list, also reach devices that are already connected."""
+    lines = [
+        f"pattern write {uplink('%u')}",
+        f"pattern read {downlink('%u')}",
+        f"user {SERVER_ID}",
+        f"topic read {uplink()}",
+        f"topic write {downlink()}",
+        *(line for device in revoked for line in (f"user {device}", "topic deny #")),
+    ]
+    return "\n".join(lines) + "\n"

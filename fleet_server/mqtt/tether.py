@@ -1,0 +1,18 @@
+"""`tether PARENT COMMAND...` runs a command that dies with its parent, even one that is killed.
+
+Otherwise a broker would outlive a crashed server, and hold the port against the next one.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the broker is ready to reload.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if os.getppid() == int(sys.argv[1]):
+        os.execv(sys.argv[2], sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Published releases, and the forms in which they travel."""

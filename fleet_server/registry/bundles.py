@@ -1,0 +1,56 @@
+"""Puts a release, and an assignment for each chosen device, into one file for a USB stick."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleet_server.devices import assignments, inventory, telemetry
+from fleet_server.devices.placement import choices_for
+from fleet_server.errors import ConflictError
+from fleet_server.fleet import Work
+from fleet_server.registry import releases
+from fleet_server.trust import repository
+from ota.assignment import Limits, Order
+from ota.bundle import Index, Letter
+from ota.transfer import names
+from ota.trust.envelope import Validity
+
+
+@dataclass(frozen=True)
+class Contents:
+    index: Index
+    letters: dict[str, Letter]
+    objects: dict[str, bytes | Path]
+
+
+def gather(work: Work, name: str, version: str, select: dict[str, str], seconds: float) -> Contents:
+    """Each letter takes a sequence number, but devices that are online are told nothing."""
+    artifacts = releases.installable(work, name, version)
+    letters, manifests, reasons = {}, set(), []
+    for device in inventory.select_devices(work, select):
+        choices, why_not = choices_for(device, artifacts)
+        if not choices:
+            reasons.append(f"{device.name}: {why_not}")
+            continue
+        device.issued += 1
+        order = Order(device.issued, version, choices, Limits())
+        envelope = assignments.seal(work, device, device.issued, {name: order})
+        letters[device.id] = Letter(envelope, telemetry.last_receipt(device))
+        manifests |= {choice.manifest for choice in choices}
+    if not letters:
+        raise ConflictError(f"No selected device can run {name}:{version}. {reasons[0]}")
+
+    repository.stamp(work)  # Devices check the metadata as of the bundle's making.
+    validity = repository.sealed(work, Validity(int(work.now), int(work.now + seconds)))
+    hashes = {f.sha256 for it in manifests for f in releases.read_manifest(work, it).files}
+    files = {names.file(sha256): work.blobs.path(sha256) for sha256 in sorted(hashes | manifests)}
+    return Contents(Index(name, version, validity), letters, {**_metadata(work), **files})
+
+
+def _metadata(work: Work) -> dict[str, bytes]:
+    texts = {names.metadata("timestamp"): repository.newest_text(work, "timestamp")}
+    for role in ("snapshot", "targets"):
+        version = repository.newest(work, role).version
+        texts[names.metadata(role, version)] = repository.newest_text(work, role)
+    for version, text in enumerate(repository.roots_from(work, 1), start=1):
+        texts[names.metadata("root", version)] = text
+    return {name: text.encode() for name, text in texts.items()}

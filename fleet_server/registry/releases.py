@@ -1,0 +1,151 @@
+"""Publishing, listing and withdrawing. An artifact, once published, never changes."""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+from sqlmodel import col, select
+from tuf.api.metadata import Targets
+
+from device_targets.errors import InputError, TooLargeError
+from fleet_server.errors import ConflictError, UnknownError
+from fleet_server.fleet import Work
+from fleet_server.store.tables import Artifact, ModelFile, Release
+from fleet_server.trust import repository
+from ota.manifest import MAX_MANIFEST_BYTES, Manifest, parse_manifest
+from ota.trust.fleet import target_path
+from ota.trust.signing import list_manifests, unlist_release
+
+MAX_ARTIFACTS = 32
+
+
+class ArtifactView(BaseModel):
+    target: str
+    precision: str
+    metric: str
+    score: float
+    drop: float
+    bytes: int
+    manifest: str
+
+
+class ReleaseView(BaseModel):
+    name: str
+    version: str
+    published: float
+    withdrawn: float | None
+    artifacts: list[ArtifactView]
+
+
+def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> ReleaseView:
+    """The files are uploaded already. Publishing the same again changes nothing.
+
+    `signed_targets` lists the manifests, where the release key is kept off the server.
+    """
+    manifests = {sha256: read_manifest(work, sha256) for sha256 in hashes}
+    if len(names := {(it.name, it.version) for it in manifests.values()}) != 1:
+        raise InputError("The manifests must all be of one release.")
+    name, version = names.pop()
+    release = work.db.get(Release, (name, version))
+    if release and release.withdrawn:
+        raise ConflictError(f"{name}:{version} was withdrawn. Publish it as a new version.")
+    work.db.add(release := release or Release(name=name, version=version, published=work.now))
+    for sha256, manifest in manifests.items():
+        _add_artifact(work, sha256, manifest)
+    if len(artifacts_of(work, name, version)) > MAX_ARTIFACTS:
+        raise TooLargeError(f"A release has at most {MAX_ARTIFACTS} artifacts.")
+
+    paths = {target_path(name, version, it.target.name): sha for sha, it in manifests.items()}
+    if signed_targets:
+        repository.accept(work, targets=repository.parse_draft(signed_targets, Targets))
+    if not _are_signed(work, paths):
+        contents = {path: work.blobs.path(sha256).read_bytes() for path, sha256 in paths.items()}
+        repository.edit_targets(work, lambda draft: list_manifests(draft, contents))
+    return describe(work, release)
+
+
+def unsign(work: Work, release: Release, signed_targets: str | None) -> None:
+    """Take a release off the signed list, if the release key is at hand."""
+    if signed_targets:
+        repository.accept(work, targets=repository.parse_draft(signed_targets, Targets))
+    elif repository.holds(work, "release"):
+        repository.edit_targets(work, lambda it: unlist_release(it, release.name, release.version))
+
+
+def find_release(work: Work, name: str, version: str) -> Release:
+    if (release := work.db.get(Release, (name, version))) is None:
+        raise UnknownError(f"{name}:{version} is not published. See `edgefleet release list`.")
+    return release
+
+
+def installable(work: Work, name: str, version: str) -> list[Artifact]:
+    if find_release(work, name, version).withdrawn:
+        raise ConflictError(f"{name}:{version} was withdrawn, and devices refuse it.")
+    return artifacts_of(work, name, version)
+
+
+def artifacts_of(work: Work, name: str, version: str) -> list[Artifact]:
+    """Best first."""
+    rows = work.db.exec(select(Artifact).where(Artifact.name == name, Artifact.version == version))
+    return sorted(rows, key=lambda row: (-row.profile.rank, row.target))
+
+
+def list_releases(work: Work) -> list[ReleaseView]:
+    query = select(Release).order_by(Release.name, col(Release.published).desc())
+    return [describe(work, release) for release in work.db.exec(query)]
+
+
+def describe(work: Work, release: Release) -> ReleaseView:
+    artifacts = [
+        ArtifactView(
+            target=row.target,
+            precision=row.precision,
+            metric=row.scores.metric,
+            score=row.scores.score,
+            drop=round(row.scores.reference - row.scores.score, 4),
+            bytes=row.size,
+            manifest=row.manifest,
+        )
+        for row in artifacts_of(work, release.name, release.version)
+    ]
+    return ReleaseView(**release.model_dump(), artifacts=artifacts)
+
+
+def read_manifest(work: Work, sha256: str) -> Manifest:
+    if (size := work.blobs.size(sha256)) is None:
+        raise InputError(f"The manifest {sha256[:12]} has not been uploaded.")
+    if size > MAX_MANIFEST_BYTES:
+        raise TooLargeError(f"A manifest has at most {MAX_MANIFEST_BYTES >> 20} MiB.")
+    return parse_manifest(work.blobs.path(sha256).read_bytes())
+
+
+def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
+    name, version, target = manifest.name, manifest.version, manifest.target.name
+    earlier = work.db.get(Artifact, (name, version, target))
+    if earlier and earlier.manifest != sha256:
+        raise ConflictError(
+            f"{name}:{version} already has a different artifact for {target}, and a published "
+            "artifact never changes. Raise the version in the spec."
+        )
+    for file in manifest.published_files:
+        if work.blobs.size(file.sha256) != file.size:
+            raise InputError(f"{file.path} has not been uploaded.")
+    for file in manifest.files:
+        tensor_map = file.tensor_map.sha256 if file.tensor_map else None
+        work.db.merge(ModelFile(sha256=file.sha256, name=name, tensor_map=tensor_map))
+    artifact = Artifact(
+        name=name,
+        version=version,
+        target=target,
+        manifest=sha256,
+        profile=manifest.target,
+        requires=manifest.requires,
+        precision=manifest.precision,
+        scores=manifest.scores,
+        size=sum(file.size for file in manifest.model_files),
+    )
+    work.db.merge(artifact)
+
+
+def _are_signed(work: Work, hashes: dict[str, str]) -> bool:
+    listed = repository.newest(work, "targets").targets
+    return all(p in listed and listed[p].hashes.get("sha256") == sha for p, sha in hashes.items())

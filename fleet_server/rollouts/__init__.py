@@ -1,0 +1,1 @@
+"""Taking a release to devices, wave by wave."""

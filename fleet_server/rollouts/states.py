@@ -1,0 +1,36 @@
+"""The states of a rollout, and of each device in one."""
+
+from enum import Enum
+
+
+class _Word(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class State(_Word):
+    RUNNING = "running"
+    PAUSED = "paused"
+    HALTED = "halted"  # By a failure.
+    ABORTED = "aborted"  # Also while its devices are rolling back.
+    COMPLETED = "completed"
+    ROLLED_BACK = "rolled-back"
+
+
+class Step(_Word):
+    PENDING = "pending"  # Its wave has not begun, or the rollout has stopped for now.
+    WAITING = "waiting"  # Ordered, and not yet heard from.
+    DOWNLOADING = "downloading"
+    PROVING = "proving"
+    UPDATED = "updated"
+    FAILED = "failed"
+    SKIPPED = "skipped"  # No artifact suits it, or it was revoked.
+    SUPERSEDED = "superseded"  # A later rollout or bundle has it.
+    CANCELLED = "cancelled"
+    ROLLING_BACK = "rolling-back"
+    ROLLED_BACK = "rolled-back"
+
+
+OPEN = (State.RUNNING, State.PAUSED, State.HALTED)
+IN_FLIGHT = (Step.WAITING, Step.DOWNLOADING, Step.PROVING)
+UNFINISHED = (Step.PENDING, *IN_FLIGHT)

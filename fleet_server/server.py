@@ -1,0 +1,157 @@
+"""The whole server in one process: API, enrolment, broker, gateway and upkeep."""
+
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from msgspec.structs import replace
+
+from device_targets.errors import EdgefleetError
+from fleet_server import access
+from fleet_server.api.app import operator_app
+from fleet_server.api.common import Context
+from fleet_server.api.enrolment import enrolment_app
+from fleet_server.devices import inventory, telemetry
+from fleet_server.fleet import Clock, Fleet
+from fleet_server.mqtt.broker import Broker
+from fleet_server.mqtt.gateway import Gateway
+from fleet_server.rollouts import progress
+from fleet_server.settings import (
+    MANAGED_BROKERS,
+    Settings,
+    is_loopback,
+    load_settings,
+    save_settings,
+)
+from fleet_server.trust import repository, upkeep
+from fleet_server.trust.tls_files import TlsFiles
+from ota.durable import make_folder
+from ota.listen import listen
+from ota.lock import owning
+
+log = logging.getLogger(__name__)
+
+UPKEEP_SECONDS = 600
+BROKER_START_SECONDS = 30
+
+
+class Server:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self.fleet, self.settings = fleet, settings
+        self.tls = TlsFiles(fleet.folder / "tls")
+        self.broker = Broker(fleet.folder, settings)
+        self._news = threading.Event()
+        self._stopping = threading.Event()
+        self.gateway = Gateway(fleet, settings.broker_url, self.tls, self._news.set)
+        self._https = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._applying = threading.Lock()
+        self._revoked: list[str] | None = None
+
+    def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
+        fleet, settings = self.fleet, self.settings
+        fleet.blobs.drop_drafts()
+        with fleet.write() as work:
+            if repository.stored(work, "root") is None:
+                repository.create(work, settings.endpoints)
+            access.ensure_admin_token(work, fleet.folder)
+            inventory.mark_all_offline(work)
+        self.keep_up()
+        stack.enter_context(closing(self.broker)).start()
+        self.gateway.start()
+        stack.callback(self.gateway.close)
+        fleet.notify = self.gateway.notify
+        if self.broker.kind != "external" and not self.gateway.connected.wait(BROKER_START_SECONDS):
+            raise EdgefleetError(f"The broker did not start. See {self.broker.log}.")
+
+        context = Context(fleet, settings, self.apply_trust, self.gateway.connected.is_set)
+        api_tls = None if is_loopback(settings.bind) else self._https
+        stack.enter_context(_serving(enrolment_app(context), enrolment, self._https))
+        stack.enter_context(_serving(operator_app(context), api, api_tls))
+        (ticker := threading.Thread(target=self._tick, name="rollouts")).start()
+        stack.callback(ticker.join)
+        stack.callback(self._news.set)
+        stack.callback(self._stopping.set)
+
+    def keep_up(self) -> None:
+        with self.fleet.write() as work:
+            upkeep.renew(work, self.settings.endpoints)
+            telemetry.forget_old(work)
+        self.apply_trust()
+
+    def apply_trust(self) -> None:
+        with self._applying, self.fleet.read() as work:
+            if (revoked := inventory.revoked_ids(work)) != self._revoked:
+                self.gateway.revoked = frozenset(revoked)
+                self.broker.set_revoked(revoked)
+                self._revoked = revoked
+            renewed = self.tls.refresh(work, self.settings)
+            self._https.load_cert_chain(self.tls.server)
+            if renewed:
+                self.broker.restart()
+
+    def _tick(self) -> None:
+        kept_up = self.fleet.clock()
+        while not self._stopping.wait(0.05):
+            self._news.wait(1)
+            self._news.clear()
+            try:
+                if abs(self.fleet.clock() - kept_up) > UPKEEP_SECONDS:
+                    self.keep_up()
+                    kept_up = self.fleet.clock()
+                started = time.monotonic()
+                with self.fleet.write() as work:
+                    progress.advance_all(work)
+                # A large fleet's rollouts must leave the database to its devices most of the time.
+                self._stopping.wait(4 * (time.monotonic() - started))
+            except Exception:
+                log.exception("Upkeep failed, and will be tried again.")
+                self._stopping.wait(5)
+
+
+@contextmanager
+def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[Server]:
+    """`changes` are to the saved Settings. A port of 0 takes a free one, which is then kept."""
+    make_folder(folder, 0o700)
+    with ExitStack() as stack:
+        stack.enter_context(owning(folder, "server"))
+        settings = load_settings(folder, changes)
+        api = stack.enter_context(listen(settings.bind, settings.port))
+        enrolment = stack.enter_context(listen(settings.device_bind, settings.enroll_port))
+        ports = {"port": api.getsockname()[1], "enroll_port": enrolment.getsockname()[1]}
+        if settings.broker in MANAGED_BROKERS:
+            with listen(settings.device_bind, settings.mqtt_port) as trial:
+                ports["mqtt_port"] = trial.getsockname()[1]
+        settings = replace(settings, **ports)
+        server = Server(stack.enter_context(closing(Fleet(folder, clock))), settings)
+        save_settings(folder, settings)
+        server.start(stack, api, enrolment)
+        yield server
+
+
+@contextmanager
+def _serving(app: FastAPI, listener: socket.socket, tls: ssl.SSLContext | None) -> Iterator[None]:
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=5,
+    )
+    config.load()
+    config.ssl = tls  # Our own context, so that a renewed certificate needs no restart.
+    server = uvicorn.Server(config)
+    (thread := threading.Thread(target=server.run, args=([listener],), name="http")).start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

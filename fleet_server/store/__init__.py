@@ -1,0 +1,1 @@
+"""What the server keeps: a database, and files named by their hash."""

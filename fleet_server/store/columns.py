@@ -1,0 +1,33 @@
+"""Column types that the tables share."""
+
+from typing import Any
+
+import msgspec
+from sqlalchemy import BigInteger, Dialect, Text, TypeDecorator
+from sqlmodel import Field
+
+
+class _Document(TypeDecorator[Any]):
+    impl = Text
+    cache_ok = True
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        return None if value is None else msgspec.json.encode(value).decode()
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else msgspec.json.decode(value, type=self.kind)
+
+
+def document(kind: Any, **options: Any) -> Any:
+    """A value of `kind`, stored as JSON. To change it, assign a new one."""
+    column: Any = _Document(kind)
+    return Field(sa_type=column, **options)
+
+
+def large(**options: Any) -> Any:
+    """An integer that may need 64 bits."""
+    return Field(sa_type=BigInteger, **options)

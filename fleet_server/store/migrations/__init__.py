@@ -1,0 +1,1 @@
+"""Alembic's migrations. The server applies them when it starts."""

@@ -1,0 +1,1 @@
+"""The server's keys, certificate authority and TUF repository."""

@@ -1,0 +1,71 @@
+"""The certificates that the server and its broker show, as files that a broker can read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cryptography import x509
+
+from fleet_server.fleet import Work
+from fleet_server.settings import LOOPBACK, Settings, host_of
+from fleet_server.trust import authority, certificates, repository
+from ota.durable import make_folder, write_durably
+from ota.topics import SERVER_ID
+from ota.trust.client import Trust
+
+_SERVER_NAME = "Edgefleet server"
+
+
+@dataclass(frozen=True)
+class TlsFiles:
+    folder: Path
+
+    @property
+    def authority(self) -> Path:
+        return self.folder / "ca.pem"
+
+    @property
+    def server(self) -> Path:
+        """A key and its chain, in one file so that they are replaced together."""
+        return self.folder / "server.pem"
+
+    @property
+    def client(self) -> Path:
+        """The same, for the server as a client of the broker."""
+        return self.folder / "client.pem"
+
+    def refresh(self, work: Work, settings: Settings) -> bool:
+        """Write them if they are missing, ageing or outdated. True if it did."""
+        current, hosts = repository.trust(work).fleet.authority, _hosts(work, settings)
+        if self._are_good(current, hosts, work.now):
+            return False
+        make_folder(self.folder, 0o700)
+        issuer = authority.issuer(work, current)
+        chain = "".join(row.endorsement or "" for row in authority.lineage(work, current))
+        write_durably(self.authority, current.encode())
+        for path, name, names, rest in (
+            (self.client, SERVER_ID, [], ""),
+            (self.server, _SERVER_NAME, hosts, chain),  # Last, because it is the one checked.
+        ):
+            key = certificates.new_key()
+            text = issuer.certify(name, key.public_key(), work.now, names) + rest
+            write_durably(path, text.encode() + certificates.private_pem(key), private=True)
+        return True
+
+    def _are_good(self, current: str, hosts: list[str], now: float) -> bool:
+        if not all(path.exists() for path in (self.authority, self.server, self.client)):
+            return False
+        text = self.server.read_text()
+        if certificates.certified_key(text, _SERVER_NAME, current) is None:
+            return False
+        names = certificates.load(text).extensions.get_extension_for_class(
+            x509.SubjectAlternativeName
+        )
+        fresh = certificates.expiry(text) - now > certificates.RENEW_WITHIN_SECONDS
+        return fresh and [str(name.value) for name in names.value] == hosts
+
+
+def _hosts(work: Work, settings: Settings) -> list[str]:
+    """Every name that any device was ever given: one that slept through a move still uses it."""
+    listed = [Trust(root).fleet.endpoints for root in repository.roots_from(work, 1)]
+    urls = [url for it in (*listed, settings.endpoints) for url in (*it.brokers, it.enrolment)]
+    return sorted({"localhost", LOOPBACK, *map(host_of, (*urls, settings.broker_url))})

@@ -1,0 +1,94 @@
+"""Keeps the metadata fresh without an operator, and asks for one when a key is off the server."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from sqlmodel import col, select
+from tuf.api.metadata import Root
+
+from fleet_server.alerts import raise_alert
+from fleet_server.fleet import Work
+from fleet_server.store.tables import Restoration
+from fleet_server.trust import repository
+from ota.trust.fleet import Endpoints, fleet_of, set_fleet
+from ota.trust.signing import LIFETIMES, Role, Signer, replace_key
+
+WARNING_SECONDS = 90 * 86_400
+MOST_ROOTS_LOST_IN_A_RESTORE = 64
+
+
+def renew(work: Work, endpoints: Endpoints) -> None:
+    """Sign again what is half way to its expiry, or names endpoints that have changed."""
+    root = repository.newest(work, "root")
+    moved = fleet_of(root).endpoints != endpoints
+    if repository.holds(work, "root"):
+        if moved or _is_stale(root, work.now):
+            repository.edit_root(work, lambda draft: _change(draft, endpoints=endpoints))
+    elif moved:
+        _ask_for_key(work, "root", "Devices have not been told the server's new address")
+    else:
+        _warn_of_expiry(work, "root", root)
+
+    targets = repository.newest(work, "targets")
+    if not repository.holds(work, "release"):
+        _warn_of_expiry(work, "release", targets)
+    elif _is_stale(targets, work.now):
+        repository.edit_targets(work, lambda draft: None)
+    # Daily, so that devices and bundles always find most of its lifetime ahead of it.
+    timestamp = repository.newest(work, "timestamp")
+    if LIFETIMES["timestamp"].total_seconds() - _seconds_left(timestamp, work.now) > 86_400:
+        repository.stamp(work)
+
+
+def begin_anew(work: Work, signers: Sequence[Signer]) -> None:
+    """After a restore: make devices forget the versions and sequence numbers that were lost."""
+
+    def edit(root: Root) -> None:
+        for role in ("snapshot", "timestamp"):
+            replace_key(root, role, work.keys.new_signer().public_key)
+        # From the clock, so that it also passes epochs that the backup does not know of.
+        _change(root, epoch=max(fleet_of(root).epoch + 1, int(work.now)))
+
+    repository.edit_root(work, edit, signers)
+    work.db.add(Restoration(at=work.now, root_version=repository.trust(work).root_version))
+
+
+def overtake(work: Work, version: int, fingerprint: str) -> None:
+    """A device may hold a root made after the backup. Give it a later one to follow."""
+    ours, our_fingerprint = repository.trust(work).root_id
+    if version < ours or fingerprint == our_fingerprint:
+        return
+    restored = last_restoration(work)
+    if restored is None or version > restored.root_version + MOST_ROOTS_LOST_IN_A_RESTORE:
+        return
+    if not repository.holds(work, "root"):
+        _ask_for_key(work, "root", f"Devices hold root {version}, and this server only {ours}")
+        return
+    for _ in range(ours, version + 1):
+        repository.edit_root(work, lambda draft: None)
+
+
+def last_restoration(work: Work) -> Restoration | None:
+    return work.db.exec(select(Restoration).order_by(col(Restoration.at).desc())).first()
+
+
+def _change(root: Root, **changes: Any) -> None:
+    set_fleet(root, replace(fleet_of(root), **changes))
+
+
+def _seconds_left(signed: Any, now: float) -> float:
+    return float(signed.expires.timestamp() - now)
+
+
+def _is_stale(signed: Any, now: float) -> bool:
+    return _seconds_left(signed, now) < LIFETIMES[signed.type].total_seconds() / 2
+
+
+def _warn_of_expiry(work: Work, role: Role, signed: Any) -> None:
+    if _seconds_left(signed, work.now) < WARNING_SECONDS:
+        _ask_for_key(work, role, f"Devices install nothing after {signed.expires:%Y-%m-%d}")
+
+
+def _ask_for_key(work: Work, role: Role, why: str) -> None:
+    raise_alert(work, "key_needed", f"{why}. Run `edgefleet key renew {role} --key FILE`.")
