@@ -4,7 +4,6 @@ The cache only ever saves time. A damaged entry is built again, and a full disk 
 """
 
 import contextlib
-import os
 import shutil
 import tempfile
 from functools import cache
@@ -16,6 +15,7 @@ import msgspec
 import device_targets
 import ota
 from builder.artifact import tool_versions
+from builder.folders import cache_folder
 from builder.job import Job
 from device_targets.probe.hardware import probe_hardware
 from ota.formats import digest_of, digest_of_file
@@ -24,11 +24,6 @@ T = TypeVar("T")
 
 MAX_BYTES = 4 * 2**30
 SEAL = "seal.json"
-
-
-def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("EDGEFLEET_CACHE") or home / "edgefleet").absolute()
 
 
 class BuildCache:

@@ -65,9 +65,9 @@ class Job:
         """Only a target that quantises nothing is built without calibration data."""
         return (self.calibration or self.evaluation).shuffled()[:MAX_CALIBRATION_SAMPLES]
 
-    def calibration_inputs(self, activity: str) -> Iterator[Tensors]:
+    def calibration_inputs(self, activity: str, pipeline: Pipeline) -> Iterator[Tensors]:
         for sample in self.progress.track(self.search_samples, activity):
-            yield prepare(self.reference, sample).tensors
+            yield prepare(pipeline, sample).tensors
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Does the work for the first target that needs it."""

@@ -117,8 +117,7 @@ def _profiles(names: Iterable[str]) -> dict[str, Target]:
 
 def _check_data(job: Job, targets: Iterable[Target]) -> bool:
     """Whether any target will change the model's numbers."""
-    is_float = job.source.contents.precision == "fp32"
-    changing = [target for target in targets if is_float and target.backend != "source"]
+    changing = [target for target in targets if job.source.is_float and target.backend != "source"]
     for target in changing:
         has_data = job.calibration or job.spec.data.evaluation
         if not (job.calibration if "int8" in target.precisions else has_data):

@@ -39,6 +39,10 @@ class Source:
         return self.runtime.outputs
 
     @property
+    def is_float(self) -> bool:
+        return self.contents.precision == "fp32"
+
+    @property
     def is_ultralytics_detector(self) -> bool:
         metadata = self.contents.metadata
         return metadata.get("task") == "detect" and "stride" in metadata

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from builder.graph.layers import Layer
+from builder.graph.ranges import METHODS
 from builder.job import Job
 from device_targets.errors import InputError
 from device_targets.pipeline import Binding, Execution, Pipeline, PipelineSpec, open_runtime
@@ -38,7 +39,7 @@ class Recipe(msgspec.Struct, frozen=True):
     """All that decides an artifact's bytes, beside the source model and the calibration data."""
 
     precision: Precision
-    calibration: str = "average"
+    calibration: str = METHODS[0]
     equalise: bool = False
     correct_bias: bool = False
     float_layers: tuple[str, ...] = ()
@@ -72,14 +73,18 @@ class Built:
 class Backend:
     """Its methods raise RefusedError for what the vendor's tools cannot do."""
 
+    calibrations: Sequence[str] = METHODS  # The ways to choose ranges, the likeliest first.
+    max_float_macs = 1.0  # The share of multiply-adds that may stay in float.
+
     def __init__(self, job: Job, target: Target) -> None:
         self.job = job
         self.target = target
 
     @property
     def precisions(self) -> Sequence[str]:
-        """Those to try, cheapest first."""
-        return self.target.precisions
+        """Those to try, cheapest first. A source that is already quantised keeps its own."""
+        source = self.job.source
+        return self.target.precisions if source.is_float else (source.contents.precision,)
 
     @property
     def layers(self) -> Sequence[Layer]:
@@ -87,14 +92,19 @@ class Backend:
         return ()
 
     @property
-    def options(self) -> Sequence[Mapping[str, Any]]:
-        """Changes to a recipe that may lower its error, to be tried in turn."""
+    def repairs(self) -> Sequence[str]:
+        """The switches of a recipe that apply to this model."""
         return ()
+
+    @property
+    def forecaster(self) -> "Backend":
+        """A back end with the same arithmetic. A recipe is tried once for all that share it."""
+        return self
 
     @property
     def prober(self) -> "Backend":
         """The back end on which the layers' sensitivity is measured, once for all that share it."""
-        return self
+        return self.forecaster
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The source model with its own numbers: the reference, and any source that is already quantised."""
+"""The source model with its own numbers: the reference, or a source that is already quantised."""
 
 import shutil
 from collections.abc import Sequence

@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,17 @@ from nncf.quantization.range_estimator import RangeEstimatorParametersSet as Est
 from builder.backends import Backend, Built, Recipe
 from builder.backends.onnx_runtime import cpu_prober, require_onnx
 from builder.backends.onnx_runtime.graph import FloatGraph, float_graph
-from builder.backends.onnx_runtime.repairs import can_equalise, chosen_graph
+from builder.backends.onnx_runtime.repairs import chosen_graph, repairs_for
 from builder.errors import refusing
 from builder.graph.layers import Layer
 from builder.job import Job, prepare
 from device_targets.profiles import Target
 
-ESTIMATORS = {"average": Estimators.MEAN_MINMAX, "minmax": Estimators.MINMAX}
+ESTIMATORS = {
+    "minmax": Estimators.MINMAX,
+    "average": Estimators.MEAN_MINMAX,
+    "mse": Estimators.HISTOGRAM,
+}
 # NNCF calibrates anew for each recipe, and keeps some statistics for each sample.
 MAX_SAMPLES = 96
 
@@ -33,32 +37,24 @@ def open_backend(job: Job, target: Target) -> Backend:
 
 
 class OpenVinoBackend(Backend):
-    @property
-    def precisions(self) -> Sequence[str]:
-        own = self.job.source.contents.precision
-        return self.target.precisions if own == "fp32" else (own,)
+    calibrations = tuple(ESTIMATORS)
 
     @property
     def layers(self) -> Sequence[Layer]:
-        return float_graph(self.job).layers if self._source_is_float else ()
+        return float_graph(self.job).layers if self.job.source.is_float else ()
 
     @property
-    def options(self) -> Sequence[Mapping[str, Any]]:
-        equalise = [{"equalise": True}] if can_equalise(self.job) else []
-        return [*equalise, {"calibration": "minmax"}, {"correct_bias": True}]
+    def repairs(self) -> Sequence[str]:
+        return repairs_for(self.job)
 
     @property
     def prober(self) -> Backend:
         """NNCF takes seconds for each recipe. The same layers trouble ONNX Runtime."""
         return cpu_prober(self.job)
 
-    @property
-    def _source_is_float(self) -> bool:
-        return self.job.source.contents.precision == "fp32"
-
     def write(self, recipe: Recipe, folder: Path) -> Built:
         spec = self.job.reference.spec
-        graph = chosen_graph(self.job, recipe.equalise) if self._source_is_float else None
+        graph = chosen_graph(self.job, recipe.equalise) if self.job.source.is_float else None
         with refusing("OpenVINO cannot convert the model"):
             model = ov.Core().read_model(graph.path if graph else self.job.source.path)
             model.reshape({info.name: list(info.least_shape) for info in spec.inputs})

@@ -42,7 +42,7 @@ def names_in(value: Any) -> list[str]:
 def class_numbers(
     used: Iterable[str], own_names: Mapping[str, str], labels: Sequence[str], where: Path
 ) -> dict[str, int]:
-    """The class of each label that the data uses: by its name if all are known, or else its place."""
+    """The class of each label that the data uses: by name if all are known, or else by place."""
     names = {label: own_names.get(label, label) for label in sorted(set(used))}
     lookup = _Lookup(labels)
     found = {label: lookup.find(name) for label, name in names.items()}

@@ -62,7 +62,7 @@ def _names_near(folder: Path) -> list[str]:
 
 
 def _dataset(path: Path, pictures: Sequence[Path], names: Sequence[str]) -> Dataset:
-    """A picture without a text file shows nothing, unless none has one: then there are no labels."""
+    """A picture without a text file shows nothing. If none has one, there are no labels."""
     files = [_label_file(picture) for picture in pictures]
     labelled = any(files)
     samples = [

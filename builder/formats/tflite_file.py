@@ -1,5 +1,6 @@
 """TFLite files."""
 
+import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
+from numpy.typing import NDArray
 
 from builder.formats import Contents
 from device_targets.errors import InputError
@@ -22,17 +24,46 @@ WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED",
 
 def read_model(path: Path) -> Any:
     """The schema's objects, which can be changed and written again."""
-    data = bytearray(path.read_bytes())
+    data = path.read_bytes()
     try:
         if not schema.Model.ModelBufferHasIdentifier(data, 0):
             raise ValueError("no identifier")
-        return flatbuffer_utils.read_model_from_bytearray(data)
+        return decode_model(data)
     except Exception as error:  # FlatBuffers checks nothing, so damage raises anything.
         raise InputError(f"{path} is damaged, or not TFLite. Export the model again.") from error
 
 
 def write_model(model: Any, path: Path) -> None:
-    path.write_bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    path.write_bytes(encode_model(model))
+
+
+def decode_model(data: bytes) -> Any:
+    return flatbuffer_utils.read_model_from_bytearray(bytearray(data))
+
+
+def encode_model(model: Any) -> bytes:
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def values_of(model: Any, tensor: Any) -> NDArray[Any]:
+    data = bytes(model.buffers[tensor.buffer].data)
+    return np.frombuffer(data, DTYPES[tensor.type]).reshape(shape_of(tensor))
+
+
+def store(model: Any, tensor: Any, values: NDArray[Any]) -> None:
+    """As FP32, in a new buffer, because tensors with equal values may share one."""
+    buffer = schema.BufferT()
+    buffer.data = np.frombuffer(values.astype(np.float32).tobytes(), np.uint8)
+    tensor.buffer = len(model.buffers)
+    model.buffers.append(buffer)
+
+
+def add_constant(model: Any, like: Any, values: NDArray[Any]) -> int:
+    tensors = model.subgraphs[0].tensors
+    tensors.append(tensor := copy.copy(like))
+    tensor.name += b"_%d" % len(tensors)
+    store(model, tensor, values)
+    return len(tensors) - 1
 
 
 def operator_name(model: Any, operator: Any) -> str:

@@ -34,6 +34,17 @@ class Layer:
         return self.core.name
 
 
+@dataclass(frozen=True)
+class Share:
+    """A layer's part of the whole model."""
+
+    weights: float
+    macs: float
+
+    def __add__(self, other: "Share") -> "Share":
+        return Share(self.weights + other.weights, self.macs + other.macs)
+
+
 def find_layers(ops: Sequence[Op]) -> list[Layer]:
     """`ops` come in the order in which they run."""
     cores = {index for index, op in enumerate(ops) if op.weights >= LEAST_WEIGHTS}
@@ -52,13 +63,15 @@ def find_layers(ops: Sequence[Op]) -> list[Layer]:
     return [Layer(ops[index], tuple(members[index])) for index in sorted(cores)]
 
 
-def costs(layers: Sequence[Layer]) -> dict[str, float]:
-    """What leaving each layer in float costs: its share of the weights and of the work, halved."""
+def shares(layers: Sequence[Layer]) -> dict[str, Share]:
     weights = sum(layer.core.weights for layer in layers)
     macs = sum(layer.core.macs for layer in layers)
-    return {
-        layer.name: (layer.core.weights / weights + layer.core.macs / macs) / 2 for layer in layers
-    }
+    return {x.name: Share(x.core.weights / weights, x.core.macs / macs) for x in layers}
+
+
+def costs(layers: Sequence[Layer]) -> dict[str, float]:
+    """Of leaving each layer in float: in size, in work, and in conversions at its edges."""
+    return {n: s.weights + (s.macs + 1 / len(layers)) / 2 for n, s in shares(layers).items()}
 
 
 def _next_cores(ops: Sequence[Op], cores: set[int]) -> dict[int, int]:

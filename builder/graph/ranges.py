@@ -12,8 +12,9 @@ from builder.graph.layers import Op
 
 Range = tuple[float, float]
 
-METHODS = ("average", "minmax", "percentile")
+METHODS = ("mse", "percentile", "minmax")
 TAIL = 1e-5  # The share of values that `percentile` clips at each end.
+KEPT_SHARES = np.geomspace(1, 0.1, 48)  # Of each extreme, which `mse` chooses from.
 SAMPLED_VALUES = 2**15
 # A histogram over the top bits of a float needs no range in advance. Its bins are 3% to 6% wide.
 DROPPED_BITS = 19
@@ -34,7 +35,6 @@ class Statistics:
         self._axis = channel_axis
         self._samples = 0
         self._extremes = (math.inf, -math.inf)
-        self._sums_of_extremes = np.zeros(2)
         self._histogram = np.zeros(BINS, np.uint32)
         self._channel_sums: Any = 0.0
         self.channel_peaks: Any = 0.0
@@ -49,7 +49,6 @@ class Statistics:
         self._histogram += np.bincount(bins, minlength=BINS).astype(np.uint32)
         self._samples += 1
         self._extremes = min(self._extremes[0], low), max(self._extremes[1], high)
-        self._sums_of_extremes += (low, high)
         if self._axis is not None:
             others = tuple(np.delete(np.arange(tensor.ndim), self._axis))
             self._channel_sums += tensor.mean(others)
@@ -62,12 +61,12 @@ class Statistics:
 
     def range(self, method: str) -> Range:
         low, high = self._extremes
-        if method == "average":  # Of each sample's extremes, so that one odd sample counts little.
-            low, high = self._sums_of_extremes / self._samples
-        elif method == "percentile":
+        if method == "percentile":
             allowed = TAIL * int(self._histogram.sum())
             positive, negative = np.split(self._histogram, 2)
             low, high = max(low, -_edge(negative, allowed)), min(high, _edge(positive, allowed))
+        elif method == "mse":
+            low, high = _least_error(self._histogram, low, high)
         return float(low), float(high)
 
 
@@ -99,3 +98,17 @@ def _edge(counts: NDArray[Any], allowed: float) -> float:
     needed = np.flatnonzero(np.cumsum(counts[::-1])[::-1] > allowed)
     top = int(needed[-1]) + 1 if needed.size else 0
     return float(np.uint32(top << DROPPED_BITS).view(np.float32))
+
+
+def _least_error(histogram: NDArray[Any], low: float, high: float) -> Range:
+    """Where the squared errors of rounding and of clipping add up to least."""
+    bins = np.flatnonzero(histogram).astype(np.uint32)
+    middles = (bins << DROPPED_BITS | 1 << (DROPPED_BITS - 1)).view(np.float32)
+    values, shares = middles.astype(np.float64).clip(low, high), histogram[bins] / histogram.sum()
+    lows, highs = low * KEPT_SHARES, high * KEPT_SHARES
+    below = np.maximum(lows[:, None] - values, 0) ** 2 @ shares
+    above = np.maximum(values - highs[:, None], 0) ** 2 @ shares
+    rounding = ((highs - lows[:, None]) / 255) ** 2 / 12 * shares[bins % (BINS // 2) > 0].sum()
+    errors = below[:, None] + above + rounding
+    i, j = np.unravel_index(errors.argmin(), errors.shape)
+    return lows[i], highs[j]

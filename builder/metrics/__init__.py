@@ -34,7 +34,11 @@ class Metric(Protocol):
     labelled: bool
 
     def observe(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
-        """What needs keeping of one sample's outputs."""
+        """What `score` needs of one sample's outputs."""
+        ...
+
+    def trace(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
+        """What `error` and `forecast` need of them."""
         ...
 
     def error(self, pairs: Pairs) -> float:

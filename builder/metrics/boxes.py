@@ -14,7 +14,7 @@ from builder.metrics import Z95, Observation, Pairs, Score, agreement_score
 from builder.spec import Budget
 from device_targets.preprocess import Geometry
 from device_targets.tasks import OutputSpec
-from device_targets.tasks.boxes import match
+from device_targets.tasks.boxes import match, suppress
 from device_targets.tasks.detection import Detection, likeness
 from device_targets.tensors import Tensors
 
@@ -22,10 +22,11 @@ SIDE = 1000
 LEAST_SCORE = 0.001
 MAX_BOXES = 100  # As COCO counts them.
 SAME_BOX = 0.5
+ANY_SIZE = {"any": [0, 1e5**2]}
 JACKKNIFE_GROUPS = 10
 T95 = 2.262 / Z95  # Widens an interval that rests on ten groups.
-COMPARED_BOXES = 30
-POINTS_PER_ERROR = 1.0
+NOTABLE_SCORE = 0.02
+POINTS_PER_ERROR = 0.3  # Of mAP. It held for YOLOX-nano over drops from 0.5 to 13 points.
 
 
 class Boxes:
@@ -36,6 +37,7 @@ class Boxes:
         everything = {"score_threshold": LEAST_SCORE, "max_detections": MAX_BOXES}
         self._task = Detection(msgspec.structs.replace(output, **everything), ())
         self._threshold = output.score_threshold
+        self._overlap = output.iou_threshold
         self._truths = truths
         self.labelled = truths is not None
         self.name = "mAP" if self.labelled else "box F1"
@@ -47,24 +49,37 @@ class Boxes:
         rows[:, :4] *= SIDE / np.tile([geometry.x.source, geometry.y.source], 2)
         return rows.astype(np.float32)
 
+    def trace(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
+        """Every candidate, in the input's pixels. Suppression would turn small changes into jumps.
+
+        A model that suppresses by itself gives its boxes in no fixed order, and gets a 7th column.
+        """
+        found = self._task.candidates(outputs, geometry)
+        columns = [found.boxes, found.scores, found.classes, *[found.classes] * found.final]
+        return np.column_stack(columns).astype(np.float32)
+
     def error(self, pairs: Pairs) -> float:
-        """How far the source's best boxes moved and their scores changed, squared, by weight."""
+        """How far scores changed and boxes moved, squared, against the scores' own weight."""
         moved = weight = 0.0
         for source, artifact in pairs:
-            best = source[:COMPARED_BOXES]
-            alike = likeness(best, artifact)
-            overlap, score = np.zeros((2, len(best)))
-            for i, j in match(alike, SAME_BOX):
-                overlap[i], score[i] = alike[i, j], artifact[j, 4]
-            lost = best[:, 4] * np.where(overlap > 0, 1 - overlap, 0)
-            moved += float((lost**2 + (best[:, 4] - score) ** 2).sum())
-            weight += float((best[:, 4] ** 2).sum())
+            before, after = _counterparts(source, artifact)
+            sizes = np.maximum(before[:, 2:4] - before[:, :2], 1)
+            shift = (np.abs(after[:, :4] - before[:, :4]) / np.tile(sizes, 2)).sum(axis=1)
+            lost = before[:, 4] * np.minimum(shift, 1)  # About the overlap that is lost.
+            moved += float((lost**2 + (before[:, 4] - after[:, 4]) ** 2).sum())
+            weight += float((before[:, 4] ** 2).sum())
         return 100 * moved / weight if weight else 0.0
 
     def forecast(self, pairs: Pairs) -> float:
         if self.labelled:
             return POINTS_PER_ERROR * self.error(pairs)
-        return 100 - self._agreement(list(pairs)).score
+        return 100 - self._agreement([(self._shown(a), self._shown(b)) for a, b in pairs]).score
+
+    def _shown(self, trace: Observation) -> Observation:
+        rows = trace[trace[:, 4] > self._threshold]
+        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
+        shown: Observation = rows[suppress(rows[:, :4], rows[:, 5], self._overlap, MAX_BOXES)]
+        return shown
 
     def score(self, pairs: Pairs) -> Score:
         seen = list(pairs)
@@ -87,6 +102,18 @@ class Boxes:
         return agreement_score(f1 + (matched - f1 * boxes) / boxes.mean())  # Each picture's part.
 
 
+def _counterparts(source: Observation, artifact: Observation) -> tuple[Observation, Observation]:
+    """The candidates that matter, each beside the same candidate of the artifact."""
+    if source.shape == artifact.shape and source.shape[1] == 6:
+        matters = np.maximum(source[:, 4], artifact[:, 4]) > NOTABLE_SCORE
+        return source[matters], artifact[matters]
+    before = source[source[:, 4] > NOTABLE_SCORE]
+    after = before * [1, 1, 1, 1, 0, 1, 1][: source.shape[1]]  # Gone, unless a like box is found.
+    for i, j in match(likeness(before, artifact), SAME_BOX):
+        after[i] = artifact[j]
+    return before, after
+
+
 def mean_average_precision(found: Sequence[Observation], truths: Sequence[Observation]) -> float:
     from faster_coco_eval import COCO, COCOeval_faster
 
@@ -99,7 +126,9 @@ def mean_average_precision(found: Sequence[Observation], truths: Sequence[Observ
     }
     expected = COCO(common | {"annotations": _annotations(truths, "iscrowd")})
     got = COCO(common | {"annotations": _annotations(found, "score")})
-    evaluation = COCOeval_faster(expected, got, "bbox", ranges={}, print_function=lambda *_: None)
+    evaluation = COCOeval_faster(
+        expected, got, "bbox", ranges=ANY_SIZE, print_function=lambda *_: None
+    )
     evaluation.params.maxDets = [MAX_BOXES]
     evaluation.evaluate()
     evaluation.accumulate()

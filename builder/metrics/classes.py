@@ -26,6 +26,8 @@ class TopClass:
         scores = np.maximum(self._task.probabilities(outputs), 0) + 1e-12
         return (scores / scores.sum()).astype(np.float32)
 
+    trace = observe
+
     def error(self, pairs: Pairs) -> float:
         """The Kullback-Leibler divergence, in points."""
         both_ways = [((p - q) * np.log((p + FLOOR) / (q + FLOOR))).sum() for p, q in pairs]

@@ -28,6 +28,8 @@ class Cosine:
             row[: len(picks)] = value.ravel()[picks]
         return rows[:, : max(value.size for value in outputs.values())]
 
+    trace = observe
+
     def error(self, pairs: Pairs) -> float:
         return 100 * (1 - float(np.mean([_agreement(a, b) for a, b in pairs])))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from builder.graph.layers import shares
 from builder.report import ArtifactReport, FloatLayer, Trial
 from builder.search import Attempt, Search
 from builder.search.recipes import describe
@@ -58,13 +59,11 @@ def _recipe(search: Search, attempt: Attempt) -> str:
 
 
 def _float_layers(search: Search, attempt: Attempt) -> Iterator[FloatLayer]:
-    cores = {x.name: x.core for x in search.backend.layers} if attempt.recipe.float_layers else {}
-    weights = sum(core.weights for core in cores.values())
-    macs = sum(core.macs for core in cores.values())
     for name in attempt.recipe.float_layers:
-        error = search.sensitivity.get(name)
-        shares = round(cores[name].weights / weights, 5), round(cores[name].macs / macs, 5)
-        yield FloatLayer(name, None if error is None else round(error, 4), *shares)
+        error, share = search.sensitivity.get(name), shares(search.backend.layers)[name]
+        yield FloatLayer(
+            name, error and round(error, 4), round(share.weights, 5), round(share.macs, 5)
+        )
 
 
 def _reason(search: Search, best: Attempt) -> str:

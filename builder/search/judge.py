@@ -1,21 +1,25 @@
-"""Compares artifacts with the source model: by forecast on calibration data, and at last by score."""
+"""Compares artifacts with the source model: by forecast on calibration data, at last by score."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from builder.backends import Built
+from builder.data.samples import Sample
 from builder.job import Job, prepare
 from builder.metrics import Observation, Score
 from device_targets.errors import InputError, ModelError
-from device_targets.pipeline import Pipeline, Prepared
+from device_targets.pipeline import Prepared
+from device_targets.preprocess import Geometry
+from device_targets.tensors import Tensors
 
 MAX_SEARCH_SAMPLES = 128
-MAX_HELD_BYTES = 200 * 2**20
+MAX_HELD_BYTES = 300 * 2**20
 
 Pair = tuple[Observation, Observation]
+View = Callable[[Tensors, Geometry | None], Observation]
 
 
 class Judge:
@@ -23,31 +27,33 @@ class Judge:
         self._job = job
         self.metric = job.metric
 
-    def compare(self, built: Built, samples: int = MAX_SEARCH_SAMPLES) -> list[Pair]:
+    def compare(self, built: Built, samples: int = MAX_SEARCH_SAMPLES) -> Iterator[Pair]:
         """On calibration data. Raises ModelError if the artifact does not load or run."""
         pipeline, _ = (built.twin or built).open(self._job)
-        return [
-            (expected, self._observe(pipeline, pipeline.adopt(given.tensors, given.geometry)))
-            for given, expected in self._held[:samples]
-        ]
+        for given, expected in self._held[:samples]:
+            outputs = pipeline.outputs(pipeline.adopt(given.tensors))
+            yield expected, self.metric.trace(outputs, given.geometry)
 
     def score(self, built: Built) -> Score:
         """On evaluation data, from the files, exactly as a device would be given them."""
+        expected = self._expected(self._spool)
         pipeline, _ = (built.twin or built).open(self._job)
-        got = self._observe_evaluation(pipeline, "scoring")
-        return self.metric.score(zip(self._expected(), got, strict=True))
+        samples = self._job.progress.track(self._job.evaluation.samples, "scoring")
+        inputs = (prepare(pipeline, sample) for sample in samples)
+        got = (self.metric.observe(pipeline.outputs(given), given.geometry) for given in inputs)
+        return self.metric.score(zip(expected, got, strict=True))
 
     @cached_property
     def reference(self) -> Score:
-        return self.metric.score((seen, seen) for seen in self._expected())
+        return self.metric.score((seen, seen) for seen in self._expected(self._spool))
 
     @cached_property
     def _held(self) -> list[tuple[Prepared, Observation]]:
         held, size = [], 0
         for sample in self._job.search_samples[:MAX_SEARCH_SAMPLES]:
-            given = prepare(self._job.reference, sample)
-            held.append((given, self._observe_source(given, sample.name)))
-            size += sum(tensor.nbytes for tensor in given.tensors.values())
+            given, trace = self._ask_source(sample, self.metric.trace)
+            held.append((given, trace))
+            size += trace.nbytes + sum(tensor.nbytes for tensor in given.tensors.values())
             if size > MAX_HELD_BYTES:
                 break
         return held
@@ -58,23 +64,17 @@ class Judge:
         job = self._job
         with (path := job.new_folder() / "reference").open("wb") as file:
             for sample in job.progress.track(job.evaluation.samples, "scoring the source model"):
-                np.save(file, self._observe_source(prepare(job.reference, sample), sample.name))
+                np.save(file, self._ask_source(sample, self.metric.observe)[1])
         return path
 
-    def _expected(self) -> Iterator[Observation]:
-        with self._spool.open("rb") as file:
+    def _expected(self, spool: Path) -> Iterator[Observation]:
+        with spool.open("rb") as file:
             for _ in self._job.evaluation.samples:
                 yield np.load(file)
 
-    def _observe_evaluation(self, pipeline: Pipeline, activity: str) -> Iterator[Observation]:
-        for sample in self._job.progress.track(self._job.evaluation.samples, activity):
-            yield self._observe(pipeline, prepare(pipeline, sample))
-
-    def _observe_source(self, given: Prepared, name: str) -> Observation:
+    def _ask_source(self, sample: Sample, view: View) -> tuple[Prepared, Observation]:
+        given = prepare(self._job.reference, sample)
         try:
-            return self._observe(self._job.reference, given)
+            return given, view(self._job.reference.outputs(given), given.geometry)
         except ModelError as error:
-            raise InputError(f"The source model fails on {name}. {error}") from error
-
-    def _observe(self, pipeline: Pipeline, given: Prepared) -> Observation:
-        return self.metric.observe(pipeline.outputs(given), given.geometry)
+            raise InputError(f"The source model fails on {sample.name}. {error}") from error

@@ -1,24 +1,29 @@
-"""Proposes one recipe for each precision. It never sees the evaluation data."""
+"""Proposes one recipe for each precision. It never sees the evaluation data.
+
+A recipe is judged once, on a score that is noisy, so it aims well inside the budget.
+"""
 
 import math
 import shutil
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-import msgspec
+from msgspec.structs import replace
 
 from builder.backends import Backend, Recipe
-from builder.graph.layers import costs
+from builder.graph.layers import Share, costs, shares
 from builder.metrics import Pairs
 from builder.search.judge import MAX_SEARCH_SAMPLES, Judge
 from device_targets.errors import ModelError
 
-# A recipe is judged once, on a score that is noisy. It aims well inside the budget.
-SHARE_OF_BUDGET = 0.3
+# Forecasts, as shares of the budget. The aim loosens as more of the weights are left in float.
+AIM, AIM_PER_WEIGHT, LOOSEST_AIM = 0.2, 2.5, 0.7
 LEAST_GAIN = 0.95  # An option stays if it leaves at most this share of the error.
 SHARE_OF_INT8 = 0.5  # Once plain INT8 has failed, a mixed recipe must be clearly better.
-MAX_FLOAT_COST = 0.5  # Past this, a mixed artifact is hardly cheaper than a float one.
+NEARLY_AS_GOOD = 1.15
+# What may be left in float, and what may if that cannot keep the budget.
+USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.45), Share(weights=0.7, macs=0.85)
 PROBED_SAMPLES = 16
 
 
@@ -27,62 +32,79 @@ class Proposer:
         self._backend = backend
         self._judge = judge
         self._job = backend.job
-        self._aim = SHARE_OF_BUDGET * judge.metric.budget
-        self._forecasts: dict[Recipe, float] = {}
+        self._budget = judge.metric.budget
         self.sensitivity: dict[str, float] = {}  # Each layer's share of the error, once measured.
 
     def int8(self) -> Recipe:
-        """The plain recipe, with each option that pays, until the aim is met."""
-        best = Recipe("int8")
-        for option in self._backend.options if self._backend.layers else ():
-            if self.forecast(best) <= self._aim:
-                break
-            trial = msgspec.structs.replace(best, **option)
-            if self.forecast(trial) < LEAST_GAIN * self.forecast(best):
-                best = trial
-        return best
+        plain = Recipe("int8", self._backend.calibrations[0])
+        return self._tuned(plain) if self._backend.layers else plain
 
     def mixed(self) -> Recipe | None:
         """The shortest run of layers, worst for their cost first, whose absence meets the aim."""
-        base = self.int8()
-        cost = costs(self._backend.layers)
+        base, layers = self.int8(), self._backend.layers
         self.measure_sensitivity(base)
+        cost, share = costs(layers), shares(layers)
         order = sorted(cost, key=lambda name: -self.sensitivity[name] / cost[name])
-        spent = accumulate(cost[name] for name in order)
-        most = min(len(order) - 1, max(1, sum(total <= MAX_FLOAT_COST for total in spent)))
-        if most < 1:
+        spent = list(accumulate((share[name] for name in order), Share.__add__))
+        most, last = (self._fitting(spent, limit) for limit in (USUAL_LIMIT, LAST_LIMIT))
+        if last < 1:
             return None
-
-        def leaving(count: int) -> Recipe:
-            layers = tuple(order[:count])
-            return msgspec.structs.replace(base, precision="mixed", float_layers=layers)
-
-        aim = min(self._aim, SHARE_OF_INT8 * self.forecast(base))
-        counts = range(1, most)
-        return leaving(
-            1 + bisect_left(counts, True, key=lambda n: self.forecast(leaving(n)) <= aim)
+        # What helps the other layers shows only once the worst no longer drown it.
+        tuned = self._tuned(
+            replace(base, precision="mixed", float_layers=(*order[: most // 2 + 1],))
         )
 
+        def leaving(count: int) -> Recipe:
+            return replace(tuned, float_layers=tuple(order[:count]))
+
+        if most < 1 or self.forecast(leaving(most)) > LOOSEST_AIM * self._budget:
+            most = last
+        attainable = NEARLY_AS_GOOD * self.forecast(leaving(most))
+
+        def suffices(count: int) -> bool:
+            aim = self._budget * min(LOOSEST_AIM, AIM + AIM_PER_WEIGHT * spent[count - 1].weights)
+            aim = min(aim, SHARE_OF_INT8 * self.forecast(base))
+            return self.forecast(leaving(count)) <= max(aim, attainable)
+
+        return leaving(1 + bisect_left(range(1, most), True, key=suffices))
+
     def forecast(self, recipe: Recipe) -> float:
-        if recipe not in self._forecasts:
+        backend = self._backend.forecaster
+
+        def measure() -> float:
             self._job.progress.say(f"trying {describe(recipe)}")
-            measure = self._judge.metric.forecast
-            self._forecasts[recipe] = self._try(self._backend, recipe, measure, MAX_SEARCH_SAMPLES)
-        return self._forecasts[recipe]
+            return self._try(backend, recipe, self._judge.metric.forecast, MAX_SEARCH_SAMPLES)
+
+        return self._job.shared(("forecast", backend, recipe), measure)
 
     def measure_sensitivity(self, base: Recipe) -> None:
         prober = self._backend.prober
-        key = ("sensitivity", prober.target.name, base.equalise)
-        plain = Recipe("mixed", equalise=base.equalise)
+        plain = Recipe("mixed", prober.calibrations[0], base.equalise, correct_bias=True)
+        key = ("sensitivity", prober, plain)
         self.sensitivity = self._job.shared(key, lambda: self._probe_layers(prober, plain))
+
+    def _tuned(self, best: Recipe) -> Recipe:
+        """With each option that pays, until the aim is met."""
+        methods = [{"calibration": method} for method in self._backend.calibrations]
+        repairs = [{name: True} for name in self._backend.repairs]
+        for option in (*repairs, *methods):
+            if self.forecast(best) <= AIM * self._budget:
+                break
+            if self.forecast(trial := replace(best, **option)) < LEAST_GAIN * self.forecast(best):
+                best = trial
+        return best
+
+    def _fitting(self, spent: Sequence[Share], limit: Share) -> int:
+        """How many layers the limit allows. At least one is always quantised."""
+        macs = min(limit.macs, self._backend.max_float_macs)
+        return sum(total.weights <= limit.weights and total.macs <= macs for total in spent[:-1])
 
     def _probe_layers(self, prober: Backend, base: Recipe) -> dict[str, float]:
         """Quantises each layer alone."""
         names = [layer.name for layer in prober.layers]
         errors = {}
         for name in self._job.progress.track(names, "measuring each layer's sensitivity"):
-            others = tuple(other for other in names if other != name)
-            alone = msgspec.structs.replace(base, float_layers=others)
+            alone = replace(base, float_layers=tuple(other for other in names if other != name))
             error = self._try(prober, alone, self._judge.metric.error, PROBED_SAMPLES)
             errors[name] = min(error, 100)
         total = sum(errors.values()) or 1

@@ -8,7 +8,7 @@ from device_targets.errors import ModelError
 from device_targets.preprocess import Geometry
 from device_targets.tasks import OutputSpec, Prediction, label_of, require_finite
 from device_targets.tasks.boxes import Floats, match, overlaps, suppress
-from device_targets.tasks.decoders import find_decoder
+from device_targets.tasks.decoders import Candidates, find_decoder
 from device_targets.tensors import Tensors
 
 MAX_CANDIDATES = 10_000  # Bounds the time of suppression, whatever a model gives.
@@ -33,17 +33,21 @@ class Detection:
             for x1, y1, x2, y2, score, index in self.rows(outputs, geometry).tolist()
         ]
 
-    def rows(self, outputs: Tensors, geometry: Geometry | None) -> Floats:
-        """x1, y1, x2, y2, score and class of each detection, best first."""
+    def candidates(self, outputs: Tensors, geometry: Geometry | None) -> Candidates:
         if geometry is None:
             raise ModelError("A detector needs a picture as its input.")
         require_finite(outputs)
-        spec = self._spec
         found = self._decoder(outputs, (geometry.y.output, geometry.x.output))
         if self._labels and found.class_count not in (None, len(self._labels)):
             raise ModelError(
                 f"The model gave {found.class_count} classes for {len(self._labels)} labels."
             )
+        return found
+
+    def rows(self, outputs: Tensors, geometry: Geometry | None) -> Floats:
+        """x1, y1, x2, y2, score and class of each detection, best first."""
+        spec, found = self._spec, self.candidates(outputs, geometry)
+        assert geometry is not None
         kept = np.flatnonzero(found.scores > spec.score_threshold)
         kept = kept[np.argsort(-found.scores[kept], kind="stable")[:MAX_CANDIDATES]]
         if not found.final:
@@ -58,7 +62,7 @@ class Detection:
     def distance(self, expected: Sequence[Prediction], got: Sequence[Prediction]) -> float:
         """The share of weight that no like box covers.
 
-        A box weighs what its score has above the threshold, so a marginal one comes and goes freely.
+        A box weighs what its score has above the threshold, so a marginal one may come and go.
         """
         if not expected and not got:
             return 0.0

@@ -1,8 +1,7 @@
 """ONNX artifacts: INT8 in Q/DQ form for CPUs and TensorRT, and FP16 for GPUs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import onnx
@@ -11,11 +10,11 @@ from builder.backends import Backend, Built, Recipe
 from builder.backends.as_is import AsIs
 from builder.backends.onnx_runtime import half, qdq
 from builder.backends.onnx_runtime.graph import float_graph
-from builder.backends.onnx_runtime.repairs import can_equalise, chosen_graph, correct_biases
+from builder.backends.onnx_runtime.repairs import chosen_graph, prepare_weights, repairs_for
 from builder.errors import RefusedError
 from builder.graph.layers import Layer
 from builder.graph.portable import make_portable
-from builder.graph.ranges import METHODS, choose_ranges
+from builder.graph.ranges import choose_ranges
 from builder.job import Job
 from device_targets.errors import InputError
 from device_targets.profiles import Target, builtin_targets
@@ -23,9 +22,7 @@ from device_targets.profiles import Target, builtin_targets
 
 def open_backend(job: Job, target: Target) -> Backend:
     require_onnx(job)
-    return (
-        OnnxBackend(job, target) if job.source.contents.precision == "fp32" else AsIs(job, target)
-    )
+    return OnnxBackend(job, target) if job.source.is_float else AsIs(job, target)
 
 
 def require_onnx(job: Job) -> None:
@@ -47,13 +44,11 @@ class OnnxBackend(Backend):
         return float_graph(self.job).layers
 
     @property
-    def options(self) -> Sequence[Mapping[str, Any]]:
-        methods: list[dict[str, Any]] = [{"calibration": method} for method in METHODS[1:]]
-        equalise = [{"equalise": True}] if can_equalise(self.job) else []
-        return [*equalise, *methods, {"correct_bias": True}]
+    def repairs(self) -> Sequence[str]:
+        return repairs_for(self.job)
 
     @property
-    def prober(self) -> Backend:
+    def forecaster(self) -> Backend:
         """Signed and unsigned activations round alike."""
         return self if self._activations == "symmetric" else cpu_prober(self.job)
 
@@ -65,12 +60,11 @@ class OnnxBackend(Backend):
             return self._write_half(model, folder)
         if recipe.quantises:
             layers = [layer for layer in graph.layers if layer.name not in recipe.float_layers]
-            if recipe.correct_bias:
-                correct_biases(model, graph, {layer.name for layer in layers})
             ranges = self.job.shared(
                 (graph, recipe.calibration),
                 lambda: choose_ranges(graph.ops, graph.statistics, recipe.calibration),
             )
+            prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
             model = qdq.quantise(model, layers, ranges, self._activations)
         return _save(model, self.target, folder / "model.onnx")
 

@@ -75,7 +75,7 @@ class FloatGraph:
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         with refusing("ONNX Runtime cannot calibrate the model"):
             session = _session(model, ort.SessionOptions())
-            for inputs in self._job.calibration_inputs("calibrating"):
+            for inputs in self._job.calibration_inputs("calibrating", self._job.reference):
                 yield session.run(names, inputs)
 
 

@@ -1,16 +1,17 @@
 """Changes to the float weights that make a graph easier to quantise."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from builder.backends.onnx_runtime.graph import FloatGraph, float_graph, store, weights_of
+from builder.graph.layers import Layer
 from builder.graph.portable import attributes_of
+from builder.graph.ranges import Range
+from builder.graph.weights import rounding_loss, with_room_for_bias
 from builder.job import Job
 
 # f(s * x) = s * f(x) for any s above zero, channel by channel.
@@ -25,36 +26,45 @@ def chosen_graph(job: Job, equalise: bool) -> FloatGraph:
     return job.shared("equalised", lambda: FloatGraph(job, _equalise(plain))) if equalise else plain
 
 
-def can_equalise(job: Job) -> bool:
-    return job.shared("can equalise", lambda: any(_pairs(float_graph(job).load())))
+def repairs_for(job: Job) -> list[str]:
+    equalise = job.source.format == "onnx" and job.shared(
+        "can equalise", lambda: any(_pairs(float_graph(job).load()))
+    )
+    return ["equalise", "correct_bias"] if equalise else ["correct_bias"]
 
 
-def correct_biases(model: onnx.ModelProto, graph: FloatGraph, layers: Collection[str]) -> None:
-    """Rounded weights shift each channel's mean. This takes the shift back out of the bias."""
-    weights = weights_of(model)
+def prepare_weights(
+    model: onnx.ModelProto,
+    graph: FloatGraph,
+    layers: Sequence[Layer],
+    ranges: Mapping[str, Range],
+    *,
+    correct_bias: bool,
+) -> None:
+    """Rounded weights shift each channel's mean. `correct_bias` takes that out of the bias."""
+    weights, names = weights_of(model), {layer.name for layer in layers}
     for node in model.graph.node:
-        attributes = attributes_of(node)
-        plain_gemm = (
-            attributes.get("transB")
-            and not attributes.get("transA")
-            and (attributes.get("alpha", 1) == attributes.get("beta", 1) == 1)
-        )
-        if node.name not in layers or not (node.op_type == "Conv" or plain_gemm):
+        if node.name not in names or node.input[0] not in ranges or not _is_plain(node):
             continue
         if len(node.input) < 3 or node.input[2] not in weights:
             continue
         weight, bias = (numpy_helper.to_array(weights[name]) for name in node.input[1:])
-        groups = attributes.get("group", 1)
-        lost = (weight - _rounded(weight)).reshape(groups, -1, weight.shape[1], weight[0, 0].size)
-        means = graph.statistics[node.input[0]].channel_means.reshape(groups, -1)
-        store(weights[node.input[2]], bias + np.einsum("goik,gi->go", lost, means).ravel())
+        if bias.shape != weight.shape[:1]:
+            continue
+        if correct_bias:
+            groups = attributes_of(node).get("group", 1)
+            lost = rounding_loss(weight).reshape(groups, -1, weight.shape[1], weight[0, 0].size)
+            means = graph.statistics[node.input[0]].channel_means.reshape(groups, -1)
+            bias = bias + np.einsum("goik,gi->go", lost, means).ravel()
+            store(weights[node.input[2]], bias)
+        store(weights[node.input[1]], with_room_for_bias(weight, bias, ranges[node.input[0]]))
 
 
-def _rounded(weight: NDArray[Any]) -> NDArray[Any]:
-    peaks = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True)
-    scale = np.where(peaks > 0, peaks / 127, 1)
-    rounded: NDArray[Any] = np.rint(weight / scale) * scale
-    return rounded
+def _is_plain(node: onnx.NodeProto) -> bool:
+    """Whether it computes weights times input plus bias, with the output channels first."""
+    given = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0} | attributes_of(node)
+    plain = given["alpha"] == given["beta"] == given["transB"] == 1 and not given["transA"]
+    return node.op_type == "Conv" or (node.op_type == "Gemm" and plain)
 
 
 def _equalise(graph: FloatGraph) -> onnx.ModelProto:
