@@ -16,10 +16,13 @@ def describe(path: Path) -> Contents:
     for layer in ElementTree.parse(path).iter("layer"):
         kind, name = layer.attrib["type"], layer.attrib["name"]
         operators.setdefault(f"openvino.{kind}", name)
-        shapes = [[int(d.text or 0) for d in port.iter("dim")] for port in layer.iter("port")]
+        shapes = [
+            [int(d.text or 0) for d in port.iter("dim")] for port in layer.iterfind("output/port")
+        ]
         if kind == "Parameter" and -1 in shapes[0]:
             open_inputs.append(name)
-        working_bytes = max(working_bytes, 4 * sum(abs(math.prod(shape)) for shape in shapes))
+        # Four bytes a value, and as much again for the layer's input.
+        working_bytes = max(working_bytes, 8 * sum(abs(math.prod(shape)) for shape in shapes))
     return Contents(operators, open_inputs=tuple(open_inputs), working_bytes=working_bytes)
 
 

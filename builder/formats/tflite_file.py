@@ -38,7 +38,11 @@ def write_model(model: Any, path: Path) -> None:
 
 
 def decode_model(data: bytes) -> Any:
-    return flatbuffer_utils.read_model_from_bytearray(bytearray(data))
+    model = flatbuffer_utils.read_model_from_bytearray(bytearray(data))
+    for buffer in model.buffers:
+        if buffer.data is not None:  # Anything but an array is written again byte by byte.
+            buffer.data = np.frombuffer(buffer.data, np.uint8)
+    return model
 
 
 def encode_model(model: Any) -> bytes:

@@ -37,7 +37,8 @@ class Statistics:
         self._extremes = (math.inf, -math.inf)
         self._histogram = np.zeros(BINS, np.uint32)
         self._channel_sums: Any = 0.0
-        self.channel_peaks: Any = 0.0
+        self.channel_lows: Any = 0.0
+        self.channel_highs: Any = 0.0
 
     def add(self, tensor: NDArray[np.float32]) -> None:
         values = tensor.ravel()
@@ -52,12 +53,17 @@ class Statistics:
         if self._axis is not None:
             others = tuple(np.delete(np.arange(tensor.ndim), self._axis))
             self._channel_sums += tensor.mean(others)
-            self.channel_peaks = np.maximum(self.channel_peaks, np.abs(tensor).max(others))
+            self.channel_lows = np.minimum(self.channel_lows, tensor.min(others))
+            self.channel_highs = np.maximum(self.channel_highs, tensor.max(others))
         return None
 
     @property
     def channel_means(self) -> Any:
         return self._channel_sums / self._samples
+
+    @property
+    def channel_peaks(self) -> Any:
+        return np.maximum(-self.channel_lows, self.channel_highs)
 
     def range(self, method: str) -> Range:
         low, high = self._extremes

@@ -21,10 +21,10 @@ from device_targets.errors import ModelError
 AIM, AIM_PER_WEIGHT, LOOSEST_AIM = 0.2, 2.5, 0.7
 LEAST_GAIN = 0.95  # An option stays if it leaves at most this share of the error.
 SHARE_OF_INT8 = 0.5  # Once plain INT8 has failed, a mixed recipe must be clearly better.
-NEARLY_AS_GOOD = 1.15
+NEARLY_AS_GOOD = 1.08
 # What may be left in float, and what may if that cannot keep the budget.
-USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.45), Share(weights=0.7, macs=0.85)
-PROBED_SAMPLES = 16
+USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.49), Share(weights=0.7, macs=0.85)
+PROBED_SAMPLES = 32
 
 
 class Proposer:

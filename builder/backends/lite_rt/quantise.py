@@ -1,5 +1,7 @@
 """INT8 TFLite, by ai-edge-quantizer, with ranges that the builder chose."""
 
+import contextlib
+import io
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +52,8 @@ def quantise(
             name: {"min": np.array([low], np.float32), "max": np.array([high], np.float32)}
             for name, (low, high) in ranges.items()
         }
-        result = tool.quantize(limits, enable_progress_bar=False, enable_progress_report=False)
+        with contextlib.redirect_stderr(io.StringIO()):  # It has no switch for one of its bars.
+            result = tool.quantize(limits, enable_progress_bar=False, enable_progress_report=False)
     lite.write_model(_shrunk(lite.decode_model(result.quantized_model)), path)
 
 

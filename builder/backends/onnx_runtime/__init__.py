@@ -14,7 +14,6 @@ from builder.backends.onnx_runtime.repairs import chosen_graph, prepare_weights,
 from builder.errors import RefusedError
 from builder.graph.layers import Layer
 from builder.graph.portable import make_portable
-from builder.graph.ranges import choose_ranges
 from builder.job import Job
 from device_targets.errors import InputError
 from device_targets.profiles import Target, builtin_targets
@@ -60,10 +59,7 @@ class OnnxBackend(Backend):
             return self._write_half(model, folder)
         if recipe.quantises:
             layers = [layer for layer in graph.layers if layer.name not in recipe.float_layers]
-            ranges = self.job.shared(
-                (graph, recipe.calibration),
-                lambda: choose_ranges(graph.ops, graph.statistics, recipe.calibration),
-            )
+            ranges = graph.ranges(recipe.calibration)
             prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
             model = qdq.quantise(model, layers, ranges, self._activations)
         return _save(model, self.target, folder / "model.onnx")

@@ -16,7 +16,7 @@ from builder.errors import refusing
 from builder.formats.onnx_file import opset_of, real_inputs, shape_of, value_infos
 from builder.graph.layers import Op, find_layers
 from builder.graph.portable import attributes_of, fix_inputs, load_whole, make_portable
-from builder.graph.ranges import Statistics
+from builder.graph.ranges import Range, Statistics, choose_ranges
 from builder.job import Job
 from device_targets.profiles import Limits
 
@@ -56,6 +56,11 @@ class FloatGraph:
                     seen[name].add(tensor)
             found |= seen
         return found
+
+    def ranges(self, method: str) -> dict[str, Range]:
+        return self._job.shared(
+            (self, method), lambda: choose_ranges(self.ops, self.statistics, method)
+        )
 
     def _is_float(self, name: str) -> bool:
         value = self.values.get(name)

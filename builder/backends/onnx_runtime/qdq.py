@@ -1,5 +1,6 @@
 """INT8 in Q/DQ form, by ONNX Runtime's quantiser, with ranges that the builder chose."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,15 @@ TENSORRT_OPTIONS = {
     "OpTypesToExcludeOutputQuantization": list(WEIGHTED),
     "QDQOpTypePerChannelSupportToAxis": {"Conv": 0, "ConvTranspose": 1},
 }
+SUFFIXES = {
+    "_QuantizeLinear_Input": "~f",
+    "_QuantizeLinear_Output": "~q",
+    "_DequantizeLinear_Output": "~d",
+    "_quantized": "~i",
+    "_scale": "~s",
+    "_zero_point": "~z",
+}
+_ADDED = re.compile("|".join(SUFFIXES))
 
 
 def quantise(
@@ -51,6 +61,7 @@ def quantise(
     }
     ends = {value.name for value in (*model.graph.input, *model.graph.output)}
     model.graph.value_info.extend(v for v in value_infos(model).values() if v.name not in ends)
+    known = {name for node in all_nodes(model.graph) for name in (*node.input, *node.output)}
     add_infer_metadata(model)
     with refusing("ONNX Runtime cannot quantise the model"):
         quantiser = QDQQuantizer(
@@ -69,7 +80,7 @@ def quantise(
         quantiser.model.topological_sort()
     if for_tensorrt:
         _snap_weights(model)
-    _shrink(model)
+    _shrink(model, known)
     return model
 
 
@@ -93,7 +104,7 @@ def _snap_weights(model: onnx.ModelProto) -> None:
             store(weights[node.input[0]], levels.astype(np.float32) * scale)
 
 
-def _shrink(model: onnx.ModelProto) -> None:
+def _shrink(model: onnx.ModelProto, known: set[str]) -> None:
     """Names, shapes and lists of numbers come to a tenth of a small model's file."""
     graph = model.graph
     weights = weights_of(model)
@@ -110,5 +121,18 @@ def _shrink(model: onnx.ModelProto) -> None:
             del graph.initializer[index]
         elif not tensor.raw_data:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    _shorten_names(graph, known)
     del graph.value_info[:]
     del model.metadata_props[:]
+
+
+def _shorten_names(graph: onnx.GraphProto, known: set[str]) -> None:
+    """Of the tensors that the quantiser added to those `known` before."""
+
+    def shorter(name: str) -> str:
+        return name if name in known else _ADDED.sub(lambda at: SUFFIXES[at[0]], name)
+
+    for node in all_nodes(graph):
+        node.input[:], node.output[:] = map(shorter, [*node.input]), map(shorter, [*node.output])
+    for tensor in graph.initializer:
+        tensor.name = shorter(tensor.name)

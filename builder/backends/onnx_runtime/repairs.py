@@ -11,7 +11,7 @@ from builder.backends.onnx_runtime.graph import FloatGraph, float_graph, store, 
 from builder.graph.layers import Layer
 from builder.graph.portable import attributes_of
 from builder.graph.ranges import Range
-from builder.graph.weights import rounding_loss, with_room_for_bias
+from builder.graph.weights import LEVELS, rounding_loss, with_room_for_bias
 from builder.job import Job
 
 # f(s * x) = s * f(x) for any s above zero, channel by channel.
@@ -40,6 +40,7 @@ def prepare_weights(
     ranges: Mapping[str, Range],
     *,
     correct_bias: bool,
+    levels: int = LEVELS,
 ) -> None:
     """Rounded weights shift each channel's mean. `correct_bias` takes that out of the bias."""
     weights, names = weights_of(model), {layer.name for layer in layers}
@@ -53,7 +54,9 @@ def prepare_weights(
             continue
         if correct_bias:
             groups = attributes_of(node).get("group", 1)
-            lost = rounding_loss(weight).reshape(groups, -1, weight.shape[1], weight[0, 0].size)
+            lost = rounding_loss(weight, levels).reshape(
+                groups, -1, weight.shape[1], weight[0, 0].size
+            )
             means = graph.statistics[node.input[0]].channel_means.reshape(groups, -1)
             bias = bias + np.einsum("goik,gi->go", lost, means).ravel()
             store(weights[node.input[2]], bias)
