@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from device_targets.privacy import silence_vendors
 
+pytest_plugins = ["tests.support.fixtures"]
+pytest.register_assert_rewrite("tests.support")
+
 silence_vendors()  # Some tests import vendors' libraries themselves.
 settings.register_profile(
     "seeded",

@@ -73,14 +73,7 @@ class ProcessWorker:
         self._cause = ""
         self._link, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "agent.serving.worker_main", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                cwd="/",  # So that no module in the caller's folder can shadow ours.
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-            )
+            self._process = self._spawn(theirs)
         self._set_oom_score(CANDIDATE_OOM_SCORE)
         try:
             self.loaded = self._load(load, seconds, check)
@@ -125,6 +118,16 @@ class ProcessWorker:
             self._process.kill()
             self._process.communicate()
             self._link.close()
+
+    def _spawn(self, link: socket.socket) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            [sys.executable, "-m", "agent.serving.worker_main", str(link.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[link.fileno()],
+            cwd="/",  # So that no module in the caller's folder can shadow ours.
+            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+        )
 
     def _load(self, load: Load, seconds: float, check: Callable[[], None]) -> Loaded:
         deadline = time.monotonic() + seconds

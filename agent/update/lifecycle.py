@@ -102,7 +102,9 @@ def switched(model: ModelState, new: Installed, compromise: str | None) -> Model
     if old is None or old.version != new.version:
         keep_old = old and not model.order.rollback and old.version not in model.withdrawn
         earlier = model.held if keep_old else model.fallbacks
-        fallbacks = tuple(held for held in earlier if held.version != new.version)[:2]
+        others = [held for held in earlier if held.version != new.version]
+        # The latest, for a rollback; and the oldest, which is the last to have passed a trial.
+        fallbacks = tuple(dict.fromkeys(others[:1] + others[-1:]))
         model = replace(
             model, fallbacks=fallbacks, limits=model.order.limits, untried=not model.order.rollback
         )

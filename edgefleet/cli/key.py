@@ -18,7 +18,7 @@ _UNLIKE_BACKUPS = "Devices will no longer accept a server restored from an earli
 @app.command("list")
 def list_keys(as_json: JsonFlag = False) -> None:
     """List each role's key, where it is kept, and when its signature expires."""
-    keys = connect().keys()
+    keys = connect().list_keys()
     rows = [
         (
             it["role"],

@@ -48,7 +48,7 @@ def login(
     else:
         token = sys.stdin.readline()
     with Client(url, token, ca=ca) as client:
-        client.keys()
+        client.list_keys()
     saved = _Login(client.url, token.strip(), str(ca.resolve()) if ca else None)
     write_durably(_saved_path(), encode_readably(saved), private=True)
     emit({"url": client.url}, as_json, lambda: say(f"Logged in to {client.url}."))

@@ -43,7 +43,7 @@ class _Checked:
 
 
 class Keys(Api):
-    def keys(self) -> list[Document]:
+    def list_keys(self) -> list[Document]:
         return list(self._call("GET", "trust")["keys"])
 
     def endpoints(self) -> Document:

@@ -1,0 +1,39 @@
+# Each target sets up .venv by itself, given Python 3.11 or later, make and a C compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+NATIVE := $(wildcard device_targets/preprocess/native/*)
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+
+.PHONY: setup demo lint test test-full bench pins
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q agent builder device_targets edgefleet fleet_server ota
+	touch $@
+
+demo: $(READY)
+	$(BIN)/edgefleet demo $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(PYTEST) $(ARGS)
+
+test-full: lint
+	$(PYTEST) -m '' $(ARGS)
+
+BENCHMARKS ?= preprocess serving builder deltas transfer soak
+bench: $(READY)
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# Records the versions that are installed now as the ones that CI uses.
+pins: $(READY)
+	$(BIN)/pip list --format freeze --exclude edgefleet --exclude pip > constraints.txt

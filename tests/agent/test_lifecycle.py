@@ -1,0 +1,69 @@
+import pytest
+from msgspec.structs import replace
+
+from agent.update import lifecycle
+from agent.update.lifecycle import Event, ModelState, Phase
+from ota.assignment import Choice, Order
+from ota.messages import Installed, Problem
+
+BAD = Problem("errors", "It failed.")
+
+
+def _installed(version):
+    return Installed(version, "cpu", version * 64)
+
+
+def _ordered(model, version, attempt=None, withdrawn=(), **more):
+    order = Order(attempt or int(version), version, (Choice("cpu", version * 64),), **more)
+    return lifecycle.ordered(model, order, withdrawn)
+
+
+def _after(*versions):
+    model = ModelState()
+    for version in versions:
+        model = lifecycle.step(_ordered(model, version), Event.FETCHED)
+        model = lifecycle.switched(model, _installed(version), None)
+    return model
+
+
+@pytest.mark.parametrize("phase", Phase)
+def test_a_restart_in_any_phase_is_no_evidence_against_a_model(phase):
+    before = replace(_after("1", "2"), phase=phase)
+    after = lifecycle.restarted(before)
+    assert (after.held, after.failure) == (before.held, None)
+
+
+def test_an_untried_release_does_not_push_out_the_proven_one_behind_it():
+    model = _after("1", "2", "3")
+    assert [it.version for it in model.fallbacks] == ["2", "1"]
+    assert [it.version for it in lifecycle.committed(model).fallbacks] == ["2"]
+
+
+def test_the_last_proven_release_outlasts_any_run_of_untried_ones():
+    model = lifecycle.committed(_after("1"))
+    for version in "2345":
+        model = lifecycle.step(_ordered(model, version), Event.FETCHED)
+        model = lifecycle.switched(model, _installed(version), None)
+    assert [it.version for it in model.fallbacks] == ["4", "1"]
+
+
+def test_a_failure_holds_until_the_attempt_changes():
+    model = lifecycle.reverted(_after("1", "2"), _installed("1"), BAD)
+    assert _ordered(model, "2").phase is Phase.STEADY
+    assert _ordered(model, "2", attempt=9).phase is Phase.FETCHING
+
+
+def test_a_local_rollback_does_not_stop_an_order_for_another_release():
+    model = lifecycle.reverted(_ordered(_after("1", "2"), "3"), _installed("1"), BAD)
+    assert (model.phase, model.failure) == (Phase.FETCHING, None)
+
+
+def test_what_a_rollback_leaves_is_not_kept_as_a_fallback():
+    model = lifecycle.step(_ordered(_after("1", "2"), "1", 3, rollback=True), Event.FETCHED)
+    model = lifecycle.switched(model, _installed("1"), None)
+    assert (model.phase, model.fallbacks) == (Phase.STEADY, ())
+
+
+def test_a_withdrawn_release_is_neither_installed_nor_fallen_back_on():
+    model = _ordered(_after("1", "2"), "3", withdrawn=("1", "3"))
+    assert (model.phase, model.fallbacks) == (Phase.TRIAL, ())

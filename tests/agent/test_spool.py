@@ -1,0 +1,60 @@
+import msgspec
+
+from agent.state.spool import Spool
+from ota.telemetry import Event, Metrics
+
+
+def _metrics(requests):
+    return Metrics(
+        model="m",
+        version="1",
+        target="cpu",
+        runtime="r",
+        processor="cpu",
+        seconds=1,
+        requests=requests,
+        errors=0,
+        latency={},
+        memory_bytes=0,
+    )
+
+
+def _bodies(spool, max_bytes=10**6):
+    return [msgspec.json.decode(record.body) for record in spool.oldest(max_bytes).records]
+
+
+def test_records_wait_across_a_restart_until_a_receipt_names_them(tmp_path):
+    for number in range(5):
+        Spool(tmp_path).add(_metrics(number))
+    spool = Spool(tmp_path)
+    sent = spool.oldest(10**6).records
+    spool.forget_through("unknown")
+    assert [it.id for it in spool.oldest(10**6).records] == [it.id for it in sent]
+    for _ in range(2):
+        spool.forget_through(sent[2].id)
+    assert [body["requests"] for body in _bodies(Spool(tmp_path))] == [3, 4]
+
+
+def test_overflow_drops_and_counts_metrics_and_keeps_events(tmp_path):
+    spool = Spool(tmp_path, capacity=5)
+    spool.add(Event("first", ""))
+    for number in range(10):
+        spool.add(_metrics(number))
+    first, *metrics, loss = _bodies(spool)
+    assert (first["code"], [it["requests"] for it in metrics]) == ("first", [6, 7, 8, 9])
+    assert "6 metrics and 0 events were dropped" in loss["message"]
+
+
+def test_a_batch_fits_its_packet(tmp_path):
+    spool = Spool(tmp_path)
+    for _ in range(20):
+        spool.add(Event("long", "é" * 500))
+    assert 2000 < len(msgspec.json.encode(spool.oldest(5000))) <= 5000
+
+
+def test_a_ruined_spool_starts_again_and_says_so(tmp_path):
+    (tmp_path / "telemetry.db").write_bytes(b"ruin" * 2000)
+    spool = Spool(tmp_path)
+    for code in ("during", "after"):
+        spool.add(Event(code, ""))
+    assert [body["code"] for body in _bodies(spool)] == ["during", "telemetry_lost", "after"]

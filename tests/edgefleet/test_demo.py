@@ -1,0 +1,86 @@
+"""The demo, from an installed copy of the project and another directory."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.processes import call
+from tests.support.waiting import eventually
+
+PROJECT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """The checkout as it is now, without what git ignores."""
+    listing = ["git", "-C", PROJECT, "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in call(listing).stdout.split("\0"):
+        if (PROJECT / name).is_file():
+            (tmp_path / "repository" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(PROJECT / name, tmp_path / "repository" / name)
+    git = ["git", "-C", tmp_path / "repository", "-c", "user.name=test", "-c", "user.email="]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        call(git, *step)
+    return tmp_path / "repository"
+
+
+def _environment(tmp_path, *, borrow):
+    venv.create(folder := tmp_path / "environment", symlinks=True)
+    if borrow:  # A plain path brings the dependencies, but not the editable install among them.
+        (next(folder.glob("lib/*/site-packages")) / "ours.pth").write_text(
+            sysconfig.get_path("purelib")
+        )
+    return folder / "bin", [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        folder / "bin/python",
+        "install",
+    ]
+
+
+def _run_to_the_end_then_interrupt(commands, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    env = os.environ | {"TMPDIR": str(scratch), "EDGEFLEET_CACHE": str(tmp_path / "cache")}
+    with (log := tmp_path / "log").open("w") as output:
+        demo = subprocess.Popen(
+            [commands / "edgefleet", "demo"], cwd=scratch, env=env, stdout=output, stderr=output
+        )
+    try:
+        eventually(lambda: "curl" in log.read_text() or demo.poll() is not None, 800)
+        assert demo.poll() is None, log.read_text()
+        family = psutil.Process(demo.pid).children(recursive=True)
+        demo.send_signal(signal.SIGINT)
+        assert demo.wait(60) == 0
+    finally:
+        demo.kill()
+    assert len(family) >= 8  # The server and its broker, and three agents with a worker each.
+    eventually(lambda: not any(map(psutil.Process.is_running, family)))
+    assert list(scratch.glob("edgefleet*")) == []
+    assert log.read_text().count("espresso") == 12
+    assert "not an accuracy test" in log.read_text()
+
+
+def test_a_wheel_runs_the_demo_and_cleans_up_after_ctrl_c(repository, tmp_path):
+    call([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository])
+    commands, install = _environment(tmp_path, borrow=True)
+    call(install, "--no-deps", "--ignore-installed", *tmp_path.glob("dist/*.whl"))
+    where = call([commands / "python", "-c", "import agent; print(agent.__file__)"], cwd=tmp_path)
+    assert where.stdout.startswith(str(tmp_path / "environment"))
+    _run_to_the_end_then_interrupt(commands, tmp_path)
+
+
+@pytest.mark.slow
+def test_an_install_from_git_with_the_newest_dependencies_runs_the_demo(repository, tmp_path):
+    commands, install = _environment(tmp_path, borrow=False)
+    call(install, f"edgefleet[all] @ git+file://{repository}")
+    _run_to_the_end_then_interrupt(commands, tmp_path)

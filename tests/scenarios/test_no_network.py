@@ -1,0 +1,127 @@
+"""Sites that only a USB stick reaches."""
+
+import zipfile
+
+import pytest
+
+from device_targets.errors import EdgefleetError
+from tests.support.processes import AGENT, OPERATOR, AgentProcess, call, call_json
+from tests.support.releases import MODEL
+from tests.support.waiting import eventually
+
+
+def _export(site, version, **options):
+    site.client.export(f"{MODEL}:{version}", bundle := site.folder / f"{version}.bundle", **options)
+    return bundle
+
+
+@pytest.fixture
+def remote(site, monkeypatch):
+    """A running agent that cannot reach the server."""
+    monkeypatch.setattr("agent.link.link.Link.run", lambda link: None)
+    return site.enrol("one").start()
+
+
+def test_enrolment_updates_and_telemetry_all_travel_as_files(site, tmp_path, daemons, wrong_clock):
+    state, token = ("--state", tmp_path / "far"), site.client.create_token()["token"]
+    login = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
+    request, reply, report = (tmp_path / name for name in ("request", "reply", "report"))
+    call(AGENT, "enroll", token, "--name", "far", "--request", request, *state)
+    call(OPERATOR, "device", "admit", request, "--out", reply, env=login)
+    call(AGENT, "enroll", token, "--reply", reply, *state)
+    site.publish("1")
+    site.publish("2")
+    call(OPERATOR, "release", "export", f"{MODEL}:1", "--out", tmp_path / "first", env=login)
+    second = _export(site, "2")
+    site.stop()
+
+    call(AGENT, "install", tmp_path / "first", *state, env=wrong_clock("1970"))
+    agent = daemons(AgentProcess(tmp_path / "far", wrong_clock(60))).start()
+    assert agent.serves() == "1"
+    call(AGENT, "install", second, *state)
+    assert agent.serves() == "2"
+    assert "older than" in call(AGENT, "install", tmp_path / "first", *state, status=1).stderr
+    agent.stop()
+    assert call_json(AGENT, "rollback", MODEL, *state)["version"] == "1"
+    written = call_json(AGENT, "report", report, *state)["records"]
+
+    site.start()
+    assert call_json(OPERATOR, "device", "import", report, env=login)["records"] == written > 3
+    assert site.client.import_report(report.read_bytes())["records"] == 0
+    assert site.client.device("far")["models"][MODEL]["version"] == "1"
+    with pytest.raises(EdgefleetError, match="not signed by that device"):
+        site.client.import_report(report.read_bytes().replace(b'"requests":1', b'"requests":9'))
+
+    call(AGENT, "install", _export(site, "2"), *state)  # It carries the receipt back.
+    assert call_json(AGENT, "report", report, *state)["records"] == 1
+
+
+def test_a_bundle_is_for_its_own_devices_and_fleet(site, remote, open_site):
+    site.enrol("other")
+    site.publish("1")
+    with pytest.raises(EdgefleetError, match="not made for this device"):
+        remote.device.install_bundle(_export(site, "1", select={"name": "other"}))
+    stranger = open_site(name="stranger")
+    stranger.enrol("one")
+    stranger.publish("1")
+    with pytest.raises(EdgefleetError, match="not made for this device"):
+        remote.device.install_bundle(_export(stranger, "1"))
+
+
+def test_a_bundle_expires_and_carries_rotations(site, remote, monkeypatch):
+    site.publish("1")
+    for role in ("root", "assignment", "release", "timestamp"):
+        site.client.rotate_key(role)
+    bundle = _export(site, "1", valid_seconds=86_400)
+    with monkeypatch.context() as later:
+        now = site.server.fleet.clock()
+        later.setattr("agent.device.time.time", lambda: now + 2 * 86_400)
+        with pytest.raises(EdgefleetError, match="valid for 1 days"):
+            remote.device.install_bundle(bundle)
+    remote.device.install_bundle(bundle)
+    assert remote.serves() == "1"
+
+
+def test_any_changed_or_missing_member_is_refused_and_a_good_copy_still_installs(site, remote):
+    site.publish("1")
+    remote.device.install_bundle(_export(site, "1"))
+    site.publish("2")
+    good, bad = _export(site, "2"), site.folder / "bad.bundle"
+    with zipfile.ZipFile(good) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    held = {path.read_bytes() for path in remote.folder.glob("models/**/*") if path.is_file()}
+    needed = [name for name, data in members.items() if data not in held and "root" not in name]
+    assert len(needed) == 7
+
+    for name in needed:
+        for content in (members[name].replace(b"e", b"f"), None):
+            with zipfile.ZipFile(bad, "w") as archive:
+                for other, data in (members | {name: content}).items():
+                    if data is not None:
+                        archive.writestr(other, data)
+            with pytest.raises(EdgefleetError):
+                remote.device.install_bundle(bad)
+            assert remote.serves() == "1"
+    remote.device.install_bundle(good)
+    assert remote.serves() == "2"
+
+
+def test_a_bundle_with_a_wrong_model_fails_its_known_answers(site, remote):
+    site.publish("1", fault="swapped")
+    with pytest.raises(EdgefleetError, match="known answers differ"):
+        remote.device.install_bundle(_export(site, "1"))
+
+
+def test_a_server_does_not_undo_a_bundle_when_the_device_comes_online(site):
+    agent = site.add()
+    site.deploy("1")
+    agent.stop()
+    site.publish("2")
+    call(AGENT, "install", _export(site, "2"), "--state", agent.folder)
+    site.publish("7", name="shapes")
+    rollout = site.start_rollout("7", model="shapes")
+
+    agent.start()
+    assert site.wait(rollout)["state"] == "completed"
+    eventually(lambda: site.client.device("one")["models"][MODEL]["version"] == "2")
+    assert agent.serves() == "2"

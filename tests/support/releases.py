@@ -1,0 +1,111 @@
+"""Small releases of a real model, made in milliseconds. It names a picture's strongest colour."""
+
+import io
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
+
+from device_targets.pipeline import PipelineSpec
+from device_targets.preprocess import ImageSpec
+from device_targets.profiles import find_target
+from device_targets.tasks import Prediction
+from device_targets.tensors import TensorInfo
+from ota.formats import encode_readably
+from ota.known_answers import KnownAnswer, KnownAnswers
+from ota.manifest import Manifest, Scores, TensorMap, TensorSpan
+from ota.release import describe_file
+
+MODEL = "colours"
+LABELS = ("red", "green", "blue")
+SIDE = 16
+
+
+def picture(colour, size=(24, 24), form="PNG"):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, form)
+    return file.getvalue()
+
+
+RED, GREEN, BLUE = (picture(colour) for colour in ("red", "lime", "blue"))
+BLACK = picture("black")
+
+
+def make_release(
+    folder, version, *, name=MODEL, targets=("cpu",), fault=None, ballast=0, seed=0, requires=()
+):
+    """`ballast` is bytes of weights that only add size.
+
+    The faults: "swapped" mixes up the channels, "garbage" is no model, and "nan" passes its known
+    answers but gives NaN for a black picture.
+    """
+    folder = Path(folder) / f"{name}-{version}"
+    (folder / "known").mkdir(parents=True, exist_ok=True)
+    (folder / "labels.txt").write_text("\n".join(LABELS))
+    cases = []
+    for index, data in enumerate((RED, GREEN, BLUE)):
+        (folder / f"known/{index}.png").write_bytes(data)
+        cases.append(KnownAnswer(f"known/{index}.png", (Prediction(index, LABELS[index], 1.0),)))
+    weights = np.random.default_rng(seed).integers(-128, 128, ballast, np.int8)
+    for target in targets:
+        (folder / target).mkdir(exist_ok=True)
+        manifest = Manifest(
+            requires=requires,
+            name=name,
+            version=version,
+            target=find_target(target),
+            precision="fp32",
+            pipeline=PipelineSpec(
+                task="classification",
+                inputs=(TensorInfo("image", (-1, 3, SIDE, SIDE), "float32"),),
+                outputs=(TensorInfo("logits", (-1, 3), "float32"),),
+                image=ImageSpec(size=(SIDE, SIDE)),
+            ),
+            model_files=(_write_model(folder, target, version, fault, weights),),
+            labels=describe_file(folder, "labels.txt"),
+            known_answer_files=tuple(describe_file(folder, case.file) for case in cases),
+            known_answers=KnownAnswers(tuple(cases), 0.2, 0.1),
+            scores=Scores(metric="top1", score=100, reference=100, samples=3, method="test"),
+            source_sha256="0" * 64,
+        )
+        (folder / manifest.path).write_bytes(encode_readably(manifest))
+    return folder
+
+
+def _write_model(folder, target, version, fault, weights):
+    mix = 20 * np.eye(3, dtype=np.float32)
+    floor = np.float32(0 if fault == "nan" else 1e-6)
+    constants = {
+        "mix": mix[::-1] if fault == "swapped" else mix,
+        "floor": floor,
+        "ballast": weights,
+    }
+    nodes = [
+        helper.make_node("ReduceMean", ["image"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("ReduceMax", ["means"], ["most"], axes=[1]),
+        helper.make_node("Add", ["most", "floor"], ["scale"]),
+        helper.make_node("Div", ["means", "scale"], ["shares"]),
+        helper.make_node("MatMul", ["shares", "mix"], ["logits"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        f"{target} {version}",
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["n", 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["n", 3])],
+        [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    data = b"This is no model." if fault == "garbage" else model.SerializeToString()
+    (folder / target / "model.onnx").write_bytes(data)
+    spans = [
+        TensorSpan("ballast", at, weights.size, "int8", weights.shape)
+        for at in [data.find(weights.tobytes())]
+        if at > 0
+    ]
+    (folder / target / "tensors.json").write_bytes(encode_readably(TensorMap(tuple(spans))))
+    return msgspec.structs.replace(
+        describe_file(folder, f"{target}/model.onnx"),
+        tensor_map=describe_file(folder, f"{target}/tensors.json"),
+    )

@@ -1,0 +1,133 @@
+"""A real server, broker and agents in the test's own process, where it can look inside them."""
+
+import json
+import time
+from contextlib import ExitStack
+
+from agent import daemon
+from agent.core import Settings
+from agent.link import enrolment
+from edgefleet.client import Client
+from fleet_server import server
+from ota.enrolment import parse_join_token
+from tests.support.releases import MODEL, RED, make_release
+from tests.support.waiting import eventually
+
+QUICK = {"threads": 1, "heartbeat_seconds": 0.5, "patience_seconds": 0.5}
+
+
+class Site:
+    def __init__(self, folder, broker="auto"):
+        self.folder, self.data = folder, folder / "server"
+        self.skew = 0  # Seconds added to the server's clock.
+        self.agents = []
+        self._stack = ExitStack()
+        self.start(port=0, enroll_port=0, mqtt_port=0, broker=broker)
+
+    def start(self, **settings):
+        running = server.running(self.data, lambda: time.time() + self.skew, **settings)
+        self.server = self._stack.enter_context(running)
+        self.token = (self.data / "admin-token").read_text().strip()
+        self.client = self._stack.enter_context(Client(self.server.settings.api_url, self.token))
+
+    def stop(self):
+        self._stack.close()
+
+    def close(self):
+        for agent in self.agents:
+            agent.stop()
+        self.stop()
+
+    def enrol(self, name, labels=None, stand_in=None, token=None):
+        token = parse_join_token(token or self.client.create_token()["token"])
+        (folder := self.folder / name).mkdir(exist_ok=True)
+        request = enrolment.begin(folder, token, name, labels or {}, stand_in)
+        enrolment.finish(folder, token, enrolment.submit(token, request))
+        return self.agent_on(folder, stand_in)
+
+    def agent_on(self, folder, stand_in=None):
+        self.agents.append(agent := Agent(folder, stand_in))
+        return agent
+
+    def add(self, name="one", labels=None, stand_in=None, **settings):
+        """An agent that is enrolled, running and online."""
+        agent = self.enrol(name, labels, stand_in).start(**settings)
+        self.await_online(name)
+        return agent
+
+    def await_online(self, name):
+        eventually(lambda: self.client.device(name)["online"])
+
+    def publish(self, version, keys=(), **options):
+        self.client.publish(folder := make_release(self.folder, version, **options), keys=keys)
+        return folder
+
+    def start_rollout(self, version, model=MODEL, **plan):
+        plan = {"waves": ["100%"], "soak_seconds": 0, "min_samples": 0} | plan
+        return self.client.start_rollout(f"{model}:{version}", **plan)
+
+    def roll_out(self, version, **plan):
+        return self.wait(self.start_rollout(version, **plan))
+
+    def deploy(self, version, limits=None, **options):
+        self.publish(version, **options)
+        rollout = self.roll_out(version, model=options.get("name", MODEL), limits=limits)
+        assert rollout["state"] == "completed", rollout
+        return rollout
+
+    def wait(self, rollout):
+        return self.client.wait_for_rollout(rollout["id"], timeout_seconds=90)
+
+    def steer(self, rollout, verb):
+        return self.wait(self.client.steer_rollout(rollout["id"], verb))
+
+    def member(self, rollout, name="one"):
+        return next(
+            it for it in self.client.rollout(rollout["id"])["devices"] if it["name"] == name
+        )
+
+    def events(self, name="one"):
+        return [event["code"] for event in reversed(self.client.device(name)["events"])]
+
+    def alerts(self):
+        return [alert["code"] for alert in self.client.alerts()]
+
+
+class Agent:
+    def __init__(self, folder, stand_in=None):
+        self.folder, self.stand_in = folder, stand_in
+        self._stack = ExitStack()
+
+    def start(self, **settings):
+        running = daemon.running(self.folder, Settings(**QUICK | settings), self.stand_in)
+        self.device, self.link = self._stack.enter_context(running)
+        return self
+
+    def stop(self):
+        self._stack.close()
+
+    def restart(self, **settings):
+        self.stop()
+        return self.start(**settings)
+
+    @property
+    def station(self):
+        return self.device.core.station(MODEL)
+
+    @property
+    def status(self):
+        return self.device.statuses()[MODEL]
+
+    def ask(self, data=RED):
+        """The version that answered, and its answer."""
+        installed, predictions = self.station.predict(data)
+        return installed.version, json.loads(predictions)[0]["label"]
+
+    def serves(self):
+        version, label = self.ask()
+        assert label == "red"
+        return version
+
+    def await_version(self, version):
+        eventually(lambda: self.station.active and self.station.active.installed.version == version)
+        assert self.serves() == version
