@@ -17,6 +17,7 @@ from builder.report.artifact import summarise
 from builder.report.performance import Request, measure, where
 from builder.search import Attempt, Search
 from builder.search.judge import Judge
+from builder.side_environment import ONNX2TF
 from device_targets.pipeline import Execution
 from device_targets.profiles import Target
 from ota.formats import digest_of, encode_readably
@@ -73,7 +74,7 @@ def tool_versions() -> dict[str, str]:
             found[tool] = version(tool)
         except PackageNotFoundError:  # Such as onnxruntime, where a GPU build stands in its place.
             continue
-    return found
+    return found | {"onnx2tf": ONNX2TF}
 
 
 def _method(built: Built, execution: Execution) -> str:

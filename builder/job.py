@@ -22,9 +22,10 @@ from builder.progress import Progress
 from builder.source import Source, open_source
 from builder.spec import Spec, locate, read_spec
 from builder.spec.interface import image_layout, picture_pipeline, tensor_pipeline
-from device_targets.arrays import to_inputs
+from device_targets.arrays import Arrays, to_inputs
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec, Prepared
+from device_targets.preprocess.geometry import place
 from device_targets.tensors import Tensors
 
 T = TypeVar("T")
@@ -82,9 +83,19 @@ class Job:
         return folder
 
 
+def is_prepared(content: Arrays) -> bool:
+    """Whether a sample for a model of pictures is no picture, but already the model's input."""
+    return isinstance(content, np.ndarray) and content.dtype != np.uint8
+
+
 def prepare(pipeline: Pipeline, sample: Sample) -> Prepared:
     content = sample.read()
+    image = pipeline.spec.image
     try:
+        if image and is_prepared(content):
+            return pipeline.adopt(
+                to_inputs(content, pipeline.spec.inputs), place(image, *image.size)
+            )
         return pipeline.prepare(content)
     except InputError as error:
         raise InputError(f"{sample.name}: {error}") from error
@@ -94,8 +105,11 @@ def open_job(path: Path, scratch: Path, progress: Progress) -> Job:
     progress.say("reading the model and the data")
     spec, folder = read_spec(path), path.parent
     source = open_source(_source_path(spec, folder))
-    if spec.task != "tensor":
-        source.refuse_other_vision_tasks()
+    if spec.task != "tensor" and source.undecodable_task:
+        raise InputError(
+            f"{source.path.name} is a model for {source.undecodable_task}, which Edgefleet cannot "
+            'decode. Export a YOLO detection model, or use task = "tensor" for its raw outputs.'
+        )
     calibration = read_dataset(spec, folder, "calibration", scratch)
     evaluation = read_dataset(spec, folder, "evaluation", scratch) or calibration
     pipeline = _pipeline_spec(spec, path, source, evaluation)

@@ -10,6 +10,7 @@ from builder.errors import RefusedError, brief
 from builder.folders import cache_folder
 from ota.formats import digest_of
 
+ONNX2TF = "2.6.9"
 TIMEOUT_SECONDS = 1800
 
 

@@ -18,7 +18,14 @@ from ota.formats import digest_of, digest_of_file
 
 MAX_BYTES = 2**31 - 1  # The limit of both protobuf and FlatBuffers.
 DTYPES = ("bool", "int", "uint", "float")
-UNSUPPORTED_TASKS = {"segment": "segmentation", "pose": "pose", "obb": "oriented boxes (OBB)"}
+UNDECODABLE = {
+    "segment": "segmentation",
+    "semantic": "semantic segmentation",
+    "pose": "pose",
+    "obb": "oriented boxes (OBB)",
+    "depth": "depth",
+    "RTDETRDecoder": "RT-DETR detection",
+}
 
 
 @dataclass(frozen=True)
@@ -43,9 +50,15 @@ class Source:
         return self.contents.precision == "fp32"
 
     @property
-    def is_ultralytics_detector(self) -> bool:
+    def ultralytics_task(self) -> str | None:
         metadata = self.contents.metadata
-        return metadata.get("task") == "detect" and "stride" in metadata
+        return metadata.get("task") if "stride" in metadata else None
+
+    @property
+    def undecodable_task(self) -> str | None:
+        """Their outputs look like a detector's, and would decode into nonsense."""
+        said = (self.contents.metadata.get(key, "") for key in ("task", "head"))
+        return next((UNDECODABLE[word] for word in said if word in UNDECODABLE), None)
 
     @property
     def trained_size(self) -> Any:
@@ -54,14 +67,6 @@ class Source:
     @property
     def class_names(self) -> Any:
         return self._literal("names")
-
-    def refuse_other_vision_tasks(self) -> None:
-        """Their outputs look like a detector's, and would decode into nonsense."""
-        if task := UNSUPPORTED_TASKS.get(self.contents.metadata.get("task", "")):
-            raise InputError(
-                f"{self.path.name} is a model for {task}, which Edgefleet cannot decode. "
-                'Export a detection model, or use task = "tensor" for its raw outputs.'
-            )
 
     def _literal(self, key: str) -> Any:
         """Ultralytics writes its metadata as Python literals."""

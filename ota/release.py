@@ -32,9 +32,9 @@ class Artifact:
         runtime, execution = open_runtime(
             manifest.target, self.release / model.path, on_cpu=on_cpu, threads=threads, cache=cache
         )
-        return Pipeline(manifest.pipeline, self._labels(), runtime), execution
+        return Pipeline(manifest.pipeline, self.labels(), runtime), execution
 
-    def _labels(self) -> list[str]:
+    def labels(self) -> list[str]:
         if self.manifest.labels is None:
             return []
         return (self.release / self.manifest.labels.path).read_text("utf-8").splitlines()

@@ -29,13 +29,17 @@ SCALINGS: tuple[dict[str, Any], ...] = (
 )
 
 
+def has_too_few_samples(job: Job) -> bool:
+    return 0 < len(job.evaluation.samples) * job.metric.budget / 100 < LEAST_SAMPLES_IN_BUDGET
+
+
 def data_warnings(job: Job, *, quantising: bool) -> Iterator[str]:
     if job.calibration is None and job.spec.data.evaluation is None:
         yield "The spec names no data, so nothing shows that the model answers rightly."
     if not quantising:
         return
     count, budget = len(job.evaluation.samples), job.metric.budget
-    if 0 < count * budget / 100 < LEAST_SAMPLES_IN_BUDGET:
+    if has_too_few_samples(job):
         yield (
             f"{count} evaluation samples are too few to resolve a budget of {budget:.3g} points. "
             f"Use at least {round(100 * LEAST_SAMPLES_IN_BUDGET / budget)}."

@@ -1,7 +1,9 @@
 """TFLite files."""
 
 import copy
+import json
 import math
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +106,9 @@ def describe(path: Path) -> Contents:
                 computes_in |= {DTYPES.get(tensor.type, "") for tensor in used[:3]}
     integer, real = computes_in & {"int8", "uint8"}, "float32" in computes_in
     precision = ("mixed" if real else "int8") if integer else "fp32"
-    return Contents(operators, precision=precision, working_bytes=working_bytes)
+    return Contents(
+        operators, precision=precision, working_bytes=working_bytes, metadata=_metadata(path)
+    )
 
 
 def tensor_spans(path: Path) -> list[TensorSpan]:
@@ -124,6 +128,15 @@ def tensor_spans(path: Path) -> list[TensorSpan]:
                 name = (tensor.Name() or b"").decode(errors="replace")
                 spans.append(TensorSpan(name, offset, length, dtype, shape))
     return spans
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    """Ultralytics appends a ZIP archive with what its ONNX exports hold as metadata."""
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open("metadata.json") as file:
+            return {key: str(value) for key, value in json.loads(file.read(2**22)).items()}
+    except (zipfile.BadZipFile, KeyError, ValueError, AttributeError):
+        return {}
 
 
 def _size(tensor: Any) -> int:

@@ -51,8 +51,9 @@ def fix_inputs(model: onnx.ModelProto, inputs: Sequence[TensorInfo], *, one_samp
 
 
 def make_portable(model: onnx.ModelProto, limits: Limits) -> onnx.ModelProto:
-    """Changes `model` in place. Raises RefusedError, naming the node that cannot be lowered."""
+    """May change `model`. Raises RefusedError, naming the node that cannot be lowered."""
     if limits.opset and opset_of(model) > limits.opset:
+        model = _spell_out_newer_operators(model, limits.opset)
         _lower_opset(model, limits.opset)
     model.ir_version = min(model.ir_version, limits.ir_version or model.ir_version)
     domains = {*STANDARD_DOMAINS, *(node.domain for node in all_nodes(model.graph))}
@@ -72,6 +73,19 @@ def _read_in(tensor: onnx.TensorProto, folder: Path) -> None:
         tensor.raw_data = file.read(place.length or -1)
     del tensor.external_data[:]
     tensor.ClearField("data_location")
+
+
+def _spell_out_newer_operators(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """ONNX defines many of them, such as Gelu and Mish, in terms of older ones."""
+    used = {node.op_type for node in all_nodes(model.graph) if node.domain in STANDARD_DOMAINS}
+    newer = [("", kind) for kind in sorted(used) if not onnx.defs.has(kind, opset)]
+    if not newer:
+        return model
+    with refusing(f"ONNX cannot restate {newer[0][1]} for opset {opset}"):
+        typed = onnx.shape_inference.infer_shapes(model)
+        model = onnx.inliner.inline_selected_functions(typed, newer, inline_schema_functions=True)
+    del model.graph.value_info[:]
+    return model
 
 
 def _lower_opset(model: onnx.ModelProto, opset: int) -> None:

@@ -117,4 +117,4 @@ def _least_error(histogram: NDArray[Any], low: float, high: float) -> Range:
     rounding = ((highs - lows[:, None]) / 255) ** 2 / 12 * shares[bins % (BINS // 2) > 0].sum()
     errors = below[:, None] + above + rounding
     i, j = np.unravel_index(errors.argmin(), errors.shape)
-    return lows[i], highs[j]
+    return float(lows[i]), float(highs[j])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from builder.data.samples import Sample
-from builder.job import Job, prepare
+from builder.job import Job, is_prepared, prepare
 from builder.known_answers.synthetic import synthetic_dataset
 from device_targets.arrays import encode_arrays
 from device_targets.pipeline import Pipeline, Prepared
@@ -42,7 +42,7 @@ class Case:
 def choose_cases(job: Job) -> list[Case]:
     settings = job.spec.known_answers
     samples: Sequence[Sample] = job.search_samples[:CANDIDATES]
-    if settings.synthetic:
+    if settings.synthetic or (job.reference.spec.image and is_prepared(samples[0].read())):
         samples = synthetic_dataset(job.reference.spec).samples
     left = [_case(job.reference, s) for s in job.progress.track(samples, "choosing known answers")]
     chosen: list[Case] = []

@@ -4,6 +4,7 @@ An observation has a row for each box: its corners on a picture of `SIDE` by `SI
 its class. Overlaps do not change when a picture is stretched.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -172,4 +173,4 @@ def _jackknife_margin(
         kept = [i for i in range(len(pairs)) if i % groups != group]
         before, after = _both_precisions([pairs[i] for i in kept], [truths[i] for i in kept])
         drops.append(before - after)
-    return Z95 * T95 * float(np.std(drops)) * float(groups - 1) ** 0.5
+    return Z95 * T95 * float(np.std(drops)) * math.sqrt(groups - 1)

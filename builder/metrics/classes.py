@@ -24,7 +24,7 @@ class TopClass:
 
     def observe(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
         scores = np.maximum(self._task.probabilities(outputs), 0) + 1e-12
-        return (scores / scores.sum()).astype(np.float32)
+        return np.asarray(scores / scores.sum(), np.float32)
 
     trace = observe
 
@@ -44,9 +44,13 @@ class TopClass:
         return 50 * float(np.mean([np.abs(p - q).sum() for p, q in pairs]))
 
     def score(self, pairs: Pairs) -> Score:
-        source, artifact = np.array([(p.argmax(), q.argmax()) for p, q in pairs]).T
+        seen = [(p.argmax(), q.argmax(), np.array_equal(p, q)) for p, q in pairs]
+        source, artifact, identical = np.array(seen).T
         truths = source if self._truths is None else np.array(self._truths)
         was, now = source == truths, artifact == truths
-        interval = paired_interval(int((was & ~now).sum()), int((now & ~was).sum()), len(truths))
+        low, high = paired_interval(int((was & ~now).sum()), int((now & ~was).sum()), len(truths))
+        interval = (
+            (0.0, 0.0) if identical.all() else (low if self.labelled else max(low, 0.0), high)
+        )
         score, reference, same = (100 * float(x.mean()) for x in (now, was, source == artifact))
         return Score(score, reference, same, interval)

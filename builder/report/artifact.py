@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from builder.checks.mistakes import has_too_few_samples
 from builder.graph.layers import shares
 from builder.report import ArtifactReport, FloatLayer, Trial
 from builder.search import Attempt, Search
@@ -25,7 +26,7 @@ def summarise(search: Search, method: str | None) -> ArtifactReport:
             Trial(
                 a.recipe.precision,
                 _recipe(search, a),
-                a.score and round(a.score.drop, 2),
+                round(a.score.drop, 2) if a.score else None,
                 a.problem,
             )
             for a in search.attempts
@@ -92,7 +93,8 @@ def _notes(search: Search, best: Attempt) -> Iterator[str]:
         yield f"No INT8 recipe fits, so this artifact is {best.recipe.precision.upper()}. {why}"
     low, high = best.score.interval if best.score else (0, 0)
     budget = search.judge.metric.budget
-    if best.recipe.quantises and low < budget < high and 0 < budget < (high - low) / 2:
+    unresolved = low < budget < high and 0 < budget < (high - low) / 2
+    if best.recipe.quantises and unresolved and not has_too_few_samples(search.backend.job):
         samples = len(search.backend.job.evaluation.samples)
         needed = round(samples * ((high - low) / 2 / budget) ** 2 + 5, -1)
         yield (

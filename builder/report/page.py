@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from builder.report import Report
+from builder.report import ArtifactReport, Reference, Report
 from builder.report.tables import size_text, speed_table, summary_table
 
 
@@ -26,7 +26,9 @@ def render_page(report: Report) -> str:
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    subjects = [("source", "source", report.reference)]
+    subjects: list[tuple[str, str, Reference | ArtifactReport]] = [
+        ("source", "source", report.reference)
+    ]
     rows = [*subjects, *((a.target, a.status, a) for a in report.artifacts)]
     timed = [
         (n + "*" * x.performance.stand_in, k, x.performance) for n, k, x in rows if x.performance

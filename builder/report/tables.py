@@ -12,7 +12,7 @@ def summary_table(report: Report) -> Table:
     source = report.reference
     headings = ("Target", "Status", "Type", "Score", "Drop (95%)", "Agree", "Size", "p50 ms")
     first = ("source", "", "", f"{source.score:.1f}", "", "", size_text(source.bytes))
-    rows = [(*first, _median(source.performance))]
+    rows: list[tuple[str, ...]] = [(*first, _median(source.performance))]
     for a in report.artifacts:
         drop = f"{a.drop:.1f} ({a.interval[0]:.1f} to {a.interval[1]:.1f})" if a.interval else NONE
         size = f"{size_text(a.bytes)} {a.bytes / source.bytes:.0%}" if a.bytes else NONE

@@ -85,9 +85,9 @@ class Proposer:
 
     def _tuned(self, best: Recipe) -> Recipe:
         """With each option that pays, until the aim is met."""
-        methods = [{"calibration": method} for method in self._backend.calibrations]
-        repairs = [{name: True} for name in self._backend.repairs]
-        for option in (*repairs, *methods):
+        options: list[dict[str, object]] = [{name: True} for name in self._backend.repairs]
+        options += [{"calibration": method} for method in self._backend.calibrations]
+        for option in options:
             if self.forecast(best) <= AIM * self._budget:
                 break
             if self.forecast(trial := replace(best, **option)) < LEAST_GAIN * self.forecast(best):

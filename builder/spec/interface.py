@@ -16,7 +16,15 @@ from device_targets.tasks import OutputSpec
 from device_targets.tasks.decoders import decoder_names
 from device_targets.tensors import TensorInfo, Tensors
 
-ULTRALYTICS_INPUT = {"resize": "letterbox", "filter": "linear"}
+ULTRALYTICS_INPUTS: dict[str | None, dict[str, str]] = {
+    "detect": {"resize": "letterbox", "filter": "linear"},
+    "classify": {"resize": "crop"},
+}
+
+
+def vendor_settings(source: Source) -> dict[str, str]:
+    """The keys of `[input]` that the model's own maker is known to use."""
+    return ULTRALYTICS_INPUTS.get(source.ultralytics_task, {})
 
 
 def image_layout(info: TensorInfo) -> Layout | None:
@@ -81,8 +89,7 @@ def _image_spec(spec: Spec, path: Path, source: Source, layout: Layout) -> Image
     info = source.inputs[0]
     channels, *size = image_size(info, layout)
     table: dict[str, Any] = {"color": "gray" if channels == 1 else "rgb"}
-    if source.is_ultralytics_detector:
-        table |= ULTRALYTICS_INPUT
+    table |= vendor_settings(source)
     if known := (size if min(size) > 0 else source.trained_size):
         table["size"] = known
     table |= {key: _as_meant(key, value) for key, value in (spec.input or {}).items()}
@@ -113,9 +120,10 @@ def _wants_raw_pixels(info: TensorInfo, table: dict[str, Any]) -> bool:
 
 
 def _output_spec(spec: Spec, path: Path, source: Source) -> OutputSpec:
-    given = msgspec.structs.asdict(spec.output) | {"softmax": spec.output.softmax is not False}
+    given = msgspec.structs.asdict(spec.output)
+    given["softmax"] = spec.output.softmax is not False
     if spec.task == "detection":
-        decoder = spec.output.decoder or ("yolov8" if source.is_ultralytics_detector else "")
+        decoder = spec.output.decoder or ("yolov8" if source.ultralytics_task == "detect" else "")
         given["decoder"] = decoder if decoder in decoder_names() else decoder.strip().lower()
         if given["decoder"] not in decoder_names():
             problem = f"there is no decoder {decoder!r}" if decoder else "[output] needs a decoder"

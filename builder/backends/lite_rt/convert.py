@@ -16,11 +16,10 @@ from builder.errors import RefusedError
 from builder.formats.onnx_file import all_nodes
 from builder.formats.tflite_file import name_of, read_model
 from builder.job import Job
-from builder.side_environment import run_tool, side_environment
+from builder.side_environment import ONNX2TF, run_tool, side_environment
 from device_targets.pipeline import Binding
 from device_targets.tensors import Tensors
 
-ONNX2TF = "2.6.9"
 # It asks for Python 3.12 and pins 18 packages. Its direct path to TFLite runs on 3.10 with these.
 INSTALLS = (
     (

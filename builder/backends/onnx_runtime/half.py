@@ -16,7 +16,8 @@ SAFE_MAGNITUDE = 32_752
 
 def halved_ops(graph: FloatGraph) -> tuple[list[Op], list[str]]:
     """The operators to compute in FP16, and the layers whose values would overflow it."""
-    ops, overflowing = [], []
+    ops: list[Op] = []
+    overflowing = []
     for layer in graph.layers:
         members = (layer.core, *layer.others)
         seen = [graph.statistics.get(name) for op in members for name in (*op.inputs, *op.outputs)]
