@@ -2,10 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from device_targets.privacy import silence_vendors
+
 if TYPE_CHECKING:
     from builder.release import build
 
 __all__ = ["build"]
+
+silence_vendors()  # Here, because any module below may import a vendor's library.
 
 
 def __getattr__(name: str) -> Any:

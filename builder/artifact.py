@@ -18,6 +18,7 @@ from builder.report.performance import Request, measure, where
 from builder.search import Attempt, Search
 from builder.search.judge import Judge
 from builder.side_environment import ONNX2TF
+from device_targets.errors import ModelError
 from device_targets.pipeline import Execution
 from device_targets.profiles import Target
 from ota.formats import digest_of, encode_readably
@@ -43,7 +44,7 @@ def build_artifact(
         pipeline, execution = chosen.built.open(job)
         on_cpu = target.processor == "cpu"
         tolerances = fit_tolerances(known_cases(job), pipeline, on_cpu=on_cpu)
-    except RefusedError as error:
+    except (RefusedError, ModelError) as error:
         precision = target.precisions[0]
         return ArtifactReport(
             target=target.name, status="refused", precision=precision, reason=str(error)

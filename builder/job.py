@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 MAX_CALIBRATION_SAMPLES = 256
 PROBED_SAMPLES = 3
+SAMPLES_WITHOUT_DATA = 32
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def open_job(path: Path, scratch: Path, progress: Progress) -> Job:
     evaluation = read_dataset(spec, folder, "evaluation", scratch) or calibration
     pipeline = _pipeline_spec(spec, path, source, evaluation)
     has_truths = spec.data.evaluation is not None
-    evaluation = evaluation or synthetic_dataset(pipeline)
+    evaluation = evaluation or synthetic_dataset(pipeline, SAMPLES_WITHOUT_DATA)
     pipeline, classes = _settle_outputs(spec, pipeline, source, evaluation)
     if spec.labels:
         labels = read_labels(locate(spec.labels, folder, "the labels"))

@@ -14,7 +14,7 @@ import numpy as np
 from device_targets.arrays import Arrays, to_inputs
 from device_targets.capabilities import hardware_gap
 from device_targets.errors import InputError, ModelError, UnavailableError
-from device_targets.preprocess import Geometry, ImageSpec, Layout, Preprocessor
+from device_targets.preprocess import Frame, Geometry, ImageSpec, Layout, Preprocessor
 from device_targets.probe.hardware import probe_hardware
 from device_targets.profiles import Target
 from device_targets.runtimes import LoadRequest, Runtime, load_adapter
@@ -97,14 +97,27 @@ class Pipeline:
                 quantisation=self._inputs[0].artifact.quantisation,
             )
 
-    def prepare(self, picture: Arrays, pixel_format: str = "rgb") -> Prepared:
+    def prepare(
+        self, picture: Arrays | Frame, pixel_format: str = "rgb", yuv: str = "bt601"
+    ) -> Prepared:
         """Takes a picture or, for a model of plain tensors, arrays or a .npy or .npz file."""
         if self._preprocessor is None:
-            return self.adopt(to_inputs(picture, self.spec.inputs))
+            if isinstance(picture, Frame):
+                raise InputError("This model takes tensors, not a picture.")
+            parts = self._split(to_inputs(picture, self.spec.inputs), always=True)
+            if len(parts) > 1:
+                raise InputError(f"This is a batch of {len(parts)}. Predict one sample at a time.")
+            return self.adopt(parts[0])
         if isinstance(picture, Mapping):
             raise InputError("This model takes a picture, not named tensors.")
-        tensor, geometry = self._preprocessor.with_geometry(picture, pixel_format)
+        tensor, geometry = self._preprocessor.with_geometry(picture, pixel_format, yuv)
         return Prepared({self._inputs[0].artifact.name: tensor}, geometry)
+
+    def looks(self, prepared: Prepared) -> tuple[float, float, float] | None:
+        """A picture's brightness, contrast and sharpness, as the model sees it."""
+        if self._preprocessor is None or prepared.geometry is None:
+            return None
+        return self._preprocessor.looks(next(iter(prepared.tensors.values())), prepared.geometry)
 
     def adopt(self, inputs: Tensors, geometry: Geometry | None = None) -> Prepared:
         """Takes tensors as the source model does."""
@@ -141,13 +154,13 @@ class Pipeline:
         """Raises InputError for a bad input, and ModelError when the model is at fault."""
         return self.answer(self.prepare(picture, pixel_format))
 
-    def _split(self, batch: Tensors) -> list[Tensors]:
+    def _split(self, batch: Tensors, *, always: bool = False) -> list[Tensors]:
         """One sample at a time, where the source takes a batch and this artifact does not."""
         batched = [port for port in self._inputs if port.source.shape[:1] == (-1,)]
         sizes = {len(batch[port.source.name]) for port in batched}
         if len(sizes) > 1:
             raise InputError("The inputs hold different numbers of samples.")
-        if all(port.artifact.shape[0] == -1 for port in batched):
+        if not batched or (not always and all(port.artifact.shape[0] == -1 for port in batched)):
             return [batch]
         return [
             batch | {port.source.name: batch[port.source.name][i : i + 1] for port in batched}

@@ -19,7 +19,6 @@ from builder.job import Job
 from device_targets.errors import InputError
 from device_targets.pipeline import Binding, Execution, Pipeline, PipelineSpec, open_runtime
 from device_targets.preprocess import Layout
-from device_targets.privacy import silence_vendors
 from device_targets.profiles import Target
 from device_targets.settings import suggestion
 
@@ -73,7 +72,6 @@ class Built:
 class Backend:
     """Its methods raise RefusedError for what the vendor's tools cannot do."""
 
-    calibrations: Sequence[str] = METHODS  # The ways to choose ranges, the likeliest first.
     max_float_macs = 1.0  # The share of multiply-adds that may stay in float.
 
     def __init__(self, job: Job, target: Target) -> None:
@@ -119,6 +117,5 @@ def open_backend(job: Job, target: Target) -> Backend:
     if target.backend not in modules:
         advice = suggestion(target.backend, modules)
         raise InputError(f"The target {target.name} names the back end {target.backend}. {advice}")
-    silence_vendors()
     backend: Backend = import_module(modules[target.backend]).open_backend(job, target)
     return backend

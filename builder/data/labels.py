@@ -51,7 +51,7 @@ def class_numbers(
     if own_names and len(labels) in (0, len(own_names)):
         places = {label: place for place, label in enumerate(own_names)}
         if names.keys() <= places.keys():
-            return places
+            return {label: places[label] for label in names}
     if all(map(is_number, names.values())):
         return {label: int(float(name)) for label, name in names.items()}
     label = min((label for label in found if len(found[label]) != 1), key=is_number)

@@ -1,5 +1,6 @@
 """A table of paths and labels, as a program or a spreadsheet saves it."""
 
+import contextlib
 import csv
 import io
 import re
@@ -45,8 +46,9 @@ def read_table(path: Path, roots: Sequence[Path]) -> Dataset:
 
 def find_file(name: str, roots: Sequence[Path], where: str) -> Path:
     for root in roots:
-        if "\0" not in name and (path := root / name.replace("\\", "/")).is_file():
-            return path
+        with contextlib.suppress(OSError):  # Such as a name that is too long.
+            if (path := root / name.replace("\\", "/")).is_file():
+                return path
     raise InputError(f"{where} names {name!r}, which is not a file in {roots[0]}.")
 
 

@@ -32,7 +32,7 @@ class Truths:
 
 def class_count(pipeline: PipelineSpec, outputs: Tensors) -> int | None:
     if pipeline.task == "detection" and pipeline.image:
-        return find_decoder(pipeline.output.decoder)(outputs, pipeline.image.size).class_count
+        return find_decoder(pipeline.output.decoder)(outputs, pipeline.image.size, 1.0).class_count
     name, scores = next(iter(outputs.items()))
     if pipeline.task == "classification" and scores.squeeze().ndim > 1:
         raise InputError(

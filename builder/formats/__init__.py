@@ -5,7 +5,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
-from device_targets.privacy import silence_vendors
 from ota.manifest import TensorSpan
 
 MODULES = {
@@ -38,7 +37,6 @@ class FileFormat(Protocol):
 
 
 def file_format(path: Path) -> FileFormat:
-    silence_vendors()
     return cast(FileFormat, import_module(f"{__name__}.{MODULES[path.suffix.lower()]}"))
 
 

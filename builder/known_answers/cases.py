@@ -23,7 +23,8 @@ from device_targets.preprocess.files import decode_picture
 from device_targets.tasks import Prediction
 from device_targets.tasks.tensor import kept_values
 
-CANDIDATES = 64
+CANDIDATES = 48
+SYNTHETIC_CANDIDATES = 128  # Models see something in few of them.
 JPEG_QUALITY = 75
 NOISE = 0.02  # Of an input's deviation: about what rounding it to 8 bits adds.
 STEADY = 0.1
@@ -43,7 +44,7 @@ def choose_cases(job: Job) -> list[Case]:
     settings = job.spec.known_answers
     samples: Sequence[Sample] = job.search_samples[:CANDIDATES]
     if settings.synthetic or (job.reference.spec.image and is_prepared(samples[0].read())):
-        samples = synthetic_dataset(job.reference.spec).samples
+        samples = synthetic_dataset(job.reference.spec, SYNTHETIC_CANDIDATES).samples
     left = [_case(job.reference, s) for s in job.progress.track(samples, "choosing known answers")]
     chosen: list[Case] = []
 

@@ -12,13 +12,12 @@ from device_targets.arrays import encode_arrays
 from device_targets.pipeline import PipelineSpec
 from device_targets.tensors import TensorInfo
 
-COUNT = 128
 SIDE = 256
 
 
-def synthetic_dataset(spec: PipelineSpec) -> Dataset:
+def synthetic_dataset(spec: PipelineSpec, count: int) -> Dataset:
     make, suffix = (_picture, "png") if spec.image else (partial(_tensors, spec.inputs), "npz")
-    samples = [Sample(f"synthetic-{seed}.{suffix}", partial(make, seed)) for seed in range(COUNT)]
+    samples = [Sample(f"synthetic-{seed}.{suffix}", partial(make, seed)) for seed in range(count)]
     return Dataset(Path("synthetic inputs"), samples)
 
 

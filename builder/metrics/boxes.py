@@ -55,7 +55,7 @@ class Boxes:
 
         A model that suppresses by itself gives its boxes in no fixed order, and gets a 7th column.
         """
-        found = self._task.candidates(outputs, geometry)
+        found = self._task.candidates(outputs, geometry, -math.inf)
         columns = [found.boxes, found.scores, found.classes, *[found.classes] * found.final]
         return np.column_stack(columns).astype(np.float32)
 

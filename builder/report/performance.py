@@ -19,7 +19,7 @@ from device_targets.tensors import Tensors
 
 BATCHES = (4, 8)
 LEAST_RUNS, MAX_RUNS = 3, 200
-SECONDS = 1.0
+SECONDS = 0.8
 TIMEOUT_SECONDS = 600
 _CHILD = f"from {__name__} import serve; serve()"
 

@@ -5,6 +5,7 @@
 Each step is scored once on the evaluation data, and the first within the budget is taken.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ import msgspec
 from builder.backends import Backend, Built, Recipe
 from builder.checks.limits import violations
 from builder.errors import RefusedError, brief
+from builder.graph.ranges import METHODS
 from builder.metrics import Score
 from builder.search.judge import Judge
 from builder.search.recipes import Proposer
@@ -28,6 +30,7 @@ class Attempt:
     built: Built | None = None
     score: Score | None = None
     problem: str | None = None  # Why it could not be scored.
+    broke: bool = False  # It kept the limits, but gave NaN or would not run.
     passed: bool = False
 
 
@@ -49,30 +52,37 @@ class Search:
 
     def _candidates(self, previous: Recipe | None) -> Iterator[tuple[Recipe, bool]]:
         proposer = Proposer(self.backend, self.judge)
-        if previous and self._still_applies(previous):
-            yield previous, True
+        with contextlib.suppress(RefusedError):  # The search will meet it again, and report it.
+            if previous and self._still_applies(previous):
+                yield previous, True
         for precision in self.backend.precisions:
-            recipe: Recipe | None = msgspec.convert({"precision": precision}, Recipe)
+            plain = msgspec.convert({"precision": precision}, Recipe)
             try:
-                if precision == "int8":
-                    recipe = proposer.int8()
-                elif precision == "mixed" and self.backend.layers:
-                    # Leaving layers in float cannot mend what the target's limits forbid.
-                    hopeless = self.attempts and self.attempts[-1].problem
-                    recipe = None if hopeless else proposer.mixed()
+                if recipe := self._propose(proposer, plain):
+                    yield recipe, False
+                    if recipe.quantises and self.backend.layers and self.attempts[-1].score:
+                        self.sensitivity = proposer.sensitivity(recipe)  # It failed. Say why.
             except RefusedError as error:
-                self.attempts.append(Attempt(recipe or Recipe("mixed"), problem=str(error)))
-                continue
-            self.sensitivity = proposer.sensitivity
-            if recipe is not None:
-                yield recipe, False
+                self.attempts.append(Attempt(plain, problem=str(error)))
+
+    def _propose(self, proposer: Proposer, plain: Recipe) -> Recipe | None:
+        if not plain.quantises or not self.backend.job.source.is_float:
+            return plain
+        if not self.backend.layers:
+            raise RefusedError("The model has no layer with weights to quantise.")
+        if plain.precision == "int8":
+            return proposer.int8()
+        if self.attempts and self.attempts[-1].score is None and not self.attempts[-1].broke:
+            return None  # Leaving layers in float cannot mend what the target's limits forbid.
+        self.sensitivity = proposer.sensitivity(proposer.int8())
+        return proposer.mixed()
 
     def _still_applies(self, recipe: Recipe) -> bool:
         """A float recipe is never inherited: the new weights may quantise better."""
         if not recipe.quantises or recipe.precision not in self.backend.precisions:
             return False
         names = {layer.name for layer in self.backend.layers}
-        return bool(names) and names >= set(recipe.float_layers)
+        return recipe.calibration in METHODS and bool(names) and names >= set(recipe.float_layers)
 
     def _attempt(self, recipe: Recipe, inherited: bool) -> Attempt:
         job = self.backend.job
@@ -84,6 +94,7 @@ class Search:
             built = self.backend.compile(built)
             score = self.judge.score(built)
         except (RefusedError, ModelError) as error:
-            return Attempt(recipe, inherited, problem=brief(str(error)))
+            problem, broke = brief(str(error)), isinstance(error, ModelError)
+            return Attempt(recipe, inherited, problem=problem, broke=broke)
         passed = score.drop <= round(self.judge.metric.budget, 9)
         return Attempt(recipe, inherited, built, score, passed=passed)

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 
 from builder.backends import Backend, Recipe
 from builder.graph.layers import Share, costs, shares
+from builder.graph.ranges import METHODS
 from builder.metrics import Pairs
 from builder.search.judge import MAX_SEARCH_SAMPLES, Judge
 from device_targets.errors import ModelError
 
 # Forecasts, as shares of the budget. The aim loosens as more of the weights are left in float.
-AIM, AIM_PER_WEIGHT, LOOSEST_AIM = 0.2, 2.5, 0.7
+AIM, AIM_PER_WEIGHT, LOOSEST_AIM = 0.2, 1.8, 0.7
 LEAST_GAIN = 0.95  # An option stays if it leaves at most this share of the error.
 SHARE_OF_INT8 = 0.5  # Once plain INT8 has failed, a mixed recipe must be clearly better.
 NEARLY_AS_GOOD = 1.08
@@ -33,18 +34,15 @@ class Proposer:
         self._judge = judge
         self._job = backend.job
         self._budget = judge.metric.budget
-        self.sensitivity: dict[str, float] = {}  # Each layer's share of the error, once measured.
 
     def int8(self) -> Recipe:
-        plain = Recipe("int8", self._backend.calibrations[0])
-        return self._tuned(plain) if self._backend.layers else plain
+        return self._tuned(Recipe("int8"))
 
     def mixed(self) -> Recipe | None:
         """The shortest run of layers, worst for their cost first, whose absence meets the aim."""
         base, layers = self.int8(), self._backend.layers
-        self.measure_sensitivity(base)
-        cost, share = costs(layers), shares(layers)
-        order = sorted(cost, key=lambda name: -self.sensitivity[name] / cost[name])
+        error, cost, share = self.sensitivity(base), costs(layers), shares(layers)
+        order = sorted(cost, key=lambda name: -error[name] / cost[name])
         spent = list(accumulate((share[name] for name in order), Share.__add__))
         most, last = (self._fitting(spent, limit) for limit in (USUAL_LIMIT, LAST_LIMIT))
         if last < 1:
@@ -77,16 +75,17 @@ class Proposer:
 
         return self._job.shared(("forecast", backend, recipe), measure)
 
-    def measure_sensitivity(self, base: Recipe) -> None:
+    def sensitivity(self, base: Recipe) -> dict[str, float]:
+        """Each layer's share of the error."""
         prober = self._backend.prober
-        plain = Recipe("mixed", prober.calibrations[0], base.equalise, correct_bias=True)
+        plain = Recipe("mixed", equalise=base.equalise, correct_bias=True)
         key = ("sensitivity", prober, plain)
-        self.sensitivity = self._job.shared(key, lambda: self._probe_layers(prober, plain))
+        return self._job.shared(key, lambda: self._probe_layers(prober, plain))
 
     def _tuned(self, best: Recipe) -> Recipe:
         """With each option that pays, until the aim is met."""
         options: list[dict[str, object]] = [{name: True} for name in self._backend.repairs]
-        options += [{"calibration": method} for method in self._backend.calibrations]
+        options += [{"calibration": method} for method in METHODS]
         for option in options:
             if self.forecast(best) <= AIM * self._budget:
                 break

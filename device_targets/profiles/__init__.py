@@ -15,6 +15,7 @@ from device_targets.settings import convert_table, read_toml, suggestion
 
 USER_FOLDER_VARIABLE = "EDGEFLEET_TARGETS"
 FORMAT = 1
+PRECISIONS = ("int8", "mixed", "fp16", "fp32")
 TargetName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,62}\Z")]
 
 
@@ -47,7 +48,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     rank: int  # A device tries the artifacts that suit it from the highest rank down.
     runtime: str
     processor: str  # In the runtime adapter's words: cpu, npu, tensorrt.
-    precisions: tuple[str, ...]  # Cheapest first.
+    precisions: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]  # Cheapest first.
     backend: str = "source"  # The builder's back end,
     build: dict[str, Any] = {}  # and its options.
     needs: Needs = Needs()
@@ -64,6 +65,8 @@ def read_target(path: Path) -> Target:
     target = convert_table(table, Target, path)
     if target.format > FORMAT:
         raise InputError(f"{path} has format {target.format}. Upgrade Edgefleet.")
+    if unknown := set(target.precisions) - set(PRECISIONS):
+        raise InputError(f"{path}: precisions has {min(unknown)}. Choose from {PRECISIONS}.")
     return target
 
 

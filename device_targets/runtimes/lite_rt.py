@@ -85,6 +85,8 @@ def _delegate_settings(request: LoadRequest) -> dict[str, Any]:
     library = request.options.get("delegate", DELEGATES.get(request.processor))
     if library is None:
         raise UnavailableError(f"LiteRT has no delegate for {request.processor}.")
+    if Path(library).is_absolute() and not Path(library).exists():
+        raise UnavailableError(f"The {request.processor} delegate, {library}, is not installed.")
     try:
         delegate = lite.load_delegate(str(library), request.options.get("delegate_options", {}))
     except (OSError, ValueError) as error:

@@ -109,8 +109,8 @@ def _session_options(request: LoadRequest) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Errors reach us as exceptions.
     options.intra_op_num_threads = request.threads
-    # Spinning threads would keep a core busy between requests.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Spinning threads are quick within a request, but must not keep a core busy between two.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     # This rewrite would quantise, coarsely, the very layers that the builder left in float.
     options.add_session_config_entry(
         "optimization.disable_specified_optimizers", "WeightBiasQuantization"

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 
+MAX_COMPARED_AT_ONCE = 400
+
 
 def from_centres(centres: Floats, sizes: Floats) -> Floats:
     return np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)
@@ -23,6 +25,8 @@ def overlaps(a: Floats, b: Floats) -> Floats:
 
 def suppress(boxes: Floats, classes: NDArray[Any], threshold: float, limit: int) -> list[int]:
     """Non-maximum suppression within each class. The boxes come best first."""
+    if len(boxes) <= MAX_COMPARED_AT_ONCE:
+        return _suppress_few(boxes, classes, threshold)[:limit]
     alive = np.ones(len(boxes), bool)
     kept: list[int] = []
     while len(kept) < limit and alive.any():
@@ -44,6 +48,17 @@ def match(similarity: Floats, least: float) -> list[tuple[int, int]]:
             pairs.append((row, column))
             free[:, column] = -1
     return pairs
+
+
+def _suppress_few(boxes: Floats, classes: NDArray[Any], threshold: float) -> list[int]:
+    """One table of all overlaps costs less than a call to NumPy for each box."""
+    beats = (overlaps(boxes, boxes) > threshold) & (classes[:, None] == classes)
+    beaten, kept = np.zeros(len(boxes), bool), []
+    for index in range(len(boxes)):
+        if not beaten[index]:
+            kept.append(index)
+            beaten |= beats[index]
+    return kept
 
 
 def _areas(boxes: Floats) -> Floats:

@@ -1,7 +1,8 @@
 """From a detector's raw outputs to scored boxes in the pixels of its input.
 
-A decoder is a function of the outputs and the input's (height, width). Another package adds one
-through the entry point group `edgefleet.decoders`.
+A decoder is a function of the outputs, the input's (height, width) and a score. To save time, it
+may leave out boxes that score no more. Another package adds one through the entry point group
+`edgefleet.decoders`.
 """
 
 from collections.abc import Callable
@@ -30,44 +31,49 @@ class Candidates:
     final: bool = False  # The model has already removed duplicates.
 
 
-Decoder = Callable[[Tensors, Size], Candidates]
+Decoder = Callable[[Tensors, Size, float], Candidates]
 
 
-def yolox(outputs: Tensors, size: Size) -> Candidates:
+def yolox(outputs: Tensors, size: Size, least: float) -> Candidates:
     """[1, cells, 5 + classes]: offsets from each cell, log sizes, objectness and class scores."""
     rows = _table(outputs, "yolox")
     cells = _cells(size, len(rows))
     if cells is None or rows.shape[1] < 6:
         raise _misfit("yolox", outputs)
+    likely = np.flatnonzero(rows[:, 4] > least)
+    rows, cells = rows[likely], cells[likely]
     stride = cells[:, 2:]
     sizes = np.exp(np.minimum(rows[:, 2:4], 20)) * stride
     boxes = from_centres((rows[:, :2] + cells[:, :2]) * stride, sizes)
     return _best_class(boxes, rows[:, 5:], rows[:, 4])
 
 
-def yolov5(outputs: Tensors, size: Size) -> Candidates:
+def yolov5(outputs: Tensors, size: Size, least: float) -> Candidates:
     """[1, anchors, 5 + classes]: centres, sizes, objectness and class scores."""
     rows = _table(outputs, "yolov5")
     if _has_anchors_last(rows, size):  # The ultralytics package gives its v5 the head of v8.
-        return yolov8(outputs, size)
+        return yolov8(outputs, size, least)
     if rows.shape[1] < 6:
         raise _misfit("yolov5", outputs)
-    boxes = _in_pixels(from_centres(rows[:, :2], rows[:, 2:4]), size)
+    unit, rows = _unit(rows[:, :4], size), rows[rows[:, 4] > least]
+    boxes = from_centres(rows[:, :2], rows[:, 2:4]) * unit
     return _best_class(boxes, rows[:, 5:], rows[:, 4])
 
 
-def yolov8(outputs: Tensors, size: Size) -> Candidates:
+def yolov8(outputs: Tensors, size: Size, least: float) -> Candidates:
     """[1, 4 + classes, anchors], or [1, boxes, 6] of corners, score and class when NMS-free."""
     rows = _table(outputs, "yolov8")
     if rows.shape[1] == 6:
-        return Candidates(_in_pixels(rows[:, :4], size), rows[:, 4], rows[:, 5], final=True)
+        return Candidates(
+            rows[:, :4] * _unit(rows[:, :4], size), rows[:, 4], rows[:, 5], final=True
+        )
     if not _has_anchors_last(rows, size) or len(rows) < 5:
         raise _misfit("yolov8", outputs)
-    rows = rows.T
-    return _best_class(_in_pixels(from_centres(rows[:, :2], rows[:, 2:4]), size), rows[:, 4:], 1)
+    unit, rows = _unit(rows[:4], size), rows.T[rows[4:].max(axis=0) > least]
+    return _best_class(from_centres(rows[:, :2], rows[:, 2:4]) * unit, rows[:, 4:], 1)
 
 
-def ssd(outputs: Tensors, size: Size) -> Candidates:
+def ssd(outputs: Tensors, size: Size, least: float) -> Candidates:
     """Boxes (y1, x1, y2, x2 from 0 to 1), classes, scores and a count, as TensorFlow gives them."""
     values = list(outputs.values())
     if len(values) == 4 and values[1].ndim == 3:  # The order of TensorFlow 2.
@@ -127,9 +133,9 @@ def _has_anchors_last(rows: Floats, size: Size) -> bool:
     return len(rows) < rows.shape[1] or _cells(size, rows.shape[1]) is not None
 
 
-def _in_pixels(boxes: Floats, size: Size) -> Floats:
+def _unit(boxes: Floats, size: Size) -> Floats:
     """Exports to TFLite give boxes from 0 to 1. In pixels, some box always reaches further."""
-    return boxes * np.tile(size[::-1], 2) if boxes.max(initial=0) < 4 else boxes
+    return np.array(size[::-1] * 2 if boxes.max(initial=0) < 4 else (1,), np.float32)
 
 
 def _best_class(boxes: Floats, scores: Floats, objectness: Floats | int) -> Candidates:

@@ -33,11 +33,11 @@ class Detection:
             for x1, y1, x2, y2, score, index in self.rows(outputs, geometry).tolist()
         ]
 
-    def candidates(self, outputs: Tensors, geometry: Geometry | None) -> Candidates:
+    def candidates(self, outputs: Tensors, geometry: Geometry | None, least: float) -> Candidates:
         if geometry is None:
             raise ModelError("A detector needs a picture as its input.")
         require_finite(outputs)
-        found = self._decoder(outputs, (geometry.y.output, geometry.x.output))
+        found = self._decoder(outputs, (geometry.y.output, geometry.x.output), least)
         if self._labels and found.class_count not in (None, len(self._labels)):
             raise ModelError(
                 f"The model gave {found.class_count} classes for {len(self._labels)} labels."
@@ -46,7 +46,8 @@ class Detection:
 
     def rows(self, outputs: Tensors, geometry: Geometry | None) -> Floats:
         """x1, y1, x2, y2, score and class of each detection, best first."""
-        spec, found = self._spec, self.candidates(outputs, geometry)
+        spec = self._spec
+        found = self.candidates(outputs, geometry, spec.score_threshold)
         assert geometry is not None
         kept = np.flatnonzero(found.scores > spec.score_threshold)
         kept = kept[np.argsort(-found.scores[kept], kind="stable")[:MAX_CANDIDATES]]

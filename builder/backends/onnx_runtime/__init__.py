@@ -62,16 +62,17 @@ class OnnxBackend(Backend):
             ranges = graph.ranges(recipe.calibration)
             prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
             model = qdq.quantise(model, layers, ranges, self._activations)
-        return _save(model, self.target, folder / "model.onnx")
+        target = self.target if recipe.quantises else _without_int8(self.target)
+        return _save(model, target, folder / "model.onnx")
 
     def _write_half(self, model: onnx.ModelProto, folder: Path) -> Built:
         graph = float_graph(self.job)
         ops, overflowing = half.halved_ops(graph)
-        built = _save(half.halve(model, ops), self.target, folder / "model.onnx")
+        built = _save(half.halve(model, ops), _without_int8(self.target), folder / "model.onnx")
         literal = msgspec.structs.replace(self.target, stand_in_options={"optimise_graph": False})
         twin = _save(half.round_as_half(graph.load(), graph, ops), literal, folder / "twin.onnx")
         notes = [f"{name} stays in FP32: its values would overflow FP16." for name in overflowing]
-        return Built(self.target, built.files, twin=twin, notes=tuple(notes))
+        return Built(built.target, built.files, twin=twin, notes=tuple(notes))
 
 
 def cpu_prober(job: Job) -> Backend:
@@ -79,6 +80,14 @@ def cpu_prober(job: Job) -> Backend:
     x86 = builtin_targets()["x86-cpu"]
     free = msgspec.structs.replace(x86, limits=type(x86.limits)(), stand_in_options=x86.options)
     return job.shared(cpu_prober, lambda: OnnxBackend(job, free))
+
+
+def _without_int8(target: Target) -> Target:
+    """With INT8 on and no Q/DQ nodes, TensorRT would look for a calibration table."""
+    provider = dict(target.options.get("provider", {}))
+    if not provider.pop("trt_int8_enable", False):
+        return target
+    return msgspec.structs.replace(target, options=target.options | {"provider": provider})
 
 
 def _save(model: onnx.ModelProto, target: Target, path: Path) -> Built:

@@ -8,6 +8,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from builder.backends.onnx_runtime.graph import FloatGraph, store, weights_of
 from builder.errors import refusing
+from builder.formats.onnx_file import all_nodes
 from builder.graph.layers import Op
 
 # Half of the largest FP16, because live inputs will go further than the calibration data did.
@@ -34,8 +35,23 @@ def halve(model: onnx.ModelProto, ops: list[Op]) -> onnx.ModelProto:
     with refusing("ONNX Runtime cannot convert the model to FP16"):
         model = convert_float_to_float16(model, keep_io_types=True, node_block_list=others)
         ONNXModel(model).topological_sort()
+    _remove_round_trips(model.graph, {*names, *others})
     del model.graph.value_info[:]
     return model
+
+
+def _remove_round_trips(graph: onnx.GraphProto, original: set[str]) -> None:
+    """The converter passes through FP16 even from one FP32 node to the next."""
+    casts = [n for n in graph.node if n.op_type == "Cast" and n.name not in original]
+    sources = {n.output[0]: n.input[0] for n in casts if n.attribute[0].i == TensorProto.FLOAT16}
+    for node in casts:
+        if node.input[0] in sources:
+            node.op_type, node.input[0] = "Identity", sources[node.input[0]]
+            del node.attribute[:]
+    read = {name for node in all_nodes(graph) for name in node.input}
+    for node in casts:
+        if node.output[0] in sources.keys() - read:
+            graph.node.remove(node)
 
 
 def round_as_half(model: onnx.ModelProto, graph: FloatGraph, ops: list[Op]) -> onnx.ModelProto:

@@ -1,0 +1,120 @@
+"""The builder beside each vendor's default INT8 recipe, on the same data and through one pipeline.
+
+    EDGEFLEET_TEST_DATA=... python -m benchmarks.builder [resnet18 yolox mobilenet samples]
+
+Each target is built alone, in a new process with an empty cache, and then again unchanged.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.builder_vendors import DEFAULTS
+from builder.job import open_job
+from builder.progress import Progress
+from builder.search.judge import Judge
+from device_targets.profiles import find_target
+from tests.builder import real_models
+from tests.builder.environments import new_cache
+
+ONNX_TARGETS = ("x86-cpu", "arm-cpu", "intel-npu", "jetson", "arm-litert")
+MODELS = {
+    "resnet18": (real_models.resnet18, ONNX_TARGETS),
+    "yolox": (real_models.yolox, ONNX_TARGETS),
+    "mobilenet": (real_models.mobilenet, ("arm-litert", "ethos-u65")),
+}
+COLUMNS = (
+    "Target", "Default's drop", "Precision", "Drop (95%)", "Size", "INT8 MACs", "Build", "Memory",
+    "Rebuild",
+)  # fmt: skip
+# A child's peak memory starts from its parent's, so a small process stands in between.
+MEASURED = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def build(spec: Path, target: str, cache: str) -> tuple[dict[str, Any], float, float]:
+    """The report, the seconds and the peak gigabytes."""
+    command = [
+        sys.executable,
+        "-c",
+        MEASURED,
+        sys.executable,
+        "-m",
+        "edgefleet",
+        "build",
+        str(spec),
+    ]
+    command += ["--target", target, "--out", str(spec.with_name("release")), "--json"]
+    start = time.perf_counter()
+    printed = subprocess.check_output(
+        command, env=os.environ | {"EDGEFLEET_CACHE": cache}, stderr=subprocess.DEVNULL, text=True
+    )
+    report, _, kibibytes = printed.strip().rpartition("\n")
+    return json.loads(report), time.perf_counter() - start, int(kibibytes) * 1024 / 1e9
+
+
+def empty_cache(folder: Path) -> str:
+    return new_cache(Path(tempfile.mkdtemp(dir=folder)))
+
+
+def compare(spec: Path, targets: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    os.environ["EDGEFLEET_CACHE"] = empty_cache(spec.parent)
+    job = open_job(spec, Path(tempfile.mkdtemp(dir=spec.parent)), Progress())
+    judge = Judge(job)
+    print(f"{judge.metric.name} {judge.reference.score:.1f}, {job.source.size / 1e6:.1f} MB\n")
+    yield COLUMNS
+    yield ("---",) * len(COLUMNS)
+    for target in targets:
+        default = DEFAULTS.get(target)
+        theirs = f"{judge.score(default(job, find_target(target))).drop:.1f}" if default else ""
+        report, seconds, memory = build(spec, target, cache := empty_cache(spec.parent))
+        (ours,) = report["artifacts"]
+        yield (
+            f"`{target}`",
+            theirs,
+            ours["precision"] if ours["status"] == "passed" else "refused",
+            "{:.1f} ({:.1f} to {:.1f})".format(ours["drop"], *ours["interval"]),
+            f"{ours['bytes'] / job.source.size:.0%}",
+            f"{ours['int8_mac_share'] or 0:.0%}",
+            f"{seconds:.0f} s",
+            f"{memory:.2f} GB",
+            f"{build(spec, target, cache)[1]:.1f} s",
+        )
+
+
+def memory_by_samples(data: Path, folder: Path) -> None:
+    header, *rows = (data / "photos/evaluation.csv").read_text().splitlines()
+    for copies in (1, 10):
+        table = folder / f"{copies}.csv"
+        table.write_text("\n".join([header, *[f"{data}/photos/{row}" for row in rows] * copies]))
+        given = {"calibration": str(table), "evaluation": str(table), "label_offset": 1}
+        spec = real_models.mobilenet(data, folder, data=given, budget={"max_drop": 20})
+        memory = build(spec, "arm-litert", empty_cache(folder))[2]
+        print(f"{copies * len(rows)} samples: {memory:.2f} GB", flush=True)
+
+
+def main() -> None:
+    if "EDGEFLEET_TEST_DATA" not in os.environ:
+        sys.exit("Set EDGEFLEET_TEST_DATA to the folder of real models and photos.")
+    data = Path(os.environ["EDGEFLEET_TEST_DATA"]).resolve()
+    for name in sys.argv[1:] or [*MODELS, "samples"]:
+        print(f"\n{name}: ", end="", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            if name == "samples":
+                memory_by_samples(data, Path(folder))
+                continue
+            project, targets = MODELS[name]
+            for row in compare(project(data, Path(folder)), targets):
+                print("|", " | ".join(row), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Other machines on which to prove a release: an emulated ARM board, and one with old runtimes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from ota.release import read_release
+from tests.builder.environments import ROOT, run, side
+
+CHECK = Path(__file__).with_name("device_check.py")
+
+
+def on_old_runtimes(require, release, targets):
+    python = side(require, "old-runtimes") / "bin/python"
+    return json.loads(run(python, CHECK, release, *targets, env={"PYTHONPATH": str(ROOT)}))
+
+
+def on_emulated_arm(require, release, targets, scratch):
+    python, environment = arm_python(require, scratch, ["device_targets", "ota"])
+    return json.loads(run(*python, CHECK, release, *targets, env=environment))
+
+
+def arm_python(require, scratch, packages):
+    """The command and variables that start an aarch64 Python, with copies of our `packages`."""
+    root, qemu = side(require, "arm64"), require(shutil.which("qemu-aarch64"), "qemu-user")
+    compiler = require(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
+    for package in packages:
+        shutil.copytree(ROOT / package, scratch / package, ignore=shutil.ignore_patterns("*.so"))
+    python, native = (root / "usr/bin/python3").resolve(), scratch / "device_targets/preprocess"
+    flags = ["-O1", "-ffp-contract=off", "-shared", "-fPIC", f"-I{root}/usr/include/{python.name}"]
+    flags += ["-idirafter", root / "usr/include"]
+    run(compiler, *flags, *native.glob("native/*.c"), "-o", native / "_native.so")
+    environment = {"PYTHONHOME": f"{root}/usr", "PYTHONPATH": f"{scratch}:{root}/wheels"}
+    return [qemu, "-cpu", "cortex-a72", "-L", str(root), str(python)], environment
+
+
+def error_against_this_machine(release, target, result):
+    """How far that machine's raw output is from the one that was scored here."""
+    artifact = read_release(release)[target]
+    pipeline, _ = artifact.open(on_cpu=True)
+    sample = (release / artifact.manifest.known_answers.cases[0].file).read_bytes()
+    here = next(iter(pipeline.outputs(pipeline.prepare(sample)).values())).ravel()
+    return np.linalg.norm(here - result["output"]) / np.linalg.norm(here)

@@ -1,0 +1,25 @@
+"""The side environments that `.ci/builder-setup` installs, and caches that share them."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SIDE = ROOT / ".venv" / "side"
+
+
+def side(require, name):
+    require((SIDE / name / "recipe").exists(), f"the {name} environment, from .ci/builder-setup")
+    return SIDE / name
+
+
+def new_cache(folder):
+    """With no builds in it. onnx2tf is installed once for all tests, by whichever comes first."""
+    (SIDE / "environments").mkdir(parents=True, exist_ok=True)
+    (folder / "environments").symlink_to(SIDE / "environments")
+    return str(folder)
+
+
+def run(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

@@ -1,0 +1,43 @@
+"""What a broken device might do to an artifact."""
+
+import msgspec
+import numpy as np
+import pytest
+
+from device_targets.errors import ModelError
+from device_targets.pipeline import Pipeline
+from ota.errors import WrongAnswersError
+from ota.known_answers import check_known_answers
+
+FAULTS = ("swapped", "shifted", "constant", "nan")
+
+
+def altered(artifact, fault):
+    pipeline, _ = artifact.open(on_cpu=True)
+    spec, honest, first, random = pipeline.spec, pipeline.outputs, {}, np.random.RandomState(0)
+    labels = artifact.labels()
+    if fault == "swapped":
+        colour = "rgb" if spec.image.color == "bgr" else "bgr"
+        spec = msgspec.structs.replace(
+            spec, image=msgspec.structs.replace(spec.image, color=colour)
+        )
+        return Pipeline(spec, labels, pipeline.runtime)
+    if fault == "shifted" and labels:
+        return Pipeline(spec, labels[1:] + labels[:1], pipeline.runtime)
+    change = {
+        "shifted": lambda name, value: np.roll(value, 1, axis=-1),
+        "constant": first.setdefault,
+        "nan": lambda name, value: value * np.nan,
+        # Twice the rounding error of FP16.
+        "noise": lambda name, value: value * random.uniform(0.999, 1.001, value.shape),
+    }[fault]
+    pipeline.outputs = lambda given: {n: change(n, v) for n, v in honest(given).items()}
+    return pipeline
+
+
+def check_faults(artifact, faults):
+    known = artifact.manifest.known_answers
+    check_known_answers(known, altered(artifact, "noise"), artifact.release)
+    for fault in faults:
+        with pytest.raises(ModelError if fault == "nan" else WrongAnswersError):
+            check_known_answers(known, altered(artifact, fault), artifact.release)

@@ -1,0 +1,113 @@
+"""Models that plain INT8 ruins, and what the search makes of them."""
+
+import numpy as np
+import onnx
+import pytest
+
+from builder import build
+from builder.graph.layers import Op, find_layers
+from builder.graph.ranges import Statistics
+from builder.search.judge import Judge
+from ota.release import read_release
+from tests.builder.models import classifier, classifier_project
+
+
+def board(folder, precisions):
+    path = folder / "board.toml"
+    path.write_text(f'extends = "arm-cpu"\nname = "board"\nprecisions = {precisions}')
+    return path
+
+
+def test_the_layers_at_fault_stay_in_float_and_each_precision_is_judged_once(tmp_path, monkeypatch):
+    scored, score = [], Judge.score
+    monkeypatch.setattr(Judge, "score", lambda *given: scored.append(given[1]) or score(*given))
+    targets = ["x86-cpu", "intel-npu", "jetson", "arm-litert"]
+    report = build(classifier_project(tmp_path, classifier("outlier")), targets, tmp_path / "out")
+    for artifact in report.artifacts:
+        assert (artifact.status, artifact.precision) == ("passed", "mixed")
+        assert "conv3" in (left := {layer.name for layer in artifact.float_layers})
+        assert left <= {"conv2", "conv3"}
+        assert artifact.int8_mac_share > 0.7
+        assert [trial.precision for trial in artifact.trials] == ["int8", "mixed"]
+        assert artifact.trials[0].drop > 30
+    assert len(scored) == 2 * len(targets)
+
+
+def test_equalisation_keeps_a_depthwise_model_wholly_in_int8(tmp_path):
+    spec = classifier_project(tmp_path, classifier("uneven"))
+    (artifact,) = build(spec, ["arm-cpu"], tmp_path / "out").artifacts
+    assert (artifact.status, artifact.precision) == ("passed", "int8")
+    assert "equalisation" in artifact.recipe
+
+
+def test_a_dead_channel_keeps_its_bias(tmp_path):
+    spec = classifier_project(tmp_path, classifier("dead"))
+    report = build(spec, ["arm-cpu", "arm-litert"], tmp_path / "out")
+    assert [(a.precision, a.agreement) for a in report.artifacts] == [("int8", 100)] * 2
+
+
+def test_float_is_used_where_no_int8_recipe_fits_and_that_is_said(tmp_path):
+    spec = classifier_project(tmp_path, classifier("outlier"))
+    report = build(spec, [board(tmp_path, ["int8", "fp32"])], tmp_path / "out")
+    assert (report.artifacts[0].status, report.artifacts[0].precision) == ("passed", "fp32")
+    assert any("No INT8 recipe fits" in line and "conv3" in line for line in report.remarks)
+
+
+def test_a_target_without_float_is_refused_naming_the_layers_and_others_are_kept(tmp_path):
+    spec = classifier_project(tmp_path, classifier("outlier"))
+    report = build(spec, [board(tmp_path, ["int8"]), "cpu"], tmp_path / "out")
+    assert [artifact.status for artifact in report.artifacts] == ["refused", "passed"]
+    assert "conv2" in report.artifacts[0].reason
+    assert list(read_release(tmp_path / "out")) == ["cpu"]
+
+
+def test_the_previous_recipe_is_tried_first_and_dropped_when_it_fails(tmp_path):
+    def version(number, flaw, previous):
+        spec = classifier_project(tmp_path, classifier(flaw), version=number)
+        return build(spec, ["arm-cpu"], tmp_path / number, previous=previous).artifacts[0]
+
+    version("1", None, None)
+    second = version("2", "outlier", tmp_path / "1")
+    assert "previous release" in second.trials[0].recipe
+    assert (second.status, second.precision) == ("passed", "mixed")
+    third = version("3", None, tmp_path / "2")
+    assert len(third.trials) == 1
+    assert [x.name for x in third.float_layers] == [x.name for x in second.float_layers]
+
+
+def test_the_recipe_does_not_depend_on_the_evaluation_data(tmp_path):
+    spec = classifier_project(tmp_path, classifier("outlier"))
+    build(spec, ["arm-cpu"], tmp_path / "a")
+    for file in sorted(tmp_path.glob("evaluation/*/*"))[::2]:
+        file.unlink()
+    build(spec, ["arm-cpu"], tmp_path / "b")
+    assert onnx.load(tmp_path / "a/arm-cpu/model.onnx") == onnx.load(
+        tmp_path / "b/arm-cpu/model.onnx"
+    )
+
+
+def test_a_tail_that_joins_boxes_and_scores_belongs_to_no_layer():
+    ops = [
+        Op("body", "Conv", ("x",), ("a",), 900, 900),
+        Op("relu", "Relu", ("a",), ("b",)),
+        Op("boxes", "Conv", ("b",), ("c",), 100, 100),
+        Op("classes", "Conv", ("b",), ("d",), 100, 100),
+        Op("stride", "Mul", ("c",), ("e",)),
+        Op("scores", "Sigmoid", ("d",), ("f",)),
+        Op("join", "Concat", ("e", "f"), ("y",)),
+    ]
+    members = {layer.name: [op.name for op in layer.others] for layer in find_layers(ops)}
+    assert members == {"body": ["relu"], "boxes": [], "classes": []}
+
+
+@pytest.mark.parametrize(
+    ("method", "least", "most"), [("minmax", 12, 12), ("percentile", 4, 5), ("mse", 3.5, 4.5)]
+)
+def test_ranges_treat_one_stray_value_by_their_method(method, least, most):
+    seen, random = Statistics(), np.random.RandomState(0)
+    for _ in range(40):
+        seen.add(random.standard_normal(30_000).astype(np.float32))
+    seen.add(np.float32([12]))
+    low, high = seen.range(method)
+    assert -6 < low < -3.5
+    assert least <= high <= most

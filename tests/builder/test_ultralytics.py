@@ -1,0 +1,96 @@
+"""Real Ultralytics exports, against that package's own preprocessing and decoding."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import data
+
+from builder import build
+from builder.spec.draft import write_draft
+from device_targets.errors import InputError
+from ota.release import read_release
+from tests.builder.environments import run, side
+from tests.builder.models import write_spec
+
+DETECTORS = {"yolov5n": "yolov5", "yolov8n": "yolov8", "yolo11n": None, "yolo26n-free": None}
+OTHERS = {"yolov8n-seg": "segmentation", "yolov8n-pose": "pose", "yolov8n-obb": "oriented boxes"}
+
+
+@pytest.fixture(scope="module")
+def exports(require, tmp_path_factory):
+    python, folder = side(require, "ultralytics") / "bin/python", tmp_path_factory.mktemp("yolo")
+    Image.fromarray(data.coffee()[:300]).save(folder / "picture.png")
+    offline = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(folder)}
+    script = Path(__file__).with_name("ultralytics_exports.py")
+    run(python, "-I", script, folder, *DETECTORS, *OTHERS, cwd=folder, env=os.environ | offline)
+    return folder
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_a_bare_spec_gives_the_packages_own_boxes_and_names(exports, tmp_path, name):
+    source, output = str(exports / f"{name}.onnx"), {"decoder": DETECTORS[name]}
+    spec = write_spec(tmp_path / "model.toml", source=source, task="detection", output=output)
+    assert build(spec, ["cpu"], tmp_path / "out").passed
+    pipeline, _ = read_release(tmp_path / "out")["cpu"].open(on_cpu=True)
+    theirs, ours = (
+        np.load(exports / f"{name}.npz"),
+        pipeline.prepare((exports / "picture.png").read_bytes()),
+    )
+    assert np.abs(ours.tensors["images"] - theirs["input"]).max() < 2 / 255
+    found = pipeline.answer(pipeline.adopt({"images": theirs["input"]}, ours.geometry))
+    assert len(found) == len(theirs["found"]) >= 5
+    rows = np.array([(*p.box, p.score, p.index) for p in found])
+    errors = np.abs(rows[:, None] - theirs["found"]) / [0.1, 0.1, 0.1, 0.1, 0.001, 0.5]
+    assert errors.max(axis=2).min(axis=0).max() < 1
+    assert found[0].label == f"thing {found[0].index}"
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_tasks_are_refused_by_name(exports, tmp_path, name):
+    spec = write_spec(tmp_path / "a.toml", source=str(exports / f"{name}.onnx"), task="detection")
+    with pytest.raises(InputError, match=f"is a model for {OTHERS[name]}"):
+        build(spec, ["cpu"], tmp_path / "out")
+    assert write_draft(exports / f"{name}.onnx", tmp_path / "draft.toml") == "tensor"
+
+
+def draft_with_data(exports, folder, name, count):
+    """What `init` writes, with a data.yaml whose boxes are the model's own."""
+    write_draft(exports / f"{name}.onnx", spec := folder / "model.toml")
+    build(spec, ["cpu"], folder / "first")
+    pipeline, _ = read_release(folder / "first")["cpu"].open(on_cpu=True)
+    for index in range(count):
+        (place := folder / ("train" if index % 2 else "val")).mkdir(exist_ok=True)
+        pixels = np.roll(data.coffee()[:300], 7 * index, axis=1)
+        Image.fromarray(pixels).save(place / f"{index}.bmp")
+        boxes = [(p.index, *np.divide(p.box, [600, 300] * 2)) for p in pipeline.predict(pixels)]
+        lines = [f"{n} {(a + c) / 2} {(b + d) / 2} {c - a} {d - b}\n" for n, a, b, c, d in boxes]
+        (place / f"{index}.txt").write_text("".join(lines))
+    (folder / "data.yaml").write_text("train: train\nval: val\n")
+    text = spec.read_text().replace("# evaluation", "evaluation").replace("= 1.0 ", "= 60.0 ")
+    spec.write_text(text.replace('# calibration = "calibration/"', 'calibration = "data.yaml"'))
+    return spec
+
+
+def check_targets(exports, folder, name, targets):
+    report = build(draft_with_data(exports, folder, name, 8), targets, folder / "out")
+    assert report.reference.metric == "mAP"
+    assert report.reference.score > 90
+    assert [a.reason for a in report.artifacts] == [None] * len(targets)
+    return [a.precision for a in report.artifacts]
+
+
+def test_a_detector_is_quantised_and_scored_from_its_data_yaml(exports, tmp_path):
+    assert check_targets(exports, tmp_path, "yolov8n", ["arm-cpu", "nvidia-gpu"]) == [
+        "int8",
+        "fp16",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n", "yolo26n-free"])
+def test_a_detector_is_quantised_by_every_back_end(exports, tmp_path, name):
+    targets = ["x86-cpu", "jetson", "intel-npu", "arm-litert", "ethos-u65"]
+    assert set(check_targets(exports, tmp_path, name, targets)) <= {"int8", "mixed"}
