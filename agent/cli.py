@@ -12,13 +12,13 @@ from pathlib import Path
 
 import msgspec
 
-from agent import daemon
+from agent import daemon, systemd
 from agent.commands import Document, run_command
-from agent.core import Settings
+from agent.config import DEFAULT_FILE, Config, load_config
 from agent.link import enrolment
 from agent.status import sentences
 from device_targets.capabilities import why_unsuitable
-from device_targets.errors import EdgefleetError, InputError
+from device_targets.errors import EdgefleetError
 from device_targets.probe import probe
 from device_targets.profiles import builtin_targets, find_target
 from ota.durable import make_folder, write_durably
@@ -26,44 +26,43 @@ from ota.enrolment import Credentials, parse_join_token
 from ota.formats import decode
 from ota.lock import owning
 from ota.messages import ModelStatus
-from ota.units import parse_bytes, parse_pairs, parse_seconds, printable
+from ota.units import parse_pairs, printable
 
 Result = tuple[Document, list[str]]  # For programs, and for people.
 
 
 def _enroll(args: argparse.Namespace) -> Result:
-    token, folder = parse_join_token(args.join_token), args.state
+    token, config = parse_join_token(args.join_token), args.config
+    folder = config.folder
     make_folder(folder, 0o700)
     with owning(folder, "agent"):
         if args.reply:
             credentials = decode(args.reply.read_bytes(), Credentials, "reply")
         else:
-            request = enrolment.begin(
-                folder, token, args.name, parse_pairs(args.label), args.stand_in
-            )
+            labels = config.labels | parse_pairs(args.label)
+            name = config.name or socket.gethostname()
+            request = enrolment.begin(folder, token, name, labels, config.stand_in)
             if args.request:
                 write_durably(args.request, msgspec.json.encode(request), private=True)
                 advice = "Take it to `edgefleet device admit`, and bring the reply to --reply."
                 return {"request": str(args.request)}, [f"Wrote {args.request}. {advice}"]
-            credentials = enrolment.submit(token, request)
+            credentials = enrolment.submit(token, request, config.proxy)
         identity = enrolment.finish(folder, token, credentials)
     line = f"Enrolled as {identity.name} ({identity.device}). Start it with `edgefleet-agent run`."
     return {"name": identity.name, "id": identity.device}, [line]
 
 
 def _run(args: argparse.Namespace) -> Result:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-    logging.getLogger("agent").setLevel(logging.INFO)
-    heartbeat = parse_seconds(args.heartbeat)
-    if not 0.1 <= heartbeat <= 86_400 or args.threads < 0:
-        raise InputError("--heartbeat is from 0.1s to 1d, and --threads is not negative.")
-    settings = Settings(args.threads, heartbeat, parse_bytes(args.bandwidth) or None)
-    daemon.run(args.state, settings, args.stand_in, args.port)
+    # The journal adds its own time.
+    layout = "%(message)s" if "JOURNAL_STREAM" in os.environ else "%(asctime)s %(message)s"
+    logging.basicConfig(level=logging.WARNING, format=layout)
+    logging.getLogger("agent").setLevel(args.config.log_level.upper())
+    daemon.run(args.config)
     return {"stopped": True}, []
 
 
 def _status(args: argparse.Namespace) -> Result:
-    document = run_command(args.state, "status")
+    document = run_command(args.config, "status")
     state = f"running, {document['connection']}" if document["running"] else "not running"
     lines = [f"{document['name']} ({document['id']}): {state}"]
     for name, status in msgspec.convert(document["models"], dict[str, ModelStatus]).items():
@@ -101,32 +100,47 @@ def _probe(args: argparse.Namespace) -> Result:
 
 
 def _install(args: argparse.Namespace) -> Result:
-    done = run_command(args.state, "install", str(args.file.absolute()))
+    done = run_command(args.config, "install", str(args.file.absolute()))
     return done, [f"Installed {done['model']}:{done['version']} ({done['target']})."]
 
 
 def _rollback(args: argparse.Namespace) -> Result:
-    done = run_command(args.state, "rollback", args.model)
+    done = run_command(args.config, "rollback", args.model)
     return done, [f"{done['model']} is back on {done['version']}, until an operator orders again."]
 
 
 def _report(args: argparse.Namespace) -> Result:
-    done = run_command(args.state, "report", str(args.file.absolute()))
+    done = run_command(args.config, "report", str(args.file.absolute()))
     return done, [f"Wrote the status and {done['records']} records. See `edgefleet device import`."]
+
+
+def _bench(args: argparse.Namespace) -> Result:
+    done = run_command(args.config, "bench")
+    lines = [
+        f"{it['model']}:{it['version']} ({it['target']}) on {it['runtime']}, {it['processor']}"
+        f"{', standing in' * it['stand_in']}: {it['p50_ms']:.2f} ms, p95 {it['p95_ms']:.2f} ms, "
+        f"{it['per_second']:.0f} a second, {it['memory_bytes'] / 1e6:.0f} MB ({it['runs']} runs)"
+        for it in done["models"]
+    ]
+    return done, lines or ["No model has been rolled out here."]
+
+
+def _unit(_: argparse.Namespace) -> Result:
+    return {"unit": systemd.unit()}, systemd.unit().splitlines()
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("edgefleet-agent", description="Run models on this device.")
     parser.add_argument("--version", action="version", version=version("edgefleet"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    state = os.environ.get("EDGEFLEET_STATE", "~/.local/state/edgefleet-agent")
 
     def command(
         name: str, work: Callable[[argparse.Namespace], Result], job: str
     ) -> Callable[..., object]:
         sub = commands.add_parser(name, help=job, description=job)
-        sub.set_defaults(work=work, stand_in=None)
-        sub.add_argument("--state", default=state, metavar="DIR", help="default: %(default)s")
+        sub.set_defaults(work=work)
+        sub.add_argument("--state", metavar="DIR", help=f"default: {Config().state}")
+        sub.add_argument("--config", type=Path, metavar="FILE", help=f"default: {DEFAULT_FILE}")
         sub.add_argument("--json", action="store_true", help="print one JSON document")
         sub.add_argument("--yes", action="store_true", help=argparse.SUPPRESS)
         return sub.add_argument
@@ -134,17 +148,27 @@ def _parser() -> argparse.ArgumentParser:
     stand_in = "run this target's artifacts on this CPU, and say so"
     add = command("enroll", _enroll, "Get an identity from the fleet server.")
     add("join_token", metavar="JOIN_TOKEN")
-    add("--name", default=socket.gethostname(), help="default: the host name")
+    add("--name", help="default: the host name")
     add("--label", action="append", default=[], metavar="KEY=VALUE", help="may be repeated")
     add("--stand-in", metavar="TARGET", help=stand_in)
+    add("--proxy", metavar="URL", help="an HTTP proxy, as http://HOST:PORT")
     add("--request", type=Path, metavar="FILE", help="without a network: write the request here")
     add("--reply", type=Path, metavar="FILE", help="without a network: finish with this reply")
     add = command("run", _run, "Serve models, and follow the fleet server.")
-    add("--port", type=int, default=8500, help="on loopback; default: %(default)s")
+    add("--port", type=int, help=f"default: {Config().port}")
+    add("--host", help="where to listen; off loopback it needs --token-file")
+    add("--token-file", metavar="FILE", help="holds the token that callers must show")
+    add("--socket", metavar="PATH", help="listen on this Unix socket too")
     add("--stand-in", metavar="TARGET", help=stand_in)
-    add("--threads", type=int, default=0, help="for each model; default: the runtime's choice")
-    add("--heartbeat", default="30s", help="how often to report; default: %(default)s")
-    add("--bandwidth", default="0", metavar="BYTES", help="download at most this a second, as 50k")
+    add("--threads", type=int, help="for each model; default: the runtime's choice")
+    add("--memory-budget", metavar="BYTES", help="for all models together, as 500M")
+    add("--metered", action="store_const", const=True, help="spend little traffic when idle")
+    add("--heartbeat", help="how often to report; default: 30s, or 15m if metered")
+    add("--bandwidth", metavar="BYTES", help="download at most this a second, as 50k")
+    add("--proxy", metavar="URL", help="an HTTP proxy, as http://HOST:PORT")
+    add("--join-token-file", metavar="FILE", help="enrol with it, unless already enrolled")
+    command("bench", _bench, "Measure the installed models on this hardware.")
+    command("unit", _unit, "Print a systemd unit for this installation.")
     command("status", _status, "Show what runs here.")
     command("probe", _probe, "Show what this hardware can do.")
     command("install", _install, "Install an offline bundle.")("file", type=Path, metavar="FILE")
@@ -156,10 +180,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     args = _parser().parse_args()
-    args.state = Path(args.state).expanduser().absolute()
     try:
-        if args.stand_in:
-            find_target(args.stand_in)
+        args.config = load_config(args.config, vars(args))
+        if args.config.stand_in:
+            find_target(args.config.stand_in)
         document, lines = args.work(args)
     except (EdgefleetError, OSError) as error:
         print(f"Error: {printable(error)}", file=sys.stderr)

@@ -12,10 +12,12 @@ from typing import Any
 
 import msgspec
 
+from agent.config import Config
 from agent.core import Settings, log
 from agent.device import Device
 from agent.link.link import Link
 from agent.link.reporter import Reporter
+from agent.monitoring.benchmark import measure_all
 from agent.state.identity import NotEnrolledError, identity_record
 from agent.state.journal import State, state_record
 from agent.status import describe_model
@@ -46,6 +48,10 @@ class Commands:
                 data, records = reporter.field_report(live=self.link is not None)
                 write_durably(Path(argument), data)
                 return {"file": argument, "records": records}
+            case "bench":
+                if self.link is None:
+                    device.keeper.tend()
+                return {"models": msgspec.to_builtins(measure_all(device.core))}
             case "status" if self.link:
                 identity = device.membership.identity
                 who = {"name": identity.name, "id": identity.device, "running": True}
@@ -55,7 +61,8 @@ class Commands:
         return {"model": name, "version": installed.version, "target": installed.target}
 
 
-def run_command(folder: Path, command: str, argument: str = "") -> Document:
+def run_command(config: Config, command: str, argument: str = "") -> Document:
+    folder = config.folder
     identity = identity_record(folder).load()
     if identity is None or not identity.device:
         raise NotEnrolledError(folder)
@@ -67,7 +74,7 @@ def run_command(folder: Path, command: str, argument: str = "") -> Document:
         who = {"name": identity.name, "id": identity.device, "running": False}
         return who | {"connection": "offline", "models": msgspec.to_builtins(statuses)}
     with owning(folder, "agent"):
-        device = Device(folder, Settings())
+        device = Device(folder, Settings.of(config))
         try:
             result = Commands(device, None).run(command, argument)
             if not device.core.journal.catch_up():

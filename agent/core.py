@@ -5,8 +5,11 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from msgspec.structs import replace
 
+from agent.config import Config
+from agent.monitoring.feedback import Labels
 from agent.serving.station import Station
 from agent.serving.worker import Launcher, ProcessWorker
 from agent.state.journal import Journal
@@ -15,9 +18,11 @@ from agent.state.spool import Spool
 from agent.update.prover import Prover
 from device_targets.errors import EdgefleetError
 from ota.messages import MAX_TEXT
-from ota.telemetry import Event
+from ota.telemetry import Event, Vitals
 
 log = logging.getLogger("agent")
+
+MEMORY_SHARE = 0.9  # Of the device's memory, for models.
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,28 @@ class Settings:
     heartbeat_seconds: float = 30
     bytes_per_second: int | None = None
     patience_seconds: float = 8  # Silence for this long means that a message was lost.
+    memory_budget: int | None = None  # For all workers together.
+    metered: bool = False
+    proxy: str | None = None
+    summaries: bool = True
     launch: Launcher = ProcessWorker
+    sensor_root: Path = Path("/sys")
+
+    @classmethod
+    def of(cls, config: Config) -> "Settings":
+        return cls(
+            threads=config.threads,
+            heartbeat_seconds=config.heartbeat_seconds,
+            bytes_per_second=config.bytes_per_second,
+            memory_budget=config.memory_budget_bytes,
+            metered=config.metered,
+            proxy=config.proxy,
+            summaries=config.summaries,
+        )
+
+
+class UnknownModelError(EdgefleetError):
+    code = "unknown_model"
 
 
 class InterruptedWorkError(EdgefleetError):
@@ -37,21 +63,26 @@ class InterruptedWorkError(EdgefleetError):
 
 class Core:
     def __init__(self, folder: Path, settings: Settings) -> None:
-        self.settings = settings
+        self.folder, self.settings = folder, settings
         self.stopping = threading.Event()
         # One for each thread that has something to do when the state changes.
-        self.wake_link, self.wake_installer, self.wake_keeper = (
-            threading.Event() for _ in range(3)
-        )
+        self._wakers = [threading.Event() for _ in range(4)]
+        self.wake_link, self.wake_installer, self.wake_keeper, self.wake_monitor = self._wakers
         self.journal = Journal(folder, self.wake_all)
         self.slots = Slots(folder)
         self.spool = Spool(folder)
         self.stations: dict[str, Station] = {}
+        self.labels = Labels(self.slots)
+        self.vitals: Vitals | None = None
+        most = int(psutil.virtual_memory().total * MEMORY_SHARE)
+        self.memory_bytes = min(settings.memory_budget or most, most)  # For all workers together.
 
     @property
     def prover(self) -> Prover:
         stand_in = self.journal.state.stand_in
-        return Prover(self.slots, self.settings.launch, stand_in, self.settings.threads)
+        workers = [it.worker for s in self.stations.values() for it in (s.active, s.standby) if it]
+        room = max(0, self.memory_bytes - sum(worker.memory_bytes() for worker in workers))
+        return Prover(self.slots, self.settings.launch, stand_in, self.settings.threads, room)
 
     def set_stand_in(self, target: str | None) -> None:
         self.journal.change(lambda state: replace(state, stand_in=target), regardless=True)
@@ -62,8 +93,15 @@ class Core:
                 self.stations = self.stations | {name: Station(name, self.wake_keeper.set)}
             return self.stations[name]
 
+    def serving(self, name: str) -> Station:
+        """The station of a model that is installed."""
+        model = self.journal.state.models.get(name)
+        if model is None or model.current is None:
+            raise UnknownModelError(f"This device has no model {name[:64]!r}. See /v1/models.")
+        return self.stations.get(name) or self.station(name)
+
     def wake_all(self) -> None:
-        for event in (self.wake_link, self.wake_installer, self.wake_keeper):
+        for event in self._wakers:
             event.set()
 
     def check_running(self) -> None:
@@ -80,5 +118,7 @@ class Core:
 
     def spool_metrics(self) -> None:
         for station in self.stations.values():
-            for metrics in station.take_metrics():
+            for metrics in station.take_metrics(summaries=self.settings.summaries):
                 self.spool.add(metrics)
+        for feedback in self.labels.take():
+            self.spool.add(feedback)

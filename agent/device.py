@@ -44,12 +44,17 @@ class Device:
         self.membership = Membership(folder)
         self.installer = Installer(self.core, self.membership)
         self.keeper = Keeper(self.core)
+        self.loaded = threading.Event()  # The keeper has made its first round.
         self._threads: list[threading.Thread] = []
         for name in self.core.journal.state.models:
             self.core.journal.change_model(name, lifecycle.restarted, regardless=True)
 
     def start(self) -> None:
-        self.spawn("keeper", self.keeper.tend, self.core.wake_keeper)
+        def keep() -> None:
+            self.keeper.tend()
+            self.loaded.set()
+
+        self.spawn("keeper", keep, self.core.wake_keeper)
         self.spawn("installer", self.installer.tend, self.core.wake_installer)
 
     def spawn(
@@ -147,5 +152,9 @@ def _assigned(state: State, verified: VerifiedAssignment) -> State:
     if len(models) > MAX_MODELS:
         raise UnsupportedError(f"A device runs at most {MAX_MODELS} models.")
     return replace(
-        state, serial=assignment.serial, models=models, bytes_per_second=assignment.bytes_per_second
+        state,
+        serial=assignment.serial,
+        models=models,
+        bytes_per_second=assignment.bytes_per_second,
+        benchmark_asked=assignment.benchmark,
     )

@@ -1,12 +1,16 @@
 """A 1080p frame to a model's input, beside the usual ways of doing it. One thread."""
 
+from functools import partial
+
 import cv2
 import cykooz_resizer as fir
 import numpy as np
+import simplejpeg
 import skimage.data
 from PIL import Image
 
 from benchmarks.timing import interleaved_medians
+from device_targets.preprocess import available_kernels
 from device_targets.probe.hardware import probe_hardware
 from edgefleet import Preprocessor
 
@@ -26,7 +30,8 @@ def normalise(pixels):
 
 
 def rgb_to_crop(frame):
-    ours, scalar = Preprocessor(**CROP), Preprocessor(**CROP, kernel="scalar")
+    ours = Preprocessor(**CROP)
+    slower = {name: Preprocessor(**CROP, kernel=name) for name in available_kernels()[1:]}
 
     def pillow():
         small = Image.fromarray(frame).resize((455, 256), Image.Resampling.BILINEAR)
@@ -54,7 +59,8 @@ def rgb_to_crop(frame):
         OURS: lambda: ours(frame),
         "Pillow and NumPy": pillow,
         "cykooz.resizer, normalised": cykooz,
-        "Edgefleet's scalar kernels": lambda: scalar(frame),
+        "A copy of the cropped pixels": lambda: frame[CROPPED].copy(),
+        **{f"Edgefleet's {name} kernels": partial(it, frame) for name, it in slower.items()},
     }
 
 
@@ -84,13 +90,26 @@ def bgr_to_letterbox(frame):
     return {OURS: lambda: ours(frame, "bgr"), "OpenCV resize, pad and blob": opencv}
 
 
+def jpeg_to_crop(frame):
+    ours, scaled = Preprocessor(**CROP), Preprocessor(**CROP, scaled_jpeg=True)
+    data = simplejpeg.encode_jpeg(frame, quality=90, colorsubsampling="420")
+    return {
+        OURS: lambda: ours(data),
+        "libjpeg-turbo's decode alone": lambda: simplejpeg.decode_jpeg(data),
+        "Edgefleet, with scaled_jpeg": lambda: scaled(data),
+    }
+
+
 def report(title, methods, level):
     """`level` is one pixel level in the tensor's units."""
     print(f"\n{title}\n{'':34}{'ms':>8}{'times ours':>12}{'mean difference, levels':>26}")
     medians = interleaved_medians(methods, ROUNDS)
     for name, ms in medians.items():
-        difference = np.abs(methods[name]() - methods[OURS]()).mean() / level
-        print(f"{name:34}{ms:8.3f}{ms / medians[OURS]:12.1f}{difference:26.2f}")
+        theirs, ours = methods[name](), methods[OURS]()
+        difference = (
+            f"{np.abs(theirs - ours).mean() / level:26.2f}" if theirs.shape == ours.shape else ""
+        )
+        print(f"{name:34}{ms:8.3f}{ms / medians[OURS]:12.2f}{difference}")
 
 
 def main():
@@ -102,6 +121,7 @@ def main():
     for pixel_format in ("nv12", "i420", "yuyv"):
         report(f"{pixel_format.upper()} to a 224 crop", yuv_to_crop(frame, pixel_format), level)
     report("BGR to a 640 letterbox, linear", bgr_to_letterbox(frame), 1 / 255)
+    report("JPEG to a 224 crop", jpeg_to_crop(frame), level)
 
 
 if __name__ == "__main__":

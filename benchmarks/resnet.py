@@ -32,7 +32,7 @@ def photos():
 
 
 def build_release(folder, version, targets, *, first_photo=0, previous=None):
-    """From `VERSION.onnx` in the folder, which is the pretrained model unless it is there already."""
+    """From `VERSION.onnx` in the folder, which is by default the pretrained model."""
     if not (folder / f"{version}.onnx").exists():
         write_resnet18(folder / f"{version}.onnx")
     (folder / f"{version}-photos").mkdir()

@@ -27,7 +27,7 @@ def main():
     print(f"  Restarts that served wrongly, or updates that did not finish: {kills.wrong or 0}")
     switches = ordeal(switch_under_load, SWITCHES)
     print(
-        f"{SWITCHES} switches: {switches.answers.total()} answers, {len(switches.failures)} failures"
+        f"{SWITCHES} switches: {switches.answers.total()} answers, {len(switches.failures)} failed"
     )
     print(f"  After 4: {switches.early}\n  After {SWITCHES}: {switches.late}")
     sys.exit(bool(kills.wrong or switches.failures))

@@ -42,8 +42,7 @@ def fleet_of_one(link=None):
         yield folder, server, client, agent
 
 
-def update(folder, client, agent, size):
-    """Seconds from the start of the rollout until the device has checked every file."""
+def publish_weights(folder, client, size):
     release = make_release(folder, "1")
     with (release / "cpu/weights.bin").open("wb") as file:  # Random, so that nothing compresses.
         file.writelines(np.random.default_rng(at).bytes(10**6) for at in range(size // 10**6))
@@ -52,6 +51,11 @@ def update(folder, client, agent, size):
     manifest = msgspec.structs.replace(manifest, model_files=files)
     (release / manifest.path).write_bytes(encode_readably(manifest))
     client.publish(release)
+
+
+def update(folder, client, agent, size):
+    """Seconds from the start of the rollout until the device has checked every file."""
+    publish_weights(folder, client, size)
     agent.start("--heartbeat", "30s")
     eventually(lambda: client.device("one")["online"])
     start = time.monotonic()
@@ -91,9 +95,7 @@ def main():
             ours = update(folder, client, agent, SIZE)
         peer = plain_tcp(SlowLink(BITS_PER_SECOND, round_trip))
         shares = [SIZE * 8 / BITS_PER_SECOND / seconds for seconds in (ours, peer)]
-        print(
-            f"  round trip {round_trip * 1000:.0f} ms: ours {shares[0]:.0%}, plain TCP {shares[1]:.0%}"
-        )
+        print(f"  {round_trip} s round trip: ours {shares[0]:.0%}, plain TCP {shares[1]:.0%}")
 
     with fleet_of_one() as (folder, _, client, agent):
         client.change_device("one", bytes_per_second=500_000)

@@ -27,14 +27,13 @@ from fleet_server.rollouts import progress
 from fleet_server.settings import (
     MANAGED_BROKERS,
     Settings,
-    is_loopback,
     load_settings,
     save_settings,
 )
 from fleet_server.trust import repository, upkeep
 from fleet_server.trust.tls_files import TlsFiles
 from ota.durable import make_folder
-from ota.listen import listen
+from ota.listen import is_loopback, listen
 from ota.lock import owning
 
 log = logging.getLogger(__name__)
@@ -126,14 +125,23 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
         api = stack.enter_context(listen(settings.bind, settings.port))
         enrolment = stack.enter_context(listen(settings.device_bind, settings.enroll_port))
         ports = {"port": api.getsockname()[1], "enroll_port": enrolment.getsockname()[1]}
-        if settings.broker in MANAGED_BROKERS:
-            with listen(settings.device_bind, settings.mqtt_port) as trial:
-                ports["mqtt_port"] = trial.getsockname()[1]
+        ports |= _broker_ports(settings) if settings.broker in MANAGED_BROKERS else {}
         settings = replace(settings, **ports)
         server = Server(stack.enter_context(closing(Fleet(folder, clock))), settings)
         save_settings(folder, settings)
         server.start(stack, api, enrolment)
         yield server
+
+
+def _broker_ports(settings: Settings) -> dict[str, int]:
+    """Tried here, where a port that is taken can get a clear message."""
+    wanted = {"mqtt_port": settings.mqtt_port, "websocket_port": settings.websocket_port}
+    with ExitStack() as stack:
+        return {
+            name: stack.enter_context(listen(settings.device_bind, port)).getsockname()[1]
+            for name, port in wanted.items()
+            if port is not None
+        }
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """How the server is reached. It is saved in its folder, because devices remember it too."""
 
-import ipaddress
 import re
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ import msgspec
 from device_targets.errors import InputError
 from ota.durable import write_durably
 from ota.formats import FORMAT, decode, encode_readably
+from ota.listen import LOOPBACK, ip_address, is_loopback, url
 from ota.trust.fleet import Endpoints
 
 FILE = "server.json"
-LOOPBACK = "127.0.0.1"
 MANAGED_BROKERS = ("auto", "mosquitto", "embedded")
 
 
@@ -23,10 +22,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     port: int = 8400
     enroll_port: int = 8401
     mqtt_port: int = 8883
+    websocket_port: int | None = None  # A second way in to the broker, for firewalled sites.
     bind: str = LOOPBACK  # For the operator's API.
     address: str = LOOPBACK  # By which devices reach this machine.
     broker: str = "auto"  # One of MANAGED_BROKERS, or the URL of the operator's own.
     device_brokers: tuple[str, ...] = ()  # What devices are told, where that differs.
+    device_enrolment: str = ""
 
     @property
     def device_bind(self) -> str:
@@ -50,10 +51,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def endpoints(self) -> Endpoints:
-        managed = self.broker in MANAGED_BROKERS
-        broker = url("mqtts", self.address, self.mqtt_port) if managed else self.broker
-        enrolment = url("https", self.address, self.enroll_port)
-        return Endpoints(self.device_brokers or (broker,), enrolment)
+        brokers = [self.broker]
+        if self.broker in MANAGED_BROKERS:
+            brokers = [url("mqtts", self.address, self.mqtt_port)]
+            brokers += (
+                [url("wss", self.address, self.websocket_port)] if self.websocket_port else []
+            )
+        enrolment = self.device_enrolment or url("https", self.address, self.enroll_port)
+        return Endpoints(self.device_brokers or tuple(brokers), enrolment)
 
 
 def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
@@ -66,11 +71,13 @@ def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
         raise InputError(f"{settings.address!r} is not a host name or an IP address.")
     own = () if settings.broker in MANAGED_BROKERS else (settings.broker,)
     for text in (*own, *settings.device_brokers):
-        if not re.fullmatch(r"mqtts://.+:\d{1,5}", text) or not _is_host(host_of(text)):
+        if not _is_url(text, "mqtts|wss"):
             raise InputError(
-                f"{text!r} is not a broker. Give mqtts://HOST:PORT; "
+                f"{text!r} is not a broker. Give mqtts://HOST:PORT or wss://HOST:PORT; "
                 f"--broker also takes {', '.join(MANAGED_BROKERS)}."
             )
+    if settings.device_enrolment and not _is_url(settings.device_enrolment, "https"):
+        raise InputError(f"{settings.device_enrolment!r} is not of the form https://HOST:PORT.")
     return settings
 
 
@@ -78,27 +85,15 @@ def save_settings(folder: Path, settings: Settings) -> None:
     write_durably(folder / FILE, encode_readably(settings))
 
 
-def is_loopback(host: str) -> bool:
-    address = ip_address(host)
-    return address.is_loopback if address else host == "localhost"
-
-
-def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
-def url(scheme: str, host: str, port: int) -> str:
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-
-
 def host_of(address: str) -> str:
     try:
         return urlsplit(address).hostname or ""
     except ValueError:
         return ""
+
+
+def _is_url(text: str, schemes: str) -> bool:
+    return bool(re.fullmatch(rf"({schemes})://[^/@]+:\d{{1,5}}", text)) and _is_host(host_of(text))
 
 
 def _is_host(text: str) -> bool:

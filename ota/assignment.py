@@ -54,6 +54,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     models: dict[Name, Order]  # A model that is not named keeps the order that it has.
     withdrawn: dict[Name, tuple[Name, ...]] = {}
     bytes_per_second: Count | None = None
+    benchmark: Count = 0  # When it changes, the device measures its models.
 
 
 @dataclass(frozen=True)

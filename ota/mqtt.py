@@ -1,14 +1,17 @@
 """One MQTT connection, from its start to its loss. Its owner decides when to make another."""
 
 import logging
+import os
 import random
 import socket
 import ssl
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
+import socks
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 
@@ -28,13 +31,39 @@ def retry_delay(failures: int, first: float = 1, longest: float = 60) -> float:
 
 
 class Connection:
-    def __init__(self, client_id: str, tls: ssl.SSLContext, handle: Handler) -> None:
-        """`handle` gets each message's device, channel and payload, on the network thread."""
+    def __init__(
+        self,
+        url: str,
+        client_id: str,
+        tls: ssl.SSLContext,
+        handle: Handler,
+        proxy: str | None = None,
+    ) -> None:
+        """`url` is mqtts:// or wss://, and `proxy` is an HTTP one that allows CONNECT.
+
+        `handle` gets each message's device, channel and payload, on the network thread.
+        """
+        self._url, address = url, urlsplit(url)
         self.lost = threading.Event()
         self._handle = handle
         self._settled = threading.Event()
         self._refusal = ""
-        self._client = Client(CallbackAPIVersion.VERSION2, client_id, reconnect_on_failure=False)
+        self._client = Client(
+            CallbackAPIVersion.VERSION2,
+            client_id,
+            transport="websockets" if address.scheme == "wss" else "tcp",
+            reconnect_on_failure=False,
+        )
+        self._client.ws_set_options(address.path or "/mqtt")
+        if proxy:
+            through = urlsplit(proxy)
+            self._client.proxy_set(
+                proxy_type=socks.HTTP,
+                proxy_addr=through.hostname,
+                proxy_port=through.port,
+                proxy_username=through.username and unquote(through.username),
+                proxy_password=through.password and unquote(through.password),
+            )
         self._client.tls_set_context(tls)
         self._client.connect_timeout = CONNECT_SECONDS
         self._client.on_message = self._on_message
@@ -44,7 +73,7 @@ class Connection:
     def set_will(self, device: str, channel: Channel, payload: bytes) -> None:
         self._client.will_set(topic(device, channel), payload)
 
-    def open(self, url: str, subscription: str, keepalive: int) -> None:
+    def open(self, subscription: str, keepalive: int) -> None:
         """Returns once the subscription stands."""
 
         def on_connect(client: Client, _data: Any, _flags: Any, reason: Any, _extra: Any) -> None:
@@ -53,13 +82,12 @@ class Connection:
             else:
                 client.subscribe(subscription)
 
-        self._client.on_connect = on_connect
+        self._client.on_connect, url = on_connect, self._url
         try:
             address = urlsplit(url)
             self._client.connect(address.hostname or "", address.port or 8883, keepalive)
             # Without this, each small request waits for the previous one's acknowledgement.
-            if isinstance(link := self._client.socket(), socket.socket):
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._on_socket(lambda link: link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1))
         except (OSError, ValueError) as error:
             self.close()
             raise TransferError(f"Cannot reach the broker at {url}: {error}") from error
@@ -75,13 +103,20 @@ class Connection:
     def close(self) -> None:
         self._client.disconnect()
         self.lost.wait(1 if self._client.socket() else 0)
-        if isinstance(link := self._client.socket(), socket.socket):
-            link.close()  # The link is too slow or dead to say goodbye on.
+        with suppress(OSError):  # If it is still open, it is too slow or dead to say goodbye on.
+            self._on_socket(lambda link: link.shutdown(socket.SHUT_RDWR))
         self._client.loop_stop()
         self.lost.set()
         # Break the cycle through the callbacks, so that paho's own sockets close now.
         client = self._client
         client.on_connect = client.on_message = client.on_subscribe = client.on_disconnect = None
+
+    def _on_socket(self, act: Callable[[socket.socket], None]) -> None:
+        """On the TCP socket beneath TLS and any WebSocket."""
+        if wrapped := self._client.socket():
+            with socket.socket(fileno=os.dup(wrapped.fileno())) as link:
+                link.setblocking(False)
+                act(link)
 
     def _on_disconnect(self, *_: Any) -> None:
         self.lost.set()

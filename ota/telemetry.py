@@ -14,7 +14,9 @@ from ota.formats import FORMAT, Count, Name
 from ota.messages import Text, Word
 
 BUCKETS_PER_DOUBLING = 8  # So a percentile is right to within 5%.
+LOOKS = ("brightness", "contrast", "sharpness")
 
+Amount = Annotated[float, msgspec.Meta(ge=0)]
 Bucket = Annotated[int, msgspec.Meta(ge=0, le=400)]
 Histogram = dict[Bucket, Count]  # Latencies. Histograms merge by adding their counts.
 
@@ -23,17 +25,40 @@ def bucket_of(milliseconds: float) -> int:
     return round(math.log2(max(milliseconds * 1000, 1)) * BUCKETS_PER_DOUBLING)
 
 
+def milliseconds_of(bucket: int) -> float:
+    return float(2 ** (bucket / BUCKETS_PER_DOUBLING) / 1000)
+
+
+def confidence_bin(score: float) -> int:
+    """Tenths."""
+    return min(max(int(score * 10), 0), 9)
+
+
+def look_bin(level: float) -> int:
+    """Finer near zero, where a dark or blurred picture lies."""
+    return min(int(2 * math.sqrt(max(level, 0))), 31)
+
+
 def percentile(histogram: Mapping[int, int], share: float) -> float | None:
     """In milliseconds, or None without samples."""
     remaining = share * sum(histogram.values())
     for bucket in sorted(histogram):
         remaining -= histogram[bucket]
         if remaining <= 0 < histogram[bucket]:
-            return float(2 ** (bucket / BUCKETS_PER_DOUBLING) / 1000)
+            return milliseconds_of(bucket)
     return None
 
 
-class Metrics(msgspec.Struct, frozen=True, tag="metrics"):
+class Summary(msgspec.Struct, frozen=True):
+    """Counts over many requests, each on its own: nothing ties a class to a picture or a time."""
+
+    samples: Count
+    classes: dict[Count, Count]  # Of the first prediction. The rarest are left out.
+    confidence: dict[Bucket, Count]  # By `confidence_bin`.
+    looks: dict[Word, dict[Bucket, Count]]  # For each of LOOKS, by `look_bin`.
+
+
+class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):
     """One artifact's work over one period."""
 
     model: Name
@@ -41,10 +66,51 @@ class Metrics(msgspec.Struct, frozen=True, tag="metrics"):
     target: Word
     runtime: Word
     processor: Word
-    seconds: Annotated[float, msgspec.Meta(ge=0)]
+    seconds: Amount
     requests: Count
     errors: Count
     latency: Histogram
+    memory_bytes: Count
+    stages: dict[Word, Histogram] = {}  # prepare and model. `latency` is the whole request.
+    summary: Summary | None = None  # Since the last summary, which may be several periods.
+
+
+class Vitals(msgspec.Struct, frozen=True, tag="vitals", omit_defaults=True, kw_only=True):
+    """The device itself, over one period. What it has no sensor for is left out."""
+
+    seconds: Amount
+    cpu: Amount  # Of all cores together, from 0 to 1.
+    agent_cores: Amount
+    memory_bytes: Count
+    memory_free_bytes: Count
+    disk_free_bytes: Count
+    celsius: dict[Word, float] = {}
+    gpu: Amount | None = None
+    watts: Amount | None = None
+    joules_per_inference: Amount | None = None  # The whole board's, idle time included.
+
+
+class Feedback(msgspec.Struct, frozen=True, tag="feedback"):
+    """How many true labels applications posted, and how many matched."""
+
+    model: Name
+    version: Name
+    target: Word
+    labelled: Count
+    correct: Count
+
+
+class Benchmark(msgspec.Struct, frozen=True, tag="benchmark", kw_only=True):
+    model: Name
+    version: Name
+    target: Word
+    runtime: Word
+    processor: Word
+    stand_in: bool
+    runs: Count
+    p50_ms: Amount  # In the model.
+    p95_ms: Amount
+    per_second: Amount  # One at a time, with the preparation of each input.
     memory_bytes: Count
 
 
@@ -55,10 +121,13 @@ class Event(msgspec.Struct, frozen=True, tag="event", omit_defaults=True):
     version: Name | None = None
 
 
+Body = Metrics | Vitals | Feedback | Benchmark | Event
+
+
 class Record(msgspec.Struct, frozen=True):
     id: Word
-    age: Annotated[float, msgspec.Meta(ge=0)]  # Seconds. A device's clock is not to be trusted.
-    body: msgspec.Raw  # Metrics, an Event, or a kind that a later version adds.
+    age: Amount  # Seconds. A device's clock is not to be trusted.
+    body: msgspec.Raw  # A Body, or a kind that a later version adds.
 
 
 class Batch(msgspec.Struct, frozen=True):

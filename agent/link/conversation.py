@@ -27,6 +27,7 @@ from ota.trust.client import ask_time, refresh_root
 log = logging.getLogger(__name__)
 
 MAX_UNANSWERED = 6
+LONGEST_KEEPALIVE_SECONDS = 240  # Mobile networks forget a connection that is silent for longer.
 BATCH_BYTES = MAX_PAYLOAD_BYTES // 2
 
 
@@ -38,13 +39,15 @@ class Ending:
 
 
 class Conversation:
-    def __init__(self, device: Device, reporter: Reporter, renew_after: float) -> None:
+    def __init__(self, device: Device, reporter: Reporter, url: str, renew_after: float) -> None:
         self._renew_after = renew_after
         self._device, self._core, self._reporter = device, device.core, reporter
         identity, self._id = device.membership.identity, device.membership.identity.device
         self._fleet = device.membership.trust.fleet
         tls = client_context(self._fleet.authority, (identity.certificate, identity.key))
-        self._connection = Connection(self._id, tls, self._on_message)
+        self._connection = Connection(
+            url, self._id, tls, self._on_message, device.core.settings.proxy
+        )
         self._name = secrets.token_hex(4)
         self._patience = self._core.settings.patience_seconds
         self._remote = Remote(
@@ -60,10 +63,10 @@ class Conversation:
         self._status_due = self._batch_due = 0.0
         self._batch_tries = 0
 
-    def open(self, url: str) -> None:
+    def open(self) -> None:
         self._connection.set_will(self._id, Channel.GOODBYE, self._goodbye())
         keepalive = int(max(20, 2 * self._core.settings.heartbeat_seconds))
-        self._connection.open(url, downlink(self._id), min(keepalive, 65_535))
+        self._connection.open(downlink(self._id), min(keepalive, LONGEST_KEEPALIVE_SECONDS))
 
     def hold(self) -> Ending:
         """Until the connection is lost, the server stays silent, or there is a reason to leave."""

@@ -1,10 +1,11 @@
 """Gets and renews the device's certificate over HTTPS. The private key never leaves the device."""
 
+import base64
 import http.client
 import ssl
 from contextlib import closing
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from cryptography import x509
@@ -43,17 +44,19 @@ def begin(
     return EnrolRequest(token.secret, _csr(identity), hello, token.root_version)
 
 
-def submit(token: JoinToken, request: EnrolRequest) -> Credentials:
+def submit(token: JoinToken, request: EnrolRequest, proxy: str | None = None) -> Credentials:
     # Nothing secret is sent until the server has shown a certificate from the token's CA.
     unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
-    offered = decode(_call(token.url, enrolment.AUTHORITIES_PATH, unchecked), Authorities, "reply")
+    offered = decode(
+        _call(token.url, enrolment.AUTHORITIES_PATH, unchecked, proxy), Authorities, "reply"
+    )
     ours = [
         pem for pem in offered.certificates if _fingerprint_or_none(pem) == token.authority_sha256
     ]
     if not ours:
         raise UntrustedError(f"The server at {token.url} is not the one that made this token.")
-    reply = _call(token.url, enrolment.ENROLL_PATH, client_context(ours[0]), request)
+    reply = _call(token.url, enrolment.ENROLL_PATH, client_context(ours[0]), proxy, request)
     return decode(reply, Credentials, "reply")
 
 
@@ -74,12 +77,12 @@ def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity
     return identity
 
 
-def renew(membership: Membership) -> None:
+def renew(membership: Membership, proxy: str | None) -> None:
     """Also learns of newer roots, and so of a new CA or broker, when MQTT cannot say."""
     identity, trust = membership.identity, membership.trust
     request = RenewRequest(identity.device, _csr(identity), trust.root_version)
     tls = client_context(trust.fleet.authority)
-    reply = _call(trust.fleet.endpoints.enrolment, enrolment.RENEW_PATH, tls, request)
+    reply = _call(trust.fleet.endpoints.enrolment, enrolment.RENEW_PATH, tls, proxy, request)
     credentials = decode(reply, Credentials, "reply")
     roots = [root.encode() for root in credentials.roots]
     trust = membership.advance_trust(
@@ -89,12 +92,11 @@ def renew(membership: Membership) -> None:
     membership.set_certificate(credentials.certificate)
 
 
-def _call(url: str, path: str, tls: ssl.SSLContext, body: object = None) -> bytes:
+def _call(
+    url: str, path: str, tls: ssl.SSLContext, proxy: str | None, body: object = None
+) -> bytes:
     try:
-        host = urlsplit(url).netloc
-        with closing(
-            http.client.HTTPSConnection(host, timeout=TIMEOUT_SECONDS, context=tls)
-        ) as link:
+        with closing(_connection(urlsplit(url).netloc, tls, proxy)) as link:
             link.request(
                 "POST" if body else "GET", path, msgspec.json.encode(body) if body else None
             )
@@ -105,6 +107,19 @@ def _call(url: str, path: str, tls: ssl.SSLContext, body: object = None) -> byte
     if response.status != 200:
         raise EdgefleetError(f"The server refused. {enrolment.refusal_message(data)}")
     return data
+
+
+def _connection(host: str, tls: ssl.SSLContext, proxy: str | None) -> http.client.HTTPSConnection:
+    through = urlsplit(proxy or f"//{host}")
+    first_hop = through.netloc.rpartition("@")[2]
+    link = http.client.HTTPSConnection(first_hop, timeout=TIMEOUT_SECONDS, context=tls)
+    if proxy:
+        login = base64.b64encode(
+            unquote(f"{through.username}:{through.password}").encode()
+        ).decode()
+        headers = {"Proxy-Authorization": f"Basic {login}"} if through.username else {}
+        link.set_tunnel(host, headers=headers)
+    return link
 
 
 def _check(value: object, kind: object, complaint: str) -> None:

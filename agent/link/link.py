@@ -15,6 +15,7 @@ from ota.mqtt import retry_delay
 
 log = logging.getLogger(__name__)
 
+START_SECONDS = 5
 STAND_DOWN_SECONDS = 6 * 3600
 RENEW_AGAIN_SECONDS = 3600
 STABLE_SECONDS = 10  # A connection that ends sooner does not reset the back-off.
@@ -30,6 +31,7 @@ class Link:
 
     def run(self) -> None:
         core = self._device.core
+        self._device.loaded.wait(START_SECONDS)  # Answering comes first.
         self._device.hello()  # Probing takes seconds, which an open connection should not wait for.
         while not core.stopping.is_set():
             start, ending = time.monotonic(), self._converse()
@@ -47,16 +49,20 @@ class Link:
                 and self._renew()
             ):
                 self._failures = 0
-            core.stopping.wait(retry_delay(self._failures, core.settings.patience_seconds / 8))
+            # On a metered link, a handshake every minute would cost megabytes a day.
+            longest = max(60, 2 * core.settings.heartbeat_seconds) if core.settings.metered else 60
+            core.stopping.wait(
+                retry_delay(self._failures, core.settings.patience_seconds / 8, longest)
+            )
 
     def _converse(self) -> Ending:
         journal = self._device.core.journal
         listed = self._device.membership.trust.fleet.endpoints.brokers
-        urls = list(dict.fromkeys(filter(None, (*listed, journal.state.broker))))
-        for url in urls:
-            conversation = Conversation(self._device, self.reporter, self._renew_after)
+        last = journal.state.broker  # Behind a firewall, the others would each time out first.
+        for url in dict.fromkeys(filter(None, (last if last in listed else None, *listed, last))):
+            conversation = Conversation(self._device, self.reporter, url, self._renew_after)
             try:
-                conversation.open(url)
+                conversation.open()
             except EdgefleetError as error:
                 self._say(f"offline. {error}")
                 continue
@@ -73,7 +79,7 @@ class Link:
         membership = self._device.membership
         before = membership.identity, membership.trust.root
         try:
-            renew(membership)
+            renew(membership, self._device.core.settings.proxy)
         except (EdgefleetError, OSError) as error:
             log.debug("Could not renew the certificate: %s", error)
         if membership.identity != before[0]:

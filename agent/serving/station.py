@@ -3,13 +3,15 @@
 Workers change between requests, never during one, so a switch drops nothing.
 """
 
+import copy
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from agent.serving.worker import CrashedError, GoneError, Worker
+from agent.monitoring.tally import Ledger, Tally
+from agent.serving.wire import Answer, Payload, Request
+from agent.serving.worker import CrashedError, GoneError, Running
 from agent.update.health import Health
 from device_targets.errors import EdgefleetError, ModelError
 from ota.assignment import Limits
@@ -23,19 +25,10 @@ class NotServingError(EdgefleetError):
     code = "not_serving"
 
 
-@dataclass(frozen=True, eq=False)
-class Running:
+class Reply(NamedTuple):
     installed: Installed
-    worker: Worker
-    compromise: str | None = None  # Why it is not on its target's own processor.
-
-
-@dataclass
-class _Tally:
-    since: float = field(default_factory=time.monotonic)
-    requests: int = 0
-    errors: int = 0
-    latency: Counter[int] = field(default_factory=Counter)
+    answer: Answer
+    body: memoryview
 
 
 class Station:
@@ -48,28 +41,32 @@ class Station:
         self._health = Health(time.monotonic())
         self._trouble = trouble
         self._changed = threading.Condition()
-        self._tallies: dict[Running, _Tally] = {}
+        self._ledger = Ledger()
 
-    def predict(self, data: bytes) -> tuple[Installed, bytes]:
+    @property
+    def is_ready(self) -> bool:
+        return any(it and not it.worker.death() for it in (self.active, self.standby))
+
+    def ask(self, request: Request, data: Payload) -> Reply:
         """If the model is at fault the standby answers, or after a crash the next worker."""
         failure: ModelError | None = None
         failed: Running | None = None
         while True:
-            running = self._await_worker(besides=failed, failure=failure)
+            running = self.await_worker(besides=failed, failure=failure)
             start = time.perf_counter()
             try:
-                predictions, inside = running.worker.predict(data, self.limits.request_seconds)
+                answer, body = running.worker.ask(request, data, self.limits.request_seconds)
             except GoneError:
                 continue
             except ModelError as error:
-                self._count(running, error=error)
+                self._count(running, 0, error)
                 self._trouble()
                 if failure:
                     raise
                 failure, failed = error, running
             else:
-                self._count(running, (time.perf_counter() - start) * 1000, inside)
-                return running.installed, predictions
+                self._count(running, (time.perf_counter() - start) * 1000, answer)
+                return Reply(running.installed, answer, body)
 
     def place(self, running: Running, *, keep_old_ready: bool = False) -> None:
         """Make `running` the one that answers. A new worker for one artifact keeps its past."""
@@ -81,6 +78,7 @@ class Station:
                 self.standby = old if keep_old_ready else None
             self.active, self.outage = running, None
             self._changed.notify_all()
+            self._ledger.keep_only({it.installed for it in (running, *before) if it})
             retired = [it for it in before if it and it not in (self.active, self.standby)]
         for it in retired:
             it.worker.stop()
@@ -115,13 +113,18 @@ class Station:
         with self._changed:
             self._health = Health(time.monotonic())
 
-    def take_metrics(self) -> list[Metrics]:
+    def totals(self) -> dict[Installed, Tally]:
+        with self._changed:
+            return copy.deepcopy(dict(self._ledger.totals))
+
+    def take_metrics(self, *, summaries: bool) -> list[Metrics]:
         """What each artifact has done since the last call."""
         with self._changed:
-            tallies, self._tallies = self._tallies, {}
-        return [_metrics(self.name, running, tally) for running, tally in tallies.items()]
+            return self._ledger.take_metrics(self.name, summaries=summaries)
 
-    def _await_worker(self, besides: Running | None, failure: ModelError | None) -> Running:
+    def await_worker(
+        self, besides: Running | None = None, failure: ModelError | None = None
+    ) -> Running:
         deadline = time.monotonic() + WAIT_FOR_A_WORKER_SECONDS
         with self._changed:
             while True:
@@ -134,36 +137,15 @@ class Station:
                 if self.outage or not self._changed.wait(deadline - time.monotonic()):
                     raise NotServingError(f"{self.name} is not loaded. {self.outage or ''}".strip())
 
-    def _count(
-        self, running: Running, total: float = 0, inside: float = 0, error: Exception | None = None
-    ) -> None:
+    def _count(self, running: Running, milliseconds: float, outcome: Answer | ModelError) -> None:
+        answer = outcome if isinstance(outcome, Answer) else None
         with self._changed:
-            tally = self._tallies.get(running) or self._tallies.setdefault(running, _Tally())
-            tally.requests += 1
-            tally.errors += error is not None
-            if error is None:
-                tally.latency[bucket_of(total)] += 1
+            self._ledger.add(running, milliseconds, answer)
             if running is not self.active:
                 return
             self._health.requests += 1
-            if error is None:
-                self._health.latency[bucket_of(inside)] += 1
-            elif not isinstance(error, CrashedError):  # The keeper counts those.
+            if answer:
+                self._health.latency[bucket_of(answer.model_ms)] += 1
+            elif not isinstance(outcome, CrashedError):  # The keeper counts those.
                 self._health.errors += 1
-                self._health.last_trouble = str(error)
-
-
-def _metrics(name: str, running: Running, tally: _Tally) -> Metrics:
-    execution = running.worker.loaded.execution
-    return Metrics(
-        model=name,
-        version=running.installed.version,
-        target=running.installed.target,
-        runtime=execution.runtime,
-        processor=execution.processor,
-        seconds=round(time.monotonic() - tally.since, 1),
-        requests=tally.requests,
-        errors=tally.errors,
-        latency=dict(tally.latency),
-        memory_bytes=running.worker.memory_bytes(),
-    )
+                self._health.last_trouble = str(outcome)

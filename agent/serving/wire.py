@@ -1,13 +1,17 @@
-"""Messages between the supervisor and a worker: a MessagePack header, then raw bytes."""
+"""Messages between the supervisor and its children: a MessagePack header, then raw bytes."""
 
 import socket
 import struct
+from typing import Annotated
 
 import msgspec
 
 from device_targets.pipeline import Execution
 
 _LENGTHS = struct.Struct("!II")
+_SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
+
+Payload = bytes | bytearray | memoryview
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
@@ -22,16 +26,47 @@ class Load(msgspec.Struct, frozen=True, tag=True):
 class Loaded(msgspec.Struct, frozen=True, tag=True):
     execution: Execution
     milliseconds: float | None  # For one inference, if it was measured.
+    signature: bytes  # The source model's inputs and outputs, as the v2 protocol shows them.
 
 
-class Predict(msgspec.Struct, frozen=True, tag=True):
-    """The input follows."""
+_Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+
+
+class RawFrame(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+    """A request for predictions. The frame's bytes follow."""
+
+    format: str
+    width: _Size
+    height: _Size
+    stride: _Size | None = None
+    yuv: str = "bt601"
+
+
+class File(msgspec.Struct, frozen=True, tag=True):
+    """A request for predictions. A picture's file follows, or a file of arrays."""
+
+
+class Infer(msgspec.Struct, frozen=True, tag=True):
+    """A request of the v2 protocol. Its HTTP body follows."""
+
+    header_length: int | None
+    model: str
+
+
+class Stage(msgspec.Struct, frozen=True, tag=True):
+    """While a worker reads an input, a crash or a hang is the input's fault."""
+
+    reading: bool
 
 
 class Answer(msgspec.Struct, frozen=True, tag=True):
-    """The predictions follow, as JSON."""
+    """The predictions follow as JSON, or the body of a v2 reply."""
 
-    milliseconds: float  # In the model alone. A large file's decoding is not the model's fault.
+    prepare_ms: float
+    model_ms: float  # A large file's decoding is not the model's fault.
+    best: tuple[int, float] | None = None  # The first prediction's class and score.
+    looks: tuple[float, float, float] | None = None
+    header_length: int | None = None
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -39,25 +74,42 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     message: str
 
 
-Message = Load | Loaded | Predict | Answer | Refusal
+class Watch(msgspec.Struct, frozen=True, tag=True):
+    """Asks a camera's process for its newest frame."""
+
+    source: str
+    options: dict[str, str]
+
+
+Request = RawFrame | File | Infer
+Message = Load | Loaded | RawFrame | File | Infer | Stage | Answer | Refusal | Watch
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
-def send(link: socket.socket, message: Message, payload: bytes = b"") -> None:
+def pair() -> tuple[socket.socket, socket.socket]:
+    """With room for a frame, where the system allows, so that its sender need not wait."""
+    links = socket.socketpair()
+    for link in links:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * 2**20)
+    return links
+
+
+def send(link: socket.socket, message: Message, payload: Payload = b"") -> None:
     header = msgspec.msgpack.encode(message)
-    link.sendall(b"".join([_LENGTHS.pack(len(header), len(payload)), header, payload]))
+    head = _LENGTHS.pack(len(header), len(payload)) + header
+    for piece in (head + payload,) if len(payload) < _SMALL_BYTES else (head, payload):
+        link.sendall(piece)
 
 
-def receive(link: socket.socket) -> tuple[Message, bytes]:
+def receive(link: socket.socket) -> tuple[Message, memoryview]:
     """Raises EOFError once the other end has gone."""
     header_length, payload_length = _LENGTHS.unpack(_exactly(link, _LENGTHS.size))
-    body = memoryview(_exactly(link, header_length + payload_length))
-    return _DECODER.decode(body[:header_length]), bytes(body[header_length:])
+    body = _exactly(link, header_length + payload_length)
+    return _DECODER.decode(body[:header_length]), body[header_length:]
 
 
-def _exactly(link: socket.socket, size: int) -> bytearray:
-    buffer = bytearray(size)
-    unfilled = memoryview(buffer)
+def _exactly(link: socket.socket, size: int) -> memoryview:
+    unfilled = buffer = memoryview(bytearray(size))
     while unfilled:
         if not (count := link.recv_into(unfilled)):
             raise EOFError

@@ -1,20 +1,32 @@
 """The supervisor's handle on a worker process. A native crash, hang or leak costs one worker."""
 
-import os
 import select
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Protocol
 
 import psutil
 
-from agent.serving.wire import Answer, Load, Loaded, Message, Predict, Refusal, receive, send
+from agent.serving import children
+from agent.serving.wire import (
+    Answer,
+    Load,
+    Loaded,
+    Message,
+    Payload,
+    Refusal,
+    Request,
+    Stage,
+    pair,
+    receive,
+    send,
+)
 from device_targets.errors import (
     EdgefleetError,
     InputError,
@@ -23,12 +35,14 @@ from device_targets.errors import (
     UnavailableError,
 )
 from ota.errors import WrongAnswersError
+from ota.messages import Installed
 
 _REFUSALS = {
     kind.code: kind for kind in (InputError, TooLargeError, UnavailableError, WrongAnswersError)
 }
 # Under memory pressure a candidate dies first, then a serving worker, and the supervisor last.
 CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200
+READING_SECONDS = 30
 
 
 class CrashedError(ModelError):
@@ -45,10 +59,9 @@ class GoneError(EdgefleetError):
 
 class Worker(Protocol):
     loaded: Loaded
+    killed_by_input: bool  # Its death then says nothing about the model.
 
-    def predict(self, data: bytes, seconds: float) -> tuple[bytes, float]:
-        """The predictions as JSON, and the model's own time in milliseconds."""
-        ...
+    def ask(self, request: Request, data: Payload, seconds: float) -> tuple[Answer, memoryview]: ...
 
     def death(self) -> str | None:
         """How it died, or None while it lives."""
@@ -63,6 +76,13 @@ class Worker(Protocol):
         ...
 
 
+@dataclass(frozen=True, eq=False)
+class Running:
+    installed: Installed
+    worker: Worker
+    compromise: str | None = None  # Why it is not on its target's own processor.
+
+
 # Takes what to load, a deadline in seconds, and a check that raises to call the load off.
 Launcher = Callable[[Load, float, Callable[[], None]], Worker]
 
@@ -71,7 +91,8 @@ class ProcessWorker:
     def __init__(self, load: Load, seconds: float, check: Callable[[], None]) -> None:
         self._lock = threading.Lock()
         self._cause = ""
-        self._link, theirs = socket.socketpair()
+        self.killed_by_input = False
+        self._link, theirs = pair()
         with theirs:
             self._process = self._spawn(theirs)
         self._set_oom_score(CANDIDATE_OOM_SCORE)
@@ -81,21 +102,19 @@ class ProcessWorker:
             self.stop()
             raise
 
-    def predict(self, data: bytes, seconds: float) -> tuple[bytes, float]:
+    def ask(self, request: Request, data: Payload, seconds: float) -> tuple[Answer, memoryview]:
         with self._lock:
             if self.death():
                 raise GoneError
-            self._link.settimeout(seconds)
             try:
-                send(self._link, Predict(), data)
-                reply, predictions = receive(self._link)
-            except TimeoutError:
-                self._hung(f"It gave no answer within {seconds:g} s.")
-            except (OSError, EOFError):
-                self._crashed()
+                reply, body = self._exchange(request, data, seconds)
+            except CrashedError as error:
+                if self.killed_by_input:
+                    raise InputError(f"The input could not be read. {error}") from error
+                raise
         if not isinstance(reply, Answer):
             raise _error(reply)
-        return predictions, reply.milliseconds
+        return reply, body
 
     def death(self) -> str | None:
         status = self._process.poll()
@@ -119,15 +138,25 @@ class ProcessWorker:
             self._process.communicate()
             self._link.close()
 
+    def _exchange(
+        self, request: Request, data: Payload, seconds: float
+    ) -> tuple[Message, memoryview]:
+        reading = False
+        try:
+            self._link.settimeout(seconds)
+            send(self._link, request, data)
+            while isinstance((reply := receive(self._link))[0], Stage):
+                reading = reply[0].reading
+                self._link.settimeout(max(seconds, READING_SECONDS) if reading else seconds)
+        except (OSError, EOFError) as error:
+            self.killed_by_input = reading
+            if isinstance(error, TimeoutError):
+                self._hung(f"It gave no answer within {self._link.gettimeout():g} s.")
+            self._crashed()
+        return reply
+
     def _spawn(self, link: socket.socket) -> "subprocess.Popen[bytes]":
-        return subprocess.Popen(
-            [sys.executable, "-m", "agent.serving.worker_main", str(link.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[link.fileno()],
-            cwd="/",  # So that no module in the caller's folder can shadow ours.
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-        )
+        return children.spawn("agent.serving.worker_main", link)
 
     def _load(self, load: Load, seconds: float, check: Callable[[], None]) -> Loaded:
         deadline = time.monotonic() + seconds

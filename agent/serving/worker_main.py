@@ -1,20 +1,32 @@
 """The worker process: loads one artifact, proves it, then answers until its supervisor goes."""
 
-import fcntl
 import os
-import signal
 import socket
 import statistics
-import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
-from agent.serving.wire import Answer, Load, Loaded, Refusal, receive, send
-from device_targets.errors import EdgefleetError, ModelError
+from agent.serving import v2
+from agent.serving.children import live_as_a_child
+from agent.serving.wire import (
+    Answer,
+    File,
+    Infer,
+    Load,
+    Loaded,
+    RawFrame,
+    Refusal,
+    Stage,
+    receive,
+    send,
+)
+from device_targets.errors import EdgefleetError, InputError, ModelError
 from device_targets.pipeline import Pipeline
+from device_targets.preprocess.buffers import frame_from_buffer
 from ota.known_answers import check_known_answers
 from ota.manifest import manifest_path, parse_manifest
 from ota.release import Artifact
@@ -26,25 +38,74 @@ def serve(link: socket.socket) -> None:
     request, _ = receive(link)
     assert isinstance(request, Load)
     try:
-        pipeline, loaded = _load(request)
+        pipeline, version, loaded = _load(request)
     except Exception as error:  # noqa: BLE001 - Whatever it is, the supervisor must hear of it.
         send(link, _refusal(error))
         return
     send(link, loaded)
     while True:
-        _, data = receive(link)
+        request, data = receive(link)
         try:
-            prepared = pipeline.prepare(data)
-            start = time.perf_counter()
-            predictions = pipeline.answer(prepared)
-            reply = Answer((time.perf_counter() - start) * 1000), msgspec.json.encode(predictions)
+            if isinstance(request, Infer):
+                reply = _infer(link, pipeline, request, data, version)
+            else:
+                assert isinstance(request, File | RawFrame)
+                reply = _predict(link, pipeline, request, data)
         except Exception as error:  # noqa: BLE001
             send(link, _refusal(error))
         else:
             send(link, *reply)
 
 
-def _load(request: Load) -> tuple[Pipeline, Loaded]:
+def _predict(
+    link: socket.socket, pipeline: Pipeline, request: File | RawFrame, data: memoryview
+) -> tuple[Answer, bytes]:
+    start = time.perf_counter()
+    if isinstance(request, RawFrame):
+        frame = frame_from_buffer(
+            data, request.format, request.width, request.height, request.stride
+        )
+        prepared = pipeline.prepare(frame, yuv=request.yuv)
+    else:
+        with _reading(link):
+            prepared = pipeline.prepare(data)
+    looks, ready = pipeline.looks(prepared), time.perf_counter()
+    predictions = pipeline.answer(prepared)
+    classified = predictions and predictions[0].values is None
+    best = (predictions[0].index, predictions[0].score) if classified else None
+    return Answer(*_milliseconds(start, ready), best, looks), msgspec.json.encode(predictions)
+
+
+def _infer(
+    link: socket.socket, pipeline: Pipeline, request: Infer, data: memoryview, version: str
+) -> tuple[Answer, bytes]:
+    start = time.perf_counter()
+    with _reading(link):
+        asked, inputs = v2.read_request(data, request.header_length, pipeline.spec)
+    ready = time.perf_counter()
+    outputs = pipeline.infer(inputs)
+    prepare_ms, model_ms = _milliseconds(start, ready)
+    body, header_length = v2.write_reply(asked, outputs, request.model, version)
+    # A limit is for one sample, and a caller's large batch is not the model's fault.
+    samples = v2.batch_size(inputs, pipeline.spec)
+    return Answer(prepare_ms, model_ms / samples, header_length=header_length), body
+
+
+@contextmanager
+def _reading(link: socket.socket) -> Iterator[None]:
+    send(link, Stage(reading=True))
+    try:
+        yield
+    except MemoryError as error:
+        raise InputError("The input needs more memory than this device has.") from error
+    send(link, Stage(reading=False))
+
+
+def _milliseconds(start: float, ready: float) -> tuple[float, float]:
+    return (ready - start) * 1000, (time.perf_counter() - ready) * 1000
+
+
+def _load(request: Load) -> tuple[Pipeline, str, Loaded]:
     release = Path(request.release)
     manifest = parse_manifest((release / manifest_path(request.target)).read_bytes())
     cache = release / ".cache" if os.access(release, os.W_OK) else None
@@ -56,7 +117,7 @@ def _load(request: Load) -> tuple[Pipeline, Loaded]:
         check_known_answers(manifest.known_answers, pipeline, release)
         if request.measure:
             milliseconds = _time(pipeline, release / manifest.known_answers.cases[0].file)
-    return pipeline, Loaded(execution, milliseconds)
+    return pipeline, manifest.version, Loaded(execution, milliseconds, v2.signature(pipeline.spec))
 
 
 def _time(pipeline: Pipeline, sample: Path) -> float:
@@ -74,19 +135,5 @@ def _refusal(error: Exception) -> Refusal:
     return Refusal(ModelError.code, f"{type(error).__name__}: {error}")
 
 
-def _die_with_the_supervisor() -> None:
-    """Standard input is a pipe that it never writes to. Its closing raises SIGIO, which kills.
-
-    That works even in the middle of a native call, such as a long engine build.
-    """
-    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
-    # A shutdown signals every process. Dying first would look like the model's fault.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-
-
 if __name__ == "__main__":
-    _die_with_the_supervisor()
-    with suppress(EOFError, ConnectionError):
-        serve(socket.socket(fileno=int(sys.argv[1])))
+    live_as_a_child(serve)

@@ -21,6 +21,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     serial: Serial = (0, 0)  # The highest seen. No rollback lowers it.
     models: dict[str, ModelState] = {}
     bytes_per_second: int | None = None
+    benchmark_asked: int = 0
+    benchmark_done: int = 0
     broker: str | None = None  # The last that worked.
     stand_in: str | None = None  # As last given to `run`, so that offline commands agree with it.
 

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from ota.telemetry import Batch, Event, Metrics, Record
+from ota.telemetry import Batch, Body, Event, Record
 
 log = logging.getLogger(__name__)
 
-MAX_RECORDS = 30_000  # About 10 MB: ten days of one busy model at the default heartbeat.
+MAX_RECORDS = 30_000  # About 20 MB: a week of one busy model at the default heartbeat.
 MAX_IN_MEMORY = 1000
 _SCHEMA = """
     PRAGMA synchronous = EXTRA;
@@ -51,7 +51,7 @@ class Spool:
         self._sent_through = ""  # Received, though the disk may have refused to forget it.
         self.has_records = True
 
-    def add(self, body: Metrics | Event) -> None:
+    def add(self, body: Body) -> None:
         with self._lock:
             self._waiting.append(self._row(body))
             self.has_records = True
@@ -139,7 +139,7 @@ class Spool:
         found = database.execute("SELECT rowid FROM records WHERE id = ?", (record_id,)).fetchone()
         return int(found[0]) if found else 0
 
-    def _row(self, body: Metrics | Event) -> _Row:
+    def _row(self, body: Body) -> _Row:
         name, data = secrets.token_hex(8), msgspec.json.encode(body)
         now = time.monotonic(), time.time()
         return _Row(name, isinstance(body, Event), self._run, *now, data, _checksum(name, data))

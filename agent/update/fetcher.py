@@ -3,9 +3,12 @@
 import errno
 import logging
 import shutil
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -29,6 +32,8 @@ log = logging.getLogger(__name__)
 
 SPARE_DISK_BYTES = 4 * 2**20  # For the journal and telemetry.
 SMALLEST_FOR_A_DELTA = 16 * 1024
+FILES_AT_ONCE = 4
+_APPLYING = threading.Lock()  # One delta at a time, to bound the memory.
 
 
 @dataclass(frozen=True)
@@ -53,9 +58,19 @@ class Fetcher:
         artifact = self._with_manifest(installed)
         missing = [file for file in artifact.manifest.files if not is_intact(artifact, file)]
         self._check_room(artifact.release, missing)
-        for file in missing:
-            self._fetch_file(file, artifact.release / file.path, installed)
+        alike: dict[str, list[File]] = {}
+        for file in sorted(missing, key=lambda it: -it.size):
+            alike.setdefault(file.sha256, []).append(file)
+        # Side by side, because each of the many small files costs a round trip or two.
+        with ThreadPoolExecutor(FILES_AT_ONCE, "fetch") as pool:
+            list(pool.map(partial(self._fetch_alike, artifact, installed), alike.values()))
         return artifact
+
+    def _fetch_alike(self, artifact: Artifact, installed: Installed, files: list[File]) -> None:
+        first, *others = (artifact.release / file.path for file in files)
+        self._fetch_file(files[0], first, installed)
+        for path in others:
+            _copy(first, path)
 
     def _check_signature(self, installed: Installed) -> None:
         source = self.supply.source
@@ -89,8 +104,7 @@ class Fetcher:
     def _fetch_file(self, file: File, path: Path, installed: Installed) -> None:
         base = self._nearest(file, installed)
         if base and base[1].sha256 == file.sha256:
-            with base[0].open("rb") as copy, replacing(path) as out:
-                shutil.copyfileobj(copy, out)
+            _copy(base[0], path)
         elif not self._fetch_delta(file, path, base):
             try:
                 whole = self._download(file.sha256, file.size)
@@ -138,8 +152,13 @@ class Fetcher:
         return download(self.supply.source, sha256, size, self.slots.downloads(self.name))
 
 
+def _copy(source: Path, path: Path) -> None:
+    with source.open("rb") as file, replacing(path) as out:
+        shutil.copyfileobj(file, out)
+
+
 def _make_file(delta: BinaryIO, old: BinaryIO | None, file: File, path: Path) -> None:
-    with replacing(path) as out:
+    with _APPLYING, replacing(path) as out:
         apply_delta(delta, old, out, file.size)
         out.flush()
         if digest_of_file(Path(f"/dev/fd/{out.fileno()}")) != file.sha256:

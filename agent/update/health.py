@@ -13,7 +13,6 @@ TRIAL_ERROR_SHARE, LATER_ERROR_SHARE = 0.02, 0.5
 TRIAL_ERRORS, LATER_ERRORS = 3, 20
 LATER_WINDOW_SECONDS = 600
 FEWEST_FOR_A_PERCENTILE = 20
-MEMORY_SHARE = 0.9  # Of the device's memory, for one worker.
 
 
 @dataclass
@@ -49,8 +48,8 @@ def too_slow(milliseconds: float | None, limits: Limits) -> Problem | None:
     return None
 
 
-def too_large(used: int, device_memory: int, limits: Limits) -> Problem | None:
-    limit = min(limits.memory_bytes or device_memory, int(device_memory * MEMORY_SHARE))
+def too_large(used: int, room: int, limits: Limits) -> Problem | None:
+    limit = min(limits.memory_bytes or room, room)
     if used > limit:
         message = f"It uses {used / 1e6:.0f} MB of memory, and the limit is {limit / 1e6:.0f} MB."
         return Problem("too_much_memory", message)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from agent.core import Core, InterruptedWorkError
-from agent.serving.station import Running
+from agent.serving.worker import Running
 from agent.state.identity import Membership
 from agent.update import lifecycle
 from agent.update.fetcher import Fetcher, Supply

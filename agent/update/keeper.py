@@ -7,10 +7,9 @@ import threading
 import time
 from collections.abc import Iterable
 
-import psutil
-
 from agent.core import Core
-from agent.serving.station import Running, Station
+from agent.serving.station import Station
+from agent.serving.worker import Running
 from agent.update import lifecycle
 from agent.update.health import LATER_WINDOW_SECONDS, find_fault, too_large, trial_is_over
 from agent.update.lifecycle import Event, ModelState, Phase
@@ -78,7 +77,8 @@ class Keeper:
             and self._mourned.get(station.name) != active
         ):
             self._mourned[station.name] = active
-            station.note_crash(cause)
+            if not active.worker.killed_by_input:
+                station.note_crash(cause)
             self._core.tell("worker_died", cause, station.name, active.installed.version)
 
     def _judge(self, station: Station) -> None:
@@ -92,8 +92,8 @@ class Keeper:
         elif active.installed != model.current:
             if model.failure and model.phase is not Phase.FETCHING:  # The repair was given up.
                 self._leave(station, model.failure)
-        elif fault := find_fault(seen, model.limits, on_trial=model.untried) or _bloat(
-            active, model
+        elif fault := find_fault(seen, model.limits, on_trial=model.untried) or self._bloat(
+            station.name, active
         ):
             self._leave(station, fault)
         elif model.untried and trial_is_over(seen, model.limits, now):
@@ -102,6 +102,12 @@ class Keeper:
             station.release_standby()  # An idle device does not hold two models for ever.
         if not model.untried and now - seen.since > LATER_WINDOW_SECONDS:
             station.forget_health()
+
+    def _bloat(self, name: str, active: Running) -> Problem | None:
+        """Against the whole budget, because one model's leak is no fault of the others."""
+        return too_large(
+            active.worker.memory_bytes(), self._core.memory_bytes, self._model(name).limits
+        )
 
     def _commit(self, station: Station, installed: Installed) -> None:
         with self._core.journal.lock:
@@ -181,10 +187,6 @@ class Keeper:
         self._core.tell("fallback", " ".join(troubles), name, current.version if current else None)
         if not crashing:  # A repair would only put it back on the accelerator that kills it.
             self._core.journal.change_model(name, needed, regardless=True)
-
-
-def _bloat(active: Running, model: ModelState) -> Problem | None:
-    return too_large(active.worker.memory_bytes(), psutil.virtual_memory().total, model.limits)
 
 
 def _keeps_crashing(station: Station) -> bool:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from agent.serving.station import Running
 from agent.serving.wire import Load
-from agent.serving.worker import CrashedError, HungError, Launcher, Worker
+from agent.serving.worker import CrashedError, HungError, Launcher, Running, Worker
 from agent.state.slots import Slots, is_intact
 from agent.update.health import too_large, too_slow
 from device_targets.errors import ModelError, UnavailableError
@@ -33,13 +32,14 @@ class Prover:
     launch: Launcher
     stand_in: str | None
     threads: int
+    room: int  # Memory that the workers now running leave for another.
 
     def prove_candidate(
         self, artifact: Artifact, installed: Installed, limits: Limits, check: Callable[[], None]
     ) -> Running:
         """Beside whatever is serving, and within the limits."""
         needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
-        if needed > (free := psutil.virtual_memory().available):
+        if needed > (free := min(self.room, psutil.virtual_memory().available)):
             message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is free."
             raise UnfitError(Problem("too_much_memory", message))
         return self._start(artifact, installed, limits, check, check_answers=True)
@@ -74,7 +74,7 @@ class Prover:
             measure = bool(limits and limits.latency_ms)
             folder = str(artifact.release)
             load = Load(folder, target.name, on_cpu, self.threads, check_answers, measure)
-            return _within(limits, self._launch_twice(load, seconds, check))
+            return _within(limits, self.room, self._launch_twice(load, seconds, check))
 
         standing_in = self.stand_in == target.name
         if standing_in or target.processor == "cpu":
@@ -100,10 +100,10 @@ class Prover:
             raise UnfitError(Problem.of(error)) from error
 
 
-def _within(limits: Limits | None, worker: Worker) -> Worker:
+def _within(limits: Limits | None, room: int, worker: Worker) -> Worker:
     problem = limits and (
         too_slow(worker.loaded.milliseconds, limits)
-        or too_large(worker.memory_bytes(), psutil.virtual_memory().total, limits)
+        or too_large(worker.memory_bytes(), room, limits)
     )
     if problem:
         worker.stop()

@@ -10,6 +10,8 @@ from device_targets.preprocess.geometry import Axis
 from device_targets.preprocess.spec import FilterName
 
 ONE = 1 << 14  # EF_WEIGHT_BITS in kernels.h.
+# Weights in 256ths take the faster kernel. An edge from black to white is then half a level out.
+COARSE_STEPS, MOST_COARSE_TAPS = 256, 32
 
 
 class Filter(NamedTuple):
@@ -23,8 +25,8 @@ class Filter(NamedTuple):
 @lru_cache(maxsize=32)
 def make_filter(name: FilterName, axis: Axis, subsampling: int = 1) -> Filter:
     """Weights for the visible part of an axis, whose plane has one sample to `subsampling`."""
-    samples = axis.source // subsampling
-    scale = samples / axis.resized
+    samples = -(-axis.source // subsampling)
+    scale = axis.source / subsampling / axis.resized
     # Pillow widens its filter when it shrinks a picture, against aliasing. OpenCV does not.
     stretch = 1.0 if name == "linear" else max(scale, 1.0)
     reach = stretch * (2 if name == "bicubic" else 1)
@@ -36,7 +38,8 @@ def make_filter(name: FilterName, axis: Axis, subsampling: int = 1) -> Filter:
     weights = (_cubic(distance) if name == "bicubic" else np.maximum(1 - distance, 0)) * (
         positions < samples
     )
-    return _trim(first, _to_fixed_point(weights))
+    coarse = name != "bicubic" and 2 * reach <= MOST_COARSE_TAPS
+    return _trim(first, _to_fixed_point(weights, COARSE_STEPS if coarse else ONE))
 
 
 def _cubic(x: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -46,10 +49,11 @@ def _cubic(x: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.where(x < 1, near, np.where(x < 2, far, 0))
 
 
-def _to_fixed_point(weights: NDArray[np.float64]) -> NDArray[np.int16]:
+def _to_fixed_point(weights: NDArray[np.float64], steps: int) -> NDArray[np.int16]:
     # Rounding the running sum keeps every total at exactly ONE, so a flat area stays flat.
     running = np.cumsum(weights, axis=1)
-    return np.diff(np.rint(running / running[:, -1:] * ONE), axis=1, prepend=0).astype(np.int16)
+    rounded = np.rint(running / running[:, -1:] * steps) * (ONE // steps)
+    return np.diff(rounded, axis=1, prepend=0).astype(np.int16)
 
 
 def _trim(first: NDArray[np.int32], weights: NDArray[np.int16]) -> Filter:

@@ -1,16 +1,17 @@
 """Raw frames, laid out as OpenCV does, as planes of samples for the C pass. Nothing is copied."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from device_targets.errors import InputError
-from device_targets.preprocess.files import check_size
+from device_targets.errors import InputError, TooLargeError
 
 Space = Literal["rgb", "gray", "yuv"]
 Pixels = NDArray[np.uint8]
+
+MAX_PIXELS = 80_000_000
+MAX_PICTURE_SIDE = 65_535
 
 SHAPES = {
     "rgb": "(height, width, 3), or 4 channels with alpha, or (height, width) for grey",
@@ -28,12 +29,19 @@ class Plane(NamedTuple):
     subsampling: tuple[int, int] = (1, 1)
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     height: int
     width: int
     space: Space
     planes: tuple[Plane, ...]
+
+
+def check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS or max(height, width) > MAX_PICTURE_SIDE:
+        raise TooLargeError(
+            f"The picture is {width}x{height}. The limit is {MAX_PIXELS // 10**6} megapixels, "
+            f"and {MAX_PICTURE_SIDE} pixels a side."
+        )
 
 
 def split_frame(array: Pixels, pixel_format: str) -> Frame:
@@ -43,7 +51,9 @@ def split_frame(array: Pixels, pixel_format: str) -> Frame:
         raise InputError(f"A frame must be an array of uint8, not of {array.dtype}.")
     frame = None
     if array.ndim in (2, 3) and array.size:
-        frame = _split(_with_dense_rows(np.atleast_3d(array)), pixel_format)
+        frame = _split(
+            _with_dense_rows(array if array.ndim == 3 else array[:, :, None]), pixel_format
+        )
     if frame is None:
         raise InputError(
             f"A {pixel_format} frame has the shape {SHAPES[pixel_format]}, not {array.shape}."
@@ -53,7 +63,11 @@ def split_frame(array: Pixels, pixel_format: str) -> Frame:
 
 
 def _with_dense_rows(array: Pixels) -> Pixels:
-    return array if array[0].flags.c_contiguous else np.ascontiguousarray(array)
+    return (
+        array
+        if array.flags.c_contiguous or array[0].flags.c_contiguous
+        else np.ascontiguousarray(array)
+    )
 
 
 def _split(array: Pixels, pixel_format: str) -> Frame | None:

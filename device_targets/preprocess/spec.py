@@ -22,6 +22,7 @@ class ImageSpec(msgspec.Struct, frozen=True, kw_only=True):
     range: tuple[float, float] = (0.0, 1.0)
     mean: tuple[float, ...] = (0.0,)  # One for all channels, or one each in the model's order.
     std: tuple[float, ...] = (1.0,)
+    scaled_jpeg: bool = False  # Decode a large JPEG at a half, a quarter or an eighth of its size.
 
     def __post_init__(self) -> None:
         for key, values in (("mean", self.mean), ("std", self.std)):

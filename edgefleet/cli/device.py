@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,15 +11,14 @@ from edgefleet.cli.console import (
     YesFlag,
     confirm,
     emit,
-    local_time,
     print_table,
     say,
-    size,
 )
+from edgefleet.cli.device_view import connection, labels_of, models_of, show_benchmarks, show_device
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import Select
 from ota.durable import write_durably
-from ota.units import parse_bytes, parse_pairs
+from ota.units import parse_bytes, parse_pairs, parse_seconds
 
 app = typer.Typer(no_args_is_help=True, help="See and change the fleet's devices.")
 
@@ -31,7 +30,7 @@ InputFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
 def list_devices(select: Select = None, as_json: JsonFlag = False) -> None:
     """List the devices, and what each serves."""
     devices = connect().devices(parse_pairs(select or ()))
-    rows = [(it["name"], _connection(it), "; ".join(_models(it)), _labels(it)) for it in devices]
+    rows = [(it["name"], connection(it), "; ".join(models_of(it)), labels_of(it)) for it in devices]
     columns = ("Device", "Connection", "Models", "Labels")
     empty = "No device matches." if select else "No devices yet. See `edgefleet token create`."
     emit(devices, as_json, lambda: print_table(columns, rows, empty))
@@ -41,7 +40,7 @@ def list_devices(select: Select = None, as_json: JsonFlag = False) -> None:
 def show(name: Name, as_json: JsonFlag = False) -> None:
     """Show a device's hardware, models, traffic and events."""
     device = connect().device(name)
-    emit(device, as_json, lambda: _show(device))
+    emit(device, as_json, lambda: show_device(device))
 
 
 @app.command("set")
@@ -73,6 +72,17 @@ def revoke(name: Name, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
+def bench(
+    name: Name,
+    timeout: Annotated[str, typer.Option(help="How long to wait for it.")] = "2m",
+    as_json: JsonFlag = False,
+) -> None:
+    """Have a device measure its models on its own hardware."""
+    results = connect().benchmark_device(name, timeout_seconds=parse_seconds(timeout))
+    emit(results, as_json, lambda: show_benchmarks(results))
+
+
+@app.command()
 def admit(
     request: InputFile,
     out: Annotated[Path, typer.Option("--out", "-o", help="The reply to carry back.")],
@@ -90,75 +100,3 @@ def import_report(report: InputFile, as_json: JsonFlag = False) -> None:
     """Take in the status and telemetry from `edgefleet-agent report`."""
     done = connect().import_report(report.read_bytes())
     emit(done, as_json, lambda: say(f"Took {done['records']} new records from {done['name']}."))
-
-
-def _connection(device: dict[str, Any]) -> str:
-    if device["revoked"] or device["online"]:
-        return "revoked" if device["revoked"] else "online"
-    return f"offline since {local_time(device['last_seen'])}" if device["last_seen"] else "never"
-
-
-def _labels(device: dict[str, Any]) -> str:
-    return ", ".join(map("=".join, device["labels"].items()))
-
-
-def _models(device: dict[str, Any]) -> list[str]:
-    lines = []
-    for name, model in (device["models"] | device["installing"]).items():
-        notes = [
-            model["target"],
-            model["stand_in"] and "stand-in",
-            model["fallback"] and "fallback",
-            model["phase"] == "trial" and "on trial",
-            model["phase"] in ("fetching", "proving") and f"{model['phase']} {model['wanted']}",
-            model["problem"] and "has a problem",
-        ]
-        remarks = ", ".join(note for note in notes if note)
-        lines.append(f"{name}:{model['version'] or 'none'} ({remarks})")
-    return lines
-
-
-def _show(device: dict[str, Any]) -> None:
-    hardware, runtimes = device["capabilities"]["hardware"], device["capabilities"]["runtimes"]
-    usable = [f"{name} {it['version']}" for name, it in runtimes.items() if it.get("version")]
-    models = (device["models"] | device["installing"]).values()
-    cap = device["bytes_per_second"]
-    facts = {
-        "Labels": _labels(device),
-        "Hardware": f"{hardware['cpu_model']}, {hardware['architecture']}, "
-        f"{hardware['cores']} cores, {size(hardware['memory_bytes'])}",
-        "Runtimes": ", ".join(usable) or "none",
-        "Agent": device["agent_version"],
-        "Bandwidth": cap and f"{size(cap)}/s",
-        "Models": "; ".join(_models(device)),
-        "Notes": " ".join(
-            filter(None, [device["refusal"], *(it["problem"] or it["fallback"] for it in models)])
-        ),
-    }
-    say(f"{device['name']} ({device['id']}): {_connection(device)}")
-    for title, fact in facts.items():
-        if fact:
-            say(f"  {title:10} {fact}")
-    traffic = [
-        (
-            f"{it['model']}:{it['version']}",
-            it["requests"],
-            it["errors"],
-            *(f"{it[key] or 0:.1f}" for key in ("p50_ms", "p95_ms")),
-            size(it["memory_bytes"]),
-        )
-        for it in device["traffic"]
-    ]
-    say("")
-    columns = ("Last day", "Requests", "Errors", "p50 ms", "p95 ms", "Memory")
-    print_table(columns, traffic, "No requests in the last day.")
-    events = [
-        (
-            local_time(it["at"]),
-            f"{it['model']}:{it['version']}" * bool(it["version"]),
-            it["message"],
-        )
-        for it in device["events"]
-    ]
-    say("")
-    print_table(("Time", "Release", "Event"), events, "No events.")

@@ -25,6 +25,9 @@ def server(
     port: Annotated[int | None, typer.Option(help="For the API. At first 8400.")] = None,
     enroll_port: Annotated[int | None, typer.Option(help="For devices. At first 8401.")] = None,
     mqtt_port: Annotated[int | None, typer.Option(help="For devices. At first 8883.")] = None,
+    websocket_port: Annotated[
+        int | None, typer.Option(help="MQTT over WebSocket too, as on 443 for firewalled sites.")
+    ] = None,
     address: Annotated[
         str | None, typer.Option(help="The name or IP by which devices reach this machine.")
     ] = None,
@@ -38,6 +41,9 @@ def server(
         list[str] | None,
         typer.Option(help="The broker's URL for devices, as behind NAT. Repeatable; '' resets it."),
     ] = None,
+    device_enrolment: Annotated[
+        str | None, typer.Option(help="The enrolment URL for devices, likewise.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
@@ -47,11 +53,18 @@ def server(
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    ports: dict[str, Any] = {"port": port, "enroll_port": enroll_port, "mqtt_port": mqtt_port}
-    brokers = tuple(filter(None, device_broker)) if device_broker else None
-    with running(
-        data.absolute(), address=address, bind=bind, broker=broker, device_brokers=brokers, **ports
-    ) as started:
+    changes: dict[str, Any] = {
+        "port": port,
+        "enroll_port": enroll_port,
+        "mqtt_port": mqtt_port,
+        "websocket_port": websocket_port,
+        "address": address,
+        "bind": bind,
+        "broker": broker,
+        "device_brokers": tuple(filter(None, device_broker)) if device_broker else None,
+        "device_enrolment": device_enrolment,
+    }
+    with running(data.absolute(), **changes) as started:
         settings = started.settings
         document = {"url": settings.api_url, "broker": started.broker.kind}
         emit(document, as_json, lambda: _greet(started, data))

@@ -1,8 +1,9 @@
 """Join tokens, devices and alerts."""
 
+import time
 from collections.abc import Mapping
 
-from edgefleet.client.http import Api, Document, given
+from edgefleet.client.http import POLL_SECONDS, Api, Document, TimedOutError, given
 
 
 class Devices(Api):
@@ -37,6 +38,22 @@ class Devices(Api):
 
     def revoke_device(self, name: str) -> Document:
         return dict(self._call("POST", "devices", name, "revoke"))
+
+    def benchmark_device(self, name: str, *, timeout_seconds: float = 120) -> list[Document]:
+        """Have a device measure its models, and wait for the results."""
+        before, deadline = (
+            self._call("POST", "devices", name, "benchmark"),
+            time.monotonic() + timeout_seconds,
+        )
+        while True:
+            fresh = [it for it in self.device(name)["benchmarks"] if it not in before["benchmarks"]]
+            if {it["model"] for it in fresh} >= before["models"].keys():
+                return fresh
+            if time.monotonic() > deadline:
+                raise TimedOutError(
+                    f"{name} has not answered yet. See `edgefleet device show {name}` later."
+                )
+            time.sleep(POLL_SECONDS)
 
     def admit_device(self, request: bytes) -> Document:
         """The reply to a file from `edgefleet-agent enroll --request`."""

@@ -10,17 +10,22 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from device_targets.errors import EdgefleetError, InputError
-from fleet_server.settings import is_loopback
+from ota.listen import is_loopback
 
 Document = dict[str, Any]
 File = str | PathLike[str]
 Self = TypeVar("Self", bound="Api")
 
+POLL_SECONDS = 0.25
 _WRONG_INPUT = (400, 404, 413, 422)
 
 
 class UnreachableError(EdgefleetError):
     code = "unreachable"
+
+
+class TimedOutError(EdgefleetError):
+    code = "timed_out"
 
 
 class Api:

@@ -4,15 +4,17 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from device_targets.errors import EdgefleetError
-from edgefleet.client.http import Api, Document, UnreachableError, given, split_release
+from edgefleet.client.http import (
+    POLL_SECONDS,
+    Api,
+    Document,
+    TimedOutError,
+    UnreachableError,
+    given,
+    split_release,
+)
 
-POLL_SECONDS = 0.25
 SERVER_AWAY_SECONDS = 120  # A restart in mid-rollout is no reason to stop waiting.
-
-
-class TimedOutError(EdgefleetError):
-    code = "timed_out"
 
 
 class Rollouts(Api):

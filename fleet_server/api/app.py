@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fleet_server import access
 from fleet_server.api import devices, health, releases, rollouts, trust
 from fleet_server.api.common import Context, explain_errors, refusal
-from fleet_server.settings import is_loopback
 from ota.field_report import MAX_REPORT_BYTES
+from ota.listen import is_loopback
 
 PREFIX = "/api/v1"
 MAX_BODY_BYTES = MAX_REPORT_BYTES  # The largest that is not an upload.

@@ -85,6 +85,14 @@ def revoke_device(ctx: Ctx, name: str) -> views.DeviceView:
     return views.summary(device, work.now)
 
 
+@router.post("/devices/{name}/benchmark")
+def ask_for_benchmark(ctx: Ctx, name: str) -> views.DeviceDetail:
+    """The results appear among the device's `benchmarks` once it has reported them."""
+    with ctx.fleet.write() as work:
+        inventory.ask_for_benchmark(work, device := inventory.find_device(work, name))
+        return views.detail(work, device)
+
+
 @router.post("/enrolments")
 async def admit_device(ctx: Ctx, request: Request) -> Response:
     """Takes the file from `edgefleet-agent enroll --request`, and gives the reply."""

@@ -70,6 +70,7 @@ def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order])
         models=dict(orders),
         withdrawn=withdrawn,
         bytes_per_second=device.bytes_per_second,
+        benchmark=device.benchmark,
     )
     return repository.sealed(work, assignment)
 

@@ -91,5 +91,10 @@ def cap_bandwidth(work: Work, device: Device, bytes_per_second: int) -> None:
     assignments.advance(work, device)
 
 
+def ask_for_benchmark(work: Work, device: Device) -> None:
+    assignments.advance(work, device)
+    device.benchmark = device.sequence
+
+
 def revoke(work: Work, device: Device) -> None:
     device.revoked, device.online_until = device.revoked or work.now, 0

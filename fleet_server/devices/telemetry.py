@@ -8,15 +8,15 @@ from sqlmodel import col, delete, select
 from fleet_server.alerts import raise_alert
 from fleet_server.fleet import Work
 from fleet_server.rollouts import members
-from fleet_server.store.tables import Device, DeviceEvent, Report
-from ota.telemetry import Batch, Event, Metrics, Receipt
+from fleet_server.store.tables import Device, DeviceEvent, Measurement, Report
+from ota.telemetry import Batch, Body, Event, Metrics, Receipt
 
 KEEP_REPORTS_SECONDS = 30 * 86_400
 KEEP_EVENTS_SECONDS = 400 * 86_400
-ALERTING_EVENTS = frozenset({"cannot_roll_back", "rolled_back", "fallback"})
+ALERTING_EVENTS = frozenset({"cannot_roll_back", "rolled_back", "fallback", "camera_lost"})
 _LOOKUPS_AT_ONCE = 500
 
-_BODY: msgspec.json.Decoder[Metrics | Event] = msgspec.json.Decoder(Metrics | Event)
+_BODY: msgspec.json.Decoder[Body] = msgspec.json.Decoder(Body)
 
 
 def store(work: Work, device: Device, batch: Batch, sent: float) -> int:
@@ -36,6 +36,8 @@ def store(work: Work, device: Device, batch: Batch, sent: float) -> int:
         if isinstance(body, Metrics):
             work.db.add(Report(**fields, **msgspec.structs.asdict(body)))
             members.count_samples(work, device, body)
+        elif not isinstance(body, Event):
+            work.db.add(Measurement(**fields, kind=type(body).__name__, body=body))
         else:
             work.db.add(DeviceEvent(**fields, **msgspec.structs.asdict(body)))
             if body.code in ALERTING_EVENTS:
@@ -50,7 +52,8 @@ def last_receipt(device: Device) -> Receipt | None:
 
 
 def forget_old(work: Work) -> None:
-    work.db.exec(delete(Report).where(col(Report.at) < work.now - KEEP_REPORTS_SECONDS))
+    for table in (Report, Measurement):
+        work.db.exec(delete(table).where(col(table.at) < work.now - KEEP_REPORTS_SECONDS))
     work.db.exec(delete(DeviceEvent).where(col(DeviceEvent.at) < work.now - KEEP_EVENTS_SECONDS))
 
 
@@ -58,7 +61,7 @@ def _known(work: Work, device: Device, ids: list[str]) -> set[str]:
     known: set[str] = set()
     for start in range(0, len(ids), _LOOKUPS_AT_ONCE):
         some = ids[start : start + _LOOKUPS_AT_ONCE]
-        for table in (Report, DeviceEvent):
+        for table in (Report, Measurement, DeviceEvent):
             query = select(table.record).where(table.device == device.id)
             known.update(work.db.exec(query.where(col(table.record).in_(some))))
     return known

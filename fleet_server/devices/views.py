@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 from pydantic import BaseModel
 from sqlmodel import col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Device, DeviceEvent, Report
-from ota.messages import ModelStatus
-from ota.telemetry import percentile
+from fleet_server.store.tables import Device, DeviceEvent, Measurement, Report
+from ota.messages import MAX_MODELS, ModelStatus
+from ota.telemetry import Benchmark, Feedback, Vitals, percentile
 
 RECENT_SECONDS = 86_400
 RECENT_EVENTS = 50
@@ -49,6 +50,8 @@ class TrafficView(BaseModel):
     errors: int
     p50_ms: float | None
     p95_ms: float | None
+    labelled: int  # By applications, which posted the true label.
+    correct: int
     memory_bytes: int
 
 
@@ -65,6 +68,8 @@ class DeviceDetail(DeviceView):
     capabilities: dict[str, Any]
     certificate_expires: float
     bytes_per_second: int | None
+    vitals: dict[str, Any] | None  # The latest.
+    benchmarks: list[dict[str, Any]]  # Newest first.
     traffic: list[TrafficView]  # Over the last day.
     events: list[EventView]  # Newest first.
 
@@ -94,6 +99,8 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         capabilities=msgspec.to_builtins(device.hello.capabilities),
         certificate_expires=device.certificate_expires,
         bytes_per_second=device.bytes_per_second,
+        vitals=next(iter(_latest(work, device, Vitals, 1)), None),
+        benchmarks=_latest(work, device, Benchmark, MAX_MODELS),
         traffic=_traffic(work, device),
         events=[EventView(**event.model_dump()) for event in events],
     )
@@ -115,13 +122,28 @@ def _model(status: ModelStatus) -> ModelView:
     )
 
 
+def _measurements(device: Device, kind: type) -> SelectOfScalar[Measurement]:
+    query = select(Measurement).where(
+        Measurement.device == device.id, Measurement.kind == kind.__name__
+    )
+    return query.order_by(col(Measurement.at).desc())
+
+
+def _latest(work: Work, device: Device, kind: type, count: int) -> list[dict[str, Any]]:
+    rows = work.db.exec(_measurements(device, kind).limit(count))
+    return [{"at": row.at, **msgspec.structs.asdict(row.body)} for row in rows]
+
+
 def _traffic(work: Work, device: Device) -> list[TrafficView]:
     query = select(Report).where(Report.device == device.id, Report.at > work.now - RECENT_SECONDS)
     groups: dict[tuple[str, str], list[Report]] = {}
     for report in work.db.exec(query.order_by(col(Report.at))):
         groups.setdefault((report.model, report.version), []).append(report)
+    recent = _measurements(device, Feedback).where(Measurement.at > work.now - RECENT_SECONDS)
+    posted = [row.body for row in work.db.exec(recent) if isinstance(row.body, Feedback)]
     views = []
     for (model, version), reports in groups.items():
+        feedback = [it for it in posted if (it.model, it.version) == (model, version)]
         latency: Counter[int] = Counter()
         for report in reports:
             latency.update(report.latency)
@@ -132,6 +154,8 @@ def _traffic(work: Work, device: Device) -> list[TrafficView]:
             errors=sum(report.errors for report in reports),
             p50_ms=percentile(latency, 0.5),
             p95_ms=percentile(latency, 0.95),
+            labelled=sum(it.labelled for it in feedback),
+            correct=sum(it.correct for it in feedback),
             memory_bytes=max(report.memory_bytes for report in reports),
         )
         views.append(view)

@@ -35,7 +35,7 @@ class Broker:
         self.log = self._folder / "log"
 
     def start(self) -> None:
-        config = mosquitto.configuration(self._settings.mqtt_port, self._settings.device_bind)
+        config = mosquitto.configuration(self._settings)
         write_durably(self._folder / mosquitto.CONFIG_FILE, config.encode())
         if self._command:
             self._thread.start()
@@ -86,6 +86,8 @@ def _choose(settings: Settings) -> tuple[str, list[str]]:
         return "mosquitto", [program, "-c", mosquitto.CONFIG_FILE]
     if settings.broker == "mosquitto":
         raise EdgefleetError(f"Mosquitto is not installed. {GET_MOSQUITTO}, or use --broker auto.")
+    if settings.websocket_port:
+        raise EdgefleetError(f"The embedded broker has no WebSocket port. {GET_MOSQUITTO}.")
     if not settings.device_bind:
         raise EdgefleetError(
             f"The embedded broker is safe on loopback only. {GET_MOSQUITTO} and use --broker auto, "

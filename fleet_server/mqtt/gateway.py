@@ -77,8 +77,8 @@ class Gateway:
             try:
                 identity = self._tls.client.read_text()
                 tls = client_context(self._tls.authority.read_text(), (identity, identity))
-                self._connection = connection = Connection(SERVER_ID, tls, self._enqueue)
-                connection.open(self._url, uplink(), KEEPALIVE_SECONDS)
+                self._connection = connection = Connection(self._url, SERVER_ID, tls, self._enqueue)
+                connection.open(uplink(), KEEPALIVE_SECONDS)
             except (EdgefleetError, OSError) as error:
                 if (failures := failures + 1) == 6:
                     log.warning("%s Still trying.", error)

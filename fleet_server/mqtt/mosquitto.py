@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable
 
+from fleet_server.settings import Settings
 from ota.topics import MAX_PACKET_BYTES, SERVER_ID, downlink, uplink
 
 CONFIG_FILE = "mosquitto.conf"
 ACL_FILE = "acl"
 
 
-def configuration(port: int, host: str) -> str:
+def configuration(settings: Settings) -> str:
     lines = [
         "# Written by the Edgefleet server at each start.",
         # Started as root it would become another user, who cannot read the keys.
@@ -23,7 +24,20 @@ def configuration(port: int, host: str) -> str:
         f"acl_file {ACL_FILE}",
         f"max_packet_size {MAX_PACKET_BYTES}",
         "set_tcp_nodelay true",
+        *_listener(settings.mqtt_port, settings.device_bind, "mqtt"),
+    ]
+    if settings.websocket_port:
+        lines += _listener(settings.websocket_port, settings.device_bind, "websockets")
+    return "\n".join(lines) + "\n"
+
+
+def _listener(port: int, host: str, protocol: str) -> list[str]:
+    # Without a family, the WebSocket library ignores an IPv4 host and takes every interface.
+    family = ["socket_domain ipv4"] if "." in host else []
+    return [
         f"listener {port} {host}".strip(),
+        f"protocol {protocol}",
+        *family,
         "cafile ../tls/ca.pem",
         "certfile ../tls/server.pem",
         "keyfile ../tls/server.pem",
@@ -31,7 +45,6 @@ def configuration(port: int, host: str) -> str:
         "use_identity_as_username true",
         "use_username_as_clientid true",
     ]
-    return "\n".join(lines) + "\n"
 
 
 def access_rules(revoked: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from fleet_server.store.columns import document, large
 from ota.assignment import Limits, Order
 from ota.manifest import Scores
 from ota.messages import Hello, Installed, Status
+from ota.telemetry import Benchmark, Feedback, Summary, Vitals
 
 
 class Table(SQLModel):
@@ -117,6 +118,7 @@ class Device(Table, table=True):
     imported_through: str | None = None  # The last telemetry record that came in a file.
 
     sequence: int = large(default=0)  # Of the assignment that it should have.
+    benchmark: int = large(default=0)  # The sequence at which one was last asked for.
     issued: int = large(default=0)  # The highest used, offline bundles included.
 
 
@@ -185,6 +187,20 @@ class Report(Table, table=True):
     errors: int = large()
     latency: dict[int, int] = document(dict[int, int])
     memory_bytes: int = large()
+    stages: dict[str, dict[int, int]] = document(dict[str, dict[int, int]])
+    summary: Summary | None = document(Summary, default=None)
+
+
+class Measurement(Table, table=True):
+    """A device's vital signs, a count of true labels, or a benchmark."""
+
+    __table_args__: Any = (Index("ix_measurement_device_kind_at", "device", "kind", "at"),)
+
+    device: str = Field(primary_key=True, foreign_key="device.id")
+    record: str = Field(primary_key=True)
+    at: float = Field(index=True)
+    kind: str
+    body: Vitals | Feedback | Benchmark = document(Vitals | Feedback | Benchmark)
 
 
 class DeviceEvent(Table, table=True):

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from device_targets.errors import InputError
-from fleet_server.settings import ip_address
+from ota.listen import ip_address
 
 PEM = serialization.Encoding.PEM
 LIFETIME_SECONDS = 365 * 86_400

@@ -6,9 +6,10 @@ from pathlib import Path
 from cryptography import x509
 
 from fleet_server.fleet import Work
-from fleet_server.settings import LOOPBACK, Settings, host_of
+from fleet_server.settings import Settings, host_of
 from fleet_server.trust import authority, certificates, repository
 from ota.durable import make_folder, write_durably
+from ota.listen import LOOPBACK
 from ota.topics import SERVER_ID
 from ota.trust.client import Trust
 

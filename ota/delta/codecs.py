@@ -16,6 +16,8 @@ Bytes = NDArray[np.uint8]
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17, write_checksum=0
 )
+_AS_GAPS = 1
+RESIDUAL_BITS = (_AS_GAPS, 2, 4, 8)
 _GRID_STEPS = np.float32(127)
 
 
@@ -63,9 +65,12 @@ def _encode_zstd(new: bytes, old: bytes, level: int) -> bytes:
 def _encode_residuals(new: bytes, old: bytes, bits: int) -> bytes:
     """8-bit weights minus the old ones, packed `bits` apiece, with an escape for the rest.
 
-    Packing lets Huffman coding spend less than a bit on a weight that did not move.
+    Packing lets Huffman coding spend less than a bit on a weight that did not move. Where few
+    move, the gaps between those cost less still; a `bits` of 1 asks for that.
     """
     moved = (_bytes(new) - _bytes(old)).view(np.int8)
+    if bits == _AS_GAPS:
+        return _encode_gaps(moved.view(np.uint8))
     folded = ((moved << 1) ^ (moved >> 7)).view(np.uint8)  # 0, -1, 1, -2 ... to 0, 1, 2, 3 ...
     escape, per_byte = 2**bits - 1, 8 // bits
     codes = np.pad(np.minimum(folded, escape), (0, -len(new) % per_byte))
@@ -74,13 +79,34 @@ def _encode_residuals(new: bytes, old: bytes, bits: int) -> bytes:
 
 
 def _decode_residuals(payload: bytes, old: bytes, bits: int, size: int) -> bytes:
-    if bits not in (2, 4, 8):
-        raise ValueError("residuals have 2, 4 or 8 bits")
+    if bits not in RESIDUAL_BITS:
+        raise ValueError("residuals have 1, 2, 4 or 8 bits")
+    if bits == _AS_GAPS:
+        return bytes((_decode_gaps(payload, size) + _bytes(old)).data)
     packed, escaped = (_bytes(_expand(frame, size)) for frame in _split(payload, 2))
     escape = 2**bits - 1
     folded = np.column_stack([(packed >> at) & escape for at in range(0, 8, bits)]).ravel()[:size]
     folded[folded == escape] = escaped
     return bytes((((folded >> 1) ^ ((folded & 1) * np.uint8(255))) + _bytes(old)).data)
+
+
+def _encode_gaps(moved: Bytes) -> bytes:
+    """A byte below 255 skips that many weights and takes the next change. 255 only skips."""
+    where = np.flatnonzero(moved)
+    skips, rest = np.divmod(np.diff(where, prepend=-1) - 1, 255)
+    gaps = np.full(len(where) + skips.sum(), 255, np.uint8)
+    gaps[np.cumsum(skips + 1) - 1] = rest
+    return _join(_squeeze(gaps), _squeeze(moved[where]))
+
+
+def _decode_gaps(payload: bytes, size: int) -> Bytes:
+    gaps, changes = (_bytes(_expand(frame, size)) for frame in _split(payload, 2))
+    ends = np.cumsum(gaps + (gaps < 255), dtype=np.int32)[gaps < 255]
+    if len(ends) != len(changes) or ends.max(initial=0) > size:
+        raise ValueError("the gaps do not match the changes")
+    moved = np.zeros(size, np.uint8)
+    moved[ends - 1] = changes
+    return moved
 
 
 def _encode_planes(new: bytes, old: bytes, width: int) -> bytes:
@@ -144,7 +170,7 @@ def _encode_grid(new: bytes, old: bytes, length: int) -> bytes:
     rows = _rows(new, length)
     scales = _find_scales(rows)
     steps, before = _steps(rows, scales).tobytes(), _old_steps(old, length, len(new))
-    coded = {bits: _encode_residuals(steps, before, bits) for bits in (2, 4, 8)}
+    coded = {bits: _encode_residuals(steps, before, bits) for bits in RESIDUAL_BITS}
     bits = min(coded, key=lambda bits: len(coded[bits]))
     corrections = _encode_planes(new, _on_grid(steps, scales.tobytes(), length), 4)
     return _join(bytes([bits]), coded[bits], scales.tobytes(), corrections)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from ota.delta.codecs import CODECS
+from ota.delta.codecs import CODECS, RESIDUAL_BITS
 from ota.delta.layout import (
     LENGTH_BYTES,
     MAGIC,
@@ -86,7 +86,7 @@ def _tensor_pieces(tensor: TensorSpan, old: TensorSpan | None) -> Iterator[_Piec
     ways = [("zstd", 3), ("planes", width)]
     step = MAX_PART_BYTES
     if width == 1:
-        ways += [("residuals", bits) for bits in (2, 4, 8)]
+        ways += [("residuals", bits) for bits in RESIDUAL_BITS]
     elif tensor.dtype == "float32" and tensor.shape and tensor.shape[0] > 0:
         row, left_over = divmod(tensor.length, tensor.shape[0])
         if not left_over and row % width == 0 and row <= MAX_PART_BYTES:

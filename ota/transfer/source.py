@@ -1,5 +1,6 @@
 """Where a device's bytes come from. Nothing that a source says is trusted."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -31,7 +32,7 @@ def read_all(source: Source, name: str, limit: int) -> bytes:
 
 
 class Metered:
-    """Counts the bytes of a source and holds them to a rate.
+    """Counts the bytes of a source and holds them to a rate, over all its streams together.
 
     `pause` sleeps for so many seconds, often none. It may raise, to call the transfer off.
     """
@@ -47,13 +48,16 @@ class Metered:
         self._count = count
         self._rate = rate
         self._pause = pause
+        self._lock = threading.Lock()
+        self._due = time.monotonic()
 
     def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
-        due = time.monotonic()
         for chunk in self._source.stream(name, offset):
-            self._count(len(chunk))
+            with self._lock:
+                self._count(len(chunk))
             yield chunk
-            now, rate = time.monotonic(), self._rate()
-            # A stall earns at most a second of credit, so no long burst follows it.
-            due = max(due, now - 1) + len(chunk) / rate if rate else now
+            with self._lock:
+                now, rate = time.monotonic(), self._rate()
+                # A stall earns at most a second of credit, so no long burst follows it.
+                self._due = due = max(self._due, now - 1) + len(chunk) / rate if rate else now
             self._pause(max(0, due - now))

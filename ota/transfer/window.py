@@ -20,7 +20,7 @@ class Window:
         self._size: int | None = None
         self._width = 2
         self._patience = patience
-        self._asked: dict[int, float] = {}
+        self._asked: dict[int, tuple[float, int]] = {}  # When, and with how wide a window.
         self._arrived: dict[int, bytes] = {}
         self._overtakes = 0
         self._stalls = 0
@@ -47,7 +47,7 @@ class Window:
         if self._head in offsets:
             self._overtakes = 0
         if offsets:
-            self._asked.update(dict.fromkeys(offsets, now))
+            self._asked.update(dict.fromkeys(offsets, (now, self._width)))
             self._deadline = now + self._patience * 2**self._stalls
         return offsets
 
@@ -65,9 +65,11 @@ class Window:
         self._size = size
         self._arrived[chunk.offset] = chunk.data
         self._overtakes += chunk.offset != self._head
-        waited = now - self._asked.pop(chunk.offset)
-        step = 1 if waited < LONGEST_QUEUE_SECONDS else -1
-        self._width = min(max(self._width + step, 1), MAX_IN_FLIGHT)
+        asked, width = self._asked.pop(chunk.offset)
+        waited = now - asked
+        # Scaled from the width that caused the wait, so that it settles and does not swing.
+        fitting = round(width * LONGEST_QUEUE_SECONDS / max(waited, 1e-3))
+        self._width = min(max(fitting, self._width - 1, 1), self._width + 3, MAX_IN_FLIGHT)
         # A link so slow that one chunk outlasts our patience must not get everything twice.
         self._patience = max(self._patience, min(3 * waited, 120))
         self._stalls, self._deadline = 0, now + self._patience

@@ -20,8 +20,10 @@ class Peer:
     def __init__(self, site, name, identity, subscription):
         self.id, self.heard = name, queue.Queue()
         tls = client_context(site.server.tls.authority.read_text(), identity)
-        self.link = mqtt.Connection(name, tls, lambda *message: self.heard.put(message[2]))
-        self.link.open(site.server.settings.broker_url, subscription, 30)
+        self.link = mqtt.Connection(
+            site.server.settings.broker_url, name, tls, lambda *message: self.heard.put(message[2])
+        )
+        self.link.open(subscription, 30)
 
     def drain_until(self, marker):
         return list(iter(lambda: self.heard.get(timeout=30), marker))

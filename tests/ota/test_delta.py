@@ -52,10 +52,11 @@ def _entropy_bytes(values):
     return -(shares * np.log2(shares)).sum() * values.size / 8
 
 
-def test_a_fine_tune_costs_little_more_than_the_entropy_of_its_residuals(folder):
+@pytest.mark.parametrize("smaller", [30, 100, 3000])
+def test_a_fine_tune_costs_little_more_than_the_entropy_of_its_residuals(folder, smaller):
     before = _weights(0, (256, 4800))
     old, new = (
-        np.rint(it).astype(np.int8) for it in (before, before + _weights(1, before.shape) / 100)
+        np.rint(it).astype(np.int8) for it in (before, before + _weights(1, before.shape) / smaller)
     )
     delta = _round_trip(
         _file(folder / "new", {"w": new}, b"moved"), _file(folder / "old", {"w": old})
@@ -98,7 +99,14 @@ def test_any_files_with_any_maps_round_trip(folder, seed, new_size, old_size, ne
 
 @pytest.mark.parametrize(
     ("codec", "unit"),
-    [("residuals", 2), ("residuals", 4), ("residuals", 8), ("planes", 4), ("grid", 4)],
+    [
+        ("residuals", 1),
+        ("residuals", 2),
+        ("residuals", 4),
+        ("residuals", 8),
+        ("planes", 4),
+        ("grid", 4),
+    ],
 )
 @given(st.binary(min_size=32, max_size=32), st.binary(min_size=32, max_size=32))
 def test_each_codec_is_lossless_on_any_bytes(codec, unit, new, old):

@@ -48,7 +48,8 @@ def test_the_fleet_converges_and_telemetry_arrives_once_over_a_hostile_link(site
     back = site.steer(site.deploy("2", ballast=500_000, seed=2), "rollback")
     assert (back["state"], agent.status.serving.version) == ("rolled-back", "1")
 
-    eventually(lambda: not agent.device.core.spool.has_records)
+    agent.device.core.tell("last", "All before this has arrived.")
+    eventually(lambda: "last" in site.events())
     assert [it["requests"] for it in site.client.device("one")["traffic"]] == [25]
     assert site.alerts() == []
 

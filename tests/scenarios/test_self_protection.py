@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from agent.serving.wire import Answer
 from agent.serving.worker import ProcessWorker
 from device_targets.errors import InputError, UnavailableError
 from device_targets.profiles import find_target
@@ -84,8 +85,8 @@ def test_one_crash_costs_one_worker(on_trial):
 def test_latency_past_the_limit_rolls_back(on_trial, monkeypatch):
     agent = on_trial({"latency_ms": 5000})
     worker = agent.station.active.worker
-    real = worker.predict
-    monkeypatch.setattr(worker, "predict", lambda *arguments: (real(*arguments)[0], 6000))
+    real = worker.ask
+    monkeypatch.setattr(worker, "ask", lambda *asked: (Answer(0, 6000), real(*asked)[1]))
     for _ in range(25):
         agent.serves()
     agent.await_version("1")

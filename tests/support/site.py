@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from agent import daemon
 from agent.core import Settings
 from agent.link import enrolment
+from agent.serving.wire import File
 from edgefleet.client import Client
 from fleet_server import server
 from ota.enrolment import parse_join_token
@@ -38,11 +39,11 @@ class Site:
             agent.stop()
         self.stop()
 
-    def enrol(self, name, labels=None, stand_in=None, token=None):
+    def enrol(self, name, labels=None, stand_in=None, token=None, proxy=None):
         token = parse_join_token(token or self.client.create_token()["token"])
         (folder := self.folder / name).mkdir(exist_ok=True)
         request = enrolment.begin(folder, token, name, labels or {}, stand_in)
-        enrolment.finish(folder, token, enrolment.submit(token, request))
+        enrolment.finish(folder, token, enrolment.submit(token, request, proxy))
         return self.agent_on(folder, stand_in)
 
     def agent_on(self, folder, stand_in=None):
@@ -120,8 +121,8 @@ class Agent:
 
     def ask(self, data=RED):
         """The version that answered, and its answer."""
-        installed, predictions = self.station.predict(data)
-        return installed.version, json.loads(predictions)[0]["label"]
+        reply = self.station.ask(File(), data)
+        return reply.installed.version, json.loads(bytes(reply.body))[0]["label"]
 
     def serves(self):
         version, label = self.ask()

@@ -46,13 +46,14 @@ static bool parse_filter(views *held, PyObject *const arrays[3], Py_ssize_t samp
     if (!require(*outputs == (size_t)n && count->shape[0] == n && weights->shape[0] == n,
                  "the filters differ in length"))
         return false;
-    *filter = (ef_filter){first->buf, count->buf, weights->buf, (size_t)pitch};
+    *filter = (ef_filter){first->buf, count->buf, weights->buf, (size_t)pitch, false};
     for (Py_ssize_t i = 0; i < n; i++) {
         Py_ssize_t from = filter->first[i], taps = filter->count[i];
         if (!require(from >= 0 && taps >= 1 && taps <= pitch && from + taps <= samples,
                      "a filter reaches outside the picture"))
             return false;
     }
+    filter->coarse = ef_is_coarse(filter, (size_t)n);
     return true;
 }
 

@@ -37,8 +37,7 @@ INLINE __m256i to_bytes(sums s, int bits) {
                                _mm256_packs_epi32(s.part[2], s.part[3]));
 }
 
-INLINE __m256i blend_32(const uint8_t *src, ptrdiff_t stride, const int16_t *weights,
-                                    int taps) {
+INLINE __m256i blend_32(const uint8_t *src, ptrdiff_t stride, const int16_t *weights, int taps) {
     sums s = start(1 << (EF_WEIGHT_BITS - 1));
     int t = 0;
     for (; t + 1 < taps; t += 2) {
@@ -63,6 +62,43 @@ AVX2 static void blend(const uint8_t *src, ptrdiff_t stride, const int16_t *weig
         STORE(dst + i, blend_32(src + i, stride, weights, taps));
     /* The last vector overlaps the one before it, rather than read past the row. */
     STORE(dst + n - 32, blend_32(src + n - 32, stride, weights, taps));
+}
+
+/* 96 bytes at a time, which is a band's run of RGB. Pixels are moved to -128..127, so that no
+ * product can saturate. */
+INLINE void coarse_96(const uint8_t *src, ptrdiff_t stride, const int16_t *weights, int taps,
+                      uint8_t *dst, int vectors) {
+    const __m256i middle = _mm256_set1_epi8(-128);
+    __m256i low[3], high[3];
+    for (int v = 0; v < vectors; v++) low[v] = high[v] = _mm256_set1_epi16(128);
+    for (int t = 0; t < taps; t += 2) {
+        const uint8_t *row = src + t * stride, *next = t + 1 < taps ? row + stride : row;
+        __m256i pair = _mm256_set1_epi16(ef_coarse_pair(weights, t, taps));
+        for (int v = 0; v < vectors; v++) {
+            if (v != 1) ef_prefetch(src, stride, taps + t / 2, 32 * v);
+            __m256i a = _mm256_xor_si256(LOAD(row + 32 * v), middle);
+            __m256i b = _mm256_xor_si256(LOAD(next + 32 * v), middle);
+            __m256i lows = _mm256_unpacklo_epi8(a, b), highs = _mm256_unpackhi_epi8(a, b);
+            low[v] = _mm256_add_epi16(low[v], _mm256_maddubs_epi16(pair, lows));
+            high[v] = _mm256_add_epi16(high[v], _mm256_maddubs_epi16(pair, highs));
+        }
+    }
+    for (int v = 0; v < vectors; v++) {
+        __m256i lows = _mm256_srai_epi16(low[v], 8), highs = _mm256_srai_epi16(high[v], 8);
+        STORE(dst + 32 * v, _mm256_xor_si256(_mm256_packs_epi16(lows, highs), middle));
+    }
+}
+
+AVX2 static void blend_coarse(const uint8_t *src, ptrdiff_t stride, const int16_t *weights,
+                              int taps, uint8_t *dst, size_t n) {
+    if (n < 32) {
+        ef_scalar.blend(src, stride, weights, taps, dst, n);
+        return;
+    }
+    size_t i = 0;
+    for (; i + 96 <= n; i += 96) coarse_96(src + i, stride, weights, taps, dst + i, 3);
+    for (; i + 32 <= n; i += 32) coarse_96(src + i, stride, weights, taps, dst + i, 1);
+    if (i < n) coarse_96(src + n - 32, stride, weights, taps, dst + n - 32, 1);
 }
 
 AVX2 static void transpose(const uint8_t *src, size_t src_stride, uint8_t *dst,
@@ -109,5 +145,6 @@ AVX2 static void normalise(const uint8_t *levels, float scale, float bias, float
     ef_scalar.normalise(levels + i, scale, bias, dst + i, n - i);
 }
 
-const ef_kernels ef_avx2 = {"avx2", blend, transpose, mix, normalise};
+const ef_kernels ef_avx2 = {"avx2", blend, blend_coarse, transpose, mix, normalise};
+const ef_kernels ef_avx512 = {"avx512", blend, ef_avx512_blend_coarse, transpose, mix, normalise};
 #endif

@@ -54,6 +54,37 @@ static void blend(const uint8_t *src, ptrdiff_t stride, const int16_t *weights, 
     blend_32(src + n - 32, stride, weights, taps, dst + n - 32);
 }
 
+/* 96 bytes at a time, which is a band's run of RGB. */
+__attribute__((always_inline)) static inline void
+coarse_96(const uint8_t *src, ptrdiff_t stride, const int16_t *weights, int taps, uint8_t *dst,
+          int vectors) {
+    uint16x8_t low[6], high[6];
+    for (int v = 0; v < vectors; v++) low[v] = high[v] = vdupq_n_u16(0);
+    for (int t = 0; t < taps; t++) {
+        uint8x16_t weight = vdupq_n_u8((uint8_t)(weights[t] >> EF_COARSE_SHIFT));
+        ef_prefetch(src, stride, taps + t / 2, 64 * (t % 2));
+        for (int v = 0; v < vectors; v++) {
+            uint8x16_t bytes = vld1q_u8(src + t * stride + 16 * v);
+            low[v] = vmlal_u8(low[v], vget_low_u8(bytes), vget_low_u8(weight));
+            high[v] = vmlal_high_u8(high[v], bytes, weight);
+        }
+    }
+    for (int v = 0; v < vectors; v++)
+        vst1q_u8(dst + 16 * v, vrshrn_high_n_u16(vrshrn_n_u16(low[v], 8), high[v], 8));
+}
+
+static void blend_coarse(const uint8_t *src, ptrdiff_t stride, const int16_t *weights, int taps,
+                         uint8_t *dst, size_t n) {
+    if (n < 32) {
+        ef_scalar.blend(src, stride, weights, taps, dst, n);
+        return;
+    }
+    size_t i = 0;
+    for (; i + 96 <= n; i += 96) coarse_96(src + i, stride, weights, taps, dst + i, 6);
+    for (; i + 32 <= n; i += 32) coarse_96(src + i, stride, weights, taps, dst + i, 2);
+    if (i < n) coarse_96(src + n - 32, stride, weights, taps, dst + n - 32, 2);
+}
+
 static inline void transpose_16(const uint8_t *src, size_t src_stride, uint8_t *dst,
                                 size_t dst_stride) {
     uint8x16_t rows[16], next[16];
@@ -100,5 +131,5 @@ static void normalise(const uint8_t *levels, float scale, float bias, float *dst
     ef_scalar.normalise(levels + i, scale, bias, dst + i, n - i);
 }
 
-const ef_kernels ef_neon = {"neon", blend, transpose, mix, normalise};
+const ef_kernels ef_neon = {"neon", blend, blend_coarse, transpose, mix, normalise};
 #endif

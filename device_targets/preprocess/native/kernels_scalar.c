@@ -33,4 +33,4 @@ static void normalise(const uint8_t *levels, float scale, float bias, float *dst
     }
 }
 
-const ef_kernels ef_scalar = {"scalar", blend, transpose, mix, normalise};
+const ef_kernels ef_scalar = {"scalar", blend, blend, transpose, mix, normalise};

@@ -58,13 +58,25 @@ static buffers lay_out(const ef_job *job, uint8_t *base) {
 
 size_t ef_scratch_size(const ef_job *job) { return lay_out(job, NULL).size + CACHE_LINE; }
 
+bool ef_is_coarse(const ef_filter *filter, size_t outputs) {
+    const int one = 1 << EF_WEIGHT_BITS, allowed = 255 << EF_COARSE_SHIFT;
+    for (size_t i = 0; i < outputs; i++) {
+        const int16_t *weights = filter->weights + i * filter->pitch;
+        int64_t sum = 0;
+        int bits = 0;
+        for (int t = 0; t < filter->count[i]; t++) sum += weights[t], bits |= weights[t];
+        if (sum != one || (filter->count[i] > 1 && bits & ~allowed)) return false;
+    }
+    return true;
+}
+
 static void blend(const ef_kernels *k, const ef_filter *filter, size_t i, const uint8_t *src,
                   ptrdiff_t stride, uint8_t *dst, size_t n) {
     const int16_t *weights = filter->weights + i * filter->pitch;
     if (filter->count[i] == 1 && weights[0] == 1 << EF_WEIGHT_BITS)
         memcpy(dst, src, n);
     else
-        k->blend(src, stride, weights, filter->count[i], dst, n);
+        (filter->coarse ? k->blend_coarse : k->blend)(src, stride, weights, filter->count[i], dst, n);
 }
 
 /* Steps 1 to 3, for `rows` output rows from `top`. */

@@ -24,6 +24,7 @@ typedef struct {
     const int32_t *first, *count;
     const int16_t *weights;
     size_t pitch;
+    bool coarse; /* Every output suits the blend_coarse kernel, or copies one sample. */
 } ef_filter;
 
 typedef struct {
@@ -53,6 +54,7 @@ typedef struct {
     uint8_t pad;
 } ef_job;
 
+bool ef_is_coarse(const ef_filter *filter, size_t outputs);
 size_t ef_scratch_size(const ef_job *job);
 void ef_run(const ef_job *job, const ef_kernels *kernels, uint8_t *scratch);
 

@@ -46,6 +46,23 @@ static void check_blend(const ef_kernels *k, size_t n, int taps, bool upwards) {
     expect_same(k, "blend", want, got, n);
 }
 
+/* `level` fills the source, to reach the ends of the 16-bit sums. Below zero leaves it random. */
+static void check_coarse(const ef_kernels *k, size_t n, int taps, int level) {
+    size_t size = (size_t)taps * n;
+    uint8_t *src = guarded(size), *want = guarded(n), *got = guarded(n);
+    int16_t *weights = guarded((size_t)taps * sizeof *weights);
+    if (level >= 0) memset(src, level, size);
+    for (int t = 0, left = 256; t < taps; t++) {
+        int share = t == taps - 1 ? left : between(t == 0, t ? left : 255);
+        weights[t] = (int16_t)(share << EF_COARSE_SHIFT);
+        left -= share;
+    }
+    if (!ef_is_coarse(&(ef_filter){NULL, &taps, weights, (size_t)taps, false}, 1)) abort();
+    ef_scalar.blend(src, (ptrdiff_t)n, weights, taps, want, n);
+    k->blend_coarse(src, (ptrdiff_t)n, weights, taps, got, n);
+    expect_same(k, "blend_coarse", want, got, n);
+}
+
 static void check_mix(const ef_kernels *k, size_t n) {
     uint8_t *a = guarded(n), *b = guarded(n), *c = guarded(n), *want = guarded(n), *got = guarded(n);
     int32_t row[4] = {between(0, 10000), between(-18000, 18000), between(-18000, 18000),
@@ -72,7 +89,7 @@ static ef_filter random_filter(size_t samples, size_t outputs) {
         first[i] = between(0, (int)samples - count[i]);
         for (size_t t = 0; t < pitch; t++) weights[i * pitch + t] = (int16_t)between(-1000, 9000);
     }
-    return (ef_filter){first, count, weights, pitch};
+    return (ef_filter){first, count, weights, pitch, false};
 }
 
 static void check_pass(const ef_kernels *k) {
@@ -108,6 +125,8 @@ int main(void) {
             guard_after = side;
             for (size_t n = 1; n <= 100; n++)
                 for (int taps = 1; taps <= 4; taps++) check_blend(*set, n, taps, n % 2);
+            for (size_t n = 1; n <= 230; n++)
+                check_coarse(*set, n, between(2, 9), (int[]){-1, -1, 0, 255}[n % 4]);
             check_blend(*set, 97, 41, false);
             for (size_t tiles = 1; tiles <= 20; tiles++) check_mix(*set, tiles * EF_TILE);
             for (size_t n = 1; n <= 33; n++) check_normalise(*set, n);

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from device_targets.errors import InputError, TooLargeError
+from device_targets.preprocess import Preprocessor
 from device_targets.preprocess.files import decode_picture
 
 PHOTO = skimage.data.astronaut()[:64, 200:296]
@@ -74,3 +75,19 @@ def test_damage_gives_pixels_or_an_input_error(kind, at, junk):
         return
     assert pixels.dtype == np.uint8
     assert pixels.ndim in (2, 3)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("resize", ["crop", "letterbox"])
+def test_a_scaled_jpeg_keeps_its_geometry_and_nearly_its_pixels(orientation, resize):
+    (exif := Image.Exif())[0x0112] = orientation
+    large = np.asarray(Image.fromarray(skimage.data.coffee()).resize((1001, 667)))
+    data = saved(large, "JPEG", exif=exif, quality=95)
+    (whole, geometry), (scaled, same) = (
+        Preprocessor(size=(96, 128), resize=resize, scaled_jpeg=it).with_geometry(data)
+        for it in (False, True)
+    )
+    assert same == geometry
+    assert (
+        0 < np.abs(whole - scaled).mean() * 255 < 6
+    )  # A mirrored one may shift by part of a pixel.

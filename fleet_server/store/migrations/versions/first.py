@@ -64,6 +64,7 @@ def upgrade() -> None:
         sa.Column("online_until", sa.Float(), nullable=False),
         sa.Column("imported_through", sa.String(), nullable=True),
         sa.Column("sequence", sa.BigInteger(), nullable=False),
+        sa.Column("benchmark", sa.BigInteger(), nullable=False),
         sa.Column("issued", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("public_key"),
@@ -173,6 +174,23 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("device", "model"),
     )
     op.create_table(
+        "measurement",
+        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("record", sa.String(), nullable=False),
+        sa.Column("at", sa.Float(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("body", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["device"],
+            ["device.id"],
+        ),
+        sa.PrimaryKeyConstraint("device", "record"),
+    )
+    op.create_index(op.f("ix_measurement_at"), "measurement", ["at"], unique=False)
+    op.create_index(
+        "ix_measurement_device_kind_at", "measurement", ["device", "kind", "at"], unique=False
+    )
+    op.create_table(
         "member",
         sa.Column("rollout", sa.Integer(), nullable=False),
         sa.Column("device", sa.String(), nullable=False),
@@ -210,6 +228,8 @@ def upgrade() -> None:
         sa.Column("errors", sa.BigInteger(), nullable=False),
         sa.Column("latency", sa.Text(), nullable=False),
         sa.Column("memory_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("stages", sa.Text(), nullable=False),
+        sa.Column("summary", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(
             ["device"],
             ["device.id"],

@@ -1,0 +1,1 @@
+"""The local HTTP API, for applications on the device."""

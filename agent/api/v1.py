@@ -1,0 +1,103 @@
+"""Edgefleet's own routes: pictures in and predictions out, true labels, and cameras' results."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+
+import msgspec
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from agent.api.admission import Admission, BusyError, read_body
+from agent.api.replies import json_reply
+from agent.cameras.feed import Feed, result_of
+from agent.device import Device
+from agent.serving.wire import File, RawFrame
+from device_targets.errors import InputError
+
+MAX_LABEL_BYTES = 2**16
+MAX_SUBSCRIBERS = 32  # For each camera.
+RESULTS_KEPT = 16  # For a subscriber that falls behind. It loses the oldest.
+
+
+class _Label(msgspec.Struct):
+    id: str
+    label: str | int
+
+
+class Routes:
+    def __init__(
+        self, device: Device, admission: Admission, feeds: Mapping[str, Feed], stop: threading.Event
+    ) -> None:
+        self._device, self._admission, self._feeds, self._stop = device, admission, feeds, stop
+        self.routes = [
+            Route("/v1/models/{name}/predict", self._predict, methods=["POST"]),
+            Route("/v1/models/{name}/labels", self._label, methods=["POST"]),
+            Route("/v1/models", lambda _: json_reply(device.statuses())),
+            Route(
+                "/v1/cameras", lambda _: json_reply({n: it.describe() for n, it in feeds.items()})
+            ),
+            Route("/v1/cameras/{name}/results", self._results),
+        ]
+
+    async def _predict(self, request: Request) -> Response:
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            raise InputError("Send the file itself, not a form: curl --data-binary @photo.jpg")
+        name = request.path_params["name"]
+        reply = await self._admission.ask(name, request, _question(request))
+        return json_reply(result_of(name, reply))
+
+    async def _label(self, request: Request) -> Response:
+        core, name = self._device.core, request.path_params["name"]
+        core.serving(name)
+        try:
+            told = msgspec.json.decode(await read_body(request, MAX_LABEL_BYTES), type=_Label)
+        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError(f'Send {{"id": ..., "label": ...}}: {error}.') from error
+        held = core.journal.state.models[name].held
+        correct = await run_in_threadpool(core.labels.post, name, held, told.id, told.label)
+        return json_reply({"correct": correct})
+
+    async def _results(self, request: Request) -> Response:
+        if (feed := self._feeds.get(request.path_params["name"])) is None:
+            raise HTTPException(404, "There is no such camera. See /v1/cameras.")
+        if len(feed.subscribers) >= MAX_SUBSCRIBERS:
+            raise BusyError(f"A camera has at most {MAX_SUBSCRIBERS} subscribers.")
+        return StreamingResponse(self._events(feed), media_type="text/event-stream")
+
+    async def _events(self, feed: Feed) -> AsyncIterator[bytes]:
+        results: asyncio.Queue[bytes] = asyncio.Queue(RESULTS_KEPT)
+        loop = asyncio.get_running_loop()
+
+        def keep(result: bytes) -> None:
+            if results.full():
+                results.get_nowait()
+            results.put_nowait(result)
+
+        def deliver(result: bytes) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(keep, result)
+
+        feed.subscribers |= {deliver}
+        try:
+            while not self._stop.is_set():
+                try:
+                    yield b"data: %b\n\n" % await asyncio.wait_for(results.get(), 2)
+                except asyncio.TimeoutError:
+                    yield b": waiting\n\n"
+        finally:
+            feed.subscribers -= {deliver}
+
+
+def _question(request: Request) -> File | RawFrame:
+    if not request.scope["query_string"]:
+        return File()
+    try:
+        fields = {key: value.lower() for key, value in request.query_params.items()}
+        return msgspec.convert(fields, RawFrame, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"A raw frame needs ?format=&width=&height=: {error}.") from error

@@ -1,0 +1,1 @@
+"""Cameras that the agent reads by itself, each in a process of its own."""

@@ -1,0 +1,62 @@
+"""Enrols from a token file when the agent first runs, so that one image serves many boards."""
+
+import logging
+import re
+import secrets
+import socket
+import threading
+from pathlib import Path
+
+from agent import systemd
+from agent.config import Config, read_secret
+from agent.link import enrolment
+from agent.state.identity import identity_record
+from device_targets.errors import EdgefleetError, InputError
+from ota.durable import make_folder
+from ota.enrolment import parse_join_token
+from ota.lock import owning
+from ota.mqtt import retry_delay
+
+log = logging.getLogger(__name__)
+
+
+def enrol_if_need_be(config: Config, stop: threading.Event) -> bool:
+    """Tries until it works, because a board may be switched on long before its network is.
+
+    False if the agent was stopped first.
+    """
+    folder = config.folder
+    begun = identity_record(folder).load()
+    if config.join_token_file is None or (begun and begun.device):
+        return True
+    token = parse_join_token(read_secret(Path(config.join_token_file)))
+    make_folder(folder, 0o700)
+    with owning(folder, "agent"):
+        name = config.name or (begun.name if begun else _unique_name())
+        request = enrolment.begin(folder, token, name, config.labels, config.stand_in)
+        failures = 0
+        while not stop.is_set():
+            try:
+                enrolment.finish(folder, token, enrolment.submit(token, request, config.proxy))
+            except InputError:
+                raise
+            except EdgefleetError as error:
+                log.warning("Not enrolled yet. %s", error)
+                _wait(stop, retry_delay(failures := failures + 1, 1, 300))
+            else:
+                log.info("Enrolled as %s.", name)
+                return True
+    return False
+
+
+def _unique_name() -> str:
+    """Boards from one image share a host name, and often a machine id."""
+    host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:48]
+    return f"{host or 'device'}-{secrets.token_hex(4)}"
+
+
+def _wait(stop: threading.Event, seconds: float) -> None:
+    for _ in range(round(seconds * 2)):
+        systemd.notify("EXTEND_TIMEOUT_USEC=120000000")
+        if stop.wait(0.5):
+            return

@@ -1,0 +1,1 @@
+"""What the device measures about its models and itself."""

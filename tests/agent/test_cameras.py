@@ -1,0 +1,68 @@
+import json
+
+import av
+
+from tests.support.releases import MODEL
+from tests.support.rtsp import FPS, Camera, frame_of
+from tests.support.waiting import eventually
+
+RED, GREEN, BLUE = (220, 20, 20), (20, 220, 20), (20, 20, 220)
+
+
+def _start(site, agent, source, more=""):
+    text = f"[cameras.door]\nsource = {json.dumps(source)}\nmodel = '{MODEL}'\n{more}"
+    (site.folder / "agent.toml").write_text(text)
+    agent.start("--config", site.folder / "agent.toml")
+    site.deploy("1")
+
+
+def _results(agent):
+    with agent.http.stream("GET", f"{agent.url}/v1/cameras/door/results") as reply:
+        for line in reply.iter_lines():
+            if line.startswith("data: "):
+                yield json.loads(line.removeprefix("data: "))
+
+
+def _label(result):
+    return result["predictions"][0]["label"]
+
+
+def test_an_rtsp_camera_gives_its_newest_frame_and_comes_back_by_itself(site, agent_process):
+    with Camera(RED) as camera:
+        _start(site, agent_process, camera.url, "max_fps = 2")
+        results = _results(agent_process)
+        first = next(results)
+        assert (_label(first), first["version"], first["width"]) == ("red", "1", 160)
+
+        sent = camera.sent
+        eventually(lambda: camera.sent > sent + 2 * FPS)
+        camera.colour = GREEN
+        green = next(it for it in results if _label(it) == "green")
+        assert green["frame"] - first["frame"] < FPS  # It did not work through the frames between.
+
+        camera.unplug()
+        eventually(lambda: "camera_lost" in site.alerts())
+        assert agent_process.serves() == "1"
+        camera.colour, camera.plugged_in = BLUE, True
+        assert any(_label(it) == "blue" for it in results)
+    listed = agent_process.http.get(f"{agent_process.url}/v1/cameras").text
+    assert "hunter2" not in agent_process.log + listed + str(site.client.device("one"))
+    agent_process.stop()
+
+
+def test_a_video_file_plays_round_and_round(site, agent_process):
+    with av.open(site.folder / "clip.mp4", "w") as clip:
+        stream = clip.add_stream("libx264", FPS, width=160, height=120)
+        for frame in (*map(frame_of, [RED] * 10 + [BLUE] * 10), None):
+            clip.mux(stream.encode(frame))
+    _start(site, agent_process, "clip.mp4")
+    results = _results(agent_process)
+    for wanted in ("red", "blue", "red"):
+        assert any(_label(it) == wanted for it in results)
+
+
+def test_a_camera_that_is_not_there_says_why(site, agent_process):
+    _start(site, agent_process, "/dev/video987")
+    url = f"{agent_process.url}/v1/cameras"
+    eventually(lambda: "No such file" in agent_process.http.get(url).json()["door"]["problem"])
+    assert agent_process.serves() == "1"
