@@ -26,6 +26,7 @@ def main():
         flags = ["-O3", "-std=c11", "-ffp-contract=off", "-static", f"-I{NATIVE}"]
         subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", f"{folder}/a"], check=True)
         none, neon, scalar = (instructions(f"{folder}/a", it) for it in ("none", "neon", "scalar"))
+    ratio = (scalar - none) / (neon - none)
     print(
         f"NEON {neon - none:,}, scalar {scalar - none:,}: {(scalar - none) / (neon - none):.1f} times"
     )

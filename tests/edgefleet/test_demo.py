@@ -1,31 +1,23 @@
 """The demo, from an installed copy of the project and another directory."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.checkout import copy_checkout
 from tests.support.processes import call
 from tests.support.waiting import eventually
-
-PROJECT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def repository(tmp_path):
-    """The checkout as it is now, without what git ignores."""
-    listing = ["git", "-C", PROJECT, "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    for name in call(listing).stdout.split("\0"):
-        if (PROJECT / name).is_file():
-            (tmp_path / "repository" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(PROJECT / name, tmp_path / "repository" / name)
+    copy_checkout(tmp_path / "repository")
     git = ["git", "-C", tmp_path / "repository", "-c", "user.name=test", "-c", "user.email="]
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         call(git, *step)

@@ -42,7 +42,7 @@ class Daemon:
         self._command, self._log, self.env = list(map(str, command)), Path(log), env or {}
         self.process = None
 
-    def start(self, *more, wait=True):
+    def start(self, *more, wait=True, seconds=60):
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*self._command, *map(str, more)],
@@ -52,7 +52,7 @@ class Daemon:
                 env=os.environ | self.env,
             )
         if wait:
-            self.url = eventually(self._announced)[1]
+            self.url = eventually(self._announced, seconds)[1]
         return self
 
     @property
