@@ -27,9 +27,7 @@ def main():
         subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", f"{folder}/a"], check=True)
         none, neon, scalar = (instructions(f"{folder}/a", it) for it in ("none", "neon", "scalar"))
     ratio = (scalar - none) / (neon - none)
-    print(
-        f"NEON {neon - none:,}, scalar {scalar - none:,}: {(scalar - none) / (neon - none):.1f} times"
-    )
+    print(f"NEON {neon - none:,}, scalar {scalar - none:,}: {ratio:.1f} times")
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ import msgspec
 
 from ota.formats import FORMAT, Count, Name
 from ota.messages import Text, Word
+from ota.summary import Summary
 
 BUCKETS_PER_DOUBLING = 8  # So a percentile is right to within 5%.
-LOOKS = ("brightness", "contrast", "sharpness")
 
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 Bucket = Annotated[int, msgspec.Meta(ge=0, le=400)]
@@ -29,16 +29,6 @@ def milliseconds_of(bucket: int) -> float:
     return float(2 ** (bucket / BUCKETS_PER_DOUBLING) / 1000)
 
 
-def confidence_bin(score: float) -> int:
-    """Tenths."""
-    return min(max(int(score * 10), 0), 9)
-
-
-def look_bin(level: float) -> int:
-    """Finer near zero, where a dark or blurred picture lies."""
-    return min(int(2 * math.sqrt(max(level, 0))), 31)
-
-
 def percentile(histogram: Mapping[int, int], share: float) -> float | None:
     """In milliseconds, or None without samples."""
     remaining = share * sum(histogram.values())
@@ -47,15 +37,6 @@ def percentile(histogram: Mapping[int, int], share: float) -> float | None:
         if remaining <= 0 < histogram[bucket]:
             return milliseconds_of(bucket)
     return None
-
-
-class Summary(msgspec.Struct, frozen=True):
-    """Counts over many requests, each on its own: nothing ties a class to a picture or a time."""
-
-    samples: Count
-    classes: dict[Count, Count]  # Of the first prediction. The rarest are left out.
-    confidence: dict[Bucket, Count]  # By `confidence_bin`.
-    looks: dict[Word, dict[Bucket, Count]]  # For each of LOOKS, by `look_bin`.
 
 
 class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):

@@ -7,11 +7,8 @@ from dataclasses import dataclass, field
 from agent.serving.wire import Answer
 from agent.serving.worker import Running
 from ota.messages import Installed
-from ota.telemetry import LOOKS, Metrics, Summary, bucket_of, confidence_bin, look_bin
-
-# Fewer, and a summary would tell the server what was in one picture.
-FEWEST_IN_A_SUMMARY = 20
-MOST_CLASSES = 64
+from ota.summary import Summariser, Summary
+from ota.telemetry import Metrics, bucket_of
 
 
 @dataclass
@@ -33,30 +30,6 @@ class Tally:
         self.model[bucket_of(answer.model_ms)] += 1
 
 
-class Summariser:
-    def __init__(self) -> None:
-        self._samples = 0
-        self._classes: Counter[int] = Counter()
-        self._confidence: Counter[int] = Counter()
-        self._looks: dict[str, Counter[int]] = {name: Counter() for name in LOOKS}
-
-    def add(self, answer: Answer) -> None:
-        if answer.best or answer.looks:
-            self._samples += 1
-        if answer.best:
-            self._classes[answer.best[0]] += 1
-            self._confidence[confidence_bin(answer.best[1])] += 1
-        for name, level in zip(LOOKS, answer.looks or (), strict=False):
-            self._looks[name][look_bin(level)] += 1
-
-    def summary(self) -> Summary | None:
-        if self._samples < FEWEST_IN_A_SUMMARY:
-            return None
-        classes = dict(self._classes.most_common(MOST_CLASSES))
-        looks = {name: dict(counts) for name, counts in self._looks.items() if counts}
-        return Summary(self._samples, classes, dict(self._confidence), looks)
-
-
 class Ledger:
     """One model's tallies. Its station's lock guards it."""
 
@@ -69,7 +42,7 @@ class Ledger:
         self._recent[running].add(milliseconds, answer)
         self.totals[running.installed].add(milliseconds, answer)
         if answer:
-            self._summarisers[running.installed].add(answer)
+            self._summarisers[running.installed].add(answer.best, answer.looks)
 
     def keep_only(self, kept: set[Installed]) -> None:
         for table in (self.totals, self._summarisers):

@@ -11,12 +11,11 @@ import psutil
 import pytest
 from sqlmodel import select
 
-from agent.monitoring.tally import FEWEST_IN_A_SUMMARY
 from agent.serving import worker as workers
 from agent.serving.wire import Stage
 from device_targets.errors import InputError
 from fleet_server.store.tables import Report
-from ota.telemetry import LOOKS, look_bin
+from ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
 from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.proxy import Proxy
 from tests.support.releases import BLUE, MODEL, RED
