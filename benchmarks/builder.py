@@ -18,6 +18,7 @@ from typing import Any
 from benchmarks.builder_vendors import DEFAULTS
 from builder.job import open_job
 from builder.progress import Progress
+from builder.report.tables import drop_text
 from builder.search.judge import Judge
 from device_targets.profiles import find_target
 from tests.builder import real_models
@@ -81,7 +82,7 @@ def compare(spec: Path, targets: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
             f"`{target}`",
             theirs,
             ours["precision"] if ours["status"] == "passed" else "refused",
-            "{:.1f} ({:.1f} to {:.1f})".format(ours["drop"], *ours["interval"]),
+            drop_text(ours["drop"], ours["interval"]),
             f"{ours['bytes'] / job.source.size:.0%}",
             f"{ours['int8_mac_share'] or 0:.0%}",
             f"{seconds:.0f} s",

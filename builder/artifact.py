@@ -62,9 +62,9 @@ def known_cases(job: Job) -> list[Case]:
 
 
 def time_model(job: Job, built: Built) -> Performance | None:
-    job.progress.say("measuring speed and memory")
     model = str((built.stand_in or built.files[0]).absolute())
     sample = known_cases(job)[0].content
+    job.progress.say("measuring speed and memory")
     return measure(Request(built.target, model, built.pipeline_spec(job), sample))
 
 

@@ -13,6 +13,7 @@ from builder.data import read_dataset
 from builder.data.labels import names_in, read_labels
 from builder.data.samples import Dataset, Sample
 from builder.data.truths import Truths, class_count, own_labels, read_truths
+from builder.errors import RefusedError
 from builder.known_answers.synthetic import synthetic_dataset
 from builder.metrics import Metric
 from builder.metrics.boxes import Boxes
@@ -72,9 +73,14 @@ class Job:
             yield prepare(pipeline, sample).tensors
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Does the work for the first target that needs it."""
+        """Does the work for the first target that needs it. A refusal is shared too."""
         if key not in self._shared:
-            self._shared[key] = make()
+            try:
+                self._shared[key] = make()
+            except RefusedError as error:
+                self._shared[key] = error
+        if isinstance(self._shared[key], RefusedError):
+            raise self._shared[key]
         made: T = self._shared[key]
         return made
 

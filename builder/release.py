@@ -26,6 +26,7 @@ from ota.release import read_release
 
 AnyPath = str | os.PathLike[str]
 SLOWER = 1.1
+NOTICEABLE_MS = 0.1
 
 
 def build(
@@ -148,7 +149,9 @@ def _previous_recipes(job: Job, previous: Path | None, out: Path) -> dict[str, R
 def _with_speed_note(artifact: ArtifactReport, reference: Reference) -> ArtifactReport:
     ours, theirs = artifact.performance, reference.performance
     comparable = artifact.int8_mac_share and ours and not ours.stand_in
-    if not (comparable and ours and theirs and ours.p50_ms > SLOWER * theirs.p50_ms):
+    if not (
+        comparable and ours and theirs and ours.p50_ms > SLOWER * theirs.p50_ms + NOTICEABLE_MS
+    ):
         return artifact
-    note = f"It ran slower here than the source model: {ours.p50_ms} ms against {theirs.p50_ms}."
+    note = f"It ran slower here than the source: {ours.p50_ms:.3g} ms, not {theirs.p50_ms:.3g}."
     return msgspec.structs.replace(artifact, notes=(*artifact.notes, note))

@@ -13,6 +13,7 @@ from typing import Literal
 
 import msgspec
 
+from builder.errors import refusing
 from builder.graph.layers import Layer
 from builder.graph.ranges import METHODS
 from builder.job import Job
@@ -106,6 +107,11 @@ class Backend:
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
         raise NotImplementedError
+
+    def make(self, recipe: Recipe, folder: Path) -> Built:
+        """`write`, where a graph that no one foresaw costs a recipe and not the whole build."""
+        with refusing(f"The {recipe.precision} artifact cannot be written"):
+            return self.write(recipe, folder)
 
     def compile(self, built: Built) -> Built:
         """The steps that change no answer, which the search can do without."""

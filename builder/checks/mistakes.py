@@ -41,7 +41,7 @@ def data_warnings(job: Job, *, quantising: bool) -> Iterator[str]:
     count, budget = len(job.evaluation.samples), job.metric.budget
     if has_too_few_samples(job):
         yield (
-            f"{count} evaluation samples are too few to resolve a budget of {budget:.3g} points. "
+            f"{count} evaluation samples are too few to resolve a {budget:.3g}-point budget. "
             f"Use at least {round(100 * LEAST_SAMPLES_IN_BUDGET / budget)}."
         )
     if job.calibration is None:

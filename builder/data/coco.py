@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -12,20 +13,21 @@ from device_targets.errors import InputError
 from device_targets.preprocess.files import decode_picture
 
 Id = int | str
+Pixels = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # Which NaN is not.
 
 
 class _Image(msgspec.Struct):
     id: Id
     file_name: str
-    width: float | None = None
-    height: float | None = None
+    width: Pixels | None = None
+    height: Pixels | None = None
 
 
 class _Annotation(msgspec.Struct):
     image_id: Id
     category_id: int
-    bbox: tuple[float, float, float, float]
-    iscrowd: bool | None = False
+    bbox: tuple[Pixels, Pixels, Pixels, Pixels]
+    iscrowd: bool | float | None = False
 
 
 class _Category(msgspec.Struct):

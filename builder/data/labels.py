@@ -63,7 +63,9 @@ def class_numbers(
 
 
 def is_number(label: str) -> bool:
-    return re.fullmatch(r"[+-]?[0-9]{1,9}(\.0*)?", label) is not None
+    """Also as a spreadsheet or `numpy.savetxt` writes a whole number."""
+    written = re.fullmatch(r"[+-]?[0-9]{1,9}(\.[0-9]*)?([eE]\+?0?[0-9])?", label)
+    return written is not None and float(label).is_integer()
 
 
 class _Lookup:

@@ -11,7 +11,7 @@ LEVELS = 127
 MAX_BIAS_LEVELS = 2**28  # Leaves room in a 32-bit accumulator for the products.
 
 
-def rounding_loss(weight: NDArray[Any], levels: int = LEVELS) -> NDArray[Any]:
+def rounding_loss(weight: NDArray[Any], levels: float = LEVELS) -> NDArray[Any]:
     """What INT8, with a scale for each output channel, takes from each weight."""
     peaks = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True)
     scale = np.where(peaks > 0, peaks / levels, 1)

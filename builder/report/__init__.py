@@ -8,7 +8,7 @@ FORMAT = 1
 
 
 class Performance(msgspec.Struct, frozen=True):
-    """Of the model alone, without preprocessing, on the build machine."""
+    """Of the model alone, without preprocessing, on one thread of the build machine."""
 
     p50_ms: float
     p95_ms: float

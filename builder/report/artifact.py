@@ -1,5 +1,6 @@
 """Puts the outcome of one target's search into words and figures."""
 
+import math
 from collections.abc import Iterator
 
 import msgspec
@@ -48,7 +49,7 @@ def summarise(search: Search, method: str | None) -> ArtifactReport:
         int8_mac_share=round(1 - sum(layer.mac_share for layer in left), 3) if searched else None,
         float_layers=left,
         estimated_ms=best.built.estimated_ms,
-        notes=(*best.built.notes, *_notes(search, best)),
+        notes=(*best.built.notes, *_notes(search, best)) if best.passed else (),
     )
 
 
@@ -74,7 +75,7 @@ def _reason(search: Search, best: Attempt) -> str:
     metric = search.judge.metric
     missed = (
         f"The best recipe loses {best.score.drop:.2f} points of {metric.name}, and "
-        f"{metric.budget:.3g} are allowed."
+        f"the budget is {metric.budget:.3g}."
     )
     advice = "Raise the budget, or check that the calibration data is like the evaluation data."
     return " ".join(filter(None, [missed, _at_fault(search), *problems, advice]))
@@ -88,7 +89,7 @@ def _at_fault(search: Search) -> str:
 
 def _notes(search: Search, best: Attempt) -> Iterator[str]:
     failed = [attempt for attempt in search.attempts if attempt.recipe.quantises]
-    if best.passed and failed and not best.recipe.quantises:
+    if failed and not best.recipe.quantises:
         why = failed[-1].problem or _at_fault(search)
         yield f"No INT8 recipe fits, so this artifact is {best.recipe.precision.upper()}. {why}"
     low, high = best.score.interval if best.score else (0, 0)
@@ -96,8 +97,8 @@ def _notes(search: Search, best: Attempt) -> Iterator[str]:
     unresolved = low < budget < high and 0 < budget < (high - low) / 2
     if best.recipe.quantises and unresolved and not has_too_few_samples(search.backend.job):
         samples = len(search.backend.job.evaluation.samples)
-        needed = round(samples * ((high - low) / 2 / budget) ** 2 + 5, -1)
+        needed = 100 * math.ceil(samples * ((high - low) / 2 / budget) ** 2 / 100)
         yield (
             f"{samples} samples are too few to resolve the budget: the true drop lies between "
-            f"{low:.1f} and {high:.1f}. About {needed:.0f} would do."
+            f"{low:.1f} and {high:.1f}. Use at least {needed}."
         )

@@ -57,7 +57,7 @@ def serve() -> None:
     request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
     load_adapter(request.target.runtime)
     before = psutil.Process().memory_info().rss
-    runtime, execution = open_runtime(request.target, Path(request.model), on_cpu=True)
+    runtime, execution = open_runtime(request.target, Path(request.model), on_cpu=True, threads=1)
     inputs = Pipeline(request.pipeline, (), runtime).prepare(request.sample).tensors
     times = _times(runtime, inputs, SECONDS)
     memory = max(0, _peak_memory() - before)

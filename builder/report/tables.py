@@ -14,7 +14,7 @@ def summary_table(report: Report) -> Table:
     first = ("source", "", "", f"{source.score:.1f}", "", "", size_text(source.bytes))
     rows: list[tuple[str, ...]] = [(*first, _median(source.performance))]
     for a in report.artifacts:
-        drop = f"{a.drop:.1f} ({a.interval[0]:.1f} to {a.interval[1]:.1f})" if a.interval else NONE
+        drop = drop_text(a.drop, a.interval) if a.drop is not None and a.interval else NONE
         size = f"{size_text(a.bytes)} {a.bytes / source.bytes:.0%}" if a.bytes else NONE
         score, agreement = (NONE if x is None else f"{x:.1f}" for x in (a.score, a.agreement))
         figures = score, drop, agreement, size, _median(a.performance)
@@ -50,6 +50,10 @@ def float_layer_summary(artifact: ArtifactReport) -> str | None:
         f"{artifact.target}: {names}{more} left in float, {why}. "
         f"{artifact.int8_mac_share:.0%} of multiply-adds are INT8."
     )
+
+
+def drop_text(drop: float, interval: tuple[float, float]) -> str:
+    return "{:.1f} ({:.1f} to {:.1f})".format(drop, *interval).replace("-0.0", "0.0")
 
 
 def size_text(size: int) -> str:

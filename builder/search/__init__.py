@@ -88,7 +88,7 @@ class Search:
         job = self.backend.job
         job.progress.say(f"writing the {recipe.precision} artifact")
         try:
-            built = self.backend.write(recipe, job.new_folder())
+            built = self.backend.make(recipe, job.new_folder())
             if broken := violations(built.files, self.backend.target.limits):
                 raise RefusedError(" ".join(broken[:SHOWN_VIOLATIONS]))
             built = self.backend.compile(built)

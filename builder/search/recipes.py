@@ -3,6 +3,7 @@
 A recipe is judged once, on a score that is noisy, so it aims well inside the budget.
 """
 
+import contextlib
 import math
 import shutil
 from bisect import bisect_left
@@ -12,6 +13,7 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from builder.backends import Backend, Recipe
+from builder.errors import RefusedError
 from builder.graph.layers import Share, costs, shares
 from builder.graph.ranges import METHODS
 from builder.metrics import Pairs
@@ -89,8 +91,10 @@ class Proposer:
         for option in options:
             if self.forecast(best) <= AIM * self._budget:
                 break
-            if self.forecast(trial := replace(best, **option)) < LEAST_GAIN * self.forecast(best):
-                best = trial
+            trial = replace(best, **option)
+            with contextlib.suppress(RefusedError):  # The others may still do.
+                if self.forecast(trial) < LEAST_GAIN * self.forecast(best):
+                    best = trial
         return best
 
     def _fitting(self, spent: Sequence[Share], limit: Share) -> int:
@@ -114,7 +118,7 @@ class Proposer:
     ) -> float:
         folder = self._job.new_folder()
         try:
-            return measure(self._judge.compare(backend.write(recipe, folder), samples))
+            return measure(self._judge.compare(backend.make(recipe, folder), samples))
         except ModelError:  # Such as NaN. Another recipe may do better.
             return math.inf
         finally:

@@ -36,7 +36,7 @@ def show_report(report: Report, folder: Path) -> None:
     source = report.reference
     out.print(
         f"{report.name}:{report.version}, {source.metric} on {source.samples} samples, "
-        f"budget {source.budget:.3g} points\n"
+        f"with a {source.budget:.3g}-point budget\n"
     )
     print_table(*summary_table(report))
     lines = [*filter(None, map(float_layer_summary, report.artifacts)), *report.remarks]

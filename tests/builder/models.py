@@ -112,7 +112,7 @@ def sensor_model():
     hidden = g.add("Gemm", "hidden", joined, g.weights(16, 68), np.zeros(16), transB=1)
     hidden = g.add("Relu", "hidden.relu", hidden)
     for name in ("state", "alarm"):
-        g.add("Gemm", name, hidden, g.weights(5, 16), np.ones(5), transB=1)
+        g.add("Gemm", name, hidden, g.weights(5, 16), np.ones((1, 5)), transB=1)
     outputs = {"state": ["n", 5], "z/map:0": ["n", 8, 8], "alarm": ["n", 5]}
     return g.model({"wave": ["n", 3, 8], "level.1": ["n", 4]}, outputs)
 

@@ -126,6 +126,15 @@ def test_boxes_read_the_same_from_coco_and_yolo(tmp_path, name):
         }
 
 
+def test_a_coco_box_that_is_no_number_is_refused_by_place(tmp_path):
+    lay(
+        tmp_path,
+        DETECTION_FORMS["data.json"] | {"data.json": json.dumps(COCO).replace("10,", "NaN,")},
+    )
+    with pytest.raises(InputError, match=r"annotations\[0\]\.bbox\[0\]"):
+        read(tmp_path, "data.json", "detection")
+
+
 def test_yolo_boxes_in_pixels_are_refused_by_line(tmp_path):
     lay(tmp_path, {"d/a.png": None, "d/a.txt": BOX + "0 20 10 8 8"})
     with pytest.raises(InputError, match=r"a\.txt, line 3"):
@@ -149,7 +158,8 @@ def test_classes_are_found_by_name_however_spelt_and_never_guessed(tmp_path):
     labels = ["n01440764 tench, Tinca tinca", "Tabby cat", "crane", "crane"]
     found = class_numbers(["n01440764", "tabby_cat"], {}, labels, tmp_path)
     assert found == {"n01440764": 0, "tabby_cat": 1}
-    assert class_numbers(["3", "1.0"], {}, labels, tmp_path) == {"3": 3, "1.0": 1}
+    numbers = {"3": 3, "1.0": 1, "1.200e+01": 12}
+    assert class_numbers(numbers, {}, labels, tmp_path) == numbers
     for name, message in (("crane", "several"), ("dog", "not among")):
         with pytest.raises(InputError, match=message):
             class_numbers([name], {}, labels, tmp_path)

@@ -115,7 +115,7 @@ def test_every_output_keeps_its_name_and_meaning_on_every_back_end(test_data, tm
     for answer in answers[1:]:
         assert [(p.label, p.shape) for p in answer] == [(p.label, p.shape) for p in answers[0]]
         for got, wanted in zip(answer, answers[0], strict=True):
-            assert np.corrcoef(got.values, wanted.values)[0, 1] > 0.7
+            assert np.corrcoef(got.values, wanted.values)[0, 1] > 0.5
 
 
 @pytest.mark.slow

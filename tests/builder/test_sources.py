@@ -3,11 +3,13 @@
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from onnx import numpy_helper
 
 import edgefleet
 from builder import build
 from builder.checks.limits import violations
+from builder.formats import tflite_file
 from device_targets.errors import InputError
 from device_targets.profiles import Limits, builtin_targets
 from ota.formats import digest_of_file
@@ -136,3 +138,25 @@ def test_an_onnx_source_that_is_already_quantised_keeps_its_numbers(classifier_r
     assert [(a.status, a.precision) for a in report.artifacts[:3]] == [("passed", "int8")] * 3
     assert "TensorRT needs" in report.artifacts[3].reason
     assert "Only an FP32" in report.artifacts[4].reason
+
+
+def test_a_tflite_source_with_fp16_weights_is_quantised(tmp_path):
+    (profile := tmp_path / "a.toml").write_text('extends = "arm-litert"\nprecisions = ["fp32"]')
+    build(classifier_project(tmp_path), [profile], tmp_path / "float")
+    model = tflite_file.read_model(tmp_path / "float/arm-litert/model.tflite")
+    graph, code = model.subgraphs[0], schema.BuiltinOperator.DEQUANTIZE
+    model.operatorCodes.append(schema.OperatorCodeT(code, builtinCode=code, version=3))
+    for index, whole in enumerate(list(graph.tensors)):
+        if whole.type == schema.TensorType.FLOAT32 and tflite_file.is_constant(model, whole):
+            data = tflite_file.values_of(model, whole).astype(np.float16).ravel().view(np.uint8)
+            half = schema.TensorT(whole.shape, schema.TensorType.FLOAT16, len(model.buffers))
+            widen = schema.OperatorT(len(model.operatorCodes) - 1, [len(graph.tensors)], [index])
+            model.buffers.append(schema.BufferT(data))
+            graph.tensors.append(half)
+            graph.operators.insert(0, widen)
+            whole.buffer = 0
+    tflite_file.write_model(model, tmp_path / "half.tflite")
+    report = build(
+        classifier_project(tmp_path, source="half.tflite"), ["ethos-u65"], tmp_path / "out"
+    )
+    assert (report.passed, report.artifacts[0].precision) == (True, "int8")

@@ -83,7 +83,7 @@ def test_a_file_that_vela_leaves_on_the_cpu_is_refused(tmp_path):
     profile.write_text('extends = "ethos-u65"\nname = "board"\nprecisions = ["fp32"]')
     (artifact,) = build(models.classifier_project(tmp_path), [profile], tmp_path / "out").artifacts
     assert artifact.status == "refused"
-    assert "100% of the multiply-adds on the CPU, such as CONV_2D" in artifact.reason
+    assert "100% of the multiply-adds on the CPU, such as CONV_2D at 'conv4'" in artifact.reason
 
 
 @pytest.mark.parametrize(

@@ -77,16 +77,15 @@ def draft_with_data(exports, folder, name, count):
 def check_targets(exports, folder, name, targets):
     report = build(draft_with_data(exports, folder, name, 8), targets, folder / "out")
     assert report.reference.metric == "mAP"
-    assert report.reference.score > 90
+    # Random weights give the NMS-free head many boxes of no area, which match nothing.
+    assert report.reference.score > (30 if name.endswith("-free") else 90)
     assert [a.reason for a in report.artifacts] == [None] * len(targets)
     return [a.precision for a in report.artifacts]
 
 
 def test_a_detector_is_quantised_and_scored_from_its_data_yaml(exports, tmp_path):
-    assert check_targets(exports, tmp_path, "yolov8n", ["arm-cpu", "nvidia-gpu"]) == [
-        "int8",
-        "fp16",
-    ]
+    targets = ["arm-cpu", "ethos-u65", "nvidia-gpu"]
+    assert check_targets(exports, tmp_path, "yolov8n", targets) == ["int8", "int8", "fp16"]
 
 
 @pytest.mark.slow

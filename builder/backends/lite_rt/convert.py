@@ -10,11 +10,15 @@ from typing import Any
 
 import numpy as np
 import onnx
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
+from onnx.helper import make_node
+from onnx.numpy_helper import from_array
 
-from builder.errors import RefusedError
-from builder.formats.onnx_file import all_nodes
-from builder.formats.tflite_file import name_of, read_model
+from builder.errors import RefusedError, refusing
+from builder.formats.onnx_file import all_nodes, shape_of, value_infos
+from builder.formats.tflite_file import encode_model, name_of, read_model
+from builder.graph.portable import attributes_of
 from builder.job import Job
 from builder.side_environment import ONNX2TF, run_tool, side_environment
 from device_targets.pipeline import Binding
@@ -41,6 +45,7 @@ def convert(job: Job, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
     """The TFLite model, with the ONNX node behind each tensor of weights. `model` is changed."""
     job.progress.say("converting to TFLite (the first time installs onnx2tf)")
     spec, folder = job.reference.spec, job.new_folder()
+    _splits_to_slices(model)
     nodes = [node.name for node in model.graph.node]
     inputs = {info.name: f"input{i}x" for i, info in enumerate(spec.inputs)}
     outputs = {info.name: f"output{i}x" for i, info in enumerate(spec.outputs)}
@@ -61,6 +66,7 @@ def convert(job: Job, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
     graph.inputs = _restore(graph, graph.inputs, inputs)
     graph.outputs = _restore(graph, graph.outputs, outputs)
     lite.signatureDefs = lite.metadata = None
+    _settle_shapes(lite)
     found = ((name_of(tensor), _NODE.match(name_of(tensor))) for tensor in graph.tensors)
     return lite, {name: nodes[int(at[1])] for name, at in found if at}
 
@@ -85,6 +91,41 @@ def find_bindings(expected: Tensors, got: Tensors) -> dict[str, Binding]:
         if axes != unmoved:
             bindings[name] = Binding(name, axes)
     return bindings
+
+
+def _splits_to_slices(model: onnx.ModelProto) -> None:
+    """onnx2tf moves the channels there and back around each Split, but not around slices."""
+    values, nodes = value_infos(model), []
+    for node in model.graph.node:
+        axis = attributes_of(node).get("axis", 0) if node.op_type == "Split" else None
+        shapes = [shape_of(values[name]) if name in values else () for name in node.output]
+        if axis is None or not all(shape and shape[axis] > 0 for shape in shapes):
+            nodes.append(node)
+            continue
+        start = 0
+        for output, shape in zip(node.output, shapes, strict=True):
+            bounds = {
+                f"{output}.start": start,
+                f"{output}.end": start + shape[axis],
+                f"{output}.axis": axis,
+            }
+            model.graph.initializer.extend(from_array(np.array([n]), k) for k, n in bounds.items())
+            nodes.append(make_node("Slice", [node.input[0], *bounds], [output], node.name))
+            start += shape[axis]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+
+
+def _settle_shapes(model: Any) -> None:
+    """onnx2tf marks some fixed sizes as open, and an NPU then takes none of that."""
+    with refusing("onnx2tf's conversion does not load"):
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(None, encode_model(model), experimental_op_resolver_type=plain)
+        interpreter.allocate_tensors()
+    for detail in interpreter.get_tensor_details():
+        if detail["index"] < len(tensors := model.subgraphs[0].tensors):
+            tensors[detail["index"]].shape = detail["shape"]
+            tensors[detail["index"]].shapeSignature = None
 
 
 def _relative_error(wanted: NDArray[Any], got: NDArray[Any]) -> float:

@@ -13,6 +13,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from builder.backends import Built
 from builder.backends.lite_rt.convert import convert, find_bindings
+from builder.backends.onnx_runtime.graph import simplify
 from builder.backends.onnx_runtime.repairs import chosen_graph
 from builder.errors import RefusedError, refusing
 from builder.formats import tflite_file as lite
@@ -101,7 +102,9 @@ def lite_graph(job: Job, equalise: bool = False) -> LiteGraph:
     def make() -> LiteGraph:
         if job.source.format == "tflite":
             return LiteGraph(job, lite.read_model(job.source.path))
-        return LiteGraph(job, *convert(job, chosen_graph(job, equalise).load(one_sample=True)))
+        # With the batch fixed, arithmetic on shapes folds away. onnx2tf often gets it wrong.
+        model = simplify(chosen_graph(job, equalise).load(one_sample=True), job.scratch)
+        return LiteGraph(job, *convert(job, model))
 
     return job.shared((LiteGraph, equalise), make)
 

@@ -60,10 +60,12 @@ class VelaBackend(LiteBackend):
         left = sorted((op for op in after if op.kind != NPU_OPERATOR), key=lambda op: -op.macs)
         share = sum(op.macs for op in left) / (sum(op.macs for op in before) or 1)
         if len(left) == len(after) or share > 1 - self._settings.min_accelerated + 1e-9:
-            named = ", ".join(f"{op.kind} at {op.name!r}" for op in left[:NAMED_OPERATORS])
+            names = {layer.core.outputs: layer.name for layer in self.layers}
+            worst = left[:NAMED_OPERATORS]
+            named = ", ".join(f"{op.kind} at {names.get(op.outputs, op.name)!r}" for op in worst)
             raise RefusedError(
                 f"Vela leaves {share:.0%} of the multiply-adds on the CPU, such as {named}. "
-                "The NPU takes only integer weights and activations."
+                "The NPU takes only integer tensors of fixed shapes."
             )
         if not left:
             return ()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper, version_converter
 
 from builder.errors import refusing
-from builder.formats.onnx_file import opset_of, real_inputs, shape_of, value_infos
+from builder.formats.onnx_file import all_nodes, opset_of, real_inputs, shape_of, value_infos
 from builder.graph.layers import Op, find_layers
 from builder.graph.portable import attributes_of, fix_inputs, load_whole, make_portable
 from builder.graph.ranges import Range, Statistics, choose_ranges
@@ -143,7 +143,7 @@ def _name_nodes(model: onnx.ModelProto) -> None:
 
 
 def _own_weights(model: onnx.ModelProto) -> None:
-    """Gives each layer a bias of its own to correct, and each Gemm its output channels first."""
+    """Gives each layer a flat bias of its own, and each Gemm its output channels first."""
     weights = weights_of(model)
     uses = [name for node in model.graph.node for name in node.input]
     for node in model.graph.node:
@@ -160,10 +160,14 @@ def _own_weights(model: onnx.ModelProto) -> None:
             del node.attribute[:]
             node.attribute.extend([*kept, onnx.helper.make_attribute("transB", 1)])
         bias = node.input[2] if len(node.input) > 2 else ""
-        if bias in weights and uses.count(bias) > 1:
-            node.input[2] = f"{node.name}.bias"
+        is_row = bias in weights and weights[bias].dims[:-1] == [1]
+        if is_row or (bias in weights and uses.count(bias) > 1):
+            node.input[2] = f"{node.name}.own_bias"
             value = numpy_helper.to_array(weights[bias])
+            value = value[0] if is_row else value
             model.graph.initializer.append(numpy_helper.from_array(value, node.input[2]))
+    for name in set(uses) - {name for node in all_nodes(model.graph) for name in node.input}:
+        model.graph.initializer.remove(weights[name])
 
 
 def _ops(model: onnx.ModelProto, values: dict[str, onnx.ValueInfoProto]) -> Iterator[Op]:

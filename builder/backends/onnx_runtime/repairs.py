@@ -40,7 +40,7 @@ def prepare_weights(
     ranges: Mapping[str, Range],
     *,
     correct_bias: bool,
-    levels: int = LEVELS,
+    levels: float = LEVELS,
 ) -> None:
     """Rounded weights shift each channel's mean. `correct_bias` takes that out of the bias."""
     weights, names = weights_of(model), {layer.name for layer in layers}
@@ -79,7 +79,7 @@ def _equalise(graph: FloatGraph) -> onnx.ModelProto:
     model = graph.load()
     weights = weights_of(model)
     for first, second in _pairs(model):
-        if second.input[0] not in graph.statistics:
+        if not {first.name, second.name} <= {layer.name for layer in graph.layers}:
             continue
         peaks = graph.statistics[second.input[0]].channel_peaks
         weight = numpy_helper.to_array(weights[second.input[1]])

@@ -16,6 +16,7 @@ from builder.backends.open_vino.files import save
 from builder.backends.open_vino.quantise import quantise
 from builder.errors import refusing
 from builder.graph.layers import Layer
+from builder.graph.weights import LEVELS
 from builder.job import Job
 from device_targets.profiles import Target
 
@@ -54,7 +55,7 @@ class OpenVinoBackend(Backend):
         layers = [layer for layer in graph.layers if layer.name not in recipe.float_layers]
         seven_bits = self.target.build.get("weight_bits") == 7
         source, ranges = graph.load(one_sample=True), graph.ranges(recipe.calibration)
-        levels = 63 if seven_bits else 127
+        levels = LEVELS / 2 if seven_bits else LEVELS
         prepare_weights(
             source, graph, layers, ranges, correct_bias=recipe.correct_bias, levels=levels
         )
