@@ -75,7 +75,7 @@ def compare(spec: Path, targets: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     yield ("---",) * len(COLUMNS)
     for target in targets:
         default = DEFAULTS.get(target)
-        theirs = f"{judge.score(default(job, find_target(target))).drop:.1f}" if default else ""
+        theirs = f"{judge.score(default(job, find_target(target)))[0].drop:.1f}" if default else ""
         report, seconds, memory = build(spec, target, cache := empty_cache(spec.parent))
         (ours,) = report["artifacts"]
         yield (

@@ -21,9 +21,9 @@ from builder.side_environment import ONNX2TF
 from device_targets.errors import ModelError
 from device_targets.pipeline import Execution
 from device_targets.profiles import Target
-from ota.formats import digest_of, encode_readably
+from ota.formats import digest_of
 from ota.known_answers import KnownAnswer, KnownAnswers
-from ota.manifest import File, Manifest, Scores, TensorMap
+from ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from ota.release import describe_file
 
 TOOLS = (
@@ -50,7 +50,7 @@ def build_artifact(
             target=target.name, status="refused", precision=precision, reason=str(error)
         )
     manifest = _Layout(release, target.name).write(job, judge, chosen, tolerances, execution)
-    (release / manifest.path).write_bytes(encode_readably(manifest))
+    (release / manifest.path).write_bytes(encode_manifest(manifest))
     report = summarise(search, _method(chosen.built, execution))
     blind = [f"The known answers would not reveal {fault}." for fault in tolerances.undetected]
     performance = time_model(job, chosen.built)
@@ -124,6 +124,7 @@ class _Layout:
                 samples=len(job.evaluation.samples),
                 method="on a stand-in CPU" if execution.stand_in else "on this kind of hardware",
             ),
+            baseline=chosen.baseline if job.calibration or job.spec.data.evaluation else None,
             source_sha256=job.source.digest,
             recipe=msgspec.to_builtins(chosen.recipe) | {"inherited": chosen.inherited},
             tools=tool_versions(),

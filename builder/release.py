@@ -21,7 +21,7 @@ from builder.source import reference_target
 from device_targets.errors import InputError
 from device_targets.profiles import Target, find_target
 from ota.formats import encode_readably
-from ota.manifest import manifest_path, parse_manifest
+from ota.manifest import encode_manifest, manifest_path, parse_manifest
 from ota.release import read_release
 
 AnyPath = str | os.PathLike[str]
@@ -104,7 +104,7 @@ class _Run:
             path = self._stage / manifest_path(target.name)
             names = {"name": job.spec.name, "version": job.spec.version}
             manifest = msgspec.structs.replace(parse_manifest(path.read_bytes()), **names)
-            path.write_bytes(encode_readably(manifest))
+            path.write_bytes(encode_manifest(manifest))
         return report
 
 

@@ -9,8 +9,9 @@ import msgspec
 
 from device_targets.pipeline import PipelineSpec
 from device_targets.profiles import Target
-from ota.formats import FORMAT, NAME_PATTERN, Count, Digest, Name, decode
+from ota.formats import FORMAT, NAME_PATTERN, Count, Digest, Name, decode, encode_readably
 from ota.known_answers import KnownAnswers
+from ota.summary import Summary
 
 MAX_MANIFEST_BYTES = 4 * 2**20
 MAX_FILE_BYTES = 16 * 2**30
@@ -66,6 +67,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     known_answer_files: tuple[File, ...] = ()
     known_answers: KnownAnswers
     scores: Scores
+    baseline: Summary | None = None  # Of its answers to the evaluation data, for noticing drift.
     source_sha256: Digest
     recipe: dict[str, Any] = {}  # The builder's own record of how it made the artifact.
     tools: dict[str, str] = {}
@@ -97,6 +99,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 def manifest_path(target: str) -> str:
     return f"{target}/manifest.json"
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return encode_readably(msgspec.to_builtins(manifest, str_keys=True))
 
 
 def parse_manifest(data: bytes) -> Manifest:

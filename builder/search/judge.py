@@ -14,6 +14,7 @@ from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Prepared
 from device_targets.preprocess import Geometry
 from device_targets.tensors import Tensors
+from ota.summary import Summariser, Summary
 
 MAX_SEARCH_SAMPLES = 128
 MAX_HELD_BYTES = 300 * 2**20
@@ -34,14 +35,21 @@ class Judge:
             outputs = pipeline.outputs(pipeline.adopt(given.tensors))
             yield expected, self.metric.trace(outputs, given.geometry)
 
-    def score(self, built: Built) -> Score:
+    def score(self, built: Built) -> tuple[Score, Summary | None]:
         """On evaluation data, from the files, exactly as a device would be given them."""
         expected = self._expected(self._spool)
         pipeline, _ = (built.twin or built).open(self._job)
         samples = self._job.progress.track(self._job.evaluation.samples, "scoring")
-        inputs = (prepare(pipeline, sample) for sample in samples)
-        got = (self.metric.observe(pipeline.outputs(given), given.geometry) for given in inputs)
-        return self.metric.score(zip(expected, got, strict=True))
+        seen = Summariser()
+
+        def observe(sample: Sample) -> Observation:
+            outputs = pipeline.outputs(given := prepare(pipeline, sample))
+            has_classes = pipeline.spec.task != "tensor"
+            answer = pipeline.task.decode(outputs, given.geometry) if has_classes else []
+            seen.add((answer[0].index, answer[0].score) if answer else None, pipeline.looks(given))
+            return self.metric.observe(outputs, given.geometry)
+
+        return self.metric.score(zip(expected, map(observe, samples), strict=True)), seen.summary()
 
     @cached_property
     def reference(self) -> Score:

@@ -118,3 +118,11 @@ def test_the_page_stands_alone_and_shows_a_layers_name_as_text(tmp_path):
     assert "&lt;script&gt;conv3" in page
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
     assert page.count("<figure>") == 4
+
+
+def test_the_baseline_counts_what_the_artifact_saw_and_said(classifier_release, sensor_release):
+    for artifact in read_release(classifier_release[0]).values():
+        baseline = artifact.manifest.baseline
+        assert (baseline.samples, baseline.classes) == (80, dict.fromkeys(range(4), 20))
+        assert sum(baseline.looks["brightness"].values()) == 80
+    assert read_release(sensor_release[0])["cpu"].manifest.baseline is None
