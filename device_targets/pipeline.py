@@ -14,7 +14,10 @@ import numpy as np
 from device_targets.arrays import Arrays, to_inputs
 from device_targets.capabilities import hardware_gap
 from device_targets.errors import InputError, ModelError, UnavailableError
-from device_targets.preprocess import Frame, Geometry, ImageSpec, Layout, Preprocessor
+from device_targets.pipeline_spec import Binding as Binding
+from device_targets.pipeline_spec import Execution as Execution
+from device_targets.pipeline_spec import PipelineSpec as PipelineSpec
+from device_targets.preprocess import Frame, Geometry, Preprocessor
 from device_targets.probe.hardware import probe_hardware
 from device_targets.profiles import Target
 from device_targets.runtimes import LoadRequest, Runtime, load_adapter
@@ -30,32 +33,6 @@ TASKS: dict[str, Callable[[OutputSpec, Sequence[str]], Task]] = {
     "detection": Detection,
     "tensor": PlainTensors,
 }
-
-
-class Binding(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How one of the source model's tensors appears in an artifact."""
-
-    name: str
-    axes: tuple[int, ...] | None = None  # The artifact's tensor is the source's, transposed so.
-
-
-class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
-    task: str
-    inputs: tuple[TensorInfo, ...]  # The source model's, whichever artifact runs.
-    outputs: tuple[TensorInfo, ...]
-    image: ImageSpec | None = None  # None for a model that takes plain tensors.
-    layout: Layout = "nchw"  # Of this artifact's image input.
-    output: OutputSpec = OutputSpec()
-    bindings: dict[str, Binding] = {}  # By the source's name, for the tensors that differ.
-
-
-class Execution(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Where an artifact really runs."""
-
-    runtime: str
-    runtime_version: str
-    processor: str
-    stand_in: bool = False  # On a CPU that is not the target's own hardware.
 
 
 @dataclass(frozen=True)

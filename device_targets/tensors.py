@@ -1,12 +1,16 @@
-"""Descriptions of a model's inputs and outputs that need no runtime."""
+"""Descriptions of a model's inputs and outputs that need no runtime.
 
-from typing import Any
+NumPy is imported on use, because the agent's supervisor reads these and must stay small.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-Tensors = dict[str, NDArray[Any]]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Tensors = dict[str, "NDArray[Any]"]
 
 
 class Quantisation(msgspec.Struct, frozen=True):
@@ -35,13 +39,17 @@ class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True):
             wanted in (-1, size) for wanted, size in zip(self.shape, shape, strict=True)
         )
 
-    def to_real(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def to_real(self, stored: "NDArray[Any]") -> "NDArray[Any]":
+        import numpy as np
+
         if self.quantisation is None:
             return stored
         levels = stored.astype(np.float32) - self.quantisation.zero_point
         return levels * np.float32(self.quantisation.scale)
 
-    def from_real(self, real: NDArray[Any]) -> NDArray[Any]:
+    def from_real(self, real: "NDArray[Any]") -> "NDArray[Any]":
+        import numpy as np
+
         if self.quantisation is not None:
             limits = np.iinfo(self.dtype)
             levels = np.rint(real / self.quantisation.scale) + self.quantisation.zero_point

@@ -36,6 +36,13 @@ class Choice(msgspec.Struct, frozen=True):
     manifest: Digest
 
 
+class Shadowing(msgspec.Struct, frozen=True):
+    """The new release takes over only if it agrees this well with the old on live inputs."""
+
+    min_agreement: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    samples: Annotated[int, msgspec.Meta(ge=1, le=10**9)]
+
+
 class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     """What to run for one model. With no choices: stop installing, and keep what is serving."""
 
@@ -44,6 +51,7 @@ class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     choices: tuple[Choice, ...] = ()  # Best first.
     limits: Limits = Limits()
     rollback: bool = False  # What it replaces is then not kept as a fallback.
+    shadow: Shadowing | None = None
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):

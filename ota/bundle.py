@@ -100,11 +100,11 @@ class Bundle:
 
 
 @contextmanager
-def open_bundle(path: Path) -> Iterator[Bundle]:
+def open_bundle(file: Path | IO[bytes]) -> Iterator[Bundle]:
     try:
-        archive = zipfile.ZipFile(path)
+        archive = zipfile.ZipFile(file)
     except _DAMAGE as error:
-        raise InputError(f"{path} is not a whole bundle ({error}). Copy it again.") from error
+        raise InputError(f"That is not a whole bundle ({error}). Copy it again.") from error
     with archive:
         yield Bundle(archive)
 

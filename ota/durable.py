@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from device_targets.errors import InputError
+
 
 def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:
     with replacing(path, private=private) as file:
@@ -19,6 +21,8 @@ def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:
 @contextmanager
 def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block succeeds. One writer at a time."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
     make_folder(path.parent)
     draft = path.with_name(f".{path.name}.draft")
     try:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from device_targets.pipeline import Pipeline
 from device_targets.tasks import Prediction
 from ota.errors import WrongAnswersError
+
+if TYPE_CHECKING:
+    from device_targets.pipeline import Pipeline
 
 # A distance of 1 means an unrelated answer, so a tolerance of 1 could never fail.
 Distance = Annotated[float, msgspec.Meta(ge=0, lt=1)]
@@ -26,7 +28,7 @@ class KnownAnswers(msgspec.Struct, frozen=True):
     max_mean_distance: Distance
 
 
-def check_known_answers(known: KnownAnswers, pipeline: Pipeline, release: Path) -> None:
+def check_known_answers(known: KnownAnswers, pipeline: "Pipeline", release: Path) -> None:
     answers = [pipeline.predict((release / case.file).read_bytes()) for case in known.cases]
     distances = [
         pipeline.task.distance(case.predictions, answer)

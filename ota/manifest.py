@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from device_targets.pipeline import PipelineSpec
+from device_targets.pipeline_spec import PipelineSpec
 from device_targets.profiles import Target
 from ota.formats import FORMAT, NAME_PATTERN, Count, Digest, Name, decode, encode_readably
 from ota.known_answers import KnownAnswers

@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 
 from device_targets.capabilities import Capabilities
-from device_targets.pipeline import Execution
+from device_targets.pipeline_spec import Execution
 from ota.assignment import Serial
 from ota.formats import FORMAT, Count, Digest, Name, digest_of
 from ota.trust.envelope import Envelope
@@ -60,17 +60,27 @@ class Installed(msgspec.Struct, frozen=True):
     manifest: Digest
 
 
+class Agreement(msgspec.Struct, frozen=True):
+    """How a shadow compares with the release that answers."""
+
+    compared: Count
+    needed: Count
+    mean: float
+
+
 class ModelStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     phase: Word
     serving: Installed | None = None
     execution: Execution | None = None
     fallback: Text | None = None  # Why it is not on its first choice of artifact or processor.
     previous: Name | None = None  # The version that a rollback would restore.
+    held: Annotated[tuple[Name, ...], msgspec.Meta(max_length=8)] = ()  # All that it could restore.
     attempt: Count = 0  # Of the order in force, to which the rest refers.
     wanted: Name | None = None
     bytes_received: Count = 0
     delay: Problem | None = None  # Why the install waits. It will be tried again.
     failure: Problem | None = None  # Why the order was given up.
+    agreement: Agreement | None = None
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,12 +5,16 @@ The builder writes such a folder, and a device keeps one for each artifact that 
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from device_targets.errors import InputError
-from device_targets.pipeline import Execution, Pipeline, open_runtime
+from device_targets.pipeline_spec import Execution
 from ota.errors import MalformedError, TamperedError
 from ota.formats import digest_of, digest_of_file
 from ota.manifest import File, Manifest, manifest_path, parse_manifest
+
+if TYPE_CHECKING:
+    from device_targets.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,9 @@ class Artifact:
 
     def open(
         self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
-    ) -> tuple[Pipeline, Execution]:
+    ) -> tuple["Pipeline", Execution]:
+        from device_targets.pipeline import Pipeline, open_runtime  # With it comes NumPy.
+
         manifest = self.manifest
         model = (on_cpu and manifest.stand_in_file) or manifest.model_files[0]
         if cache:  # A runtime's own key may ignore the weights.

@@ -29,6 +29,17 @@ def parse_pairs(items: Iterable[str]) -> dict[str, str]:
     return pairs
 
 
+def parse_choices(items: Iterable[str]) -> dict[str, list[str]]:
+    """From `region=eu,uk`."""
+    return {key: [it.strip() for it in text.split(",")] for key, text in parse_pairs(items).items()}
+
+
+def duration(seconds: float) -> str:
+    units = (("d", 86_400), ("h", 3600), ("min", 60))
+    name, unit = next((it for it in units if seconds >= 2 * it[1]), ("s", 1))
+    return f"{seconds / unit:.3g} {name}"
+
+
 def printable(value: object) -> str:
     """Without control characters, which a terminal would obey."""
     return "".join(letter if letter.isprintable() else " " for letter in str(value))

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from device_targets.errors import InputError
+from device_targets.image_spec import ImageSpec
 from device_targets.preprocess.frames import Space
-from device_targets.preprocess.spec import ImageSpec
 from device_targets.tensors import Quantisation
 
 MIX_ONE = 1 << 13  # EF_MIX_BITS in kernels.h.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from device_targets.image_spec import FilterName
 from device_targets.preprocess.geometry import Axis
-from device_targets.preprocess.spec import FilterName
 
 ONE = 1 << 14  # EF_WEIGHT_BITS in kernels.h.
 # Weights in 256ths take the faster kernel. An edge from black to white is then half a level out.

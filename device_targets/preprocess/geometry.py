@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from device_targets.preprocess.spec import ImageSpec
+from device_targets.image_spec import ImageSpec
 
 
 @dataclass(frozen=True)

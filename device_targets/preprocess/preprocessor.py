@@ -1,23 +1,22 @@
 """Plans the C pass for each picture and runs it."""
 
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from device_targets.errors import InputError
+from device_targets.image_spec import ImageSpec, Layout
 from device_targets.preprocess import _native
 from device_targets.preprocess.colour import colour_plan, level_table
 from device_targets.preprocess.files import decode_frame
 from device_targets.preprocess.filters import Filter, make_filter
 from device_targets.preprocess.frames import Frame, split_frame
 from device_targets.preprocess.geometry import Geometry, place
-from device_targets.preprocess.spec import ImageSpec
 from device_targets.tensors import Quantisation
 
-Layout = Literal["nchw", "nhwc"]
 Picture = bytes | bytearray | memoryview | NDArray[np.uint8] | Frame
 _Plan = tuple[Geometry, tuple[int, int], list[tuple[Filter, Filter]]]
 

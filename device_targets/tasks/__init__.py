@@ -1,14 +1,15 @@
 """What a model's outputs mean, and when two answers count as the same."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
-import numpy as np
 
 from device_targets.errors import ModelError
-from device_targets.preprocess import Geometry
 from device_targets.tensors import Tensors
+
+if TYPE_CHECKING:
+    from device_targets.preprocess import Geometry
 
 
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -32,7 +33,7 @@ class OutputSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Task(Protocol):
-    def decode(self, outputs: Tensors, geometry: Geometry | None) -> list[Prediction]:
+    def decode(self, outputs: Tensors, geometry: "Geometry | None") -> list[Prediction]:
         """Best first. Raises ModelError if the outputs are not finite."""
         ...
 
@@ -42,6 +43,8 @@ class Task(Protocol):
 
 
 def require_finite(outputs: Tensors) -> None:
+    import numpy as np  # On use, as in `tensors`.
+
     for name, value in outputs.items():
         if not np.isfinite(value).all():
             raise ModelError(f"The model's output {name!r} holds NaN or infinity.")

@@ -13,6 +13,7 @@ import msgspec
 from ota.formats import FORMAT, Count, Digest
 
 MAGIC = b"EFDELTA1"
+SMALLEST_FOR_A_DELTA = 16 * 1024
 LENGTH_BYTES = 4
 MAX_PART_BYTES = 2**20
 MAX_BASE_BYTES = 3 * 2**20

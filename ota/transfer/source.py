@@ -31,8 +31,24 @@ def read_all(source: Source, name: str, limit: int) -> bytes:
     return b"".join(bounded(source, name, 0, limit))
 
 
+class Pace:
+    """Holds any number of streams together to a rate, in bytes a second."""
+
+    def __init__(self, rate: Callable[[], int | None]) -> None:
+        self._rate = rate
+        self._lock = threading.Lock()
+        self._due = time.monotonic()
+
+    def wait_after(self, size: int) -> float:
+        with self._lock:
+            now, rate = time.monotonic(), self._rate()
+            # A stall earns at most a second of credit, so no long burst follows it.
+            self._due = max(self._due, now - 1) + size / rate if rate else now
+            return max(0, self._due - now)
+
+
 class Metered:
-    """Counts the bytes of a source and holds them to a rate, over all its streams together.
+    """Counts the bytes of a source, and keeps them to a pace.
 
     `pause` sleeps for so many seconds, often none. It may raise, to call the transfer off.
     """
@@ -41,23 +57,15 @@ class Metered:
         self,
         source: Source,
         count: Callable[[int], None],
-        rate: Callable[[], int | None],
+        pace: Pace,
         pause: Callable[[float], None],
     ) -> None:
-        self._source = source
-        self._count = count
-        self._rate = rate
-        self._pause = pause
-        self._lock = threading.Lock()
-        self._due = time.monotonic()
+        self._source, self._count, self._pace, self._pause = source, count, pace, pause
+        self._counting = threading.Lock()
 
     def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
         for chunk in self._source.stream(name, offset):
-            with self._lock:
+            with self._counting:
                 self._count(len(chunk))
             yield chunk
-            with self._lock:
-                now, rate = time.monotonic(), self._rate()
-                # A stall earns at most a second of credit, so no long burst follows it.
-                self._due = due = max(self._due, now - 1) + len(chunk) / rate if rate else now
-            self._pause(max(0, due - now))
+            self._pause(self._pace.wait_after(len(chunk)))

@@ -8,6 +8,7 @@ import msgspec
 MAX_SIDE = 8192
 
 Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
+Layout = Literal["nchw", "nhwc"]
 FilterName = Literal["bilinear", "bicubic", "linear"]
 
 
