@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.builder_vendors import DEFAULTS
-from builder.job import open_job
+from builder.errors import refusing
+from builder.job import Job, open_job
 from builder.progress import Progress
 from builder.report.tables import drop_text
 from builder.search.judge import Judge
+from device_targets.errors import EdgefleetError
 from device_targets.profiles import find_target
 from tests.builder import real_models
 from tests.builder.environments import new_cache
@@ -66,6 +68,17 @@ def empty_cache(folder: Path) -> str:
     return new_cache(Path(tempfile.mkdtemp(dir=folder)))
 
 
+def default_drop(job: Job, judge: Judge, target: str) -> str:
+    if target not in DEFAULTS:
+        return ""
+    try:
+        with refusing(target):
+            return f"{judge.score(DEFAULTS[target](job, find_target(target)))[0].drop:.1f}"
+    except EdgefleetError as error:
+        print(error, file=sys.stderr)
+        return "fails"
+
+
 def compare(spec: Path, targets: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     os.environ["EDGEFLEET_CACHE"] = empty_cache(spec.parent)
     job = open_job(spec, Path(tempfile.mkdtemp(dir=spec.parent)), Progress())
@@ -74,8 +87,7 @@ def compare(spec: Path, targets: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     yield COLUMNS
     yield ("---",) * len(COLUMNS)
     for target in targets:
-        default = DEFAULTS.get(target)
-        theirs = f"{judge.score(default(job, find_target(target)))[0].drop:.1f}" if default else ""
+        theirs = default_drop(job, judge, target)
         report, seconds, memory = build(spec, target, cache := empty_cache(spec.parent))
         (ours,) = report["artifacts"]
         yield (

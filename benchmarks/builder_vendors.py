@@ -60,7 +60,7 @@ def ai_edge_quantizer(job: Job, target: Target) -> Built:
     )
     model.signatureDefs = [SignatureDefT(inputs, outputs, "main")]  # It calibrates through one.
     tool = quantizer.Quantizer(tflite_file.encode_model(model), recipe.static_wi8_ai8())
-    ranges = tool.calibrate({"main": job.calibration_inputs("", pipeline)}, num_threads=2)
+    ranges = tool.calibrate({"main": list(job.calibration_inputs("", pipeline))}, num_threads=2)
     path = job.new_folder() / "model.tflite"
     path.write_bytes(tool.quantize(ranges).quantized_model)
     return replace(graph.built, target=target, files=(path,))

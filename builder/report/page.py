@@ -41,7 +41,7 @@ def render_page(report: Report) -> str:
         drops=drops,
         lines=lines,
         sizes=_bars([(n, kind, x.bytes, size_text(x.bytes)) for n, kind, x in rows if x.bytes]),
-        latencies=_bars([(n, kind, p.p50_ms, f"{p.p50_ms:.1f} ms") for n, kind, p in timed]),
+        latencies=_bars([(n, kind, p.p50_ms, f"{p.p50_ms:.3g} ms") for n, kind, p in timed]),
         memories=_bars([(n, k, p.memory_bytes, size_text(p.memory_bytes)) for n, k, p in timed]),
     )
 

@@ -1,6 +1,6 @@
 """The report's figures as text, the same in the terminal and on the page."""
 
-from builder.report import ArtifactReport, Performance, Report
+from builder.report import ArtifactReport, Report
 
 Table = tuple[tuple[str, ...], list[tuple[str, ...]]]  # Headings, rows.
 
@@ -10,16 +10,14 @@ NONE = "-"
 
 def summary_table(report: Report) -> Table:
     source = report.reference
-    headings = ("Target", "Status", "Type", "Score", "Drop (95%)", "Agree", "Size", "p50 ms")
     first = ("source", "", "", f"{source.score:.1f}", "", "", size_text(source.bytes))
-    rows: list[tuple[str, ...]] = [(*first, _median(source.performance))]
+    rows: list[tuple[str, ...]] = [first]
     for a in report.artifacts:
         drop = drop_text(a.drop, a.interval) if a.drop is not None and a.interval else NONE
         size = f"{size_text(a.bytes)} {a.bytes / source.bytes:.0%}" if a.bytes else NONE
         score, agreement = (NONE if x is None else f"{x:.1f}" for x in (a.score, a.agreement))
-        figures = score, drop, agreement, size, _median(a.performance)
-        rows.append((a.target, a.status, a.precision, *figures))
-    return headings, rows
+        rows.append((a.target, a.status, a.precision, score, drop, agreement, size))
+    return ("Target", "Status", "Type", "Score", "Drop (95%)", "Agree", "Size"), rows
 
 
 def speed_table(report: Report) -> Table:
@@ -58,7 +56,3 @@ def drop_text(drop: float, interval: tuple[float, float]) -> str:
 
 def size_text(size: int) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"
-
-
-def _median(performance: Performance | None) -> str:
-    return f"{performance.p50_ms:.1f}{'*' * performance.stand_in}" if performance else NONE

@@ -69,7 +69,7 @@ def as_input(indices):
     return np.stack([picture(i) for i in indices]).transpose(0, 3, 1, 2).astype(np.float32) / 255
 
 
-def classifier(flaw=None, opset=17, side=SIDE, activation=None):
+def classifier(flaw=None, opset=17, side=SIDE, activation=None, **attributes):
     """Names the colour of a patch. A flaw changes no answer, but ruins plain INT8.
 
     `outlier`: one unused channel of conv2 dwarfs the others.
@@ -90,7 +90,7 @@ def classifier(flaw=None, opset=17, side=SIDE, activation=None):
     x = g.conv("conv2", g.conv("conv1", "image", w1, strides=[2, 2]), w2, b2)
     x = g.conv("conv3", x, w3, group=groups, strides=[2, 2])
     x = g.conv("conv4", x, np.tile(w4, (2, 3, 1, 1)) / 3**0.5)
-    x = g.add(activation, "activation", x) if activation else x
+    x = g.add(activation, "activation", x, **attributes) if activation else x
     x = g.add("Flatten", "features", g.add("GlobalAveragePool", "pool", x))
     inputs = {"image": ["batch", 3, side, side]}
     session = ort.InferenceSession(g.model(inputs, {x: None}, opset).SerializeToString())

@@ -146,3 +146,10 @@ def test_tensorrt_is_not_asked_for_int8_by_an_fp16_artifact(classifier_release, 
     releases = classifier_release[0], tmp_path / "out"
     options = [read_release(r)["jetson"].manifest.target.options["provider"] for r in releases]
     assert ["trt_int8_enable" in given for given in options] == [True, False]
+
+
+def test_a_padded_max_pool_stays_on_the_npu(tmp_path):
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
+    spec = models.classifier_project(tmp_path, models.classifier(activation="MaxPool", **window))
+    (artifact,) = build(spec, ["ethos-u65"], tmp_path / "out").artifacts
+    assert (artifact.status, artifact.precision, artifact.notes) == ("passed", "int8", ())
