@@ -86,7 +86,7 @@ def open_source(path: Path) -> Source:
     size = sum(file.stat().st_size for file in files)
     _check_size(path, size)
     try:
-        runtime, _ = open_runtime(reference_target(kind), path, on_cpu=True)
+        runtime, _ = open_runtime(reference_target(kind), path, on_cpu=True, spin=False)
     except ModelError as error:
         raise InputError(f"{brief(str(error))} Export the model again.") from error
     for info in (*runtime.inputs, *runtime.outputs):

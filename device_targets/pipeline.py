@@ -42,7 +42,13 @@ class Prepared:
 
 
 def open_runtime(
-    target: Target, model: Path, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
+    target: Target,
+    model: Path,
+    *,
+    on_cpu: bool,
+    threads: int = 0,
+    cache: Path | None = None,
+    spin: bool = True,
 ) -> tuple[Runtime, Execution]:
     """Load on the target's own processor or, with `on_cpu`, on this CPU whatever the target."""
     gap = hardware_gap(target, probe_hardware())
@@ -51,7 +57,7 @@ def open_runtime(
     stand_in = on_cpu and (gap is not None or target.processor != "cpu")
     processor = "cpu" if stand_in else target.processor
     options = target.stand_in_options if stand_in else target.options
-    request = LoadRequest(model, processor, options, threads, cache)
+    request = LoadRequest(model, processor, options, threads, cache, spin)
     runtime = open_with_cache(load_adapter(target.runtime), request)
     return runtime, Execution(target.runtime, runtime.version, runtime.processor, stand_in)
 

@@ -66,7 +66,9 @@ class Built:
         return msgspec.structs.replace(spec, layout=layout, bindings=dict(self.bindings))
 
     def open(self, job: Job) -> tuple[Pipeline, Execution]:
-        runtime, execution = open_runtime(self.target, self.stand_in or self.files[0], on_cpu=True)
+        runtime, execution = open_runtime(
+            self.target, self.stand_in or self.files[0], on_cpu=True, spin=False
+        )
         return Pipeline(self.pipeline_spec(job), job.labels, runtime), execution
 
 

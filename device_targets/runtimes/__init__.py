@@ -40,6 +40,7 @@ class LoadRequest:
     options: Mapping[str, Any] = field(default_factory=dict)
     threads: int = 0  # 0 leaves the choice to the runtime.
     cache: Path | None = None  # For compiled forms. The folder belongs to this artifact alone.
+    spin: bool = True  # Idle threads may spin. That is quicker, unless the cores are all busy.
 
 
 class Runtime(Protocol):

@@ -111,6 +111,7 @@ def _session_options(request: LoadRequest) -> Any:
     options.intra_op_num_threads = request.threads
     # Spinning threads are quick within a request, but must not keep a core busy between two.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(request.spin)))
     # This rewrite would quantise, coarsely, the very layers that the builder left in float.
     options.add_session_config_entry(
         "optimization.disable_specified_optimizers", "WeightBiasQuantization"
