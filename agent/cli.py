@@ -13,12 +13,12 @@ from pathlib import Path
 import msgspec
 
 from agent import daemon, systemd
-from agent.commands import Document, run_command
+from agent.commands import Document, as_owner_of, run_command
 from agent.config import DEFAULT_FILE, Config, load_config
 from agent.link import enrolment
 from agent.status import sentences
 from device_targets.capabilities import why_unsuitable
-from device_targets.errors import EdgefleetError
+from device_targets.errors import EdgefleetError, InputError
 from device_targets.probe import probe
 from device_targets.profiles import builtin_targets, find_target
 from ota.durable import make_folder, write_durably
@@ -35,13 +35,13 @@ def _enroll(args: argparse.Namespace) -> Result:
     token, config = parse_join_token(args.join_token), args.config
     folder = config.folder
     make_folder(folder, 0o700)
-    with owning(folder, "agent"):
+    with as_owner_of(folder), owning(folder, "agent"):
         if args.reply:
             credentials = decode(args.reply.read_bytes(), Credentials, "reply")
         else:
             labels = config.labels | parse_pairs(args.label)
             name = config.name or socket.gethostname()
-            request = enrolment.begin(folder, token, name, labels, config.stand_in)
+            request = enrolment.begin(folder, token, name, labels, probe(config.stand_in))
             if args.request:
                 write_durably(args.request, msgspec.json.encode(request), private=True)
                 advice = "Take it to `edgefleet device admit`, and bring the reply to --reply."
@@ -100,8 +100,12 @@ def _probe(args: argparse.Namespace) -> Result:
 
 
 def _install(args: argparse.Namespace) -> Result:
-    done = run_command(args.config, "install", str(args.file.absolute()))
-    return done, [f"Installed {done['model']}:{done['version']} ({done['target']})."]
+    if not args.file.is_file():
+        raise InputError(f"There is no file {args.file}.")
+    with args.file.open("rb") as bundle:
+        done = run_command(args.config, "install", file=bundle)
+    note = "" if done["serving"] else " It takes over once it agrees with the old on live inputs."
+    return done, [f"Installed {done['model']}:{done['version']} ({done['target']}).{note}"]
 
 
 def _rollback(args: argparse.Namespace) -> Result:
@@ -110,8 +114,11 @@ def _rollback(args: argparse.Namespace) -> Result:
 
 
 def _report(args: argparse.Namespace) -> Result:
-    done = run_command(args.config, "report", str(args.file.absolute()))
-    return done, [f"Wrote the status and {done['records']} records. See `edgefleet device import`."]
+    done = run_command(args.config, "report") | {"file": str(args.file)}
+    write_durably(args.file, done.pop("report").encode())
+    return done, [
+        f"Wrote the status and {done['records']} records. See `edgefleet device import-report`."
+    ]
 
 
 def _bench(args: argparse.Namespace) -> Result:

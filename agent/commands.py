@@ -5,10 +5,10 @@ import socket
 import socketserver
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -22,7 +22,6 @@ from agent.state.identity import NotEnrolledError, identity_record
 from agent.state.journal import State, state_record
 from agent.status import describe_model
 from device_targets.errors import EdgefleetError
-from ota.durable import write_durably
 from ota.lock import owning
 
 SOCKET = "control.sock"
@@ -36,21 +35,21 @@ class Commands:
     device: Device
     link: Link | None  # None without the daemon.
 
-    def run(self, command: str, argument: str) -> Document:
+    def run(self, command: str, argument: str, file: BinaryIO | None) -> Document:
         device = self.device
         match command:
-            case "install":
-                name, installed = device.install_bundle(Path(argument))
+            case "install" if file:
+                name, installed = device.install_bundle(file)
             case "rollback":
                 name, installed = argument, device.roll_back(argument)
             case "report":
+                device.membership.require()
                 reporter = self.link.reporter if self.link else Reporter(device)
                 data, records = reporter.field_report(live=self.link is not None)
-                write_durably(Path(argument), data)
-                return {"file": argument, "records": records}
+                return {"report": data.decode(), "records": records}
             case "bench":
-                if self.link is None:
-                    device.keeper.tend()
+                for model in () if self.link else device.core.journal.state.models:
+                    device.crew(model).keeper.tend()
                 return {"models": msgspec.to_builtins(measure_all(device.core))}
             case "status" if self.link:
                 identity = device.membership.identity
@@ -58,25 +57,34 @@ class Commands:
                 return who | {"connection": self.link.state, "models": device.statuses()}
             case _:
                 raise EdgefleetError(f"The running agent cannot {command}. Restart it.")
-        return {"model": name, "version": installed.version, "target": installed.target}
+        serving = device.core.journal.state.models[name].current == installed
+        return {
+            "model": name,
+            "version": installed.version,
+            "target": installed.target,
+            "serving": serving,
+        }
 
 
-def run_command(config: Config, command: str, argument: str = "") -> Document:
+def run_command(
+    config: Config, command: str, argument: str = "", file: BinaryIO | None = None
+) -> Document:
+    """The caller opens any file, because the daemon may be walled off from it."""
     folder = config.folder
+    with suppress(FileNotFoundError, ConnectionRefusedError):
+        return _ask_daemon(folder, command, argument, file)
     identity = identity_record(folder).load()
     if identity is None or not identity.device:
         raise NotEnrolledError(folder)
-    with suppress(FileNotFoundError, ConnectionRefusedError):
-        return _ask_daemon(folder, command, argument)
     if command == "status":  # Without the lock, so that looking never stops an agent from starting.
         models = (state_record(folder).load() or State()).models
         statuses = {name: describe_model(model, None) for name, model in models.items()}
         who = {"name": identity.name, "id": identity.device, "running": False}
         return who | {"connection": "offline", "models": msgspec.to_builtins(statuses)}
-    with owning(folder, "agent"):
+    with as_owner_of(folder), owning(folder, "agent"):
         device = Device(folder, Settings.of(config))
         try:
-            result = Commands(device, None).run(command, argument)
+            result = Commands(device, None).run(command, argument, file)
             if not device.core.journal.catch_up():
                 raise EdgefleetError(f"Cannot write to {folder}. Is the disk full or read-only?")
             return result
@@ -85,14 +93,34 @@ def run_command(config: Config, command: str, argument: str = "") -> Document:
 
 
 @contextmanager
+def as_owner_of(folder: Path) -> Iterator[None]:
+    """What root wrote in the folder, the daemon's own user could not read."""
+    owner = folder.stat()
+    if os.geteuid() != 0 or owner.st_uid == 0:
+        yield
+        return
+    group = os.getegid()
+    os.setegid(owner.st_gid)
+    os.seteuid(owner.st_uid)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(group)
+
+
+@contextmanager
 def listening(folder: Path, commands: Commands) -> Iterator[None]:
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
-            request = msgspec.json.decode(
-                self.rfile.readline(MAX_REQUEST_BYTES), type=tuple[str, str]
-            )
+            data, passed, _, _ = socket.recv_fds(self.request, MAX_REQUEST_BYTES, 1)
             try:
-                reply = {"result": commands.run(*request)}
+                with os.fdopen(passed[0], "rb") if passed else nullcontext() as file:
+                    reply = {
+                        "result": commands.run(
+                            *msgspec.json.decode(data, type=tuple[str, str]), file
+                        )
+                    }
             except (EdgefleetError, OSError) as error:
                 code, status = getattr(error, "code", "disk"), getattr(error, "exit_status", 1)
                 reply = {"error": {"code": code, "message": str(error), "status": status}}
@@ -116,10 +144,12 @@ def listening(folder: Path, commands: Commands) -> Iterator[None]:
             server.shutdown()
 
 
-def _ask_daemon(folder: Path, command: str, argument: str) -> Document:
+def _ask_daemon(folder: Path, command: str, argument: str, file: BinaryIO | None) -> Document:
     with socket.socket(socket.AF_UNIX) as link, _short_path(folder) as path:
         link.connect(path)
-        link.sendall(msgspec.json.encode([command, argument]) + b"\n")
+        socket.send_fds(
+            link, [msgspec.json.encode([command, argument])], [file.fileno()] if file else []
+        )
         with link.makefile("rb") as stream:
             data = stream.read()
     if not data:

@@ -58,7 +58,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def folder(self) -> Path:
-        return Path(self.state).expanduser().absolute()
+        return _expanded(self.state).absolute()
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -106,6 +106,10 @@ def read_secret(path: Path) -> str:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
+def _expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib raises for an unknown user.
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     """Its paths are relative to the file."""
     table, beside = read_toml(path), path.absolute().parent
@@ -115,10 +119,8 @@ def _read_file(path: Path) -> dict[str, Any]:
     for name, camera in config.cameras.items():
         convert_table(table["cameras"][name], Camera, path, f"cameras.{name}.")
         if "://" not in camera.source:
-            table["cameras"][name]["source"] = str(beside / Path(camera.source).expanduser())
-    return table | {
-        key: str(beside / Path(table[key]).expanduser()) for key in _PATHS if key in table
-    }
+            table["cameras"][name]["source"] = str(beside / _expanded(camera.source))
+    return table | {key: str(beside / _expanded(table[key])) for key in _PATHS if key in table}
 
 
 def _read_environment() -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from agent.state.journal import Journal
 from agent.state.slots import Slots
 from agent.state.spool import Spool
 from agent.update.prover import Prover
+from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError
+from device_targets.probe import probe
 from ota.messages import MAX_TEXT
 from ota.telemetry import Event, Vitals
 
@@ -36,6 +39,7 @@ class Settings:
     proxy: str | None = None
     summaries: bool = True
     launch: Launcher = ProcessWorker
+    probe: Callable[[str | None], Capabilities] = probe
     sensor_root: Path = Path("/sys")
 
     @classmethod
@@ -61,13 +65,29 @@ class InterruptedWorkError(EdgefleetError):
     code = "interrupted"
 
 
+class Bell:
+    """Wakes several threads, each of which clears its own event."""
+
+    def __init__(self) -> None:
+        self._events: list[threading.Event] = []
+
+    def listen(self) -> threading.Event:
+        self._events.append(event := threading.Event())
+        return event
+
+    def set(self) -> None:
+        for event in self._events:
+            event.set()
+
+
 class Core:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.settings = folder, settings
         self.stopping = threading.Event()
-        # One for each thread that has something to do when the state changes.
-        self._wakers = [threading.Event() for _ in range(4)]
-        self.wake_link, self.wake_installer, self.wake_keeper, self.wake_monitor = self._wakers
+        # For the threads that have something to do when the state changes.
+        self.wake_link, self.wake_monitor = threading.Event(), threading.Event()
+        self.wake_installer, self.wake_keeper = Bell(), Bell()
+        self.to_mend: set[str] = set()  # Models whose fallback was needed, and found damaged.
         self.journal = Journal(folder, self.wake_all)
         self.slots = Slots(folder)
         self.spool = Spool(folder)
@@ -80,7 +100,7 @@ class Core:
     @property
     def prover(self) -> Prover:
         stand_in = self.journal.state.stand_in
-        workers = [it.worker for s in self.stations.values() for it in (s.active, s.standby) if it]
+        workers = [it.worker for s in self.stations.values() for it in s.workers]
         room = max(0, self.memory_bytes - sum(worker.memory_bytes() for worker in workers))
         return Prover(self.slots, self.settings.launch, stand_in, self.settings.threads, room)
 
@@ -101,7 +121,7 @@ class Core:
         return self.stations.get(name) or self.station(name)
 
     def wake_all(self) -> None:
-        for event in self._wakers:
+        for event in (self.wake_link, self.wake_monitor, self.wake_installer, self.wake_keeper):
             event.set()
 
     def check_running(self) -> None:

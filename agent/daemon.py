@@ -34,7 +34,11 @@ def running(
         core, link = device.core, Link(device)
         core.set_stand_in(stand_in)
         device.start()
-        device.spawn("link", link.run, core.stopping)
+        if device.membership.is_whole:
+            device.spawn("link", link.run, core.stopping)
+        else:
+            link.state = "its identity is damaged, so enrol it again"
+            log.error("It serves, but %s.", link.state)
         device.spawn("monitor", Monitor(device).tend, core.wake_monitor, Monitor.period(core))
         with listening(folder, Commands(device, link)):
             yield device, link

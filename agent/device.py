@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,8 +20,9 @@ from agent.update.fetcher import Supply
 from agent.update.installer import Installer
 from agent.update.keeper import Keeper
 from agent.update.lifecycle import ModelState
+from agent.update.supply import Supplier
+from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError, InputError
-from device_targets.probe import probe
 from ota.assignment import VerifiedAssignment, verify_assignment
 from ota.bundle import check_validity, open_bundle
 from ota.errors import UnsupportedError
@@ -32,8 +34,13 @@ from ota.trust.envelope import Envelope, Validity, open_envelope
 log = logging.getLogger(__name__)
 
 
-def make_hello(name: str, labels: dict[str, str], stand_in: str | None) -> Hello:
-    return Hello(name, labels, version("edgefleet"), tuple(sorted(FEATURES)), probe(stand_in))
+def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
+    return Hello(name, labels, version("edgefleet"), tuple(sorted(FEATURES)), capabilities)
+
+
+class Crew(NamedTuple):
+    keeper: Keeper
+    installer: Installer
 
 
 class Device:
@@ -41,21 +48,30 @@ class Device:
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.core = Core(folder, settings)
-        self.membership = Membership(folder)
-        self.installer = Installer(self.core, self.membership)
-        self.keeper = Keeper(self.core)
-        self.loaded = threading.Event()  # The keeper has made its first round.
+        self.membership = Membership(folder, needed=not self.core.journal.state.models)
+        self.supplier = Supplier(self.core, self.membership)
+        self._crews: dict[str, Crew] = {}
+        self._started = False
         self._threads: list[threading.Thread] = []
         for name in self.core.journal.state.models:
             self.core.journal.change_model(name, lifecycle.restarted, regardless=True)
 
     def start(self) -> None:
-        def keep() -> None:
-            self.keeper.tend()
-            self.loaded.set()
+        self._started = True
+        for name in self.core.journal.state.models:
+            self.crew(name)
 
-        self.spawn("keeper", keep, self.core.wake_keeper)
-        self.spawn("installer", self.installer.tend, self.core.wake_installer)
+    def crew(self, name: str) -> Crew:
+        """Each model has threads of its own, so that a slow download or load holds up no other."""
+        with self.core.journal.lock:
+            if name not in self._crews:
+                crew = self._crews[name] = Crew(
+                    Keeper(self.core, name), Installer(self.core, self.supplier, name)
+                )
+                if self._started:
+                    self.spawn("keeper", crew.keeper.tend, self.core.wake_keeper.listen())
+                    self.spawn("installer", crew.installer.tend, self.core.wake_installer.listen())
+            return self._crews[name]
 
     def spawn(
         self, name: str, work: Callable[[], None], wake: threading.Event, period: float = 1
@@ -92,7 +108,11 @@ class Device:
     @cached_property
     def _probed(self) -> Hello:
         identity = self.membership.identity
-        return make_hello(identity.name, identity.labels, self.core.journal.state.stand_in)
+        return make_hello(
+            identity.name,
+            identity.labels,
+            self.core.settings.probe(self.core.journal.state.stand_in),
+        )
 
     def hello(self) -> Hello:
         return replace(self._probed, certificate=self.membership.identity.certificate)
@@ -101,32 +121,40 @@ class Device:
         with self.core.journal.lock:
             fleet, device = self.membership.trust.fleet, self.membership.identity.device
             verified = verify_assignment(envelope, fleet, device, self.core.journal.state.serial)
-            self.core.journal.change(lambda state: _assigned(state, verified))
+            # Even with a full disk, because it may be an order to leave a bad model.
+            self.core.journal.change(lambda state: _assigned(state, verified), regardless=True)
+            for name in self.core.journal.state.models:
+                self.crew(name)
         return verified
 
-    def install_bundle(self, path: Path) -> tuple[str, Installed]:
-        with open_bundle(path) as bundle:
+    def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
+        self.membership.require()
+        with open_bundle(file) as bundle:
             letter = bundle.letter_for(self.membership.identity.device)
             trust = self.membership.advance_trust(lambda trust: refresh_root(trust, bundle))
             validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
             check_validity(validity, trust.time, time.time())
             orders = self.accept(letter.assignment).assignment.models
-            supply = Supply(bundle, lambda *_: validity.issued)
+            supply = Supply(bundle, lambda *_: validity.issued, is_a_bundle=True)
             for name in orders:
-                self.installer.install_now(name, supply)
+                self.crew(name).installer.install_now(supply)
         if letter.receipt:
             self.core.spool.forget_through(letter.receipt.through)
         name = bundle.index.name
         model = self.core.journal.state.models.get(name, ModelState())
+        if model.phase is lifecycle.Phase.SHADOWING and model.staged:
+            return name, model.staged
         if model.current is None or model.current.version != bundle.index.version:
             reason = model.failure.message if model.failure else "It is no longer wanted here."
             raise EdgefleetError(f"{name}:{bundle.index.version} is not installed. {reason}")
+        if model.beyond_repair:
+            raise EdgefleetError(f"{name} does not load. {model.beyond_repair.message}")
         return name, model.current
 
     def roll_back(self, name: str) -> Installed:
         if name not in self.core.journal.state.models:
             raise InputError(f"This device has no model {name!r}. See `edgefleet-agent status`.")
-        return self.keeper.revert(name, Problem("rolled_back", "Someone at the device asked."))
+        return self.crew(name).keeper.revert(Problem("rolled_back", "Someone at the device asked."))
 
     def statuses(self, *, live: bool = True) -> dict[str, ModelStatus]:
         """Without `live`, what is recorded stands in for what is loaded."""
@@ -134,9 +162,9 @@ class Device:
             statuses = {}
             for name, model in self.core.journal.state.models.items():
                 status = describe_model(model, self.core.station(name) if live else None)
-                received = status.bytes_received + self.installer.unrecorded_bytes.get(name, 0)
+                received = status.bytes_received + self.crew(name).installer.unrecorded_bytes
                 waits = model.phase is lifecycle.Phase.FETCHING
-                delay = self.installer.delays.get(name) if waits else None
+                delay = self.crew(name).installer.delay if waits else None
                 statuses[name] = replace(status, bytes_received=received, delay=delay)
             return statuses
 

@@ -21,10 +21,12 @@ def describe_model(model: ModelState, station: Station | None) -> ModelStatus:
         execution=execution,
         fallback=" ".join(filter(None, reasons))[:MAX_TEXT] or None,
         previous=model.fallbacks[0].version if model.fallbacks else None,
+        held=tuple(it.version for it in model.fallbacks),
         attempt=model.order.attempt,
         wanted=model.order.version,
         bytes_received=model.bytes_received,
         failure=model.failure,
+        agreement=shadow.agreement if station and (shadow := station.shadow) else model.agreement,
     )
 
 
@@ -38,6 +40,7 @@ def sentences(name: str, status: ModelStatus) -> list[str]:
         status.phase == "trial" and "On trial.",
         status.phase in ("fetching", "proving")
         and f"{status.phase.title()} {status.wanted}: {status.bytes_received / 1e6:.1f} MB so far.",
+        status.phase == "shadowing" and f"Comparing {status.wanted} with it on live inputs.",
         status.delay and status.delay.message,
         status.fallback and f"Fallback: {status.fallback}",
         status.failure and f"Gave up {status.wanted or 'a release'}: {status.failure.message}",

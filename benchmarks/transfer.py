@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.slow_link import SlowLink
 from edgefleet import Client
-from ota.formats import encode_readably
+from ota.manifest import encode_manifest
 from ota.release import describe_file, read_release
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, Daemon, call
 from tests.support.releases import MODEL, make_release
@@ -49,7 +49,7 @@ def publish_weights(folder, client, size):
     manifest = read_release(release)["cpu"].manifest
     files = (*manifest.model_files, describe_file(release, "cpu/weights.bin"))
     manifest = msgspec.structs.replace(manifest, model_files=files)
-    (release / manifest.path).write_bytes(encode_readably(manifest))
+    (release / manifest.path).write_bytes(encode_manifest(manifest))
     client.publish(release)
 
 

@@ -13,8 +13,9 @@ import msgspec
 from sqlmodel import col, delete, select, update
 
 from device_targets.errors import EdgefleetError, InputError
-from fleet_server import access, settings
+from fleet_server import settings
 from fleet_server.fleet import Clock, Fleet, Work
+from fleet_server.governance import access, audit
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.store import database
 from fleet_server.store.tables import Device, Intent, Member, Rollout
@@ -101,7 +102,11 @@ def _adopt_what_runs(work: Work) -> None:
     stopped = col(Member.state).in_([*UNFINISHED, Step.ROLLING_BACK])
     work.db.exec(update(Member).where(stopped).values(state=Step.CANCELLED, reason=reason))
     running = col(Rollout.state).in_(OPEN)
-    work.db.exec(update(Rollout).where(running).values(state=State.ABORTED, reason=reason))
+    work.db.exec(
+        update(Rollout).where(running).values(state=State.ABORTED, reason=reason, reverting=False)
+    )
+    work.db.exec(update(Rollout).values(followed=False))
+    audit.record(work, audit.SERVER, "restore", reason)
     for device in work.db.exec(select(Device)):
         # Past any attempt that the lost server gave, so that none is taken for one that failed.
         device.sequence = device.issued = max(device.issued + 1, int(work.now))

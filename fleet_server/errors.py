@@ -19,6 +19,10 @@ class DeniedError(EdgefleetError):
     code = "denied"
 
 
+class ThrottledError(EdgefleetError):
+    code = "throttled"
+
+
 class KeyAbsentError(ConflictError):
     code = "key_absent"
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opentelemetry.trace import NoOpTracer, Tracer
 from sqlmodel import Session
 
 from fleet_server.store import database
@@ -23,6 +24,9 @@ class Work:
     keys: Keys
     blobs: Blobs
     now: float
+    tracer: Tracer
+    listening_since: float
+    subject: str = ""  # For the audit log, where the request does not name it.
     to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
 
 
@@ -33,17 +37,25 @@ class Fleet:
         self.database = database.Database(folder / database.FILE)
         self.keys = Keys(folder / "keys")
         self.blobs = Blobs(folder / "files")
+        self.tracer: Tracer = NoOpTracer()
+        self.listening_since = clock()  # To the broker.
         self.notify: Callable[[Iterable[str]], None] = lambda devices: None
 
     @contextmanager
     def read(self) -> Iterator[Work]:
         with self.database.read() as session:
-            yield Work(session, self.keys, self.blobs, self.clock())
+            yield Work(
+                session, self.keys, self.blobs, self.clock(), self.tracer, self.listening_since
+            )
 
     @contextmanager
     def write(self) -> Iterator[Work]:
         with self.database.write() as session:
-            yield (work := Work(session, self.keys, self.blobs, self.clock()))
+            yield (
+                work := Work(
+                    session, self.keys, self.blobs, self.clock(), self.tracer, self.listening_since
+                )
+            )
         if work.to_notify:
             self.notify(work.to_notify)
 

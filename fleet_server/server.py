@@ -5,8 +5,9 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,16 @@ from fastapi import FastAPI
 from msgspec.structs import replace
 
 from device_targets.errors import EdgefleetError
-from fleet_server import access
 from fleet_server.api.app import operator_app
 from fleet_server.api.common import Context
 from fleet_server.api.enrolment import enrolment_app
-from fleet_server.devices import inventory, telemetry
+from fleet_server.devices import inventory
 from fleet_server.fleet import Clock, Fleet
+from fleet_server.governance import access
+from fleet_server.monitoring import rollups, watch, webhooks
 from fleet_server.mqtt.broker import Broker
 from fleet_server.mqtt.gateway import Gateway
+from fleet_server.registry import collection
 from fleet_server.rollouts import progress
 from fleet_server.settings import (
     MANAGED_BROKERS,
@@ -38,7 +41,8 @@ from ota.lock import owning
 
 log = logging.getLogger(__name__)
 
-UPKEEP_SECONDS = 600
+UPKEEP_SECONDS = 300
+SETTLING_SECONDS = 120  # In which devices come back after the server has been away.
 BROKER_START_SECONDS = 30
 
 
@@ -51,6 +55,7 @@ class Server:
         self._stopping = threading.Event()
         self.gateway = Gateway(fleet, settings.broker_url, self.tls, self._news.set)
         self._https = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._kept_up = fleet.clock()
         self._applying = threading.Lock()
         self._revoked: list[str] | None = None
 
@@ -70,20 +75,45 @@ class Server:
         if self.broker.kind != "external" and not self.gateway.connected.wait(BROKER_START_SECONDS):
             raise EdgefleetError(f"The broker did not start. See {self.broker.log}.")
 
-        context = Context(fleet, settings, self.apply_trust, self.gateway.connected.is_set)
-        api_tls = None if is_loopback(settings.bind) else self._https
-        stack.enter_context(_serving(enrolment_app(context), enrolment, self._https))
-        stack.enter_context(_serving(operator_app(context), api, api_tls))
-        (ticker := threading.Thread(target=self._tick, name="rollouts")).start()
-        stack.callback(ticker.join)
+        self._serve(stack, api, enrolment)
+        for name, work_of, wake in (
+            ("rollouts", self._advance, self._news),
+            ("upkeep", self._keep_up_when_due, self._stopping),
+            ("webhooks", partial(webhooks.deliver_due, fleet), self._stopping),
+        ):
+            (
+                thread := threading.Thread(target=self._repeat, args=(work_of, wake), name=name)
+            ).start()
+            stack.callback(thread.join)
         stack.callback(self._news.set)
         stack.callback(self._stopping.set)
+
+    def _serve(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
+        settings, telemetry = self.settings, None
+        if settings.otlp_endpoint:
+            from fleet_server.monitoring.open_telemetry import exporting  # An extra.
+
+            telemetry = stack.enter_context(exporting(self.fleet, settings.otlp_endpoint))
+        context = Context(self.fleet, settings, self.apply_trust, self.gateway.connected.is_set)
+        api_tls = None if is_loopback(settings.bind) else self._https
+        stack.enter_context(_serving(enrolment_app(context), enrolment, self._https))
+        stack.enter_context(_serving(operator_app(context, telemetry), api, api_tls))
 
     def keep_up(self) -> None:
         with self.fleet.write() as work:
             upkeep.renew(work, self.settings.endpoints)
-            telemetry.forget_old(work)
         self.apply_trust()
+
+    def tidy(self) -> None:
+        """In short transactions, so that devices are heard in between."""
+        more = True
+        while more and not self._stopping.is_set():
+            with self.fleet.write() as work:
+                more = rollups.compact(work)
+        with self.fleet.write() as work:
+            collection.sweep_files(work)
+            if work.now - work.listening_since > SETTLING_SECONDS:
+                watch.watch_connections(work)
 
     def apply_trust(self) -> None:
         with self._applying, self.fleet.read() as work:
@@ -96,23 +126,31 @@ class Server:
             if renewed:
                 self.broker.restart()
 
-    def _tick(self) -> None:
-        kept_up = self.fleet.clock()
-        while not self._stopping.wait(0.05):
-            self._news.wait(1)
-            self._news.clear()
+    def _advance(self) -> None:
+        self._news.clear()
+        started = time.monotonic()
+        with self.fleet.write() as work:
+            progress.advance_all(work)
+        # A large fleet's rollouts must leave the database to its devices most of the time.
+        self._stopping.wait(0.05 + 4 * (time.monotonic() - started))
+
+    def _keep_up_when_due(self) -> None:
+        if abs(self.fleet.clock() - self._kept_up) > UPKEEP_SECONDS:
+            self._kept_up = self.fleet.clock()
+            self.keep_up()
+            self.tidy()
+
+    def _repeat(self, work: Callable[[], None], wake: threading.Event) -> None:
+        while not self._stopping.is_set():
             try:
-                if abs(self.fleet.clock() - kept_up) > UPKEEP_SECONDS:
-                    self.keep_up()
-                    kept_up = self.fleet.clock()
-                started = time.monotonic()
-                with self.fleet.write() as work:
-                    progress.advance_all(work)
-                # A large fleet's rollouts must leave the database to its devices most of the time.
-                self._stopping.wait(4 * (time.monotonic() - started))
+                work()
             except Exception:
-                log.exception("Upkeep failed, and will be tried again.")
+                log.exception(
+                    "The server's %s failed, and will try again.", threading.current_thread().name
+                )
                 self._stopping.wait(5)
+            if not self._stopping.is_set():
+                wake.wait(1)
 
 
 @contextmanager

@@ -28,6 +28,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     broker: str = "auto"  # One of MANAGED_BROKERS, or the URL of the operator's own.
     device_brokers: tuple[str, ...] = ()  # What devices are told, where that differs.
     device_enrolment: str = ""
+    otlp_endpoint: str = ""
 
     @property
     def device_bind(self) -> str:
@@ -78,6 +79,10 @@ def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
             )
     if settings.device_enrolment and not _is_url(settings.device_enrolment, "https"):
         raise InputError(f"{settings.device_enrolment!r} is not of the form https://HOST:PORT.")
+    if not re.fullmatch(r"(https?://[!-~]+)?", settings.otlp_endpoint):
+        raise InputError(
+            f"{settings.otlp_endpoint!r} is not an OTLP/HTTP address, as http://HOST:4318."
+        )
     return settings
 
 

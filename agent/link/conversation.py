@@ -12,7 +12,7 @@ import msgspec
 from agent.device import Device
 from agent.link.reporter import Reporter
 from agent.update.fetcher import Supply
-from agent.update.installer import OFFLINE
+from agent.update.supply import OFFLINE
 from device_targets.errors import EdgefleetError
 from ota.errors import RejectedError
 from ota.formats import decode
@@ -70,7 +70,7 @@ class Conversation:
 
     def hold(self) -> Ending:
         """Until the connection is lost, the server stays silent, or there is a reason to leave."""
-        self._device.installer.connect(Supply(self._remote, ask_time))
+        self._device.supplier.connect(Supply(self._remote, ask_time))
         try:
             while not self._is_over():
                 self._core.wake_link.clear()
@@ -80,7 +80,7 @@ class Conversation:
                 self._send_telemetry()
                 self._core.wake_link.wait(min(1, self._patience / 4))
         finally:
-            self._device.installer.connect(OFFLINE)
+            self._device.supplier.connect(OFFLINE)
             self._send(Channel.GOODBYE, self._goodbye())
             self._connection.close()
         return self._ending
@@ -158,7 +158,9 @@ class Conversation:
 def _gist(status: Status) -> object:
     """What makes a status news. Download progress is news about once a megabyte."""
     models = {
-        name: msgspec.structs.replace(model, bytes_received=model.bytes_received >> 20)
+        name: msgspec.structs.replace(
+            model, bytes_received=model.bytes_received >> 20, agreement=None
+        )
         for name, model in status.models.items()
     }
     return status.serial, status.root, status.hello_digest, status.refusal, models

@@ -11,11 +11,17 @@ import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from msgspec.structs import replace
 
 from agent.device import make_hello
-from agent.state.identity import Identity, Membership, identity_record, trust_record
+from agent.state.identity import Identity, Membership, identity_record, is_enrolled, trust_record
+from agent.state.journal import state_record
+from agent.update import lifecycle
+from agent.update.lifecycle import Event
+from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError, InputError
 from ota import enrolment
+from ota.assignment import Order
 from ota.enrolment import Authorities, Credentials, EnrolRequest, JoinToken, RenewRequest
 from ota.errors import TransferError, UntrustedError
 from ota.formats import NAME_RULE, Name, decode, digest_of
@@ -27,20 +33,20 @@ TIMEOUT_SECONDS = 20
 
 
 def begin(
-    folder: Path, token: JoinToken, name: str, labels: dict[str, str], stand_in: str | None
+    folder: Path, token: JoinToken, name: str, labels: dict[str, str], capabilities: Capabilities
 ) -> EnrolRequest:
     """Saves the key first, so that a repeat after a power cut is the same device."""
     _check(name, Name, f"The name {name!r} is not allowed. Use {NAME_RULE}.")
     _check(labels, Labels, LABELS_RULE)
     record = identity_record(folder)
     earlier = record.load()
-    if earlier and earlier.device:
+    if earlier and is_enrolled(folder):
         raise EdgefleetError(
             f"{folder} is already enrolled as {earlier.name}. Use another --state folder."
         )
     identity = Identity(name=name, labels=labels, key=earlier.key if earlier else _new_key())
     record.save(identity)
-    hello = make_hello(name, labels, stand_in)
+    hello = make_hello(name, labels, capabilities)
     return EnrolRequest(token.secret, _csr(identity), hello, token.root_version)
 
 
@@ -72,6 +78,11 @@ def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity
     identity = msgspec.structs.replace(
         identity, device=credentials.device, certificate=credentials.certificate
     )
+    if (earlier := state_record(folder).load()) and earlier.serial != (0, 0):
+        # Its models stay, but another identity has its own sequence.
+        models = {n: replace(it, order=Order(0)) for n, it in earlier.models.items()}
+        resting = {name: lifecycle.step(it, Event.CALLED_OFF) for name, it in models.items()}
+        state_record(folder).save(replace(earlier, serial=(0, 0), models=resting))
     trust_record(folder).save(trust)
     identity_record(folder).save(identity)  # Last, because it marks the device as enrolled.
     return identity

@@ -10,8 +10,10 @@ from pathlib import Path
 from agent import systemd
 from agent.config import Config, read_secret
 from agent.link import enrolment
-from agent.state.identity import identity_record
+from agent.state.identity import identity_record, is_enrolled
+from agent.state.journal import State, state_record
 from device_targets.errors import EdgefleetError, InputError
+from device_targets.probe import probe
 from ota.durable import make_folder
 from ota.enrolment import parse_join_token
 from ota.lock import owning
@@ -27,13 +29,14 @@ def enrol_if_need_be(config: Config, stop: threading.Event) -> bool:
     """
     folder = config.folder
     begun = identity_record(folder).load()
-    if config.join_token_file is None or (begun and begun.device):
+    holds_models = (state_record(folder).load() or State()).models  # Those must not wait.
+    if config.join_token_file is None or is_enrolled(folder) or holds_models:
         return True
     token = parse_join_token(read_secret(Path(config.join_token_file)))
     make_folder(folder, 0o700)
     with owning(folder, "agent"):
         name = config.name or (begun.name if begun else _unique_name())
-        request = enrolment.begin(folder, token, name, config.labels, config.stand_in)
+        request = enrolment.begin(folder, token, name, config.labels, probe(config.stand_in))
         failures = 0
         while not stop.is_set():
             try:

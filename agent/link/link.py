@@ -31,7 +31,8 @@ class Link:
 
     def run(self) -> None:
         core = self._device.core
-        self._device.loaded.wait(START_SECONDS)  # Answering comes first.
+        for name in core.journal.state.models:  # Answering comes first.
+            self._device.crew(name).keeper.has_begun.wait(START_SECONDS)
         self._device.hello()  # Probing takes seconds, which an open connection should not wait for.
         while not core.stopping.is_set():
             start, ending = time.monotonic(), self._converse()

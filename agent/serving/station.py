@@ -9,8 +9,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from agent.monitoring.tally import Ledger, Tally
-from agent.serving.wire import Answer, Payload, Request
+from agent.serving.shadow import Shadow
+from agent.serving.wire import Answer, Infer, Payload, Request
 from agent.serving.worker import CrashedError, GoneError, Running
 from agent.update.health import Health
 from device_targets.errors import EdgefleetError, ModelError
@@ -36,6 +39,7 @@ class Station:
         self.name = name
         self.active: Running | None = None
         self.standby: Running | None = None
+        self.shadow: Shadow | None = None
         self.outage: str | None = None  # Why nothing can be loaded. Requests then do not wait.
         self.limits = Limits()
         self._health = Health(time.monotonic())
@@ -44,11 +48,25 @@ class Station:
         self._ledger = Ledger()
 
     @property
+    def workers(self) -> list[Running]:
+        shadow = self.shadow
+        return [it for it in (self.active, self.standby, shadow.running if shadow else None) if it]
+
+    @property
     def is_ready(self) -> bool:
         return any(it and not it.worker.death() for it in (self.active, self.standby))
 
     def ask(self, request: Request, data: Payload) -> Reply:
         """If the model is at fault the standby answers, or after a crash the next worker."""
+        shadow = self.shadow
+        if shadow is None or not shadow.wants_input:
+            return self._ask(request, data)
+        request = replace(request, with_predictions=True) if isinstance(request, Infer) else request
+        reply = self._ask(request, data)
+        shadow.offer(request, data, reply.answer.predictions or bytes(reply.body))
+        return reply
+
+    def _ask(self, request: Request, data: Payload) -> Reply:
         failure: ModelError | None = None
         failed: Running | None = None
         while True:
@@ -97,8 +115,8 @@ class Station:
     def close(self) -> None:
         self.give_up("The agent is stopping.")
         self.release_standby()
-        if self.active:
-            self.active.worker.stop()
+        for running in self.workers:
+            running.worker.stop()
 
     def health(self) -> Health:
         with self._changed:

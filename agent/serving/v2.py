@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from device_targets.errors import InputError, TooLargeError
 from device_targets.pipeline import PipelineSpec
-from device_targets.tasks import require_finite
 from device_targets.tensors import TensorInfo, Tensors
 
 MAX_BATCH = 64
@@ -96,7 +95,6 @@ def write_reply(
     request: Request, outputs: Tensors, model: str, version: str
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
-    require_finite(outputs)
     described: list[dict[str, object]] = []
     blobs = []
     for wanted in request.outputs or map(_Output, outputs):

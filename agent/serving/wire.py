@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from device_targets.pipeline import Execution
+from device_targets.pipeline_spec import Execution
 
 _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
@@ -51,6 +51,17 @@ class Infer(msgspec.Struct, frozen=True, tag=True):
 
     header_length: int | None
     model: str
+    with_predictions: bool = False  # For a shadow to compare itself with.
+
+
+Request = RawFrame | File | Infer
+
+
+class Compare(msgspec.Struct, frozen=True, tag=True):
+    """Asks a shadow how far it agrees with the predictions that answered a request."""
+
+    request: Request
+    predictions: bytes
 
 
 class Stage(msgspec.Struct, frozen=True, tag=True):
@@ -67,6 +78,8 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     best: tuple[int, float] | None = None  # The first prediction's class and score.
     looks: tuple[float, float, float] | None = None
     header_length: int | None = None
+    predictions: bytes | None = None  # Of a v2 request's first sample, if they were asked for.
+    agreement: float | None = None
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -81,8 +94,7 @@ class Watch(msgspec.Struct, frozen=True, tag=True):
     options: dict[str, str]
 
 
-Request = RawFrame | File | Infer
-Message = Load | Loaded | RawFrame | File | Infer | Stage | Answer | Refusal | Watch
+Message = Load | Loaded | Request | Compare | Stage | Answer | Refusal | Watch
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

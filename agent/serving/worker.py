@@ -16,6 +16,7 @@ import psutil
 from agent.serving import children
 from agent.serving.wire import (
     Answer,
+    Compare,
     Load,
     Loaded,
     Message,
@@ -61,7 +62,9 @@ class Worker(Protocol):
     loaded: Loaded
     killed_by_input: bool  # Its death then says nothing about the model.
 
-    def ask(self, request: Request, data: Payload, seconds: float) -> tuple[Answer, memoryview]: ...
+    def ask(
+        self, request: Request | Compare, data: Payload, seconds: float
+    ) -> tuple[Answer, memoryview]: ...
 
     def death(self) -> str | None:
         """How it died, or None while it lives."""
@@ -91,6 +94,7 @@ class ProcessWorker:
     def __init__(self, load: Load, seconds: float, check: Callable[[], None]) -> None:
         self._lock = threading.Lock()
         self._cause = ""
+        self._memory = 0, 0.0  # And when it was measured.
         self.killed_by_input = False
         self._link, theirs = pair()
         with theirs:
@@ -102,7 +106,9 @@ class ProcessWorker:
             self.stop()
             raise
 
-    def ask(self, request: Request, data: Payload, seconds: float) -> tuple[Answer, memoryview]:
+    def ask(
+        self, request: Request | Compare, data: Payload, seconds: float
+    ) -> tuple[Answer, memoryview]:
         with self._lock:
             if self.death():
                 raise GoneError
@@ -112,6 +118,8 @@ class ProcessWorker:
                 if self.killed_by_input:
                     raise InputError(f"The input could not be read. {error}") from error
                 raise
+            if time.monotonic() > self._memory[1] + 1:
+                self._measure()
         if not isinstance(reply, Answer):
             raise _error(reply)
         return reply, body
@@ -124,10 +132,11 @@ class ProcessWorker:
         return self._cause or f"The worker {how}."
 
     def memory_bytes(self) -> int:
-        try:
-            return 0 if self.death() else psutil.Process(self._process.pid).memory_info().rss
-        except psutil.Error:
-            return 0
+        """Between requests, because a large picture's pixels are not the model's."""
+        if self._lock.acquire(blocking=False):
+            self._measure()
+            self._lock.release()
+        return 0 if self.death() else self._memory[0]
 
     def promote(self) -> None:
         self._set_oom_score(SERVING_OOM_SCORE)
@@ -139,7 +148,7 @@ class ProcessWorker:
             self._link.close()
 
     def _exchange(
-        self, request: Request, data: Payload, seconds: float
+        self, request: Request | Compare, data: Payload, seconds: float
     ) -> tuple[Message, memoryview]:
         reading = False
         try:
@@ -154,6 +163,10 @@ class ProcessWorker:
                 self._hung(f"It gave no answer within {self._link.gettimeout():g} s.")
             self._crashed()
         return reply
+
+    def _measure(self) -> None:
+        with suppress(psutil.Error):
+            self._memory = psutil.Process(self._process.pid).memory_info().rss, time.monotonic()
 
     def _spawn(self, link: socket.socket) -> "subprocess.Popen[bytes]":
         return children.spawn("agent.serving.worker_main", link)

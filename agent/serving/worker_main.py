@@ -11,15 +11,18 @@ from pathlib import Path
 import msgspec
 
 from agent.serving import v2
+from agent.serving.agreement import agreement
 from agent.serving.children import live_as_a_child
 from agent.serving.wire import (
     Answer,
+    Compare,
     File,
     Infer,
     Load,
     Loaded,
     RawFrame,
     Refusal,
+    Request,
     Stage,
     receive,
     send,
@@ -27,11 +30,15 @@ from agent.serving.wire import (
 from device_targets.errors import EdgefleetError, InputError, ModelError
 from device_targets.pipeline import Pipeline
 from device_targets.preprocess.buffers import frame_from_buffer
+from device_targets.preprocess.geometry import place
+from device_targets.tasks import Prediction, require_finite
+from device_targets.tensors import Tensors
 from ota.known_answers import check_known_answers
 from ota.manifest import manifest_path, parse_manifest
 from ota.release import Artifact
 
 TIMED_RUNS = 7
+ABSURD = 1e9  # No honest model need survive such an input.
 
 
 def serve(link: socket.socket) -> None:
@@ -43,18 +50,35 @@ def serve(link: socket.socket) -> None:
         send(link, _refusal(error))
         return
     send(link, loaded)
+    reply: tuple[Answer | Refusal, bytes]
     while True:
         request, data = receive(link)
         try:
-            if isinstance(request, Infer):
-                reply = _infer(link, pipeline, request, data, version)
-            else:
-                assert isinstance(request, File | RawFrame)
-                reply = _predict(link, pipeline, request, data)
+            assert isinstance(request, Compare | Infer | File | RawFrame)
+            reply = _answer(link, pipeline, request, data, version)
         except Exception as error:  # noqa: BLE001
-            send(link, _refusal(error))
-        else:
-            send(link, *reply)
+            reply = _refusal(error), b""
+        del data  # Before the reply, after which the supervisor measures this process.
+        send(link, *reply)
+
+
+def _answer(
+    link: socket.socket,
+    pipeline: Pipeline,
+    request: Request | Compare,
+    data: memoryview,
+    version: str,
+) -> tuple[Answer, bytes]:
+    if isinstance(request, Infer):
+        return _infer(link, pipeline, request, data, version)
+    if not isinstance(request, Compare):
+        return _predict(link, pipeline, request, data)
+    own, body = _answer(link, pipeline, request.request, data, version)
+    old, new = (
+        msgspec.json.decode(it, type=list[Prediction])
+        for it in (request.predictions, own.predictions or body)
+    )
+    return Answer(own.prepare_ms, own.model_ms, agreement=agreement(pipeline, old, new)), b""
 
 
 def _predict(
@@ -70,7 +94,8 @@ def _predict(
         with _reading(link):
             prepared = pipeline.prepare(data)
     looks, ready = pipeline.looks(prepared), time.perf_counter()
-    predictions = pipeline.answer(prepared)
+    with _excusing(prepared.tensors):
+        predictions = pipeline.answer(prepared)
     classified = predictions and predictions[0].values is None
     best = (predictions[0].index, predictions[0].score) if classified else None
     return Answer(*_milliseconds(start, ready), best, looks), msgspec.json.encode(predictions)
@@ -83,12 +108,25 @@ def _infer(
     with _reading(link):
         asked, inputs = v2.read_request(data, request.header_length, pipeline.spec)
     ready = time.perf_counter()
-    outputs = pipeline.infer(inputs)
+    with _excusing(inputs):
+        require_finite(outputs := pipeline.infer(inputs))
     prepare_ms, model_ms = _milliseconds(start, ready)
     body, header_length = v2.write_reply(asked, outputs, request.model, version)
     # A limit is for one sample, and a caller's large batch is not the model's fault.
     samples = v2.batch_size(inputs, pipeline.spec)
-    return Answer(prepare_ms, model_ms / samples, header_length=header_length), body
+    decoded = _first_predictions(pipeline, outputs, samples) if request.with_predictions else None
+    return Answer(prepare_ms, model_ms / samples, None, None, header_length, decoded), body
+
+
+def _first_predictions(pipeline: Pipeline, outputs: Tensors, samples: int) -> bytes:
+    first = {
+        info.name: info.to_real(outputs[info.name][:1] if samples > 1 else outputs[info.name])
+        for info in pipeline.spec.outputs
+    }
+    image = pipeline.spec.image
+    return msgspec.json.encode(
+        pipeline.task.decode(first, place(image, *image.size) if image else None)
+    )
 
 
 @contextmanager
@@ -99,6 +137,18 @@ def _reading(link: socket.socket) -> Iterator[None]:
     except MemoryError as error:
         raise InputError("The input needs more memory than this device has.") from error
     send(link, Stage(reading=False))
+
+
+@contextmanager
+def _excusing(inputs: Tensors) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        if any(it.dtype.kind == "f" and float(abs(it).max()) > ABSURD for it in inputs.values()):
+            raise InputError(
+                f"The input holds numbers too large to compute with. {error}"
+            ) from error
+        raise
 
 
 def _milliseconds(start: float, ready: float) -> tuple[float, float]:

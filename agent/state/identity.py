@@ -29,6 +29,11 @@ def trust_record(folder: Path) -> Record[Trust]:
     return Record(folder / "trust.json", Trust)
 
 
+def is_enrolled(folder: Path) -> bool:
+    identity = identity_record(folder).load()
+    return bool(identity and identity.device and trust_record(folder).load())
+
+
 class NotEnrolledError(InputError):
     code = "not_enrolled"
 
@@ -39,13 +44,21 @@ class NotEnrolledError(InputError):
 class Membership:
     """An enrolled device's identity and trusted metadata."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, needed: bool) -> None:
+        """A device that holds models serves them even if these records are lost."""
+        self._folder = folder
         self._identity_record, self._trust_record = identity_record(folder), trust_record(folder)
         identity, trust = self._identity_record.load(mend=True), self._trust_record.load(mend=True)
-        if identity is None or not identity.device or trust is None:
-            raise NotEnrolledError(folder)
-        self.identity, self.trust = identity, trust
+        self.is_whole = bool(identity and identity.device and trust)
+        self.identity = identity or Identity(name="This device", labels={}, key="")
+        self.trust = trust or Trust("")
         self._lock = threading.Lock()
+        if needed:
+            self.require()
+
+    def require(self) -> None:
+        if not self.is_whole:
+            raise NotEnrolledError(self._folder)
 
     def advance_trust(self, advance: Callable[[Trust], Trust]) -> Trust:
         """`advance` may use the network, so it runs unlocked, and again if another got in first."""

@@ -35,6 +35,13 @@ class Slots:
             raise TamperedError(f"The manifest of {name}:{installed.version} is damaged.")
         return Artifact(folder, parse_manifest(data))
 
+    def is_whole(self, name: str, installed: Installed) -> bool:
+        try:
+            self.artifact(name, installed).verify()
+        except (TamperedError, OSError):
+            return False
+        return True
+
     def sweep(self, name: str, keep: Collection[Installed]) -> None:
         kept = {self.downloads(name), *(self.folder(name, installed) for installed in keep)}
         for folder in set((self._root / name).glob("*")) - kept:

@@ -3,19 +3,19 @@
 import errno
 import logging
 import shutil
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
 from agent.state.identity import Membership
 from agent.state.slots import Slots, is_intact
-from ota.delta.apply import apply_delta
-from ota.delta.layout import Offer
+from ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
 from ota.durable import move_durably, replacing, write_durably
 from ota.errors import MalformedError, NotFoundError, RejectedError, TamperedError
 from ota.formats import decode, digest_of, digest_of_file
@@ -31,7 +31,6 @@ from ota.trust.fleet import target_path
 log = logging.getLogger(__name__)
 
 SPARE_DISK_BYTES = 4 * 2**20  # For the journal and telemetry.
-SMALLEST_FOR_A_DELTA = 16 * 1024
 FILES_AT_ONCE = 4
 _APPLYING = threading.Lock()  # One delta at a time, to bound the memory.
 
@@ -42,6 +41,7 @@ class Supply:
 
     source: Source
     now: Callable[[Trust, Source], int]  # The signed time at which metadata must be valid.
+    is_a_bundle: bool = False
 
 
 @dataclass(frozen=True)
@@ -137,9 +137,7 @@ class Fetcher:
             if offer.size >= file.size:
                 return False
             delta = self._download(offer.sha256, offer.size)
-            with ExitStack() as stack:
-                old = stack.enter_context(base[0].open("rb")) if base else None
-                _make_file(stack.enter_context(delta.open("rb")), old, file, path)
+            _make_file(delta, base[0] if base else None, file, path)
         except NotFoundError:
             return False
         except (TamperedError, MalformedError) as error:
@@ -157,9 +155,11 @@ def _copy(source: Path, path: Path) -> None:
         shutil.copyfileobj(file, out)
 
 
-def _make_file(delta: BinaryIO, old: BinaryIO | None, file: File, path: Path) -> None:
-    with _APPLYING, replacing(path) as out:
-        apply_delta(delta, old, out, file.size)
-        out.flush()
+def _make_file(delta: Path, old: Path | None, file: File, path: Path) -> None:
+    command = [sys.executable, "-m", "ota.delta", str(file.size), *([str(old)] if old else [])]
+    with _APPLYING, replacing(path) as out, delta.open("rb") as source:
+        done = subprocess.run(command, stdin=source, stdout=out, stderr=subprocess.PIPE, cwd="/")
+        if done.returncode:
+            raise TamperedError(done.stderr.decode(errors="replace").strip()[-300:])
         if digest_of_file(Path(f"/dev/fd/{out.fileno()}")) != file.sha256:
             raise TamperedError("Its result differs from the signed hash.")

@@ -15,6 +15,8 @@ from ota.errors import RejectedError, TamperedError, WrongAnswersError
 from ota.messages import Installed, Problem
 from ota.release import Artifact
 
+# An engine that is not cached takes minutes to build. The CPU answers meanwhile.
+ACCELERATOR_SECONDS = 20
 WORKER_BYTES = 50 * 10**6  # Python, NumPy and the smallest runtime.
 
 
@@ -40,7 +42,7 @@ class Prover:
         """Beside whatever is serving, and within the limits."""
         needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
         if needed > (free := min(self.room, psutil.virtual_memory().available)):
-            message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is free."
+            message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
             raise UnfitError(Problem("too_much_memory", message))
         return self._start(artifact, installed, limits, check, check_answers=True)
 

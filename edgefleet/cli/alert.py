@@ -12,11 +12,11 @@ app = typer.Typer(no_args_is_help=True, help="What needs an operator.")
 
 @app.command("list")
 def list_alerts(
-    everything: Annotated[bool, typer.Option("--all", help="Acknowledged ones too.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Closed ones too.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List the open alerts."""
-    alerts = connect().alerts(acknowledged=everything)
+    alerts = connect().alerts(everything=everything)
     rows = [
         (it["id"], local_time(it["raised"]), it["device"] or "", it["message"]) for it in alerts
     ]

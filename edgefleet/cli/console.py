@@ -50,6 +50,13 @@ def confirm(consequence: str, yes: bool) -> None:
         raise EdgefleetError("Cancelled. Nothing was changed.")
 
 
+def ask_secret(what: str, *, twice: bool = False) -> str:
+    """From a person without an echo, or else from the first line of standard input."""
+    if sys.stdin.isatty():
+        return str(typer.prompt(what, hide_input=True, confirmation_prompt=twice, err=True))
+    return sys.stdin.readline().rstrip("\r\n")
+
+
 def say(text: str) -> None:
     out.print(printable(text))
 

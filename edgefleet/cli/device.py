@@ -16,7 +16,7 @@ from edgefleet.cli.console import (
 )
 from edgefleet.cli.device_view import connection, labels_of, models_of, show_benchmarks, show_device
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import Select
+from edgefleet.cli.options import GroupName, Select
 from ota.durable import write_durably
 from ota.units import parse_bytes, parse_pairs, parse_seconds
 
@@ -27,12 +27,14 @@ InputFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
 
 
 @app.command("list")
-def list_devices(select: Select = None, as_json: JsonFlag = False) -> None:
+def list_devices(select: Select = None, group: GroupName = None, as_json: JsonFlag = False) -> None:
     """List the devices, and what each serves."""
-    devices = connect().devices(parse_pairs(select or ()))
+    devices = connect().devices(parse_pairs(select or ()), group)
     rows = [(it["name"], connection(it), "; ".join(models_of(it)), labels_of(it)) for it in devices]
     columns = ("Device", "Connection", "Models", "Labels")
-    empty = "No device matches." if select else "No devices yet. See `edgefleet token create`."
+    empty = (
+        "No device matches." if select or group else "No devices yet. See `edgefleet token create`."
+    )
     emit(devices, as_json, lambda: print_table(columns, rows, empty))
 
 
@@ -96,7 +98,40 @@ def admit(
 
 
 @app.command("import")
+def import_labels(table: InputFile, as_json: JsonFlag = False) -> None:
+    """Label devices from a CSV file with a name column. They need not be enrolled yet."""
+    done = connect().import_labels(table)
+    waiting = ", ".join(done["expected"][:5]) + ", …" * (len(done["expected"]) > 5)
+    note = f" Not enrolled yet: {len(done['expected'])} ({waiting})." if waiting else ""
+    emit(done, as_json, lambda: say(f"Devices labelled: {done['updated']}.{note}"))
+
+
+@app.command("import-report")
 def import_report(report: InputFile, as_json: JsonFlag = False) -> None:
     """Take in the status and telemetry from `edgefleet-agent report`."""
     done = connect().import_report(report.read_bytes())
     emit(done, as_json, lambda: say(f"Took {done['records']} new records from {done['name']}."))
+
+
+@app.command()
+def approve(name: Name, as_json: JsonFlag = False) -> None:
+    """Let a device that awaits approval have releases."""
+    emit(connect().approve_device(name), as_json, lambda: say(f"Approved {name}."))
+
+
+@app.command()
+def pin(
+    name: Name,
+    model: Annotated[str, typer.Argument(metavar="MODEL[:VERSION]")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Keep rollouts away from a device. With a version, it first goes to that one."""
+    device = connect().pin_device(name, *model.split(":", 1))
+    emit(device, as_json, lambda: say(f"Pinned {name} on {model}."))
+
+
+@app.command()
+def unpin(name: Name, model: str, as_json: JsonFlag = False) -> None:
+    """Let a device follow the latest rollout of a model again."""
+    device = connect().unpin_device(name, model.partition(":")[0])
+    emit(device, as_json, lambda: say(f"Unpinned {name}."))

@@ -6,6 +6,8 @@ from edgefleet.cli.console import local_time, print_table, say, size
 
 
 def connection(device: dict[str, Any]) -> str:
+    if not device["approved"] and not device["revoked"]:
+        return "awaits approval"
     if device["revoked"] or device["online"]:
         return "revoked" if device["revoked"] else "online"
     return f"offline since {local_time(device['last_seen'])}" if device["last_seen"] else "never"
@@ -20,10 +22,12 @@ def models_of(device: dict[str, Any]) -> list[str]:
     for name, model in (device["models"] | device["installing"]).items():
         notes = [
             model["target"],
+            name in device["pins"] and "pinned",
             model["stand_in"] and "stand-in",
             model["fallback"] and "fallback",
             model["phase"] == "trial" and "on trial",
-            model["phase"] in ("fetching", "proving") and f"{model['phase']} {model['wanted']}",
+            model["phase"] in ("fetching", "proving", "shadowing")
+            and f"{model['phase']} {model['wanted']}",
             model["problem"] and "has a problem",
         ]
         remarks = ", ".join(note for note in notes if note)

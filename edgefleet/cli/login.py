@@ -1,15 +1,15 @@
 """`edgefleet login`, and finding the server for every other command."""
 
 import os
-import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-from device_targets.errors import InputError
-from edgefleet.cli.console import JsonFlag, emit, say
+from device_targets.errors import EdgefleetError, InputError
+from edgefleet.cli.console import JsonFlag, ask_secret, emit, say
 from ota.durable import write_durably
 from ota.formats import FORMAT, decode, encode_readably
 
@@ -31,6 +31,7 @@ class _Login(msgspec.Struct):
 @app.command()
 def login(
     url: Annotated[str, typer.Argument(help="The server's address.")] = DEFAULT_URL,
+    user: Annotated[str | None, typer.Option(help="Log in with this user's password.")] = None,
     token_file: Annotated[
         Path | None,
         typer.Option(help="Such as the server's admin-token. Otherwise it is asked for."),
@@ -41,22 +42,25 @@ def login(
     """Save the server's address and an API token for the other commands."""
     from edgefleet.client import Client
 
-    if token_file:
-        token = token_file.read_text(errors="replace")
-    elif sys.stdin.isatty():
-        token = typer.prompt("API token", hide_input=True, err=True)
+    if user:
+        client = Client.log_in(url, user, ask_secret("Password"), ca=ca)
     else:
-        token = sys.stdin.readline()
-    with Client(url, token, ca=ca) as client:
-        client.list_keys()
-    saved = _Login(client.url, token.strip(), str(ca.resolve()) if ca else None)
+        token = token_file.read_text(errors="replace") if token_file else ask_secret("API token")
+        client = Client(url, token, ca=ca)
+    with client:
+        caller = client.who_am_i()
+    saved = _Login(client.url, client.token, str(ca.resolve()) if ca else None)
     write_durably(_saved_path(), encode_readably(saved), private=True)
-    emit({"url": client.url}, as_json, lambda: say(f"Logged in to {client.url}."))
+    note = f"Logged in to {client.url} as {caller['name']} ({caller['role']})."
+    emit({"url": client.url, **caller}, as_json, lambda: say(note))
 
 
 @app.command()
 def logout(as_json: JsonFlag = False) -> None:
-    """Forget the saved login."""
+    """End the saved login, and forget it."""
+    if _saved_path().exists() and not os.environ.get("EDGEFLEET_TOKEN"):
+        with suppress(EdgefleetError):  # A server that is away must not keep the token here.
+            connect().log_out()
     _saved_path().unlink(missing_ok=True)
     emit({}, as_json, lambda: say("Logged out."))
 

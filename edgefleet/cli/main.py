@@ -9,27 +9,33 @@ import typer
 
 from device_targets.errors import EdgefleetError
 from edgefleet.cli import (
+    admin,
     alert,
     build,
     demo,
+    deploy,
     device,
+    group,
     key,
     login,
     release,
+    report,
     rollout,
     server,
+    simulate,
     target,
     token,
 )
 from edgefleet.cli.console import err, printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-app.add_typer(build.app)
-app.add_typer(demo.app)
-app.add_typer(server.app)
-app.add_typer(login.app)
-for noun in (target, release, token, device, rollout, alert, key):
+for verbs in (build, deploy, report, simulate, demo, server, login, admin):
+    app.add_typer(verbs.app)
+for noun in (target, release, rollout, device, group, token, alert, key):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
+app.add_typer(admin.users, name="user")
+app.add_typer(admin.tokens, name="api-token")
+app.add_typer(admin.webhooks, name="webhook")
 
 
 def _print_version(asked: bool) -> None:

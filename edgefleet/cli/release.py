@@ -17,8 +17,8 @@ from edgefleet.cli.console import (
     size,
 )
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import KeyFiles, ReleaseName, Select
-from ota.units import parse_pairs, parse_seconds
+from edgefleet.cli.options import GroupName, KeyFiles, ReleaseName, Select
+from ota.units import parse_choices, parse_pairs, parse_seconds
 
 app = typer.Typer(no_args_is_help=True, help="Publish, export and withdraw releases.")
 
@@ -27,12 +27,18 @@ app = typer.Typer(no_args_is_help=True, help="Publish, export and withdraw relea
 def publish(
     folder: Annotated[Path, typer.Argument(help="From `edgefleet build --out`.")],
     keys: KeyFiles = None,
+    restrict: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="As `restrict` does.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Upload a release and have it signed."""
     with err.status("Checking") as status:
         release = connect().publish(
-            folder, keys=keys or (), progress=lambda path: status.update(f"Uploading {path}")
+            folder,
+            keys=keys or (),
+            restriction=parse_choices(restrict or ()),
+            progress=lambda path: status.update(f"Uploading {path}"),
         )
     name = _name(release)
     note = f"Published {name} for {_targets(release)}. Next: edgefleet rollout start {name}"
@@ -43,10 +49,7 @@ def publish(
 def list_releases(as_json: JsonFlag = False) -> None:
     """List the published releases."""
     releases = connect().releases()
-    rows = [
-        (_name(it), local_time(it["published"]), "withdrawn" if it["withdrawn"] else _targets(it))
-        for it in releases
-    ]
+    rows = [(_name(it), local_time(it["published"]), _standing(it)) for it in releases]
     empty = "Nothing is published. See `edgefleet release publish`."
     emit(releases, as_json, lambda: print_table(("Release", "Published", "Targets"), rows, empty))
 
@@ -76,12 +79,23 @@ def export(
     release: ReleaseName,
     out: Annotated[Path, typer.Option("--out", "-o", help="The bundle to write.")],
     select: Select = None,
+    group: GroupName = None,
+    min_agreement: Annotated[
+        float | None, typer.Option(help="Shadow the old release first, as 0.9.")
+    ] = None,
     valid_for: Annotated[str, typer.Option(help="How long it may be installed.")] = "90d",
     as_json: JsonFlag = False,
 ) -> None:
     """Write one file that installs a release at a site with no network."""
     selector, seconds = parse_pairs(select or ()), parse_seconds(valid_for)
-    made = connect().export(release, out, select=selector, valid_seconds=seconds)
+    made = connect().export(
+        release,
+        out,
+        select=selector,
+        group=group,
+        min_agreement=min_agreement,
+        valid_seconds=seconds,
+    )
     note = (
         f"Wrote {out} ({size(made['bytes'])}) for {made['devices']} "
         f"device{'s' * (made['devices'] > 1)}. On each, run: edgefleet-agent install FILE"
@@ -100,6 +114,47 @@ def withdraw(
     done = client.withdraw(release, keys=keys or ())
     note = f"Withdrew {release}. A device with nothing earlier keeps serving, and raises an alert."
     emit(done, as_json, lambda: say(note))
+
+
+@app.command()
+def restrict(
+    release: ReleaseName,
+    labels: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=A,B", help="None lifts it.")
+    ] = None,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Allow a release only on devices that an operator has labelled so, as region=eu,uk."""
+    if not labels:
+        confirm(f"Any device may then get {release}.", yes)
+    done = connect().restrict(release, parse_choices(labels or ()))
+    emit(done, as_json, lambda: say(f"{release}: {_standing(done)}"))
+
+
+@app.command()
+def collect(
+    older_than: Annotated[str, typer.Option(help="Leave newer releases alone.")] = "30d",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete the releases that no device runs, may go back to, or may yet be sent."""
+    client, seconds = connect(), parse_seconds(older_than)
+    done = client.collect(older_than_seconds=seconds, dry_run=True)
+    if done["releases"] and not dry_run:
+        confirm(f"The files of {', '.join(done['releases'])} are deleted for good.", yes)
+        done = client.collect(older_than_seconds=seconds)
+    names = ", ".join(done["releases"]) or "none"
+    note = f"{'Unused' if dry_run else 'Deleted'}: {names} ({size(done['bytes'])})."
+    emit(done, as_json, lambda: say(note))
+
+
+def _standing(release: dict[str, Any]) -> str:
+    if release["withdrawn"] or release["collected"]:
+        return "withdrawn" if release["withdrawn"] else "collected"
+    places = [f"only {key}={','.join(values)}" for key, values in release["restriction"].items()]
+    return "; ".join([_targets(release), *places])
 
 
 def _name(release: dict[str, Any]) -> str:

@@ -44,6 +44,9 @@ def server(
     device_enrolment: Annotated[
         str | None, typer.Option(help="The enrolment URL for devices, likewise.")
     ] = None,
+    otlp_endpoint: Annotated[
+        str | None, typer.Option(help="Send OpenTelemetry there, as http://HOST:4318. '' stops it.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
@@ -58,6 +61,7 @@ def server(
         "enroll_port": enroll_port,
         "mqtt_port": mqtt_port,
         "websocket_port": websocket_port,
+        "otlp_endpoint": otlp_endpoint,
         "address": address,
         "bind": bind,
         "broker": broker,
@@ -108,7 +112,7 @@ def restore(
 
 
 def _greet(started: "Server", data: Path) -> None:
-    from fleet_server.access import ADMIN_FILE
+    from fleet_server.governance.access import ADMIN_FILE
     from fleet_server.mqtt.broker import GET_MOSQUITTO
 
     settings, kind = started.settings, started.broker.kind

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from edgefleet.cli.console import JsonFlag, emit, err, local_time
+from edgefleet.cli.console import JsonFlag, emit, err, local_time, print_table, say
+from edgefleet.cli.device_view import labels_of
 from edgefleet.cli.login import connect
 from ota.units import parse_pairs, parse_seconds
 
@@ -18,11 +19,16 @@ def create(
     label: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Given to its devices.")
     ] = None,
+    approval: Annotated[
+        bool, typer.Option("--approval", help="Its devices get nothing until approved.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a join token. Only the token goes to standard output."""
     seconds, labels = parse_seconds(expires), parse_pairs(label or ())
-    made = connect().create_token(uses, expires_in_seconds=seconds, labels=labels)
+    made = connect().create_token(
+        uses, expires_in_seconds=seconds, labels=labels, needs_approval=approval
+    )
 
     def show() -> None:
         print(made["token"], flush=True)
@@ -32,3 +38,24 @@ def create(
         )
 
     emit(made, as_json, show)
+
+
+@app.command("list")
+def list_tokens(as_json: JsonFlag = False) -> None:
+    """List the join tokens that can still be used."""
+    tokens = connect().tokens()
+    rows = [(it["id"], it["uses_left"], local_time(it["expires"]), labels_of(it)) for it in tokens]
+    emit(
+        tokens,
+        as_json,
+        lambda: print_table(("Token", "Uses left", "Expires", "Labels"), rows, "None."),
+    )
+
+
+@app.command()
+def revoke(
+    token_id: Annotated[int, typer.Argument(metavar="ID")], as_json: JsonFlag = False
+) -> None:
+    """Let no more devices enrol with a join token."""
+    connect().revoke_token(token_id)
+    emit({"id": token_id}, as_json, lambda: say(f"Revoked join token {token_id}."))

@@ -1,9 +1,11 @@
 """All that the CLI can ask of a server. Results are the API's JSON documents."""
 
+from edgefleet.client.admin import Admin
 from edgefleet.client.devices import Devices
+from edgefleet.client.monitoring import Monitoring
 from edgefleet.client.releases import Releases
 from edgefleet.client.rollouts import Rollouts
 
 
-class Client(Devices, Releases, Rollouts):
+class Client(Admin, Devices, Monitoring, Releases, Rollouts):
     """`Client(url, token)`. Off loopback, `ca` is the path of the server's `tls/ca.pem`."""

@@ -1,9 +1,11 @@
-"""Join tokens, devices and alerts."""
+"""Join tokens, devices and groups."""
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
-from edgefleet.client.http import POLL_SECONDS, Api, Document, TimedOutError, given
+from edgefleet.client.device_table import read_device_table
+from edgefleet.client.http import POLL_SECONDS, Api, Document, File, TimedOutError, given, pairs
 
 
 class Devices(Api):
@@ -13,13 +15,31 @@ class Devices(Api):
         *,
         expires_in_seconds: float | None = None,
         labels: Mapping[str, str] | None = None,
+        needs_approval: bool = False,
     ) -> Document:
-        body = given(uses=uses, expires_in_seconds=expires_in_seconds, labels=labels)
+        body = given(
+            uses=uses,
+            expires_in_seconds=expires_in_seconds,
+            labels=labels,
+            needs_approval=needs_approval,
+        )
         return dict(self._call("POST", "join-tokens", json=body))
 
-    def devices(self, select: Mapping[str, str] | None = None) -> list[Document]:
-        pairs = list(map("=".join, (select or {}).items()))
-        return list(self._call("GET", "devices", params={"select": pairs}))
+    def tokens(self) -> list[Document]:
+        return self._list("join-tokens")
+
+    def revoke_token(self, token_id: int) -> None:
+        self._call("DELETE", "join-tokens", token_id)
+
+    def devices(
+        self, select: Mapping[str, str] | None = None, group: str | None = None
+    ) -> list[Document]:
+        return self._list("devices", **given(select=pairs(select), group=group))
+
+    def hardware(
+        self, select: Mapping[str, str] | None = None, group: str | None = None
+    ) -> list[Document]:
+        return list(self._call("GET", "hardware", params=given(select=pairs(select), group=group)))
 
     def device(self, name: str) -> Document:
         return dict(self._call("GET", "devices", name))
@@ -46,7 +66,10 @@ class Devices(Api):
             time.monotonic() + timeout_seconds,
         )
         while True:
-            fresh = [it for it in self.device(name)["benchmarks"] if it not in before["benchmarks"]]
+            now = self.device(name)
+            fresh: list[Document] = now["benchmarks"][
+                : now["benchmarks_done"] - before["benchmarks_done"]
+            ]
             if {it["model"] for it in fresh} >= before["models"].keys():
                 return fresh
             if time.monotonic() > deadline:
@@ -62,8 +85,24 @@ class Devices(Api):
     def import_report(self, report: bytes) -> Document:
         return dict(self._call("POST", "field-reports", content=report))
 
-    def alerts(self, *, acknowledged: bool = False) -> list[Document]:
-        return list(self._call("GET", "alerts", params={"acknowledged": acknowledged}))
+    def import_labels(self, table: File) -> Document:
+        """From a CSV file with a `name` column, and one for each label."""
+        return dict(self._call("POST", "labels", json={"devices": read_device_table(Path(table))}))
 
-    def acknowledge_alert(self, alert_id: int) -> Document:
-        return dict(self._call("POST", "alerts", alert_id, "acknowledge"))
+    def approve_device(self, name: str) -> Document:
+        return dict(self._call("POST", "devices", name, "approve"))
+
+    def pin_device(self, name: str, model: str, version: str | None = None) -> Document:
+        return dict(self._call("PUT", "devices", name, "pins", model, json=given(version=version)))
+
+    def unpin_device(self, name: str, model: str) -> Document:
+        return dict(self._call("DELETE", "devices", name, "pins", model))
+
+    def groups(self) -> list[Document]:
+        return self._list("groups")
+
+    def save_group(self, name: str, select: Mapping[str, str]) -> Document:
+        return dict(self._call("PUT", "groups", name, json={"select": select}))
+
+    def delete_group(self, name: str) -> None:
+        self._call("DELETE", "groups", name)

@@ -1,7 +1,7 @@
 """Calls to the API, with its refusals raised as the errors that the CLI shows."""
 
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ Document = dict[str, Any]
 File = str | PathLike[str]
 Self = TypeVar("Self", bound="Api")
 
+PAGE_ITEMS = 1000
 POLL_SECONDS = 0.25
 _WRONG_INPUT = (400, 404, 413, 422)
 
@@ -30,7 +31,7 @@ class TimedOutError(EdgefleetError):
 
 class Api:
     def __init__(self, url: str, token: str, *, ca: File | None = None) -> None:
-        self.url, token = url.strip().rstrip("/"), token.strip()
+        self.url, self.token = url.strip().rstrip("/"), (token := token.strip())
         if not token or not token.isascii() or not token.isprintable():
             raise InputError("That is not an API token. The server's is in its admin-token file.")
         try:
@@ -51,6 +52,22 @@ class Api:
         except (ValueError, httpx.InvalidURL) as error:
             raise InputError(f"{url!r} is not a server's address: {error}.") from error
 
+    @classmethod
+    def log_in(
+        cls: type[Self], url: str, name: str, password: str, *, ca: File | None = None
+    ) -> Self:
+        """With a user's password. The token that it gets is in `token`."""
+        with cls(url, "none", ca=ca) as anonymous:
+            granted = anonymous._call("POST", "login", json={"name": name, "password": password})
+        return cls(url, granted["token"], ca=ca)
+
+    def log_out(self) -> None:
+        """Ends a user's login. An API token stays valid."""
+        self._call("POST", "logout")
+
+    def who_am_i(self) -> Document:
+        return dict(self._call("GET", "me"))
+
     def close(self) -> None:
         self._http.close()
 
@@ -67,6 +84,18 @@ class Api:
             return response.json() if response.content else None
         except ValueError as error:
             raise self._stranger(response) from error
+
+    def _list(self, *path: object, most: int | None = None, **query: Any) -> list[Document]:
+        """Page after page."""
+        items: list[Document] = []
+        while most is None or len(items) < most:
+            page = self._call(
+                "GET", *path, params=query | {"offset": len(items), "limit": PAGE_ITEMS}
+            )
+            items += page
+            if len(page) < PAGE_ITEMS:
+                break
+        return items[:most]
 
     @contextmanager
     def _stream(self, method: str, *path: object, **options: Any) -> Iterator[httpx.Response]:
@@ -107,3 +136,7 @@ def split_release(release: str) -> tuple[str, str]:
 def given(**fields: Any) -> Document:
     """Leaves out what is None, so that the server's defaults apply."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def pairs(mapping: Mapping[str, object] | None) -> list[str]:
+    return [f"{key}={value}" for key, value in (mapping or {}).items()]

@@ -20,6 +20,7 @@ class Releases(Keys):
         folder: File,
         *,
         keys: Sequence[File] = (),
+        restriction: Mapping[str, Sequence[str]] | None = None,
         progress: Callable[[str], None] = lambda path: None,
     ) -> Document:
         """Upload what the server lacks, and have it signed. `keys` holds an offline release key."""
@@ -41,11 +42,15 @@ class Releases(Keys):
         signed = (
             self._next_targets(keys, lambda it: list_manifests(it, manifests)) if keys else None
         )
-        body = given(manifests=list(map(digest_of, manifests.values())), targets=signed)
+        body = given(
+            manifests=list(map(digest_of, manifests.values())),
+            targets=signed,
+            restriction=restriction,
+        )
         return dict(self._call("POST", "releases", json=body))
 
     def releases(self) -> list[Document]:
-        return list(self._call("GET", "releases"))
+        return self._list("releases")
 
     def release(self, release: str) -> Document:
         return dict(self._call("GET", "releases", *split_release(release)))
@@ -60,17 +65,40 @@ class Releases(Keys):
             self._call("POST", "releases", name, version, "withdraw", json=given(targets=signed))
         )
 
+    def restrict(self, release: str, restriction: Mapping[str, Sequence[str]]) -> Document:
+        """To devices whose operator-set label, for each key, has one of its values."""
+        body = {"restriction": restriction}
+        return dict(
+            self._call("PUT", "releases", *split_release(release), "restriction", json=body)
+        )
+
+    def collect(
+        self, *, older_than_seconds: float | None = None, dry_run: bool = False
+    ) -> Document:
+        """Delete the releases that no device runs, may go back to, or may yet be sent."""
+        body = given(older_than_seconds=older_than_seconds, dry_run=dry_run)
+        return dict(self._call("POST", "collections", json=body))
+
     def export(
         self,
         release: str,
         out: File,
         *,
         select: Mapping[str, str] | None = None,
+        group: str | None = None,
         valid_seconds: float | None = None,
+        min_agreement: float | None = None,
+        limits: Mapping[str, float] | None = None,
     ) -> Document:
         """Write an offline bundle for the enrolled devices, or those that `select` matches."""
         name, version = split_release(release)
-        body = given(select=select, valid_seconds=valid_seconds)
+        body = given(
+            select=select,
+            group=group,
+            valid_seconds=valid_seconds,
+            min_agreement=min_agreement,
+            limits=limits,
+        )
         with (
             replacing(Path(out)) as file,
             self._stream("POST", "releases", name, version, "bundle", json=body) as response,

@@ -2,9 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from typing import Any
 
 from edgefleet.client.http import (
+    PAGE_ITEMS,
     POLL_SECONDS,
     Api,
     Document,
@@ -18,31 +20,25 @@ SERVER_AWAY_SECONDS = 120  # A restart in mid-rollout is no reason to stop waiti
 
 
 class Rollouts(Api):
-    def start_rollout(
-        self,
-        release: str,
-        *,
-        select: Mapping[str, str] | None = None,
-        waves: Sequence[str] | None = None,
-        soak_seconds: float | None = None,
-        min_samples: int | None = None,
-        limits: Mapping[str, float] | None = None,
-    ) -> Document:
-        """`limits` are what a device holds the release to; docs/rollouts.md lists them."""
-        model, version = split_release(release)
-        plan = given(select=select, waves=waves, soak_seconds=soak_seconds, min_samples=min_samples)
-        body = given(model=model, version=version, limits=limits, **plan)
-        return dict(self._call("POST", "rollouts", json=body))
+    def start_rollout(self, release: str, **plan: Any) -> Document:
+        """The plan's keys, such as select, waves and soak_seconds, are in docs/rollouts.md."""
+        return self._whole(self._call("POST", "rollouts", json=_request(release, plan)))
+
+    def preview_rollout(self, release: str, **plan: Any) -> Document:
+        return dict(self._call("POST", "rollouts", "preview", json=_request(release, plan)))
 
     def rollouts(self) -> list[Document]:
-        return list(self._call("GET", "rollouts"))
+        return self._list("rollouts")
 
     def rollout(self, rollout_id: int) -> Document:
-        return dict(self._call("GET", "rollouts", rollout_id))
+        return self._whole(self._call("GET", "rollouts", rollout_id))
+
+    def decisions(self, rollout_id: int) -> list[Document]:
+        return self._list("rollouts", rollout_id, "decisions")
 
     def steer_rollout(self, rollout_id: int, verb: str) -> Document:
         """The verbs are pause, resume, promote, abort, retry and rollback."""
-        return dict(self._call("POST", "rollouts", rollout_id, verb))
+        return self._whole(self._call("POST", "rollouts", rollout_id, "actions", verb))
 
     def wait_for_rollout(
         self,
@@ -56,11 +52,10 @@ class Rollouts(Api):
         deadline = heard + (math.inf if timeout_seconds is None else timeout_seconds)
         while True:
             try:
-                progress(rollout := self.rollout(rollout_id))
+                progress(rollout := self._call("GET", "rollouts", rollout_id, params={"limit": 0}))
                 heard = time.monotonic()
-                moving = rollout["state"] in ("running", "paused")
-                if not moving and not rollout["counts"].get("rolling-back"):
-                    return rollout
+                if not _is_moving(rollout):
+                    return self.rollout(rollout_id)
             except UnreachableError:
                 if time.monotonic() - heard > SERVER_AWAY_SECONDS:
                     raise
@@ -70,3 +65,24 @@ class Rollouts(Api):
                     f"See `edgefleet rollout status {rollout_id}`."
                 )
             time.sleep(POLL_SECONDS)
+
+    def _whole(self, rollout: Document) -> Document:
+        """With the rest of its devices, which come in pages."""
+        for offset in range(PAGE_ITEMS, sum(rollout["counts"].values()), PAGE_ITEMS):
+            rollout["devices"] += self._call(
+                "GET", "rollouts", rollout["id"], params={"offset": offset}
+            )["devices"]
+        return rollout
+
+
+def _request(release: str, plan: Document) -> Document:
+    model, version = split_release(release)
+    return given(model=model, version=version, **plan)
+
+
+def _is_moving(rollout: Document) -> bool:
+    """After a gate has failed, the outcome is known, and offline devices are not waited for."""
+    reverting = rollout["reverting"] and rollout["state"] != "rolled-back"
+    by_a_gate = any(gate["outcome"] == "fail" for gate in rollout["gates"])
+    returning = rollout["counts"].get("rolling-back") and not by_a_gate
+    return bool(rollout["state"] in ("running", "paused") or reverting or returning)

@@ -17,6 +17,8 @@ PHOTOS = (
     "retina.jpg",
 )  # fmt: skip
 
+_NORMALISATION = "mean = [0.485, 0.456, 0.406]\nstd = [0.229, 0.224, 0.225]"
+_MISTAKE = 'color = "bgr"'  # Another model's preprocessing.
 _SPEC = """\
 name = "{name}"
 version = "{version}"
@@ -28,8 +30,7 @@ labels = "labels-{version}.txt"
 resize = "crop"
 crop_fraction = 0.95
 filter = "bicubic"
-mean = [0.485, 0.456, 0.406]
-std = [0.229, 0.224, 0.225]
+{normalisation}
 
 [data]
 calibration = "photos"
@@ -40,7 +41,7 @@ min_agreement = 0.8  # With a dozen photos, each one is eight points.
 
 
 def prepare(folder: Path) -> dict[str, Path]:
-    """The spec of each version. The second shortens the class names."""
+    """The spec of each version. The second shortens the class names, and the third is wrong."""
     silence_vendors()
     from huggingface_hub import hf_hub_download
 
@@ -51,8 +52,12 @@ def prepare(folder: Path) -> dict[str, Path]:
     named = json.loads(Path(hf_hub_download(LABELS_FROM, "config.json")).read_bytes())["id2label"]
     names = [named[str(index)] for index in range(len(named))]
     specs = {}
-    for version, labels in (("1.0.0", names), ("1.1.0", [it.split(",")[0] for it in names])):
+    for version in ("1.0.0", "1.1.0", "1.2.0"):
+        labels = [it.split(",")[0] for it in names] if version == "1.1.0" else names
+        normalisation = _MISTAKE if version == "1.2.0" else _NORMALISATION
         (folder / f"labels-{version}.txt").write_text("\n".join(labels), "utf-8")
         specs[version] = folder / f"model-{version}.toml"
-        specs[version].write_text(_SPEC.format(name=MODEL, version=version))
+        specs[version].write_text(
+            _SPEC.format(name=MODEL, version=version, normalisation=normalisation)
+        )
     return specs

@@ -13,7 +13,7 @@ import httpx
 
 from device_targets.errors import EdgefleetError
 from edgefleet.client import Client
-from fleet_server.access import ADMIN_FILE
+from fleet_server.governance.access import ADMIN_FILE
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120

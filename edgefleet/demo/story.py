@@ -1,5 +1,6 @@
 """What the demo does and says. Each claim that it prints is first checked."""
 
+import itertools
 import platform
 import shlex
 import signal
@@ -19,7 +20,12 @@ from edgefleet.demo.resnet18 import REPOSITORY
 from edgefleet.demo.stage import PATIENCE_SECONDS, Stage, wait_until
 
 OWN_TARGET = "x86-cpu" if platform.machine() == "x86_64" else "arm-cpu"
-STAND_INS = {"this-cpu": None, "npu-stand-in": "intel-npu", "jetson-stand-in": "jetson"}
+STAND_INS = {
+    "this-cpu": None,
+    "this-cpu-too": None,
+    "npu-stand-in": "intel-npu",
+    "jetson-stand-in": "jetson",
+}
 TARGETS = [OWN_TARGET, *filter(None, STAND_INS.values())]
 SHOWN = materials.PHOTOS[:2]
 
@@ -51,7 +57,7 @@ def _tell(stage: Stage) -> Client:
     first = _build(specs["1.0.0"], None)
     say("A dozen photos are not an accuracy test. They only show the path.")
 
-    _step("2. Start a server and three agents")
+    _step("2. Start a server and four agents")
     client = stage.start_server()
     stage.start_agents(client.create_token(len(STAND_INS))["token"], STAND_INS)
     _await_agents(client)
@@ -77,18 +83,40 @@ def _tell(stage: Stage) -> Client:
     if _received(after) != _received(second):
         raise EdgefleetError("The rollback downloaded something.")
     _ask(stage, "1.0.0")
+
+    _step("7. 1.2.0 has a mistake in its spec, which no build can see. Roll it out in waves")
+    client.publish(_build(specs["1.2.0"], first, [OWN_TARGET]))
+    _catch(stage, client)
+    _ask(stage, "1.0.0")
     return client
+
+
+def _catch(stage: Stage, client: Client) -> None:
+    started = client.start_rollout(f"{MODEL}:1.2.0", min_agreement=0.9, min_samples=20)
+    photos = itertools.cycle(materials.PHOTOS)
+
+    def ended() -> bool:
+        for agent in (name for name, target in STAND_INS.items() if target is None):
+            stage.predict(agent, MODEL, stage.folder / "photos" / next(photos))
+        return bool(client.rollout(started["id"])["state"] != "running")
+
+    wait_until(ended, "the first wave's verdict")
+    rollout = _await_end(client, started, "rolled-back")
+    (failed,) = [it for it in rollout["devices"] if it["state"] == "failed"]
+    say(f"It passed its build and its known answers, and shadowed 1.0.0 on {failed['name']}.")
+    say(failed["reason"])
+    say(f"The rollout stopped in wave {rollout['wave']} of {rollout['waves']}, and rolled back.\n")
 
 
 def _step(title: str) -> None:
     out.print(f"\n{title}", style="bold")
 
 
-def _build(spec: Path, previous: Path | None) -> Path:
+def _build(spec: Path, previous: Path | None, targets: list[str] = TARGETS) -> Path:
     folder = spec.with_suffix("")
     with watching() as watch:
         report = build(
-            spec, TARGETS, folder, previous=previous, progress=watch if out.is_terminal else None
+            spec, targets, folder, previous=previous, progress=watch if out.is_terminal else None
         )
     if not report.passed:
         raise EdgefleetError(" ".join(it.reason or "" for it in report.artifacts))
@@ -107,7 +135,9 @@ def _await_agents(client: Client) -> None:
 
 def _roll_out(client: Client, folder: Path) -> dict[str, Any]:
     release = client.publish(folder)
-    started = client.start_rollout(f"{MODEL}:{release['version']}", soak_seconds=0, min_samples=0)
+    started = client.start_rollout(
+        f"{MODEL}:{release['version']}", soak_seconds=0, min_samples=0, waves=["100%"]
+    )
     rollout = _await_end(client, started, "completed")
     models = {device["name"]: device["models"][MODEL] for device in client.devices()}
     rows = [

@@ -1,21 +1,27 @@
 """What the routes share: their context, and one shape for every error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from fastapi import Depends, FastAPI, Path, Request
+from fastapi import Depends, FastAPI, Path, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, StringConstraints
+from sqlmodel import func, select
+from sqlmodel.sql.expression import SelectOfScalar
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from device_targets.errors import EdgefleetError, InputError, TooLargeError
-from fleet_server.errors import ConflictError, DeniedError, UnknownError
-from fleet_server.fleet import Fleet
+from fleet_server.errors import ConflictError, DeniedError, ThrottledError, UnknownError
+from fleet_server.fleet import Fleet, Work
+from fleet_server.governance import audit
+from fleet_server.governance.access import Caller
 from fleet_server.settings import Settings
 from ota.errors import RejectedError
+from ota.formats import NAME_PATTERN
 
 _STATUSES = {
     UnknownError: 404,
@@ -23,8 +29,11 @@ _STATUSES = {
     InputError: 400,
     RejectedError: 400,
     DeniedError: 403,
+    ThrottledError: 429,
     ConflictError: 409,
 }
+T = TypeVar("T")
+PAGE_ITEMS = 1000
 YEAR_SECONDS = 365 * 86_400
 DIGEST_PATTERN = r"^[0-9a-f]{64}$"
 
@@ -41,12 +50,77 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_max_length=16 * 2**20)
 
 
-def _context(request: Request) -> Context:
-    context: Context = request.app.state.context
-    return context
+@dataclass(frozen=True)
+class Call(Context):
+    """One request, and who made it."""
+
+    caller: Caller
+    request: Request
+
+    @contextmanager
+    def write(self, details: object = "") -> Iterator[Work]:
+        """A transaction that ends with its line in the audit log."""
+        with self.fleet.write() as work:
+            yield work
+            told = (
+                details.model_dump_json(exclude_defaults=True)
+                if isinstance(details, BaseModel)
+                else details
+            )
+            subject = " ".join(
+                str(it)
+                for it in (*self.request.path_params.values(), work.subject, told)
+                if it != ""
+            )
+            audit.record(work, self.caller.name, self.request.scope["route"].name, subject)
 
 
-Ctx = Annotated[Context, Depends(_context)]
+@dataclass(frozen=True)
+class Page:
+    """`limit` and `offset`. The header X-Total-Count gives the length of the whole list."""
+
+    response: Response
+    limit: Annotated[int, Query(ge=0, le=PAGE_ITEMS)] = PAGE_ITEMS
+    offset: Annotated[int, Query(ge=0, lt=2**31)] = 0
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.limit)
+
+    def of(self, items: Sequence[T]) -> Sequence[T]:
+        self.response.headers["X-Total-Count"] = str(len(items))
+        return items[self.span]
+
+    def rows(self, work: Work, query: SelectOfScalar[T]) -> Sequence[T]:
+        total = work.db.exec(select(func.count()).select_from(query.subquery())).one()
+        self.response.headers["X-Total-Count"] = str(total)
+        return work.db.exec(query.offset(self.offset).limit(self.limit)).all()
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+
+
+class Refusal(BaseModel):
+    error: Problem
+
+
+def _call(request: Request) -> Call:
+    caller = request.scope.get("caller", Caller("", ""))
+    return Call(**vars(request.app.state.context), caller=caller, request=request)
+
+
+def _admin(request: Request) -> None:
+    if not (caller := request.scope["caller"]).may_act_as("admin"):
+        raise DeniedError(f"That needs the admin role, and {caller.name} is {caller.role}.")
+
+
+Ctx = Annotated[Call, Depends(_call)]
+Paged = Annotated[Page, Depends()]
+ADMIN = [Depends(_admin)]
+Select = Annotated[list[str] | None, Query(description="key=value, for each label to match")]
+Word = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
 RowId = Annotated[int, Path(ge=0, lt=2**31)]
 
 
@@ -75,7 +149,10 @@ def _explain(_: Request, error: Exception) -> JSONResponse:
             status = next((it for kind, it in _STATUSES.items() if isinstance(error, kind)), 500)
             return refusal(status, error.code, str(error))
         case HTTPException():
-            return refusal(error.status_code, "http", error.detail)
+            (reply := refusal(error.status_code, "http", error.detail)).headers.update(
+                error.headers or {}
+            )
+            return reply
         case RequestValidationError():
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"][1:])) or "The request"

@@ -1,63 +1,70 @@
-"""Routes for join tokens, devices and alerts."""
+"""Routes for devices and groups."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
+import msgspec
+from fastapi import APIRouter
 from pydantic import BaseModel, Field
-from starlette.concurrency import run_in_threadpool
+from sqlmodel import col, select
 
-from fleet_server import alerts
-from fleet_server.api.common import YEAR_SECONDS, Body, Ctx, RowId, read_body
-from fleet_server.api.enrolment import enrol
-from fleet_server.devices import enrolment, inventory, presence, views
-from ota.field_report import MAX_REPORT_BYTES, SignedReport
-from ota.formats import NAME_PATTERN, decode
+from fleet_server.api.common import Body, Ctx, Paged, Select, Word
+from fleet_server.devices import inventory, labels, views
+from fleet_server.errors import ConflictError
+from fleet_server.monitoring.alerts import resolve
+from fleet_server.rollouts import audience, operations
+from fleet_server.rollouts.states import OPEN
+from fleet_server.store.tables import Expected, Group, Rollout
 from ota.units import parse_pairs
 
 router = APIRouter(tags=["devices"])
 
-
-class TokenRequest(Body):
-    uses: int = Field(default=1, ge=1, le=1_000_000)
-    expires_in_seconds: float = Field(default=7 * 86_400, gt=0, le=10 * YEAR_SECONDS)
-    labels: dict[str, str] = Field(default={})
-
-
-class Token(BaseModel):
-    token: str
-    uses: int
-    expires: float
+MAX_ROWS = 100_000
 
 
 class DeviceChange(Body):
-    name: str | None = Field(default=None, pattern=f"^{NAME_PATTERN}$")
+    name: Word | None = None
     labels: dict[str, str] = Field(default={}, description="An empty value removes its label.")
     bytes_per_second: int | None = Field(
         default=None, ge=0, le=2**40, description="0 lifts the cap."
     )
 
 
-class Imported(BaseModel):
+class Pin(Body):
+    version: str | None = Field(default=None, description="By default, the one that it serves.")
+
+
+class Labelling(Body):
+    devices: dict[Word, dict[str, str]] = Field(max_length=MAX_ROWS, description="Labels by name.")
+
+
+class Labelled(BaseModel):
+    updated: int
+    expected: list[str]  # Not enrolled yet. They get their labels when they do.
+
+
+class HardwareView(BaseModel):
+    capabilities: dict[str, Any]
+    devices: int
+
+
+class GroupRequest(Body):
+    select: dict[str, str] = Field(min_length=1, max_length=32)
+
+
+class GroupView(BaseModel):
     name: str
-    records: int
-
-
-@router.post("/join-tokens")
-def create_join_token(ctx: Ctx, body: TokenRequest) -> Token:
-    labels = inventory.checked_labels(body.labels)
-    with ctx.fleet.write() as work:
-        token = enrolment.invite(work, body.uses, body.expires_in_seconds, labels)
-        return Token(token=token, uses=body.uses, expires=work.now + body.expires_in_seconds)
+    select: dict[str, str]
+    devices: int
 
 
 @router.get("/devices")
 def list_devices(
-    ctx: Ctx, select: Annotated[list[str] | None, Query(description="key=value")] = None
+    ctx: Ctx, page: Paged, select: Select = None, group: str | None = None
 ) -> list[views.DeviceView]:
-    selector = parse_pairs(select or [])
     with ctx.fleet.read() as work:
-        chosen = [it for it in inventory.active_devices(work) if inventory.matches(it, selector)]
-        return [views.summary(device, work.now) for device in chosen]
+        chosen = inventory.select_devices(work, parse_pairs(select or []), group)
+        return [views.summary(device, work.now) for device in page.of(chosen)]
 
 
 @router.get("/devices/{name}")
@@ -68,18 +75,45 @@ def show_device(ctx: Ctx, name: str) -> views.DeviceDetail:
 
 @router.patch("/devices/{name}")
 def change_device(ctx: Ctx, name: str, body: DeviceChange) -> views.DeviceView:
-    with ctx.fleet.write() as work:
+    with ctx.write(body) as work:
         device = inventory.find_device(work, name)
         inventory.rename(work, device, body.name or device.name)
-        inventory.relabel(device, body.labels)
+        labels.grant(device, body.labels)
         if body.bytes_per_second is not None:
             inventory.cap_bandwidth(work, device, body.bytes_per_second)
+        audience.catch_up(work, device)
+        return views.summary(device, work.now)
+
+
+@router.post("/labels")
+def label_devices(ctx: Ctx, body: Labelling) -> Labelled:
+    """All or nothing."""
+    with ctx.write(body) as work:
+        enrolled = {device.name: device for device in inventory.active_devices(work)}
+        for name, changes in body.devices.items():
+            if device := enrolled.get(name):
+                labels.grant(device, changes)
+                audience.catch_up(work, device)
+            else:
+                earlier = row.labels if (row := work.db.get(Expected, name)) else {}
+                kept = {key: value for key, value in (earlier | changes).items() if value}
+                work.db.merge(Expected(name=name, labels=labels.checked(kept)))
+        expected = sorted(body.devices.keys() - enrolled.keys())
+        return Labelled(updated=len(body.devices) - len(expected), expected=expected)
+
+
+@router.post("/devices/{name}/approve")
+def approve_device(ctx: Ctx, name: str) -> views.DeviceView:
+    with ctx.write() as work:
+        (device := inventory.find_device(work, name)).approved = True
+        resolve(work, "approval", device)
+        audience.catch_up(work, device)
         return views.summary(device, work.now)
 
 
 @router.post("/devices/{name}/revoke")
 def revoke_device(ctx: Ctx, name: str) -> views.DeviceView:
-    with ctx.fleet.write() as work:
+    with ctx.write() as work:
         inventory.revoke(work, device := inventory.find_device(work, name))
     ctx.apply_trust()
     return views.summary(device, work.now)
@@ -88,37 +122,66 @@ def revoke_device(ctx: Ctx, name: str) -> views.DeviceView:
 @router.post("/devices/{name}/benchmark")
 def ask_for_benchmark(ctx: Ctx, name: str) -> views.DeviceDetail:
     """The results appear among the device's `benchmarks` once it has reported them."""
-    with ctx.fleet.write() as work:
+    with ctx.write() as work:
         inventory.ask_for_benchmark(work, device := inventory.find_device(work, name))
         return views.detail(work, device)
 
 
-@router.post("/enrolments")
-async def admit_device(ctx: Ctx, request: Request) -> Response:
-    """Takes the file from `edgefleet-agent enroll --request`, and gives the reply."""
-    return await enrol(ctx, request)
+@router.put("/devices/{name}/pins/{model}")
+def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> views.DeviceView:
+    with ctx.write(body.version or "") as work:
+        operations.pin(work, device := inventory.find_device(work, name), model, body.version)
+        return views.summary(device, work.now)
 
 
-@router.post("/field-reports")
-async def import_report(ctx: Ctx, request: Request) -> Imported:
-    """Takes the file from `edgefleet-agent report`."""
-    signed = decode(await read_body(request, MAX_REPORT_BYTES), SignedReport, "report")
-
-    def take() -> Imported:
-        with ctx.fleet.write() as work:
-            device, records = presence.import_report(work, signed)
-            return Imported(name=device.name, records=records)
-
-    return await run_in_threadpool(take)
+@router.delete("/devices/{name}/pins/{model}")
+def unpin_device(ctx: Ctx, name: str, model: Word) -> views.DeviceView:
+    with ctx.write() as work:
+        operations.unpin(work, device := inventory.find_device(work, name), model)
+        return views.summary(device, work.now)
 
 
-@router.get("/alerts")
-def list_alerts(ctx: Ctx, acknowledged: bool = False) -> list[alerts.AlertView]:
+@router.get("/hardware")
+def list_hardware(ctx: Ctx, select: Select = None, group: str | None = None) -> list[HardwareView]:
+    """Each kind of hardware among the devices, with its runtimes."""
     with ctx.fleet.read() as work:
-        return alerts.list_alerts(work, acknowledged=acknowledged)
+        devices = inventory.select_devices(work, parse_pairs(select or []), group)
+        kinds = Counter(msgspec.json.encode(it.hello.capabilities) for it in devices)
+    return [
+        HardwareView(capabilities=msgspec.json.decode(it), devices=n)
+        for it, n in kinds.most_common()
+    ]
 
 
-@router.post("/alerts/{alert_id}/acknowledge")
-def acknowledge_alert(ctx: Ctx, alert_id: RowId) -> alerts.AlertView:
-    with ctx.fleet.write() as work:
-        return alerts.acknowledge(work, alert_id)
+@router.get("/groups")
+def list_groups(ctx: Ctx, page: Paged) -> list[GroupView]:
+    with ctx.fleet.read() as work:
+        devices = inventory.active_devices(work)
+        return [
+            GroupView(
+                **group.model_dump(),
+                devices=sum(labels.matches(it, group.select) for it in devices),
+            )
+            for group in page.rows(work, select(Group).order_by(Group.name))
+        ]
+
+
+@router.put("/groups/{name}")
+def save_group(ctx: Ctx, name: Word, body: GroupRequest) -> GroupView:
+    with ctx.write(body) as work:
+        work.db.merge(Group(name=name, select=labels.checked(body.select)))
+        for device in (devices := inventory.select_devices(work, body.select)):
+            audience.catch_up(work, device)
+        return GroupView(name=name, select=body.select, devices=len(devices))
+
+
+@router.delete("/groups/{name}", status_code=204)
+def delete_group(ctx: Ctx, name: str) -> None:
+    with ctx.write() as work:
+        work.db.delete(labels.find_group(work, name))
+        for rollout in work.db.exec(select(Rollout).where(col(Rollout.followed))):
+            if rollout.plan.group == name and rollout.state in OPEN:
+                raise ConflictError(
+                    f"Rollout {rollout.id} uses that group. Finish or abort it first."
+                )
+            rollout.followed = rollout.plan.group != name

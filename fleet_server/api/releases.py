@@ -6,12 +6,19 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import FileResponse
 from pydantic import Field
+from sqlmodel import col, select
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 
 from device_targets.errors import InputError, TooLargeError
-from fleet_server.api.common import DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx
-from fleet_server.registry import bundles, releases, withdrawal
+from fleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
+from fleet_server.api.rollouts import LimitsRequest
+from fleet_server.devices import labels
+from fleet_server.errors import ConflictError
+from fleet_server.registry import bundles, collection, releases, withdrawal
+from fleet_server.rollouts.plan import Plan
+from fleet_server.store.tables import Release
+from ota.assignment import Limits
 from ota.bundle import write_bundle
 from ota.manifest import MAX_FILE_BYTES
 
@@ -21,7 +28,13 @@ Sha256 = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 _SIGNED = "The next targets metadata, where the release key is kept off the server."
 
 
-class Publication(Body):
+class Restriction(Body):
+    restriction: dict[str, Annotated[list[str], Field(min_length=1, max_length=1000)]] = Field(
+        default={}, description="For each key, the values that an operator's label may have."
+    )
+
+
+class Publication(Restriction):
     manifests: list[Annotated[str, Field(pattern=DIGEST_PATTERN)]] = Field(
         min_length=1, max_length=releases.MAX_ARTIFACTS
     )
@@ -34,7 +47,15 @@ class Withdrawal(Body):
 
 class Export(Body):
     select: dict[str, str] = Field(default={})
+    group: str | None = None
     valid_seconds: float = Field(default=90 * 86_400, gt=0, le=2 * YEAR_SECONDS)
+    min_agreement: float | None = Field(default=None, ge=0, le=1)
+    limits: LimitsRequest = LimitsRequest()
+
+
+class Collection(Body):
+    older_than_seconds: float = Field(default=30 * 86_400, ge=0, le=100 * YEAR_SECONDS)
+    dry_run: bool = False
 
 
 @router.head("/files/{sha256}", response_class=Response)
@@ -57,14 +78,38 @@ async def upload_file(ctx: Ctx, sha256: Sha256, request: Request) -> None:
 
 @router.post("/releases")
 def publish_release(ctx: Ctx, body: Publication) -> releases.ReleaseView:
-    with ctx.fleet.write() as work:
-        return releases.publish(work, body.manifests, body.targets)
+    with ctx.write() as work:
+        release = releases.publish(work, body.manifests, body.targets)
+        if body.restriction and release.restriction != (wanted := _checked(body)):
+            if release.restriction:
+                raise ConflictError("It is restricted otherwise. See `edgefleet release restrict`.")
+            release.restriction = wanted
+        work.subject = f"{release.name}:{release.version}"
+        return releases.describe(work, release)
 
 
 @router.get("/releases")
-def list_releases(ctx: Ctx) -> list[releases.ReleaseView]:
+def list_releases(ctx: Ctx, page: Paged) -> list[releases.ReleaseView]:
     with ctx.fleet.read() as work:
-        return releases.list_releases(work)
+        query = select(Release).order_by(Release.name, col(Release.published).desc())
+        return [releases.describe(work, release) for release in page.rows(work, query)]
+
+
+@router.post("/collections", dependencies=ADMIN)
+def collect_releases(ctx: Ctx, body: Collection) -> collection.Collected:
+    with ctx.fleet.read() if body.dry_run else ctx.write(body) as work:
+        done = collection.collect(work, body.older_than_seconds, dry_run=body.dry_run)
+    with ctx.fleet.write() as work:
+        collection.sweep_files(work)
+    return done
+
+
+@router.put("/releases/{name}/{version}/restriction", dependencies=ADMIN)
+def restrict_release(ctx: Ctx, name: str, version: str, body: Restriction) -> releases.ReleaseView:
+    """An empty one lifts it. Devices that already have the release keep it."""
+    with ctx.write(body) as work:
+        (release := releases.find_release(work, name, version)).restriction = _checked(body)
+        return releases.describe(work, release)
 
 
 @router.get("/releases/{name}/{version}")
@@ -75,14 +120,18 @@ def show_release(ctx: Ctx, name: str, version: str) -> releases.ReleaseView:
 
 @router.post("/releases/{name}/{version}/withdraw")
 def withdraw_release(ctx: Ctx, name: str, version: str, body: Withdrawal) -> releases.ReleaseView:
-    with ctx.fleet.write() as work:
+    with ctx.write() as work:
         return withdrawal.withdraw(work, name, version, body.targets)
 
 
 @router.post("/releases/{name}/{version}/bundle", response_class=FileResponse)
 def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileResponse:
-    with ctx.fleet.write() as work:
-        contents = bundles.gather(work, name, version, body.select, body.valid_seconds)
+    limits = Limits(**body.limits.model_dump())
+    plan = Plan(
+        select=body.select, group=body.group, min_agreement=body.min_agreement, limits=limits
+    )
+    with ctx.write(body) as work:
+        contents = bundles.gather(work, name, version, plan, body.valid_seconds)
     with ExitStack() as stack:
         path = stack.enter_context(ctx.fleet.blobs.draft())
         with path.open("wb") as file:
@@ -93,3 +142,10 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileRespo
             headers={"Edgefleet-Devices": str(len(contents.letters))},
             background=BackgroundTask(stack.pop_all().close),
         )
+
+
+def _checked(body: Restriction) -> dict[str, tuple[str, ...]]:
+    for key, values in body.restriction.items():
+        for value in values:
+            labels.checked({key: value})
+    return {key: tuple(values) for key, values in body.restriction.items()}

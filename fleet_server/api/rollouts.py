@@ -1,13 +1,19 @@
 """Routes for rollouts."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 from fastapi import APIRouter
 from pydantic import Field
+from sqlmodel import col, select
 
-from fleet_server.api.common import YEAR_SECONDS, Body, Ctx, RowId
-from fleet_server.rollouts import operations, views
-from fleet_server.store.tables import Plan
+from device_targets.errors import InputError
+from device_targets.settings import suggestion
+from fleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId
+from fleet_server.rollouts import operations, preview, progress, views
+from fleet_server.rollouts.plan import Plan, Thresholds
+from fleet_server.store.history import Decision
+from fleet_server.store.tables import Rollout
 from ota.assignment import Limits
 
 router = APIRouter(prefix="/rollouts", tags=["rollouts"])
@@ -29,39 +35,69 @@ class RolloutRequest(Body):
     model: str
     version: str
     select: dict[str, str] = Field(default={})
+    group: str | None = None
     waves: list[str] = Field(default=list(_PLAN.waves))
     soak_seconds: float = Field(default=_PLAN.soak_seconds, ge=0, le=YEAR_SECONDS)
     min_samples: int = Field(default=_PLAN.min_samples, ge=0, le=10**9)
+    min_labels: int = Field(default=0, ge=0, le=10**9)
+    min_agreement: float | None = Field(default=None, ge=0, le=1, description="Turns on shadowing.")
+    gates: dict[str, Annotated[float, Field(ge=0, le=1000)] | None] = Field(
+        default={}, description="Thresholds by gate. Null turns one off."
+    )
+    approve: bool = False
+    roll_back: bool = True
+    max_downloads: int | None = Field(default=None, ge=1, le=10**9)
+    windows: list[str] = Field(default=[], max_length=32)
+    timezone: str = Field(default=_PLAN.timezone, max_length=64)
     limits: LimitsRequest = LimitsRequest()
+
+    def plan(self) -> Plan:
+        for gate in self.gates.keys() - (known := set(Thresholds.__struct_fields__)):
+            raise InputError(f"There is no gate {gate!r}. {suggestion(gate, sorted(known))}")
+        return msgspec.convert(self.model_dump(), Plan)
 
 
 @router.post("")
-def start_rollout(ctx: Ctx, body: RolloutRequest) -> views.RolloutDetail:
-    plan = Plan(
-        select=body.select,
-        waves=tuple(body.waves),
-        soak_seconds=body.soak_seconds,
-        min_samples=body.min_samples,
-        limits=Limits(**body.limits.model_dump()),
-    )
-    with ctx.fleet.write() as work:
-        return views.detail(work, operations.start(work, body.model, body.version, plan))
+def start_rollout(ctx: Ctx, body: RolloutRequest, page: Paged) -> views.RolloutDetail:
+    with ctx.write(body) as work:
+        rollout = operations.start(work, body.model, body.version, body.plan())
+        work.subject = str(rollout.id)
+        return views.detail(work, rollout, page.span)
+
+
+@router.post("/preview")
+def preview_rollout(ctx: Ctx, body: RolloutRequest) -> preview.Preview:
+    """Who would get what, who would get nothing and why, and the bytes to send."""
+    return preview.preview(ctx.fleet, body.model, body.version, body.plan())
 
 
 @router.get("")
-def list_rollouts(ctx: Ctx) -> list[views.RolloutView]:
+def list_rollouts(ctx: Ctx, page: Paged) -> list[views.RolloutView]:
     with ctx.fleet.read() as work:
-        return views.list_rollouts(work)
+        query = select(Rollout).order_by(col(Rollout.id).desc())
+        return [views.summary(work, rollout) for rollout in page.rows(work, query)]
 
 
 @router.get("/{rollout_id}")
-def show_rollout(ctx: Ctx, rollout_id: RowId) -> views.RolloutDetail:
+def show_rollout(ctx: Ctx, rollout_id: RowId, page: Paged) -> views.RolloutDetail:
+    """The page is of its devices."""
     with ctx.fleet.read() as work:
-        return views.detail(work, operations.find_rollout(work, rollout_id))
+        return views.detail(work, operations.find_rollout(work, rollout_id), page.span)
 
 
-@router.post("/{rollout_id}/{verb}")
-def act_on_rollout(ctx: Ctx, rollout_id: RowId, verb: Verb) -> views.RolloutDetail:
-    with ctx.fleet.write() as work:
-        operations.VERBS[verb](work, rollout := operations.find_rollout(work, rollout_id))
-        return views.detail(work, rollout)
+@router.get("/{rollout_id}/decisions")
+def list_decisions(ctx: Ctx, rollout_id: RowId, page: Paged) -> list[views.DecisionView]:
+    with ctx.fleet.read() as work:
+        query = select(Decision).where(
+            Decision.rollout == operations.find_rollout(work, rollout_id).id
+        )
+        return [views.decision(row) for row in page.rows(work, query.order_by(col(Decision.id)))]
+
+
+@router.post("/{rollout_id}/actions/{verb}")
+def steer_rollout(ctx: Ctx, rollout_id: RowId, verb: Verb, page: Paged) -> views.RolloutDetail:
+    with ctx.write() as work:
+        rollout = operations.find_rollout(work, rollout_id)
+        progress.decide(work, rollout, verb, f"{ctx.caller.name} ordered: {verb}.")
+        operations.VERBS[verb](work, rollout)
+        return views.detail(work, rollout, page.span)

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from fleet_server.api.common import Ctx
+from fleet_server.api.common import ADMIN, Ctx
 from fleet_server.devices import inventory
 from fleet_server.trust import repository, rotation
 from ota.trust.signing import Role
@@ -16,17 +16,17 @@ def show_trust(ctx: Ctx) -> rotation.TrustView:
         return rotation.describe(work, ctx.settings.endpoints)
 
 
-@router.post("/keys/{role}")
+@router.post("/keys/{role}", dependencies=ADMIN)
 def make_key(ctx: Ctx, role: Role) -> rotation.NewKey:
     """Make a key on the server, for the next root to name."""
-    with ctx.fleet.write() as work:
+    with ctx.write() as work:
         return rotation.make_key(work, role)
 
 
-@router.put("")
+@router.put("", dependencies=ADMIN)
 def update_trust(ctx: Ctx, body: rotation.Drafts) -> rotation.TrustView:
     """Store the next root or targets. The server adds the signatures that it can."""
-    with ctx.fleet.write() as work:
+    with ctx.write(" and ".join(body.model_dump(exclude_none=True))) as work:
         rotation.accept_drafts(work, body)
         work.to_notify.update(device.id for device in inventory.active_devices(work))
     with ctx.fleet.write() as work:

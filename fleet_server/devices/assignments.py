@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 from sqlmodel import col, select
 
-from fleet_server.devices.placement import choices_for
+from fleet_server.devices.placement import Placer
 from fleet_server.fleet import Work
-from fleet_server.registry.releases import artifacts_of
 from fleet_server.store.tables import Device, Intent, Release
 from fleet_server.trust import repository
 from ota.assignment import Assignment, Order
@@ -26,7 +25,7 @@ def advance(work: Work, device: Device) -> None:
     work.to_notify.add(device.id)
 
 
-def give_order(work: Work, device: Device, model: str, order: Order, rollout: int) -> None:
+def give_order(work: Work, device: Device, model: str, order: Order, rollout: int | None) -> None:
     """The order's own attempt is replaced by a new one."""
     advance(work, device)
     order = replace(order, attempt=device.sequence)
@@ -45,8 +44,8 @@ def has_room(work: Work, device: Device, model: str) -> bool:
 def reconsider(work: Work, device: Device) -> None:
     """Its hardware or runtimes have changed, so other artifacts may suit it now."""
     for intent in intents_of(work, device):
-        if intent.order.version:
-            choices, _ = choices_for(device, artifacts_of(work, intent.model, intent.order.version))
+        if intent.order.version and not intent.order.rollback:
+            choices = Placer(work, intent.model, intent.order.version).place(device).choices
             if choices and choices != intent.order.choices:
                 intent.order = replace(intent.order, choices=choices)
                 advance(work, device)

@@ -4,10 +4,13 @@ import secrets
 
 from sqlmodel import select
 
-from fleet_server.devices import inventory
+from fleet_server.devices import inventory, labels
 from fleet_server.errors import DeniedError
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Device, Invitation
+from fleet_server.governance import audit
+from fleet_server.monitoring.alerts import raise_alert
+from fleet_server.rollouts import audience
+from fleet_server.store.tables import Device, Expected, Invitation
 from fleet_server.trust import authority, certificates, repository
 from fleet_server.trust.certificates import PublicKey
 from fleet_server.trust.upkeep import last_restoration
@@ -17,18 +20,21 @@ from ota.messages import Hello
 from ota.tls import fingerprint
 
 
-def invite(work: Work, uses: int, seconds: float, labels: dict[str, str]) -> str:
+def invite(
+    work: Work, uses: int, seconds: float, given: dict[str, str], needs_approval: bool
+) -> tuple[Invitation, str]:
     trust, secret = repository.trust(work), secrets.token_urlsafe(24)
-    work.db.add(
-        Invitation(
-            sha256=digest_of(secret.encode()),
-            uses_left=uses,
-            expires=work.now + seconds,
-            labels=labels,
-            created=work.now,
-        )
+    invitation = Invitation(
+        sha256=digest_of(secret.encode()),
+        uses_left=uses,
+        expires=work.now + seconds,
+        labels=labels.checked(given),
+        needs_approval=needs_approval,
+        created=work.now,
     )
-    return JoinToken(
+    work.db.add(invitation)
+    work.db.flush()
+    return invitation, JoinToken(
         trust.fleet.endpoints.enrolment,
         secret,
         fingerprint(trust.fleet.authority),
@@ -39,7 +45,9 @@ def invite(work: Work, uses: int, seconds: float, labels: dict[str, str]) -> str
 
 def enrol(work: Work, request: EnrolRequest) -> Credentials:
     """A repeat with the same key, as after a lost reply, is the same device and costs no use."""
-    invitation = work.db.get(Invitation, digest_of(request.secret.encode()))
+    invitation = work.db.exec(
+        select(Invitation).where(Invitation.sha256 == digest_of(request.secret.encode()))
+    ).first()
     advice = "Make another with `edgefleet token create`."
     if invitation is None:
         raise DeniedError(f"This server does not know that join token. {advice}")
@@ -53,9 +61,8 @@ def enrol(work: Work, request: EnrolRequest) -> Credentials:
         inventory.check_name_is_free(work, request.hello.name)
         invitation.uses_left -= 1
         device = _new_device(work, secrets.token_hex(8), request.hello, key)
-        device.labels = device.labels | invitation.labels  # The operator's word wins.
         _certify(work, device, key)
-        work.db.add(device)
+        _admit(work, device, invitation)
     return _credentials(work, device, key, request.root_version)
 
 
@@ -84,6 +91,26 @@ def adopt(work: Work, device_id: str, hello: Hello) -> Device | None:
     device.sequence = device.issued = int(work.now)  # Past any that the lost server used.
     work.db.add(device)
     return device
+
+
+def _admit(work: Work, device: Device, invitation: Invitation) -> None:
+    restricting, expected = labels.restricting_keys(work), work.db.get(Expected, device.name)
+    device.labels = {key: value for key, value in device.labels.items() if key not in restricting}
+    labels.grant(device, (expected.labels if expected else {}) | invitation.labels)
+    # A device picks its own name, so that alone must not earn it a restricted release.
+    by_name = expected.labels.keys() - invitation.labels.keys() if expected else set()
+    device.approved = not invitation.needs_approval and not by_name & restricting
+    if expected:
+        work.db.delete(expected)
+    work.db.add(device)
+    audit.record(
+        work, f"device:{device.name}", "enrol", f"{device.id}, with join token {invitation.id}"
+    )
+    if not device.approved:
+        raise_alert(
+            work, "approval", f"It waits for `edgefleet device approve {device.name}`.", device
+        )
+    audience.catch_up(work, device)
 
 
 def _new_device(work: Work, device_id: str, hello: Hello, key: PublicKey) -> Device:

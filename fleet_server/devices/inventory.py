@@ -2,15 +2,12 @@
 
 from collections.abc import Mapping
 
-import msgspec
 from sqlmodel import col, select, update
 
-from device_targets.errors import InputError
-from fleet_server.devices import assignments
+from fleet_server.devices import assignments, labels
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.store.tables import Device
-from ota.messages import LABELS_RULE, Labels
 
 
 def active_devices(work: Work) -> list[Device]:
@@ -23,20 +20,9 @@ def revoked_ids(work: Work) -> list[str]:
     return list(work.db.exec(query.order_by(Device.id)))
 
 
-def matches(device: Device, selector: Mapping[str, str]) -> bool:
-    """Every pair must match a label. `name` is the device's name, whatever its labels say."""
-    facts = device.labels | {"name": device.name}
-    return all(facts.get(key) == value for key, value in selector.items())
-
-
-def select_devices(work: Work, selector: Mapping[str, str]) -> list[Device]:
-    """At least one."""
-    if chosen := [device for device in active_devices(work) if matches(device, selector)]:
-        return chosen
-    if selector:
-        pairs = " and ".join(map("=".join, selector.items()))
-        raise ConflictError(f"No device has {pairs}. See `edgefleet device list`.")
-    raise ConflictError("No device is enrolled. Start with `edgefleet token create`.")
+def select_devices(work: Work, select: Mapping[str, str], group: str | None = None) -> list[Device]:
+    wanted = labels.selectors(work, select, group)
+    return [it for it in active_devices(work) if all(labels.matches(it, one) for one in wanted)]
 
 
 def named(work: Work, name: str) -> Device | None:
@@ -69,20 +55,6 @@ def rename(work: Work, device: Device, name: str) -> None:
     if name != device.name:
         check_name_is_free(work, name)
         device.name = name
-
-
-def relabel(device: Device, changes: Mapping[str, str]) -> None:
-    """An empty value removes its label."""
-    merged = {**device.labels, **changes}
-    device.labels = checked_labels({key: value for key, value in merged.items() if value})
-
-
-def checked_labels(labels: dict[str, str]) -> dict[str, str]:
-    try:
-        msgspec.convert(labels, Labels)
-    except msgspec.ValidationError:
-        raise InputError(LABELS_RULE) from None
-    return labels
 
 
 def cap_bandwidth(work: Work, device: Device, bytes_per_second: int) -> None:

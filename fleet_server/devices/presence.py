@@ -2,14 +2,17 @@
 
 from msgspec.structs import replace
 
-from fleet_server.alerts import raise_alert
 from fleet_server.devices import assignments, clones, enrolment, telemetry
 from fleet_server.errors import DeniedError, UnknownError
 from fleet_server.fleet import Work
-from fleet_server.rollouts import members
-from fleet_server.store.tables import Device
+from fleet_server.monitoring import watch
+from fleet_server.monitoring.alerts import raise_alert
+from fleet_server.rollouts import audience, members
+from fleet_server.store.tables import Device, Intent
 from fleet_server.trust import repository, upkeep
-from ota.field_report import SignedReport, verify_report
+from ota.assignment import Order
+from ota.field_report import FieldReport, SignedReport, verify_report
+from ota.formats import decode
 from ota.messages import Desired, Goodbye, Status
 
 MISSED_HEARTBEATS = 3
@@ -33,6 +36,7 @@ def hear_status(work: Work, device_id: str, status: Status) -> Desired | None:
             raise_alert(work, "cloned", f"{message}copy's folder, and enrol it anew.", device)
             return Desired(root_version=0, stand_down=status.instance)
     device.online_until = work.now + MISSED_HEARTBEATS * status.heartbeat_seconds + GRACE_SECONDS
+    watch.note_return(work, device)
     upkeep.overtake(work, *status.root)
     _take(work, device, status)
     return desired(work, device)
@@ -60,7 +64,12 @@ def desired(work: Work, device: Device) -> Desired:
 
 def import_report(work: Work, signed: SignedReport) -> tuple[Device, int]:
     """A report that was carried from a site with no network. Also how many records were new."""
-    if (device := work.db.get(Device, signed.device)) is None:
+    device = work.db.get(Device, signed.device)
+    if device is None and (
+        hello := decode(bytes(signed.report), FieldReport, "report").status.hello
+    ):
+        device = enrolment.adopt(work, signed.device, hello)  # Undone if the signature fails.
+    if device is None:
         raise UnknownError("The report is from a device that is not in this fleet.")
     if device.revoked:
         raise DeniedError(f"The report is from {device.name}, which was revoked.")
@@ -96,6 +105,7 @@ def _take(work: Work, device: Device, status: Status) -> None:
             status.hello_digest,
         )
         assignments.reconsider(work, device)
+        audience.catch_up(work, device)
     if before and (before.serial, before.models, before.refusal) == (
         status.serial,
         status.models,
@@ -103,7 +113,22 @@ def _take(work: Work, device: Device, status: Status) -> None:
     ):
         return
     members.observe(work, device)
+    watch.watch_fallbacks(work, device)
+    _stop_orphaned_installs(work, device, status)
     if status.serial[1] > device.sequence and status.serial[1] <= device.issued:
         assignments.advance(work, device)  # A bundle overtook an assignment that it never got.
     elif before is None and status.models:
         assignments.advance(work, device)  # It may hold a release that has been withdrawn.
+
+
+def _stop_orphaned_installs(work: Work, device: Device, status: Status) -> None:
+    """An install that a lost server ordered has nobody to watch it."""
+    for name, model in status.models.items():
+        busy = model.phase in ("fetching", "proving", "shadowing")
+        if busy and (not model.serving or model.serving.version != model.wanted):
+            restored, ordered = (
+                upkeep.last_restoration(work),
+                work.db.get(Intent, (device.id, name)),
+            )
+            if restored and not ordered and model.attempt < int(restored.at):
+                assignments.give_order(work, device, name, Order(0), None)

@@ -1,18 +1,21 @@
 """Devices as the API shows them."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from pydantic import BaseModel
 from sqlmodel import col, select
-from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Device, DeviceEvent, Measurement, Report
-from ota.messages import MAX_MODELS, ModelStatus
-from ota.telemetry import Benchmark, Feedback, Vitals, percentile
+from fleet_server.monitoring import rollups
+from fleet_server.monitoring.stats import merged
+from fleet_server.store.history import DeviceEvent, Rollup
+from fleet_server.store.tables import Device
+from ota.messages import ModelStatus
+from ota.telemetry import percentile
 
 RECENT_SECONDS = 86_400
 RECENT_EVENTS = 50
@@ -36,6 +39,8 @@ class DeviceView(BaseModel):
     name: str
     online: bool
     revoked: bool
+    approved: bool
+    pins: list[str]
     labels: dict[str, str]
     models: dict[str, ModelView]  # Those that serve.
     installing: dict[str, ModelView]  # Those of which no release serves yet.
@@ -70,6 +75,7 @@ class DeviceDetail(DeviceView):
     bytes_per_second: int | None
     vitals: dict[str, Any] | None  # The latest.
     benchmarks: list[dict[str, Any]]  # Newest first.
+    benchmarks_done: int
     traffic: list[TrafficView]  # Over the last day.
     events: list[EventView]  # Newest first.
 
@@ -82,6 +88,8 @@ def summary(device: Device, now: float) -> DeviceView:
         name=device.name,
         online=is_online(device, now),
         revoked=device.revoked is not None,
+        approved=device.approved,
+        pins=list(device.pins),
         labels=device.labels,
         models={name: _model(it) for name, it in models.items() if it.serving},
         installing={name: _model(it) for name, it in models.items() if not it.serving},
@@ -99,9 +107,10 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         capabilities=msgspec.to_builtins(device.hello.capabilities),
         certificate_expires=device.certificate_expires,
         bytes_per_second=device.bytes_per_second,
-        vitals=next(iter(_latest(work, device, Vitals, 1)), None),
-        benchmarks=_latest(work, device, Benchmark, MAX_MODELS),
-        traffic=_traffic(work, device),
+        vitals=msgspec.structs.asdict(device.vitals) if device.vitals else None,
+        benchmarks=list(map(msgspec.structs.asdict, device.benchmarks)),
+        benchmarks_done=device.benchmarks_done,
+        traffic=traffic(rollups.traffic(work, work.now - RECENT_SECONDS, device=device.id)),
         events=[EventView(**event.model_dump()) for event in events],
     )
 
@@ -122,41 +131,21 @@ def _model(status: ModelStatus) -> ModelView:
     )
 
 
-def _measurements(device: Device, kind: type) -> SelectOfScalar[Measurement]:
-    query = select(Measurement).where(
-        Measurement.device == device.id, Measurement.kind == kind.__name__
-    )
-    return query.order_by(col(Measurement.at).desc())
-
-
-def _latest(work: Work, device: Device, kind: type, count: int) -> list[dict[str, Any]]:
-    rows = work.db.exec(_measurements(device, kind).limit(count))
-    return [{"at": row.at, **msgspec.structs.asdict(row.body)} for row in rows]
-
-
-def _traffic(work: Work, device: Device) -> list[TrafficView]:
-    query = select(Report).where(Report.device == device.id, Report.at > work.now - RECENT_SECONDS)
-    groups: dict[tuple[str, str], list[Report]] = {}
-    for report in work.db.exec(query.order_by(col(Report.at))):
-        groups.setdefault((report.model, report.version), []).append(report)
-    recent = _measurements(device, Feedback).where(Measurement.at > work.now - RECENT_SECONDS)
-    posted = [row.body for row in work.db.exec(recent) if isinstance(row.body, Feedback)]
-    views = []
-    for (model, version), reports in groups.items():
-        feedback = [it for it in posted if (it.model, it.version) == (model, version)]
-        latency: Counter[int] = Counter()
-        for report in reports:
-            latency.update(report.latency)
-        view = TrafficView(
+def traffic(rows: Iterable[Rollup]) -> list[TrafficView]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.model, row.version].append(row.stats)
+    return [
+        TrafficView(
             model=model,
             version=version,
-            requests=sum(report.requests for report in reports),
-            errors=sum(report.errors for report in reports),
-            p50_ms=percentile(latency, 0.5),
-            p95_ms=percentile(latency, 0.95),
-            labelled=sum(it.labelled for it in feedback),
-            correct=sum(it.correct for it in feedback),
-            memory_bytes=max(report.memory_bytes for report in reports),
+            requests=stats.requests,
+            errors=stats.errors,
+            p50_ms=percentile(stats.latency, 0.5),
+            p95_ms=percentile(stats.latency, 0.95),
+            labelled=stats.labelled,
+            correct=stats.correct,
+            memory_bytes=stats.memory_bytes,
         )
-        views.append(view)
-    return views
+        for (model, version), stats in zip(groups, map(merged, groups.values()), strict=True)
+    ]

@@ -9,6 +9,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -17,6 +18,7 @@ from fleet_server.devices import inventory, presence, telemetry
 from fleet_server.fleet import Fleet, Work
 from fleet_server.mqtt import objects
 from fleet_server.registry.deltas import Deltas
+from fleet_server.registry.permits import Permits
 from fleet_server.store.tables import Device
 from fleet_server.trust.tls_files import TlsFiles
 from ota.errors import RejectedError
@@ -41,6 +43,7 @@ class Gateway:
     def __init__(self, fleet: Fleet, url: str, tls: TlsFiles, heard: Callable[[], None]) -> None:
         self._fleet, self._url, self._tls, self._heard = fleet, url, tls, heard
         self._deltas = Deltas(fleet)
+        self._permits = Permits(fleet)
         self._connection: Connection | None = None
         self._fetches: queue.Queue[Message] = queue.Queue(MAX_QUEUED)
         self._talk: queue.Queue[Message] = queue.Queue(MAX_QUEUED)
@@ -83,7 +86,7 @@ class Gateway:
                 if (failures := failures + 1) == 6:
                     log.warning("%s Still trying.", error)
                 continue
-            failures = 0
+            failures, self._fleet.listening_since = 0, self._fleet.clock()
             self.connected.set()
             while not connection.lost.wait(0.1) and not self._stopping.is_set():
                 pass
@@ -114,7 +117,12 @@ class Gateway:
     def _serve(self, messages: list[Message]) -> None:
         for device, _, payload in messages:
             with suppress(RejectedError):
-                chunk = objects.answer(self._fleet, self._deltas, decode(payload, Fetch, "request"))
+                chunk = objects.answer(
+                    self._fleet,
+                    self._deltas,
+                    decode(payload, Fetch, "request"),
+                    partial(self._permits.allow, device),
+                )
                 self._send(device, Channel.CHUNK, chunk.encode())
 
     def _converse(self, messages: list[Message]) -> None:
@@ -150,6 +158,6 @@ def _reply(work: Work, sender: str, channel: Channel, data: bytes) -> tuple[Chan
     if channel is Channel.GOODBYE:
         presence.hear_goodbye(work, device, decode(data, Goodbye, "goodbye"))
     elif channel is Channel.TELEMETRY and (batch := decode(data, Batch, "telemetry")).records:
-        telemetry.store(work, device, batch, work.now)
+        telemetry.store(work, device, batch)
         return Channel.RECEIPT, Receipt(batch.records[-1].id)
     return None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 
 import msgspec
 
@@ -16,10 +17,12 @@ from ota.trust.envelope import Time
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
-def answer(fleet: Fleet, deltas: Deltas, request: Fetch) -> Chunk:
+def answer(fleet: Fleet, deltas: Deltas, request: Fetch, allowed: Callable[[str], bool]) -> Chunk:
     try:
-        kind, _, sha256 = request.name.partition("/")
-        if kind == "file" and _DIGEST.fullmatch(sha256):
+        kind, sha256, *_ = f"{request.name}/".split("/")
+        if kind in ("file", "delta") and not (_DIGEST.fullmatch(sha256) and allowed(sha256)):
+            raise NotFoundError
+        if kind == "file":
             with fleet.blobs.path(sha256).open("rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
                 data = os.pread(file.fileno(), CHUNK_BYTES, min(request.offset, size))

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleet_server.devices import assignments, inventory, telemetry
-from fleet_server.devices.placement import choices_for
+from fleet_server.devices import assignments, telemetry
+from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.registry import releases
+from fleet_server.rollouts import audience
+from fleet_server.rollouts.plan import Plan
 from fleet_server.trust import repository
-from ota.assignment import Limits, Order
+from ota.assignment import Order
 from ota.bundle import Index, Letter
 from ota.transfer import names
 from ota.trust.envelope import Validity
@@ -22,22 +24,22 @@ class Contents:
     objects: dict[str, bytes | Path]
 
 
-def gather(work: Work, name: str, version: str, select: dict[str, str], seconds: float) -> Contents:
+def gather(work: Work, name: str, version: str, plan: Plan, seconds: float) -> Contents:
     """Each letter takes a sequence number, but devices that are online are told nothing."""
-    artifacts = releases.installable(work, name, version)
-    letters, manifests, reasons = {}, set(), []
-    for device in inventory.select_devices(work, select):
-        choices, why_not = choices_for(device, artifacts)
-        if not choices:
-            reasons.append(f"{device.name}: {why_not}")
+    release = releases.check_installable(work, name, version)
+    release.exported_until = max(release.exported_until, work.now + seconds)
+    placer, letters, manifests, reasons = Placer(work, name, version, plan.limits), {}, set(), []
+    for device in audience.selected(work, plan):
+        if not (placement := placer.place(device)).choices:
+            reasons.append(f"For {device.name}: {placement.why_not}")
             continue
         device.issued += 1
-        order = Order(device.issued, version, choices, Limits())
+        order = Order(device.issued, version, placement.choices, plan.limits, shadow=plan.shadow)
         envelope = assignments.seal(work, device, device.issued, {name: order})
         letters[device.id] = Letter(envelope, telemetry.last_receipt(device))
-        manifests |= {choice.manifest for choice in choices}
+        manifests |= {choice.manifest for choice in placement.choices}
     if not letters:
-        raise ConflictError(f"No selected device can run {name}:{version}. {reasons[0]}")
+        raise ConflictError(f"No selected device can take {name}:{version}. {reasons[0]}")
 
     repository.stamp(work)  # Devices check the metadata as of the bundle's making.
     validity = repository.sealed(work, Validity(int(work.now), int(work.now + seconds)))

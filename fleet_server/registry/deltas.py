@@ -48,7 +48,7 @@ class Deltas:
 
     def _make(self, result: str, base: str) -> None:
         try:
-            store_delta(self._fleet, result, base)
+            ensure_delta(self._fleet, result, base)
         except Exception:  # The device can still fetch the whole file.
             log.exception("Could not make a delta for %s.", result[:12])
             self._failed.add((result, base))
@@ -57,8 +57,11 @@ class Deltas:
                 self._waiting.remove((result, base))
 
 
-def store_delta(fleet: Fleet, result: str, base: str) -> None:
+def ensure_delta(fleet: Fleet, result: str, base: str) -> Offer:
     with fleet.read() as work:
+        base = base if _rows(work, base) else ""
+        if made := work.db.get(tables.Delta, (result, base)):
+            return Offer(made.sha256, made.size)
         new, old = _model_file(work, result), _model_file(work, base) if base else None
     sha256, size = result, new.path.stat().st_size
     with fleet.blobs.draft() as draft:
@@ -68,6 +71,7 @@ def store_delta(fleet: Fleet, result: str, base: str) -> None:
             size, sha256 = draft.stat().st_size, fleet.blobs.keep(draft) or ""
     with fleet.write() as work:
         work.db.merge(tables.Delta(result=result, base=base, sha256=sha256, size=size))
+    return Offer(sha256, size)
 
 
 def _rows(work: Work, sha256: str) -> list[tables.ModelFile]:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from pydantic import BaseModel
-from sqlmodel import col, select
+from sqlmodel import select
 from tuf.api.metadata import Targets
 
 from device_targets.errors import InputError, TooLargeError
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
+from fleet_server.monitoring.stats import stats_of
 from fleet_server.store.tables import Artifact, ModelFile, Release
 from fleet_server.trust import repository
 from ota.manifest import MAX_MANIFEST_BYTES, Manifest, parse_manifest
@@ -33,10 +34,12 @@ class ReleaseView(BaseModel):
     version: str
     published: float
     withdrawn: float | None
+    collected: float | None
+    restriction: dict[str, list[str]]
     artifacts: list[ArtifactView]
 
 
-def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> ReleaseView:
+def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Release:
     """The files are uploaded already. Publishing the same again changes nothing.
 
     `signed_targets` lists the manifests, where the release key is kept off the server.
@@ -46,8 +49,9 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
         raise InputError("The manifests must all be of one release.")
     name, version = names.pop()
     release = work.db.get(Release, (name, version))
-    if release and release.withdrawn:
-        raise ConflictError(f"{name}:{version} was withdrawn. Publish it as a new version.")
+    if release and (release.withdrawn or release.collected):
+        gone = "withdrawn" if release.withdrawn else "collected"
+        raise ConflictError(f"{name}:{version} was {gone}. Publish it as a new version.")
     work.db.add(release := release or Release(name=name, version=version, published=work.now))
     for sha256, manifest in manifests.items():
         _add_artifact(work, sha256, manifest)
@@ -60,7 +64,7 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
     if not _are_signed(work, paths):
         contents = {path: work.blobs.path(sha256).read_bytes() for path, sha256 in paths.items()}
         repository.edit_targets(work, lambda draft: list_manifests(draft, contents))
-    return describe(work, release)
+    return release
 
 
 def unsign(work: Work, release: Release, signed_targets: str | None) -> None:
@@ -77,21 +81,19 @@ def find_release(work: Work, name: str, version: str) -> Release:
     return release
 
 
-def installable(work: Work, name: str, version: str) -> list[Artifact]:
-    if find_release(work, name, version).withdrawn:
+def check_installable(work: Work, name: str, version: str) -> Release:
+    release = find_release(work, name, version)
+    if release.withdrawn:
         raise ConflictError(f"{name}:{version} was withdrawn, and devices refuse it.")
-    return artifacts_of(work, name, version)
+    if release.collected:
+        raise ConflictError(f"The files of {name}:{version} were collected. Publish a new version.")
+    return release
 
 
 def artifacts_of(work: Work, name: str, version: str) -> list[Artifact]:
     """Best first."""
     rows = work.db.exec(select(Artifact).where(Artifact.name == name, Artifact.version == version))
     return sorted(rows, key=lambda row: (-row.profile.rank, row.target))
-
-
-def list_releases(work: Work) -> list[ReleaseView]:
-    query = select(Release).order_by(Release.name, col(Release.published).desc())
-    return [describe(work, release) for release in work.db.exec(query)]
 
 
 def describe(work: Work, release: Release) -> ReleaseView:
@@ -129,9 +131,12 @@ def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
     for file in manifest.published_files:
         if work.blobs.size(file.sha256) != file.size:
             raise InputError(f"{file.path} has not been uploaded.")
-    for file in manifest.files:
+    work.db.merge(ModelFile(sha256=sha256, name=name, version=version))
+    for file in manifest.published_files:
         tensor_map = file.tensor_map.sha256 if file.tensor_map else None
-        work.db.merge(ModelFile(sha256=file.sha256, name=name, tensor_map=tensor_map))
+        work.db.merge(
+            ModelFile(sha256=file.sha256, name=name, version=version, tensor_map=tensor_map)
+        )
     artifact = Artifact(
         name=name,
         version=version,
@@ -142,6 +147,7 @@ def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
         precision=manifest.precision,
         scores=manifest.scores,
         size=sum(file.size for file in manifest.model_files),
+        baseline=stats_of(manifest.baseline) if manifest.baseline else None,
     )
     work.db.merge(artifact)
 

@@ -18,7 +18,7 @@ def withdraw(
     releases.unsign(work, release, signed_targets)
     query = select(Rollout).where(Rollout.model == name, Rollout.version == version)
     for rollout in work.db.exec(query).all():
-        if rollout.state in OPEN:
+        if rollout.state in OPEN and not rollout.reverting:
             operations.abort(work, rollout, "The release was withdrawn.")
     # Every device, because a bundle may have reached one that has never reported.
     for device in inventory.active_devices(work):

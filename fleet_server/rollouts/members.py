@@ -5,26 +5,26 @@ from collections.abc import Sequence
 from sqlmodel import select
 
 from fleet_server.devices import assignments
-from fleet_server.devices.placement import MAX_CHOICES, choices_for
+from fleet_server.devices.placement import MAX_CHOICES, Placer
 from fleet_server.fleet import Work
-from fleet_server.registry.releases import artifacts_of
 from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, Step
-from fleet_server.store.tables import Artifact, Device, Intent, Member, Release, Rollout
+from fleet_server.store.tables import Device, Intent, Member, Release, Rollout
 from ota.assignment import Choice, Order
 from ota.messages import MAX_MODELS, Installed, ModelStatus
-from ota.telemetry import Metrics
 
+_STEPS = {"fetching": Step.DOWNLOADING, "proving": Step.PROVING, "shadowing": Step.SHADOWING}
 NOTHING_EARLIER = "It has no earlier release to go back to, so it keeps serving this one."
 
 
-def members_of(work: Work, rollout: Rollout) -> list[tuple[Member, Device]]:
+def members_of(
+    work: Work, rollout: Rollout, page: slice | None = None
+) -> list[tuple[Member, Device]]:
     query = select(Member, Device).join(Device).where(Member.rollout == rollout.id)
-    return [(member, device) for member, device in work.db.exec(query.order_by(Device.name))]
-
-
-def serving(device: Device, model: str) -> Installed | None:
-    status = device.status.models.get(model) if device.status else None
-    return status.serving if status else None
+    query = query.order_by(Device.name, Device.id)
+    return [
+        (member, device)
+        for member, device in work.db.exec(query.slice(page.start, page.stop) if page else query)
+    ]
 
 
 def settle(member: Member, step: Step, reason: str = "") -> None:
@@ -32,19 +32,20 @@ def settle(member: Member, step: Step, reason: str = "") -> None:
 
 
 def order_install(
-    work: Work, rollout: Rollout, member: Member, device: Device, artifacts: Sequence[Artifact]
+    work: Work, rollout: Rollout, member: Member, device: Device, placer: Placer
 ) -> None:
-    choices, why_not = choices_for(device, artifacts)
-    if not choices:
-        settle(member, Step.SKIPPED, f"No artifact suits it. {why_not}")
+    placement, plan = placer.place(device), rollout.plan
+    if not placement.choices:
+        settle(member, Step.SKIPPED, placement.why_not)
     elif not assignments.has_room(work, device, rollout.model):
         settle(member, Step.SKIPPED, f"It already has {MAX_MODELS} models, which is the limit.")
+    elif plan.shadow and "shadow" not in device.hello.features:
+        settle(member, Step.SKIPPED, "Its agent is too old to shadow a release.")
     else:
-        member.target = choices[0].target
-        _note_before(member, serving(device, rollout.model), rollout)
-        _give(
-            work, rollout, member, device, Order(0, rollout.version, choices, rollout.plan.limits)
-        )
+        member.target = placement.choices[0].target
+        _note_before(member, device.serving(rollout.model), rollout)
+        order = Order(0, rollout.version, placement.choices, plan.limits, shadow=plan.shadow)
+        _give(work, rollout, member, device, order)
         settle(member, Step.WAITING)
 
 
@@ -57,9 +58,19 @@ def call_off(
     settle(member, step, reason)
 
 
-def order_return(work: Work, rollout: Rollout, member: Member, device: Device) -> None:
+def order_returns(work: Work, rollout: Rollout, pairs: Sequence[tuple[Member, Device]]) -> None:
+    for member, device in pairs:
+        now = device.serving(rollout.model)
+        # One that refused the release, or left it by itself, has nothing to undo.
+        undone = member.state == Step.FAILED and (now is None or now.version != rollout.version)
+        left_alone = member.state in (Step.SKIPPED, Step.ROLLING_BACK, Step.ROLLED_BACK)
+        if not undone and not left_alone and rollout.model not in device.pins:
+            _order_return(work, rollout, member, device)
+
+
+def _order_return(work: Work, rollout: Rollout, member: Member, device: Device) -> None:
     """Send a device back to what it had before, unless something later has taken it elsewhere."""
-    intent, now = work.db.get(Intent, (device.id, rollout.model)), serving(device, rollout.model)
+    intent, now = work.db.get(Intent, (device.id, rollout.model)), device.serving(rollout.model)
     has_it = now is not None and now.version == rollout.version
     ours = intent is not None and intent.rollout == rollout.id
     if not ours and not (
@@ -73,12 +84,12 @@ def order_return(work: Work, rollout: Rollout, member: Member, device: Device) -
     if before is None or (release and release.withdrawn):
         _give(work, rollout, member, device, Order(0))
         if has_it:
-            settle(member, Step.FAILED, NOTHING_EARLIER)
+            settle(member, Step.FAILED, f"{member.reason} {NOTHING_EARLIER}".strip())
         else:
             settle(member, Step.CANCELLED, member.reason)
         return
     # The artifact that it had comes first: it still holds that one, so nothing is downloaded.
-    others, _ = choices_for(device, artifacts_of(work, rollout.model, before.version))
+    others = Placer(work, rollout.model, before.version).place(device).choices
     choices = tuple(dict.fromkeys((Choice(before.target, before.manifest), *others)))
     order = Order(0, before.version, choices[:MAX_CHOICES], rollback=True)
     _give(work, rollout, member, device, order)
@@ -89,6 +100,8 @@ def observe(work: Work, device: Device) -> None:
     """Bring the device's rollouts up to date with its latest status."""
     assert device.status is not None
     for intent in assignments.intents_of(work, device):
+        if intent.rollout is None:
+            continue
         member = work.db.get_one(Member, (intent.rollout, device.id))
         status = device.status.models.get(intent.model)
         if status and intent.order.attempt < status.attempt <= device.issued:
@@ -102,22 +115,14 @@ def observe(work: Work, device: Device) -> None:
             member.reason = device.status.refusal.message
 
 
-def count_samples(work: Work, device: Device, metrics: Metrics) -> None:
-    intent = work.db.get(Intent, (device.id, metrics.model))
-    if intent and intent.order.version == metrics.version and not intent.order.rollback:
-        member = work.db.get_one(Member, (intent.rollout, device.id))
-        member.samples = min(member.samples + metrics.requests, 2**53)
-
-
 def _follow(rollout: Rollout, member: Member, order: Order, status: ModelStatus) -> None:
     version = status.serving.version if status.serving else None
     if member.state in (Step.SUPERSEDED, Step.SKIPPED):
         return
     if order.version is None:  # Called off. It may have switched before it heard.
-        if version == rollout.version and rollout.reverting:
-            settle(member, Step.FAILED, NOTHING_EARLIER)
-        elif version == rollout.version:
-            settle(member, Step.UPDATED)
+        if version == rollout.version and member.state != Step.FAILED:
+            stuck = rollout.reverting
+            settle(member, Step.FAILED if stuck else Step.UPDATED, NOTHING_EARLIER * stuck)
     elif status.failure:
         settle(member, Step.FAILED, status.failure.message)
     elif order.rollback:
@@ -127,11 +132,16 @@ def _follow(rollout: Rollout, member: Member, order: Order, status: ModelStatus)
     elif status.serving and version == order.version:
         member.target = status.serving.target
         settle(member, Step.UPDATED, status.fallback or "")
-    elif status.phase in ("fetching", "proving"):
-        step = Step.PROVING if status.phase == "proving" else Step.DOWNLOADING
-        settle(member, step, status.delay.message if status.delay else "")
+    elif status.phase in _STEPS:
+        settle(member, _STEPS[status.phase], _progress(status))
     if not order.rollback and not status.failure and member.state in UNFINISHED:
         _note_before(member, status.serving, rollout)
+
+
+def _progress(status: ModelStatus) -> str:
+    if status.phase == "shadowing" and (seen := status.agreement):
+        return f"It has compared {seen.compared} of {seen.needed} live inputs."
+    return status.delay.message if status.delay else ""
 
 
 def _note_before(member: Member, installed: Installed | None, rollout: Rollout) -> None:

@@ -1,56 +1,81 @@
-"""What an operator can do with a rollout.
-
-Where rollouts of one model overlap, the later one takes the device.
-"""
+"""What an operator can do with a rollout."""
 
 from collections.abc import Callable
 
 from sqlmodel import col, select
 
-from fleet_server.devices import inventory
-from fleet_server.devices.placement import choices_for
+from fleet_server.devices.inventory import is_online
+from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
-from fleet_server.registry.releases import installable
-from fleet_server.rollouts import members, progress, waves
+from fleet_server.monitoring.stats import Stats
+from fleet_server.registry.releases import check_installable
+from fleet_server.rollouts import audience, evidence, members, progress, waves, windows
 from fleet_server.rollouts.members import members_of
-from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
-from fleet_server.store.tables import Device, Intent, Member, Plan, Rollout
+from fleet_server.rollouts.plan import Plan
+from fleet_server.rollouts.states import OPEN, State, Step
+from fleet_server.store.tables import Device, Intent, Member, Rollout
+
+
+def check_plan(plan: Plan) -> None:
+    waves.wave_ends(plan.waves, 0)
+    windows.zone(plan.timezone)
+    for window in plan.windows:
+        windows.parse_window(window)
 
 
 def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
-    waves.wave_ends(plan.waves, 0)
-    artifacts = installable(work, model, version)
-    devices = inventory.select_devices(work, plan.select)
-    placed = {device.id: choices_for(device, artifacts) for device in devices}
-    candidates = [
-        waves.Candidate(device.id, choices[0].target, inventory.is_online(device, work.now))
-        for device in devices
-        if (choices := placed[device.id][0])
-    ]
-    if not candidates:
-        why = f"For {devices[0].name}: {placed[devices[0].id][1]}"
-        raise ConflictError(f"No selected device can run {model}:{version}. {why}")
-
-    wave_of = waves.divide(candidates, plan.waves, f"{model}:{version}")
-    _supersede(work, model, set(wave_of))
-    count = max(wave_of.values()) + 1
+    check_plan(plan)
+    check_installable(work, model, version)
+    devices, placer = audience.selected(work, plan), Placer(work, model, version, plan.limits)
+    placed = {device.id: placer.place(device) for device in devices}
+    if not (wave_of := audience.divide(work, f"{model}:{version}", plan, devices, placed)):
+        why = f"For {devices[0].name}: {placed[devices[0].id].why_not}"
+        raise ConflictError(f"No selected device can take {model}:{version}. {why}")
     rollout = Rollout(
-        model=model, version=version, plan=plan, state=State.RUNNING, waves=count, created=work.now
+        model=model,
+        version=version,
+        plan=plan,
+        state=State.RUNNING,
+        waves=max(wave_of.values()) + 1,
+        created=work.now,
+        wave_began=work.now,
     )
     work.db.add(rollout)
     work.db.flush()
-    for device in devices:
-        choices, why_not = placed[device.id]
-        member = Member(rollout=rollout.id, device=device.id, wave=wave_of.get(device.id, 0))
-        if choices:
-            member.target = choices[0].target
-            members.settle(member, Step.PENDING)
-        else:
-            members.settle(member, Step.SKIPPED, f"No artifact suits it. {why_not}")
-        work.db.add(member)
+    audience.supersede(work, model, wave_of, rollout.id)
+    pasts = evidence.pasts(work, model, devices)
+    for it in devices:
+        audience.enlist(work, rollout, it, wave_of.get(it.id, 0), placed[it.id], pasts.get(it.id))
     progress.advance(work, rollout)
     return rollout
+
+
+def pin(work: Work, device: Device, model: str, version: str | None) -> None:
+    """Keep rollouts and bundles away from it. With a version, it first goes to that one."""
+    device.pins = tuple(it for it in device.pins if it != model)
+    if version:
+        plan = Plan(select={"name": device.name}, soak_seconds=0, min_samples=0, roll_back=False)
+        start(work, model, version, plan).followed = False
+    else:
+        audience.supersede(work, model, [device.id], before=2**31, step=Step.SKIPPED)
+    device.pins = (*device.pins, model)
+
+
+def unpin(work: Work, device: Device, model: str) -> None:
+    """It rejoins the latest rollout that matches it."""
+    if model not in device.pins:
+        raise ConflictError(f"{device.name} has no pin on {model}.")
+    device.pins = tuple(it for it in device.pins if it != model)
+    intent = work.db.get(Intent, (device.id, model))
+    if intent and intent.rollout and not find_rollout(work, intent.rollout).followed:
+        work.db.delete(intent)
+        query = (
+            select(Member).join(Rollout).where(Member.device == device.id, Rollout.model == model)
+        )
+        for member in work.db.exec(query.where(col(Rollout.followed))):
+            members.settle(member, Step.SKIPPED, "It was pinned.")
+    audience.catch_up(work, device)
 
 
 def find_rollout(work: Work, rollout_id: int) -> Rollout:
@@ -69,50 +94,59 @@ def pause(work: Work, rollout: Rollout) -> None:
 
 
 def resume(work: Work, rollout: Rollout) -> None:
-    """After a halt, this accepts the failures so far."""
+    """After a halt, this accepts the failures so far, and the other gates gather evidence anew."""
     _require(rollout, "resumed", *OPEN)
-    if rollout.state == State.HALTED:
-        failed = [member for member, _ in members_of(work, rollout) if member.state == Step.FAILED]
-        rollout.failures_accepted = len(failed)
+    if rollout.awaits_approval:
+        promote(work, rollout)
+        return
+    for member, device in members_of(work, rollout) if rollout.state == State.HALTED else ():
+        silent = member.state == Step.UPDATED and not is_online(device, work.now)
+        member.excused, member.new = silent or member.state == Step.FAILED, Stats()
     _run(work, rollout)
 
 
 def promote(work: Work, rollout: Rollout) -> None:
-    """Pass the present wave without waiting for its devices or its evidence."""
+    """Approve the next wave, or pass the present one without waiting for its evidence."""
     _require(rollout, "promoted", State.RUNNING, State.PAUSED)
-    rollout.state = State.RUNNING
-    progress.order_due(work, rollout, members_of(work, rollout))
-    progress.pass_wave(rollout)
+    rollout.state, pairs = State.RUNNING, members_of(work, rollout)
+    progress.order_due(work, rollout, pairs)
+    progress.pass_wave(work, rollout, pairs)
     progress.advance(work, rollout)
 
 
 def retry(work: Work, rollout: Rollout) -> None:
-    """Try again on the devices where it failed, or for which it had no artifact."""
-    _require(rollout, "retried", *OPEN, State.COMPLETED)
-    installable(work, rollout.model, rollout.version)
+    """Try again where it failed or had no artifact. After a rollback, begin at the first wave."""
+    check_installable(work, rollout.model, rollout.version)
+    again = [Step.FAILED, Step.SKIPPED]
+    if rollout.reverting:
+        again += [Step.CANCELLED, Step.ROLLING_BACK, Step.ROLLED_BACK]
+        rollout.wave, rollout.reverting = 0, False
+    else:
+        _require(rollout, "retried", *OPEN, State.COMPLETED)
     for member, device in members_of(work, rollout):
         intent = work.db.get(Intent, (device.id, rollout.model))
-        if member.state in (Step.FAILED, Step.SKIPPED):
-            overtaken = intent is not None and intent.rollout > rollout.id
+        if member.state in again:
+            overtaken = intent is not None and (intent.rollout or 0) > rollout.id
             members.settle(member, Step.SUPERSEDED if overtaken else Step.PENDING)
-    rollout.failures_accepted, rollout.soaking_since = 0, None
+        member.excused, member.new = False, Stats()
+    rollout.soaking_since, rollout.wave_began, rollout.awaits_approval = None, work.now, False
     _run(work, rollout)
 
 
 def abort(work: Work, rollout: Rollout, reason: str = "An operator aborted it.") -> None:
-    """Stop new installs. Devices that have switched keep the release."""
+    """Stop new installs, for devices that enrol later too. Those that have switched keep it."""
     if rollout.state != State.ABORTED:
-        _require(rollout, "aborted", *OPEN)
+        _require(rollout, "aborted", *OPEN, State.COMPLETED)
         rollout.state, rollout.reason = State.ABORTED, reason
         progress.call_off_unfinished(work, rollout, Step.CANCELLED)
 
 
 def roll_back(work: Work, rollout: Rollout) -> None:
     """Abort, and send each device back to what it had before. A repeat retries failures."""
-    for member, device in members_of(work, rollout):
-        if member.state not in (Step.SKIPPED, Step.ROLLING_BACK, Step.ROLLED_BACK):
-            members.order_return(work, rollout, member, device)
+    if not rollout.reverting:
+        rollout.reason = "An operator rolled it back."
     rollout.state, rollout.reverting = State.ABORTED, True
+    members.order_returns(work, rollout, members_of(work, rollout))
     progress.advance(work, rollout)
 
 
@@ -132,17 +166,7 @@ def _run(work: Work, rollout: Rollout) -> None:
 
 
 def _require(rollout: Rollout, done: str, *allowed: State) -> None:
-    if rollout.state not in allowed:
-        raise ConflictError(f"Rollout {rollout.id} is {rollout.state}, so it cannot be {done}.")
-
-
-def _supersede(work: Work, model: str, devices: set[str]) -> None:
-    query = select(Rollout, Member, Device).select_from(Rollout).join(Member).join(Device)
-    unfinished = col(Member.state).in_([*UNFINISHED, Step.ROLLING_BACK])
-    for rollout, member, device in work.db.exec(
-        query.where(Rollout.model == model, unfinished)
-    ).all():
-        if device.id in devices:
-            members.call_off(
-                work, rollout, member, device, Step.SUPERSEDED, "A later rollout has it."
-            )
+    if rollout.state not in allowed or rollout.reverting:
+        going = rollout.reverting and rollout.state != State.ROLLED_BACK
+        state = "rolling back" if going else rollout.state
+        raise ConflictError(f"Rollout {rollout.id} is {state}, so it cannot be {done}.")

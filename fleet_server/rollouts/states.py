@@ -11,8 +11,8 @@ class _Word(str, Enum):
 class State(_Word):
     RUNNING = "running"
     PAUSED = "paused"
-    HALTED = "halted"  # By a failure.
-    ABORTED = "aborted"  # Also while its devices are rolling back.
+    HALTED = "halted"  # By a gate. Also while that rolls it back.
+    ABORTED = "aborted"  # Also while an operator rolls it back.
     COMPLETED = "completed"
     ROLLED_BACK = "rolled-back"
 
@@ -22,6 +22,7 @@ class Step(_Word):
     WAITING = "waiting"  # Ordered, and not yet heard from.
     DOWNLOADING = "downloading"
     PROVING = "proving"
+    SHADOWING = "shadowing"
     UPDATED = "updated"
     FAILED = "failed"
     SKIPPED = "skipped"  # No artifact suits it, or it was revoked.
@@ -32,5 +33,5 @@ class Step(_Word):
 
 
 OPEN = (State.RUNNING, State.PAUSED, State.HALTED)
-IN_FLIGHT = (Step.WAITING, Step.DOWNLOADING, Step.PROVING)
+IN_FLIGHT = (Step.WAITING, Step.DOWNLOADING, Step.PROVING, Step.SHADOWING)
 UNFINISHED = (Step.PENDING, *IN_FLIGHT)

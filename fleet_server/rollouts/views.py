@@ -1,12 +1,18 @@
 """Rollouts as the API shows them."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
 from pydantic import BaseModel
-from sqlmodel import col, func, select
+from sqlmodel import func, select
 
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
 from fleet_server.rollouts.members import members_of
+from fleet_server.rollouts.plan import Finding, Outcome
 from fleet_server.rollouts.states import State, Step
+from fleet_server.store.history import Decision
 from fleet_server.store.tables import Member, Rollout
 
 
@@ -18,6 +24,7 @@ class RolloutView(BaseModel):
     reason: str
     wave: int  # From 1.
     waves: int
+    reverting: bool
     counts: dict[Step, int]
     created: float
 
@@ -30,15 +37,45 @@ class MemberView(BaseModel):
     wave: int
     target: str | None
     online: bool
+    serving: str | None  # The version.
+
+
+class GateView(BaseModel):
+    gate: str
+    target: str
+    outcome: Outcome
+    sentence: str
+    value: float | None
+    limit: float | None
+    samples: int
+
+
+class DecisionView(BaseModel):
+    at: float
+    wave: int
+    action: str
+    sentence: str
+    gates: list[GateView]
 
 
 class RolloutDetail(RolloutView):
+    plan: dict[str, Any]
+    gates: list[GateView]  # As they stand.
     devices: list[MemberView]
 
 
-def list_rollouts(work: Work) -> list[RolloutView]:
-    query = select(Rollout).order_by(col(Rollout.id).desc())
-    return [summary(work, rollout) for rollout in work.db.exec(query)]
+def decision(row: Decision) -> DecisionView:
+    return DecisionView(
+        at=row.at,
+        wave=row.wave + 1,
+        action=row.action,
+        sentence=row.sentence,
+        gates=_gates(row.findings),
+    )
+
+
+def _gates(findings: Sequence[Finding]) -> list[GateView]:
+    return [GateView(**msgspec.structs.asdict(finding)) for finding in findings]
 
 
 def summary(work: Work, rollout: Rollout) -> RolloutView:
@@ -52,12 +89,13 @@ def summary(work: Work, rollout: Rollout) -> RolloutView:
         reason=rollout.reason,
         wave=rollout.wave + 1,
         waves=rollout.waves,
+        reverting=rollout.reverting,
         counts=counts,
         created=rollout.created,
     )
 
 
-def detail(work: Work, rollout: Rollout) -> RolloutDetail:
+def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
     devices = [
         MemberView(
             name=device.name,
@@ -67,7 +105,13 @@ def detail(work: Work, rollout: Rollout) -> RolloutDetail:
             wave=member.wave + 1,
             target=member.target,
             online=is_online(device, work.now),
+            serving=now.version if (now := device.serving(rollout.model)) else None,
         )
-        for member, device in members_of(work, rollout)
+        for member, device in members_of(work, rollout, page)
     ]
-    return RolloutDetail(**dict(summary(work, rollout)), devices=devices)
+    return RolloutDetail(
+        **dict(summary(work, rollout)),
+        plan=msgspec.to_builtins(rollout.plan),
+        gates=_gates(rollout.findings),
+        devices=devices,
+    )

@@ -1,7 +1,7 @@
 """Files named by their SHA-256. One appears only once it is whole."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,6 +43,11 @@ class Blobs:
             return None
         move_durably(draft, self.path(sha256))
         return sha256
+
+    def keep_only(self, hashes: Container[str], unless_newer_than: float) -> None:
+        for path in self.folder.glob("[!.]*"):
+            if path.name not in hashes and path.stat().st_mtime < unless_newer_than:
+                path.unlink()
 
     def drop_drafts(self) -> None:
         for path in self._drafts.iterdir():

@@ -1,10 +1,14 @@
-"""Column types that the tables share."""
+"""What the tables share."""
 
 from typing import Any
 
 import msgspec
 from sqlalchemy import BigInteger, Dialect, Text, TypeDecorator
-from sqlmodel import Field
+from sqlmodel import Field, SQLModel
+
+
+class Table(SQLModel):
+    model_config = SQLModel.model_config | {"arbitrary_types_allowed": True}
 
 
 class _Document(TypeDecorator[Any]):

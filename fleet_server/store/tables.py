@@ -1,39 +1,61 @@
-"""Every table. Times are seconds since 1970, by the server's clock.
+"""The tables of the fleet's present state. Times are seconds since 1970, by the server's clock.
 
 A change here needs a migration: see docs/development.md.
 """
 
-from typing import Any
-
 import msgspec
-from sqlmodel import Field, Index, SQLModel, UniqueConstraint
+from sqlmodel import Field
 
 from device_targets.profiles import Target
-from fleet_server.store.columns import document, large
-from ota.assignment import Limits, Order
+from fleet_server.monitoring.stats import Stats
+from fleet_server.rollouts.plan import Finding, Plan
+from fleet_server.store.columns import Table, document, large
+from ota.assignment import Order
 from ota.manifest import Scores
 from ota.messages import Hello, Installed, Status
-from ota.telemetry import Benchmark, Feedback, Summary, Vitals
+from ota.telemetry import Benchmark, Vitals
 
 
-class Table(SQLModel):
-    model_config = SQLModel.model_config | {"arbitrary_types_allowed": True}
+class User(Table, table=True):
+    name: str = Field(primary_key=True)
+    role: str
+    password: str  # Its hash.
+    created: float
 
 
 class ApiToken(Table, table=True):
     sha256: str = Field(primary_key=True)
     name: str
+    role: str
+    user: str | None = Field(
+        default=None, foreign_key="user.name"
+    )  # For a login, whose role rules.
     created: float
+    expires: float | None = None
 
 
 class Invitation(Table, table=True):
     """What the server keeps of a join token."""
 
-    sha256: str = Field(primary_key=True)
+    id: int = Field(default=None, primary_key=True)
+    sha256: str = Field(unique=True)
     uses_left: int
     expires: float
     labels: dict[str, str] = document(dict[str, str])
+    needs_approval: bool = False
     created: float
+
+
+class Expected(Table, table=True):
+    """Labels for a device that has not enrolled yet."""
+
+    name: str = Field(primary_key=True)
+    labels: dict[str, str] = document(dict[str, str])
+
+
+class Group(Table, table=True):
+    name: str = Field(primary_key=True)
+    select: dict[str, str] = document(dict[str, str])
 
 
 class SignedMetadata(Table, table=True):
@@ -59,6 +81,10 @@ class Release(Table, table=True):
     version: str = Field(primary_key=True)
     published: float
     withdrawn: float | None = None
+    collected: float | None = None
+    exported_until: float = 0  # When its last bundle expires.
+    # For each key, the values of which a device's label must be one.
+    restriction: dict[str, tuple[str, ...]] = document(dict[str, tuple[str, ...]], default={})
 
 
 class Artifact(Table, table=True):
@@ -71,20 +97,22 @@ class Artifact(Table, table=True):
     precision: str
     scores: Scores = document(Scores)
     size: int = large()  # Of the model files.
+    baseline: Stats | None = document(Stats, default=None)
 
 
 class ModelFile(Table, table=True):
-    """A published file, of which a device may ask for a delta."""
+    """A file that a release needs, its manifests included."""
 
     sha256: str = Field(primary_key=True)
     name: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
     tensor_map: str | None = None
 
 
 class Delta(Table, table=True):
     result: str = Field(primary_key=True)
     base: str = Field(primary_key=True)  # Empty for the result compressed on its own.
-    sha256: str
+    sha256: str = Field(index=True)
     size: int = large()
 
 
@@ -97,10 +125,21 @@ class Sighting(msgspec.Struct, frozen=True):
     clone: bool = False
 
 
+class Window(msgspec.Struct, frozen=True):
+    """A model's latest traffic on a device, gathered until it can be judged for drift."""
+
+    version: str
+    stats: Stats = Stats()
+    drifting: bool = False
+
+
 class Device(Table, table=True):
     id: str = Field(primary_key=True)
     name: str = Field(index=True)
     labels: dict[str, str] = document(dict[str, str])
+    granted: tuple[str, ...] = document(tuple[str, ...], default=())  # Keys that an operator set.
+    pins: tuple[str, ...] = document(tuple[str, ...], default=())  # Models.
+    approved: bool = True
     public_key: str = Field(unique=True)
     certificate: str = ""
     authority: str = ""  # The fingerprint of the CA that signed it.
@@ -115,11 +154,20 @@ class Device(Table, table=True):
     sightings: tuple[Sighting, ...] = document(tuple[Sighting, ...], default=())  # Oldest first.
     last_seen: float | None = None
     online_until: float = 0
+    missed: bool = False  # An alert says that it is offline.
+    vitals: Vitals | None = document(Vitals, default=None)
+    benchmarks: tuple[Benchmark, ...] = document(tuple[Benchmark, ...], default=())  # Newest first.
+    benchmarks_done: int = large(default=0)
+    windows: dict[str, Window] = document(dict[str, Window], default={})
     imported_through: str | None = None  # The last telemetry record that came in a file.
 
     sequence: int = large(default=0)  # Of the assignment that it should have.
     benchmark: int = large(default=0)  # The sequence at which one was last asked for.
     issued: int = large(default=0)  # The highest used, offline bundles included.
+
+    def serving(self, model: str) -> Installed | None:
+        status = self.status.models.get(model) if self.status else None
+        return status.serving if status else None
 
 
 class Intent(Table, table=True):
@@ -128,15 +176,7 @@ class Intent(Table, table=True):
     device: str = Field(primary_key=True, foreign_key="device.id")
     model: str = Field(primary_key=True)
     order: Order = document(Order)
-    rollout: int = Field(foreign_key="rollout.id")
-
-
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    select: dict[str, str] = {}
-    waves: tuple[str, ...] = ("100%",)
-    soak_seconds: float = 0
-    min_samples: int = 0
-    limits: Limits = Limits()
+    rollout: int | None = Field(foreign_key="rollout.id")
 
 
 class Rollout(Table, table=True):
@@ -149,7 +189,11 @@ class Rollout(Table, table=True):
     wave: int = 0
     waves: int
     soaking_since: float | None = None
-    failures_accepted: int = 0
+    wave_began: float
+    awaits_approval: bool = False
+    findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())  # The latest.
+    gist: str = ""  # Of the latest decision, to tell when there is a new one.
+    followed: bool = True  # By devices that come to match it later.
     reverting: bool = False
     created: float
 
@@ -166,60 +210,7 @@ class Member(Table, table=True):
     before: Installed | None = document(Installed, default=None)
     bytes_earlier: int = large(default=0)  # Under this rollout's earlier orders.
     bytes_now: int = large(default=0)
-    samples: int = large(default=0)  # Requests that the new release has answered.
-
-
-class Report(Table, table=True):
-    """One artifact's work on one device over one period."""
-
-    __table_args__: Any = (Index("ix_report_device_at", "device", "at"),)
-
-    device: str = Field(primary_key=True, foreign_key="device.id")
-    record: str = Field(primary_key=True)
-    at: float = Field(index=True)
-    model: str
-    version: str
-    target: str
-    runtime: str
-    processor: str
-    seconds: float
-    requests: int = large()
-    errors: int = large()
-    latency: dict[int, int] = document(dict[int, int])
-    memory_bytes: int = large()
-    stages: dict[str, dict[int, int]] = document(dict[str, dict[int, int]])
-    summary: Summary | None = document(Summary, default=None)
-
-
-class Measurement(Table, table=True):
-    """A device's vital signs, a count of true labels, or a benchmark."""
-
-    __table_args__: Any = (Index("ix_measurement_device_kind_at", "device", "kind", "at"),)
-
-    device: str = Field(primary_key=True, foreign_key="device.id")
-    record: str = Field(primary_key=True)
-    at: float = Field(index=True)
-    kind: str
-    body: Vitals | Feedback | Benchmark = document(Vitals | Feedback | Benchmark)
-
-
-class DeviceEvent(Table, table=True):
-    __table_args__: Any = (UniqueConstraint("device", "record", name="uq_event_record"),)
-
-    id: int = Field(default=None, primary_key=True)
-    device: str = Field(foreign_key="device.id")
-    record: str
-    at: float = Field(index=True)
-    code: str
-    message: str
-    model: str | None = None
-    version: str | None = None
-
-
-class Alert(Table, table=True):
-    id: int = Field(default=None, primary_key=True)
-    code: str
-    device: str | None = Field(default=None, foreign_key="device.id", index=True)
-    message: str
-    raised: float
-    acknowledged: float | None = None
+    excused: bool = False
+    past: Stats = document(Stats, default=Stats())  # See `Observed`.
+    old: Stats = document(Stats, default=Stats())
+    new: Stats = document(Stats, default=Stats())

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from sqlmodel import col, select
 from tuf.api.metadata import Root
 
-from fleet_server.alerts import raise_alert
 from fleet_server.fleet import Work
+from fleet_server.monitoring.alerts import raise_alert
 from fleet_server.store.tables import Restoration
 from fleet_server.trust import repository
 from ota.trust.fleet import Endpoints, fleet_of, set_fleet

@@ -105,6 +105,7 @@ def test_wrong_v2_requests_name_their_cause_and_are_not_the_models_errors(agent,
         ({"data": [[1], [2, 3]]}, "does not fill"),
         ({"data": ["a"] * 768}, "finite numbers"),
         ({"data": [1e300] * 768}, "cannot store"),
+        ({"data": [3e38] * 768}, "too large to compute with"),
         ({"data": None}, "does not fill"),
         ({"shape": "big"}, "malformed"),
     ]:

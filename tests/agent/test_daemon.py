@@ -3,10 +3,10 @@
 import shutil
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import msgspec
 import psutil
 import pytest
 from sqlmodel import select
@@ -14,7 +14,8 @@ from sqlmodel import select
 from agent.serving import worker as workers
 from agent.serving.wire import Stage
 from device_targets.errors import InputError
-from fleet_server.store.tables import Report
+from fleet_server.monitoring.stats import merged
+from fleet_server.store.history import Rollup
 from ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
 from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.proxy import Proxy
@@ -155,20 +156,13 @@ def test_telemetry_summarises_many_requests_and_never_a_few(site, tmp_path, summ
             lambda: [it["requests"] for it in site.client.device("one")["traffic"]] == [total]
         )
         with site.server.fleet.read() as work:
-            return [
-                msgspec.to_builtins(it.summary) for it in work.db.exec(select(Report)) if it.summary
-            ]
+            stats = merged(it.stats for it in work.db.exec(select(Rollup)))
+        return stats.classes, stats.confidence, stats.looks
 
-    few = FEWEST_IN_A_SUMMARY - 1
-    assert reports_after([RED] * few, few) == []
-    dark = {name: {look_bin(0): few + 1} for name in LOOKS}
-    expected = {
-        "samples": few + 1,
-        "classes": {0: few, 2: 1},
-        "confidence": {9: few + 1},
-        "looks": dark,
-    }
-    assert reports_after([BLUE], few + 1) == [expected] * summaries
+    few, nothing = FEWEST_IN_A_SUMMARY - 1, ({}, {}, {})
+    assert reports_after([RED] * few, few) == nothing
+    expected = {0: few, 2: 1}, {9: few + 1}, {name: {look_bin(0): few + 1} for name in LOOKS}
+    assert reports_after([BLUE], few + 1) == (expected if summaries else nothing)
 
     vitals = eventually(
         lambda: (
@@ -180,3 +174,9 @@ def test_telemetry_summarises_many_requests_and_never_a_few(site, tmp_path, summ
     )
     assert (vitals["celsius"], vitals["watts"]) == ({"cpu": 51.0}, 4.0)
     assert vitals["joules_per_inference"] <= 4.1 * (vitals["seconds"] + 0.1)
+
+
+def test_the_supervisor_imports_nothing_heavy():
+    script = "import sys, agent.cli, agent.api.server; print(*sys.modules)"
+    heavy = {"numpy", "PIL", "zstandard", "av", "onnxruntime", "pydantic"}
+    assert not heavy & set(call([sys.executable, "-c", script]).stdout.split())

@@ -49,7 +49,7 @@ def test_the_last_proven_release_outlasts_any_run_of_untried_ones():
 
 def test_a_failure_holds_until_the_attempt_changes():
     model = lifecycle.reverted(_after("1", "2"), _installed("1"), BAD)
-    assert _ordered(model, "2").phase is Phase.STEADY
+    assert _ordered(model, "2").phase is Phase.TRIAL
     assert _ordered(model, "2", attempt=9).phase is Phase.FETCHING
 
 
@@ -61,9 +61,19 @@ def test_a_local_rollback_does_not_stop_an_order_for_another_release():
 def test_what_a_rollback_leaves_is_not_kept_as_a_fallback():
     model = lifecycle.step(_ordered(_after("1", "2"), "1", 3, rollback=True), Event.FETCHED)
     model = lifecycle.switched(model, _installed("1"), None)
-    assert (model.phase, model.fallbacks) == (Phase.STEADY, ())
+    assert (model.current.version, model.fallbacks) == ("1", ())
 
 
 def test_a_withdrawn_release_is_neither_installed_nor_fallen_back_on():
     model = _ordered(_after("1", "2"), "3", withdrawn=("1", "3"))
     assert (model.phase, model.fallbacks) == (Phase.TRIAL, ())
+
+
+def test_a_release_that_is_gone_back_to_must_still_pass_its_own_trial():
+    model = lifecycle.committed(_after("1"))
+    for version in "23":
+        model = lifecycle.step(_ordered(model, version), Event.FETCHED)
+        model = lifecycle.switched(model, _installed(version), None)
+    assert [it.version for it in lifecycle.committed(model).fallbacks] == ["2", "1"]
+    assert (second := lifecycle.reverted(model, _installed("2"), BAD)).untried
+    assert not lifecycle.reverted(second, _installed("1"), BAD).untried

@@ -55,10 +55,11 @@ def _run_to_the_end_then_interrupt(commands, tmp_path):
         assert demo.wait(60) == 0
     finally:
         demo.kill()
-    assert len(family) >= 8  # The server and its broker, and three agents with a worker each.
+    assert len(family) >= 10  # The server and its broker, and four agents with a worker each.
     eventually(lambda: not any(map(psutil.Process.is_running, family)))
     assert list(scratch.glob("edgefleet*")) == []
-    assert log.read_text().count("espresso") == 12
+    assert log.read_text().count("espresso") == 20
+    assert "stopped in wave 1 of 2" in log.read_text()
     assert "not an accuracy test" in log.read_text()
 
 

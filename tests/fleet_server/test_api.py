@@ -10,8 +10,8 @@ from alembic.migration import MigrationContext
 from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
 from fleet_server.server import running
+from fleet_server.store.columns import Table
 from fleet_server.store.database import Database
-from fleet_server.store.tables import Table
 from ota.enrolment import JoinToken, parse_join_token
 from tests.support.releases import MODEL, make_release
 
@@ -27,7 +27,12 @@ def test_every_route_but_monitoring_needs_the_token(site):
         }
         assert "edgefleet_devices" in http.get("/metrics").text
     assert len(statuses) > 20
-    assert {key[1] for key, status in statuses.items() if status != 401} == {"/healthz", "/metrics"}
+    assert {key[1] for key, status in statuses.items() if status != 401} == {
+        "/healthz",
+        "/metrics",
+        "/api/v1/login",
+        "/api/v1/logout",
+    }
 
 
 def test_secrets_are_private_or_hashed(site):
@@ -46,7 +51,7 @@ def test_deleting_the_admin_token_replaces_it(site):
     (site.data / "admin-token").unlink()
     site.start()
     assert site.client.devices() == []
-    with pytest.raises(EdgefleetError, match="missing or wrong"):
+    with pytest.raises(EdgefleetError, match="missing, wrong or expired"):
         Client(site.client.url, old).devices()
 
 

@@ -9,7 +9,7 @@ from ota.errors import TamperedError, TransferError
 from ota.formats import digest_of
 from ota.transfer.chunks import Chunk, Outcome
 from ota.transfer.download import download
-from ota.transfer.source import CHUNK_BYTES, Metered
+from ota.transfer.source import CHUNK_BYTES, Metered, Pace
 from ota.transfer.window import Window
 
 DATA = random.Random(0).randbytes(10 * CHUNK_BYTES + 123)
@@ -90,7 +90,7 @@ def test_a_bandwidth_cap_spaces_the_chunks(monkeypatch):
     clock, counted = [0.0], []
     monkeypatch.setattr("ota.transfer.source.time.monotonic", lambda: clock[-1])
     metered = Metered(
-        Source(), counted.append, lambda: 10_000, lambda it: clock.append(clock[-1] + it)
+        Source(), counted.append, Pace(lambda: 10_000), lambda it: clock.append(clock[-1] + it)
     )
     assert b"".join(metered.stream("it")) == DATA
     assert (sum(counted), clock[-1]) == (len(DATA), pytest.approx(len(DATA) / 10_000))

@@ -72,7 +72,7 @@ def test_each_device_gets_the_best_artifact_that_suits_it(site):
     skipped = site.member(site.roll_out("2"), "plain")
     assert skipped["state"] == "skipped"
     assert "jetson needs" in skipped["reason"]
-    with pytest.raises(EdgefleetError, match="No selected device can run"):
+    with pytest.raises(EdgefleetError, match="No selected device can take"):
         site.start_rollout("2", select={"name": "plain"})
 
 

@@ -46,7 +46,9 @@ def test_enrolment_updates_and_telemetry_all_travel_as_files(site, tmp_path, dae
     written = call_json(AGENT, "report", report, *state)["records"]
 
     site.start()
-    assert call_json(OPERATOR, "device", "import", report, env=login)["records"] == written > 3
+    assert (
+        call_json(OPERATOR, "device", "import-report", report, env=login)["records"] == written > 3
+    )
     assert site.client.import_report(report.read_bytes())["records"] == 0
     assert site.client.device("far")["models"][MODEL]["version"] == "1"
     with pytest.raises(EdgefleetError, match="not signed by that device"):

@@ -3,21 +3,16 @@ import struct
 import subprocess
 import time
 from contextlib import ExitStack, closing
-from functools import cache
 from pathlib import Path
 
 import pytest
 
-from agent import device
 from tests.support.processes import AgentProcess
 from tests.support.site import Site
 
-_probe_once = cache(device.probe)
-
 
 @pytest.fixture
-def open_site(tmp_path, monkeypatch, require):
-    monkeypatch.setattr(device, "probe", _probe_once)  # It takes a second, and cannot change.
+def open_site(tmp_path, require):
     with ExitStack() as stack:
 
         def start(broker="auto", name="site"):

@@ -15,7 +15,7 @@ from device_targets.tasks import Prediction
 from device_targets.tensors import TensorInfo
 from ota.formats import encode_readably
 from ota.known_answers import KnownAnswer, KnownAnswers
-from ota.manifest import Manifest, Scores, TensorMap, TensorSpan
+from ota.manifest import Manifest, Scores, TensorMap, TensorSpan, encode_manifest
 from ota.release import describe_file
 
 MODEL = "colours"
@@ -34,12 +34,21 @@ BLACK = picture("black")
 
 
 def make_release(
-    folder, version, *, name=MODEL, targets=("cpu",), fault=None, ballast=0, seed=0, requires=()
+    folder,
+    version,
+    *,
+    name=MODEL,
+    targets=("cpu",),
+    fault=None,
+    ballast=0,
+    seed=0,
+    requires=(),
+    baseline=None,
 ):
     """`ballast` is bytes of weights that only add size.
 
-    The faults: "swapped" mixes up the channels, "garbage" is no model, and "nan" passes its known
-    answers but gives NaN for a black picture.
+    The faults: "swapped" mixes up the channels, and "garbage" is no model. Two pass their known
+    answers: "nan" gives NaN for a black picture, and "needs light" calls every dim one red.
     """
     folder = Path(folder) / f"{name}-{version}"
     (folder / "known").mkdir(parents=True, exist_ok=True)
@@ -68,9 +77,10 @@ def make_release(
             known_answer_files=tuple(describe_file(folder, case.file) for case in cases),
             known_answers=KnownAnswers(tuple(cases), 0.2, 0.1),
             scores=Scores(metric="top1", score=100, reference=100, samples=3, method="test"),
+            baseline=baseline,
             source_sha256="0" * 64,
         )
-        (folder / manifest.path).write_bytes(encode_readably(manifest))
+        (folder / manifest.path).write_bytes(encode_manifest(manifest))
     return folder
 
 
@@ -82,12 +92,19 @@ def _write_model(folder, target, version, fault, weights):
         "floor": floor,
         "ballast": weights,
     }
+    constants |= {
+        "one": np.float32(1),
+        "leaning": np.float32([99 * (fault == "needs light"), 0, 0]),
+    }
     nodes = [
         helper.make_node("ReduceMean", ["image"], ["means"], axes=[2, 3], keepdims=0),
         helper.make_node("ReduceMax", ["means"], ["most"], axes=[1]),
         helper.make_node("Add", ["most", "floor"], ["scale"]),
         helper.make_node("Div", ["means", "scale"], ["shares"]),
-        helper.make_node("MatMul", ["shares", "mix"], ["logits"]),
+        helper.make_node("MatMul", ["shares", "mix"], ["plain"]),
+        helper.make_node("Sub", ["one", "most"], ["dimness"]),
+        helper.make_node("Mul", ["dimness", "leaning"], ["bias"]),
+        helper.make_node("Add", ["plain", "bias"], ["logits"]),
     ]
     graph = helper.make_graph(
         nodes,

@@ -3,18 +3,20 @@
 import json
 import time
 from contextlib import ExitStack
+from functools import cache
 
 from agent import daemon
 from agent.core import Settings
 from agent.link import enrolment
 from agent.serving.wire import File
+from device_targets.probe import probe
 from edgefleet.client import Client
 from fleet_server import server
 from ota.enrolment import parse_join_token
 from tests.support.releases import MODEL, RED, make_release
 from tests.support.waiting import eventually
 
-QUICK = {"threads": 1, "heartbeat_seconds": 0.5, "patience_seconds": 0.5}
+QUICK = {"threads": 1, "heartbeat_seconds": 0.5, "patience_seconds": 0.5, "probe": cache(probe)}
 
 
 class Site:
@@ -42,7 +44,7 @@ class Site:
     def enrol(self, name, labels=None, stand_in=None, token=None, proxy=None):
         token = parse_join_token(token or self.client.create_token()["token"])
         (folder := self.folder / name).mkdir(exist_ok=True)
-        request = enrolment.begin(folder, token, name, labels or {}, stand_in)
+        request = enrolment.begin(folder, token, name, labels or {}, QUICK["probe"](stand_in))
         enrolment.finish(folder, token, enrolment.submit(token, request, proxy))
         return self.agent_on(folder, stand_in)
 
@@ -64,7 +66,7 @@ class Site:
         return folder
 
     def start_rollout(self, version, model=MODEL, **plan):
-        plan = {"waves": ["100%"], "soak_seconds": 0, "min_samples": 0} | plan
+        plan = {"waves": ["100%"], "soak_seconds": 0, "min_samples": 0, "roll_back": False} | plan
         return self.client.start_rollout(f"{model}:{version}", **plan)
 
     def roll_out(self, version, **plan):

@@ -15,8 +15,8 @@ class ThreadWorker(ProcessWorker):
     def _set_oom_score(self, score):
         pass
 
-    def memory_bytes(self):
-        return 1
+    def _measure(self):
+        self._memory = 1, 0
 
 
 class _Thread:

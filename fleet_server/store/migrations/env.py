@@ -2,7 +2,5 @@
 
 from alembic import context
 
-from fleet_server.store.tables import Table
-
-context.configure(context.config.attributes["connection"], target_metadata=Table.metadata)
+context.configure(context.config.attributes["connection"])
 context.run_migrations()

@@ -9,13 +9,6 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
-        "apitoken",
-        sa.Column("sha256", sa.String(), nullable=False),
-        sa.Column("name", sa.String(), nullable=False),
-        sa.Column("created", sa.Float(), nullable=False),
-        sa.PrimaryKeyConstraint("sha256"),
-    )
-    op.create_table(
         "artifact",
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("version", sa.String(), nullable=False),
@@ -26,8 +19,19 @@ def upgrade() -> None:
         sa.Column("precision", sa.String(), nullable=False),
         sa.Column("scores", sa.Text(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("baseline", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("name", "version", "target"),
     )
+    op.create_table(
+        "auditentry",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("at", sa.Float(), nullable=False),
+        sa.Column("who", sa.String(), nullable=False),
+        sa.Column("action", sa.String(), nullable=False),
+        sa.Column("subject", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_auditentry_who"), "auditentry", ["who"], unique=False)
     op.create_table(
         "authority",
         sa.Column("fingerprint", sa.String(), nullable=False),
@@ -44,11 +48,15 @@ def upgrade() -> None:
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("result", "base"),
     )
+    op.create_index(op.f("ix_delta_sha256"), "delta", ["sha256"], unique=False)
     op.create_table(
         "device",
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("labels", sa.Text(), nullable=False),
+        sa.Column("granted", sa.Text(), nullable=False),
+        sa.Column("pins", sa.Text(), nullable=False),
+        sa.Column("approved", sa.Boolean(), nullable=False),
         sa.Column("public_key", sa.String(), nullable=False),
         sa.Column("certificate", sa.String(), nullable=False),
         sa.Column("authority", sa.String(), nullable=False),
@@ -62,6 +70,11 @@ def upgrade() -> None:
         sa.Column("sightings", sa.Text(), nullable=False),
         sa.Column("last_seen", sa.Float(), nullable=True),
         sa.Column("online_until", sa.Float(), nullable=False),
+        sa.Column("missed", sa.Boolean(), nullable=False),
+        sa.Column("vitals", sa.Text(), nullable=True),
+        sa.Column("benchmarks", sa.Text(), nullable=False),
+        sa.Column("benchmarks_done", sa.BigInteger(), nullable=False),
+        sa.Column("windows", sa.Text(), nullable=False),
         sa.Column("imported_through", sa.String(), nullable=True),
         sa.Column("sequence", sa.BigInteger(), nullable=False),
         sa.Column("benchmark", sa.BigInteger(), nullable=False),
@@ -71,20 +84,36 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_device_name"), "device", ["name"], unique=False)
     op.create_table(
+        "expected",
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("labels", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "group",
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("select", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "invitation",
+        sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("uses_left", sa.Integer(), nullable=False),
         sa.Column("expires", sa.Float(), nullable=False),
         sa.Column("labels", sa.Text(), nullable=False),
+        sa.Column("needs_approval", sa.Boolean(), nullable=False),
         sa.Column("created", sa.Float(), nullable=False),
-        sa.PrimaryKeyConstraint("sha256"),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("sha256"),
     )
     op.create_table(
         "modelfile",
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("name", sa.String(), nullable=False),
+        sa.Column("version", sa.String(), nullable=False),
         sa.Column("tensor_map", sa.String(), nullable=True),
-        sa.PrimaryKeyConstraint("sha256", "name"),
+        sa.PrimaryKeyConstraint("sha256", "name", "version"),
     )
     op.create_table(
         "release",
@@ -92,6 +121,9 @@ def upgrade() -> None:
         sa.Column("version", sa.String(), nullable=False),
         sa.Column("published", sa.Float(), nullable=False),
         sa.Column("withdrawn", sa.Float(), nullable=True),
+        sa.Column("collected", sa.Float(), nullable=True),
+        sa.Column("exported_until", sa.Float(), nullable=False),
+        sa.Column("restriction", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("name", "version"),
     )
     op.create_table(
@@ -111,7 +143,11 @@ def upgrade() -> None:
         sa.Column("wave", sa.Integer(), nullable=False),
         sa.Column("waves", sa.Integer(), nullable=False),
         sa.Column("soaking_since", sa.Float(), nullable=True),
-        sa.Column("failures_accepted", sa.Integer(), nullable=False),
+        sa.Column("wave_began", sa.Float(), nullable=False),
+        sa.Column("awaits_approval", sa.Boolean(), nullable=False),
+        sa.Column("findings", sa.Text(), nullable=False),
+        sa.Column("gist", sa.String(), nullable=False),
+        sa.Column("followed", sa.Boolean(), nullable=False),
         sa.Column("reverting", sa.Boolean(), nullable=False),
         sa.Column("created", sa.Float(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
@@ -125,6 +161,22 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("role", "version"),
     )
     op.create_table(
+        "user",
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("role", sa.String(), nullable=False),
+        sa.Column("password", sa.String(), nullable=False),
+        sa.Column("created", sa.Float(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "webhook",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("url", sa.String(), nullable=False),
+        sa.Column("secret", sa.String(), nullable=False),
+        sa.Column("problem", sa.String(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "alert",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("code", sa.String(), nullable=False),
@@ -132,6 +184,7 @@ def upgrade() -> None:
         sa.Column("message", sa.String(), nullable=False),
         sa.Column("raised", sa.Float(), nullable=False),
         sa.Column("acknowledged", sa.Float(), nullable=True),
+        sa.Column("resolved", sa.Float(), nullable=True),
         sa.ForeignKeyConstraint(
             ["device"],
             ["device.id"],
@@ -140,10 +193,53 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_alert_device"), "alert", ["device"], unique=False)
     op.create_table(
+        "apitoken",
+        sa.Column("sha256", sa.String(), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("role", sa.String(), nullable=False),
+        sa.Column("user", sa.String(), nullable=True),
+        sa.Column("created", sa.Float(), nullable=False),
+        sa.Column("expires", sa.Float(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["user"],
+            ["user.name"],
+        ),
+        sa.PrimaryKeyConstraint("sha256"),
+    )
+    op.create_table(
+        "decision",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("rollout", sa.Integer(), nullable=False),
+        sa.Column("at", sa.Float(), nullable=False),
+        sa.Column("wave", sa.Integer(), nullable=False),
+        sa.Column("action", sa.String(), nullable=False),
+        sa.Column("sentence", sa.String(), nullable=False),
+        sa.Column("findings", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["rollout"],
+            ["rollout.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_decision_rollout"), "decision", ["rollout"], unique=False)
+    op.create_table(
+        "delivery",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("webhook", sa.Integer(), nullable=False),
+        sa.Column("body", sa.String(), nullable=False),
+        sa.Column("due", sa.Float(), nullable=False),
+        sa.Column("tries", sa.Integer(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["webhook"],
+            ["webhook.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_delivery_due"), "delivery", ["due"], unique=False)
+    op.create_table(
         "deviceevent",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("device", sa.String(), nullable=False),
-        sa.Column("record", sa.String(), nullable=False),
         sa.Column("at", sa.Float(), nullable=False),
         sa.Column("code", sa.String(), nullable=False),
         sa.Column("message", sa.String(), nullable=False),
@@ -154,15 +250,15 @@ def upgrade() -> None:
             ["device.id"],
         ),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("device", "record", name="uq_event_record"),
     )
     op.create_index(op.f("ix_deviceevent_at"), "deviceevent", ["at"], unique=False)
+    op.create_index(op.f("ix_deviceevent_device"), "deviceevent", ["device"], unique=False)
     op.create_table(
         "intent",
         sa.Column("device", sa.String(), nullable=False),
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("order", sa.Text(), nullable=False),
-        sa.Column("rollout", sa.Integer(), nullable=False),
+        sa.Column("rollout", sa.Integer(), nullable=True),
         sa.ForeignKeyConstraint(
             ["device"],
             ["device.id"],
@@ -172,23 +268,6 @@ def upgrade() -> None:
             ["rollout.id"],
         ),
         sa.PrimaryKeyConstraint("device", "model"),
-    )
-    op.create_table(
-        "measurement",
-        sa.Column("device", sa.String(), nullable=False),
-        sa.Column("record", sa.String(), nullable=False),
-        sa.Column("at", sa.Float(), nullable=False),
-        sa.Column("kind", sa.String(), nullable=False),
-        sa.Column("body", sa.Text(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
-        sa.PrimaryKeyConstraint("device", "record"),
-    )
-    op.create_index(op.f("ix_measurement_at"), "measurement", ["at"], unique=False)
-    op.create_index(
-        "ix_measurement_device_kind_at", "measurement", ["device", "kind", "at"], unique=False
     )
     op.create_table(
         "member",
@@ -201,7 +280,10 @@ def upgrade() -> None:
         sa.Column("before", sa.Text(), nullable=True),
         sa.Column("bytes_earlier", sa.BigInteger(), nullable=False),
         sa.Column("bytes_now", sa.BigInteger(), nullable=False),
-        sa.Column("samples", sa.BigInteger(), nullable=False),
+        sa.Column("excused", sa.Boolean(), nullable=False),
+        sa.Column("past", sa.Text(), nullable=False),
+        sa.Column("old", sa.Text(), nullable=False),
+        sa.Column("new", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(
             ["device"],
             ["device.id"],
@@ -214,27 +296,67 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_member_device"), "member", ["device"], unique=False)
     op.create_table(
-        "report",
+        "outage",
+        sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("device", sa.String(), nullable=False),
-        sa.Column("record", sa.String(), nullable=False),
-        sa.Column("at", sa.Float(), nullable=False),
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("version", sa.String(), nullable=False),
         sa.Column("target", sa.String(), nullable=False),
-        sa.Column("runtime", sa.String(), nullable=False),
-        sa.Column("processor", sa.String(), nullable=False),
-        sa.Column("seconds", sa.Float(), nullable=False),
-        sa.Column("requests", sa.BigInteger(), nullable=False),
-        sa.Column("errors", sa.BigInteger(), nullable=False),
-        sa.Column("latency", sa.Text(), nullable=False),
-        sa.Column("memory_bytes", sa.BigInteger(), nullable=False),
-        sa.Column("stages", sa.Text(), nullable=False),
-        sa.Column("summary", sa.Text(), nullable=True),
+        sa.Column("began", sa.Float(), nullable=False),
+        sa.Column("ended", sa.Float(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["device"],
+            ["device.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_outage_device"), "outage", ["device"], unique=False)
+    op.create_table(
+        "received",
+        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("record", sa.String(), nullable=False),
+        sa.Column("at", sa.Float(), nullable=False),
         sa.ForeignKeyConstraint(
             ["device"],
             ["device.id"],
         ),
         sa.PrimaryKeyConstraint("device", "record"),
     )
-    op.create_index(op.f("ix_report_at"), "report", ["at"], unique=False)
-    op.create_index("ix_report_device_at", "report", ["device", "at"], unique=False)
+    op.create_table(
+        "rollup",
+        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("span", sa.Integer(), nullable=False),
+        sa.Column("start", sa.BigInteger(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("version", sa.String(), nullable=False),
+        sa.Column("target", sa.String(), nullable=False),
+        sa.Column("stats", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["device"],
+            ["device.id"],
+        ),
+        sa.PrimaryKeyConstraint("device", "span", "start", "model", "version", "target"),
+    )
+    op.create_index(op.f("ix_rollup_start"), "rollup", ["start"], unique=False)
+    op.create_table(
+        "usage",
+        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("span", sa.Integer(), nullable=False),
+        sa.Column("start", sa.BigInteger(), nullable=False),
+        sa.Column("seconds", sa.Float(), nullable=False),
+        sa.Column("cpu_seconds", sa.Float(), nullable=False),
+        sa.Column("powered_seconds", sa.Float(), nullable=False),
+        sa.Column("joules", sa.Float(), nullable=False),
+        sa.Column("celsius", sa.Float(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["device"],
+            ["device.id"],
+        ),
+        sa.PrimaryKeyConstraint("device", "span", "start"),
+    )
+    op.create_index(op.f("ix_usage_start"), "usage", ["start"], unique=False)
+    for deed in ("UPDATE", "DELETE"):
+        op.execute(
+            f"CREATE TRIGGER audit_no_{deed.lower()} BEFORE {deed} ON auditentry "
+            "BEGIN SELECT RAISE(ABORT, 'The audit log is append-only.'); END"
+        )

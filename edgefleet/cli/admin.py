@@ -1,0 +1,140 @@
+"""`edgefleet user`, `api-token`, `webhook` and `audit`."""
+
+from typing import Annotated
+
+import typer
+
+from edgefleet.cli.console import (
+    JsonFlag,
+    YesFlag,
+    ask_secret,
+    confirm,
+    emit,
+    err,
+    local_time,
+    print_table,
+    say,
+)
+from edgefleet.cli.login import connect
+from ota.units import parse_seconds
+
+app = typer.Typer()
+users = typer.Typer(no_args_is_help=True, help="People who log in with a password.")
+tokens = typer.Typer(no_args_is_help=True, help="Tokens with which programs use the API.")
+webhooks = typer.Typer(no_args_is_help=True, help="Where alerts are posted.")
+
+_ROLE = typer.Option(help="viewer, operator or admin.")
+
+
+@users.command("add")
+def add_user(name: str, role: Annotated[str, _ROLE] = "viewer", as_json: JsonFlag = False) -> None:
+    """Add a user. The password is asked for, or read from standard input."""
+    user = connect().add_user(name, role.lower(), ask_secret("Password", twice=True))
+    emit(user, as_json, lambda: say(f"Added {user['name']} as {user['role']}."))
+
+
+@users.command("set")
+def change_user(
+    name: str,
+    role: Annotated[str | None, _ROLE] = None,
+    password: Annotated[bool, typer.Option("--password", help="Ask for a new one.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Change a user's role or password."""
+    new = ask_secret("New password", twice=True) if password else None
+    user = connect().change_user(name, role=role and role.lower(), password=new)
+    emit(user, as_json, lambda: say(f"Saved {user['name']}, {user['role']}."))
+
+
+@users.command("list")
+def list_users(as_json: JsonFlag = False) -> None:
+    """List the users."""
+    found = connect().users()
+    rows = [(it["name"], it["role"]) for it in found]
+    emit(found, as_json, lambda: print_table(("User", "Role"), rows, "No users yet."))
+
+
+@users.command("remove")
+def remove_user(name: str, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
+    """Remove a user."""
+    confirm(f"{name} is logged out everywhere, and cannot log in again.", yes)
+    connect().remove_user(name)
+    emit({"name": name}, as_json, lambda: say(f"Removed {name}."))
+
+
+@tokens.command("create")
+def create_token(
+    name: str,
+    role: Annotated[str, _ROLE] = "viewer",
+    expires: Annotated[str, typer.Option(help="How long it lasts.")] = "90d",
+    as_json: JsonFlag = False,
+) -> None:
+    """Make an API token. Only the token goes to standard output, and it is not shown again."""
+    made = connect().create_api_token(name, role.lower(), expires_in_seconds=parse_seconds(expires))
+    emit(made, as_json, lambda: print(made["token"], flush=True))
+    err.print(f"It has the {made['role']} role until {local_time(made['expires'])}.")
+
+
+@tokens.command("list")
+def list_tokens(as_json: JsonFlag = False) -> None:
+    """List the API tokens."""
+    found = connect().api_tokens()
+    rows = [(it["name"], it["role"], local_time(it["expires"]) or "never") for it in found]
+    emit(found, as_json, lambda: print_table(("Token", "Role", "Expires"), rows))
+
+
+@tokens.command("revoke")
+def revoke_token(name: str, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
+    """Revoke an API token."""
+    confirm(f"Whatever uses {name} stops working at once.", yes)
+    connect().revoke_api_token(name)
+    emit({"name": name}, as_json, lambda: say(f"Revoked {name}."))
+
+
+@webhooks.command("add")
+def add_webhook(url: str, as_json: JsonFlag = False) -> None:
+    """Post every alert to a URL."""
+    made = connect().add_webhook(url)
+    note = f"Added webhook {made['id']}. Its secret, which is not shown again: {made['secret']}"
+    emit(made, as_json, lambda: say(note))
+
+
+@webhooks.command("list")
+def list_webhooks(as_json: JsonFlag = False) -> None:
+    """List the webhooks, and what waits for each."""
+    found = connect().webhooks()
+    rows = [(it["id"], it["url"], it["waiting"], it["problem"] or "") for it in found]
+    emit(
+        found,
+        as_json,
+        lambda: print_table(("Webhook", "URL", "Waiting", "Problem"), rows, "No webhooks."),
+    )
+
+
+@webhooks.command("remove")
+def remove_webhook(
+    webhook_id: Annotated[int, typer.Argument(metavar="ID")],
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Remove a webhook."""
+    confirm("Alerts that still wait for it are not delivered.", yes)
+    connect().remove_webhook(webhook_id)
+    emit({"id": webhook_id}, as_json, lambda: say(f"Removed webhook {webhook_id}."))
+
+
+@app.command()
+def audit(
+    who: Annotated[
+        str | None, typer.Option(help="A user, token:NAME, device:NAME or server.")
+    ] = None,
+    action: Annotated[str | None, typer.Option(help="Such as start_rollout.")] = None,
+    limit: Annotated[int, typer.Option(min=1)] = 50,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show who did what, newest first."""
+    found = connect().audit(who=who, action=action, limit=limit)
+    rows = [(local_time(it["at"]), it["who"], it["action"], it["subject"]) for it in found]
+    emit(
+        found, as_json, lambda: print_table(("Time", "Who", "Action", "Subject"), rows, "Nothing.")
+    )

@@ -1,0 +1,90 @@
+"""`edgefleet report`."""
+
+import csv
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from edgefleet.cli.console import JsonFlag, emit, print_table, say
+from edgefleet.cli.login import connect
+from edgefleet.cli.options import GroupName, Select
+from ota.units import parse_choices, parse_pairs, parse_seconds
+
+app = typer.Typer()
+
+# Each row of the table: its title, its field and its form. Artifacts stand side by side.
+_LINES = (
+    ("Devices", "devices", "{:,}"),
+    ("Accuracy change, points", "accuracy_change", "{:+.1f}"),
+    ("Field accuracy", "field_accuracy", "{:.1f}%"),
+    ("Requests", "requests", "{:,}"),
+    ("Errors", "errors", "{:,}"),
+    ("p50 ms", "p50_ms", "{:.1f}"),
+    ("p95 ms", "p95_ms", "{:.1f}"),
+    ("p99 ms", "p99_ms", "{:.1f}"),
+    ("Answers a second, when busy", "per_second", "{:,.0f}"),
+    ("Utilisation", "utilisation", "{:.1%}"),
+    ("Joules for 1,000", "joules_per_1000", "{:,.0f}"),
+    ("Cost for 1,000", "cost_per_1000", "{:.3g}"),
+    ("Fallbacks", "fallbacks", "{:,}"),
+    ("Seconds to recover", "recovery_seconds", "{:,.0f}"),
+    ("In approved locations", "approved_share", "{:.0%}"),
+)
+_SIDE_BY_SIDE = 5
+
+
+@app.command()
+def report(
+    since: Annotated[str, typer.Option(help="How far to look back.")] = "7d",
+    select: Select = None,
+    group: GroupName = None,
+    per_kwh: Annotated[float | None, typer.Option(help="The price of a kilowatt hour.")] = None,
+    per_device_hour: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[TARGET=]PRICE", help="What a device costs an hour."),
+    ] = None,
+    approved: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=A,B", help="Approved locations. By default, the release's restriction."
+        ),
+    ] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show accuracy, speed, energy, cost and fallbacks for each target of each release."""
+    rows = connect().report(
+        seconds=parse_seconds(since),
+        select=parse_pairs(select or ()),
+        group=group,
+        per_kwh=per_kwh,
+        per_device_hour=parse_pairs(it if "=" in it else f"*={it}" for it in per_device_hour or ()),
+        approved=parse_choices(approved or ()),
+    )
+    emit(rows, as_json, lambda: _write_csv(rows) if as_csv else _show(rows))
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    for at in range(0, len(rows), _SIDE_BY_SIDE):
+        some = rows[at : at + _SIDE_BY_SIDE]
+        columns = ["", *(f"{it['model']}:{it['version']} {it['target']}" for it in some)]
+        lines = [
+            (title, *("-" if it[field] is None else form.format(it[field]) for it in some))
+            for title, field, form in _LINES
+        ]
+        print_table(columns, lines)
+        say("")
+    say("A dash was not measured, or has no price." if rows else "Nothing has been rolled out.")
+
+
+def _write_csv(rows: list[dict[str, Any]]) -> None:
+    fields = ["model", "version", "target", *(field for _, field, _ in _LINES), "labelled"]
+    writer = csv.writer(sys.stdout)
+    writer.writerow(fields)
+    writer.writerows([_as_text(row[field]) for field in fields] for row in rows)
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a device's text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and not cell[:1].isalnum() else cell

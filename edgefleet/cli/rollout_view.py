@@ -1,0 +1,78 @@
+"""Rollouts as a person sees them in a terminal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from edgefleet.cli.console import err, local_time, print_table, printable, say, size
+
+Rollout = dict[str, Any]
+
+_MOVING = ("pending", "waiting", "downloading", "proving", "shadowing", "rolling-back")
+
+
+@contextmanager
+def watching() -> Iterator[Callable[[Rollout], None]]:
+    """A moving bar in a terminal, and in a log a line for each change."""
+    columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task("")
+
+        def watch(rollout: Rollout) -> None:
+            line, total = printable(headline(rollout)), sum(rollout["counts"].values())
+            if not err.is_terminal and line != bar.tasks[0].description:
+                err.print(line)
+            done = total - sum(rollout["counts"].get(step, 0) for step in _MOVING)
+            bar.update(task, description=line, total=total + 1, completed=done)
+
+        yield watch
+
+
+def counts(rollout: Rollout) -> str:
+    return ", ".join(f"{count} {step}" for step, count in rollout["counts"].items())
+
+
+def headline(rollout: Rollout) -> str:
+    wave = f", wave {rollout['wave']} of {rollout['waves']}" if rollout["waves"] > 1 else ""
+    return (
+        f"Rollout {rollout['id']} of {rollout['model']}:{rollout['version']}: "
+        f"{rollout['state']}{wave} ({counts(rollout)}). {rollout['reason']}"
+    ).strip()
+
+
+def show_rollout(rollout: Rollout) -> None:
+    say(headline(rollout))
+    if gates := [(it["gate"], it["outcome"], it["sentence"]) for it in rollout["gates"]]:
+        say("")
+        print_table(("Gate", "Verdict", "Evidence"), gates)
+    say("")
+    rows = [
+        (
+            it["name"] + " (offline)" * (not it["online"]),
+            it["wave"],
+            it["target"] or "",
+            it["state"],
+            size(it["bytes_received"]),
+            it["reason"],
+        )
+        for it in rollout["devices"]
+    ]
+    print_table(("Device", "Wave", "Target", "State", "Received", "Reason"), rows)
+
+
+def show_decisions(decisions: list[dict[str, Any]]) -> None:
+    rows = [(local_time(it["at"]), it["wave"], it["action"], it["sentence"]) for it in decisions]
+    print_table(("Time", "Wave", "Decision", "Why"), rows)
+
+
+def show_preview(preview: dict[str, Any]) -> None:
+    rows = [
+        (it["name"], it["wave"], it["target"], it["precision"], size(it["bytes"]), "")
+        if it["target"]
+        else (it["name"], "", "nothing", "", "", it["reason"])
+        for it in preview["devices"]
+    ]
+    print_table(("Device", "Wave", "Artifact", "Precision", "Download", "Why not"), rows)
+    say(f"\n{size(preview['bytes'])} in all.")

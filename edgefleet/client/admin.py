@@ -1,0 +1,48 @@
+"""Users, API tokens, webhooks and the audit log. These need the admin role."""
+
+from edgefleet.client.http import Api, Document, given
+
+
+class Admin(Api):
+    def users(self) -> list[Document]:
+        return self._list("users")
+
+    def add_user(self, name: str, role: str, password: str) -> Document:
+        return dict(
+            self._call("POST", "users", json=given(name=name, role=role, password=password))
+        )
+
+    def change_user(
+        self, name: str, *, role: str | None = None, password: str | None = None
+    ) -> Document:
+        return dict(self._call("PATCH", "users", name, json=given(role=role, password=password)))
+
+    def remove_user(self, name: str) -> None:
+        self._call("DELETE", "users", name)
+
+    def api_tokens(self) -> list[Document]:
+        return self._list("api-tokens")
+
+    def create_api_token(
+        self, name: str, role: str, *, expires_in_seconds: float | None = None
+    ) -> Document:
+        body = given(name=name, role=role, expires_in_seconds=expires_in_seconds)
+        return dict(self._call("POST", "api-tokens", json=body))
+
+    def revoke_api_token(self, name: str) -> None:
+        self._call("DELETE", "api-tokens", name)
+
+    def webhooks(self) -> list[Document]:
+        return self._list("webhooks")
+
+    def add_webhook(self, url: str) -> Document:
+        return dict(self._call("POST", "webhooks", json={"url": url}))
+
+    def remove_webhook(self, webhook_id: int) -> None:
+        self._call("DELETE", "webhooks", webhook_id)
+
+    def audit(
+        self, *, who: str | None = None, action: str | None = None, limit: int | None = None
+    ) -> list[Document]:
+        """Newest first."""
+        return self._list("audit", most=limit, **given(who=who, action=action))

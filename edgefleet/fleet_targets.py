@@ -1,0 +1,38 @@
+"""Which targets a model must be built for, to reach a fleet."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from builder.spec import read_spec
+from device_targets.capabilities import Capabilities, why_unsuitable
+from device_targets.errors import EdgefleetError
+from device_targets.profiles import Target, known_targets
+
+
+def describe_spec(path: Path) -> tuple[str, str, str | None]:
+    """Its name and version, and the one runtime that can take its source, if only one can."""
+    spec = read_spec(path)
+    return (
+        spec.name,
+        spec.version,
+        "litert" if str(spec.source).lower().endswith(".tflite") else None,
+    )
+
+
+def choose_targets(hardware: Sequence[dict[str, Any]], runtime: str | None) -> list[str]:
+    """The best for each kind of device."""
+    usable = [it for it in known_targets().values() if runtime in (None, it.runtime)]
+    chosen: set[str] = set()
+    for kind in hardware:
+        found = msgspec.convert(kind["capabilities"], Capabilities)
+        suited: list[Target] = [it for it in usable if why_unsuitable(it, found) is None]
+        if suited:
+            chosen.add(max(suited, key=lambda it: it.rank).name)
+        elif runtime and (offered := found.runtimes.get(runtime)) and offered.version:
+            chosen.add("cpu")  # For such a source, that target uses its runtime.
+    if not chosen:
+        raise EdgefleetError("No selected device can run this model. See `edgefleet device list`.")
+    return sorted(chosen)

@@ -1,0 +1,1 @@
+"""Rehearsals. Everything is the real agent, but for its runtime and its traffic."""

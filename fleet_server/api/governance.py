@@ -1,0 +1,178 @@
+"""Routes for logins, and the admin's: users, API tokens, webhooks and the audit log."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header
+from pydantic import BaseModel, Field
+from sqlmodel import col, select
+
+from fleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, RowId, Word
+from fleet_server.errors import DeniedError
+from fleet_server.governance import access, audit
+from fleet_server.governance.access import Role
+from fleet_server.monitoring import webhooks
+from fleet_server.store.history import AuditEntry
+from fleet_server.store.tables import User
+
+sessions = APIRouter(tags=["access"])
+router = APIRouter(tags=["admin"], dependencies=ADMIN)
+
+Password = Annotated[str, Field(min_length=10, max_length=1024)]
+
+
+class Login(Body):
+    name: str = Field(max_length=64)
+    password: str = Field(max_length=1024)
+
+
+class NewUser(Body):
+    name: Word
+    role: Role
+    password: Password
+
+
+class UserChange(Body):
+    role: Role | None = None
+    password: Password | None = None
+
+
+class UserView(BaseModel):
+    name: str
+    role: str
+
+
+class NewToken(Body):
+    name: Word
+    role: Role
+    expires_in_seconds: float = Field(default=90 * 86_400, gt=0, le=10 * YEAR_SECONDS)
+
+
+class TokenView(UserView):
+    expires: float | None
+    token: str | None = None  # Shown once, when it is made.
+
+
+class NewWebhook(Body):
+    url: str = Field(max_length=2000)
+
+
+class AuditView(BaseModel):
+    id: int
+    at: float
+    who: str
+    action: str
+    subject: str
+
+
+@sessions.post("/login")
+def log_in(ctx: Ctx, body: Login) -> TokenView:
+    """Trades a user's password for a token that lasts two weeks. It needs no token itself."""
+    name, peer, throttle = body.name.lower(), ctx.request.client, ctx.request.app.state.throttle
+    throttle.begin(name, peer.host if peer else "", ctx.fleet.clock())
+    with ctx.fleet.read() as work:
+        user = work.db.get(User, name)
+    matches = access.password_matches(body.password, user.password if user else None)
+    with ctx.fleet.write() as work:
+        if user:  # Another name may be a password that was typed in the wrong place.
+            audit.record(
+                work, name, "log_in" if matches else "failed_login", peer.host if peer else ""
+            )
+        if user and matches:
+            throttle.succeed(name)
+            row, token = access.issue_token(work, name, user.role, access.SESSION_SECONDS, name)
+            return TokenView(**row.model_dump(), token=token)
+    raise DeniedError("The name or the password is wrong.")
+
+
+@sessions.post("/logout", status_code=204)
+def log_out(ctx: Ctx, authorization: Annotated[str, Header(include_in_schema=False)] = "") -> None:
+    with ctx.fleet.write() as work:
+        access.end_session(work, authorization.partition(" ")[2].strip())
+
+
+@sessions.get("/me")
+def who_am_i(ctx: Ctx) -> UserView:
+    return UserView(name=ctx.caller.name, role=ctx.caller.role)
+
+
+@router.get("/users")
+def list_users(ctx: Ctx, page: Paged) -> list[UserView]:
+    with ctx.fleet.read() as work:
+        return [
+            UserView(**it.model_dump()) for it in page.rows(work, select(User).order_by(User.name))
+        ]
+
+
+@router.post("/users")
+def add_user(ctx: Ctx, body: NewUser) -> UserView:
+    hashed = access.hash_password(body.password)
+    with ctx.write(f"{body.name} as {body.role}") as work:
+        return UserView(**access.add_user(work, body.name, body.role, hashed).model_dump())
+
+
+@router.patch("/users/{name}")
+def change_user(ctx: Ctx, name: str, body: UserChange) -> UserView:
+    """A new password ends the user's logins."""
+    hashed = access.hash_password(body.password) if body.password else None
+    with ctx.write(" ".join(filter(None, [body.role, hashed and "password"]))) as work:
+        user = access.find_user(work, name)
+        user.role, user.password = body.role or user.role, hashed or user.password
+        if hashed:
+            access.log_out_everywhere(work, user)
+        return UserView(**user.model_dump())
+
+
+@router.delete("/users/{name}", status_code=204)
+def remove_user(ctx: Ctx, name: str) -> None:
+    with ctx.write() as work:
+        access.log_out_everywhere(work, user := access.find_user(work, name))
+        work.db.delete(user)
+
+
+@router.get("/api-tokens")
+def list_api_tokens(ctx: Ctx, page: Paged) -> list[TokenView]:
+    with ctx.fleet.read() as work:
+        return [TokenView(**it.model_dump()) for it in page.rows(work, access.named_tokens())]
+
+
+@router.post("/api-tokens")
+def create_api_token(ctx: Ctx, body: NewToken) -> TokenView:
+    with ctx.write(body) as work:
+        row, token = access.issue_token(work, body.name, body.role, body.expires_in_seconds)
+        return TokenView(**row.model_dump(), token=token)
+
+
+@router.delete("/api-tokens/{name}", status_code=204)
+def revoke_api_token(ctx: Ctx, name: str) -> None:
+    with ctx.write() as work:
+        access.revoke_token(work, name)
+
+
+@router.get("/webhooks")
+def list_webhooks(ctx: Ctx, page: Paged) -> list[webhooks.WebhookView]:
+    with ctx.fleet.read() as work:
+        return list(page.of(webhooks.everything(work)))
+
+
+@router.post("/webhooks")
+def add_webhook(ctx: Ctx, body: NewWebhook) -> webhooks.WebhookView:
+    with ctx.write() as work:
+        work.subject = (added := webhooks.add(work, body.url)).url
+        return added
+
+
+@router.delete("/webhooks/{webhook_id}", status_code=204)
+def remove_webhook(ctx: Ctx, webhook_id: RowId) -> None:
+    with ctx.write() as work:
+        webhooks.remove(work, webhook_id)
+
+
+@router.get("/audit")
+def list_audit(
+    ctx: Ctx, page: Paged, who: str | None = None, action: str | None = None
+) -> list[AuditView]:
+    """Newest first."""
+    wanted = {name: value for name, value in {"who": who, "action": action}.items() if value}
+    with ctx.fleet.read() as work:
+        query = select(AuditEntry).filter_by(**wanted).order_by(col(AuditEntry.id).desc())
+        return [AuditView(**it.model_dump()) for it in page.rows(work, query)]

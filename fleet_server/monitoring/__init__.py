@@ -1,0 +1,1 @@
+"""What the fleet does, in numbers, and what needs an operator."""

@@ -1,0 +1,85 @@
+"""Raises the alerts that follow from devices' state, and closes them when it passes."""
+
+from sqlmodel import col, select
+
+from fleet_server.devices.inventory import active_devices, is_online
+from fleet_server.fleet import Work
+from fleet_server.monitoring import drift
+from fleet_server.monitoring.alerts import raise_alert, resolve
+from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.store.history import Outage
+from fleet_server.store.tables import Artifact, Device, Window
+from ota.telemetry import Metrics, Vitals
+
+OFFLINE_SECONDS = 3600
+HOT_CELSIUS, COOL_CELSIUS = 85, 75
+LOW_DISK_BYTES, ENOUGH_DISK_BYTES = 100 * 10**6, 200 * 10**6
+
+
+def watch_connections(work: Work) -> None:
+    for device in active_devices(work):
+        away = device.last_seen is not None and work.now - device.last_seen > OFFLINE_SECONDS
+        # One that reports by file has no connection to lose.
+        by_file = device.status is not None and device.status.connection == "file"
+        if away and not by_file and not is_online(device, work.now) and not device.missed:
+            device.missed = True
+            raise_alert(work, "offline", "It has been offline for over an hour.", device)
+
+
+def note_return(work: Work, device: Device) -> None:
+    if device.missed:
+        device.missed = False
+        resolve(work, "offline", device)
+
+
+def watch_vitals(work: Work, device: Device, vitals: Vitals) -> None:
+    """The thresholds for raising and closing differ, so that an alert does not flap."""
+    sensor, celsius = max(vitals.celsius.items(), key=lambda it: it[1], default=("", 0.0))
+    if celsius >= HOT_CELSIUS:
+        raise_alert(
+            work, "hot", f"Its sensor {sensor} reads {celsius:.0f} °C.", device, lasting=True
+        )
+    elif celsius < COOL_CELSIUS:
+        resolve(work, "hot", device)
+    if (free := vitals.disk_free_bytes) < LOW_DISK_BYTES:
+        raise_alert(
+            work, "low_disk", f"It has {free / 1e6:.0f} MB of disk free.", device, lasting=True
+        )
+    elif free > ENOUGH_DISK_BYTES:
+        resolve(work, "low_disk", device)
+
+
+def watch_drift(work: Work, device: Device, metrics: Metrics, stats: Stats) -> None:
+    artifact = work.db.get(Artifact, (metrics.model, metrics.version, metrics.target))
+    if not stats.summarised or artifact is None or artifact.baseline is None:
+        return
+    window = device.windows.get(metrics.model, Window(metrics.version))
+    seen = merged([window.stats, stats]) if window.version == metrics.version else stats
+    drifting = window.drifting
+    if seen.summarised >= drift.WINDOW:
+        found, seen = drift.find_drift(artifact.baseline, seen), Stats()
+        if drifting := bool(found):
+            message = f"{metrics.model}:{metrics.version} meets other inputs than it was built on."
+            raise_alert(work, "drift", " ".join([message, *found]), device, lasting=True)
+    device.windows = device.windows | {metrics.model: Window(metrics.version, seen, drifting)}
+    if window.drifting and not any(it.drifting for it in device.windows.values()):
+        resolve(work, "drift", device)
+
+
+def watch_fallbacks(work: Work, device: Device) -> None:
+    """From its latest status. The times are kept, for the report."""
+    models = device.status.models if device.status else {}
+    falling = {name: model for name, model in models.items() if model.fallback}
+    query = select(Outage).where(Outage.device == device.id, col(Outage.ended).is_(None))
+    known = {outage.model: outage for outage in work.db.exec(query)}
+    for name in known.keys() - falling.keys():
+        known[name].ended = work.now
+    for name in falling.keys() - known.keys():
+        serving = falling[name].serving
+        version, target = (serving.version, serving.target) if serving else ("", "")
+        work.db.add(
+            Outage(device=device.id, model=name, version=version, target=target, began=work.now)
+        )
+        raise_alert(work, "fallback", f"{name}: {falling[name].fallback}", device)
+    if known and not falling:
+        resolve(work, "fallback", device)

@@ -1,0 +1,122 @@
+"""Who is in a rollout: those selected at its start, and those that come to match it later.
+
+Where rollouts of one model overlap, the later one takes the device.
+"""
+
+from collections.abc import Collection, Sequence
+
+from sqlmodel import col, select
+
+from fleet_server.devices import inventory, labels
+from fleet_server.devices.placement import Placement, Placer
+from fleet_server.errors import ConflictError
+from fleet_server.fleet import Work
+from fleet_server.monitoring.stats import Stats
+from fleet_server.rollouts import evidence, members, progress, waves
+from fleet_server.rollouts.plan import Plan
+from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
+from fleet_server.store.tables import Device, Intent, Member, Release, Rollout
+
+
+def divide(
+    work: Work, release: str, plan: Plan, devices: Sequence[Device], placed: dict[str, Placement]
+) -> dict[str, int]:
+    """The wave of each device that has an artifact."""
+    candidates = [
+        waves.Candidate(device.id, choices[0].target, inventory.is_online(device, work.now))
+        for device in devices
+        if (choices := placed[device.id].choices)
+    ]
+    return waves.divide(candidates, plan.waves, release)
+
+
+def enlist(
+    work: Work,
+    rollout: Rollout,
+    device: Device,
+    wave: int,
+    placement: Placement,
+    past: Stats | None,
+) -> Member:
+    member = Member(rollout=rollout.id, device=device.id, wave=wave, past=past or Stats())
+    if placement.choices:
+        member.target = placement.choices[0].target
+    else:
+        members.settle(member, Step.SKIPPED, placement.why_not)
+    return work.db.merge(member)
+
+
+def supersede(
+    work: Work, model: str, devices: Collection[str], before: int, step: Step = Step.SUPERSEDED
+) -> None:
+    query = select(Rollout, Member, Device).select_from(Rollout).join(Member).join(Device)
+    query = query.where(Rollout.model == model, Rollout.id < before)
+    unfinished = col(Member.state).in_([*UNFINISHED, Step.ROLLING_BACK])
+    for rollout, member, device in work.db.exec(query.where(unfinished)).all():
+        if device.id in devices:
+            members.call_off(
+                work,
+                rollout,
+                member,
+                device,
+                step,
+                "A later rollout has it." if step is Step.SUPERSEDED else "It is pinned.",
+            )
+
+
+def catch_up(work: Work, device: Device) -> None:
+    """For each model, join the latest completed rollout that matches, and any open one after it."""
+    if device.revoked or not device.approved:
+        return
+    settled: set[str] = set()
+    query = select(Rollout).where(
+        col(Rollout.state).in_([*OPEN, State.COMPLETED]), ~col(Rollout.reverting)
+    )
+    for rollout in work.db.exec(query.order_by(col(Rollout.id).desc())).all():
+        if rollout.model not in settled and _follow(work, rollout, device):
+            settled.add(rollout.model)
+
+
+def selected(work: Work, plan: Plan) -> list[Device]:
+    """At least one."""
+    if devices := inventory.select_devices(work, plan.select, plan.group):
+        return devices
+    wanted = [
+        *map("=".join, plan.select.items()),
+        *([f"the group {plan.group}"] if plan.group else []),
+    ]
+    if wanted:
+        raise ConflictError(
+            f"No device matches {' and '.join(wanted)}. See `edgefleet device list`."
+        )
+    raise ConflictError("No device is enrolled. Start with `edgefleet token create`.")
+
+
+def _follow(work: Work, rollout: Rollout, device: Device) -> bool:
+    """True if no earlier rollout of the model need be looked at."""
+    member, intent = (
+        work.db.get(Member, (rollout.id, device.id)),
+        work.db.get(Intent, (device.id, rollout.model)),
+    )
+    if intent and (intent.rollout or 0) > rollout.id:
+        return True
+    if not rollout.followed:
+        return intent is not None and intent.rollout == rollout.id
+    finished, plan = rollout.state == State.COMPLETED, rollout.plan
+    if member and member.state != Step.SKIPPED:
+        return finished or member.wave <= rollout.wave
+    release = work.db.get_one(Release, (rollout.model, rollout.version))
+    wanted = all(
+        labels.matches(device, it) for it in labels.selectors(work, plan.select, plan.group)
+    )
+    if not wanted or release.withdrawn or release.collected:
+        return False
+    placement = Placer(work, rollout.model, rollout.version, plan.limits).place(device)
+    past = evidence.pasts(work, rollout.model, [device]).get(device.id)
+    member = enlist(work, rollout, device, rollout.waves - 1, placement, past)
+    due = bool(placement.choices) and (finished or rollout.wave == rollout.waves - 1)
+    if due:
+        supersede(work, rollout.model, [device.id], rollout.id)
+    if due and finished:
+        progress.order_due(work, rollout, [(member, device)])
+    return due

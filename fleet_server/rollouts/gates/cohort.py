@@ -1,0 +1,90 @@
+"""One target's devices in a rollout, and the arithmetic that the gates share."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.rollouts.plan import Outcome, Plan
+from fleet_server.rollouts.states import Step
+from ota.messages import Agreement
+
+# The gates look again after every report. A likelihood ratio stays valid however often one looks:
+# for a good release, it ever passes this with a chance of at most one in 2,000.
+CONVINCING = math.log(2000)
+FEWEST_CONTROLS = 2
+
+
+@dataclass(frozen=True)
+class Observed:
+    name: str
+    target: str
+    wave: int
+    step: str
+    online: bool
+    reason: str = ""
+    silent: bool = False  # It spoke during this wave, and has been away for some minutes.
+    spoke: bool = True  # During this wave.
+    excused: bool = False  # An operator has accepted its failure.
+    agreement: Agreement | None = None
+    past: Stats = field(default_factory=Stats)  # On the old release, before the rollout,
+    old: Stats = field(default_factory=Stats)  # and since it began.
+    new: Stats = field(default_factory=Stats)
+
+    @cached_property
+    def before(self) -> Stats:
+        return (
+            merged([self.past, self.old]) if self.old.requests or self.old.labelled else self.past
+        )
+
+
+@dataclass(frozen=True)
+class Cohort:
+    plan: Plan
+    wave: int
+    target: str
+    members: Sequence[Observed]
+
+    @cached_property
+    def updated(self) -> list[Observed]:
+        return [it for it in self.members if it.step == Step.UPDATED]
+
+    @cached_property
+    def controls(self) -> list[Observed]:
+        return [it for it in self.members if it.step == Step.PENDING]
+
+    @cached_property
+    def new(self) -> Stats:
+        return merged(it.new for it in self.updated)
+
+    def pairs(self, enough: Callable[[Stats], object]) -> list[tuple[Stats, Stats]]:
+        """Before and after, for each updated device that has enough of both."""
+        return [(it.before, it.new) for it in self.updated if enough(it.before) and enough(it.new)]
+
+    def trend(
+        self, enough: Callable[[Stats], object], change: Callable[[Stats, Stats], float]
+    ) -> float | None:
+        """The median change among the devices that were left alone."""
+        changes = [
+            change(it.past, it.old) for it in self.controls if enough(it.past) and enough(it.old)
+        ]
+        return statistics.median(changes) if len(changes) >= FEWEST_CONTROLS else None
+
+
+def weigh(hits: float, trials: float, usual: float, bad: float) -> Outcome:
+    """Wald's sequential test of a rate. It passes while `usual` explains the hits better."""
+    usual = min(max(usual, 1e-6), 0.99)
+    bad = min(max(bad, usual * 1.001), 0.999)
+    ratio = hits * math.log(bad / usual) + (trials - hits) * math.log((1 - bad) / (1 - usual))
+    return "fail" if ratio > CONVINCING else "wait" if ratio > 0 else "pass"
+
+
+def verdict(sentence: str, outcome: Outcome) -> str:
+    return f"{sentence} More requests must settle it." if outcome == "wait" else sentence
+
+
+def names(devices: Sequence[Observed]) -> str:
+    more = f" and {len(devices) - 3} more" if len(devices) > 3 else ""
+    return ", ".join(it.name for it in devices[:3]) + more

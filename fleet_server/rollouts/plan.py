@@ -1,0 +1,67 @@
+"""What an operator asks of a rollout, and the form of a gate's answer."""
+
+from typing import Literal
+
+import msgspec
+
+from ota.assignment import Limits, Shadowing
+
+FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
+
+Outcome = Literal["pass", "wait", "fail"]
+OUTCOMES: tuple[Outcome, ...] = ("pass", "wait", "fail")  # From best to worst.
+
+
+class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
+    """None turns a gate off. docs/rollouts.md says what each means."""
+
+    installs: float | None = 0.02
+    silence: float | None = 0.02
+    errors: float | None = 0.03
+    latency: float | None = 1.4
+    memory: float | None = 2.0
+    predictions: float | None = 0.3
+    confidence: float | None = 0.2
+    accuracy: float | None = 0.02
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    select: dict[str, str] = {}
+    group: str | None = None
+    waves: tuple[str, ...] = ("1", "25%", "100%")
+    soak_seconds: float = 600
+    min_samples: int = 200
+    min_labels: int = 0
+    min_agreement: float | None = None
+    gates: Thresholds = Thresholds()
+    approve: bool = False
+    roll_back: bool = True
+    max_downloads: int | None = None
+    windows: tuple[str, ...] = ()
+    timezone: str = "UTC"
+    limits: Limits = Limits()
+
+    @property
+    def watches_traffic(self) -> bool:
+        """If not, a wave rests on the devices' own checks alone."""
+        return bool(self.soak_seconds or self.min_samples or self.min_labels)
+
+    @property
+    def shadow(self) -> Shadowing | None:
+        if self.min_agreement is None:
+            return None
+        return Shadowing(
+            self.min_agreement, min(self.min_samples or FEWEST_SHADOWED, MOST_SHADOWED)
+        )
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """One gate's answer for one target."""
+
+    gate: str
+    target: str
+    outcome: Outcome
+    sentence: str
+    value: float | None = None
+    limit: float | None = None
+    samples: int = 0

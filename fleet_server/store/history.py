@@ -1,0 +1,119 @@
+"""The tables of what has happened: telemetry, alerts, decisions and the audit log."""
+
+from sqlmodel import Field
+
+from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.rollouts.plan import Finding
+from fleet_server.store.columns import Table, document, large
+
+
+class Received(Table, table=True):
+    """A telemetry record that has been counted, and that its device may still repeat."""
+
+    device: str = Field(primary_key=True, foreign_key="device.id")
+    record: str = Field(primary_key=True)
+    at: float
+
+
+class Rollup(Table, table=True):
+    """One artifact's work on one device, over a minute, an hour or a day."""
+
+    device: str = Field(primary_key=True, foreign_key="device.id")
+    span: int = Field(primary_key=True)
+    start: int = large(primary_key=True, index=True)
+    model: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    target: str = Field(primary_key=True)
+    stats: Stats = document(Stats)
+
+    def absorb(self, other: "Rollup") -> None:
+        self.stats = merged([self.stats, other.stats])
+
+
+class Usage(Table, table=True):
+    """One device's vital signs, over the same spans."""
+
+    device: str = Field(default="", primary_key=True, foreign_key="device.id")
+    span: int = Field(default=0, primary_key=True)
+    start: int = large(default=0, primary_key=True, index=True)
+    seconds: float = 0
+    cpu_seconds: float = 0
+    powered_seconds: float = 0  # With a power sensor.
+    joules: float = 0
+    celsius: float | None = None  # The highest.
+
+    def absorb(self, other: "Usage") -> None:
+        self.seconds += other.seconds
+        self.cpu_seconds += other.cpu_seconds
+        self.powered_seconds += other.powered_seconds
+        self.joules += other.joules
+        self.celsius = max(
+            (it for it in (self.celsius, other.celsius) if it is not None), default=None
+        )
+
+
+class DeviceEvent(Table, table=True):
+    id: int = Field(default=None, primary_key=True)
+    device: str = Field(foreign_key="device.id", index=True)
+    at: float = Field(index=True)
+    code: str
+    message: str
+    model: str | None = None
+    version: str | None = None
+
+
+class Outage(Table, table=True):
+    """A time in which a model ran on a fallback."""
+
+    id: int = Field(default=None, primary_key=True)
+    device: str = Field(foreign_key="device.id", index=True)
+    model: str
+    version: str
+    target: str
+    began: float
+    ended: float | None = None
+
+
+class Alert(Table, table=True):
+    id: int = Field(default=None, primary_key=True)
+    code: str
+    device: str | None = Field(default=None, foreign_key="device.id", index=True)
+    message: str
+    raised: float
+    acknowledged: float | None = None
+    resolved: float | None = None
+
+
+class Webhook(Table, table=True):
+    id: int = Field(default=None, primary_key=True)
+    url: str
+    secret: str
+    problem: str | None = None
+
+
+class Delivery(Table, table=True):
+    id: str = Field(primary_key=True)
+    webhook: int = Field(foreign_key="webhook.id")
+    body: str
+    due: float = Field(index=True)
+    tries: int = 0
+
+
+class Decision(Table, table=True):
+    id: int = Field(default=None, primary_key=True)
+    rollout: int = Field(foreign_key="rollout.id", index=True)
+    at: float
+    wave: int
+    action: str
+    sentence: str
+    findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())
+
+
+class AuditEntry(Table, table=True):
+    """Triggers refuse any change or deletion."""
+
+    id: int = Field(default=None, primary_key=True)
+    at: float
+    who: str = Field(index=True)
+    action: str
+    subject: str

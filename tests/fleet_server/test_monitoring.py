@@ -1,0 +1,220 @@
+import csv
+import io
+import secrets
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.resources import files
+
+import msgspec
+import pytest
+from PIL import Image, ImageEnhance, ImageFilter
+from sqlmodel import select
+from standardwebhooks import Webhook
+
+from edgefleet import Preprocessor
+from fleet_server.devices import inventory, telemetry
+from fleet_server.monitoring import drift
+from fleet_server.monitoring.stats import stats_of
+from fleet_server.store.history import Rollup
+from ota.listen import listen
+from ota.summary import Summariser
+from ota.telemetry import Batch, Feedback, Metrics, Record, Vitals, bucket_of
+from tests.support.processes import OPERATOR, call
+from tests.support.releases import MODEL, picture
+from tests.support.waiting import eventually
+from tests.support.workers import ThreadWorker
+
+DAY = 86_400
+
+
+def _tell(site, name, *bodies, age=0):
+    records = [
+        Record(secrets.token_hex(8), age, msgspec.Raw(msgspec.json.encode(it))) for it in bodies
+    ]
+    with site.server.fleet.write() as work:
+        assert telemetry.store(
+            work, inventory.find_device(work, name), Batch(tuple(records))
+        ) == len(bodies)
+
+
+def _metrics(milliseconds, requests, target="cpu"):
+    return Metrics(
+        MODEL, "1", target, "r", "cpu", 60, requests, 0, {bucket_of(milliseconds): requests}, 10**8
+    )
+
+
+def _vitals(**more):
+    usual = {
+        "seconds": 100,
+        "cpu": 0.5,
+        "agent_cores": 1,
+        "memory_bytes": 1,
+        "memory_free_bytes": 1,
+        "disk_free_bytes": 10**9,
+    }
+    return Vitals(**usual | more)
+
+
+def test_percentiles_come_from_merged_histograms(site):
+    for name, milliseconds, requests in (("fast", 10, 900), ("slow", 200, 100)):
+        site.enrol(name, {"kind": name})
+        _tell(site, name, _metrics(milliseconds, requests))
+    site.client.save_group("quick", {"kind": "fast"})
+    for scope, p50, p95 in (
+        ({}, 10, 200),
+        ({"group": "quick"}, 10, 10),
+        ({"select": {"name": "slow"}}, 200, 200),
+    ):
+        (row,) = site.client.traffic(**scope)
+        assert (row["p50_ms"], row["p95_ms"]) == pytest.approx((p50, p95), 0.05)
+
+
+def test_old_telemetry_is_rolled_up_and_then_forgotten(site):
+    def rows():
+        site.server.tidy()
+        with site.server.fleet.read() as work:
+            return [it.stats.requests for it in work.db.exec(select(Rollup))]
+
+    site.enrol("one")
+    site.skew = DAY
+    for minute in range(150):
+        _tell(site, "one", _metrics(10, 2), age=minute * 60)
+    assert len(rows()) >= 149
+    for site.skew, most in ((2 * DAY, 4), (9 * DAY, 2)):
+        assert (len(rows()) <= most, sum(rows())) == (True, 300)
+    site.skew = 403 * DAY
+    assert rows() == []
+
+
+def test_the_report_prices_what_was_measured(site):
+    site.add(labels={"region": "eu"}, launch=ThreadWorker, heartbeat_seconds=9999)
+    site.deploy("1")
+    _tell(site, "one", _metrics(100, 200), _vitals(watts=18), Feedback(MODEL, "1", "cpu", 10, 9))
+    _tell(site, "one", _metrics(1, 0, target="=1+1"))
+    terms = {"per_kwh": 0.4, "per_device_hour": {"cpu": 0.036}, "approved": {"region": ["eu"]}}
+    _, row = site.client.report(**terms)
+    assert (row["joules_per_1000"], row["field_accuracy"], row["approved_share"]) == (9000, 90, 0)
+    assert (row["cost_per_1000"], row["per_second"], row["utilisation"]) == pytest.approx(
+        (0.001 + 0.005, 10, 0.2), 0.05
+    )
+    site.client.change_device("one", labels={"region": "eu"})
+    assert site.client.report(**terms)[1]["approved_share"] == 1
+
+    login = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
+    table = list(csv.DictReader(io.StringIO(call(OPERATOR, "report", "--csv", env=login).stdout)))
+    assert [(it["target"], it["cost_per_1000"]) for it in table] == [("'=1+1", ""), ("cpu", "")]
+    assert "9,000" in call(OPERATOR, "report", env=login).stdout
+
+
+def test_alerts_come_and_go_with_their_cause(site):
+    agent = site.add(heartbeat_seconds=9999)
+    _tell(site, "one", _vitals(celsius={"cpu": 91}, disk_free_bytes=10**6))
+    assert sorted(site.alerts()) == ["hot", "low_disk"]
+    site.client.acknowledge_alert(
+        next(it["id"] for it in site.client.alerts() if it["code"] == "hot")
+    )
+    _tell(site, "one", _vitals(celsius={"cpu": 92}), age=1)
+    assert site.alerts() == []
+    agent.stop()
+    eventually(lambda: not site.client.device("one")["online"])
+    site.skew = 2 * 3600
+    eventually(lambda: site.alerts() == ["offline"])
+    agent.start()
+    eventually(lambda: site.alerts() == [])
+
+
+def test_a_webhook_is_signed_and_retried_across_a_restart(site):
+    heard = []
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append((self.rfile.read(int(self.headers["Content-Length"])), dict(self.headers)))
+            self.send_response(500 if len(heard) == 1 else 204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
+        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+        secret = site.client.add_webhook(f"http://127.0.0.1:{receiver.server_port}/hunter2")[
+            "secret"
+        ]
+        site.enrol("one")
+        _tell(site, "one", _vitals(celsius={'"<b>': 99}))
+        eventually(lambda: site.client.webhooks()[0]["problem"])
+        site.stop()
+        site.skew = 6
+        site.start()
+        eventually(lambda: site.client.webhooks()[0]["waiting"] == 0)
+        receiver.shutdown()
+    first, second = (Webhook(secret).verify(*it) for it in heard)
+    assert (first, first["type"], first["data"]["device"]) == (second, "alert.raised", "one")
+    assert "hunter2" not in str([site.client.webhooks(), site.client.audit()])
+
+
+def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, daemons):
+    with listen("127.0.0.1", 0) as one, listen("127.0.0.1", 0) as other:
+        http, grpc = (f"127.0.0.1:{it.getsockname()[1]}" for it in (one, other))
+    options = [
+        "--exporter=blackhole",
+        "--debug-log=traces,metrics",
+        "--debug-log-verbosity=detailed",
+    ]
+    options += [f"--otlp-http-endpoint={http}", f"--otlp-grpc-endpoint={grpc}"]
+    with (log := tmp_path / "collector").open("w") as output:
+        daemons(
+            subprocess.Popen(
+                [files("rotel") / "rotel-agent", "start", *options], stdout=output, stderr=output
+            )
+        )
+    site.stop()
+    site.start(otlp_endpoint=f"http://{http}")
+    site.add(launch=ThreadWorker)
+    site.deploy("1")
+    site.stop()
+    for word in (
+        "POST /api/v1/rollouts",
+        "rollout decision",
+        "edgefleet_serving",
+        "http.server.request.duration",
+    ):
+        eventually(lambda word=word: word in log.read_text(), 10)
+
+
+def test_drift_raises_an_alert_and_never_a_rollback(site):
+    baseline = Summariser()
+    for level in range(50):
+        baseline.add((0, 1.0), (100 + level, 0, 0))
+    agent = site.add(launch=ThreadWorker)
+    site.deploy("1", baseline=baseline.summary())
+    for shade, alerts in ((10, ["drift"]), (100, [])):
+        pictures = iter(
+            [picture((250, shade + level % 50, 0)) for level in range(0, 70_000, 7)][:50] * 999
+        )
+        eventually(
+            lambda it=pictures, wanted=alerts: agent.ask(next(it)) and site.alerts() == wanted
+        )
+    assert "darker" in site.client.alerts(everything=True)[0]["message"]
+    assert agent.serves() == "1"
+
+
+def test_drift_notices_darkened_and_blurred_photos_and_not_fresh_ones(test_data):
+    prepare = Preprocessor(size=(224, 224), resize="crop", crop_fraction=0.875)
+
+    def summarise(paths, change=lambda image: image):
+        summariser = Summariser()
+        for path in paths:
+            change(Image.open(path).convert("RGB")).save(file := io.BytesIO(), "BMP")
+            summariser.add(None, prepare.looks(*prepare.with_geometry(file.getvalue())))
+        return stats_of(summariser.summary())
+
+    baseline = summarise(sorted(test_data.glob("photos/calibration/*")))
+    fresh = sorted(test_data.glob("photos/evaluation/*"))
+    windows = [fresh[at : at + drift.WINDOW] for at in range(0, len(fresh), drift.WINDOW)]
+    assert [drift.find_drift(baseline, summarise(it)) for it in windows] == [[]] * 16
+    for word, change in (
+        ("darker", lambda it: ImageEnhance.Brightness(it).enhance(0.5)),
+        ("blurred", lambda it: it.filter(ImageFilter.GaussianBlur(2))),
+    ):
+        assert all(
+            word in " ".join(drift.find_drift(baseline, summarise(it, change))) for it in windows
+        )
