@@ -156,7 +156,8 @@ def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, daemons):
         http, grpc = (f"127.0.0.1:{it.getsockname()[1]}" for it in (one, other))
     options = [
         "--exporter=blackhole",
-        "--debug-log=traces,metrics",
+        "--debug-log=traces",
+        "--debug-log=metrics",
         "--debug-log-verbosity=detailed",
     ]
     options += [f"--otlp-http-endpoint={http}", f"--otlp-grpc-endpoint={grpc}"]
