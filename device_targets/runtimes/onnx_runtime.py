@@ -9,8 +9,12 @@ import numpy as np
 import onnxruntime as ort
 
 from device_targets.errors import ModelError, UnavailableError
+from device_targets.probe.hardware import probe_hardware
 from device_targets.runtimes import LoadRequest, RuntimeInfo
 from device_targets.tensors import TensorInfo, Tensors
+
+# With VNNI nothing saturates, and this option would only make a model three times as slow.
+_AVOID_SATURATION, _VNNI = "session.x64quantprecision", {"avx512_vnni", "avx_vnni"}
 
 # The first provider does the work. Those after it take the nodes that it refuses.
 PROVIDERS = {
@@ -117,7 +121,8 @@ def _session_options(request: LoadRequest) -> Any:
         "optimization.disable_specified_optimizers", "WeightBiasQuantization"
     )
     for key, value in request.options.get("session", {}).items():
-        options.add_session_config_entry(key, value)
+        if key != _AVOID_SATURATION or not _VNNI & set(probe_hardware().cpu_features):
+            options.add_session_config_entry(key, value)
     if not request.options.get("optimise_graph", True):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
