@@ -30,6 +30,8 @@ def read_device_table(path: Path) -> dict[str, dict[str, str]]:
         if cells == header or cells[0].startswith("#"):
             continue
         where, name = f"{path}, line {line}", "".join(cells[at : at + 1])
+        if name.lower() in ("total", "totals", "sum") and line == rows[-1][0]:
+            continue
         if not re.fullmatch(NAME_PATTERN, name):
             raise InputError(f"{where}: {name!r} is not a device's name. Use {NAME_RULE}.")
         labels = _labels(where, keys, cells, at)
