@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from builder.progress import Step
 from builder.report import Report
-from builder.report.tables import float_layer_summary, summary_table
+from builder.report.tables import float_layer_summary, speed_table, summary_table
 from edgefleet.cli.console import err, out, print_table, printable
 
 
@@ -39,6 +39,8 @@ def show_report(report: Report, folder: Path) -> None:
         f"with a {source.budget:.3g}-point budget\n"
     )
     print_table(*summary_table(report))
+    out.print()
+    print_table(*speed_table(report))
     lines = [*filter(None, map(float_layer_summary, report.artifacts)), *report.remarks]
     out.print("", *map(printable, lines), sep="\n")
     out.print(printable(f"Methods, plots and details: {folder / 'report.html'}"))

@@ -75,4 +75,5 @@ def show_preview(preview: dict[str, Any]) -> None:
         for it in preview["devices"]
     ]
     print_table(("Device", "Wave", "Artifact", "Precision", "Download", "Why not"), rows)
-    say(f"\n{size(preview['bytes'])} in all.")
+    say("")
+    say(f"{size(preview['bytes'])} in all.")

@@ -105,7 +105,8 @@ def _catch(stage: Stage, client: Client) -> None:
     (failed,) = [it for it in rollout["devices"] if it["state"] == "failed"]
     say(f"It passed its build and its known answers, and shadowed 1.0.0 on {failed['name']}.")
     say(failed["reason"])
-    say(f"The rollout stopped in wave {rollout['wave']} of {rollout['waves']}, and rolled back.\n")
+    say(f"The rollout stopped in wave {rollout['wave']} of {rollout['waves']}, and rolled back.")
+    say("")
 
 
 def _step(title: str) -> None:
