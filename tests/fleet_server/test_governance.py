@@ -101,7 +101,8 @@ def test_a_revoked_join_token_enrols_nobody(site):
     "text",
     [
         'name,site,Line No\none,"Köln, Nord",3\ntwo,,4\n',
-        "\ufeffDevices 2026;;\r\n;;\r\nName;Site;line no\r\none;Köln, Nord;3\r\n;;\r\ntwo;;4\r\nTotal;;7",
+        "\ufeffDevices 2026;;\r\n;;\r\nName;Site;line no\r\n"
+        "one;Köln, Nord;3\r\n;;\r\ntwo;;4\r\nTotal;;7",
         "site\tDEVICE\tline_no\t\n Köln, Nord \tone\t3\t\n\ttwo\t4\t",
     ],
 )
