@@ -20,6 +20,7 @@ from builder.search.judge import Judge
 from builder.source import reference_target
 from device_targets.errors import InputError
 from device_targets.profiles import Target, find_target
+from ota.build_figures import REPORT_FILE
 from ota.formats import encode_readably
 from ota.manifest import encode_manifest, manifest_path, parse_manifest
 from ota.release import read_release
@@ -63,7 +64,7 @@ def build(
             artifacts=tuple(_with_speed_note(artifact, reference) for artifact in artifacts),
             warnings=(*reference.warnings, *data_warnings(job, quantising=quantising)),
         )
-        (stage / "report.json").write_bytes(encode_readably(report))
+        (stage / REPORT_FILE).write_bytes(encode_readably(report))
         (stage / "report.html").write_text(render_page(report), "utf-8")
         output.install(stage, folder, job, list(profiles))
     return report

@@ -14,6 +14,7 @@ from sqlmodel import col, delete, select, update
 
 from device_targets.errors import EdgefleetError, InputError
 from fleet_server import settings
+from fleet_server.devices import standing
 from fleet_server.fleet import Clock, Fleet, Work
 from fleet_server.governance import access, audit
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
@@ -110,3 +111,4 @@ def _adopt_what_runs(work: Work) -> None:
     for device in work.db.exec(select(Device)):
         # Past any attempt that the lost server gave, so that none is taken for one that failed.
         device.sequence = device.issued = max(device.issued + 1, int(work.now))
+        standing.refresh(work, device)

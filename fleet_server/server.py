@@ -1,4 +1,4 @@
-"""The whole server in one process: API, enrolment, broker, gateway and upkeep."""
+"""The whole server in one process: API, dashboard, enrolment, broker, gateway and upkeep."""
 
 import logging
 import socket
@@ -19,6 +19,7 @@ from device_targets.errors import EdgefleetError
 from fleet_server.api.app import operator_app
 from fleet_server.api.common import Context
 from fleet_server.api.enrolment import enrolment_app
+from fleet_server.dashboard.app import dashboard_app
 from fleet_server.devices import inventory
 from fleet_server.fleet import Clock, Fleet
 from fleet_server.governance import access
@@ -49,7 +50,7 @@ BROKER_START_SECONDS = 30
 class Server:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self.fleet, self.settings = fleet, settings
-        self.tls = TlsFiles(fleet.folder / "tls")
+        self.tls = TlsFiles.of(fleet.folder)
         self.broker = Broker(fleet.folder, settings)
         self._news = threading.Event()
         self._stopping = threading.Event()
@@ -97,7 +98,7 @@ class Server:
         context = Context(self.fleet, settings, self.apply_trust, self.gateway.connected.is_set)
         api_tls = None if is_loopback(settings.bind) else self._https
         stack.enter_context(_serving(enrolment_app(context), enrolment, self._https))
-        stack.enter_context(_serving(operator_app(context, telemetry), api, api_tls))
+        stack.enter_context(_serving(operator_app(context, dashboard_app(), telemetry), api, api_tls))
 
     def keep_up(self) -> None:
         with self.fleet.write() as work:

@@ -1,7 +1,7 @@
 """Values as people type and read them at either end: durations, sizes and labels."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from device_targets.errors import InputError
 
@@ -16,6 +16,14 @@ def parse_seconds(text: str) -> float:
 
 def parse_bytes(text: str) -> int:
     return int(_quantity(text, _BYTES, "a number of bytes, such as 50k, 200M or 1G"))
+
+
+def parse_threshold(text: str) -> float | None:
+    """None for a gate that is off."""
+    if text.strip().lower() == "off":
+        return None
+    expected = "a threshold. Give a number, a percentage or off"
+    return _quantity(text, {"": 1, "%": 0.01}, expected)
 
 
 def parse_pairs(items: Iterable[str]) -> dict[str, str]:
@@ -45,8 +53,13 @@ def printable(value: object) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in str(value))
 
 
-def _quantity(text: str, units: dict[str, int], expected: str) -> float:
-    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+def as_cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value and not value[0].isalnum() else value
+
+
+def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?|\.\d+) ?([a-z%]*)", text.strip().lower())
     if not match or match[2] not in units:
         raise InputError(f"{text!r} is not {expected}.")
     return float(match[1]) * units[match[2]]

@@ -65,6 +65,13 @@ def logout(as_json: JsonFlag = False) -> None:
     emit({}, as_json, lambda: say("Logged out."))
 
 
+@app.command()
+def dashboard(as_json: JsonFlag = False) -> None:
+    """Print a link that logs you in to the dashboard. It works for five minutes."""
+    link = connect().login_link()
+    emit({"url": link}, as_json, lambda: print(link))
+
+
 def connect() -> "Client":
     """The environment comes first. A saved token goes only to the server that it was saved for."""
     from edgefleet.client import Client

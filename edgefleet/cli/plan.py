@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from device_targets.errors import InputError
 from edgefleet.cli.options import GroupName, Select
-from ota.units import parse_bytes, parse_pairs, parse_seconds
+from ota.units import parse_bytes, parse_pairs, parse_seconds, parse_threshold
 
 
 def _gate(meaning: str, **more: Any) -> Any:
@@ -66,7 +65,7 @@ def _read_plan(
         "min_samples": min_samples,
         "min_labels": min_labels,
         "min_agreement": min_agreement,
-        "gates": {name.lower(): _threshold(text) for name, text in parse_pairs(gate or ()).items()},
+        "gates": {name.lower(): parse_threshold(text) for name, text in parse_pairs(gate or ()).items()},
         "approve": approve,
         "roll_back": rollback,
         "max_downloads": max_downloads,
@@ -92,18 +91,3 @@ def with_plan(command: Callable[..., None]) -> Callable[..., None]:
 
 def optional_seconds(text: str | None) -> float | None:
     return None if text is None else parse_seconds(text)
-
-
-def _threshold(text: str) -> float | None:
-    try:
-        if text.lower() == "off":
-            return None
-        if (
-            0
-            <= (value := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
-            <= 1000
-        ):
-            return value
-    except ValueError:
-        pass
-    raise InputError(f"{text!r} is not a threshold. Give a number, a percentage or off.")

@@ -9,7 +9,7 @@ import typer
 from edgefleet.cli.console import JsonFlag, emit, print_table, say
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import GroupName, Select
-from ota.units import parse_choices, parse_pairs, parse_seconds
+from ota.units import as_cell, parse_choices, parse_pairs, parse_seconds
 
 app = typer.Typer()
 
@@ -82,9 +82,4 @@ def _write_csv(rows: list[dict[str, Any]]) -> None:
     fields = ["model", "version", "target", *(field for _, field, _ in _LINES), "labelled"]
     writer = csv.writer(sys.stdout)
     writer.writerow(fields)
-    writer.writerows([_as_text(row[field]) for field in fields] for row in rows)
-
-
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run a device's text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and not cell[:1].isalnum() else cell
+    writer.writerows([as_cell(row[field]) for field in fields] for row in rows)

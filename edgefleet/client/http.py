@@ -65,6 +65,11 @@ class Api:
         """Ends a user's login. An API token stays valid."""
         self._call("POST", "logout")
 
+    def login_link(self, *, expires_in_seconds: float | None = None) -> str:
+        """Until it expires, whoever opens it is logged in to the dashboard as this client is."""
+        made = self._call("POST", "login-links", json=given(expires_in_seconds=expires_in_seconds))
+        return f"{self.url}{made['path']}"
+
     def who_am_i(self) -> Document:
         return dict(self._call("GET", "me"))
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from device_targets.errors import InputError
 from edgefleet.client.http import Document, File, given, split_release
 from edgefleet.client.keys import Keys
+from ota.build_figures import REPORT_FILE
 from ota.durable import replacing
 from ota.errors import TamperedError
-from ota.formats import digest_of
+from ota.formats import digest_of, digest_of_file
 from ota.release import read_release, verify_file
 from ota.trust.fleet import target_path
 from ota.trust.signing import list_manifests, unlist_release
@@ -36,7 +37,8 @@ class Releases(Keys):
                 except TamperedError as error:
                     raise InputError(f"{error} Build the release again.") from error
                 uploads[file.sha256] = file.path
-        for sha256, path in uploads.items():
+        report = digest_of_file(folder / REPORT_FILE) if (folder / REPORT_FILE).exists() else None
+        for sha256, path in (uploads | ({report: REPORT_FILE} if report else {})).items():
             progress(path)
             self._upload(folder / path, sha256)
         signed = (
@@ -44,6 +46,7 @@ class Releases(Keys):
         )
         body = given(
             manifests=list(map(digest_of, manifests.values())),
+            report=report,
             targets=signed,
             restriction=restriction,
         )

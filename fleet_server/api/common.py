@@ -33,6 +33,7 @@ _STATUSES = {
     ConflictError: 409,
 }
 T = TypeVar("T")
+PREFIX = "/api/v1"
 PAGE_ITEMS = 1000
 YEAR_SECONDS = 365 * 86_400
 DIGEST_PATTERN = r"^[0-9a-f]{64}$"
@@ -129,9 +130,12 @@ def refusal(status: int, code: str, message: str) -> JSONResponse:
     return JSONResponse({"error": {"code": code, "message": text}}, status)
 
 
-def explain_errors(app: FastAPI) -> None:
-    for kind in (EdgefleetError, HTTPException, RequestValidationError, ClientDisconnect, OSError):
-        app.add_exception_handler(kind, _explain)
+def explain_errors(
+    app: FastAPI, present: Callable[[Request, Exception], Response] | None = None
+) -> None:
+    kinds = (EdgefleetError, HTTPException, RequestValidationError, ClientDisconnect, OSError)
+    for kind in kinds:
+        app.add_exception_handler(kind, present or _as_json)
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -143,20 +147,25 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def _explain(_: Request, error: Exception) -> JSONResponse:
+def explain(error: Exception) -> tuple[int, str, str]:
+    """Its status, code and message."""
     match error:
         case EdgefleetError():
             status = next((it for kind, it in _STATUSES.items() if isinstance(error, kind)), 500)
-            return refusal(status, error.code, str(error))
+            return status, error.code, str(error)
         case HTTPException():
-            (reply := refusal(error.status_code, "http", error.detail)).headers.update(
-                error.headers or {}
-            )
-            return reply
+            return error.status_code, "http", error.detail
         case RequestValidationError():
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"][1:])) or "The request"
-            return refusal(422, InputError.code, f"{where}: {first['msg']}.")
+            return 422, InputError.code, f"{where}: {first['msg']}."
         case OSError():
-            return refusal(507, "disk", f"The server cannot use its disk: {error.strerror}.")
-    return refusal(400, "http", "The request was cut short.")
+            return 507, "disk", f"The server cannot use its disk: {error.strerror}."
+    return 400, "http", "The request was cut short."
+
+
+def _as_json(_: Request, error: Exception) -> JSONResponse:
+    reply = refusal(*explain(error))
+    if isinstance(error, HTTPException):
+        reply.headers.update(error.headers or {})
+    return reply

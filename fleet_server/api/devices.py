@@ -11,7 +11,6 @@ from sqlmodel import col, select
 from fleet_server.api.common import Body, Ctx, Paged, Select, Word
 from fleet_server.devices import inventory, labels, views
 from fleet_server.errors import ConflictError
-from fleet_server.monitoring.alerts import resolve
 from fleet_server.rollouts import audience, operations
 from fleet_server.rollouts.states import OPEN
 from fleet_server.store.tables import Expected, Group, Rollout
@@ -105,9 +104,7 @@ def label_devices(ctx: Ctx, body: Labelling) -> Labelled:
 @router.post("/devices/{name}/approve")
 def approve_device(ctx: Ctx, name: str) -> views.DeviceView:
     with ctx.write() as work:
-        (device := inventory.find_device(work, name)).approved = True
-        resolve(work, "approval", device)
-        audience.catch_up(work, device)
+        audience.approve(work, device := inventory.find_device(work, name))
         return views.summary(device, work.now)
 
 

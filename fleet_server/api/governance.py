@@ -8,7 +8,7 @@ from sqlmodel import col, select
 
 from fleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, RowId, Word
 from fleet_server.errors import DeniedError
-from fleet_server.governance import access, audit
+from fleet_server.governance import access, audit, visits
 from fleet_server.governance.access import Role
 from fleet_server.monitoring import webhooks
 from fleet_server.store.history import AuditEntry
@@ -52,6 +52,15 @@ class TokenView(UserView):
     token: str | None = None  # Shown once, when it is made.
 
 
+class NewLink(Body):
+    expires_in_seconds: float = Field(default=300, gt=0, le=86_400)
+
+
+class LinkView(BaseModel):
+    path: str
+    expires: float
+
+
 class NewWebhook(Body):
     url: str = Field(max_length=2000)
 
@@ -88,6 +97,14 @@ def log_in(ctx: Ctx, body: Login) -> TokenView:
 def log_out(ctx: Ctx, authorization: Annotated[str, Header(include_in_schema=False)] = "") -> None:
     with ctx.fleet.write() as work:
         access.end_session(work, authorization.partition(" ")[2].strip())
+
+
+@sessions.post("/login-links")
+def create_login_link(ctx: Ctx, body: NewLink) -> LinkView:
+    """Until it expires, whoever opens the link is logged in to the dashboard as the caller."""
+    with ctx.write(body) as work:
+        secret = visits.begin(work, ctx.caller, body.expires_in_seconds, is_link=True)
+        return LinkView(path=f"/login?link={secret}", expires=work.now + body.expires_in_seconds)
 
 
 @sessions.get("/me")

@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
-from sqlmodel import col, select
 from starlette.concurrency import run_in_threadpool
 
 from fleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_body
@@ -51,11 +50,7 @@ def create_join_token(ctx: Ctx, body: TokenRequest) -> JoinTokenView:
 def list_join_tokens(ctx: Ctx, page: Paged) -> list[JoinTokenView]:
     """Those that can still be used."""
     with ctx.fleet.read() as work:
-        query = select(Invitation).where(Invitation.uses_left > 0, Invitation.expires > work.now)
-        return [
-            JoinTokenView(**it.model_dump())
-            for it in page.rows(work, query.order_by(col(Invitation.id)))
-        ]
+        return [JoinTokenView(**it.model_dump()) for it in page.rows(work, enrolment.usable(work))]
 
 
 @router.delete("/join-tokens/{token_id}", status_code=204)

@@ -38,6 +38,9 @@ class Publication(Restriction):
     manifests: list[Annotated[str, Field(pattern=DIGEST_PATTERN)]] = Field(
         min_length=1, max_length=releases.MAX_ARTIFACTS
     )
+    report: str | None = Field(
+        default=None, pattern=DIGEST_PATTERN, description="The hash of the build's report.json."
+    )
     targets: str | None = Field(default=None, description=_SIGNED)
 
 
@@ -80,6 +83,8 @@ async def upload_file(ctx: Ctx, sha256: Sha256, request: Request) -> None:
 def publish_release(ctx: Ctx, body: Publication) -> releases.ReleaseView:
     with ctx.write() as work:
         release = releases.publish(work, body.manifests, body.targets)
+        if body.report:
+            releases.keep_figures(work, release, body.report)
         if body.restriction and release.restriction != (wanted := _checked(body)):
             if release.restriction:
                 raise ConflictError("It is restricted otherwise. See `edgefleet release restrict`.")

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 from sqlmodel import col, select
 
+from fleet_server.devices import standing
 from fleet_server.devices.placement import Placer
 from fleet_server.fleet import Work
 from fleet_server.store.tables import Device, Intent, Release
@@ -30,6 +31,7 @@ def give_order(work: Work, device: Device, model: str, order: Order, rollout: in
     advance(work, device)
     order = replace(order, attempt=device.sequence)
     work.db.merge(Intent(device=device.id, model=model, order=order, rollout=rollout))
+    standing.note(work, device, model, order)
 
 
 def intents_of(work: Work, device: Device) -> list[Intent]:

@@ -2,7 +2,8 @@
 
 import secrets
 
-from sqlmodel import select
+from sqlmodel import col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.devices import inventory, labels
 from fleet_server.errors import DeniedError
@@ -41,6 +42,12 @@ def invite(
         trust.root_version,
         digest_of(trust.root.encode()),
     ).encode()
+
+
+def usable(work: Work) -> SelectOfScalar[Invitation]:
+    """Newest first."""
+    query = select(Invitation).where(Invitation.uses_left > 0, Invitation.expires > work.now)
+    return query.order_by(col(Invitation.id).desc())
 
 
 def enrol(work: Work, request: EnrolRequest) -> Credentials:
@@ -108,7 +115,7 @@ def _admit(work: Work, device: Device, invitation: Invitation) -> None:
     )
     if not device.approved:
         raise_alert(
-            work, "approval", f"It waits for `edgefleet device approve {device.name}`.", device
+            work, "approval", "It gets no release until an operator approves it.", device
         )
     audience.catch_up(work, device)
 

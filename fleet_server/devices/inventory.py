@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sqlmodel import col, select, update
 
-from fleet_server.devices import assignments, labels
+from fleet_server.devices import assignments, labels, standing
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.store.tables import Device
@@ -70,3 +70,4 @@ def ask_for_benchmark(work: Work, device: Device) -> None:
 
 def revoke(work: Work, device: Device) -> None:
     device.revoked, device.online_until = device.revoked or work.now, 0
+    standing.forget(work, device)

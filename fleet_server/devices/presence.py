@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from fleet_server.devices import assignments, clones, enrolment, telemetry
+from fleet_server.devices import assignments, clones, enrolment, standing, telemetry
 from fleet_server.errors import DeniedError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring import watch
@@ -113,6 +113,7 @@ def _take(work: Work, device: Device, status: Status) -> None:
     ):
         return
     members.observe(work, device)
+    standing.refresh(work, device)
     watch.watch_fallbacks(work, device)
     _stop_orphaned_installs(work, device, status)
     if status.serial[1] > device.sequence and status.serial[1] <= device.issued:

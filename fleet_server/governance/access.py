@@ -27,18 +27,23 @@ _SCRYPT = (2**15, 8, 3)  # Cost, block size and parallelism. Each hash states it
 class Caller:
     name: str
     role: str
+    token: str = ""  # Its hash.
 
     def may_act_as(self, role: Role) -> bool:
         return self.role in ROLES[ROLES.index(role) :]
 
 
 def identify(work: Work, token: str) -> Caller | None:
-    row = work.db.exec(select(ApiToken).where(ApiToken.sha256 == digest_of(token.encode()))).first()
+    return holder_of(work, digest_of(token.encode()))
+
+
+def holder_of(work: Work, sha256: str) -> Caller | None:
+    row = work.db.get(ApiToken, sha256)
     if row is None or (row.expires is not None and row.expires < work.now):
         return None
     if row.user:
-        return Caller(row.user, work.db.get_one(User, row.user).role)
-    return Caller(f"token:{row.name}", row.role)
+        return Caller(row.user, work.db.get_one(User, row.user).role, sha256)
+    return Caller(f"token:{row.name}", row.role, sha256)
 
 
 def issue_token(

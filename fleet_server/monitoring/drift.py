@@ -23,14 +23,11 @@ _WORDS = {
 
 def find_drift(baseline: Stats, seen: Stats) -> list[str]:
     """A sentence for each thing that has moved."""
-    found = []
-    ours, theirs = ({**it.looks, "confidence": it.confidence} for it in (baseline, seen))
-    for name, (lower, higher) in _WORDS.items():
-        a, b = ours.get(name, {}), theirs.get(name, {})
-        if sum(a.values()) and sum(b.values()):
-            shift = _largest_gap(a, b)
-            if abs(shift) > LEAST_SHIFT + _chance(sum(a.values()), sum(b.values())):
-                found.append(f"{lower if shift > 0 else higher} (a shift of {abs(shift):.2f}).")
+    found = [
+        f"{_WORDS[name][shift < 0]} (a shift of {abs(shift):.2f})."
+        for name, (shift, limit) in shifts(baseline, seen).items()
+        if abs(shift) > limit
+    ]
     if baseline.summarised and seen.summarised and baseline.classes:
         for index, count in seen.classes.items():
             now, usual = (
@@ -40,6 +37,17 @@ def find_drift(baseline: Stats, seen: Stats) -> list[str]:
             if now - usual > LEAST_CLASS_SHIFT + _chance(baseline.summarised, seen.summarised) / 2:
                 found.append(f"Class {index} is {now:.0%} of its answers, against {usual:.0%}.")
     return found
+
+
+def shifts(baseline: Stats, seen: Stats) -> dict[str, tuple[float, float]]:
+    """For each look and for confidence: how far it has moved, and how far it may."""
+    ours, theirs = ({**it.looks, "confidence": it.confidence} for it in (baseline, seen))
+    pairs = {name: (ours.get(name, {}), theirs.get(name, {})) for name in _WORDS}
+    return {
+        name: (_largest_gap(a, b), LEAST_SHIFT + _chance(sum(a.values()), sum(b.values())))
+        for name, (a, b) in pairs.items()
+        if sum(a.values()) and sum(b.values())
+    }
 
 
 def _chance(first: int, second: int) -> float:

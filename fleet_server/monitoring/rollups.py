@@ -3,29 +3,31 @@
 from collections import defaultdict
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
 from sqlmodel import col, delete, select
 
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats, merged
-from fleet_server.store.history import DeviceEvent, Outage, Rollup, Usage
-from fleet_server.store.tables import Device
+from fleet_server.store.history import DeviceEvent, Outage, Rollup, Total, Usage
+from fleet_server.store.tables import Artifact, Device
 from ota.telemetry import Feedback, Metrics, Vitals
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 KEPT_FOR = {MINUTE: 3 * HOUR, HOUR: 7 * DAY, DAY: 400 * DAY}
 ROWS_AT_ONCE = 5000
 
-Row = TypeVar("Row", Rollup, Usage)
+Row = TypeVar("Row", Rollup, Total, Usage)
 
 
 def add_traffic(
     work: Work, device: Device, at: float, about: Metrics | Feedback, stats: Stats
 ) -> None:
     artifact = {"model": about.model, "version": about.version, "target": about.target}
-    _merge_in(
-        work,
-        Rollup(device=device.id, span=MINUTE, start=_start(at, MINUTE), stats=stats, **artifact),
-    )
+    minute = {"span": MINUTE, "start": _start(at, MINUTE)}
+    _merge_in(work, Rollup(device=device.id, stats=stats, **minute, **artifact))
+    # Only for what was published, or a device could swell every chart with invented names.
+    if work.db.get(Artifact, tuple(artifact.values())):
+        _merge_in(work, Total(stats=replace(stats, classes={}, looks={}), **minute, **artifact))
 
 
 def add_vitals(work: Work, device: Device, at: float, vitals: Vitals) -> None:
@@ -46,9 +48,9 @@ def add_vitals(work: Work, device: Device, at: float, vitals: Vitals) -> None:
 
 def compact(work: Work) -> bool:
     """One bounded step. True if there may be more to do."""
-    more = _coarsen(work, Rollup) | _coarsen(work, Usage)
+    more = _coarsen(work, Rollup) | _coarsen(work, Total) | _coarsen(work, Usage)
     horizon = work.now - KEPT_FOR[DAY]
-    for table in (Rollup, Usage):
+    for table in (Rollup, Total, Usage):
         work.db.exec(delete(table).where(col(table.span) == DAY, col(table.start) < horizon))
     work.db.exec(delete(DeviceEvent).where(col(DeviceEvent.at) < horizon))
     work.db.exec(delete(Outage).where(col(Outage.ended) < horizon))

@@ -12,6 +12,8 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import stats_of
 from fleet_server.store.tables import Artifact, ModelFile, Release
 from fleet_server.trust import repository
+from ota.build_figures import MAX_REPORT_BYTES, BuildReport
+from ota.formats import decode
 from ota.manifest import MAX_MANIFEST_BYTES, Manifest, parse_manifest
 from ota.trust.fleet import target_path
 from ota.trust.signing import list_manifests, unlist_release
@@ -67,6 +69,15 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
     return release
 
 
+def keep_figures(work: Work, release: Release, report_sha256: str) -> None:
+    """A report of another release is passed over: a refused build leaves one in a used folder."""
+    report = decode(_upload(work, report_sha256, "report", MAX_REPORT_BYTES), BuildReport, "report")
+    if (report.name, report.version) == (release.name, release.version):
+        passed = {it.target: it for it in report.artifacts if it.status == "passed"}
+        for artifact in artifacts_of(work, release.name, release.version):
+            artifact.figures = passed.get(artifact.target, artifact.figures)
+
+
 def unsign(work: Work, release: Release, signed_targets: str | None) -> None:
     """Take a release off the signed list, if the release key is at hand."""
     if signed_targets:
@@ -113,11 +124,22 @@ def describe(work: Work, release: Release) -> ReleaseView:
 
 
 def read_manifest(work: Work, sha256: str) -> Manifest:
+    return parse_manifest(_upload(work, sha256, "manifest", MAX_MANIFEST_BYTES))
+
+
+def signer_of(work: Work, artifacts: Sequence[Artifact]) -> str | None:
+    """The id of the release key, if the signed list names every one of these."""
+    paths = {target_path(it.name, it.version, it.target): it.manifest for it in artifacts}
+    signed = paths and _are_signed(work, paths)
+    return repository.keyid_of(repository.newest(work, "root"), "release") if signed else None
+
+
+def _upload(work: Work, sha256: str, what: str, limit: int) -> bytes:
     if (size := work.blobs.size(sha256)) is None:
-        raise InputError(f"The manifest {sha256[:12]} has not been uploaded.")
-    if size > MAX_MANIFEST_BYTES:
-        raise TooLargeError(f"A manifest has at most {MAX_MANIFEST_BYTES >> 20} MiB.")
-    return parse_manifest(work.blobs.path(sha256).read_bytes())
+        raise InputError(f"The {what} {sha256[:12]} has not been uploaded.")
+    if size > limit:
+        raise TooLargeError(f"A {what} has at most {limit >> 20} MiB.")
+    return work.blobs.path(sha256).read_bytes()
 
 
 def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
@@ -148,6 +170,7 @@ def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
         scores=manifest.scores,
         size=sum(file.size for file in manifest.model_files),
         baseline=stats_of(manifest.baseline) if manifest.baseline else None,
+        figures=earlier.figures if earlier else None,
     )
     work.db.merge(artifact)
 

@@ -11,6 +11,7 @@ from fleet_server.devices import inventory, labels
 from fleet_server.devices.placement import Placement, Placer
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
+from fleet_server.monitoring.alerts import resolve
 from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts import evidence, members, progress, waves
 from fleet_server.rollouts.plan import Plan
@@ -75,6 +76,12 @@ def catch_up(work: Work, device: Device) -> None:
     for rollout in work.db.exec(query.order_by(col(Rollout.id).desc())).all():
         if rollout.model not in settled and _follow(work, rollout, device):
             settled.add(rollout.model)
+
+
+def approve(work: Work, device: Device) -> None:
+    device.approved = True
+    resolve(work, "approval", device)
+    catch_up(work, device)
 
 
 def selected(work: Work, plan: Plan) -> list[Device]:

@@ -1,9 +1,10 @@
 """What an operator can do with a rollout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sqlmodel import col, select
 
+from fleet_server.devices import standing
 from fleet_server.devices.inventory import is_online
 from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError, UnknownError
@@ -53,13 +54,20 @@ def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
 
 def pin(work: Work, device: Device, model: str, version: str | None) -> None:
     """Keep rollouts and bundles away from it. With a version, it first goes to that one."""
+    if not version:
+        hold(work, [device], model)
+        return
     device.pins = tuple(it for it in device.pins if it != model)
-    if version:
-        plan = Plan(select={"name": device.name}, soak_seconds=0, min_samples=0, roll_back=False)
-        start(work, model, version, plan).followed = False
-    else:
-        audience.supersede(work, model, [device.id], before=2**31, step=Step.SKIPPED)
+    plan = Plan(select={"name": device.name}, soak_seconds=0, min_samples=0, roll_back=False)
+    start(work, model, version, plan).followed = False
     device.pins = (*device.pins, model)
+
+
+def hold(work: Work, devices: Sequence[Device], model: str) -> None:
+    """Pin each to the release that it serves."""
+    audience.supersede(work, model, {it.id for it in devices}, before=2**31, step=Step.SKIPPED)
+    for device in devices:
+        device.pins = tuple(dict.fromkeys((*device.pins, model)))
 
 
 def unpin(work: Work, device: Device, model: str) -> None:
@@ -70,6 +78,7 @@ def unpin(work: Work, device: Device, model: str) -> None:
     intent = work.db.get(Intent, (device.id, model))
     if intent and intent.rollout and not find_rollout(work, intent.rollout).followed:
         work.db.delete(intent)
+        standing.refresh(work, device)
         query = (
             select(Member).join(Rollout).where(Member.device == device.id, Rollout.model == model)
         )
@@ -86,7 +95,7 @@ def find_rollout(work: Work, rollout_id: int) -> Rollout:
 
 def pause(work: Work, rollout: Rollout) -> None:
     """Installs that have begun finish, because calling them off would waste their downloads."""
-    _require(rollout, "paused", State.RUNNING, State.PAUSED)
+    _require(rollout, "pause")
     rollout.state, rollout.reason = State.PAUSED, "An operator paused it."
     for member, device in members_of(work, rollout):
         if member.state == Step.WAITING:
@@ -95,7 +104,7 @@ def pause(work: Work, rollout: Rollout) -> None:
 
 def resume(work: Work, rollout: Rollout) -> None:
     """After a halt, this accepts the failures so far, and the other gates gather evidence anew."""
-    _require(rollout, "resumed", *OPEN)
+    _require(rollout, "resume")
     if rollout.awaits_approval:
         promote(work, rollout)
         return
@@ -107,7 +116,7 @@ def resume(work: Work, rollout: Rollout) -> None:
 
 def promote(work: Work, rollout: Rollout) -> None:
     """Approve the next wave, or pass the present one without waiting for its evidence."""
-    _require(rollout, "promoted", State.RUNNING, State.PAUSED)
+    _require(rollout, "promote")
     rollout.state, pairs = State.RUNNING, members_of(work, rollout)
     progress.order_due(work, rollout, pairs)
     progress.pass_wave(work, rollout, pairs)
@@ -122,7 +131,7 @@ def retry(work: Work, rollout: Rollout) -> None:
         again += [Step.CANCELLED, Step.ROLLING_BACK, Step.ROLLED_BACK]
         rollout.wave, rollout.reverting = 0, False
     else:
-        _require(rollout, "retried", *OPEN, State.COMPLETED)
+        _require(rollout, "retry")
     for member, device in members_of(work, rollout):
         intent = work.db.get(Intent, (device.id, rollout.model))
         if member.state in again:
@@ -136,7 +145,7 @@ def retry(work: Work, rollout: Rollout) -> None:
 def abort(work: Work, rollout: Rollout, reason: str = "An operator aborted it.") -> None:
     """Stop new installs, for devices that enrol later too. Those that have switched keep it."""
     if rollout.state != State.ABORTED:
-        _require(rollout, "aborted", *OPEN, State.COMPLETED)
+        _require(rollout, "abort")
         rollout.state, rollout.reason = State.ABORTED, reason
         progress.call_off_unfinished(work, rollout, Step.CANCELLED)
 
@@ -160,13 +169,33 @@ VERBS: dict[str, Callable[[Work, Rollout], None]] = {
 }
 
 
+# Each verb's participle, and the states that allow it until a rollback begins.
+_RULES = {
+    "pause": ("paused", (State.RUNNING, State.PAUSED)),
+    "resume": ("resumed", OPEN),
+    "promote": ("promoted", (State.RUNNING, State.PAUSED)),
+    "retry": ("retried", (*OPEN, State.COMPLETED)),
+    "abort": ("aborted", (*OPEN, State.COMPLETED)),
+}
+
+
+def allowed(rollout: Rollout) -> set[str]:
+    if rollout.reverting:
+        return {"retry", "rollback"}
+    return {"rollback", *(verb for verb, (_, states) in _RULES.items() if rollout.state in states)}
+
+
+def in_a_word(rollout: Rollout) -> str:
+    going = rollout.reverting and rollout.state != State.ROLLED_BACK
+    return "rolling back" if going else str(rollout.state)
+
+
 def _run(work: Work, rollout: Rollout) -> None:
     rollout.state = State.RUNNING
     progress.advance(work, rollout)
 
 
-def _require(rollout: Rollout, done: str, *allowed: State) -> None:
-    if rollout.state not in allowed or rollout.reverting:
-        going = rollout.reverting and rollout.state != State.ROLLED_BACK
-        state = "rolling back" if going else rollout.state
-        raise ConflictError(f"Rollout {rollout.id} is {state}, so it cannot be {done}.")
+def _require(rollout: Rollout, verb: str) -> None:
+    done, states = _RULES[verb]
+    if rollout.state not in states or rollout.reverting:
+        raise ConflictError(f"Rollout {rollout.id} is {in_a_word(rollout)}, so it cannot be {done}.")

@@ -39,7 +39,7 @@ def advance(work: Work, rollout: Rollout) -> None:
     while rollout.state == State.RUNNING and _judge_wave(work, rollout, pairs):
         if rollout.plan.approve and rollout.wave + 1 < rollout.waves:
             rollout.state, rollout.awaits_approval = State.PAUSED, True
-            rollout.reason += f" Approve the next with `edgefleet rollout promote {rollout.id}`."
+            rollout.reason += " The next waits until an operator promotes the rollout."
         else:
             pass_wave(work, rollout, pairs)
     if rollout.reverting:
@@ -136,7 +136,7 @@ def _record(work: Work, rollout: Rollout, ruling: Ruling) -> None:
 def _halt(work: Work, rollout: Rollout, pairs: Pairs) -> None:
     rollout.state = State.HALTED
     subject = f"Rollout {rollout.id} of {rollout.model}:{rollout.version}"
-    raise_alert(work, "halted", f"{subject} halted. {rollout.reason}")
+    raise_alert(work, "halted", f"{subject} halted. {rollout.reason}", rollout=rollout.id)
     audit.record(work, audit.SERVER, "halt_rollout", f"{subject}: {rollout.reason}")
     if rollout.plan.roll_back:
         rollout.reverting = True

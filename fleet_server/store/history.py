@@ -1,6 +1,6 @@
 """The tables of what has happened: telemetry, alerts, decisions and the audit log."""
 
-from sqlmodel import Field
+from sqlmodel import Field, Index
 
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.rollouts.plan import Finding
@@ -27,6 +27,20 @@ class Rollup(Table, table=True):
     stats: Stats = document(Stats)
 
     def absorb(self, other: "Rollup") -> None:
+        self.stats = merged([self.stats, other.stats])
+
+
+class Total(Table, table=True):
+    """One artifact's work on the whole fleet, over the same spans, so that a chart reads little."""
+
+    start: int = large(primary_key=True)
+    span: int = Field(primary_key=True)
+    model: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    target: str = Field(primary_key=True)
+    stats: Stats = document(Stats)
+
+    def absorb(self, other: "Total") -> None:
         self.stats = merged([self.stats, other.stats])
 
 
@@ -75,9 +89,12 @@ class Outage(Table, table=True):
 
 
 class Alert(Table, table=True):
+    __table_args__ = (Index("ix_alert_open", "resolved", "acknowledged", "code"),)
+
     id: int = Field(default=None, primary_key=True)
     code: str
     device: str | None = Field(default=None, foreign_key="device.id", index=True)
+    rollout: int | None = Field(default=None, foreign_key="rollout.id")
     message: str
     raised: float
     acknowledged: float | None = None
@@ -115,5 +132,5 @@ class AuditEntry(Table, table=True):
     id: int = Field(default=None, primary_key=True)
     at: float
     who: str = Field(index=True)
-    action: str
+    action: str = Field(index=True)
     subject: str

@@ -4,13 +4,14 @@ A change here needs a migration: see docs/development.md.
 """
 
 import msgspec
-from sqlmodel import Field
+from sqlmodel import Field, Index
 
 from device_targets.profiles import Target
 from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts.plan import Finding, Plan
 from fleet_server.store.columns import Table, document, large
 from ota.assignment import Order
+from ota.build_figures import BuildFigures
 from ota.manifest import Scores
 from ota.messages import Hello, Installed, Status
 from ota.telemetry import Benchmark, Vitals
@@ -32,6 +33,15 @@ class ApiToken(Table, table=True):
     )  # For a login, whose role rules.
     created: float
     expires: float | None = None
+
+
+class Visit(Table, table=True):
+    """A browser's session, or a link that starts one. It acts as its token, and ends with it."""
+
+    sha256: str = Field(primary_key=True)
+    token: str  # Its hash.
+    is_link: bool
+    expires: float
 
 
 class Invitation(Table, table=True):
@@ -98,6 +108,7 @@ class Artifact(Table, table=True):
     scores: Scores = document(Scores)
     size: int = large()  # Of the model files.
     baseline: Stats | None = document(Stats, default=None)
+    figures: BuildFigures | None = document(BuildFigures, default=None)
 
 
 class ModelFile(Table, table=True):
@@ -134,6 +145,11 @@ class Window(msgspec.Struct, frozen=True):
 
 
 class Device(Table, table=True):
+    # The rows are wide. Lists are sorted, filtered and counted from this index alone.
+    __table_args__ = (
+        Index("ix_device_list", "revoked", "name", "id", "approved", "online_until", "last_seen"),
+    )
+
     id: str = Field(primary_key=True)
     name: str = Field(index=True)
     labels: dict[str, str] = document(dict[str, str])
@@ -179,6 +195,17 @@ class Intent(Table, table=True):
     rollout: int | None = Field(foreign_key="rollout.id")
 
 
+class Standing(Table, table=True):
+    """What a device's status and intent say of one model, in a form that SQL can count."""
+
+    device: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)
+    version: str | None
+    target: str | None
+    wanted: str | None
+    state: str
+
+
 class Rollout(Table, table=True):
     id: int = Field(default=None, primary_key=True)
     model: str
@@ -200,6 +227,8 @@ class Rollout(Table, table=True):
 
 class Member(Table, table=True):
     """One device's part in a rollout."""
+
+    __table_args__ = (Index("ix_member_progress", "rollout", "state", "wave", "device"),)
 
     rollout: int = Field(primary_key=True, foreign_key="rollout.id")
     device: str = Field(primary_key=True, foreign_key="device.id", index=True)

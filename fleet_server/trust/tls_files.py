@@ -20,6 +20,10 @@ _SERVER_NAME = "Edgefleet server"
 class TlsFiles:
     folder: Path
 
+    @classmethod
+    def of(cls, data: Path) -> "TlsFiles":
+        return cls(data / "tls")
+
     @property
     def authority(self) -> Path:
         return self.folder / "ca.pem"

@@ -1,0 +1,110 @@
+"""Finds and orders devices in SQL, so that a page of a large fleet reads only its own rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+from pydantic import BaseModel, Field
+from sqlalchemy import Text, case, type_coerce
+from sqlmodel import col, func, or_, select
+from sqlmodel.sql.expression import SelectOfScalar
+
+from fleet_server.dashboard.forms import MAX_TYPED, typed_pairs
+from fleet_server.devices import labels
+from fleet_server.devices.standing import Update
+from fleet_server.fleet import Work
+from fleet_server.store.tables import Device, Standing
+
+Connection = Literal["", "online", "offline", "unapproved", "revoked"]
+Sort = Literal["name", "connection", "update", "version", "seen"]
+
+
+class Search(BaseModel):
+    q: str = Field(default="", max_length=MAX_TYPED)  # Part of a name or label, or key=value pairs.
+    connection: Connection = ""
+    update: Update | Literal[""] = ""
+    release: str = ""  # MODEL or MODEL:VERSION, running.
+    target: str = ""
+    group: str = ""
+    sort: Sort = "name"
+    reverse: bool = False
+
+    @property
+    def narrows(self) -> bool:
+        return any(self.model_dump(exclude={"sort", "reverse"}).values())
+
+
+def matching(work: Work, search: Search) -> SelectOfScalar[str]:
+    """Their ids, in order."""
+    query = select(Device.id).where(*_by_connection(search.connection, work.now))
+    if "=" in search.q:
+        query = query.where(*_by_labels(typed_pairs(search.q)))
+    elif text := search.q.strip():
+        named = (col(it).icontains(text, autoescape=True) for it in (Device.name, _LABELS))
+        query = query.where(or_(*named, Device.id == text))
+    if search.group:
+        query = query.where(*_by_labels(labels.find_group(work, search.group).select))
+    model, _, version = search.release.partition(":")
+    state = search.update and search.update.value
+    wanted = {"model": model, "version": version, "target": search.target, "state": state}
+    if wanted := {name: value for name, value in wanted.items() if value}:
+        query = query.where(col(Device.id).in_(select(Standing.device).filter_by(**wanted)))
+    key = _order(search.sort, work.now)
+    return query.order_by(key.desc() if search.reverse else key, Device.name, Device.id)
+
+
+def load(work: Work, ids: Sequence[str]) -> list[tuple[Any, list[Standing]]]:
+    """What a list shows of each, without the wide columns."""
+    names = ("id", "name", "labels", "pins", "approved", "revoked", "online_until", "last_seen")
+    columns = [getattr(Device, name) for name in names]
+    rows = {it.id: it for it in work.db.exec(select(*columns).where(col(Device.id).in_(ids)))}
+    standings = defaultdict(list)
+    query = select(Standing).where(col(Standing.device).in_(ids)).order_by(Standing.model)
+    for standing in work.db.exec(query):
+        standings[standing.device].append(standing)
+    return [(rows[it], standings[it]) for it in ids]
+
+
+def connection_of(device: Any, now: float) -> Connection:
+    if device.revoked:
+        return "revoked"
+    return "online" if now < device.online_until else "offline"
+
+
+_LABELS = type_coerce(Device.labels, Text)
+
+
+def _by_connection(connection: Connection, now: float) -> list[Any]:
+    if connection == "revoked":
+        return [col(Device.revoked).is_not(None)]
+    further: dict[str, list[Any]] = {
+        "online": [Device.online_until > now],
+        "offline": [Device.online_until <= now],
+        "unapproved": [~col(Device.approved)],
+    }
+    return [col(Device.revoked).is_(None), *further.get(connection, [])]
+
+
+def _by_labels(selector: Mapping[str, str]) -> list[Any]:
+    """As `labels.matches` does. In JSON, a quoted pair cannot be part of another key or value."""
+
+    def holds(key: str, value: str) -> Any:
+        pair = msgspec.json.encode({key: value}).decode()[1:-1]
+        return func.replace(_LABELS, pair, "") != _LABELS  # LIKE would ignore case.
+
+    return [Device.name == it if key == "name" else holds(key, it) for key, it in selector.items()]
+
+
+def _order(sort: Sort, now: float) -> Any:
+    def least(value: Any) -> Any:
+        return select(func.min(value)).where(Standing.device == Device.id).scalar_subquery()
+
+    ranks = {state.value: rank for rank, state in enumerate(Update)}
+    return {
+        "name": col(Device.name),
+        "connection": col(Device.online_until) > now,
+        "update": func.coalesce(least(case(ranks, value=Standing.state)), len(ranks)),
+        "version": func.coalesce(least(Standing.version), ""),
+        "seen": func.coalesce(Device.last_seen, 0),
+    }[sort]

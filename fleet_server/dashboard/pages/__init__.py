@@ -1,0 +1,1 @@
+"""One module for each page or pair of pages, with a template of the same name."""

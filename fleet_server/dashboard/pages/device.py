@@ -1,0 +1,116 @@
+"""One device: what it is, what it runs, how that is going, and what has happened to it."""
+
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Response
+from sqlmodel import col, select
+
+from fleet_server.api import devices
+from fleet_server.api.common import Body, Ctx
+from fleet_server.dashboard import device_search, figures, paging, traffic
+from fleet_server.dashboard.charts import Chart
+from fleet_server.dashboard.forms import Done, checked, typed_pairs
+from fleet_server.dashboard.pages.alerts import kind_of
+from fleet_server.dashboard.rendering import render
+from fleet_server.devices import inventory
+from fleet_server.fleet import Work
+from fleet_server.monitoring import alerts, drift, series
+from fleet_server.monitoring.series import Frame
+from fleet_server.monitoring.stats import merged
+from fleet_server.store.history import Alert, DeviceEvent, Rollup
+from fleet_server.store.tables import Artifact, Device, Member, Release, Rollout
+from ota.units import parse_bytes
+
+router = APIRouter()
+
+EVENTS, ROLLOUTS = 12, 6
+
+
+class Edit(Body):
+    name: str
+    labels: str = ""
+    cap: str = ""
+
+
+@router.get("/devices/{name}")
+def show_device(
+    ctx: Ctx,
+    name: str,
+    period: traffic.Period | None = None,
+    model: str = "",
+    page: paging.PageNumber = 1,
+) -> Response:
+    with ctx.fleet.read() as work:
+        device = inventory.find_device(work, name)
+        ((_, standings),) = device_search.load(work, [device.id])
+        model = model or (standings[0].model if standings else "")
+        period = period or traffic.period_for(work.now - device.enrolled)
+        events = select(DeviceEvent).where(DeviceEvent.device == device.id)
+        events = events.order_by(col(DeviceEvent.at).desc(), col(DeviceEvent.id).desc())
+        parts = select(Member, Rollout).join(Rollout).where(Member.device == device.id)
+        releases = select(Release.name, Release.version).filter_by(withdrawn=None, collected=None)
+        return render(
+            ctx.request,
+            "device",
+            work,
+            device=device,
+            connection=device_search.connection_of(device, work.now),
+            standings=standings,
+            statuses=device.status.models if device.status else {},
+            releases=work.db.exec(releases.order_by(col(Release.published).desc())).all(),
+            alerts=work.db.exec(alerts.listed(everything=False).where(Alert.device == device.id)).all(),
+            kind_of=kind_of,
+            model=model,
+            period=period,
+            charts=_charts(work, device, model, traffic.frame_of(period, work.now)),
+            events=paging.of_query(work, events, page, EVENTS),
+            rollouts=work.db.exec(parts.order_by(col(Rollout.id).desc()).limit(ROLLOUTS)).all(),
+        )
+
+
+@router.post("/devices/{name}")
+def change_device(ctx: Ctx, name: str, form: Edit) -> Done:
+    """Only what differs is sent on: a label that the operator passes on counts as theirs."""
+    wanted, cap = typed_pairs(form.labels), parse_bytes(form.cap) if form.cap.strip() else 0
+    with ctx.fleet.read() as work:
+        device = inventory.find_device(work, name)
+        change = checked(
+            devices.DeviceChange,
+            name=form.name.strip(),
+            labels=dict.fromkeys(device.labels.keys() - wanted.keys(), "")
+            | {key: value for key, value in wanted.items() if device.labels.get(key) != value},
+            bytes_per_second=None if cap == (device.bytes_per_second or 0) else cap,
+        )
+    return Done(message="Saved.", go=f"/devices/{devices.change_device(ctx, name, change).name}")
+
+
+def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]:
+    rows = series.device_traffic(work, frame, device.id, model)
+    steps = [merged(it.stats for it in step) for step in rows]
+    memory = {"Latest": [it.memory_bytes or None for it in steps]}
+    heat = {"Hottest sensor": [it.celsius for it in series.device_usage(work, frame, device.id)]}
+    shifts, limits = zip(*(_drift(work, step) for step in rows), strict=True)
+    return [
+        *traffic.usual_charts(frame, steps),
+        Chart("The model's memory", frame, memory, figures.size),
+        Chart("Temperature", frame, heat, figures.celsius, empty="It has reported no sensor."),
+        Chart(
+            "Drift from the release's samples",
+            frame,
+            {"Largest shift": shifts, "Limit": limits},
+            figures.number,
+            empty="It needs 20 answers, and a release that was scored on at least 20 samples.",
+        ),
+    ]
+
+
+def _drift(work: Work, rows: Sequence[Rollup]) -> tuple[float | None, float | None]:
+    """Of the artifact that answered most in this step: its largest shift, and that one's limit."""
+    keys = [(it.model, it.version, it.target) for it in rows]
+    seen = {key: merged(it.stats for it, k in zip(rows, keys, strict=True) if k == key) for key in keys}
+    key = max(seen, key=lambda it: seen[it].summarised, default=None)
+    artifact = work.db.get(Artifact, key) if key else None
+    if not (key and artifact and artifact.baseline):
+        return None, None
+    found = [(abs(it), limit) for it, limit in drift.shifts(artifact.baseline, seen[key]).values()]
+    return max(found) if found else (None, None)

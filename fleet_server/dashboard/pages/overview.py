@@ -1,0 +1,97 @@
+"""The first page: whether anything needs the operator, and how the fleet is doing."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fastapi import APIRouter, Response
+from sqlmodel import col, func, select
+
+from fleet_server.api.common import Ctx
+from fleet_server.dashboard import census, traffic
+from fleet_server.dashboard.census import Progress
+from fleet_server.dashboard.figures import counted
+from fleet_server.dashboard.pages.alerts import kind_of
+from fleet_server.dashboard.rendering import link, render
+from fleet_server.fleet import Work
+from fleet_server.monitoring import alerts, series
+from fleet_server.monitoring.stats import merged
+from fleet_server.rollouts.states import OPEN, State
+from fleet_server.store.history import Alert, Total
+from fleet_server.store.tables import Device, Release, Rollout
+from ota.telemetry import percentile
+
+router = APIRouter()
+
+MOST_ROLLOUTS = 20
+
+
+class Concern(NamedTuple):
+    tone: str
+    title: str
+    detail: str
+    link: str
+    since: float | None = None
+
+
+@router.get("/")
+def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") -> Response:
+    with ctx.fleet.read() as work:
+        going_back = col(Rollout.reverting) & (col(Rollout.state) != State.ROLLED_BACK)
+        query = select(Rollout).order_by(col(Rollout.id).desc())
+        unfinished = query.where(col(Rollout.state).in_(OPEN) | going_back).limit(MOST_ROLLOUTS)
+        active = census.progress_of(work, work.db.exec(unfinished).all())
+        recent = [] if active else census.progress_of(work, work.db.exec(query.limit(2)).all())
+        concerns = [*_of_rollouts(active), *_of_alerts(work, active)]
+        if not ctx.broker_connected():
+            detail = "The server cannot hear its devices. They keep serving what they have."
+            concerns.insert(0, Concern("bad", "The broker is not connected", detail, "/settings"))
+        first = work.db.exec(select(func.min(Total.start))).one()
+        period = period or traffic.period_for(work.now - (first or work.now))
+        frame = traffic.frame_of(period, work.now)
+        steps = series.fleet_traffic(work, frame, *([Total.model == model] if model else []))
+        devices = select(func.count(), func.count().filter(col(Device.online_until) > work.now))
+        enrolled, online = work.db.exec(devices.where(col(Device.revoked).is_(None))).one()
+        return render(
+            ctx.request,
+            "overview",
+            work,
+            concerns=sorted(concerns, key=lambda it: it.tone != "bad"),
+            active=active,
+            recent=recent,
+            census=census.take(work),
+            enrolled=enrolled,
+            online=online,
+            published=work.db.exec(select(Release.name).limit(1)).first() is not None,
+            period=period,
+            charts=traffic.usual_charts(frame, steps),
+            total=(total := merged(steps)),
+            p95=percentile(total.latency, 0.95),
+            error_rate=traffic.error_rate(total),
+        )
+
+
+def _of_rollouts(active: Sequence[Progress]) -> Iterator[Concern]:
+    for it in active:
+        rollout = it.rollout
+        subject, page = f"The rollout of {rollout.model}:{rollout.version}", f"/rollouts/{rollout.id}"
+        if rollout.state == State.HALTED:
+            yield Concern("bad", f"{subject} has halted", rollout.reason, page)
+        elif it.state == "needs approval":
+            yield Concern("warn", f"{subject} waits for approval", rollout.reason, page)
+
+
+def _of_alerts(work: Work, active: Sequence[Progress]) -> Iterator[Concern]:
+    """One line for each kind, with its newest."""
+    shown = {it.rollout.id for it in active if it.rollout.state == State.HALTED}
+    waiting = alerts.listed(everything=False).order_by(None).subquery()
+    query = select(func.count(), func.max(waiting.c.id)).group_by(waiting.c.code)
+    for count, newest in work.db.exec(query.order_by(func.max(waiting.c.id).desc())).all():
+        alert = alerts.view(work, work.db.get_one(Alert, newest))
+        if count == 1 and alert.rollout in shown:
+            continue
+        kind, others = kind_of(alert.code), ""
+        if count > 1:
+            others = f" ({counted(count, 'device' if alert.device else 'alert')})"
+        detail = f"{alert.device}: {alert.message}" if alert.device else alert.message
+        page = link("/alerts", code=alert.code)
+        yield Concern(kind.tone, kind.title + others, detail, page, alert.raised)

@@ -1,0 +1,111 @@
+"""The list of releases, one release, and two side by side."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from sqlmodel import col, select
+
+from fleet_server.api.common import Ctx
+from fleet_server.dashboard import census, paging, traffic
+from fleet_server.dashboard.rendering import render
+from fleet_server.fleet import Work
+from fleet_server.monitoring import series
+from fleet_server.monitoring.rollups import DAY
+from fleet_server.monitoring.stats import Stats
+from fleet_server.registry import releases
+from fleet_server.store.history import AuditEntry
+from fleet_server.store.tables import Artifact, Release, Rollout
+from fleet_server.trust import repository
+from ota.telemetry import percentile
+
+router = APIRouter()
+
+ROWS, ROLLOUTS = 25, 5
+FIELD_SECONDS = 7 * DAY
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of one artifact."""
+
+    artifact: Artifact
+    field: Stats
+    devices: int
+
+    @property
+    def change(self) -> float:
+        return self.artifact.scores.score - self.artifact.scores.reference
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Of the change, which is the builder's drop turned round."""
+        drop = self.artifact.figures.interval if self.artifact.figures else None
+        return (-drop[1], -drop[0]) if drop else None
+
+    @property
+    def error_rate(self) -> float | None:
+        return traffic.error_rate(self.field)
+
+    def field_ms(self, share: float) -> float | None:
+        return percentile(self.field.model_latency, share)
+
+
+@router.get("/releases")
+def list_releases(ctx: Ctx, model: str = "", page: paging.PageNumber = 1) -> Response:
+    query = select(Release).order_by(col(Release.published).desc())
+    with ctx.fleet.read() as work:
+        query = query.where(Release.name == model) if model else query
+        listing = paging.of_query(work, query, page, ROWS)
+        return render(
+            ctx.request,
+            "releases",
+            work,
+            listing=listing,
+            rows=[(it, releases.artifacts_of(work, it.name, it.version)) for it in listing.items],
+            models=work.db.exec(select(Release.name).distinct().order_by(Release.name)).all(),
+            census=census.take(work),
+            can_sign=repository.holds(work, "release"),
+        )
+
+
+@router.get("/releases/{name}/{version}")
+def show_release(
+    ctx: Ctx, name: str, version: str, beside: Annotated[str, Query(alias="compare")] = ""
+) -> Response:
+    with ctx.fleet.read() as work:
+        release, counts = releases.find_release(work, name, version), census.take(work)
+        ours = _evidence(work, release, counts)
+        theirs = _evidence(work, releases.find_release(work, name, beside), counts) if beside else {}
+        artifacts = [it.artifact for it in ours.values()]
+        others = select(Release.version).where(Release.name == name, Release.version != version)
+        rollouts = select(Rollout).filter_by(model=name, version=version).limit(ROLLOUTS)
+        publisher = select(AuditEntry.who).filter_by(
+            action="publish_release", subject=f"{name}:{version}"
+        )
+        return render(
+            ctx.request,
+            "release",
+            work,
+            release=release,
+            evidence=ours,
+            beside=beside,
+            theirs=theirs,
+            manifests={it.target: releases.read_manifest(work, it.manifest) for it in artifacts},
+            signer=releases.signer_of(work, artifacts),
+            publisher=work.db.exec(publisher.order_by(col(AuditEntry.id))).first(),
+            running=counts.running(name, version),
+            others=work.db.exec(others.order_by(col(Release.published).desc())).all(),
+            rollouts=census.progress_of(
+                work, work.db.exec(rollouts.order_by(col(Rollout.id).desc())).all()
+            ),
+        )
+
+
+def _evidence(work: Work, release: Release, counts: census.Census) -> dict[str, Evidence]:
+    key = (release.name, release.version)
+    field = series.by_target(work, work.now - FIELD_SECONDS, *key)
+    return {
+        it.target: Evidence(it, field.get(it.target, Stats()), counts.artifacts[(*key, it.target)])
+        for it in releases.artifacts_of(work, *key)
+    }

@@ -1,0 +1,137 @@
+"""The list of rollouts, and one rollout with its evidence."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from sqlmodel import col, func, select
+
+from fleet_server.api.common import Ctx, RowId
+from fleet_server.dashboard import census, device_search, figures, paging, traffic
+from fleet_server.dashboard.charts import Chart
+from fleet_server.dashboard.rendering import render
+from fleet_server.fleet import Work
+from fleet_server.monitoring import series
+from fleet_server.monitoring.series import Frame
+from fleet_server.registry.releases import artifacts_of
+from fleet_server.rollouts import operations
+from fleet_server.rollouts.plan import OUTCOMES
+from fleet_server.rollouts.states import OPEN, State, Step
+from fleet_server.store.history import Decision, Total
+from fleet_server.store.tables import Device, Member, Rollout
+
+router = APIRouter()
+
+ROWS, MEMBERS, DECISIONS, CAUSES = 15, 25, 30, 10
+MARGIN_SECONDS = 600
+
+
+def _times(factor: float | None) -> str:
+    return figures.MISSING if factor is None else f"{factor:.2f} \N{MULTIPLICATION SIGN}"
+
+
+# What each gate measures, whether its threshold is a ceiling or a floor, and how its numbers read.
+GATES = {
+    "installs": ("Failed installs", "at most", figures.percent),
+    "silence": ("Devices gone silent", "about", figures.percent),
+    "samples": ("Requests seen", "at least", figures.number),
+    "agreement": ("Shadow agreement", "at least", figures.percent),
+    "errors": ("Errors", "about", figures.percent),
+    "latency": ("Latency against old", "at most", _times),
+    "memory": ("Memory against old", "at most", _times),
+    "predictions": ("Shift in predictions", "at most", figures.percent),
+    "confidence": ("Fall in confidence", "at most", figures.percent),
+    "accuracy": ("Fall in accuracy", "at most", figures.percent),
+}
+
+
+@dataclass
+class Cause:
+    step: str
+    reason: str
+    example: str
+    devices: int = 0
+
+
+@router.get("/rollouts")
+def list_rollouts(
+    ctx: Ctx, state: State | Literal[""] = "", model: str = "", page: paging.PageNumber = 1
+) -> Response:
+    wanted = {name: str(it) for name, it in {"state": state, "model": model}.items() if it}
+    with ctx.fleet.read() as work:
+        query = select(Rollout).filter_by(**wanted).order_by(col(Rollout.id).desc())
+        listing = paging.of_query(work, query, page, ROWS)
+        return render(
+            ctx.request,
+            "rollouts",
+            work,
+            listing=listing,
+            rows=census.progress_of(work, listing.items),
+            models=work.db.exec(select(Rollout.model).distinct().order_by(Rollout.model)).all(),
+            states=[it.value for it in State],
+        )
+
+
+@router.get("/rollouts/{rollout_id}")
+def show_rollout(
+    ctx: Ctx,
+    rollout_id: RowId,
+    step: Step | Literal[""] = "",
+    target: str = "",
+    page: paging.PageNumber = 1,
+) -> Response:
+    with ctx.fleet.read() as work:
+        rollout = operations.find_rollout(work, rollout_id)
+        decided = select(Decision).where(Decision.rollout == rollout.id)
+        decisions = work.db.exec(decided.order_by(col(Decision.id).desc()).limit(DECISIONS)).all()
+        ended = decisions[0].at if decisions and rollout.state not in OPEN else work.now
+        ids = select(Member.device).join(Device).where(Member.rollout == rollout.id)
+        ids = ids.where(Member.state == str(step)) if step else ids
+        listing = paging.of_query(work, ids.order_by(col(Member.wave), Device.name), page, MEMBERS)
+        return render(
+            ctx.request,
+            "rollout",
+            work,
+            rollout=rollout,
+            progress=census.progress_of(work, [rollout])[0],
+            allowed=operations.allowed(rollout),
+            findings=sorted(rollout.findings, key=lambda it: -OUTCOMES.index(it.outcome)),
+            gates=GATES,
+            causes=_causes(work, rollout),
+            decisions=decisions,
+            targets=[it.target for it in artifacts_of(work, rollout.model, rollout.version)],
+            charts=_charts(work, rollout, target, ended),
+            listing=listing,
+            members=[
+                (work.db.get_one(Member, (rollout.id, device.id)), device)
+                for device, _ in device_search.load(work, listing.items)
+            ],
+            connection_of=device_search.connection_of,
+        )
+
+
+def _charts(work: Work, rollout: Rollout, target: str, ended: float) -> list[Chart]:
+    margin = max(MARGIN_SECONDS, (ended - rollout.created) / 4)
+    frame = Frame.covering(rollout.created - margin, min(ended + margin, work.now), work.now)
+    scope = [Total.model == rollout.model, *([Total.target == target] if target else [])]
+    sides = {
+        rollout.version: Total.version == rollout.version,
+        "Other versions": Total.version != rollout.version,
+    }
+    steps = {name: series.fleet_traffic(work, frame, it, *scope) for name, it in sides.items()}
+    return traffic.compared_charts(frame, steps)
+
+
+def _causes(work: Work, rollout: Rollout) -> list[Cause]:
+    """Reasons that differ only in their numbers are one cause."""
+    query = select(Member.state, Member.reason, func.count(), func.min(Member.device))
+    query = query.where(Member.rollout == rollout.id, col(Member.state).in_([Step.FAILED, Step.SKIPPED]))
+    causes: dict[tuple[str, str], Cause] = {}
+    for step, reason, count, example in work.db.exec(query.group_by(Member.state, Member.reason)):
+        key = (step, re.sub(r"\b\d[\d.,]*", "", reason))
+        causes.setdefault(key, Cause(step, reason, example)).devices += count
+    worst = sorted(causes.values(), key=lambda it: (it.step != Step.FAILED, -it.devices))[:CAUSES]
+    for cause in worst:
+        cause.example = work.db.get_one(Device, cause.example).name
+    return worst

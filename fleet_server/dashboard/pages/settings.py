@@ -1,0 +1,55 @@
+"""Users, tokens, groups, webhooks, and when keys and certificates expire."""
+
+from fastapi import APIRouter, Response
+from sqlmodel import col, func, select
+
+from fleet_server.api import devices
+from fleet_server.api.common import Body, Ctx, Word
+from fleet_server.dashboard.figures import counted
+from fleet_server.dashboard.forms import Done, checked, typed_pairs
+from fleet_server.dashboard.rendering import render
+from fleet_server.devices import enrolment
+from fleet_server.governance import access
+from fleet_server.monitoring import webhooks
+from fleet_server.store.tables import Device, Group, User
+from fleet_server.trust import certificates, rotation
+from fleet_server.trust.tls_files import TlsFiles
+
+router = APIRouter()
+
+MOST_JOIN_TOKENS = 50
+
+
+class GroupForm(Body):
+    name: Word
+    select: str
+
+
+@router.get("/settings")
+def settings(ctx: Ctx) -> Response:
+    admin = ctx.caller.may_act_as("admin")
+    with ctx.fleet.read() as work:
+        soonest = select(func.min(Device.certificate_expires)).where(col(Device.revoked).is_(None))
+        return render(
+            ctx.request,
+            "settings",
+            work,
+            users=work.db.exec(select(User).order_by(User.name)).all() if admin else [],
+            tokens=work.db.exec(access.named_tokens()).all() if admin else [],
+            webhooks=webhooks.everything(work) if admin else [],
+            invitations=work.db.exec(enrolment.usable(work).limit(MOST_JOIN_TOKENS)).all(),
+            groups=work.db.exec(select(Group).order_by(Group.name)).all(),
+            trust=rotation.describe(work, ctx.settings.endpoints),
+            server_expires=certificates.expiry(TlsFiles.of(ctx.fleet.folder).server.read_text()),
+            device_expires=work.db.exec(soonest).one(),
+            connected=ctx.broker_connected(),
+            roles=access.ROLES,
+        )
+
+
+@router.post("/groups")
+def save_group(ctx: Ctx, form: GroupForm) -> Done:
+    ctx.request.scope["path_params"] = {"name": form.name}  # For the audit log.
+    body = checked(devices.GroupRequest, select=typed_pairs(form.select))
+    saved = devices.save_group(ctx, form.name, body)
+    return Done(message=f"Saved {saved.name}, which has {counted(saved.devices, 'device')}.")

@@ -1,0 +1,68 @@
+"""The charts of traffic that several pages show, and the period that they cover."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from fleet_server.dashboard import figures
+from fleet_server.dashboard.charts import Chart
+from fleet_server.monitoring.rollups import DAY, HOUR
+from fleet_server.monitoring.series import Frame
+from fleet_server.monitoring.stats import Stats, mean_bin
+from ota.telemetry import percentile
+from ota.units import duration
+
+Period = Literal["15m", "1h", "24h", "7d", "30d"]
+PERIODS: dict[Period, int] = {"15m": 900, "1h": HOUR, "24h": DAY, "7d": 7 * DAY, "30d": 30 * DAY}
+
+Steps = Sequence[Stats]
+
+
+def period_for(age: float) -> Period:
+    """A day, unless there is much less to show."""
+    return "15m" if age < 900 else "1h" if age < 3 * HOUR else "24h"
+
+
+def frame_of(period: Period, now: float) -> Frame:
+    return Frame.covering(now - PERIODS[period], now, now)
+
+
+def error_rate(stats: Stats) -> float | None:
+    return stats.errors / stats.requests if stats.requests else None
+
+
+def usual_charts(frame: Frame, steps: Steps) -> list[Chart]:
+    shares = {"p95": 0.95, "Median": 0.5}
+    latency = {name: [percentile(it.latency, at) for it in steps] for name, at in shares.items()}
+    return [
+        _requests(frame, {"In all": steps}),
+        Chart("Latency", frame, latency, figures.milliseconds),
+        _errors(frame, {"Latest": steps}),
+    ]
+
+
+def compared_charts(frame: Frame, sides: Mapping[str, Steps]) -> list[Chart]:
+    p95 = _each(sides, lambda it: percentile(it.model_latency, 0.95))
+    confidence = _each(sides, lambda it: (mean_bin(it.confidence) + 0.5) / 10 if it.confidence else None)
+    few = "It needs 20 answers from a device."
+    return [
+        _requests(frame, sides),
+        Chart("Time in the model, p95", frame, p95, figures.milliseconds),
+        _errors(frame, sides),
+        Chart("Mean confidence", frame, confidence, figures.percent, least_top=1, empty=few),
+    ]
+
+
+def _requests(frame: Frame, sides: Mapping[str, Steps]) -> Chart:
+    step = {60: "minute", HOUR: "hour", DAY: "day"}.get(frame.step) or duration(frame.step)
+    counts = _each(sides, lambda it: it.requests or None)
+    return Chart(f"Requests per {step}", frame, counts, figures.number, bars=True, least_top=4)
+
+
+def _errors(frame: Frame, sides: Mapping[str, Steps]) -> Chart:
+    return Chart("Errors", frame, _each(sides, error_rate), figures.percent, least_top=0.01)
+
+
+def _each(
+    sides: Mapping[str, Steps], measure: Callable[[Stats], float | None]
+) -> dict[str, list[float | None]]:
+    return {name: list(map(measure, steps)) for name, steps in sides.items()}

@@ -1,0 +1,63 @@
+"""Keeps each device's running and wanted versions where SQL can filter and count them."""
+
+from enum import Enum
+
+from sqlmodel import col, delete, select
+
+from fleet_server.fleet import Work
+from fleet_server.store.tables import Device, Intent, Standing
+from ota.assignment import Order
+from ota.messages import ModelStatus
+
+
+class Update(str, Enum):
+    """From the state that most needs an operator to the one that least does."""
+
+    FAILED = "failed"
+    FALLBACK = "fallback"
+    UPDATING = "updating"
+    PENDING = "pending"  # Ordered, and not yet heard from.
+    TRIAL = "trial"
+    CURRENT = "current"
+
+
+def refresh(work: Work, device: Device) -> None:
+    """After its status has changed, or it has lost an intent."""
+    intents = work.db.exec(select(Intent).where(Intent.device == device.id))
+    orders = {intent.model: intent.order for intent in intents}
+    forget(work, device)
+    for model in {*orders, *(device.status.models if device.status else ())}:
+        note(work, device, model, orders.get(model))
+
+
+def note(work: Work, device: Device, model: str, order: Order | None) -> None:
+    if device.revoked:
+        return
+    status, now = device.status.models.get(model) if device.status else None, device.serving(model)
+    version = now.version if now else None
+    wanted = (order.version if order else status and status.wanted) or version
+    if wanted is None:
+        if row := work.db.get(Standing, (device.id, model)):
+            work.db.delete(row)
+        return
+    state = _state(status, order, arrived=version == wanted).value
+    target = now.target if now else None
+    work.db.merge(
+        Standing(
+            device=device.id, model=model, version=version, target=target, wanted=wanted, state=state
+        )
+    )
+
+
+def forget(work: Work, device: Device) -> None:
+    work.db.exec(delete(Standing).where(col(Standing.device) == device.id))
+
+
+def _state(status: ModelStatus | None, order: Order | None, *, arrived: bool) -> Update:
+    if status is None or (not arrived and order and status.attempt < order.attempt):
+        return Update.PENDING
+    if not arrived:
+        return Update.FAILED if status.failure else Update.UPDATING
+    if status.fallback:
+        return Update.FALLBACK
+    return Update.TRIAL if status.phase == "trial" else Update.CURRENT
