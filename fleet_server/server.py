@@ -98,7 +98,9 @@ class Server:
         context = Context(self.fleet, settings, self.apply_trust, self.gateway.connected.is_set)
         api_tls = None if is_loopback(settings.bind) else self._https
         stack.enter_context(_serving(enrolment_app(context), enrolment, self._https))
-        stack.enter_context(_serving(operator_app(context, dashboard_app(), telemetry), api, api_tls))
+        stack.enter_context(
+            _serving(operator_app(context, dashboard_app(), telemetry), api, api_tls)
+        )
 
     def keep_up(self) -> None:
         with self.fleet.write() as work:

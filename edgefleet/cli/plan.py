@@ -65,7 +65,9 @@ def _read_plan(
         "min_samples": min_samples,
         "min_labels": min_labels,
         "min_agreement": min_agreement,
-        "gates": {name.lower(): parse_threshold(text) for name, text in parse_pairs(gate or ()).items()},
+        "gates": {
+            name.lower(): parse_threshold(text) for name, text in parse_pairs(gate or ()).items()
+        },
         "approve": approve,
         "roll_back": rollback,
         "max_downloads": max_downloads,

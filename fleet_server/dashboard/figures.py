@@ -2,6 +2,8 @@
 
 from rich.filesize import decimal
 
+from fleet_server.store.tables import Artifact
+
 MISSING = "\N{EN DASH}"
 
 
@@ -33,3 +35,15 @@ def percent(share: float | None) -> str:
 
 def celsius(value: float | None) -> str:
     return MISSING if value is None else f"{value:.0f} °C"
+
+
+def signed(points: float) -> str:
+    return f"{points:+.1f}".replace("-", "\N{MINUS SIGN}") if round(points, 1) else "0.0"
+
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:].removesuffix('.')}."
+
+
+def accuracy_change(artifact: Artifact) -> float:
+    return artifact.scores.score - artifact.scores.reference

@@ -21,7 +21,9 @@ from ota.units import duration
 
 STATIC = Path(__file__).with_name("static")
 _CONTENTS = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
-ASSETS = f"/static/{digest_of(_CONTENTS)[:12]}"  # It changes with them, so they are cached for good.
+ASSETS = (
+    f"/static/{digest_of(_CONTENTS)[:12]}"  # It changes with them, so they are cached for good.
+)
 
 
 def render(
@@ -39,7 +41,7 @@ def render(
         here=_linker(request),
         now=work.now,
         status=status,
-        caller=caller,
+        user=caller,
         operator=bool(caller and caller.may_act_as("operator")),
         admin=bool(caller and caller.may_act_as("admin")),
         csrf=visits.csrf_token(secret) if secret else "",
@@ -90,4 +92,7 @@ _TEMPLATES.filters.update(
     size=figures.size,
     ms=figures.milliseconds,
     percent=figures.percent,
+    signed=figures.signed,
+    sentence=figures.sentence,
+    accuracy_change=figures.accuracy_change,
 )

@@ -42,7 +42,9 @@ def usual_charts(frame: Frame, steps: Steps) -> list[Chart]:
 
 def compared_charts(frame: Frame, sides: Mapping[str, Steps]) -> list[Chart]:
     p95 = _each(sides, lambda it: percentile(it.model_latency, 0.95))
-    confidence = _each(sides, lambda it: (mean_bin(it.confidence) + 0.5) / 10 if it.confidence else None)
+    confidence = _each(
+        sides, lambda it: (mean_bin(it.confidence) + 0.5) / 10 if it.confidence else None
+    )
     few = "It needs 20 answers from a device."
     return [
         _requests(frame, sides),

@@ -114,9 +114,7 @@ def _admit(work: Work, device: Device, invitation: Invitation) -> None:
         work, f"device:{device.name}", "enrol", f"{device.id}, with join token {invitation.id}"
     )
     if not device.approved:
-        raise_alert(
-            work, "approval", "It gets no release until an operator approves it.", device
-        )
+        raise_alert(work, "approval", "It gets no release until an operator approves it.", device)
     audience.catch_up(work, device)
 
 

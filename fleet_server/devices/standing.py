@@ -44,7 +44,12 @@ def note(work: Work, device: Device, model: str, order: Order | None) -> None:
     target = now.target if now else None
     work.db.merge(
         Standing(
-            device=device.id, model=model, version=version, target=target, wanted=wanted, state=state
+            device=device.id,
+            model=model,
+            version=version,
+            target=target,
+            wanted=wanted,
+            state=state,
         )
     )
 

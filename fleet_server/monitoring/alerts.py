@@ -28,7 +28,13 @@ class AlertView(BaseModel):
 
 
 def raise_alert(
-    work: Work, code: str, message: str, device: Device | None = None, *, lasting: bool = False, rollout: int | None = None,
+    work: Work,
+    code: str,
+    message: str,
+    device: Device | None = None,
+    *,
+    lasting: bool = False,
+    rollout: int | None = None,
 ) -> None:
     """Unless it stands already. A device has at most one of each code.
 
@@ -39,7 +45,13 @@ def raise_alert(
     if standing := work.db.exec(query).first():
         standing.message = message
         return
-    alert = Alert(code=code, device=device.id if device else None, rollout=rollout, message=message, raised=work.now)
+    alert = Alert(
+        code=code,
+        device=device.id if device else None,
+        rollout=rollout,
+        message=message,
+        raised=work.now,
+    )
     work.db.add(alert)
     work.db.flush()
     webhooks.announce(work, "alert.raised", view(work, alert))

@@ -198,4 +198,6 @@ def _run(work: Work, rollout: Rollout) -> None:
 def _require(rollout: Rollout, verb: str) -> None:
     done, states = _RULES[verb]
     if rollout.state not in states or rollout.reverting:
-        raise ConflictError(f"Rollout {rollout.id} is {in_a_word(rollout)}, so it cannot be {done}.")
+        raise ConflictError(
+            f"Rollout {rollout.id} is {in_a_word(rollout)}, so it cannot be {done}."
+        )

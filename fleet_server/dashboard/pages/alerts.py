@@ -56,8 +56,9 @@ def list_alerts(
         listing = paging.of_query(work, query.where(Alert.code == code) if code else query, page)
         named = col(Device.id).in_([it.device for it in listing.items])
         names = dict(work.db.exec(select(Device.id, Device.name).where(named)).all())
+        kinds = [(code, kind.title) for code, kind in KINDS.items()]
         return render(
-            ctx.request, "alerts", work, listing=listing, names=names, kinds=KINDS, kind_of=kind_of
+            ctx.request, "alerts", work, listing=listing, names=names, kinds=kinds, kind_of=kind_of
         )
 
 

@@ -58,7 +58,9 @@ def show_device(
             standings=standings,
             statuses=device.status.models if device.status else {},
             releases=work.db.exec(releases.order_by(col(Release.published).desc())).all(),
-            alerts=work.db.exec(alerts.listed(everything=False).where(Alert.device == device.id)).all(),
+            alerts=work.db.exec(
+                alerts.listed(everything=False).where(Alert.device == device.id)
+            ).all(),
             kind_of=kind_of,
             model=model,
             period=period,
@@ -107,7 +109,9 @@ def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]
 def _drift(work: Work, rows: Sequence[Rollup]) -> tuple[float | None, float | None]:
     """Of the artifact that answered most in this step: its largest shift, and that one's limit."""
     keys = [(it.model, it.version, it.target) for it in rows]
-    seen = {key: merged(it.stats for it, k in zip(rows, keys, strict=True) if k == key) for key in keys}
+    seen = {
+        key: merged(it.stats for it, k in zip(rows, keys, strict=True) if k == key) for key in keys
+    }
     key = max(seen, key=lambda it: seen[it].summarised, default=None)
     artifact = work.db.get(Artifact, key) if key else None
     if not (key and artifact and artifact.baseline):

@@ -73,7 +73,10 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
 def _of_rollouts(active: Sequence[Progress]) -> Iterator[Concern]:
     for it in active:
         rollout = it.rollout
-        subject, page = f"The rollout of {rollout.model}:{rollout.version}", f"/rollouts/{rollout.id}"
+        subject, page = (
+            f"The rollout of {rollout.model}:{rollout.version}",
+            f"/rollouts/{rollout.id}",
+        )
         if rollout.state == State.HALTED:
             yield Concern("bad", f"{subject} has halted", rollout.reason, page)
         elif it.state == "needs approval":

@@ -34,10 +34,6 @@ class Evidence:
     devices: int
 
     @property
-    def change(self) -> float:
-        return self.artifact.scores.score - self.artifact.scores.reference
-
-    @property
     def interval(self) -> tuple[float, float] | None:
         """Of the change, which is the builder's drop turned round."""
         drop = self.artifact.figures.interval if self.artifact.figures else None
@@ -76,7 +72,9 @@ def show_release(
     with ctx.fleet.read() as work:
         release, counts = releases.find_release(work, name, version), census.take(work)
         ours = _evidence(work, release, counts)
-        theirs = _evidence(work, releases.find_release(work, name, beside), counts) if beside else {}
+        theirs = (
+            _evidence(work, releases.find_release(work, name, beside), counts) if beside else {}
+        )
         artifacts = [it.artifact for it in ours.values()]
         others = select(Release.version).where(Release.name == name, Release.version != version)
         rollouts = select(Rollout).filter_by(model=name, version=version).limit(ROLLOUTS)

@@ -126,7 +126,9 @@ def _charts(work: Work, rollout: Rollout, target: str, ended: float) -> list[Cha
 def _causes(work: Work, rollout: Rollout) -> list[Cause]:
     """Reasons that differ only in their numbers are one cause."""
     query = select(Member.state, Member.reason, func.count(), func.min(Member.device))
-    query = query.where(Member.rollout == rollout.id, col(Member.state).in_([Step.FAILED, Step.SKIPPED]))
+    query = query.where(
+        Member.rollout == rollout.id, col(Member.state).in_([Step.FAILED, Step.SKIPPED])
+    )
     causes: dict[tuple[str, str], Cause] = {}
     for step, reason, count, example in work.db.exec(query.group_by(Member.state, Member.reason)):
         key = (step, re.sub(r"\b\d[\d.,]*", "", reason))

@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("scores", sa.Text(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("baseline", sa.Text(), nullable=True),
+        sa.Column("figures", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("name", "version", "target"),
     )
     op.create_table(
@@ -31,6 +32,7 @@ def upgrade() -> None:
         sa.Column("subject", sa.String(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index(op.f("ix_auditentry_action"), "auditentry", ["action"], unique=False)
     op.create_index(op.f("ix_auditentry_who"), "auditentry", ["who"], unique=False)
     op.create_table(
         "authority",
@@ -81,6 +83,12 @@ def upgrade() -> None:
         sa.Column("issued", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("public_key"),
+    )
+    op.create_index(
+        "ix_device_list",
+        "device",
+        ["revoked", "name", "id", "approved", "online_until", "last_seen"],
+        unique=False,
     )
     op.create_index(op.f("ix_device_name"), "device", ["name"], unique=False)
     op.create_table(
@@ -161,12 +169,30 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("role", "version"),
     )
     op.create_table(
+        "total",
+        sa.Column("start", sa.BigInteger(), nullable=False),
+        sa.Column("span", sa.Integer(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("version", sa.String(), nullable=False),
+        sa.Column("target", sa.String(), nullable=False),
+        sa.Column("stats", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("start", "span", "model", "version", "target"),
+    )
+    op.create_table(
         "user",
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("role", sa.String(), nullable=False),
         sa.Column("password", sa.String(), nullable=False),
         sa.Column("created", sa.Float(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "visit",
+        sa.Column("sha256", sa.String(), nullable=False),
+        sa.Column("token", sa.String(), nullable=False),
+        sa.Column("is_link", sa.Boolean(), nullable=False),
+        sa.Column("expires", sa.Float(), nullable=False),
+        sa.PrimaryKeyConstraint("sha256"),
     )
     op.create_table(
         "webhook",
@@ -181,17 +207,17 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("code", sa.String(), nullable=False),
         sa.Column("device", sa.String(), nullable=True),
+        sa.Column("rollout", sa.Integer(), nullable=True),
         sa.Column("message", sa.String(), nullable=False),
         sa.Column("raised", sa.Float(), nullable=False),
         sa.Column("acknowledged", sa.Float(), nullable=True),
         sa.Column("resolved", sa.Float(), nullable=True),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
+        sa.ForeignKeyConstraint(["rollout"], ["rollout.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_alert_device"), "alert", ["device"], unique=False)
+    op.create_index("ix_alert_open", "alert", ["resolved", "acknowledged", "code"], unique=False)
     op.create_table(
         "apitoken",
         sa.Column("sha256", sa.String(), nullable=False),
@@ -200,10 +226,7 @@ def upgrade() -> None:
         sa.Column("user", sa.String(), nullable=True),
         sa.Column("created", sa.Float(), nullable=False),
         sa.Column("expires", sa.Float(), nullable=True),
-        sa.ForeignKeyConstraint(
-            ["user"],
-            ["user.name"],
-        ),
+        sa.ForeignKeyConstraint(["user"], ["user.name"]),
         sa.PrimaryKeyConstraint("sha256"),
     )
     op.create_table(
@@ -215,10 +238,7 @@ def upgrade() -> None:
         sa.Column("action", sa.String(), nullable=False),
         sa.Column("sentence", sa.String(), nullable=False),
         sa.Column("findings", sa.Text(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["rollout"],
-            ["rollout.id"],
-        ),
+        sa.ForeignKeyConstraint(["rollout"], ["rollout.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_decision_rollout"), "decision", ["rollout"], unique=False)
@@ -229,10 +249,7 @@ def upgrade() -> None:
         sa.Column("body", sa.String(), nullable=False),
         sa.Column("due", sa.Float(), nullable=False),
         sa.Column("tries", sa.Integer(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["webhook"],
-            ["webhook.id"],
-        ),
+        sa.ForeignKeyConstraint(["webhook"], ["webhook.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_delivery_due"), "delivery", ["due"], unique=False)
@@ -245,10 +262,7 @@ def upgrade() -> None:
         sa.Column("message", sa.String(), nullable=False),
         sa.Column("model", sa.String(), nullable=True),
         sa.Column("version", sa.String(), nullable=True),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_deviceevent_at"), "deviceevent", ["at"], unique=False)
@@ -259,14 +273,8 @@ def upgrade() -> None:
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("order", sa.Text(), nullable=False),
         sa.Column("rollout", sa.Integer(), nullable=True),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
-        sa.ForeignKeyConstraint(
-            ["rollout"],
-            ["rollout.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
+        sa.ForeignKeyConstraint(["rollout"], ["rollout.id"]),
         sa.PrimaryKeyConstraint("device", "model"),
     )
     op.create_table(
@@ -284,17 +292,14 @@ def upgrade() -> None:
         sa.Column("past", sa.Text(), nullable=False),
         sa.Column("old", sa.Text(), nullable=False),
         sa.Column("new", sa.Text(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
-        sa.ForeignKeyConstraint(
-            ["rollout"],
-            ["rollout.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
+        sa.ForeignKeyConstraint(["rollout"], ["rollout.id"]),
         sa.PrimaryKeyConstraint("rollout", "device"),
     )
     op.create_index(op.f("ix_member_device"), "member", ["device"], unique=False)
+    op.create_index(
+        "ix_member_progress", "member", ["rollout", "state", "wave", "device"], unique=False
+    )
     op.create_table(
         "outage",
         sa.Column("id", sa.Integer(), nullable=False),
@@ -304,10 +309,7 @@ def upgrade() -> None:
         sa.Column("target", sa.String(), nullable=False),
         sa.Column("began", sa.Float(), nullable=False),
         sa.Column("ended", sa.Float(), nullable=True),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_outage_device"), "outage", ["device"], unique=False)
@@ -316,10 +318,7 @@ def upgrade() -> None:
         sa.Column("device", sa.String(), nullable=False),
         sa.Column("record", sa.String(), nullable=False),
         sa.Column("at", sa.Float(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "record"),
     )
     op.create_table(
@@ -331,13 +330,21 @@ def upgrade() -> None:
         sa.Column("version", sa.String(), nullable=False),
         sa.Column("target", sa.String(), nullable=False),
         sa.Column("stats", sa.Text(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "span", "start", "model", "version", "target"),
     )
     op.create_index(op.f("ix_rollup_start"), "rollup", ["start"], unique=False)
+    op.create_table(
+        "standing",
+        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("version", sa.String(), nullable=True),
+        sa.Column("target", sa.String(), nullable=True),
+        sa.Column("wanted", sa.String(), nullable=True),
+        sa.Column("state", sa.String(), nullable=False),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
+        sa.PrimaryKeyConstraint("device", "model"),
+    )
     op.create_table(
         "usage",
         sa.Column("device", sa.String(), nullable=False),
@@ -348,10 +355,7 @@ def upgrade() -> None:
         sa.Column("powered_seconds", sa.Float(), nullable=False),
         sa.Column("joules", sa.Float(), nullable=False),
         sa.Column("celsius", sa.Float(), nullable=True),
-        sa.ForeignKeyConstraint(
-            ["device"],
-            ["device.id"],
-        ),
+        sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "span", "start"),
     )
     op.create_index(op.f("ix_usage_start"), "usage", ["start"], unique=False)
