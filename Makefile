@@ -30,7 +30,7 @@ test: lint
 test-full: lint
 	$(PYTEST) -m '' $(ARGS)
 
-BENCHMARKS ?= preprocess neon serving shadow builder builder_decoding deltas transfer soak gates
+BENCHMARKS ?= preprocess neon serving shadow builder builder_decoding deltas transfer soak gates dashboard
 bench: $(READY)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from device_targets.privacy import silence_vendors
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.browser"]
 pytest.register_assert_rewrite("tests.support")
 
 silence_vendors()  # Some tests import vendors' libraries themselves.

@@ -2,12 +2,16 @@
 
 import itertools
 import platform
+import random
 import shlex
 import signal
 import tempfile
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 from builder import build
 from device_targets.errors import EdgefleetError
@@ -28,6 +32,7 @@ STAND_INS = {
 }
 TARGETS = [OWN_TARGET, *filter(None, STAND_INS.values())]
 SHOWN = materials.PHOTOS[:2]
+LINK_SECONDS = 86_400
 
 
 def run(*, stay: bool) -> None:
@@ -41,7 +46,7 @@ def run(*, stay: bool) -> None:
         if stay:
             _invite(stage, client)
             with suppress(KeyboardInterrupt):
-                signal.pause()
+                _keep_asking(stage)
     say("The demo has stopped its processes and deleted its files.")
 
 
@@ -174,8 +179,19 @@ def _ask(stage: Stage, version: str) -> None:
 
 def _invite(stage: Stage, client: Client) -> None:
     photo = shlex.quote(f"@{stage.folder / 'photos' / SHOWN[0]}")
-    _step("It stays up until Ctrl-C. In another terminal, with the environment active, try:")
+    _step("It stays up, with traffic flowing, until Ctrl-C. This link logs in to the dashboard:")
+    say(f"  {client.login_link(expires_in_seconds=LINK_SECONDS)}")
+    _step("In another terminal, with the environment active, try:")
     say(f"  export EDGEFLEET_URL={client.url}")
     say(f"  export EDGEFLEET_TOKEN=$(cat {shlex.quote(str(stage.token_file))})")
     say("  edgefleet device show this-cpu")
     say(f"  curl --data-binary {photo} {stage.agents['this-cpu']}/v1/models/{MODEL}/predict")
+
+
+def _keep_asking(stage: Stage) -> None:
+    """A few photos a second, so that the dashboard's charts move."""
+    while True:
+        photo = stage.folder / "photos" / random.choice(materials.PHOTOS)
+        with suppress(EdgefleetError, httpx.HTTPError):  # The user may be trying a fault.
+            stage.predict(random.choice(list(stage.agents)), MODEL, photo)
+        time.sleep(random.expovariate(5))

@@ -9,7 +9,7 @@ from sqlmodel import col, func, select
 from fleet_server.fleet import Work
 from fleet_server.rollouts import operations
 from fleet_server.rollouts.states import IN_FLIGHT, Step
-from fleet_server.store.tables import Member, Rollout, Standing
+from fleet_server.store.tables import Member, Release, Rollout, Standing
 
 # The parts of a bar, in order. Devices that a rollout passes over are in none.
 PARTS = {
@@ -25,6 +25,8 @@ PARTS = {
 
 @dataclass
 class Census:
+    """Each model's versions run from the newest."""
+
     versions: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     artifacts: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     states: Counter[str] = field(default_factory=Counter)
@@ -60,7 +62,10 @@ class Progress:
 def take(work: Work) -> Census:
     census, keys = Census(), (Standing.model, Standing.version, Standing.target, Standing.state)
     query = select(*keys, func.count()).group_by(*keys).order_by(*keys)  # type: ignore[call-overload]
-    for model, version, target, state, count in work.db.exec(query):
+    releases = work.db.exec(select(Release.name, Release.version, Release.published))
+    published = {(name, version): at for name, version, at in releases}
+    rows = sorted(work.db.exec(query), key=lambda it: (it[0], -published.get(it[:2], 0)))
+    for model, version, target, state, count in rows:
         census.states[state] += count
         if version:
             census.versions[model][version] += count

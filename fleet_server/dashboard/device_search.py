@@ -41,7 +41,7 @@ def matching(work: Work, search: Search) -> SelectOfScalar[str]:
     if "=" in search.q:
         query = query.where(*_by_labels(typed_pairs(search.q)))
     elif text := search.q.strip():
-        named = (col(it).icontains(text, autoescape=True) for it in (Device.name, _LABELS))
+        named = (it.icontains(text, autoescape=True) for it in (col(Device.name), _LABELS))
         query = query.where(or_(*named, Device.id == text))
     if search.group:
         query = query.where(*_by_labels(labels.find_group(work, search.group).select))

@@ -1,12 +1,14 @@
 """The demo, from an installed copy of the project and another directory."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import sysconfig
 import venv
 
+import httpx
 import psutil
 import pytest
 
@@ -40,6 +42,21 @@ def _environment(tmp_path, *, borrow):
     ]
 
 
+def _look_at_the_dashboard(link):
+    with httpx.Client(follow_redirects=True, trust_env=False) as browser:
+        overview = browser.get(link)
+        script = re.search(r'src="(\S+main.js)"', overview.text)[1]
+        assert browser.get(overview.url.join(script)).is_success
+
+        def requests():
+            return sum(
+                it["requests"] for it in browser.get(overview.url.join("/api/v1/traffic")).json()
+            )
+
+        before = requests()
+        eventually(lambda: requests() > before + 50)
+
+
 def _run_to_the_end_then_interrupt(commands, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     env = os.environ | {"TMPDIR": str(scratch), "EDGEFLEET_CACHE": str(tmp_path / "cache")}
@@ -50,6 +67,7 @@ def _run_to_the_end_then_interrupt(commands, tmp_path):
     try:
         eventually(lambda: "curl" in log.read_text() or demo.poll() is not None, 800)
         assert demo.poll() is None, log.read_text()
+        _look_at_the_dashboard(re.search(r"http\S+/login\S+", log.read_text())[0])
         family = psutil.Process(demo.pid).children(recursive=True)
         demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == 0

@@ -93,7 +93,10 @@ def show_release(
             signer=releases.signer_of(work, artifacts),
             publisher=work.db.exec(publisher.order_by(col(AuditEntry.id))).first(),
             running=counts.running(name, version),
-            others=work.db.exec(others.order_by(col(Release.published).desc())).all(),
+            others=[
+                (it, f"Beside {it}")
+                for it in work.db.exec(others.order_by(col(Release.published).desc()))
+            ],
             rollouts=census.progress_of(
                 work, work.db.exec(rollouts.order_by(col(Rollout.id).desc())).all()
             ),

@@ -16,7 +16,6 @@ from fleet_server.monitoring import series
 from fleet_server.monitoring.series import Frame
 from fleet_server.registry.releases import artifacts_of
 from fleet_server.rollouts import operations
-from fleet_server.rollouts.plan import OUTCOMES
 from fleet_server.rollouts.states import OPEN, State, Step
 from fleet_server.store.history import Decision, Total
 from fleet_server.store.tables import Device, Member, Rollout
@@ -28,16 +27,16 @@ MARGIN_SECONDS = 600
 
 
 def _times(factor: float | None) -> str:
-    return figures.MISSING if factor is None else f"{factor:.2f} \N{MULTIPLICATION SIGN}"
+    return figures.MISSING if factor is None else f"{factor:.2f}\N{MULTIPLICATION SIGN}"
 
 
 # What each gate measures, whether its threshold is a ceiling or a floor, and how its numbers read.
 GATES = {
     "installs": ("Failed installs", "at most", figures.percent),
-    "silence": ("Devices gone silent", "about", figures.percent),
+    "silence": ("Devices gone silent", "up to about", figures.percent),
     "samples": ("Requests seen", "at least", figures.number),
     "agreement": ("Shadow agreement", "at least", figures.percent),
-    "errors": ("Errors", "about", figures.percent),
+    "errors": ("Errors", "up to about", figures.percent),
     "latency": ("Latency against old", "at most", _times),
     "memory": ("Memory against old", "at most", _times),
     "predictions": ("Shift in predictions", "at most", figures.percent),
@@ -96,7 +95,6 @@ def show_rollout(
             rollout=rollout,
             progress=census.progress_of(work, [rollout])[0],
             allowed=operations.allowed(rollout),
-            findings=sorted(rollout.findings, key=lambda it: -OUTCOMES.index(it.outcome)),
             gates=GATES,
             causes=_causes(work, rollout),
             decisions=decisions,

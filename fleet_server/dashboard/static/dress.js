@@ -5,7 +5,7 @@ const FORMATS = {
   day: { day: "numeric", month: "short" },
 };
 const UNITS = [["year", 2 * 31_536_000, 31_536_000], ["day", 2 * 86_400, 86_400], ["hour", 3600, 3600], ["minute", 60, 60]];
-const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
+const relative = new Intl.RelativeTimeFormat("en");
 const formatters = new Map();
 
 export function local(date, form) {
