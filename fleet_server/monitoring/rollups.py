@@ -22,8 +22,12 @@ Row = TypeVar("Row", Rollup, Total, Usage)
 def add_traffic(
     work: Work, device: Device, at: float, about: Metrics | Feedback, stats: Stats
 ) -> None:
-    artifact = {"model": about.model, "version": about.version, "target": about.target}
-    minute = {"span": MINUTE, "start": _start(at, MINUTE)}
+    artifact: dict[str, Any] = {
+        "model": about.model,
+        "version": about.version,
+        "target": about.target,
+    }
+    minute: dict[str, Any] = {"span": MINUTE, "start": _start(at, MINUTE)}
     _merge_in(work, Rollup(device=device.id, stats=stats, **minute, **artifact))
     # Only for what was published, or a device could swell every chart with invented names.
     if work.db.get(Artifact, tuple(artifact.values())):

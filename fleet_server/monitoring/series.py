@@ -43,12 +43,12 @@ class Frame:
 
 
 def fleet_traffic(work: Work, frame: Frame, *conditions: Any) -> list[Stats]:
-    query = select(Total.start, Total.stats).where(*_within(Total, frame), *conditions)
+    query = select(Total.start, col(Total.stats)).where(*_within(Total, frame), *conditions)
     return list(map(merged, frame.sort(work.db.exec(query).all())))
 
 
 def by_target(work: Work, since: float, model: str, version: str) -> dict[str, Stats]:
-    query = select(Total.target, Total.stats).where(
+    query = select(Total.target, col(Total.stats)).where(
         Total.start >= since, Total.model == model, Total.version == version
     )
     parts = defaultdict(list)

@@ -12,7 +12,6 @@ from fleet_server.devices.placement import Placement, Placer
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.alerts import resolve
-from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts import evidence, members, progress, waves
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
@@ -31,15 +30,9 @@ def divide(
     return waves.divide(candidates, plan.waves, release)
 
 
-def enlist(
-    work: Work,
-    rollout: Rollout,
-    device: Device,
-    wave: int,
-    placement: Placement,
-    past: Stats | None,
-) -> Member:
-    member = Member(rollout=rollout.id, device=device.id, wave=wave, past=past or Stats())
+def enlist(work: Work, rollout: Rollout, device: Device, wave: int, placement: Placement) -> Member:
+    past = evidence.past(work, rollout.model, device)
+    member = Member(rollout=rollout.id, device=device.id, wave=wave, past=past)
     if placement.choices:
         member.target = placement.choices[0].target
     else:
@@ -119,8 +112,7 @@ def _follow(work: Work, rollout: Rollout, device: Device) -> bool:
     if not wanted or release.withdrawn or release.collected:
         return False
     placement = Placer(work, rollout.model, rollout.version, plan.limits).place(device)
-    past = evidence.pasts(work, rollout.model, [device]).get(device.id)
-    member = enlist(work, rollout, device, rollout.waves - 1, placement, past)
+    member = enlist(work, rollout, device, rollout.waves - 1, placement)
     due = bool(placement.choices) and (finished or rollout.wave == rollout.waves - 1)
     if due:
         supersede(work, rollout.model, [device.id], rollout.id)

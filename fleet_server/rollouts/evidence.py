@@ -1,15 +1,14 @@
 """Keeps each member's traffic, before and after, as it arrives, and shows it to the judge."""
 
-from collections.abc import Sequence
-
 from sqlmodel import col, select
 
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
-from fleet_server.monitoring import rollups
+from fleet_server.monitoring.rollups import HOUR, MINUTE
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.rollouts.gates.cohort import Observed
 from fleet_server.rollouts.states import OPEN
+from fleet_server.store.history import Rollup
 from fleet_server.store.tables import Device, Member, Rollout
 from ota.telemetry import Feedback, Metrics
 
@@ -17,12 +16,18 @@ PAST_SECONDS = 86_400
 SILENT_SECONDS = 300
 
 
-def pasts(work: Work, model: str, devices: Sequence[Device]) -> dict[str, Stats]:
-    """What each device has lately done on the release that it serves."""
-    versions = {it.id: now.version for it in devices if (now := it.serving(model))}
-    one = devices[0].id if len(devices) == 1 else None
-    rows = rollups.traffic(work, work.now - PAST_SECONDS, model=model, device=one)
-    return rollups.by_device([row for row in rows if versions.get(row.device) == row.version])
+def past(work: Work, model: str, device: Device) -> Stats:
+    """What it has lately done on the release that it serves."""
+    if (now := device.serving(model)) is None:
+        return Stats()
+    query = select(col(Rollup.stats)).where(
+        Rollup.device == device.id,
+        col(Rollup.span).in_((MINUTE, HOUR)),  # With this, the primary key finds them.
+        Rollup.start > work.now - PAST_SECONDS - HOUR,
+        Rollup.model == model,
+        Rollup.version == now.version,
+    )
+    return merged(work.db.exec(query))
 
 
 def add(work: Work, device: Device, about: Metrics | Feedback, stats: Stats) -> None:

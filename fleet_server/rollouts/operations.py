@@ -11,7 +11,7 @@ from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats
 from fleet_server.registry.releases import check_installable
-from fleet_server.rollouts import audience, evidence, members, progress, waves, windows
+from fleet_server.rollouts import audience, members, progress, waves, windows
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, State, Step
@@ -45,9 +45,8 @@ def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
     work.db.add(rollout)
     work.db.flush()
     audience.supersede(work, model, wave_of, rollout.id)
-    pasts = evidence.pasts(work, model, devices)
     for it in devices:
-        audience.enlist(work, rollout, it, wave_of.get(it.id, 0), placed[it.id], pasts.get(it.id))
+        audience.enlist(work, rollout, it, wave_of.get(it.id, 0), placed[it.id])
     progress.advance(work, rollout)
     return rollout
 
