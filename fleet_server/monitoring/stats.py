@@ -78,7 +78,8 @@ def mean_bin(counts: Mapping[int, int]) -> float:
 
 
 def _added(histograms: Iterable[Counts]) -> Counter[int]:
-    total: Counter[int] = Counter()
+    total: Counts = {}  # Counter.update takes three times as long.
     for histogram in histograms:
-        total.update(histogram)
-    return total
+        for at, count in histogram.items():
+            total[at] = total.get(at, 0) + count
+    return Counter(total)

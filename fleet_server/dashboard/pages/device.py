@@ -1,5 +1,6 @@
 """One device: what it is, what it runs, how that is going, and what has happened to it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
@@ -108,13 +109,12 @@ def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]
 
 def _drift(work: Work, rows: Sequence[Rollup]) -> tuple[float | None, float | None]:
     """Of the artifact that answered most in this step: its largest shift, and that one's limit."""
-    keys = [(it.model, it.version, it.target) for it in rows]
-    seen = {
-        key: merged(it.stats for it, k in zip(rows, keys, strict=True) if k == key) for key in keys
-    }
-    key = max(seen, key=lambda it: seen[it].summarised, default=None)
+    parts = defaultdict(list)
+    for it in rows:
+        parts[it.model, it.version, it.target].append(it.stats)
+    key = max(parts, key=lambda it: sum(stats.summarised for stats in parts[it]), default=None)
     artifact = work.db.get(Artifact, key) if key else None
     if not (key and artifact and artifact.baseline):
         return None, None
-    found = [(abs(it), limit) for it, limit in drift.shifts(artifact.baseline, seen[key]).values()]
-    return max(found) if found else (None, None)
+    shifts = drift.shifts(artifact.baseline, merged(parts[key])).values()
+    return max((abs(it), limit) for it, limit in shifts) if shifts else (None, None)
