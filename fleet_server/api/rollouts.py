@@ -10,8 +10,10 @@ from sqlmodel import col, select
 from device_targets.errors import InputError
 from device_targets.settings import suggestion
 from fleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId
+from fleet_server.errors import ConflictError
 from fleet_server.rollouts import operations, preview, progress, views
-from fleet_server.rollouts.plan import Plan, Thresholds
+from fleet_server.rollouts.plan import FACTORS, Plan, Thresholds
+from fleet_server.rollouts.states import State
 from fleet_server.store.history import Decision
 from fleet_server.store.tables import Rollout
 from ota.assignment import Limits
@@ -54,6 +56,9 @@ class RolloutRequest(Body):
     def plan(self) -> Plan:
         for gate in self.gates.keys() - (known := set(Thresholds.__struct_fields__)):
             raise InputError(f"There is no gate {gate!r}. {suggestion(gate, sorted(known))}")
+        for gate, it in self.gates.items():
+            if it and it > 1 and gate not in FACTORS:
+                raise InputError(f"The gate {gate} takes a share. Write {it:g}% or {it / 100:g}.")
         return msgspec.convert(self.model_dump(), Plan)
 
 
@@ -95,9 +100,20 @@ def list_decisions(ctx: Ctx, rollout_id: RowId, page: Paged) -> list[views.Decis
 
 
 @router.post("/{rollout_id}/actions/{verb}")
-def steer_rollout(ctx: Ctx, rollout_id: RowId, verb: Verb, page: Paged) -> views.RolloutDetail:
+def steer_rollout(
+    ctx: Ctx,
+    rollout_id: RowId,
+    verb: Verb,
+    page: Paged,
+    if_state: State | None = None,
+    if_wave: int | None = None,
+) -> views.RolloutDetail:
+    """With `if_state` or `if_wave` (from 1), it is refused once the rollout has moved on."""
     with ctx.write() as work:
         rollout = operations.find_rollout(work, rollout_id)
+        if if_state not in (None, rollout.state) or if_wave not in (None, rollout.wave + 1):
+            now = f"{operations.in_a_word(rollout)}, in wave {rollout.wave + 1}"
+            raise ConflictError(f"The rollout is now {now}. Look again; nothing was changed.")
         progress.decide(work, rollout, verb, f"{ctx.caller.name} ordered: {verb}.")
         operations.VERBS[verb](work, rollout)
         return views.detail(work, rollout, page.span)

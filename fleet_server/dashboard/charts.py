@@ -28,11 +28,13 @@ class Chart:
 
     @cached_property
     def top(self) -> float:
-        """A round number, whose half is round too."""
         steps = [[it or 0 for it in step] for step in zip(*self.series.values(), strict=True)]
-        highest = max(self.least_top, *map(sum if self.bars else max, steps)) or 1
-        power = 10.0 ** math.floor(math.log10(highest))
-        return next(it * power for it in (1, 2, 3, 4, 6, 8, 10, 20) if it * power >= highest)
+        return _round_up(max(self.least_top, *map(sum if self.bars else max, steps)) or 1)
+
+    @cached_property
+    def bottom(self) -> float:
+        lowest = min(it or 0 for values in self.series.values() for it in values)
+        return -_round_up(-lowest) if lowest < 0 else 0
 
     def paths(self) -> list[str]:
         if not self.bars:
@@ -53,7 +55,7 @@ class Chart:
         return self.show((sum(known) if self.bars else known[-1]) if known else None)
 
     def _y(self, value: float) -> str:
-        return f"{HEIGHT * (1 - value / self.top):.1f}"
+        return f"{HEIGHT * (self.top - value) / (self.top - self.bottom):.1f}"
 
     def _line(self, values: Values) -> str:
         """A gap stays a gap. A point on its own is a short level stroke."""
@@ -75,3 +77,9 @@ class Chart:
             for at, (value, below) in enumerate(zip(values, floor, strict=True))
             if value
         )
+
+
+def _round_up(value: float) -> float:
+    """To a round number, whose half is round too."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(it * power for it in (1, 2, 3, 4, 6, 8, 10, 20) if it * power >= value)

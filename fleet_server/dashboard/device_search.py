@@ -14,7 +14,8 @@ from fleet_server.dashboard.forms import MAX_TYPED, typed_pairs
 from fleet_server.devices import labels
 from fleet_server.devices.standing import Update
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Device, Standing
+from fleet_server.store.tables import Device, Release, Standing
+from ota.formats import digest_of
 
 Connection = Literal["", "online", "offline", "unapproved", "revoked"]
 Sort = Literal["name", "connection", "update", "version", "seen"]
@@ -41,7 +42,9 @@ def matching(work: Work, search: Search) -> SelectOfScalar[str]:
     if "=" in search.q:
         query = query.where(*_by_labels(typed_pairs(search.q)))
     elif text := search.q.strip():
-        named = (it.icontains(text, autoescape=True) for it in (col(Device.name), _LABELS))
+        # Punctuation alone would be found in the JSON of any labels.
+        columns = [col(Device.name), *[_LABELS] * any(map(str.isalnum, text))]
+        named = (it.icontains(text, autoescape=True) for it in columns)
         query = query.where(or_(*named, Device.id == text))
     if search.group:
         query = query.where(*_by_labels(labels.find_group(work, search.group).select))
@@ -52,6 +55,13 @@ def matching(work: Work, search: Search) -> SelectOfScalar[str]:
         query = query.where(col(Device.id).in_(select(Standing.device).filter_by(**wanted)))
     key = _order(search.sort, work.now)
     return query.order_by(key.desc() if search.reverse else key, Device.name, Device.id)
+
+
+def fingerprint(work: Work, search: Search) -> str:
+    """It changes whenever other devices match."""
+    found = matching(work, search).order_by(None).subquery()
+    ids = work.db.exec(select(func.aggregate_strings(found.c.id, " "))).one() or ""
+    return digest_of(" ".join(sorted(ids.split())).encode())
 
 
 def load(work: Work, ids: Sequence[str]) -> list[tuple[Any, list[Standing]]]:
@@ -100,11 +110,12 @@ def _order(sort: Sort, now: float) -> Any:
     def least(value: Any) -> Any:
         return select(func.min(value)).where(Standing.device == Device.id).scalar_subquery()
 
+    published = select(Release.published).filter_by(name=Standing.model, version=Standing.version)
     ranks = {state.value: rank for rank, state in enumerate(Update)}
     return {
         "name": col(Device.name),
         "connection": col(Device.online_until) > now,
         "update": func.coalesce(least(case(ranks, value=Standing.state)), len(ranks)),
-        "version": func.coalesce(least(Standing.version), ""),
+        "version": func.coalesce(least(published.correlate(Standing).scalar_subquery()), 0),
         "seen": func.coalesce(Device.last_seen, 0),
     }[sort]

@@ -2,12 +2,12 @@
 
 from sqlmodel import select
 
-from fleet_server.devices import assignments, inventory
+from fleet_server.devices import assignments, inventory, standing
 from fleet_server.fleet import Work
 from fleet_server.registry import releases
 from fleet_server.rollouts import operations
 from fleet_server.rollouts.states import OPEN
-from fleet_server.store.tables import Rollout
+from fleet_server.store.tables import Rollout, Standing
 
 
 def withdraw(
@@ -20,7 +20,10 @@ def withdraw(
     for rollout in work.db.exec(query).all():
         if rollout.state in OPEN and not rollout.reverting:
             operations.abort(work, rollout, "The release was withdrawn.")
+    wanting = set(work.db.exec(select(Standing.device).filter_by(model=name, wanted=version)))
     # Every device, because a bundle may have reached one that has never reported.
     for device in inventory.active_devices(work):
         assignments.advance(work, device)
+        if device.id in wanting:
+            standing.refresh(work, device)
     return releases.describe(work, release)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlmodel import select
 
-from fleet_server.devices import assignments
+from fleet_server.devices import assignments, standing
 from fleet_server.devices.placement import MAX_CHOICES, Placer
 from fleet_server.fleet import Work
 from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, Step
@@ -66,6 +66,8 @@ def order_returns(work: Work, rollout: Rollout, pairs: Sequence[tuple[Member, De
         left_alone = member.state in (Step.SKIPPED, Step.ROLLING_BACK, Step.ROLLED_BACK)
         if not undone and not left_alone and rollout.model not in device.pins:
             _order_return(work, rollout, member, device)
+        elif undone:
+            standing.refresh(work, device)
 
 
 def _order_return(work: Work, rollout: Rollout, member: Member, device: Device) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from ota.assignment import Limits, Shadowing
 
 FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
+FACTORS = ("latency", "memory")  # Every other gate's threshold is a share.
 
 Outcome = Literal["pass", "wait", "fail"]
 OUTCOMES: tuple[Outcome, ...] = ("pass", "wait", "fail")  # From best to worst.
@@ -23,6 +24,12 @@ class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
     predictions: float | None = 0.3
     confidence: float | None = 0.2
     accuracy: float | None = 0.02
+
+    def in_words(self) -> dict[str, str]:
+        return {
+            gate: "off" if it is None else f"{it:g}" if gate in FACTORS else f"{100 * it:g}%"
+            for gate, it in msgspec.structs.asdict(self).items()
+        }
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

@@ -29,7 +29,7 @@ EVENTS, ROLLOUTS = 12, 6
 
 class Edit(Body):
     name: str
-    labels: str = ""
+    labels: str = ""  # Changes only. Whatever is sent back counts as set by an operator.
     cap: str = ""
 
 
@@ -73,17 +73,15 @@ def show_device(
 
 @router.post("/devices/{name}")
 def change_device(ctx: Ctx, name: str, form: Edit) -> Done:
-    """Only what differs is sent on: a label that the operator passes on counts as theirs."""
-    wanted, cap = typed_pairs(form.labels), parse_bytes(form.cap) if form.cap.strip() else 0
+    cap = parse_bytes(form.cap) if form.cap.strip() else 0
     with ctx.fleet.read() as work:
-        device = inventory.find_device(work, name)
-        change = checked(
-            devices.DeviceChange,
-            name=form.name.strip(),
-            labels=dict.fromkeys(device.labels.keys() - wanted.keys(), "")
-            | {key: value for key, value in wanted.items() if device.labels.get(key) != value},
-            bytes_per_second=None if cap == (device.bytes_per_second or 0) else cap,
-        )
+        unchanged = cap == (inventory.find_device(work, name).bytes_per_second or 0)
+    change = checked(
+        devices.DeviceChange,
+        name=form.name.strip(),
+        labels=typed_pairs(form.labels),
+        bytes_per_second=None if unchanged else cap,
+    )
     return Done(message="Saved.", go=f"/devices/{devices.change_device(ctx, name, change).name}")
 
 

@@ -44,7 +44,7 @@ _ACTIONS = {
 class Bulk(Body):
     action: Literal["label", "approve", "pin", "unpin", "revoke"]
     ids: list[str] = Field(default=[], max_length=paging.ROWS)
-    matching: int | None = None  # All that the search finds, which the operator saw to be so many.
+    matching: str | None = None  # All that the search finds, if this is still their fingerprint.
     labels: str = ""
     model: Word | None = None
 
@@ -66,6 +66,7 @@ def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Res
             work,
             search=search,
             listing=listing,
+            matching=device_search.fingerprint(work, search),
             rows=device_search.load(work, listing.items),
             connection_of=device_search.connection_of,
             census=census.take(work),
@@ -111,9 +112,9 @@ def create_join_token(ctx: Ctx, form: Joining) -> Done:
 def _chosen(work: Work, search: Search, body: Bulk) -> list[Device]:
     ids: Sequence[str] = list(dict.fromkeys(body.ids))
     if body.matching is not None:
+        if device_search.fingerprint(work, search) != body.matching:
+            raise ConflictError("Other devices match now. Look again; nothing was changed.")
         ids = work.db.exec(device_search.matching(work, search)).all()
-        if len(ids) != body.matching:
-            raise ConflictError(f"{len(ids)} devices match now. Look again; nothing was changed.")
     if not ids:
         raise InputError("Select at least one device.")
     return [inventory.find_device(work, it) for it in ids]
@@ -149,5 +150,7 @@ def _rows(work: Work, ids: Sequence[str]) -> Iterator[list[object]]:
         for it in standings:
             pinned = it.model in device.pins
             yield [*own, it.model, it.version, it.wanted, it.target, it.state, pinned, tags]
-        if not standings:
+        for model in (idle := set(device.pins) - {it.model for it in standings}):
+            yield [*own, model, *[None] * 4, True, tags]
+        if not standings and not idle:
             yield [*own, *[None] * 6, tags]

@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Annotated, Any
 
-import msgspec
 from fastapi import APIRouter, Depends, Header, Request, Response
 from sqlmodel import col, select
 
@@ -85,7 +84,7 @@ def _form(ctx: Ctx, error: Exception | None = None) -> Response:
             groups=work.db.exec(select(Group.name).order_by(Group.name)).all(),
             usual=rollouts.RolloutRequest(model="", version=""),
             gates=GATES,
-            thresholds=msgspec.structs.asdict(Thresholds()),
+            thresholds=Thresholds().in_words(),
         )
 
 

@@ -23,6 +23,7 @@ from ota.telemetry import percentile
 router = APIRouter()
 
 MOST_ROLLOUTS = 20
+WORRYING_SHARE_OFFLINE = 0.2
 
 
 class Concern(NamedTuple):
@@ -51,6 +52,8 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
         steps = series.fleet_traffic(work, frame, *([Total.model == model] if model else []))
         devices = select(func.count(), func.count().filter(col(Device.online_until) > work.now))
         enrolled, online = work.db.exec(devices.where(col(Device.revoked).is_(None))).one()
+        counts = census.take(work)
+        concerns += _of_devices(counts.states["failed"], enrolled - online, enrolled)
         return render(
             ctx.request,
             "overview",
@@ -58,7 +61,7 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
             concerns=sorted(concerns, key=lambda it: it.tone != "bad"),
             active=active,
             recent=recent,
-            census=census.take(work),
+            census=counts,
             enrolled=enrolled,
             online=online,
             published=work.db.exec(select(Release.name).limit(1)).first() is not None,
@@ -81,6 +84,17 @@ def _of_rollouts(active: Sequence[Progress]) -> Iterator[Concern]:
             yield Concern("bad", f"{subject} has halted", rollout.reason, page)
         elif it.state == "needs approval":
             yield Concern("warn", f"{subject} waits for approval", rollout.reason, page)
+
+
+def _of_devices(failed: int, offline: int, enrolled: int) -> Iterator[Concern]:
+    if failed:
+        detail = "They keep serving what they had. Retry their rollout, or send another release."
+        title = f"{counted(failed, 'update')} failed"
+        yield Concern("warn", title, detail, "/devices?update=failed")
+    if offline > WORRYING_SHARE_OFFLINE * enrolled:
+        detail = "They keep serving what they have, and catch up when they return."
+        title = f"{offline:,} of {counted(enrolled, 'device')} offline"
+        yield Concern("warn", title, detail, "/devices?connection=offline")
 
 
 def _of_alerts(work: Work, active: Sequence[Progress]) -> Iterator[Concern]:

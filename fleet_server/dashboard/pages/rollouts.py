@@ -18,7 +18,7 @@ from fleet_server.registry.releases import artifacts_of
 from fleet_server.rollouts import operations
 from fleet_server.rollouts.states import OPEN, State, Step
 from fleet_server.store.history import Decision, Total
-from fleet_server.store.tables import Device, Member, Rollout
+from fleet_server.store.tables import Device, Member, Release, Rollout, Standing
 
 router = APIRouter()
 
@@ -88,6 +88,7 @@ def show_rollout(
         ids = select(Member.device).join(Device).where(Member.rollout == rollout.id)
         ids = ids.where(Member.state == str(step)) if step else ids
         listing = paging.of_query(work, ids.order_by(col(Member.wave), Device.name), page, MEMBERS)
+        serving, stranded = _still_on(work, rollout)
         return render(
             ctx.request,
             "rollout",
@@ -96,6 +97,9 @@ def show_rollout(
             progress=census.progress_of(work, [rollout])[0],
             allowed=operations.allowed(rollout),
             gates=GATES,
+            serving=serving,
+            stranded=stranded,
+            withdrawn=work.db.get_one(Release, (rollout.model, rollout.version)).withdrawn,
             causes=_causes(work, rollout),
             decisions=decisions,
             targets=[it.target for it in artifacts_of(work, rollout.model, rollout.version)],
@@ -107,6 +111,15 @@ def show_rollout(
             ],
             connection_of=device_search.connection_of,
         )
+
+
+def _still_on(work: Work, rollout: Rollout) -> tuple[int, int]:
+    """How many of its devices serve the release now, and how many of those had nothing before."""
+    serving = select(Standing.device).filter_by(model=rollout.model, version=rollout.version)
+    query = select(func.count(), func.count().filter(col(Member.before).is_(None)))
+    query = query.where(Member.rollout == rollout.id, col(Member.device).in_(serving))
+    count, stranded = work.db.exec(query).one()
+    return count, stranded
 
 
 def _charts(work: Work, rollout: Rollout, target: str, ended: float) -> list[Chart]:

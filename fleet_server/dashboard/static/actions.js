@@ -25,7 +25,11 @@ function accepted(button) {
 }
 
 async function bodyOf(form) {
-  if (form.dataset.kind === "upload") return upload(form.querySelector("input").files, form.querySelector("progress"));
+  if (form.dataset.kind === "upload") {
+    const closed = new AbortController();
+    form.closest("dialog").onclose = () => closed.abort();
+    return upload(form.querySelector("input").files, form.querySelector("progress"), closed.signal);
+  }
   const body = form.dataset.kind === "selection" ? { ...selected } : {};
   for (const { name, type, value, checked } of form.querySelectorAll("[name]")) {
     if (value !== "") body[name] = type === "checkbox" ? checked : value;
@@ -33,8 +37,8 @@ async function bodyOf(form) {
   return body;
 }
 
-async function conclude({ done, reveal, note, kind }, reply) {
-  const go = kind === "upload" ? `/releases/${reply.name}/${reply.version}` : reply.go;
+async function conclude({ done, reveal, note, kind, go }, reply) {
+  go ??= kind === "upload" ? `/releases/${reply.name}/${reply.version}` : reply.go;
   if (go && go !== location.pathname) return location.assign(go);
   if (kind === "selection") tickAll(false);
   if (reveal) {

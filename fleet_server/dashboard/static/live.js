@@ -17,7 +17,7 @@ function warn(text, link) {
 
 function show(response, fresh) {
   if (response.redirected) return warn("You have been logged out.", { href: response.url, textContent: "Log in again" });
-  if (!response.ok) return warn(fresh.getElementById("explanation").textContent);
+  if (!response.ok) return warn(fresh.getElementById("explanation")?.textContent ?? `The server answered ${response.status}.`);
   [heard, serverTime] = [new Date(), Number(fresh.body.dataset.now)];
   dress(fresh, serverTime);
   for (const id of ["nav", "page"]) morph(document.getElementById(id), fresh.getElementById(id));

@@ -19,7 +19,7 @@ async function namedBy(manifest, path) {
 }
 
 // Gives the body that publishes it.
-export async function upload(chosen, progress) {
+export async function upload(chosen, progress, signal) {
   const files = new Map([...chosen].map((it) => [it.webkitRelativePath.replace(/^[^/]*\//, ""), it]));
   const uploads = new Map(), body = { manifests: [] };
   for (const [path, file] of files) {
@@ -37,12 +37,13 @@ export async function upload(chosen, progress) {
   Object.assign(progress, { hidden: false, value: 0, max });
   for (const [hash, path] of uploads) {
     const url = `/api/v1/files/${encodeURIComponent(hash)}`;
-    if (!(await fetch(url, { method: "HEAD" })).ok) {
-      await send("PUT", url, files.get(path)).catch((error) => {
+    if (!(await fetch(url, { method: "HEAD", signal })).ok) {
+      await send("PUT", url, files.get(path), signal).catch((error) => {
         throw new Error(`${path}: ${error.message}`);
       });
     }
     progress.value += files.get(path).size;
   }
+  signal.throwIfAborted();
   return body;
 }

@@ -114,6 +114,7 @@ def test_a_rollout_is_paused_resumed_and_aborted(site, page):
     for verb, state in (("Pause", "Paused"), ("Resume", "Running")):
         press(page, verb)
         expect(page.locator("#state")).to_have_text(state)
+        expect(page.locator("main > header")).to_be_focused()
     confirm(page, "Abort", "cannot be resumed")
     expect(page.locator("#state")).to_have_text("Aborted")
 
@@ -213,3 +214,14 @@ def test_an_admin_makes_a_user_and_a_token_which_log_in(site, page, visit):
     other.wait_for_url("/devices?connection=online")
     press(other, "Log out")
     other.wait_for_url("/login")
+
+
+def test_a_cancelled_upload_publishes_nothing(site, page, tmp_path):
+    held = []
+    page.route("**/files/*", lambda route: held.append(route))
+    with page.expect_request("**/files/*"):
+        _upload(page, make_release(tmp_path, "1"))
+    with page.expect_event("requestfailed"):
+        press(page, "Cancel")
+    expect(page.locator("#upload [aria-disabled]")).to_have_count(0)
+    assert (len(held), site.client.releases()) == (1, [])

@@ -118,3 +118,16 @@ def test_the_theme_that_was_chosen_stays(page):
     press(page, "Switch between light and dark")
     page.reload()
     assert page.evaluate(colour) != light
+
+
+def test_a_filter_keeps_its_choice_when_the_options_change(site, page):
+    site.enrol("one")
+    for name in ("north", "south"):
+        site.client.save_group(name, {"site": name})
+    page.goto("/devices")
+    for name in ("south", "north"):
+        page.get_by_label("Group").select_option(name)
+    page.get_by_role("searchbox").focus()
+    site.client.save_group("east", {"site": "east"})
+    expect(page.get_by_role("option", name="east")).to_have_count(1)
+    expect(page.get_by_label("Group")).to_have_value("north")

@@ -2,13 +2,17 @@
 
 import re
 from contextlib import ExitStack
+from html import unescape
 
 import httpx
 import pytest
 
+from fleet_server.dashboard.charts import Chart
 from fleet_server.dashboard.forms import typed_pairs
+from fleet_server.monitoring.series import Frame
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL
+from tests.support.workers import ThreadWorker
 
 CHANGES = ("/devices", "/devices/one", "/join-tokens", "/groups", "/alerts", "/rollouts")
 
@@ -96,13 +100,56 @@ def test_a_link_logs_in_until_it_expires_and_is_no_api_token(site, session):
 
 
 def test_a_bulk_change_is_refused_if_the_match_has_changed(site, session):
+    for n in range(51):
+        site.enrol(f"cam-{n}")
+    site.enrol("other")
+    http = session("operator")
+
+    def seen():
+        page = http.get("/devices?q=cam").text
+        return {"action": "revoke", "matching": re.search(r'data-matching="(\w+)"', page)[1]}
+
+    earlier = seen()
+    site.client.change_device("cam-0", new_name="spared")
+    site.client.change_device("other", new_name="cam-0")
+    assert http.post("/devices?q=cam", json=earlier).status_code == 409
+    assert http.post("/devices?q=cam", json=seen()).json()["message"] == "Revoked 51 devices."
+    assert re.findall(r"\n(\w+),", http.get("/devices.csv").text) == ["spared"]
+
+
+def test_an_edit_leaves_a_devices_own_labels_alone(site, session):
+    site.enrol("one", labels := {"note": "door, zone=secure"})
+    reply = session("operator").post("/devices/one", json={"name": "one", "labels": "line=3"})
+    assert (reply.is_success, site.client.device("one")["labels"]) == (True, labels | {"line": "3"})
+
+
+def test_a_promotion_holds_only_for_the_wave_that_was_seen(site, session):
     for name in ("a", "b"):
         site.enrol(name)
+    site.publish("1")
+    site.start_rollout("1", waves=["1", "100%"])
     http = session("operator")
-    assert http.post("/devices", json={"action": "revoke", "matching": 1}).status_code == 409
-    assert len(site.client.devices()) == 2
-    assert http.post("/devices?q=b", json={"action": "revoke", "matching": 1}).is_success
-    assert re.findall(r"\n(\w+),", http.get("/devices.csv").text) == ["a"]
+    promote = unescape(re.search(r'data-send="(\S+promote\S+)"', http.get("/rollouts/1").text)[1])
+    assert [http.post(promote).status_code for _ in range(2)] == [200, 409]
+    assert (site.client.rollout(1)["state"], site.client.rollout(1)["wave"]) == ("running", 2)
+
+
+@pytest.mark.parametrize("how", ["withdraw", "rollback"])
+def test_a_failed_update_needs_attention_until_it_is_given_up(site, session, how):
+    site.add(launch=ThreadWorker)
+    site.deploy("1")
+    site.publish("2", fault="swapped")
+    rollout, http = site.roll_out("2"), session("viewer")
+    assert "1 update failed" in http.get("/").text
+    assert ",1,2,cpu,failed," in http.get("/devices.csv").text
+    site.client.withdraw(f"{MODEL}:2") if how == "withdraw" else site.steer(rollout, "rollback")
+    assert "1 update failed" not in http.get("/").text
+    assert ",1,1,cpu," in http.get("/devices.csv").text
+
+
+def test_a_chart_keeps_frost_inside_its_box():
+    (path,) = Chart("", Frame(0, 60, 3), {"": [-8, -5, 3]}, str).paths()
+    assert [float(it) for it in re.findall(r" ([\d.]+)", path)] == [100, 72.7, 0]
 
 
 def test_searches_take_text_literally_and_cells_are_never_formulas(site, session):
@@ -133,6 +180,7 @@ def test_an_odd_address_gets_a_page_that_says_why(site, session):
         f"/releases/{MODEL}/1?compare=9",
         f"/rollouts/{10**30}",
         f"/rollouts/preview?release={MODEL}:1&waves=x",
+        f"/rollouts/preview?release={MODEL}:1&installs=5",
         f"/rollouts/preview?release={MODEL}:1&soak=1e999",
         f"/rollouts/preview?release={MODEL}:1&max_latency=nan",
         f"/rollouts/preview?release={MODEL}:1&timezone=../x",
