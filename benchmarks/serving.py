@@ -110,13 +110,13 @@ def idle(agent):
     print(f"Idle and connected: {(cpu_seconds() - before) / IDLE_SECONDS:.2%} of a core")
 
 
-def memory(agent, model):
+def memory(title, agent, model):
     with subprocess.Popen([sys.executable, "-c", BARE_SCRIPT, model], stdin=-1, stdout=-1) as bare:
         bare.stdout.readline()
         peer = alone([psutil.Process(bare.pid)])
         bare.communicate(b"\n")
     ours = alone(agent.family())
-    print(f"Memory: the agent {ours / 1e6:.0f} MB, a bare script {peer / 1e6:.0f} MB")
+    print(f"Memory, {title}: the agent {ours / 1e6:.0f} MB, a bare script {peer / 1e6:.0f} MB")
 
 
 def alone(processes):
@@ -159,11 +159,14 @@ def main():
         client.publish(release)
         started = client.start_rollout(f"{NAME}:1", soak_seconds=0, min_samples=0)
         assert client.wait_for_rollout(started["id"])["state"] == "completed"
-        frame_to_answer(agent, pipeline, Path(name) / "1.onnx")
+        model = release / read_release(release)[OWN_TARGET].manifest.model_files[0].path
         overhead("quiet", agent, pipeline)
+        memory("serving 224 frames", agent, model)
+        frame_to_answer(agent, pipeline, Path(name) / "1.onnx")
+        memory("serving 1080p frames", agent, model)
         during_a_download(folder, client, agent, pipeline)
         idle(agent)
-        memory(agent, release / read_release(release)[OWN_TARGET].manifest.model_files[0].path)
+        memory("idle after all that", agent, model)
         server.stop()
         start_up(agent)
     metered_traffic()

@@ -10,6 +10,7 @@ from functools import partial
 import psutil
 from msgspec.structs import replace
 
+from agent import heap
 from agent.core import Core
 from agent.device import Device
 from agent.monitoring.benchmark import measure_all
@@ -48,6 +49,7 @@ class Monitor:
             core.vitals = self._vitals(readings, now)
             core.spool.add(core.vitals)
         self._benchmark_if_asked()
+        heap.trim()
 
     def _vitals(self, readings: Readings, now: float) -> Vitals:
         seconds, cpu_seconds, memory = (

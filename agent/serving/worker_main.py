@@ -1,6 +1,7 @@
 """The worker process: loads one artifact, proves it, then answers until its supervisor goes."""
 
 import os
+import select
 import socket
 import statistics
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from agent import heap
 from agent.serving import v2
 from agent.serving.agreement import agreement
 from agent.serving.children import live_as_a_child
@@ -38,6 +40,7 @@ from ota.manifest import manifest_path, parse_manifest
 from ota.release import Artifact
 
 TIMED_RUNS = 7
+IDLE_SECONDS = 5
 ABSURD = 1e9  # No honest model need survive such an input.
 
 
@@ -49,9 +52,12 @@ def serve(link: socket.socket) -> None:
     except Exception as error:  # noqa: BLE001 - Whatever it is, the supervisor must hear of it.
         send(link, _refusal(error))
         return
+    heap.trim()
     send(link, loaded)
     reply: tuple[Answer | Refusal, bytes]
     while True:
+        if not select.select([link], [], [], IDLE_SECONDS)[0]:
+            heap.trim()
         request, data = receive(link)
         try:
             assert isinstance(request, Compare | Infer | File | RawFrame)
