@@ -10,19 +10,21 @@ from contextlib import closing
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 from sqlmodel import col, delete, select, update
 
 from device_targets.errors import EdgefleetError, InputError
-from fleet_server import settings
+from fleet_server import housing, settings
 from fleet_server.devices import standing
 from fleet_server.fleet import Clock, Fleet, Work
 from fleet_server.governance import access, audit
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.store import database
+from fleet_server.store.copying import copy_database
 from fleet_server.store.tables import Device, Intent, Member, Rollout
 from fleet_server.trust import repository, upkeep
 from ota.durable import make_folder, move_durably, replacing
-from ota.formats import FORMAT, decode
+from ota.formats import FORMAT, decode, encode_readably
 from ota.trust.signing import Signer
 
 _INDEX = "backup.json"
@@ -35,23 +37,28 @@ class _Index(msgspec.Struct):
 
 def back_up(folder: Path, out: Path) -> None:
     """Safe while the server runs."""
-    if not (folder / database.FILE).is_file():
-        raise InputError(f"{folder} holds no server. Give the folder that `--data` names.")
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    saved = housing.settings_of(folder)
+    with closing(Fleet(folder, saved)) as fleet, tempfile.TemporaryDirectory(dir=folder) as scratch:
         # A rotation may come between any two steps, but the snapshot's keys are in one reading.
         keys = _read_keys(folder)
-        snapshot = Path(scratch) / database.FILE
-        with closing(sqlite3.connect(folder / database.FILE)) as live:
-            live.execute("VACUUM INTO ?", (str(snapshot),))
+        _snapshot(fleet, Path(scratch))
         keys |= _read_keys(folder)
-        small = [folder / settings.FILE, folder / access.ADMIN_FILE]
+        # A restored server must not write to the stores of the one that was backed up.
+        alone = replace(saved, database=settings.SQLITE, storage=settings.FOLDER, s3_endpoint="")
         with replacing(out, private=True) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_INDEX, msgspec.json.encode(_Index(time.time())))
-            archive.write(snapshot, database.FILE)
+            archive.write(Path(scratch, database.FILE), database.FILE)
+            archive.writestr(settings.FILE, encode_readably(alone))
             for name, key in keys.items():
                 archive.writestr(f"keys/{name}", key)
-            for path in filter(Path.is_file, (*small, *folder.glob("files/*"))):
-                archive.write(path, path.relative_to(folder))
+            if (folder / access.ADMIN_FILE).is_file():
+                archive.write(folder / access.ADMIN_FILE, access.ADMIN_FILE)
+            for sha256 in fleet.blobs.listing():
+                with (
+                    fleet.blobs.reading(sha256) as blob,
+                    archive.open(f"files/{sha256}", "w", force_zip64=True) as member,
+                ):
+                    shutil.copyfileobj(blob, member)
 
 
 def restore(
@@ -64,7 +71,8 @@ def restore(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch)
         _unpack(backup, draft)
-        with closing(Fleet(draft, clock)) as fleet:
+        with closing(Fleet(draft, settings.Settings(), clock)) as fleet:
+            fleet.database.migrate()
             with fleet.write() as work:
                 upkeep.begin_anew(work, signers)
                 _adopt_what_runs(work)
@@ -77,6 +85,16 @@ def restore(
         for path in files:
             move_durably(path, folder / path.relative_to(draft))
     (folder / "keys").chmod(0o700)
+
+
+def _snapshot(fleet: Fleet, folder: Path) -> None:
+    """Always as SQLite, so that a backup opens with no other server at hand."""
+    if fleet.database.is_file:
+        with closing(sqlite3.connect(fleet.folder / database.FILE)) as live:
+            live.execute("VACUUM INTO ?", (str(folder / database.FILE),))
+    else:
+        with closing(database.Database(database.locate(folder))) as copy:
+            copy_database(fleet.database, copy)
 
 
 def _read_keys(folder: Path) -> dict[str, bytes]:

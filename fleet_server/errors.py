@@ -28,3 +28,9 @@ class KeyAbsentError(ConflictError):
 
     def __init__(self, role: str) -> None:
         super().__init__(f"The {role} key is kept off this server. Give its file with --key.")
+
+
+class StoreError(EdgefleetError):
+    """The database or the bucket is away or refuses. The same request may succeed later."""
+
+    code = "store"

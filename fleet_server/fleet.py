@@ -9,8 +9,10 @@ from pathlib import Path
 from opentelemetry.trace import NoOpTracer, Tracer
 from sqlmodel import Session
 
-from fleet_server.store import database
+from fleet_server.settings import FOLDER, Settings
 from fleet_server.store.blobs import Blobs
+from fleet_server.store.bucket_blobs import BucketBlobs
+from fleet_server.store.database import Database, locate
 from fleet_server.trust.keys import Keys
 
 Clock = Callable[[], float]
@@ -31,14 +33,14 @@ class Work:
 
 
 class Fleet:
-    def __init__(self, folder: Path, clock: Clock = time.time) -> None:
+    def __init__(self, folder: Path, settings: Settings, clock: Clock = time.time) -> None:
         self.folder = folder
         self.clock = clock
-        self.database = database.Database(folder / database.FILE)
         self.keys = Keys(folder / "keys")
-        self.blobs = Blobs(folder / "files")
+        self.blobs = open_blobs(folder, settings)
+        self.database = Database(locate(folder, settings.database))
         self.tracer: Tracer = NoOpTracer()
-        self.listening_since = clock()  # To the broker.
+        self.listening_since = clock()  # To devices, without a break.
         self.notify: Callable[[Iterable[str]], None] = lambda devices: None
 
     @contextmanager
@@ -61,3 +63,12 @@ class Fleet:
 
     def close(self) -> None:
         self.database.close()
+        self.blobs.close()
+
+
+def open_blobs(folder: Path, settings: Settings) -> Blobs:
+    if settings.storage == FOLDER:
+        return Blobs(folder / "files")
+    from fleet_server.store.bucket import Bucket  # An extra.
+
+    return BucketBlobs(folder / "files", Bucket(settings.storage, settings.s3_endpoint))

@@ -16,11 +16,13 @@ from fastapi import FastAPI
 from msgspec.structs import replace
 
 from device_targets.errors import EdgefleetError
+from fleet_server import housing
 from fleet_server.api.app import operator_app
 from fleet_server.api.common import Context
 from fleet_server.api.enrolment import enrolment_app
 from fleet_server.dashboard.app import dashboard_app
 from fleet_server.devices import inventory
+from fleet_server.errors import StoreError
 from fleet_server.fleet import Clock, Fleet
 from fleet_server.governance import access
 from fleet_server.monitoring import rollups, watch, webhooks
@@ -34,7 +36,7 @@ from fleet_server.settings import (
     load_settings,
     save_settings,
 )
-from fleet_server.trust import repository, upkeep
+from fleet_server.trust import upkeep
 from fleet_server.trust.tls_files import TlsFiles
 from ota.durable import make_folder
 from ota.listen import is_loopback, listen
@@ -61,11 +63,9 @@ class Server:
         self._revoked: list[str] | None = None
 
     def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
-        fleet, settings = self.fleet, self.settings
+        fleet = self.fleet
         fleet.blobs.drop_drafts()
         with fleet.write() as work:
-            if repository.stored(work, "root") is None:
-                repository.create(work, settings.endpoints)
             access.ensure_admin_token(work, fleet.folder)
             inventory.mark_all_offline(work)
         self.keep_up()
@@ -114,9 +114,9 @@ class Server:
             with self.fleet.write() as work:
                 more = rollups.compact(work)
         with self.fleet.write() as work:
-            collection.sweep_files(work)
             if work.now - work.listening_since > SETTLING_SECONDS:
                 watch.watch_connections(work)
+        collection.sweep_files(self.fleet)
 
     def apply_trust(self) -> None:
         with self._applying, self.fleet.read() as work:
@@ -147,6 +147,9 @@ class Server:
         while not self._stopping.is_set():
             try:
                 work()
+            except StoreError as error:
+                log.warning("%s", error)
+                self._stopping.wait(2)
             except Exception:
                 log.exception(
                     "The server's %s failed, and will try again.", threading.current_thread().name
@@ -168,7 +171,9 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
         ports = {"port": api.getsockname()[1], "enroll_port": enrolment.getsockname()[1]}
         ports |= _broker_ports(settings) if settings.broker in MANAGED_BROKERS else {}
         settings = replace(settings, **ports)
-        server = Server(stack.enter_context(closing(Fleet(folder, clock))), settings)
+        fleet = stack.enter_context(closing(Fleet(folder, settings, clock)))
+        server = Server(fleet, settings)
+        housing.move_in(fleet, load_settings(folder, {}), settings)
         save_settings(folder, settings)
         server.start(stack, api, enrolment)
         yield server

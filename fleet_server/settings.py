@@ -1,4 +1,4 @@
-"""How the server is reached. It is saved in its folder, because devices remember it too."""
+"""How the server is reached, and where it keeps things. It is saved in the server's folder."""
 
 import re
 from pathlib import Path
@@ -15,6 +15,7 @@ from ota.trust.fleet import Endpoints
 
 FILE = "server.json"
 MANAGED_BROKERS = ("auto", "mosquitto", "embedded")
+SQLITE, FOLDER = "sqlite", "folder"
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,6 +30,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     device_brokers: tuple[str, ...] = ()  # What devices are told, where that differs.
     device_enrolment: str = ""
     otlp_endpoint: str = ""
+    database: str = SQLITE  # Or a PostgreSQL URL, which may hold a password.
+    storage: str = FOLDER  # Or s3://BUCKET/PREFIX.
+    s3_endpoint: str = ""  # Empty for Amazon's.
 
     @property
     def device_bind(self) -> str:
@@ -83,11 +87,12 @@ def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
         raise InputError(
             f"{settings.otlp_endpoint!r} is not an OTLP/HTTP address, as http://HOST:4318."
         )
+    _check_stores(settings)
     return settings
 
 
 def save_settings(folder: Path, settings: Settings) -> None:
-    write_durably(folder / FILE, encode_readably(settings))
+    write_durably(folder / FILE, encode_readably(settings), private=True)
 
 
 def host_of(address: str) -> str:
@@ -95,6 +100,20 @@ def host_of(address: str) -> str:
         return urlsplit(address).hostname or ""
     except ValueError:
         return ""
+
+
+def _check_stores(settings: Settings) -> None:
+    place = r"postgres(ql)?://([^/@]*@)?(\[[\w:]+\]|[^/@:]*)(:\d{1,5})?/[^/?@]+(\?.*)?"
+    if not re.fullmatch(f"{SQLITE}|{place}", settings.database):
+        raise InputError(  # Not repeated, because of the password.
+            f"The database is {SQLITE}, or postgresql://USER:PASSWORD@HOST:PORT/NAME. "
+            "In a password, write @ as %40 and / as %2F."
+        )
+    if not re.fullmatch(rf"{FOLDER}|s3://[\w.-]{{3,63}}(/[\w./-]*)?", settings.storage, re.ASCII):
+        raise InputError(f"{settings.storage!r} is neither {FOLDER} nor s3://BUCKET/PREFIX.")
+    endpoint = r"https?://(\[[\w:]+\]|[A-Za-z0-9.-]+)(:\d{1,5})?/?"
+    if settings.s3_endpoint and not re.fullmatch(endpoint, settings.s3_endpoint):
+        raise InputError(f"{settings.s3_endpoint!r} is not of the form https://HOST:PORT.")
 
 
 def _is_url(text: str, schemes: str) -> bool:

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from device_targets.privacy import silence_vendors
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.browser"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.browser", "tests.support.engines"]
 pytest.register_assert_rewrite("tests.support")
 
 silence_vendors()  # Some tests import vendors' libraries themselves.
@@ -19,6 +19,22 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--engines",
+        action="store_true",
+        help="Run only the tests that open a site, with PostgreSQL and S3 behind it.",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("engines"):
+        config.hook.pytest_deselected(
+            items=[it for it in items if "open_site" not in it.fixturenames]
+        )
+        items[:] = [it for it in items if "open_site" in it.fixturenames]
 
 
 @pytest.fixture(scope="session")

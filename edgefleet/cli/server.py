@@ -1,4 +1,4 @@
-"""The commands that work on the server's own folder: `server`, `backup` and `restore`."""
+"""The commands that work on the server's own folder: `server`, `backup`, `restore` and `move`."""
 
 import logging
 import shlex
@@ -17,6 +17,16 @@ if TYPE_CHECKING:
     from fleet_server.server import Server
 
 app = typer.Typer()
+
+DatabaseUrl = Annotated[
+    str | None, typer.Option("--database", help="sqlite, or postgresql://USER@HOST/NAME.")
+]
+StorageUrl = Annotated[
+    str | None, typer.Option("--storage", help="For releases: folder, or s3://BUCKET/PREFIX.")
+]
+S3Endpoint = Annotated[
+    str | None, typer.Option("--s3-endpoint", help="As https://HOST:PORT. '' is Amazon's.")
+]
 
 
 @app.command()
@@ -47,6 +57,9 @@ def server(
     otlp_endpoint: Annotated[
         str | None, typer.Option(help="Send OpenTelemetry there, as http://HOST:4318. '' stops it.")
     ] = None,
+    database: DatabaseUrl = None,
+    storage: StorageUrl = None,
+    s3_endpoint: S3Endpoint = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
@@ -67,6 +80,9 @@ def server(
         "broker": broker,
         "device_brokers": tuple(filter(None, device_broker)) if device_broker else None,
         "device_enrolment": device_enrolment,
+        "database": database,
+        "storage": storage,
+        "s3_endpoint": s3_endpoint,
     }
     with running(data.absolute(), **changes) as started:
         settings = started.settings
@@ -111,9 +127,32 @@ def restore(
     emit({"data": str(data)}, as_json, lambda: say(note))
 
 
+@app.command()
+def move(
+    data: DataFolder = DEFAULT_DATA,
+    database: DatabaseUrl = None,
+    storage: StorageUrl = None,
+    s3_endpoint: S3Endpoint = None,
+    as_json: JsonFlag = False,
+    _yes: YesFlag = False,
+) -> None:
+    """Copy a stopped server's database or files to another place, which it then uses."""
+    from fleet_server import housing
+    from fleet_server.store.database import locate, name_of
+
+    settings = housing.move(data, database=database, storage=storage, s3_endpoint=s3_endpoint)
+    places = {"database": name_of(locate(data, settings.database)), "storage": settings.storage}
+    note = (
+        f"The database is now {places['database']}, and the storage {places['storage']}. "
+        f"Nothing was erased. Start it with `edgefleet server --data {shlex.quote(str(data))}`."
+    )
+    emit(places, as_json, lambda: say(note))
+
+
 def _greet(started: "Server", data: Path) -> None:
     from fleet_server.governance.access import ADMIN_FILE
     from fleet_server.mqtt.broker import GET_MOSQUITTO
+    from fleet_server.settings import FOLDER
 
     settings, kind = started.settings, started.broker.kind
     words = ["edgefleet", "login", settings.api_url, "--token-file", str(data / ADMIN_FILE)]
@@ -122,6 +161,10 @@ def _greet(started: "Server", data: Path) -> None:
     say(f"The server is ready at {settings.api_url}")
     say(f"  Enrolment  {settings.endpoints.enrolment}")
     say(f"  Broker     {', '.join(settings.endpoints.brokers)} ({kind})")
+    if not started.fleet.database.is_file:
+        say(f"  Database   {started.fleet.database.name}")
+    if settings.storage != FOLDER:
+        say(f"  Storage    {settings.storage}")
     say(f"  Log in     {shlex.join(words)}")
     if kind == "embedded":
         say(f"The embedded broker serves this machine only. {GET_MOSQUITTO} for a real fleet.")

@@ -1,5 +1,6 @@
 """What the routes share: their context, and one shape for every error."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,13 +16,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from device_targets.errors import EdgefleetError, InputError, TooLargeError
-from fleet_server.errors import ConflictError, DeniedError, ThrottledError, UnknownError
+from fleet_server.errors import ConflictError, DeniedError, StoreError, ThrottledError, UnknownError
 from fleet_server.fleet import Fleet, Work
 from fleet_server.governance import audit
 from fleet_server.governance.access import Caller
 from fleet_server.settings import Settings
 from ota.errors import RejectedError
 from ota.formats import NAME_PATTERN
+
+log = logging.getLogger(__name__)
 
 _STATUSES = {
     UnknownError: 404,
@@ -150,6 +153,9 @@ async def read_body(request: Request, limit: int) -> bytes:
 def explain(error: Exception) -> tuple[int, str, str]:
     """Its status, code and message."""
     match error:
+        case StoreError():  # Strangers can get this reply, so it names no host.
+            log.warning("%s", error)
+            return 503, error.code, "The server cannot use its database or storage. See its log."
         case EdgefleetError():
             status = next((it for kind, it in _STATUSES.items() if isinstance(error, kind)), 500)
             return status, error.code, str(error)

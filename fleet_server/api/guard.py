@@ -13,7 +13,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fleet_server.api.common import PREFIX, Context, refusal
+from fleet_server.api.common import PREFIX, Context, explain, refusal
+from fleet_server.errors import StoreError
 from fleet_server.governance import access, visits
 from ota.field_report import MAX_REPORT_BYTES
 from ota.listen import is_loopback
@@ -52,10 +53,12 @@ class Guard:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         bearer = scheme.lower() == "bearer"
         session = "" if bearer else request.cookies.get(cookie_name(self._context), "")
-        with self._context.fleet.read() as work:
-            caller = (
-                access.identify(work, token.strip()) if bearer else visits.identify(work, session)
-            )
+        identify = access.identify if bearer else visits.identify
+        try:
+            with self._context.fleet.read() as work:
+                caller = identify(work, token.strip() if bearer else session)
+        except StoreError as error:
+            return refusal(*explain(error))
         if caller is None:
             return _turn_away(request)
         if request.method not in ("GET", "HEAD"):

@@ -15,6 +15,7 @@ import msgspec
 
 from device_targets.errors import EdgefleetError
 from fleet_server.devices import inventory, presence, telemetry
+from fleet_server.errors import StoreError
 from fleet_server.fleet import Fleet, Work
 from fleet_server.mqtt import objects
 from fleet_server.registry.deltas import Deltas
@@ -111,6 +112,10 @@ class Gateway:
             try:
                 if messages:
                     handle(messages)
+            except StoreError as error:
+                log.warning("%s Devices will repeat their messages.", error)
+                self._fleet.listening_since = self._fleet.clock()  # The silence was not theirs.
+                self._stopping.wait(1)
             except Exception:
                 log.exception("Dropped %d messages. Their devices will repeat them.", len(messages))
 

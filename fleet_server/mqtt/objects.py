@@ -23,7 +23,9 @@ def answer(fleet: Fleet, deltas: Deltas, request: Fetch, allowed: Callable[[str]
         if kind in ("file", "delta") and not (_DIGEST.fullmatch(sha256) and allowed(sha256)):
             raise NotFoundError
         if kind == "file":
-            with fleet.blobs.path(sha256).open("rb", buffering=0) as file:
+            if (path := fleet.blobs.path_soon(sha256)) is None:
+                return Chunk(Outcome.BUSY, request.stream, request.offset)
+            with path.open("rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
                 data = os.pread(file.fileno(), CHUNK_BYTES, min(request.offset, size))
         elif (whole := _document(fleet, deltas, request.name)) is not None:

@@ -4,7 +4,7 @@ from pydantic import BaseModel
 from sqlmodel import col, delete, select
 
 from fleet_server.devices.inventory import active_devices
-from fleet_server.fleet import Work
+from fleet_server.fleet import Fleet, Work
 from fleet_server.rollouts.states import OPEN, State
 from fleet_server.store.tables import Artifact, Delta, Intent, Member, ModelFile, Release, Rollout
 
@@ -42,14 +42,19 @@ def collect(work: Work, older_than: float, *, dry_run: bool) -> Collected:
     return Collected(releases=sorted(map(":".join, gone)), bytes=size)
 
 
-def sweep_files(work: Work) -> None:
-    """Call it in a transaction of its own, so that only a committed collection can cost a file."""
-    kept = set(work.db.exec(select(ModelFile.sha256)))
-    for delta in work.db.exec(select(Delta)).all():
-        if not {delta.result, delta.base or delta.result} <= kept:
-            work.db.delete(delta)
-    kept |= set(work.db.exec(select(Delta.sha256)))
-    work.blobs.keep_only(kept, unless_newer_than=work.now - UPLOAD_SECONDS)
+def sweep_files(fleet: Fleet) -> None:
+    """In a transaction of its own, so that only a committed collection can cost a file."""
+    stored = fleet.blobs.listing()  # Before it, because a bucket may be slow to answer.
+    with fleet.write() as work:
+        kept = set(work.db.exec(select(ModelFile.sha256)))
+        for delta in work.db.exec(select(Delta)).all():
+            if not {delta.result, delta.base or delta.result} <= kept:
+                work.db.delete(delta)
+        kept |= set(work.db.exec(select(Delta.sha256)))
+        for sha256, written in stored.items():
+            if sha256 not in kept and written < work.now - UPLOAD_SECONDS:
+                work.blobs.drop(sha256)
+    fleet.blobs.trim_cache(stored)
 
 
 def _needed(work: Work) -> set[Name]:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sqlmodel import select
 
+from fleet_server.errors import StoreError
 from fleet_server.fleet import Fleet, Work
 from fleet_server.store import tables
 from ota.delta.layout import Offer
@@ -49,6 +50,8 @@ class Deltas:
     def _make(self, result: str, base: str) -> None:
         try:
             ensure_delta(self._fleet, result, base)
+        except StoreError as error:  # The next request tries again.
+            log.warning("%s", error)
         except Exception:  # The device can still fetch the whole file.
             log.exception("Could not make a delta for %s.", result[:12])
             self._failed.add((result, base))

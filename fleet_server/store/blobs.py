@@ -1,9 +1,10 @@
-"""Files named by their SHA-256. One appears only once it is whole."""
+"""Files named by their SHA-256, in a folder. One appears only once it is whole."""
 
 import secrets
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from ota.durable import make_folder, move_durably
 from ota.formats import digest_of_file
@@ -16,16 +17,30 @@ class Blobs:
         make_folder(self._drafts)
 
     def path(self, sha256: str) -> Path:
+        """It may take a download. If there is no such blob, nothing is there."""
         return self.folder / sha256
+
+    def path_soon(self, sha256: str) -> Path | None:
+        """Never waits. None while a download is under way."""
+        return self.folder / sha256
+
+    def reading(self, sha256: str) -> AbstractContextManager[BinaryIO]:
+        """Once, from start to end."""
+        return (self.folder / sha256).open("rb")
 
     def size(self, sha256: str) -> int | None:
         try:
-            return self.path(sha256).stat().st_size
+            return (self.folder / sha256).stat().st_size
         except FileNotFoundError:
             return None
 
     def is_sound(self, sha256: str) -> bool:
-        return self.size(sha256) is not None and digest_of_file(self.path(sha256)) == sha256
+        path = self.folder / sha256
+        return path.exists() and digest_of_file(path) == sha256
+
+    def listing(self) -> dict[str, float]:
+        """When each blob was written."""
+        return {path.name: path.stat().st_mtime for path in self.folder.glob("[!.]*")}
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
@@ -41,14 +56,21 @@ class Blobs:
         sha256 = digest_of_file(draft)
         if expected not in (None, sha256):
             return None
-        move_durably(draft, self.path(sha256))
+        self._store(draft, sha256)
         return sha256
 
-    def keep_only(self, hashes: Container[str], unless_newer_than: float) -> None:
-        for path in self.folder.glob("[!.]*"):
-            if path.name not in hashes and path.stat().st_mtime < unless_newer_than:
-                path.unlink()
+    def drop(self, sha256: str) -> None:
+        (self.folder / sha256).unlink(missing_ok=True)
+
+    def trim_cache(self, stored: Container[str]) -> None:
+        """A folder needs no cache."""
 
     def drop_drafts(self) -> None:
         for path in self._drafts.iterdir():
             path.unlink()
+
+    def close(self) -> None:
+        """A folder holds nothing open."""
+
+    def _store(self, draft: Path, sha256: str) -> None:
+        move_durably(draft, self.folder / sha256)

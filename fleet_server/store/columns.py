@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from sqlalchemy import BigInteger, Dialect, Text, TypeDecorator
+from sqlalchemy import BigInteger, Dialect, Integer, Text, TypeDecorator
 from sqlmodel import Field, SQLModel
 
 
@@ -34,4 +34,5 @@ def document(kind: Any, **options: Any) -> Any:
 
 def large(**options: Any) -> Any:
     """An integer that may need 64 bits."""
-    return Field(sa_type=BigInteger, **options)
+    column: Any = BigInteger().with_variant(Integer, "sqlite")  # Only that type numbers its rows.
+    return Field(sa_type=column, **options)

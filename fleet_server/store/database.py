@@ -1,6 +1,5 @@
 """Opens the database, brings its schema up to date, and hands out transactions."""
 
-import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,44 +8,75 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine, event
-from sqlalchemy.exc import DatabaseError
+from sqlalchemy import URL, Connection, make_url
+from sqlalchemy.exc import DatabaseError, OperationalError
 from sqlmodel import Session
 
 from device_targets.errors import EdgefleetError
+from fleet_server.errors import StoreError
+from fleet_server.settings import SQLITE
+from fleet_server.store import postgres, sqlite
 
 FILE = "fleet.db"
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        url = URL.create("sqlite", database=str(path))
-        self.engine = create_engine(url, connect_args={"timeout": 30}, max_overflow=-1)
-        self._writing = threading.Lock()  # Fairer and quicker than SQLite's polling.
-        event.listen(self.engine, "connect", _configure)
-        event.listen(self.engine, "begin", _begin)
+    def __init__(self, url: URL) -> None:
+        self.is_file = url.drivername == SQLITE
+        self.name = name_of(url)
+        self.engine = (sqlite if self.is_file else postgres).open_engine(url)
+        self._writing = threading.Lock()  # Fairer and quicker than the database's own waiting.
+
+    def migrate(self) -> None:
         try:
             with self.write() as session:
                 command.upgrade(migration_config(session.connection()), "head")
         except CommandError as error:
-            raise EdgefleetError(f"{path} is from a later version. Upgrade Edgefleet.") from error
+            raise EdgefleetError(
+                f"{self.name} is from a later version. Upgrade Edgefleet."
+            ) from error
         except DatabaseError as error:
-            raise EdgefleetError(f"Cannot open {path}: {error.orig}. Restore a backup.") from error
+            advice = " Restore a backup." if self.is_file else ""
+            raise EdgefleetError(f"Cannot open {self.name}: {_cause(error)}.{advice}") from error
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with Session(self.engine) as session:
+        with self._explaining(), Session(self.engine) as session:
             yield session
 
     @contextmanager
     def write(self) -> Iterator[Session]:
         """Commits if the block succeeds. Writers take turns, so none acts on a stale read."""
         engine = self.engine.execution_options(writes=True)
-        with self._writing, Session(engine, expire_on_commit=False) as session, session.begin():
+        with (
+            self._explaining(),
+            self._writing,
+            Session(engine, expire_on_commit=False) as session,
+            session.begin(),
+        ):
+            session.connection()  # Take the turn now, not at the first statement.
             yield session
 
     def close(self) -> None:
         self.engine.dispose()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OperationalError as error:
+            raise StoreError(f"Cannot use the database {self.name}: {_cause(error)}.") from error
+
+
+def locate(folder: Path, setting: str = SQLITE) -> URL:
+    if setting == SQLITE:
+        return URL.create(SQLITE, database=str(folder / FILE))
+    return make_url(setting)
+
+
+def name_of(url: URL) -> str:
+    """With no password."""
+    return str(url.database if url.drivername == SQLITE else url.set(query={}))
 
 
 def migration_config(connection: Connection) -> Config:
@@ -55,14 +85,5 @@ def migration_config(connection: Connection) -> Config:
     return config
 
 
-def _configure(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # The driver would begin too late; `_begin` does it instead.
-    # FULL, because a sequence number that a power cut took back would be used twice.
-    connection.executescript(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
-    )
-
-
-def _begin(connection: Connection) -> None:
-    writes = connection.get_execution_options().get("writes")
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+def _cause(error: DatabaseError) -> str:
+    return str(error.orig).partition("\n")[0].rstrip(".")

@@ -67,7 +67,7 @@ class Usage(Table, table=True):
 
 
 class DeviceEvent(Table, table=True):
-    id: int = Field(default=None, primary_key=True)
+    id: int = large(default=None, primary_key=True)
     device: str = Field(foreign_key="device.id", index=True)
     at: float = Field(index=True)
     code: str

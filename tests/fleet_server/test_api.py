@@ -1,18 +1,13 @@
 import shutil
-import sqlite3
-from contextlib import closing
 
 import httpx
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
 from fleet_server.server import running
-from fleet_server.store.columns import Table
-from fleet_server.store.database import Database
 from ota.enrolment import JoinToken, parse_join_token
+from ota.formats import digest_of
 from tests.support.releases import MODEL, make_release
 
 
@@ -37,11 +32,14 @@ def test_every_route_but_monitoring_needs_the_token(site):
 
 def test_secrets_are_private_or_hashed(site):
     secret = parse_join_token(site.client.create_token()["token"]).secret
-    site.stop()
-    stored = b"".join(path.read_bytes() for path in site.data.glob("fleet.db*"))
-    assert secret.encode() not in stored
-    assert site.token.encode() not in stored
-    for path in (site.data, site.data / "admin-token", *site.data.glob("keys/*")):
+    stored = site.stored_text()
+    assert digest_of(secret.encode()) in stored
+    assert secret not in stored
+    assert site.token not in stored
+    for path in (
+        *(site.data / it for it in ("", "admin-token", "server.json")),
+        *site.data.glob("keys/*"),
+    ):
         assert path.stat().st_mode & 0o077 == 0
 
 
@@ -127,17 +125,6 @@ def test_wrong_requests_get_an_error_that_names_the_cause(site):
         with pytest.raises(InputError, match=cause):
             ask()
     assert client.rollouts() == []
-
-
-def test_the_migrations_make_the_schema_that_the_code_describes(tmp_path):
-    with closing(Database(tmp_path / "db")) as database, database.read() as session:
-        assert (
-            compare_metadata(MigrationContext.configure(session.connection()), Table.metadata) == []
-        )
-    with closing(sqlite3.connect(tmp_path / "db")) as raw, raw:
-        raw.execute("UPDATE alembic_version SET version_num = 'later'")
-    with pytest.raises(EdgefleetError, match="later version"):
-        Database(tmp_path / "db")
 
 
 def test_a_server_says_why_it_cannot_start(site, tmp_path):

@@ -1,10 +1,8 @@
-import sqlite3
-from contextlib import closing
-
 import httpx
 import pytest
 import schemathesis
 from hypothesis import given, settings
+from sqlalchemy.exc import IntegrityError
 
 from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
@@ -56,7 +54,8 @@ def test_tokens_and_logins_end_when_they_should(site):
     assert list(map(works, (brief, revoked, leaver, stayer))) == [None, None, None, "operator"]
     site.client.change_user("night-shift", password=PASSWORD[::-1])
     assert works(stayer) is None
-    assert PASSWORD.encode() not in b"".join(it.read_bytes() for it in site.data.glob("fleet.db*"))
+    assert "night-shift" in site.stored_text()
+    assert PASSWORD not in site.stored_text()
 
 
 def test_failed_logins_are_slowed(site):
@@ -83,10 +82,9 @@ def test_the_audit_log_says_who_did_what_and_cannot_be_changed(site):
         ("token:admin", "add_user"),
     ]
     assert site.client.audit(action="change_device")[0]["subject"] == 'one {"labels":{"line":"3"}}'
-    with closing(sqlite3.connect(site.data / "fleet.db")) as database:
-        for deed in ("UPDATE auditentry SET who = ''", "DELETE FROM auditentry"):
-            with pytest.raises(sqlite3.IntegrityError, match="append-only"):
-                database.execute(deed)
+    for deed in ("UPDATE auditentry SET who = ''", "DELETE FROM auditentry"):
+        with pytest.raises(IntegrityError, match="append-only"), site.server.fleet.write() as work:
+            work.db.connection().exec_driver_sql(deed)
 
 
 def test_a_revoked_join_token_enrols_nobody(site):

@@ -12,16 +12,19 @@ from tests.support.site import Site
 
 
 @pytest.fixture
-def open_site(tmp_path, require):
+def open_site(request, tmp_path, require):
     with ExitStack() as stack:
 
-        def start(broker="auto", name="site"):
+        def start(broker="auto", name="site", **stores):
             if broker == "mosquitto":
                 require(
                     shutil.which("mosquitto") or Path("/usr/sbin/mosquitto").exists(), "Mosquitto"
                 )
             (tmp_path / name).mkdir()
-            return stack.enter_context(closing(Site(tmp_path / name, broker)))
+            if not stores and request.config.getoption("engines"):
+                for engine in ("postgres", "s3"):
+                    stores |= request.getfixturevalue(engine).new()
+            return stack.enter_context(closing(Site(tmp_path / name, broker, **stores)))
 
         yield start
 

@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack
 from functools import cache
 
+from sqlalchemy import MetaData
+
 from agent import daemon
 from agent.core import Settings
 from agent.link import enrolment
@@ -20,12 +22,12 @@ QUICK = {"threads": 1, "heartbeat_seconds": 0.5, "patience_seconds": 0.5, "probe
 
 
 class Site:
-    def __init__(self, folder, broker="auto"):
+    def __init__(self, folder, broker="auto", **stores):
         self.folder, self.data = folder, folder / "server"
         self.skew = 0  # Seconds added to the server's clock.
         self.agents = []
         self._stack = ExitStack()
-        self.start(port=0, enroll_port=0, mqtt_port=0, broker=broker)
+        self.start(port=0, enroll_port=0, mqtt_port=0, broker=broker, **stores)
 
     def start(self, **settings):
         running = server.running(self.data, lambda: time.time() + self.skew, **settings)
@@ -88,6 +90,12 @@ class Site:
         return next(
             it for it in self.client.rollout(rollout["id"])["devices"] if it["name"] == name
         )
+
+    def stored_text(self):
+        """Every row of the database."""
+        with self.server.fleet.read() as work:
+            (schema := MetaData()).reflect(connection := work.db.connection())
+            return str([connection.execute(it.select()).all() for it in schema.sorted_tables])
 
     def events(self, name="one"):
         return [event["code"] for event in reversed(self.client.device(name)["events"])]

@@ -6,19 +6,24 @@ from alembic import op
 revision = "1"
 down_revision = None
 
+# Sorted and compared by code point on both databases, whatever PostgreSQL's locale.
+STRING = sa.String().with_variant(sa.String(collation="C"), "postgresql")
+LARGE = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+REFUSAL = "'The audit log is append-only.'"
+
 
 def upgrade() -> None:
     op.create_table(
         "artifact",
-        sa.Column("name", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=False),
-        sa.Column("target", sa.String(), nullable=False),
-        sa.Column("manifest", sa.String(), nullable=False),
+        sa.Column("name", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=False),
+        sa.Column("target", STRING, nullable=False),
+        sa.Column("manifest", STRING, nullable=False),
         sa.Column("profile", sa.Text(), nullable=False),
         sa.Column("requires", sa.Text(), nullable=False),
-        sa.Column("precision", sa.String(), nullable=False),
+        sa.Column("precision", STRING, nullable=False),
         sa.Column("scores", sa.Text(), nullable=False),
-        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("size", LARGE, nullable=False),
         sa.Column("baseline", sa.Text(), nullable=True),
         sa.Column("figures", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("name", "version", "target"),
@@ -27,47 +32,47 @@ def upgrade() -> None:
         "auditentry",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("at", sa.Float(), nullable=False),
-        sa.Column("who", sa.String(), nullable=False),
-        sa.Column("action", sa.String(), nullable=False),
-        sa.Column("subject", sa.String(), nullable=False),
+        sa.Column("who", STRING, nullable=False),
+        sa.Column("action", STRING, nullable=False),
+        sa.Column("subject", STRING, nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_auditentry_action"), "auditentry", ["action"], unique=False)
     op.create_index(op.f("ix_auditentry_who"), "auditentry", ["who"], unique=False)
     op.create_table(
         "authority",
-        sa.Column("fingerprint", sa.String(), nullable=False),
-        sa.Column("certificate", sa.String(), nullable=False),
-        sa.Column("predecessor", sa.String(), nullable=True),
-        sa.Column("endorsement", sa.String(), nullable=True),
+        sa.Column("fingerprint", STRING, nullable=False),
+        sa.Column("certificate", STRING, nullable=False),
+        sa.Column("predecessor", STRING, nullable=True),
+        sa.Column("endorsement", STRING, nullable=True),
         sa.PrimaryKeyConstraint("fingerprint"),
     )
     op.create_table(
         "delta",
-        sa.Column("result", sa.String(), nullable=False),
-        sa.Column("base", sa.String(), nullable=False),
-        sa.Column("sha256", sa.String(), nullable=False),
-        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("result", STRING, nullable=False),
+        sa.Column("base", STRING, nullable=False),
+        sa.Column("sha256", STRING, nullable=False),
+        sa.Column("size", LARGE, nullable=False),
         sa.PrimaryKeyConstraint("result", "base"),
     )
     op.create_index(op.f("ix_delta_sha256"), "delta", ["sha256"], unique=False)
     op.create_table(
         "device",
-        sa.Column("id", sa.String(), nullable=False),
-        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("id", STRING, nullable=False),
+        sa.Column("name", STRING, nullable=False),
         sa.Column("labels", sa.Text(), nullable=False),
         sa.Column("granted", sa.Text(), nullable=False),
         sa.Column("pins", sa.Text(), nullable=False),
         sa.Column("approved", sa.Boolean(), nullable=False),
-        sa.Column("public_key", sa.String(), nullable=False),
-        sa.Column("certificate", sa.String(), nullable=False),
-        sa.Column("authority", sa.String(), nullable=False),
+        sa.Column("public_key", STRING, nullable=False),
+        sa.Column("certificate", STRING, nullable=False),
+        sa.Column("authority", STRING, nullable=False),
         sa.Column("certificate_expires", sa.Float(), nullable=False),
         sa.Column("enrolled", sa.Float(), nullable=False),
         sa.Column("revoked", sa.Float(), nullable=True),
-        sa.Column("bytes_per_second", sa.BigInteger(), nullable=True),
+        sa.Column("bytes_per_second", LARGE, nullable=True),
         sa.Column("hello", sa.Text(), nullable=False),
-        sa.Column("hello_digest", sa.String(), nullable=False),
+        sa.Column("hello_digest", STRING, nullable=False),
         sa.Column("status", sa.Text(), nullable=True),
         sa.Column("sightings", sa.Text(), nullable=False),
         sa.Column("last_seen", sa.Float(), nullable=True),
@@ -75,12 +80,12 @@ def upgrade() -> None:
         sa.Column("missed", sa.Boolean(), nullable=False),
         sa.Column("vitals", sa.Text(), nullable=True),
         sa.Column("benchmarks", sa.Text(), nullable=False),
-        sa.Column("benchmarks_done", sa.BigInteger(), nullable=False),
+        sa.Column("benchmarks_done", LARGE, nullable=False),
         sa.Column("windows", sa.Text(), nullable=False),
-        sa.Column("imported_through", sa.String(), nullable=True),
-        sa.Column("sequence", sa.BigInteger(), nullable=False),
-        sa.Column("benchmark", sa.BigInteger(), nullable=False),
-        sa.Column("issued", sa.BigInteger(), nullable=False),
+        sa.Column("imported_through", STRING, nullable=True),
+        sa.Column("sequence", LARGE, nullable=False),
+        sa.Column("benchmark", LARGE, nullable=False),
+        sa.Column("issued", LARGE, nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("public_key"),
     )
@@ -93,20 +98,20 @@ def upgrade() -> None:
     op.create_index(op.f("ix_device_name"), "device", ["name"], unique=False)
     op.create_table(
         "expected",
-        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("name", STRING, nullable=False),
         sa.Column("labels", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
         "group",
-        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("name", STRING, nullable=False),
         sa.Column("select", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
         "invitation",
         sa.Column("id", sa.Integer(), nullable=False),
-        sa.Column("sha256", sa.String(), nullable=False),
+        sa.Column("sha256", STRING, nullable=False),
         sa.Column("uses_left", sa.Integer(), nullable=False),
         sa.Column("expires", sa.Float(), nullable=False),
         sa.Column("labels", sa.Text(), nullable=False),
@@ -117,16 +122,16 @@ def upgrade() -> None:
     )
     op.create_table(
         "modelfile",
-        sa.Column("sha256", sa.String(), nullable=False),
-        sa.Column("name", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=False),
-        sa.Column("tensor_map", sa.String(), nullable=True),
+        sa.Column("sha256", STRING, nullable=False),
+        sa.Column("name", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=False),
+        sa.Column("tensor_map", STRING, nullable=True),
         sa.PrimaryKeyConstraint("sha256", "name", "version"),
     )
     op.create_table(
         "release",
-        sa.Column("name", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=False),
+        sa.Column("name", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=False),
         sa.Column("published", sa.Float(), nullable=False),
         sa.Column("withdrawn", sa.Float(), nullable=True),
         sa.Column("collected", sa.Float(), nullable=True),
@@ -143,18 +148,18 @@ def upgrade() -> None:
     op.create_table(
         "rollout",
         sa.Column("id", sa.Integer(), nullable=False),
-        sa.Column("model", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=False),
+        sa.Column("model", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=False),
         sa.Column("plan", sa.Text(), nullable=False),
-        sa.Column("state", sa.String(), nullable=False),
-        sa.Column("reason", sa.String(), nullable=False),
+        sa.Column("state", STRING, nullable=False),
+        sa.Column("reason", STRING, nullable=False),
         sa.Column("wave", sa.Integer(), nullable=False),
         sa.Column("waves", sa.Integer(), nullable=False),
         sa.Column("soaking_since", sa.Float(), nullable=True),
         sa.Column("wave_began", sa.Float(), nullable=False),
         sa.Column("awaits_approval", sa.Boolean(), nullable=False),
         sa.Column("findings", sa.Text(), nullable=False),
-        sa.Column("gist", sa.String(), nullable=False),
+        sa.Column("gist", STRING, nullable=False),
         sa.Column("followed", sa.Boolean(), nullable=False),
         sa.Column("reverting", sa.Boolean(), nullable=False),
         sa.Column("created", sa.Float(), nullable=False),
@@ -163,33 +168,33 @@ def upgrade() -> None:
     op.create_index(op.f("ix_rollout_state"), "rollout", ["state"], unique=False)
     op.create_table(
         "signedmetadata",
-        sa.Column("role", sa.String(), nullable=False),
+        sa.Column("role", STRING, nullable=False),
         sa.Column("version", sa.Integer(), nullable=False),
-        sa.Column("text", sa.String(), nullable=False),
+        sa.Column("text", STRING, nullable=False),
         sa.PrimaryKeyConstraint("role", "version"),
     )
     op.create_table(
         "total",
-        sa.Column("start", sa.BigInteger(), nullable=False),
+        sa.Column("start", LARGE, nullable=False),
         sa.Column("span", sa.Integer(), nullable=False),
-        sa.Column("model", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=False),
-        sa.Column("target", sa.String(), nullable=False),
+        sa.Column("model", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=False),
+        sa.Column("target", STRING, nullable=False),
         sa.Column("stats", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("start", "span", "model", "version", "target"),
     )
     op.create_table(
         "user",
-        sa.Column("name", sa.String(), nullable=False),
-        sa.Column("role", sa.String(), nullable=False),
-        sa.Column("password", sa.String(), nullable=False),
+        sa.Column("name", STRING, nullable=False),
+        sa.Column("role", STRING, nullable=False),
+        sa.Column("password", STRING, nullable=False),
         sa.Column("created", sa.Float(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
         "visit",
-        sa.Column("sha256", sa.String(), nullable=False),
-        sa.Column("token", sa.String(), nullable=False),
+        sa.Column("sha256", STRING, nullable=False),
+        sa.Column("token", STRING, nullable=False),
         sa.Column("is_link", sa.Boolean(), nullable=False),
         sa.Column("expires", sa.Float(), nullable=False),
         sa.PrimaryKeyConstraint("sha256"),
@@ -197,18 +202,18 @@ def upgrade() -> None:
     op.create_table(
         "webhook",
         sa.Column("id", sa.Integer(), nullable=False),
-        sa.Column("url", sa.String(), nullable=False),
-        sa.Column("secret", sa.String(), nullable=False),
-        sa.Column("problem", sa.String(), nullable=True),
+        sa.Column("url", STRING, nullable=False),
+        sa.Column("secret", STRING, nullable=False),
+        sa.Column("problem", STRING, nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
         "alert",
         sa.Column("id", sa.Integer(), nullable=False),
-        sa.Column("code", sa.String(), nullable=False),
-        sa.Column("device", sa.String(), nullable=True),
+        sa.Column("code", STRING, nullable=False),
+        sa.Column("device", STRING, nullable=True),
         sa.Column("rollout", sa.Integer(), nullable=True),
-        sa.Column("message", sa.String(), nullable=False),
+        sa.Column("message", STRING, nullable=False),
         sa.Column("raised", sa.Float(), nullable=False),
         sa.Column("acknowledged", sa.Float(), nullable=True),
         sa.Column("resolved", sa.Float(), nullable=True),
@@ -220,10 +225,10 @@ def upgrade() -> None:
     op.create_index("ix_alert_open", "alert", ["resolved", "acknowledged", "code"], unique=False)
     op.create_table(
         "apitoken",
-        sa.Column("sha256", sa.String(), nullable=False),
-        sa.Column("name", sa.String(), nullable=False),
-        sa.Column("role", sa.String(), nullable=False),
-        sa.Column("user", sa.String(), nullable=True),
+        sa.Column("sha256", STRING, nullable=False),
+        sa.Column("name", STRING, nullable=False),
+        sa.Column("role", STRING, nullable=False),
+        sa.Column("user", STRING, nullable=True),
         sa.Column("created", sa.Float(), nullable=False),
         sa.Column("expires", sa.Float(), nullable=True),
         sa.ForeignKeyConstraint(["user"], ["user.name"]),
@@ -235,8 +240,8 @@ def upgrade() -> None:
         sa.Column("rollout", sa.Integer(), nullable=False),
         sa.Column("at", sa.Float(), nullable=False),
         sa.Column("wave", sa.Integer(), nullable=False),
-        sa.Column("action", sa.String(), nullable=False),
-        sa.Column("sentence", sa.String(), nullable=False),
+        sa.Column("action", STRING, nullable=False),
+        sa.Column("sentence", STRING, nullable=False),
         sa.Column("findings", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["rollout"], ["rollout.id"]),
         sa.PrimaryKeyConstraint("id"),
@@ -244,9 +249,9 @@ def upgrade() -> None:
     op.create_index(op.f("ix_decision_rollout"), "decision", ["rollout"], unique=False)
     op.create_table(
         "delivery",
-        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("id", STRING, nullable=False),
         sa.Column("webhook", sa.Integer(), nullable=False),
-        sa.Column("body", sa.String(), nullable=False),
+        sa.Column("body", STRING, nullable=False),
         sa.Column("due", sa.Float(), nullable=False),
         sa.Column("tries", sa.Integer(), nullable=False),
         sa.ForeignKeyConstraint(["webhook"], ["webhook.id"]),
@@ -255,13 +260,13 @@ def upgrade() -> None:
     op.create_index(op.f("ix_delivery_due"), "delivery", ["due"], unique=False)
     op.create_table(
         "deviceevent",
-        sa.Column("id", sa.Integer(), nullable=False),
-        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("id", LARGE, nullable=False),
+        sa.Column("device", STRING, nullable=False),
         sa.Column("at", sa.Float(), nullable=False),
-        sa.Column("code", sa.String(), nullable=False),
-        sa.Column("message", sa.String(), nullable=False),
-        sa.Column("model", sa.String(), nullable=True),
-        sa.Column("version", sa.String(), nullable=True),
+        sa.Column("code", STRING, nullable=False),
+        sa.Column("message", STRING, nullable=False),
+        sa.Column("model", STRING, nullable=True),
+        sa.Column("version", STRING, nullable=True),
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -269,8 +274,8 @@ def upgrade() -> None:
     op.create_index(op.f("ix_deviceevent_device"), "deviceevent", ["device"], unique=False)
     op.create_table(
         "intent",
-        sa.Column("device", sa.String(), nullable=False),
-        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("device", STRING, nullable=False),
+        sa.Column("model", STRING, nullable=False),
         sa.Column("order", sa.Text(), nullable=False),
         sa.Column("rollout", sa.Integer(), nullable=True),
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
@@ -280,14 +285,14 @@ def upgrade() -> None:
     op.create_table(
         "member",
         sa.Column("rollout", sa.Integer(), nullable=False),
-        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("device", STRING, nullable=False),
         sa.Column("wave", sa.Integer(), nullable=False),
-        sa.Column("state", sa.String(), nullable=False),
-        sa.Column("reason", sa.String(), nullable=False),
-        sa.Column("target", sa.String(), nullable=True),
+        sa.Column("state", STRING, nullable=False),
+        sa.Column("reason", STRING, nullable=False),
+        sa.Column("target", STRING, nullable=True),
         sa.Column("before", sa.Text(), nullable=True),
-        sa.Column("bytes_earlier", sa.BigInteger(), nullable=False),
-        sa.Column("bytes_now", sa.BigInteger(), nullable=False),
+        sa.Column("bytes_earlier", LARGE, nullable=False),
+        sa.Column("bytes_now", LARGE, nullable=False),
         sa.Column("excused", sa.Boolean(), nullable=False),
         sa.Column("past", sa.Text(), nullable=False),
         sa.Column("old", sa.Text(), nullable=False),
@@ -303,10 +308,10 @@ def upgrade() -> None:
     op.create_table(
         "outage",
         sa.Column("id", sa.Integer(), nullable=False),
-        sa.Column("device", sa.String(), nullable=False),
-        sa.Column("model", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=False),
-        sa.Column("target", sa.String(), nullable=False),
+        sa.Column("device", STRING, nullable=False),
+        sa.Column("model", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=False),
+        sa.Column("target", STRING, nullable=False),
         sa.Column("began", sa.Float(), nullable=False),
         sa.Column("ended", sa.Float(), nullable=True),
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
@@ -315,20 +320,20 @@ def upgrade() -> None:
     op.create_index(op.f("ix_outage_device"), "outage", ["device"], unique=False)
     op.create_table(
         "received",
-        sa.Column("device", sa.String(), nullable=False),
-        sa.Column("record", sa.String(), nullable=False),
+        sa.Column("device", STRING, nullable=False),
+        sa.Column("record", STRING, nullable=False),
         sa.Column("at", sa.Float(), nullable=False),
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "record"),
     )
     op.create_table(
         "rollup",
-        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("device", STRING, nullable=False),
         sa.Column("span", sa.Integer(), nullable=False),
-        sa.Column("start", sa.BigInteger(), nullable=False),
-        sa.Column("model", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=False),
-        sa.Column("target", sa.String(), nullable=False),
+        sa.Column("start", LARGE, nullable=False),
+        sa.Column("model", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=False),
+        sa.Column("target", STRING, nullable=False),
         sa.Column("stats", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "span", "start", "model", "version", "target"),
@@ -336,20 +341,20 @@ def upgrade() -> None:
     op.create_index(op.f("ix_rollup_start"), "rollup", ["start"], unique=False)
     op.create_table(
         "standing",
-        sa.Column("device", sa.String(), nullable=False),
-        sa.Column("model", sa.String(), nullable=False),
-        sa.Column("version", sa.String(), nullable=True),
-        sa.Column("target", sa.String(), nullable=True),
-        sa.Column("wanted", sa.String(), nullable=True),
-        sa.Column("state", sa.String(), nullable=False),
+        sa.Column("device", STRING, nullable=False),
+        sa.Column("model", STRING, nullable=False),
+        sa.Column("version", STRING, nullable=True),
+        sa.Column("target", STRING, nullable=True),
+        sa.Column("wanted", STRING, nullable=True),
+        sa.Column("state", STRING, nullable=False),
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "model"),
     )
     op.create_table(
         "usage",
-        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("device", STRING, nullable=False),
         sa.Column("span", sa.Integer(), nullable=False),
-        sa.Column("start", sa.BigInteger(), nullable=False),
+        sa.Column("start", LARGE, nullable=False),
         sa.Column("seconds", sa.Float(), nullable=False),
         sa.Column("cpu_seconds", sa.Float(), nullable=False),
         sa.Column("powered_seconds", sa.Float(), nullable=False),
@@ -359,8 +364,22 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("device", "span", "start"),
     )
     op.create_index(op.f("ix_usage_start"), "usage", ["start"], unique=False)
-    for deed in ("UPDATE", "DELETE"):
-        op.execute(
-            f"CREATE TRIGGER audit_no_{deed.lower()} BEFORE {deed} ON auditentry "
-            "BEGIN SELECT RAISE(ABORT, 'The audit log is append-only.'); END"
-        )
+    _guard_the_audit_log()
+
+
+def _guard_the_audit_log() -> None:
+    if op.get_bind().dialect.name == "sqlite":
+        for deed in ("UPDATE", "DELETE"):
+            op.execute(
+                f"CREATE TRIGGER audit_no_{deed.lower()} BEFORE {deed} ON auditentry "
+                f"BEGIN SELECT RAISE(ABORT, {REFUSAL}); END"
+            )
+        return
+    op.execute(
+        "CREATE FUNCTION audit_refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        f"RAISE integrity_constraint_violation USING MESSAGE = {REFUSAL}; END $$"
+    )
+    op.execute(
+        "CREATE TRIGGER audit_no_change BEFORE UPDATE OR DELETE OR TRUNCATE ON auditentry "
+        "EXECUTE FUNCTION audit_refuse()"
+    )
