@@ -93,5 +93,5 @@ def test_a_wheel_runs_the_demo_and_cleans_up_after_ctrl_c(repository, tmp_path):
 @pytest.mark.slow
 def test_an_install_from_git_with_the_newest_dependencies_runs_the_demo(repository, tmp_path):
     commands, install = _environment(tmp_path, borrow=False)
-    call(install, f"edgefleet[all] @ git+file://{repository}")
+    call(install, f"edgefleet[all] @ git+file://localhost{repository}")  # Older pips need a host.
     _run_to_the_end_then_interrupt(commands, tmp_path)
