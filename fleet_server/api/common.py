@@ -21,6 +21,7 @@ from fleet_server.fleet import Fleet, Work
 from fleet_server.governance import audit
 from fleet_server.governance.access import Caller
 from fleet_server.settings import Settings
+from fleet_server.store.columns import LAST_ID
 from ota.errors import RejectedError
 from ota.formats import NAME_PATTERN
 
@@ -125,7 +126,7 @@ Paged = Annotated[Page, Depends()]
 ADMIN = [Depends(_admin)]
 Select = Annotated[list[str] | None, Query(description="key=value, for each label to match")]
 Word = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
-RowId = Annotated[int, Path(ge=0, lt=2**31)]
+RowId = Annotated[int, Path(ge=0, le=LAST_ID)]
 
 
 def refusal(status: int, code: str, message: str) -> JSONResponse:

@@ -15,6 +15,7 @@ from fleet_server.rollouts import audience, members, progress, waves, windows
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, State, Step
+from fleet_server.store.columns import LAST_ID
 from fleet_server.store.tables import Device, Intent, Member, Rollout
 
 
@@ -64,7 +65,7 @@ def pin(work: Work, device: Device, model: str, version: str | None) -> None:
 
 def hold(work: Work, devices: Sequence[Device], model: str) -> None:
     """Pin each to the release that it serves."""
-    audience.supersede(work, model, {it.id for it in devices}, before=2**31, step=Step.SKIPPED)
+    audience.supersede(work, model, {it.id for it in devices}, before=LAST_ID, step=Step.SKIPPED)
     for device in devices:
         device.pins = tuple(dict.fromkeys((*device.pins, model)))
 

@@ -6,6 +6,8 @@ import msgspec
 from sqlalchemy import BigInteger, Dialect, Integer, Text, TypeDecorator
 from sqlmodel import Field, SQLModel
 
+LAST_ID = 2**31 - 1  # PostgreSQL refuses even to compare an id with more.
+
 
 class Table(SQLModel):
     model_config = SQLModel.model_config | {"arbitrary_types_allowed": True}

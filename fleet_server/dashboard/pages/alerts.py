@@ -11,6 +11,7 @@ from fleet_server.dashboard.figures import counted
 from fleet_server.dashboard.forms import Done
 from fleet_server.dashboard.rendering import render
 from fleet_server.monitoring import alerts
+from fleet_server.store.columns import LAST_ID
 from fleet_server.store.history import Alert
 from fleet_server.store.tables import Device
 
@@ -65,7 +66,7 @@ def list_alerts(
 @router.post("/alerts")
 def acknowledge_alerts(ctx: Ctx, body: Sweep) -> Done:
     with ctx.write(body) as work:
-        query = alerts.listed(everything=False).where(Alert.id <= min(abs(body.through), 2**31))
+        query = alerts.listed(everything=False).where(Alert.id <= min(abs(body.through), LAST_ID))
         found = work.db.exec(query.where(Alert.code == body.code) if body.code else query).all()
         for alert in found:
             alert.acknowledged = work.now
