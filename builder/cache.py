@@ -36,7 +36,7 @@ class BuildCache:
             job.labels,
             [data and data.digest for data in (job.calibration, job.evaluation)],
             (job.metric.name, job.spec.data.label_offset, job.spec.budget, job.spec.known_answers),
-            (tool_versions(), _code_digest(), hardware.cpu_model, hardware.cpu_features),
+            (tool_versions(), code_digest(), hardware.cpu_model, hardware.cpu_features),
         )
 
     def restore(self, what: object, kind: type[T], files: Path | None = None) -> T | None:
@@ -87,7 +87,7 @@ def _digests(folder: Path) -> dict[str, str]:
 
 
 @cache
-def _code_digest() -> str:
+def code_digest() -> str:
     """A checkout changes without a new version number."""
     packages = [Path(file).parent for file in (__file__, device_targets.__file__, ota.__file__)]
     files = sorted(path for package in packages for path in package.rglob("*.py"))

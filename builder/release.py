@@ -2,27 +2,23 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
 from builder import output
-from builder.artifact import build_artifact, time_model
-from builder.backends import Built, Recipe
-from builder.cache import BuildCache
-from builder.checks.mistakes import data_warnings, source_warnings
+from builder.backends import Recipe
+from builder.checks.mistakes import data_warnings
 from builder.job import Job, open_job
 from builder.progress import Progress, Step
 from builder.report import ArtifactReport, Reference, Report
 from builder.report.page import render_page
-from builder.search.judge import Judge
-from builder.source import reference_target
+from builder.run import Run
 from device_targets.errors import InputError
 from device_targets.profiles import Target, find_target
 from ota.build_figures import REPORT_FILE
 from ota.formats import encode_readably
-from ota.manifest import encode_manifest, manifest_path, parse_manifest
 from ota.release import read_release
 
 AnyPath = str | os.PathLike[str]
@@ -38,14 +34,19 @@ def build(
     previous: AnyPath | None = None,
     rebuild: bool = False,
     progress: Callable[[Step], None] | None = None,
+    ray: str | None = None,
+    place: Mapping[str, Mapping[str, str]] | None = None,
 ) -> Report:
     """Writes an artifact for each target that keeps the budget. The report names the others.
 
     `targets` are names, or paths of profiles. The recipes of the `previous` release are tried
     first; by default that is an earlier version in `out`. `rebuild` ignores cached work.
+    With `ray`, a cluster's address, its nodes build the targets. `place` gives, by target, the
+    labels that its node must have.
     Raises InputError for a wrong spec, model or data, and then leaves `out` as it was.
     """
     folder, profiles = Path(out), _profiles(targets)
+    _check_places(place or {}, profiles, ray)
     output.check_output(folder, list(profiles))
     with (
         tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch,
@@ -54,14 +55,22 @@ def build(
         job = open_job(Path(spec_path), Path(scratch), Progress(progress))
         quantising = _check_data(job, profiles.values())
         recipes = _previous_recipes(job, Path(previous) if previous else None, folder)
-        run = _Run(job, stage, rebuild)
-        reference = run.reference()
-        artifacts = [run.artifact(target, recipes.get(name)) for name, target in profiles.items()]
+        run = Run(job, stage, rebuild)
+        orders = [(target, recipes.get(name)) for name, target in profiles.items()]
+        if ray:
+            from builder.cluster import open_cluster  # An extra.
+
+            with open_cluster(ray, place or {}) as cluster:
+                reference = run.reference()
+                artifacts = cluster.build(job, orders, stage, rebuild=rebuild)
+        else:
+            reference = run.reference()
+            artifacts = [_with_speed_note(run.artifact(*order), reference) for order in orders]
         report = Report(
             name=job.spec.name,
             version=job.spec.version,
             reference=reference,
-            artifacts=tuple(_with_speed_note(artifact, reference) for artifact in artifacts),
+            artifacts=tuple(artifacts),
             warnings=(*reference.warnings, *data_warnings(job, quantising=quantising)),
         )
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
@@ -70,51 +79,20 @@ def build(
     return report
 
 
-class _Run:
-    """Does each part of a build, or takes it from the cache."""
-
-    def __init__(self, job: Job, stage: Path, rebuild: bool) -> None:
-        self._job, self._stage, self._rebuild = job, stage, rebuild
-        self._judge, self._cache = Judge(job), BuildCache(job)
-
-    def reference(self) -> Reference:
-        if not self._rebuild and (found := self._cache.restore("reference", Reference)):
-            return found
-        job, metric, score = self._job, self._judge.metric, self._judge.reference.score
-        warnings = tuple(source_warnings(job, score))
-        performance = time_model(
-            job, Built(reference_target(job.source.format), (job.source.path,))
-        )
-        samples, budget = len(job.evaluation.samples), round(metric.budget, 9)
-        made = Reference(
-            metric.name, round(score, 3), budget, samples, job.source.size, performance, warnings
-        )
-        self._cache.store("reference", made)
-        return made
-
-    def artifact(self, target: Target, previous: Recipe | None) -> ArtifactReport:
-        job, folder, key = self._job, self._stage / target.name, (target, previous)
-        job.progress.subject = target.name
-        report = None if self._rebuild else self._cache.restore(key, ArtifactReport, folder)
-        if report is None:
-            report = build_artifact(job, self._judge, target, previous, self._stage)
-            # A refusal may come from this machine, such as a tool that could not be installed.
-            if all(trial.problem is None for trial in report.trials) and report.score is not None:
-                self._cache.store(key, report, folder)
-        if report.status == "passed":  # The cached artifact may have had another name.
-            path = self._stage / manifest_path(target.name)
-            names = {"name": job.spec.name, "version": job.spec.version}
-            manifest = msgspec.structs.replace(parse_manifest(path.read_bytes()), **names)
-            path.write_bytes(encode_manifest(manifest))
-        return report
-
-
 def _profiles(names: Iterable[str]) -> dict[str, Target]:
     found = map(find_target, [names] if isinstance(names, str) else map(str, names))
     profiles = {target.name: target for target in found}
     if not profiles:
         raise InputError("Name at least one target. `edgefleet target list` shows them.")
     return profiles
+
+
+def _check_places(places: Iterable[str], profiles: dict[str, Target], ray: str | None) -> None:
+    for name in places:
+        if not ray:
+            raise InputError("Placing a target needs a cluster. Give its address with --ray.")
+        if name not in profiles:
+            raise InputError(f"{name} is placed, but is not among the targets to build.")
 
 
 def _check_data(job: Job, targets: Iterable[Target]) -> bool:

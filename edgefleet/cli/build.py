@@ -1,5 +1,6 @@
 """`edgefleet init`, `build` and `run`: from a model to a release on this machine."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +39,15 @@ def build(
         Path | None, typer.Option(help="An earlier release, whose recipes are tried first.")
     ] = None,
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Ignore cached work.")] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Build on a cluster: ray://HOST:10001.")
+    ] = None,
+    place: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TARGET:KEY=VALUE", help="A label that its Ray node needs. Repeatable."
+        ),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make an artifact for each target, within the accuracy budget."""
@@ -47,7 +57,14 @@ def build(
     names = [name for word in (*targets, *context.args) for name in word.split(",") if name]
     with watching() as watch:
         report = build_release(
-            spec, names, folder, previous=previous, rebuild=rebuild, progress=watch
+            spec,
+            names,
+            folder,
+            previous=previous,
+            rebuild=rebuild,
+            progress=watch,
+            ray=ray,
+            place=_places(place or []),
         )
     emit(report, as_json, lambda: show_report(report, folder))
     if as_json:
@@ -95,3 +112,12 @@ def run(
         print_table(columns, [row[: len(columns)] for row in rows])
 
     emit([{"file": file, "predictions": answers[file]} for file in files], as_json, show)
+
+
+def _places(words: list[str]) -> dict[str, dict[str, str]]:
+    places: dict[str, dict[str, str]] = {}
+    for word in words:
+        if not (parts := re.fullmatch(r"([^:=]+):([^:=]+)=(.+)", word)):
+            raise InputError(f"--place takes TARGET:KEY=VALUE, as jetson:gpu=yes, not {word!r}.")
+        places.setdefault(parts[1], {})[parts[2]] = parts[3]
+    return places

@@ -1,0 +1,55 @@
+"""The parts of a build that take time, each done once."""
+
+from pathlib import Path
+
+import msgspec
+
+from builder.artifact import build_artifact, time_model
+from builder.backends import Built, Recipe
+from builder.cache import BuildCache
+from builder.checks.mistakes import source_warnings
+from builder.job import Job
+from builder.report import ArtifactReport, Reference
+from builder.search.judge import Judge
+from builder.source import reference_target
+from device_targets.profiles import Target
+from ota.manifest import encode_manifest, manifest_path, parse_manifest
+
+
+class Run:
+    """Does each part of a build, or takes it from the cache."""
+
+    def __init__(self, job: Job, stage: Path, rebuild: bool) -> None:
+        self._job, self._stage, self._rebuild = job, stage, rebuild
+        self._judge, self._cache = Judge(job), BuildCache(job)
+
+    def reference(self) -> Reference:
+        if not self._rebuild and (found := self._cache.restore("reference", Reference)):
+            return found
+        job, metric, score = self._job, self._judge.metric, self._judge.reference.score
+        warnings = tuple(source_warnings(job, score))
+        performance = time_model(
+            job, Built(reference_target(job.source.format), (job.source.path,))
+        )
+        samples, budget = len(job.evaluation.samples), round(metric.budget, 9)
+        made = Reference(
+            metric.name, round(score, 3), budget, samples, job.source.size, performance, warnings
+        )
+        self._cache.store("reference", made)
+        return made
+
+    def artifact(self, target: Target, previous: Recipe | None) -> ArtifactReport:
+        job, folder, key = self._job, self._stage / target.name, (target, previous)
+        job.progress.subject = target.name
+        report = None if self._rebuild else self._cache.restore(key, ArtifactReport, folder)
+        if report is None:
+            report = build_artifact(job, self._judge, target, previous, self._stage)
+            # A refusal may come from this machine, such as a tool that could not be installed.
+            if all(trial.problem is None for trial in report.trials) and report.score is not None:
+                self._cache.store(key, report, folder)
+        if report.status == "passed":  # The cached artifact may have had another name.
+            path = self._stage / manifest_path(target.name)
+            names = {"name": job.spec.name, "version": job.spec.version}
+            manifest = msgspec.structs.replace(parse_manifest(path.read_bytes()), **names)
+            path.write_bytes(encode_manifest(manifest))
+        return report
