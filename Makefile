@@ -29,6 +29,7 @@ test: lint
 
 test-full: lint
 	$(PYTEST) -m '' $(ARGS)
+	$(PYTEST) --engines $(ARGS)
 
 BENCHMARKS ?= preprocess neon serving shadow builder builder_decoding deltas transfer soak gates dashboard
 bench: $(READY)
