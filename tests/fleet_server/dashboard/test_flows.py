@@ -98,6 +98,7 @@ def test_waves_are_approved_and_a_finished_rollout_is_taken_back(site, page):
     confirm(page, "Roll back", "is on 2 devices")
     for agent in agents:
         agent.await_version("1")
+    expect(page.locator("#state")).to_have_text("Rolled back")
     confirm(page, "Retry", "from the first wave")
     expect(page.locator("#state")).to_have_text("Needs approval")
     page.goto(f"/releases/{MODEL}/2")
