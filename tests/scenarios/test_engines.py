@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from unittest import mock
 
 import httpx
 import pytest
@@ -113,16 +114,18 @@ def test_a_rollout_outlasts_a_crash_of_the_database(grown, postgres):
     assert agent.serves() == "2"
 
 
-def test_a_download_waits_for_the_bucket(grown, s3, caplog):
+def test_a_download_waits_for_the_bucket(grown, s3, monkeypatch):
     agent = grown.add()
     grown.publish("1")
     grown.publish("2", ballast=100_000)
-    largest_file(grown).unlink()
+    (missing := largest_file(grown)).unlink()
+    bucket = grown.server.fleet.blobs.bucket
+    monkeypatch.setattr(bucket, "reading", reading := mock.Mock(wraps=bucket.reading))
     s3.stop()
     try:
         assert grown.roll_out("1")["state"] == "completed"  # From the cache.
         rollout = grown.start_rollout("2")
-        eventually(lambda: "Cannot use the storage" in caplog.text)
+        eventually(lambda: reading.mock_calls.count(mock.call(missing.name)) > 1, 120)
         assert grown.member(rollout)["state"] == "downloading"
     finally:
         s3.start()
