@@ -64,6 +64,7 @@ def test_a_cluster_places_targets_survives_a_lost_node_and_gives_the_same_bytes(
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 def test_a_real_model_is_spread_from_one_of_the_nodes(cluster, test_data, tmp_path):
     spec, targets = real_models.resnet18(test_data, tmp_path), ("x86-cpu", "intel-npu")
     report = build_on(cluster, f"{HEAD}:6379", spec, "--target", *targets)
