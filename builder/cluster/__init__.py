@@ -93,7 +93,7 @@ def open_cluster(address: str, places: Places) -> Iterator[Cluster]:
     if ray.is_initialized():
         raise InputError("This process is connected to Ray already. Call ray.shutdown() first.")
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        _connect(address)
         yield Cluster(places)
     except (RayError, ConnectionError, RuntimeError) as error:
         cause = error.cause if isinstance(error, RayTaskError) else error
@@ -102,6 +102,19 @@ def open_cluster(address: str, places: Places) -> Iterator[Cluster]:
         raise EdgefleetError(f"The cluster at {address} failed: {brief(str(error))}") from error
     finally:
         ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    """The head forks a server for each `ray://` client, and a race in gRPC kills some at birth."""
+    for retries_left in reversed(range(RETRIES + 1)):
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except ConnectionAbortedError:
+            if not retries_left:
+                raise
+            ray.shutdown()
+        else:
+            return
 
 
 def _knock(address: str) -> None:
