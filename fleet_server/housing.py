@@ -4,7 +4,6 @@ A server that was pointed at the wrong database would found a new fleet and forg
 One that was pointed at another's bucket would collect its files. Both are refused.
 """
 
-import shutil
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -109,9 +108,7 @@ def _copy_files(fleet: Fleet, target: Blobs) -> None:
     _owner_is(target, name)
     for sha256 in sorted(needed.intersection(fleet.blobs.listing())):
         if not target.is_sound(sha256):
-            with fleet.blobs.reading(sha256) as file, target.draft() as draft:
-                with draft.open("wb") as out:
-                    shutil.copyfileobj(file, out)
+            with fleet.blobs.reading(sha256) as file, target.draft_of(file) as draft:
                 if not target.keep(draft, sha256):
                     raise EdgefleetError(f"{sha256} is damaged. Publish its release again.")
     if isinstance(target, BucketBlobs):

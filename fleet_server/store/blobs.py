@@ -1,6 +1,7 @@
 """Files named by their SHA-256, in a folder. One appears only once it is whole."""
 
 import secrets
+import shutil
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -50,6 +51,13 @@ class Blobs:
             yield path
         finally:
             path.unlink(missing_ok=True)
+
+    @contextmanager
+    def draft_of(self, file: BinaryIO) -> Iterator[Path]:
+        with self.draft() as draft:
+            with draft.open("wb") as out:
+                shutil.copyfileobj(file, out)
+            yield draft
 
     def keep(self, draft: Path, expected: str | None = None) -> str | None:
         """The blob's hash, or None if that is not the expected one."""

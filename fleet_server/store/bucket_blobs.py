@@ -7,7 +7,6 @@ import hashlib
 import logging
 import os
 import re
-import shutil
 import threading
 import time
 from collections.abc import Container
@@ -53,9 +52,11 @@ class BucketBlobs(Blobs):
 
     def path(self, sha256: str) -> Path:
         if not self._is_cached(sha256):
-            with suppress(FileNotFoundError), self.reading(sha256) as file, self.draft() as draft:
-                with draft.open("wb") as out:
-                    shutil.copyfileobj(file, out)
+            with (
+                suppress(FileNotFoundError),
+                self.reading(sha256) as file,
+                self.draft_of(file) as draft,
+            ):
                 if digest_of_file(draft) == sha256:
                     super()._store(draft, sha256)
                 else:
