@@ -22,6 +22,7 @@ from device_targets.errors import EdgefleetError, InputError
 from device_targets.profiles import Target
 
 RETRIES = 3  # After a worker or its node is lost. A build that fails by itself is not repeated.
+CONNECT_TRIES = 4
 PATIENCE_SECONDS = 300  # For a node to take the place of the last one that suited a target.
 
 Places = Mapping[str, Mapping[str, str]]
@@ -106,7 +107,7 @@ def open_cluster(address: str, places: Places) -> Iterator[Cluster]:
 
 def _connect(address: str) -> None:
     """The head forks a server for each `ray://` client, and a race in gRPC kills some at birth."""
-    for retries_left in reversed(range(RETRIES + 1)):
+    for retries_left in reversed(range(CONNECT_TRIES)):
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionAbortedError:
