@@ -190,6 +190,7 @@ def test_collection_spares_whatever_a_device_may_go_back_to(site):
     site.skew, before = 2 * 86_400, len(list(site.data.glob("files/[!.]*")))
     assert site.client.collect(older_than_seconds=0)["releases"] == [f"{MODEL}:1", f"{MODEL}:2"]
     assert len(list(site.data.glob("files/[!.]*"))) <= before - 4
+    site.skew = 0  # Or the next upload would look two days old, and upkeep could sweep it away.
     with pytest.raises(EdgefleetError, match="was collected"):
         site.publish("1")
     site.add("new", **QUICK).await_version("4")
