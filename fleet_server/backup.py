@@ -44,7 +44,9 @@ def back_up(folder: Path, out: Path) -> None:
         _snapshot(fleet, Path(scratch))
         keys |= _read_keys(folder)
         # A restored server must not write to the stores of the one that was backed up.
-        alone = replace(saved, database=settings.SQLITE, storage=settings.FOLDER, s3_endpoint="")
+        alone = replace(
+            saved, database=settings.SQLITE, storage=settings.FOLDER, s3_endpoint="", replicas=False
+        )
         with replacing(out, private=True) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_INDEX, msgspec.json.encode(_Index(time.time())))
             archive.write(Path(scratch, database.FILE), database.FILE)

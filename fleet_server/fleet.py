@@ -1,20 +1,26 @@
 """One fleet's stores and keys, and the transaction that every operation takes."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property, wraps
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from opentelemetry.trace import NoOpTracer, Tracer
-from sqlmodel import Session
+from sqlmodel import Session, col, select
 
 from fleet_server.settings import FOLDER, Settings
 from fleet_server.store.blobs import Blobs
 from fleet_server.store.bucket_blobs import BucketBlobs
+from fleet_server.store.bulk import slices
 from fleet_server.store.database import Database, locate
+from fleet_server.store.rows import Rows
+from fleet_server.store.tables import Device
 from fleet_server.trust.keys import Keys
 
+T = TypeVar("T")
 Clock = Callable[[], float]
 
 
@@ -30,6 +36,29 @@ class Work:
     listening_since: float
     subject: str = ""  # For the audit log, where the request does not name it.
     to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
+    remembered: dict[Hashable, Any] = field(default_factory=dict)
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.db)
+
+    def look_up(self, table: type[T], key: Hashable) -> T | None:
+        """A row that many devices share, and that this transaction neither adds nor deletes."""
+        if (table, key) not in self.remembered:
+            self.remembered[table, key] = self.db.get(table, key)
+        return cast("T | None", self.remembered[table, key])
+
+
+def once(read: Callable[[Work], T]) -> Callable[[Work], T]:
+    """In each transaction. Whatever changes the answer must clear `Work.remembered`."""
+
+    @wraps(read)
+    def remembering(work: Work) -> T:
+        if read not in work.remembered:
+            work.remembered[read] = read(work)
+        return cast("T", work.remembered[read])
+
+    return remembering
 
 
 class Fleet:
@@ -46,24 +75,25 @@ class Fleet:
     @contextmanager
     def read(self) -> Iterator[Work]:
         with self.database.read() as session:
-            yield Work(
-                session, self.keys, self.blobs, self.clock(), self.tracer, self.listening_since
-            )
+            yield self._work(session)
 
     @contextmanager
-    def write(self) -> Iterator[Work]:
-        with self.database.write() as session:
-            yield (
-                work := Work(
-                    session, self.keys, self.blobs, self.clock(), self.tracer, self.listening_since
-                )
-            )
+    def write(self, devices: Collection[str] | None = None) -> Iterator[Work]:
+        """With `devices`, it keeps to their rows, and other replicas can write meanwhile."""
+        with self.database.write(beside_others=devices is not None) as session:
+            for some in () if self.database.is_file else slices(sorted(devices or ())):
+                query = select(Device.id).where(col(Device.id).in_(some)).order_by(Device.id)
+                session.exec(query.with_for_update(key_share=True))
+            yield (work := self._work(session))
         if work.to_notify:
             self.notify(work.to_notify)
 
     def close(self) -> None:
         self.database.close()
         self.blobs.close()
+
+    def _work(self, session: Session) -> Work:
+        return Work(session, self.keys, self.blobs, self.clock(), self.tracer, self.listening_since)
 
 
 def open_blobs(folder: Path, settings: Settings) -> Blobs:

@@ -56,7 +56,8 @@ def move_in(fleet: Fleet, saved: Settings, settings: Settings) -> None:
 def move(folder: Path, **changes: Any) -> Settings:
     """With the server stopped. Each store is copied whole before it is used, and none is erased."""
     saved = settings_of(folder)
-    settings = load_settings(folder, changes)
+    alone = {"replicas": False} if changes.get("database") == SQLITE else {}
+    settings = load_settings(folder, changes | alone)
     if settings == saved:
         raise InputError("The fleet is there already. Give a new --database or --storage.")
     with owning(folder, "server"), closing(Fleet(folder, saved)) as fleet:

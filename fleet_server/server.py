@@ -1,6 +1,7 @@
 """The whole server in one process: API, dashboard, enrolment, broker, gateway and upkeep."""
 
 import logging
+import math
 import socket
 import ssl
 import threading
@@ -9,10 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import uvicorn
-from fastapi import FastAPI
 from msgspec.structs import replace
 
 from device_targets.errors import EdgefleetError
@@ -20,15 +19,17 @@ from fleet_server import housing
 from fleet_server.api.app import operator_app
 from fleet_server.api.common import Context
 from fleet_server.api.enrolment import enrolment_app
+from fleet_server.api.serving import serving
 from fleet_server.dashboard.app import dashboard_app
-from fleet_server.devices import inventory
+from fleet_server.devices import inventory, received
 from fleet_server.errors import StoreError
-from fleet_server.fleet import Clock, Fleet
+from fleet_server.fleet import Clock, Fleet, Work
 from fleet_server.governance import access
 from fleet_server.monitoring import rollups, watch, webhooks
 from fleet_server.mqtt.broker import Broker
 from fleet_server.mqtt.gateway import Gateway
 from fleet_server.registry import collection
+from fleet_server.replicas import ReplicaSeat, Seat
 from fleet_server.rollouts import progress
 from fleet_server.settings import (
     MANAGED_BROKERS,
@@ -36,17 +37,24 @@ from fleet_server.settings import (
     load_settings,
     save_settings,
 )
-from fleet_server.trust import upkeep
+from fleet_server.trust import repository, upkeep
 from fleet_server.trust.tls_files import TlsFiles
 from ota.durable import make_folder
 from ota.listen import is_loopback, listen
-from ota.lock import owning
+from ota.lock import owning, taking_turns
 
 log = logging.getLogger(__name__)
 
 UPKEEP_SECONDS = 300
 SETTLING_SECONDS = 120  # In which devices come back after the server has been away.
 BROKER_START_SECONDS = 30
+STARTING_FILE = ".starting"
+
+
+class _Applied(NamedTuple):
+    shut_out: list[str]
+    root_version: int
+    certificate_written: int
 
 
 class Server:
@@ -54,20 +62,22 @@ class Server:
         self.fleet, self.settings = fleet, settings
         self.tls = TlsFiles.of(fleet.folder)
         self.broker = Broker(fleet.folder, settings)
+        self.seat = ReplicaSeat(fleet.database, settings) if settings.replicas else Seat()
         self._news = threading.Event()
         self._stopping = threading.Event()
-        self.gateway = Gateway(fleet, settings.broker_url, self.tls, self._news.set)
+        self.gateway = Gateway(fleet, settings.broker_url, self.tls, self.seat, self._news.set)
         self._https = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._kept_up = fleet.clock()
-        self._applying = threading.Lock()
-        self._revoked: list[str] | None = None
+        self._applied: _Applied | None = None
 
     def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
         fleet = self.fleet
-        fleet.blobs.drop_drafts()
+        stack.enter_context(closing(self.seat)).hold()
         with fleet.write() as work:
             access.ensure_admin_token(work, fleet.folder)
-            inventory.mark_all_offline(work)
+            if not self.settings.replicas:
+                inventory.mark_all_offline(work)
+                fleet.blobs.drop_drafts(math.inf)
         self.keep_up()
         stack.enter_context(closing(self.broker)).start()
         self.gateway.start()
@@ -78,13 +88,13 @@ class Server:
 
         self._serve(stack, api, enrolment)
         for name, work_of, wake in (
-            ("rollouts", self._advance, self._news),
-            ("upkeep", self._keep_up_when_due, self._stopping),
-            ("webhooks", partial(webhooks.deliver_due, fleet), self._stopping),
+            ("watch", self._watch, self._stopping),
+            ("rollouts", self._if_leading(self._advance), self._news),
+            ("upkeep", self._if_leading(self._keep_up_when_due), self._stopping),
+            ("webhooks", self._if_leading(partial(webhooks.deliver_due, fleet)), self._stopping),
         ):
-            (
-                thread := threading.Thread(target=self._repeat, args=(work_of, wake), name=name)
-            ).start()
+            thread = threading.Thread(target=self._repeat, args=(work_of, wake), name=name)
+            thread.start()
             stack.callback(thread.join)
         stack.callback(self._news.set)
         stack.callback(self._stopping.set)
@@ -95,16 +105,16 @@ class Server:
             from fleet_server.monitoring.open_telemetry import exporting  # An extra.
 
             telemetry = stack.enter_context(exporting(self.fleet, settings.otlp_endpoint))
-        context = Context(self.fleet, settings, self.apply_trust, self.gateway.connected.is_set)
+        context = Context(self.fleet, settings, self.apply_trust, self.gateway)
         api_tls = None if is_loopback(settings.bind) else self._https
-        stack.enter_context(_serving(enrolment_app(context), enrolment, self._https))
+        stack.enter_context(serving(enrolment_app(context), enrolment, self._https))
         stack.enter_context(
-            _serving(operator_app(context, dashboard_app(), telemetry), api, api_tls)
+            serving(operator_app(context, dashboard_app(), telemetry), api, api_tls)
         )
 
     def keep_up(self) -> None:
         with self.fleet.write() as work:
-            upkeep.renew(work, self.settings.endpoints)
+            upkeep.renew(work, self._latest_settings().endpoints)
         self.apply_trust()
 
     def tidy(self) -> None:
@@ -116,24 +126,56 @@ class Server:
         with self.fleet.write() as work:
             if work.now - work.listening_since > SETTLING_SECONDS:
                 watch.watch_connections(work)
-        collection.sweep_files(self.fleet)
+        received.forget_old(self.fleet)
+        collection.sweep_files(self.fleet, time.time())  # The clock that dates files.
+        self.fleet.blobs.drop_drafts(time.time() - collection.UPLOAD_SECONDS)
 
     def apply_trust(self) -> None:
-        with self._applying, self.fleet.read() as work:
-            if (revoked := inventory.revoked_ids(work)) != self._revoked:
-                self.gateway.revoked = frozenset(revoked)
-                self.broker.set_revoked(revoked)
-                self._revoked = revoked
-            renewed = self.tls.refresh(work, self.settings)
+        with self.fleet.write() as work:  # So that replicas take turns at the files too.
+            shut_out = inventory.shut_out_ids(work)
+            if not self._applied or shut_out != self._applied.shut_out:
+                self.gateway.shut_out = frozenset(shut_out)
+                self.broker.shut_out(shut_out)
+            renewed = self.tls.refresh(work, self._latest_settings())
+            self._applied = self._to_apply(work)
             self._https.load_cert_chain(self.tls.server)
             if renewed:
                 self.broker.restart()
 
+    def _to_apply(self, work: Work) -> _Applied:
+        root, written = repository.trust(work).root_version, self.tls.server.stat().st_mtime_ns
+        return _Applied(inventory.shut_out_ids(work), root, written)
+
+    def _latest_settings(self) -> Settings:
+        """The replica that started last has the say, or they would undo each other's changes."""
+        return load_settings(self.fleet.folder, {}) if self.settings.replicas else self.settings
+
+    def _watch(self) -> None:
+        """For floods, mutes that run out, and what other replicas have changed."""
+        self.seat.hold()
+        if flooding := self.gateway.flooding.copy():
+            with self.fleet.write() as work:
+                for device in inventory.load(work, flooding):
+                    watch.mute(work, device)
+        with self.fleet.read() as work:
+            changed = self._to_apply(work) != self._applied
+        if changed:
+            self.apply_trust()
+        self.gateway.flooding -= flooding
+
+    def _if_leading(self, work: Callable[[], None]) -> Callable[[], None]:
+        return lambda: work() if self.seat.leads else self._news.clear()
+
     def _advance(self) -> None:
         self._news.clear()
         started = time.monotonic()
-        with self.fleet.write() as work:
-            progress.advance_all(work)
+        with self.fleet.read() as work:
+            moving = bool(progress.moving(work))
+        if moving:
+            with self.fleet.write() as work:
+                started = time.monotonic()
+                for rollout in progress.moving(work):
+                    progress.advance(work, rollout)
         # A large fleet's rollouts must leave the database to its devices most of the time.
         self._stopping.wait(0.05 + 4 * (time.monotonic() - started))
 
@@ -163,9 +205,10 @@ class Server:
 def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[Server]:
     """`changes` are to the saved Settings. A port of 0 takes a free one, which is then kept."""
     make_folder(folder, 0o700)
-    with ExitStack() as stack:
-        stack.enter_context(owning(folder, "server"))
+    with ExitStack() as stack, ExitStack() as starting:
+        starting.enter_context(taking_turns(folder / STARTING_FILE))
         settings = load_settings(folder, changes)
+        stack.enter_context(owning(folder, "server", shared=settings.replicas))
         api = stack.enter_context(listen(settings.bind, settings.port))
         enrolment = stack.enter_context(listen(settings.device_bind, settings.enroll_port))
         ports = {"port": api.getsockname()[1], "enroll_port": enrolment.getsockname()[1]}
@@ -176,6 +219,7 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
         housing.move_in(fleet, load_settings(folder, {}), settings)
         save_settings(folder, settings)
         server.start(stack, api, enrolment)
+        starting.close()
         yield server
 
 
@@ -188,24 +232,3 @@ def _broker_ports(settings: Settings) -> dict[str, int]:
             for name, port in wanted.items()
             if port is not None
         }
-
-
-@contextmanager
-def _serving(app: FastAPI, listener: socket.socket, tls: ssl.SSLContext | None) -> Iterator[None]:
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        timeout_graceful_shutdown=5,
-    )
-    config.load()
-    config.ssl = tls  # Our own context, so that a renewed certificate needs no restart.
-    server = uvicorn.Server(config)
-    (thread := threading.Thread(target=server.run, args=([listener],), name="http")).start()
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        thread.join()

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,11 +12,14 @@ from device_targets.errors import InputError
 from ota.durable import write_durably
 from ota.formats import FORMAT, decode, encode_readably
 from ota.listen import LOOPBACK, ip_address, is_loopback, url
+from ota.topics import SERVER_ID
 from ota.trust.fleet import Endpoints
 
 FILE = "server.json"
 MANAGED_BROKERS = ("auto", "mosquitto", "embedded")
 SQLITE, FOLDER = "sqlite", "folder"
+MAX_REPLICAS = 16
+REPLICA_NAMES = tuple(f"{SERVER_ID}-{number + 1}" for number in range(MAX_REPLICAS))
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +37,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     database: str = SQLITE  # Or a PostgreSQL URL, which may hold a password.
     storage: str = FOLDER  # Or s3://BUCKET/PREFIX.
     s3_endpoint: str = ""  # Empty for Amazon's.
+    replicas: bool = False
+    # Of their shared subscription. A device that knew it could join, and swallow a share.
+    share_name: str = ""
+
+    @property
+    def client_names(self) -> tuple[str, ...]:
+        """Under which the server may connect to the broker."""
+        return (SERVER_ID, *(REPLICA_NAMES if self.replicas else ()))
 
     @property
     def device_bind(self) -> str:
@@ -88,7 +100,7 @@ def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
             f"{settings.otlp_endpoint!r} is not an OTLP/HTTP address, as http://HOST:4318."
         )
     _check_stores(settings)
-    return settings
+    return _for_replicas(settings) if settings.replicas else settings
 
 
 def save_settings(folder: Path, settings: Settings) -> None:
@@ -100,6 +112,19 @@ def host_of(address: str) -> str:
         return urlsplit(address).hostname or ""
     except ValueError:
         return ""
+
+
+def _for_replicas(settings: Settings) -> Settings:
+    needs = {
+        "--database postgresql://...": settings.database != SQLITE,
+        "--broker mqtts://HOST:PORT": settings.broker not in MANAGED_BROKERS,
+        "--device-enrolment https://HOST:PORT": settings.device_enrolment,
+    }
+    if missing := [option for option, given in needs.items() if not given]:
+        raise InputError(
+            f"Replicas need {' and '.join(missing)}. For one server, give --no-replicas."
+        )
+    return msgspec.structs.replace(settings, share_name=settings.share_name or token_hex(16))
 
 
 def _check_stores(settings: Settings) -> None:

@@ -14,12 +14,12 @@ class InUseError(EdgefleetError):
 
 
 @contextmanager
-def owning(folder: Path, owner: str) -> Iterator[None]:
+def owning(folder: Path, owner: str, *, shared: bool = False) -> Iterator[None]:
     """Locks the folder itself, so it works on a full or read-only disk and never goes stale."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InUseError(
                 f"Another {owner} is using {folder}. Stop it, or choose another folder."
@@ -27,3 +27,11 @@ def owning(folder: Path, owner: str) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Waits for whoever holds it. A file of its own, because NFS shares no lock on a folder."""
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -12,11 +12,11 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import socks
-from paho.mqtt.client import Client, MQTTMessage
+from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
 from paho.mqtt.enums import CallbackAPIVersion
 
 from ota.errors import TransferError
-from ota.topics import MAX_PAYLOAD_BYTES, Channel, parse_topic, topic
+from ota.topics import MAX_PAYLOAD_BYTES, Channel, device_in, parse_topic, topic
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,9 @@ class Connection:
         """
         self._url, address = url, urlsplit(url)
         self.lost = threading.Event()
+        self.on_stray: Callable[[str, int], object] = lambda device, size: None
         self._handle = handle
+        self._last_sent: MQTTMessageInfo | None = None
         self._settled = threading.Event()
         self._refusal = ""
         self._client = Client(
@@ -98,7 +100,14 @@ class Connection:
 
     def send(self, device: str, channel: Channel, payload: bytes) -> None:
         """Without any promise: a message that matters is repeated until it is answered."""
-        self._client.publish(topic(device, channel), payload)
+        self._last_sent = self._client.publish(topic(device, channel), payload)
+
+    def drain(self) -> None:
+        """Wait until what was sent has left this process, or the connection is lost."""
+        with suppress(RuntimeError):  # It was not connected.
+            last = self._last_sent
+            while last and not last.is_published() and not self.lost.is_set():
+                last.wait_for_publish(1)
 
     def close(self) -> None:
         self._client.disconnect()
@@ -127,5 +136,7 @@ class Connection:
             address = parse_topic(message.topic)
             if address and len(message.payload) <= MAX_PAYLOAD_BYTES:
                 self._handle(*address, bytes(message.payload))
+            else:
+                self.on_stray(device_in(message.topic), len(message.payload))
         except Exception:  # Anything that escapes would end paho's network thread.
             log.exception("Dropped a message that could not be handled.")

@@ -37,6 +37,11 @@ def parse_topic(text: str) -> tuple[str, Channel] | None:
     return (match[1], Channel(match[2])) if match else None
 
 
+def device_in(text: str) -> str:
+    """Of any topic that the broker's rules let through."""
+    return text.removeprefix(f"{PREFIX}/").partition("/")[0]
+
+
 def uplink(device: str = "+") -> str:
     """The filter for what a device may publish."""
     return f"{PREFIX}/{device}/up/#"

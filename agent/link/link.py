@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 START_SECONDS = 5
 STAND_DOWN_SECONDS = 6 * 3600
 RENEW_AGAIN_SECONDS = 3600
+FAILURES_BEFORE_ASKING = 5
+PATIENCES_BETWEEN = 40  # About five minutes.
 STABLE_SECONDS = 10  # A connection that ends sooner does not reset the back-off.
 
 
@@ -25,7 +27,7 @@ class Link:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._failures = 0
-        self._renew_after = 0.0
+        self._renew_after = self._ask_after = 0.0
         self.reporter = Reporter(device)
         self.state = "connecting"
 
@@ -43,12 +45,7 @@ class Link:
                 core.stopping.wait(STAND_DOWN_SECONDS)
             if ending.renew:  # If only the broker can be reached, stay on it for a while.
                 self._renew_after = time.monotonic() + RENEW_AGAIN_SECONDS
-            # A broker that refuses an expired certificate looks like one that is down.
-            if (
-                (ending.renew or not ending.answered)
-                and not core.stopping.is_set()
-                and self._renew()
-            ):
+            if (ending.renew or self._is_stranded(ending)) and self._renew():
                 self._failures = 0
             # On a metered link, a handshake every minute would cost megabytes a day.
             longest = max(60, 2 * core.settings.heartbeat_seconds) if core.settings.metered else 60
@@ -75,16 +72,27 @@ class Link:
                 return ending
         return Ending()
 
+    def _is_stranded(self, ending: Ending) -> bool:
+        """A broker that refuses an expired certificate looks like one that is down.
+
+        One that only restarts must not send its whole fleet to the enrolment port.
+        """
+        tried = not ending.answered and self._failures >= FAILURES_BEFORE_ASKING
+        return tried and time.monotonic() >= self._ask_after
+
     def _renew(self) -> bool:
         """True if it changed anything, so that connecting is worth another try at once."""
+        if (core := self._device.core).stopping.is_set():
+            return False
         membership = self._device.membership
         before = membership.identity, membership.trust.root
         try:
-            renew(membership, self._device.core.settings.proxy)
+            renew(membership, core.settings.proxy)
+            self._ask_after = time.monotonic() + PATIENCES_BETWEEN * core.settings.patience_seconds
         except (EdgefleetError, OSError) as error:
             log.debug("Could not renew the certificate: %s", error)
         if membership.identity != before[0]:
-            self._device.core.tell("certificate_renewed", "The device has a new certificate.")
+            core.tell("certificate_renewed", "The device has a new certificate.")
         return before != (membership.identity, membership.trust.root)
 
     def _say(self, state: str) -> None:

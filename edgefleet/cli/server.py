@@ -60,6 +60,9 @@ def server(
     database: DatabaseUrl = None,
     storage: StorageUrl = None,
     s3_endpoint: S3Endpoint = None,
+    replicas: Annotated[
+        bool | None, typer.Option(help="Let up to 16 servers share this folder and the load.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
@@ -83,6 +86,7 @@ def server(
         "database": database,
         "storage": storage,
         "s3_endpoint": s3_endpoint,
+        "replicas": replicas,
     }
     with running(data.absolute(), **changes) as started:
         settings = started.settings
@@ -165,6 +169,8 @@ def _greet(started: "Server", data: Path) -> None:
         say(f"  Database   {started.fleet.database.name}")
     if settings.storage != FOLDER:
         say(f"  Storage    {settings.storage}")
+    if settings.replicas:
+        say(f"  Replica    {started.seat.name}")
     say(f"  Log in     {shlex.join(words)}")
     if kind == "embedded":
         say(f"The embedded broker serves this machine only. {GET_MOSQUITTO} for a real fleet.")

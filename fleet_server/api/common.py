@@ -20,6 +20,7 @@ from fleet_server.errors import ConflictError, DeniedError, StoreError, Throttle
 from fleet_server.fleet import Fleet, Work
 from fleet_server.governance import audit
 from fleet_server.governance.access import Caller
+from fleet_server.mqtt.gateway import Gateway
 from fleet_server.settings import Settings
 from fleet_server.store.columns import LAST_ID
 from ota.errors import RejectedError
@@ -48,7 +49,7 @@ class Context:
     fleet: Fleet
     settings: Settings
     apply_trust: Callable[[], None]  # Bring the broker and listeners in line with the database.
-    broker_connected: Callable[[], bool]
+    gateway: Gateway
 
 
 class Body(BaseModel):

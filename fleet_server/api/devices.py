@@ -62,8 +62,8 @@ def list_devices(
     ctx: Ctx, page: Paged, select: Select = None, group: str | None = None
 ) -> list[views.DeviceView]:
     with ctx.fleet.read() as work:
-        chosen = inventory.select_devices(work, parse_pairs(select or []), group)
-        return [views.summary(device, work.now) for device in page.of(chosen)]
+        chosen = page.of(inventory.select_ids(work, parse_pairs(select or []), group))
+        return [views.summary(device, work.now) for device in inventory.load(work, chosen)]
 
 
 @router.get("/devices/{name}")

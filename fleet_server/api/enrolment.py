@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from fleet_server.api.common import Context, Ctx, explain_errors, read_body
 from fleet_server.devices import enrolment
-from fleet_server.fleet import Work
+from fleet_server.fleet import Fleet
 from fleet_server.trust import authority, repository
 from ota import enrolment as contract
 from ota.enrolment import Authorities, Credentials, EnrolRequest, RenewRequest
@@ -29,11 +29,24 @@ def enrolment_app(context: Context) -> FastAPI:
 
 
 async def enrol(ctx: Ctx, request: Request) -> Response:
-    return await _exchange(ctx, request, EnrolRequest, enrolment.enrol)
+    return await _exchange(ctx, request, EnrolRequest, _enrolment)
 
 
 async def _renew(ctx: Ctx, request: Request) -> Response:
-    return await _exchange(ctx, request, RenewRequest, enrolment.renew)
+    return await _exchange(ctx, request, RenewRequest, _renewal)
+
+
+def _enrolment(fleet: Fleet, asked: EnrolRequest) -> Credentials:
+    with fleet.write() as work:
+        return enrolment.enrol(work, asked)
+
+
+def _renewal(fleet: Fleet, asked: RenewRequest) -> Credentials:
+    with fleet.read() as work:
+        if enrolment.is_current(work, asked):
+            return enrolment.renew(work, asked)
+    with fleet.write(devices=[asked.device]) as work:
+        return enrolment.renew(work, asked)
 
 
 def _authorities(ctx: Ctx) -> Response:
@@ -43,15 +56,10 @@ def _authorities(ctx: Ctx) -> Response:
 
 
 async def _exchange(
-    ctx: Context, request: Request, kind: type[T], grant: Callable[[Work, T], Credentials]
+    ctx: Context, request: Request, kind: type[T], grant: Callable[[Fleet, T], Credentials]
 ) -> Response:
     asked = decode(await read_body(request, contract.MAX_REQUEST_BYTES), kind, "request")
-
-    def answer() -> Credentials:
-        with ctx.fleet.write() as work:
-            return grant(work, asked)
-
-    return _json(await run_in_threadpool(answer))
+    return _json(await run_in_threadpool(grant, ctx.fleet, asked))
 
 
 def _json(document: object) -> Response:

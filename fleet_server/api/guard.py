@@ -23,14 +23,16 @@ MAX_BODY_BYTES = MAX_REPORT_BYTES  # The largest that is not an upload.
 MAX_OPEN_BODY_BYTES = 2**14
 CSRF_HEADER = "Edgefleet-CSRF"
 
-_FOR_PROGRAMS = ("/api/", "/healthz", "/metrics", "/openapi.json")
-_OPEN = frozenset({"/healthz", "/openapi.json", "/login", f"{PREFIX}/login", f"{PREFIX}/logout"})
+_FOR_PROGRAMS = ("/api/", "/healthz", "/livez", "/metrics", "/openapi.json")
+_OPEN = frozenset(
+    {"/healthz", "/livez", "/openapi.json", "/login", f"{PREFIX}/login", f"{PREFIX}/logout"}
+)
 _VIEWERS_MAY_POST = frozenset({"/logout", f"{PREFIX}/login-links"})
 
 
 def cookie_name(context: Context) -> str:
     """Browsers share cookies between a host's ports, and a host may have several servers."""
-    return f"edgefleet-{context.settings.port}"
+    return f"edgefleet-{'replicas' if context.settings.replicas else context.settings.port}"
 
 
 class Guard:

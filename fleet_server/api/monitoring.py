@@ -8,6 +8,7 @@ from device_targets.errors import InputError
 from fleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
 from fleet_server.devices import inventory, views
 from fleet_server.monitoring import alerts, report, rollups
+from fleet_server.store.history import Rollup
 from ota.units import parse_choices, parse_pairs
 
 router = APIRouter(tags=["monitoring"])
@@ -36,10 +37,8 @@ def show_traffic(
 ) -> list[views.TrafficView]:
     """For each release, from the merged histograms of the fleet, a group or a device."""
     with ctx.fleet.read() as work:
-        chosen = {it.id for it in inventory.select_devices(work, parse_pairs(select or []), group)}
-        return views.traffic(
-            it for it in rollups.traffic(work, work.now - seconds) if it.device in chosen
-        )
+        chosen = inventory.select_ids(work, parse_pairs(select or []), group)
+        return views.traffic(rollups.of_devices(work, Rollup, work.now - seconds, chosen))
 
 
 @router.get("/report")

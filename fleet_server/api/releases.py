@@ -104,7 +104,7 @@ def list_releases(ctx: Ctx, page: Paged) -> list[releases.ReleaseView]:
 def collect_releases(ctx: Ctx, body: Collection) -> collection.Collected:
     with ctx.fleet.read() if body.dry_run else ctx.write(body) as work:
         done = collection.collect(work, body.older_than_seconds, dry_run=body.dry_run)
-    collection.sweep_files(ctx.fleet)
+    collection.sweep_files(ctx.fleet, ctx.fleet.clock())
     return done
 
 

@@ -5,13 +5,14 @@ was made, so attempts rise without a counter of their own, through rollouts and 
 """
 
 from collections.abc import Mapping
+from itertools import islice
 
 from msgspec.structs import replace
 from sqlmodel import col, select
 
 from fleet_server.devices import standing
 from fleet_server.devices.placement import Placer
-from fleet_server.fleet import Work
+from fleet_server.fleet import Work, once
 from fleet_server.store.tables import Device, Intent, Release
 from fleet_server.trust import repository
 from ota.assignment import Assignment, Order
@@ -30,12 +31,19 @@ def give_order(work: Work, device: Device, model: str, order: Order, rollout: in
     """The order's own attempt is replaced by a new one."""
     advance(work, device)
     order = replace(order, attempt=device.sequence)
-    work.db.merge(Intent(device=device.id, model=model, order=order, rollout=rollout))
+    if intent := intent_of(work, device, model):
+        intent.order, intent.rollout = order, rollout
+    else:
+        work.rows.add(Intent(device=device.id, model=model, order=order, rollout=rollout))
     standing.note(work, device, model, order)
 
 
 def intents_of(work: Work, device: Device) -> list[Intent]:
-    return list(work.db.exec(select(Intent).where(Intent.device == device.id)))
+    return work.rows.of(Intent, device.id)
+
+
+def intent_of(work: Work, device: Device, model: str) -> Intent | None:
+    return next((it for it in intents_of(work, device) if it.model == model), None)
 
 
 def has_room(work: Work, device: Device, model: str) -> bool:
@@ -59,12 +67,10 @@ def current(work: Work, device: Device) -> Envelope:
 
 
 def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order]) -> Envelope:
-    query = select(Release).where(
-        col(Release.withdrawn).is_not(None), col(Release.name).in_({*orders, *_reported(device)})
-    )
+    models = {*orders, *_reported(device)}
     withdrawn: dict[str, tuple[str, ...]] = {}
-    for release in work.db.exec(query.order_by(col(Release.withdrawn).desc()).limit(MAX_WITHDRAWN)):
-        withdrawn[release.name] = (*withdrawn.get(release.name, ()), release.version)
+    for name, version in islice((it for it in _withdrawn(work) if it[0] in models), MAX_WITHDRAWN):
+        withdrawn[name] = (*withdrawn.get(name, ()), version)
     assignment = Assignment(
         device=device.id,
         serial=(repository.trust(work).fleet.epoch, sequence),
@@ -74,6 +80,12 @@ def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order])
         benchmark=device.benchmark,
     )
     return repository.sealed(work, assignment)
+
+
+@once
+def _withdrawn(work: Work) -> list[tuple[str, str]]:
+    query = select(Release.name, Release.version).where(col(Release.withdrawn).is_not(None))
+    return list(work.db.exec(query.order_by(col(Release.withdrawn).desc())))
 
 
 def _reported(device: Device) -> list[str]:

@@ -80,6 +80,12 @@ def renew(work: Work, request: RenewRequest) -> Credentials:
     return _credentials(work, device, key, request.root_version)
 
 
+def is_current(work: Work, request: RenewRequest) -> bool:
+    """Whether a renewal would change nothing, and so need not wait its turn to write."""
+    device = work.db.get(Device, request.device)
+    return device is None or not needs_certificate(work, device)
+
+
 def needs_certificate(work: Work, device: Device) -> bool:
     ageing = device.certificate_expires - work.now < certificates.RENEW_WITHIN_SECONDS
     return ageing or device.authority != fingerprint(repository.trust(work).fleet.authority)

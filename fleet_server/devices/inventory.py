@@ -1,32 +1,55 @@
 """Finding and changing devices."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+from sqlalchemy.orm import load_only
 from sqlmodel import col, select, update
 
 from fleet_server.devices import assignments, labels, standing
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
+from fleet_server.store.bulk import slices
 from fleet_server.store.tables import Device
+
+_ACTIVE = col(Device.revoked).is_(None)
+
+
+def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
+    """Those that exist, in the order given. With `columns`, any other costs a query of its own."""
+    query = select(Device).options(load_only(*columns)) if columns else select(Device)
+    for some in slices(ids):
+        work.rows.expect(some)
+        found = {it.id: it for it in work.db.exec(query.where(col(Device.id).in_(some)))}
+        yield from (found[it] for it in some if it in found)
 
 
 def active_devices(work: Work) -> list[Device]:
-    query = select(Device).where(col(Device.revoked).is_(None))
-    return list(work.db.exec(query.order_by(Device.name)))
+    return select_devices(work, {})
 
 
-def revoked_ids(work: Work) -> list[str]:
-    query = select(Device.id).where(col(Device.revoked).is_not(None))
-    return list(work.db.exec(query.order_by(Device.id)))
+def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[str]:
+    """In the order of their names."""
+    if not (selectors := list(filter(None, labels.selectors(work, wanted, group)))):
+        return list(work.db.exec(select(Device.id).where(_ACTIVE).order_by(Device.name)))
+    query = select(Device.id, Device.name, col(Device.labels)).where(_ACTIVE).order_by(Device.name)
+    rows: Any = work.db.exec(query)
+    return [it.id for it in rows if all(labels.matches(it, one) for one in selectors)]
 
 
-def select_devices(work: Work, select: Mapping[str, str], group: str | None = None) -> list[Device]:
-    wanted = labels.selectors(work, select, group)
-    return [it for it in active_devices(work) if all(labels.matches(it, one) for one in wanted)]
+def select_devices(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[Device]:
+    return list(load(work, select_ids(work, wanted, group)))
+
+
+def shut_out_ids(work: Work) -> list[str]:
+    """Those that the broker must not hear."""
+    revoked = select(Device.id).where(col(Device.revoked) > 0)
+    muted = select(Device.id).where(Device.muted_until > work.now)
+    return sorted({*work.db.exec(revoked), *work.db.exec(muted)})
 
 
 def named(work: Work, name: str) -> Device | None:
-    query = select(Device).where(Device.name == name, col(Device.revoked).is_(None))
+    query = select(Device).where(Device.name == name, _ACTIVE)
     return work.db.exec(query).first()
 
 
@@ -48,7 +71,7 @@ def is_online(device: Device, now: float) -> bool:
 
 
 def mark_all_offline(work: Work) -> None:
-    work.db.exec(update(Device).values(online_until=0))
+    work.db.exec(update(Device).where(col(Device.online_until) > 0).values(online_until=0))
 
 
 def rename(work: Work, device: Device, name: str) -> None:

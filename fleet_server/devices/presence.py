@@ -8,7 +8,7 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring import watch
 from fleet_server.monitoring.alerts import raise_alert
 from fleet_server.rollouts import audience, members
-from fleet_server.store.tables import Device, Intent
+from fleet_server.store.tables import Device
 from fleet_server.trust import repository, upkeep
 from ota.assignment import Order
 from ota.field_report import FieldReport, SignedReport, verify_report
@@ -76,7 +76,7 @@ def import_report(work: Work, signed: SignedReport) -> tuple[Device, int]:
     report = verify_report(signed, device.public_key)
     # Only a clock that could be right says how long the file has travelled.
     written = report.clock if device.enrolled <= report.clock <= work.now else work.now
-    added = telemetry.store(work, device, report.telemetry, written)
+    added = telemetry.store(work, [(device, report.telemetry)], written)
     held = device.status.serial if device.status else (0, 0)
     if report.status.serial > held or (
         report.status.serial == held and written + 1 >= (device.last_seen or 0)
@@ -129,7 +129,7 @@ def _stop_orphaned_installs(work: Work, device: Device, status: Status) -> None:
         if busy and (not model.serving or model.serving.version != model.wanted):
             restored, ordered = (
                 upkeep.last_restoration(work),
-                work.db.get(Intent, (device.id, name)),
+                assignments.intent_of(work, device, name),
             )
             if restored and not ordered and model.attempt < int(restored.at):
                 assignments.give_order(work, device, name, Order(0), None)

@@ -1,8 +1,7 @@
 """Keeps each device's running and wanted versions where SQL can filter and count them."""
 
+from collections.abc import Container
 from enum import Enum
-
-from sqlmodel import col, delete, select
 
 from fleet_server.fleet import Work
 from fleet_server.store.tables import Device, Intent, Release, Rollout, Standing
@@ -23,10 +22,9 @@ class Update(str, Enum):
 
 def refresh(work: Work, device: Device) -> None:
     """After its status has changed, or it has lost an intent, or that has been given up."""
-    query = select(Intent).where(Intent.device == device.id)
-    intents = {intent.model: intent for intent in work.db.exec(query)}
+    intents = {intent.model: intent for intent in work.rows.of(Intent, device.id)}
     statuses = device.status.models if device.status else {}
-    forget(work, device)
+    forget(work, device, keeping={*intents, *statuses})
     for model in {*intents, *statuses}:
         intent = intents.get(model)
         order = intent.order if intent else Order(0, statuses[model].wanted)
@@ -39,32 +37,29 @@ def note(work: Work, device: Device, model: str, order: Order) -> None:
     status, now = device.status.models.get(model) if device.status else None, device.serving(model)
     version = now.version if now else None
     wanted = order.version or version
+    row = next((it for it in work.rows.of(Standing, device.id) if it.model == model), None)
     if wanted is None:
-        if row := work.db.get(Standing, (device.id, model)):
-            work.db.delete(row)
+        if row:
+            work.rows.delete(row)
         return
     state = _state(status, order, arrived=version == wanted).value
-    target = now.target if now else None
-    work.db.merge(
-        Standing(
-            device=device.id,
-            model=model,
-            version=version,
-            target=target,
-            wanted=wanted,
-            state=state,
-        )
-    )
+    facts = {"version": version, "target": now and now.target, "wanted": wanted, "state": state}
+    if row:
+        row.sqlmodel_update(facts)
+    else:
+        work.rows.add(Standing(device=device.id, model=model, **facts))
 
 
-def forget(work: Work, device: Device) -> None:
-    work.db.exec(delete(Standing).where(col(Standing.device) == device.id))
+def forget(work: Work, device: Device, keeping: Container[str] = ()) -> None:
+    for row in work.rows.of(Standing, device.id):
+        if row.model not in keeping:
+            work.rows.delete(row)
 
 
 def _is_given_up(work: Work, model: str, order: Order, intent: Intent | None) -> bool:
     """A device that has left a withdrawn or rolled-back release by itself gets no new order."""
-    release = work.db.get(Release, (model, order.version)) if order.version else None
-    rollout = work.db.get(Rollout, intent.rollout) if intent and intent.rollout else None
+    release = work.look_up(Release, (model, order.version)) if order.version else None
+    rollout = work.look_up(Rollout, intent.rollout) if intent and intent.rollout else None
     taken_back = rollout and rollout.reverting and rollout.version == order.version
     return bool(taken_back or (release and release.withdrawn))
 

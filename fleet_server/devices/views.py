@@ -1,6 +1,5 @@
 """Devices as the API shows them."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from sqlmodel import col, select
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
 from fleet_server.monitoring import rollups
-from fleet_server.monitoring.stats import merged
+from fleet_server.monitoring.stats import merged_by
 from fleet_server.store.history import DeviceEvent, Rollup
 from fleet_server.store.tables import Device
 from ota.messages import ModelStatus
@@ -110,7 +109,7 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         vitals=msgspec.structs.asdict(device.vitals) if device.vitals else None,
         benchmarks=list(map(msgspec.structs.asdict, device.benchmarks)),
         benchmarks_done=device.benchmarks_done,
-        traffic=traffic(rollups.traffic(work, work.now - RECENT_SECONDS, device=device.id)),
+        traffic=traffic(rollups.of_devices(work, Rollup, work.now - RECENT_SECONDS, [device.id])),
         events=[EventView(**event.model_dump()) for event in events],
     )
 
@@ -132,9 +131,7 @@ def _model(status: ModelStatus) -> ModelView:
 
 
 def traffic(rows: Iterable[Rollup]) -> list[TrafficView]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row.model, row.version].append(row.stats)
+    groups = merged_by(((row.model, row.version), row.stats) for row in rows)
     return [
         TrafficView(
             model=model,
@@ -147,5 +144,5 @@ def traffic(rows: Iterable[Rollup]) -> list[TrafficView]:
             correct=stats.correct,
             memory_bytes=stats.memory_bytes,
         )
-        for (model, version), stats in zip(groups, map(merged, groups.values()), strict=True)
+        for (model, version), stats in groups.items()
     ]

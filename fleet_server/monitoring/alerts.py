@@ -15,6 +15,8 @@ from ota.units import printable
 
 log = logging.getLogger(__name__)
 
+OPEN = (col(Alert.resolved).is_(None), col(Alert.acknowledged).is_(None))
+
 
 class AlertView(BaseModel):
     id: int
@@ -40,11 +42,12 @@ def raise_alert(
 
     A `lasting` cause is seen again and again, so acknowledging it holds until it has passed.
     """
-    same = Alert.device == device.id if device else Alert.message == message
-    query = (_unresolved() if lasting else listed(everything=False)).where(Alert.code == code, same)
-    if standing := work.db.exec(query).first():
-        standing.message = message
-        return
+    about_fleet = select(Alert).where(*OPEN, Alert.message == message)
+    for standing in work.rows.of(Alert, device.id) if device else work.db.exec(about_fleet).all():
+        unheeded = lasting or standing.acknowledged is None
+        if standing.code == code and standing.resolved is None and unheeded:
+            standing.message = message
+            return
     alert = Alert(
         code=code,
         device=device.id if device else None,
@@ -52,23 +55,21 @@ def raise_alert(
         message=message,
         raised=work.now,
     )
-    work.db.add(alert)
+    work.rows.add(alert)
     work.db.flush()
     webhooks.announce(work, "alert.raised", view(work, alert))
     log.warning("%s%s", f"{device.name}: " if device else "", printable(message))
 
 
 def resolve(work: Work, code: str, device: Device) -> None:
-    for alert in work.db.exec(
-        _unresolved().where(Alert.code == code, Alert.device == device.id)
-    ).all():
-        alert.resolved = work.now
-        webhooks.announce(work, "alert.resolved", view(work, alert))
+    for alert in work.rows.of(Alert, device.id):
+        if alert.code == code and alert.resolved is None:
+            alert.resolved = work.now
+            webhooks.announce(work, "alert.resolved", view(work, alert))
 
 
 def listed(*, everything: bool) -> SelectOfScalar[Alert]:
-    query = select(Alert) if everything else _unresolved().where(col(Alert.acknowledged).is_(None))
-    return query.order_by(col(Alert.id).desc())
+    return select(Alert).where(*() if everything else OPEN).order_by(col(Alert.id).desc())
 
 
 def acknowledge(work: Work, alert_id: int) -> AlertView:
@@ -81,7 +82,3 @@ def acknowledge(work: Work, alert_id: int) -> AlertView:
 def view(work: Work, alert: Alert) -> AlertView:
     name = work.db.get_one(Device, alert.device).name if alert.device else None
     return AlertView(**alert.model_dump(exclude={"device"}), device=name)
-
-
-def _unresolved() -> SelectOfScalar[Alert]:
-    return select(Alert).where(col(Alert.resolved).is_(None))

@@ -1,15 +1,16 @@
 """The fleet as gauges, for Prometheus and OpenTelemetry alike."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from sqlmodel import func, select
+from sqlmodel import col, func, select
 
-from fleet_server.devices import inventory
 from fleet_server.fleet import Work
 from fleet_server.monitoring import alerts, rollups
-from fleet_server.monitoring.stats import merged
-from fleet_server.store.tables import Rollout
+from fleet_server.monitoring.stats import merged_by
+from fleet_server.store.history import Alert, Total
+from fleet_server.store.tables import Device, Rollout, Standing
+from fleet_server.trust import repository
 from ota.telemetry import percentile
 
 RECENT_SECONDS = 300
@@ -19,6 +20,7 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "edgefleet_serving": ("Devices serving an artifact", _ARTIFACT),
     "edgefleet_rollouts": ("Rollouts", ("state",)),
     "edgefleet_alerts_open": ("Open alerts", ("code",)),
+    "edgefleet_metadata_expiry_timestamp_seconds": ("When signed metadata expires", ("role",)),
     "edgefleet_recent_requests": ("Requests in about the last five minutes", _ARTIFACT),
     "edgefleet_recent_errors": ("Failed requests in that time", _ARTIFACT),
     "edgefleet_recent_latency_seconds": ("Latency in that time", (*_ARTIFACT, "percentile")),
@@ -28,30 +30,31 @@ Figure = tuple[str, tuple[str, ...], float]  # A gauge, the values of its labels
 
 
 def figures(work: Work) -> Iterator[Figure]:
-    counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
-    counts.update({("edgefleet_devices", (word,)): 0 for word in ("online", "offline")})
-    for device in inventory.active_devices(work):
-        counts[
-            "edgefleet_devices", ("online" if inventory.is_online(device, work.now) else "offline",)
-        ] += 1
-        for name, model in device.status.models.items() if device.status else ():
-            if model.serving:
-                counts[
-                    "edgefleet_serving", (name, model.serving.version, model.serving.target)
-                ] += 1
-    for state, count in work.db.exec(select(Rollout.state, func.count()).group_by(Rollout.state)):
-        counts["edgefleet_rollouts", (state,)] = count
-    for alert in work.db.exec(alerts.listed(everything=False)):
-        counts["edgefleet_alerts_open", (alert.code,)] += 1
-    yield from ((name, labels, count) for (name, labels), count in counts.items())
+    active, online = col(Device.revoked).is_(None), col(Device.online_until) > work.now
+    for word, connection in (("online", online), ("offline", ~online)):
+        count = work.db.exec(select(func.count()).where(active, connection)).one()
+        yield "edgefleet_devices", (word,), count
+    artifact = (Standing.model, Standing.version, Standing.target)
+    yield from _counts(work, "edgefleet_serving", artifact, col(Standing.version).is_not(None))
+    yield from _counts(work, "edgefleet_rollouts", (Rollout.state,))
+    yield from _counts(work, "edgefleet_alerts_open", (Alert.code,), *alerts.OPEN)
+    for role in ("root", "targets", "snapshot", "timestamp"):
+        expires = repository.newest(work, role).expires.timestamp()
+        yield "edgefleet_metadata_expiry_timestamp_seconds", (role,), expires
     yield from _traffic(work)
 
 
+def _counts(work: Work, gauge: str, keys: Sequence[Any], *conditions: Any) -> Iterator[Figure]:
+    query = select(func.count()).add_columns(*keys).where(*conditions).group_by(*keys)
+    for count, *labels in work.db.connection().execute(query):
+        yield gauge, tuple(labels), count
+
+
 def _traffic(work: Work) -> Iterator[Figure]:
-    parts = defaultdict(list)
-    for row in rollups.traffic(work, work.now - RECENT_SECONDS):
-        parts[row.model, row.version, row.target].append(row.stats)
-    for artifact, stats in zip(parts, map(merged, parts.values()), strict=True):
+    rows = work.db.exec(select(Total).where(rollups.ends_after(Total, work.now - RECENT_SECONDS)))
+    for artifact, stats in merged_by(
+        ((row.model, row.version, row.target), row.stats) for row in rows
+    ).items():
         yield "edgefleet_recent_requests", artifact, stats.requests
         yield "edgefleet_recent_errors", artifact, stats.errors
         for share in (50, 95, 99):

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
@@ -11,7 +11,8 @@ from sqlmodel import col, select
 from fleet_server.devices.labels import is_allowed
 from fleet_server.fleet import Work
 from fleet_server.monitoring import rollups
-from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.monitoring.stats import Stats, merged_by
+from fleet_server.store.bulk import slices
 from fleet_server.store.history import Outage, Rollup, Usage
 from fleet_server.store.tables import Artifact, Device, Release
 from ota.telemetry import percentile
@@ -62,12 +63,10 @@ class _Share:
 
 
 def report(work: Work, devices: Sequence[Device], seconds: float, terms: Terms) -> list[ReportRow]:
-    chosen, since = {device.id: device for device in devices}, work.now - seconds
-    rows = [row for row in rollups.traffic(work, since) if row.device in chosen]
-    parts: dict[Key, list[Stats]] = defaultdict(list)
+    chosen, since = {device.id for device in devices}, work.now - seconds
+    shares: dict[Key, _Share] = defaultdict(_Share)
+    totals = merged_by(_traffic(work, chosen, since, shares))
     holders: dict[Key, list[Device]] = defaultdict(list)
-    for row in rows:
-        parts[row.model, row.version, row.target].append(row.stats)
     for device in devices:
         for name, model in device.status.models.items() if device.status else ():
             if model.serving:
@@ -77,28 +76,37 @@ def report(work: Work, devices: Sequence[Device], seconds: float, terms: Terms) 
         select(Outage).where(col(Outage.ended).is_(None) | (col(Outage.ended) > since))
     ):
         outages[it.model, it.version, it.target] += [it] if it.device in chosen else []
-    shares = _shares(work, rows, since)
     return [
-        _row(work, key, merged(parts[key]), holders[key], outages[key], shares[key], terms)
-        for key in sorted({*parts, *holders})
+        _row(work, key, totals.get(key, Stats()), holders[key], outages[key], shares[key], terms)
+        for key in sorted({*totals, *holders})
     ]
 
 
-def _shares(work: Work, rows: list[Rollup], since: float) -> dict[Key, _Share]:
+def _traffic(
+    work: Work, devices: Iterable[str], since: float, shares: dict[Key, _Share]
+) -> Iterator[tuple[Key, Stats]]:
+    """Each device's on each artifact. `shares` is filled in on the way."""
+    for some in slices(devices, rollups.DEVICES_AT_ONCE):
+        usage, parts = defaultdict(list), defaultdict(list)
+        for row in rollups.of_devices(work, Usage, since, some):
+            usage[row.device].append(row)
+        for row in rollups.of_devices(work, Rollup, since, some):
+            parts[row.device].append(((row.model, row.version, row.target), row.stats))
+        for device, keyed in parts.items():
+            _share_out(traffic := merged_by(keyed), usage[device], shares)
+            yield from traffic.items()
+
+
+def _share_out(traffic: dict[Key, Stats], usage: list[Usage], shares: dict[Key, _Share]) -> None:
     """A device's time and energy, idle included, go to its artifacts by their time in the model."""
-    usage: dict[str, Usage] = defaultdict(Usage)
-    for row in work.db.exec(select(Usage).where(Usage.start + Usage.span > since)):
-        usage[row.device].absorb(row)
-    busy = {device: stats.busy_seconds for device, stats in rollups.by_device(rows).items()}
-    shares: dict[Key, _Share] = defaultdict(_Share)
-    for it in rows:
-        share, used = shares[it.model, it.version, it.target], usage[it.device]
-        part = it.stats.busy_seconds / busy[it.device] if busy[it.device] else 0
-        share.seconds += part * used.seconds
-        if used.powered_seconds:
-            share.joules += part * used.joules
-            share.powered_requests += it.stats.requests * used.powered_seconds / used.seconds
-    return shares
+    seconds, powered = sum(it.seconds for it in usage), sum(it.powered_seconds for it in usage)
+    busy = sum(stats.busy_seconds for stats in traffic.values())
+    for key, stats in traffic.items():
+        part = stats.busy_seconds / busy if busy else 0
+        shares[key].seconds += part * seconds
+        if powered:
+            shares[key].joules += part * sum(it.joules for it in usage)
+            shares[key].powered_requests += stats.requests * powered / seconds
 
 
 def _row(

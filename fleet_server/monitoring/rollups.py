@@ -1,108 +1,146 @@
 """Keeps telemetry by the minute, then the hour, then the day, so that the database is bounded."""
 
 from collections import defaultdict
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlmodel import col, delete, select
+from sqlalchemy import ColumnElement, case, or_, select
+from sqlmodel import col, delete
 
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.store import postgres
+from fleet_server.store.bulk import insert_into, slices, table_of
 from fleet_server.store.history import DeviceEvent, Outage, Rollup, Total, Usage
-from fleet_server.store.tables import Artifact, Device
+from fleet_server.store.tables import Artifact
 from ota.telemetry import Feedback, Metrics, Vitals
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 KEPT_FOR = {MINUTE: 3 * HOUR, HOUR: 7 * DAY, DAY: 400 * DAY}
-ROWS_AT_ONCE = 5000
+ROWS_AT_ONCE, DEVICES_AT_ONCE = 5000, 20
+_SUMS = ("seconds", "cpu_seconds", "powered_seconds", "joules")
 
-Row = TypeVar("Row", Rollup, Total, Usage)
-
-
-def add_traffic(
-    work: Work, device: Device, at: float, about: Metrics | Feedback, stats: Stats
-) -> None:
-    artifact: dict[str, Any] = {
-        "model": about.model,
-        "version": about.version,
-        "target": about.target,
-    }
-    minute: dict[str, Any] = {"span": MINUTE, "start": _start(at, MINUTE)}
-    _merge_in(work, Rollup(device=device.id, stats=stats, **minute, **artifact))
-    # Only for what was published, or a device could swell every chart with invented names.
-    if work.db.get(Artifact, tuple(artifact.values())):
-        _merge_in(work, Total(stats=replace(stats, classes={}, looks={}), **minute, **artifact))
+Spanned = type[Rollup | Total | Usage]
 
 
-def add_vitals(work: Work, device: Device, at: float, vitals: Vitals) -> None:
-    seconds = min(vitals.seconds, 3 * DAY)
-    powered = 0 if vitals.watts is None else seconds
-    usage = Usage(
-        device=device.id,
-        span=MINUTE,
-        start=_start(at, MINUTE),
-        seconds=seconds,
-        cpu_seconds=min(vitals.cpu, 1) * seconds,
-        powered_seconds=powered,
-        joules=min(vitals.watts or 0, 1e6) * powered,
-        celsius=max(vitals.celsius.values(), default=None),
-    )
-    _merge_in(work, usage)
+class Traffic(NamedTuple):
+    device: str
+    at: float
+    about: Metrics | Feedback
+    stats: Stats
+
+
+def add_traffic(work: Work, reports: list[Traffic]) -> None:
+    """Call it last in its transaction, because other replicas then wait for the totals."""
+    rollups, totals = [], []
+    for device, at, about, stats in reports:
+        artifact = {"model": about.model, "version": about.version, "target": about.target}
+        row = {"span": MINUTE, "start": _start(at, MINUTE), **artifact}
+        rollups.append({**row, "device": device, "stats": stats})
+        # Only for what was published, or a device could swell every chart with invented names.
+        if work.look_up(Artifact, tuple(artifact.values())):
+            totals.append({**row, "stats": replace(stats, classes={}, looks={})})
+    _merge_in(work, Rollup, rollups)
+    if totals:
+        postgres.take_turn_at_totals(work.db)
+        _merge_in(work, Total, totals)
+
+
+def add_vitals(work: Work, reports: list[tuple[str, float, Vitals]]) -> None:
+    _add_usage(work, [_usage(*it) for it in reports])
 
 
 def compact(work: Work) -> bool:
     """One bounded step. True if there may be more to do."""
-    more = _coarsen(work, Rollup) | _coarsen(work, Total) | _coarsen(work, Usage)
-    horizon = work.now - KEPT_FOR[DAY]
+    more, horizon = False, work.now - KEPT_FOR[DAY]
     for table in (Rollup, Total, Usage):
+        more |= _coarsen(work, table, MINUTE, HOUR) | _coarsen(work, table, HOUR, DAY)
         work.db.exec(delete(table).where(col(table.span) == DAY, col(table.start) < horizon))
     work.db.exec(delete(DeviceEvent).where(col(DeviceEvent.at) < horizon))
     work.db.exec(delete(Outage).where(col(Outage.ended) < horizon))
     return more
 
 
-def traffic(
-    work: Work, since: float, *, device: str | None = None, model: str | None = None
-) -> list[Rollup]:
-    """Each row that ends after `since`."""
-    query = select(Rollup).where(Rollup.start > since - DAY, Rollup.start + Rollup.span > since)
-    query = query.where(Rollup.device == device) if device else query
-    return list(work.db.exec(query.where(Rollup.model == model) if model else query))
+def of_devices(
+    work: Work, table: type[Rollup | Usage], since: float, devices: Iterable[str]
+) -> Iterator[Any]:
+    """Each row that ends after `since`. There may be millions, so they come a few at a time."""
+    query = select(table_of(table)).where(ends_after(table, since))
+    for some in slices(devices, DEVICES_AT_ONCE):
+        yield from work.db.connection().execute(query.where(col(table.device).in_(some)))
 
 
-def by_device(rows: list[Rollup]) -> dict[str, Stats]:
-    parts = defaultdict(list)
-    for row in rows:
-        parts[row.device].append(row.stats)
-    return {device: merged(stats) for device, stats in parts.items()}
+def ends_after(table: Spanned, moment: float) -> ColumnElement[bool]:
+    span, start = col(table.span), col(table.start)
+    return or_(*((span == it) & (start > int(moment) - it) for it in KEPT_FOR))
 
 
-def _coarsen(work: Work, table: type[Row]) -> bool:
-    more = False
-    for span, coarser in ((MINUTE, HOUR), (HOUR, DAY)):
-        query = select(table).where(table.span == span, table.start < work.now - KEPT_FOR[span])
-        rows = work.db.exec(query.limit(ROWS_AT_ONCE)).all()
-        for row in rows:
-            fields: dict[str, Any] = {
-                **dict(row),
-                "span": coarser,
-                "start": _start(row.start, coarser),
-            }
-            _merge_in(work, table(**fields))
-            work.db.delete(row)
-        more |= len(rows) == ROWS_AT_ONCE
-    return more
-
-
-def _merge_in(work: Work, row: Row) -> None:
-    key = {
-        column.name: getattr(row, column.name)
-        for column in row.metadata.tables[str(row.__tablename__)].primary_key
+def _usage(device: str, at: float, vitals: Vitals) -> dict[str, Any]:
+    seconds = min(vitals.seconds, 3 * DAY)
+    powered = 0 if vitals.watts is None else seconds
+    return {
+        "device": device,
+        "span": MINUTE,
+        "start": _start(at, MINUTE),
+        "seconds": seconds,
+        "cpu_seconds": min(vitals.cpu, 1) * seconds,
+        "powered_seconds": powered,
+        "joules": min(vitals.watts or 0, 1e6) * powered,
+        "celsius": max(vitals.celsius.values(), default=None),
     }
-    if earlier := work.db.get(type(row), key):
-        earlier.absorb(row)
+
+
+def _coarsen(work: Work, model: Spanned, span: int, coarser: int) -> bool:
+    table, run = table_of(model), work.db.connection().execute
+    due = [table.c.span == span, table.c.start < int(work.now) - KEPT_FOR[span]]
+    last = run(
+        select(table.c.start).where(*due).order_by(table.c.start).offset(ROWS_AT_ONCE).limit(1)
+    ).scalar()
+    due += [] if last is None else [table.c.start <= last]
+    rows = [
+        {**row, "span": coarser, "start": _start(row["start"], coarser)}
+        for row in run(select(table).where(*due)).mappings()
+    ]
+    if model is Usage:
+        _add_usage(work, rows)
     else:
-        work.db.add(row)
+        _merge_in(work, model, rows)
+    run(table.delete().where(*due))
+    return last is not None
+
+
+def _add_usage(work: Work, rows: list[dict[str, Any]]) -> None:
+    if not rows:
+        return
+    insert, old = insert_into(work.db, Usage), table_of(Usage).c
+    new = insert.excluded
+    hotter = old.celsius.is_(None) | (new.celsius > old.celsius)
+    changes = {name: old[name] + new[name] for name in _SUMS}
+    changes["celsius"] = case((hotter, new.celsius), else_=old.celsius)
+    upsert = insert.on_conflict_do_update(table_of(Usage).primary_key, set_=changes)
+    work.db.connection().execute(upsert, rows)
+
+
+def _merge_in(work: Work, model: Spanned, rows: list[dict[str, Any]]) -> None:
+    if not rows:
+        return
+    table, run = table_of(model), work.db.connection().execute
+    names = table.primary_key.columns.keys()
+    parts, periods = defaultdict(list), defaultdict(set)
+    for row in rows:
+        parts[tuple(row[name] for name in names)].append(row["stats"])
+        periods[row["span"], row["start"]].add(row.get("device"))
+    for (span, start), devices in periods.items():
+        query = select(*table.primary_key, table.c.stats).filter_by(span=span, start=start)
+        for some in slices(devices):
+            for *key, stats in run(query.where(table.c.device.in_(some)) if some[0] else query):
+                parts.get(tuple(key), []).append(stats)
+    insert = insert_into(work.db, model)
+    run(
+        insert.on_conflict_do_update(table.primary_key, set_={"stats": insert.excluded.stats}),
+        [dict(zip(names, key, strict=True), stats=merged(it)) for key, it in parts.items()],
+    )
 
 
 def _start(at: float, span: int) -> int:

@@ -1,7 +1,8 @@
 """Telemetry added up. Any two Stats merge, whether of periods, devices or whole fleets. No I/O."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import msgspec
 
@@ -9,7 +10,11 @@ from ota.summary import LOOKS, Summary
 from ota.telemetry import Feedback, Metrics, milliseconds_of
 
 KEPT_CLASSES = 128
+_MERGED_AT_ONCE = 100
+_SUMS = ("periods", "requests", "errors", "summarised", "labelled", "correct")
+_HISTOGRAMS = ("latency", "model_latency", "classes", "confidence")
 
+Key = TypeVar("Key")
 Counts = dict[int, int]
 
 
@@ -36,7 +41,7 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
     if isinstance(record, Feedback):
         return Stats(labelled=record.labelled, correct=min(record.correct, record.labelled))
     if isinstance(record, Summary):
-        looks = {name: counts for name, counts in record.looks.items() if name in LOOKS}
+        looks = {name: counts for name, counts in record.looks.items() if counts and name in LOOKS}
         return Stats(
             summarised=record.samples,
             classes=record.classes,
@@ -55,31 +60,40 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
 
 
 def merged(parts: Iterable[Stats]) -> Stats:
-    parts = list(parts)
-    looks = {name: _added(it.looks.get(name, {}) for it in parts) for name in LOOKS}
-    return Stats(
-        periods=sum(it.periods for it in parts),
-        requests=sum(it.requests for it in parts),
-        errors=sum(it.errors for it in parts),
-        latency=dict(_added(it.latency for it in parts)),
-        model_latency=dict(_added(it.model_latency for it in parts)),
-        memory_bytes=max((it.memory_bytes for it in parts), default=0),
-        summarised=sum(it.summarised for it in parts),
-        classes=dict(_added(it.classes for it in parts).most_common(KEPT_CLASSES)),
-        confidence=dict(_added(it.confidence for it in parts)),
-        looks={name: dict(counts) for name, counts in looks.items() if counts},
-        labelled=sum(it.labelled for it in parts),
-        correct=sum(it.correct for it in parts),
-    )
+    first, *rest = list(parts) or [Stats()]
+    if not rest and len(first.classes) <= KEPT_CLASSES:
+        return first
+    total = msgspec.structs.asdict(first)
+    for name in _HISTOGRAMS:
+        total[name] = dict(total[name])
+    total["looks"] = looks = {name: dict(counts) for name, counts in first.looks.items()}
+    for part in rest:
+        for name in _SUMS:
+            total[name] += getattr(part, name)
+        for name in _HISTOGRAMS:
+            _add(total[name], getattr(part, name))
+        for name, counts in part.looks.items():
+            _add(looks.setdefault(name, {}), counts)
+        total["memory_bytes"] = max(total["memory_bytes"], part.memory_bytes)
+    if len(total["classes"]) > KEPT_CLASSES:
+        total["classes"] = dict(Counter(total["classes"]).most_common(KEPT_CLASSES))
+    return Stats(**total)
+
+
+def merged_by(keyed: Iterable[tuple[Key, Stats]]) -> dict[Key, Stats]:
+    """In little memory, however many there are."""
+    parts: dict[Key, list[Stats]] = defaultdict(list)
+    for key, stats in keyed:
+        parts[key].append(stats)
+        if len(parts[key]) == _MERGED_AT_ONCE:
+            parts[key] = [merged(parts[key])]
+    return {key: merged(it) for key, it in parts.items()}
 
 
 def mean_bin(counts: Mapping[int, int]) -> float:
     return sum(at * count for at, count in counts.items()) / max(sum(counts.values()), 1)
 
 
-def _added(histograms: Iterable[Counts]) -> Counter[int]:
-    total: Counts = {}  # Counter.update takes three times as long.
-    for histogram in histograms:
-        for at, count in histogram.items():
-            total[at] = total.get(at, 0) + count
-    return Counter(total)
+def _add(total: Counts, histogram: Counts) -> None:
+    for at, count in histogram.items():  # Counter.update takes three times as long.
+        total[at] = total.get(at, 0) + count

@@ -2,7 +2,7 @@
 
 from sqlmodel import col, select
 
-from fleet_server.devices.inventory import active_devices, is_online
+from fleet_server.devices import inventory
 from fleet_server.fleet import Work
 from fleet_server.monitoring import drift
 from fleet_server.monitoring.alerts import raise_alert, resolve
@@ -12,18 +12,30 @@ from fleet_server.store.tables import Artifact, Device, Window
 from ota.telemetry import Metrics, Vitals
 
 OFFLINE_SECONDS = 3600
+MUTED_SECONDS = 300
 HOT_CELSIUS, COOL_CELSIUS = 85, 75
 LOW_DISK_BYTES, ENOUGH_DISK_BYTES = 100 * 10**6, 200 * 10**6
 
 
 def watch_connections(work: Work) -> None:
-    for device in active_devices(work):
-        away = device.last_seen is not None and work.now - device.last_seen > OFFLINE_SECONDS
+    away = select(Device.id).where(
+        col(Device.revoked).is_(None),
+        col(Device.last_seen) < work.now - OFFLINE_SECONDS,
+        Device.online_until <= work.now,
+        ~col(Device.missed),
+    )
+    for device in inventory.load(work, work.db.exec(away).all()):
         # One that reports by file has no connection to lose.
-        by_file = device.status is not None and device.status.connection == "file"
-        if away and not by_file and not is_online(device, work.now) and not device.missed:
+        if device.status is None or device.status.connection != "file":
             device.missed = True
             raise_alert(work, "offline", "It has been offline for over an hour.", device)
+
+
+def mute(work: Work, device: Device) -> None:
+    """Dropping a flood still costs the server time, so the broker is told to refuse it."""
+    device.muted_until = work.now + MUTED_SECONDS
+    message = "It floods the broker with messages, so it is not heard for five minutes at a time."
+    raise_alert(work, "noisy", message, device)
 
 
 def note_return(work: Work, device: Device) -> None:
@@ -50,7 +62,7 @@ def watch_vitals(work: Work, device: Device, vitals: Vitals) -> None:
 
 
 def watch_drift(work: Work, device: Device, metrics: Metrics, stats: Stats) -> None:
-    artifact = work.db.get(Artifact, (metrics.model, metrics.version, metrics.target))
+    artifact = work.look_up(Artifact, (metrics.model, metrics.version, metrics.target))
     if not stats.summarised or artifact is None or artifact.baseline is None:
         return
     window = device.windows.get(metrics.model, Window(metrics.version))
@@ -70,14 +82,13 @@ def watch_fallbacks(work: Work, device: Device) -> None:
     """From its latest status. The times are kept, for the report."""
     models = device.status.models if device.status else {}
     falling = {name: model for name, model in models.items() if model.fallback}
-    query = select(Outage).where(Outage.device == device.id, col(Outage.ended).is_(None))
-    known = {outage.model: outage for outage in work.db.exec(query)}
+    known = {it.model: it for it in work.rows.of(Outage, device.id) if it.ended is None}
     for name in known.keys() - falling.keys():
         known[name].ended = work.now
     for name in falling.keys() - known.keys():
         serving = falling[name].serving
         version, target = (serving.version, serving.target) if serving else ("", "")
-        work.db.add(
+        work.rows.add(
             Outage(device=device.id, model=name, version=version, target=target, began=work.now)
         )
         raise_alert(work, "fallback", f"{name}: {falling[name].fallback}", device)

@@ -1,4 +1,4 @@
-"""Runs the broker as a child process, starts it again if it dies, and tells it who is revoked."""
+"""Runs the broker as a child process, starts it again if it dies, and tells it whom to shut out."""
 
 import logging
 import os
@@ -40,8 +40,9 @@ class Broker:
         if self._command:
             self._thread.start()
 
-    def set_revoked(self, devices: Sequence[str]) -> None:
-        write_durably(self._folder / mosquitto.ACL_FILE, mosquitto.access_rules(devices).encode())
+    def shut_out(self, devices: Sequence[str]) -> None:
+        rules = mosquitto.access_rules(self._settings.client_names, devices)
+        write_durably(self._folder / mosquitto.ACL_FILE, rules.encode())
         write_durably(self._folder / REVOKED_FILE, "\n".join(devices).encode())
         self._signal(signal.SIGHUP)
 

@@ -1,88 +1,91 @@
 """The server's connection to the broker.
 
-Chunks and conversations have a thread and a bounded queue each, so neither holds up the other.
-A message that finds its queue full is dropped, and its device repeats it.
+Statuses, telemetry and chunks have a lane each, so none holds up another. A message that finds
+its lane full, or its device past its allowance, is dropped, and the device repeats it.
 """
 
 import logging
-import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 
 import msgspec
 
 from device_targets.errors import EdgefleetError
-from fleet_server.devices import inventory, presence, telemetry
 from fleet_server.errors import StoreError
-from fleet_server.fleet import Fleet, Work
-from fleet_server.mqtt import objects
+from fleet_server.fleet import Fleet
+from fleet_server.mqtt import objects, replies
+from fleet_server.mqtt.allowance import Allowances, Verdict
+from fleet_server.mqtt.lane import Lane, Message
+from fleet_server.mqtt.replies import Reply
 from fleet_server.registry.deltas import Deltas
-from fleet_server.registry.permits import Permits
-from fleet_server.store.tables import Device
+from fleet_server.replicas import Seat
 from fleet_server.trust.tls_files import TlsFiles
-from ota.errors import RejectedError
-from ota.formats import decode
-from ota.messages import Goodbye, Status
 from ota.mqtt import Connection, retry_delay
-from ota.telemetry import Batch, Receipt
 from ota.tls import client_context
-from ota.topics import SERVER_ID, Channel, uplink
-from ota.transfer.chunks import Fetch
+from ota.topics import Channel
 
 log = logging.getLogger(__name__)
 
-MAX_QUEUED = 4096
-PER_TRANSACTION = 200  # A commit costs far more than a message.
 KEEPALIVE_SECONDS = 20
-
-Message = tuple[str, Channel, bytes]
+LINGER_SECONDS = 0.2
+CHUNKS_UNSENT = 16  # More would only fill the memory, and stand in the way of other replies.
 
 
 class Gateway:
-    def __init__(self, fleet: Fleet, url: str, tls: TlsFiles, heard: Callable[[], None]) -> None:
-        self._fleet, self._url, self._tls, self._heard = fleet, url, tls, heard
+    def __init__(
+        self, fleet: Fleet, url: str, tls: TlsFiles, seat: Seat, heard: Callable[[], None]
+    ) -> None:
+        self._fleet, self._url, self._tls, self._seat, self._heard = fleet, url, tls, seat, heard
         self._deltas = Deltas(fleet)
-        self._permits = Permits(fleet)
+        self._allowances = Allowances()
         self._connection: Connection | None = None
-        self._fetches: queue.Queue[Message] = queue.Queue(MAX_QUEUED)
-        self._talk: queue.Queue[Message] = queue.Queue(MAX_QUEUED)
         self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._stay_connected, name="broker link")
+        statuses = Lane("statuses", partial(self._converse, replies.to_statuses), LINGER_SECONDS)
+        reports = Lane("telemetry", partial(self._converse, replies.to_telemetry), LINGER_SECONDS)
+        self._lanes = {
+            Channel.STATUS: statuses,
+            Channel.GOODBYE: statuses,
+            Channel.TELEMETRY: reports,
+            Channel.FETCH: Lane("chunks", self._serve),
+        }
         self.connected = threading.Event()
-        self.revoked: frozenset[str] = frozenset()
-        self._threads = [
-            threading.Thread(target=self._stay_connected, name="broker link"),
-            threading.Thread(target=self._drain, args=(self._fetches, self._serve), name="chunks"),
-            threading.Thread(target=self._drain, args=(self._talk, self._converse), name="talk"),
-        ]
+        self.shut_out: frozenset[str] = frozenset()
+        self.flooding: set[str] = set()  # For the server to take out, and mute.
+        self.taken = dict.fromkeys(self._lanes, 0)
+        self.dropped = {"queue_full": 0, "rate_limit": 0}
+
+    @property
+    def queued(self) -> int:
+        return sum(map(len, set(self._lanes.values())))
 
     def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        for lane in set(self._lanes.values()):
+            lane.start()
+        self._thread.start()
 
     def close(self) -> None:
         self._stopping.set()
-        for thread in self._threads:
-            thread.join()
+        self._thread.join()
+        for lane in set(self._lanes.values()):
+            lane.close()
         self._deltas.close()
 
     def notify(self, devices: Iterable[str]) -> None:
-        """Tell those that are online their news. The others ask when they come back."""
-        with self._fleet.read() as work:
-            for device in filter(None, (work.db.get(Device, it) for it in devices)):
-                if inventory.is_online(device, work.now):
-                    desired = msgspec.json.encode(presence.desired(work, device))
-                    self._send(device.id, Channel.DESIRED, desired)
+        self._reply(replies.news(self._fleet, devices))
 
     def _stay_connected(self) -> None:
         failures = 0
         while not self._stopping.wait(retry_delay(failures, 0.1, 10)):
+            name = self._seat.name
             try:
-                identity = self._tls.client.read_text()
+                identity = self._tls.client_of(name).read_text()
                 tls = client_context(self._tls.authority.read_text(), (identity, identity))
-                self._connection = connection = Connection(self._url, SERVER_ID, tls, self._enqueue)
-                connection.open(uplink(), KEEPALIVE_SECONDS)
+                self._connection = connection = Connection(self._url, name, tls, self._enqueue)
+                connection.on_stray = self._is_allowed
+                connection.open(self._seat.subscription, KEEPALIVE_SECONDS)
             except (EdgefleetError, OSError) as error:
                 if (failures := failures + 1) == 6:
                     log.warning("%s Still trying.", error)
@@ -95,74 +98,55 @@ class Gateway:
             connection.close()
 
     def _enqueue(self, device: str, channel: Channel, payload: bytes) -> None:
-        if device not in self.revoked:
-            with suppress(queue.Full):
-                waiting = self._fetches if channel is Channel.FETCH else self._talk
-                waiting.put_nowait((device, channel, payload))
+        if device in self.shut_out or (lane := self._lanes.get(channel)) is None:
+            return
+        # A download may go as fast as its turns come, so a request costs only once it jostles.
+        jostling = lane.has_had_its_share(device)
+        free = channel is Channel.FETCH and not jostling
+        if not (free or self._is_allowed(device, len(payload))) or jostling:
+            self.dropped["rate_limit"] += 1
+        elif lane.offer(Message(device, channel, payload)):
+            self.taken[channel] += 1
+        else:
+            self.dropped["queue_full"] += 1
 
-    def _drain(
-        self, waiting: queue.Queue[Message], handle: Callable[[list[Message]], None]
+    def _is_allowed(self, device: str, size: int) -> bool:
+        verdict = self._allowances.charge(device, size, time.monotonic())
+        if verdict is Verdict.FLOOD and device not in self.shut_out:
+            self.flooding.add(device)
+        return verdict is Verdict.TAKE
+
+    def _converse(
+        self, answer: Callable[[Fleet, list[Message]], list[Reply]], messages: list[Message]
     ) -> None:
-        while not self._stopping.is_set():
-            messages = []
-            with suppress(queue.Empty):
-                messages.append(waiting.get(timeout=0.1))
-                while len(messages) < PER_TRANSACTION:
-                    messages.append(waiting.get_nowait())
-            try:
-                if messages:
-                    handle(messages)
-            except StoreError as error:
-                log.warning("%s Devices will repeat their messages.", error)
-                self._fleet.listening_since = self._fleet.clock()  # The silence was not theirs.
-                self._stopping.wait(1)
-            except Exception:
-                log.exception("Dropped %d messages. Their devices will repeat them.", len(messages))
+        try:
+            self._reply(answer(self._fleet, messages))
+        except StoreError as error:
+            self._bear(error)
+        self._heard()
 
     def _serve(self, messages: list[Message]) -> None:
-        for device, _, payload in messages:
-            with suppress(RejectedError):
-                chunk = objects.answer(
-                    self._fleet,
-                    self._deltas,
-                    decode(payload, Fetch, "request"),
-                    partial(self._permits.allow, device),
-                )
-                self._send(device, Channel.CHUNK, chunk.encode())
+        try:
+            with self._fleet.read() as work:
+                answers = objects.answers(work, self._deltas, messages)
+                for count, (device, chunk) in enumerate(answers, 1):
+                    self._send(device, Channel.CHUNK, chunk.encode())
+                    if self._connection and count % CHUNKS_UNSENT == 0:
+                        self._connection.drain()
+        except StoreError as error:
+            self._bear(error)
+        if self._connection:
+            self._connection.drain()
 
-    def _converse(self, messages: list[Message]) -> None:
-        replies = []
-        with self._fleet.write() as work:
-            for device, channel, payload in messages:
-                try:
-                    with work.db.begin_nested():  # One device's message cannot cost another's.
-                        reply = _reply(work, device, channel, payload)
-                except RejectedError as error:
-                    log.debug("Ignored a message from %s: %s", device, error)
-                except Exception:
-                    log.exception("Could not take a message from %s.", device)
-                else:
-                    replies += [(device, *reply)] if reply else []
-            work.to_notify -= {device for device, to, _ in replies if to is Channel.DESIRED}
-        for device, channel, document in replies:  # Only now is what they promise on the disk.
+    def _bear(self, error: StoreError) -> None:
+        log.warning("%s Devices will repeat their messages.", error)
+        self._fleet.listening_since = self._fleet.clock()  # The silence was not theirs.
+        self._stopping.wait(1)
+
+    def _reply(self, told: Iterable[Reply]) -> None:
+        for device, channel, document in told:
             self._send(device, channel, msgspec.json.encode(document))
-        self._heard()
 
     def _send(self, device: str, channel: Channel, payload: bytes) -> None:
         if self._connection:
             self._connection.send(device, channel, payload)
-
-
-def _reply(work: Work, sender: str, channel: Channel, data: bytes) -> tuple[Channel, object] | None:
-    if channel is Channel.STATUS:
-        desired = presence.hear_status(work, sender, decode(data, Status, "status"))
-        return (Channel.DESIRED, desired) if desired else None
-    device = work.db.get(Device, sender)
-    if device is None or device.revoked:
-        return None
-    if channel is Channel.GOODBYE:
-        presence.hear_goodbye(work, device, decode(data, Goodbye, "goodbye"))
-    elif channel is Channel.TELEMETRY and (batch := decode(data, Batch, "telemetry")).records:
-        telemetry.store(work, device, batch)
-        return Channel.RECEIPT, Receipt(batch.records[-1].id)
-    return None

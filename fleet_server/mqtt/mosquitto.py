@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from fleet_server.settings import Settings
-from ota.topics import MAX_PACKET_BYTES, SERVER_ID, downlink, uplink
+from ota.topics import MAX_PACKET_BYTES, downlink, uplink
 
 CONFIG_FILE = "mosquitto.conf"
 ACL_FILE = "acl"
@@ -23,6 +23,9 @@ def configuration(settings: Settings) -> str:
         "allow_anonymous false",
         f"acl_file {ACL_FILE}",
         f"max_packet_size {MAX_PACKET_BYTES}",
+        # The server is one client, and a whole fleet may speak to it at once.
+        "max_queued_messages 100000",
+        f"max_queued_bytes {64 * 2**20}",
         "set_tcp_nodelay true",
         *_listener(settings.mqtt_port, settings.device_bind, "mqtt"),
     ]
@@ -47,14 +50,13 @@ def _listener(port: int, host: str, protocol: str) -> list[str]:
     ]
 
 
-def access_rules(revoked: Iterable[str]) -> str:
+def access_rules(servers: Iterable[str], shut_out: Iterable[str]) -> str:
     """Rules, unlike a revocation list, also reach devices that are already connected."""
+    everyones = (f"topic read {uplink()}", f"topic write {downlink()}")
     lines = [
         f"pattern write {uplink('%u')}",
         f"pattern read {downlink('%u')}",
-        f"user {SERVER_ID}",
-        f"topic read {uplink()}",
-        f"topic write {downlink()}",
-        *(line for device in revoked for line in (f"user {device}", "topic deny #")),
+        *(line for name in servers for line in (f"user {name}", *everyones)),
+        *(line for device in shut_out for line in (f"user {device}", "topic deny #")),
     ]
     return "\n".join(lines) + "\n"

@@ -1,15 +1,19 @@
-"""Answers a device's request for one chunk of a named object. See `ota.transfer.names`."""
+"""Answers devices' requests for chunks of named objects. See `ota.transfer.names`."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 
 import msgspec
 
-from fleet_server.fleet import Fleet
+from fleet_server.fleet import Work
+from fleet_server.mqtt.lane import Message
 from fleet_server.registry.deltas import Deltas
+from fleet_server.registry.permits import Permits
 from fleet_server.trust import repository
-from ota.errors import NotFoundError
+from ota.errors import NotFoundError, RejectedError
+from ota.formats import decode
 from ota.transfer.chunks import Chunk, Fetch, Outcome
 from ota.transfer.source import CHUNK_BYTES
 from ota.trust.envelope import Time
@@ -17,19 +21,35 @@ from ota.trust.envelope import Time
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
-def answer(fleet: Fleet, deltas: Deltas, request: Fetch, allowed: Callable[[str], bool]) -> Chunk:
+def answers(work: Work, deltas: Deltas, messages: list[Message]) -> Iterator[tuple[str, Chunk]]:
+    permits = Permits(work, {message.device for message in messages})
+    document = cache(partial(_document, work, deltas))
+    for device, _, payload in messages:
+        try:
+            request = decode(payload, Fetch, "request")
+        except RejectedError:
+            continue
+        yield device, _answer(work, request, partial(permits.allow, device), document)
+
+
+def _answer(
+    work: Work,
+    request: Fetch,
+    allowed: Callable[[str], bool],
+    document: Callable[[str], bytes | None],
+) -> Chunk:
     try:
         kind, sha256, *_ = f"{request.name}/".split("/")
         if kind in ("file", "delta") and not (_DIGEST.fullmatch(sha256) and allowed(sha256)):
             raise NotFoundError
         if kind == "file":
-            if (path := fleet.blobs.path_soon(sha256)) is None:
+            if (path := work.blobs.path_soon(sha256)) is None:
                 return Chunk(Outcome.BUSY, request.stream, request.offset)
             with path.open("rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
                 data = os.pread(file.fileno(), CHUNK_BYTES, min(request.offset, size))
-        elif (whole := _document(fleet, deltas, request.name)) is not None:
-            size, data = len(whole), whole[request.offset :][:CHUNK_BYTES]
+        elif (whole := document(request.name)) is not None:
+            size, data = len(whole), whole[request.offset : request.offset + CHUNK_BYTES]
         else:
             return Chunk(Outcome.BUSY, request.stream, request.offset)
     except (NotFoundError, FileNotFoundError):
@@ -37,18 +57,15 @@ def answer(fleet: Fleet, deltas: Deltas, request: Fetch, allowed: Callable[[str]
     return Chunk(Outcome.FOUND, request.stream, request.offset, size, data)
 
 
-def _document(fleet: Fleet, deltas: Deltas, name: str) -> bytes | None:
+def _document(work: Work, deltas: Deltas, name: str) -> bytes | None:
     """None while it is being made."""
     match name.split("/"):
         case ["metadata", role, version] if re.fullmatch(r"newest|\d{1,9}", version):
-            with fleet.read() as work:
-                row = repository.stored(work, role, None if version == "newest" else int(version))
-                if row:
-                    return row.text.encode()
+            if row := repository.stored(work, role, None if version == "newest" else int(version)):
+                return row.text.encode()
         case ["time", nonce]:
-            with fleet.read() as work:
-                return msgspec.json.encode(repository.sealed(work, Time(nonce, int(work.now))))
+            return msgspec.json.encode(repository.sealed(work, Time(nonce, int(work.now))))
         case ["delta", result, base]:
-            offer = deltas.offer(result, base)
+            offer = deltas.offer(work, result, base)
             return msgspec.json.encode(offer) if offer else None
     raise NotFoundError

@@ -42,7 +42,7 @@ def collect(work: Work, older_than: float, *, dry_run: bool) -> Collected:
     return Collected(releases=sorted(map(":".join, gone)), bytes=size)
 
 
-def sweep_files(fleet: Fleet) -> None:
+def sweep_files(fleet: Fleet, now: float) -> None:
     """In a transaction of its own, so that only a committed collection can cost a file."""
     stored = fleet.blobs.listing()  # Before it, because a bucket may be slow to answer.
     with fleet.write() as work:
@@ -52,7 +52,7 @@ def sweep_files(fleet: Fleet) -> None:
                 work.db.delete(delta)
         kept |= set(work.db.exec(select(Delta.sha256)))
         for sha256, written in stored.items():
-            if sha256 not in kept and written < work.now - UPLOAD_SECONDS:
+            if sha256 not in kept and written < now - UPLOAD_SECONDS:
                 work.blobs.drop(sha256)
     fleet.blobs.trim_cache(stored)
 

@@ -29,9 +29,9 @@ class Deltas:
         self._waiting: set[tuple[str, str]] = set()
         self._failed: set[tuple[str, str]] = set()
 
-    def offer(self, result: str, base: str) -> Offer | None:
+    def offer(self, work: Work, result: str, base: str) -> Offer | None:
         """None while it is being made. A base that is not of the same model counts as none."""
-        with self._lock, self._fleet.read() as work:
+        with self._lock:
             models = {row.name for row in _rows(work, result)}
             if not any(row.name in models for row in _rows(work, base)):
                 base = ""
@@ -73,7 +73,9 @@ def ensure_delta(fleet: Fleet, result: str, base: str) -> Offer:
         if draft.stat().st_size < WORTHWHILE * size:
             size, sha256 = draft.stat().st_size, fleet.blobs.keep(draft) or ""
     with fleet.write() as work:
-        work.db.merge(tables.Delta(result=result, base=base, sha256=sha256, size=size))
+        if made := work.db.get(tables.Delta, (result, base)):  # Another replica was quicker.
+            return Offer(made.sha256, made.size)
+        work.db.add(tables.Delta(result=result, base=base, sha256=sha256, size=size))
     return Offer(sha256, size)
 
 

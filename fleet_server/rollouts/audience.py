@@ -7,15 +7,16 @@ from collections.abc import Collection, Sequence
 
 from sqlmodel import col, select
 
-from fleet_server.devices import inventory, labels
+from fleet_server.devices import assignments, inventory, labels
 from fleet_server.devices.placement import Placement, Placer
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.alerts import resolve
-from fleet_server.rollouts import evidence, members, progress, waves
+from fleet_server.rollouts import members, pacing, waves
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
-from fleet_server.store.tables import Device, Intent, Member, Release, Rollout
+from fleet_server.store.bulk import slices
+from fleet_server.store.tables import Device, Member, Release, Rollout
 
 
 def divide(
@@ -30,14 +31,13 @@ def divide(
     return waves.divide(candidates, plan.waves, release)
 
 
-def enlist(work: Work, rollout: Rollout, device: Device, wave: int, placement: Placement) -> Member:
-    past = evidence.past(work, rollout.model, device)
-    member = Member(rollout=rollout.id, device=device.id, wave=wave, past=past)
+def new_member(rollout: Rollout, device: Device, wave: int, placement: Placement) -> Member:
+    member = Member(rollout=rollout.id, device=device.id, wave=wave)
     if placement.choices:
         member.target = placement.choices[0].target
     else:
         members.settle(member, Step.SKIPPED, placement.why_not)
-    return work.db.merge(member)
+    return member
 
 
 def supersede(
@@ -46,16 +46,12 @@ def supersede(
     query = select(Rollout, Member, Device).select_from(Rollout).join(Member).join(Device)
     query = query.where(Rollout.model == model, Rollout.id < before)
     unfinished = col(Member.state).in_([*UNFINISHED, Step.ROLLING_BACK])
-    for rollout, member, device in work.db.exec(query.where(unfinished)).all():
-        if device.id in devices:
-            members.call_off(
-                work,
-                rollout,
-                member,
-                device,
-                step,
-                "A later rollout has it." if step is Step.SUPERSEDED else "It is pinned.",
-            )
+    reason = "A later rollout has it." if step is Step.SUPERSEDED else "It is pinned."
+    for some in slices(devices):
+        work.rows.expect(some)
+        chosen = query.where(unfinished, col(Member.device).in_(some))
+        for rollout, member, device in work.db.exec(chosen).all():
+            members.call_off(work, rollout, member, device, step, reason)
 
 
 def catch_up(work: Work, device: Device) -> None:
@@ -96,7 +92,7 @@ def _follow(work: Work, rollout: Rollout, device: Device) -> bool:
     """True if no earlier rollout of the model need be looked at."""
     member, intent = (
         work.db.get(Member, (rollout.id, device.id)),
-        work.db.get(Intent, (device.id, rollout.model)),
+        assignments.intent_of(work, device, rollout.model),
     )
     if intent and (intent.rollout or 0) > rollout.id:
         return True
@@ -112,10 +108,10 @@ def _follow(work: Work, rollout: Rollout, device: Device) -> bool:
     if not wanted or release.withdrawn or release.collected:
         return False
     placement = Placer(work, rollout.model, rollout.version, plan.limits).place(device)
-    member = enlist(work, rollout, device, rollout.waves - 1, placement)
+    work.db.merge(new_member(rollout, device, rollout.waves - 1, placement))
     due = bool(placement.choices) and (finished or rollout.wave == rollout.waves - 1)
     if due:
         supersede(work, rollout.model, [device.id], rollout.id)
     if due and finished:
-        progress.order_due(work, rollout, [(member, device)])
+        pacing.order_due(work, rollout, Member.device == device.id)
     return due

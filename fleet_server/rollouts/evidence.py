@@ -1,64 +1,122 @@
-"""Keeps each member's traffic, before and after, as it arrives, and shows it to the judge."""
+"""Keeps each member's traffic, before and after, as it arrives, and shows it to the judge.
 
-from sqlmodel import col, select
+Requests, errors and true labels are counted on every device. Latencies and predictions are kept
+for the first hundred of each wave and target to report: more would settle nothing sooner.
+"""
 
-from fleet_server.devices.inventory import is_online
+from collections import Counter, defaultdict
+from typing import Any
+
+from msgspec.structs import replace
+from sqlalchemy import func, null, select, update
+from sqlmodel import col
+
 from fleet_server.fleet import Work
-from fleet_server.monitoring.rollups import HOUR, MINUTE
+from fleet_server.monitoring.rollups import HOUR, MINUTE, Traffic
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.rollouts.gates.cohort import Observed
 from fleet_server.rollouts.states import OPEN
+from fleet_server.store.bulk import slices, table_of
 from fleet_server.store.history import Rollup
 from fleet_server.store.tables import Device, Member, Rollout
-from ota.telemetry import Feedback, Metrics
 
 PAST_SECONDS = 86_400
 SILENT_SECONDS = 300
+SAMPLED = 100
+
+_MEMBER, _DEVICE = table_of(Member).c, table_of(Device).c
 
 
-def past(work: Work, model: str, device: Device) -> Stats:
-    """What it has lately done on the release that it serves."""
-    if (now := device.serving(model)) is None:
-        return Stats()
-    query = select(col(Rollup.stats)).where(
-        Rollup.device == device.id,
-        col(Rollup.span).in_((MINUTE, HOUR)),  # With this, the primary key finds them.
-        Rollup.start > work.now - PAST_SECONDS - HOUR,
-        Rollup.model == model,
-        Rollup.version == now.version,
+def add(work: Work, reports: list[Traffic]) -> None:
+    """Before they are rolled up, or they would count as a device's past too."""
+    by_model: dict[str, dict[str, list[Traffic]]] = defaultdict(lambda: defaultdict(list))
+    for report in reports:
+        by_model[report.about.model][report.device].append(report)
+    query = select(Rollout).where(col(Rollout.state).in_(OPEN))
+    for rollout in work.db.scalars(query).all() if reports else ():
+        if rollout.model in by_model:
+            _add_to(work, rollout, by_model[rollout.model])
+
+
+def observe(work: Work, rollout: Rollout) -> list[Observed]:
+    names = ("target", "wave", "state", "reason", "excused", "past", "old", "new")
+    status = _DEVICE.status if rollout.plan.shadow else null().label("status")
+    query = (
+        select(_DEVICE.name, _DEVICE.online_until, _DEVICE.last_seen, status, *_MEMBER[names])
+        .join_from(Member, Device)
+        .where(_MEMBER.rollout == rollout.id, _MEMBER.target != "", _DEVICE.revoked.is_(None))
     )
-    return merged(work.db.exec(query))
+    work.db.flush()
+    rows = work.db.connection().execute(query.order_by(_DEVICE.name))
+    return [_observed(work, rollout, row) for row in rows]
 
 
-def add(work: Work, device: Device, about: Metrics | Feedback, stats: Stats) -> None:
-    query = select(Member, Rollout).join(Rollout).where(Member.device == device.id)
-    for member, rollout in work.db.exec(
-        query.where(Rollout.model == about.model, col(Rollout.state).in_(OPEN))
-    ):
-        if about.version == rollout.version:
-            member.new = merged([member.new, stats])
-        else:
-            member.old = merged([member.old, stats])
-
-
-def observe(work: Work, rollout: Rollout, member: Member, device: Device) -> Observed:
-    online, last_seen = is_online(device, work.now), device.last_seen or 0
+def _observed(work: Work, rollout: Rollout, row: Any) -> Observed:
+    online, last_seen = work.now < row.online_until, row.last_seen or 0
     spoke = last_seen >= rollout.wave_began
     # After a restart the server has heard from nobody, which is not the devices' silence.
     away = work.now - max(last_seen, work.listening_since)
-    status = device.status.models.get(rollout.model) if device.status else None
+    status = row.status.models.get(rollout.model) if row.status else None
     return Observed(
-        name=device.name,
-        target=member.target or "",
-        wave=member.wave,
-        step=member.state,
+        name=row.name,
+        target=row.target,
+        wave=row.wave,
+        step=row.state,
         online=online,
-        reason=member.reason,
+        reason=row.reason,
         silent=spoke and not online and away > SILENT_SECONDS,
         spoke=spoke,
-        excused=member.excused,
+        excused=row.excused,
         agreement=status.agreement if status and status.wanted == rollout.version else None,
-        past=member.past,
-        old=member.old,
-        new=member.new,
+        past=row.past,
+        old=row.old,
+        new=row.new,
     )
+
+
+def _add_to(work: Work, rollout: Rollout, reports: dict[str, list[Traffic]]) -> None:
+    run, ours = work.db.connection().execute, _MEMBER.rollout == rollout.id
+    query = select(*_MEMBER["device", "wave", "target", "before", "sampled", "old", "new"])
+    changes: list[dict[str, Any]] = []
+    sample: Counter[tuple[int, str]] | None = None
+    for some in slices(reports):
+        for member in run(query.where(ours, _MEMBER.device.in_(some))).all():
+            told, sampled = reports[member.device], member.sampled
+            key = {"rollout": rollout.id, "device": member.device}
+            if not sampled and member.old == member.new == Stats():
+                sample = _sample_sizes(work, rollout) if sample is None else sample
+                sample[member.wave, member.target] += 1
+                if sampled := sample[member.wave, member.target] <= SAMPLED:
+                    version = (member.before or told[0].about).version
+                    past = _past(work, member.device, rollout.model, version)
+                    run(update(Member).filter_by(**key).values(sampled=True, past=past))
+            old, new = [member.old], [member.new]
+            for it in told:
+                (new if it.about.version == rollout.version else old).append(
+                    _for_gates(it.stats) if sampled else _counts(it.stats)
+                )
+            changes.append({**key, "old": merged(old), "new": merged(new)})
+    work.db.execute(update(Member), changes)
+
+
+def _sample_sizes(work: Work, rollout: Rollout) -> Counter[tuple[int, str]]:
+    query = select(_MEMBER.wave, _MEMBER.target, func.count())
+    query = query.filter_by(rollout=rollout.id, sampled=True).group_by("wave", "target")
+    return Counter({it[:2]: it[2] for it in work.db.connection().execute(query)})
+
+
+def _past(work: Work, device: str, model: str, version: str) -> Stats:
+    query = select(col(Rollup.stats)).where(
+        col(Rollup.span).in_((MINUTE, HOUR)),  # With this, the primary key finds them.
+        col(Rollup.start) > int(work.now) - PAST_SECONDS - HOUR,
+    )
+    rows = work.db.scalars(query.filter_by(device=device, model=model, version=version))
+    return merged(map(_for_gates, rows))
+
+
+def _for_gates(stats: Stats) -> Stats:
+    return replace(stats, latency={}, looks={})
+
+
+def _counts(stats: Stats) -> Stats:
+    return replace(stats, latency={}, looks={}, model_latency={}, classes={}, confidence={})

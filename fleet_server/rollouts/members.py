@@ -1,14 +1,17 @@
 """One device's part in a rollout: giving it orders, and following what it reports."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
-from sqlmodel import select
+from sqlalchemy import ColumnElement
+from sqlmodel import col, func, select
 
 from fleet_server.devices import assignments, standing
 from fleet_server.devices.placement import MAX_CHOICES, Placer
 from fleet_server.fleet import Work
 from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, Step
-from fleet_server.store.tables import Device, Intent, Member, Release, Rollout
+from fleet_server.store.tables import Device, Member, Release, Rollout
 from ota.assignment import Choice, Order
 from ota.messages import MAX_MODELS, Installed, ModelStatus
 
@@ -17,14 +20,22 @@ NOTHING_EARLIER = "It has no earlier release to go back to, so it keeps serving 
 
 
 def members_of(
-    work: Work, rollout: Rollout, page: slice | None = None
+    work: Work, rollout: Rollout, *conditions: Any, page: slice | None = None
 ) -> list[tuple[Member, Device]]:
-    query = select(Member, Device).join(Device).where(Member.rollout == rollout.id)
+    query = select(Member, Device).join(Device).where(Member.rollout == rollout.id, *conditions)
     query = query.order_by(Device.name, Device.id)
-    return [
-        (member, device)
-        for member, device in work.db.exec(query.slice(page.start, page.stop) if page else query)
-    ]
+    pairs = list(work.db.exec(query.slice(page.start, page.stop) if page else query))
+    work.rows.expect(device.id for _, device in pairs)
+    return pairs
+
+
+def count(work: Work, rollout: Rollout, *conditions: Any) -> int:
+    query = select(func.count()).select_from(Member).join(Device)
+    return work.db.exec(query.where(Member.rollout == rollout.id, *conditions)).one()
+
+
+def at(*steps: Step) -> ColumnElement[bool]:
+    return col(Member.state).in_(steps)
 
 
 def settle(member: Member, step: Step, reason: str = "") -> None:
@@ -58,21 +69,24 @@ def call_off(
     settle(member, step, reason)
 
 
-def order_returns(work: Work, rollout: Rollout, pairs: Sequence[tuple[Member, Device]]) -> None:
-    for member, device in pairs:
+def order_returns(work: Work, rollout: Rollout) -> None:
+    placers = cache(partial(Placer, work, rollout.model))
+    for member, device in members_of(work, rollout):
         now = device.serving(rollout.model)
         # One that refused the release, or left it by itself, has nothing to undo.
         undone = member.state == Step.FAILED and (now is None or now.version != rollout.version)
         left_alone = member.state in (Step.SKIPPED, Step.ROLLING_BACK, Step.ROLLED_BACK)
         if not undone and not left_alone and rollout.model not in device.pins:
-            _order_return(work, rollout, member, device)
+            _order_return(work, rollout, member, device, placers)
         elif undone:
             standing.refresh(work, device)
 
 
-def _order_return(work: Work, rollout: Rollout, member: Member, device: Device) -> None:
+def _order_return(
+    work: Work, rollout: Rollout, member: Member, device: Device, placers: Callable[[str], Placer]
+) -> None:
     """Send a device back to what it had before, unless something later has taken it elsewhere."""
-    intent, now = work.db.get(Intent, (device.id, rollout.model)), device.serving(rollout.model)
+    intent, now = assignments.intent_of(work, device, rollout.model), device.serving(rollout.model)
     has_it = now is not None and now.version == rollout.version
     ours = intent is not None and intent.rollout == rollout.id
     if not ours and not (
@@ -82,7 +96,7 @@ def _order_return(work: Work, rollout: Rollout, member: Member, device: Device) 
         settle(member, Step.SUPERSEDED if reached else Step.CANCELLED, "It is not on this release.")
         return
     before = member.before
-    release = before and work.db.get(Release, (rollout.model, before.version))
+    release = before and work.look_up(Release, (rollout.model, before.version))
     if before is None or (release and release.withdrawn):
         _give(work, rollout, member, device, Order(0))
         if has_it:
@@ -91,7 +105,7 @@ def _order_return(work: Work, rollout: Rollout, member: Member, device: Device) 
             settle(member, Step.CANCELLED, member.reason)
         return
     # The artifact that it had comes first: it still holds that one, so nothing is downloaded.
-    others = Placer(work, rollout.model, before.version).place(device).choices
+    others = placers(before.version).place(device).choices
     choices = tuple(dict.fromkeys((Choice(before.target, before.manifest), *others)))
     order = Order(0, before.version, choices[:MAX_CHOICES], rollback=True)
     _give(work, rollout, member, device, order)
@@ -101,18 +115,19 @@ def _order_return(work: Work, rollout: Rollout, member: Member, device: Device) 
 def observe(work: Work, device: Device) -> None:
     """Bring the device's rollouts up to date with its latest status."""
     assert device.status is not None
+    parts = {member.rollout: member for member in work.rows.of(Member, device.id)}
     for intent in assignments.intents_of(work, device):
-        if intent.rollout is None:
+        if not intent.rollout or not (rollout := work.look_up(Rollout, intent.rollout)):
             continue
-        member = work.db.get_one(Member, (intent.rollout, device.id))
+        member = parts.get(rollout.id) or work.db.get_one(Member, (rollout.id, device.id))
         status = device.status.models.get(intent.model)
         if status and intent.order.attempt < status.attempt <= device.issued:
-            work.db.delete(intent)  # A later order reached it in a bundle, and stands.
+            work.rows.delete(intent)  # A later order reached it in a bundle, and stands.
             if member.state in (*UNFINISHED, Step.ROLLING_BACK):
                 settle(member, Step.SUPERSEDED, "It installed an offline bundle.")
         elif status and status.attempt == intent.order.attempt:
             member.bytes_now = status.bytes_received
-            _follow(work.db.get_one(Rollout, intent.rollout), member, intent.order, status)
+            _follow(rollout, member, intent.order, status)
         elif device.status.refusal and member.state in (Step.WAITING, Step.ROLLING_BACK):
             member.reason = device.status.refusal.message
 

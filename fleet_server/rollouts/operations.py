@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 
 from sqlmodel import col, select
 
-from fleet_server.devices import standing
+from fleet_server.devices import assignments, standing
 from fleet_server.devices.inventory import is_online
 from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats
 from fleet_server.registry.releases import check_installable
-from fleet_server.rollouts import audience, members, progress, waves, windows
+from fleet_server.rollouts import audience, members, pacing, progress, waves, windows
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, State, Step
 from fleet_server.store.columns import LAST_ID
-from fleet_server.store.tables import Device, Intent, Member, Rollout
+from fleet_server.store.tables import Device, Member, Rollout
 
 
 def check_plan(plan: Plan) -> None:
@@ -47,7 +47,7 @@ def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
     work.db.flush()
     audience.supersede(work, model, wave_of, rollout.id)
     for it in devices:
-        audience.enlist(work, rollout, it, wave_of.get(it.id, 0), placed[it.id])
+        work.db.add(audience.new_member(rollout, it, wave_of.get(it.id, 0), placed[it.id]))
     progress.advance(work, rollout)
     return rollout
 
@@ -75,9 +75,9 @@ def unpin(work: Work, device: Device, model: str) -> None:
     if model not in device.pins:
         raise ConflictError(f"{device.name} has no pin on {model}.")
     device.pins = tuple(it for it in device.pins if it != model)
-    intent = work.db.get(Intent, (device.id, model))
+    intent = assignments.intent_of(work, device, model)
     if intent and intent.rollout and not find_rollout(work, intent.rollout).followed:
-        work.db.delete(intent)
+        work.rows.delete(intent)
         standing.refresh(work, device)
         query = (
             select(Member).join(Rollout).where(Member.device == device.id, Rollout.model == model)
@@ -97,9 +97,8 @@ def pause(work: Work, rollout: Rollout) -> None:
     """Installs that have begun finish, because calling them off would waste their downloads."""
     _require(rollout, "pause")
     rollout.state, rollout.reason = State.PAUSED, "An operator paused it."
-    for member, device in members_of(work, rollout):
-        if member.state == Step.WAITING:
-            members.call_off(work, rollout, member, device, Step.PENDING, "")
+    for member, device in members_of(work, rollout, members.at(Step.WAITING)):
+        members.call_off(work, rollout, member, device, Step.PENDING, "")
 
 
 def resume(work: Work, rollout: Rollout) -> None:
@@ -117,9 +116,9 @@ def resume(work: Work, rollout: Rollout) -> None:
 def promote(work: Work, rollout: Rollout) -> None:
     """Approve the next wave, or pass the present one without waiting for its evidence."""
     _require(rollout, "promote")
-    rollout.state, pairs = State.RUNNING, members_of(work, rollout)
-    progress.order_due(work, rollout, pairs)
-    progress.pass_wave(work, rollout, pairs)
+    rollout.state = State.RUNNING
+    pacing.order_due(work, rollout)
+    progress.pass_wave(work, rollout)
     progress.advance(work, rollout)
 
 
@@ -133,7 +132,7 @@ def retry(work: Work, rollout: Rollout) -> None:
     else:
         _require(rollout, "retry")
     for member, device in members_of(work, rollout):
-        intent = work.db.get(Intent, (device.id, rollout.model))
+        intent = assignments.intent_of(work, device, rollout.model)
         if member.state in again:
             overtaken = intent is not None and (intent.rollout or 0) > rollout.id
             members.settle(member, Step.SUPERSEDED if overtaken else Step.PENDING)
@@ -155,7 +154,7 @@ def roll_back(work: Work, rollout: Rollout) -> None:
     if not rollout.reverting:
         rollout.reason = "An operator rolled it back."
     rollout.state, rollout.reverting = State.ABORTED, True
-    members.order_returns(work, rollout, members_of(work, rollout))
+    members.order_returns(work, rollout)
     progress.advance(work, rollout)
 
 

@@ -107,7 +107,7 @@ def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
             online=is_online(device, work.now),
             serving=now.version if (now := device.serving(rollout.model)) else None,
         )
-        for member, device in members_of(work, rollout, page)
+        for member, device in members_of(work, rollout, page=page)
     ]
     return RolloutDetail(
         **dict(summary(work, rollout)),

@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Container, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -73,9 +73,11 @@ class Blobs:
     def trim_cache(self, stored: Container[str]) -> None:
         """A folder needs no cache."""
 
-    def drop_drafts(self) -> None:
+    def drop_drafts(self, written_before: float) -> None:
         for path in self._drafts.iterdir():
-            path.unlink()
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < written_before:
+                    path.unlink()
 
     def close(self) -> None:
         """A folder holds nothing open."""

@@ -45,9 +45,9 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
+    def write(self, *, beside_others: bool = False) -> Iterator[Session]:
         """Commits if the block succeeds. Writers take turns, so none acts on a stale read."""
-        engine = self.engine.execution_options(writes=True)
+        engine = self.engine.execution_options(writes=True, beside_others=beside_others)
         with (
             self._explaining(),
             self._writing,

@@ -2,7 +2,7 @@
 
 from sqlmodel import Field, Index
 
-from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts.plan import Finding
 from fleet_server.store.columns import Table, document, large
 
@@ -18,16 +18,15 @@ class Received(Table, table=True):
 class Rollup(Table, table=True):
     """One artifact's work on one device, over a minute, an hour or a day."""
 
+    __table_args__ = (Index("ix_rollup_period", "span", "start"),)
+
     device: str = Field(primary_key=True, foreign_key="device.id")
     span: int = Field(primary_key=True)
-    start: int = large(primary_key=True, index=True)
+    start: int = large(primary_key=True)
     model: str = Field(primary_key=True)
     version: str = Field(primary_key=True)
     target: str = Field(primary_key=True)
     stats: Stats = document(Stats)
-
-    def absorb(self, other: "Rollup") -> None:
-        self.stats = merged([self.stats, other.stats])
 
 
 class Total(Table, table=True):
@@ -40,16 +39,15 @@ class Total(Table, table=True):
     target: str = Field(primary_key=True)
     stats: Stats = document(Stats)
 
-    def absorb(self, other: "Total") -> None:
-        self.stats = merged([self.stats, other.stats])
-
 
 class Usage(Table, table=True):
     """One device's vital signs, over the same spans."""
 
+    __table_args__ = (Index("ix_usage_period", "span", "start"),)
+
     device: str = Field(default="", primary_key=True, foreign_key="device.id")
     span: int = Field(default=0, primary_key=True)
-    start: int = large(default=0, primary_key=True, index=True)
+    start: int = large(default=0, primary_key=True)
     seconds: float = 0
     cpu_seconds: float = 0
     powered_seconds: float = 0  # With a power sensor.

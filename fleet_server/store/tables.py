@@ -162,6 +162,7 @@ class Device(Table, table=True):
     certificate_expires: float = 0
     enrolled: float
     revoked: float | None = None
+    muted_until: float = Field(default=0, index=True)  # For flooding the broker.
     bytes_per_second: int | None = large(default=None)
 
     hello: Hello = document(Hello)
@@ -240,6 +241,7 @@ class Member(Table, table=True):
     bytes_earlier: int = large(default=0)  # Under this rollout's earlier orders.
     bytes_now: int = large(default=0)
     excused: bool = False
+    sampled: bool = False  # Its histograms are kept. See `evidence`.
     past: Stats = document(Stats, default=Stats())  # See `Observed`.
     old: Stats = document(Stats, default=Stats())
     new: Stats = document(Stats, default=Stats())

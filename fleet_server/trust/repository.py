@@ -14,7 +14,7 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, Targets, Timest
 
 from device_targets.errors import InputError
 from fleet_server.errors import ConflictError, KeyAbsentError
-from fleet_server.fleet import Work
+from fleet_server.fleet import Work, once
 from fleet_server.store.tables import SignedMetadata
 from fleet_server.trust.authority import new_authority
 from ota.tls import fingerprint
@@ -53,6 +53,7 @@ def roots_from(work: Work, version: int) -> list[str]:
     return list(work.db.exec(query.order_by(col(SignedMetadata.version))))
 
 
+@once
 def trust(work: Work) -> Trust:
     """The newest root, as a device would see it."""
     return _parsed(newest_text(work, "root"))
@@ -168,6 +169,7 @@ def _store(work: Work, draft: Metadata[Any], roots: list[Root]) -> bytes:
             raise KeyAbsentError("release" if role == "targets" else role)
     data = draft.to_bytes()
     work.db.add(SignedMetadata(role=role, version=version, text=data.decode()))
+    work.remembered.clear()
     if role != "root":
         old = col(SignedMetadata.version) <= version - KEPT_VERSIONS
         work.db.exec(delete(SignedMetadata).where(col(SignedMetadata.role) == role, old))

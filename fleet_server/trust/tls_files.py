@@ -38,17 +38,24 @@ class TlsFiles:
         """The same, for the server as a client of the broker."""
         return self.folder / "client.pem"
 
+    def client_of(self, name: str) -> Path:
+        """Each replica has a name of its own."""
+        return self.client if name == SERVER_ID else self.folder / f"client-{name}.pem"
+
     def refresh(self, work: Work, settings: Settings) -> bool:
         """Write them if they are missing, ageing or outdated. True if it did."""
         current, hosts = repository.trust(work).fleet.authority, _hosts(work, settings)
-        if self._are_good(current, hosts, work.now):
+        clients = {name: self.client_of(name) for name in settings.client_names}
+        if self._are_good([self.server, *clients.values()], current, hosts, work.now):
             return False
         make_folder(self.folder, 0o700)
+        for stale in set(self.folder.glob("client-*.pem")) - set(clients.values()):
+            stale.unlink()
         issuer = authority.issuer(work, current)
         chain = "".join(row.endorsement or "" for row in authority.lineage(work, current))
         write_durably(self.authority, current.encode())
         for path, name, names, rest in (
-            (self.client, SERVER_ID, [], ""),
+            *((path, name, [], "") for name, path in clients.items()),
             (self.server, _SERVER_NAME, hosts, chain),  # Last, because it is the one checked.
         ):
             key = certificates.new_key()
@@ -56,8 +63,8 @@ class TlsFiles:
             write_durably(path, text.encode() + certificates.private_pem(key), private=True)
         return True
 
-    def _are_good(self, current: str, hosts: list[str], now: float) -> bool:
-        if not all(path.exists() for path in (self.authority, self.server, self.client)):
+    def _are_good(self, paths: list[Path], current: str, hosts: list[str], now: float) -> bool:
+        if not all(path.exists() for path in (self.authority, *paths)):
             return False
         text = self.server.read_text()
         if certificates.certified_key(text, _SERVER_NAME, current) is None:

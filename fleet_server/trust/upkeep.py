@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sqlmodel import col, select
 from tuf.api.metadata import Root
 
-from fleet_server.fleet import Work
+from fleet_server.fleet import Work, once
 from fleet_server.monitoring.alerts import raise_alert
 from fleet_server.store.tables import Restoration
 from fleet_server.trust import repository
@@ -52,6 +52,7 @@ def begin_anew(work: Work, signers: Sequence[Signer]) -> None:
 
     repository.edit_root(work, edit, signers)
     work.db.add(Restoration(at=work.now, root_version=repository.trust(work).root_version))
+    work.remembered.clear()
 
 
 def overtake(work: Work, version: int, fingerprint: str) -> None:
@@ -69,6 +70,7 @@ def overtake(work: Work, version: int, fingerprint: str) -> None:
         repository.edit_root(work, lambda draft: None)
 
 
+@once
 def last_restoration(work: Work) -> Restoration | None:
     return work.db.exec(select(Restoration).order_by(col(Restoration.at).desc())).first()
 

@@ -1,5 +1,7 @@
 """Which chunks to ask for, and when to ask again. No I/O: the time arrives as an argument."""
 
+import math
+
 from ota.errors import NotFoundError, TransferError
 from ota.transfer.chunks import Chunk, Outcome
 from ota.transfer.source import CHUNK_BYTES
@@ -8,6 +10,7 @@ MAX_IN_FLIGHT = 16  # Fills 10 Mbit/s across a round trip of 600 ms.
 # A deeper queue on a slow link would hold up heartbeats, and be lost with the connection.
 LONGEST_QUEUE_SECONDS = 2.0
 OVERTAKES_THAT_MEAN_LOSS = 3
+REORDERING_SECONDS = 0.25  # Replicas share a download's requests, and one may lag.
 MAX_STALLS = 4
 BUSY_SECONDS = 0.5
 
@@ -24,7 +27,7 @@ class Window:
         self._arrived: dict[int, bytes] = {}
         self._overtakes = 0
         self._stalls = 0
-        self._deadline = float("inf")
+        self._deadline = self._lost_at = math.inf
 
     @property
     def finished(self) -> bool:
@@ -38,14 +41,14 @@ class Window:
             if self._stalls > MAX_STALLS:
                 raise TransferError("The server stopped answering during a download.")
             offsets = list(self._asked)[: 1 if self._stalls > 1 else None]
-        elif self._overtakes >= OVERTAKES_THAT_MEAN_LOSS and self._head in self._asked:
+        elif now >= self._lost_at and self._head in self._asked:
             offsets = [self._head]
         end = self._head + 1 if self._size is None else self._size
         while self._next < min(end, self._head + self._width * CHUNK_BYTES):
             offsets.append(self._next)
             self._next += CHUNK_BYTES
         if self._head in offsets:
-            self._overtakes = 0
+            self._overtakes, self._lost_at = 0, math.inf
         if offsets:
             self._asked.update(dict.fromkeys(offsets, (now, self._width)))
             self._deadline = now + self._patience * 2**self._stalls
@@ -64,7 +67,11 @@ class Window:
             return
         self._size = size
         self._arrived[chunk.offset] = chunk.data
-        self._overtakes += chunk.offset != self._head
+        self._overtakes += 1
+        if chunk.offset == self._head:
+            self._overtakes, self._lost_at = 0, math.inf
+        elif self._overtakes == OVERTAKES_THAT_MEAN_LOSS:
+            self._lost_at = now + REORDERING_SECONDS
         asked, width = self._asked.pop(chunk.offset)
         waited = now - asked
         # Scaled from the width that caused the wait, so that it settles and does not swing.

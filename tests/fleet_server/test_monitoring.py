@@ -33,9 +33,8 @@ def _tell(site, name, *bodies, age=0):
         Record(secrets.token_hex(8), age, msgspec.Raw(msgspec.json.encode(it))) for it in bodies
     ]
     with site.server.fleet.write() as work:
-        assert telemetry.store(
-            work, inventory.find_device(work, name), Batch(tuple(records))
-        ) == len(bodies)
+        batch = inventory.find_device(work, name), Batch(tuple(records))
+        assert telemetry.store(work, [batch]) == len(bodies)
 
 
 def _metrics(milliseconds, requests, target="cpu"):

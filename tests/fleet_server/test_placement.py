@@ -157,11 +157,11 @@ def test_a_restriction_holds_for_rollouts_bundles_and_downloads(site, tmp_path):
     assert site.roll_out("1")["counts"] == {"skipped": 2, "updated": 1}
     with pytest.raises(EdgefleetError, match="only for region=eu,uk"):
         site.client.export(f"{MODEL}:1", tmp_path / "bundle", select={"name": "early-liar"})
-    permits, files = Permits(site.server.fleet), [it.name for it in site.data.glob("files/[!.]*")]
-    allowed = {
-        it["name"]: {permits.allow(it["id"], file) for file in files}
-        for it in site.client.devices()
-    }
+    files = [it.name for it in site.data.glob("files/[!.]*")]
+    names = {it["id"]: it["name"] for it in site.client.devices()}
+    with site.server.fleet.read() as work:
+        permits = Permits(work, names)
+        allowed = {names[it]: {permits.allow(it, file) for file in files} for it in names}
     assert allowed == {"early-liar": {False}, "honest": {True}, "late-liar": {False}}
 
 

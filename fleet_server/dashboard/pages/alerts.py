@@ -34,6 +34,7 @@ KINDS = {
     "offline": Kind("Offline", "warn"),
     "hot": Kind("Too hot", "warn"),
     "low_disk": Kind("Low on disk", "warn"),
+    "noisy": Kind("Flooding the broker", "warn"),
     "camera_lost": Kind("Camera lost", "warn"),
     "approval": Kind("Awaiting approval", "warn"),
 }

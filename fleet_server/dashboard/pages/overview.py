@@ -43,7 +43,7 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
         active = census.progress_of(work, work.db.exec(unfinished).all())
         recent = [] if active else census.progress_of(work, work.db.exec(query.limit(2)).all())
         concerns = [*_of_rollouts(active), *_of_alerts(work, active)]
-        if not ctx.broker_connected():
+        if not ctx.gateway.connected.is_set():
             detail = "The server cannot hear its devices. They keep serving what they have."
             concerns.insert(0, Concern("bad", "The broker is not connected", detail, "/settings"))
         first = work.db.exec(select(func.min(Total.start))).one()

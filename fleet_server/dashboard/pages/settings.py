@@ -42,7 +42,7 @@ def settings(ctx: Ctx) -> Response:
             trust=rotation.describe(work, ctx.settings.endpoints),
             server_expires=certificates.expiry(TlsFiles.of(ctx.fleet.folder).server.read_text()),
             device_expires=work.db.exec(soonest).one(),
-            connected=ctx.broker_connected(),
+            connected=ctx.gateway.connected.is_set(),
             roles=access.ROLES,
         )
 

@@ -41,7 +41,9 @@ def errors(cohort: Cohort) -> Finding | None:
     rise, new = cohort.plan.gates.errors, cohort.new
     if rise is None or not new.requests:
         return None
-    own = sum(it.new.requests * _error_rate(it.before) for it in cohort.updated) / new.requests
+    pairs = cohort.pairs(lambda stats: stats.requests)
+    expected = sum(after.requests * _error_rate(before) for before, after in pairs)
+    own = expected / max(sum(after.requests for _, after in pairs), 1)
     before = max(
         own,
         _error_rate(
@@ -127,15 +129,13 @@ def memory(cohort: Cohort) -> Finding | None:
 
 def _with_old(cohort: Cohort, measure: Callable[[Stats], float]) -> list[tuple[float, Stats]]:
     others = [measure(it.before) for it in cohort.members if _is_timed(it.before)]
+    if not others:
+        return []
+    usual = UNLIKE_SITES * statistics.median(others)
     return [
-        (
-            measure(it.before)
-            if _is_timed(it.before)
-            else UNLIKE_SITES * statistics.median(others),
-            it.new,
-        )
+        (measure(it.before) if _is_timed(it.before) else usual, it.new)
         for it in cohort.updated
-        if others and sum(it.new.model_latency.values())
+        if sum(it.new.model_latency.values())
     ]
 
 

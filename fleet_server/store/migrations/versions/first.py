@@ -70,6 +70,7 @@ def upgrade() -> None:
         sa.Column("certificate_expires", sa.Float(), nullable=False),
         sa.Column("enrolled", sa.Float(), nullable=False),
         sa.Column("revoked", sa.Float(), nullable=True),
+        sa.Column("muted_until", sa.Float(), nullable=False),
         sa.Column("bytes_per_second", LARGE, nullable=True),
         sa.Column("hello", sa.Text(), nullable=False),
         sa.Column("hello_digest", STRING, nullable=False),
@@ -95,6 +96,7 @@ def upgrade() -> None:
         ["revoked", "name", "id", "approved", "online_until", "last_seen"],
         unique=False,
     )
+    op.create_index(op.f("ix_device_muted_until"), "device", ["muted_until"], unique=False)
     op.create_index(op.f("ix_device_name"), "device", ["name"], unique=False)
     op.create_table(
         "expected",
@@ -294,6 +296,7 @@ def upgrade() -> None:
         sa.Column("bytes_earlier", LARGE, nullable=False),
         sa.Column("bytes_now", LARGE, nullable=False),
         sa.Column("excused", sa.Boolean(), nullable=False),
+        sa.Column("sampled", sa.Boolean(), nullable=False),
         sa.Column("past", sa.Text(), nullable=False),
         sa.Column("old", sa.Text(), nullable=False),
         sa.Column("new", sa.Text(), nullable=False),
@@ -338,7 +341,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "span", "start", "model", "version", "target"),
     )
-    op.create_index(op.f("ix_rollup_start"), "rollup", ["start"], unique=False)
+    op.create_index("ix_rollup_period", "rollup", ["span", "start"], unique=False)
     op.create_table(
         "standing",
         sa.Column("device", STRING, nullable=False),
@@ -363,7 +366,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device", "span", "start"),
     )
-    op.create_index(op.f("ix_usage_start"), "usage", ["start"], unique=False)
+    op.create_index("ix_usage_period", "usage", ["span", "start"], unique=False)
     _guard_the_audit_log()
 
 
