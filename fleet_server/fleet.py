@@ -36,7 +36,7 @@ class Work:
     listening_since: float
     subject: str = ""  # For the audit log, where the request does not name it.
     to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
-    remembered: dict[Hashable, Any] = field(default_factory=dict)
+    remembered: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> Rows:

@@ -1,1 +1,1 @@
-"""Rehearsals. Everything is the real agent, but for its runtime and its traffic."""
+"""Rehearsals, with real agents on a made-up runtime, or with thousands of light devices."""

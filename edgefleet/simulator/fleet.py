@@ -1,145 +1,76 @@
-"""Runs many agents, a few dozen to a process, each with its own key, state and connection."""
+"""Shares a scenario's devices among processes. Each device has its own key and connection."""
 
 import multiprocessing
 import os
-import platform
 import secrets
 import signal
 import tempfile
-import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from agent import daemon
-from agent.core import Settings
-from agent.link import enrolment
-from agent.serving.wire import File
-from agent.state.identity import identity_record
-from device_targets.capabilities import Capabilities, Hardware
 from device_targets.errors import EdgefleetError
-from device_targets.profiles import Target, find_target, known_targets
-from device_targets.runtimes import RuntimeInfo
-from edgefleet.simulator.faults import Fault
-from edgefleet.simulator.worker import Site
-from ota.durable import make_folder
+from device_targets.profiles import find_target
+from edgefleet.simulator import agents
+from edgefleet.simulator.light import stage
+from edgefleet.simulator.scenario import Scenario, Troupe
 from ota.enrolment import parse_join_token
 
-PER_PROCESS = 100  # paho waits with select(), which fails past a thousand open files.
 
-
-@dataclass(frozen=True)
-class Scenario:
-    token: str
-    targets: tuple[str, ...]
-    labels: dict[str, str]
-    faults: tuple[Fault, ...]
-    rate: float
-    heartbeat_seconds: float
-
-
-def run(scenario: Scenario, count: int, state: Path | None, ready: Callable[[], None]) -> None:
-    """Until a signal comes."""
+def run(
+    scenario: Scenario, count: int, state: Path | None, ready: Callable[[], None]
+) -> Counter[str]:
+    """Until a signal comes. The result counts what light devices have sent."""
     parse_join_token(scenario.token)
     for name in scenario.targets:
         find_target(name)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     context = multiprocessing.get_context("spawn")
+    each = stage.PER_PROCESS if scenario.light else agents.PER_PROCESS
+    sent: Counter[str] = Counter()
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         folder = state or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="edgefleet-"))
         )
         batch, pipes = secrets.token_hex(2), []
-        for first in range(0, count, PER_PROCESS):
+        for first in range(0, count, each):
             ours, theirs = context.Pipe()
-            numbers = range(first, min(first + PER_PROCESS, count))
-            process = context.Process(
-                target=_host, args=(scenario, folder.absolute(), batch, numbers, theirs)
-            )
-            process.start()
+            numbers = range(first, min(first + each, count))
+            troupe = Troupe(scenario, folder.absolute(), batch, numbers)
+            (process := context.Process(target=_host, args=(troupe, theirs))).start()
             theirs.close()
             stack.callback(process.join)
+            stack.callback(_collect, ours, sent)
             pipes.append(ours)
         for pipe in pipes:
-            stack.callback(pipe.close)  # Which tells its process to stop.
+            stack.callback(_say, pipe, "stop")
         for pipe in pipes:
             if problem := pipe.recv():
                 raise EdgefleetError(problem)
         ready()
         signal.pause()
+    return sent
 
 
-def _host(
-    scenario: Scenario, folder: Path, batch: str, numbers: Sequence[int], pipe: Connection
-) -> None:
+def _host(troupe: Troupe, parent: Connection) -> None:
+    """Says None once it is ready, and last either what stopped it or what it sent."""
     os.setpgid(0, 0)  # Ctrl-C is for the parent.
-    stop, threads = threading.Event(), []
+    play = stage.play if troupe.scenario.light else agents.play
+    try:
+        _say(parent, play(troupe, parent, lambda: _say(parent, None)))
+    except (EdgefleetError, OSError) as error:
+        _say(parent, str(error))
+
+
+def _say(pipe: Connection, word: object) -> None:
+    with suppress(OSError):  # The other end has gone.
+        pipe.send(word)
+
+
+def _collect(pipe: Connection, sent: Counter[str]) -> None:
     with suppress(EOFError, OSError):
-        try:
-            for number in numbers:
-                if pipe.poll():
-                    break
-                live = _prepare(
-                    scenario, folder / str(number), f"sim-{batch}-{number + 1:04}", number
-                )
-                threads.append(threading.Thread(target=live, args=(stop,)))
-                threads[-1].start()
-        except (EdgefleetError, OSError) as error:
-            pipe.send(str(error))
-        else:
-            pipe.send(None)
-        pipe.recv()
-    stop.set()
-    for thread in threads:
-        thread.join()
-
-
-def _prepare(
-    scenario: Scenario, folder: Path, name: str, number: int
-) -> Callable[[threading.Event], None]:
-    names = scenario.targets or ("x86-cpu" if platform.machine() == "x86_64" else "arm-cpu",)
-    capabilities = _hardware_of(find_target(names[number % len(names)]))
-    make_folder(folder, 0o700)
-    if not (known := identity_record(folder).load()) or not known.device:
-        token, labels = parse_join_token(scenario.token), scenario.labels | {"simulated": "true"}
-        request = enrolment.begin(folder, token, name, labels, capabilities)
-        enrolment.finish(folder, token, enrolment.submit(token, request))
-    site = Site(str(number), scenario.faults)
-    settings = Settings(
-        heartbeat_seconds=scenario.heartbeat_seconds,
-        launch=site.launch,
-        probe=lambda _: capabilities,
-        sensor_root=folder,
-    )
-    return partial(_live, folder, settings, site, scenario.rate)
-
-
-def _live(folder: Path, settings: Settings, site: Site, rate: float, stop: threading.Event) -> None:
-    with daemon.running(folder, settings, None) as (device, _):
-        while not stop.wait(min(site.chance.expovariate(rate), 5) if rate else 1):
-            for station in device.core.stations.values():
-                now = station.active.installed if station.active else None
-                if now and "silence" in site.faults_of(now.version, now.target):
-                    stop.wait(settings.heartbeat_seconds)  # The server has heard of the switch.
-                    return
-                if now and rate:
-                    with suppress(EdgefleetError):
-                        station.ask(File(), b"")
-
-
-def _hardware_of(target: Target) -> Capabilities:
-    """Just what the target needs, and the runtime of the `cpu` target beside it."""
-    needs, every = target.needs, ("int8", "fp16", "fp32")
-    hardware = Hardware(
-        architecture=(needs.architectures or (platform.machine(),))[0],
-        cpu_model=f"Simulated {target.name}",
-        cpu_features=needs.cpu_features,
-        memory_bytes=4 * 2**30,
-        accelerators={needs.accelerator: "simulated"} if needs.accelerator else {},
-    )
-    runtimes = {known_targets()["cpu"].runtime: RuntimeInfo("simulated", {"cpu": every})}
-    runtimes[target.runtime] = RuntimeInfo("simulated", {"cpu": every, target.processor: every})
-    return Capabilities(hardware, runtimes)
+        while not isinstance(word := pipe.recv(), Counter):
+            pass
+        sent.update(word)

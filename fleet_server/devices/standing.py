@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from enum import Enum
+from typing import Any
 
 from fleet_server.fleet import Work
 from fleet_server.store.tables import Device, Intent, Release, Rollout, Standing
@@ -43,7 +44,8 @@ def note(work: Work, device: Device, model: str, order: Order) -> None:
             work.rows.delete(row)
         return
     state = _state(status, order, arrived=version == wanted).value
-    facts = {"version": version, "target": now and now.target, "wanted": wanted, "state": state}
+    target = now.target if now else None
+    facts: dict[str, Any] = {"version": version, "target": target, "wanted": wanted, "state": state}
     if row:
         row.sqlmodel_update(facts)
     else:

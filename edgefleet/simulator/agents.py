@@ -1,0 +1,59 @@
+"""Real agents, each on threads of its own, with a simulated runtime and simulated traffic."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from agent import daemon
+from agent.core import Settings
+from agent.serving.wire import File
+from device_targets.capabilities import Capabilities
+from device_targets.errors import EdgefleetError
+from edgefleet.simulator.scenario import Scenario, Troupe
+from edgefleet.simulator.worker import Site
+
+PER_PROCESS = 100  # paho waits with select(), which fails past a thousand open files.
+
+
+def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
+    """Until there is word from the parent. Agents keep what is unsent, so nothing is counted."""
+    stop, threads = threading.Event(), []
+    try:
+        for number in troupe.numbers:
+            if parent.poll():
+                break
+            arguments = (troupe.scenario, number, *troupe.enrolled(number), stop)
+            threads.append(threading.Thread(target=_live, args=arguments))
+            threads[-1].start()
+        ready()
+        parent.poll(None)
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    return Counter()
+
+
+def _live(
+    scenario: Scenario, number: int, folder: Path, hardware: Capabilities, stop: threading.Event
+) -> None:
+    site, rate = Site(str(number), scenario.faults), scenario.rate
+    settings = Settings(
+        heartbeat_seconds=scenario.heartbeat_seconds,
+        launch=site.launch,
+        probe=lambda _: hardware,
+        sensor_root=folder,
+    )
+    with daemon.running(folder, settings, None) as (device, _):
+        while not stop.wait(min(site.chance.expovariate(rate), 5) if rate else 1):
+            for station in device.core.stations.values():
+                now = station.active.installed if station.active else None
+                if now and "silence" in site.faults_of(now.version, now.target):
+                    stop.wait(settings.heartbeat_seconds)  # The server has heard of the switch.
+                    return
+                if now and rate:
+                    with suppress(EdgefleetError):
+                        station.ask(File(), b"")

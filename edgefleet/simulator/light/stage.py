@@ -1,0 +1,66 @@
+"""Runs one process's light devices on an event loop."""
+
+import asyncio
+import gc
+import resource
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+
+from agent.device import make_hello
+from device_targets.errors import EdgefleetError
+from edgefleet.simulator.light.device import LightDevice
+from edgefleet.simulator.scenario import Troupe
+
+PER_PROCESS = 5000
+SPARE_FILES = 200
+HANDSHAKES_AT_ONCE = 8
+PARTING_SECONDS = 60  # For the receipts of what is still unsent.
+TURNS = 10  # Devices are tended in so many turns a second, to spread their messages.
+
+
+def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
+    """Until there is word from the parent. The result counts what the devices sent."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most < (needed := len(troupe.numbers) + SPARE_FILES):
+        raise EdgefleetError(f"That takes {needed} open files, and `ulimit -Hn` allows {most}.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.set_threshold(100_000)  # Or it would spend its time looking through the devices.
+    return asyncio.run(_play(troupe, parent, ready))
+
+
+async def _play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(HANDSHAKES_AT_ONCE))
+    sent: Counter[str] = Counter(reports=0, requests=0, events=0)
+    devices: list[LightDevice] = []
+    tasks, reporting = [asyncio.create_task(_tend(devices))], []
+    for number in troupe.numbers:
+        if parent.poll():
+            break
+        folder, hardware = await asyncio.to_thread(troupe.enrolled, number)
+        hello = make_hello("", {}, hardware)
+        devices.append(device := LightDevice(folder, hello, troupe.scenario, sent))
+        tasks.append(asyncio.create_task(device.stay_connected()))
+        reporting.append(asyncio.create_task(device.keep_reporting()))
+    ready()
+    while not parent.poll():
+        await asyncio.sleep(0.2)
+    for task in reporting:
+        task.cancel()
+    for device in devices:
+        device.holdings.close()
+    deadline = time.monotonic() + PARTING_SECONDS
+    while any(it.reports.waiting for it in devices) and time.monotonic() < deadline:
+        await asyncio.sleep(0.2)
+    sent["unacknowledged"] = sum(len(it.reports.waiting) for it in devices)
+    return sent
+
+
+async def _tend(devices: list[LightDevice]) -> None:
+    while True:
+        for turn in range(TURNS):
+            for device in devices[turn::TURNS]:
+                device.tend()
+            await asyncio.sleep(1 / TURNS)

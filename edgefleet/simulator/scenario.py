@@ -1,0 +1,67 @@
+"""What is to be played, and the enrolment of its devices."""
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from agent.link import enrolment
+from agent.state.identity import identity_record
+from device_targets.capabilities import Capabilities, Hardware
+from device_targets.profiles import find_target, known_targets
+from device_targets.runtimes import RuntimeInfo
+from edgefleet.simulator.faults import Fault
+from ota.durable import make_folder
+from ota.enrolment import parse_join_token
+
+
+@dataclass(frozen=True)
+class Scenario:
+    token: str
+    targets: tuple[str, ...]
+    labels: dict[str, str]
+    faults: tuple[Fault, ...]
+    rate: float
+    heartbeat_seconds: float
+    report_seconds: float
+    light: bool
+
+
+@dataclass(frozen=True)
+class Troupe:
+    """The devices of one process."""
+
+    scenario: Scenario
+    state: Path
+    batch: str
+    numbers: range
+
+    def enrolled(self, number: int) -> tuple[Path, Capabilities]:
+        """The device's state folder, which an earlier run may have left, and its hardware."""
+        scenario, folder = self.scenario, self.state / str(number)
+        names = scenario.targets or ("x86-cpu" if platform.machine() == "x86_64" else "arm-cpu",)
+        capabilities = _hardware_of(names[number % len(names)])
+        make_folder(folder, 0o700)
+        if not (known := identity_record(folder).load()) or not known.device:
+            token, name = parse_join_token(scenario.token), f"sim-{self.batch}-{number + 1:04}"
+            labels = scenario.labels | {"simulated": "true"}
+            request = enrolment.begin(folder, token, name, labels, capabilities)
+            enrolment.finish(folder, token, enrolment.submit(token, request))
+        return folder, capabilities
+
+
+@cache
+def _hardware_of(name: str) -> Capabilities:
+    """Just what the target needs, and the runtime of the `cpu` target beside it."""
+    target = find_target(name)
+    needs, every = target.needs, ("int8", "fp16", "fp32")
+    hardware = Hardware(
+        architecture=(needs.architectures or (platform.machine(),))[0],
+        cpu_model=f"Simulated {target.name}",
+        cpu_features=needs.cpu_features,
+        memory_bytes=4 * 2**30,
+        accelerators={needs.accelerator: "simulated"} if needs.accelerator else {},
+    )
+    runtimes = {known_targets()["cpu"].runtime: RuntimeInfo("simulated", {"cpu": every})}
+    runtimes[target.runtime] = RuntimeInfo("simulated", {"cpu": every, target.processor: every})
+    return Capabilities(hardware, runtimes)
