@@ -24,6 +24,7 @@ def test_every_route_but_monitoring_needs_the_token(site):
     assert len(statuses) > 20
     assert {key[1] for key, status in statuses.items() if status != 401} == {
         "/healthz",
+        "/livez",
         "/metrics",
         "/api/v1/login",
         "/api/v1/logout",

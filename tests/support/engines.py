@@ -36,6 +36,11 @@ def free_ports(count):
     return ports
 
 
+def postgres_programs():
+    found = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
+    return next((Path(it).resolve().parent for it in found if it), None)
+
+
 class Engine:
     def __init__(self):
         self._scratch = tempfile.TemporaryDirectory()  # Pytest's is closed to other users.
@@ -51,6 +56,10 @@ class Engine:
                 list(map(str, self.command)), cwd=self.folder, stdout=log, stderr=log
             )
         eventually(self._is_up, 120)
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     def stop(self):
         if self._process:
@@ -149,9 +158,7 @@ class S3(Engine):
 
 @pytest.fixture(scope="session")
 def postgres(require):
-    found = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
-    initdb = require(next(filter(None, found), None), "PostgreSQL")
-    with closing(Postgres(Path(initdb).resolve().parent)) as engine:
+    with closing(Postgres(require(postgres_programs(), "PostgreSQL"))) as engine:
         engine.start()
         yield engine
 

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter, deque
 from functools import cached_property
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -33,8 +34,8 @@ class Reports:
             self._sent["requests"] += self._usual.requests
 
     def add_vitals(self, seconds: float) -> None:
-        free = {"memory_free_bytes": 3 * 2**30, "disk_free_bytes": 16 * 2**30}
-        self._add(Vitals(seconds=seconds, cpu=0.1, agent_cores=0.1, memory_bytes=4 * 2**30, **free))
+        sizes: dict[str, Any] = {"memory_free_bytes": 3 * 2**30, "disk_free_bytes": 16 * 2**30}
+        self._add(Vitals(seconds=seconds, cpu=0.1, agent_cores=0.1, memory_bytes=2**32, **sizes))
 
     def add_event(self, event: Event) -> None:
         self._add(event)

@@ -40,7 +40,7 @@ class Wire:
         self._socket = link
         if isinstance(link, socket.socket):
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        client.on_connect = lambda *_: client.subscribe(downlink(self._device))
+        client.on_connect = self._on_connect
         client.on_subscribe = lambda *_: self._settled.set()
         client.on_message = self._on_message
         client.on_socket_close = self._on_close
@@ -77,9 +77,12 @@ class Wire:
         self._client.loop_write()
         self._write_when_possible()
 
+    def _on_connect(self, client: Client, *_: Any) -> None:
+        client.subscribe(downlink(self._device))
+
     def _on_message(self, _client: Client, _data: Any, message: MQTTMessage) -> None:
         if channel := self._channels.get(message.topic):
-            self._hear(channel, message.payload)
+            self._hear(channel, bytes(message.payload))
 
     def _on_close(self, *_: Any) -> None:
         if link := self._socket:
