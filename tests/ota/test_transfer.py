@@ -94,3 +94,18 @@ def test_a_bandwidth_cap_spaces_the_chunks(monkeypatch):
     )
     assert b"".join(metered.stream("it")) == DATA
     assert (sum(counted), clock[-1]) == (len(DATA), pytest.approx(len(DATA) / 10_000))
+
+
+@pytest.mark.parametrize(("wait", "asked_again"), [(0.01, False), (1, True)])
+def test_a_chunk_that_is_overtaken_is_asked_for_again_only_if_it_stays_away(wait, asked_again):
+    window = Window("it", 0, patience=8)
+
+    def deliver(offsets):
+        for at in offsets:
+            window.receive(Chunk(Outcome.FOUND, 0, at, len(DATA), DATA[at : at + CHUNK_BYTES]), 0)
+
+    deliver(window.requests(0))
+    window.take()
+    late, *others = window.requests(0)
+    deliver(others)
+    assert (late in window.requests(wait)) is asked_again

@@ -1,0 +1,63 @@
+"""How devices' messages are taken in: allowances, batches, and each record once."""
+
+import msgspec
+from sqlmodel import select
+
+from fleet_server.devices import received, telemetry
+from fleet_server.mqtt import replies
+from fleet_server.mqtt.allowance import BURST, PER_SECOND, Allowances, Verdict
+from fleet_server.mqtt.lane import Message
+from fleet_server.store.history import Received
+from ota.telemetry import Batch, Event, Record
+from ota.topics import Channel
+
+
+def test_a_device_within_its_rate_is_always_heard():
+    allowances = Allowances()
+    verdicts = {allowances.charge("one", 500, 2 * n / PER_SECOND) for n in range(10_000)}
+    assert verdicts == {Verdict.TAKE}
+
+
+def test_a_device_that_pauses_is_heard_again_and_one_that_does_not_is_a_flood():
+    allowances = Allowances()
+    verdicts = [allowances.charge("one", 0, 0) for _ in range(BURST + 10)]
+    assert verdicts == [Verdict.TAKE] * BURST + [Verdict.DROP] * 10
+    assert allowances.charge("another", 0, 0) is Verdict.TAKE
+    assert allowances.charge("one", 0, 1) is Verdict.TAKE
+    assert [allowances.charge("one", 60_000, 1) for _ in range(200)][-1] is Verdict.FLOOD
+
+
+def _say(site, name, record, code="said"):
+    body = msgspec.Raw(msgspec.json.encode(Event(code, record)))
+    batch = msgspec.json.encode(Batch((Record(record, 0, body),)))
+    return Message(site.client.device(name)["id"], Channel.TELEMETRY, batch)
+
+
+def test_a_message_that_cannot_be_stored_costs_no_other_device_its_own(site, monkeypatch):
+    take = telemetry._take_event
+
+    def failing(work, device, at, event):
+        take(work, device, at, event)
+        assert event.code != "poison"
+
+    monkeypatch.setattr(telemetry, "_take_event", failing)
+    codes = {"a": "said", "b": "poison", "c": "said"}
+    for name in codes:
+        site.enrol(name)
+    messages = [_say(site, name, "1", code) for name, code in codes.items()]
+    receipts = replies.to_telemetry(site.server.fleet, messages)
+    assert [it[0] for it in receipts] == [messages[0].device, messages[2].device]
+    assert [site.events(name) for name in codes] == [["said"], [], ["said"]]
+
+
+def test_old_records_are_forgotten_but_never_the_batch_that_may_be_repeated(site):
+    site.enrol("one")
+    fleet = site.server.fleet
+    for record in ("first", "last"):
+        replies.to_telemetry(fleet, [_say(site, "one", record)] * 2)
+        site.skew += 30 * 86_400
+    received.forget_old(fleet)
+    with fleet.read() as work:
+        assert work.db.exec(select(Received.record)).all() == ["last"]
+    replies.to_telemetry(fleet, [_say(site, "one", "last")])
+    assert site.events() == ["said", "said"]
