@@ -6,6 +6,7 @@ import httpx
 
 from agent.state.identity import identity_record
 from fleet_server.monitoring.watch import MUTED_SECONDS
+from fleet_server.mqtt.allowance import Allowances
 from fleet_server.rollouts import evidence
 from fleet_server.store.tables import Member
 from ota import mqtt
@@ -101,5 +102,6 @@ def test_a_flooding_device_is_muted_for_a_while_and_the_rest_go_on(open_site):
     assert 'edgefleet_messages_dropped_total{reason="queue_full"} 0.0' in figures
 
     site.skew += MUTED_SECONDS
+    site.server.gateway._allowances = Allowances()  # They refill by a clock that has no skew.
     noisy.start()
     site.await_online("noisy")
