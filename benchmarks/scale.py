@@ -36,7 +36,8 @@ TARGETS = {
 def enrol(rig):
     start = time.time()
     rig.simulation.begin(seconds=3600)
-    yield "enrolled and online, s", rig.seconds_until_all_speak(start)
+    yield "enrolled, s", time.time() - start
+    yield "then connected, s", rig.seconds_until_all_speak(time.time())
 
 
 def first_wave(rig):

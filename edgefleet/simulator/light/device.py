@@ -13,10 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.core import Settings
+from agent.device import make_hello
 from agent.link.conversation import LONGEST_KEEPALIVE_SECONDS, MAX_UNANSWERED
 from agent.link.link import STABLE_SECONDS
 from agent.monitoring.monitor import VITALS_EVERY_HEARTBEATS
 from agent.state.identity import Membership
+from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError
 from edgefleet.simulator.light.fetching import Fetching
 from edgefleet.simulator.light.holdings import Holdings
@@ -26,7 +28,7 @@ from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import Site
 from ota.assignment import verify_assignment
 from ota.formats import decode
-from ota.messages import Desired, Goodbye, Hello, Status
+from ota.messages import Desired, Goodbye, Status
 from ota.mqtt import retry_delay
 from ota.telemetry import Event, Receipt
 from ota.tls import client_context
@@ -37,12 +39,13 @@ PATIENCE = Settings.patience_seconds
 
 
 class LightDevice:
-    def __init__(self, folder: Path, hello: Hello, scenario: Scenario, sent: Counter[str]) -> None:
+    def __init__(
+        self, folder: Path, hardware: Capabilities, scenario: Scenario, sent: Counter[str]
+    ) -> None:
         self._scenario, self._membership = scenario, Membership(folder, needed=True)
         identity = self._membership.identity
-        self._hello = replace(
-            hello, name=identity.name, labels=identity.labels, certificate=identity.certificate
-        )
+        hello = make_hello(identity.name, identity.labels, hardware)
+        self._hello = replace(hello, certificate=identity.certificate)
         self._digest, self._root = self._hello.digest, self._membership.trust.root_id
         self._instance, self._counter, self._connection = (
             secrets.token_hex(4),

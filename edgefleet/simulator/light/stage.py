@@ -7,12 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from agent.device import make_hello
+from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError
 from edgefleet.simulator.light.device import LightDevice
-from edgefleet.simulator.scenario import Troupe
+from edgefleet.simulator.scenario import Scenario, Troupe
 
 PER_PROCESS = 5000
 SPARE_FILES = 200
@@ -28,22 +30,23 @@ def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Count
         raise EdgefleetError(f"That takes {needed} open files, and `ulimit -Hn` allows {most}.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.set_threshold(100_000)  # Or it would spend its time looking through the devices.
-    return asyncio.run(_play(troupe, parent, ready))
+    numbers = takewhile(lambda _: not parent.poll(), troupe.numbers)
+    enrolled = [troupe.enrolled(number) for number in numbers]
+    return asyncio.run(_play(troupe.scenario, enrolled, parent, ready))
 
 
-async def _play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
+async def _play(
+    scenario: Scenario,
+    enrolled: list[tuple[Path, Capabilities]],
+    parent: Connection,
+    ready: Callable[[], None],
+) -> Counter[str]:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(HANDSHAKES_AT_ONCE))
     sent: Counter[str] = Counter(reports=0, requests=0, events=0)
-    devices: list[LightDevice] = []
-    tasks, reporting = [asyncio.create_task(_tend(devices))], []
-    for number in troupe.numbers:
-        if parent.poll():
-            break
-        folder, hardware = await asyncio.to_thread(troupe.enrolled, number)
-        hello = make_hello("", {}, hardware)
-        devices.append(device := LightDevice(folder, hello, troupe.scenario, sent))
-        tasks.append(asyncio.create_task(device.stay_connected()))
-        reporting.append(asyncio.create_task(device.keep_reporting()))
+    devices = [LightDevice(folder, hardware, scenario, sent) for folder, hardware in enrolled]
+    talking = [asyncio.create_task(it.stay_connected()) for it in devices]
+    talking.append(asyncio.create_task(_tend(devices)))
+    reporting = [asyncio.create_task(it.keep_reporting()) for it in devices]
     ready()
     while not parent.poll():
         await asyncio.sleep(0.2)
