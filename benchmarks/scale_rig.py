@@ -1,6 +1,7 @@
 """A server, its Mosquitto, its database and a simulated fleet as processes, and gauges on each."""
 
 import re
+import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -32,7 +33,9 @@ class Rig:
         self.database = Database(locate(data, url))
         stack.callback(self.database.close)
         token = self.client.create_token(uses=devices)["token"]
-        self.simulation = Simulation(folder / "devices", token, devices)
+        # In memory, because real devices do not share the server's disk.
+        state = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        self.simulation = Simulation(state / "devices", token, devices)
         stack.callback(self.simulation.kill)
 
     def ask(self, query, **values):
