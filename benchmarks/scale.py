@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.scale_rig import Rig
+from edgefleet.simulator.light import holdings
 from tests.support.engines import Postgres, postgres_programs
 from tests.support.simulation import stored
 
@@ -41,15 +42,15 @@ def enrol(rig):
 
 
 def first_wave(rig):
-    """A device counts as notified once it has answered that it is downloading."""
+    """A device is notified when it has verified and saved its assignment."""
     rig.publish("1.0.0")
     start = time.time()
     rollout = rig.start_rollout("1.0.0", waves=["100%"])
-    for name, states in (
-        ("wave notified, s", "state IN ('downloading', 'updated')"),
-        ("wave installed, s", "state = 'updated'"),
-    ):
-        yield name, rig.seconds_until(rig.devices, MEMBERS + states, start, rollout=rollout)
+    while len(saved := list(rig.simulation.folder.glob(f"*/{holdings.FILE}"))) < rig.devices:
+        time.sleep(5)
+    yield "wave notified, s", max(it.stat().st_mtime for it in saved) - start
+    done = MEMBERS + "state = 'updated'"
+    yield "wave installed, s", rig.seconds_until(rig.devices, done, start, rollout=rollout)
 
 
 def steady(rig):

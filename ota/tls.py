@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from functools import lru_cache
 
 from ota.formats import digest_of
 
@@ -25,6 +26,7 @@ def client_context(authority: str, identity: tuple[str, str] | None = None) -> s
     return context
 
 
+@lru_cache(16)
 def fingerprint(certificate: str) -> str:
     return digest_of(ssl.PEM_cert_to_DER_cert(certificate))
 

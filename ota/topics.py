@@ -24,7 +24,8 @@ class Channel(Enum):
     CHUNK = "down/chunk"
 
 
-_TOPIC = re.compile(rf"{PREFIX}/({DEVICE_ID_PATTERN})/({'|'.join(c.value for c in Channel)})")
+_CHANNELS = {channel.value: channel for channel in Channel}
+_TOPIC = re.compile(rf"{PREFIX}/({DEVICE_ID_PATTERN})/({'|'.join(_CHANNELS)})")
 
 
 def topic(device: str, channel: Channel) -> str:
@@ -34,7 +35,7 @@ def topic(device: str, channel: Channel) -> str:
 def parse_topic(text: str) -> tuple[str, Channel] | None:
     """None for a topic that this version does not know."""
     match = _TOPIC.fullmatch(text)
-    return (match[1], Channel(match[2])) if match else None
+    return (match[1], _CHANNELS[match[2]]) if match else None
 
 
 def device_in(text: str) -> str:

@@ -1,5 +1,6 @@
 """The commands that work on the server's own folder: `server`, `backup`, `restore` and `move`."""
 
+import gc
 import logging
 import shlex
 import signal
@@ -93,6 +94,8 @@ def server(
         document = {"url": settings.api_url, "broker": started.broker.kind}
         emit(document, as_json, lambda: _greet(started, data))
         sys.stdout.flush()
+        gc.freeze()  # Or each batch of messages would have it look through every library again.
+        gc.set_threshold(20_000)
         stop.wait()
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from agent import daemon
 from agent.core import Settings
 from agent.serving.wire import File
-from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError
 from edgefleet.simulator.scenario import Scenario, Troupe
 from edgefleet.simulator.worker import Site
+from ota.messages import Hello
 
 PER_PROCESS = 100  # paho waits with select(), which fails past a thousand open files.
 
@@ -38,13 +38,13 @@ def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Count
 
 
 def _live(
-    scenario: Scenario, number: int, folder: Path, hardware: Capabilities, stop: threading.Event
+    scenario: Scenario, number: int, folder: Path, hello: Hello, stop: threading.Event
 ) -> None:
     site, rate = Site(str(number), scenario.faults), scenario.rate
     settings = Settings(
         heartbeat_seconds=scenario.heartbeat_seconds,
         launch=site.launch,
-        probe=lambda _: hardware,
+        probe=lambda _: hello.capabilities,
         sensor_root=folder,
     )
     with daemon.running(folder, settings, None) as (device, _):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from agent.device import make_hello
 from agent.link import enrolment
 from agent.state.identity import identity_record
 from device_targets.capabilities import Capabilities, Hardware
@@ -13,6 +14,7 @@ from device_targets.runtimes import RuntimeInfo
 from edgefleet.simulator.faults import Fault
 from ota.durable import make_folder
 from ota.enrolment import parse_join_token
+from ota.messages import Hello
 
 
 @dataclass(frozen=True)
@@ -36,22 +38,22 @@ class Troupe:
     batch: str
     numbers: range
 
-    def enrolled(self, number: int) -> tuple[Path, Capabilities]:
-        """The device's state folder, which an earlier run may have left, and its hardware."""
+    def enrolled(self, number: int) -> tuple[Path, Hello]:
+        """The device's state folder, which an earlier run may have left, and a nameless hello."""
         scenario, folder = self.scenario, self.state / str(number)
         names = scenario.targets or ("x86-cpu" if platform.machine() == "x86_64" else "arm-cpu",)
-        capabilities = _hardware_of(names[number % len(names)])
+        hello = _hello_of(names[number % len(names)])
         make_folder(folder, 0o700)
         if not (known := identity_record(folder).load()) or not known.device:
             token, name = parse_join_token(scenario.token), f"sim-{self.batch}-{number + 1:04}"
             labels = scenario.labels | {"simulated": "true"}
-            request = enrolment.begin(folder, token, name, labels, capabilities)
+            request = enrolment.begin(folder, token, name, labels, hello.capabilities)
             enrolment.finish(folder, token, enrolment.submit(token, request))
-        return folder, capabilities
+        return folder, hello
 
 
 @cache
-def _hardware_of(name: str) -> Capabilities:
+def _hello_of(name: str) -> Hello:
     """Just what the target needs, and the runtime of the `cpu` target beside it."""
     target = find_target(name)
     needs, every = target.needs, ("int8", "fp16", "fp32")
@@ -64,4 +66,4 @@ def _hardware_of(name: str) -> Capabilities:
     )
     runtimes = {known_targets()["cpu"].runtime: RuntimeInfo("simulated", {"cpu": every})}
     runtimes[target.runtime] = RuntimeInfo("simulated", {"cpu": every, target.processor: every})
-    return Capabilities(hardware, runtimes)
+    return make_hello("", {}, Capabilities(hardware, runtimes))

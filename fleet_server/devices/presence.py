@@ -18,6 +18,13 @@ from ota.messages import Desired, Goodbye, Status
 MISSED_HEARTBEATS = 3
 GRACE_SECONDS = 5
 FORGET_CLONES_AFTER_SECONDS = 3600  # Of silence from the original. The copy may then take over.
+# All that a heartbeat reads of a device.
+COLUMNS = (
+    *(Device.name, Device.revoked, Device.approved, Device.authority, Device.certificate_expires),
+    *(Device.status, Device.sightings, Device.last_seen, Device.online_until, Device.missed),
+    *(Device.hello_digest, Device.sequence, Device.issued, Device.benchmark),
+    Device.bytes_per_second,
+)
 
 
 def hear_status(work: Work, device_id: str, status: Status) -> Desired | None:

@@ -1,9 +1,13 @@
-"""A bounded queue of devices' messages, with a thread that takes them in batches."""
+"""A bounded queue of devices' messages, with a thread that takes them in batches.
+
+Devices repeat what is not answered, so a backlog would breed more work. In a backlog, therefore,
+a message takes the place of the one that it repeats or outdates.
+"""
 
 import logging
 import threading
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from ota.topics import Channel
@@ -13,13 +17,19 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 32 * 2**20
 MAX_FROM_ONE = 128  # So a device waits behind no more than these from each other one.
 BATCH_MESSAGES, BATCH_BYTES = 500, 2**20
-_OVERHEAD_BYTES = 250
+BACKLOG = 200
+_OVERHEAD_BYTES = 400
 
 
 class Message(NamedTuple):
     device: str
     channel: Channel
     payload: bytes
+
+    @property
+    def subject(self) -> Hashable:
+        """A status says all there is, and a batch starts from the oldest record with no receipt."""
+        return self[:2] if self.channel in (Channel.STATUS, Channel.TELEMETRY) else self
 
 
 class Lane:
@@ -28,7 +38,7 @@ class Lane:
     ) -> None:
         """A commit costs far more than a message, so a busy lane lingers to gather a batch."""
         self._handle, self._linger = handle, linger_seconds
-        self._waiting: deque[Message] = deque()
+        self._waiting: OrderedDict[Hashable, Message] = OrderedDict()
         self._senders: Counter[str] = Counter()
         self._bytes = 0
         self._changed = threading.Condition()
@@ -55,7 +65,10 @@ class Lane:
         with self._changed:
             if self._bytes > MAX_BYTES:
                 return False
-            self._waiting.append(message)
+            key = message.subject if len(self) >= BACKLOG else object()
+            if outdated := self._waiting.get(key):
+                self._forget(outdated)
+            self._waiting[key] = message
             self._senders[message.device] += 1
             self._bytes += len(message.payload) + _OVERHEAD_BYTES
             self._changed.notify()
@@ -77,7 +90,10 @@ class Lane:
             self._changed.wait_for(lambda: self._waiting or self._stopping.is_set())
             floor = self._bytes - BATCH_BYTES
             while self._waiting and len(batch) < BATCH_MESSAGES and self._bytes > floor:
-                batch.append(message := self._waiting.popleft())
-                self._senders[message.device] -= 1
-                self._bytes -= len(message.payload) + _OVERHEAD_BYTES
+                batch.append(message := self._waiting.popitem(last=False)[1])
+                self._forget(message)
         return [] if self._stopping.is_set() else batch
+
+    def _forget(self, message: Message) -> None:
+        self._senders[message.device] -= 1
+        self._bytes -= len(message.payload) + _OVERHEAD_BYTES

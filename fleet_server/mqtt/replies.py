@@ -41,7 +41,7 @@ def news(fleet: Fleet, devices: Iterable[str]) -> Iterator[Reply]:
         with fleet.read() as work:
             told = [
                 (device.id, Channel.DESIRED, presence.desired(work, device))
-                for device in inventory.load(work, some)
+                for device in inventory.load(work, some, *presence.COLUMNS)
                 if inventory.is_online(device, work.now)
             ]
         yield from told
@@ -74,7 +74,9 @@ def _transact(fleet: Fleet, hear: Callable[[Work, Said], list[Reply]], said: Sai
 
 
 def _hear_statuses(work: Work, said: Said) -> list[Reply]:
-    devices = {it.id: it for it in inventory.load(work, {sender for sender, _ in said})}
+    greeting = any(isinstance(it, Status) and it.hello for _, it in said)
+    senders, columns = {sender for sender, _ in said}, () if greeting else presence.COLUMNS
+    devices = {it.id: it for it in inventory.load(work, senders, *columns)}
     replies: list[Reply] = []
     for sender, document in said:
         if isinstance(document, Goodbye):

@@ -10,7 +10,7 @@ from sqlmodel import col, select
 from fleet_server.devices import assignments, inventory, labels
 from fleet_server.devices.placement import Placement, Placer
 from fleet_server.errors import ConflictError
-from fleet_server.fleet import Work
+from fleet_server.fleet import Work, once
 from fleet_server.monitoring.alerts import resolve
 from fleet_server.rollouts import members, pacing, waves
 from fleet_server.rollouts.plan import Plan
@@ -59,10 +59,7 @@ def catch_up(work: Work, device: Device) -> None:
     if device.revoked or not device.approved:
         return
     settled: set[str] = set()
-    query = select(Rollout).where(
-        col(Rollout.state).in_([*OPEN, State.COMPLETED]), ~col(Rollout.reverting)
-    )
-    for rollout in work.db.exec(query.order_by(col(Rollout.id).desc())).all():
+    for rollout in _to_follow(work):
         if rollout.model not in settled and _follow(work, rollout, device):
             settled.add(rollout.model)
 
@@ -86,6 +83,14 @@ def selected(work: Work, plan: Plan) -> list[Device]:
             f"No device matches {' and '.join(wanted)}. See `edgefleet device list`."
         )
     raise ConflictError("No device is enrolled. Start with `edgefleet token create`.")
+
+
+@once
+def _to_follow(work: Work) -> Sequence[Rollout]:
+    query = select(Rollout).where(
+        col(Rollout.state).in_([*OPEN, State.COMPLETED]), ~col(Rollout.reverting)
+    )
+    return work.db.exec(query.order_by(col(Rollout.id).desc())).all()
 
 
 def _follow(work: Work, rollout: Rollout, device: Device) -> bool:

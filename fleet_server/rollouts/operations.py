@@ -44,6 +44,7 @@ def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
         wave_began=work.now,
     )
     work.db.add(rollout)
+    work.remembered.clear()
     work.db.flush()
     audience.supersede(work, model, wave_of, rollout.id)
     for it in devices:

@@ -33,6 +33,11 @@ class Window:
     def finished(self) -> bool:
         return self._size is not None and self._head >= self._size
 
+    @property
+    def due(self) -> float:
+        """When to look for requests again, if nothing arrives."""
+        return min(self._deadline, self._lost_at)
+
     def requests(self, now: float) -> list[int]:
         """The offsets to ask for now."""
         offsets = []

@@ -6,10 +6,11 @@ from sqlmodel import select
 from fleet_server.devices import received, telemetry
 from fleet_server.mqtt import replies
 from fleet_server.mqtt.allowance import BURST, PER_SECOND, Allowances, Verdict
-from fleet_server.mqtt.lane import Message
+from fleet_server.mqtt.lane import BACKLOG, Lane, Message
 from fleet_server.store.history import Received
 from ota.telemetry import Batch, Event, Record
 from ota.topics import Channel
+from tests.support.waiting import eventually
 
 
 def test_a_device_within_its_rate_is_always_heard():
@@ -61,3 +62,19 @@ def test_old_records_are_forgotten_but_never_the_batch_that_may_be_repeated(site
         assert work.db.exec(select(Received.record)).all() == ["last"]
     replies.to_telemetry(fleet, [_say(site, "one", "last")])
     assert site.events() == ["said", "said"]
+
+
+def test_in_a_backlog_a_repeat_takes_the_place_of_the_first():
+    taken = []
+    lane = Lane("test", taken.extend)
+    backlog = [Message(str(n), Channel.STATUS, b"") for n in range(BACKLOG)]
+    said = [
+        Message("one", channel, payload)
+        for channel in (Channel.STATUS, Channel.FETCH)
+        for payload in (b"old", b"new", b"new")
+    ]
+    assert all(map(lane.offer, backlog + said))
+    lane.start()
+    eventually(lambda: taken)
+    lane.close()
+    assert taken == [*backlog, said[2], said[3], said[5]]

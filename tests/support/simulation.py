@@ -14,7 +14,7 @@ class Simulation(Daemon):
     def __init__(self, folder, token, devices):
         options = ["--light", "--devices", devices, "--state", folder, "--json"]
         super().__init__([*OPERATOR, "simulate", token, *options], f"{folder}.log")
-        self.sent = Counter()
+        self.folder, self.sent = folder, Counter()
 
     def begin(self, *options, seconds=120):
         self.start(*options, wait=False)

@@ -7,18 +7,17 @@ import secrets
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from agent.core import Settings
-from agent.device import make_hello
 from agent.link.conversation import LONGEST_KEEPALIVE_SECONDS, MAX_UNANSWERED
 from agent.link.link import STABLE_SECONDS
 from agent.monitoring.monitor import VITALS_EVERY_HEARTBEATS
 from agent.state.identity import Membership
-from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError
 from edgefleet.simulator.light.fetching import Fetching
 from edgefleet.simulator.light.holdings import Holdings
@@ -28,24 +27,31 @@ from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import Site
 from ota.assignment import verify_assignment
 from ota.formats import decode
-from ota.messages import Desired, Goodbye, Status
+from ota.messages import Desired, Goodbye, Hello, Status
 from ota.mqtt import retry_delay
 from ota.telemetry import Event, Receipt
 from ota.tls import client_context
 from ota.topics import Channel
-from ota.trust.client import with_roots
+from ota.trust.client import Trust, with_roots
 
 PATIENCE = Settings.patience_seconds
 
 
+@cache
+def _shared(trust: Trust) -> Trust:
+    """So that it is parsed once, and not for each device."""
+    return trust
+
+
 class LightDevice:
-    def __init__(
-        self, folder: Path, hardware: Capabilities, scenario: Scenario, sent: Counter[str]
-    ) -> None:
+    def __init__(self, folder: Path, hello: Hello, scenario: Scenario, sent: Counter[str]) -> None:
         self._scenario, self._membership = scenario, Membership(folder, needed=True)
         identity = self._membership.identity
-        hello = make_hello(identity.name, identity.labels, hardware)
-        self._hello = replace(hello, certificate=identity.certificate)
+        self._hello = replace(
+            hello, name=identity.name, labels=identity.labels, certificate=identity.certificate
+        )
+        self._membership.trust = _shared(self._membership.trust)
+        self._tls = cache(partial(client_context, identity=(identity.certificate, identity.key)))
         self._digest, self._root = self._hello.digest, self._membership.trust.root_id
         self._instance, self._counter, self._connection = (
             secrets.token_hex(4),
@@ -106,9 +112,7 @@ class LightDevice:
         keepalive = min(max(20, 2 * self._scenario.heartbeat_seconds), LONGEST_KEEPALIVE_SECONDS)
         self._wire = wire = Wire(identity.device, self._hear)
         try:
-            tls = await asyncio.to_thread(
-                client_context, authority, (identity.certificate, identity.key)
-            )
+            tls = await asyncio.to_thread(self._tls, authority)
             await wire.open(url, tls, goodbye, int(keepalive))
             self._connection, self._status_due, self._batch_due, self._batch_tries = name, 0, 0, 0
             self.tend()

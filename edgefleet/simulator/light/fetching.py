@@ -75,7 +75,7 @@ class Fetching:
             while not window.finished:
                 for start in window.requests(time.monotonic()) if inbox.empty() else ():
                     self._send(msgspec.json.encode(Fetch(stream, name, start)))
-                tick = asyncio.get_running_loop().call_later(1, inbox.put_nowait, None)
+                tick = asyncio.get_running_loop().call_at(window.due, inbox.put_nowait, None)
                 if chunk := await inbox.get():
                     window.receive(chunk, time.monotonic())
                 tick.cancel()

@@ -18,6 +18,8 @@ from ota.formats import FORMAT, decode
 from ota.messages import Agreement, Installed, ModelStatus, Problem
 from ota.telemetry import Event
 
+FILE = "light.json"
+
 _EXECUTION = Execution("simulated", "1", "cpu", stand_in=True)
 
 
@@ -32,7 +34,7 @@ class Holdings:
     def __init__(
         self, folder: Path, fetching: Fetching, changed: Callable[[Event | None], None]
     ) -> None:
-        self._path, self._fetching, self._changed = folder / "light.json", fetching, changed
+        self._path, self._fetching, self._changed = folder / FILE, fetching, changed
         saved = _Saved()
         if self._path.exists():
             saved = decode(self._path.read_bytes(), _Saved, str(self._path))
@@ -47,6 +49,7 @@ class Holdings:
                 if install := self._installs.pop(name, None):
                     install.cancel()
                 self._obey(name, order)
+        self._save()
         self._changed(None)
 
     def install_what_is_due(self, root_version: int) -> None:
@@ -57,6 +60,9 @@ class Holdings:
     def close(self) -> None:
         for install in self._installs.values():
             install.cancel()
+        self._save()
+
+    def _save(self) -> None:
         self._path.write_bytes(msgspec.json.encode(_Saved(self.serial, self.models, self._orders)))
 
     def _obey(self, name: str, order: Order) -> None:

@@ -11,10 +11,10 @@ from itertools import takewhile
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError
 from edgefleet.simulator.light.device import LightDevice
 from edgefleet.simulator.scenario import Scenario, Troupe
+from ota.messages import Hello
 
 PER_PROCESS = 5000
 SPARE_FILES = 200
@@ -37,13 +37,13 @@ def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Count
 
 async def _play(
     scenario: Scenario,
-    enrolled: list[tuple[Path, Capabilities]],
+    enrolled: list[tuple[Path, Hello]],
     parent: Connection,
     ready: Callable[[], None],
 ) -> Counter[str]:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(HANDSHAKES_AT_ONCE))
     sent: Counter[str] = Counter(reports=0, requests=0, events=0)
-    devices = [LightDevice(folder, hardware, scenario, sent) for folder, hardware in enrolled]
+    devices = [LightDevice(folder, hello, scenario, sent) for folder, hello in enrolled]
     talking = [asyncio.create_task(it.stay_connected()) for it in devices]
     talking.append(asyncio.create_task(_tend(devices)))
     reporting = [asyncio.create_task(it.keep_reporting()) for it in devices]
