@@ -29,6 +29,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     trial_requests: Count = 20
     load_seconds: Positive = 3600  # Building a TensorRT engine can take many minutes.
     request_seconds: Positive = 30  # A worker that takes longer has hung.
+    reconnect_seconds: Positive = 300  # For a new agent to reach the server.
 
 
 class Choice(msgspec.Struct, frozen=True):

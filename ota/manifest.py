@@ -3,7 +3,7 @@
 A manifest is signed as the bytes that the builder wrote, and is never encoded again.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 
@@ -13,6 +13,7 @@ from ota.formats import FORMAT, NAME_PATTERN, Count, Digest, Name, decode, encod
 from ota.known_answers import KnownAnswers
 from ota.summary import Summary
 
+AGENT: Final = "edgefleet-agent"  # The name of the agent's own releases.
 MAX_MANIFEST_BYTES = 4 * 2**20
 MAX_FILE_BYTES = 16 * 2**30
 
@@ -73,6 +74,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tools: dict[str, str] = {}
 
     def __post_init__(self) -> None:
+        if self.name == AGENT:
+            raise ValueError(f"no model may be named {AGENT}")
         paths = [file.path for file in self.files]
         folders = {path[:at] for path in paths for at, letter in enumerate(path) if letter == "/"}
         if len({*paths, self.path}) != len(paths) + 1 or folders.intersection([*paths, self.path]):

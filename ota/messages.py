@@ -48,6 +48,7 @@ class Hello(msgspec.Struct, frozen=True):
     features: tuple[Word, ...]
     capabilities: Capabilities
     certificate: str = ""  # A server restored from before the enrolment needs it.
+    platform: Word | None = None  # Of the agent releases that it can take, if any.
 
     @property
     def digest(self) -> str:

@@ -11,7 +11,8 @@ from device_targets.errors import InputError
 from device_targets.pipeline_spec import Execution
 from ota.errors import MalformedError, TamperedError
 from ota.formats import digest_of, digest_of_file
-from ota.manifest import File, Manifest, manifest_path, parse_manifest
+from ota.manifest import File, Manifest, manifest_path
+from ota.agent_release import AnyManifest, parse_any_manifest, target_of
 
 if TYPE_CHECKING:
     from device_targets.pipeline import Pipeline
@@ -47,22 +48,32 @@ class Artifact:
 
 
 def read_release(folder: Path) -> dict[str, Artifact]:
-    """The artifacts of a release, by target."""
+    """The artifacts of a model's release, by target."""
     artifacts = {}
+    for target, manifest in read_manifests(folder).items():
+        if not isinstance(manifest, Manifest):
+            raise InputError(f"{folder} holds a release of the agent, not of a model.")
+        artifacts[target] = Artifact(folder, manifest)
+    return artifacts
+
+
+def read_manifests(folder: Path) -> dict[str, AnyManifest]:
+    """Of a model's release or the agent's, by target."""
+    manifests = {}
     for path in sorted(folder.glob(manifest_path("*"))):
         try:
-            manifest = parse_manifest(path.read_bytes())
+            manifest = parse_any_manifest(path.read_bytes())
         except MalformedError as error:
             raise InputError(f"{path}: {error} Build the release again.") from error
         if path == folder / manifest.path:
-            artifacts[manifest.target.name] = Artifact(folder, manifest)
-    if not artifacts:
+            manifests[target_of(manifest)] = manifest
+    if not manifests:
         raise InputError(f"{folder} holds no release. Make one with `edgefleet build`.")
-    if len({(a.manifest.name, a.manifest.version) for a in artifacts.values()}) > 1:
+    if len({(it.name, it.version) for it in manifests.values()}) > 1:
         raise InputError(
             f"{folder} mixes artifacts of different releases. Build into a new folder."
         )
-    return artifacts
+    return manifests
 
 
 def describe_file(release: Path, path: str) -> File:
