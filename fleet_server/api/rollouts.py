@@ -17,6 +17,7 @@ from fleet_server.rollouts.states import State
 from fleet_server.store.history import Decision
 from fleet_server.store.tables import Rollout
 from ota.assignment import Limits
+from ota.manifest import AGENT
 
 router = APIRouter(prefix="/rollouts", tags=["rollouts"])
 
@@ -31,6 +32,7 @@ class LimitsRequest(Body):
     trial_requests: int = Field(default=_LIMITS.trial_requests, ge=0, le=10**9)
     load_seconds: float = Field(default=_LIMITS.load_seconds, gt=0, le=86_400)
     request_seconds: float = Field(default=_LIMITS.request_seconds, gt=0, le=3600)
+    reconnect_seconds: float = Field(default=_LIMITS.reconnect_seconds, gt=0, le=86_400)
 
 
 class RolloutRequest(Body):
@@ -59,7 +61,8 @@ class RolloutRequest(Body):
         for gate, it in self.gates.items():
             if it and it > 1 and gate not in FACTORS:
                 raise InputError(f"The gate {gate} takes a share. Write {it:g}% or {it / 100:g}.")
-        return msgspec.convert(self.model_dump(), Plan)
+        plan = msgspec.convert(self.model_dump(), Plan)
+        return plan.for_the_agent() if self.model == AGENT else plan
 
 
 @router.post("")

@@ -16,7 +16,9 @@ from fleet_server.dashboard import figures
 from fleet_server.fleet import Work
 from fleet_server.governance import visits
 from fleet_server.monitoring import alerts
+from ota.agent_release import BASE_VERSION
 from ota.formats import digest_of
+from ota.manifest import AGENT
 from ota.units import duration
 
 STATIC = Path(__file__).with_name("static")
@@ -83,7 +85,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals.update(link=link, assets=ASSETS)
+_TEMPLATES.globals.update(link=link, assets=ASSETS, AGENT=AGENT, BASE_VERSION=BASE_VERSION)
 _TEMPLATES.filters.update(
     time=_time,
     duration=duration,

@@ -10,11 +10,13 @@ from device_targets.capabilities import why_unsuitable
 from fleet_server.devices.labels import in_words, is_allowed
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.registry import agents
 from fleet_server.registry.releases import artifacts_of
 from fleet_server.store.history import Rollup
 from fleet_server.store.tables import Artifact, Device, Release
 from ota.assignment import Choice, Limits
 from ota.formats import missing_features
+from ota.manifest import AGENT
 from ota.messages import MAX_TEXT
 from ota.telemetry import percentile
 
@@ -117,6 +119,8 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     found, profile = device.hello.capabilities, artifact.profile
     if missing := missing_features(artifact.requires, device.hello.features):
         return f"needs a newer agent, with {missing}"
+    if artifact.name == AGENT:
+        return agents.why_unfit(device, artifact)
     if reason := why_unsuitable(profile, found):
         return reason
     # A processor without 8-bit arithmetic cannot run such a file; any can widen a 16-bit float.

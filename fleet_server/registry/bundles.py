@@ -13,6 +13,7 @@ from fleet_server.rollouts.plan import Plan
 from fleet_server.trust import repository
 from ota.assignment import Order
 from ota.bundle import Index, Letter
+from ota.manifest import AGENT
 from ota.transfer import names
 from ota.trust.envelope import Validity
 
@@ -26,6 +27,8 @@ class Contents:
 
 def gather(work: Work, name: str, version: str, plan: Plan, seconds: float) -> Contents:
     """Each letter takes a sequence number, but devices that are online are told nothing."""
+    if name == AGENT:
+        raise ConflictError("A bundle cannot carry the agent. Install its wheel there with pip.")
     release = releases.check_installable(work, name, version)
     release.exported_until = max(release.exported_until, work.now + seconds)
     placer, letters, manifests, reasons = Placer(work, name, version, plan.limits), {}, set(), []

@@ -14,7 +14,9 @@ from fleet_server.store.tables import Artifact, ModelFile, Release
 from fleet_server.trust import repository
 from ota.build_figures import MAX_REPORT_BYTES, BuildReport
 from ota.formats import decode
-from ota.manifest import MAX_MANIFEST_BYTES, Manifest, parse_manifest
+from ota.manifest import MAX_MANIFEST_BYTES, Manifest
+from ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
+from fleet_server.registry import agents
 from ota.trust.fleet import target_path
 from ota.trust.signing import list_manifests, unlist_release
 
@@ -60,7 +62,7 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
     if len(artifacts_of(work, name, version)) > MAX_ARTIFACTS:
         raise TooLargeError(f"A release has at most {MAX_ARTIFACTS} artifacts.")
 
-    paths = {target_path(name, version, it.target.name): sha for sha, it in manifests.items()}
+    paths = {target_path(name, version, target_of(it)): sha for sha, it in manifests.items()}
     if signed_targets:
         repository.accept(work, targets=repository.parse_draft(signed_targets, Targets))
     if not _are_signed(work, paths):
@@ -123,8 +125,8 @@ def describe(work: Work, release: Release) -> ReleaseView:
     return ReleaseView(**release.model_dump(), artifacts=artifacts)
 
 
-def read_manifest(work: Work, sha256: str) -> Manifest:
-    return parse_manifest(_upload(work, sha256, "manifest", MAX_MANIFEST_BYTES))
+def read_manifest(work: Work, sha256: str) -> AnyManifest:
+    return parse_any_manifest(_upload(work, sha256, "manifest", MAX_MANIFEST_BYTES))
 
 
 def signer_of(work: Work, artifacts: Sequence[Artifact]) -> str | None:
@@ -142,13 +144,13 @@ def _upload(work: Work, sha256: str, what: str, limit: int) -> bytes:
     return work.blobs.path(sha256).read_bytes()
 
 
-def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
-    name, version, target = manifest.name, manifest.version, manifest.target.name
+def _add_artifact(work: Work, sha256: str, manifest: AnyManifest) -> None:
+    name, version, target = manifest.name, manifest.version, target_of(manifest)
     earlier = work.db.get(Artifact, (name, version, target))
     if earlier and earlier.manifest != sha256:
         raise ConflictError(
             f"{name}:{version} already has a different artifact for {target}, and a published "
-            "artifact never changes. Raise the version in the spec."
+            "artifact never changes. Raise the version."
         )
     for file in manifest.published_files:
         if work.blobs.size(file.sha256) != file.size:
@@ -159,10 +161,17 @@ def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
         work.db.merge(
             ModelFile(sha256=file.sha256, name=name, version=version, tensor_map=tensor_map)
         )
-    artifact = Artifact(
-        name=name,
-        version=version,
-        target=target,
+    if isinstance(manifest, AgentManifest):
+        work.db.merge(agents.artifact_row(sha256, manifest))
+    else:
+        work.db.merge(_artifact_row(sha256, manifest, earlier))
+
+
+def _artifact_row(sha256: str, manifest: Manifest, earlier: Artifact | None) -> Artifact:
+    return Artifact(
+        name=manifest.name,
+        version=manifest.version,
+        target=manifest.target.name,
         manifest=sha256,
         profile=manifest.target,
         requires=manifest.requires,
@@ -172,7 +181,6 @@ def _add_artifact(work: Work, sha256: str, manifest: Manifest) -> None:
         baseline=stats_of(manifest.baseline) if manifest.baseline else None,
         figures=earlier.figures if earlier else None,
     )
-    work.db.merge(artifact)
 
 
 def _are_signed(work: Work, hashes: dict[str, str]) -> bool:

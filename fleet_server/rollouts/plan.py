@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from device_targets.errors import InputError
 from ota.assignment import Limits, Shadowing
 
 FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
@@ -60,6 +61,16 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return Shadowing(
             self.min_agreement, min(self.min_samples or FEWEST_SHADOWED, MOST_SHADOWED)
         )
+
+    def for_the_agent(self) -> "Plan":
+        """Requests are counted for models, so a wave of the agent must not wait for any."""
+        limits = self.limits
+        if self.shadow or self.min_labels or limits.latency_ms or limits.memory_bytes:
+            raise InputError(
+                "Shadowing, labels and limits on latency or memory are for models. "
+                "Leave them out of a rollout of the agent."
+            )
+        return msgspec.structs.replace(self, min_samples=0)
 
 
 class Finding(msgspec.Struct, frozen=True):

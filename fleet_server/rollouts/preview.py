@@ -12,7 +12,7 @@ from fleet_server.rollouts import audience, operations
 from fleet_server.rollouts.plan import Plan
 from fleet_server.store.tables import Device
 from ota.delta.layout import SMALLEST_FOR_A_DELTA
-from ota.manifest import File, Manifest
+from ota.manifest import File
 
 
 class Forecast(BaseModel):
@@ -88,7 +88,7 @@ def _lack_of_disk(device: Device, needed: int) -> str | None:
 def _bytes(fleet: Fleet, work: Work, route: _Route) -> int:
     if route.held == route.wanted:
         return 0
-    held: Manifest | None = (
+    held = (
         read_manifest(work, route.held) if route.held and work.blobs.size(route.held) else None
     )
     have = held.files if held else ()
