@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from builder import build
     from device_targets.errors import EdgefleetError, InputError
     from device_targets.preprocess import Preprocessor
+    from edgefleet.agent_release import pack_agent
     from edgefleet.client import Client
     from edgefleet.pipeline import Pipeline
 
-__all__ = ["Client", "EdgefleetError", "InputError", "Pipeline", "Preprocessor", "build"]
+__all__ = ["Client", "EdgefleetError", "InputError", "Pipeline", "Preprocessor", "build", "pack_agent"]
 
 _HOMES = {
     "Client": "edgefleet.client",
@@ -19,6 +20,7 @@ _HOMES = {
     "Pipeline": "edgefleet.pipeline",
     "Preprocessor": "device_targets.preprocess",
     "build": "builder",
+    "pack_agent": "edgefleet.agent_release",
 }
 
 

@@ -9,6 +9,7 @@ import msgspec
 from device_targets.errors import InputError
 from device_targets.settings import convert_table, read_toml, suggestion
 from ota.formats import NAME_PATTERN, NAME_RULE
+from ota.manifest import AGENT
 
 FORMAT = 1
 TASKS = ("classification", "detection", "tensor")
@@ -64,6 +65,8 @@ def read_spec(path: Path) -> Spec:
     for key, value in (("name", spec.name), ("version", spec.version)):
         if not re.fullmatch(NAME_PATTERN, value):
             raise InputError(f"{path}: the {key} {value!r} must be {NAME_RULE}.")
+    if spec.name == AGENT:
+        raise InputError(f"{path}: the name {AGENT} is the agent's own. Choose another.")
     task = spec.task.strip().lower()
     if task not in TASKS:
         raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, TASKS)}")

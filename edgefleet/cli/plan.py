@@ -49,6 +49,7 @@ def _read_plan(
     trial: Annotated[str | None, _limit("How long it is watched closely. Default: 10m.")] = None,
     load_timeout: Annotated[str | None, _limit("For building an engine. Default: 1h.")] = None,
     request_timeout: Annotated[str | None, _limit("Longer is a hang. Default: 30s.")] = None,
+    reconnect_timeout: Annotated[str | None, _limit("For a new agent. Default: 5m.")] = None,
 ) -> dict[str, Any]:
     limits = {
         "latency_ms": max_latency,
@@ -56,6 +57,7 @@ def _read_plan(
         "trial_seconds": optional_seconds(trial),
         "load_seconds": optional_seconds(load_timeout),
         "request_seconds": optional_seconds(request_timeout),
+        "reconnect_seconds": optional_seconds(reconnect_timeout),
     }
     return {
         "select": parse_pairs(select or ()),

@@ -18,14 +18,36 @@ from edgefleet.cli.console import (
 )
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import GroupName, KeyFiles, ReleaseName, Select
+from ota.manifest import AGENT
 from ota.units import parse_choices, parse_pairs, parse_seconds
 
 app = typer.Typer(no_args_is_help=True, help="Publish, export and withdraw releases.")
 
 
+@app.command("pack-agent")
+def pack(
+    wheels: Annotated[
+        list[Path], typer.Argument(help="Edgefleet's wheels and any new dependencies, or folders.")
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", help="A new folder for the release.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Make a release of the agent itself, from wheels."""
+    from edgefleet.agent_release import pack_agent
+
+    manifests = pack_agent(wheels, out)
+    artifacts = [
+        {"target": it.platform, "wheels": len(it.wheels), "bytes": sum(f.size for f in it.wheels)}
+        for it in manifests
+    ]
+    made = {"name": AGENT, "version": manifests[0].version, "artifacts": artifacts}
+    note = f"Packed {_name(made)} for {_targets(made)}. Next: edgefleet release publish {out}"
+    emit(made, as_json, lambda: say(note))
+
+
 @app.command()
 def publish(
-    folder: Annotated[Path, typer.Argument(help="From `edgefleet build --out`.")],
+    folder: Annotated[Path, typer.Argument(help="From `edgefleet build` or `pack-agent`.")],
     keys: KeyFiles = None,
     restrict: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B", help="As `restrict` does.")
@@ -58,8 +80,8 @@ def list_releases(as_json: JsonFlag = False) -> None:
 def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
     """Show a release's artifacts."""
     found = connect().release(release)
-    columns = ("Target", "Precision", "Metric", "Score", "Drop", "Size", "Manifest")
-    rows = [
+    columns: tuple[str, ...] = ("Target", "Precision", "Metric", "Score", "Drop", "Size", "Manifest")
+    rows: list[tuple[str, ...]] = [
         (
             it["target"],
             it["precision"],
@@ -71,6 +93,8 @@ def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
         )
         for it in found["artifacts"]
     ]
+    if found["name"] == AGENT:
+        columns, rows = (columns[0], *columns[-2:]), [(it[0], *it[-2:]) for it in rows]
     emit(found, as_json, lambda: print_table(columns, rows))
 
 

@@ -10,7 +10,7 @@ from ota.build_figures import REPORT_FILE
 from ota.durable import replacing
 from ota.errors import TamperedError
 from ota.formats import digest_of, digest_of_file
-from ota.release import read_release, verify_file
+from ota.release import read_manifests, verify_file
 from ota.trust.fleet import target_path
 from ota.trust.signing import list_manifests, unlist_release
 
@@ -26,8 +26,7 @@ class Releases(Keys):
     ) -> Document:
         """Upload what the server lacks, and have it signed. `keys` holds an offline release key."""
         folder, manifests, uploads = Path(folder), {}, {}
-        for target, artifact in read_release(folder).items():
-            manifest = artifact.manifest
+        for target, manifest in read_manifests(folder).items():
             data = (folder / manifest.path).read_bytes()
             manifests[target_path(manifest.name, manifest.version, target)] = data
             uploads[digest_of(data)] = manifest.path

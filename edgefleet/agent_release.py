@@ -1,0 +1,107 @@
+"""Makes a release of the agent from wheels: an artifact for each wheel of Edgefleet among them."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from packaging.tags import Tag, compatible_tags, cpython_tags
+
+from device_targets.errors import InputError, TooLargeError
+from ota.agent_release import MAX_UNPACKED_BYTES, MAX_WHEELS, AgentManifest, platform_name
+from ota.errors import MalformedError
+from ota.formats import NAME_PATTERN, NAME_RULE, encode_readably
+from ota.release import describe_file
+from ota.wheels import Wheel, read_wheel
+
+PROJECT = "edgefleet"
+_LINUX = re.compile(r"(?:linux|(?:many|musl)linux(?:\d+|_\d+_\d+))_(\w+)")
+
+
+def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManifest]:
+    """`wheels` are files, or folders of them. Each dependency goes to the platforms that it suits."""
+    found, out = [_read(path) for path in _files(map(Path, wheels))], Path(out)
+    agents = [it for it in found if it.name == PROJECT]
+    if not agents:
+        raise InputError("No wheel is Edgefleet's own. Make one with `pip wheel --no-deps .`.")
+    if len(versions := sorted({str(it.version) for it in agents})) > 1:
+        raise InputError(f"A release has one version, and these have {' and '.join(versions)}.")
+    if not re.fullmatch(NAME_PATTERN, versions[0]):
+        raise InputError(f"The version {versions[0]} must be {NAME_RULE}.")
+    chosen = {
+        platform_name(*kind): [it for it in found if _suits(it, *kind)]
+        for kind in sorted(set(map(_kind, agents)))
+    }
+    for wheel in found:
+        if not any(wheel in it for it in chosen.values()):
+            raise InputError(f"{wheel.path.name} suits none of {', '.join(chosen)}. Leave it out.")
+    for platform, its_wheels in chosen.items():
+        _check(platform, its_wheels)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is in use. Choose a new or empty folder.")
+    return [_write(out, versions[0], platform, it) for platform, it in chosen.items()]
+
+
+def _files(paths: Iterable[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"There is no file or folder {path}.")
+        files += sorted(path.glob("[!.]*.whl")) if path.is_dir() else [path]
+    return list(dict.fromkeys(it.resolve() for it in files))
+
+
+def _read(path: Path) -> Wheel:
+    try:
+        return read_wheel(path)
+    except MalformedError as error:
+        raise InputError(f"{error} Build or download it again.") from error
+
+
+def _kind(agent: Wheel) -> tuple[str, str]:
+    """Its interpreter and architecture."""
+    kinds = {(tag.interpreter, _architecture(tag)) for tag in agent.tags}
+    interpreter, architecture = min(kinds, default=("", ""))
+    if len(kinds) != 1 or not architecture or not re.fullmatch(r"cp3\d+", interpreter):
+        raise InputError(
+            f"{agent.path.name} is not for one CPython on Linux. Build it on a machine like the "
+            "devices, with their Python."
+        )
+    return interpreter, architecture
+
+
+def _architecture(tag: Tag) -> str:
+    return linux[1] if (linux := _LINUX.fullmatch(tag.platform)) else ""
+
+
+def _suits(wheel: Wheel, interpreter: str, architecture: str) -> bool:
+    """Only the device knows its C library, so it judges that."""
+    python = (3, int(interpreter[3:]))
+    platforms = ["any", *(it.platform for it in wheel.tags if _architecture(it) == architecture)]
+    native = cpython_tags(python, [interpreter], platforms)
+    return not wheel.tags.isdisjoint([*native, *compatible_tags(python, interpreter, platforms)])
+
+
+def _check(platform: str, wheels: Sequence[Wheel]) -> None:
+    name, count = Counter(it.name for it in wheels).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} wheels of {name} suit {platform}. Keep one.")
+    if len(wheels) > MAX_WHEELS or sum(it.unpacked_bytes for it in wheels) > MAX_UNPACKED_BYTES:
+        raise TooLargeError(
+            f"A platform takes at most {MAX_WHEELS} wheels, and {MAX_UNPACKED_BYTES >> 30} GiB "
+            "unpacked. Leave out what the devices already have."
+        )
+
+
+def _write(out: Path, version: str, platform: str, wheels: Sequence[Wheel]) -> AgentManifest:
+    (out / platform).mkdir(parents=True)
+    files = []
+    for wheel in sorted(wheels, key=lambda it: it.name):
+        # The same from one release to the next, which is how a device finds a delta's base.
+        path = f"{platform}/{wheel.name[:60]}.whl"
+        shutil.copyfile(wheel.path, out / path)
+        files.append(describe_file(out, path))
+    manifest = AgentManifest(version=version, platform=platform, wheels=tuple(files))
+    (out / manifest.path).write_bytes(encode_readably(manifest))
+    return manifest
