@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import logging
-import os
 import socket
 import sys
 from collections.abc import Callable
@@ -12,10 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from agent import daemon, systemd
+from agent import daemon, logs, systemd
 from agent.commands import Document, as_owner_of, run_command
 from agent.config import DEFAULT_FILE, Config, load_config
 from agent.link import enrolment
+from agent.selfupdate.seat import inherited_terms
 from agent.status import sentences
 from device_targets.capabilities import why_unsuitable
 from device_targets.errors import EdgefleetError, InputError
@@ -25,6 +24,7 @@ from ota.durable import make_folder, write_durably
 from ota.enrolment import Credentials, parse_join_token
 from ota.formats import decode
 from ota.lock import owning
+from ota.manifest import AGENT
 from ota.messages import ModelStatus
 from ota.units import parse_pairs, printable
 
@@ -53,11 +53,8 @@ def _enroll(args: argparse.Namespace) -> Result:
 
 
 def _run(args: argparse.Namespace) -> Result:
-    # The journal adds its own time.
-    layout = "%(message)s" if "JOURNAL_STREAM" in os.environ else "%(asctime)s %(message)s"
-    logging.basicConfig(level=logging.WARNING, format=layout)
-    logging.getLogger("agent").setLevel(args.config.log_level.upper())
-    daemon.run(args.config)
+    logs.begin(args.config)
+    daemon.run(args.config, args.terms, as_json=args.json)
     return {"stopped": True}, []
 
 
@@ -65,6 +62,8 @@ def _status(args: argparse.Namespace) -> Result:
     document = run_command(args.config, "status")
     state = f"running, {document['connection']}" if document["running"] else "not running"
     lines = [f"{document['name']} ({document['id']}): {state}"]
+    if document.get("agent"):
+        lines += sentences(AGENT, msgspec.convert(document["agent"], ModelStatus))
     for name, status in msgspec.convert(document["models"], dict[str, ModelStatus]).items():
         lines += sentences(name, status)
         serving = status.serving
@@ -179,7 +178,8 @@ def _parser() -> argparse.ArgumentParser:
     command("status", _status, "Show what runs here.")
     command("probe", _probe, "Show what this hardware can do.")
     command("install", _install, "Install an offline bundle.")("file", type=Path, metavar="FILE")
-    command("rollback", _rollback, "Go back to the previous release.")("model", metavar="MODEL")
+    add = command("rollback", _rollback, "Go back to the previous release.")
+    add("model", metavar="MODEL", help=f"or {AGENT}, for the agent itself")
     add = command("report", _report, "Write the status and telemetry to a file, to carry away.")
     add("file", type=Path, metavar="FILE")
     return parser
@@ -188,7 +188,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     args = _parser().parse_args()
     try:
-        args.config = load_config(args.config, vars(args))
+        args.terms = inherited_terms()
+        args.config = args.terms.config if args.terms else load_config(args.config, vars(args))
         if args.config.stand_in:
             find_target(args.config.stand_in)
         document, lines = args.work(args)

@@ -18,11 +18,14 @@ from agent.device import Device
 from agent.link.link import Link
 from agent.link.reporter import Reporter
 from agent.monitoring.benchmark import measure_all
+from agent.selfupdate import orders
+from agent.selfupdate.roster import Roster, roster_record
 from agent.state.identity import NotEnrolledError, identity_record
 from agent.state.journal import State, state_record
 from agent.status import describe_model
 from device_targets.errors import EdgefleetError
 from ota.lock import owning
+from ota.manifest import AGENT
 
 SOCKET = "control.sock"
 MAX_REQUEST_BYTES = 16 * 1024
@@ -54,10 +57,11 @@ class Commands:
             case "status" if self.link:
                 identity = device.membership.identity
                 who = {"name": identity.name, "id": identity.device, "running": True}
-                return who | {"connection": self.link.state, "models": device.statuses()}
+                now = {"connection": self.link.state, "models": device.statuses()}
+                return who | now | {"agent": device.updater.status()}
             case _:
                 raise EdgefleetError(f"The running agent cannot {command}. Restart it.")
-        serving = device.core.journal.state.models[name].current == installed
+        serving = name == AGENT or device.core.journal.state.models[name].current == installed
         return {
             "model": name,
             "version": installed.version,
@@ -77,10 +81,12 @@ def run_command(
     if identity is None or not identity.device:
         raise NotEnrolledError(folder)
     if command == "status":  # Without the lock, so that looking never stops an agent from starting.
-        models = (state_record(folder).load() or State()).models
-        statuses = {name: describe_model(model, None) for name, model in models.items()}
+        state = state_record(folder).load() or State()
+        statuses = {name: describe_model(model, None) for name, model in state.models.items()}
+        own = state.agent and orders.describe(state.agent, roster_record(folder).load() or Roster())
         who = {"name": identity.name, "id": identity.device, "running": False}
-        return who | {"connection": "offline", "models": msgspec.to_builtins(statuses)}
+        recorded: Document = msgspec.to_builtins({"models": statuses, "agent": own})
+        return who | {"connection": "offline"} | recorded
     with as_owner_of(folder), owning(folder, "agent"):
         device = Device(folder, Settings.of(config))
         try:

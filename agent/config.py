@@ -50,6 +50,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     bandwidth: Quantity = 0
     proxy: str | None = None
     summaries: bool = True
+    self_update: bool = True
 
     join_token_file: str | None = None
     name: str | None = None
@@ -72,6 +73,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def memory_budget_bytes(self) -> int | None:
         return parse_bytes(str(self.memory_budget)) or None
+
+    def anchored(self) -> "Config":
+        """With paths that mean the same from any folder."""
+        paths = {key: str(Path(it).absolute()) for key in _PATHS if (it := getattr(self, key))}
+        return msgspec.structs.replace(self, **paths | {"state": str(self.folder)})
 
     def read_token(self) -> str | None:
         """What callers of the local API must show."""

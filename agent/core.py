@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from agent.config import Config
 from agent.monitoring.feedback import Labels
+from agent.selfupdate.seat import Seat
 from agent.serving.station import Station
 from agent.serving.worker import Launcher, ProcessWorker
 from agent.state.journal import Journal
@@ -41,9 +42,10 @@ class Settings:
     launch: Launcher = ProcessWorker
     probe: Callable[[str | None], Capabilities] = probe
     sensor_root: Path = Path("/sys")
+    seat: Seat | None = None  # Only a daemon that has a process to itself can be replaced.
 
     @classmethod
-    def of(cls, config: Config) -> "Settings":
+    def of(cls, config: Config, seat: Seat | None = None) -> "Settings":
         return cls(
             threads=config.threads,
             heartbeat_seconds=config.heartbeat_seconds,
@@ -52,6 +54,7 @@ class Settings:
             metered=config.metered,
             proxy=config.proxy,
             summaries=config.summaries,
+            seat=seat,
         )
 
 
@@ -84,6 +87,7 @@ class Core:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.settings = folder, settings
         self.stopping = threading.Event()
+        self.in_touch = threading.Event()  # The server has answered, and holds no order back.
         # For the threads that have something to do when the state changes.
         self.wake_link, self.wake_monitor = threading.Event(), threading.Event()
         self.wake_installer, self.wake_keeper = Bell(), Bell()

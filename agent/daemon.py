@@ -1,13 +1,16 @@
 """`edgefleet-agent run`: serve first, and let the rest catch up."""
 
+import os
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from agent import systemd
 from agent.cameras.feed import Feed
@@ -18,9 +21,15 @@ from agent.device import Device
 from agent.link.first_boot import enrol_if_need_be
 from agent.link.link import Link
 from agent.monitoring.monitor import Monitor
+from agent.selfupdate import records
+from agent.selfupdate.launcher import become_launcher
+from agent.selfupdate.roster import BASE, Roster, based_on, roster_record
+from agent.selfupdate.seat import ALIVE_SECONDS, Alive, Base, Leave, Seat, Switch, Terms
+from agent.selfupdate.trial import prove_model
 from agent.state.identity import NotEnrolledError
 from ota.listen import listen, listen_on_path, url
 from ota.lock import owning
+from ota.messages import Problem
 
 
 @contextmanager
@@ -30,9 +39,15 @@ def running(
     """The whole agent but for its HTTP API and cameras."""
     if not folder.is_dir():
         raise NotEnrolledError(folder)
-    with owning(folder, "agent"), closing(Device(folder, settings)) as device:
+    seat = settings.seat  # It comes with the lock.
+    with (
+        nullcontext() if seat else owning(folder, "agent"),
+        closing(Device(folder, settings)) as device,
+    ):
         core, link = device.core, Link(device)
         core.set_stand_in(stand_in)
+        for name in seat.trial.models if seat and seat.trial else ():
+            prove_model(core, name)
         device.start()
         if device.membership.is_whole:
             device.spawn("link", link.run, core.stopping)
@@ -44,33 +59,85 @@ def running(
             yield device, link
 
 
-def run(config: Config) -> None:
+def run(config: Config, terms: Terms | None = None, *, as_json: bool = False) -> None:
+    """`terms` come from a launcher. Without them this is the base, which may become one."""
     # A request waits this long for the interpreter, each time, while a download is hashed.
     sys.setswitchinterval(0.0005)
-    stop = threading.Event()
+    stop, signalled = threading.Event(), threading.Event()
+
+    def hear_signal(*_: object) -> None:
+        signalled.set()
+        stop.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    token, settings = config.read_token(), Settings.of(config)
-    if not enrol_if_need_be(config, stop):
-        return
+        signal.signal(number, hear_signal)
+    token = config.read_token()
     with ExitStack() as stack:
+        if terms is None:
+            _recover(config.folder)
+            if not enrol_if_need_be(config, stop):
+                return
+            terms = replace(_claim(config, stack), as_json=as_json)
+            if terms.roster.current != BASE:
+                become_launcher(terms)
+        seat = Seat(terms, stop)
+        try:
+            _serve(config, token, seat, stop)
+        except Exception as error:
+            if seat.trial and not seat.parting:
+                seat.part(Leave(Problem.of(error)))
+            raise
+        if isinstance(seat.parting, Switch) and terms.link is None and not signalled.is_set():
+            become_launcher(replace(terms, trial=seat.parting))
+    log.info("Stopped.")
+
+
+def _recover(folder: Path) -> None:
+    """From a power cut during an agent's trial."""
+    if (folder / records.BEFORE).is_dir():
+        with owning(folder, "agent"), suppress(OSError):
+            records.end_trial(folder)
+
+
+def _claim(config: Config, stack: ExitStack) -> Terms:
+    if not (folder := config.folder).is_dir():
+        raise NotEnrolledError(folder)
+    lock = stack.enter_context(owning(folder, "agent"))
+    listeners = [stack.enter_context(listen(config.host, config.port))]
+    if config.socket:
+        listeners.append(stack.enter_context(listen_on_path(Path(config.socket))))
+    base, saved = Base.here(), roster_record(folder).load(mend=True)
+    roster = based_on(saved or Roster(), base.fingerprint)
+    if saved and roster != saved:
+        with suppress(OSError):
+            roster_record(folder).save(roster)
+    descriptors = tuple(it.fileno() for it in listeners)
+    return Terms(
+        config=config.anchored(), base=base, roster=roster, lock=lock, listeners=descriptors
+    )
+
+
+def _serve(config: Config, token: str | None, seat: Seat, stop: threading.Event) -> None:
+    with ExitStack() as stack:
+        settings = Settings.of(config, seat)
         device, _ = stack.enter_context(running(config.folder, settings, config.stand_in))
-        listeners = [stack.enter_context(listen(config.host, config.port))]
-        if config.socket:
-            listeners.append(stack.enter_context(listen_on_path(Path(config.socket))))
+        # Copies, because the API closes its own, and the next agent needs them open.
+        listeners = [
+            stack.enter_context(socket.socket(fileno=os.dup(it))) for it in seat.terms.listeners
+        ]
         feeds = {name: Feed(name, camera, device.core) for name, camera in config.cameras.items()}
         for name, feed in feeds.items():
             device.spawn(f"camera {name}", feed.run, device.core.stopping)
-        if seconds := systemd.watchdog_seconds():
-            feed_watchdog = partial(_feed_watchdog, device, listeners[0])
+        if seconds := ALIVE_SECONDS if seat.terms.link is not None else systemd.watchdog_seconds():
+            feed_watchdog = partial(_feed_watchdog, device, listeners[0].getsockname()[:2], seat)
             device.spawn("watchdog", feed_watchdog, device.core.stopping, seconds)
         _announce(device, config, listeners[0])
 
         from agent.api.server import serve  # Only now, while the first model is already loading.
 
         serve(device, feeds, listeners, token, stop)
-        systemd.notify("STOPPING=1")
-    log.info("Stopped.")
+        if not seat.parting:
+            systemd.notify("STOPPING=1")
 
 
 def _announce(device: Device, config: Config, listener: socket.socket) -> None:
@@ -81,10 +148,11 @@ def _announce(device: Device, config: Config, listener: socket.socket) -> None:
     systemd.notify("READY=1")  # Requests wait from here on, and are not refused.
 
 
-def _feed_watchdog(device: Device, listener: socket.socket) -> None:
+def _feed_watchdog(device: Device, address: tuple[str, int], seat: Seat) -> None:
     """Only if the API really answers and the journal can be had. Nothing here reads the clock."""
-    with socket.create_connection(listener.getsockname()[:2], 30) as link:
+    with socket.create_connection(address, 30) as link:
         link.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: agent\r\nConnection: close\r\n\r\n")
         if link.recv(16).startswith(b"HTTP/1.1 200"):
             device.statuses()
             systemd.notify("WATCHDOG=1")
+            seat.say(Alive())

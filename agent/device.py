@@ -12,6 +12,8 @@ from typing import BinaryIO, NamedTuple
 from msgspec.structs import replace
 
 from agent.core import Core, InterruptedWorkError, Settings
+from agent.selfupdate import orders
+from agent.selfupdate.updater import Updater
 from agent.state.identity import Membership
 from agent.state.journal import State
 from agent.status import describe_model
@@ -23,10 +25,12 @@ from agent.update.lifecycle import ModelState
 from agent.update.supply import Supplier
 from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError, InputError
+from ota.agent_release import this_platform
 from ota.assignment import VerifiedAssignment, verify_assignment
 from ota.bundle import check_validity, open_bundle
 from ota.errors import UnsupportedError
 from ota.formats import FEATURES
+from ota.manifest import AGENT
 from ota.messages import MAX_MODELS, Hello, Installed, ModelStatus, Problem
 from ota.trust.client import refresh_root
 from ota.trust.envelope import Envelope, Validity, open_envelope
@@ -35,7 +39,8 @@ log = logging.getLogger(__name__)
 
 
 def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
-    return Hello(name, labels, version("edgefleet"), tuple(sorted(FEATURES)), capabilities)
+    features = tuple(sorted(FEATURES))
+    return Hello(name, labels, version("edgefleet"), features, capabilities, "", this_platform())
 
 
 class Crew(NamedTuple):
@@ -50,16 +55,19 @@ class Device:
         self.core = Core(folder, settings)
         self.membership = Membership(folder, needed=not self.core.journal.state.models)
         self.supplier = Supplier(self.core, self.membership)
+        self.updater = Updater(self.core, self.supplier)
         self._crews: dict[str, Crew] = {}
         self._started = False
         self._threads: list[threading.Thread] = []
         for name in self.core.journal.state.models:
             self.core.journal.change_model(name, lifecycle.restarted, regardless=True)
+        self.updater.take_in_setbacks()
 
     def start(self) -> None:
         self._started = True
         for name in self.core.journal.state.models:
             self.crew(name)
+        self.spawn("updater", self.updater.tend, self.core.wake_installer.listen())
 
     def crew(self, name: str) -> Crew:
         """Each model has threads of its own, so that a slow download or load holds up no other."""
@@ -115,7 +123,11 @@ class Device:
         )
 
     def hello(self) -> Hello:
-        return replace(self._probed, certificate=self.membership.identity.certificate)
+        return replace(
+            self._probed,
+            certificate=self.membership.identity.certificate,
+            platform=this_platform() if self.updater.is_able else None,
+        )
 
     def accept(self, envelope: Envelope) -> VerifiedAssignment:
         with self.core.journal.lock:
@@ -134,9 +146,9 @@ class Device:
             trust = self.membership.advance_trust(lambda trust: refresh_root(trust, bundle))
             validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
             check_validity(validity, trust.time, time.time())
-            orders = self.accept(letter.assignment).assignment.models
+            models = self.accept(letter.assignment).assignment.models.keys() - {AGENT}
             supply = Supply(bundle, lambda *_: validity.issued, is_a_bundle=True)
-            for name in orders:
+            for name in sorted(models):
                 self.crew(name).installer.install_now(supply)
         if letter.receipt:
             self.core.spool.forget_through(letter.receipt.through)
@@ -152,9 +164,12 @@ class Device:
         return name, model.current
 
     def roll_back(self, name: str) -> Installed:
+        problem = Problem("rolled_back", "Someone at the device asked.")
+        if name == AGENT:
+            return self.updater.revert(problem)
         if name not in self.core.journal.state.models:
             raise InputError(f"This device has no model {name!r}. See `edgefleet-agent status`.")
-        return self.crew(name).keeper.revert(Problem("rolled_back", "Someone at the device asked."))
+        return self.crew(name).keeper.revert(problem)
 
     def statuses(self, *, live: bool = True) -> dict[str, ModelStatus]:
         """Without `live`, what is recorded stands in for what is loaded."""
@@ -173,11 +188,17 @@ def _assigned(state: State, verified: VerifiedAssignment) -> State:
     assignment, models = verified.assignment, dict(state.models)
     if assignment.serial == state.serial:
         return state
-    for name in models.keys() | assignment.models.keys():
+    for name in (models.keys() | assignment.models.keys()) - {AGENT}:
         model = models.get(name, ModelState())
         withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
         models[name] = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
-    if len(models) > MAX_MODELS:
+    if state.agent or AGENT in assignment.models:
+        agent = state.agent or orders.AgentState()
+        order = assignment.models.get(AGENT, agent.order)
+        state = replace(
+            state, agent=orders.ordered(agent, order, assignment.withdrawn.get(AGENT, ()))
+        )
+    if len(models) + bool(state.agent) > MAX_MODELS:
         raise UnsupportedError(f"A device runs at most {MAX_MODELS} models.")
     return replace(
         state,

@@ -11,7 +11,15 @@ if TYPE_CHECKING:
     from edgefleet.client import Client
     from edgefleet.pipeline import Pipeline
 
-__all__ = ["Client", "EdgefleetError", "InputError", "Pipeline", "Preprocessor", "build", "pack_agent"]
+__all__ = [
+    "Client",
+    "EdgefleetError",
+    "InputError",
+    "Pipeline",
+    "Preprocessor",
+    "build",
+    "pack_agent",
+]
 
 _HOMES = {
     "Client": "edgefleet.client",

@@ -49,6 +49,13 @@ def make_folder(path: Path, mode: int = 0o755) -> None:
         _flush(path.parent)
 
 
+def flush_tree(folder: Path) -> None:
+    """For what was written in it by other means."""
+    for path in (*folder.rglob("*"), folder, folder.parent):
+        if not path.is_symlink():
+            _flush(path)
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

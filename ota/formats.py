@@ -16,7 +16,9 @@ from ota.errors import MalformedError, UnsupportedError
 T = TypeVar("T")
 
 FORMAT = 1
-FEATURES = frozenset({"task:classification", "task:detection", "task:tensor", "shadow", "agent-update"})
+FEATURES = frozenset(
+    {"task:classification", "task:detection", "task:tensor", "shadow", "agent-update"}
+)
 BLOCK_BYTES = 2**20
 
 # Names become folders, URL segments and TUF paths, so they hold nothing that needs escaping.

@@ -14,8 +14,11 @@ class InUseError(EdgefleetError):
 
 
 @contextmanager
-def owning(folder: Path, owner: str, *, shared: bool = False) -> Iterator[None]:
-    """Locks the folder itself, so it works on a full or read-only disk and never goes stale."""
+def owning(folder: Path, owner: str, *, shared: bool = False) -> Iterator[int]:
+    """Locks the folder itself, so it works on a full or read-only disk and never goes stale.
+
+    A process that inherits the descriptor holds the lock too.
+    """
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
@@ -24,7 +27,7 @@ def owning(folder: Path, owner: str, *, shared: bool = False) -> Iterator[None]:
             raise InUseError(
                 f"Another {owner} is using {folder}. Stop it, or choose another folder."
             ) from None
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)
 

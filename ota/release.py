@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from device_targets.errors import InputError
 from device_targets.pipeline_spec import Execution
+from ota.agent_release import AnyManifest, parse_any_manifest, target_of
 from ota.errors import MalformedError, TamperedError
 from ota.formats import digest_of, digest_of_file
 from ota.manifest import File, Manifest, manifest_path
-from ota.agent_release import AnyManifest, parse_any_manifest, target_of
 
 if TYPE_CHECKING:
     from device_targets.pipeline import Pipeline

@@ -49,7 +49,9 @@ def read_wheel(path: Path) -> Wheel:
         if len(about) != 1:
             raise ValueError("it must have one .dist-info folder")
         metadata, wheel = (
-            BytesHeaderParser().parsebytes(archive.open(f"{min(about)}/{it}").read(MAX_METADATA_BYTES))
+            BytesHeaderParser().parsebytes(
+                archive.open(f"{min(about)}/{it}").read(MAX_METADATA_BYTES)
+            )
             for it in ("METADATA", "WHEEL")
         )
         return Wheel(

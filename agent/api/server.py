@@ -1,8 +1,10 @@
 """Puts the routes together and serves them."""
 
+import asyncio
 import hmac
 import socket
 import threading
+import time
 from collections.abc import Mapping
 
 import uvicorn
@@ -22,6 +24,24 @@ from agent.device import Device
 from device_targets.errors import EdgefleetError
 
 _OPEN_PATH = "/v2/health/live"
+DRAIN_SECONDS = 2
+
+
+class _Relieved(uvicorn.Server):
+    """For when another agent may follow on the same sockets.
+
+    uvicorn alone closes a connection whose request is still on its way.
+    """
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for server in self.servers:
+            server.close()
+        state, deadline = self.server_state, time.monotonic() + DRAIN_SECONDS
+        state.default_headers = [*state.default_headers, (b"connection", b"close")]
+        await asyncio.sleep(0.1)  # For those that were accepted a moment ago.
+        while state.connections and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        await super().shutdown(sockets)
 
 
 def serve(
@@ -57,7 +77,7 @@ def serve(
         proxy_headers=False,
         timeout_graceful_shutdown=10,
     )
-    server = uvicorn.Server(config)
+    server = _Relieved(config)
     # Off the main thread, so that uvicorn leaves the signals alone.
     thread = threading.Thread(target=server.run, args=(listeners,), name="api")
     thread.start()

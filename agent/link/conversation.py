@@ -80,6 +80,7 @@ class Conversation:
                 self._send_telemetry()
                 self._core.wake_link.wait(min(1, self._patience / 4))
         finally:
+            self._core.in_touch.clear()
             self._device.supplier.connect(OFFLINE)
             self._send(Channel.GOODBYE, self._goodbye())
             self._connection.close()
@@ -129,6 +130,9 @@ class Conversation:
         if desired.assignment is not None:
             self._device.accept(desired.assignment)
         self._reporter.refusal = None
+        if not (desired.send_hello or desired.stand_down or self._core.in_touch.is_set()):
+            self._core.in_touch.set()
+            self._core.wake_installer.set()
 
     def _send_status(self) -> None:
         now = time.monotonic()

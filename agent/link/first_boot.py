@@ -28,10 +28,11 @@ def enrol_if_need_be(config: Config, stop: threading.Event) -> bool:
     False if the agent was stopped first.
     """
     folder = config.folder
-    begun = identity_record(folder).load()
-    holds_models = (state_record(folder).load() or State()).models  # Those must not wait.
-    if config.join_token_file is None or is_enrolled(folder) or holds_models:
+    if config.join_token_file is None or is_enrolled(folder):
         return True
+    if (state_record(folder).load() or State()).models:  # Those must not wait.
+        return True
+    begun = identity_record(folder).load()
     token = parse_join_token(read_secret(Path(config.join_token_file)))
     make_folder(folder, 0o700)
     with owning(folder, "agent"):

@@ -6,6 +6,7 @@ import time
 
 from agent.device import Device
 from ota.field_report import MAX_REPORT_BYTES, FieldReport, sign_report
+from ota.manifest import AGENT
 from ota.messages import Problem, Status
 
 
@@ -20,6 +21,8 @@ class Reporter:
         device, hello = self._device, self._device.hello()
         with device.core.journal.lock:
             serial, models = device.core.journal.state.serial, device.statuses(live=live)
+            if own := device.updater.status():
+                models[AGENT] = own
         return Status(
             instance=self.instance,
             connection=connection,

@@ -8,13 +8,17 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import IO
 
 
-def spawn(module: str, link: socket.socket) -> "subprocess.Popen[bytes]":
+def spawn(
+    module: str, link: socket.socket, python: str | None = None, errors: IO[bytes] | None = None
+) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        [sys.executable, "-m", module, str(link.fileno())],
+        [python or sys.executable, "-m", module, str(link.fileno())],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
+        stderr=errors,
         pass_fds=[link.fileno()],
         cwd="/",  # So that no module in the caller's folder can shadow ours.
         env={"OPENBLAS_NUM_THREADS": "1", **os.environ},

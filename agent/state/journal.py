@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from agent.selfupdate.orders import AgentState
 from agent.state.record import Record
 from agent.update.lifecycle import ModelState
 from ota.assignment import Serial
@@ -20,6 +21,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     serial: Serial = (0, 0)  # The highest seen. No rollback lowers it.
     models: dict[str, ModelState] = {}
+    agent: AgentState | None = None  # Once there has been an order about the agent itself.
     bytes_per_second: int | None = None
     benchmark_asked: int = 0
     benchmark_done: int = 0

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from ota.agent_release import parse_any_manifest
 from ota.errors import TamperedError
 from ota.formats import digest_of
 from ota.manifest import File, manifest_path, parse_manifest
@@ -26,14 +27,21 @@ class Slots:
 
     def artifact(self, name: str, installed: Installed) -> Artifact:
         """With its manifest checked, but not yet its files."""
-        folder = self.folder(name, installed)
+        manifest = parse_manifest(self._read_manifest(name, installed))
+        return Artifact(self.folder(name, installed), manifest)
+
+    def files(self, name: str, installed: Installed) -> tuple[File, ...]:
+        """Those that its manifest lists, whether it is a model's or the agent's."""
+        return parse_any_manifest(self._read_manifest(name, installed)).files
+
+    def _read_manifest(self, name: str, installed: Installed) -> bytes:
         try:
-            data = (folder / manifest_path(installed.target)).read_bytes()
+            data = (self.folder(name, installed) / manifest_path(installed.target)).read_bytes()
         except OSError:
             data = b""
         if digest_of(data) != installed.manifest:
             raise TamperedError(f"The manifest of {name}:{installed.version} is damaged.")
-        return Artifact(folder, parse_manifest(data))
+        return data
 
     def is_whole(self, name: str, installed: Installed) -> bool:
         try:
@@ -51,9 +59,9 @@ class Slots:
         shutil.rmtree(self.downloads(name), ignore_errors=True)
 
 
-def is_intact(artifact: Artifact, file: File) -> bool:
+def is_intact(folder: Path, file: File) -> bool:
     try:
-        verify_file(artifact.release, file)
+        verify_file(folder, file)
     except (TamperedError, OSError):
         return False
     return True

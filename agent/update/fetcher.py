@@ -21,7 +21,6 @@ from ota.errors import MalformedError, NotFoundError, RejectedError, TamperedErr
 from ota.formats import decode, digest_of, digest_of_file
 from ota.manifest import MAX_MANIFEST_BYTES, File, manifest_path
 from ota.messages import Installed
-from ota.release import Artifact
 from ota.transfer import names
 from ota.transfer.download import download
 from ota.transfer.source import CHUNK_BYTES, Source, read_all
@@ -52,22 +51,21 @@ class Fetcher:
     held: Sequence[Installed]  # Verified when they were installed, so they need no network.
     supply: Supply
 
-    def fetch(self, installed: Installed) -> Artifact:
+    def fetch(self, installed: Installed) -> None:
         if installed not in self.held:
             self._check_signature(installed)
-        artifact = self._with_manifest(installed)
-        missing = [file for file in artifact.manifest.files if not is_intact(artifact, file)]
-        self._check_room(artifact.release, missing)
+        folder = self.slots.folder(self.name, installed)
+        missing = [file for file in self._listed(installed) if not is_intact(folder, file)]
+        self._check_room(folder, missing)
         alike: dict[str, list[File]] = {}
         for file in sorted(missing, key=lambda it: -it.size):
             alike.setdefault(file.sha256, []).append(file)
         # Side by side, because each of the many small files costs a round trip or two.
         with ThreadPoolExecutor(FILES_AT_ONCE, "fetch") as pool:
-            list(pool.map(partial(self._fetch_alike, artifact, installed), alike.values()))
-        return artifact
+            list(pool.map(partial(self._fetch_alike, folder, installed), alike.values()))
 
-    def _fetch_alike(self, artifact: Artifact, installed: Installed, files: list[File]) -> None:
-        first, *others = (artifact.release / file.path for file in files)
+    def _fetch_alike(self, folder: Path, installed: Installed, files: list[File]) -> None:
+        first, *others = (folder / file.path for file in files)
         self._fetch_file(files[0], first, installed)
         for path in others:
             _copy(first, path)
@@ -81,16 +79,16 @@ class Fetcher:
         path = target_path(self.name, installed.version, installed.target)
         trust.signed_manifest(path, installed.manifest)
 
-    def _with_manifest(self, installed: Installed) -> Artifact:
+    def _listed(self, installed: Installed) -> tuple[File, ...]:
         with suppress(TamperedError):
-            return self.slots.artifact(self.name, installed)
+            return self.slots.files(self.name, installed)
         data = read_all(self.supply.source, names.file(installed.manifest), MAX_MANIFEST_BYTES)
         if digest_of(data) != installed.manifest:
             raise TamperedError("The manifest differs from its signed hash.")
         write_durably(
             self.slots.folder(self.name, installed) / manifest_path(installed.target), data
         )
-        return self.slots.artifact(self.name, installed)
+        return self.slots.files(self.name, installed)
 
     def _check_room(self, folder: Path, missing: list[File]) -> None:
         begun = sum(path.stat().st_size for path in self.slots.downloads(self.name).glob("*.part"))
@@ -117,14 +115,14 @@ class Fetcher:
         found = []
         for other in self.held:
             with suppress(TamperedError, RejectedError):
-                artifact = self.slots.artifact(self.name, other)
-                for own in artifact.manifest.files if other != installed else ():
+                folder = self.slots.folder(self.name, other)
+                for own in self.slots.files(self.name, other) if other != installed else ():
                     same_name = PurePosixPath(own.path).name == PurePosixPath(file.path).name
                     likeness = (own.sha256 == file.sha256, own.path == file.path, same_name)
                     if any(likeness):
-                        found.append((likeness, artifact, own))
+                        found.append((likeness, folder, own))
         found.sort(key=lambda candidate: candidate[0], reverse=True)
-        return next(((a.release / own.path, own) for _, a, own in found if is_intact(a, own)), None)
+        return next(((at / own.path, own) for _, at, own in found if is_intact(at, own)), None)
 
     def _fetch_delta(self, file: File, path: Path, base: tuple[Path, File] | None) -> bool:
         """False if there is none that is smaller and works. The whole file is then fetched."""

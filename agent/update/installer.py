@@ -28,6 +28,12 @@ INTERRUPTIONS_BEFORE_A_PAUSE = 3
 Check = Callable[[], None]  # Raises to call the work off.
 
 
+def pause_after(interruptions: int) -> float:
+    """Loading a release may be what takes the board down. Let the old one serve in between."""
+    excess = interruptions - INTERRUPTIONS_BEFORE_A_PAUSE
+    return 4 * 2.0 ** min(excess, 10) if excess >= 0 else 0
+
+
 class Installer:
     def __init__(self, core: Core, supplier: Supplier, name: str) -> None:
         self._core, self._supplier, self._name = core, supplier, name
@@ -68,11 +74,8 @@ class Installer:
         return current is not None and not self._core.slots.is_whole(self._name, current)
 
     def _is_due(self) -> bool:
-        if (excess := self._model.interruptions - INTERRUPTIONS_BEFORE_A_PAUSE) >= 0:
-            # Loading it may be what takes the board down. Let the old release serve in between.
-            pause = 4 * 2 ** min(excess, 10)
-            if time.monotonic() < self._started + pause:
-                return False
+        if time.monotonic() < self._started + pause_after(self._model.interruptions):
+            return False
         situation, when = self._retry
         return situation != self._situation() or time.monotonic() >= when
 
@@ -158,7 +161,8 @@ class Installer:
         unfit, limits = [], model.order.limits if model.order_unmet else model.limits
         for installed in lifecycle.candidates(model):
             self._step(Event.NEEDED, check)
-            artifact = fetcher.fetch(installed)
+            fetcher.fetch(installed)
+            artifact = self._core.slots.artifact(self._name, installed)
             self.delay = None
             self._step(Event.FETCHED, check)
             if model.order_unmet:  # Never three workers for one model.

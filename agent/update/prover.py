@@ -55,7 +55,9 @@ class Prover:
         reason to stop serving a model that is itself intact.
         """
         artifact = self.slots.artifact(name, installed)
-        damaged = {file for file in artifact.manifest.files if not is_intact(artifact, file)}
+        damaged = {
+            file for file in artifact.manifest.files if not is_intact(artifact.release, file)
+        }
         if vital := damaged - set(artifact.manifest.known_answer_files):
             raise TamperedError(f"{vital.pop().path} of {name}:{installed.version} is damaged.")
         running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)

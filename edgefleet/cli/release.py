@@ -80,7 +80,15 @@ def list_releases(as_json: JsonFlag = False) -> None:
 def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
     """Show a release's artifacts."""
     found = connect().release(release)
-    columns: tuple[str, ...] = ("Target", "Precision", "Metric", "Score", "Drop", "Size", "Manifest")
+    columns: tuple[str, ...] = (
+        "Target",
+        "Precision",
+        "Metric",
+        "Score",
+        "Drop",
+        "Size",
+        "Manifest",
+    )
     rows: list[tuple[str, ...]] = [
         (
             it["target"],

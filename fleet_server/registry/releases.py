@@ -10,13 +10,13 @@ from device_targets.errors import InputError, TooLargeError
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import stats_of
+from fleet_server.registry import agents
 from fleet_server.store.tables import Artifact, ModelFile, Release
 from fleet_server.trust import repository
+from ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
 from ota.build_figures import MAX_REPORT_BYTES, BuildReport
 from ota.formats import decode
 from ota.manifest import MAX_MANIFEST_BYTES, Manifest
-from ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
-from fleet_server.registry import agents
 from ota.trust.fleet import target_path
 from ota.trust.signing import list_manifests, unlist_release
 

@@ -88,9 +88,7 @@ def _lack_of_disk(device: Device, needed: int) -> str | None:
 def _bytes(fleet: Fleet, work: Work, route: _Route) -> int:
     if route.held == route.wanted:
         return 0
-    held = (
-        read_manifest(work, route.held) if route.held and work.blobs.size(route.held) else None
-    )
+    held = read_manifest(work, route.held) if route.held and work.blobs.size(route.held) else None
     have = held.files if held else ()
     needed = {file.sha256: file for file in read_manifest(work, route.wanted).files}
     missing = [file for sha256, file in needed.items() if all(it.sha256 != sha256 for it in have)]

@@ -1,0 +1,8 @@
+"""Updating the agent itself.
+
+    fetch -> build an environment -> rehearse -> switch -> trial -> commit
+    `----------------- the old agent ---------------'    the new, under the launcher
+
+The launcher belongs to the base, the agent that was installed by hand, and no release replaces it.
+So `roster`, `seat` and the rehearsal's two documents pass between versions of any age.
+"""
