@@ -16,11 +16,12 @@ from ota.release import describe_file
 from ota.wheels import Wheel, read_wheel
 
 PROJECT = "edgefleet"
+_RUNTIME = re.compile(r"onnxruntime.*|openvino|ai-edge-litert|tflite-runtime|tensorrt.*")
 _LINUX = re.compile(r"(?:linux|(?:many|musl)linux(?:\d+|_\d+_\d+))_(\w+)")
 
 
 def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManifest]:
-    """`wheels` are files, or folders of them. Each dependency goes to the platforms that it suits."""
+    """`wheels` are files, or folders of them. A dependency goes to each platform that it suits."""
     found, out = [_read(path) for path in _files(map(Path, wheels))], Path(out)
     agents = [it for it in found if it.name == PROJECT]
     if not agents:
@@ -34,6 +35,10 @@ def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManif
         for kind in sorted(set(map(_kind, agents)))
     }
     for wheel in found:
+        if _RUNTIME.fullmatch(wheel.name):
+            raise InputError(
+                f"{wheel.path.name} would hide each device's own runtime. Leave it out."
+            )
         if not any(wheel in it for it in chosen.values()):
             raise InputError(f"{wheel.path.name} suits none of {', '.join(chosen)}. Leave it out.")
     for platform, its_wheels in chosen.items():

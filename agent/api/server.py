@@ -27,13 +27,16 @@ _OPEN_PATH = "/v2/health/live"
 DRAIN_SECONDS = 2
 
 
-class _Relieved(uvicorn.Server):
-    """For when another agent may follow on the same sockets.
-
-    uvicorn alone closes a connection whose request is still on its way.
-    """
+class _Server(uvicorn.Server):
+    is_relieved = False  # Another agent follows on the same sockets.
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.is_relieved:
+            await self._drain()
+        await super().shutdown(sockets)
+
+    async def _drain(self) -> None:
+        """uvicorn alone closes a connection whose request is still on its way."""
         for server in self.servers:
             server.close()
         state, deadline = self.server_state, time.monotonic() + DRAIN_SECONDS
@@ -41,7 +44,6 @@ class _Relieved(uvicorn.Server):
         await asyncio.sleep(0.1)  # For those that were accepted a moment ago.
         while state.connections and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        await super().shutdown(sockets)
 
 
 def serve(
@@ -77,12 +79,14 @@ def serve(
         proxy_headers=False,
         timeout_graceful_shutdown=10,
     )
-    server = _Relieved(config)
+    server = _Server(config)
     # Off the main thread, so that uvicorn leaves the signals alone.
     thread = threading.Thread(target=server.run, args=(listeners,), name="api")
     thread.start()
     while thread.is_alive() and not stop.wait(1):
         pass
+    seat = device.core.settings.seat
+    server.is_relieved = bool(seat and (seat.parting or seat.trial))
     server.should_exit = True
     thread.join()
     if not stop.is_set():

@@ -29,10 +29,9 @@ from ota.messages import Installed
 from ota.wheels import Wheel, read_wheel
 
 ROOM_FACTOR = 2.5  # Bytecode is somewhat larger than its source.
-# Later entries win, and the first on the path should.
 _LIST_VERSIONS = (
     "import importlib.metadata as m, json; "
-    "print(json.dumps([(str(d.metadata['Name']), str(d.version)) for d in m.distributions()][::-1]))"
+    "print(json.dumps([(str(d.metadata['Name']), str(d.version)) for d in m.distributions()]))"
 )
 
 
@@ -86,7 +85,7 @@ class Environment:
         if listing.returncode:
             raise RejectedError(f"Its Python does not start. {listing.stderr[-300:]}")
         pairs = msgspec.json.decode(listing.stdout.splitlines()[-1], type=list[tuple[str, str]])
-        versions = {canonicalize_name(name): version for name, version in pairs}
+        versions = {canonicalize_name(name): it for name, it in reversed(pairs)}  # The first wins.
         for wheel in wheels:
             for needed in wheel.requirements:
                 if needed.marker and not needed.marker.evaluate({"extra": ""}):

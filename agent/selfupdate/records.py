@@ -40,7 +40,7 @@ def keep(folder: Path) -> None:
 
 
 def end_trial(folder: Path) -> None:
-    """Put back any record that it made unreadable. The server repeats the orders that this loses."""
+    """Put back any record that it made unreadable. The server repeats any order that is lost."""
     if not (before := folder / BEFORE).is_dir():
         return
     for record in _RECORDS:

@@ -142,7 +142,7 @@ class Updater:
             raise UnsupportedError("This agent is set not to update itself.")
         environment = Environment(core.folder, release, seat.terms.base)
         held = release in seat.roster.held
-        if not environment.is_whole():
+        if not (held and environment.is_whole()):
             supply = self._supplier.metered(self._supplier.online, self._count, check)
             releases = [it for it in seat.roster.held if it != BASE]
             Fetcher(core.slots, self._supplier.membership, AGENT, releases, supply).fetch(release)

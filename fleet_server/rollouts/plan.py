@@ -64,11 +64,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def for_the_agent(self) -> "Plan":
         """Requests are counted for models, so a wave of the agent must not wait for any."""
-        limits = self.limits
-        if self.shadow or self.min_labels or limits.latency_ms or limits.memory_bytes:
+        ours = Limits(
+            load_seconds=self.limits.load_seconds, reconnect_seconds=self.limits.reconnect_seconds
+        )
+        if self.shadow or self.min_labels or self.limits != ours:
             raise InputError(
-                "Shadowing, labels and limits on latency or memory are for models. "
-                "Leave them out of a rollout of the agent."
+                "Shadowing, labels, a trial's length and limits on requests or memory are for "
+                "models. Leave them out of a rollout of the agent."
             )
         return msgspec.structs.replace(self, min_samples=0)
 

@@ -20,6 +20,7 @@ from fleet_server.monitoring.series import Frame
 from fleet_server.monitoring.stats import merged
 from fleet_server.store.history import Alert, DeviceEvent, Rollup
 from fleet_server.store.tables import Artifact, Device, Member, Release, Rollout
+from ota.manifest import AGENT
 from ota.units import parse_bytes
 
 router = APIRouter()
@@ -44,7 +45,7 @@ def show_device(
     with ctx.fleet.read() as work:
         device = inventory.find_device(work, name)
         ((_, standings),) = device_search.load(work, [device.id])
-        model = model or (standings[0].model if standings else "")
+        model = model or next((it.model for it in standings if it.model != AGENT), "")
         period = period or traffic.period_for(work.now - device.enrolled)
         events = select(DeviceEvent).where(DeviceEvent.device == device.id)
         events = events.order_by(col(DeviceEvent.at).desc(), col(DeviceEvent.id).desc())

@@ -1,0 +1,91 @@
+"""Releases of the agent, made from this checkout in a moment, with a fault if asked."""
+
+import sys
+import sysconfig
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
+
+from edgefleet import pack_agent
+from tests.support.checkout import PROJECT
+
+PYTHON = f"cp3{sys.version_info[1]}"
+TAG = f"{PYTHON}-{PYTHON}-{sysconfig.get_platform().replace('-', '_')}"
+
+# Each puts a line before some text in a file.
+_RUNNING = "agent/daemon.py", "        device.start()\n"
+FAULTS = {
+    "does not import": ("agent/link/link.py", "import logging\n", "import left_out\n"),
+    "wrong answers": (
+        "device_targets/pipeline.py",
+        "        return Prepared({self._inputs[0].artifact.name: tensor}, geometry)\n",
+        "        tensor = tensor[:, ::-1].copy()\n",
+    ),
+    "broken API": (
+        "agent/api/v1.py",
+        "        return json_reply(result_of(name, reply))\n",
+        "        reply.renamed\n",
+    ),
+    "another format": (
+        "agent/state/record.py",
+        "        document = msgspec.json.encode(value)\n",
+        "        value = msgspec.to_builtins(value) | {'format': 2}\n",
+    ),
+    "never reconnects": (
+        "agent/link/link.py",
+        "        self._device.hello()",
+        "        core.stopping.wait()\n",
+    ),
+    # A rehearsal does not come this far.
+    "crashes": (*_RUNNING, "        os._exit(3)\n"),
+    "hangs": (*_RUNNING, "        threading.Event().wait()\n"),
+    "wrong answers on trial": (
+        "agent/serving/worker_main.py",
+        "    milliseconds = None\n",
+        "    if 'rehearsal' not in request.release:\n"
+        "        pipeline.predict = lambda _: list(manifest.known_answers.cases[0].predictions)\n",
+    ),
+    "another format on trial": (
+        *_RUNNING,
+        "        from agent.state.record import _write\n"
+        "        _write(folder / 'identity.json', b'{\"format\": 2}')\n",
+    ),
+    "waits for a file": (
+        "agent/link/link.py",
+        "        self._device.hello()",
+        "        while not (core.folder / 'go').exists() and not core.stopping.wait(0.05): pass\n",
+    ),
+}
+
+
+def write_wheel(folder, name, version, files, tag=TAG, requires=()):
+    about = f"{name.replace('-', '_')}-{version}"
+    metadata = [
+        f"Name: {name}",
+        f"Version: {version}",
+        *(f"Requires-Dist: {it}" for it in requires),
+    ]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with ZipFile(path := Path(folder) / f"{about}-{tag}.whl", "w", ZIP_DEFLATED) as wheel:
+        for member, data in files.items():
+            wheel.writestr(member, data)
+        wheel.writestr(
+            f"{about}.dist-info/METADATA", "\n".join(["Metadata-Version: 2.1", *metadata])
+        )
+        wheel.writestr(f"{about}.dist-info/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
+    return path
+
+
+def make_agent_release(folder, version, fault=None, requires=(), beside=()):
+    files = {
+        str(path.relative_to(PROJECT)): path.read_bytes()
+        for package in ("agent", "device_targets", "ota")
+        for path in sorted((PROJECT / package).rglob("*"))
+        if path.suffix in (".py", ".so", ".toml")
+    }
+    if fault:
+        name, text, line = FAULTS[fault]
+        assert (source := files[name].decode()).count(text) == 1, f"{name} has changed"
+        files[name] = source.replace(text, line + text)
+    wheel = write_wheel(folder / "wheels", "edgefleet", version, files, requires=requires)
+    pack_agent([wheel, *beside], out := folder / f"agent-{version}")
+    return out
