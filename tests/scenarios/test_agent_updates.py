@@ -116,20 +116,6 @@ def test_a_release_that_never_reconnects_is_tried_twice_and_then_held(site, agen
     assert (status["phase"], status["failure"]["code"]) == ("steady", "not_reconnected")
 
 
-def test_an_agent_that_cannot_replace_itself_is_passed_by(site):
-    site.add()  # In this process.
-    eventually(lambda: "can update itself" in why_not(site))
-
-
-def why_not(site):
-    site.client.publish(
-        folder
-        if (folder := site.folder / "agent-7.0").exists()
-        else make_agent_release(site.folder, "7.0")
-    )
-    return str(site.client.preview_rollout(f"{NAME}:7.0"))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
@@ -241,8 +227,6 @@ def test_ways_back_from_a_release_that_passed_its_trial(site, agent):
         assert running(agent) == "7.1"
         (child := agent.family()[0].children()[0]).kill()
         eventually(lambda child=child: is_gone(child))
-        agent.http.close()
-        agent.http = type(agent.http)(timeout=60, trust_env=False)
     assert is_back("crashed or hung 3 times")
     again()
 

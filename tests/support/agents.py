@@ -84,7 +84,8 @@ def make_agent_release(folder, version, fault=None, requires=(), beside=()):
     }
     if fault:
         name, text, line = FAULTS[fault]
-        assert (source := files[name].decode()).count(text) == 1, f"{name} has changed"
+        source = files[name].decode()
+        assert source.count(text) == 1, f"{name} has changed"
         files[name] = source.replace(text, line + text)
     wheel = write_wheel(folder / "wheels", "edgefleet", version, files, requires=requires)
     pack_agent([wheel, *beside], out := folder / f"agent-{version}")
