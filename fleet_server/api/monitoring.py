@@ -9,6 +9,7 @@ from fleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
 from fleet_server.devices import inventory, views
 from fleet_server.monitoring import alerts, report, rollups
 from fleet_server.store.history import Rollup
+from ota.manifest import AGENT
 from ota.units import parse_choices, parse_pairs
 
 router = APIRouter(tags=["monitoring"])
@@ -61,7 +62,7 @@ def show_report(
     )
     with ctx.fleet.read() as work:
         devices = inventory.select_devices(work, parse_pairs(select or []), group)
-        return report.report(work, devices, seconds, terms)
+        return [it for it in report.report(work, devices, seconds, terms) if it.model != AGENT]
 
 
 def _price(text: str) -> float:

@@ -1,0 +1,107 @@
+"""The real launcher, over agents of a few lines."""
+
+import json
+import os
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from agent.config import Config
+from agent.selfupdate import records
+from agent.selfupdate.environment import Environment
+from agent.selfupdate.launcher import MODULE
+from agent.selfupdate.roster import BASE, Roster, roster_record
+from agent.selfupdate.seat import Base, Switch, Terms
+from agent.state.journal import State, state_record
+from ota.assignment import Limits, Order
+from ota.messages import Installed
+from tests.support.agents import write_wheel
+
+ONE, TWO = (Installed(it, BASE.target, it * 64) for it in "12")
+PRELUDE = """
+import json, os, signal, socket, time
+terms = json.loads(os.environ["EDGEFLEET_LAUNCH"])
+link = socket.socket(fileno=terms["link"])
+def say(kind): link.send(json.dumps({"type": kind}).encode())
+def finish(roster):
+    print(json.dumps(roster), flush=True)
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(600)
+"""
+SOUND = "finish(terms['roster'])"
+PROVES = "say('alive'); say('from the future'); say('proven'); finish(json.loads(link.recv(9999)))"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Gives the roster that the last agent was told."""
+    folder, base = tmp_path / "state", Base(sys.executable, (), "")
+
+    def run(second, limits=None, before=lambda: None):
+        for release, code in ((ONE, SOUND), (TWO, second)):
+            files = {"agent/__init__.py": "", "agent/cli.py": PRELUDE + code}
+            wheel = write_wheel(tmp_path, "edgefleet", release.version, files)
+            (folder / "models/edgefleet-agent" / release.manifest).mkdir(parents=True)
+            Environment(folder, release, base).build([wheel])
+        state_record(folder).save(State(serial=(1, 5)))
+        records.keep(folder)
+        before()
+        terms = Terms(
+            config=Config(state=str(folder)),
+            base=base,
+            roster=Roster(current=ONE) if limits else Roster(current=TWO, previous=ONE),
+            lock=os.open(folder, os.O_RDONLY),
+            listeners=(),
+            trial=limits and Switch(TWO, Order(4, "2", limits=limits), ()),
+        )
+        done = subprocess.run(
+            [sys.executable, "-m", MODULE],
+            env=os.environ | terms.as_variable(),
+            pass_fds=terms.descriptors,
+            stdout=subprocess.PIPE,
+            check=True,
+        )
+        os.close(terms.lock)
+        return msgspec.convert(json.loads(done.stdout), Roster)
+
+    run.folder = folder
+    return run
+
+
+def test_a_release_that_proves_itself_is_recorded(launch):
+    roster = launch(PROVES, Limits())
+    assert (roster.held, roster_record(launch.folder).load()) == ((TWO, ONE, BASE), roster)
+
+
+@pytest.mark.parametrize(
+    ("code", "limits", "words"),
+    [
+        ("os._exit(0)", Limits(), "2 times. It exited with status 0."),
+        ("time.sleep(600)", Limits(load_seconds=1), "did not start within"),
+        ("say('alive'); os.kill(os.getpid(), 9)", None, "3 times. It died of signal 9."),
+    ],
+)
+def test_one_that_crashes_or_hangs_is_left(launch, code, limits, words):
+    roster = launch(code, limits)
+    (setback,) = roster.setbacks
+    assert (roster.current, setback.version, setback.attempt) == (ONE, "2", limits and 4)
+    assert words in setback.problem.message
+
+
+def test_records_that_a_trial_made_unreadable_are_put_back(launch):
+    record = state_record(launch.folder)
+    roster = launch(PROVES, Limits(), lambda: record.save(State(format=2)))
+    assert (roster.current, roster.setbacks[0].problem.code) == (ONE, "unreadable_state")
+    assert record.load().serial == (1, 5)
+
+
+def test_a_damaged_release_is_left_even_if_the_disk_takes_no_write(launch):
+    def damage():
+        next(launch.folder.glob(f"models/*/{TWO.manifest}/**/cli.*.pyc")).write_bytes(b"")
+        (launch.folder / ".roster.json.draft").mkdir()
+
+    roster = launch(SOUND, before=damage)
+    assert (roster.current, roster.setbacks[0].problem.code) == (ONE, "damaged")
+    assert roster_record(launch.folder).load() is None
