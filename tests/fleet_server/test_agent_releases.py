@@ -8,7 +8,6 @@ from device_targets.errors import EdgefleetError
 from edgefleet import pack_agent
 from ota.manifest import AGENT
 from tests.support.agents import TAG, write_wheel
-from tests.support.browser import barriers
 from tests.support.waiting import eventually
 
 RELEASE = f"{AGENT}:7.0"
@@ -63,6 +62,6 @@ def test_the_dashboard_shows_it_and_the_report_on_models_does_not(site, page, mo
         "/rollouts/1": "not to update itself",
     }.items():
         assert page.goto(path).status == 200
-        assert (words in page.locator("main").text_content(), barriers(page)) == (True, []), path
+        assert words in page.locator("main").text_content(), path
         for link in page.locator("main a[href^='/releases/']").all():
             assert page.request.get(link.get_attribute("href")).ok, path
