@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -21,13 +21,13 @@ from agent.device import Device
 from agent.link.first_boot import enrol_if_need_be
 from agent.link.link import Link
 from agent.monitoring.monitor import Monitor
-from agent.selfupdate import records
+from agent.selfupdate.claim import claim, recover
 from agent.selfupdate.launcher import become_launcher
-from agent.selfupdate.roster import BASE, Roster, based_on, roster_record
-from agent.selfupdate.seat import ALIVE_SECONDS, Alive, Base, Leave, Seat, Switch, Terms
+from agent.selfupdate.roster import BASE
+from agent.selfupdate.seat import ALIVE_SECONDS, Alive, Leave, Seat, Switch, Terms
 from agent.selfupdate.trial import prove_model
 from agent.state.identity import NotEnrolledError
-from ota.listen import listen, listen_on_path, url
+from ota.listen import url
 from ota.lock import owning
 from ota.messages import Problem
 
@@ -74,10 +74,10 @@ def run(config: Config, terms: Terms | None = None, *, as_json: bool = False) ->
     token = config.read_token()
     with ExitStack() as stack:
         if terms is None:
-            _recover(config.folder)
+            recover(config.folder)
             if not enrol_if_need_be(config, stop):
                 return
-            terms = replace(_claim(config, stack), as_json=as_json)
+            terms = replace(claim(config, stack), as_json=as_json)
             if terms.roster.current != BASE:
                 become_launcher(terms)
         seat = Seat(terms, stop)
@@ -90,31 +90,6 @@ def run(config: Config, terms: Terms | None = None, *, as_json: bool = False) ->
         if isinstance(seat.parting, Switch) and terms.link is None and not signalled.is_set():
             become_launcher(replace(terms, trial=seat.parting))
     log.info("Stopped.")
-
-
-def _recover(folder: Path) -> None:
-    """From a power cut during an agent's trial."""
-    if (folder / records.BEFORE).is_dir():
-        with owning(folder, "agent"), suppress(OSError):
-            records.end_trial(folder)
-
-
-def _claim(config: Config, stack: ExitStack) -> Terms:
-    if not (folder := config.folder).is_dir():
-        raise NotEnrolledError(folder)
-    lock = stack.enter_context(owning(folder, "agent"))
-    listeners = [stack.enter_context(listen(config.host, config.port))]
-    if config.socket:
-        listeners.append(stack.enter_context(listen_on_path(Path(config.socket))))
-    base, saved = Base.here(), roster_record(folder).load(mend=True)
-    roster = based_on(saved or Roster(), base.fingerprint)
-    if saved and roster != saved:
-        with suppress(OSError):
-            roster_record(folder).save(roster)
-    descriptors = tuple(it.fileno() for it in listeners)
-    return Terms(
-        config=config.anchored(), base=base, roster=roster, lock=lock, listeners=descriptors
-    )
 
 
 def _serve(config: Config, token: str | None, seat: Seat, stop: threading.Event) -> None:

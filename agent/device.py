@@ -39,8 +39,8 @@ log = logging.getLogger(__name__)
 
 
 def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
-    features = tuple(sorted(FEATURES))
-    return Hello(name, labels, version("edgefleet"), features, capabilities, "", this_platform())
+    features, own = tuple(sorted(FEATURES)), version("edgefleet")
+    return Hello(name, labels, own, features, capabilities, platform=this_platform())
 
 
 class Crew(NamedTuple):

@@ -3,6 +3,7 @@
 import select
 import shutil
 import socket
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -53,6 +54,19 @@ def sound_models(core: Core) -> dict[str, Running]:
 
 def rehearse(core: Core, python: str, seconds: float, check: Callable[[], None]) -> None:
     """Raises UnfitError if the release fails. `check` raises to call it off."""
+    try:
+        _rehearse_once(core, python, seconds, check)
+    except UnfitError as error:
+        if error.code != "crashed":  # Once may be the out-of-memory killer, or a person.
+            raise
+        _rehearse_once(core, python, seconds, check)
+
+
+def clear_stage(core: Core) -> None:
+    shutil.rmtree(core.folder / STAGE, ignore_errors=True)
+
+
+def _rehearse_once(core: Core, python: str, seconds: float, check: Callable[[], None]) -> None:
     models, stage = sound_models(core), core.folder / STAGE
     needed = WORKER_BYTES + max((it.worker.memory_bytes() for it in models.values()), default=0)
     if needed > (free := psutil.virtual_memory().available):
@@ -64,7 +78,7 @@ def rehearse(core: Core, python: str, seconds: float, check: Callable[[], None])
     script = Script(
         folder=str(stage), threads=core.settings.threads, seconds=seconds, processors=processors
     )
-    shutil.rmtree(stage, ignore_errors=True)
+    clear_stage(core)
     try:
         with core.journal.lock:
             records.copy(core.folder, stage)
@@ -73,7 +87,7 @@ def rehearse(core: Core, python: str, seconds: float, check: Callable[[], None])
         if problem := review.problem or records.why_unreadable(stage):
             raise UnfitError(problem)
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        clear_stage(core)
     if not Path(review.home).resolve().is_relative_to(Path(python).parents[1].resolve()):
         message = f"The agent in {review.home[-300:]} ran in its place. Is PYTHONPATH set?"
         raise UnfitError(Problem("shadowed", message))
@@ -95,7 +109,8 @@ def _perform(python: str, script: Script, check: Callable[[], None]) -> Review:
                 with suppress(ConnectionError):
                     if data := link.recv(MAX_MESSAGE_BYTES):
                         return decode(data, Review, "new agent's answer")
-                process.wait(30)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(30)
             finally:
                 process.kill()
         errors.seek(max(0, errors.seek(0, 2) - 400))

@@ -8,16 +8,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from agent.core import Core, InterruptedWorkError
-from agent.selfupdate import orders, records
-from agent.selfupdate.environment import Environment
+from agent.selfupdate import orders, steps
 from agent.selfupdate.orders import AgentState
-from agent.selfupdate.rehearsal import rehearse, sound_models
+from agent.selfupdate.rehearsal import clear_stage, rehearse
 from agent.selfupdate.roster import BASE, Roster, reverted, roster_record
 from agent.selfupdate.seat import Leave, Seat, Switch
-from agent.update.fetcher import Fetcher
 from agent.update.installer import Check, pause_after
 from agent.update.keeper import NothingEarlierError
-from agent.update.prover import UnfitError
 from agent.update.supply import Supplier
 from ota.assignment import Order
 from ota.errors import RejectedError, TamperedError, TransferError, UnsupportedError
@@ -140,39 +137,14 @@ class Updater:
         core, seat = self._core, self.seat
         if seat is None or not self.is_able:
             raise UnsupportedError("This agent is set not to update itself.")
-        environment = Environment(core.folder, release, seat.terms.base)
-        held = release in seat.roster.held
-        if not (held and environment.is_whole()):
-            supply = self._supplier.metered(self._supplier.online, self._count, check)
-            releases = [it for it in seat.roster.held if it != BASE]
-            Fetcher(core.slots, self._supplier.membership, AGENT, releases, supply).fetch(release)
-            folder, files = core.slots.folder(AGENT, release), core.slots.files(AGENT, release)
-            environment.build([folder / it.path for it in files])
+        supply = self._supplier.metered(self._supplier.online, self._count, check)
+        python = steps.install(core, self._supplier.membership, seat, release, supply)
         self._record_bytes(order)
         self._proving, self._delay = True, None
         self._change(lambda state: replace(state, tries=state.tries + 1))
-        if not (order.rollback and held):  # Going back must not need spare memory.
-            try:
-                rehearse(core, environment.python, order.limits.load_seconds, check)
-            except UnfitError as error:
-                if error.code != "crashed":  # Once may be the out-of-memory killer, or a person.
-                    raise
-                rehearse(core, environment.python, order.limits.load_seconds, check)
-        self._switch(seat, Switch(release, order, tuple(sound_models(core))), check)
-
-    def _switch(self, seat: Seat, switch: Switch, check: Check) -> None:
-        core = self._core
-        with core.journal.lock:
-            check()
-            if not core.in_touch.is_set():
-                raise TransferError("It switches only while it can reach the server.")
-            try:
-                records.keep(core.folder)
-            except OSError:
-                if not switch.order.rollback:  # Going back must not need a disk either.
-                    raise
-            core.tell("switching", "The agent restarts.", AGENT, switch.release.version)
-            seat.part(switch)
+        if not (order.rollback and release in seat.roster.held):  # That must need no spare memory.
+            rehearse(core, python, order.limits.load_seconds, check)
+        steps.switch(core, seat, release, order, check)
 
     def _put_off(self, error: Exception, order: Order) -> None:
         if getattr(error, "errno", None) == errno.ENOSPC:  # Give the journal its room back.
@@ -189,6 +161,7 @@ class Updater:
         saved = roster_record(self._core.folder).load() or roster
         self._core.slots.sweep(AGENT, {*roster.held, *saved.held})
         self._core.slots.drop_downloads(AGENT)
+        clear_stage(self._core)
 
     def _count(self, size: int) -> None:
         self._unrecorded_bytes += size
