@@ -1,5 +1,6 @@
 """The base install on the oldest and newest Pythons, and a whole agent on emulated ARM."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+from edgefleet import pack_agent
 from tests.builder.devices import arm_python
 from tests.support.checkout import copy_checkout
 from tests.support.processes import AgentProcess, call, call_json
@@ -56,6 +58,35 @@ def test_the_base_install(require, site, tmp_path, daemons, monkeypatch, version
     _enrol_update_and_answer(
         site, daemons(AgentProcess(tmp_path / "state", program=program)), program
     )
+
+
+@pytest.mark.slow
+def test_a_wheel_from_pip_replaces_a_base_on_the_oldest_python(require, site, tmp_path, daemons):
+    python = shutil.which("python3.10")
+    require(
+        python and not subprocess.run([python, "-V"], capture_output=True).returncode, "Python 3.10"
+    )
+    call([python, "-m", "venv", "--without-pip", tmp_path / "env"])
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
+    call(
+        pip, "install", "--no-compile", source := copy_checkout(tmp_path / "source"), "onnxruntime"
+    )
+    project = (source / "pyproject.toml").read_text()
+    (source / "pyproject.toml").write_text(
+        re.sub(r'(?m)^version = ".*"', 'version = "7.0"', project)
+    )
+    call(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path / "wheels", source)
+    pack_agent([tmp_path / "wheels"], tmp_path / "release")
+    site.client.publish(tmp_path / "release")
+
+    program, before = [tmp_path / "env/bin/edgefleet-agent"], call(pip, "freeze").stdout
+    agent = daemons(AgentProcess(tmp_path / "state", program=program))
+    _enrol_update_and_answer(site, agent, program)
+    started = site.start_rollout("7.0", model="edgefleet-agent")
+    ended = site.client.wait_for_rollout(started["id"], timeout_seconds=300)
+    assert ended["state"] == "completed", agent.log
+    assert (site.client.device("one")["agent_version"], agent.serves()) == ("7.0", "2")
+    assert call(pip, "freeze").stdout == before
 
 
 def test_an_aarch64_agent_under_emulation(require, site, tmp_path, daemons, monkeypatch):
