@@ -8,14 +8,15 @@ from device_targets.errors import EdgefleetError
 from edgefleet import pack_agent
 from ota.manifest import AGENT
 from tests.support.agents import TAG, write_wheel
+from tests.support.browser import press
 from tests.support.waiting import eventually
 
 RELEASE = f"{AGENT}:7.0"
 
 
-def publish(site, tag=TAG):
+def pack(site, tag=TAG):
     pack_agent([write_wheel(site.folder, "edgefleet", "7.0", {}, tag)], site.folder / "out")
-    site.client.publish(site.folder / "out")
+    return site.folder / "out"
 
 
 def test_devices_that_cannot_take_it_are_named_with_the_reason(site, monkeypatch):
@@ -24,7 +25,7 @@ def test_devices_that_cannot_take_it_are_named_with_the_reason(site, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(device, "FEATURES", device.FEATURES - {"agent-update"})
         site.enrol("old")
-    publish(site, "cp310-cp310-linux_riscv64")
+    site.client.publish(pack(site, "cp310-cp310-linux_riscv64"))
 
     def why_not(name):
         with pytest.raises(EdgefleetError) as refusal:
@@ -38,7 +39,7 @@ def test_devices_that_cannot_take_it_are_named_with_the_reason(site, monkeypatch
 
 def test_what_is_only_for_models_is_refused(site, tmp_path):
     site.enrol("one")
-    publish(site)
+    site.client.publish(pack(site))
     for plan in ({"min_agreement": 0.9}, {"limits": {"latency_ms": 5}}):
         with pytest.raises(EdgefleetError, match="are for models"):
             site.client.start_rollout(RELEASE, **plan)
@@ -50,7 +51,11 @@ def test_what_is_only_for_models_is_refused(site, tmp_path):
 def test_the_dashboard_shows_it_and_the_report_on_models_does_not(site, page, monkeypatch):
     monkeypatch.setattr(Updater, "is_able", True)  # Far enough to be ordered, and to refuse.
     site.add()
-    publish(site)
+    page.goto("/releases")
+    press(page, "Upload a release")
+    page.get_by_label("Release folder").set_input_files(pack(site))
+    press(page, "Upload and sign")
+    page.wait_for_url(f"/releases/{AGENT}/7.0")
     assert site.roll_out("7.0", model=AGENT)["state"] == "halted"
     assert site.client.report() == []
     for path, words in {
