@@ -19,6 +19,7 @@ from tests.support.simulation import stored
 
 CASES = ("postgres:100", "postgres:1000", "postgres:10000", "sqlite:1000")
 UPDATED_DEVICES, UPDATE_BYTES, MINUTE = 1000, 10**6, 60
+FLOODING_DEVICES = 10_000
 MEMBERS = "SELECT count(*) FROM member WHERE rollout = :rollout AND "
 REPORTS = "SELECT count(*) FROM received"
 TARGETS = {
@@ -90,7 +91,7 @@ def flood(rig):
     start = time.time()
     rig.simulation.begin("--report-every", "5s", "--rate", 4, seconds=3600)
     rig.seconds_until_all_speak(start)
-    time.sleep(MINUTE / 2)
+    time.sleep(MINUTE)  # For what they made while they connected.
     start, before = time.time(), rig.ask(REPORTS)
     time.sleep(2 * MINUTE)
     seconds = time.time() - start
@@ -98,7 +99,9 @@ def flood(rig):
 
 
 def totals(rig):
-    memory, sent = rig.megabytes(), rig.simulation.end()
+    memory, start = rig.megabytes(), time.time()
+    sent = rig.simulation.end()
+    yield "last receipt and stop, s", time.time() - start
     with rig.database.read() as session:
         held = stored(session.connection())
     assert held == sent, f"Sent {sent}, and stored {held}."
@@ -108,6 +111,8 @@ def totals(rig):
     yield "broker, MB", memory["broker"]
     yield "database's processes, MB", memory["database"]
     yield "database on disk, MB", rig.database_megabytes()
+    for table, size in rig.bytes_a_row(("device", "rollup", "usage", "received")).items():
+        yield f"a row of {table}, bytes", size
 
 
 def measure(case):
@@ -117,9 +122,10 @@ def measure(case):
         if engine == "postgres":
             (postgres := stack.enter_context(closing(Postgres(postgres_programs())))).start()
         rig = Rig(stack, folder, int(devices), postgres)
-        for step in (enrol, first_wave, steady, update, broker_restart, flood, totals):
+        flooding = [flood] if rig.devices >= FLOODING_DEVICES else []
+        for step in (enrol, first_wave, steady, update, broker_restart, *flooding, totals):
             yield from step(rig)
-        print(rig.server.log.partition("Log in")[2].partition("\n")[2], file=sys.stderr)
+        assert "Traceback" not in rig.server.log, rig.server.log
 
 
 def main():

@@ -83,6 +83,11 @@ class Rig:
             return self.ask("SELECT pg_database_size(current_database())") / 1e6
         return sum(it.stat().st_size for it in self.folder.glob("server/fleet.db*")) / 1e6
 
+    def bytes_a_row(self, tables):
+        """On PostgreSQL, with indexes and the room that updates leave."""
+        query = "SELECT pg_total_relation_size('{0}') / count(*) FROM {0}"
+        return {it: self.ask(query.format(it)) for it in tables if self._postgres}
+
     @contextmanager
     def operator(self, paths):
         """Asks for each path in turn, ten times a second. Gives the milliseconds of each."""
