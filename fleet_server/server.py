@@ -3,14 +3,13 @@
 import logging
 import math
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -22,8 +21,9 @@ from fleet_server.api.enrolment import enrolment_app
 from fleet_server.api.serving import serving
 from fleet_server.dashboard.app import dashboard_app
 from fleet_server.devices import inventory, received
+from fleet_server.enforcement import Enforcement
 from fleet_server.errors import StoreError
-from fleet_server.fleet import Clock, Fleet, Work
+from fleet_server.fleet import Clock, Fleet
 from fleet_server.governance import access
 from fleet_server.monitoring import rollups, watch, webhooks
 from fleet_server.mqtt.broker import Broker
@@ -37,7 +37,6 @@ from fleet_server.settings import (
     load_settings,
     save_settings,
 )
-from fleet_server.trust import repository, upkeep
 from fleet_server.trust.tls_files import TlsFiles
 from ota.durable import make_folder
 from ota.listen import is_loopback, listen
@@ -51,12 +50,6 @@ BROKER_START_SECONDS = 30
 STARTING_FILE = ".starting"
 
 
-class _Applied(NamedTuple):
-    shut_out: list[str]
-    root_version: int
-    certificate_written: int
-
-
 class Server:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self.fleet, self.settings = fleet, settings
@@ -66,9 +59,8 @@ class Server:
         self._news = threading.Event()
         self._stopping = threading.Event()
         self.gateway = Gateway(fleet, settings.broker_url, self.tls, self.seat, self._news.set)
-        self._https = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._enforcement = Enforcement(fleet, settings, self.broker, self.gateway)
         self._kept_up = fleet.clock()
-        self._applied: _Applied | None = None
 
     def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
         fleet = self.fleet
@@ -100,22 +92,20 @@ class Server:
         stack.callback(self._stopping.set)
 
     def _serve(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
-        settings, telemetry = self.settings, None
+        settings, https, telemetry = self.settings, self._enforcement.https, None
         if settings.otlp_endpoint:
             from fleet_server.monitoring.open_telemetry import exporting  # An extra.
 
             telemetry = stack.enter_context(exporting(self.fleet, settings.otlp_endpoint))
-        context = Context(self.fleet, settings, self.apply_trust, self.gateway)
-        api_tls = None if is_loopback(settings.bind) else self._https
-        stack.enter_context(serving(enrolment_app(context), enrolment, self._https))
+        context = Context(self.fleet, settings, self._enforcement.apply, self.gateway)
+        api_tls = None if is_loopback(settings.bind) else https
+        stack.enter_context(serving(enrolment_app(context), enrolment, https))
         stack.enter_context(
             serving(operator_app(context, dashboard_app(), telemetry), api, api_tls)
         )
 
     def keep_up(self) -> None:
-        with self.fleet.write() as work:
-            upkeep.renew(work, self._latest_settings().endpoints)
-        self.apply_trust()
+        self._enforcement.renew()
 
     def tidy(self) -> None:
         """In short transactions, so that devices are heard in between."""
@@ -123,6 +113,7 @@ class Server:
         while more and not self._stopping.is_set():
             with self.fleet.write() as work:
                 more = rollups.compact(work)
+            self._stopping.wait(0.5 * more)
         with self.fleet.write() as work:
             if work.now - work.listening_since > SETTLING_SECONDS:
                 watch.watch_connections(work)
@@ -130,38 +121,9 @@ class Server:
         collection.sweep_files(self.fleet, time.time())  # The clock that dates files.
         self.fleet.blobs.drop_drafts(time.time() - collection.UPLOAD_SECONDS)
 
-    def apply_trust(self) -> None:
-        with self.fleet.write() as work:  # So that replicas take turns at the files too.
-            shut_out = inventory.shut_out_ids(work)
-            if not self._applied or shut_out != self._applied.shut_out:
-                self.gateway.shut_out = frozenset(shut_out)
-                self.broker.shut_out(shut_out)
-            renewed = self.tls.refresh(work, self._latest_settings())
-            self._applied = self._to_apply(work)
-            self._https.load_cert_chain(self.tls.server)
-            if renewed:
-                self.broker.restart()
-
-    def _to_apply(self, work: Work) -> _Applied:
-        root, written = repository.trust(work).root_version, self.tls.server.stat().st_mtime_ns
-        return _Applied(inventory.shut_out_ids(work), root, written)
-
-    def _latest_settings(self) -> Settings:
-        """The replica that started last has the say, or they would undo each other's changes."""
-        return load_settings(self.fleet.folder, {}) if self.settings.replicas else self.settings
-
     def _watch(self) -> None:
-        """For floods, mutes that run out, and what other replicas have changed."""
         self.seat.hold()
-        if flooding := self.gateway.flooding.copy():
-            with self.fleet.write() as work:
-                for device in inventory.load(work, flooding):
-                    watch.mute(work, device)
-        with self.fleet.read() as work:
-            changed = self._to_apply(work) != self._applied
-        if changed:
-            self.apply_trust()
-        self.gateway.flooding -= flooding
+        self._enforcement.watch()
 
     def _if_leading(self, work: Callable[[], None]) -> Callable[[], None]:
         return lambda: work() if self.seat.leads else self._news.clear()
