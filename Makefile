@@ -9,8 +9,10 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt $(NATIVE)
+# An extension left by a build for one Python version would be imported before the abi3 one.
+$(READY): pyproject.toml setup.py constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	rm -f device_targets/preprocess/_native.*.so
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	$(BIN)/python -m compileall -q agent builder device_targets edgefleet fleet_server ota
 	touch $@
@@ -31,7 +33,7 @@ test-full: lint
 	$(PYTEST) -m '' $(ARGS)
 	$(PYTEST) --engines $(ARGS)
 
-BENCHMARKS ?= preprocess neon serving shadow builder builder_decoding deltas transfer soak gates dashboard
+BENCHMARKS ?= preprocess neon serving shadow builder builder_decoding deltas transfer soak gates dashboard scale
 bench: $(READY)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
