@@ -1,9 +1,10 @@
 # docker build --target server|broker|builder|agent . See docs/shipping.md.
 #
 # Each image has its layers in the order in which they change least: Debian, the dependencies,
+# Edgefleet, the SBOM. The compiler, uv and Syft stay in stages of their own, out of the images.
+#
 # Debian keeps only the newest build of a package, so a pin would break at its next security update.
 # hadolint global ignore=DL3008
-# Edgefleet, the SBOM. The compiler, uv and Syft are only mounted, and stay out of the images.
 
 FROM anchore/syft:v1.44.0 AS syft
 COPY deploy/image/syft.yaml /
