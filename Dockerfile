@@ -96,7 +96,7 @@ RUN --mount=from=tools,source=/tools,target=/tools /tools/install.sh extras serv
 RUN --mount=from=tools,source=/tools,target=/tools --mount=from=wheel,source=/wheel,target=/wheel \
     /tools/install.sh wheel /wheel/*.whl
 RUN --mount=from=syft,target=/syft /syft/syft --config /syft/syft.yaml --source-name edgefleet-server dir:/
-ENV EDGEFLEET_URL=https://localhost:8400 EDGEFLEET_CA=/data/fleet/tls/ca.pem
+ENV EDGEFLEET_CA=/data/fleet/tls/ca.pem
 USER 10001:10001
 VOLUME /data
 EXPOSE 8400 8401 8883
