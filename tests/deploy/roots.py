@@ -44,7 +44,8 @@ class Roots:
             what = ["--target", name.removeprefix("edgefleet-"), PROJECT]
             if name == "postgres":
                 what = ["--from", self._debian, Path(__file__).with_name("postgres")]
-            options = "--isolation=chroot --pull-never --layers --format=docker"
+            # Not --layers: Buildah 1.28 mounts a cached stage without its last layer.
+            options = "--isolation=chroot --pull-never --format=docker"
             self._run("build", *options.split(), "--tag", name, *what)
             config = json.loads(self._run("inspect", "--type=image", name))["Docker"]["config"]
             path = self._run("mount", self._run("from", "--pull-never", name))

@@ -9,7 +9,6 @@ import typer.main
 
 from edgefleet.cli import server as server_commands
 from fleet_server.settings import load_settings
-from fleet_server.trust.certificates import new_key, private_pem
 from tests.deploy import files
 from tests.deploy.files import DEPLOY, compose_services, kubernetes_objects, of_kind, stages
 from tests.support.checkout import PROJECT
@@ -91,7 +90,7 @@ def kubectl(tool, tmp_path, require):
     """For a real API server, with no nodes, in a network of its own that has only loopback."""
     require(subprocess.run(["unshare", "--net", "true"]).returncode == 0, "the right to unshare")
     (tmp_path / "tokens").write_text("secret,tester,1,system:masters\n")
-    (tmp_path / "key").write_bytes(private_pem(new_key()))
+    call([tool("openssl"), "ecparam", "-genkey", "-name", "prime256v1", "-out", tmp_path / "key"])
     script = """
         ip link set lo up
         "$1" --unsafe-no-fsync &
