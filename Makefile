@@ -5,7 +5,7 @@ READY := .venv/.ready
 NATIVE := $(wildcard device_targets/preprocess/native/*)
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: setup demo lint test test-full bench pins
+.PHONY: setup demo lint test test-full bench wheels pins
 
 setup: $(READY)
 
@@ -36,6 +36,12 @@ test-full: lint
 BENCHMARKS ?= preprocess neon serving shadow builder builder_decoding deltas transfer soak gates dashboard scale
 bench: $(READY)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# From the last commit, because cibuildwheel would copy all of .venv into each container.
+wheels: $(READY)
+	mkdir -p build
+	git archive --prefix=edgefleet/ --output=build/source.tar.gz HEAD
+	$(BIN)/cibuildwheel --platform linux --output-dir dist $(ARGS) build/source.tar.gz
 
 # Records the versions that are installed now as the ones that CI uses.
 pins: $(READY)

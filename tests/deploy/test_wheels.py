@@ -78,14 +78,14 @@ def test_all_that_a_device_needs_has_wheels(tool, python, processor):
 
 
 def _build(tool, folder, python, processor, env=None):
-    """Auditwheel refuses the tag if the extension needs a newer glibc, or any other library."""
+    """Auditwheel gives it the tag of the oldest glibc that has all that it needs."""
     source = copy_checkout(folder / "source")
     call([tool("uv"), "build", "--python", python, "--out-dir", folder / "built", source], env=env)
     (built,) = folder.glob("built/*.whl")
-    repair = ["repair", f"--plat=manylinux2014_{processor}", "--wheel-dir", folder, built]
     path = f"{Path(tool('patchelf')).parent}:{os.environ['PATH']}"
-    call([tool("auditwheel"), *repair], env={"PATH": path})
+    call([tool("auditwheel"), "repair", "--wheel-dir", folder, built], env={"PATH": path})
     (wheel,) = folder.glob("*.whl")
+    assert f"manylinux2014_{processor}" in wheel.name
     return wheel
 
 

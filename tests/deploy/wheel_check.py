@@ -13,5 +13,5 @@ assert _native.__file__ in installed, f"{_native.__file__} is not the wheel's."
 pixels = np.random.default_rng(0).integers(0, 256, (48, 80, 3), np.uint8)
 expected = pixels.transpose(2, 0, 1)[None] / 255
 np.testing.assert_allclose(Preprocessor(size=(48, 80))(pixels), expected, atol=1e-6)
-assert platform.machine() != "aarch64" or "neon" in _native.kernel_names()
-print(platform.machine(), *_native.kernel_names())
+assert platform.machine() != "aarch64" or "neon" in _native.kernels()
+print(platform.machine(), *_native.kernels())
