@@ -22,7 +22,12 @@ def find_tool(name):
 
 def compose_config(tool, variables, **options):
     """An operator's own `.env` is left out."""
-    command = [tool("docker-compose"), "--env-file=/dev/null", "-f", DEPLOY / "compose/compose.yaml"]
+    command = [
+        tool("docker-compose"),
+        "--env-file=/dev/null",
+        "-f",
+        DEPLOY / "compose/compose.yaml",
+    ]
     return call(command, "config", "--format=json", env=variables, **options)
 
 

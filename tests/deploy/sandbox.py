@@ -24,7 +24,9 @@ class Network:
         self.hosts_file.write_text("127.0.0.1 localhost\n")
         self._count = 0
         self.machine = self._namespace()
-        self.machine.ip("link add hub up type bridge", f"addr add {self.machine.address}/24 dev hub")
+        self.machine.ip(
+            "link add hub up type bridge", f"addr add {self.machine.address}/24 dev hub"
+        )
 
     def new_host(self):
         host, link = self._namespace(), f"link{self._count}"
@@ -38,7 +40,9 @@ class Network:
 
     def publish(self, port, host, target, bind="0.0.0.0"):
         listen = f"TCP-LISTEN:{port},bind={bind},fork,reuseaddr"
-        self.spawn([*self.machine.enter, self.tool("socat"), listen, f"TCP:{host.address}:{target}"])
+        self.spawn(
+            [*self.machine.enter, self.tool("socat"), listen, f"TCP:{host.address}:{target}"]
+        )
 
     def spawn(self, command, **options):
         process = self.stack.enter_context(subprocess.Popen(list(map(str, command)), **options))
@@ -131,7 +135,12 @@ class Container:
         usual = dict(it.split("=", 1) for it in self.root.config["Env"])
         for name, value in ({"HOME": "/data"} | usual | self.env).items():
             jail += ["--setenv", name, value]
-        jail += ["setpriv", f"--reuid={user}", f"--regid={group}", f"--groups={self.group or group}"]
+        jail += [
+            "setpriv",
+            f"--reuid={user}",
+            f"--regid={group}",
+            f"--groups={self.group or group}",
+        ]
         jail += ["--bounding-set=-all", "--inh-caps=-all", "--no-new-privs", "--pdeathsig=KILL"]
         return [*(self.host.enter if self.host else []), *map(str, [*jail, *command])]
 

@@ -68,7 +68,9 @@ def start_kubernetes(roots, network):
         for number, host in enumerate(hosts):
             for spec in pod.get("initContainers", ()):
                 assert _container(roots, host, pod, spec, maps).start().process.wait(180) == 0
-            started[f"{name}-{number}"] = container = _container(roots, host, pod, main, maps).start()
+            started[f"{name}-{number}"] = container = _container(
+                roots, host, pod, main, maps
+            ).start()
             checks += [(container, main, kind) for kind in main if kind.endswith("Probe")]
         if name == "database":  # A cluster would start the server again until it is there.
             container.await_health(partial(_probe, container, main, "readinessProbe"))

@@ -42,7 +42,9 @@ def test_the_sbom_lists_what_is_installed_which_is_pinned_and_holds_no_tools(roo
     sbom = json.loads((root.path / "usr/share/sbom.cdx.json").read_text())
     assert (sbom["bomFormat"], sbom["specVersion"]) == ("CycloneDX", "1.6")
     assert sbom["metadata"]["component"]["name"] == f"edgefleet-{stage}"
-    listed = _versions(f"{it['name']}=={it['version']}" for it in sbom["components"] if "purl" in it)
+    listed = _versions(
+        f"{it['name']}=={it['version']}" for it in sbom["components"] if "purl" in it
+    )
 
     query = ["dpkg-query", f"--admindir={root.path}/var/lib/dpkg", "-Wf", "${Package}==${Version} "]
     debian = _versions(call(query).stdout.split())
@@ -123,7 +125,9 @@ def _log_in(network):
     home = {"XDG_CONFIG_HOME": str(network.folder), "EDGEFLEET_URL": "", "EDGEFLEET_TOKEN": ""}
     operator = partial(call_json, command, env=home)
     authority = shutil.copy(data / "tls/ca.pem", network.folder)
-    operator("login", "https://localhost:8400", "--token-file", data / "admin-token", "--ca", authority)
+    operator(
+        "login", "https://localhost:8400", "--token-file", data / "admin-token", "--ca", authority
+    )
     return operator
 
 

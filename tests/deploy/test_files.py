@@ -105,7 +105,10 @@ def kubectl(tool, tmp_path, require):
         cluster = subprocess.Popen(command, cwd=tmp_path, stdout=output, stderr=output)
     client = ["nsenter", f"--net=/proc/{cluster.pid}/ns/net", tool("kubectl"), "--token=secret"]
     client += ["--kubeconfig=/dev/null", f"--cache-dir={tmp_path}/cache"]
-    client += ["--server=https://127.0.0.1:6443", f"--certificate-authority={tmp_path}/apiserver.crt"]
+    client += [
+        "--server=https://127.0.0.1:6443",
+        f"--certificate-authority={tmp_path}/apiserver.crt",
+    ]
 
     def is_ready():
         assert cluster.poll() is None, log.read_text()

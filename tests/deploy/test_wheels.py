@@ -17,7 +17,9 @@ PIP = [sys.executable, "-m", "pip"]
 
 
 def test_cibuildwheel_would_build_for_both_processors(tool):
-    listed = call([tool("cibuildwheel"), "--print-build-identifiers", "--platform=linux"], cwd=PROJECT)
+    listed = call(
+        [tool("cibuildwheel"), "--print-build-identifiers", "--platform=linux"], cwd=PROJECT
+    )
     assert set(listed.stdout.split()) == {
         f"{python}-manylinux_{processor}"
         for python in ("cp310", "cp311", "cp313")
@@ -91,6 +93,13 @@ def _build(tool, folder, python, processor, env=None):
 
 def _resolve(tool, python, platform, extras, constraints=None):
     command = [tool("uv"), "pip", "compile", "--only-binary=:all:", "--no-header", "--no-annotate"]
-    command += ["--python", sys.executable, "--python-version", python, "--python-platform", platform]
+    command += [
+        "--python",
+        sys.executable,
+        "--python-version",
+        python,
+        "--python-platform",
+        platform,
+    ]
     command += [f"--constraints={constraints}"] if constraints else []
     return call(command, f"--extra={extras}", "pyproject.toml", cwd=PROJECT).stdout.split()
