@@ -11,7 +11,7 @@ services:
   server:
     <<: *confined
     image: edgefleet-server:0.1.0
-    pull_policy: build # The name is in no registry, or is a stranger's there.
+    pull_policy: build # It is in no registry.
     build: { context: ../.., target: server }
     command:
       - server

@@ -129,8 +129,8 @@ class Container:
     def _command(self, command):
         user, group = (self.user or self.root.config["User"]).split(":")
         assert int(user) != 0
-        jail = "bwrap --die-with-parent --unshare-pid --as-pid-1 --unshare-ipc --clearenv".split()
-        jail += ["--ro-bind", self.root.path, "/", "--dev", "/dev", "--proc", "/proc"]
+        jail = ["bwrap", "--die-with-parent", "--unshare-pid", "--as-pid-1", "--unshare-ipc"]
+        jail += ["--clearenv", "--ro-bind", self.root.path, "/", "--dev", "/dev", "--proc", "/proc"]
         jail += [*self._mounts(), "--chdir", self.root.config["WorkingDir"] or "/"]
         usual = dict(it.split("=", 1) for it in self.root.config["Env"])
         for name, value in ({"HOME": "/data"} | usual | self.env).items():

@@ -111,7 +111,8 @@ def test_prometheus_scrapes_the_compose_server(roots, network):
     token = _log_in(network)("api-token", "create", "prometheus", "--role", "viewer")["token"]
     (folder / "token").write_text(token)
     shutil.copy(network.folder / "fleet/fleet/tls/ca.pem", folder)
-    network.spawn([*network.machine.enter, network.tool("prometheus")], cwd=folder)
+    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    network.spawn([*network.machine.enter, network.tool("prometheus"), *options], cwd=folder)
     query = "9090/api/v1/query?query=edgefleet_broker_connected==1"
     eventually(lambda: _fetch(network.machine, query).get("data", {}).get("result"), 120)
 

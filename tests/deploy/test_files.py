@@ -1,4 +1,4 @@
-"""The Dockerfile, the Compose file and the manifests, before the programs that would refuse them."""
+"""The Dockerfile, the Compose file and the manifests, before the programs that judge them."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""Run where a wheel is installed: its extension must load, be right, and have its vector kernels."""
+"""Run where a wheel is installed: its extension must load and be right, with NEON on ARM."""
 
 import platform
 from importlib.metadata import distribution
