@@ -5,7 +5,7 @@ The hosts are network namespaces on a bridge, in a further one that plays the op
 
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import psutil
@@ -46,7 +46,7 @@ class Network:
 
     def spawn(self, command, **options):
         process = self.stack.enter_context(subprocess.Popen(list(map(str, command)), **options))
-        self.stack.callback(process.kill)
+        self.stack.callback(_kill_with_children, process)
         return process
 
     def close(self):
@@ -129,7 +129,7 @@ class Container:
     def _command(self, command):
         user, group = (self.user or self.root.config["User"]).split(":")
         assert int(user) != 0
-        jail = ["bwrap", "--die-with-parent", "--unshare-pid", "--as-pid-1", "--unshare-ipc"]
+        jail = ["bwrap", "--unshare-pid", "--as-pid-1", "--unshare-ipc"]
         jail += ["--clearenv", "--ro-bind", self.root.path, "/", "--dev", "/dev", "--proc", "/proc"]
         jail += [*self._mounts(), "--chdir", self.root.config["WorkingDir"] or "/"]
         usual = dict(it.split("=", 1) for it in self.root.config["Env"])
@@ -141,7 +141,7 @@ class Container:
             f"--regid={group}",
             f"--groups={self.group or group}",
         ]
-        jail += ["--bounding-set=-all", "--inh-caps=-all", "--no-new-privs", "--pdeathsig=KILL"]
+        jail += ["--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"]
         return [*(self.host.enter if self.host else []), *map(str, [*jail, *command])]
 
     def _mounts(self):
@@ -162,3 +162,12 @@ class Container:
     def _resolved(place):
         """Debian's /var/run is a link to /run, which from out here would be this machine's."""
         return place.replace("/var/run/", "/run/").lstrip("/")
+
+
+def _kill_with_children(process):
+    """Bubblewrap gives up the right to signal another user, so its child would outlive it."""
+    if process.poll() is None:
+        for child in psutil.Process(process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        process.kill()
