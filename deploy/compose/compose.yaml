@@ -50,7 +50,7 @@ services:
 
   database:
     <<: *confined
-    image: postgres:15.18-bookworm
+    image: postgres:15.20-bookworm
     user: "999:999"
     environment:
       POSTGRES_USER: fleet

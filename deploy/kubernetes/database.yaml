@@ -22,7 +22,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: database
-          image: postgres:15.18-bookworm
+          image: postgres:15.20-bookworm
           args: [postgres, -c, max_connections=250] # 60 for each of up to four replicas.
           env:
             - { name: PGDATA, value: /var/lib/postgresql/data/fleet } # The volume's root is root's.

@@ -70,7 +70,7 @@ def test_a_new_authority_restarts_it(pair):
     site.deploy("1")
     assert agent.serves() == "1"
 
-    after = _mosquitto(broker)
+    after = eventually(lambda: _mosquitto(broker))
     broker.terminate()
     assert (broker.wait(60), after.is_running()) == (0, False)
 
