@@ -14,6 +14,7 @@ from tests.deploy.files import DEPLOY
 from tests.deploy.roots import Roots
 from tests.deploy.sandbox import Container, Network
 from tests.deploy.stacks import named_volume, start_compose, start_kubernetes
+from tests.support.agents import make_agent_release
 from tests.support.checkout import PROJECT
 from tests.support.processes import OPERATOR, call, call_json
 from tests.support.releases import MODEL, RED, make_release
@@ -85,10 +86,13 @@ def test_a_fleet_is_updated_through_a_new_authority_and_a_restart(roots, network
     operator = _log_in(network)
     agent = _start_agent(roots, network, operator("token", "create")["token"])
 
-    def deploy(version):
-        operator("release", "publish", make_release(network.folder, version))
-        rollout = ["rollout", "start", f"{MODEL}:{version}", "--soak", "0s", "--min-samples", 0]
+    def roll_out(folder):
+        release = "{name}:{version}".format(**operator("release", "publish", folder))
+        rollout = ["rollout", "start", release, "--soak", "0s", "--min-samples", 0]
         assert operator(*rollout, "--wait", timeout=300)["state"] == "completed"
+
+    def deploy(version):
+        roll_out(make_release(network.folder, version))
         answer = _fetch(agent.host, f"8500/v1/models/{MODEL}/predict", "--data-binary", f"@{red}")
         assert (answer["version"], answer["predictions"][0]["label"]) == (version, "red")
 
@@ -96,6 +100,7 @@ def test_a_fleet_is_updated_through_a_new_authority_and_a_restart(roots, network
     deploy("1")
     operator("key", "rotate", "ca", "--yes")
     deploy("2")
+    roll_out(make_agent_release(network.folder, "7.0"))  # Process 1 becomes the launcher.
     for container in (agent, *reversed(containers.values())):
         container.stop()
     for name, container in containers.items():
