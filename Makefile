@@ -9,10 +9,8 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 setup: $(READY)
 
-# An extension left by a build for one Python version would be imported before the abi3 one.
-$(READY): pyproject.toml setup.py constraints.txt $(NATIVE)
+$(READY): pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	rm -f device_targets/preprocess/_native.*.so
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	$(BIN)/python -m compileall -q agent builder device_targets edgefleet fleet_server ota
 	touch $@

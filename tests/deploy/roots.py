@@ -27,6 +27,7 @@ class Roots:
         self._buildah = [tool("buildah"), "--root", folder / "store", "--runroot", folder / "run"]
         self._buildah += ["--storage-driver=overlay"]
         self._debian, self._syft = stages()["base"][0], stages()["syft"][0]
+        syft = tool("syft")  # Before anything is mounted that a skip would leave behind.
         call([tool("mmdebstrap"), "--variant=minbase", "bookworm", folder / "debian.tar"])
         self._stand_in(
             self._debian,
@@ -35,7 +36,7 @@ class Roots:
             SSL_CERT_FILE=_TRUSTED,
             PIP_CERT=_TRUSTED,
         )
-        self._stand_in(self._syft, {tool("syft"): "/syft"})
+        self._stand_in(self._syft, {syft: "/syft"})
 
     def __getitem__(self, image):
         """By a name such as `edgefleet-server:0.1.0`. Each is made when it is first asked for."""

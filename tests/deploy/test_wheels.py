@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from edgefleet import pack_agent
 from tests.builder.environments import side
 from tests.deploy.files import extras_of
 from tests.support.checkout import PROJECT, copy_checkout
@@ -22,22 +23,19 @@ def test_cibuildwheel_would_build_for_both_processors(tool):
     )
     assert set(listed.stdout.split()) == {
         f"{python}-manylinux_{processor}"
-        for python in ("cp310", "cp311", "cp313")
+        for python in ("cp310", "cp311", "cp312", "cp313", "cp314")
         for processor in PROCESSORS
     }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("built_on", "tag", "installed_on"),
-    [("3.10", "cp310-cp310", "3.10"), ("3.11", "cp311-abi3", "3.13")],
-)
-def test_a_wheel_installs_with_no_compiler(tool, tmp_path, built_on, tag, installed_on):
-    builder = sys.executable if built_on == "3.11" else tool(f"python{built_on}")
-    wheel = _build(tool, tmp_path, builder, "x86_64")
-    assert f"-{tag}-manylinux" in wheel.name
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
+def test_a_wheel_installs_with_no_compiler_and_packs_as_a_release(tool, tmp_path, version):
+    wheel = _build(tool, tmp_path, python := tool(f"python{version}"), "x86_64")
+    (manifest,) = pack_agent([wheel], tmp_path / "release")
+    assert manifest.platform == f"cp{version.replace('.', '')}-x86_64"
 
-    call([tool(f"python{installed_on}"), "-m", "venv", "--without-pip", tmp_path / "device"])
+    call([python, "-m", "venv", "--without-pip", tmp_path / "device"])
     programs = tmp_path / "device/bin"
     bare = {"env": {"PATH": str(programs)}, "cwd": tmp_path / "device"}
     install = ["install", "--no-compile", "--only-binary=:all:", f"{wheel}[onnxruntime]"]
@@ -54,6 +52,7 @@ def test_a_cross_compiled_wheel_runs_under_emulation(require, tool, tmp_path):
         "CC": f"{compiler} -I{root}/usr/include/{python.name} -idirafter {root}/usr/include",
         "LDSHARED": f"{compiler} -shared",
         "_PYTHON_HOST_PLATFORM": "linux-aarch64",
+        "SETUPTOOLS_EXT_SUFFIX": ".so",  # Or it would be named for this processor.
     }
     wheel = _build(tool, tmp_path, sys.executable, "aarch64", cross)
     install = ["install", "--no-deps", "--platform=manylinux2014_aarch64", wheel]
@@ -73,7 +72,7 @@ def test_each_stage_has_wheels_at_its_pins_on_arm64(tool, stage):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("processor", PROCESSORS)
-@pytest.mark.parametrize("python", ["3.10", "3.13"])
+@pytest.mark.parametrize("python", ["3.10", "3.14"])
 def test_all_that_a_device_needs_has_wheels(tool, python, processor):
     """glibc 2.35 is JetPack 6's."""
     assert _resolve(tool, python, f"{processor}-manylinux_2_35", "onnxruntime,litert,camera")

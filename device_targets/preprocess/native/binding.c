@@ -1,7 +1,6 @@
 /* The Python side of the pass: checks every buffer and index, then runs it without the GIL. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <string.h>
 
 #include "pass.h"
 
@@ -82,11 +81,10 @@ static bool parse_plane(views *held, PyObject *item, ef_job *job, ef_plane *plan
 /* Returns how many channels are there to pick from afterwards, or 0 for an error. */
 static size_t parse_input(views *held, PyObject *planes, PyObject *matrix, ef_job *job) {
     size_t channels = 0;
-    job->plane_count = (size_t)PyTuple_Size(planes);
+    job->plane_count = (size_t)PyTuple_GET_SIZE(planes);
     if (!require(job->plane_count <= EF_MAX_CHANNELS, "too many planes")) return 0;
     for (size_t i = 0; i < job->plane_count; i++) {
-        PyObject *item = PyTuple_GetItem(planes, (Py_ssize_t)i);
-        if (!parse_plane(held, item, job, &job->planes[i])) return 0;
+        if (!parse_plane(held, PyTuple_GET_ITEM(planes, i), job, &job->planes[i])) return 0;
         channels += job->planes[i].channels;
     }
     if (!require(channels >= 1 && channels <= EF_MAX_CHANNELS, "1 to 3 channels")) return 0;
@@ -130,12 +128,12 @@ static const ef_kernels *find_kernels(const char *name) {
 
 static bool execute(const ef_job *job, const ef_kernels *kernels) {
     /* Zeroed, because whole tiles are transposed even where the picture ends inside one. */
-    uint8_t *scratch = PyMem_Calloc(ef_scratch_size(job), 1);
+    uint8_t *scratch = PyMem_RawCalloc(ef_scratch_size(job), 1);
     if (!scratch) return PyErr_NoMemory(), false;
     Py_BEGIN_ALLOW_THREADS
     ef_run(job, kernels, scratch);
     Py_END_ALLOW_THREADS
-    PyMem_Free(scratch);
+    PyMem_RawFree(scratch);
     return true;
 }
 
@@ -173,7 +171,10 @@ static PyObject *kernel_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
     PyObject *names = PyTuple_New(n);
     for (Py_ssize_t i = 0; names && i < n; i++) {
         PyObject *name = PyUnicode_FromString(sets[i]->name);
-        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+        if (name)
+            PyTuple_SET_ITEM(names, i, name);
+        else
+            Py_CLEAR(names);
     }
     return names;
 }
