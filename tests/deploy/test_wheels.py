@@ -33,7 +33,7 @@ def test_cibuildwheel_would_build_for_both_processors(tool):
 def test_a_wheel_installs_with_no_compiler_and_packs_as_a_release(tool, tmp_path, version):
     wheel = _build(tool, tmp_path, python := tool(f"python{version}"), "x86_64")
     (manifest,) = pack_agent([wheel], tmp_path / "release")
-    assert manifest.platform == f"cp{version.replace('.', '')}-x86_64"
+    assert manifest.platform == f"cp{version.replace('.', '')}-x86-64"
 
     call([python, "-m", "venv", "--without-pip", tmp_path / "device"])
     programs = tmp_path / "device/bin"
