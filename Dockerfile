@@ -54,12 +54,12 @@ CMD ["/data/fleet"]
 
 
 FROM python AS builder
-# The builder gives onnx2tf an environment of its own, when a build first needs it.
+# The builder gives onnx2tf and each framework an environment of its own, when a build first needs it.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -m 1777 /cache
-RUN --mount=from=tools,source=/tools,target=/tools /tools/install.sh extras builder,ray
+RUN --mount=from=tools,source=/tools,target=/tools /tools/install.sh extras builder,mlflow,ray
 RUN --mount=from=tools,source=/tools,target=/tools --mount=from=wheel,source=/wheel,target=/wheel \
     /tools/install.sh wheel /wheel/*.whl
 RUN --mount=from=syft,target=/syft /syft/syft --config /syft/syft.yaml --source-name edgefleet-builder dir:/

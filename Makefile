@@ -5,7 +5,7 @@ READY := .venv/.ready
 NATIVE := $(wildcard device_targets/preprocess/native/*)
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: setup demo lint test test-full bench wheels pins
+.PHONY: setup demo lint test test-full test-heavy bench wheels pins
 
 setup: $(READY)
 
@@ -27,8 +27,11 @@ lint: $(READY)
 test: lint
 	$(PYTEST) $(ARGS)
 
-test-full: lint
-	$(PYTEST) -m '' $(ARGS)
+test-heavy: $(READY)
+	$(BIN)/pytest -m heavy $(ARGS)
+
+test-full: lint test-heavy
+	$(PYTEST) -m 'not heavy' $(ARGS)
 	$(PYTEST) --engines $(ARGS)
 
 BENCHMARKS ?= preprocess neon serving shadow builder builder_decoding deltas transfer soak gates dashboard scale

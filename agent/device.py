@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -29,7 +30,7 @@ from ota.agent_release import this_platform
 from ota.assignment import VerifiedAssignment, verify_assignment
 from ota.bundle import check_validity, open_bundle
 from ota.errors import UnsupportedError
-from ota.formats import FEATURES
+from ota.formats import FEATURES, TEXT
 from ota.manifest import AGENT
 from ota.messages import MAX_MODELS, Hello, Installed, ModelStatus, Problem
 from ota.trust.client import refresh_root
@@ -39,7 +40,8 @@ log = logging.getLogger(__name__)
 
 
 def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
-    features, own = tuple(sorted(FEATURES)), version("edgefleet")
+    lacking = set() if find_spec("tokenizers") else {TEXT}
+    features, own = tuple(sorted(FEATURES - lacking)), version("edgefleet")
     return Hello(name, labels, own, features, capabilities, platform=this_platform())
 
 

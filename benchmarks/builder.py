@@ -17,7 +17,8 @@ from typing import Any
 
 from benchmarks.builder_vendors import DEFAULTS
 from builder.errors import refusing
-from builder.job import Job, open_job
+from builder.job import Job
+from builder.opening import open_job
 from builder.progress import Progress
 from builder.report.tables import drop_text
 from builder.search.judge import Judge

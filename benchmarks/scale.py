@@ -7,7 +7,7 @@ import operator
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -120,7 +120,7 @@ def measure(case):
     with ExitStack() as stack:
         folder, postgres = Path(stack.enter_context(tempfile.TemporaryDirectory())), None
         if engine == "postgres":
-            (postgres := stack.enter_context(closing(Postgres(postgres_programs())))).start()
+            postgres = stack.enter_context(Postgres(postgres_programs()))
         rig = Rig(stack, folder, int(devices), postgres)
         flooding = [flood] if rig.devices >= FLOODING_DEVICES else []
         for step in (enrol, first_wave, steady, update, broker_restart, *flooding, totals):

@@ -1,11 +1,12 @@
 """Builds one target: searches, and lays the artifact out in a folder with its manifest."""
 
 import shutil
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, entry_points, version
 from pathlib import Path
 
 import msgspec
 
+from builder import backends
 from builder.backends import Built, Recipe, open_backend
 from builder.errors import RefusedError
 from builder.formats import sizeable_spans
@@ -18,18 +19,21 @@ from builder.report.performance import Request, measure, where
 from builder.search import Attempt, Search
 from builder.search.judge import Judge
 from builder.side_environment import ONNX2TF
+from device_targets import runtimes
 from device_targets.errors import ModelError
 from device_targets.pipeline import Execution
 from device_targets.profiles import Target
-from ota.formats import digest_of
+from device_targets.tasks import decoders
+from ota.formats import TEXT, digest_of
 from ota.known_answers import KnownAnswer, KnownAnswers
 from ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from ota.release import describe_file
 
 TOOLS = (
     "edgefleet", "numpy", "pillow", "onnx", "onnxruntime", "openvino", "nncf",
-    "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval",
+    "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval", "tokenizers",
 )  # fmt: skip
+GROUPS = (backends.PLUGIN_GROUP, runtimes.PLUGIN_GROUP, decoders.PLUGIN_GROUP)
 
 
 def build_artifact(
@@ -65,12 +69,14 @@ def time_model(job: Job, built: Built) -> Performance | None:
     model = str((built.stand_in or built.files[0]).absolute())
     sample = known_cases(job)[0].content
     job.progress.say("measuring speed and memory")
-    return measure(Request(built.target, model, built.pipeline_spec(job), sample))
+    tokenizer = str(job.tokenizer.absolute()) if job.tokenizer else None
+    return measure(Request(built.target, model, built.pipeline_spec(job), sample, tokenizer))
 
 
 def tool_versions() -> dict[str, str]:
     found = {}
-    for tool in TOOLS:
+    plugins = {it.dist.name for group in GROUPS for it in entry_points(group=group) if it.dist}
+    for tool in (*TOOLS, *sorted(plugins)):
         try:
             found[tool] = version(tool)
         except PackageNotFoundError:  # Such as onnxruntime, where a GPU build stands in its place.
@@ -106,7 +112,7 @@ class _Layout:
             for file, case in zip(inputs, known.cases, strict=True)
         )
         return Manifest(
-            requires=(f"task:{job.spec.task}",),
+            requires=(f"task:{job.spec.task}", *([TEXT] if job.tokenizer else ())),
             name=job.spec.name,
             version=job.spec.version,
             target=built.target,
@@ -115,6 +121,7 @@ class _Layout:
             model_files=tuple(map(self._add_model, built.files)),
             stand_in_file=self._add_model(built.stand_in) if built.stand_in else None,
             labels=self._add("labels.txt", job.labels_file) if job.labels else None,
+            tokenizer=self._add("tokenizer.json", job.tokenizer_file) if job.tokenizer else None,
             known_answer_files=tuple(inputs),
             known_answers=KnownAnswers(cases, known.max_distance, known.max_mean_distance),
             scores=Scores(

@@ -15,14 +15,13 @@ import msgspec
 import device_targets
 import ota
 from builder.artifact import tool_versions
-from builder.folders import cache_folder
+from builder.folders import cache_folder, prune
 from builder.job import Job
 from device_targets.probe.hardware import probe_hardware
 from ota.formats import digest_of, digest_of_file
 
 T = TypeVar("T")
 
-MAX_BYTES = 4 * 2**30
 SEAL = "seal.json"
 
 
@@ -33,7 +32,7 @@ class BuildCache:
         self._inputs = (
             job.source.digest,
             job.reference.spec,
-            job.labels,
+            (job.labels, digest_of(job.tokenizer_file)),
             [data and data.digest for data in (job.calibration, job.evaluation)],
             (job.metric.name, job.spec.data.label_offset, job.spec.budget, job.spec.known_answers),
             (tool_versions(), code_digest(), hardware.cpu_model, hardware.cpu_features),
@@ -67,18 +66,11 @@ class BuildCache:
                 (draft / SEAL).write_bytes(msgspec.json.encode(_digests(draft)))
                 shutil.rmtree(self._entry(what), ignore_errors=True)
                 draft.rename(self._entry(what))
-            self._prune()
+            prune(self._folder)
 
     def _entry(self, what: object) -> Path:
         key = msgspec.json.encode((self._inputs, what), order="deterministic")
         return self._folder / digest_of(key)
-
-    def _prune(self) -> None:
-        total = 0
-        for entry in sorted(self._folder.iterdir(), key=lambda path: -path.stat().st_mtime):
-            total += sum(file.stat().st_size for file in entry.rglob("*"))
-            if total > MAX_BYTES:
-                shutil.rmtree(entry)
 
 
 def _digests(folder: Path) -> dict[str, str]:

@@ -6,34 +6,30 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 
-from builder.data import read_dataset
-from builder.data.labels import names_in, read_labels
 from builder.data.samples import Dataset, Sample
-from builder.data.truths import Truths, class_count, own_labels, read_truths
+from builder.data.truths import Truths
 from builder.errors import RefusedError
-from builder.known_answers.synthetic import synthetic_dataset
 from builder.metrics import Metric
 from builder.metrics.boxes import Boxes
 from builder.metrics.classes import TopClass
-from builder.metrics.tensors import Cosine
+from builder.metrics.tensors import Cosine, EmbeddingCosine
 from builder.progress import Progress
-from builder.source import Source, open_source
-from builder.spec import Spec, locate, read_spec
-from builder.spec.interface import image_layout, picture_pipeline, tensor_pipeline
+from builder.source import Source
+from builder.spec import CLASS_TASKS, Spec
 from device_targets.arrays import Arrays, to_inputs
-from device_targets.errors import InputError, ModelError
+from device_targets.errors import InputError
 from device_targets.pipeline import Pipeline, PipelineSpec, Prepared
 from device_targets.preprocess.geometry import place
+from device_targets.runtimes import Runtime
 from device_targets.tensors import Tensors
+from device_targets.text import pad
+from ota.manifest import DataUsed
 
 T = TypeVar("T")
 
 MAX_CALIBRATION_SAMPLES = 256
-PROBED_SAMPLES = 3
-SAMPLES_WITHOUT_DATA = 32
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,7 @@ class Job:
     source: Source
     reference: Pipeline  # The source model's.
     labels: list[str]
+    tokenizer: Path | None
     calibration: Dataset | None
     evaluation: Dataset
     truths: Truths
@@ -55,6 +52,8 @@ class Job:
         output, budget = self.reference.spec.output, self.spec.budget
         if self.spec.task == "detection":
             return Boxes(output, budget, self.truths.boxes)
+        if self.spec.task == "embedding":
+            return EmbeddingCosine(output, budget)
         if self.spec.task == "classification" or self.truths.classes is not None:
             return TopClass(output, budget, self.truths.classes)
         return Cosine(budget)
@@ -64,9 +63,33 @@ class Job:
         return "".join(f"{label}\n" for label in self.labels).encode()
 
     @property
+    def tokenizer_file(self) -> bytes:
+        return self.tokenizer.read_bytes() if self.tokenizer else b""
+
+    @property
+    def has_classes(self) -> bool:
+        return self.spec.task in CLASS_TASKS
+
+    @property
+    def data_used(self) -> dict[str, DataUsed]:
+        given = {
+            "calibration": self.calibration,
+            "evaluation": self.evaluation if self.spec.data.evaluation else None,
+        }
+        return {role: DataUsed(it.digest, len(it.samples)) for role, it in given.items() if it}
+
+    @property
     def search_samples(self) -> list[Sample]:
         """Only a target that quantises nothing is built without calibration data."""
         return (self.calibration or self.evaluation).shuffled()[:MAX_CALIBRATION_SAMPLES]
+
+    def pipeline(self, spec: PipelineSpec, runtime: Runtime) -> Pipeline:
+        return Pipeline(spec, self.labels, runtime, self.tokenizer)
+
+    def static_inputs(self, sample: Sample) -> Tensors:
+        """As the source model takes them once its shapes are fixed."""
+        inputs, spec = prepare(self.reference, sample).tensors, self.reference.spec
+        return pad(inputs, spec.text, spec.text.max_length) if spec.text else inputs
 
     def calibration_inputs(self, activity: str, pipeline: Pipeline) -> Iterator[Tensors]:
         for sample in self.progress.track(self.search_samples, activity):
@@ -106,75 +129,3 @@ def prepare(pipeline: Pipeline, sample: Sample) -> Prepared:
         return pipeline.prepare(content)
     except InputError as error:
         raise InputError(f"{sample.name}: {error}") from error
-
-
-def open_job(path: Path, scratch: Path, progress: Progress) -> Job:
-    progress.say("reading the model and the data")
-    spec, folder = read_spec(path), path.parent
-    source = open_source(_source_path(spec, folder))
-    if spec.task != "tensor" and source.undecodable_task:
-        raise InputError(
-            f"{source.path.name} is a model for {source.undecodable_task}, which Edgefleet cannot "
-            'decode. Export a YOLO detection model, or use task = "tensor" for its raw outputs.'
-        )
-    calibration = read_dataset(spec, folder, "calibration", scratch)
-    evaluation = read_dataset(spec, folder, "evaluation", scratch) or calibration
-    pipeline = _pipeline_spec(spec, path, source, evaluation)
-    has_truths = spec.data.evaluation is not None
-    evaluation = evaluation or synthetic_dataset(pipeline, SAMPLES_WITHOUT_DATA)
-    pipeline, classes = _settle_outputs(spec, pipeline, source, evaluation)
-    if spec.labels:
-        labels = read_labels(locate(spec.labels, folder, "the labels"))
-    else:
-        labels = names_in(source.class_names) or own_labels(evaluation, classes)
-    if spec.task != "tensor":
-        _check_label_count(labels, classes, spec.labels or source.path.name)
-    truths = read_truths(evaluation, spec, labels, classes) if has_truths else Truths()
-    reference = Pipeline(pipeline, labels, source.runtime)
-    return Job(spec, source, reference, labels, calibration, evaluation, truths, scratch, progress)
-
-
-def _source_path(spec: Spec, folder: Path) -> Path:
-    if spec.source.startswith(("hf://", "models:/")):
-        raise InputError(f"The source {spec.source} is not a file. Download it, and give its path.")
-    return locate(spec.source, folder, "the source model")
-
-
-def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None) -> PipelineSpec:
-    seems_visual = spec.task != "tensor" and image_layout(source.inputs[0]) is not None
-    pictures = data.holds_pictures if data else seems_visual
-    if pictures or spec.input is not None or spec.task == "detection":
-        return picture_pipeline(spec, path, source)
-    try:
-        sample = to_inputs(data.samples[0].read(), source.inputs) if data else None
-    except InputError as error:
-        raise InputError(f"{data.path if data else path}: {error}") from error
-    return tensor_pipeline(spec, path, source, sample)
-
-
-def _settle_outputs(
-    spec: Spec, pipeline: PipelineSpec, source: Source, data: Dataset
-) -> tuple[PipelineSpec, int | None]:
-    """Runs a few samples, to count the classes and to see whether scores are probabilities."""
-    trial = Pipeline(pipeline, (), source.runtime)
-    try:
-        seen = [trial.outputs(prepare(trial, s)) for s in data.samples[:PROBED_SAMPLES]]
-        classes = class_count(pipeline, seen[0])
-    except ModelError as error:
-        raise InputError(f"{source.path.name} does not suit the spec. {error}") from error
-    if spec.output.softmax is not None:
-        return pipeline, classes
-    scores = np.concatenate([next(iter(outputs.values())).ravel() for outputs in seen])
-    bounded = bool(((scores >= 0) & (scores <= 1.001)).all())
-    output = msgspec.structs.replace(pipeline.output, softmax=not bounded)
-    return msgspec.structs.replace(pipeline, output=output), classes
-
-
-def _check_label_count(labels: list[str], classes: int | None, origin: str) -> None:
-    if labels and classes is not None and len(labels) != classes:
-        advice = "Give one name for each class, in the model's order."
-        if classes == len(labels) + 1:
-            advice = "If class 0 is the background, add a first line for it."
-        raise InputError(
-            f"{origin} has {len(labels)} labels, but the model gives {classes} classes. {advice}"
-        )

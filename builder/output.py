@@ -11,6 +11,8 @@ from device_targets.errors import EdgefleetError, InputError
 from ota.formats import digest_of
 from ota.manifest import Manifest, manifest_path, parse_manifest
 
+HANDLING = ("task", "image", "text", "output")
+
 
 def check_output(out: Path, targets: Sequence[str]) -> None:
     if out.exists() and not out.is_dir():
@@ -37,7 +39,9 @@ def belongs_to(manifest: Manifest, job: Job) -> bool:
     return (
         (manifest.name, manifest.version, manifest.source_sha256)
         == (job.spec.name, job.spec.version, job.source.digest)
-        and (theirs.task, theirs.image, theirs.output) == (ours.task, ours.image, ours.output)
+        and all(getattr(theirs, key) == getattr(ours, key) for key in HANDLING)
+        and (manifest.tokenizer and manifest.tokenizer.sha256)
+        == (digest_of(job.tokenizer_file) if job.tokenizer else None)
         and (manifest.labels and manifest.labels.sha256)
         == (digest_of(job.labels_file) if job.labels else None)
     )

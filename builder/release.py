@@ -10,14 +10,16 @@ import msgspec
 from builder import output
 from builder.backends import Recipe
 from builder.checks.mistakes import data_warnings
-from builder.job import Job, open_job
+from builder.job import Job
+from builder.mlflow import open_experiment
+from builder.opening import open_job
 from builder.progress import Progress, Step
 from builder.report import ArtifactReport, Reference, Report
 from builder.report.page import render_page
 from builder.run import Run
 from device_targets.errors import InputError
 from device_targets.profiles import Target, find_target
-from ota.build_figures import REPORT_FILE
+from ota.build_figures import REPORT_FILE, REPORT_PAGE
 from ota.formats import encode_readably
 from ota.release import read_release
 
@@ -33,6 +35,8 @@ def build(
     *,
     previous: AnyPath | None = None,
     rebuild: bool = False,
+    allow_pickle: bool = False,
+    mlflow: str | None = None,
     progress: Callable[[Step], None] | None = None,
     ray: str | None = None,
     place: Mapping[str, Mapping[str, str]] | None = None,
@@ -41,6 +45,7 @@ def build(
 
     `targets` are names, or paths of profiles. The recipes of the `previous` release are tried
     first; by default that is an earlier version in `out`. `rebuild` ignores cached work.
+    `allow_pickle` loads a source that holds pickled code. `mlflow` names an experiment to log to.
     With `ray`, a cluster's address, its nodes build the targets. `place` gives, by target, the
     labels that its node must have.
     Raises InputError for a wrong spec, model or data, and then leaves `out` as it was.
@@ -48,11 +53,14 @@ def build(
     folder, profiles = Path(out), _profiles(targets)
     _check_places(place or {}, profiles, ray)
     output.check_output(folder, list(profiles))
+    experiment = open_experiment(mlflow) if mlflow else None  # Before the work, as it may fail.
     with (
         tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch,
         output.staging(folder) as stage,
     ):
-        job = open_job(Path(spec_path), Path(scratch), Progress(progress))
+        job = open_job(
+            Path(spec_path), Path(scratch), Progress(progress), allow_pickle=allow_pickle
+        )
         quantising = _check_data(job, profiles.values())
         recipes = _previous_recipes(job, Path(previous) if previous else None, folder)
         run = Run(job, stage, rebuild)
@@ -74,8 +82,11 @@ def build(
             warnings=(*reference.warnings, *data_warnings(job, quantising=quantising)),
         )
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
-        (stage / "report.html").write_text(render_page(report), "utf-8")
+        (stage / REPORT_PAGE).write_text(render_page(report), "utf-8")
         output.install(stage, folder, job, list(profiles))
+    if experiment:
+        job.progress.say("logging to MLflow")
+        experiment.log(report, job.source.origin, folder)
     return report
 
 

@@ -47,9 +47,14 @@ class Run:
             # A refusal may come from this machine, such as a tool that could not be installed.
             if all(trial.problem is None for trial in report.trials) and report.score is not None:
                 self._cache.store(key, report, folder)
-        if report.status == "passed":  # The cached artifact may have had another name.
+        if report.status == "passed":  # These are no part of the cache's key.
             path = self._stage / manifest_path(target.name)
-            names = {"name": job.spec.name, "version": job.spec.version}
-            manifest = msgspec.structs.replace(parse_manifest(path.read_bytes()), **names)
+            manifest = msgspec.structs.replace(
+                parse_manifest(path.read_bytes()),
+                name=job.spec.name,
+                version=job.spec.version,
+                origin=job.source.origin,
+                data=job.data_used,
+            )
             path.write_bytes(encode_manifest(manifest))
         return report

@@ -12,6 +12,7 @@ from ota.formats import digest_of
 
 ONNX2TF = "2.6.9"
 TIMEOUT_SECONDS = 1800
+PIP_INSTALL = ("-Im", "pip", "install", "--quiet", "--no-compile")
 
 
 def side_environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
@@ -29,7 +30,7 @@ def side_environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
             if not finished.exists():
                 run_tool([sys.executable, "-m", "venv", "--clear", folder], what, folder.parent)
                 for arguments in installs:
-                    run_tool([python, "-Im", "pip", "install", "-q", *arguments], what, folder)
+                    run_tool([python, *PIP_INSTALL, *arguments], what, folder)
                 finished.touch()
     except OSError as error:
         advice = "Set EDGEFLEET_CACHE to a folder that can be written."

@@ -1,7 +1,7 @@
 """The user's model: what it takes and gives, and what it says of itself. It is only ever read."""
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from device_targets.profiles import Target, builtin_targets
 from device_targets.runtimes import Runtime
 from device_targets.tensors import TensorInfo
 from ota.formats import digest_of, digest_of_file
+from ota.manifest import Origin
 
 MAX_BYTES = 2**31 - 1  # The limit of both protobuf and FlatBuffers.
 DTYPES = ("bool", "int", "uint", "float")
@@ -29,6 +30,18 @@ UNDECODABLE = {
 
 
 @dataclass(frozen=True)
+class Card:
+    """What the files beside a model say of it. The spec overrules each."""
+
+    task: str | None = None
+    input: dict[str, Any] = field(default_factory=dict)  # Keys of `[input]`.
+    labels: list[str] = field(default_factory=list)
+    tokenizer: Path | None = None
+    max_length: int | None = None
+    pooling: str | None = None
+
+
+@dataclass(frozen=True)
 class Source:
     path: Path
     format: Literal["onnx", "tflite"]
@@ -36,6 +49,8 @@ class Source:
     runtime: Runtime
     digest: str
     size: int
+    origin: Origin
+    card: Card = field(default_factory=Card)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -66,7 +81,7 @@ class Source:
 
     @property
     def class_names(self) -> Any:
-        return self._literal("names")
+        return self._literal("names") or self.card.labels
 
     def _literal(self, key: str) -> Any:
         """Ultralytics writes its metadata as Python literals."""
@@ -77,9 +92,8 @@ class Source:
 
 
 def open_source(path: Path) -> Source:
-    kind = path.suffix.lower().removeprefix(".")
-    if kind not in ("onnx", "tflite") or not path.is_file():
-        raise InputError(f"{path} is not a .onnx or .tflite file. Export the model to one.")
+    """Of an ONNX or TFLite file."""
+    kind: Literal["onnx", "tflite"] = "tflite" if path.suffix.lower() == ".tflite" else "onnx"
     _check_size(path, path.stat().st_size)
     contents = file_format(path).describe(path)
     files = (path, *contents.other_files)
@@ -94,7 +108,8 @@ def open_source(path: Path) -> Source:
             raise InputError(f"The model's {info} is not a tensor of numbers. Export it as one.")
     digests = [digest_of_file(file) for file in files]
     digest = digests[0] if len(files) == 1 else digest_of("".join(digests).encode())
-    return Source(path, "onnx" if kind == "onnx" else "tflite", contents, runtime, digest, size)
+    origin = Origin(location=path.name, kind=kind, sha256=digest)
+    return Source(path, kind, contents, runtime, digest, size, origin)
 
 
 def reference_target(source_format: str, target: Target | None = None) -> Target:

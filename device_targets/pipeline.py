@@ -25,12 +25,15 @@ from device_targets.runtimes.compiled import open_with_cache
 from device_targets.tasks import OutputSpec, Prediction, Task
 from device_targets.tasks.classification import Classification
 from device_targets.tasks.detection import Detection
+from device_targets.tasks.embedding import Embedding
 from device_targets.tasks.tensor import PlainTensors
 from device_targets.tensors import TensorInfo, Tensors
+from device_targets.text import TextEncoder, pad
 
 TASKS: dict[str, Callable[[OutputSpec, Sequence[str]], Task]] = {
     "classification": Classification,
     "detection": Detection,
+    "embedding": Embedding,
     "tensor": PlainTensors,
 }
 
@@ -39,6 +42,7 @@ TASKS: dict[str, Callable[[OutputSpec, Sequence[str]], Task]] = {
 class Prepared:
     tensors: Tensors  # As the artifact takes them.
     geometry: Geometry | None
+    tokens: int | None = None  # Of a text, without its padding.
 
 
 def open_runtime(
@@ -63,7 +67,13 @@ def open_runtime(
 
 
 class Pipeline:
-    def __init__(self, spec: PipelineSpec, labels: Sequence[str], runtime: Runtime) -> None:
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        labels: Sequence[str],
+        runtime: Runtime,
+        tokenizer: Path | None = None,
+    ) -> None:
         if spec.task not in TASKS:
             raise ModelError(f"This version of Edgefleet does not know the task {spec.task!r}.")
         self.spec = spec
@@ -71,6 +81,7 @@ class Pipeline:
         self.task = TASKS[spec.task](spec.output, labels)
         self._inputs = [_Port(info, runtime.inputs, spec.bindings) for info in spec.inputs]
         self._outputs = [_Port(info, runtime.outputs, spec.bindings) for info in spec.outputs]
+        self._text = TextEncoder(spec.text, tokenizer) if spec.text and tokenizer else None
         self._preprocessor: Preprocessor | None = None
         if spec.image is not None:
             self._preprocessor = Preprocessor(
@@ -81,19 +92,23 @@ class Pipeline:
             )
 
     def prepare(
-        self, picture: Arrays | Frame, pixel_format: str = "rgb", yuv: str = "bt601"
+        self, given: Arrays | Frame | str, pixel_format: str = "rgb", yuv: str = "bt601"
     ) -> Prepared:
-        """Takes a picture or, for a model of plain tensors, arrays or a .npy or .npz file."""
+        """Takes a picture, a text, or for a model of plain tensors arrays or their file."""
+        if self._text:
+            return self.adopt(self._text(given))
+        if isinstance(given, str):
+            raise InputError("This model takes no text. Give a file's bytes, not its name.")
         if self._preprocessor is None:
-            if isinstance(picture, Frame):
+            if isinstance(given, Frame):
                 raise InputError("This model takes tensors, not a picture.")
-            parts = self._split(to_inputs(picture, self.spec.inputs), always=True)
+            parts = self._split(to_inputs(given, self.spec.inputs), always=True)
             if len(parts) > 1:
                 raise InputError(f"This is a batch of {len(parts)}. Predict one sample at a time.")
             return self.adopt(parts[0])
-        if isinstance(picture, Mapping):
+        if isinstance(given, Mapping):
             raise InputError("This model takes a picture, not named tensors.")
-        tensor, geometry = self._preprocessor.with_geometry(picture, pixel_format, yuv)
+        tensor, geometry = self._preprocessor.with_geometry(given, pixel_format, yuv)
         return Prepared({self._inputs[0].artifact.name: tensor}, geometry)
 
     def looks(self, prepared: Prepared) -> tuple[float, float, float] | None:
@@ -102,14 +117,19 @@ class Pipeline:
             return None
         return self._preprocessor.looks(next(iter(prepared.tensors.values())), prepared.geometry)
 
-    def adopt(self, inputs: Tensors, geometry: Geometry | None = None) -> Prepared:
+    def adopt(
+        self, inputs: Tensors, geometry: Geometry | None = None, tokens: int | None = None
+    ) -> Prepared:
         """Takes tensors as the source model does."""
+        if self.spec.text:
+            tokens = tokens or next(iter(inputs.values())).shape[1]
+            inputs = pad(inputs, self.spec.text, self._inputs[0].artifact.shape[1])
         tensors = {}
         for port in self._inputs:
             real = port.source.to_real(inputs[port.source.name])
             moved = real if port.axes is None else real.transpose(port.axes)
             tensors[port.artifact.name] = port.artifact.from_real(moved)
-        return Prepared(tensors, geometry)
+        return Prepared(tensors, geometry, tokens)
 
     def outputs(self, prepared: Prepared) -> Tensors:
         """Real values, with the source model's names, order and axes."""
@@ -118,12 +138,16 @@ class Pipeline:
         for port in self._outputs:
             real = port.artifact.to_real(values[port.artifact.name])
             moved = real if port.axes is None else real.transpose(np.argsort(port.axes))
-            outputs[port.source.name] = moved
+            # Where there is a vector for each token, those of the padding go.
+            padded = prepared.tokens and moved.shape[1:-1] == self._inputs[0].artifact.shape[1:]
+            outputs[port.source.name] = moved[:, : prepared.tokens] if padded else moved
         return outputs
 
     def infer(self, inputs: Tensors) -> Tensors:
         """Runs the artifact as if it were the source model: the same names, shapes and types."""
         batch = to_inputs(inputs, self.spec.inputs)
+        if self._text:
+            self._text.check(batch)
         parts = [self.outputs(self.adopt(part)) for part in self._split(batch)]
         joined = parts[0]
         if len(parts) > 1:
@@ -133,9 +157,9 @@ class Pipeline:
     def answer(self, prepared: Prepared) -> list[Prediction]:
         return self.task.decode(self.outputs(prepared), prepared.geometry)
 
-    def predict(self, picture: Arrays, pixel_format: str = "rgb") -> list[Prediction]:
+    def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
         """Raises InputError for a bad input, and ModelError when the model is at fault."""
-        return self.answer(self.prepare(picture, pixel_format))
+        return self.answer(self.prepare(given, pixel_format))
 
     def _split(self, batch: Tensors, *, always: bool = False) -> list[Tensors]:
         """One sample at a time, where the source takes a batch and this artifact does not."""

@@ -8,6 +8,8 @@ SWITCHES = {
     "NNCF_CI": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "YOLO_OFFLINE": "true",
 }
 
 

@@ -55,3 +55,10 @@ class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True):
             levels = np.rint(real / self.quantisation.scale) + self.quantisation.zero_point
             real = levels.clip(limits.min, limits.max)
         return np.asarray(real, self.dtype, order="C")
+
+
+def relative_error(wanted: "NDArray[Any]", got: "NDArray[Any]") -> float:
+    import numpy as np
+
+    exact = wanted.astype(np.float64)
+    return float(np.linalg.norm(exact - got) / (np.linalg.norm(exact) + 1e-6))

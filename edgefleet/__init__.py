@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from device_targets.preprocess import Preprocessor
     from edgefleet.agent_release import pack_agent
     from edgefleet.client import Client
+    from edgefleet.exchange.oci import pull_release, push_release
+    from edgefleet.exchange.sbom import release_sbom
+    from edgefleet.exchange.triton import export_triton
     from edgefleet.pipeline import Pipeline
 
 __all__ = [
@@ -18,7 +21,11 @@ __all__ = [
     "Pipeline",
     "Preprocessor",
     "build",
+    "export_triton",
     "pack_agent",
+    "pull_release",
+    "push_release",
+    "release_sbom",
 ]
 
 _HOMES = {
@@ -28,7 +35,11 @@ _HOMES = {
     "Pipeline": "edgefleet.pipeline",
     "Preprocessor": "device_targets.preprocess",
     "build": "builder",
+    "export_triton": "edgefleet.exchange.triton",
     "pack_agent": "edgefleet.agent_release",
+    "pull_release": "edgefleet.exchange.oci",
+    "push_release": "edgefleet.exchange.oci",
+    "release_sbom": "edgefleet.exchange.sbom",
 }
 
 

@@ -52,8 +52,8 @@ class Pipeline:
             return cls(loaded, artifact.manifest, execution)
         raise UnavailableError(" ".join(dict.fromkeys(problems)))
 
-    def predict(self, given: Arrays, pixel_format: str = "rgb") -> list[Prediction]:
-        """Takes a picture's file or frame or, for a model of plain tensors, arrays."""
+    def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
+        """Takes a picture's file or frame, a text or, for a model of plain tensors, arrays."""
         return self._loaded.predict(given, pixel_format)
 
     def infer(self, inputs: Tensors) -> Tensors:

@@ -7,7 +7,7 @@ import msgspec
 
 from ota.messages import Text
 
-REPORT_FILE = "report.json"
+REPORT_FILE, REPORT_PAGE = "report.json", "report.html"
 MAX_REPORT_BYTES = 4 * 2**20
 
 

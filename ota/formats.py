@@ -16,9 +16,9 @@ from ota.errors import MalformedError, UnsupportedError
 T = TypeVar("T")
 
 FORMAT = 1
-FEATURES = frozenset(
-    {"task:classification", "task:detection", "task:tensor", "shadow", "agent-update"}
-)
+TASKS = ("classification", "detection", "embedding", "tensor")
+TEXT = "input:text"
+FEATURES = frozenset({*(f"task:{task}" for task in TASKS), TEXT, "shadow", "agent-update"})
 BLOCK_BYTES = 2**20
 
 # Names become folders, URL segments and TUF paths, so they hold nothing that needs escaping.

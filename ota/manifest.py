@@ -53,6 +53,21 @@ class Scores(msgspec.Struct, frozen=True, kw_only=True):
     method: str  # How it was obtained: on that hardware, emulated, or on a stand-in CPU.
 
 
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """The model as the user gave it, before any export."""
+
+    location: str  # An address on a hub or in a registry, or a file's name without its folder.
+    kind: str
+    sha256: Digest
+    revision: str | None = None
+    exporter: dict[str, str] = {}  # The versions of the packages that made ONNX of it.
+
+
+class DataUsed(msgspec.Struct, frozen=True):
+    sha256: Digest  # Of the samples' own hashes and labels, in order.
+    samples: Count
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     requires: tuple[str, ...] = ()
@@ -65,11 +80,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # What a CPU runs where the model is compiled for an accelerator and runs nowhere else.
     stand_in_file: File | None = None
     labels: File | None = None  # UTF-8, one name a line.
+    tokenizer: File | None = None
     known_answer_files: tuple[File, ...] = ()
     known_answers: KnownAnswers
     scores: Scores
     baseline: Summary | None = None  # Of its answers to the evaluation data, for noticing drift.
-    source_sha256: Digest
+    source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
+    origin: Origin | None = None
+    data: dict[str, DataUsed] = {}  # By role: calibration, evaluation.
     recipe: dict[str, Any] = {}  # The builder's own record of how it made the artifact.
     tools: dict[str, str] = {}
 
@@ -91,7 +109,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def files(self) -> tuple[File, ...]:
         """All that a device needs."""
-        optional = filter(None, (self.stand_in_file, self.labels))
+        optional = filter(None, (self.stand_in_file, self.labels, self.tokenizer))
         return (*self.model_files, *optional, *self.known_answer_files)
 
     @property

@@ -39,7 +39,8 @@ class Artifact:
         runtime, execution = open_runtime(
             manifest.target, self.release / model.path, on_cpu=on_cpu, threads=threads, cache=cache
         )
-        return Pipeline(manifest.pipeline, self.labels(), runtime), execution
+        tokenizer = self.release / manifest.tokenizer.path if manifest.tokenizer else None
+        return Pipeline(manifest.pipeline, self.labels(), runtime, tokenizer), execution
 
     def labels(self) -> list[str]:
         if self.manifest.labels is None:

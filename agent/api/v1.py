@@ -1,4 +1,4 @@
-"""Edgefleet's own routes: pictures in and predictions out, true labels, and cameras' results."""
+"""Edgefleet's own routes: inputs in and predictions out, true labels, and cameras' results."""
 
 import asyncio
 import threading

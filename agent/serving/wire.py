@@ -43,7 +43,7 @@ class RawFrame(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True
 
 
 class File(msgspec.Struct, frozen=True, tag=True):
-    """A request for predictions. A picture's file follows, or a file of arrays."""
+    """A request for predictions. A picture's file follows, a file of arrays, or a text as JSON."""
 
 
 class Infer(msgspec.Struct, frozen=True, tag=True):
@@ -71,15 +71,16 @@ class Stage(msgspec.Struct, frozen=True, tag=True):
 
 
 class Answer(msgspec.Struct, frozen=True, tag=True):
-    """The predictions follow as JSON, or the body of a v2 reply."""
+    """The predictions or the embedding follow as JSON, or the body of a v2 reply."""
 
     prepare_ms: float
     model_ms: float  # A large file's decoding is not the model's fault.
     best: tuple[int, float] | None = None  # The first prediction's class and score.
     looks: tuple[float, float, float] | None = None
     header_length: int | None = None
-    predictions: bytes | None = None  # Of a v2 request's first sample, if they were asked for.
+    predictions: bytes | None = None  # For a shadow, where the body is something else.
     agreement: float | None = None
+    is_embedding: bool = False
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):

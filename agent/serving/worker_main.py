@@ -104,7 +104,11 @@ def _predict(
         predictions = pipeline.answer(prepared)
     classified = predictions and predictions[0].values is None
     best = (predictions[0].index, predictions[0].score) if classified else None
-    return Answer(*_milliseconds(start, ready), best, looks), msgspec.json.encode(predictions)
+    times, encoded = _milliseconds(start, ready), msgspec.json.encode(predictions)
+    if pipeline.spec.task == "embedding":
+        answer = Answer(*times, looks=looks, predictions=encoded, is_embedding=True)
+        return answer, msgspec.json.encode(predictions[0].values)
+    return Answer(*times, best, looks), encoded
 
 
 def _infer(

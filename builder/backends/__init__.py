@@ -48,6 +48,9 @@ class Recipe(msgspec.Struct, frozen=True):
     def quantises(self) -> bool:
         return self.precision in ("int8", "mixed")
 
+    def quantised(self, layers: Sequence[Layer]) -> list[Layer]:
+        return [layer for layer in layers if layer.name not in self.float_layers]
+
 
 @dataclass(frozen=True)
 class Built:
@@ -69,13 +72,14 @@ class Built:
         runtime, execution = open_runtime(
             self.target, self.stand_in or self.files[0], on_cpu=True, spin=False
         )
-        return Pipeline(self.pipeline_spec(job), job.labels, runtime), execution
+        return job.pipeline(self.pipeline_spec(job), runtime), execution
 
 
 class Backend:
     """Its methods raise RefusedError for what the vendor's tools cannot do."""
 
     max_float_macs = 1.0  # The share of multiply-adds that may stay in float.
+    methods: Sequence[str] = METHODS  # Of choosing the activations' ranges, the likeliest first.
 
     def __init__(self, job: Job, target: Target) -> None:
         self.job = job

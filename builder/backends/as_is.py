@@ -32,7 +32,7 @@ class AsIs(Backend):
         too_open = limits.static_shapes and contents.open_inputs
         if too_new or too_open or contents.other_files:
             model = load_whole(source.path)
-            fix_inputs(model, self.job.reference.spec.inputs, one_sample=limits.static_shapes)
+            fix_inputs(model, self.job.reference.spec, one_sample=limits.static_shapes)
             onnx.save(make_portable(model, limits), path)
         else:
             shutil.copyfile(source.path, path)

@@ -11,7 +11,6 @@ import msgspec
 from builder.job import Job, prepare
 from builder.metrics import Observation
 from device_targets.errors import InputError, ModelError
-from device_targets.pipeline import Pipeline
 from device_targets.preprocess import ImageSpec
 
 LEAST_CALIBRATION_SAMPLES = 32
@@ -111,7 +110,7 @@ def _variations(image: ImageSpec | None) -> list[ImageSpec | None]:
 
 def _observe(job: Job, image: ImageSpec | None, picks: Sequence[int]) -> list[Observation]:
     spec = msgspec.structs.replace(job.reference.spec, image=image)
-    pipeline, metric = Pipeline(spec, job.labels, job.source.runtime), job.metric
+    pipeline, metric = job.pipeline(spec, job.source.runtime), job.metric
     inputs = (prepare(pipeline, job.evaluation.samples[index]) for index in picks)
     return [metric.observe(pipeline.outputs(given), given.geometry) for given in inputs]
 

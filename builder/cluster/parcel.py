@@ -18,6 +18,7 @@ from builder.source import open_source
 from builder.spec import Spec
 from device_targets.arrays import Arrays
 from device_targets.pipeline import Pipeline, PipelineSpec
+from ota.manifest import Origin
 
 PIECE_BYTES = 16 * 2**20  # Neither end holds much more than this at once.
 
@@ -41,6 +42,8 @@ class Parcel:
     calibration: _Data | None
     evaluation: _Data | None  # None where the calibration data serves for both.
     truths: Truths
+    origin: Origin
+    tokenizer: bytes
 
 
 def pack(job: Job, store: Store) -> Parcel:
@@ -61,6 +64,8 @@ def pack(job: Job, store: Store) -> Parcel:
         data(job.calibration) if job.calibration else None,
         None if job.evaluation is job.calibration else data(job.evaluation),
         job.truths,
+        job.source.origin,
+        job.tokenizer_file,
     )
 
 
@@ -69,13 +74,16 @@ def unpack(parcel: Parcel, fetch: Fetch, folder: Path) -> Job:
         (path := folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             file.writelines(map(fetch, tickets))
-    source = open_source(folder / "model" / next(iter(parcel.model)))
+    source = replace(open_source(folder / "model" / next(iter(parcel.model))), origin=parcel.origin)
     calibration = _dataset(parcel.calibration, fetch, folder / "calibration")
     evaluation = _dataset(parcel.evaluation, fetch, folder / "evaluation") or calibration
     assert evaluation is not None
     (scratch := folder / "scratch").mkdir()
-    reference = Pipeline(parcel.pipeline, parcel.labels, source.runtime)
-    given = (parcel.labels, calibration, evaluation, parcel.truths)
+    tokenizer = folder / "tokenizer.json" if parcel.tokenizer else None
+    if tokenizer:
+        tokenizer.write_bytes(parcel.tokenizer)
+    reference = Pipeline(parcel.pipeline, parcel.labels, source.runtime, tokenizer)
+    given = (parcel.labels, tokenizer, calibration, evaluation, parcel.truths)
     return Job(parcel.spec, source, reference, *given, scratch, Progress())
 
 

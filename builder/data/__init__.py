@@ -2,44 +2,52 @@
 
 from pathlib import Path
 
-from builder.data import arrays, coco, table, yolo
+from builder.data import arrays, coco, table, texts, yolo
 from builder.data.files import check_count, sample_files
 from builder.data.samples import Dataset, file_sample
 from builder.spec import Spec, locate
 from device_targets.errors import InputError
 
 
-def read_dataset(spec: Spec, folder: Path, role: str, scratch: Path) -> Dataset | None:
+def read_dataset(
+    spec: Spec, folder: Path, role: str, scratch: Path, *, text: bool = False
+) -> Dataset | None:
     """`role` is calibration or evaluation."""
     written = getattr(spec.data, role)
     if written is None:
         return None
     path = locate(written, folder, f"the {role} data")
+    if text:
+        return texts.read_texts(path, labelled=role == "evaluation" and spec.task != "embedding")
+    dataset = _read_form(spec, path, folder, role, scratch)
+    if not dataset.samples:
+        raise InputError(f"The {role} data, {path}, holds no pictures or arrays.")
+    check_count(len(dataset.samples), path)
+    return dataset
+
+
+def _read_form(spec: Spec, path: Path, folder: Path, role: str, scratch: Path) -> Dataset:
     images = locate(spec.data.images, folder, "the images") if spec.data.images else None
     match "folder" if path.is_dir() else path.suffix.lower():
         case "folder" if spec.task == "detection":
-            dataset = yolo.read_folder(path, role)
+            return yolo.read_folder(path, role)
         case "folder":
-            dataset = _read_folder(path, role)
+            return _read_folder(path, role)
         case ".yaml" | ".yml":
-            dataset = yolo.read_yaml(path, role)
+            return yolo.read_yaml(path, role)
         case ".txt" if spec.task == "detection":
-            dataset = yolo.read_list(path)
+            return yolo.read_list(path)
         case ".csv" | ".tsv" | ".txt":
-            dataset = table.read_table(path, list(filter(None, (path.parent, images, folder))))
+            return table.read_table(path, list(filter(None, (path.parent, images, folder))))
         case ".json":
-            dataset = coco.read_coco(path, images)
+            return coco.read_coco(path, images)
         case ".npz" | ".npy":
-            dataset = arrays.read_arrays(path, scratch / role)
+            return arrays.read_arrays(path, scratch / role)
         case _:
             raise InputError(
                 f"{path} is not a form of data that can be read. "
                 "Use a folder, or a .csv, COCO .json, YOLO .yaml or .npz file."
             )
-    if not dataset.samples:
-        raise InputError(f"The {role} data, {path}, holds no pictures or arrays.")
-    check_count(len(dataset.samples), path)
-    return dataset
 
 
 def _read_folder(folder: Path, role: str) -> Dataset:

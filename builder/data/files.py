@@ -57,12 +57,13 @@ def read_document(path: Path) -> Any:
         raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())}.") from error
 
 
-def sample_files(folder: Path) -> list[Path]:
+def sample_files(folder: Path, suffixes: tuple[str, ...] = SAMPLES) -> list[Path]:
     """At any depth, sorted, without what operating systems leave lying about."""
     found = []
     for path in _walk(folder):
-        found.append(path)
-        check_count(len(found), folder)
+        if path.name.lower().endswith(suffixes):
+            found.append(path)
+            check_count(len(found), folder)
     return sorted(found)
 
 
@@ -83,4 +84,4 @@ def _walk(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(n for n in folders if not n.startswith(".") and n not in CLUTTER)
-        yield from (Path(parent, n) for n in files if not n.startswith(".") and is_sample(n))
+        yield from (Path(parent, n) for n in files if not n.startswith("."))

@@ -26,20 +26,18 @@ def read_table(path: Path, roots: Sequence[Path]) -> Dataset:
     if start is None:
         raise InputError(f"{path} names no picture or array. Each row should hold path,label.")
     header = rows[start - 1][1] if start else []
-    path_column = [is_sample(cell) for cell in rows[start][1]].index(True)
-    label_column = _label_column(path, header, rows[start:], path_column)
+    path_column = [is_sample(it) for it in rows[start][1]].index(True)
+    column = label_column(path, header, rows[start:], path_column)
     check_count(len(rows), path)
     samples = []
     for line, cells in rows[start:]:
         if cells == header or cells[0].startswith("#"):
             continue
         where = f"{path}, line {line}"
-        name = _cell(cells, path_column, f"{where} has no path")
-        if label_column is not None and any(cells[max(len(header), label_column + 1) :]):
+        name = cell(cells, path_column, f"{where} has no path")
+        if column is not None and any(cells[max(len(header), column + 1) :]):
             raise InputError(f"{where} has extra cells. Put quotes around a label with a comma.")
-        label = (
-            None if label_column is None else _cell(cells, label_column, f"{where} has no label")
-        )
+        label = None if column is None else cell(cells, column, f"{where} has no label")
         samples.append(file_sample(find_file(name, roots, where), label))
     return Dataset(path, samples)
 
@@ -57,7 +55,7 @@ def _rows(path: Path) -> list[Row]:
 
     def split(separator: str, limit: int | None = None) -> list[Row]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        rows = ((reader.line_num, [it.strip() for it in cells]) for cells in reader)
         return list(islice((row for row in rows if any(row[1])), limit))
 
     def merit(separator: str) -> tuple[int, int]:
@@ -71,18 +69,22 @@ def _rows(path: Path) -> list[Row]:
         raise InputError(f"{path} is not a table that can be read: {error}.") from error
 
 
-def _label_column(path: Path, header: list[str], rows: list[Row], path_column: int) -> int | None:
-    headings = [re.sub(r"[\W_]", "", heading.casefold()) for heading in header]
+def plain_heading(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
+
+
+def label_column(path: Path, header: list[str], rows: list[Row], path_column: int) -> int | None:
+    headings = list(map(plain_heading, header))
     for wanted in LABEL_HEADINGS:
         if wanted in headings and headings.index(wanted) != path_column:
             return headings.index(wanted)
-    used = {i for _, cells in rows for i, cell in enumerate(cells) if cell} - {path_column}
+    used = {i for _, cells in rows for i, it in enumerate(cells) if it} - {path_column}
     if len(used) > 1:
         raise InputError(f"{path} has several columns. Head the one with the classes 'label'.")
     return min(used, default=None)
 
 
-def _cell(cells: list[str], column: int, complaint: str) -> str:
+def cell(cells: list[str], column: int, complaint: str) -> str:
     if column >= len(cells) or not cells[column]:
         raise InputError(f"{complaint}: {', '.join(cells)[:80]!r}.")
     return cells[column]

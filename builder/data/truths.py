@@ -33,6 +33,8 @@ class Truths:
 def class_count(pipeline: PipelineSpec, outputs: Tensors) -> int | None:
     if pipeline.task == "detection" and pipeline.image:
         return find_decoder(pipeline.output.decoder)(outputs, pipeline.image.size, 1.0).class_count
+    if pipeline.task == "embedding":
+        return None
     name, scores = next(iter(outputs.items()))
     if pipeline.task == "classification" and scores.squeeze().ndim > 1:
         raise InputError(

@@ -36,7 +36,20 @@ class FileFormat(Protocol):
     def tensor_spans(self, path: Path) -> list[TensorSpan]: ...
 
 
+class _Opaque:
+    """A format of a plugin's own. Only its size can be held to a target's limits."""
+
+    def describe(self, path: Path) -> Contents:
+        return Contents({})
+
+    def tensor_spans(self, path: Path) -> list[TensorSpan]:
+        return []
+
+
 def file_format(path: Path) -> FileFormat:
+    is_foreign = path.suffix == ".bin" and not path.with_suffix(".xml").exists()
+    if is_foreign or path.suffix.lower() not in MODULES:
+        return _Opaque()
     return cast(FileFormat, import_module(f"{__name__}.{MODULES[path.suffix.lower()]}"))
 
 

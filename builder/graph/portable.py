@@ -1,6 +1,6 @@
 """Rewrites an ONNX model for older runtimes, without changing what it computes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from builder.formats.onnx_file import (
     shape_of,
     value_infos,
 )
+from device_targets.pipeline_spec import PipelineSpec
 from device_targets.profiles import Limits
-from device_targets.tensors import TensorInfo
 
 # The opset at which an operator's meaning changed, beyond gaining types, inputs or attributes.
 REDEFINED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "RoiAlign": 16}
@@ -37,9 +37,9 @@ def load_whole(path: Path) -> onnx.ModelProto:
         return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
-def fix_inputs(model: onnx.ModelProto, inputs: Sequence[TensorInfo], *, one_sample: bool) -> None:
+def fix_inputs(model: onnx.ModelProto, spec: PipelineSpec, *, one_sample: bool) -> None:
     """Gives open dimensions their settled sizes and, with `one_sample`, the batch too."""
-    shapes = {info.name: info.least_shape if one_sample else info.shape for info in inputs}
+    shapes = spec.static_shapes if one_sample else {info.name: info.shape for info in spec.inputs}
     changed = False
     for value in real_inputs(model):
         dimensions = value.type.tensor_type.shape.dim

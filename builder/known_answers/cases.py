@@ -6,7 +6,7 @@ same files, and devices need not fetch them again.
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -44,7 +44,7 @@ def choose_cases(job: Job) -> list[Case]:
     settings = job.spec.known_answers
     samples: Sequence[Sample] = job.search_samples[:CANDIDATES]
     if settings.synthetic or (job.reference.spec.image and is_prepared(samples[0].read())):
-        samples = synthetic_dataset(job.reference.spec, SYNTHETIC_CANDIDATES).samples
+        samples = synthetic_dataset(job.reference.spec, SYNTHETIC_CANDIDATES, job.tokenizer).samples
     left = [_case(job.reference, s) for s in job.progress.track(samples, "choosing known answers")]
     chosen: list[Case] = []
 
@@ -71,7 +71,9 @@ def answer_with_swapped_channels(pipeline: Pipeline, content: bytes) -> list[Pre
 
 def _case(pipeline: Pipeline, sample: Sample) -> Case:
     original = prepare(pipeline, sample)
-    if original.geometry is None:
+    if pipeline.spec.text and isinstance(given := sample.read(), bytes):
+        content, suffix = given, "json"
+    elif original.geometry is None:
         content, suffix = encode_arrays(original.tensors), "npz"
     else:
         given = sample.read()
@@ -110,7 +112,7 @@ def _with_noise(prepared: Prepared) -> Prepared:
         if value.dtype.kind == "f":
             noise = NOISE * value.std() * random.standard_normal(value.shape)
             tensors[name] = (value + noise).astype(value.dtype)
-    return Prepared(tensors, prepared.geometry)
+    return replace(prepared, tensors=tensors)
 
 
 def _compact(prediction: Prediction) -> Prediction:

@@ -1,8 +1,10 @@
 """Inputs that hold nothing of the user's. The same model always gets the same ones."""
 
 import io
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -11,14 +13,25 @@ from builder.data.samples import Dataset, Sample
 from device_targets.arrays import encode_arrays
 from device_targets.pipeline import PipelineSpec
 from device_targets.tensors import TensorInfo
+from device_targets.text import encode_text, load_tokenizer
 
 SIDE = 256
 
 
-def synthetic_dataset(spec: PipelineSpec, count: int) -> Dataset:
-    make, suffix = (_picture, "png") if spec.image else (partial(_tensors, spec.inputs), "npz")
+def synthetic_dataset(spec: PipelineSpec, count: int, tokenizer: Path | None) -> Dataset:
+    make: Callable[[int], bytes]
+    if tokenizer:
+        make, suffix = partial(_words, load_tokenizer(tokenizer)), "json"
+    else:
+        make, suffix = (_picture, "png") if spec.image else (partial(_tensors, spec.inputs), "npz")
     samples = [Sample(f"synthetic-{seed}.{suffix}", partial(make, seed)) for seed in range(count)]
     return Dataset(Path("synthetic inputs"), samples)
+
+
+def _words(tokenizer: Any, seed: int) -> bytes:
+    random = np.random.RandomState(seed)
+    ids = random.randint(tokenizer.get_vocab_size(), size=random.randint(6, 24))
+    return encode_text(tokenizer.decode(ids.tolist()))
 
 
 def _picture(seed: int) -> bytes:

@@ -1,11 +1,12 @@
-"""The mean cosine between plain tensors and the source's."""
+"""The mean cosine between embeddings, or plain tensors, and the source's."""
 
 import numpy as np
 
 from builder.metrics import Observation, Pairs, Score, agreement_score
 from builder.spec import Budget
 from device_targets.preprocess import Geometry
-from device_targets.tasks import require_finite
+from device_targets.tasks import OutputSpec, require_finite
+from device_targets.tasks.embedding import Embedding
 from device_targets.tensors import Tensors
 
 KEPT_VALUES = 4096
@@ -37,6 +38,17 @@ class Cosine:
 
     def score(self, pairs: Pairs) -> Score:
         return agreement_score([_agreement(a, b) for a, b in pairs])
+
+
+class EmbeddingCosine(Cosine):
+    def __init__(self, output: OutputSpec, budget: Budget) -> None:
+        super().__init__(budget)
+        self._task = Embedding(output, ())
+
+    def observe(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
+        return self._task.vector(outputs)[None].astype(np.float32)
+
+    trace = observe
 
 
 def _agreement(a: Observation, b: Observation) -> float:

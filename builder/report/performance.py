@@ -29,6 +29,7 @@ class Request(msgspec.Struct, frozen=True):
     model: str
     pipeline: PipelineSpec
     sample: bytes
+    tokenizer: str | None
 
 
 def measure(request: Request) -> Performance | None:
@@ -58,7 +59,8 @@ def serve() -> None:
     load_adapter(request.target.runtime)
     before = psutil.Process().memory_info().rss
     runtime, execution = open_runtime(request.target, Path(request.model), on_cpu=True, threads=1)
-    inputs = Pipeline(request.pipeline, (), runtime).prepare(request.sample).tensors
+    tokenizer = Path(request.tokenizer) if request.tokenizer else None
+    inputs = Pipeline(request.pipeline, (), runtime, tokenizer).prepare(request.sample).tensors
     times = _times(runtime, inputs, SECONDS)
     memory = max(0, _peak_memory() - before)
     p50, p95, p99 = (round(float(ms), 3) for ms in np.percentile(times, [50, 95, 99]))

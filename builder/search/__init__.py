@@ -14,7 +14,6 @@ import msgspec
 from builder.backends import Backend, Built, Recipe
 from builder.checks.limits import violations
 from builder.errors import RefusedError, brief
-from builder.graph.ranges import METHODS
 from builder.metrics import Score
 from builder.search.judge import Judge
 from builder.search.recipes import Proposer
@@ -84,7 +83,8 @@ class Search:
         if not recipe.quantises or recipe.precision not in self.backend.precisions:
             return False
         names = {layer.name for layer in self.backend.layers}
-        return recipe.calibration in METHODS and bool(names) and names >= set(recipe.float_layers)
+        known = recipe.calibration in self.backend.methods
+        return known and bool(names) and names >= set(recipe.float_layers)
 
     def _attempt(self, recipe: Recipe, inherited: bool) -> Attempt:
         job = self.backend.job

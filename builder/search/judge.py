@@ -32,7 +32,7 @@ class Judge:
         """On calibration data. Raises ModelError if the artifact does not load or run."""
         pipeline, _ = (built.twin or built).open(self._job)
         for given, expected in self._held[:samples]:
-            outputs = pipeline.outputs(pipeline.adopt(given.tensors))
+            outputs = pipeline.outputs(pipeline.adopt(given.tensors, tokens=given.tokens))
             yield expected, self.metric.trace(outputs, given.geometry)
 
     def score(self, built: Built) -> tuple[Score, Summary | None]:
@@ -44,8 +44,7 @@ class Judge:
 
         def observe(sample: Sample) -> Observation:
             outputs = pipeline.outputs(given := prepare(pipeline, sample))
-            has_classes = pipeline.spec.task != "tensor"
-            answer = pipeline.task.decode(outputs, given.geometry) if has_classes else []
+            answer = pipeline.task.decode(outputs, given.geometry) if self._job.has_classes else []
             seen.add((answer[0].index, answer[0].score) if answer else None, pipeline.looks(given))
             return self.metric.observe(outputs, given.geometry)
 

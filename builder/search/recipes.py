@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from builder.backends import Backend, Recipe
 from builder.errors import RefusedError
 from builder.graph.layers import Share, costs, shares
-from builder.graph.ranges import METHODS
 from builder.metrics import Pairs
 from builder.search.judge import MAX_SEARCH_SAMPLES, Judge
 from device_targets.errors import ModelError
@@ -38,7 +37,7 @@ class Proposer:
         self._budget = judge.metric.budget
 
     def int8(self) -> Recipe:
-        return self._tuned(Recipe("int8"))
+        return self._tuned(Recipe("int8", self._backend.methods[0]))
 
     def mixed(self) -> Recipe | None:
         """The shortest run of layers, worst for their cost first, whose absence meets the aim."""
@@ -80,14 +79,15 @@ class Proposer:
     def sensitivity(self, base: Recipe) -> dict[str, float]:
         """Each layer's share of the error."""
         prober = self._backend.prober
-        plain = Recipe("mixed", equalise=base.equalise, correct_bias=True)
+        plain = Recipe("mixed", prober.methods[0], equalise=base.equalise, correct_bias=True)
         key = ("sensitivity", prober, plain)
         return self._job.shared(key, lambda: self._probe_layers(prober, plain))
 
     def _tuned(self, best: Recipe) -> Recipe:
         """With each option that pays, until the aim is met."""
         options: list[dict[str, object]] = [{name: True} for name in self._backend.repairs]
-        options += [{"calibration": method} for method in METHODS]
+        if len(self._backend.methods) > 1:
+            options += [{"calibration": method} for method in self._backend.methods]
         for option in options:
             if self.forecast(best) <= AIM * self._budget:
                 break

@@ -8,11 +8,11 @@ import msgspec
 
 from device_targets.errors import InputError
 from device_targets.settings import convert_table, read_toml, suggestion
-from ota.formats import NAME_PATTERN, NAME_RULE
+from ota.formats import NAME_PATTERN, NAME_RULE, TASKS
 from ota.manifest import AGENT
 
 FORMAT = 1
-TASKS = ("classification", "detection", "tensor")
+CLASS_TASKS = ("classification", "detection")
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -24,6 +24,12 @@ class Output(msgspec.Struct, frozen=True):
     max_detections: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 300
     top_k: Annotated[int, msgspec.Meta(ge=1, le=100)] = 5
     softmax: bool | None = None  # Found from the model's outputs, unless given.
+    pooling: Literal["mean", "cls"] | None = None
+
+
+class Text(msgspec.Struct, frozen=True):
+    tokenizer: str | None = None
+    max_length: Annotated[int, msgspec.Meta(ge=4, le=32_768)] | None = None
 
 
 class Data(msgspec.Struct, frozen=True):
@@ -51,6 +57,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     task: str
     labels: str | None = None
     input: dict[str, Any] | None = None  # Checked later, with what the model says of itself.
+    text: Text | None = None
     output: Output = Output()
     data: Data = Data()
     budget: Budget = Budget()

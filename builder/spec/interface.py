@@ -8,6 +8,7 @@ import numpy as np
 
 from builder.source import Source
 from builder.spec import Spec
+from builder.spec.text import text_spec
 from device_targets.errors import InputError
 from device_targets.pipeline import PipelineSpec
 from device_targets.preprocess import ImageSpec, Layout
@@ -22,9 +23,20 @@ ULTRALYTICS_INPUTS: dict[str | None, dict[str, str]] = {
 }
 
 
-def vendor_settings(source: Source) -> dict[str, str]:
+def vendor_settings(source: Source) -> dict[str, Any]:
     """The keys of `[input]` that the model's own maker is known to use."""
-    return ULTRALYTICS_INPUTS.get(source.ultralytics_task, {})
+    return ULTRALYTICS_INPUTS.get(source.ultralytics_task, {}) | source.card.input
+
+
+def asked_size(spec: Spec, path: Path) -> tuple[int, int] | None:
+    """An exporter needs it before there is a model to check the rest of `[input]` against."""
+    if (size := (spec.input or {}).get("size")) is None:
+        return None
+    return convert_table({"size": _as_meant("size", size)}, ImageSpec, path, "input.").size
+
+
+def usual_pooling(source: Source) -> str:
+    return source.card.pooling or ("cls" if image_layout(source.inputs[0]) else "mean")
 
 
 def image_layout(info: TensorInfo) -> Layout | None:
@@ -67,6 +79,18 @@ def picture_pipeline(spec: Spec, path: Path, source: Source) -> PipelineSpec:
         outputs=source.outputs,
         image=image,
         layout=layout,
+        output=_output_spec(spec, path, source),
+    )
+
+
+def text_pipeline(spec: Spec, path: Path, source: Source, tokenizer: Path) -> PipelineSpec:
+    if spec.input is not None or spec.task == "detection":
+        raise InputError(f"{path}: this model takes text, so it has no [input] and finds no boxes.")
+    return PipelineSpec(
+        task=spec.task,
+        inputs=source.inputs,
+        outputs=source.outputs,
+        text=text_spec(spec, source, tokenizer),
         output=_output_spec(spec, path, source),
     )
 
@@ -122,6 +146,8 @@ def _wants_raw_pixels(info: TensorInfo, table: dict[str, Any]) -> bool:
 def _output_spec(spec: Spec, path: Path, source: Source) -> OutputSpec:
     given = msgspec.structs.asdict(spec.output)
     given["softmax"] = spec.output.softmax is not False
+    if spec.task == "embedding":
+        given["pooling"] = spec.output.pooling or usual_pooling(source)
     if spec.task == "detection":
         decoder = spec.output.decoder or ("yolov8" if source.ultralytics_task == "detect" else "")
         given["decoder"] = decoder if decoder in decoder_names() else decoder.strip().lower()

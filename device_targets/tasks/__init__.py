@@ -30,6 +30,7 @@ class OutputSpec(msgspec.Struct, frozen=True, kw_only=True):
     score_threshold: float = 0.25
     iou_threshold: float = 0.45
     max_detections: int = 300
+    pooling: str | None = None  # How tokens become one embedding: mean or cls.
 
 
 class Task(Protocol):

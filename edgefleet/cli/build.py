@@ -1,4 +1,4 @@
-"""`edgefleet init`, `build` and `run`: from a model to a release on this machine."""
+"""`edgefleet init` and `build`: from a model to a release on this machine."""
 
 import re
 from pathlib import Path
@@ -7,22 +7,30 @@ from typing import Annotated
 import typer
 
 from device_targets.errors import InputError
-from edgefleet.cli.console import JsonFlag, emit, err, out, print_table, printable
+from edgefleet.cli.console import JsonFlag, emit, err, out, printable
+from edgefleet.cli.options import AllowPickle, Experiment
 
 app = typer.Typer(no_args_is_help=True)
 
 
 @app.command()
 def init(
-    model: Annotated[Path, typer.Argument(help="A .onnx or .tflite file.")],
+    model: Annotated[
+        str, typer.Argument(help="A file or folder, hf://OWNER/REPO or models:/NAME/1.")
+    ],
     spec: Annotated[Path, typer.Option("--out", help="The spec to write.")] = Path("model.toml"),
+    allow_pickle: AllowPickle = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a commented spec from a model's own inputs and outputs."""
+    """Write a commented spec from a model's own inputs, outputs and configuration."""
     from builder.spec.draft import write_draft
+    from edgefleet.cli.build_view import watching
 
-    task = write_draft(model, spec)
-    advice = f"Wrote {spec} for a {task} model. Check it, add your data, and run `edgefleet build`."
+    with watching() as watch:
+        task = write_draft(model, spec, allow_pickle=allow_pickle, progress=watch)
+    advice = (
+        f"Wrote {spec} for the task {task}. Check it, add your data, and run `edgefleet build`."
+    )
     emit({"spec": str(spec), "task": task}, as_json, lambda: out.print(printable(advice)))
 
 
@@ -39,6 +47,8 @@ def build(
         Path | None, typer.Option(help="An earlier release, whose recipes are tried first.")
     ] = None,
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Ignore cached work.")] = False,
+    allow_pickle: AllowPickle = False,
+    mlflow: Experiment = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Build on a cluster: ray://HOST:10001.")
     ] = None,
@@ -62,6 +72,8 @@ def build(
             folder,
             previous=previous,
             rebuild=rebuild,
+            allow_pickle=allow_pickle,
+            mlflow=mlflow,
             progress=watch,
             ray=ray,
             place=_places(place or []),
@@ -72,46 +84,6 @@ def build(
             err.print(printable(remark))
     if not report.passed:
         raise typer.Exit(1)
-
-
-@app.command()
-def run(
-    release: Annotated[Path, typer.Argument(help="A release's folder.")],
-    files: Annotated[list[str], typer.Argument(help="Pictures, or .npy or .npz files.")],
-    target: Annotated[
-        str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
-    ] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Answer for some files as a device would, on this machine's CPU if need be."""
-    from edgefleet.pipeline import Pipeline
-
-    pipeline = Pipeline.open(release, target)
-    used = pipeline.execution
-    where = "this CPU, as a stand-in" if used.stand_in else used.processor
-    err.print(f"{pipeline.target}: {used.runtime} {used.runtime_version} on {where}")
-    answers = {}
-    for file in files:
-        try:
-            answers[file] = pipeline.predict(Path(file).read_bytes())
-        except OSError as error:
-            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from error
-
-    def show() -> None:
-        rows = []
-        for file, predictions in answers.items():
-            lines = [
-                (p.label, f"{p.score:.3f}", " ".join(f"{n:.0f}" for n in p.box or p.shape or ()))
-                for p in predictions
-            ] or [("nothing found", "", "")]
-            rows += [("" if i else file, *line) for i, line in enumerate(lines)]
-        last = {"detection": "Box", "tensor": "Shape"}.get(pipeline.manifest.pipeline.task)
-        columns = ["File", "Label", "Score", *filter(None, [last])]
-        print_table(columns, [row[: len(columns)] for row in rows])
-
-    emit([{"file": file, "predictions": answers[file]} for file in files], as_json, show)
 
 
 def _places(words: list[str]) -> dict[str, dict[str, str]]:

@@ -10,7 +10,7 @@ import typer
 from device_targets.errors import EdgefleetError
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, err
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import KeyFiles, Timeout, Wait
+from edgefleet.cli.options import AllowPickle, Experiment, KeyFiles, Timeout, Wait
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout import finish
 from edgefleet.cli.rollout_view import show_preview
@@ -27,6 +27,8 @@ def deploy(
         Path | None,
         typer.Option("--out", "-o", help="Default: releases/NAME-VERSION beside the spec."),
     ] = None,
+    allow_pickle: AllowPickle = False,
+    mlflow: Experiment = None,
     keys: KeyFiles = None,
     wait: Wait = False,
     timeout: Timeout = None,
@@ -48,7 +50,15 @@ def deploy(
     ]
     previous = next(filter(Path.is_dir, (folder.with_name(f"{name}-{it}") for it in earlier)), None)
     with watching() as watch:
-        report = build(spec, targets, folder, previous=previous, progress=watch)
+        report = build(
+            spec,
+            targets,
+            folder,
+            previous=previous,
+            allow_pickle=allow_pickle,
+            mlflow=mlflow,
+            progress=watch,
+        )
     with redirect_stdout(stderr):
         show_report(report, folder)
     if not report.passed:

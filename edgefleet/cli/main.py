@@ -15,9 +15,11 @@ from edgefleet.cli import (
     demo,
     deploy,
     device,
+    exchange,
     group,
     key,
     login,
+    predict,
     release,
     report,
     rollout,
@@ -29,10 +31,11 @@ from edgefleet.cli import (
 from edgefleet.cli.console import err, printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for verbs in (build, deploy, report, simulate, demo, server, login, admin):
+for verbs in (build, predict, deploy, report, simulate, demo, server, login, admin):
     app.add_typer(verbs.app)
 for noun in (target, release, rollout, device, group, token, alert, key):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
+release.app.add_typer(exchange.app)
 app.add_typer(admin.users, name="user")
 app.add_typer(admin.tokens, name="api-token")
 app.add_typer(admin.webhooks, name="webhook")

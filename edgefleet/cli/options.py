@@ -1,10 +1,16 @@
-"""Options that several of the server's commands share."""
+"""Options that several of the commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+AllowPickle = Annotated[
+    bool, typer.Option("--allow-pickle", help="Load a source that holds code. It will run here.")
+]
+Experiment = Annotated[
+    str | None, typer.Option(metavar="EXPERIMENT", help="Log the build to MLFLOW_TRACKING_URI.")
+]
 ReleaseName = Annotated[str, typer.Argument(metavar="NAME:VERSION")]
 Select = Annotated[
     list[str] | None,

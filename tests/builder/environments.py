@@ -3,6 +3,10 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
+from builder.importing.environments import environment
+
 ROOT = Path(__file__).parents[2]
 SIDE = ROOT / ".venv" / "side"
 
@@ -12,8 +16,15 @@ def side(require, name):
     return SIDE / name
 
 
+def framework(name):
+    """The interpreter of an exporter's environment, which is installed if need be."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGEFLEET_CACHE", str(SIDE))
+        return environment(name)
+
+
 def new_cache(folder):
-    """With no builds in it. onnx2tf is installed once for all tests, by whichever comes first."""
+    """With no builds in it. An environment is installed once for all tests."""
     (SIDE / "environments").mkdir(parents=True, exist_ok=True)
     (folder / "environments").symlink_to(SIDE / "environments")
     return str(folder)

@@ -8,7 +8,7 @@ import pytest
 
 from builder import build
 from builder.cluster.parcel import pack, unpack
-from builder.job import open_job
+from builder.opening import open_job
 from builder.progress import Progress
 from device_targets.errors import InputError
 from tests.builder import real_models

@@ -24,7 +24,7 @@ def built(folder, targets=("cpu",), **changes):
         ({"task": "detection"}, "needs a decoder"),
         ({"task": "detection", "output": {"decoder": "yolov8"}}, "cannot read the outputs"),
         ({"source": "gone.onnx"}, "Cannot find the source model"),
-        ({"source": "labels.txt"}, "not a .onnx or .tflite file"),
+        ({"source": "labels.txt"}, "not a kind of model"),
         ({"input": {"size": [64, 64]}}, "but the model's input is 'image'"),
         ({"input": {"std": [1, 0, 1]}}, "std must be above zero"),
         ({"budget": {"min_agreement": 95}}, "budget.min_agreement"),

@@ -12,7 +12,7 @@ from builder import build
 from builder.spec.draft import write_draft
 from device_targets.errors import InputError
 from ota.release import read_release
-from tests.builder.environments import run, side
+from tests.builder.environments import framework, run
 from tests.builder.models import write_spec
 
 DETECTORS = {"yolov5n": "yolov5", "yolov8n": "yolov8", "yolo11n": None, "yolo26n-free": None}
@@ -20,8 +20,8 @@ OTHERS = {"yolov8n-seg": "segmentation", "yolov8n-pose": "pose", "yolov8n-obb": 
 
 
 @pytest.fixture(scope="module")
-def exports(require, tmp_path_factory):
-    python, folder = side(require, "ultralytics") / "bin/python", tmp_path_factory.mktemp("yolo")
+def exports(tmp_path_factory):
+    python, folder = framework("ultralytics"), tmp_path_factory.mktemp("yolo")
     Image.fromarray(data.coffee()[:300]).save(folder / "picture.png")
     offline = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(folder)}
     script = Path(__file__).with_name("ultralytics_exports.py")
@@ -46,6 +46,19 @@ def test_a_bare_spec_gives_the_packages_own_boxes_and_names(exports, tmp_path, n
     errors = np.abs(rows[:, None] - theirs["found"]) / [0.1, 0.1, 0.1, 0.1, 0.001, 0.5]
     assert errors.max(axis=2).min(axis=0).max() < 1
     assert found[0].label == f"thing {found[0].index}"
+
+
+def test_a_checkpoint_is_exported_once_its_pickle_is_allowed(exports, tmp_path):
+    table = {"source": str(exports / "yolo11n.pt"), "input": {"size": [128, 160]}}
+    spec = write_spec(tmp_path / "model.toml", task="detection", **table)
+    assert build(spec, ["cpu"], tmp_path / "out", allow_pickle=True).passed
+    pipeline, _ = read_release(tmp_path / "out")["cpu"].open(on_cpu=True)
+    theirs = np.load(exports / "yolo11n.npz")
+    geometry = pipeline.prepare((exports / "picture.png").read_bytes()).geometry
+    best = pipeline.answer(pipeline.adopt({"images": theirs["input"]}, geometry))[0]
+    assert (*best.box, best.score, best.index) == pytest.approx(theirs["found"][0], abs=0.1)
+    with pytest.raises(InputError, match="--allow-pickle"):  # Although its export is cached.
+        build(spec, ["cpu"], tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", OTHERS)

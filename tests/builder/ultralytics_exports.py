@@ -1,7 +1,7 @@
 """Runs in the ultralytics environment: FOLDER NAME...
 
-Exports each model with random weights, and saves that package's own input and detections for
-FOLDER/picture.png. A name that ends in -free gets the NMS-free head.
+Saves and exports each model with random weights. Also saves that package's own input and
+detections for FOLDER/picture.png. A name that ends in -free gets the NMS-free head.
 """
 
 import sys
@@ -26,6 +26,7 @@ def export(folder, name):
     boxed = LetterBox(SIZE, auto=False)(image=picture)[..., ::-1].copy()
     given = torch.from_numpy(boxed).permute(2, 0, 1)[None] / 255
     enliven(model, given)
+    torch.save({"model": model, "train_args": {"imgsz": 128}}, folder / f"{name}.pt")
     path = yolo.export(format="onnx", imgsz=SIZE, simplify=False, nms=False if free else None)
     Path(path).rename(folder / f"{name}.onnx")
     if yolo.task == "detect":

@@ -9,10 +9,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import boto3
+import httpx
+import psutil
 import psycopg
 import pytest
 from botocore.config import Config
@@ -42,6 +44,8 @@ def postgres_programs():
 
 
 class Engine:
+    stop_signal, leaves_children = signal.SIGTERM, False
+
     def __init__(self):
         self._scratch = tempfile.TemporaryDirectory()  # Pytest's is closed to other users.
         self.folder, self._numbers, self._process = (
@@ -49,6 +53,16 @@ class Engine:
             itertools.count(),
             None,
         )
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            stack.callback(self.close)
+            self.start()
+            stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def start(self):
         with (self.folder / "log").open("ab") as log:
@@ -62,9 +76,13 @@ class Engine:
         return self._process.pid
 
     def stop(self):
-        if self._process:
+        if self._process and self._process.poll() is None:
+            children = psutil.Process(self.pid).children(recursive=True)
             self._process.send_signal(self.stop_signal)
             self._process.wait()
+            for child in children if self.leaves_children else ():
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
 
     def close(self):
         self.stop()
@@ -72,7 +90,7 @@ class Engine:
 
     def _is_up(self):
         assert self._process.poll() is None, (self.folder / "log").read_text()
-        with suppress(psycopg.OperationalError, BotoCoreError, ClientError):
+        with suppress(psycopg.OperationalError, BotoCoreError, ClientError, httpx.TransportError):
             return self.answers()
 
 
@@ -158,8 +176,7 @@ class S3(Engine):
 
 @pytest.fixture(scope="session")
 def postgres(require):
-    with closing(Postgres(require(postgres_programs(), "PostgreSQL"))) as engine:
-        engine.start()
+    with Postgres(require(postgres_programs(), "PostgreSQL")) as engine:
         yield engine
 
 
@@ -171,5 +188,4 @@ def s3(require):
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         for name, value in CREDENTIALS.items():
             patch.setenv(name, value)
-        (engine := stack.enter_context(closing(S3(weed)))).start()
-        yield engine
+        yield stack.enter_context(S3(weed))

@@ -59,7 +59,7 @@ class LiteBackend(Backend):
             return Built(self.target, (shutil.copyfile(self.job.source.path, path),))
         graph = lite_graph(self.job, recipe.equalise)
         if recipe.quantises:
-            layers = [layer for layer in graph.layers if layer.name not in recipe.float_layers]
+            layers = recipe.quantised(graph.layers)
             ranges = choose_ranges(graph.ops, graph.statistics, recipe.calibration)
             quantise(graph, layers, ranges, path, correct_bias=recipe.correct_bias)
         else:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import onnx
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from numpy.typing import NDArray
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
@@ -22,7 +21,7 @@ from builder.graph.portable import attributes_of
 from builder.job import Job
 from builder.side_environment import ONNX2TF, run_tool, side_environment
 from device_targets.pipeline import Binding
-from device_targets.tensors import Tensors
+from device_targets.tensors import Tensors, relative_error
 
 # It asks for Python 3.12 and pins 18 packages. Its direct path to TFLite runs on 3.10 with these.
 INSTALLS = (
@@ -78,7 +77,7 @@ def find_bindings(expected: Tensors, got: Tensors) -> dict[str, Binding]:
         unmoved = tuple(range(wanted.ndim))
         orders = permutations(unmoved) if wanted.ndim <= MAX_MOVED_RANK else [unmoved]
         errors = {
-            axes: _relative_error(wanted.transpose(axes), got[name])
+            axes: relative_error(wanted.transpose(axes), got[name])
             for axes in orders
             if wanted.transpose(axes).shape == got[name].shape
         }
@@ -126,11 +125,6 @@ def _settle_shapes(model: Any) -> None:
         if detail["index"] < len(tensors := model.subgraphs[0].tensors):
             tensors[detail["index"]].shape = detail["shape"]
             tensors[detail["index"]].shapeSignature = None
-
-
-def _relative_error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
-    exact = wanted.astype(np.float64)
-    return float(np.linalg.norm(exact - got) / (np.linalg.norm(exact) + 1e-6))
 
 
 def _rename(model: onnx.ModelProto, names: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""ONNX artifacts: INT8 in Q/DQ form for CPUs and TensorRT, and FP16 for GPUs."""
+"""ONNX artifacts: INT8 for CPUs and TensorRT, and FP16 for GPUs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +8,8 @@ import onnx
 
 from builder.backends import Backend, Built, Recipe
 from builder.backends.as_is import AsIs
-from builder.backends.onnx_runtime import half, qdq
-from builder.backends.onnx_runtime.graph import float_graph
+from builder.backends.onnx_runtime import dynamic, half, qdq
+from builder.backends.onnx_runtime.graph import FloatGraph, float_graph
 from builder.backends.onnx_runtime.repairs import chosen_graph, prepare_weights, repairs_for
 from builder.errors import RefusedError
 from builder.graph.layers import Layer
@@ -21,7 +21,11 @@ from device_targets.profiles import Target, builtin_targets
 
 def open_backend(job: Job, target: Target) -> Backend:
     require_onnx(job)
-    return OnnxBackend(job, target) if job.source.is_float else AsIs(job, target)
+    if not job.source.is_float:
+        return AsIs(job, target)
+    if target.processor == "cpu" and dynamic.is_transformer(float_graph(job)):
+        return TransformerBackend(job, target)
+    return OnnxBackend(job, target)
 
 
 def require_onnx(job: Job) -> None:
@@ -58,12 +62,16 @@ class OnnxBackend(Backend):
         if recipe.precision == "fp16":
             return self._write_half(model, folder)
         if recipe.quantises:
-            layers = [layer for layer in graph.layers if layer.name not in recipe.float_layers]
-            ranges = graph.ranges(recipe.calibration)
-            prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
-            model = qdq.quantise(model, layers, ranges, self._activations)
+            model = self._quantise(model, graph, recipe)
         target = self.target if recipe.quantises else _without_int8(self.target)
         return _save(model, target, folder / "model.onnx")
+
+    def _quantise(
+        self, model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe
+    ) -> onnx.ModelProto:
+        layers, ranges = recipe.quantised(graph.layers), graph.ranges(recipe.calibration)
+        prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
+        return qdq.quantise(model, layers, ranges, self._activations)
 
     def _write_half(self, model: onnx.ModelProto, folder: Path) -> Built:
         graph = float_graph(self.job)
@@ -75,11 +83,34 @@ class OnnxBackend(Backend):
         return Built(built.target, built.files, twin=twin, notes=tuple(notes))
 
 
-def cpu_prober(job: Job) -> Backend:
+class TransformerBackend(OnnxBackend):
+    methods = (dynamic.METHOD,)
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return [layer for layer in super().layers if layer.core.kind in dynamic.PRODUCTS]
+
+    @property
+    def repairs(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def forecaster(self) -> Backend:
+        return cpu_prober(self.job, TransformerBackend)
+
+    def _quantise(
+        self, model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe
+    ) -> onnx.ModelProto:
+        dynamic.quantise(model, recipe.quantised(self.layers))
+        dynamic.quantise_tables(model)
+        return model
+
+
+def cpu_prober(job: Job, kind: type[OnnxBackend] = OnnxBackend) -> Backend:
     """With no limits of its own, so that it can measure for any target."""
     x86 = builtin_targets()["x86-cpu"]
     free = msgspec.structs.replace(x86, limits=type(x86.limits)(), stand_in_options=x86.options)
-    return job.shared(cpu_prober, lambda: OnnxBackend(job, free))
+    return job.shared(("prober", kind.__name__), lambda: kind(job, free))
 
 
 def _without_int8(target: Target) -> Target:

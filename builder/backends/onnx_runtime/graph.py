@@ -32,14 +32,14 @@ class FloatGraph:
         self._job = job
         self.path = job.new_folder() / "float.onnx"
         onnx.save(model, self.path)
-        fix_inputs(model, job.reference.spec.inputs, one_sample=True)
+        fix_inputs(model, job.reference.spec, one_sample=True)
         self.values = value_infos(model)
         self.ops = list(_ops(model, self.values))
         self.layers = find_layers(self.ops)
 
     def load(self, *, one_sample: bool = False) -> onnx.ModelProto:
         model = onnx.load(self.path)
-        fix_inputs(model, self._job.reference.spec.inputs, one_sample=one_sample)
+        fix_inputs(model, self._job.reference.spec, one_sample=one_sample)
         return model
 
     @cached_property
@@ -126,7 +126,7 @@ def _prepare(job: Job) -> onnx.ModelProto:
     del model.graph.input[:]
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 7)
-    fix_inputs(model, job.reference.spec.inputs, one_sample=False)
+    fix_inputs(model, job.reference.spec, one_sample=False)
     model = simplify(model, job.scratch)
     _name_nodes(model)
     _own_weights(model)

@@ -52,7 +52,7 @@ class OpenVinoBackend(Backend):
 
     def _quantise(self, recipe: Recipe, folder: Path) -> Any:
         graph = chosen_graph(self.job, recipe.equalise)
-        layers = [layer for layer in graph.layers if layer.name not in recipe.float_layers]
+        layers = recipe.quantised(graph.layers)
         seven_bits = self.target.build.get("weight_bits") == 7
         source, ranges = graph.load(one_sample=True), graph.ranges(recipe.calibration)
         levels = LEVELS / 2 if seven_bits else LEVELS
@@ -65,7 +65,7 @@ class OpenVinoBackend(Backend):
         return quantise(self.job, model, layers, ranges, graph.statistics, seven_bits=seven_bits)
 
     def _convert(self, path: Path) -> Any:
-        shapes = {info.name: list(info.least_shape) for info in self.job.reference.spec.inputs}
+        shapes = {name: list(it) for name, it in self.job.reference.spec.static_shapes.items()}
         with refusing("OpenVINO cannot convert the model"):
             model = ov.Core().read_model(path)
             model.reshape(shapes)

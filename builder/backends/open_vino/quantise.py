@@ -18,7 +18,7 @@ from builder.backends.open_vino.files import origins
 from builder.errors import refusing
 from builder.graph.layers import Layer
 from builder.graph.ranges import Range, Statistics
-from builder.job import Job, prepare
+from builder.job import Job
 
 SAMPLES = 4  # NNCF's own ranges remain only on tensors that the ONNX graph does not have.
 LEAST_WIDTH = 1e-6
@@ -44,7 +44,7 @@ def quantise(
     with refusing("NNCF cannot quantise the model"), contextlib.redirect_stdout(io.StringIO()):
         model = nncf.quantize(
             model,
-            nncf.Dataset(samples, lambda sample: prepare(job.reference, sample).tensors),
+            nncf.Dataset(samples, job.static_inputs),
             preset=nncf.QuantizationPreset.MIXED,
             subset_size=len(samples),
             ignored_scope=nncf.IgnoredScope(names=_float_nodes(model, layers), validate=False),

@@ -1,0 +1,51 @@
+"""From what a spec names as its source to a model that the builder reads.
+
+an address or a path -> files on this machine -> the one model among them -> ONNX or TFLite
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from builder.importing.card import read_card
+from builder.importing.export import export
+from builder.importing.kinds import AS_THEY_ARE, find_model
+from builder.importing.remote import fetch, is_remote
+from builder.progress import Progress
+from builder.source import Card, Source, open_source
+from builder.spec import locate
+
+
+def import_source(
+    written: str,
+    folder: Path,
+    progress: Progress,
+    *,
+    size: tuple[int, int] | None = None,
+    allow_pickle: bool = False,
+) -> Source:
+    """`size` is a picture's, for an exporter that must be told."""
+    written, revision = written.strip(), None
+    root: Path | None
+    if is_remote(written):
+        progress.say(f"fetching {written}")
+        root, path, revision = fetch(written)
+        location = written
+    else:
+        path = locate(written, folder, "the source model").absolute()
+        root, location = path if path.is_dir() else None, path.name
+    kind, path = find_model(path)
+    card = read_card(root or (path if path.is_dir() else None), path)
+    if kind in AS_THEY_ARE:
+        source = open_source(path)
+    else:
+        source = export(kind, path, size or card.input.get("size"), allow_pickle, progress)
+    origin = msgspec.structs.replace(source.origin, location=location, revision=revision)
+    return replace(source, origin=origin, card=_with_tokenizer(card, source))
+
+
+def _with_tokenizer(card: Card, source: Source) -> Card:
+    """One beside the model comes first: an exporter writes it there, whatever form it had."""
+    beside = source.path.with_name("tokenizer.json")
+    return replace(card, tokenizer=beside) if beside.is_file() else card

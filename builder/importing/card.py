@@ -1,0 +1,109 @@
+"""Reads what the configuration files of Transformers and Sentence Transformers say of a model."""
+
+from pathlib import Path
+from typing import Any
+
+from builder.data.files import read_document
+from builder.data.labels import names_in
+from builder.importing.kinds import names_in_folder
+from builder.source import Card
+from device_targets.errors import InputError
+
+CARD_FILES = ("config.json", "modules.json", "tokenizer.json")  # How their names end.
+FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
+MODULES = ("Transformer", "Pooling", "Normalize")
+MAX_LENGTH = 512
+
+Config = dict[str, Any]
+
+
+def read_card(root: Path | None, model: Path) -> Card:
+    """Without a folder of the model's own, the files that lie near it may be another's."""
+    if root is None:
+        return Card()
+    files = {Path(name).name: root / name for name in reversed(names_in_folder(root))}
+
+    def read(name: str) -> Any:
+        beside = (model if model.is_dir() else model.parent) / name
+        path = beside if beside.is_file() else files.get(name)
+        return read_document(path) if path else {}
+
+    try:
+        config = read("config.json")
+        task = _task(config)
+        return Card(
+            task=task,
+            input=_picture(read("preprocessor_config.json"), config),
+            labels=names_in(config.get("id2label")) if task == "classification" else [],
+            tokenizer=files.get("tokenizer.json"),
+            max_length=_max_length(
+                config, read("tokenizer_config.json"), read("sentence_bert_config.json")
+            ),
+            pooling=_pooling(root, read("modules.json")),
+        )
+    except (AttributeError, LookupError, TypeError, ZeroDivisionError) as error:
+        raise InputError(f"The configuration in {root} is not understood: {error!r}.") from error
+
+
+def _task(config: Config) -> str | None:
+    (name, *_) = config.get("architectures") or [""]
+    if "ForImageClassification" in name or "ForSequenceClassification" in name:
+        return "classification"
+    return "embedding" if name.endswith(("Model", "ForMaskedLM", "ForPreTraining")) else None
+
+
+def _picture(processor: Config, config: Config) -> Config:
+    if not processor or "size" not in processor:
+        return {"size": _sides(config["image_size"])} if config.get("image_size") else {}
+    scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    settings = _geometry(processor) | {
+        "filter": FILTERS.get(processor.get("resample", 2), "bilinear"),
+        "range": [0, round(255 * scale, 6)],
+    }
+    if processor.get("do_flip_channel_order"):
+        settings["color"] = "bgr"
+    if processor.get("do_normalize", True) and "image_mean" in processor:
+        settings |= {"mean": processor["image_mean"], "std": processor["image_std"]}
+    return settings
+
+
+def _geometry(processor: Config) -> Config:
+    resized = _sides(processor["size"])
+    if processor.get("do_center_crop", "crop_size" in processor) and processor.get("crop_size"):
+        size = _sides(processor["crop_size"])
+        fraction = processor.get("crop_pct") or min(1, size[0] / resized[0])
+    elif processor.get("crop_pct") and resized[0] < 384:  # From there on, ConvNeXt's stretches.
+        size, fraction = resized, processor["crop_pct"]
+    else:
+        return {"size": resized, "resize": "stretch"}
+    return {"size": size, "resize": "crop", "crop_fraction": fraction}
+
+
+def _sides(size: Any) -> list[int]:
+    if isinstance(size, dict):
+        size = size.get("shortest_edge") or [size["height"], size["width"]]
+    return [size, size] if isinstance(size, int) else list(size)
+
+
+def _max_length(config: Config, tokenizer: Config, sentences: Config) -> int:
+    """A model that could take more is held to what a small device has the memory for."""
+    limits = (config.get("max_position_embeddings"), tokenizer.get("model_max_length"), MAX_LENGTH)
+    return int(sentences.get("max_seq_length") or min(filter(None, limits)))
+
+
+def _pooling(root: Path, modules: list[Config]) -> str | None:
+    paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    if others := sorted(paths.keys() - set(MODULES)):
+        raise InputError(
+            f"This model has a {others[0]} module after its transformer, which would be left out. "
+            "Export the whole model to ONNX, and give that file."
+        )
+    if "Pooling" not in paths:
+        return None
+    config = read_document(root / Path(paths["Pooling"]).name / "config.json")
+    switches = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    mode = config.get("pooling_mode") or "+".join(switches).replace("pooling_mode_", "")
+    if mode not in POOLINGS:
+        raise InputError(f"This model pools by {mode}. Only mean and cls are supported.")
+    return POOLINGS[mode]

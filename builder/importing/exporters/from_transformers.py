@@ -1,0 +1,102 @@
+"""A Transformers checkpoint in safetensors: a classifier or an encoder, of pictures or of text."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from . import MODEL, OPSET, Probe, Request, UnsuitableError, noise
+
+TOOLS = ("transformers", "torch", "onnxscript")
+HEADS = {
+    "ForImageClassification": transformers.AutoModelForImageClassification,
+    "ForImageClassificationWithTeacher": transformers.AutoModelForImageClassification,
+    "ForSequenceClassification": transformers.AutoModelForSequenceClassification,
+    **dict.fromkeys(("Model", "ForMaskedLM", "ForPreTraining"), transformers.AutoModel),
+}
+# Batches of different sizes and lengths, one of them padded, show what the export took as fixed.
+TEXTS = (
+    ["The pump in the second hall is running hot again.", "All is well."],
+    ["Rain is expected before the harvest, so bring the grain in from the yard by Friday."],
+)
+
+
+class _Plain(torch.nn.Module):  # type: ignore[misc]
+    """Takes its inputs in order, and gives one tensor."""
+
+    def __init__(self, model: Any, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, inputs: list[Any]) -> Any:
+        result = self.model(**dict(zip(self.names, inputs, strict=True)))
+        if "logits" not in result:
+            states = result.last_hidden_state
+            return states if states.ndim == 3 else result.pooler_output.flatten(1)
+        independent = self.model.config.problem_type == "multi_label_classification"
+        return result.logits.sigmoid() if independent else result.logits
+
+
+def export(request: Request) -> list[Probe]:
+    model = _load(request.source)
+    takes_text = model.main_input_name == "input_ids"
+    if not takes_text and model.main_input_name != "pixel_values":
+        raise UnsuitableError(f"it takes {model.main_input_name}, not pictures or text.")
+    batches = _texts(model, request) if takes_text else _pictures(model, request)
+    plain = _Plain(model, names := list(batches[0])).eval()
+    with torch.no_grad():
+        probes = [(list(it.values()), [plain(list(it.values()))]) for it in batches]
+    open_axes = dict.fromkeys((0, 1) if takes_text else (0,), torch.export.Dim.DYNAMIC)
+    torch.onnx.export(
+        plain,
+        (probes[0][0],),
+        MODEL,
+        input_names=names,
+        output_names=["logits" if "Classification" in type(model).__name__ else "hidden_state"],
+        dynamic_shapes=([open_axes] * len(names),),
+        opset_version=OPSET,
+        external_data=False,
+    )
+    return probes
+
+
+def _load(folder: str) -> Any:
+    config = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    if "model_type" not in config:
+        raise UnsuitableError("its config.json is not that of Transformers. Export it as .pt2.")
+    (name, *_) = config.get("architectures") or ["Model"]
+    kind = next((kind for ending, kind in HEADS.items() if name.endswith(ending)), None)
+    if kind is None or config.get("is_encoder_decoder") or "LMHead" in name:
+        raise UnsuitableError(f"{name} is neither a classifier nor an encoder. Export it as .pt2.")
+    model, found = kind.from_pretrained(
+        folder,
+        use_safetensors=True,
+        trust_remote_code=False,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    is_encoder = kind is transformers.AutoModel  # Its pooler is not used.
+    if missing := [key for key in found["missing_keys"] if not (is_encoder and "pooler" in key)]:
+        raise UnsuitableError(f"the checkpoint lacks weights, such as {min(missing)}.")
+    return model.eval()
+
+
+def _texts(model: Any, request: Request) -> list[dict[str, Any]]:
+    folder = Path(request.source)
+    if (apart := folder.parent / "components" / "tokenizer").is_dir():  # As MLflow keeps it.
+        folder = apart
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UnsuitableError("its folder holds no tokenizer. Save that beside the weights.")
+    tokenizer.backend_tokenizer.save(str(MODEL.with_name("tokenizer.json")), pretty=False)
+    taken = inspect.signature(model.forward).parameters
+    batches = (tokenizer(texts, padding=True, return_tensors="pt") for texts in TEXTS)
+    return [{name: value for name, value in it.items() if name in taken} for it in batches]
+
+
+def _pictures(model: Any, request: Request) -> list[dict[str, Any]]:
+    shape = (None, getattr(model.config, "num_channels", 3), None, None)
+    return [{"pixel_values": torch.from_numpy(noise(shape, "float32", request, n))} for n in (2, 1)]

@@ -1,0 +1,75 @@
+"""`edgefleet run`: a release's answers on this machine."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from device_targets.errors import InputError
+from device_targets.tasks import Prediction
+from edgefleet.cli.console import JsonFlag, emit, err, print_table
+
+app = typer.Typer()
+
+COLUMNS = {
+    "classification": ("Label", "Score"),
+    "detection": ("Label", "Score", "Box"),
+    "embedding": ("Embedding",),
+    "tensor": ("Label", "Score", "Shape"),
+}
+SHOWN_VALUES = 6
+
+
+@app.command()
+def run(
+    release: Annotated[Path, typer.Argument(help="A release's folder.")],
+    files: Annotated[list[str], typer.Argument(help="Pictures, texts, or .npy or .npz files.")],
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer for some files as a device would, on this machine's CPU if need be."""
+    from edgefleet.pipeline import Pipeline
+
+    pipeline = Pipeline.open(release, target)
+    used, spec = pipeline.execution, pipeline.manifest.pipeline
+    where = "this CPU, as a stand-in" if used.stand_in else used.processor
+    err.print(f"{pipeline.target}: {used.runtime} {used.runtime_version} on {where}")
+    answers = {}
+    for file in files:
+        try:
+            path = Path(file)
+            is_text = spec.text and path.suffix.lower() != ".json"
+            given = path.read_text("utf-8-sig").strip() if is_text else path.read_bytes()
+            answers[file] = pipeline.predict(given)
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+        except UnicodeDecodeError as error:
+            raise InputError(f"{file} is not UTF-8 text, which this model takes.") from error
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from error
+    documents = [{"file": file, **_result(spec.task, answers[file])} for file in files]
+    columns = ("File", *COLUMNS[spec.task])
+    rows = (
+        row[: len(columns)] for file in answers for row in _rows(spec.task, file, answers[file])
+    )
+    emit(documents, as_json, lambda: print_table(columns, rows))
+
+
+def _result(task: str, answer: list[Prediction]) -> dict[str, object]:
+    """As a device gives it."""
+    return {"embedding": answer[0].values} if task == "embedding" else {"predictions": answer}
+
+
+def _rows(task: str, file: str, answer: list[Prediction]) -> Iterator[tuple[str, ...]]:
+    if not answer:
+        yield file, "nothing found", "", ""
+    for place, it in enumerate(answer):
+        if task == "embedding" and it.values:
+            first = " ".join(f"{value:.3f}" for value in it.values[:SHOWN_VALUES])
+            yield file, f"{first} ... ({len(it.values)} values)"
+        else:
+            numbers = " ".join(f"{n:.0f}" for n in it.box or it.shape or ())
+            yield "" if place else file, it.label, f"{it.score:.3f}", numbers

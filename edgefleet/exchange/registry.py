@@ -1,0 +1,76 @@
+"""A connection to an OCI registry, by ORAS, with the credentials that `docker login` saved."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import requests
+from oras.auth import AuthenticationException, get_auth_backend
+from oras.container import Container
+from oras.provider import Registry
+
+from device_targets.errors import EdgefleetError, InputError
+
+TIMEOUT_SECONDS = (15, 300)  # To connect, and between bytes.
+_PART = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
+_REFERENCE = re.compile(
+    rf"(?:oci://)?(?P<place>(?:localhost|[\w-]+(?:\.[\w-]+)+|[\w-]+(?=:))(?::\d+)?(?:/{_PART})+)"
+    r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
+    re.ASCII,
+)
+
+
+def parse_reference(reference: str) -> tuple[str, str | None, str | None]:
+    """The host with the repository, the tag and the digest."""
+    if not (parts := _REFERENCE.fullmatch(reference)):
+        raise InputError(
+            f"{reference!r} should be like registry.example.org/models/birds:1.0.0, "
+            "with its path in lower case."
+        )
+    return parts["place"], parts["tag"], parts["digest"]
+
+
+class Repository(Registry):  # type: ignore[misc]
+    # Its own tries again for two minutes, even after a wrong password.
+    do_request = Registry.do_request.__wrapped__
+
+    def __init__(self, place: str, plain_http: bool) -> None:
+        super().__init__(insecure=plain_http)
+        host, _, path = place.partition("/")
+        self.container = Container(path, host) if host == "localhost" else Container(place)
+        self.session.request = partial(self.session.request, timeout=TIMEOUT_SECONDS)
+        asks = self.session.get(f"{self.prefix}://{host}/v2/").headers.get("WWW-Authenticate", "")
+        kind = "basic" if asks.lower().startswith("basic") else "token"
+        self.auth = get_auth_backend(kind, self.session, plain_http)
+        self.auth.load_configs(self.container)
+        if user := os.environ.get("EDGEFLEET_REGISTRY_USER"):
+            self.auth.set_basic_auth(user, os.environ.get("EDGEFLEET_REGISTRY_PASSWORD", ""))
+        if kind == "basic" and not getattr(self.auth, "_basic_auth", None):
+            raise AuthenticationException
+
+    def manifest(self, name: str, method: str, **options: Any) -> Any:
+        url = f"{self.prefix}://{self.container.manifest_url(name)}"
+        return self.do_request(url, method, stream=True, **options)
+
+
+@contextmanager
+def open_repository(place: str, plain_http: bool) -> Iterator[Repository]:
+    login = "Run `docker login`, or set EDGEFLEET_REGISTRY_USER and EDGEFLEET_REGISTRY_PASSWORD."
+    try:
+        yield Repository(place, plain_http)
+    except EdgefleetError:
+        raise
+    except requests.HTTPError as error:
+        status, reason = error.response.status_code, error.response.reason
+        advice = {401: login, 403: login, 404: "Check the name and the tag."}.get(status, "")
+        raise EdgefleetError(f"{place} answered {status} {reason}. {advice}".strip()) from error
+    except requests.exceptions.SSLError as error:
+        advice = "Name its CA in REQUESTS_CA_BUNDLE or, if it has no TLS, add --plain-http."
+        raise EdgefleetError(f"TLS with {place} failed. {advice}") from error
+    except requests.RequestException as error:
+        raise EdgefleetError(f"Cannot reach {place}: {error}") from error
+    except (AuthenticationException, ValueError) as error:  # The second is how ORAS says so.
+        raise EdgefleetError(f"{place} refused the request. {login}") from error

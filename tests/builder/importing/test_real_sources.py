@@ -1,0 +1,134 @@
+"""Trained models from each framework and from the hub. Run them with `make test-heavy`."""
+
+import os
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from skimage.data import data_dir
+
+from builder import build
+from builder.importing import import_source
+from builder.progress import Progress
+from device_targets.errors import InputError
+from edgefleet.demo.resnet18 import REPOSITORY
+from tests.builder.environments import framework, run
+from tests.builder.models import write_spec
+from tests.builder.real_models import IMAGENET, photos
+from tests.support.processes import OPERATOR, call, call_json
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3600)]
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@pytest.fixture
+def onto_a_device(site, agent_process, tmp_path):
+    """From a model's address, by `init` and `build`, to a function that asks a real agent."""
+
+    def deploy(address, **data):
+        call(OPERATOR, "init", address, "--out", spec := tmp_path / "model.toml")
+        lines = "".join(f'{role} = "{path}"\n' for role, path in data.items())
+        spec.write_text(spec.read_text().replace("\n[budget]", f"{lines}\n[budget]"))
+        report = call_json(OPERATOR, "build", spec, "-t", "x86-cpu", "-o", tmp_path / "out")
+        print(report["reference"], report["artifacts"])
+        assert report["artifacts"][0]["bytes"] <= 0.4 * report["reference"]["bytes"]
+        agent_process.start()
+        site.await_online("one")
+        site.client.publish(tmp_path / "out")
+        assert site.roll_out("1.0.0", model=report["name"])["state"] == "completed"
+
+        def ask(content=None, **options):
+            return agent_process.post(content, report["name"], **options).raise_for_status().json()
+
+        return report, ask
+
+    return deploy
+
+
+@pytest.fixture
+def prose(tmp_path):
+    """Sentences from Python's own reference."""
+    found = re.findall(r"[A-Z][a-z ,'-]{30,200}\.", " ".join(" ".join(topics.values()).split()))
+    sentences = sorted(set(found))
+    paths = {role: tmp_path / f"{role}.txt" for role in ("calibration", "evaluation")}
+    paths["calibration"].write_text("\n".join(sentences[::4]))
+    paths["evaluation"].write_text("\n".join(sorted(set(sentences) - set(sentences[::4]))))
+    return paths
+
+
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_a_classifier_goes_from_its_name_to_a_device(onto_a_device, test_data, name):
+    report, ask = onto_a_device(f"hf://{name}", **photos(test_data))
+    assert report["reference"]["score"] > 85
+    assert "cat" in ask(Path(data_dir, "chelsea.png").read_bytes())["predictions"][0]["label"]
+
+
+def test_an_embedding_goes_from_its_name_to_a_device(onto_a_device, prose):
+    report, ask = onto_a_device("hf://Xenova/all-MiniLM-L6-v2", **prose)
+    assert report["artifacts"][0]["score"] > 98
+    texts = ("The pump is overheating.", "The pump runs too hot.", "Lunch is at noon.")
+    a, b, c = (np.array(ask(json={"text": text})["embedding"]) for text in texts)
+    assert a @ b > 0.8
+    assert a @ c < 0.2
+
+
+def test_a_text_classifier_goes_from_its_name_to_a_device(onto_a_device, prose):
+    _, ask = onto_a_device(f"hf://{SST2}", **prose)
+    for text, label in (("A warm and clever film.", "POSITIVE"), ("Dull, and long.", "NEGATIVE")):
+        assert ask(json={"text": text})["predictions"][0]["label"] == label
+
+
+def test_one_file_of_a_repository_can_be_named(tmp_path):
+    address = "hf://Xenova/all-MiniLM-L6-v2@main/onnx/model_quantized.onnx"
+    source = import_source(address, tmp_path, Progress())
+    assert (source.is_float, len(source.origin.revision)) == (False, 40)
+    assert source.card.tokenizer.is_file()
+
+
+def check_score(source, data, folder, least, **picture):
+    table = {"input": {"resize": "crop", "filter": "bicubic", **IMAGENET, **picture}}
+    spec = write_spec(
+        folder / "model.toml", source=str(source), task="classification", data=photos(data), **table
+    )
+    report = build(spec, ["x86-cpu"], folder / "out")
+    print(report.reference, report.artifacts)
+    assert report.passed
+    assert report.reference.score > least
+    assert report.artifacts[0].bytes < 0.4 * report.reference.bytes
+
+
+def test_a_pytorch_program(test_data, tmp_path):
+    script = Path(__file__).with_name("make_pytorch.py")
+    run(framework("pytorch"), "-I", script, tmp_path, "resnet50")
+    check_score(tmp_path / "resnet50.pt2", test_data, tmp_path, 85, crop_fraction=0.875)
+
+
+@pytest.fixture(scope="module")
+def resnets(tmp_path_factory):
+    folder, script = tmp_path_factory.mktemp("keras"), Path(__file__).with_name("make_keras.py")
+    np.savez(folder / "weights.npz", **load_file(hf_hub_download(REPOSITORY, "model.safetensors")))
+    for backend in ("tensorflow", "jax"):
+        variables = os.environ | {"KERAS_BACKEND": backend}
+        run(framework("tensorflow"), "-I", script, folder, folder / "weights.npz", env=variables)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["model.keras", "saved", "model.jax"])
+def test_a_keras_tensorflow_or_jax_model(resnets, test_data, tmp_path, name):
+    check_score(resnets / name, test_data, tmp_path, 75, crop_fraction=0.95)
+
+
+def test_an_h5_file_is_read(resnets):
+    assert import_source("model.h5", resnets, Progress()).outputs[0].shape == (-1, 1000)
+
+
+@pytest.mark.parametrize("name", ["lambda.keras", "lambda.h5"])
+def test_a_lambda_layers_code_is_loaded_only_when_it_is_allowed(resnets, name):
+    with pytest.raises(InputError, match="--allow-pickle"):
+        import_source(name, resnets, Progress())
+    assert import_source(name, resnets, Progress(), allow_pickle=True).outputs[0].shape == (-1, 3)

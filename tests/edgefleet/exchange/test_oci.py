@@ -1,0 +1,119 @@
+"""Against a real registry: Debian's build of CNCF Distribution."""
+
+import base64
+import json
+
+import httpx
+import pytest
+
+import edgefleet
+from device_targets.errors import EdgefleetError, InputError
+from edgefleet.exchange.oci import MANIFEST_TYPE, TITLE
+from ota.errors import TamperedError
+from ota.formats import digest_of_file
+from tests.builder.environments import side
+from tests.support.engines import Engine, free_ports
+from tests.support.processes import OPERATOR, call, call_json
+
+# Its password is "sesame".
+ACCOUNT = "builder:$2b$04$BcFacZaSv2uoavwAJqyM5OVp45Eq.XujZiLduqkCVbKf6AjGRgh2q"
+
+
+class Registry(Engine):
+    def __init__(self, program, *, guarded=False):
+        super().__init__()
+        (port,) = free_ports(1)
+        self.host = f"127.0.0.1:{port}"
+        config = {"version": "0.1", "http": {"addr": self.host}}
+        config["storage"] = {"filesystem": {"rootdirectory": str(self.folder)}}
+        if guarded:
+            (self.folder / "accounts").write_text(ACCOUNT)
+            config["auth"] = {"htpasswd": {"realm": "test", "path": "accounts"}}
+        (self.folder / "config.yml").write_text(json.dumps(config))
+        self.command = [program, "serve", "config.yml"]
+
+    def answers(self):
+        return httpx.get(f"http://{self.host}/v2/", trust_env=False)
+
+    def blob(self, sha256):
+        return next(self.folder.glob(f"docker/registry/v2/blobs/sha256/*/{sha256}/data"))
+
+
+@pytest.fixture
+def program(require, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return side(require, "registry") / "usr/bin/docker-registry"
+
+
+@pytest.fixture
+def registry(program):
+    with Registry(program) as engine:
+        yield engine
+
+
+def contents(folder):
+    return {it.relative_to(folder): it.read_bytes() for it in folder.rglob("*") if it.is_file()}
+
+
+def test_a_release_comes_back_whole_by_tag_or_digest(registry, release, tmp_path):
+    place = f"{registry.host}/models/colours"
+    pushed = call_json(OPERATOR, "release", "push", release, place, "--plain-http")
+    tagged, digest = pushed["reference"].split("@")
+    assert tagged == f"{place}:1.0_b"
+    pull = ["release", "pull", "--plain-http", "--out"]
+    assert call_json(OPERATOR, *pull, tmp_path / "a", tagged) == pushed
+    edgefleet.pull_release(f"{place}@{digest}", tmp_path / "b", plain_http=True)
+    assert contents(tmp_path / "a") == contents(tmp_path / "b") == contents(release)
+    assert edgefleet.push_release(tmp_path / "a", place, plain_http=True).reference.endswith(digest)
+    assert "is in the way" in call(OPERATOR, *pull, tmp_path / "a", tagged, status=2).stderr
+    assert "404" in call(OPERATOR, *pull, tmp_path / "c", f"{place}:2", status=1).stderr
+    with pytest.raises(EdgefleetError, match="add --plain-http"):
+        edgefleet.pull_release(tagged, tmp_path / "c")
+
+
+def test_a_changed_file_or_manifest_leaves_nothing_behind(registry, release, tmp_path):
+    place = f"{registry.host}/colours"
+    pinned = edgefleet.push_release(release, place, plain_http=True).reference
+    url, headers = f"http://{registry.host}/v2/colours/manifests", {"Accept": MANIFEST_TYPE}
+    original = httpx.get(f"{url}/1.0_b", headers=headers, trust_env=False).text
+
+    def refused(reference, kind, message):
+        with pytest.raises(kind, match=message):
+            edgefleet.pull_release(reference, tmp_path / "pulls/out", plain_http=True)
+        assert not any((tmp_path / "pulls").iterdir())
+
+    def retitled(old, new):
+        body = original.replace(f'"{TITLE}":"{old}"', f'"{TITLE}":"{new}"')
+        headers = {"Content-Type": MANIFEST_TYPE}
+        httpx.put(f"{url}/odd", content=body, headers=headers, trust_env=False).raise_for_status()
+        return f"{place}:odd"
+
+    refused(retitled("report.html", "../escaped"), EdgefleetError, "not a release")
+    refused(retitled("report.html", "cpu/labels.txt"), TamperedError, "hash in its manifest")
+    model = registry.blob(digest_of_file(release / "arm-cpu/model.onnx"))
+    model.write_bytes(model.read_bytes()[::-1])
+    refused(pinned, TamperedError, "arm-cpu/model.onnx differs")
+    registry.blob(pinned[-64:]).write_text(original.replace("report.html", "report.htmx"))
+    refused(pinned, TamperedError, "differs from its digest")
+
+
+def test_a_login_comes_from_docker_or_from_variables(program, release, tmp_path, monkeypatch):
+    with Registry(program, guarded=True) as registry:
+        place = f"{registry.host}/colours:1"
+        with pytest.raises(EdgefleetError, match="docker login"):
+            edgefleet.push_release(release, place, plain_http=True)
+        auths = {registry.host: {"auth": base64.b64encode(b"builder:sesame").decode()}}
+        (tmp_path / ".docker").mkdir()
+        (tmp_path / ".docker/config.json").write_text(json.dumps({"auths": auths}))
+        edgefleet.push_release(release, place, plain_http=True)
+        monkeypatch.setenv("EDGEFLEET_REGISTRY_USER", "builder")
+        with pytest.raises(EdgefleetError, match="401"):
+            edgefleet.pull_release(place, tmp_path / "out", plain_http=True)
+        monkeypatch.setenv("EDGEFLEET_REGISTRY_PASSWORD", "sesame")
+        assert edgefleet.pull_release(place, tmp_path / "out", plain_http=True).name == "test"
+
+
+@pytest.mark.parametrize("reference", ["colours:1", "models/colours:1", "localhost/Colours:1"])
+def test_a_reference_must_name_its_registry(tmp_path, reference):
+    with pytest.raises(InputError, match="should be like"):
+        edgefleet.pull_release(reference, tmp_path / "out")

@@ -1,0 +1,55 @@
+"""Against Triton's own schema. No Triton server runs here."""
+
+import json
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+from tritonclient.utils import triton_to_np_dtype
+
+import edgefleet
+from tests.builder.models import LABELS, as_input, sensor_project
+from tests.builder.text_models import text_project
+from tests.support.processes import OPERATOR, call, call_json
+
+
+def check(folder):
+    """Holds the configuration to the model, as Triton does when it loads one."""
+    config = text_format.Parse((folder / "config.pbtxt").read_text(), schema.ModelConfig())
+    session = ort.InferenceSession(folder / "1/model.onnx")
+    assert (config.name, config.backend) == (folder.name, "onnxruntime")
+    for stated, real in zip(
+        (*config.input, *config.output),
+        (*session.get_inputs(), *session.get_outputs()),
+        strict=True,
+    ):
+        shape = [-1] * bool(config.max_batch_size) + list(stated.dims)
+        assert (stated.name, shape) == (
+            real.name,
+            [n if type(n) is int else -1 for n in real.shape],
+        )
+        kind = np.dtype(triton_to_np_dtype(schema.DataType.Name(stated.data_type)[5:]))
+        assert real.type == f"tensor({kind.name.replace('float32', 'float')})"
+    return config, session
+
+
+def test_a_classifier_is_exported_with_its_labels_and_preprocessing(release, tmp_path):
+    command = ["release", "triton", release, "--out", tmp_path]
+    assert call_json(OPERATOR, *command, "-t", "arm-cpu")["name"] == "test"
+    config, session = check(tmp_path / "test")
+    assert config.parameters["edgefleet_target"].string_value == "arm-cpu"
+    assert (tmp_path / "test" / config.output[0].label_filename).read_text().split() == LABELS
+    assert session.run(None, {"image": as_input(range(4))})[0].argmax(1).tolist() == [0, 1, 2, 3]
+    assert json.loads((tmp_path / "test/pipeline.json").read_text())["image"]["size"] == [24, 24]
+    assert "is in the way" in call(OPERATOR, *command, status=2).stderr
+    assert "cpu, arm-cpu, not jetson" in call(OPERATOR, *command, "-t", "jetson", status=2).stderr
+
+
+@pytest.mark.parametrize("project", [sensor_project, lambda it: text_project(it, "embedding")])
+def test_other_shapes_and_types_match_their_models(tmp_path, monkeypatch, project):
+    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
+    edgefleet.build(project(tmp_path), ["nvidia-gpu"], tmp_path / "out")
+    config, _ = check(edgefleet.export_triton(tmp_path / "out", tmp_path / "models"))
+    assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
