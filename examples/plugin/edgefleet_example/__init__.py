@@ -1,0 +1,1 @@
+"""A decoder, a runtime and a back end. Each is found by an entry point in pyproject.toml."""
