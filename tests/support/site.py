@@ -18,16 +18,17 @@ from ota.enrolment import parse_join_token
 from tests.support.releases import MODEL, RED, make_release
 from tests.support.waiting import eventually
 
+FREE_PORTS = {"port": 0, "enroll_port": 0, "mqtt_port": 0}
 QUICK = {"threads": 1, "heartbeat_seconds": 0.5, "patience_seconds": 0.5, "probe": cache(probe)}
 
 
 class Site:
-    def __init__(self, folder, broker="auto", **stores):
+    def __init__(self, folder, broker="auto", ports=FREE_PORTS, **stores):
         self.folder, self.data = folder, folder / "server"
         self.skew = 0  # Seconds added to the server's clock.
         self.agents = []
         self._stack = ExitStack()
-        self.start(port=0, enroll_port=0, mqtt_port=0, broker=broker, **stores)
+        self.start(broker=broker, **ports, **stores)
 
     def start(self, **settings):
         running = server.running(self.data, lambda: time.time() + self.skew, **settings)

@@ -1,0 +1,131 @@
+"""All that each release stored, sent or offered still works. See `record.py`."""
+
+import io
+import json
+import tarfile
+import time
+from contextlib import closing
+
+import httpx
+import msgspec
+import pytest
+
+import edgefleet
+from fleet_server.backup import restore
+from ota.delta.apply import apply_delta
+from ota.formats import decode
+from ota.messages import Desired, Goodbye, Status
+from ota.telemetry import Batch, Receipt
+from ota.transfer.chunks import Fetch, parse_chunk
+from tests.builder.models import picture
+from tests.compatibility.offered import offered
+from tests.compatibility.record import PASSWORD, SAMPLES
+from tests.support.processes import AGENT, call
+from tests.support.releases import MODEL
+from tests.support.site import Agent, Site
+from tests.support.waiting import eventually
+
+RELEASES = sorted(path.stem for path in SAMPLES.glob("*.txt"))
+KINDS = (Status, Goodbye, Batch, Fetch, Desired, Receipt)
+CHANNELS = ("STATUS", "GOODBYE", "TELEMETRY", "FETCH", "DESIRED", "RECEIPT")
+
+pytestmark = pytest.mark.parametrize("release", RELEASES)
+
+
+@pytest.fixture
+def kept(release, tmp_path):
+    with tarfile.open(SAMPLES / f"{release}.tar.xz") as archive:
+        archive.extractall(tmp_path / "kept", filter="data")
+    return tmp_path / "kept"
+
+
+@pytest.fixture
+def facts(kept):
+    return json.loads((kept / "facts.json").read_text())
+
+
+def check_fleet(client):
+    assert sorted(it["version"] for it in client.releases()) == ["1", "2", "3"]
+    device = client.device("one")
+    assert (device["labels"]["region"], device["models"][MODEL]["version"]) == ("eu", "2")
+    assert "switched" in [event["code"] for event in device["events"]]
+    assert [it["state"] for it in client.rollouts()] == ["completed"] * 2
+    assert [it["name"] for it in client.groups()] == ["europe"]
+    login = {"name": "night-shift", "password": PASSWORD}
+    assert httpx.post(f"{client.url}/api/v1/login", json=login, trust_env=False).is_success
+
+
+def test_no_name_has_gone_and_nothing_more_is_required(release):
+    before, now = set((SAMPLES / f"{release}.txt").read_text().splitlines()), offered()
+    assert {it.rstrip("!") for it in before} - {it.rstrip("!") for it in now} == set()
+    assert [it for it in now - before if it.endswith("!") and it.rsplit(" ", 1)[0] in before] == []
+
+
+def test_a_server_opens_its_folder_and_updates_its_device(kept):
+    with closing(Site(kept, ports={"port": 0})) as site:
+        check_fleet(site.client)
+        agent = site.agent_on(kept / "device").start()
+        assert agent.serves() == "2"
+        site.await_online("one")
+        eventually(lambda: site.client.device("one")["benchmarks"])  # From its spool.
+        assert site.roll_out("3")["state"] == "completed"
+        assert agent.serves() == "3"
+        for name in ("pictures", "text", "agent-release"):
+            assert site.client.publish(kept / name)["artifacts"]
+
+
+def test_a_backup_is_restored_and_takes_the_files_of_far_sites(kept, facts, tmp_path):
+    restore(kept / "backup", tmp_path / "server")
+    with closing(Site(tmp_path)) as site:
+        check_fleet(site.client)
+        assert site.client.import_report((kept / "field-report").read_bytes())["records"] > 0
+        site.skew = facts["recorded"] - time.time()  # Its join token expires.
+        reply = site.client.admit_device((kept / "enrolment-request").read_bytes())
+    (tmp_path / "reply").write_text(json.dumps(reply))
+    enrol = ["enroll", facts["join_token"], "--reply", tmp_path / "reply"]
+    assert "far" in call(AGENT, *enrol, "--state", kept / "far").stdout
+
+
+def test_a_device_rolls_back_and_installs_a_bundle_offline(kept, facts, monkeypatch):
+    now, age = time.time, time.time() - facts["recorded"]
+    monkeypatch.setattr("time.time", lambda: now() - age)  # The bundle expires.
+    monkeypatch.setattr("agent.link.link.Link.run", lambda link: None)
+    agent = Agent(kept / "device").start()
+    try:
+        agent.device.roll_back(MODEL)
+        assert agent.serves() == "1"
+        agent.device.install_bundle(kept / "bundle")
+        assert agent.serves() == "3"
+    finally:
+        agent.stop()
+
+
+def test_built_releases_answer(kept):
+    assert edgefleet.Pipeline.open(kept / "pictures").predict(picture(2))[0].label == "blue"
+    assert len(edgefleet.Pipeline.open(kept / "text").predict("a leak")[0].values) == 64
+
+
+def test_a_delta_applies(kept):
+    wanted, out = (kept / "new").read_bytes(), io.BytesIO()
+    with (kept / "delta").open("rb") as delta, (kept / "old").open("rb") as old:
+        apply_delta(delta, old, out, len(wanted))
+    assert out.getvalue() == wanted
+
+
+def test_no_field_of_a_message_is_lost(kept):
+    for channel, kind in zip(CHANNELS, KINDS, strict=True):
+        payloads = [path.read_bytes() for path in kept.glob(f"messages/{channel}.*")]
+        assert payloads
+        for payload in payloads:
+            again = msgspec.json.encode(decode(payload, kind, "message"))
+            assert set(leaves(json.loads(payload))) <= set(leaves(json.loads(again)))
+    for path in kept.glob("messages/CHUNK.*"):
+        assert parse_chunk(path.read_bytes()).encode() == path.read_bytes()
+
+
+def leaves(value, path=()):
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(inner, (*path, key))
+    else:
+        yield path, value
