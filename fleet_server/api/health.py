@@ -57,12 +57,7 @@ def _describe(gateway: Gateway, registry: CollectorRegistry) -> None:
     channels = {channel.name.lower(): count for channel, count in gateway.taken.items()}
     for name, about, label, counts in (
         ("messages", "Devices' messages taken", "channel", channels),
-        (
-            "messages_dropped",
-            "Devices' messages dropped",
-            "reason",
-            gateway.dropped,
-        ),
+        ("messages_dropped", "Devices' messages dropped", "reason", gateway.dropped),
     ):
         counter = Counter(f"edgefleet_{name}", about, [label], registry=registry)
         for value_of_label, count in counts.items():

@@ -1,4 +1,4 @@
-"""Runs in the tensorflow environment: FOLDER WEIGHTS.npz. Writes ResNet-18 in each of its forms.
+"""Runs in the tensorflow environment: FOLDER. Writes ResNet-18 in each form, from its weights.npz.
 
 With KERAS_BACKEND=jax, that is a JAX export.
 """
@@ -10,7 +10,8 @@ import keras
 import numpy as np
 from keras import layers
 
-folder, weights = Path(sys.argv[1]), np.load(sys.argv[2])
+folder = Path(sys.argv[1])
+weights = np.load(folder / "weights.npz")
 
 
 def conv(x, name, norm, stride=1):

@@ -1,10 +1,11 @@
-"""Runs in the pytorch environment: FOLDER NAME... Each writes one source, with random weights."""
+"""Runs in the pytorch environment: FOLDER NAME... Each writes one source."""
 
 import os
 import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 
@@ -22,9 +23,9 @@ def network(*more):
     return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(8, 4))
 
 
-def save(model, name):
+def save(model, name, side=24):
     program = torch.export.export(
-        model, (torch.zeros(2, 3, 24, 24),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+        model, (torch.zeros(2, 3, side, side),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
     )
     torch.export.save(program, folder / name)
 
@@ -67,12 +68,43 @@ def bert():
     (folder / "bert.score").write_text(str(float(scores[0, 1])))
 
 
-def resnet50():
-    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    model.config.return_dict = False
-    torch.export.save(
-        torch.export.export(model.eval(), (torch.zeros(1, 3, 224, 224),)), folder / "resnet50.pt2"
+def resnet18():
+    """With trained weights, from FOLDER/weights.npz."""
+    nn, weights = torch.nn, np.load(folder / "weights.npz")
+
+    def conv(name, norm, stride=1):
+        outputs, inputs, side, _ = weights[f"{name}.weight"].shape
+        pair = (
+            nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False),
+            nn.BatchNorm2d(outputs),
+        )
+        return nn.Sequential(*map(filled, pair, (name, norm)))
+
+    def filled(layer, name):
+        layer.load_state_dict({k: torch.tensor(weights[f"{name}.{k}"]) for k in layer.state_dict()})
+        return layer
+
+    class Block(nn.Module):
+        def __init__(self, name, stride):
+            super().__init__()
+            self.first = conv(f"{name}.conv1", f"{name}.bn1", stride)
+            self.second = conv(f"{name}.conv2", f"{name}.bn2")
+            shortcut = (f"{name}.downsample.0", f"{name}.downsample.1", stride)
+            self.shortcut = conv(*shortcut) if stride > 1 else nn.Identity()
+
+        def forward(self, x):
+            return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
+
+    model = nn.Sequential(
+        *(conv("conv1", "bn1", 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(
+            Block(f"layer{a}.{b}", 2 if a > 1 and not b else 1)
+            for a in (1, 2, 3, 4)
+            for b in (0, 1)
+        ),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), filled(nn.Linear(512, 1000), "fc")),
     )
+    save(model.eval(), "resnet18.pt2", 224)
 
 
 torch.manual_seed(0)

@@ -90,37 +90,27 @@ def test_one_file_of_a_repository_can_be_named(tmp_path):
     assert source.card.tokenizer.is_file()
 
 
-def check_score(source, data, folder, least, **picture):
-    table = {"input": {"resize": "crop", "filter": "bicubic", **IMAGENET, **picture}}
-    spec = write_spec(
-        folder / "model.toml", source=str(source), task="classification", data=photos(data), **table
-    )
-    report = build(spec, ["x86-cpu"], folder / "out")
-    print(report.reference, report.artifacts)
-    assert report.passed
-    assert report.reference.score > least
-    assert report.artifacts[0].bytes < 0.4 * report.reference.bytes
-
-
-def test_a_pytorch_program(test_data, tmp_path):
-    script = Path(__file__).with_name("make_pytorch.py")
-    run(framework("pytorch"), "-I", script, tmp_path, "resnet50")
-    check_score(tmp_path / "resnet50.pt2", test_data, tmp_path, 85, crop_fraction=0.875)
-
-
 @pytest.fixture(scope="module")
 def resnets(tmp_path_factory):
-    folder, script = tmp_path_factory.mktemp("keras"), Path(__file__).with_name("make_keras.py")
+    folder, here = tmp_path_factory.mktemp("resnets"), Path(__file__).parent
     np.savez(folder / "weights.npz", **load_file(hf_hub_download(REPOSITORY, "model.safetensors")))
+    run(framework("pytorch"), "-I", here / "make_pytorch.py", folder, "resnet18")
     for backend in ("tensorflow", "jax"):
         variables = os.environ | {"KERAS_BACKEND": backend}
-        run(framework("tensorflow"), "-I", script, folder, folder / "weights.npz", env=variables)
+        run(framework("tensorflow"), "-I", here / "make_keras.py", folder, env=variables)
     return folder
 
 
-@pytest.mark.parametrize("name", ["model.keras", "saved", "model.jax"])
-def test_a_keras_tensorflow_or_jax_model(resnets, test_data, tmp_path, name):
-    check_score(resnets / name, test_data, tmp_path, 75, crop_fraction=0.95)
+@pytest.mark.parametrize("name", ["resnet18.pt2", "model.keras", "saved", "model.jax"])
+def test_each_frameworks_resnet_keeps_its_score(resnets, test_data, tmp_path, name):
+    picture = {"resize": "crop", "crop_fraction": 0.95, "filter": "bicubic", **IMAGENET}
+    table = {"source": str(resnets / name), "input": picture, "data": photos(test_data)}
+    spec = write_spec(tmp_path / "model.toml", task="classification", **table)
+    report = build(spec, ["x86-cpu"], tmp_path / "out")
+    print(report.reference, report.artifacts)
+    assert report.passed
+    assert report.reference.score > 75
+    assert report.artifacts[0].bytes < 0.4 * report.reference.bytes
 
 
 def test_an_h5_file_is_read(resnets):
