@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 from builder.errors import RefusedError
 from builder.folders import cache_folder, prune
 from builder.importing.environments import ENVIRONMENT_OF, INSTALLS, environment
-from builder.importing.kinds import names_in_folder
+from builder.importing.kinds import FILES_OF
 from builder.progress import Progress
 from builder.side_environment import run_tool
 from builder.source import Source, open_source
@@ -33,9 +34,9 @@ def export(
             "checkpoint that you trust, add --allow-pickle. Save any other PyTorch model with "
             "torch.export.save, as a .pt2 file."
         )
-    digest, needs = _digest(path), ENVIRONMENT_OF[kind]
+    digest, needs = _digest(path, FILES_OF.get(kind, ())), ENVIRONMENT_OF[kind]
     options = {"size": size and list(size), "allow_pickle": allow_pickle}
-    key = (kind, digest, options, INSTALLS[needs], _digest(EXPORTERS, "*.py"))
+    key = (kind, digest, options, INSTALLS[needs], _digest(EXPORTERS, ["*.py"]))
     entry = cache_folder() / "exports" / digest_of(json.dumps(key).encode())
     if not entry.exists():
         progress.say(f"exporting to ONNX (the first time installs {needs})")
@@ -92,8 +93,10 @@ def _run(kind: str, request: dict[str, object], entry: Path) -> None:
             made.rename(entry)
 
 
-def _digest(path: Path, pattern: str = "*") -> str:
+def _digest(path: Path, patterns: Iterable[str]) -> str:
+    """Of a file, or of a folder's files that match."""
     if path.is_file():
         return digest_of_file(path)
-    names = [name for name in names_in_folder(path) if Path(name).match(pattern)]
-    return digest_of("".join(f"{digest_of_file(path / it)}  {it}\n" for it in names).encode())
+    files = sorted({it for pattern in patterns for it in path.glob(pattern) if it.is_file()})
+    lines = (f"{digest_of_file(it)}  {it.relative_to(path)}\n" for it in files)
+    return digest_of("".join(lines).encode())

@@ -21,6 +21,10 @@ BY_NAME = {
     "model.safetensors.index.json": "transformers",
     "saved_model.pb": "savedmodel",
 }
+FILES_OF = {  # Patterns for the parts of those that are folders.
+    "transformers": ("*.safetensors", "*.json", "vocab.txt", "merges.txt", "*.model"),
+    "savedmodel": ("saved_model.pb", "variables/*", "assets/*"),
+}
 MAX_DEPTH = 4
 SHOWN = 8
 ADVICE = (

@@ -1,18 +1,18 @@
 """Fetches a source from the Hugging Face hub, or from MLflow's registry."""
 
 import glob
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from builder.errors import brief
 from builder.importing.card import CARD_FILES
-from builder.importing.kinds import BY_NAME, choose_file
+from builder.importing.kinds import BY_NAME, FILES_OF, choose_file
 from builder.mlflow import download_model
 from device_targets.errors import EdgefleetError, InputError
 
 _HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?", re.IGNORECASE)
-CHECKPOINT_FILES = ("*.safetensors", "*.json", "vocab.txt", "merges.txt", "*.model")
 
 
 class Fetched(NamedTuple):
@@ -33,6 +33,7 @@ def fetch(address: str) -> Fetched:
 
 
 def _from_hub(address: str) -> Fetched:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would draw over the build's.
     from huggingface_hub import model_info, snapshot_download
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
@@ -58,6 +59,5 @@ def _from_hub(address: str) -> Fetched:
 def _wanted(name: str) -> list[str]:
     """Patterns for the model's own files, and for those that describe it."""
     path = PurePosixPath(glob.escape(name))
-    own = {"transformers": CHECKPOINT_FILES, "savedmodel": ("variables/*", "assets/*")}
-    beside = own.get(BY_NAME.get(path.name, ""), (f"{path.name}[._]data*",))
+    beside = FILES_OF.get(BY_NAME.get(path.name, ""), (f"{path.name}[._]data*",))
     return [str(path), *(str(path.parent / it) for it in beside), *(f"*{it}" for it in CARD_FILES)]

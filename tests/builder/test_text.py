@@ -12,7 +12,7 @@ from builder.data.texts import read_texts
 from builder.spec.draft import write_draft
 from device_targets.errors import InputError
 from device_targets.profiles import builtin_targets
-from tests.builder.environments import new_cache
+from tests.builder.environments import new_cache, run, side
 from tests.builder.text_models import VOCABULARY, sentence, text_project
 
 TARGETS = [name for name in builtin_targets() if name not in ("ethos-u65", "amd-gpu")]
@@ -62,6 +62,18 @@ def test_a_cpu_gets_dynamic_ranges_and_a_small_table(built):
         if artifact.target in ("x86-cpu", "arm-cpu"):
             assert artifact.recipe == "INT8 with dynamic ranges"
             assert artifact.bytes < 0.4 * report.reference.bytes
+
+
+def test_the_oldest_supported_runtime_gives_the_same_numbers(built, require):
+    _, folder, _ = built
+    inputs, model = tokens("part9 quiet"), folder / "release/arm-cpu/model.onnx"
+    script = (
+        "import json, sys, onnxruntime as ort; session = ort.InferenceSession(sys.argv[1]); "
+        "print(session.run(None, json.loads(sys.argv[2]))[0].tolist())"
+    )
+    given = json.dumps({name: value.tolist() for name, value in inputs.items()})
+    old = json.loads(run(side(require, "old-runtimes") / "bin/python", "-Ic", script, model, given))
+    assert np.allclose(old, ort.InferenceSession(model).run(None, inputs)[0], atol=0.1)
 
 
 def test_a_long_text_is_cut_and_a_bad_one_is_the_callers_fault(built):
