@@ -98,7 +98,9 @@ class Page:
         return items[self.span]
 
     def rows(self, work: Work, query: SelectOfScalar[T]) -> Sequence[T]:
-        total = work.db.exec(select(func.count()).select_from(query.subquery())).one()
+        total = work.db.exec(
+            select(func.count()).select_from(query.order_by(None).subquery())
+        ).one()
         self.response.headers["X-Total-Count"] = str(total)
         return work.db.exec(query.offset(self.offset).limit(self.limit)).all()
 

@@ -62,7 +62,10 @@ def list_devices(
     ctx: Ctx, page: Paged, select: Select = None, group: str | None = None
 ) -> list[views.DeviceView]:
     with ctx.fleet.read() as work:
-        chosen = page.of(inventory.select_ids(work, parse_pairs(select or []), group))
+        if select or group is not None:
+            chosen = page.of(inventory.select_ids(work, parse_pairs(select or []), group))
+        else:
+            chosen = page.rows(work, inventory.ALL_IDS)
         return [views.summary(device, work.now) for device in inventory.load(work, chosen)]
 
 

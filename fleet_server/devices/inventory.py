@@ -13,6 +13,7 @@ from fleet_server.store.bulk import slices
 from fleet_server.store.tables import Device
 
 _ACTIVE = col(Device.revoked).is_(None)
+ALL_IDS = select(Device.id).where(_ACTIVE).order_by(Device.name)
 
 
 def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
@@ -31,7 +32,7 @@ def active_devices(work: Work) -> list[Device]:
 def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[str]:
     """In the order of their names."""
     if not (selectors := list(filter(None, labels.selectors(work, wanted, group)))):
-        return list(work.db.exec(select(Device.id).where(_ACTIVE).order_by(Device.name)))
+        return list(work.db.exec(ALL_IDS))
     query = select(Device.id, Device.name, col(Device.labels)).where(_ACTIVE).order_by(Device.name)
     rows: Any = work.db.exec(query)
     return [it.id for it in rows if all(labels.matches(it, one) for one in selectors)]

@@ -5,10 +5,13 @@ for the first hundred of each wave and target to report: more would settle nothi
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
-from sqlalchemy import func, null, select, update
+from sqlalchemy import Text, func, null, select, type_coerce, update
 from sqlmodel import col
 
 from fleet_server.fleet import Work
@@ -39,38 +42,41 @@ def add(work: Work, reports: list[Traffic]) -> None:
 
 
 def observe(work: Work, rollout: Rollout) -> list[Observed]:
-    names = ("target", "wave", "state", "reason", "excused", "past", "old", "new")
-    status = _DEVICE.status if rollout.plan.shadow else null().label("status")
+    status = _DEVICE.status if rollout.plan.shadow else null()
     query = (
-        select(_DEVICE.name, _DEVICE.online_until, _DEVICE.last_seen, status, *_MEMBER[names])
+        select(_DEVICE.name, _DEVICE.online_until, _DEVICE.last_seen, status)
+        .add_columns(*_MEMBER["target", "wave", "state", "reason", "excused"])
+        .add_columns(*(type_coerce(it, Text) for it in _MEMBER["past", "old", "new"]))
         .join_from(Member, Device)
         .where(_MEMBER.rollout == rollout.id, _MEMBER.target != "", _DEVICE.revoked.is_(None))
     )
     work.db.flush()
     rows = work.db.connection().execute(query.order_by(_DEVICE.name))
-    return [_observed(work, rollout, row) for row in rows]
+    read = cache(msgspec.json.Decoder(Stats).decode)  # In a large fleet, most are alike.
+    return [_observed(work, rollout, row, read) for row in rows]
 
 
-def _observed(work: Work, rollout: Rollout, row: Any) -> Observed:
-    online, last_seen = work.now < row.online_until, row.last_seen or 0
+def _observed(work: Work, rollout: Rollout, row: Any, read: Callable[[str], Stats]) -> Observed:
+    name, online_until, last_seen, said, target, wave, step, reason, excused, past, old, new = row
+    online, last_seen = work.now < online_until, last_seen or 0
     spoke = last_seen >= rollout.wave_began
     # After a restart the server has heard from nobody, which is not the devices' silence.
     away = work.now - max(last_seen, work.listening_since)
-    status = row.status.models.get(rollout.model) if row.status else None
+    status = said.models.get(rollout.model) if said else None
     return Observed(
-        name=row.name,
-        target=row.target,
-        wave=row.wave,
-        step=row.state,
+        name=name,
+        target=target,
+        wave=wave,
+        step=step,
         online=online,
-        reason=row.reason,
+        reason=reason,
         silent=spoke and not online and away > SILENT_SECONDS,
         spoke=spoke,
-        excused=row.excused,
+        excused=excused,
         agreement=status.agreement if status and status.wanted == rollout.version else None,
-        past=row.past,
-        old=row.old,
-        new=row.new,
+        past=read(past),
+        old=read(old),
+        new=read(new),
     )
 
 

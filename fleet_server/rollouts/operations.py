@@ -47,8 +47,13 @@ def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
     work.remembered.clear()
     work.db.flush()
     audience.supersede(work, model, wave_of, rollout.id)
+    work.rows.expect(it.id for it in devices)
     for it in devices:
-        work.db.add(audience.new_member(rollout, it, wave_of.get(it.id, 0), placed[it.id]))
+        member = audience.new_member(rollout, it, wave_of.get(it.id, 0), placed[it.id])
+        # Now, so that a large first wave is not written, read back and written again.
+        if wave_of.get(it.id) == 0 and not plan.is_paced:
+            members.order_install(work, rollout, member, it, placer)
+        work.db.add(member)
     progress.advance(work, rollout)
     return rollout
 

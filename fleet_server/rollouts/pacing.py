@@ -20,7 +20,7 @@ def order_due(work: Work, rollout: Rollout, *among: Any) -> None:
     """Under a window or a limit, only devices that are online are ordered: others would be late."""
     plan = rollout.plan
     pending: tuple[Any, ...] = (at(Step.PENDING), Member.wave <= rollout.wave, *among)
-    if plan.windows or plan.max_downloads:
+    if plan.is_paced:
         gone = (at(Step.WAITING), Device.online_until <= work.now, *among)
         for member, device in members_of(work, rollout, *gone):
             members.call_off(work, rollout, member, device, Step.PENDING, "")

@@ -55,6 +55,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return bool(self.soak_seconds or self.min_samples or self.min_labels)
 
     @property
+    def is_paced(self) -> bool:
+        return bool(self.windows or self.max_downloads)
+
+    @property
     def shadow(self) -> Shadowing | None:
         if self.min_agreement is None:
             return None
