@@ -48,7 +48,8 @@ def _enroll(args: argparse.Namespace) -> Result:
                 return {"request": str(args.request)}, [f"Wrote {args.request}. {advice}"]
             credentials = enrolment.submit(token, request, config.proxy)
         identity = enrolment.finish(folder, token, credentials)
-    line = f"Enrolled as {identity.name} ({identity.device}). Start it with `edgefleet-agent run`."
+    start = "edgefleet-agent run" + (f" --state {args.state}" if args.state else "")
+    line = f"Enrolled as {identity.name} ({identity.device}). Start it with `{start}`."
     return {"name": identity.name, "id": identity.device}, [line]
 
 

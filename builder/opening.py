@@ -53,6 +53,7 @@ def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: boo
     evaluation = evaluation or synthetic_dataset(pipeline, SAMPLES_WITHOUT_DATA, tokenizer)
     trial = Pipeline(pipeline, (), source.runtime, tokenizer)
     pipeline, classes = _settle_outputs(spec, trial, source, evaluation)
+    _check_longest_text(trial, evaluation)
     labels = _labels(spec, folder, source, evaluation, classes)
     truths = read_truths(evaluation, spec, labels, classes) if has_truths else Truths()
     reference = Pipeline(pipeline, labels, source.runtime, tokenizer)
@@ -104,6 +105,24 @@ def _settle_outputs(
     bounded = bool(((scores >= 0) & (scores <= 1.001)).all())
     output = msgspec.structs.replace(pipeline.output, softmax=not bounded)
     return msgspec.structs.replace(pipeline, output=output), classes
+
+
+def _check_longest_text(trial: Pipeline, data: Dataset) -> None:
+    """On a device, a failure at a caller's long text would count against the release."""
+    if not (text := trial.spec.text):
+        return
+    given = prepare(trial, data.samples[0])
+    longest = {
+        name: np.resize(value[0, : given.tokens], (1, text.max_length))
+        for name, value in given.tensors.items()
+    }
+    try:
+        trial.outputs(trial.adopt(longest))
+    except ModelError as error:
+        raise InputError(
+            f"The model fails on {text.max_length} tokens. Under [text], set max_length to the "
+            "number of positions that it was trained with."
+        ) from error
 
 
 def _check_label_count(labels: list[str], classes: int | None, origin: str) -> None:

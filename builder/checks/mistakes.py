@@ -45,7 +45,9 @@ def data_warnings(job: Job, *, quantising: bool) -> Iterator[str]:
         )
     if job.calibration is None:
         return
-    if shared := len(set(job.calibration.digests) & set(job.evaluation.digests)):
+    if job.evaluation is job.calibration:
+        yield "The scores are on the calibration data, which flatters them. Set [data] evaluation."
+    elif shared := len(set(job.calibration.digests) & set(job.evaluation.digests)):
         yield (
             f"Calibration and evaluation overlap: {shared} of {count} evaluation samples are in "
             "both, so the scores flatter the artifacts. Evaluate on other samples."

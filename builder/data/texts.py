@@ -71,6 +71,8 @@ def _record(where: str, line: str) -> Sample:
         text.encode()
     except (ValueError, AttributeError, RecursionError) as error:
         raise InputError(f'{where} should be like {{"text": "...", "label": "..."}}.') from error
+    if not text.strip():
+        raise InputError(f"{where} has no text.")
     labels = (str(fields[key]) for key in LABEL_HEADINGS if fields.get(key) is not None)
     return _sample(where, text.strip(), next(labels, None))
 

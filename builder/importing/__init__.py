@@ -8,13 +8,14 @@ from pathlib import Path
 
 import msgspec
 
-from builder.importing.card import read_card
+from builder.importing.card import folder_with_card, read_card
 from builder.importing.export import export
 from builder.importing.kinds import AS_THEY_ARE, find_model
 from builder.importing.remote import fetch, is_remote
 from builder.progress import Progress
 from builder.source import Card, Source, open_source
 from builder.spec import locate
+from device_targets.errors import InputError
 
 
 def import_source(
@@ -28,13 +29,15 @@ def import_source(
     """`size` is a picture's, for an exporter that must be told."""
     written, revision = written.strip(), None
     root: Path | None
+    if written.lower().startswith(("http://", "https://")):
+        raise InputError(f"{written} is a link. Download it, or write hf://OWNER/REPO for the hub.")
     if is_remote(written):
         progress.say(f"fetching {written}")
         root, path, revision = fetch(written)
         location = written
     else:
         path = locate(written, folder, "the source model").absolute()
-        root, location = path if path.is_dir() else None, path.name
+        root, location = path if path.is_dir() else folder_with_card(path), path.name
     kind, path = find_model(path)
     card = read_card(root or (path if path.is_dir() else None), path)
     if kind in AS_THEY_ARE:

@@ -18,8 +18,15 @@ MAX_LENGTH = 512
 Config = dict[str, Any]
 
 
+def folder_with_card(model: Path) -> Path | None:
+    """Where a Transformers configuration lies beside the file, or above its folder `onnx`."""
+    for folder in model.parents[: 2 if model.parent.name == "onnx" else 1]:
+        if (config := folder / "config.json").is_file() and b'"model_type"' in config.read_bytes():
+            return folder
+    return None
+
+
 def read_card(root: Path | None, model: Path) -> Card:
-    """Without a folder of the model's own, the files that lie near it may be another's."""
     if root is None:
         return Card()
     files = {Path(name).name: root / name for name in reversed(names_in_folder(root))}
@@ -50,7 +57,8 @@ def _task(config: Config) -> str | None:
     (name, *_) = config.get("architectures") or [""]
     if "ForImageClassification" in name or "ForSequenceClassification" in name:
         return "classification"
-    return "embedding" if name.endswith(("Model", "ForMaskedLM", "ForPreTraining")) else None
+    is_encoder = name.endswith(("Model", "ForMaskedLM", "ForPreTraining")) and "LMHead" not in name
+    return "embedding" if is_encoder else None
 
 
 def _picture(processor: Config, config: Config) -> Config:

@@ -5,14 +5,16 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from builder.errors import brief
 from builder.importing.card import CARD_FILES
 from builder.importing.kinds import BY_NAME, FILES_OF, choose_file
 from builder.mlflow import download_model
 from device_targets.errors import EdgefleetError, InputError
+from device_targets.settings import suggestion
 
-_HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?", re.IGNORECASE)
+_HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.%-]+))?(?:/(.*))?", re.IGNORECASE)
 
 
 class Fetched(NamedTuple):
@@ -41,9 +43,11 @@ def _from_hub(address: str) -> Fetched:
         raise InputError(f"{address} should be like hf://OWNER/REPO or hf://OWNER/REPO@REV/FILE.")
     repository, revision, asked = parts.groups()
     try:
-        info = model_info(repository, revision=revision)
+        info = model_info(repository, revision=revision and unquote(revision))
         names = [file.rfilename for file in info.siblings or ()]
         inside = [it for it in names if not asked or it.startswith(f"{asked}/")]
+        if not inside and asked not in names:
+            raise InputError(f"{repository} has no file {asked}. {suggestion(asked, names[:50])}")
         name = asked if asked in names else choose_file(inside, address)
         root = snapshot_download(repository, revision=info.sha, allow_patterns=_wanted(name))
     except EdgefleetError:

@@ -50,6 +50,7 @@ def write_draft(
         **facts,
     )
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         if labels and not labels.exists():
             labels.write_text("".join(f"{label}\n" for label in source.card.labels), "utf-8")
         path.write_text(text, "utf-8")

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from device_targets.errors import EdgefleetError
+from device_targets.errors import EdgefleetError, InputError
 from ota.units import printable as printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -54,7 +54,9 @@ def ask_secret(what: str, *, twice: bool = False) -> str:
     """From a person without an echo, or else from the first line of standard input."""
     if sys.stdin.isatty():
         return str(typer.prompt(what, hide_input=True, confirmation_prompt=twice, err=True))
-    return sys.stdin.readline().rstrip("\r\n")
+    if not (line := sys.stdin.readline()):
+        raise InputError(f"{what} is read from standard input, which is empty.")
+    return line.rstrip("\r\n")
 
 
 def say(text: str) -> None:

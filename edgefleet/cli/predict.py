@@ -24,7 +24,7 @@ SHOWN_VALUES = 6
 @app.command()
 def run(
     release: Annotated[Path, typer.Argument(help="A release's folder.")],
-    files: Annotated[list[str], typer.Argument(help="Pictures, texts, or .npy or .npz files.")],
+    files: Annotated[list[str], typer.Argument(help="Picture, text, .npy or .npz files.")],
     target: Annotated[
         str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
     ] = None,

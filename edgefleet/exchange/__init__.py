@@ -11,14 +11,16 @@ from device_targets.errors import InputError
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder that becomes `path` once the block has succeeded."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    """A folder whose contents reach `path` once the block has succeeded."""
+    if (exists := path.exists()) and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} is in the way. Move it, or choose another place.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    holder = Path(tempfile.mkdtemp(prefix=".writing-", dir=path.parent))
+    # An empty folder may be a mount or the current one, which nothing can replace.
+    holder = Path(tempfile.mkdtemp(prefix=".writing-", dir=path if exists else path.parent))
     try:
         (draft := holder / "draft").mkdir()  # With the usual permissions, which `holder` lacks.
         yield draft
-        draft.rename(path)
+        for entry in list(draft.iterdir()) if exists else [draft]:
+            entry.rename(path / entry.name if exists else path)
     finally:
         shutil.rmtree(holder)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -13,7 +14,7 @@ from builder.spec.draft import write_draft
 from device_targets.errors import InputError
 from device_targets.profiles import builtin_targets
 from tests.builder.environments import new_cache, run, side
-from tests.builder.text_models import VOCABULARY, sentence, text_project
+from tests.builder.text_models import VOCABULARY, sentence, text_project, transformer
 
 TARGETS = [name for name in builtin_targets() if name not in ("ethos-u65", "amd-gpu")]
 TEXTS = [('It runs "hot", again', "alarm"), ("Ça va; steady", "calm")]
@@ -124,9 +125,19 @@ def test_synthetic_known_answers_hold_none_of_the_users_texts(tmp_path):
     assert not sent & set(map(sentence, range(140)))
 
 
+def test_a_length_that_the_model_cannot_take_stops_the_build(tmp_path):
+    spec = text_project(tmp_path, "embedding")
+    onnx.save(transformer("embedding", positions=12), tmp_path / "model.onnx")
+    with pytest.raises(InputError, match="fails on 16 tokens"):
+        build(spec, ["cpu"], tmp_path / "out")
+
+
 def test_init_writes_a_spec_that_builds(tmp_path):
     text_project(tmp_path, "embedding").unlink()
+    config = {"model_type": "bert", "max_position_embeddings": 24}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     assert write_draft(tmp_path / "model.onnx", tmp_path / "model.toml") == "embedding"
+    assert "max_length = 24" in (tmp_path / "model.toml").read_text()
     assert build(tmp_path / "model.toml", ["cpu"], tmp_path / "out").passed
 
 

@@ -34,11 +34,14 @@ def write_tokenizer(path):
     tokenizer.save(str(path))
 
 
-def transformer(task, length="length"):
+def transformer(task, length="length", positions=None):
     g = Graph(2)
     table = g.random.standard_normal((len(VOCABULARY), WIDTH)) / 2
     table[:, 0] = [-4 * (word in WORDS[0]) + 4 * (word in WORDS[1]) for word in VOCABULARY]
     x = g.add("Gather", "embed", g.constant(table, "table"), "input_ids")
+    if positions:
+        count = g.add("Shape", "count", "input_ids", start=1)
+        x = g.add("Add", "placed", x, g.add("Slice", "places", table[:positions] / 99, [0], count))
     q, k = (g.add("MatMul", name, x, g.weights(WIDTH, WIDTH) / 4) for name in "qk")
     v = g.add("MatMul", "v", x, np.eye(WIDTH) + g.weights(WIDTH, WIDTH) / 20)
     mask = g.add("Cast", "mask", "attention_mask", to=TensorProto.FLOAT)

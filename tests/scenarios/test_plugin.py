@@ -5,18 +5,13 @@ import shutil
 import sys
 
 import pytest
+import tomllib
 
 from tests.builder.environments import ROOT, run
 from tests.builder.models import write_spec
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, call, call_json
 
 PLUGIN = ROOT / "examples/plugin"
-PICTURE = {
-    "color": "bgr",
-    "range": [0, 255],
-    "mean": [103.53, 116.28, 123.675],
-    "std": [57.375, 57.12, 58.395],
-}
 
 
 @pytest.fixture
@@ -34,11 +29,9 @@ def test_a_decoder_a_runtime_and_a_back_end_come_from_another_package(
 ):
     spec = write_spec(
         tmp_path / "model.toml",
-        source=str(test_data / "models/nanodet_m_320.onnx"),
-        task="detection",
+        **tomllib.loads((PLUGIN / "nanodet.toml").read_text())
+        | {"name": "test", "source": str(test_data / "models/nanodet_m_320.onnx")},
         labels=str(test_data / "coco/classes.txt"),
-        input=PICTURE,
-        output={"decoder": "nanodet", "score_threshold": 0.35, "iou_threshold": 0.6},
         data={"evaluation": str(test_data / "coco/instances.json")},
     )
     build = ["build", spec, "--target", PLUGIN / "opencv.toml", "--out", tmp_path / "out"]

@@ -61,7 +61,8 @@ def test_a_release_comes_back_whole_by_tag_or_digest(registry, release, tmp_path
     tagged, digest = pushed["reference"].split("@")
     assert tagged == f"{place}:1.0_b"
     pull = ["release", "pull", "--plain-http", "--out"]
-    assert call_json(OPERATOR, *pull, tmp_path / "a", tagged) == pushed
+    (tmp_path / "a").mkdir()
+    assert call_json(OPERATOR, *pull, ".", tagged, cwd=tmp_path / "a") == pushed
     edgefleet.pull_release(f"{place}@{digest}", tmp_path / "b", plain_http=True)
     assert contents(tmp_path / "a") == contents(tmp_path / "b") == contents(release)
     assert edgefleet.push_release(tmp_path / "a", place, plain_http=True).reference.endswith(digest)
