@@ -44,6 +44,7 @@ def enrol(rig):
 
 def first_wave(rig):
     """A device is notified when it has verified and saved its assignment."""
+    time.sleep(MINUTE / 2)  # The last to connect have yet to describe themselves.
     rig.publish("1.0.0")
     start = time.time()
     rollout = rig.start_rollout("1.0.0", waves=["100%"])
