@@ -14,6 +14,7 @@ from onnx import TensorProto, numpy_helper, version_converter
 
 from builder.errors import refusing
 from builder.formats.onnx_file import all_nodes, opset_of, real_inputs, shape_of, value_infos
+from builder.graph.broadcasts import narrow_constants
 from builder.graph.layers import Op, find_layers
 from builder.graph.portable import attributes_of, fix_inputs, load_whole, make_portable
 from builder.graph.ranges import Range, Statistics, choose_ranges
@@ -128,6 +129,8 @@ def _prepare(job: Job) -> onnx.ModelProto:
     model.ir_version = max(model.ir_version, 7)
     fix_inputs(model, job.reference.spec, one_sample=False)
     model = simplify(model, job.scratch)
+    if narrow_constants(model):
+        model = simplify(model, job.scratch)
     _name_nodes(model)
     _own_weights(model)
     return model
