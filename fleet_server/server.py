@@ -114,9 +114,12 @@ class Server:
             with self.fleet.write() as work:
                 more = rollups.compact(work)
             self._stopping.wait(0.5 * more)
-        with self.fleet.write() as work:
-            if work.now - work.listening_since > SETTLING_SECONDS:
-                watch.watch_connections(work)
+        after: str | None = ""
+        while after is not None and not self._stopping.is_set():
+            with self.fleet.write() as work:
+                settled = work.now - work.listening_since > SETTLING_SECONDS
+                after = watch.watch_connections(work, after) if settled else None
+            self._stopping.wait(0.5 if after else 0)
         received.forget_old(self.fleet)
         collection.sweep_files(self.fleet, time.time())  # The clock that dates files.
         self.fleet.blobs.drop_drafts(time.time() - collection.UPLOAD_SECONDS)

@@ -12,23 +12,28 @@ from fleet_server.store.tables import Artifact, Device, Window
 from ota.telemetry import Metrics, Vitals
 
 OFFLINE_SECONDS = 3600
+DEVICES_AT_ONCE = 250
 MUTED_SECONDS = 300
 HOT_CELSIUS, COOL_CELSIUS = 85, 75
 LOW_DISK_BYTES, ENOUGH_DISK_BYTES = 100 * 10**6, 200 * 10**6
 
 
-def watch_connections(work: Work) -> None:
+def watch_connections(work: Work, after: str = "") -> str | None:
+    """Looks at the next devices in order of id. Returns where to go on, if some may be left."""
     away = select(Device.id).where(
+        Device.id > after,
         col(Device.revoked).is_(None),
         col(Device.last_seen) < work.now - OFFLINE_SECONDS,
         Device.online_until <= work.now,
         ~col(Device.missed),
     )
-    for device in inventory.load(work, work.db.exec(away).all()):
+    ids = work.db.exec(away.order_by(Device.id).limit(DEVICES_AT_ONCE)).all()
+    for device in inventory.load(work, ids):
         # One that reports by file has no connection to lose.
         if device.status is None or device.status.connection != "file":
             device.missed = True
             raise_alert(work, "offline", "It has been offline for over an hour.", device)
+    return ids[-1] if len(ids) == DEVICES_AT_ONCE else None
 
 
 def mute(work: Work, device: Device) -> None:

@@ -14,7 +14,7 @@ from standardwebhooks import Webhook
 
 from edgefleet import Preprocessor
 from fleet_server.devices import inventory, telemetry
-from fleet_server.monitoring import drift
+from fleet_server.monitoring import drift, watch
 from fleet_server.monitoring.stats import stats_of
 from fleet_server.store.history import Rollup
 from ota.listen import listen
@@ -121,6 +121,20 @@ def test_alerts_come_and_go_with_their_cause(site):
     eventually(lambda: site.alerts() == ["offline"])
     agent.start()
     eventually(lambda: site.alerts() == [])
+
+
+def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypatch):
+    monkeypatch.setattr(watch, "DEVICES_AT_ONCE", 2)
+    for name in "abcde":
+        site.enrol(name)
+    with site.server.fleet.write() as work:
+        for device in inventory.active_devices(work):
+            device.last_seen = work.now - 2 * 3600
+        work.db.flush()
+        assert watch.watch_connections(work)
+        assert sum(it.missed for it in inventory.active_devices(work)) == 2
+    site.skew = 3600
+    eventually(lambda: site.alerts() == ["offline"] * 5)
 
 
 def test_a_webhook_is_signed_and_retried_across_a_restart(site):
