@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import cached_property
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -26,11 +26,12 @@ from agent.update.lifecycle import ModelState
 from agent.update.supply import Supplier
 from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError, InputError
+from device_targets.tasks import DECODER_PLUGINS
 from ota.agent_release import this_platform
 from ota.assignment import VerifiedAssignment, verify_assignment
 from ota.bundle import check_validity, open_bundle
 from ota.errors import UnsupportedError
-from ota.formats import FEATURES, TEXT
+from ota.formats import FEATURES, TEXT, decoder_feature
 from ota.manifest import AGENT
 from ota.messages import MAX_MODELS, Hello, Installed, ModelStatus, Problem
 from ota.trust.client import refresh_root
@@ -41,7 +42,8 @@ log = logging.getLogger(__name__)
 
 def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
     lacking = set() if find_spec("tokenizers") else {TEXT}
-    features, own = tuple(sorted(FEATURES - lacking)), version("edgefleet")
+    added = set(map(decoder_feature, entry_points(group=DECODER_PLUGINS).names))
+    features, own = tuple(sorted(FEATURES - lacking | added)), version("edgefleet")
     return Hello(name, labels, own, features, capabilities, platform=this_platform())
 
 

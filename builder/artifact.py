@@ -23,8 +23,8 @@ from device_targets import runtimes
 from device_targets.errors import ModelError
 from device_targets.pipeline import Execution
 from device_targets.profiles import Target
-from device_targets.tasks import decoders
-from ota.formats import TEXT, digest_of
+from device_targets.tasks import DECODER_PLUGINS, decoders
+from ota.formats import TEXT, decoder_feature, digest_of
 from ota.known_answers import KnownAnswer, KnownAnswers
 from ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from ota.release import describe_file
@@ -33,7 +33,7 @@ TOOLS = (
     "edgefleet", "numpy", "pillow", "onnx", "onnxruntime", "openvino", "nncf",
     "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval", "tokenizers",
 )  # fmt: skip
-GROUPS = (backends.PLUGIN_GROUP, runtimes.PLUGIN_GROUP, decoders.PLUGIN_GROUP)
+GROUPS = (backends.PLUGIN_GROUP, runtimes.PLUGIN_GROUP, DECODER_PLUGINS)
 
 
 def build_artifact(
@@ -84,6 +84,14 @@ def tool_versions() -> dict[str, str]:
     return found | {"onnx2tf": ONNX2TF}
 
 
+def _features_needed(job: Job) -> tuple[str, ...]:
+    needed = [f"task:{job.spec.task}", *([TEXT] if job.tokenizer else ())]
+    decoder = job.reference.spec.output.decoder
+    if decoder and decoder not in decoders.BUILTIN:
+        needed.append(decoder_feature(decoder))
+    return tuple(needed)
+
+
 def _method(built: Built, execution: Execution) -> str:
     if built.twin:
         return f"{where(execution)}, rounding to FP16 after each operator"
@@ -112,7 +120,7 @@ class _Layout:
             for file, case in zip(inputs, known.cases, strict=True)
         )
         return Manifest(
-            requires=(f"task:{job.spec.task}", *([TEXT] if job.tokenizer else ())),
+            requires=_features_needed(job),
             name=job.spec.name,
             version=job.spec.version,
             target=built.target,

@@ -18,6 +18,7 @@ T = TypeVar("T")
 FORMAT = 1
 TASKS = ("classification", "detection", "embedding", "tensor")
 TEXT = "input:text"
+DECODER = "decoder:"  # Then a plugin's name. Running the model takes it, reading about it does not.
 FEATURES = frozenset({*(f"task:{task}" for task in TASKS), TEXT, "shadow", "agent-update"})
 BLOCK_BYTES = 2**20
 
@@ -39,7 +40,8 @@ def decode(data: bytes, kind: type[T], what: str) -> T:
         header = msgspec.json.decode(data, type=_Header)
         if header.format > FORMAT:
             raise UnsupportedError(f"The {what} has format {header.format}. Upgrade Edgefleet.")
-        if missing := missing_features(header.requires, FEATURES):
+        required = (it for it in header.requires if not it.startswith(DECODER))
+        if missing := missing_features(required, FEATURES):
             raise UnsupportedError(f"The {what} requires {missing}. Upgrade Edgefleet.")
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
@@ -48,6 +50,10 @@ def decode(data: bytes, kind: type[T], what: str) -> T:
 
 def encode_readably(document: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(document, order="deterministic")) + b"\n"
+
+
+def decoder_feature(name: str) -> str:
+    return f"{DECODER}{name}"[:64]  # The longest that a device can report.
 
 
 def missing_features(required: Iterable[str], known: Iterable[str]) -> str:

@@ -11,6 +11,8 @@ from device_targets.tensors import Tensors
 if TYPE_CHECKING:
     from device_targets.preprocess import Geometry
 
+DECODER_PLUGINS = "edgefleet.decoders"
+
 
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     index: int

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from device_targets.errors import ModelError, UnavailableError
+from device_targets.tasks import DECODER_PLUGINS
 from device_targets.tasks.boxes import Floats, from_centres
 from device_targets.tensors import Tensors
 
-PLUGIN_GROUP = "edgefleet.decoders"
 Size = tuple[int, int]
 
 
@@ -89,13 +89,13 @@ BUILTIN: dict[str, Decoder] = {"yolox": yolox, "yolov5": yolov5, "yolov8": yolov
 
 
 def decoder_names() -> list[str]:
-    return [*BUILTIN, *sorted(entry_points(group=PLUGIN_GROUP).names)]
+    return [*BUILTIN, *sorted(entry_points(group=DECODER_PLUGINS).names)]
 
 
 def find_decoder(name: str | None) -> Decoder:
     if name in BUILTIN:
         return BUILTIN[name]
-    for entry in entry_points(group=PLUGIN_GROUP):
+    for entry in entry_points(group=DECODER_PLUGINS):
         if entry.name == name:
             decoder: Decoder = entry.load()
             return decoder

@@ -15,7 +15,7 @@ from fleet_server.registry.releases import artifacts_of
 from fleet_server.store.history import Rollup
 from fleet_server.store.tables import Artifact, Device, Release
 from ota.assignment import Choice, Limits
-from ota.formats import TEXT, missing_features
+from ota.formats import DECODER, TEXT, missing_features
 from ota.manifest import AGENT
 from ota.messages import MAX_TEXT
 from ota.telemetry import percentile
@@ -120,6 +120,8 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     if missing := missing_features(artifact.requires, device.hello.features):
         if missing == TEXT:
             return "needs Edgefleet's extra `text`"
+        if missing.startswith(DECODER):
+            return f"needs the plugin with {missing}"
         return f"needs a newer agent, with {missing}"
     if artifact.name == AGENT:
         return agents.why_unfit(device, artifact)

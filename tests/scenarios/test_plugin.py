@@ -47,7 +47,10 @@ def test_a_decoder_a_runtime_and_a_back_end_come_from_another_package(
     agent = daemons(AgentProcess(state, with_plugin)).start()
     site.await_online("one")
     site.client.publish(tmp_path / "out")
-    assert site.roll_out("1.0.0", model="test")["state"] == "completed"
+    site.enrol("without")
+    rollout = site.roll_out("1.0.0", model="test")
+    assert (rollout["state"], rollout["counts"]) == ("completed", {"updated": 1, "skipped": 1})
+    assert "needs the plugin with decoder:nanodet" in site.member(rollout, "without")["reason"]
     assert "on opencv" in call(AGENT, "status", "--state", state, env=with_plugin).stdout
     giraffes = (test_data / "coco/images/000000000025.jpg").read_bytes()
     assert agent.post(giraffes, "test").json()["predictions"][0]["label"] == "giraffe"
