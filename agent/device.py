@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,10 +40,14 @@ from ota.trust.envelope import Envelope, Validity, open_envelope
 log = logging.getLogger(__name__)
 
 
+@cache  # The scan reads every installed package, and a simulator enrols thousands of devices.
+def _plugin_features() -> frozenset[str]:
+    return frozenset(map(decoder_feature, entry_points(group=DECODER_PLUGINS).names))
+
+
 def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
     lacking = set() if find_spec("tokenizers") else {TEXT}
-    added = set(map(decoder_feature, entry_points(group=DECODER_PLUGINS).names))
-    features, own = tuple(sorted(FEATURES - lacking | added)), version("edgefleet")
+    features, own = tuple(sorted(FEATURES - lacking | _plugin_features())), version("edgefleet")
     return Hello(name, labels, own, features, capabilities, platform=this_platform())
 
 
