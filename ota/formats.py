@@ -21,6 +21,7 @@ TEXT = "input:text"
 DECODER = "decoder:"  # Then a plugin's name. Running the model takes it, reading about it does not.
 FEATURES = frozenset({*(f"task:{task}" for task in TASKS), TEXT, "shadow", "agent-update"})
 BLOCK_BYTES = 2**20
+MAX_WORD = 64
 
 # Names become folders, URL segments and TUF paths, so they hold nothing that needs escaping.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._+-]{0,63}"
@@ -53,7 +54,7 @@ def encode_readably(document: object) -> bytes:
 
 
 def decoder_feature(name: str) -> str:
-    return f"{DECODER}{name}"[:64]  # The longest that a device can report.
+    return f"{DECODER}{name}"[:MAX_WORD]  # The longest that a device can report.
 
 
 def missing_features(required: Iterable[str], known: Iterable[str]) -> str:

@@ -11,14 +11,14 @@ import msgspec
 from device_targets.capabilities import Capabilities
 from device_targets.pipeline_spec import Execution
 from ota.assignment import Serial
-from ota.formats import FORMAT, Count, Digest, Name, digest_of
+from ota.formats import FORMAT, MAX_WORD, Count, Digest, Name, digest_of
 from ota.trust.envelope import Envelope
 
 # Together these keep a status within one packet.
 MAX_TEXT = 600
 MAX_MODELS = 16
 
-Word = Annotated[str, msgspec.Meta(max_length=64)]
+Word = Annotated[str, msgspec.Meta(max_length=MAX_WORD)]
 Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 LabelKey = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._/-]{0,62}\Z")]
 Printable = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]{1,128}\Z")]
