@@ -24,7 +24,7 @@ written "$1" || echo "Waiting for the server to write $1/broker and $1/tls." >&2
 until written "$1"; do pause; done
 
 while true; do
-    started_with=$(setup) loaded=$(rules)
+    started_with=$(setup) loaded=$(rules) reminder=0
     mosquitto -c mosquitto.conf &
     broker=$!
     while pause; [[ $(setup) == "$started_with" ]]; do
@@ -33,7 +33,9 @@ while true; do
             exit 1
         fi
         if current=$(rules) && [[ $current != "$loaded" ]]; then
-            loaded=$current
+            loaded=$current reminder=10
+            kill -HUP "$broker"
+        elif ((--reminder == 0)); then # Mosquitto forgets a signal that comes while it reloads.
             kill -HUP "$broker"
         fi
     done

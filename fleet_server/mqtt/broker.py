@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 FOLDER = "broker"
 REVOKED_FILE = "revoked"
 GET_MOSQUITTO = "Install Mosquitto (apt install mosquitto)"
+# Mosquitto forgets a signal that comes while it reads its rules, so each is sent again this late.
+REMINDER_SECONDS = (1, 10)
 
 
 class Broker:
@@ -30,6 +33,7 @@ class Broker:
         self._settings = settings
         self.kind, self._command = _choose(settings)
         self._process: subprocess.Popen[bytes] | None = None
+        self._reminders: list[float] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="broker")
         self.log = self._folder / "log"
@@ -45,6 +49,7 @@ class Broker:
         write_durably(self._folder / mosquitto.ACL_FILE, rules.encode())
         write_durably(self._folder / REVOKED_FILE, "\n".join(devices).encode())
         self._signal(signal.SIGHUP)
+        self._reminders = [time.monotonic() + delay for delay in REMINDER_SECONDS]
 
     def restart(self) -> None:
         """Unlike a reload, this also ends connections made under the old certificates."""
@@ -59,9 +64,15 @@ class Broker:
         if self._process:
             self._process.send_signal(number)
 
+    def _remind(self) -> None:
+        if (due := self._reminders) and due[0] < time.monotonic():
+            del due[0]
+            self._signal(signal.SIGHUP)
+
     def _supervise(self) -> None:
         tether = [sys.executable, "-m", "fleet_server.mqtt.tether", str(os.getpid())]
         while not self._stopping.is_set():
+            self._reminders = []  # A new process reads the rules anyway.
             with self.log.open("wb") as output:
                 self._process = process = subprocess.Popen(
                     [*tether, *self._command],
@@ -72,7 +83,7 @@ class Broker:
                     start_new_session=True,  # Ctrl-C is for the server, which then stops it.
                 )
             while process.poll() is None and not self._stopping.wait(0.1):
-                pass
+                self._remind()
             process.kill()
             if process.wait() != -signal.SIGKILL:
                 log.warning("The broker stopped, and will be started again. See %s.", self.log)

@@ -1,6 +1,8 @@
 """Both brokers confine a device to its own topics. The test is what arrives."""
 
 import queue
+import threading
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -27,6 +29,14 @@ class Peer:
 
     def drain_until(self, marker):
         return list(iter(lambda: self.heard.get(timeout=30), marker))
+
+    def catch_up(self):
+        """A round trip that no rule forbids, behind all that is on its way in either direction."""
+        answered, client = threading.Event(), self.link._client
+        client.on_unsubscribe = lambda *_: answered.set()
+        client.unsubscribe("nothing")
+        assert answered.wait(30)
+        client.on_unsubscribe = None
 
 
 @pytest.fixture
@@ -64,23 +74,37 @@ def test_a_device_can_neither_hear_nor_speak_for_another(peers):
     assert nosy.heard.empty()
 
 
+def leaks(server, device, other):
+    """What passes between the server and `device`, while `other` shows that the broker works."""
+    device.link.send(device.id, Channel.STATUS, b"up")
+    for peer in (device, other):
+        server.link.send(peer.id, Channel.DESIRED, b"down")
+    other.drain_until(b"down")
+    device.catch_up()
+    device.heard.put(b"end")
+    other.link.send(other.id, Channel.STATUS, b"marker")
+    return server.drain_until(b"marker") + device.drain_until(b"end")
+
+
 def test_the_broker_itself_silences_a_revoked_device_that_is_connected(site_on_each_broker, peers):
     server, device = peers
     revoked, other = device("revoked"), device("other")
+    assert leaks(server, revoked, other) == [b"up", b"down"]
     site_on_each_broker.client.revoke_device("revoked")
+    # The broker takes a moment to read its rules again.
+    eventually(lambda: not leaks(server, revoked, other))
+    assert [leaks(server, revoked, other) for _ in range(5)] == [[]] * 5
 
-    def silenced():
-        revoked.link.send(revoked.id, Channel.STATUS, b"up")
-        for peer in (revoked, other):
-            server.link.send(peer.id, Channel.DESIRED, b"down")
-        other.drain_until(b"down")
-        other.link.send(other.id, Channel.STATUS, b"marker")
-        leaked = server.drain_until(b"marker") or not revoked.heard.empty()
-        revoked.heard = queue.Queue()
-        return not leaked
 
-    eventually(silenced, 10)  # The broker takes a moment to read its rules again.
-    assert all(silenced() for _ in range(5))
+def test_a_revocation_holds_that_comes_while_the_broker_reads_its_rules(site_on_each_broker, peers):
+    server, device = peers
+    revoked, other = device("revoked"), device("other")
+    slow_to_read = [f"{number:016x}" for number in range(10_000)]
+    broker = site_on_each_broker.server.broker
+    broker.shut_out(slow_to_read)
+    time.sleep(0.15)  # Mosquitto looks at its signals every 0.1 s.
+    broker.shut_out([*slow_to_read, revoked.id])
+    eventually(lambda: not leaks(server, revoked, other), 30)
 
 
 def test_no_certificate_no_connection(site_on_each_broker):
