@@ -4,6 +4,7 @@ import os
 import queue
 import shutil
 import subprocess
+import time
 from contextlib import closing, contextmanager, suppress
 
 import psutil
@@ -38,7 +39,9 @@ def pair(require, tmp_path):
                 broker.terminate()
 
 
-def test_a_revocation_is_loaded_and_ends_no_connection(pair):
+@pytest.fixture
+def device(pair):
+    """A connected device's id and link, and a function that says whether the server hears it."""
     site, heard = pair[0], queue.Queue()
     own = identity_record(site.enrol("one").folder).load()
     other = identity_record(site.enrol("other").folder).load()
@@ -46,20 +49,40 @@ def test_a_revocation_is_loaded_and_ends_no_connection(pair):
     as_server = (site.server.tls.client.read_text(),) * 2
     with (
         _connected(site, SERVER_ID, as_server, lambda *message: heard.put(message[2])),
-        _connected(site, own.device, (own.certificate, own.key)) as revoked,
+        _connected(site, own.device, (own.certificate, own.key)) as link,
         _connected(site, other.device, (other.certificate, other.key)) as honest,
     ):
 
         def is_heard():
-            revoked.send(own.device, Channel.STATUS, b"hello")
-            revoked.drain()
+            link.send(own.device, Channel.STATUS, b"hello")
+            link.drain()
             honest.send(other.device, Channel.STATUS, b"marker")
             return list(iter(lambda: heard.get(timeout=60), b"marker"))
 
         eventually(is_heard)
-        site.client.revoke_device("one")
-        eventually(lambda: not any(is_heard() for _ in range(20)))
-        assert not revoked.lost.is_set()
+        yield own.device, link, is_heard
+
+
+def test_a_revocation_is_loaded_and_ends_no_connection(pair, device):
+    _, link, is_heard = device
+    pair[0].client.revoke_device("one")
+    eventually(lambda: not any(is_heard() for _ in range(20)))
+    assert not link.lost.is_set()
+
+
+def test_a_revocation_holds_that_comes_during_a_reload(pair, device):
+    (site, broker), (revoked, _, is_heard) = pair, device
+    mosquitto = _mosquitto(broker)
+    slow_to_read = [f"{number:016x}" for number in range(10_000)]
+    site.server.broker.shut_out(slow_to_read)
+    eventually(lambda: any(file.path.endswith("/acl") for file in mosquitto.open_files()))
+    mosquitto.suspend()
+    try:
+        site.server.broker.shut_out([*slow_to_read, revoked])
+        time.sleep(3)  # The script looks at the rules every second.
+    finally:
+        mosquitto.resume()
+    eventually(lambda: not any(is_heard() for _ in range(20)))
 
 
 def test_a_new_authority_restarts_it(pair):
