@@ -23,8 +23,8 @@ from device_targets import runtimes
 from device_targets.errors import ModelError
 from device_targets.pipeline import Execution
 from device_targets.profiles import Target
-from device_targets.tasks import DECODER_PLUGINS, decoders
-from ota.formats import TEXT, decoder_feature, digest_of
+from device_targets.tasks import DECODER_PLUGINS
+from ota.formats import TEXT, digest_of
 from ota.known_answers import KnownAnswer, KnownAnswers
 from ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from ota.release import describe_file
@@ -85,11 +85,8 @@ def tool_versions() -> dict[str, str]:
 
 
 def _features_needed(job: Job) -> tuple[str, ...]:
-    needed = [f"task:{job.spec.task}", *([TEXT] if job.tokenizer else ())]
-    decoder = job.reference.spec.output.decoder
-    if decoder and decoder not in decoders.BUILTIN:
-        needed.append(decoder_feature(decoder))
-    return tuple(needed)
+    text = [TEXT] if job.tokenizer else []
+    return f"task:{job.spec.task}", *text, *job.task.requires(job.reference.spec.output)
 
 
 def _method(built: Built, execution: Execution) -> str:

@@ -12,12 +12,10 @@ from builder.data.samples import Dataset, Sample
 from builder.data.truths import Truths
 from builder.errors import RefusedError
 from builder.metrics import Metric
-from builder.metrics.boxes import Boxes
-from builder.metrics.classes import TopClass
-from builder.metrics.tensors import Cosine, EmbeddingCosine
 from builder.progress import Progress
 from builder.source import Source
-from builder.spec import CLASS_TASKS, Spec
+from builder.spec import Spec
+from builder.tasks import BuildTask, build_task
 from device_targets.arrays import Arrays, to_inputs
 from device_targets.errors import InputError
 from device_targets.pipeline import Pipeline, PipelineSpec, Prepared
@@ -48,15 +46,12 @@ class Job:
     _folders: Iterator[int] = field(default_factory=count)
 
     @property
+    def task(self) -> BuildTask:
+        return build_task(self.spec.task)
+
+    @property
     def metric(self) -> Metric:
-        output, budget = self.reference.spec.output, self.spec.budget
-        if self.spec.task == "detection":
-            return Boxes(output, budget, self.truths.boxes)
-        if self.spec.task == "embedding":
-            return EmbeddingCosine(output, budget)
-        if self.spec.task == "classification" or self.truths.classes is not None:
-            return TopClass(output, budget, self.truths.classes)
-        return Cosine(budget)
+        return self.task.metric(self.reference.spec.output, self.spec.budget, self.truths)
 
     @property
     def labels_file(self) -> bytes:
@@ -65,10 +60,6 @@ class Job:
     @property
     def tokenizer_file(self) -> bytes:
         return self.tokenizer.read_bytes() if self.tokenizer else b""
-
-    @property
-    def has_classes(self) -> bool:
-        return self.spec.task in CLASS_TASKS
 
     @property
     def data_used(self) -> dict[str, DataUsed]:

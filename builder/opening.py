@@ -6,15 +6,15 @@ import msgspec
 import numpy as np
 
 from builder.data import read_dataset
-from builder.data.labels import names_in, read_labels
+from builder.data.classes import class_names
 from builder.data.samples import Dataset
-from builder.data.truths import Truths, class_count, own_labels, read_truths
+from builder.data.truths import Truths, read_truths
 from builder.importing import import_source
 from builder.job import Job, prepare
 from builder.known_answers.synthetic import synthetic_dataset
 from builder.progress import Progress
 from builder.source import Source
-from builder.spec import CLASS_TASKS, Spec, locate, read_spec
+from builder.spec import Spec, read_spec
 from builder.spec.interface import (
     asked_size,
     image_layout,
@@ -23,6 +23,7 @@ from builder.spec.interface import (
     text_pipeline,
 )
 from builder.spec.text import find_tokenizer
+from builder.tasks import build_task
 from device_targets.arrays import to_inputs
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
@@ -33,10 +34,10 @@ SAMPLES_WITHOUT_DATA = 32
 
 def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool = False) -> Job:
     spec, folder = read_spec(path), path.parent
-    size = asked_size(spec, path)
+    task, size = build_task(spec.task), asked_size(spec, path)
     source = import_source(spec.source, folder, progress, size=size, allow_pickle=allow_pickle)
     progress.say("reading the model and the data")
-    if spec.task != "tensor" and source.undecodable_task:
+    if not task.is_raw and source.undecodable_task:
         raise InputError(
             f"{source.origin.location} is a model for {source.undecodable_task}, which Edgefleet "
             'cannot decode. Export a YOLO detection model, or use task = "tensor" for its raw '
@@ -45,7 +46,7 @@ def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: boo
     tokenizer = find_tokenizer(spec, folder, source)
     calibration = read_dataset(spec, folder, "calibration", scratch, text=bool(tokenizer))
     evaluation = read_dataset(spec, folder, "evaluation", scratch, text=bool(tokenizer))
-    has_truths, evaluation = evaluation and spec.task != "embedding", evaluation or calibration
+    has_truths, evaluation = evaluation and task.truth, evaluation or calibration
     if tokenizer:
         pipeline = text_pipeline(spec, path, source, tokenizer)
     else:
@@ -54,31 +55,18 @@ def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: boo
     trial = Pipeline(pipeline, (), source.runtime, tokenizer)
     pipeline, classes = _settle_outputs(spec, trial, source, evaluation)
     _check_longest_text(trial, evaluation)
-    labels = _labels(spec, folder, source, evaluation, classes)
+    labels = class_names(spec, folder, source, evaluation, classes)
     truths = read_truths(evaluation, spec, labels, classes) if has_truths else Truths()
     reference = Pipeline(pipeline, labels, source.runtime, tokenizer)
     given = (labels, tokenizer, calibration, evaluation, truths)
     return Job(spec, source, reference, *given, scratch, progress)
 
 
-def _labels(
-    spec: Spec, folder: Path, source: Source, data: Dataset, classes: int | None
-) -> list[str]:
-    if spec.task == "embedding":
-        return []
-    if spec.labels:
-        labels = read_labels(locate(spec.labels, folder, "the labels"))
-    else:
-        labels = names_in(source.class_names) or own_labels(data, classes)
-    if spec.task in CLASS_TASKS:
-        _check_label_count(labels, classes, spec.labels or source.origin.location)
-    return labels
-
-
 def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None) -> PipelineSpec:
-    seems_visual = spec.task != "tensor" and image_layout(source.inputs[0]) is not None
+    task = build_task(spec.task)
+    seems_visual = not task.is_raw and image_layout(source.inputs[0]) is not None
     pictures = data.holds_pictures if data else seems_visual
-    if pictures or spec.input is not None or spec.task == "detection":
+    if pictures or spec.input is not None or task.needs_pictures:
         return picture_pipeline(spec, path, source)
     try:
         sample = to_inputs(data.samples[0].read(), source.inputs) if data else None
@@ -90,21 +78,12 @@ def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None)
 def _settle_outputs(
     spec: Spec, trial: Pipeline, source: Source, data: Dataset
 ) -> tuple[PipelineSpec, int | None]:
-    """Runs a few samples, to count the classes and to see whether scores are probabilities."""
-    pipeline = trial.spec
     try:
         seen = [trial.outputs(prepare(trial, s)) for s in data.samples[:PROBED_SAMPLES]]
-        classes = class_count(pipeline, seen[0])
-        if spec.task == "embedding":
-            trial.task.decode(seen[0], None)
+        output, classes = build_task(spec.task).settle(spec, source, trial, seen)
     except ModelError as error:
         raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
-    if spec.output.softmax is not None:
-        return pipeline, classes
-    scores = np.concatenate([next(iter(outputs.values())).ravel() for outputs in seen])
-    bounded = bool(((scores >= 0) & (scores <= 1.001)).all())
-    output = msgspec.structs.replace(pipeline.output, softmax=not bounded)
-    return msgspec.structs.replace(pipeline, output=output), classes
+    return msgspec.structs.replace(trial.spec, output=output), classes
 
 
 def _check_longest_text(trial: Pipeline, data: Dataset) -> None:
@@ -123,13 +102,3 @@ def _check_longest_text(trial: Pipeline, data: Dataset) -> None:
             f"The model fails on {text.max_length} tokens. Under [text], set max_length to the "
             "number of positions that it was trained with."
         ) from error
-
-
-def _check_label_count(labels: list[str], classes: int | None, origin: str) -> None:
-    if labels and classes is not None and len(labels) != classes:
-        advice = "Give one name for each class, in the model's order."
-        if classes == len(labels) + 1:
-            advice = "If class 0 is the background, add a first line for it."
-        raise InputError(
-            f"{origin} has {len(labels)} labels, but the model gives {classes} classes. {advice}"
-        )

@@ -39,6 +39,7 @@ class Card:
     tokenizer: Path | None = None
     max_length: int | None = None
     pooling: str | None = None
+    multi_label: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Calibration, scoring, known answers and serving all run this code, so they canno
 Callers see the source model's tensors, whatever names, axes and types an artifact uses.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,20 +22,9 @@ from device_targets.probe.hardware import probe_hardware
 from device_targets.profiles import Target
 from device_targets.runtimes import LoadRequest, Runtime, load_adapter
 from device_targets.runtimes.compiled import open_with_cache
-from device_targets.tasks import OutputSpec, Prediction, Task
-from device_targets.tasks.classification import Classification
-from device_targets.tasks.detection import Detection
-from device_targets.tasks.embedding import Embedding
-from device_targets.tasks.tensor import PlainTensors
+from device_targets.tasks import Prediction, task_type
 from device_targets.tensors import TensorInfo, Tensors
 from device_targets.text import TextEncoder, pad
-
-TASKS: dict[str, Callable[[OutputSpec, Sequence[str]], Task]] = {
-    "classification": Classification,
-    "detection": Detection,
-    "embedding": Embedding,
-    "tensor": PlainTensors,
-}
 
 
 @dataclass(frozen=True)
@@ -74,11 +63,9 @@ class Pipeline:
         runtime: Runtime,
         tokenizer: Path | None = None,
     ) -> None:
-        if spec.task not in TASKS:
-            raise ModelError(f"This version of Edgefleet does not know the task {spec.task!r}.")
         self.spec = spec
         self.runtime = runtime
-        self.task = TASKS[spec.task](spec.output, labels)
+        self.task = task_type(spec.task)(spec.output, labels)
         self._inputs = [_Port(info, runtime.inputs, spec.bindings) for info in spec.inputs]
         self._outputs = [_Port(info, runtime.outputs, spec.bindings) for info in spec.outputs]
         self._text = TextEncoder(spec.text, tokenizer) if spec.text and tokenizer else None

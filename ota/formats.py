@@ -11,15 +11,17 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from device_targets.tasks import OUTPUT_FEATURES, TASKS
 from ota.errors import MalformedError, UnsupportedError
 
 T = TypeVar("T")
 
 FORMAT = 1
-TASKS = ("classification", "detection", "embedding", "tensor")
 TEXT = "input:text"
 DECODER = "decoder:"  # Then a plugin's name. Running the model takes it, reading about it does not.
-FEATURES = frozenset({*(f"task:{task}" for task in TASKS), TEXT, "shadow", "agent-update"})
+FEATURES = frozenset(
+    {*(f"task:{task}" for task in TASKS), *OUTPUT_FEATURES, TEXT, "shadow", "agent-update"}
+)
 BLOCK_BYTES = 2**20
 MAX_WORD = 64
 

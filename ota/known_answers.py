@@ -26,6 +26,7 @@ class KnownAnswers(msgspec.Struct, frozen=True):
     cases: Annotated[tuple[KnownAnswer, ...], msgspec.Meta(min_length=1, max_length=256)]
     max_distance: Distance  # For each case, as the task measures it.
     max_mean_distance: Distance
+    synthetic: bool | None = None  # False for the user's own samples. 0.1.0 did not say.
 
 
 def check_known_answers(known: KnownAnswers, pipeline: "Pipeline", release: Path) -> None:

@@ -113,5 +113,5 @@ def result_of(model: str, reply: Reply) -> dict[str, object]:
         "model": model,
         "version": reply.installed.version,
         "id": prediction_id(reply.installed, reply.answer.best),
-        "embedding" if reply.answer.is_embedding else "predictions": msgspec.Raw(reply.body),
+        reply.answer.key: msgspec.Raw(reply.body),
     }

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from device_targets.pipeline_spec import Execution
+from device_targets.tasks import Task
 
 _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
@@ -80,7 +81,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     header_length: int | None = None
     predictions: bytes | None = None  # For a shadow, where the body is something else.
     agreement: float | None = None
-    is_embedding: bool = False
+    key: str = Task.reply_key  # Of the body, in a reply of /v1.
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):

@@ -13,7 +13,6 @@ import msgspec
 
 from agent import heap
 from agent.serving import v2
-from agent.serving.agreement import agreement
 from agent.serving.children import live_as_a_child
 from agent.serving.wire import (
     Answer,
@@ -84,7 +83,7 @@ def _answer(
         msgspec.json.decode(it, type=list[Prediction])
         for it in (request.predictions, own.predictions or body)
     )
-    return Answer(own.prepare_ms, own.model_ms, agreement=agreement(pipeline, old, new)), b""
+    return Answer(own.prepare_ms, own.model_ms, agreement=pipeline.task.agreement(old, new)), b""
 
 
 def _predict(
@@ -102,13 +101,11 @@ def _predict(
     looks, ready = pipeline.looks(prepared), time.perf_counter()
     with _excusing(prepared.tensors):
         predictions = pipeline.answer(prepared)
-    classified = predictions and predictions[0].values is None
-    best = (predictions[0].index, predictions[0].score) if classified else None
-    times, encoded = _milliseconds(start, ready), msgspec.json.encode(predictions)
-    if pipeline.spec.task == "embedding":
-        answer = Answer(*times, looks=looks, predictions=encoded, is_embedding=True)
-        return answer, msgspec.json.encode(predictions[0].values)
-    return Answer(*times, best, looks), encoded
+    task, times = pipeline.task, _milliseconds(start, ready)
+    reply = task.reply(predictions)
+    apart = None if reply is predictions else msgspec.json.encode(predictions)
+    answer = Answer(*times, task.signals(predictions).best, looks, None, apart, key=task.reply_key)
+    return answer, msgspec.json.encode(reply)
 
 
 def _infer(

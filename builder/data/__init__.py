@@ -6,6 +6,7 @@ from builder.data import arrays, coco, table, texts, yolo
 from builder.data.files import check_count, sample_files
 from builder.data.samples import Dataset, file_sample
 from builder.spec import Spec, locate
+from builder.tasks import build_task
 from device_targets.errors import InputError
 
 
@@ -17,8 +18,9 @@ def read_dataset(
     if written is None:
         return None
     path = locate(written, folder, f"the {role} data")
+    truth = build_task(spec.task).truth
     if text:
-        return texts.read_texts(path, labelled=role == "evaluation" and spec.task != "embedding")
+        return texts.read_texts(path, labelled=role == "evaluation" and bool(truth))
     dataset = _read_form(spec, path, folder, role, scratch)
     if not dataset.samples:
         raise InputError(f"The {role} data, {path}, holds no pictures or arrays.")
@@ -28,14 +30,15 @@ def read_dataset(
 
 def _read_form(spec: Spec, path: Path, folder: Path, role: str, scratch: Path) -> Dataset:
     images = locate(spec.data.images, folder, "the images") if spec.data.images else None
+    boxed = build_task(spec.task).truth == "boxes"
     match "folder" if path.is_dir() else path.suffix.lower():
-        case "folder" if spec.task == "detection":
+        case "folder" if boxed:
             return yolo.read_folder(path, role)
         case "folder":
             return _read_folder(path, role)
         case ".yaml" | ".yml":
             return yolo.read_yaml(path, role)
-        case ".txt" if spec.task == "detection":
+        case ".txt" if boxed:
             return yolo.read_list(path)
         case ".csv" | ".tsv" | ".txt":
             return table.read_table(path, list(filter(None, (path.parent, images, folder))))

@@ -10,10 +10,8 @@ from builder.data.samples import Dataset
 from builder.metrics import Observation
 from builder.metrics.boxes import SIDE
 from builder.spec import Spec
+from builder.tasks import build_task
 from device_targets.errors import InputError
-from device_targets.pipeline import PipelineSpec
-from device_targets.tasks.decoders import find_decoder
-from device_targets.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -22,26 +20,13 @@ class Truths:
 
     classes: Sequence[int] | None = None
     boxes: Sequence[Observation] | None = None
+    by_name: bool = False  # The data names its classes. Mere numbers cannot vouch for the labels.
 
     def part(self, picks: Sequence[int], offset: int = 0) -> "Truths":
         """Of some samples only, with every class moved by `offset`."""
         if self.boxes is not None:
             return Truths(boxes=[self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks])
         return Truths(None if self.classes is None else [self.classes[i] + offset for i in picks])
-
-
-def class_count(pipeline: PipelineSpec, outputs: Tensors) -> int | None:
-    if pipeline.task == "detection" and pipeline.image:
-        return find_decoder(pipeline.output.decoder)(outputs, pipeline.image.size, 1.0).class_count
-    if pipeline.task == "embedding":
-        return None
-    name, scores = next(iter(outputs.items()))
-    if pipeline.task == "classification" and scores.squeeze().ndim > 1:
-        raise InputError(
-            f"The output {name!r} has the shape {list(scores.shape)}, which is not one score for "
-            'each class. Use task = "detection" or "tensor".'
-        )
-    return max(2, scores.size)
 
 
 def own_labels(data: Dataset, classes: int | None) -> list[str]:
@@ -53,8 +38,9 @@ def own_labels(data: Dataset, classes: int | None) -> list[str]:
 
 
 def read_truths(data: Dataset, spec: Spec, labels: Sequence[str], classes: int | None) -> Truths:
+    truth = build_task(spec.task).truth
     boxed = any(sample.boxes for sample in data.samples)
-    if (boxed or data.samples[0].label is not None) and boxed != (spec.task == "detection"):
+    if (boxed or data.samples[0].label is not None) and boxed != (truth == "boxes"):
         held = "boxes" if boxed else "one class for each sample"
         raise InputError(f"{data.path} holds {held}, which does not suit the task {spec.task}.")
     used = {box.label for sample in data.samples for box in sample.boxes or ()}
@@ -70,10 +56,11 @@ def read_truths(data: Dataset, spec: Spec, labels: Sequence[str], classes: int |
                 f"{f' to {classes - 1}' if classes else ''}. If the data counts from 1, "
                 "set label_offset = -1 under [data]."
             )
+    by_name = bool(labels) and not all(is_number(data.class_names.get(it, it)) for it in used)
     if not boxed:
-        return Truths([numbers[str(sample.label)] for sample in data.samples])
+        return Truths([numbers[str(sample.label)] for sample in data.samples], by_name=by_name)
     rows = [
         [(*(SIDE * side for side in b.corners), b.crowd, numbers[b.label]) for b in s.boxes or ()]
         for s in data.samples
     ]
-    return Truths(boxes=[np.array(boxes, np.float32).reshape(-1, 6) for boxes in rows])
+    return Truths(None, [np.array(it, np.float32).reshape(-1, 6) for it in rows], by_name)

@@ -13,6 +13,7 @@ CARD_FILES = ("config.json", "modules.json", "tokenizer.json")  # How their name
 FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 MODULES = ("Transformer", "Pooling", "Normalize")
+PROBLEMS = {"multi_label_classification": True, "single_label_classification": False}
 MAX_LENGTH = 512
 
 Config = dict[str, Any]
@@ -47,6 +48,7 @@ def read_card(root: Path | None, model: Path) -> Card:
             max_length=_max_length(
                 config, read("tokenizer_config.json"), read("sentence_bert_config.json")
             ),
+            multi_label=PROBLEMS.get(config.get("problem_type")),
             pooling=_pooling(root, read("modules.json")),
         )
     except (AttributeError, LookupError, TypeError, ZeroDivisionError) as error:

@@ -20,8 +20,7 @@ from device_targets.arrays import encode_arrays
 from device_targets.pipeline import Pipeline, Prepared
 from device_targets.preprocess import Geometry
 from device_targets.preprocess.files import decode_picture
-from device_targets.tasks import Prediction
-from device_targets.tasks.tensor import kept_values
+from device_targets.tasks import Prediction, kept_values
 
 CANDIDATES = 48
 SYNTHETIC_CANDIDATES = 128  # Models see something in few of them.

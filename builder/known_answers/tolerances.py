@@ -12,7 +12,6 @@ import msgspec
 
 from builder.errors import RefusedError
 from builder.known_answers.cases import Case, answer_with_swapped_channels
-from builder.spec import CLASS_TASKS
 from device_targets.pipeline import Pipeline
 from device_targets.tasks import Prediction
 
@@ -63,7 +62,7 @@ def _faults(
     swapped = [answer_with_swapped_channels(artifact, case.content) for case in cases]
     if None not in swapped:
         yield "swapped colour channels", [answer or [] for answer in swapped]
-    if artifact.spec.task in CLASS_TASKS:
+    if artifact.task.has_classes:
         shifted = [[msgspec.structs.replace(p, index=p.index + 1) for p in a] for a in answers]
         yield "shifted labels", shifted
     for constant in (*answers, []):

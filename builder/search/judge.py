@@ -44,8 +44,8 @@ class Judge:
 
         def observe(sample: Sample) -> Observation:
             outputs = pipeline.outputs(given := prepare(pipeline, sample))
-            answer = pipeline.task.decode(outputs, given.geometry) if self._job.has_classes else []
-            seen.add((answer[0].index, answer[0].score) if answer else None, pipeline.looks(given))
+            answer = pipeline.task.decode(outputs, given.geometry)
+            seen.add(pipeline.task.signals(answer).best, pipeline.looks(given))
             return self.metric.observe(outputs, given.geometry)
 
         return self.metric.score(zip(expected, map(observe, samples), strict=True)), seen.summary()

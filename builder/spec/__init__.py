@@ -8,11 +8,11 @@ import msgspec
 
 from device_targets.errors import InputError
 from device_targets.settings import convert_table, read_toml, suggestion
-from ota.formats import NAME_PATTERN, NAME_RULE, TASKS
+from device_targets.tasks import TASKS
+from ota.formats import NAME_PATTERN, NAME_RULE
 from ota.manifest import AGENT
 
 FORMAT = 1
-CLASS_TASKS = ("classification", "detection")
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -24,6 +24,7 @@ class Output(msgspec.Struct, frozen=True):
     max_detections: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 300
     top_k: Annotated[int, msgspec.Meta(ge=1, le=100)] = 5
     softmax: bool | None = None  # Found from the model's outputs, unless given.
+    multi_label: bool | None = None  # Likewise.
     pooling: Literal["mean", "cls"] | None = None
 
 

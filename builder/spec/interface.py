@@ -9,12 +9,11 @@ import numpy as np
 from builder.source import Source
 from builder.spec import Spec
 from builder.spec.text import text_spec
+from builder.tasks import build_task
 from device_targets.errors import InputError
 from device_targets.pipeline import PipelineSpec
 from device_targets.preprocess import ImageSpec, Layout
-from device_targets.settings import convert_table, suggestion
-from device_targets.tasks import OutputSpec
-from device_targets.tasks.decoders import decoder_names
+from device_targets.settings import convert_table
 from device_targets.tensors import TensorInfo, Tensors
 
 ULTRALYTICS_INPUTS: dict[str | None, dict[str, str]] = {
@@ -79,19 +78,19 @@ def picture_pipeline(spec: Spec, path: Path, source: Source) -> PipelineSpec:
         outputs=source.outputs,
         image=image,
         layout=layout,
-        output=_output_spec(spec, path, source),
+        output=build_task(spec.task).output_spec(spec, path, source),
     )
 
 
 def text_pipeline(spec: Spec, path: Path, source: Source, tokenizer: Path) -> PipelineSpec:
-    if spec.input is not None or spec.task == "detection":
+    if spec.input is not None or build_task(spec.task).needs_pictures:
         raise InputError(f"{path}: this model takes text, so it has no [input] and finds no boxes.")
     return PipelineSpec(
         task=spec.task,
         inputs=source.inputs,
         outputs=source.outputs,
         text=text_spec(spec, source, tokenizer),
-        output=_output_spec(spec, path, source),
+        output=build_task(spec.task).output_spec(spec, path, source),
     )
 
 
@@ -105,7 +104,7 @@ def tensor_pipeline(spec: Spec, path: Path, source: Source, sample: Tensors | No
             shape = (info.shape[0], *sample[info.name].shape[1:])
             info = msgspec.structs.replace(info, shape=shape)
         inputs.append(info)
-    output = _output_spec(spec, path, source)
+    output = build_task(spec.task).output_spec(spec, path, source)
     return PipelineSpec(task=spec.task, inputs=tuple(inputs), outputs=source.outputs, output=output)
 
 
@@ -141,17 +140,3 @@ def _wants_raw_pixels(info: TensorInfo, table: dict[str, Any]) -> bool:
     """An integer input takes the pixels as they are, unless the spec normalises them."""
     normalised = table.keys() & {"mean", "std"} or table.get("range", [0, 255]) != [0, 255]
     return not normalised and info.dtype in (("uint8", "int8") if info.quantisation else ("uint8",))
-
-
-def _output_spec(spec: Spec, path: Path, source: Source) -> OutputSpec:
-    given = msgspec.structs.asdict(spec.output)
-    given["softmax"] = spec.output.softmax is not False
-    if spec.task == "embedding":
-        given["pooling"] = spec.output.pooling or usual_pooling(source)
-    if spec.task == "detection":
-        decoder = spec.output.decoder or ("yolov8" if source.ultralytics_task == "detect" else "")
-        given["decoder"] = decoder if decoder in decoder_names() else decoder.strip().lower()
-        if given["decoder"] not in decoder_names():
-            problem = f"there is no decoder {decoder!r}" if decoder else "[output] needs a decoder"
-            raise InputError(f"{path}: {problem}. {suggestion(decoder, decoder_names())}")
-    return OutputSpec(**given)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from builder.source import Source
 from builder.spec import Spec, locate
+from builder.tasks import build_task
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline_spec import Role, TextSpec
 from device_targets.text import load_tokenizer
@@ -22,7 +23,7 @@ def takes_tokens(source: Source) -> bool:
 
 def find_tokenizer(spec: Spec, folder: Path, source: Source) -> Path | None:
     """None if the model is not fed with text."""
-    if spec.text is None and (spec.task == "tensor" or not takes_tokens(source)):
+    if spec.text is None and (build_task(spec.task).is_raw or not takes_tokens(source)):
         return None
     if spec.text and spec.text.tokenizer:
         return locate(spec.text.tokenizer, folder, "the tokenizer")

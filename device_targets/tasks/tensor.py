@@ -3,20 +3,15 @@
 Its label is the output's name, and its index and score are those of the largest element.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from device_targets.preprocess import Geometry
-from device_targets.tasks import OutputSpec, Prediction, require_finite
+from device_targets.tasks import Prediction, Predictions, Task, kept_values, require_finite
 from device_targets.tensors import Tensors
 
-MAX_KEPT_VALUES = 512
 
-
-class PlainTensors:
-    def __init__(self, spec: OutputSpec, labels: Sequence[str]) -> None:
-        pass
+class PlainTensors(Task):
+    columns = ("Label", "Score", "Shape")
 
     def decode(self, outputs: Tensors, geometry: Geometry | None) -> list[Prediction]:
         require_finite(outputs)
@@ -29,19 +24,14 @@ class PlainTensors:
             )
         return predictions
 
-    def distance(self, expected: Sequence[Prediction], got: Sequence[Prediction]) -> float:
+    def distance(self, expected: Predictions, got: Predictions) -> float:
         """The relative error of the output that differs most."""
         if [(p.label, p.shape) for p in expected] != [(p.label, p.shape) for p in got]:
             return 1.0
         return max(map(_relative_error, expected, got), default=0.0)
 
-
-def kept_values(prediction: Prediction) -> tuple[float, ...]:
-    """The elements that are compared, evenly spread, so that a known answer need keep no more."""
-    values = prediction.values or ()
-    if len(values) <= MAX_KEPT_VALUES:
-        return values
-    return tuple(values[i] for i in np.linspace(0, len(values) - 1, MAX_KEPT_VALUES, dtype=int))
+    def cells(self, prediction: Prediction) -> tuple[str, ...]:
+        return *super().cells(prediction), " ".join(map(str, prediction.shape or ()))
 
 
 def _relative_error(expected: Prediction, got: Prediction) -> float:

@@ -7,18 +7,10 @@ from typing import Annotated
 import typer
 
 from device_targets.errors import InputError
-from device_targets.tasks import Prediction
+from device_targets.tasks import Prediction, Task, task_type
 from edgefleet.cli.console import JsonFlag, emit, err, print_table
 
 app = typer.Typer()
-
-COLUMNS = {
-    "classification": ("Label", "Score"),
-    "detection": ("Label", "Score", "Box"),
-    "embedding": ("Embedding",),
-    "tensor": ("Label", "Score", "Shape"),
-}
-SHOWN_VALUES = 6
 
 
 @app.command()
@@ -50,26 +42,14 @@ def run(
             raise InputError(f"{file} is not UTF-8 text, which this model takes.") from error
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
-    documents = [{"file": file, **_result(spec.task, answers[file])} for file in files]
-    columns = ("File", *COLUMNS[spec.task])
-    rows = (
-        row[: len(columns)] for file in answers for row in _rows(spec.task, file, answers[file])
-    )
-    emit(documents, as_json, lambda: print_table(columns, rows))
+    task = task_type(spec.task)(spec.output, ())
+    documents = [{"file": file, task.reply_key: task.reply(answers[file])} for file in files]
+    rows = (row for file in answers for row in _rows(task, file, answers[file]))
+    emit(documents, as_json, lambda: print_table(("File", *task.columns), rows))
 
 
-def _result(task: str, answer: list[Prediction]) -> dict[str, object]:
-    """As a device gives it."""
-    return {"embedding": answer[0].values} if task == "embedding" else {"predictions": answer}
-
-
-def _rows(task: str, file: str, answer: list[Prediction]) -> Iterator[tuple[str, ...]]:
+def _rows(task: Task, file: str, answer: list[Prediction]) -> Iterator[tuple[str, ...]]:
     if not answer:
-        yield file, "nothing found", "", ""
-    for place, it in enumerate(answer):
-        if task == "embedding" and it.values:
-            first = " ".join(f"{value:.3f}" for value in it.values[:SHOWN_VALUES])
-            yield file, f"{first} ... ({len(it.values)} values)"
-        else:
-            numbers = " ".join(f"{n:.0f}" for n in it.box or it.shape or ())
-            yield "" if place else file, it.label, f"{it.score:.3f}", numbers
+        yield file, "nothing found"
+    for place, prediction in enumerate(answer):
+        yield "" if place else file, *task.cells(prediction)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from device_targets.errors import InputError
+from device_targets.tasks import task_type
 from device_targets.tensors import TensorInfo
 from edgefleet.exchange import new_folder
 from ota.formats import encode_readably
@@ -67,7 +68,7 @@ def _configuration(
     yield f"max_batch_size: {MAX_BATCH if batched else 0}"
     yield from (f"input {{ {_tensor(info, batched)} }}" for info in inputs)
     for info in outputs:
-        labelled = manifest.labels and manifest.pipeline.task == "classification"
+        labelled = manifest.labels and task_type(manifest.pipeline.task).labels_name_the_output
         labels = ' label_filename: "labels.txt"' if labelled and info == outputs[0] else ""
         yield f"output {{ {_tensor(info, batched)}{labels} }}"
     yield f"instance_group {{ kind: {KINDS[manifest.target.processor]} }}"

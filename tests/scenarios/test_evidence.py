@@ -1,14 +1,11 @@
 """Rollouts that advance, or stop, on what real agents see of real traffic."""
 
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from agent.serving.agreement import agreement
 from agent.serving.wire import Infer
-from device_targets.tasks import Prediction
 from tests.builder.models import classifier_project
 from tests.support.processes import OPERATOR, Daemon, Traffic, call_json
 from tests.support.releases import MODEL, SIDE, picture
@@ -83,15 +80,6 @@ def test_a_device_without_room_for_a_shadow_says_so(site):
     agent.restart(memory_budget=int(1.2 * agent.station.active.worker.memory_bytes())).serves()
     site.publish("2")
     assert "MB of memory" in site.roll_out("2", min_agreement=0.9)["devices"][0]["reason"]
-
-
-def test_detections_agree_by_matched_boxes_and_empty_frames_are_no_evidence():
-    detector = SimpleNamespace(spec=SimpleNamespace(task="detection"))
-    cat, near, dog = (
-        Prediction(index, "", 0.9, (x, 0, x + 100, 100)) for index, x in ((0, 0), (0, 9), (1, 0))
-    )
-    cases = [([], []), ([cat], []), ([cat], [near]), ([cat], [dog]), ([cat, dog], [near])]
-    assert [agreement(detector, *case) for case in cases] == [None, 0, 1, 0, pytest.approx(2 / 3)]
 
 
 def test_a_rehearsal_with_simulated_devices(site, daemons, tmp_path):

@@ -97,3 +97,15 @@ def test_a_plugin_adds_a_decoder(tmp_path, monkeypatch):
     (folder / "entry_points.txt").write_text(entry)
     monkeypatch.syspath_prepend(tmp_path)
     assert decode("mine", OUTPUTS["ssd"]) == [DOG]
+
+
+def test_releases_agree_by_boxes_of_one_name_and_empty_frames_are_no_evidence():
+    task = Detection(OutputSpec(), ())
+    cat, near, dog, renumbered = (
+        Prediction(index, name, 0.9, (x, 0, x + 100, 100))
+        for index, name, x in ((0, "cat", 0), (0, "cat", 9), (0, "dog", 0), (1, "cat", 0))
+    )
+    cases = [([], []), ([cat], []), ([cat], [near]), ([cat], [dog]), ([cat], [renumbered])]
+    assert [task.agreement(*case) for case in cases] == [None, 0, 1, 0, 1]
+    assert task.agreement([cat, dog], [near]) == pytest.approx(2 / 3)
+    assert task.counterparts([cat], [dog]) == [("cat", "dog")]
