@@ -80,7 +80,9 @@ def _best_fix(job: Job, least_gain: float) -> str | None:
     count = len(job.evaluation.samples)
     picks = range(0, count, max(1, count // TRIED_SAMPLES))
     scores: dict[tuple[str, ...], float] = {}
-    for image in job.progress.track(_variations(job.reference.spec.image), "trying other settings"):
+    own = job.reference.spec.image
+    images: Sequence[ImageSpec | None] = usual_settings(own) if own else [None]
+    for image in job.progress.track(images, "trying other settings"):
         with contextlib.suppress(ModelError):  # Pixels far out of range may overflow.
             seen = _observe(job, image, picks)
             for offset in (0, 1, -1):
@@ -98,9 +100,8 @@ def _best_fix(job: Job, least_gain: float) -> str | None:
     )
 
 
-def _variations(image: ImageSpec | None) -> list[ImageSpec | None]:
-    if image is None:
-        return [None]
+def usual_settings(image: ImageSpec) -> list[ImageSpec]:
+    """`image` with each colour order and each usual scaling. It is among them itself."""
     colours = ("gray",) if image.color == "gray" else ("rgb", "bgr")
     found = [
         msgspec.structs.replace(image, color=colour, **scaling)
