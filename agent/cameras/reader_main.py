@@ -4,6 +4,7 @@ Any failure ends it, and the supervisor starts another.
 """
 
 import socket
+import struct
 import threading
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from agent.serving.wire import RawFrame, Refusal, Watch, receive, send
 TIMEOUT_SECONDS = 10
 _BT709, _FULL_RANGE = 1, 2  # FFmpeg's AVCOL_SPC_BT709 and AVCOL_RANGE_JPEG.
 _AS_THEY_ARE = {"yuv420p": "i420", "yuvj420p": "i420", "nv12": "nv12", "yuyv422": "yuyv"}
+_UPRIGHT = (False, 1, 1)
 
 
 class _Newest:
@@ -83,11 +85,26 @@ def _frames(watch: Watch) -> Iterator[Any]:
             return
 
 
+def _turn(frame: Any) -> tuple[bool, int, int]:
+    """Whether showing a frame swaps its axes, and then the steps down and across it.
+
+    A display matrix shows the point (x, y) at (ax + cy, bx + dy). Odd angles are rounded.
+    """
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return _UPRIGHT
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    swap = abs(b) > abs(a)
+    down, across = (b, c) if swap else (d, a)
+    return swap, -1 if down < 0 else 1, -1 if across < 0 else 1
+
+
 def _as_raw(frame: Any) -> tuple[RawFrame, memoryview]:
-    pixel_format = _AS_THEY_ARE.get(frame.format.name)
-    if pixel_format is None or (frame.width | frame.height) % 2:
+    pixel_format, (swap, down, across) = _AS_THEY_ARE.get(frame.format.name), _turn(frame)
+    if pixel_format is None or (frame.width | frame.height) % 2 or (swap, down, across) != _UPRIGHT:
         pixels = frame.to_ndarray(format="rgb24")
-        return RawFrame("rgb", frame.width, frame.height), memoryview(pixels.tobytes())
+        pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+        return RawFrame("rgb", pixels.shape[1], pixels.shape[0]), memoryview(pixels.tobytes())
     full = frame.color_range == _FULL_RANGE or frame.format.name == "yuvj420p"
     yuv = ("bt709" if frame.colorspace == _BT709 else "bt601") + "-full" * full
     described = RawFrame(pixel_format, frame.width, frame.height, yuv=yuv)
