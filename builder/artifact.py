@@ -24,7 +24,7 @@ from device_targets.errors import ModelError
 from device_targets.pipeline import Execution
 from device_targets.profiles import Target
 from device_targets.tasks import DECODER_PLUGINS
-from ota.formats import TEXT, digest_of
+from ota.formats import BATCH, TEXT, digest_of
 from ota.known_answers import KnownAnswer, KnownAnswers
 from ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from ota.release import describe_file
@@ -86,7 +86,8 @@ def tool_versions() -> dict[str, str]:
 
 def _features_needed(job: Job) -> tuple[str, ...]:
     text = [TEXT] if job.tokenizer else []
-    return f"task:{job.spec.task}", *text, *job.task.requires(job.reference.spec.output)
+    batch = [BATCH] if job.reference.spec.batch != 1 else []
+    return f"task:{job.spec.task}", *text, *batch, *job.task.requires(job.reference.spec.output)
 
 
 def _method(built: Built, execution: Execution) -> str:

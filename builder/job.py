@@ -11,6 +11,7 @@ import numpy as np
 from builder.data.samples import Dataset, Sample
 from builder.data.truths import Truths
 from builder.errors import RefusedError
+from builder.graph.widen import widened
 from builder.metrics import Metric
 from builder.progress import Progress
 from builder.source import Source
@@ -78,8 +79,8 @@ class Job:
         return Pipeline(spec, self.labels, runtime, self.tokenizer)
 
     def static_inputs(self, sample: Sample) -> Tensors:
-        """As the source model takes them once its shapes are fixed."""
-        inputs, spec = prepare(self.reference, sample).tensors, self.reference.spec
+        """As the source model takes them once its shapes are fixed and its FP16 is FP32."""
+        inputs, spec = widened(prepare(self.reference, sample).tensors), self.reference.spec
         return pad(inputs, spec.text, spec.text.max_length) if spec.text else inputs
 
     def calibration_inputs(self, activity: str, pipeline: Pipeline) -> Iterator[Tensors]:
@@ -115,7 +116,7 @@ def prepare(pipeline: Pipeline, sample: Sample) -> Prepared:
     try:
         if image and is_prepared(content):
             return pipeline.adopt(
-                to_inputs(content, pipeline.spec.inputs), place(image, *image.size)
+                to_inputs(content, pipeline.spec.sample_inputs), place(image, *image.size)
             )
         return pipeline.prepare(content)
     except InputError as error:

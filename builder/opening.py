@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from builder.batches import fit_sample
 from builder.data import read_dataset
 from builder.data.classes import class_names
 from builder.data.samples import Dataset
@@ -24,7 +25,6 @@ from builder.spec.interface import (
 )
 from builder.spec.text import find_tokenizer
 from builder.tasks import build_task
-from device_targets.arrays import to_inputs
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
 
@@ -69,7 +69,7 @@ def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None)
     if pictures or spec.input is not None or task.needs_pictures:
         return picture_pipeline(spec, path, source)
     try:
-        sample = to_inputs(data.samples[0].read(), source.inputs) if data else None
+        sample = fit_sample(data.samples[0].read(), source.inputs) if data else None
     except InputError as error:
         raise InputError(f"{data.path if data else path}: {error}") from error
     return tensor_pipeline(spec, path, source, sample)
@@ -92,7 +92,7 @@ def _check_longest_text(trial: Pipeline, data: Dataset) -> None:
         return
     given = prepare(trial, data.samples[0])
     longest = {
-        name: np.resize(value[0, : given.tokens], (1, text.max_length))
+        name: np.resize(value.ravel()[: given.tokens], (1, text.max_length))
         for name, value in given.tensors.items()
     }
     try:

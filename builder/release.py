@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from builder import output
-from builder.backends import Recipe
+from builder.backends import Recipe, changes_numbers
 from builder.checks.mistakes import data_warnings
 from builder.job import Job
 from builder.mlflow import open_experiment
@@ -79,7 +79,11 @@ def build(
             version=job.spec.version,
             reference=reference,
             artifacts=tuple(artifacts),
-            warnings=(*reference.warnings, *data_warnings(job, quantising=quantising)),
+            warnings=(
+                *reference.warnings,
+                *data_warnings(job, quantising=quantising),
+                *_cautions(job),
+            ),
         )
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
         (stage / REPORT_PAGE).write_text(render_page(report), "utf-8")
@@ -108,7 +112,7 @@ def _check_places(places: Iterable[str], profiles: dict[str, Target], ray: str |
 
 def _check_data(job: Job, targets: Iterable[Target]) -> bool:
     """Whether any target will change the model's numbers."""
-    changing = [target for target in targets if job.source.is_float and target.backend != "source"]
+    changing = [target for target in targets if changes_numbers(job, target)]
     for target in changing:
         has_data = job.calibration or job.spec.data.evaluation
         if not (job.calibration if "int8" in target.precisions else has_data):
@@ -117,6 +121,14 @@ def _check_data(job: Job, targets: Iterable[Target]) -> bool:
                 "to a folder of about 100 typical inputs. They need no labels."
             )
     return bool(changing)
+
+
+def _cautions(job: Job) -> Iterator[str]:
+    if (batch := job.reference.spec.batch) > 1:
+        yield (
+            f"The model's batch is fixed at {batch}, so one answer takes the time of {batch}. "
+            "An export with a batch of 1, or an open one, would be quicker."
+        )
 
 
 def _previous_recipes(job: Job, previous: Path | None, out: Path) -> dict[str, Recipe]:

@@ -63,7 +63,7 @@ class Source:
 
     @property
     def is_float(self) -> bool:
-        return self.contents.precision == "fp32"
+        return self.contents.precision in ("fp32", "fp16")
 
     @property
     def ultralytics_task(self) -> str | None:

@@ -7,9 +7,11 @@ Callers see the source model's tensors, whatever names, axes and types an artifa
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from device_targets.arrays import Arrays, to_inputs
 from device_targets.capabilities import hardware_gap
@@ -89,36 +91,63 @@ class Pipeline:
         if self._preprocessor is None:
             if isinstance(given, Frame):
                 raise InputError("This model takes tensors, not a picture.")
-            parts = self._split(to_inputs(given, self.spec.inputs), always=True)
+            parts = self._split(to_inputs(given, self.spec.sample_inputs), always=True)
             if len(parts) > 1:
                 raise InputError(f"This is a batch of {len(parts)}. Predict one sample at a time.")
             return self.adopt(parts[0])
         if isinstance(given, Mapping):
             raise InputError("This model takes a picture, not named tensors.")
         tensor, geometry = self._preprocessor.with_geometry(given, pixel_format, yuv)
-        return Prepared({self._inputs[0].artifact.name: tensor}, geometry)
+        return Prepared(
+            {self._inputs[0].artifact.name: self._fill(tensor, self._inputs[0])}, geometry
+        )
 
     def looks(self, prepared: Prepared) -> tuple[float, float, float] | None:
         """A picture's brightness, contrast and sharpness, as the model sees it."""
         if self._preprocessor is None or prepared.geometry is None:
             return None
-        return self._preprocessor.looks(next(iter(prepared.tensors.values())), prepared.geometry)
+        return self._preprocessor.looks(self.picture_tensor(prepared), prepared.geometry)
+
+    def picture_tensor(self, prepared: Prepared) -> NDArray[Any]:
+        """A prepared picture, with a batch of one."""
+        tensor = next(iter(prepared.tensors.values()))
+        return tensor[:1] if self.spec.batch else tensor[None]
 
     def adopt(
         self, inputs: Tensors, geometry: Geometry | None = None, tokens: int | None = None
     ) -> Prepared:
-        """Takes tensors as the source model does."""
+        """Takes tensors as the source model does, or one sample with a batch of one."""
         if self.spec.text:
-            tokens = tokens or next(iter(inputs.values())).shape[1]
-            inputs = pad(inputs, self.spec.text, self._inputs[0].artifact.shape[1])
+            tokens = tokens or next(iter(inputs.values())).shape[-1]
+            inputs = pad(inputs, self.spec.text, self._inputs[0].artifact.shape[-1])
         tensors = {}
         for port in self._inputs:
-            real = port.source.to_real(inputs[port.source.name])
+            real = port.source.to_real(self._fill(inputs[port.source.name], port))
             moved = real if port.axes is None else real.transpose(port.axes)
             tensors[port.artifact.name] = port.artifact.from_real(moved)
         return Prepared(tensors, geometry, tokens)
 
     def outputs(self, prepared: Prepared) -> Tensors:
+        """Those of `batch_outputs` that belong to the first sample, with a batch of one."""
+        outputs, batch = self.batch_outputs(prepared), self.spec.batch
+        if batch == 1:
+            return outputs
+        if batch == 0:
+            return {
+                name: value if value.ndim > 1 and len(value) == 1 else value[None]
+                for name, value in outputs.items()
+            }
+        name, first = next(iter(outputs.items()))
+        if first.shape[:1] != (batch,):
+            raise ModelError(
+                f"The output {name!r} {list(first.shape)} has no row for each of the {batch} "
+                "samples in a batch. Export the model with a batch of 1."
+            )
+        return {
+            n: value[:1] if value.shape[:1] == (batch,) else value for n, value in outputs.items()
+        }
+
+    def batch_outputs(self, prepared: Prepared) -> Tensors:
         """Real values, with the source model's names, order and axes."""
         values = self.runtime.infer(prepared.tensors)
         outputs = {}
@@ -126,8 +155,11 @@ class Pipeline:
             real = port.artifact.to_real(values[port.artifact.name])
             moved = real if port.axes is None else real.transpose(np.argsort(port.axes))
             # Where there is a vector for each token, those of the padding go.
-            padded = prepared.tokens and moved.shape[1:-1] == self._inputs[0].artifact.shape[1:]
-            outputs[port.source.name] = moved[:, : prepared.tokens] if padded else moved
+            ids = self._inputs[0].artifact.shape
+            padded = (
+                prepared.tokens and moved.ndim in (len(ids) + 1, 3) and moved.shape[-2] == ids[-1]
+            )
+            outputs[port.source.name] = moved[..., : prepared.tokens, :] if padded else moved
         return outputs
 
     def infer(self, inputs: Tensors) -> Tensors:
@@ -135,7 +167,7 @@ class Pipeline:
         batch = to_inputs(inputs, self.spec.inputs)
         if self._text:
             self._text.check(batch)
-        parts = [self.outputs(self.adopt(part)) for part in self._split(batch)]
+        parts = [self.batch_outputs(self.adopt(part)) for part in self._split(batch)]
         joined = parts[0]
         if len(parts) > 1:
             joined = {n: np.concatenate([np.atleast_1d(p[n]) for p in parts]) for n in joined}
@@ -148,9 +180,16 @@ class Pipeline:
         """Raises InputError for a bad input, and ModelError when the model is at fault."""
         return self.answer(self.prepare(given, pixel_format))
 
+    def _fill(self, value: NDArray[Any], port: "_Port") -> NDArray[Any]:
+        """One sample fills a fixed batch, or loses its batch axis for a model that has none."""
+        if self.spec.batch > 1 and len(value) == 1:
+            return value.repeat(self.spec.batch, axis=0)
+        return value[0] if value.ndim > len(port.source.shape) else value
+
     def _split(self, batch: Tensors, *, always: bool = False) -> list[Tensors]:
         """One sample at a time, where the source takes a batch and this artifact does not."""
         batched = [port for port in self._inputs if port.source.shape[:1] == (-1,)]
+        batched = batched if self.spec.batch else []
         sizes = {len(batch[port.source.name]) for port in batched}
         if len(sizes) > 1:
             raise InputError("The inputs hold different numbers of samples.")

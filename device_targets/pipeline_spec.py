@@ -35,15 +35,24 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout = "nchw"  # Of this artifact's image input.
     output: OutputSpec = OutputSpec()
     bindings: dict[str, Binding] = {}  # By the source's name, for the tensors that differ.
+    batch: int = 1  # Above 1, the model takes just so many samples. With 0 it has no batch axis.
+
+    @property
+    def sample_inputs(self) -> tuple[TensorInfo, ...]:
+        """The inputs as one sample fills them."""
+        return with_batch_of_one(self.inputs) if self.batch > 1 else self.inputs
 
     @property
     def static_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the inputs for one sample, where no size may be open."""
-        length = self.text.max_length if self.text else 1
-        return {
-            info.name: (1, max(length, info.shape[1])) if self.text else info.least_shape
-            for info in self.inputs
-        }
+        shapes = {info.name: info.least_shape for info in self.inputs}
+        if text := self.text:
+            return {name: (*it[:-1], max(text.max_length, it[-1])) for name, it in shapes.items()}
+        return shapes
+
+
+def with_batch_of_one(infos: tuple[TensorInfo, ...]) -> tuple[TensorInfo, ...]:
+    return tuple(msgspec.structs.replace(info, shape=(1, *info.shape[1:])) for info in infos)
 
 
 class Execution(msgspec.Struct, frozen=True, omit_defaults=True):

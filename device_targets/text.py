@@ -58,7 +58,7 @@ class TextEncoder:
         if len({value.shape for value in inputs.values()}) > 1:
             raise InputError("The inputs must all have one shape.")
         for name, role in self._spec.roles.items():
-            if inputs[name].shape[1] > self._spec.max_length:
+            if inputs[name].shape[-1] > self._spec.max_length:
                 raise InputError(f"This model takes at most {self._spec.max_length} tokens.")
             if inputs[name].min() < 0 or inputs[name].max() >= self._limits[role]:
                 raise InputError(f"{name!r} takes numbers from 0 to {self._limits[role] - 1}.")
@@ -69,7 +69,7 @@ def pad(inputs: Tensors, spec: TextSpec, length: int) -> Tensors:
     return {
         name: np.pad(
             value,
-            ((0, 0), (0, max(0, length - value.shape[1]))),
+            [(0, 0)] * (value.ndim - 1) + [(0, max(0, length - value.shape[-1]))],
             constant_values=spec.pad_id if spec.roles[name] == "ids" else 0,
         )
         for name, value in inputs.items()

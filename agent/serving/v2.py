@@ -88,6 +88,8 @@ def read_request(
 
 
 def batch_size(inputs: Tensors, spec: PipelineSpec) -> int:
+    if spec.batch != 1:
+        return 1  # Its size is the model's own, and an open first axis is then no batch.
     return max((len(inputs[it.name]) for it in spec.inputs if it.shape[:1] == (-1,)), default=1)
 
 

@@ -124,6 +124,13 @@ class Backend:
         return built
 
 
+def changes_numbers(job: Job, target: Target) -> bool:
+    """False where the source's own numbers are already what the target wants."""
+    already_half = job.source.contents.precision == target.precisions[0] == "fp16"
+    as_it_is = target.backend == "source" or (target.backend == "onnx" and already_half)
+    return job.source.is_float and not as_it_is
+
+
 def open_backend(job: Job, target: Target) -> Backend:
     modules = {entry.name: entry.module for entry in entry_points(group=PLUGIN_GROUP)} | BUILTIN
     if target.backend not in modules:

@@ -48,6 +48,7 @@ class Share:
 def find_layers(ops: Sequence[Op]) -> list[Layer]:
     """`ops` come in the order in which they run."""
     cores = {index for index, op in enumerate(ops) if op.weights >= LEAST_WEIGHTS}
+    cores = cores or {index for index, op in enumerate(ops) if op.weights}  # A tiny model.
     next_core = _next_cores(ops, cores)
     owner_of_tensor: dict[str, int] = {}
     members: dict[int, list[Op]] = defaultdict(list)

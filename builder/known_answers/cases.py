@@ -73,7 +73,11 @@ def _case(pipeline: Pipeline, sample: Sample) -> Case:
     if pipeline.spec.text and isinstance(given := sample.read(), bytes):
         content, suffix = given, "json"
     elif original.geometry is None:
-        content, suffix = encode_arrays(original.tensors), "npz"
+        rows = slice(1 if pipeline.spec.batch > 1 else None)
+        content, suffix = (
+            encode_arrays({n: v[rows] if v.ndim else v for n, v in original.tensors.items()}),
+            "npz",
+        )
     else:
         given = sample.read()
         pixels = decode_picture(given) if isinstance(given, bytes) else np.asarray(given)

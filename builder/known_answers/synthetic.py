@@ -23,7 +23,9 @@ def synthetic_dataset(spec: PipelineSpec, count: int, tokenizer: Path | None) ->
     if tokenizer:
         make, suffix = partial(_words, load_tokenizer(tokenizer)), "json"
     else:
-        make, suffix = (_picture, "png") if spec.image else (partial(_tensors, spec.inputs), "npz")
+        make, suffix = (
+            (_picture, "png") if spec.image else (partial(_tensors, spec.sample_inputs), "npz")
+        )
     samples = [Sample(f"synthetic-{seed}.{suffix}", partial(make, seed)) for seed in range(count)]
     return Dataset(Path("synthetic inputs"), samples)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from builder.backends import changes_numbers
 from builder.checks.mistakes import has_too_few_samples
 from builder.graph.layers import shares
 from builder.report import ArtifactReport, FloatLayer, Trial
@@ -54,8 +55,9 @@ def summarise(search: Search, method: str | None) -> ArtifactReport:
 
 
 def _recipe(search: Search, attempt: Attempt) -> str:
-    source = search.backend.job.source.contents.precision
-    if source != "fp32":
+    job = search.backend.job
+    source = job.source.contents.precision
+    if source != "fp32" and not changes_numbers(job, search.backend.target):
         return f"the source's own {source.upper()}"
     return describe(attempt.recipe) + (", as in the previous release" if attempt.inherited else "")
 

@@ -64,9 +64,9 @@ def serve() -> None:
     times = _times(runtime, inputs, SECONDS)
     memory = max(0, _peak_memory() - before)
     p50, p95, p99 = (round(float(ms), 3) for ms in np.percentile(times, [50, 95, 99]))
-    throughput = {"1": round(1000 / float(np.median(times)), 1)} | _batch_throughput(
-        runtime, inputs
-    )
+    throughput = {"1": round(1000 / float(np.median(times)), 1)}
+    if request.pipeline.batch:
+        throughput |= _batch_throughput(runtime, inputs)
     result = Performance(
         p50, p95, p99, len(times), throughput, memory, where(execution), execution.stand_in
     )

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from builder.batches import batch_of, batch_of_tensors, is_one_sample, is_picture_without_batch
 from builder.source import Source
 from builder.spec import Spec
 from builder.spec.text import text_spec
@@ -39,10 +40,15 @@ def usual_pooling(source: Source) -> str:
 
 
 def image_layout(info: TensorInfo) -> Layout | None:
-    """None if the input cannot be a picture."""
-    if len(info.shape) != 4:
+    """None unless the input's shape suggests a picture."""
+    is_plain = len(info.shape) == 3 and not is_picture_without_batch(info.shape)
+    return None if is_plain else _possible_layout(info)
+
+
+def _possible_layout(info: TensorInfo) -> Layout | None:
+    if len(info.shape) not in (3, 4):
         return None
-    _, first, _, last = info.shape
+    first, _, last = info.shape[-3:]
     if first == 3 or (first == 1 and last != 3):
         return "nchw"
     return "nhwc" if last in (1, 3) else "nchw" if first == -1 else None
@@ -50,34 +56,33 @@ def image_layout(info: TensorInfo) -> Layout | None:
 
 def image_size(info: TensorInfo, layout: Layout) -> tuple[int, int, int]:
     """Channels, height and width. An open one is -1."""
-    _, a, b, c = info.shape
+    a, b, c = info.shape[-3:]
     return (a, b, c) if layout == "nchw" else (c, a, b)
 
 
 def picture_pipeline(spec: Spec, path: Path, source: Source) -> PipelineSpec:
     info = source.inputs[0]
-    layout = image_layout(info)
+    layout = _possible_layout(info)
     if layout is None or len(source.inputs) > 1:
         raise InputError(
             f"The model takes {', '.join(map(str, source.inputs))}, which is not one picture. "
             "Remove [input], and give its data as a .npz file."
         )
-    if info.shape[0] > 1:
-        raise InputError(f"The input {info} has a fixed batch. Export it with a batch of 1.")
     image = _image_spec(spec, path, source, layout)
     sides = (image.channels, *image.size) if layout == "nchw" else (*image.size, image.channels)
-    if not info.fits((1, *sides)):
+    if not info.fits((*info.shape[:-3], *sides)):
         raise InputError(
             f"{path} asks for a {image.color} picture of size {list(image.size)}, but the model's "
             f"input is {info}. Correct size or color, or leave them out."
         )
-    fixed = msgspec.structs.replace(info, shape=(info.shape[0], *sides))
+    fixed = msgspec.structs.replace(info, shape=(*info.shape[:-3], *sides))
     return PipelineSpec(
         task=spec.task,
         inputs=(fixed,),
         outputs=source.outputs,
         image=image,
         layout=layout,
+        batch=batch_of(info, rank=3),
         output=build_task(spec.task).output_spec(spec, path, source),
     )
 
@@ -90,6 +95,7 @@ def text_pipeline(spec: Spec, path: Path, source: Source, tokenizer: Path) -> Pi
         inputs=source.inputs,
         outputs=source.outputs,
         text=text_spec(spec, source, tokenizer),
+        batch=batch_of(source.inputs[0], rank=1),
         output=build_task(spec.task).output_spec(spec, path, source),
     )
 
@@ -103,9 +109,14 @@ def tensor_pipeline(spec: Spec, path: Path, source: Source, sample: Tensors | No
                 raise InputError(f"The input {info} has open sizes. Give [data] to settle them.")
             shape = (info.shape[0], *sample[info.name].shape[1:])
             info = msgspec.structs.replace(info, shape=shape)
+        if sample and is_one_sample(sample[info.name].shape, info, source.outputs):
+            info = msgspec.structs.replace(info, shape=sample[info.name].shape)
         inputs.append(info)
     output = build_task(spec.task).output_spec(spec, path, source)
-    return PipelineSpec(task=spec.task, inputs=tuple(inputs), outputs=source.outputs, output=output)
+    batch = batch_of_tensors(source, sample, is_raw=build_task(spec.task).is_raw)
+    return PipelineSpec(
+        task=spec.task, inputs=tuple(inputs), outputs=source.outputs, output=output, batch=batch
+    )
 
 
 def _image_spec(spec: Spec, path: Path, source: Source, layout: Layout) -> ImageSpec:

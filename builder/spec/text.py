@@ -49,17 +49,17 @@ def _roles(source: Source) -> dict[str, Role]:
     roles = {}
     for info in source.inputs:
         role = ROLES.get(info.name, "ids" if len(source.inputs) == 1 else None)
-        if role is None or len(info.shape) != 2 or info.shape[0] > 1:
+        if role is None or len(info.shape) not in (1, 2):
             raise InputError(
                 f"The input {info} is not a row of tokens. A model of text takes input_ids, and "
-                "perhaps attention_mask and token_type_ids, with a batch that is open or 1."
+                "perhaps attention_mask and token_type_ids."
             )
         roles[info.name] = role
     return roles
 
 
 def _max_length(spec: Spec, source: Source) -> int:
-    fixed, asked = source.inputs[0].shape[1], spec.text and spec.text.max_length
+    fixed, asked = source.inputs[0].shape[-1], spec.text and spec.text.max_length
     if fixed > 0 and asked and asked > fixed:
         raise InputError(f"max_length is {asked}, but the model takes {fixed} tokens.")
     return asked or (fixed if fixed > 0 else source.card.max_length or USUAL_LENGTH)

@@ -28,7 +28,7 @@ class LiteBackend(Backend):
         self._converts = job.source.format == "onnx"
         if self._converts and not job.source.is_float:
             raise RefusedError(
-                "Only an FP32 ONNX model can become TFLite. Give that as the source."
+                "Only a float ONNX model can become TFLite. Give that as the source."
             )
 
     @property

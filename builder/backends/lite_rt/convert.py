@@ -20,7 +20,7 @@ from builder.formats.tflite_file import encode_model, name_of, read_model
 from builder.graph.portable import attributes_of
 from builder.job import Job
 from builder.side_environment import ONNX2TF, run_tool, side_environment
-from device_targets.pipeline import Binding
+from device_targets.pipeline import Binding, PipelineSpec
 from device_targets.tensors import Tensors, relative_error
 
 # It asks for Python 3.12 and pins 18 packages. Its direct path to TFLite runs on 3.10 with these.
@@ -40,6 +40,11 @@ def converter() -> Path:
     return side_environment("onnx2tf", INSTALLS)
 
 
+def moves_channels_last(spec: PipelineSpec) -> bool:
+    """Whether the converted model takes a batch of pictures in another layout than the source."""
+    return spec.image is not None and spec.layout == "nchw" and spec.batch > 0
+
+
 def convert(job: Job, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
     """The TFLite model, with the ONNX node behind each tensor of weights. `model` is changed."""
     job.progress.say("converting to TFLite (the first time installs onnx2tf)")
@@ -52,7 +57,7 @@ def convert(job: Job, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
     onnx.save(model, folder / "model.onnx")
     command: list[str | Path] = [converter(), "-Im", "onnx2tf", "-i", "model.onnx", "-o", "."]
     command += ["-tb", "flatbuffer_direct", "--not_use_onnxsim", "--not_use_opname_auto_generate"]
-    if not (spec.image and spec.layout == "nchw"):
+    if not moves_channels_last(spec):
         command += ["--keep_shape_absolutely_input_names", *inputs.values()]
     try:
         run_tool(command, "onnx2tf cannot convert the model", folder)

@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from builder.backends import Built
-from builder.backends.lite_rt.convert import convert, find_bindings
+from builder.backends.lite_rt.convert import convert, find_bindings, moves_channels_last
 from builder.backends.onnx_runtime.graph import simplify
 from builder.backends.onnx_runtime.repairs import chosen_graph
 from builder.errors import RefusedError, refusing
@@ -85,16 +85,16 @@ class LiteGraph:
 
     def _bind(self, built: Built) -> Built:
         job, spec = self._job, self._job.reference.spec
-        if spec.image and spec.layout == "nchw":
+        if moves_channels_last(spec):
             name = spec.inputs[0].name
             built = replace(built, layout="nhwc", bindings={name: Binding(name, (0, 2, 3, 1))})
         sample = job.search_samples[0]
         try:
             pipeline, _ = built.open(job)
-            got = pipeline.outputs(prepare(pipeline, sample))
+            got = pipeline.batch_outputs(prepare(pipeline, sample))
         except ModelError as error:
             raise RefusedError(f"onnx2tf's conversion does not run. {error}") from error
-        expected = job.reference.outputs(prepare(job.reference, sample))
+        expected = job.reference.batch_outputs(prepare(job.reference, sample))
         return replace(built, bindings={**built.bindings, **find_bindings(expected, got)})
 
 

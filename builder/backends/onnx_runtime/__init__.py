@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import onnx
 
-from builder.backends import Backend, Built, Recipe
+from builder.backends import Backend, Built, Recipe, changes_numbers
 from builder.backends.as_is import AsIs
 from builder.backends.onnx_runtime import dynamic, half, qdq
 from builder.backends.onnx_runtime.graph import FloatGraph, float_graph
@@ -21,7 +21,7 @@ from device_targets.profiles import Target, builtin_targets
 
 def open_backend(job: Job, target: Target) -> Backend:
     require_onnx(job)
-    if not job.source.is_float:
+    if not changes_numbers(job, target):
         return AsIs(job, target)
     if target.processor == "cpu" and dynamic.is_transformer(float_graph(job)):
         return TransformerBackend(job, target)

@@ -18,6 +18,7 @@ from builder.graph.broadcasts import narrow_constants
 from builder.graph.layers import Op, find_layers
 from builder.graph.portable import attributes_of, fix_inputs, load_whole, make_portable
 from builder.graph.ranges import Range, Statistics, choose_ranges
+from builder.graph.widen import widen, widened
 from builder.job import Job
 from device_targets.profiles import Limits
 
@@ -82,7 +83,7 @@ class FloatGraph:
         with refusing("ONNX Runtime cannot calibrate the model"):
             session = _session(model, ort.SessionOptions())
             for inputs in self._job.calibration_inputs("calibrating", self._job.reference):
-                yield session.run(names, inputs)
+                yield session.run(names, widened(inputs))
 
 
 def float_graph(job: Job) -> FloatGraph:
@@ -120,6 +121,7 @@ def _session(model: onnx.ModelProto, options: Any) -> Any:
 def _prepare(job: Job) -> onnx.ModelProto:
     job.progress.say("simplifying the graph")
     model = load_whole(job.source.path)
+    widen(model.graph)
     if opset_of(model) < PER_CHANNEL_OPSET:
         with refusing(f"ONNX cannot raise the model to opset {PER_CHANNEL_OPSET}"):
             model = version_converter.convert_version(model, PER_CHANNEL_OPSET)
