@@ -27,8 +27,10 @@ from builder.spec.text import find_tokenizer
 from builder.tasks import build_task
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
+from device_targets.settings import suggestion
 
 PROBED_SAMPLES = 3
+MOST_PROBED_SAMPLES = 64
 SAMPLES_WITHOUT_DATA = 32
 
 
@@ -53,6 +55,7 @@ def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: boo
         pipeline = _pipeline_spec(spec, path, source, evaluation)
     evaluation = evaluation or synthetic_dataset(pipeline, SAMPLES_WITHOUT_DATA, tokenizer)
     trial = Pipeline(pipeline, (), source.runtime, tokenizer)
+    trial = Pipeline(_order_outputs(spec, trial, source, evaluation), (), source.runtime, tokenizer)
     pipeline, classes = _settle_outputs(spec, trial, source, evaluation)
     _check_longest_text(trial, evaluation)
     labels = class_names(spec, folder, source, evaluation, classes)
@@ -73,6 +76,23 @@ def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None)
     except InputError as error:
         raise InputError(f"{data.path if data else path}: {error}") from error
     return tensor_pipeline(spec, path, source, sample)
+
+
+def _order_outputs(spec: Spec, trial: Pipeline, source: Source, data: Dataset) -> PipelineSpec:
+    """Every agent reads outputs by their place in the pipeline, so those to read are put first."""
+    outputs, names = {info.name: info for info in source.outputs}, spec.output.tensors
+    if unknown := [name for name in names if name not in outputs]:
+        raise InputError(
+            f"The model has no output {unknown[0]!r}. {suggestion(unknown[0], outputs)}"
+        )
+    samples = data.samples[:: -(-len(data.samples) // MOST_PROBED_SAMPLES)]
+    seen = (trial.outputs(prepare(trial, sample)) for sample in samples)
+    try:
+        first = names or build_task(spec.task).outputs_to_read(source, trial.spec, seen)
+    except ModelError as error:
+        raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
+    ordered = {name: outputs[name] for name in first} | outputs
+    return msgspec.structs.replace(trial.spec, outputs=tuple(ordered.values()))
 
 
 def _settle_outputs(

@@ -7,7 +7,7 @@ import msgspec
 from builder.artifact import build_artifact, time_model
 from builder.backends import Built, Recipe
 from builder.cache import BuildCache
-from builder.checks.mistakes import source_warnings
+from builder.checks.working import check_source
 from builder.job import Job
 from builder.report import ArtifactReport, Reference
 from builder.search.judge import Judge
@@ -24,18 +24,20 @@ class Run:
         self._judge, self._cache = Judge(job), BuildCache(job)
 
     def reference(self) -> Reference:
-        if not self._rebuild and (found := self._cache.restore("reference", Reference)):
+        """Raises InputError if the source does not work."""
+        key = ("reference", self._job.spec.checks)
+        if not self._rebuild and (found := self._cache.restore(key, Reference)):
             return found
         job, metric, score = self._job, self._judge.metric, self._judge.reference.score
-        warnings = tuple(source_warnings(job, score))
+        check_source(job, score)
         performance = time_model(
             job, Built(reference_target(job.source.format), (job.source.path,))
         )
         samples, budget = len(job.evaluation.samples), round(metric.budget, 9)
         made = Reference(
-            metric.name, round(score, 3), budget, samples, job.source.size, performance, warnings
+            metric.name, round(score, 3), budget, samples, job.source.size, performance, ()
         )
-        self._cache.store("reference", made)
+        self._cache.store(key, made)
         return made
 
     def artifact(self, target: Target, previous: Recipe | None) -> ArtifactReport:

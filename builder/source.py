@@ -65,6 +65,10 @@ class Source:
     def is_float(self) -> bool:
         return self.contents.precision in ("fp32", "fp16")
 
+    def output_name(self, name: str) -> str:
+        """The most telling name that the model has for an output, in lower case."""
+        return self.contents.output_aliases.get(name, name).lower()
+
     @property
     def ultralytics_task(self) -> str | None:
         metadata = self.contents.metadata

@@ -26,6 +26,7 @@ class Contents:
     working_bytes: int = 0  # The tensors of the node that needs most.
     other_files: tuple[Path, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
+    output_aliases: dict[str, str] = field(default_factory=dict)  # What the graph calls an output.
 
 
 class FileFormat(Protocol):

@@ -21,6 +21,8 @@ DTYPES = {
     for name in ("float32", "float16", "int8", "uint8", "int16", "int32", "int64")
 }
 OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items()}
+POST_PROCESSING = "custom.TFLite_Detection_PostProcess"
+POST_PROCESSED = ("boxes", "classes", "scores", "count")
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
 
 
@@ -107,7 +109,11 @@ def describe(path: Path) -> Contents:
     integer, real = computes_in & {"int8", "uint8"}, "float32" in computes_in
     precision = ("mixed" if real else "int8") if integer else "fp32"
     return Contents(
-        operators, precision=precision, working_bytes=working_bytes, metadata=_metadata(path)
+        operators,
+        precision=precision,
+        working_bytes=working_bytes,
+        metadata=_metadata(path),
+        output_aliases=_output_aliases(model),
     )
 
 
@@ -128,6 +134,18 @@ def tensor_spans(path: Path) -> list[TensorSpan]:
                 name = (tensor.Name() or b"").decode(errors="replace")
                 spans.append(TensorSpan(name, offset, length, dtype, shape))
     return spans
+
+
+def _output_aliases(model: Any) -> dict[str, str]:
+    """A converter numbers the outputs, but the signature or their operator still names them."""
+    graph = model.subgraphs[0]
+    aliases: dict[int, str] = {}
+    for signature in (it for it in model.signatureDefs or () if it.subgraphIndex == 0):
+        aliases |= {entry.tensorIndex: name_of(entry) for entry in signature.outputs or ()}
+    for operator in graph.operators:
+        if operator_name(model, operator) == POST_PROCESSING:
+            aliases |= dict(zip(operator.outputs, POST_PROCESSED, strict=False))
+    return {name_of(graph.tensors[i]): aliases[i] for i in graph.outputs if i in aliases}
 
 
 def _metadata(path: Path) -> dict[str, str]:

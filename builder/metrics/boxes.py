@@ -23,6 +23,7 @@ SIDE = 1000
 LEAST_SCORE = 0.001
 MAX_BOXES = 100  # As COCO counts them.
 SAME_BOX = 0.5
+WEAK_BOXES = 3  # Of each picture.
 ANY_SIZE = {"any": [0, 1e5**2]}
 JACKKNIFE_GROUPS = 10
 T95 = 2.262 / Z95  # Widens an interval that rests on ten groups.
@@ -74,7 +75,7 @@ class Boxes:
     def forecast(self, pairs: Pairs) -> float:
         if self.labelled:
             return POINTS_PER_ERROR * self.error(pairs)
-        return 100 - self._agreement([(self._shown(a), self._shown(b)) for a, b in pairs]).score
+        return self._agreement([(self._shown(a), self._shown(b)) for a, b in pairs]).drop
 
     def _shown(self, trace: Observation) -> Observation:
         rows = trace[trace[:, 4] > self._threshold]
@@ -98,9 +99,20 @@ class Boxes:
             counts.append((2 * len(match(likeness(a, b), SAME_BOX)), len(a) + len(b)))
         matched, boxes = np.array(counts, np.float64).T
         if not boxes.any():
-            return agreement_score([1.0])
+            return _agreement_of_weak_boxes(pairs)
         f1 = matched.sum() / boxes.sum()
         return agreement_score(f1 + (matched - f1 * boxes) / boxes.mean())  # Each picture's part.
+
+
+def _agreement_of_weak_boxes(pairs: Sequence[tuple[Observation, Observation]]) -> Score:
+    """Two empty answers are no agreement, so the source's best boxes under the threshold count.
+
+    With none of those either, nothing agrees and nothing is lost, and the interval says so.
+    """
+    best = [(source[:WEAK_BOXES], artifact) for source, artifact in pairs if len(source)]
+    if not best:
+        return Score(0.0, 0.0, 0.0, (0.0, 100.0))
+    return agreement_score([len(match(likeness(a, b), SAME_BOX)) / len(a) for a, b in best])
 
 
 def _counterparts(source: Observation, artifact: Observation) -> tuple[Observation, Observation]:

@@ -15,9 +15,13 @@ from ota.manifest import AGENT
 FORMAT = 1
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Check = Literal[
+    "constant-outputs", "score-range", "no-detections", "low-score", "decoder", "other-processing"
+]
 
 
 class Output(msgspec.Struct, frozen=True):
+    tensors: tuple[str, ...] = ()  # The outputs that are read, where the model does not show which.
     decoder: str | None = None
     score_threshold: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.25
     iou_threshold: Share = 0.45
@@ -45,6 +49,10 @@ class Budget(msgspec.Struct, frozen=True):
     min_agreement: Share = 0.95
 
 
+class Checks(msgspec.Struct, frozen=True):
+    accept: tuple[Check, ...] = ()  # Faults of the source that its user means.
+
+
 class KnownAnswerChoice(msgspec.Struct, frozen=True):
     count: Annotated[int, msgspec.Meta(ge=2, le=32)] = 8
     synthetic: bool = False
@@ -62,6 +70,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     output: Output = Output()
     data: Data = Data()
     budget: Budget = Budget()
+    checks: Checks = Checks()
     known_answers: KnownAnswerChoice = KnownAnswerChoice()
 
 
@@ -79,6 +88,10 @@ def read_spec(path: Path) -> Spec:
     if task not in TASKS:
         raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, TASKS)}")
     return msgspec.structs.replace(spec, task=task)
+
+
+def overruling(check: Check) -> str:
+    return f'If it is meant so, write accept = ["{check}"] under [checks].'
 
 
 def locate(written: str, folder: Path, what: str) -> Path:

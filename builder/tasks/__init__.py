@@ -3,15 +3,18 @@
 Each module here has its counterpart in `device_targets.tasks`, and is imported on use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from builder.spec import Budget, Spec
-from device_targets.pipeline import Pipeline
+from device_targets.pipeline import Pipeline, PipelineSpec
+from device_targets.preprocess import Geometry, ImageSpec
 from device_targets.tasks import OutputSpec, Prediction
 from device_targets.tensors import Tensors
 
@@ -32,11 +35,24 @@ class BuildTask:
     truth: Literal["class", "boxes"] | None = None  # What labelled data holds for each sample.
     needs_pictures = False
     is_raw = False  # Callers get the outputs as they are, and may send the inputs so too.
+    may_find_nothing = False  # An answer may be empty.
+    good_score, clear_gain = 100.0, 5.0  # In points of its metric, with labels.
+    advice_on_scores = "If they are logits, set softmax = true under [output]."
 
     def output_spec(self, spec: Spec, path: Path, source: "Source") -> OutputSpec:
         """From the spec at `path`, and from what the model says of itself."""
         given = msgspec.structs.asdict(spec.output)
+        del given["tensors"]  # That becomes the order of the pipeline's outputs.
         return OutputSpec(**{key: value for key, value in given.items() if value is not None})
+
+    def outputs_to_read(
+        self, source: "Source", pipeline: PipelineSpec, seen: Iterable[Tensors]
+    ) -> Sequence[str]:
+        """The names of the outputs that a device must find first, in the order that it reads them.
+
+        `seen` runs the model on one more sample at each step. Raises ModelError if it is not clear.
+        """
+        return ()
 
     def settle(
         self, spec: Spec, source: "Source", trial: Pipeline, seen: Sequence[Tensors]
@@ -46,6 +62,17 @@ class BuildTask:
         Raises ModelError if they do not suit the task.
         """
         return trial.spec.output, None
+
+    def scores(
+        self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None
+    ) -> NDArray[Any]:
+        """Those that must lie between 0 and 1."""
+        answer = pipeline.task.decode(outputs, geometry) if pipeline.task.has_classes else ()
+        return np.array([prediction.score for prediction in answer])
+
+    def family_picture(self, source: "Source", pipeline: Pipeline) -> ImageSpec | None:
+        """The pipeline's picture as models of this family take it, where the family shows."""
+        return None
 
     def requires(self, output: OutputSpec) -> tuple[str, ...]:
         """The features, beyond the task itself, that an agent needs to read the outputs so."""

@@ -1,43 +1,79 @@
 """Detectors of boxes, in the builder."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from numpy.typing import NDArray
 
 from builder.data.truths import Truths
 from builder.metrics import Metric
 from builder.metrics.boxes import SIDE, Boxes
 from builder.source import Source
-from builder.spec import Budget, Spec
+from builder.spec import Budget, Spec, overruling
 from builder.tasks import BuildTask
-from device_targets.errors import InputError
-from device_targets.pipeline import Pipeline
+from builder.tasks.detector_families import declared_family, family_of
+from builder.tasks.detector_outputs import contradiction, outputs_for
+from device_targets.errors import InputError, ModelError
+from device_targets.pipeline import Pipeline, PipelineSpec
+from device_targets.preprocess import Geometry, ImageSpec
 from device_targets.settings import suggestion
 from device_targets.tasks import OutputSpec, Prediction, label_of
 from device_targets.tasks.decoders import BUILTIN, decoder_names, find_decoder
+from device_targets.tasks.detection import Detection
 from device_targets.tensors import Tensors
 from ota.formats import decoder_feature
 
 
 class DetectionTask(BuildTask):
     truth = "boxes"
-    needs_pictures = True
+    needs_pictures = may_find_nothing = True
+    good_score, clear_gain = 30.0, 3.0  # A good mAP is far below 100.
+    advice_on_scores = "Check the decoder, and that the export ends with the model's sigmoid."
 
     def output_spec(self, spec: Spec, path: Path, source: Source) -> OutputSpec:
-        given = spec.output.decoder or ("yolov8" if source.ultralytics_task == "detect" else "")
+        family = declared_family(source)
+        given = spec.output.decoder or (family.decoder if family else "")
         decoder = given if given in decoder_names() else given.strip().lower()
         if decoder not in decoder_names():
             problem = f"there is no decoder {given!r}" if given else "[output] needs a decoder"
             raise InputError(f"{path}: {problem}. {suggestion(given, decoder_names())}")
         return msgspec.structs.replace(super().output_spec(spec, path, source), decoder=decoder)
 
+    def outputs_to_read(
+        self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors]
+    ) -> Sequence[str]:
+        assert pipeline.image is not None
+        return outputs_for(pipeline.output.decoder, source, pipeline.image.size, seen)
+
     def settle(
         self, spec: Spec, source: Source, trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
         output, image = trial.spec.output, trial.spec.image
         assert image is not None
+        problem = contradiction(output.decoder, image.size, seen)
+        if problem and "decoder" not in spec.checks.accept:
+            raise ModelError(
+                f"The decoder {output.decoder} would misread it: {problem} {overruling('decoder')}"
+            )
         return output, find_decoder(output.decoder)(seen[0], image.size, 1.0).class_count
+
+    def scores(
+        self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None
+    ) -> NDArray[Any]:
+        found = Detection(pipeline.spec.output, ()).candidates(outputs, geometry, -math.inf)
+        return found.scores[found.scores != -1] if found.final else found.scores  # -1 is padding.
+
+    def family_picture(self, source: Source, pipeline: Pipeline) -> ImageSpec | None:
+        image = pipeline.spec.image
+        if image is None or image.color == "gray" or not source.inputs[0].dtype.startswith("float"):
+            return None
+        family = family_of(source, image.size)
+        if family is None or "range" not in family.picture:
+            return None
+        return msgspec.structs.replace(image, mean=(0.0,), std=(1.0,), **family.picture)
 
     def requires(self, output: OutputSpec) -> tuple[str, ...]:
         return () if output.decoder in (None, *BUILTIN) else (decoder_feature(str(output.decoder)),)

@@ -1,6 +1,7 @@
 """Models that give one vector for each input, in the builder."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -12,9 +13,15 @@ from builder.source import Source
 from builder.spec import Budget, Spec
 from builder.spec.interface import usual_pooling
 from builder.tasks import BuildTask
-from device_targets.pipeline import Pipeline
+from device_targets.errors import ModelError
+from device_targets.pipeline import Pipeline, PipelineSpec
 from device_targets.tasks import OutputSpec
+from device_targets.tasks.embedding import POOLED_OUTPUT
 from device_targets.tensors import Tensors
+
+# The names of outputs that hold an embedding, the surest first.
+NAMES = (f"^{POOLED_OUTPUT}$", r"^(?!.*token).*embed", r"hidden_state$|token_embed", r"feat|pool")
+OTHER_NAMES = r"logit|prob|score|class|label|attention|mask"
 
 
 class EmbeddingTask(BuildTask):
@@ -22,9 +29,30 @@ class EmbeddingTask(BuildTask):
         pooling = spec.output.pooling or usual_pooling(source)
         return msgspec.structs.replace(super().output_spec(spec, path, source), pooling=pooling)
 
+    def outputs_to_read(
+        self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors]
+    ) -> Sequence[str]:
+        if len(source.outputs) == 1:
+            return ()
+        vectors = {
+            name: source.output_name(name)
+            for name, value in next(iter(seen)).items()
+            if value.dtype.kind == "f" and (value.ndim == 3 or value.squeeze().ndim == 1)
+        }
+        named = ([it for it in vectors if re.search(pattern, vectors[it])] for pattern in NAMES)
+        unnamed = [it for it in vectors if not re.search(OTHER_NAMES, vectors[it])]
+        if len(found := next(filter(None, named), unnamed)) != 1:
+            raise ModelError(
+                f"It is not clear which of {', '.join(map(str, source.outputs))} is the "
+                'embedding. Name it under [output], as tensors = ["NAME"].'
+            )
+        return found
+
     def settle(
         self, spec: Spec, source: Source, trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
+        if POOLED_OUTPUT in seen[0] and next(iter(seen[0])) != POOLED_OUTPUT:
+            raise ModelError(f"Devices read its {POOLED_OUTPUT}. Remove tensors from [output].")
         trial.task.decode(seen[0], None)
         return trial.spec.output, None
 

@@ -37,7 +37,7 @@ Decoder = Callable[[Tensors, Size, float], Candidates]
 def yolox(outputs: Tensors, size: Size, least: float) -> Candidates:
     """[1, cells, 5 + classes]: offsets from each cell, log sizes, objectness and class scores."""
     rows = _table(outputs, "yolox")
-    cells = _cells(size, len(rows))
+    cells = grid_cells(size, len(rows))
     if cells is None or rows.shape[1] < 6:
         raise _misfit("yolox", outputs)
     likely = np.flatnonzero(rows[:, 4] > least)
@@ -115,7 +115,7 @@ def _misfit(decoder: str, outputs: Tensors) -> ModelError:
 
 
 @cache
-def _cells(size: Size, count: int) -> Floats | None:
+def grid_cells(size: Size, count: int) -> Floats | None:
     """Column, row and stride of each cell, for the strides that give `count` of them."""
     for strides in ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)):
         shapes = [(-(-size[0] // stride), -(-size[1] // stride)) for stride in strides]
@@ -130,7 +130,7 @@ def _cells(size: Size, count: int) -> Floats | None:
 
 
 def _has_anchors_last(rows: Floats, size: Size) -> bool:
-    return len(rows) < rows.shape[1] or _cells(size, rows.shape[1]) is not None
+    return len(rows) < rows.shape[1] or grid_cells(size, rows.shape[1]) is not None
 
 
 def _unit(boxes: Floats, size: Size) -> Floats:

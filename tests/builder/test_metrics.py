@@ -47,3 +47,15 @@ def test_a_large_output_cannot_hide_a_ruined_one():
     metric, large = Cosine(Budget()), np.full(1000, 500.0)
     seen = [metric.observe({"a": large, "b": np.array([b])}, None) for b in (1.0, 0.1)]
     assert metric.score([seen]).score < 25
+
+
+def test_two_empty_answers_are_no_agreement():
+    metric, weak = Boxes(OutputSpec(decoder="yolox"), Budget(), None), [0, 0, 100, 100, 0.1, 1]
+    faint, elsewhere, empty = (
+        np.float32([weak]),
+        np.float32([[500, 500, 600, 600, 0.1, 1]]),
+        np.zeros((0, 6)),
+    )
+    assert metric.score([(faint, faint)]).score == 100
+    assert metric.score([(faint, elsewhere)]).drop == 100
+    assert metric.score([(empty, empty)]).agreement == 0

@@ -1,0 +1,104 @@
+"""With labels: looks for a usual setting or a label offset that clearly improves the source.
+
+Settings are chosen on some samples, and the best must then win on others.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from builder.checks.settings import changed_lines, usual_resizes, usual_settings, with_picture
+from builder.job import Job, prepare
+from builder.metrics import Observation
+from device_targets.errors import ModelError
+from device_targets.preprocess import ImageSpec
+
+FIRST_ROUND, SECOND_ROUND, LAST_ROUND = 16, 48, 240  # Samples.
+FINALISTS = 4
+GROUPS = 12
+T99 = 2.72  # One-sided, for twelve groups.
+NEAR_CHANCE = 0.1  # Of the way from chance to a good score.
+
+
+@dataclass(frozen=True)
+class _Change:
+    image: ImageSpec | None
+    offset: int = 0
+
+
+def is_near_chance(job: Job, score: float) -> bool:
+    classes = set(() if job.truths.classes is None else job.truths.classes)
+    chance = 100 / len(classes) if len(classes) > 1 else 0
+    return score - chance < NEAR_CHANCE * (job.task.good_score - chance)
+
+
+def better_setting(job: Job, score: float) -> str | None:
+    """A sentence that names it, if there is one."""
+    least_gain, trials = job.task.clear_gain, _Trials(job)
+    if score > 100 - least_gain:
+        return None
+    order = np.random.RandomState(0).permutation(len(job.evaluation.samples)).tolist()
+    image = job.reference.spec.image
+    images: Sequence[ImageSpec | None] = [None]
+    if image:
+        images = [*usual_settings(image), *usual_resizes(image)[1:]]
+    own, tuning = _Change(image), order[:SECOND_ROUND]
+    changes = [_Change(it, offset) for it in images for offset in (0, 1, -1)]
+    finalists = trials.ranked(changes, order[:FIRST_ROUND])[:FINALISTS]
+    best = trials.ranked([own, *finalists], tuning)[0]
+    if best == own:
+        return None
+    fresh = order[SECOND_ROUND:][:LAST_ROUND]
+    picks = fresh if len(fresh) >= SECOND_ROUND else order
+    before, after = trials.score(own, picks), trials.score(best, picks)
+    if after - before < least_gain or not trials.wins(best, own, picks):
+        return None
+    return (
+        f"With {' and '.join(trials.lines(best))}, it scores {after:.0f} on {len(picks)} of the "
+        f"samples, against {before:.0f} now."
+    )
+
+
+class _Trials:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._seen: dict[tuple[ImageSpec | None, int], Observation] = {}
+
+    def ranked(self, changes: Sequence[_Change], picks: Sequence[int]) -> list[_Change]:
+        """A further line must earn its place: on so few samples, small gains are luck."""
+        cost = self._job.task.clear_gain / 4
+        tried = self._job.progress.track(changes, "trying other settings")
+        worth = {it: self.score(it, picks) - cost * len(self.lines(it)) for it in tried}
+        return sorted(worth, key=worth.__getitem__, reverse=True)
+
+    def wins(self, change: _Change, other: _Change, picks: Sequence[int]) -> bool:
+        """By a paired test over groups of samples, because mAP is no mean over samples."""
+        groups = [picks[start::GROUPS] for start in range(min(GROUPS, len(picks)))]
+        gains = np.array([self.score(change, it) - self.score(other, it) for it in groups])
+        return len(gains) > 2 and bool(gains.mean() > T99 * gains.std(ddof=1) / len(gains) ** 0.5)
+
+    def score(self, change: _Change, picks: Sequence[int]) -> float:
+        job = self._job
+        pipeline, metric = with_picture(job, change.image), job.metric
+        try:
+            for index in (it for it in picks if (change.image, it) not in self._seen):
+                given = prepare(pipeline, job.evaluation.samples[index])
+                outputs = pipeline.outputs(given)
+                self._seen[change.image, index] = metric.observe(outputs, given.geometry)
+        except ModelError:  # Pixels far out of range may overflow.
+            return 0.0
+        seen = [self._seen[change.image, index] for index in picks]
+        shifted = replace(job, truths=job.truths.part(picks, change.offset)).metric
+        return shifted.score(zip(seen, seen, strict=True)).score
+
+    def lines(self, change: _Change) -> list[str]:
+        job = self._job
+        lines = changed_lines(job.reference.spec.image, change.image)
+        if change.offset and job.truths.by_name:  # An offset would mend the score, not the names.
+            lines.append(f"each label one line {'later' if change.offset > 0 else 'earlier'}")
+        elif change.offset:
+            lines.append(
+                f"label_offset = {job.spec.data.label_offset + change.offset} under [data]"
+            )
+        return lines
