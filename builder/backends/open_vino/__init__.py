@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import onnx
 import openvino as ov
 from openvino.passes import ConstantFolding, Manager
@@ -48,7 +49,9 @@ class OpenVinoBackend(Backend):
         else:
             model = self._convert(float_graph(self.job).path)
         halve = "fp16" in self.target.precisions
-        return Built(self.target, save(model, self.job.reference.spec, folder, halve=halve))
+        # The ports keep the source's order, which need not be the pipeline's.
+        ports = msgspec.structs.replace(self.job.reference.spec, outputs=self.job.source.outputs)
+        return Built(self.target, save(model, ports, folder, halve=halve))
 
     def _quantise(self, recipe: Recipe, folder: Path) -> Any:
         graph = chosen_graph(self.job, recipe.equalise)
