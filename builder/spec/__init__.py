@@ -23,11 +23,11 @@ Check = Literal[
 class Output(msgspec.Struct, frozen=True):
     tensors: tuple[str, ...] = ()  # The outputs that are read, where the model does not show which.
     decoder: str | None = None
-    score_threshold: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.25
+    score_threshold: Annotated[float, msgspec.Meta(ge=0, lt=1)] | None = None  # The task's own.
     iou_threshold: Share = 0.45
     max_detections: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 300
     top_k: Annotated[int, msgspec.Meta(ge=1, le=100)] = 5
-    softmax: bool | None = None  # Found from the model's outputs, unless given.
+    softmax: bool | None = None  # Found from the model's graph, unless given.
     multi_label: bool | None = None  # Likewise.
     pooling: Literal["mean", "cls"] | None = None
 

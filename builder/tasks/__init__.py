@@ -46,11 +46,12 @@ class BuildTask:
         return OutputSpec(**{key: value for key, value in given.items() if value is not None})
 
     def outputs_to_read(
-        self, source: "Source", pipeline: PipelineSpec, seen: Iterable[Tensors]
+        self, source: "Source", pipeline: PipelineSpec, seen: Iterable[Tensors], labels: int
     ) -> Sequence[str]:
         """The names of the outputs that a device must find first, in the order that it reads them.
 
-        `seen` runs the model on one more sample at each step. Raises ModelError if it is not clear.
+        `seen` runs the model on one more sample at each step, and `labels` is how many are known.
+        Raises ModelError if it is not clear.
         """
         return ()
 

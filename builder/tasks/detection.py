@@ -43,7 +43,7 @@ class DetectionTask(BuildTask):
         return msgspec.structs.replace(super().output_spec(spec, path, source), decoder=decoder)
 
     def outputs_to_read(
-        self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors]
+        self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors], labels: int
     ) -> Sequence[str]:
         assert pipeline.image is not None
         return outputs_for(pipeline.output.decoder, source, pipeline.image.size, seen)

@@ -30,7 +30,7 @@ class EmbeddingTask(BuildTask):
         return msgspec.structs.replace(super().output_spec(spec, path, source), pooling=pooling)
 
     def outputs_to_read(
-        self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors]
+        self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors], labels: int
     ) -> Sequence[str]:
         if len(source.outputs) == 1:
             return ()
