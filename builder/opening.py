@@ -7,7 +7,7 @@ import numpy as np
 
 from builder.batches import fit_sample
 from builder.data import read_dataset
-from builder.data.classes import class_names
+from builder.data.classes import class_names, label_count
 from builder.data.samples import Dataset
 from builder.data.truths import Truths, read_truths
 from builder.importing import import_source
@@ -55,11 +55,16 @@ def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: boo
         pipeline = _pipeline_spec(spec, path, source, evaluation)
     evaluation = evaluation or synthetic_dataset(pipeline, SAMPLES_WITHOUT_DATA, tokenizer)
     trial = Pipeline(pipeline, (), source.runtime, tokenizer)
-    trial = Pipeline(_order_outputs(spec, trial, source, evaluation), (), source.runtime, tokenizer)
+    ordered = _order_outputs(spec, trial, source, evaluation, label_count(spec, folder, source))
+    trial = Pipeline(ordered, (), source.runtime, tokenizer)
     pipeline, classes = _settle_outputs(spec, trial, source, evaluation)
     _check_longest_text(trial, evaluation)
-    labels = class_names(spec, folder, source, evaluation, classes)
-    truths = read_truths(evaluation, spec, labels, classes) if has_truths else Truths()
+    settled = Pipeline(pipeline, (), source.runtime, tokenizer)
+    labels = class_names(spec, folder, source, evaluation, classes, settled)
+    truths = Truths()
+    if has_truths:
+        multi_label = pipeline.output.multi_label
+        truths = read_truths(evaluation, spec, labels, classes, multi_label=multi_label)
     reference = Pipeline(pipeline, labels, source.runtime, tokenizer)
     given = (labels, tokenizer, calibration, evaluation, truths)
     return Job(spec, source, reference, *given, scratch, progress)
@@ -78,7 +83,9 @@ def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None)
     return tensor_pipeline(spec, path, source, sample)
 
 
-def _order_outputs(spec: Spec, trial: Pipeline, source: Source, data: Dataset) -> PipelineSpec:
+def _order_outputs(
+    spec: Spec, trial: Pipeline, source: Source, data: Dataset, labels: int
+) -> PipelineSpec:
     """Every agent reads outputs by their place in the pipeline, so those to read are put first."""
     outputs, names = {info.name: info for info in source.outputs}, spec.output.tensors
     if unknown := [name for name in names if name not in outputs]:
@@ -88,7 +95,7 @@ def _order_outputs(spec: Spec, trial: Pipeline, source: Source, data: Dataset) -
     samples = data.samples[:: -(-len(data.samples) // MOST_PROBED_SAMPLES)]
     seen = (trial.outputs(prepare(trial, sample)) for sample in samples)
     try:
-        first = names or build_task(spec.task).outputs_to_read(source, trial.spec, seen)
+        first = names or build_task(spec.task).outputs_to_read(source, trial.spec, seen, labels)
     except ModelError as error:
         raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
     ordered = {name: outputs[name] for name in first} | outputs

@@ -28,8 +28,7 @@ class _Change:
 
 
 def is_near_chance(job: Job, score: float) -> bool:
-    classes = set(() if job.truths.classes is None else job.truths.classes)
-    chance = 100 / len(classes) if len(classes) > 1 else 0
+    chance = job.truths.chance
     return score - chance < NEAR_CHANCE * (job.task.good_score - chance)
 
 

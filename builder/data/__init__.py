@@ -1,10 +1,13 @@
 """Reads calibration and evaluation data, in each form in which people keep it."""
 
+import contextlib
+from dataclasses import replace
 from pathlib import Path
 
-from builder.data import arrays, coco, table, texts, yolo
+from builder.data import arrays, documents, folders, texts, voc, yolo
 from builder.data.files import check_count, sample_files
-from builder.data.samples import Dataset, file_sample
+from builder.data.paths import choose_split
+from builder.data.samples import Dataset, Sample
 from builder.spec import Spec, locate
 from builder.tasks import build_task
 from device_targets.errors import InputError
@@ -21,44 +24,49 @@ def read_dataset(
     truth = build_task(spec.task).truth
     if text:
         return texts.read_texts(path, labelled=role == "evaluation" and bool(truth))
-    dataset = _read_form(spec, path, folder, role, scratch)
+    if role == "calibration" and not (spec.data.evaluation or spec.labels):
+        with contextlib.suppress(InputError):  # Its annotations may name the model's classes.
+            labelled = truth == "boxes" or path.is_file()
+            return _checked(_read_form(spec, path, folder, role, scratch, labelled), role, path)
+    labelled = role == "evaluation" and bool(truth)
+    return _checked(_read_form(spec, path, folder, role, scratch, labelled), role, path)
+
+
+def _checked(dataset: Dataset, role: str, path: Path) -> Dataset:
     if not dataset.samples:
         raise InputError(f"The {role} data, {path}, holds no pictures or arrays.")
     check_count(len(dataset.samples), path)
     return dataset
 
 
-def _read_form(spec: Spec, path: Path, folder: Path, role: str, scratch: Path) -> Dataset:
-    images = locate(spec.data.images, folder, "the images") if spec.data.images else None
-    boxed = build_task(spec.task).truth == "boxes"
+def _read_form(
+    spec: Spec, path: Path, folder: Path, role: str, scratch: Path, labelled: bool
+) -> Dataset:
+    images = [locate(spec.data.images, folder, "the images")] if spec.data.images else []
+    task = build_task(spec.task)
+    wanted = task.truth if labelled else None
     match "folder" if path.is_dir() else path.suffix.lower():
-        case "folder" if boxed:
-            return yolo.read_folder(path, role)
         case "folder":
-            return _read_folder(path, role)
+            found = folders.read_folder(path, role, task.truth, labelled=labelled)
+            if task.is_raw and not any(sample.label for sample in found.samples):
+                # Boxes say nothing of raw outputs, which are then held against the source's.
+                return replace(found, samples=[Sample(it.name, it.read) for it in found.samples])
+            return found
         case ".yaml" | ".yml":
-            return yolo.read_yaml(path, role)
-        case ".txt" if boxed:
-            return yolo.read_list(path)
-        case ".csv" | ".tsv" | ".txt":
-            return table.read_table(path, list(filter(None, (path.parent, images, folder))))
-        case ".json":
-            return coco.read_coco(path, images)
+            return yolo.read_yaml(path, role, labelled=labelled)
+        case ".txt" if voc.is_split_list(path):
+            root = images[0] if images else path.absolute().parents[2]
+            inner, pictures = choose_split(root, sample_files(root), role, has_classes=False)
+            return folders.read_split(path, inner, pictures, path, wanted)
+        case ".txt" if task.truth == "boxes":
+            return folders.read_split(path, path.parent, yolo.listed_pictures(path), None, wanted)
+        case suffix if suffix in documents.SUFFIXES:
+            roots = [*images, folder] if suffix in documents.TABLES else images
+            return documents.read_listing(path, roots, role, labelled=labelled)
         case ".npz" | ".npy":
             return arrays.read_arrays(path, scratch / role)
         case _:
             raise InputError(
-                f"{path} is not a form of data that can be read. "
-                "Use a folder, or a .csv, COCO .json, YOLO .yaml or .npz file."
+                f"{path} is not a form of data that can be read. Use a folder, or a .csv, .json, "
+                ".jsonl, .xml, YOLO .yaml or .npz file. Unpack an archive first."
             )
-
-
-def _read_folder(folder: Path, role: str) -> Dataset:
-    """With several folders inside, each is a class."""
-    files = sample_files(folder)
-    classes = {file.relative_to(folder).parts[0] for file in files if file.parent != folder}
-    if len(classes) < 2 or role == "calibration":
-        return Dataset(folder, [file_sample(file) for file in files])
-    if loose := [file for file in files if file.parent == folder]:
-        raise InputError(f"{loose[0]} lies outside the class folders. Move it into one, or away.")
-    return Dataset(folder, [file_sample(f, f.relative_to(folder).parts[0]) for f in files])

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from builder.data.files import check_count
-from builder.data.samples import Dataset, Sample
+from builder.data.samples import Dataset, Label, Sample, as_label
 from device_targets.arrays import Arrays
 from device_targets.errors import InputError, TooLargeError
 
@@ -63,8 +63,12 @@ def _row(files: dict[str, Path], index: int) -> Arrays:
     return row if len(row) > 1 else row.popitem()[1]
 
 
-def _labels(array: NDArray[Any], path: Path) -> list[str | None]:
-    if array.ndim == 2 and array.shape[1] > 1:  # One-hot.
+def _labels(array: NDArray[Any], path: Path) -> list[Label | None]:
+    if array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "biuf":
+        if np.isin(array, (0, 1)).all():  # One-hot, or multi-hot.
+            return [as_label(np.flatnonzero(row).tolist()) for row in array]
+        if ((array == array.max(axis=1, keepdims=True)).sum(axis=1) != 1).any():
+            raise InputError(f"The labels in {path} should be rows of 0 and 1, or class numbers.")
         array = array.argmax(axis=1)
     if array.size != len(array):
         raise InputError(f"The labels in {path} should be one class for each sample.")

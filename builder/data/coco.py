@@ -1,16 +1,15 @@
 """COCO's JSON for detection."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
-from builder.data.files import read_document
-from builder.data.samples import Box, Dataset, file_sample, read_sample_file
-from builder.data.table import find_file
+from builder.data.paths import FileFinder
+from builder.data.samples import Box, Dataset, file_sample, picture_size
 from device_targets.errors import InputError
-from device_targets.preprocess.files import decode_picture
 
 Id = int | str
 Pixels = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # Which NaN is not.
@@ -32,7 +31,8 @@ class _Annotation(msgspec.Struct):
 
 class _Category(msgspec.Struct):
     id: int
-    name: str
+    name: str | int
+    supercategory: Any = None
 
 
 class _File(msgspec.Struct):
@@ -41,12 +41,14 @@ class _File(msgspec.Struct):
     categories: list[_Category] = []
 
 
-def read_coco(path: Path, images: Path | None) -> Dataset:
+def read_coco(path: Path, document: Any, roots: Sequence[Path]) -> Dataset:
     try:
-        coco = msgspec.convert(read_document(path), _File, strict=False)
+        coco = msgspec.convert(document, _File, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is not a COCO file: {error}.") from error
-    names = {str(c.id): c.name.strip() for c in sorted(coco.categories, key=lambda c: c.id)}
+    names = {str(c.id): str(c.name).strip() for c in sorted(coco.categories, key=lambda c: c.id)}
+    if len(names) < len(coco.categories):
+        raise InputError(f"{path} gives two categories the same id.")
     by_image = defaultdict(list)
     for annotation in coco.annotations:
         by_image[str(annotation.image_id)].append(annotation)
@@ -57,22 +59,33 @@ def read_coco(path: Path, images: Path | None) -> Dataset:
         raise InputError(f"{path} gives two images the same id.")
     if unlisted := sorted(by_image.keys() - listed):
         raise InputError(f"{path} has boxes for the image {unlisted[0]}, which it does not list.")
-    roots = [*filter(None, [images]), path.parent / "images", path.parent]
+    # CVAT and COCO itself keep annotations/instances_NAME.json beside a folder of that name.
+    subset, top = path.stem.partition("_")[2] or path.stem, path.absolute().parent.parent
+    near = [top / "images" / subset, top / subset, top / "images"]
+    own = path.absolute().parent.name.lower() == "annotations"
+    finder = FileFinder([*roots, *(it / subset for it in roots), *(near if own else ())])
     samples = []
     for image in coco.images:
-        file = find_file(image.file_name.strip(), roots, f"{path} (see `images` under [data])")
+        file = finder.find(image.file_name.strip(), f"{path} (see `images` under [data])")
         boxes = _boxes(image, file, by_image[str(image.id)]) if coco.annotations else None
         samples.append(file_sample(file, boxes=boxes))
+    if _has_group_category(coco):
+        with_group = tuple(names.values())
+        return Dataset(path, samples, dict(list(names.items())[1:]), (with_group,))
     return Dataset(path, samples, names)
 
 
+def _has_group_category(coco: _File) -> bool:
+    """Roboflow begins with a category that only stands for all the others."""
+    if len(coco.categories) < 2:
+        return False
+    first, *others = sorted(coco.categories, key=lambda it: it.id)
+    is_used = any(it.category_id == first.id for it in coco.annotations)
+    return not is_used and all(it.supercategory == first.name for it in others)
+
+
 def _boxes(image: _Image, file: Path, annotations: list[_Annotation]) -> tuple[Box, ...]:
-    height, width = image.height, image.width
-    if not height or not width:
-        try:
-            height, width = decode_picture(read_sample_file(file)).shape[:2]
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from error
+    width, height = picture_size(file, image.width, image.height)
     boxes = []
     for annotation in annotations:
         x, y, w, h = annotation.bbox

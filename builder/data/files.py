@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import yaml
 
@@ -47,14 +49,53 @@ def read_text(path: Path, limit_mb: int = MAX_TEXT_MB) -> str:
     return text
 
 
+class _AsWritten(yaml.SafeLoader):
+    """Keeps names such as `no`, `007` and `1.50`, which YAML would turn into other values."""
+
+    def scalar(self, node: yaml.ScalarNode) -> int | str:
+        text: str = node.value
+        return int(text) if re.fullmatch("0|[1-9][0-9]{0,17}", text) else text
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsWritten.scalar)
+
+
 def read_document(path: Path) -> Any:
     """JSON or YAML."""
+    if path.suffix.lower() != ".json":
+        return parse_yaml(read_text(path, MAX_YAML_MB), path)
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, where: object) -> Any:
     try:
-        if path.suffix.lower() == ".json":
-            return json.loads(read_text(path))
-        return yaml.safe_load(read_text(path, MAX_YAML_MB))
-    except (json.JSONDecodeError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())}.") from error
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} cannot be parsed: {error}.") from error
+
+
+def parse_yaml(text: str, where: object) -> Any:
+    if len(text) > MAX_YAML_MB * 2**20:
+        raise TooLargeError(f"{where} is past the limit of {MAX_YAML_MB} MiB for such a file.")
+    try:
+        return yaml.load(text, _AsWritten)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{where} cannot be parsed: {' '.join(str(error).split())}.") from error
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    text = read_text(path)
+    if "<!ENTITY" in text:
+        raise InputError(f"{path} defines XML entities, which no labelling tool does. Remove them.")
+    try:
+        return ElementTree.fromstring(text.strip())
+    except ElementTree.ParseError as error:
+        raise InputError(f"{path} cannot be parsed: {error}.") from error
+
+
+def plain_heading(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
 
 
 def sample_files(folder: Path, suffixes: tuple[str, ...] = SAMPLES) -> list[Path]:

@@ -1,93 +1,240 @@
-"""Class names, and how the labels in a data set become the model's class numbers."""
+"""Reads a model's class names from a label file, in the forms in which tools write one.
 
+A class that a file passes over is named by its number, so that later classes keep their places.
+"""
+
+import contextlib
+import csv
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from builder.data.files import read_document, read_text
-from device_targets.errors import InputError
+from builder.data.files import parse_yaml, plain_heading, read_document, read_text
+from device_targets.errors import InputError, TooLargeError
 
 MAX_LABELS_MB = 16
+MAX_CLASSES = 1_000_000
+LIST_KEYS = (
+    *("names", "id2label", "label2id", "class_to_idx", "class_indices", "class_names"),
+    *("label_names", "categories", "classes", "labels"),
+)
+NAME_KEYS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
+NUMBER_KEYS = ("id", "index", "idx", "classid", "labelid", "classindex", "number", "class", "label")
+NUMBER_FIRST = re.compile(
+    r"""["']?(?P<number>\d{1,9})["']?(?P<gap>\s*[:,;=|]\s*|[.)]\s+|\s+-\s+|\s+)(?P<name>\S.*)"""
+)
+NUMBER_LAST = re.compile(r"(?P<name>.*?[^\s:,;=])(?P<gap>[\s:,;=]{1,40})(?P<number>\d{1,9})")
+UNUSED = ("n/a", "???", "-", "unused")
 
 
-def read_labels(path: Path) -> list[str]:
-    """One name a line, or a YAML or JSON file that holds them, perhaps under `names`."""
-    if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        document = read_document(path)
-        if isinstance(document, dict):
-            document = document.get("names", document.get("id2label", document))
-        names = names_in(document)
-    else:
-        names = [
-            name for line in read_text(path, MAX_LABELS_MB).splitlines() if (name := _tidy(line))
-        ]
-    if not names:
-        raise InputError(f"{path} holds no class names. Write one name a line.")
-    return names
+@dataclass(frozen=True)
+class _Listing:
+    names: dict[int, str]
+    numbered: bool = True  # Or else the numbers are those of the lines, from 0.
+
+
+def read_labels(path: Path, classes: int | None = None) -> list[str]:
+    """In the model's order. `classes` is how many the model has, where that is known.
+
+    Raises InputError if the file has two readings, and `classes` does not choose between them.
+    """
+    listing = _read(path, classes)
+    gaps = set(range(max(listing.names))) - listing.names.keys()
+    if classes is None and gaps and not listing.numbered:
+        raise InputError(
+            f"{path}, line {min(gaps) + 1} is empty. If it stands for an unused class, write ??? "
+            "there. If not, remove it."
+        )
+    if classes is None and 0 in gaps:
+        raise InputError(
+            f"{path} numbers its classes from {min(listing.names)}, and nothing shows which of "
+            "them is class 0. Number them from 0, or add a class 0 for the background."
+        )
+    return _in_order(listing, classes)
+
+
+def labels_in_text(text: str, where: object, classes: int | None = None) -> list[str]:
+    """Of a list that a program wrote, so an empty line keeps its place unless `classes` forbids."""
+    return _in_order(_checked(_parse(text.removeprefix("\ufeff"), where, classes), where), classes)
 
 
 def names_in(value: Any) -> list[str]:
-    """From a list, or a mapping from 0, 1, 2 and so on. Anything else holds none."""
-    if isinstance(value, dict):
-        by_number = {str(key): name for key, name in value.items()}
-        value = [by_number.get(str(index)) for index in range(len(value))]
-    if isinstance(value, list) and all(isinstance(name, str | int | float) for name in value):
-        return [_tidy(str(name)) or str(index) for index, name in enumerate(value)]
-    return []
+    """From a list, or a mapping between numbers and names. Anything else holds none."""
+    names = _numbered(value)
+    return _in_order(_Listing(names), None) if names and max(names) < MAX_CLASSES else []
 
 
-def class_numbers(
-    used: Iterable[str], own_names: Mapping[str, str], labels: Sequence[str], where: Path
-) -> dict[str, int]:
-    """The class of each label that the data uses: by name if all are known, or else by place."""
-    names = {label: own_names.get(label, label) for label in sorted(set(used))}
-    lookup = _Lookup(labels)
-    found = {label: lookup.find(name) for label, name in names.items()}
-    if all(len(classes) == 1 for classes in found.values()):
-        return {label: classes[0] for label, classes in found.items()}
-    if own_names and len(labels) in (0, len(own_names)):
-        places = {label: place for place, label in enumerate(own_names)}
-        if names.keys() <= places.keys():
-            return {label: places[label] for label in names}
-    if all(map(is_number, names.values())):
-        return {label: int(float(name)) for label, name in names.items()}
-    label = min((label for label in found if len(found[label]) != 1), key=is_number)
-    problem = "several of the model's labels" if found[label] else "not among the model's labels"
-    raise InputError(
-        f"{where} uses the class {names[label]!r}, which is {problem}. "
-        "Correct it, or give the model's class names as `labels` in the spec."
-    )
+def count_labels(path: Path) -> int:
+    """Without the gaps. 0 for a file that only a model's class count can make sense of."""
+    try:
+        return len(_read(path, None).names)
+    except InputError:
+        return 0
 
 
-def is_number(label: str) -> bool:
-    """Also as a spreadsheet or `numpy.savetxt` writes a whole number."""
-    written = re.fullmatch(r"[+-]?[0-9]{1,9}(\.[0-9]*)?([eE]\+?0?[0-9])?", label)
-    return written is not None and float(label).is_integer()
-
-
-class _Lookup:
-    """Finds a name as it is, then however it is spelt, then as one of `tench, Tinca tinca`."""
-
-    def __init__(self, labels: Sequence[str]) -> None:
-        self._exact, self._loose, self._partial = (defaultdict[str, list[int]](list) for _ in "123")
-        for index, label in enumerate(labels):
-            self._exact[label].append(index)
-            self._loose[_loosely(label)].append(index)
-            parts = re.split(r",|(?<=^n\d{8}) ", label)  # ImageNet puts its own id first.
-            for part in set(map(_loosely, parts)):
-                self._partial[part].append(index)
-
-    def find(self, name: str) -> list[int]:
-        key = _loosely(name)
-        return self._exact.get(name) or self._loose.get(key) or self._partial.get(key, [])
-
-
-def _loosely(name: str) -> str:
-    return _tidy(unicodedata.normalize("NFKC", name).casefold().replace("_", " "))
-
-
-def _tidy(name: str) -> str:
+def tidy(name: str) -> str:
     return " ".join(name.split())
+
+
+def _read(path: Path, classes: int | None) -> _Listing:
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return _checked(_Listing(_numbered(read_document(path))), path)
+    return _checked(_parse(read_text(path, MAX_LABELS_MB), path, classes), path)
+
+
+def _checked(listing: _Listing, where: object) -> _Listing:
+    if not listing.names:
+        raise InputError(
+            f"{where} holds no class names. Write one name a line, or give each name a number of "
+            "its own."
+        )
+    if max(listing.names) >= MAX_CLASSES:
+        raise TooLargeError(f"{where} numbers its classes past the limit of {MAX_CLASSES:,}.")
+    return listing
+
+
+def _in_order(listing: _Listing, classes: int | None) -> list[str]:
+    names = listing.names
+    if len(names) == classes:
+        return [names[number] or str(place) for place, number in enumerate(sorted(names))]
+    first = int(listing.numbered and 0 not in names and max(names) == classes)
+    return [names.get(index + first) or str(index) for index in range(max(names) + 1 - first)]
+
+
+def _numbered(value: Any) -> dict[int, str]:
+    """From JSON or YAML. Empty if it is not a list of classes."""
+    if isinstance(value, dict):
+        inner = (value[key] for key in LIST_KEYS if isinstance(value.get(key), list | dict))
+        value = next(inner, value)
+    if isinstance(value, dict):
+        pairs = [(v, k) for k, v in value.items()] if _maps_names(value) else list(value.items())
+    elif isinstance(value, list | tuple):
+        pairs = [(_field(it, NUMBER_KEYS[:-2], place), it) for place, it in enumerate(value)]
+    else:
+        return {}
+    names = {}
+    for number, entry in pairs:
+        name = _field(entry, NAME_KEYS, entry)
+        if isinstance(name, list) and len(name) == 2:  # ImageNet's index: its id, then the name.
+            name = name[1]
+        if not _is_index(number) or not isinstance(name, str | int | float | None):
+            return {}
+        names[int(number)] = "" if name is None else tidy(str(name))
+    return names if len(names) == len(pairs) else {}
+
+
+def _maps_names(mapping: dict[Any, Any]) -> bool:
+    """Whether the keys are the names. Keras writes {"0": 0, "1": 1, "10": 2} for such folders."""
+    if not all(map(_is_index, mapping)):
+        return True
+    values = [it for it in mapping.values() if isinstance(it, int)]
+    return sorted(values) == list(range(len(mapping))) and all(isinstance(k, str) for k in mapping)
+
+
+def _field(entry: Any, keys: tuple[str, ...], default: Any) -> Any:
+    fields = {plain_heading(str(k)): v for k, v in entry.items()} if isinstance(entry, dict) else {}
+    return next((fields[key] for key in keys if key in fields), default)
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, str | int) and bool(re.fullmatch("[0-9]{1,9}", str(value).strip()))
+
+
+def _parse(text: str, where: object, classes: int | None) -> _Listing:
+    if re.search(r"^\s{0,80}item\s*:?\s*\{", text, re.MULTILINE):
+        return _Listing(_label_map(text, where))
+    if text.lstrip().startswith(("{", "[")) and text.rstrip().endswith(("}", "]")):
+        with contextlib.suppress(InputError):  # Or else the names are such as [PAD].
+            return _Listing(_numbered(parse_yaml(text, where)))
+    lines = {i: line.strip() for i, line in enumerate(text.splitlines()) if line.strip(" \t,;\xa0")}
+    lines = {i: line for i, line in lines.items() if line}
+    content = [line for line in lines.values() if not line.startswith("#")]
+    if content and all(re.fullmatch(r"[^:]+:(\d+,\d+,\d+)?:[^:]*:[^:]*", it) for it in content):
+        return _Listing(dict(enumerate(it.partition(":")[0] for it in content)))  # CVAT's.
+    if names := _table(content) or _numbered_lines(content, where, classes):
+        return _Listing(names)
+    if len(lines) > 2 and list(lines) == list(range(0, 2 * len(lines), 2)):  # Double spaced.
+        lines = dict(enumerate(lines.values()))
+    return _Listing({i: _unquoted(line) for i, line in lines.items()}, numbered=False)
+
+
+def _label_map(text: str, where: object) -> dict[int, str]:
+    """TensorFlow's label_map.pbtxt. Blocks inside an item, such as keypoints, are passed over."""
+    items: list[dict[str, str]] = []
+    depth = 0
+    quoted = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+    for token in re.finditer(rf"#.*|[{{}}]|\b(\w+)\s*:\s*({quoted}|[\w-]+)", text):
+        if token[0] == "{" and depth == 0:
+            items.append({})
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if token[1] and depth == 1 and items:
+            items[-1][token[1]] = re.sub(r"""\\(["'\\])""", r"\1", _unquoted(token[2]))
+    if depth or not all("id" in item for item in items):
+        raise InputError(f"{where} is not a whole label map. Each item needs an id and a name.")
+    return _numbered(items)
+
+
+def _table(lines: list[str]) -> dict[int, str]:
+    """Under a header, such as index,name."""
+    for separator in ",;\t" if len(lines) > 1 else "":
+        with contextlib.suppress(csv.Error):
+            header, *rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            columns = {plain_heading(it) or "index": i for i, it in enumerate(header)}
+            name = next((columns[key] for key in NAME_KEYS if key in columns), None)
+            number = next((columns[k] for k in NUMBER_KEYS if columns.get(k, name) != name), None)
+            if name is not None and number is not None and {*map(len, rows)} == {len(header)}:
+                return _numbered([{"id": row[number], "name": row[name]} for row in rows])
+    return {}
+
+
+def _numbered_lines(lines: list[str], where: object, classes: int | None) -> dict[int, str]:
+    """Empty if there are no numbers, or they belong to the names, as in `5 euro`."""
+    for pattern in (NUMBER_FIRST, NUMBER_LAST):
+        matches = [it for line in lines if (it := pattern.fullmatch(line))]
+        names = {int(it["number"]): _unquoted(it["name"]) for it in matches}
+        stems = [it.casefold().removesuffix("s") for it in names.values() if it not in UNUSED]
+        if 2 * len(names) <= len(lines) or (len(stems) > 1 and 2 * len(set(stems)) <= len(stems)):
+            continue
+        is_marked = pattern is NUMBER_FIRST and not any(map(_could_be_a_name, matches))
+        is_dense = min(names) <= 1 and max(names) <= 1.5 * len(names) + 1
+        if pattern is NUMBER_LAST and any(it["gap"] == " " for it in matches):
+            is_dense = sorted(names) == list(range(len(lines)))
+        if len(names) < len(lines):
+            if is_marked or (is_dense and 0 in names):
+                _refuse_odd_line(lines, pattern, where)
+        elif is_marked or is_dense:
+            return names
+        elif pattern is NUMBER_FIRST and len(lines) != classes:
+            if 0 in names or classes in (max(names), max(names) + 1):
+                return names
+            if classes is None:
+                raise InputError(
+                    f"In {where}, it is not clear whether the number in {lines[0]!r} is part of "
+                    f"the name. Number the lines with a colon, from 0, as in '0: {lines[0]}'."
+                )
+    return {}
+
+
+def _could_be_a_name(line: re.Match[str]) -> bool:
+    """Such as `30 km/h`, `1,000 yen` or `16:9`."""
+    return line["gap"] == " " or (len(line["gap"].strip()) == 1 and line["name"][0].isdigit())
+
+
+def _refuse_odd_line(lines: list[str], pattern: re.Pattern[str], where: object) -> None:
+    seen = set()
+    for line in lines:
+        match = pattern.fullmatch(line)
+        if not match or int(match["number"]) in seen:
+            raise InputError(
+                f"{where} numbers its classes, but {line[:80]!r} has no number of its own. "
+                "Give it one, or remove the line."
+            )
+        seen.add(int(match["number"]))
+
+
+def _unquoted(name: str) -> str:
+    """Also without the empty cells that a spreadsheet adds."""
+    name = tidy(name).rstrip(",; ") or name
+    is_quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "\"'"
+    return tidy(name[1:-1].replace('""', '"')) if is_quoted else name

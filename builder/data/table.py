@@ -1,53 +1,123 @@
 """A table of paths and labels, as a program or a spreadsheet saves it."""
 
+import ast
 import contextlib
 import csv
 import io
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from builder.data.files import check_count, is_sample, read_text
-from builder.data.samples import Dataset, file_sample
+from builder.data import studio
+from builder.data.files import check_count, is_sample, plain_heading, read_text
+from builder.data.paths import FileFinder
+from builder.data.samples import Dataset, Label, as_label, file_sample
 from device_targets.errors import InputError
 
 SEPARATORS = ",;\t| "
-LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "y")
+LABEL_HEADINGS = (
+    *("label", "labels", "class", "classname", "classid", "category", "target", "y"),
+    *("classes", "categories", "tags"),
+)
+ROW_HEADINGS = ("", "id", "index", "unnamed0")  # Of a column that only counts the rows.
+BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "xtl"}
+FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+ROBOFLOW_TABLE = "_classes.csv"
 ROWS_TO_JUDGE = 50
 
 Row = tuple[int, list[str]]  # With its line number.
+LabelReader = Callable[[list[str], str], Label | None]  # Given a row's cells, and where it is.
 
 
-def read_table(path: Path, roots: Sequence[Path]) -> Dataset:
+def read_table(path: Path, roots: Sequence[Path], *, labelled: bool = True) -> Dataset:
     """A relative path starts from the first of `roots` in which the file exists."""
-    rows = _rows(path)
-    start = next((i for i, (_, cells) in enumerate(rows) if any(map(is_sample, cells))), None)
-    if start is None:
-        raise InputError(f"{path} names no picture or array. Each row should hold path,label.")
-    header = rows[start - 1][1] if start else []
-    path_column = [is_sample(it) for it in rows[start][1]].index(True)
-    column = label_column(path, header, rows[start:], path_column)
-    check_count(len(rows), path)
-    samples = []
-    for line, cells in rows[start:]:
-        if cells == header or cells[0].startswith("#"):
-            continue
+    header, rows = _body(path)
+    if studio.is_export(header):
+        return studio.read_pictures(path, studio.records_in(header, rows), roots, labelled=labelled)
+    if labelled and BOX_HEADINGS.intersection(map(plain_heading, header)):
+        raise InputError(f"{path} is a table of boxes. Export them as COCO, YOLO or Pascal VOC.")
+    path_column = [is_sample(it) for it in rows[0][1]].index(True)
+    read_label, names = label_reader(path, header, rows, path_column) if labelled else (None, [])
+    finder, samples = FileFinder(roots), []
+    for line, cells in rows:
         where = f"{path}, line {line}"
         name = cell(cells, path_column, f"{where} has no path")
-        if column is not None and any(cells[max(len(header), column + 1) :]):
+        label = read_label(cells, where) if read_label else None
+        samples.append(file_sample(finder.find(name, where), label))
+    others = (tuple(header[1:]),) if path.name == ROBOFLOW_TABLE else ()
+    return Dataset(path, samples, {name: name for name in names}, others)
+
+
+def heads_labels(path: Path) -> bool:
+    """Whether a table says that it holds labels, and not other facts of its files."""
+    header = _body(path)[0]
+    is_export = path.name == ROBOFLOW_TABLE or studio.is_export(header)
+    return is_export or any(plain_heading(it) in LABEL_HEADINGS for it in header)
+
+
+def label_reader(
+    path: Path, header: list[str], rows: list[Row], input_column: int
+) -> tuple[LabelReader | None, list[str]]:
+    """From one column, or from a column of 0 and 1 for each class. Then also those classes."""
+    headings = dict(enumerate(map(plain_heading, header)))
+    headings.pop(input_column, None)
+    headed = [i for wanted in LABEL_HEADINGS for i, it in headings.items() if it == wanted]
+    used = sorted({i for _, cells in rows for i, it in enumerate(cells) if it} - {input_column})
+    flags = [i for i in used if headings.get(i, "") not in ROW_HEADINGS]
+    are_flags = len(flags) > 1 and all(
+        cells[i].lower() in FLAGS for _, cells in rows for i in flags if i < len(cells) and cells[i]
+    )
+    if path.name == ROBOFLOW_TABLE or (are_flags and not headed):
+        names = {i: header[i] for i in flags if headings[i] != "unlabeled"}
+        return lambda cells, where: _flagged(names, len(header), cells, where), [*names.values()]
+    if not headed and len(used) > 1:
+        raise InputError(f"{path} has several columns. Head the one with the classes 'label'.")
+    column = next(iter(headed or used), None)
+    if column is None:
+        return None, []
+
+    def read(cells: list[str], where: str) -> Label:
+        if any(cells[max(len(header), column + 1, input_column + 1) :]):
             raise InputError(f"{where} has extra cells. Put quotes around a label with a comma.")
-        label = None if column is None else cell(cells, column, f"{where} has no label")
-        samples.append(file_sample(find_file(name, roots, where), label))
-    return Dataset(path, samples)
+        return _label_in(cells[column] if column < len(cells) else "")
+
+    return read, []
 
 
-def find_file(name: str, roots: Sequence[Path], where: str) -> Path:
-    for root in roots:
-        with contextlib.suppress(OSError):  # Such as a name that is too long.
-            if (path := root / name.replace("\\", "/")).is_file():
-                return path
-    raise InputError(f"{where} names {name!r}, which is not a file in {roots[0]}.")
+def cell(cells: list[str], column: int, complaint: str) -> str:
+    if column >= len(cells) or not cells[column]:
+        raise InputError(f"{complaint}: {', '.join(cells)[:80]!r}.")
+    return cells[column]
+
+
+def _flagged(names: dict[int, str], width: int, cells: list[str], where: str) -> Label:
+    flags = {i: FLAGS.get(cells[i].lower() or "0") if i < len(cells) else None for i in names}
+    if None in flags.values() or any(cells[width:]):
+        raise InputError(f"{where} should hold 0 or 1 for each class in the header.")
+    return as_label(names[i] for i in names if flags[i])
+
+
+def _label_in(text: str) -> Label:
+    """pandas writes a list as Python spells it."""
+    if text.startswith("[") and text.endswith("]"):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return as_label(ast.literal_eval(text.replace("' '", "', '")))
+    return text or ()
+
+
+def _body(path: Path) -> tuple[list[str], list[Row]]:
+    """The header, if there is one, and the rows of samples."""
+    rows = _rows(path)
+    check_count(len(rows), path)
+    named = (i for i, (_, cells) in enumerate(rows) if _names_a_sample(cells))
+    if (start := next(named, None)) is None:
+        raise InputError(f"{path} names no picture or array. Each row should hold path,label.")
+    header = rows[start - 1][1] if start else []
+    return header, [row for row in rows[start:] if row[1] != header and row[1][0][:1] != "#"]
+
+
+def _names_a_sample(cells: list[str]) -> bool:
+    return any(map(is_sample, cells)) and not cells[0].startswith("#")
 
 
 def _rows(path: Path) -> list[Row]:
@@ -67,24 +137,3 @@ def _rows(path: Path) -> list[Row]:
         return split(max(SEPARATORS, key=merit))
     except csv.Error as error:
         raise InputError(f"{path} is not a table that can be read: {error}.") from error
-
-
-def plain_heading(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
-
-
-def label_column(path: Path, header: list[str], rows: list[Row], path_column: int) -> int | None:
-    headings = list(map(plain_heading, header))
-    for wanted in LABEL_HEADINGS:
-        if wanted in headings and headings.index(wanted) != path_column:
-            return headings.index(wanted)
-    used = {i for _, cells in rows for i, it in enumerate(cells) if it} - {path_column}
-    if len(used) > 1:
-        raise InputError(f"{path} has several columns. Head the one with the classes 'label'.")
-    return min(used, default=None)
-
-
-def cell(cells: list[str], column: int, complaint: str) -> str:
-    if column >= len(cells) or not cells[column]:
-        raise InputError(f"{complaint}: {', '.join(cells)[:80]!r}.")
-    return cells[column]

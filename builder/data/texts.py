@@ -2,33 +2,40 @@
 
 import csv
 import io
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any, Literal
 
-from builder.data.files import check_count, read_text, sample_files
-from builder.data.samples import Dataset, Sample
-from builder.data.table import LABEL_HEADINGS, ROWS_TO_JUDGE, Row, cell, label_column, plain_heading
+from builder.data import studio
+from builder.data.files import check_count, plain_heading, read_document, read_text, sample_files
+from builder.data.paths import choose_split
+from builder.data.records import label_in, read_records
+from builder.data.samples import Dataset, Label, Sample
+from builder.data.table import ROWS_TO_JUDGE, Row, cell, label_reader
 from device_targets.errors import InputError
 from device_targets.text import encode_text
 
 SEPARATORS = ",;\t|"
-TEXT_HEADINGS = ("text", "sentence", "review", "content", "message")
+TEXT_HEADINGS = ("text", "sentence", "review", "content", "message", "commenttext")
 
 
 def read_texts(path: Path, *, labelled: bool) -> Dataset:
     """Labels are read only if they are wanted."""
+    names: list[str] = []
+    found: Iterable[Sample]
     match "folder" if path.is_dir() else path.suffix.lower():
         case "folder":
-            found = _files(path)
+            found = _files(path, "evaluation" if labelled else "calibration")
         case ".txt":
             found = (_sample(where, line, None) for where, line in _lines(path))
         case ".csv" | ".tsv":
-            found = _table(path, labelled)
+            found, names = _table(path, labelled)
         case ".jsonl":
-            found = (_record(where, line) for where, line in _lines(path))
+            found = (_record(where, fields) for where, fields in read_records(path))
+        case ".json":
+            found = _studio(path, read_document(path), labelled)
         case _:
             raise InputError(f"{path} is not text. Use a folder, or a .txt, .csv or .jsonl file.")
     samples: list[Sample] = []
@@ -39,10 +46,11 @@ def read_texts(path: Path, *, labelled: bool) -> Dataset:
         raise InputError(f"{path} holds no text.")
     if odd := [it for it in samples if (it.label is None) != (samples[0].label is None)]:
         raise InputError(f"Only one of {samples[0].name} and {odd[0].name} has a label.")
-    return Dataset(path, samples)
+    folders: Literal["classes"] | None = "classes" if path.is_dir() and samples[0].label else None
+    return Dataset(path, samples, {name: name for name in names}, folders=folders)
 
 
-def _sample(where: str, text: str, label: str | None) -> Sample:
+def _sample(where: str, text: str, label: Label | None) -> Sample:
     return Sample(where, partial(encode_text, text), label)
 
 
@@ -52,10 +60,13 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
             yield f"{path}, line {number}", line
 
 
-def _files(folder: Path) -> Iterator[Sample]:
+def _files(folder: Path, role: str) -> Iterator[Sample]:
     """With several folders inside, each is a class."""
-    files = sample_files(folder, (".txt",))
-    classes = {file: file.relative_to(folder).parts[0] for file in files if file.parent != folder}
+    top, files = choose_split(folder, sample_files(folder, (".txt",)), role, has_classes=True)
+    tables = sample_files(folder, (".csv", ".tsv", ".jsonl")) if role == "evaluation" else []
+    if tables and all(file.parent == top for file in files):
+        raise InputError(f"{tables[0]} may hold labels. Name it as the data, or move it away.")
+    classes = {file: file.relative_to(top).parts[0] for file in files if file.parent != top}
     classes = classes if len(set(classes.values())) > 1 else {}
     return (Sample(str(file), partial(_read_file, file), classes.get(file)) for file in files)
 
@@ -64,20 +75,28 @@ def _read_file(path: Path) -> bytes:
     return encode_text(read_text(path).strip())
 
 
-def _record(where: str, line: str) -> Sample:
+def _record(where: str, fields: dict[str, Any]) -> Sample:
+    return _sample(where, _text_in(fields, where), label_in(fields, where))
+
+
+def _text_in(fields: dict[str, Any], where: str) -> str:
+    plain = {plain_heading(key): value for key, value in fields.items()}
     try:
-        fields = {plain_heading(key): value for key, value in json.loads(line).items()}
-        (text, *_) = (fields[key] for key in TEXT_HEADINGS if isinstance(fields.get(key), str))
+        (text, *_) = (plain[key] for key in TEXT_HEADINGS if isinstance(plain.get(key), str))
         text.encode()
-    except (ValueError, AttributeError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f'{where} should be like {{"text": "...", "label": "..."}}.') from error
     if not text.strip():
         raise InputError(f"{where} has no text.")
-    labels = (str(fields[key]) for key in LABEL_HEADINGS if fields.get(key) is not None)
-    return _sample(where, text.strip(), next(labels, None))
+    return str(text.strip())
 
 
-def _table(path: Path, labelled: bool) -> Iterator[Sample]:
+def _studio(path: Path, document: Any, labelled: bool) -> Iterator[Sample]:
+    for task in studio.read_tasks(path, document, labelled=labelled, inputs=TEXT_HEADINGS):
+        yield _sample(task.where, _text_in(task.data, task.where), task.label)
+
+
+def _table(path: Path, labelled: bool) -> tuple[Iterable[Sample], list[str]]:
     content = read_text(path)
     separator = max(SEPARATORS, key=lambda it: len(_header(content, it)[1]))
     start, header = _header(content, separator)
@@ -86,13 +105,17 @@ def _table(path: Path, labelled: bool) -> Iterator[Sample]:
     headings = list(map(plain_heading, header))
     text_column = next(headings.index(it) for it in TEXT_HEADINGS if it in headings)
     rows = [row for row in _whole(path, content, separator) if row[0] > start and row[1] != header]
-    column = label_column(path, header, rows, text_column) if labelled else None
+    if studio.is_export(header):
+        return _studio(path, studio.records_in(header, rows), labelled), []
+    read_label, names = label_reader(path, header, rows, text_column) if labelled else (None, [])
+    samples = []
     for line, cells in rows:
         where = f"{path}, line {line}"
         if any(cells[len(header) :]):
             raise InputError(f"{where} has extra cells. Put quotes around a text with a comma.")
-        label = None if column is None else cell(cells, column, f"{where} has no label")
-        yield _sample(where, cell(cells, text_column, f"{where} has no text"), label)
+        label = read_label(cells, where) if read_label else None
+        samples.append(_sample(where, cell(cells, text_column, f"{where} has no text"), label))
+    return samples, names
 
 
 def _header(content: str, separator: str) -> Row:

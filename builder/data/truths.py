@@ -1,12 +1,13 @@
 """The right answers of the evaluation data, in the model's own class numbers."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from builder.data.labels import class_numbers, is_number
-from builder.data.samples import Dataset
+from builder.data.matching import Lookup, class_numbers
+from builder.data.samples import Dataset, Sample, names_of
 from builder.metrics import Observation
 from builder.metrics.boxes import SIDE
 from builder.spec import Spec
@@ -16,39 +17,54 @@ from device_targets.errors import InputError
 
 @dataclass(frozen=True)
 class Truths:
-    """Neither is set for data without labels."""
+    """One of `classes`, `boxes` and `label_sets` is set, or none for data without labels."""
 
     classes: Sequence[int] | None = None
     boxes: Sequence[Observation] | None = None
-    by_name: bool = False  # The data names its classes. Mere numbers cannot vouch for the labels.
+    by_name: bool = False  # Matched to the model's labels. Mere numbers cannot vouch for those.
+    label_sets: Sequence[frozenset[int]] | None = None
+
+    @property
+    def labelled(self) -> bool:
+        return any(it is not None for it in (self.classes, self.boxes, self.label_sets))
+
+    @property
+    def chance(self) -> float:
+        """About what a model that guesses would score, in points."""
+        if self.label_sets is not None:
+            occurring = len(frozenset().union(*self.label_sets))
+            return 100 * float(np.mean([len(it) for it in self.label_sets])) / max(occurring, 1)
+        classes = set(() if self.classes is None else self.classes)
+        return 100 / len(classes) if len(classes) > 1 else 0
 
     def part(self, picks: Sequence[int], offset: int = 0) -> "Truths":
         """Of some samples only, with every class moved by `offset`."""
         if self.boxes is not None:
             return Truths(boxes=[self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks])
+        if (sets := self.label_sets) is not None:
+            return Truths(label_sets=[frozenset(it + offset for it in sets[i]) for i in picks])
         return Truths(None if self.classes is None else [self.classes[i] + offset for i in picks])
 
 
-def own_labels(data: Dataset, classes: int | None) -> list[str]:
-    """The data's class names, if they can stand for the model's. Training tools sort folders."""
-    names = list(data.class_names.values())
-    if not names:
-        names = sorted({sample.label for sample in data.samples if sample.label is not None})
-    return names if len(names) == classes and not all(map(is_number, names)) else []
-
-
-def read_truths(data: Dataset, spec: Spec, labels: Sequence[str], classes: int | None) -> Truths:
-    truth = build_task(spec.task).truth
-    boxed = any(sample.boxes for sample in data.samples)
-    if (boxed or data.samples[0].label is not None) and boxed != (truth == "boxes"):
-        held = "boxes" if boxed else "one class for each sample"
-        raise InputError(f"{data.path} holds {held}, which does not suit the task {spec.task}.")
-    used = {box.label for sample in data.samples for box in sample.boxes or ()}
-    used |= {sample.label for sample in data.samples if sample.label is not None}
-    if not used:
+def read_truths(
+    data: Dataset,
+    spec: Spec,
+    labels: Sequence[str],
+    classes: int | None,
+    *,
+    multi_label: bool = False,
+) -> Truths:
+    boxed = build_task(spec.task).truth == "boxes"
+    held = used_labels(data, spec, labels, classes, multi_label=multi_label)
+    used = {label for it in held for label in it}
+    if not used or (data.folders == "perhaps classes" and not any(map(Lookup(labels).find, used))):
         return Truths()
-    found = class_numbers(used, data.class_names, labels, data.path)
-    numbers = {label: number + spec.data.label_offset for label, number in found.items()}
+    if classes is None and not boxed:
+        raise InputError(
+            f"{data.path} has labels, but it is not clear that the model's first output holds a "
+            'score for each class. Name the one that does under [output], as tensors = ["NAME"].'
+        )
+    numbers, by_name = class_numbers(used, data, labels, classes, spec.data.label_offset)
     for label in sorted(used):
         if numbers[label] < 0 or (classes is not None and numbers[label] >= classes):
             raise InputError(
@@ -56,11 +72,48 @@ def read_truths(data: Dataset, spec: Spec, labels: Sequence[str], classes: int |
                 f"{f' to {classes - 1}' if classes else ''}. If the data counts from 1, "
                 "set label_offset = -1 under [data]."
             )
-    by_name = bool(labels) and not all(is_number(data.class_names.get(it, it)) for it in used)
-    if not boxed:
-        return Truths([numbers[str(sample.label)] for sample in data.samples], by_name=by_name)
-    rows = [
-        [(*(SIDE * side for side in b.corners), b.crowd, numbers[b.label]) for b in s.boxes or ()]
-        for s in data.samples
-    ]
-    return Truths(None, [np.array(it, np.float32).reshape(-1, 6) for it in rows], by_name)
+    if boxed:
+        return Truths(
+            boxes=[_box_rows(sample, numbers) for sample in data.samples], by_name=by_name
+        )
+    if multi_label:
+        # A sample may be listed, or copied, once for each of its labels.
+        merged = defaultdict[str, set[int]](set)
+        for digest, names in zip(data.digests, held, strict=True):
+            merged[digest].update(numbers[name] for name in names)
+        return Truths(label_sets=[frozenset(merged[it]) for it in data.digests], by_name=by_name)
+    for sample, names in zip(data.samples, held, strict=True):
+        if len(names) != 1:
+            raise InputError(
+                f"{sample.name} has {'several labels' if names else 'no label'} in {data.path}. "
+                "Give it one or, for a multi-label model, set multi_label = true under [output]."
+            )
+    return Truths([numbers[label] for (label,) in held], by_name=by_name)
+
+
+def used_labels(
+    data: Dataset, spec: Spec, labels: Sequence[str], classes: int | None, *, multi_label: bool
+) -> list[Sequence[str]]:
+    """Of each sample, as the data spells them. Raises InputError if they do not suit the task."""
+    boxed = build_task(spec.task).truth == "boxes"
+    tags: list[Sequence[str]] = [names_of(sample.label) for sample in data.samples]
+    boxes: list[Sequence[str]] = [[box.label for box in it.boxes or ()] for it in data.samples]
+    if any(boxes) and (boxed or (multi_label and not any(tags))):
+        return boxes
+    if any(tags) if boxed else any(boxes) and not any(tags):
+        held = "one class for each sample" if boxed else "boxes"
+        raise InputError(f"{data.path} holds {held}, which does not suit the task {spec.task}.")
+    if multi_label:
+        split = Lookup(labels).split
+        tags = [split(it[0]) if len(it) == 1 else it for it in tags]
+    flags = {"0": False, "0.0": False, "1": True, "1.0": True}
+    is_wide = classes is not None and all(len(it) == classes for it in tags)
+    if is_wide and all(name in flags for it in tags for name in it):  # One-hot, or multi-hot.
+        return [[str(i) for i, name in enumerate(it) if flags[name]] for it in tags]
+    return tags
+
+
+def _box_rows(sample: Sample, numbers: dict[str, int]) -> Observation:
+    boxes = sample.boxes or ()
+    rows = [(*(SIDE * side for side in it.corners), it.crowd, numbers[it.label]) for it in boxes]
+    return np.array(rows, np.float32).reshape(-1, 6)

@@ -5,39 +5,38 @@ from pathlib import Path
 
 from builder.data.files import read_document, read_text, sample_files
 from builder.data.labels import read_labels
+from builder.data.paths import PICTURE_FOLDERS, FileFinder, best_split
 from builder.data.samples import Box, Dataset, file_sample
-from builder.data.table import find_file
 from device_targets.errors import InputError
 
-SPLITS = {"calibration": ("train", "val", "valid"), "evaluation": ("val", "valid", "test")}
-NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
+NAME_FILES = (
+    *("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names", "classes.names"),
+    *("_darknet.labels", "notes.json"),
+)
 MAX_COORDINATE = 1.5  # Boxes may overhang the picture. Beyond this they are in pixels.
 
 
-def read_folder(folder: Path, role: str) -> Dataset:
-    """`folder` is the root of a data set, one of its splits, or a folder of pictures."""
-    places = [folder / "images" / split for split in SPLITS[role]]
-    places += [folder / split / "images" for split in SPLITS[role]]
-    inner = next((place for place in (*places, folder / "images") if place.is_dir()), folder)
-    return _dataset(folder, sample_files(inner), _names_near(folder))
+def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
+    """None if no picture has a text file."""
+    first = next(filter(None, map(_label_file, pictures)), None)
+    return _dataset(path, pictures, _names_near(first, path)) if first else None
 
 
-def read_yaml(path: Path, role: str) -> Dataset:
+def read_yaml(path: Path, role: str, *, labelled: bool) -> Dataset:
     document = read_document(path)
     table = document if isinstance(document, dict) else {}
-    entries = next((table[split] for split in SPLITS[role] if table.get(split)), None)
-    if entries is None:
-        raise InputError(f"{path} has no `{SPLITS[role][0]}` entry that says where pictures are.")
+    split = best_split([str(key) for key in table if table[key]], role)
+    if split is None:
+        raise InputError(f"{path} has no `train` or `val` entry that says where pictures are.")
+    entries = table[split]
     roots = [path.parent / str(table.get("path") or ""), path.parent]
     pictures = []
     for entry in entries if isinstance(entries, list) else [entries]:
         place = _find_split(str(entry), roots, path)
-        pictures += sample_files(place) if place.is_dir() else _listed(place)
+        pictures += sample_files(place) if place.is_dir() else listed_pictures(place)
+    if not labelled:
+        return Dataset(path, [file_sample(picture) for picture in pictures])
     return _dataset(path, pictures, read_labels(path) if "names" in table else [])
-
-
-def read_list(path: Path) -> Dataset:
-    return _dataset(path, _listed(path), _names_near(path.parent))
 
 
 def _find_split(entry: str, roots: Sequence[Path], path: Path) -> Path:
@@ -49,15 +48,23 @@ def _find_split(entry: str, roots: Sequence[Path], path: Path) -> Path:
     raise InputError(f"{path} names {entry!r}, which is not in {roots[0]}.")
 
 
-def _listed(path: Path) -> list[Path]:
-    lines = enumerate(map(str.strip, read_text(path).splitlines()), 1)
-    return [find_file(name, [path.parent], f"{path}, line {n}") for n, name in lines if name]
+def listed_pictures(path: Path) -> list[Path]:
+    lines, finder = enumerate(read_text(path).splitlines(), 1), FileFinder([path.parent])
+    return [finder.find(name.strip(), f"{path}, line {n}") for n, name in lines if name.strip()]
 
 
-def _names_near(folder: Path) -> list[str]:
-    parts = folder.absolute().parts
-    root = Path(*parts[: -parts[::-1].index("images") - 1]) if "images" in parts[-2:] else folder
-    files = [place / name for place in (folder, root, root / "labels") for name in NAME_FILES]
+def _names_near(label_file: Path, given: Path) -> list[str]:
+    """From the root of the data set, which is above its folders for labels and splits."""
+    places = [label_file.parent]
+    for place in label_file.parents:
+        is_inner = place.name.lower() in ("labels", "images") or best_split(
+            [place.name], "evaluation"
+        )
+        if not is_inner and given.absolute() not in place.parents:
+            break
+        places.append(place.parent)
+    places = [given, *places] if given.is_dir() else [given.parent, *places]
+    files = (place / name for place in places for name in NAME_FILES)
     return next((read_labels(file) for file in files if file.is_file()), [])
 
 
@@ -76,7 +83,10 @@ def _label_file(picture: Path) -> Path | None:
     beside = picture.absolute().with_suffix(".txt")
     before, found, after = beside.as_posix().rpartition("/images/")
     places = [Path(before, "labels", after)] if found else []
-    return next((place for place in (*places, beside) if place.is_file()), None)
+    places += [beside, beside.parent / "labels" / beside.name]
+    if beside.parent.name.lower() in PICTURE_FOLDERS:
+        places.append(beside.parent.with_name("labels") / beside.name)
+    return next((place for place in places if place.is_file()), None)
 
 
 def _boxes(path: Path) -> tuple[Box, ...]:
@@ -101,4 +111,6 @@ def _box(numbers: list[float]) -> Box:
         xs, ys = values[::2], values[1::2]
         return Box(str(int(label)), (min(xs), min(ys), max(xs), max(ys)))
     x, y, w, h = values
+    if min(w, h) < 0:
+        raise ValueError("negative size")
     return Box(str(int(label)), (x - w / 2, y - h / 2, x + w / 2, y + h / 2))

@@ -10,7 +10,8 @@ from PIL import Image
 
 from builder import build
 from builder.data import read_dataset
-from builder.data.labels import class_numbers, read_labels
+from builder.data.matching import class_numbers
+from builder.data.samples import Dataset
 from builder.spec import Data, Spec
 from device_targets.errors import InputError
 from tests.builder import models
@@ -62,7 +63,6 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
     ("text", "message"),
     [
         ("a.png,cat\ngone.png,dog", "line 2 names 'gone.png'"),
-        ("a.png,cat\na.png,", "line 2 has no label"),
         ("path,label\na.png,cat, tabby", "line 2 has extra cells"),
         ("a.png,cat,3\n", "several columns"),
         ("path,label\n", "names no picture"),
@@ -121,9 +121,8 @@ def test_boxes_read_the_same_from_coco_and_yolo(tmp_path, name):
     (box,), nothing = (sample.boxes for sample in dataset.samples)
     assert (box.corners, nothing) == ((0.25, 0.25, 0.75, 0.75), ())
     for labels, number in ((["cat", "dog"], 1), (["dog", "bird", "cat"], 0), ([], 1)):
-        assert class_numbers([box.label], dataset.class_names, labels, tmp_path) == {
-            box.label: number
-        }
+        found = class_numbers([box.label], dataset, labels, None)
+        assert found == ({box.label: number}, bool(labels))
 
 
 def test_a_coco_box_that_is_no_number_is_refused_by_place(tmp_path):
@@ -141,28 +140,16 @@ def test_yolo_boxes_in_pixels_are_refused_by_line(tmp_path):
         read(tmp_path, "d", "detection")
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("labels.txt", "\ufefftabby cat \r\ndog\r\n\r\n"),
-        ("data.yaml", "nc: 2\nnames: [tabby cat, dog]"),
-        ("config.json", '{"id2label": {"1": "dog", "0": "tabby cat"}}'),
-    ],
-)
-def test_labels_read_the_same_in_each_form(tmp_path, name, text):
-    lay(tmp_path, {name: text})
-    assert read_labels(tmp_path / name) == ["tabby cat", "dog"]
-
-
 def test_classes_are_found_by_name_however_spelt_and_never_guessed(tmp_path):
     labels = ["n01440764 tench, Tinca tinca", "Tabby cat", "crane", "crane"]
-    found = class_numbers(["n01440764", "tabby_cat"], {}, labels, tmp_path)
-    assert found == {"n01440764": 0, "tabby_cat": 1}
+    data = Dataset(tmp_path, [])
+    found = class_numbers(["n01440764", "tabby_cat"], data, labels, 4)
+    assert found == ({"n01440764": 0, "tabby_cat": 1}, True)
     numbers = {"3": 3, "1.0": 1, "1.200e+01": 12}
-    assert class_numbers(numbers, {}, labels, tmp_path) == numbers
+    assert class_numbers(numbers, data, labels, 4) == (numbers, False)
     for name, message in (("crane", "several"), ("dog", "not among")):
         with pytest.raises(InputError, match=message):
-            class_numbers([name], {}, labels, tmp_path)
+            class_numbers([name], data, labels, 4)
 
 
 @pytest.mark.parametrize("pictures", [None, {"range": [0, 1]}])

@@ -29,7 +29,6 @@ def built(folder, targets=("cpu",), **changes):
         ({"input": {"std": [1, 0, 1]}}, "std must be above zero"),
         ({"budget": {"min_agreement": 95}}, "budget.min_agreement"),
         ({"data": {"evaluation": "gone"}}, "Cannot find the evaluation data"),
-        ({"data": {"label_offset": 1}}, "classes run from 0 to 3"),
     ],
 )
 def test_a_wrong_spec_names_the_cause_and_writes_nothing(tmp_path, changes, message):

@@ -192,7 +192,6 @@ def test_class_folders_label_their_files(tmp_path):
         ("a.csv", "it is hot,alarm\n", "no column headed 'text'"),
         ("a.csv", "text,label\nhot, again,alarm\n", "line 2 has extra cells"),
         ("a.csv", 'text,label\n"hot,alarm\nfine,calm\n', "Check its quotes"),
-        ("a.csv", "text,label\nhot\n", "line 2 has no label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2 has a label"),
         ("a.jsonl", "[1]", "line 1 should be like"),
         ("a.txt", "\n \n", "holds no text"),

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from device_targets.tasks import OutputSpec
+from device_targets.tasks import OutputSpec, Prediction, Signals
 from device_targets.tasks.classification import Classification
 
 
@@ -26,3 +26,29 @@ def test_a_near_tie_may_change_order_but_a_sure_answer_may_not():
     distance = Classification(OutputSpec(), []).distance
     assert distance(decode([2, 2.02, 0]), decode([2.02, 2, 0])) < 0.02
     assert distance(decode([6, 0, 0]), decode([0, 6, 0])) > 0.9
+
+
+MULTI = Classification(OutputSpec(multi_label=True, score_threshold=0.5), [])
+
+
+def sets(scores, labels="abc"):
+    return decode(scores, labels, multi_label=True, softmax=False, score_threshold=0.5)
+
+
+def test_independent_logits_each_get_a_sigmoid():
+    found = decode([np.log(3), -1000, 1000], multi_label=True)
+    assert [(p.label, p.score) for p in found] == [("c", 1), ("a", 0.75), ("b", 0)]
+
+
+def test_label_sets_agree_by_name_and_two_empty_ones_are_no_evidence():
+    both, nothing = sets([0.9, 0.8, 0.1]), sets([0.1, 0.2, 0.3])
+    assert MULTI.agreement(both, sets([0.1, 0.6, 0.7], "cba")) == 1
+    assert MULTI.agreement([Prediction(0, "a", 1.0)], both) == pytest.approx(2 / 3)
+    assert (MULTI.agreement([], both), MULTI.agreement([], nothing)) == (0, None)
+    assert MULTI.counterparts(both, sets([0.9, 0.8, 0.1], "bca")) == [("a", "b"), ("b", "c")]
+    assert (MULTI.signals(both), MULTI.signals(nothing)) == (Signals((0, 0.9), 2), Signals(None, 0))
+
+
+def test_noise_in_scores_near_zero_is_no_distance():
+    assert MULTI.distance(sets([0.004, 0, 0]), sets([0, 0.004, 0])) < 0.01
+    assert MULTI.distance(sets([0.9, 0, 0]), sets([0, 0.9, 0])) == 1
