@@ -1,13 +1,12 @@
 """Reads calibration and evaluation data, in each form in which people keep it."""
 
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 
 from builder.data import arrays, documents, folders, texts, voc, yolo
 from builder.data.files import check_count, sample_files
 from builder.data.paths import choose_split
-from builder.data.samples import Dataset, Sample
+from builder.data.samples import Dataset
 from builder.spec import Spec, locate
 from builder.tasks import build_task
 from device_targets.errors import InputError
@@ -44,14 +43,10 @@ def _read_form(
 ) -> Dataset:
     images = [locate(spec.data.images, folder, "the images")] if spec.data.images else []
     task = build_task(spec.task)
-    wanted = task.truth if labelled else None
+    wanted = task if labelled else None
     match "folder" if path.is_dir() else path.suffix.lower():
         case "folder":
-            found = folders.read_folder(path, role, task.truth, labelled=labelled)
-            if task.is_raw and not any(sample.label for sample in found.samples):
-                # Boxes say nothing of raw outputs, which are then held against the source's.
-                return replace(found, samples=[Sample(it.name, it.read) for it in found.samples])
-            return found
+            return folders.read_folder(path, role, task, labelled=labelled)
         case ".yaml" | ".yml":
             return yolo.read_yaml(path, role, labelled=labelled)
         case ".txt" if voc.is_split_list(path):

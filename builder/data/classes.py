@@ -13,7 +13,7 @@ from builder.data.files import read_text
 from builder.data.labels import MAX_LABELS_MB, count_labels, labels_in_text, names_in, read_labels
 from builder.data.matching import is_number
 from builder.data.samples import Dataset
-from builder.data.truths import read_truths, used_labels
+from builder.data.truths import are_indices, read_truths, used_labels
 from builder.job import prepare
 from builder.source import Source
 from builder.spec import Spec, locate
@@ -51,7 +51,8 @@ def class_names(
         return []  # The data only calibrates, so its labels need not suit the task.
     used = sorted({label for it in held for label in it})
     trial = _Trial(spec, data, classes, model)
-    if data.folders == "classes" and used and all(it.isdecimal() and is_number(it) for it in used):
+    are_classes = data.folders == "classes" or (data.folders and are_indices(used, spec, classes))
+    if are_classes and used and all(it.isdecimal() and is_number(it) for it in used):
         return _settle_numbered_folders(used, labels, trial)
     return labels or _from_data(used, trial)
 
@@ -134,15 +135,16 @@ def _from_data(used: list[str], trial: _Trial) -> list[str]:
 def _settle_numbered_folders(folders: list[str], labels: list[str], trial: _Trial) -> list[str]:
     """Training tools sort folders as text, which puts 10 before 2."""
     classes, offset = trial.classes, trial.spec.data.label_offset
-    counted = [str(index - offset) for index in range(classes)]
-    are_indices = {*folders} <= {*counted}
-    if len(folders) != classes and not are_indices:
+    width = len(folders[0]) if folders[0].startswith("0") else 1  # Padded, they sort alike.
+    counted = [str(index - offset).zfill(width) for index in range(classes)]
+    are_counted = {*folders} <= {*counted}
+    if len(folders) != classes and not are_counted:
         return labels
-    by_number = counted if are_indices else sorted(folders, key=int)
+    by_number = counted if are_counted else sorted(folders, key=int)
     by_text = sorted(by_number)
     if {*folders} <= {*labels} and not offset:
         by_number = labels
-    unchanged = labels or ([] if are_indices or offset else by_number)
+    unchanged = labels or ([] if are_counted or offset else by_number)
     if by_text == by_number or len(by_number) != classes or not {*folders} <= {*by_text}:
         return unchanged
     if all(by_text.index(it) == by_number.index(it) for it in folders):

@@ -3,7 +3,6 @@
 Annotations that are found are read or refused, never passed over.
 """
 
-import contextlib
 import json
 import os
 import re
@@ -16,39 +15,53 @@ from builder.data import documents, table, voc, yolo
 from builder.data.files import MAX_TEXT_MB, is_sample, sample_files
 from builder.data.paths import PICTURE_FOLDERS, UPLOAD_PREFIX, best_split, choose_split, split_of
 from builder.data.samples import Dataset, file_sample
+from builder.tasks import BuildTask
 from device_targets.errors import InputError
 
 NO_LABEL_FOLDER = "no_label"  # CVAT's.
 WORD = re.compile(r"""[^\s"'/\\,;|<>=?]+""")
 
 
-def read_folder(folder: Path, role: str, truth: str | None, *, labelled: bool) -> Dataset:
-    """`truth` is what labels hold for the task."""
-    inner, pictures = choose_split(folder, sample_files(folder), role, has_classes=truth != "boxes")
+def read_folder(folder: Path, role: str, task: BuildTask, *, labelled: bool) -> Dataset:
+    has_classes = task.truth != "boxes"
+    inner, pictures = choose_split(folder, sample_files(folder), role, has_classes=has_classes)
     split = voc.split_list(inner, role) if _is_picture_folder(inner) else None
-    return read_split(folder, inner, pictures, split, truth if labelled else None)
+    listed = best_split((it.stem for it in folder.glob("*.txt")), role)
+    if listed and not (has_classes or split or _split_name(folder, inner)):  # As Darknet has it.
+        pictures = yolo.listed_pictures(folder / f"{listed}.txt")
+    return read_split(folder, inner, pictures, split, task if labelled else None)
 
 
 def read_split(
-    path: Path, inner: Path, pictures: list[Path], split: Path | None, truth: str | None
+    path: Path, inner: Path, pictures: list[Path], split: Path | None, task: BuildTask | None
 ) -> Dataset:
-    """`inner` holds the pictures, and `split` is VOC's list of those to use."""
+    """`inner` holds the pictures, and `split` is VOC's list of those to use.
+
+    Without a task, no labels are looked for.
+    """
     pictures = voc.listed_pictures(split, pictures) if split else pictures
     plain = Dataset(path, [file_sample(picture) for picture in pictures])
-    if truth is None or not pictures:
+    if task is None or not pictures:
         return plain
-    if truth == "class":
+    if task.truth == "boxes":
+        found = _from_own_files(path, pictures) or _from_listing(path, inner, pictures)
+    else:
         if split and (listed := voc.read_classes(path, split, pictures)):
             return listed
         by_folder = _class_folders(path, inner, pictures)
         if by_folder and by_folder.folders == "classes":
             return _overruling_listing(by_folder, inner, pictures) or by_folder
-        found = _from_listing(path, inner, pictures) or _from_own_files(path, pictures) or by_folder
-    else:
-        found = _from_own_files(path, pictures) or _from_listing(path, inner, pictures)
+        found = _from_listing(path, inner, pictures)
+        if task.is_raw:  # Boxes and masks say nothing of outputs whose meaning is not known.
+            return found if found and any(it.label for it in found.samples) else by_folder or plain
+        found = found or by_folder or _from_own_files(path, pictures)
     if found is None:
         _refuse_unread_files(path, pictures)
     return found or plain
+
+
+def _split_name(path: Path, inner: Path) -> str | None:
+    return next(filter(split_of, (inner.name, *inner.parts[len(path.parts) :])), None)
 
 
 def _class_folders(path: Path, inner: Path, pictures: Sequence[Path]) -> Dataset | None:
@@ -70,13 +83,18 @@ def _overruling_listing(by_folder: Dataset, inner: Path, pictures: list[Path]) -
     """A file of labels that shows the folders to be no classes."""
     folders = {sample.name: sample.label for sample in by_folder.samples}
     for file in _listings(by_folder.path, inner, pictures):
-        with contextlib.suppress(InputError):  # Such as credits, beside folders that suffice.
-            if file.suffix.lower() in documents.TABLES and not table.heads_labels(file):
-                continue
+        is_table = file.suffix.lower() in documents.TABLES
+        if is_table and not table.heads_labels(file):  # Such as credits.
+            continue
+        try:
             found = _restricted(file, inner, pictures)
-            pairs = {(folders[it.name], it.label) for it in found.samples if it.label}
-            if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
-                return found
+        except InputError:
+            if is_table or "annot" in file.name.lower():
+                raise
+            continue
+        pairs = {(folders[it.name], it.label) for it in found.samples if it.label}
+        if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+            return found
     return None
 
 
@@ -87,7 +105,7 @@ def _from_own_files(path: Path, pictures: Sequence[Path]) -> Dataset | None:
 def _from_listing(path: Path, inner: Path, pictures: list[Path]) -> Dataset | None:
     files = list(_listings(path, inner, pictures))
     splits = {file: next(filter(split_of, re.split(r"[\W_]", file.stem)), "") for file in files}
-    chosen = inner.name if split_of(inner.name) else best_split(splits.values(), "evaluation")
+    chosen = _split_name(path, inner) or best_split(splits.values(), "evaluation")
     if chosen:
         files = [it for it in files if split_of(splits[it]) == split_of(chosen)] or files
     files = [it for it in files if it.name.startswith("instances")] or files  # Not COCO's captions.
@@ -114,7 +132,7 @@ def _restricted(file: Path, inner: Path, pictures: Sequence[Path]) -> Dataset:
 def _listings(path: Path, inner: Path, pictures: Sequence[Path]) -> Iterator[Path]:
     """The files, in the folder or just above a folder of pictures, that name any of them."""
     names = {_last_word(it.name) for it in pictures}
-    stems, own = {it.stem for it in pictures}, split_of(inner.name)
+    stems, own = {it.stem for it in pictures}, split_of(_split_name(path, inner) or "")
     for file in _nearby(path):
         folders = file.parent.parts[len(path.parts) :]
         is_of_another = own and any(split_of(it) not in (None, own) for it in folders)
@@ -154,7 +172,9 @@ def _last_word(name: str) -> str:
 
 def _refuse_unread_files(path: Path, pictures: Sequence[Path]) -> None:
     stems = {picture.stem for picture in pictures}
-    for file in sample_files(path, (".json", ".xml", ".txt")) if path.is_dir() else ():
+    for file in sample_files(path, documents.SUFFIXES):
+        if file.suffix.lower() != ".txt" and file.is_file() and not file.stat().st_size:
+            raise InputError(f"{file} is empty. Export the annotations again, or move it away.")
         if file.stem in stems:
             raise InputError(
                 f"{file} seems to annotate a picture, in a form or a place that is not known. "

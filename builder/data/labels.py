@@ -22,7 +22,8 @@ LIST_KEYS = (
 NAME_KEYS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
 NUMBER_KEYS = ("id", "index", "idx", "classid", "labelid", "classindex", "number", "class", "label")
 NUMBER_FIRST = re.compile(
-    r"""["']?(?P<number>\d{1,9})["']?(?P<gap>\s*[:,;=|]\s*|[.)]\s+|\s+-\s+|\s+)(?P<name>\S.*)"""
+    r"""["']?(?P<number>\d{1,9})(?:\.0+)?["']?"""
+    r"(?P<gap>\s*[:,;=|]\s*|[.)]\s+|\s+-\s+|\s+)(?P<name>\S.*)"
 )
 NUMBER_LAST = re.compile(r"(?P<name>.*?[^\s:,;=])(?P<gap>[\s:,;=]{1,40})(?P<number>\d{1,9})")
 UNUSED = ("n/a", "???", "-", "unused")
@@ -180,11 +181,15 @@ def _table(lines: list[str]) -> dict[int, str]:
     for separator in ",;\t" if len(lines) > 1 else "":
         with contextlib.suppress(csv.Error):
             header, *rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-            columns = {plain_heading(it) or "index": i for i, it in enumerate(header)}
+            columns = {
+                plain_heading(it) or "index": i for i, it in enumerate(header) if it or not i
+            }
             name = next((columns[key] for key in NAME_KEYS if key in columns), None)
             number = next((columns[k] for k in NUMBER_KEYS if columns.get(k, name) != name), None)
             if name is not None and number is not None and {*map(len, rows)} == {len(header)}:
-                return _numbered([{"id": row[number], "name": row[name]} for row in rows])
+                return _numbered(
+                    [{"id": it[number].removesuffix(".0"), "name": it[name]} for it in rows]
+                )
     return {}
 
 

@@ -10,7 +10,8 @@ from device_targets.errors import InputError
 
 PICTURE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 SPLIT = re.compile(
-    r"(?:obj_)?(?:(?P<trainval>trainval)|(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)"
+    r"(?:obj_)?(?:(?P<trainval>trainval)|(?P<train>train(?:ing)?|calibration)"
+    r"|(?P<val>val(?:id|idation)?|dev|eval(?:uation)?)"
     r"|(?P<test>test(?:ing)?))(?:_?\d{4}|_data|_?set|_images)?",
     re.IGNORECASE,
 )

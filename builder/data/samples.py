@@ -48,6 +48,7 @@ class Dataset:
     samples: Sequence[Sample]
     class_names: dict[str, str] = field(default_factory=dict)  # By label, in the data's order.
     other_orders: tuple[tuple[str, ...], ...] = ()  # In which a model may have learnt the names.
+    annotation: Path | None = None  # The first, where each picture has a file of its own.
     folders: Literal["classes", "perhaps classes"] | None = None  # If labels are folders' names.
 
     @property

@@ -50,7 +50,10 @@ def read_table(path: Path, roots: Sequence[Path], *, labelled: bool = True) -> D
 
 def heads_labels(path: Path) -> bool:
     """Whether a table says that it holds labels, and not other facts of its files."""
-    header = _body(path)[0]
+    try:
+        header = _body(path)[0]
+    except InputError:
+        return False
     is_export = path.name == ROBOFLOW_TABLE or studio.is_export(header)
     return is_export or any(plain_heading(it) in LABEL_HEADINGS for it in header)
 
@@ -63,7 +66,8 @@ def label_reader(
     headings.pop(input_column, None)
     headed = [i for wanted in LABEL_HEADINGS for i, it in headings.items() if it == wanted]
     used = sorted({i for _, cells in rows for i, it in enumerate(cells) if it} - {input_column})
-    flags = [i for i in used if headings.get(i, "") not in ROW_HEADINGS]
+    flagged = {i for _, cells in rows for i, it in enumerate(cells) if it.lower() in FLAGS}
+    flags = [i for i in used if i in flagged and headings.get(i, "") not in ROW_HEADINGS]
     are_flags = len(flags) > 1 and all(
         cells[i].lower() in FLAGS for _, cells in rows for i in flags if i < len(cells) and cells[i]
     )
@@ -71,10 +75,17 @@ def label_reader(
         names = {i: header[i] for i in flags if headings[i] != "unlabeled"}
         return lambda cells, where: _flagged(names, len(header), cells, where), [*names.values()]
     if not headed and len(used) > 1:
-        raise InputError(f"{path} has several columns. Head the one with the classes 'label'.")
+        raise InputError(
+            f"{path} has several columns. Head the one with the classes 'label' or, with a column "
+            "for each class, write only 0 and 1 in them."
+        )
     column = next(iter(headed or used), None)
     if column is None:
         return None, []
+    if column not in used:
+        raise InputError(
+            f"{path} has no label in its column {header[column]!r}. Fill or remove it."
+        )
 
     def read(cells: list[str], where: str) -> Label:
         if any(cells[max(len(header), column + 1, input_column + 1) :]):

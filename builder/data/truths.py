@@ -1,12 +1,12 @@
 """The right answers of the evaluation data, in the model's own class numbers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from builder.data.matching import Lookup, class_numbers
+from builder.data.matching import Lookup, class_numbers, is_number
 from builder.data.samples import Dataset, Sample, names_of
 from builder.metrics import Observation
 from builder.metrics.boxes import SIDE
@@ -57,7 +57,8 @@ def read_truths(
     boxed = build_task(spec.task).truth == "boxes"
     held = used_labels(data, spec, labels, classes, multi_label=multi_label)
     used = {label for it in held for label in it}
-    if not used or (data.folders == "perhaps classes" and not any(map(Lookup(labels).find, used))):
+    is_known = any(map(Lookup(labels).find, used)) or are_indices(used, spec, classes)
+    if not used or (data.folders == "perhaps classes" and not is_known):
         return Truths()
     if classes is None and not boxed:
         raise InputError(
@@ -102,7 +103,10 @@ def used_labels(
         return boxes
     if any(tags) if boxed else any(boxes) and not any(tags):
         held = "one class for each sample" if boxed else "boxes"
-        raise InputError(f"{data.path} holds {held}, which does not suit the task {spec.task}.")
+        raise InputError(
+            f"{data.annotation or data.path} holds {held}, which does not suit the task "
+            f"{spec.task}. Correct the task, or evaluate on other data."
+        )
     if multi_label:
         split = Lookup(labels).split
         tags = [split(it[0]) if len(it) == 1 else it for it in tags]
@@ -111,6 +115,14 @@ def used_labels(
     if is_wide and all(name in flags for it in tags for name in it):  # One-hot, or multi-hot.
         return [[str(i) for i, name in enumerate(it) if flags[name]] for it in tags]
     return tags
+
+
+def are_indices(names: Iterable[str], spec: Spec, classes: int | None) -> bool:
+    """Whether each is the plain number of one of the model's classes."""
+    offset = spec.data.label_offset
+    return all(
+        it.isdecimal() and is_number(it) and 0 <= int(it) + offset < (classes or 0) for it in names
+    )
 
 
 def _box_rows(sample: Sample, numbers: dict[str, int]) -> Observation:

@@ -59,7 +59,7 @@ def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
     listings = (place / name for place in first.parents[:2] for name in NAME_FILES)
     names = next((read_labels(file) for file in listings if file.is_file()), [])
     real = [name for name in names if name != "background"]
-    return Dataset(path, samples, {name: name for name in real}, (tuple(names),))
+    return Dataset(path, samples, {name: name for name in real}, (tuple(names),), first)
 
 
 def read_classes(path: Path, split: Path, pictures: Sequence[Path]) -> Dataset | None:

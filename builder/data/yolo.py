@@ -76,7 +76,8 @@ def _dataset(path: Path, pictures: Sequence[Path], names: Sequence[str]) -> Data
         file_sample(picture, boxes=(_boxes(file) if file else ()) if labelled else None)
         for picture, file in zip(pictures, files, strict=True)
     ]
-    return Dataset(path, samples, {str(index): name for index, name in enumerate(names)})
+    numbered = {str(index): name for index, name in enumerate(names)}
+    return Dataset(path, samples, numbered, annotation=next(filter(None, files), None))
 
 
 def _label_file(picture: Path) -> Path | None:

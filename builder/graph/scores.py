@@ -35,12 +35,13 @@ MOVING = {
 SELECTING = {"gather", "gathernd", "slice", "stridedslice", "unpack", "arrayfeatureextractor"}
 POOLING = {
     *("reducemean", "reducemax", "reducesum", "globalaveragepool", "globalmaxpool"),
-    *("averagepool", "maxpool", "averagepool2d", "maxpool2d", "clip", "relu", "split"),
+    *("averagepool", "maxpool", "averagepool2d", "maxpool2d", "relu", "split"),
 }
 MIXING = {
     *("add", "addn", "sum", "mean", "sub", "mul", "div", "max", "min", "maximum", "minimum"),
     *("if", "where", "select", "selectv2"),
 }
+LIMITING = {"clip", "relu0to1", "relu6", "tanh"}
 JOINING = {"concat", "concatenation", "pack"}
 WEIGHTED = ("gemm", "matmul", "conv", "fullyconnected", "einsum")  # Parts of their names.
 BOUNDED = {Kind.PROBABILITIES, Kind.INDEPENDENT}
@@ -94,10 +95,12 @@ class ScoreGraph:
             return Kind.LOGITS
         if kind := KINDS.get(maker.name) or _classical_kind(maker) or self._spelt_out(maker):
             return kind
-        if maker.name not in {*SELECTING, *POOLING, *MIXING, *JOINING, "log", "exp"}:
-            return Kind.LOGITS
+        if maker.name not in {*SELECTING, *POOLING, *MIXING, *JOINING, *LIMITING, "log", "exp"}:
+            return self._after_other_operation(maker, depth)
         followed = maker.inputs if maker.name in MIXING | JOINING else maker.inputs[:1]
         kinds = {self._kind(it, depth + 1) for it in followed if it}
+        if maker.name in LIMITING and not kinds <= BOUNDED:
+            return Kind.UNKNOWN
         if maker.name == "log":
             return Kind.LOG_PROBABILITIES if kinds == {Kind.PROBABILITIES} else Kind.LOGITS
         if maker.name == "exp":
@@ -108,6 +111,14 @@ class ScoreGraph:
             return kinds.pop()
         # A gate, as in x * sigmoid(x), leaves logits.
         return Kind.LOGITS if Kind.LOGITS in kinds else Kind.UNKNOWN
+
+    def _after_other_operation(self, maker: Operation, depth: int) -> Kind:
+        """A layer makes logits, unless it works on probabilities, such as to merge classes."""
+        varying = [it for it in maker.inputs if it]
+        before = self._kind(varying[0], depth + 1) if len(varying) == 1 else None
+        is_layer = any(part in maker.name for part in WEIGHTED)
+        reworks = before is Kind.PROBABILITIES or (before is Kind.INDEPENDENT and not is_layer)
+        return Kind.UNKNOWN if reworks else Kind.LOGITS
 
     def _joined(self, maker: Operation) -> Kind:
         """Several heads side by side are independent. Stacked, they are members of an ensemble."""
@@ -121,14 +132,16 @@ class ScoreGraph:
         return len(makers) == 2 and any(it.name == "sub" and not it.inputs[0] for it in makers)
 
     def _spelt_out(self, maker: Operation) -> Kind | None:
-        """x / sum(x), and 1 / (1 + exp(x))."""
+        """x - logsumexp(x), x / sum(x) with or without a margin, and 1 / (1 + exp(x))."""
+        if maker.name == "sub" and self._maker(maker.inputs[-1]).name == "reducelogsumexp":
+            return Kind.LOG_PROBABILITIES
         if maker.name not in ("div", "reciprocal"):
             return None
         divisor = self._maker(maker.inputs[-1])
+        terms = [self._maker(it).name for it in divisor.inputs if it and divisor.name == "add"]
         if maker.name == "div" and maker.inputs[0]:
-            return Kind.PROBABILITIES if divisor.name in ("reducesum", "sum") else None
-        terms = [self._maker(it).name for it in divisor.inputs if it]
-        return Kind.INDEPENDENT if (divisor.name, terms) == ("add", ["exp"]) else None
+            return Kind.PROBABILITIES if {divisor.name, *terms} & {"reducesum", "sum"} else None
+        return Kind.INDEPENDENT if terms == ["exp"] else None
 
 
 def _classical_kind(maker: Operation) -> Kind | None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from builder.data import read_dataset
+from builder.data.texts import read_texts
 from builder.data.truths import read_truths
 from builder.spec import Data, Spec
 from device_targets.errors import InputError
@@ -119,6 +120,14 @@ BOXES = {
         "annotations/instances_val2017.json": coco(),
         "annotations/captions_val2017.json": {"images": ["a.png"]},
     },
+    "Darknet": pair("images")
+    | {
+        "images/c.png": RED,
+        "labels/a.txt": YOLO_BOX,
+        "obj.names": SORTED,
+        "train.txt": "images/c.png",
+        "valid.txt": "images/a.png\nimages/b.png",
+    },
     "Label Studio": pair("images") | {"project-3.json": studio(RECTANGLE, None)},
     "Label Studio, turned": pair("images")
     | {"a-b.json": studio(RECTANGLE | {"x": 75, "rotation": 90}, None)},
@@ -169,6 +178,12 @@ CLASSES = {
         "test/red/d.png": RED,
     },
     "a folder around class folders": {"set/blue/a.png": BLUE, "set/red/b.png": RED},
+    "a table for each split": pair("evaluation")
+    | {
+        "calibration/c.png": GREEN,
+        "calibration.csv": "calibration/c.png,green",
+        "evaluation.csv": "evaluation/a.png,blue\nevaluation/b.png,red",
+    },
     "a table beside": pair(".") | {"truth.csv": "file,label\na.png,blue\nb.png,red"},
     "a table beside folders of days": {
         "mon/a.png": BLUE,
@@ -266,6 +281,8 @@ def test_multi_hot_arrays_give_sets(tmp_path):
     [
         ({"a.json": {"shapes": []}}, r"a\.json seems to annotate"),
         ({"boxes.csv": "filename,class,xmin\na.png,red,1"}, r"boxes\.csv is a table of boxes"),
+        ({"result.json": ""}, r"result\.json is empty"),
+        ({"t.csv": "path,label\na.png,\nb.png,"}, "no label in its column"),
         ({"via.json": {"a.png": {}}}, r"via\.json is not a COCO file"),
         ({"train.csv": "id,label\na,red\nb,blue"}, r"train\.csv names no picture"),
         ({"one.json": coco(), "two.json": coco()}, r"one\.json and .*two\.json"),
@@ -283,6 +300,52 @@ def test_annotations_that_cannot_be_used_are_named_unless_they_only_calibrate(
         truths_of(tmp_path, "detection")
     spec = Spec(name="a", version="1", source="", task="detection", data=Data(calibration="."))
     assert len(read_dataset(spec, tmp_path, "calibration", tmp_path).samples) == 2
+
+
+def test_boxes_refuse_a_classifier_by_name_and_leave_raw_outputs_alone(tmp_path):
+    lay(tmp_path, pair("images") | {"labels/a.txt": YOLO_BOX})
+    with pytest.raises(InputError, match=r"a\.txt holds boxes"):
+        truths_of(tmp_path, "classification")
+    lay(tmp_path, {"labels/b.txt": "0 0.5 0.5 0.5 0.5 0.1 0.1 2"})
+    assert not truths_of(tmp_path, "tensor").labelled
+
+
+@pytest.mark.parametrize(("names", "classes"), [("01", [0, 1]), (["2023", "2024"], None)])
+def test_deeper_folders_are_classes_only_if_the_model_has_them(tmp_path, names, classes):
+    lay(tmp_path, {f"set/{name}/a.png": RED for name in names})
+    assert truths_of(tmp_path, "classification").classes == classes
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.csv": "id,text,red,blue\n7,hot,1,1\n8,calm,0,0"},
+        {"a.jsonl": '{"text": "hot", "labels": ["red", "blue"]}\n{"text": "calm", "labels": []}'},
+        {
+            "a.csv": as_csv(
+                [
+                    {"id": 1, "mood": {"choices": ["red", "blue"]}, "text": "hot"} | STAMPS,
+                    {"id": 2, "mood": "", "text": "calm"} | STAMPS,
+                ]
+            )
+        },
+        {
+            "a.json": [
+                it | {"data": {"text": text}}
+                for it, text in zip(
+                    studio({"choices": ["red", "blue"]}, None),
+                    ("hot", "calm", "skipped"),
+                    strict=True,
+                )
+            ]
+        },
+    ],
+)
+def test_texts_may_have_several_labels(tmp_path, files):
+    lay(tmp_path, files)
+    samples = read_texts(tmp_path / min(files), labelled=True).samples
+    found = [(json.loads(it.read())["text"], it.label) for it in samples]
+    assert found == [("hot", ("red", "blue")), ("calm", ())]
 
 
 def test_two_paths_never_lead_to_one_picture(tmp_path):

@@ -40,6 +40,8 @@ def read(folder, text, classes=None, name="labels.txt"):
         ("a.txt", "# label:color_rgb:parts:actions\ntabby cat:1,2,3::\ndog:0,0,0::\nfox:::"),
         ("a.csv", '0,"tabby cat"\n1,dog\n2,fox'),
         ("a.csv", "index,mid,display_name\n0,/m/1,tabby cat\n1,/m/2,dog\n2,/m/3,fox"),
+        ("a.csv", "id,name,\n0.0,tabby cat,\n1.0,dog,\n2.0,fox,"),
+        ("a.csv", "0.0;tabby cat\n1.0;dog\n2.0;fox"),
         ("a.yaml", "nc: 3\nnames: [tabby cat, dog, fox]"),
         ("a.yaml", "dog: 1\nfox: 2\ntabby cat: 0"),
         ("a.json", '{"id2label": {"1": "dog", "0": "tabby cat", "2": "fox"}}'),

@@ -45,6 +45,7 @@ def ending(*steps):
         (["Softmax", ("QuantizeLinear", 1 / 255), ("DequantizeLinear", 1 / 255)], SOFTMAX),
         (["LogSoftmax"], SOFTMAX),
         (["LogSoftmax", "Exp"], SOFTMAX),
+        (["ReduceLogSumExp", ("Sub", "logits", "."), "Exp"], SOFTMAX),
         (["Exp", "ReduceSum", ("Div", "step1", ".")], SOFTMAX),
         (["Softmax", ("Add", "step1"), ("Mul", 0.5)], SOFTMAX),
         (["Sigmoid", "Flatten"], SIGMOID),
@@ -88,6 +89,14 @@ def test_tflite_graphs_are_read_too(test_data, name, output, kind):
 def test_a_spec_that_contradicts_the_graph_is_refused(tmp_path, step, output, message):
     with pytest.raises(InputError, match=message):
         opened(tmp_path, ending(("Sub", 6.0), step), ["out"], output=output)
+
+
+def test_probabilities_that_a_layer_merges_are_not_taken_for_logits(tmp_path):
+    merging = ending("Softmax", ("MatMul", np.array([[1.0, 0], [1, 0], [0, 1]])))
+    with pytest.raises(InputError, match="softmax = false if they are probabilities"):
+        opened(tmp_path, merging, ["out"], ["warm", "cold"])
+    job = opened(tmp_path, merging, ["out"], ["warm", "cold"], output={"softmax": False})
+    assert scores(job, YELLOW)["warm"] == pytest.approx(SOFTMAX[:2].sum(), abs=1e-4)
 
 
 def test_the_configuration_makes_logits_independent(tmp_path):
