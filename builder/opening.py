@@ -15,7 +15,7 @@ from builder.job import Job, prepare
 from builder.known_answers.synthetic import synthetic_dataset
 from builder.progress import Progress
 from builder.source import Source
-from builder.spec import Spec, read_spec
+from builder.spec import UNSET, Spec, read_spec
 from builder.spec.interface import (
     asked_size,
     image_layout,
@@ -35,9 +35,25 @@ SAMPLES_WITHOUT_DATA = 32
 
 
 def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool = False) -> Job:
-    spec, folder = read_spec(path), path.parent
-    task, size = build_task(spec.task), asked_size(spec, path)
-    source = import_source(spec.source, folder, progress, size=size, allow_pickle=allow_pickle)
+    spec = read_spec(path)
+    _require_settings(spec, path)
+    size = asked_size(spec, path)
+    source = import_source(spec.source, path.parent, progress, size=size, allow_pickle=allow_pickle)
+    return job_for(spec, path, source, scratch, progress)
+
+
+def _require_settings(spec: Spec, path: Path) -> None:
+    if unset := [key for key, value in (spec.input or {}).items() if value == UNSET]:
+        raise InputError(
+            f"{path} leaves {', '.join(unset)} under [input] unset, because the model does not say "
+            f'how it was trained. Replace each "{UNSET}", or let `edgefleet init MODEL --data '
+            "PATH` write a spec by trying the usual settings on your samples."
+        )
+
+
+def job_for(spec: Spec, path: Path, source: Source, scratch: Path, progress: Progress) -> Job:
+    """Paths in the spec start from the folder of `path`."""
+    task, folder = build_task(spec.task), path.parent
     progress.say("reading the model and the data")
     if not task.is_raw and source.undecodable_task:
         raise InputError(

@@ -7,6 +7,7 @@ import msgspec
 from builder.artifact import build_artifact, time_model
 from builder.backends import Built, Recipe
 from builder.cache import BuildCache
+from builder.checks.processing import check_processing
 from builder.checks.working import check_source
 from builder.job import Job
 from builder.report import ArtifactReport, Reference
@@ -25,17 +26,19 @@ class Run:
 
     def reference(self) -> Reference:
         """Raises InputError if the source does not work."""
-        key = ("reference", self._job.spec.checks)
+        spec, card = self._job.spec, self._job.source.card
+        key = ("reference", spec.checks, spec.input, card.input, card.doubts)
         if not self._rebuild and (found := self._cache.restore(key, Reference)):
             return found
         job, metric, score = self._job, self._judge.metric, self._judge.reference.score
+        warnings = tuple(check_processing(job, score))
         check_source(job, score)
         performance = time_model(
             job, Built(reference_target(job.source.format), (job.source.path,))
         )
         samples, budget = len(job.evaluation.samples), round(metric.budget, 9)
         made = Reference(
-            metric.name, round(score, 3), budget, samples, job.source.size, performance, ()
+            metric.name, round(score, 3), budget, samples, job.source.size, performance, warnings
         )
         self._cache.store(key, made)
         return made

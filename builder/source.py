@@ -33,13 +33,22 @@ UNDECODABLE = {
 class Card:
     """What the files beside a model say of it. The spec overrules each."""
 
-    task: str | None = None
+    architecture: str = ""  # As Transformers names it.
     input: dict[str, Any] = field(default_factory=dict)  # Keys of `[input]`.
+    # `range`, `mean` and `std` from inside the model. A spec that gives one replaces them all.
+    scaling: dict[str, Any] = field(default_factory=dict)
+    # What `input` fails to express, each with the key of `[input]` that settles it, if one does.
+    doubts: dict[str, str | None] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
     tokenizer: Path | None = None
     max_length: int | None = None
     pooling: str | None = None
     multi_label: bool | None = None
+
+    @property
+    def states_pixels(self) -> bool:
+        """Whether it says which numbers a picture's colours become."""
+        return "range" in self.input | self.scaling
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,7 @@ class Source:
     size: int
     origin: Origin
     card: Card = field(default_factory=Card)
+    checkpoint: Path | None = None  # What it was exported from.
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -81,8 +91,8 @@ class Source:
         return next((UNDECODABLE[word] for word in said if word in UNDECODABLE), None)
 
     @property
-    def trained_size(self) -> Any:
-        return self._literal("imgsz")
+    def stated_size(self) -> Any:
+        return self.card.input.get("size") or self._literal("imgsz")
 
     @property
     def class_names(self) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from builder.data.labels import labels_in_text
 from builder.importing.card import folder_with_card, read_card
 from builder.importing.export import export
 from builder.importing.kinds import AS_THEY_ARE, find_model
@@ -45,7 +46,24 @@ def import_source(
     else:
         source = export(kind, path, size or card.input.get("size"), allow_pickle, progress)
     origin = msgspec.structs.replace(source.origin, location=location, revision=revision)
+    card = _with_packed(card, source) if kind == "tflite" else card
     return replace(source, origin=origin, card=_with_tokenizer(card, source))
+
+
+def _with_packed(card: Card, source: Source) -> Card:
+    """TFLite's own libraries stretch a picture, and give a uint8 input the pixels as they are."""
+    from builder.formats.tflite_metadata import read_packed
+
+    packed = read_packed(source.path)
+    if packed.labels.strip() and not card.labels:
+        where = f"The labels in {source.path.name}"
+        card = replace(card, labels=labels_in_text(packed.labels, where))
+    if not packed.mean or card.states_pixels:
+        return card
+    scaling: dict[str, object] = {"range": [0, 255]}
+    if source.inputs[0].dtype != "uint8":
+        scaling |= {"mean": list(packed.mean), "std": list(packed.std)}
+    return replace(card, input={"resize": "stretch"} | card.input, scaling=scaling)
 
 
 def _with_tokenizer(card: Card, source: Source) -> Card:

@@ -6,17 +6,15 @@ from typing import Any
 from builder.data.files import read_document
 from builder.data.labels import names_in
 from builder.importing.kinds import names_in_folder
+from builder.importing.processor import Config, read_processor, sides
 from builder.source import Card
 from device_targets.errors import InputError
 
 CARD_FILES = ("config.json", "modules.json", "tokenizer.json")  # How their names end.
-FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 MODULES = ("Transformer", "Pooling", "Normalize")
 PROBLEMS = {"multi_label_classification": True, "single_label_classification": False}
 MAX_LENGTH = 512
-
-Config = dict[str, Any]
 
 
 def folder_with_card(model: Path) -> Path | None:
@@ -39,11 +37,16 @@ def read_card(root: Path | None, model: Path) -> Card:
 
     try:
         config = read("config.json")
-        task = _task(config)
+        (architecture, *_) = config.get("architectures") or [""]
+        size = {"size": sides(config["image_size"])} if config.get("image_size") else {}
+        processor = read("preprocessor_config.json")
+        processor = processor or read("processor_config.json").get("image_processor")
+        picture, doubts = read_processor(processor) if processor else ({}, {})
         return Card(
-            task=task,
-            input=_picture(read("preprocessor_config.json"), config),
-            labels=names_in(config.get("id2label")) if task == "classification" else [],
+            architecture=architecture,
+            input=size | picture,
+            doubts=doubts,
+            labels=names_in(config.get("id2label")) if "Classification" in architecture else [],
             tokenizer=files.get("tokenizer.json"),
             max_length=_max_length(
                 config, read("tokenizer_config.json"), read("sentence_bert_config.json")
@@ -51,49 +54,8 @@ def read_card(root: Path | None, model: Path) -> Card:
             multi_label=PROBLEMS.get(config.get("problem_type")),
             pooling=_pooling(root, read("modules.json")),
         )
-    except (AttributeError, LookupError, TypeError, ZeroDivisionError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"The configuration in {root} is not understood: {error!r}.") from error
-
-
-def _task(config: Config) -> str | None:
-    (name, *_) = config.get("architectures") or [""]
-    if "ForImageClassification" in name or "ForSequenceClassification" in name:
-        return "classification"
-    is_encoder = name.endswith(("Model", "ForMaskedLM", "ForPreTraining")) and "LMHead" not in name
-    return "embedding" if is_encoder else None
-
-
-def _picture(processor: Config, config: Config) -> Config:
-    if not processor or "size" not in processor:
-        return {"size": _sides(config["image_size"])} if config.get("image_size") else {}
-    scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
-    settings = _geometry(processor) | {
-        "filter": FILTERS.get(processor.get("resample", 2), "bilinear"),
-        "range": [0, round(255 * scale, 6)],
-    }
-    if processor.get("do_flip_channel_order"):
-        settings["color"] = "bgr"
-    if processor.get("do_normalize", True) and "image_mean" in processor:
-        settings |= {"mean": processor["image_mean"], "std": processor["image_std"]}
-    return settings
-
-
-def _geometry(processor: Config) -> Config:
-    resized = _sides(processor["size"])
-    if processor.get("do_center_crop", "crop_size" in processor) and processor.get("crop_size"):
-        size = _sides(processor["crop_size"])
-        fraction = processor.get("crop_pct") or min(1, size[0] / resized[0])
-    elif processor.get("crop_pct") and resized[0] < 384:  # From there on, ConvNeXt's stretches.
-        size, fraction = resized, processor["crop_pct"]
-    else:
-        return {"size": resized, "resize": "stretch"}
-    return {"size": size, "resize": "crop", "crop_fraction": fraction}
-
-
-def _sides(size: Any) -> list[int]:
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or [size["height"], size["width"]]
-    return [size, size] if isinstance(size, int) else list(size)
 
 
 def _max_length(config: Config, tokenizer: Config, sentences: Config) -> int:

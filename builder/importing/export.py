@@ -51,7 +51,7 @@ def export(
         raise
     tools = json.loads((entry / "tools.json").read_bytes())
     origin = Origin(location=path.name, kind=kind, sha256=digest, exporter=tools)
-    return replace(source, origin=origin)
+    return replace(source, origin=origin, checkpoint=path)
 
 
 def check_export(source: Source, folder: Path) -> None:

@@ -13,6 +13,7 @@ from ota.formats import NAME_PATTERN, NAME_RULE
 from ota.manifest import AGENT
 
 FORMAT = 1
+UNSET = "?"  # What `init` writes under `[input]` where it cannot tell.
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Check = Literal[

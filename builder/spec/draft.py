@@ -1,62 +1,108 @@
-"""Writes a first spec for a model, from what the model shows of itself."""
+"""Writes a first spec for a model, from what the model shows of itself and from sample data.
 
-import json
-import math
+What neither shows is written as UNSET, which a build refuses.
+"""
+
 import os
 import re
+import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 
+from builder.checks.settings import as_toml
 from builder.importing import import_source
 from builder.importing.remote import is_remote
+from builder.opening import job_for
 from builder.progress import Progress, Step
 from builder.source import Source
-from builder.spec.interface import image_layout, image_size, usual_pooling, vendor_settings
+from builder.spec import UNSET, Data, Output, Spec, locate
+from builder.spec.evidence import weigh_settings
+from builder.spec.interface import image_layout, image_size
 from builder.spec.text import takes_tokens
+from builder.tasks import TASKS, Draft, build_task, recognise_task
 from device_targets.errors import InputError
+from device_targets.tasks import task_type
 
 UNKNOWN_SIDE = 224
+PICTURE_KEYS = (
+    "size", "resize", "crop_fraction", "anchor", "filter", "color", "range", "mean", "std",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Drafted:
+    task: str
+    unset: tuple[str, ...]  # Keys of `[input]` that the user must fill in.
 
 
 def write_draft(
     model: str | Path,
     path: Path,
     *,
+    data: Path | None = None,
+    labels: Path | None = None,
     allow_pickle: bool = False,
     progress: Callable[[Step], None] | None = None,
-) -> str:
-    """Returns the task that it chose. Labels from a model's configuration go beside the spec."""
+) -> Drafted:
+    """Labels that the model brings go beside the spec, unless `labels` names a file."""
     if path.exists():
         raise InputError(f"{path} already exists. Name another file with --out.")
-    written = str(model)
-    source = import_source(written, Path(), Progress(progress), allow_pickle=allow_pickle)
-    facts, name = _facts(source), _name(written)
-    labels = path.with_name(f"{name}-labels.txt") if source.card.labels else None
+    written, watch = str(model), Progress(progress)
+    source = import_source(written, Path(), watch, allow_pickle=allow_pickle)
+    size = _picture_size(source)
+    task = build_task(name := recognise_task(source, size))
+    draft = task.draft(source, size)
+    picture = _told_picture(source, size, draft) if size else {}
+    spec = Spec(
+        name=_name(written),
+        version="1.0.0",
+        source=written if is_remote(written) else os.path.relpath(written, path.parent),
+        task=name,
+        labels=str(locate(str(labels), Path(), "the labels")) if labels else None,
+        output=msgspec.convert({key: value for key, value, _ in draft.output}, Output),
+    )
+    if data:
+        spec, picture, draft = _with_data(spec, source, data, picture, draft, watch)
+    has_classes = task_type(name).has_classes
+    own_labels = source.card.labels if has_classes and not labels else []
+    labels = path.with_name(f"{spec.name}-labels.txt") if own_labels else labels
+    text = _template().render(
+        source=source,
+        spec=spec,
+        task=task,
+        draft=draft,
+        has_classes=has_classes,
+        labels=labels and os.path.relpath(labels, path.parent),
+        data=data and os.path.relpath(data, path.parent),
+        picture={key: picture[key] for key in PICTURE_KEYS if key in picture},
+        takes_text=takes_tokens(source) and not task.is_raw,
+        tasks=TASKS,
+        unset=UNSET,
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if labels and own_labels and not labels.exists():
+            labels.write_text("".join(f"{label}\n" for label in own_labels), "utf-8")
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Use --out.") from error
+    return Drafted(name, tuple(key for key in PICTURE_KEYS if picture.get(key) == UNSET))
+
+
+def _template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters["toml"] = lambda value: json.dumps(value, ensure_ascii=False)
-    text = templates.get_template("draft.toml.j2").render(
-        source=source,
-        path=written if is_remote(written) else os.path.relpath(written, path.parent),
-        name=name,
-        labels=labels and labels.name,
-        **facts,
-    )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if labels and not labels.exists():
-            labels.write_text("".join(f"{label}\n" for label in source.card.labels), "utf-8")
-        path.write_text(text, "utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Use --out.") from error
-    return str(facts["task"])
+    templates.filters["toml"] = as_toml
+    return templates.get_template("draft.toml.j2")
 
 
 def _name(written: str) -> str:
@@ -69,52 +115,53 @@ def _name(written: str) -> str:
     return re.sub(r"[^A-Za-z0-9._+-]+", "-", stem).strip("._+-")[:64] or "model"
 
 
-def _facts(source: Source) -> dict[str, Any]:
+def _picture_size(source: Source) -> tuple[int, int] | None:
+    """None if it takes no picture. One channel with very unequal sides is a spectrogram."""
     layout = image_layout(source.inputs[0]) if len(source.inputs) == 1 else None
-    channels, *size = image_size(source.inputs[0], layout) if layout else (0, 0, 0)
-    takes_pictures = layout is not None and _is_like_a_picture(channels, size)
-    task, decoder = _guess_task(source, size if takes_pictures else None)
-    plain = {"resize": "stretch", "filter": "bilinear", "color": "gray" if channels == 1 else "rgb"}
-    known_size = source.card.input.get("size") or source.trained_size
-    return {
-        "task": task,
-        "decoder": decoder,
-        "takes_pictures": takes_pictures,
-        "takes_text": takes_tokens(source) and task != "tensor",
-        "open_size": min(size) < 0 and (known_size or [UNKNOWN_SIDE] * 2),
-        "settings": plain | vendor_settings(source),
-        "pooling": usual_pooling(source),
-    }
+    if layout is None:
+        return None
+    channels, *size = image_size(source.inputs[0], layout)
+    if min(size) < 0:
+        size = source.stated_size or [UNKNOWN_SIDE] * 2
+    elif channels == 1 and max(size) > 2 * min(size):
+        return None
+    return size[0], size[1]
 
 
-def _is_like_a_picture(channels: int, size: list[int]) -> bool:
-    """One channel with very unequal sides is more often a spectrogram."""
-    return channels != 1 or min(size) < 0 or max(size) <= 2 * min(size)
+def _told_picture(source: Source, size: tuple[int, int], draft: Draft) -> dict[str, Any]:
+    info = source.inputs[0]
+    layout = image_layout(info)
+    assert layout is not None
+    channels, *sides = image_size(info, layout)
+    picture = {"resize": UNSET, "color": UNSET, "range": UNSET} | draft.picture
+    picture.pop("size", None)
+    if min(sides) < 0:
+        picture["size"] = size if source.stated_size else UNSET
+    if channels == 1:
+        picture["color"] = "gray"
+    if info.dtype in ("uint8", "int8") and not source.card.states_pixels:
+        del picture["range"]  # It takes the pixels as they are.
+    return picture
 
 
-def _guess_task(source: Source, size: list[int] | None) -> tuple[str, str | None]:
-    shapes = [info.shape for info in source.outputs]
-    if source.undecodable_task:
-        return "tensor", None
-    if source.card.task:
-        return source.card.task, None
-    if takes_tokens(source) and len(shapes[0]) == 3:
-        return "embedding", None
-    if size and (decoder := _guess_decoder(source, shapes[0], size)):
-        return "detection", decoder
-    scores = len(shapes) == 1 and math.prod(shapes[0][1:]) == max(shapes[0][1:], default=0) > 1
-    return "classification" if scores else "tensor", None
-
-
-def _guess_decoder(source: Source, shape: tuple[int, ...], size: list[int]) -> str | None:
-    if source.ultralytics_task == "detect":
-        return "yolov8"
-    if "custom.TFLite_Detection_PostProcess" in source.contents.operators:
-        return "ssd"
-    cells = sum((size[0] // stride) * (size[1] // stride) for stride in (8, 16, 32))
-    match shape:
-        case (_, rows, _) if rows in (cells, 3 * cells):
-            return "yolox" if rows == cells else "yolov5"
-        case (_, _, columns) if columns in (cells, 6):
-            return "yolov8"
-    return None
+def _with_data(
+    spec: Spec,
+    source: Source,
+    data: Path,
+    picture: dict[str, Any],
+    draft: Draft,
+    progress: Progress,
+) -> tuple[Spec, dict[str, Any], Draft]:
+    told = {key: value for key, value in picture.items() if value != UNSET}
+    if picture.get("size") == UNSET:
+        told["size"] = [UNKNOWN_SIDE] * 2
+    both = Data(calibration=str(data), evaluation=str(data))
+    trial = msgspec.structs.replace(spec, data=both, input=told if picture else None)
+    with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
+        job = job_for(trial, Path("the spec"), source, Path(scratch), progress)
+        found = Data(str(data), str(data) if job.metric.labelled else None)
+        if picture and not source.card.states_pixels:
+            evidence = weigh_settings(job, {key for key in picture if picture[key] == UNSET})
+            picture, draft = picture | evidence.keys, replace(draft, evidence=evidence.summary)
+            found = msgspec.structs.replace(found, label_offset=evidence.label_offset)
+    return msgspec.structs.replace(spec, data=found), picture, draft

@@ -17,15 +17,7 @@ from device_targets.preprocess import ImageSpec, Layout
 from device_targets.settings import convert_table
 from device_targets.tensors import TensorInfo, Tensors
 
-ULTRALYTICS_INPUTS: dict[str | None, dict[str, str]] = {
-    "detect": {"resize": "letterbox", "filter": "linear"},
-    "classify": {"resize": "crop"},
-}
-
-
-def vendor_settings(source: Source) -> dict[str, Any]:
-    """The keys of `[input]` that the model's own maker is known to use."""
-    return ULTRALYTICS_INPUTS.get(source.ultralytics_task, {}) | source.card.input
+SCALING_KEYS = {"range", "mean", "std"}
 
 
 def asked_size(spec: Spec, path: Path) -> tuple[int, int] | None:
@@ -33,10 +25,6 @@ def asked_size(spec: Spec, path: Path) -> tuple[int, int] | None:
     if (size := (spec.input or {}).get("size")) is None:
         return None
     return convert_table({"size": _as_meant("size", size)}, ImageSpec, path, "input.").size
-
-
-def usual_pooling(source: Source) -> str:
-    return source.card.pooling or ("cls" if image_layout(source.inputs[0]) else "mean")
 
 
 def image_layout(info: TensorInfo) -> Layout | None:
@@ -123,8 +111,10 @@ def _image_spec(spec: Spec, path: Path, source: Source, layout: Layout) -> Image
     info = source.inputs[0]
     channels, *size = image_size(info, layout)
     table: dict[str, Any] = {"color": "gray" if channels == 1 else "rgb"}
-    table |= vendor_settings(source)
-    if known := (size if min(size) > 0 else source.trained_size):
+    table |= build_task(spec.task).stated_picture(source)
+    if not SCALING_KEYS & set(spec.input or ()):
+        table |= source.card.scaling
+    if known := (size if min(size) > 0 else source.stated_size):
         table["size"] = known
     table |= {key: _as_meant(key, value) for key, value in (spec.input or {}).items()}
     if "size" not in table:

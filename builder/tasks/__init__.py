@@ -4,6 +4,8 @@ Each module here has its counterpart in `device_targets.tasks`, and is imported 
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from builder.spec import Budget, Spec
+from builder.spec import UNSET, Budget, Spec
 from device_targets.pipeline import Pipeline, PipelineSpec
 from device_targets.preprocess import Geometry, ImageSpec
 from device_targets.tasks import OutputSpec, Prediction
@@ -29,6 +31,32 @@ TASKS = {
     "embedding": "builder.tasks.embedding:EmbeddingTask",
     "tensor": "builder.tasks.tensor:TensorTask",
 }
+ULTRALYTICS_PICTURES: dict[str | None, dict[str, str]] = {
+    "detect": {"resize": "letterbox", "filter": "linear"},
+    "classify": {"resize": "crop"},
+}
+
+Size = tuple[int, int]
+
+
+class Clue(IntEnum):
+    """How surely a model is one of a task."""
+
+    NONE = 0
+    LAST_RESORT = 1
+    SHAPE = 2
+    FAMILY = 3
+    STATED = 4
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A task's part of the spec that `init` writes."""
+
+    picture: dict[str, Any]  # The keys of `[input]` that can be told,
+    origin: str  # and a sentence on where they come from.
+    output: tuple[tuple[str, Any, str], ...] = ()  # Keys of `[output]`, with values and hints.
+    evidence: str = ""  # What sample data showed.
 
 
 class BuildTask:
@@ -38,6 +66,27 @@ class BuildTask:
     may_find_nothing = False  # An answer may be empty.
     good_score, clear_gain = 100.0, 5.0  # In points of its metric, with labels.
     advice_on_scores = "If they are logits, set softmax = true under [output]."
+    labelled_metric = "top-1"
+    example_of_evaluation = '"evaluation.csv"  # Rows of path,label. Or a folder for each class.'
+
+    def recognise(self, source: "Source", size: Size | None) -> Clue:
+        """`size` is that of the model's picture, if it takes one."""
+        return Clue.LAST_RESORT if self.is_raw else Clue.NONE
+
+    def stated_picture(self, source: "Source") -> dict[str, Any]:
+        """The defaults for `[input]` that the model's metadata or configuration gives."""
+        return ULTRALYTICS_PICTURES.get(source.ultralytics_task, {}) | source.card.input
+
+    def draft(self, source: "Source", size: Size | None) -> Draft:
+        card, picture = source.card, self.stated_picture(source)
+        if card.states_pixels:
+            # A checkpoint's build measures whether the nearest setting is near enough.
+            doubted = {it: UNSET for it in card.doubts.values() if it and not source.checkpoint}
+            picture = {"color": "rgb"} | picture | card.scaling | doubted
+            return Draft(picture, "From what the model's maker recorded.")
+        if source.ultralytics_task:
+            return Draft({"color": "rgb", "range": (0, 1)} | picture, "As Ultralytics has it.")
+        return Draft(picture, "The model does not record how it was trained.")
 
     def output_spec(self, spec: Spec, path: Path, source: "Source") -> OutputSpec:
         """From the spec at `path`, and from what the model says of itself."""
@@ -87,6 +136,11 @@ class BuildTask:
     ) -> list[Prediction] | None:
         """What a perfect model would answer, given the picture's height and width."""
         return None
+
+
+def recognise_task(source: "Source", size: Size | None) -> str:
+    names = [it for it in TASKS if build_task(it).is_raw or not source.undecodable_task]
+    return max(names, key=lambda name: build_task(name).recognise(source, size))
 
 
 def build_task(name: str) -> BuildTask:

@@ -13,8 +13,8 @@ from builder.metrics import Metric
 from builder.metrics.boxes import SIDE, Boxes
 from builder.source import Source
 from builder.spec import Budget, Spec, overruling
-from builder.tasks import BuildTask
-from builder.tasks.detector_families import declared_family, family_of
+from builder.tasks import BuildTask, Clue, Draft, Size
+from builder.tasks.detector_families import LETTERBOXED, declared_family, family_of
 from builder.tasks.detector_outputs import contradiction, outputs_for
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
@@ -32,6 +32,26 @@ class DetectionTask(BuildTask):
     needs_pictures = may_find_nothing = True
     good_score, clear_gain = 30.0, 3.0  # A good mAP is far below 100.
     advice_on_scores = "Check the decoder, and that the export ends with the model's sigmoid."
+    labelled_metric = "COCO mAP"
+    example_of_evaluation = '"data.yaml"  # Or YOLO folders, or COCO JSON.'
+
+    def recognise(self, source: Source, size: Size | None) -> Clue:
+        return Clue.FAMILY if size and family_of(source, size) else Clue.NONE
+
+    def stated_picture(self, source: Source) -> dict[str, Any]:
+        return (LETTERBOXED if declared_family(source) else {}) | source.card.input
+
+    def draft(self, source: Source, size: Size | None) -> Draft:
+        family, stated = size and family_of(source, size), super().draft(source, size)
+        assert family
+        output = (
+            ("decoder", family.decoder, f"For {family.name}"),
+            ("score_threshold", OutputSpec().score_threshold, ""),
+            ("iou_threshold", OutputSpec().iou_threshold, ""),
+        )
+        if source.card.states_pixels or not family.picture:
+            return Draft(stated.picture, stated.origin, output)
+        return Draft(family.picture | stated.picture, f"As {family.name} has it.", output)
 
     def output_spec(self, spec: Spec, path: Path, source: Source) -> OutputSpec:
         family = declared_family(source)

@@ -27,13 +27,13 @@ class Family:
     picture: dict[str, Any]  # The keys of `[input]` that all of its models share.
 
 
-_BOXED = {"resize": "letterbox", "filter": "linear"}
-_CENTRED = _BOXED | {"anchor": "center", "color": "rgb", "range": (0.0, 1.0)}
+LETTERBOXED = {"resize": "letterbox", "filter": "linear"}
+_CENTRED = LETTERBOXED | {"anchor": "center", "color": "rgb", "range": (0.0, 1.0)}
 ULTRALYTICS = Family("Ultralytics", "yolov8", _CENTRED)
 YOLOV5 = Family("YOLOv5", "yolov5", _CENTRED)
 YOLOV6 = Family("YOLOv6", "yolov5", _CENTRED)
 YOLOX = Family(
-    "YOLOX", "yolox", _BOXED | {"anchor": "top-left", "color": "bgr", "range": (0.0, 255.0)}
+    "YOLOX", "yolox", LETTERBOXED | {"anchor": "top-left", "color": "bgr", "range": (0.0, 255.0)}
 )
 SSD = Family("SSD", "ssd", {"resize": "stretch", "color": "rgb"})
 
@@ -94,5 +94,5 @@ def _yolo_family(source: Source, size: Size, outputs: Tensors, name: str) -> Fam
     if np.allclose(table[:, 4], 1):  # It has no objectness, and fills that column.
         return YOLOV6
     if source.contents.operators.keys() & {"onnx.Exp", "tflite.EXP"}:
-        return replace(YOLOX, name="YOLOX with decoded boxes", decoder="yolov5")
+        return replace(YOLOX, name="decoded YOLOX", decoder="yolov5")
     return Family("decoded boxes", "yolov5", {})

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -11,8 +12,9 @@ from builder.metrics import Metric
 from builder.metrics.tensors import EmbeddingCosine
 from builder.source import Source
 from builder.spec import Budget, Spec
-from builder.spec.interface import usual_pooling
-from builder.tasks import BuildTask
+from builder.spec.interface import image_layout
+from builder.spec.text import takes_tokens
+from builder.tasks import BuildTask, Clue, Draft, Size
 from device_targets.errors import ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
 from device_targets.tasks import OutputSpec
@@ -21,12 +23,27 @@ from device_targets.tensors import Tensors
 
 # The names of outputs that hold an embedding, the surest first.
 NAMES = (f"^{POOLED_OUTPUT}$", r"^(?!.*token).*embed", r"hidden_state$|token_embed", r"feat|pool")
+ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")  # How their names end in Transformers.
 OTHER_NAMES = r"logit|prob|score|class|label|attention|mask"
 
 
 class EmbeddingTask(BuildTask):
+    example_of_evaluation = '"evaluation/"'
+
+    def recognise(self, source: Source, size: Size | None) -> Clue:
+        name = source.card.architecture
+        if name.endswith(ENCODERS) and "LMHead" not in name:
+            return Clue.STATED
+        has_token_vectors = takes_tokens(source) and len(source.outputs[0].shape) == 3
+        return Clue.FAMILY if has_token_vectors else Clue.NONE
+
+    def draft(self, source: Source, size: Size | None) -> Draft:
+        doubt = "" if source.card.pooling else ". The model does not say which it was trained with"
+        line = ("pooling", _usual_pooling(source), f"mean or cls{doubt}")
+        return replace(super().draft(source, size), output=(line,))
+
     def output_spec(self, spec: Spec, path: Path, source: Source) -> OutputSpec:
-        pooling = spec.output.pooling or usual_pooling(source)
+        pooling = spec.output.pooling or _usual_pooling(source)
         return msgspec.structs.replace(super().output_spec(spec, path, source), pooling=pooling)
 
     def outputs_to_read(
@@ -58,3 +75,7 @@ class EmbeddingTask(BuildTask):
 
     def metric(self, output: OutputSpec, budget: Budget, truths: Truths) -> Metric:
         return EmbeddingCosine(output, budget)
+
+
+def _usual_pooling(source: Source) -> str:
+    return source.card.pooling or ("cls" if image_layout(source.inputs[0]) else "mean")

@@ -19,19 +19,35 @@ def init(
         str, typer.Argument(help="A file or folder, hf://OWNER/REPO or models:/NAME/1.")
     ],
     spec: Annotated[Path, typer.Option("--out", help="The spec to write.")] = Path("model.toml"),
+    data: Annotated[
+        Path | None,
+        typer.Option(help="Samples, best with labels, on which to try the usual settings."),
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="The names of the model's classes, one a line.")
+    ] = None,
     allow_pickle: AllowPickle = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a commented spec from a model's own inputs, outputs and configuration."""
+    """Write a commented spec from a model's graph and configuration, and from sample data."""
     from builder.spec.draft import write_draft
     from edgefleet.cli.build_view import watching
 
     with watching() as watch:
-        task = write_draft(model, spec, allow_pickle=allow_pickle, progress=watch)
-    advice = (
-        f"Wrote {spec} for the task {task}. Check it, add your data, and run `edgefleet build`."
+        draft = write_draft(
+            model, spec, data=data, labels=labels, allow_pickle=allow_pickle, progress=watch
+        )
+    first = (
+        f"Fill in {', '.join(draft.unset)}, which it could not tell" if draft.unset else "Check it"
     )
-    emit({"spec": str(spec), "task": task}, as_json, lambda: out.print(printable(advice)))
+    advice = (
+        f"Wrote {spec} for the task {draft.task}. "
+        f"{first}{'' if data else ', add your data'}, and run `edgefleet build`."
+    )
+    if draft.unset and not data:
+        advice += " With --data, `init` tries the usual settings on your samples."
+    result = {"spec": str(spec), "task": draft.task, "unset": draft.unset}
+    emit(result, as_json, lambda: out.print(printable(advice)))
 
 
 @app.command(context_settings={"allow_extra_args": True})

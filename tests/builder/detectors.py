@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 from PIL import Image
 
+from builder.checks.processing import check_processing
 from builder.checks.working import check_source
 from builder.job import prepare
 from builder.opening import open_job
@@ -95,7 +96,9 @@ def detector_project(folder, model, decoder=None, **changes):
 def checked(spec):
     """The job of a spec whose source has passed the checks of a build."""
     job = open_job(spec, Path(tempfile.mkdtemp(dir=spec.parent)), Progress())
-    check_source(job, Judge(job).reference.score)
+    score = Judge(job).reference.score
+    assert list(check_processing(job, score)) == []
+    check_source(job, score)
     return job
 
 

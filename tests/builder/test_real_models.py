@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from skimage.data import astronaut
 
 import edgefleet
 from builder import build
@@ -16,6 +17,7 @@ from ota.delta.make import ModelFile, make_delta
 from ota.manifest import TensorMap
 from ota.release import read_release
 from tests.builder import real_models
+from tests.builder.detectors import checked
 from tests.builder.devices import on_emulated_arm, on_old_runtimes
 from tests.builder.faults import FAULTS, check_faults
 from tests.builder.models import write_spec
@@ -56,20 +58,30 @@ def test_a_forgotten_background_class_is_found(test_data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "task"),
+    ("name", "task", "unset"),
     [
-        ("mnist-8.onnx", "classification"),
-        ("yolox_nano.onnx", "detection"),
-        ("nanodet_m_320.onnx", "tensor"),
-        ("yunet_n_dynamic.onnx", "tensor"),
-        ("kws_ref_model.tflite", "classification"),
-        ("mobilenet_v2_1.0_224_quant.tflite", "classification"),
-        ("ssd_mobilenet_v1_quant.tflite", "detection"),
+        ("mnist-8.onnx", "classification", "resize range"),
+        ("yolox_nano.onnx", "detection", ""),
+        ("nanodet_m_320.onnx", "tensor", "resize color range"),
+        ("yunet_n_dynamic.onnx", "tensor", "size resize color range"),
+        ("kws_ref_model.tflite", "classification", ""),
+        ("mobilenet_v2_1.0_224_quant.tflite", "classification", ""),
+        ("ssd_mobilenet_v1_quant.tflite", "detection", ""),
     ],
 )
-def test_what_init_writes_builds_as_it_is(test_data, tmp_path, name, task):
-    assert write_draft(test_data / "models" / name, tmp_path / "model.toml") == task
-    assert build(tmp_path / "model.toml", ["cpu"], tmp_path / "out").passed
+def test_what_init_writes_builds_once_it_is_filled_in(test_data, tmp_path, name, task, unset):
+    draft = write_draft(test_data / "models" / name, spec := tmp_path / "model.toml")
+    assert (draft.task, draft.unset) == (task, tuple(unset.split()))
+    answers = {"size": "224", "resize": '"stretch"', "color": '"rgb"', "range": "[0, 1]"}
+    for key in draft.unset:
+        spec.write_text(spec.read_text().replace(f'\n{key} = "?"', f"\n{key} = {answers[key]}"))
+    assert build(spec, ["cpu"], tmp_path / "out").passed
+
+
+def test_init_gives_yolox_a_spec_that_finds_things(test_data, tmp_path):
+    write_draft(test_data / "models/yolox_nano.onnx", tmp_path / "model.toml")
+    (person, *_) = checked(tmp_path / "model.toml").reference.predict(astronaut())
+    assert (person.index, person.score > 0.7) == (0, True)
 
 
 def test_a_float_tflite_source_is_quantised(test_data, tmp_path):

@@ -136,7 +136,7 @@ def test_init_writes_a_spec_that_builds(tmp_path):
     text_project(tmp_path, "embedding").unlink()
     config = {"model_type": "bert", "max_position_embeddings": 24}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert write_draft(tmp_path / "model.onnx", tmp_path / "model.toml") == "embedding"
+    assert write_draft(tmp_path / "model.onnx", tmp_path / "model.toml").task == "embedding"
     assert "max_length = 24" in (tmp_path / "model.toml").read_text()
     assert build(tmp_path / "model.toml", ["cpu"], tmp_path / "out").passed
 

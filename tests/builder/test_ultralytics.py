@@ -66,7 +66,7 @@ def test_other_tasks_are_refused_by_name(exports, tmp_path, name):
     spec = write_spec(tmp_path / "a.toml", source=str(exports / f"{name}.onnx"), task="detection")
     with pytest.raises(InputError, match=f"is a model for {OTHERS[name]}"):
         build(spec, ["cpu"], tmp_path / "out")
-    assert write_draft(exports / f"{name}.onnx", tmp_path / "draft.toml") == "tensor"
+    assert write_draft(exports / f"{name}.onnx", tmp_path / "draft.toml").task == "tensor"
 
 
 def draft_with_data(exports, folder, name, count):

@@ -17,11 +17,10 @@ def project(tmp_path, monkeypatch):
 
 def test_from_a_model_to_answers(project):
     project.unlink()
-    call(OPERATOR, "init", "model.onnx")
+    call(OPERATOR, "init", "model.onnx", "--data", "evaluation", "--labels", "labels.txt")
     assert "already exists" in call(OPERATOR, "init", "model.onnx", status=2).stderr
-    project.write_text(
-        project.read_text().replace("# calibration", "calibration").replace("# labels", "labels")
-    )
+    text = project.read_text().replace('calibration = "evaluation"', 'calibration = "calibration"')
+    project.write_text(text)
     command = [
         "build",
         "model.toml",

@@ -1,8 +1,10 @@
 """One module for each kind of source. They run in their framework's environment, without Edgefleet.
 
 Each has `export(request)`, which writes MODEL and returns the framework's own inputs and outputs.
+Where the framework has its own processing, `answer(question)` answers samples with it.
 """
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 MODEL = Path("made", "model.onnx")
 OPSET = 18
 USUAL_SIDE = 224
+PROBE_COLOURS = ((0, 0, 0), (255, 255, 255), (255, 0, 0))  # They show scaling and colour order.
 
 Probe = tuple[list[Any], list[Any]]  # Inputs and outputs, each in the order of the export's.
 
@@ -24,8 +27,39 @@ class Request:
     allow_pickle: bool
 
 
+@dataclass(frozen=True)
+class Question:
+    source: str
+    samples: list[str]  # Files: pictures, or JSON with a text.
+    size: list[int] | None
+    max_length: int | None
+    output: dict[str, Any]  # The spec's thresholds.
+
+
 class UnsuitableError(Exception):
     """Its message is written for the user."""
+
+
+def stay_offline() -> None:
+    """Before a framework is imported."""
+    os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", KERAS_BACKEND="tensorflow")
+    os.environ.update(
+        YOLO_AUTOINSTALL="false", YOLO_OFFLINE="true", YOLO_CONFIG_DIR=str(Path.cwd())
+    )
+
+
+def pictures_of(question: Question) -> list[Any]:
+    """Upright and in RGB, and then one of each of PROBE_COLOURS."""
+    from PIL import Image, ImageOps
+
+    opened = (ImageOps.exif_transpose(Image.open(file)) for file in question.samples)
+    plain = [Image.new("RGB", (USUAL_SIDE, USUAL_SIDE), colour) for colour in PROBE_COLOURS]
+    return [picture.convert("RGB") for picture in opened] + plain
+
+
+def centre_levels(tensors: list[Any]) -> NDArray[Any]:
+    """The middle pixel of each input, whose channels come before its rows."""
+    return np.array([np.asarray(it[0, :, it.shape[2] // 2, it.shape[3] // 2]) for it in tensors])
 
 
 def noise(shape: tuple[int | None, ...], dtype: str, request: Request, batch: int) -> NDArray[Any]:

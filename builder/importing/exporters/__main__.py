@@ -9,12 +9,11 @@ from importlib.metadata import version
 import numpy as np
 import onnx
 
-from . import MODEL, Request, UnsuitableError
+from . import MODEL, Request, UnsuitableError, stay_offline
 
 
 def main(kind: str, request: Request) -> None:
-    os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", KERAS_BACKEND="tensorflow")
-    os.environ.update(YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(MODEL.absolute().parents[1]))
+    stay_offline()
     exporter = import_module(f".from_{kind}", __package__)
     if not request.allow_pickle:
         sys.addaudithook(_refuse_pickled_code)

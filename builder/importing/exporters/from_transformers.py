@@ -1,13 +1,24 @@
 """A Transformers checkpoint in safetensors: a classifier or an encoder, of pictures or of text."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from . import MODEL, OPSET, Probe, Request, UnsuitableError, noise
+from . import (
+    MODEL,
+    OPSET,
+    Probe,
+    Question,
+    Request,
+    UnsuitableError,
+    centre_levels,
+    noise,
+    pictures_of,
+)
 
 TOOLS = ("transformers", "torch", "onnxscript")
 HEADS = {
@@ -62,6 +73,24 @@ def export(request: Request) -> list[Probe]:
     return probes
 
 
+def answer(question: Question) -> dict[str, Any]:
+    model, count = _load(question.source), len(question.samples)
+    arrays = {}
+    if question.max_length:
+        tokenizer, cut = _tokenizer(question.source), {"max_length": question.max_length}
+        texts = (json.loads(Path(file).read_bytes())["text"] for file in question.samples)
+        batches = [tokenizer(it, truncation=True, return_tensors="pt", **cut) for it in texts]
+    else:
+        load = transformers.AutoImageProcessor.from_pretrained
+        processor = load(question.source, trust_remote_code=False)
+        batches = [processor(it, return_tensors="pt") for it in pictures_of(question)]
+        arrays["levels"] = centre_levels([it["pixel_values"] for it in batches[count:]])
+    with torch.no_grad():
+        for index, batch in enumerate(_taken(model, it) for it in batches[:count]):
+            arrays[f"output{index}"] = _Plain(model, list(batch))(list(batch.values())).numpy()
+    return arrays
+
+
 def _load(folder: str) -> Any:
     config = transformers.PreTrainedConfig.get_config_dict(folder)[0]
     if "model_type" not in config:
@@ -84,17 +113,25 @@ def _load(folder: str) -> Any:
     return model.eval()
 
 
-def _texts(model: Any, request: Request) -> list[dict[str, Any]]:
-    folder = Path(request.source)
+def _tokenizer(source: str) -> Any:
+    folder = Path(source)
     if (apart := folder.parent / "components" / "tokenizer").is_dir():  # As MLflow keeps it.
         folder = apart
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise UnsuitableError("its folder holds no tokenizer. Save that beside the weights.")
+    return tokenizer
+
+
+def _texts(model: Any, request: Request) -> list[dict[str, Any]]:
+    tokenizer = _tokenizer(request.source)
     tokenizer.backend_tokenizer.save(str(MODEL.with_name("tokenizer.json")), pretty=False)
-    taken = inspect.signature(model.forward).parameters
-    batches = (tokenizer(texts, padding=True, return_tensors="pt") for texts in TEXTS)
-    return [{name: value for name, value in it.items() if name in taken} for it in batches]
+    return [_taken(model, tokenizer(texts, padding=True, return_tensors="pt")) for texts in TEXTS]
+
+
+def _taken(model: Any, batch: Any) -> dict[str, Any]:
+    parameters = inspect.signature(model.forward).parameters
+    return {name: value for name, value in batch.items() if name in parameters}
 
 
 def _pictures(model: Any, request: Request) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ultralytics import YOLO
 from ultralytics.utils import ASSETS
 
-from . import MODEL, Probe, Request
+from . import MODEL, Probe, Question, Request, centre_levels, pictures_of
 
 TOOLS = ("ultralytics", "torch")
 
@@ -29,3 +30,20 @@ def export(request: Request) -> list[Probe]:
     with torch.no_grad():
         outputs = tree_leaves(YOLO(copy).model.float().eval()(given))
     return [([given], outputs[: len(graph.output)])]  # The rest are for training.
+
+
+def answer(question: Question) -> dict[str, Any]:
+    """Without `rect`, the predictor pads to the export's size, and not to the nearest stride."""
+    yolo = YOLO(shutil.copyfile(question.source, "checkpoint.pt"))
+    pictures, count, output = pictures_of(question), len(question.samples), question.output
+    options = {"conf": output["score_threshold"], "iou": output["iou_threshold"]}
+    options |= {"max_det": output["max_detections"], "imgsz": question.size, "rect": False}
+    arrays = {}
+    for index, picture in enumerate(pictures[:count]):
+        (result,) = yolo.predict(picture, verbose=False, **options)
+        if result.probs is not None:
+            arrays[f"output{index}"] = result.probs.data[None].numpy()
+        else:
+            arrays[f"found{index}"] = result.boxes.data.numpy()
+    plain = [yolo.predictor.preprocess([np.array(it)[..., ::-1].copy()]) for it in pictures[count:]]
+    return arrays | {"levels": centre_levels(plain)}

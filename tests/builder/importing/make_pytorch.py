@@ -68,6 +68,21 @@ def bert():
     (folder / "bert.score").write_text(str(float(scores[0, 1])))
 
 
+def efficient():
+    """A small ViT behind EfficientNet's processor, which has the most unusual options."""
+    config = transformers.ViTConfig(image_size=32, patch_size=8, num_labels=4, **TINY)
+    config.initializer_range = 0.2
+    processor = transformers.EfficientNetImageProcessorPil(
+        size={"height": 32, "width": 32},
+        rescale_offset=True,
+        rescale_factor=1 / 127.5,
+        image_mean=[0.1, 0.0, -0.1],
+        image_std=[0.9, 0.8, 0.7],
+    )
+    for part in (transformers.ViTForImageClassification(config), processor):
+        part.save_pretrained(folder / "efficient")
+
+
 def resnet18():
     """With trained weights, from FOLDER/weights.npz."""
     nn, weights = torch.nn, np.load(folder / "weights.npz")

@@ -86,7 +86,7 @@ def test_sentence_transformers_pooling_is_followed_or_refused(tmp_path):
         "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": False},
     }
     card = card_of(tmp_path, files)
-    assert (card.task, card.pooling, card.max_length) == ("embedding", "cls", 256)
+    assert (card.architecture, card.pooling, card.max_length) == ("BertModel", "cls", 256)
     with pytest.raises(InputError, match="pools by max_tokens"):
         card_of(tmp_path, {"1_Pooling/config.json": {"pooling_mode_max_tokens": True}})
     with pytest.raises(InputError, match="a Dense module"):

@@ -1,0 +1,91 @@
+"""What `init` writes: a family's settings, those that samples show, and nothing else."""
+
+import onnx
+import pytest
+from PIL import Image
+
+from builder.spec import read_spec
+from builder.spec.draft import write_draft
+from device_targets.errors import InputError
+from tests.builder.detectors import BOX, checked, found_in_green, save_photos, ssd, yolo
+from tests.builder.models import classifier_project, write_spec
+
+CENTRED = {"resize": "letterbox", "anchor": "center", "color": "rgb", "range": [0, 1]}
+YOLOX = {"resize": "letterbox", "anchor": "top-left", "color": "bgr", "range": [0, 255]}
+YOLOV5_METADATA = {"stride": "32", "names": "{0: 'red', 1: 'green', 2: 'blue'}"}
+
+
+def drafted(folder, model, **options):
+    onnx.save(model, folder / "model.onnx")
+    unset = write_draft(folder / "model.onnx", folder / "draft.toml", **options).unset
+    return read_spec(folder / "draft.toml"), unset
+
+
+@pytest.mark.parametrize(
+    ("model", "decoder", "picture"),
+    [
+        (yolo("raw", top=255), "yolox", YOLOX),
+        (yolo("exp", top=255), "yolov5", YOLOX),
+        (yolo("v6"), "yolov5", CENTRED),
+        (yolo("anchors", side_outputs=[[1, 3, 8, 8, 8]]), "yolov5", CENTRED),
+        (yolo("columns"), "yolov8", CENTRED),
+    ],
+)
+def test_a_family_gets_its_own_settings(tmp_path, model, decoder, picture):
+    spec, unset = drafted(tmp_path, model)
+    assert (spec.task, spec.output.decoder, unset) == ("detection", decoder, ())
+    assert picture.items() <= spec.input.items()
+    save_photos(tmp_path / "calibration")
+    path = tmp_path / "draft.toml"
+    path.write_text(path.read_text().replace("# calibration", "calibration"))
+    assert found_in_green(checked(path)) == [(1, BOX)]
+
+
+@pytest.mark.parametrize(
+    ("model", "decoder", "wanted"),
+    [(yolo("pixels"), "yolov5", ("resize", "color", "range")), (ssd("sbnc"), "ssd", ("range",))],
+)
+def test_what_cannot_be_told_is_left_for_the_build_to_ask(tmp_path, model, decoder, wanted):
+    spec, unset = drafted(tmp_path, model)
+    assert (spec.output.decoder, unset) == (decoder, wanted)
+    with pytest.raises(InputError, match=rf"leaves {', '.join(wanted)} under \[input\] unset"):
+        checked(tmp_path / "draft.toml")
+
+
+def test_metadata_gives_a_bare_spec_its_letterbox_and_decoder(tmp_path):
+    onnx.save(yolo("anchors", metadata=YOLOV5_METADATA), tmp_path / "model.onnx")
+    save_photos(tmp_path / "photos", size=(128, 120))
+    spec = write_spec(tmp_path / "a.toml", task="detection", data={"calibration": "photos"})
+    assert found_in_green(checked(spec)) == [(1, (24, 28, 72, 60))]
+
+
+def test_samples_show_a_detectors_range_but_not_its_colour_order(tmp_path):
+    spec, unset = drafted(tmp_path, yolo("pixels", top=255), data=save_photos(tmp_path / "photos"))
+    assert (spec.input["range"], unset) == ([0, 255], ("color",))
+    assert (spec.data.calibration, spec.data.evaluation) == ("photos", None)
+
+
+def test_samples_overrule_a_family(tmp_path):
+    spec, _ = drafted(tmp_path, yolo("raw", top=1), data=save_photos(tmp_path / "photos"))
+    assert (spec.input["range"], spec.input["anchor"]) == ([0, 1], "top-left")
+
+
+def test_labels_settle_every_setting(tmp_path):
+    classifier_project(tmp_path)
+    for file in tmp_path.glob("evaluation/*/*"):
+        Image.merge("RGB", Image.open(file).split()[::-1]).save(file)
+    options = {"data": tmp_path / "evaluation", "labels": tmp_path / "labels.txt"}
+    path = tmp_path / "elsewhere/draft.toml"
+    assert write_draft(tmp_path / "model.onnx", path, **options).unset == ()
+    spec = read_spec(path)
+    assert (spec.input["color"], spec.data.evaluation) == ("bgr", "../evaluation")
+    job = checked(path)
+    answers = [job.reference.predict(it.read())[0].label for it in job.evaluation.samples]
+    assert answers == [it.label for it in job.evaluation.samples]
+
+
+def test_without_labels_a_few_classes_show_nothing(tmp_path):
+    classifier_project(tmp_path)
+    draft = write_draft(tmp_path / "model.onnx", tmp_path / "a.toml", data=tmp_path / "calibration")
+    assert draft.unset == ("resize", "color", "range")
+    assert "only labels can tell them apart" in (tmp_path / "a.toml").read_text()
