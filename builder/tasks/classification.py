@@ -13,7 +13,7 @@ from builder.metrics import Metric
 from builder.metrics.classes import LabelSets, TopClass
 from builder.source import Source
 from builder.spec import Budget, Spec
-from builder.tasks import BuildTask
+from builder.tasks import BuildTask, Clue, Size
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
 from device_targets.tasks import MULTI_LABEL, OutputSpec, Prediction, label_of
@@ -26,6 +26,14 @@ OTHER_NAMES = re.compile(r"feature|embed|pool|hidden|aux", re.IGNORECASE)
 
 class ClassificationTask(BuildTask):
     truth = "class"
+
+    def recognise(self, source: Source, size: Size | None) -> Clue:
+        if re.search("For(Image|Sequence)Classification", source.card.architecture):
+            return Clue.STATED
+        first, *others = source.outputs
+        sizes = first.shape[1:] or first.shape
+        is_vector = math.prod(sizes) == max(sizes, default=0) > 1
+        return Clue.SHAPE if is_vector and not others else Clue.NONE
 
     def outputs_to_read(
         self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors], labels: int
