@@ -11,7 +11,7 @@ from builder.backends import Built, Recipe, open_backend
 from builder.errors import RefusedError
 from builder.formats import sizeable_spans
 from builder.job import Job
-from builder.known_answers.cases import Case, choose_cases
+from builder.known_answers.cases import Case, choose_cases, sample_file
 from builder.known_answers.tolerances import Tolerances, fit_tolerances
 from builder.report import ArtifactReport, Performance
 from builder.report.artifact import summarise
@@ -25,7 +25,6 @@ from device_targets.pipeline import Execution
 from device_targets.profiles import Target
 from device_targets.tasks import DECODER_PLUGINS
 from ota.formats import BATCH, TEXT, digest_of
-from ota.known_answers import KnownAnswer, KnownAnswers
 from ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from ota.release import describe_file
 
@@ -67,7 +66,10 @@ def known_cases(job: Job) -> list[Case]:
 
 def time_model(job: Job, built: Built) -> Performance | None:
     model = str((built.stand_in or built.files[0]).absolute())
-    sample = known_cases(job)[0].content
+    # A text takes time by its length, so only one of the user's is typical.
+    sample = (
+        sample_file(job, job.search_samples[0]) if job.tokenizer else known_cases(job)[0].content
+    )
     job.progress.say("measuring speed and memory")
     tokenizer = str(job.tokenizer.absolute()) if job.tokenizer else None
     return measure(Request(built.target, model, built.pipeline_spec(job), sample, tokenizer))
@@ -113,10 +115,6 @@ class _Layout:
             self._add(f"known/{digest_of(case.content)[:12]}.{case.suffix}", case.content)
             for case in known.cases
         ]
-        cases = tuple(
-            KnownAnswer(file.path, case.expected)
-            for file, case in zip(inputs, known.cases, strict=True)
-        )
         return Manifest(
             requires=_features_needed(job),
             name=job.spec.name,
@@ -129,7 +127,7 @@ class _Layout:
             labels=self._add("labels.txt", job.labels_file) if job.labels else None,
             tokenizer=self._add("tokenizer.json", job.tokenizer_file) if job.tokenizer else None,
             known_answer_files=tuple(inputs),
-            known_answers=KnownAnswers(cases, known.max_distance, known.max_mean_distance),
+            known_answers=known.known_answers([file.path for file in inputs]),
             scores=Scores(
                 metric=judge.metric.name,
                 score=round(score.score, 3),

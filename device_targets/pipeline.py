@@ -150,12 +150,11 @@ class Pipeline:
     def batch_outputs(self, prepared: Prepared) -> Tensors:
         """Real values, with the source model's names, order and axes."""
         values = self.runtime.infer(prepared.tensors)
-        outputs = {}
+        outputs, ids = {}, next(iter(prepared.tensors.values())).shape
         for port in self._outputs:
             real = port.artifact.to_real(values[port.artifact.name])
             moved = real if port.axes is None else real.transpose(np.argsort(port.axes))
             # Where there is a vector for each token, those of the padding go.
-            ids = self._inputs[0].artifact.shape
             padded = (
                 prepared.tokens and moved.ndim in (len(ids) + 1, 3) and moved.shape[-2] == ids[-1]
             )

@@ -1,75 +1,65 @@
-"""Inputs that hold nothing of the user's. The same model always gets the same ones."""
+"""Inputs that hold no sample of the user's. Each follows from a few seeds, one for each part."""
 
-import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageDraw
+from numpy.random import RandomState
 
 from builder.data.samples import Dataset, Sample
-from device_targets.arrays import encode_arrays
+from builder.known_answers.arrays import Spread, draw_arrays, usual_spread
+from builder.known_answers.pictures import draw_picture
 from device_targets.pipeline import PipelineSpec
-from device_targets.tensors import TensorInfo
 from device_targets.text import encode_text, load_tokenizer
 
-SIDE = 256
+MAX_PARTS = 6
+TRIES_FOR_A_WORD = 20
+
+Seeds = tuple[int, ...]
+Draw = Callable[[Seeds], bytes]
 
 
 def synthetic_dataset(spec: PipelineSpec, count: int, tokenizer: Path | None) -> Dataset:
-    make: Callable[[int], bytes]
-    if tokenizer:
-        make, suffix = partial(_words, load_tokenizer(tokenizer)), "json"
-    else:
-        make, suffix = (
-            (_picture, "png") if spec.image else (partial(_tensors, spec.sample_inputs), "npz")
-        )
-    samples = [Sample(f"synthetic-{seed}.{suffix}", partial(make, seed)) for seed in range(count)]
+    draw = drawing(spec, tokenizer, {})
+    suffix = "json" if tokenizer else "jpg" if spec.image else "npz"
+    samples = [Sample(f"synthetic-{n}.{suffix}", partial(draw, seeds_of(n))) for n in range(count)]
     return Dataset(Path("synthetic inputs"), samples)
 
 
-def _words(tokenizer: Any, seed: int) -> bytes:
-    random = np.random.RandomState(seed)
-    ids = random.randint(tokenizer.get_vocab_size(), size=random.randint(6, 24))
-    return encode_text(tokenizer.decode(ids.tolist()))
+def drawing(spec: PipelineSpec, tokenizer: Path | None, spreads: Mapping[str, Spread]) -> Draw:
+    if tokenizer:
+        return partial(_draw_text, load_tokenizer(tokenizer))
+    if spec.image:
+        return partial(draw_picture, spec.image.size)
+    usual = {info.name: usual_spread(info) for info in spec.inputs}
+    return partial(draw_arrays, spec.sample_inputs, {**usual, **spreads})
 
 
-def _picture(seed: int) -> bytes:
-    """Bold shapes in strong colours, in which models see balls, kites, flags and signs."""
-    random = np.random.RandomState(seed)  # NumPy keeps this generator's numbers fixed for good.
-
-    def colour() -> tuple[int, ...]:
-        return tuple(int(255 * level) for level in random.beta(0.5, 0.5, 3))
-
-    picture = Image.new("RGB", (SIDE, SIDE), colour())
-    draw = ImageDraw.Draw(picture)
-    palette = [colour() for _ in range(3)]
-    for _ in range(random.randint(1, 5)):
-        x, y = (int(at) for at in random.randint(SIDE // 4, SIDE * 3 // 4, 2))
-        radius, rings, corners = (random.randint(*r) for r in ((30, 110), (1, 7), (3, 13)))
-        turn = random.randint(360)
-        for ring in range(rings):
-            size, fill = radius * (rings - ring) / rings, palette[ring % 3]
-            if corners > 8:
-                draw.ellipse((x - size, y - size, x + size, y + size), fill)
-            else:
-                draw.regular_polygon((x, y, size), corners, turn, fill)
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return file.getvalue()
+def seeds_of(number: int) -> Seeds:
+    random = RandomState(number)
+    return tuple(random.randint(2**31, size=random.randint(2, MAX_PARTS + 1)).tolist())
 
 
-def _tensors(inputs: tuple[TensorInfo, ...], seed: int) -> bytes:
-    random = np.random.RandomState(seed)
-    tensors = {}
-    for info in inputs:
-        noise = random.standard_normal(info.least_shape) * random.uniform(0.2, 2)
-        if info.quantisation:
-            tensors[info.name] = info.from_real(noise * 32 * info.quantisation.scale)
-        elif np.dtype(info.dtype).kind == "f":
-            tensors[info.name] = noise.round(2).astype(info.dtype)
-        else:  # Perhaps an index or a mask, for which only these two are surely valid.
-            tensors[info.name] = np.asarray(noise > 0, info.dtype)
-    return encode_arrays(tensors)
+def varied(seeds: Seeds, random: RandomState) -> Seeds:
+    """With one part replaced or added."""
+    at = random.randint(min(len(seeds) + 1, MAX_PARTS))
+    return (*seeds[:at], random.randint(2**31), *seeds[at + 1 :])
+
+
+def _draw_text(tokenizer: Any, seeds: Sequence[int]) -> bytes:
+    """Words of the model's vocabulary. Capitals and a full stop try the tokenizer's own rules."""
+    words, capitals = [], (0, 0.5, 1)[seeds[0] % 3]
+    for random in map(RandomState, seeds):
+        for _ in range(random.randint(1, 4)):
+            word = _word(tokenizer, random)
+            words.append(word.capitalize() if random.rand() < capitals else word)
+    return encode_text(" ".join(words) + ".")
+
+
+def _word(tokenizer: Any, random: RandomState) -> str:
+    for _ in range(TRIES_FOR_A_WORD):
+        word: str = tokenizer.decode([random.randint(tokenizer.get_vocab_size())]).strip()
+        if word.isalnum():
+            break
+    return word

@@ -56,7 +56,7 @@ class Checks(msgspec.Struct, frozen=True):
 
 class KnownAnswerChoice(msgspec.Struct, frozen=True):
     count: Annotated[int, msgspec.Meta(ge=2, le=32)] = 8
-    synthetic: bool = False
+    synthetic: bool = True  # Otherwise the user's own samples go to every device.
 
 
 class Spec(msgspec.Struct, frozen=True, kw_only=True):

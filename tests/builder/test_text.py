@@ -115,11 +115,7 @@ def test_a_model_of_fixed_length_pools_no_padding(tmp_path, pooling):
 
 
 def test_synthetic_known_answers_hold_none_of_the_users_texts(tmp_path):
-    build(
-        text_project(tmp_path, "embedding", known_answers={"synthetic": True}),
-        ["cpu"],
-        tmp_path / "out",
-    )
+    build(text_project(tmp_path, "embedding"), ["cpu"], tmp_path / "out")
     sent = {json.loads(it.read_text())["text"] for it in tmp_path.glob("out/cpu/known/*")}
     assert len(sent) == 8
     assert not sent & set(map(sentence, range(140)))
