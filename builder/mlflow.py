@@ -16,7 +16,7 @@ from builder.errors import brief
 from builder.folders import cache_folder, prune
 from builder.report import Report
 from device_targets.errors import EdgefleetError, InputError
-from ota.build_figures import REPORT_FILE, REPORT_PAGE
+from ota.build_figures import REPORT_FILE
 from ota.formats import digest_of
 from ota.manifest import Origin
 
@@ -62,7 +62,7 @@ class Experiment:
                 if figure is not None:
                     client.log_metric(run, key, figure)
             passed = [it.target for it in report.artifacts if it.status == "passed"]
-            for entry in (REPORT_FILE, REPORT_PAGE, *passed):
+            for entry in (REPORT_FILE, *passed):  # Not the report's page, which shows samples.
                 client.log_artifact(run, release / entry, "release")
             client.set_terminated(run, "FINISHED" if report.passed else "FAILED")
 

@@ -11,11 +11,13 @@ from builder import output
 from builder.backends import Recipe, changes_numbers
 from builder.checks.mistakes import data_warnings
 from builder.job import Job
+from builder.known_answers.cases import sends_samples
 from builder.mlflow import open_experiment
 from builder.opening import open_job
 from builder.progress import Progress, Step
 from builder.report import ArtifactReport, Reference, Report
 from builder.report.page import render_page
+from builder.report.sheet import sample_sheet
 from builder.run import Run
 from device_targets.errors import InputError
 from device_targets.profiles import Target, find_target
@@ -86,7 +88,9 @@ def build(
             ),
         )
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
-        (stage / REPORT_PAGE).write_text(render_page(report), "utf-8")
+        job.progress.subject = "report"
+        sheet = sample_sheet(job, stage, rebuild=rebuild)
+        (stage / REPORT_PAGE).write_text(render_page(report, sheet), "utf-8")
         output.install(stage, folder, job, list(profiles))
     if experiment:
         job.progress.say("logging to MLflow")
@@ -124,6 +128,12 @@ def _check_data(job: Job, targets: Iterable[Target]) -> bool:
 
 
 def _cautions(job: Job) -> Iterator[str]:
+    if sends_samples(job):
+        yield (
+            f"Up to {job.spec.known_answers.count} of your own samples are in this release as "
+            "known answers, and go to the server and to every device. To keep them here, "
+            "remove synthetic = false under [known_answers]."
+        )
     if (batch := job.reference.spec.batch) > 1:
         yield (
             f"The model's batch is fixed at {batch}, so one answer takes the time of {batch}. "

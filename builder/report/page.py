@@ -1,4 +1,7 @@
-"""The report as one HTML page, which loads nothing from elsewhere."""
+"""The report as one HTML page, which loads nothing from elsewhere.
+
+It shows the user's samples, so nothing may send it off the build machine.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +9,7 @@ from dataclasses import dataclass
 import jinja2
 
 from builder.report import ArtifactReport, Reference, Report
+from builder.report.sheet import Section
 from builder.report.tables import size_text, speed_table, summary_table
 
 
@@ -21,7 +25,7 @@ class Mark:
     kind: str = "passed"
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Report, sheet: Sequence[Section]) -> str:
     loader = jinja2.PackageLoader(__package__, ".")
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -36,6 +40,7 @@ def render_page(report: Report) -> str:
     drops, lines = _drops(report)
     return templates.get_template("page.html.j2").render(
         report=report,
+        sheet=sheet,
         summary=summary_table(report),
         speed=speed_table(report),
         drops=drops,

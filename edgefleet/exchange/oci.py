@@ -13,7 +13,7 @@ import msgspec
 from device_targets.errors import EdgefleetError, InputError, TooLargeError
 from edgefleet.exchange import new_folder
 from edgefleet.exchange.registry import Repository, open_repository, parse_reference
-from ota.build_figures import REPORT_FILE, REPORT_PAGE
+from ota.build_figures import REPORT_FILE
 from ota.errors import TamperedError
 from ota.formats import BLOCK_BYTES, digest_of
 from ota.manifest import MAX_FILE_BYTES, File
@@ -23,7 +23,6 @@ MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 RELEASE_TYPE = "application/vnd.edgefleet.release.v1"
 CONFIG_TYPE = "application/vnd.edgefleet.release.config.v1+json"
 TITLE = "org.opencontainers.image.title"
-REPORTS = (REPORT_FILE, REPORT_PAGE)
 MAX_MANIFEST_BYTES = 4 * 2**20
 
 AnyPath = str | os.PathLike[str]
@@ -110,7 +109,9 @@ def _checked_files(folder: Path) -> tuple[str, str, list[File]]:
     files = {file.path: file for manifest in manifests for file in manifest.published_files}
     for file in files.values():
         verify_file(folder, file)
-    others = [it.path for it in manifests] + [it for it in REPORTS if (folder / it).is_file()]
+    others = [it.path for it in manifests]
+    if (folder / REPORT_FILE).is_file():  # Not the report's page, which shows the user's samples.
+        others.append(REPORT_FILE)
     files |= {path: describe_file(folder, path) for path in others}
     return manifests[0].name, manifests[0].version, [files[path] for path in sorted(files)]
 

@@ -65,6 +65,8 @@ def test_a_registered_model_is_built_and_the_build_is_logged(require, server, tm
     assert logged.data.params["arm-cpu/precision"] == "int8"
     (tmp_path / "back").mkdir()
     release = client.download_artifacts(logged.info.run_id, "release", str(tmp_path / "back"))
+    sent = [it.path for it in client.list_artifacts(logged.info.run_id, "release")]
+    assert sorted(sent) == ["release/arm-cpu", "release/cpu", "release/report.json"]
     pipeline = edgefleet.Pipeline.open(release, "arm-cpu")
     assert pipeline.predict(picture(1))[0].label == "green"
     origin = pipeline.manifest.origin

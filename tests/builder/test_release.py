@@ -116,7 +116,7 @@ def test_the_page_stands_alone_and_shows_a_layers_name_as_text(tmp_path):
     build(classifier_project(tmp_path, model), ["arm-cpu"], tmp_path / "out")
     page = (tmp_path / "out/report.html").read_text()
     assert "&lt;script&gt;conv3" in page
-    assert not re.search(r"<script|<link|src=|href=|url\(", page)
+    assert not re.search(r"<script|<link|src=(?!.data:)|href=|url\(", page)
     assert page.count("<figure>") == 4
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from pathlib import Path
 
 import httpx
 import pytest
@@ -64,7 +65,9 @@ def test_a_release_comes_back_whole_by_tag_or_digest(registry, release, tmp_path
     (tmp_path / "a").mkdir()
     assert call_json(OPERATOR, *pull, ".", tagged, cwd=tmp_path / "a") == pushed
     edgefleet.pull_release(f"{place}@{digest}", tmp_path / "b", plain_http=True)
-    assert contents(tmp_path / "a") == contents(tmp_path / "b") == contents(release)
+    sent = contents(release)
+    assert b"data:image/jpeg" in sent.pop(Path("report.html"))  # It shows samples, so it stays.
+    assert contents(tmp_path / "a") == contents(tmp_path / "b") == sent
     assert edgefleet.push_release(tmp_path / "a", place, plain_http=True).reference.endswith(digest)
     assert "is in the way" in call(OPERATOR, *pull, tmp_path / "a", tagged, status=2).stderr
     assert "404" in call(OPERATOR, *pull, tmp_path / "c", f"{place}:2", status=1).stderr
@@ -89,12 +92,12 @@ def test_a_changed_file_or_manifest_leaves_nothing_behind(registry, release, tmp
         httpx.put(f"{url}/odd", content=body, headers=headers, trust_env=False).raise_for_status()
         return f"{place}:odd"
 
-    refused(retitled("report.html", "../escaped"), EdgefleetError, "not a release")
-    refused(retitled("report.html", "cpu/labels.txt"), TamperedError, "hash in its manifest")
+    refused(retitled("report.json", "../escaped"), EdgefleetError, "not a release")
+    refused(retitled("report.json", "cpu/labels.txt"), TamperedError, "hash in its manifest")
     model = registry.blob(digest_of_file(release / "arm-cpu/model.onnx"))
     model.write_bytes(model.read_bytes()[::-1])
     refused(pinned, TamperedError, "arm-cpu/model.onnx differs")
-    registry.blob(pinned[-64:]).write_text(original.replace("report.html", "report.htmx"))
+    registry.blob(pinned[-64:]).write_text(original.replace("report.json", "report.jsox"))
     refused(pinned, TamperedError, "differs from its digest")
 
 
