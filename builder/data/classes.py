@@ -65,9 +65,11 @@ def label_count(spec: Spec, folder: Path, source: Source) -> int:
 
 
 def _from_file(path: Path, source: Source, classes: int | None) -> list[str]:
-    if path.suffix.lower() == ".pbtxt" and any(
-        "Detection_PostProcess" in it for it in source.contents.operators
-    ):  # That operation leaves out the background, which is a label map's class 0.
+    suffix, own = path.suffix.lower(), names_in(source.class_names)
+    if suffix == ".txt" and own and read_text(path, MAX_LABELS_MB).splitlines() == own:
+        return own  # As `init` wrote them, so numbers in them are part of the names.
+    if suffix == ".pbtxt" and any("_PostProcess" in it for it in source.contents.operators):
+        # That operation leaves out the background, which is a label map's class 0.
         return labels_in_text(read_text(path, MAX_LABELS_MB), path)[1:]
     return read_labels(path, classes)
 

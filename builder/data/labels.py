@@ -22,7 +22,7 @@ LIST_KEYS = (
 NAME_KEYS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
 NUMBER_KEYS = ("id", "index", "idx", "classid", "labelid", "classindex", "number", "class", "label")
 NUMBER_FIRST = re.compile(
-    r"""["']?(?P<number>\d{1,9})(?:\.0+)?["']?"""
+    r"""["']?(?P<number>\d{1,9})(?:\.0+)?(?:[eE]\+0+)?["']?"""
     r"(?P<gap>\s*[:,;=|]\s*|[.)]\s+|\s+-\s+|\s+)(?P<name>\S.*)"
 )
 NUMBER_LAST = re.compile(r"(?P<name>.*?[^\s:,;=])(?P<gap>[\s:,;=]{1,40})(?P<number>\d{1,9})")
@@ -148,14 +148,14 @@ def _parse(text: str, where: object, classes: int | None) -> _Listing:
     if text.lstrip().startswith(("{", "[")) and text.rstrip().endswith(("}", "]")):
         with contextlib.suppress(InputError):  # Or else the names are such as [PAD].
             return _Listing(_numbered(parse_yaml(text, where)))
-    lines = {i: line.strip() for i, line in enumerate(text.splitlines()) if line.strip(" \t,;\xa0")}
-    lines = {i: line for i, line in lines.items() if line}
+    lines = {i: it.strip() for i, it in enumerate(text.splitlines()) if tidy(it).strip(",;")}
     content = [line for line in lines.values() if not line.startswith("#")]
     if content and all(re.fullmatch(r"[^:]+:(\d+,\d+,\d+)?:[^:]*:[^:]*", it) for it in content):
         return _Listing(dict(enumerate(it.partition(":")[0] for it in content)))  # CVAT's.
     if names := _table(content) or _numbered_lines(content, where, classes):
         return _Listing(names)
-    if len(lines) > 2 and list(lines) == list(range(0, 2 * len(lines), 2)):  # Double spaced.
+    is_double_spaced = len(lines) > 2 and list(lines) == list(range(0, 2 * len(lines), 2))
+    if is_double_spaced and classes != 2 * len(lines) - 1:
         lines = dict(enumerate(lines.values()))
     return _Listing({i: _unquoted(line) for i, line in lines.items()}, numbered=False)
 

@@ -58,6 +58,13 @@ def is_number(label: str) -> bool:
     return written is not None and float(label).is_integer()
 
 
+def as_flag(text: str) -> bool | None:
+    """None if it is neither 0 nor 1, nor a spreadsheet's word for one."""
+    if is_number(text):
+        return {0.0: False, 1.0: True}.get(float(text))
+    return {"false": False, "true": True}.get(text.lower())
+
+
 class Lookup:
     """Finds a name as it is, then however it is spelt, then as one of `tench, Tinca tinca`."""
 

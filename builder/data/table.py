@@ -10,6 +10,7 @@ from pathlib import Path
 
 from builder.data import studio
 from builder.data.files import check_count, is_sample, plain_heading, read_text
+from builder.data.matching import as_flag
 from builder.data.paths import FileFinder
 from builder.data.samples import Dataset, Label, as_label, file_sample
 from device_targets.errors import InputError
@@ -21,7 +22,6 @@ LABEL_HEADINGS = (
 )
 ROW_HEADINGS = ("", "id", "index", "unnamed0")  # Of a column that only counts the rows.
 BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "xtl"}
-FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 ROBOFLOW_TABLE = "_classes.csv"
 ROWS_TO_JUDGE = 50
 
@@ -66,10 +66,10 @@ def label_reader(
     headings.pop(input_column, None)
     headed = [i for wanted in LABEL_HEADINGS for i, it in headings.items() if it == wanted]
     used = sorted({i for _, cells in rows for i, it in enumerate(cells) if it} - {input_column})
-    flagged = {i for _, cells in rows for i, it in enumerate(cells) if it.lower() in FLAGS}
+    flagged = {i for _, cells in rows for i, it in enumerate(cells) if as_flag(it) is not None}
     flags = [i for i in used if i in flagged and headings.get(i, "") not in ROW_HEADINGS]
     are_flags = len(flags) > 1 and all(
-        cells[i].lower() in FLAGS for _, cells in rows for i in flags if i < len(cells) and cells[i]
+        as_flag(cells[i] or "0") is not None for _, cells in rows for i in flags if i < len(cells)
     )
     if path.name == ROBOFLOW_TABLE or (are_flags and not headed):
         names = {i: header[i] for i in flags if headings[i] != "unlabeled"}
@@ -102,7 +102,7 @@ def cell(cells: list[str], column: int, complaint: str) -> str:
 
 
 def _flagged(names: dict[int, str], width: int, cells: list[str], where: str) -> Label:
-    flags = {i: FLAGS.get(cells[i].lower() or "0") if i < len(cells) else None for i in names}
+    flags = {i: as_flag(cells[i] or "0") if i < len(cells) else None for i in names}
     if None in flags.values() or any(cells[width:]):
         raise InputError(f"{where} should hold 0 or 1 for each class in the header.")
     return as_label(names[i] for i in names if flags[i])

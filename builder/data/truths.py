@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from builder.data.matching import Lookup, class_numbers, is_number
+from builder.data.matching import Lookup, as_flag, class_numbers, is_number
 from builder.data.samples import Dataset, Sample, names_of
 from builder.metrics import Observation
 from builder.metrics.boxes import SIDE
@@ -110,10 +110,9 @@ def used_labels(
     if multi_label:
         split = Lookup(labels).split
         tags = [split(it[0]) if len(it) == 1 else it for it in tags]
-    flags = {"0": False, "0.0": False, "1": True, "1.0": True}
     is_wide = classes is not None and all(len(it) == classes for it in tags)
-    if is_wide and all(name in flags for it in tags for name in it):  # One-hot, or multi-hot.
-        return [[str(i) for i, name in enumerate(it) if flags[name]] for it in tags]
+    if is_wide and all(as_flag(name) is not None for it in tags for name in it):  # Multi-hot.
+        return [[str(i) for i, name in enumerate(it) if as_flag(name)] for it in tags]
     return tags
 
 

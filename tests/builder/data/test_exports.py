@@ -212,7 +212,7 @@ SEVERAL = {
         "_classes.csv": "filename, Unlabeled, blue, green, red\n"
         "a.png, 0, 0, 1, 1\nb.png, 1, 0, 0, 0"
     },
-    "columns": {"t.csv": ",path,green,red\n0,a.png,TRUE,1\n1,b.png,FALSE,0"},
+    "columns": {"t.csv": ",path,green,red\n0,a.png,TRUE,1.0e+00\n1,b.png,FALSE,0"},
     "commas": {"t.csv": 'path,labels\na.png,"red, green"\nb.png,'},
     "bars": {"t.csv": "path,labels\na.png,red|green\nb.png,"},
     "spaces": {"t.csv": "path,tags\na.png,red green\nb.png,"},

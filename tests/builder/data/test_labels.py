@@ -7,7 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from builder.data.labels import labels_in_text, names_in, read_labels
+from builder.opening import open_job
+from builder.progress import Progress
 from device_targets.errors import InputError
+from tests.builder.data.projects import lay, opened
+from tests.builder.models import write_spec
 
 PETS = ["tabby cat", "dog", "fox"]
 LABEL_MAP = """# Pets
@@ -63,6 +67,7 @@ def test_each_form_gives_the_same_names(tmp_path, name, text, classes):
         ("1: cat\n2: dog\n4: fox", 4, ["cat", "dog", "2", "fox"]),
         ("cat\n\ndog\n\n", 3, ["cat", "1", "dog"]),
         ("cat\n\ndog\n\n", 2, ["cat", "dog"]),
+        ("cat\n\ndog\n\nfox", 5, ["cat", "1", "dog", "3", "fox"]),
         (LABEL_MAP, 3, PETS),
         (LABEL_MAP, 4, ["0", *PETS]),
     ],
@@ -115,6 +120,21 @@ def test_mappings_are_read_either_way_round():
     assert names_in({0: 10, 1: 20}) == ["10", "20"]
     assert names_in({"0": "cat", "2": "dog"}) == ["cat", "1", "dog"]
     assert names_in({"cat": 0, "dog": 0}) == names_in("cat") == []
+
+
+def test_lines_that_repeat_the_models_own_names_keep_their_numbers(tmp_path):
+    names = ["1 euro", "2 cents", "3 pence"]
+    config = {"model_type": "x", "architectures": ["XForImageClassification"]}
+    lay(tmp_path, {"config.json": config | {"id2label": dict(enumerate(names))}})
+    assert opened(tmp_path, labels=names).labels == names
+
+
+def test_a_label_map_suits_an_ssd_that_counts_from_zero(tmp_path, test_data):
+    lay(tmp_path, {"map.pbtxt": LABEL_MAP})
+    source = str(test_data / "models/ssd_mobilenet_v1_quant.tflite")
+    table = {"task": "detection", "labels": "map.pbtxt", "output": {"decoder": "ssd"}}
+    spec = write_spec(tmp_path / "model.toml", source=source, **table)
+    assert open_job(spec, tmp_path, Progress()).labels == PETS
 
 
 def test_an_empty_line_in_a_packed_list_keeps_its_place():
