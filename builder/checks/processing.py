@@ -27,7 +27,8 @@ from device_targets.text import MAX_CHARACTERS, encode_text
 
 SAMPLES = 24
 # Limits on the mean distance between answers. Another crop moves them without being wrong.
-OTHER_GEOMETRY, OTHER_LEVELS, OTHER_TOKENS = 0.5, 0.05, 0.02
+OTHER_GEOMETRY, OTHER_LEVELS, OTHER_TOKENS = 0.4, 0.05, 0.02
+LUCK = 0.5  # The most that one sample's distance can spread.
 SAME_LEVEL = 0.02  # Of the way from black to white.
 LEVEL_KEYS = ("color", "range", "mean", "std")
 
@@ -84,7 +85,8 @@ def _compare(
         advice = "Use the checkpoint's own tokenizer, and texts that fit into max_length."
     else:
         same = theirs.levels is None or _same_levels(_levels(image), theirs.levels)
-        moved, limit = float(np.mean(distances)), OTHER_GEOMETRY if same else OTHER_LEVELS
+        moved = float(np.mean(distances))
+        limit = OTHER_GEOMETRY + LUCK / len(distances) ** 0.5 if same else OTHER_LEVELS
         if same and job.task.is_raw:  # Its outputs may be maps, which move with the picture.
             return
         advice = _advice(image, stated, theirs, same_levels=same)
