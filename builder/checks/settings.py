@@ -63,4 +63,5 @@ def changed_lines(old: ImageSpec | None, new: ImageSpec | None) -> list[str]:
 def as_toml(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(as_toml, value))}]"
-    return f"{value:g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+    is_whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(int(value) if is_whole else value, ensure_ascii=False)

@@ -158,7 +158,11 @@ def _with_data(
     both = Data(calibration=str(data), evaluation=str(data))
     trial = msgspec.structs.replace(spec, data=both, input=told if picture else None)
     with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
-        job = job_for(trial, Path("the spec"), source, Path(scratch), progress)
+        try:
+            job = job_for(trial, Path("the spec"), source, Path(scratch), progress)
+        except InputError as error:
+            advice = "`init` takes class names as --labels, and without --data it tries nothing."
+            raise InputError(f"{error} No spec was written: {advice}") from error
         found = Data(str(data), str(data) if job.metric.labelled else None)
         if picture and not source.card.states_pixels:
             evidence = weigh_settings(job, {key for key in picture if picture[key] == UNSET})

@@ -89,3 +89,12 @@ def test_without_labels_a_few_classes_show_nothing(tmp_path):
     draft = write_draft(tmp_path / "model.onnx", tmp_path / "a.toml", data=tmp_path / "calibration")
     assert draft.unset == ("resize", "color", "range")
     assert "only labels can tell them apart" in (tmp_path / "a.toml").read_text()
+
+
+def test_data_that_does_not_suit_writes_no_spec(tmp_path):
+    classifier_project(tmp_path)
+    (tmp_path / "other.txt").write_text("a\nb\nc\nd")
+    options = {"data": tmp_path / "evaluation", "labels": tmp_path / "other.txt"}
+    with pytest.raises(InputError, match="No spec was written"):
+        write_draft(tmp_path / "model.onnx", tmp_path / "a.toml", **options)
+    assert not (tmp_path / "a.toml").exists()

@@ -51,7 +51,8 @@ def test_a_bare_spec_gives_the_packages_own_boxes_and_names(exports, tmp_path, n
 def test_a_checkpoint_is_exported_once_its_pickle_is_allowed(exports, tmp_path):
     table = {"source": str(exports / "yolo11n.pt"), "input": {"size": [128, 160]}}
     spec = write_spec(tmp_path / "model.toml", task="detection", **table)
-    assert build(spec, ["cpu"], tmp_path / "out", allow_pickle=True).passed
+    report = build(spec, ["cpu"], tmp_path / "out", allow_pickle=True)
+    assert (report.passed, report.reference.warnings) == (True, ())  # Its predictor was asked.
     pipeline, _ = read_release(tmp_path / "out")["cpu"].open(on_cpu=True)
     theirs = np.load(exports / "yolo11n.npz")
     geometry = pipeline.prepare((exports / "picture.png").read_bytes()).geometry
