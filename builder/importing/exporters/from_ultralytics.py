@@ -38,12 +38,17 @@ def answer(question: Question) -> dict[str, Any]:
     pictures, count, output = pictures_of(question), len(question.samples), question.output
     options = {"conf": output["score_threshold"], "iou": output["iou_threshold"]}
     options |= {"max_det": output["max_detections"], "imgsz": question.size, "rect": False}
+    options |= {"mode": "predict", "save": False, "verbose": False}
+    predictor = yolo.task_map[yolo.task]["predictor"](overrides=options)
+    predictor.setup_model(yolo.model, verbose=False)
+    # Warming up imports torchvision, which fails beside a PyTorch that is built for the CPU alone.
+    predictor.done_warmup = True
     arrays = {}
     for index, picture in enumerate(pictures[:count]):
-        (result,) = yolo.predict(picture, verbose=False, **options)
+        (result,) = predictor(picture)
         if result.probs is not None:
             arrays[f"output{index}"] = result.probs.data[None].numpy()
         else:
             arrays[f"found{index}"] = result.boxes.data.numpy()
-    plain = [yolo.predictor.preprocess([np.array(it)[..., ::-1].copy()]) for it in pictures[count:]]
+    plain = [predictor.preprocess([np.array(it)[..., ::-1].copy()]) for it in pictures[count:]]
     return arrays | {"levels": centre_levels(plain)}
