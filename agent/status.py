@@ -26,7 +26,9 @@ def describe_model(model: ModelState, station: Station | None) -> ModelStatus:
         wanted=model.order.version,
         bytes_received=model.bytes_received,
         failure=model.failure,
-        agreement=shadow.agreement if station and (shadow := station.shadow) else model.agreement,
+        agreement=shadow.verdict.agreement
+        if station and (shadow := station.shadow)
+        else model.agreement,
     )
 
 

@@ -134,8 +134,11 @@ class _Layout:
                 reference=round(score.reference, 3),
                 samples=len(job.evaluation.samples),
                 method="on a stand-in CPU" if execution.stand_in else "on this kind of hardware",
+                labelled=judge.metric.labelled,
             ),
-            baseline=chosen.baseline if job.calibration or job.spec.data.evaluation else None,
+            recorded_answers=self._add("answers.json", msgspec.json.encode(chosen.answers))
+            if job.has_data
+            else None,
             source_sha256=job.source.digest,
             recipe=msgspec.to_builtins(chosen.recipe) | {"inherited": chosen.inherited},
             tools=tool_versions(),

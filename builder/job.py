@@ -63,6 +63,11 @@ class Job:
         return self.tokenizer.read_bytes() if self.tokenizer else b""
 
     @property
+    def has_data(self) -> bool:
+        """If not, the evaluation samples are drawn ones."""
+        return bool(self.calibration or self.spec.data.evaluation)
+
+    @property
     def data_used(self) -> dict[str, DataUsed]:
         given = {
             "calibration": self.calibration,

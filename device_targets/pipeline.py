@@ -128,8 +128,11 @@ class Pipeline:
         return Prepared(tensors, geometry, tokens)
 
     def outputs(self, prepared: Prepared) -> Tensors:
-        """Those of `batch_outputs` that belong to the first sample, with a batch of one."""
-        outputs, batch = self.batch_outputs(prepared), self.spec.batch
+        return self.first_sample(self.batch_outputs(prepared))
+
+    def first_sample(self, outputs: Tensors) -> Tensors:
+        """With a batch of one, where the model's batch is fixed at another size or is absent."""
+        batch = self.spec.batch
         if batch == 1:
             return outputs
         if batch == 0:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from builder import build
+    from builder.comparison.releases import compare_releases
     from device_targets.errors import EdgefleetError, InputError
     from device_targets.preprocess import Preprocessor
     from edgefleet.agent_release import pack_agent
@@ -21,6 +22,7 @@ __all__ = [
     "Pipeline",
     "Preprocessor",
     "build",
+    "compare_releases",
     "export_triton",
     "pack_agent",
     "pull_release",
@@ -35,6 +37,7 @@ _HOMES = {
     "Pipeline": "edgefleet.pipeline",
     "Preprocessor": "device_targets.preprocess",
     "build": "builder",
+    "compare_releases": "builder.comparison.releases",
     "export_triton": "edgefleet.exchange.triton",
     "pack_agent": "edgefleet.agent_release",
     "pull_release": "edgefleet.exchange.oci",

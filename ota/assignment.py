@@ -30,6 +30,9 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     load_seconds: Positive = 3600  # Building a TensorRT engine can take many minutes.
     request_seconds: Positive = 30  # A worker that takes longer has hung.
     reconnect_seconds: Positive = 300  # For a new agent to reach the server.
+    may_refuse: bool = (
+        False  # Requests that the old release took. Its contract was meant to change.
+    )
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -44,6 +47,17 @@ class Shadowing(msgspec.Struct, frozen=True):
     samples: Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 
 
+class Comparing(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The device holds the new release against the one that it serves, before the switch.
+
+    It always compares their contracts, and their answers to the old release's known inputs.
+    """
+
+    exempt: tuple[Name, ...] = ()  # Versions that the server has settled it against, or given up.
+    floor: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # For callers' own inputs.
+    samples: Count = 0  # Of those, to wait for. With 0, it takes those that are at hand.
+
+
 class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     """What to run for one model. With no choices: stop installing, and keep what is serving."""
 
@@ -53,6 +67,7 @@ class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     limits: Limits = Limits()
     rollback: bool = False  # What it replaces is then not kept as a fallback.
     shadow: Shadowing | None = None
+    compare: Comparing | None = None
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):

@@ -21,7 +21,14 @@ TEXT = "input:text"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
 DECODER = "decoder:"  # Then a plugin's name. Running the model takes it, reading about it does not.
 FEATURES = frozenset(
-    {*(f"task:{task}" for task in TASKS), *OUTPUT_FEATURES, TEXT, BATCH, "shadow", "agent-update"}
+    {
+        *(f"task:{task}" for task in TASKS),
+        *OUTPUT_FEATURES,
+        TEXT,
+        BATCH,
+        "shadow",
+        "agent-update",
+    }
 )
 BLOCK_BYTES = 2**20
 MAX_WORD = 64

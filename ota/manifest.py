@@ -11,7 +11,6 @@ from device_targets.pipeline_spec import PipelineSpec
 from device_targets.profiles import Target
 from ota.formats import FORMAT, NAME_PATTERN, Count, Digest, Name, decode, encode_readably
 from ota.known_answers import KnownAnswers
-from ota.summary import Summary
 
 AGENT: Final = "edgefleet-agent"  # The name of the agent's own releases.
 MAX_MANIFEST_BYTES = 4 * 2**20
@@ -51,6 +50,7 @@ class Scores(msgspec.Struct, frozen=True, kw_only=True):
     reference: float  # The source model's score.
     samples: int
     method: str  # How it was obtained: on that hardware, emulated, or on a stand-in CPU.
+    labelled: bool = False  # Or else it is agreement with the source model.
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,7 +84,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     known_answer_files: tuple[File, ...] = ()
     known_answers: KnownAnswers
     scores: Scores
-    baseline: Summary | None = None  # Of its answers to the evaluation data, for noticing drift.
+    recorded_answers: File | None = None  # For the server, to compare it with other releases.
     source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
     origin: Origin | None = None
     data: dict[str, DataUsed] = {}  # By role: calibration, evaluation.
@@ -115,7 +115,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def published_files(self) -> tuple[File, ...]:
         """All that the server needs."""
-        return (*self.files, *(file.tensor_map for file in self.files if file.tensor_map))
+        extras = (*(file.tensor_map for file in self.files), self.recorded_answers)
+        return (*self.files, *filter(None, extras))
 
 
 def manifest_path(target: str) -> str:

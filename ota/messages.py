@@ -67,6 +67,7 @@ class Agreement(msgspec.Struct, frozen=True):
     compared: Count
     needed: Count
     mean: float
+    settled_by_labels: bool = False  # Those that the application posted.
 
 
 class ModelStatus(msgspec.Struct, frozen=True, omit_defaults=True):

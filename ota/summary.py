@@ -1,7 +1,4 @@
-"""What a model was shown and what it said, as counts.
-
-A device reports these for its traffic, and a manifest holds one for the release's own samples.
-"""
+"""What a model was shown and what it said, as counts."""
 
 import math
 from collections import Counter
@@ -9,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 
+from device_targets.tasks import Signals
 from ota.formats import Count, Name
 
 LOOKS = ("brightness", "contrast", "sharpness")
@@ -25,6 +23,7 @@ class Summary(msgspec.Struct, frozen=True):
     classes: dict[Count, Count]  # Of the first prediction. The rarest are left out.
     confidence: dict[Bin, Count]  # By `confidence_bin`.
     looks: dict[Name, dict[Bin, Count]]  # For each of LOOKS, by `look_bin`.
+    found: Count | None = None  # Objects in all, where the task finds any number of them.
 
 
 def confidence_bin(score: float) -> int:
@@ -40,15 +39,18 @@ def look_bin(level: float) -> int:
 class Summariser:
     def __init__(self) -> None:
         self._samples = 0
+        self._found: int | None = None
         self._classes: Counter[int] = Counter()
         self._confidence: Counter[int] = Counter()
         self._looks: dict[str, Counter[int]] = {name: Counter() for name in LOOKS}
 
-    def add(self, best: tuple[int, float] | None, looks: tuple[float, float, float] | None) -> None:
-        """`best` is the first prediction's class and score; `looks` is from `Pipeline.looks`."""
-        if best or looks:
+    def add(self, signals: Signals, looks: tuple[float, float, float] | None) -> None:
+        """`looks` is from `Pipeline.looks`."""
+        if signals.best or signals.found is not None or looks:
             self._samples += 1
-        if best:
+        if signals.found is not None:
+            self._found = (self._found or 0) + signals.found
+        if best := signals.best:
             self._classes[max(best[0], 0)] += 1
             self._confidence[confidence_bin(best[1])] += 1
         for name, level in zip(LOOKS, looks or (), strict=False):
@@ -59,4 +61,4 @@ class Summariser:
             return None
         classes = dict(self._classes.most_common(MOST_CLASSES))
         looks = {name: dict(counts) for name, counts in self._looks.items() if counts}
-        return Summary(self._samples, classes, dict(self._confidence), looks)
+        return Summary(self._samples, classes, dict(self._confidence), looks, self._found)

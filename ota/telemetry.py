@@ -53,7 +53,9 @@ class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):
     latency: Histogram
     memory_bytes: Count
     stages: dict[Word, Histogram] = {}  # prepare and model. `latency` is the whole request.
-    summary: Summary | None = None  # Since the last summary, which may be several periods.
+    # Each since its last one, which may be several periods: of the API's callers, and by camera.
+    summary: Summary | None = None
+    cameras: Annotated[dict[Word, Summary], msgspec.Meta(max_length=16)] = {}
 
 
 class Vitals(msgspec.Struct, frozen=True, tag="vitals", omit_defaults=True, kw_only=True):

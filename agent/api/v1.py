@@ -53,13 +53,14 @@ class Routes:
 
     async def _label(self, request: Request) -> Response:
         core, name = self._device.core, request.path_params["name"]
-        core.serving(name)
+        station = core.serving(name)
         try:
             told = msgspec.json.decode(await read_body(request, MAX_LABEL_BYTES), type=_Label)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f'Send {{"id": ..., "label": ...}}: {error}.') from error
         held = core.journal.state.models[name].held
-        correct = await run_in_threadpool(core.labels.post, name, held, told.id, told.label)
+        correct, label = await run_in_threadpool(core.labels.post, name, held, told.id, told.label)
+        station.recent.add_truth(told.id, label)
         return json_reply({"correct": correct})
 
     async def _results(self, request: Request) -> Response:

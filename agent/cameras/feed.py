@@ -10,7 +10,6 @@ import msgspec
 
 from agent.config import Camera
 from agent.core import Core
-from agent.monitoring.feedback import prediction_id
 from agent.serving import children, wire
 from agent.serving.station import Reply
 from agent.serving.wire import RawFrame, Refusal, Watch
@@ -86,7 +85,7 @@ class Feed:
 
     def _answer(self, frame: RawFrame, data: memoryview) -> None:
         try:
-            reply = self._core.serving(self._camera.model).ask(frame, data)
+            reply = self._core.serving(self._camera.model).ask(frame, data, self.name)
         except EdgefleetError as error:
             self._problem = str(error)
             self._core.stopping.wait(1)
@@ -112,6 +111,6 @@ def result_of(model: str, reply: Reply) -> dict[str, object]:
     return {
         "model": model,
         "version": reply.installed.version,
-        "id": prediction_id(reply.installed, reply.answer.best),
+        "id": reply.id,
         reply.answer.key: msgspec.Raw(reply.body),
     }

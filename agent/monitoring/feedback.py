@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from agent.state.slots import Slots
 from device_targets.errors import InputError
 from device_targets.settings import suggestion
+from device_targets.tasks import label_of
 from ota.messages import Installed
 from ota.telemetry import Feedback
 
@@ -33,15 +34,17 @@ class Labels:
 
     def post(
         self, model: str, held: Sequence[Installed], prediction: str, label: str | int
-    ) -> bool:
-        """Whether the prediction was right. The first label for a prediction stands."""
+    ) -> tuple[bool, str]:
+        """Whether the prediction was right, and the label's name. The first label stands."""
         match = _ID.fullmatch(prediction)
         installed = next((it for it in held if match and it.manifest.startswith(match[1])), None)
         if match is None or installed is None:
             raise InputError(
                 f"That is not the id of a prediction by a release of {model} held here."
             )
-        correct = match[2] in map(str, self._classes(model, installed, label))
+        names = self._slots.artifact(model, installed).labels()
+        classes = _classes(model, names, label)
+        correct = match[2] in map(str, classes)
         with self._lock:
             if prediction not in self._seen:
                 self._seen[prediction] = correct
@@ -49,22 +52,21 @@ class Labels:
                 self._counts[model, installed] = labelled + 1, right + correct
             if len(self._seen) > REMEMBERED_IDS:
                 self._seen.popitem(last=False)
-            return self._seen[prediction]
+            return self._seen[prediction], label_of(classes[0], names)
 
     def take(self) -> list[Feedback]:
         with self._lock:
             counts, self._counts = self._counts, {}
         return [Feedback(model, it.version, it.target, *n) for (model, it), n in counts.items()]
 
-    def _classes(self, model: str, installed: Installed, label: str | int) -> list[int]:
-        """More than one where classes share a name."""
-        names = [
-            name.strip().casefold() for name in self._slots.artifact(model, installed).labels()
-        ]
-        wanted = str(label).strip().casefold()
-        if isinstance(label, str) and wanted in names:
-            return [index for index, name in enumerate(names) if name == wanted]
-        if re.fullmatch(r"[0-9]{1,9}", wanted) and (not names or int(wanted) < len(names)):
-            return [int(wanted)]
-        advice = suggestion(wanted[:100], names)[:200] if names else "Give its index."
-        raise InputError(f"{model} has no class {wanted[:100]!r}. {advice}")
+
+def _classes(model: str, labels: Sequence[str], label: str | int) -> list[int]:
+    """More than one where classes share a name."""
+    names = [name.strip().casefold() for name in labels]
+    wanted = str(label).strip().casefold()
+    if isinstance(label, str) and wanted in names:
+        return [index for index, name in enumerate(names) if name == wanted]
+    if re.fullmatch(r"[0-9]{1,9}", wanted) and (not names or int(wanted) < len(names)):
+        return [int(wanted)]
+    advice = suggestion(wanted[:100], names)[:200] if names else "Give its index."
+    raise InputError(f"{model} has no class {wanted[:100]!r}. {advice}")

@@ -36,13 +36,18 @@ class Ledger:
     def __init__(self) -> None:
         self.totals: dict[Installed, Tally] = defaultdict(Tally)  # Since the agent started.
         self._recent: dict[Running, Tally] = defaultdict(Tally)  # Since the last report.
-        self._summarisers: dict[Installed, Summariser] = defaultdict(Summariser)
+        # For each camera, and under "" for the API's callers.
+        self._summarisers: dict[Installed, dict[str, Summariser]] = defaultdict(
+            lambda: defaultdict(Summariser)
+        )
 
-    def add(self, running: Running, milliseconds: float, answer: Answer | None) -> None:
+    def add(
+        self, running: Running, milliseconds: float, answer: Answer | None, camera: str = ""
+    ) -> None:
         self._recent[running].add(milliseconds, answer)
         self.totals[running.installed].add(milliseconds, answer)
         if answer:
-            self._summarisers[running.installed].add(answer.best, answer.looks)
+            self._summarisers[running.installed][camera].add(answer.signals, answer.looks)
 
     def keep_only(self, kept: set[Installed]) -> None:
         for table in (self.totals, self._summarisers):
@@ -52,17 +57,19 @@ class Ledger:
     def take_metrics(self, name: str, *, summaries: bool) -> list[Metrics]:
         recent, self._recent = self._recent, defaultdict(Tally)
         return [
-            _metrics(name, it, tally, self._take_summary(it.installed) if summaries else None)
+            _metrics(name, it, tally, self._take_summaries(it.installed) if summaries else {})
             for it, tally in recent.items()
         ]
 
-    def _take_summary(self, installed: Installed) -> Summary | None:
-        if summary := self._summarisers[installed].summary():
-            del self._summarisers[installed]
-        return summary
+    def _take_summaries(self, installed: Installed) -> dict[str, Summary]:
+        summarisers = self._summarisers[installed]
+        ready = {source: full for source, it in summarisers.items() if (full := it.summary())}
+        for source in ready:
+            del summarisers[source]
+        return ready
 
 
-def _metrics(name: str, running: Running, tally: Tally, summary: Summary | None) -> Metrics:
+def _metrics(name: str, running: Running, tally: Tally, summaries: dict[str, Summary]) -> Metrics:
     execution = running.worker.loaded.execution
     return Metrics(
         model=name,
@@ -76,5 +83,6 @@ def _metrics(name: str, running: Running, tally: Tally, summary: Summary | None)
         latency=dict(tally.latency),
         memory_bytes=running.worker.memory_bytes(),
         stages={"prepare": dict(tally.prepare), "model": dict(tally.model)},
-        summary=summary,
+        summary=summaries.get(""),
+        cameras={camera: it for camera, it in summaries.items() if camera},
     )

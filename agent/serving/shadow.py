@@ -1,78 +1,72 @@
-"""Shows a candidate a sample of live inputs while the old release answers, and keeps the score.
+"""Shows a candidate a sample of inputs while the old release answers, and keeps the score.
 
-It has a thread of its own and takes an input only when idle, so no caller ever waits for it.
+It has a thread of its own and takes a live input only when idle, so no caller ever waits for it.
 """
 
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from agent.serving.wire import Compare, Payload, Request
+from agent.serving.recent import Input, Recent
+from agent.serving.wire import Answer, Compare
 from agent.serving.worker import GoneError, Running
+from agent.update.comparison import Evidence, Terms, Verdict, judge_candidate
 from device_targets.errors import InputError, ModelError
-from ota.assignment import Shadowing
-from ota.messages import Agreement, Problem
+from ota.messages import Problem
 
 REST = 1.0  # After each input it rests for this many times as long, to leave the caches be.
 
 
 class Shadow:
     def __init__(
-        self, running: Running, compromise: str | None, terms: Shadowing, seconds: float
+        self, running: Running, compromise: str | None, terms: Terms, recent: Recent, seconds: float
     ) -> None:
         self.running, self.compromise, self.terms = running, compromise, terms
-        self._seconds = seconds
+        self.seen = Evidence()
+        self._recent, self._seconds = recent, seconds
         self._thread = ThreadPoolExecutor(1, "shadow")
         self._idle = threading.Lock()
         self._rest_until = 0.0
-        self._score = 0, 0.0  # Inputs that were evidence, and the sum of their agreement.
 
     @property
     def wants_input(self) -> bool:
-        free = not self._idle.locked() and time.monotonic() >= self._rest_until
-        return free and self._score[0] < self.terms.samples
+        if self._idle.locked() or time.monotonic() < self._rest_until:
+            return False
+        verdict = self.verdict if self.terms.needed else None
+        return not (verdict and (verdict.passed or verdict.fault))
 
     @property
-    def agreement(self) -> Agreement:
-        compared, total = self._score
-        return Agreement(compared, self.terms.samples, round(total / max(compared, 1), 4))
-
-    @property
-    def has_passed(self) -> bool:
-        return self._score[0] >= self.terms.samples and self.fault is None
-
-    @property
-    def fault(self) -> Problem | None:
-        """Known as soon as even perfect agreement on the remaining inputs could not save it."""
+    def verdict(self) -> Verdict:
+        verdict = judge_candidate(self.terms, self.seen, self._recent.truths())
         if cause := self.running.worker.death():
-            return Problem("crashed", f"It died while shadowing. {cause}")
-        (compared, total), terms = self._score, self.terms
-        if total + terms.samples - compared >= terms.min_agreement * terms.samples - 1e-9:
-            return None
-        return Problem(
-            "disagrees",
-            f"Its agreement with the old release was {total / compared:.0%} over {compared} live "
-            f"inputs, and {terms.min_agreement:.0%} is needed.",
-        )
+            died = Problem("crashed", f"It died while shadowing. {cause}")
+            return Verdict(verdict.agreement, fault=died)
+        return verdict
 
-    def offer(self, request: Request, data: Payload, predictions: bytes) -> None:
+    def offer(self, given: Input, predictions: bytes) -> None:
         if self._idle.acquire(blocking=False):
-            self._thread.submit(self._compare, Compare(request, predictions), data)
+            self._thread.submit(self._take_turn, given, predictions)
+
+    def compare(self, given: Input, predictions: bytes) -> None:
+        """`predictions` are the old release's."""
+        try:
+            question = Compare(given.request, predictions)
+            answer, _ = self.running.worker.ask(question, given.data, self._seconds)
+        except (InputError, ModelError):  # The old release could answer it.
+            answer = Answer(0, 0, agreement=0.0)
+        except GoneError:
+            return
+        found = (answer.agreement, answer.labels, answer.fault)
+        self.seen = self.seen.adding(self.terms, given.id, *found)
 
     def close(self) -> None:
         self._idle.acquire()  # For good.
         self._thread.shutdown()
 
-    def _compare(self, request: Compare, data: Payload) -> None:
-        start, agreement = time.monotonic(), None
+    def _take_turn(self, given: Input, predictions: bytes) -> None:
+        start = time.monotonic()
         try:
-            agreement = self.running.worker.ask(request, data, self._seconds)[0].agreement
-        except (InputError, ModelError):  # The old release could answer it.
-            agreement = 0.0
-        except GoneError:
-            pass
+            self.compare(given, predictions)
         finally:
-            if agreement is not None:
-                self._score = self._score[0] + 1, self._score[1] + agreement
             self._rest_until = (now := time.monotonic()) + REST * (now - start)
             self._idle.release()

@@ -7,7 +7,8 @@ from typing import Annotated
 import msgspec
 
 from device_targets.pipeline_spec import Execution
-from device_targets.tasks import Task
+from device_targets.tasks import Signals, Task
+from ota.messages import Problem
 
 _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
@@ -28,6 +29,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     execution: Execution
     milliseconds: float | None  # For one inference, if it was measured.
     signature: bytes  # The source model's inputs and outputs, as the v2 protocol shows them.
+    takes_tensors: bool = False  # Also through /v1, as it is no model of pictures or text.
 
 
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -58,11 +60,28 @@ class Infer(msgspec.Struct, frozen=True, tag=True):
 Request = RawFrame | File | Infer
 
 
+def with_predictions(request: Request) -> Request:
+    """The same request, with a reply that a shadow can be compared with."""
+    is_raw = isinstance(request, Infer)
+    return msgspec.structs.replace(request, with_predictions=True) if is_raw else request
+
+
+class Meet(msgspec.Struct, frozen=True, tag=True):
+    """Shows a candidate the artifact that it would replace, before any `Compare`."""
+
+    release: str
+    target: str
+    judge: bool  # Whether to look for faults, or only to measure agreement.
+
+
 class Compare(msgspec.Struct, frozen=True, tag=True):
     """Asks a shadow how far it agrees with the predictions that answered a request."""
 
     request: Request
     predictions: bytes
+
+
+Question = Request | Meet | Compare
 
 
 class Stage(msgspec.Struct, frozen=True, tag=True):
@@ -76,17 +95,22 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
 
     prepare_ms: float
     model_ms: float  # A large file's decoding is not the model's fault.
-    best: tuple[int, float] | None = None  # The first prediction's class and score.
+    signals: Signals = Signals()
     looks: tuple[float, float, float] | None = None
     header_length: int | None = None
     predictions: bytes | None = None  # For a shadow, where the body is something else.
     agreement: float | None = None
+    labels: tuple[str, str] | None = None  # Of the old release's first prediction, and its own.
+    fault: Problem | None = None  # What the comparison has shown to be wrong with it.
     key: str = Task.reply_key  # Of the body, in a reply of /v1.
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
     code: str
     message: str
+    # Where the model failed on a request: why, in words that hold nothing of the input,
+    summary: str = "Its runtime raised an error."
+    still_works: bool = False  # and whether it still answers a known input.
 
 
 class Watch(msgspec.Struct, frozen=True, tag=True):
@@ -96,7 +120,7 @@ class Watch(msgspec.Struct, frozen=True, tag=True):
     options: dict[str, str]
 
 
-Message = Load | Loaded | Request | Compare | Stage | Answer | Refusal | Watch
+Message = Load | Loaded | Question | Stage | Answer | Refusal | Watch
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

@@ -16,13 +16,12 @@ import psutil
 from agent.serving import children
 from agent.serving.wire import (
     Answer,
-    Compare,
     Load,
     Loaded,
     Message,
     Payload,
+    Question,
     Refusal,
-    Request,
     Stage,
     pair,
     receive,
@@ -46,6 +45,14 @@ CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200
 READING_SECONDS = 30
 
 
+class FailedError(ModelError):
+    """The model failed on a request, and its worker lives. The message may quote the input."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.message)
+        self.summary, self.still_works = refusal.summary, refusal.still_works
+
+
 class CrashedError(ModelError):
     code = "crashed"
 
@@ -63,7 +70,7 @@ class Worker(Protocol):
     killed_by_input: bool  # Its death then says nothing about the model.
 
     def ask(
-        self, request: Request | Compare, data: Payload, seconds: float
+        self, request: Question, data: Payload, seconds: float
     ) -> tuple[Answer, memoryview]: ...
 
     def death(self) -> str | None:
@@ -106,9 +113,7 @@ class ProcessWorker:
             self.stop()
             raise
 
-    def ask(
-        self, request: Request | Compare, data: Payload, seconds: float
-    ) -> tuple[Answer, memoryview]:
+    def ask(self, request: Question, data: Payload, seconds: float) -> tuple[Answer, memoryview]:
         with self._lock:
             if self.death():
                 raise GoneError
@@ -148,7 +153,7 @@ class ProcessWorker:
             self._link.close()
 
     def _exchange(
-        self, request: Request | Compare, data: Payload, seconds: float
+        self, request: Question, data: Payload, seconds: float
     ) -> tuple[Message, memoryview]:
         reading = False
         try:
@@ -208,4 +213,5 @@ class ProcessWorker:
 
 def _error(reply: Message) -> EdgefleetError:
     assert isinstance(reply, Refusal)
-    return _REFUSALS.get(reply.code, ModelError)(reply.message)
+    kind = _REFUSALS.get(reply.code)
+    return kind(reply.message) if kind else FailedError(reply)

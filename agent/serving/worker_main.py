@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from agent import heap
 from agent.serving import v2
 from agent.serving.children import live_as_a_child
+from agent.serving.comparer import Comparer
 from agent.serving.wire import (
     Answer,
     Compare,
@@ -21,18 +23,20 @@ from agent.serving.wire import (
     Infer,
     Load,
     Loaded,
+    Meet,
+    Question,
     RawFrame,
     Refusal,
-    Request,
     Stage,
     receive,
     send,
 )
+from device_targets.arrays import to_inputs
 from device_targets.errors import EdgefleetError, InputError, ModelError
-from device_targets.pipeline import Pipeline
+from device_targets.pipeline import Pipeline, Prepared
 from device_targets.preprocess.buffers import frame_from_buffer
 from device_targets.preprocess.geometry import place
-from device_targets.tasks import Prediction, require_finite
+from device_targets.tasks import NotFiniteError, Prediction, Predictions, require_finite
 from device_targets.tensors import Tensors
 from ota.known_answers import check_known_answers
 from ota.manifest import manifest_path, parse_manifest
@@ -44,10 +48,11 @@ ABSURD = 1e9  # No honest model need survive such an input.
 
 
 def serve(link: socket.socket) -> None:
-    request, _ = receive(link)
-    assert isinstance(request, Load)
+    load, _ = receive(link)
+    assert isinstance(load, Load)
     try:
-        pipeline, version, loaded = _load(request)
+        model = _Model(link, load)
+        loaded = model.prove(load)
     except Exception as error:  # noqa: BLE001 - Whatever it is, the supervisor must hear of it.
         send(link, _refusal(error))
         return
@@ -59,81 +64,127 @@ def serve(link: socket.socket) -> None:
             heap.trim()
         request, data = receive(link)
         try:
-            assert isinstance(request, Compare | Infer | File | RawFrame)
-            reply = _answer(link, pipeline, request, data, version)
-        except Exception as error:  # noqa: BLE001
+            assert isinstance(request, Question)
+            reply = model.answer(request, data)
+        except InputError as error:
             reply = _refusal(error), b""
+        except Exception as error:  # noqa: BLE001
+            reply = replace(_refusal(error), still_works=model.still_works()), b""
         del data  # Before the reply, after which the supervisor measures this process.
         send(link, *reply)
 
 
-def _answer(
-    link: socket.socket,
-    pipeline: Pipeline,
-    request: Request | Compare,
-    data: memoryview,
-    version: str,
-) -> tuple[Answer, bytes]:
-    if isinstance(request, Infer):
-        return _infer(link, pipeline, request, data, version)
-    if not isinstance(request, Compare):
-        return _predict(link, pipeline, request, data)
-    own, body = _answer(link, pipeline, request.request, data, version)
-    old, new = (
-        msgspec.json.decode(it, type=list[Prediction])
-        for it in (request.predictions, own.predictions or body)
-    )
-    return Answer(own.prepare_ms, own.model_ms, agreement=pipeline.task.agreement(old, new)), b""
+class _Model:
+    def __init__(self, link: socket.socket, load: Load) -> None:
+        self._link, self._artifact = link, _artifact(load.release, load.target)
+        release = self._artifact.release
+        cache = release / ".cache" if os.access(release, os.W_OK) else None
+        self._pipeline, self._execution = self._artifact.open(
+            on_cpu=load.on_cpu, threads=load.threads, cache=cache
+        )
+        self._known_input = release / self._artifact.manifest.known_answers.cases[0].file
+        self._comparer: Comparer | None = None
 
+    def prove(self, load: Load) -> Loaded:
+        pipeline, artifact, milliseconds = self._pipeline, self._artifact, None
+        if load.check_answers:
+            check_known_answers(artifact.manifest.known_answers, pipeline, artifact.release)
+            milliseconds = _time(pipeline, self._known_input) if load.measure else None
+        takes_tensors = not (pipeline.spec.image or pipeline.spec.text)
+        return Loaded(self._execution, milliseconds, v2.signature(pipeline.spec), takes_tensors)
 
-def _predict(
-    link: socket.socket, pipeline: Pipeline, request: File | RawFrame, data: memoryview
-) -> tuple[Answer, bytes]:
-    start = time.perf_counter()
-    if isinstance(request, RawFrame):
+    def still_works(self) -> bool:
+        try:
+            self._pipeline.predict(self._known_input.read_bytes())
+        except Exception:  # noqa: BLE001 - As for any request.
+            return False
+        return True
+
+    def answer(self, request: Question, data: memoryview) -> tuple[Answer, bytes]:
+        if isinstance(request, Infer):
+            return self._infer(request, data)
+        if isinstance(request, Compare):
+            return self._compare(request, data), b""
+        if isinstance(request, Meet):
+            old = _artifact(request.release, request.target)
+            self._comparer = Comparer(old, self._artifact, self._pipeline, judge=request.judge)
+            return Answer(0, 0, fault=self._comparer.first_fault()), b""
+        return self._predict(request, data)
+
+    def _compare(self, request: Compare, data: memoryview) -> Answer:
+        assert self._comparer is not None
+        own, body = self.answer(asked := request.request, data)
+        old, new = (
+            msgspec.json.decode(it, type=list[Prediction])
+            for it in (request.predictions, own.predictions or body)
+        )
+
+        def again(pipeline: Pipeline) -> Predictions:
+            assert not isinstance(asked, Infer)
+            return pipeline.answer(self._prepare(pipeline, asked, data))
+
+        found = self._comparer.add(old, new, None if isinstance(asked, Infer) else again)
+        return replace(own, predictions=None, agreement=found[0], labels=found[1], fault=found[2])
+
+    def _prepare(self, pipeline: Pipeline, request: File | RawFrame, data: memoryview) -> Prepared:
+        if isinstance(request, File):
+            with _reading(self._link):
+                return pipeline.prepare(data)
         frame = frame_from_buffer(
             data, request.format, request.width, request.height, request.stride
         )
-        prepared = pipeline.prepare(frame, yuv=request.yuv)
-    else:
-        with _reading(link):
-            prepared = pipeline.prepare(data)
-    looks, ready = pipeline.looks(prepared), time.perf_counter()
-    with _excusing(prepared.tensors):
-        predictions = pipeline.answer(prepared)
-    task, times = pipeline.task, _milliseconds(start, ready)
-    reply = task.reply(predictions)
-    apart = None if reply is predictions else msgspec.json.encode(predictions)
-    answer = Answer(*times, task.signals(predictions).best, looks, None, apart, key=task.reply_key)
-    return answer, msgspec.json.encode(reply)
+        return pipeline.prepare(frame, yuv=request.yuv)
+
+    def _predict(self, request: File | RawFrame, data: memoryview) -> tuple[Answer, bytes]:
+        start, pipeline, task = time.perf_counter(), self._pipeline, self._pipeline.task
+        prepared = self._prepare(pipeline, request, data)
+        looks, ready = pipeline.looks(prepared), time.perf_counter()
+        with _excusing(prepared.tensors):
+            predictions = pipeline.answer(prepared)
+        times, reply = _milliseconds(start, ready), task.reply(predictions)
+        apart = None if reply is predictions else msgspec.json.encode(predictions)
+        answer = Answer(*times, task.signals(predictions), looks, None, apart, key=task.reply_key)
+        return answer, msgspec.json.encode(reply)
+
+    def _infer(self, request: Infer, data: memoryview) -> tuple[Answer, bytes]:
+        start, pipeline = time.perf_counter(), self._pipeline
+        with _reading(self._link):
+            asked, inputs = v2.read_request(data, request.header_length, pipeline.spec)
+        ready = time.perf_counter()
+        with _excusing(inputs):
+            require_finite(outputs := pipeline.infer(inputs))
+        prepare_ms, model_ms = _milliseconds(start, ready)
+        version = self._artifact.manifest.version
+        body, header_length = v2.write_reply(asked, outputs, request.model, version)
+        # A limit is for one sample, and a caller's large batch is not the model's fault.
+        samples = v2.batch_size(inputs, pipeline.spec)
+        answer = Answer(prepare_ms, model_ms / samples, header_length=header_length)
+        return _with_first_sample(answer, pipeline, request, inputs, outputs), body
 
 
-def _infer(
-    link: socket.socket, pipeline: Pipeline, request: Infer, data: memoryview, version: str
-) -> tuple[Answer, bytes]:
-    start = time.perf_counter()
-    with _reading(link):
-        asked, inputs = v2.read_request(data, request.header_length, pipeline.spec)
-    ready = time.perf_counter()
-    with _excusing(inputs):
-        require_finite(outputs := pipeline.infer(inputs))
-    prepare_ms, model_ms = _milliseconds(start, ready)
-    body, header_length = v2.write_reply(asked, outputs, request.model, version)
-    # A limit is for one sample, and a caller's large batch is not the model's fault.
-    samples = v2.batch_size(inputs, pipeline.spec)
-    decoded = _first_predictions(pipeline, outputs, samples) if request.with_predictions else None
-    return Answer(prepare_ms, model_ms / samples, None, None, header_length, decoded), body
+def _with_first_sample(
+    answer: Answer, pipeline: Pipeline, request: Infer, inputs: Tensors, outputs: Tensors
+) -> Answer:
+    """The signals that /v1 would give. The first sample of a batch stands for its request."""
+    spec, task, image = pipeline.spec, pipeline.task, pipeline.spec.image
+    geometry = place(image, *image.size) if image else None
+    if image:
+        given = to_inputs(inputs, spec.inputs)
+        first = {name: value[:1] if spec.batch else value for name, value in given.items()}
+        answer = replace(answer, looks=pipeline.looks(pipeline.adopt(first, geometry)))
+    if not (task.has_classes or request.with_predictions):
+        return answer
+    real = pipeline.first_sample({it.name: it.to_real(outputs[it.name]) for it in spec.outputs})
+    if v2.batch_size(inputs, spec) > 1:
+        real = {name: value[:1] for name, value in real.items()}
+    predictions = task.decode(real, geometry)
+    encoded = msgspec.json.encode(predictions) if request.with_predictions else None
+    return replace(answer, signals=task.signals(predictions), predictions=encoded)
 
 
-def _first_predictions(pipeline: Pipeline, outputs: Tensors, samples: int) -> bytes:
-    first = {
-        info.name: info.to_real(outputs[info.name][:1] if samples > 1 else outputs[info.name])
-        for info in pipeline.spec.outputs
-    }
-    image = pipeline.spec.image
-    return msgspec.json.encode(
-        pipeline.task.decode(first, place(image, *image.size) if image else None)
-    )
+def _artifact(release: str, target: str) -> Artifact:
+    folder = Path(release)
+    return Artifact(folder, parse_manifest((folder / manifest_path(target)).read_bytes()))
 
 
 @contextmanager
@@ -162,21 +213,6 @@ def _milliseconds(start: float, ready: float) -> tuple[float, float]:
     return (ready - start) * 1000, (time.perf_counter() - ready) * 1000
 
 
-def _load(request: Load) -> tuple[Pipeline, str, Loaded]:
-    release = Path(request.release)
-    manifest = parse_manifest((release / manifest_path(request.target)).read_bytes())
-    cache = release / ".cache" if os.access(release, os.W_OK) else None
-    pipeline, execution = Artifact(release, manifest).open(
-        on_cpu=request.on_cpu, threads=request.threads, cache=cache
-    )
-    milliseconds = None
-    if request.check_answers:
-        check_known_answers(manifest.known_answers, pipeline, release)
-        if request.measure:
-            milliseconds = _time(pipeline, release / manifest.known_answers.cases[0].file)
-    return pipeline, manifest.version, Loaded(execution, milliseconds, v2.signature(pipeline.spec))
-
-
 def _time(pipeline: Pipeline, sample: Path) -> float:
     prepared, times = pipeline.prepare(sample.read_bytes()), []
     for _ in range(TIMED_RUNS):
@@ -187,6 +223,8 @@ def _time(pipeline: Pipeline, sample: Path) -> float:
 
 
 def _refusal(error: Exception) -> Refusal:
+    if isinstance(error, NotFiniteError):
+        return Refusal(error.code, str(error), summary=str(error))
     if isinstance(error, EdgefleetError):
         return Refusal(error.code, str(error))
     return Refusal(ModelError.code, f"{type(error).__name__}: {error}")

@@ -43,6 +43,12 @@ class Slots:
             raise TamperedError(f"The manifest of {name}:{installed.version} is damaged.")
         return data
 
+    def check_description(self, name: str, installed: Installed) -> None:
+        """Raises TamperedError unless its manifest and labels are intact."""
+        artifact = self.artifact(name, installed)
+        if (labels := artifact.manifest.labels) and not is_intact(artifact.release, labels):
+            raise TamperedError(f"The labels of {name}:{installed.version} are damaged.")
+
     def is_whole(self, name: str, installed: Installed) -> bool:
         try:
             self.artifact(name, installed).verify()

@@ -43,7 +43,7 @@ class Keeper:
         self._core, self._name, self._station = core, name, core.station(name)
         self._working = threading.RLock()
         self._mourned: Running | None = None  # The last dead worker that was counted.
-        self._loads, self._reverts = _Retries(), _Retries()
+        self._loads, self._reverts, self._standbys = _Retries(), _Retries(), _Retries()
         self._stuck: object = None  # What the failed reverts were about.
         self.has_begun = threading.Event()
 
@@ -57,6 +57,7 @@ class Keeper:
                 self._mourn()
                 self._judge()
                 self._revive()
+                self._tend_standby()
         self.has_begun.set()
 
     def revert(self, problem: Problem) -> Installed:
@@ -88,8 +89,7 @@ class Keeper:
         active = self._station.active
         if active and (cause := active.worker.death()) and self._mourned is not active:
             self._mourned = active
-            if not active.worker.killed_by_input:
-                self._station.note_crash(cause)
+            self._station.note_death(active)
             self._core.tell("worker_died", cause, self._name, active.installed.version)
 
     def _judge(self) -> None:
@@ -98,7 +98,7 @@ class Keeper:
             model, seen, active = self._model, station.health(), station.active
             if station.standby and station.standby.installed not in model.fallbacks:
                 station.release_standby()  # It was withdrawn.
-        station.limits, now = model.limits, time.monotonic()
+        station.limits, station.on_trial, now = model.limits, model.untried, time.monotonic()
         if model.current and model.current.version in model.withdrawn:
             self._leave(Problem("withdrawn", "It was withdrawn."))
         elif active is None:
@@ -109,8 +109,10 @@ class Keeper:
             self._leave(fault)
         elif model.untried and trial_is_over(seen, model.limits, now):
             self._commit(active.installed)
-        elif model.untried and now - seen.since > model.limits.trial_seconds:
-            station.release_standby()  # An idle device does not hold two models for ever.
+        elif now > station.standby_needed_until and (
+            not model.untried or now - seen.since > model.limits.trial_seconds
+        ):
+            station.release_standby()  # A device does not hold two models for ever.
         if not model.untried and now - seen.since > LATER_WINDOW_SECONDS:
             station.forget_health()
 
@@ -182,6 +184,31 @@ class Keeper:
         self._core.wake_link.set()
         if troubles:
             self._ask_for_repair(troubles)
+
+    def _tend_standby(self) -> None:
+        """Loads the release before this one, once a request needs it as a second opinion."""
+        station, model, standby = self._station, self._model, self._station.standby
+        updating = model.phase in (Phase.PROVING, Phase.SHADOWING)  # Never three workers.
+        active, able = station.active, bool(model.fallbacks) and self._standbys.are_due
+        able = able and not updating and active is not None and active.installed == model.current
+        needed = time.monotonic() < station.standby_needed_until
+        if not needed or (standby and not standby.worker.death()):
+            station.can_load_standby = able
+            return
+        running = None
+        if able:
+            try:
+                running = self._core.prover.reload_beside(
+                    self._name, model.fallbacks[0], self._core.check_running
+                )
+            except (RejectedError, TamperedError):
+                self._standbys.put_off()
+        with self._core.journal.lock:
+            now = self._model
+            if (now.held, now.phase, station.standby) == (model.held, model.phase, standby):
+                station.keep_ready(running)
+            elif running:
+                self._discard(running)
 
     def _first_that_loads(self, choices: Iterable[Installed]) -> tuple[Running, list[str]]:
         """Also what was wrong on the way. Raises the first error if none loads."""

@@ -40,10 +40,7 @@ class Prover:
         self, artifact: Artifact, installed: Installed, limits: Limits, check: Callable[[], None]
     ) -> Running:
         """Beside whatever is serving, and within the limits."""
-        needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
-        if needed > (free := min(self.room, psutil.virtual_memory().available)):
-            message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
-            raise UnfitError(Problem("too_much_memory", message))
+        self._check_room(artifact)
         return self._start(artifact, installed, limits, check, check_answers=True)
 
     def reload(
@@ -62,6 +59,17 @@ class Prover:
             raise TamperedError(f"{vital.pop().path} of {name}:{installed.version} is damaged.")
         running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)
         return running, not damaged
+
+    def reload_beside(self, name: str, installed: Installed, check: Callable[[], None]) -> Running:
+        """An artifact that was proved before, if there is room for it as well."""
+        self._check_room(self.slots.artifact(name, installed))
+        return self.reload(name, installed, check, ACCELERATOR_SECONDS)[0]
+
+    def _check_room(self, artifact: Artifact) -> None:
+        needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
+        if needed > (free := min(self.room, psutil.virtual_memory().available)):
+            message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
+            raise UnfitError(Problem("too_much_memory", message))
 
     def _start(
         self,

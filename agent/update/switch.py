@@ -1,38 +1,121 @@
-"""The last step of an update: from a proven worker, through shadowing if asked, to serving."""
+"""The last step of an update: from a proven worker, through comparing it, to serving."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from agent.core import Core
 from agent.serving.shadow import Shadow
-from agent.serving.worker import Running
+from agent.serving.station import Station
+from agent.serving.wire import Meet, with_predictions
+from agent.serving.worker import GoneError, Running
 from agent.update import lifecycle
+from agent.update.comparison import terms_of
 from agent.update.lifecycle import Phase
+from agent.update.prover import UnfitError
+from device_targets.errors import InputError, ModelError
+from ota.comparison import FEWEST_SAMPLES
+from ota.errors import TamperedError
+from ota.messages import Problem
+
+# Where nothing waits for traffic, inputs that are flowing are still looked at, within these.
+GLANCE_SECONDS, GLANCE_INPUTS, FLOWING_SECONDS = 10, 50, 1
 
 
 def take_up(
     core: Core, name: str, running: Running, compromise: str | None, check: Callable[[], None]
 ) -> None:
-    """`check` raises if the order has changed. The worker is stopped unless it is taken up."""
-    with core.journal.lock:
-        station, model = core.station(name), core.journal.state.models[name]
-        terms, new = model.order.shadow, running.installed
-        try:
+    """`check` raises if the order has changed. The worker is stopped unless it is taken up.
+
+    Raises UnfitError if it compares badly with the release that it would replace.
+    """
+    station, new = core.station(name), running.installed
+    try:
+        shadow = _compare_at_once(core, name, running, compromise, check)
+        verdict = shadow.verdict if shadow else None
+        seen = verdict.agreement if verdict else None
+        with core.journal.lock:
             check()
-            if terms and model.order_unmet and model.current and not station.outage:
-                core.journal.change_model(name, lambda it: lifecycle.shadowing(it, new))
-                station.shadow = Shadow(
-                    running, compromise, terms, model.order.limits.request_seconds
+            if verdict and verdict.fault:
+                core.journal.change_model(
+                    name, lambda it: replace(it, agreement=seen), regardless=True
                 )
+                raise UnfitError(verdict.fault)
+            if verdict and not verdict.passed:
+                core.journal.change_model(name, lambda it: lifecycle.shadowing(it, new))
+                station.shadow = shadow
                 core.tell("shadowing", "It is being compared on live inputs.", name, new.version)
                 return
             # Record first: after a power cut, the device must know that it is on trial.
-            core.journal.change_model(name, lambda it: lifecycle.switched(it, new, compromise))
-        except BaseException:
+            core.journal.change_model(
+                name,
+                lambda it: lifecycle.switched(
+                    replace(it, agreement=seen or it.agreement), new, compromise
+                ),
+            )
+            _serve(core, name, running, compromise)
+    except BaseException:
+        if running not in station.workers:
             running.worker.stop()
-            raise
-        _serve(core, name, running, compromise)
+        raise
+
+
+def _compare_at_once(
+    core: Core, name: str, running: Running, compromise: str | None, check: Callable[[], None]
+) -> Shadow | None:
+    """On all that needs no waiting. None if there is no sound release to hold it against."""
+    station, model = core.station(name), core.journal.state.models[name]
+    old = model.current
+    if not old or not model.order_unmet or station.outage or old.version in model.withdrawn:
+        return None
+    if old.version == running.installed.version or not (
+        terms := terms_of(model.order, old.version)
+    ):
+        return None
+    limits = model.order.limits
+    meet = Meet(str(core.slots.folder(name, old)), old.target, terms.judge)
+    try:
+        core.slots.check_description(name, old)
+        fault = running.worker.ask(meet, b"", 8 * limits.request_seconds)[0].fault
+    except TamperedError:  # The new release is then the way to mend it.
+        return None
+    except (InputError, ModelError, GoneError) as error:
+        fault = Problem("crashed", f"It failed on the old release's known inputs. {error}"[:500])
+    if fault:
+        raise UnfitError(fault)
+    shadow = Shadow(running, compromise, terms, station.recent, limits.request_seconds)
+    if terms.floor is not None and not terms.strict:
+        _show_recent_inputs(station, shadow, check)
+        if not terms.needed and shadow.seen.offered < FEWEST_SAMPLES:
+            _glance(station, shadow, check)
+    return shadow
+
+
+def _show_recent_inputs(station: Station, shadow: Shadow, check: Callable[[], None]) -> None:
+    for given in station.recent.inputs():
+        check()
+        with suppress(InputError, ModelError, GoneError):
+            if old := station.active:
+                given = given._replace(request=with_predictions(given.request))
+                answer, body = old.worker.ask(
+                    given.request, given.data, station.limits.request_seconds
+                )
+                shadow.compare(given, answer.predictions or bytes(body))
+
+
+def _glance(station: Station, shadow: Shadow, check: Callable[[], None]) -> None:
+    deadline, station.shadow = time.monotonic() + GLANCE_SECONDS, shadow
+    try:
+        while (now := time.monotonic()) < min(deadline, station.recent.asked_at + FLOWING_SECONDS):
+            if shadow.seen.offered >= GLANCE_INPUTS:
+                break
+            check()
+            time.sleep(min(0.05, deadline - now))
+    finally:
+        station.shadow = None
+        shadow.close()
 
 
 def go_back(core: Core, name: str, running: Running, check: Callable[[], None]) -> None:
@@ -57,7 +140,8 @@ def tend_shadow(core: Core, name: str) -> None:
     new, journal = shadow.running.installed, core.journal
     with journal.lock:
         wanted = journal.state.models[name].phase is Phase.SHADOWING
-        fault, passed, seen = shadow.fault, shadow.has_passed, shadow.agreement
+        verdict = shadow.verdict
+        fault, passed, seen = verdict.fault, verdict.passed, verdict.agreement
         # With the old release unable to load, no input will come, and any answer beats none.
         passed = passed or bool(station.outage and not fault)
         if wanted and passed:
@@ -84,7 +168,7 @@ def tend_shadow(core: Core, name: str) -> None:
 def _serve(core: Core, name: str, running: Running, compromise: str | None) -> None:
     station, model, new = core.station(name), core.journal.state.models[name], running.installed
     old = station.active
-    station.limits = model.limits
+    station.limits, station.on_trial = model.limits, model.untried
     ready = model.untried and old is not None and old.installed in model.fallbacks
     station.place(running, keep_old_ready=ready)
     execution = running.worker.loaded.execution

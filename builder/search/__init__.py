@@ -18,7 +18,7 @@ from builder.metrics import Score
 from builder.search.judge import Judge
 from builder.search.recipes import Proposer
 from device_targets.errors import ModelError
-from ota.summary import Summary
+from ota.comparison.recorded import RecordedAnswers
 
 SHOWN_VIOLATIONS = 3
 
@@ -29,7 +29,7 @@ class Attempt:
     inherited: bool = False  # From the previous release.
     built: Built | None = None
     score: Score | None = None
-    baseline: Summary | None = None
+    answers: RecordedAnswers | None = None
     problem: str | None = None  # Why it could not be scored.
     broke: bool = False  # It kept the limits, but gave NaN or would not run.
     passed: bool = False
@@ -94,9 +94,9 @@ class Search:
             if broken := violations(built.files, self.backend.target.limits):
                 raise RefusedError(" ".join(broken[:SHOWN_VIOLATIONS]))
             built = self.backend.compile(built)
-            score, baseline = self.judge.score(built)
+            score, answers = self.judge.score(built)
         except (RefusedError, ModelError) as error:
             problem, broke = brief(str(error)), isinstance(error, ModelError)
             return Attempt(recipe, inherited, problem=problem, broke=broke)
         passed = score.drop <= round(self.judge.metric.budget, 9)
-        return Attempt(recipe, inherited, built, score, baseline, passed=passed)
+        return Attempt(recipe, inherited, built, score, answers, passed=passed)

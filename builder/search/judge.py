@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
 
 from builder.backends import Built
+from builder.comparison.recorder import Recorder
 from builder.data.samples import Sample
 from builder.job import Job, prepare
 from builder.metrics import Observation, Score
@@ -14,7 +16,7 @@ from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Prepared
 from device_targets.preprocess import Geometry
 from device_targets.tensors import Tensors
-from ota.summary import Summariser, Summary
+from ota.comparison.recorded import RecordedAnswers
 
 MAX_SEARCH_SAMPLES = 128
 MAX_HELD_BYTES = 300 * 2**20
@@ -35,20 +37,20 @@ class Judge:
             outputs = pipeline.outputs(pipeline.adopt(given.tensors, tokens=given.tokens))
             yield expected, self.metric.trace(outputs, given.geometry)
 
-    def score(self, built: Built) -> tuple[Score, Summary | None]:
+    def score(self, built: Built) -> tuple[Score, RecordedAnswers]:
         """On evaluation data, from the files, exactly as a device would be given them."""
-        expected = self._expected(self._spool)
+        expected, recorder = self._expected(self._spool), Recorder(self._job)
         pipeline, _ = (built.twin or built).open(self._job)
         samples = self._job.progress.track(self._job.evaluation.samples, "scoring")
-        seen = Summariser()
 
-        def observe(sample: Sample) -> Observation:
+        def observe(index: int, sample: Sample) -> Observation:
             outputs = pipeline.outputs(given := prepare(pipeline, sample))
-            answer = pipeline.task.decode(outputs, given.geometry)
-            seen.add(pipeline.task.signals(answer).best, pipeline.looks(given))
+            if recorder.wants(index):
+                recorder.add(index, pipeline.task.decode(outputs, given.geometry), given.geometry)
             return self.metric.observe(outputs, given.geometry)
 
-        return self.metric.score(zip(expected, map(observe, samples), strict=True)), seen.summary()
+        seen = starmap(observe, enumerate(samples))
+        return self.metric.score(zip(expected, seen, strict=True)), recorder.answers
 
     @cached_property
     def reference(self) -> Score:

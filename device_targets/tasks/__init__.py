@@ -28,6 +28,10 @@ OUTPUT_FEATURES = (MULTI_LABEL,)  # Ways of reading outputs that an earlier agen
 MAX_KEPT_VALUES = 512
 
 
+class NotFiniteError(ModelError):
+    """Unlike a runtime's own error, its message never quotes the input."""
+
+
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     index: int
     label: str
@@ -127,7 +131,7 @@ def require_finite(outputs: Tensors) -> None:
 
     for name, value in outputs.items():
         if not np.isfinite(value).all():
-            raise ModelError(f"The model's output {name!r} holds NaN or infinity.")
+            raise NotFiniteError(f"The model's output {name!r} holds NaN or infinity.")
 
 
 def label_of(index: int, labels: Sequence[str]) -> str:

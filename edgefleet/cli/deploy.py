@@ -1,19 +1,27 @@
 """`edgefleet deploy`: build for the fleet's own targets, publish and roll out."""
 
+import shutil
 from contextlib import redirect_stdout
 from pathlib import Path
 from sys import stderr
-from typing import Annotated, Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from device_targets.errors import EdgefleetError
+from edgefleet.cli.comparison_view import show_comparison
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, err
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import AllowPickle, Experiment, KeyFiles, Timeout, Wait
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout import finish
 from edgefleet.cli.rollout_view import show_preview
+from ota.comparison import ChangesError, refusal
+
+if TYPE_CHECKING:
+    from edgefleet.client import Client
 
 app = typer.Typer()
 
@@ -35,8 +43,9 @@ def deploy(
     yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Build a model for the hardware that the fleet has, publish it, and roll it out."""
+    """Build a model for the fleet's hardware, compare it, publish it, and roll it out."""
     from builder import build
+    from builder.comparison.releases import compare_releases
     from edgefleet.cli.build_view import show_report, watching
     from edgefleet.fleet_targets import choose_targets, describe_spec
 
@@ -64,8 +73,21 @@ def deploy(
     if not report.passed:
         raise EdgefleetError("A target was refused, so nothing was published.")
 
+    release = f"{name}:{version}"
+    replaced = client.replaced_by(release, plan["select"], plan["group"])
+    with TemporaryDirectory(prefix="edgefleet-") as scratch, watching() as watch:
+        folders = [_fetch(client, f"{name}:{it}", targets, folder, scratch) for it in replaced]
+        found = compare_releases(spec, folder, folders, allow_pickle=allow_pickle, progress=watch)
+    if not plan["accept_changes"] and (why := refusal(name, found)):
+        with redirect_stdout(stderr):
+            for comparison in found:
+                show_comparison(msgspec.to_builtins(comparison))
+        raise ChangesError(f"{why} Nothing was published.")
+
     client.publish(folder, keys=keys or ())
-    preview = client.preview_rollout(release := f"{name}:{version}", **plan)
+    for comparison in found:
+        client.keep_comparison(name, comparison)
+    preview = client.preview_rollout(release, **plan)
     with redirect_stdout(stderr):
         show_preview(preview)
     confirm(f"{release} is published, and will go to those devices.", yes)
@@ -76,3 +98,17 @@ def deploy(
         patience,
         as_json,
     )
+
+
+def _fetch(client: "Client", release: str, targets: list[str], beside: Path, scratch: str) -> Path:
+    """One published artifact: of a target that is being built, or else the plainest.
+
+    The folder that an earlier `deploy` left saves the download, and is never written to.
+    """
+    offered = [artifact["target"] for artifact in client.release(release)["artifacts"]]
+    target = next((it for it in reversed(offered) if it in targets), offered[-1])
+    out = Path(scratch, name := release.replace(":", "-"))
+    if (kept := beside.with_name(name) / target).is_dir():
+        shutil.copytree(kept, out / target)
+    client.download(release, out, [target])
+    return out

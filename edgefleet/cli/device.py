@@ -16,7 +16,7 @@ from edgefleet.cli.console import (
 )
 from edgefleet.cli.device_view import connection, labels_of, models_of, show_benchmarks, show_device
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import GroupName, Select
+from edgefleet.cli.options import AcceptChanges, GroupName, Select
 from ota.durable import write_durably
 from ota.units import parse_bytes, parse_pairs, parse_seconds
 
@@ -123,10 +123,11 @@ def approve(name: Name, as_json: JsonFlag = False) -> None:
 def pin(
     name: Name,
     model: Annotated[str, typer.Argument(metavar="MODEL[:VERSION]")],
+    accept_changes: AcceptChanges = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Keep rollouts away from a device. With a version, it first goes to that one."""
-    device = connect().pin_device(name, *model.split(":", 1))
+    device = connect().pin_device(name, *model.split(":", 1), accept_changes=accept_changes)
     emit(device, as_json, lambda: say(f"Pinned {name} on {model}."))
 
 

@@ -26,3 +26,9 @@ DEFAULT_DATA = Path("edgefleet-data")
 GroupName = Annotated[str | None, typer.Option("--group", help="Only this group's devices.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow it, and exit with 0 only on success.")]
 Timeout = Annotated[str | None, typer.Option(help="Stop waiting after this long, as 10m.")]
+AcceptChanges = Annotated[
+    bool,
+    typer.Option(
+        "--accept-changes", help="Let through a release that breaks callers or answers otherwise."
+    ),
+]

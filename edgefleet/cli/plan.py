@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from edgefleet.cli.options import GroupName, Select
+from edgefleet.cli.options import AcceptChanges, GroupName, Select
 from ota.units import parse_bytes, parse_pairs, parse_seconds, parse_threshold
 
 
@@ -22,6 +22,7 @@ def _limit(meaning: str) -> Any:
 def _read_plan(
     select: Select = None,
     group: GroupName = None,
+    accept_changes: AcceptChanges = False,
     waves: Annotated[str | None, _gate("How far each wave reaches. Default: 1,25%,100%.")] = None,
     soak: Annotated[str | None, _gate("How long each wave is watched. Default: 10m.")] = None,
     min_samples: Annotated[
@@ -29,7 +30,7 @@ def _read_plan(
     ] = None,
     min_labels: Annotated[int | None, _gate("True labels that each target must get.")] = None,
     min_agreement: Annotated[
-        float | None, _gate("Shadow the old release, and agree this well, as 0.9.")
+        float | None, _gate("Shadow in every wave, and agree this well, as 0.9.")
     ] = None,
     gate: Annotated[
         list[str] | None,
@@ -62,6 +63,7 @@ def _read_plan(
     return {
         "select": parse_pairs(select or ()),
         "group": group,
+        "accept_changes": accept_changes,
         "waves": waves.split(",") if waves else None,
         "soak_seconds": optional_seconds(soak),
         "min_samples": min_samples,

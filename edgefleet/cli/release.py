@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from edgefleet.cli.comparison_view import show_comparison, show_samples
 from edgefleet.cli.console import (
     JsonFlag,
     YesFlag,
@@ -17,11 +18,11 @@ from edgefleet.cli.console import (
     size,
 )
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import GroupName, KeyFiles, ReleaseName, Select
+from edgefleet.cli.options import AcceptChanges, GroupName, KeyFiles, ReleaseName, Select
 from ota.manifest import AGENT
 from ota.units import parse_choices, parse_pairs, parse_seconds
 
-app = typer.Typer(no_args_is_help=True, help="Publish, export and withdraw releases.")
+app = typer.Typer(no_args_is_help=True, help="Publish, compare, export and withdraw releases.")
 
 
 @app.command("pack-agent")
@@ -64,7 +65,12 @@ def publish(
         )
     name = _name(release)
     note = f"Published {name} for {_targets(release)}. Next: edgefleet rollout start {name}"
-    emit(release, as_json, lambda: say(note))
+
+    def show_all() -> None:
+        show_samples(release)
+        say(note)
+
+    emit(release, as_json, show_all)
 
 
 @app.command("list")
@@ -103,7 +109,29 @@ def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
     ]
     if found["name"] == AGENT:
         columns, rows = (columns[0], *columns[-2:]), [(it[0], *it[-2:]) for it in rows]
-    emit(found, as_json, lambda: print_table(columns, rows))
+
+    def show_all() -> None:
+        print_table(columns, rows)
+        show_samples(found)
+
+    emit(found, as_json, show_all)
+
+
+@app.command()
+def compare(
+    old: Annotated[str, typer.Argument(metavar="NAME:OLD")],
+    new: Annotated[str, typer.Argument(metavar="NAME:NEW")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Show how a release differs from another: its contract, spec, score and answers."""
+    found = connect().compare_releases(old, new)
+
+    def show_all() -> None:
+        show_comparison(found)
+        if found["refused"]:
+            say(f"{new} replaces {old} only with --accept-changes.")
+
+    emit(found, as_json, show_all)
 
 
 @app.command()
@@ -115,6 +143,7 @@ def export(
     min_agreement: Annotated[
         float | None, typer.Option(help="Shadow the old release first, as 0.9.")
     ] = None,
+    accept_changes: AcceptChanges = False,
     valid_for: Annotated[str, typer.Option(help="How long it may be installed.")] = "90d",
     as_json: JsonFlag = False,
 ) -> None:
@@ -126,6 +155,7 @@ def export(
         select=selector,
         group=group,
         min_agreement=min_agreement,
+        accept_changes=accept_changes,
         valid_seconds=seconds,
     )
     note = (
@@ -186,7 +216,10 @@ def _standing(release: dict[str, Any]) -> str:
     if release["withdrawn"] or release["collected"]:
         return "withdrawn" if release["withdrawn"] else "collected"
     places = [f"only {key}={','.join(values)}" for key, values in release["restriction"].items()]
-    return "; ".join([_targets(release), *places])
+    samples = {True: ["real samples"], None: ["may carry samples"]}.get(
+        release["carries_samples"], []
+    )
+    return "; ".join([_targets(release), *places, *samples])
 
 
 def _name(release: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from edgefleet.cli.comparison_view import show_comparison, show_samples
 from edgefleet.cli.console import err, local_time, print_table, printable, say, size
 
 Rollout = dict[str, Any]
@@ -68,6 +69,8 @@ def show_decisions(decisions: list[dict[str, Any]]) -> None:
 
 
 def show_preview(preview: dict[str, Any]) -> None:
+    for found in preview["comparisons"]:
+        show_comparison(found)
     rows = [
         (it["name"], it["wave"], it["target"], it["precision"], size(it["bytes"]), "")
         if it["target"]
@@ -77,3 +80,6 @@ def show_preview(preview: dict[str, Any]) -> None:
     print_table(("Device", "Wave", "Artifact", "Precision", "Download", "Why not"), rows)
     say("")
     say(f"{size(preview['bytes'])} in all.")
+    show_samples(preview)
+    if preview["refusal"]:
+        say(f"It would be refused. {preview['refusal']}")

@@ -92,8 +92,11 @@ class Devices(Api):
     def approve_device(self, name: str) -> Document:
         return dict(self._call("POST", "devices", name, "approve"))
 
-    def pin_device(self, name: str, model: str, version: str | None = None) -> Document:
-        return dict(self._call("PUT", "devices", name, "pins", model, json=given(version=version)))
+    def pin_device(
+        self, name: str, model: str, version: str | None = None, *, accept_changes: bool = False
+    ) -> Document:
+        body = given(version=version, accept_changes=accept_changes)
+        return dict(self._call("PUT", "devices", name, "pins", model, json=body))
 
     def unpin_device(self, name: str, model: str) -> Document:
         return dict(self._call("DELETE", "devices", name, "pins", model))

@@ -1,15 +1,20 @@
 """Publishing, exporting and withdrawing releases."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
+
 from device_targets.errors import InputError
-from edgefleet.client.http import Document, File, given, split_release
+from edgefleet.client.http import Document, File, given, pairs, split_release
 from edgefleet.client.keys import Keys
+from ota.agent_release import parse_any_manifest
 from ota.build_figures import REPORT_FILE
+from ota.comparison import Comparison
 from ota.durable import replacing
 from ota.errors import TamperedError
 from ota.formats import digest_of, digest_of_file
+from ota.manifest import manifest_path
 from ota.release import read_manifests, verify_file
 from ota.trust.fleet import target_path
 from ota.trust.signing import list_manifests, unlist_release
@@ -57,6 +62,36 @@ class Releases(Keys):
     def release(self, release: str) -> Document:
         return dict(self._call("GET", "releases", *split_release(release)))
 
+    def compare_releases(self, old: str, new: str) -> Document:
+        """How two releases of one model differ, each as NAME:VERSION."""
+        (name, was), (other, now) = split_release(old), split_release(new)
+        if name != other:
+            raise InputError(f"{old} and {new} are releases of different models.")
+        return dict(self._call("GET", "releases", name, now, "comparisons", was))
+
+    def keep_comparison(self, model: str, found: Comparison) -> Document:
+        """Give the server what `edgefleet.compare_releases` found, once both are published."""
+        path = ("releases", model, found.new, "comparisons", found.old)
+        return dict(self._call("PUT", *path, json=msgspec.to_builtins(found)))
+
+    def replaced_by(
+        self, release: str, select: Mapping[str, str] | None = None, group: str | None = None
+    ) -> list[str]:
+        """The versions that a release, published or not, would be held against."""
+        params = given(select=pairs(select), group=group)
+        return list(
+            self._call("GET", "releases", *split_release(release), "replaces", params=params)
+        )
+
+    def download(self, release: str, out: File, targets: Collection[str] | None = None) -> None:
+        """Into a release's folder. Files that are there already are kept."""
+        for artifact in self.release(release)["artifacts"]:
+            if targets is None or artifact["target"] in targets:
+                path = Path(out, manifest_path(artifact["target"]))
+                self._download(artifact["manifest"], path)
+                for file in parse_any_manifest(path.read_bytes()).published_files:
+                    self._download(file.sha256, Path(out, file.path))
+
     def withdraw(self, release: str, *, keys: Sequence[File] = ()) -> Document:
         """Devices leave it, for good. With the release key it also loses its signature."""
         name, version = split_release(release)
@@ -90,6 +125,7 @@ class Releases(Keys):
         group: str | None = None,
         valid_seconds: float | None = None,
         min_agreement: float | None = None,
+        accept_changes: bool = False,
         limits: Mapping[str, float] | None = None,
     ) -> Document:
         """Write an offline bundle for the enrolled devices, or those that `select` matches."""
@@ -99,6 +135,7 @@ class Releases(Keys):
             group=group,
             valid_seconds=valid_seconds,
             min_agreement=min_agreement,
+            accept_changes=accept_changes,
             limits=limits,
         )
         with (
@@ -108,6 +145,15 @@ class Releases(Keys):
             file.writelines(response.iter_bytes())
             sizes = {"bytes": file.tell(), "devices": int(response.headers["Edgefleet-Devices"])}
         return {"name": name, "version": version, "file": str(out), **sizes}
+
+    def _download(self, sha256: str, path: Path) -> None:
+        if path.is_file() and digest_of_file(path) == sha256:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file, self._stream("GET", "files", sha256) as response:
+            file.writelines(response.iter_bytes())
+        if digest_of_file(path) != sha256:
+            raise TamperedError(f"The server's copy of {path.name} is damaged. Publish it again.")
 
     def _upload(self, path: Path, sha256: str) -> None:
         with self._stream("HEAD", "files", sha256) as response:

@@ -24,13 +24,16 @@ name = "{name}"
 version = "{version}"
 source = "resnet18.onnx"
 task = "classification"
-labels = "labels-{version}.txt"
+labels = "labels.txt"
 
 [input]
 resize = "crop"
 crop_fraction = 0.95
 filter = "bicubic"
 {normalisation}
+
+[output]
+top_k = {top_k}
 
 [data]
 calibration = "photos"
@@ -41,7 +44,7 @@ min_agreement = 0.8  # With a dozen photos, each one is eight points.
 
 
 def prepare(folder: Path) -> dict[str, Path]:
-    """The spec of each version. The second shortens the class names, and the third is wrong."""
+    """The spec of each version. The second lists fewer classes, and the third is wrong."""
     silence_vendors()
     from huggingface_hub import hf_hub_download
 
@@ -51,13 +54,13 @@ def prepare(folder: Path) -> dict[str, Path]:
         shutil.copyfile(str(files("skimage") / "data" / name), folder / "photos" / name)
     named = json.loads(Path(hf_hub_download(LABELS_FROM, "config.json")).read_bytes())["id2label"]
     names = [named[str(index)] for index in range(len(named))]
+    (folder / "labels.txt").write_text("\n".join(names), "utf-8")
     specs = {}
     for version in ("1.0.0", "1.1.0", "1.2.0"):
-        labels = [it.split(",")[0] for it in names] if version == "1.1.0" else names
         normalisation = _MISTAKE if version == "1.2.0" else _NORMALISATION
-        (folder / f"labels-{version}.txt").write_text("\n".join(labels), "utf-8")
+        top_k = 3 if version == "1.1.0" else 5
         specs[version] = folder / f"model-{version}.toml"
         specs[version].write_text(
-            _SPEC.format(name=MODEL, version=version, normalisation=normalisation)
+            _SPEC.format(name=MODEL, version=version, normalisation=normalisation, top_k=top_k)
         )
     return specs

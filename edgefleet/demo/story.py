@@ -1,6 +1,5 @@
 """What the demo does and says. Each claim that it prints is first checked."""
 
-import itertools
 import platform
 import random
 import shlex
@@ -22,6 +21,7 @@ from edgefleet.demo import materials
 from edgefleet.demo.materials import MODEL
 from edgefleet.demo.resnet18 import REPOSITORY
 from edgefleet.demo.stage import PATIENCE_SECONDS, Stage, wait_until
+from ota.comparison import ChangesError
 
 OWN_TARGET = "x86-cpu" if platform.machine() == "x86_64" else "arm-cpu"
 STAND_INS = {
@@ -72,7 +72,7 @@ def _tell(stage: Stage) -> Client:
     _roll_out(client, first)
     _ask(stage, "1.0.0")
 
-    _step("4. Roll out 1.1.0, which has shorter class names. Only what changed travels")
+    _step("4. Roll out 1.1.0, which lists three classes, not five. Only what changed travels")
     second = _roll_out(client, _build(specs["1.1.0"], first))
     _ask(stage, "1.1.0")
 
@@ -89,29 +89,24 @@ def _tell(stage: Stage) -> Client:
         raise EdgefleetError("The rollback downloaded something.")
     _ask(stage, "1.0.0")
 
-    _step("7. 1.2.0 has a mistake in its spec, which no build can see. Roll it out in waves")
+    _step("7. 1.2.0 has a mistake in its spec, which its own build cannot see. Try to roll it out")
     client.publish(_build(specs["1.2.0"], first, [OWN_TARGET]))
-    _catch(stage, client)
+    _catch(client)
     _ask(stage, "1.0.0")
     return client
 
 
-def _catch(stage: Stage, client: Client) -> None:
-    started = client.start_rollout(f"{MODEL}:1.2.0", min_agreement=0.9, min_samples=20)
-    photos = itertools.cycle(materials.PHOTOS)
-
-    def ended() -> bool:
-        for agent in (name for name, target in STAND_INS.items() if target is None):
-            stage.predict(agent, MODEL, stage.folder / "photos" / next(photos))
-        return bool(client.rollout(started["id"])["state"] != "running")
-
-    wait_until(ended, "the first wave's verdict")
-    rollout = _await_end(client, started, "rolled-back")
-    (failed,) = [it for it in rollout["devices"] if it["state"] == "failed"]
-    say(f"It passed its build and its known answers, and shadowed 1.0.0 on {failed['name']}.")
-    say(failed["reason"])
-    say(f"The rollout stopped in wave {rollout['wave']} of {rollout['waves']}, and rolled back.")
-    say("")
+def _catch(client: Client) -> None:
+    try:
+        client.start_rollout(f"{MODEL}:1.2.0")
+    except EdgefleetError as error:
+        if error.code != ChangesError.code:
+            raise
+        say("It passed its build and its known answers. Held against 1.0.0, it was refused:")
+        say(str(error))
+        say("")
+    else:
+        raise EdgefleetError("The wrong release was not refused.")
 
 
 def _step(title: str) -> None:

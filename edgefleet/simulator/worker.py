@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from agent.serving.wire import Answer, Compare, Load, Loaded, Payload, Request
-from agent.serving.worker import CrashedError, GoneError
+from agent.serving.wire import Answer, Load, Loaded, Meet, Payload, Question, Refusal
+from agent.serving.worker import CrashedError, FailedError, GoneError
 from device_targets.errors import ModelError
 from device_targets.pipeline_spec import Execution
-from device_targets.tasks import Prediction
+from device_targets.tasks import Prediction, Signals
 from edgefleet.simulator.faults import Fault
 from ota.errors import WrongAnswersError
 from ota.manifest import manifest_path, parse_manifest
@@ -53,23 +53,24 @@ class SimulatedWorker:
             Execution("simulated", "1", "cpu", stand_in=True), self._milliseconds, b"{}"
         )
 
-    def ask(
-        self, request: Request | Compare, data: Payload, seconds: float
-    ) -> tuple[Answer, memoryview]:
+    def ask(self, request: Question, data: Payload, seconds: float) -> tuple[Answer, memoryview]:
         chance, self._asked = self._site.chance, self._asked + 1
         if self._death:
             raise GoneError
+        if isinstance(request, Meet):
+            return Answer(0, 0), memoryview(b"")
         if "crash" in self._faults and self._asked > REQUESTS_BEFORE_A_CRASH:
             self._death = "The worker died. This fault is simulated."
             raise CrashedError(self._death)
         if "errors" in self._faults and chance.random() < ERROR_RATE:
-            raise ModelError("The model failed. This fault is simulated.")
+            said = "The model failed. This fault is simulated."
+            raise FailedError(Refusal(ModelError.code, said, said))
         time.sleep((milliseconds := self._milliseconds * chance.lognormvariate(0, 0.1)) / 1000)
         right = chance.choices(range(CLASSES), self._site.mix)[0]
         index = 0 if "collapse" in self._faults else right
         best = Prediction(index, str(index), round(chance.betavariate(8, 2), 3))
         agreement = float(index == right and chance.random() < 0.99)
-        answer = Answer(0, milliseconds, (index, best.score), agreement=agreement)
+        answer = Answer(0, milliseconds, Signals((index, best.score)), agreement=agreement)
         return answer, memoryview(msgspec.json.encode([best]))
 
     def death(self) -> str | None:

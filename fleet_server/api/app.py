@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from fleet_server.api import (
+    comparisons,
     devices,
     governance,
     health,
@@ -38,7 +39,16 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         dependencies=[Depends(HTTPBearer(auto_error=False))],
         responses={"4XX": {"model": Refusal}},
     )
-    for module in (joining, devices, releases, rollouts, monitoring, trust, governance):
+    for module in (
+        joining,
+        devices,
+        releases,
+        comparisons,
+        rollouts,
+        monitoring,
+        trust,
+        governance,
+    ):
         api.include_router(module.router)
     api.include_router(governance.sessions)
     app.include_router(api)

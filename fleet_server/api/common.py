@@ -23,6 +23,7 @@ from fleet_server.governance.access import Caller
 from fleet_server.mqtt.gateway import Gateway
 from fleet_server.settings import Settings
 from fleet_server.store.columns import LAST_ID
+from ota.comparison import ChangesError
 from ota.errors import RejectedError
 from ota.formats import NAME_PATTERN
 
@@ -36,6 +37,7 @@ _STATUSES = {
     DeniedError: 403,
     ThrottledError: 429,
     ConflictError: 409,
+    ChangesError: 409,
 }
 T = TypeVar("T")
 PREFIX = "/api/v1"

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from sqlmodel import col, select
 
 from fleet_server.api.common import Body, Ctx, Paged, Select, Word
+from fleet_server.api.rollouts import ACCEPTING
 from fleet_server.devices import inventory, labels, views
 from fleet_server.errors import ConflictError
 from fleet_server.rollouts import audience, operations
@@ -31,6 +32,7 @@ class DeviceChange(Body):
 
 class Pin(Body):
     version: str | None = Field(default=None, description="By default, the one that it serves.")
+    accept_changes: bool = Field(default=False, description=ACCEPTING)
 
 
 class Labelling(Body):
@@ -129,8 +131,9 @@ def ask_for_benchmark(ctx: Ctx, name: str) -> views.DeviceDetail:
 
 @router.put("/devices/{name}/pins/{model}")
 def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> views.DeviceView:
-    with ctx.write(body.version or "") as work:
-        operations.pin(work, device := inventory.find_device(work, name), model, body.version)
+    with ctx.write(body if body.accept_changes else body.version or "") as work:
+        device = inventory.find_device(work, name)
+        operations.pin(work, device, model, body.version, body.accept_changes)
         return views.summary(device, work.now)
 
 

@@ -12,10 +12,11 @@ from starlette.concurrency import run_in_threadpool
 
 from device_targets.errors import InputError, TooLargeError
 from fleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
-from fleet_server.api.rollouts import LimitsRequest
+from fleet_server.api.rollouts import ACCEPTING, LimitsRequest
 from fleet_server.devices import labels
 from fleet_server.errors import ConflictError
 from fleet_server.registry import bundles, collection, releases, withdrawal
+from fleet_server.rollouts import preview
 from fleet_server.rollouts.plan import Plan
 from fleet_server.store.tables import Release
 from ota.assignment import Limits
@@ -53,6 +54,7 @@ class Export(Body):
     group: str | None = None
     valid_seconds: float = Field(default=90 * 86_400, gt=0, le=2 * YEAR_SECONDS)
     min_agreement: float | None = Field(default=None, ge=0, le=1)
+    accept_changes: bool = Field(default=False, description=ACCEPTING)
     limits: LimitsRequest = LimitsRequest()
 
 
@@ -132,8 +134,14 @@ def withdraw_release(ctx: Ctx, name: str, version: str, body: Withdrawal) -> rel
 def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileResponse:
     limits = Limits(**body.limits.model_dump())
     plan = Plan(
-        select=body.select, group=body.group, min_agreement=body.min_agreement, limits=limits
+        select=body.select,
+        group=body.group,
+        min_samples=0,  # Whoever brings a bundle does not stay to wait for traffic.
+        min_agreement=body.min_agreement,
+        accept_changes=body.accept_changes,
+        limits=limits,
     )
+    preview.compare_ahead(ctx.fleet, name, version)
     with ctx.write(body) as work:
         contents = bundles.gather(work, name, version, plan, body.valid_seconds)
     with ExitStack() as stack:

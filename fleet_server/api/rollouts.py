@@ -22,6 +22,7 @@ from ota.manifest import AGENT
 router = APIRouter(prefix="/rollouts", tags=["rollouts"])
 
 Verb = Literal["pause", "resume", "promote", "abort", "retry", "rollback"]
+ACCEPTING = "Lets a release through that would break its callers, or that answers otherwise."
 _LIMITS, _PLAN = Limits(), Plan()
 
 
@@ -44,7 +45,10 @@ class RolloutRequest(Body):
     soak_seconds: float = Field(default=_PLAN.soak_seconds, ge=0, le=YEAR_SECONDS)
     min_samples: int = Field(default=_PLAN.min_samples, ge=0, le=10**9)
     min_labels: int = Field(default=0, ge=0, le=10**9)
-    min_agreement: float | None = Field(default=None, ge=0, le=1, description="Turns on shadowing.")
+    min_agreement: float | None = Field(
+        default=None, ge=0, le=1, description="Every wave shadows, to this floor."
+    )
+    accept_changes: bool = Field(default=False, description=ACCEPTING)
     gates: dict[str, Annotated[float, Field(ge=0, le=1000)] | None] = Field(
         default={}, description="Thresholds by gate. Null turns one off."
     )
@@ -67,6 +71,7 @@ class RolloutRequest(Body):
 
 @router.post("")
 def start_rollout(ctx: Ctx, body: RolloutRequest, page: Paged) -> views.RolloutDetail:
+    preview.compare_ahead(ctx.fleet, body.model, body.version)
     with ctx.write(body) as work:
         rollout = operations.start(work, body.model, body.version, body.plan())
         work.subject = str(rollout.id)

@@ -39,9 +39,9 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
             device.benchmarks = (body, *device.benchmarks)[:MAX_MODELS]
             device.benchmarks_done += 1
         else:
-            traffic.append(Traffic(device.id, at, body, stats := stats_of(body)))
+            traffic.append(Traffic(device.id, at, body, stats_of(body)))
             if isinstance(body, Metrics):
-                watch.watch_drift(work, device, body, stats)
+                watch.watch_drift(work, device, at, body)
     work.db.flush()
     rollups.add_vitals(work, vitals)
     evidence.add(work, traffic)

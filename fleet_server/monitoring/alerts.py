@@ -1,6 +1,7 @@
 """What needs an operator. An alert is open until it is acknowledged, or its cause has passed."""
 
 import logging
+from collections.abc import Iterable
 
 from pydantic import BaseModel
 from sqlmodel import col, select
@@ -62,7 +63,16 @@ def raise_alert(
 
 
 def resolve(work: Work, code: str, device: Device) -> None:
-    for alert in work.rows.of(Alert, device.id):
+    _resolve(work, code, work.rows.of(Alert, device.id))
+
+
+def resolve_for_rollout(work: Work, code: str, rollout: int) -> None:
+    query = select(Alert).filter_by(resolved=None, code=code, rollout=rollout)
+    _resolve(work, code, work.db.exec(query).all())
+
+
+def _resolve(work: Work, code: str, alerts: Iterable[Alert]) -> None:
+    for alert in alerts:
         if alert.code == code and alert.resolved is None:
             alert.resolved = work.now
             webhooks.announce(work, "alert.resolved", view(work, alert))

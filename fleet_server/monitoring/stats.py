@@ -11,7 +11,17 @@ from ota.telemetry import Feedback, Metrics, milliseconds_of
 
 KEPT_CLASSES = 128
 _MERGED_AT_ONCE = 100
-_SUMS = ("periods", "requests", "errors", "summarised", "labelled", "correct")
+_SUMS = (
+    "periods",
+    "requests",
+    "errors",
+    "summarised",
+    "labelled",
+    "correct",
+    "scans",
+    "found",
+    "found_squared",
+)
 _HISTOGRAMS = ("latency", "model_latency", "classes", "confidence")
 
 Key = TypeVar("Key")
@@ -31,6 +41,10 @@ class Stats(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     looks: dict[str, Counts] = {}
     labelled: int = 0
     correct: int = 0
+    # Summaries that count detections, and the sums of their detections per frame and its square.
+    scans: int = 0
+    found: float = 0
+    found_squared: float = 0
 
     @property
     def busy_seconds(self) -> float:
@@ -42,14 +56,18 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
         return Stats(labelled=record.labelled, correct=min(record.correct, record.labelled))
     if isinstance(record, Summary):
         looks = {name: counts for name, counts in record.looks.items() if counts and name in LOOKS}
+        rate = round((record.found or 0) / max(record.samples, 1), 4)
         return Stats(
+            scans=int(record.found is not None),
+            found=rate,
+            found_squared=round(rate**2, 8),
             summarised=record.samples,
             classes=record.classes,
             confidence=record.confidence,
             looks=looks,
         )
     return msgspec.structs.replace(
-        stats_of(record.summary) if record.summary else Stats(),
+        merged(map(stats_of, summaries_of(record).values())),
         periods=1,
         requests=record.requests,
         errors=min(record.errors, record.requests),
@@ -57,6 +75,11 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
         model_latency=record.stages.get("model", record.latency),
         memory_bytes=record.memory_bytes,
     )
+
+
+def summaries_of(metrics: Metrics) -> dict[str, Summary]:
+    """By camera, and under "" for the API's callers."""
+    return {**({"": metrics.summary} if metrics.summary else {}), **metrics.cameras}
 
 
 def merged(parts: Iterable[Stats]) -> Stats:

@@ -6,13 +6,14 @@ from fleet_server.devices import inventory
 from fleet_server.fleet import Work
 from fleet_server.monitoring import drift
 from fleet_server.monitoring.alerts import raise_alert, resolve
-from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.monitoring.stats import stats_of, summaries_of
 from fleet_server.store.history import Outage
-from fleet_server.store.tables import Artifact, Device, Window
+from fleet_server.store.tables import Artifact, Device
 from ota.telemetry import Metrics, Vitals
 
 OFFLINE_SECONDS = 3600
 DEVICES_AT_ONCE = 250
+MOST_SOURCES = 32  # On one device: its models and its cameras.
 MUTED_SECONDS = 300
 HOT_CELSIUS, COOL_CELSIUS = 85, 75
 LOW_DISK_BYTES, ENOUGH_DISK_BYTES = 100 * 10**6, 200 * 10**6
@@ -66,21 +67,29 @@ def watch_vitals(work: Work, device: Device, vitals: Vitals) -> None:
         resolve(work, "low_disk", device)
 
 
-def watch_drift(work: Work, device: Device, metrics: Metrics, stats: Stats) -> None:
-    artifact = work.look_up(Artifact, (metrics.model, metrics.version, metrics.target))
-    if not stats.summarised or artifact is None or artifact.baseline is None:
+def watch_drift(work: Work, device: Device, at: float, metrics: Metrics) -> None:
+    summaries = summaries_of(metrics)
+    if not summaries or not work.look_up(
+        Artifact, (metrics.model, metrics.version, metrics.target)
+    ):
         return
-    window = device.windows.get(metrics.model, Window(metrics.version))
-    seen = merged([window.stats, stats]) if window.version == metrics.version else stats
-    drifting = window.drifting
-    if seen.summarised >= drift.WINDOW:
-        found, seen = drift.find_drift(artifact.baseline, seen), Stats()
-        if drifting := bool(found):
-            message = f"{metrics.model}:{metrics.version} meets other inputs than it was built on."
-            raise_alert(work, "drift", " ".join([message, *found]), device, lasting=True)
-    device.windows = device.windows | {metrics.model: Window(metrics.version, seen, drifting)}
-    if window.drifting and not any(it.drifting for it in device.windows.values()):
+    was_drifting, histories = _is_drifting(device.windows), dict(device.windows)
+    for camera, summary in summaries.items():
+        key = f"{metrics.model}/{camera}" if camera else metrics.model
+        now = drift.advance(histories.pop(key, None), metrics.version, stats_of(summary), at)
+        histories[key] = now
+        if now.drifting:
+            source = f"camera {camera}" if camera else "its callers"
+            said = f"What {metrics.model}:{metrics.version} gets from {source} has changed."
+            message = " ".join([said, *now.looks.found, *now.answers.found])
+            raise_alert(work, "drift", message, device, lasting=True)
+    device.windows = dict(list(histories.items())[-MOST_SOURCES:])
+    if was_drifting and not _is_drifting(device.windows):
         resolve(work, "drift", device)
+
+
+def _is_drifting(histories: dict[str, drift.History]) -> bool:
+    return any(it.drifting for it in histories.values())
 
 
 def watch_fallbacks(work: Work, device: Device) -> None:

@@ -8,14 +8,16 @@ from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.registry import releases
-from fleet_server.rollouts import audience
+from fleet_server.rollouts import audience, replacing
 from fleet_server.rollouts.plan import Plan
 from fleet_server.trust import repository
-from ota.assignment import Order
+from ota.assignment import Order, Shadowing
 from ota.bundle import Index, Letter
 from ota.manifest import AGENT
 from ota.transfer import names
 from ota.trust.envelope import Validity
+
+SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,22 @@ def gather(work: Work, name: str, version: str, plan: Plan, seconds: float) -> C
     release = releases.check_installable(work, name, version)
     release.exported_until = max(release.exported_until, work.now + seconds)
     placer, letters, manifests, reasons = Placer(work, name, version, plan.limits), {}, set(), []
-    for device in audience.selected(work, plan):
-        if not (placement := placer.place(device)).choices:
+    placed = [(device, placer.place(device)) for device in audience.selected(work, plan)]
+    takers = [device for device, placement in placed if placement.choices]
+    found = replacing.compare_with_replaced(work, name, version, takers)
+    replacing.require_sound(name, found, plan)
+    shadow = None if plan.min_agreement is None else Shadowing(plan.min_agreement, SHADOWED)
+    for device, placement in placed:
+        if not placement.choices:
             reasons.append(f"For {device.name}: {placement.why_not}")
             continue
         device.issued += 1
-        order = Order(device.issued, version, placement.choices, plan.limits, shadow=plan.shadow)
+        compare = replacing.predecessors(work, name, version).comparing(
+            device, plan, found, first_wave=True
+        )
+        order = Order(
+            device.issued, version, placement.choices, plan.device_limits, False, shadow, compare
+        )
         envelope = assignments.seal(work, device, device.issued, {name: order})
         letters[device.id] = Letter(envelope, telemetry.last_receipt(device))
         manifests |= {choice.manifest for choice in placement.choices}

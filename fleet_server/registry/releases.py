@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 
 from pydantic import BaseModel
-from sqlmodel import select
+from sqlmodel import delete, select
 from tuf.api.metadata import Targets
 
 from device_targets.errors import InputError, TooLargeError
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
-from fleet_server.monitoring.stats import stats_of
 from fleet_server.registry import agents
-from fleet_server.store.tables import Artifact, ModelFile, Release
+from fleet_server.store.tables import Artifact, BuilderComparison, ModelFile, Release
 from fleet_server.trust import repository
 from ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
 from ota.build_figures import MAX_REPORT_BYTES, BuildReport
 from ota.formats import decode
-from ota.manifest import MAX_MANIFEST_BYTES, Manifest
+from ota.manifest import AGENT, MAX_MANIFEST_BYTES, Manifest
 from ota.trust.fleet import target_path
 from ota.trust.signing import list_manifests, unlist_release
 
@@ -41,6 +40,7 @@ class ReleaseView(BaseModel):
     collected: float | None
     restriction: dict[str, list[str]]
     artifacts: list[ArtifactView]
+    carries_samples: bool | None  # The user's own, to every device. Null if 0.1.0 built it.
 
 
 def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Release:
@@ -110,6 +110,7 @@ def artifacts_of(work: Work, name: str, version: str) -> list[Artifact]:
 
 
 def describe(work: Work, release: Release) -> ReleaseView:
+    rows = artifacts_of(work, release.name, release.version)
     artifacts = [
         ArtifactView(
             target=row.target,
@@ -120,9 +121,17 @@ def describe(work: Work, release: Release) -> ReleaseView:
             bytes=row.size,
             manifest=row.manifest,
         )
-        for row in artifacts_of(work, release.name, release.version)
+        for row in rows
     ]
-    return ReleaseView(**release.model_dump(), artifacts=artifacts)
+    return ReleaseView(
+        **release.model_dump(), artifacts=artifacts, carries_samples=carries_samples(rows)
+    )
+
+
+def carries_samples(artifacts: Sequence[Artifact]) -> bool | None:
+    """Whether its known answers are the user's own samples. None if the builder did not say."""
+    said = {it.synthetic for it in artifacts if it.name != AGENT}
+    return True if False in said else None if None in said else False
 
 
 def read_manifest(work: Work, sha256: str) -> AnyManifest:
@@ -155,6 +164,8 @@ def _add_artifact(work: Work, sha256: str, manifest: AnyManifest) -> None:
     for file in manifest.published_files:
         if work.blobs.size(file.sha256) != file.size:
             raise InputError(f"{file.path} has not been uploaded.")
+    if earlier is None:  # The builder compared the release without this artifact.
+        work.db.exec(delete(BuilderComparison).filter_by(name=name, version=version))
     work.db.merge(ModelFile(sha256=sha256, name=name, version=version))
     for file in manifest.published_files:
         tensor_map = file.tensor_map.sha256 if file.tensor_map else None
@@ -178,7 +189,7 @@ def _artifact_row(sha256: str, manifest: Manifest, earlier: Artifact | None) -> 
         precision=manifest.precision,
         scores=manifest.scores,
         size=sum(file.size for file in manifest.model_files),
-        baseline=stats_of(manifest.baseline) if manifest.baseline else None,
+        synthetic=manifest.known_answers.synthetic,
         figures=earlier.figures if earlier else None,
     )
 

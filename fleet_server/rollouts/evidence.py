@@ -11,14 +11,15 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Text, func, null, select, type_coerce, update
+from sqlalchemy import Text, case, func, select, true, type_coerce, update
 from sqlmodel import col
 
 from fleet_server.fleet import Work
 from fleet_server.monitoring.rollups import HOUR, MINUTE, Traffic
 from fleet_server.monitoring.stats import Stats, merged
-from fleet_server.rollouts.gates.cohort import Observed
-from fleet_server.rollouts.states import OPEN
+from fleet_server.registry.comparisons import labels_of
+from fleet_server.rollouts.gates.cohort import Known, Observed
+from fleet_server.rollouts.states import OPEN, Step
 from fleet_server.store.bulk import slices, table_of
 from fleet_server.store.history import Rollup
 from fleet_server.store.tables import Device, Member, Rollout
@@ -42,10 +43,11 @@ def add(work: Work, reports: list[Traffic]) -> None:
 
 
 def observe(work: Work, rollout: Rollout) -> list[Observed]:
-    status = _DEVICE.status if rollout.plan.shadow else null()
+    shadows = true() if rollout.plan.shadow else _MEMBER.wave == 0
+    status = type_coerce(case((shadows, _DEVICE.status)), _DEVICE.status.type)
     query = (
         select(_DEVICE.name, _DEVICE.online_until, _DEVICE.last_seen, status)
-        .add_columns(*_MEMBER["target", "wave", "state", "reason", "excused"])
+        .add_columns(*_MEMBER["target", "wave", "state", "reason", "excused", "before"])
         .add_columns(*(type_coerce(it, Text) for it in _MEMBER["past", "old", "new"]))
         .join_from(Member, Device)
         .where(_MEMBER.rollout == rollout.id, _MEMBER.target != "", _DEVICE.revoked.is_(None))
@@ -56,13 +58,20 @@ def observe(work: Work, rollout: Rollout) -> list[Observed]:
     return [_observed(work, rollout, row, read) for row in rows]
 
 
+def known_of(work: Work, rollout: Rollout) -> Known:
+    return Known(labels_of(work, rollout.model, rollout.version), rollout.comparisons)
+
+
 def _observed(work: Work, rollout: Rollout, row: Any, read: Callable[[str], Stats]) -> Observed:
-    name, online_until, last_seen, said, target, wave, step, reason, excused, past, old, new = row
+    name, online_until, last_seen, said, target, wave, step, reason, excused, before, *stats = row
+    past, old, new = map(read, stats)
     online, last_seen = work.now < online_until, last_seen or 0
     spoke = last_seen >= rollout.wave_began
     # After a restart the server has heard from nobody, which is not the devices' silence.
     away = work.now - max(last_seen, work.listening_since)
     status = said.models.get(rollout.model) if said else None
+    status = status if status and status.wanted == rollout.version else None
+    failure = status.failure.code if status and status.failure and step == Step.FAILED else None
     return Observed(
         name=name,
         target=target,
@@ -73,10 +82,12 @@ def _observed(work: Work, rollout: Rollout, row: Any, read: Callable[[str], Stat
         silent=spoke and not online and away > SILENT_SECONDS,
         spoke=spoke,
         excused=excused,
-        agreement=status.agreement if status and status.wanted == rollout.version else None,
-        past=read(past),
-        old=read(old),
-        new=read(new),
+        agreement=status.agreement if status else None,
+        disagreed=failure in ("disagrees", "worse"),
+        replaces=before.version if before and before.version != rollout.version else None,
+        past=past,
+        old=old,
+        new=new,
     )
 
 
@@ -95,12 +106,13 @@ def _add_to(work: Work, rollout: Rollout, reports: dict[str, list[Traffic]]) -> 
                 if sampled := sample[member.wave, member.target] <= SAMPLED:
                     version = (member.before or told[0].about).version
                     past = _past(work, member.device, rollout.model, version)
+                    past = _renumbered(work, rollout, version, past)
                     run(update(Member).filter_by(**key).values(sampled=True, past=past))
             old, new = [member.old], [member.new]
             for it in told:
-                (new if it.about.version == rollout.version else old).append(
-                    _for_gates(it.stats) if sampled else _counts(it.stats)
-                )
+                stats = _for_gates(it.stats) if sampled else _counts(it.stats)
+                side = new if it.about.version == rollout.version else old
+                side.append(_renumbered(work, rollout, it.about.version, stats))
             changes.append({**key, "old": merged(old), "new": merged(new)})
     work.db.execute(update(Member), changes)
 
@@ -120,9 +132,30 @@ def _past(work: Work, device: str, model: str, version: str) -> Stats:
     return merged(map(_for_gates, rows))
 
 
+def _renumbered(work: Work, rollout: Rollout, version: str, stats: Stats) -> Stats:
+    """With its classes numbered as the rollout's release numbers the same names."""
+    if not stats.classes or version == rollout.version:
+        return stats
+    theirs, ours = (labels_of(work, rollout.model, it) for it in (version, rollout.version))
+    if not theirs or ours[: len(theirs)] == theirs:
+        return stats
+    places, classes = {name: at for at, name in enumerate(ours)}, Counter[int]()
+    for index, count in stats.classes.items():
+        name = theirs[index] if index < len(theirs) else ""
+        classes[index if ours[index : index + 1] == (name,) else places.get(name, index)] += count
+    return replace(stats, classes=dict(classes))
+
+
 def _for_gates(stats: Stats) -> Stats:
     return replace(stats, latency={}, looks={})
 
 
 def _counts(stats: Stats) -> Stats:
-    return replace(stats, latency={}, looks={}, model_latency={}, classes={}, confidence={})
+    return Stats(
+        periods=stats.periods,
+        requests=stats.requests,
+        errors=stats.errors,
+        memory_bytes=stats.memory_bytes,
+        labelled=stats.labelled,
+        correct=stats.correct,
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fleet_server.rollouts.gates import examine
-from fleet_server.rollouts.gates.cohort import Observed, names
+from fleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Known, Observed, names
 from fleet_server.rollouts.plan import Finding, Plan
 from fleet_server.rollouts.states import UNFINISHED, Step
 from ota.units import duration
@@ -26,30 +26,59 @@ class Ruling:
     sentence: str
     findings: tuple[Finding, ...]
     recruits: tuple[str, ...] = ()  # Devices to bring forward into this wave.
+    idle: tuple[str, ...] = ()  # Devices that need shadow no longer.
 
 
-def judge(plan: Plan, seen: Sequence[Observed], wave: int, *, last: bool, soaked: float) -> Ruling:
-    """An offline device holds up only the last wave, or one where its target is unproven."""
-    findings = tuple(examine(plan, wave, seen))
-    if failed := [it.sentence for it in findings if it.outcome == "fail"]:
-        return Ruling(Action.HALT, " ".join(failed[:2]), findings)
+def judge(
+    plan: Plan,
+    seen: Sequence[Observed],
+    wave: int,
+    *,
+    last: bool,
+    soaked: float,
+    release: Known = NOTHING_KNOWN,
+) -> Ruling:
+    """An offline device holds up only the last wave, or one where its target is unproven.
+
+    Nor does one that lacks the traffic to finish shadowing, once another of its target has.
+    """
+    findings = tuple(examine(plan, wave, seen, release))
+    if failed := _sentences(findings, "fail"):
+        return Ruling(Action.HALT, " ".join(failed), findings)
 
     proven = {it.target for it in seen if it.step == Step.UPDATED}
-    unfinished = [it for it in seen if it.wave <= wave and it.step in UNFINISHED]
+    spared = set() if plan.shadow else {it.target for it in seen if it.is_compared}
+    idle = [it for it in seen if it.step == Step.SHADOWING and it.target in spared]
+    unfinished = [
+        it
+        for it in seen
+        if it.wave <= wave
+        and it.step in UNFINISHED
+        and not (it.step == Step.SHADOWING and it.target in spared)
+    ]
     if awaited := [it for it in unfinished if it.online or it.target not in proven]:
         return Ruling(Action.WAIT, _waiting_for(awaited), findings)
     if recruits := _recruits(seen, wave, findings):
         sentence = f"Trying {names(recruits)} too, to tell a power cut from a bad release."
         return Ruling(Action.WAIT, sentence, findings, tuple(it.name for it in recruits))
 
-    lacking = [it.sentence for it in findings if it.outcome == "wait"][:2]
+    lacking = _sentences(findings, "wait")
     if soaked < plan.soak_seconds:
         lacking.insert(0, f"The wave soaks for {duration(plan.soak_seconds)}.")
+    if idle and not lacking:
+        sentence = f"{names(idle)} had too few inputs to compare it, and will follow the others."
+        return Ruling(Action.SOAK, sentence, findings, idle=tuple(it.name for it in idle))
     if last and unfinished:
         lacking.append(_waiting_for(unfinished))
     if lacking:
         return Ruling(Action.SOAK, " ".join(lacking), findings)
-    return Ruling(Action.PASS, f"Wave {wave + 1} passed {len(findings)} checks.", findings)
+    passed = sum(it.outcome == "pass" for it in findings)
+    others = f", and {len(findings) - passed} could not be judged" * (passed < len(findings))
+    return Ruling(Action.PASS, f"Wave {wave + 1} passed {passed} of its checks{others}.", findings)
+
+
+def _sentences(findings: Sequence[Finding], outcome: str) -> list[str]:
+    return list(dict.fromkeys(it.sentence for it in findings if it.outcome == outcome))[:2]
 
 
 def _recruits(seen: Sequence[Observed], wave: int, findings: Sequence[Finding]) -> list[Observed]:

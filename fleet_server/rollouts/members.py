@@ -4,13 +4,15 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement
 from sqlmodel import col, func, select
 
 from fleet_server.devices import assignments, standing
 from fleet_server.devices.placement import MAX_CHOICES, Placer
 from fleet_server.fleet import Work
-from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, Step
+from fleet_server.rollouts.replacing import predecessors
+from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, State, Step
 from fleet_server.store.tables import Device, Member, Release, Rollout
 from ota.assignment import Choice, Order
 from ota.messages import MAX_MODELS, Installed, ModelStatus
@@ -55,9 +57,29 @@ def order_install(
     else:
         member.target = placement.choices[0].target
         _note_before(member, device.serving(rollout.model), rollout)
-        order = Order(0, rollout.version, placement.choices, plan.limits, shadow=plan.shadow)
+        compare = predecessors(work, rollout.model, rollout.version).comparing(
+            device, plan, rollout.comparisons, first_wave=_is_first(rollout, member)
+        )
+        order = Order(
+            0, rollout.version, placement.choices, plan.device_limits, False, plan.shadow, compare
+        )
         _give(work, rollout, member, device, order)
         settle(member, Step.WAITING)
+
+
+def end_shadowing(work: Work, rollout: Rollout, member: Member, device: Device) -> None:
+    """It need wait no longer for live inputs. A floor that the operator named still holds."""
+    intent = assignments.intent_of(work, device, rollout.model)
+    compare = intent.order.compare if intent and intent.rollout == rollout.id else None
+    if intent and compare and compare.samples and not intent.order.shadow:
+        order = replace(intent.order, compare=replace(compare, samples=0))
+        _give(work, rollout, member, device, order)
+        settle(member, Step.WAITING)
+
+
+def _is_first(rollout: Rollout, member: Member) -> bool:
+    """A latecomer to a rollout of one wave is in that wave too, but finds it passed."""
+    return member.wave == rollout.wave == 0 and rollout.state != State.COMPLETED
 
 
 def call_off(

@@ -9,14 +9,15 @@ from fleet_server.devices.inventory import is_online
 from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
+from fleet_server.monitoring.alerts import resolve_for_rollout
 from fleet_server.monitoring.stats import Stats
 from fleet_server.registry.releases import check_installable
-from fleet_server.rollouts import audience, members, pacing, progress, waves, windows
+from fleet_server.rollouts import audience, members, pacing, progress, replacing, waves, windows
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, State, Step
 from fleet_server.store.columns import LAST_ID
-from fleet_server.store.tables import Device, Member, Rollout
+from fleet_server.store.tables import Device, Member, Release, Rollout
 
 
 def check_plan(plan: Plan) -> None:
@@ -34,10 +35,14 @@ def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
     if not (wave_of := audience.divide(work, f"{model}:{version}", plan, devices, placed)):
         why = f"For {devices[0].name}: {placed[devices[0].id].why_not}"
         raise ConflictError(f"No selected device can take {model}:{version}. {why}")
+    takers = [device for device in devices if device.id in wave_of]
+    found = replacing.compare_with_replaced(work, model, version, takers)
+    replacing.require_sound(model, found, plan)
     rollout = Rollout(
         model=model,
         version=version,
         plan=plan,
+        comparisons=found,
         state=State.RUNNING,
         waves=max(wave_of.values()) + 1,
         created=work.now,
@@ -58,13 +63,24 @@ def start(work: Work, model: str, version: str, plan: Plan) -> Rollout:
     return rollout
 
 
-def pin(work: Work, device: Device, model: str, version: str | None) -> None:
-    """Keep rollouts and bundles away from it. With a version, it first goes to that one."""
+def pin(work: Work, device: Device, model: str, version: str | None, accept_changes: bool) -> None:
+    """Keep rollouts and bundles away from it. With a version, it first goes to that one.
+
+    A pin on an earlier release is a way back, so it is compared no more than a rollback is.
+    """
     if not version:
         hold(work, [device], model)
         return
     device.pins = tuple(it for it in device.pins if it != model)
-    plan = Plan(select={"name": device.name}, soak_seconds=0, min_samples=0, roll_back=False)
+    wanted, now = check_installable(work, model, version), device.serving(model)
+    serving = work.db.get(Release, (model, now.version)) if now else None
+    plan = Plan(
+        select={"name": device.name},
+        soak_seconds=0,
+        min_samples=0,
+        roll_back=False,
+        accept_changes=accept_changes or bool(serving and wanted.published < serving.published),
+    )
     start(work, model, version, plan).followed = False
     device.pins = (*device.pins, model)
 
@@ -153,6 +169,7 @@ def abort(work: Work, rollout: Rollout, reason: str = "An operator aborted it.")
         _require(rollout, "abort")
         rollout.state, rollout.reason = State.ABORTED, reason
         progress.call_off_unfinished(work, rollout, Step.CANCELLED)
+        resolve_for_rollout(work, progress.STALLED, rollout.id)
 
 
 def roll_back(work: Work, rollout: Rollout) -> None:

@@ -8,10 +8,10 @@ from device_targets.errors import InputError
 from ota.assignment import Limits, Shadowing
 
 FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
-FACTORS = ("latency", "memory")  # Every other gate's threshold is a share.
+FACTORS = ("latency", "memory", "detections")  # Every other gate's threshold is a share.
 
-Outcome = Literal["pass", "wait", "fail"]
-OUTCOMES: tuple[Outcome, ...] = ("pass", "wait", "fail")  # From best to worst.
+Outcome = Literal["pass", "not judged", "wait", "fail"]
+OUTCOMES: tuple[Outcome, ...] = ("pass", "not judged", "wait", "fail")  # From best to worst.
 
 
 class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,6 +24,7 @@ class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
     memory: float | None = 2.0
     predictions: float | None = 0.3
     confidence: float | None = 0.2
+    detections: float | None = 2.0
     accuracy: float | None = 0.02
 
     def in_words(self) -> dict[str, str]:
@@ -41,6 +42,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     min_samples: int = 200
     min_labels: int = 0
     min_agreement: float | None = None
+    accept_changes: bool = False
     gates: Thresholds = Thresholds()
     approve: bool = False
     roll_back: bool = True
@@ -65,6 +67,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return Shadowing(
             self.min_agreement, min(self.min_samples or FEWEST_SHADOWED, MOST_SHADOWED)
         )
+
+    @property
+    def device_limits(self) -> Limits:
+        return msgspec.structs.replace(self.limits, may_refuse=self.accept_changes)
 
     def for_the_agent(self) -> "Plan":
         """Requests are counted for models, so a wave of the agent must not wait for any."""

@@ -3,16 +3,24 @@
 from typing import NamedTuple
 
 from pydantic import BaseModel
+from sqlmodel import col, select
 
 from fleet_server.devices.placement import Placer
 from fleet_server.fleet import Fleet, Work
-from fleet_server.registry import deltas
-from fleet_server.registry.releases import check_installable, read_manifest
-from fleet_server.rollouts import audience, operations
+from fleet_server.registry import comparisons, deltas
+from fleet_server.registry.comparisons import ComparisonView
+from fleet_server.registry.releases import (
+    artifacts_of,
+    carries_samples,
+    check_installable,
+    read_manifest,
+)
+from fleet_server.rollouts import audience, operations, replacing
 from fleet_server.rollouts.plan import Plan
-from fleet_server.store.tables import Device
+from fleet_server.store.tables import Device, Release, Standing
+from ota.comparison import refusal
 from ota.delta.layout import SMALLEST_FOR_A_DELTA
-from ota.manifest import File
+from ota.manifest import AGENT, File
 
 
 class Forecast(BaseModel):
@@ -29,6 +37,9 @@ class Preview(BaseModel):
     version: str
     bytes: int
     devices: list[Forecast]
+    comparisons: list[ComparisonView]  # With each release that it would replace.
+    refusal: str | None  # Why it would not start.
+    carries_samples: bool | None
 
 
 class _Route(NamedTuple):
@@ -74,9 +85,30 @@ def preview(fleet: Fleet, model: str, version: str, plan: Plan) -> Preview:
                     reason="",
                 )
             forecasts.append(forecast)
-    return Preview(
-        model=model, version=version, bytes=sum(it.bytes for it in forecasts), devices=forecasts
-    )
+        takers = [device for device in devices if device.id in wave_of]
+        found = replacing.compare_with_replaced(work, model, version, takers)
+        return Preview(
+            model=model,
+            version=version,
+            bytes=sum(it.bytes for it in forecasts),
+            devices=forecasts,
+            comparisons=list(map(comparisons.view, found)),
+            refusal=None if plan.accept_changes else refusal(model, found),
+            carries_samples=carries_samples(artifacts_of(work, model, version)),
+        )
+
+
+def compare_ahead(fleet: Fleet, model: str, version: str) -> None:
+    """Comparing takes a while, and is remembered. So it is done before the turn to write."""
+    with fleet.read() as work:
+        check_installable(work, model, version)
+        served = select(Standing.version).filter_by(model=model).distinct()
+        held = select(Release.version).filter_by(name=model, collected=None)
+        query = held.where(col(Release.version).in_(served), Release.version != version)
+        for old in (
+            work.db.exec(query.limit(replacing.MOST_COMPARED)).all() if model != AGENT else ()
+        ):
+            comparisons.compare(work, model, old, version)
 
 
 def _lack_of_disk(device: Device, needed: int) -> str | None:

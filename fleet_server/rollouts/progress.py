@@ -6,15 +6,17 @@ from sqlmodel import col, or_, select
 
 from fleet_server.fleet import Work
 from fleet_server.governance import audit
-from fleet_server.monitoring.alerts import raise_alert
+from fleet_server.monitoring.alerts import raise_alert, resolve_for_rollout
 from fleet_server.rollouts import evidence, members
 from fleet_server.rollouts.judge import Action, Ruling, judge
 from fleet_server.rollouts.members import at, members_of
 from fleet_server.rollouts.pacing import order_due
 from fleet_server.rollouts.plan import Finding
-from fleet_server.rollouts.states import UNFINISHED, State, Step
-from fleet_server.store.history import Decision
+from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, State, Step
+from fleet_server.store.history import Alert, Decision
 from fleet_server.store.tables import Device, Member, Rollout
+
+STALLED, STALLED_SECONDS = "stalled", 86_400
 
 
 def moving(work: Work) -> Sequence[Rollout]:
@@ -37,12 +39,17 @@ def advance(work: Work, rollout: Rollout) -> None:
             rollout.reason += " The next waits until an operator promotes the rollout."
         else:
             pass_wave(work, rollout)
+    if rollout.state != State.RUNNING:
+        resolve_for_rollout(work, STALLED, rollout.id)
     if rollout.reverting:
         _watch_return(work, rollout)
 
 
 def pass_wave(work: Work, rollout: Rollout) -> None:
     rollout.soaking_since, rollout.reason, rollout.awaits_approval = None, "", False
+    for member, device in members_of(work, rollout, at(*IN_FLIGHT), Member.wave == 0):
+        members.end_shadowing(work, rollout, member, device)
+    resolve_for_rollout(work, STALLED, rollout.id)
     if rollout.wave + 1 < rollout.waves:
         rollout.wave, rollout.wave_began = rollout.wave + 1, work.now
     elif members.count(work, rollout, at(Step.UPDATED, *UNFINISHED)):
@@ -80,11 +87,19 @@ def _judge_wave(work: Work, rollout: Rollout) -> bool:
     order_due(work, rollout)
     seen = evidence.observe(work, rollout)
     since, last = rollout.soaking_since or work.now, rollout.wave + 1 == rollout.waves
-    ruling = judge(rollout.plan, seen, rollout.wave, last=last, soaked=work.now - since)
+    release = evidence.known_of(work, rollout)
+    ruling = judge(
+        rollout.plan, seen, rollout.wave, last=last, soaked=work.now - since, release=release
+    )
     _record(work, rollout, ruling)
     for name in ruling.recruits:
         for member, _ in members_of(work, rollout, Device.name == name, at(Step.PENDING)):
             member.wave, rollout.soaking_since = rollout.wave, None
+    for name in ruling.idle:
+        for member, device in members_of(work, rollout, Device.name == name, at(Step.SHADOWING)):
+            members.end_shadowing(work, rollout, member, device)
+    if ruling.action in (Action.WAIT, Action.SOAK):
+        _alert_if_stalled(work, rollout)
     if ruling.action is Action.SOAK:
         rollout.soaking_since = since
     elif ruling.action is Action.HALT:
@@ -92,9 +107,27 @@ def _judge_wave(work: Work, rollout: Rollout) -> bool:
     return ruling.action is Action.PASS
 
 
+def _alert_if_stalled(work: Work, rollout: Rollout) -> None:
+    """Once for a wave. The time for which an operator had paused it does not count."""
+    due = work.now - rollout.plan.soak_seconds - STALLED_SECONDS
+    if rollout.wave_began > due:
+        return
+    raised = select(Alert.id).filter_by(rollout=rollout.id, code=STALLED)
+    resumed = select(Decision.id).filter_by(rollout=rollout.id, action="resume")
+    reasons = (raised.where(Alert.raised >= rollout.wave_began), resumed.where(Decision.at > due))
+    if not any(work.db.exec(query).first() for query in reasons):
+        subject = (
+            f"Wave {rollout.wave + 1} of rollout {rollout.id}, of {rollout.model}:{rollout.version}"
+        )
+        message = f"{subject}, has waited for a day. {rollout.reason}"
+        raise_alert(work, STALLED, message, rollout=rollout.id)
+
+
 def _record(work: Work, rollout: Rollout, ruling: Ruling) -> None:
     """The latest numbers stand on the rollout. The log gets each change of mind."""
-    doubts = sorted(f"{it.gate} {it.target}" for it in ruling.findings if it.outcome != "pass")
+    doubts = sorted(
+        f"{it.gate} {it.target}" for it in ruling.findings if it.outcome in ("wait", "fail")
+    )
     gist = " ".join([str(rollout.wave), ruling.action.value, *doubts, *ruling.recruits])
     if gist != rollout.gist or ruling.action in (Action.PASS, Action.HALT):
         decide(work, rollout, ruling.action.value, ruling.sentence, ruling.findings)

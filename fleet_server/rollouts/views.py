@@ -9,6 +9,8 @@ from sqlmodel import func, select
 
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
+from fleet_server.registry import comparisons
+from fleet_server.registry.comparisons import ComparisonView
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Finding, Outcome
 from fleet_server.rollouts.states import State, Step
@@ -60,6 +62,7 @@ class DecisionView(BaseModel):
 
 class RolloutDetail(RolloutView):
     plan: dict[str, Any]
+    comparisons: list[ComparisonView]
     gates: list[GateView]  # As they stand.
     devices: list[MemberView]
 
@@ -112,6 +115,7 @@ def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
     return RolloutDetail(
         **dict(summary(work, rollout)),
         plan=msgspec.to_builtins(rollout.plan),
+        comparisons=list(map(comparisons.view, rollout.comparisons)),
         gates=_gates(rollout.findings),
         devices=devices,
     )

@@ -7,11 +7,13 @@ import msgspec
 from sqlmodel import Field, Index
 
 from device_targets.profiles import Target
+from fleet_server.monitoring.drift import History
 from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts.plan import Finding, Plan
 from fleet_server.store.columns import Table, document, large
 from ota.assignment import Order
 from ota.build_figures import BuildFigures
+from ota.comparison import Comparison
 from ota.manifest import Scores
 from ota.messages import Hello, Installed, Status
 from ota.telemetry import Benchmark, Vitals
@@ -107,8 +109,18 @@ class Artifact(Table, table=True):
     precision: str
     scores: Scores = document(Scores)
     size: int = large()  # Of the model files.
-    baseline: Stats | None = document(Stats, default=None)
+    # Whether its known answers are free of the user's samples. 0.1.0 did not say.
+    synthetic: bool | None = None
     figures: BuildFigures | None = document(BuildFigures, default=None)
+
+
+class BuilderComparison(Table, table=True):
+    """What the builder found by running a release beside an earlier one, on the user's data."""
+
+    name: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    old: str = Field(primary_key=True)
+    found: Comparison = document(Comparison)
 
 
 class ModelFile(Table, table=True):
@@ -134,14 +146,6 @@ class Sighting(msgspec.Struct, frozen=True):
     counter: int
     returns: int = 0  # How often it has spoken again after another run had.
     clone: bool = False
-
-
-class Window(msgspec.Struct, frozen=True):
-    """A model's latest traffic on a device, gathered until it can be judged for drift."""
-
-    version: str
-    stats: Stats = Stats()
-    drifting: bool = False
 
 
 class Device(Table, table=True):
@@ -175,7 +179,8 @@ class Device(Table, table=True):
     vitals: Vitals | None = document(Vitals, default=None)
     benchmarks: tuple[Benchmark, ...] = document(tuple[Benchmark, ...], default=())  # Newest first.
     benchmarks_done: int = large(default=0)
-    windows: dict[str, Window] = document(dict[str, Window], default={})
+    # For drift, under MODEL or MODEL/CAMERA.
+    windows: dict[str, History] = document(dict[str, History], default={})
     imported_through: str | None = None  # The last telemetry record that came in a file.
 
     sequence: int = large(default=0)  # Of the assignment that it should have.
@@ -223,6 +228,8 @@ class Rollout(Table, table=True):
     gist: str = ""  # Of the latest decision, to tell when there is a new one.
     followed: bool = True  # By devices that come to match it later.
     reverting: bool = False
+    # With each release that it replaces, as they stood at its start.
+    comparisons: tuple[Comparison, ...] = document(tuple[Comparison, ...], default=())
     created: float
 
 

@@ -10,7 +10,8 @@ import pytest
 from builder import build
 from builder.search import Search
 from device_targets.errors import InputError
-from ota.formats import digest_of_file
+from ota.comparison.recorded import RecordedAnswers
+from ota.formats import decode, digest_of_file
 from ota.release import read_release
 from tests.builder.environments import new_cache, run
 from tests.builder.models import classifier, classifier_project
@@ -120,9 +121,10 @@ def test_the_page_stands_alone_and_shows_a_layers_name_as_text(tmp_path):
     assert page.count("<figure>") == 4
 
 
-def test_the_baseline_counts_what_the_artifact_saw_and_said(classifier_release, sensor_release):
+def test_recorded_answers_go_to_the_server_and_to_no_device(classifier_release):
     for artifact in read_release(classifier_release[0]).values():
-        baseline = artifact.manifest.baseline
-        assert (baseline.samples, baseline.classes) == (80, dict.fromkeys(range(4), 20))
-        assert sum(baseline.looks["brightness"].values()) == 80
-    assert read_release(sensor_release[0])["cpu"].manifest.baseline is None
+        manifest, file = artifact.manifest, artifact.manifest.recorded_answers
+        assert (file in manifest.published_files, file in manifest.files) == (True, False)
+        recorded = decode((artifact.release / file.path).read_bytes(), RecordedAnswers, "answers")
+        right = [it.answer[0].label == it.truth[0].label for it in recorded.samples.values()]
+        assert (len(right), 100 * sum(right) / 80) == (80, manifest.scores.score)

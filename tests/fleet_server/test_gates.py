@@ -1,11 +1,14 @@
 import pytest
+from msgspec.structs import replace
 
 from device_targets.errors import InputError
-from fleet_server.monitoring.stats import Stats
+from fleet_server.monitoring.stats import Stats, merged, stats_of
 from fleet_server.rollouts.gates import examine
-from fleet_server.rollouts.gates.cohort import Observed
+from fleet_server.rollouts.gates.cohort import Known, Observed
 from fleet_server.rollouts.plan import Plan, Thresholds
 from fleet_server.rollouts.windows import parse_window, why_closed
+from ota.comparison import Comparison
+from ota.summary import Summary
 from ota.telemetry import bucket_of
 from tests.support.fleets import FAULTS, rehearse
 
@@ -34,7 +37,7 @@ def _doubts(new, past=None, controls=None, plan=None):
     seen += [Observed("d", "cpu", 0, "updated", True, past=_stats(), new=_stats())]
     findings = examine(plan or Plan(), 0, seen)
     assert all(it.sentence.endswith(".") for it in findings)
-    return {(it.gate, it.target): it.outcome for it in findings if it.outcome != "pass"}
+    return {(it.gate, it.target): it.outcome for it in findings if it.outcome in ("wait", "fail")}
 
 
 @pytest.mark.parametrize(
@@ -67,10 +70,61 @@ def test_a_collapse_shows_even_where_one_class_was_usual():
     assert doubts == {("predictions", "npu"): "fail"}
 
 
+@pytest.mark.parametrize("plan", [Plan(), Plan(soak_seconds=0, min_samples=0)])
+@pytest.mark.parametrize("step", ["pending", "updated"])
+def test_no_gate_vanishes_and_none_passes_on_nothing(plan, step):
+    findings = examine(plan, 0, [Observed("a", "npu", 0, step, True)])
+    assert {it.gate for it in findings} == {*Thresholds.__struct_fields__, "agreement", "samples"}
+    assert {it.gate for it in findings if it.outcome == "pass"} <= {"installs", "silence"}
+
+
+def test_a_signal_that_only_the_old_release_gave_fails_its_gates():
+    assert _doubts(replace(_stats(), classes={}, confidence={}, summarised=0)) == {
+        ("predictions", "npu"): "fail",
+        ("confidence", "npu"): "fail",
+    }
+
+
+def _detector(*rates):
+    reports = [Summary(100, {0: 50} if it else {}, {8: 50} if it else {}, {}, it) for it in rates]
+    common = {"classes": {}, "confidence": {}, "summarised": 0}
+    return merged([replace(_stats(), **common), *map(stats_of, reports)])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "outcome"),
+    [
+        ((300, 320, 280), (310, 250, 330), None),
+        ((300, 320, 280), (0, 0, 0), "fail"),
+        ((300, 320, 280), (90, 100, 80), "fail"),
+        ((300, 320, 280), (900, 990, 950), "fail"),
+        ((300, 320, 280), (0,), "wait"),
+        ((0, 0, 300, 0), (0, 0, 0), "wait"),  # The scene may just be empty.
+        ((0, 0, 300, 0), (0, 40, 0), None),
+    ],
+)
+def test_detections_per_frame(before, after, outcome):
+    assert _doubts(_detector(*after), _detector(*before)).get(("detections", "npu")) == outcome
+
+
+def test_gates_allow_for_what_the_users_samples_showed_or_an_operator_accepted():
+    new = replace(_detector(90, 100, 80), confidence={3: 150})
+    seen = [
+        Observed("a", "npu", 0, "updated", True, replaces="1", past=_detector(*[300] * 3), new=new)
+    ]
+    measured = Comparison(old="1", new="2", checks=(), confidence_fall=0.5, detections_factor=0.3)
+
+    def failing(plan, *found):
+        return {it.gate for it in examine(plan, 0, seen, Known((), found)) if it.outcome == "fail"}
+
+    assert failing(Plan()) == {"confidence", "detections"}
+    assert failing(Plan(), measured) == failing(Plan(accept_changes=True)) == set()
+
+
 def test_without_evidence_a_gate_waits():
     assert _doubts(Stats(), plan=Plan(min_labels=5)) == {
-        ("samples", "npu"): "wait",
-        ("accuracy", "npu"): "wait",
+        (gate, "npu"): "wait"
+        for gate in ("samples", "latency", "memory", "predictions", "confidence", "accuracy")
     }
     assert _doubts(Stats(), plan=Plan(soak_seconds=0, min_samples=0)) == {}
 

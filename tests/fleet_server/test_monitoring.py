@@ -8,20 +8,16 @@ from importlib.resources import files
 
 import msgspec
 import pytest
-from PIL import Image, ImageEnhance, ImageFilter
 from sqlmodel import select
 from standardwebhooks import Webhook
 
-from edgefleet import Preprocessor
 from fleet_server.devices import inventory, telemetry
-from fleet_server.monitoring import drift, watch
-from fleet_server.monitoring.stats import stats_of
+from fleet_server.monitoring import watch
 from fleet_server.store.history import Rollup
 from ota.listen import listen
-from ota.summary import Summariser
 from ota.telemetry import Batch, Feedback, Metrics, Record, Vitals, bucket_of
 from tests.support.processes import OPERATOR, call
-from tests.support.releases import MODEL, picture
+from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
 
@@ -192,43 +188,3 @@ def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, daemons):
         "http.server.request.duration",
     ):
         eventually(lambda word=word: word in log.read_text(), 10)
-
-
-def test_drift_raises_an_alert_and_never_a_rollback(site):
-    baseline = Summariser()
-    for level in range(50):
-        baseline.add((0, 1.0), (100 + level, 0, 0))
-    agent = site.add(launch=ThreadWorker)
-    site.deploy("1", baseline=baseline.summary())
-    for shade, alerts in ((10, ["drift"]), (100, [])):
-        pictures = iter(
-            [picture((250, shade + level % 50, 0)) for level in range(0, 70_000, 7)][:50] * 999
-        )
-        eventually(
-            lambda it=pictures, wanted=alerts: agent.ask(next(it)) and site.alerts() == wanted
-        )
-    assert "darker" in site.client.alerts(everything=True)[0]["message"]
-    assert agent.serves() == "1"
-
-
-def test_drift_notices_darkened_and_blurred_photos_and_not_fresh_ones(test_data):
-    prepare = Preprocessor(size=(224, 224), resize="crop", crop_fraction=0.875)
-
-    def summarise(paths, change=lambda image: image):
-        summariser = Summariser()
-        for path in paths:
-            change(Image.open(path).convert("RGB")).save(file := io.BytesIO(), "BMP")
-            summariser.add(None, prepare.looks(*prepare.with_geometry(file.getvalue())))
-        return stats_of(summariser.summary())
-
-    baseline = summarise(sorted(test_data.glob("photos/calibration/*")))
-    fresh = sorted(test_data.glob("photos/evaluation/*"))
-    windows = [fresh[at : at + drift.WINDOW] for at in range(0, len(fresh), drift.WINDOW)]
-    assert [drift.find_drift(baseline, summarise(it)) for it in windows] == [[]] * 16
-    for word, change in (
-        ("darker", lambda it: ImageEnhance.Brightness(it).enhance(0.5)),
-        ("blurred", lambda it: it.filter(ImageFilter.GaussianBlur(2))),
-    ):
-        assert all(
-            word in " ".join(drift.find_drift(baseline, summarise(it, change))) for it in windows
-        )

@@ -20,10 +20,11 @@ def _dim_traffic(*agents):
     return Traffic(lambda: (turn := next(turns))[1].ask(turn[0])[0], threads=1)
 
 
-def test_a_release_that_collapses_on_live_inputs_is_caught_in_the_first_wave(site):
+def test_a_release_that_collapses_where_no_agent_shadows_is_caught_by_the_gates(site, monkeypatch):
     agents = [site.add(name, launch=ThreadWorker, heartbeat_seconds=0.2) for name in "abc"]
     site.deploy("1")
     site.publish("2", fault="needs light")
+    monkeypatch.setattr("agent.update.switch.terms_of", lambda *_: None)
     with _dim_traffic(*agents) as traffic:
         eventually(lambda: sum(it["requests"] for it in site.client.traffic()) > 600)
         ended = site.roll_out(

@@ -13,7 +13,7 @@ from device_targets.preprocess import ImageSpec
 from device_targets.profiles import find_target
 from device_targets.tasks import Prediction
 from device_targets.tensors import TensorInfo
-from ota.formats import encode_readably
+from ota.formats import digest_of, encode_readably
 from ota.known_answers import KnownAnswer, KnownAnswers
 from ota.manifest import Manifest, Scores, TensorMap, TensorSpan, encode_manifest
 from ota.release import describe_file
@@ -43,20 +43,24 @@ def make_release(
     ballast=0,
     seed=0,
     requires=(),
-    baseline=None,
+    labels=LABELS,
+    color="rgb",
+    input_name="image",
 ):
     """`ballast` is bytes of weights that only add size.
 
     The faults: "swapped" mixes up the channels, and "garbage" is no model. Two pass their known
     answers: "nan" gives NaN for a black picture, and "needs light" calls every dim one red.
+    With "reordered" its outputs are in reverse, and its known answers say so.
     """
     folder = Path(folder) / f"{name}-{version}"
     (folder / "known").mkdir(parents=True, exist_ok=True)
-    (folder / "labels.txt").write_text("\n".join(LABELS))
+    (folder / "labels.txt").write_text("\n".join(labels))
     cases = []
     for index, data in enumerate((RED, GREEN, BLUE)):
         (folder / f"known/{index}.png").write_bytes(data)
-        cases.append(KnownAnswer(f"known/{index}.png", (Prediction(index, LABELS[index], 1.0),)))
+        said = 2 - index if (color == "bgr") != (fault == "reordered") else index
+        cases.append(KnownAnswer(f"known/{index}.png", (Prediction(said, labels[said], 1.0),)))
     weights = np.random.default_rng(seed).integers(-128, 128, ballast, np.int8)
     for target in targets:
         (folder / target).mkdir(exist_ok=True)
@@ -68,27 +72,26 @@ def make_release(
             precision="fp32",
             pipeline=PipelineSpec(
                 task="classification",
-                inputs=(TensorInfo("image", (-1, 3, SIDE, SIDE), "float32"),),
+                inputs=(TensorInfo(input_name, (-1, 3, SIDE, SIDE), "float32"),),
                 outputs=(TensorInfo("logits", (-1, 3), "float32"),),
-                image=ImageSpec(size=(SIDE, SIDE)),
+                image=ImageSpec(size=(SIDE, SIDE), color=color),
             ),
-            model_files=(_write_model(folder, target, version, fault, weights),),
+            model_files=(_write_model(folder, target, version, fault, weights, input_name),),
             labels=describe_file(folder, "labels.txt"),
             known_answer_files=tuple(describe_file(folder, case.file) for case in cases),
-            known_answers=KnownAnswers(tuple(cases), 0.2, 0.1),
+            known_answers=KnownAnswers(tuple(cases), 0.2, 0.1, synthetic=True),
             scores=Scores(metric="top1", score=100, reference=100, samples=3, method="test"),
-            baseline=baseline,
-            source_sha256="0" * 64,
+            source_sha256=digest_of(version.encode()),
         )
         (folder / manifest.path).write_bytes(encode_manifest(manifest))
     return folder
 
 
-def _write_model(folder, target, version, fault, weights):
+def _write_model(folder, target, version, fault, weights, input_name):
     mix = 20 * np.eye(3, dtype=np.float32)
     floor = np.float32(0 if fault == "nan" else 1e-6)
     constants = {
-        "mix": mix[::-1] if fault == "swapped" else mix,
+        "mix": mix[::-1] if fault in ("swapped", "reordered") else mix,
         "floor": floor,
         "ballast": weights,
     }
@@ -97,7 +100,7 @@ def _write_model(folder, target, version, fault, weights):
         "leaning": np.float32([99 * (fault == "needs light"), 0, 0]),
     }
     nodes = [
-        helper.make_node("ReduceMean", ["image"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("ReduceMean", [input_name], ["means"], axes=[2, 3], keepdims=0),
         helper.make_node("ReduceMax", ["means"], ["most"], axes=[1]),
         helper.make_node("Add", ["most", "floor"], ["scale"]),
         helper.make_node("Div", ["means", "scale"], ["shares"]),
@@ -109,7 +112,7 @@ def _write_model(folder, target, version, fault, weights):
     graph = helper.make_graph(
         nodes,
         f"{target} {version}",
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["n", 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info(input_name, TensorProto.FLOAT, ["n", 3, SIDE, SIDE])],
         [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["n", 3])],
         [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()],
     )

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.core import Settings
+from agent.update.comparison import terms_of
 from device_targets.errors import EdgefleetError
 from device_targets.pipeline_spec import Execution
 from edgefleet.simulator.light.fetching import Fetching
@@ -93,7 +94,8 @@ class Holdings:
     def _switch(self, name: str) -> None:
         order, old = self._orders[name], self.models[name].serving
         choice, held = order.choices[0], (old.version,) if old and not order.rollback else ()
-        samples = order.shadow.samples if order.shadow and old else 0
+        terms = terms_of(order, old.version) if old else None
+        samples = terms.needed if terms else 0
         self._change(
             name,
             phase="steady",

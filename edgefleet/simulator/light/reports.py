@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.link.conversation import BATCH_BYTES
+from device_targets.tasks import Signals
 from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import CLASSES, Site
 from ota.messages import Installed
@@ -66,7 +67,7 @@ class Reports:
         for best in chance.choices(range(CLASSES), site.mix, k=requests):
             latency[bucket_of(site.milliseconds * chance.lognormvariate(0, 0.1))] += 1
             looks = (chance.gauss(110, 20), chance.gauss(50, 10), chance.gauss(12, 3))
-            summariser.add((best, chance.betavariate(8, 2)), looks)
+            summariser.add(Signals((best, chance.betavariate(8, 2))), looks)
         return Metrics(
             model="",
             version="",

@@ -29,6 +29,7 @@ KINDS = {
     "rolled_back": Kind("Rolled back by itself", "bad"),
     "cloned": Kind("Identity copied", "bad"),
     "key_needed": Kind("A key must sign", "bad"),
+    "stalled": Kind("A rollout has waited for a day", "warn"),
     "fallback": Kind("Running on a fallback", "warn"),
     "drift": Kind("Inputs have drifted", "warn"),
     "offline": Kind("Offline", "warn"),

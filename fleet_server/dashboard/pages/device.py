@@ -1,6 +1,5 @@
 """One device: what it is, what it runs, how that is going, and what has happened to it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
@@ -17,9 +16,9 @@ from fleet_server.devices import inventory
 from fleet_server.fleet import Work
 from fleet_server.monitoring import alerts, drift, series
 from fleet_server.monitoring.series import Frame
-from fleet_server.monitoring.stats import merged
-from fleet_server.store.history import Alert, DeviceEvent, Rollup
-from fleet_server.store.tables import Artifact, Device, Member, Release, Rollout
+from fleet_server.monitoring.stats import Stats, merged
+from fleet_server.store.history import Alert, DeviceEvent
+from fleet_server.store.tables import Device, Member, Release, Rollout
 from ota.manifest import AGENT
 from ota.units import parse_bytes
 
@@ -91,29 +90,26 @@ def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]
     steps = [merged(it.stats for it in step) for step in rows]
     memory = {"Latest": [it.memory_bytes or None for it in steps]}
     heat = {"Hottest sensor": [it.celsius for it in series.device_usage(work, frame, device.id)]}
-    shifts, limits = zip(*(_drift(work, step) for step in rows), strict=True)
+    # A step holds all of a model's sources together, so only a sole source can be charted.
+    sources = [it for key, it in device.windows.items() if key.partition("/")[0] == model]
+    scenes = sources[0].looks.scenes if len(sources) == 1 else ()
+    shifts, limits = zip(*(_drift(scenes, step) for step in steps), strict=True)
     return [
         *traffic.usual_charts(frame, steps),
         Chart("The model's memory", frame, memory, figures.size),
         Chart("Temperature", frame, heat, figures.celsius, empty="It has reported no sensor."),
         Chart(
-            "Drift from the release's samples",
+            "Drift from its own past",
             frame,
             {"Largest shift": shifts, "Limit": limits},
             figures.number,
-            empty="It needs 20 answers, and a release that was scored on at least 20 samples.",
+            empty="It needs 50 pictures, all from one camera or all from the API.",
         ),
     ]
 
 
-def _drift(work: Work, rows: Sequence[Rollup]) -> tuple[float | None, float | None]:
-    """Of the artifact that answered most in this step: its largest shift, and that one's limit."""
-    parts = defaultdict(list)
-    for it in rows:
-        parts[it.model, it.version, it.target].append(it.stats)
-    key = max(parts, key=lambda it: sum(stats.summarised for stats in parts[it]), default=None)
-    artifact = work.db.get(Artifact, key) if key else None
-    if not (key and artifact and artifact.baseline):
-        return None, None
-    shifts = drift.shifts(artifact.baseline, merged(parts[key])).values()
-    return max((abs(it), limit) for it, limit in shifts) if shifts else (None, None)
+def _drift(scenes: Sequence[Stats], seen: Stats) -> tuple[float | None, float | None]:
+    """From the scene that it is most like: its largest shift, and that one's limit."""
+    apart = (drift.shifts(scene, seen).values() for scene in scenes)
+    largest = [max((abs(it), limit) for it, limit in shifts) for shifts in apart if shifts]
+    return min(largest, default=(None, None))

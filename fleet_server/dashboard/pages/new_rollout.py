@@ -28,9 +28,19 @@ GATES = {
     "memory": ("Memory", "Times the old release's"),
     "predictions": ("Predictions", "Share that one class may gain"),
     "confidence": ("Confidence", "Fall in the mean"),
+    "detections": ("Detections", "Times more or fewer in a frame"),
     "accuracy": ("Accuracy", "Fall, on posted labels"),
 }
-_PLAIN = ("group", "min_samples", "min_labels", "approve", "roll_back", "max_downloads", "timezone")
+_PLAIN = (
+    "group",
+    "min_samples",
+    "min_labels",
+    "accept_changes",
+    "approve",
+    "roll_back",
+    "max_downloads",
+    "timezone",
+)
 
 
 def _operator(ctx: Ctx) -> None:

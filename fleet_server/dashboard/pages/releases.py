@@ -13,10 +13,11 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring import series
 from fleet_server.monitoring.rollups import DAY
 from fleet_server.monitoring.stats import Stats
-from fleet_server.registry import releases
+from fleet_server.registry import comparisons, releases
 from fleet_server.store.history import AuditEntry
 from fleet_server.store.tables import Artifact, Release, Rollout
 from fleet_server.trust import repository
+from ota.manifest import AGENT
 from ota.telemetry import percentile
 
 router = APIRouter()
@@ -61,6 +62,7 @@ def list_releases(ctx: Ctx, model: str = "", page: paging.PageNumber = 1) -> Res
             rows=[(it, releases.artifacts_of(work, it.name, it.version)) for it in listing.items],
             models=work.db.exec(select(Release.name).distinct().order_by(Release.name)).all(),
             census=census.take(work),
+            carries_samples=releases.carries_samples,
             can_sign=repository.holds(work, "release"),
         )
 
@@ -89,6 +91,8 @@ def show_release(
             evidence=ours,
             beside=beside,
             theirs=theirs,
+            comparison=_comparison(work, release, beside),
+            carries_samples=releases.carries_samples(artifacts),
             manifests={it.target: releases.read_manifest(work, it.manifest) for it in artifacts},
             signer=releases.signer_of(work, artifacts),
             publisher=work.db.exec(publisher.order_by(col(AuditEntry.id))).first(),
@@ -101,6 +105,27 @@ def show_release(
                 work, work.db.exec(rollouts.order_by(col(Rollout.id).desc())).all()
             ),
         )
+
+
+def _comparison(work: Work, release: Release, beside: str) -> comparisons.ComparisonView | None:
+    """With the chosen release, or else with the latest earlier one that has been rolled out."""
+    if release.name == AGENT or release.collected:
+        return None
+    others = select(Release.version).filter_by(name=release.name, collected=None)
+    if beside:
+        others = others.where(Release.version == beside)
+    else:
+        used = select(Rollout.version).filter_by(model=release.name, reverting=False)
+        others = others.where(Release.published < release.published)
+        others = others.order_by(
+            col(Release.version).in_(used).desc(), col(Release.published).desc()
+        )
+    old = work.db.exec(others.limit(1)).first()
+    return (
+        comparisons.view(comparisons.compare(work, release.name, old, release.version))
+        if old
+        else None
+    )
 
 
 def _evidence(work: Work, release: Release, counts: census.Census) -> dict[str, Evidence]:

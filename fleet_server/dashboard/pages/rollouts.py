@@ -14,7 +14,8 @@ from fleet_server.dashboard.rendering import render
 from fleet_server.fleet import Work
 from fleet_server.monitoring import series
 from fleet_server.monitoring.series import Frame
-from fleet_server.registry.releases import artifacts_of
+from fleet_server.registry import comparisons
+from fleet_server.registry.releases import artifacts_of, carries_samples
 from fleet_server.rollouts import operations
 from fleet_server.rollouts.states import OPEN, State, Step
 from fleet_server.store.history import Decision, Total
@@ -35,12 +36,13 @@ GATES = {
     "installs": ("Failed installs", "at most", figures.percent),
     "silence": ("Devices gone silent", "up to about", figures.percent),
     "samples": ("Requests seen", "at least", figures.number),
-    "agreement": ("Shadow agreement", "at least", figures.percent),
+    "agreement": ("Agreement with old", "at least", figures.percent),
     "errors": ("Errors", "up to about", figures.percent),
     "latency": ("Latency against old", "at most", _times),
     "memory": ("Memory against old", "at most", _times),
     "predictions": ("Shift in predictions", "at most", figures.percent),
     "confidence": ("Fall in confidence", "at most", figures.percent),
+    "detections": ("Change in detections", "at most", _times),
     "accuracy": ("Fall in accuracy", "at most", figures.percent),
 }
 
@@ -89,6 +91,7 @@ def show_rollout(
         ids = ids.where(Member.state == str(step)) if step else ids
         listing = paging.of_query(work, ids.order_by(col(Member.wave), Device.name), page, MEMBERS)
         serving, stranded = _still_on(work, rollout)
+        artifacts = artifacts_of(work, rollout.model, rollout.version)
         return render(
             ctx.request,
             "rollout",
@@ -102,7 +105,9 @@ def show_rollout(
             withdrawn=work.db.get_one(Release, (rollout.model, rollout.version)).withdrawn,
             causes=_causes(work, rollout),
             decisions=decisions,
-            targets=[it.target for it in artifacts_of(work, rollout.model, rollout.version)],
+            targets=[it.target for it in artifacts],
+            carries_samples=carries_samples(artifacts),
+            comparisons=list(map(comparisons.view, rollout.comparisons)),
             charts=_charts(work, rollout, target, ended),
             listing=listing,
             members=[

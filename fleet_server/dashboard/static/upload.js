@@ -11,7 +11,7 @@ async function hashOf(file) {
 async function namedBy(manifest, path) {
   try {
     const it = JSON.parse(await manifest.slice(0, MOST_MANIFEST_BYTES).text());
-    const files = it.wheels ?? [...it.model_files, it.stand_in_file, it.labels, ...(it.known_answer_files ?? [])];
+    const files = it.wheels ?? [...it.model_files, it.stand_in_file, it.labels, it.tokenizer, it.recorded_answers, ...(it.known_answer_files ?? [])];
     return files.flatMap((file) => [file, file?.tensor_map]).filter(Boolean);
   } catch {
     throw new Error(`${path} is damaged. Build the release again.`);

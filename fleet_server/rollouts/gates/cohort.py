@@ -2,19 +2,22 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from fleet_server.monitoring.stats import Stats, merged
-from fleet_server.rollouts.plan import Outcome, Plan
+from fleet_server.rollouts.plan import Finding, Outcome, Plan
 from fleet_server.rollouts.states import Step
+from ota.comparison import Comparison
 from ota.messages import Agreement
 
 # The gates look again after every report. A likelihood ratio stays valid however often one looks:
 # for a good release, it ever passes this with a chance of at most one in 2,000.
 CONVINCING = math.log(2000)
 FEWEST_CONTROLS = 2
+ENOUGH_FOR_ANY_SIGNAL = 400  # Answers on one device: a summary even if 16 cameras share them.
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,17 @@ class Observed:
     spoke: bool = True  # During this wave.
     excused: bool = False  # An operator has accepted its failure.
     agreement: Agreement | None = None
+    disagreed: bool = False  # It refused the release for its answers.
+    replaces: str | None = None  # The version that it had before.
     past: Stats = field(default_factory=Stats)  # On the old release, before the rollout,
     old: Stats = field(default_factory=Stats)  # and since it began.
     new: Stats = field(default_factory=Stats)
+
+    @property
+    def is_compared(self) -> bool:
+        """It switched after it had compared all the live inputs that it waited for."""
+        seen = self.agreement
+        return self.step == Step.UPDATED and seen is not None and 0 < seen.needed <= seen.compared
 
     @cached_property
     def before(self) -> Stats:
@@ -41,11 +52,46 @@ class Observed:
 
 
 @dataclass(frozen=True)
+class Known:
+    """What the server knows of the release, before any device has run it."""
+
+    labels: Sequence[str] = ()
+    comparisons: Sequence[Comparison] = ()
+
+
+NOTHING_KNOWN = Known()
+
+
+@dataclass(frozen=True)
 class Cohort:
     plan: Plan
     wave: int
     target: str
     members: Sequence[Observed]
+    release: Known
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        """With the release that most of these devices had."""
+        replaced = Counter(it.replaces for it in self.members if it.replaces).most_common(1)
+        found = (it for it in self.release.comparisons for old, _ in replaced if it.old == old)
+        return next(found, None)
+
+    def not_judged(self, gate: str, why: str) -> Finding:
+        return Finding(gate, self.target, "not judged", why)
+
+    def lacking(self, gate: str, signal: str, has: Callable[[Stats], object]) -> Finding:
+        """For a gate that no device can show both before and after."""
+        earlier = [it for it in self.updated if has(it.before)]
+        if not earlier:
+            return self.not_judged(gate, f"There are no {signal} from before to compare with.")
+        most = max(it.new.requests - it.new.errors for it in earlier)
+        if most >= ENOUGH_FOR_ANY_SIGNAL:
+            said = f"On {self.target} it gives no {signal}, and the old release did."
+            return Finding(gate, self.target, "fail", said, samples=most)
+        if not self.plan.min_samples:
+            return self.not_judged(gate, f"It has had too few requests to give {signal}.")
+        return Finding(gate, self.target, "wait", f"Waiting for {signal} on {self.target}.")
 
     @cached_property
     def updated(self) -> list[Observed]:

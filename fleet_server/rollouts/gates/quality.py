@@ -13,23 +13,27 @@ STANDARD_ERRORS = 3.0
 FEWEST_LABELS = 20
 COLLAPSED = 0.002  # The share that a collapsed model leaves for all other classes.
 RAREST_THAT_COUNTS = 0.03
+FEWEST_SCANS = 3
+USUAL_DEVIATIONS = 2
+FEW = 0.01  # Detections a frame. It keeps the ratio of two empty scenes at 1.
 
 
-def predictions(cohort: Cohort) -> Finding | None:
+def predictions(cohort: Cohort, limit: float) -> Finding:
     """A class that takes a much larger share, or all other classes vanishing.
 
     The second matters where one class is usual, as on a line where most parts are good.
     """
-    limit, pairs = cohort.plan.gates.predictions, cohort.pairs(_has_classes)
-    if limit is None or not pairs:
-        return None
+    if not (pairs := cohort.pairs(_has_classes)):
+        return _without_classes(cohort, "predictions")
     shift, outcome = _compare(cohort, pairs, limit, _largest_gain)
     collapse = _collapse(pairs)
     outcome = max(outcome, collapse, key=OUTCOMES.index)
     before, after = sorted(pairs, key=lambda pair: _largest_gain(*pair))[len(pairs) // 2]
     index = max(after.classes, key=lambda it: _share(after, it) - _share(before, it))
+    labels = cohort.release.labels
+    name = repr(labels[index][:60]) if index < len(labels) else f"class {index}"
     sentence = (
-        f"On {cohort.target} class {index} is {_share(after, index):.0%} of its answers, "
+        f"On {cohort.target} {name} is {_share(after, index):.0%} of its answers, "
         f"against {_share(before, index):.0%} before."
     )
     return Finding(
@@ -43,10 +47,11 @@ def predictions(cohort: Cohort) -> Finding | None:
     )
 
 
-def confidence(cohort: Cohort) -> Finding | None:
-    limit, pairs = cohort.plan.gates.confidence, cohort.pairs(_has_classes)
-    if limit is None or not pairs:
-        return None
+def confidence(cohort: Cohort, limit: float) -> Finding:
+    """Beyond the fall that the user's own samples showed: some models are just less sure."""
+    if not (pairs := cohort.pairs(_has_classes)):
+        return _without_classes(cohort, "confidence")
+    limit += max(0, cohort.comparison.confidence_fall) if cohort.comparison else 0
     fall, outcome = _compare(
         cohort, pairs, limit, lambda before, after: _sureness(before) - _sureness(after)
     )
@@ -65,14 +70,61 @@ def confidence(cohort: Cohort) -> Finding | None:
     )
 
 
-def accuracy(cohort: Cohort) -> Finding | None:
-    limit, new, target = cohort.plan.gates.accuracy, cohort.new, cohort.target
-    if cohort.updated and new.labelled < (needed := cohort.plan.min_labels):
-        sentence = f"Waiting for true labels on {target}: {new.labelled} of {needed}."
-        return Finding("accuracy", target, "wait", sentence, None, limit, new.labelled)
-    pairs = cohort.pairs(lambda stats: stats.labelled >= FEWEST_LABELS)
-    if limit is None or not pairs:
+def detections(cohort: Cohort, limit: float) -> Finding:
+    """Detections per frame, beyond the change that the user's own samples showed.
+
+    A scene empties and fills by itself. So a change fails only if it lies outside what the old
+    release's own reports varied by. A release that has found nothing yet is waited for.
+    """
+    if not (pairs := cohort.pairs(_finds_things)):
+        if any(it.before.found for it in cohort.updated):
+            return cohort.lacking("detections", "counts of detections", lambda it: it.found)
+        return cohort.not_judged(
+            "detections", "There are no detections from before to compare with."
+        )
+    if not (pairs := [(before, after) for before, after in pairs if before.found]):
+        return cohort.not_judged("detections", "The old release had found nothing.")
+    before, after = sorted(pairs, key=lambda it: _rate(it[1]) / _rate(it[0]))[len(pairs) // 2]
+    trend = cohort.trend(_finds_things, lambda a, b: (_rate(b) + FEW) / (_rate(a) + FEW))
+    expected = cohort.comparison.detections_factor if cohort.comparison else 1
+    usual = [_rate(before) * it for it in (1, expected, expected * (trend or 1))]
+    rate, (low, high) = _rate(after), (min(usual), max(usual))
+    spread = math.sqrt(max(0, before.found_squared / before.scans - _rate(before) ** 2))
+    beyond = max(low - rate, rate - high) > USUAL_DEVIATIONS * spread * expected
+    outside = beyond and not low / limit <= rate <= high * limit
+    outcome: Outcome = "pass" if rate and not outside else "wait"
+    if outside and min(before.scans, after.scans) >= FEWEST_SCANS:
+        outcome = "fail"
+    elif outside and rate and before.scans < FEWEST_SCANS:
+        outcome = "not judged"  # No later report could tell more of the old release.
+    elif outcome == "wait" and not cohort.plan.min_samples:
+        outcome = "not judged"
+    sentence = (
+        f"On {cohort.target} it finds {rate:.3g} objects a frame, "
+        f"against {_rate(before):.3g} before."
+    )
+    factor = max(rate / _rate(before), _rate(before) / rate) if rate else None
+    return Finding(
+        "detections", cohort.target, outcome, verdict(sentence, outcome), factor, limit, after.scans
+    )
+
+
+def too_few_labels(cohort: Cohort) -> Finding | None:
+    new, needed, target = cohort.new, cohort.plan.min_labels, cohort.target
+    if not cohort.updated or new.labelled >= needed:
         return None
+    sentence = f"Waiting for true labels on {target}: {new.labelled} of {needed}."
+    return Finding(
+        "accuracy", target, "wait", sentence, None, cohort.plan.gates.accuracy, new.labelled
+    )
+
+
+def accuracy(cohort: Cohort, limit: float) -> Finding:
+    """Labels come when the application has them, so their absence is no fault of the release."""
+    target = cohort.target
+    if not (pairs := cohort.pairs(lambda stats: stats.labelled >= FEWEST_LABELS)):
+        why = f"No device has {FEWEST_LABELS} posted labels for both releases."
+        return cohort.not_judged("accuracy", why)
     count, earlier = (
         sum(it.labelled for it in side) for side in reversed(list(zip(*pairs, strict=True)))
     )
@@ -97,6 +149,24 @@ def accuracy(cohort: Cohort) -> Finding | None:
         limit,
         count,
     )
+
+
+def _without_classes(cohort: Cohort, gate: str) -> Finding:
+    """A detector names no class in an empty scene, which its own gate judges."""
+    if cohort.plan.gates.detections and cohort.pairs(_finds_things):
+        found = detections(cohort, cohort.plan.gates.detections)
+        if found.outcome in ("wait", "fail"):
+            return Finding(gate, cohort.target, found.outcome, found.sentence)
+        return cohort.not_judged(gate, "Too little was found to compare.")
+    return cohort.lacking(gate, "classes", _has_classes)
+
+
+def _finds_things(stats: Stats) -> bool:
+    return bool(stats.scans)
+
+
+def _rate(stats: Stats) -> float:
+    return stats.found / stats.scans
 
 
 def _compare(

@@ -19,10 +19,12 @@ UNLIKE_SITES = 1.5  # A further allowance where a device has no past of its own.
 MEMORY_SLACK_BYTES = 50 * 10**6
 
 
-def samples(cohort: Cohort) -> Finding | None:
+def samples(cohort: Cohort) -> Finding:
     needed, count = cohort.plan.min_samples, cohort.new.requests
+    if not needed:
+        return cohort.not_judged("samples", "This rollout waits for no requests.")
     if not cohort.updated:
-        return None
+        return cohort.not_judged("samples", f"No {cohort.target} device has switched yet.")
     if count < needed:
         sentence = f"Waiting for requests on {cohort.target}: {count} of {needed}."
         return Finding("samples", cohort.target, "wait", sentence, count, needed, count)
@@ -37,10 +39,9 @@ def samples(cohort: Cohort) -> Finding | None:
     )
 
 
-def errors(cohort: Cohort) -> Finding | None:
-    rise, new = cohort.plan.gates.errors, cohort.new
-    if rise is None or not new.requests:
-        return None
+def errors(cohort: Cohort, rise: float) -> Finding:
+    if not (new := cohort.new).requests:
+        return cohort.not_judged("errors", f"It has had no request on {cohort.target}.")
     pairs = cohort.pairs(lambda stats: stats.requests)
     expected = sum(after.requests * _error_rate(before) for before, after in pairs)
     own = expected / max(sum(after.requests for _, after in pairs), 1)
@@ -71,11 +72,11 @@ def errors(cohort: Cohort) -> Finding | None:
     )
 
 
-def latency(cohort: Cohort) -> Finding | None:
+def latency(cohort: Cohort, limit: float) -> Finding:
     """At p95, and at the median too: a few slow minutes in a device's past can hide a slow p95."""
-    limit = cohort.plan.gates.latency
-    findings = [_latency_at(cohort, limit, share) for share in SLOW_SHARES] if limit else []
-    return max(filter(None, findings), key=lambda it: OUTCOMES.index(it.outcome), default=None)
+    findings = filter(None, (_latency_at(cohort, limit, share) for share in SLOW_SHARES))
+    worst = max(findings, key=lambda it: OUTCOMES.index(it.outcome), default=None)
+    return worst or cohort.lacking("latency", "timings", _is_timed)
 
 
 def _latency_at(cohort: Cohort, limit: float, share: float) -> Finding | None:
@@ -104,10 +105,9 @@ def _latency_at(cohort: Cohort, limit: float, share: float) -> Finding | None:
     return Finding("latency", cohort.target, outcome, sentence, ratio, limit, cohort.new.requests)
 
 
-def memory(cohort: Cohort) -> Finding | None:
-    limit, pairs = cohort.plan.gates.memory, cohort.pairs(lambda stats: stats.memory_bytes)
-    if limit is None or not pairs:
-        return None
+def memory(cohort: Cohort, limit: float) -> Finding:
+    if not (pairs := cohort.pairs(lambda stats: stats.memory_bytes)):
+        return cohort.lacking("memory", "figures of memory", lambda stats: stats.memory_bytes)
     old, new = (
         statistics.median(it.memory_bytes for it in side) for side in zip(*pairs, strict=True)
     )

@@ -1,0 +1,123 @@
+"""In a candidate's worker: holds its answers against those of the release that it would replace."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from device_targets.errors import EdgefleetError, InputError, ModelError
+from device_targets.pipeline import Pipeline
+from device_targets.tasks import Predictions
+from ota.comparison import ACCEPT, agreement
+from ota.comparison.agreement import Pair
+from ota.comparison.contract import Side, is_comparable, other_settings
+from ota.comparison.recorded import compact
+from ota.comparison.verdict import compare
+from ota.messages import MAX_TEXT, Problem
+from ota.release import Artifact, verify_file
+
+TRIED_INPUTS = 40  # With each other setting.
+KEPT_PAIRS = 200
+LOOK_EVERY = 10  # Inputs.
+
+Answerer = Callable[[Pipeline], Predictions]
+
+
+class Comparer:
+    def __init__(self, old: Artifact, own: Artifact, pipeline: Pipeline, *, judge: bool) -> None:
+        self._artifact, self._pipeline, self._judge = old, pipeline, judge
+        self._old, self._own = (Side(it.manifest, it.labels()) for it in (old, own))
+        self._old_task, self._comparable = self._old.task, is_comparable(self._old, self._own)
+        self._others = self._other_pipelines() if judge and self._comparable else {}
+        self._forget()
+
+    def first_fault(self) -> Problem | None:
+        """From the two manifests, and the old release's known answers.
+
+        Those inputs are not typical ones, so low agreement on them is no fault by itself.
+        """
+        if not self._judge:
+            return None
+        for check in compare(self._old, self._own, (None, None)).checks:
+            if check.outcome == "fail":
+                breaks = check.subject == "contract"
+                return _problem("breaks_callers" if breaks else "disagrees", check.sentence)
+        files = {it.path: it for it in self._old.manifest.known_answer_files}
+        for case in self._old.manifest.known_answers.cases:
+            with suppress(EdgefleetError, OSError):  # A damaged input is no evidence.
+                verify_file(self._artifact.release, files[case.file])
+                data = (self._artifact.release / case.file).read_bytes()
+                answer = partial(Pipeline.predict, given=data)
+                self._keep(case.predictions, self._pipeline.predict(data), answer)
+        fault = self._fault(typical=False)
+        self._forget()
+        return fault
+
+    def add(
+        self, old: Predictions, new: Predictions, again: Answerer | None
+    ) -> tuple[float | None, tuple[str, str] | None, Problem | None]:
+        """Their agreement on one input, their first labels, and any fault that shows by now.
+
+        `again` answers the same input with another pipeline, where preparing it is our work.
+        """
+        if not self._comparable:
+            return 0.0, None, None
+        old = agreement.named_alike(self._old_task, self._pipeline.task, old)
+        share = self._pipeline.task.agreement(old, new)
+        labels = (old[0].label if old else "", new[0].label if new else "")
+        fault = None
+        if self._judge and share is not None and len(self._pairs) < KEPT_PAIRS:
+            self._keep(old, new, again)
+            fault = self._fault(typical=True) if len(self._pairs) % LOOK_EVERY == 0 else None
+        return share, labels if self._pipeline.task.has_classes else None, fault
+
+    def _forget(self) -> None:
+        self._pairs: list[Pair] = []
+        self._own_shares: list[float | None] = []
+        self._other_shares: dict[str, list[float | None]] = {it: [] for it in self._others}
+
+    def _keep(self, old: Predictions, new: Predictions, again: Answerer | None) -> None:
+        task = self._pipeline.task
+        old = agreement.named_alike(self._old_task, task, old)
+        self._pairs.append((compact(old), compact(new)))
+        if again and len(self._own_shares) < TRIED_INPUTS:
+            self._own_shares.append(task.agreement(old, new))
+            for setting, pipeline in self._others.items():
+                try:
+                    self._other_shares[setting].append(task.agreement(old, again(pipeline)))
+                except (InputError, ModelError):
+                    self._other_shares[setting].append(0.0)
+
+    def _fault(self, *, typical: bool) -> Problem | None:
+        task, own = self._pipeline.task, self._own_shares
+        found = None
+        for setting, other in self._other_shares.items():
+            if not found and agreement.is_clearly_higher(other, own):
+                found = f"{agreement.gain_in_words(setting, other, own)} Check its spec."
+        found = found or agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
+        found = found or (agreement.collapse(task, self._pairs) if typical else None)
+        where = "On this device's inputs" if typical else "On the old release's known inputs"
+        return _problem("disagrees", f"{where}: {found}") if found else None
+
+    def _other_pipelines(self) -> dict[str, Pipeline]:
+        """With the other order of colours, and with the old release's colours and scaling."""
+        spec, was = self._pipeline.spec, self._old.pipeline.image
+        if not spec.image or not was or was.channels != spec.image.channels:
+            return {}
+        swapped = {"rgb": "bgr", "bgr": "rgb"}.get(spec.image.color, spec.image.color)
+        images = (
+            replace(spec.image, color=swapped),
+            replace(spec.image, color=was.color, range=was.range, mean=was.mean, std=was.std),
+        )
+        return {
+            " and ".join(other_settings(other, spec).values()): Pipeline(
+                other, self._own.labels, self._pipeline.runtime
+            )
+            for other in (replace(spec, image=image) for image in images)
+            if other != spec
+        }
+
+
+def _problem(code: str, sentence: str) -> Problem:
+    return Problem(code, f"{sentence[: MAX_TEXT - len(ACCEPT) - 20]} {ACCEPT}")

@@ -1,0 +1,103 @@
+"""Judges a candidate by how it has compared with the release that answers. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ota.assignment import Order
+from ota.comparison import ACCEPT, FEWEST_SAMPLES, is_under
+from ota.comparison.scores import check_rightness
+from ota.messages import Agreement, Problem
+
+MOST_WHILE_LABELS_COME = 1000
+LONGEST_RUN = 4  # Of one pair of labels, that counts where nothing is waited for: a still scene.
+
+
+@dataclass(frozen=True)
+class Terms:
+    floor: float | None  # None if callers' inputs play no part.
+    needed: int  # Inputs to wait for.
+    strict: bool  # The operator named the floor, so labels do not overrule it.
+    judge: bool  # Whether the worker looks for faults besides.
+
+
+def terms_of(order: Order, serving: str) -> Terms | None:
+    """None if there is nothing to compare."""
+    compare = order.compare if order.compare and serving not in order.compare.exempt else None
+    if order.shadow:
+        return Terms(order.shadow.min_agreement, order.shadow.samples, True, bool(compare))
+    return Terms(compare.floor, compare.samples, False, True) if compare else None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    offered: int = 0
+    compared: int = 0  # Inputs that were evidence,
+    total: float = 0.0  # and the sum of their agreement.
+    fault: Problem | None = None  # That the worker has found in the answers.
+    labels: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # Old and new, by id.
+
+    @property
+    def mean(self) -> float:
+        return self.total / max(self.compared, 1)
+
+    def adding(
+        self,
+        terms: Terms,
+        prediction: str,
+        share: float | None,
+        labels: tuple[str, str] | None,
+        fault: Problem | None,
+    ) -> "Evidence":
+        latest = list(self.labels.values())[-LONGEST_RUN:]
+        if share is None or (not terms.needed and labels and latest == [labels] * LONGEST_RUN):
+            return Evidence(self.offered + 1, self.compared, self.total, self.fault, self.labels)
+        said = {**self.labels, prediction: labels} if labels else self.labels
+        return Evidence(
+            self.offered + 1, self.compared + 1, self.total + share, self.fault or fault, said
+        )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    agreement: Agreement
+    passed: bool = False
+    fault: Problem | None = None  # With neither, more inputs must settle it.
+
+
+def judge_candidate(terms: Terms, seen: Evidence, truths: Mapping[str, str]) -> Verdict:
+    """`truths` are the labels that the application has posted, by prediction."""
+    agreement = Agreement(seen.compared, terms.needed, round(seen.mean, 4))
+    fault, enough = seen.fault or _disagreement(terms, seen), seen.compared >= terms.needed
+    if truths and seen.labels and not terms.strict:
+        rights = [
+            [float(label.casefold() == truths[key].casefold()) for label in labels]
+            for key, labels in seen.labels.items()
+            if key in truths
+        ]
+        old, new = ([it[side] for it in rights] for side in (0, 1))
+        check = check_rightness(old, new, "inputs") if rights else None
+        if check and check.outcome == "fail":
+            return Verdict(agreement, fault=Problem("worse", f"{check.sentence} {ACCEPT}"))
+        if check and check.outcome == "pass" and enough:
+            return Verdict(Agreement(seen.compared, terms.needed, agreement.mean, True), True)
+        if fault and terms.needed and seen.compared < MOST_WHILE_LABELS_COME:
+            return Verdict(Agreement(seen.compared, MOST_WHILE_LABELS_COME, agreement.mean))
+    return Verdict(agreement, enough and not fault, fault)
+
+
+def _disagreement(terms: Terms, seen: Evidence) -> Problem | None:
+    """Known as soon as even perfect agreement on the remaining inputs could not save it."""
+    if terms.floor is None or not seen.compared:
+        return None
+    inputs = max(terms.needed, seen.compared)
+    at_best = (seen.total + inputs - seen.compared) / inputs + 1e-9
+    if terms.strict:
+        is_low = at_best < terms.floor
+    else:
+        is_low = is_under(terms.floor, at_best, inputs, surely=terms.needed < FEWEST_SAMPLES)
+    said = (
+        f"Its agreement with the old release was {seen.mean:.0%} over {seen.compared} live "
+        f"inputs, and {terms.floor:.0%} is needed."
+    )
+    advice = "" if terms.strict else f" Labels would settle it. {ACCEPT}"
+    return Problem("disagrees", said + advice) if is_low else None

@@ -1,0 +1,1 @@
+"""Runs an earlier release and a new one on the user's data, and compares them."""

@@ -1,0 +1,83 @@
+"""Holds a new release against an earlier one, by running that on the new one's data."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+from builder.comparison.recorder import Recorder, recorded_samples
+from builder.comparison.settings import better_setting
+from builder.job import Job, prepare
+from builder.opening import open_job
+from builder.progress import Progress, Step
+from device_targets.errors import InputError, ModelError, UnavailableError
+from ota.comparison import Comparison
+from ota.comparison.contract import Side, is_comparable
+from ota.comparison.recorded import RecordedAnswers
+from ota.comparison.verdict import compare, worst
+from ota.formats import decode
+from ota.release import Artifact, read_release
+
+AnyPath = str | os.PathLike[str]
+
+
+def compare_releases(
+    spec: AnyPath,
+    release: AnyPath,
+    earlier: Iterable[AnyPath],
+    *,
+    allow_pickle: bool = False,
+    progress: Callable[[Step], None] | None = None,
+) -> list[Comparison]:
+    """`release` is the folder that was built from `spec`. Its worst artifact stands for it."""
+    artifacts = list(read_release(Path(release)).values())
+    if not (folders := list(map(Path, earlier))):
+        return []
+    with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
+        job = open_job(Path(spec), Path(scratch), Progress(progress), allow_pickle=allow_pickle)
+        return [_compare(job, read_release(it).values(), artifacts) for it in folders]
+
+
+def _compare(job: Job, earlier: Iterable[Artifact], artifacts: list[Artifact]) -> Comparison:
+    # The same target loses the same to quantising. Failing that, the plainest.
+    targets = {it.manifest.target.name for it in artifacts}
+    old = min(
+        earlier, key=lambda it: (it.manifest.target.name not in targets, it.manifest.target.rank)
+    )
+    old.verify()
+    job.progress.subject = old.manifest.version
+    runs = job.has_data and is_comparable(_side(old), _side(artifacts[0]))
+    answers = _run(job, old) if runs else None
+    trial = cache(lambda: better_setting(job, old, answers)) if answers else None
+    return worst(
+        compare(_side(old), _side(new), (answers or _recorded(old), _recorded(new)), trial)
+        for new in artifacts
+    )
+
+
+def _run(job: Job, old: Artifact) -> RecordedAnswers | None:
+    """None if this machine cannot run it, or it takes none of the samples."""
+    try:
+        pipeline, _ = old.open(on_cpu=True)
+    except (UnavailableError, ModelError):
+        return None
+    recorder = Recorder(job)
+    for index in job.progress.track(recorded_samples(job), "answering with the earlier release"):
+        try:
+            given = prepare(pipeline, job.evaluation.samples[index])
+            recorder.add(index, pipeline.answer(given), given.geometry)
+        except (InputError, ModelError):  # The new release may be the mend for that.
+            continue
+    return recorder.answers if recorder.answers.samples else None
+
+
+def _side(artifact: Artifact) -> Side:
+    return Side(artifact.manifest, artifact.labels())
+
+
+def _recorded(artifact: Artifact) -> RecordedAnswers | None:
+    file = artifact.manifest.recorded_answers
+    if file is None or not (path := artifact.release / file.path).is_file():
+        return None
+    return decode(path.read_bytes(), RecordedAnswers, "recorded answers")

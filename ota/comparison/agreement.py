@@ -1,0 +1,135 @@
+"""What two releases' answers to the same inputs show, with no labels. No I/O.
+
+No threshold tells a mistake from an honest change. But a mistake can be undone: the old answers
+stand in for labels, and some other setting or order of labels then agrees clearly better.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+
+import msgspec
+
+from device_targets.tasks import Predictions, Task, label_of
+
+Pair = tuple[Predictions, Predictions]  # The old answer and the new.
+Shares = Sequence[float | None]  # The agreement on each input.
+
+LEAST_GAIN = 0.05
+CLEAR = 2.5  # Standard errors.
+FEWEST_INPUTS = 3
+FEWEST_VARIED = 8  # Answers outside the old release's usual one, for a collapse to show.
+
+
+def named_alike(old: Task, new: Task, answer: Predictions) -> Predictions:
+    """An old answer. Where only the new release names its classes, they go by index."""
+    if old.labels or not (new.labels and new.has_classes):
+        return answer
+    return [msgspec.structs.replace(it, label=label_of(it.index, new.labels)) for it in answer]
+
+
+def shares_of(task: Task, pairs: Sequence[Pair]) -> Shares:
+    return [task.agreement(*pair) for pair in pairs]
+
+
+def mean_of(shares: Shares) -> float | None:
+    judged = [it for it in shares if it is not None]
+    return fmean(judged) if judged else None
+
+
+def is_clearly_higher(other: Shares, own: Shares, least_gain: float = LEAST_GAIN) -> bool:
+    """McNemar's test, on the same inputs. Of very few inputs, it takes every one."""
+    gains = [
+        (1 if a is None else a) - (1 if b is None else b)
+        for a, b in zip(other, own, strict=True)
+        if (a, b) != (None, None)
+    ]
+    if len(gains) < FEWEST_INPUTS or fmean(gains) < least_gain:
+        return False
+    return sum(gains) / math.hypot(*gains) >= min(CLEAR, math.sqrt(len(gains)) - 1e-9)
+
+
+def gain_in_words(setting: str, other: Shares, own: Shares) -> str:
+    return (
+        f"With {setting} it would agree {mean_of(other) or 0:.0%} with the old release, and it "
+        f"agrees {mean_of(own) or 0:.0%}."
+    )
+
+
+def wrong_order(
+    task: Task, old_labels: Sequence[str], pairs: Sequence[Pair], *, typical: bool
+) -> str | None:
+    """Says so, if its labels would agree clearly better in another order.
+
+    Unless the inputs are `typical` ones, only the old release's own order is tried.
+    """
+    if not task.has_classes:
+        return None
+    own = shares_of(task, pairs)
+    for setting, renamed in _orders(task, old_labels or task.labels, pairs, typical):
+        other = shares_of(task, [(a, b) for (a, _), b in zip(pairs, renamed, strict=True)])
+        if is_clearly_higher(other, own):
+            confused = Counter(
+                it for pair in pairs for it in task.counterparts(*pair) if it[0] != it[1]
+            )
+            example = "".join(
+                f" It says {now[:60]!r} where that says {was[:60]!r}."
+                for (was, now), _ in confused.most_common(1)
+            )
+            return f"{gain_in_words(setting, other, own)}{example} Check the order of its labels."
+    return None
+
+
+def collapse(task: Task, pairs: Sequence[Pair]) -> str | None:
+    """Says so, if it has one answer for everything. Where one class is usual, that agrees well."""
+    if not task.has_classes or not pairs:
+        return None
+    old, new = ([_found(task, it) for it in side] for side in zip(*pairs, strict=True))
+    (usual, _), *_ = Counter(new).most_common(1)
+    was, now = (sum(it != usual for it in side) for side in (old, new))
+    if was < FEWEST_VARIED or now > was / 10:
+        return None
+    said = " and ".join(repr(it[:60]) for it in sorted(usual)[:3]) or "nothing"
+    return (
+        f"It finds {said} in {len(new) - now} of {len(new)} inputs, and the old release "
+        f"in {len(old) - was}."
+    )
+
+
+def _found(task: Task, answer: Predictions) -> frozenset[str]:
+    counted = [it for it in answer if it.score > task.threshold] if task.threshold else answer[:1]
+    return frozenset(it.label for it in counted)
+
+
+def _orders(
+    task: Task, old_labels: Sequence[str], pairs: Sequence[Pair], typical: bool
+) -> Iterator[tuple[str, list[Predictions]]]:
+    """Each other way to name the new answers."""
+    shifts = {0: "its labels in the old order"}
+    shifts |= dict.fromkeys((1, -1) if typical else (), "its labels moved by one place")
+    for shift, setting in shifts.items():
+        names = {it.label: label_of(it.index + shift, old_labels) for _, new in pairs for it in new}
+        if any(name != other for name, other in names.items()):
+            yield setting, [_renamed(new, names) for _, new in pairs]
+    if typical:
+        # Each half is renamed by what the other half shows, or any order would seem to gain.
+        learnt = [_likeliest_names(task, pairs[half::2]) for half in (1, 0)]
+        renamed = [_renamed(new, learnt[at % 2]) for at, (_, new) in enumerate(pairs)]
+        yield "its labels in another order", renamed
+
+
+def _likeliest_names(task: Task, pairs: Sequence[Pair]) -> dict[str, str]:
+    """One old name for each new one, so that a class that was split in two is no new order."""
+    names: dict[str, str] = {}
+    taken = set()
+    seen = Counter(it for pair in pairs for it in task.counterparts(*pair))
+    for (was, now), _ in sorted(seen.items(), key=lambda it: (-it[1], it[0][0] != it[0][1])):
+        if now not in names and was not in taken:
+            names[now] = was
+            taken.add(was)
+    return names
+
+
+def _renamed(answer: Predictions, names: Mapping[str, str]) -> Predictions:
+    return [msgspec.structs.replace(it, label=names.get(it.label, it.label)) for it in answer]

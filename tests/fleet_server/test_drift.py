@@ -1,0 +1,117 @@
+import io
+import itertools
+import random
+
+import av
+import pytest
+from PIL import Image, ImageEnhance, ImageFilter
+
+from agent.serving.wire import File
+from device_targets.preprocess import Preprocessor
+from device_targets.tasks import Signals
+from fleet_server.devices.inventory import find_device
+from fleet_server.monitoring import drift
+from fleet_server.monitoring.stats import stats_of
+from ota.summary import Summariser
+from tests.support.releases import picture
+from tests.support.waiting import eventually
+from tests.support.workers import ThreadWorker
+
+PREPARE = Preprocessor(size=(224, 224), resize="crop", crop_fraction=0.875)
+
+
+def _window(looks, best=None):
+    summariser = Summariser()
+    for it in looks:
+        summariser.add(Signals(best), it)
+    return stats_of(summariser.summary())
+
+
+def _scene(brightness, best=None):
+    return _window([(random.gauss(brightness, 0.5), 40, 9) for _ in range(60)], best)
+
+
+def _follow(windows, seconds=30, history=None, start=1):
+    """What each window is found to be, and the history after the last."""
+    found = []
+    for at, window in enumerate(windows):
+        history = drift.advance(history, "1", window, start + at * seconds)
+        found.append(" ".join((*history.looks.found, *history.answers.found)))
+    return found, history
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    random.seed(0)
+
+
+def test_each_camera_is_held_against_its_own_past_and_drift_rolls_nothing_back(site):
+    agent = site.add(launch=ThreadWorker, heartbeat_seconds=0.1)
+    site.deploy("1")
+
+    def show(yard, door):
+        for camera, level in (("yard", yard), ("door", door)):
+            agent.station.ask(File(), picture((level, level // 2, 0)), camera)
+        return site.alerts()
+
+    def has_settled():
+        with site.server.fleet.read() as work:
+            pasts = [it.looks.scenes for it in find_device(work, "one").windows.values()]
+        return len(pasts) == 2 and all(it and it[0].summarised >= drift.SETTLED for it in pasts)
+
+    while not has_settled():
+        assert [show(250, 60) for _ in range(20)] == [[]] * 20
+    eventually(lambda: [show(60, 60) for _ in range(20)][-1] == ["drift"])
+    assert "camera yard has changed. Its pictures are darker" in site.client.alerts()[0]["message"]
+    eventually(lambda: [show(250, 60) for _ in range(20)][-1] == [])
+    assert agent.serves() == "1"
+
+
+def test_a_fixed_camera_does_not_drift_as_people_come_and_go(test_data):
+    with av.open(test_data / "video/visitors.mp4") as video:
+        frames = (it.to_ndarray(format="rgb24") for it in video.decode(video=0))
+        looks = [PREPARE.looks(*PREPARE.with_geometry(it)) for it in frames]
+    windows = [_window(looks[at : at + 50]) for at in range(0, len(looks) - 50, 50)]
+    assert len(windows) > 20
+    assert set(_follow(windows * 2)[0]) == {""}
+
+
+def test_darkened_and_blurred_photos_drift_and_fresh_ones_do_not(test_data):
+    def windows(paths, change=lambda image: image):
+        looks = []
+        for path in paths:
+            change(Image.open(path).convert("RGB")).save(file := io.BytesIO(), "BMP")
+            looks.append(PREPARE.looks(*PREPARE.with_geometry(file.getvalue())))
+        return [_window(looks[at : at + 50]) for at in range(0, len(looks), 50)]
+
+    photos = sorted(test_data.glob("photos/evaluation/*"))
+    found, history = _follow(windows(photos))
+    assert found == [""] * 16
+    for word, change in (
+        ("darker", lambda it: ImageEnhance.Brightness(it).enhance(0.5)),
+        ("blurred", lambda it: it.filter(ImageFilter.GaussianBlur(2))),
+    ):
+        found, _ = _follow(windows(photos[:300], change), history=history, start=1000)
+        assert [word in it for it in found] == [False] + [True] * 5
+
+
+def test_dusk_is_learnt_on_the_first_day_and_a_slow_change_after_it_is_drift():
+    day = [_scene(level) for level in (*[150] * 8, *range(150, 60, -3), *range(60, 150, 3))]
+    found, history = _follow(day * 3, seconds=drift.DAY / len(day))
+    assert set(found) == {""}
+    fading = [_scene(level) for level in range(60, 10, -2)]
+    assert "darker" in _follow(fading, history=history, start=4 * drift.DAY)[0][-1]
+
+
+def test_lights_that_go_off_every_night_drift_once():
+    day = [_scene(150)] * 12 + [_scene(10)] * 12
+    found, _ = _follow(day * 3, seconds=drift.HOUR)
+    assert [bool(it) for it, _ in itertools.groupby(found)] == [False, True, False]
+
+
+def test_answers_are_judged_by_the_hour_once_a_day_is_known():
+    usual, other = _scene(100, (0, 0.9)), _scene(100, (1, 0.9))
+    found, history = _follow([usual] * 150, seconds=600)
+    later = 150 * 600
+    assert set(found + _follow([other] * 3 + [usual] * 20, 600, history, later)[0]) == {""}
+    assert "Class 1 is 100%" in _follow([other] * 24, 600, history, later)[0][-1]

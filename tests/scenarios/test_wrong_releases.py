@@ -1,0 +1,301 @@
+"""A wrong release is stopped with no flags, and a bad input is no evidence against a good one."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper, save
+
+import edgefleet
+from agent.serving.wire import File, Infer
+from device_targets.errors import EdgefleetError, InputError
+from tests.builder.models import classifier_project
+from tests.support.processes import OPERATOR, Traffic, call, call_json
+from tests.support.releases import BLACK, MODEL, SIDE, picture
+from tests.support.waiting import eventually
+from tests.support.workers import ThreadWorker
+
+SHIFTED = ("green", "blue", "red")
+DIM = [picture((*(9 + n % 7 + 60 * (at == n % 3) for at in range(3)),)) for n in range(21)]
+USUAL = {"min_samples": 200, "roll_back": True, "gates": {"latency": None}}
+
+
+def _add(site, name="one"):
+    return site.add(name, launch=ThreadWorker, heartbeat_seconds=0.2)
+
+
+def _traffic(*agents):
+    turns = itertools.cycle(itertools.product(DIM, agents))
+    return Traffic(lambda: (turn := next(turns))[1].ask(turn[0])[0], threads=1)
+
+
+def _gate(rollout, name="agreement"):
+    return next(it for it in rollout["gates"] if it["gate"] == name)
+
+
+def _v2(name="image"):
+    data = np.repeat(np.float32([1, 0, 0]), SIDE * SIDE).tolist()
+    given = {"name": name, "shape": [1, 3, SIDE, SIDE], "datatype": "FP32", "data": data}
+    return Infer(None, MODEL), json.dumps({"inputs": [given]}).encode()
+
+
+def test_a_broken_contract_is_refused_everywhere_until_it_is_accepted(site, tmp_path):
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2", input_name="input_0")
+    for attempt in (
+        lambda: site.start_rollout("2"),
+        lambda: site.client.export(f"{MODEL}:2", tmp_path / "bundle"),
+        lambda: site.client.pin_device("one", MODEL, "2"),
+    ):
+        with pytest.raises(EdgefleetError, match=r"the input 'image'.*--accept-changes") as told:
+            attempt()
+        assert (told.value.code, told.value.exit_status) == ("changes_refused", 1)
+    assert "input 'image'" in site.client.preview_rollout(f"{MODEL}:2")["refusal"]
+    assert site.client.compare_releases(f"{MODEL}:1", f"{MODEL}:2")["refused"]
+    assert (len(site.client.rollouts()), site.client.device("one")["pins"]) == (1, [])
+
+    assert site.roll_out("2", accept_changes=True)["state"] == "completed"
+    assert '"accept_changes":true' in str(site.client.audit())
+    for _ in range(5):
+        with pytest.raises(InputError):
+            agent.station.ask(*_v2())
+    assert (agent.serves(), agent.station.health().errors) == ("2", 0)
+    site.client.pin_device("one", MODEL, "1")
+    agent.await_version("1")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [({"labels": SHIFTED}, "labels in the old order"), ({"input_name": "x"}, "input 'image'")],
+)
+def test_a_device_that_the_server_knows_nothing_of_compares_a_bundle_itself(
+    site, tmp_path, mistake, words, monkeypatch
+):
+    agent = site.enrol("far")
+    monkeypatch.setattr("agent.link.link.Link.run", lambda link: None)
+    for version, changes in (("2", mistake), ("1", {})):
+        site.publish(version, **changes)
+    site.client.export(f"{MODEL}:1", tmp_path / "1")
+    site.client.export(f"{MODEL}:2", tmp_path / "2")
+    site.client.export(f"{MODEL}:2", tmp_path / "accepted", accept_changes=True)
+    agent.start(launch=ThreadWorker).device.install_bundle(tmp_path / "1")
+    with pytest.raises(EdgefleetError, match=words):
+        agent.device.install_bundle(tmp_path / "2")
+    assert agent.serves() == "1"
+    assert agent.device.install_bundle(tmp_path / "accepted")[1].version == "2"
+
+
+def test_with_no_waiting_a_device_still_compares_on_its_latest_inputs(site):
+    agent = _add(site)
+    site.deploy("1")
+    for given in DIM:
+        agent.ask(given)
+    site.publish("2", fault="needs light")
+    ended = site.roll_out("2")
+    assert (ended["state"], _gate(ended)["outcome"], agent.serves()) == ("halted", "fail", "1")
+    site.publish("3", fault="reordered", labels=("blue", "green", "red"))
+    ended = site.roll_out("3")
+    assert (ended["state"], _gate(ended)["outcome"], agent.serves()) == ("completed", "pass", "3")
+
+
+def test_the_first_wave_shadows_so_a_wrong_release_answers_nobody(site):
+    agents = [_add(site, name) for name in "abc"]
+    site.deploy("1")
+    site.publish("2", fault="needs light")
+    rollout = site.start_rollout("2", waves=["1", "100%"], **USUAL)
+    eventually(lambda: site.client.rollout(rollout["id"])["counts"].get("shadowing"))
+    with _traffic(*agents) as traffic:
+        ended = site.wait(rollout)
+    assert (ended["state"], ended["wave"], set(traffic.answers)) == ("rolled-back", 1, {"1"})
+
+
+def test_reordered_classes_pass_every_gate_and_an_idle_device_follows(site):
+    busy, idle = _add(site, "busy"), _add(site, "idle")
+    site.deploy("1")
+    site.publish("2", fault="reordered", labels=("blue", "green", "red"))
+    mostly_red = itertools.cycle([*DIM[::3] * 3, *DIM[:3]])
+    with Traffic(lambda: busy.ask(next(mostly_red))[0], threads=1):
+        eventually(lambda: sum(it["requests"] for it in site.client.traffic()) > 600)
+        ended = site.roll_out("2", **USUAL | {"min_samples": 1000})
+    outcomes = {it["gate"]: it["outcome"] for it in ended["gates"]}
+    assert (ended["state"], idle.serves()) == ("completed", "2")
+    assert (outcomes["agreement"], outcomes["predictions"]) == ("pass", "pass")
+    assert (outcomes["accuracy"], outcomes["detections"]) == ("not judged", "not judged")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "serving"), [("needs light", None, "2"), (None, "needs light", "1")]
+)
+def test_posted_labels_overrule_agreement(site, old, new, serving):
+    agent = _add(site)
+    site.deploy("1", fault=old)
+    site.publish("2", fault=new)
+    site.start_rollout("2", **USUAL)
+    eventually(lambda: agent.status.phase == "shadowing")
+    turns = itertools.cycle(enumerate(DIM))
+
+    def ask_and_label():
+        at, given = next(turns)
+        reply = agent.station.ask(File(), given)
+        agent.station.recent.add_truth(reply.id, ("red", "green", "blue")[at % 3])
+        return reply.installed.version
+
+    with Traffic(ask_and_label, threads=1):
+        eventually(lambda: agent.status.phase != "shadowing")
+    assert (agent.serves(), agent.status.agreement.mean < 0.6) == (serving, True)
+    assert serving == "2" or "significantly worse" in agent.status.failure.message
+
+
+def test_a_wave_that_waits_for_a_day_raises_an_alert_and_promote_ends_the_wait(site):
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2")
+    rollout = site.start_rollout("2", **USUAL)
+    eventually(lambda: agent.status.phase == "shadowing")
+    site.skew = 86_400 + 60
+    eventually(lambda: "stalled" in site.alerts())
+    site.client.steer_rollout(rollout["id"], "promote")
+    agent.await_version("2")
+    assert "stalled" not in site.alerts()
+
+
+def test_an_agent_that_cannot_compare_is_updated_and_shows_as_not_compared(site, monkeypatch):
+    monkeypatch.setattr("agent.update.switch.terms_of", lambda *_: None)
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2")
+    with _traffic(agent):
+        ended = site.roll_out("2", **USUAL)
+    assert (ended["state"], _gate(ended)["outcome"]) == ("completed", "not judged")
+    assert "not compared" in _gate(ended)["sentence"]
+
+
+def test_a_mend_is_not_held_against_the_release_that_was_taken_back(site):
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2", labels=SHIFTED, input_name="x")
+    wrong = site.roll_out("2", accept_changes=True)
+    agent.stop()
+    site.client.steer_rollout(wrong["id"], "rollback")
+    site.publish("3")
+    rollout = site.start_rollout("3")
+    assert [it["old"] for it in rollout["comparisons"]] == ["1"]
+    agent.start(launch=ThreadWorker).await_version("3")
+
+
+def test_a_device_that_missed_an_accepted_change_takes_the_release_after_it(site):
+    agent = _add(site)
+    site.deploy("1")
+    agent.stop()
+    for version in "23":
+        site.publish(version, input_name="x")
+    site.start_rollout("2", accept_changes=True)
+    site.start_rollout("3")
+    agent.start(launch=ThreadWorker).await_version("3")
+
+
+def test_the_old_release_answers_what_the_new_one_refuses_even_after_a_restart(site, monkeypatch):
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2", input_name="input_0")
+    monkeypatch.setattr("fleet_server.rollouts.replacing.refusal", lambda *_: None)
+    monkeypatch.setattr("agent.update.switch.terms_of", lambda *_: None)
+    site.roll_out("2")
+    agent.restart(launch=ThreadWorker).await_version("2")
+    eventually(lambda: agent.station.can_load_standby)
+    assert [agent.station.ask(*_v2()).installed.version for _ in range(3)] == ["1"] * 3
+    agent.await_version("1")
+    assert "refused a request" in agent.status.failure.message
+
+
+def test_v2_requests_feed_the_same_signals_as_v1(site):
+    agent = _add(site)
+    site.deploy("1")
+    by_v1 = agent.station.ask(File(), picture("red")).answer
+    by_v2 = agent.station.ask(*_v2()).answer
+    assert (by_v2.signals, by_v2.looks) == (by_v1.signals, pytest.approx(by_v1.looks))
+    assert by_v2.signals.best == (0, 1.0)
+
+
+def test_a_picture_on_which_both_releases_fail_is_no_evidence(site):
+    agent = _add(site)
+    for version in "12":
+        site.deploy(version, fault="nan")
+    for _ in range(5):
+        with pytest.raises(InputError):
+            agent.ask(BLACK)
+    assert (agent.station.health().errors, agent.serves()) == (0, "2")
+
+
+def _table_of_ids(folder, version, rows):
+    table = np.random.default_rng(0).random((100, 4), np.float32)[:rows]
+    graph = helper.make_graph(
+        [helper.make_node("Gather", ["table", "id"], ["row"])],
+        version,
+        [helper.make_tensor_value_info("id", TensorProto.INT64, [1])],
+        [helper.make_tensor_value_info("row", TensorProto.FLOAT, [1, 4])],
+        [numpy_helper.from_array(table, "table")],
+    )
+    opsets = [helper.make_opsetid("", 17)]
+    save(helper.make_model(graph, opset_imports=opsets, ir_version=8), folder / "ids.onnx")
+    (spec := folder / "ids.toml").write_text(
+        f'name = "{MODEL}"\nversion = "{version}"\nsource = "ids.onnx"\ntask = "tensor"\n'
+    )
+    edgefleet.build(spec, ["cpu"], folder / version)
+    return folder / version
+
+
+def test_an_unknown_id_is_the_callers_fault_and_its_value_stays_on_the_device(
+    site, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
+    agent = _add(site)
+
+    def look_up(number):
+        body = np.int64([number]).tobytes()
+        return agent.station.ask(Infer(0, MODEL), body).installed.version
+
+    for version, trial in (("1", 600), ("2", 600), ("3", 0)):
+        site.client.publish(_table_of_ids(tmp_path, version, 100))
+        site.roll_out(version, limits={"trial_seconds": trial, "trial_requests": 0})
+        eventually(lambda trial=trial: trial or agent.status.phase == "steady")
+        for _ in range(25):
+            with pytest.raises(InputError, match="987654"):
+                look_up(987654)
+        assert (look_up(7), agent.station.health().errors) == (version, 0)
+
+    site.client.publish(_table_of_ids(tmp_path, "4", 50))
+    site.roll_out("4")
+    assert [look_up(73) for _ in range(3)] == ["3"] * 3
+    eventually(lambda: "rolled_back" in site.events())
+    assert "987654" not in site.stored_text()
+    assert "73" not in agent.status.failure.message
+
+
+def test_deploy_runs_both_on_the_users_data_and_names_the_setting(site, tmp_path):
+    site.add(launch=ThreadWorker, stand_in="cpu")
+    env = {
+        "EDGEFLEET_URL": site.client.url,
+        "EDGEFLEET_TOKEN": site.token,
+        "EDGEFLEET_CACHE": str(tmp_path / "cache"),
+    }
+    (tmp_path / "project").mkdir()
+    spec = classifier_project(tmp_path / "project")
+    first = spec.read_text()
+    name = first.split('"')[1]
+    quickly = ("--soak", "0s", "--min-samples", 0, "--wait")
+    call_json(OPERATOR, "deploy", spec, "--out", tmp_path / "elsewhere", *quickly, env=env)
+
+    lines = [it for it in first.splitlines() if not it.startswith("evaluation")]
+    unlabelled = "\n".join(lines).replace("1.0.0", "2.0.0")
+    spec.write_text(unlabelled + '\n[input]\ncolor = "bgr"\n')
+    refused = call(OPERATOR, "deploy", spec, *quickly, env=env, status=1)
+    assert 'With color = "rgb" it would agree 100%' in " ".join(refused.stderr.split())
+    assert len(site.client.releases()) == 1
+
+    spec.write_text(first.replace("1.0.0", "2.0.0"))
+    assert _gate(call_json(OPERATOR, "deploy", spec, *quickly, env=env))["outcome"] == "pass"
+    found = call_json(OPERATOR, "release", "compare", f"{name}:1.0.0", f"{name}:2.0.0", env=env)
+    assert (found["settled_by_labels"], found["agreement"]) == (True, 1)
