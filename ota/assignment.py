@@ -30,6 +30,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     load_seconds: Positive = 3600  # Building a TensorRT engine can take many minutes.
     request_seconds: Positive = 30  # A worker that takes longer has hung.
     reconnect_seconds: Positive = 300  # For a new agent to reach the server.
+    stop_then_start: bool = False  # Where both do not fit. Requests wait while it loads.
     may_refuse: bool = (
         False  # Requests that the old release took. Its contract was meant to change.
     )

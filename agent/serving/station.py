@@ -8,7 +8,8 @@ import copy
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -49,6 +50,7 @@ class Station:
         self.outage: str | None = None  # Why nothing can be loaded. Requests then do not wait.
         self.limits = Limits()
         self.on_trial = False
+        self.is_vacated = False  # On purpose, so the keeper loads nothing.
         self.can_load_standby = False  # The keeper will, if a request needs one.
         self.standby_needed_until = 0.0
         self.recent = Recent()
@@ -165,6 +167,20 @@ class Station:
             retired = [it for it in before if it and it not in (self.active, self.standby)]
         for it in retired:
             it.worker.stop()
+
+    @contextmanager
+    def vacated(self) -> Iterator[None]:
+        """Stops its workers to make room. Requests wait for the next that is placed."""
+        with self._changed:
+            leaving = [it for it in (self.active, self.standby) if it]
+            self.active, self.standby, self.is_vacated = None, None, True
+        try:
+            for running in leaving:
+                running.worker.stop()
+            yield
+        finally:
+            self.is_vacated = False
+            self._trouble()
 
     def give_up(self, reason: str) -> None:
         with self._changed:

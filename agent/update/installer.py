@@ -6,8 +6,8 @@ It also repairs a release that is damaged or off its accelerator, in the same wa
 import errno
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -18,9 +18,16 @@ from agent.update.fetcher import Fetcher, Supply
 from agent.update.lifecycle import Event, ModelState, Phase
 from agent.update.prover import ACCELERATOR_SECONDS, UnfitError
 from agent.update.supply import Supplier
-from agent.update.switch import go_back, take_up, tend_shadow
+from agent.update.switch import (
+    Answered,
+    go_back,
+    recent_answers,
+    room_to_go_back,
+    take_up,
+    tend_shadow,
+)
 from ota.errors import RejectedError, TamperedError, TransferError
-from ota.messages import MAX_TEXT, Problem
+from ota.messages import MAX_TEXT, Installed, Problem
 from ota.mqtt import retry_delay
 
 INTERRUPTIONS_BEFORE_A_PAUSE = 3
@@ -129,8 +136,7 @@ class Installer:
             if self._went_back(model, check):
                 return
             try:
-                proven = self._best_provable(model, self._fetcher(model, supply, check), check)
-                take_up(self._core, self._name, *proven, check)
+                self._take_up_best(model, self._fetcher(model, supply, check), check)
             except (RejectedError, TamperedError) as error:
                 if supply.is_a_bundle and not isinstance(error, UnfitError):
                     raise
@@ -141,7 +147,7 @@ class Installer:
         wanted, standby = lifecycle.candidates(model)[0], self._core.station(self._name).standby
         if not model.order.rollback or wanted not in model.fallbacks:
             return False
-        with suppress(RejectedError, TamperedError):
+        with suppress(RejectedError, TamperedError), room_to_go_back(self._core, self._name):
             if standby is None or standby.installed != wanted or standby.worker.death():
                 standby, _ = self._core.prover.reload(
                     self._name, wanted, check, ACCELERATOR_SECONDS
@@ -155,27 +161,52 @@ class Installer:
         counted = self._supplier.metered(supply, self._count, check)
         return Fetcher(self._core.slots, self._supplier.membership, self._name, verified, counted)
 
-    def _best_provable(
-        self, model: ModelState, fetcher: Fetcher, check: Check
-    ) -> tuple[Running, str | None]:
-        unfit, limits = [], model.order.limits if model.order_unmet else model.limits
+    def _take_up_best(self, model: ModelState, fetcher: Fetcher, check: Check) -> None:
+        """The first artifact that can be proved here."""
+        station, unfit = self._core.station(self._name), list[Problem]()
         for installed in lifecycle.candidates(model):
             self._step(Event.NEEDED, check)
             fetcher.fetch(installed)
-            artifact = self._core.slots.artifact(self._name, installed)
             self.delay = None
             self._step(Event.FETCHED, check)
             if model.order_unmet:  # Never three workers for one model.
-                self._core.station(self._name).release_standby()
-            try:
-                running = self._core.prover.prove_candidate(artifact, installed, limits, check)
-            except UnfitError as error:
-                unfit.append(Problem(error.code, f"{installed.target}: {error}"))
-                if installed not in self._model.held:
-                    self._core.tell(error.code, unfit[-1].message, self._name, installed.version)
-            else:
-                return running, " ".join(problem.message for problem in unfit)[:MAX_TEXT] or None
+                station.release_standby()
+            with ExitStack() as room:
+                try:
+                    running, recorded = self._prove(model, installed, room, check)
+                except UnfitError as error:
+                    unfit.append(Problem(error.code, f"{installed.target}: {error}"))
+                    if installed not in self._model.held:
+                        told = (error.code, unfit[-1].message, self._name, installed.version)
+                        self._core.tell(*told)
+                    continue
+                compromise = " ".join(problem.message for problem in unfit)[:MAX_TEXT] or None
+                take_up(self._core, self._name, running, compromise, check, recorded)
+                return
         raise UnfitError(Problem(unfit[0].code, " ".join(problem.message for problem in unfit)))
+
+    def _prove(
+        self, model: ModelState, installed: Installed, room: ExitStack, check: Check
+    ) -> tuple[Running, Iterable[Answered]]:
+        """Beside the old release. Failing that, and if allowed, in its place until `room` ends."""
+        station, artifact = (
+            self._core.station(self._name),
+            self._core.slots.artifact(self._name, installed),
+        )
+        limits = model.order.limits if model.order_unmet else model.limits
+        try:
+            running = self._core.prover.prove_candidate(artifact, installed, limits, check)
+        except UnfitError as error:
+            may_stop = limits.stop_then_start and model.order_unmet and not model.order.shadow
+            if not (may_stop and error.code in ("too_much_memory", "crashed")):
+                raise
+        else:
+            return running, recent_answers(station)
+        recorded = list(recent_answers(station))
+        message = "Both releases do not fit, so the old one stops while this one loads."
+        self._core.tell("stopped_first", message, self._name, installed.version)
+        room.enter_context(station.vacated())
+        return self._core.prover.prove_candidate(artifact, installed, limits, check), recorded
 
     def _step(self, event: Event, check: Check) -> None:
         with self._core.journal.lock:

@@ -6,6 +6,7 @@ Nothing here needs the network or the clock.
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 
 from agent.core import Core
 from agent.serving.worker import Running
@@ -13,6 +14,7 @@ from agent.update import lifecycle
 from agent.update.health import LATER_WINDOW_SECONDS, find_fault, too_large, trial_is_over
 from agent.update.lifecycle import Event, ModelState, Phase
 from agent.update.prover import ACCELERATOR_SECONDS
+from agent.update.switch import room_to_go_back
 from device_targets.errors import EdgefleetError
 from ota.errors import RejectedError, TamperedError
 from ota.messages import Installed, Problem
@@ -61,11 +63,12 @@ class Keeper:
         self.has_begun.set()
 
     def revert(self, problem: Problem) -> Installed:
-        """Go back to the newest fallback that works. What serves now does so until then."""
-        with self._working:
+        """Go back to the newest fallback that works. If both fit, none waits for that."""
+        with self._working, ExitStack() as room:
             model, name = self._model, self._name
             if not model.current or not model.fallbacks:
                 raise NothingEarlierError(f"This device holds no earlier release of {name}.")
+            room.enter_context(room_to_go_back(self._core, name))
             try:
                 running, _ = self._first_that_loads(model.fallbacks)
             except TamperedError:
@@ -165,7 +168,7 @@ class Keeper:
         if dead and not dead.worker.death():
             self._loads = _Retries()
             return
-        if not self._loads.are_due:
+        if station.is_vacated or not self._loads.are_due:
             return
         try:
             running, troubles = self._first_that_loads(self._model.held)

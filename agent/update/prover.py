@@ -36,6 +36,10 @@ class Prover:
     threads: int
     room: int  # Memory that the workers now running leave for another.
 
+    @property
+    def free(self) -> int:
+        return min(self.room, int(psutil.virtual_memory().available))
+
     def prove_candidate(
         self, artifact: Artifact, installed: Installed, limits: Limits, check: Callable[[], None]
     ) -> Running:
@@ -67,7 +71,7 @@ class Prover:
 
     def _check_room(self, artifact: Artifact) -> None:
         needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
-        if needed > (free := min(self.room, psutil.virtual_memory().available)):
+        if needed > (free := self.free):
             message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
             raise UnfitError(Problem("too_much_memory", message))
 

@@ -1,12 +1,14 @@
 """The last step of an update: from a proven worker, through comparing it, to serving."""
 
+import dataclasses
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from msgspec.structs import replace
 
 from agent.core import Core
+from agent.serving.recent import Input
 from agent.serving.shadow import Shadow
 from agent.serving.station import Station
 from agent.serving.wire import Meet, with_predictions
@@ -24,16 +26,24 @@ from ota.messages import Problem
 GLANCE_SECONDS, GLANCE_INPUTS, FLOWING_SECONDS = 10, 50, 1
 
 
+Answered = tuple[Input, bytes]  # With the old release's predictions.
+
+
 def take_up(
-    core: Core, name: str, running: Running, compromise: str | None, check: Callable[[], None]
+    core: Core,
+    name: str,
+    running: Running,
+    compromise: str | None,
+    check: Callable[[], None],
+    recorded: Iterable[Answered],
 ) -> None:
     """`check` raises if the order has changed. The worker is stopped unless it is taken up.
 
-    Raises UnfitError if it compares badly with the release that it would replace.
+    Raises UnfitError if it compares badly with the old release.
     """
     station, new = core.station(name), running.installed
     try:
-        shadow = _compare_at_once(core, name, running, compromise, check)
+        shadow = _compare_at_once(core, name, running, compromise, check, recorded)
         verdict = shadow.verdict if shadow else None
         seen = verdict.agreement if verdict else None
         with core.journal.lock:
@@ -63,7 +73,12 @@ def take_up(
 
 
 def _compare_at_once(
-    core: Core, name: str, running: Running, compromise: str | None, check: Callable[[], None]
+    core: Core,
+    name: str,
+    running: Running,
+    compromise: str | None,
+    check: Callable[[], None],
+    recorded: Iterable[Answered],
 ) -> Shadow | None:
     """On all that needs no waiting. None if there is no sound release to hold it against."""
     station, model = core.station(name), core.journal.state.models[name]
@@ -74,6 +89,8 @@ def _compare_at_once(
         terms := terms_of(model.order, old.version)
     ):
         return None
+    if station.is_vacated:  # No live input can come, so what was recorded is all there is.
+        terms = dataclasses.replace(terms, needed=0)
     limits = model.order.limits
     meet = Meet(str(core.slots.folder(name, old)), old.target, terms.judge)
     try:
@@ -87,22 +104,32 @@ def _compare_at_once(
         raise UnfitError(fault)
     shadow = Shadow(running, compromise, terms, station.recent, limits.request_seconds)
     if terms.floor is not None and not terms.strict:
-        _show_recent_inputs(station, shadow, check)
-        if not terms.needed and shadow.seen.offered < FEWEST_SAMPLES:
+        for given, predictions in recorded:
+            check()
+            shadow.compare(given, predictions)
+        if not (terms.needed or station.is_vacated) and shadow.seen.offered < FEWEST_SAMPLES:
             _glance(station, shadow, check)
     return shadow
 
 
-def _show_recent_inputs(station: Station, shadow: Shadow, check: Callable[[], None]) -> None:
+def recent_answers(station: Station) -> Iterator[Answered]:
+    """Asks the old release again, one input at a time, so that serving need keep no answers."""
     for given in station.recent.inputs():
-        check()
         with suppress(InputError, ModelError, GoneError):
             if old := station.active:
-                given = given._replace(request=with_predictions(given.request))
-                answer, body = old.worker.ask(
-                    given.request, given.data, station.limits.request_seconds
-                )
-                shadow.compare(given, answer.predictions or bytes(body))
+                asked = given._replace(request=with_predictions(given.request))
+                seconds = station.limits.request_seconds
+                answer, body = old.worker.ask(asked.request, asked.data, seconds)
+                yield asked, answer.predictions or bytes(body)
+
+
+def room_to_go_back(core: Core, name: str) -> AbstractContextManager[None]:
+    """A release that came in by stopping the old one must leave in the same way."""
+    station, model = core.station(name), core.journal.state.models[name]
+    active, standby = station.active, station.standby
+    if not (model.limits.stop_then_start and active) or (standby and not standby.worker.death()):
+        return nullcontext()
+    return station.vacated() if core.prover.free < active.worker.memory_bytes() else nullcontext()
 
 
 def _glance(station: Station, shadow: Shadow, check: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from edgefleet.cli.console import print_table, say
+from edgefleet.cli.console import err, print_table, say
 
 SAMPLES = {
     True: "Its known answers are real samples of its data, and go to every device that gets it.",
@@ -20,6 +20,6 @@ def show_comparison(found: dict[str, Any]) -> None:
     say("")
 
 
-def show_samples(release: dict[str, Any]) -> None:
+def warn_of_samples(release: dict[str, Any]) -> None:
     if warning := SAMPLES.get(release["carries_samples"]):
-        say(warning)
+        err.print(warning)

@@ -51,8 +51,12 @@ def _read_plan(
     load_timeout: Annotated[str | None, _limit("For building an engine. Default: 1h.")] = None,
     request_timeout: Annotated[str | None, _limit("Longer is a hang. Default: 30s.")] = None,
     reconnect_timeout: Annotated[str | None, _limit("For a new agent. Default: 5m.")] = None,
+    stop_then_start: Annotated[
+        bool, _limit("Where both releases do not fit, stop the old one first. Requests wait.")
+    ] = False,
 ) -> dict[str, Any]:
     limits = {
+        "stop_then_start": stop_then_start or None,
         "latency_ms": max_latency,
         "memory_bytes": parse_bytes(max_memory) if max_memory else None,
         "trial_seconds": optional_seconds(trial),

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from edgefleet.cli.comparison_view import show_comparison, show_samples
+from edgefleet.cli.comparison_view import show_comparison, warn_of_samples
 from edgefleet.cli.console import (
     JsonFlag,
     YesFlag,
@@ -65,12 +65,8 @@ def publish(
         )
     name = _name(release)
     note = f"Published {name} for {_targets(release)}. Next: edgefleet rollout start {name}"
-
-    def show_all() -> None:
-        show_samples(release)
-        say(note)
-
-    emit(release, as_json, show_all)
+    warn_of_samples(release)
+    emit(release, as_json, lambda: say(note))
 
 
 @app.command("list")
@@ -109,12 +105,8 @@ def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
     ]
     if found["name"] == AGENT:
         columns, rows = (columns[0], *columns[-2:]), [(it[0], *it[-2:]) for it in rows]
-
-    def show_all() -> None:
-        print_table(columns, rows)
-        show_samples(found)
-
-    emit(found, as_json, show_all)
+    emit(found, as_json, lambda: print_table(columns, rows))
+    warn_of_samples(found)
 
 
 @app.command()
@@ -144,18 +136,23 @@ def export(
         float | None, typer.Option(help="Shadow the old release first, as 0.9.")
     ] = None,
     accept_changes: AcceptChanges = False,
+    stop_then_start: Annotated[
+        bool, typer.Option(help="Where both releases do not fit, stop the old one first.")
+    ] = False,
     valid_for: Annotated[str, typer.Option(help="How long it may be installed.")] = "90d",
     as_json: JsonFlag = False,
 ) -> None:
     """Write one file that installs a release at a site with no network."""
     selector, seconds = parse_pairs(select or ()), parse_seconds(valid_for)
-    made = connect().export(
+    warn_of_samples((client := connect()).release(release))
+    made = client.export(
         release,
         out,
         select=selector,
         group=group,
         min_agreement=min_agreement,
         accept_changes=accept_changes,
+        limits={"stop_then_start": stop_then_start},
         valid_seconds=seconds,
     )
     note = (

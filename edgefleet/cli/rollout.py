@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edgefleet.cli import rollout_view as view
+from edgefleet.cli.comparison_view import warn_of_samples
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, local_time, print_table, say
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import ReleaseName, Timeout, Wait
@@ -36,13 +37,9 @@ def start(
         preview = client.preview_rollout(release, **plan)
         emit(preview, as_json, lambda: view.show_preview(preview))
     else:
-        finish(
-            client,
-            client.start_rollout(release, **plan),
-            "completed" if wait else None,
-            patience,
-            as_json,
-        )
+        started = client.start_rollout(release, **plan)
+        warn_of_samples(started)
+        finish(client, started, "completed" if wait else None, patience, as_json)
 
 
 @app.command()

@@ -34,6 +34,7 @@ class LimitsRequest(Body):
     load_seconds: float = Field(default=_LIMITS.load_seconds, gt=0, le=86_400)
     request_seconds: float = Field(default=_LIMITS.request_seconds, gt=0, le=3600)
     reconnect_seconds: float = Field(default=_LIMITS.reconnect_seconds, gt=0, le=86_400)
+    stop_then_start: bool = Field(default=False, description="Where both releases do not fit.")
 
 
 class RolloutRequest(Body):

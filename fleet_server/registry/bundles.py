@@ -45,7 +45,7 @@ def gather(work: Work, name: str, version: str, plan: Plan, seconds: float) -> C
             continue
         device.issued += 1
         compare = replacing.predecessors(work, name, version).comparing(
-            device, plan, found, first_wave=True
+            device, plan, found, goes_first=True
         )
         order = Order(
             device.issued, version, placement.choices, plan.device_limits, False, shadow, compare

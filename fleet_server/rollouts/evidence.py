@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Text, case, func, select, true, type_coerce, update
+from sqlalchemy import Text, func, select, type_coerce, update
 from sqlmodel import col
 
 from fleet_server.fleet import Work
@@ -19,7 +19,7 @@ from fleet_server.monitoring.rollups import HOUR, MINUTE, Traffic
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.registry.comparisons import labels_of
 from fleet_server.rollouts.gates.cohort import Known, Observed
-from fleet_server.rollouts.states import OPEN, Step
+from fleet_server.rollouts.states import OPEN
 from fleet_server.store.bulk import slices, table_of
 from fleet_server.store.history import Rollup
 from fleet_server.store.tables import Device, Member, Rollout
@@ -43,10 +43,8 @@ def add(work: Work, reports: list[Traffic]) -> None:
 
 
 def observe(work: Work, rollout: Rollout) -> list[Observed]:
-    shadows = true() if rollout.plan.shadow else _MEMBER.wave == 0
-    status = type_coerce(case((shadows, _DEVICE.status)), _DEVICE.status.type)
     query = (
-        select(_DEVICE.name, _DEVICE.online_until, _DEVICE.last_seen, status)
+        select(_DEVICE.name, _DEVICE.online_until, _DEVICE.last_seen, _MEMBER.compared)
         .add_columns(*_MEMBER["target", "wave", "state", "reason", "excused", "before"])
         .add_columns(*(type_coerce(it, Text) for it in _MEMBER["past", "old", "new"]))
         .join_from(Member, Device)
@@ -63,15 +61,14 @@ def known_of(work: Work, rollout: Rollout) -> Known:
 
 
 def _observed(work: Work, rollout: Rollout, row: Any, read: Callable[[str], Stats]) -> Observed:
-    name, online_until, last_seen, said, target, wave, step, reason, excused, before, *stats = row
+    name, online_until, last_seen, compared, target, wave, step, reason, excused, before, *stats = (
+        row
+    )
     past, old, new = map(read, stats)
     online, last_seen = work.now < online_until, last_seen or 0
     spoke = last_seen >= rollout.wave_began
     # After a restart the server has heard from nobody, which is not the devices' silence.
     away = work.now - max(last_seen, work.listening_since)
-    status = said.models.get(rollout.model) if said else None
-    status = status if status and status.wanted == rollout.version else None
-    failure = status.failure.code if status and status.failure and step == Step.FAILED else None
     return Observed(
         name=name,
         target=target,
@@ -82,8 +79,7 @@ def _observed(work: Work, rollout: Rollout, row: Any, read: Callable[[str], Stat
         silent=spoke and not online and away > SILENT_SECONDS,
         spoke=spoke,
         excused=excused,
-        agreement=status.agreement if status else None,
-        disagreed=failure in ("disagrees", "worse"),
+        compared=compared,
         replaces=before.version if before and before.version != rollout.version else None,
         past=past,
         old=old,

@@ -11,6 +11,7 @@ from sqlmodel import col, func, select
 from fleet_server.devices import assignments, standing
 from fleet_server.devices.placement import MAX_CHOICES, Placer
 from fleet_server.fleet import Work
+from fleet_server.rollouts.plan import Compared
 from fleet_server.rollouts.replacing import predecessors
 from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, State, Step
 from fleet_server.store.tables import Device, Member, Release, Rollout
@@ -55,10 +56,10 @@ def order_install(
     elif plan.shadow and "shadow" not in device.hello.features:
         settle(member, Step.SKIPPED, "Its agent is too old to shadow a release.")
     else:
-        member.target = placement.choices[0].target
+        member.target, member.compared = placement.choices[0].target, None
         _note_before(member, device.serving(rollout.model), rollout)
         compare = predecessors(work, rollout.model, rollout.version).comparing(
-            device, plan, rollout.comparisons, first_wave=_is_first(rollout, member)
+            device, plan, rollout.comparisons, goes_first=_goes_first(work, rollout, member)
         )
         order = Order(
             0, rollout.version, placement.choices, plan.device_limits, False, plan.shadow, compare
@@ -77,9 +78,20 @@ def end_shadowing(work: Work, rollout: Rollout, member: Member, device: Device) 
         settle(member, Step.WAITING)
 
 
-def _is_first(rollout: Rollout, member: Member) -> bool:
-    """A latecomer to a rollout of one wave is in that wave too, but finds it passed."""
-    return member.wave == rollout.wave == 0 and rollout.state != State.COMPLETED
+def _goes_first(work: Work, rollout: Rollout, member: Member) -> bool:
+    """Whether it must judge the release by its own callers' inputs.
+
+    The first wave does. So does a later one, if no device of its target has: the first may have
+    had no release to compare with, or an agent that cannot.
+    """
+    if rollout.state == State.COMPLETED or member.wave == 0:
+        return rollout.state != State.COMPLETED
+    if (key := (_goes_first, rollout.id, rollout.wave, member.target)) not in work.remembered:
+        query = select(Member).filter_by(rollout=rollout.id, target=member.target)
+        query = query.where(at(Step.UPDATED), col(Member.compared).is_not(None))
+        done = any(it.compared and it.compared.is_enough for it in work.db.exec(query))
+        work.remembered[key] = not done
+    return bool(work.remembered[key])
 
 
 def call_off(
@@ -158,6 +170,9 @@ def _follow(rollout: Rollout, member: Member, order: Order, status: ModelStatus)
     version = status.serving.version if status.serving else None
     if member.state in (Step.SUPERSEDED, Step.SKIPPED):
         return
+    if status.agreement and order.version == rollout.version and not order.rollback:
+        refused = bool(status.failure and status.failure.code in ("disagrees", "worse"))
+        member.compared = Compared(status.agreement, refused)
     if order.version is None:  # Called off. It may have switched before it heard.
         if version == rollout.version and member.state != Step.FAILED:
             stuck = rollout.reverting

@@ -6,6 +6,7 @@ import msgspec
 
 from device_targets.errors import InputError
 from ota.assignment import Limits, Shadowing
+from ota.messages import Agreement
 
 FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
 FACTORS = ("latency", "memory", "detections")  # Every other gate's threshold is a share.
@@ -83,6 +84,18 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
                 "models. Leave them out of a rollout of the agent."
             )
         return msgspec.structs.replace(self, min_samples=0)
+
+
+class Compared(msgspec.Struct, frozen=True):
+    """How one device's comparison with its old release stands."""
+
+    agreement: Agreement
+    refused: bool = False  # For its answers.
+
+    @property
+    def is_enough(self) -> bool:
+        """It has seen all the inputs that it waited for, or enough without waiting."""
+        return self.agreement.compared >= (self.agreement.needed or FEWEST_SHADOWED)
 
 
 class Finding(msgspec.Struct, frozen=True):

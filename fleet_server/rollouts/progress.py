@@ -47,7 +47,7 @@ def advance(work: Work, rollout: Rollout) -> None:
 
 def pass_wave(work: Work, rollout: Rollout) -> None:
     rollout.soaking_since, rollout.reason, rollout.awaits_approval = None, "", False
-    for member, device in members_of(work, rollout, at(*IN_FLIGHT), Member.wave == 0):
+    for member, device in members_of(work, rollout, at(*IN_FLIGHT)):
         members.end_shadowing(work, rollout, member, device)
     resolve_for_rollout(work, STALLED, rollout.id)
     if rollout.wave + 1 < rollout.waves:

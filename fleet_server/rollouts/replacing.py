@@ -61,15 +61,15 @@ class Predecessors:
         return [it.version for it in held if it and not it.collected][:MOST_COMPARED]
 
     def comparing(
-        self, device: Device, plan: Plan, found: Sequence[Comparison], *, first_wave: bool
+        self, device: Device, plan: Plan, found: Sequence[Comparison], *, goes_first: bool
     ) -> Comparing | None:
-        """The device's own part. Only the first wave judges by its callers' inputs."""
+        """The device's own part. Only one that goes first judges by its callers' inputs."""
         if plan.accept_changes or self._model == AGENT:
             return None
         exempt = [it.old for it in found if it.settled_by_labels]
         if (now := device.serving(self._model)) and self.of(device) != now.version:
             exempt.append(now.version)
-        if not first_wave:
+        if not goes_first:
             return Comparing(tuple(exempt))
         return Comparing(tuple(exempt), FLOOR, min(plan.min_samples, MOST_SHADOWED))
 

@@ -11,6 +11,7 @@ from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
 from fleet_server.registry import comparisons
 from fleet_server.registry.comparisons import ComparisonView
+from fleet_server.registry.releases import artifacts_of, carries_samples
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Finding, Outcome
 from fleet_server.rollouts.states import State, Step
@@ -63,6 +64,7 @@ class DecisionView(BaseModel):
 class RolloutDetail(RolloutView):
     plan: dict[str, Any]
     comparisons: list[ComparisonView]
+    carries_samples: bool | None
     gates: list[GateView]  # As they stand.
     devices: list[MemberView]
 
@@ -115,6 +117,7 @@ def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
     return RolloutDetail(
         **dict(summary(work, rollout)),
         plan=msgspec.to_builtins(rollout.plan),
+        carries_samples=carries_samples(artifacts_of(work, rollout.model, rollout.version)),
         comparisons=list(map(comparisons.view, rollout.comparisons)),
         gates=_gates(rollout.findings),
         devices=devices,

@@ -9,7 +9,7 @@ from sqlmodel import Field, Index
 from device_targets.profiles import Target
 from fleet_server.monitoring.drift import History
 from fleet_server.monitoring.stats import Stats
-from fleet_server.rollouts.plan import Finding, Plan
+from fleet_server.rollouts.plan import Compared, Finding, Plan
 from fleet_server.store.columns import Table, document, large
 from ota.assignment import Order
 from ota.build_figures import BuildFigures
@@ -248,6 +248,7 @@ class Member(Table, table=True):
     bytes_earlier: int = large(default=0)  # Under this rollout's earlier orders.
     bytes_now: int = large(default=0)
     excused: bool = False
+    compared: Compared | None = document(Compared, default=None)
     sampled: bool = False  # Its histograms are kept. See `evidence`.
     past: Stats = document(Stats, default=Stats())  # See `Observed`.
     old: Stats = document(Stats, default=Stats())

@@ -299,3 +299,39 @@ def test_deploy_runs_both_on_the_users_data_and_names_the_setting(site, tmp_path
     assert _gate(call_json(OPERATOR, "deploy", spec, *quickly, env=env))["outcome"] == "pass"
     found = call_json(OPERATOR, "release", "compare", f"{name}:1.0.0", f"{name}:2.0.0", env=env)
     assert (found["settled_by_labels"], found["agreement"]) == (True, 1)
+
+
+def test_a_later_wave_shadows_if_the_first_had_nothing_to_compare_with(site, monkeypatch):
+    old = _add(site, "old")
+    site.deploy("1")
+    site.client.steer_rollout(site.client.rollouts()[0]["id"], "abort")
+    new = _add(site, "new")
+    site.publish("2", fault="needs light")
+    first = site.client.device("new")["id"]
+    monkeypatch.setattr(
+        "fleet_server.rollouts.waves.divide",
+        lambda found, *_: {it.device: int(it.device != first) for it in found},
+    )
+    rollout = site.start_rollout("2", **USUAL | {"min_samples": 20})
+    new.await_version("2")
+    with _traffic(new), _traffic(old) as traffic:
+        ended = site.wait(rollout)
+    assert (ended["state"], ended["wave"], set(traffic.answers)) == ("rolled-back", 2, {"1"})
+
+
+def test_a_device_that_cannot_hold_both_compares_with_recorded_answers(site):
+    agent = site.add()
+    site.deploy("1")
+    agent.restart(memory_budget=int(1.5 * agent.station.active.worker.memory_bytes())).serves()
+    site.publish("2", fault="needs light")
+    site.publish("3")
+    assert "MB of memory" in site.roll_out("3")["devices"][0]["reason"]
+    with _traffic(agent) as traffic:
+        eventually(lambda: traffic.answers["1"] > len(DIM))
+        refused = site.roll_out("2", limits={"stop_then_start": True})
+        assert (_gate(refused)["outcome"], agent.serves()) == ("fail", "1")
+        ended = site.roll_out("3", limits={"stop_then_start": True})
+        assert (_gate(ended)["outcome"], agent.serves()) == ("pass", "3")
+        site.steer(ended, "rollback")
+    assert (agent.serves(), traffic.failures, set(traffic.answers)) == ("1", [], {"1", "3"})
+    assert "worker_died" not in site.events()

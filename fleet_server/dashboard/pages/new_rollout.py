@@ -114,6 +114,7 @@ def _request(request: Request) -> rollouts.RolloutRequest:
         ("min_agreement", fields, "min_agreement", parse_threshold),
         ("max_latency", limits, "latency_ms", lambda text: text.removesuffix("ms").strip()),
         ("max_memory", limits, "memory_bytes", parse_bytes),
+        ("stop_then_start", limits, "stop_then_start", str),
         ("trial", limits, "trial_seconds", parse_seconds),
     ):
         if name in typed:

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fleet_server.monitoring.stats import Stats, merged
-from fleet_server.rollouts.plan import Finding, Outcome, Plan
+from fleet_server.rollouts.plan import Compared, Finding, Outcome, Plan
 from fleet_server.rollouts.states import Step
 from ota.comparison import Comparison
-from ota.messages import Agreement
 
 # The gates look again after every report. A likelihood ratio stays valid however often one looks:
 # for a good release, it ever passes this with a chance of at most one in 2,000.
@@ -31,8 +30,7 @@ class Observed:
     silent: bool = False  # It spoke during this wave, and has been away for some minutes.
     spoke: bool = True  # During this wave.
     excused: bool = False  # An operator has accepted its failure.
-    agreement: Agreement | None = None
-    disagreed: bool = False  # It refused the release for its answers.
+    compared: Compared | None = None
     replaces: str | None = None  # The version that it had before.
     past: Stats = field(default_factory=Stats)  # On the old release, before the rollout,
     old: Stats = field(default_factory=Stats)  # and since it began.
@@ -40,9 +38,8 @@ class Observed:
 
     @property
     def is_compared(self) -> bool:
-        """It switched after it had compared all the live inputs that it waited for."""
-        seen = self.agreement
-        return self.step == Step.UPDATED and seen is not None and 0 < seen.needed <= seen.compared
+        """It switched after it had compared enough of its callers' inputs."""
+        return self.step == Step.UPDATED and self.compared is not None and self.compared.is_enough
 
     @cached_property
     def before(self) -> Stats:

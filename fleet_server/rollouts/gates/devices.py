@@ -25,8 +25,8 @@ def agreement(cohort: Cohort) -> Finding:
     """Each device judges its own comparison, and one that refuses is a failed install."""
     plan, target = cohort.plan, cohort.target
     limit = FLOOR if plan.min_agreement is None else plan.min_agreement
-    devices = [it for it in cohort.members if it.agreement and not it.excused]
-    seen = [it.agreement for it in devices if it.agreement]
+    devices = [it for it in cohort.members if it.compared and not it.excused]
+    seen = [it.compared.agreement for it in devices if it.compared]
     compared = sum(it.compared for it in seen)
     mean = sum(it.mean * it.compared for it in seen) / compared if compared else None
     shadowing = [it for it in cohort.members if it.step == Step.SHADOWING and it.online]
@@ -35,7 +35,7 @@ def agreement(cohort: Cohort) -> Finding:
         sentence = f"Waiting for live inputs on {names(shadowing)}: {compared} of {needed}."
         return Finding("agreement", target, "wait", sentence, mean, limit, compared)
     sentence = f"On {target} its agreement was {mean or 0:.0%} over {compared} live inputs."
-    if mean is not None and any(it.disagreed for it in devices):
+    if mean is not None and any(it.compared and it.compared.refused for it in devices):
         return Finding("agreement", target, "fail", sentence, mean, limit, compared)
     if any(it.settled_by_labels for it in seen):
         sentence += " The labels that were posted show that it is no worse."

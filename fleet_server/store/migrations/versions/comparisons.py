@@ -21,6 +21,7 @@ def upgrade() -> None:
     op.add_column(
         "rollout", sa.Column("comparisons", sa.Text(), nullable=False, server_default="[]")
     )
+    op.add_column("member", sa.Column("compared", sa.Text(), nullable=True))
     op.add_column("artifact", sa.Column("synthetic", sa.Boolean(), nullable=True))
     with op.batch_alter_table("artifact") as artifact:
         artifact.drop_column("baseline")  # A copy of what the manifest holds.
