@@ -50,6 +50,9 @@ def better_setting(job: Job, score: float) -> str | None:
         return None
     fresh = order[SECOND_ROUND:][:LAST_ROUND]
     picks = fresh if len(fresh) >= SECOND_ROUND else order
+    offset_alone = _Change(image, best.offset)
+    if best.offset and not trials.wins(best, offset_alone, picks):
+        best = offset_alone
     before, after = trials.score(own, picks), trials.score(best, picks)
     if after - before < least_gain or not trials.wins(best, own, picks):
         return None
