@@ -117,6 +117,9 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     adds_classes = len(new.labels) > len(old.labels) or not old.labels
     may_grow = task_type(b.task).has_classes and adds_classes
     yield from _tensor_breaks("output", a.outputs, b.outputs, may_grow=may_grow)
+    was, now = ([it.name for it in side.outputs] for side in (a, b))
+    if set(was) <= set(now) and now[: len(was)] != was:
+        yield f"Callers of /v2 get the outputs {', '.join(was[:8])} first, and in that order."
     kept = set(new.labels)
     if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
         yield f"It no longer has {_some(gone)}."

@@ -65,6 +65,7 @@ def _said(found):
         ({"inputs": _tensor("image", (-1, 3, 32, 32))}, "[?, 3, 32, 32]"),
         ({"inputs": _tensor("image", (-1, 3, 16, 16)) + _tensor("mask")}, "further input 'mask'"),
         ({"outputs": _tensor("output_0")}, "the output 'logits'"),
+        ({"outputs": _tensor("features") + _tensor()}, "logits first"),
         ({"outputs": _tensor(dtype="float16")}, "float16"),
         ({"outputs": _tensor(shape=(-1, 4))}, "[?, 4]"),
         ({"labels": ("red", "green", "Blue")}, "no longer has the label 'blue'"),
