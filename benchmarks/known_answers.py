@@ -3,7 +3,7 @@
     EDGEFLEET_TEST_DATA=... python -m benchmarks.known_answers [--keep FOLDER] [MODEL ...]
 
 Each figure is the distance that a device would measure, over its limit, so above 1 it refuses the
-release. A fault's second figure is the share of the user's samples whose answer it changes.
+release. A fault's last figure is the share of the user's samples whose answer it changes.
 """
 
 import argparse
