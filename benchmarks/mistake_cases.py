@@ -73,7 +73,7 @@ def resnet(folder):
     spec = {"source": "model.onnx", "task": "classification", "input": picture}
     spec |= labels("labels", names) | {"data": {"calibration": "calibration"}}
     traffic = [path.read_bytes() for path, _ in evaluation[400:]]
-    family = Family("resnet", "x86-cpu", spec, "named.csv", "plain", traffic)
+    family = Family("resnet", "cpu", spec, "named.csv", "plain", traffic)
     family.mistakes = {
         "labels shifted by one": shifted,
         "the same, with classes by number": shifted | {"labelled": "numbered.csv"},
@@ -91,7 +91,6 @@ def resnet(folder):
         ),
     }
     family.honest = {
-        "a recalibration": {"data": {"calibration": "other"}},
         "a fine-tune": fed(),
         "another filter": {"input": {"filter": "bilinear"}},
         "a new class": model("added", head(lambda it: np.concatenate([it, it.mean(0)[None]])))
@@ -102,6 +101,18 @@ def resnet(folder):
             "source": _edited(larger, folder / "larger.onnx", None, {"pixel_values": "image"}),
             "input": {"crop_fraction": 0.875},
         },
+    }
+    return family
+
+
+def resnet_int8(folder):
+    """A few of the same, with the noise of quantising. Each such build takes minutes."""
+    family = resnet(folder)
+    family.name, family.target = "resnet_int8", "x86-cpu"
+    family.mistakes = {"BGR for RGB": family.mistakes["BGR for RGB"]}
+    family.honest = {
+        "a recalibration": {"data": {"calibration": "other"}},
+        "a fine-tune": family.honest["a fine-tune"],
     }
     return family
 

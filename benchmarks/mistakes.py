@@ -21,9 +21,7 @@ from tests.builder.models import write_spec
 from tests.support.processes import OPERATOR, AgentProcess, Traffic
 from tests.support.site import Site
 
-FAMILIES = {
-    it.__name__: it for it in (mistake_cases.resnet, mistake_cases.yolox, mistake_cases.sentiment)
-}
+FAMILIES = ("resnet", "resnet_int8", "yolox", "sentiment")
 CLOCK = ("--soak", "5s", "--wait", "--timeout", "10m")
 GOOD = "1"
 
@@ -117,7 +115,7 @@ class Trial:
 
 
 def measure(name, folder, word):
-    family = FAMILIES[name](folder)
+    family = getattr(mistake_cases, name)(folder)
     with closing(Site(folder)) as site:
         agent = AgentProcess(site.enrol("one").folder).start("--stand-in", family.target)
         try:
