@@ -25,6 +25,9 @@ KINDS = {
     **dict.fromkeys(("sigmoid", "logistic", "hardsigmoid", "qlinearsigmoid"), Kind.INDEPENDENT),
     **dict.fromkeys(("argmax", "argmin", "topk", "topkv2"), Kind.CHOICE),
     **dict.fromkeys(("custom", "loop", "scan", "while"), Kind.UNKNOWN),
+    **dict.fromkeys(("erf", "softsign", "atan", "sign", "equal"), Kind.UNKNOWN),
+    **dict.fromkeys(("greater", "greaterequal", "greaterorequal"), Kind.UNKNOWN),
+    **dict.fromkeys(("less", "lessequal", "lessorequal"), Kind.UNKNOWN),
     "logsoftmax": Kind.LOG_PROBABILITIES,
 }
 MOVING = {
@@ -45,6 +48,11 @@ LIMITING = {"clip", "relu0to1", "relu6", "tanh"}
 JOINING = {"concat", "concatenation", "pack"}
 WEIGHTED = ("gemm", "matmul", "conv", "fullyconnected", "einsum")  # Parts of their names.
 BOUNDED = {Kind.PROBABILITIES, Kind.INDEPENDENT}
+SUMS = {"reducesum", "sum", "reducel1"}
+TRANSFORMS = {  # The `post_transform` of ONNX's classical models, by its name or its number.
+    **dict.fromkeys((b"SOFTMAX", b"SOFTMAX_ZERO", 1, 3), Kind.PROBABILITIES),
+    **dict.fromkeys((b"LOGISTIC", 2), Kind.INDEPENDENT),
+}
 MAX_DEPTH = 100  # Operations between an activation and the output.
 
 
@@ -113,12 +121,17 @@ class ScoreGraph:
         return Kind.LOGITS if Kind.LOGITS in kinds else Kind.UNKNOWN
 
     def _after_other_operation(self, maker: Operation, depth: int) -> Kind:
-        """A layer makes logits, unless it works on probabilities, such as to merge classes."""
-        varying = [it for it in maker.inputs if it]
-        before = self._kind(varying[0], depth + 1) if len(varying) == 1 else None
-        is_layer = any(part in maker.name for part in WEIGHTED)
-        reworks = before is Kind.PROBABILITIES or (before is Kind.INDEPENDENT and not is_layer)
-        return Kind.UNKNOWN if reworks else Kind.LOGITS
+        """A layer makes logits, unless it works on probabilities, such as to merge classes.
+
+        Any other operation only keeps logits: it makes none out of what was not.
+        """
+        before = [self._kind(it, depth + 1) for it in maker.inputs if it]
+        if any(part in maker.name for part in WEIGHTED):
+            mixes_scores = len(before) > 1 and {*before} <= BOUNDED
+            are_logits = before != [Kind.PROBABILITIES] and not mixes_scores
+        else:
+            are_logits = not before or before[0] is Kind.LOGITS
+        return Kind.LOGITS if are_logits else Kind.UNKNOWN
 
     def _joined(self, maker: Operation) -> Kind:
         """Several heads side by side are independent. Stacked, they are members of an ensemble."""
@@ -135,13 +148,25 @@ class ScoreGraph:
         """x - logsumexp(x), x / sum(x) with or without a margin, and 1 / (1 + exp(x))."""
         if maker.name == "sub" and self._maker(maker.inputs[-1]).name == "reducelogsumexp":
             return Kind.LOG_PROBABILITIES
+        if maker.name == "lpnormalization" and maker.attributes.get("p") == 1:
+            return Kind.PROBABILITIES
+        if maker.name == "mul" and all(maker.inputs) and any(map(self._inverts_sum, maker.inputs)):
+            return Kind.PROBABILITIES if self._has_exp_factor(maker) else None
         if maker.name not in ("div", "reciprocal"):
             return None
         divisor = self._maker(maker.inputs[-1])
         terms = [self._maker(it).name for it in divisor.inputs if it and divisor.name == "add"]
         if maker.name == "div" and maker.inputs[0]:
-            return Kind.PROBABILITIES if {divisor.name, *terms} & {"reducesum", "sum"} else None
+            return Kind.PROBABILITIES if {divisor.name, *terms} & SUMS else None
         return Kind.INDEPENDENT if terms == ["exp"] else None
+
+    def _inverts_sum(self, tensor: str) -> bool:
+        maker = self._maker(tensor)
+        inverts = maker.name == "reciprocal" or (maker.name == "div" and not maker.inputs[0])
+        return inverts and self._maker(maker.inputs[-1]).name in SUMS
+
+    def _has_exp_factor(self, maker: Operation) -> bool:
+        return any(self._maker(it).name == "exp" for it in maker.inputs)
 
 
 def _classical_kind(maker: Operation) -> Kind | None:
@@ -149,6 +174,8 @@ def _classical_kind(maker: Operation) -> Kind | None:
     given = maker.attributes
     if maker.name == "normalizer":
         return Kind.PROBABILITIES if given.get("norm") == b"L1" else Kind.LOGITS
+    if maker.name.endswith(("regressor", "treeensemble")):  # It may have learnt probabilities.
+        return TRANSFORMS.get(given.get("post_transform"), Kind.UNKNOWN)
     if not maker.name.endswith("classifier"):
         return None
     votes = min(given.get("class_weights", [-1])) >= 0
@@ -173,7 +200,7 @@ def _onnx_operations(path: Path) -> Iterator[tuple[str, Operation]]:
             varying.update(node.output, (it.name for graph in branches for it in graph.output))
     for node in nodes:
         name, attributes = node.op_type.lower(), {}
-        if node.domain == "ai.onnx.ml":
+        if node.domain == "ai.onnx.ml" or name == "lpnormalization":
             attributes = {it.name: onnx.helper.get_attribute_value(it) for it in node.attribute}
         elif node.domain not in (*STANDARD_DOMAINS, "com.microsoft"):
             name = "custom"

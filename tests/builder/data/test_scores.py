@@ -1,6 +1,7 @@
 """What a classifier's outputs mean, and how a multi-label model is scored."""
 
 import numpy as np
+import onnx
 import pytest
 
 import edgefleet
@@ -47,6 +48,7 @@ def ending(*steps):
         (["LogSoftmax", "Exp"], SOFTMAX),
         (["ReduceLogSumExp", ("Sub", "logits", "."), "Exp"], SOFTMAX),
         (["Exp", "ReduceSum", ("Div", "step1", ".")], SOFTMAX),
+        (["Exp", "ReduceSum", "Reciprocal", ("Mul", "step1")], SOFTMAX),
         (["Softmax", ("Add", "step1"), ("Mul", 0.5)], SOFTMAX),
         (["Sigmoid", "Flatten"], SIGMOID),
         (["Neg", "Exp", ("Add", 1.0), "Reciprocal"], SIGMOID),
@@ -191,3 +193,35 @@ def test_a_multi_label_model_is_built_and_served(tmp_path):
     assert MULTI_LABEL in (tmp_path / "out/cpu/manifest.json").read_text()
     answer = edgefleet.Pipeline.open(tmp_path / "out").predict(np.full((8, 8, 3), YELLOW, np.uint8))
     assert {it.label: round(it.score, 2) for it in answer} == {"red": 0.98, "green": 0.98}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["Exp", "ReduceSum", ("Pow", -1.0), ("Mul", "step1")],
+        ["Neg", "Exp", ("Add", 1.0), ("Pow", -1.0)],
+        ["Erf", ("Add", 1.0), ("Mul", 0.5)],
+        ["Softmax", ("Reshape", [3, 1]), ("MatMul", "step1"), "ReduceMax"],
+    ],
+)
+def test_probabilities_in_an_unusual_spelling_are_not_taken_for_logits(tmp_path, steps):
+    with pytest.raises(InputError, match="softmax = false if they are probabilities"):
+        opened(tmp_path, ending(*steps), ["out"], labels=None)
+
+
+def test_a_mask_on_probabilities_makes_no_logits(tmp_path):
+    g = colour_graph()
+    mask = g.add("Cast", "mask", g.add("Greater", "is_sure", "logits", 0.0), to=1)
+    g.add("Mul", "out", g.add("Softmax", "shares", "logits"), mask)
+    with pytest.raises(InputError, match="softmax = false if they are probabilities"):
+        opened(tmp_path, g, ["out"])
+
+
+def test_an_l1_norm_and_a_regressors_softmax_give_probabilities(tmp_path):
+    g = colour_graph()
+    g.add("LpNormalization", "normed", g.add("Exp", "exp", "logits"), p=1)
+    line = {"coefficients": np.eye(3).ravel().tolist(), "intercepts": [0.0] * 3, "targets": 3}
+    g.add("LinearRegressor", "fit", "logits", domain="ai.onnx.ml", post_transform="SOFTMAX", **line)
+    onnx.save(g.model({"image": [1, 3, 8, 8]}, {"normed": [1, 3]}), tmp_path / "a.onnx")
+    graph = ScoreGraph(tmp_path / "a.onnx")
+    assert {graph.kind("normed"), graph.kind("fit")} == {Kind.PROBABILITIES}
