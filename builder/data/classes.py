@@ -10,7 +10,14 @@ from pathlib import Path
 import msgspec
 
 from builder.data.files import read_text
-from builder.data.labels import MAX_LABELS_MB, count_labels, labels_in_text, names_in, read_labels
+from builder.data.labels import (
+    MAX_LABELS_MB,
+    count_labels,
+    labels_in_text,
+    names_by_id,
+    names_in,
+    read_labels,
+)
 from builder.data.matching import is_number
 from builder.data.samples import Dataset
 from builder.data.truths import are_indices, read_truths, used_labels
@@ -62,6 +69,16 @@ def label_count(spec: Spec, folder: Path, source: Source) -> int:
     if spec.labels and build_task(spec.task).truth:
         return count_labels(locate(spec.labels, folder, "the labels"))
     return len(names_in(source.class_names))
+
+
+def with_named_ids(data: Dataset, spec: Spec, folder: Path) -> Dataset:
+    """ImageNet's folders are ids, to which its class index gives the names."""
+    if not spec.labels or data.class_names:
+        return data
+    names = names_by_id(locate(spec.labels, folder, "the labels"))
+    if not any(sample.label in names for sample in data.samples):
+        return data
+    return replace(data, class_names=names, digested_names={})
 
 
 def _from_file(path: Path, source: Source, classes: int | None) -> list[str]:

@@ -70,8 +70,8 @@ def read_coco(path: Path, document: Any, roots: Sequence[Path]) -> Dataset:
         boxes = _boxes(image, file, by_image[str(image.id)]) if coco.annotations else None
         samples.append(file_sample(file, boxes=boxes))
     if _has_group_category(coco):
-        with_group = tuple(names.values())
-        return Dataset(path, samples, dict(list(names.items())[1:]), (with_group,))
+        real, with_group = dict(list(names.items())[1:]), tuple(names.values())
+        return Dataset(path, samples, real, (with_group,), digested_names=names)
     return Dataset(path, samples, names)
 
 

@@ -15,10 +15,13 @@ from builder.data import documents, table, voc, yolo
 from builder.data.files import MAX_TEXT_MB, is_sample, sample_files
 from builder.data.paths import PICTURE_FOLDERS, UPLOAD_PREFIX, best_split, choose_split, split_of
 from builder.data.samples import Dataset, file_sample
+from builder.data.unread import refuse_unread_files
 from builder.tasks import BuildTask
 from device_targets.errors import InputError
 
-NO_LABEL_FOLDER = "no_label"  # CVAT's.
+OTHER_FACTS = re.compile(  # Files that name pictures, and do not label them.
+    r"credits?|attributions?|licen[cs]es?|readme.*|.*(sums|checksum|md5|sha\d+)", re.IGNORECASE
+)
 WORD = re.compile(r"""[^\s"'/\\,;|<>=?]+""")
 
 
@@ -56,7 +59,7 @@ def read_split(
             return found if found and any(it.label for it in found.samples) else by_folder or plain
         found = found or by_folder or _from_own_files(path, pictures)
     if found is None:
-        _refuse_unread_files(path, pictures)
+        refuse_unread_files(path, pictures, _split_name(path, inner))
     return found or plain
 
 
@@ -73,9 +76,7 @@ def _class_folders(path: Path, inner: Path, pictures: Sequence[Path]) -> Dataset
         if not is_sure or any(_listings(path, inner, pictures)):
             return None
         raise InputError(f"{loose[0]} lies outside the class folders. Move it into one, or away.")
-    samples = [
-        file_sample(it, () if name == NO_LABEL_FOLDER else name) for it, name in names.items()
-    ]
+    samples = [file_sample(it, name) for it, name in names.items()]
     return Dataset(path, samples, folders="classes" if is_sure else "perhaps classes")
 
 
@@ -136,7 +137,9 @@ def _listings(path: Path, inner: Path, pictures: Sequence[Path]) -> Iterator[Pat
     for file in _nearby(path):
         folders = file.parent.parts[len(path.parts) :]
         is_of_another = own and any(split_of(it) not in (None, own) for it in folders)
-        if not is_of_another and file.stem not in stems and _mentions(file, names, stems):
+        if is_of_another or file.stem in stems or OTHER_FACTS.fullmatch(file.stem):
+            continue
+        if _mentions(file, names, stems):
             yield file
 
 
@@ -168,18 +171,6 @@ def _mentions(file: Path, names: set[str], stems: set[str]) -> bool:
 def _last_word(name: str) -> str:
     """What a file's name ends in however it is written, as JSON escapes all but ASCII."""
     return UPLOAD_PREFIX.sub("", WORD.findall(json.dumps(name))[-1])
-
-
-def _refuse_unread_files(path: Path, pictures: Sequence[Path]) -> None:
-    stems = {picture.stem for picture in pictures}
-    for file in sample_files(path, documents.SUFFIXES):
-        if file.suffix.lower() != ".txt" and file.is_file() and not file.stat().st_size:
-            raise InputError(f"{file} is empty. Export the annotations again, or move it away.")
-        if file.stem in stems:
-            raise InputError(
-                f"{file} seems to annotate a picture, in a form or a place that is not known. "
-                "Export the data as COCO, YOLO or Pascal VOC, or move such files away."
-            )
 
 
 def _is_picture_folder(folder: Path) -> bool:

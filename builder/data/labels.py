@@ -16,11 +16,22 @@ from device_targets.errors import InputError, TooLargeError
 MAX_LABELS_MB = 16
 MAX_CLASSES = 1_000_000
 LIST_KEYS = (
-    *("names", "id2label", "label2id", "class_to_idx", "class_indices", "class_names"),
+    *(
+        "names",
+        "id2label",
+        "label2id",
+        "class_to_idx",
+        "idx_to_class",
+        "class_indices",
+        "class_names",
+    ),
     *("label_names", "categories", "classes", "labels"),
 )
 NAME_KEYS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
-NUMBER_KEYS = ("id", "index", "idx", "classid", "labelid", "classindex", "number", "class", "label")
+NUMBER_KEYS = (
+    *("id", "index", "idx", "classid", "labelid", "categoryid", "classindex", "labelindex"),
+    *("classidx", "number", "class", "label"),
+)
 NUMBER_FIRST = re.compile(
     r"""["']?(?P<number>\d{1,9})(?:\.0+)?(?:[eE]\+0+)?["']?"""
     r"(?P<gap>\s*[:,;=|]\s*|[.)]\s+|\s+-\s+|\s+)(?P<name>\S.*)"
@@ -64,6 +75,15 @@ def names_in(value: Any) -> list[str]:
     """From a list, or a mapping between numbers and names. Anything else holds none."""
     names = _numbered(value)
     return _in_order(_Listing(names), None) if names and max(names) < MAX_CLASSES else []
+
+
+def names_by_id(path: Path) -> dict[str, str]:
+    """Of a file like ImageNet's class index, in the model's order. Empty for any other."""
+    index = read_document(path) if path.suffix.lower() == ".json" else None
+    if not isinstance(index, dict) or not all(map(_is_index, index)):
+        return {}
+    entries = (index[key] for key in sorted(index, key=int))
+    return {str(it[0]): tidy(str(it[1])) for it in entries if _is_pair(it)}
 
 
 def count_labels(path: Path) -> int:
@@ -111,18 +131,34 @@ def _numbered(value: Any) -> dict[int, str]:
     if isinstance(value, dict):
         pairs = [(v, k) for k, v in value.items()] if _maps_names(value) else list(value.items())
     elif isinstance(value, list | tuple):
-        pairs = [(_field(it, NUMBER_KEYS[:-2], place), it) for place, it in enumerate(value)]
+        pairs = [_with_number(it, place) for place, it in enumerate(value)]
     else:
         return {}
     names = {}
     for number, entry in pairs:
         name = _field(entry, NAME_KEYS, entry)
-        if isinstance(name, list) and len(name) == 2:  # ImageNet's index: its id, then the name.
+        if _is_pair(name):  # ImageNet's index: its id, then the name.
             name = name[1]
         if not _is_index(number) or not isinstance(name, str | int | float | None):
             return {}
         names[int(number)] = "" if name is None else tidy(str(name))
     return names if len(names) == len(pairs) else {}
+
+
+def _with_number(entry: Any, place: int) -> tuple[Any, Any]:
+    """An entry of a list is numbered by its place, unless it holds a number beside its name."""
+    if _is_pair(entry):
+        first, second = entry
+        if _is_index(second) and not _is_index(first):
+            return second, first
+        return (first, second) if _is_index(first) else (place, entry)
+    label = _field(entry, NUMBER_KEYS[-2:], None)
+    is_number = isinstance(label, int) and _field(entry, NAME_KEYS, None) != label
+    return _field(entry, NUMBER_KEYS[:-2], label if is_number else place), entry
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2
 
 
 def _maps_names(mapping: dict[Any, Any]) -> bool:
@@ -184,7 +220,8 @@ def _table(lines: list[str]) -> dict[int, str]:
             columns = {
                 plain_heading(it) or "index": i for i, it in enumerate(header) if it or not i
             }
-            name = next((columns[key] for key in NAME_KEYS if key in columns), None)
+            keys = (*NAME_KEYS, *(key for key in columns if key.endswith("name")))
+            name = next((columns[key] for key in keys if key in columns), None)
             number = next((columns[k] for k in NUMBER_KEYS if columns.get(k, name) != name), None)
             if name is not None and number is not None and {*map(len, rows)} == {len(header)}:
                 return _numbered(

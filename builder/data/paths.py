@@ -1,8 +1,11 @@
 """Finds the files that a data set names, and the split that suits a role."""
 
 import contextlib
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -45,6 +48,39 @@ class FileFinder:
         return path
 
 
+class AnnotationFinder:
+    """Finds a file however its folders' names and its suffix are capitalised."""
+
+    def __init__(self) -> None:
+        self._entries = cache(_entries)
+        self._folder = cache(self._find_folder)
+
+    def first(self, places: Iterable[Path]) -> Path | None:
+        for place in places:
+            if folder := self._folder(place.parent):
+                names = self._entries(folder).get(place.name.lower(), ())
+                for name in sorted(names, key=lambda it: it != place.name):
+                    if name.startswith(place.stem) and (folder / name).is_file():
+                        return folder / name
+        return None
+
+    def _find_folder(self, folder: Path) -> Path | None:
+        if os.path.isdir(folder):  # noqa: PTH112 - Path's raises if the folder is forbidden.
+            return folder
+        parent = self._folder(folder.parent) if folder.parent != folder else None
+        names = self._entries(parent).get(folder.name.lower()) if parent else None
+        return parent / names[0] if parent and names else None
+
+
+def _entries(folder: Path) -> dict[str, list[str]]:
+    """By their names in lower case."""
+    names = defaultdict(list)
+    with contextlib.suppress(OSError):
+        for entry in sorted(folder.iterdir()):
+            names[entry.name.lower()].append(entry.name)
+    return names
+
+
 def _shorter_names(name: str) -> Iterator[str]:
     yield name
     path = name.partition("?d=")[2] or name.partition("?")[0]  # Of an address.
@@ -70,6 +106,7 @@ def choose_split(
     """The innermost folder that holds all the files of the role's split, and those files.
 
     Where folders may be classes, `train` beside `car` is one, and so is `valid` beside `invalid`.
+    So are `dev` and `test` beside `ops`, if none of them holds further folders.
     """
     while True:
         depth = len(folder.parts)
@@ -77,6 +114,9 @@ def choose_split(
         is_loose = any(len(file.parts) == depth + 1 for file in files)
         kinds = set(filter(None, map(split_of, children)))
         pictures = [name for name in sorted(children) if name.lower() in PICTURE_FOLDERS]
+        is_flat = all(len(file.parts) <= depth + 2 for file in files)
+        if has_classes and is_flat and not all(map(split_of, children)):
+            kinds = set()
         if len(kinds) > 1 or (kinds and not has_classes and not is_loose and not pictures):
             inner = best_split(children, role)
         elif pictures and (not has_classes or (folder / "Annotations").is_dir()):

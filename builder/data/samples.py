@@ -50,6 +50,7 @@ class Dataset:
     other_orders: tuple[tuple[str, ...], ...] = ()  # In which a model may have learnt the names.
     annotation: Path | None = None  # The first, where each picture has a file of its own.
     folders: Literal["classes", "perhaps classes"] | None = None  # If labels are folders' names.
+    digested_names: dict[str, str] | None = None  # For the digest, if not `class_names`.
 
     @property
     def labelled(self) -> bool:
@@ -66,7 +67,8 @@ class Dataset:
     @property
     def digest(self) -> str:
         truths = [(sample.label, sample.boxes) for sample in self.samples]
-        return digest_of(repr((self.digests, truths, self.class_names)).encode())
+        names = self.class_names if self.digested_names is None else self.digested_names
+        return digest_of(repr((self.digests, truths, names)).encode())
 
     def shuffled(self) -> list[Sample]:
         """In the order of their hashes, so that the first few stay the same as a set grows."""

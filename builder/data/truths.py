@@ -14,6 +14,8 @@ from builder.spec import Spec
 from builder.tasks import build_task
 from device_targets.errors import InputError
 
+NO_LABEL_FOLDER = "no_label"  # CVAT's.
+
 
 @dataclass(frozen=True)
 class Truths:
@@ -36,6 +38,24 @@ class Truths:
             return 100 * float(np.mean([len(it) for it in self.label_sets])) / max(occurring, 1)
         classes = set(() if self.classes is None else self.classes)
         return 100 / len(classes) if len(classes) > 1 else 0
+
+    @property
+    def has_one_class(self) -> bool:
+        """Then a setting that blinds the model may score better than the right one."""
+        return self.classes is not None and len({*self.classes}) == 1
+
+    def by_class(self, picks: Sequence[int]) -> list[list[int]]:
+        """The samples of each class. They stay together unless each has exactly one."""
+        groups = defaultdict[int, list[int]](list)
+        for index in picks:
+            groups[0 if self.classes is None else self.classes[index]].append(index)
+        return list(groups.values())
+
+    def mixed_order(self, count: int) -> list[int]:
+        """All `count` samples, shuffled, with the classes in turn so that rare ones come early."""
+        groups = self.by_class(np.random.RandomState(0).permutation(count).tolist())
+        ranks = {index: rank for group in groups for rank, index in enumerate(group)}
+        return sorted(ranks, key=ranks.__getitem__)
 
     def part(self, picks: Sequence[int], offset: int = 0) -> "Truths":
         """Of some samples only, with every class moved by `offset`."""
@@ -108,6 +128,8 @@ def used_labels(
             f"{spec.task}. Correct the task, or evaluate on other data."
         )
     if multi_label:
+        if data.folders and NO_LABEL_FOLDER not in labels:
+            tags = [() if NO_LABEL_FOLDER in it else it for it in tags]
         split = Lookup(labels).split
         tags = [split(it[0]) if len(it) == 1 else it for it in tags]
     is_wide = classes is not None and all(len(it) == classes for it in tags)

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from builder.data.files import read_text, read_xml
 from builder.data.labels import read_labels
-from builder.data.paths import best_split
+from builder.data.paths import AnnotationFinder, best_split
 from builder.data.samples import Box, Dataset, as_label, file_sample, picture_size
 from device_targets.errors import InputError
 
@@ -49,7 +49,8 @@ def listed_pictures(path: Path, pictures: Sequence[Path]) -> list[Path]:
 
 def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
     """None if no picture has an XML file. One without a file, among others, shows nothing."""
-    files = [_xml_file(picture) for picture in pictures]
+    finder = AnnotationFinder()
+    files = [finder.first(_xml_places(picture)) for picture in pictures]
     if (first := next(filter(None, files), None)) is None:
         return None
     samples = [
@@ -76,12 +77,12 @@ def read_classes(path: Path, split: Path, pictures: Sequence[Path]) -> Dataset |
     return Dataset(path, samples) if names else None
 
 
-def _xml_file(picture: Path) -> Path | None:
+def _xml_places(picture: Path) -> list[Path]:
     beside = picture.absolute().with_suffix(".xml")
     places = [beside, *(beside.parent / name / beside.name for name in XML_FOLDERS)]
     for top in beside.parents[: min(MAX_DEPTH, len(beside.parents) - 1)]:
         places += [top.with_name(name) / beside.relative_to(top) for name in XML_FOLDERS]
-    return next((place for place in places if place.is_file()), None)
+    return places
 
 
 def _boxes(path: Path, picture: Path) -> tuple[Box, ...]:
