@@ -1,5 +1,6 @@
 """Reads a spec with its model and data, and checks them against each other."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -7,7 +8,7 @@ import numpy as np
 
 from builder.batches import fit_sample
 from builder.data import read_dataset
-from builder.data.classes import class_names, label_count
+from builder.data.classes import class_names, label_count, with_named_ids
 from builder.data.samples import Dataset
 from builder.data.truths import Truths, read_truths
 from builder.importing import import_source
@@ -28,8 +29,9 @@ from builder.tasks import build_task
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
 from device_targets.settings import suggestion
+from device_targets.tensors import Tensors
 
-PROBED_SAMPLES = 3
+PROBED_SAMPLES = 16
 MOST_PROBED_SAMPLES = 64
 SAMPLES_WITHOUT_DATA = 32
 
@@ -79,6 +81,7 @@ def job_for(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pro
     labels = class_names(spec, folder, source, evaluation, classes, settled)
     truths = Truths()
     if has_truths:
+        evaluation = with_named_ids(evaluation, spec, folder)
         multi_label = pipeline.output.multi_label
         truths = read_truths(evaluation, spec, labels, classes, multi_label=multi_label)
     reference = Pipeline(pipeline, labels, source.runtime, tokenizer)
@@ -104,25 +107,32 @@ def _order_outputs(
 ) -> PipelineSpec:
     """Every agent reads outputs by their place in the pipeline, so those to read are put first."""
     outputs, names = {info.name: info for info in source.outputs}, spec.output.tensors
+    task = build_task(spec.task)
     if unknown := [name for name in names if name not in outputs]:
         raise InputError(
             f"The model has no output {unknown[0]!r}. {suggestion(unknown[0], outputs)}"
         )
-    samples = data.samples[:: -(-len(data.samples) // MOST_PROBED_SAMPLES)]
-    seen = (trial.outputs(prepare(trial, sample)) for sample in samples)
+    seen = _probe(trial, data, MOST_PROBED_SAMPLES)
     try:
-        first = names or build_task(spec.task).outputs_to_read(source, trial.spec, seen, labels)
+        first = names or task.outputs_to_read(source, trial.spec, seen, labels)
     except ModelError as error:
         raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
     ordered = {name: outputs[name] for name in first} | outputs
-    return msgspec.structs.replace(trial.spec, outputs=tuple(ordered.values()))
+    kept = tuple(ordered.values())[: task.outputs_kept(trial.spec.output) if first else None]
+    return msgspec.structs.replace(trial.spec, outputs=kept)
+
+
+def _probe(trial: Pipeline, data: Dataset, count: int) -> Iterator[Tensors]:
+    """From all over the data, whose first samples may be alike or show nothing."""
+    for sample in data.samples[:: -(-len(data.samples) // count)]:
+        yield trial.outputs(prepare(trial, sample))
 
 
 def _settle_outputs(
     spec: Spec, trial: Pipeline, source: Source, data: Dataset
 ) -> tuple[PipelineSpec, int | None]:
     try:
-        seen = [trial.outputs(prepare(trial, s)) for s in data.samples[:PROBED_SAMPLES]]
+        seen = list(_probe(trial, data, PROBED_SAMPLES))
         output, classes = build_task(spec.task).settle(spec, source, trial, seen)
     except ModelError as error:
         raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error

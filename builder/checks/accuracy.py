@@ -3,8 +3,9 @@
 Settings are chosen on some samples, and the best must then win on others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from builder.job import Job, prepare
 from builder.metrics import Observation
 from device_targets.errors import ModelError
 from device_targets.preprocess import ImageSpec
+from device_targets.tasks import Predictions
 
 FIRST_ROUND, SECOND_ROUND, LAST_ROUND = 16, 48, 240  # Samples.
 FINALISTS = 4
@@ -27,17 +29,26 @@ class _Change:
     offset: int = 0
 
 
-def is_near_chance(job: Job, score: float) -> bool:
+def is_near_chance(job: Job, score: float, answers: Iterable[Predictions]) -> bool:
+    """`answers` are some of those that gave the score. They are read only if it is low."""
+
+    def is_near(chance: float) -> bool:
+        return score - chance < NEAR_CHANCE * (job.task.good_score - chance)
+
     chance = job.truths.chance
-    return score - chance < NEAR_CHANCE * (job.task.good_score - chance)
+    if is_near(chance) and job.truths.classes is not None:
+        # The data may hold only a few of the model's classes, and then a guess can miss them all.
+        classes = set(job.truths.classes)
+        chance *= float(np.mean([bool(it) and it[0].index in classes for it in answers]))
+    return is_near(chance)
 
 
 def better_setting(job: Job, score: float) -> str | None:
     """A sentence that names it, if there is one."""
     least_gain, trials = job.task.clear_gain, _Trials(job)
-    if score > 100 - least_gain:
+    if score > 100 - least_gain or job.truths.has_one_class:
         return None
-    order = np.random.RandomState(0).permutation(len(job.evaluation.samples)).tolist()
+    order = job.truths.mixed_order(len(job.evaluation.samples))
     image = job.reference.spec.image
     images: Sequence[ImageSpec | None] = [None]
     if image:
@@ -68,10 +79,16 @@ class _Trials:
         self._seen: dict[tuple[ImageSpec | None, int], Observation] = {}
 
     def ranked(self, changes: Sequence[_Change], picks: Sequence[int]) -> list[_Change]:
-        """A further line must earn its place: on so few samples, small gains are luck."""
-        cost = self._job.task.clear_gain / 4
+        """A further line must earn its place: on so few samples, small gains are luck.
+
+        Each class counts alike, or a setting that always gives the commonest one would win.
+        """
+        cost, groups = self._job.task.clear_gain / 4, self._job.truths.by_class(picks)
         tried = self._job.progress.track(changes, "trying other settings")
-        worth = {it: self.score(it, picks) - cost * len(self.lines(it)) for it in tried}
+        worth = {
+            it: fmean(self.score(it, group) for group in groups) - cost * len(self.lines(it))
+            for it in tried
+        }
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
     def wins(self, change: _Change, other: _Change, picks: Sequence[int]) -> bool:

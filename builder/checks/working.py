@@ -15,9 +15,10 @@ from builder.spec import Check, overruling
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline
 from device_targets.preprocess import ImageSpec
+from device_targets.tasks import Predictions
 from device_targets.tensors import Tensors
 
-TRIED_SAMPLES = 16
+TRIED_SAMPLES, MOST_TRIED_SAMPLES = 16, 48
 SCORE_MARGIN = 0.02  # A quantised score may round to a little over 1.
 SAME_VALUE = 1e-5  # Relative.
 
@@ -27,10 +28,12 @@ def check_source(job: Job, score: float) -> None:
     accepted = job.spec.checks.accept
     judges_score = job.metric.labelled and "low-score" not in accepted
     said = f"The source model's {job.metric.name} is {score:.1f}"
-    if near_chance := judges_score and is_near_chance(job, score):
+    if near_chance := judges_score and is_near_chance(job, score, _answers(job)):
         said += ", which is near chance"
     if "score-range" not in accepted:
         _check_scores(job)
+    if "unnamed-class" not in accepted and job.labels and job.task.may_find_nothing:
+        _check_classes_are_named(job)
     if judges_score and (setting := better_setting(job, score)):
         raise _refusal("low-score", f"{said}. {setting} Correct the spec.")
     if "no-detections" not in accepted and job.task.may_find_nothing:
@@ -52,6 +55,26 @@ def _check_scores(job: Job) -> None:
                 f"{scores.max():.3g}, but a score lies between 0 and 1."
             )
             raise _refusal("score-range", f"{problem} {job.task.advice_on_scores}")
+
+
+def _check_classes_are_named(job: Job) -> None:
+    pipeline, count = job.reference, len(job.labels)
+    for sample in _spread(_all_samples(job), MOST_TRIED_SAMPLES):
+        given = prepare(pipeline, sample)
+        if (
+            index := job.task.highest_class(pipeline, pipeline.outputs(given), given.geometry)
+        ) >= count:
+            raise _refusal(
+                "unnamed-class",
+                f"The source model gives the class {index} for {sample.name}, but its {count} "
+                f"labels end at class {count - 1}, so other names may be shifted too. Give a label "
+                "for each number from 0, with ??? for the background or an unused one.",
+            )
+
+
+def _answers(job: Job) -> Iterator[Predictions]:
+    for sample in _spread(job.evaluation.samples, MOST_TRIED_SAMPLES):
+        yield job.reference.answer(prepare(job.reference, sample))
 
 
 def _check_finds_something(job: Job) -> None:
@@ -128,8 +151,8 @@ def _all_samples(job: Job) -> list[Sample]:
     return [*job.evaluation.samples, *(apart.samples if apart else ())]
 
 
-def _spread(samples: Sequence[Sample]) -> list[Sample]:
-    return list(samples[:: -(-len(samples) // TRIED_SAMPLES)])
+def _spread(samples: Sequence[Sample], count: int = TRIED_SAMPLES) -> list[Sample]:
+    return list(samples[:: -(-len(samples) // count)])
 
 
 def _with(own: ImageSpec, other: ImageSpec) -> str:

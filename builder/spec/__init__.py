@@ -17,8 +17,9 @@ UNSET = "?"  # What `init` writes under `[input]` where it cannot tell.
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Check = Literal[
-    "constant-outputs", "score-range", "no-detections", "low-score", "decoder", "other-processing"
-]
+    "constant-outputs", "score-range", "no-detections", "low-score", "decoder", "other-processing",
+    "unnamed-class",
+]  # fmt: skip
 
 
 class Output(msgspec.Struct, frozen=True):

@@ -3,11 +3,13 @@
 What neither shows is written as UNSET, which a build refuses.
 """
 
+import contextlib
 import os
 import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,8 @@ def write_draft(
         spec, picture, draft = _with_data(spec, source, data, picture, draft, watch)
     has_classes = task_type(name).has_classes
     own_labels = source.card.labels if has_classes and not labels else []
-    labels = path.with_name(f"{spec.name}-labels.txt") if own_labels else labels
+    listed = "".join(f"{label}\n" for label in own_labels)
+    labels = _free_name(path, spec.name, listed) if own_labels else labels
     text = _template().render(
         source=source,
         spec=spec,
@@ -87,11 +90,24 @@ def write_draft(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if labels and own_labels and not labels.exists():
-            labels.write_text("".join(f"{label}\n" for label in own_labels), "utf-8")
+            labels.write_text(listed, "utf-8")
         path.write_text(text, "utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Use --out.") from error
     return Drafted(name, tuple(key for key in PICTURE_KEYS if picture.get(key) == UNSET))
+
+
+def _free_name(spec: Path, name: str, labels: str) -> Path:
+    """A file that is already there may hold the labels of an earlier model of that name."""
+    suffixes = chain([""], (f"-{number}" for number in count(2)))
+    files = (spec.with_name(f"{name}-labels{suffix}.txt") for suffix in suffixes)
+    return next(it for it in files if not it.exists() or _holds(it, labels))
+
+
+def _holds(file: Path, text: str) -> bool:
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        return file.read_text("utf-8") == text
+    return False
 
 
 def _template() -> jinja2.Template:

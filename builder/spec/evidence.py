@@ -57,6 +57,8 @@ def weigh_settings(job: Job, unset: Set[str]) -> Evidence:
     start = job.reference.spec.image
     if start is None or not task_type(job.spec.task).has_classes:
         return Evidence("Samples cannot show which settings suit this task.")
+    if job.truths.has_one_class:
+        return Evidence("The samples are all of one class, which a wrong setting may give too.")
     race, own = _Race(job), _Setting(start)
     images = usual_settings(start)
     if job.source.inputs[0].dtype in ("uint8", "int8"):
@@ -91,7 +93,7 @@ def _keeping(settings: list[_Setting], own: _Setting, keys: Set[str]) -> list[_S
 class _Race:
     def __init__(self, job: Job) -> None:
         self._job, self._task = job, job.reference.task
-        self._order = np.random.RandomState(0).permutation(len(job.evaluation.samples)).tolist()
+        self._order = job.truths.mixed_order(len(job.evaluation.samples))
         self._answers: dict[ImageSpec, list[Predictions]] = {}
         self._sizes: dict[int, tuple[int, int]] = {}
         self.most = 0  # Samples in the longest round so far.
@@ -119,7 +121,7 @@ class _Race:
         if self._job.metric.labelled:
             shares = map(self._task.agreement, self._truths(best, self.most), answers)
             score = 100 * float(np.mean([it for it in shares if it is not None]))
-            return "each scored near chance" if is_near_chance(self._job, score) else None
+            return "each scored near chance" if is_near_chance(self._job, score, answers) else None
         if self._job.task.may_find_nothing or len(_first_classes(answers)) >= LEAST_CLASSES:
             return None
         return "with so few classes in the answers, only labels can tell them apart"
@@ -137,12 +139,19 @@ class _Race:
         answers = self._answer(setting.image, count)
         if self._job.metric.labelled:
             pairs = zip(self._truths(setting, count), answers, strict=True)
-            return np.array([1 - self._task.distance(*pair) for pair in pairs])
+            return self._weights(count) * [1 - self._task.distance(*pair) for pair in pairs]
         cropped = msgspec.structs.replace(setting.image, **CROP) if under_crop else setting.image
         steady = 1 + SURENESS_ALONE - self._distances(setting.image, cropped, count)
         common = _first_classes(answers)  # Wrong settings often give one class, and surely.
         sure = [it[0].score / common[it[0].index] if it else 0 for it in answers]
         return np.asarray(sure * steady, np.float64)
+
+    def _weights(self, count: int) -> NDArray[np.float64]:
+        """Each class counts alike, or a setting that always gives the commonest one would win."""
+        picks = self._order[:count]
+        groups = self._job.truths.by_class(picks)
+        sizes = {index: len(group) for group in groups for index in group}
+        return np.array([count / len(groups) / sizes[index] for index in picks])
 
     def _distances(self, a: ImageSpec, b: ImageSpec, count: int) -> NDArray[np.float64]:
         return np.array([*map(self._task.distance, self._answer(a, count), self._answer(b, count))])

@@ -65,7 +65,10 @@ class BuildTask:
     is_raw = False  # Callers get the outputs as they are, and may send the inputs so too.
     may_find_nothing = False  # An answer may be empty.
     good_score, clear_gain = 100.0, 5.0  # In points of its metric, with labels.
-    advice_on_scores = "If they are logits, set softmax = true under [output]."
+    advice_on_scores = (
+        "If they are logits, set softmax = true under [output]. If the graph scales them, such as "
+        "to percentages, export it without that step."
+    )
     labelled_metric = "top-1"
     example_of_evaluation = '"evaluation.csv"  # Rows of path,label. Or a folder for each class.'
 
@@ -104,6 +107,10 @@ class BuildTask:
         """
         return ()
 
+    def outputs_kept(self, output: OutputSpec) -> int | None:
+        """How many of the ordered outputs a release has, if devices cannot pass over the rest."""
+        return None
+
     def settle(
         self, spec: Spec, source: "Source", trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
@@ -119,6 +126,10 @@ class BuildTask:
         """Those that must lie between 0 and 1."""
         answer = pipeline.task.decode(outputs, geometry) if pipeline.task.has_classes else ()
         return np.array([prediction.score for prediction in answer])
+
+    def highest_class(self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None) -> int:
+        """Of a model whose outputs give classes as numbers, and so do not show their count."""
+        return -1
 
     def family_picture(self, source: "Source", pipeline: Pipeline) -> ImageSpec | None:
         """The pipeline's picture as models of this family take it, where the family shows."""

@@ -15,7 +15,7 @@ from builder.source import Source
 from builder.spec import Budget, Spec, overruling
 from builder.tasks import BuildTask, Clue, Draft, Size
 from builder.tasks.detector_families import LETTERBOXED, declared_family, family_of
-from builder.tasks.detector_outputs import contradiction, outputs_for
+from builder.tasks.detector_outputs import SSD_OUTPUTS, contradiction, outputs_for
 from device_targets.errors import InputError, ModelError
 from device_targets.pipeline import Pipeline, PipelineSpec
 from device_targets.preprocess import Geometry, ImageSpec
@@ -68,6 +68,9 @@ class DetectionTask(BuildTask):
         assert pipeline.image is not None
         return outputs_for(pipeline.output.decoder, source, pipeline.image.size, seen)
 
+    def outputs_kept(self, output: OutputSpec) -> int | None:
+        return SSD_OUTPUTS if output.decoder == "ssd" else None
+
     def settle(
         self, spec: Spec, source: Source, trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
@@ -85,6 +88,10 @@ class DetectionTask(BuildTask):
     ) -> NDArray[Any]:
         found = Detection(pipeline.spec.output, ()).candidates(outputs, geometry, -math.inf)
         return found.scores[found.scores != -1] if found.final else found.scores  # -1 is padding.
+
+    def highest_class(self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None) -> int:
+        found = Detection(pipeline.spec.output, ()).candidates(outputs, geometry, 0.0)
+        return round(float(found.classes[found.scores > 0].max(initial=0)))
 
     def family_picture(self, source: Source, pipeline: Pipeline) -> ImageSpec | None:
         image = pipeline.spec.image

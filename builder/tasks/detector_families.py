@@ -14,6 +14,7 @@ from builder.tasks.detector_outputs import (
     four_by_shape,
     is_anchor_count,
     is_table,
+    without_side_outputs,
 )
 from device_targets.errors import ModelError
 from device_targets.tasks.decoders import Size, grid_cells
@@ -52,11 +53,11 @@ def family_of(source: Source, size: Size) -> Family | None:
         return declared
     try:
         outputs = _outputs_for_noise(source, size)
+        if four_by_shape(without_side_outputs(source, outputs)):
+            return SSD
         names = find_table(source, size, outputs)
     except ModelError:
         return None
-    if four_by_shape(outputs):
-        return SSD
     return _yolo_family(source, size, outputs, names[0]) if names else None
 
 

@@ -19,10 +19,13 @@ from device_targets.tensors import Tensors
 YOLOS = ("yolox", "yolov5", "yolov8")
 TABLE_NAMES = r"outputs?0?|predictions?|preds?|detections?|dets"
 CLASS_NAMES, SCORE_NAMES = r"class|label|categor", r"score|conf|prob"
+SIDE_NAMES = r"raw|anchor|ind(ex|ices)|multiclass"  # Of TensorFlow 2's further outputs.
+SSD_OUTPUTS = 4
 ANCHORS_PER_CELL = 3  # Of YOLOv5 and v7.
 FINAL_COLUMNS = 6  # Corners, score and class.
 MOST_OFFSET = 4  # From its cell, in strides, of a usual box that is not yet decoded.
 MOST_SHARE = 4  # A box in shares of the picture may overhang it, but not so far.
+CORNERS_CORRELATION = 0.7
 
 Table = NDArray[Any]
 
@@ -62,10 +65,28 @@ def is_anchor_count(count: int, size: Size) -> bool:
     return any(grid_cells(size, it) is not None for it in counts)
 
 
+def without_side_outputs(source: Source, outputs: Tensors) -> Tensors:
+    """Of an SSD that has more than its four, such as its raw boxes."""
+    if len(outputs) <= SSD_OUTPUTS:
+        return outputs
+    for name, boxes in outputs.items():
+        if re.search(SIDE_NAMES, source.output_name(name)) or boxes.shape[2:] != (4,):
+            continue
+        kept = {
+            other: it
+            for other, it in outputs.items()
+            if (it.shape in (boxes.shape, boxes.shape[:2]) or it.size == 1)
+            and not re.search(SIDE_NAMES, source.output_name(other))
+        }
+        if four_by_shape(kept):
+            return kept
+    return outputs
+
+
 def four_by_shape(outputs: Tensors) -> tuple[str, list[str], str] | None:
     """Of an SSD: its boxes, the two that may be classes or scores, and its count."""
     boxes = [name for name, it in outputs.items() if it.ndim == 3 and it.shape[2] == 4]
-    if len(outputs) != 4 or len(boxes) != 1:
+    if len(outputs) != SSD_OUTPUTS or len(boxes) != 1:
         return None
     pair = [name for name, it in outputs.items() if it.shape == outputs[boxes[0]].shape[:2]]
     count = [name for name, it in outputs.items() if it.size == 1 and name not in pair]
@@ -74,7 +95,12 @@ def four_by_shape(outputs: Tensors) -> tuple[str, list[str], str] | None:
 
 def _four_outputs(source: Source, seen: Iterable[Tensors]) -> Sequence[str]:
     seen = iter(seen)
-    first = next(seen)
+    first = without_side_outputs(source, next(seen))
+    if len(first) > SSD_OUTPUTS:
+        raise ModelError(
+            f"The decoder ssd reads four of the outputs {', '.join(map(repr, first))}. Name them "
+            'under [output], as tensors = ["BOXES", "CLASSES", "SCORES", "COUNT"].'
+        )
     if not (found := four_by_shape(first)):
         return ()  # The decoder says that it cannot read them.
     boxes, pair, count = found
@@ -92,7 +118,7 @@ def _four_outputs(source: Source, seen: Iterable[Tensors]) -> Sequence[str]:
             'outputs under [output], as tensors = ["BOXES", "CLASSES", "SCORES", "COUNT"].'
         )
     (classes,) = set(pair) - {scores}
-    if list(first) == [scores, boxes, count, classes]:
+    if [it.name for it in source.outputs] == [scores, boxes, count, classes]:
         return ()  # TensorFlow 2's order, which the decoder reads too.
     return boxes, classes, scores, count
 
@@ -104,10 +130,32 @@ def contradiction(decoder: str | None, size: Size, seen: Sequence[Tensors]) -> s
     tables = [next(iter(outputs.values())) for outputs in seen]
     if decoder not in YOLOS or tables[0].ndim != 3:
         return None
+    if problem := _unknown_form([table[0] for table in tables], size):
+        return f'{problem}. Export it in a form that a decoder reads, or use task = "tensor".'
     fitting, form = decoders_for([table[0] for table in tables], size)
     if not fitting or decoder in fitting:
         return None
     return f'{form}. Set decoder = "{fitting[0]}" under [output].'
+
+
+def _unknown_form(tables: Sequence[Table], size: Size) -> str | None:
+    """Of tables that have the shape of YOLO's, but other columns."""
+    rows, columns = tables[0].shape
+    if columns == FINAL_COLUMNS and not is_anchor_count(rows, size):
+        fifth, last = np.concatenate(tables)[:, 4:].T
+        is_class = _is_whole(fifth) and ((fifth.round() != 1) & (last > 0)).any()
+        return (
+            "each row has its class before its score" if is_class and not _is_whole(last) else None
+        )
+    boxes = tables[0][:, :4].T if is_anchor_count(rows, size) else tables[0][:4]
+    if len(boxes) < 4 or not is_anchor_count(boxes.shape[1], size) or not boxes.std(axis=1).all():
+        return None
+    # A second corner lies beyond the first, and moves with it. A width does neither.
+    lies_beyond = (boxes[2:] > boxes[:2]).mean() > 0.99
+    if lies_beyond and np.corrcoef(boxes).diagonal(2).min() > CORNERS_CORRELATION:
+        is_final = columns == FINAL_COLUMNS and _is_whole(tables[0][:, 5])
+        return None if is_final else "its boxes are two corners, not a centre and a size"
+    return None
 
 
 def _ssd_contradiction(outputs: Tensors) -> str | None:

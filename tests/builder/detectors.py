@@ -76,6 +76,32 @@ def ssd(order, names=None, gain=1.0, unit=1.0, whole_classes=False):
     return model
 
 
+def with_side_outputs(model, shapes):
+    """They come first, and vary with the picture."""
+    g = Graph()
+    for name, shape in shapes.items():
+        level = g.add("ReduceMax", f"{name}.level", "level", keepdims=0)
+        g.add("Mul", name, g.constant(np.ones(shape), f"{name}.ones"), level)
+    more = g.model({}, shapes).graph
+    model.graph.node.extend(more.node)
+    model.graph.initializer.extend(more.initializer)
+    for output in more.output:
+        model.graph.output.insert(0, output)
+    return model
+
+
+def fixed_table(rows):
+    """A detector that gives those rows for any picture."""
+    g = Graph()
+    g.add(
+        "Add",
+        "table",
+        rows[None],
+        g.add("Mul", "nothing", g.add("ReduceMax", "m", "image", keepdims=0), 0.0),
+    )
+    return g.model({"image": [1, 3, SIDE, SIDE]}, {"table": [1, *rows.shape]})
+
+
 def save_photos(folder, count=6, size=(SIDE, SIDE)):
     """Red, green and blue in turn."""
     folder.mkdir(exist_ok=True)

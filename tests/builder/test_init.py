@@ -1,5 +1,7 @@
 """What `init` writes: a family's settings, those that samples show, and nothing else."""
 
+import json
+
 import onnx
 import pytest
 from PIL import Image
@@ -98,3 +100,15 @@ def test_data_that_does_not_suit_writes_no_spec(tmp_path):
     with pytest.raises(InputError, match="No spec was written"):
         write_draft(tmp_path / "model.onnx", tmp_path / "a.toml", **options)
     assert not (tmp_path / "a.toml").exists()
+
+
+def test_the_labels_of_an_earlier_model_are_not_taken_for_this_ones(tmp_path):
+    classifier_project(tmp_path)
+    config = {"model_type": "a", "architectures": ["AForImageClassification"]}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"id2label": dict(enumerate("abcd"))})
+    )
+    (earlier := tmp_path / "model-labels.txt").write_text("d\nc\nb\na\n")
+    write_draft(tmp_path / "model.onnx", tmp_path / "a.toml")
+    assert (tmp_path / read_spec(tmp_path / "a.toml").labels).read_text().split() == [*"abcd"]
+    assert earlier.read_text().split() == [*"dcba"]

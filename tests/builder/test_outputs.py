@@ -8,13 +8,18 @@ import pytest
 
 import edgefleet
 from builder import build
+from builder.spec import read_spec
+from builder.spec.draft import write_draft
 from device_targets.errors import InputError
+from device_targets.tasks.decoders import grid_cells
 from tests.builder.detectors import (
     BOX,
     checked,
     detector_project,
+    fixed_table,
     found_in_green,
     ssd,
+    with_side_outputs,
     yolo,
 )
 from tests.builder.models import Graph, write_spec
@@ -116,3 +121,52 @@ def test_an_embedding_is_found_by_name(tmp_path, names, tensors, size):
 def test_two_possible_embeddings_are_refused(tmp_path):
     with pytest.raises(InputError, match="not clear which of 'a'"):
         embedder(tmp_path, ["a", "b"])
+
+
+def test_an_ssd_of_tensorflow_2_is_released_with_four_of_its_eight_outputs(tmp_path):
+    names = {
+        "b": "detection_boxes",
+        "c": "detection_classes",
+        "s": "detection_scores",
+        "n": "num_detections",
+    }
+    sides = {
+        "detection_anchor_indices": [1, 2],
+        "detection_multiclass_scores": [1, 2, 4],
+        "raw_detection_boxes": [1, 9, 4],
+        "raw_detection_scores": [1, 9, 4],
+    }
+    spec = detector_project(tmp_path, with_side_outputs(ssd("bcsn", names), sides), "ssd")
+    job = checked(spec)
+    assert found_in_green(job) == GREEN
+    assert [it.name for it in job.reference.spec.outputs] == list(names.values())
+    write_draft(tmp_path / "model.onnx", tmp_path / "draft.toml")
+    assert read_spec(tmp_path / "draft.toml").output.decoder == "ssd"
+
+
+def test_an_ssds_further_outputs_need_names_where_their_shapes_are_alike(tmp_path):
+    model = with_side_outputs(ssd("bcsn"), {"other": [1, 2]})
+    with pytest.raises(InputError, match="reads four of the outputs"):
+        checked(detector_project(tmp_path, model, "ssd"))
+    output = {"tensors": ["out0", "out1", "out2", "out3"]}
+    assert found_in_green(checked(detector_project(tmp_path, model, "ssd", output=output))) == GREEN
+
+
+def test_an_ssd_with_a_class_past_its_labels_is_refused(tmp_path):
+    (tmp_path / "two.txt").write_text("green\nblue")
+    with pytest.raises(InputError, match=r"class 2 for .*, but its 2 labels end at class 1"):
+        checked(detector_project(tmp_path, ssd("bcsn"), "ssd", labels="two.txt"))
+    checks = {"accept": ["unnamed-class"]}
+    assert checked(detector_project(tmp_path, ssd("bcsn"), "ssd", labels="two.txt", checks=checks))
+
+
+def test_other_columns_in_a_table_of_yolos_shape_are_refused(tmp_path):
+    cells = grid_cells((64, 64), 84)
+    corners = np.hstack([cells[:, :2], cells[:, :2] + 1]) * cells[:, 2:]
+    rows = np.hstack([corners, np.full((84, 3), 0.9)])
+    for table, decoder in ((rows, "yolov5"), (rows.T, "yolov8")):
+        with pytest.raises(InputError, match="two corners, not a centre"):
+            checked(detector_project(tmp_path, fixed_table(table), decoder))
+    class_first = np.array([[*BOX, 0, 0.9], [*BOX, 2, 0.6]])
+    with pytest.raises(InputError, match="its class before its score"):
+        checked(detector_project(tmp_path, fixed_table(class_first), "yolov8"))
