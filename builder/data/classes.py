@@ -3,6 +3,7 @@
 Where the names come from the data and their order is in doubt, the model's answers decide.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,7 @@ from device_targets.errors import InputError
 from device_targets.pipeline import Pipeline
 from device_targets.tasks import task_type
 
+BACKGROUND = re.compile(r"\?+|n/a|0|_*(background|bg|unlabell?ed)_*", re.IGNORECASE)
 TRIED_SAMPLES = 64
 CLEAR_LEAD = 1.5  # The winner's score, as a multiple of the next.
 LEAST_LEAD = 10  # In points.
@@ -48,6 +50,7 @@ def class_names(
         labels = named if len(named) == classes else labels  # Numbered from 1, or with gaps.
     if task_type(spec.task).has_classes:
         _check_label_count(labels, classes, spec.labels or source.origin.location)
+        _check_no_background(labels, source, spec.labels or source.origin.location)
     if classes is None or (labels and spec.data.evaluation is None):
         return labels
     try:
@@ -98,6 +101,16 @@ def _check_label_count(labels: list[str], classes: int | None, origin: str) -> N
             advice = "If class 0 is the background, add a first line for it."
         raise InputError(
             f"{origin} has {len(labels)} labels, but the model gives {classes} classes. {advice}"
+        )
+
+
+def _check_no_background(labels: list[str], source: Source, origin: str) -> None:
+    """TensorFlow's own label file for its SSD begins with one, which the model leaves out."""
+    classes = source.contents.stated_classes
+    if len(labels) - 1 == classes and BACKGROUND.fullmatch(labels[0]):
+        raise InputError(
+            f"{origin} has {len(labels)} labels, but the model gives {classes} classes and no "
+            f"background, so every name would be shifted. Remove the first, {labels[0]!r}."
         )
 
 

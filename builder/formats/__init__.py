@@ -27,6 +27,7 @@ class Contents:
     other_files: tuple[Path, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
     output_aliases: dict[str, str] = field(default_factory=dict)  # What the graph calls an output.
+    stated_classes: int | None = None  # By a detector's post-processing, without the background.
 
 
 class FileFormat(Protocol):

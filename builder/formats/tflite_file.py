@@ -1,5 +1,6 @@
 """TFLite files."""
 
+import contextlib
 import copy
 import json
 import math
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
+from flatbuffers import flexbuffers
 from numpy.typing import NDArray
 
 from builder.formats import Contents
@@ -113,8 +115,17 @@ def describe(path: Path) -> Contents:
         precision=precision,
         working_bytes=working_bytes,
         metadata=_metadata(path),
+        stated_classes=_stated_classes(model),
         output_aliases=_output_aliases(model),
     )
+
+
+def _stated_classes(model: Any) -> int | None:
+    for operator in model.subgraphs[0].operators:
+        if operator_name(model, operator) == POST_PROCESSING:
+            with contextlib.suppress(Exception):  # The runtime names damaged options.
+                return int(flexbuffers.Loads(bytes(operator.customOptions))["num_classes"])
+    return None
 
 
 def tensor_spans(path: Path) -> list[TensorSpan]:

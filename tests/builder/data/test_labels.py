@@ -143,6 +143,15 @@ def test_a_label_map_suits_an_ssd_that_counts_from_zero(tmp_path, test_data):
     assert open_job(spec, tmp_path, Progress()).labels == PETS
 
 
+def test_a_background_that_an_ssd_leaves_out_is_refused(tmp_path, test_data):
+    lay(tmp_path, {"map.txt": "\n".join(["???", *(f"thing{it}" for it in range(90))])})
+    source = str(test_data / "models/ssd_mobilenet_v1_quant.tflite")
+    table = {"task": "detection", "labels": "map.txt", "output": {"decoder": "ssd"}}
+    spec = write_spec(tmp_path / "model.toml", source=source, **table)
+    with pytest.raises(InputError, match="91 labels, but the model gives 90 classes and no back"):
+        open_job(spec, tmp_path, Progress())
+
+
 def test_an_empty_line_in_a_packed_list_keeps_its_place():
     assert labels_in_text("cat\n\ndog\n", "model.tflite") == ["cat", "1", "dog"]
 
