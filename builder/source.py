@@ -92,7 +92,10 @@ class Source:
 
     @property
     def stated_size(self) -> Any:
-        return self.card.input.get("size") or self._literal("imgsz")
+        size = self.card.input.get("size") or self._literal("imgsz")
+        sides = list(size) if isinstance(size, list | tuple) else [size]
+        is_size = len(sides) in (1, 2) and all(isinstance(it, int) and it > 0 for it in sides)
+        return [sides[0], sides[-1]] if is_size else None
 
     @property
     def class_names(self) -> Any:

@@ -74,4 +74,6 @@ def _labels(array: NDArray[Any], path: Path) -> list[Label | None]:
         raise InputError(f"The labels in {path} should be one class for each sample.")
     if array.dtype.kind == "b":
         array = array.astype(int)
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8", "replace")
     return [str(label) for label in array.astype(str).ravel()]

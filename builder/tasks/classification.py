@@ -30,10 +30,12 @@ class ClassificationTask(BuildTask):
     def recognise(self, source: Source, size: Size | None) -> Clue:
         if re.search("For(Image|Sequence)Classification", source.card.architecture):
             return Clue.STATED
-        first, *others = source.outputs
-        sizes = first.shape[1:] or first.shape
-        is_vector = math.prod(sizes) == max(sizes, default=0) > 1
-        return Clue.SHAPE if is_vector and not others else Clue.NONE
+        vectors = [it for it in source.outputs if _length(it)]
+        if len(source.outputs) == 1 and _length(source.outputs[0]) > 1:
+            return Clue.SHAPE
+        graph = ScoreGraph(source.path) if len(vectors) == len(source.outputs) else None
+        is_head = graph and any(_is_only_head(it, vectors, graph) for it in vectors)
+        return Clue.SHAPE if is_head else Clue.NONE
 
     def outputs_to_read(
         self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors], labels: int
@@ -139,6 +141,21 @@ def _require_logits(name: str, seen: Sequence[Tensors]) -> None:
             f"The output {name!r} holds {Kind.UNKNOWN.value}. Under [output], set softmax = true "
             "if these are logits, or softmax = false if they are probabilities."
         )
+
+
+def _length(info: TensorInfo) -> int:
+    """Of an output with one vector for each sample. 0 for any other."""
+    sizes = info.shape[1:] or tuple(map(abs, info.shape))
+    return math.prod(sizes) if sizes and math.prod(sizes) == max(sizes) > 0 else 0
+
+
+def _is_only_head(info: TensorInfo, outputs: Sequence[TensorInfo], graph: ScoreGraph) -> bool:
+    """Whether it holds scores, and the others are class numbers or steps on the way to it."""
+    is_named = _length(info) > 1 and re.search("logit|prob", info.name, re.IGNORECASE)
+    if not is_named and graph.kind(info.name) not in BOUNDED:
+        return False
+    steps = graph.sources(info.name, through_weights=True) | {graph.origin(info.name)}
+    return all(graph.origin(it.name) in steps or it.dtype == "int64" for it in outputs)
 
 
 def _may_be_scores(info: TensorInfo, kind: Kind) -> bool:

@@ -43,6 +43,8 @@ def declared_family(source: Source) -> Family | None:
     """By the model's metadata. The yolov5 repository writes a stride and names, but no task."""
     if source.ultralytics_task == "detect":
         return ULTRALYTICS
+    if len(source.outputs[0].shape) == 2:  # It writes the same for its classifiers.
+        return None
     metadata = source.contents.metadata
     return YOLOV5 if metadata.keys() >= {"stride", "names"} and "task" not in metadata else None
 

@@ -9,6 +9,7 @@ from PIL import Image
 from builder.spec import read_spec
 from builder.spec.draft import write_draft
 from device_targets.errors import InputError
+from tests.builder.data.projects import colour_graph, model_of
 from tests.builder.detectors import BOX, checked, found_in_green, save_photos, ssd, yolo
 from tests.builder.models import classifier_project, write_spec
 
@@ -112,3 +113,29 @@ def test_the_labels_of_an_earlier_model_are_not_taken_for_this_ones(tmp_path):
     write_draft(tmp_path / "model.onnx", tmp_path / "a.toml")
     assert (tmp_path / read_spec(tmp_path / "a.toml").labels).read_text().split() == [*"abcd"]
     assert earlier.read_text().split() == [*"dcba"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "metadata", "task"),
+    [
+        (["mean", "logits"], {}, "classification"),
+        (["logits", "shares"], {}, "classification"),
+        (["cracked"], {}, "classification"),
+        (["logits"], YOLOV5_METADATA, "classification"),
+        (["shares", "age"], {}, "tensor"),
+        (["age"], {}, "tensor"),
+    ],
+)
+def test_a_classifier_is_one_whatever_else_it_shows(tmp_path, outputs, metadata, task):
+    g = colour_graph()
+    g.add("Softmax", "shares", "logits")
+    g.add("Sigmoid", "cracked", g.add("MatMul", "age", "mean", [[1.0], [2.0], [3.0]]))
+    onnx.helper.set_model_props(model := model_of(g, outputs), metadata)
+    assert drafted(tmp_path, model)[0].task == task
+
+
+@pytest.mark.parametrize(("stated", "size"), [("32", [32, 32]), ("[32]", [32, 32]), ("'a'", "?")])
+def test_a_size_in_the_metadata_may_have_one_side(tmp_path, stated, size):
+    model = colour_graph().model({"image": [1, 3, "height", "width"]}, {"logits": [1, 3]})
+    onnx.helper.set_model_props(model, {"imgsz": stated})
+    assert drafted(tmp_path, model)[0].input["size"] == size

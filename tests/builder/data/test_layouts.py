@@ -1,8 +1,10 @@
 """Folders whose annotations or classes are easy to miss, or to take for something else."""
 
+import numpy as np
 import pytest
 
 from builder.data import read_dataset
+from builder.data.arrays import read_arrays
 from builder.opening import open_job
 from builder.progress import Progress
 from builder.spec import Data, Spec
@@ -122,3 +124,8 @@ def test_a_digest_stays_what_stored_releases_hold(tmp_path, files, evaluation, n
     data = boxes_data(tmp_path, files, evaluation)
     truths = [(None, it.boxes) for it in data.samples]
     assert data.digest == digest_of(repr((data.digests, truths, names)).encode())
+
+
+def test_labels_in_an_array_of_bytes_are_utf_8(tmp_path):
+    np.savez(tmp_path / "a.npz", inputs=np.ones((1, 3)), labels=np.array(["grün".encode()]))
+    assert read_arrays(tmp_path / "a.npz", tmp_path / "scratch").samples[0].label == "grün"
