@@ -3,7 +3,7 @@
 Each goes over a good release by `edgefleet deploy`, to a real agent under traffic, once with
 labelled data and once without. Only the clock is shortened: the soak and the heartbeat. One that
 `deploy` refuses without labels is then published by hand and given to `edgefleet rollout start`,
-which runs no model. WORD picks the changes whose names hold it.
+which runs no model. WORD picks the lines that hold it, such as Honest.
 """
 
 import itertools
@@ -125,7 +125,7 @@ def measure(name, folder, word):
             print(f"\n{name}, for {family.target}. The good release scores {scores[0]:.1f}.")
             for kind, changes in (("Mistake", family.mistakes), ("Honest", family.honest)):
                 for what, change in changes.items():
-                    for trial in trials if word in what else ():
+                    for trial in trials if word in f"{kind}: {what}" else ():
                         _print(f"{kind}: {what} ({trial.name})", trial.attempt(change))
         finally:
             agent.stop()

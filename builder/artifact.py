@@ -137,7 +137,7 @@ class _Layout:
                 labelled=judge.metric.labelled,
             ),
             recorded_answers=self._add("answers.json", msgspec.json.encode(chosen.answers))
-            if job.has_data
+            if job.has_data and job.reference.task.has_classes
             else None,
             source_sha256=job.source.digest,
             recipe=msgspec.to_builtins(chosen.recipe) | {"inherited": chosen.inherited},

@@ -19,6 +19,7 @@ T = TypeVar("T")
 FORMAT = 1
 TEXT = "input:text"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
+COMPARE = "compare"  # The agent holds a release against the one that it replaces.
 DECODER = "decoder:"  # Then a plugin's name. Running the model takes it, reading about it does not.
 FEATURES = frozenset(
     {
@@ -27,6 +28,7 @@ FEATURES = frozenset(
         TEXT,
         BATCH,
         "shadow",
+        COMPARE,
         "agent-update",
     }
 )

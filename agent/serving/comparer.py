@@ -6,12 +6,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from agent.serving.wire import Meet
 from device_targets.errors import EdgefleetError, InputError, ModelError
 from device_targets.pipeline import Pipeline
 from device_targets.tasks import Predictions
-from ota.comparison import ACCEPT, agreement
+from ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, agreement, is_under
 from ota.comparison.agreement import Pair
-from ota.comparison.contract import Side, is_comparable, other_settings
+from ota.comparison.contract import Side, feeds_other_pixels, is_comparable, other_settings
 from ota.comparison.recorded import compact
 from ota.comparison.verdict import compare
 from ota.messages import MAX_TEXT, Problem
@@ -19,17 +20,23 @@ from ota.release import Artifact, verify_file
 
 TRIED_INPUTS = 40  # With each other setting.
 KEPT_PAIRS = 200
+LONGEST_RUN = 4  # Of one disagreement. More is a still scene, and no more evidence.
+ALIKE = 0.1  # The distance of two answers that are as good as the same.
+STALE_CALLERS_AGREE = 0.85
 LOOK_EVERY = 10  # Inputs.
 
 Answerer = Callable[[Pipeline], Predictions]
 
 
 class Comparer:
-    def __init__(self, old: Artifact, own: Artifact, pipeline: Pipeline, *, judge: bool) -> None:
-        self._artifact, self._pipeline, self._judge = old, pipeline, judge
+    def __init__(self, old: Artifact, own: Artifact, pipeline: Pipeline, terms: Meet) -> None:
+        self._artifact, self._pipeline, self._terms = old, pipeline, terms
         self._old, self._own = (Side(it.manifest, it.labels()) for it in (old, own))
         self._old_task, self._comparable = self._old.task, is_comparable(self._old, self._own)
-        self._others = self._other_pipelines() if judge and self._comparable else {}
+        tries_settings = terms.judge and not terms.vouched and self._comparable
+        self._others = self._other_pipelines() if tries_settings else {}
+        self._last: Pair = (), ()
+        self._repeats = 0
         self._forget()
 
     def first_fault(self) -> Problem | None:
@@ -37,11 +44,11 @@ class Comparer:
 
         Those inputs are not typical ones, so low agreement on them is no fault by itself.
         """
-        if not self._judge:
+        if not self._terms.judge:
             return None
         for check in compare(self._old, self._own, (None, None)).checks:
-            if check.outcome == "fail":
-                breaks = check.subject == "contract"
+            breaks = check.subject == "contract"
+            if check.outcome == "fail" and (breaks or not self._terms.vouched):
                 return _problem("breaks_callers" if breaks else "disagrees", check.sentence)
         files = {it.path: it for it in self._old.manifest.known_answer_files}
         for case in self._old.manifest.known_answers.cases:
@@ -63,17 +70,30 @@ class Comparer:
         """
         if not self._comparable:
             return 0.0, None, None
-        old = agreement.named_alike(self._old_task, self._pipeline.task, old)
-        share = self._pipeline.task.agreement(old, new)
-        labels = (old[0].label if old else "", new[0].label if new else "")
-        fault = None
-        if self._judge and share is not None and len(self._pairs) < KEPT_PAIRS:
+        task, fault = self._pipeline.task, None
+        old = agreement.named_alike(self._old_task, task, old)
+        share = task.agreement(old, new)
+        if share is None or (share < FLOOR and self._says_nothing_new(old, new)):
+            return None, None, None
+        if self._terms.judge and len(self._pairs) < KEPT_PAIRS:
             self._keep(old, new, again)
             fault = self._fault(typical=True) if len(self._pairs) % LOOK_EVERY == 0 else None
-        return share, labels if self._pipeline.task.has_classes else None, fault
+        self._last = old, new
+        is_one_class = task.labels_name_the_output and not task.threshold
+        return share, (old[0].label, new[0].label) if is_one_class else None, fault
+
+    def _says_nothing_new(self, old: Predictions, new: Predictions) -> bool:
+        """Of a disagreement: a near tie that fell the other way, or the last one yet again."""
+        if self._terms.every_input:
+            return False
+        distance = self._pipeline.task.distance
+        again = max(distance(self._last[0], old), distance(self._last[1], new)) < ALIKE
+        self._repeats = self._repeats + 1 if again else 0
+        return self._repeats >= LONGEST_RUN or bool(old and new and distance(old, new) < ALIKE)
 
     def _forget(self) -> None:
         self._pairs: list[Pair] = []
+        self._raw_shares: list[float | None] = []  # Of requests to /v2.
         self._own_shares: list[float | None] = []
         self._other_shares: dict[str, list[float | None]] = {it: [] for it in self._others}
 
@@ -81,7 +101,9 @@ class Comparer:
         task = self._pipeline.task
         old = agreement.named_alike(self._old_task, task, old)
         self._pairs.append((compact(old), compact(new)))
-        if again and len(self._own_shares) < TRIED_INPUTS:
+        if again is None:
+            self._raw_shares.append(task.agreement(old, new))
+        elif len(self._own_shares) < TRIED_INPUTS:
             self._own_shares.append(task.agreement(old, new))
             for setting, pipeline in self._others.items():
                 try:
@@ -91,14 +113,26 @@ class Comparer:
 
     def _fault(self, *, typical: bool) -> Problem | None:
         task, own = self._pipeline.task, self._own_shares
-        found = None
-        for setting, other in self._other_shares.items():
-            if not found and agreement.is_clearly_higher(other, own):
-                found = f"{agreement.gain_in_words(setting, other, own)} Check its spec."
-        found = found or agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
+        settings = (
+            agreement.mend(setting, other, own)
+            for setting, other in self._other_shares.items()
+            if agreement.is_clearly_higher(other, own)
+        )
+        order = agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
+        found = self._stale_callers() or agreement.likeliest(*settings, order)
         found = found or (agreement.collapse(task, self._pairs) if typical else None)
         where = "On this device's inputs" if typical else "On the old release's known inputs"
         return _problem("disagrees", f"{where}: {found}") if found else None
+
+    def _stale_callers(self) -> str | None:
+        """Labels judged it on pixels that we prepared. Callers of /v2 prepare their own."""
+        old, own, shares = self._old.pipeline, self._own.pipeline, self._raw_shares
+        if len(shares) < FEWEST_SAMPLES // 2 or not feeds_other_pixels(old.image, own.image):
+            return None
+        if not is_under(STALE_CALLERS_AGREE, mean := agreement.mean_of(shares) or 0, len(shares)):
+            return None
+        needs = " and ".join(other_settings(own, old).values())
+        return f"It needs {needs}, which callers of /v2 do not send. It agrees {mean:.0%} there."
 
     def _other_pipelines(self) -> dict[str, Pipeline]:
         """With the other order of colours, and with the old release's colours and scaling."""

@@ -57,7 +57,7 @@ class Shadow:
         except GoneError:
             return
         found = (answer.agreement, answer.labels, answer.fault)
-        self.seen = self.seen.adding(self.terms, given.id, *found)
+        self.seen = self.seen.adding(given.id, *found)
 
     def close(self) -> None:
         self._idle.acquire()  # For good.

@@ -72,6 +72,8 @@ class Meet(msgspec.Struct, frozen=True, tag=True):
     release: str
     target: str
     judge: bool  # Whether to look for faults, or only to measure agreement.
+    vouched: bool  # Labels have judged its settings.
+    every_input: bool  # Repeats and near ties count too.
 
 
 class Compare(msgspec.Struct, frozen=True, tag=True):
@@ -100,7 +102,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     header_length: int | None = None
     predictions: bytes | None = None  # For a shadow, where the body is something else.
     agreement: float | None = None
-    labels: tuple[str, str] | None = None  # Of the old release's first prediction, and its own.
+    labels: tuple[str, str] | None = None  # The old release's one class, and its own.
     fault: Problem | None = None  # What the comparison has shown to be wrong with it.
     key: str = Task.reply_key  # Of the body, in a reply of /v1.
 

@@ -107,7 +107,7 @@ class _Model:
             return self._compare(request, data), b""
         if isinstance(request, Meet):
             old = _artifact(request.release, request.target)
-            self._comparer = Comparer(old, self._artifact, self._pipeline, judge=request.judge)
+            self._comparer = Comparer(old, self._artifact, self._pipeline, request)
             return Answer(0, 0, fault=self._comparer.first_fault()), b""
         return self._predict(request, data)
 

@@ -9,7 +9,9 @@ from ota.comparison.scores import check_rightness
 from ota.messages import Agreement, Problem
 
 MOST_WHILE_LABELS_COME = 1000
-LONGEST_RUN = 4  # Of one pair of labels, that counts where nothing is waited for: a still scene.
+# Labels that are posted only for the old release's mistakes would flatter any other. So they must
+# cover the first share of the inputs, or the old release must be right on the second share of them.
+COVERED, SOME_RIGHT = 0.8, 0.25
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,16 @@ class Terms:
     needed: int  # Inputs to wait for.
     strict: bool  # The operator named the floor, so labels do not overrule it.
     judge: bool  # Whether the worker looks for faults besides.
+    vouched: bool = False  # The builder's labels overrule agreement.
 
 
 def terms_of(order: Order, serving: str) -> Terms | None:
     """None if there is nothing to compare."""
     compare = order.compare if order.compare and serving not in order.compare.exempt else None
+    vouched = compare is not None and serving in compare.vouched
     if order.shadow:
-        return Terms(order.shadow.min_agreement, order.shadow.samples, True, bool(compare))
-    return Terms(compare.floor, compare.samples, False, True) if compare else None
+        return Terms(order.shadow.min_agreement, order.shadow.samples, True, bool(compare), vouched)
+    return Terms(compare.floor, compare.samples, False, True, vouched) if compare else None
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,12 @@ class Evidence:
 
     def adding(
         self,
-        terms: Terms,
         prediction: str,
         share: float | None,
         labels: tuple[str, str] | None,
         fault: Problem | None,
     ) -> "Evidence":
-        latest = list(self.labels.values())[-LONGEST_RUN:]
-        if share is None or (not terms.needed and labels and latest == [labels] * LONGEST_RUN):
+        if share is None:
             return Evidence(self.offered + 1, self.compared, self.total, self.fault, self.labels)
         said = {**self.labels, prediction: labels} if labels else self.labels
         return Evidence(
@@ -66,8 +68,11 @@ class Verdict:
 
 def judge_candidate(terms: Terms, seen: Evidence, truths: Mapping[str, str]) -> Verdict:
     """`truths` are the labels that the application has posted, by prediction."""
-    agreement = Agreement(seen.compared, terms.needed, round(seen.mean, 4))
-    fault, enough = seen.fault or _disagreement(terms, seen), seen.compared >= terms.needed
+    excused = terms.vouched and not terms.strict
+    fault = seen.fault or (None if excused else _disagreement(terms, seen))
+    enough = (seen.offered if excused else seen.compared) >= terms.needed
+    needed = min(terms.needed, seen.compared) if enough else terms.needed
+    agreement = Agreement(seen.compared, needed, round(seen.mean, 4))
     if truths and seen.labels and not terms.strict:
         rights = [
             [float(label.casefold() == truths[key].casefold()) for label in labels]
@@ -78,9 +83,11 @@ def judge_candidate(terms: Terms, seen: Evidence, truths: Mapping[str, str]) -> 
         check = check_rightness(old, new, "inputs") if rights else None
         if check and check.outcome == "fail":
             return Verdict(agreement, fault=Problem("worse", f"{check.sentence} {ACCEPT}"))
-        if check and check.outcome == "pass" and enough:
-            return Verdict(Agreement(seen.compared, terms.needed, agreement.mean, True), True)
-        if fault and terms.needed and seen.compared < MOST_WHILE_LABELS_COME:
+        is_fair = len(rights) >= COVERED * seen.compared or sum(old) >= SOME_RIGHT * len(rights)
+        is_right = sum(new) >= SOME_RIGHT * len(rights)
+        if check and check.outcome == "pass" and enough and is_fair and is_right:
+            return Verdict(Agreement(seen.compared, needed, agreement.mean, True), True)
+        if fault and terms.needed and 0 < seen.compared < MOST_WHILE_LABELS_COME:
             return Verdict(Agreement(seen.compared, MOST_WHILE_LABELS_COME, agreement.mean))
     return Verdict(agreement, enough and not fault, fault)
 

@@ -22,6 +22,7 @@ from agent.update.switch import (
     Answered,
     go_back,
     recent_answers,
+    record_answers,
     room_to_go_back,
     take_up,
     tend_shadow,
@@ -202,9 +203,9 @@ class Installer:
                 raise
         else:
             return running, recent_answers(station)
-        recorded = list(recent_answers(station))
-        message = "Both releases do not fit, so the old one stops while this one loads."
-        self._core.tell("stopped_first", message, self._name, installed.version)
+        message = "Both do not fit. The old release will stop once its answers are recorded."
+        self._core.tell("stopping_first", message, self._name, installed.version)
+        recorded = record_answers(self._core, self._name, check)
         room.enter_context(station.vacated())
         return self._core.prover.prove_candidate(artifact, installed, limits, check), recorded
 

@@ -14,7 +14,7 @@ from agent.serving.station import Station
 from agent.serving.wire import Meet, with_predictions
 from agent.serving.worker import GoneError, Running
 from agent.update import lifecycle
-from agent.update.comparison import terms_of
+from agent.update.comparison import Evidence, terms_of
 from agent.update.lifecycle import Phase
 from agent.update.prover import UnfitError
 from device_targets.errors import InputError, ModelError
@@ -92,7 +92,9 @@ def _compare_at_once(
     if station.is_vacated:  # No live input can come, so what was recorded is all there is.
         terms = dataclasses.replace(terms, needed=0)
     limits = model.order.limits
-    meet = Meet(str(core.slots.folder(name, old)), old.target, terms.judge)
+    meet = Meet(
+        str(core.slots.folder(name, old)), old.target, terms.judge, terms.vouched, terms.strict
+    )
     try:
         core.slots.check_description(name, old)
         fault = running.worker.ask(meet, b"", 8 * limits.request_seconds)[0].fault
@@ -100,10 +102,9 @@ def _compare_at_once(
         return None
     except (InputError, ModelError, GoneError) as error:
         fault = Problem("crashed", f"It failed on the old release's known inputs. {error}"[:500])
-    if fault:
-        raise UnfitError(fault)
     shadow = Shadow(running, compromise, terms, station.recent, limits.request_seconds)
-    if terms.floor is not None and not terms.strict:
+    shadow.seen = Evidence(fault=fault)
+    if not fault and terms.floor is not None and not terms.strict:
         for given, predictions in recorded:
             check()
             shadow.compare(given, predictions)
@@ -121,6 +122,23 @@ def recent_answers(station: Station) -> Iterator[Answered]:
                 seconds = station.limits.request_seconds
                 answer, body = old.worker.ask(asked.request, asked.data, seconds)
                 yield asked, answer.predictions or bytes(body)
+
+
+def record_answers(core: Core, name: str, check: Callable[[], None]) -> list[Answered]:
+    """Before the old release stops. It waits for inputs as long as a shadow would."""
+    station, model = core.station(name), core.journal.state.models[name]
+    terms = terms_of(model.order, model.current.version) if model.current else None
+    if terms is None or terms.floor is None:
+        return []
+    recent, deadline = station.recent, time.monotonic() + GLANCE_SECONDS
+    with recent.recording():
+        while not (recent.has(terms.needed or FEWEST_SAMPLES) or station.outage):
+            flowing = time.monotonic() < min(deadline, recent.asked_at + FLOWING_SECONDS)
+            if not (terms.needed or flowing):
+                break
+            check()
+            time.sleep(0.05)
+        return list(recent_answers(station))
 
 
 def room_to_go_back(core: Core, name: str) -> AbstractContextManager[None]:

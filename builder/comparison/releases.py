@@ -46,24 +46,27 @@ def _compare(job: Job, earlier: Iterable[Artifact], artifacts: list[Artifact]) -
         earlier, key=lambda it: (it.manifest.target.name not in targets, it.manifest.target.rank)
     )
     old.verify()
-    job.progress.subject = old.manifest.version
+    job.progress.subject = "comparison"
     runs = job.has_data and is_comparable(_side(old), _side(artifacts[0]))
     answers = _run(job, old) if runs else None
     trial = cache(lambda: better_setting(job, old, answers)) if answers else None
+    ours = ((it, _recorded(it) or (_run(job, it) if answers else None)) for it in artifacts)
     return worst(
-        compare(_side(old), _side(new), (answers or _recorded(old), _recorded(new)), trial)
-        for new in artifacts
+        compare(_side(old), _side(new), (answers or _recorded(old), recorded), trial)
+        for new, recorded in ours
     )
 
 
-def _run(job: Job, old: Artifact) -> RecordedAnswers | None:
+def _run(job: Job, artifact: Artifact) -> RecordedAnswers | None:
     """None if this machine cannot run it, or it takes none of the samples."""
     try:
-        pipeline, _ = old.open(on_cpu=True)
+        pipeline, _ = artifact.open(on_cpu=True)
     except (UnavailableError, ModelError):
         return None
     recorder = Recorder(job)
-    for index in job.progress.track(recorded_samples(job), "answering with the earlier release"):
+    for index in job.progress.track(
+        recorded_samples(job), f"answering with {artifact.manifest.version}"
+    ):
         try:
             given = prepare(pipeline, job.evaluation.samples[index])
             recorder.add(index, pipeline.answer(given), given.geometry)

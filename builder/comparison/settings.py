@@ -11,7 +11,7 @@ from builder.job import Job, prepare
 from device_targets.errors import InputError, ModelError, UnavailableError
 from device_targets.pipeline import Pipeline, PipelineSpec
 from ota.comparison import agreement
-from ota.comparison.agreement import Shares
+from ota.comparison.agreement import Mend, Shares
 from ota.comparison.contract import Side, other_settings
 from ota.comparison.recorded import RecordedAnswers, compact
 from ota.comparison.verdict import FRAMING, least_gain
@@ -24,8 +24,7 @@ FINALISTS = 2
 Trial = tuple[PipelineSpec, Path | None]  # With its tokenizer.
 
 
-def better_setting(job: Job, old: Artifact, answers: RecordedAnswers) -> str | None:
-    """A sentence that names the setting, if there is one."""
+def better_setting(job: Job, old: Artifact, answers: RecordedAnswers) -> Mend | None:
     old_task, task = Side(old.manifest, old.labels()).task, job.reference.task
     wanted = {
         index: agreement.named_alike(old_task, task, answers.samples[key].answer)
@@ -57,7 +56,7 @@ def better_setting(job: Job, old: Artifact, answers: RecordedAnswers) -> str | N
         lines = other_settings(spec, job.reference.spec)
         if agreement.is_clearly_higher(other, own, least_gain(lines)):
             named = [*lines.values(), *["the old tokenizer"] * (tokenizer != job.tokenizer)]
-            return f"{agreement.gain_in_words(' and '.join(named), other, own)} Check its spec."
+            return agreement.mend(" and ".join(named), other, own)
     return None
 
 

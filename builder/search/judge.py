@@ -45,7 +45,7 @@ class Judge:
 
         def observe(index: int, sample: Sample) -> Observation:
             outputs = pipeline.outputs(given := prepare(pipeline, sample))
-            if recorder.wants(index):
+            if recorder.wants(index) and pipeline.task.has_classes:
                 recorder.add(index, pipeline.task.decode(outputs, given.geometry), given.geometry)
             return self.metric.observe(outputs, given.geometry)
 

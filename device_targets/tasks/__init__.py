@@ -116,14 +116,14 @@ def task_type(name: str) -> type[Task]:
     return found
 
 
-def kept_values(prediction: Prediction, most: int = MAX_KEPT_VALUES) -> tuple[float, ...]:
+def kept_values(prediction: Prediction) -> tuple[float, ...]:
     """The elements that are compared, evenly spread, so that a stored answer need keep no more."""
     import numpy as np
 
     values = prediction.values or ()
-    if len(values) <= most:
+    if len(values) <= MAX_KEPT_VALUES:
         return values
-    return tuple(values[i] for i in np.linspace(0, len(values) - 1, most, dtype=int))
+    return tuple(values[i] for i in np.linspace(0, len(values) - 1, MAX_KEPT_VALUES, dtype=int))
 
 
 def require_finite(outputs: Tensors) -> None:

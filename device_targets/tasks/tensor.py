@@ -30,6 +30,11 @@ class PlainTensors(Task):
             return 1.0
         return max(map(_relative_error, expected, got), default=0.0)
 
+    def agreement(self, old: Predictions, new: Predictions) -> float | None:
+        """An output that was added does not count."""
+        known = {it.label for it in old}
+        return 1 - self.distance(old, [it for it in new if it.label in known])
+
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         return *super().cells(prediction), " ".join(map(str, prediction.shape or ()))
 

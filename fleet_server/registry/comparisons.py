@@ -33,6 +33,7 @@ class ComparisonView(BaseModel):
     samples: int = 0
     agreement: float | None = None
     settled_by_labels: bool = False
+    mends_labels: bool = False
     confidence_fall: float = 0
     detections_factor: float = 1
 

@@ -17,14 +17,21 @@ from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.store.bulk import slices
 from fleet_server.store.tables import Device, Member, Release, Rollout
+from ota.formats import COMPARE
 
 
 def divide(
     work: Work, release: str, plan: Plan, devices: Sequence[Device], placed: dict[str, Placement]
 ) -> dict[str, int]:
     """The wave of each device that has an artifact."""
+    model = release.partition(":")[0]
     candidates = [
-        waves.Candidate(device.id, choices[0].target, inventory.is_online(device, work.now))
+        waves.Candidate(
+            device.id,
+            choices[0].target,
+            inventory.is_online(device, work.now),
+            COMPARE in device.hello.features and device.serving(model) is not None,
+        )
         for device in devices
         if (choices := placed[device.id].choices)
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
 from sqlmodel import col, select
 
 from fleet_server.devices import assignments, standing
@@ -139,6 +140,10 @@ def promote(work: Work, rollout: Rollout) -> None:
     """Approve the next wave, or pass the present one without waiting for its evidence."""
     _require(rollout, "promote")
     rollout.state = State.RUNNING
+    passed_over = {"outcome": "not judged", "sentence": "An operator passed the wave without it."}
+    rollout.findings = tuple(
+        replace(it, **passed_over) if it.outcome == "wait" else it for it in rollout.findings
+    )
     pacing.order_due(work, rollout)
     progress.pass_wave(work, rollout)
     progress.advance(work, rollout)

@@ -9,7 +9,8 @@ from sqlmodel import col, select
 from fleet_server.fleet import Work
 from fleet_server.registry import comparisons
 from fleet_server.rollouts.plan import Plan
-from fleet_server.rollouts.states import UNFINISHED, Step
+from fleet_server.rollouts.states import UNFINISHED, State, Step
+from fleet_server.store.bulk import slices
 from fleet_server.store.tables import Device, Member, Release, Rollout
 from ota.assignment import Comparing
 from ota.comparison import FLOOR, ChangesError, Comparison, refusal
@@ -29,30 +30,44 @@ class Predecessors:
         self._releases = {
             it.version: it for it in work.db.exec(select(Release).filter_by(name=model))
         }
-        self._taken_back: dict[tuple[str, str], str | None] = {}  # By device and version.
+        self._taken_back: dict[str, tuple[str, str | None]] = {}  # And what it had before.
         self._missed: dict[str, str] = {}
         for rollout in work.db.exec(select(Rollout).filter_by(model=model).order_by("id")).all():
-            query = select(Member).filter_by(rollout=rollout.id)
-            if rollout.reverting:
-                stuck = col(Member.state).in_([Step.ROLLING_BACK, Step.FAILED, Step.SUPERSEDED])
-                for it in work.db.exec(query.where(stuck)):
-                    before = it.before.version if it.before else None
-                    self._taken_back[it.device, rollout.version] = before
-            elif rollout.plan.accept_changes:
-                behind = col(Member.state).in_([*UNFINISHED, Step.SUPERSEDED])
-                self._missed |= {
-                    it.device: rollout.version for it in work.db.exec(query.where(behind))
-                }
+            self._take_in(work, rollout)
 
     def of(self, device: Device) -> str | None:
         if (now := device.serving(self._model)) is None:
             return None if device.status and device.status.connection != "file" else self._exported
-        version = self._taken_back.get((device.id, now.version), now.version)
-        missed = self._missed.get(device.id)
+        left, before = self._taken_back.get(device.id, ("", None))
+        version, missed = (
+            before if left == now.version else now.version,
+            self._missed.get(device.id),
+        )
         if version and missed and self._published(version) < self._published(missed):
             version = missed
         release = self._releases.get(version or "")
         return None if release and release.withdrawn else version
+
+    def _take_in(self, work: Work, rollout: Rollout) -> None:
+        """Oldest first. A device that has since reached any release is judged by what it serves."""
+        members = select(Member).filter_by(rollout=rollout.id)
+        for some in slices({*self._taken_back, *self._missed}):
+            for it in work.db.exec(members.where(col(Member.device).in_(some))):
+                if it.state in (Step.UPDATED, Step.ROLLED_BACK):
+                    self._taken_back.pop(it.device, None)
+                if it.state in (Step.UPDATED, Step.ROLLED_BACK, Step.CANCELLED):
+                    self._missed.pop(it.device, None)
+        release = self._releases.get(rollout.version)
+        if rollout.reverting:
+            going = col(Member.state).in_([Step.ROLLING_BACK, Step.SUPERSEDED])
+            stranded = (col(Member.state) == Step.FAILED) & col(Member.before).is_(None)
+            for it in work.db.exec(members.where(going | stranded)):
+                before = it.before.version if it.before else None
+                self._taken_back[it.device] = rollout.version, before
+        elif rollout.plan.accept_changes and rollout.state != State.ABORTED and release:
+            behind = members.where(col(Member.state).in_([*UNFINISHED, Step.SUPERSEDED]))
+            for it in () if release.withdrawn else work.db.exec(behind):
+                self._missed[it.device] = rollout.version
 
     def commonest(self, devices: Iterable[Device]) -> list[str]:
         """Those that the server still holds."""
@@ -66,12 +81,13 @@ class Predecessors:
         """The device's own part. Only one that goes first judges by its callers' inputs."""
         if plan.accept_changes or self._model == AGENT:
             return None
-        exempt = [it.old for it in found if it.settled_by_labels]
+        exempt = [it.old for it in found if it.mends_labels]
+        vouched = tuple(it.old for it in found if it.settled_by_labels)
         if (now := device.serving(self._model)) and self.of(device) != now.version:
             exempt.append(now.version)
         if not goes_first:
-            return Comparing(tuple(exempt))
-        return Comparing(tuple(exempt), FLOOR, min(plan.min_samples, MOST_SHADOWED))
+            return Comparing(tuple(exempt), vouched)
+        return Comparing(tuple(exempt), vouched, FLOOR, min(plan.min_samples, MOST_SHADOWED))
 
     @property
     def _exported(self) -> str | None:

@@ -15,6 +15,7 @@ class Candidate(NamedTuple):
     device: str
     target: str
     online: bool
+    compares: bool = True  # It has a release to hold the new one against, and an agent that can.
 
 
 def wave_ends(waves: Sequence[str], devices: int) -> list[int]:
@@ -37,11 +38,12 @@ def wave_ends(waves: Sequence[str], devices: int) -> list[int]:
 def divide(candidates: Sequence[Candidate], waves: Sequence[str], seed: str) -> dict[str, int]:
     """Each device's wave, from 0. The first grows to hold one device of each target.
 
-    Devices that are online go first. The rest of the order changes with `seed`, so that the same
-    device does not take every risk.
+    Devices that are online go first, and among them those that can compare. The rest of the order
+    changes with `seed`, so that the same device does not take every risk.
     """
     queue = sorted(
-        candidates, key=lambda it: (not it.online, digest_of(f"{seed}{it.device}".encode()))
+        candidates,
+        key=lambda it: (not it.online, not it.compares, digest_of(f"{seed}{it.device}".encode())),
     )
     pioneers = {it.target: it for it in reversed(queue)}
     queue.sort(key=lambda it: pioneers[it.target] is not it)

@@ -42,6 +42,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     samples: Count = 0  # Of the user's, which both releases answered.
     agreement: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     settled_by_labels: bool = False  # They show that it is no worse, which overrules agreement.
+    mends_labels: bool = False  # They show that its other order of labels is the right one.
     # On those samples. The gates allow for both.
     confidence_fall: Annotated[float, msgspec.Meta(ge=-1, le=1)] = 0
     detections_factor: Annotated[float, msgspec.Meta(gt=0)] = 1

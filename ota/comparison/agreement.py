@@ -8,14 +8,25 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from device_targets.tasks import Predictions, Task, label_of
 
 Pair = tuple[Predictions, Predictions]  # The old answer and the new.
 Shares = Sequence[float | None]  # The agreement on each input.
 
+
+class Mend(NamedTuple):
+    """A change to the new release's spec, and the agreement that it would bring."""
+
+    agreement: float
+    sentence: str
+
+
+UNRELATED, ROUNDING = 0.95, 0.005  # Of an output's variation, and of its size.
 LEAST_GAIN = 0.05
 CLEAR = 2.5  # Standard errors.
 FEWEST_INPUTS = 3
@@ -50,19 +61,25 @@ def is_clearly_higher(other: Shares, own: Shares, least_gain: float = LEAST_GAIN
     return sum(gains) / math.hypot(*gains) >= min(CLEAR, math.sqrt(len(gains)) - 1e-9)
 
 
-def gain_in_words(setting: str, other: Shares, own: Shares) -> str:
-    return (
-        f"With {setting} it would agree {mean_of(other) or 0:.0%} with the old release, and it "
-        f"agrees {mean_of(own) or 0:.0%}."
-    )
+def mend(setting: str, other: Shares, own: Shares, advice: str = "Check its spec.") -> Mend:
+    would = mean_of(other) or 0
+    said = f"With {setting} it would agree {would:.0%} with the old release"
+    return Mend(would, f"{said}, and it agrees {mean_of(own) or 0:.0%}. {advice}")
+
+
+def likeliest(*mends: Mend | None) -> str | None:
+    """One mistake can look like another. Of two that explain as much, the first is named."""
+    best = max(filter(None, mends), key=lambda it: round(it.agreement, 1), default=None)
+    return best.sentence if best else None
 
 
 def wrong_order(
     task: Task, old_labels: Sequence[str], pairs: Sequence[Pair], *, typical: bool
-) -> str | None:
-    """Says so, if its labels would agree clearly better in another order.
+) -> Mend | None:
+    """If its labels would agree clearly better in another order.
 
-    Unless the inputs are `typical` ones, only the old release's own order is tried.
+    On inputs that are not `typical`, two honest models may differ throughout. So only the old
+    release's own order is tried, or one that three classes bear out.
     """
     if not task.has_classes:
         return None
@@ -74,10 +91,33 @@ def wrong_order(
                 it for pair in pairs for it in task.counterparts(*pair) if it[0] != it[1]
             )
             example = "".join(
-                f" It says {now[:60]!r} where that says {was[:60]!r}."
+                f"It says {now[:60]!r} where that says {was[:60]!r}. "
                 for (was, now), _ in confused.most_common(1)
             )
-            return f"{gain_in_words(setting, other, own)}{example} Check the order of its labels."
+            return mend(setting, other, own, f"{example}Check the order of its labels.")
+    return None
+
+
+def unrelated_values(pairs: Sequence[Pair]) -> str | None:
+    """Says so, if an output misses the old one by about as much as that varies at all.
+
+    Values far from zero agree well one by one, whatever they are.
+    """
+    if len(pairs) < FEWEST_VARIED:
+        return None
+    for place, first in enumerate(pairs[0][0]):
+        rows = [
+            (old[place].values, new[place].values)
+            for old, new in pairs
+            if min(len(old), len(new)) > place
+            and old[place].shape == new[place].shape == first.shape
+        ]
+        if first.values is None or len(rows) < FEWEST_VARIED:
+            continue
+        was, now = np.array(rows, np.float64).swapaxes(0, 1)
+        missed, varied = np.linalg.norm(now - was), np.linalg.norm(was - was.mean(axis=0))
+        if missed > max(UNRELATED * varied, ROUNDING * np.linalg.norm(was)):
+            return f"Its {first.label!r} differs by more than the old one varies between samples."
     return None
 
 
@@ -112,7 +152,13 @@ def _orders(
         names = {it.label: label_of(it.index + shift, old_labels) for _, new in pairs for it in new}
         if any(name != other for name, other in names.items()):
             yield setting, [_renamed(new, names) for _, new in pairs]
-    if typical:
+    if not typical:
+        seen = {it for pair in pairs for it in task.counterparts(*pair)}
+        old, new = ({it[side] for it in seen} for side in (0, 1))
+        if len(seen) == len(old) >= 3 and old == new:  # The same names, one for one.
+            names = {now: was for was, now in seen}
+            yield "its labels in another order", [_renamed(it, names) for _, it in pairs]
+    else:
         # Each half is renamed by what the other half shows, or any order would seem to gain.
         learnt = [_likeliest_names(task, pairs[half::2]) for half in (1, 0)]
         renamed = [_renamed(new, learnt[at % 2]) for at, (_, new) in enumerate(pairs)]

@@ -78,7 +78,9 @@ def describe_spec(old: Side, new: Side) -> Check:
     same = old.manifest.source_sha256 == new.manifest.source_sha256
     model = "the same source model" if same else "another source model"
     settings = ", ".join(changes) or "the same settings"
-    return Check("spec", "pass", f"It has {model}, with {settings}.")
+    refed = not same and feeds_other_pixels(old.pipeline.image, new.pipeline.image)
+    note = " Callers of /v2 prepare their own pixels, and must follow." * refed
+    return Check("spec", "pass", f"It has {model}, with {settings}.{note}")
 
 
 def has_another_tokenizer(old: Side, new: Side) -> bool:

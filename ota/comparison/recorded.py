@@ -1,22 +1,18 @@
 """An artifact's answers to the user's data, kept so that the server can compare two releases.
 
-The file goes to the server and to no device. It holds no sample: each is known by a short hash,
-and an embedding or a tensor is mixed down to a few numbers that keep only distances.
+The file goes to the server and to no device. It holds no sample: each is known by a short hash.
+Only a task with classes has one, because an embedding or a tensor may give its input away.
 """
 
-from functools import cache
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from device_targets.tasks import MAX_KEPT_VALUES, Prediction, Predictions, kept_values
+from device_targets.tasks import Prediction, Predictions, kept_values
 from ota.formats import FORMAT, digest_of
 
 MAX_RECORDED = 1000
 MAX_PREDICTIONS = 100
-MIXED_VALUES = 64
 
 _Answer = Annotated[tuple[Prediction, ...], msgspec.Meta(max_length=MAX_PREDICTIONS)]
 
@@ -41,19 +37,10 @@ def compact(answer: Predictions) -> tuple[Prediction, ...]:
 
 
 def _compact(prediction: Prediction) -> Prediction:
-    values, box = prediction.values, prediction.box
-    if values is not None and len(values) > MIXED_VALUES:
-        kept = kept_values(prediction)
-        values = tuple(_signs()[:, : len(kept)] @ kept)
+    box = prediction.box
     return msgspec.structs.replace(
         prediction,
         score=float(f"{prediction.score:.3g}"),
         box=box and (round(box[0], 1), round(box[1], 1), round(box[2], 1), round(box[3], 1)),
-        values=values and tuple(float(f"{it:.4g}") for it in values),
+        values=prediction.values and kept_values(prediction),
     )
-
-
-@cache
-def _signs() -> NDArray[Any]:
-    """Part of the format: NumPy keeps this generator's numbers fixed for good."""
-    return np.random.RandomState(0).randint(2, size=(MIXED_VALUES, MAX_KEPT_VALUES)) * 2 - 1

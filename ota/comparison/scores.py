@@ -9,7 +9,8 @@ from ota.comparison import FEWEST_SAMPLES, Check
 from ota.comparison.agreement import Pair
 from ota.manifest import Manifest
 
-SIGNIFICANT = 1.96  # Standard errors.
+SIGNIFICANT, BEYOND_DOUBT = 1.96, 3  # Standard errors.
+FEWEST_LOST, FEWEST_GAINED = 8, 3  # Samples.
 NOISE = 0.015  # What two quantisations of one model may differ by.
 MOST_LOST = 0.05  # Labels vouch for a release only if they rule out a loss of this much.
 MOST_LOST_TO_A_THRESHOLD = 1 / 3  # Of the score.
@@ -24,7 +25,9 @@ def check_rightness(old: Sequence[float], new: Sequence[float], inputs: str) -> 
         f"On {len(losses)} labelled {inputs} it is {100 * fmean(new):.1f}% right, and the old "
         f"release {100 * fmean(old):.1f}%."
     )
-    if loss > NOISE and loss > SIGNIFICANT * error and len(losses) > 3:
+    # A rare class can be lost whole for less than the noise, but not without a clear sign.
+    is_clear = sum(losses) >= FEWEST_LOST and loss > BEYOND_DOUBT * error
+    if is_clear or (loss > NOISE and loss > SIGNIFICANT * error and len(losses) > 3):
         return Check("score", "fail", f"{said} That is significantly worse.")
     if len(losses) >= FEWEST_SAMPLES and (loss <= NOISE or loss + SIGNIFICANT * error < MOST_LOST):
         return Check("score", "pass", said)
@@ -54,6 +57,14 @@ def check_labelled(
         return check_rightness(*served, "samples, at its own threshold,")
     stricter = max(old.threshold, new.threshold)
     return check_rightness(*rightness(stricter), f"samples, at a threshold of {stricter:g},")
+
+
+def is_better(old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]) -> bool:
+    gains = (
+        _right(new, truth, pair[1], 0) - _right(old, truth, pair[0], 0)
+        for pair, truth in zip(pairs, truths, strict=True)
+    )
+    return sum(gains) >= FEWEST_GAINED
 
 
 def check_build_scores(old: Manifest, new: Manifest) -> Check | None:

@@ -19,7 +19,7 @@ from ota.comparison import (
     is_under,
     scores,
 )
-from ota.comparison.agreement import Pair
+from ota.comparison.agreement import Mend, Pair
 from ota.comparison.contract import Side
 from ota.comparison.recorded import RecordedAnswers
 
@@ -27,13 +27,14 @@ FRAMING = ("resize", "crop_fraction", "anchor", "pad")
 FRAMING_GAIN = 0.15  # Another crop changes many answers, and makes few of them worse.
 READING = ("color", "range", "mean", "std", "max_length", "decoder", "pooling")
 SAME_MODEL_AGREES = 0.95  # With itself, quantised twice.
+MOST_CONFIDENCE_LOST = 0.3
 NO_LABELS = "Labels in [data] evaluation would settle it."
 
 Records = tuple[RecordedAnswers | None, RecordedAnswers | None]
 
 
 def compare(
-    old: Side, new: Side, records: Records, try_settings: Callable[[], str | None] | None = None
+    old: Side, new: Side, records: Records, try_settings: Callable[[], Mend | None] | None = None
 ) -> Comparison:
     """`try_settings` runs the new model, and says if another setting would agree clearly better."""
     checks = [*contract.check_contract(old, new), contract.describe_spec(old, new)]
@@ -42,22 +43,26 @@ def compare(
         return made
     pairs = _pairs(old, new, records)
     mean = agreement.mean_of(agreement.shares_of(new.task, pairs))
-    score, by_name = _score(old, new, records, pairs)
-    settled = score.outcome == "pass"
+    score, better_by_name = _score(old, new, records, pairs)
+    settled, changes = score.outcome == "pass", _signal_changes(new.task, pairs)
+    setting = None if settled else try_settings() if try_settings else _refed(old, new, mean)
+    names = _wrong_names(old, new, pairs)
     # Labels cannot vouch for names if they are mere numbers, or miss the classes that changed.
-    vouch_for_names = settled and by_name and (mean or 0) < SAME_MODEL_AGREES
-    fault = None
-    if not settled:  # First, because a wrong setting can look like another order of labels.
-        fault = try_settings() if try_settings else _refed(old, new, mean)
-    fault = fault or (None if vouch_for_names else _wrong_names(old, new, pairs))
-    fault = fault or (None if settled else _unlike(new, pairs))
+    mends_labels = bool(names and settled and better_by_name)
+    fault = (
+        agreement.likeliest(setting, None if mends_labels else names)
+        or (None if better_by_name else agreement.collapse(new.task, pairs))
+        or (None if settled else _unlike(new, pairs))
+        or _unsure(old, new, changes.get("confidence_fall", 0), settled)
+    )
     return msgspec.structs.replace(
         made,
         checks=(*checks, score, _answers(fault, mean, len(pairs), score)),
         samples=len(pairs),
         agreement=None if mean is None else round(mean, 4),
         settled_by_labels=settled and not fault,
-        **({} if fault or not pairs else _signal_changes(new.task, pairs)),
+        mends_labels=mends_labels and not fault,
+        **({} if fault else changes),
     )
 
 
@@ -88,14 +93,14 @@ def _pairs(old: Side, new: Side, records: Records) -> list[Pair]:
 
 
 def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tuple[Check, bool]:
-    """Also whether the labels named their classes. The newer labels are taken, if both have any."""
+    """Also whether named labels show it to be better. The newer labels count, if both have any."""
     keys, paired, by_name = _shared(records), None, False
     for side, record in ((new, records[1]), (old, records[0])):
         truths = [record.samples[key].truth for key in keys] if record else []
         if record and truths and None not in truths:
             named = [agreement.named_alike(side.task, new.task, it or ()) for it in truths]
             paired = scores.check_labelled(old.task, new.task, pairs, named)
-            by_name = record.truths_by_name
+            by_name = record.truths_by_name and scores.is_better(old.task, new.task, pairs, named)
             break
     whole = scores.check_build_scores(old.manifest, new.manifest)
     if paired is None:
@@ -108,20 +113,21 @@ def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tup
     return Check("score", outcome, sentence + worse * (outcome == "fail")), by_name
 
 
-def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> str | None:
+def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> Mend | None:
     same_model = old.manifest.source_sha256 == new.manifest.source_sha256
     known = set(new.labels)
     moved = [(a, b) for a, b in zip(old.labels, new.labels, strict=False) if a != b and a in known]
     if same_model and moved and new.task.has_classes:
         was, now = (name[:60] for name in moved[0])
-        return (
+        return Mend(
+            1,
             f"It is the same model, with {len(moved)} of its labels in another order: it says "
-            f"{now!r} where the old release says {was!r}. Check the order of its labels."
+            f"{now!r} where the old release says {was!r}. Check the order of its labels.",
         )
     return agreement.wrong_order(new.task, old.labels, pairs, typical=True)
 
 
-def _refed(old: Side, new: Side, mean: float | None) -> str | None:
+def _refed(old: Side, new: Side, mean: float | None) -> Mend | None:
     """One model that is fed in two ways needs no trial: fed as before, it would agree again."""
     if old.manifest.source_sha256 != new.manifest.source_sha256:
         return None
@@ -133,16 +139,22 @@ def _refed(old: Side, new: Side, mean: float | None) -> str | None:
     else:
         is_wrong = bool(lines) and mean < SAME_MODEL_AGREES - least_gain(lines)
     said = f"It is the same model, and would answer as before with {' and '.join(lines.values())}."
-    return f"{said} Check its spec." if is_wrong else None
+    return Mend(1, f"{said} Check its spec.") if is_wrong else None
 
 
 def _unlike(new: Side, pairs: Sequence[Pair]) -> str | None:
     judged = [it for it in agreement.shares_of(new.task, pairs) if it is not None]
-    if fault := agreement.collapse(new.task, pairs):
-        return fault
     if judged and is_under(FLOOR, fmean(judged), len(judged)):
         return f"Under {FLOOR:.0%}, it is more likely wrong than better."
-    return None
+    return agreement.unrelated_values(pairs)
+
+
+def _unsure(old: Side, new: Side, fall: float, settled: bool) -> str | None:
+    """Labels excuse a model that is just less sure, but not one whose pixels changed as well."""
+    refed = contract.feeds_other_pixels(old.pipeline.image, new.pipeline.image)
+    if fall <= MOST_CONFIDENCE_LOST or (settled and not refed):
+        return None
+    return f"Its best score is {fall:.2f} lower on average. Check [input] and [output] in its spec."
 
 
 def _answers(fault: str | None, mean: float | None, samples: int, score: Check) -> Check:
@@ -158,6 +170,8 @@ def _answers(fault: str | None, mean: float | None, samples: int, score: Check) 
 
 
 def _signal_changes(task: Task, pairs: Sequence[Pair]) -> dict[str, float]:
+    if not pairs:
+        return {}
     (old_sureness, old_found), (new_sureness, new_found) = (
         _signals(task, side) for side in zip(*pairs, strict=True)
     )

@@ -5,9 +5,10 @@ from device_targets.errors import InputError
 from fleet_server.monitoring.stats import Stats, merged, stats_of
 from fleet_server.rollouts.gates import examine
 from fleet_server.rollouts.gates.cohort import Known, Observed
-from fleet_server.rollouts.plan import Plan, Thresholds
+from fleet_server.rollouts.plan import Compared, Plan, Thresholds
 from fleet_server.rollouts.windows import parse_window, why_closed
 from ota.comparison import Comparison
+from ota.messages import Agreement
 from ota.summary import Summary
 from ota.telemetry import bucket_of
 from tests.support.fleets import FAULTS, rehearse
@@ -105,6 +106,15 @@ def _detector(*rates):
 )
 def test_detections_per_frame(before, after, outcome):
     assert _doubts(_detector(*after), _detector(*before)).get(("detections", "npu")) == outcome
+
+
+def test_a_scene_that_empties_after_a_good_shadow_is_waited_for():
+    shadowed = Compared(Agreement(50, 50, 1))
+    past, new = _detector(300, 300, 300), _detector(0, 0, 0)
+    seen = [Observed("a", "npu", 0, "updated", True, compared=shadowed, past=past, new=new)]
+    assert {it.outcome for it in examine(Plan(), 0, seen) if it.gate == "detections"} == {"wait"}
+    seen += [Observed(name, "npu", 1, "pending", True, past=past, old=past) for name in "bc"]
+    assert {it.outcome for it in examine(Plan(), 0, seen) if it.gate == "detections"} == {"fail"}
 
 
 def test_gates_allow_for_what_the_users_samples_showed_or_an_operator_accepted():

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 from device_targets.pipeline_spec import TextSpec
 from device_targets.tasks import OutputSpec, Prediction
 from device_targets.tensors import TensorInfo
+from ota.comparison.agreement import wrong_order
 from ota.comparison.contract import Side
-from ota.comparison.recorded import Recorded, RecordedAnswers, compact
+from ota.comparison.recorded import Recorded, RecordedAnswers
 from ota.comparison.verdict import compare
 from ota.manifest import DataUsed
 from ota.release import read_release
@@ -196,11 +197,54 @@ def test_a_threshold_is_the_users_choice_until_it_leaves_little(side):
     assert "at its own threshold" in _said(raised_to(0.8))
 
 
-def test_recorded_embeddings_keep_their_distances_and_not_their_values(side):
-    chance = random.Random(0)
-    first = [chance.gauss(0, 1) for _ in range(384)]
-    second = [it + chance.gauss(0, 0.75) for it in first]
-    a, b = ([Prediction(0, "embedding", 1, None, (384,), tuple(it))] for it in (first, second))
-    task = side("1", task="embedding").task
-    assert len(compact(a)[0].values) == 64
-    assert task.agreement(compact(a), compact(b)) == pytest.approx(task.agreement(a, b), abs=0.1)
+def test_labels_do_not_excuse_losing_a_rare_class(side):
+    truths = [0] * 986 + [1] * 14
+    named = [LABELS[it] for it in truths]
+    records = _record(truths, LABELS), _record([0] * 1000, LABELS, named)
+    assert "significantly worse" in _said(compare(side("1"), side("2"), records))
+
+
+def test_labels_that_cover_a_mend_of_rare_classes_let_it_through(side):
+    truths, swapped = [0] * 290 + [1, 2] * 5, ("red", "blue", "green")
+    records = _record(truths, swapped), _record(truths, LABELS, [LABELS[it] for it in truths])
+    found = compare(side("1", swapped), side("2", source="1"), records)
+    assert (_said(found), found.mends_labels) == ("", True)
+
+
+def test_scores_that_collapse_are_refused_unless_labels_excuse_them(side):
+    def against(truths, **keys):
+        new = _record(TRUTHS, TEN, truths)
+        unsure = {
+            k: Recorded((replace(it.answer[0], score=0.3),), it.truth)
+            for k, it in new.samples.items()
+        }
+        fed = side("2", TEN, image=replace(side("1").pipeline.image, **keys))
+        return _said(
+            compare(side("1", TEN), fed, (_record(TRUTHS, TEN), replace(new, samples=unsure)))
+        )
+
+    assert against(NAMED) == ""
+    assert "0.60 lower" in against(None)
+    assert "0.60 lower" in against(NAMED, range=(0, 0.004))
+
+
+@pytest.mark.parametrize(("factor", "refused"), [(1.05, False), (-1, True)])
+def test_values_far_from_zero_are_held_against_their_variation(side, factor, refused):
+    def record(slope, *more):
+        values = ((290.0 + slope * (n - 10),) for n in range(21))
+        answers = ((Prediction(0, "y", 1, None, (1,), it), *more) for it in values)
+        return RecordedAnswers(samples={str(n): Recorded(it) for n, it in enumerate(answers)})
+
+    added = Prediction(0, "extra", 1, None, (1,), (1.0,))
+    sides = (side(version, (), task="tensor") for version in "12")
+    found = compare(*sides, (record(1), record(factor, added)))
+    assert (found.agreement > 0.9, bool(found.objections)) == (True, refused)
+
+
+@pytest.mark.parametrize(("classes", "shows"), [(3, True), (2, False)])
+def test_on_known_inputs_another_order_shows_where_three_classes_bear_it_out(side, classes, shows):
+    def said(index):
+        return [Prediction(index % classes, LABELS[index % classes], 0.9)]
+
+    pairs = [(said(n), said(n + 1)) for n in range(8)]
+    assert bool(wrong_order(side("2").task, LABELS, pairs, typical=False)) == shows

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper, save
 import edgefleet
 from agent.serving.wire import File, Infer
 from device_targets.errors import EdgefleetError, InputError
+from ota.comparison import Comparison
 from tests.builder.models import classifier_project
 from tests.support.processes import OPERATOR, Traffic, call, call_json
 from tests.support.releases import BLACK, MODEL, SIDE, picture
@@ -335,3 +336,56 @@ def test_a_device_that_cannot_hold_both_compares_with_recorded_answers(site):
         site.steer(ended, "rollback")
     assert (agent.serves(), traffic.failures, set(traffic.answers)) == ("1", [], {"1", "3"})
     assert "worker_died" not in site.events()
+
+
+def test_a_device_is_judged_by_what_it_serves_once_the_past_is_settled(site):
+    agent = _add(site)
+    site.steer(site.deploy("1"), "rollback")
+    assert site.client.replaced_by(f"{MODEL}:9") == []
+    site.roll_out("1")
+    site.publish("2", labels=SHIFTED)
+    refused = site.roll_out("2", roll_back=True)
+    assert (refused["state"], _gate(refused)["outcome"]) == ("rolled-back", "fail")
+    site.roll_out("2", accept_changes=True)
+    assert site.client.replaced_by(f"{MODEL}:9") == ["2"]
+
+    agent.stop()
+    for version in "34":
+        site.publish(version, input_name="x", labels=SHIFTED)
+    site.start_rollout("3", accept_changes=True)
+    site.client.steer_rollout(site.start_rollout("4")["id"], "abort")
+    assert site.client.replaced_by(f"{MODEL}:9") == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"labels": SHIFTED}, "old order"),
+        ({"color": "bgr", "fault": "reordered"}, "callers of /v2"),
+    ],
+)
+def test_labels_at_the_builder_do_not_blind_the_device(site, change, words):
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2", **change)
+    site.client.keep_comparison(
+        MODEL, Comparison(old="1", new="2", checks=(), settled_by_labels=True)
+    )
+    planes = itertools.cycle(np.eye(3, dtype=np.float32).repeat(SIDE * SIDE, axis=1))
+
+    def ask():
+        return agent.station.ask(Infer(0, MODEL), next(planes).tobytes()).installed.version
+
+    with Traffic(ask, threads=1) as traffic:
+        ended = site.roll_out("2", **USUAL)
+    assert (words in ended["reason"], set(traffic.answers)) == (True, {"1"})
+
+
+def test_one_repeated_disagreement_refuses_nothing(site):
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2", fault="needs light")
+    site.start_rollout("2", **USUAL)
+    eventually(lambda: agent.status.phase == "shadowing")
+    eventually(lambda: agent.ask(DIM[1]) and agent.station.shadow.seen.offered > 15)
+    assert (agent.status.phase, agent.status.agreement.compared) == ("shadowing", 4)

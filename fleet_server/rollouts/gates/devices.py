@@ -35,7 +35,8 @@ def agreement(cohort: Cohort) -> Finding:
         sentence = f"Waiting for live inputs on {names(shadowing)}: {compared} of {needed}."
         return Finding("agreement", target, "wait", sentence, mean, limit, compared)
     sentence = f"On {target} its agreement was {mean or 0:.0%} over {compared} live inputs."
-    if mean is not None and any(it.compared and it.compared.refused for it in devices):
+    if refusing := [it for it in devices if it.compared and it.compared.refused]:
+        sentence = sentence if compared else f"{names(refusing)} refused it for its answers."
         return Finding("agreement", target, "fail", sentence, mean, limit, compared)
     if any(it.settled_by_labels for it in seen):
         sentence += " The labels that were posted show that it is no worse."
@@ -43,7 +44,8 @@ def agreement(cohort: Cohort) -> Finding:
     enough = compared >= FEWEST_SAMPLES or any(it.is_compared for it in devices)
     if mean is not None and enough and mean >= limit - 1e-4:
         return Finding("agreement", target, "pass", sentence, mean, limit, compared)
-    if mean is not None and enough:
+    vouched = cohort.comparison and cohort.comparison.settled_by_labels
+    if mean is not None and enough and not vouched:
         return cohort.not_judged("agreement", f"{sentence} Chance could explain that.")
     return _recorded_agreement(cohort)
 
@@ -59,7 +61,7 @@ def _recorded_agreement(cohort: Cohort) -> Finding:
     sentences = [it.sentence for it in passed if it.subject in ("score", "answers")]
     if not found or not sentences:
         return cohort.not_judged("agreement", f"Its answers were not compared on {target}.")
-    sentence = " ".join([f"From the builder's recorded answers, not on {target}:", *sentences])
+    sentence = " ".join([f"By the builder's data, not by that on {target}:", *sentences])
     limit = None if found.settled_by_labels else FLOOR
     return Finding("agreement", target, "pass", sentence, found.agreement, limit, found.samples)
 

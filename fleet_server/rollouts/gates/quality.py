@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fleet_server.monitoring.stats import Stats, mean_bin
 from fleet_server.rollouts.gates.cohort import Cohort, verdict, weigh
 from fleet_server.rollouts.plan import OUTCOMES, Finding, Outcome
+from ota.comparison import FLOOR
 
 WORTH_OF_A_REPORT = 10  # Frames from one minute are much alike.
 STANDARD_ERRORS = 3.0
@@ -93,10 +94,13 @@ def detections(cohort: Cohort, limit: float) -> Finding:
     beyond = max(low - rate, rate - high) > USUAL_DEVIATIONS * spread * expected
     outside = beyond and not low / limit <= rate <= high * limit
     outcome: Outcome = "pass" if rate and not outside else "wait"
-    if outside and min(before.scans, after.scans) >= FEWEST_SCANS:
+    # If it agreed in its shadow, only the devices left alone can show that the scene is the same.
+    agreed = [it.compared.agreement.mean for it in cohort.updated if it.compared and it.is_compared]
+    is_telling = before.scans >= FEWEST_SCANS and (trend or max(agreed, default=0) < FLOOR)
+    if outside and is_telling and after.scans >= FEWEST_SCANS:
         outcome = "fail"
-    elif outside and rate and before.scans < FEWEST_SCANS:
-        outcome = "not judged"  # No later report could tell more of the old release.
+    elif outside and rate and not is_telling:
+        outcome = "not judged"  # No later report could tell more.
     elif outcome == "wait" and not cohort.plan.min_samples:
         outcome = "not judged"
     sentence = (

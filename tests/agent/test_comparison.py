@@ -1,0 +1,39 @@
+import pytest
+
+from agent.serving.recent import MAX_BYTES, Input, Recent
+from agent.serving.wire import File
+from agent.update.comparison import Evidence, Terms, judge_candidate
+
+USUAL = Terms(0.6, 50, strict=False, judge=True)
+
+
+def _seen(pairs):
+    seen = Evidence()
+    for at, labels in enumerate(pairs):
+        seen = seen.adding(str(at), float(labels[0] == labels[1]), labels, None)
+    return seen
+
+
+@pytest.mark.parametrize("correction", ["b", "c"])
+def test_labels_for_the_old_releases_mistakes_alone_vouch_for_nothing(correction):
+    seen = _seen([("a", "b")] * 1000)
+    verdict = judge_candidate(USUAL, seen, {str(at): correction for at in range(0, 1000, 10)})
+    assert (verdict.passed, verdict.fault.code) == (False, "disagrees")
+
+
+def test_labels_for_a_fair_share_overrule_agreement():
+    seen = _seen([("a", "a"), ("a", "b"), ("a", "b")] * 100)
+    truths = {str(at): "abb"[at % 3] for at in range(0, 300, 7)}
+    assert judge_candidate(USUAL, seen, truths).agreement.settled_by_labels
+
+
+def test_recent_inputs_keep_within_their_room():
+    recent = Recent()
+    for at in range(40):
+        recent.add(Input(str(at), File(), bytes([at]) * (MAX_BYTES // 10)))
+    recent.add(frame := Input("frame", File(), bytes(MAX_BYTES // 2)))
+    assert [it.id for it in recent.inputs()] == [str(at) for at in range(30, 40)]
+    with recent.recording():
+        recent.add(frame)
+        assert (len(recent.inputs()), recent.has(20)) == (11, False)
+    assert sum(len(it.data) for it in recent.inputs()) <= MAX_BYTES
