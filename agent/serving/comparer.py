@@ -10,8 +10,7 @@ from agent.serving.wire import Meet
 from device_targets.errors import EdgefleetError, InputError, ModelError
 from device_targets.pipeline import Pipeline
 from device_targets.tasks import Predictions
-from ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, agreement, is_under
-from ota.comparison.agreement import Pair
+from ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, Pair, agreement, is_under
 from ota.comparison.contract import Side, feeds_other_pixels, is_comparable, other_settings
 from ota.comparison.recorded import compact
 from ota.comparison.verdict import compare

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from device_targets.errors import EdgefleetError
+from device_targets.tasks import Predictions
 from ota.formats import Count, Name
 
 # Without labels, a better architecture may agree with the old one less than a mistake does. So
@@ -19,6 +20,7 @@ FLOOR = 0.6
 FEWEST_SAMPLES = 20  # For a share to be judged.
 ACCEPT = "If the change is meant, add --accept-changes."
 
+Pair = tuple[Predictions, Predictions]  # The old answer and the new.
 Outcome = Literal["pass", "fail", "not judged"]
 Subject = Literal["contract", "spec", "score", "answers"]
 

@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 
 from device_targets.tasks import Predictions, Task, label_of
+from ota.comparison import Pair
 
-Pair = tuple[Predictions, Predictions]  # The old answer and the new.
 Shares = Sequence[float | None]  # The agreement on each input.
 
 

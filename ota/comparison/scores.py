@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 from device_targets.tasks import Predictions, Task
-from ota.comparison import FEWEST_SAMPLES, Check
-from ota.comparison.agreement import Pair
+from ota.comparison import FEWEST_SAMPLES, Check, Pair
 from ota.manifest import Manifest
 
 SIGNIFICANT, BEYOND_DOUBT = 1.96, 3  # Standard errors.

@@ -14,12 +14,13 @@ from ota.comparison import (
     FLOOR,
     Check,
     Comparison,
+    Pair,
     agreement,
     contract,
     is_under,
     scores,
 )
-from ota.comparison.agreement import Mend, Pair
+from ota.comparison.agreement import Mend
 from ota.comparison.contract import Side
 from ota.comparison.recorded import RecordedAnswers
 
