@@ -1,9 +1,9 @@
-"""`python -m benchmarks.mistakes [FAMILY [WORD]]`: where wrong and honest releases are stopped.
+"""`python -m benchmarks.mistakes [FAMILY [WORD...]]`: where releases are stopped.
 
 Each goes over a good release by `edgefleet deploy`, to a real agent under traffic, once with
 labelled data and once without. Only the clock is shortened: the soak and the heartbeat. One that
 `deploy` refuses without labels is then published by hand and given to `edgefleet rollout start`,
-which runs no model. WORD picks the lines that hold it, such as Honest.
+which runs no model. Each WORD picks the lines that hold it, such as Honest.
 """
 
 import itertools
@@ -114,7 +114,7 @@ class Trial:
         )
 
 
-def measure(name, folder, word):
+def measure(name, folder, words):
     family = getattr(mistake_cases, name)(folder)
     with closing(Site(folder)) as site:
         agent = AgentProcess(site.enrol("one").folder).start("--stand-in", family.target)
@@ -125,7 +125,7 @@ def measure(name, folder, word):
             print(f"\n{name}, for {family.target}. The good release scores {scores[0]:.1f}.")
             for kind, changes in (("Mistake", family.mistakes), ("Honest", family.honest)):
                 for what, change in changes.items():
-                    for trial in trials if word in f"{kind}: {what}" else ():
+                    for trial in trials if any(it in f"{kind}: {what}" for it in words) else ():
                         _print(f"{kind}: {what} ({trial.name})", trial.attempt(change))
         finally:
             agent.stop()
@@ -141,10 +141,10 @@ def _print(subject, result):
         _print("    By `rollout start`", result["by_hand"])
 
 
-def main(name=None, word=""):
+def main(name=None, *words):
     for it in [name] if name else FAMILIES:
         with tempfile.TemporaryDirectory(prefix="edgefleet-mistakes-") as folder:
-            measure(it, Path(folder), word)
+            measure(it, Path(folder), words or [""])
 
 
 if __name__ == "__main__":

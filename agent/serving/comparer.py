@@ -17,7 +17,7 @@ from ota.comparison.verdict import compare
 from ota.messages import MAX_TEXT, Problem
 from ota.release import Artifact, verify_file
 
-TRIED_INPUTS = 40  # With each other setting.
+TRIED_INPUTS = 40  # With each other setting. One that is ahead is tried until that is settled.
 KEPT_PAIRS = 200
 LONGEST_RUN = 4  # Of one disagreement. More is a still scene, and no more evidence.
 ALIKE = 0.1  # The distance of two answers that are as good as the same.
@@ -37,6 +37,14 @@ class Comparer:
         self._last: Pair = (), ()
         self._repeats = 0
         self._forget()
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Another setting agrees better so far, and more inputs could show that to be no luck."""
+        own = agreement.mean_of(self._own_shares) or 0
+        ahead = ((agreement.mean_of(it) or 0) - own for it in self._other_shares.values())
+        is_open = len(self._pairs) < KEPT_PAIRS
+        return is_open and max(ahead, default=0) >= agreement.LEAST_GAIN / 2
 
     def first_fault(self) -> Problem | None:
         """From the two manifests, and the old release's known answers.
@@ -102,7 +110,7 @@ class Comparer:
         self._pairs.append((compact(old), compact(new)))
         if again is None:
             self._raw_shares.append(task.agreement(old, new))
-        elif len(self._own_shares) < TRIED_INPUTS:
+        elif len(self._own_shares) < TRIED_INPUTS or self.is_in_doubt:
             self._own_shares.append(task.agreement(old, new))
             for setting, pipeline in self._others.items():
                 try:

@@ -56,8 +56,7 @@ class Shadow:
             answer = Answer(0, 0, agreement=0.0)
         except GoneError:
             return
-        found = (answer.agreement, answer.labels, answer.fault)
-        self.seen = self.seen.adding(given.id, *found)
+        self.seen = self.seen.adding(given.id, answer)
 
     def close(self) -> None:
         self._idle.acquire()  # For good.

@@ -103,6 +103,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     predictions: bytes | None = None  # For a shadow, where the body is something else.
     agreement: float | None = None
     labels: tuple[str, str] | None = None  # The old release's one class, and its own.
+    in_doubt: bool = False  # The comparison needs more inputs.
     fault: Problem | None = None  # What the comparison has shown to be wrong with it.
     key: str = Task.reply_key  # Of the body, in a reply of /v1.
 

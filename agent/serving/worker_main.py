@@ -123,8 +123,11 @@ class _Model:
             assert not isinstance(asked, Infer)
             return pipeline.answer(self._prepare(pipeline, asked, data))
 
-        found = self._comparer.add(old, new, None if isinstance(asked, Infer) else again)
-        return replace(own, predictions=None, agreement=found[0], labels=found[1], fault=found[2])
+        share, labels, fault = self._comparer.add(
+            old, new, None if isinstance(asked, Infer) else again
+        )
+        in_doubt = self._comparer.is_in_doubt
+        return Answer(0, 0, agreement=share, labels=labels, in_doubt=in_doubt, fault=fault)
 
     def _prepare(self, pipeline: Pipeline, request: File | RawFrame, data: memoryview) -> Prepared:
         if isinstance(request, File):

@@ -1,8 +1,9 @@
 """Judges a candidate by how it has compared with the release that answers. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from agent.serving.wire import Answer
 from ota.assignment import Order
 from ota.comparison import ACCEPT, FEWEST_SAMPLES, is_under
 from ota.comparison.scores import check_rightness
@@ -38,24 +39,23 @@ class Evidence:
     compared: int = 0  # Inputs that were evidence,
     total: float = 0.0  # and the sum of their agreement.
     fault: Problem | None = None  # That the worker has found in the answers.
+    in_doubt: bool = False
     labels: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # Old and new, by id.
 
     @property
     def mean(self) -> float:
         return self.total / max(self.compared, 1)
 
-    def adding(
-        self,
-        prediction: str,
-        share: float | None,
-        labels: tuple[str, str] | None,
-        fault: Problem | None,
-    ) -> "Evidence":
-        if share is None:
-            return Evidence(self.offered + 1, self.compared, self.total, self.fault, self.labels)
-        said = {**self.labels, prediction: labels} if labels else self.labels
+    def adding(self, prediction: str, found: Answer) -> "Evidence":
+        if found.agreement is None:
+            return replace(self, offered=self.offered + 1)
         return Evidence(
-            self.offered + 1, self.compared + 1, self.total + share, self.fault or fault, said
+            self.offered + 1,
+            self.compared + 1,
+            self.total + found.agreement,
+            self.fault or found.fault,
+            found.in_doubt,
+            {**self.labels, prediction: found.labels} if found.labels else self.labels,
         )
 
 
@@ -72,6 +72,8 @@ def judge_candidate(terms: Terms, seen: Evidence, truths: Mapping[str, str]) -> 
     fault = seen.fault or (None if excused else _disagreement(terms, seen))
     enough = (seen.offered if excused else seen.compared) >= terms.needed
     needed = min(terms.needed, seen.compared) if enough else terms.needed
+    if enough and terms.needed and seen.in_doubt and not (terms.strict or fault):
+        enough, needed = False, seen.compared + 1
     agreement = Agreement(seen.compared, needed, round(seen.mean, 4))
     if truths and seen.labels and not terms.strict:
         rights = [

@@ -1,7 +1,7 @@
 import pytest
 
 from agent.serving.recent import MAX_BYTES, Input, Recent
-from agent.serving.wire import File
+from agent.serving.wire import Answer, File
 from agent.update.comparison import Evidence, Terms, judge_candidate
 
 USUAL = Terms(0.6, 50, strict=False, judge=True)
@@ -10,7 +10,9 @@ USUAL = Terms(0.6, 50, strict=False, judge=True)
 def _seen(pairs):
     seen = Evidence()
     for at, labels in enumerate(pairs):
-        seen = seen.adding(str(at), float(labels[0] == labels[1]), labels, None)
+        seen = seen.adding(
+            str(at), Answer(0, 0, agreement=float(labels[0] == labels[1]), labels=labels)
+        )
     return seen
 
 
@@ -25,6 +27,13 @@ def test_labels_for_a_fair_share_overrule_agreement():
     seen = _seen([("a", "a"), ("a", "b"), ("a", "b")] * 100)
     truths = {str(at): "abb"[at % 3] for at in range(0, 300, 7)}
     assert judge_candidate(USUAL, seen, truths).agreement.settled_by_labels
+
+
+def test_a_shadow_goes_on_while_another_setting_is_ahead():
+    seen = _seen([("a", "a")] * 50)
+    assert judge_candidate(USUAL, seen, {}).passed
+    verdict = judge_candidate(USUAL, seen.adding("", Answer(0, 0, agreement=1, in_doubt=True)), {})
+    assert (verdict.passed, verdict.fault) == (False, None)
 
 
 def test_recent_inputs_keep_within_their_room():

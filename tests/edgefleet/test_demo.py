@@ -77,7 +77,7 @@ def _run_to_the_end_then_interrupt(commands, tmp_path):
     eventually(lambda: not any(map(psutil.Process.is_running, family)))
     assert list(scratch.glob("edgefleet*")) == []
     assert log.read_text().count("espresso") == 20
-    assert "stopped in wave 1 of 2" in log.read_text()
+    assert re.search(r'may not replace 1.0.0.*color = "rgb"', " ".join(log.read_text().split()))
     assert "not an accuracy test" in log.read_text()
 
 
