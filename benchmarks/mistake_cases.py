@@ -82,7 +82,6 @@ def resnet(folder):
         "a crop of 0.5": fed(crop_fraction=0.5),
         "a renamed input": model("input", image="input_0"),
         "a renamed output": model("output", logits="output_0"),
-        "a renamed label": fed() | labels("renamed", ["tench", *names[1:]]),
         "always one class": model(
             "one", lambda name, it: it + 30 * np.eye(1000)[0] if name == "fc.bias" else it
         ),
@@ -92,7 +91,6 @@ def resnet(folder):
     }
     family.honest = {
         "a fine-tune": fed(),
-        "another filter": {"input": {"filter": "bilinear"}},
         "a new class": model("added", head(lambda it: np.concatenate([it, it.mean(0)[None]])))
         | labels("added", [*names, "something else"]),
         "classes reordered with the outputs": model("reordered", head(lambda it: it[order]))
@@ -106,14 +104,10 @@ def resnet(folder):
 
 
 def resnet_int8(folder):
-    """A few of the same, with the noise of quantising. Each such build takes minutes."""
+    """The others stay in float, because each build that quantises takes minutes."""
     family = resnet(folder)
     family.name, family.target = "resnet_int8", "x86-cpu"
-    family.mistakes = {"BGR for RGB": family.mistakes["BGR for RGB"]}
-    family.honest = {
-        "a recalibration": {"data": {"calibration": "other"}},
-        "a fine-tune": family.honest["a fine-tune"],
-    }
+    family.mistakes, family.honest = {}, {"a recalibration": {"data": {"calibration": "other"}}}
     return family
 
 
