@@ -143,7 +143,9 @@ def _unknown_form(tables: Sequence[Table], size: Size) -> str | None:
     rows, columns = tables[0].shape
     if columns == FINAL_COLUMNS and not is_anchor_count(rows, size):
         fifth, last = np.concatenate(tables)[:, 4:].T
-        is_class = _is_whole(fifth) and ((fifth.round() != 1) & (last > 0)).any()
+        # Zeros alone may be an empty scene's objectness. If not, it will find nothing.
+        is_class = _is_whole(fifth) and fifth.round().any()
+        is_class = is_class and ((fifth.round() != 1) & (last > 0)).any()
         return (
             "each row has its class before its score" if is_class and not _is_whole(last) else None
         )
