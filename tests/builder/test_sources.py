@@ -137,7 +137,7 @@ def test_an_onnx_source_that_is_already_quantised_keeps_its_numbers(classifier_r
     report = build(spec, ["cpu", "arm-cpu", "intel-cpu", "jetson", "arm-litert"], tmp_path / "out")
     assert [(a.status, a.precision) for a in report.artifacts[:3]] == [("passed", "int8")] * 3
     assert "TensorRT needs" in report.artifacts[3].reason
-    assert "Only an FP32" in report.artifacts[4].reason
+    assert "Only a float" in report.artifacts[4].reason
 
 
 def test_a_tflite_source_with_fp16_weights_is_quantised(tmp_path):

@@ -17,8 +17,9 @@ FAULTS = {
     "does not import": ("agent/link/link.py", "import logging\n", "import left_out\n"),
     "wrong answers": (
         "device_targets/pipeline.py",
-        "        return Prepared({self._inputs[0].artifact.name: tensor}, geometry)\n",
-        "        tensor = tensor[:, ::-1].copy()\n",
+        "        tensor, geometry = self._preprocessor.with_geometry(given, pixel_format, yuv)\n",
+        "        from device_targets.preprocess.files import decode_picture\n"
+        "        given, pixel_format = decode_picture(given), 'bgr'\n",
     ),
     "broken API": (
         "agent/api/v1.py",
@@ -40,9 +41,10 @@ FAULTS = {
     "hangs": (*_RUNNING, "        threading.Event().wait()\n"),
     "wrong answers on trial": (
         "agent/serving/worker_main.py",
-        "    milliseconds = None\n",
-        "    if 'rehearsal' not in request.release:\n"
-        "        pipeline.predict = lambda _: list(manifest.known_answers.cases[0].predictions)\n",
+        "        if load.check_answers:\n",
+        "        if 'rehearsal' not in load.release:\n"
+        "            first = artifact.manifest.known_answers.cases[0].predictions\n"
+        "            pipeline.task.decode = lambda *_: list(first)\n",
     ),
     "another format on trial": (
         *_RUNNING,

@@ -11,6 +11,7 @@ from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.rollouts.plan import Compared, Finding, Outcome, Plan
 from fleet_server.rollouts.states import Step
 from ota.comparison import Comparison
+from ota.summary import FEWEST_IN_A_SUMMARY
 
 # The gates look again after every report. A likelihood ratio stays valid however often one looks:
 # for a good release, it ever passes this with a chance of at most one in 2,000.
@@ -86,7 +87,7 @@ class Cohort:
         if most >= ENOUGH_FOR_ANY_SIGNAL:
             said = f"On {self.target} it gives no {signal}, and the old release did."
             return Finding(gate, self.target, "fail", said, samples=most)
-        if not self.plan.min_samples:
+        if self.plan.min_samples < FEWEST_IN_A_SUMMARY:  # The operator wants no more waiting.
             return self.not_judged(gate, f"It has had too few requests to give {signal}.")
         return Finding(gate, self.target, "wait", f"Waiting for {signal} on {self.target}.")
 
