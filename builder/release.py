@@ -118,8 +118,7 @@ def _check_data(job: Job, targets: Iterable[Target]) -> bool:
     """Whether any target will change the model's numbers."""
     changing = [target for target in targets if changes_numbers(job, target)]
     for target in changing:
-        has_data = job.calibration or job.spec.data.evaluation
-        if not (job.calibration if "int8" in target.precisions else has_data):
+        if not (job.calibration if "int8" in target.precisions else job.has_data):
             raise InputError(
                 f"The target {target.name} needs calibration data. Under [data], set `calibration` "
                 "to a folder of about 100 typical inputs. They need no labels."

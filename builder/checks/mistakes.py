@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from builder.checks.settings import usual_settings as usual_settings
 from builder.job import Job
 
 LEAST_CALIBRATION_SAMPLES = 32

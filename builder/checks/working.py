@@ -86,17 +86,17 @@ def _check_finds_something(job: Job) -> None:
     tried = _spread(samples)
     others = usual_settings(own)
     if usual := job.task.family_picture(job.source, job.reference):
-        others = [usual, *others] if _has_data(job) else [usual]
-    elif not _has_data(job):
+        others = [usual, *others] if job.has_data else [usual]
+    elif not job.has_data:
         return
     found = {it: list(_best_scores(with_picture(job, it), tried)) for it in others}
     best = usual if usual and any(found[usual]) else max(found, key=lambda it: sum(found[it]))
     advice = "Check [input] and the decoder, and that some samples show what it should find."
     if count := np.count_nonzero(found[best]):
         advice = f"{_with(own, best)} it finds something in {count} of {len(tried)}."
-    elif not _has_data(job):
+    elif not job.has_data:
         return
-    kind = "samples" if _has_data(job) else "drawn inputs"
+    kind = "samples" if job.has_data else "drawn inputs"
     problem = f"The source model finds nothing in any of the {len(samples)} {kind}."
     raise _refusal("no-detections", f"{problem} {advice}")
 
@@ -113,7 +113,7 @@ def _best_scores(pipeline: Pipeline, samples: Iterable[Sample]) -> Iterator[floa
 def _check_varies(job: Job) -> None:
     may_be_silent = job.task.may_find_nothing or job.task.is_raw or not job.source.is_float
     samples = _all_samples(job)
-    if (may_be_silent and not _has_data(job)) or _varies(job.reference, samples):
+    if (may_be_silent and not job.has_data) or _varies(job.reference, samples):
         return
     if len({it for data in (job.evaluation, job.calibration) if data for it in data.digests}) < 2:
         return
@@ -140,10 +140,6 @@ def _same(a: Tensors, b: Tensors) -> bool:
         and np.allclose(a[name], b[name], rtol=SAME_VALUE, atol=0, equal_nan=True)
         for name in a
     )
-
-
-def _has_data(job: Job) -> bool:
-    return bool(job.calibration or job.spec.data.evaluation)
 
 
 def _all_samples(job: Job) -> list[Sample]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from builder.checks.mistakes import usual_settings
+from builder.checks.settings import usual_settings
 from builder.comparison.recorder import recorded_samples
 from builder.job import Job, prepare
 from device_targets.errors import InputError, ModelError, UnavailableError

@@ -51,7 +51,7 @@ class Case:
 
 def sends_samples(job: Job) -> bool:
     """Whether the known answers are the user's own samples."""
-    if job.spec.known_answers.synthetic or not _has_data(job):
+    if job.spec.known_answers.synthetic or not job.has_data:
         return False
     return not (job.reference.spec.image and is_prepared(job.search_samples[0].read()))
 
@@ -215,13 +215,9 @@ def _search(
     return best
 
 
-def _has_data(job: Job) -> bool:
-    return bool(job.calibration or job.spec.data.evaluation)
-
-
 def _spreads(job: Job) -> dict[str, Spread]:
     spec = job.reference.spec
-    if spec.image or spec.text or not _has_data(job):
+    if spec.image or spec.text or not job.has_data:
         return {}
     samples, size = [], 0
     for sample in job.search_samples:
