@@ -18,8 +18,10 @@ from fleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
 from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts import members, operations
 from fleet_server.rollouts.plan import Plan
-from fleet_server.store.history import AuditEntry, DeviceEvent, Total
-from fleet_server.store.tables import Device, Intent, Member
+from fleet_server.store.tables.access import AuditEntry
+from fleet_server.store.tables.devices import Device, Intent
+from fleet_server.store.tables.rollouts import Member
+from fleet_server.store.tables.telemetry import DeviceEvent, Total
 from ota.messages import Hello, Installed, ModelStatus, Problem, Status
 from ota.telemetry import bucket_of
 from tests.support.releases import MODEL

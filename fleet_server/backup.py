@@ -21,7 +21,8 @@ from fleet_server.governance import access, audit
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.store import database
 from fleet_server.store.copying import copy_database
-from fleet_server.store.tables import Device, Intent, Member, Rollout
+from fleet_server.store.tables.devices import Device, Intent
+from fleet_server.store.tables.rollouts import Member, Rollout
 from fleet_server.trust import repository, upkeep
 from ota.durable import make_folder, move_durably, replacing
 from ota.formats import FORMAT, decode, encode_readably

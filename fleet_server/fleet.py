@@ -17,7 +17,7 @@ from fleet_server.store.bucket_blobs import BucketBlobs
 from fleet_server.store.bulk import slices
 from fleet_server.store.database import Database, locate
 from fleet_server.store.rows import Rows
-from fleet_server.store.tables import Device
+from fleet_server.store.tables.devices import Device
 from fleet_server.trust.keys import Keys
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from fleet_server.store.blobs import Blobs
 from fleet_server.store.bucket_blobs import BucketBlobs
 from fleet_server.store.copying import copy_database
 from fleet_server.store.database import FILE, Database, locate
-from fleet_server.store.tables import Delta, ModelFile
+from fleet_server.store.tables.registry import Delta, ModelFile
 from fleet_server.trust import repository
 from fleet_server.trust.tls_files import TlsFiles
 from ota.durable import move_durably

@@ -30,7 +30,7 @@ from fleet_server.mqtt.broker import Broker
 from fleet_server.mqtt.gateway import Gateway
 from fleet_server.registry import collection
 from fleet_server.replicas import ReplicaSeat, Seat
-from fleet_server.rollouts import progress
+from fleet_server.rollouts.driver import Driver
 from fleet_server.settings import (
     MANAGED_BROKERS,
     Settings,
@@ -60,6 +60,7 @@ class Server:
         self._stopping = threading.Event()
         self.gateway = Gateway(fleet, settings.broker_url, self.tls, self.seat, self._news.set)
         self._enforcement = Enforcement(fleet, settings, self.broker, self.gateway)
+        self._driver = Driver(fleet, self._stopping)
         self._kept_up = fleet.clock()
 
     def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
@@ -133,16 +134,7 @@ class Server:
 
     def _advance(self) -> None:
         self._news.clear()
-        started = time.monotonic()
-        with self.fleet.read() as work:
-            moving = bool(progress.moving(work))
-        if moving:
-            with self.fleet.write() as work:
-                started = time.monotonic()
-                for rollout in progress.moving(work):
-                    progress.advance(work, rollout)
-        # A large fleet's rollouts must leave the database to its devices most of the time.
-        self._stopping.wait(0.05 + 4 * (time.monotonic() - started))
+        self._driver.run_once()
 
     def _keep_up_when_due(self) -> None:
         if abs(self.fleet.clock() - self._kept_up) > UPKEEP_SECONDS:

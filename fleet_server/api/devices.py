@@ -14,7 +14,8 @@ from fleet_server.devices import inventory, labels, views
 from fleet_server.errors import ConflictError
 from fleet_server.rollouts import audience, operations
 from fleet_server.rollouts.states import OPEN
-from fleet_server.store.tables import Expected, Group, Rollout
+from fleet_server.store.tables.devices import Expected, Group
+from fleet_server.store.tables.rollouts import Rollout
 from ota.units import parse_pairs
 
 router = APIRouter(tags=["devices"])

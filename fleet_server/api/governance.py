@@ -11,8 +11,7 @@ from fleet_server.errors import DeniedError
 from fleet_server.governance import access, audit, visits
 from fleet_server.governance.access import Role
 from fleet_server.monitoring import webhooks
-from fleet_server.store.history import AuditEntry
-from fleet_server.store.tables import User
+from fleet_server.store.tables.access import AuditEntry, User
 
 sessions = APIRouter(tags=["access"])
 router = APIRouter(tags=["admin"], dependencies=ADMIN)

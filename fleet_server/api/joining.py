@@ -8,7 +8,7 @@ from fleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_
 from fleet_server.api.enrolment import enrol
 from fleet_server.devices import enrolment, presence
 from fleet_server.errors import UnknownError
-from fleet_server.store.tables import Invitation
+from fleet_server.store.tables.devices import Invitation
 from ota.field_report import MAX_REPORT_BYTES, SignedReport
 from ota.formats import decode
 

@@ -8,7 +8,7 @@ from device_targets.errors import InputError
 from fleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
 from fleet_server.devices import inventory, views
 from fleet_server.monitoring import alerts, report, rollups
-from fleet_server.store.history import Rollup
+from fleet_server.store.tables.telemetry import Rollup
 from ota.manifest import AGENT
 from ota.units import parse_choices, parse_pairs
 

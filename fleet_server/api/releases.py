@@ -18,7 +18,7 @@ from fleet_server.errors import ConflictError
 from fleet_server.registry import bundles, collection, releases, withdrawal
 from fleet_server.rollouts import preview
 from fleet_server.rollouts.plan import Plan
-from fleet_server.store.tables import Release
+from fleet_server.store.tables.registry import Release
 from ota.assignment import Limits
 from ota.bundle import write_bundle
 from ota.manifest import MAX_FILE_BYTES

@@ -14,8 +14,7 @@ from fleet_server.errors import ConflictError
 from fleet_server.rollouts import operations, preview, progress, views
 from fleet_server.rollouts.plan import FACTORS, Plan, Thresholds
 from fleet_server.rollouts.states import State
-from fleet_server.store.history import Decision
-from fleet_server.store.tables import Rollout
+from fleet_server.store.tables.rollouts import Decision, Rollout
 from ota.assignment import Limits
 from ota.manifest import AGENT
 

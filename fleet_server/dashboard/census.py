@@ -9,7 +9,9 @@ from sqlmodel import col, func, select
 from fleet_server.fleet import Work
 from fleet_server.rollouts import operations
 from fleet_server.rollouts.states import IN_FLIGHT, Step
-from fleet_server.store.tables import Member, Release, Rollout, Standing
+from fleet_server.store.tables.devices import Standing
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Member, Rollout
 
 # The parts of a bar, in order. Devices that a rollout passes over are in none.
 PARTS = {

@@ -14,7 +14,8 @@ from fleet_server.dashboard.forms import MAX_TYPED, typed_pairs
 from fleet_server.devices import labels
 from fleet_server.devices.standing import Update
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Device, Release, Standing
+from fleet_server.store.tables.devices import Device, Standing
+from fleet_server.store.tables.registry import Release
 from ota.formats import digest_of
 
 Connection = Literal["", "online", "offline", "unapproved", "revoked"]

@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from fleet_server.store.tables import Artifact
+from fleet_server.store.tables.registry import Artifact
 
 MISSING = "\N{EN DASH}"
 

@@ -13,7 +13,8 @@ from sqlmodel import col, select
 from fleet_server.devices import standing
 from fleet_server.devices.placement import Placer
 from fleet_server.fleet import Work, once
-from fleet_server.store.tables import Device, Intent, Release
+from fleet_server.store.tables.devices import Device, Intent
+from fleet_server.store.tables.registry import Release
 from fleet_server.trust import repository
 from ota.assignment import Assignment, Order
 from ota.messages import MAX_MODELS

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from fleet_server.store.tables import Sighting
+from fleet_server.store.tables.devices import Sighting
 
 RETURNS_THAT_MEAN_A_CLONE = 4
 REMEMBERED = 16

@@ -11,7 +11,7 @@ from fleet_server.fleet import Work
 from fleet_server.governance import audit
 from fleet_server.monitoring.alerts import raise_alert
 from fleet_server.rollouts import audience
-from fleet_server.store.tables import Device, Expected, Invitation
+from fleet_server.store.tables.devices import Device, Expected, Invitation
 from fleet_server.trust import authority, certificates, repository
 from fleet_server.trust.certificates import PublicKey
 from fleet_server.trust.upkeep import last_restoration

@@ -10,7 +10,7 @@ from fleet_server.devices import assignments, labels, standing
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.store.bulk import slices
-from fleet_server.store.tables import Device
+from fleet_server.store.tables.devices import Device
 
 _ACTIVE = col(Device.revoked).is_(None)
 ALL_IDS = select(Device.id).where(_ACTIVE).order_by(Device.name)

@@ -12,7 +12,8 @@ from sqlmodel import select
 from device_targets.errors import InputError
 from fleet_server.errors import UnknownError
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Device, Group, Release
+from fleet_server.store.tables.devices import Device, Group
+from fleet_server.store.tables.registry import Release
 from ota.messages import LABELS_RULE, Labels
 
 

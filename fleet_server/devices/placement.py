@@ -12,8 +12,9 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.registry import agents
 from fleet_server.registry.releases import artifacts_of
-from fleet_server.store.history import Rollup
-from fleet_server.store.tables import Artifact, Device, Release
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Artifact, Release
+from fleet_server.store.tables.telemetry import Rollup
 from ota.assignment import Choice, Limits
 from ota.formats import DECODER, TEXT, missing_features
 from ota.manifest import AGENT

@@ -8,7 +8,7 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring import watch
 from fleet_server.monitoring.alerts import raise_alert
 from fleet_server.rollouts import audience, members
-from fleet_server.store.tables import Device
+from fleet_server.store.tables.devices import Device
 from fleet_server.trust import repository, upkeep
 from ota.assignment import Order
 from ota.field_report import FieldReport, SignedReport, verify_report

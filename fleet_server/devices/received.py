@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, func, select
 
 from fleet_server.fleet import Fleet, Work
 from fleet_server.store.bulk import insert_into, slices, table_of
-from fleet_server.store.history import Received
+from fleet_server.store.tables.telemetry import Received
 
 # A device repeats only its oldest batch, so once it has moved on, only a late copy can come.
 REMEMBERED_SECONDS = 3600

@@ -5,7 +5,9 @@ from enum import Enum
 from typing import Any
 
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Device, Intent, Release, Rollout, Standing
+from fleet_server.store.tables.devices import Device, Intent, Standing
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Rollout
 from ota.assignment import Order
 from ota.messages import ModelStatus
 

@@ -11,8 +11,8 @@ from fleet_server.monitoring.alerts import raise_alert
 from fleet_server.monitoring.rollups import Traffic
 from fleet_server.monitoring.stats import stats_of
 from fleet_server.rollouts import evidence
-from fleet_server.store.history import DeviceEvent
-from fleet_server.store.tables import Device
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.telemetry import DeviceEvent
 from ota.messages import MAX_MODELS
 from ota.telemetry import Batch, Benchmark, Body, Event, Metrics, Receipt, Vitals
 

@@ -11,8 +11,8 @@ from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
 from fleet_server.monitoring import rollups
 from fleet_server.monitoring.stats import merged_by
-from fleet_server.store.history import DeviceEvent, Rollup
-from fleet_server.store.tables import Device
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.telemetry import DeviceEvent, Rollup
 from ota.messages import ModelStatus
 from ota.telemetry import percentile
 

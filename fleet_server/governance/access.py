@@ -12,7 +12,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
-from fleet_server.store.tables import ApiToken, User
+from fleet_server.store.tables.access import ApiToken, User
 from ota.durable import write_durably
 from ota.formats import digest_of
 

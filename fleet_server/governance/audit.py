@@ -1,7 +1,7 @@
 """Who did what. An entry is written in the same transaction as the deed."""
 
 from fleet_server.fleet import Work
-from fleet_server.store.history import AuditEntry
+from fleet_server.store.tables.access import AuditEntry
 
 SERVER = "server"
 MAX_SUBJECT = 2000

@@ -8,7 +8,7 @@ from sqlmodel import col, delete
 from fleet_server.fleet import Work
 from fleet_server.governance import access
 from fleet_server.governance.access import Caller
-from fleet_server.store.tables import Visit
+from fleet_server.store.tables.access import Visit
 from ota.formats import digest_of
 
 

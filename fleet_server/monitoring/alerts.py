@@ -10,8 +10,8 @@ from sqlmodel.sql.expression import SelectOfScalar
 from fleet_server.errors import UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring import webhooks
-from fleet_server.store.history import Alert
-from fleet_server.store.tables import Device
+from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.devices import Device
 from ota.units import printable
 
 log = logging.getLogger(__name__)

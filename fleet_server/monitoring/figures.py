@@ -8,8 +8,10 @@ from sqlmodel import col, func, select
 from fleet_server.fleet import Work
 from fleet_server.monitoring import alerts, rollups
 from fleet_server.monitoring.stats import merged_by
-from fleet_server.store.history import Alert, Total
-from fleet_server.store.tables import Device, Rollout, Standing
+from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.devices import Device, Standing
+from fleet_server.store.tables.rollouts import Rollout
+from fleet_server.store.tables.telemetry import Total
 from fleet_server.trust import repository
 from ota.telemetry import percentile
 

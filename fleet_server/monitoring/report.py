@@ -13,8 +13,9 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring import rollups
 from fleet_server.monitoring.stats import Stats, merged_by
 from fleet_server.store.bulk import slices
-from fleet_server.store.history import Outage, Rollup, Usage
-from fleet_server.store.tables import Artifact, Device, Release
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Artifact, Release
+from fleet_server.store.tables.telemetry import Outage, Rollup, Usage
 from ota.telemetry import percentile
 
 Key = tuple[str, str, str]  # Model, version, target.

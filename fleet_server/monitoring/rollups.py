@@ -12,8 +12,8 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.store import postgres
 from fleet_server.store.bulk import insert_into, slices, table_of
-from fleet_server.store.history import DeviceEvent, Outage, Rollup, Total, Usage
-from fleet_server.store.tables import Artifact
+from fleet_server.store.tables.registry import Artifact
+from fleet_server.store.tables.telemetry import DeviceEvent, Outage, Rollup, Total, Usage
 from ota.telemetry import Feedback, Metrics, Vitals
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400

@@ -10,7 +10,7 @@ from sqlmodel import col, select
 from fleet_server.fleet import Work
 from fleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
 from fleet_server.monitoring.stats import Stats, merged
-from fleet_server.store.history import Rollup, Total, Usage
+from fleet_server.store.tables.telemetry import Rollup, Total, Usage
 
 STEPS = (MINUTE, 2 * MINUTE, 5 * MINUTE, HOUR, 3 * HOUR, DAY, 7 * DAY)
 FEWEST_STEPS, MOST_STEPS = 12, 72

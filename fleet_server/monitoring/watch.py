@@ -7,8 +7,9 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring import drift
 from fleet_server.monitoring.alerts import raise_alert, resolve
 from fleet_server.monitoring.stats import stats_of, summaries_of
-from fleet_server.store.history import Outage
-from fleet_server.store.tables import Artifact, Device
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Artifact
+from fleet_server.store.tables.telemetry import Outage
 from ota.telemetry import Metrics, Vitals
 
 OFFLINE_SECONDS = 3600

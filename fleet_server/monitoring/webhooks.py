@@ -16,7 +16,7 @@ from sqlmodel import col, delete, func, select
 from device_targets.errors import InputError, TooLargeError
 from fleet_server.errors import UnknownError
 from fleet_server.fleet import Fleet, Work
-from fleet_server.store.history import Delivery, Webhook
+from fleet_server.store.tables.alerts import Delivery, Webhook
 from ota.listen import is_loopback
 
 MAX_WEBHOOKS = 16

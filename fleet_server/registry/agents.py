@@ -1,7 +1,8 @@
 """Where a release of the agent differs from a model's, on the server."""
 
 from device_targets.profiles import Target
-from fleet_server.store.tables import Artifact, Device
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Artifact
 from ota.agent_release import AgentManifest
 from ota.manifest import Scores
 

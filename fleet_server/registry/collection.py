@@ -6,7 +6,9 @@ from sqlmodel import col, delete, select
 from fleet_server.devices.inventory import active_devices
 from fleet_server.fleet import Fleet, Work
 from fleet_server.rollouts.states import OPEN, State
-from fleet_server.store.tables import Artifact, Delta, Intent, Member, ModelFile, Release, Rollout
+from fleet_server.store.tables.devices import Intent
+from fleet_server.store.tables.registry import Artifact, Delta, ModelFile, Release
+from fleet_server.store.tables.rollouts import Member, Rollout
 
 UPLOAD_SECONDS = 86_400  # A file this new may belong to a release that is about to be published.
 

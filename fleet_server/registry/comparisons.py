@@ -10,7 +10,7 @@ from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.registry.releases import artifacts_of, find_release
 from fleet_server.store.blobs import Blobs
-from fleet_server.store.tables import BuilderComparison
+from fleet_server.store.tables.registry import BuilderComparison
 from ota.comparison import Comparison, Outcome, Subject
 from ota.comparison.contract import Side
 from ota.formats import decode

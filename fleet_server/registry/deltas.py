@@ -8,7 +8,7 @@ from sqlmodel import select
 
 from fleet_server.errors import StoreError
 from fleet_server.fleet import Fleet, Work
-from fleet_server.store import tables
+from fleet_server.store.tables import registry as tables
 from ota.delta.layout import Offer
 from ota.delta.make import ModelFile, make_delta
 from ota.errors import NotFoundError, RejectedError

@@ -8,7 +8,8 @@ from sqlmodel import col, select
 from fleet_server.devices import inventory
 from fleet_server.devices.labels import is_allowed
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Delta, Device, ModelFile, Release
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Delta, ModelFile, Release
 
 
 class Permits:

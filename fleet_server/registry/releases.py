@@ -10,7 +10,7 @@ from device_targets.errors import InputError, TooLargeError
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.registry import agents
-from fleet_server.store.tables import Artifact, BuilderComparison, ModelFile, Release
+from fleet_server.store.tables.registry import Artifact, BuilderComparison, ModelFile, Release
 from fleet_server.trust import repository
 from ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
 from ota.build_figures import MAX_REPORT_BYTES, BuildReport

@@ -7,7 +7,8 @@ from fleet_server.fleet import Work
 from fleet_server.registry import releases
 from fleet_server.rollouts import operations
 from fleet_server.rollouts.states import OPEN
-from fleet_server.store.tables import Rollout, Standing
+from fleet_server.store.tables.devices import Standing
+from fleet_server.store.tables.rollouts import Rollout
 
 
 def withdraw(

@@ -21,8 +21,9 @@ from fleet_server.registry.comparisons import labels_of
 from fleet_server.rollouts.gates.cohort import Known, Observed
 from fleet_server.rollouts.states import OPEN
 from fleet_server.store.bulk import slices, table_of
-from fleet_server.store.history import Rollup
-from fleet_server.store.tables import Device, Member, Rollout
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.rollouts import Member, Rollout
+from fleet_server.store.tables.telemetry import Rollup
 
 PAST_SECONDS = 86_400
 SILENT_SECONDS = 300

@@ -14,7 +14,9 @@ from fleet_server.fleet import Work
 from fleet_server.rollouts.plan import Compared
 from fleet_server.rollouts.replacing import predecessors
 from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, State, Step
-from fleet_server.store.tables import Device, Member, Release, Rollout
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Member, Rollout
 from ota.assignment import Choice, Order
 from ota.messages import MAX_MODELS, Installed, ModelStatus
 

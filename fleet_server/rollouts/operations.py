@@ -18,7 +18,9 @@ from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import OPEN, State, Step
 from fleet_server.store.columns import LAST_ID
-from fleet_server.store.tables import Device, Member, Release, Rollout
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Member, Rollout
 
 
 def check_plan(plan: Plan) -> None:

@@ -13,7 +13,8 @@ from fleet_server.rollouts import members, windows
 from fleet_server.rollouts.members import at, members_of
 from fleet_server.rollouts.states import Step
 from fleet_server.store.bulk import slices
-from fleet_server.store.tables import Device, Member, Rollout
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.rollouts import Member, Rollout
 
 
 def order_due(work: Work, rollout: Rollout, *among: Any) -> None:

@@ -17,7 +17,8 @@ from fleet_server.registry.releases import (
 )
 from fleet_server.rollouts import audience, operations, replacing
 from fleet_server.rollouts.plan import Plan
-from fleet_server.store.tables import Device, Release, Standing
+from fleet_server.store.tables.devices import Device, Standing
+from fleet_server.store.tables.registry import Release
 from ota.comparison import refusal
 from ota.delta.layout import SMALLEST_FOR_A_DELTA
 from ota.manifest import AGENT, File

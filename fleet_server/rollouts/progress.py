@@ -13,8 +13,9 @@ from fleet_server.rollouts.members import at, members_of
 from fleet_server.rollouts.pacing import order_due
 from fleet_server.rollouts.plan import Finding
 from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, State, Step
-from fleet_server.store.history import Alert, Decision
-from fleet_server.store.tables import Device, Member, Rollout
+from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.rollouts import Decision, Member, Rollout
 
 STALLED, STALLED_SECONDS = "stalled", 86_400
 

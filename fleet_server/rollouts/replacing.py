@@ -11,7 +11,9 @@ from fleet_server.registry import comparisons
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.states import UNFINISHED, State, Step
 from fleet_server.store.bulk import slices
-from fleet_server.store.tables import Device, Member, Release, Rollout
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Member, Rollout
 from ota.assignment import Comparing
 from ota.comparison import FLOOR, ChangesError, Comparison, refusal
 from ota.manifest import AGENT

@@ -15,8 +15,7 @@ from fleet_server.registry.releases import artifacts_of, carries_samples
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Finding, Outcome
 from fleet_server.rollouts.states import State, Step
-from fleet_server.store.history import Decision
-from fleet_server.store.tables import Member, Rollout
+from fleet_server.store.tables.rollouts import Decision, Member, Rollout
 
 
 class RolloutView(BaseModel):

@@ -4,11 +4,10 @@ from alembic.migration import MigrationContext
 from sqlalchemy import Connection, MetaData, Table, func, select
 
 from device_targets.errors import EdgefleetError
-from fleet_server.store import history, tables
+from fleet_server.store import tables
 from fleet_server.store.database import Database
 
 BATCH_ROWS = 1000
-_OURS = {*tables.Device.metadata.tables, *history.AuditEntry.metadata.tables}
 
 
 def copy_database(source: Database, target: Database) -> None:
@@ -20,7 +19,7 @@ def copy_database(source: Database, target: Database) -> None:
             raise EdgefleetError(
                 f"{source.name} is not from this version. Use the Edgefleet that its server runs."
             )
-        (schema := MetaData()).reflect(new, only=list(_OURS))
+        (schema := MetaData()).reflect(new, only=tables.names())
         if any(new.execute(select(it).limit(1)).first() for it in schema.sorted_tables):
             raise EdgefleetError(f"{target.name} is not empty. Give a new database.")
         for table in schema.sorted_tables:

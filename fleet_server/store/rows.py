@@ -11,8 +11,10 @@ from sqlalchemy import exists, inspect, true
 from sqlmodel import Session, col, select
 
 from fleet_server.store.bulk import slices
-from fleet_server.store.history import Alert, Outage
-from fleet_server.store.tables import Intent, Member, Standing
+from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.devices import Intent, Standing
+from fleet_server.store.tables.rollouts import Member
+from fleet_server.store.tables.telemetry import Outage
 
 Row = TypeVar("Row", Intent, Standing, Member, Outage, Alert)
 

@@ -6,7 +6,7 @@ so an old CA's key opens nothing there.
 """
 
 from fleet_server.fleet import Work
-from fleet_server.store.tables import Authority
+from fleet_server.store.tables.trust import Authority
 from fleet_server.trust.certificates import Issuer, private_pem
 from ota.tls import fingerprint
 

@@ -15,7 +15,7 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, Targets, Timest
 from device_targets.errors import InputError
 from fleet_server.errors import ConflictError, KeyAbsentError
 from fleet_server.fleet import Work, once
-from fleet_server.store.tables import SignedMetadata
+from fleet_server.store.tables.trust import SignedMetadata
 from fleet_server.trust.authority import new_authority
 from ota.tls import fingerprint
 from ota.trust import signing

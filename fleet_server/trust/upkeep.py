@@ -9,7 +9,7 @@ from tuf.api.metadata import Root
 
 from fleet_server.fleet import Work, once
 from fleet_server.monitoring.alerts import raise_alert
-from fleet_server.store.tables import Restoration
+from fleet_server.store.tables.trust import Restoration
 from fleet_server.trust import repository
 from ota.trust.fleet import Endpoints, fleet_of, set_fleet
 from ota.trust.signing import LIFETIMES, Role, Signer, replace_key

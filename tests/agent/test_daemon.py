@@ -15,7 +15,7 @@ from agent.serving import worker as workers
 from agent.serving.wire import Stage
 from device_targets.errors import InputError
 from fleet_server.monitoring.stats import merged
-from fleet_server.store.history import Rollup
+from fleet_server.store.tables.telemetry import Rollup
 from ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
 from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.proxy import Proxy

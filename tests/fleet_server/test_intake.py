@@ -7,7 +7,7 @@ from fleet_server.devices import received, telemetry
 from fleet_server.mqtt import replies
 from fleet_server.mqtt.allowance import BURST, PER_SECOND, Allowances, Verdict
 from fleet_server.mqtt.lane import BACKLOG, Lane, Message
-from fleet_server.store.history import Received
+from fleet_server.store.tables.telemetry import Received
 from ota.telemetry import Batch, Event, Record
 from ota.topics import Channel
 from tests.support.waiting import eventually

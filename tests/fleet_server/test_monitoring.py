@@ -13,7 +13,7 @@ from standardwebhooks import Webhook
 
 from fleet_server.devices import inventory, telemetry
 from fleet_server.monitoring import watch
-from fleet_server.store.history import Rollup
+from fleet_server.store.tables.telemetry import Rollup
 from ota.listen import listen
 from ota.telemetry import Batch, Feedback, Metrics, Record, Vitals, bucket_of
 from tests.support.processes import OPERATOR, call

@@ -8,7 +8,7 @@ from agent.state.identity import identity_record
 from fleet_server.monitoring.watch import MUTED_SECONDS
 from fleet_server.mqtt.allowance import Allowances
 from fleet_server.rollouts import evidence
-from fleet_server.store.tables import Member
+from fleet_server.store.tables.rollouts import Member
 from ota import mqtt
 from ota.tls import client_context
 from ota.topics import Channel, downlink

@@ -12,8 +12,8 @@ from fleet_server.dashboard.forms import Done
 from fleet_server.dashboard.rendering import render
 from fleet_server.monitoring import alerts
 from fleet_server.store.columns import LAST_ID
-from fleet_server.store.history import Alert
-from fleet_server.store.tables import Device
+from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.devices import Device
 
 router = APIRouter()
 

@@ -6,7 +6,7 @@ from sqlmodel import col, select
 from fleet_server.api.common import ADMIN, Ctx
 from fleet_server.dashboard import paging
 from fleet_server.dashboard.rendering import render
-from fleet_server.store.history import AuditEntry
+from fleet_server.store.tables.access import AuditEntry
 
 router = APIRouter(dependencies=ADMIN)
 

@@ -17,8 +17,11 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring import alerts, drift, series
 from fleet_server.monitoring.series import Frame
 from fleet_server.monitoring.stats import Stats, merged
-from fleet_server.store.history import Alert, DeviceEvent
-from fleet_server.store.tables import Device, Member, Release, Rollout
+from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Member, Rollout
+from fleet_server.store.tables.telemetry import DeviceEvent
 from ota.manifest import AGENT
 from ota.units import parse_bytes
 

@@ -23,7 +23,7 @@ from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.governance import audit
 from fleet_server.rollouts import audience, operations
-from fleet_server.store.tables import Device, Group
+from fleet_server.store.tables.devices import Device, Group
 from ota.units import as_cell
 
 router = APIRouter()

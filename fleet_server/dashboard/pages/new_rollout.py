@@ -15,7 +15,8 @@ from fleet_server.dashboard.rendering import render
 from fleet_server.errors import DeniedError
 from fleet_server.rollouts import operations, preview
 from fleet_server.rollouts.plan import Thresholds
-from fleet_server.store.tables import Group, Release
+from fleet_server.store.tables.devices import Group
+from fleet_server.store.tables.registry import Release
 from ota.units import parse_bytes, parse_seconds, parse_threshold
 
 MOST_REASONS = 20

@@ -16,8 +16,11 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring import alerts, series
 from fleet_server.monitoring.stats import merged
 from fleet_server.rollouts.states import OPEN, State
-from fleet_server.store.history import Alert, Total
-from fleet_server.store.tables import Device, Release, Rollout
+from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Rollout
+from fleet_server.store.tables.telemetry import Total
 from ota.telemetry import percentile
 
 router = APIRouter()

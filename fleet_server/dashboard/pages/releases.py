@@ -14,8 +14,9 @@ from fleet_server.monitoring import series
 from fleet_server.monitoring.rollups import DAY
 from fleet_server.monitoring.stats import Stats
 from fleet_server.registry import comparisons, releases
-from fleet_server.store.history import AuditEntry
-from fleet_server.store.tables import Artifact, Release, Rollout
+from fleet_server.store.tables.access import AuditEntry
+from fleet_server.store.tables.registry import Artifact, Release
+from fleet_server.store.tables.rollouts import Rollout
 from fleet_server.trust import repository
 from ota.manifest import AGENT
 from ota.telemetry import percentile

@@ -18,8 +18,10 @@ from fleet_server.registry import comparisons
 from fleet_server.registry.releases import artifacts_of, carries_samples
 from fleet_server.rollouts import operations
 from fleet_server.rollouts.states import OPEN, State, Step
-from fleet_server.store.history import Decision, Total
-from fleet_server.store.tables import Device, Member, Release, Rollout, Standing
+from fleet_server.store.tables.devices import Device, Standing
+from fleet_server.store.tables.registry import Release
+from fleet_server.store.tables.rollouts import Decision, Member, Rollout
+from fleet_server.store.tables.telemetry import Total
 
 router = APIRouter()
 

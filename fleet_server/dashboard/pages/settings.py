@@ -11,7 +11,8 @@ from fleet_server.dashboard.rendering import render
 from fleet_server.devices import enrolment
 from fleet_server.governance import access
 from fleet_server.monitoring import webhooks
-from fleet_server.store.tables import Device, Group, User
+from fleet_server.store.tables.access import User
+from fleet_server.store.tables.devices import Device, Group
 from fleet_server.trust import certificates, rotation
 from fleet_server.trust.tls_files import TlsFiles
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from fleet_server.devices.inventory import find_device
 from fleet_server.monitoring.alerts import raise_alert
-from fleet_server.store.history import DeviceEvent
+from fleet_server.store.tables.telemetry import DeviceEvent
 from tests.support.browser import NARROW, WIDE, barriers, dialog, press
 from tests.support.releases import MODEL
 from tests.support.workers import ThreadWorker

@@ -12,8 +12,9 @@ from device_targets.errors import EdgefleetError
 from fleet_server.store.columns import Table
 from fleet_server.store.copying import copy_database
 from fleet_server.store.database import Database, locate
-from fleet_server.store.history import AuditEntry
-from fleet_server.store.tables import Group, Restoration
+from fleet_server.store.tables.access import AuditEntry
+from fleet_server.store.tables.devices import Group
+from fleet_server.store.tables.trust import Restoration
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -1,9 +1,8 @@
-"""The tables of what has happened: telemetry, alerts, decisions and the audit log."""
+"""What devices have reported."""
 
 from sqlmodel import Field, Index
 
 from fleet_server.monitoring.stats import Stats
-from fleet_server.rollouts.plan import Finding
 from fleet_server.store.columns import Table, document, large
 
 
@@ -84,51 +83,3 @@ class Outage(Table, table=True):
     target: str
     began: float
     ended: float | None = None
-
-
-class Alert(Table, table=True):
-    __table_args__ = (Index("ix_alert_open", "resolved", "acknowledged", "code"),)
-
-    id: int = Field(default=None, primary_key=True)
-    code: str
-    device: str | None = Field(default=None, foreign_key="device.id", index=True)
-    rollout: int | None = Field(default=None, foreign_key="rollout.id")
-    message: str
-    raised: float
-    acknowledged: float | None = None
-    resolved: float | None = None
-
-
-class Webhook(Table, table=True):
-    id: int = Field(default=None, primary_key=True)
-    url: str
-    secret: str
-    problem: str | None = None
-
-
-class Delivery(Table, table=True):
-    id: str = Field(primary_key=True)
-    webhook: int = Field(foreign_key="webhook.id")
-    body: str
-    due: float = Field(index=True)
-    tries: int = 0
-
-
-class Decision(Table, table=True):
-    id: int = Field(default=None, primary_key=True)
-    rollout: int = Field(foreign_key="rollout.id", index=True)
-    at: float
-    wave: int
-    action: str
-    sentence: str
-    findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())
-
-
-class AuditEntry(Table, table=True):
-    """Triggers refuse any change or deletion."""
-
-    id: int = Field(default=None, primary_key=True)
-    at: float
-    who: str = Field(index=True)
-    action: str = Field(index=True)
-    subject: str

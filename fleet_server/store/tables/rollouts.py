@@ -1,0 +1,62 @@
+"""Rollouts, their members and their decisions."""
+
+from sqlmodel import Field, Index
+
+from fleet_server.monitoring.stats import Stats
+from fleet_server.rollouts.plan import Compared, Finding, Plan
+from fleet_server.store.columns import Table, document, large
+from ota.comparison import Comparison
+from ota.messages import Installed
+
+
+class Rollout(Table, table=True):
+    id: int = Field(default=None, primary_key=True)
+    model: str
+    version: str
+    plan: Plan = document(Plan)
+    state: str = Field(index=True)
+    reason: str = ""
+    wave: int = 0
+    waves: int
+    soaking_since: float | None = None
+    wave_began: float
+    awaits_approval: bool = False
+    findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())  # The latest.
+    gist: str = ""  # Of the latest decision, to tell when there is a new one.
+    followed: bool = True  # By devices that come to match it later.
+    reverting: bool = False
+    # With each release that it replaces, as they stood at its start.
+    comparisons: tuple[Comparison, ...] = document(tuple[Comparison, ...], default=())
+    created: float
+
+
+class Member(Table, table=True):
+    """One device's part in a rollout."""
+
+    __table_args__ = (Index("ix_member_progress", "rollout", "state", "wave", "device"),)
+
+    rollout: int = Field(primary_key=True, foreign_key="rollout.id")
+    device: str = Field(primary_key=True, foreign_key="device.id", index=True)
+    wave: int
+    state: str = "pending"
+    reason: str = ""
+    target: str | None = None
+    before: Installed | None = document(Installed, default=None)
+    bytes_earlier: int = large(default=0)  # Under this rollout's earlier orders.
+    bytes_now: int = large(default=0)
+    excused: bool = False
+    compared: Compared | None = document(Compared, default=None)
+    sampled: bool = False  # Its histograms are kept. See `evidence`.
+    past: Stats = document(Stats, default=Stats())  # See `Observed`.
+    old: Stats = document(Stats, default=Stats())
+    new: Stats = document(Stats, default=Stats())
+
+
+class Decision(Table, table=True):
+    id: int = Field(default=None, primary_key=True)
+    rollout: int = Field(foreign_key="rollout.id", index=True)
+    at: float
+    wave: int
+    action: str
+    sentence: str
+    findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())
