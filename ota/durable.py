@@ -1,7 +1,7 @@
 """The one place for writes that must outlast a power cut.
 
 After any of these returns, the change is on the disk. If power fails before that, the path holds
-what it held before, or the whole of the new content.
+what it held before, or the whole of the new content. Only `overwrite_durably` may leave a mixture.
 """
 
 import os
@@ -16,6 +16,14 @@ from device_targets.errors import InputError
 def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:
     with replacing(path, private=private) as file:
         file.write(data)
+
+
+def overwrite_durably(path: Path, data: bytes) -> None:
+    """In place, so it needs no free space. The caller must keep another copy."""
+    with path.open("r+b") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 import shutil
 import subprocess
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
+from agent.state.journal import state_record
 from tests.support.power import PowerCuts, unpack
 from tests.support.releases import MODEL
+from tests.support.shortages import fill
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
 
@@ -75,12 +77,6 @@ def test_each_state_file_damaged_in_turn(site, damage):
         booted.stop()
 
 
-def _fill(disk, leaving=0):
-    with suppress(OSError), (disk / "filler").open("ab", buffering=0) as file:
-        while shutil.disk_usage(disk).free > leaving:
-            file.write(bytes(4096))
-
-
 @pytest.fixture
 def cramped(small_disk, site):
     agent = site.agent_on(shutil.move(site.enrol("one").folder, small_disk / "state")).start()
@@ -90,7 +86,7 @@ def cramped(small_disk, site):
 
 @pytest.mark.parametrize("leaving", [0, 1_000_000])
 def test_the_disk_full_before_a_download(small_disk, site, cramped, leaving):
-    _fill(small_disk, leaving)
+    fill(small_disk, leaving)
     site.publish("2", ballast=2_000_000)
     rollout = site.start_rollout("2")
     eventually(lambda: any(word in site.member(rollout)["reason"] for word in ("space", "disk")))
@@ -105,12 +101,32 @@ def test_the_disk_fills_during_a_download(small_disk, site, cramped):
     site.publish("2", ballast=2_000_000)
     rollout = site.start_rollout("2")
     eventually(lambda: cramped.status.bytes_received > 200_000)
-    _fill(small_disk)
+    fill(small_disk)
     eventually(lambda: cramped.status.delay)
     assert cramped.serves() == "1"
 
     (small_disk / "filler").unlink()
     assert site.wait(rollout)["state"] == "completed"
+
+
+@pytest.mark.parametrize("way", ["ordered", "withdrawn", "by hand"])
+def test_a_rollback_on_a_full_disk_holds_after_a_restart_with_no_network(
+    small_disk, site, cramped, way
+):
+    second = site.deploy("2")
+    fill(small_disk)
+    if way == "ordered":
+        site.client.rotate_key("assignment")  # The device must then record a new root too.
+        site.steer(second, "rollback")
+    elif way == "withdrawn":
+        site.client.withdraw(f"{MODEL}:2")
+    else:
+        cramped.device.roll_back(MODEL)
+    cramped.await_version("1")
+    fill(small_disk)  # Another program takes whatever is freed.
+    assert state_record(cramped.folder).load().models[MODEL].current.version == "1"
+    site.stop()
+    assert cramped.restart().serves() == "1"
 
 
 def test_a_read_only_folder_still_serves_reports_and_rolls_back(small_disk, site, cramped):

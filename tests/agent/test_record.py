@@ -1,0 +1,61 @@
+"""Records on a disk that has no room left."""
+
+from contextlib import suppress
+
+import pytest
+
+from agent.selfupdate.roster import BASE, Roster, reverted, roster_record
+from agent.state import record
+from agent.state.journal import State, state_record
+from ota.messages import Installed, Problem
+from tests.support.shortages import fill, no_more_files
+
+
+def test_going_back_from_an_agent_is_recorded_on_a_full_disk(small_disk):
+    roster = Roster(current=Installed("2", "linux", "a" * 64))
+    roster_record(small_disk).save(roster)
+    fill(small_disk)
+    roster_record(small_disk).save(reverted(roster, Problem("crashed", "x" * 600)))
+    assert roster_record(small_disk).load().current == BASE
+
+
+def test_a_record_without_reserved_room_gets_it_at_a_start(small_disk):
+    state_record(small_disk).save(State())
+    for path in small_disk.glob("state.*"):
+        path.write_bytes(path.read_bytes().rstrip())
+    state_record(small_disk).load(mend=True)
+    fill(small_disk)
+    state_record(small_disk).save(grown := State(broker="b" * 20_000))
+    assert state_record(small_disk).load() == grown
+
+    with pytest.raises(OSError, match="No space"):
+        state_record(small_disk).save(State(broker="b" * 40_000))
+    assert state_record(small_disk).load() == grown
+
+
+@pytest.mark.parametrize("second_copy", ["sound", "damaged"])
+@pytest.mark.parametrize("cut_write", [0, 1, 2])
+def test_a_power_cut_in_a_write_on_a_full_disk(small_disk, monkeypatch, second_copy, cut_write):
+    state_record(small_disk).save(State(serial=(1, 1)))
+    if second_copy == "damaged":
+        record.overwrite_durably(small_disk / "state.copy", b"decayed")
+    fill(small_disk)
+    real, writes = record.overwrite_durably, iter(range(9))
+
+    def tear(path, data):
+        if next(writes) == cut_write:
+            real(path, data[:40] + bytes(40))
+            raise KeyboardInterrupt
+        real(path, data)
+
+    monkeypatch.setattr(record, "overwrite_durably", tear)
+    with suppress(KeyboardInterrupt):
+        state_record(small_disk).save(State(serial=(1, 2)))
+    first_was_written = cut_write > (second_copy == "damaged")
+    assert state_record(small_disk).load().serial == (1, 1 + first_was_written)
+
+
+def test_too_many_open_files_is_not_taken_for_a_lost_record(tmp_path):
+    state_record(tmp_path).save(State(serial=(1, 1)))
+    with no_more_files(), pytest.raises(OSError, match="Too many open files"):
+        state_record(tmp_path).load(mend=True)
