@@ -133,11 +133,16 @@ class Core:
             raise InterruptedWorkError("The agent is stopping.")
 
     def tell(
-        self, code: str, message: str, model: str | None = None, version: str | None = None
+        self,
+        code: str,
+        message: str,
+        model: str | None = None,
+        version: str | None = None,
+        camera: str | None = None,
     ) -> None:
         """Log an event, and queue it for the server."""
         log.info("%s%s", f"{model}:{version}: " if version else "", message)
-        self.spool.add(Event(code, message[:MAX_TEXT], model, version))
+        self.spool.add(Event(code, message[:MAX_TEXT], model, version, camera))
         self.wake_link.set()
 
     def spool_metrics(self) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agent import systemd
+from agent.cameras.faults import Faults
 from agent.cameras.feed import Feed
 from agent.commands import Commands, listening
 from agent.config import Config
@@ -103,6 +104,8 @@ def _serve(config: Config, token: str | None, seat: Seat, stop: threading.Event)
         feeds = {name: Feed(name, camera, device.core) for name, camera in config.cameras.items()}
         for name, feed in feeds.items():
             device.spawn(f"camera {name}", feed.run, device.core.stopping)
+        if feeds or device.core.journal.state.camera_faults:
+            device.spawn("cameras", Faults(device.core, feeds).tend, device.core.stopping)
         if seconds := ALIVE_SECONDS if seat.terms.link is not None else systemd.watchdog_seconds():
             feed_watchdog = partial(_feed_watchdog, device, listeners[0].getsockname()[:2], seat)
             device.spawn("watchdog", feed_watchdog, device.core.stopping, seconds)

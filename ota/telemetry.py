@@ -102,7 +102,11 @@ class Event(msgspec.Struct, frozen=True, tag="event", omit_defaults=True):
     message: Text
     model: Name | None = None
     version: Name | None = None
+    camera: Name | None = None
 
+
+# The event with which each fault of a camera begins, and the one with which it ends.
+CAMERA_FAULTS = {"camera_lost": "camera_back", "camera_without_model": "camera_has_model"}
 
 Body = Metrics | Vitals | Feedback | Benchmark | Event
 

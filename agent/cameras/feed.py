@@ -19,7 +19,7 @@ from ota.mqtt import retry_delay
 log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 30  # A camera that sends nothing for this long is opened again.
-STEADY_SECONDS = 60  # A camera that comes and goes faster is reported once.
+STEADY_SECONDS = 60  # A camera that is lost sooner is opened again less and less often.
 
 
 class CameraError(EdgefleetError):
@@ -30,6 +30,9 @@ class Feed:
     def __init__(self, name: str, camera: Camera, core: Core) -> None:
         self.name, self._camera, self._core = name, camera, core
         self.subscribers: frozenset[Callable[[bytes], None]] = frozenset()
+        self.model = camera.model
+        self.flowing_since: float | None = None
+        self._loss: str | None = None
         self._frames = self._failures = 0
         self._problem: str | None = "It is starting."
 
@@ -37,16 +40,20 @@ class Feed:
         """Without its source, which may hold a password."""
         return {"model": self._camera.model, "frames": self._frames, "problem": self._problem}
 
+    def take_loss(self) -> str | None:
+        """Why it was lost, if it has been since the last call."""
+        loss, self._loss = self._loss, None
+        return loss
+
     def run(self) -> None:
         while True:
             start = time.monotonic()
             try:
                 self._follow()
             except CameraError as error:
-                self._problem = str(error)
+                self.flowing_since = None
+                self._problem = self._loss = str(error)
             self._failures = 1 if time.monotonic() - start > STEADY_SECONDS else self._failures + 1
-            if self._failures == 1:
-                self._core.tell(CameraError.code, f"Camera {self.name} is lost. {self._problem}")
             self._core.stopping.wait(retry_delay(self._failures, 0.25, 15))
             self._core.check_running()
 
@@ -84,6 +91,7 @@ class Feed:
         return message, data
 
     def _answer(self, frame: RawFrame, data: memoryview) -> None:
+        self.flowing_since = self.flowing_since or time.monotonic()
         try:
             reply = self._core.serving(self._camera.model).ask(frame, data, self.name)
         except EdgefleetError as error:

@@ -27,6 +27,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     benchmark_done: int = 0
     broker: str | None = None  # The last that worked.
     stand_in: str | None = None  # As last given to `run`, so that offline commands agree with it.
+    camera_faults: tuple[tuple[str, str], ...] = ()  # Cameras and codes, as told to the server.
 
 
 def state_record(folder: Path) -> Record[State]:
@@ -45,7 +46,7 @@ class Journal:
     def change(self, edit: Callable[[State], State], *, regardless: bool = False) -> None:
         """Save, then take effect. `regardless` takes effect even if the disk refuses.
 
-        Leaving a bad model cannot wait for a full or read-only disk to recover.
+        Leaving a bad model cannot wait for a read-only disk to recover.
         """
         with self.lock:
             state = edit(self.state)

@@ -2,6 +2,7 @@ import json
 
 import av
 
+from agent.state.spool import Spool
 from tests.support.releases import MODEL
 from tests.support.rtsp import FPS, Camera, frame_of
 from tests.support.waiting import eventually
@@ -59,6 +60,43 @@ def test_a_video_file_plays_round_and_round(site, agent_process):
     results = _results(agent_process)
     for wanted in ("red", "blue", "red"):
         assert any(_label(it) == wanted for it in results)
+
+
+def test_each_cameras_faults_begin_and_end_by_name_even_across_a_restart(site, agent_process):
+    def start(**cameras):
+        tables = (
+            f"[cameras.{name}]\nsource = {json.dumps(source)}\nmodel = '{model}'\n"
+            for name, (source, model) in cameras.items()
+        )
+        (site.folder / "agent.toml").write_text("".join(tables))
+        agent_process.start("--config", site.folder / "agent.toml")
+
+    def told():
+        records = Spool(agent_process.folder).oldest(10**6).records
+        bodies = (json.loads(bytes(it.body)) for it in records)
+        return sorted((it["camera"], it["code"]) for it in bodies if "camera" in it)
+
+    agent_process.start()
+    site.deploy("1")
+    agent_process.stop()
+    with Camera(RED) as camera:
+        start(door=(camera.url, "colors"))
+        typo = "Camera door asks for colors, which this device does not have. Did you mean colours?"
+        eventually(lambda: typo in [it["message"] for it in site.client.device("one")["events"]])
+        agent_process.stop()
+        site.stop()  # From here on, the events stay in the spool.
+
+        camera.unplug()
+        start(door=(camera.url, MODEL), yard=("/dev/video987", MODEL))
+        lost = [("door", "camera_has_model"), ("door", "camera_lost"), ("yard", "camera_lost")]
+        eventually(lambda: set(told()) >= set(lost))
+        camera.plugged_in = True
+        eventually(lambda: ("door", "camera_back") in told())
+        agent_process.stop()
+    start()
+    eventually(lambda: ("yard", "camera_back") in told())
+    since = [it for it in told() if it[1] != "camera_without_model"]
+    assert since == sorted([*lost, ("door", "camera_back"), ("yard", "camera_back")])
 
 
 def test_a_camera_that_is_not_there_says_why(site, agent_process):
