@@ -14,7 +14,8 @@ from sqlmodel import Session, col, select
 from fleet_server.settings import FOLDER, Settings
 from fleet_server.store.blobs import Blobs
 from fleet_server.store.bucket_blobs import BucketBlobs
-from fleet_server.store.bulk import slices
+from fleet_server.store.bulk import insert_into, slices
+from fleet_server.store.columns import Table
 from fleet_server.store.database import Database, locate
 from fleet_server.store.rows import Rows
 from fleet_server.store.tables.devices import Device
@@ -37,6 +38,8 @@ class Work:
     subject: str = ""  # For the audit log, where the request does not name it.
     to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
     remembered: dict[Any, Any] = field(default_factory=dict)
+    # Rows that are stored together just before the commit, unless they are there already.
+    to_insert: dict[type[Table], list[dict[str, Any]]] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> Rows:
@@ -85,6 +88,11 @@ class Fleet:
                 query = select(Device.id).where(col(Device.id).in_(some)).order_by(Device.id)
                 session.exec(query.with_for_update(key_share=True))
             yield (work := self._work(session))
+            for table, rows in work.to_insert.items():
+                session.flush()  # They may refer to rows that are new too.
+                session.connection().execute(
+                    insert_into(session, table).on_conflict_do_nothing(), rows
+                )
         if work.to_notify:
             self.notify(work.to_notify)
 

@@ -51,7 +51,7 @@ def publish(
     folder: Annotated[Path, typer.Argument(help="From `edgefleet build` or `pack-agent`.")],
     keys: KeyFiles = None,
     restrict: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="As `restrict` does.")
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="The model, as `restrict` does.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -65,6 +65,8 @@ def publish(
         )
     name = _name(release)
     note = f"Published {name} for {_targets(release)}. Next: edgefleet rollout start {name}"
+    if release["restriction"]:
+        note = f"{_where_it_may_go(release)}\n{note}"
     warn_of_samples(release)
     emit(release, as_json, lambda: say(note))
 
@@ -177,18 +179,19 @@ def withdraw(
 
 @app.command()
 def restrict(
-    release: ReleaseName,
+    release: Annotated[str, typer.Argument(metavar="NAME", help="A model, or a release of it.")],
     labels: Annotated[
         list[str] | None, typer.Argument(metavar="KEY=A,B", help="None lifts it.")
     ] = None,
     yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Allow a release only on devices that an operator has labelled so, as region=eu,uk."""
+    """Allow every version of a model only on devices that an operator has labelled so."""
+    model = release.partition(":")[0]
     if not labels:
-        confirm(f"Any device may then get {release}.", yes)
+        confirm(f"Any device may then get any version of {model}.", yes)
     done = connect().restrict(release, parse_choices(labels or ()))
-    emit(done, as_json, lambda: say(f"{release}: {_standing(done)}"))
+    emit(done, as_json, lambda: say(_where_it_may_go(done)))
 
 
 @app.command()
@@ -217,6 +220,12 @@ def _standing(release: dict[str, Any]) -> str:
         release["carries_samples"], []
     )
     return "; ".join([_targets(release), *places, *samples])
+
+
+def _where_it_may_go(model: dict[str, Any]) -> str:
+    places = [f"{key}={','.join(values)}" for key, values in model["restriction"].items()]
+    devices = f"only to devices with {' and '.join(places)}" if places else "to any device"
+    return f"Every version of {model['name']} may go {devices}."
 
 
 def _name(release: dict[str, Any]) -> str:

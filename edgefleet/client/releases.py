@@ -103,11 +103,12 @@ class Releases(Keys):
         )
 
     def restrict(self, release: str, restriction: Mapping[str, Sequence[str]]) -> Document:
-        """To devices whose operator-set label, for each key, has one of its values."""
-        body = {"restriction": restriction}
-        return dict(
-            self._call("PUT", "releases", *split_release(release), "restriction", json=body)
-        )
+        """Restrict a model, in every version. `release` is its name, or any of its releases.
+
+        A device's operator-set label, for each key, must have one of the values. `{}` lifts it.
+        """
+        path = ("releases", *split_release(release)) if ":" in release else ("models", release)
+        return dict(self._call("PUT", *path, "restriction", json={"restriction": restriction}))
 
     def collect(
         self, *, older_than_seconds: float | None = None, dry_run: bool = False

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import FileResponse
-from pydantic import Field
+from pydantic import BaseModel, Field
 from sqlmodel import col, select
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
@@ -14,8 +14,7 @@ from device_targets.errors import InputError, TooLargeError
 from fleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
 from fleet_server.api.rollouts import ACCEPTING, LimitsRequest
 from fleet_server.devices import labels
-from fleet_server.errors import ConflictError
-from fleet_server.registry import bundles, collection, releases, withdrawal
+from fleet_server.registry import bundles, collection, releases, restrictions, withdrawal
 from fleet_server.rollouts import preview
 from fleet_server.rollouts.plan import Plan
 from fleet_server.store.tables.registry import Release
@@ -33,6 +32,11 @@ class Restriction(Body):
     restriction: dict[str, Annotated[list[str], Field(min_length=1, max_length=1000)]] = Field(
         default={}, description="For each key, the values that an operator's label may have."
     )
+
+
+class RestrictedModel(BaseModel):
+    name: str
+    restriction: dict[str, list[str]]
 
 
 class Publication(Restriction):
@@ -87,10 +91,8 @@ def publish_release(ctx: Ctx, body: Publication) -> releases.ReleaseView:
         release = releases.publish(work, body.manifests, body.targets)
         if body.report:
             releases.keep_figures(work, release, body.report)
-        if body.restriction and release.restriction != (wanted := _checked(body)):
-            if release.restriction:
-                raise ConflictError("It is restricted otherwise. See `edgefleet release restrict`.")
-            release.restriction = wanted
+        if body.restriction:
+            restrictions.impose(work, release.name, _checked(body))
         work.subject = f"{release.name}:{release.version}"
         return releases.describe(work, release)
 
@@ -110,11 +112,20 @@ def collect_releases(ctx: Ctx, body: Collection) -> collection.Collected:
     return done
 
 
+@router.put("/models/{name}/restriction", dependencies=ADMIN)
+def restrict_model(ctx: Ctx, name: str, body: Restriction) -> RestrictedModel:
+    """For every version, later ones too. An empty one lifts it. Devices keep what they have."""
+    with ctx.write(body) as work:
+        restrictions.change(work, name, _checked(body))
+        return RestrictedModel(name=name, restriction=body.restriction)
+
+
 @router.put("/releases/{name}/{version}/restriction", dependencies=ADMIN)
 def restrict_release(ctx: Ctx, name: str, version: str, body: Restriction) -> releases.ReleaseView:
-    """An empty one lifts it. Devices that already have the release keep it."""
+    """Restricts the release's model, in every version."""
     with ctx.write(body) as work:
-        (release := releases.find_release(work, name, version)).restriction = _checked(body)
+        release = releases.find_release(work, name, version)
+        restrictions.change(work, name, _checked(body))
         return releases.describe(work, release)
 
 

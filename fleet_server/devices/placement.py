@@ -10,10 +10,10 @@ from device_targets.capabilities import why_unsuitable
 from fleet_server.devices.labels import in_words, is_allowed
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats, merged
-from fleet_server.registry import agents
+from fleet_server.registry import agents, restrictions
 from fleet_server.registry.releases import artifacts_of
 from fleet_server.store.tables.devices import Device
-from fleet_server.store.tables.registry import Artifact, Release
+from fleet_server.store.tables.registry import Artifact
 from fleet_server.store.tables.telemetry import Rollup
 from ota.assignment import Choice, Limits
 from ota.formats import DECODER, TEXT, missing_features
@@ -43,8 +43,7 @@ class Placer:
         self._work, self._model, self._version = work, model, version
         self._limits = limits or Limits()
         self.artifacts = artifacts_of(work, model, version)
-        release = work.db.get(Release, (model, version))
-        self._restriction = release.restriction if release else {}
+        self._restriction = restrictions.of(work, model)
 
     def forbids(self, device: Device) -> str | None:
         if not device.approved:
@@ -52,7 +51,7 @@ class Placer:
         if self._model in device.pins:
             return "It is pinned."
         if not is_allowed(device, self._restriction):
-            return f"The release is only for {in_words(self._restriction)}, as set by an operator."
+            return f"The model is only for {in_words(self._restriction)}, as set by an operator."
         return None
 
     def place(self, device: Device) -> Placement:

@@ -9,7 +9,7 @@ from tuf.api.metadata import Targets
 from device_targets.errors import InputError, TooLargeError
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
-from fleet_server.registry import agents
+from fleet_server.registry import agents, restrictions
 from fleet_server.store.tables.registry import Artifact, BuilderComparison, ModelFile, Release
 from fleet_server.trust import repository
 from ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
@@ -38,7 +38,7 @@ class ReleaseView(BaseModel):
     published: float
     withdrawn: float | None
     collected: float | None
-    restriction: dict[str, list[str]]
+    restriction: dict[str, list[str]]  # Its model's.
     artifacts: list[ArtifactView]
     carries_samples: bool | None  # The user's own, to every device. Null if 0.1.0 built it.
 
@@ -56,7 +56,10 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
     if release and (release.withdrawn or release.collected):
         gone = "withdrawn" if release.withdrawn else "collected"
         raise ConflictError(f"{name}:{version} was {gone}. Publish it as a new version.")
-    work.db.add(release := release or Release(name=name, version=version, published=work.now))
+    if release is None:
+        inherited = restrictions.of(work, name)
+        release = Release(name=name, version=version, published=work.now, restriction=inherited)
+        work.db.add(release)
     for sha256, manifest in manifests.items():
         _add_artifact(work, sha256, manifest)
     if len(artifacts_of(work, name, version)) > MAX_ARTIFACTS:

@@ -16,7 +16,7 @@ class Release(Table, table=True):
     withdrawn: float | None = None
     collected: float | None = None
     exported_until: float = 0  # When its last bundle expires.
-    # For each key, the values of which a device's label must be one.
+    # Its model's, so the same in every version. See `registry.restrictions`.
     restriction: dict[str, tuple[str, ...]] = document(dict[str, tuple[str, ...]], default={})
 
 
@@ -58,3 +58,12 @@ class Delta(Table, table=True):
     base: str = Field(primary_key=True)  # Empty for the result compressed on its own.
     sha256: str = Field(index=True)
     size: int = large()
+
+
+class Permit(Table, table=True):
+    """An artifact that a device has been ordered to run, now or earlier, online or by bundle."""
+
+    device: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    manifest: str = Field(primary_key=True)  # Its hash.
