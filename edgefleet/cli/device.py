@@ -103,7 +103,8 @@ def import_labels(table: InputFile, as_json: JsonFlag = False) -> None:
     done = connect().import_labels(table)
     waiting = ", ".join(done["expected"][:5]) + ", …" * (len(done["expected"]) > 5)
     note = f" Not enrolled yet: {len(done['expected'])} ({waiting})." if waiting else ""
-    emit(done, as_json, lambda: say(f"Devices labelled: {done['updated']}.{note}"))
+    same = f" Already so labelled: {done['unchanged']}." if done["unchanged"] else ""
+    emit(done, as_json, lambda: say(f"Devices labelled: {done['updated']}.{same}{note}"))
 
 
 @app.command("import-report")

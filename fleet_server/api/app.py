@@ -1,5 +1,7 @@
 """The operator's API."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -19,6 +21,7 @@ from fleet_server.api import (
 )
 from fleet_server.api.common import PREFIX, Context, Refusal, explain_errors
 from fleet_server.api.guard import Guard
+from fleet_server.governance.failed_logins import FailedLogins
 from fleet_server.governance.throttle import Throttle
 
 
@@ -31,6 +34,7 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         redoc_url=None,
         telemetry=telemetry,
         redirect_slashes=False,
+        lifespan=_lifespan,
     )
     app.state.context, app.state.throttle = context, Throttle()
     dashboard.state = app.state
@@ -56,3 +60,10 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
     app.add_middleware(Guard, context, dashboard)
     explain_errors(app)
     return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.failed_logins = FailedLogins(app.state.context.fleet)
+    yield
+    app.state.failed_logins.write()

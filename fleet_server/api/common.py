@@ -42,6 +42,7 @@ _STATUSES = {
 T = TypeVar("T")
 PREFIX = "/api/v1"
 PAGE_ITEMS = 1000
+MAX_SUBJECT = 2000
 YEAR_SECONDS = 365 * 86_400
 DIGEST_PATTERN = r"^[0-9a-f]{64}$"
 
@@ -66,8 +67,8 @@ class Call(Context):
     request: Request
 
     @contextmanager
-    def write(self, details: object = "") -> Iterator[Work]:
-        """A transaction that ends with its line in the audit log."""
+    def write(self, details: object = "", device: str | None = None) -> Iterator[Work]:
+        """A transaction that ends with its line in the audit log, perhaps about a device's id."""
         with self.fleet.write() as work:
             yield work
             told = (
@@ -80,7 +81,8 @@ class Call(Context):
                 for it in (*self.request.path_params.values(), work.subject, told)
                 if it != ""
             )
-            audit.record(work, self.caller.name, self.request.scope["route"].name, subject)
+            action = self.request.scope["route"].name
+            audit.record(work, self.caller.name, action, subject[:MAX_SUBJECT], device)
 
 
 @dataclass(frozen=True)

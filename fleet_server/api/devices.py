@@ -1,6 +1,8 @@
 """Routes for devices and groups."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -10,11 +12,12 @@ from sqlmodel import col, select
 
 from fleet_server.api.common import Body, Ctx, Paged, Select, Word
 from fleet_server.api.rollouts import ACCEPTING
-from fleet_server.devices import inventory, labels, views
+from fleet_server.devices import finding, importing, inventory, labels, many, views
 from fleet_server.errors import ConflictError
+from fleet_server.fleet import Work
 from fleet_server.rollouts import audience, operations
 from fleet_server.rollouts.states import OPEN
-from fleet_server.store.tables.devices import Expected, Group
+from fleet_server.store.tables.devices import Device, Group
 from fleet_server.store.tables.rollouts import Rollout
 from ota.units import parse_pairs
 
@@ -38,11 +41,6 @@ class Pin(Body):
 
 class Labelling(Body):
     devices: dict[Word, dict[str, str]] = Field(max_length=MAX_ROWS, description="Labels by name.")
-
-
-class Labelled(BaseModel):
-    updated: int
-    expected: list[str]  # Not enrolled yet. They get their labels when they do.
 
 
 class HardwareView(BaseModel):
@@ -80,8 +78,7 @@ def show_device(ctx: Ctx, name: str) -> views.DeviceDetail:
 
 @router.patch("/devices/{name}")
 def change_device(ctx: Ctx, name: str, body: DeviceChange) -> views.DeviceView:
-    with ctx.write(body) as work:
-        device = inventory.find_device(work, name)
+    with _changing(ctx, name, body) as (work, device):
         inventory.rename(work, device, body.name or device.name)
         labels.grant(device, body.labels)
         if body.bytes_per_second is not None:
@@ -91,57 +88,43 @@ def change_device(ctx: Ctx, name: str, body: DeviceChange) -> views.DeviceView:
 
 
 @router.post("/labels")
-def label_devices(ctx: Ctx, body: Labelling) -> Labelled:
-    """All or nothing."""
-    with ctx.write(body) as work:
-        enrolled = {device.name: device for device in inventory.active_devices(work)}
-        for name, changes in body.devices.items():
-            if device := enrolled.get(name):
-                labels.grant(device, changes)
-                audience.catch_up(work, device)
-            else:
-                earlier = row.labels if (row := work.db.get(Expected, name)) else {}
-                kept = {key: value for key, value in (earlier | changes).items() if value}
-                work.db.merge(Expected(name=name, labels=labels.checked(kept)))
-        expected = sorted(body.devices.keys() - enrolled.keys())
-        return Labelled(updated=len(body.devices) - len(expected), expected=expected)
+def label_devices(ctx: Ctx, body: Labelling) -> importing.Labelled:
+    """If any row is bad, nothing changes. If it is cut short, a repeat does the rest."""
+    return importing.import_labels(ctx.fleet, ctx.caller.name, body.devices)
 
 
 @router.post("/devices/{name}/approve")
 def approve_device(ctx: Ctx, name: str) -> views.DeviceView:
-    with ctx.write() as work:
-        audience.approve(work, device := inventory.find_device(work, name))
-        return views.summary(device, work.now)
+    return _change_one(ctx, name, many.Approve())
 
 
 @router.post("/devices/{name}/revoke")
 def revoke_device(ctx: Ctx, name: str) -> views.DeviceView:
-    with ctx.write() as work:
-        inventory.revoke(work, device := inventory.find_device(work, name))
+    revoked = _change_one(ctx, name, many.Revoke())
     ctx.apply_trust()
-    return views.summary(device, work.now)
+    return revoked
 
 
 @router.post("/devices/{name}/benchmark")
 def ask_for_benchmark(ctx: Ctx, name: str) -> views.DeviceDetail:
     """The results appear among the device's `benchmarks` once it has reported them."""
-    with ctx.write() as work:
-        inventory.ask_for_benchmark(work, device := inventory.find_device(work, name))
+    with _changing(ctx, name) as (work, device):
+        inventory.ask_for_benchmark(work, device)
         return views.detail(work, device)
 
 
 @router.put("/devices/{name}/pins/{model}")
 def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> views.DeviceView:
-    with ctx.write(body if body.accept_changes else body.version or "") as work:
-        device = inventory.find_device(work, name)
+    details = body if body.accept_changes else body.version or ""
+    with _changing(ctx, name, details) as (work, device):
         operations.pin(work, device, model, body.version, body.accept_changes)
         return views.summary(device, work.now)
 
 
 @router.delete("/devices/{name}/pins/{model}")
 def unpin_device(ctx: Ctx, name: str, model: Word) -> views.DeviceView:
-    with ctx.write() as work:
-        operations.unpin(work, device := inventory.find_device(work, name), model)
+    with _changing(ctx, name) as (work, device):
+        operations.unpin(work, device, model)
         return views.summary(device, work.now)
 
 
@@ -149,7 +132,8 @@ def unpin_device(ctx: Ctx, name: str, model: Word) -> views.DeviceView:
 def list_hardware(ctx: Ctx, select: Select = None, group: str | None = None) -> list[HardwareView]:
     """Each kind of hardware among the devices, with its runtimes."""
     with ctx.fleet.read() as work:
-        devices = inventory.select_devices(work, parse_pairs(select or []), group)
+        ids = inventory.select_ids(work, parse_pairs(select or []), group)
+        devices = inventory.load(work, ids, Device.hello)
         kinds = Counter(msgspec.json.encode(it.hello.capabilities) for it in devices)
     return [
         HardwareView(capabilities=msgspec.json.decode(it), devices=n)
@@ -160,12 +144,8 @@ def list_hardware(ctx: Ctx, select: Select = None, group: str | None = None) -> 
 @router.get("/groups")
 def list_groups(ctx: Ctx, page: Paged) -> list[GroupView]:
     with ctx.fleet.read() as work:
-        devices = inventory.active_devices(work)
         return [
-            GroupView(
-                **group.model_dump(),
-                devices=sum(labels.matches(it, group.select) for it in devices),
-            )
+            GroupView(**group.model_dump(), devices=finding.count(work, group.select))
             for group in page.rows(work, select(Group).order_by(Group.name))
         ]
 
@@ -174,9 +154,10 @@ def list_groups(ctx: Ctx, page: Paged) -> list[GroupView]:
 def save_group(ctx: Ctx, name: Word, body: GroupRequest) -> GroupView:
     with ctx.write(body) as work:
         work.db.merge(Group(name=name, select=labels.checked(body.select)))
-        for device in (devices := inventory.select_devices(work, body.select)):
-            audience.catch_up(work, device)
-        return GroupView(name=name, select=body.select, devices=len(devices))
+    with ctx.fleet.read() as work:
+        ids = inventory.select_ids(work, body.select)
+    many.catch_up(ctx.fleet, ids)
+    return GroupView(name=name, select=body.select, devices=len(ids))
 
 
 @router.delete("/groups/{name}", status_code=204)
@@ -189,3 +170,18 @@ def delete_group(ctx: Ctx, name: str) -> None:
                     f"Rollout {rollout.id} uses that group. Finish or abort it first."
                 )
             rollout.followed = rollout.plan.group != name
+
+
+@contextmanager
+def _changing(ctx: Ctx, name: str, details: object = "") -> Iterator[tuple[Work, Device]]:
+    with ctx.fleet.read() as work:
+        device_id = inventory.find_device(work, name).id
+    with ctx.write(details, device_id) as work:
+        yield work, inventory.find_device(work, device_id)
+
+
+def _change_one(ctx: Ctx, name: str, change: many.Change) -> views.DeviceView:
+    with ctx.fleet.write() as work:
+        device = inventory.find_device(work, name)
+        many.apply(work, ctx.caller.name, change, [device.id])
+        return views.summary(device, work.now)

@@ -5,15 +5,17 @@ from typing import TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from sqlmodel import select
 from starlette.concurrency import run_in_threadpool
 
 from fleet_server.api.common import Context, Ctx, explain_errors, read_body
 from fleet_server.devices import enrolment
-from fleet_server.fleet import Fleet
-from fleet_server.trust import authority, repository
+from fleet_server.fleet import Fleet, Work
+from fleet_server.store.tables.devices import Device, Invitation
+from fleet_server.trust import authority, certificates, repository
 from ota import enrolment as contract
 from ota.enrolment import Authorities, Credentials, EnrolRequest, RenewRequest
-from ota.formats import decode
+from ota.formats import decode, digest_of
 
 T = TypeVar("T")
 
@@ -37,8 +39,20 @@ async def _renew(ctx: Ctx, request: Request) -> Response:
 
 
 def _enrolment(fleet: Fleet, asked: EnrolRequest) -> Credentials:
+    with fleet.read() as work:
+        if _will_be_refused(work, asked):  # So a stranger takes no turn at writing.
+            return enrolment.enrol(work, asked)
     with fleet.write() as work:
         return enrolment.enrol(work, asked)
+
+
+def _will_be_refused(work: Work, asked: EnrolRequest) -> bool:
+    """A spent token is still good for a repeat by a device that it has enrolled."""
+    key = certificates.public_pem(certificates.proven_key(asked.csr))
+    token = Invitation.sha256 == digest_of(asked.secret.encode())
+    repeat = work.db.exec(select(Device.id).where(Device.public_key == key)).first()
+    tokens = select(Invitation) if repeat else enrolment.usable(work)
+    return work.db.exec(tokens.where(token)).first() is None
 
 
 def _renewal(fleet: Fleet, asked: RenewRequest) -> Credentials:

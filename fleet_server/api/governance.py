@@ -76,26 +76,32 @@ class AuditView(BaseModel):
 def log_in(ctx: Ctx, body: Login) -> TokenView:
     """Trades a user's password for a token that lasts two weeks. It needs no token itself."""
     name, peer, throttle = body.name.lower(), ctx.request.client, ctx.request.app.state.throttle
-    throttle.begin(name, peer.host if peer else "", ctx.fleet.clock())
+    throttle.begin(name, address := peer.host if peer else "", ctx.fleet.clock())
     with ctx.fleet.read() as work:
         user = work.db.get(User, name)
     matches = access.password_matches(body.password, user.password if user else None)
-    with ctx.fleet.write() as work:
-        if user:  # Another name may be a password that was typed in the wrong place.
-            audit.record(
-                work, name, "log_in" if matches else "failed_login", peer.host if peer else ""
-            )
-        if user and matches:
-            throttle.succeed(name)
+    failures = ctx.request.app.state.failed_logins
+    if user and matches:
+        failures.write()
+        with ctx.fleet.write() as work:
+            user = access.find_user(work, name)
+            audit.record(work, name, "log_in", address)
             row, token = access.issue_token(work, name, user.role, access.SESSION_SECONDS, name)
-            return TokenView(**row.model_dump(), token=token)
+        throttle.succeed(name)
+        return TokenView(**row.model_dump(), token=token)
+    if user:  # Another name may be a password that was typed in the wrong place.
+        failures.note(name, address)
     raise DeniedError("The name or the password is wrong.")
 
 
 @sessions.post("/logout", status_code=204)
 def log_out(ctx: Ctx, authorization: Annotated[str, Header(include_in_schema=False)] = "") -> None:
-    with ctx.fleet.write() as work:
-        access.end_session(work, authorization.partition(" ")[2].strip())
+    token = authorization.partition(" ")[2].strip()
+    with ctx.fleet.read() as work:
+        caller = access.identify(work, token)
+    if caller and caller.is_user:
+        with ctx.fleet.write() as work:
+            access.end_session(work, token)
 
 
 @sessions.post("/login-links")

@@ -41,6 +41,9 @@ class Guard:
         self._open = _OPEN | ({"/metrics"} if is_loopback(context.settings.bind) else set())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._api(scope, receive, send)
+            return
         path = scope["path"]
         app = self._api if path.startswith(_FOR_PROGRAMS) else self._dashboard
         if path in self._open or path.startswith("/static/"):

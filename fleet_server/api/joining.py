@@ -73,7 +73,7 @@ async def import_report(ctx: Ctx, request: Request) -> Imported:
     signed = decode(await read_body(request, MAX_REPORT_BYTES), SignedReport, "report")
 
     def take() -> Imported:
-        with ctx.write(signed.device) as work:
+        with ctx.write(signed.device, signed.device) as work:
             device, records = presence.import_report(work, signed)
             return Imported(name=device.name, records=records)
 

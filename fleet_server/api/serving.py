@@ -16,7 +16,7 @@ def serving(app: FastAPI, listener: socket.socket, tls: ssl.SSLContext | None) -
         app,
         log_config=None,
         access_log=False,
-        lifespan="off",
+        lifespan="on",
         ws="none",
         timeout_graceful_shutdown=5,
     )

@@ -1,17 +1,17 @@
 """Finds and orders devices in SQL, so that a page of a large fleet reads only its own rows."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import msgspec
 from pydantic import BaseModel, Field
-from sqlalchemy import Text, case, type_coerce
+from sqlalchemy import case
 from sqlmodel import col, func, or_, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.dashboard.forms import MAX_TYPED, typed_pairs
 from fleet_server.devices import labels
+from fleet_server.devices.finding import LABELS, by_labels
 from fleet_server.devices.standing import Update
 from fleet_server.fleet import Work
 from fleet_server.store.tables.devices import Device, Standing
@@ -41,14 +41,14 @@ def matching(work: Work, search: Search) -> SelectOfScalar[str]:
     """Their ids, in order."""
     query = select(Device.id).where(*_by_connection(search.connection, work.now))
     if "=" in search.q:
-        query = query.where(*_by_labels(typed_pairs(search.q)))
+        query = query.where(*by_labels(typed_pairs(search.q)))
     elif text := search.q.strip():
         # Punctuation alone would be found in the JSON of any labels.
-        columns = [col(Device.name), *[_LABELS] * any(map(str.isalnum, text))]
+        columns = [col(Device.name), *[LABELS] * any(map(str.isalnum, text))]
         named = (it.icontains(text, autoescape=True) for it in columns)
         query = query.where(or_(*named, Device.id == text))
     if search.group:
-        query = query.where(*_by_labels(labels.find_group(work, search.group).select))
+        query = query.where(*by_labels(labels.find_group(work, search.group).select))
     model, _, version = search.release.partition(":")
     state = search.update and search.update.value
     wanted = {"model": model, "version": version, "target": search.target, "state": state}
@@ -83,9 +83,6 @@ def connection_of(device: Any, now: float) -> Connection:
     return "online" if now < device.online_until else "offline"
 
 
-_LABELS = type_coerce(Device.labels, Text)
-
-
 def _by_connection(connection: Connection, now: float) -> list[Any]:
     if connection == "revoked":
         return [col(Device.revoked).is_not(None)]
@@ -95,16 +92,6 @@ def _by_connection(connection: Connection, now: float) -> list[Any]:
         "unapproved": [~col(Device.approved)],
     }
     return [col(Device.revoked).is_(None), *further.get(connection, [])]
-
-
-def _by_labels(selector: Mapping[str, str]) -> list[Any]:
-    """As `labels.matches` does. In JSON, a quoted pair cannot be part of another key or value."""
-
-    def holds(key: str, value: str) -> Any:
-        pair = msgspec.json.encode({key: value}).decode()[1:-1]
-        return func.replace(_LABELS, pair, "") != _LABELS  # LIKE would ignore case.
-
-    return [Device.name == it if key == "name" else holds(key, it) for key, it in selector.items()]
 
 
 def _order(sort: Sort, now: float) -> Any:

@@ -7,10 +7,13 @@ import msgspec
 from pydantic import BaseModel
 from sqlmodel import col, select
 
+from fleet_server.devices import connections
+from fleet_server.devices.connections import ConnectionView
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
 from fleet_server.monitoring import rollups
 from fleet_server.monitoring.stats import merged_by
+from fleet_server.store.tables.connections import ConnectionLog
 from fleet_server.store.tables.devices import Device
 from fleet_server.store.tables.telemetry import DeviceEvent, Rollup
 from ota.messages import ModelStatus
@@ -77,6 +80,8 @@ class DeviceDetail(DeviceView):
     benchmarks_done: int
     traffic: list[TrafficView]  # Over the last day.
     events: list[EventView]  # Newest first.
+    absence: ConnectionView | None  # Since when it has been offline, and why.
+    connections: list[ConnectionView]  # Newest first.
 
 
 def summary(device: Device, now: float) -> DeviceView:
@@ -100,6 +105,7 @@ def summary(device: Device, now: float) -> DeviceView:
 def detail(work: Work, device: Device) -> DeviceDetail:
     query = select(DeviceEvent).where(DeviceEvent.device == device.id)
     events = work.db.exec(query.order_by(col(DeviceEvent.id).desc()).limit(RECENT_EVENTS))
+    log = work.db.get(ConnectionLog, device.id)
     return DeviceDetail(
         **dict(summary(device, work.now)),
         agent_version=device.hello.agent_version,
@@ -111,6 +117,8 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         benchmarks_done=device.benchmarks_done,
         traffic=traffic(rollups.of_devices(work, Rollup, work.now - RECENT_SECONDS, [device.id])),
         events=[EventView(**event.model_dump()) for event in events],
+        absence=connections.absence(work, device, log),
+        connections=connections.history(work, device, log),
     )
 
 

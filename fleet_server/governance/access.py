@@ -29,6 +29,10 @@ class Caller:
     role: str
     token: str = ""  # Its hash.
 
+    @property
+    def is_user(self) -> bool:
+        return not self.name.startswith("token:")
+
     def may_act_as(self, role: Role) -> bool:
         return self.role in ROLES[ROLES.index(role) :]
 

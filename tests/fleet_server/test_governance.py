@@ -133,6 +133,7 @@ def test_imported_labels_wait_for_their_device_and_beat_its_own(site, tmp_path):
     (tmp_path / "devices.csv").write_text("name,site,region\none,north,\ntwo,south,\nthree,,eu")
     assert site.client.import_labels(tmp_path / "devices.csv") == {
         "updated": 1,
+        "unchanged": 0,
         "expected": ["three", "two"],
     }
     site.enrol("two", {"site": "mine"})

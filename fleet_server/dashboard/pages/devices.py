@@ -2,13 +2,14 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Response
 from pydantic import Field
-from sqlmodel import select
+from sqlmodel import col, select
 
 from device_targets.errors import InputError
 from fleet_server.api import joining
@@ -18,11 +19,9 @@ from fleet_server.dashboard.device_search import Search
 from fleet_server.dashboard.figures import counted
 from fleet_server.dashboard.forms import Done, checked, typed_pairs
 from fleet_server.dashboard.rendering import render
-from fleet_server.devices import inventory, labels
+from fleet_server.devices import inventory, many
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
-from fleet_server.governance import audit
-from fleet_server.rollouts import audience, operations
 from fleet_server.store.tables.devices import Device, Group
 from ota.units import as_cell
 
@@ -30,14 +29,15 @@ router = APIRouter()
 
 Searched = Annotated[Search, Depends()]
 _ROWS_AT_ONCE = 500
+_REVOKED = select(Device.id).where(col(Device.revoked) > 0)
 _COLUMNS = "name id connection approved last_seen model running wanted target update pinned labels"
-# For each action: its name in the audit log, as the API has it, and its past tense.
+# For each action: its past tense, and why a device may not need it.
 _ACTIONS = {
-    "label": ("change_device", "Labelled"),
-    "approve": ("approve_device", "Approved"),
-    "pin": ("pin_device", "Pinned"),
-    "unpin": ("unpin_device", "Unpinned"),
-    "revoke": ("revoke_device", "Revoked"),
+    "label": ("Labelled", "had those labels already"),
+    "approve": ("Approved", "needed no approval"),
+    "pin": ("Pinned", "had that pin already"),
+    "unpin": ("Unpinned", "had no such pin"),
+    "revoke": ("Revoked", "had been revoked already"),
 }
 
 
@@ -89,17 +89,20 @@ def export_devices(ctx: Ctx, search: Searched) -> Response:
 
 @router.post("/devices")
 def change_devices(ctx: Ctx, search: Searched, body: Bulk) -> Done:
-    """All or nothing."""
-    (logged, past), changes = _ACTIONS[body.action], typed_pairs(body.labels)
-    with ctx.fleet.write() as work:
-        devices = _chosen(work, search, body)
-        _apply(work, devices, body.action, changes, body.model)
-        about = {"label": body.labels, "pin": body.model, "unpin": body.model}.get(body.action)
-        for device in devices:
-            audit.record(work, ctx.caller.name, logged, f"{device.name} {about or ''}".strip())
-    if body.action == "revoke":
-        ctx.apply_trust()
-    return Done(message=f"{past} {counted(len(devices), 'device')}.")
+    with ctx.fleet.read() as work:
+        ids = _chosen(work, search, body)
+        altered = many.check(work, change := _change(body, ids), ids)
+        revoked = len(set(ids).intersection(work.db.exec(_REVOKED)))
+    try:
+        changed = many.carry_out(ctx.fleet, ctx.caller.name, change, altered)
+    finally:
+        if body.action == "revoke":
+            ctx.apply_trust()
+    past, why_not = _ACTIONS[body.action]
+    left = Counter({why_not: len(ids) - changed - revoked})
+    left[_ACTIONS["revoke"][1]] += revoked
+    said = f"{past} {counted(changed, 'device')}." if changed else "Nothing changed."
+    return Done(message=said + "".join(f" {n:,} {why}." for why, n in left.items() if n))
 
 
 @router.post("/join-tokens")
@@ -109,36 +112,28 @@ def create_join_token(ctx: Ctx, form: Joining) -> Done:
     return Done(reveal=f"edgefleet-agent enroll {made.token} && edgefleet-agent run")
 
 
-def _chosen(work: Work, search: Search, body: Bulk) -> list[Device]:
-    ids: Sequence[str] = list(dict.fromkeys(body.ids))
-    if body.matching is not None:
-        if device_search.fingerprint(work, search) != body.matching:
-            raise ConflictError("Other devices match now. Look again; nothing was changed.")
+def _chosen(work: Work, search: Search, body: Bulk) -> Sequence[str]:
+    if body.matching is None:
+        ids: Sequence[str] = list({inventory.find_device(work, it).id: it for it in body.ids})
+    elif device_search.fingerprint(work, search) == body.matching:
         ids = work.db.exec(device_search.matching(work, search)).all()
+    else:
+        raise ConflictError("Other devices match now. Look again; nothing was changed.")
     if not ids:
         raise InputError("Select at least one device.")
-    return [inventory.find_device(work, it) for it in ids]
+    return ids
 
 
-def _apply(
-    work: Work, devices: Sequence[Device], action: str, changes: dict[str, str], model: str | None
-) -> None:
-    if action == "label" and not changes:
-        raise InputError("Give at least one label, as site=north.")
-    if action in ("pin", "unpin") and not model:
+def _change(body: Bulk, ids: Sequence[str]) -> many.Change:
+    if body.action == "label":
+        if not (changes := typed_pairs(body.labels)):
+            raise InputError("Give at least one label, as site=north.")
+        return many.Label(dict.fromkeys(ids, changes))
+    if body.action in ("approve", "revoke"):
+        return many.Approve() if body.action == "approve" else many.Revoke()
+    if not body.model:
         raise InputError("Choose a model.")
-    if action == "pin" and model:
-        operations.hold(work, devices, model)
-    for device in devices:
-        if action == "label":
-            labels.grant(device, changes)
-            audience.catch_up(work, device)
-        elif action == "approve":
-            audience.approve(work, device)
-        elif action == "revoke":
-            inventory.revoke(work, device)
-        elif action == "unpin" and model in device.pins:
-            operations.unpin(work, device, model)
+    return many.Pin(body.model) if body.action == "pin" else many.Unpin(body.model)
 
 
 def _rows(work: Work, ids: Sequence[str]) -> Iterator[list[object]]:

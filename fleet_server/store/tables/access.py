@@ -40,3 +40,10 @@ class AuditEntry(Table, table=True):
     who: str = Field(index=True)
     action: str = Field(index=True)
     subject: str
+
+
+class AuditedDevice(Table, table=True):
+    """A device that an entry is about. The entry has its name, which may change or be reused."""
+
+    entry: int = Field(primary_key=True)
+    device: str = Field(primary_key=True, index=True)
