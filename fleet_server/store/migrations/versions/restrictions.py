@@ -11,8 +11,8 @@ from alembic import op
 
 from fleet_server.store.migrations.versions.first import STRING
 
-revision = "3"
-down_revision = "2"
+revision = "4"
+down_revision = "3"
 
 Restriction = dict[str, list[str]]
 
