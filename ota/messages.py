@@ -104,6 +104,7 @@ class Goodbye(msgspec.Struct, frozen=True):
 
     connection: Word
     format: int = FORMAT
+    cause: Word | None = None  # "stopped", "lost" or "reconnecting". An agent of 0.1.0 gives none.
 
 
 class Desired(msgspec.Struct, frozen=True, kw_only=True):

@@ -64,7 +64,7 @@ class Conversation:
         self._batch_tries = 0
 
     def open(self) -> None:
-        self._connection.set_will(self._id, Channel.GOODBYE, self._goodbye())
+        self._connection.set_will(self._id, Channel.GOODBYE, self._goodbye("lost"))
         keepalive = int(max(20, 2 * self._core.settings.heartbeat_seconds))
         self._connection.open(downlink(self._id), min(keepalive, LONGEST_KEEPALIVE_SECONDS))
 
@@ -82,7 +82,8 @@ class Conversation:
         finally:
             self._core.in_touch.clear()
             self._device.supplier.connect(OFFLINE)
-            self._send(Channel.GOODBYE, self._goodbye())
+            cause = "stopped" if self._core.stopping.is_set() else "reconnecting"
+            self._send(Channel.GOODBYE, self._goodbye(cause))
             self._connection.close()
         return self._ending
 
@@ -155,8 +156,8 @@ class Conversation:
     def _send(self, channel: Channel, payload: bytes) -> None:
         self._connection.send(self._id, channel, payload)
 
-    def _goodbye(self) -> bytes:
-        return msgspec.json.encode(Goodbye(self._name))
+    def _goodbye(self, cause: str) -> bytes:
+        return msgspec.json.encode(Goodbye(self._name, cause=cause))
 
 
 def _gist(status: Status) -> object:
