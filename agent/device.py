@@ -199,7 +199,8 @@ def _assigned(state: State, verified: VerifiedAssignment) -> State:
     for name in (models.keys() | assignment.models.keys()) - {AGENT}:
         model = models.get(name, ModelState())
         withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
-        models[name] = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
+        model = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
+        models[name] = lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
     if state.agent or AGENT in assignment.models:
         agent = state.agent or orders.AgentState()
         order = assignment.models.get(AGENT, agent.order)

@@ -79,6 +79,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     serial: Serial
     models: dict[Name, Order]  # A model that is not named keeps the order that it has.
     withdrawn: dict[Name, tuple[Name, ...]] = {}
+    # Versions that a rollback has taken off this device. None of them is kept as a fallback.
+    taken_back: dict[Name, tuple[Name, ...]] = {}
     bytes_per_second: Count | None = None
     benchmark: Count = 0  # When it changes, the device measures its models.
 

@@ -73,6 +73,7 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
     seeks_better: bool = False  # An order offers `current` again, behind another artifact.
     beyond_repair: Problem | None = None  # Why `current` cannot be loaded again.
     withdrawn: tuple[str, ...] = ()
+    taken_back: tuple[str, ...] = ()  # By rollbacks, as the latest assignment lists them.
 
     @property
     def held(self) -> tuple[Installed, ...]:
@@ -109,6 +110,13 @@ def ordered(model: ModelState, order: Order, withdrawn: tuple[str, ...]) -> Mode
     return step(model, Event.NEEDED if needed else Event.CALLED_OFF)
 
 
+def taken_back(model: ModelState, versions: tuple[str, ...]) -> ModelState:
+    """The device will not fall back on these. One that it is ordered to run is exempt."""
+    versions = tuple(it for it in versions if it != model.order.version)
+    sound = tuple(held for held in model.fallbacks if held.version not in versions)
+    return replace(model, taken_back=versions, fallbacks=sound)
+
+
 def restarted(model: ModelState) -> ModelState:
     interruptions = model.interruptions + (model.phase is Phase.PROVING)
     return step(replace(model, interruptions=interruptions), Event.RESTARTED)
@@ -121,7 +129,8 @@ def shadowing(model: ModelState, new: Installed) -> ModelState:
 def switched(model: ModelState, new: Installed, compromise: str | None) -> ModelState:
     old = model.current
     if old is None or old.version != new.version:
-        keep_old = old and not model.order.rollback and old.version not in model.withdrawn
+        unwanted = (*model.withdrawn, *model.taken_back)
+        keep_old = old and not model.order.rollback and old.version not in unwanted
         earlier = model.held if keep_old else model.fallbacks
         fallbacks = _worth_keeping([it for it in earlier if it.version != new.version], model)
         untried = not model.order.rollback or new.version not in model.proven

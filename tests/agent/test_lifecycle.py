@@ -77,3 +77,12 @@ def test_a_release_that_is_gone_back_to_must_still_pass_its_own_trial():
     assert [it.version for it in lifecycle.committed(model).fallbacks] == ["2", "1"]
     assert (second := lifecycle.reverted(model, _installed("2"), BAD)).untried
     assert not lifecycle.reverted(second, _installed("1"), BAD).untried
+
+
+def test_a_release_that_was_taken_back_is_no_fallback_until_it_is_ordered_again():
+    assert lifecycle.taken_back(_after("1", "2", "3"), ("2",)).fallbacks == (_installed("1"),)
+
+    model = lifecycle.taken_back(_ordered(_after("1", "2"), "3"), ("2",))
+    model = lifecycle.switched(lifecycle.step(model, Event.FETCHED), _installed("3"), None)
+    assert model.fallbacks == (_installed("1"),)
+    assert lifecycle.taken_back(_ordered(model, "1", 9), ("1",)).fallbacks == model.fallbacks
