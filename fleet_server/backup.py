@@ -6,7 +6,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -15,8 +15,9 @@ from sqlmodel import col, delete, select, update
 
 from device_targets.errors import EdgefleetError, InputError
 from fleet_server import housing, settings
+from fleet_server.clock.keeper import Clock
 from fleet_server.devices import standing
-from fleet_server.fleet import Clock, Fleet, Work
+from fleet_server.fleet import Fleet, Work
 from fleet_server.governance import access, audit
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.store import database
@@ -58,6 +59,7 @@ def back_up(folder: Path, out: Path) -> None:
                 archive.write(folder / access.ADMIN_FILE, access.ADMIN_FILE)
             for sha256 in fleet.blobs.listing():
                 with (
+                    suppress(FileNotFoundError),  # A stray, which has just been swept.
                     fleet.blobs.reading(sha256) as blob,
                     archive.open(f"files/{sha256}", "w", force_zip64=True) as member,
                 ):
@@ -71,12 +73,14 @@ def restore(
     if folder.exists() and any(folder.iterdir()):
         raise EdgefleetError(f"{folder} is not empty. Restore into a new folder.")
     make_folder(folder, 0o700)
+    housing.keep_private(folder)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch)
         _unpack(backup, draft)
         with closing(Fleet(draft, settings.Settings(), clock)) as fleet:
-            fleet.database.migrate()
+            fleet.open()
             with fleet.write() as work:
+                fleet.timekeeper.save(work.db)
                 upkeep.begin_anew(work, signers)
                 _adopt_what_runs(work)
             with fleet.write() as work:
@@ -87,7 +91,7 @@ def restore(
         )
         for path in files:
             move_durably(path, folder / path.relative_to(draft))
-    (folder / "keys").chmod(0o700)
+    housing.keep_private(folder)
 
 
 def _snapshot(fleet: Fleet, folder: Path) -> None:

@@ -9,6 +9,7 @@ from fleet_server.monitoring import watch
 from fleet_server.mqtt.broker import Broker
 from fleet_server.mqtt.gateway import Gateway
 from fleet_server.settings import Settings, load_settings
+from fleet_server.store.bulk import slices
 from fleet_server.trust import repository, upkeep
 from fleet_server.trust.tls_files import TlsFiles
 
@@ -39,26 +40,27 @@ class Enforcement:
                 self._gateway.shut_out = frozenset(shut_out)
                 self._broker.shut_out(shut_out)
             renewed = self._tls.refresh(work, self._settings())
-            self._applied = self._to_apply(work)
+            self._applied = self._to_apply(work, shut_out)
             self.https.load_cert_chain(self._tls.server)
             if renewed:
                 self._broker.restart()
 
     def watch(self) -> None:
         """For floods, mutes that run out, and what other replicas have changed."""
-        if flooding := self._gateway.flooding.copy():
+        flooding = self._gateway.flooding.copy()
+        for some in slices(flooding, watch.DEVICES_AT_ONCE):
             with self._fleet.write() as work:
-                for device in inventory.load(work, flooding):
+                for device in inventory.load(work, some):
                     watch.mute(work, device)
         with self._fleet.read() as work:
-            changed = self._to_apply(work) != self._applied
+            changed = self._to_apply(work, inventory.shut_out_ids(work)) != self._applied
         if changed:
             self.apply()
         self._gateway.flooding -= flooding
 
-    def _to_apply(self, work: Work) -> _Applied:
+    def _to_apply(self, work: Work, shut_out: list[str]) -> _Applied:
         root, written = repository.trust(work).root_version, self._tls.server.stat().st_mtime_ns
-        return _Applied(inventory.shut_out_ids(work), root, written)
+        return _Applied(shut_out, root, written)
 
     def _settings(self) -> Settings:
         """The replica that started last has the say, or they would undo each other's changes."""

@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 from opentelemetry.trace import NoOpTracer, Tracer
 from sqlmodel import Session, col, select
 
+from fleet_server.clock.keeper import Clock, Timekeeper
+from fleet_server.clock.timeline import Timeline
 from fleet_server.settings import FOLDER, Settings
 from fleet_server.store.blobs import Blobs
 from fleet_server.store.bucket_blobs import BucketBlobs
@@ -22,7 +24,7 @@ from fleet_server.store.tables.devices import Device
 from fleet_server.trust.keys import Keys
 
 T = TypeVar("T")
-Clock = Callable[[], float]
+SETTLING_SECONDS = 120  # In which devices come back after the server has been away.
 
 
 @dataclass
@@ -32,14 +34,24 @@ class Work:
     db: Session
     keys: Keys
     blobs: Blobs
-    now: float
+    time: Timeline
     tracer: Tracer
-    listening_since: float
+    listening_since: float  # To devices, with no break and no jump of the clock.
     subject: str = ""  # For the audit log, where the request does not name it.
     to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
     remembered: dict[Any, Any] = field(default_factory=dict)
     # Rows that are stored together just before the commit, unless they are there already.
     to_insert: dict[type[Table], list[dict[str, Any]]] = field(default_factory=dict)
+
+    @cached_property
+    def now(self) -> float:
+        """For dates, and for what can be undone. For anything else, see `Timeline`."""
+        return self.time.now
+
+    @property
+    def is_settling(self) -> bool:
+        """Whether devices may still be on their way back, after a silence that was the server's."""
+        return self.now - self.listening_since < SETTLING_SECONDS
 
     @cached_property
     def rows(self) -> Rows:
@@ -67,13 +79,30 @@ def once(read: Callable[[Work], T]) -> Callable[[Work], T]:
 class Fleet:
     def __init__(self, folder: Path, settings: Settings, clock: Clock = time.time) -> None:
         self.folder = folder
-        self.clock = clock
+        self.timekeeper = Timekeeper(clock)
         self.keys = Keys(folder / "keys")
         self.blobs = open_blobs(folder, settings)
         self.database = Database(locate(folder, settings.database))
         self.tracer: Tracer = NoOpTracer()
-        self.listening_since = clock()  # To devices, without a break.
+        self._listening_from = 0.0  # In running time.
         self.notify: Callable[[Iterable[str]], None] = lambda devices: None
+
+    def open(self) -> None:
+        """Bring the database up to date, and go on from what it knows of the time."""
+        self.database.migrate()
+        with self.database.read() as session:
+            self.timekeeper.load(session)
+        self.listen_anew()
+
+    def clock(self) -> float:
+        return self.timekeeper.read().now
+
+    def listening_since(self, line: Timeline) -> float:
+        return max(line.now - (line.ran - self._listening_from), line.steady_since)
+
+    def listen_anew(self) -> None:
+        """Devices could not be heard until now, so their silence says nothing of them."""
+        self._listening_from = self.timekeeper.read().ran
 
     @contextmanager
     def read(self) -> Iterator[Work]:
@@ -101,7 +130,8 @@ class Fleet:
         self.blobs.close()
 
     def _work(self, session: Session) -> Work:
-        return Work(session, self.keys, self.blobs, self.clock(), self.tracer, self.listening_since)
+        line = self.timekeeper.read()
+        return Work(session, self.keys, self.blobs, line, self.tracer, self.listening_since(line))
 
 
 def open_blobs(folder: Path, settings: Settings) -> Blobs:

@@ -4,6 +4,7 @@ A server that was pointed at the wrong database would found a new fleet and forg
 One that was pointed at another's bucket would collect its files. Both are refused.
 """
 
+import logging
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -24,16 +25,38 @@ from fleet_server.trust.tls_files import TlsFiles
 from ota.durable import move_durably
 from ota.formats import digest_of
 from ota.lock import owning
+from ota.private import close_to_others
+
+log = logging.getLogger(__name__)
 
 LEFT_BEHIND = f"{FILE}.moved"
+_OWN = (
+    f"{FILE}*",
+    "server.json",
+    "admin-token",
+    "keys",
+    "tls",
+    "files",
+    "broker",
+    ".starting",
+    ".sweeping",
+)
 _USE_MOVE = "To change where a fleet is kept, use `edgefleet move`."
+
+
+def keep_private(folder: Path) -> None:
+    """However the folder was made, and whichever version wrote in it."""
+    if exposed := close_to_others(folder, _OWN):
+        log.warning(
+            "Other users can read %s, and its mode cannot be changed.", ", ".join(map(str, exposed))
+        )
 
 
 def move_in(fleet: Fleet, saved: Settings, settings: Settings) -> None:
     """Found the fleet, or make sure that the stores are its own."""
     if saved.database != settings.database and SQLITE in (saved.database, settings.database):
         _refuse_if_founded(fleet, _USE_MOVE)
-    fleet.database.migrate()
+    fleet.open()
     with fleet.write() as work:
         if repository.stored(work, "root") is None:
             _refuse_if_founded(fleet, f"{fleet.database.name} is empty. Restore a backup.")

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,15 @@ from fleet_server.api.app import operator_app
 from fleet_server.api.common import Context
 from fleet_server.api.enrolment import enrolment_app
 from fleet_server.api.serving import serving
+from fleet_server.clock.keeper import Clock
 from fleet_server.dashboard.app import dashboard_app
-from fleet_server.devices import inventory, received
 from fleet_server.enforcement import Enforcement
 from fleet_server.errors import StoreError
-from fleet_server.fleet import Clock, Fleet
+from fleet_server.fleet import Fleet
 from fleet_server.governance import access
-from fleet_server.monitoring import rollups, watch, webhooks
+from fleet_server.monitoring import webhooks
 from fleet_server.mqtt.broker import Broker
 from fleet_server.mqtt.gateway import Gateway
-from fleet_server.registry import collection
 from fleet_server.replicas import ReplicaSeat, Seat
 from fleet_server.rollouts.driver import Driver
 from fleet_server.settings import (
@@ -38,6 +37,7 @@ from fleet_server.settings import (
     save_settings,
 )
 from fleet_server.trust.tls_files import TlsFiles
+from fleet_server.upkeep import Upkeep
 from ota.durable import make_folder
 from ota.listen import is_loopback, listen
 from ota.lock import owning, taking_turns
@@ -45,7 +45,6 @@ from ota.lock import owning, taking_turns
 log = logging.getLogger(__name__)
 
 UPKEEP_SECONDS = 300
-SETTLING_SECONDS = 120  # In which devices come back after the server has been away.
 BROKER_START_SECONDS = 30
 STARTING_FILE = ".starting"
 
@@ -61,16 +60,20 @@ class Server:
         self.gateway = Gateway(fleet, settings.broker_url, self.tls, self.seat, self._news.set)
         self._enforcement = Enforcement(fleet, settings, self.broker, self.gateway)
         self._driver = Driver(fleet, self._stopping)
+        self.upkeep = Upkeep(fleet, self._stopping)
         self._kept_up = fleet.clock()
 
     def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
         fleet = self.fleet
         stack.enter_context(closing(self.seat)).hold()
+        if self.seat.leads:
+            self.upkeep.save_time()  # First, so that the next start knows if this clock is wrong.
+        stack.callback(self._save_time_at_the_end)
+        self.upkeep.mend_dates()
         with fleet.write() as work:
             access.ensure_admin_token(work, fleet.folder)
-            if not self.settings.replicas:
-                inventory.mark_all_offline(work)
-                fleet.blobs.drop_drafts(math.inf)
+        if not self.settings.replicas:
+            fleet.blobs.drop_drafts(math.inf)
         self.keep_up()
         stack.enter_context(closing(self.broker)).start()
         self.gateway.start()
@@ -82,6 +85,7 @@ class Server:
         self._serve(stack, api, enrolment)
         for name, work_of, wake in (
             ("watch", self._watch, self._stopping),
+            ("clock", self._keep_time, self._stopping),
             ("rollouts", self._if_leading(self._advance), self._news),
             ("upkeep", self._if_leading(self._keep_up_when_due), self._stopping),
             ("webhooks", self._if_leading(partial(webhooks.deliver_due, fleet)), self._stopping),
@@ -108,22 +112,15 @@ class Server:
     def keep_up(self) -> None:
         self._enforcement.renew()
 
-    def tidy(self) -> None:
-        """In short transactions, so that devices are heard in between."""
-        more = True
-        while more and not self._stopping.is_set():
-            with self.fleet.write() as work:
-                more = rollups.compact(work)
-            self._stopping.wait(0.5 * more)
-        after: str | None = ""
-        while after is not None and not self._stopping.is_set():
-            with self.fleet.write() as work:
-                settled = work.now - work.listening_since > SETTLING_SECONDS
-                after = watch.watch_connections(work, after) if settled else None
-            self._stopping.wait(0.5 if after else 0)
-        received.forget_old(self.fleet)
-        collection.sweep_files(self.fleet, time.time())  # The clock that dates files.
-        self.fleet.blobs.drop_drafts(time.time() - collection.UPLOAD_SECONDS)
+    def _keep_time(self) -> None:
+        if self.seat.leads:
+            self.upkeep.save_time_if_due()
+        self.upkeep.mend_dates()
+
+    def _save_time_at_the_end(self) -> None:
+        if self.seat.leads:
+            with suppress(StoreError):
+                self.upkeep.save_time()
 
     def _watch(self) -> None:
         self.seat.hold()
@@ -140,7 +137,7 @@ class Server:
         if abs(self.fleet.clock() - self._kept_up) > UPKEEP_SECONDS:
             self._kept_up = self.fleet.clock()
             self.keep_up()
-            self.tidy()
+            self.upkeep.tidy()
 
     def _repeat(self, work: Callable[[], None], wake: threading.Event) -> None:
         while not self._stopping.is_set():
@@ -171,6 +168,7 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
         ports = {"port": api.getsockname()[1], "enroll_port": enrolment.getsockname()[1]}
         ports |= _broker_ports(settings) if settings.broker in MANAGED_BROKERS else {}
         settings = replace(settings, **ports)
+        housing.keep_private(folder)
         fleet = stack.enter_context(closing(Fleet(folder, settings, clock)))
         server = Server(fleet, settings)
         housing.move_in(fleet, load_settings(folder, {}), settings)

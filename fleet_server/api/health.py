@@ -15,6 +15,7 @@ from sqlmodel import select
 from fleet_server.api.common import Ctx
 from fleet_server.monitoring.figures import GAUGES, figures
 from fleet_server.mqtt.gateway import Gateway
+from fleet_server.store.room import disk_problem
 
 router = APIRouter(tags=["monitoring"])
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -22,11 +23,14 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 @router.get("/healthz")
 def health(ctx: Ctx) -> JSONResponse:
-    """200 while the database answers and the broker is connected; otherwise 503."""
+    """200 while the database answers, the broker is connected and the disk takes writes."""
     with ctx.fleet.read() as work:
         work.db.exec(select(1))
-    connected = ctx.gateway.connected.is_set()
-    return JSONResponse({"ok": connected, "broker": connected}, 200 if connected else 503)
+    problem = disk_problem(ctx.fleet.folder, ctx.fleet.blobs.folder)
+    parts = {"broker": ctx.gateway.connected.is_set(), "disk": problem is None}
+    ok = all(parts.values())
+    reply = {"ok": ok, **parts, **({"problem": problem} if problem else {})}
+    return JSONResponse(reply, 200 if ok else 503)
 
 
 @router.get("/livez")

@@ -14,7 +14,7 @@ from device_targets.errors import InputError, TooLargeError
 from fleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
 from fleet_server.api.rollouts import ACCEPTING, LimitsRequest
 from fleet_server.devices import labels
-from fleet_server.registry import bundles, collection, releases, restrictions, withdrawal
+from fleet_server.registry import bundles, collection, releases, restrictions, sweeping, withdrawal
 from fleet_server.rollouts import preview
 from fleet_server.rollouts.plan import Plan
 from fleet_server.store.tables.registry import Release
@@ -69,7 +69,9 @@ class Collection(Body):
 
 @router.head("/files/{sha256}", response_class=Response)
 def has_file(ctx: Ctx, sha256: Sha256) -> Response:
-    """200 if the server holds it undamaged, so that an upload also repairs."""
+    """200 if the server holds it undamaged, so that an upload also repairs. It then stays a day."""
+    if ctx.caller.may_act_as("operator"):
+        sweeping.note_offer(ctx.fleet, sha256)
     return Response(status_code=200 if ctx.fleet.blobs.is_sound(sha256) else 404)
 
 
@@ -81,13 +83,14 @@ async def upload_file(ctx: Ctx, sha256: Sha256, request: Request) -> None:
                 if file.tell() + len(piece) > MAX_FILE_BYTES:
                     raise TooLargeError(f"A file has at most {MAX_FILE_BYTES >> 30} GiB.")
                 file.write(piece)
+        await run_in_threadpool(sweeping.note_offer, ctx.fleet, sha256)
         if not await run_in_threadpool(ctx.fleet.blobs.keep, draft, sha256):
             raise InputError("The upload differs from the hash that names it.")
 
 
 @router.post("/releases")
 def publish_release(ctx: Ctx, body: Publication) -> releases.ReleaseView:
-    with ctx.write() as work:
+    with sweeping.no_sweep(ctx.fleet), ctx.write() as work:
         release = releases.publish(work, body.manifests, body.targets)
         if body.report:
             releases.keep_figures(work, release, body.report)
@@ -106,9 +109,14 @@ def list_releases(ctx: Ctx, page: Paged) -> list[releases.ReleaseView]:
 
 @router.post("/collections", dependencies=ADMIN)
 def collect_releases(ctx: Ctx, body: Collection) -> collection.Collected:
-    with ctx.fleet.read() if body.dry_run else ctx.write(body) as work:
-        done = collection.collect(work, body.older_than_seconds, dry_run=body.dry_run)
-    collection.sweep_files(ctx.fleet, ctx.fleet.clock())
+    with ctx.fleet.read() as before:
+        unused = collection.unused(before, body.older_than_seconds)
+        if body.dry_run:
+            return collection.describe(before, unused)
+        with ctx.write(body) as work:
+            gone = collection.collect(work, unused)
+        done = collection.describe(before, gone)
+    sweeping.sweep_files(ctx.fleet)
     return done
 
 

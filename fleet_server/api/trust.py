@@ -28,7 +28,9 @@ def update_trust(ctx: Ctx, body: rotation.Drafts) -> rotation.TrustView:
     """Store the next root or targets. The server adds the signatures that it can."""
     with ctx.write(" and ".join(body.model_dump(exclude_none=True))) as work:
         rotation.accept_drafts(work, body)
-        work.to_notify.update(inventory.select_ids(work, {}))
+    with ctx.fleet.read() as work:
+        everyone = inventory.select_ids(work, {})
+    ctx.fleet.notify(everyone)
     with ctx.fleet.write() as work:
         repository.forget_old_keys(work)
     ctx.apply_trust()

@@ -1,6 +1,6 @@
 """Remembers which telemetry records have been counted, for as long as one may come again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from sqlalchemy import bindparam, func, select
 
@@ -34,14 +34,15 @@ def note(work: Work, records: Collection[Key], *, in_a_file: bool) -> set[Key]:
     return new
 
 
-def forget_old(fleet: Fleet) -> None:
+def forget_old(fleet: Fleet) -> Iterator[None]:
     """What came long before a device's latest batch. That one stays, however long it is away."""
     with fleet.read() as work:
         horizon = func.max(_TABLE.c.at) - REMEMBERED_SECONDS
         query = select(_TABLE.c.device.label("sender"), horizon.label("moment"))
-        query = query.where(_TABLE.c.at <= work.now).group_by(_TABLE.c.device)
+        query = query.where(_TABLE.c.at <= work.time.trusted).group_by(_TABLE.c.device)
         due = work.db.connection().execute(query.having(func.min(_TABLE.c.at) < horizon)).all()
     for some in slices(due):
         with fleet.write(devices=[it.sender for it in some]) as work:
             delete = _TABLE.delete().where(_OF_DEVICE, _EARLIER)
             work.db.connection().execute(delete, [it._asdict() for it in some])
+        yield

@@ -65,7 +65,8 @@ def _readable(
                 body = _BODY.decode(record.body)
             except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
                 continue
-            records[device.id, record.id] = device, max(sent - record.age, device.enrolled), body
+            at = min(max(sent - record.age, device.enrolled), sent)
+            records[device.id, record.id] = device, at, body
     return records
 
 

@@ -59,7 +59,8 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True):
 def advance(history: History | None, version: str, stats: Stats, now: float) -> History:
     if history is None or history.version != version or not history.began:
         history = History(version, now)
-    young = now - history.began < DAY
+    began = min(history.began, now)  # A wrong clock may have put it far ahead.
+    young = now - began < DAY
     looks, answers = history.looks, history.answers
     if stats.looks:
         looks = _gather(looks, Stats(summarised=stats.summarised, looks=stats.looks), now)
@@ -76,7 +77,7 @@ def advance(history: History | None, version: str, stats: Stats, now: float) -> 
     if answers.open.summarised >= WINDOW and now - answers.opened >= HOUR:
         settling = sum(it.summarised for it in answers.scenes) < SETTLED
         answers = _judge(answers, now, learn=young or settling)
-    return History(version, history.began, looks, answers, bool(looks.found or answers.found))
+    return History(version, began, looks, answers, bool(looks.found or answers.found))
 
 
 def find_drift(past: Stats, seen: Stats) -> list[str]:
@@ -105,7 +106,7 @@ def shifts(past: Stats, seen: Stats) -> dict[str, tuple[float, float]]:
 
 
 def _gather(track: Track, stats: Stats, now: float) -> Track:
-    opened = track.opened if track.open.summarised else now
+    opened = min(track.opened, now) if track.open.summarised else now
     return replace(track, open=merged([track.open, stats]), opened=opened)
 
 

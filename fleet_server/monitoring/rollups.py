@@ -1,4 +1,4 @@
-"""Keeps telemetry by the minute, then the hour, then the day, so that the database is bounded."""
+"""Stores telemetry by the minute, and reads it at whatever span `retention` has left it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, case, or_, select
-from sqlmodel import col, delete
+from sqlmodel import col
 
 from fleet_server.fleet import Work
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.store import postgres
 from fleet_server.store.bulk import insert_into, slices, table_of
 from fleet_server.store.tables.registry import Artifact
-from fleet_server.store.tables.telemetry import DeviceEvent, Outage, Rollup, Total, Usage
+from fleet_server.store.tables.telemetry import Rollup, Total, Usage
 from ota.telemetry import Feedback, Metrics, Vitals
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 KEPT_FOR = {MINUTE: 3 * HOUR, HOUR: 7 * DAY, DAY: 400 * DAY}
-ROWS_AT_ONCE, DEVICES_AT_ONCE = 5000, 20
+DEVICES_AT_ONCE = 20
 _SUMS = ("seconds", "cpu_seconds", "powered_seconds", "joules")
 
 Spanned = type[Rollup | Total | Usage]
@@ -36,7 +36,7 @@ def add_traffic(work: Work, reports: list[Traffic]) -> None:
     rollups, totals = [], []
     for device, at, about, stats in reports:
         artifact = {"model": about.model, "version": about.version, "target": about.target}
-        row = {"span": MINUTE, "start": _start(at, MINUTE), **artifact}
+        row = {"span": MINUTE, "start": start_of(at, MINUTE), **artifact}
         rollups.append({**row, "device": device, "stats": stats})
         # Only for what was published, or a device could swell every chart with invented names.
         if work.look_up(Artifact, tuple(artifact.values())):
@@ -51,15 +51,12 @@ def add_vitals(work: Work, reports: list[tuple[str, float, Vitals]]) -> None:
     _add_usage(work, [_usage(*it) for it in reports])
 
 
-def compact(work: Work) -> bool:
-    """One bounded step. True if there may be more to do."""
-    more, horizon = False, work.now - KEPT_FOR[DAY]
-    for table in (Rollup, Total, Usage):
-        more |= _coarsen(work, table, MINUTE, HOUR) | _coarsen(work, table, HOUR, DAY)
-        work.db.exec(delete(table).where(col(table.span) == DAY, col(table.start) < horizon))
-    work.db.exec(delete(DeviceEvent).where(col(DeviceEvent.at) < horizon))
-    work.db.exec(delete(Outage).where(col(Outage.ended) < horizon))
-    return more
+def add_rows(work: Work, model: Spanned, rows: list[dict[str, Any]]) -> None:
+    """Each is merged with any that has its key."""
+    if model is Usage:
+        _add_usage(work, rows)
+    else:
+        _merge_in(work, model, rows)
 
 
 def of_devices(
@@ -82,32 +79,13 @@ def _usage(device: str, at: float, vitals: Vitals) -> dict[str, Any]:
     return {
         "device": device,
         "span": MINUTE,
-        "start": _start(at, MINUTE),
+        "start": start_of(at, MINUTE),
         "seconds": seconds,
         "cpu_seconds": min(vitals.cpu, 1) * seconds,
         "powered_seconds": powered,
         "joules": min(vitals.watts or 0, 1e6) * powered,
         "celsius": max(vitals.celsius.values(), default=None),
     }
-
-
-def _coarsen(work: Work, model: Spanned, span: int, coarser: int) -> bool:
-    table, run = table_of(model), work.db.connection().execute
-    due = [table.c.span == span, table.c.start < int(work.now) - KEPT_FOR[span]]
-    last = run(
-        select(table.c.start).where(*due).order_by(table.c.start).offset(ROWS_AT_ONCE).limit(1)
-    ).scalar()
-    due += [] if last is None else [table.c.start <= last]
-    rows = [
-        {**row, "span": coarser, "start": _start(row["start"], coarser)}
-        for row in run(select(table).where(*due)).mappings()
-    ]
-    if model is Usage:
-        _add_usage(work, rows)
-    else:
-        _merge_in(work, model, rows)
-    run(table.delete().where(*due))
-    return last is not None
 
 
 def _add_usage(work: Work, rows: list[dict[str, Any]]) -> None:
@@ -143,5 +121,5 @@ def _merge_in(work: Work, model: Spanned, rows: list[dict[str, Any]]) -> None:
     )
 
 
-def _start(at: float, span: int) -> int:
+def start_of(at: float, span: int) -> int:
     return int(at // span * span)

@@ -1,41 +1,51 @@
 """Raises the alerts that follow from devices' state, and closes them when it passes."""
 
+from collections.abc import Iterator
+
 from sqlmodel import col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.devices import inventory
-from fleet_server.fleet import Work
+from fleet_server.fleet import Fleet, Work
 from fleet_server.monitoring import drift
 from fleet_server.monitoring.alerts import raise_alert, resolve
 from fleet_server.monitoring.stats import stats_of, summaries_of
+from fleet_server.store.bulk import slices
 from fleet_server.store.tables.devices import Device
 from fleet_server.store.tables.registry import Artifact
 from fleet_server.store.tables.telemetry import Outage
 from ota.telemetry import Metrics, Vitals
 
 OFFLINE_SECONDS = 3600
-DEVICES_AT_ONCE = 250
+DEVICES_AT_ONCE = 50
 MOST_SOURCES = 32  # On one device: its models and its cameras.
 MUTED_SECONDS = 300
 HOT_CELSIUS, COOL_CELSIUS = 85, 75
 LOW_DISK_BYTES, ENOUGH_DISK_BYTES = 100 * 10**6, 200 * 10**6
 
 
-def watch_connections(work: Work, after: str = "") -> str | None:
-    """Looks at the next devices in order of id. Returns where to go on, if some may be left."""
-    away = select(Device.id).where(
-        Device.id > after,
+def watch_connections(fleet: Fleet) -> Iterator[None]:
+    """One short transaction at a time."""
+    with fleet.read() as work:
+        ids = () if work.is_settling else work.db.exec(_newly_missed(work)).all()
+    for some in slices(ids, DEVICES_AT_ONCE):
+        with fleet.write(devices=some) as work:
+            still = work.db.exec(_newly_missed(work).where(col(Device.id).in_(some))).all()
+            for device in inventory.load(work, still, Device.name, Device.status, Device.missed):
+                # One that reports by file has no connection to lose.
+                if device.status is None or device.status.connection != "file":
+                    device.missed = True
+                    raise_alert(work, "offline", "It has been offline for over an hour.", device)
+        yield
+
+
+def _newly_missed(work: Work) -> SelectOfScalar[str]:
+    return select(Device.id).where(
         col(Device.revoked).is_(None),
-        col(Device.last_seen) < work.now - OFFLINE_SECONDS,
+        col(Device.last_seen) < work.time.ago(OFFLINE_SECONDS),
         Device.online_until <= work.now,
         ~col(Device.missed),
     )
-    ids = work.db.exec(away.order_by(Device.id).limit(DEVICES_AT_ONCE)).all()
-    for device in inventory.load(work, ids):
-        # One that reports by file has no connection to lose.
-        if device.status is None or device.status.connection != "file":
-            device.missed = True
-            raise_alert(work, "offline", "It has been offline for over an hour.", device)
-    return ids[-1] if len(ids) == DEVICES_AT_ONCE else None
 
 
 def mute(work: Work, device: Device) -> None:

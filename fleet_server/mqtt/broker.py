@@ -14,7 +14,7 @@ from pathlib import Path
 from device_targets.errors import EdgefleetError
 from fleet_server.mqtt import mosquitto
 from fleet_server.settings import MANAGED_BROKERS, Settings
-from ota.durable import write_durably
+from ota.durable import make_folder, write_durably
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Broker:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="broker")
         self.log = self._folder / "log"
+        make_folder(self._folder, 0o700)
 
     def start(self) -> None:
         config = mosquitto.configuration(self._settings)

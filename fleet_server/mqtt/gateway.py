@@ -90,7 +90,8 @@ class Gateway:
                 if (failures := failures + 1) == 6:
                     log.warning("%s Still trying.", error)
                 continue
-            failures, self._fleet.listening_since = 0, self._fleet.clock()
+            failures = 0
+            self._fleet.listen_anew()
             self.connected.set()
             while not connection.lost.wait(0.1) and not self._stopping.is_set():
                 pass
@@ -140,7 +141,7 @@ class Gateway:
 
     def _bear(self, error: StoreError) -> None:
         log.warning("%s Devices will repeat their messages.", error)
-        self._fleet.listening_since = self._fleet.clock()  # The silence was not theirs.
+        self._fleet.listen_anew()
         self._stopping.wait(1)
 
     def _reply(self, told: Iterable[Reply]) -> None:

@@ -64,7 +64,8 @@ def _document(work: Work, deltas: Deltas, name: str) -> bytes | None:
             if row := repository.stored(work, role, None if version == "newest" else int(version)):
                 return row.text.encode()
         case ["time", nonce]:
-            return msgspec.json.encode(repository.sealed(work, Time(nonce, int(work.now))))
+            # Devices keep it, and refuse any bundle that expired before it.
+            return msgspec.json.encode(repository.sealed(work, Time(nonce, int(work.time.trusted))))
         case ["delta", result, base]:
             offer = deltas.offer(work, result, base)
             return msgspec.json.encode(offer) if offer else None

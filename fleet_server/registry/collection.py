@@ -1,16 +1,19 @@
-"""Deletes the files of releases that nothing needs any more."""
+"""Finds the releases that nothing needs any more, and gives up their files for `sweeping`."""
+
+from collections.abc import Iterator
+from typing import Any
 
 from pydantic import BaseModel
+from sqlalchemy import exists, true
 from sqlmodel import col, delete, select
 
-from fleet_server.devices.inventory import active_devices
 from fleet_server.fleet import Fleet, Work
+from fleet_server.purging import purge
 from fleet_server.rollouts.states import OPEN, State
-from fleet_server.store.tables.devices import Intent
-from fleet_server.store.tables.registry import Artifact, Delta, ModelFile, Release
+from fleet_server.store.bulk import AT_ONCE
+from fleet_server.store.tables.devices import Device, Intent, Standing
+from fleet_server.store.tables.registry import Artifact, ModelFile, Permit, Release
 from fleet_server.store.tables.rollouts import Member, Rollout
-
-UPLOAD_SECONDS = 86_400  # A file this new may belong to a release that is about to be published.
 
 Name = tuple[str, str]
 
@@ -20,72 +23,86 @@ class Collected(BaseModel):
     bytes: int
 
 
-def collect(work: Work, older_than: float, *, dry_run: bool) -> Collected:
-    """A collected release keeps its name, so that no other can ever be published under it."""
-    needed = _needed(work)
-    query = select(Release).where(
-        col(Release.collected).is_(None), Release.published <= work.now - older_than
+def unused(work: Work, older_than: float) -> set[Name]:
+    """It reads every device, so call it outside a write transaction."""
+    # Each of the two proves the age: by the time that the server has run, or by a steady clock.
+    before = max(work.time.ago(older_than), work.time.trusted - older_than)
+    query = select(Release.name, Release.version).where(
+        col(Release.collected).is_(None), Release.published <= before
     )
-    unused = [it for it in work.db.exec(query) if (it.name, it.version) not in needed]
-    gone = {(it.name, it.version) for it in unused}
+    return (
+        {(name, version) for name, version in work.db.exec(query)}
+        - _offered(work)
+        - _on_devices(work)
+    )
+
+
+def describe(work: Work, gone: set[Name]) -> Collected:
+    """From a snapshot taken before they are collected."""
     files = work.db.exec(select(ModelFile)).all()
-    freed = {it.sha256 for it in files} - {
-        it.sha256 for it in files if (it.name, it.version) not in gone
-    }
-    size = sum(work.blobs.size(sha256) or 0 for sha256 in freed)
-    for release in () if dry_run else unused:
-        release.collected = work.now
+    kept = {it.sha256 for it in files if (it.name, it.version) not in gone}
+    sizes = (work.blobs.size(sha256) for sha256 in {it.sha256 for it in files} - kept)
+    return Collected(releases=sorted(map(":".join, gone)), bytes=sum(filter(None, sizes)))
+
+
+def collect(work: Work, found: set[Name]) -> set[Name]:
+    """Those of them that have not been wanted since they were found.
+
+    A collected release keeps its name, so that no other can ever be published under it.
+    """
+    gone = found - _offered(work)
+    for model, *versions in work.db.exec(
+        select(Standing.model, Standing.version, Standing.wanted).distinct()
+    ):
+        gone -= {(model, version) for version in versions}
+    for name, version in gone:
+        release = work.db.get_one(Release, (name, version))
+        release.collected = release.collected or work.now
         for table in (ModelFile, Artifact):
-            work.db.exec(
-                delete(table).where(
-                    col(table.name) == release.name, col(table.version) == release.version
-                )
-            )
-    return Collected(releases=sorted(map(":".join, gone)), bytes=size)
+            work.db.exec(delete(table).filter_by(name=name, version=version))
+    return gone
 
 
-def sweep_files(fleet: Fleet, now: float) -> None:
-    """In a transaction of its own, so that only a committed collection can cost a file."""
-    stored = fleet.blobs.listing()  # Before it, because a bucket may be slow to answer.
-    with fleet.write() as work:
-        kept = set(work.db.exec(select(ModelFile.sha256)))
-        for delta in work.db.exec(select(Delta)).all():
-            if not {delta.result, delta.base or delta.result} <= kept:
-                work.db.delete(delta)
-        kept |= set(work.db.exec(select(Delta.sha256)))
-        for sha256, written in stored.items():
-            if sha256 not in kept and written < now - UPLOAD_SECONDS:
-                work.blobs.drop(sha256)
-    fleet.blobs.trim_cache(stored)
+def forget_permits(fleet: Fleet) -> Iterator[None]:
+    """For collected releases. One short transaction at a time."""
+    return purge(fleet, Permit, ~exists().where(col(Artifact.manifest) == Permit.manifest))
 
 
-def _needed(work: Work) -> set[Name]:
-    """What devices run, hold or may be sent back to, and what rollouts or bundles may yet bring."""
+def _offered(work: Work) -> set[Name]:
+    """Each model's newest, and what rollouts or bundles may yet bring."""
     releases = work.db.exec(select(Release).order_by(col(Release.published))).all()
     needed = set({it.name: it.version for it in releases if not it.withdrawn}.items())
-    needed |= {(it.name, it.version) for it in releases if it.exported_until > work.now}
-    needed |= {
-        (it.model, it.order.version) for it in work.db.exec(select(Intent)) if it.order.version
-    }
+    needed |= {(it.name, it.version) for it in releases if it.exported_until > work.time.trusted}
     rollouts = work.db.exec(select(Rollout).order_by(col(Rollout.id))).all()
     needed |= {(it.model, it.version) for it in rollouts if it.state in OPEN}
-    latest = {
+    latest = {  # Devices that enrol later follow these.
         (it.model, str(it.plan.select), it.plan.group): it
         for it in rollouts
         if it.state == State.COMPLETED
     }
-    needed |= {
-        (it.model, it.version) for it in latest.values()
-    }  # Devices that enrol later follow these.
+    return needed | {(it.model, it.version) for it in latest.values()}
+
+
+def _on_devices(work: Work) -> set[Name]:
+    """What devices run, hold, are ordered to run, or may be sent back to."""
+
+    def stream(*columns: Any, where: Any) -> Iterator[Any]:
+        yield from work.db.execute(
+            select(*columns).where(where).execution_options(yield_per=AT_ONCE)
+        )
+
+    orders = stream(Intent.model, Intent.order, where=true())
+    needed = {(model, order.version) for model, order in orders if order.version}
     serving: set[tuple[str, str, str]] = set()
-    for device in active_devices(work):
-        for name, model in device.status.models.items() if device.status else ():
+    for device, status in stream(Device.id, Device.status, where=col(Device.revoked).is_(None)):
+        for name, model in status.models.items() if status else ():
             current = model.serving.version if model.serving else None
             needed |= {(name, version) for version in (current, *model.held) if version}
-            serving.add((device.id, name, current or ""))
-    for member, rollout in work.db.exec(select(Member, Rollout).join(Rollout)):
-        if member.before and (
-            (member.device, rollout.model, rollout.version) in serving or rollout.state in OPEN
-        ):
-            needed.add((rollout.model, member.before.version))
+            serving.add((device, name, current or ""))
+    columns = (Member.device, Member.before, Rollout.model, Rollout.version, Rollout.state)
+    for device, before, name, version, state in stream(
+        *columns, where=Member.rollout == Rollout.id
+    ):
+        if before and ((device, name, version) in serving or state in OPEN):
+            needed.add((name, before.version))
     return needed

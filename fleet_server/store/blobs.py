@@ -15,7 +15,8 @@ class Blobs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._drafts = folder / ".drafts"
-        make_folder(self._drafts)
+        make_folder(folder, 0o700)
+        make_folder(self._drafts, 0o700)
 
     def path(self, sha256: str) -> Path:
         """It may take a download. If there is no such blob, nothing is there."""
@@ -41,7 +42,11 @@ class Blobs:
 
     def listing(self) -> dict[str, float]:
         """When each blob was written."""
-        return {path.name: path.stat().st_mtime for path in self.folder.glob("[!.]*")}
+        written = {}
+        for path in self.folder.glob("[!.]*"):
+            with suppress(FileNotFoundError):
+                written[path.name] = path.stat().st_mtime
+        return written
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
@@ -83,4 +88,5 @@ class Blobs:
         """A folder holds nothing open."""
 
     def _store(self, draft: Path, sha256: str) -> None:
+        draft.chmod(0o600)
         move_durably(draft, self.folder / sha256)

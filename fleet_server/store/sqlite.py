@@ -1,15 +1,25 @@
 """SQLite, set up so that a commit survives a power cut and a reader sees one moment."""
 
+import os
 import sqlite3
+from contextlib import suppress
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event
 
 
 def open_engine(url: URL) -> Engine:
     engine = create_engine(url, connect_args={"timeout": 30}, max_overflow=-1)
+    event.listen(engine, "do_connect", lambda *_: _create_privately(str(url.database)))
     event.listen(engine, "connect", _configure)
     event.listen(engine, "begin", _begin)
     return engine
+
+
+def _create_privately(path: str) -> None:
+    """SQLite would let everyone read it. Its log and shared memory take the same mode."""
+    # Only a new file is opened, because closing any descriptor drops this process's locks on it.
+    with suppress(OSError):  # If it is not there after this, SQLite says why.
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:

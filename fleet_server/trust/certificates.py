@@ -97,6 +97,11 @@ def expiry(certificate: str) -> float:
     return load(certificate).not_valid_after_utc.timestamp()
 
 
+def is_due(expires: float, now: float) -> bool:
+    """For renewal: it is ageing, or a clock that was ahead gave it too long a life."""
+    return not RENEW_WITHIN_SECONDS <= expires - now <= LIFETIME_SECONDS + 86_400
+
+
 def proven_key(csr: str) -> PublicKey:
     """The key of a signing request. All else that the request asks for is ignored."""
     try:

@@ -72,7 +72,7 @@ class TlsFiles:
         names = certificates.load(text).extensions.get_extension_for_class(
             x509.SubjectAlternativeName
         )
-        fresh = certificates.expiry(text) - now > certificates.RENEW_WITHIN_SECONDS
+        fresh = not certificates.is_due(certificates.expiry(text), now)
         return fresh and [str(name.value) for name in names.value] == hosts
 
 

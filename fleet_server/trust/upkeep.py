@@ -14,7 +14,8 @@ from fleet_server.trust import repository
 from ota.trust.fleet import Endpoints, fleet_of, set_fleet
 from ota.trust.signing import LIFETIMES, Role, Signer, replace_key
 
-WARNING_SECONDS = 90 * 86_400
+DAY = 86_400
+WARNING_SECONDS = 90 * DAY
 MOST_ROOTS_LOST_IN_A_RESTORE = 64
 
 
@@ -37,7 +38,7 @@ def renew(work: Work, endpoints: Endpoints) -> None:
         repository.edit_targets(work, lambda draft: None)
     # Daily, so that devices and bundles always find most of its lifetime ahead of it.
     timestamp = repository.newest(work, "timestamp")
-    if LIFETIMES["timestamp"].total_seconds() - _seconds_left(timestamp, work.now) > 86_400:
+    if abs(LIFETIMES["timestamp"].total_seconds() - _seconds_left(timestamp, work.now)) > DAY:
         repository.stamp(work)
 
 
@@ -84,7 +85,9 @@ def _seconds_left(signed: Any, now: float) -> float:
 
 
 def _is_stale(signed: Any, now: float) -> bool:
-    return _seconds_left(signed, now) < LIFETIMES[signed.type].total_seconds() / 2
+    """Half way to its expiry, or given too long a life by a clock that was ahead."""
+    lifetime = LIFETIMES[signed.type].total_seconds()
+    return not lifetime / 2 <= _seconds_left(signed, now) <= lifetime + DAY
 
 
 def _warn_of_expiry(work: Work, role: Role, signed: Any) -> None:

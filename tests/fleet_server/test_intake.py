@@ -10,6 +10,7 @@ from fleet_server.mqtt.lane import BACKLOG, Lane, Message
 from fleet_server.store.tables.telemetry import Received
 from ota.telemetry import Batch, Event, Record
 from ota.topics import Channel
+from tests.support.clocks import pass_time
 from tests.support.waiting import eventually
 
 
@@ -56,8 +57,8 @@ def test_old_records_are_forgotten_but_never_the_batch_that_may_be_repeated(site
     fleet = site.server.fleet
     for record in ("first", "last"):
         replies.to_telemetry(fleet, [_say(site, "one", record)] * 2)
-        site.skew += 30 * 86_400
-    received.forget_old(fleet)
+        pass_time(site, 30 * 86_400)
+    list(received.forget_old(fleet))
     with fleet.read() as work:
         assert work.db.exec(select(Received.record)).all() == ["last"]
     replies.to_telemetry(fleet, [_say(site, "one", "last")])

@@ -1,60 +1,33 @@
 import csv
 import io
-import secrets
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.resources import files
 
-import msgspec
 import pytest
 from sqlmodel import select
 from standardwebhooks import Webhook
 
-from fleet_server.devices import inventory, telemetry
+from fleet_server.devices import inventory
 from fleet_server.monitoring import watch
 from fleet_server.store.tables.telemetry import Rollup
 from ota.listen import listen
-from ota.telemetry import Batch, Feedback, Metrics, Record, Vitals, bucket_of
+from ota.telemetry import Feedback
+from tests.support.clocks import pass_time
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL
+from tests.support.reports import metrics, tell, vitals
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
 
 DAY = 86_400
 
 
-def _tell(site, name, *bodies, age=0):
-    records = [
-        Record(secrets.token_hex(8), age, msgspec.Raw(msgspec.json.encode(it))) for it in bodies
-    ]
-    with site.server.fleet.write() as work:
-        batch = inventory.find_device(work, name), Batch(tuple(records))
-        assert telemetry.store(work, [batch]) == len(bodies)
-
-
-def _metrics(milliseconds, requests, target="cpu"):
-    return Metrics(
-        MODEL, "1", target, "r", "cpu", 60, requests, 0, {bucket_of(milliseconds): requests}, 10**8
-    )
-
-
-def _vitals(**more):
-    usual = {
-        "seconds": 100,
-        "cpu": 0.5,
-        "agent_cores": 1,
-        "memory_bytes": 1,
-        "memory_free_bytes": 1,
-        "disk_free_bytes": 10**9,
-    }
-    return Vitals(**usual | more)
-
-
 def test_percentiles_come_from_merged_histograms(site):
     for name, milliseconds, requests in (("fast", 10, 900), ("slow", 200, 100)):
         site.enrol(name, {"kind": name})
-        _tell(site, name, _metrics(milliseconds, requests))
+        tell(site, name, metrics(milliseconds, requests))
     site.client.save_group("quick", {"kind": "fast"})
     for scope, p50, p95 in (
         ({}, 10, 200),
@@ -67,26 +40,27 @@ def test_percentiles_come_from_merged_histograms(site):
 
 def test_old_telemetry_is_rolled_up_and_then_forgotten(site):
     def rows():
-        site.server.tidy()
+        site.server.upkeep.tidy()
         with site.server.fleet.read() as work:
             return [it.stats.requests for it in work.db.exec(select(Rollup))]
 
     site.enrol("one")
-    site.skew = DAY
+    pass_time(site, DAY)
     for minute in range(150):
-        _tell(site, "one", _metrics(10, 2), age=minute * 60)
+        tell(site, "one", metrics(10, 2), age=minute * 60)
     assert len(rows()) >= 149
-    for site.skew, most in ((2 * DAY, 4), (9 * DAY, 2)):
+    for seconds, most in ((DAY, 4), (7 * DAY, 2)):
+        pass_time(site, seconds)
         assert (len(rows()) <= most, sum(rows())) == (True, 300)
-    site.skew = 403 * DAY
+    pass_time(site, 394 * DAY)
     assert rows() == []
 
 
 def test_the_report_prices_what_was_measured(site):
     site.add(labels={"region": "eu"}, launch=ThreadWorker, heartbeat_seconds=9999)
     site.deploy("1")
-    _tell(site, "one", _metrics(100, 200), _vitals(watts=18), Feedback(MODEL, "1", "cpu", 10, 9))
-    _tell(site, "one", _metrics(1, 0, target="=1+1"))
+    tell(site, "one", metrics(100, 200), vitals(watts=18), Feedback(MODEL, "1", "cpu", 10, 9))
+    tell(site, "one", metrics(1, 0, target="=1+1"))
     terms = {"per_kwh": 0.4, "per_device_hour": {"cpu": 0.036}, "approved": {"region": ["eu"]}}
     _, row = site.client.report(**terms)
     assert (row["joules_per_1000"], row["field_accuracy"], row["approved_share"]) == (9000, 90, 0)
@@ -104,16 +78,16 @@ def test_the_report_prices_what_was_measured(site):
 
 def test_alerts_come_and_go_with_their_cause(site):
     agent = site.add(heartbeat_seconds=9999)
-    _tell(site, "one", _vitals(celsius={"cpu": 91}, disk_free_bytes=10**6))
+    tell(site, "one", vitals(celsius={"cpu": 91}, disk_free_bytes=10**6))
     assert sorted(site.alerts()) == ["hot", "low_disk"]
     site.client.acknowledge_alert(
         next(it["id"] for it in site.client.alerts() if it["code"] == "hot")
     )
-    _tell(site, "one", _vitals(celsius={"cpu": 92}), age=1)
+    tell(site, "one", vitals(celsius={"cpu": 92}), age=1)
     assert site.alerts() == []
     agent.stop()
     eventually(lambda: not site.client.device("one")["online"])
-    site.skew = 2 * 3600
+    pass_time(site, 2 * 3600)
     eventually(lambda: site.alerts() == ["offline"])
     agent.start()
     eventually(lambda: site.alerts() == [])
@@ -126,10 +100,10 @@ def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypa
     with site.server.fleet.write() as work:
         for device in inventory.active_devices(work):
             device.last_seen = work.now - 2 * 3600
-        work.db.flush()
-        assert watch.watch_connections(work)
-        assert sum(it.missed for it in inventory.active_devices(work)) == 2
-    site.skew = 3600
+    pass_time(site, 150)  # For devices to come back after the start, and too little for upkeep.
+    next(watch.watch_connections(site.server.fleet))
+    assert site.alerts() == ["offline"] * 2
+    pass_time(site, 3600)
     eventually(lambda: site.alerts() == ["offline"] * 5)
 
 
@@ -148,7 +122,7 @@ def test_a_webhook_is_signed_and_retried_across_a_restart(site):
             "secret"
         ]
         site.enrol("one")
-        _tell(site, "one", _vitals(celsius={'"<b>': 99}))
+        tell(site, "one", vitals(celsius={'"<b>': 99}))
         eventually(lambda: site.client.webhooks()[0]["problem"])
         site.stop()
         site.skew = 6

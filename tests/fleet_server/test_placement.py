@@ -9,6 +9,7 @@ from device_targets.errors import EdgefleetError
 from fleet_server.devices import inventory
 from fleet_server.registry.permits import Permits
 from ota.telemetry import Vitals
+from tests.support.clocks import pass_time
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
@@ -187,10 +188,10 @@ def test_collection_spares_whatever_a_device_may_go_back_to(site):
         )
         eventually(lambda: site.client.device("one")["models"][MODEL]["phase"] == "steady")
     assert site.client.collect()["releases"] == []
-    site.skew, before = 2 * 86_400, len(list(site.data.glob("files/[!.]*")))
+    pass_time(site, 2 * 86_400)
+    before = len(list(site.data.glob("files/[!.]*")))
     assert site.client.collect(older_than_seconds=0)["releases"] == [f"{MODEL}:1", f"{MODEL}:2"]
     assert len(list(site.data.glob("files/[!.]*"))) <= before - 4
-    site.skew = 0  # Or the next upload would look two days old, and upkeep could sweep it away.
     with pytest.raises(EdgefleetError, match="was collected"):
         site.publish("1")
     site.add("new", **QUICK).await_version("4")

@@ -12,6 +12,7 @@ from device_targets.errors import EdgefleetError, InputError
 from fleet_server.backup import back_up, restore
 from fleet_server.housing import move
 from fleet_server.server import running
+from tests.support.clocks import pass_time
 from tests.support.engines import BUCKET, PASSWORD
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL
@@ -45,6 +46,10 @@ def rows(data):
         count = "SELECT count(*) FROM {}".format
         tables = ("device", "release", "rollout", "member", "intent", "decision", "auditentry")
         return [work.db.connection().exec_driver_sql(count(it)).scalar() for it in tables]
+
+
+def _listening_since(site):
+    return site.server.fleet.listening_since(site.server.fleet.timekeeper.read())
 
 
 def test_a_fleet_moves_to_both_engines_and_back(open_site, stores):
@@ -107,7 +112,7 @@ def test_a_rollout_outlasts_a_crash_of_the_database(grown, postgres):
             assert reply.status_code == 503
             assert "postgres" not in reply.text
         assert agent.serves() == "1"
-        eventually(lambda: grown.server.fleet.listening_since > crashed)
+        eventually(lambda: _listening_since(grown) > crashed)
     finally:
         postgres.start()
     assert grown.wait(rollout)["state"] == "completed"
@@ -155,7 +160,7 @@ def test_collection_takes_only_its_own_and_the_cache_shrinks(grown, stores, s3):
     for name in strangers:
         s3.client.put_object(Bucket=BUCKET, Key=prefix + name, Body=b"kept")
     os.utime(new, (0, 0))
-    grown.skew = 2 * 86_400
+    pass_time(grown, 2 * 86_400)
     assert grown.client.collect(older_than_seconds=0)["releases"] == [f"{MODEL}:1"]
     assert {new.name, *strangers} <= s3.keys(stores).keys()
     assert old.name not in s3.keys(stores)

@@ -53,6 +53,13 @@ class ModelFile(Table, table=True):
     tensor_map: str | None = None
 
 
+class Upload(Table, table=True):
+    """A file that a publisher has uploaded or asked about, and may be about to publish."""
+
+    sha256: str = Field(primary_key=True)
+    offered: float
+
+
 class Delta(Table, table=True):
     result: str = Field(primary_key=True)
     base: str = Field(primary_key=True)  # Empty for the result compressed on its own.

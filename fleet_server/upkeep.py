@@ -1,0 +1,73 @@
+"""The server's regular work on its own stores: keeping the time, and tidying."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from fleet_server.clock import redating
+from fleet_server.clock.timeline import Timeline
+from fleet_server.devices import received
+from fleet_server.fleet import Fleet
+from fleet_server.governance import audit
+from fleet_server.monitoring import retention, watch
+from fleet_server.registry import collection, sweeping
+from ota.units import duration
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 60  # Running time that a crash loses only makes things seem newer.
+
+
+class Upkeep:
+    def __init__(self, fleet: Fleet, stopping: threading.Event) -> None:
+        self._fleet, self._stopping = fleet, stopping
+        self._saved: Timeline | None = None
+
+    def save_time(self) -> None:
+        with self._fleet.write(devices=()) as work:
+            self._fleet.timekeeper.save(work.db)
+        self._saved = work.time
+
+    def save_time_if_due(self) -> None:
+        now, saved = self._fleet.timekeeper.read(), self._saved
+        if (
+            saved is None
+            or now.ran - saved.ran > SAVE_SECONDS
+            or (now.stretches[-1].ran, now.mistakes) != (saved.stretches[-1].ran, saved.mistakes)
+        ):
+            self.save_time()
+
+    def mend_dates(self) -> None:
+        """If the clock has come back from being ahead."""
+        mistakes = self._fleet.timekeeper.read().mistakes
+        if mistakes and self._take(redating.steps(self._fleet, mistakes)):
+            ahead = duration(max(it.ahead for it in mistakes))
+            message = (
+                f"The clock was {ahead} ahead. The dates stored meanwhile have been put right."
+            )
+            log.warning("%s", message)
+            with self._fleet.write() as work:
+                audit.record(work, audit.SERVER, "clock", message)
+            self._fleet.timekeeper.forget(mistakes)
+
+    def tidy(self) -> None:
+        fleet = self._fleet
+        for steps in (
+            watch.watch_connections,
+            retention.compact,
+            received.forget_old,
+            collection.forget_permits,
+        ):
+            if not self._take(steps(fleet)):
+                return
+        sweeping.sweep_files(fleet)
+
+    def _take(self, steps: Iterator[None]) -> bool:
+        """Rests after each step, so that other writers get turns. False if it was stopped."""
+        began = time.monotonic()
+        for _ in steps:
+            if self._stopping.wait(min(time.monotonic() - began, 0.5)):
+                return False
+            began = time.monotonic()
+        return True
