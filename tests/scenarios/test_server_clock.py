@@ -85,7 +85,7 @@ def test_a_start_with_the_clock_two_years_ahead_costs_nothing(site):
     assert not is_valid(site, short)
     assert all(it["expires"] < soon + 30 * DAY for it in site.client.tokens())
     agent.start(launch=ThreadWorker)  # No longer muted.
-    assert site.roll_out("3")["state"] == "completed"
+    assert site.roll_out("3", select={"name": "one"})["state"] == "completed"
 
 
 def test_a_clock_at_1970_revives_nothing_and_misdates_nothing(site):
