@@ -12,15 +12,15 @@ import numpy as np
 from sqlmodel import select
 
 from device_targets.probe import probe
-from fleet_server.devices import standing
+from fleet_server.devices import assignments, inventory
 from fleet_server.monitoring import alerts
 from fleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
 from fleet_server.monitoring.stats import Stats
-from fleet_server.rollouts import members, operations
-from fleet_server.rollouts.plan import Plan
+from fleet_server.rollouts import driver, reconciler
+from fleet_server.store.bulk import slices
 from fleet_server.store.tables.access import AuditEntry
 from fleet_server.store.tables.devices import Device, Intent
-from fleet_server.store.tables.rollouts import Member
+from fleet_server.store.tables.rollouts import Member, Rollout
 from fleet_server.store.tables.telemetry import DeviceEvent, Total
 from ota.messages import Hello, Installed, ModelStatus, Problem, Status
 from ota.telemetry import bucket_of
@@ -36,22 +36,40 @@ chance = np.random.default_rng(7)
 def fill(site, count):
     for version in (OLD, NEW):
         site.publish(version, targets=TARGETS)
-    with site.server.fleet.write() as work:
-        _enrol(work, count)
-        first = operations.start(work, MODEL, OLD, Plan(waves=("100%",)))
-        _obey(work, first)
-        operations.promote(work, first)
-        second = operations.start(work, MODEL, NEW, Plan(soak_seconds=DAY))
-        _obey(work, second)
-        operations.promote(work, second)
-        _obey(work, second)
-        first.created, second.created = work.now - 7 * DAY, work.now - HOUR
-        _report(work, second)
+    fleet = site.server.fleet
+    for some in slices(range(count)):
+        with fleet.write() as work:
+            _enrol(work, some)
+    first = roll_out(site, OLD, waves=["100%"])
+    site.client.steer_rollout(first, "promote")
+    second = roll_out(site, NEW, soak_seconds=DAY)
+    site.client.steer_rollout(second, "promote")
+    obey(fleet, second)
+    with fleet.write() as work:
+        work.db.get_one(Rollout, first).created = work.now - 7 * DAY
+        (rollout := work.db.get_one(Rollout, second)).created = work.now - HOUR
+        _report(work, rollout)
 
 
-def _enrol(work, count):
+def roll_out(site, version, **plan):
+    rollout = site.client.start_rollout(f"{MODEL}:{version}", **plan)["id"]
+    obey(site.server.fleet, rollout)
+    return rollout
+
+
+def obey(fleet, rollout):
+    while driver.sweep_once(fleet) is not None:
+        pass
+    with fleet.read() as work:
+        ids = work.db.exec(select(Intent.device).filter_by(rollout=rollout)).all()
+    for some in slices(ids):
+        with fleet.write() as work:
+            _obey(work, some)
+
+
+def _enrol(work, numbers):
     kinds = [probe(target) for target in TARGETS]
-    for n in range(count):
+    for n in numbers:
         name = f"camera-{n:05}"
         labels = {"site": ("north", "harbour", "clinic", "mill")[n % 4], "line": str(n % 7 + 1)}
         hello = Hello(name, labels, "0.1.0", ("shadow",), kinds[n % len(kinds)])
@@ -62,9 +80,9 @@ def _enrol(work, count):
         work.db.add(AuditEntry(at=device.enrolled, who="server", action="enrol", subject=name))
 
 
-def _obey(work, rollout):
-    query = select(Device, Intent).join(Intent).where(Intent.rollout == rollout.id)
-    for device, intent in work.db.exec(query).all():
+def _obey(work, ids):
+    for device in inventory.load(work, ids):
+        intent = assignments.intent_of(work, device, MODEL)
         order, choice = intent.order, intent.order.choices[0]
         serving, failure = Installed(order.version, choice.target, choice.manifest), None
         if order.version == NEW and int(device.id, 16) % FAILING == FAILING - 1:
@@ -83,8 +101,7 @@ def _obey(work, rollout):
             hello_digest="",
             models={MODEL: model},
         )
-        members.observe(work, device)
-        standing.refresh(work, device)
+        reconciler.reconcile(work, device, MODEL)
         message = f"It serves {serving.version}."
         work.db.add(DeviceEvent(device=device.id, at=work.now, code="switched", message=message))
 

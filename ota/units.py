@@ -8,6 +8,7 @@ from device_targets.errors import InputError
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _BYTES = _PREFIXES | {f"{prefix}b": factor for prefix, factor in _PREFIXES.items()}
+FACTOR_GATES = ("latency", "memory", "detections")  # Every other gate's threshold is a share.
 
 
 def parse_seconds(text: str) -> float:
@@ -24,6 +25,17 @@ def parse_threshold(text: str) -> float | None:
         return None
     expected = "a threshold. Give a number, a percentage or off"
     return _quantity(text, {"": 1, "%": 0.01}, expected)
+
+
+def parse_gate(name: str, text: str) -> float | None:
+    """A gate's threshold. For a factor, 40% could mean 1.4 or 0.4, so it is refused."""
+    value = parse_threshold(text)
+    if name in FACTOR_GATES and "%" in text and value is not None and value <= 1:
+        raise InputError(
+            f"The gate {name} takes a factor of the old release's, and {text.strip()} could mean "
+            f"two. For that much more, write {1 + value:g}."
+        )
+    return value
 
 
 def parse_pairs(items: Iterable[str]) -> dict[str, str]:

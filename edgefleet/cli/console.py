@@ -44,10 +44,12 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty:
     out.print(table if table.rows or not empty else empty, soft_wrap=False)
 
 
-def confirm(consequence: str, yes: bool) -> None:
-    """Ask a person at a terminal. A script has already decided."""
-    if not yes and sys.stdin.isatty() and not typer.confirm(f"{consequence} Go on?", err=True):
+def confirm(consequence: str, yes: bool) -> bool:
+    """Ask a person at a terminal, and return whether one was asked. A script has decided."""
+    asking = not yes and sys.stdin.isatty()
+    if asking and not typer.confirm(f"{consequence} Go on?", err=True):
         raise EdgefleetError("Cancelled. Nothing was changed.")
+    return asking
 
 
 def ask_secret(what: str, *, twice: bool = False) -> str:

@@ -90,7 +90,8 @@ def deploy(
     preview = client.preview_rollout(release, **plan)
     with redirect_stdout(stderr):
         show_preview(preview)
-    confirm(f"{release} is published, and will go to those devices.", yes)
+    if confirm(f"{release} is published, and will go to those devices.", yes):
+        plan = plan | {"as_previewed": preview["fingerprint"]}
     finish(
         client,
         client.start_rollout(release, **plan),

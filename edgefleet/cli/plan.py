@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from edgefleet.cli.options import AcceptChanges, GroupName, Select
-from ota.units import parse_bytes, parse_pairs, parse_seconds, parse_threshold
+from ota.units import parse_bytes, parse_gate, parse_pairs, parse_seconds
 
 
 def _gate(meaning: str, **more: Any) -> Any:
@@ -74,7 +74,8 @@ def _read_plan(
         "min_labels": min_labels,
         "min_agreement": min_agreement,
         "gates": {
-            name.lower(): parse_threshold(text) for name, text in parse_pairs(gate or ()).items()
+            name.lower(): parse_gate(name.lower(), text)
+            for name, text in parse_pairs(gate or ()).items()
         },
         "approve": approve,
         "roll_back": rollback,

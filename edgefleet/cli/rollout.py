@@ -39,6 +39,7 @@ def start(
     else:
         started = client.start_rollout(release, **plan)
         warn_of_samples(started)
+        view.show_notices(started)
         finish(client, started, "completed" if wait else None, patience, as_json)
 
 
@@ -111,7 +112,7 @@ _add_verb(
     "rollback",
     "Stop, and revert.",
     "rolled-back",
-    "Each device will go back to what it had before.",
+    "Every device that it selects will leave that release.",
 )
 
 

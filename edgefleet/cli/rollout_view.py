@@ -37,9 +37,11 @@ def counts(rollout: Rollout) -> str:
 
 def headline(rollout: Rollout) -> str:
     wave = f", wave {rollout['wave']} of {rollout['waves']}" if rollout["waves"] > 1 else ""
+    taken_back = rollout["state"] in ("rolled-back", "withdrawn")
+    still = f" It still serves on {rollout['serving']}." * bool(taken_back and rollout["serving"])
     return (
         f"Rollout {rollout['id']} of {rollout['model']}:{rollout['version']}: "
-        f"{rollout['state']}{wave} ({counts(rollout)}). {rollout['reason']}"
+        f"{rollout['state']}{wave} ({counts(rollout)}). {rollout['reason']}{still}"
     ).strip()
 
 
@@ -68,6 +70,11 @@ def show_decisions(decisions: list[dict[str, Any]]) -> None:
     print_table(("Time", "Wave", "Decision", "Why"), rows)
 
 
+def show_notices(rollout: Rollout) -> None:
+    for notice in rollout["notices"]:
+        err.print(printable(notice))
+
+
 def show_preview(preview: dict[str, Any]) -> None:
     for found in preview["comparisons"]:
         show_comparison(found)
@@ -81,5 +88,6 @@ def show_preview(preview: dict[str, Any]) -> None:
     say("")
     say(f"{size(preview['bytes'])} in all.")
     warn_of_samples(preview)
+    show_notices(preview)
     if preview["refusal"]:
         say(f"It would be refused. {preview['refusal']}")

@@ -84,5 +84,5 @@ def _is_moving(rollout: Document) -> bool:
     """After a gate has failed, the outcome is known, and offline devices are not waited for."""
     reverting = rollout["reverting"] and rollout["state"] != "rolled-back"
     by_a_gate = any(gate["outcome"] == "fail" for gate in rollout["gates"])
-    returning = rollout["counts"].get("rolling-back") and not by_a_gate
+    returning = rollout["reverting"] and rollout["counts"].get("rolling-back") and not by_a_gate
     return bool(rollout["state"] in ("running", "paused") or reverting or returning)

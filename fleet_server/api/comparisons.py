@@ -8,11 +8,11 @@ from fastapi.responses import FileResponse
 
 from device_targets.errors import InputError
 from fleet_server.api.common import DIGEST_PATTERN, Ctx, Select, Word
-from fleet_server.devices import inventory
 from fleet_server.errors import DeniedError, UnknownError
 from fleet_server.registry import comparisons
 from fleet_server.registry.comparisons import ComparisonView
-from fleet_server.rollouts.replacing import predecessors
+from fleet_server.rollouts.plan import Plan
+from fleet_server.rollouts.survey import replaced_versions
 from ota.comparison import Comparison
 from ota.units import parse_pairs
 
@@ -46,9 +46,8 @@ def list_replaced(
 ) -> list[str]:
     """The versions that it would be held against. It need not be published yet."""
     with ctx.fleet.read() as work:
-        devices = inventory.select_devices(work, parse_pairs(select or []), group)
-        free = [device for device in devices if name not in device.pins]
-        return predecessors(work, name, version).commonest(free)
+        plan = Plan(select=parse_pairs(select or []), group=group)
+        return replaced_versions(work, name, version, plan)
 
 
 @router.get("/files/{sha256}", response_class=FileResponse)

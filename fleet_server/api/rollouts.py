@@ -11,12 +11,14 @@ from device_targets.errors import InputError
 from device_targets.settings import suggestion
 from fleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId
 from fleet_server.errors import ConflictError
-from fleet_server.rollouts import operations, preview, progress, views
-from fleet_server.rollouts.plan import FACTORS, Plan, Thresholds
+from fleet_server.rollouts import operations, preview, progress, starting, views
+from fleet_server.rollouts.plan import Plan, Thresholds
 from fleet_server.rollouts.states import State
+from fleet_server.rollouts.survey import survey
 from fleet_server.store.tables.rollouts import Decision, Rollout
 from ota.assignment import Limits
 from ota.manifest import AGENT
+from ota.units import FACTOR_GATES
 
 router = APIRouter(prefix="/rollouts", tags=["rollouts"])
 
@@ -58,12 +60,17 @@ class RolloutRequest(Body):
     windows: list[str] = Field(default=[], max_length=32)
     timezone: str = Field(default=_PLAN.timezone, max_length=64)
     limits: LimitsRequest = LimitsRequest()
+    as_previewed: str | None = Field(
+        default=None,
+        pattern=r"^\d{1,9}-[0-9a-f]{24}$",
+        description="A preview's `fingerprint`. It is refused if other devices would now get it.",
+    )
 
     def plan(self) -> Plan:
         for gate in self.gates.keys() - (known := set(Thresholds.__struct_fields__)):
             raise InputError(f"There is no gate {gate!r}. {suggestion(gate, sorted(known))}")
         for gate, it in self.gates.items():
-            if it and it > 1 and gate not in FACTORS:
+            if it and it > 1 and gate not in FACTOR_GATES:
                 raise InputError(f"The gate {gate} takes a share. Write {it:g}% or {it / 100:g}.")
         plan = msgspec.convert(self.model_dump(), Plan)
         return plan.for_the_agent() if self.model == AGENT else plan
@@ -71,11 +78,11 @@ class RolloutRequest(Body):
 
 @router.post("")
 def start_rollout(ctx: Ctx, body: RolloutRequest, page: Paged) -> views.RolloutDetail:
-    preview.compare_ahead(ctx.fleet, body.model, body.version)
-    with ctx.write(body) as work:
-        rollout = operations.start(work, body.model, body.version, body.plan())
-        work.subject = str(rollout.id)
-        return views.detail(work, rollout, page.span)
+    with ctx.fleet.read() as work:
+        found = survey(work, body.model, body.version, body.plan())
+    starting.check_as_previewed(found, body.as_previewed)
+    started = starting.start(ctx.fleet, ctx.write(body), found)
+    return show_rollout(ctx, started.id, page).model_copy(update={"notices": found.notices})
 
 
 @router.post("/preview")
@@ -124,4 +131,4 @@ def steer_rollout(
             raise ConflictError(f"The rollout is now {now}. Look again; nothing was changed.")
         progress.decide(work, rollout, verb, f"{ctx.caller.name} ordered: {verb}.")
         operations.VERBS[verb](work, rollout)
-        return views.detail(work, rollout, page.span)
+    return show_rollout(ctx, rollout_id, page)

@@ -10,9 +10,9 @@ from itertools import islice
 from msgspec.structs import replace
 from sqlmodel import col, select
 
-from fleet_server.devices import standing
 from fleet_server.devices.placement import Placer
 from fleet_server.fleet import Work, once
+from fleet_server.registry import ordered
 from fleet_server.store.tables.devices import Device, Intent
 from fleet_server.store.tables.registry import Release
 from fleet_server.trust import repository
@@ -32,11 +32,11 @@ def give_order(work: Work, device: Device, model: str, order: Order, rollout: in
     """The order's own attempt is replaced by a new one."""
     advance(work, device)
     order = replace(order, attempt=device.sequence)
+    ordered.record(work, device.id, model, order)
     if intent := intent_of(work, device, model):
         intent.order, intent.rollout = order, rollout
     else:
         work.rows.add(Intent(device=device.id, model=model, order=order, rollout=rollout))
-    standing.note(work, device, model, order)
 
 
 def intents_of(work: Work, device: Device) -> list[Intent]:
@@ -56,9 +56,14 @@ def reconsider(work: Work, device: Device) -> None:
     """Its hardware or runtimes have changed, so other artifacts may suit it now."""
     for intent in intents_of(work, device):
         if intent.order.version and not intent.order.rollback:
-            choices = Placer(work, intent.model, intent.order.version).place(device).choices
+            choices = (
+                Placer(work, intent.model, intent.order.version)
+                .place(device, despite_pin=True)
+                .choices
+            )
             if choices and choices != intent.order.choices:
                 intent.order = replace(intent.order, choices=choices)
+                ordered.record(work, device.id, intent.model, intent.order)
                 advance(work, device)
 
 
@@ -77,6 +82,7 @@ def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order])
         serial=(repository.trust(work).fleet.epoch, sequence),
         models=dict(orders),
         withdrawn=withdrawn,
+        taken_back={name: it.taken_back for name, it in device.courses.items() if it.taken_back},
         bytes_per_second=device.bytes_per_second,
         benchmark=device.benchmark,
     )

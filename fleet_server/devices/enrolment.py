@@ -117,7 +117,11 @@ def _admit(work: Work, device: Device, invitation: Invitation) -> None:
         work.db.delete(expected)
     work.db.add(device)
     audit.record(
-        work, f"device:{device.name}", "enrol", f"{device.id}, with join token {invitation.id}"
+        work,
+        f"device:{device.name}",
+        "enrol",
+        f"{device.id}, with join token {invitation.id}",
+        device.id,
     )
     if not device.approved:
         raise_alert(work, "approval", "It gets no release until an operator approves it.", device)

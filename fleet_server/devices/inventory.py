@@ -4,13 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sqlalchemy.orm import load_only
-from sqlmodel import col, select, update
+from sqlmodel import col, select
 
 from fleet_server.devices import assignments, labels, standing
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
+from fleet_server.rollouts.states import REVOKED, UNFINISHED, Step
 from fleet_server.store.bulk import slices
 from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.rollouts import Member
 
 _ACTIVE = col(Device.revoked).is_(None)
 ALL_IDS = select(Device.id).where(_ACTIVE).order_by(Device.name)
@@ -71,10 +73,6 @@ def is_online(device: Device, now: float) -> bool:
     return now < device.online_until
 
 
-def mark_all_offline(work: Work) -> None:
-    work.db.exec(update(Device).where(col(Device.online_until) > 0).values(online_until=0))
-
-
 def rename(work: Work, device: Device, name: str) -> None:
     if name != device.name:
         check_name_is_free(work, name)
@@ -95,3 +93,6 @@ def ask_for_benchmark(work: Work, device: Device) -> None:
 def revoke(work: Work, device: Device) -> None:
     device.revoked, device.online_until = device.revoked or work.now, 0
     standing.forget(work, device)
+    for member in work.rows.of(Member, device.id):
+        if member.state in (*UNFINISHED, Step.ROLLING_BACK):
+            member.state, member.reason = Step.SKIPPED.value, REVOKED

@@ -45,17 +45,17 @@ class Placer:
         self.artifacts = artifacts_of(work, model, version)
         self._restriction = restrictions.of(work, model)
 
-    def forbids(self, device: Device) -> str | None:
+    def _forbids(self, device: Device, despite_pin: bool) -> str | None:
         if not device.approved:
             return "It awaits approval."
-        if self._model in device.pins:
+        if self._model in device.pins and not despite_pin:
             return "It is pinned."
         if not is_allowed(device, self._restriction):
             return f"The model is only for {in_words(self._restriction)}, as set by an operator."
         return None
 
-    def place(self, device: Device) -> Placement:
-        if forbidden := self.forbids(device):
+    def place(self, device: Device, *, despite_pin: bool = False) -> Placement:
+        if forbidden := self._forbids(device, despite_pin):
             return Placement((), forbidden)
         choices, reasons = [], []
         for artifact in self.artifacts:

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from fleet_server.devices import assignments, clones, enrolment, standing, telemetry
+from fleet_server.devices import assignments, clones, connections, enrolment, telemetry
 from fleet_server.errors import DeniedError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring import watch
 from fleet_server.monitoring.alerts import raise_alert
-from fleet_server.rollouts import audience, members
+from fleet_server.rollouts import reconciler, sweeps
 from fleet_server.store.tables.devices import Device
 from fleet_server.trust import repository, upkeep
 from ota.assignment import Order
@@ -23,7 +23,7 @@ COLUMNS = (
     *(Device.name, Device.revoked, Device.approved, Device.authority, Device.certificate_expires),
     *(Device.status, Device.sightings, Device.last_seen, Device.online_until, Device.missed),
     *(Device.hello_digest, Device.sequence, Device.issued, Device.benchmark),
-    Device.bytes_per_second,
+    *(Device.bytes_per_second, Device.labels, Device.granted, Device.pins, Device.courses),
 )
 
 
@@ -42,6 +42,7 @@ def hear_status(work: Work, device_id: str, status: Status) -> Desired | None:
             message = "Two agents use this identity, so its state folder was copied. Empty the "
             raise_alert(work, "cloned", f"{message}copy's folder, and enrol it anew.", device)
             return Desired(root_version=0, stand_down=status.instance)
+    connections.note_status(work, device)
     device.online_until = work.now + MISSED_HEARTBEATS * status.heartbeat_seconds + GRACE_SECONDS
     watch.note_return(work, device)
     upkeep.overtake(work, *status.root)
@@ -52,6 +53,7 @@ def hear_status(work: Work, device_id: str, status: Status) -> Desired | None:
 def hear_goodbye(work: Work, device: Device, goodbye: Goodbye) -> None:
     """A broker may announce the death of an old connection after a new one has spoken."""
     if device.status and device.status.connection == goodbye.connection:
+        connections.note_goodbye(work, device, goodbye.cause)
         device.online_until = 0
 
 
@@ -106,27 +108,26 @@ def _identify(work: Work, device: Device, status: Status) -> clones.Verdict:
 def _take(work: Work, device: Device, status: Status) -> None:
     before = device.status
     device.status, device.last_seen = replace(status, hello=None), work.now
-    if status.hello and status.hello_digest != device.hello_digest:
-        device.hello, device.hello_digest = (
-            replace(status.hello, certificate=""),
-            status.hello_digest,
-        )
+    if greeted := bool(status.hello and status.hello_digest != device.hello_digest):
+        assert status.hello
+        device.hello = replace(status.hello, certificate="")
+        device.hello_digest = status.hello_digest
         assignments.reconsider(work, device)
-        audience.catch_up(work, device)
-    if before and (before.serial, before.models, before.refusal) == (
-        status.serial,
-        status.models,
-        status.refusal,
-    ):
+    if greeted or before is None or before.refusal != status.refusal:
+        reconciler.reconcile_all(work, device)
+    else:
+        models = {*before.models, *status.models}
+        changed = {it for it in models if before.models.get(it) != status.models.get(it)}
+        if before.connection != status.connection:  # It must not be sent an outdated order.
+            changed.update(sweeps.under_way(work))
+        for model in sorted(changed):
+            reconciler.reconcile(work, device, model)
+    if before and (before.serial, before.models) == (status.serial, status.models):
         return
-    members.observe(work, device)
-    standing.refresh(work, device)
     watch.watch_fallbacks(work, device)
     _stop_orphaned_installs(work, device, status)
     if status.serial[1] > device.sequence and status.serial[1] <= device.issued:
         assignments.advance(work, device)  # A bundle overtook an assignment that it never got.
-    elif before is None and status.models:
-        assignments.advance(work, device)  # It may hold a release that has been withdrawn.
 
 
 def _stop_orphaned_installs(work: Work, device: Device, status: Status) -> None:

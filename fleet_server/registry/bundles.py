@@ -1,15 +1,21 @@
 """Puts a release, and an assignment for each chosen device, into one file for a USB stick."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleet_server.devices import assignments, telemetry
+from msgspec.structs import replace
+
+from fleet_server.devices import assignments, inventory, telemetry
 from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError
-from fleet_server.fleet import Work
-from fleet_server.registry import releases
-from fleet_server.rollouts import audience, replacing
+from fleet_server.fleet import Fleet, Work
+from fleet_server.registry import ordered, releases
+from fleet_server.rollouts import replacing
+from fleet_server.rollouts.history import situation_of
 from fleet_server.rollouts.plan import Plan
+from fleet_server.rollouts.survey import Survey, survey
+from fleet_server.store.bulk import slices
 from fleet_server.trust import repository
 from ota.assignment import Order, Shadowing
 from ota.bundle import Index, Letter
@@ -17,6 +23,7 @@ from ota.manifest import AGENT
 from ota.transfer import names
 from ota.trust.envelope import Validity
 
+LETTERS_AT_ONCE = 200
 SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
 
 
@@ -28,39 +35,79 @@ class Contents:
 
 
 def gather(work: Work, name: str, version: str, plan: Plan, seconds: float) -> Contents:
+    found = survey(work, name, version, plan)
+    _check(found)
+    _note_export(work, found, seconds)
+    letters, manifests = _letters(work, found, [it.device for it in found.prospects if it.target])
+    return _contents(work, found, seconds, letters, manifests)
+
+
+def pack(
+    fleet: Fleet,
+    audited: AbstractContextManager[Work],
+    name: str,
+    version: str,
+    plan: Plan,
+    seconds: float,
+) -> Contents:
     """Each letter takes a sequence number, but devices that are online are told nothing."""
-    if name == AGENT:
+    with fleet.read() as work:
+        _check(found := survey(work, name, version, plan))
+    with audited as work:
+        _note_export(work, found, seconds)
+    letters: dict[str, Letter] = {}
+    manifests: set[str] = set()
+    for some in slices((it.device for it in found.prospects if it.target), LETTERS_AT_ONCE):
+        with fleet.write() as work:
+            more, theirs = _letters(work, found, some)
+        letters |= more
+        manifests |= theirs
+    with fleet.write() as work:
+        return _contents(work, found, seconds, letters, manifests)
+
+
+def _check(found: Survey) -> None:
+    if found.model == AGENT:
         raise ConflictError("A bundle cannot carry the agent. Install its wheel there with pip.")
-    release = releases.check_installable(work, name, version)
+    found.require_sound()
+
+
+def _note_export(work: Work, found: Survey, seconds: float) -> None:
+    release = releases.check_installable(work, found.model, found.version)
     release.exported_until = max(release.exported_until, work.now + seconds)
-    placer, letters, manifests, reasons = Placer(work, name, version, plan.limits), {}, set(), []
-    placed = [(device, placer.place(device)) for device in audience.selected(work, plan)]
-    takers = [device for device, placement in placed if placement.choices]
-    found = replacing.compare_with_replaced(work, name, version, takers)
-    replacing.require_sound(name, found, plan)
+
+
+def _letters(work: Work, found: Survey, ids: list[str]) -> tuple[dict[str, Letter], set[str]]:
+    """Also the manifests that they name."""
+    name, version, plan = found.model, found.version, found.plan
+    placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
     shadow = None if plan.min_agreement is None else Shadowing(plan.min_agreement, SHADOWED)
-    for device, placement in placed:
-        if not placement.choices:
-            reasons.append(f"For {device.name}: {placement.why_not}")
+    for device in inventory.load(work, ids):
+        if device.revoked or not (choices := placer.place(device).choices):
             continue
+        situation = situation_of(work, device, name)
+        if situation.rollback_of(version):  # This bundle may bring it again, and no earlier one.
+            exported = situation.course.exported | {version: situation.history.tick}
+            device.courses = device.courses | {name: replace(situation.course, exported=exported)}
         device.issued += 1
-        compare = replacing.predecessors(work, name, version).comparing(
-            device, plan, found, goes_first=True
-        )
-        order = Order(
-            device.issued, version, placement.choices, plan.device_limits, False, shadow, compare
-        )
+        compare = replacing.comparing(situation, plan, found.comparisons, goes_first=True)
+        order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
+        ordered.record(work, device.id, name, order)
         envelope = assignments.seal(work, device, device.issued, {name: order})
         letters[device.id] = Letter(envelope, telemetry.last_receipt(device))
-        manifests |= {choice.manifest for choice in placement.choices}
-    if not letters:
-        raise ConflictError(f"No selected device can take {name}:{version}. {reasons[0]}")
+        manifests |= {choice.manifest for choice in choices}
+    return letters, manifests
 
+
+def _contents(
+    work: Work, found: Survey, seconds: float, letters: dict[str, Letter], manifests: set[str]
+) -> Contents:
     repository.stamp(work)  # Devices check the metadata as of the bundle's making.
-    validity = repository.sealed(work, Validity(int(work.now), int(work.now + seconds)))
+    validity = repository.sealed(work, Validity(int(work.time.trusted), int(work.now + seconds)))
     hashes = {f.sha256 for it in manifests for f in releases.read_manifest(work, it).files}
     files = {names.file(sha256): work.blobs.path(sha256) for sha256 in sorted(hashes | manifests)}
-    return Contents(Index(name, version, validity), letters, {**_metadata(work), **files})
+    index = Index(found.model, found.version, validity)
+    return Contents(index, letters, {**_metadata(work), **files})
 
 
 def _metadata(work: Work) -> dict[str, bytes]:

@@ -2,12 +2,11 @@
 
 from sqlmodel import select
 
-from fleet_server.devices import assignments, inventory, standing
 from fleet_server.fleet import Work
+from fleet_server.monitoring.alerts import resolve_for_rollout
 from fleet_server.registry import releases
-from fleet_server.rollouts import operations
-from fleet_server.rollouts.states import OPEN
-from fleet_server.store.tables.devices import Standing
+from fleet_server.rollouts import progress, sweeps
+from fleet_server.rollouts.states import State
 from fleet_server.store.tables.rollouts import Rollout
 
 
@@ -17,14 +16,10 @@ def withdraw(
     release = releases.find_release(work, name, version)
     release.withdrawn = release.withdrawn or work.now
     releases.unsign(work, release, signed_targets)
-    query = select(Rollout).where(Rollout.model == name, Rollout.version == version)
-    for rollout in work.db.exec(query).all():
-        if rollout.state in OPEN and not rollout.reverting:
-            operations.abort(work, rollout, "The release was withdrawn.")
-    wanting = set(work.db.exec(select(Standing.device).filter_by(model=name, wanted=version)))
-    # Every device, because a bundle may have reached one that has never reported.
-    for device in inventory.active_devices(work):
-        assignments.advance(work, device)
-        if device.id in wanting:
-            standing.refresh(work, device)
+    query = select(Rollout).filter_by(model=name, version=version, reverting=False)
+    for rollout in work.db.exec(query.where(Rollout.state != State.WITHDRAWN)).all():
+        rollout.state, rollout.reason = State.WITHDRAWN, "The release was withdrawn."
+        progress.decide(work, rollout, "withdrawn", rollout.reason)
+        resolve_for_rollout(work, progress.STALLED, rollout.id)
+    sweeps.begin(work, name, urgent=True)
     return releases.describe(work, release)

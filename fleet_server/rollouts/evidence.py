@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Text, func, select, type_coerce, update
+from sqlalchemy import Text, case, func, select, type_coerce, update
 from sqlmodel import col
 
 from fleet_server.fleet import Work
@@ -19,7 +19,7 @@ from fleet_server.monitoring.rollups import HOUR, MINUTE, Traffic
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.registry.comparisons import labels_of
 from fleet_server.rollouts.gates.cohort import Known, Observed
-from fleet_server.rollouts.states import OPEN
+from fleet_server.rollouts.states import OPEN, Step
 from fleet_server.store.bulk import slices, table_of
 from fleet_server.store.tables.devices import Device
 from fleet_server.store.tables.rollouts import Member, Rollout
@@ -44,47 +44,56 @@ def add(work: Work, reports: list[Traffic]) -> None:
 
 
 def observe(work: Work, rollout: Rollout) -> list[Observed]:
-    query = (
-        select(_DEVICE.name, _DEVICE.online_until, _DEVICE.last_seen, _MEMBER.compared)
-        .add_columns(*_MEMBER["target", "wave", "state", "reason", "excused", "before"])
-        .add_columns(*(type_coerce(it, Text) for it in _MEMBER["past", "old", "new"]))
+    """Members with evidence or a story of their own are read one by one, and the rest as totals."""
+    last_seen = func.coalesce(_DEVICE.last_seen, 0)
+    online, spoke = _DEVICE.online_until > work.now, last_seen >= rollout.wave_began
+    # After a restart the server has heard from nobody, which is not the devices' silence.
+    quiet_since = work.now - SILENT_SECONDS
+    silent = spoke & ~online & (last_seen < quiet_since) & (work.listening_since < quiet_since)
+    facts = _MEMBER["target", "wave", "state", "reason", "excused", "before", "compared"]
+    stats = [type_coerce(it, Text).label(it.name) for it in _MEMBER["past", "old", "new"]]
+    alone = _MEMBER.state.in_([Step.FAILED, Step.SHADOWING]) | silent
+    rows = (
+        select(_DEVICE.name, *facts, *stats)
+        .add_columns(online.label("online"), spoke.label("spoke"), silent.label("silent"))
+        .add_columns(case((alone, _DEVICE.name), else_="").label("alone"))
         .join_from(Member, Device)
         .where(_MEMBER.rollout == rollout.id, _MEMBER.target != "", _DEVICE.revoked.is_(None))
+        .subquery()
     )
+    name, *alike = rows.c
+    query = select(func.min(name).label("first"), func.max(name).label("last"), *alike)
+    query = query.add_columns(func.count().label("devices")).group_by(*alike).order_by("first")
     work.db.flush()
-    rows = work.db.connection().execute(query.order_by(_DEVICE.name))
-    read = cache(msgspec.json.Decoder(Stats).decode)  # In a large fleet, most are alike.
-    return [_observed(work, rollout, row, read) for row in rows]
+    read = cache(msgspec.json.Decoder(Stats).decode)
+    seen = []
+    for row in work.db.connection().execute(query):
+        seen += [_observed(rollout, row, row.first, read)] * (row.devices - 1)
+        seen.append(_observed(rollout, row, row.last, read))
+    return seen
 
 
 def known_of(work: Work, rollout: Rollout) -> Known:
     return Known(labels_of(work, rollout.model, rollout.version), rollout.comparisons)
 
 
-def _observed(work: Work, rollout: Rollout, row: Any, read: Callable[[str], Stats]) -> Observed:
-    name, online_until, last_seen, compared, target, wave, step, reason, excused, before, *stats = (
-        row
-    )
-    past, old, new = map(read, stats)
-    online, last_seen = work.now < online_until, last_seen or 0
-    spoke = last_seen >= rollout.wave_began
-    # After a restart the server has heard from nobody, which is not the devices' silence.
-    away = work.now - max(last_seen, work.listening_since)
+def _observed(rollout: Rollout, row: Any, name: str, read: Callable[[str], Stats]) -> Observed:
+    before = row.before
     return Observed(
         name=name,
-        target=target,
-        wave=wave,
-        step=step,
-        online=online,
-        reason=reason,
-        silent=spoke and not online and away > SILENT_SECONDS,
-        spoke=spoke,
-        excused=excused,
-        compared=compared,
+        target=row.target,
+        wave=row.wave,
+        step=row.state,
+        online=bool(row.online),
+        reason=row.reason,
+        silent=bool(row.silent),
+        spoke=bool(row.spoke),
+        excused=row.excused,
+        compared=row.compared,
         replaces=before.version if before and before.version != rollout.version else None,
-        past=past,
-        old=old,
-        new=new,
+        past=read(row.past),
+        old=read(row.old),
+        new=read(row.new),
     )
 
 

@@ -7,9 +7,9 @@ import msgspec
 from device_targets.errors import InputError
 from ota.assignment import Limits, Shadowing
 from ota.messages import Agreement
+from ota.units import FACTOR_GATES
 
 FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
-FACTORS = ("latency", "memory", "detections")  # Every other gate's threshold is a share.
 
 Outcome = Literal["pass", "not judged", "wait", "fail"]
 OUTCOMES: tuple[Outcome, ...] = ("pass", "not judged", "wait", "fail")  # From best to worst.
@@ -30,7 +30,7 @@ class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
 
     def in_words(self) -> dict[str, str]:
         return {
-            gate: "off" if it is None else f"{it:g}" if gate in FACTORS else f"{100 * it:g}%"
+            gate: "off" if it is None else f"{it:g}" if gate in FACTOR_GATES else f"{100 * it:g}%"
             for gate, it in msgspec.structs.asdict(self).items()
         }
 
@@ -56,6 +56,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def watches_traffic(self) -> bool:
         """If not, a wave rests on the devices' own checks alone."""
         return bool(self.soak_seconds or self.min_samples or self.min_labels)
+
+    @property
+    def waves_in_words(self) -> str:
+        rest = self.waves[-1].replace(" ", "") != "100%"
+        return ", then ".join([*self.waves, *["the rest"] * rest])
 
     @property
     def is_paced(self) -> bool:

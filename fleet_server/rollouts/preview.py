@@ -1,27 +1,25 @@
 """What a rollout would do, device by device, without doing it."""
 
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import NamedTuple
 
 from pydantic import BaseModel
-from sqlmodel import col, select
 
-from fleet_server.devices.placement import Placer
 from fleet_server.fleet import Fleet, Work
 from fleet_server.registry import comparisons, deltas
 from fleet_server.registry.comparisons import ComparisonView
 from fleet_server.registry.releases import (
     artifacts_of,
     carries_samples,
-    check_installable,
     read_manifest,
 )
-from fleet_server.rollouts import audience, operations, replacing
 from fleet_server.rollouts.plan import Plan
-from fleet_server.store.tables.devices import Device, Standing
-from fleet_server.store.tables.registry import Release
+from fleet_server.rollouts.survey import Prospect, Survey, survey
+from fleet_server.store.tables.registry import Artifact
 from ota.comparison import refusal
 from ota.delta.layout import SMALLEST_FOR_A_DELTA
-from ota.manifest import AGENT, File
+from ota.manifest import File
 
 
 class Forecast(BaseModel):
@@ -41,6 +39,8 @@ class Preview(BaseModel):
     comparisons: list[ComparisonView]  # With each release that it would replace.
     refusal: str | None  # Why it would not start.
     carries_samples: bool | None
+    notices: list[str]  # Such as that the release is already on its way.
+    fingerprint: str  # For `as_previewed`.
 
 
 class _Route(NamedTuple):
@@ -51,69 +51,52 @@ class _Route(NamedTuple):
 def preview(fleet: Fleet, model: str, version: str, plan: Plan) -> Preview:
     """The deltas are really made, and kept for the rollout."""
     with fleet.read() as work:
-        operations.check_plan(plan)
-        check_installable(work, model, version)
-        devices, placer = audience.selected(work, plan), Placer(work, model, version, plan.limits)
-        placed = {device.id: placer.place(device) for device in devices}
-        wave_of = audience.divide(work, f"{model}:{version}", plan, devices, placed)
-        sizes: dict[_Route, int] = {}
-        forecasts = []
-        for device in devices:
-            forecast = Forecast(
-                name=device.name,
-                target=None,
-                precision=None,
-                wave=None,
-                bytes=0,
-                reason=placed[device.id].why_not,
-            )
-            if choices := placed[device.id].choices:
-                artifact = next(it for it in placer.artifacts if it.target == choices[0].target)
-                now = device.serving(model)
-                route = _Route(now.manifest if now else None, artifact.manifest)
-                if now and now.version == version:
-                    route = _Route(now.manifest, now.manifest)
-                elif lack := _lack_of_disk(device, artifact.size):
-                    forecasts.append(forecast.model_copy(update={"reason": lack}))
-                    continue
-                sizes[route] = sizes[route] if route in sizes else _bytes(fleet, work, route)
-                forecast = Forecast(
-                    name=device.name,
-                    target=artifact.target,
-                    precision=artifact.precision,
-                    wave=wave_of[device.id] + 1,
-                    bytes=sizes[route],
-                    reason="",
-                )
-            forecasts.append(forecast)
-        takers = [device for device in devices if device.id in wave_of]
-        found = replacing.compare_with_replaced(work, model, version, takers)
+        found = survey(work, model, version, plan)
+        artifacts = {it.target: it for it in artifacts_of(work, model, version)}
+        size_of = cache(partial(_bytes, fleet, work))
+        forecasts = [_forecast(found, it, artifacts, size_of) for it in found.prospects]
         return Preview(
             model=model,
             version=version,
             bytes=sum(it.bytes for it in forecasts),
             devices=forecasts,
-            comparisons=list(map(comparisons.view, found)),
-            refusal=None if plan.accept_changes else refusal(model, found),
-            carries_samples=carries_samples(artifacts_of(work, model, version)),
+            comparisons=list(map(comparisons.view, found.comparisons)),
+            refusal=None if plan.accept_changes else refusal(model, found.comparisons),
+            carries_samples=carries_samples(list(artifacts.values())),
+            notices=found.notices,
+            fingerprint=found.fingerprint,
         )
 
 
+def _forecast(
+    found: Survey,
+    device: Prospect,
+    artifacts: Mapping[str, Artifact],
+    size_of: Callable[[_Route], int],
+) -> Forecast:
+    artifact = artifacts.get(device.target or "")
+    lack = artifact and not device.has_it and _lack_of_disk(device.disk_free_bytes, artifact.size)
+    if artifact is None or lack:
+        reason = lack or device.why_not
+        return Forecast(
+            name=device.name, target=None, precision=None, wave=None, bytes=0, reason=reason
+        )
+    return Forecast(
+        name=device.name,
+        target=artifact.target,
+        precision=artifact.precision,
+        wave=found.wave_of[device.device] + 1,
+        bytes=0 if device.has_it else size_of(_Route(device.serving, artifact.manifest)),
+        reason="",
+    )
+
+
 def compare_ahead(fleet: Fleet, model: str, version: str) -> None:
-    """Comparing takes a while, and is remembered. So it is done before the turn to write."""
-    with fleet.read() as work:
-        check_installable(work, model, version)
-        served = select(Standing.version).filter_by(model=model).distinct()
-        held = select(Release.version).filter_by(name=model, collected=None)
-        query = held.where(col(Release.version).in_(served), Release.version != version)
-        for old in (
-            work.db.exec(query.limit(replacing.MOST_COMPARED)).all() if model != AGENT else ()
-        ):
-            comparisons.compare(work, model, old, version)
+    pass
 
 
-def _lack_of_disk(device: Device, needed: int) -> str | None:
-    if device.vitals and (free := device.vitals.disk_free_bytes) < needed:
+def _lack_of_disk(free: int | None, needed: int) -> str | None:
+    if free is not None and free < needed:
         return f"It would wait for {needed / 1e6:.0f} MB of disk; {free / 1e6:.0f} MB is free."
     return None
 

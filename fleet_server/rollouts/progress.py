@@ -1,67 +1,96 @@
-"""Moves rollouts on: gives the orders that are due, asks the judge, and acts on the ruling."""
+"""Acts on the judge's rulings: passes waves, halts, and says when a rollback is done."""
 
 from collections.abc import Sequence
 
-from sqlmodel import col, or_, select
+from sqlmodel import col, select
 
+from fleet_server.devices import assignments, inventory
 from fleet_server.fleet import Work
 from fleet_server.governance import audit
 from fleet_server.monitoring.alerts import raise_alert, resolve_for_rollout
-from fleet_server.rollouts import evidence, members
+from fleet_server.rollouts import evidence, members, ordering, sweeps
+from fleet_server.rollouts.history import next_tick, situation_of
 from fleet_server.rollouts.judge import Action, Ruling, judge
-from fleet_server.rollouts.members import at, members_of
-from fleet_server.rollouts.pacing import order_due
+from fleet_server.rollouts.members import at
 from fleet_server.rollouts.plan import Finding
-from fleet_server.rollouts.states import IN_FLIGHT, UNFINISHED, State, Step
+from fleet_server.rollouts.reconciler import reconcile
+from fleet_server.rollouts.states import UNFINISHED, State, Step
 from fleet_server.store.tables.alerts import Alert
 from fleet_server.store.tables.devices import Device
-from fleet_server.store.tables.rollouts import Decision, Member, Rollout
+from fleet_server.store.tables.rollouts import Decision, Member, Rollout, Sweep
 
 STALLED, STALLED_SECONDS = "stalled", 86_400
 
 
-def moving(work: Work) -> Sequence[Rollout]:
-    reverting = col(Rollout.reverting) & (col(Rollout.state) != State.ROLLED_BACK)
-    latecomers = select(Member.rollout).where(Member.state == Step.PENDING)
-    followed = (col(Rollout.state) == State.COMPLETED) & col(Rollout.id).in_(latecomers)
-    query = select(Rollout).where(or_(Rollout.state == State.RUNNING, reverting, followed))
-    return work.db.exec(query).all()
+def rule_on(work: Work, rollout: Rollout) -> Ruling | None:
+    """It only reads. None while a retry or a resume has not reached every member."""
+    tick = max(rollout.retry_tick, rollout.resume_tick)
+    sweeping = rollout.model in sweeps.under_way(work)
+    if tick and sweeping and members.has_any(work, rollout, Member.tick < tick):
+        return None
+    since, last = rollout.soaking_since or work.now, rollout.wave + 1 == rollout.waves
+    seen, release = evidence.observe(work, rollout), evidence.known_of(work, rollout)
+    return judge(
+        rollout.plan, seen, rollout.wave, last=last, soaked=work.time.age(since), release=release
+    )
 
 
-def advance(work: Work, rollout: Rollout) -> None:
-    revoked = col(Device.revoked).is_not(None)
-    for member, _ in members_of(work, rollout, revoked, at(*UNFINISHED, Step.ROLLING_BACK)):
-        members.settle(member, Step.SKIPPED, "It was revoked.")
-    if rollout.state == State.COMPLETED:
-        order_due(work, rollout)
-    while rollout.state == State.RUNNING and _judge_wave(work, rollout):
-        if rollout.plan.approve and rollout.wave + 1 < rollout.waves:
-            rollout.state, rollout.awaits_approval = State.PAUSED, True
-            rollout.reason += " The next waits until an operator promotes the rollout."
-        else:
-            pass_wave(work, rollout)
-    if rollout.state != State.RUNNING:
+def act_on(work: Work, rollout: Rollout, ruling: Ruling) -> None:
+    _record(work, rollout, ruling)
+    for device in _named(work, ruling.recruits):
+        if member := situation_of(work, device, rollout.model).members.get(rollout.id):
+            member.wave, rollout.soaking_since = rollout.wave, None
+            reconcile(work, device, rollout.model)
+    for device in _named(work, ruling.idle[: sweeps.MOST_DEVICES]):
+        if (
+            intent := assignments.intent_of(work, device, rollout.model)
+        ) and intent.rollout == rollout.id:
+            ordering.end_shadowing(work, situation_of(work, device, rollout.model), intent)
+    if ruling.action in (Action.WAIT, Action.SOAK):
+        _alert_if_stalled(work, rollout)
+    if ruling.action is Action.SOAK:
+        rollout.soaking_since = rollout.soaking_since or work.now
+    elif ruling.action is Action.HALT:
+        _halt(work, rollout)
+    elif ruling.action is Action.PASS and rollout.plan.approve and rollout.wave + 1 < rollout.waves:
+        rollout.state, rollout.awaits_approval = State.PAUSED, True
+        rollout.reason += " The next waits until an operator promotes the rollout."
         resolve_for_rollout(work, STALLED, rollout.id)
-    if rollout.reverting:
-        _watch_return(work, rollout)
+    elif ruling.action is Action.PASS:
+        pass_wave(work, rollout)
 
 
 def pass_wave(work: Work, rollout: Rollout) -> None:
     rollout.soaking_since, rollout.reason, rollout.awaits_approval = None, "", False
-    for member, device in members_of(work, rollout, at(*IN_FLIGHT)):
-        members.end_shadowing(work, rollout, member, device)
     resolve_for_rollout(work, STALLED, rollout.id)
     if rollout.wave + 1 < rollout.waves:
         rollout.wave, rollout.wave_began = rollout.wave + 1, work.now
-    elif members.count(work, rollout, at(Step.UPDATED, *UNFINISHED)):
+    elif members.has_any(work, rollout, at(Step.UPDATED, *UNFINISHED)):
         rollout.state = State.COMPLETED
     else:
         rollout.state, rollout.reason = State.ABORTED, "No device was left for it to update."
+    if not rollout.is_pin:
+        sweeps.begin(work, rollout.model)
 
 
-def call_off_unfinished(work: Work, rollout: Rollout, step: Step) -> None:
-    for member, device in members_of(work, rollout, at(*UNFINISHED)):
-        members.call_off(work, rollout, member, device, step, f"The rollout was {rollout.state}.")
+def take_back(work: Work, rollout: Rollout) -> None:
+    rollout.rollback_tick, rollout.reverting = next_tick(work, rollout.model), True
+    resolve_for_rollout(work, STALLED, rollout.id)
+    sweeps.begin(work, rollout.model, urgent=True)
+    if is_back(work, rollout):
+        end_rollback(work, rollout)
+
+
+def is_back(work: Work, rollout: Rollout) -> bool:
+    """Devices that are offline go back when they return, and do not hold up the verdict."""
+    sweep = work.db.exec(select(Sweep.model).filter_by(model=rollout.model, urgent=True)).first()
+    online = Device.online_until > work.now
+    return not sweep and not members.count(work, rollout, at(Step.ROLLING_BACK), online)
+
+
+def end_rollback(work: Work, rollout: Rollout) -> None:
+    rollout.state = State.ROLLED_BACK
+    decide(work, rollout, "rolled-back", "Every device that is online and can go back has done so.")
 
 
 def decide(
@@ -83,29 +112,9 @@ def decide(
     ).end()
 
 
-def _judge_wave(work: Work, rollout: Rollout) -> bool:
-    """True if the wave has passed."""
-    order_due(work, rollout)
-    seen = evidence.observe(work, rollout)
-    since, last = rollout.soaking_since or work.now, rollout.wave + 1 == rollout.waves
-    release = evidence.known_of(work, rollout)
-    ruling = judge(
-        rollout.plan, seen, rollout.wave, last=last, soaked=work.now - since, release=release
-    )
-    _record(work, rollout, ruling)
-    for name in ruling.recruits:
-        for member, _ in members_of(work, rollout, Device.name == name, at(Step.PENDING)):
-            member.wave, rollout.soaking_since = rollout.wave, None
-    for name in ruling.idle:
-        for member, device in members_of(work, rollout, Device.name == name, at(Step.SHADOWING)):
-            members.end_shadowing(work, rollout, member, device)
-    if ruling.action in (Action.WAIT, Action.SOAK):
-        _alert_if_stalled(work, rollout)
-    if ruling.action is Action.SOAK:
-        rollout.soaking_since = since
-    elif ruling.action is Action.HALT:
-        _halt(work, rollout)
-    return ruling.action is Action.PASS
+def _named(work: Work, names: Sequence[str]) -> list[Device]:
+    query = select(Device.id).where(col(Device.name).in_(names), col(Device.revoked).is_(None))
+    return list(inventory.load(work, work.db.exec(query).all())) if names else []
 
 
 def _alert_if_stalled(work: Work, rollout: Rollout) -> None:
@@ -141,17 +150,7 @@ def _halt(work: Work, rollout: Rollout) -> None:
     raise_alert(work, "halted", f"{subject} halted. {rollout.reason}", rollout=rollout.id)
     audit.record(work, audit.SERVER, "halt_rollout", f"{subject}: {rollout.reason}")
     if rollout.plan.roll_back:
-        rollout.reverting = True
-        members.order_returns(work, rollout)
+        take_back(work, rollout)
     else:
-        call_off_unfinished(work, rollout, Step.PENDING)
-
-
-def _watch_return(work: Work, rollout: Rollout) -> None:
-    """Devices that are offline go back when they return, and do not hold up the verdict."""
-    going = members.count(work, rollout, at(Step.ROLLING_BACK), Device.online_until > work.now)
-    if not going and rollout.state != State.ROLLED_BACK:
-        rollout.state = State.ROLLED_BACK
-        decide(
-            work, rollout, "rolled-back", "Every device that is online and can go back has done so."
-        )
+        resolve_for_rollout(work, STALLED, rollout.id)
+        sweeps.begin(work, rollout.model, urgent=True)

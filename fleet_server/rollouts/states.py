@@ -15,6 +15,7 @@ class State(_Word):
     ABORTED = "aborted"  # Also while an operator rolls it back.
     COMPLETED = "completed"
     ROLLED_BACK = "rolled-back"
+    WITHDRAWN = "withdrawn"  # Its release was.
 
 
 class Step(_Word):
@@ -35,3 +36,5 @@ class Step(_Word):
 OPEN = (State.RUNNING, State.PAUSED, State.HALTED)
 IN_FLIGHT = (Step.WAITING, Step.DOWNLOADING, Step.PROVING, Step.SHADOWING)
 UNFINISHED = (Step.PENDING, *IN_FLIGHT)
+
+REVOKED = "It was revoked."  # Why a member was skipped.

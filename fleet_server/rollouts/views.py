@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 from pydantic import BaseModel
-from sqlmodel import func, select
+from sqlmodel import col, func, select
 
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
@@ -15,6 +15,7 @@ from fleet_server.registry.releases import artifacts_of, carries_samples
 from fleet_server.rollouts.members import members_of
 from fleet_server.rollouts.plan import Finding, Outcome
 from fleet_server.rollouts.states import State, Step
+from fleet_server.store.tables.devices import Standing
 from fleet_server.store.tables.rollouts import Decision, Member, Rollout
 
 
@@ -28,6 +29,7 @@ class RolloutView(BaseModel):
     waves: int
     reverting: bool
     counts: dict[Step, int]
+    serving: int  # Its devices that serve the release now.
     created: float
 
 
@@ -66,6 +68,7 @@ class RolloutDetail(RolloutView):
     carries_samples: bool | None
     gates: list[GateView]  # As they stand.
     devices: list[MemberView]
+    notices: list[str] = []  # Only in the reply to its start.
 
 
 def decision(row: Decision) -> DecisionView:
@@ -82,6 +85,13 @@ def _gates(findings: Sequence[Finding]) -> list[GateView]:
     return [GateView(**msgspec.structs.asdict(finding)) for finding in findings]
 
 
+def serving(work: Work, rollout: Rollout) -> int:
+    ours = (col(Member.device) == Standing.device) & (col(Member.rollout) == rollout.id)
+    query = select(func.count()).select_from(Standing)
+    query = query.filter_by(model=rollout.model, version=rollout.version)
+    return work.db.exec(query.join(Member, ours)).one()
+
+
 def summary(work: Work, rollout: Rollout) -> RolloutView:
     query = select(Member.state, func.count()).where(Member.rollout == rollout.id)
     counts = {Step(step): count for step, count in work.db.exec(query.group_by(Member.state))}
@@ -95,6 +105,7 @@ def summary(work: Work, rollout: Rollout) -> RolloutView:
         waves=rollout.waves,
         reverting=rollout.reverting,
         counts=counts,
+        serving=serving(work, rollout),
         created=rollout.created,
     )
 
@@ -111,7 +122,7 @@ def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
             online=is_online(device, work.now),
             serving=now.version if (now := device.serving(rollout.model)) else None,
         )
-        for member, device in members_of(work, rollout, page=page)
+        for member, device in members_of(work, rollout, page)
     ]
     return RolloutDetail(
         **dict(summary(work, rollout)),

@@ -1,6 +1,7 @@
 """Opens the database, brings its schema up to date, and hands out transactions."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,12 +21,33 @@ from fleet_server.store import postgres, sqlite
 FILE = "fleet.db"
 
 
+class _Turns:
+    """A lock that goes to whoever has waited longest, so that a run of batches starves nobody."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._line: deque[object] = deque()
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        ticket = object()
+        try:
+            with self._changed:
+                self._line.append(ticket)
+                self._changed.wait_for(lambda: self._line[0] is ticket)
+            yield
+        finally:
+            with self._changed:
+                self._line.remove(ticket)
+                self._changed.notify_all()
+
+
 class Database:
     def __init__(self, url: URL) -> None:
         self.is_file = url.drivername == SQLITE
         self.name = name_of(url)
         self.engine = (sqlite if self.is_file else postgres).open_engine(url)
-        self._writing = threading.Lock()  # Fairer and quicker than the database's own waiting.
+        self._writing = _Turns()
 
     def migrate(self) -> None:
         try:
@@ -50,7 +72,7 @@ class Database:
         engine = self.engine.execution_options(writes=True, beside_others=beside_others)
         with (
             self._explaining(),
-            self._writing,
+            self._writing.taken(),
             Session(engine, expire_on_commit=False) as session,
             session.begin(),
         ):

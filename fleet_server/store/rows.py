@@ -7,7 +7,8 @@ these tables must be added and deleted through here.
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from sqlalchemy import exists, inspect, true
+from sqlalchemy import inspect, true
+from sqlalchemy.orm import defer
 from sqlmodel import Session, col, select
 
 from fleet_server.store.bulk import slices
@@ -22,12 +23,12 @@ Row = TypeVar("Row", Intent, Standing, Member, Outage, Alert)
 _LIVE: dict[type, Any] = {
     Intent: true(),
     Standing: true(),
-    Member: exists().where(
-        col(Intent.device) == Member.device, col(Intent.rollout) == Member.rollout
-    ),
+    Member: true(),
     Outage: col(Outage.ended).is_(None),
     Alert: col(Alert.resolved).is_(None),
 }
+_EVIDENCE: Any = (Member.past, Member.old, Member.new)  # Large, and read by the judge alone.
+_OPTIONS: dict[type, list[Any]] = {Member: [*map(defer, _EVIDENCE)]}
 
 
 class Rows:
@@ -46,11 +47,18 @@ class Rows:
         if device not in held:
             wanted = [it for it in self._company.get(device, [device]) if it not in held]
             query = select(table).where(col(table.device).in_(wanted), _LIVE[table])
-            rows = self._db.exec(query).all()
+            rows = self._db.exec(query.options(*_OPTIONS.get(table, ()))).all()
             held.update({it: [] for it in wanted})
             for row in rows:
                 held[row.device].append(row)
         return list(held[device])
+
+    def forget(self, devices: Iterable[str]) -> None:
+        """To free their memory, or after SQL has written their rows."""
+        for device in devices:
+            self._company.pop(device, None)
+            for held in self._held.values():
+                held.pop(device, None)
 
     def add(self, row: Row) -> None:
         self._db.add(row)

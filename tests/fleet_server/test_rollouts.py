@@ -1,6 +1,7 @@
 import pytest
 
 from device_targets.errors import EdgefleetError
+from tests.support.clocks import pass_time
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
 
@@ -37,8 +38,8 @@ def test_a_wave_waits_for_its_soak_and_its_requests_across_a_restart(site, trio)
         eventually(lambda count=count: first.status.agreement.compared == count)
     _await(site, rollout, reason="soaks")
     site.stop()
-    site.skew = 301
     site.start()
+    pass_time(site, 301)
     _await(site, rollout, reason="0 of 3")
     assert _versions(trio) == ["1", "1", "2"]
     for agent in list(trio.values()) * 3:

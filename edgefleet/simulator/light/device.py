@@ -108,7 +108,7 @@ class LightDevice:
     async def _converse(self, url: str) -> None:
         identity, name = self._membership.identity, secrets.token_hex(4)
         authority = self._membership.trust.fleet.authority
-        goodbye = msgspec.json.encode(Goodbye(name))
+        goodbye = msgspec.json.encode(Goodbye(name, cause="lost"))
         keepalive = min(max(20, 2 * self._scenario.heartbeat_seconds), LONGEST_KEEPALIVE_SECONDS)
         self._wire = wire = Wire(identity.device, self._hear)
         try:
@@ -119,6 +119,9 @@ class LightDevice:
             await wire.lost.wait()
             if self._answered:
                 self.reports.add_event(Event("disconnected", "The connection was lost."))
+        except asyncio.CancelledError:
+            goodbye = msgspec.json.encode(Goodbye(name, cause="stopped"))
+            raise
         finally:
             self._connection, self._unanswered = "", 0
             wire.send(Channel.GOODBYE, goodbye)

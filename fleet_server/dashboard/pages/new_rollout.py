@@ -13,11 +13,12 @@ from fleet_server.dashboard import paging
 from fleet_server.dashboard.forms import Done, checked, typed_pairs
 from fleet_server.dashboard.rendering import render
 from fleet_server.errors import DeniedError
-from fleet_server.rollouts import operations, preview
+from fleet_server.rollouts import preview
 from fleet_server.rollouts.plan import Thresholds
+from fleet_server.rollouts.survey import check_plan
 from fleet_server.store.tables.devices import Group
 from fleet_server.store.tables.registry import Release
-from ota.units import parse_bytes, parse_seconds, parse_threshold
+from ota.units import parse_bytes, parse_gate, parse_seconds, parse_threshold
 
 MOST_REASONS = 20
 # For each gate: its name, and what its threshold bounds.
@@ -41,6 +42,7 @@ _PLAIN = (
     "roll_back",
     "max_downloads",
     "timezone",
+    "as_previewed",
 )
 
 
@@ -63,7 +65,7 @@ def preview_rollout(
 ) -> Response:
     """The page comes at once and then asks for its figures, because they take making the deltas."""
     try:
-        operations.check_plan((body := _request(ctx.request)).plan())
+        check_plan((body := _request(ctx.request)).plan())
     except EdgefleetError as error:
         return _form(ctx, error)
     values: dict[str, Any] = {"body": body, "plan": body.plan(), "forecast": None, "problem": None}
@@ -120,7 +122,7 @@ def _request(request: Request) -> rollouts.RolloutRequest:
     ):
         if name in typed:
             into[key] = parse(typed[name])
-    gates = {name: parse_threshold(typed[name]) for name in GATES if name in typed}
+    gates = {name: parse_gate(name, typed[name]) for name in GATES if name in typed}
     return checked(
         rollouts.RolloutRequest, model=model, version=version, gates=gates, limits=limits, **fields
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fastapi import APIRouter, Response
+from sqlalchemy import ColumnElement
 from sqlmodel import col, func, select
 
 from fleet_server.api.common import Ctx, RowId
@@ -16,9 +17,9 @@ from fleet_server.monitoring import series
 from fleet_server.monitoring.series import Frame
 from fleet_server.registry import comparisons
 from fleet_server.registry.releases import artifacts_of, carries_samples
-from fleet_server.rollouts import operations
+from fleet_server.rollouts import operations, views
 from fleet_server.rollouts.states import OPEN, State, Step
-from fleet_server.store.tables.devices import Device, Standing
+from fleet_server.store.tables.devices import Device
 from fleet_server.store.tables.registry import Release
 from fleet_server.store.tables.rollouts import Decision, Member, Rollout
 from fleet_server.store.tables.telemetry import Total
@@ -61,9 +62,10 @@ class Cause:
 def list_rollouts(
     ctx: Ctx, state: State | Literal[""] = "", model: str = "", page: paging.PageNumber = 1
 ) -> Response:
-    wanted = {name: str(it) for name, it in {"state": state, "model": model}.items() if it}
+    query = select(Rollout).order_by(col(Rollout.id).desc())
+    query = query.where(Rollout.model == model) if model else query
+    query = query.where(_is_in(state)) if state else query
     with ctx.fleet.read() as work:
-        query = select(Rollout).filter_by(**wanted).order_by(col(Rollout.id).desc())
         listing = paging.of_query(work, query, page, ROWS)
         return render(
             ctx.request,
@@ -92,7 +94,6 @@ def show_rollout(
         ids = select(Member.device).join(Device).where(Member.rollout == rollout.id)
         ids = ids.where(Member.state == str(step)) if step else ids
         listing = paging.of_query(work, ids.order_by(col(Member.wave), Device.name), page, MEMBERS)
-        serving, stranded = _still_on(work, rollout)
         artifacts = artifacts_of(work, rollout.model, rollout.version)
         return render(
             ctx.request,
@@ -102,8 +103,7 @@ def show_rollout(
             progress=census.progress_of(work, [rollout])[0],
             allowed=operations.allowed(rollout),
             gates=GATES,
-            serving=serving,
-            stranded=stranded,
+            serving=views.serving(work, rollout),
             withdrawn=work.db.get_one(Release, (rollout.model, rollout.version)).withdrawn,
             causes=_causes(work, rollout),
             decisions=decisions,
@@ -120,13 +120,14 @@ def show_rollout(
         )
 
 
-def _still_on(work: Work, rollout: Rollout) -> tuple[int, int]:
-    """How many of its devices serve the release now, and how many of those had nothing before."""
-    serving = select(Standing.device).filter_by(model=rollout.model, version=rollout.version)
-    query = select(func.count(), func.count().filter(col(Member.before).is_(None)))
-    query = query.where(Member.rollout == rollout.id, col(Member.device).in_(serving))
-    count, stranded = work.db.exec(query).one()
-    return count, stranded
+def _is_in(state: State) -> ColumnElement[bool]:
+    """One that a gate halted and rolled back counts as both."""
+    if state != State.HALTED:
+        return col(Rollout.state) == state
+    verbs = select(Decision.action).where(Decision.rollout == Rollout.id)
+    verbs = verbs.where(col(Decision.action).in_(["halt", "resume", "retry"]))
+    last = verbs.order_by(col(Decision.id).desc()).limit(1).scalar_subquery()
+    return (col(Rollout.state) == state) | (col(Rollout.reverting) & (last == "halt"))
 
 
 def _charts(work: Work, rollout: Rollout, target: str, ended: float) -> list[Chart]:

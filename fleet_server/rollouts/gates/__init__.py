@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 from fleet_server.rollouts.gates import devices, quality, traffic
 from fleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Known, Observed
-from fleet_server.rollouts.plan import FACTORS, Finding, Plan, Thresholds
+from fleet_server.rollouts.plan import Finding, Plan, Thresholds
+from ota.units import FACTOR_GATES
 
 # Each is given its threshold, and is not asked if that is off.
 _GATES: dict[str, Callable[[Cohort, float], Finding]] = {
@@ -45,7 +46,7 @@ def _ask(cohort: Cohort, gate: str) -> Finding:
     plan, limit = cohort.plan, getattr(cohort.plan.gates, gate)
     if gate == "accuracy" and (waiting := quality.too_few_labels(cohort)):
         return waiting
-    if limit is None or (gate in FACTORS and not limit):
+    if limit is None or (gate in FACTOR_GATES and not limit):
         return cohort.not_judged(gate, "It is turned off.")
     if gate != "installs" and not plan.watches_traffic:
         return cohort.not_judged(gate, "This rollout watches no traffic.")

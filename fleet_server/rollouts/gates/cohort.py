@@ -130,5 +130,7 @@ def verdict(sentence: str, outcome: Outcome) -> str:
 
 
 def names(devices: Sequence[Observed]) -> str:
-    more = f" and {len(devices) - 3} more" if len(devices) > 3 else ""
-    return ", ".join(it.name for it in devices[:3]) + more
+    """Devices that are alike may all stand under two names."""
+    some = list(dict.fromkeys(it.name for it in devices[:100]))[:3]
+    more = len(devices) - len(some)
+    return ", ".join(some) + f" and {more} more" * (more > 0)

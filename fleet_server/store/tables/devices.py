@@ -43,6 +43,19 @@ class Sighting(msgspec.Struct, frozen=True):
     clone: bool = False
 
 
+class Course(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What has happened to one model on one device that no rollout records."""
+
+    served: str | None = None  # The version that it was last seen to serve.
+    found: Installed | None = None  # It came to serve this unordered: by a bundle, or by itself.
+    found_after: int = 0  # The last rollout that had reached it by then.
+    exported: dict[str, int] = {}  # The tick of each bundle that brings a rolled-back version.
+    refused: dict[str, int] = {}  # The tick at which it failed to go back to each version.
+    refused_attempt: int = 0  # The last order that is counted in `refused`.
+    taken_back: tuple[str, ...] = ()  # The fallbacks that it has been told to drop.
+    withdrawals: int = 0  # How many of the model's it has been told of.
+
+
 class Device(Table, table=True):
     # The rows are wide. Lists are sorted, filtered and counted from this index alone.
     __table_args__ = (
@@ -54,6 +67,7 @@ class Device(Table, table=True):
     labels: dict[str, str] = document(dict[str, str])
     granted: tuple[str, ...] = document(tuple[str, ...], default=())  # Keys that an operator set.
     pins: tuple[str, ...] = document(tuple[str, ...], default=())  # Models.
+    courses: dict[str, Course] = document(dict[str, Course], default={})  # By model.
     approved: bool = True
     public_key: str = Field(unique=True)
     certificate: str = ""

@@ -10,6 +10,8 @@ from ota.messages import Installed
 
 
 class Rollout(Table, table=True):
+    """Its ticks put what operators did to one model in order, with no clock. 0 is never."""
+
     id: int = Field(default=None, primary_key=True)
     model: str
     version: str
@@ -24,7 +26,12 @@ class Rollout(Table, table=True):
     findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())  # The latest.
     gist: str = ""  # Of the latest decision, to tell when there is a new one.
     followed: bool = True  # By devices that come to match it later.
+    is_pin: bool = False
     reverting: bool = False
+    begun_tick: int = 0  # Its start, or a retry after its rollback.
+    rollback_tick: int = 0
+    retry_tick: int = 0
+    resume_tick: int = 0  # After a halt.
     # With each release that it replaces, as they stood at its start.
     comparisons: tuple[Comparison, ...] = document(tuple[Comparison, ...], default=())
     created: float
@@ -40,6 +47,9 @@ class Member(Table, table=True):
     wave: int
     state: str = "pending"
     reason: str = ""
+    ordered: bool = False  # The device has been told to install the release.
+    arrived: bool = False  # The device has served the release, and not failed it.
+    tick: int = 0  # The rollout's latest retry or resume that has been applied to it.
     target: str | None = None
     before: Installed | None = document(Installed, default=None)
     bytes_earlier: int = large(default=0)  # Under this rollout's earlier orders.
@@ -60,3 +70,12 @@ class Decision(Table, table=True):
     action: str
     sentence: str
     findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())
+
+
+class Sweep(Table, table=True):
+    """How far the reconciler has got through the devices since a model's history changed."""
+
+    model: str = Field(primary_key=True)
+    urgent: bool = False  # Something was taken back.
+    online_only: bool = True  # Those go first, and then all.
+    after: str = ""  # The last device that is done.

@@ -1,0 +1,252 @@
+"""The one rule for what a device should run. No I/O.
+
+It is the latest release that has reached the device, or whose turn there has come, and that nobody
+has taken back. Operations only record the facts that this reads.
+
+A withdrawal takes a release back from everyone, for good. A rollback takes it back from every
+device that its rollout selects, however the release got there, until a rollout, pin or bundle that
+is made after the rollback brings it again.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from fleet_server.devices.labels import matches
+from fleet_server.rollouts.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
+from fleet_server.store.tables.devices import Course, Device
+from fleet_server.store.tables.rollouts import Member, Rollout
+from ota.messages import Installed, ModelStatus
+
+
+@dataclass(frozen=True)
+class History:
+    """What operators have done with one model."""
+
+    model: str
+    rollouts: Mapping[int, Rollout]  # Newest first.
+    published: Mapping[str, float]
+    withdrawn: frozenset[str]
+    collected: frozenset[str]
+    groups: Mapping[str, Mapping[str, str]]
+
+    @cached_property
+    def tick(self) -> int:
+        return max(
+            (
+                max(it.begun_tick, it.rollback_tick, it.retry_tick, it.resume_tick)
+                for it in self.rollouts.values()
+            ),
+            default=0,
+        )
+
+    @cached_property
+    def rollbacks(self) -> list[Rollout]:
+        return [it for it in self.rollouts.values() if it.rollback_tick]
+
+
+class Wish(NamedTuple):
+    version: str
+    rollout: Rollout | None = None  # That brought it, or is to.
+    installs: bool = False  # As that rollout's work, under its checks and gates.
+
+
+@dataclass
+class Situation:
+    """One device's facts for one model."""
+
+    history: History
+    device: Device
+    course: Course
+    members: dict[int, Member]  # By rollout.
+    online: bool
+    why_unfit: Callable[[str, Rollout | None], str | None]  # For a version, as a rollout brings it.
+    was_given: Callable[[str], bool]  # Its own word that it had a version opens no files to it.
+    turn: int | None = None  # The paced rollout that has just let it go ahead.
+    status: ModelStatus | None = field(init=False)
+    held: tuple[str, ...] = field(init=False)
+    serving: str | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        status = self.device.status.models.get(self.history.model) if self.device.status else None
+        self.status, self.held = status, status.held if status else ()
+        # While a worker restarts, nothing serves, but the device still has its release.
+        last = self.course.served if status else None
+        self.serving = status.serving.version if status and status.serving else last
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.history.model in self.device.pins
+
+    def selects(self, rollout: Rollout) -> bool:
+        if rollout.is_pin:
+            return rollout.id in self.members
+        plan = rollout.plan
+        group = self.history.groups.get(plan.group) if plan.group else {}
+        return group is not None and all(matches(self.device, it) for it in (plan.select, group))
+
+    def rollback_of(self, version: str) -> Rollout | None:
+        """The latest one that took this version off the device."""
+        found = (
+            it
+            for it in self.history.rollbacks
+            if it.version == version and (it.id in self.members or self.selects(it))
+        )
+        return max(found, key=lambda it: it.rollback_tick, default=None)
+
+    def is_void(self, version: str, since_tick: int) -> bool:
+        rollback = self.rollback_of(version)
+        return version in self.history.withdrawn or (
+            rollback is not None and rollback.rollback_tick > since_tick
+        )
+
+    def is_undone(self, rollout: Rollout) -> bool:
+        return rollout.reverting or self.is_void(rollout.version, rollout.begun_tick)
+
+    def is_taken_back(self, version: str | None) -> bool:
+        """And not brought again since."""
+        if version is None or not self.is_void(version, self.course.exported.get(version, 0)):
+            return False
+        return not any(
+            it.version == version
+            and not self.is_undone(it)
+            and (self.is_pinned or not it.is_pin)
+            and (self.has_arrived(it) or self.is_due(it))
+            for it in self.history.rollouts.values()
+        )
+
+    def has_arrived(self, rollout: Rollout) -> bool:
+        return rollout.id in self.members and self.members[rollout.id].arrived
+
+    def is_wanted_by(self, rollout: Rollout) -> bool:
+        """Whether the rollout has yet to update the device, now or later."""
+        member = self.members.get(rollout.id)
+        if rollout.state not in (*OPEN, State.COMPLETED) or (member and member.arrived):
+            return False
+        if member and member.state in UNFINISHED:
+            return True
+        passed_over = member is None or member.state in (Step.SKIPPED, Step.SUPERSEDED)
+        return passed_over and rollout.followed and self.selects(rollout)
+
+    def is_due(self, rollout: Rollout) -> bool:
+        if not self.is_wanted_by(rollout):
+            return False
+        member = self.members.get(rollout.id)
+        step = member.state if member else Step.SKIPPED
+        if rollout.state == State.HALTED:
+            return False
+        if rollout.state == State.PAUSED and not rollout.awaits_approval:
+            return step in IN_FLIGHT and step != Step.WAITING  # Its download is not wasted.
+        if step in IN_FLIGHT:
+            return step != Step.WAITING or self.online or not rollout.plan.is_paced
+        wave = member.wave if member and step != Step.SKIPPED else rollout.waves - 1
+        return (
+            wave <= rollout.wave
+            and (not rollout.plan.is_paced or self.turn == rollout.id)
+            and not self.why_unfit(rollout.version, rollout)
+        )
+
+
+def should_run(situation: Situation) -> Wish | None:
+    """None if nothing is better than what it serves, if anything."""
+    if situation.is_pinned:
+        return _while_pinned(situation)
+    latest = next(_offers(situation), None)
+    if not situation.is_taken_back(situation.serving):
+        return latest
+    if latest and latest.installs and latest.rollout:
+        # It leaves at once for a release that it holds, as an install may take hours.
+        if held := next((it for it in _ways_back(situation) if it.version in situation.held), None):
+            return held
+        if latest.rollout.state != State.COMPLETED:
+            return latest
+    return way_back(situation)
+
+
+def way_back(situation: Situation) -> Wish | None:
+    return next(_ways_back(situation), None)
+
+
+def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[Wish]:
+    """Best first. An `urgent` device waits for no window, and takes nothing that is unproven."""
+    reserved = False  # Of two open rollouts, the later one takes the device.
+    for rollout in _sources(situation):
+        if isinstance(rollout, Installed):
+            yield from _if_sound(situation, rollout.version)
+            continue
+        member, version = situation.members.get(rollout.id), rollout.version
+        completed = rollout.state == State.COMPLETED
+        if situation.has_arrived(rollout) or (
+            urgent and completed and situation.is_wanted_by(rollout)
+        ):
+            yield from _if_sound(situation, version, rollout)
+        elif not urgent and (completed or not reserved) and situation.is_due(rollout):
+            yield Wish(version, rollout, installs=True)
+        elif member and member.state in UNFINISHED and rollout.state in OPEN:
+            reserved = True
+
+
+def _sources(situation: Situation) -> Iterator[Rollout | Installed]:
+    """The rollouts that still count, newest first, and in its place what was found there."""
+    found, refused = situation.course.found, set[str]()
+    for rollout in situation.history.rollouts.values():
+        if found and rollout.id <= situation.course.found_after:
+            yield found
+            found = None
+        if rollout.is_pin or rollout.version in refused or situation.is_undone(rollout):
+            continue
+        member = situation.members.get(rollout.id)
+        if member and member.state == Step.FAILED and not member.arrived:
+            refused.add(rollout.version)
+        else:
+            yield rollout
+    if found:
+        yield found
+
+
+def _ways_back(situation: Situation) -> Iterator[Wish]:
+    yield from _offers(situation, urgent=True)
+    members = [situation.members[it] for it in sorted(situation.members, reverse=True)]
+    failed = {
+        situation.history.rollouts[it.rollout].version
+        for it in members
+        if it.state == Step.FAILED and not it.arrived
+    }
+    for version in (*(it.before.version for it in members if it.before), *situation.held):
+        if version not in failed:
+            yield from _if_sound(situation, version)
+
+
+def _if_sound(situation: Situation, version: str, rollout: Rollout | None = None) -> Iterator[Wish]:
+    """A device that failed to go back tries again after an operator's next step."""
+    history = situation.history
+    if rollout is None and situation.is_taken_back(version):
+        return
+    if version == situation.serving or (
+        situation.course.refused.get(version) != history.tick
+        and version not in history.collected
+        and (rollout or version not in history.published or situation.was_given(version))
+        and (version in situation.held or not situation.why_unfit(version, None))
+    ):
+        yield Wish(version, rollout)
+
+
+def _while_pinned(situation: Situation) -> Wish | None:
+    """Only the pin itself moves it, or a withdrawal, and that to nothing newer than it had."""
+    history, serving = situation.history, situation.serving
+    pin = next(
+        (it for it in history.rollouts.values() if it.is_pin and situation.selects(it)), None
+    )
+    if pin and not situation.is_undone(pin) and situation.is_due(pin):
+        return Wish(pin.version, pin, installs=True)
+    pin_undone = pin and pin.version == serving and pin.reverting
+    if serving is None or not (serving in history.withdrawn or pin_undone):
+        return None
+    since = history.published.get(serving, 0)
+    had = {*situation.held, *(it.before.version for it in situation.members.values() if it.before)}
+    ways = _ways_back(situation)
+    return next(
+        (it for it in ways if it.version in had or history.published.get(it.version, 0) < since),
+        None,
+    )

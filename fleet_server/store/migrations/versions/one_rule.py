@@ -1,0 +1,96 @@
+"""What a device should run is derived from facts, which the states of 0.1.0 give here."""
+
+import json
+from collections import defaultdict
+
+import sqlalchemy as sa
+from alembic import op
+
+from fleet_server.store.migrations.versions.first import STRING
+
+revision = "6"
+down_revision = "5"
+
+_STATEMENTS = (
+    # A member that had the release and was passed by is known only by these reasons.
+    """UPDATE member SET arrived = true WHERE state IN ('updated', 'rolled-back')
+        OR (state = 'superseded' AND reason = 'It is not on this release.')
+        OR (state = 'failed' AND reason LIKE '%no earlier release to go back to%')""",
+    "UPDATE member SET ordered = true WHERE state NOT IN ('pending', 'skipped')",
+    """UPDATE rollout SET state = 'withdrawn', reason = 'The release was withdrawn.'
+        WHERE NOT reverting AND EXISTS (SELECT 1 FROM release WHERE withdrawn IS NOT NULL
+            AND name = rollout.model AND release.version = rollout.version)""",
+    # So that devices which were left on a release that was taken back now leave it.
+    """INSERT INTO sweep (model, urgent, online_only, after)
+        SELECT DISTINCT model, false, false, '' FROM rollout""",
+)
+
+
+def upgrade() -> None:
+    op.create_table(
+        "sweep",
+        sa.Column("model", STRING, nullable=False),
+        sa.Column("urgent", sa.Boolean(), nullable=False),
+        sa.Column("online_only", sa.Boolean(), nullable=False),
+        sa.Column("after", STRING, nullable=False),
+        sa.PrimaryKeyConstraint("model"),
+    )
+    op.add_column("device", sa.Column("courses", sa.Text(), nullable=False, server_default="{}"))
+    for table, name in (("rollout", "is_pin"), ("member", "ordered"), ("member", "arrived")):
+        op.add_column(
+            table, sa.Column(name, sa.Boolean(), nullable=False, server_default=sa.false())
+        )
+    for name in ("begun_tick", "rollback_tick", "retry_tick", "resume_tick"):
+        op.add_column("rollout", sa.Column(name, sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("member", sa.Column("tick", sa.Integer(), nullable=False, server_default="0"))
+    _number_the_rollouts()
+    for statement in _STATEMENTS:
+        op.get_bind().execute(sa.text(statement))
+    _keep_what_bundles_brought()
+
+
+def _number_the_rollouts() -> None:
+    """Starts, retries and rollbacks get ticks in the order of their times."""
+    run = op.get_bind().execute
+    restored = run(sa.text("SELECT max(at) FROM restoration")).scalar() or 0
+    decided = "SELECT rollout, action, max(at) FROM decision GROUP BY rollout, action"
+    times = {(rollout, action): at for rollout, action, at in run(sa.text(decided))}
+    events: list[tuple[float, int, str]] = []
+    query = "SELECT id, created, reverting, followed, plan FROM rollout"
+    for rollout, created, reverting, followed, text in run(sa.text(query)).all():
+        back = max(times.get((rollout, it), 0) for it in ("rollback", "halt"))
+        again = times.get((rollout, "retry"), 0) if (rollout, "rolled-back") in times else 0
+        begun = max(created, again)
+        events.append((begun, rollout, "begun_tick"))
+        if reverting and max(back, begun) > restored:
+            events.append((max(back, begun), rollout, "rollback_tick"))
+        plan = json.loads(text)
+        as_a_pin = not (plan["soak_seconds"] or plan["min_samples"] or plan["roll_back"])
+        if not followed and as_a_pin and list(plan["select"]) == ["name"]:
+            run(sa.text("UPDATE rollout SET is_pin = true WHERE id = :id"), {"id": rollout})
+    for tick, (_, rollout, column) in enumerate(sorted(events), 1):
+        update = sa.text(f"UPDATE rollout SET {column} = :tick WHERE id = :id")
+        run(update, {"tick": tick, "id": rollout})
+
+
+def _keep_what_bundles_brought() -> None:
+    """A device with no order must not now be sent an earlier rollout that it had passed by."""
+    run = op.get_bind().execute
+    unordered = """SELECT m.device, r.model, max(r.id) FROM member m
+        JOIN rollout r ON r.id = m.rollout
+        WHERE m.state NOT IN ('pending', 'skipped') AND NOT r.is_pin
+            AND NOT EXISTS (SELECT 1 FROM intent i WHERE i.device = m.device AND i.model = r.model)
+        GROUP BY m.device, r.model"""
+    latest: dict[str, dict[str, int]] = defaultdict(dict)
+    for device, model, rollout in run(sa.text(unordered)).all():
+        latest[device][model] = rollout
+    for device, models in latest.items():
+        status = run(sa.text("SELECT status FROM device WHERE id = :id"), {"id": device}).scalar()
+        reported = json.loads(status)["models"] if status else {}
+        courses = {
+            model: {"served": serving["version"], "found": serving, "found_after": rollout}
+            for model, rollout in models.items()
+            if (serving := reported.get(model, {}).get("serving"))
+        }
+        update = sa.text("UPDATE device SET courses = :courses WHERE id = :id")
+        run(update, {"courses": json.dumps(courses), "id": device})
