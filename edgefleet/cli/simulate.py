@@ -43,7 +43,8 @@ def simulate(
         str | None, typer.Option(help="For light devices' metrics. Default: each heartbeat.")
     ] = None,
     state: Annotated[
-        Path | None, typer.Option(help="Keep them here, to come back as the same devices.")
+        Path | None,
+        typer.Option(help="Keep them here, and enrolled, to come back as the same devices."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -70,6 +71,8 @@ def simulate(
     )
     running = f"{devices} {'light ' * light}simulated devices are running. Ctrl-C stops them."
     sent = run(scenario, devices, state, lambda: err.print(running))
+    kept = "They stay enrolled, and rollouts wait for them until they return or are revoked."
+    err.print(kept if state else "They have left the fleet.")
     note = (
         f"They made {sent['reports']:,} reports, with {sent['requests']:,} requests and "
         f"{sent['events']:,} events. {sent['unacknowledged']:,} got no receipt."

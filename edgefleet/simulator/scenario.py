@@ -14,6 +14,7 @@ from device_targets.runtimes import RuntimeInfo
 from edgefleet.simulator.faults import Fault
 from ota.durable import make_folder
 from ota.enrolment import parse_join_token
+from ota.leaving import SIMULATED
 from ota.messages import Hello
 
 
@@ -37,16 +38,20 @@ class Troupe:
     state: Path
     batch: str
     numbers: range
+    temporary: bool = False  # They leave the fleet at the end.
+
+    def folder(self, number: int) -> Path:
+        return self.state / str(number)
 
     def enrolled(self, number: int) -> tuple[Path, Hello]:
         """The device's state folder, which an earlier run may have left, and a nameless hello."""
-        scenario, folder = self.scenario, self.state / str(number)
+        scenario, folder = self.scenario, self.folder(number)
         names = scenario.targets or ("x86-cpu" if platform.machine() == "x86_64" else "arm-cpu",)
         hello = _hello_of(names[number % len(names)])
         make_folder(folder, 0o700)
         if not (known := identity_record(folder).load()) or not known.device:
             token, name = parse_join_token(scenario.token), f"sim-{self.batch}-{number + 1:04}"
-            labels = scenario.labels | {"simulated": "true"}
+            labels = scenario.labels | SIMULATED
             request = enrolment.begin(folder, token, name, labels, hello.capabilities)
             enrolment.finish(folder, token, enrolment.submit(token, request))
         return folder, hello

@@ -9,13 +9,14 @@ from sqlmodel import select
 from starlette.concurrency import run_in_threadpool
 
 from fleet_server.api.common import Context, Ctx, explain_errors, read_body
-from fleet_server.devices import enrolment
+from fleet_server.devices import enrolment, leaving
 from fleet_server.fleet import Fleet, Work
 from fleet_server.store.tables.devices import Device, Invitation
 from fleet_server.trust import authority, certificates, repository
 from ota import enrolment as contract
 from ota.enrolment import Authorities, Credentials, EnrolRequest, RenewRequest
 from ota.formats import decode, digest_of
+from ota.leaving import LEAVE_PATH, LeaveRequest
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ def enrolment_app(context: Context) -> FastAPI:
     app.get(contract.AUTHORITIES_PATH)(_authorities)
     app.post(contract.ENROLL_PATH)(enrol)
     app.post(contract.RENEW_PATH)(_renew)
+    app.post(LEAVE_PATH)(_leave)
     explain_errors(app)
     return app
 
@@ -36,6 +38,13 @@ async def enrol(ctx: Ctx, request: Request) -> Response:
 
 async def _renew(ctx: Ctx, request: Request) -> Response:
     return await _exchange(ctx, request, RenewRequest, _renewal)
+
+
+async def _leave(ctx: Ctx, request: Request) -> Response:
+    """The broker shuts them out soon after, as it does for another replica's revocations."""
+    asked = decode(await read_body(request, contract.MAX_REQUEST_BYTES), LeaveRequest, "request")
+    await run_in_threadpool(leaving.leave, ctx.fleet, asked)
+    return Response(status_code=204)
 
 
 def _enrolment(fleet: Fleet, asked: EnrolRequest) -> Credentials:
