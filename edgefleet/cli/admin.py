@@ -1,6 +1,8 @@
 """`edgefleet user`, `api-token`, `webhook` and `audit`."""
 
-from typing import Annotated
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +18,11 @@ from edgefleet.cli.console import (
     say,
 )
 from edgefleet.cli.login import connect
+from ota.dates import parse_range
 from ota.units import parse_seconds
+
+if TYPE_CHECKING:
+    from edgefleet.client import Client
 
 app = typer.Typer()
 users = typer.Typer(no_args_is_help=True, help="People who log in with a password.")
@@ -24,6 +30,7 @@ tokens = typer.Typer(no_args_is_help=True, help="Tokens with which programs use 
 webhooks = typer.Typer(no_args_is_help=True, help="Where alerts are posted.")
 
 _ROLE = typer.Option(help="viewer, operator or admin.")
+_DATES = "this date or time: 2026-03-14, 2026-03-14 09:30, yesterday, or 7d ago."
 
 
 @users.command("add")
@@ -38,11 +45,15 @@ def change_user(
     name: str,
     role: Annotated[str | None, _ROLE] = None,
     password: Annotated[bool, typer.Option("--password", help="Ask for a new one.")] = False,
+    yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Change a user's role or password."""
+    client = connect()
+    if role and role.lower() != "admin" and (own := _own_access(client, name.lower())):
+        confirm(f"{name} is no longer an admin.{own}", yes)
     new = ask_secret("New password", twice=True) if password else None
-    user = connect().change_user(name, role=role and role.lower(), password=new)
+    user = client.change_user(name, role=role and role.lower(), password=new)
     emit(user, as_json, lambda: say(f"Saved {user['name']}, {user['role']}."))
 
 
@@ -57,8 +68,9 @@ def list_users(as_json: JsonFlag = False) -> None:
 @users.command("remove")
 def remove_user(name: str, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
     """Remove a user."""
-    confirm(f"{name} is logged out everywhere, and cannot log in again.", yes)
-    connect().remove_user(name)
+    own = _own_access(client := connect(), name.lower())
+    confirm(f"{name} is logged out everywhere, and cannot log in again.{own}", yes)
+    client.remove_user(name)
     emit({"name": name}, as_json, lambda: say(f"Removed {name}."))
 
 
@@ -86,8 +98,9 @@ def list_tokens(as_json: JsonFlag = False) -> None:
 @tokens.command("revoke")
 def revoke_token(name: str, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
     """Revoke an API token."""
-    confirm(f"Whatever uses {name} stops working at once.", yes)
-    connect().revoke_api_token(name)
+    own = _own_access(client := connect(), f"token:{name}")
+    confirm(f"Whatever uses {name} stops working at once.{own}", yes)
+    client.revoke_api_token(name)
     emit({"name": name}, as_json, lambda: say(f"Revoked {name}."))
 
 
@@ -129,12 +142,28 @@ def audit(
         str | None, typer.Option(help="A user, token:NAME, device:NAME or server.")
     ] = None,
     action: Annotated[str | None, typer.Option(help="Such as start_rollout.")] = None,
-    limit: Annotated[int, typer.Option(min=1)] = 50,
+    search: Annotated[
+        str | None, typer.Option(help="A release, a device's name, or part of a subject.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(help=f"From {_DATES}")] = None,
+    until: Annotated[str | None, typer.Option(help=f"To the end of {_DATES}")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="It does not apply to --csv.")] = 50,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print all that match, as CSV.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show who did what, newest first."""
-    found = connect().audit(who=who, action=action, limit=limit)
-    rows = [(local_time(it["at"]), it["who"], it["action"], it["subject"]) for it in found]
-    emit(
-        found, as_json, lambda: print_table(("Time", "Who", "Action", "Subject"), rows, "Nothing.")
-    )
+    start, end = parse_range(since, until, time.time())
+    wanted: dict[str, Any] = {"who": who, "action": action, "search": search}
+    if as_csv and not as_json:
+        connect().export_audit(sys.stdout.buffer, since=start, until=end, **wanted)
+        return
+    found = connect().audit(since=start, until=end, limit=limit, **wanted)
+    rows = [(local_time(it["at"]), it["sentence"]) for it in found]
+    emit(found, as_json, lambda: print_table(("Time", "Entry"), rows, "No entry matches."))
+    if len(found) == limit and not as_json:
+        err.print(f"Those are the latest {limit}. --limit shows more.")
+
+
+def _own_access(client: "Client", name: str) -> str:
+    yours: bool = client.who_am_i()["name"] == name
+    return " That is your own access, and you cannot give it back to yourself." * yours

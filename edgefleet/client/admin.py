@@ -1,5 +1,7 @@
 """Users, API tokens, webhooks and the audit log. These need the admin role."""
 
+from typing import BinaryIO
+
 from edgefleet.client.http import Api, Document, given
 
 
@@ -42,7 +44,20 @@ class Admin(Api):
         self._call("DELETE", "webhooks", webhook_id)
 
     def audit(
-        self, *, who: str | None = None, action: str | None = None, limit: int | None = None
+        self,
+        *,
+        who: str | None = None,
+        action: str | None = None,
+        search: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        limit: int | None = None,
     ) -> list[Document]:
-        """Newest first."""
-        return self._list("audit", most=limit, **given(who=who, action=action))
+        """Newest first. `search` takes a release or a device, and times are seconds since 1970."""
+        wanted = given(who=who, action=action, search=search, since=since, until=until)
+        return self._list("audit", most=limit, **wanted)
+
+    def export_audit(self, out: BinaryIO, **wanted: str | float | None) -> None:
+        """Writes every entry that matches as CSV. It takes the filters of `audit`."""
+        with self._stream("GET", "audit.csv", params=given(**wanted)) as response:
+            out.writelines(response.iter_bytes())

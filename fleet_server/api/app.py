@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from fleet_server.api import (
+    audit,
     comparisons,
     devices,
     governance,
@@ -52,6 +53,7 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         monitoring,
         trust,
         governance,
+        audit,
     ):
         api.include_router(module.router)
     api.include_router(governance.sessions)

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from device_targets.errors import EdgefleetError, InputError, TooLargeError
+from fleet_server.api import mistakes
 from fleet_server.errors import ConflictError, DeniedError, StoreError, ThrottledError, UnknownError
 from fleet_server.fleet import Fleet, Work
 from fleet_server.governance import audit
@@ -44,7 +45,7 @@ PREFIX = "/api/v1"
 PAGE_ITEMS = 1000
 MAX_SUBJECT = 2000
 YEAR_SECONDS = 365 * 86_400
-DIGEST_PATTERN = r"^[0-9a-f]{64}$"
+DIGEST_PATTERN = mistakes.DIGEST_PATTERN
 
 
 @dataclass(frozen=True)
@@ -171,8 +172,7 @@ def explain(error: Exception) -> tuple[int, str, str]:
             return error.status_code, "http", error.detail
         case RequestValidationError():
             first = error.errors()[0]
-            where = ".".join(map(str, first["loc"][1:])) or "The request"
-            return 422, InputError.code, f"{where}: {first['msg']}."
+            return 422, InputError.code, mistakes.in_words(first, first["loc"][1:])
         case OSError():
             return 507, "disk", f"The server cannot use its disk: {error.strerror}."
     return 400, "http", "The request was cut short."

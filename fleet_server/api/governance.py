@@ -1,17 +1,18 @@
-"""Routes for logins, and the admin's: users, API tokens, webhooks and the audit log."""
+"""Routes for logins, and the admin's: users, API tokens and webhooks."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Header
 from pydantic import BaseModel, Field
-from sqlmodel import col, select
+from sqlmodel import select
 
 from fleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, RowId, Word
+from fleet_server.api.mistakes import USER_PATTERN
 from fleet_server.errors import DeniedError
 from fleet_server.governance import access, audit, visits
 from fleet_server.governance.access import Role
 from fleet_server.monitoring import webhooks
-from fleet_server.store.tables.access import AuditEntry, User
+from fleet_server.store.tables.access import User
 
 sessions = APIRouter(tags=["access"])
 router = APIRouter(tags=["admin"], dependencies=ADMIN)
@@ -20,12 +21,12 @@ Password = Annotated[str, Field(min_length=10, max_length=1024)]
 
 
 class Login(Body):
-    name: str = Field(max_length=64)
+    name: str = Field(max_length=254)
     password: str = Field(max_length=1024)
 
 
 class NewUser(Body):
-    name: Word
+    name: str = Field(pattern=USER_PATTERN, description="A word, or an email address.")
     role: Role
     password: Password
 
@@ -62,14 +63,6 @@ class LinkView(BaseModel):
 
 class NewWebhook(Body):
     url: str = Field(max_length=2000)
-
-
-class AuditView(BaseModel):
-    id: int
-    at: float
-    who: str
-    action: str
-    subject: str
 
 
 @sessions.post("/login")
@@ -141,6 +134,7 @@ def change_user(ctx: Ctx, name: str, body: UserChange) -> UserView:
         user.role, user.password = body.role or user.role, hashed or user.password
         if hashed:
             access.log_out_everywhere(work, user)
+        access.require_an_admin(work)
         return UserView(**user.model_dump())
 
 
@@ -149,6 +143,7 @@ def remove_user(ctx: Ctx, name: str) -> None:
     with ctx.write() as work:
         access.log_out_everywhere(work, user := access.find_user(work, name))
         work.db.delete(user)
+        access.require_an_admin(work)
 
 
 @router.get("/api-tokens")
@@ -168,6 +163,7 @@ def create_api_token(ctx: Ctx, body: NewToken) -> TokenView:
 def revoke_api_token(ctx: Ctx, name: str) -> None:
     with ctx.write() as work:
         access.revoke_token(work, name)
+        access.require_an_admin(work)
 
 
 @router.get("/webhooks")
@@ -187,14 +183,3 @@ def add_webhook(ctx: Ctx, body: NewWebhook) -> webhooks.WebhookView:
 def remove_webhook(ctx: Ctx, webhook_id: RowId) -> None:
     with ctx.write() as work:
         webhooks.remove(work, webhook_id)
-
-
-@router.get("/audit")
-def list_audit(
-    ctx: Ctx, page: Paged, who: str | None = None, action: str | None = None
-) -> list[AuditView]:
-    """Newest first."""
-    wanted = {name: value for name, value in {"who": who, "action": action}.items() if value}
-    with ctx.fleet.read() as work:
-        query = select(AuditEntry).filter_by(**wanted).order_by(col(AuditEntry.id).desc())
-        return [AuditView(**it.model_dump()) for it in page.rows(work, query)]

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from device_targets.errors import InputError
+from fleet_server.api import mistakes
 from ota.units import parse_pairs
 
 T = TypeVar("T", bound=BaseModel)
@@ -32,5 +33,4 @@ def checked(kind: type[T], **fields: Any) -> T:
         return kind(**fields)
     except ValidationError as error:
         first = error.errors()[0]
-        name = " ".join(map(str, first["loc"])).replace("_", " ")
-        raise InputError(f"{name.capitalize()}: {first['msg']}.") from error
+        raise InputError(mistakes.in_words(first, first["loc"])) from error

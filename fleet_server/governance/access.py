@@ -12,6 +12,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
+from fleet_server.governance import audit
 from fleet_server.store.tables.access import ApiToken, User
 from ota.durable import write_durably
 from ota.formats import digest_of
@@ -53,11 +54,13 @@ def holder_of(work: Work, sha256: str) -> Caller | None:
 def issue_token(
     work: Work, name: str, role: str, seconds: float | None, user: str | None = None
 ) -> tuple[ApiToken, str]:
-    work.db.exec(delete(ApiToken).where(col(ApiToken.expires) < work.now))
-    if not user and work.db.exec(named_tokens().where(ApiToken.name == name)).first():
-        raise ConflictError(
-            f"An API token is already named {name}. Revoke it, or choose another name."
-        )
+    work.db.exec(delete(ApiToken).where(col(ApiToken.expires) < work.time.trusted))
+    if not user and (old := work.db.exec(named_tokens().where(ApiToken.name == name)).first()):
+        if old.expires is None or old.expires >= work.now:
+            raise ConflictError(
+                f"An API token is already named {name}. Revoke it, or choose another name."
+            )
+        work.db.delete(old)
     token, expires = (
         f"eft_{secrets.token_urlsafe(32)}",
         None if seconds is None else work.now + seconds,
@@ -85,6 +88,18 @@ def revoke_token(work: Work, name: str) -> None:
     work.db.delete(row)
 
 
+def require_an_admin(work: Work) -> None:
+    """After a change to access, which this undoes if it would lock everyone out."""
+    unexpired = col(ApiToken.expires).is_(None) | (col(ApiToken.expires) >= work.now)
+    token = named_tokens().where(ApiToken.role == "admin", unexpired)
+    user = select(User).where(User.role == "admin")
+    if not (work.db.exec(token).first() or work.db.exec(user).first()):
+        raise ConflictError(
+            "That is the last admin, so nobody could manage access afterwards. "
+            "First make another user or API token an admin."
+        )
+
+
 def end_session(work: Work, token: str) -> None:
     own = col(ApiToken.sha256) == digest_of(token.encode())
     work.db.exec(delete(ApiToken).where(own, col(ApiToken.user).is_not(None)))
@@ -103,6 +118,8 @@ def ensure_admin_token(work: Work, folder: Path) -> None:
 
 
 def add_user(work: Work, name: str, role: Role, password_hash: str) -> User:
+    if name.lower() == audit.SERVER:
+        raise ConflictError("That name is the server's own in the audit log. Choose another.")
     if work.db.get(User, name.lower()):
         raise ConflictError(f"There is already a user named {name}.")
     work.db.add(

@@ -16,7 +16,7 @@ class Throttle:
     def begin(self, name: str, address: str, now: float) -> None:
         """A try counts as failed until `succeed`, so that tries at the same moment all count."""
         with self._lock:
-            self._tries = [it for it in self._tries if it[0] > now - WINDOW_SECONDS]
+            self._tries = [it for it in self._tries if abs(now - it[0]) < WINDOW_SECONDS]
             by_name = sum(it[1] == name for it in self._tries)
             if (
                 by_name >= FOR_A_NAME

@@ -15,7 +15,7 @@ from ota.formats import digest_of
 def begin(
     work: Work, caller: Caller, seconds: float = access.SESSION_SECONDS, *, is_link: bool = False
 ) -> str:
-    work.db.exec(delete(Visit).where(col(Visit.expires) < work.now))
+    work.db.exec(delete(Visit).where(col(Visit.expires) < work.time.trusted))
     secret = secrets.token_urlsafe(32)
     sha256, expires = digest_of(secret.encode()), work.now + seconds
     work.db.add(Visit(sha256=sha256, token=caller.token, is_link=is_link, expires=expires))

@@ -50,7 +50,7 @@ def test_an_operators_day(site, home, tmp_path):
         ("rollout decisions 3", "known answers"),
         ("device pin two colours", "Pinned"),
         ("api-token create ci --role operator", "eft_"),
-        ("audit --action pin_device", "two colours"),
+        ("audit --action pin_device", "pinned two to its release of colours"),
         ("rollout list", "rolled-back"),
         ("release withdraw colours:3", "Withdrew"),
         ("release list", "withdrawn"),

@@ -111,9 +111,9 @@ def test_wrong_requests_get_an_error_that_names_the_cause(site):
     for ask, cause in [
         (lambda: client.device("../rollouts"), "Not Found|no device"),
         (lambda: client.device(".."), "no device '..'"),
-        (lambda: client.rollout(10**30), "rollout_id"),
+        (lambda: client.rollout(10**30), "rollout's number"),
         (lambda: client.rollout(9), "no rollout 9"),
-        (lambda: client.create_token(0), "uses"),
+        (lambda: client.create_token(0), "number of devices"),
         (lambda: client.start_rollout("nothing:1"), "not published"),
         (lambda: client.start_rollout(MODEL), "NAME:VERSION"),
         (lambda: client.start_rollout(f"{MODEL}:1", waves=["half"]), "not a wave"),

@@ -1,28 +1,49 @@
 """The audit log."""
 
-from fastapi import APIRouter, Response
-from sqlmodel import col, select
+from typing import Annotated
 
+from fastapi import APIRouter, Depends, Response
+from sqlmodel import select
+
+from fleet_server.api import audit
 from fleet_server.api.common import ADMIN, Ctx
 from fleet_server.dashboard import paging
 from fleet_server.dashboard.rendering import render
+from fleet_server.governance import audit_search
+from fleet_server.governance.audit_search import AuditFilter
+from fleet_server.rollouts import windows
 from fleet_server.store.tables.access import AuditEntry
+from ota.dates import parse_range
 
 router = APIRouter(dependencies=ADMIN)
 
-MAX_SEARCH = 200
+
+def _wanted(
+    ctx: Ctx,
+    who: str = "",
+    action: str = "",
+    q: str = "",
+    since: str = "",
+    until: str = "",
+    zone: str = "UTC",  # The browser's.
+) -> AuditFilter:
+    start, end = parse_range(since, until, ctx.fleet.clock(), windows.zone(zone))
+    return AuditFilter(who, action, q, start, end, part_of_who=True)
+
+
+Wanted = Annotated[AuditFilter, Depends(_wanted)]
 
 
 @router.get("/audit")
-def list_audit(
-    ctx: Ctx, who: str = "", action: str = "", q: str = "", page: paging.PageNumber = 1
-) -> Response:
-    query = select(AuditEntry).order_by(col(AuditEntry.id).desc())
-    for column, text in ((AuditEntry.who, who.strip()), (AuditEntry.subject, q.strip())):
-        if text:
-            query = query.where(col(column).icontains(text[:MAX_SEARCH], autoescape=True))
+def list_audit(ctx: Ctx, wanted: Wanted, page: paging.PageNumber = 1) -> Response:
     with ctx.fleet.read() as work:
-        query = query.where(AuditEntry.action == action) if action else query
         actions = work.db.exec(select(AuditEntry.action).distinct().order_by(AuditEntry.action))
-        listing = paging.of_query(work, query, page)
-        return render(ctx.request, "audit", work, actions=actions.all(), listing=listing)
+        options = [(it, it.replace("_", " ").capitalize()) for it in actions]
+        listing = paging.of_query(work, wanted.query(), page)
+        entries = audit_search.views(work, listing.items)
+        return render(ctx.request, "audit", work, actions=options, listing=listing, entries=entries)
+
+
+@router.get("/audit.csv")
+def export_audit(ctx: Ctx, wanted: Wanted) -> Response:
+    return audit.export_audit(ctx, wanted)
