@@ -27,13 +27,20 @@ InputFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
 
 
 @app.command("list")
-def list_devices(select: Select = None, group: GroupName = None, as_json: JsonFlag = False) -> None:
+def list_devices(
+    select: Select = None,
+    group: GroupName = None,
+    revoked: Annotated[bool, typer.Option("--revoked", help="Those that were revoked.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """List the devices, and what each serves."""
-    devices = connect().devices(parse_pairs(select or ()), group)
+    devices = connect().devices(parse_pairs(select or ()), group, revoked=revoked)
     rows = [(it["name"], connection(it), "; ".join(models_of(it)), labels_of(it)) for it in devices]
     columns = ("Device", "Connection", "Models", "Labels")
     empty = (
-        "No device matches." if select or group else "No devices yet. See `edgefleet token create`."
+        "No device matches."
+        if select or group or revoked
+        else "No devices yet. See `edgefleet token create`."
     )
     emit(devices, as_json, lambda: print_table(columns, rows, empty))
 

@@ -1,5 +1,6 @@
 """Devices as a person sees them in a terminal."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from edgefleet.cli.console import local_time, print_table, say, size
@@ -10,7 +11,8 @@ def connection(device: dict[str, Any]) -> str:
         return "awaits approval"
     if device["revoked"] or device["online"]:
         return "revoked" if device["revoked"] else "online"
-    return f"offline since {local_time(device['last_seen'])}" if device["last_seen"] else "never"
+    since = device["absence"]["at"] if device.get("absence") else device["last_seen"]
+    return f"offline since {local_time(since)}" if device["last_seen"] else "never connected"
 
 
 def labels_of(device: dict[str, Any]) -> str:
@@ -38,9 +40,9 @@ def models_of(device: dict[str, Any]) -> list[str]:
 def show_device(device: dict[str, Any]) -> None:
     hardware, runtimes = device["capabilities"]["hardware"], device["capabilities"]["runtimes"]
     usable = [f"{name} {it['version']}" for name, it in runtimes.items() if it.get("version")]
-    models = (device["models"] | device["installing"]).values()
     cap = device["bytes_per_second"]
     facts = {
+        "Offline": device["absence"] and device["absence"]["message"],
         "Labels": labels_of(device),
         "Hardware": f"{hardware['cpu_model']}, {hardware['architecture']}, "
         f"{hardware['cores']} cores, {size(hardware['memory_bytes'])}",
@@ -49,9 +51,7 @@ def show_device(device: dict[str, Any]) -> None:
         "Agent": device["agent_version"],
         "Bandwidth": cap and f"{size(cap)}/s",
         "Models": "; ".join(models_of(device)),
-        "Notes": " ".join(
-            filter(None, [device["refusal"], *(it["problem"] or it["fallback"] for it in models)])
-        ),
+        "Notes": " ".join(filter(None, [device["refusal"], *_notes(device)])),
     }
     say(f"{device['name']} ({device['id']}): {connection(device)}")
     for title, fact in facts.items():
@@ -77,10 +77,10 @@ def show_device(device: dict[str, Any]) -> None:
     events = [
         (
             local_time(it["at"]),
-            f"{it['model']}:{it['version']}" * bool(it["version"]),
+            f"{it['model']}:{it['version']}" if it.get("version") else "",
             it["message"],
         )
-        for it in device["events"]
+        for it in sorted([*device["events"], *device["connections"]], key=lambda it: -it["at"])
     ]
     say("")
     print_table(("Time", "Release", "Event"), events, "No events.")
@@ -101,6 +101,16 @@ def show_benchmarks(results: list[dict[str, Any]]) -> None:
     ]
     columns = ("Benchmark", "Target", "On", "p50 ms", "p95 ms", "A second", "Memory")
     print_table(columns, rows, "It has no model to measure.")
+
+
+def _notes(device: dict[str, Any]) -> Iterator[str]:
+    """A problem may be with another version than the one that serves."""
+    for name, model in (device["models"] | device["installing"]).items():
+        version = device["failed_versions"].get(name) or model["wanted"]
+        if model["problem"]:
+            yield f"{name}{f':{version}' if version else ''}: {model['problem']}"
+        elif model["fallback"]:
+            yield model["fallback"]
 
 
 def _health(vitals: dict[str, Any]) -> str:

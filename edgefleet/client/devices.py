@@ -32,9 +32,14 @@ class Devices(Api):
         self._call("DELETE", "join-tokens", token_id)
 
     def devices(
-        self, select: Mapping[str, str] | None = None, group: str | None = None
+        self,
+        select: Mapping[str, str] | None = None,
+        group: str | None = None,
+        *,
+        revoked: bool = False,
     ) -> list[Document]:
-        return self._list("devices", **given(select=pairs(select), group=group))
+        """With `revoked`, those that were revoked instead."""
+        return self._list("devices", **given(select=pairs(select), group=group, revoked=revoked))
 
     def hardware(
         self, select: Mapping[str, str] | None = None, group: str | None = None

@@ -60,10 +60,14 @@ class GroupView(BaseModel):
 
 @router.get("/devices")
 def list_devices(
-    ctx: Ctx, page: Paged, select: Select = None, group: str | None = None
+    ctx: Ctx, page: Paged, select: Select = None, group: str | None = None, revoked: bool = False
 ) -> list[views.DeviceView]:
+    """With `revoked`, those that were revoked instead."""
     with ctx.fleet.read() as work:
-        if select or group is not None:
+        if revoked:
+            selectors = labels.selectors(work, parse_pairs(select or []), group)
+            chosen = page.rows(work, finding.revoked_ids(selectors))
+        elif select or group is not None:
             chosen = page.of(inventory.select_ids(work, parse_pairs(select or []), group))
         else:
             chosen = page.rows(work, inventory.ALL_IDS)
@@ -73,7 +77,7 @@ def list_devices(
 @router.get("/devices/{name}")
 def show_device(ctx: Ctx, name: str) -> views.DeviceDetail:
     with ctx.fleet.read() as work:
-        return views.detail(work, inventory.find_device(work, name))
+        return views.detail(work, finding.even_if_revoked(work, name))
 
 
 @router.patch("/devices/{name}")

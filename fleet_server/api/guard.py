@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fleet_server.api.common import PREFIX, Context, explain, refusal
@@ -78,7 +78,10 @@ class Guard:
 
 def _turn_away(request: Request) -> Response:
     path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
+    if path == "/logout":  # The session has ended already, which is all that was asked.
+        return JSONResponse({"go": "/login"})
     if request.method == "GET" and not path.startswith(_FOR_PROGRAMS):
+        path = path.removesuffix(".csv")  # A login leads to the list, because a file shows no page.
         wanted = f"{path}?{query}" if query else path
         return RedirectResponse("/login" + f"?{urlencode({'next': wanted})}" * (wanted != "/"), 303)
     message = "The API token is missing, wrong or expired. Run `edgefleet login`."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
-from sqlalchemy import case
+from sqlalchemy import case, false, true
 from sqlmodel import col, func, or_, select
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -36,17 +36,26 @@ class Search(BaseModel):
     def narrows(self) -> bool:
         return any(self.model_dump(exclude={"sort", "reverse"}).values())
 
+    @property
+    def is_by_labels(self) -> bool:
+        """Only such a search can be saved, whole, as a group."""
+        others = self.model_dump(exclude={"sort", "reverse", "group", "q"}).values()
+        return not any(others) and ("=" in self.q or not self.q.strip())
+
 
 def matching(work: Work, search: Search) -> SelectOfScalar[str]:
-    """Their ids, in order."""
-    query = select(Device.id).where(*_by_connection(search.connection, work.now))
+    """Their ids, in order. A revoked device is found by its name, or by asking for the revoked."""
+    query = select(Device.id)
+    named: Any = false()
     if "=" in search.q:
-        query = query.where(*by_labels(typed_pairs(search.q)))
+        query = query.where(*by_labels(pairs := typed_pairs(search.q)))
+        named = true() if "name" in pairs else named
     elif text := search.q.strip():
+        named = or_(col(Device.name).icontains(text, autoescape=True), Device.id == text)
         # Punctuation alone would be found in the JSON of any labels.
-        columns = [col(Device.name), *[LABELS] * any(map(str.isalnum, text))]
-        named = (it.icontains(text, autoescape=True) for it in columns)
-        query = query.where(or_(*named, Device.id == text))
+        labelled = [LABELS.icontains(text, autoescape=True)] * any(map(str.isalnum, text))
+        query = query.where(or_(named, *labelled))
+    query = query.where(*_by_connection(search.connection, work.now, named))
     if search.group:
         query = query.where(*by_labels(labels.find_group(work, search.group).select))
     model, _, version = search.release.partition(":")
@@ -65,10 +74,10 @@ def fingerprint(work: Work, search: Search) -> str:
     return digest_of(" ".join(sorted(ids.split())).encode())
 
 
-def load(work: Work, ids: Sequence[str]) -> list[tuple[Any, list[Standing]]]:
+def load(work: Work, ids: Sequence[str], *more: str) -> list[tuple[Any, list[Standing]]]:
     """What a list shows of each, without the wide columns."""
     names = ("id", "name", "labels", "pins", "approved", "revoked", "online_until", "last_seen")
-    columns = [getattr(Device, name) for name in names]
+    columns = [getattr(Device, name) for name in (*names, *more)]
     rows = {it.id: it for it in work.db.exec(select(*columns).where(col(Device.id).in_(ids)))}
     standings = defaultdict(list)
     query = select(Standing).where(col(Standing.device).in_(ids)).order_by(Standing.model)
@@ -77,13 +86,25 @@ def load(work: Work, ids: Sequence[str]) -> list[tuple[Any, list[Standing]]]:
     return [(rows[it], standings[it]) for it in ids]
 
 
+def labels_for_a_group(work: Work, search: Search, shown: Sequence[Any]) -> str:
+    """Those that the search asks for, or else those that the listed devices share, as typed."""
+    pairs = dict(labels.find_group(work, search.group).select) if search.group else {}
+    pairs |= typed_pairs(search.q) if "=" in search.q else {}
+    if not pairs and shown:
+        shared = set.intersection(*(set(it.labels.items()) for it in shown))
+        pairs = {key: value for key, value in sorted(shared) if "=" not in value}
+    return ", ".join(map("=".join, pairs.items()))
+
+
 def connection_of(device: Any, now: float) -> Connection:
     if device.revoked:
         return "revoked"
     return "online" if now < device.online_until else "offline"
 
 
-def _by_connection(connection: Connection, now: float) -> list[Any]:
+def _by_connection(connection: Connection, now: float, named: Any) -> list[Any]:
+    if not connection:
+        return [or_(col(Device.revoked).is_(None), named)]
     if connection == "revoked":
         return [col(Device.revoked).is_not(None)]
     further: dict[str, list[Any]] = {
@@ -91,7 +112,7 @@ def _by_connection(connection: Connection, now: float) -> list[Any]:
         "offline": [Device.online_until <= now],
         "unapproved": [~col(Device.approved)],
     }
-    return [col(Device.revoked).is_(None), *further.get(connection, [])]
+    return [col(Device.revoked).is_(None), *further[connection]]
 
 
 def _order(sort: Sort, now: float) -> Any:

@@ -24,7 +24,7 @@ class Listing(Generic[T]):
 
     @property
     def pages(self) -> int:
-        return _last_page(self.total, self.rows)
+        return last_page(self.total, self.rows)
 
     @property
     def first(self) -> int:
@@ -33,16 +33,20 @@ class Listing(Generic[T]):
 
 def of_query(work: Work, query: Select[Any], page: int, rows: int = ROWS) -> Listing[Any]:
     """Past the end it gives the last page, because a live list can shrink under its reader."""
-    total = work.db.scalar(select(func.count()).select_from(query.order_by(None).subquery())) or 0
-    page = min(page, _last_page(total, rows))
+    total = count(work, query)
+    page = min(page, last_page(total, rows))
     items = work.db.exec(query.offset((page - 1) * rows).limit(rows)).all()  # type: ignore[call-overload]
     return Listing(items, total, page, rows)
 
 
 def of_list(items: Sequence[T], page: int, rows: int = ROWS) -> Listing[T]:
-    page = min(page, _last_page(len(items), rows))
+    page = min(page, last_page(len(items), rows))
     return Listing(items[(page - 1) * rows : page * rows], len(items), page, rows)
 
 
-def _last_page(total: int, rows: int) -> int:
+def count(work: Work, query: Select[Any]) -> int:
+    return work.db.scalar(select(func.count()).select_from(query.order_by(None).subquery())) or 0
+
+
+def last_page(total: int, rows: int) -> int:
     return max(1, -(-total // rows))

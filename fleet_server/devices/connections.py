@@ -13,6 +13,7 @@ from fleet_server.store.tables.devices import Device
 
 KEPT = 40  # Changes, for each device.
 CONNECTED = "connected"
+COLUMNS = ("enrolled", "muted_until", "status")  # What `absence` reads, beyond a list's own.
 # For each code: a few words for a list, and the whole reason.
 REASONS = {
     CONNECTED: ("Connected", "It came online."),
@@ -22,6 +23,7 @@ REASONS = {
         "Its connection broke: the network, the power or the agent failed.",
     ),
     "silent": ("Connection lost", "Its heartbeats stopped arriving, with no word of why."),
+    "reconnecting": ("Reconnecting", "Its agent ended the connection, to make a new one."),
     "closed": ("Disconnected", "Its connection ended, and its agent did not say why."),
     "unheard": ("Not heard", "It was not heard, and for some of that time the server was away."),
     "muted": ("Muted", "It flooded the broker, and is not heard for five minutes."),
@@ -47,18 +49,18 @@ def note_status(work: Work, device: Device) -> None:
         heartbeat = device.status.heartbeat_seconds if device.status else 0
         if silence.code == "unheard" and work.now - silence.at <= 2 * heartbeat:
             return  # The server restarted between two heartbeats.
-        _append(log, silence)
-    _append(log, ConnectionChange(work.now, CONNECTED))
+        _append(work, log, silence)
+    _append(work, log, ConnectionChange(work.now, CONNECTED))
 
 
 def note_goodbye(work: Work, device: Device, cause: str | None) -> None:
     """For the end of its present connection. The first word counts, if the will follows a stop."""
     log = _log_of(work, device)
     if not _has_left(log.changes):
-        code = cause if cause in ("stopped", "lost") else "closed"
+        code = cause if cause in ("stopped", "lost", "reconnecting") else "closed"
         # The broker may notice a dead connection long after the heartbeats have stopped.
         at = work.now if work.now < device.online_until else device.last_seen or work.now
-        _append(log, ConnectionChange(at, code))
+        _append(work, log, ConnectionChange(at, code))
 
 
 def logs_of(work: Work, ids: Iterable[str]) -> dict[str, ConnectionLog]:
@@ -79,7 +81,8 @@ def absence(work: Work, device: Any, log: ConnectionLog | None) -> ConnectionVie
         return _view(
             ConnectionChange(device.last_seen, "by_file" if _is_carried(device) else "muted")
         )
-    return _view(_silence(work, device, changes) or changes[-1])
+    last = _silence(work, device, changes) or changes[-1]
+    return _view(last if last.at <= work.now else ConnectionChange(device.last_seen, last.code))
 
 
 def history(work: Work, device: Device, log: ConnectionLog | None) -> list[ConnectionView]:
@@ -92,7 +95,7 @@ def history(work: Work, device: Device, log: ConnectionLog | None) -> list[Conne
     joined = ConnectionView(
         at=device.enrolled, code="enrolled", title="Enrolled", message="It joined the fleet."
     )
-    return [*map(_view, reversed(changes)), joined]
+    return [*(_view(it) for it in reversed(changes) if it.at <= work.now), joined]
 
 
 def _silence(
@@ -125,8 +128,9 @@ def _log_of(work: Work, device: Device) -> ConnectionLog:
     return log
 
 
-def _append(log: ConnectionLog, change: ConnectionChange) -> None:
-    log.changes = (*log.changes, change)[-KEPT:]
+def _append(work: Work, log: ConnectionLog, change: ConnectionChange) -> None:
+    """Those that seem to come later were dated by a clock that was ahead."""
+    log.changes = (*(it for it in log.changes if it.at <= work.now), change)[-KEPT:]
 
 
 def _view(change: ConnectionChange) -> ConnectionView:

@@ -1,11 +1,12 @@
 """Finds devices in SQL by their labels, and by name even once they are revoked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 from sqlalchemy import Text, type_coerce
 from sqlmodel import col, func, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from fleet_server.devices import inventory
 from fleet_server.fleet import Work
@@ -28,6 +29,12 @@ def count(work: Work, selector: Mapping[str, str]) -> int:
     """Of those that are not revoked."""
     query = select(func.count()).select_from(Device).where(col(Device.revoked).is_(None))
     return work.db.exec(query.where(*by_labels(selector))).one()
+
+
+def revoked_ids(selectors: Iterable[Mapping[str, str]]) -> SelectOfScalar[str]:
+    query = select(Device.id).where(col(Device.revoked).is_not(None))
+    conditions = (it for selector in selectors for it in by_labels(selector))
+    return query.where(*conditions).order_by(Device.name, Device.id)
 
 
 def even_if_revoked(work: Work, name_or_id: str) -> Device:

@@ -80,6 +80,7 @@ class DeviceDetail(DeviceView):
     benchmarks_done: int
     traffic: list[TrafficView]  # Over the last day.
     events: list[EventView]  # Newest first.
+    failed_versions: dict[str, str]  # By model, for each whose `problem` is a failure.
     absence: ConnectionView | None  # Since when it has been offline, and why.
     connections: list[ConnectionView]  # Newest first.
 
@@ -117,9 +118,25 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         benchmarks_done=device.benchmarks_done,
         traffic=traffic(rollups.of_devices(work, Rollup, work.now - RECENT_SECONDS, [device.id])),
         events=[EventView(**event.model_dump()) for event in events],
+        failed_versions=failed_versions(work, device),
         absence=connections.absence(work, device, log),
         connections=connections.history(work, device, log),
     )
+
+
+def failed_versions(work: Work, device: Device) -> dict[str, str]:
+    """A status keeps a failure after its order has gone. Only its event then has the version."""
+    found = {}
+    for model, status in device.status.models.items() if device.status else ():
+        if status.failure:
+            query = select(DeviceEvent.version).filter_by(device=device.id, model=model)
+            query = query.where(
+                col(DeviceEvent.message).contains(status.failure.message, autoescape=True)
+            )
+            latest = query.order_by(col(DeviceEvent.id).desc()).limit(1)
+            if version := status.wanted or work.db.exec(latest).first():
+                found[model] = version
+    return found
 
 
 def _model(status: ModelStatus) -> ModelView:

@@ -12,12 +12,14 @@ from fleet_server.dashboard.charts import Chart
 from fleet_server.dashboard.forms import Done, checked, typed_pairs
 from fleet_server.dashboard.pages.alerts import kind_of
 from fleet_server.dashboard.rendering import render
-from fleet_server.devices import inventory
+from fleet_server.devices import connections, finding, views
+from fleet_server.devices.connections import ConnectionView
 from fleet_server.fleet import Work
 from fleet_server.monitoring import alerts, drift, series
 from fleet_server.monitoring.series import Frame
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.store.tables.alerts import Alert
+from fleet_server.store.tables.connections import ConnectionLog
 from fleet_server.store.tables.devices import Device
 from fleet_server.store.tables.registry import Release
 from fleet_server.store.tables.rollouts import Member, Rollout
@@ -31,9 +33,11 @@ EVENTS, ROLLOUTS = 12, 6
 
 
 class Edit(Body):
-    name: str
-    labels: str = ""  # Changes only. Whatever is sent back counts as set by an operator.
-    cap: str = ""
+    """Only the fields that were changed."""
+
+    name: str | None = None
+    labels: str = ""  # Whatever is sent back counts as set by an operator.
+    cap: str | None = None  # Empty lifts it.
 
 
 @router.get("/devices/{name}")
@@ -45,12 +49,11 @@ def show_device(
     page: paging.PageNumber = 1,
 ) -> Response:
     with ctx.fleet.read() as work:
-        device = inventory.find_device(work, name)
+        device = finding.even_if_revoked(work, name)
+        log = work.db.get(ConnectionLog, device.id)
         ((_, standings),) = device_search.load(work, [device.id])
         model = model or next((it.model for it in standings if it.model != AGENT), "")
         period = period or traffic.period_for(work.now - device.enrolled)
-        events = select(DeviceEvent).where(DeviceEvent.device == device.id)
-        events = events.order_by(col(DeviceEvent.at).desc(), col(DeviceEvent.id).desc())
         parts = select(Member, Rollout).join(Rollout).where(Member.device == device.id)
         releases = select(Release.name, Release.version).filter_by(withdrawn=None, collected=None)
         return render(
@@ -69,23 +72,38 @@ def show_device(
             model=model,
             period=period,
             charts=_charts(work, device, model, traffic.frame_of(period, work.now)),
-            events=paging.of_query(work, events, page, EVENTS),
+            failed=views.failed_versions(work, device),
+            absence=connections.absence(work, device, log),
+            events=_timeline(work, device, connections.history(work, device, log), page),
             rollouts=work.db.exec(parts.order_by(col(Rollout.id).desc()).limit(ROLLOUTS)).all(),
         )
 
 
 @router.post("/devices/{name}")
 def change_device(ctx: Ctx, name: str, form: Edit) -> Done:
-    cap = parse_bytes(form.cap) if form.cap.strip() else 0
-    with ctx.fleet.read() as work:
-        unchanged = cap == (inventory.find_device(work, name).bytes_per_second or 0)
     change = checked(
         devices.DeviceChange,
-        name=form.name.strip(),
+        name=form.name and form.name.strip(),
         labels=typed_pairs(form.labels),
-        bytes_per_second=None if unchanged else cap,
+        bytes_per_second=None if form.cap is None else parse_bytes(form.cap.strip() or "0"),
     )
     return Done(message="Saved.", go=f"/devices/{devices.change_device(ctx, name, change).name}")
+
+
+def _timeline(
+    work: Work, device: Device, changes: Sequence[ConnectionView], page: int
+) -> paging.Listing[DeviceEvent | ConnectionView]:
+    """What it has reported, among the few changes of its connection. Newest first."""
+    query = select(DeviceEvent).where(DeviceEvent.device == device.id)
+    query = query.order_by(col(DeviceEvent.at).desc(), col(DeviceEvent.id).desc())
+    total = paging.count(work, query) + len(changes)
+    page = min(page, paging.last_page(total, EVENTS))
+    # However the changes fall, so many events come before this page.
+    skipped = max(0, (page - 1) * EVENTS - len(changes))
+    events = work.db.exec(query.offset(skipped).limit(EVENTS + len(changes)))
+    entries: list[DeviceEvent | ConnectionView] = [*events, *changes]
+    entries.sort(key=lambda it: -it.at)
+    return paging.Listing(entries[(page - 1) * EVENTS - skipped :][:EVENTS], total, page, EVENTS)
 
 
 def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]:

@@ -19,7 +19,7 @@ from fleet_server.dashboard.device_search import Search
 from fleet_server.dashboard.figures import counted
 from fleet_server.dashboard.forms import Done, checked, typed_pairs
 from fleet_server.dashboard.rendering import render
-from fleet_server.devices import inventory, many
+from fleet_server.devices import connections, inventory, many
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.store.tables.devices import Device, Group
@@ -60,6 +60,8 @@ class Joining(Body):
 def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Response:
     with ctx.fleet.read() as work:
         listing = paging.of_query(work, device_search.matching(work, search), page)
+        rows = device_search.load(work, listing.items, *connections.COLUMNS)
+        shown, logs = [device for device, _ in rows], connections.logs_of(work, listing.items)
         return render(
             ctx.request,
             "devices",
@@ -67,7 +69,9 @@ def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Res
             search=search,
             listing=listing,
             matching=device_search.fingerprint(work, search),
-            rows=device_search.load(work, listing.items),
+            rows=rows,
+            absences={it.id: connections.absence(work, it, logs.get(it.id)) for it in shown},
+            group_labels=device_search.labels_for_a_group(work, search, shown),
             connection_of=device_search.connection_of,
             census=census.take(work),
             groups=work.db.exec(select(Group.name).order_by(Group.name)).all(),

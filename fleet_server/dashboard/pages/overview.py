@@ -56,7 +56,8 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
         devices = select(func.count(), func.count().filter(col(Device.online_until) > work.now))
         enrolled, online = work.db.exec(devices.where(col(Device.revoked).is_(None))).one()
         counts = census.take(work)
-        concerns += _of_devices(counts.states["failed"], enrolled - online, enrolled)
+        returning = _returning(work) if work.is_settling else 0
+        concerns += _of_devices(counts.states["failed"], enrolled - online - returning, enrolled)
         return render(
             ctx.request,
             "overview",
@@ -67,6 +68,7 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
             census=counts,
             enrolled=enrolled,
             online=online,
+            returning=returning,
             published=work.db.exec(select(Release.name).limit(1)).first() is not None,
             period=period,
             charts=traffic.usual_charts(frame, steps),
@@ -74,6 +76,14 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
             p95=percentile(total.latency, 0.95),
             error_rate=traffic.error_rate(total),
         )
+
+
+def _returning(work: Work) -> int:
+    """Devices that were online when the server last listened, and have not been heard since."""
+    before = (col(Device.revoked).is_(None), col(Device.last_seen) < work.listening_since)
+    last_heard = work.db.exec(select(func.max(Device.last_seen)).where(*before)).one() or 0
+    lapsed = col(Device.online_until).between(last_heard, work.now)
+    return work.db.exec(select(func.count()).select_from(Device).where(*before, lapsed)).one()
 
 
 def _of_rollouts(active: Sequence[Progress]) -> Iterator[Concern]:

@@ -1,5 +1,6 @@
 """The list of releases, one release, and two side by side."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -79,6 +80,9 @@ def show_release(
             _evidence(work, releases.find_release(work, name, beside), counts) if beside else {}
         )
         artifacts = [it.artifact for it in ours.values()]
+        comparison = _comparison(work, release, beside)
+        old = comparison.old if comparison else beside * (name != AGENT)
+        before = {it.target: it for it in releases.artifacts_of(work, name, old)}
         others = select(Release.version).where(Release.name == name, Release.version != version)
         rollouts = select(Rollout).filter_by(model=name, version=version).limit(ROLLOUTS)
         publisher = select(AuditEntry.who).filter_by(
@@ -92,7 +96,11 @@ def show_release(
             evidence=ours,
             beside=beside,
             theirs=theirs,
-            comparison=_comparison(work, release, beside),
+            comparison=comparison,
+            old=old,
+            before=before,
+            remarks={version: _remarks(artifacts)}
+            | ({old: _remarks(before.values())} if old else {}),
             carries_samples=releases.carries_samples(artifacts),
             manifests={it.target: releases.read_manifest(work, it.manifest) for it in artifacts},
             signer=releases.signer_of(work, artifacts),
@@ -127,6 +135,13 @@ def _comparison(work: Work, release: Release, beside: str) -> comparisons.Compar
         if old
         else None
     )
+
+
+def _remarks(artifacts: Iterable[Artifact]) -> list[str]:
+    """What the builder warned of, each once."""
+    figures = [it.figures for it in artifacts if it.figures]
+    notes = [f"{it.target}: {note}" for it in figures for note in it.notes]
+    return list(dict.fromkeys([*(text for it in figures for text in it.warnings), *notes]))
 
 
 def _evidence(work: Work, release: Release, counts: census.Census) -> dict[str, Evidence]:

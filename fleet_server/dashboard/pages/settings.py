@@ -9,6 +9,7 @@ from fleet_server.dashboard.figures import counted
 from fleet_server.dashboard.forms import Done, checked, typed_pairs
 from fleet_server.dashboard.rendering import render
 from fleet_server.devices import enrolment
+from fleet_server.errors import ConflictError
 from fleet_server.governance import access
 from fleet_server.monitoring import webhooks
 from fleet_server.store.tables.access import User
@@ -24,6 +25,7 @@ MOST_JOIN_TOKENS = 50
 class GroupForm(Body):
     name: Word
     select: str
+    new: bool = False  # Refuse to replace one.
 
 
 @router.get("/settings")
@@ -50,6 +52,10 @@ def settings(ctx: Ctx) -> Response:
 
 @router.post("/groups")
 def save_group(ctx: Ctx, form: GroupForm) -> Done:
+    with ctx.fleet.read() as work:
+        taken = work.db.get(Group, form.name)
+        if taken and form.new:
+            raise ConflictError(f"There is already a group named {form.name}. Choose another name.")
     ctx.request.scope["path_params"] = {"name": form.name}  # For the audit log.
     body = checked(devices.GroupRequest, select=typed_pairs(form.select))
     saved = devices.save_group(ctx, form.name, body)

@@ -6,7 +6,7 @@ import { upload } from "./upload.js";
 
 const TOAST_MS = 6000;
 const [toast, confirmation, revealed] = ["toast", "confirm", "reveal"].map((id) => document.getElementById(id));
-let fading, selected;
+let fading, selected, shown;
 
 function tell(text, tone = "") {
   clearTimeout(fading);
@@ -30,11 +30,17 @@ async function bodyOf(form) {
     form.closest("dialog").onclose = () => closed.abort();
     return upload(form.querySelector("input").files, form.querySelector("progress"), closed.signal);
   }
-  const body = form.dataset.kind === "selection" ? { ...selected } : {};
-  for (const { name, type, value, checked } of form.querySelectorAll("[name]")) {
-    if (value !== "") body[name] = type === "checkbox" ? checked : value;
-  }
-  return body;
+  const { kind } = form.dataset;
+  // What was left alone is not sent, or it would undo what someone else has changed meanwhile.
+  const wanted = ([name, value]) => value !== (kind === "changes" ? shown[name] : "");
+  const body = Object.fromEntries(Object.entries(valuesOf(form)).filter(wanted));
+  if (kind === "changes" && !Object.keys(body).length) return null;
+  return kind === "selection" ? { ...selected, ...body } : body;
+}
+
+function valuesOf(form) {
+  const fields = [...form.querySelectorAll("[name]")];
+  return Object.fromEntries(fields.map((it) => [it.name, it.type === "checkbox" ? it.checked : it.value]));
 }
 
 async function conclude({ done, reveal, note, kind, go }, reply) {
@@ -68,6 +74,7 @@ document.addEventListener("click", async ({ target }) => {
     selected = selection(); // As it is now, and as the dialog's title says. The list moves on.
     dialog.querySelector(".problem").textContent = "";
     dialog.querySelector("form").reset();
+    shown = valuesOf(dialog);
     dialog.showModal();
   } else if ("close" in data) {
     button.closest("dialog").close();
@@ -84,10 +91,10 @@ document.addEventListener("submit", (event) => {
   if (!data.send) return;
   event.preventDefault();
   const work = async () => {
-    const reply = await send(data.method, data.send, await bodyOf(form));
+    const body = await bodyOf(form), reply = body && (await send(data.method, data.send, body));
     form.closest("dialog").close();
     form.reset();
-    await conclude(data, reply);
+    await (reply ? conclude(data, reply) : tell("Nothing was changed."));
   };
   once(form.querySelector("footer :last-child"), work, (text) => (form.querySelector(".problem").textContent = text));
 });

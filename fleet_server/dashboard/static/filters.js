@@ -12,6 +12,10 @@ function apply(form) {
     if (value) url.searchParams.set(name, value);
     else url.searchParams.delete(name);
   }
+  // A date means that day where the reader is.
+  const dated = [...form.querySelectorAll("[type=date]")].some((it) => it.value);
+  if (dated) url.searchParams.set("zone", Intl.DateTimeFormat().resolvedOptions().timeZone);
+  else url.searchParams.delete("zone");
   history.replaceState(null, "", url);
   refresh();
 }

@@ -2,6 +2,7 @@
 
 const boxes = () => [...document.querySelectorAll("[name=ids]")];
 const everything = () => document.querySelector("[data-matching]");
+let search; // The one for which "all that match" was ticked. It does not carry over to another.
 
 export function selection() {
   if (everything()?.checked) return { matching: everything().dataset.matching };
@@ -9,6 +10,7 @@ export function selection() {
 }
 
 export function count() {
+  if (search !== undefined && search !== document.getElementById("bulk")?.dataset.search) return tickAll(false);
   if (everything()?.checked) for (const box of boxes()) box.checked = true;
   const ticked = boxes().filter((it) => it.checked).length, all = ticked === boxes().length;
   const page = document.querySelector("[data-tick-page]");
@@ -21,6 +23,7 @@ export function count() {
 
 export function tickAll(checked) {
   if (everything() && !checked) everything().checked = false;
+  search = everything()?.checked ? document.getElementById("bulk").dataset.search : undefined;
   for (const box of boxes()) box.checked = checked;
   count();
 }

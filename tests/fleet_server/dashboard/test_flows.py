@@ -185,7 +185,7 @@ def test_devices_are_changed_in_bulk_and_exported(site, page):
     page.wait_for_url("/devices/b2")
     assert site.client.device("b2")["bytes_per_second"] == 200_000
     page.goto("/audit?action=revoke_device")
-    expect(page.locator("tbody .prose")).to_have_text(["a1", "a2"])
+    expect(page.locator("#list li a")).to_have_text(["a1", "a2"])
 
 
 def test_an_admin_makes_a_user_and_a_token_which_log_in(site, page, visit):

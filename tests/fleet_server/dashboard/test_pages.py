@@ -109,7 +109,7 @@ def test_times_are_local_and_aged_by_the_servers_clock(site, visit):
     page.goto("/audit?action=log_in")
     at = next(it["at"] for it in site.client.audit() if it["action"] == "log_in")
     clock = time.strftime("%H:%M", time.gmtime(at + 5.75 * 3600))
-    expect(page.locator("tbody time")).to_have_text(re.compile(f"^3 hours ago.*{clock}$"))
+    expect(page.locator("#list time")).to_have_text(re.compile(f"^3 hours ago.*{clock}$"))
 
 
 def test_the_theme_that_was_chosen_stays(page):
@@ -126,8 +126,8 @@ def test_a_filter_keeps_its_choice_when_the_options_change(site, page):
         site.client.save_group(name, {"site": name})
     page.goto("/devices")
     for name in ("south", "north"):
-        page.get_by_label("Group").select_option(name)
+        page.locator("[name=group]").select_option(name)
     page.get_by_role("searchbox").focus()
     site.client.save_group("east", {"site": "east"})
     expect(page.get_by_role("option", name="east")).to_have_count(1)
-    expect(page.get_by_label("Group")).to_have_value("north")
+    expect(page.locator("[name=group]")).to_have_value("north")
