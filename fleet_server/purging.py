@@ -1,5 +1,7 @@
 """Deletes any number of rows without holding up other writers."""
 
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +10,16 @@ from sqlmodel import SQLModel
 
 from fleet_server.fleet import Fleet, Work
 from fleet_server.store.bulk import AT_ONCE, table_of
+
+
+def rest_between(steps: Iterator[None], stopping: threading.Event | None = None) -> bool:
+    """Takes each step, then rests so that other writers get a turn. False if it was stopped."""
+    began, stopping = time.monotonic(), stopping or threading.Event()
+    for _ in steps:
+        if stopping.wait(min(time.monotonic() - began, 0.5)):
+            return False
+        began = time.monotonic()
+    return True
 
 
 def purge(fleet: Fleet, model: type[SQLModel], *conditions: Any) -> Iterator[None]:

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,8 @@ from fleet_server.enforcement import Enforcement
 from fleet_server.errors import StoreError
 from fleet_server.fleet import Fleet
 from fleet_server.governance import access
-from fleet_server.monitoring import webhooks
+from fleet_server.monitoring.courier import Courier
+from fleet_server.monitoring.self_watch import watch_server
 from fleet_server.mqtt.broker import Broker
 from fleet_server.mqtt.gateway import Gateway
 from fleet_server.replicas import ReplicaSeat, Seat
@@ -83,12 +83,13 @@ class Server:
             raise EdgefleetError(f"The broker did not start. See {self.broker.log}.")
 
         self._serve(stack, api, enrolment)
+        courier = stack.enter_context(closing(Courier(fleet, self._stopping)))
         for name, work_of, wake in (
             ("watch", self._watch, self._stopping),
             ("clock", self._keep_time, self._stopping),
             ("rollouts", self._if_leading(self._advance), self._news),
             ("upkeep", self._if_leading(self._keep_up_when_due), self._stopping),
-            ("webhooks", self._if_leading(partial(webhooks.deliver_due, fleet)), self._stopping),
+            ("webhooks", self._if_leading(courier.run_once), self._stopping),
         ):
             thread = threading.Thread(target=self._repeat, args=(work_of, wake), name=name)
             thread.start()
@@ -113,9 +114,10 @@ class Server:
         self._enforcement.renew()
 
     def _keep_time(self) -> None:
+        self.upkeep.mend_dates()
         if self.seat.leads:
             self.upkeep.save_time_if_due()
-        self.upkeep.mend_dates()
+            watch_server(self.fleet)
 
     def _save_time_at_the_end(self) -> None:
         if self.seat.leads:

@@ -2,15 +2,14 @@
 
 import logging
 import threading
-import time
-from collections.abc import Iterator
 
 from fleet_server.clock import redating
 from fleet_server.clock.timeline import Timeline
 from fleet_server.devices import received
 from fleet_server.fleet import Fleet
 from fleet_server.governance import audit
-from fleet_server.monitoring import retention, watch
+from fleet_server.monitoring import courier, retention, watch
+from fleet_server.purging import rest_between
 from fleet_server.registry import collection, sweeping
 from ota.units import duration
 
@@ -41,7 +40,7 @@ class Upkeep:
     def mend_dates(self) -> None:
         """If the clock has come back from being ahead."""
         mistakes = self._fleet.timekeeper.read().mistakes
-        if mistakes and self._take(redating.steps(self._fleet, mistakes)):
+        if mistakes and rest_between(redating.steps(self._fleet, mistakes), self._stopping):
             ahead = duration(max(it.ahead for it in mistakes))
             message = (
                 f"The clock was {ahead} ahead. The dates stored meanwhile have been put right."
@@ -58,16 +57,8 @@ class Upkeep:
             retention.compact,
             received.forget_old,
             collection.forget_permits,
+            courier.give_up_old,
         ):
-            if not self._take(steps(fleet)):
+            if not rest_between(steps(fleet), self._stopping):
                 return
         sweeping.sweep_files(fleet)
-
-    def _take(self, steps: Iterator[None]) -> bool:
-        """Rests after each step, so that other writers get turns. False if it was stopped."""
-        began = time.monotonic()
-        for _ in steps:
-            if self._stopping.wait(min(time.monotonic() - began, 0.5)):
-                return False
-            began = time.monotonic()
-        return True

@@ -1,4 +1,4 @@
-"""`edgefleet user`, `api-token`, `webhook` and `audit`."""
+"""`edgefleet user`, `api-token` and `audit`."""
 
 import sys
 import time
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 users = typer.Typer(no_args_is_help=True, help="People who log in with a password.")
 tokens = typer.Typer(no_args_is_help=True, help="Tokens with which programs use the API.")
-webhooks = typer.Typer(no_args_is_help=True, help="Where alerts are posted.")
 
 _ROLE = typer.Option(help="viewer, operator or admin.")
 _DATES = "this date or time: 2026-03-14, 2026-03-14 09:30, yesterday, or 7d ago."
@@ -102,38 +101,6 @@ def revoke_token(name: str, yes: YesFlag = False, as_json: JsonFlag = False) -> 
     confirm(f"Whatever uses {name} stops working at once.{own}", yes)
     client.revoke_api_token(name)
     emit({"name": name}, as_json, lambda: say(f"Revoked {name}."))
-
-
-@webhooks.command("add")
-def add_webhook(url: str, as_json: JsonFlag = False) -> None:
-    """Post every alert to a URL."""
-    made = connect().add_webhook(url)
-    note = f"Added webhook {made['id']}. Its secret, which is not shown again: {made['secret']}"
-    emit(made, as_json, lambda: say(note))
-
-
-@webhooks.command("list")
-def list_webhooks(as_json: JsonFlag = False) -> None:
-    """List the webhooks, and what waits for each."""
-    found = connect().webhooks()
-    rows = [(it["id"], it["url"], it["waiting"], it["problem"] or "") for it in found]
-    emit(
-        found,
-        as_json,
-        lambda: print_table(("Webhook", "URL", "Waiting", "Problem"), rows, "No webhooks."),
-    )
-
-
-@webhooks.command("remove")
-def remove_webhook(
-    webhook_id: Annotated[int, typer.Argument(metavar="ID")],
-    yes: YesFlag = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Remove a webhook."""
-    confirm("Alerts that still wait for it are not delivered.", yes)
-    connect().remove_webhook(webhook_id)
-    emit({"id": webhook_id}, as_json, lambda: say(f"Removed webhook {webhook_id}."))
 
 
 @app.command()

@@ -12,16 +12,26 @@ app = typer.Typer(no_args_is_help=True, help="What needs an operator.")
 
 @app.command("list")
 def list_alerts(
-    everything: Annotated[bool, typer.Option("--all", help="Closed ones too.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Acknowledged and resolved ones too.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List the open alerts."""
     alerts = connect().alerts(everything=everything)
+    columns = ("Alert", "Raised", *["State"] * everything, "Device", "Message")
     rows = [
-        (it["id"], local_time(it["raised"]), it["device"] or "", it["message"]) for it in alerts
+        (
+            it["id"],
+            local_time(it["raised"]),
+            *[it["state"]] * everything,
+            it["device"] or "",
+            it["message"],
+        )
+        for it in alerts
     ]
-    columns = ("Alert", "Raised", "Device", "Message")
-    emit(alerts, as_json, lambda: print_table(columns, rows, "Nothing needs attention."))
+    empty = "There have been no alerts." if everything else "Nothing needs attention."
+    emit(alerts, as_json, lambda: print_table(columns, rows, empty))
 
 
 @app.command()

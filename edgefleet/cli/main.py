@@ -27,18 +27,18 @@ from edgefleet.cli import (
     simulate,
     target,
     token,
+    webhook,
 )
 from edgefleet.cli.console import err, printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for verbs in (build, predict, deploy, report, simulate, demo, server, login, admin):
     app.add_typer(verbs.app)
-for noun in (target, release, rollout, device, group, token, alert, key):
+for noun in (target, release, rollout, device, group, token, alert, webhook, key):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 release.app.add_typer(exchange.app)
 app.add_typer(admin.users, name="user")
 app.add_typer(admin.tokens, name="api-token")
-app.add_typer(admin.webhooks, name="webhook")
 
 
 def _print_version(asked: bool) -> None:

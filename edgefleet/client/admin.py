@@ -1,4 +1,4 @@
-"""Users, API tokens, webhooks and the audit log. These need the admin role."""
+"""Users, API tokens and the audit log. These need the admin role."""
 
 from typing import BinaryIO
 
@@ -33,15 +33,6 @@ class Admin(Api):
 
     def revoke_api_token(self, name: str) -> None:
         self._call("DELETE", "api-tokens", name)
-
-    def webhooks(self) -> list[Document]:
-        return self._list("webhooks")
-
-    def add_webhook(self, url: str) -> Document:
-        return dict(self._call("POST", "webhooks", json={"url": url}))
-
-    def remove_webhook(self, webhook_id: int) -> None:
-        self._call("DELETE", "webhooks", webhook_id)
 
     def audit(
         self,

@@ -1,7 +1,8 @@
-"""Alerts, traffic and the report."""
+"""Alerts, webhooks, traffic and the report."""
 
 from collections.abc import Mapping, Sequence
 
+from device_targets.errors import InputError
 from edgefleet.client.http import Api, Document, given, pairs
 
 
@@ -11,6 +12,30 @@ class Monitoring(Api):
 
     def acknowledge_alert(self, alert_id: int) -> Document:
         return dict(self._call("POST", "alerts", alert_id, "acknowledge"))
+
+    def webhooks(self) -> list[Document]:
+        """This and the other webhook methods need the admin role."""
+        return self._list("webhooks")
+
+    def webhook(self, webhook_id: int | str) -> Document:
+        """By its id or its name, as in the methods below."""
+        for found in self.webhooks():
+            if str(webhook_id) in (str(found["id"]), found["name"]):
+                return found
+        raise InputError(f"There is no webhook {webhook_id}. See `edgefleet webhook list`.")
+
+    def add_webhook(self, url: str, *, name: str | None = None) -> Document:
+        return dict(self._call("POST", "webhooks", json=given(url=url, name=name)))
+
+    def rename_webhook(self, webhook_id: int | str, name: str) -> Document:
+        return dict(self._call("PATCH", "webhooks", self._id_of(webhook_id), json={"name": name}))
+
+    def test_webhook(self, webhook_id: int | str) -> Document:
+        """Posts a test message. The result's `problem` is None if the receiver took it."""
+        return dict(self._call("POST", "webhooks", self._id_of(webhook_id), "test"))
+
+    def remove_webhook(self, webhook_id: int | str) -> None:
+        self._call("DELETE", "webhooks", self._id_of(webhook_id))
 
     def traffic(
         self,
@@ -40,3 +65,6 @@ class Monitoring(Api):
         scope = given(seconds=seconds, select=pairs(select), group=group, approved=places)
         prices = given(per_kwh=per_kwh, per_device_hour=pairs(per_device_hour))
         return list(self._call("GET", "report", params=scope | prices))
+
+    def _id_of(self, webhook: int | str) -> int:
+        return webhook if isinstance(webhook, int) else int(self.webhook(webhook)["id"])

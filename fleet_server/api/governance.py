@@ -1,4 +1,4 @@
-"""Routes for logins, and the admin's: users, API tokens and webhooks."""
+"""Routes for logins, and the admin's: users and API tokens."""
 
 from typing import Annotated
 
@@ -6,12 +6,11 @@ from fastapi import APIRouter, Header
 from pydantic import BaseModel, Field
 from sqlmodel import select
 
-from fleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, RowId, Word
+from fleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, Word
 from fleet_server.api.mistakes import USER_PATTERN
 from fleet_server.errors import DeniedError
 from fleet_server.governance import access, audit, visits
 from fleet_server.governance.access import Role
-from fleet_server.monitoring import webhooks
 from fleet_server.store.tables.access import User
 
 sessions = APIRouter(tags=["access"])
@@ -59,10 +58,6 @@ class NewLink(Body):
 class LinkView(BaseModel):
     path: str
     expires: float
-
-
-class NewWebhook(Body):
-    url: str = Field(max_length=2000)
 
 
 @sessions.post("/login")
@@ -164,22 +159,3 @@ def revoke_api_token(ctx: Ctx, name: str) -> None:
     with ctx.write() as work:
         access.revoke_token(work, name)
         access.require_an_admin(work)
-
-
-@router.get("/webhooks")
-def list_webhooks(ctx: Ctx, page: Paged) -> list[webhooks.WebhookView]:
-    with ctx.fleet.read() as work:
-        return list(page.of(webhooks.everything(work)))
-
-
-@router.post("/webhooks")
-def add_webhook(ctx: Ctx, body: NewWebhook) -> webhooks.WebhookView:
-    with ctx.write() as work:
-        work.subject = (added := webhooks.add(work, body.url)).url
-        return added
-
-
-@router.delete("/webhooks/{webhook_id}", status_code=204)
-def remove_webhook(ctx: Ctx, webhook_id: RowId) -> None:
-    with ctx.write() as work:
-        webhooks.remove(work, webhook_id)

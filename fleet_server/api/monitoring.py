@@ -1,10 +1,11 @@
-"""Routes for alerts and the report."""
+"""Routes for alerts, webhooks and the report."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 
 from device_targets.errors import InputError
+from fleet_server.api import webhooks
 from fleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
 from fleet_server.devices import inventory, views
 from fleet_server.monitoring import alerts, report, rollups
@@ -13,6 +14,7 @@ from ota.manifest import AGENT
 from ota.units import parse_choices, parse_pairs
 
 router = APIRouter(tags=["monitoring"])
+router.include_router(webhooks.router)
 
 Seconds = Annotated[float, Query(gt=0, le=2 * YEAR_SECONDS, description="How far to look back.")]
 Price = Annotated[float | None, Query(ge=0, le=1e12)]

@@ -6,8 +6,7 @@ import msgspec
 
 from fleet_server.devices import received
 from fleet_server.fleet import Work
-from fleet_server.monitoring import rollups, watch
-from fleet_server.monitoring.alerts import raise_alert
+from fleet_server.monitoring import events, rollups, watch
 from fleet_server.monitoring.rollups import Traffic
 from fleet_server.monitoring.stats import stats_of
 from fleet_server.rollouts import evidence
@@ -16,7 +15,6 @@ from fleet_server.store.tables.telemetry import DeviceEvent
 from ota.messages import MAX_MODELS
 from ota.telemetry import Batch, Benchmark, Body, Event, Metrics, Receipt, Vitals
 
-ALERTING_EVENTS = frozenset({"cannot_roll_back", "rolled_back", "camera_lost"})
 # All that this reads of a device.
 COLUMNS = (Device.name, Device.enrolled, Device.revoked, Device.windows)
 
@@ -42,6 +40,7 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
             traffic.append(Traffic(device.id, at, body, stats_of(body)))
             if isinstance(body, Metrics):
                 watch.watch_drift(work, device, at, body)
+                events.watch_cameras(work, device, at, body)
     work.db.flush()
     rollups.add_vitals(work, vitals)
     evidence.add(work, traffic)
@@ -71,7 +70,6 @@ def _readable(
 
 
 def _take_event(work: Work, device: Device, at: float, event: Event) -> None:
-    work.db.add(DeviceEvent(device=device.id, at=at, **msgspec.structs.asdict(event)))
-    if event.code in ALERTING_EVENTS:
-        subject = f"{event.model}:{event.version}: " if event.version else ""
-        raise_alert(work, event.code, subject + event.message, device)
+    said = {name: getattr(event, name) for name in ("code", "message", "model", "version")}
+    work.db.add(DeviceEvent(device=device.id, at=at, **said))
+    events.watch_event(work, device, event)

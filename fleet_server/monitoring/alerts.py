@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from typing import Literal
 
 from pydantic import BaseModel
 from sqlmodel import col, select
@@ -16,14 +17,17 @@ from ota.units import printable
 
 log = logging.getLogger(__name__)
 
+MOST_ON_A_DEVICE = 200  # Open at once. It names their subjects, and could invent any number.
 OPEN = (col(Alert.resolved).is_(None), col(Alert.acknowledged).is_(None))
 
 
 class AlertView(BaseModel):
     id: int
     code: str
+    state: Literal["open", "acknowledged", "resolved"]
     device: str | None
     rollout: int | None
+    subject: str  # The camera, model or key, where there may be several.
     message: str
     raised: float
     acknowledged: float | None
@@ -36,46 +40,56 @@ def raise_alert(
     message: str,
     device: Device | None = None,
     *,
+    subject: str = "",
     lasting: bool = False,
     rollout: int | None = None,
 ) -> None:
-    """Unless it stands already. A device has at most one of each code.
+    """Unless it stands already. A device has at most one for each code and subject.
 
     A `lasting` cause is seen again and again, so acknowledging it holds until it has passed.
     """
-    about_fleet = select(Alert).where(*OPEN, Alert.message == message)
-    for standing in work.rows.of(Alert, device.id) if device else work.db.exec(about_fleet).all():
-        unheeded = lasting or standing.acknowledged is None
-        if standing.code == code and standing.resolved is None and unheeded:
+    for standing in _standing(work, code, device, subject):
+        same = device or subject or standing.message == message
+        if same and (lasting or standing.acknowledged is None):
             standing.message = message
             return
+    waiting = [it for it in unresolved(work, device) if not it.acknowledged] if device else []
+    if subject and len(waiting) >= MOST_ON_A_DEVICE:
+        return
     alert = Alert(
         code=code,
         device=device.id if device else None,
         rollout=rollout,
+        subject=subject,
         message=message,
         raised=work.now,
     )
     work.rows.add(alert)
     work.db.flush()
-    webhooks.announce(work, "alert.raised", view(work, alert))
+    _announce(work, "alert.raised", alert)
     log.warning("%s%s", f"{device.name}: " if device else "", printable(message))
 
 
-def resolve(work: Work, code: str, device: Device) -> None:
-    _resolve(work, code, work.rows.of(Alert, device.id))
+def resolve(
+    work: Work, code: str, device: Device | None = None, *, subject: str | None = None
+) -> None:
+    """Without a subject, those of every subject. Without a device, the server's own."""
+    _resolve(work, _standing(work, code, device, subject))
+
+
+def resolve_all(work: Work, device: Device) -> None:
+    """For one that has left the fleet, and so can never say that a cause has passed."""
+    _resolve(work, unresolved(work, device))
 
 
 def resolve_for_rollout(work: Work, code: str, rollout: int) -> None:
-    query = select(Alert).filter_by(resolved=None, code=code, rollout=rollout)
-    _resolve(work, code, work.db.exec(query).all())
+    _resolve(
+        work, work.db.exec(select(Alert).filter_by(resolved=None, code=code, rollout=rollout)).all()
+    )
 
 
-def _resolve(work: Work, code: str, alerts: Iterable[Alert]) -> None:
-    for alert in alerts:
-        if alert.code == code and alert.resolved is None:
-            alert.resolved = work.now
-            webhooks.announce(work, "alert.resolved", view(work, alert))
+def unresolved(work: Work, device: Device) -> list[Alert]:
+    return [it for it in work.rows.of(Alert, device.id) if it.resolved is None]
 
 
 def listed(*, everything: bool) -> SelectOfScalar[Alert]:
@@ -91,4 +105,25 @@ def acknowledge(work: Work, alert_id: int) -> AlertView:
 
 def view(work: Work, alert: Alert) -> AlertView:
     name = work.db.get_one(Device, alert.device).name if alert.device else None
-    return AlertView(**alert.model_dump(exclude={"device"}), device=name)
+    return AlertView(
+        **alert.model_dump(exclude={"device"}),
+        device=name,
+        state="resolved" if alert.resolved else "acknowledged" if alert.acknowledged else "open",
+    )
+
+
+def _standing(work: Work, code: str, device: Device | None, subject: str | None) -> list[Alert]:
+    of_server = select(Alert).filter_by(resolved=None, code=code, device=None)
+    found = unresolved(work, device) if device else work.db.exec(of_server)
+    return [it for it in found if it.code == code and subject in (None, it.subject)]
+
+
+def _resolve(work: Work, alerts: Iterable[Alert]) -> None:
+    for alert in alerts:
+        alert.resolved = work.now
+        _announce(work, "alert.resolved", alert)
+
+
+def _announce(work: Work, kind: str, alert: Alert) -> None:
+    topic = f"{alert.code} {alert.device or alert.rollout} {alert.subject}"
+    webhooks.announce(work, kind, topic, view(work, alert))

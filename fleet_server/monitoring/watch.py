@@ -84,7 +84,7 @@ def watch_drift(work: Work, device: Device, at: float, metrics: Metrics) -> None
         Artifact, (metrics.model, metrics.version, metrics.target)
     ):
         return
-    was_drifting, histories = _is_drifting(device.windows), dict(device.windows)
+    histories = dict(device.windows)
     for camera, summary in summaries.items():
         key = f"{metrics.model}/{camera}" if camera else metrics.model
         now = drift.advance(histories.pop(key, None), metrics.version, stats_of(summary), at)
@@ -93,14 +93,14 @@ def watch_drift(work: Work, device: Device, at: float, metrics: Metrics) -> None
             source = f"camera {camera}" if camera else "its callers"
             said = f"What {metrics.model}:{metrics.version} gets from {source} has changed."
             message = " ".join([said, *now.looks.found, *now.answers.found])
-            raise_alert(work, "drift", message, device, lasting=True)
-    device.windows = dict(list(histories.items())[-MOST_SOURCES:])
-    if was_drifting and not _is_drifting(device.windows):
-        resolve(work, "drift", device)
+            raise_alert(work, "drift", message, device, subject=key, lasting=True)
+    before, device.windows = _drifting(device), dict(list(histories.items())[-MOST_SOURCES:])
+    for key in before - (after := _drifting(device)):
+        resolve(work, "drift", device, subject=key if after else None)
 
 
-def _is_drifting(histories: dict[str, drift.History]) -> bool:
-    return any(it.drifting for it in histories.values())
+def _drifting(device: Device) -> set[str]:
+    return {key for key, history in device.windows.items() if history.drifting}
 
 
 def watch_fallbacks(work: Work, device: Device) -> None:
@@ -110,12 +110,11 @@ def watch_fallbacks(work: Work, device: Device) -> None:
     known = {it.model: it for it in work.rows.of(Outage, device.id) if it.ended is None}
     for name in known.keys() - falling.keys():
         known[name].ended = work.now
+        resolve(work, "fallback", device, subject=name if falling else None)
     for name in falling.keys() - known.keys():
         serving = falling[name].serving
         version, target = (serving.version, serving.target) if serving else ("", "")
         work.rows.add(
             Outage(device=device.id, model=name, version=version, target=target, began=work.now)
         )
-        raise_alert(work, "fallback", f"{name}: {falling[name].fallback}", device)
-    if known and not falling:
-        resolve(work, "fallback", device)
+        raise_alert(work, "fallback", f"{name}: {falling[name].fallback}", device, subject=name)

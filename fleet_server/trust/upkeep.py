@@ -8,7 +8,7 @@ from sqlmodel import col, select
 from tuf.api.metadata import Root
 
 from fleet_server.fleet import Work, once
-from fleet_server.monitoring.alerts import raise_alert
+from fleet_server.monitoring.alerts import raise_alert, resolve
 from fleet_server.store.tables.trust import Restoration
 from fleet_server.trust import repository
 from ota.trust.fleet import Endpoints, fleet_of, set_fleet
@@ -23,23 +23,32 @@ def renew(work: Work, endpoints: Endpoints) -> None:
     """Sign again what is half way to its expiry, or names endpoints that have changed."""
     root = repository.newest(work, "root")
     moved = fleet_of(root).endpoints != endpoints
-    if repository.holds(work, "root"):
-        if moved or _is_stale(root, work.now):
-            repository.edit_root(work, lambda draft: _change(draft, endpoints=endpoints))
-    elif moved:
-        _ask_for_key(work, "root", "Devices have not been told the server's new address")
-    else:
-        _warn_of_expiry(work, "root", root)
-
-    targets = repository.newest(work, "targets")
-    if not repository.holds(work, "release"):
-        _warn_of_expiry(work, "release", targets)
-    elif _is_stale(targets, work.now):
+    if repository.holds(work, "root") and (moved or _is_stale(root, work.now)):
+        repository.edit_root(work, lambda draft: _change(draft, endpoints=endpoints))
+    if repository.holds(work, "release") and _is_stale(
+        repository.newest(work, "targets"), work.now
+    ):
         repository.edit_targets(work, lambda draft: None)
+    watch_keys(work, endpoints)
     # Daily, so that devices and bundles always find most of its lifetime ahead of it.
     timestamp = repository.newest(work, "timestamp")
     if abs(LIFETIMES["timestamp"].total_seconds() - _seconds_left(timestamp, work.now)) > DAY:
         repository.stamp(work)
+
+
+def watch_keys(work: Work, endpoints: Endpoints) -> None:
+    """Ask for a signature that only a key off the server can give, until it has been given."""
+    root, targets = repository.newest(work, "root"), repository.newest(work, "targets")
+    moved = "Devices have not been told the server's new address"
+    needs: dict[Role, str | None] = {
+        "root": moved if fleet_of(root).endpoints != endpoints else _nearing_expiry(work, root),
+        "release": _nearing_expiry(work, targets),
+    }
+    for role, why in needs.items():
+        if why:
+            _ask_for_key(work, role, why, subject=role)
+        else:
+            resolve(work, "key_needed", subject=role)
 
 
 def begin_anew(work: Work, signers: Sequence[Signer]) -> None:
@@ -90,10 +99,11 @@ def _is_stale(signed: Any, now: float) -> bool:
     return not lifetime / 2 <= _seconds_left(signed, now) <= lifetime + DAY
 
 
-def _warn_of_expiry(work: Work, role: Role, signed: Any) -> None:
-    if _seconds_left(signed, work.now) < WARNING_SECONDS:
-        _ask_for_key(work, role, f"Devices install nothing after {signed.expires:%Y-%m-%d}")
+def _nearing_expiry(work: Work, signed: Any) -> str | None:
+    near = _seconds_left(signed, work.now) < WARNING_SECONDS
+    return f"Devices install nothing after {signed.expires:%Y-%m-%d}" if near else None
 
 
-def _ask_for_key(work: Work, role: Role, why: str) -> None:
-    raise_alert(work, "key_needed", f"{why}. Run `edgefleet key renew {role} --key FILE`.")
+def _ask_for_key(work: Work, role: Role, why: str, subject: str = "") -> None:
+    message = f"{why}. Run `edgefleet key renew {role} --key FILE`."
+    raise_alert(work, "key_needed", message, subject=subject)

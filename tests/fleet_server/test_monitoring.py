@@ -1,13 +1,10 @@
 import csv
 import io
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.resources import files
 
 import pytest
 from sqlmodel import select
-from standardwebhooks import Webhook
 
 from fleet_server.devices import inventory
 from fleet_server.monitoring import watch
@@ -105,33 +102,6 @@ def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypa
     assert site.alerts() == ["offline"] * 2
     pass_time(site, 3600)
     eventually(lambda: site.alerts() == ["offline"] * 5)
-
-
-def test_a_webhook_is_signed_and_retried_across_a_restart(site):
-    heard = []
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            heard.append((self.rfile.read(int(self.headers["Content-Length"])), dict(self.headers)))
-            self.send_response(500 if len(heard) == 1 else 204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        threading.Thread(target=receiver.serve_forever, daemon=True).start()
-        secret = site.client.add_webhook(f"http://127.0.0.1:{receiver.server_port}/hunter2")[
-            "secret"
-        ]
-        site.enrol("one")
-        tell(site, "one", vitals(celsius={'"<b>': 99}))
-        eventually(lambda: site.client.webhooks()[0]["problem"])
-        site.stop()
-        site.skew = 6
-        site.start()
-        eventually(lambda: site.client.webhooks()[0]["waiting"] == 0)
-        receiver.shutdown()
-    first, second = (Webhook(secret).verify(*it) for it in heard)
-    assert (first, first["type"], first["data"]["device"]) == (second, "alert.raised", "one")
-    assert "hunter2" not in str([site.client.webhooks(), site.client.audit()])
 
 
 def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, daemons):

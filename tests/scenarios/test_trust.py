@@ -55,6 +55,8 @@ def test_root_and_release_keys_kept_off_the_server(site, tmp_path):
     eventually(lambda: "key_needed" in site.alerts())
     expires = {key["role"]: key["expires"] for key in site.client.list_keys()}
     assert site.client.renew_key("root", keys=[root])["expires"] >= expires["root"]
+    site.skew = 0  # The alert ends with its cause.
+    eventually(lambda: "key_needed" not in site.alerts())
 
 
 def test_certificates_and_metadata_renew_before_they_expire(site):

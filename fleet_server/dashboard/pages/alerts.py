@@ -1,16 +1,22 @@
-"""The list of alerts."""
+"""The list of alerts, and the button that tests a webhook."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from fastapi import APIRouter, Response
-from sqlmodel import col, select
+from sqlmodel import col, select, update
 
-from fleet_server.api.common import Body, Ctx
+from fleet_server.api import webhooks
+from fleet_server.api.common import ADMIN, Body, Ctx, RowId
+from fleet_server.batches import in_batches
 from fleet_server.dashboard import paging
 from fleet_server.dashboard.figures import counted
 from fleet_server.dashboard.forms import Done
 from fleet_server.dashboard.rendering import render
+from fleet_server.errors import ConflictError
+from fleet_server.fleet import Work
 from fleet_server.monitoring import alerts
+from fleet_server.store.bulk import AT_ONCE
 from fleet_server.store.columns import LAST_ID
 from fleet_server.store.tables.alerts import Alert
 from fleet_server.store.tables.devices import Device
@@ -27,8 +33,13 @@ KINDS = {
     "halted": Kind("A gate stopped a rollout", "bad"),
     "cannot_roll_back": Kind("Nothing to roll back to", "bad"),
     "rolled_back": Kind("Rolled back by itself", "bad"),
+    "stranded": Kind("Still serves a release that was taken back", "bad"),
     "cloned": Kind("Identity copied", "bad"),
     "key_needed": Kind("A key must sign", "bad"),
+    "server_disk": Kind("The server is low on disk", "bad"),
+    "clock": Kind("The server's clock has jumped", "warn"),
+    "restricted": Kind("A restriction now covers every version", "warn"),
+    "overloaded": Kind("Overloaded", "warn"),
     "stalled": Kind("A rollout has waited for a day", "warn"),
     "fallback": Kind("Running on a fallback", "warn"),
     "drift": Kind("Inputs have drifted", "warn"),
@@ -37,6 +48,7 @@ KINDS = {
     "low_disk": Kind("Low on disk", "warn"),
     "noisy": Kind("Flooding the broker", "warn"),
     "camera_lost": Kind("Camera lost", "warn"),
+    "camera_without_model": Kind("Camera without a model", "warn"),
     "approval": Kind("Awaiting approval", "warn"),
 }
 
@@ -67,9 +79,25 @@ def list_alerts(
 
 @router.post("/alerts")
 def acknowledge_alerts(ctx: Ctx, body: Sweep) -> Done:
-    with ctx.write(body) as work:
-        query = alerts.listed(everything=False).where(Alert.id <= min(abs(body.through), LAST_ID))
-        found = work.db.exec(query.where(Alert.code == body.code) if body.code else query).all()
-        for alert in found:
-            alert.acknowledged = work.now
-    return Done(message=f"Acknowledged {counted(len(found), 'alert')}.")
+    seen = [*alerts.OPEN, col(Alert.id) <= min(abs(body.through), LAST_ID)]
+    seen += [col(Alert.code) == body.code] if body.code else []
+
+    def acknowledge(work: Work, ids: Sequence[int]) -> int:
+        query = update(Alert).where(col(Alert.id).in_(ids), *seen)
+        return work.db.exec(query.values(acknowledged=work.now)).rowcount
+
+    with ctx.fleet.read() as work:
+        ids = work.db.exec(select(Alert.id).where(*seen)).all()
+    count = in_batches(ctx.fleet, ids, acknowledge, AT_ONCE)
+    if count:
+        with ctx.write(body):  # For the audit log.
+            pass
+    return Done(message=f"Acknowledged {counted(count, 'alert')}.")
+
+
+@router.post("/webhooks/{webhook_id}/test", dependencies=ADMIN)
+def test_webhook(ctx: Ctx, webhook_id: RowId) -> Done:
+    tried = webhooks.test_webhook(ctx, webhook_id)
+    if tried.problem:
+        raise ConflictError(f"The test of {tried.name} failed. {tried.problem}")
+    return Done(message=f"{tried.name} took the test.")
