@@ -11,25 +11,22 @@ from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
-from sqlmodel import col, delete, select, update
 
 from device_targets.errors import EdgefleetError, InputError
 from fleet_server import housing, settings
 from fleet_server.clock.keeper import Clock
-from fleet_server.devices import standing
-from fleet_server.fleet import Fleet, Work
+from fleet_server.fleet import Fleet
 from fleet_server.governance import access, audit
-from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
+from fleet_server.rollouts import restoring
 from fleet_server.store import database
 from fleet_server.store.copying import copy_database
-from fleet_server.store.tables.devices import Device, Intent
-from fleet_server.store.tables.rollouts import Member, Rollout
 from fleet_server.trust import repository, upkeep
 from ota.durable import make_folder, move_durably, replacing
 from ota.formats import FORMAT, decode, encode_readably
 from ota.trust.signing import Signer
 
 _INDEX = "backup.json"
+_RESTORED = "The server was restored from a backup."
 
 
 class _Index(msgspec.Struct):
@@ -82,7 +79,8 @@ def restore(
             with fleet.write() as work:
                 fleet.timekeeper.save(work.db)
                 upkeep.begin_anew(work, signers)
-                _adopt_what_runs(work)
+                restoring.adopt_what_runs(work, _RESTORED)
+                audit.record(work, audit.SERVER, "restore", _RESTORED)
             with fleet.write() as work:
                 repository.forget_old_keys(work)
         # The database goes last, because it is what marks the folder as a server's.
@@ -119,21 +117,3 @@ def _unpack(backup: Path, folder: Path) -> None:
                 Path(archive.extract(member, folder)).chmod(0o600)
     except (zipfile.BadZipFile, KeyError, EOFError, FileNotFoundError) as error:
         raise InputError(f"{backup} is not a whole backup: {error}") from error
-
-
-def _adopt_what_runs(work: Work) -> None:
-    """The backup's orders may be outdated, and must not take devices back in time."""
-    reason = "The server was restored from a backup."
-    work.db.exec(delete(Intent))
-    stopped = col(Member.state).in_([*UNFINISHED, Step.ROLLING_BACK])
-    work.db.exec(update(Member).where(stopped).values(state=Step.CANCELLED, reason=reason))
-    running = col(Rollout.state).in_(OPEN)
-    work.db.exec(
-        update(Rollout).where(running).values(state=State.ABORTED, reason=reason, reverting=False)
-    )
-    work.db.exec(update(Rollout).values(followed=False))
-    audit.record(work, audit.SERVER, "restore", reason)
-    for device in work.db.exec(select(Device)):
-        # Past any attempt that the lost server gave, so that none is taken for one that failed.
-        device.sequence = device.issued = max(device.issued + 1, int(work.now))
-        standing.refresh(work, device)

@@ -14,8 +14,9 @@ from device_targets.errors import InputError, TooLargeError
 from fleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
 from fleet_server.api.rollouts import ACCEPTING, LimitsRequest
 from fleet_server.devices import labels
+from fleet_server.fleet import Work
 from fleet_server.registry import bundles, collection, releases, restrictions, sweeping, withdrawal
-from fleet_server.rollouts import preview
+from fleet_server.rollouts import sweeps
 from fleet_server.rollouts.plan import Plan
 from fleet_server.store.tables.registry import Release
 from ota.assignment import Limits
@@ -96,6 +97,8 @@ def publish_release(ctx: Ctx, body: Publication) -> releases.ReleaseView:
             releases.keep_figures(work, release, body.report)
         if body.restriction:
             restrictions.impose(work, release.name, _checked(body))
+        if release.published != work.now:  # It may have gained an artifact that suits more devices.
+            sweeps.begin(work, release.name)
         work.subject = f"{release.name}:{release.version}"
         return releases.describe(work, release)
 
@@ -124,7 +127,7 @@ def collect_releases(ctx: Ctx, body: Collection) -> collection.Collected:
 def restrict_model(ctx: Ctx, name: str, body: Restriction) -> RestrictedModel:
     """For every version, later ones too. An empty one lifts it. Devices keep what they have."""
     with ctx.write(body) as work:
-        restrictions.change(work, name, _checked(body))
+        _restrict(work, name, body)
         return RestrictedModel(name=name, restriction=body.restriction)
 
 
@@ -133,7 +136,7 @@ def restrict_release(ctx: Ctx, name: str, version: str, body: Restriction) -> re
     """Restricts the release's model, in every version."""
     with ctx.write(body) as work:
         release = releases.find_release(work, name, version)
-        restrictions.change(work, name, _checked(body))
+        _restrict(work, name, body)
         return releases.describe(work, release)
 
 
@@ -160,9 +163,7 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileRespo
         accept_changes=body.accept_changes,
         limits=limits,
     )
-    preview.compare_ahead(ctx.fleet, name, version)
-    with ctx.write(body) as work:
-        contents = bundles.gather(work, name, version, plan, body.valid_seconds)
+    contents = bundles.pack(ctx.fleet, ctx.write(body), name, version, plan, body.valid_seconds)
     with ExitStack() as stack:
         path = stack.enter_context(ctx.fleet.blobs.draft())
         with path.open("wb") as file:
@@ -173,6 +174,11 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileRespo
             headers={"Edgefleet-Devices": str(len(contents.letters))},
             background=BackgroundTask(stack.pop_all().close),
         )
+
+
+def _restrict(work: Work, model: str, body: Restriction) -> None:
+    restrictions.change(work, model, _checked(body))
+    sweeps.begin(work, model)  # Devices that were passed over may be allowed now.
 
 
 def _checked(body: Restriction) -> dict[str, tuple[str, ...]]:

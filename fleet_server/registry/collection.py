@@ -1,5 +1,6 @@
 """Finds the releases that nothing needs any more, and gives up their files for `sweeping`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,12 +76,15 @@ def _offered(work: Work) -> set[Name]:
     needed |= {(it.name, it.version) for it in releases if it.exported_until > work.time.trusted}
     rollouts = work.db.exec(select(Rollout).order_by(col(Rollout.id))).all()
     needed |= {(it.model, it.version) for it in rollouts if it.state in OPEN}
-    latest = {  # Devices that enrol later follow these.
-        (it.model, str(it.plan.select), it.plan.group): it
-        for it in rollouts
-        if it.state == State.COMPLETED
-    }
-    return needed | {(it.model, it.version) for it in latest.values()}
+    # A device that enrols later follows the latest, and after a rollback the one before that.
+    sound = {(it.name, it.version) for it in releases if not it.withdrawn}
+    followed: dict[tuple[object, ...], list[Name]] = defaultdict(list)
+    for it in reversed(rollouts):
+        if it.state == State.COMPLETED and not it.is_pin and (it.model, it.version) in sound:
+            followed[it.model, it.plan.group, *sorted(it.plan.select.items())].append(
+                (it.model, it.version)
+            )
+    return needed.union(*(list(dict.fromkeys(it))[:2] for it in followed.values()))
 
 
 def _on_devices(work: Work) -> set[Name]:

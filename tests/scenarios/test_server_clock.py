@@ -51,6 +51,7 @@ def test_a_start_with_the_clock_two_years_ahead_costs_nothing(site):
     tell(site, "one", metrics(10, 60))
     events, stray = site.events(), site.data / "files" / ("0" * 64)
     stray.write_bytes(b"an upload")
+    token = site.client.create_api_token("before", "viewer")["token"]
 
     restart(site, 2 * YEAR)
     assert (rollups(site), site.events()[: len(events)]) == ([(60, 60)], events)
@@ -79,10 +80,10 @@ def test_a_start_with_the_clock_two_years_ahead_costs_nothing(site):
     assert expires["timestamp"] < soon + 14 * DAY
     assert expires["release"] < soon + 2 * YEAR
     assert certificates.expiry(site.server.tls.server.read_text()) < soon + YEAR
-    assert is_valid(site, short)
+    assert (is_valid(site, token), is_valid(site, short)) == (True, True)
 
     pass_time(site, 700)
-    assert not is_valid(site, short)
+    assert (is_valid(site, token), is_valid(site, short)) == (True, False)
     assert all(it["expires"] < soon + 30 * DAY for it in site.client.tokens())
     agent.start(launch=ThreadWorker)  # No longer muted.
     assert site.roll_out("3", select={"name": "one"})["state"] == "completed"
