@@ -24,5 +24,5 @@ def in_batches(
         took = max(time.monotonic() - began, 1e-6)
         at, size = at + size, max(1, min(most, 2 * size, int(size * AIM_SECONDS / took)))
         if at < len(items):
-            time.sleep(took / 2)  # A lock may go straight back to the thread that released it.
+            time.sleep(took / 2)  # Devices and pages need the processor too.
     return total

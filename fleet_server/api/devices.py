@@ -15,7 +15,7 @@ from fleet_server.api.rollouts import ACCEPTING
 from fleet_server.devices import finding, importing, inventory, labels, many, views
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
-from fleet_server.rollouts import audience, operations
+from fleet_server.rollouts import audience, pins
 from fleet_server.rollouts.states import OPEN
 from fleet_server.store.tables.devices import Device, Group
 from fleet_server.store.tables.rollouts import Rollout
@@ -121,14 +121,14 @@ def ask_for_benchmark(ctx: Ctx, name: str) -> views.DeviceDetail:
 def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> views.DeviceView:
     details = body if body.accept_changes else body.version or ""
     with _changing(ctx, name, details) as (work, device):
-        operations.pin(work, device, model, body.version, body.accept_changes)
+        pins.pin(work, device, model, body.version, body.accept_changes)
         return views.summary(device, work.now)
 
 
 @router.delete("/devices/{name}/pins/{model}")
 def unpin_device(ctx: Ctx, name: str, model: Word) -> views.DeviceView:
     with _changing(ctx, name) as (work, device):
-        operations.unpin(work, device, model)
+        pins.unpin(work, device, model)
         return views.summary(device, work.now)
 
 

@@ -17,7 +17,7 @@ from fleet_server.batches import in_batches
 from fleet_server.devices import inventory, labels
 from fleet_server.fleet import Fleet, Work
 from fleet_server.governance import audit
-from fleet_server.rollouts import audience, operations
+from fleet_server.rollouts import audience, pins
 from fleet_server.store.bulk import slices
 from fleet_server.store.tables.devices import Device
 
@@ -80,7 +80,7 @@ class Pin(Change):
         return self.model not in device.pins
 
     def make(self, work: Work, devices: Sequence[Device]) -> None:
-        operations.hold(work, devices, self.model)
+        pins.hold(work, devices, self.model)
 
     def details(self, device: Device) -> str:
         return self.model
@@ -94,7 +94,7 @@ class Unpin(Pin):
 
     def make(self, work: Work, devices: Sequence[Device]) -> None:
         for device in devices:
-            operations.unpin(work, device, self.model)
+            pins.unpin(work, device, self.model)
 
 
 class Revoke(Change):
