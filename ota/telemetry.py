@@ -6,6 +6,7 @@ server stores each id once, so a record arrives exactly once.
 
 import math
 from collections.abc import Mapping
+from enum import Enum
 from typing import Annotated
 
 import msgspec
@@ -39,8 +40,29 @@ def percentile(histogram: Mapping[int, int], share: float) -> float | None:
     return None
 
 
+class Outcome(str, Enum):
+    """What a request's caller got."""
+
+    ANSWERED = "answered"
+    BAD_INPUT = "bad_input"  # Any 4xx, or a body that was cut short.
+    FAILED = "failed"  # 500.
+    BUSY = "busy"  # 503, because the queue was full.
+    UNAVAILABLE = "unavailable"  # 503, because no worker was loaded.
+    ABANDONED = "abandoned"  # The caller gave up waiting.
+
+
+def count_errors(outcomes: Mapping[str, int]) -> int:
+    """Requests that got no answer, though nothing was wrong with them."""
+    return sum(n for it, n in outcomes.items() if it not in (Outcome.ANSWERED, Outcome.BAD_INPUT))
+
+
 class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):
-    """One artifact's work over one period."""
+    """One artifact's work over one period.
+
+    `outcomes` is what callers got, with each request counted once. `requests` and `errors` count
+    the artifact's runs, by which it is judged: none for a request that was refused, and two for one
+    that was tried again. Without `outcomes`, the runs stand for them.
+    """
 
     model: Name
     version: Name
@@ -50,12 +72,13 @@ class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):
     seconds: Amount
     requests: Count
     errors: Count
-    latency: Histogram
+    latency: Histogram  # Of answered requests, from their arrival.
     memory_bytes: Count
-    stages: dict[Word, Histogram] = {}  # prepare and model. `latency` is the whole request.
+    stages: dict[Word, Histogram] = {}  # queue, prepare and model.
     # Each since its last one, which may be several periods: of the API's callers, and by camera.
     summary: Summary | None = None
     cameras: Annotated[dict[Word, Summary], msgspec.Meta(max_length=16)] = {}
+    outcomes: Annotated[dict[Word, Count], msgspec.Meta(max_length=32)] | None = None
 
 
 class Vitals(msgspec.Struct, frozen=True, tag="vitals", omit_defaults=True, kw_only=True):

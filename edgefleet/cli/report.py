@@ -13,6 +13,14 @@ from ota.units import as_cell, parse_choices, parse_pairs, parse_seconds
 
 app = typer.Typer()
 
+_OUTCOMES = (
+    ("  the model failed", "failed", "{:,}"),
+    ("  the queue was full", "busy", "{:,}"),
+    ("  nothing was loaded", "unavailable", "{:,}"),
+    ("  the caller gave up", "abandoned", "{:,}"),
+    ("Bad input", "bad_input", "{:,}"),
+    ("Failed runs, covered or not", "model_failures", "{:,}"),
+)
 # Each row of the table: its title, its field and its form. Artifacts stand side by side.
 _LINES = (
     ("Devices", "devices", "{:,}"),
@@ -20,6 +28,7 @@ _LINES = (
     ("Field accuracy", "field_accuracy", "{:.1f}%"),
     ("Requests", "requests", "{:,}"),
     ("Errors", "errors", "{:,}"),
+    *_OUTCOMES,
     ("p50 ms", "p50_ms", "{:.1f}"),
     ("p95 ms", "p95_ms", "{:.1f}"),
     ("p99 ms", "p99_ms", "{:.1f}"),
@@ -79,7 +88,8 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 
 def _write_csv(rows: list[dict[str, Any]]) -> None:
-    fields = ["model", "version", "target", *(field for _, field, _ in _LINES), "labelled"]
+    usual, outcomes = (it[1] for it in _LINES if it not in _OUTCOMES), (it[1] for it in _OUTCOMES)
+    fields = ["model", "version", "target", *usual, "labelled", *outcomes]
     writer = csv.writer(sys.stdout)
     writer.writerow(fields)
     writer.writerows([as_cell(row[field]) for field in fields] for row in rows)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from fleet_server.monitoring.series import Frame
@@ -21,6 +21,7 @@ class Chart:
     bars: bool = False  # Stacked. Otherwise lines.
     least_top: float = 0  # So that a trifle does not fill the chart.
     empty: str = "No requests in this period."
+    shades: Mapping[str, int] = field(default_factory=dict)  # Colours. Otherwise by position.
 
     @property
     def has_data(self) -> bool:
@@ -35,6 +36,9 @@ class Chart:
     def bottom(self) -> float:
         lowest = min(it or 0 for values in self.series.values() for it in values)
         return -_round_up(-lowest) if lowest < 0 else 0
+
+    def shade(self, index: int) -> int:
+        return self.shades.get(list(self.series)[index], index)
 
     def paths(self) -> list[str]:
         if not self.bars:

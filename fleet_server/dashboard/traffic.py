@@ -4,17 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from fleet_server.dashboard import figures
-from fleet_server.dashboard.charts import Chart
+from fleet_server.dashboard.charts import Chart, Values
 from fleet_server.monitoring.rollups import DAY, HOUR
 from fleet_server.monitoring.series import Frame
 from fleet_server.monitoring.stats import Stats, mean_bin
-from ota.telemetry import percentile
+from ota.telemetry import Outcome, percentile
 from ota.units import duration
 
 Period = Literal["15m", "1h", "24h", "7d", "30d"]
 PERIODS: dict[Period, int] = {"15m": 900, "1h": HOUR, "24h": DAY, "7d": 7 * DAY, "30d": 30 * DAY}
 
 Steps = Sequence[Stats]
+_CAUSES = {
+    Outcome.FAILED: "Model failed",
+    Outcome.BUSY: "Queue full",
+    Outcome.UNAVAILABLE: "Not loaded",
+    Outcome.ABANDONED: "Caller gave up",
+}
 
 
 def period_for(age: float) -> Period:
@@ -27,16 +33,36 @@ def frame_of(period: Period, now: float) -> Frame:
 
 
 def error_rate(stats: Stats) -> float | None:
+    """As callers saw it."""
+    return stats.unanswered / stats.calls if stats.calls else None
+
+
+def failure_rate(stats: Stats) -> float | None:
+    """Of the release's own runs, as the gates see it."""
     return stats.errors / stats.requests if stats.requests else None
 
 
 def usual_charts(frame: Frame, steps: Steps) -> list[Chart]:
     shares = {"p95": 0.95, "Median": 0.5}
     latency = {name: [percentile(it.latency, at) for it in steps] for name, at in shares.items()}
+    got = {
+        "Answered": _got(steps, Outcome.ANSWERED),
+        "Bad input": _got(steps, Outcome.BAD_INPUT),
+        "Errors": [it.unanswered or None for it in steps],
+    }
+    causes = {
+        name: [
+            (count or 0) / it.calls if it.calls else None
+            for count, it in zip(counts, steps, strict=True)
+        ]
+        for outcome, name in _CAUSES.items()
+        if any(counts := _got(steps, outcome))
+    }
+    shown = {name: counts for name, counts in got.items() if any(counts) or name == "Answered"}
     return [
-        _requests(frame, {"In all": steps}),
+        _requests(frame, shown),
         Chart("Latency", frame, latency, figures.milliseconds),
-        _errors(frame, {"Latest": steps}),
+        _shares("Errors", frame, causes or {"Latest": list(map(error_rate, steps))}),
     ]
 
 
@@ -47,21 +73,25 @@ def compared_charts(frame: Frame, sides: Mapping[str, Steps]) -> list[Chart]:
     )
     few = "It needs 20 answers from a device."
     return [
-        _requests(frame, sides),
+        _requests(frame, _each(sides, lambda it: it.calls or None)),
         Chart("Time in the model, p95", frame, p95, figures.milliseconds),
-        _errors(frame, sides),
+        _shares("Errors in the model", frame, _each(sides, failure_rate)),
         Chart("Mean confidence", frame, confidence, figures.percent, least_top=1, empty=few),
     ]
 
 
-def _requests(frame: Frame, sides: Mapping[str, Steps]) -> Chart:
+def _got(steps: Steps, outcome: Outcome) -> Values:
+    return [it.by_outcome.get(outcome) or None for it in steps]
+
+
+def _requests(frame: Frame, counts: Mapping[str, Values]) -> Chart:
     step = {60: "minute", HOUR: "hour", DAY: "day"}.get(frame.step) or duration(frame.step)
-    counts = _each(sides, lambda it: it.requests or None)
-    return Chart(f"Requests per {step}", frame, counts, figures.number, bars=True, least_top=4)
+    title, shades = f"Requests per {step}", {"Bad input": 1, "Errors": 5}
+    return Chart(title, frame, counts, figures.number, bars=True, least_top=4, shades=shades)
 
 
-def _errors(frame: Frame, sides: Mapping[str, Steps]) -> Chart:
-    return Chart("Errors", frame, _each(sides, error_rate), figures.percent, least_top=0.01)
+def _shares(title: str, frame: Frame, shares: Mapping[str, Values]) -> Chart:
+    return Chart(title, frame, shares, figures.percent, least_top=0.01)
 
 
 def _each(

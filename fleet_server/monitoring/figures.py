@@ -13,7 +13,7 @@ from fleet_server.store.tables.devices import Device, Standing
 from fleet_server.store.tables.rollouts import Rollout
 from fleet_server.store.tables.telemetry import Total
 from fleet_server.trust import repository
-from ota.telemetry import percentile
+from ota.telemetry import Outcome, percentile
 
 RECENT_SECONDS = 300
 _ARTIFACT = ("model", "version", "target")
@@ -24,8 +24,10 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "edgefleet_alerts_open": ("Open alerts", ("code",)),
     "edgefleet_metadata_expiry_timestamp_seconds": ("When signed metadata expires", ("role",)),
     "edgefleet_recent_requests": ("Requests in about the last five minutes", _ARTIFACT),
-    "edgefleet_recent_errors": ("Failed requests in that time", _ARTIFACT),
-    "edgefleet_recent_latency_seconds": ("Latency in that time", (*_ARTIFACT, "percentile")),
+    "edgefleet_recent_errors": ("Sound requests that got no answer in that time", _ARTIFACT),
+    "edgefleet_recent_outcomes": ("Requests by what their callers got", (*_ARTIFACT, "outcome")),
+    "edgefleet_recent_model_failures": ("Failed runs, covered or not", _ARTIFACT),
+    "edgefleet_recent_latency_seconds": ("From arrival to answer", (*_ARTIFACT, "percentile")),
 }
 
 Figure = tuple[str, tuple[str, ...], float]  # A gauge, the values of its labels, and its value.
@@ -57,8 +59,11 @@ def _traffic(work: Work) -> Iterator[Figure]:
     for artifact, stats in merged_by(
         ((row.model, row.version, row.target), row.stats) for row in rows
     ).items():
-        yield "edgefleet_recent_requests", artifact, stats.requests
-        yield "edgefleet_recent_errors", artifact, stats.errors
+        yield "edgefleet_recent_requests", artifact, stats.calls
+        yield "edgefleet_recent_errors", artifact, stats.unanswered
+        yield "edgefleet_recent_model_failures", artifact, stats.errors
+        for it in Outcome:
+            yield "edgefleet_recent_outcomes", (*artifact, it.value), stats.by_outcome.get(it, 0)
         for share in (50, 95, 99):
             if (milliseconds := percentile(stats.latency, share / 100)) is not None:
                 yield (

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pydantic import BaseModel
 from sqlmodel import col, select
 
 from fleet_server.devices.labels import is_allowed
 from fleet_server.fleet import Work
 from fleet_server.monitoring import rollups
+from fleet_server.monitoring.calls import Calls, calls_of
 from fleet_server.monitoring.stats import Stats, merged_by
 from fleet_server.store.bulk import slices
 from fleet_server.store.tables.devices import Device
@@ -30,7 +30,7 @@ class Terms:
     approved: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
-class ReportRow(BaseModel):
+class ReportRow(Calls):
     """A figure that was not measured, or has no price, is null."""
 
     model: str
@@ -40,9 +40,7 @@ class ReportRow(BaseModel):
     accuracy_change: float | None  # In points against the source model, as the builder scored it.
     field_accuracy: float | None  # In points, from the labels that applications posted.
     labelled: int
-    requests: int
-    errors: int
-    p50_ms: float | None
+    p50_ms: float | None  # From a request's arrival to its answer.
     p95_ms: float | None
     p99_ms: float | None
     per_second: float | None  # What one device answers while it is busy.
@@ -133,8 +131,7 @@ def _row(
         else None,
         field_accuracy=_ratio(100 * stats.correct, stats.labelled),
         labelled=stats.labelled,
-        requests=stats.requests,
-        errors=stats.errors,
+        **calls_of(stats),
         p50_ms=percentile(stats.latency, 0.5),
         p95_ms=percentile(stats.latency, 0.95),
         p99_ms=percentile(stats.latency, 0.99),
