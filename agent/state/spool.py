@@ -10,11 +10,12 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -29,6 +30,10 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS records (id, is_event, run, uptime, clock, body, checksum);
     CREATE TABLE IF NOT EXISTS losses (metrics, events);
 """
+# What SQLite calls an operational error is otherwise the disk, a lock, or a lack of open files.
+_SIGNS_OF_DAMAGE = ("column", "Could not decode", "unsupported file format", "already an index")
+
+T = TypeVar("T")
 
 
 class _Row(NamedTuple):
@@ -46,78 +51,97 @@ class Spool:
         self._path = folder / "telemetry.db"
         self._capacity = capacity
         self._run = secrets.token_hex(4)
-        self._waiting: deque[_Row] = deque(maxlen=MAX_IN_MEMORY)
+        self._waiting: deque[_Row] = deque()
+        self._dropped: Counter[bool] = Counter()  # From memory, by whether they were events.
+        self._sent_from_memory: list[str] = []
         self._lock = threading.RLock()
         self._sent_through = ""  # Received, though the disk may have refused to forget it.
         self.has_records = True
 
     def add(self, body: Body) -> None:
         with self._lock:
-            self._waiting.append(self._row(body))
+            self._keep(self._row(body))
             self.has_records = True
-            with self._database() as database:
-                database.executemany("INSERT INTO records VALUES (?,?,?,?,?,?,?)", self._waiting)
-                self._make_room(database)
-                database.commit()
-                self._waiting.clear()
+            self._flush()
 
     def oldest(self, max_bytes: int) -> Batch:
         with self._lock:
-            with self._database() as database:
-                self._report_losses(database)
-            records: list[Record] = []
-            with self._database() as database:
-                after = self._position(database, self._sent_through)
-                rows = database.execute("SELECT * FROM records WHERE rowid > ?", (after,))
-                records = list(self._fitting((_Row(*row) for row in rows), max_bytes))
-            records = records or list(self._fitting(iter(self._waiting), max_bytes))
-            self.has_records = bool(records)
+            self._flush()
+            self._transact(self._report_losses)
+            records = self._transact(partial(self._stored, max_bytes))
+            self.has_records = records is None or bool(records or self._waiting)
+            if not records:
+                records = list(self._fitting(iter(self._waiting), max_bytes))
+                self._sent_from_memory += [
+                    it.id for it in records if it.id not in self._sent_from_memory
+                ]
             return Batch(tuple(records))
 
     def forget_through(self, record_id: str) -> None:
         with self._lock:
-            while any(row.id == record_id for row in self._waiting):
-                self._waiting.popleft()
-            with self._database() as database:
-                if position := self._position(database, record_id):
-                    self._sent_through = record_id
-                    database.execute("DELETE FROM records WHERE rowid <= ?", (position,))
+            if record_id not in self._sent_from_memory:
+                self._transact(partial(self._delete_through, record_id))
+                return
+            # They may have reached the disk since, behind older ones that were never sent.
+            sent, count = self._sent_from_memory, self._sent_from_memory.index(record_id) + 1
+            received, self._sent_from_memory = set(sent[:count]), sent[count:]
+            self._waiting = deque(it for it in self._waiting if it.id not in received)
+            query = "DELETE FROM records WHERE id = ?"
+            self._transact(lambda it: it.executemany(query, [(name,) for name in received]))
 
-    @contextmanager
-    def _database(self) -> Iterator[sqlite3.Connection]:
-        """One transaction. If the disk fails it, the rest of the block is skipped."""
+    def _keep(self, row: _Row) -> None:
+        self._waiting.append(row)
+        if len(self._waiting) > MAX_IN_MEMORY:
+            self._waiting.remove(lost := min(self._waiting, key=lambda it: it.is_event))
+            self._dropped[lost.is_event] += 1
+
+    def _flush(self) -> None:
+        def insert(database: sqlite3.Connection) -> bool:
+            database.executemany("INSERT INTO records VALUES (?,?,?,?,?,?,?)", self._waiting)
+            self._make_room(database)
+            return True
+
+        if len(self._waiting) > 0 and self._transact(insert):
+            self._waiting.clear()
+            self._dropped.clear()
+
+    def _stored(self, max_bytes: int, database: sqlite3.Connection) -> list[Record]:
+        after = self._position(database, self._sent_through)
+        rows = database.execute("SELECT * FROM records WHERE rowid > ?", (after,))
+        return list(self._fitting((_Row(*row) for row in rows), max_bytes))
+
+    def _delete_through(self, record_id: str, database: sqlite3.Connection) -> None:
+        if position := self._position(database, record_id):
+            self._sent_through = record_id
+            database.execute("DELETE FROM records WHERE rowid <= ?", (position,))
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
+        """One transaction. None if it failed, and only sure signs of damage cost the file."""
         try:
-            database = sqlite3.connect(self._path)
-        except sqlite3.Error:
-            database = sqlite3.connect("file::memory:?mode=ro", uri=True)
-        try:
-            with closing(database), database:
-                with suppress(
-                    sqlite3.Error
-                ):  # The block's first statement then fails the same way.
-                    database.executescript(_SCHEMA)
-                yield database
-        except (sqlite3.Error, TypeError, UnicodeDecodeError) as error:
-            if not any(
-                word in str(error) for word in ("full", "readonly", "I/O", "unable", "lock")
-            ):
+            with closing(sqlite3.connect(self._path)) as database, database:
+                database.executescript(_SCHEMA)
+                return work(database)
+        except (sqlite3.OperationalError, MemoryError) as error:
+            if any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
                 self._start_again(error)
+        except (sqlite3.DatabaseError, TypeError, UnicodeDecodeError) as error:
+            self._start_again(error)
+        return None
 
     def _start_again(self, error: Exception) -> None:
         with suppress(OSError):
             self._path.unlink()
             log.warning("The telemetry spool was damaged (%s), and starts again.", error)
-            self._waiting.append(self._row(Event("telemetry_lost", "The spool was damaged.")))
+            self._keep(self._row(Event("telemetry_lost", "The spool was damaged.")))
 
     def _make_room(self, database: sqlite3.Connection) -> None:
         excess = database.execute("SELECT count(*) FROM records").fetchone()[0] - self._capacity
-        if excess > 0:
-            query = "SELECT rowid, is_event FROM records ORDER BY is_event, rowid LIMIT ?"
-            doomed = database.execute(query, (excess,)).fetchall()
+        query = "SELECT rowid, is_event FROM records ORDER BY is_event, rowid LIMIT ?"
+        doomed = database.execute(query, (excess,)).fetchall() if excess > 0 else []
+        if lost := self._dropped + Counter(bool(is_event) for _, is_event in doomed):
             database.executemany("DELETE FROM records WHERE rowid = ?", [row[:1] for row in doomed])
-            events = sum(is_event for _, is_event in doomed)
-            metrics, earlier = self._take_losses(database)
-            losses = (metrics + excess - events, earlier + events)
+            metrics, events = self._take_losses(database)
+            losses = (metrics + lost[False], events + lost[True])
             database.execute("INSERT INTO losses VALUES (?, ?)", losses)
 
     def _report_losses(self, database: sqlite3.Connection) -> None:

@@ -1,7 +1,8 @@
 import msgspec
 
-from agent.state.spool import Spool
+from agent.state.spool import MAX_IN_MEMORY, Spool
 from ota.telemetry import Event, Metrics
+from tests.support.shortages import fill, no_more_files
 
 
 def _metrics(requests):
@@ -58,3 +59,24 @@ def test_a_ruined_spool_starts_again_and_says_so(tmp_path):
     for code in ("during", "after"):
         spool.add(Event(code, ""))
     assert [body["code"] for body in _bodies(spool)] == ["during", "telemetry_lost", "after"]
+
+
+def test_too_many_open_files_costs_no_record(tmp_path):
+    (spool := Spool(tmp_path)).add(_metrics(0))
+    with no_more_files():
+        spool.add(_metrics(1))
+        (from_memory,) = spool.oldest(10**6).records
+    spool.add(_metrics(2))
+    spool.forget_through(from_memory.id)  # It is on the disk by now, behind one that never went.
+    assert [body["requests"] for body in _bodies(spool)] == [0, 2]
+
+
+def test_what_memory_cannot_hold_on_a_full_disk_is_counted(small_disk):
+    fill(small_disk)
+    (spool := Spool(small_disk)).add(Event("first", ""))
+    for number in range(MAX_IN_MEMORY + 2):
+        spool.add(_metrics(number))
+    (small_disk / "filler").unlink()
+    first, second, *_, loss = _bodies(spool)
+    assert (first["code"], second["requests"]) == ("first", 3)
+    assert "3 metrics and 0 events were dropped" in loss["message"]
