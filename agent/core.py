@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,7 @@ from agent.update.prover import Prover
 from device_targets.capabilities import Capabilities
 from device_targets.errors import EdgefleetError
 from device_targets.probe import probe
-from ota.messages import MAX_TEXT
+from ota.messages import MAX_TEXT, Installed
 from ota.telemetry import Event, Vitals
 
 log = logging.getLogger("agent")
@@ -114,13 +115,17 @@ class Core:
     def station(self, name: str) -> Station:
         with self.journal.lock:
             if name not in self.stations:
-                self.stations = self.stations | {name: Station(name, self.wake_keeper.set)}
+                station = Station(name, self.wake_keeper.set, partial(self._current, name))
+                self.stations = self.stations | {name: station}
             return self.stations[name]
+
+    def _current(self, name: str) -> Installed | None:
+        model = self.journal.state.models.get(name)
+        return model.current if model else None
 
     def serving(self, name: str) -> Station:
         """The station of a model that is installed."""
-        model = self.journal.state.models.get(name)
-        if model is None or model.current is None:
+        if self._current(name) is None:
             raise UnknownModelError(f"This device has no model {name[:64]!r}. See /v1/models.")
         return self.stations.get(name) or self.station(name)
 

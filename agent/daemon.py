@@ -25,9 +25,11 @@ from agent.monitoring.monitor import Monitor
 from agent.selfupdate.claim import claim, recover
 from agent.selfupdate.launcher import become_launcher
 from agent.selfupdate.roster import BASE
-from agent.selfupdate.seat import ALIVE_SECONDS, Alive, Leave, Seat, Switch, Terms
+from agent.selfupdate.seat import Leave, Seat, Switch, Terms
 from agent.selfupdate.trial import prove_model
+from agent.serving.probe import probe_models
 from agent.state.identity import NotEnrolledError
+from agent.watchdog import LOOK_SECONDS, Watchdog
 from ota.listen import url
 from ota.lock import owning
 from ota.messages import Problem
@@ -106,9 +108,10 @@ def _serve(config: Config, token: str | None, seat: Seat, stop: threading.Event)
             device.spawn(f"camera {name}", feed.run, device.core.stopping)
         if feeds or device.core.journal.state.camera_faults:
             device.spawn("cameras", Faults(device.core, feeds).tend, device.core.stopping)
-        if seconds := ALIVE_SECONDS if seat.terms.link is not None else systemd.watchdog_seconds():
-            feed_watchdog = partial(_feed_watchdog, device, listeners[0].getsockname()[:2], seat)
-            device.spawn("watchdog", feed_watchdog, device.core.stopping, seconds)
+        device.spawn("probe", partial(probe_models, device.core), device.core.stopping)
+        if seat.terms.link is not None or systemd.is_listening():
+            watchdog = Watchdog(device, listeners[0].getsockname()[:2], seat)
+            device.spawn("watchdog", watchdog.tend, device.core.stopping, LOOK_SECONDS)
         _announce(device, config, listeners[0])
 
         from agent.api.server import serve  # Only now, while the first model is already loading.
@@ -123,14 +126,3 @@ def _announce(device: Device, config: Config, listener: socket.socket) -> None:
     log.info("%s is serving on %s", device.membership.identity.name, address)
     if config.stand_in:
         log.info("It stands in for %s: that target's artifacts run on this CPU.", config.stand_in)
-    systemd.notify("READY=1")  # Requests wait from here on, and are not refused.
-
-
-def _feed_watchdog(device: Device, address: tuple[str, int], seat: Seat) -> None:
-    """Only if the API really answers and the journal can be had. Nothing here reads the clock."""
-    with socket.create_connection(address, 30) as link:
-        link.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: agent\r\nConnection: close\r\n\r\n")
-        if link.recv(16).startswith(b"HTTP/1.1 200"):
-            device.statuses()
-            systemd.notify("WATCHDOG=1")
-            seat.say(Alive())

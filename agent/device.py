@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from agent.core import Core, InterruptedWorkError, Settings
 from agent.selfupdate import orders
 from agent.selfupdate.updater import Updater
+from agent.shortage import is_shortage
 from agent.state.identity import Membership
 from agent.state.journal import State
 from agent.status import describe_model
@@ -102,9 +103,12 @@ class Device:
                     work()
                 except InterruptedWorkError:
                     pass
-                except Exception:
-                    log.exception("The %s failed, and will try again.", name)
-                    self.core.stopping.wait(5)
+                except Exception as error:
+                    if is_shortage(error):
+                        log.warning("The %s waits: %s", name, str(error) or "Out of memory.")
+                    else:
+                        log.exception("The %s failed, and will try again.", name)
+                    self.core.stopping.wait(0.25 if is_shortage(error) else 5)
                 if not self.core.stopping.is_set():
                     wake.wait(period)
 

@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import suppress
 
+READY_SECONDS = 60  # The longest that readiness waits for a model to load. systemd allows 90.
 _UNIT = """\
 [Unit]
 Description=Edgefleet agent
@@ -55,6 +56,10 @@ WantedBy=multi-user.target
 def unit() -> str:
     quoted = sys.executable.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
     return _UNIT.format(python=quoted)
+
+
+def is_listening() -> bool:
+    return "NOTIFY_SOCKET" in os.environ
 
 
 def notify(state: str) -> None:

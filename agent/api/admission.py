@@ -1,31 +1,34 @@
 """Lets a bounded number of requests and bytes wait, and answers the rest with 503 at once.
 
-Each model has its own queue, so a slow one cannot starve another. All runs on the event loop.
+Each model has its own share of both, so a slow one cannot starve another. A request takes its place
+in the queue only once its body is whole, and loses it when its caller goes. All runs on the event
+loop.
 """
 
 import asyncio
-import zlib
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
-from agent.core import Core
+from agent.api.connections import connection_of
+from agent.api.uploads import Upload
+from agent.core import Core, UnknownModelError
 from agent.serving import wire
-from agent.serving.station import NotServingError, Reply
-from device_targets.errors import InputError, TooLargeError
+from agent.serving.call import AbandonedError, BusyError, Call
+from agent.serving.station import Reply, Station
+from ota.telemetry import Outcome
 
-MAX_WAITING = 64  # For each model.
+MAX_WAITING = 64  # For each model,
+MAX_WAITING_IN_ALL = 384  # or its share of these, so that connections are left for the others.
 MAX_BODY_BYTES = 64 * 2**20
-MAX_WAITING_BYTES = 2 * MAX_BODY_BYTES  # For all together.
-UPLOAD_SECONDS = 60
-THREADS = 4  # For each model. A worker takes one request at a time, but a switch has two workers.
-
-
-class BusyError(NotServingError):
-    code = "busy"
+MAX_WAITING_BYTES = 2 * MAX_BODY_BYTES  # Past this, a model gets only its own share of it.
+STALLED_SECONDS = 1  # An upload that is silent for this long gives way when room is short.
+THREADS = 6  # For each model. Each worker that is late with a request keeps one.
 
 
 class Admission:
@@ -34,60 +37,104 @@ class Admission:
         self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(THREADS)
         )
-        self._bytes = 0
-        self.waiting: Counter[str] = Counter()
+        self._uploads: set[Upload] = set()
+        self._bytes: Counter[str] = Counter()
+        self._queued: Counter[str] = Counter()
+        self.in_hand: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()
 
-    async def ask(self, name: str, request: Request, question: wire.Request) -> Reply:
-        station, held = self._core.serving(name), 0
-
-        def hold(size: int) -> None:
-            nonlocal held
-            if self._bytes + size > MAX_WAITING_BYTES or self.waiting[name] > MAX_WAITING:
+    @contextmanager
+    def receiving(self, name: str) -> Iterator[Call]:
+        """Around all that is done for one request, so that it is counted once, however it ends."""
+        with self._core.serving(name).counting(call := Call()):
+            self.in_hand[name] += 1
+            try:
+                yield call
+            except (HTTPException, ClientDisconnect, UnknownModelError):
+                call.outcome = Outcome.BAD_INPUT
+                raise
+            except BusyError:
                 self.refused[name] += 1
-                raise BusyError(f"Too much is already waiting for {name}. Try again shortly.")
-            self._bytes, held = self._bytes + size, held + size
+                raise
+            finally:
+                self.in_hand[name] -= 1
 
-        self.waiting[name] += 1
+    async def ask(self, name: str, call: Call, request: Request, question: wire.Request) -> Reply:
+        station, upload, held = self._core.serving(name), Upload(request, MAX_BODY_BYTES), 0
+
+        async def hold(size: int) -> None:
+            nonlocal held
+            if not self._has_room(name, size):
+                await self._end_stalled(upload)
+                if not self._has_room(name, size):
+                    raise _busy(name)
+            self._bytes[name], held = self._bytes[name] + size, held + size
+
+        self._check_queue(name)  # Before its body costs anything.
+        self._uploads.add(upload)
         try:
-            hold(0)
-            data = await read_body(request, MAX_BODY_BYTES, hold)
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads[name], station.ask, question, data)
+            data = await upload.read(hold)
+            self._uploads.discard(upload)
+            self._check_queue(name)
+            return await self._queue(station, call, request, question, data)
         finally:
-            self.waiting[name] -= 1
-            self._bytes -= held
+            self._uploads.discard(upload)
+            self._bytes[name] -= held
+
+    async def _queue(
+        self,
+        station: Station,
+        call: Call,
+        request: Request,
+        question: wire.Request,
+        data: bytearray,
+    ) -> Reply:
+        call.queued = time.monotonic()
+        try:
+            job = self._threads[station.name].submit(station.answer, call, question, data)
+        except RuntimeError as error:  # No thread can be started.
+            call.is_gone = True
+            raise _busy(station.name) from error
+        reply = asyncio.wrap_future(job)
+
+        def drop() -> None:
+            call.is_gone = True
+            if job.cancel():
+                data.clear()  # The job stays in its queue until a thread is free.
+            reply.cancel()
+
+        self._queued[station.name] += 1
+        try:
+            with connection_of(request).waiting(drop):
+                return await reply
+        except asyncio.CancelledError:
+            if call.is_gone:
+                raise AbandonedError("The caller has gone.") from None
+            raise
+        finally:
+            self._queued[station.name] -= 1
+
+    def _models(self) -> int:
+        return sum(bool(it.current) for it in self._core.journal.state.models.values()) or 1
+
+    def _check_queue(self, name: str) -> None:
+        if self._queued[name] >= min(MAX_WAITING, MAX_WAITING_IN_ALL // self._models()):
+            raise _busy(name)
+
+    def _has_room(self, name: str, size: int) -> bool:
+        return (
+            self._bytes.total() + size <= MAX_WAITING_BYTES
+            or self._bytes[name] + size <= MAX_WAITING_BYTES // self._models()
+        )
+
+    async def _end_stalled(self, own: Upload) -> None:
+        since = time.monotonic() - STALLED_SECONDS
+        stalled = [it for it in self._uploads if it is not own and it.body and it.heard < since]
+        for upload in stalled:
+            upload.end()
+        while not self._uploads.isdisjoint(stalled):
+            await asyncio.sleep(0)
 
 
-async def read_body(
-    request: Request, limit: int, hold: Callable[[int], None] = lambda size: None
-) -> bytearray:
-    """`hold` hears of each piece before it is kept, and may refuse it."""
-    body, encoding = bytearray(), request.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise HTTPException(415, "A body may be compressed with gzip or deflate.")
-    expander = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
-    _check_size(int(request.headers.get("content-length", 0)), limit)
-    task, loop = asyncio.current_task(), asyncio.get_running_loop()
-    assert task is not None
-    timer = loop.call_later(UPLOAD_SECONDS, task.cancel)  # Cheaper than a task for each request.
-    try:
-        async for piece in request.stream():
-            piece = expander.decompress(piece, limit + 1 - len(body)) if expander else piece
-            _check_size(len(body) + len(piece), limit)
-            hold(len(piece))
-            body += piece
-    except zlib.error as error:
-        raise InputError(f"The body is not valid {encoding}.") from error
-    except asyncio.CancelledError:
-        raise HTTPException(408, f"The body did not arrive within {UPLOAD_SECONDS} s.") from None
-    finally:
-        timer.cancel()
-    if not body:
-        raise InputError("The body is empty. Send the file itself: curl --data-binary @photo.jpg")
-    return body
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise TooLargeError(f"The request is past the limit of {limit / 2**20:g} MiB.")
+def _busy(name: str) -> BusyError:
+    return BusyError(f"Too much is already waiting for {name}. Try again shortly.")

@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from agent.api.admission import Admission
 from agent.device import Device
-from ota.telemetry import Vitals, bucket_of, milliseconds_of
+from ota.telemetry import Outcome, Vitals, bucket_of, count_errors, milliseconds_of
 
 _BOUNDS_MS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
 _ARTIFACT = ("model", "version", "target")
@@ -42,16 +42,32 @@ def exposition(device: Device, admission: Admission) -> Response:
 
 def _traffic(device: Device) -> Iterator[Metric]:
     requests = CounterMetricFamily("edgefleet_agent_requests", "Requests", labels=_ARTIFACT)
-    errors = CounterMetricFamily("edgefleet_agent_errors", "The model's failures", labels=_ARTIFACT)
+    errors = CounterMetricFamily(
+        "edgefleet_agent_errors", "Sound requests that got no answer", labels=_ARTIFACT
+    )
+    outcomes = CounterMetricFamily(
+        "edgefleet_agent_outcomes", "Requests by what they got", labels=(*_ARTIFACT, "outcome")
+    )
+    failures = CounterMetricFamily(
+        "edgefleet_agent_model_failures", "Failed runs, covered or not", labels=_ARTIFACT
+    )
     latency = HistogramMetricFamily(
         "edgefleet_agent_latency_seconds", "Latency", labels=(*_ARTIFACT, "stage")
     )
     for name, station in device.core.stations.items():
         for installed, tally in station.totals().items():
             labels = [name, installed.version, installed.target]
-            requests.add_metric(labels, tally.requests)
-            errors.add_metric(labels, tally.errors)
-            stages = {"total": tally.latency, "prepare": tally.prepare, "model": tally.model}
+            requests.add_metric(labels, tally.outcomes.total())
+            errors.add_metric(labels, count_errors(tally.outcomes))
+            failures.add_metric(labels, tally.failed_runs)
+            for outcome in Outcome:
+                outcomes.add_metric([*labels, outcome.value], tally.outcomes[outcome.value])
+            stages = {
+                "total": tally.latency,
+                "queue": tally.queue,
+                "prepare": tally.prepare,
+                "model": tally.model,
+            }
             for stage, counts in stages.items():
                 buckets: list[tuple[str, float]] = [
                     (str(ms / 1000), sum(n for at, n in counts.items() if at <= bucket_of(ms)))
@@ -59,7 +75,7 @@ def _traffic(device: Device) -> Iterator[Metric]:
                 ]
                 seconds = sum(milliseconds_of(at) * n for at, n in counts.items()) / 1000
                 latency.add_metric([*labels, stage], [*buckets, ("+Inf", counts.total())], seconds)
-    yield from (requests, errors, latency)
+    yield from (requests, errors, outcomes, failures, latency)
 
 
 def _models(device: Device, admission: Admission) -> Iterator[Metric]:
@@ -70,7 +86,7 @@ def _models(device: Device, admission: Admission) -> Iterator[Metric]:
     waiting = GaugeMetricFamily("edgefleet_agent_waiting", "Requests in hand", labels=["model"])
     refused = CounterMetricFamily("edgefleet_agent_busy", "Requests turned away", labels=["model"])
     for name, station in device.core.stations.items():
-        waiting.add_metric([name], admission.waiting[name])
+        waiting.add_metric([name], admission.in_hand[name])
         refused.add_metric([name], admission.refused[name])
         if running := station.active:
             installed, execution = running.installed, running.worker.loaded.execution

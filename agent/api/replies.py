@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from agent.core import UnknownModelError
-from agent.serving.station import NotServingError
+from agent.serving.call import NotServingError
 from device_targets.errors import EdgefleetError, InputError, TooLargeError
 
 _STATUSES = {TooLargeError: 413, InputError: 400, UnknownModelError: 404, NotServingError: 503}

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agent.api import v1, v2
 from agent.api.admission import Admission
+from agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections
 from agent.api.replies import explain
 from agent.cameras.feed import Feed
 from agent.device import Device
@@ -29,6 +30,11 @@ DRAIN_SECONDS = 2
 
 class _Server(uvicorn.Server):
     is_relieved = False  # Another agent follows on the same sockets.
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio has one number for both.
+            listener.listen(BACKLOG)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.is_relieved:
@@ -71,6 +77,8 @@ def serve(
     config = uvicorn.Config(
         _guarded(app, token) if token else app,
         interface="asgi3",
+        http=Connections().protocol(),
+        backlog=ACCEPTED_AT_ONCE,
         log_config=None,
         log_level="error",
         access_log=False,

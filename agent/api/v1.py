@@ -12,15 +12,19 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from agent.api.admission import Admission, BusyError, read_body
+from agent.api.admission import Admission
+from agent.api.connections import Connection, connection_of
 from agent.api.replies import json_reply
+from agent.api.uploads import Upload
 from agent.cameras.feed import Feed, result_of
 from agent.device import Device
+from agent.serving.call import BusyError
 from agent.serving.wire import File, RawFrame
 from device_targets.errors import InputError
 
 MAX_LABEL_BYTES = 2**16
-MAX_SUBSCRIBERS = 32  # For each camera.
+MAX_SUBSCRIBERS = 32  # For each camera,
+MAX_SUBSCRIBERS_IN_ALL = 128  # or its share of these.
 RESULTS_KEPT = 16  # For a subscriber that falls behind. It loses the oldest.
 
 
@@ -45,17 +49,15 @@ class Routes:
         ]
 
     async def _predict(self, request: Request) -> Response:
-        if request.headers.get("content-type", "").startswith("multipart/"):
-            raise InputError("Send the file itself, not a form: curl --data-binary @photo.jpg")
-        name = request.path_params["name"]
-        reply = await self._admission.ask(name, request, _question(request))
+        with self._admission.receiving(name := request.path_params["name"]) as call:
+            reply = await self._admission.ask(name, call, request, _question(request))
         return json_reply(result_of(name, reply))
 
     async def _label(self, request: Request) -> Response:
         core, name = self._device.core, request.path_params["name"]
         station = core.serving(name)
         try:
-            told = msgspec.json.decode(await read_body(request, MAX_LABEL_BYTES), type=_Label)
+            told = msgspec.json.decode(await Upload(request, MAX_LABEL_BYTES).read(), type=_Label)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f'Send {{"id": ..., "label": ...}}: {error}.') from error
         held = core.journal.state.models[name].held
@@ -66,11 +68,13 @@ class Routes:
     async def _results(self, request: Request) -> Response:
         if (feed := self._feeds.get(request.path_params["name"])) is None:
             raise HTTPException(404, "There is no such camera. See /v1/cameras.")
-        if len(feed.subscribers) >= MAX_SUBSCRIBERS:
-            raise BusyError(f"A camera has at most {MAX_SUBSCRIBERS} subscribers.")
-        return StreamingResponse(self._events(feed), media_type="text/event-stream")
+        most = min(MAX_SUBSCRIBERS, MAX_SUBSCRIBERS_IN_ALL // len(self._feeds))
+        if len(feed.subscribers) >= most:
+            raise BusyError(f"A camera has at most {most} subscribers.")
+        events = self._events(feed, connection_of(request))
+        return StreamingResponse(events, media_type="text/event-stream")
 
-    async def _events(self, feed: Feed) -> AsyncIterator[bytes]:
+    async def _events(self, feed: Feed, connection: Connection) -> AsyncIterator[bytes]:
         results: asyncio.Queue[bytes] = asyncio.Queue(RESULTS_KEPT)
         loop = asyncio.get_running_loop()
 
@@ -85,16 +89,19 @@ class Routes:
 
         feed.subscribers |= {deliver}
         try:
-            while not self._stop.is_set():
-                try:
-                    yield b"data: %b\n\n" % await asyncio.wait_for(results.get(), 2)
-                except asyncio.TimeoutError:
-                    yield b": waiting\n\n"
+            with connection.waiting():
+                while not self._stop.is_set():
+                    try:
+                        yield b"data: %b\n\n" % await asyncio.wait_for(results.get(), 2)
+                    except asyncio.TimeoutError:
+                        yield b": waiting\n\n"
         finally:
             feed.subscribers -= {deliver}
 
 
 def _question(request: Request) -> File | RawFrame:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise InputError("Send the file itself, not a form: curl --data-binary @photo.jpg")
     if not request.scope["query_string"]:
         return File()
     try:

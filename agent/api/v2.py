@@ -43,7 +43,7 @@ class Routes:
         return json_reply(document, 200 if document["ready"] else 503)
 
     def _describe_model(self, request: Request) -> Response:
-        running = (station := self._station(request)).await_worker()
+        running = (station := self._station(request)).active or station.await_worker()
         loaded = running.worker.loaded
         platform = {"onnxruntime": "onnx_onnxv1"}.get(runtime := loaded.execution.runtime, runtime)
         about = {
@@ -54,13 +54,13 @@ class Routes:
         return json_reply(about | msgspec.json.decode(loaded.signature))
 
     async def _infer(self, request: Request) -> Response:
-        name, length = self._station(request).name, request.headers.get(_HEADER_LENGTH)
-        if length is not None and not (length.isdecimal() and len(length) < 10):
-            raise InputError(f"{_HEADER_LENGTH} must be a number of bytes.")
-        reply = await self._admission.ask(
-            name, request, Infer(int(length) if length else None, name)
-        )
-        _check_version(request, reply.installed.version)  # A switch may have come between.
+        with self._admission.receiving(request.path_params["name"]) as call:
+            name, length = self._station(request).name, request.headers.get(_HEADER_LENGTH)
+            if length is not None and not (length.isdecimal() and len(length) < 10):
+                raise InputError(f"{_HEADER_LENGTH} must be a number of bytes.")
+            question = Infer(int(length) if length else None, name)
+            reply = await self._admission.ask(name, call, request, question)
+            _check_version(request, reply.installed.version)  # A switch may have come between.
         if reply.answer.header_length is None:
             return Response(reply.body, media_type="application/json")
         headers = {_HEADER_LENGTH: str(reply.answer.header_length)}

@@ -24,7 +24,7 @@ def measure(core: Core, name: str) -> Benchmark:
     deadline = time.monotonic() + SECONDS
     while len(answers) < WARM_UP_RUNS + (MOST_RUNS if time.monotonic() < deadline else FEWEST_RUNS):
         core.check_running()
-        answers.append(running.worker.ask(File(), next(samples), station.limits.request_seconds)[0])
+        answers.append(station.ask_aside(running, File(), next(samples))[0])
         time.sleep(0.001)  # Or this thread would win the worker every time.
     timed = answers[WARM_UP_RUNS:]
     times, execution = [it.model_ms for it in timed], running.worker.loaded.execution

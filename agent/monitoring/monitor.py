@@ -57,9 +57,7 @@ class Monitor:
             _cpu_seconds(),
             psutil.virtual_memory(),
         )
-        requests = sum(
-            it.requests for s in self._core.stations.values() for it in s.totals().values()
-        )
+        requests = sum(it.runs for s in self._core.stations.values() for it in s.totals().values())
         watts = statistics.fmean(self._watts) if self._watts else None
         answered = max(0, requests - self._requests)
         vitals = Vitals(

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import venv
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -17,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from agent.selfupdate.roster import BASE
 from agent.selfupdate.seat import Base
+from agent.shortage import is_shortage
 from agent.state.record import Record
 from agent.state.slots import Slots
 from agent.update.fetcher import SPARE_DISK_BYTES
@@ -54,12 +54,15 @@ class Environment:
     def is_whole(self) -> bool:
         if self._is_base:
             return True
-        with suppress(OSError, RejectedError):
+        try:
             seal = self._seal.load()
             return seal is not None and all(
                 digest_of_file(self._folder / path) == it for path, it in seal.digests.items()
             )
-        return False
+        except (OSError, RejectedError) as error:
+            if is_shortage(error):
+                raise
+            return False
 
     def build(self, files: Sequence[Path]) -> None:
         """The seal comes last, so one that was cut short is never taken for whole."""

@@ -23,6 +23,7 @@ from agent.selfupdate.environment import Environment
 from agent.selfupdate.roster import BASE, Roster, committed, refused, reverted, roster_record
 from agent.selfupdate.seat import Alive, Leave, Proven, Switch, Terms, inherited_terms
 from agent.selfupdate.vigil import Crashes, Vigil
+from agent.shortage import is_shortage
 from ota.messages import Problem
 
 MODULE = "agent.selfupdate.launcher"
@@ -45,9 +46,9 @@ class Launcher:
         self._roster, self._trial = terms.roster, terms.trial
         self._saved: Roster | None = None
         self._crashes = Crashes()
+        self._ready_by: float | None = time.monotonic() + systemd.READY_SECONDS
 
     def run(self) -> None:
-        systemd.notify("READY=1")  # Requests wait from here on, and are not refused.
         while not self._stop.is_set():
             match self._run_one():
                 case Switch() as switch:
@@ -63,20 +64,25 @@ class Launcher:
     def _run_one(self) -> Switch | Leave | Problem | None:
         release = self._trial.release if self._trial else self._roster.current
         environment = Environment(self._folder, release, self._terms.base)
-        if not environment.is_whole():
-            return Leave(Problem("damaged", "Its files on this device are damaged."))
-        log.info("Starting the agent %s%s.", release.version, ", on trial" * bool(self._trial))
         terms = replace(self._terms, roster=self._roster, trial=self._trial)
         try:
+            if not environment.is_whole():
+                return Leave(Problem("damaged", "Its files on this device are damaged."))
+            log.info("Starting the agent %s%s.", release.version, ", on trial" * bool(self._trial))
             child = Child(environment.python, terms)
         except OSError as error:
-            return Problem("crashed", f"It could not be started: {error.strerror}.")
+            if not is_shortage(error):
+                return Problem("crashed", f"It could not be started: {error.strerror}.")
+            log.warning("The agent cannot start for now: %s.", error.strerror)
+            self._stop.wait(2)
+            return None
         with closing(child):
             return self._attend(child)
 
     def _attend(self, child: Child) -> Switch | Leave | Problem | None:
         vigil = Vigil(time.monotonic(), self._trial.order.limits if self._trial else None)
         while not self._stop.is_set():
+            self._say_ready(vigil)
             systemd.notify("WATCHDOG=1")
             self._save()
             match child.hear(TICK_SECONDS):
@@ -98,6 +104,12 @@ class Launcher:
                     return problem
         systemd.notify("STOPPING=1")
         return None
+
+    def _say_ready(self, vigil: Vigil) -> None:
+        """Once an agent answers, or before systemd would stop the launcher that waits for it."""
+        if self._ready_by and (vigil.answered_first or time.monotonic() > self._ready_by):
+            self._ready_by = None
+            systemd.notify("READY=1")
 
     def _commit(self, trial: Switch) -> None:
         self._settle(committed(self._roster, trial.release, rollback=trial.order.rollback))

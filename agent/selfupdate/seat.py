@@ -39,7 +39,7 @@ class Base(msgspec.Struct, frozen=True):
 
 
 class Alive(msgspec.Struct, frozen=True, tag="alive"):
-    """The local API answers."""
+    """The local API and the models answer."""
 
 
 class Switch(msgspec.Struct, frozen=True, tag="switch"):

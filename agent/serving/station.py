@@ -1,11 +1,10 @@
-"""One model's place on the device: the worker that answers, and the one kept ready behind it.
+"""One model's place on the device: answers requests with its workers, and counts what happens.
 
 Workers change between requests, never during one, so a switch drops nothing. A request that one
 release fails goes to the other, whose outcome shows whether the model or the input was at fault.
 """
 
 import copy
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,22 +15,17 @@ from weakref import WeakSet
 from agent.monitoring.feedback import prediction_id
 from agent.monitoring.tally import Ledger, Tally
 from agent.serving.blame import Failure, callers_error
+from agent.serving.call import Call, NotServingError, outcome_of
+from agent.serving.pool import Pool
 from agent.serving.recent import Input, Recent
 from agent.serving.shadow import Shadow
 from agent.serving.wire import Answer, Payload, Request, with_predictions
-from agent.serving.worker import GoneError, Running
-from agent.update.health import LATER_WINDOW_SECONDS, Health
-from device_targets.errors import EdgefleetError, InputError, ModelError, TooLargeError
-from ota.assignment import Limits
+from agent.serving.worker import FailedError, GoneError, KilledWhileReadingError, Running
+from agent.shortage import is_shortage
+from agent.update.health import Health
+from device_targets.errors import InputError, ModelError, TooLargeError
 from ota.messages import Installed
-from ota.telemetry import Metrics, bucket_of
-
-WAIT_FOR_A_WORKER_SECONDS = 30
-STANDBY_SECONDS = LATER_WINDOW_SECONDS  # It stays loaded this long after it was last needed.
-
-
-class NotServingError(EdgefleetError):
-    code = "not_serving"
+from ota.telemetry import Metrics, Outcome, bucket_of
 
 
 class Reply(NamedTuple):
@@ -41,22 +35,17 @@ class Reply(NamedTuple):
     body: memoryview
 
 
-class Station:
-    def __init__(self, name: str, trouble: Callable[[], None]) -> None:
-        self.name = name
-        self.active: Running | None = None
-        self.standby: Running | None = None
+class Station(Pool):
+    def __init__(
+        self, name: str, trouble: Callable[[], None], recorded: Callable[[], Installed | None]
+    ) -> None:
+        """`recorded` gives the release that should serve, for when no worker is loaded."""
+        super().__init__(name, trouble)
         self.shadow: Shadow | None = None
-        self.outage: str | None = None  # Why nothing can be loaded. Requests then do not wait.
-        self.limits = Limits()
         self.on_trial = False
-        self.is_vacated = False  # On purpose, so the keeper loads nothing.
-        self.can_load_standby = False  # The keeper will, if a request needs one.
-        self.standby_needed_until = 0.0
         self.recent = Recent()
+        self._recorded = recorded
         self._health = Health(time.monotonic())
-        self._trouble = trouble
-        self._changed = threading.Condition()
         self._ledger = Ledger()
         self._in_use: Counter[Running] = Counter()  # By requests whose outcome is still open.
         self._deaths_settled: WeakSet[Running] = WeakSet()
@@ -64,23 +53,44 @@ class Station:
     @property
     def workers(self) -> list[Running]:
         shadow = self.shadow
-        return [it for it in (self.active, self.standby, shadow.running if shadow else None) if it]
-
-    @property
-    def is_ready(self) -> bool:
-        return bool(self._alive())
+        return [*super().workers, *([shadow.running] if shadow else [])]
 
     def ask(self, request: Request, data: Payload, camera: str = "") -> Reply:
+        with self.counting(call := Call(camera)):
+            return self.answer(call, request, data)
+
+    @contextmanager
+    def counting(self, call: Call) -> Iterator[None]:
+        """Counts the call once, by how the block ends, unless the block has named its outcome."""
+        try:
+            yield
+        except BaseException as error:
+            call.outcome = call.outcome or outcome_of(error)
+            raise
+        finally:
+            with self._changed:
+                serving = self.active.installed if self.active else self._recorded()
+                if installed := call.answered_by or serving:
+                    outcome = call.outcome or Outcome.ANSWERED
+                    self._ledger.add_call(installed, call, outcome, time.monotonic())
+
+    def answer(self, call: Call, request: Request, data: Payload) -> Reply:
+        """Within `counting`."""
         shadow = shadow if (shadow := self.shadow) and shadow.wants_input else None
         asked = with_predictions(request) if shadow else request
         used: list[Running] = []
         try:
-            reply = self._ask(asked, data, camera, used)
+            reply = self._try_workers(call, asked, data, used)
+        except (OSError, MemoryError) as error:
+            if not is_shortage(error):
+                raise
+            raise NotServingError("The device is short of memory. Try again shortly.") from error
         finally:
             with self._changed:
                 self._in_use -= Counter(used)
             for running in used:
                 self.note_death(running)
+        call.answered_by = reply.installed
         self.recent.add(Input(reply.id, request, data))
         if shadow:
             shadow.offer(
@@ -88,21 +98,46 @@ class Station:
             )
         return reply
 
-    def _ask(self, request: Request, data: Payload, camera: str, used: list[Running]) -> Reply:
+    def ask_aside(
+        self, running: Running, request: Request, data: Payload
+    ) -> tuple[Answer, memoryview]:
+        """For the agent's own questions to one worker. They are no part of any figure."""
+        try:
+            return self._run(self.take(running), request, data)
+        finally:
+            self.note_death(running)
+
+    def _run(self, running: Running, request: Request, data: Payload) -> tuple[Answer, memoryview]:
+        """On a worker that has been taken."""
+        reply = None
+        try:
+            return (reply := running.worker.ask(request, data, self.limits.request_seconds))
+        except FailedError as error:
+            if not error.still_works:
+                self.failing = running
+            raise
+        finally:
+            self.give_back(running, answered=reply is not None)
+
+    def _try_workers(
+        self, call: Call, request: Request, data: Payload, used: list[Running]
+    ) -> Reply:
         failures: list[Failure] = []
-        while running := self._next_worker(failures):
+        while running := self._next_worker(call, failures):
+            call.taken = call.taken or time.monotonic()
             with self._changed:
                 self._in_use[running] += 1
             used.append(running)
-            start = time.perf_counter()
             try:
-                answer, body = running.worker.ask(request, data, self.limits.request_seconds)
+                answer, body = self._run(running, request, data)
             except GoneError:
                 continue
             except (InputError, ModelError) as error:
-                failures.append(Failure(running, error))
+                # Once may be the out-of-memory killer at work for another program.
+                if not (isinstance(error, KilledWhileReadingError) and len(used) == 1):
+                    failures.append(Failure(running, error))
             else:
-                self._count_answer(running, (time.perf_counter() - start) * 1000, answer, camera)
+                self._count_answer(running, answer, call.camera)
                 self._count_failures(failures)
                 identity = prediction_id(running.installed, answer.signals.best)
                 return Reply(identity, running.installed, answer, body)
@@ -116,10 +151,13 @@ class Station:
         self._count_failures(failures)
         raise failures[-1].error
 
-    def _next_worker(self, failures: Sequence[Failure]) -> Running | None:
-        """After a failure, one of the other release. After a crash, failing that, any."""
+    def _next_worker(self, call: Call, failures: Sequence[Failure]) -> Running | None:
+        """After a failure, one of the other release. After a crash, failing that, any.
+
+        That goes on even if the caller has gone, or a bad input would count against the model.
+        """
         if not failures:
-            return self.await_worker()
+            return self.take_turn(call)
         first, last = failures[0], failures[-1]
         if last.running.installed != first.running.installed or last.running.worker.killed_by_input:
             return None
@@ -127,77 +165,17 @@ class Station:
             isinstance(last.error, TooLargeError) or not self.on_trial or self.limits.may_refuse
         ):
             return None
-        any_release = len(failures) == 1 and last.is_a_crash
-        deadline = time.monotonic() + WAIT_FOR_A_WORKER_SECONDS
-        with self._changed:
-            if not any_release:
-                self.standby_needed_until = time.monotonic() + STANDBY_SECONDS
-            while True:
-                others = [it for it in self._alive() if it.installed != first.running.installed]
-                if found := others or (self._alive() if any_release else []):
-                    return found[0]
-                self._trouble()
-                coming = not self.outage and (any_release or self.can_load_standby)
-                if not coming or not self._changed.wait(deadline - time.monotonic()):
-                    return None
-
-    def _alive(self) -> list[Running]:
-        return [it for it in (self.active, self.standby) if it and not it.worker.death()]
-
-    def keep_ready(self, standby: Running | None) -> None:
-        """The keeper's answer to a request that needs a standby. None if there can be none."""
-        with self._changed:
-            dead, self.standby = self.standby, standby
-            self.can_load_standby = standby is not None
-            self._changed.notify_all()
-        if dead:
-            dead.worker.stop()
+        or_any = len(failures) == 1 and last.is_a_crash
+        return self.take_other(first.running.installed, or_any=or_any)
 
     def place(self, running: Running, *, keep_old_ready: bool = False) -> None:
-        """Make `running` the one that answers. A new worker for one artifact keeps its past."""
-        running.worker.promote()
+        """A new worker for one artifact keeps its past."""
         with self._changed:
-            old, before = self.active, (self.active, self.standby)
-            if old is None or old.installed != running.installed:
+            before = [it.installed for it in (self.active, self.standby) if it]
+            if not self._is_current(running):
                 self._health = Health(time.monotonic())
-                self.standby = old if keep_old_ready else None
-            self.active, self.outage = running, None
-            self._changed.notify_all()
-            self._ledger.keep_only({it.installed for it in (running, *before) if it})
-            retired = [it for it in before if it and it not in (self.active, self.standby)]
-        for it in retired:
-            it.worker.stop()
-
-    @contextmanager
-    def vacated(self) -> Iterator[None]:
-        """Stops its workers to make room. Requests wait for the next that is placed."""
-        with self._changed:
-            leaving = [it for it in (self.active, self.standby) if it]
-            self.active, self.standby, self.is_vacated = None, None, True
-        try:
-            for running in leaving:
-                running.worker.stop()
-            yield
-        finally:
-            self.is_vacated = False
-            self._trouble()
-
-    def give_up(self, reason: str) -> None:
-        with self._changed:
-            self.outage = reason
-            self._changed.notify_all()
-
-    def release_standby(self) -> None:
-        with self._changed:
-            standby, self.standby = self.standby, None
-        if standby:
-            standby.worker.stop()
-
-    def close(self) -> None:
-        self.give_up("The agent is stopping.")
-        self.release_standby()
-        for running in self.workers:
-            running.worker.stop()
+            super().place(running, keep_old_ready=keep_old_ready)
+            self._ledger.keep_only({running.installed, *before})
 
     def health(self) -> Health:
         with self._changed:
@@ -229,23 +207,12 @@ class Station:
         with self._changed:
             return self._ledger.take_metrics(self.name, summaries=summaries)
 
-    def await_worker(self) -> Running:
-        deadline = time.monotonic() + WAIT_FOR_A_WORKER_SECONDS
-        with self._changed:
-            while True:
-                for running in (self.active, self.standby):
-                    if running and not running.worker.death():
-                        return running
-                self._trouble()
-                if self.outage or not self._changed.wait(deadline - time.monotonic()):
-                    raise NotServingError(f"{self.name} is not loaded. {self.outage or ''}".strip())
-
     def _is_current(self, running: Running) -> bool:
         return self.active is not None and running.installed == self.active.installed
 
-    def _count_answer(self, running: Running, taken_ms: float, answer: Answer, camera: str) -> None:
+    def _count_answer(self, running: Running, answer: Answer, camera: str) -> None:
         with self._changed:
-            self._ledger.add(running, taken_ms, answer, camera)
+            self._ledger.add_run(running, answer, camera)
             if self._is_current(running):
                 self._health.requests += 1
                 self._health.latency[bucket_of(answer.model_ms)] += 1
@@ -253,7 +220,7 @@ class Station:
     def _count_failures(self, failures: Sequence[Failure]) -> None:
         for failure in failures:
             with self._changed:
-                self._ledger.add(failure.running, 0, None)
+                self._ledger.add_run(failure.running, None)
                 if self._is_current(failure.running):
                     self._health.requests += 1
                     if not failure.is_a_crash:  # `note_death` counts those.

@@ -30,6 +30,11 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     milliseconds: float | None  # For one inference, if it was measured.
     signature: bytes  # The source model's inputs and outputs, as the v2 protocol shows them.
     takes_tensors: bool = False  # Also through /v1, as it is no model of pictures or text.
+    usual_seconds: float = 0  # For one of its known inputs.
+
+
+class Started(msgspec.Struct, frozen=True, tag=True):
+    """The worker runs. A death before this says nothing about its model."""
 
 
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -123,7 +128,7 @@ class Watch(msgspec.Struct, frozen=True, tag=True):
     options: dict[str, str]
 
 
-Message = Load | Loaded | Question | Stage | Answer | Refusal | Watch
+Message = Load | Started | Loaded | Question | Stage | Answer | Refusal | Watch
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

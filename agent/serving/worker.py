@@ -1,6 +1,7 @@
 """The supervisor's handle on a worker process. A native crash, hang or leak costs one worker."""
 
 import select
+import signal
 import socket
 import subprocess
 import threading
@@ -23,10 +24,12 @@ from agent.serving.wire import (
     Question,
     Refusal,
     Stage,
+    Started,
     pair,
     receive,
     send,
 )
+from agent.shortage import TOO_MUCH_MEMORY, ShortageError, is_shortage
 from device_targets.errors import (
     EdgefleetError,
     InputError,
@@ -37,12 +40,10 @@ from device_targets.errors import (
 from ota.errors import WrongAnswersError
 from ota.messages import Installed
 
-_REFUSALS = {
-    kind.code: kind for kind in (InputError, TooLargeError, UnavailableError, WrongAnswersError)
-}
 # Under memory pressure a candidate dies first, then a serving worker, and the supervisor last.
 CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200
 READING_SECONDS = 30
+DYING_SECONDS = 5  # A process inside a stuck driver outlives even SIGKILL.
 
 
 class FailedError(ModelError):
@@ -59,6 +60,20 @@ class CrashedError(ModelError):
 
 class HungError(CrashedError):
     code = "hung"
+
+
+class StarvedError(CrashedError):
+    """It lacked what any worker needs, which says nothing about its model."""
+
+    code = ShortageError.code
+
+
+class OutOfMemoryError(ModelError):
+    code = TOO_MUCH_MEMORY
+
+
+class KilledWhileReadingError(InputError):
+    """From outside, so the input may not be the cause."""
 
 
 class GoneError(EdgefleetError):
@@ -101,11 +116,16 @@ class ProcessWorker:
     def __init__(self, load: Load, seconds: float, check: Callable[[], None]) -> None:
         self._lock = threading.Lock()
         self._cause = ""
+        self._was_killed = False  # From outside.
         self._memory = 0, 0.0  # And when it was measured.
         self.killed_by_input = False
         self._link, theirs = pair()
         with theirs:
-            self._process = self._spawn(theirs)
+            try:
+                self._process = self._spawn(theirs)
+            except BaseException:
+                self._link.close()
+                raise
         self._set_oom_score(CANDIDATE_OOM_SCORE)
         try:
             self.loaded = self._load(load, seconds, check)
@@ -121,7 +141,13 @@ class ProcessWorker:
                 reply, body = self._exchange(request, data, seconds)
             except CrashedError as error:
                 if self.killed_by_input:
-                    raise InputError(f"The input could not be read. {error}") from error
+                    kind = KilledWhileReadingError if self._was_killed else InputError
+                    raise kind(f"The input could not be read. {error}") from error
+                raise
+            except BaseException:
+                # Or the next request would be given the answer to this one.
+                self.killed_by_input = True
+                self._kill("The agent could not finish a request, and stopped its worker.")
                 raise
             if time.monotonic() > self._memory[1] + 1:
                 self._measure()
@@ -132,15 +158,17 @@ class ProcessWorker:
     def death(self) -> str | None:
         status = self._process.poll()
         if status is None:
-            return None
+            return self._cause or None
         how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
         return self._cause or f"The worker {how}."
 
     def memory_bytes(self) -> int:
         """Between requests, because a large picture's pixels are not the model's."""
         if self._lock.acquire(blocking=False):
-            self._measure()
-            self._lock.release()
+            try:
+                self._measure()
+            finally:
+                self._lock.release()
         return 0 if self.death() else self._memory[0]
 
     def promote(self) -> None:
@@ -148,8 +176,9 @@ class ProcessWorker:
 
     def stop(self) -> None:
         with self._lock:
-            self._process.kill()
-            self._process.communicate()
+            self._kill()
+            if self._process.stdin:
+                self._process.stdin.close()
             self._link.close()
 
     def _exchange(
@@ -163,6 +192,8 @@ class ProcessWorker:
                 reading = reply[0].reading
                 self._link.settimeout(max(seconds, READING_SECONDS) if reading else seconds)
         except (OSError, EOFError) as error:
+            if is_shortage(error):
+                raise
             self.killed_by_input = reading
             if isinstance(error, TimeoutError):
                 self._hung(f"It gave no answer within {self._link.gettimeout():g} s.")
@@ -170,23 +201,28 @@ class ProcessWorker:
         return reply
 
     def _measure(self) -> None:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError, MemoryError):
             self._memory = psutil.Process(self._process.pid).memory_info().rss, time.monotonic()
 
     def _spawn(self, link: socket.socket) -> "subprocess.Popen[bytes]":
         return children.spawn("agent.serving.worker_main", link)
 
     def _load(self, load: Load, seconds: float, check: Callable[[], None]) -> Loaded:
-        deadline = time.monotonic() + seconds
-        try:
-            send(self._link, load)
+        deadline, has_started = time.monotonic() + seconds, False
+
+        def next_message() -> Message:
             while not select.select([self._link], [], [], 0.1)[0]:
                 check()
                 if time.monotonic() > deadline:
                     self._hung(f"It did not load within {seconds:g} s.")
-            reply, _ = receive(self._link)
+            return receive(self._link)[0]
+
+        try:
+            send(self._link, load)
+            has_started = isinstance(next_message(), Started)
+            reply = next_message()
         except (ConnectionError, EOFError):
-            self._crashed()
+            self._crashed(CrashedError if has_started else StarvedError)
         if isinstance(reply, Loaded):
             return reply
         error = _error(reply)
@@ -194,17 +230,22 @@ class ProcessWorker:
         raise ModelError(str(error)) if isinstance(error, InputError) else error
 
     def _hung(self, cause: str) -> NoReturn:
-        self._cause = cause
-        self._process.kill()
-        self._process.wait()
+        self._kill(cause)
         raise HungError(cause)
 
-    def _crashed(self) -> NoReturn:
+    def _crashed(self, kind: type[CrashedError] = CrashedError) -> NoReturn:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+            self._was_killed = self._process.wait(1) == -signal.SIGKILL
+        self._kill()
+        raise kind(self.death())
+
+    def _kill(self, cause: str = "") -> None:
+        self._cause = self._cause or cause
         self._process.kill()
-        self._process.wait()
-        raise CrashedError(self.death())
+        try:
+            self._process.wait(DYING_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._cause = self._cause or "The worker was killed, and has not ended."
 
     def _set_oom_score(self, score: int) -> None:
         with suppress(OSError):
@@ -213,5 +254,6 @@ class ProcessWorker:
 
 def _error(reply: Message) -> EdgefleetError:
     assert isinstance(reply, Refusal)
-    kind = _REFUSALS.get(reply.code)
+    kinds = (InputError, TooLargeError, UnavailableError, WrongAnswersError)
+    kind = {it.code: it for it in (*kinds, StarvedError, OutOfMemoryError)}.get(reply.code)
     return kind(reply.message) if kind else FailedError(reply)

@@ -28,9 +28,11 @@ from agent.serving.wire import (
     RawFrame,
     Refusal,
     Stage,
+    Started,
     receive,
     send,
 )
+from agent.shortage import shortage_behind
 from device_targets.arrays import to_inputs
 from device_targets.errors import EdgefleetError, InputError, ModelError
 from device_targets.pipeline import Pipeline, Prepared
@@ -50,11 +52,13 @@ ABSURD = 1e9  # No honest model need survive such an input.
 def serve(link: socket.socket) -> None:
     load, _ = receive(link)
     assert isinstance(load, Load)
+    send(link, Started())
     try:
         model = _Model(link, load)
         loaded = model.prove(load)
     except Exception as error:  # noqa: BLE001 - Whatever it is, the supervisor must hear of it.
-        send(link, _refusal(error))
+        refusal = _refusal(error)
+        send(link, replace(refusal, code=shortage_behind(error) or refusal.code))
         return
     heap.trim()
     send(link, loaded)
@@ -87,11 +91,15 @@ class _Model:
 
     def prove(self, load: Load) -> Loaded:
         pipeline, artifact, milliseconds = self._pipeline, self._artifact, None
+        known, start, usual = artifact.manifest.known_answers, time.perf_counter(), 0.0
         if load.check_answers:
-            check_known_answers(artifact.manifest.known_answers, pipeline, artifact.release)
+            check_known_answers(known, pipeline, artifact.release)
+            usual = (time.perf_counter() - start) / len(known.cases)
             milliseconds = _time(pipeline, self._known_input) if load.measure else None
         takes_tensors = not (pipeline.spec.image or pipeline.spec.text)
-        return Loaded(self._execution, milliseconds, v2.signature(pipeline.spec), takes_tensors)
+        return Loaded(
+            self._execution, milliseconds, v2.signature(pipeline.spec), takes_tensors, usual
+        )
 
     def still_works(self) -> bool:
         try:

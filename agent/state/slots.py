@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from agent.shortage import is_shortage
 from ota.agent_release import parse_any_manifest
 from ota.errors import TamperedError
 from ota.formats import digest_of
@@ -37,7 +38,9 @@ class Slots:
     def _read_manifest(self, name: str, installed: Installed) -> bytes:
         try:
             data = (self.folder(name, installed) / manifest_path(installed.target)).read_bytes()
-        except OSError:
+        except OSError as error:
+            if is_shortage(error):
+                raise
             data = b""
         if digest_of(data) != installed.manifest:
             raise TamperedError(f"The manifest of {name}:{installed.version} is damaged.")
@@ -51,10 +54,19 @@ class Slots:
 
     def is_whole(self, name: str, installed: Installed) -> bool:
         try:
-            self.artifact(name, installed).verify()
-        except (TamperedError, OSError):
+            artifact = self.artifact(name, installed)
+        except TamperedError:
             return False
-        return True
+        return all(is_intact(artifact.release, file) for file in artifact.manifest.files)
+
+    def known_input(self, name: str, installed: Installed) -> bytes:
+        """The first. Raises TamperedError unless it is intact."""
+        artifact = self.artifact(name, installed)
+        path = artifact.manifest.known_answers.cases[0].file
+        files = (it for it in artifact.manifest.known_answer_files if it.path == path)
+        if not all(is_intact(artifact.release, file) for file in files):
+            raise TamperedError(f"{path} of {name}:{installed.version} is damaged.")
+        return (artifact.release / path).read_bytes()
 
     def sweep(self, name: str, keep: Collection[Installed]) -> None:
         kept = {self.downloads(name), *(self.folder(name, installed) for installed in keep)}
@@ -66,8 +78,11 @@ class Slots:
 
 
 def is_intact(folder: Path, file: File) -> bool:
+    """Raises in a shortage, which must not be taken for damage."""
     try:
         verify_file(folder, file)
-    except (TamperedError, OSError):
+    except (TamperedError, OSError) as error:
+        if is_shortage(error):
+            raise
         return False
     return True

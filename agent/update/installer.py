@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from msgspec.structs import replace
 
 from agent.core import Core, InterruptedWorkError
-from agent.serving.worker import Running
+from agent.serving.worker import CrashedError, HungError, Running
+from agent.shortage import TOO_MUCH_MEMORY, ShortageError
 from agent.update import lifecycle
 from agent.update.fetcher import Fetcher, Supply
 from agent.update.lifecycle import Event, ModelState, Phase
@@ -32,6 +33,7 @@ from ota.messages import MAX_TEXT, Installed, Problem
 from ota.mqtt import retry_delay
 
 INTERRUPTIONS_BEFORE_A_PAUSE = 3
+LACK_OF_ROOM = (TOO_MUCH_MEMORY, CrashedError.code, ShortageError.code)  # How it can show.
 
 Check = Callable[[], None]  # Raises to call the work off.
 
@@ -40,6 +42,12 @@ def pause_after(interruptions: int) -> float:
     """Loading a release may be what takes the board down. Let the old one serve in between."""
     excess = interruptions - INTERRUPTIONS_BEFORE_A_PAUSE
     return 4 * 2.0 ** min(excess, 10) if excess >= 0 else 0
+
+
+def _may_pass(model: ModelState, installed: Installed, code: str) -> bool:
+    """What has worked here before is not given up because the device is short of something."""
+    has_worked = installed in model.held and not model.seeks_better
+    return code in (*LACK_OF_ROOM, HungError.code) if has_worked else code == ShortageError.code
 
 
 class Installer:
@@ -165,6 +173,7 @@ class Installer:
     def _take_up_best(self, model: ModelState, fetcher: Fetcher, check: Check) -> None:
         """The first artifact that can be proved here."""
         station, unfit = self._core.station(self._name), list[Problem]()
+        may_pass = False
         for installed in lifecycle.candidates(model):
             self._step(Event.NEEDED, check)
             fetcher.fetch(installed)
@@ -172,19 +181,22 @@ class Installer:
             self._step(Event.FETCHED, check)
             if model.order_unmet:  # Never three workers for one model.
                 station.release_standby()
+            station.stop_retired()
             with ExitStack() as room:
                 try:
                     running, recorded = self._prove(model, installed, room, check)
                 except UnfitError as error:
                     unfit.append(Problem(error.code, f"{installed.target}: {error}"))
-                    if installed not in self._model.held:
+                    may_pass |= _may_pass(model, installed, error.code)
+                    if installed not in self._model.held and error.code != ShortageError.code:
                         told = (error.code, unfit[-1].message, self._name, installed.version)
                         self._core.tell(*told)
                     continue
                 compromise = " ".join(problem.message for problem in unfit)[:MAX_TEXT] or None
                 take_up(self._core, self._name, running, compromise, check, recorded)
                 return
-        raise UnfitError(Problem(unfit[0].code, " ".join(problem.message for problem in unfit)))
+        reasons = " ".join(problem.message for problem in unfit)
+        raise ShortageError(reasons) if may_pass else UnfitError(Problem(unfit[0].code, reasons))
 
     def _prove(
         self, model: ModelState, installed: Installed, room: ExitStack, check: Check
@@ -198,14 +210,15 @@ class Installer:
         try:
             running = self._core.prover.prove_candidate(artifact, installed, limits, check)
         except UnfitError as error:
-            may_stop = limits.stop_then_start and model.order_unmet and not model.order.shadow
-            if not (may_stop and error.code in ("too_much_memory", "crashed")):
+            is_covered = station.active is not None and station.active.installed != model.current
+            may_stop = not model.order.shadow if model.order_unmet else is_covered
+            if not (limits.stop_then_start and may_stop and error.code in LACK_OF_ROOM):
                 raise
         else:
             return running, recent_answers(station)
         message = "Both do not fit. The old release will stop once its answers are recorded."
         self._core.tell("stopping_first", message, self._name, installed.version)
-        recorded = record_answers(self._core, self._name, check)
+        recorded = record_answers(self._core, self._name, check) if model.order_unmet else []
         room.enter_context(station.vacated())
         return self._core.prover.prove_candidate(artifact, installed, limits, check), recorded
 

@@ -5,10 +5,10 @@ Nothing here needs the network or the clock.
 
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
-from agent.core import Core
+from agent.core import Core, InterruptedWorkError
 from agent.serving.worker import Running
 from agent.update import lifecycle
 from agent.update.health import LATER_WINDOW_SECONDS, find_fault, too_large, trial_is_over
@@ -21,6 +21,8 @@ from ota.messages import Installed, Problem
 from ota.mqtt import retry_delay
 
 CRASHES_BEFORE_THE_CPU = 2
+LOAD_AGAIN_SECONDS = 30  # At the longest, while nothing serves.
+SHORTAGE_SECONDS = 10  # Requests wait through a shorter one.
 
 
 class NothingEarlierError(EdgefleetError):
@@ -35,8 +37,8 @@ class _Retries:
     def are_due(self) -> bool:
         return time.monotonic() >= self._when
 
-    def put_off(self) -> None:
-        self._when = time.monotonic() + retry_delay(self.failures, 2, 300)
+    def put_off(self, longest: float = 300) -> None:
+        self._when = time.monotonic() + retry_delay(self.failures, 2, longest)
         self.failures += 1
 
 
@@ -46,8 +48,11 @@ class Keeper:
         self._working = threading.RLock()
         self._mourned: Running | None = None  # The last dead worker that was counted.
         self._loads, self._reverts, self._standbys = _Retries(), _Retries(), _Retries()
+        self._spares = _Retries()
+        self._short_since: float | None = None
         self._stuck: object = None  # What the failed reverts were about.
         self.has_begun = threading.Event()
+        self.is_loading = False
 
     @property
     def _model(self) -> ModelState:
@@ -55,10 +60,12 @@ class Keeper:
 
     def tend(self) -> None:
         with self._working:
+            self._station.stop_retired()
             if self._model.current:
                 self._mourn()
                 self._judge()
                 self._revive()
+                self._replace_late()
                 self._tend_standby()
         self.has_begun.set()
 
@@ -76,7 +83,7 @@ class Keeper:
                 raise
             with self._core.journal.lock:
                 if self._model.held != model.held:
-                    self._discard(running)
+                    self._station.retire(running)
                     raise EdgefleetError(f"{name} changed meanwhile. Look again before you repeat.")
                 self._change(lambda now: lifecycle.reverted(now, running.installed, problem))
                 self._station.limits = self._model.limits
@@ -166,7 +173,7 @@ class Keeper:
     def _revive(self) -> None:
         station, dead = self._station, self._station.active
         if dead and not dead.worker.death():
-            self._loads = _Retries()
+            self._loads, self._short_since = _Retries(), None
             return
         if station.is_vacated or not self._loads.are_due:
             return
@@ -177,16 +184,60 @@ class Keeper:
                 if station.active is dead:  # Or else the installer has mended it meanwhile.
                     station.give_up(str(error))
                     self._ask_for_repair([] if self._loads.failures else [str(error)])
-            self._loads.put_off()
+            self._loads.put_off(LOAD_AGAIN_SECONDS)
             return
+        except OSError as error:
+            self._short_since = self._short_since or time.monotonic()
+            if time.monotonic() - self._short_since > SHORTAGE_SECONDS:
+                with self._core.journal.lock:
+                    if station.active is dead and not station.is_ready:
+                        station.give_up(f"No worker can start: {error.strerror}.")
+            raise
         with self._core.journal.lock:
             if station.active is not dead:
-                self._discard(running)
+                self._station.retire(running)
                 return
             station.place(running)
         self._core.wake_link.set()
         if troubles:
             self._ask_for_repair(troubles)
+
+    def _replace_late(self) -> None:
+        """Loads a second worker, if there is room, for the requests behind one that may hang."""
+        station = self._station
+        if (late := station.to_replace()) is None:
+            self._spares = _Retries()
+            return
+        prover = self._core.prover
+        if not self._spares.are_due or prover.free < late.worker.memory_bytes():
+            return
+
+        def check() -> None:
+            self._core.check_running()
+            if station.active is not late or not (station.is_late(late) or late.worker.death()):
+                raise InterruptedWorkError("The worker has answered after all.")
+
+        try:
+            with self._loading():
+                running = prover.reload_beside(self._name, late.installed, check)
+        except (RejectedError, TamperedError):
+            self._spares.put_off()
+            return
+        with self._core.journal.lock:
+            if station.active is not late:
+                station.retire(running)
+                return
+            station.place(running)
+        message = "Its worker is late with a request. Another has taken over."
+        self._core.tell("worker_late", message, self._name, late.installed.version)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        self.is_loading = True
+        try:
+            yield
+        finally:
+            self.is_loading = False
 
     def _tend_standby(self) -> None:
         """Loads the release before this one, once a request needs it as a second opinion."""
@@ -201,9 +252,10 @@ class Keeper:
         running = None
         if able:
             try:
-                running = self._core.prover.reload_beside(
-                    self._name, model.fallbacks[0], self._core.check_running
-                )
+                with self._loading():
+                    running = self._core.prover.reload_beside(
+                        self._name, model.fallbacks[0], self._core.check_running
+                    )
             except (RejectedError, TamperedError):
                 self._standbys.put_off()
         with self._core.journal.lock:
@@ -211,7 +263,7 @@ class Keeper:
             if (now.held, now.phase, station.standby) == (model.held, model.phase, standby):
                 station.keep_ready(running)
             elif running:
-                self._discard(running)
+                self._station.retire(running)
 
     def _first_that_loads(self, choices: Iterable[Installed]) -> tuple[Running, list[str]]:
         """Also what was wrong on the way. Raises the first error if none loads."""
@@ -223,9 +275,10 @@ class Keeper:
             again = station.active is not None and station.active.installed == installed
             seconds = 0 if again and self._keeps_crashing() else ACCELERATOR_SECONDS
             try:
-                running, intact = self._core.prover.reload(
-                    self._name, installed, self._core.check_running, seconds
-                )
+                with self._loading():
+                    running, intact = self._core.prover.reload(
+                        self._name, installed, self._core.check_running, seconds
+                    )
             except (RejectedError, TamperedError) as error:
                 errors.append(error)
             else:
@@ -249,7 +302,3 @@ class Keeper:
 
     def _keeps_crashing(self) -> bool:
         return self._station.health().crashes >= CRASHES_BEFORE_THE_CPU
-
-    def _discard(self, running: Running) -> None:
-        if running not in self._station.workers:
-            running.worker.stop()

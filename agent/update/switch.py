@@ -119,8 +119,7 @@ def recent_answers(station: Station) -> Iterator[Answered]:
         with suppress(InputError, ModelError, GoneError):
             if old := station.active:
                 asked = given._replace(request=with_predictions(given.request))
-                seconds = station.limits.request_seconds
-                answer, body = old.worker.ask(asked.request, asked.data, seconds)
+                answer, body = station.ask_aside(old, asked.request, asked.data)
                 yield asked, answer.predictions or bytes(body)
 
 
@@ -168,8 +167,7 @@ def go_back(core: Core, name: str, running: Running, check: Callable[[], None]) 
         try:
             check()
         except BaseException:
-            if running is not core.station(name).standby:
-                running.worker.stop()
+            core.station(name).retire(running)
             raise
         core.journal.change_model(
             name, lambda it: lifecycle.returned(it, running.installed), regardless=True

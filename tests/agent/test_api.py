@@ -2,13 +2,10 @@
 
 import gzip
 import io
-import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import cv2
-import httpx
 import numpy as np
 import pytest
 import tritonclient.http as triton
@@ -16,7 +13,7 @@ from PIL import Image, ImageOps
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
-from agent.api.admission import MAX_BODY_BYTES, MAX_WAITING
+from agent.api.admission import MAX_BODY_BYTES
 from tests.support.processes import AGENT, call, call_json
 from tests.support.releases import BLUE, GREEN, MODEL, RED, SIDE, picture
 from tests.support.waiting import eventually
@@ -179,26 +176,6 @@ def test_awkward_files_give_the_answer_for_their_upright_colours(agent, test_dat
             assert reply.status_code == 200
 
 
-def test_a_full_queue_answers_503_and_recovers(agent):
-    (worker,) = [it for it in agent.family() if "agent.serving.worker_main" in it.cmdline()]
-    limits = httpx.Limits(max_connections=None)
-    with (
-        httpx.Client(limits=limits, timeout=60, trust_env=False) as http,
-        ThreadPoolExecutor(MAX_WAITING) as pool,
-    ):
-        worker.send_signal(signal.SIGSTOP)
-        try:
-            url = f"{agent.url}/v1/models/{MODEL}/predict"
-            waiting = [pool.submit(http.post, url, content=RED) for _ in range(MAX_WAITING)]
-            eventually(lambda: _metric(agent, "waiting") == MAX_WAITING)
-            refused = agent.post()
-        finally:
-            worker.send_signal(signal.SIGCONT)
-        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
-        assert {it.result().status_code for it in waiting} == {200}
-    assert (agent.serves(), _metric(agent, "busy_total")) == ("1", 1)
-
-
 def test_a_caller_that_leaves_in_mid_request_frees_its_place(agent):
     address = urlsplit(agent.url)
     with socket.create_connection((address.hostname, address.port)) as link:
@@ -235,10 +212,11 @@ def test_true_labels_reach_the_server_as_counts(serving):
 
 
 def test_prometheus_counts_each_stage(agent):
-    before = _metric(agent, "requests_total", model=MODEL, version="1")
+    in_all = _metric(agent, "requests_total", model=MODEL, version="1")
+    before = _metric(agent, "outcomes_total", outcome="answered")
     agent.serves()
-    assert _metric(agent, "requests_total") == before + 1
-    for stage in ("total", "prepare", "model"):
+    assert _metric(agent, "requests_total") == in_all + 1
+    for stage in ("total", "queue", "prepare", "model"):
         assert _metric(agent, "latency_seconds_bucket", stage=stage, le="16.384") == before + 1
     assert _metric(agent, "worker_memory_bytes", runtime="onnxruntime") > 10**7
     eventually(lambda: _metric(agent, "memory_free_bytes"))

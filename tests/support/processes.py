@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -84,6 +85,14 @@ class AgentProcess(Daemon):
         super().__init__([*program, *run], log or f"{folder}.log", env)
         self.folder = folder
         self.http = httpx.Client(timeout=60, trust_env=False, verify=False)
+
+    def workers(self):
+        """Oldest first."""
+        found = []
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * ("agent.serving.worker_main" in process.cmdline())
+        return sorted(found, key=psutil.Process.create_time)
 
     def post(self, data=RED, model=MODEL, **options):
         return self.http.post(f"{self.url}/v1/models/{model}/predict", content=data, **options)

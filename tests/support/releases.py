@@ -49,8 +49,9 @@ def make_release(
 ):
     """`ballast` is bytes of weights that only add size.
 
-    The faults: "swapped" mixes up the channels, and "garbage" is no model. Two pass their known
-    answers: "nan" gives NaN for a black picture, and "needs light" calls every dim one red.
+    The faults: "swapped" mixes up the channels, and "garbage" is no model. Three pass their known
+    answers: "nan" gives NaN for a black picture, "hangs" never answers for one, and "needs light"
+    calls every dim one red.
     With "reordered" its outputs are in reverse, and its known answers say so.
     """
     folder = Path(folder) / f"{name}-{version}"
@@ -87,6 +88,20 @@ def make_release(
     return folder
 
 
+def _spin_while_dark():
+    kinds = {"turn": TensorProto.INT64, "again": TensorProto.BOOL, "held": TensorProto.FLOAT}
+    shapes = {"turn": [], "again": [], "held": ["n", 3]}
+    given = [helper.make_tensor_value_info(it, kinds[it], shapes[it]) for it in kinds]
+    kept = [helper.make_tensor_value_info(f"{it} on", kinds[it], shapes[it]) for it in [*kinds][1:]]
+    steps = [helper.make_node("Identity", [it], [f"{it} on"]) for it in ("again", "held")]
+    body = helper.make_graph(steps, "spin", given, kept)
+    return [
+        helper.make_node("ReduceMax", ["most"], ["brightest"], keepdims=0),
+        helper.make_node("Less", ["brightest", "dark"], ["is dark"]),
+        helper.make_node("Loop", ["", "is dark", "ready"], ["logits"], body=body),
+    ]
+
+
 def _write_model(folder, target, version, fault, weights, input_name):
     mix = 20 * np.eye(3, dtype=np.float32)
     floor = np.float32(0 if fault == "nan" else 1e-6)
@@ -107,8 +122,11 @@ def _write_model(folder, target, version, fault, weights, input_name):
         helper.make_node("MatMul", ["shares", "mix"], ["plain"]),
         helper.make_node("Sub", ["one", "most"], ["dimness"]),
         helper.make_node("Mul", ["dimness", "leaning"], ["bias"]),
-        helper.make_node("Add", ["plain", "bias"], ["logits"]),
+        helper.make_node("Add", ["plain", "bias"], ["ready" if fault == "hangs" else "logits"]),
     ]
+    if fault == "hangs":
+        constants["dark"] = np.float32(0.01)
+        nodes += _spin_while_dark()
     graph = helper.make_graph(
         nodes,
         f"{target} {version}",

@@ -12,6 +12,11 @@ def fill(disk, leaving=0):
             file.write(bytes(max(4096, min(free - leaving, 2**20))))
 
 
+def allow_many_files():
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 @contextmanager
 def no_more_files(pid=0):
     """The process keeps the files that it has, and can open no other."""

@@ -22,6 +22,8 @@ class ThreadWorker(ProcessWorker):
 class _Thread:
     """As much of Popen as a worker's handle uses."""
 
+    stdin = None
+
     def __init__(self, link, other_end):
         self._other_end = other_end
         self._thread = threading.Thread(target=self._run, args=(link,), daemon=True)
@@ -40,5 +42,3 @@ class _Thread:
 
     def wait(self, seconds=None):
         self._thread.join(seconds)
-
-    communicate = wait

@@ -1,0 +1,91 @@
+"""Keeps the API's connections within the agent's open files, whatever its callers leak.
+
+Past the limit, each new connection closes the one that has been silent for longest. One that waits
+for an answer is never closed. All runs on the event loop.
+"""
+
+import asyncio
+import resource
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from starlette.requests import Request
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_CONNECTIONS = 640  # Every file of the agent must stay below 1,024, which select() needs.
+SHARE_OF_FILES = 5 / 8
+ACCEPTED_AT_ONCE = 16  # A few times as many are open before the limit can act.
+BACKLOG = 2048
+
+
+class Connections:
+    def __init__(self) -> None:
+        # Those that may be closed, the longest silent first.
+        self.new: OrderedDict[Connection, None] = OrderedDict()  # Never answered yet.
+        self.used: OrderedDict[Connection, None] = OrderedDict()
+        self.open: set[Connection] = set()
+
+    def make_room(self) -> None:
+        """A flood of new connections spares the callers at work, and they spare a new one."""
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        limit = max(ACCEPTED_AT_ONCE, min(MAX_CONNECTIONS, int(files * SHARE_OF_FILES)))
+        while len(self.open) > limit and (self.new or self.used):
+            idle = self.new if len(self.new) > limit // 4 or not self.used else self.used
+            self.forget(oldest := next(iter(idle)))
+            oldest.transport.abort()
+
+    def forget(self, connection: "Connection") -> None:
+        self.open.discard(connection)
+        self.new.pop(connection, None)
+        self.used.pop(connection, None)
+
+    def protocol(self) -> type[asyncio.Protocol]:
+        return type("Connection", (Connection,), {"register": self})
+
+
+class Connection(HttpToolsProtocol):
+    register: Connections
+    _on_loss: Callable[[], object] | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state = {"connection": self}
+        self.register.open.add(self)
+        self.register.new[self] = None
+        self.register.make_room()
+
+    def data_received(self, data: bytes) -> None:
+        for idle in (self.register.new, self.register.used):
+            if self in idle:
+                idle.move_to_end(self)
+        super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.register.forget(self)
+        self.app_state = {}  # Or the cycle would keep its buffers until a collection.
+        if self._on_loss:
+            self._on_loss()
+
+    @contextmanager
+    def waiting(self, on_loss: Callable[[], object] | None = None) -> Iterator[None]:
+        """For an answer, with its request read. `on_loss` hears if the caller goes meanwhile."""
+        self.register.new.pop(self, None)
+        self.register.used.pop(self, None)
+        self._on_loss = on_loss
+        self.flow.resume_reading()  # A large body pauses it, and only reading shows a loss.
+        if on_loss and self not in self.register.open:
+            on_loss()
+        try:
+            yield
+        finally:
+            self._on_loss = None
+            if self in self.register.open:
+                self.register.used[self] = None
+
+
+def connection_of(request: Request) -> Connection:
+    connection: Connection = request.scope["state"]["connection"]
+    return connection
