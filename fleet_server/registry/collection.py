@@ -81,9 +81,8 @@ def _offered(work: Work) -> set[Name]:
     followed: dict[tuple[object, ...], list[Name]] = defaultdict(list)
     for it in reversed(rollouts):
         if it.state == State.COMPLETED and not it.is_pin and (it.model, it.version) in sound:
-            followed[it.model, it.plan.group, *sorted(it.plan.select.items())].append(
-                (it.model, it.version)
-            )
+            audience = (it.model, it.plan.group, *sorted(it.plan.select.items()))
+            followed[audience].append((it.model, it.version))
     return needed.union(*(list(dict.fromkeys(it))[:2] for it in followed.values()))
 
 
