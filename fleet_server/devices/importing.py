@@ -60,7 +60,9 @@ def _news(work: Work, rows: Rows, names: Sequence[str]) -> dict[str, dict[str, s
 def _keep(work: Work, who: str, news: Rows) -> None:
     if news:
         insert = insert_into(work.db, Expected)
-        upsert = insert.on_conflict_do_update(["name"], set_={"labels": insert.excluded.labels})
+        upsert = insert.on_conflict_do_update(
+            index_elements=["name"], set_={"labels": insert.excluded.labels}
+        )
         work.db.execute(upsert, [{"name": name, "labels": it} for name, it in news.items()])
         audit.record(work, who, "expect_devices", " ".join(news))
 
