@@ -53,12 +53,15 @@ def observe(work: Work, rollout: Rollout) -> list[Observed]:
     facts = _MEMBER["target", "wave", "state", "reason", "excused", "before", "compared"]
     stats = [type_coerce(it, Text).label(it.name) for it in _MEMBER["past", "old", "new"]]
     alone = _MEMBER.state.in_([Step.FAILED, Step.SHADOWING]) | silent
+    # Another rollout's rollback has left it stranded, which says nothing about this one.
+    undone = (_MEMBER.state == Step.FAILED) & _MEMBER.arrived
     rows = (
         select(_DEVICE.name, *facts, *stats)
         .add_columns(online.label("online"), spoke.label("spoke"), silent.label("silent"))
         .add_columns(case((alone, _DEVICE.name), else_="").label("alone"))
         .join_from(Member, Device)
         .where(_MEMBER.rollout == rollout.id, _MEMBER.target != "", _DEVICE.revoked.is_(None))
+        .where(~undone)
         .subquery()
     )
     name, *alike = rows.c

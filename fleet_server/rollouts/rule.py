@@ -161,7 +161,7 @@ def should_run(situation: Situation) -> Wish | None:
             return held
         if latest.rollout.state != State.COMPLETED:
             return latest
-    return way_back(situation)
+    return way_back(situation) or latest
 
 
 def way_back(situation: Situation) -> Wish | None:

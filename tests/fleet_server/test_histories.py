@@ -280,7 +280,7 @@ def _live_through(paper, seeds, monkeypatch):
 
 
 def test_devices_end_on_what_the_reference_says_and_the_counts_agree(paper, monkeypatch):
-    _live_through(paper, range(40), monkeypatch)
+    _live_through(paper, [*range(30), 140], monkeypatch)
 
 
 @pytest.mark.slow

@@ -96,6 +96,15 @@ def test_a_rollback_takes_its_release_off_devices_that_an_earlier_rollout_gave_i
     assert paper.devices["c"].served == ["2"]
 
 
+def test_a_device_that_another_rollback_leaves_stranded_halts_no_rollout(paper):
+    paper.enrol("a", {"side": "north"})
+    paper.enrol("b", {"side": "south"})
+    paper.disconnect("b")
+    everyone = paper.roll_out("1")
+    _after(paper, paper.roll_out("1", select={"side": "north"}))
+    assert (paper.rollout(everyone).state, _stranded(paper)) == ("running", ["a"])
+
+
 def test_a_retry_brings_it_again_only_wave_by_wave(paper, bad):
     paper.roll_out("3")
     again = paper.roll_out("3", **CANARY)
