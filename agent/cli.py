@@ -15,6 +15,7 @@ from agent.commands import Document, as_owner_of, run_command
 from agent.config import DEFAULT_FILE, Config, load_config
 from agent.link import enrolment
 from agent.selfupdate.seat import inherited_terms
+from agent.state.folder import make_private
 from agent.status import sentences
 from device_targets.capabilities import why_unsuitable
 from device_targets.errors import EdgefleetError, InputError
@@ -36,6 +37,7 @@ def _enroll(args: argparse.Namespace) -> Result:
     folder = config.folder
     make_folder(folder, 0o700)
     with as_owner_of(folder), owning(folder, "agent"):
+        make_private(folder)
         if args.reply:
             credentials = decode(args.reply.read_bytes(), Credentials, "reply")
         else:

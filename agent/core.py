@@ -15,6 +15,7 @@ from agent.monitoring.feedback import Labels
 from agent.selfupdate.seat import Seat
 from agent.serving.station import Station
 from agent.serving.worker import Launcher, ProcessWorker
+from agent.state.folder import make_private
 from agent.state.journal import Journal
 from agent.state.slots import Slots
 from agent.state.spool import Spool
@@ -86,6 +87,7 @@ class Bell:
 
 class Core:
     def __init__(self, folder: Path, settings: Settings) -> None:
+        make_private(folder)
         self.folder, self.settings = folder, settings
         self.stopping = threading.Event()
         self.in_touch = threading.Event()  # The server has answered, and holds no order back.

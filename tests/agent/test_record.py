@@ -1,4 +1,4 @@
-"""Records on a disk that has no room left."""
+"""Records on a disk that has no room left, and in a folder that others can open."""
 
 from contextlib import suppress
 
@@ -9,6 +9,7 @@ from agent.state import record
 from agent.state.journal import State, state_record
 from ota.messages import Installed, Problem
 from tests.support.shortages import fill, no_more_files
+from tests.support.workers import ThreadWorker
 
 
 def test_going_back_from_an_agent_is_recorded_on_a_full_disk(small_disk):
@@ -59,3 +60,16 @@ def test_too_many_open_files_is_not_taken_for_a_lost_record(tmp_path):
     state_record(tmp_path).save(State(serial=(1, 1)))
     with no_more_files(), pytest.raises(OSError, match="Too many open files"):
         state_record(tmp_path).load(mend=True)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_folder_that_was_open_to_others_gives_nothing_away(site, is_shared):
+    (folder := site.enrol("one").folder).chmod(0o755)
+    if is_shared:
+        (folder / "notes.txt").touch()
+    site.agent_on(folder).start(launch=ThreadWorker)
+    site.deploy("1")
+    modes = {it.name: it.stat().st_mode & 0o077 for it in folder.iterdir()}
+    assert {"models", "telemetry.db", "state.json"} <= modes.keys()
+    assert [name for name, mode in modes.items() if mode] == ["notes.txt"] * is_shared
+    assert folder.stat().st_mode & 0o777 == (0o755 if is_shared else 0o700)
