@@ -87,7 +87,7 @@ def is_current(work: Work, request: RenewRequest) -> bool:
 
 
 def needs_certificate(work: Work, device: Device) -> bool:
-    ageing = device.certificate_expires - work.now < certificates.RENEW_WITHIN_SECONDS
+    ageing = certificates.is_due(device.certificate_expires, work.now)
     return ageing or device.authority != fingerprint(repository.trust(work).fleet.authority)
 
 

@@ -9,6 +9,7 @@ from sqlmodel import col, select
 from fleet_server.devices import assignments, labels, standing
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
+from fleet_server.monitoring import alerts
 from fleet_server.rollouts.states import REVOKED, UNFINISHED, Step
 from fleet_server.store.bulk import slices
 from fleet_server.store.tables.devices import Device
@@ -93,6 +94,7 @@ def ask_for_benchmark(work: Work, device: Device) -> None:
 def revoke(work: Work, device: Device) -> None:
     device.revoked, device.online_until = device.revoked or work.now, 0
     standing.forget(work, device)
+    alerts.resolve_all(work, device)
     for member in work.rows.of(Member, device.id):
         if member.state in (*UNFINISHED, Step.ROLLING_BACK):
             member.state, member.reason = Step.SKIPPED.value, REVOKED

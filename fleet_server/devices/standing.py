@@ -20,10 +20,6 @@ class Update(str, Enum):
     CURRENT = "current"
 
 
-def refresh(work: Work, device: Device) -> None:
-    pass
-
-
 def note(work: Work, device: Device, model: str, order: Order) -> None:
     status, now = device.status.models.get(model) if device.status else None, device.serving(model)
     version = now.version if now else None

@@ -34,14 +34,6 @@ class Contents:
     objects: dict[str, bytes | Path]
 
 
-def gather(work: Work, name: str, version: str, plan: Plan, seconds: float) -> Contents:
-    found = survey(work, name, version, plan)
-    _check(found)
-    _note_export(work, found, seconds)
-    letters, manifests = _letters(work, found, [it.device for it in found.prospects if it.target])
-    return _contents(work, found, seconds, letters, manifests)
-
-
 def pack(
     fleet: Fleet,
     audited: AbstractContextManager[Work],

@@ -10,9 +10,6 @@ from fleet_server.monitoring.alerts import resolve_for_rollout
 from fleet_server.registry.releases import check_installable
 from fleet_server.rollouts import progress, sweeps
 from fleet_server.rollouts.history import next_tick
-from fleet_server.rollouts.pins import hold as hold
-from fleet_server.rollouts.pins import pin as pin
-from fleet_server.rollouts.pins import unpin as unpin
 from fleet_server.rollouts.starting import require_whole
 from fleet_server.rollouts.states import OPEN, State
 from fleet_server.store.tables.rollouts import Rollout

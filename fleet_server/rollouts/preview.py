@@ -91,10 +91,6 @@ def _forecast(
     )
 
 
-def compare_ahead(fleet: Fleet, model: str, version: str) -> None:
-    pass
-
-
 def _lack_of_disk(free: int | None, needed: int) -> str | None:
     if free is not None and free < needed:
         return f"It would wait for {needed / 1e6:.0f} MB of disk; {free / 1e6:.0f} MB is free."

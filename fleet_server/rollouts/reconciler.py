@@ -84,6 +84,6 @@ def _watch(work: Work, situation: Situation, wish: Wish | None) -> None:
     if wish is None and situation.is_taken_back(serving):
         why = "It is pinned" if situation.is_pinned else "It has no other release to go to"
         message = f"It still serves {model}:{serving}, which was taken back. {why}."
-        alerts.raise_alert(work, STRANDED, message, device, lasting=True)
+        alerts.raise_alert(work, STRANDED, message, device, subject=model, lasting=True)
     elif situation.history.withdrawn or situation.history.rollbacks:
-        alerts.resolve(work, STRANDED, device)
+        alerts.resolve(work, STRANDED, device, subject=model)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sqlite3
 import tarfile
 import time
 from contextlib import closing
@@ -72,6 +73,15 @@ def test_a_server_opens_its_folder_and_updates_its_device(kept):
         assert agent.serves() == "3"
         for name in ("pictures", "text", "agent-release"):
             assert site.client.publish(kept / name)["artifacts"]
+
+
+def test_a_device_that_a_rollback_had_missed_leaves_the_release_after_the_upgrade(kept):
+    with closing(sqlite3.connect(kept / "server/fleet.db")) as database, database:
+        database.execute("UPDATE rollout SET state = 'rolled-back', reverting = 1 WHERE id = 2")
+    with closing(Site(kept, ports={"port": 0})) as site:
+        site.agent_on(kept / "device").start().await_version("1")
+        eventually(lambda: site.client.rollout(2)["counts"] == {"rolled-back": 1})
+        assert site.client.rollout(1)["counts"] == {"updated": 1}
 
 
 def test_a_backup_is_restored_and_takes_the_files_of_far_sites(kept, facts, tmp_path):
