@@ -1,5 +1,6 @@
 """Values as people type and read them at either end: durations, sizes and labels."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 
@@ -75,3 +76,12 @@ def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
     if not match or match[2] not in units:
         raise InputError(f"{text!r} is not {expected}.")
     return float(match[1]) * units[match[2]]
+
+
+def as_toml(value: object) -> str:
+    """A setting's value, as it would be typed in a spec."""
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(as_toml, value))}]"
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return json.dumps(value, ensure_ascii=False)

@@ -43,7 +43,7 @@ def is_near_chance(job: Job, score: float, answers: Iterable[Predictions]) -> bo
     return is_near(chance)
 
 
-def better_setting(job: Job, score: float) -> str | None:
+def setting_that_scores_better(job: Job, score: float) -> str | None:
     """A sentence that names it, if there is one."""
     least_gain, trials = job.task.clear_gain, _Trials(job)
     if score > 100 - least_gain or job.truths.has_one_class:

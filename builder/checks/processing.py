@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from builder.checks.settings import as_toml, changed_keys, changed_lines, with_picture
+from builder.checks.settings import changed_keys, changed_lines, with_picture
 from builder.errors import RefusedError
 from builder.importing.exporters import PROBE_COLOURS
 from builder.importing.framework import FRAMEWORKS, ask_framework
@@ -24,6 +24,7 @@ from device_targets.errors import InputError
 from device_targets.preprocess import ImageSpec
 from device_targets.tasks import Predictions
 from device_targets.text import MAX_CHARACTERS, encode_text
+from ota.units import as_toml
 
 SAMPLES = 24
 # Limits on the mean distance between answers. Another crop moves them without being wrong.

@@ -1,6 +1,5 @@
 """The usual ways to prepare a picture, and how a spec writes the step from one to another."""
 
-import json
 from itertools import product
 from typing import Any
 
@@ -9,6 +8,7 @@ import msgspec
 from builder.job import Job
 from device_targets.pipeline import Pipeline
 from device_targets.preprocess import ImageSpec
+from ota.units import as_toml
 
 PLAIN = {"mean": (0.0,), "std": (1.0,)}
 SCALINGS: tuple[dict[str, Any], ...] = (  # Means and deviations are for red, green and blue.
@@ -58,10 +58,3 @@ def changed_lines(old: ImageSpec | None, new: ImageSpec | None) -> list[str]:
     """What to write under `[input]`."""
     keys = changed_keys(old, new) if old and new else {}
     return [f"{key} = {as_toml(value)}" for key, value in keys.items()]
-
-
-def as_toml(value: Any) -> str:
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(as_toml, value))}]"
-    is_whole = isinstance(value, float) and value.is_integer()
-    return json.dumps(int(value) if is_whole else value, ensure_ascii=False)

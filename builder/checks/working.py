@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from builder.checks.accuracy import better_setting, is_near_chance
+from builder.checks.accuracy import is_near_chance, setting_that_scores_better
 from builder.checks.settings import changed_lines, usual_settings, with_picture
 from builder.data.samples import Sample
 from builder.job import Job, prepare
@@ -34,7 +34,7 @@ def check_source(job: Job, score: float) -> None:
         _check_scores(job)
     if "unnamed-class" not in accepted and job.labels and job.task.may_find_nothing:
         _check_classes_are_named(job)
-    if judges_score and (setting := better_setting(job, score)):
+    if judges_score and (setting := setting_that_scores_better(job, score)):
         raise _refusal("low-score", f"{said}. {setting} Correct the spec.")
     if "no-detections" not in accepted and job.task.may_find_nothing:
         _check_finds_something(job)

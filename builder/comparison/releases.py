@@ -1,16 +1,16 @@
 """Holds a new release against an earlier one, by running that on the new one's data."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
 from builder.comparison.recorder import Recorder, recorded_samples
-from builder.comparison.settings import better_setting
+from builder.comparison.settings import setting_that_agrees_better
 from builder.job import Job, prepare
 from builder.opening import open_job
 from builder.progress import Progress, Step
+from builder.release import AnyPath
 from device_targets.errors import InputError, ModelError, UnavailableError
 from ota.comparison import Comparison
 from ota.comparison.contract import Side, is_comparable
@@ -18,8 +18,6 @@ from ota.comparison.recorded import RecordedAnswers
 from ota.comparison.verdict import compare, worst
 from ota.formats import decode
 from ota.release import Artifact, read_release
-
-AnyPath = str | os.PathLike[str]
 
 
 def compare_releases(
@@ -49,7 +47,7 @@ def _compare(job: Job, earlier: Iterable[Artifact], artifacts: list[Artifact]) -
     job.progress.subject = "comparison"
     runs = job.has_data and is_comparable(_side(old), _side(artifacts[0]))
     answers = _run(job, old) if runs else None
-    trial = cache(lambda: better_setting(job, old, answers)) if answers else None
+    trial = cache(lambda: setting_that_agrees_better(job, old, answers)) if answers else None
     ours = ((it, _recorded(it) or (_run(job, it) if answers else None)) for it in artifacts)
     return worst(
         compare(_side(old), _side(new), (answers or _recorded(old), recorded), trial)

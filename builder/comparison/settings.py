@@ -24,7 +24,7 @@ FINALISTS = 2
 Trial = tuple[PipelineSpec, Path | None]  # With its tokenizer.
 
 
-def better_setting(job: Job, old: Artifact, answers: RecordedAnswers) -> Mend | None:
+def setting_that_agrees_better(job: Job, old: Artifact, answers: RecordedAnswers) -> Mend | None:
     old_task, task = Side(old.manifest, old.labels()).task, job.reference.task
     wanted = {
         index: agreement.named_alike(old_task, task, answers.samples[key].answer)

@@ -16,7 +16,6 @@ from typing import Any
 import jinja2
 import msgspec
 
-from builder.checks.settings import as_toml
 from builder.importing import import_source
 from builder.importing.remote import is_remote
 from builder.opening import job_for
@@ -29,6 +28,7 @@ from builder.spec.text import takes_tokens
 from builder.tasks import TASKS, Draft, build_task, recognise_task
 from device_targets.errors import InputError
 from device_targets.tasks import task_type
+from ota.units import as_toml
 
 UNKNOWN_SIDE = 224
 PICTURE_KEYS = (

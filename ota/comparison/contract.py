@@ -12,6 +12,7 @@ from device_targets.tasks import Task, task_type
 from device_targets.tensors import TensorInfo
 from ota.comparison import Check
 from ota.manifest import Manifest
+from ota.units import as_toml
 
 NAMED_LABELS = 3
 LEAST_RESCALING = 0.1  # Of the span of the model's input. Less is a rounded mean or deviation.
@@ -62,7 +63,7 @@ def other_settings(pipeline: PipelineSpec, than: PipelineSpec) -> dict[str, str]
     """Each setting of `pipeline` that differs, as a line of a spec."""
     theirs = settings_of(than)
     return {
-        key: f"{key} = {_as_toml(value)}"
+        key: f"{key} = {as_toml(value)}"
         for key, value in settings_of(pipeline).items()
         if key in theirs and value != theirs[key]
     }
@@ -155,9 +156,3 @@ def _some(labels: Sequence[str]) -> str:
     more = f" and {len(labels) - NAMED_LABELS} more" if len(labels) > NAMED_LABELS else ""
     named = ", ".join(repr(it[:60]) for it in labels[:NAMED_LABELS])
     return f"the label{'s' * (len(labels) > 1)} {named}{more}"
-
-
-def _as_toml(value: object) -> str:
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(_as_toml, value))}]"
-    return f"{value:g}" if isinstance(value, float) else msgspec.json.encode(value).decode()
