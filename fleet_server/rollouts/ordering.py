@@ -59,6 +59,8 @@ def end_shadowing(work: Work, situation: Situation, intent: Intent) -> None:
 def _install(work: Work, situation: Situation, rollout: Rollout, member: Member) -> None:
     device, plan = situation.device, rollout.plan
     choices = place(work, device, rollout.model, rollout.version, rollout).choices
+    if member.state == Step.SKIPPED:
+        member.wave = rollout.waves - 1
     member.target, member.compared, member.ordered = choices[0].target, None, True
     note_before(member, device.serving(rollout.model), rollout.version)
     first = _goes_first(work, rollout, member)

@@ -163,7 +163,8 @@ def _still_serving(
     member.arrived, status = True, situation.status
     if not situation.is_taken_back(rollout.version):
         return Step.SUPERSEDED, "A later rollout, pin or bundle has brought it again."
-    leaving = intent if intent and intent.order.version not in (None, rollout.version) else None
+    ordered = intent.order.version if intent else None
+    leaving = intent if ordered and not situation.is_taken_back(ordered) else None
     if leaving and not has_failed(situation, leaving):
         return Step.ROLLING_BACK, status.delay.message if status and status.delay else _refusal(
             situation
@@ -177,7 +178,8 @@ def _still_serving(
         and not rollout.is_pin
     ):
         return Step.SKIPPED, "It is pinned, so it keeps serving this one."
-    why = status.failure.message if status and status.failure else ""
+    ours = status and status.wanted in (None, rollout.version)
+    why = status.failure.message if ours and status and status.failure else ""
     return Step.FAILED, f"{why} {NOTHING_EARLIER}".strip()
 
 

@@ -36,6 +36,10 @@ def rule_on(work: Work, rollout: Rollout) -> Ruling | None:
 
 
 def act_on(work: Work, rollout: Rollout, ruling: Ruling) -> None:
+    # Empty waves would pass, and a device that came back to it would then meet no gate.
+    if not members.has_any(work, rollout, at(Step.UPDATED, Step.FAILED, *UNFINISHED)):
+        _end_unused(work, rollout)
+        return
     _record(work, rollout, ruling)
     for device in _named(work, ruling.recruits):
         if member := situation_of(work, device, rollout.model).members.get(rollout.id):
@@ -68,7 +72,7 @@ def pass_wave(work: Work, rollout: Rollout) -> None:
     elif members.has_any(work, rollout, at(Step.UPDATED, *UNFINISHED)):
         rollout.state = State.COMPLETED
     else:
-        rollout.state, rollout.reason = State.ABORTED, "No device was left for it to update."
+        _end_unused(work, rollout)
     if not rollout.is_pin:
         sweeps.begin(work, rollout.model)
 
@@ -110,6 +114,11 @@ def decide(
     work.tracer.start_span(
         "rollout decision", attributes={f"edgefleet.{k}": str(v) for k, v in facts.items()}
     ).end()
+
+
+def _end_unused(work: Work, rollout: Rollout) -> None:
+    rollout.state, rollout.reason = State.ABORTED, "No device was left for it to update."
+    resolve_for_rollout(work, STALLED, rollout.id)
 
 
 def _named(work: Work, names: Sequence[str]) -> list[Device]:

@@ -81,6 +81,8 @@ def _tell_what_is_taken_back(work: Work, situation: Situation, intent: Intent | 
 
 def _watch(work: Work, situation: Situation, wish: Wish | None) -> None:
     device, model, serving = situation.device, situation.history.model, situation.serving
+    if device.courses.get(model, Course()).served not in (None, situation.course.served):
+        alerts.resolve(work, "cannot_roll_back", device, subject=model)  # It had said so itself.
     if wish is None and situation.is_taken_back(serving):
         why = "It is pinned" if situation.is_pinned else "It has no other release to go to"
         message = f"It still serves {model}:{serving}, which was taken back. {why}."

@@ -105,6 +105,19 @@ def test_a_device_that_another_rollback_leaves_stranded_halts_no_rollout(paper):
     assert (paper.rollout(everyone).state, _stranded(paper)) == ("running", ["a"])
 
 
+def test_a_rollout_that_lost_all_its_devices_passes_no_waves_to_return_by(paper, bad):
+    for name in "ab":
+        paper.disconnect(name)
+    untried = paper.roll_out("3", waves=("1", "100%"), soak_seconds=600)
+    later = paper.roll_out("4")
+    assert paper.rollout(untried).state == "aborted"
+    paper.steer(later, "rollback")
+    for name in "ab":
+        paper.connect(name)
+    paper.settle()
+    assert [it.served for it in paper.devices.values()] == [["1", "2"]] * 2
+
+
 def test_a_retry_brings_it_again_only_wave_by_wave(paper, bad):
     paper.roll_out("3")
     again = paper.roll_out("3", **CANARY)
