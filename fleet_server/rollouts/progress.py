@@ -41,15 +41,7 @@ def act_on(work: Work, rollout: Rollout, ruling: Ruling) -> None:
         _end_unused(work, rollout)
         return
     _record(work, rollout, ruling)
-    for device in _named(work, ruling.recruits):
-        if member := situation_of(work, device, rollout.model).members.get(rollout.id):
-            member.wave, rollout.soaking_since = rollout.wave, None
-            reconcile(work, device, rollout.model)
-    for device in _named(work, ruling.idle[: sweeps.MOST_DEVICES]):
-        if (
-            intent := assignments.intent_of(work, device, rollout.model)
-        ) and intent.rollout == rollout.id:
-            ordering.end_shadowing(work, situation_of(work, device, rollout.model), intent)
+    _move_devices(work, rollout, ruling)
     if ruling.action in (Action.WAIT, Action.SOAK):
         _alert_if_stalled(work, rollout)
     if ruling.action is Action.SOAK:
@@ -119,6 +111,18 @@ def decide(
 def _end_unused(work: Work, rollout: Rollout) -> None:
     rollout.state, rollout.reason = State.ABORTED, "No device was left for it to update."
     resolve_for_rollout(work, STALLED, rollout.id)
+
+
+def _move_devices(work: Work, rollout: Rollout, ruling: Ruling) -> None:
+    for device in _named(work, ruling.recruits):
+        if member := situation_of(work, device, rollout.model).members.get(rollout.id):
+            member.wave, rollout.soaking_since = rollout.wave, None
+            reconcile(work, device, rollout.model)
+    for device in _named(work, ruling.idle[: sweeps.MOST_DEVICES]):
+        if (
+            intent := assignments.intent_of(work, device, rollout.model)
+        ) and intent.rollout == rollout.id:
+            ordering.end_shadowing(work, situation_of(work, device, rollout.model), intent)
 
 
 def _named(work: Work, names: Sequence[str]) -> list[Device]:
