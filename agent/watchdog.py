@@ -38,7 +38,7 @@ class Watchdog:
         core = self._device.core
         for name, model in core.journal.state.models.items():
             station = core.station(name)
-            is_loading = station.is_vacated or self._device.crew(name).keeper.is_loading
+            is_loading = station.is_vacated or station.is_loading
             is_excused = station.outage or (is_loading and not is_starting)
             if model.current and not (station.is_ready or is_excused):
                 return False

@@ -33,6 +33,7 @@ class Pool:
         self.outage: str | None = None  # Why nothing can be loaded. Requests then do not wait.
         self.limits = Limits()
         self.is_vacated = False  # On purpose, so the keeper loads nothing.
+        self.is_loading = False
         self.can_load_standby = False  # The keeper will, if a request needs one.
         self.standby_needed_until = 0.0
         self.failing: Running | None = None  # It has just failed its known input.
@@ -56,12 +57,16 @@ class Pool:
             it is not self.failing and not self.is_late(it, STUCK_FACTOR) for it in self._serving()
         )
 
+    @property
+    def late_seconds(self) -> float:
+        return max(LATE_SECONDS, LATE_FACTOR * self.usual_seconds)
+
     def is_busy(self, running: Running) -> bool:
         return running in self._busy
 
     def is_late(self, running: Running, factor: float = 1) -> bool:
         since = self._busy.get(running)
-        return since is not None and time.monotonic() - since > factor * self._late_seconds()
+        return since is not None and time.monotonic() - since > factor * self.late_seconds
 
     def to_replace(self) -> Running | None:
         """The active worker, if it holds requests up or is stuck, and no other can take them."""
@@ -121,7 +126,7 @@ class Pool:
             self.used_at = time.monotonic()
             taken = self.used_at - self._busy.pop(running)
             if answered and running is self.active:
-                self.usual_seconds += (min(taken, self._late_seconds()) - self.usual_seconds) / 10
+                self.usual_seconds += (min(taken, self.late_seconds) - self.usual_seconds) / 10
             if answered and running is self.failing:
                 self.failing = None
             self._changed.notify_all()
@@ -193,6 +198,14 @@ class Pool:
             self.is_vacated = False
             self._trouble()
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self.is_loading = True
+        try:
+            yield
+        finally:
+            self.is_loading = False
+
     def give_up(self, reason: str) -> None:
         with self._changed:
             self.outage = reason
@@ -209,9 +222,6 @@ class Pool:
     def _serving(self) -> list[Running]:
         """Best first. After a change of contract, the standby covers only for a dead worker."""
         return self._alive()[: 1 if self.limits.may_refuse else 2]
-
-    def _late_seconds(self) -> float:
-        return max(LATE_SECONDS, LATE_FACTOR * self.usual_seconds)
 
     def _first_free(self, serving: list[Running]) -> Running | None:
         running = next((it for it in serving if not self.is_late(it)), None)

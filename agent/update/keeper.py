@@ -5,20 +5,21 @@ Nothing here needs the network or the clock.
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 
-from agent.core import Core, InterruptedWorkError
+from agent.core import Core
 from agent.serving.worker import Running
 from agent.update import lifecycle
 from agent.update.health import LATER_WINDOW_SECONDS, find_fault, too_large, trial_is_over
 from agent.update.lifecycle import Event, ModelState, Phase
 from agent.update.prover import ACCELERATOR_SECONDS
+from agent.update.retries import Retries
+from agent.update.spares import Spares
 from agent.update.switch import room_to_go_back
 from device_targets.errors import EdgefleetError
 from ota.errors import RejectedError, TamperedError
 from ota.messages import Installed, Problem
-from ota.mqtt import retry_delay
 
 CRASHES_BEFORE_THE_CPU = 2
 LOAD_AGAIN_SECONDS = 30  # At the longest, while nothing serves.
@@ -29,30 +30,16 @@ class NothingEarlierError(EdgefleetError):
     code = "nothing_earlier"
 
 
-class _Retries:
-    def __init__(self) -> None:
-        self.failures, self._when = 0, 0.0
-
-    @property
-    def are_due(self) -> bool:
-        return time.monotonic() >= self._when
-
-    def put_off(self, longest: float = 300) -> None:
-        self._when = time.monotonic() + retry_delay(self.failures, 2, longest)
-        self.failures += 1
-
-
 class Keeper:
     def __init__(self, core: Core, name: str) -> None:
         self._core, self._name, self._station = core, name, core.station(name)
         self._working = threading.RLock()
         self._mourned: Running | None = None  # The last dead worker that was counted.
-        self._loads, self._reverts, self._standbys = _Retries(), _Retries(), _Retries()
-        self._spares = _Retries()
+        self._loads, self._reverts = Retries(), Retries()
+        self._spares = Spares(core, name)
         self._short_since: float | None = None
         self._stuck: object = None  # What the failed reverts were about.
         self.has_begun = threading.Event()
-        self.is_loading = False
 
     @property
     def _model(self) -> ModelState:
@@ -65,8 +52,7 @@ class Keeper:
                 self._mourn()
                 self._judge()
                 self._revive()
-                self._replace_late()
-                self._tend_standby()
+                self._spares.tend()
         self.has_begun.set()
 
     def revert(self, problem: Problem) -> Installed:
@@ -151,7 +137,7 @@ class Keeper:
         model, active = self._model, self._station.active
         assert model.current
         if self._stuck != (situation := (model.held, problem.code, model.order.attempt)):
-            self._stuck, self._reverts = situation, _Retries()
+            self._stuck, self._reverts = situation, Retries()
         if not self._reverts.are_due:
             return
         try:
@@ -173,7 +159,7 @@ class Keeper:
     def _revive(self) -> None:
         station, dead = self._station, self._station.active
         if dead and not dead.worker.death():
-            self._loads, self._short_since = _Retries(), None
+            self._loads, self._short_since = Retries(), None
             return
         if station.is_vacated or not self._loads.are_due:
             return
@@ -202,69 +188,6 @@ class Keeper:
         if troubles:
             self._ask_for_repair(troubles)
 
-    def _replace_late(self) -> None:
-        """Loads a second worker, if there is room, for the requests behind one that may hang."""
-        station = self._station
-        if (late := station.to_replace()) is None:
-            self._spares = _Retries()
-            return
-        prover = self._core.prover
-        if not self._spares.are_due or prover.free < late.worker.memory_bytes():
-            return
-
-        def check() -> None:
-            self._core.check_running()
-            if station.active is not late or not (station.is_late(late) or late.worker.death()):
-                raise InterruptedWorkError("The worker has answered after all.")
-
-        try:
-            with self._loading():
-                running = prover.reload_beside(self._name, late.installed, check)
-        except (RejectedError, TamperedError):
-            self._spares.put_off()
-            return
-        with self._core.journal.lock:
-            if station.active is not late:
-                station.retire(running)
-                return
-            station.place(running)
-        message = "Its worker is late with a request. Another has taken over."
-        self._core.tell("worker_late", message, self._name, late.installed.version)
-
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        self.is_loading = True
-        try:
-            yield
-        finally:
-            self.is_loading = False
-
-    def _tend_standby(self) -> None:
-        """Loads the release before this one, once a request needs it as a second opinion."""
-        station, model, standby = self._station, self._model, self._station.standby
-        updating = model.phase in (Phase.PROVING, Phase.SHADOWING)  # Never three workers.
-        active, able = station.active, bool(model.fallbacks) and self._standbys.are_due
-        able = able and not updating and active is not None and active.installed == model.current
-        needed = time.monotonic() < station.standby_needed_until
-        if not needed or (standby and not standby.worker.death()):
-            station.can_load_standby = able
-            return
-        running = None
-        if able:
-            try:
-                with self._loading():
-                    running = self._core.prover.reload_beside(
-                        self._name, model.fallbacks[0], self._core.check_running
-                    )
-            except (RejectedError, TamperedError):
-                self._standbys.put_off()
-        with self._core.journal.lock:
-            now = self._model
-            if (now.held, now.phase, station.standby) == (model.held, model.phase, standby):
-                station.keep_ready(running)
-            elif running:
-                self._station.retire(running)
-
     def _first_that_loads(self, choices: Iterable[Installed]) -> tuple[Running, list[str]]:
         """Also what was wrong on the way. Raises the first error if none loads."""
         station, errors = self._station, list[RejectedError | TamperedError]()
@@ -275,7 +198,7 @@ class Keeper:
             again = station.active is not None and station.active.installed == installed
             seconds = 0 if again and self._keeps_crashing() else ACCELERATOR_SECONDS
             try:
-                with self._loading():
+                with station.loading():
                     running, intact = self._core.prover.reload(
                         self._name, installed, self._core.check_running, seconds
                     )
