@@ -5,12 +5,15 @@ import select
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import msgspec
 
 from agent.config import Camera
 from agent.core import Core
 from agent.serving import children, wire
+from agent.serving.call import AbandonedError, Call
+from agent.serving.pool import LOOK_SECONDS
 from agent.serving.station import Reply
 from agent.serving.wire import RawFrame, Refusal, Watch
 from device_targets.errors import EdgefleetError
@@ -20,6 +23,7 @@ log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 30  # A camera that sends nothing for this long is opened again.
 STEADY_SECONDS = 60  # A camera that is lost sooner is opened again less and less often.
+THREADS = 3  # Each frame that the model is late with keeps one.
 
 
 class CameraError(EdgefleetError):
@@ -33,6 +37,7 @@ class Feed:
         self.model = camera.model
         self.flowing_since: float | None = None
         self._loss: str | None = None
+        self._threads = ThreadPoolExecutor(THREADS, f"camera {name}")
         self._frames = self._failures = 0
         self._problem: str | None = "It is starting."
 
@@ -93,7 +98,10 @@ class Feed:
     def _answer(self, frame: RawFrame, data: memoryview) -> None:
         self.flowing_since = self.flowing_since or time.monotonic()
         try:
-            reply = self._core.serving(self._camera.model).ask(frame, data, self.name)
+            reply = self._ask(frame, data)
+        except AbandonedError as error:
+            self._problem = str(error)
+            return
         except EdgefleetError as error:
             self._problem = str(error)
             self._core.stopping.wait(1)
@@ -104,6 +112,18 @@ class Feed:
         result = self._result(frame, reply) if self.subscribers else b""
         for deliver in self.subscribers:
             deliver(result)
+
+    def _ask(self, frame: RawFrame, data: memoryview) -> Reply:
+        """On another thread, so that a frame on which the model hangs holds up no later one."""
+        station = self._core.serving(self.model)
+        with station.counting(call := Call(self.name)):
+            job = self._threads.submit(station.answer, call, frame, data)
+            while not wait([job], LOOK_SECONDS).done:
+                call.is_gone = self._core.stopping.is_set()
+                if call.taken and time.monotonic() - call.taken > station.late_seconds:
+                    call.is_gone = True
+                    raise AbandonedError("Its model is late with a frame.")
+            return job.result()
 
     def _result(self, frame: RawFrame, reply: Reply) -> bytes:
         about = {

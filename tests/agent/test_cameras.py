@@ -3,6 +3,7 @@ import json
 import av
 
 from agent.state.spool import Spool
+from tests.support.callers import reported
 from tests.support.releases import MODEL
 from tests.support.rtsp import FPS, Camera, frame_of
 from tests.support.waiting import eventually
@@ -10,11 +11,11 @@ from tests.support.waiting import eventually
 RED, GREEN, BLUE = (220, 20, 20), (20, 220, 20), (20, 20, 220)
 
 
-def _start(site, agent, source, more=""):
+def _start(site, agent, source, more="", limits=None):
     text = f"[cameras.door]\nsource = {json.dumps(source)}\nmodel = '{MODEL}'\n{more}"
     (site.folder / "agent.toml").write_text(text)
     agent.start("--config", site.folder / "agent.toml")
-    site.deploy("1")
+    site.deploy("1", limits)
 
 
 def _results(agent):
@@ -49,6 +50,18 @@ def test_an_rtsp_camera_gives_its_newest_frame_and_comes_back_by_itself(site, ag
     listed = agent_process.http.get(f"{agent_process.url}/v1/cameras").text
     assert "hunter2" not in agent_process.log + listed + str(site.client.device("one"))
     agent_process.stop()
+
+
+def test_a_frame_on_which_the_model_hangs_holds_up_no_later_one(site, agent_process):
+    with Camera(RED) as camera:
+        _start(site, agent_process, camera.url, "max_fps = 2", {"request_seconds": 600})
+        results, (worker,) = _results(agent_process), agent_process.workers()
+        assert _label(next(results)) == "red"
+        worker.suspend()  # As good as a hang, and for exactly one frame.
+        camera.colour = GREEN
+        assert any(_label(it) == "green" for it in results)
+        worker.kill()
+    eventually(lambda: reported(site)[MODEL, "abandoned"])
 
 
 def test_a_video_file_plays_round_and_round(site, agent_process):

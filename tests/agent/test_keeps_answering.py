@@ -12,7 +12,7 @@ import pytest
 from agent.api.admission import MAX_BODY_BYTES, MAX_WAITING
 from agent.api.connections import MAX_CONNECTIONS
 from tests.support.callers import Callers, reported
-from tests.support.releases import BLACK, MODEL, RED
+from tests.support.releases import BLACK, MODEL
 from tests.support.shortages import allow_many_files, no_more_files
 from tests.support.waiting import eventually
 
@@ -66,7 +66,6 @@ def test_with_no_file_to_open_it_answers_loses_nothing_and_logs_little(site, age
     site.deploy("1")
     site.stop()
     assert {agent.serves() for _ in range(20)} == {"1"}
-    eventually((agent.folder / "telemetry.db").exists)
     with no_more_files(agent.process.pid), Callers(agent).connect():
         for _ in range(30):  # On the connection that is open, through several heartbeats.
             assert agent.serves() == "1"
@@ -128,7 +127,7 @@ def test_a_model_that_is_stuck_keeps_to_its_share_and_drops_what_nobody_waits_fo
         worker.suspend()
         with ExitStack() as leaving:
             for _ in range(MAX_WAITING):
-                leaving.enter_context(callers.stall(promised=len(RED))).sendall(RED)
+                leaving.enter_context(callers.send())
             _in_hand(agent, MAX_WAITING)
             refused = agent.post()
             assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")

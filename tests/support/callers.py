@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPException, HTTPResponse
 from urllib.parse import urlsplit
 
 from tests.support.releases import MODEL, RED
@@ -26,15 +26,14 @@ class Callers:
 
     def ask(self, data=RED, model=MODEL, patience=60, query=""):
         """The outcome, and the reply. It is "lost" if the agent was not there to the end."""
-        link, start = HTTPConnection(*address_of(self._agent), timeout=patience), time.monotonic()
+        start = time.monotonic()
         try:
-            link.request("POST", f"/v1/models/{model}/predict{query}", data)
-            response = link.getresponse()
-            outcome = _outcome(response.status, reply := json.load(response))
+            with self.send(data, model, query) as link, HTTPResponse(link) as response:
+                link.settimeout(patience)
+                response.begin()
+                outcome = _outcome(response.status, reply := json.load(response))
         except (OSError, HTTPException) as error:
             outcome, reply = "abandoned" if isinstance(error, TimeoutError) else "lost", repr(error)
-        finally:
-            link.close()
         self.note(outcome, model)
         if outcome == "answered":
             self.waits.append(time.monotonic() - start)
@@ -47,11 +46,21 @@ class Callers:
     def connect(self):
         return socket.create_connection(address_of(self._agent), 60)
 
+    def send(self, data=RED, model=MODEL, query="", promised=None):
+        """The connection, for its owner to read or close."""
+        head = f"POST /v1/models/{model}/predict{query} HTTP/1.1\r\nHost: agent\r\n"
+        head += f"Content-Length: {promised or len(data)}\r\n\r\n"
+        link = self.connect()
+        try:
+            link.sendall(head.encode() + data)
+        except OSError:
+            link.close()
+            raise
+        return link
+
     def stall(self, model=MODEL, promised=1000, sent=0):
         """An upload that stops part of the way."""
-        head = f"POST /v1/models/{model}/predict HTTP/1.1\r\nContent-Length: {promised}\r\n\r\n"
-        (link := self.connect()).sendall(head.encode() + bytes(sent))
-        return link
+        return self.send(bytes(sent), model, promised=promised)
 
 
 def _outcome(status, reply):
