@@ -6,7 +6,7 @@ import msgspec
 
 from fleet_server.devices import received
 from fleet_server.fleet import Work
-from fleet_server.monitoring import events, rollups, watch
+from fleet_server.monitoring import events, overload, rollups, watch
 from fleet_server.monitoring.rollups import Traffic
 from fleet_server.monitoring.stats import stats_of
 from fleet_server.rollouts import evidence
@@ -42,6 +42,7 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
                 watch.watch_drift(work, device, at, body)
                 events.watch_cameras(work, device, at, body)
     work.db.flush()
+    overload.watch(work, [device for device, _ in batches], traffic)
     rollups.add_vitals(work, vitals)
     evidence.add(work, traffic)
     rollups.add_traffic(work, traffic)

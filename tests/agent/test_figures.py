@@ -65,5 +65,7 @@ def test_each_request_counts_once_by_its_outcome_and_is_timed_from_its_arrival(s
     (line,) = csv.DictReader(io.StringIO(call(OPERATOR, "report", "--csv", env=login).stdout))
     assert [line[it] for it in ("requests", "bad_input", "abandoned")] == ["206", "3", "1"]
 
+    assert "overloaded" in site.alerts()
+
     # None of it is held against the release, which is still on trial.
     assert site.client.device("one")["models"][MODEL]["problem"] is None
