@@ -1,13 +1,11 @@
 import shutil
-import struct
-import subprocess
-import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 from tests.support.processes import AgentProcess
+from tests.support.shortages import clock_setter, mounted
 from tests.support.site import Site
 
 
@@ -55,24 +53,10 @@ def agent_process(site, daemons):
 @pytest.fixture
 def small_disk(tmp_path, require):
     """A file system of 16 MiB."""
-    (folder := tmp_path / "disk").mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", folder]
-    require(subprocess.run(mount, capture_output=True).returncode == 0, "the right to mount")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
+    with mounted(tmp_path / "disk") as folder:
+        yield require(folder, "the right to mount")
 
 
 @pytest.fixture
 def wrong_clock(tmp_path):
-    """`wrong_clock(days)` sets, or moves, the clock of processes given the result as their env."""
-    source, library = Path(__file__).with_name("wrong_clock.c"), tmp_path / "wrong_clock.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
-    (shift := tmp_path / "shift").touch()
-
-    def set_to(days):
-        seconds = 86_400 - time.time() if days == "1970" else days * 86_400
-        with shift.open("r+b") as file:
-            file.write(struct.pack("q", int(seconds)))
-        return {"LD_PRELOAD": str(library), "WRONG_CLOCK": str(shift)}
-
-    return set_to
+    return clock_setter(tmp_path)
