@@ -10,10 +10,11 @@ import msgspec
 from fleet_server.fleet import Work
 from fleet_server.mqtt.lane import Message
 from fleet_server.registry.deltas import Deltas
-from fleet_server.registry.permits import Permits
+from fleet_server.registry.permits import NotYetError, Permits
 from fleet_server.trust import repository
 from ota.errors import NotFoundError, RejectedError
 from ota.formats import decode
+from ota.transfer import names
 from ota.transfer.chunks import Chunk, Fetch, Outcome
 from ota.transfer.source import CHUNK_BYTES
 from ota.trust.envelope import Time
@@ -29,32 +30,48 @@ def answers(work: Work, deltas: Deltas, messages: list[Message]) -> Iterator[tup
             request = decode(payload, Fetch, "request")
         except RejectedError:
             continue
-        yield device, _answer(work, request, partial(permits.allow, device), document)
+        yield device, _answer(work, request, device, permits, document)
 
 
 def _answer(
     work: Work,
     request: Fetch,
-    allowed: Callable[[str], bool],
+    device: str,
+    permits: Permits,
     document: Callable[[str], bytes | None],
 ) -> Chunk:
     try:
-        kind, sha256, *_ = f"{request.name}/".split("/")
-        if kind in ("file", "delta") and not (_DIGEST.fullmatch(sha256) and allowed(sha256)):
-            raise NotFoundError
+        name = _permitted(request.name, device, permits)
+        kind, _, sha256 = name.partition("/")
         if kind == "file":
             if (path := work.blobs.path_soon(sha256)) is None:
                 return Chunk(Outcome.BUSY, request.stream, request.offset)
             with path.open("rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
                 data = os.pread(file.fileno(), CHUNK_BYTES, min(request.offset, size))
-        elif (whole := document(request.name)) is not None:
+        elif (whole := document(name)) is not None:
             size, data = len(whole), whole[request.offset : request.offset + CHUNK_BYTES]
         else:
             return Chunk(Outcome.BUSY, request.stream, request.offset)
+    except NotYetError:
+        return Chunk(Outcome.BUSY, request.stream, request.offset)
     except (NotFoundError, FileNotFoundError):
         return Chunk(Outcome.NOT_FOUND, request.stream, request.offset)
     return Chunk(Outcome.FOUND, request.stream, request.offset, size, data)
+
+
+def _permitted(name: str, device: str, permits: Permits) -> str:
+    """The name to answer. A base that the device may not have counts as none."""
+    match name.split("/"):
+        case ["file", sha256] if _DIGEST.fullmatch(sha256) and permits.allow(device, sha256):
+            return name
+        case ["delta", result, base] if _DIGEST.fullmatch(result) and permits.allow_result(
+            device, result
+        ):
+            return name if permits.allow_base(device, base) else names.delta(result, None)
+        case ["metadata" | "time", *_]:
+            return name
+    raise NotFoundError
 
 
 def _document(work: Work, deltas: Deltas, name: str) -> bytes | None:

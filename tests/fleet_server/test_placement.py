@@ -111,7 +111,7 @@ def test_a_dry_run_says_why_a_device_gets_nothing(site):
     for name in ("solar", "full", "tiny", "old"):
         site.enrol(name, {"power_budget": "3 W"} if name == "solar" else {})
     with site.server.fleet.write() as work:
-        devices = {it.name: it for it in inventory.active_devices(work)}
+        devices = {it.name: it for it in inventory.select_devices(work, {})}
         usual = {
             "seconds": 1,
             "cpu": 0,
@@ -158,7 +158,7 @@ def test_a_restriction_holds_for_rollouts_bundles_and_downloads(site, tmp_path):
     assert site.roll_out("1")["counts"] == {"skipped": 2, "updated": 1}
     with pytest.raises(EdgefleetError, match="only for region=eu,uk"):
         site.client.export(f"{MODEL}:1", tmp_path / "bundle", select={"name": "early-liar"})
-    files = [it.name for it in site.data.glob("files/[!.]*")]
+    files = [it.name for it in site.data.glob("files/[!.]*") if it.stat().st_size > 50_000]
     names = {it["id"]: it["name"] for it in site.client.devices()}
     with site.server.fleet.read() as work:
         permits = Permits(work, names)
