@@ -62,6 +62,8 @@ def show_device(device: dict[str, Any]) -> None:
             f"{it['model']}:{it['version']}",
             it["requests"],
             it["errors"],
+            it["busy"],
+            it["bad_input"],
             *(f"{it[key] or 0:.1f}" for key in ("p50_ms", "p95_ms")),
             size(it["memory_bytes"]),
             f"{it['correct']} of {it['labelled']}" * bool(it["labelled"]),
@@ -69,8 +71,10 @@ def show_device(device: dict[str, Any]) -> None:
         for it in device["traffic"]
     ]
     say("")
-    columns = ("Last day", "Requests", "Errors", "p50 ms", "p95 ms", "Memory", "Correct")
-    print_table(columns, traffic, "No requests in the last day.")
+    columns = ("Last day", "Requests", "Errors", "Queue full", "Bad input")
+    print_table(
+        (*columns, "p50 ms", "p95 ms", "Memory", "Correct"), traffic, "No requests in the last day."
+    )
     if device["benchmarks"]:
         say("")
         show_benchmarks(device["benchmarks"])

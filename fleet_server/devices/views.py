@@ -12,6 +12,7 @@ from fleet_server.devices.connections import ConnectionView
 from fleet_server.devices.inventory import is_online
 from fleet_server.fleet import Work
 from fleet_server.monitoring import rollups
+from fleet_server.monitoring.calls import Calls, calls_of
 from fleet_server.monitoring.stats import merged_by
 from fleet_server.store.tables.connections import ConnectionLog
 from fleet_server.store.tables.devices import Device
@@ -50,11 +51,9 @@ class DeviceView(BaseModel):
     refusal: str | None
 
 
-class TrafficView(BaseModel):
+class TrafficView(Calls):
     model: str
     version: str
-    requests: int
-    errors: int
     p50_ms: float | None
     p95_ms: float | None
     labelled: int  # By applications, which posted the true label.
@@ -161,8 +160,7 @@ def traffic(rows: Iterable[Rollup]) -> list[TrafficView]:
         TrafficView(
             model=model,
             version=version,
-            requests=stats.requests,
-            errors=stats.errors,
+            **calls_of(stats),
             p50_ms=percentile(stats.latency, 0.5),
             p95_ms=percentile(stats.latency, 0.95),
             labelled=stats.labelled,

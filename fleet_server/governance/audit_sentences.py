@@ -29,9 +29,9 @@ _SENTENCES = {
     "create_api_token": "made the API token {token}",
     "revoke_api_token": "revoked the API token {0}",
     "add_webhook": "added the webhook {all}",
-    "change_webhook": "changed the webhook {0}",
-    "test_webhook": "tested the webhook {0}",
-    "remove_webhook": "removed the webhook {0}",
+    "change_webhook": "changed the webhook {webhook}",
+    "test_webhook": "tested the webhook {webhook}",
+    "remove_webhook": "removed the webhook {webhook}",
     "create_join_token": "made join token {0}{terms}",
     "revoke_join_token": "revoked join token {0}",
     "enrol": "enrolled with join token {4}",
@@ -50,7 +50,7 @@ _SENTENCES = {
     "publish_release": "published {release}",
     "keep_comparison": "stored how {release} compares with {2}",
     "restrict_release": "allowed {release} on {allowed}",
-    "restrict_model": "allowed the model {0} on {allowed}",
+    "restrict_model": "allowed every version of {0} on {allowed}",
     "withdraw_release": "withdrew {release}",
     "export_release": "exported a bundle of {release}, for {devices}{accepting}",
     "collect_releases": "deleted the files of releases that are no longer used",
@@ -124,6 +124,10 @@ class _Entry:
             "a new password" if it == "password" else f"the role {it}" for it in self.words[1:]
         ]
         return " and ".join(given) or "nothing new"
+
+    def webhook(self) -> str:
+        """Its name, which follows its number."""
+        return self.subject.split(" ", 1)[-1]
 
     def token(self) -> str:
         return f"{self.body['name']}, as {self.body['role']}"

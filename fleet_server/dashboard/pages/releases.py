@@ -44,7 +44,7 @@ class Evidence:
 
     @property
     def error_rate(self) -> float | None:
-        return traffic.error_rate(self.field)
+        return traffic.failure_rate(self.field)
 
     def field_ms(self, share: float) -> float | None:
         return percentile(self.field.model_latency, share)
