@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Response
 from sqlmodel import col, select
 
 from fleet_server.api.common import Ctx
-from fleet_server.dashboard import census, paging, traffic
+from fleet_server.dashboard import census, paging, scores, traffic
 from fleet_server.dashboard.rendering import render
 from fleet_server.fleet import Work
 from fleet_server.monitoring import series
@@ -19,7 +19,7 @@ from fleet_server.store.tables.access import AuditEntry
 from fleet_server.store.tables.registry import Artifact, Release
 from fleet_server.store.tables.rollouts import Rollout
 from fleet_server.trust import repository
-from ota.manifest import AGENT
+from ota.manifest import AGENT, Manifest
 from ota.telemetry import percentile
 
 router = APIRouter()
@@ -81,8 +81,8 @@ def show_release(
         )
         artifacts = [it.artifact for it in ours.values()]
         comparison = _comparison(work, release, beside)
-        old = comparison.old if comparison else beside * (name != AGENT)
-        before = {it.target: it for it in releases.artifacts_of(work, name, old)}
+        old = comparison.old if comparison else beside
+        before = releases.artifacts_of(work, name, old)
         others = select(Release.version).where(Release.name == name, Release.version != version)
         rollouts = select(Rollout).filter_by(model=name, version=version).limit(ROLLOUTS)
         publisher = select(AuditEntry.who).filter_by(
@@ -98,9 +98,8 @@ def show_release(
             theirs=theirs,
             comparison=comparison,
             old=old,
-            before=before,
-            remarks={version: _remarks(artifacts)}
-            | ({old: _remarks(before.values())} if old else {}),
+            pairs=scores.pair_up(_models(work, artifacts), _models(work, before)) if old else [],
+            remarks={version: _remarks(artifacts)} | ({old: _remarks(before)} if old else {}),
             carries_samples=releases.carries_samples(artifacts),
             manifests={it.target: releases.read_manifest(work, it.manifest) for it in artifacts},
             signer=releases.signer_of(work, artifacts),
@@ -135,6 +134,12 @@ def _comparison(work: Work, release: Release, beside: str) -> comparisons.Compar
         if old
         else None
     )
+
+
+def _models(work: Work, artifacts: Iterable[Artifact]) -> list[Manifest]:
+    """A release of the agent has no scores."""
+    manifests = (releases.read_manifest(work, it.manifest) for it in artifacts)
+    return [it for it in manifests if isinstance(it, Manifest)]
 
 
 def _remarks(artifacts: Iterable[Artifact]) -> list[str]:

@@ -35,6 +35,7 @@ HOSTILE = "=1+1\"'><img src=x id=planted onerror=alert(1)>" + "w" * 70
 
 def _fill(site):
     agent = site.add(labels={"note": HOSTILE}, launch=ThreadWorker)
+    site.client.add_user(f"{'w' * 60}@example.org", "viewer", "correct horse")
     site.deploy("1")
     for _ in range(30):
         agent.serves()

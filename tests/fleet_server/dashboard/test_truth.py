@@ -2,12 +2,11 @@
 
 import csv
 import json
+import re
 import time
 
-from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from fleet_server.registry.releases import artifacts_of
 from tests.support.browser import NARROW, barriers, dialog, press
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL, make_release
@@ -117,7 +116,7 @@ def test_the_audit_log_is_searched_by_the_readers_own_days_and_exported(site, vi
     zone, hours = ("Etc/GMT+12", -12) if at % 86_400 < 11 * 3600 else ("Etc/GMT-14", 14)
     page = visit(timezone_id=zone)
     page.goto("/audit")
-    page.get_by_placeholder("Release, device").fill("colours:1")
+    page.get_by_placeholder("Release or device").fill("colours:1")
     expect(page.locator("#list li")).to_have_count(3)
     for offset, count in ((0, 0), (hours, 1)):
         day = time.strftime("%Y-%m-%d", time.gmtime(at + offset * 3600))
@@ -160,19 +159,28 @@ def test_ending_ones_own_access_is_warned_of_and_an_ended_session_leads_to_the_l
 
 
 def test_a_comparison_leads_with_scores_and_the_builds_warnings(site, visit, tmp_path):
-    site.publish("1")
     built = [{"target": "cpu", "status": "passed", "notes": ["It is slower than its source."]}]
     report = {"name": MODEL, "version": "2", "artifacts": built, "warnings": ["Few <b>samples."]}
-    ((folder := make_release(tmp_path, "2")) / "report.json").write_text(json.dumps(report))
-    site.client.publish(folder)
+    for version, metric, score in (
+        ("1", "top-1", 81.5),
+        ("2", "top-1", 74.3),
+        ("3", "agreement", 99.0),
+        ("4", "agreement", 98.0),
+    ):
+        (folder := make_release(tmp_path, version)).joinpath("report.json").write_text(
+            json.dumps(report)
+        )
+        manifest = json.loads((path := folder / "cpu/manifest.json").read_text())
+        manifest["scores"] |= {"metric": metric, "score": score}
+        path.write_text(json.dumps(manifest))
+        site.client.publish(folder)
     page = visit(viewport=NARROW)
+    for old, why in (("2", "metrics differ"), ("3", "its own source model")):
+        page.goto(f"/releases/{MODEL}/4?compare={old}")
+        expect(page.locator("#scores .prose")).to_contain_text(
+            re.compile(f"Not comparable.*{why}", re.S)
+        )
     page.goto(f"/releases/{MODEL}/2?compare=1")
-    expect(page.locator("#scores")).to_contain_text("Not comparable")
-    with site.server.fleet.write() as work:
-        for version, score in (("1", 81.5), ("2", 74.3)):
-            (artifact,) = artifacts_of(work, MODEL, version)
-            artifact.scores = replace(artifact.scores, score=score, labelled=True)
-    page.reload()
     first, second = (page.locator("main > section").nth(at) for at in (0, 1))
     expect(first.locator("b")).to_have_text(["74.3", "81.5", "\N{MINUS SIGN}7.2 points"])
     expect(second.locator("li")).to_have_text(["Few <b>samples.", "cpu: " + built[0]["notes"][0]])
