@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from ota.manifest import Manifest, Scores
 
+_ON_LABELS = ("top-1", "mAP")  # A release of 0.1.0 says so only by its metric.
+
 
 @dataclass(frozen=True)
 class ScorePair:
@@ -27,11 +29,10 @@ def _pair(new: Manifest, old: Manifest | None) -> ScorePair:
     data = new.data.get("evaluation")
     if a.metric != b.metric:
         caveat = "Their metrics differ."
-    # 0.1.0 did not say whether it had labels, but named the metric otherwise if it had none.
-    elif not (a.labelled or b.labelled) and "agreement" in b.metric:
+    elif not (a.labelled or b.labelled or b.metric in _ON_LABELS):
         caveat = "With no labels, each is scored against its own source model."
     else:
         change = b.score - a.score
         if not data or data != old.data.get("evaluation"):
-            caveat = "They were not scored on the same samples."
+            caveat = "They may have been scored on different samples."
     return ScorePair(new.target.name, b, a, change, caveat)

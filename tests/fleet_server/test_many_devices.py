@@ -11,6 +11,7 @@ from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
 from fleet_server.devices import importing
 from fleet_server.store.tables.devices import Expected
+from tests.support.waiting import eventually
 
 PASSWORD = "correct horse"
 
@@ -75,7 +76,7 @@ def test_an_import_says_what_changed_and_a_bad_row_changes_nothing(site):
     assert (again["updated"], again["unchanged"], site.client.audit()) == (0, 3, before)
 
 
-def test_strangers_are_answered_while_another_writes(site):
+def test_strangers_are_answered_while_another_writes(site, monkeypatch):
     site.client.add_user("ops", "operator", PASSWORD)
     spent, url = site.client.create_token(), site.client.url
     site.client.revoke_token(spent["id"])
@@ -92,3 +93,7 @@ def test_strangers_are_answered_while_another_writes(site):
     site.stop()
     site.start()
     assert [it["who"] for it in site.client.audit(action="failed_login")] == ["ops"]
+    monkeypatch.setattr("fleet_server.governance.failed_logins.DELAY_SECONDS", 0.1)
+    with pytest.raises(EdgefleetError, match="is wrong"):
+        Client.log_in(url, "ops", "another guess")
+    eventually(lambda: len(site.client.audit(action="failed_login")) == 2)

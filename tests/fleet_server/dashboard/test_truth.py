@@ -164,8 +164,8 @@ def test_a_comparison_leads_with_scores_and_the_builds_warnings(site, visit, tmp
     for version, metric, score in (
         ("1", "top-1", 81.5),
         ("2", "top-1", 74.3),
-        ("3", "agreement", 99.0),
-        ("4", "agreement", 98.0),
+        ("3", "box F1", 99.0),
+        ("4", "box F1", 98.0),
     ):
         (folder := make_release(tmp_path, version)).joinpath("report.json").write_text(
             json.dumps(report)
