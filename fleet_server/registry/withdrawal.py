@@ -3,7 +3,6 @@
 from sqlmodel import select
 
 from fleet_server.fleet import Work
-from fleet_server.monitoring.alerts import resolve_for_rollout
 from fleet_server.registry import releases
 from fleet_server.rollouts import progress, sweeps
 from fleet_server.rollouts.states import State
@@ -20,6 +19,6 @@ def withdraw(
     for rollout in work.db.exec(query.where(Rollout.state != State.WITHDRAWN)).all():
         rollout.state, rollout.reason = State.WITHDRAWN, "The release was withdrawn."
         progress.decide(work, rollout, "withdrawn", rollout.reason)
-        resolve_for_rollout(work, progress.STALLED, rollout.id)
+        progress.stop_waiting(work, rollout)
     sweeps.begin(work, name, urgent=True)
     return releases.describe(work, release)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.alerts import resolve_for_rollout
@@ -44,10 +42,7 @@ def promote(work: Work, rollout: Rollout) -> None:
     """Approve the next wave, or pass the present one without waiting for its evidence."""
     _require(rollout, "promote")
     rollout.state = State.RUNNING
-    passed_over = {"outcome": "not judged", "sentence": "An operator passed the wave without it."}
-    rollout.findings = tuple(
-        replace(it, **passed_over) if it.outcome == "wait" else it for it in rollout.findings
-    )
+    progress.stop_waiting(work, rollout, "An operator passed the wave without it.")
     progress.pass_wave(work, rollout)
 
 
@@ -68,7 +63,7 @@ def abort(work: Work, rollout: Rollout) -> None:
     if rollout.state != State.ABORTED:
         _require(rollout, "abort")
         rollout.state, rollout.reason = State.ABORTED, "An operator aborted it."
-        resolve_for_rollout(work, progress.STALLED, rollout.id)
+        progress.stop_waiting(work, rollout)
         sweeps.begin(work, rollout.model, urgent=True)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
 from sqlmodel import col, select
 
 from fleet_server.devices import assignments, inventory
@@ -71,10 +72,19 @@ def pass_wave(work: Work, rollout: Rollout) -> None:
 
 def take_back(work: Work, rollout: Rollout) -> None:
     rollout.rollback_tick, rollout.reverting = next_tick(work, rollout.model), True
-    resolve_for_rollout(work, STALLED, rollout.id)
+    stop_waiting(work, rollout)
     sweeps.begin(work, rollout.model, urgent=True)
     if is_back(work, rollout):
         end_rollback(work, rollout)
+
+
+def stop_waiting(work: Work, rollout: Rollout, why: str = "The rollout ended first.") -> None:
+    """The gates that still lack evidence will never get it."""
+    rollout.findings = tuple(
+        replace(it, outcome="not judged", sentence=why) if it.outcome == "wait" else it
+        for it in rollout.findings
+    )
+    resolve_for_rollout(work, STALLED, rollout.id)
 
 
 def is_back(work: Work, rollout: Rollout) -> bool:
@@ -110,7 +120,7 @@ def decide(
 
 def _end_unused(work: Work, rollout: Rollout) -> None:
     rollout.state, rollout.reason = State.ABORTED, "No device was left for it to update."
-    resolve_for_rollout(work, STALLED, rollout.id)
+    stop_waiting(work, rollout)
 
 
 def _move_devices(work: Work, rollout: Rollout, ruling: Ruling) -> None:

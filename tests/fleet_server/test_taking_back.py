@@ -118,6 +118,13 @@ def test_a_rollout_that_lost_all_its_devices_passes_no_waves_to_return_by(paper,
     assert [it.served for it in paper.devices.values()] == [["1", "2"]] * 2
 
 
+def test_no_gate_still_waits_in_a_rollout_that_has_ended(paper, bad):
+    third = paper.roll_out("3", min_samples=200)
+    assert "wait" in {it.outcome for it in paper.rollout(third).gates}
+    _after(paper, third)
+    assert "wait" not in {it.outcome for it in paper.rollout(third).gates}
+
+
 def test_a_retry_brings_it_again_only_wave_by_wave(paper, bad):
     paper.roll_out("3")
     again = paper.roll_out("3", **CANARY)
