@@ -63,6 +63,17 @@ def test_one_models_rollback_does_not_hide_anothers(site):
     assert standing(site) == [("rolled_back", MODEL), ("rolled_back", "shapes")]
 
 
+def test_revoking_a_device_resolves_its_alerts_and_no_others(site):
+    for name in ("one", "other"):
+        site.enrol(name)
+        tell(site, name, vitals(celsius={"cpu": 99}), Event("camera_lost", "Lost.", camera="gate"))
+    with closing(Receiver()) as receiver:
+        site.client.add_webhook(receiver.url)
+        site.client.revoke_device("one")
+        assert [it["device"] for it in site.client.alerts()] == ["other"] * 2
+        eventually(lambda: sorted(receiver.said()) == [("resolved", ""), ("resolved", "gate")])
+
+
 def test_the_server_alerts_on_its_own_clock_and_disk(site, monkeypatch):
     for skew, words in ((730 * 86_400, "moved ahead by 730 d"), (-3 * 3600, "gone back by 3 h")):
         site.skew = skew

@@ -12,6 +12,7 @@ from ota.messages import Desired
 from ota.topics import Channel
 from ota.trust.envelope import Time, seal
 from ota.trust.signing import new_signer, unlist_release
+from tests.support.clocks import pass_time
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 
@@ -104,7 +105,7 @@ def test_expired_metadata_delays_an_install_and_nothing_else(site, monkeypatch):
     site.publish("2")
     with monkeypatch.context() as frozen:
         frozen.setattr(site.server, "keep_up", lambda: None)
-        site.skew = 20 * 86_400
+        pass_time(site, 20 * 86_400)
         rollout = site.start_rollout("2")
         eventually(lambda: "expired" in site.member(rollout)["reason"])
         assert agent.serves() == "1"

@@ -89,6 +89,31 @@ def test_a_start_with_the_clock_two_years_ahead_costs_nothing(site):
     assert site.roll_out("3", select={"name": "one"})["state"] == "completed"
 
 
+def test_a_jump_expires_no_bundle_and_leaves_no_certificate_too_long_a_life(site):
+    agent = site.enrol("far")
+    for version in "123":
+        site.publish(version)
+    site.client.export(f"{MODEL}:2", site.folder / "unexpired")
+    site.skew = 2 * YEAR
+    assert site.client.collect(older_than_seconds=0, dry_run=True)["releases"] == [f"{MODEL}:1"]
+    site.client.export(f"{MODEL}:1", during := site.folder / "during")
+    site.enrol("one")
+    site.skew = 0
+    site.client.export(f"{MODEL}:2", after := site.folder / "after")
+
+    def expires():
+        return site.client.device("one")["certificate_expires"]
+
+    assert expires() > time.time() + 2 * YEAR
+    site.agents[-1].start(launch=ThreadWorker)
+    eventually(lambda: expires() < time.time() + YEAR + DAY)
+    site.stop()
+    agent.start(launch=ThreadWorker)
+    for bundle, version in ((during, "1"), (after, "2")):
+        agent.device.install_bundle(bundle)
+        assert agent.serves() == version
+
+
 def test_a_clock_at_1970_revives_nothing_and_misdates_nothing(site):
     token = site.client.create_api_token("ci", "viewer", expires_in_seconds=60)["token"]
     invitation = site.client.create_token(expires_in_seconds=60)["token"]
