@@ -12,6 +12,9 @@ from fleet_server.settings import Settings, load_settings
 from fleet_server.store.bulk import slices
 from fleet_server.trust import repository, upkeep
 from fleet_server.trust.tls_files import TlsFiles
+from ota.lock import taking_turns
+
+LOCK_FILE = ".enforcing"
 
 
 class _Applied(NamedTuple):
@@ -34,13 +37,15 @@ class Enforcement:
         self.apply()
 
     def apply(self) -> None:
-        with self._fleet.write() as work:  # So that replicas take turns at the files too.
-            shut_out = inventory.shut_out_ids(work)
+        with taking_turns(self._fleet.folder / LOCK_FILE):  # With other threads and replicas.
+            with self._fleet.read() as work:  # The list may be as long as the fleet.
+                shut_out = inventory.shut_out_ids(work)
             if not self._applied or shut_out != self._applied.shut_out:
                 self._gateway.shut_out = frozenset(shut_out)
                 self._broker.shut_out(shut_out)
-            renewed = self._tls.refresh(work, self._settings())
-            self._applied = self._to_apply(work, shut_out)
+            with self._fleet.write() as work:  # So that no rotation takes the CA's key away.
+                renewed = self._tls.refresh(work, self._settings())
+                self._applied = self._to_apply(work, shut_out)
             self.https.load_cert_chain(self._tls.server)
             if renewed:
                 self._broker.restart()

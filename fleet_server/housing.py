@@ -30,17 +30,8 @@ from ota.private import close_to_others
 log = logging.getLogger(__name__)
 
 LEFT_BEHIND = f"{FILE}.moved"
-_OWN = (
-    f"{FILE}*",
-    "server.json",
-    "admin-token",
-    "keys",
-    "tls",
-    "files",
-    "broker",
-    ".starting",
-    ".sweeping",
-)
+_LOCKS = (".starting", ".sweeping", ".enforcing")
+_OWN = (f"{FILE}*", "server.json", "admin-token", "keys", "tls", "files", "broker", *_LOCKS)
 _USE_MOVE = "To change where a fleet is kept, use `edgefleet move`."
 
 

@@ -16,6 +16,7 @@ from fleet_server.monitoring import retention
 from fleet_server.store import tables
 from fleet_server.store.bulk import slices
 
+ROWS_AT_ONCE = 200
 # Every other float column is taken for a date. One that is not never comes near a date's size.
 _LEFT_ALONE = {
     "auditentry.at",  # Nobody may change the log.
@@ -56,7 +57,7 @@ def _redate(
     same = [key == bindparam(f"key_{key.name}") for key in keys]
     # Unless it has been written again since the reading.
     update = table.update().where(*same, column == bindparam("wrong"))
-    for some in slices(rows):
+    for some in slices(rows, ROWS_AT_ONCE):
         changes = []
         for value, at, *key in some:
             ahead = next(it.ahead for it in latest_first if at >= it.since - STEADY_SECONDS)

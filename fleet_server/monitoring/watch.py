@@ -17,7 +17,7 @@ from fleet_server.store.tables.telemetry import Outage
 from ota.telemetry import Metrics, Vitals
 
 OFFLINE_SECONDS = 3600
-DEVICES_AT_ONCE = 50
+DEVICES_AT_ONCE = 25
 MOST_SOURCES = 32  # On one device: its models and its cameras.
 MUTED_SECONDS = 300
 HOT_CELSIUS, COOL_CELSIUS = 85, 75
