@@ -53,7 +53,7 @@ class Spool:
         self._run = secrets.token_hex(4)
         self._waiting: deque[_Row] = deque()
         self._dropped: Counter[bool] = Counter()  # From memory, by whether they were events.
-        self._sent_from_memory: list[str] = []
+        self._from_memory: deque[list[str]] = deque(maxlen=16)  # The ids of such batches.
         self._lock = threading.RLock()
         self._sent_through = ""  # Received, though the disk may have refused to forget it.
         self.has_records = True
@@ -70,21 +70,18 @@ class Spool:
             self._transact(self._report_losses)
             records = self._transact(partial(self._stored, max_bytes))
             self.has_records = records is None or bool(records or self._waiting)
-            if not records:
-                records = list(self._fitting(iter(self._waiting), max_bytes))
-                self._sent_from_memory += [
-                    it.id for it in records if it.id not in self._sent_from_memory
-                ]
+            if not records and (records := list(self._fitting(iter(self._waiting), max_bytes))):
+                self._from_memory.append([it.id for it in records])
             return Batch(tuple(records))
 
     def forget_through(self, record_id: str) -> None:
         with self._lock:
-            if record_id not in self._sent_from_memory:
+            batch = next((it for it in reversed(self._from_memory) if record_id in it), None)
+            if batch is None:
                 self._transact(partial(self._delete_through, record_id))
                 return
-            # They may have reached the disk since, behind older ones that were never sent.
-            sent, count = self._sent_from_memory, self._sent_from_memory.index(record_id) + 1
-            received, self._sent_from_memory = set(sent[:count]), sent[count:]
+            # They may have reached the disk since, behind older ones that were never received.
+            received = set(batch[: batch.index(record_id) + 1])
             self._waiting = deque(it for it in self._waiting if it.id not in received)
             query = "DELETE FROM records WHERE id = ?"
             self._transact(lambda it: it.executemany(query, [(name,) for name in received]))

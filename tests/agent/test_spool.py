@@ -63,12 +63,13 @@ def test_a_ruined_spool_starts_again_and_says_so(tmp_path):
 
 def test_too_many_open_files_costs_no_record(tmp_path):
     (spool := Spool(tmp_path)).add(_metrics(0))
-    with no_more_files():
-        spool.add(_metrics(1))
-        (from_memory,) = spool.oldest(10**6).records
-    spool.add(_metrics(2))
-    spool.forget_through(from_memory.id)  # It is on the disk by now, behind one that never went.
-    assert [body["requests"] for body in _bodies(spool)] == [0, 2]
+    for number in (1, 3):  # The first batch from memory is lost on its way.
+        with no_more_files():
+            spool.add(_metrics(number))
+            (from_memory,) = spool.oldest(10**6).records
+        spool.add(_metrics(number + 1))
+    spool.forget_through(from_memory.id)  # It is on the disk by now, behind the others.
+    assert [body["requests"] for body in _bodies(spool)] == [0, 1, 2, 4]
 
 
 def test_what_memory_cannot_hold_on_a_full_disk_is_counted(small_disk):

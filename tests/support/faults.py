@@ -32,6 +32,7 @@ def stalled_uploads(rig):
     with ExitStack() as stalled:
         for _ in range(count):
             stalled.enter_context(rig.callers.stall(model, sent=10))
+        _await_reading(rig)  # A connection that is closed unread was never a request.
         yield
     rig.callers.note("bad_input", model, count)
 
@@ -63,8 +64,7 @@ def callers_leave(rig):
     with _suspended(rig.agent.workers()):
         for _ in range(count := rig.chance.randint(1, 20)):
             rig.callers.send().close()
-        for _ in range(3):  # By then it has read them all.
-            rig.agent.http.get(f"{rig.agent.url}/v2/health/live", headers={"Connection": "close"})
+        _await_reading(rig)
     rig.callers.note("abandoned", count=count)
     yield
 
@@ -231,6 +231,12 @@ def _suspended(processes):
         yield
     finally:
         each(psutil.Process.resume)
+
+
+def _await_reading(rig):
+    """Connections are read in the order in which they came."""
+    for _ in range(3):
+        rig.agent.http.get(f"{rig.agent.url}/v2/health/live", headers={"Connection": "close"})
 
 
 def _some_worker(rig):
