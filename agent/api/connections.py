@@ -23,7 +23,7 @@ BACKLOG = 2048
 class Connections:
     def __init__(self) -> None:
         # Those that may be closed, the longest silent first.
-        self.new: OrderedDict[Connection, None] = OrderedDict()  # Never answered yet.
+        self.new: OrderedDict[Connection, None] = OrderedDict()  # Without a whole request yet.
         self.used: OrderedDict[Connection, None] = OrderedDict()
         self.open: set[Connection] = set()
 
@@ -38,6 +38,9 @@ class Connections:
 
     def forget(self, connection: "Connection") -> None:
         self.open.discard(connection)
+        self.spare(connection)
+
+    def spare(self, connection: "Connection") -> None:
         self.new.pop(connection, None)
         self.used.pop(connection, None)
 
@@ -47,6 +50,7 @@ class Connections:
 
 class Connection(HttpToolsProtocol):
     register: Connections
+    _is_waiting = False
     _on_loss: Callable[[], object] | None = None
 
     def connection_made(self, transport: Any) -> None:
@@ -62,6 +66,11 @@ class Connection(HttpToolsProtocol):
                 idle.move_to_end(self)
         super().data_received(data)
 
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self.register.spare(self)  # Until its handler has had its turn, and may be waiting.
+        self.loop.call_soon(self._note_if_idle)
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.register.forget(self)
@@ -72,18 +81,20 @@ class Connection(HttpToolsProtocol):
     @contextmanager
     def waiting(self, on_loss: Callable[[], object] | None = None) -> Iterator[None]:
         """For an answer, with its request read. `on_loss` hears if the caller goes meanwhile."""
-        self.register.new.pop(self, None)
-        self.register.used.pop(self, None)
-        self._on_loss = on_loss
+        self.register.spare(self)
+        self._is_waiting, self._on_loss = True, on_loss
         self.flow.resume_reading()  # A large body pauses it, and only reading shows a loss.
         if on_loss and self not in self.register.open:
             on_loss()
         try:
             yield
         finally:
-            self._on_loss = None
-            if self in self.register.open:
-                self.register.used[self] = None
+            self._is_waiting, self._on_loss = False, None
+            self._note_if_idle()
+
+    def _note_if_idle(self) -> None:
+        if self in self.register.open and not self._is_waiting:
+            self.register.used[self] = None
 
 
 def connection_of(request: Request) -> Connection:

@@ -149,6 +149,8 @@ class Station(Pool):
                 self._deaths_settled.update(it.running for it in failures if it.is_a_crash)
             raise theirs
         self._count_failures(failures)
+        if first is last and first.is_a_crash:  # It had no second try.
+            raise NotServingError(f"{self.name} is not loaded. {first.error}") from first.error
         raise failures[-1].error
 
     def _next_worker(self, call: Call, failures: Sequence[Failure]) -> Running | None:

@@ -22,7 +22,9 @@ def size(count: float | None) -> str:
 
 
 def milliseconds(value: float | None) -> str:
-    return MISSING if value is None else f"{number(value)} ms"
+    if value is None:
+        return MISSING
+    return f"{number(value / 1000)} s" if value >= 10_000 else f"{number(value)} ms"
 
 
 def percent(share: float | None) -> str:

@@ -56,6 +56,9 @@ def test_each_request_counts_once_by_its_outcome_and_is_timed_from_its_arrival(s
     assert (row["requests"], row["errors"], row["model_failures"]) == (206, unanswered, 2)
     assert row["p50_ms"] == pytest.approx(1000 * statistics.median(callers.waits), 0.25)
 
+    (shown,) = site.client.device("one")["traffic"]
+    assert (shown["requests"], shown["errors"], shown["bad_input"]) == (206, unanswered, 3)
+
     own = agent.http.get(f"{agent.url}/metrics").text
     assert _outcomes(own, "edgefleet_agent_outcomes_total") == callers.got
     token = {"Authorization": f"Bearer {site.token}"}

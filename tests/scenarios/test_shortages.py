@@ -81,6 +81,24 @@ def test_a_reply_that_could_not_be_read_never_goes_to_the_next_caller(site, monk
     assert (agent.ask(BLUE), agent.station.health().crashes) == (("1", "blue"), 0)
 
 
+def test_a_request_whose_worker_dies_when_no_other_can_load_is_told_to_try_again(site, monkeypatch):
+    launches = iter([ThreadWorker])
+
+    def launch(*load):
+        if not (kind := next(launches, None)):
+            raise OutOfMemoryError("There is no room.")
+        return kind(*load)
+
+    def die(link):
+        raise EOFError
+
+    agent = site.add(launch=launch)
+    site.deploy("1")
+    monkeypatch.setattr(workers, "receive", die)
+    with pytest.raises(NotServingError, match="is not loaded"):
+        agent.ask()
+
+
 def test_a_runtime_says_in_words_that_memory_ran_out():
     error = ModelError("It could not be loaded.")
     assert shortage_behind(error) is None
