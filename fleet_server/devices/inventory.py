@@ -28,10 +28,6 @@ def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
         yield from (found[it] for it in some if it in found)
 
 
-def active_devices(work: Work) -> list[Device]:
-    return select_devices(work, {})
-
-
 def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[str]:
     """In the order of their names."""
     if not (selectors := list(filter(None, labels.selectors(work, wanted, group)))):
