@@ -4,14 +4,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from fleet_server.devices import assignments, inventory, telemetry
 from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Fleet, Work
 from fleet_server.registry import ordered, releases
-from fleet_server.rollouts import replacing
+from fleet_server.rollouts import replacing, unordered
 from fleet_server.rollouts.history import situation_of
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.survey import Survey, survey
@@ -78,10 +76,8 @@ def _letters(work: Work, found: Survey, ids: list[str]) -> tuple[dict[str, Lette
         if device.revoked or not (choices := placer.place(device).choices):
             continue
         situation = situation_of(work, device, name)
-        if situation.rollback_of(version):  # This bundle may bring it again, and no earlier one.
-            exported = situation.course.exported | {version: situation.history.tick}
-            device.courses = device.courses | {name: replace(situation.course, exported=exported)}
         device.issued += 1
+        device.courses = device.courses | {name: unordered.with_export(situation, version)}
         compare = replacing.comparing(situation, plan, found.comparisons, goes_first=True)
         order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
         ordered.record(work, device.id, name, order)

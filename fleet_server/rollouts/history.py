@@ -6,8 +6,10 @@ from sqlmodel import col, select
 
 from fleet_server.devices.assignments import has_room
 from fleet_server.devices.inventory import is_online
+from fleet_server.devices.labels import is_allowed
 from fleet_server.devices.placement import Placement, Placer
 from fleet_server.fleet import Work, once
+from fleet_server.registry import restrictions
 from fleet_server.rollouts.rule import History, Situation
 from fleet_server.store.tables.devices import Course, Device, Group
 from fleet_server.store.tables.registry import Permit, Release
@@ -45,6 +47,7 @@ def situation_of(work: Work, device: Device, model: str, turn: int | None = None
         device.courses.get(model, Course()),
         {it.rollout: it for it in members if it.rollout in history.rollouts},
         is_online(device, work.now),
+        is_allowed(device, restrictions.of(work, model)),
         partial(_why_unfit, work, device, model),
         partial(_was_given, work, device, model),
         turn,

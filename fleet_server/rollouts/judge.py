@@ -46,6 +46,10 @@ def judge(
     if failed := _sentences(findings, "fail"):
         return Ruling(Action.HALT, " ".join(failed), findings)
 
+    if heirs := _heirs(seen, wave):
+        sentence = f"Trying {names(heirs)}, as the devices that were to go first have dropped out."
+        return Ruling(Action.WAIT, sentence, findings, tuple(it.name for it in heirs))
+
     proven = {it.target for it in seen if it.step == Step.UPDATED}
     spared = set() if plan.shadow else {it.target for it in seen if it.is_compared}
     idle = [it for it in seen if it.step == Step.SHADOWING and it.target in spared]
@@ -79,6 +83,15 @@ def judge(
 
 def _sentences(findings: Sequence[Finding], outcome: str) -> list[str]:
     return list(dict.fromkeys(it.sentence for it in findings if it.outcome == outcome))[:2]
+
+
+def _heirs(seen: Sequence[Observed], wave: int) -> list[Observed]:
+    """A device for each target that no wave so far can try: a pin or a later rollout took it."""
+    trying = (Step.UPDATED, Step.FAILED, *UNFINISHED)
+    covered = {it.target for it in seen if it.wave <= wave and it.step in trying}
+    waiting = [it for it in seen if it.target not in covered and it.step == Step.PENDING]
+    best_last = sorted(waiting, key=lambda it: (it.online, -it.wave))
+    return list({it.target: it for it in best_last}.values())
 
 
 def _recruits(seen: Sequence[Observed], wave: int, findings: Sequence[Finding]) -> list[Observed]:

@@ -6,10 +6,10 @@ from fleet_server.errors import ConflictError, UnknownError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.alerts import resolve_for_rollout
 from fleet_server.registry.releases import check_installable
-from fleet_server.rollouts import progress, sweeps
-from fleet_server.rollouts.history import next_tick
+from fleet_server.rollouts import members, progress, sweeps
+from fleet_server.rollouts.history import history_of, next_tick
 from fleet_server.rollouts.starting import require_whole
-from fleet_server.rollouts.states import OPEN, State
+from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.store.tables.rollouts import Rollout
 
 
@@ -51,6 +51,7 @@ def retry(work: Work, rollout: Rollout) -> None:
     check_installable(work, rollout.model, rollout.version)
     if not rollout.reverting:
         _require(rollout, "retry")
+        _require_standing(work, rollout)
     rollout.retry_tick = next_tick(work, rollout.model)
     if rollout.reverting:
         rollout.wave, rollout.reverting, rollout.begun_tick = 0, False, rollout.retry_tick
@@ -121,3 +122,13 @@ def _require(rollout: Rollout, verb: str) -> None:
         raise ConflictError(
             f"Rollout {rollout.id} is {in_a_word(rollout)}, so it cannot be {done}."
         )
+
+
+def _require_standing(work: Work, rollout: Rollout) -> None:
+    for other in history_of(work, rollout.model).rollbacks:
+        undid = other.version == rollout.version and other.rollback_tick > rollout.begun_tick
+        if undid and not members.has_any(work, rollout, members.at(Step.UPDATED, *UNFINISHED)):
+            raise ConflictError(
+                f"The rollback of rollout {other.id} took this release back. To bring it again, "
+                "retry that one or start a new rollout."
+            )

@@ -36,7 +36,9 @@ def pursue(work: Work, situation: Situation, wish: Wish | None) -> None:
         else:
             _install(work, situation, wish.rollout, member)
     elif wish and wish.version != situation.serving:
-        if not (live and ordered == wish.version):
+        status = situation.status
+        by_a_bundle = not intent and status and status.wanted == wish.version and not status.failure
+        if not (by_a_bundle or (live and ordered == wish.version)):
             _go_to(work, situation, wish, situation.serving)
     elif intent and ordered not in (None, situation.serving) and (live or situation.is_pinned):
         serving = situation.serving
@@ -74,7 +76,7 @@ def _go_to(work: Work, situation: Situation, wish: Wish, leaving: str | None) ->
     """To a release that has proved itself, which is therefore compared with nothing."""
     device, model = situation.device, situation.history.model
     had = [it.before for it in situation.members.values()]
-    had += [situation.course.found, device.serving(model)]
+    had += [device.serving(model)]
     # The artifact that it had comes first: it may still hold that one, and download nothing.
     own = [Choice(it.target, it.manifest) for it in had[::-1] if it and it.version == wish.version]
     others = place(work, device, model, wish.version, None).choices

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.registry.releases import check_installable
@@ -14,7 +12,7 @@ from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.reconciler import reconcile
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.rollouts.survey import survey
-from fleet_server.store.tables.devices import Course, Device
+from fleet_server.store.tables.devices import Device
 
 
 def pin(work: Work, device: Device, model: str, version: str | None, accept_changes: bool) -> None:
@@ -42,9 +40,6 @@ def pin(work: Work, device: Device, model: str, version: str | None, accept_chan
     rollout.state, rollout.reason = State.RUNNING, ""
     work.remembered.clear()
     device.pins = (*device.pins, model)
-    # What a bundle had brought is not gone back to after this.
-    course = replace(device.courses.get(model, Course()), found=None)
-    device.courses = device.courses | {model: course}
     reconcile(work, device, model)
 
 

@@ -6,13 +6,14 @@ An install that has ended stays as history, until its release is taken back.
 from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts.members import settle
 from fleet_server.rollouts.ordering import has_failed
-from fleet_server.rollouts.rule import Situation, Wish
+from fleet_server.rollouts.rule import Situation, Wish, gives_way
 from fleet_server.rollouts.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from fleet_server.store.tables.devices import Intent
 from fleet_server.store.tables.rollouts import Member, Rollout
 
 NOTHING_EARLIER = "It has no earlier release to go back to, so it keeps serving this one."
 _PINNED = "It is pinned."
+_AGAIN = "A later rollout, pin or bundle has brought it again."
 _LATER = "A later rollout or bundle has it."
 
 
@@ -34,7 +35,7 @@ def to_join(situation: Situation, wish: Wish | None) -> list[Rollout]:
         joining += filter(None, [situation.rollback_of(situation.serving)])
     if wish and wish.installs and wish.rollout:
         joining.append(wish.rollout)
-    floor = wish.rollout.id if wish and wish.rollout else situation.course.found_after
+    floor = _rank(situation, wish)
     for rollout in situation.history.rollouts.values() if situation.device.approved else ():
         if rollout.id <= floor:
             break
@@ -83,7 +84,7 @@ def _place_unfinished(
     elif situation.is_pinned and not rollout.is_pin:
         if member.state != Step.SUPERSEDED:
             settle(member, Step.SKIPPED, _PINNED)
-    elif _is_outranked(situation, rollout, wish) or (taken and rollout.state != State.COMPLETED):
+    elif _is_outranked(situation, rollout, wish) or (taken and gives_way(rollout, member)):
         if member.state != Step.SKIPPED or not member.reason:
             settle(member, Step.SUPERSEDED, _LATER)
     elif (
@@ -114,12 +115,18 @@ def _has_turn(rollout: Rollout, member: Member) -> bool:
     return moving and (member.state in IN_FLIGHT or not rollout.plan.is_paced)
 
 
+def _rank(situation: Situation, wish: Wish | None) -> int:
+    """The latest rollout that the wish comes from, or stands over."""
+    if wish and wish.rollout:
+        return wish.rollout.id
+    found = (it.after for it in situation.course.found if wish and it.version == wish.version)
+    return max(found, default=0)
+
+
 def _is_outranked(situation: Situation, rollout: Rollout, wish: Wish | None) -> bool:
     """By what the device should run, or by its failure of the same release in a later rollout."""
     rollouts = situation.history.rollouts
-    if wish and wish.rollout and wish.rollout.id > rollout.id:
-        return True
-    if wish and not wish.rollout and situation.course.found_after >= rollout.id:
+    if not (wish and wish.rollout is rollout) and _rank(situation, wish) >= rollout.id:
         return True
     return any(
         it.rollout > rollout.id
@@ -143,7 +150,7 @@ def _when_undone(
         return step, member.reason
     if intent and intent.rollout == rollout.id and intent.order.rollback and not heard:
         return Step.ROLLING_BACK, _refusal(situation)
-    if step in (Step.ROLLED_BACK, Step.CANCELLED, Step.SUPERSEDED):
+    if step in (Step.ROLLED_BACK, Step.CANCELLED, Step.SUPERSEDED) and member.reason != _AGAIN:
         return step, member.reason
     if not member.arrived:
         return Step.CANCELLED, "It never got the release."
@@ -162,7 +169,7 @@ def _still_serving(
 ) -> tuple[Step, str]:
     member.arrived, status = True, situation.status
     if not situation.is_taken_back(rollout.version):
-        return Step.SUPERSEDED, "A later rollout, pin or bundle has brought it again."
+        return Step.SUPERSEDED, _AGAIN
     ordered = intent.order.version if intent else None
     leaving = intent if ordered and not situation.is_taken_back(ordered) else None
     if leaving and not has_failed(situation, leaving):

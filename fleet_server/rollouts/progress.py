@@ -17,7 +17,7 @@ from fleet_server.rollouts.plan import Finding
 from fleet_server.rollouts.reconciler import reconcile
 from fleet_server.rollouts.states import UNFINISHED, State, Step
 from fleet_server.store.tables.alerts import Alert
-from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.devices import Device, Group
 from fleet_server.store.tables.rollouts import Decision, Member, Rollout, Sweep
 
 STALLED, STALLED_SECONDS = "stalled", 86_400
@@ -37,8 +37,7 @@ def rule_on(work: Work, rollout: Rollout) -> Ruling | None:
 
 
 def act_on(work: Work, rollout: Rollout, ruling: Ruling) -> None:
-    # Empty waves would pass, and a device that came back to it would then meet no gate.
-    if not members.has_any(work, rollout, at(Step.UPDATED, Step.FAILED, *UNFINISHED)):
+    if ruling.action is not Action.HALT and _is_unused(work, rollout):
         _end_unused(work, rollout)
         return
     _record(work, rollout, ruling)
@@ -62,7 +61,9 @@ def pass_wave(work: Work, rollout: Rollout) -> None:
     resolve_for_rollout(work, STALLED, rollout.id)
     if rollout.wave + 1 < rollout.waves:
         rollout.wave, rollout.wave_began = rollout.wave + 1, work.now
-    elif members.has_any(work, rollout, at(Step.UPDATED, *UNFINISHED)):
+    elif members.has_any(work, rollout, at(Step.UPDATED, *UNFINISHED)) and not _is_unused(
+        work, rollout
+    ):
         rollout.state = State.COMPLETED
     else:
         _end_unused(work, rollout)
@@ -72,6 +73,7 @@ def pass_wave(work: Work, rollout: Rollout) -> None:
 
 def take_back(work: Work, rollout: Rollout) -> None:
     rollout.rollback_tick, rollout.reverting = next_tick(work, rollout.model), True
+    rollout.rollback_group = _group_now(work, rollout)
     stop_waiting(work, rollout)
     sweeps.begin(work, rollout.model, urgent=True)
     if is_back(work, rollout):
@@ -116,6 +118,24 @@ def decide(
     work.tracer.start_span(
         "rollout decision", attributes={f"edgefleet.{k}": str(v) for k, v in facts.items()}
     ).end()
+
+
+def _group_now(work: Work, rollout: Rollout) -> dict[str, str] | None:
+    """A group that was deleted may since have been made anew, for other devices."""
+    group = (
+        work.db.get(Group, rollout.plan.group) if rollout.plan.group and rollout.followed else None
+    )
+    return group.select if group else rollout.rollback_group
+
+
+def _is_unused(work: Work, rollout: Rollout) -> bool:
+    """Its empty waves would pass, and a device that came back to it would then meet no gate."""
+    tried = at(Step.UPDATED, Step.FAILED, *UNFINISHED)
+    ahead = Member.wave >= rollout.wave
+    if members.has_any(work, rollout, tried, ahead):
+        return False
+    taken = members.has_any(work, rollout, at(Step.SUPERSEDED), ahead)
+    return taken or not members.has_any(work, rollout, tried)
 
 
 def _end_unused(work: Work, rollout: Rollout) -> None:

@@ -5,6 +5,7 @@ Taking in the same status twice changes nothing.
 
 from msgspec.structs import replace
 
+from fleet_server.rollouts import unordered
 from fleet_server.rollouts.members import note_before, settle
 from fleet_server.rollouts.plan import Compared
 from fleet_server.rollouts.rule import Situation
@@ -38,13 +39,16 @@ def installing_member(situation: Situation, intent: Intent | None) -> Member | N
 def take_in(situation: Situation, intent: Intent | None, status: ModelStatus) -> None:
     if intent and status.attempt == intent.order.attempt:
         _follow(situation, intent, status)
+    overtaken = intent if intent and is_overtaken(situation, intent, status) else None
+    unordered.note_lost_order(situation, status)
+    if overtaken or not intent:
+        unordered.note_bundle(situation, status, overtaken)
     # A release that is among the fallbacks only covers for one that is being repaired.
     serving, left = status.serving, situation.course.served
     if serving and serving.version != left and serving.version not in status.held:
         _note_change(situation, intent, status, serving)
         situation.course = replace(situation.course, served=serving.version)
-    if (found := situation.course.found) and situation.is_taken_back(found.version):
-        situation.course = replace(situation.course, found=None, found_after=0)
+    unordered.forget_taken_back(situation)
 
 
 def _follow(situation: Situation, intent: Intent, status: ModelStatus) -> None:
@@ -99,10 +103,8 @@ def _note_change(
     last = rollouts[reached[-1]] if reached else None
     if left is None and last and last.version == now.version and not last.reverting:
         return
-    after = max((it for it in reached if not rollouts[it].is_pin), default=0)
-    if intent and not in_force:
-        after = max(after, intent.rollout or 0)
-    situation.course = replace(situation.course, found=now, found_after=after)
+    if not (situation.course.found and situation.course.found[0].version == now.version):
+        unordered.note(situation, now.version, None if in_force else intent)
 
 
 def _called_off(situation: Situation, version: str) -> Member | None:
@@ -116,6 +118,7 @@ def _called_off(situation: Situation, version: str) -> Member | None:
 def _note_own_rollback(situation: Situation, left: str, status: ModelStatus) -> None:
     ours = status.failure and status.wanted in (None, left)
     reason = status.failure.message if ours and status.failure else "It went back by itself."
+    unordered.forget(situation, lambda it: it.version == left)
     for member in situation.members.values():
         if member.arrived and situation.history.rollouts[member.rollout].version == left:
             settle(member, Step.FAILED, reason)

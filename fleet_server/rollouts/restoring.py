@@ -1,25 +1,31 @@
 """After a restore, the backup's orders may be outdated, and must not take devices back in time."""
 
+from msgspec.structs import replace
 from sqlmodel import col, delete, select, update
 
 from fleet_server.fleet import Work
-from fleet_server.rollouts.history import rolled_out_models
+from fleet_server.rollouts.history import history_of, rolled_out_models
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
-from fleet_server.store.tables.devices import Device, Intent
+from fleet_server.store.tables.devices import Course, Device, Intent
 from fleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
 
 def adopt_what_runs(work: Work, reason: str) -> None:
-    """What each device serves then counts as found there, and earlier rollbacks move nobody."""
+    """Only what the backup knows to be taken back still moves a device."""
     work.db.exec(delete(Intent))
-    stopped = col(Member.state).in_([*UNFINISHED, Step.ROLLING_BACK])
+    stopped = col(Member.state).in_(UNFINISHED)
     work.db.exec(update(Member).where(stopped).values(state=Step.CANCELLED, reason=reason))
     running = col(Rollout.state).in_(OPEN)
     work.db.exec(update(Rollout).where(running).values(state=State.ABORTED, reason=reason))
-    work.db.exec(update(Rollout).values(followed=False, rollback_tick=0))
+    work.db.exec(update(Rollout).values(followed=False))
+    ticks = {it: history_of(work, it).tick for it in rolled_out_models(work)}
     for device in work.db.exec(select(Device)):
-        device.courses = {}
         # Past any attempt that the lost server gave, so that none is taken for one that failed.
-        device.sequence = device.issued = max(device.issued + 1, int(work.now))
-    for model in rolled_out_models(work):
+        known, restored = device.issued, max(device.issued + 1, int(work.now))
+        device.sequence = device.issued = restored
+        device.courses = device.courses | {
+            model: replace(device.courses.get(model, Course()), lost=(known, restored, tick))
+            for model, tick in ticks.items()
+        }
+    for model in ticks:
         work.db.merge(Sweep(model=model))

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from fleet_server.devices.labels import matches
 from fleet_server.rollouts.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
-from fleet_server.store.tables.devices import Course, Device
+from fleet_server.store.tables.devices import Course, Device, Found
 from fleet_server.store.tables.rollouts import Member, Rollout
-from ota.messages import Installed, ModelStatus
+from ota.messages import ModelStatus
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Situation:
     course: Course
     members: dict[int, Member]  # By rollout.
     online: bool
+    is_allowed: bool  # By the model's restriction.
     why_unfit: Callable[[str, Rollout | None], str | None]  # For a version, as a rollout brings it.
     was_given: Callable[[str], bool]  # Its own word that it had a version opens no files to it.
     turn: int | None = None  # The paced rollout that has just let it go ahead.
@@ -79,19 +80,25 @@ class Situation:
     def is_pinned(self) -> bool:
         return self.history.model in self.device.pins
 
-    def selects(self, rollout: Rollout) -> bool:
-        if rollout.is_pin:
-            return rollout.id in self.members
-        plan = rollout.plan
-        group = self.history.groups.get(plan.group) if plan.group else {}
-        return group is not None and all(matches(self.device, it) for it in (plan.select, group))
+    @property
+    def pin(self) -> Rollout | None:
+        """The rollout of its latest pin on a version, while it is pinned."""
+        pins = (it for it in self.history.rollouts.values() if it.is_pin and it.id in self.members)
+        return next(pins, None) if self.is_pinned else None
+
+    def selects(self, rollout: Rollout, group: Mapping[str, str] | None) -> bool:
+        """`group` is what the rollout's group means, or None if that is gone."""
+        if rollout.is_pin or (rollout.plan.group and group is None):
+            return False
+        return matches(self.device, rollout.plan.select) and matches(self.device, group or {})
 
     def rollback_of(self, version: str) -> Rollout | None:
         """The latest one that took this version off the device."""
         found = (
             it
             for it in self.history.rollbacks
-            if it.version == version and (it.id in self.members or self.selects(it))
+            if it.version == version
+            and (it.id in self.members or self.selects(it, it.rollback_group))
         )
         return max(found, key=lambda it: it.rollback_tick, default=None)
 
@@ -106,12 +113,13 @@ class Situation:
 
     def is_taken_back(self, version: str | None) -> bool:
         """And not brought again since."""
-        if version is None or not self.is_void(version, self.course.exported.get(version, 0)):
+        ticks = (it.tick for it in self.course.found if it.version == version)
+        if version is None or not self.is_void(version, max(ticks, default=0)):
             return False
         return not any(
             it.version == version
             and not self.is_undone(it)
-            and (self.is_pinned or not it.is_pin)
+            and (not it.is_pin or it is self.pin)
             and (self.has_arrived(it) or self.is_due(it))
             for it in self.history.rollouts.values()
         )
@@ -124,13 +132,16 @@ class Situation:
         member = self.members.get(rollout.id)
         if rollout.state not in (*OPEN, State.COMPLETED) or (member and member.arrived):
             return False
+        if rollout.is_pin and rollout is not self.pin:
+            return False
         if member and member.state in UNFINISHED:
             return True
+        group = self.history.groups.get(rollout.plan.group or "")
         passed_over = member is None or member.state in (Step.SKIPPED, Step.SUPERSEDED)
-        return passed_over and rollout.followed and self.selects(rollout)
+        return passed_over and rollout.followed and self.selects(rollout, group)
 
     def is_due(self, rollout: Rollout) -> bool:
-        if not self.is_wanted_by(rollout):
+        if not (self.is_allowed and self.is_wanted_by(rollout)):
             return False
         member = self.members.get(rollout.id)
         step = member.state if member else Step.SKIPPED
@@ -170,30 +181,37 @@ def way_back(situation: Situation) -> Wish | None:
 
 def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[Wish]:
     """Best first. An `urgent` device waits for no window, and takes nothing that is unproven."""
-    reserved = False  # Of two open rollouts, the later one takes the device.
+    reserved = False  # By a later rollout that is still open.
     for rollout in _sources(situation):
-        if isinstance(rollout, Installed):
+        if isinstance(rollout, Found):
             yield from _if_sound(situation, rollout.version)
             continue
         member, version = situation.members.get(rollout.id), rollout.version
-        completed = rollout.state == State.COMPLETED
-        if situation.has_arrived(rollout) or (
-            urgent and completed and situation.is_wanted_by(rollout)
-        ):
+        follows = rollout.state == State.COMPLETED and situation.is_wanted_by(rollout)
+        if situation.has_arrived(rollout) or (urgent and follows):
             yield from _if_sound(situation, version, rollout)
-        elif not urgent and (completed or not reserved) and situation.is_due(rollout):
+        elif not (urgent or (reserved and gives_way(rollout, member))) and situation.is_due(
+            rollout
+        ):
             yield Wish(version, rollout, installs=True)
+        elif follows and version == situation.serving:
+            yield Wish(version, rollout)
         elif member and member.state in UNFINISHED and rollout.state in OPEN:
             reserved = True
 
 
-def _sources(situation: Situation) -> Iterator[Rollout | Installed]:
-    """The rollouts that still count, newest first, and in its place what was found there."""
-    found, refused = situation.course.found, set[str]()
+def gives_way(rollout: Rollout, member: Member | None) -> bool:
+    """To a later open rollout. A device that comes late to a completed one need not wait so."""
+    return rollout.state != State.COMPLETED or bool(member and member.state == Step.SUPERSEDED)
+
+
+def _sources(situation: Situation) -> Iterator[Rollout | Found]:
+    """The rollouts that still count, newest first, and in their places what was found there."""
+    found = sorted(situation.course.found, key=lambda it: -it.after)
+    refused = set[str]()
     for rollout in situation.history.rollouts.values():
-        if found and rollout.id <= situation.course.found_after:
-            yield found
-            found = None
+        while found and rollout.id <= found[0].after:
+            yield found.pop(0)
         if rollout.is_pin or rollout.version in refused or situation.is_undone(rollout):
             continue
         member = situation.members.get(rollout.id)
@@ -201,8 +219,7 @@ def _sources(situation: Situation) -> Iterator[Rollout | Installed]:
             refused.add(rollout.version)
         else:
             yield rollout
-    if found:
-        yield found
+    yield from found
 
 
 def _ways_back(situation: Situation) -> Iterator[Wish]:
@@ -225,19 +242,25 @@ def _if_sound(situation: Situation, version: str, rollout: Rollout | None = None
         return
     if version == situation.serving or (
         situation.course.refused.get(version) != history.tick
-        and version not in history.collected
-        and (rollout or version not in history.published or situation.was_given(version))
-        and (version in situation.held or not situation.why_unfit(version, None))
+        and _can_be_ordered(situation, version, proven=rollout is not None)
     ):
         yield Wish(version, rollout)
 
 
+def _can_be_ordered(situation: Situation, version: str, *, proven: bool) -> bool:
+    if version not in situation.history.published:  # Such as an agent that was installed by hand.
+        had = (it.before.version for it in situation.members.values() if it.before)
+        return version in situation.held and version in had
+    return (
+        version not in situation.history.collected
+        and (proven or situation.was_given(version))
+        and (version in situation.held or not situation.why_unfit(version, None))
+    )
+
+
 def _while_pinned(situation: Situation) -> Wish | None:
     """Only the pin itself moves it, or a withdrawal, and that to nothing newer than it had."""
-    history, serving = situation.history, situation.serving
-    pin = next(
-        (it for it in history.rollouts.values() if it.is_pin and situation.selects(it)), None
-    )
+    history, serving, pin = situation.history, situation.serving, situation.pin
     if pin and not situation.is_undone(pin) and situation.is_due(pin):
         return Wish(pin.version, pin, installs=True)
     pin_undone = pin and pin.version == serving and pin.reverting

@@ -76,7 +76,12 @@ class Reference:
             if it.version in device.refuses:
                 continue
             maybe.add(it.version)
+            awaited = any(
+                later > number and name in told.ever and states[later] in ("paused", "halted")
+                for later, told in self.rollouts.items()
+            )
             follows = states[number] == "completed" and name in self.selected(it.side)
+            follows = follows and not (awaited and name in it.first)
             doubtful = self.is_void(it, name, surely=False) or any(
                 name in other.left_by and other.version == it.version
                 for other in self.rollouts.values()

@@ -4,9 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from fleet_server.errors import ConflictError
+from fleet_server.registry import restrictions
 from fleet_server.rollouts import starting, sweeps
 from fleet_server.rollouts.restoring import adopt_what_runs
 from ota.messages import Installed
+from tests.support.releases import MODEL
 
 CANARY = {"waves": ("1", "100%"), "approve": True}
 
@@ -196,14 +198,144 @@ def test_only_a_bundle_made_after_a_rollback_brings_its_release_again(paper, bad
     assert _carry(paper, "a", paper.export("a", "3")) == "3"
 
 
-def test_a_restore_orders_nothing(paper, bad):
-    third = paper.roll_out("3")
-    paper.steer(third, "rollback")  # The backup was made now, and the lost server went on.
+def test_a_withdrawal_goes_back_one_bundle_and_no_further(paper, bad):
+    for version in "134":
+        _carry(paper, "a", paper.export("a", version))
+    paper.withdraw("4")
+    paper.settle()
+    assert paper.devices["a"].served[-2:] == ["4", "3"]
+
+
+@pytest.mark.parametrize("version", ["2", "4"])
+def test_a_bundle_stands_before_it_is_installed_and_when_it_changes_nothing(paper, bad, version):
+    paper.disconnect("a")
+    paper.roll_out("3")
+    paper.devices["a"].hear(paper.export("a", version))
+    paper.connect("a")
+    paper.settle()
+    paper.devices["a"].work()
+    paper.settle()
+    assert paper.serving() == {"a": version, "b": "3"}
+
+
+def test_a_bundle_that_is_only_made_and_a_pin_that_never_took_change_nothing(paper, bad):
+    _carry(paper, "a", paper.export("a", "3"))
+    paper.devices["a"].refuses.add("4")
+    paper.pin("a", "4")
+    paper.pin("b")
+    _after(paper, bad)
+    paper.unpin("a")
+    paper.unpin("b")
+    paper.export("b", "2")
+    paper.settle()
+    assert paper.serving() == {"a": "3", "b": "1"}
+
+
+def _restore(paper):
     with paper.fleet.write() as work:
         adopt_what_runs(work, "Restored.")
+
+
+def test_a_restore_orders_nothing_but_a_rollback_that_it_knows_holds(paper, bad):
+    paper.disconnect("b")
+    _after(paper, bad)
+    paper.start("3")
+    _restore(paper)
+    paper.connect("b")
     paper.settle()
-    assert paper.serving() == {"a": "3", "b": "3"}
-    assert paper.sql("SELECT * FROM intent") == []
+    assert paper.serving() == {"a": "1", "b": "1"}
+    assert paper.sql("SELECT device FROM intent") == [("b",)]
+
+
+def test_a_restore_undoes_nothing_that_the_lost_server_did(paper, bad, tmp_path):
+    _after(paper, bad)
+    paper.restart()
+    backup = (paper.folder / "fleet.db").read_bytes()
+    paper.roll_out("2", select={"side": "north"})
+    paper.roll_out("3", select={"side": "south"})
+    paper.restart()
+    (paper.folder / "fleet.db").write_bytes(backup)
+    _restore(paper)
+    for name in "ab":
+        paper.connect(name)
+    paper.settle()
+    assert paper.serving() == {"a": "2", "b": "3"}
+    assert _after(paper, bad) == {"a": "1", "b": "3"}
+
+
+def test_a_rollback_holds_for_a_group_as_it_was(paper, bad):
+    paper.save_group("n", {"side": "north"})
+    _after(paper, paper.roll_out("2", group="n"))
+    paper.save_group("n", {"side": "south"})
+    paper.enrol("c", {"side": "north"})
+    paper.label("b", {"line": "1"})
+    paper.settle()
+    assert paper.serving() == {"a": "1", "b": "2", "c": "1"}
+
+
+def test_a_device_that_goes_back_to_a_paced_rollouts_release_stays_on_it(paper, bad):
+    paper.pin("b")
+    paper.roll_out("3", max_downloads=1)
+    paper.disconnect("b")
+    paper.unpin("b")
+    fourth = paper.roll_out("4")
+    paper.connect("b")
+    paper.settle()
+    _after(paper, fourth)
+    assert paper.devices["b"].served == ["1", "2", "4", "3"]
+
+
+def test_a_pin_that_has_ended_allows_nothing_and_cannot_be_retried(paper, bad):
+    _after(paper, bad)
+    for version in "23":
+        paper.pin("a", version)
+        paper.settle()
+    paper.withdraw("3")
+    paper.settle()
+    assert paper.devices["a"].served[-2:] == ["3", "1"]
+    assert paper.rollout(bad).counts == {"rolled-back": 2}
+    paper.pin("a", "4")
+    _after(paper, bad + 3)
+    paper.unpin("a")
+    assert _after(paper, bad + 3, "retry")["a"] == "1"
+    assert paper.rollout(bad + 3).state == "aborted"
+
+
+def test_a_rollout_whose_twin_was_rolled_back_is_not_retried(paper, bad):
+    _after(paper, paper.roll_out("2"))
+    with pytest.raises(ConflictError, match="rollback of rollout 3"):
+        paper.steer(bad, "retry")
+
+
+def test_a_rollout_that_lost_its_later_waves_brings_nothing_ungated(paper, bad):
+    for name in "cdef":
+        paper.enrol(name)
+    untried = paper.roll_out("3", waves=("1", "50%", "100%"), approve=True)
+    fix = paper.roll_out("4", **CANARY)
+    _after(paper, untried, "promote")
+    assert paper.rollout(untried).state == "aborted"
+    assert sorted(_after(paper, fix).values()) == [*"222223"]
+
+
+def test_another_device_goes_first_when_the_first_drops_out(paper, bad):
+    paper.enrol("c")
+    paper.settle()
+    third = paper.start("3", **CANARY)
+    first = next(it.name for it in paper.rollout(third).devices if it.wave == 1)
+    paper.pin(first)
+    paper.settle()
+    assert paper.rollout(third).counts == {"skipped": 1, "updated": 1, "pending": 1}
+
+
+def test_a_restriction_calls_off_an_order_that_has_not_been_carried_out(paper, bad):
+    paper.disconnect("b")
+    third = paper.roll_out("3")
+    with paper.fleet.write() as work:
+        restrictions.change(work, MODEL, {"region": ("eu",)})
+        sweeps.begin(work, MODEL)
+    paper.connect("b")
+    paper.settle()
+    assert (paper.serving()["b"], paper.rollout(third).counts["skipped"]) == ("2", 1)
 
 
 def test_a_devices_own_word_that_it_had_a_release_gets_it_no_order(paper):

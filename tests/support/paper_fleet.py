@@ -17,7 +17,7 @@ from fleet_server.rollouts import audience, driver, operations, pins, starting, 
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.survey import survey
 from fleet_server.settings import Settings
-from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.devices import Device, Group
 from fleet_server.store.tables.rollouts import Rollout
 from fleet_server.trust import repository
 from ota.assignment import Assignment
@@ -167,6 +167,10 @@ class PaperFleet:
         with self.fleet.write() as work:
             labels.grant(device := inventory.find_device(work, name), given)
             audience.catch_up(work, device)
+
+    def save_group(self, name, select):
+        with self.fleet.write() as work:
+            work.db.merge(Group(name=name, select=select))
 
     def export(self, name, version):
         """What the device would find in the bundle."""

@@ -43,13 +43,22 @@ class Sighting(msgspec.Struct, frozen=True):
     clone: bool = False
 
 
+class Found(msgspec.Struct, frozen=True):
+    """A release that came to a device outside any rollout: by a bundle, or by its own rollback."""
+
+    version: str
+    after: int  # The last rollout that it stands over.
+    tick: int = 0  # A rollback from before this does not take it back.
+    attempt: int = 0  # Of the bundle's order.
+
+
 class Course(msgspec.Struct, frozen=True, omit_defaults=True):
     """What has happened to one model on one device that no rollout records."""
 
     served: str | None = None  # The version that it was last seen to serve.
-    found: Installed | None = None  # It came to serve this unordered: by a bundle, or by itself.
-    found_after: int = 0  # The last rollout that had reached it by then.
-    exported: dict[str, int] = {}  # The tick of each bundle that brings a rolled-back version.
+    found: tuple[Found, ...] = ()  # Newest first.
+    exported: tuple[Found, ...] = ()  # The bundles that were made for it, newest first.
+    lost: tuple[int, int, int] | None = None  # A lost server's attempts lie between two; the tick.
     refused: dict[str, int] = {}  # The tick at which it failed to go back to each version.
     refused_attempt: int = 0  # The last order that is counted in `refused`.
     taken_back: tuple[str, ...] = ()  # The fallbacks that it has been told to drop.

@@ -30,6 +30,8 @@ class Rollout(Table, table=True):
     reverting: bool = False
     begun_tick: int = 0  # Its start, or a retry after its rollback.
     rollback_tick: int = 0
+    # What its group meant when it was rolled back, as a group can be deleted or changed.
+    rollback_group: dict[str, str] | None = document(dict[str, str], default=None)
     retry_tick: int = 0
     resume_tick: int = 0  # After a halt.
     # With each release that it replaces, as they stood at its start.

@@ -43,6 +43,7 @@ def upgrade() -> None:
     for name in ("begun_tick", "rollback_tick", "retry_tick", "resume_tick"):
         op.add_column("rollout", sa.Column(name, sa.Integer(), nullable=False, server_default="0"))
     op.add_column("member", sa.Column("tick", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("rollout", sa.Column("rollback_group", sa.Text(), nullable=True))
     _number_the_rollouts()
     for statement in _STATEMENTS:
         op.get_bind().execute(sa.text(statement))
@@ -52,7 +53,6 @@ def upgrade() -> None:
 def _number_the_rollouts() -> None:
     """Starts, retries and rollbacks get ticks in the order of their times."""
     run = op.get_bind().execute
-    restored = run(sa.text("SELECT max(at) FROM restoration")).scalar() or 0
     decided = "SELECT rollout, action, max(at) FROM decision GROUP BY rollout, action"
     times = {(rollout, action): at for rollout, action, at in run(sa.text(decided))}
     events: list[tuple[float, int, str]] = []
@@ -62,9 +62,13 @@ def _number_the_rollouts() -> None:
         again = times.get((rollout, "retry"), 0) if (rollout, "rolled-back") in times else 0
         begun = max(created, again)
         events.append((begun, rollout, "begun_tick"))
-        if reverting and max(back, begun) > restored:
+        if reverting:
             events.append((max(back, begun), rollout, "rollback_tick"))
         plan = json.loads(text)
+        if reverting and plan["group"]:
+            group = '(SELECT "select" FROM "group" WHERE name = :group)'
+            update = sa.text(f"UPDATE rollout SET rollback_group = {group} WHERE id = :id")
+            run(update, {"group": plan["group"], "id": rollout})
         as_a_pin = not (plan["soak_seconds"] or plan["min_samples"] or plan["roll_back"])
         if not followed and as_a_pin and list(plan["select"]) == ["name"]:
             run(sa.text("UPDATE rollout SET is_pin = true WHERE id = :id"), {"id": rollout})
@@ -88,9 +92,9 @@ def _keep_what_bundles_brought() -> None:
         status = run(sa.text("SELECT status FROM device WHERE id = :id"), {"id": device}).scalar()
         reported = json.loads(status)["models"] if status else {}
         courses = {
-            model: {"served": serving["version"], "found": serving, "found_after": rollout}
+            model: {"served": version, "found": [{"version": version, "after": rollout}]}
             for model, rollout in models.items()
-            if (serving := reported.get(model, {}).get("serving"))
+            if (version := (reported.get(model, {}).get("serving") or {}).get("version"))
         }
         update = sa.text("UPDATE device SET courses = :courses WHERE id = :id")
         run(update, {"courses": json.dumps(courses), "id": device})
