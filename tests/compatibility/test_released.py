@@ -84,6 +84,26 @@ def test_a_device_that_a_rollback_had_missed_leaves_the_release_after_the_upgrad
         assert site.client.rollout(1)["counts"] == {"updated": 1}
 
 
+@pytest.mark.parametrize("rolled_back", [False, True])
+def test_the_upgrade_leaves_a_device_on_what_a_bundle_brought(kept, rolled_back):
+    with closing(sqlite3.connect(kept / "server/fleet.db")) as database, database:
+        database.execute("DELETE FROM intent")
+        database.execute("UPDATE release SET exported_until = 1 WHERE version = '2'")
+        database.execute("UPDATE member SET state = 'superseded' WHERE rollout = 2")
+        state = "rolled-back" if rolled_back else "aborted"
+        database.execute(
+            "UPDATE rollout SET state = ?, reverting = ? WHERE id = 2", (state, rolled_back)
+        )
+    with closing(Site(kept, ports={"port": 0})) as site:
+
+        def rows(table):
+            with site.server.fleet.read() as work:
+                return work.db.connection().exec_driver_sql(f"SELECT * FROM {table}").all()
+
+        eventually(lambda: not rows("sweep"))
+        assert rows("intent") == []
+
+
 def test_a_backup_is_restored_and_takes_the_files_of_far_sites(kept, facts, tmp_path):
     restore(kept / "backup", tmp_path / "server")
     with closing(Site(tmp_path)) as site:

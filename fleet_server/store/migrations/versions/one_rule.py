@@ -1,7 +1,8 @@
 """What a device should run is derived from facts, which the states of 0.1.0 give here."""
 
 import json
-from collections import defaultdict
+from itertools import groupby
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
@@ -15,6 +16,7 @@ _STATEMENTS = (
     # A member that had the release and was passed by is known only by these reasons.
     """UPDATE member SET arrived = true WHERE state IN ('updated', 'rolled-back')
         OR (state = 'superseded' AND reason = 'It is not on this release.')
+        OR (state = 'failed' AND reason = 'It was withdrawn.')
         OR (state = 'failed' AND reason LIKE '%no earlier release to go back to%')""",
     "UPDATE member SET ordered = true WHERE state NOT IN ('pending', 'skipped')",
     """UPDATE rollout SET state = 'withdrawn', reason = 'The release was withdrawn.'
@@ -24,6 +26,10 @@ _STATEMENTS = (
     """INSERT INTO sweep (model, urgent, online_only, after)
         SELECT DISTINCT model, false, false, '' FROM rollout""",
 )
+_MEMBERS = """SELECT m.device, d.status, r.model, r.id, r.version, r.is_pin, m.arrived, m.before
+    FROM member m JOIN rollout r ON r.id = m.rollout JOIN device d ON d.id = m.device
+    WHERE m.state NOT IN ('pending', 'skipped') AND d.status IS NOT NULL
+    ORDER BY m.device, r.model, r.id DESC"""
 
 
 def upgrade() -> None:
@@ -78,23 +84,35 @@ def _number_the_rollouts() -> None:
 
 
 def _keep_what_bundles_brought() -> None:
-    """A device with no order must not now be sent an earlier rollout that it had passed by."""
+    """No rollout explains such a release, and the device must not be sent an older one for that."""
     run = op.get_bind().execute
-    unordered = """SELECT m.device, r.model, max(r.id) FROM member m
-        JOIN rollout r ON r.id = m.rollout
-        WHERE m.state NOT IN ('pending', 'skipped') AND NOT r.is_pin
-            AND NOT EXISTS (SELECT 1 FROM intent i WHERE i.device = m.device AND i.model = r.model)
-        GROUP BY m.device, r.model"""
-    latest: dict[str, dict[str, int]] = defaultdict(dict)
-    for device, model, rollout in run(sa.text(unordered)).all():
-        latest[device][model] = rollout
-    for device, models in latest.items():
-        status = run(sa.text("SELECT status FROM device WHERE id = :id"), {"id": device}).scalar()
-        reported = json.loads(status)["models"] if status else {}
-        courses = {
-            model: {"served": version, "found": [{"version": version, "after": rollout}]}
-            for model, rollout in models.items()
-            if (version := (reported.get(model, {}).get("serving") or {}).get("version"))
-        }
-        update = sa.text("UPDATE device SET courses = :courses WHERE id = :id")
-        run(update, {"courses": json.dumps(courses), "id": device})
+    tick = run(sa.text("SELECT max(rollback_tick) FROM rollout")).scalar() or 0
+    exported = run(sa.text("SELECT name, version FROM release WHERE exported_until > 0"))
+    bundled = set(map(tuple, exported))
+    ordered = set(map(tuple, run(sa.text("SELECT device, model FROM intent"))))
+    members = run(sa.text(_MEMBERS))
+    changes = []
+    for (device, status), rows in groupby(members, key=lambda it: (it.device, it.status)):
+        reported, courses = json.loads(status)["models"], {}
+        for model, its in groupby(rows, key=lambda it: it.model):
+            parts = list(its)
+            found = _had_before(parts)
+            serving = (reported.get(model, {}).get("serving") or {}).get("version")
+            if serving and (device, model) not in ordered:
+                # A bundle removed its order only if it was made later, so after any rollback.
+                by_pin = any(it.is_pin and it.version == serving for it in parts)
+                later = (model, serving) in bundled and not by_pin
+                after = max((it.id for it in parts if not it.is_pin), default=0)
+                found.insert(0, {"version": serving, "after": after, "tick": tick * later})
+            if found:
+                courses[model] = {"found": found[:8], "served": serving}
+        changes += [{"courses": json.dumps(courses), "id": device}] * bool(courses)
+    if changes:
+        run(sa.text("UPDATE device SET courses = :courses WHERE id = :id"), changes)
+
+
+def _had_before(parts: list[Any]) -> list[dict[str, Any]]:
+    """What it had before each rollout, and that none had brought. Newest first."""
+    brought = {it.version for it in parts if it.arrived}
+    had = ((it.id, json.loads(it.before)["version"]) for it in parts if it.before)
+    return [{"version": it, "after": rollout - 1} for rollout, it in had if it not in brought]
