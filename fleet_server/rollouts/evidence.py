@@ -18,6 +18,7 @@ from fleet_server.fleet import Work
 from fleet_server.monitoring.rollups import HOUR, MINUTE, Traffic
 from fleet_server.monitoring.stats import Stats, merged
 from fleet_server.registry.comparisons import labels_of
+from fleet_server.registry.releases import artifacts_of
 from fleet_server.rollouts.gates.cohort import Known, Observed
 from fleet_server.rollouts.states import OPEN, Step
 from fleet_server.store.bulk import slices, table_of
@@ -77,7 +78,14 @@ def observe(work: Work, rollout: Rollout) -> list[Observed]:
 
 
 def known_of(work: Work, rollout: Rollout) -> Known:
-    return Known(labels_of(work, rollout.model, rollout.version), rollout.comparisons)
+    ours = {it.target: it for it in artifacts_of(work, rollout.model, rollout.version)}
+    growth = {
+        (old.version, old.target): new.size / old.size
+        for found in rollout.comparisons
+        for old in artifacts_of(work, rollout.model, found.old)
+        if (new := ours.get(old.target)) and new.precision == old.precision and old.size
+    }
+    return Known(labels_of(work, rollout.model, rollout.version), rollout.comparisons, growth)
 
 
 def _observed(rollout: Rollout, row: Any, name: str, read: Callable[[str], Stats]) -> Observed:

@@ -185,3 +185,22 @@ def test_windows_are_in_the_sites_time(window, zone, is_open):
 def test_a_window_that_makes_no_sense(text):
     with pytest.raises(InputError):
         parse_window(text)
+
+
+@pytest.mark.parametrize(
+    ("labels", "ms", "plan", "outcome"),
+    [
+        (True, 22, Plan(), "pass"),
+        (True, 45, Plan(), "fail"),
+        (False, 22, Plan(), "fail"),
+        (True, 22, Plan(gates=Thresholds(latency=1.5)), "fail"),
+    ],
+)
+def test_a_larger_model_that_labels_vouch_for_may_cost_as_much_more(labels, ms, plan, outcome):
+    new = _stats(ms=ms, memory=ms * 1.2e7)
+    seen = [Observed("a", "cpu", 0, "updated", True, replaces="1", past=_stats(), new=new)]
+    found = Comparison(old="1", new="2", checks=(), settled_by_labels=labels)
+    findings = examine(plan, 0, seen, Known(comparisons=[found], growth={("1", "cpu"): 2.2}))
+    outcomes = {it.gate: it.outcome for it in findings}
+    assert outcomes["latency"] == outcome
+    assert outcomes["memory"] == ("pass" if labels and ms == 22 else "fail")

@@ -24,6 +24,7 @@ _GATES: dict[str, Callable[[Cohort, float], Finding]] = {
     "detections": quality.detections,
     "accuracy": quality.accuracy,
 }
+_ON_COST = ("latency", "memory")
 _ON_ANSWERS = ("predictions", "confidence", "detections")
 
 
@@ -54,4 +55,6 @@ def _ask(cohort: Cohort, gate: str) -> Finding:
         return cohort.not_judged(gate, f"No {cohort.target} device has switched yet.")
     if gate in _ON_ANSWERS and plan.accept_changes and limit == getattr(Thresholds(), gate):
         return cohort.not_judged(gate, "A change in its answers was accepted.")
+    if gate in _ON_COST and limit == getattr(Thresholds(), gate):
+        limit = round(limit * cohort.growth, 1)
     return _GATES[gate](cohort, limit)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -55,6 +55,8 @@ class Known:
 
     labels: Sequence[str] = ()
     comparisons: Sequence[Comparison] = ()
+    # By old version and target: how many times as large its files are, at the same precision.
+    growth: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
 
 NOTHING_KNOWN = Known()
@@ -74,6 +76,14 @@ class Cohort:
         replaced = Counter(it.replaces for it in self.members if it.replaces).most_common(1)
         found = (it for it in self.release.comparisons for old, _ in replaced if it.old == old)
         return next(found, None)
+
+    @property
+    def growth(self) -> float:
+        """A larger model, which labels show to be no worse, was meant to cost that much more."""
+        found = self.comparison
+        if not (found and found.settled_by_labels):
+            return 1
+        return max(1, self.release.growth.get((found.old, self.target), 1))
 
     def not_judged(self, gate: str, why: str) -> Finding:
         return Finding(gate, self.target, "not judged", why)
