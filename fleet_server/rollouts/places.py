@@ -7,14 +7,14 @@ from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts.members import settle
 from fleet_server.rollouts.ordering import has_failed
 from fleet_server.rollouts.rule import Situation, Wish, gives_way
-from fleet_server.rollouts.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
+from fleet_server.rollouts.states import BYPASSED, IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from fleet_server.store.tables.devices import Intent
 from fleet_server.store.tables.rollouts import Member, Rollout
 
 NOTHING_EARLIER = "It has no earlier release to go back to, so it keeps serving this one."
 _PINNED = "It is pinned."
 _AGAIN = "A later rollout, pin or bundle has brought it again."
-_LATER = "A later rollout or bundle has it."
+_LATER = "A later rollout has it."
 
 
 def newcomer(rollout: Rollout, device: str) -> Member:
@@ -53,6 +53,8 @@ def apply_verbs(situation: Situation) -> None:
         if member.tick < rollout.retry_tick:
             anew = member.tick < rollout.begun_tick == rollout.retry_tick
             if anew or (member.state in (Step.FAILED, Step.SKIPPED) and not member.arrived):
+                if member.state == Step.SKIPPED:  # It was never counted into a wave.
+                    member.wave = rollout.waves - 1
                 settle(member, Step.PENDING)
                 member.arrived = member.ordered = False
         silent = member.state == Step.UPDATED and not situation.online
@@ -80,19 +82,42 @@ def _place_unfinished(
 ) -> None:
     if not situation.is_wanted_by(rollout):
         if member.state in UNFINISHED:
-            settle(member, Step.CANCELLED, f"The rollout was {rollout.state}.")
+            why = "Its pin has ended." if rollout.is_pin else f"The rollout was {rollout.state}."
+            settle(member, Step.CANCELLED, why)
     elif situation.is_pinned and not rollout.is_pin:
         if member.state != Step.SUPERSEDED:
             settle(member, Step.SKIPPED, _PINNED)
+    elif _comes_otherwise(situation, rollout, wish):
+        _place_as_brought(situation, rollout, member)
     elif _is_outranked(situation, rollout, wish) or (taken and gives_way(rollout, member)):
         if member.state != Step.SKIPPED or not member.reason:
-            settle(member, Step.SUPERSEDED, _LATER)
+            by_rollout = taken or (wish and wish.rollout and wish.rollout.id > rollout.id)
+            settle(member, Step.SUPERSEDED, _LATER if by_rollout else BYPASSED)
     elif (
         member.state not in UNFINISHED or situation.turn == rollout.id or _has_turn(rollout, member)
     ):
         _place_by_fitness(situation, rollout, member, wish)
     elif member.state in IN_FLIGHT:
         settle(member, Step.PENDING)
+
+
+def _comes_otherwise(situation: Situation, rollout: Rollout, wish: Wish | None) -> bool:
+    """Whether a bundle, or a way back from another release, gives it the rollout's own release."""
+    if wish is None or wish.installs or wish.version != rollout.version:
+        return False
+    if wish.rollout:
+        return wish.rollout is rollout and situation.serving == wish.version
+    return _rank(situation, wish) >= rollout.id
+
+
+def _place_as_brought(situation: Situation, rollout: Rollout, member: Member) -> None:
+    if member.state == Step.SKIPPED:
+        member.wave = rollout.waves - 1
+    member.arrived = situation.serving == rollout.version
+    if member.arrived:
+        settle(member, Step.UPDATED)
+    else:
+        settle(member, Step.PROVING, "It is installing the release from a bundle.")
 
 
 def _place_by_fitness(
@@ -124,11 +149,11 @@ def _rank(situation: Situation, wish: Wish | None) -> int:
 
 
 def _is_outranked(situation: Situation, rollout: Rollout, wish: Wish | None) -> bool:
-    """By what the device should run, or by its failure of the same release in a later rollout."""
+    """By what the device should run, or by what it has made of the same release elsewhere."""
     rollouts = situation.history.rollouts
     if not (wish and wish.rollout is rollout) and _rank(situation, wish) >= rollout.id:
         return True
-    return any(
+    return situation.has_left(rollout) or any(
         it.rollout > rollout.id
         and it.state == Step.FAILED
         and not it.arrived
@@ -185,6 +210,8 @@ def _still_serving(
         and not rollout.is_pin
     ):
         return Step.SKIPPED, "It is pinned, so it keeps serving this one."
+    if not situation.is_allowed:
+        return Step.FAILED, "It keeps serving this one, as the model's restriction allows no other."
     ours = status and status.wanted in (None, rollout.version)
     why = status.failure.message if ours and status and status.failure else ""
     return Step.FAILED, f"{why} {NOTHING_EARLIER}".strip()

@@ -15,7 +15,7 @@ from fleet_server.rollouts.judge import Action, Ruling, judge
 from fleet_server.rollouts.members import at
 from fleet_server.rollouts.plan import Finding
 from fleet_server.rollouts.reconciler import reconcile
-from fleet_server.rollouts.states import UNFINISHED, State, Step
+from fleet_server.rollouts.states import BYPASSED, UNFINISHED, State, Step
 from fleet_server.store.tables.alerts import Alert
 from fleet_server.store.tables.devices import Device, Group
 from fleet_server.store.tables.rollouts import Decision, Member, Rollout, Sweep
@@ -134,7 +134,7 @@ def _is_unused(work: Work, rollout: Rollout) -> bool:
     ahead = Member.wave >= rollout.wave
     if members.has_any(work, rollout, tried, ahead):
         return False
-    taken = members.has_any(work, rollout, at(Step.SUPERSEDED), ahead)
+    taken = members.has_any(work, rollout, at(Step.SUPERSEDED), Member.reason != BYPASSED, ahead)
     return taken or not members.has_any(work, rollout, tried)
 
 

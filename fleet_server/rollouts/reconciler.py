@@ -54,7 +54,6 @@ def _take_in(work: Work, situation: Situation) -> None:
         intent = assignments.intent_of(work, situation.device, situation.history.model)
         reports.take_in(situation, intent, status)
         if intent and reports.is_overtaken(situation, intent, status):
-            reports.note_overtaken(situation, intent)
             work.rows.delete(intent)
 
 

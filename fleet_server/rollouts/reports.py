@@ -22,11 +22,6 @@ def is_overtaken(situation: Situation, intent: Intent, status: ModelStatus) -> b
     return intent.order.attempt < status.attempt <= situation.device.issued
 
 
-def note_overtaken(situation: Situation, intent: Intent) -> None:
-    if (member := installing_member(situation, intent)) and member.state in IN_FLIGHT:
-        settle(member, Step.SUPERSEDED, "It installed an offline bundle.")
-
-
 def installing_member(situation: Situation, intent: Intent | None) -> Member | None:
     """The member whose install this order is."""
     member = situation.members.get(intent.rollout or 0) if intent else None
@@ -48,7 +43,7 @@ def take_in(situation: Situation, intent: Intent | None, status: ModelStatus) ->
     if serving and serving.version != left and serving.version not in status.held:
         _note_change(situation, intent, status, serving)
         situation.course = replace(situation.course, served=serving.version)
-    unordered.forget_taken_back(situation)
+    unordered.forget_what_lapsed(situation, status, None if overtaken else intent)
 
 
 def _follow(situation: Situation, intent: Intent, status: ModelStatus) -> None:
@@ -61,11 +56,8 @@ def _follow(situation: Situation, intent: Intent, status: ModelStatus) -> None:
         if not left_it and member.state in (*IN_FLIGHT, Step.UPDATED, Step.FAILED):
             _follow_install(member, rollout.version, status)
     elif order.version and status.failure and course.refused_attempt != order.attempt:
-        tick = situation.history.tick
-        refused = {it: at for it, at in course.refused.items() if at == tick}
-        situation.course = replace(
-            course, refused=refused | {order.version: tick}, refused_attempt=order.attempt
-        )
+        refused = unordered.with_entry(course.refused, order.version, situation.history.tick)
+        situation.course = replace(course, refused=refused, refused_attempt=order.attempt)
 
 
 def _follow_install(member: Member, version: str, status: ModelStatus) -> None:
@@ -118,7 +110,7 @@ def _called_off(situation: Situation, version: str) -> Member | None:
 def _note_own_rollback(situation: Situation, left: str, status: ModelStatus) -> None:
     ours = status.failure and status.wanted in (None, left)
     reason = status.failure.message if ours and status.failure else "It went back by itself."
-    unordered.forget(situation, lambda it: it.version == left)
+    unordered.note_leaving(situation, left)
     for member in situation.members.values():
         if member.arrived and situation.history.rollouts[member.rollout].version == left:
             settle(member, Step.FAILED, reason)

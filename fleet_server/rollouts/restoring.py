@@ -5,8 +5,10 @@ from sqlmodel import col, delete, select, update
 
 from fleet_server.fleet import Work
 from fleet_server.rollouts.history import history_of, rolled_out_models
+from fleet_server.rollouts.rule import History
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
-from fleet_server.store.tables.devices import Course, Device, Intent
+from fleet_server.rollouts.unordered import KEPT
+from fleet_server.store.tables.devices import Course, Device, Found, Intent
 from fleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
 
@@ -18,14 +20,19 @@ def adopt_what_runs(work: Work, reason: str) -> None:
     running = col(Rollout.state).in_(OPEN)
     work.db.exec(update(Rollout).where(running).values(state=State.ABORTED, reason=reason))
     work.db.exec(update(Rollout).values(followed=False))
-    ticks = {it: history_of(work, it).tick for it in rolled_out_models(work)}
+    histories = [history_of(work, it) for it in rolled_out_models(work)]
     for device in work.db.exec(select(Device)):
         # Past any attempt that the lost server gave, so that none is taken for one that failed.
         known, restored = device.issued, max(device.issued + 1, int(work.now))
         device.sequence = device.issued = restored
         device.courses = device.courses | {
-            model: replace(device.courses.get(model, Course()), lost=(known, restored, tick))
-            for model, tick in ticks.items()
+            it.model: _restored(device, it, (known, restored, it.tick)) for it in histories
         }
-    for model in ticks:
-        work.db.merge(Sweep(model=model))
+    for history in histories:
+        work.db.merge(Sweep(model=history.model))
+
+
+def _restored(device: Device, history: History, lost: tuple[int, int, int]) -> Course:
+    course, now = device.courses.get(history.model, Course()), device.serving(history.model)
+    found = [Found(now.version, after=max(history.rollouts))] if now else []
+    return replace(course, lost=lost, found=(*found, *course.found)[:KEPT])

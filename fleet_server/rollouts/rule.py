@@ -124,6 +124,18 @@ class Situation:
             for it in self.history.rollouts.values()
         )
 
+    def has_left(self, rollout: Rollout) -> bool:
+        """By itself, and since the rollout was begun or last retried."""
+        return self.course.left.get(rollout.version, 0) >= max(
+            rollout.begun_tick, rollout.retry_tick
+        )
+
+    def has_refused(self, version: str) -> bool:
+        """To go back to it. That is tried again after a rollback or retry that it is part of."""
+        ours = (self.history.rollouts[it] for it in self.members)
+        asked = max((max(it.rollback_tick, it.retry_tick) for it in ours), default=0)
+        return self.course.refused.get(version, -1) >= asked
+
     def has_arrived(self, rollout: Rollout) -> bool:
         return rollout.id in self.members and self.members[rollout.id].arrived
 
@@ -217,7 +229,7 @@ def _sources(situation: Situation) -> Iterator[Rollout | Found]:
         member = situation.members.get(rollout.id)
         if member and member.state == Step.FAILED and not member.arrived:
             refused.add(rollout.version)
-        else:
+        elif not situation.has_left(rollout):
             yield rollout
     yield from found
 
@@ -231,17 +243,15 @@ def _ways_back(situation: Situation) -> Iterator[Wish]:
         if it.state == Step.FAILED and not it.arrived
     }
     for version in (*(it.before.version for it in members if it.before), *situation.held):
-        if version not in failed:
+        if version not in failed and version not in situation.course.left:
             yield from _if_sound(situation, version)
 
 
 def _if_sound(situation: Situation, version: str, rollout: Rollout | None = None) -> Iterator[Wish]:
-    """A device that failed to go back tries again after an operator's next step."""
-    history = situation.history
     if rollout is None and situation.is_taken_back(version):
         return
     if version == situation.serving or (
-        situation.course.refused.get(version) != history.tick
+        not situation.has_refused(version)
         and _can_be_ordered(situation, version, proven=rollout is not None)
     ):
         yield Wish(version, rollout)

@@ -38,3 +38,4 @@ IN_FLIGHT = (Step.WAITING, Step.DOWNLOADING, Step.PROVING, Step.SHADOWING)
 UNFINISHED = (Step.PENDING, *IN_FLIGHT)
 
 REVOKED = "It was revoked."  # Why a member was skipped.
+BYPASSED = "A bundle, or the device itself, has chosen another release."  # Why one was superseded.

@@ -44,8 +44,18 @@ def note(
     members = situation.members.values()
     under = [it.rollout for it in members if it.arrived and not rollouts[it.rollout].is_pin]
     under += [it.after for it in earlier] + [overtaken.rollout or 0 if overtaken else 0]
-    found = Found(version, max(under), tick, attempt)
+    found = Found(version, max(under), tick, attempt, served=not attempt)
     situation.course = replace(situation.course, found=(found, *earlier)[:KEPT])
+
+
+def note_leaving(situation: Situation, version: str) -> None:
+    forget(situation, lambda it: it.version == version)
+    left = with_entry(situation.course.left, version, situation.history.tick)
+    situation.course = replace(situation.course, left=left)
+
+
+def with_entry(ticks: dict[str, int], version: str, tick: int) -> dict[str, int]:
+    return dict(sorted((ticks | {version: tick}).items(), key=lambda it: it[1])[-KEPT:])
 
 
 def forget(situation: Situation, is_gone: Callable[[Found], bool]) -> None:
@@ -54,6 +64,16 @@ def forget(situation: Situation, is_gone: Callable[[Found], bool]) -> None:
         situation.course = replace(situation.course, found=kept)
 
 
-def forget_taken_back(situation: Situation) -> None:
-    """Or it would stand over a retry that brings the release again."""
+def forget_what_lapsed(situation: Situation, status: ModelStatus, intent: Intent | None) -> None:
+    """A bundle that was called off, and a release that was taken back.
+
+    The first has proved nothing. The second would stand over a retry that brings it again.
+    """
+    course, latest = situation.course, max(status.attempt, intent.order.attempt if intent else 0)
+    if any(not it.served and it.version == course.served for it in course.found):
+        found = (
+            replace(it, served=it.served or it.version == course.served) for it in course.found
+        )
+        situation.course = replace(course, found=tuple(found))
+    forget(situation, lambda it: not it.served and it.attempt < latest)
     forget(situation, lambda it: situation.is_taken_back(it.version))

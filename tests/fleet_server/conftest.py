@@ -15,3 +15,12 @@ def paper(published, tmp_path):
     paper = PaperFleet(published, tmp_path / "server")
     with closing(paper.fleet):
         yield paper
+
+
+@pytest.fixture
+def bad(paper):
+    """The rollout of 2, which followed one of 1 to the devices a and b."""
+    paper.enrol("a", {"side": "north"})
+    paper.enrol("b", {"side": "south"})
+    paper.roll_out("1")
+    return paper.roll_out("2")

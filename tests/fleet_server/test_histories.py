@@ -235,11 +235,9 @@ class History:
         serving = self.paper.serving()
         with self.paper.fleet.read() as work:
             assert census.take(work).versions[MODEL] == Counter(filter(None, serving.values()))
-        stranded = self.paper.sql(
-            "SELECT device FROM alert WHERE code = 'stranded' AND resolved IS NULL"
-        )
+        stranded = self.paper.stranded()
         for name, version in serving.items():
-            assert (name,) in stranded or not self.model.is_taken_back(version, name), name
+            assert name in stranded or not self.model.is_taken_back(version, name), name
         for number, told in self.model.rollouts.items():
             shown = self.paper.rollout(number)
             on_it = {it.name for it in shown.devices if serving[it.name] == told.version}

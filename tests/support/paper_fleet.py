@@ -27,6 +27,7 @@ from tests.support.releases import MODEL
 from tests.support.site import QUICK, Site
 
 VERSIONS = ("1", "2", "3", "4")
+CANARY = {"waves": ("1", "100%"), "approve": True}
 
 
 def make_template(folder):
@@ -150,6 +151,16 @@ class PaperFleet:
     def steer(self, rollout, verb):
         with self.fleet.write() as work:
             operations.VERBS[verb](work, operations.find_rollout(work, rollout))
+
+    def after(self, rollout, verb="rollback"):
+        """What each device serves once that verb has had its effect."""
+        self.steer(rollout, verb)
+        self.settle()
+        return self.serving()
+
+    def stranded(self):
+        query = "SELECT device FROM alert WHERE code = 'stranded' AND resolved IS NULL"
+        return sorted(it for (it,) in self.sql(query))
 
     def withdraw(self, version):
         with self.fleet.write() as work:

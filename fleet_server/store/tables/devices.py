@@ -50,6 +50,7 @@ class Found(msgspec.Struct, frozen=True):
     after: int  # The last rollout that it stands over.
     tick: int = 0  # A rollback from before this does not take it back.
     attempt: int = 0  # Of the bundle's order.
+    served: bool = True  # Not while the bundle is still being installed.
 
 
 class Course(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -59,6 +60,7 @@ class Course(msgspec.Struct, frozen=True, omit_defaults=True):
     found: tuple[Found, ...] = ()  # Newest first.
     exported: tuple[Found, ...] = ()  # The bundles that were made for it, newest first.
     lost: tuple[int, int, int] | None = None  # A lost server's attempts lie between two; the tick.
+    left: dict[str, int] = {}  # The tick at which it went back from each version by itself.
     refused: dict[str, int] = {}  # The tick at which it failed to go back to each version.
     refused_attempt: int = 0  # The last order that is counted in `refused`.
     taken_back: tuple[str, ...] = ()  # The fallbacks that it has been told to drop.
