@@ -68,8 +68,9 @@ class Spool:
         with self._lock:
             self._flush()
             self._transact(self._report_losses)
-            records = self._transact(partial(self._stored, max_bytes))
-            self.has_records = records is None or bool(records or self._waiting)
+            stored = self._transact(partial(self._stored, max_bytes))
+            self.has_records = stored is None or bool(stored or self._waiting)
+            records = stored or []
             if not records and (records := list(self._fitting(iter(self._waiting), max_bytes))):
                 self._from_memory.append([it.id for it in records])
             return Batch(tuple(records))
