@@ -90,7 +90,7 @@ def _place_unfinished(
     elif _comes_otherwise(situation, rollout, wish):
         _place_as_brought(situation, rollout, member)
     elif _is_outranked(situation, rollout, wish) or (taken and gives_way(rollout, member)):
-        if member.state != Step.SKIPPED or not member.reason:
+        if member.state != Step.SKIPPED or not member.reason or situation.has_left(rollout):
             by_rollout = taken or (wish and wish.rollout and wish.rollout.id > rollout.id)
             settle(member, Step.SUPERSEDED, _LATER if by_rollout else BYPASSED)
     elif (

@@ -5,10 +5,8 @@ from sqlmodel import col, delete, select, update
 
 from fleet_server.fleet import Work
 from fleet_server.rollouts.history import history_of, rolled_out_models
-from fleet_server.rollouts.rule import History
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
-from fleet_server.rollouts.unordered import KEPT
-from fleet_server.store.tables.devices import Course, Device, Found, Intent
+from fleet_server.store.tables.devices import Course, Device, Intent
 from fleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
 
@@ -26,13 +24,10 @@ def adopt_what_runs(work: Work, reason: str) -> None:
         known, restored = device.issued, max(device.issued + 1, int(work.now))
         device.sequence = device.issued = restored
         device.courses = device.courses | {
-            it.model: _restored(device, it, (known, restored, it.tick)) for it in histories
+            it.model: replace(
+                device.courses.get(it.model, Course()), lost=(known, restored, it.tick)
+            )
+            for it in histories
         }
     for history in histories:
         work.db.merge(Sweep(model=history.model))
-
-
-def _restored(device: Device, history: History, lost: tuple[int, int, int]) -> Course:
-    course, now = device.courses.get(history.model, Course()), device.serving(history.model)
-    found = [Found(now.version, after=max(history.rollouts))] if now else []
-    return replace(course, lost=lost, found=(*found, *course.found)[:KEPT])

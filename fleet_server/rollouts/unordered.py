@@ -23,6 +23,8 @@ def note_bundle(situation: Situation, status: ModelStatus, overtaken: Intent | N
     bundle = next((it for it in course.exported if it.attempt == status.attempt), None)
     if bundle and status.failure:
         forget(situation, lambda it: it.attempt == bundle.attempt)
+        if situation.serving != bundle.version:
+            _note_left(situation, bundle.version, bundle.tick)
     elif bundle and all(it.attempt != bundle.attempt for it in course.found):
         note(situation, bundle.version, overtaken, bundle.tick, bundle.attempt)
 
@@ -50,7 +52,12 @@ def note(
 
 def note_leaving(situation: Situation, version: str) -> None:
     forget(situation, lambda it: it.version == version)
-    left = with_entry(situation.course.left, version, situation.history.tick)
+    _note_left(situation, version, situation.history.tick)
+
+
+def _note_left(situation: Situation, version: str, tick: int) -> None:
+    left = situation.course.left
+    left = with_entry(left, version, max(tick, left.get(version, 0)))
     situation.course = replace(situation.course, left=left)
 
 

@@ -88,13 +88,16 @@ def test_a_restore_orders_nothing_but_a_rollback_that_it_knows_holds(paper, bad)
     paper.after(bad)
     paper.pin("a", "4")
     paper.settle()
-    paper.unpin("a")
     paper.start("3")
     _restore(paper)
     paper.connect("b")
     paper.settle()
     assert paper.serving() == {"a": "4", "b": "1"}
     assert paper.sql("SELECT device FROM intent") == [("b",)]
+    paper.unpin("a")
+    paper.settle()
+    assert paper.serving()["a"] == "1"
+    assert paper.after(bad, "retry") == {"a": "2", "b": "2"}
 
 
 def test_a_restore_undoes_nothing_that_the_lost_server_did(paper, bad, tmp_path):
@@ -152,3 +155,15 @@ def test_a_bundle_that_was_called_off_is_no_way_back(paper, bad, monkeypatch):
         paper.settle()
     assert paper.after(paper.roll_out("3"))["a"] == "2"
     assert "4" not in paper.devices["a"].served
+
+
+def test_a_device_that_left_a_bundles_release_offline_is_not_given_it_again(paper, bad):
+    paper.disconnect("a")
+    third = paper.roll_out("3")
+    paper.devices["a"].hear(paper.export("a", "3"))
+    paper.devices["a"].work()
+    paper.devices["a"].go_back()
+    paper.connect("a")
+    paper.settle()
+    assert paper.serving()["a"] == "2"
+    assert paper.after(third, "retry")["a"] == "3"
