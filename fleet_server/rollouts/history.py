@@ -10,7 +10,7 @@ from fleet_server.devices.labels import is_allowed
 from fleet_server.devices.placement import Placement, Placer
 from fleet_server.fleet import Work, once
 from fleet_server.registry import restrictions
-from fleet_server.rollouts.rule import History, Situation
+from fleet_server.rollouts.situation import History, Situation
 from fleet_server.store.tables.devices import Course, Device, Group
 from fleet_server.store.tables.registry import Permit, Release
 from fleet_server.store.tables.rollouts import Member, Rollout

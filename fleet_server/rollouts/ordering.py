@@ -10,7 +10,8 @@ from fleet_server.rollouts import replacing
 from fleet_server.rollouts.history import place
 from fleet_server.rollouts.members import at, note_before, settle
 from fleet_server.rollouts.reports import installing_member
-from fleet_server.rollouts.rule import Situation, Wish
+from fleet_server.rollouts.rule import Wish
+from fleet_server.rollouts.situation import Situation
 from fleet_server.rollouts.states import IN_FLIGHT, State, Step
 from fleet_server.store.tables.devices import Intent
 from fleet_server.store.tables.rollouts import Member, Rollout

@@ -6,7 +6,8 @@ An install that has ended stays as history, until its release is taken back.
 from fleet_server.monitoring.stats import Stats
 from fleet_server.rollouts.members import settle
 from fleet_server.rollouts.ordering import has_failed
-from fleet_server.rollouts.rule import Situation, Wish, gives_way
+from fleet_server.rollouts.rule import Wish, gives_way
+from fleet_server.rollouts.situation import Situation
 from fleet_server.rollouts.states import BYPASSED, IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from fleet_server.store.tables.devices import Intent
 from fleet_server.store.tables.rollouts import Member, Rollout

@@ -8,7 +8,8 @@ from fleet_server.monitoring import alerts
 from fleet_server.rollouts import ordering, places, reports
 from fleet_server.rollouts.history import rolled_out_models, situation_of
 from fleet_server.rollouts.members import settle
-from fleet_server.rollouts.rule import Situation, Wish, should_run
+from fleet_server.rollouts.rule import Wish, should_run
+from fleet_server.rollouts.situation import Situation
 from fleet_server.rollouts.states import REVOKED, UNFINISHED, Step
 from fleet_server.store.tables.devices import Course, Device, Intent
 from ota.assignment import Order

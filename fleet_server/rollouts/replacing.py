@@ -10,7 +10,8 @@ from fleet_server.fleet import Work
 from fleet_server.registry import comparisons
 from fleet_server.rollouts.history import history_of
 from fleet_server.rollouts.plan import Plan
-from fleet_server.rollouts.rule import Situation, way_back
+from fleet_server.rollouts.rule import way_back
+from fleet_server.rollouts.situation import Situation
 from fleet_server.rollouts.states import UNFINISHED, State, Step
 from fleet_server.store.tables.registry import Release
 from ota.assignment import Comparing

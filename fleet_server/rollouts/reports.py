@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fleet_server.rollouts import unordered
 from fleet_server.rollouts.members import note_before, settle
 from fleet_server.rollouts.plan import Compared
-from fleet_server.rollouts.rule import Situation
+from fleet_server.rollouts.situation import Situation
 from fleet_server.rollouts.states import IN_FLIGHT, Step
 from fleet_server.store.tables.devices import Intent
 from fleet_server.store.tables.rollouts import Member

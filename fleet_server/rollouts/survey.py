@@ -14,7 +14,7 @@ from fleet_server.registry.releases import check_installable
 from fleet_server.rollouts import audience, replacing, waves, windows
 from fleet_server.rollouts.history import situation_of
 from fleet_server.rollouts.plan import Plan
-from fleet_server.rollouts.rule import Situation
+from fleet_server.rollouts.situation import Situation
 from fleet_server.rollouts.states import OPEN
 from fleet_server.store.bulk import slices
 from ota.comparison import Comparison

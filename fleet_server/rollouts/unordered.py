@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fleet_server.rollouts.rule import Situation
+from fleet_server.rollouts.situation import Situation
 from fleet_server.store.tables.devices import Course, Found, Intent
 from ota.messages import ModelStatus
 
