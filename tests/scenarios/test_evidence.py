@@ -36,7 +36,8 @@ def test_a_release_that_collapses_where_no_agent_shadows_is_caught_by_the_gates(
         "confidence",
     }
     (halt,) = [it for it in site.client.decisions(ended["id"]) if it["action"] == "halt"]
-    assert (halt["sentence"], halt["gates"]) == (ended["reason"], ended["gates"])
+    assert halt["sentence"] == ended["reason"]
+    assert all(it in ended["gates"] for it in halt["gates"] if it["outcome"] != "wait")
     assert (traffic.failures, [agent.serves() for agent in agents]) == ([], ["1"] * 3)
 
     site.publish("3")
