@@ -54,7 +54,8 @@ class Label(Change):
     def make(self, work: Work, devices: Sequence[Device]) -> None:
         for device in devices:
             labels.grant(device, self.changes[device.id])
-        _catch_up(work, devices)
+        deciding = audience.deciding_labels(work)
+        _catch_up(work, [it for it in devices if deciding & self.changes[it.id].keys()])
 
     def details(self, device: Device) -> str:
         return msgspec.json.encode({"labels": self.changes[device.id]}).decode()

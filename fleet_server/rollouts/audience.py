@@ -1,17 +1,31 @@
 """Who is in a rollout: those selected at its start, and those that come to match it later."""
 
-from fleet_server.devices import inventory
+from sqlmodel import select
+
+from fleet_server.devices import inventory, labels
+from fleet_server.devices.placement import POWER_LABEL
 from fleet_server.errors import ConflictError
 from fleet_server.fleet import Work
 from fleet_server.monitoring.alerts import resolve
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.reconciler import reconcile_all
-from fleet_server.store.tables.devices import Device
+from fleet_server.store.tables.devices import Device, Group
+from fleet_server.store.tables.rollouts import Rollout
 
 
 def catch_up(work: Work, device: Device) -> None:
     """After it has enrolled, or its name, labels or hardware have changed."""
     reconcile_all(work, device)
+
+
+def deciding_labels(work: Work) -> set[str]:
+    """The keys of the labels that can change what a device should run."""
+    keys = {POWER_LABEL, *labels.restricting_keys(work)}
+    for selector in work.db.exec(select(Group.select)):
+        keys.update(selector)
+    for plan, group in work.db.exec(select(Rollout.plan, Rollout.rollback_group)):
+        keys.update(plan.select, group or ())
+    return keys
 
 
 def approve(work: Work, device: Device) -> None:
