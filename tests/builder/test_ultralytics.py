@@ -80,7 +80,10 @@ def draft_with_data(exports, folder, name, count):
         pixels = np.roll(data.coffee()[:300], 7 * index, axis=1)
         Image.fromarray(pixels).save(place / f"{index}.bmp")
         boxes = [(p.index, *np.divide(p.box, [600, 300] * 2)) for p in pipeline.predict(pixels)]
-        lines = [f"{n} {(a + c) / 2} {(b + d) / 2} {c - a} {d - b}\n" for n, a, b, c, d in boxes]
+        lines = [
+            f"{n} {(a + c) / 2} {(b + d) / 2} {max(c - a, 0)} {max(d - b, 0)}\n"
+            for n, a, b, c, d in boxes
+        ]
         (place / f"{index}.txt").write_text("".join(lines))
     (folder / "data.yaml").write_text("train: train\nval: val\n")
     text = spec.read_text().replace("# evaluation", "evaluation").replace("= 1.0 ", "= 60.0 ")
