@@ -142,7 +142,7 @@ class Comparer:
         return f"It needs {needs}, which callers of /v2 do not send. It agrees {mean:.0%} there."
 
     def _other_pipelines(self) -> dict[str, Pipeline]:
-        """With the other order of colours, and with the old release's colours and scaling."""
+        """With the other order of colours, the old release's colours and scaling, or its crop."""
         spec, was = self._pipeline.spec, self._old.pipeline.image
         if not spec.image or not was or was.channels != spec.image.channels:
             return {}
@@ -150,6 +150,7 @@ class Comparer:
         images = (
             replace(spec.image, color=swapped),
             replace(spec.image, color=was.color, range=was.range, mean=was.mean, std=was.std),
+            replace(spec.image, resize=was.resize, crop_fraction=was.crop_fraction),
         )
         return {
             " and ".join(other_settings(other, spec).values()): Pipeline(
