@@ -13,7 +13,7 @@ from device_targets.tasks import Predictions
 from ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, Pair, agreement, is_under
 from ota.comparison.contract import Side, feeds_other_pixels, is_comparable, other_settings
 from ota.comparison.recorded import compact
-from ota.comparison.verdict import compare
+from ota.comparison.verdict import compare, least_gain
 from ota.messages import MAX_TEXT, Problem
 from ota.release import Artifact, verify_file
 
@@ -123,7 +123,7 @@ class Comparer:
         settings = (
             agreement.mend(setting, other, own)
             for setting, other in self._other_shares.items()
-            if agreement.is_clearly_higher(other, own)
+            if agreement.is_clearly_higher(other, own, least_gain(setting.split(" and ")))
         )
         order = agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
         found = self._stale_callers() or agreement.likeliest(*settings, order)

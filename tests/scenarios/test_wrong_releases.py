@@ -1,11 +1,13 @@
 """A wrong release is stopped with no flags, and a bad input is no evidence against a good one."""
 
+import io
 import itertools
 import json
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper, save
+from PIL import Image
 
 import edgefleet
 from agent.serving.wire import File, Infer
@@ -99,6 +101,23 @@ def test_with_no_waiting_a_device_still_compares_on_its_latest_inputs(site):
     site.publish("3", fault="reordered", labels=("blue", "green", "red"))
     ended = site.roll_out("3")
     assert (ended["state"], _gate(ended)["outcome"], agent.serves()) == ("completed", "pass", "3")
+
+
+def test_a_device_finds_a_wrong_crop_that_agrees_more_than_the_floor(site):
+    def framed(border, middle):
+        pixels = np.full((40, 40, 3), border, np.uint8)
+        pixels[10:30, 10:30] = middle
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    agent, colours = _add(site), 200 * np.eye(3)
+    site.deploy("1")
+    for n in range(30):
+        agent.ask(framed(colours[n % 3] + n, colours[(n + (n % 10 < 3)) % 3]))
+    site.publish("2", framing={"resize": "crop", "crop_fraction": 0.5})
+    ended = site.roll_out("2")
+    assert (ended["state"], agent.serves()) == ("halted", "1")
+    assert 'With resize = "stretch"' in ended["reason"]
 
 
 def test_the_first_wave_shadows_so_a_wrong_release_answers_nobody(site):

@@ -45,6 +45,7 @@ def make_release(
     requires=(),
     labels=LABELS,
     color="rgb",
+    framing=None,
     input_name="image",
 ):
     """`ballast` is bytes of weights that only add size.
@@ -75,7 +76,7 @@ def make_release(
                 task="classification",
                 inputs=(TensorInfo(input_name, (-1, 3, SIDE, SIDE), "float32"),),
                 outputs=(TensorInfo("logits", (-1, 3), "float32"),),
-                image=ImageSpec(size=(SIDE, SIDE), color=color),
+                image=ImageSpec(size=(SIDE, SIDE), color=color, **framing or {}),
             ),
             model_files=(_write_model(folder, target, version, fault, weights, input_name),),
             labels=describe_file(folder, "labels.txt"),
