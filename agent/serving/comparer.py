@@ -123,7 +123,7 @@ class Comparer:
         settings = (
             agreement.mend(setting, other, own)
             for setting, other in self._other_shares.items()
-            if agreement.is_clearly_higher(other, own, least_gain(setting.split(" and ")))
+            if agreement.is_clearly_higher(other, own, least_gain(setting.split()))
         )
         order = agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
         found = self._stale_callers() or agreement.likeliest(*settings, order)
