@@ -78,6 +78,8 @@ class Trial:
         ended = json.loads(done.stdout or "{}")
         if "state" not in ended:
             said = ended.get("error", {}).get("message") or done.stderr.strip().splitlines()[-1]
+            if "has not finished" in said:
+                return "time limit", said
             if "may not replace" not in said:
                 return "build", said
             return "comparison" if command == "deploy" else "server", said

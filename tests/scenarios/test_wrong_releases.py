@@ -371,8 +371,10 @@ def test_a_device_is_judged_by_what_it_serves_once_the_past_is_settled(site):
     agent.stop()
     for version in "34":
         site.publish(version, input_name="x", labels=SHIFTED)
-    site.start_rollout("3", accept_changes=True)
-    site.client.steer_rollout(site.start_rollout("4")["id"], "abort")
+    missed = site.start_rollout("3", accept_changes=True)
+    assert site.client.replaced_by(f"{MODEL}:9") == ["3"]
+    for rollout in (site.start_rollout("4"), missed):
+        site.client.steer_rollout(rollout["id"], "abort")
     assert site.client.replaced_by(f"{MODEL}:9") == ["2"]
 
 
