@@ -73,7 +73,7 @@ def test_a_halt_is_seen_live_explained_and_rolled_back(site, page):
 
     page.goto("/")
     page.locator("#attention").get_by_role("link", name="has halted").click()
-    confirm(page, "Roll back", "goes back to what it had before")
+    confirm(page, "Roll back", "every device that it selects leaves")
     expect(page.locator("#state")).to_have_text("Rolled back")
     assert [agent.serves() for agent in agents] == ["1"] * 3
     page.goto("/alerts")
