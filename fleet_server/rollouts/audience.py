@@ -23,8 +23,8 @@ def deciding_labels(work: Work) -> set[str]:
     keys = {POWER_LABEL, *labels.restricting_keys(work)}
     for selector in work.db.exec(select(Group.select)):
         keys.update(selector)
-    for plan, group in work.db.exec(select(Rollout.plan, Rollout.rollback_group)):
-        keys.update(plan.select, group or ())
+    for rollout in work.db.exec(select(Rollout)):
+        keys.update(rollout.plan.select, rollout.rollback_group or ())
     return keys
 
 
