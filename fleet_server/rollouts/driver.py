@@ -57,16 +57,16 @@ def sweep_once(fleet: Fleet) -> bool | None:
 def judge_all(fleet: Fleet) -> bool:
     """True if a wave has passed, so that the next can be judged at once."""
     with fleet.read() as work:
-        moving = [it.id for it in _moving(work)]
+        moving = _moving(work)
     return sum(_move(fleet, it) for it in moving) > 0
 
 
-def _moving(work: Work) -> Sequence[Rollout]:
+def _moving(work: Work) -> Sequence[int]:
     reverting = col(Rollout.reverting) & (col(Rollout.state) != State.ROLLED_BACK)
     unfinished = col(Member.state).in_([Step.PENDING, Step.WAITING])
     late = select(Member.device).where(Member.rollout == Rollout.id, unfinished).exists()
     followed = (col(Rollout.state) == State.COMPLETED) & late
-    query = select(Rollout).where(or_(Rollout.state == State.RUNNING, reverting, followed))
+    query = select(Rollout.id).where(or_(Rollout.state == State.RUNNING, reverting, followed))
     return work.db.exec(query.order_by(col(Rollout.id))).all()
 
 

@@ -40,3 +40,14 @@ def settle(member: Member, step: Step, reason: str = "") -> None:
 def note_before(member: Member, installed: Installed | None, version: str) -> None:
     if installed and (installed.version != version or member.before is None):
         member.before = installed
+
+
+def has_refused(member: Member) -> bool:
+    """Whether the device failed the release, and is not just unable to leave it."""
+    return member.state == Step.FAILED and not member.arrived
+
+
+def join_last_wave_if_skipped(member: Member, rollout: Rollout) -> None:
+    """A device that was skipped was counted into no wave, so it joins the last."""
+    if member.state == Step.SKIPPED:
+        member.wave = rollout.waves - 1

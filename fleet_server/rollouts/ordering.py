@@ -8,7 +8,12 @@ from fleet_server.devices.placement import MAX_CHOICES
 from fleet_server.fleet import Work
 from fleet_server.rollouts import replacing
 from fleet_server.rollouts.history import place
-from fleet_server.rollouts.members import at, note_before, settle
+from fleet_server.rollouts.members import (
+    at,
+    join_last_wave_if_skipped,
+    note_before,
+    settle,
+)
 from fleet_server.rollouts.reports import installing_member
 from fleet_server.rollouts.rule import Wish
 from fleet_server.rollouts.situation import Situation
@@ -62,8 +67,7 @@ def end_shadowing(work: Work, situation: Situation, intent: Intent) -> None:
 def _install(work: Work, situation: Situation, rollout: Rollout, member: Member) -> None:
     device, plan = situation.device, rollout.plan
     choices = place(work, device, rollout.model, rollout.version, rollout).choices
-    if member.state == Step.SKIPPED:
-        member.wave = rollout.waves - 1
+    join_last_wave_if_skipped(member, rollout)
     member.target, member.compared, member.ordered = choices[0].target, None, True
     note_before(member, device.serving(rollout.model), rollout.version)
     first = _goes_first(work, rollout, member)

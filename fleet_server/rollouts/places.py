@@ -4,7 +4,7 @@ An install that has ended stays as history, until its release is taken back.
 """
 
 from fleet_server.monitoring.stats import Stats
-from fleet_server.rollouts.members import settle
+from fleet_server.rollouts.members import has_refused, join_last_wave_if_skipped, settle
 from fleet_server.rollouts.ordering import has_failed
 from fleet_server.rollouts.rule import Wish, gives_way
 from fleet_server.rollouts.situation import Situation
@@ -25,7 +25,7 @@ def newcomer(rollout: Rollout, device: str) -> Member:
         device=device,
         wave=rollout.waves - 1,
         state=Step.SKIPPED.value,
-        tick=max(rollout.retry_tick, rollout.resume_tick),
+        tick=rollout.member_tick,
     )
 
 
@@ -49,13 +49,12 @@ def apply_verbs(situation: Situation) -> None:
     """What `retry` and `resume` mean for this device, if it has not had that yet."""
     for member in situation.members.values():
         rollout = situation.history.rollouts[member.rollout]
-        if member.tick >= (latest := max(rollout.retry_tick, rollout.resume_tick)):
+        if member.tick >= (latest := rollout.member_tick):
             continue
         if member.tick < rollout.retry_tick:
             anew = member.tick < rollout.begun_tick == rollout.retry_tick
             if anew or (member.state in (Step.FAILED, Step.SKIPPED) and not member.arrived):
-                if member.state == Step.SKIPPED:  # It was never counted into a wave.
-                    member.wave = rollout.waves - 1
+                join_last_wave_if_skipped(member, rollout)
                 settle(member, Step.PENDING)
                 member.arrived = member.ordered = False
         silent = member.state == Step.UPDATED and not situation.online
@@ -112,8 +111,7 @@ def _comes_otherwise(situation: Situation, rollout: Rollout, wish: Wish | None) 
 
 
 def _place_as_brought(situation: Situation, rollout: Rollout, member: Member) -> None:
-    if member.state == Step.SKIPPED:
-        member.wave = rollout.waves - 1
+    join_last_wave_if_skipped(member, rollout)
     member.arrived = situation.serving == rollout.version
     if member.arrived:
         settle(member, Step.UPDATED)
@@ -128,8 +126,7 @@ def _place_by_fitness(
         settle(member, Step.SKIPPED, why)
         return
     due = situation.is_due(rollout)
-    if member.state == Step.SKIPPED:
-        member.wave = rollout.waves - 1
+    join_last_wave_if_skipped(member, rollout)
     if wish and due:
         settle(member, Step.WAITING, f"It first goes back to {wish.version}.")
     elif member.state != Step.PENDING:
@@ -156,8 +153,7 @@ def _is_outranked(situation: Situation, rollout: Rollout, wish: Wish | None) -> 
         return True
     return situation.has_left(rollout) or any(
         it.rollout > rollout.id
-        and it.state == Step.FAILED
-        and not it.arrived
+        and has_refused(it)
         and rollouts[it.rollout].version == rollout.version
         and not situation.is_undone(rollouts[it.rollout])
         for it in situation.members.values()
@@ -168,7 +164,7 @@ def _when_undone(
     situation: Situation, rollout: Rollout, member: Member, intent: Intent | None
 ) -> tuple[Step, str]:
     step, status = Step(member.state), situation.status
-    refused = step == Step.FAILED and not member.arrived
+    refused = has_refused(member)
     heard = intent is None or (status is not None and status.attempt >= intent.order.attempt)
     if situation.serving == rollout.version:
         return _still_serving(situation, rollout, member, intent)
@@ -199,9 +195,8 @@ def _still_serving(
     ordered = intent.order.version if intent else None
     leaving = intent if ordered and not situation.is_taken_back(ordered) else None
     if leaving and not has_failed(situation, leaving):
-        return Step.ROLLING_BACK, status.delay.message if status and status.delay else _refusal(
-            situation
-        )
+        why = status.delay.message if status and status.delay else _refusal(situation)
+        return Step.ROLLING_BACK, why
     if leaving and status and status.failure:
         why = status.failure.message
         return Step.FAILED, f"It keeps serving this one, as {leaving.order.version} failed. {why}"

@@ -25,7 +25,7 @@ STALLED, STALLED_SECONDS = "stalled", 86_400
 
 def rule_on(work: Work, rollout: Rollout) -> Ruling | None:
     """It only reads. None while a retry or a resume has not reached every member."""
-    tick = max(rollout.retry_tick, rollout.resume_tick)
+    tick = rollout.member_tick
     sweeping = rollout.model in sweeps.under_way(work)
     if tick and sweeping and members.has_any(work, rollout, Member.tick < tick):
         return None

@@ -64,7 +64,7 @@ def _pass_over(situation: Situation) -> None:
         unsettled = member.state == Step.UPDATED and situation.is_undone(rollout)
         if unsettled or member.state in (*UNFINISHED, Step.ROLLING_BACK):
             settle(member, Step.SKIPPED, REVOKED)
-        member.tick = max(rollout.retry_tick, rollout.resume_tick)
+        member.tick = rollout.member_tick
 
 
 def _tell_what_is_taken_back(work: Work, situation: Situation, intent: Intent | None) -> None:

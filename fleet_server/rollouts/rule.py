@@ -7,6 +7,7 @@ has taken back. Operations only record the facts that this reads.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fleet_server.rollouts.members import has_refused
 from fleet_server.rollouts.situation import Situation
 from fleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from fleet_server.store.tables.devices import Found
@@ -75,7 +76,7 @@ def _sources(situation: Situation) -> Iterator[Rollout | Found]:
         if rollout.is_pin or rollout.version in refused or situation.is_undone(rollout):
             continue
         member = situation.members.get(rollout.id)
-        if member and member.state == Step.FAILED and not member.arrived:
+        if member and has_refused(member):
             refused.add(rollout.version)
         elif not situation.has_left(rollout):
             yield rollout
@@ -85,11 +86,7 @@ def _sources(situation: Situation) -> Iterator[Rollout | Found]:
 def _ways_back(situation: Situation) -> Iterator[Wish]:
     yield from _offers(situation, urgent=True)
     members = [situation.members[it] for it in sorted(situation.members, reverse=True)]
-    failed = {
-        situation.history.rollouts[it.rollout].version
-        for it in members
-        if it.state == Step.FAILED and not it.arrived
-    }
+    failed = {situation.history.rollouts[it.rollout].version for it in members if has_refused(it)}
     for version in (*(it.before.version for it in members if it.before), *situation.held):
         if version not in failed and version not in situation.course.left:
             yield from _if_sound(situation, version)

@@ -85,7 +85,7 @@ def add_members(work: Work, rollout: Rollout, found: Survey, some: Sequence[Pros
 
 
 def launch(work: Work, rollout: Rollout) -> None:
-    rollout.followed = not rollout.is_pin
+    rollout.followed = True
     if rollout.reason == _FILLING:
         rollout.state, rollout.reason, rollout.wave_began = State.RUNNING, "", work.now
     sweeps.begin(work, rollout.model)

@@ -38,6 +38,11 @@ class Rollout(Table, table=True):
     comparisons: tuple[Comparison, ...] = document(tuple[Comparison, ...], default=())
     created: float
 
+    @property
+    def member_tick(self) -> int:
+        """Its latest retry or resume, which each member must be brought up to."""
+        return max(self.retry_tick, self.resume_tick)
+
 
 class Member(Table, table=True):
     """One device's part in a rollout."""
