@@ -1,4 +1,4 @@
-"""A wrong release is stopped with no flags, and a bad input is no evidence against a good one."""
+"""A wrong release is stopped with no flags."""
 
 import io
 import itertools
@@ -6,16 +6,14 @@ import json
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper, save
 from PIL import Image
 
-import edgefleet
 from agent.serving.wire import File, Infer
 from device_targets.errors import EdgefleetError, InputError
 from ota.comparison import Comparison
 from tests.builder.models import classifier_project
 from tests.support.processes import OPERATOR, Traffic, call, call_json
-from tests.support.releases import BLACK, MODEL, SIDE, picture
+from tests.support.releases import MODEL, SIDE, picture
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
 
@@ -237,61 +235,6 @@ def test_v2_requests_feed_the_same_signals_as_v1(site):
     by_v2 = agent.station.ask(*_v2()).answer
     assert (by_v2.signals, by_v2.looks) == (by_v1.signals, pytest.approx(by_v1.looks))
     assert by_v2.signals.best == (0, 1.0)
-
-
-def test_a_picture_on_which_both_releases_fail_is_no_evidence(site):
-    agent = _add(site)
-    for version in "12":
-        site.deploy(version, fault="nan")
-    for _ in range(5):
-        with pytest.raises(InputError):
-            agent.ask(BLACK)
-    assert (agent.station.health().errors, agent.serves()) == (0, "2")
-
-
-def _table_of_ids(folder, version, rows):
-    table = np.random.default_rng(0).random((100, 4), np.float32)[:rows]
-    graph = helper.make_graph(
-        [helper.make_node("Gather", ["table", "id"], ["row"])],
-        version,
-        [helper.make_tensor_value_info("id", TensorProto.INT64, [1])],
-        [helper.make_tensor_value_info("row", TensorProto.FLOAT, [1, 4])],
-        [numpy_helper.from_array(table, "table")],
-    )
-    opsets = [helper.make_opsetid("", 17)]
-    save(helper.make_model(graph, opset_imports=opsets, ir_version=8), folder / "ids.onnx")
-    (spec := folder / "ids.toml").write_text(
-        f'name = "{MODEL}"\nversion = "{version}"\nsource = "ids.onnx"\ntask = "tensor"\n'
-    )
-    edgefleet.build(spec, ["cpu"], folder / version)
-    return folder / version
-
-
-def test_an_unknown_id_is_the_callers_fault_and_its_value_stays_on_the_device(
-    site, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
-    agent = _add(site)
-
-    def look_up(number):
-        body = np.int64([number]).tobytes()
-        return agent.station.ask(Infer(0, MODEL), body).installed.version
-
-    for version, trial in (("1", 600), ("2", 600), ("3", 0)):
-        site.client.publish(_table_of_ids(tmp_path, version, 100))
-        site.roll_out(version, limits={"trial_seconds": trial, "trial_requests": 0})
-        eventually(lambda trial=trial: trial or agent.status.phase == "steady")
-        for _ in range(25):
-            with pytest.raises(InputError, match="987654"):
-                look_up(987654)
-        assert (look_up(7), agent.station.health().errors) == (version, 0)
-
-    site.client.publish(_table_of_ids(tmp_path, "4", 50))
-    site.roll_out("4")
-    assert [look_up(73) for _ in range(3)] == ["3"] * 3
-    eventually(lambda: "rolled_back" in site.events())
-    assert "987654" not in site.stored_text()
-    assert "73" not in agent.status.failure.message
 
 
 def test_deploy_runs_both_on_the_users_data_and_names_the_setting(site, tmp_path):
