@@ -1,9 +1,11 @@
 """Puts a release, and an assignment for each chosen device, into one file for a USB stick."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fleet_server.batches import in_batches
 from fleet_server.devices import assignments, inventory, telemetry
 from fleet_server.devices.placement import Placer
 from fleet_server.errors import ConflictError
@@ -13,7 +15,6 @@ from fleet_server.rollouts import replacing, unordered
 from fleet_server.rollouts.history import situation_of
 from fleet_server.rollouts.plan import Plan
 from fleet_server.rollouts.survey import Survey, survey
-from fleet_server.store.bulk import slices
 from fleet_server.trust import repository
 from ota.assignment import Order, Shadowing
 from ota.bundle import Index, Letter
@@ -21,7 +22,6 @@ from ota.manifest import AGENT
 from ota.transfer import names
 from ota.trust.envelope import Validity
 
-LETTERS_AT_ONCE = 200
 SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
 
 
@@ -47,11 +47,14 @@ def pack(
         _note_export(work, found, seconds)
     letters: dict[str, Letter] = {}
     manifests: set[str] = set()
-    for some in slices((it.device for it in found.prospects if it.target), LETTERS_AT_ONCE):
-        with fleet.write() as work:
-            more, theirs = _letters(work, found, some)
-        letters |= more
-        manifests |= theirs
+
+    def write_letters(work: Work, ids: Sequence[str]) -> int:
+        more, theirs = _letters(work, found, ids)
+        letters.update(more)
+        manifests.update(theirs)
+        return len(more)
+
+    in_batches(fleet, [it.device for it in found.prospects if it.target], write_letters)
     with fleet.write() as work:
         return _contents(work, found, seconds, letters, manifests)
 
@@ -67,7 +70,7 @@ def _note_export(work: Work, found: Survey, seconds: float) -> None:
     release.exported_until = max(release.exported_until, work.now + seconds)
 
 
-def _letters(work: Work, found: Survey, ids: list[str]) -> tuple[dict[str, Letter], set[str]]:
+def _letters(work: Work, found: Survey, ids: Sequence[str]) -> tuple[dict[str, Letter], set[str]]:
     """Also the manifests that they name."""
     name, version, plan = found.model, found.version, found.plan
     placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()

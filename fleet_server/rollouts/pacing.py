@@ -4,19 +4,20 @@ Only devices that are online get a turn, because the others would be late for it
 """
 
 from collections import defaultdict
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from sqlalchemy import select
 from sqlmodel import col, update
 
+from fleet_server.batches import in_batches
 from fleet_server.devices import inventory
 from fleet_server.fleet import Fleet, Work
 from fleet_server.rollouts import members, windows
 from fleet_server.rollouts.members import at
 from fleet_server.rollouts.reconciler import reconcile
 from fleet_server.rollouts.states import Step
-from fleet_server.rollouts.sweeps import MOST_DEVICES
 from fleet_server.store.bulk import slices
 from fleet_server.store.tables.devices import Device
 from fleet_server.store.tables.rollouts import Member, Rollout
@@ -50,11 +51,13 @@ def whose_turn(work: Work, rollout: Rollout) -> Turns:
 
 
 def give_turns(fleet: Fleet, rollout: Rollout, turns: Turns) -> None:
-    for ids, turn in ((turns.gone, None), (turns.due, rollout.id)):
-        for some in slices(ids, MOST_DEVICES):
-            with fleet.write() as work:
-                for device in inventory.load(work, some):
-                    reconcile(work, device, rollout.model, turn)
+    def pass_on(work: Work, ids: Sequence[str], turn: int | None) -> int:
+        for device in inventory.load(work, ids):
+            reconcile(work, device, rollout.model, turn)
+        return len(ids)
+
+    in_batches(fleet, turns.gone, partial(pass_on, turn=None))
+    in_batches(fleet, turns.due, partial(pass_on, turn=rollout.id))
     for reason, ids in turns.news.items():
         for some in slices(ids):
             with fleet.write() as work:
