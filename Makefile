@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-NATIVE := $(wildcard device_targets/preprocess/native/*)
+NATIVE := $(wildcard device_targets/edgefleet_targets/preprocess/native/*)
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: setup demo lint test test-full test-heavy bench wheels pins

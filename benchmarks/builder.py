@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.builder_vendors import DEFAULTS
-from builder.errors import refusing
-from builder.job import Job
-from builder.opening import open_job
-from builder.progress import Progress
-from builder.report.tables import drop_text
-from builder.search.judge import Judge
-from device_targets.errors import EdgefleetError
-from device_targets.profiles import find_target
+from edgefleet_builder.errors import refusing
+from edgefleet_builder.job import Job
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.report.tables import drop_text
+from edgefleet_builder.search.judge import Judge
+from edgefleet_targets.errors import EdgefleetError
+from edgefleet_targets.profiles import find_target
 from tests.builder import real_models
 from tests.builder.environments import new_cache
 

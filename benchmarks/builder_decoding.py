@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from builder import build
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_ota.release import read_release
 from tests.builder import real_models
 
 ROUNDS = 3

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import SimpleNamespace
 
-from builder.backends import Built
-from builder.backends.lite_rt.graph import lite_graph
-from builder.formats import tflite_file
-from builder.job import Job
-from device_targets.profiles import Target
+from edgefleet_builder.backends import Built
+from edgefleet_builder.backends.lite_rt.graph import lite_graph
+from edgefleet_builder.formats import tflite_file
+from edgefleet_builder.job import Job
+from edgefleet_targets.profiles import Target
 
 
 @contextlib.contextmanager

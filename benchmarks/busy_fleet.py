@@ -18,7 +18,7 @@ from sqlalchemy import MetaData, text
 
 from benchmarks.scale_rig import Rig
 from edgefleet.simulator.light import holdings
-from fleet_server.store.postgres import WRITERS_LOCK
+from edgefleet_server.store.postgres import WRITERS_LOCK
 from tests.support.engines import Postgres, postgres_programs
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually

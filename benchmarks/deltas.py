@@ -19,10 +19,10 @@ from onnx import numpy_helper
 
 from benchmarks.resnet import build_release, photos
 from edgefleet import Preprocessor
-from ota.delta.make import ModelFile, make_delta
-from ota.formats import decode
-from ota.manifest import TensorMap
-from ota.release import read_release
+from edgefleet_ota.delta.make import ModelFile, make_delta
+from edgefleet_ota.formats import decode
+from edgefleet_ota.manifest import TensorMap
+from edgefleet_ota.release import read_release
 
 PEERS = {
     "zstd": "zstd -qf -19 --long=27 --patch-from={old} {new} -o {out}",
@@ -32,7 +32,7 @@ PEERS = {
 # In a new process, so that its peak memory is the delta's alone.
 APPLY = """
 import filecmp, os, re, sys
-from ota.delta.apply import apply_delta
+from edgefleet_ota.delta.apply import apply_delta
 def peak(): return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 delta, old, new, out = sys.argv[1:]
 before = peak()

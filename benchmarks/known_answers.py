@@ -18,15 +18,15 @@ import msgspec
 
 from benchmarks.known_answers_faults import faulty_pipelines, honest_pipelines, retrained
 from benchmarks.known_answers_models import MODELS
-from builder import build
-from builder.job import prepare
-from builder.known_answers.cases import choose_cases
-from builder.known_answers.tolerances import fit_tolerances
-from builder.opening import open_job
-from builder.progress import Progress
-from builder.spec import KnownAnswerChoice
-from device_targets.errors import ModelError
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_builder.job import prepare
+from edgefleet_builder.known_answers.cases import choose_cases
+from edgefleet_builder.known_answers.tolerances import fit_tolerances
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.spec import KnownAnswerChoice
+from edgefleet_ota.release import read_release
+from edgefleet_targets.errors import ModelError
 
 HARM_SAMPLES = 24
 

@@ -7,10 +7,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from msgspec.structs import replace as changed
 
-from builder.formats import sizeable_spans
-from builder.source import reference_target
-from device_targets.pipeline import Pipeline, open_runtime
-from device_targets.profiles import builtin_targets
+from edgefleet_builder.formats import sizeable_spans
+from edgefleet_builder.source import reference_target
+from edgefleet_targets.pipeline import Pipeline, open_runtime
+from edgefleet_targets.profiles import builtin_targets
 
 
 def honest_pipelines(job, artifact):

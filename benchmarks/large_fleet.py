@@ -11,19 +11,19 @@ import msgspec
 import numpy as np
 from sqlmodel import select
 
-from device_targets.probe import probe
-from fleet_server.devices import assignments, inventory
-from fleet_server.monitoring import alerts
-from fleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
-from fleet_server.monitoring.stats import Stats
-from fleet_server.rollouts import driver, reconciler
-from fleet_server.store.bulk import slices
-from fleet_server.store.tables.access import AuditEntry
-from fleet_server.store.tables.devices import Device, Intent
-from fleet_server.store.tables.rollouts import Member, Rollout
-from fleet_server.store.tables.telemetry import DeviceEvent, Total
-from ota.messages import Hello, Installed, ModelStatus, Problem, Status
-from ota.telemetry import bucket_of
+from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem, Status
+from edgefleet_ota.telemetry import bucket_of
+from edgefleet_server.devices import assignments, inventory
+from edgefleet_server.monitoring import alerts
+from edgefleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
+from edgefleet_server.monitoring.stats import Stats
+from edgefleet_server.rollouts import driver, reconciler
+from edgefleet_server.store.bulk import slices
+from edgefleet_server.store.tables.access import AuditEntry
+from edgefleet_server.store.tables.devices import Device, Intent
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+from edgefleet_server.store.tables.telemetry import DeviceEvent, Total
+from edgefleet_targets.probe import probe
 from tests.support.releases import MODEL
 
 TARGETS = {"arm-cpu": 48, "intel-npu": 8, "jetson": 4}  # With the usual milliseconds.

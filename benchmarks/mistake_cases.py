@@ -15,11 +15,11 @@ from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
 from benchmarks.resnet import photos
-from builder.importing import import_source
-from builder.importing.environments import environment
-from builder.progress import Progress
 from edgefleet import Preprocessor
 from edgefleet.demo.resnet18 import write_resnet18
+from edgefleet_builder.importing import import_source
+from edgefleet_builder.importing.environments import environment
+from edgefleet_builder.progress import Progress
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 SENTIMENT = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -4,9 +4,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import device_targets
+import edgefleet_targets
 
-NATIVE = Path(device_targets.__file__).parent / "preprocess/native"
+NATIVE = Path(edgefleet_targets.__file__).parent / "preprocess/native"
 
 
 def instructions(program, kernels):

@@ -10,9 +10,9 @@ import skimage.data
 from PIL import Image
 
 from benchmarks.timing import interleaved_medians
-from device_targets.preprocess import available_kernels
-from device_targets.probe.hardware import probe_hardware
 from edgefleet import Preprocessor
+from edgefleet_targets.preprocess import available_kernels
+from edgefleet_targets.probe.hardware import probe_hardware
 
 ROUNDS = 300
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

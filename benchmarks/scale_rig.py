@@ -12,7 +12,7 @@ import psutil
 from sqlalchemy import text
 
 from edgefleet import Client
-from fleet_server.store.database import Database, locate
+from edgefleet_server.store.database import Database, locate
 from tests.support.processes import OPERATOR, Daemon
 from tests.support.releases import MODEL, make_release
 from tests.support.simulation import Simulation

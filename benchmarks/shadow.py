@@ -18,7 +18,7 @@ from benchmarks.resnet import build_release
 from benchmarks.serving import NAME, caller, photo
 from benchmarks.transfer import fleet_of_one
 from edgefleet.demo.story import OWN_TARGET
-from ota.release import read_release
+from edgefleet_ota.release import read_release
 from tests.support.waiting import eventually
 
 TURNS, REQUESTS = 8, 300

@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.slow_link import SlowLink
 from edgefleet import Client
-from ota.manifest import encode_manifest
-from ota.release import describe_file, read_release
+from edgefleet_ota.manifest import encode_manifest
+from edgefleet_ota.release import describe_file, read_release
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, Daemon, call
 from tests.support.releases import MODEL, make_release
 from tests.support.waiting import eventually

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from builder import build
-    from builder.comparison.releases import compare_releases
-    from device_targets.errors import EdgefleetError, InputError
-    from device_targets.preprocess import Preprocessor
     from edgefleet.agent_release import pack_agent
     from edgefleet.client import Client
     from edgefleet.exchange.oci import pull_release, push_release
     from edgefleet.exchange.sbom import release_sbom
     from edgefleet.exchange.triton import export_triton
     from edgefleet.pipeline import Pipeline
+    from edgefleet_builder import build
+    from edgefleet_builder.comparison.releases import compare_releases
+    from edgefleet_targets.errors import EdgefleetError, InputError
+    from edgefleet_targets.preprocess import Preprocessor
 
 __all__ = [
     "Client",
@@ -32,12 +32,12 @@ __all__ = [
 
 _HOMES = {
     "Client": "edgefleet.client",
-    "EdgefleetError": "device_targets.errors",
-    "InputError": "device_targets.errors",
+    "EdgefleetError": "edgefleet_targets.errors",
+    "InputError": "edgefleet_targets.errors",
     "Pipeline": "edgefleet.pipeline",
-    "Preprocessor": "device_targets.preprocess",
-    "build": "builder",
-    "compare_releases": "builder.comparison.releases",
+    "Preprocessor": "edgefleet_targets.preprocess",
+    "build": "edgefleet_builder",
+    "compare_releases": "edgefleet_builder.comparison.releases",
     "export_triton": "edgefleet.exchange.triton",
     "pack_agent": "edgefleet.agent_release",
     "pull_release": "edgefleet.exchange.oci",

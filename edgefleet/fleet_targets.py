@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from builder.spec import read_spec
-from device_targets.capabilities import Capabilities, why_unsuitable
-from device_targets.errors import EdgefleetError
-from device_targets.profiles import Target, known_targets
+from edgefleet_builder.spec import read_spec
+from edgefleet_targets.capabilities import Capabilities, why_unsuitable
+from edgefleet_targets.errors import EdgefleetError
+from edgefleet_targets.profiles import Target, known_targets
 
 
 def describe_spec(path: Path) -> tuple[str, str, str | None]:

@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from device_targets import pipeline
-from device_targets.arrays import Arrays
-from device_targets.capabilities import hardware_gap
-from device_targets.errors import InputError, UnavailableError
-from device_targets.probe.hardware import probe_hardware
-from device_targets.tasks import Prediction
-from device_targets.tensors import Tensors
-from ota.known_answers import check_known_answers
-from ota.manifest import Manifest
-from ota.release import Artifact, read_release
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.manifest import Manifest
+from edgefleet_ota.release import Artifact, read_release
+from edgefleet_targets import pipeline
+from edgefleet_targets.arrays import Arrays
+from edgefleet_targets.capabilities import hardware_gap
+from edgefleet_targets.errors import InputError, UnavailableError
+from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.tasks import Prediction
+from edgefleet_targets.tensors import Tensors
 
 
 class Pipeline:

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from device_targets.errors import ModelError, UnavailableError
-from device_targets.runtimes import LoadRequest, Runtime, RuntimeInfo
-from device_targets.tasks.decoders import Candidates
-from device_targets.tensors import Quantisation, TensorInfo, Tensors
+from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_targets.runtimes import LoadRequest, Runtime, RuntimeInfo
+from edgefleet_targets.tasks.decoders import Candidates
+from edgefleet_targets.tensors import Quantisation, TensorInfo, Tensors
 
 if TYPE_CHECKING:
-    from builder.backends import Backend, Built, Recipe
-    from builder.errors import RefusedError
+    from edgefleet_builder.backends import Backend, Built, Recipe
+    from edgefleet_builder.errors import RefusedError
 
 __all__ = [
     "Backend",

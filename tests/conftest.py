@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from device_targets.privacy import silence_vendors
+from edgefleet_targets.privacy import silence_vendors
 
 pytest_plugins = ["tests.support.fixtures", "tests.support.browser", "tests.support.engines"]
 pytest.register_assert_rewrite("tests.support")

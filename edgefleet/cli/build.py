@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from device_targets.errors import InputError
 from edgefleet.cli.console import JsonFlag, emit, err, out, printable
 from edgefleet.cli.options import AllowPickle, Experiment
+from edgefleet_targets.errors import InputError
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -30,8 +30,8 @@ def init(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a commented spec from a model's graph and configuration, and from sample data."""
-    from builder.spec.draft import write_draft
     from edgefleet.cli.build_view import watching
+    from edgefleet_builder.spec.draft import write_draft
 
     with watching() as watch:
         draft = write_draft(
@@ -77,8 +77,8 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Make an artifact for each target, within the accuracy budget."""
-    from builder.release import build as build_release
     from edgefleet.cli.build_view import show_report, watching
+    from edgefleet_builder.release import build as build_release
 
     names = [name for word in (*targets, *context.args) for name in word.split(",") if name]
     with watching() as watch:

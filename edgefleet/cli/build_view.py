@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from builder.progress import Step
-from builder.report import Report
-from builder.report.tables import float_layer_summary, speed_table, summary_table
 from edgefleet.cli.console import err, out, print_table, printable
+from edgefleet_builder.progress import Step
+from edgefleet_builder.report import Report
+from edgefleet_builder.report.tables import float_layer_summary, speed_table, summary_table
 
 
 @contextmanager

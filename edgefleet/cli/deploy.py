@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from device_targets.errors import EdgefleetError
 from edgefleet.cli.comparison_view import show_comparison
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, err
 from edgefleet.cli.login import connect
@@ -18,7 +17,8 @@ from edgefleet.cli.options import AllowPickle, Experiment, KeyFiles, Timeout, Wa
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout import finish
 from edgefleet.cli.rollout_view import show_preview
-from ota.comparison import ChangesError, refusal
+from edgefleet_ota.comparison import ChangesError, refusal
+from edgefleet_targets.errors import EdgefleetError
 
 if TYPE_CHECKING:
     from edgefleet.client import Client
@@ -44,10 +44,10 @@ def deploy(
     as_json: JsonFlag = False,
 ) -> None:
     """Build a model for the fleet's hardware, compare it, publish it, and roll it out."""
-    from builder import build
-    from builder.comparison.releases import compare_releases
     from edgefleet.cli.build_view import show_report, watching
     from edgefleet.fleet_targets import choose_targets, describe_spec
+    from edgefleet_builder import build
+    from edgefleet_builder.comparison.releases import compare_releases
 
     client, patience = connect(), optional_seconds(timeout)
     name, version, runtime = describe_spec(spec)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from device_targets.errors import EdgefleetError, InputError
 from edgefleet.cli.console import JsonFlag, ask_secret, emit, say
-from ota.durable import write_durably
-from ota.formats import FORMAT, decode, encode_readably
+from edgefleet_ota.durable import write_durably
+from edgefleet_ota.formats import FORMAT, decode, encode_readably
+from edgefleet_targets.errors import EdgefleetError, InputError
 
 if TYPE_CHECKING:
     from edgefleet.client import Client

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from device_targets.errors import EdgefleetError
 from edgefleet.cli import (
     admin,
     alert,
@@ -30,6 +29,7 @@ from edgefleet.cli import (
     webhook,
 )
 from edgefleet.cli.console import err, printable
+from edgefleet_targets.errors import EdgefleetError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for verbs in (build, predict, deploy, report, simulate, demo, server, login, admin):

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from device_targets.errors import InputError
-from device_targets.tasks import Prediction, Task, task_type
 from edgefleet.cli.console import JsonFlag, emit, err, print_table
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.tasks import Prediction, Task, task_type
 
 app = typer.Typer()
 

@@ -15,7 +15,7 @@ from edgefleet.cli.console import JsonFlag, YesFlag, emit, say, size
 from edgefleet.cli.options import DEFAULT_DATA, DataFolder, KeyFiles
 
 if TYPE_CHECKING:
-    from fleet_server.server import Server
+    from edgefleet_server.server import Server
 
 app = typer.Typer()
 
@@ -67,7 +67,7 @@ def server(
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
-    from fleet_server.server import running
+    from edgefleet_server.server import running
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     stop = threading.Event()
@@ -106,7 +106,7 @@ def backup(
     as_json: JsonFlag = False,
 ) -> None:
     """Copy a server, running or not, into one file. It holds the server's keys."""
-    from fleet_server.backup import back_up
+    from edgefleet_server.backup import back_up
 
     back_up(data, out)
     written = out.stat().st_size
@@ -123,8 +123,8 @@ def restore(
     _yes: YesFlag = False,
 ) -> None:
     """Make a server's folder from a backup. Devices keep what they run."""
-    from fleet_server import backup
-    from ota.trust.signing import read_signer
+    from edgefleet_ota.trust.signing import read_signer
+    from edgefleet_server import backup
 
     backup.restore(file, data, [read_signer(path) for path in keys or ()])
     note = (
@@ -144,8 +144,8 @@ def move(
     _yes: YesFlag = False,
 ) -> None:
     """Copy a stopped server's database or files to another place, which it then uses."""
-    from fleet_server import housing
-    from fleet_server.store.database import locate, name_of
+    from edgefleet_server import housing
+    from edgefleet_server.store.database import locate, name_of
 
     settings = housing.move(data, database=database, storage=storage, s3_endpoint=s3_endpoint)
     places = {"database": name_of(locate(data, settings.database)), "storage": settings.storage}
@@ -157,9 +157,9 @@ def move(
 
 
 def _greet(started: "Server", data: Path) -> None:
-    from fleet_server.governance.access import ADMIN_FILE
-    from fleet_server.mqtt.broker import GET_MOSQUITTO
-    from fleet_server.settings import FOLDER
+    from edgefleet_server.governance.access import ADMIN_FILE
+    from edgefleet_server.mqtt.broker import GET_MOSQUITTO
+    from edgefleet_server.settings import FOLDER
 
     settings, kind = started.settings, started.broker.kind
     words = ["edgefleet", "login", settings.api_url, "--token-file", str(data / ADMIN_FILE)]

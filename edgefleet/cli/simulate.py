@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from device_targets.errors import InputError
 from edgefleet.cli.console import JsonFlag, emit, err, say
-from ota.units import parse_pairs, parse_seconds
+from edgefleet_ota.units import parse_pairs, parse_seconds
+from edgefleet_targets.errors import InputError
 
 app = typer.Typer()
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from device_targets.profiles import Target, find_target, known_targets
 from edgefleet.cli.console import JsonFlag, emit, out, print_table, printable
+from edgefleet_targets.profiles import Target, find_target, known_targets
 
 app = typer.Typer(no_args_is_help=True, help="Explain the kinds of hardware to build for.")
 

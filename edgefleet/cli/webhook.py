@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from device_targets.errors import EdgefleetError
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, print_table, say
 from edgefleet.cli.login import connect
+from edgefleet_targets.errors import EdgefleetError
 
 app = typer.Typer(no_args_is_help=True, help="Where alerts are posted.")
 

@@ -9,8 +9,8 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
-from device_targets.errors import EdgefleetError, InputError
-from ota.listen import is_loopback
+from edgefleet_ota.listen import is_loopback
+from edgefleet_targets.errors import EdgefleetError, InputError
 
 Document = dict[str, Any]
 File = str | PathLike[str]

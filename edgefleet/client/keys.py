@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from securesystemslib.signer import Key
 from tuf.api.metadata import Metadata, Root, Targets
 
-from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client.http import Api, Document, File, given
-from ota.durable import write_durably
-from ota.errors import UntrustedError
-from ota.trust import signing
-from ota.trust.client import Trust, with_roots
-from ota.trust.fleet import Endpoints, fleet_of, set_fleet
-from ota.trust.signing import ROLES, Role, Signer, keyid_of, read_signer, successor
+from edgefleet_ota.durable import write_durably
+from edgefleet_ota.errors import UntrustedError
+from edgefleet_ota.trust import signing
+from edgefleet_ota.trust.client import Trust, with_roots
+from edgefleet_ota.trust.fleet import Endpoints, fleet_of, set_fleet
+from edgefleet_ota.trust.signing import ROLES, Role, Signer, keyid_of, read_signer, successor
+from edgefleet_targets.errors import EdgefleetError, InputError
 
 OFFLINE_ROLES = ("root", "release")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from device_targets.errors import InputError
 from edgefleet.client.http import Api, Document, given, pairs
+from edgefleet_targets.errors import InputError
 
 
 class Monitoring(Api):

@@ -5,8 +5,8 @@ import shutil
 from importlib.resources import files
 from pathlib import Path
 
-from device_targets.privacy import silence_vendors
 from edgefleet.demo.resnet18 import write_resnet18
+from edgefleet_targets.privacy import silence_vendors
 
 MODEL = "resnet18"
 LABELS_FROM = "microsoft/resnet-50"  # Its configuration names ImageNet's classes.

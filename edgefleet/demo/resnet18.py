@@ -13,7 +13,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from device_targets.privacy import silence_vendors
+from edgefleet_targets.privacy import silence_vendors
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 BATCH_NORM_EPSILON = 1e-5

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import httpx
 
-from device_targets.errors import EdgefleetError
 from edgefleet.client import Client
-from fleet_server.governance.access import ADMIN_FILE
+from edgefleet_server.governance.access import ADMIN_FILE
+from edgefleet_targets.errors import EdgefleetError
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120
@@ -44,11 +44,20 @@ class Stage:
                 str(self.folder / name),
                 *(["--stand-in", target] if target else []),
             ]
-            enroll = [sys.executable, "-m", "agent.cli", "enroll", token, "--name", name, *common]
+            enroll = [
+                sys.executable,
+                "-m",
+                "edgefleet_agent.cli",
+                "enroll",
+                token,
+                "--name",
+                name,
+                *common,
+            ]
             if (done := subprocess.run(enroll, capture_output=True, text=True)).returncode:
                 raise EdgefleetError(f"{name} could not enrol. {done.stderr}")
             run = ["run", "--port", "0", "--threads", "1", "--heartbeat", "2s", *common]
-            self._start(name, "agent.cli", *run)
+            self._start(name, "edgefleet_agent.cli", *run)
         self.agents = {name: self._address_of(name) for name in stand_ins}
 
     def predict(self, agent: str, model: str, photo: Path) -> dict[str, Any]:
@@ -63,7 +72,7 @@ class Stage:
             self._stop(name)
 
     def _start(self, name: str, module: str, *arguments: str) -> None:
-        tether = [sys.executable, "-m", "fleet_server.mqtt.tether", str(os.getpid())]
+        tether = [sys.executable, "-m", "edgefleet_server.mqtt.tether", str(os.getpid())]
         with (self.folder / f"{name}.log").open("wb") as log:
             self._processes[name] = subprocess.Popen(
                 [*tether, sys.executable, "-m", module, *arguments],

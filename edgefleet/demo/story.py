@@ -12,8 +12,6 @@ from typing import Any
 
 import httpx
 
-from builder import build
-from device_targets.errors import EdgefleetError
 from edgefleet.cli.build_view import watching
 from edgefleet.cli.console import out, print_table, say, size
 from edgefleet.client import Client
@@ -21,7 +19,9 @@ from edgefleet.demo import materials
 from edgefleet.demo.materials import MODEL
 from edgefleet.demo.resnet18 import REPOSITORY
 from edgefleet.demo.stage import PATIENCE_SECONDS, Stage, wait_until
-from ota.comparison import ChangesError
+from edgefleet_builder import build
+from edgefleet_ota.comparison import ChangesError
+from edgefleet_targets.errors import EdgefleetError
 
 OWN_TARGET = "x86-cpu" if platform.machine() == "x86_64" else "arm-cpu"
 STAND_INS = {

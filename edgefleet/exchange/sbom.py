@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ota.formats import digest_of_file
-from ota.manifest import Manifest
-from ota.release import read_release, verify_file
+from edgefleet_ota.formats import digest_of_file
+from edgefleet_ota.manifest import Manifest
+from edgefleet_ota.release import read_release, verify_file
 
 Component = dict[str, Any]
 

@@ -6,14 +6,14 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from device_targets.errors import InputError
-from device_targets.tasks import task_type
-from device_targets.tensors import TensorInfo
 from edgefleet.exchange import new_folder
-from ota.formats import encode_readably
-from ota.known_answers import check_known_answers
-from ota.manifest import Manifest
-from ota.release import Artifact, read_release
+from edgefleet_ota.formats import encode_readably
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.manifest import Manifest
+from edgefleet_ota.release import Artifact, read_release
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.tasks import task_type
+from edgefleet_targets.tensors import TensorInfo
 
 KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU"}
 MAX_BATCH = 64

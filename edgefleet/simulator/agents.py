@@ -7,13 +7,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from agent import daemon
-from agent.core import Settings
-from agent.serving.wire import File
-from device_targets.errors import EdgefleetError
 from edgefleet.simulator.scenario import Scenario, Troupe
 from edgefleet.simulator.worker import Site
-from ota.messages import Hello
+from edgefleet_agent import daemon
+from edgefleet_agent.core import Settings
+from edgefleet_agent.serving.wire import File
+from edgefleet_ota.messages import Hello
+from edgefleet_targets.errors import EdgefleetError
 
 PER_PROCESS = 100  # paho waits with select(), which fails past a thousand open files.
 

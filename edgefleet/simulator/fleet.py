@@ -11,13 +11,13 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from device_targets.errors import EdgefleetError
-from device_targets.profiles import find_target
 from edgefleet.simulator import agents
 from edgefleet.simulator.leaving import leave
 from edgefleet.simulator.light import stage
 from edgefleet.simulator.scenario import Scenario, Troupe
-from ota.enrolment import parse_join_token
+from edgefleet_ota.enrolment import parse_join_token
+from edgefleet_targets.errors import EdgefleetError
+from edgefleet_targets.profiles import find_target
 
 
 def run(

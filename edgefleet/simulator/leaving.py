@@ -6,11 +6,11 @@ from pathlib import Path
 import httpx
 import msgspec
 
-from agent.state.identity import identity_record, trust_record
-from device_targets.errors import EdgefleetError
-from ota import leaving
-from ota.enrolment import refusal_message
-from ota.tls import client_context
+from edgefleet_agent.state.identity import identity_record, trust_record
+from edgefleet_ota import leaving
+from edgefleet_ota.enrolment import refusal_message
+from edgefleet_ota.tls import client_context
+from edgefleet_targets.errors import EdgefleetError
 
 TIMEOUT_SECONDS = 60
 

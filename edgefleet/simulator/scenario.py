@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from agent.device import make_hello
-from agent.link import enrolment
-from agent.state.identity import identity_record
-from device_targets.capabilities import Capabilities, Hardware
-from device_targets.profiles import find_target, known_targets
-from device_targets.runtimes import RuntimeInfo
 from edgefleet.simulator.faults import Fault
-from ota.durable import make_folder
-from ota.enrolment import parse_join_token
-from ota.leaving import SIMULATED
-from ota.messages import Hello
+from edgefleet_agent.device import make_hello
+from edgefleet_agent.link import enrolment
+from edgefleet_agent.state.identity import identity_record
+from edgefleet_ota.durable import make_folder
+from edgefleet_ota.enrolment import parse_join_token
+from edgefleet_ota.leaving import SIMULATED
+from edgefleet_ota.messages import Hello
+from edgefleet_targets.capabilities import Capabilities, Hardware
+from edgefleet_targets.profiles import find_target, known_targets
+from edgefleet_targets.runtimes import RuntimeInfo
 
 
 @dataclass(frozen=True)

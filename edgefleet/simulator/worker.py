@@ -7,14 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from agent.serving.wire import Answer, Load, Loaded, Meet, Payload, Question, Refusal
-from agent.serving.worker import CrashedError, FailedError, GoneError
-from device_targets.errors import ModelError
-from device_targets.pipeline_spec import Execution
-from device_targets.tasks import Prediction, Signals
 from edgefleet.simulator.faults import Fault
-from ota.errors import WrongAnswersError
-from ota.manifest import manifest_path, parse_manifest
+from edgefleet_agent.serving.wire import Answer, Load, Loaded, Meet, Payload, Question, Refusal
+from edgefleet_agent.serving.worker import CrashedError, FailedError, GoneError
+from edgefleet_ota.errors import WrongAnswersError
+from edgefleet_ota.manifest import manifest_path, parse_manifest
+from edgefleet_targets.errors import ModelError
+from edgefleet_targets.pipeline_spec import Execution
+from edgefleet_targets.tasks import Prediction, Signals
 
 CLASSES = 8
 SLOWDOWN, ERROR_RATE, REQUESTS_BEFORE_A_CRASH = 2, 0.05, 30

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
-from agent.api.admission import MAX_BODY_BYTES
+from edgefleet_agent.api.admission import MAX_BODY_BYTES
 from tests.support.processes import AGENT, call, call_json
 from tests.support.releases import BLUE, GREEN, MODEL, RED, SIDE, picture
 from tests.support.waiting import eventually

@@ -2,7 +2,7 @@ import json
 
 import av
 
-from agent.state.spool import Spool
+from edgefleet_agent.state.spool import Spool
 from tests.support.callers import reported
 from tests.support.releases import MODEL
 from tests.support.rtsp import FPS, Camera, frame_of

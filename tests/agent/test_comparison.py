@@ -1,8 +1,8 @@
 import pytest
 
-from agent.serving.recent import MAX_BYTES, Input, Recent
-from agent.serving.wire import Answer, File
-from agent.update.comparison import Evidence, Terms, judge_candidate
+from edgefleet_agent.serving.recent import MAX_BYTES, Input, Recent
+from edgefleet_agent.serving.wire import Answer, File
+from edgefleet_agent.update.comparison import Evidence, Terms, judge_candidate
 
 USUAL = Terms(0.6, 50, strict=False, judge=True)
 

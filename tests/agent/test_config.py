@@ -1,7 +1,7 @@
 import pytest
 
-from agent.config import load_config
-from device_targets.errors import InputError
+from edgefleet_agent.config import load_config
+from edgefleet_targets.errors import InputError
 
 FILE = """
 port = 1

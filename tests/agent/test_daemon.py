@@ -11,12 +11,12 @@ import psutil
 import pytest
 from sqlmodel import select
 
-from agent.serving import worker as workers
-from agent.serving.wire import Stage
-from device_targets.errors import InputError
-from fleet_server.monitoring.stats import merged
-from fleet_server.store.tables.telemetry import Rollup
-from ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
+from edgefleet_agent.serving import worker as workers
+from edgefleet_agent.serving.wire import Stage
+from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
+from edgefleet_server.monitoring.stats import merged
+from edgefleet_server.store.tables.telemetry import Rollup
+from edgefleet_targets.errors import InputError
 from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.proxy import Proxy
 from tests.support.releases import BLUE, MODEL, RED
@@ -177,6 +177,6 @@ def test_telemetry_summarises_many_requests_and_never_a_few(site, tmp_path, summ
 
 
 def test_the_supervisor_imports_nothing_heavy():
-    script = "import sys, agent.cli, agent.api.server; print(*sys.modules)"
+    script = "import sys, edgefleet_agent.cli, edgefleet_agent.api.server; print(*sys.modules)"
     heavy = {"numpy", "PIL", "zstandard", "av", "onnxruntime", "pydantic"}
     assert not heavy & set(call([sys.executable, "-c", script]).stdout.split())

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent.api.admission import MAX_WAITING
+from edgefleet_agent.api.admission import MAX_WAITING
 from tests.support.callers import Callers, reported
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import BLACK, MODEL, picture

@@ -1,6 +1,6 @@
 import psutil
 
-from agent import heap
+from edgefleet_agent import heap
 
 
 def test_memory_freed_in_the_middle_of_the_heap_goes_back_to_the_system():

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from agent.api.admission import MAX_BODY_BYTES, MAX_WAITING
-from agent.api.connections import MAX_CONNECTIONS
+from edgefleet_agent.api.admission import MAX_BODY_BYTES, MAX_WAITING
+from edgefleet_agent.api.connections import MAX_CONNECTIONS
 from tests.support.callers import Callers, reported
 from tests.support.releases import BLACK, MODEL
 from tests.support.shortages import allow_many_files, no_more_files

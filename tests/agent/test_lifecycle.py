@@ -1,10 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.update import lifecycle
-from agent.update.lifecycle import Event, ModelState, Phase
-from ota.assignment import Choice, Order
-from ota.messages import Installed, Problem
+from edgefleet_agent.update import lifecycle
+from edgefleet_agent.update.lifecycle import Event, ModelState, Phase
+from edgefleet_ota.assignment import Choice, Order
+from edgefleet_ota.messages import Installed, Problem
 
 BAD = Problem("errors", "It failed.")
 

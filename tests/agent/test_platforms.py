@@ -90,7 +90,7 @@ def test_a_wheel_from_pip_replaces_a_base_on_the_oldest_python(require, site, tm
 
 
 def test_an_aarch64_agent_under_emulation(require, site, tmp_path, daemons, monkeypatch):
-    command, env = arm_python(require, tmp_path / "code", ["agent", "device_targets", "ota"])
+    command, env = arm_python(require, tmp_path / "code")
     (about := tmp_path / "code/edgefleet-0.dist-info").mkdir()
     (about / "METADATA").write_text("Name: edgefleet\nVersion: 0\n")
     call([sys.executable, "-m", "compileall", "-q", tmp_path / "code"])
@@ -100,7 +100,7 @@ def test_an_aarch64_agent_under_emulation(require, site, tmp_path, daemons, monk
     env |= {"PYTHONEXECUTABLE": str(python), "PYTHONDONTWRITEBYTECODE": ""}
 
     monkeypatch.chdir(site.folder)
-    program = [python, "-m", "agent.cli"]
+    program = [python, "-m", "edgefleet_agent.cli"]
     agent = daemons(AgentProcess(tmp_path / "state", env, program=program))
     _enrol_update_and_answer(site, agent, program, env)
     assert site.client.device("one")["capabilities"]["hardware"]["architecture"] == "aarch64"

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 import pytest
 
-from agent.selfupdate.roster import BASE, Roster, reverted, roster_record
-from agent.state import record
-from agent.state.journal import State, state_record
-from ota.messages import Installed, Problem
+from edgefleet_agent.selfupdate.roster import BASE, Roster, reverted, roster_record
+from edgefleet_agent.state import record
+from edgefleet_agent.state.journal import State, state_record
+from edgefleet_ota.messages import Installed, Problem
 from tests.support.shortages import fill, no_more_files
 from tests.support.workers import ThreadWorker
 

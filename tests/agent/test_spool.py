@@ -1,7 +1,7 @@
 import msgspec
 
-from agent.state.spool import MAX_IN_MEMORY, Spool
-from ota.telemetry import Event, Metrics
+from edgefleet_agent.state.spool import MAX_IN_MEMORY, Spool
+from edgefleet_ota.telemetry import Event, Metrics
 from tests.support.shortages import fill, no_more_files
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from agent.cameras.reader_main import _as_raw
+from edgefleet_agent.cameras.reader_main import _as_raw
 
 ONE = 65536
 TURNS = {

@@ -1,7 +1,7 @@
 import pytest
 
-from builder import build
-from device_targets.profiles import builtin_targets
+from edgefleet_builder import build
+from edgefleet_targets.profiles import builtin_targets
 from tests.builder.environments import new_cache
 from tests.builder.models import classifier_project, sensor_project
 

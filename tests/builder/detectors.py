@@ -8,13 +8,13 @@ import onnx
 from onnx import TensorProto, helper
 from PIL import Image
 
-from builder.checks.processing import check_processing
-from builder.checks.working import check_source
-from builder.job import prepare
-from builder.opening import open_job
-from builder.progress import Progress
-from builder.search.judge import Judge
-from device_targets.tasks.decoders import grid_cells
+from edgefleet_builder.checks.processing import check_processing
+from edgefleet_builder.checks.working import check_source
+from edgefleet_builder.job import prepare
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.search.judge import Judge
+from edgefleet_targets.tasks.decoders import grid_cells
 from tests.builder.models import Graph, write_spec
 
 SIDE, CELLS = 64, 84

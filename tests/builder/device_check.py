@@ -5,8 +5,8 @@ import platform
 import sys
 from pathlib import Path
 
-from ota.known_answers import check_known_answers
-from ota.release import read_release
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.release import read_release
 
 release, results = Path(sys.argv[1]), {}
 for target in sys.argv[2:]:

@@ -6,29 +6,31 @@ from pathlib import Path
 
 import numpy as np
 
-from ota.release import read_release
-from tests.builder.environments import ROOT, run, side
+from edgefleet_ota.release import read_release
+from tests.builder.environments import run, side
+from tests.support.checkout import DEVICE_PACKAGES
 
 CHECK = Path(__file__).with_name("device_check.py")
 
 
 def on_old_runtimes(require, release, targets):
     python = side(require, "old-runtimes") / "bin/python"
-    return json.loads(run(python, CHECK, release, *targets, env={"PYTHONPATH": str(ROOT)}))
+    roots = ":".join(str(it.parent) for it in DEVICE_PACKAGES)
+    return json.loads(run(python, CHECK, release, *targets, env={"PYTHONPATH": roots}))
 
 
 def on_emulated_arm(require, release, targets, scratch):
-    python, environment = arm_python(require, scratch, ["device_targets", "ota"])
+    python, environment = arm_python(require, scratch)
     return json.loads(run(*python, CHECK, release, *targets, env=environment))
 
 
-def arm_python(require, scratch, packages):
-    """The command and variables that start an aarch64 Python, with copies of our `packages`."""
+def arm_python(require, scratch):
+    """The command and variables that start an aarch64 Python, with a device's packages."""
     root, qemu = side(require, "arm64"), require(shutil.which("qemu-aarch64"), "qemu-user")
     compiler = require(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
-    for package in packages:
-        shutil.copytree(ROOT / package, scratch / package, ignore=shutil.ignore_patterns("*.so"))
-    python, native = (root / "usr/bin/python3").resolve(), scratch / "device_targets/preprocess"
+    for package in DEVICE_PACKAGES:
+        shutil.copytree(package, scratch / package.name, ignore=shutil.ignore_patterns("*.so"))
+    python, native = (root / "usr/bin/python3").resolve(), scratch / "edgefleet_targets/preprocess"
     flags = ["-O1", "-ffp-contract=off", "-shared", "-fPIC", f"-I{root}/usr/include/{python.name}"]
     flags += ["-idirafter", root / "usr/include"]
     run(compiler, *flags, *native.glob("native/*.c"), "-o", native / "_native.so")

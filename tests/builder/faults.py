@@ -4,10 +4,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from device_targets.errors import ModelError
-from device_targets.pipeline import Pipeline
-from ota.errors import WrongAnswersError
-from ota.known_answers import check_known_answers
+from edgefleet_ota.errors import WrongAnswersError
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_targets.errors import ModelError
+from edgefleet_targets.pipeline import Pipeline
 
 FAULTS = ("swapped", "shifted", "constant", "nan")
 

@@ -1,8 +1,8 @@
 import numpy as np
 import onnxruntime as ort
 
-from builder.backends.onnx_runtime.graph import simplify
-from builder.graph.broadcasts import narrow_constants
+from edgefleet_builder.backends.onnx_runtime.graph import simplify
+from edgefleet_builder.graph.broadcasts import narrow_constants
 from tests.builder.models import Graph
 
 

@@ -6,11 +6,11 @@ from contextlib import closing
 
 import pytest
 
-from builder import build
-from builder.cluster.parcel import pack, unpack
-from builder.opening import open_job
-from builder.progress import Progress
-from device_targets.errors import InputError
+from edgefleet_builder import build
+from edgefleet_builder.cluster.parcel import pack, unpack
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_targets.errors import InputError
 from tests.builder import real_models
 from tests.builder.models import classifier_project, sensor_project
 from tests.builder.ray_cluster import HEAD, TOKEN, RayCluster
@@ -74,7 +74,7 @@ def test_a_real_model_is_spread_from_one_of_the_nodes(cluster, test_data, tmp_pa
 
 
 def test_arrays_and_their_labels_travel_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("builder.cluster.parcel.PIECE_BYTES", 500)
+    monkeypatch.setattr("edgefleet_builder.cluster.parcel.PIECE_BYTES", 500)
     for name in ("here", "there"):
         (tmp_path / name).mkdir()
     job, pieces = open_job(sensor_project(tmp_path), tmp_path / "here", Progress()), []

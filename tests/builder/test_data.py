@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from builder import build
-from builder.data import read_dataset
-from builder.data.matching import class_numbers
-from builder.data.samples import Dataset
-from builder.spec import Data, Spec
-from device_targets.errors import InputError
+from edgefleet_builder import build
+from edgefleet_builder.data import read_dataset
+from edgefleet_builder.data.matching import class_numbers
+from edgefleet_builder.data.samples import Dataset
+from edgefleet_builder.spec import Data, Spec
+from edgefleet_targets.errors import InputError
 from tests.builder import models
 
 TABLES = {

@@ -6,18 +6,18 @@ import onnx
 import pytest
 from PIL import Image
 
-from builder import build
-from builder.known_answers.arrays import draw_arrays, measure_spread
-from builder.known_answers.cases import choose_cases
-from builder.opening import open_job
-from builder.progress import Progress
-from device_targets.arrays import to_inputs
-from device_targets.pipeline import Pipeline
-from device_targets.preprocess.files import decode_picture
-from device_targets.tensors import TensorInfo
-from ota.errors import WrongAnswersError
-from ota.known_answers import check_known_answers
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_builder.known_answers.arrays import draw_arrays, measure_spread
+from edgefleet_builder.known_answers.cases import choose_cases
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_ota.errors import WrongAnswersError
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.release import read_release
+from edgefleet_targets.arrays import to_inputs
+from edgefleet_targets.pipeline import Pipeline
+from edgefleet_targets.preprocess.files import decode_picture
+from edgefleet_targets.tensors import TensorInfo
 from tests.builder.faults import FAULTS, altered, check_faults
 from tests.builder.models import SIDE, Graph, classifier, classifier_project, picture, write_spec
 from tests.builder.text_models import text_project
@@ -111,7 +111,7 @@ def test_a_search_finds_inputs_for_a_detector_that_sees_nothing_in_the_series(
 ):
     spec = redness_detector(tmp_path, 0.49)
     with monkeypatch.context() as patch:
-        patch.setattr("builder.known_answers.cases.SEARCH_STEPS", 0)
+        patch.setattr("edgefleet_builder.known_answers.cases.SEARCH_STEPS", 0)
         assert not any(it.expected for it in cases_of(spec))
     assert cases_of(spec)[0].expected[0].score > 0.5
 

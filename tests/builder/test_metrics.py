@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from builder.metrics import paired_interval
-from builder.metrics.boxes import Boxes, mean_average_precision
-from builder.metrics.tensors import Cosine
-from builder.spec import Budget
-from device_targets.tasks import OutputSpec
+from edgefleet_builder.metrics import paired_interval
+from edgefleet_builder.metrics.boxes import Boxes, mean_average_precision
+from edgefleet_builder.metrics.tensors import Cosine
+from edgefleet_builder.spec import Budget
+from edgefleet_targets.tasks import OutputSpec
 
 TRUTH = np.float32([[0, 0, 100, 100, 0, 1]])
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from builder import build
-from device_targets.errors import InputError
+from edgefleet_builder import build
+from edgefleet_targets.errors import InputError
 from tests.builder.models import classifier_project
 
 

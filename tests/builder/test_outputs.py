@@ -7,11 +7,11 @@ import onnx
 import pytest
 
 import edgefleet
-from builder import build
-from builder.spec import read_spec
-from builder.spec.draft import write_draft
-from device_targets.errors import InputError
-from device_targets.tasks.decoders import grid_cells
+from edgefleet_builder import build
+from edgefleet_builder.spec import read_spec
+from edgefleet_builder.spec.draft import write_draft
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.tasks.decoders import grid_cells
 from tests.builder.detectors import (
     BOX,
     checked,

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from builder.spec.draft import write_draft
-from device_targets.errors import InputError
+from edgefleet_builder.spec.draft import write_draft
+from edgefleet_targets.errors import InputError
 from tests.builder.data.projects import BLUE, GREEN, RED, colour_graph, lay, project
 from tests.builder.detectors import checked
 

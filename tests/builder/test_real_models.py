@@ -10,12 +10,12 @@ from onnx import numpy_helper
 from skimage.data import astronaut
 
 import edgefleet
-from builder import build
-from builder.spec.draft import write_draft
-from device_targets.errors import InputError
-from ota.delta.make import ModelFile, make_delta
-from ota.manifest import TensorMap
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_builder.spec.draft import write_draft
+from edgefleet_ota.delta.make import ModelFile, make_delta
+from edgefleet_ota.manifest import TensorMap
+from edgefleet_ota.release import read_release
+from edgefleet_targets.errors import InputError
 from tests.builder import real_models
 from tests.builder.detectors import checked
 from tests.builder.devices import on_emulated_arm, on_old_runtimes

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from builder import build
-from builder.search import Search
-from device_targets.errors import InputError
-from ota.comparison.recorded import RecordedAnswers
-from ota.formats import decode, digest_of_file
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_builder.search import Search
+from edgefleet_ota.comparison.recorded import RecordedAnswers
+from edgefleet_ota.formats import decode, digest_of_file
+from edgefleet_ota.release import read_release
+from edgefleet_targets.errors import InputError
 from tests.builder.environments import new_cache, run
 from tests.builder.models import classifier, classifier_project
 

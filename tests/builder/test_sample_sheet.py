@@ -9,13 +9,13 @@ import pytest
 from PIL import Image
 
 import edgefleet
-from builder import build
-from builder.opening import open_job
-from builder.progress import Progress
-from builder.report.cards import CardMaker
-from builder.report.sheet import sample_sheet
-from device_targets.tasks import Prediction
-from ota.formats import digest_of_file
+from edgefleet_builder import build
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.report.cards import CardMaker
+from edgefleet_builder.report.sheet import sample_sheet
+from edgefleet_ota.formats import digest_of_file
+from edgefleet_targets.tasks import Prediction
 from tests.builder.models import classifier_project, picture
 from tests.builder.text_models import text_project
 

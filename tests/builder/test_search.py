@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
-from builder import build
-from builder.graph.layers import Op, find_layers
-from builder.graph.ranges import Statistics
-from builder.search.judge import Judge
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_builder.graph.layers import Op, find_layers
+from edgefleet_builder.graph.ranges import Statistics
+from edgefleet_builder.search.judge import Judge
+from edgefleet_ota.release import read_release
 from tests.builder.models import classifier, classifier_project
 
 

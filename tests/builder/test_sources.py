@@ -7,12 +7,12 @@ from ai_edge_litert import schema_py_generated as schema
 from onnx import numpy_helper
 
 import edgefleet
-from builder import build
-from builder.checks.limits import violations
-from builder.formats import tflite_file
-from device_targets.errors import InputError
-from device_targets.profiles import Limits, builtin_targets
-from ota.formats import digest_of_file
+from edgefleet_builder import build
+from edgefleet_builder.checks.limits import violations
+from edgefleet_builder.formats import tflite_file
+from edgefleet_ota.formats import digest_of_file
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.profiles import Limits, builtin_targets
 from tests.builder.models import SIDE, Graph, classifier, classifier_project, picture
 
 TARGETS = ["cpu", "arm-cpu", "jetson", "intel-npu"]

@@ -10,13 +10,13 @@ import pytest
 from onnx import numpy_helper
 
 import edgefleet
-from builder import build
-from builder.formats import file_format, tflite_file
-from device_targets.arrays import encode_arrays
-from device_targets.profiles import builtin_targets
-from ota.delta.make import ModelFile, make_delta
-from ota.manifest import TensorMap
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_builder.formats import file_format, tflite_file
+from edgefleet_ota.delta.make import ModelFile, make_delta
+from edgefleet_ota.manifest import TensorMap
+from edgefleet_ota.release import read_release
+from edgefleet_targets.arrays import encode_arrays
+from edgefleet_targets.profiles import builtin_targets
 from tests.builder import models
 
 PRECISIONS = dict.fromkeys(builtin_targets(), "int8")

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from builder import build
-from builder.spec.draft import write_draft
-from device_targets.errors import InputError
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_builder.spec.draft import write_draft
+from edgefleet_ota.release import read_release
+from edgefleet_targets.errors import InputError
 from tests.builder.environments import framework, run
 from tests.builder.models import write_spec
 

@@ -9,17 +9,17 @@ import msgspec
 import typer
 
 import edgefleet
-from agent import cli as agent_cli
-from agent.config import Config
-from builder.report import Report
-from builder.spec import Spec
-from device_targets.image_spec import ImageSpec
-from device_targets.profiles import Target, builtin_targets
 from edgefleet import plugins
 from edgefleet.cli.main import app
-from fleet_server.api.app import operator_app
-from fleet_server.dashboard.app import dashboard_app
-from ota.topics import Channel, topic
+from edgefleet_agent import cli as agent_cli
+from edgefleet_agent.config import Config
+from edgefleet_builder.report import Report
+from edgefleet_builder.spec import Spec
+from edgefleet_ota.topics import Channel, topic
+from edgefleet_server.api.app import operator_app
+from edgefleet_server.dashboard.app import dashboard_app
+from edgefleet_targets.image_spec import ImageSpec
+from edgefleet_targets.profiles import Target, builtin_targets
 
 
 def offered():

@@ -14,13 +14,13 @@ from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
-from builder import build
 from edgefleet import pack_agent
-from fleet_server.backup import back_up
-from ota.delta.make import ModelFile, make_delta
-from ota.formats import decode
-from ota.manifest import TensorMap
-from ota.mqtt import Connection
+from edgefleet_builder import build
+from edgefleet_ota.delta.make import ModelFile, make_delta
+from edgefleet_ota.formats import decode
+from edgefleet_ota.manifest import TensorMap
+from edgefleet_ota.mqtt import Connection
+from edgefleet_server.backup import back_up
 from tests.builder.models import classifier_project
 from tests.builder.text_models import text_project
 from tests.compatibility.offered import offered

@@ -12,12 +12,12 @@ import msgspec
 import pytest
 
 import edgefleet
-from fleet_server.backup import restore
-from ota.delta.apply import apply_delta
-from ota.formats import decode
-from ota.messages import Desired, Goodbye, Status
-from ota.telemetry import Batch, Receipt
-from ota.transfer.chunks import Fetch, parse_chunk
+from edgefleet_ota.delta.apply import apply_delta
+from edgefleet_ota.formats import decode
+from edgefleet_ota.messages import Desired, Goodbye, Status
+from edgefleet_ota.telemetry import Batch, Receipt
+from edgefleet_ota.transfer.chunks import Fetch, parse_chunk
+from edgefleet_server.backup import restore
 from tests.builder.models import picture
 from tests.compatibility.offered import offered
 from tests.compatibility.record import PASSWORD, SAMPLES
@@ -119,7 +119,7 @@ def test_a_backup_is_restored_and_takes_the_files_of_far_sites(kept, facts, tmp_
 def test_a_device_rolls_back_and_installs_a_bundle_offline(kept, facts, monkeypatch):
     now, age = time.time, time.time() - facts["recorded"]
     monkeypatch.setattr("time.time", lambda: now() - age)  # The bundle expires.
-    monkeypatch.setattr("agent.link.link.Link.run", lambda link: None)
+    monkeypatch.setattr("edgefleet_agent.link.link.Link.run", lambda link: None)
     agent = Agent(kept / "device").start()
     try:
         agent.device.roll_back(MODEL)

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from fleet_server.mqtt.mosquitto import ACL_FILE
+from edgefleet_server.mqtt.mosquitto import ACL_FILE
 from tests.deploy.files import DEPLOY
 from tests.support.engines import free_ports
 from tests.support.peers import SLOW_TO_READ, leaks, peers_of

@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 from edgefleet.cli import server as server_commands
-from fleet_server.settings import load_settings
+from edgefleet_server.settings import load_settings
 from tests.deploy import files
 from tests.deploy.files import DEPLOY, compose_services, kubernetes_objects, of_kind, stages
 from tests.support.checkout import PROJECT
@@ -31,7 +31,7 @@ def test_a_stage_installs_nothing_after_its_sbom_and_leaves_root(stage):
 
 
 def test_the_context_holds_every_package():
-    packages = {it.parent.name for it in PROJECT.glob("*/__init__.py")} - {"tests", "benchmarks"}
+    packages = {"edgefleet", *(it.parts[-3] for it in PROJECT.glob("*/edgefleet_*/__init__.py"))}
     assert {f"!{it}" for it in packages} <= set((PROJECT / ".dockerignore").read_text().split())
 
 

@@ -5,7 +5,7 @@ from importlib.metadata import distribution
 
 import numpy as np
 
-from device_targets.preprocess import Preprocessor, _native
+from edgefleet_targets.preprocess import Preprocessor, _native
 
 installed = {str(it.locate()) for it in distribution("edgefleet").files}
 assert _native.__file__ in installed, f"{_native.__file__} is not the wheel's."

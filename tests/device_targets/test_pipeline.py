@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from device_targets.arrays import encode_arrays
-from device_targets.errors import InputError, ModelError, UnavailableError
-from device_targets.pipeline import Binding, Pipeline, PipelineSpec, open_runtime
-from device_targets.profiles import builtin_targets
-from device_targets.tensors import Quantisation, TensorInfo
+from edgefleet_targets.arrays import encode_arrays
+from edgefleet_targets.errors import InputError, ModelError, UnavailableError
+from edgefleet_targets.pipeline import Binding, Pipeline, PipelineSpec, open_runtime
+from edgefleet_targets.profiles import builtin_targets
+from edgefleet_targets.tensors import Quantisation, TensorInfo
 
 HALVES = Quantisation(0.5, -3)
 SPEC = PipelineSpec(

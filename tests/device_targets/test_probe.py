@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from device_targets.privacy import SWITCHES
-from device_targets.probe import probe, runtimes
-from device_targets.probe.hardware import probe_hardware
-from device_targets.runtimes import BUILTIN
+from edgefleet_targets.privacy import SWITCHES
+from edgefleet_targets.probe import probe, runtimes
+from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.runtimes import BUILTIN
 
 JETSON = {
     "proc/cpuinfo": "processor\t: 0\nFeatures\t: fp asimd aes asimddp\n",
@@ -85,8 +85,9 @@ def test_a_broken_runtime_is_reported_and_harms_no_one(tmp_path, monkeypatch, mo
 @pytest.mark.parametrize(
     "start",
     [
-        "from device_targets.runtimes import load_adapter; load_adapter('openvino')",
-        "from builder import build; import builder.backends.open_vino, builder.backends.lite_rt",
+        "from edgefleet_targets.runtimes import load_adapter; load_adapter('openvino')",
+        "from edgefleet_builder import build; import edgefleet_builder.backends.open_vino;"
+        "import edgefleet_builder.backends.lite_rt",
     ],
 )
 def test_usage_reports_are_off_before_any_vendors_library_is_imported(start):

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from builder.backends import BUILTIN as BACKENDS
-from device_targets.capabilities import Capabilities, Hardware, why_unsuitable
-from device_targets.errors import InputError
-from device_targets.profiles import builtin_targets, find_target
-from device_targets.runtimes import BUILTIN as RUNTIMES
-from device_targets.runtimes import RuntimeInfo
+from edgefleet_builder.backends import BUILTIN as BACKENDS
+from edgefleet_targets.capabilities import Capabilities, Hardware, why_unsuitable
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.profiles import builtin_targets, find_target
+from edgefleet_targets.runtimes import BUILTIN as RUNTIMES
+from edgefleet_targets.runtimes import RuntimeInfo
 
 CPU = {"cpu": ("int8", "fp32")}
 ORT = {"onnxruntime": RuntimeInfo("1.20.0", CPU)}

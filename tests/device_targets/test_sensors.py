@@ -3,7 +3,7 @@
 import os
 import threading
 
-from device_targets.sensors import Readings, Sensors
+from edgefleet_targets.sensors import Readings, Sensors
 
 
 def _board(root, files):

@@ -1,7 +1,7 @@
 import pytest
 
 from edgefleet import InputError, pack_agent
-from ota.release import read_manifests, read_release
+from edgefleet_ota.release import read_manifests, read_release
 from tests.support.agents import write_wheel
 from tests.support.processes import OPERATOR, call_json
 

@@ -3,7 +3,7 @@
 import pytest
 
 import edgefleet
-from ota.errors import TamperedError
+from edgefleet_ota.errors import TamperedError
 from tests.builder.models import classifier, classifier_project, picture
 from tests.support.processes import OPERATOR, call, call_json
 

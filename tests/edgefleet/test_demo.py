@@ -85,7 +85,10 @@ def test_a_wheel_runs_the_demo_and_cleans_up_after_ctrl_c(repository, tmp_path):
     call([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository])
     commands, install = _environment(tmp_path, borrow=True)
     call(install, "--no-deps", "--ignore-installed", *tmp_path.glob("dist/*.whl"))
-    where = call([commands / "python", "-c", "import agent; print(agent.__file__)"], cwd=tmp_path)
+    where = call(
+        [commands / "python", "-c", "import edgefleet_agent as it; print(it.__file__)"],
+        cwd=tmp_path,
+    )
     assert where.stdout.startswith(str(tmp_path / "environment"))
     _run_to_the_end_then_interrupt(commands, tmp_path)
 

@@ -1,4 +1,4 @@
-from device_targets.profiles import builtin_targets
+from edgefleet_targets.profiles import builtin_targets
 from tests.support.processes import OPERATOR, call, call_json
 
 

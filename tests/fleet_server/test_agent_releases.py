@@ -2,11 +2,11 @@
 
 import pytest
 
-from agent import device
-from agent.selfupdate.updater import Updater
-from device_targets.errors import EdgefleetError
 from edgefleet import pack_agent
-from ota.manifest import AGENT
+from edgefleet_agent import device
+from edgefleet_agent.selfupdate.updater import Updater
+from edgefleet_ota.manifest import AGENT
+from edgefleet_targets.errors import EdgefleetError
 from tests.support.agents import TAG, write_wheel
 from tests.support.browser import press
 from tests.support.waiting import eventually

@@ -4,8 +4,8 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from fleet_server.monitoring import self_watch
-from ota.telemetry import Event, Summary
+from edgefleet_ota.telemetry import Event, Summary
+from edgefleet_server.monitoring import self_watch
 from tests.support.clocks import pass_time
 from tests.support.processes import OPERATOR, call
 from tests.support.receivers import Receiver

@@ -3,11 +3,11 @@ import shutil
 import httpx
 import pytest
 
-from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
-from fleet_server.server import running
-from ota.enrolment import JoinToken, parse_join_token
-from ota.formats import digest_of
+from edgefleet_ota.enrolment import JoinToken, parse_join_token
+from edgefleet_ota.formats import digest_of
+from edgefleet_server.server import running
+from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.releases import MODEL, make_release
 
 
@@ -74,7 +74,7 @@ def test_join_tokens_run_out_and_names_are_unique(site):
 def test_an_enrolment_cut_short_is_repeated_at_no_cost(site, monkeypatch):
     token = site.client.create_token()["token"]
     with monkeypatch.context() as cut:
-        cut.setattr("agent.link.enrolment.finish", lambda *_: None)
+        cut.setattr("edgefleet_agent.link.enrolment.finish", lambda *_: None)
         site.enrol("one", token=token)
     site.enrol("one", token=token)
     assert len(site.client.devices()) == 1

@@ -8,8 +8,8 @@ from contextlib import closing
 
 from sqlalchemy import text
 
-from fleet_server.governance import audit
-from fleet_server.store.database import Database, locate
+from edgefleet_server.governance import audit
+from edgefleet_server.store.database import Database, locate
 from tests.compatibility.record import SAMPLES
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL

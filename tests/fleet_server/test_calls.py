@@ -2,15 +2,15 @@
 
 import msgspec
 
-from fleet_server.dashboard import traffic
-from fleet_server.monitoring.calls import calls_of
-from fleet_server.monitoring.series import Frame
-from fleet_server.monitoring.stats import Stats, merged, stats_of
-from fleet_server.rollouts.gates import traffic as gates
-from fleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Observed
-from fleet_server.rollouts.plan import Plan
-from fleet_server.rollouts.states import Step
-from ota.telemetry import Metrics
+from edgefleet_ota.telemetry import Metrics
+from edgefleet_server.dashboard import traffic
+from edgefleet_server.monitoring.calls import calls_of
+from edgefleet_server.monitoring.series import Frame
+from edgefleet_server.monitoring.stats import Stats, merged, stats_of
+from edgefleet_server.rollouts.gates import traffic as gates
+from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Observed
+from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.rollouts.states import Step
 
 
 def _stats(runs, failed_runs, **outcomes):

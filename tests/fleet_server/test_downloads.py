@@ -7,15 +7,15 @@ import msgspec
 from msgspec.structs import replace
 from sqlmodel import delete
 
-from fleet_server.devices import inventory
-from fleet_server.mqtt import objects
-from fleet_server.mqtt.lane import Message
-from fleet_server.store.tables.registry import Delta
-from ota.formats import digest_of
-from ota.messages import Installed, ModelStatus
-from ota.topics import Channel
-from ota.transfer import names
-from ota.transfer.chunks import Fetch, Outcome
+from edgefleet_ota.formats import digest_of
+from edgefleet_ota.messages import Installed, ModelStatus
+from edgefleet_ota.topics import Channel
+from edgefleet_ota.transfer import names
+from edgefleet_ota.transfer.chunks import Fetch, Outcome
+from edgefleet_server.devices import inventory
+from edgefleet_server.mqtt import objects
+from edgefleet_server.mqtt.lane import Message
+from edgefleet_server.store.tables.registry import Delta
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker

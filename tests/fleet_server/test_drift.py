@@ -6,13 +6,13 @@ import av
 import pytest
 from PIL import Image, ImageEnhance, ImageFilter
 
-from agent.serving.wire import File
-from device_targets.preprocess import Preprocessor
-from device_targets.tasks import Signals
-from fleet_server.devices.inventory import find_device
-from fleet_server.monitoring import drift
-from fleet_server.monitoring.stats import stats_of
-from ota.summary import Summariser
+from edgefleet_agent.serving.wire import File
+from edgefleet_ota.summary import Summariser
+from edgefleet_server.devices.inventory import find_device
+from edgefleet_server.monitoring import drift
+from edgefleet_server.monitoring.stats import stats_of
+from edgefleet_targets.preprocess import Preprocessor
+from edgefleet_targets.tasks import Signals
 from tests.support.releases import picture
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker

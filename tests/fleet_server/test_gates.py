@@ -1,16 +1,16 @@
 import pytest
 from msgspec.structs import replace
 
-from device_targets.errors import InputError
-from fleet_server.monitoring.stats import Stats, merged, stats_of
-from fleet_server.rollouts.gates import examine
-from fleet_server.rollouts.gates.cohort import Known, Observed
-from fleet_server.rollouts.plan import Compared, Plan, Thresholds
-from fleet_server.rollouts.windows import parse_window, why_closed
-from ota.comparison import Comparison
-from ota.messages import Agreement
-from ota.summary import Summary
-from ota.telemetry import bucket_of
+from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.messages import Agreement
+from edgefleet_ota.summary import Summary
+from edgefleet_ota.telemetry import bucket_of
+from edgefleet_server.monitoring.stats import Stats, merged, stats_of
+from edgefleet_server.rollouts.gates import examine
+from edgefleet_server.rollouts.gates.cohort import Known, Observed
+from edgefleet_server.rollouts.plan import Compared, Plan, Thresholds
+from edgefleet_server.rollouts.windows import parse_window, why_closed
+from edgefleet_targets.errors import InputError
 from tests.support.fleets import FAULTS, rehearse
 
 

@@ -4,9 +4,9 @@ import schemathesis
 from hypothesis import given, settings
 from sqlalchemy.exc import IntegrityError
 
-from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
 from edgefleet.client.device_table import read_device_table
+from edgefleet_targets.errors import EdgefleetError, InputError
 
 PASSWORD = "correct horse"
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from fleet_server.dashboard import census
-from fleet_server.errors import ConflictError
-from fleet_server.rollouts import driver, sweeps
+from edgefleet_server.dashboard import census
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.rollouts import driver, sweeps
 from tests.support.paper_fleet import VERSIONS
 from tests.support.releases import MODEL
 

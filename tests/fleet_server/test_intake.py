@@ -3,13 +3,13 @@
 import msgspec
 from sqlmodel import select
 
-from fleet_server.devices import received, telemetry
-from fleet_server.mqtt import replies
-from fleet_server.mqtt.allowance import BURST, PER_SECOND, Allowances, Verdict
-from fleet_server.mqtt.lane import BACKLOG, Lane, Message
-from fleet_server.store.tables.telemetry import Received
-from ota.telemetry import Batch, Event, Record
-from ota.topics import Channel
+from edgefleet_ota.telemetry import Batch, Event, Record
+from edgefleet_ota.topics import Channel
+from edgefleet_server.devices import received, telemetry
+from edgefleet_server.mqtt import replies
+from edgefleet_server.mqtt.allowance import BURST, PER_SECOND, Allowances, Verdict
+from edgefleet_server.mqtt.lane import BACKLOG, Lane, Message
+from edgefleet_server.store.tables.telemetry import Received
 from tests.support.clocks import pass_time
 from tests.support.waiting import eventually
 

@@ -7,10 +7,10 @@ import httpx
 import pytest
 from sqlmodel import select
 
-from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
-from fleet_server.devices import importing
-from fleet_server.store.tables.devices import Expected
+from edgefleet_server.devices import importing
+from edgefleet_server.store.tables.devices import Expected
+from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.waiting import eventually
 
 PASSWORD = "correct horse"
@@ -93,7 +93,7 @@ def test_strangers_are_answered_while_another_writes(site, monkeypatch):
     site.stop()
     site.start()
     assert [it["who"] for it in site.client.audit(action="failed_login")] == ["ops"]
-    monkeypatch.setattr("fleet_server.governance.failed_logins.DELAY_SECONDS", 0.1)
+    monkeypatch.setattr("edgefleet_server.governance.failed_logins.DELAY_SECONDS", 0.1)
     with pytest.raises(EdgefleetError, match="is wrong"):
         Client.log_in(url, "ops", "another guess")
     eventually(lambda: len(site.client.audit(action="failed_login")) == 2)

@@ -6,11 +6,11 @@ from importlib.resources import files
 import pytest
 from sqlmodel import select
 
-from fleet_server.devices import inventory
-from fleet_server.monitoring import watch
-from fleet_server.store.tables.telemetry import Rollup
-from ota.listen import listen
-from ota.telemetry import Feedback
+from edgefleet_ota.listen import listen
+from edgefleet_ota.telemetry import Feedback
+from edgefleet_server.devices import inventory
+from edgefleet_server.monitoring import watch
+from edgefleet_server.store.tables.telemetry import Rollup
 from tests.support.clocks import pass_time
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL

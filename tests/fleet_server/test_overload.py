@@ -1,7 +1,7 @@
 import msgspec
 
-from fleet_server.monitoring import overload
-from ota.telemetry import Metrics, bucket_of
+from edgefleet_ota.telemetry import Metrics, bucket_of
+from edgefleet_server.monitoring import overload
 from tests.support.reports import tell
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from device_targets.errors import EdgefleetError, InputError
 from edgefleet.client import Client
-from ota.formats import NAME_RULE
+from edgefleet_ota.formats import NAME_RULE
+from edgefleet_targets.errors import EdgefleetError, InputError
 
 PASSWORD = "correct horse"
 USER = {"name": "ops", "role": "admin", "password": PASSWORD}

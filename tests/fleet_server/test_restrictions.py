@@ -7,9 +7,9 @@ import pytest
 from alembic import command
 from sqlalchemy import text
 
-from device_targets.errors import EdgefleetError
 from edgefleet.client import Client
-from fleet_server.store.database import Database, locate, migration_config
+from edgefleet_server.store.database import Database, locate, migration_config
+from edgefleet_targets.errors import EdgefleetError
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL, make_release
 

@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 import httpx
 import pytest
 
-from fleet_server.registry import releases, sweeping
-from ota.formats import digest_of
+from edgefleet_ota.formats import digest_of
+from edgefleet_server.registry import releases, sweeping
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL, make_release
 from tests.support.site import Site

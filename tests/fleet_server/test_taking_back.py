@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleet_server.errors import ConflictError
+from edgefleet_server.errors import ConflictError
 from tests.support.paper_fleet import CANARY
 
 

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from fleet_server.rollouts.restoring import adopt_what_runs
-from ota.messages import Installed
+from edgefleet_ota.messages import Installed
+from edgefleet_server.rollouts.restoring import adopt_what_runs
 
 
 def test_a_devices_own_rollback_stands_until_a_retry(paper, bad):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fleet_server.errors import ConflictError
-from fleet_server.registry import restrictions
-from fleet_server.rollouts import starting, sweeps
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.registry import restrictions
+from edgefleet_server.rollouts import starting, sweeps
 from tests.support.paper_fleet import CANARY
 from tests.support.releases import MODEL
 

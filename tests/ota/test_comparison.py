@@ -3,15 +3,15 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from device_targets.pipeline_spec import TextSpec
-from device_targets.tasks import OutputSpec, Prediction
-from device_targets.tensors import TensorInfo
-from ota.comparison.agreement import wrong_order
-from ota.comparison.contract import Side
-from ota.comparison.recorded import Recorded, RecordedAnswers
-from ota.comparison.verdict import compare
-from ota.manifest import DataUsed
-from ota.release import read_release
+from edgefleet_ota.comparison.agreement import wrong_order
+from edgefleet_ota.comparison.contract import Side
+from edgefleet_ota.comparison.recorded import Recorded, RecordedAnswers
+from edgefleet_ota.comparison.verdict import compare
+from edgefleet_ota.manifest import DataUsed
+from edgefleet_ota.release import read_release
+from edgefleet_targets.pipeline_spec import TextSpec
+from edgefleet_targets.tasks import OutputSpec, Prediction
+from edgefleet_targets.tensors import TensorInfo
 from tests.support.releases import LABELS, make_release
 
 TEN = [f"class {n}" for n in range(10)]

@@ -7,12 +7,12 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ota.delta.apply import apply_delta
-from ota.delta.codecs import CODECS
-from ota.delta.layout import MAGIC, MAX_PART_BYTES
-from ota.delta.make import ModelFile, make_delta
-from ota.errors import TamperedError
-from ota.manifest import TensorSpan
+from edgefleet_ota.delta.apply import apply_delta
+from edgefleet_ota.delta.codecs import CODECS
+from edgefleet_ota.delta.layout import MAGIC, MAX_PART_BYTES
+from edgefleet_ota.delta.make import ModelFile, make_delta
+from edgefleet_ota.errors import TamperedError
+from edgefleet_ota.manifest import TensorSpan
 
 
 @pytest.fixture(scope="module")

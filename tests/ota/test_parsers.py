@@ -10,19 +10,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from device_targets.errors import EdgefleetError, InputError
-from ota import topics, units
-from ota.assignment import Assignment, Choice, Order
-from ota.bundle import Index, Letter, check_validity, open_bundle, write_bundle
-from ota.enrolment import JoinToken, parse_join_token
-from ota.errors import MalformedError, RejectedError, TamperedError, UnsupportedError
-from ota.formats import decode
-from ota.manifest import Manifest, parse_manifest
-from ota.messages import Desired, ModelStatus, Status
-from ota.telemetry import Batch, Record, bucket_of, percentile
-from ota.transfer.chunks import Chunk, Fetch, Outcome, parse_chunk
-from ota.transfer.source import read_all
-from ota.trust.envelope import Validity
+from edgefleet_ota import topics, units
+from edgefleet_ota.assignment import Assignment, Choice, Order
+from edgefleet_ota.bundle import Index, Letter, check_validity, open_bundle, write_bundle
+from edgefleet_ota.enrolment import JoinToken, parse_join_token
+from edgefleet_ota.errors import MalformedError, RejectedError, TamperedError, UnsupportedError
+from edgefleet_ota.formats import decode
+from edgefleet_ota.manifest import Manifest, parse_manifest
+from edgefleet_ota.messages import Desired, ModelStatus, Status
+from edgefleet_ota.telemetry import Batch, Record, bucket_of, percentile
+from edgefleet_ota.transfer.chunks import Chunk, Fetch, Outcome, parse_chunk
+from edgefleet_ota.transfer.source import read_all
+from edgefleet_ota.trust.envelope import Validity
+from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.releases import make_release
 
 JSON = st.recursive(

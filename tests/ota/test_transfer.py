@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ota.errors import TamperedError, TransferError
-from ota.formats import digest_of
-from ota.transfer.chunks import Chunk, Outcome
-from ota.transfer.download import download
-from ota.transfer.source import CHUNK_BYTES, Metered, Pace
-from ota.transfer.window import Window
+from edgefleet_ota.errors import TamperedError, TransferError
+from edgefleet_ota.formats import digest_of
+from edgefleet_ota.transfer.chunks import Chunk, Outcome
+from edgefleet_ota.transfer.download import download
+from edgefleet_ota.transfer.source import CHUNK_BYTES, Metered, Pace
+from edgefleet_ota.transfer.window import Window
 
 DATA = random.Random(0).randbytes(10 * CHUNK_BYTES + 123)
 
@@ -88,7 +88,7 @@ def test_a_silent_server_ends_the_try():
 
 def test_a_bandwidth_cap_spaces_the_chunks(monkeypatch):
     clock, counted = [0.0], []
-    monkeypatch.setattr("ota.transfer.source.time.monotonic", lambda: clock[-1])
+    monkeypatch.setattr("edgefleet_ota.transfer.source.time.monotonic", lambda: clock[-1])
     metered = Metered(
         Source(), counted.append, Pace(lambda: 10_000), lambda it: clock.append(clock[-1] + it)
     )

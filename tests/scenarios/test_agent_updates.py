@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ota.manifest import AGENT as NAME
+from edgefleet_ota.manifest import AGENT as NAME
 from tests.support.agents import make_agent_release, write_wheel
 from tests.support.processes import AGENT, AgentProcess, Traffic, call, call_json
 from tests.support.waiting import eventually
@@ -232,7 +232,7 @@ def test_ways_back_from_a_release_that_passed_its_trial(site, agent):
 
     agent.stop()
     (about,) = agent.folder.glob("models/*/*/environment/lib/*/*/edgefleet-7.1.dist-info")
-    next(about.parent.glob("agent/serving/__pycache__/worker_main.*")).write_bytes(b"")
+    next(about.parent.glob("edgefleet_agent/serving/__pycache__/worker_main.*")).write_bytes(b"")
     agent.start()
     assert is_back("damaged")
 

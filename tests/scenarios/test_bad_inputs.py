@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper, save
 
 import edgefleet
-from agent.serving.wire import Infer
-from device_targets.errors import InputError
+from edgefleet_agent.serving.wire import Infer
+from edgefleet_targets.errors import InputError
 from tests.support.releases import BLACK, MODEL
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker

@@ -8,10 +8,10 @@ from unittest import mock
 import httpx
 import pytest
 
-from device_targets.errors import EdgefleetError, InputError
-from fleet_server.backup import back_up, restore
-from fleet_server.housing import move
-from fleet_server.server import running
+from edgefleet_server.backup import back_up, restore
+from edgefleet_server.housing import move
+from edgefleet_server.server import running
+from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.clocks import pass_time
 from tests.support.engines import BUCKET, PASSWORD
 from tests.support.processes import OPERATOR, call

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from agent.serving.wire import Infer
+from edgefleet_agent.serving.wire import Infer
 from tests.builder.models import classifier_project
 from tests.support.processes import OPERATOR, Daemon, Traffic, call_json
 from tests.support.releases import MODEL, SIDE, picture
@@ -24,7 +24,7 @@ def test_a_release_that_collapses_where_no_agent_shadows_is_caught_by_the_gates(
     agents = [site.add(name, launch=ThreadWorker, heartbeat_seconds=0.2) for name in "abc"]
     site.deploy("1")
     site.publish("2", fault="needs light")
-    monkeypatch.setattr("agent.update.switch.terms_of", lambda *_: None)
+    monkeypatch.setattr("edgefleet_agent.update.switch.terms_of", lambda *_: None)
     with _dim_traffic(*agents) as traffic:
         eventually(lambda: sum(it["requests"] for it in site.client.traffic()) > 600)
         ended = site.roll_out(

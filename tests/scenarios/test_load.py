@@ -4,14 +4,14 @@ import threading
 
 import httpx
 
-from agent.state.identity import identity_record
-from fleet_server.monitoring.watch import MUTED_SECONDS
-from fleet_server.mqtt.allowance import Allowances
-from fleet_server.rollouts import evidence
-from fleet_server.store.tables.rollouts import Member
-from ota import mqtt
-from ota.tls import client_context
-from ota.topics import Channel, downlink
+from edgefleet_agent.state.identity import identity_record
+from edgefleet_ota import mqtt
+from edgefleet_ota.tls import client_context
+from edgefleet_ota.topics import Channel, downlink
+from edgefleet_server.monitoring.watch import MUTED_SECONDS
+from edgefleet_server.mqtt.allowance import Allowances
+from edgefleet_server.rollouts import evidence
+from edgefleet_server.store.tables.rollouts import Member
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL
 from tests.support.simulation import Simulation, stored

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from ota.mqtt import Connection, retry_delay
-from ota.topics import MAX_PAYLOAD_BYTES, Channel
-from ota.transfer.source import CHUNK_BYTES
+from edgefleet_ota.mqtt import Connection, retry_delay
+from edgefleet_ota.topics import MAX_PAYLOAD_BYTES, Channel
+from edgefleet_ota.transfer.source import CHUNK_BYTES
 from tests.support.waiting import eventually
 
 

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from device_targets.errors import EdgefleetError
+from edgefleet_targets.errors import EdgefleetError
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, call, call_json
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
@@ -18,7 +18,7 @@ def _export(site, version, **options):
 @pytest.fixture
 def remote(site, monkeypatch):
     """A running agent that cannot reach the server."""
-    monkeypatch.setattr("agent.link.link.Link.run", lambda link: None)
+    monkeypatch.setattr("edgefleet_agent.link.link.Link.run", lambda link: None)
     return site.enrol("one").start()
 
 
@@ -77,7 +77,7 @@ def test_a_bundle_expires_and_carries_rotations(site, remote, monkeypatch):
     bundle = _export(site, "1", valid_seconds=86_400)
     with monkeypatch.context() as later:
         now = site.server.fleet.clock()
-        later.setattr("agent.device.time.time", lambda: now + 2 * 86_400)
+        later.setattr("edgefleet_agent.device.time.time", lambda: now + 2 * 86_400)
         with pytest.raises(EdgefleetError, match="valid for 1 days"):
             remote.device.install_bundle(bundle)
     remote.device.install_bundle(bundle)

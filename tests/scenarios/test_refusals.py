@@ -5,13 +5,13 @@ import base64
 import msgspec
 import pytest
 
-from fleet_server.devices import assignments, inventory
-from fleet_server.trust import repository
-from ota.assignment import Assignment
-from ota.messages import Desired
-from ota.topics import Channel
-from ota.trust.envelope import Time, seal
-from ota.trust.signing import new_signer, unlist_release
+from edgefleet_ota.assignment import Assignment
+from edgefleet_ota.messages import Desired
+from edgefleet_ota.topics import Channel
+from edgefleet_ota.trust.envelope import Time, seal
+from edgefleet_ota.trust.signing import new_signer, unlist_release
+from edgefleet_server.devices import assignments, inventory
+from edgefleet_server.trust import repository
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually

@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from agent.serving.wire import Answer
-from agent.serving.worker import ProcessWorker
-from device_targets.errors import InputError, UnavailableError
-from device_targets.profiles import find_target
+from edgefleet_agent.serving.wire import Answer
+from edgefleet_agent.serving.worker import ProcessWorker
+from edgefleet_targets.errors import InputError, UnavailableError
+from edgefleet_targets.profiles import find_target
 from tests.support import releases
 from tests.support.releases import BLACK, MODEL
 from tests.support.waiting import eventually
@@ -145,7 +145,7 @@ def test_a_newer_assignment_overtakes_a_stuck_engine_build(site):
 def test_an_accelerator_that_fails_later_gives_way_to_the_cpu_and_says_so(site, monkeypatch):
     board = msgspec.structs.replace(find_target("cpu"), name="board", processor="npu", rank=9)
     monkeypatch.setattr(releases, "find_target", lambda name: board)
-    monkeypatch.setattr("fleet_server.devices.placement.why_unsuitable", lambda *_: None)
+    monkeypatch.setattr("edgefleet_server.devices.placement.why_unsuitable", lambda *_: None)
     working = threading.Event()
 
     def launch(load, seconds, check):

@@ -5,11 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from agent.serving import worker as workers
-from agent.serving.call import NotServingError
-from agent.serving.worker import CrashedError, OutOfMemoryError, ProcessWorker, StarvedError
-from agent.shortage import shortage_behind
-from device_targets.errors import ModelError
+from edgefleet_agent.serving import worker as workers
+from edgefleet_agent.serving.call import NotServingError
+from edgefleet_agent.serving.worker import (
+    CrashedError,
+    OutOfMemoryError,
+    ProcessWorker,
+    StarvedError,
+)
+from edgefleet_agent.shortage import shortage_behind
+from edgefleet_targets.errors import ModelError
 from tests.support.processes import Traffic
 from tests.support.releases import BLUE, GREEN, MODEL
 from tests.support.shortages import no_more_files

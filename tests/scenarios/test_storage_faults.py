@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from agent.state.journal import state_record
+from edgefleet_agent.state.journal import state_record
 from tests.support.power import PowerCuts, unpack
 from tests.support.releases import MODEL
 from tests.support.shortages import fill
@@ -15,7 +15,7 @@ from tests.support.workers import ThreadWorker
 
 
 def _offline(monkeypatch):
-    monkeypatch.setattr("agent.link.link.Link.run", lambda link: None)
+    monkeypatch.setattr("edgefleet_agent.link.link.Link.run", lambda link: None)
 
 
 def _export(site, version):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from builder import build
+from edgefleet_builder import build
 from tests.builder.text_models import sentence, text_project
 from tests.support.processes import OPERATOR, Traffic, call, call_json
 
@@ -49,7 +49,7 @@ def test_a_device_embeds_and_classifies_and_shadows_an_embedding(site, agent_pro
 
 def test_a_device_without_the_tokenizer_package_is_passed_over(site, release, monkeypatch):
     site.add("able")
-    monkeypatch.setattr("agent.device.find_spec", lambda name: None)
+    monkeypatch.setattr("edgefleet_agent.device.find_spec", lambda name: None)
     site.add("bare")
     site.client.publish(release("embedding"))
     member = site.member(site.roll_out("1", model="embedding"), "bare")

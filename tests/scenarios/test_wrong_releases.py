@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from agent.serving.wire import File, Infer
-from device_targets.errors import EdgefleetError, InputError
-from ota.comparison import Comparison
+from edgefleet_agent.serving.wire import File, Infer
+from edgefleet_ota.comparison import Comparison
+from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.builder.models import classifier_project
 from tests.support.processes import OPERATOR, Traffic, call, call_json
 from tests.support.releases import MODEL, SIDE, picture
@@ -75,7 +75,7 @@ def test_a_device_that_the_server_knows_nothing_of_compares_a_bundle_itself(
     site, tmp_path, mistake, words, monkeypatch
 ):
     agent = site.enrol("far")
-    monkeypatch.setattr("agent.link.link.Link.run", lambda link: None)
+    monkeypatch.setattr("edgefleet_agent.link.link.Link.run", lambda link: None)
     for version, changes in (("2", mistake), ("1", {})):
         site.publish(version, **changes)
     site.client.export(f"{MODEL}:1", tmp_path / "1")
@@ -180,7 +180,7 @@ def test_a_wave_that_waits_for_a_day_raises_an_alert_and_promote_ends_the_wait(s
 
 
 def test_an_agent_that_cannot_compare_is_updated_and_shows_as_not_compared(site, monkeypatch):
-    monkeypatch.setattr("agent.update.switch.terms_of", lambda *_: None)
+    monkeypatch.setattr("edgefleet_agent.update.switch.terms_of", lambda *_: None)
     agent = _add(site)
     site.deploy("1")
     site.publish("2")
@@ -218,8 +218,8 @@ def test_the_old_release_answers_what_the_new_one_refuses_even_after_a_restart(s
     agent = _add(site)
     site.deploy("1")
     site.publish("2", input_name="input_0")
-    monkeypatch.setattr("fleet_server.rollouts.replacing.refusal", lambda *_: None)
-    monkeypatch.setattr("agent.update.switch.terms_of", lambda *_: None)
+    monkeypatch.setattr("edgefleet_server.rollouts.replacing.refusal", lambda *_: None)
+    monkeypatch.setattr("edgefleet_agent.update.switch.terms_of", lambda *_: None)
     site.roll_out("2")
     agent.restart(launch=ThreadWorker).await_version("2")
     eventually(lambda: agent.station.can_load_standby)
@@ -272,7 +272,7 @@ def test_a_later_wave_shadows_if_the_first_had_nothing_to_compare_with(site, mon
     site.publish("2", fault="needs light")
     first = site.client.device("new")["id"]
     monkeypatch.setattr(
-        "fleet_server.rollouts.waves.divide",
+        "edgefleet_server.rollouts.waves.divide",
         lambda found, *_: {it.device: int(it.device != first) for it in found},
     )
     rollout = site.start_rollout("2", **USUAL | {"min_samples": 20})

@@ -6,33 +6,33 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from edgefleet import pack_agent
-from tests.support.checkout import PROJECT
+from tests.support.checkout import DEVICE_PACKAGES
 
 PYTHON = f"cp3{sys.version_info[1]}"
 TAG = f"{PYTHON}-{PYTHON}-{sysconfig.get_platform().replace('-', '_')}"
 
 # Each puts a line before some text in a file.
-_RUNNING = "agent/daemon.py", "        device.start()\n"
+_RUNNING = "edgefleet_agent/daemon.py", "        device.start()\n"
 FAULTS = {
-    "does not import": ("agent/link/link.py", "import logging\n", "import left_out\n"),
+    "does not import": ("edgefleet_agent/link/link.py", "import logging\n", "import left_out\n"),
     "wrong answers": (
-        "device_targets/pipeline.py",
+        "edgefleet_targets/pipeline.py",
         "        tensor, geometry = self._preprocessor.with_geometry(given, pixel_format, yuv)\n",
-        "        from device_targets.preprocess.files import decode_picture\n"
+        "        from edgefleet_targets.preprocess.files import decode_picture\n"
         "        given, pixel_format = decode_picture(given), 'bgr'\n",
     ),
     "broken API": (
-        "agent/api/v1.py",
+        "edgefleet_agent/api/v1.py",
         "        return json_reply(result_of(name, reply))\n",
         "        reply.renamed\n",
     ),
     "another format": (
-        "agent/state/record.py",
+        "edgefleet_agent/state/record.py",
         "        document = msgspec.json.encode(value)\n",
         "        value = msgspec.to_builtins(value) | {'format': 2}\n",
     ),
     "never reconnects": (
-        "agent/link/link.py",
+        "edgefleet_agent/link/link.py",
         "        self._device.hello()",
         "        core.stopping.wait()\n",
     ),
@@ -40,7 +40,7 @@ FAULTS = {
     "crashes": (*_RUNNING, "        os._exit(3)\n"),
     "hangs": (*_RUNNING, "        threading.Event().wait()\n"),
     "wrong answers on trial": (
-        "agent/serving/worker_main.py",
+        "edgefleet_agent/serving/worker_main.py",
         "        if load.check_answers:\n",
         "        if 'rehearsal' not in load.release:\n"
         "            first = artifact.manifest.known_answers.cases[0].predictions\n"
@@ -48,11 +48,11 @@ FAULTS = {
     ),
     "another format on trial": (
         *_RUNNING,
-        "        from agent.state.record import _write\n"
+        "        from edgefleet_agent.state.record import _write\n"
         "        _write(folder / 'identity.json', b'{\"format\": 2}')\n",
     ),
     "waits for a file": (
-        "agent/link/link.py",
+        "edgefleet_agent/link/link.py",
         "        self._device.hello()",
         "        while not (core.folder / 'go').exists() and not core.stopping.wait(0.05): pass\n",
     ),
@@ -79,9 +79,9 @@ def write_wheel(folder, name, version, files, tag=TAG, requires=()):
 
 def make_agent_release(folder, version, fault=None, requires=(), beside=()):
     files = {
-        str(path.relative_to(PROJECT)): path.read_bytes()
-        for package in ("agent", "device_targets", "ota")
-        for path in sorted((PROJECT / package).rglob("*"))
+        str(path.relative_to(package.parent)): path.read_bytes()
+        for package in DEVICE_PACKAGES
+        for path in sorted(package.rglob("*"))
         if path.suffix in (".py", ".so", ".toml")
     }
     if fault:

@@ -4,6 +4,10 @@ from pathlib import Path
 from tests.support.processes import call
 
 PROJECT = Path(__file__).parents[2]
+DEVICE_PACKAGES = [
+    PROJECT / it
+    for it in ("agent/edgefleet_agent", "device_targets/edgefleet_targets", "ota/edgefleet_ota")
+]
 
 
 def copy_checkout(folder):

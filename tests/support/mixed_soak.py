@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from sqlmodel import select
 
-from fleet_server.store.tables.telemetry import DeviceEvent
+from edgefleet_server.store.tables.telemetry import DeviceEvent
 from tests.support import faults
 from tests.support.callers import Callers, reported
 from tests.support.faults import OTHER

@@ -7,22 +7,22 @@ import shutil
 
 from sqlalchemy import event
 
-from agent.status import describe_model
-from agent.update import lifecycle
-from agent.update.lifecycle import Event, ModelState, Phase
-from fleet_server.devices import inventory, labels, presence
-from fleet_server.fleet import Fleet
-from fleet_server.registry import bundles, withdrawal
-from fleet_server.rollouts import audience, driver, operations, pins, starting, views
-from fleet_server.rollouts.plan import Plan
-from fleet_server.rollouts.survey import survey
-from fleet_server.settings import Settings
-from fleet_server.store.tables.devices import Device, Group
-from fleet_server.store.tables.rollouts import Rollout
-from fleet_server.trust import repository
-from ota.assignment import Assignment
-from ota.messages import Goodbye, Hello, Problem, Status
-from ota.trust.envelope import open_envelope
+from edgefleet_agent.status import describe_model
+from edgefleet_agent.update import lifecycle
+from edgefleet_agent.update.lifecycle import Event, ModelState, Phase
+from edgefleet_ota.assignment import Assignment
+from edgefleet_ota.messages import Goodbye, Hello, Problem, Status
+from edgefleet_ota.trust.envelope import open_envelope
+from edgefleet_server.devices import inventory, labels, presence
+from edgefleet_server.fleet import Fleet
+from edgefleet_server.registry import bundles, withdrawal
+from edgefleet_server.rollouts import audience, driver, operations, pins, starting, views
+from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.rollouts.survey import survey
+from edgefleet_server.settings import Settings
+from edgefleet_server.store.tables.devices import Device, Group
+from edgefleet_server.store.tables.rollouts import Rollout
+from edgefleet_server.trust import repository
 from tests.support.releases import MODEL
 from tests.support.site import QUICK, Site
 

@@ -4,10 +4,10 @@ import queue
 import threading
 from contextlib import ExitStack, contextmanager
 
-from agent.state.identity import identity_record
-from ota import mqtt
-from ota.tls import client_context
-from ota.topics import SERVER_ID, Channel, downlink, uplink
+from edgefleet_agent.state.identity import identity_record
+from edgefleet_ota import mqtt
+from edgefleet_ota.tls import client_context
+from edgefleet_ota.topics import SERVER_ID, Channel, downlink, uplink
 
 # So many revoked devices that Mosquitto takes a while over their rules.
 SLOW_TO_READ = [f"{number:016x}" for number in range(10_000)]

@@ -17,7 +17,7 @@ from tests.support.releases import MODEL, RED
 from tests.support.waiting import eventually
 
 OPERATOR = [sys.executable, "-m", "edgefleet"]
-AGENT = [sys.executable, "-m", "agent.cli"]
+AGENT = [sys.executable, "-m", "edgefleet_agent.cli"]
 
 
 def call(program, *arguments, env=None, status=0, **options):
@@ -91,7 +91,7 @@ class AgentProcess(Daemon):
         found = []
         for process in self.family():
             with suppress(psutil.NoSuchProcess):
-                found += [process] * ("agent.serving.worker_main" in process.cmdline())
+                found += [process] * ("edgefleet_agent.serving.worker_main" in process.cmdline())
         return sorted(found, key=psutil.Process.create_time)
 
     def post(self, data=RED, model=MODEL, **options):

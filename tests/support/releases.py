@@ -8,15 +8,15 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from device_targets.pipeline import PipelineSpec
-from device_targets.preprocess import ImageSpec
-from device_targets.profiles import find_target
-from device_targets.tasks import Prediction
-from device_targets.tensors import TensorInfo
-from ota.formats import digest_of, encode_readably
-from ota.known_answers import KnownAnswer, KnownAnswers
-from ota.manifest import Manifest, Scores, TensorMap, TensorSpan, encode_manifest
-from ota.release import describe_file
+from edgefleet_ota.formats import digest_of, encode_readably
+from edgefleet_ota.known_answers import KnownAnswer, KnownAnswers
+from edgefleet_ota.manifest import Manifest, Scores, TensorMap, TensorSpan, encode_manifest
+from edgefleet_ota.release import describe_file
+from edgefleet_targets.pipeline import PipelineSpec
+from edgefleet_targets.preprocess import ImageSpec
+from edgefleet_targets.profiles import find_target
+from edgefleet_targets.tasks import Prediction
+from edgefleet_targets.tensors import TensorInfo
 
 MODEL = "colours"
 LABELS = ("red", "green", "blue")

@@ -4,8 +4,8 @@ import secrets
 
 import msgspec
 
-from fleet_server.devices import inventory, telemetry
-from ota.telemetry import Batch, Metrics, Record, Vitals, bucket_of
+from edgefleet_ota.telemetry import Batch, Metrics, Record, Vitals, bucket_of
+from edgefleet_server.devices import inventory, telemetry
 from tests.support.releases import MODEL
 
 

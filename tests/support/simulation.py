@@ -5,7 +5,7 @@ from collections import Counter
 
 from sqlalchemy import func, select
 
-from fleet_server.store.tables.telemetry import DeviceEvent, Received, Rollup
+from edgefleet_server.store.tables.telemetry import DeviceEvent, Received, Rollup
 from tests.support.processes import OPERATOR, Daemon
 from tests.support.waiting import eventually
 

@@ -7,14 +7,14 @@ from functools import cache
 
 from sqlalchemy import MetaData
 
-from agent import daemon
-from agent.core import Settings
-from agent.link import enrolment
-from agent.serving.wire import File
-from device_targets.probe import probe
 from edgefleet.client import Client
-from fleet_server import server
-from ota.enrolment import parse_join_token
+from edgefleet_agent import daemon
+from edgefleet_agent.core import Settings
+from edgefleet_agent.link import enrolment
+from edgefleet_agent.serving.wire import File
+from edgefleet_ota.enrolment import parse_join_token
+from edgefleet_server import server
+from edgefleet_targets.probe import probe
 from tests.support.releases import MODEL, RED, make_release
 from tests.support.waiting import eventually
 

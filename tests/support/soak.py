@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from agent.state.journal import state_record
+from edgefleet_agent.state.journal import state_record
 from tests.support.processes import Traffic
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually

@@ -4,8 +4,8 @@ import socket
 import threading
 from contextlib import suppress
 
-from agent.serving.worker import ProcessWorker
-from agent.serving.worker_main import serve
+from edgefleet_agent.serving.worker import ProcessWorker
+from edgefleet_agent.serving.worker_main import serve
 
 
 class ThreadWorker(ProcessWorker):

@@ -13,26 +13,26 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from agent.core import Settings
-from agent.link.conversation import LONGEST_KEEPALIVE_SECONDS, MAX_UNANSWERED
-from agent.link.link import STABLE_SECONDS
-from agent.monitoring.monitor import VITALS_EVERY_HEARTBEATS
-from agent.state.identity import Membership
-from device_targets.errors import EdgefleetError
 from edgefleet.simulator.light.fetching import Fetching
 from edgefleet.simulator.light.holdings import Holdings
 from edgefleet.simulator.light.reports import Reports
 from edgefleet.simulator.light.wire import Wire
 from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import Site
-from ota.assignment import verify_assignment
-from ota.formats import decode
-from ota.messages import Desired, Goodbye, Hello, Status
-from ota.mqtt import retry_delay
-from ota.telemetry import Event, Receipt
-from ota.tls import client_context
-from ota.topics import Channel
-from ota.trust.client import Trust, with_roots
+from edgefleet_agent.core import Settings
+from edgefleet_agent.link.conversation import LONGEST_KEEPALIVE_SECONDS, MAX_UNANSWERED
+from edgefleet_agent.link.link import STABLE_SECONDS
+from edgefleet_agent.monitoring.monitor import VITALS_EVERY_HEARTBEATS
+from edgefleet_agent.state.identity import Membership
+from edgefleet_ota.assignment import verify_assignment
+from edgefleet_ota.formats import decode
+from edgefleet_ota.messages import Desired, Goodbye, Hello, Status
+from edgefleet_ota.mqtt import retry_delay
+from edgefleet_ota.telemetry import Event, Receipt
+from edgefleet_ota.tls import client_context
+from edgefleet_ota.topics import Channel
+from edgefleet_ota.trust.client import Trust, with_roots
+from edgefleet_targets.errors import EdgefleetError
 
 PATIENCE = Settings.patience_seconds
 

@@ -9,15 +9,15 @@ from contextlib import suppress
 
 import msgspec
 
-from agent.core import Settings
-from agent.update.fetcher import FILES_AT_ONCE
-from ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
-from ota.errors import MalformedError, NotFoundError, TamperedError
-from ota.formats import decode, digest_of
-from ota.manifest import File, Manifest, parse_manifest
-from ota.transfer import names
-from ota.transfer.chunks import Chunk, Fetch, parse_chunk
-from ota.transfer.window import Window
+from edgefleet_agent.core import Settings
+from edgefleet_agent.update.fetcher import FILES_AT_ONCE
+from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
+from edgefleet_ota.errors import MalformedError, NotFoundError, TamperedError
+from edgefleet_ota.formats import decode, digest_of
+from edgefleet_ota.manifest import File, Manifest, parse_manifest
+from edgefleet_ota.transfer import names
+from edgefleet_ota.transfer.chunks import Chunk, Fetch, parse_chunk
+from edgefleet_ota.transfer.window import Window
 
 
 class Fetching:

@@ -8,16 +8,16 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from agent.core import Settings
-from agent.update.comparison import terms_of
-from device_targets.errors import EdgefleetError
-from device_targets.pipeline_spec import Execution
 from edgefleet.simulator.light.fetching import Fetching
-from ota.assignment import Assignment, Order, Serial
-from ota.errors import TransferError
-from ota.formats import FORMAT, decode
-from ota.messages import Agreement, Installed, ModelStatus, Problem
-from ota.telemetry import Event
+from edgefleet_agent.core import Settings
+from edgefleet_agent.update.comparison import terms_of
+from edgefleet_ota.assignment import Assignment, Order, Serial
+from edgefleet_ota.errors import TransferError
+from edgefleet_ota.formats import FORMAT, decode
+from edgefleet_ota.messages import Agreement, Installed, ModelStatus, Problem
+from edgefleet_ota.telemetry import Event
+from edgefleet_targets.errors import EdgefleetError
+from edgefleet_targets.pipeline_spec import Execution
 
 FILE = "light.json"
 

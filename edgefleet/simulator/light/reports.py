@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from agent.link.conversation import BATCH_BYTES
-from device_targets.tasks import Signals
 from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import CLASSES, Site
-from ota.messages import Installed
-from ota.summary import Summariser
-from ota.telemetry import Batch, Body, Event, Metrics, Record, Vitals, bucket_of
+from edgefleet_agent.link.conversation import BATCH_BYTES
+from edgefleet_ota.messages import Installed
+from edgefleet_ota.summary import Summariser
+from edgefleet_ota.telemetry import Batch, Body, Event, Metrics, Record, Vitals, bucket_of
+from edgefleet_targets.tasks import Signals
 
 MOST_REQUESTS = 100  # In one report, whatever the rate.
 

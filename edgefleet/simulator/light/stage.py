@@ -11,10 +11,10 @@ from itertools import takewhile
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from device_targets.errors import EdgefleetError
 from edgefleet.simulator.light.device import LightDevice
 from edgefleet.simulator.scenario import Scenario, Troupe
-from ota.messages import Hello
+from edgefleet_ota.messages import Hello
+from edgefleet_targets.errors import EdgefleetError
 
 PER_PROCESS = 5000
 SPARE_FILES = 200

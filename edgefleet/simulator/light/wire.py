@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 
-from ota.mqtt import CONNECT_SECONDS
-from ota.topics import Channel, downlink, topic
+from edgefleet_ota.mqtt import CONNECT_SECONDS
+from edgefleet_ota.topics import Channel, downlink, topic
 
 
 class Wire:

@@ -2,11 +2,11 @@ import subprocess
 
 import pytest
 
-from agent.selfupdate.environment import Environment
-from agent.selfupdate.roster import BASE
-from agent.selfupdate.seat import Base
-from ota.errors import RejectedError
-from ota.messages import Installed
+from edgefleet_agent.selfupdate.environment import Environment
+from edgefleet_agent.selfupdate.roster import BASE
+from edgefleet_agent.selfupdate.seat import Base
+from edgefleet_ota.errors import RejectedError
+from edgefleet_ota.messages import Installed
 from tests.support.agents import write_wheel
 from tests.support.power import PowerCuts, unpack
 
@@ -55,7 +55,7 @@ def test_wheels_that_cannot_work_here_are_refused(tmp_path, folder, options, wor
 
 
 def test_after_a_power_cut_a_sealed_environment_is_whole(tmp_path, folder, monkeypatch):
-    wheel = write_wheel(tmp_path, "edgefleet", "1", {"agent/cli.py": "pass"})
+    wheel = write_wheel(tmp_path, "edgefleet", "1", {"edgefleet_agent/cli.py": "pass"})
     cuts, base = PowerCuts(folder, monkeypatch), Base.here()
     monkeypatch.setattr(
         cuts,

@@ -8,15 +8,15 @@ import sys
 import msgspec
 import pytest
 
-from agent.config import Config
-from agent.selfupdate import records
-from agent.selfupdate.environment import Environment
-from agent.selfupdate.launcher import MODULE
-from agent.selfupdate.roster import BASE, Roster, roster_record
-from agent.selfupdate.seat import Base, Switch, Terms
-from agent.state.journal import State, state_record
-from ota.assignment import Limits, Order
-from ota.messages import Installed
+from edgefleet_agent.config import Config
+from edgefleet_agent.selfupdate import records
+from edgefleet_agent.selfupdate.environment import Environment
+from edgefleet_agent.selfupdate.launcher import MODULE
+from edgefleet_agent.selfupdate.roster import BASE, Roster, roster_record
+from edgefleet_agent.selfupdate.seat import Base, Switch, Terms
+from edgefleet_agent.state.journal import State, state_record
+from edgefleet_ota.assignment import Limits, Order
+from edgefleet_ota.messages import Installed
 from tests.support.agents import write_wheel
 
 ONE, TWO = (Installed(it, BASE.target, it * 64) for it in "12")
@@ -41,7 +41,7 @@ def launch(tmp_path):
 
     def run(second, limits=None, before=lambda: None):
         for release, code in ((ONE, SOUND), (TWO, second)):
-            files = {"agent/__init__.py": "", "agent/cli.py": PRELUDE + code}
+            files = {"edgefleet_agent/__init__.py": "", "edgefleet_agent/cli.py": PRELUDE + code}
             wheel = write_wheel(tmp_path, "edgefleet", release.version, files)
             (folder / "models/edgefleet-agent" / release.manifest).mkdir(parents=True)
             Environment(folder, release, base).build([wheel])

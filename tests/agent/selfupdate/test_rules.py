@@ -2,12 +2,12 @@
 
 import pytest
 
-from agent.selfupdate import orders
-from agent.selfupdate.orders import NOT_RECONNECTED, AgentState
-from agent.selfupdate.roster import BASE, Roster, based_on, committed, refused, reverted
-from agent.selfupdate.vigil import CRASH_WINDOW_SECONDS, Crashes, Vigil
-from ota.assignment import Choice, Limits, Order
-from ota.messages import Installed, Problem
+from edgefleet_agent.selfupdate import orders
+from edgefleet_agent.selfupdate.orders import NOT_RECONNECTED, AgentState
+from edgefleet_agent.selfupdate.roster import BASE, Roster, based_on, committed, refused, reverted
+from edgefleet_agent.selfupdate.vigil import CRASH_WINDOW_SECONDS, Crashes, Vigil
+from edgefleet_ota.assignment import Choice, Limits, Order
+from edgefleet_ota.messages import Installed, Problem
 
 ONE, TWO = (Installed(it, BASE.target, it * 64) for it in "12")
 CRASHED, AWAY = Problem("crashed", "It died."), Problem(NOT_RECONNECTED, "")

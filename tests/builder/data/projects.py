@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from PIL import Image
 
-from builder.opening import open_job
-from builder.progress import Progress
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
 from tests.builder.models import Graph, write_spec
 
 NAMES = ["red", "green", "blue"]

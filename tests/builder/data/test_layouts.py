@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from builder.data import read_dataset
-from builder.data.arrays import read_arrays
-from builder.opening import open_job
-from builder.progress import Progress
-from builder.spec import Data, Spec
-from device_targets.errors import InputError
-from ota.formats import digest_of
+from edgefleet_builder.data import read_dataset
+from edgefleet_builder.data.arrays import read_arrays
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.spec import Data, Spec
+from edgefleet_ota.formats import digest_of
+from edgefleet_targets.errors import InputError
 from tests.builder.data.projects import BLUE, GREEN, RED, lay, opened, project
 from tests.builder.data.test_exports import YOLO_BOX, coco, voc
 

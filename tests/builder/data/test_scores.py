@@ -5,12 +5,12 @@ import onnx
 import pytest
 
 import edgefleet
-from builder import build
-from builder.graph.scores import Kind, ScoreGraph
-from builder.metrics.classes import LabelSets, mean_average_precision
-from builder.spec import Budget
-from device_targets.errors import InputError
-from device_targets.tasks import MULTI_LABEL, OutputSpec
+from edgefleet_builder import build
+from edgefleet_builder.graph.scores import Kind, ScoreGraph
+from edgefleet_builder.metrics.classes import LabelSets, mean_average_precision
+from edgefleet_builder.spec import Budget
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.tasks import MULTI_LABEL, OutputSpec
 from tests.builder.data.projects import (
     NAMES,
     RED,

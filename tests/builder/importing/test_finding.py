@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from builder.importing import import_source
-from builder.importing.card import read_card
-from builder.importing.kinds import choose_file
-from builder.progress import Progress
-from device_targets.errors import InputError
+from edgefleet_builder.importing import import_source
+from edgefleet_builder.importing.card import read_card
+from edgefleet_builder.importing.kinds import choose_file
+from edgefleet_builder.progress import Progress
+from edgefleet_targets.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from builder.formats.tflite_file import read_model, write_model
-from builder.importing.processor import read_processor
-from builder.spec import read_spec
-from builder.spec.draft import write_draft
-from device_targets.errors import InputError
+from edgefleet_builder.formats.tflite_file import read_model, write_model
+from edgefleet_builder.importing.processor import read_processor
+from edgefleet_builder.spec import read_spec
+from edgefleet_builder.spec.draft import write_draft
+from edgefleet_targets.errors import InputError
 from tests.builder.detectors import checked
 from tests.builder.environments import framework, run
 from tests.builder.models import LABELS, classifier_project, write_spec

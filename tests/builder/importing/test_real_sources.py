@@ -11,11 +11,11 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from skimage.data import data_dir
 
-from builder import build
-from builder.importing import import_source
-from builder.progress import Progress
-from device_targets.errors import InputError
 from edgefleet.demo.resnet18 import REPOSITORY
+from edgefleet_builder import build
+from edgefleet_builder.importing import import_source
+from edgefleet_builder.progress import Progress
+from edgefleet_targets.errors import InputError
 from tests.builder.environments import framework, run
 from tests.builder.models import write_spec
 from tests.builder.real_models import IMAGENET, photos

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from device_targets.preprocess import Preprocessor, _native
+from edgefleet_targets.preprocess import Preprocessor, _native
 
 SAMPLES = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
 

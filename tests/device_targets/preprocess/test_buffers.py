@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from device_targets.errors import InputError
-from device_targets.preprocess import Preprocessor
-from device_targets.preprocess.buffers import frame_from_buffer
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.preprocess import Preprocessor
+from edgefleet_targets.preprocess.buffers import frame_from_buffer
 
 WIDTH, HEIGHT, PADDING = 50, 36, 14
 SHAPES = {

@@ -6,7 +6,7 @@ import pytest
 import skimage.data
 from PIL import Image
 
-from device_targets.preprocess import Preprocessor
+from edgefleet_targets.preprocess import Preprocessor
 
 SIZES = [(224, 224), (96, 160), (640, 640)]
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from device_targets.errors import InputError, TooLargeError
-from device_targets.preprocess import Preprocessor
-from device_targets.preprocess.files import decode_picture
+from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_targets.preprocess import Preprocessor
+from edgefleet_targets.preprocess.files import decode_picture
 
 PHOTO = skimage.data.astronaut()[:64, 200:296]
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-import device_targets
-from device_targets.preprocess import available_kernels
+import edgefleet_targets
+from edgefleet_targets.preprocess import available_kernels
 
 HERE = Path(__file__).parent
-PACKAGE = Path(device_targets.__file__).parent
+PACKAGE = Path(edgefleet_targets.__file__).parent
 NATIVE = PACKAGE / "preprocess/native"
 KERNELS = sorted(set(NATIVE.glob("*.c")) - {NATIVE / "binding.c"})
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{NATIVE}"]
@@ -47,7 +47,7 @@ def test_kernels_agree_under_sanitizers(tmp_path):
 
 
 def test_python_tests_pass_with_a_sanitized_extension(asan, tmp_path):
-    copy = tmp_path / "device_targets"
+    copy = tmp_path / "edgefleet_targets"
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     extension = copy / "preprocess/_native.so"
     headers = f"-I{sysconfig.get_path('include')}"
@@ -55,7 +55,7 @@ def test_python_tests_pass_with_a_sanitized_extension(asan, tmp_path):
         "gcc", *STRICT, *SANITIZE, headers, "-shared", "-fPIC", *NATIVE.glob("*.c"), "-o", extension
     )
     script = (
-        "import sys, pytest; from device_targets.preprocess import _native;"
+        "import sys, pytest; from edgefleet_targets.preprocess import _native;"
         "print(_native.__file__); sys.exit(pytest.main(sys.argv[1:]))"
     )
     tests = [HERE / "test_preprocessor.py", HERE / "test_binding.py"]

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from device_targets.errors import InputError
-from device_targets.preprocess import Preprocessor, available_kernels
-from device_targets.tensors import Quantisation
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.preprocess import Preprocessor, available_kernels
+from edgefleet_targets.tensors import Quantisation
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

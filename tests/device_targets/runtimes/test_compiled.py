@@ -2,10 +2,10 @@
 
 import pytest
 
-from builder import build
-from device_targets.runtimes.open_vino import VERSION
-from ota.known_answers import check_known_answers
-from ota.release import read_release
+from edgefleet_builder import build
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.release import read_release
+from edgefleet_targets.runtimes.open_vino import VERSION
 from tests.builder.models import classifier, classifier_project
 
 

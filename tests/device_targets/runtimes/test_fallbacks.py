@@ -9,8 +9,8 @@ import onnxruntime as ort
 import openvino as ov
 import pytest
 
-from device_targets.errors import EdgefleetError, UnavailableError
-from device_targets.runtimes import LoadRequest, lite_rt, onnx_runtime, open_vino
+from edgefleet_targets.errors import EdgefleetError, UnavailableError
+from edgefleet_targets.runtimes import LoadRequest, lite_rt, onnx_runtime, open_vino
 from tests.builder.models import classifier
 
 TENSORRT, CUDA, CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))

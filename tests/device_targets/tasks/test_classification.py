@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from device_targets.tasks import OutputSpec, Prediction, Signals
-from device_targets.tasks.classification import Classification
+from edgefleet_targets.tasks import OutputSpec, Prediction, Signals
+from edgefleet_targets.tasks.classification import Classification
 
 
 def decode(scores, labels="abc", **spec):

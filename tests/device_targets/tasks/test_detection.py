@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from device_targets.errors import ModelError, UnavailableError
-from device_targets.preprocess import ImageSpec
-from device_targets.preprocess.geometry import place
-from device_targets.tasks import OutputSpec, Prediction, boxes
-from device_targets.tasks.detection import Detection
+from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_targets.preprocess import ImageSpec
+from edgefleet_targets.preprocess.geometry import place
+from edgefleet_targets.tasks import OutputSpec, Prediction, boxes
+from edgefleet_targets.tasks.detection import Detection
 
 # A picture 256 wide and 96 high, halved and laid 8 rows down in an input of 128 by 64.
 GEOMETRY = place(ImageSpec(size=(64, 128), resize="letterbox"), 96, 256)
@@ -93,7 +93,7 @@ def test_a_plugin_adds_a_decoder(tmp_path, monkeypatch):
         decode("mine", OUTPUTS["ssd"])
     (folder := tmp_path / "mine-1.dist-info").mkdir()
     (folder / "METADATA").write_text("Name: mine\nVersion: 1")
-    entry = "[edgefleet.decoders]\nmine = device_targets.tasks.decoders:ssd"
+    entry = "[edgefleet.decoders]\nmine = edgefleet_targets.tasks.decoders:ssd"
     (folder / "entry_points.txt").write_text(entry)
     monkeypatch.syspath_prepend(tmp_path)
     assert decode("mine", OUTPUTS["ssd"]) == [DOG]

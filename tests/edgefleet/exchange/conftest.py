@@ -1,6 +1,6 @@
 import pytest
 
-from builder import build
+from edgefleet_builder import build
 from tests.builder.models import classifier_project
 
 

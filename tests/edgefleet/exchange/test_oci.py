@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 import edgefleet
-from device_targets.errors import EdgefleetError, InputError
 from edgefleet.exchange.oci import MANIFEST_TYPE, TITLE
-from ota.errors import TamperedError
-from ota.formats import digest_of_file
+from edgefleet_ota.errors import TamperedError
+from edgefleet_ota.formats import digest_of_file
+from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.builder.environments import side
 from tests.support.engines import Engine, free_ports
 from tests.support.processes import OPERATOR, call, call_json

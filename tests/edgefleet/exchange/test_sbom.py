@@ -6,8 +6,8 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 import edgefleet
-from ota.errors import TamperedError
-from ota.formats import digest_of_file
+from edgefleet_ota.errors import TamperedError
+from edgefleet_ota.formats import digest_of_file
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import make_release
 

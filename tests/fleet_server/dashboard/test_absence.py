@@ -4,8 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
-from fleet_server.devices.inventory import find_device
-from fleet_server.store.tables.telemetry import DeviceEvent
+from edgefleet_server.devices.inventory import find_device
+from edgefleet_server.store.tables.telemetry import DeviceEvent
 from tests.support.browser import NARROW, barriers
 from tests.support.clocks import pass_time
 from tests.support.processes import AgentProcess

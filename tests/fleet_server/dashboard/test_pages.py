@@ -6,9 +6,9 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from fleet_server.devices.inventory import find_device
-from fleet_server.monitoring.alerts import raise_alert
-from fleet_server.store.tables.telemetry import DeviceEvent
+from edgefleet_server.devices.inventory import find_device
+from edgefleet_server.monitoring.alerts import raise_alert
+from edgefleet_server.store.tables.telemetry import DeviceEvent
 from tests.support.browser import NARROW, WIDE, barriers, dialog, press
 from tests.support.releases import MODEL
 from tests.support.workers import ThreadWorker

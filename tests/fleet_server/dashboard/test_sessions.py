@@ -7,9 +7,9 @@ from html import unescape
 import httpx
 import pytest
 
-from fleet_server.dashboard.charts import Chart
-from fleet_server.dashboard.forms import typed_pairs
-from fleet_server.monitoring.series import Frame
+from edgefleet_server.dashboard.charts import Chart
+from edgefleet_server.dashboard.forms import typed_pairs
+from edgefleet_server.monitoring.series import Frame
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL
 from tests.support.workers import ThreadWorker

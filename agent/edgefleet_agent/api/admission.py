@@ -1,0 +1,140 @@
+"""Lets a bounded number of requests and bytes wait, and answers the rest with 503 at once.
+
+Each model has its own share of both, so a slow one cannot starve another. A request takes its place
+in the queue only once its body is whole, and loses it when its caller goes. All runs on the event
+loop.
+"""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from edgefleet_agent.api.connections import connection_of
+from edgefleet_agent.api.uploads import Upload
+from edgefleet_agent.core import Core, UnknownModelError
+from edgefleet_agent.serving import wire
+from edgefleet_agent.serving.call import AbandonedError, BusyError, Call
+from edgefleet_agent.serving.station import Reply, Station
+from edgefleet_ota.telemetry import Outcome
+
+MAX_WAITING = 64  # For each model,
+MAX_WAITING_IN_ALL = 384  # or its share of these, so that connections are left for the others.
+MAX_BODY_BYTES = 64 * 2**20
+MAX_WAITING_BYTES = 2 * MAX_BODY_BYTES  # Past this, a model gets only its own share of it.
+STALLED_SECONDS = 1  # An upload that is silent for this long gives way when room is short.
+THREADS = 6  # For each model. Each worker that is late with a request keeps one.
+
+
+class Admission:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(THREADS)
+        )
+        self._uploads: set[Upload] = set()
+        self._bytes: Counter[str] = Counter()
+        self._queued: Counter[str] = Counter()
+        self.in_hand: Counter[str] = Counter()
+        self.refused: Counter[str] = Counter()
+
+    @contextmanager
+    def receiving(self, name: str) -> Iterator[Call]:
+        """Around all that is done for one request, so that it is counted once, however it ends."""
+        with self._core.serving(name).counting(call := Call()):
+            self.in_hand[name] += 1
+            try:
+                yield call
+            except (HTTPException, ClientDisconnect, UnknownModelError):
+                call.outcome = Outcome.BAD_INPUT
+                raise
+            except BusyError:
+                self.refused[name] += 1
+                raise
+            finally:
+                self.in_hand[name] -= 1
+
+    async def ask(self, name: str, call: Call, request: Request, question: wire.Request) -> Reply:
+        station, upload, held = self._core.serving(name), Upload(request, MAX_BODY_BYTES), 0
+
+        async def hold(size: int) -> None:
+            nonlocal held
+            if not self._has_room(name, size):
+                await self._end_stalled(upload)
+                if not self._has_room(name, size):
+                    raise _busy(name)
+            self._bytes[name], held = self._bytes[name] + size, held + size
+
+        self._check_queue(name)  # Before its body costs anything.
+        self._uploads.add(upload)
+        try:
+            data = await upload.read(hold)
+            self._uploads.discard(upload)
+            self._check_queue(name)
+            return await self._queue(station, call, request, question, data)
+        finally:
+            self._uploads.discard(upload)
+            self._bytes[name] -= held
+
+    async def _queue(
+        self,
+        station: Station,
+        call: Call,
+        request: Request,
+        question: wire.Request,
+        data: bytearray,
+    ) -> Reply:
+        call.queued = time.monotonic()
+        try:
+            job = self._threads[station.name].submit(station.answer, call, question, data)
+        except RuntimeError as error:  # No thread can be started.
+            call.is_gone = True
+            raise _busy(station.name) from error
+        reply = asyncio.wrap_future(job)
+
+        def drop() -> None:
+            call.is_gone = True
+            if job.cancel():
+                data.clear()  # The job stays in its queue until a thread is free.
+            reply.cancel()
+
+        self._queued[station.name] += 1
+        try:
+            with connection_of(request).waiting(drop):
+                return await reply
+        except asyncio.CancelledError:
+            if call.is_gone:
+                raise AbandonedError("The caller has gone.") from None
+            raise
+        finally:
+            self._queued[station.name] -= 1
+
+    def _models(self) -> int:
+        return sum(bool(it.current) for it in self._core.journal.state.models.values()) or 1
+
+    def _check_queue(self, name: str) -> None:
+        if self._queued[name] >= min(MAX_WAITING, MAX_WAITING_IN_ALL // self._models()):
+            raise _busy(name)
+
+    def _has_room(self, name: str, size: int) -> bool:
+        return (
+            self._bytes.total() + size <= MAX_WAITING_BYTES
+            or self._bytes[name] + size <= MAX_WAITING_BYTES // self._models()
+        )
+
+    async def _end_stalled(self, own: Upload) -> None:
+        since = time.monotonic() - STALLED_SECONDS
+        stalled = [it for it in self._uploads if it is not own and it.body and it.heard < since]
+        for upload in stalled:
+            upload.end()
+        while not self._uploads.isdisjoint(stalled):
+            await asyncio.sleep(0)
+
+
+def _busy(name: str) -> BusyError:
+    return BusyError(f"Too much is already waiting for {name}. Try again shortly.")

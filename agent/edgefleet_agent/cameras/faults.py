@@ -1,0 +1,79 @@
+"""Tells the server when each camera's fault begins and when it ends.
+
+The journal holds the faults that have been told. So one that is mended while the agent is stopped,
+as a mistyped model is, still gets its ending.
+"""
+
+import time
+from collections.abc import Mapping
+from functools import partial
+
+from msgspec.structs import replace
+
+from edgefleet_agent.cameras.feed import Feed
+from edgefleet_agent.core import Core
+from edgefleet_ota.telemetry import CAMERA_FAULTS
+from edgefleet_targets.settings import suggestion
+
+LOST, WITHOUT_MODEL = CAMERA_FAULTS
+BACK_SECONDS = 2  # Of frames, before a camera counts as back.
+STEADY_SECONDS = 60  # One that is lost again sooner must then last this long.
+ORDERS_SECONDS = 30  # A new device has this long to hear which models it is to run.
+
+
+class Faults:
+    def __init__(self, core: Core, feeds: Mapping[str, Feed]) -> None:
+        self._core, self._feeds = core, feeds
+        self._started = time.monotonic()
+        self._back_at: dict[str, float] = {}
+        self._unsteady: set[str] = set()
+
+    def tend(self) -> None:
+        for name, code in self._core.journal.state.camera_faults:
+            if name not in self._feeds:
+                self._end(name, code, f"Camera {name} is no longer in the configuration.")
+        for feed in self._feeds.values():
+            self._check_frames(feed, time.monotonic())
+            self._check_model(feed)
+
+    def _check_frames(self, feed: Feed, now: float) -> None:
+        name, since, loss = feed.name, feed.flowing_since, feed.take_loss()
+        if loss and self._begin(name, LOST, f"Camera {name} is lost. {loss}"):
+            self._unsteady.discard(name)
+            if name in self._back_at and now - self._back_at[name] < STEADY_SECONDS:
+                self._unsteady.add(name)
+        needed = STEADY_SECONDS if name in self._unsteady else BACK_SECONDS
+        is_back = not loss and since is not None and now - since >= needed
+        if is_back and self._end(name, LOST, f"Camera {name} is back."):
+            self._back_at[name] = now
+
+    def _check_model(self, feed: Feed) -> None:
+        name, wanted, models = feed.name, feed.model, self._core.journal.state.models
+        model = models.get(wanted)
+        has_heard = (
+            self._core.in_touch.is_set() or time.monotonic() - self._started > ORDERS_SECONDS
+        )
+        if model and model.current:
+            self._end(name, WITHOUT_MODEL, f"Camera {name} has its model, {wanted}.", wanted)
+        elif has_heard and not (model and model.order_unmet):
+            held = [it for it, state in models.items() if state.current]
+            advice = suggestion(wanted, held) if held else "Roll it out to this device."
+            message = f"Camera {name} asks for {wanted}, which this device does not have. {advice}"
+            self._begin(name, WITHOUT_MODEL, message, wanted)
+
+    def _begin(self, name: str, code: str, message: str, model: str | None = None) -> bool:
+        told = self._core.journal.state.camera_faults
+        if is_news := (name, code) not in told:
+            self._core.tell(code, message, model, camera=name)
+            self._record((*told, (name, code)))
+        return is_news
+
+    def _end(self, name: str, code: str, message: str, model: str | None = None) -> bool:
+        told = self._core.journal.state.camera_faults
+        if is_news := (name, code) in told:
+            self._core.tell(CAMERA_FAULTS.get(code, code), message, model, camera=name)
+            self._record(tuple(it for it in told if it != (name, code)))
+        return is_news
+
+    def _record(self, faults: tuple[tuple[str, str], ...]) -> None:
+        self._core.journal.change(partial(replace, camera_faults=faults), regardless=True)

@@ -1,0 +1,144 @@
+"""Takes one camera's frames to its model, and the results to whoever subscribes on the device."""
+
+import logging
+import select
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import msgspec
+
+from edgefleet_agent.config import Camera
+from edgefleet_agent.core import Core
+from edgefleet_agent.serving import children, wire
+from edgefleet_agent.serving.call import AbandonedError, Call
+from edgefleet_agent.serving.pool import LOOK_SECONDS
+from edgefleet_agent.serving.station import Reply
+from edgefleet_agent.serving.wire import RawFrame, Refusal, Watch
+from edgefleet_ota.mqtt import retry_delay
+from edgefleet_targets.errors import EdgefleetError
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 30  # A camera that sends nothing for this long is opened again.
+STEADY_SECONDS = 60  # A camera that is lost sooner is opened again less and less often.
+THREADS = 3  # Each frame that the model is late with keeps one.
+
+
+class CameraError(EdgefleetError):
+    code = "camera_lost"
+
+
+class Feed:
+    def __init__(self, name: str, camera: Camera, core: Core) -> None:
+        self.name, self._camera, self._core = name, camera, core
+        self.subscribers: frozenset[Callable[[bytes], None]] = frozenset()
+        self.model = camera.model
+        self.flowing_since: float | None = None
+        self._loss: str | None = None
+        self._threads = ThreadPoolExecutor(THREADS, f"camera {name}")
+        self._frames = self._failures = 0
+        self._problem: str | None = "It is starting."
+
+    def describe(self) -> dict[str, object]:
+        """Without its source, which may hold a password."""
+        return {"model": self._camera.model, "frames": self._frames, "problem": self._problem}
+
+    def take_loss(self) -> str | None:
+        """Why it was lost, if it has been since the last call."""
+        loss, self._loss = self._loss, None
+        return loss
+
+    def run(self) -> None:
+        while True:
+            start = time.monotonic()
+            try:
+                self._follow()
+            except CameraError as error:
+                self.flowing_since = None
+                self._problem = self._loss = str(error)
+            self._failures = 1 if time.monotonic() - start > STEADY_SECONDS else self._failures + 1
+            self._core.stopping.wait(retry_delay(self._failures, 0.25, 15))
+            self._core.check_running()
+
+    def _follow(self) -> None:
+        link, theirs = wire.pair()
+        with theirs:
+            process = children.spawn("edgefleet_agent.cameras.reader_main", theirs)
+        interval = 1 / self._camera.max_fps if self._camera.max_fps else 0
+        try:
+            link.settimeout(SILENCE_SECONDS)
+            while True:
+                due = time.monotonic() + interval
+                self._answer(*self._next_frame(link))
+                self._core.stopping.wait(max(0, due - time.monotonic()))
+        except (OSError, EOFError) as error:
+            raise CameraError("Its decoder crashed.") from error
+        finally:
+            process.kill()
+            process.communicate()
+            link.close()
+
+    def _next_frame(self, link: socket.socket) -> tuple[RawFrame, memoryview]:
+        options = {key: str(value) for key, value in self._camera.options.items()}
+        wire.send(link, Watch(self._camera.source, options))
+        deadline = time.monotonic() + SILENCE_SECONDS
+        self._core.check_running()
+        while not select.select([link], [], [], 0.5)[0]:
+            self._core.check_running()
+            if time.monotonic() > deadline:
+                raise CameraError(f"It sent nothing for {SILENCE_SECONDS} s.")
+        message, data = wire.receive(link)
+        if isinstance(message, Refusal):
+            raise CameraError(message.message)
+        assert isinstance(message, RawFrame)
+        return message, data
+
+    def _answer(self, frame: RawFrame, data: memoryview) -> None:
+        self.flowing_since = self.flowing_since or time.monotonic()
+        try:
+            reply = self._ask(frame, data)
+        except AbandonedError as error:
+            self._problem = str(error)
+            return
+        except EdgefleetError as error:
+            self._problem = str(error)
+            self._core.stopping.wait(1)
+            return
+        if self._problem:
+            log.info("Camera %s gives %dx%d frames.", self.name, frame.width, frame.height)
+        self._frames, self._problem = self._frames + 1, None
+        result = self._result(frame, reply) if self.subscribers else b""
+        for deliver in self.subscribers:
+            deliver(result)
+
+    def _ask(self, frame: RawFrame, data: memoryview) -> Reply:
+        """On another thread, so that a frame on which the model hangs holds up no later one."""
+        station = self._core.serving(self.model)
+        with station.counting(call := Call(self.name)):
+            job = self._threads.submit(station.answer, call, frame, data)
+            while not wait([job], LOOK_SECONDS).done:
+                call.is_gone = self._core.stopping.is_set()
+                if call.taken and time.monotonic() - call.taken > station.late_seconds:
+                    call.is_gone = True
+                    raise AbandonedError("Its model is late with a frame.")
+            return job.result()
+
+    def _result(self, frame: RawFrame, reply: Reply) -> bytes:
+        about = {
+            "camera": self.name,
+            "frame": self._frames,
+            "width": frame.width,
+            "height": frame.height,
+        }
+        return msgspec.json.encode(about | result_of(self._camera.model, reply))
+
+
+def result_of(model: str, reply: Reply) -> dict[str, object]:
+    return {
+        "model": model,
+        "version": reply.installed.version,
+        "id": reply.id,
+        reply.answer.key: msgspec.Raw(reply.body),
+    }

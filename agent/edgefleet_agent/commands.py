@@ -1,0 +1,178 @@
+"""The commands that work whether or not the daemon runs. With it, they travel by its socket."""
+
+import os
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from edgefleet_agent.config import Config
+from edgefleet_agent.core import Settings, log
+from edgefleet_agent.device import Device
+from edgefleet_agent.link.link import Link
+from edgefleet_agent.link.reporter import Reporter
+from edgefleet_agent.monitoring.benchmark import measure_all
+from edgefleet_agent.selfupdate import orders
+from edgefleet_agent.selfupdate.roster import Roster, roster_record
+from edgefleet_agent.state.identity import NotEnrolledError, identity_record
+from edgefleet_agent.state.journal import State, state_record
+from edgefleet_agent.status import describe_model
+from edgefleet_ota.lock import owning
+from edgefleet_ota.manifest import AGENT
+from edgefleet_targets.errors import EdgefleetError
+
+SOCKET = "control.sock"
+MAX_REQUEST_BYTES = 16 * 1024
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Commands:
+    device: Device
+    link: Link | None  # None without the daemon.
+
+    def run(self, command: str, argument: str, file: BinaryIO | None) -> Document:
+        device = self.device
+        match command:
+            case "install" if file:
+                name, installed = device.install_bundle(file)
+            case "rollback":
+                name, installed = argument, device.roll_back(argument)
+            case "report":
+                device.membership.require()
+                reporter = self.link.reporter if self.link else Reporter(device)
+                data, records = reporter.field_report(live=self.link is not None)
+                return {"report": data.decode(), "records": records}
+            case "bench":
+                for model in () if self.link else device.core.journal.state.models:
+                    device.crew(model).keeper.tend()
+                return {"models": msgspec.to_builtins(measure_all(device.core))}
+            case "status" if self.link:
+                identity = device.membership.identity
+                who = {"name": identity.name, "id": identity.device, "running": True}
+                now = {"connection": self.link.state, "models": device.statuses()}
+                return who | now | {"agent": device.updater.status()}
+            case _:
+                raise EdgefleetError(f"The running agent cannot {command}. Restart it.")
+        serving = name == AGENT or device.core.journal.state.models[name].current == installed
+        return {
+            "model": name,
+            "version": installed.version,
+            "target": installed.target,
+            "serving": serving,
+        }
+
+
+def run_command(
+    config: Config, command: str, argument: str = "", file: BinaryIO | None = None
+) -> Document:
+    """The caller opens any file, because the daemon may be walled off from it."""
+    folder = config.folder
+    with suppress(FileNotFoundError, ConnectionRefusedError):
+        return _ask_daemon(folder, command, argument, file)
+    identity = identity_record(folder).load()
+    if identity is None or not identity.device:
+        raise NotEnrolledError(folder)
+    if command == "status":  # Without the lock, so that looking never stops an agent from starting.
+        state = state_record(folder).load() or State()
+        statuses = {name: describe_model(model, None) for name, model in state.models.items()}
+        own = state.agent and orders.describe(state.agent, roster_record(folder).load() or Roster())
+        who = {"name": identity.name, "id": identity.device, "running": False}
+        recorded: Document = msgspec.to_builtins({"models": statuses, "agent": own})
+        return who | {"connection": "offline"} | recorded
+    with as_owner_of(folder), owning(folder, "agent"):
+        device = Device(folder, Settings.of(config))
+        try:
+            result = Commands(device, None).run(command, argument, file)
+            if not device.core.journal.catch_up():
+                raise EdgefleetError(f"Cannot write to {folder}. Is the disk full or read-only?")
+            return result
+        finally:
+            device.close()
+
+
+@contextmanager
+def as_owner_of(folder: Path) -> Iterator[None]:
+    """What root wrote in the folder, the daemon's own user could not read."""
+    owner = folder.stat()
+    if os.geteuid() != 0 or owner.st_uid == 0:
+        yield
+        return
+    group = os.getegid()
+    os.setegid(owner.st_gid)
+    os.seteuid(owner.st_uid)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(group)
+
+
+@contextmanager
+def listening(folder: Path, commands: Commands) -> Iterator[None]:
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self) -> None:
+            data, passed, _, _ = socket.recv_fds(self.request, MAX_REQUEST_BYTES, 1)
+            try:
+                with os.fdopen(passed[0], "rb") if passed else nullcontext() as file:
+                    reply = {
+                        "result": commands.run(
+                            *msgspec.json.decode(data, type=tuple[str, str]), file
+                        )
+                    }
+            except (EdgefleetError, OSError) as error:
+                code, status = getattr(error, "code", "disk"), getattr(error, "exit_status", 1)
+                reply = {"error": {"code": code, "message": str(error), "status": status}}
+            self.wfile.write(msgspec.json.encode(reply))
+
+    try:
+        (folder / SOCKET).unlink(missing_ok=True)
+        with _short_path(folder) as path:
+            server = socketserver.ThreadingUnixStreamServer(path, Handler)
+        (folder / SOCKET).chmod(0o600)
+    except OSError as error:
+        log.warning("Local commands cannot reach this agent: %s", error)
+        yield
+        return
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, name="commands", daemon=True).start()
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+def _ask_daemon(folder: Path, command: str, argument: str, file: BinaryIO | None) -> Document:
+    with socket.socket(socket.AF_UNIX) as link, _short_path(folder) as path:
+        link.connect(path)
+        socket.send_fds(
+            link, [msgspec.json.encode([command, argument])], [file.fileno()] if file else []
+        )
+        with link.makefile("rb") as stream:
+            data = stream.read()
+    if not data:
+        raise EdgefleetError("The agent stopped before it answered. See its log.")
+    reply: dict[str, Document] = msgspec.json.decode(data)
+    if told := reply.get("error"):
+        error = EdgefleetError(told["message"])
+        error.code, error.exit_status = told["code"], told["status"]
+        raise error
+    return reply["result"]
+
+
+@contextmanager
+def _short_path(folder: Path) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, and the folder's may be longer."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET}"
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,177 @@
+"""Gets and renews the device's certificate over HTTPS. The private key never leaves the device."""
+
+import base64
+import http.client
+import ssl
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from msgspec.structs import replace
+
+from edgefleet_agent.device import make_hello
+from edgefleet_agent.state.identity import (
+    Identity,
+    Membership,
+    identity_record,
+    is_enrolled,
+    trust_record,
+)
+from edgefleet_agent.state.journal import state_record
+from edgefleet_agent.update import lifecycle
+from edgefleet_agent.update.lifecycle import Event
+from edgefleet_ota import enrolment
+from edgefleet_ota.assignment import Order
+from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, JoinToken, RenewRequest
+from edgefleet_ota.errors import TransferError, UntrustedError
+from edgefleet_ota.formats import NAME_RULE, Name, decode, digest_of
+from edgefleet_ota.messages import LABELS_RULE, Labels
+from edgefleet_ota.tls import client_context, fingerprint
+from edgefleet_ota.trust.client import Trust, with_roots
+from edgefleet_targets.capabilities import Capabilities
+from edgefleet_targets.errors import EdgefleetError, InputError
+
+TIMEOUT_SECONDS = 20
+
+
+def begin(
+    folder: Path, token: JoinToken, name: str, labels: dict[str, str], capabilities: Capabilities
+) -> EnrolRequest:
+    """Saves the key first, so that a repeat after a power cut is the same device."""
+    _check(name, Name, f"The name {name!r} is not allowed. Use {NAME_RULE}.")
+    _check(labels, Labels, LABELS_RULE)
+    record = identity_record(folder)
+    earlier = record.load()
+    if earlier and is_enrolled(folder):
+        raise EdgefleetError(
+            f"{folder} is already enrolled as {earlier.name}. Use another --state folder."
+        )
+    identity = Identity(name=name, labels=labels, key=earlier.key if earlier else _new_key())
+    record.save(identity)
+    hello = make_hello(name, labels, capabilities)
+    return EnrolRequest(token.secret, _csr(identity), hello, token.root_version)
+
+
+def submit(token: JoinToken, request: EnrolRequest, proxy: str | None = None) -> Credentials:
+    # Nothing secret is sent until the server has shown a certificate from the token's CA.
+    unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+    offered = decode(
+        _call(token.url, enrolment.AUTHORITIES_PATH, unchecked, proxy), Authorities, "reply"
+    )
+    ours = [
+        pem for pem in offered.certificates if _fingerprint_or_none(pem) == token.authority_sha256
+    ]
+    if not ours:
+        raise UntrustedError(f"The server at {token.url} is not the one that made this token.")
+    reply = _call(token.url, enrolment.ENROLL_PATH, client_context(ours[0]), proxy, request)
+    return decode(reply, Credentials, "reply")
+
+
+def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity:
+    roots = [root.encode() for root in credentials.roots]
+    if not roots or digest_of(roots[0]) != token.root_sha256:
+        raise UntrustedError("The reply does not come from the fleet that made this token.")
+    trust = with_roots(Trust(credentials.roots[0]), roots[1:])
+    identity = identity_record(folder).load()
+    if identity is None or identity.device:
+        raise InputError(f"{folder} is not waiting for a reply. Write a request from it first.")
+    _check_certificate(credentials.certificate, identity, trust)
+    identity = msgspec.structs.replace(
+        identity, device=credentials.device, certificate=credentials.certificate
+    )
+    if (earlier := state_record(folder).load()) and earlier.serial != (0, 0):
+        # Its models stay, but another identity has its own sequence.
+        models = {n: replace(it, order=Order(0)) for n, it in earlier.models.items()}
+        resting = {name: lifecycle.step(it, Event.CALLED_OFF) for name, it in models.items()}
+        state_record(folder).save(replace(earlier, serial=(0, 0), models=resting))
+    trust_record(folder).save(trust)
+    identity_record(folder).save(identity)  # Last, because it marks the device as enrolled.
+    return identity
+
+
+def renew(membership: Membership, proxy: str | None) -> None:
+    """Also learns of newer roots, and so of a new CA or broker, when MQTT cannot say."""
+    identity, trust = membership.identity, membership.trust
+    request = RenewRequest(identity.device, _csr(identity), trust.root_version)
+    tls = client_context(trust.fleet.authority)
+    reply = _call(trust.fleet.endpoints.enrolment, enrolment.RENEW_PATH, tls, proxy, request)
+    credentials = decode(reply, Credentials, "reply")
+    roots = [root.encode() for root in credentials.roots]
+    trust = membership.advance_trust(
+        lambda held: with_roots(held, roots[1 + held.root_version - request.root_version :])
+    )
+    _check_certificate(credentials.certificate, identity, trust)
+    membership.set_certificate(credentials.certificate)
+
+
+def _call(
+    url: str, path: str, tls: ssl.SSLContext, proxy: str | None, body: object = None
+) -> bytes:
+    try:
+        with closing(_connection(urlsplit(url).netloc, tls, proxy)) as link:
+            link.request(
+                "POST" if body else "GET", path, msgspec.json.encode(body) if body else None
+            )
+            response = link.getresponse()
+            data = response.read(enrolment.MAX_REPLY_BYTES)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise TransferError(f"Cannot reach the fleet server at {url}: {error}") from error
+    if response.status != 200:
+        raise EdgefleetError(f"The server refused. {enrolment.refusal_message(data)}")
+    return data
+
+
+def _connection(host: str, tls: ssl.SSLContext, proxy: str | None) -> http.client.HTTPSConnection:
+    through = urlsplit(proxy or f"//{host}")
+    first_hop = through.netloc.rpartition("@")[2]
+    link = http.client.HTTPSConnection(first_hop, timeout=TIMEOUT_SECONDS, context=tls)
+    if proxy:
+        login = base64.b64encode(
+            unquote(f"{through.username}:{through.password}").encode()
+        ).decode()
+        headers = {"Proxy-Authorization": f"Basic {login}"} if through.username else {}
+        link.set_tunnel(host, headers=headers)
+    return link
+
+
+def _check(value: object, kind: object, complaint: str) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise InputError(complaint) from None
+
+
+def _check_certificate(certificate: str, identity: Identity, trust: Trust) -> None:
+    try:
+        client_context(trust.fleet.authority, (certificate, identity.key))
+    except ssl.SSLError as error:
+        raise UntrustedError(
+            "The certificate in the reply is not for this device's key."
+        ) from error
+
+
+def _fingerprint_or_none(certificate: str) -> str | None:
+    try:
+        return fingerprint(certificate)
+    except ValueError:
+        return None
+
+
+def _new_key() -> str:
+    key = ec.generate_private_key(ec.SECP256R1())
+    form = serialization.PrivateFormat.PKCS8
+    return key.private_bytes(
+        serialization.Encoding.PEM, form, serialization.NoEncryption()
+    ).decode()
+
+
+def _csr(identity: Identity) -> str:
+    key = serialization.load_pem_private_key(identity.key.encode(), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
+    return request.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()

@@ -1,0 +1,66 @@
+"""Enrols from a token file when the agent first runs, so that one image serves many boards."""
+
+import logging
+import re
+import secrets
+import socket
+import threading
+from pathlib import Path
+
+from edgefleet_agent import systemd
+from edgefleet_agent.config import Config, read_secret
+from edgefleet_agent.link import enrolment
+from edgefleet_agent.state.identity import identity_record, is_enrolled
+from edgefleet_agent.state.journal import State, state_record
+from edgefleet_ota.durable import make_folder
+from edgefleet_ota.enrolment import parse_join_token
+from edgefleet_ota.lock import owning
+from edgefleet_ota.mqtt import retry_delay
+from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_targets.probe import probe
+
+log = logging.getLogger(__name__)
+
+
+def enrol_if_need_be(config: Config, stop: threading.Event) -> bool:
+    """Tries until it works, because a board may be switched on long before its network is.
+
+    False if the agent was stopped first.
+    """
+    folder = config.folder
+    if config.join_token_file is None or is_enrolled(folder):
+        return True
+    if (state_record(folder).load() or State()).models:  # Those must not wait.
+        return True
+    begun = identity_record(folder).load()
+    token = parse_join_token(read_secret(Path(config.join_token_file)))
+    make_folder(folder, 0o700)
+    with owning(folder, "agent"):
+        name = config.name or (begun.name if begun else _unique_name())
+        request = enrolment.begin(folder, token, name, config.labels, probe(config.stand_in))
+        failures = 0
+        while not stop.is_set():
+            try:
+                enrolment.finish(folder, token, enrolment.submit(token, request, config.proxy))
+            except InputError:
+                raise
+            except EdgefleetError as error:
+                log.warning("Not enrolled yet. %s", error)
+                _wait(stop, retry_delay(failures := failures + 1, 1, 300))
+            else:
+                log.info("Enrolled as %s.", name)
+                return True
+    return False
+
+
+def _unique_name() -> str:
+    """Boards from one image share a host name, and often a machine id."""
+    host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:48]
+    return f"{host or 'device'}-{secrets.token_hex(4)}"
+
+
+def _wait(stop: threading.Event, seconds: float) -> None:
+    for _ in range(round(seconds * 2)):
+        systemd.notify("EXTEND_TIMEOUT_USEC=120000000")
+        if stop.wait(0.5):
+            return

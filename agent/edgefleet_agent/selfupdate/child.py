@@ -1,0 +1,71 @@
+"""One run of an agent, as its launcher sees it."""
+
+import ctypes
+import os
+import select
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from edgefleet_agent.selfupdate.roster import Roster
+from edgefleet_agent.selfupdate.seat import MAX_MESSAGE_BYTES, Terms, Word
+
+STOP_SECONDS = 45
+PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    def __init__(self, python: str, terms: Terms) -> None:
+        self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._open = [self._link]
+        terms, prctl = replace(terms, link=theirs.fileno()), ctypes.CDLL(None).prctl
+        # systemd hears only the launcher, which outlives each agent.
+        kept = {k: v for k, v in os.environ.items() if k not in ("NOTIFY_SOCKET", "WATCHDOG_USEC")}
+        with theirs:
+            self._process = subprocess.Popen(
+                [python, "-m", "edgefleet_agent.cli", "run"],
+                stdin=subprocess.DEVNULL,
+                pass_fds=terms.descriptors,
+                cwd="/",  # So that no module in the caller's folder can shadow the release's.
+                env=kept | terms.as_variable(),
+                preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
+            )
+
+    def hear(self, seconds: float) -> Word | None:
+        """None after a silence, or for a word that a later version has added."""
+        if select.select(self._open, [], [], seconds)[0]:
+            with suppress(ConnectionError, msgspec.MsgspecError):
+                if data := self._link.recv(MAX_MESSAGE_BYTES):
+                    word: Word = msgspec.json.decode(data, type=Word)
+                    return word
+                self._open = []
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(seconds)
+        return None
+
+    def tell(self, roster: Roster) -> None:
+        with suppress(ConnectionError):
+            self._link.send(msgspec.json.encode(roster))
+
+    def death(self) -> str | None:
+        """How it died, once all that it said has been heard."""
+        status = self._process.poll()
+        if status is None or (self._open and select.select(self._open, [], [], 0)[0]):
+            return None
+        return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        """It may finish the requests in hand."""
+        self._link.close()
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_SECONDS)
+        self._process.kill()
+        self._process.wait()

@@ -1,0 +1,38 @@
+"""What the base does at a start, for itself and every agent that follows it."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from edgefleet_agent.config import Config
+from edgefleet_agent.selfupdate import records
+from edgefleet_agent.selfupdate.roster import Roster, based_on, roster_record
+from edgefleet_agent.selfupdate.seat import Base, Terms
+from edgefleet_agent.state.identity import NotEnrolledError
+from edgefleet_ota.listen import listen, listen_on_path
+from edgefleet_ota.lock import owning
+
+
+def recover(folder: Path) -> None:
+    """From a power cut during an agent's trial."""
+    if (folder / records.BEFORE).is_dir():
+        with owning(folder, "agent"), suppress(OSError):
+            records.end_trial(folder)
+
+
+def claim(config: Config, stack: ExitStack) -> Terms:
+    """The folder and the sockets, which stay ours until `stack` closes."""
+    if not (folder := config.folder).is_dir():
+        raise NotEnrolledError(folder)
+    lock = stack.enter_context(owning(folder, "agent"))
+    listeners = [stack.enter_context(listen(config.host, config.port))]
+    if config.socket:
+        listeners.append(stack.enter_context(listen_on_path(Path(config.socket))))
+    base, saved = Base.here(), roster_record(folder).load(mend=True)
+    roster = based_on(saved or Roster(), base.fingerprint)
+    if saved and roster != saved:
+        with suppress(OSError):
+            roster_record(folder).save(roster)
+    descriptors = tuple(it.fileno() for it in listeners)
+    return Terms(
+        config=config.anchored(), base=base, roster=roster, lock=lock, listeners=descriptors
+    )

@@ -1,0 +1,161 @@
+"""Runs one agent after another, and goes back from any that fails. It needs no network or disk.
+
+The base becomes the launcher at its first switch, under the same process id. A device that has
+never updated its agent has none.
+"""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from edgefleet_agent import logs, systemd
+from edgefleet_agent.selfupdate import records
+from edgefleet_agent.selfupdate.child import Child
+from edgefleet_agent.selfupdate.environment import Environment
+from edgefleet_agent.selfupdate.roster import (
+    BASE,
+    Roster,
+    committed,
+    refused,
+    reverted,
+    roster_record,
+)
+from edgefleet_agent.selfupdate.seat import Alive, Leave, Proven, Switch, Terms, inherited_terms
+from edgefleet_agent.selfupdate.vigil import Crashes, Vigil
+from edgefleet_agent.shortage import is_shortage
+from edgefleet_ota.messages import Problem
+
+MODULE = "edgefleet_agent.selfupdate.launcher"
+TICK_SECONDS = 0.5
+
+log = logging.getLogger(MODULE)
+
+
+def become_launcher(terms: Terms) -> NoReturn:
+    for descriptor in terms.descriptors:
+        os.set_inheritable(descriptor, True)
+    os.chdir("/")
+    python = terms.base.python
+    os.execve(python, [python, "-m", MODULE], os.environ | terms.as_variable())
+
+
+class Launcher:
+    def __init__(self, terms: Terms, stop: threading.Event) -> None:
+        self._terms, self._stop, self._folder = terms, stop, terms.config.folder
+        self._roster, self._trial = terms.roster, terms.trial
+        self._saved: Roster | None = None
+        self._crashes = Crashes()
+        self._ready_by: float | None = time.monotonic() + systemd.READY_SECONDS
+
+    def run(self) -> None:
+        while not self._stop.is_set():
+            match self._run_one():
+                case Switch() as switch:
+                    self._trial, self._crashes = switch, Crashes()
+                case Leave(problem):
+                    self._go_back(problem)
+                case Problem() as cause if not self._stop.is_set():
+                    log.warning("The agent failed. %s", cause.message)
+                    on_trial = self._trial is not None
+                    if problem := self._crashes.add(cause, time.monotonic(), on_trial=on_trial):
+                        self._go_back(problem)
+
+    def _run_one(self) -> Switch | Leave | Problem | None:
+        release = self._trial.release if self._trial else self._roster.current
+        environment = Environment(self._folder, release, self._terms.base)
+        terms = replace(self._terms, roster=self._roster, trial=self._trial)
+        try:
+            if not environment.is_whole():
+                return Leave(Problem("damaged", "Its files on this device are damaged."))
+            log.info("Starting the agent %s%s.", release.version, ", on trial" * bool(self._trial))
+            child = Child(environment.python, terms)
+        except OSError as error:
+            if not is_shortage(error):
+                return Problem("crashed", f"It could not be started: {error.strerror}.")
+            log.warning("The agent cannot start for now: %s.", error.strerror)
+            self._stop.wait(2)
+            return None
+        with closing(child):
+            return self._attend(child)
+
+    def _attend(self, child: Child) -> Switch | Leave | Problem | None:
+        vigil = Vigil(time.monotonic(), self._trial.order.limits if self._trial else None)
+        while not self._stop.is_set():
+            self._say_ready(vigil)
+            systemd.notify("WATCHDOG=1")
+            self._save()
+            match child.hear(TICK_SECONDS):
+                case Switch() | Leave() as parting:
+                    return parting
+                case Alive():
+                    vigil.hear(time.monotonic())
+                case Proven() if self._trial:
+                    if problem := records.why_unreadable(self._folder):
+                        return Leave(problem)
+                    self._commit(self._trial)
+                    vigil.trial = None
+                    child.tell(self._roster)
+                case None if death := child.death():
+                    return Problem("crashed", f"It {death}.")
+                case None if problem := vigil.overdue(time.monotonic()):
+                    if problem.code == "hung":
+                        child.kill()
+                    return problem
+        systemd.notify("STOPPING=1")
+        return None
+
+    def _say_ready(self, vigil: Vigil) -> None:
+        """Once an agent answers, or before systemd would stop the launcher that waits for it."""
+        if self._ready_by and (vigil.answered_first or time.monotonic() > self._ready_by):
+            self._ready_by = None
+            systemd.notify("READY=1")
+
+    def _commit(self, trial: Switch) -> None:
+        self._settle(committed(self._roster, trial.release, rollback=trial.order.rollback))
+
+    def _go_back(self, problem: Problem | None) -> None:
+        roster, trial = self._roster, self._trial
+        if problem and trial:
+            roster = refused(roster, trial.release, problem, trial.order.attempt)
+        elif problem and roster.current == BASE:
+            sys.exit(f"Error: The agent cannot run, and there is no earlier one. {problem.message}")
+        elif problem:
+            roster = reverted(roster, problem)
+        self._settle(roster)
+
+    def _settle(self, roster: Roster) -> None:
+        self._roster, self._trial, self._crashes = roster, None, Crashes()
+        self._save()
+        with suppress(OSError):
+            records.end_trial(self._folder)
+
+    def _save(self) -> None:
+        """Leaving a bad agent cannot wait for a full disk, so a refused write is only repeated."""
+        if self._saved != self._roster:
+            with suppress(OSError):
+                roster_record(self._folder).save(self._roster)
+                self._saved = self._roster
+
+
+def main() -> None:
+    stop, terms = threading.Event(), inherited_terms()
+    if terms is None:
+        sys.exit("Error: Only the agent starts its launcher. Use `edgefleet-agent run`.")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    logs.begin(terms.config)
+    Launcher(terms, stop).run()
+    if terms.as_json:
+        print(json.dumps({"stopped": True}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

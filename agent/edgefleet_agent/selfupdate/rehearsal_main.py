@@ -1,0 +1,68 @@
+"""The new agent's part in a rehearsal. It has no link to the server, and only copies to write."""
+
+import socket
+import threading
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import msgspec
+
+import edgefleet_agent.cli
+from edgefleet_agent.api.server import serve
+from edgefleet_agent.core import Settings
+from edgefleet_agent.device import Device
+from edgefleet_agent.selfupdate import records
+from edgefleet_agent.selfupdate.rehearsal import Review, Script
+from edgefleet_agent.selfupdate.seat import MAX_MESSAGE_BYTES
+from edgefleet_agent.selfupdate.trial import prove_model
+from edgefleet_agent.serving.children import live_as_a_child
+from edgefleet_agent.serving.worker import CANDIDATE_OOM_SCORE
+from edgefleet_agent.update.prover import UnfitError
+from edgefleet_ota.formats import decode
+from edgefleet_ota.listen import LOOPBACK, listen
+from edgefleet_ota.messages import MAX_TEXT, Problem
+
+
+def perform(link: socket.socket) -> None:
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text(str(CANDIDATE_OOM_SCORE))
+    script, problem = decode(link.recv(MAX_MESSAGE_BYTES), Script, "rehearsal's script"), None
+    folder, stop = Path(script.folder), threading.Event()
+    with closing(Device(folder, Settings(threads=script.threads))) as device:
+        listener = listen(LOOPBACK, 0)
+        port = listener.getsockname()[1]
+        api = threading.Thread(target=serve, args=(device, {}, [listener], None, stop), daemon=True)
+        api.start()
+        try:
+            for name in script.processors:  # One at a time, to bound the memory.
+                _try_model(device, name, script, port)
+        except UnfitError as error:
+            problem = Problem.of(error)
+        finally:
+            stop.set()
+    records.copy(folder, folder)
+    link.send(msgspec.json.encode(Review(home=edgefleet_agent.cli.__file__, problem=problem)))
+
+
+def _try_model(device: Device, name: str, script: Script, port: int) -> None:
+    running = prove_model(device.core, name, script.seconds)
+    try:
+        now, before = running.worker.loaded.execution.processor, script.processors[name]
+        if running.compromise and now != before:
+            message = f"It takes {name} off the {before}. {running.compromise}"
+            raise UnfitError(Problem("fallback", message[:MAX_TEXT]))
+        artifact = device.core.slots.artifact(name, running.installed)
+        sample = artifact.release / artifact.manifest.known_answers.cases[0].file
+        with closing(HTTPConnection(LOOPBACK, port)) as api:
+            api.request("POST", f"/v1/models/{name}/predict", sample.read_bytes())
+            if (reply := api.getresponse()).status != 200:
+                said = reply.read(300).decode(errors="replace")
+                message = f"Its API answered a request to {name} with {reply.status}: {said}"
+                raise UnfitError(Problem("errors", message))
+    finally:
+        running.worker.stop()
+
+
+if __name__ == "__main__":
+    live_as_a_child(perform)

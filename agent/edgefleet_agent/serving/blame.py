@@ -1,0 +1,46 @@
+"""Whether a request that got no answer was the caller's fault or the model's. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edgefleet_agent.serving.wire import Infer, Request
+from edgefleet_agent.serving.worker import CrashedError, FailedError, Running
+from edgefleet_targets.errors import InputError, ModelError
+
+
+@dataclass(frozen=True)
+class Failure:
+    running: Running
+    error: InputError | ModelError
+
+    @property
+    def is_a_crash(self) -> bool:
+        return isinstance(self.error, CrashedError)
+
+    @property
+    def is_broken(self) -> bool:
+        """It fails on its known input too, so this failure says nothing of the request."""
+        return isinstance(self.error, FailedError) and not self.error.still_works
+
+    @property
+    def summary(self) -> str:
+        """For the server. The error's own message may quote the input, so it stays here."""
+        if isinstance(self.error, FailedError):
+            return self.error.summary
+        return "It refused a request that the release before it takes."
+
+
+def callers_error(request: Request, failures: Sequence[Failure]) -> InputError | None:
+    """What to tell the caller, if its input was at fault. That is no evidence against a model."""
+    first = failures[0]
+    if isinstance(first.error, InputError):
+        return first.error
+    if any(it.is_broken for it in failures):
+        return None
+    both_failed = failures[-1].running.installed != first.running.installed
+    # A picture or a text that we prepared is always a valid input. A caller's own tensors need
+    # not be: an id may lie outside the model's table.
+    is_raw = isinstance(request, Infer) or first.running.worker.loaded.takes_tensors
+    if both_failed or (is_raw and not any(it.is_a_crash for it in failures)):
+        return InputError(f"The model cannot compute with this input. {first.error}")
+    return None

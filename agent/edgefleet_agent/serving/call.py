@@ -1,0 +1,43 @@
+"""One caller's request, from its arrival to its outcome."""
+
+import time
+from dataclasses import dataclass, field
+
+from edgefleet_ota.messages import Installed
+from edgefleet_ota.telemetry import Outcome
+from edgefleet_targets.errors import EdgefleetError, InputError
+
+
+class NotServingError(EdgefleetError):
+    code = "not_serving"
+
+
+class BusyError(NotServingError):
+    code = "busy"
+
+
+class AbandonedError(NotServingError):
+    """The caller has gone, so nobody reads this."""
+
+    code = "abandoned"
+
+
+@dataclass(eq=False)
+class Call:
+    camera: str = ""
+    arrived: float = field(default_factory=time.monotonic)
+    queued: float = field(default_factory=time.monotonic)  # Once its body was whole.
+    taken: float | None = None  # By its first worker.
+    is_gone: bool = False
+    answered_by: Installed | None = None
+    outcome: Outcome | None = None
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    kinds = {
+        InputError: Outcome.BAD_INPUT,
+        BusyError: Outcome.BUSY,
+        AbandonedError: Outcome.ABANDONED,
+        NotServingError: Outcome.UNAVAILABLE,
+    }
+    return next((it for kind, it in kinds.items() if isinstance(error, kind)), Outcome.FAILED)

@@ -1,0 +1,170 @@
+"""In a candidate's worker: holds its answers against those of the release that it would replace."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from edgefleet_agent.serving.wire import Meet
+from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, Pair, agreement, is_under
+from edgefleet_ota.comparison.contract import (
+    Side,
+    feeds_other_pixels,
+    is_comparable,
+    other_settings,
+)
+from edgefleet_ota.comparison.recorded import compact
+from edgefleet_ota.comparison.verdict import compare, least_gain
+from edgefleet_ota.messages import MAX_TEXT, Problem
+from edgefleet_ota.release import Artifact, verify_file
+from edgefleet_targets.errors import EdgefleetError, InputError, ModelError
+from edgefleet_targets.pipeline import Pipeline
+from edgefleet_targets.tasks import Predictions
+
+TRIED_INPUTS = 40  # With each other setting. One that is ahead is tried until that is settled.
+KEPT_PAIRS = 200
+LONGEST_RUN = 4  # Of one disagreement. More is a still scene, and no more evidence.
+ALIKE = 0.1  # The distance of two answers that are as good as the same.
+STALE_CALLERS_AGREE = 0.85
+LOOK_EVERY = 10  # Inputs.
+
+Answerer = Callable[[Pipeline], Predictions]
+
+
+class Comparer:
+    def __init__(self, old: Artifact, own: Artifact, pipeline: Pipeline, terms: Meet) -> None:
+        self._artifact, self._pipeline, self._terms = old, pipeline, terms
+        self._old, self._own = (Side(it.manifest, it.labels()) for it in (old, own))
+        self._old_task, self._comparable = self._old.task, is_comparable(self._old, self._own)
+        tries_settings = terms.judge and not terms.vouched and self._comparable
+        self._others = self._other_pipelines() if tries_settings else {}
+        self._last: Pair = (), ()
+        self._repeats = 0
+        self._forget()
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Another setting agrees better so far, and more inputs could show that to be no luck."""
+        own = agreement.mean_of(self._own_shares) or 0
+        ahead = ((agreement.mean_of(it) or 0) - own for it in self._other_shares.values())
+        is_open = len(self._pairs) < KEPT_PAIRS
+        return is_open and max(ahead, default=0) >= agreement.LEAST_GAIN / 2
+
+    def first_fault(self) -> Problem | None:
+        """From the two manifests, and the old release's known answers.
+
+        Those inputs are not typical ones, so low agreement on them is no fault by itself.
+        """
+        if not self._terms.judge:
+            return None
+        for check in compare(self._old, self._own, (None, None)).checks:
+            breaks = check.subject == "contract"
+            if check.outcome == "fail" and (breaks or not self._terms.vouched):
+                return _problem("breaks_callers" if breaks else "disagrees", check.sentence)
+        files = {it.path: it for it in self._old.manifest.known_answer_files}
+        for case in self._old.manifest.known_answers.cases:
+            with suppress(EdgefleetError, OSError):  # A damaged input is no evidence.
+                verify_file(self._artifact.release, files[case.file])
+                data = (self._artifact.release / case.file).read_bytes()
+                answer = partial(Pipeline.predict, given=data)
+                self._keep(case.predictions, self._pipeline.predict(data), answer)
+        fault = self._fault(typical=False)
+        self._forget()
+        return fault
+
+    def add(
+        self, old: Predictions, new: Predictions, again: Answerer | None
+    ) -> tuple[float | None, tuple[str, str] | None, Problem | None]:
+        """Their agreement on one input, their first labels, and any fault that shows by now.
+
+        `again` answers the same input with another pipeline, where preparing it is our work.
+        """
+        if not self._comparable:
+            return 0.0, None, None
+        task, fault = self._pipeline.task, None
+        old = agreement.named_alike(self._old_task, task, old)
+        share = task.agreement(old, new)
+        if share is None or (share < FLOOR and self._says_nothing_new(old, new)):
+            return None, None, None
+        if self._terms.judge and len(self._pairs) < KEPT_PAIRS:
+            self._keep(old, new, again)
+            fault = self._fault(typical=True) if len(self._pairs) % LOOK_EVERY == 0 else None
+        self._last = old, new
+        is_one_class = task.labels_name_the_output and not task.threshold
+        return share, (old[0].label, new[0].label) if is_one_class else None, fault
+
+    def _says_nothing_new(self, old: Predictions, new: Predictions) -> bool:
+        """Of a disagreement: a near tie that fell the other way, or the last one yet again."""
+        if self._terms.every_input:
+            return False
+        distance = self._pipeline.task.distance
+        again = max(distance(self._last[0], old), distance(self._last[1], new)) < ALIKE
+        self._repeats = self._repeats + 1 if again else 0
+        return self._repeats >= LONGEST_RUN or bool(old and new and distance(old, new) < ALIKE)
+
+    def _forget(self) -> None:
+        self._pairs: list[Pair] = []
+        self._raw_shares: list[float | None] = []  # Of requests to /v2.
+        self._own_shares: list[float | None] = []
+        self._other_shares: dict[str, list[float | None]] = {it: [] for it in self._others}
+
+    def _keep(self, old: Predictions, new: Predictions, again: Answerer | None) -> None:
+        task = self._pipeline.task
+        old = agreement.named_alike(self._old_task, task, old)
+        self._pairs.append((compact(old), compact(new)))
+        if again is None:
+            self._raw_shares.append(task.agreement(old, new))
+        elif len(self._own_shares) < TRIED_INPUTS or self.is_in_doubt:
+            self._own_shares.append(task.agreement(old, new))
+            for setting, pipeline in self._others.items():
+                try:
+                    self._other_shares[setting].append(task.agreement(old, again(pipeline)))
+                except (InputError, ModelError):
+                    self._other_shares[setting].append(0.0)
+
+    def _fault(self, *, typical: bool) -> Problem | None:
+        task, own = self._pipeline.task, self._own_shares
+        settings = (
+            agreement.mend(setting, other, own)
+            for setting, other in self._other_shares.items()
+            if agreement.is_clearly_higher(other, own, least_gain(setting.split()))
+        )
+        order = agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
+        found = self._stale_callers() or agreement.likeliest(*settings, order)
+        found = found or (agreement.collapse(task, self._pairs) if typical else None)
+        where = "On this device's inputs" if typical else "On the old release's known inputs"
+        return _problem("disagrees", f"{where}: {found}") if found else None
+
+    def _stale_callers(self) -> str | None:
+        """Labels judged it on pixels that we prepared. Callers of /v2 prepare their own."""
+        old, own, shares = self._old.pipeline, self._own.pipeline, self._raw_shares
+        if len(shares) < FEWEST_SAMPLES // 2 or not feeds_other_pixels(old.image, own.image):
+            return None
+        if not is_under(STALE_CALLERS_AGREE, mean := agreement.mean_of(shares) or 0, len(shares)):
+            return None
+        needs = " and ".join(other_settings(own, old).values())
+        return f"It needs {needs}, which callers of /v2 do not send. It agrees {mean:.0%} there."
+
+    def _other_pipelines(self) -> dict[str, Pipeline]:
+        """With the other order of colours, the old release's colours and scaling, or its crop."""
+        spec, was = self._pipeline.spec, self._old.pipeline.image
+        if not spec.image or not was or was.channels != spec.image.channels:
+            return {}
+        swapped = {"rgb": "bgr", "bgr": "rgb"}.get(spec.image.color, spec.image.color)
+        images = (
+            replace(spec.image, color=swapped),
+            replace(spec.image, color=was.color, range=was.range, mean=was.mean, std=was.std),
+            replace(spec.image, resize=was.resize, crop_fraction=was.crop_fraction),
+        )
+        return {
+            " and ".join(other_settings(other, spec).values()): Pipeline(
+                other, self._own.labels, self._pipeline.runtime
+            )
+            for other in (replace(spec, image=image) for image in images)
+            if other != spec
+        }
+
+
+def _problem(code: str, sentence: str) -> Problem:
+    return Problem(code, f"{sentence[: MAX_TEXT - len(ACCEPT) - 20]} {ACCEPT}")

@@ -1,0 +1,231 @@
+"""One model's place on the device: answers requests with its workers, and counts what happens.
+
+Workers change between requests, never during one, so a switch drops nothing. A request that one
+release fails goes to the other, whose outcome shows whether the model or the input was at fault.
+"""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakSet
+
+from edgefleet_agent.monitoring.feedback import prediction_id
+from edgefleet_agent.monitoring.tally import Ledger, Tally
+from edgefleet_agent.serving.blame import Failure, callers_error
+from edgefleet_agent.serving.call import Call, NotServingError, outcome_of
+from edgefleet_agent.serving.pool import Pool
+from edgefleet_agent.serving.recent import Input, Recent
+from edgefleet_agent.serving.shadow import Shadow
+from edgefleet_agent.serving.wire import Answer, Payload, Request, with_predictions
+from edgefleet_agent.serving.worker import FailedError, GoneError, KilledWhileReadingError, Running
+from edgefleet_agent.shortage import is_shortage
+from edgefleet_agent.update.health import Health
+from edgefleet_ota.messages import Installed
+from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
+from edgefleet_targets.errors import InputError, ModelError, TooLargeError
+
+
+class Reply(NamedTuple):
+    id: str
+    installed: Installed
+    answer: Answer
+    body: memoryview
+
+
+class Station(Pool):
+    def __init__(
+        self, name: str, trouble: Callable[[], None], recorded: Callable[[], Installed | None]
+    ) -> None:
+        """`recorded` gives the release that should serve, for when no worker is loaded."""
+        super().__init__(name, trouble)
+        self.shadow: Shadow | None = None
+        self.on_trial = False
+        self.recent = Recent()
+        self._recorded = recorded
+        self._health = Health(time.monotonic())
+        self._ledger = Ledger()
+        self._in_use: Counter[Running] = Counter()  # By requests whose outcome is still open.
+        self._deaths_settled: WeakSet[Running] = WeakSet()
+
+    @property
+    def workers(self) -> list[Running]:
+        shadow = self.shadow
+        return [*super().workers, *([shadow.running] if shadow else [])]
+
+    def ask(self, request: Request, data: Payload, camera: str = "") -> Reply:
+        with self.counting(call := Call(camera)):
+            return self.answer(call, request, data)
+
+    @contextmanager
+    def counting(self, call: Call) -> Iterator[None]:
+        """Counts the call once, by how the block ends, unless the block has named its outcome."""
+        try:
+            yield
+        except BaseException as error:
+            call.outcome = call.outcome or outcome_of(error)
+            raise
+        finally:
+            with self._changed:
+                serving = self.active.installed if self.active else self._recorded()
+                if installed := call.answered_by or serving:
+                    outcome = call.outcome or Outcome.ANSWERED
+                    self._ledger.add_call(installed, call, outcome, time.monotonic())
+
+    def answer(self, call: Call, request: Request, data: Payload) -> Reply:
+        """Within `counting`."""
+        shadow = shadow if (shadow := self.shadow) and shadow.wants_input else None
+        asked = with_predictions(request) if shadow else request
+        used: list[Running] = []
+        try:
+            reply = self._try_workers(call, asked, data, used)
+        except (OSError, MemoryError) as error:
+            if not is_shortage(error):
+                raise
+            raise NotServingError("The device is short of memory. Try again shortly.") from error
+        finally:
+            with self._changed:
+                self._in_use -= Counter(used)
+            for running in used:
+                self.note_death(running)
+        call.answered_by = reply.installed
+        self.recent.add(Input(reply.id, request, data))
+        if shadow:
+            shadow.offer(
+                Input(reply.id, asked, data), reply.answer.predictions or bytes(reply.body)
+            )
+        return reply
+
+    def ask_aside(
+        self, running: Running, request: Request, data: Payload
+    ) -> tuple[Answer, memoryview]:
+        """For the agent's own questions to one worker. They are no part of any figure."""
+        try:
+            return self._run(self.take(running), request, data)
+        finally:
+            self.note_death(running)
+
+    def _run(self, running: Running, request: Request, data: Payload) -> tuple[Answer, memoryview]:
+        """On a worker that has been taken."""
+        reply = None
+        try:
+            return (reply := running.worker.ask(request, data, self.limits.request_seconds))
+        except FailedError as error:
+            if not error.still_works:
+                self.failing = running
+            raise
+        finally:
+            self.give_back(running, answered=reply is not None)
+
+    def _try_workers(
+        self, call: Call, request: Request, data: Payload, used: list[Running]
+    ) -> Reply:
+        failures: list[Failure] = []
+        while running := self._next_worker(call, failures):
+            call.taken = call.taken or time.monotonic()
+            with self._changed:
+                self._in_use[running] += 1
+            used.append(running)
+            try:
+                answer, body = self._run(running, request, data)
+            except GoneError:
+                continue
+            except (InputError, ModelError) as error:
+                # Once may be the out-of-memory killer at work for another program.
+                if not (isinstance(error, KilledWhileReadingError) and len(used) == 1):
+                    failures.append(Failure(running, error))
+            else:
+                self._count_answer(running, answer, call.camera)
+                self._count_failures(failures)
+                identity = prediction_id(running.installed, answer.signals.best)
+                return Reply(identity, running.installed, answer, body)
+        first, last = failures[0], failures[-1]
+        if isinstance(last.error, InputError) and last.running.installed != first.running.installed:
+            failures.pop()  # The other release takes other requests, so it has no opinion.
+        if theirs := callers_error(request, failures):
+            with self._changed:
+                self._deaths_settled.update(it.running for it in failures if it.is_a_crash)
+            raise theirs
+        self._count_failures(failures)
+        if first is last and first.is_a_crash:  # It had no second try.
+            raise NotServingError(f"{self.name} is not loaded. {first.error}") from first.error
+        raise failures[-1].error
+
+    def _next_worker(self, call: Call, failures: Sequence[Failure]) -> Running | None:
+        """After a failure, one of the other release. After a crash, failing that, any.
+
+        That goes on even if the caller has gone, or a bad input would count against the model.
+        """
+        if not failures:
+            return self.take_turn(call)
+        first, last = failures[0], failures[-1]
+        if last.running.installed != first.running.installed or last.running.worker.killed_by_input:
+            return None
+        if isinstance(last.error, InputError) and (
+            isinstance(last.error, TooLargeError) or not self.on_trial or self.limits.may_refuse
+        ):
+            return None
+        or_any = len(failures) == 1 and last.is_a_crash
+        return self.take_other(first.running.installed, or_any=or_any)
+
+    def place(self, running: Running, *, keep_old_ready: bool = False) -> None:
+        """A new worker for one artifact keeps its past."""
+        with self._changed:
+            before = [it.installed for it in (self.active, self.standby) if it]
+            if not self._is_current(running):
+                self._health = Health(time.monotonic())
+            super().place(running, keep_old_ready=keep_old_ready)
+            self._ledger.keep_only({running.installed, *before})
+
+    def health(self) -> Health:
+        with self._changed:
+            return Health(**{**vars(self._health), "latency": self._health.latency.copy()})
+
+    def note_death(self, running: Running) -> None:
+        """Counts a dead worker once, when no open request could show an input to be the cause."""
+        if not (cause := running.worker.death()):
+            return
+        with self._changed:
+            if self._in_use[running] or running in self._deaths_settled:
+                return
+            self._deaths_settled.add(running)
+            if self._is_current(running) and not running.worker.killed_by_input:
+                self._health.crashes += 1
+                self._health.last_trouble = cause
+        self._trouble()
+
+    def forget_health(self) -> None:
+        with self._changed:
+            self._health = Health(time.monotonic())
+
+    def totals(self) -> dict[Installed, Tally]:
+        with self._changed:
+            return copy.deepcopy(dict(self._ledger.totals))
+
+    def take_metrics(self, *, summaries: bool) -> list[Metrics]:
+        """What each artifact has done since the last call."""
+        with self._changed:
+            return self._ledger.take_metrics(self.name, summaries=summaries)
+
+    def _is_current(self, running: Running) -> bool:
+        return self.active is not None and running.installed == self.active.installed
+
+    def _count_answer(self, running: Running, answer: Answer, camera: str) -> None:
+        with self._changed:
+            self._ledger.add_run(running, answer, camera)
+            if self._is_current(running):
+                self._health.requests += 1
+                self._health.latency[bucket_of(answer.model_ms)] += 1
+
+    def _count_failures(self, failures: Sequence[Failure]) -> None:
+        for failure in failures:
+            with self._changed:
+                self._ledger.add_run(failure.running, None)
+                if self._is_current(failure.running):
+                    self._health.requests += 1
+                    if not failure.is_a_crash:  # `note_death` counts those.
+                        self._health.errors += 1
+                        self._health.last_trouble = failure.summary
+            self._trouble()

@@ -1,0 +1,163 @@
+"""Messages between the supervisor and its children: a MessagePack header, then raw bytes."""
+
+import socket
+import struct
+from typing import Annotated
+
+import msgspec
+
+from edgefleet_ota.messages import Problem
+from edgefleet_targets.pipeline_spec import Execution
+from edgefleet_targets.tasks import Signals, Task
+
+_LENGTHS = struct.Struct("!II")
+_SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
+
+Payload = bytes | bytearray | memoryview
+
+
+class Load(msgspec.Struct, frozen=True, tag=True):
+    release: str
+    target: str
+    on_cpu: bool
+    threads: int
+    check_answers: bool
+    measure: bool
+
+
+class Loaded(msgspec.Struct, frozen=True, tag=True):
+    execution: Execution
+    milliseconds: float | None  # For one inference, if it was measured.
+    signature: bytes  # The source model's inputs and outputs, as the v2 protocol shows them.
+    takes_tensors: bool = False  # Also through /v1, as it is no model of pictures or text.
+    usual_seconds: float = 0  # For one of its known inputs.
+
+
+class Started(msgspec.Struct, frozen=True, tag=True):
+    """The worker runs. A death before this says nothing about its model."""
+
+
+_Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+
+
+class RawFrame(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+    """A request for predictions. The frame's bytes follow."""
+
+    format: str
+    width: _Size
+    height: _Size
+    stride: _Size | None = None
+    yuv: str = "bt601"
+
+
+class File(msgspec.Struct, frozen=True, tag=True):
+    """A request for predictions. A picture's file follows, a file of arrays, or a text as JSON."""
+
+
+class Infer(msgspec.Struct, frozen=True, tag=True):
+    """A request of the v2 protocol. Its HTTP body follows."""
+
+    header_length: int | None
+    model: str
+    with_predictions: bool = False  # For a shadow to compare itself with.
+
+
+Request = RawFrame | File | Infer
+
+
+def with_predictions(request: Request) -> Request:
+    """The same request, with a reply that a shadow can be compared with."""
+    is_raw = isinstance(request, Infer)
+    return msgspec.structs.replace(request, with_predictions=True) if is_raw else request
+
+
+class Meet(msgspec.Struct, frozen=True, tag=True):
+    """Shows a candidate the artifact that it would replace, before any `Compare`."""
+
+    release: str
+    target: str
+    judge: bool  # Whether to look for faults, or only to measure agreement.
+    vouched: bool  # Labels have judged its settings.
+    every_input: bool  # Repeats and near ties count too.
+
+
+class Compare(msgspec.Struct, frozen=True, tag=True):
+    """Asks a shadow how far it agrees with the predictions that answered a request."""
+
+    request: Request
+    predictions: bytes
+
+
+Question = Request | Meet | Compare
+
+
+class Stage(msgspec.Struct, frozen=True, tag=True):
+    """While a worker reads an input, a crash or a hang is the input's fault."""
+
+    reading: bool
+
+
+class Answer(msgspec.Struct, frozen=True, tag=True):
+    """The predictions or the embedding follow as JSON, or the body of a v2 reply."""
+
+    prepare_ms: float
+    model_ms: float  # A large file's decoding is not the model's fault.
+    signals: Signals = Signals()
+    looks: tuple[float, float, float] | None = None
+    header_length: int | None = None
+    predictions: bytes | None = None  # For a shadow, where the body is something else.
+    agreement: float | None = None
+    labels: tuple[str, str] | None = None  # The old release's one class, and its own.
+    in_doubt: bool = False  # The comparison needs more inputs.
+    fault: Problem | None = None  # What the comparison has shown to be wrong with it.
+    key: str = Task.reply_key  # Of the body, in a reply of /v1.
+
+
+class Refusal(msgspec.Struct, frozen=True, tag=True):
+    code: str
+    message: str
+    # Where the model failed on a request: why, in words that hold nothing of the input,
+    summary: str = "Its runtime raised an error."
+    still_works: bool = False  # and whether it still answers a known input.
+
+
+class Watch(msgspec.Struct, frozen=True, tag=True):
+    """Asks a camera's process for its newest frame."""
+
+    source: str
+    options: dict[str, str]
+
+
+Message = Load | Started | Loaded | Question | Stage | Answer | Refusal | Watch
+_DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    """With room for a frame, where the system allows, so that its sender need not wait."""
+    links = socket.socketpair()
+    for link in links:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * 2**20)
+    return links
+
+
+def send(link: socket.socket, message: Message, payload: Payload = b"") -> None:
+    header = msgspec.msgpack.encode(message)
+    head = _LENGTHS.pack(len(header), len(payload)) + header
+    for piece in (head + payload,) if len(payload) < _SMALL_BYTES else (head, payload):
+        link.sendall(piece)
+
+
+def receive(link: socket.socket) -> tuple[Message, memoryview]:
+    """Raises EOFError once the other end has gone."""
+    header_length, payload_length = _LENGTHS.unpack(_exactly(link, _LENGTHS.size))
+    body = _exactly(link, header_length + payload_length)
+    return _DECODER.decode(body[:header_length]), body[header_length:]
+
+
+def _exactly(link: socket.socket, size: int) -> memoryview:
+    unfilled = buffer = memoryview(bytearray(size))
+    while unfilled:
+        if not (count := link.recv_into(unfilled)):
+            raise EOFError
+        unfilled = unfilled[count:]
+    return buffer

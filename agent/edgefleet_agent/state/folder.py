@@ -1,0 +1,17 @@
+"""Keeps the state folder from other users, even one that existed before the agent did."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from edgefleet_ota.private import close_to_others
+
+_RECORDS = ("state.*", "identity.*", "trust.*", "roster.*", ".*.draft")
+_OWN = (*_RECORDS, "models", "telemetry.db*", "control.sock", "rehearsal", "before-trial")
+
+
+def make_private(folder: Path) -> None:
+    """A folder that holds other things stays open, so the agent's entries are made private."""
+    with suppress(OSError):
+        (folder / "models").mkdir(0o700, exist_ok=True)
+        (folder / "telemetry.db").touch(0o600)
+    close_to_others(folder, _OWN)

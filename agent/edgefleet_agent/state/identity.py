@@ -1,0 +1,79 @@
+"""Who this device is, and whom it trusts."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from edgefleet_agent.state.record import Record
+from edgefleet_ota.formats import FORMAT
+from edgefleet_ota.trust.client import Trust
+from edgefleet_targets.errors import InputError
+
+
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    labels: dict[str, str]
+    key: str  # P-256, as PEM. It never leaves the device.
+    device: str = ""  # Empty until the server has answered.
+    certificate: str = ""
+
+
+def identity_record(folder: Path) -> Record[Identity]:
+    return Record(folder / "identity.json", Identity)
+
+
+def trust_record(folder: Path) -> Record[Trust]:
+    return Record(folder / "trust.json", Trust)
+
+
+def is_enrolled(folder: Path) -> bool:
+    identity = identity_record(folder).load()
+    return bool(identity and identity.device and trust_record(folder).load())
+
+
+class NotEnrolledError(InputError):
+    code = "not_enrolled"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"{folder} holds no enrolled device. Run `edgefleet-agent enroll` first.")
+
+
+class Membership:
+    """An enrolled device's identity and trusted metadata."""
+
+    def __init__(self, folder: Path, *, needed: bool) -> None:
+        """A device that holds models serves them even if these records are lost."""
+        self._folder = folder
+        self._identity_record, self._trust_record = identity_record(folder), trust_record(folder)
+        identity, trust = self._identity_record.load(mend=True), self._trust_record.load(mend=True)
+        self.is_whole = bool(identity and identity.device and trust)
+        self.identity = identity or Identity(name="This device", labels={}, key="")
+        self.trust = trust or Trust("")
+        self._lock = threading.Lock()
+        if needed:
+            self.require()
+
+    def require(self) -> None:
+        if not self.is_whole:
+            raise NotEnrolledError(self._folder)
+
+    def advance_trust(self, advance: Callable[[Trust], Trust]) -> Trust:
+        """`advance` may use the network, so it runs unlocked, and again if another got in first."""
+        while True:
+            before = self.trust
+            after = advance(before)
+            with self._lock:
+                if self.trust is before:
+                    if after != before:
+                        self._trust_record.save(after)
+                        self.trust = after
+                    return after
+
+    def set_certificate(self, certificate: str) -> None:
+        if certificate != self.identity.certificate:
+            # In memory first: a device with a full disk must still be able to connect and say so.
+            self.identity = msgspec.structs.replace(self.identity, certificate=certificate)
+            self._identity_record.save(self.identity)

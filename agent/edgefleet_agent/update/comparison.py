@@ -1,0 +1,112 @@
+"""Judges a candidate by how it has compared with the release that answers. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from edgefleet_agent.serving.wire import Answer
+from edgefleet_ota.assignment import Order
+from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, is_under
+from edgefleet_ota.comparison.scores import check_rightness
+from edgefleet_ota.messages import Agreement, Problem
+
+MOST_WHILE_LABELS_COME = 1000
+# Labels that are posted only for the old release's mistakes would flatter any other. So they must
+# cover the first share of the inputs, or the old release must be right on the second share of them.
+COVERED, SOME_RIGHT = 0.8, 0.25
+
+
+@dataclass(frozen=True)
+class Terms:
+    floor: float | None  # None if callers' inputs play no part.
+    needed: int  # Inputs to wait for.
+    strict: bool  # The operator named the floor, so labels do not overrule it.
+    judge: bool  # Whether the worker looks for faults besides.
+    vouched: bool = False  # The builder's labels overrule agreement.
+
+
+def terms_of(order: Order, serving: str) -> Terms | None:
+    """None if there is nothing to compare."""
+    compare = order.compare if order.compare and serving not in order.compare.exempt else None
+    vouched = compare is not None and serving in compare.vouched
+    if order.shadow:
+        return Terms(order.shadow.min_agreement, order.shadow.samples, True, bool(compare), vouched)
+    return Terms(compare.floor, compare.samples, False, True, vouched) if compare else None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    offered: int = 0
+    compared: int = 0  # Inputs that were evidence,
+    total: float = 0.0  # and the sum of their agreement.
+    fault: Problem | None = None  # That the worker has found in the answers.
+    in_doubt: bool = False
+    labels: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # Old and new, by id.
+
+    @property
+    def mean(self) -> float:
+        return self.total / max(self.compared, 1)
+
+    def adding(self, prediction: str, found: Answer) -> "Evidence":
+        if found.agreement is None:
+            return replace(self, offered=self.offered + 1)
+        return Evidence(
+            self.offered + 1,
+            self.compared + 1,
+            self.total + found.agreement,
+            self.fault or found.fault,
+            found.in_doubt,
+            {**self.labels, prediction: found.labels} if found.labels else self.labels,
+        )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    agreement: Agreement
+    passed: bool = False
+    fault: Problem | None = None  # With neither, more inputs must settle it.
+
+
+def judge_candidate(terms: Terms, seen: Evidence, truths: Mapping[str, str]) -> Verdict:
+    """`truths` are the labels that the application has posted, by prediction."""
+    excused = terms.vouched and not terms.strict
+    fault = seen.fault or (None if excused else _disagreement(terms, seen))
+    enough = (seen.offered if excused else seen.compared) >= terms.needed
+    needed = min(terms.needed, seen.compared) if enough else terms.needed
+    if enough and terms.needed and seen.in_doubt and not (terms.strict or fault):
+        enough, needed = False, seen.compared + 1
+    agreement = Agreement(seen.compared, needed, round(seen.mean, 4))
+    if truths and seen.labels and not terms.strict:
+        rights = [
+            [float(label.casefold() == truths[key].casefold()) for label in labels]
+            for key, labels in seen.labels.items()
+            if key in truths
+        ]
+        old, new = ([it[side] for it in rights] for side in (0, 1))
+        check = check_rightness(old, new, "inputs") if rights else None
+        if check and check.outcome == "fail":
+            return Verdict(agreement, fault=Problem("worse", f"{check.sentence} {ACCEPT}"))
+        is_fair = len(rights) >= COVERED * seen.compared or sum(old) >= SOME_RIGHT * len(rights)
+        is_right = sum(new) >= SOME_RIGHT * len(rights)
+        if check and check.outcome == "pass" and enough and is_fair and is_right:
+            return Verdict(Agreement(seen.compared, needed, agreement.mean, True), True)
+        if fault and terms.needed and 0 < seen.compared < MOST_WHILE_LABELS_COME:
+            return Verdict(Agreement(seen.compared, MOST_WHILE_LABELS_COME, agreement.mean))
+    return Verdict(agreement, enough and not fault, fault)
+
+
+def _disagreement(terms: Terms, seen: Evidence) -> Problem | None:
+    """Known as soon as even perfect agreement on the remaining inputs could not save it."""
+    if terms.floor is None or not seen.compared:
+        return None
+    inputs = max(terms.needed, seen.compared)
+    at_best = (seen.total + inputs - seen.compared) / inputs + 1e-9
+    if terms.strict:
+        is_low = at_best < terms.floor
+    else:
+        is_low = is_under(terms.floor, at_best, inputs, surely=terms.needed < FEWEST_SAMPLES)
+    said = (
+        f"Its agreement with the old release was {seen.mean:.0%} over {seen.compared} live "
+        f"inputs, and {terms.floor:.0%} is needed."
+    )
+    advice = "" if terms.strict else f" Labels would settle it. {ACCEPT}"
+    return Problem("disagrees", said + advice) if is_low else None

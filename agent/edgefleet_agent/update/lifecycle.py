@@ -1,0 +1,198 @@
+"""Every step of an update, as one table and functions without I/O.
+
+A restart is an ordinary event. Power cuts are normal here, and say nothing about a model.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+import msgspec
+from msgspec.structs import replace
+
+from edgefleet_ota.assignment import Choice, Limits, Order
+from edgefleet_ota.messages import Agreement, Installed, Problem
+
+
+class Phase(Enum):
+    STEADY = "steady"
+    FETCHING = "fetching"  # Downloading and verifying, while the old release serves.
+    PROVING = "proving"  # Loaded beside the old release, and answering its known answers.
+    SHADOWING = "shadowing"  # Seeing live inputs, while the old release answers them.
+    TRIAL = "trial"  # Serving, watched closely, with the old release kept ready.
+
+
+class Event(Enum):
+    NEEDED = auto()  # By an order, or to repair what is installed.
+    CALLED_OFF = auto()  # By a newer order or a rollback.
+    FETCHED = auto()
+    SHADOWED = auto()
+    PROVED = auto()
+    FAILED = auto()
+    HEALTHY = auto()
+    RESTARTED = auto()
+
+
+TRANSITIONS = {
+    **{(phase, Event.NEEDED): Phase.FETCHING for phase in Phase},
+    **{(phase, Event.CALLED_OFF): Phase.STEADY for phase in Phase},
+    (Phase.STEADY, Event.RESTARTED): Phase.STEADY,
+    (Phase.FETCHING, Event.FETCHED): Phase.PROVING,
+    (Phase.FETCHING, Event.FAILED): Phase.STEADY,
+    (Phase.FETCHING, Event.HEALTHY): Phase.FETCHING,  # The trial of the release before this one.
+    (Phase.FETCHING, Event.RESTARTED): Phase.FETCHING,
+    (Phase.PROVING, Event.PROVED): Phase.STEADY,
+    (Phase.PROVING, Event.FAILED): Phase.STEADY,
+    (Phase.PROVING, Event.HEALTHY): Phase.PROVING,
+    (Phase.PROVING, Event.RESTARTED): Phase.FETCHING,
+    (Phase.PROVING, Event.SHADOWED): Phase.SHADOWING,
+    (Phase.SHADOWING, Event.PROVED): Phase.STEADY,
+    (Phase.SHADOWING, Event.FAILED): Phase.STEADY,
+    (Phase.SHADOWING, Event.HEALTHY): Phase.SHADOWING,
+    (Phase.SHADOWING, Event.RESTARTED): Phase.FETCHING,
+    (Phase.TRIAL, Event.HEALTHY): Phase.STEADY,
+    (Phase.TRIAL, Event.RESTARTED): Phase.TRIAL,
+}
+
+
+class ModelState(msgspec.Struct, frozen=True, kw_only=True):
+    phase: Phase = Phase.STEADY
+    order: Order = Order(attempt=0)
+    failure: Problem | None = None  # While it is set, the order is not tried again.
+    bytes_received: int = 0
+    interruptions: int = 0  # Restarts in a row while proving.
+    staged: Installed | None = None  # Verified, so shadowing can begin again with no network.
+    agreement: Agreement | None = None
+
+    current: Installed | None = None
+    limits: Limits = Limits()  # Those that `current` was installed under.
+    untried: bool = False  # `current` has not finished its trial.
+    compromise: str | None = None  # Why `current` is not the order's first choice.
+    fallbacks: tuple[Installed, ...] = ()  # The release before, and the last that passed a trial.
+    proven: tuple[str, ...] = ()  # The versions, among those held, that have passed one.
+    siblings: tuple[Choice, ...] = ()  # The artifacts that `current` was chosen from.
+    seeks_better: bool = False  # An order offers `current` again, behind another artifact.
+    beyond_repair: Problem | None = None  # Why `current` cannot be loaded again.
+    withdrawn: tuple[str, ...] = ()
+    taken_back: tuple[str, ...] = ()  # By rollbacks, as the latest assignment lists them.
+
+    @property
+    def held(self) -> tuple[Installed, ...]:
+        return (self.current, *self.fallbacks) if self.current else self.fallbacks
+
+    @property
+    def order_unmet(self) -> bool:
+        wanted = {choice.manifest for choice in self.order.choices}
+        met = self.current is not None and self.current.manifest in wanted
+        return bool(wanted) and not met and not self.failure
+
+
+def step(model: ModelState, event: Event) -> ModelState:
+    phase = TRANSITIONS[model.phase, event]
+    # With no update under way, a release that has not finished its trial is on trial.
+    return replace(model, phase=Phase.TRIAL if phase is Phase.STEADY and model.untried else phase)
+
+
+def ordered(model: ModelState, order: Order, withdrawn: tuple[str, ...]) -> ModelState:
+    if order.version in withdrawn:
+        order = Order(order.attempt)
+    sound = tuple(held for held in model.fallbacks if held.version not in withdrawn)
+    model = replace(model, withdrawn=withdrawn, fallbacks=sound)
+    if order == model.order:
+        return model
+    if order.attempt != model.order.attempt:
+        model = replace(model, failure=None, bytes_received=0, interruptions=0, agreement=None)
+    model = replace(model, order=order, staged=None, seeks_better=False)
+    if model.current and model.current.version == order.version:
+        others = [choice.manifest for choice in order.choices[1:]]
+        better = model.current.manifest in others and not order.rollback
+        model = replace(model, limits=order.limits, siblings=order.choices, seeks_better=better)
+    needed = model.order_unmet or model.seeks_better
+    return step(model, Event.NEEDED if needed else Event.CALLED_OFF)
+
+
+def taken_back(model: ModelState, versions: tuple[str, ...]) -> ModelState:
+    """The device will not fall back on these. One that it is ordered to run is exempt."""
+    versions = tuple(it for it in versions if it != model.order.version)
+    sound = tuple(held for held in model.fallbacks if held.version not in versions)
+    return replace(model, taken_back=versions, fallbacks=sound)
+
+
+def restarted(model: ModelState) -> ModelState:
+    interruptions = model.interruptions + (model.phase is Phase.PROVING)
+    return step(replace(model, interruptions=interruptions), Event.RESTARTED)
+
+
+def shadowing(model: ModelState, new: Installed) -> ModelState:
+    return step(replace(model, staged=new, interruptions=0), Event.SHADOWED)
+
+
+def switched(model: ModelState, new: Installed, compromise: str | None) -> ModelState:
+    old = model.current
+    if old is None or old.version != new.version:
+        unwanted = (*model.withdrawn, *model.taken_back)
+        keep_old = old and not model.order.rollback and old.version not in unwanted
+        earlier = model.held if keep_old else model.fallbacks
+        fallbacks = _worth_keeping([it for it in earlier if it.version != new.version], model)
+        untried = not model.order.rollback or new.version not in model.proven
+        model = replace(model, fallbacks=fallbacks, limits=model.order.limits, untried=untried)
+        model = replace(model, siblings=model.order.choices)
+    model = replace(model, staged=None, seeks_better=False, beyond_repair=None, interruptions=0)
+    return step(replace(model, current=new, compromise=compromise), Event.PROVED)
+
+
+def _worth_keeping(earlier: Sequence[Installed], model: ModelState) -> tuple[Installed, ...]:
+    """The latest, for a rollback; and the latest that passed a trial, or else the oldest."""
+    safe = [it for it in earlier if it.version in model.proven][:1] or earlier[-1:]
+    return tuple(dict.fromkeys([*earlier[:1], *safe]))
+
+
+def failed(model: ModelState, problem: Problem) -> ModelState:
+    if not model.order_unmet:  # It was a repair.
+        model = replace(model, beyond_repair=problem, seeks_better=False)
+    return step(replace(model, failure=model.failure or problem), Event.FAILED)
+
+
+def condemned(model: ModelState, problem: Problem) -> ModelState:
+    """`current` is at fault, and stays only because there is nothing to go back to."""
+    ordered_it = model.current and model.order.version in (None, model.current.version)
+    return replace(model, failure=model.failure or problem) if ordered_it else model
+
+
+def committed(model: ModelState) -> ModelState:
+    assert model.current
+    kept = model.fallbacks[:1]
+    proven = (model.current.version, *(it.version for it in kept if it.version in model.proven))
+    if len(proven) == 1:  # An untried release is no safe place to fall back to.
+        kept += tuple(it for it in model.fallbacks[1:] if it.version in model.proven)
+        proven += tuple(it.version for it in kept[1:])
+    return step(replace(model, untried=False, fallbacks=kept, proven=proven), Event.HEALTHY)
+
+
+def reverted(model: ModelState, to: Installed, problem: Problem) -> ModelState:
+    """Back to a fallback. An order for some other release still goes ahead."""
+    left = model.current
+    older = model.fallbacks[model.fallbacks.index(to) + 1 :]
+    model = replace(model, current=to, fallbacks=older, untried=to.version not in model.proven)
+    model = replace(model, compromise=None, siblings=(), seeks_better=False, beyond_repair=None)
+    if model.order.version is None or (left and model.order.version == left.version):
+        model = replace(model, failure=problem)
+    # The limits were set for the release that is going, and could lock its fallback out.
+    model = replace(model, limits=Limits())
+    return step(model, Event.NEEDED if model.order_unmet else Event.CALLED_OFF)
+
+
+def candidates(model: ModelState) -> list[Installed]:
+    """Best first. What needs no network comes first in a rollback, and after a restart."""
+    order, current = model.order, model.current
+    if current is None or model.order_unmet or model.seeks_better:
+        offered = [Installed(order.version or "", it.target, it.manifest) for it in order.choices]
+        return sorted(
+            offered, key=lambda it: (it != model.staged, order.rollback and it not in model.held)
+        )
+    others = (Installed(current.version, it.target, it.manifest) for it in model.siblings)
+    return list(dict.fromkeys([current, *others]))
+
+
+def returned(model: ModelState, to: Installed) -> ModelState:
+    """An ordered rollback to a release that is held, and so needs no proving."""
+    return switched(step(model, Event.FETCHED), to, None)

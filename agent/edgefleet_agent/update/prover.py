@@ -1,0 +1,127 @@
+"""Loads an artifact in a new worker and proves it: on its own processor, or else on the CPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from edgefleet_agent.serving.wire import Load
+from edgefleet_agent.serving.worker import CrashedError, HungError, Launcher, Running, Worker
+from edgefleet_agent.state.slots import Slots, is_intact
+from edgefleet_agent.update.health import too_large, too_slow
+from edgefleet_ota.assignment import Limits
+from edgefleet_ota.errors import RejectedError, TamperedError, WrongAnswersError
+from edgefleet_ota.messages import Installed, Problem
+from edgefleet_ota.release import Artifact
+from edgefleet_targets.errors import ModelError, UnavailableError
+
+# An engine that is not cached takes minutes to build. The CPU answers meanwhile.
+ACCELERATOR_SECONDS = 20
+WORKER_BYTES = 50 * 10**6  # Python, NumPy and the smallest runtime.
+
+
+class UnfitError(RejectedError):
+    """The artifact does not work here, or not within its limits."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.message)
+        self.code = problem.code
+
+
+@dataclass(frozen=True)
+class Prover:
+    slots: Slots
+    launch: Launcher
+    stand_in: str | None
+    threads: int
+    room: int  # Memory that the workers now running leave for another.
+
+    @property
+    def free(self) -> int:
+        return min(self.room, int(psutil.virtual_memory().available))
+
+    def prove_candidate(
+        self, artifact: Artifact, installed: Installed, limits: Limits, check: Callable[[], None]
+    ) -> Running:
+        """Beside whatever is serving, and within the limits."""
+        self._check_room(artifact)
+        return self._start(artifact, installed, limits, check, check_answers=True)
+
+    def reload(
+        self, name: str, installed: Installed, check: Callable[[], None], accelerator_seconds: float
+    ) -> tuple[Running, bool]:
+        """An artifact that was proved before. Also says whether all its files are intact.
+
+        No limit applies, because a slow answer is better than none. Damaged known answers are no
+        reason to stop serving a model that is itself intact.
+        """
+        artifact = self.slots.artifact(name, installed)
+        damaged = {
+            file for file in artifact.manifest.files if not is_intact(artifact.release, file)
+        }
+        if vital := damaged - set(artifact.manifest.known_answer_files):
+            raise TamperedError(f"{vital.pop().path} of {name}:{installed.version} is damaged.")
+        running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)
+        return running, not damaged
+
+    def reload_beside(self, name: str, installed: Installed, check: Callable[[], None]) -> Running:
+        """An artifact that was proved before, if there is room for it as well."""
+        self._check_room(self.slots.artifact(name, installed))
+        return self.reload(name, installed, check, ACCELERATOR_SECONDS)[0]
+
+    def _check_room(self, artifact: Artifact) -> None:
+        needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
+        if needed > (free := self.free):
+            message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
+            raise UnfitError(Problem("too_much_memory", message))
+
+    def _start(
+        self,
+        artifact: Artifact,
+        installed: Installed,
+        limits: Limits | None,
+        check: Callable[[], None],
+        check_answers: bool,
+        accelerator_seconds: float | None = None,
+    ) -> Running:
+        target, seconds = artifact.manifest.target, (limits or Limits()).load_seconds
+
+        def attempt(on_cpu: bool, seconds: float) -> Worker:
+            measure = bool(limits and limits.latency_ms)
+            folder = str(artifact.release)
+            load = Load(folder, target.name, on_cpu, self.threads, check_answers, measure)
+            return _within(limits, self.room, self._launch_twice(load, seconds, check))
+
+        standing_in = self.stand_in == target.name
+        if standing_in or target.processor == "cpu":
+            return Running(installed, attempt(standing_in, seconds))
+        if accelerator_seconds == 0:
+            compromise = f"On the CPU, because its workers keep dying on {target.processor}."
+        else:
+            try:
+                return Running(installed, attempt(False, accelerator_seconds or seconds))
+            except UnfitError as error:
+                compromise = f"On the CPU, because it failed on {target.processor}: {error}"
+        return Running(installed, attempt(True, seconds), compromise)
+
+    def _launch_twice(self, load: Load, seconds: float, check: Callable[[], None]) -> Worker:
+        try:
+            try:
+                return self.launch(load, seconds, check)
+            except HungError:
+                raise
+            except CrashedError:  # Once may be the out-of-memory killer, or a person.
+                return self.launch(load, seconds, check)
+        except (ModelError, UnavailableError, WrongAnswersError) as error:
+            raise UnfitError(Problem.of(error)) from error
+
+
+def _within(limits: Limits | None, room: int, worker: Worker) -> Worker:
+    problem = limits and (
+        too_slow(worker.loaded.milliseconds, limits)
+        or too_large(worker.memory_bytes(), room, limits)
+    )
+    if problem:
+        worker.stop()
+        raise UnfitError(problem)
+    return worker

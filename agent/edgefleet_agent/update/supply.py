@@ -1,0 +1,47 @@
+"""The server as a source of updates, which all of a device's models share under one cap."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from edgefleet_agent.core import Core
+from edgefleet_agent.state.identity import Membership
+from edgefleet_agent.update.fetcher import Supply
+from edgefleet_ota.errors import TransferError
+from edgefleet_ota.transfer.source import Metered, Pace
+
+
+class _Offline:
+    def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
+        raise TransferError("It is waiting for the server, or for an offline bundle.")
+
+
+OFFLINE = Supply(_Offline(), lambda trust, source: 0)
+
+
+class Supplier:
+    def __init__(self, core: Core, membership: Membership) -> None:
+        self._core, self.membership = core, membership
+        self._pace = Pace(self._rate)
+        self.online = OFFLINE
+
+    def connect(self, supply: Supply) -> None:
+        self.online = supply
+        self._core.wake_installer.set()
+
+    def metered(
+        self, supply: Supply, count: Callable[[int], None], check: Callable[[], None]
+    ) -> Supply:
+        def pause(seconds: float) -> None:
+            until = time.monotonic() + seconds
+            check()
+            while (left := until - time.monotonic()) > 0:
+                time.sleep(min(left, 0.1))
+                check()
+
+        pace = Pace(lambda: None) if supply.is_a_bundle else self._pace
+        return replace(supply, source=Metered(supply.source, count, pace, pause))
+
+    def _rate(self) -> int | None:
+        caps = (self._core.settings.bytes_per_second, self._core.journal.state.bytes_per_second)
+        return min(filter(None, caps), default=None)

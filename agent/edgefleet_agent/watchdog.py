@@ -1,0 +1,52 @@
+"""Tells systemd or the launcher that the agent is ready and alive, only while its models answer.
+
+A model that is being loaded, or that cannot be loaded, holds nothing back for long. A restart would
+not mend it, and would stop the other models.
+"""
+
+import socket
+import time
+
+from edgefleet_agent import systemd
+from edgefleet_agent.device import Device
+from edgefleet_agent.selfupdate.seat import ALIVE_SECONDS, Alive, Seat
+
+LOOK_SECONDS = 0.25
+ANSWER_SECONDS = 30
+
+
+class Watchdog:
+    def __init__(self, device: Device, address: tuple[str, int], seat: Seat) -> None:
+        self._device, self._address, self._seat = device, address, seat
+        self._period = systemd.watchdog_seconds() or ALIVE_SECONDS
+        self._started = self._due = time.monotonic()
+        self._has_said_ready = False
+
+    def tend(self) -> None:
+        now = time.monotonic()
+        is_starting = not self._has_said_ready and now - self._started < systemd.READY_SECONDS
+        if now < self._due or not self._models_answer(is_starting) or not self._api_answers():
+            return
+        self._device.statuses()  # So the journal can be had.
+        if not self._has_said_ready:
+            systemd.notify("READY=1")
+        systemd.notify("WATCHDOG=1")
+        self._seat.say(Alive())
+        self._has_said_ready, self._due = True, now + self._period
+
+    def _models_answer(self, is_starting: bool) -> bool:
+        core = self._device.core
+        for name, model in core.journal.state.models.items():
+            station = core.station(name)
+            is_loading = station.is_vacated or station.is_loading
+            is_excused = station.outage or (is_loading and not is_starting)
+            if model.current and not (station.is_ready or is_excused):
+                return False
+        return True
+
+    def _api_answers(self) -> bool:
+        with socket.create_connection(self._address, ANSWER_SECONDS) as link:
+            link.sendall(
+                b"GET /v2/health/live HTTP/1.1\r\nHost: agent\r\nConnection: close\r\n\r\n"
+            )
+            return link.recv(16).startswith(b"HTTP/1.1 200")

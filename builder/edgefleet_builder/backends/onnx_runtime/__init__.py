@@ -1,0 +1,130 @@
+"""ONNX artifacts: INT8 for CPUs and TensorRT, and FP16 for GPUs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import onnx
+
+from edgefleet_builder.backends import Backend, Built, Recipe, changes_numbers
+from edgefleet_builder.backends.as_is import AsIs
+from edgefleet_builder.backends.onnx_runtime import dynamic, half, qdq
+from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_graph
+from edgefleet_builder.backends.onnx_runtime.repairs import (
+    chosen_graph,
+    prepare_weights,
+    repairs_for,
+)
+from edgefleet_builder.errors import RefusedError
+from edgefleet_builder.graph.layers import Layer
+from edgefleet_builder.graph.portable import make_portable
+from edgefleet_builder.job import Job
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.profiles import Target, builtin_targets
+
+
+def open_backend(job: Job, target: Target) -> Backend:
+    require_onnx(job)
+    if not changes_numbers(job, target):
+        return AsIs(job, target)
+    if target.processor == "cpu" and dynamic.is_transformer(float_graph(job)):
+        return TransformerBackend(job, target)
+    return OnnxBackend(job, target)
+
+
+def require_onnx(job: Job) -> None:
+    if job.source.format != "onnx":
+        raise RefusedError(
+            "This target needs an ONNX source. A TFLite one suits cpu, arm-litert and ethos-u65."
+        )
+
+
+class OnnxBackend(Backend):
+    def __init__(self, job: Job, target: Target) -> None:
+        super().__init__(job, target)
+        self._activations = target.build.get("activations", "int8")
+        if self._activations not in qdq.ACTIVATIONS:
+            raise InputError(f"In {target.name}, activations must be one of {qdq.ACTIVATIONS}.")
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return float_graph(self.job).layers
+
+    @property
+    def repairs(self) -> Sequence[str]:
+        return repairs_for(self.job)
+
+    @property
+    def forecaster(self) -> Backend:
+        """Signed and unsigned activations round alike."""
+        return self if self._activations == "symmetric" else cpu_prober(self.job)
+
+    def write(self, recipe: Recipe, folder: Path) -> Built:
+        graph = chosen_graph(self.job, recipe.equalise)
+        model = graph.load(one_sample=self.target.limits.static_shapes)
+        model = make_portable(model, self.target.limits)
+        if recipe.precision == "fp16":
+            return self._write_half(model, folder)
+        if recipe.quantises:
+            model = self._quantise(model, graph, recipe)
+        target = self.target if recipe.quantises else _without_int8(self.target)
+        return _save(model, target, folder / "model.onnx")
+
+    def _quantise(
+        self, model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe
+    ) -> onnx.ModelProto:
+        layers, ranges = recipe.quantised(graph.layers), graph.ranges(recipe.calibration)
+        prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
+        return qdq.quantise(model, layers, ranges, self._activations)
+
+    def _write_half(self, model: onnx.ModelProto, folder: Path) -> Built:
+        graph = float_graph(self.job)
+        ops, overflowing = half.halved_ops(graph)
+        built = _save(half.halve(model, ops), _without_int8(self.target), folder / "model.onnx")
+        literal = msgspec.structs.replace(self.target, stand_in_options={"optimise_graph": False})
+        twin = _save(half.round_as_half(graph.load(), graph, ops), literal, folder / "twin.onnx")
+        notes = [f"{name} stays in FP32: its values would overflow FP16." for name in overflowing]
+        return Built(built.target, built.files, twin=twin, notes=tuple(notes))
+
+
+class TransformerBackend(OnnxBackend):
+    methods = (dynamic.METHOD,)
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return [layer for layer in super().layers if layer.core.kind in dynamic.PRODUCTS]
+
+    @property
+    def repairs(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def forecaster(self) -> Backend:
+        return cpu_prober(self.job, TransformerBackend)
+
+    def _quantise(
+        self, model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe
+    ) -> onnx.ModelProto:
+        dynamic.quantise(model, recipe.quantised(self.layers))
+        dynamic.quantise_tables(model)
+        return model
+
+
+def cpu_prober(job: Job, kind: type[OnnxBackend] = OnnxBackend) -> Backend:
+    """With no limits of its own, so that it can measure for any target."""
+    x86 = builtin_targets()["x86-cpu"]
+    free = msgspec.structs.replace(x86, limits=type(x86.limits)(), stand_in_options=x86.options)
+    return job.shared(("prober", kind.__name__), lambda: kind(job, free))
+
+
+def _without_int8(target: Target) -> Target:
+    """With INT8 on and no Q/DQ nodes, TensorRT would look for a calibration table."""
+    provider = dict(target.options.get("provider", {}))
+    if not provider.pop("trt_int8_enable", False):
+        return target
+    return msgspec.structs.replace(target, options=target.options | {"provider": provider})
+
+
+def _save(model: onnx.ModelProto, target: Target, path: Path) -> Built:
+    onnx.save(model, path)
+    return Built(target, (path,))

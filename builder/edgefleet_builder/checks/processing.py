@@ -1,0 +1,163 @@
+"""Holds the spec's processing against the maker's own, from a sample's file to its answer.
+
+For a checkpoint, its framework answers. Otherwise the source does, with the settings that its
+metadata or configuration states.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefleet_builder.checks.settings import changed_keys, changed_lines, with_picture
+from edgefleet_builder.errors import RefusedError
+from edgefleet_builder.importing.exporters import PROBE_COLOURS
+from edgefleet_builder.importing.framework import FRAMEWORKS, ask_framework
+from edgefleet_builder.job import Job, prepare
+from edgefleet_builder.spec import overruling
+from edgefleet_builder.spec.interface import picture_pipeline
+from edgefleet_ota.units import as_toml
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.preprocess import ImageSpec
+from edgefleet_targets.tasks import Predictions
+from edgefleet_targets.text import MAX_CHARACTERS, encode_text
+
+SAMPLES = 24
+# Limits on the mean distance between answers. Another crop moves them without being wrong.
+OTHER_GEOMETRY, OTHER_LEVELS, OTHER_TOKENS = 0.4, 0.05, 0.02
+LUCK = 0.5  # The most that one sample's distance can spread.
+SAME_LEVEL = 0.02  # Of the way from black to white.
+LEVEL_KEYS = ("color", "range", "mean", "std")
+
+
+@dataclass(frozen=True)
+class _Theirs:
+    maker: str
+    answers: Sequence[Predictions]
+    levels: NDArray[Any] | None
+
+
+def check_processing(job: Job, score: float) -> Iterator[str]:
+    """Raises InputError where the answers differ greatly. Yields what could not be checked."""
+    if "other-processing" in job.spec.checks.accept:
+        return
+    files, stated, theirs = _files(job), _stated_image(job), None
+    kind = job.source.origin.kind
+    has_processing = job.tokenizer or stated
+    if kind in FRAMEWORKS and has_processing and files and not job.task.is_raw:
+        job.progress.say(f"comparing with {FRAMEWORKS[kind]}")
+        try:
+            asked = ask_framework(job.source, job.reference, files)
+            theirs = _Theirs(FRAMEWORKS[kind], asked.answers, asked.levels)
+        except RefusedError as error:
+            yield f"The processing was not compared with the framework's own. {error}"
+    if theirs is None:
+        _require_understood(job)
+        if not files or stated is None or stated == job.reference.spec.image:
+            return
+        pipeline = with_picture(job, stated)
+        answers = [pipeline.predict(file) for file in files]
+        theirs = _Theirs("the model's maker", answers, _levels(stated))
+    _compare(job, score, files, theirs, stated)
+
+
+def _require_understood(job: Job) -> None:
+    for doubt, key in job.source.card.doubts.items() if job.reference.spec.image else ():
+        if key not in (job.spec.input or {}):
+            problem = f"The image processor's configuration has {doubt}, which cannot be followed."
+            advice = f"Set {key} under [input] to what comes nearest."
+            if key is None:
+                advice = f"Check [input] against it. {overruling('other-processing')}"
+            raise InputError(f"{problem} {advice}")
+
+
+def _compare(
+    job: Job, score: float, files: list[bytes], theirs: _Theirs, stated: ImageSpec | None
+) -> None:
+    image, distance = job.reference.spec.image, job.reference.task.distance
+    pairs = zip(theirs.answers, map(job.reference.predict, files), strict=True)
+    distances = [distance(a, b) for a, b in pairs if a or b] or [0.0]
+    if image is None:
+        moved, limit = max(distances), OTHER_TOKENS
+        advice = "Use the checkpoint's own tokenizer, and texts that fit into max_length."
+    else:
+        same = theirs.levels is None or _same_levels(_levels(image), theirs.levels)
+        moved = float(np.mean(distances))
+        limit = OTHER_GEOMETRY + LUCK / len(distances) ** 0.5 if same else OTHER_LEVELS
+        if same and job.task.is_raw:  # Its outputs may be maps, which move with the picture.
+            return
+        advice = _advice(image, stated, theirs, same_levels=same)
+    if moved > limit and not _labels_vouch(job, score, stated):
+        raise InputError(
+            f"The answers differ by {moved:.0%} from those with the processing of {theirs.maker}, "
+            f"on {len(files)} samples. {advice} {overruling('other-processing')}"
+        )
+
+
+def _advice(
+    image: ImageSpec, stated: ImageSpec | None, theirs: _Theirs, *, same_levels: bool
+) -> str:
+    if stated and theirs.levels is not None and not _same_levels(_levels(stated), theirs.levels):
+        black, white, red = theirs.levels
+        keys = {"range": [0, 1], "mean": -black / (white - black), "std": 1 / (white - black)}
+        lines = [f"{key} = {as_toml(np.round(it, 5).tolist())}" for key, it in keys.items()]
+        lines += [f'color = "{"rgb" if red[0] != black[0] else "bgr"}"'] * (len(red) == 3)
+    elif stated and not same_levels:
+        levels = {key: it for key, it in changed_keys(image, stated).items() if key in LEVEL_KEYS}
+        lines = changed_lines(image, msgspec.structs.replace(image, **levels))
+    else:
+        lines = changed_lines(image, stated)
+    return f"That has {' and '.join(lines)}." if lines else "Check resize under [input]."
+
+
+def _labels_vouch(job: Job, score: float, stated: ImageSpec | None) -> bool:
+    """Whether the user's own settings score as well as those that they overrule."""
+    if not job.metric.labelled or stated in (None, job.reference.spec.image):
+        return False
+    pipeline, metric = with_picture(job, stated), job.metric
+    samples = job.progress.track(job.evaluation.samples, "scoring the maker's settings")
+    inputs = (prepare(pipeline, sample) for sample in samples)
+    seen = (metric.observe(pipeline.outputs(it), it.geometry) for it in inputs)
+    return score >= metric.score((it, it) for it in seen).score - job.spec.budget.max_drop
+
+
+def _stated_image(job: Job) -> ImageSpec | None:
+    """None unless the model says how its pictures are prepared."""
+    image, source = job.reference.spec.image, job.source
+    stated = job.task.stated_picture(source).keys() - {"size"} or source.card.scaling
+    if image is None or not stated:
+        return None
+    keys = {"size": list(image.size), "scaled_jpeg": image.scaled_jpeg}
+    bare = msgspec.structs.replace(job.spec, input=keys)
+    return picture_pipeline(bare, Path(source.origin.location), source).image
+
+
+def _files(job: Job) -> list[bytes]:
+    """With texts, the last is all the others in one, to show where a long text is cut."""
+    if not (job.tokenizer or (job.reference.spec.image and job.evaluation.holds_pictures)):
+        return []
+    samples = job.evaluation.samples[:: -(-len(job.evaluation.samples) // SAMPLES)]
+    files = [it for it in (sample.read() for sample in samples) if isinstance(it, bytes)]
+    if job.tokenizer:
+        joined = " ".join(msgspec.json.decode(file)["text"] for file in files)
+        files.append(encode_text(joined[:MAX_CHARACTERS]))
+    return files
+
+
+def _levels(image: ImageSpec) -> NDArray[Any]:
+    pixels = np.array(PROBE_COLOURS)[:, :: -1 if image.color == "bgr" else 1] / 255
+    pixels = pixels[:, : image.channels]
+    low, high = image.range
+    levels: NDArray[Any] = (low + pixels * (high - low) - image.mean) / image.std
+    return levels
+
+
+def _same_levels(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
+    """One channel has no colour order to show, so red is left out."""
+    rows = len(PROBE_COLOURS) if ours.shape[1] == 3 else 2
+    margin = SAME_LEVEL * np.abs(theirs[1] - theirs[0]).max()
+    return bool(np.abs(ours - theirs)[:rows].max() <= margin)

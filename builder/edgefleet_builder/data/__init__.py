@@ -1,0 +1,67 @@
+"""Reads calibration and evaluation data, in each form in which people keep it."""
+
+import contextlib
+from pathlib import Path
+
+from edgefleet_builder.data import arrays, documents, folders, texts, voc, yolo
+from edgefleet_builder.data.files import check_count, sample_files
+from edgefleet_builder.data.paths import choose_split
+from edgefleet_builder.data.samples import Dataset
+from edgefleet_builder.spec import Spec, locate
+from edgefleet_builder.tasks import build_task
+from edgefleet_targets.errors import InputError
+
+
+def read_dataset(
+    spec: Spec, folder: Path, role: str, scratch: Path, *, text: bool = False
+) -> Dataset | None:
+    """`role` is calibration or evaluation."""
+    written = getattr(spec.data, role)
+    if written is None:
+        return None
+    path = locate(written, folder, f"the {role} data")
+    truth = build_task(spec.task).truth
+    if text:
+        return texts.read_texts(path, labelled=role == "evaluation" and bool(truth))
+    if role == "calibration" and not (spec.data.evaluation or spec.labels):
+        with contextlib.suppress(InputError):  # Its annotations may name the model's classes.
+            labelled = truth == "boxes" or path.is_file()
+            return _checked(_read_form(spec, path, folder, role, scratch, labelled), role, path)
+    labelled = role == "evaluation" and bool(truth)
+    return _checked(_read_form(spec, path, folder, role, scratch, labelled), role, path)
+
+
+def _checked(dataset: Dataset, role: str, path: Path) -> Dataset:
+    if not dataset.samples:
+        raise InputError(f"The {role} data, {path}, holds no pictures or arrays.")
+    check_count(len(dataset.samples), path)
+    return dataset
+
+
+def _read_form(
+    spec: Spec, path: Path, folder: Path, role: str, scratch: Path, labelled: bool
+) -> Dataset:
+    images = [locate(spec.data.images, folder, "the images")] if spec.data.images else []
+    task = build_task(spec.task)
+    wanted = task if labelled else None
+    match "folder" if path.is_dir() else path.suffix.lower():
+        case "folder":
+            return folders.read_folder(path, role, task, labelled=labelled)
+        case ".yaml" | ".yml":
+            return yolo.read_yaml(path, role, labelled=labelled)
+        case ".txt" if voc.is_split_list(path):
+            root = images[0] if images else path.absolute().parents[2]
+            inner, pictures = choose_split(root, sample_files(root), role, has_classes=False)
+            return folders.read_split(path, inner, pictures, path, wanted)
+        case ".txt" if task.truth == "boxes":
+            return folders.read_split(path, path.parent, yolo.listed_pictures(path), None, wanted)
+        case suffix if suffix in documents.SUFFIXES:
+            roots = [*images, folder] if suffix in documents.TABLES else images
+            return documents.read_listing(path, roots, role, labelled=labelled)
+        case ".npz" | ".npy":
+            return arrays.read_arrays(path, scratch / role)
+        case _:
+            raise InputError(
+                f"{path} is not a form of data that can be read. Use a folder, or a .csv, .json, "
+                ".jsonl, .xml, YOLO .yaml or .npz file. Unpack an archive first."
+            )

@@ -1,0 +1,77 @@
+"""The XML that CVAT exports as "CVAT for images"."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from edgefleet_builder.data.paths import FileFinder, best_split
+from edgefleet_builder.data.samples import (
+    Box,
+    Dataset,
+    as_label,
+    file_sample,
+    picture_size,
+    rotated,
+)
+from edgefleet_targets.errors import InputError
+
+SHAPES = ("box", "polygon", "ellipse", "mask")
+ELLIPSE_POINTS = 72
+
+
+def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Dataset:
+    images = root.findall("image")
+    if root.tag != "annotations" or not images:
+        raise InputError(
+            f'{path} lists no pictures. Export it from CVAT as "CVAT for images" or, if it is '
+            "Pascal VOC, name the data set's folder."
+        )
+    if split := best_split({it.get("subset", "") for it in images}, role):
+        images = [it for it in images if it.get("subset") == split]
+    kinds = {child.tag for image in images for child in image}
+    if role == "evaluation" and kinds and not kinds & {"tag", *SHAPES}:
+        raise InputError(f"{path} holds only {min(kinds)}. Label with tags, boxes or polygons.")
+    subsets = {it.get("subset", "") for it in images}
+    finders = {name: FileFinder([*(it / name for it in roots), *roots]) for name in subsets}
+    samples = []
+    for image in images:
+        name = image.get("name", "")
+        file = finders[image.get("subset", "")].find(name, f"{path} (see `images` under [data])")
+        try:
+            tags = as_label(it.attrib["label"] for it in image.findall("tag"))
+            boxes = _boxes(image, file) if kinds.intersection(SHAPES) else None
+        except (KeyError, ValueError) as error:
+            raise InputError(f"{path} has a faulty shape for {name!r}: {error}.") from error
+        samples.append(file_sample(file, tags if "tag" in kinds else None, boxes))
+    names = [(it.text or "").strip() for it in root.findall("meta/*/labels/label/name")]
+    return Dataset(path, samples, {name: name for name in names})
+
+
+def _boxes(image: Element, file: Path) -> tuple[Box, ...]:
+    size = picture_size(file, float(image.get("width") or 0), float(image.get("height") or 0))
+    shapes = (it for it in image if it.tag in SHAPES and it.get("outside") != "1")
+    return tuple(Box.around(it.attrib["label"].strip(), _outline(it), size) for it in shapes)
+
+
+def _outline(shape: Element) -> Sequence[Sequence[float]]:
+    def numbers(*keys: str) -> list[float]:
+        return [float(shape.attrib[key]) for key in keys]
+
+    turn = float(shape.get("rotation") or 0)
+    match shape.tag:
+        case "box":
+            x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr")
+            corners = [(x1, y1), (x2, y1), (x1, y2), (x2, y2)]
+            return rotated(corners, ((x1 + x2) / 2, (y1 + y2) / 2), turn)
+        case "ellipse":
+            x, y, a, b = numbers("cx", "cy", "rx", "ry")
+            angles = (math.tau * step / ELLIPSE_POINTS for step in range(ELLIPSE_POINTS))
+            return rotated(
+                [(x + a * math.cos(t), y + b * math.sin(t)) for t in angles], (x, y), turn
+            )
+        case "mask":
+            x, y, w, h = numbers("left", "top", "width", "height")
+            return [(x, y), (x + w, y + h)]
+        case _:
+            return [[*map(float, it.split(","))] for it in shape.attrib["points"].split(";")]

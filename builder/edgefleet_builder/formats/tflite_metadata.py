@@ -1,0 +1,106 @@
+"""What a TFLite file says of itself in TFLITE_METADATA, and in the ZIP archive appended to it.
+
+The numbers of the fields are those of TFLite Support's metadata_schema.fbs.
+"""
+
+import struct
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flatbuffers import number_types
+from flatbuffers.table import Table
+
+from edgefleet_builder.formats.tflite_file import name_of, read_model
+from edgefleet_targets.errors import InputError, TooLargeError
+
+SUBGRAPHS = 3  # Of the model.
+INPUTS, OUTPUTS = 2, 3  # Of a subgraph.
+PROCESS_UNITS, FILES = 4, 6  # Of a tensor.
+FILE_NAME, FILE_TYPE = 0, 2
+OPTIONS_TYPE, OPTIONS = 0, 1  # Of a process unit.
+MEAN, STD = 0, 1
+NORMALISATION = 1  # A type of options.
+LABEL_FILES = (2, 3)  # Types of file: names along an axis, and names of values.
+MAX_LABELS_BYTES = 16 * 2**20
+MAX_ENTRIES = 4096  # Of any list.
+
+
+@dataclass(frozen=True)
+class Packed:
+    labels: str = ""  # The text of the first output's file that has one.
+    mean: tuple[float, ...] = ()  # For pixels from 0 to 255.
+    std: tuple[float, ...] = ()
+
+
+def read_packed(path: Path) -> Packed:
+    model = read_model(path)
+    entry = next((it for it in model.metadata or () if name_of(it) == "TFLITE_METADATA"), None)
+    if entry is None:
+        return Packed()
+    try:
+        data = bytes(model.buffers[entry.buffer].data)
+        graphs = _tables(Table(data, struct.unpack_from("<I", data)[0]), SUBGRAPHS)[:1]
+        inputs, outputs = ([it for g in graphs for it in _tables(g, f)] for f in (INPUTS, OUTPUTS))
+        return Packed(_labels(path, outputs), *_normalisation(inputs))
+    except (
+        struct.error,
+        TypeError,
+        ValueError,
+        IndexError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise InputError(f"The metadata in {path} is damaged. Export the model again.") from error
+
+
+def _labels(path: Path, outputs: list[Any]) -> str:
+    """Further files of a tensor are translations. A tool may have dropped the archive."""
+    files = (file for tensor in outputs for file in _tables(tensor, FILES))
+    file = next((it for it in files if _byte(it, FILE_TYPE) in LABEL_FILES), None)
+    if file is None or not zipfile.is_zipfile(path):
+        return ""
+    name = file.String(file.Pos + _offset(file, FILE_NAME)).decode()
+    with zipfile.ZipFile(path) as archive:
+        if name not in archive.namelist():
+            return ""
+        if archive.getinfo(name).file_size > MAX_LABELS_BYTES:
+            raise TooLargeError(f"{name} in {path} is past the limit of 16 MiB for labels.")
+        return archive.read(name).decode("utf-8-sig")
+
+
+def _normalisation(inputs: list[Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    for unit in (unit for tensor in inputs[:1] for unit in _tables(tensor, PROCESS_UNITS)):
+        if _byte(unit, OPTIONS_TYPE) == NORMALISATION:
+            options = Table(unit.Bytes, unit.Indirect(unit.Pos + _offset(unit, OPTIONS)))
+            mean, std = _floats(options, MEAN) or (0.0,), _floats(options, STD) or (1.0,)
+            if min(std) <= 0:
+                raise ValueError("a deviation must be above zero")
+            return mean, std
+    return (), ()
+
+
+def _offset(table: Any, field: int) -> int:
+    return int(table.Offset(4 + 2 * field))
+
+
+def _byte(table: Any, field: int) -> int:
+    return int(table.GetSlot(4 + 2 * field, 0, number_types.Uint8Flags))
+
+
+def _places(table: Any, field: int) -> range:
+    """Of the four-byte elements of a list."""
+    if not (offset := _offset(table, field)):
+        return range(0)
+    start = table.Vector(offset)
+    return range(start, start + 4 * min(table.VectorLen(offset), MAX_ENTRIES), 4)
+
+
+def _tables(table: Any, field: int) -> list[Any]:
+    return [Table(table.Bytes, table.Indirect(place)) for place in _places(table, field)]
+
+
+def _floats(table: Any, field: int) -> tuple[float, ...]:
+    return tuple(table.Get(number_types.Float32Flags, place) for place in _places(table, field))

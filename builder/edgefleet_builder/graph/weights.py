@@ -1,0 +1,33 @@
+"""Arithmetic on one layer's weights, which come with their output channels first."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefleet_builder.graph.ranges import Range
+
+LEVELS = 127
+MAX_BIAS_LEVELS = 2**28  # Leaves room in a 32-bit accumulator for the products.
+
+
+def rounding_loss(weight: NDArray[Any], levels: float = LEVELS) -> NDArray[Any]:
+    """What INT8, with a scale for each output channel, takes from each weight."""
+    peaks = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True)
+    scale = np.where(peaks > 0, peaks / levels, 1)
+    lost: NDArray[Any] = weight - np.rint(weight / scale) * scale
+    return lost
+
+
+def with_room_for_bias(weight: NDArray[Any], bias: NDArray[Any], given: Range) -> NDArray[Any]:
+    """An integer bias counts in steps of its channel's scale, and overflows where that is tiny.
+
+    Training leaves such dead channels in many models. One weight of each is raised just enough,
+    which moves its output by a ten-thousandth of the bias at most.
+    """
+    rows = weight.reshape(len(weight), -1).copy()
+    step = (given[1] - given[0]) / 255 or 1.0
+    needed = LEVELS * np.abs(bias.ravel()) / (step * MAX_BIAS_LEVELS)
+    dead = np.abs(rows).max(axis=1) < needed
+    rows[dead, 0] = needed[dead]
+    return rows.reshape(weight.shape)

@@ -1,0 +1,81 @@
+"""Reads what the configuration files of Transformers and Sentence Transformers say of a model."""
+
+from pathlib import Path
+from typing import Any
+
+from edgefleet_builder.data.files import read_document
+from edgefleet_builder.data.labels import names_in
+from edgefleet_builder.importing.kinds import names_in_folder
+from edgefleet_builder.importing.processor import Config, read_processor, sides
+from edgefleet_builder.source import Card
+from edgefleet_targets.errors import InputError
+
+CARD_FILES = ("config.json", "modules.json", "tokenizer.json")  # How their names end.
+POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
+MODULES = ("Transformer", "Pooling", "Normalize")
+PROBLEMS = {"multi_label_classification": True, "single_label_classification": False}
+MAX_LENGTH = 512
+
+
+def folder_with_card(model: Path) -> Path | None:
+    """Where a Transformers configuration lies beside the file, or above its folder `onnx`."""
+    for folder in model.parents[: 2 if model.parent.name == "onnx" else 1]:
+        if (config := folder / "config.json").is_file() and b'"model_type"' in config.read_bytes():
+            return folder
+    return None
+
+
+def read_card(root: Path | None, model: Path) -> Card:
+    if root is None:
+        return Card()
+    files = {Path(name).name: root / name for name in reversed(names_in_folder(root))}
+
+    def read(name: str) -> Any:
+        beside = (model if model.is_dir() else model.parent) / name
+        path = beside if beside.is_file() else files.get(name)
+        return read_document(path) if path else {}
+
+    try:
+        config = read("config.json")
+        (architecture, *_) = config.get("architectures") or [""]
+        size = {"size": sides(config["image_size"])} if config.get("image_size") else {}
+        processor = read("preprocessor_config.json")
+        processor = processor or read("processor_config.json").get("image_processor")
+        picture, doubts = read_processor(processor) if processor else ({}, {})
+        return Card(
+            architecture=architecture,
+            input=size | picture,
+            doubts=doubts,
+            labels=names_in(config.get("id2label")) if "Classification" in architecture else [],
+            tokenizer=files.get("tokenizer.json"),
+            max_length=_max_length(
+                config, read("tokenizer_config.json"), read("sentence_bert_config.json")
+            ),
+            multi_label=PROBLEMS.get(config.get("problem_type")),
+            pooling=_pooling(root, read("modules.json")),
+        )
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise InputError(f"The configuration in {root} is not understood: {error!r}.") from error
+
+
+def _max_length(config: Config, tokenizer: Config, sentences: Config) -> int:
+    """A model that could take more is held to what a small device has the memory for."""
+    limits = (config.get("max_position_embeddings"), tokenizer.get("model_max_length"), MAX_LENGTH)
+    return int(sentences.get("max_seq_length") or min(filter(None, limits)))
+
+
+def _pooling(root: Path, modules: list[Config]) -> str | None:
+    paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    if others := sorted(paths.keys() - set(MODULES)):
+        raise InputError(
+            f"This model has a {others[0]} module after its transformer, which would be left out. "
+            "Export the whole model to ONNX, and give that file."
+        )
+    if "Pooling" not in paths:
+        return None
+    config = read_document(root / Path(paths["Pooling"]).name / "config.json")
+    switches = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    mode = config.get("pooling_mode") or "+".join(switches).replace("pooling_mode_", "")
+    if mode not in POOLINGS:
+        raise InputError(f"This model pools by {mode}. Only mean and cls are supported.")
+    return POOLINGS[mode]

@@ -1,0 +1,67 @@
+"""Fetches a source from the Hugging Face hub, or from MLflow's registry."""
+
+import glob
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from edgefleet_builder.errors import brief
+from edgefleet_builder.importing.card import CARD_FILES
+from edgefleet_builder.importing.kinds import BY_NAME, FILES_OF, choose_file
+from edgefleet_builder.mlflow import download_model
+from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_targets.settings import suggestion
+
+_HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.%-]+))?(?:/(.*))?", re.IGNORECASE)
+
+
+class Fetched(NamedTuple):
+    root: Path
+    path: Path  # The model's file, or a folder in which to look for it.
+    revision: str
+
+
+def is_remote(written: str) -> bool:
+    return written.lower().startswith(("hf://", "models:/"))
+
+
+def fetch(address: str) -> Fetched:
+    if address.lower().startswith("hf://"):
+        return _from_hub(address)
+    folder, version = download_model(address)
+    return Fetched(folder, folder, version)
+
+
+def _from_hub(address: str) -> Fetched:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would draw over the build's.
+    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+
+    if not (parts := _HUB.fullmatch(address.rstrip("/"))):
+        raise InputError(f"{address} should be like hf://OWNER/REPO or hf://OWNER/REPO@REV/FILE.")
+    repository, revision, asked = parts.groups()
+    try:
+        info = model_info(repository, revision=revision and unquote(revision))
+        names = [file.rfilename for file in info.siblings or ()]
+        inside = [it for it in names if not asked or it.startswith(f"{asked}/")]
+        if not inside and asked not in names:
+            raise InputError(f"{repository} has no file {asked}. {suggestion(asked, names[:50])}")
+        name = asked if asked in names else choose_file(inside, address)
+        root = snapshot_download(repository, revision=info.sha, allow_patterns=_wanted(name))
+    except EdgefleetError:
+        raise
+    except (RepositoryNotFoundError, RevisionNotFoundError) as error:
+        advice = "Check its name. For a private one, run `hf auth login`."
+        raise InputError(f"The hub has no {address}. {advice}") from error
+    except Exception as error:  # Its own, and those of its HTTP library.
+        raise EdgefleetError(f"Cannot fetch {address}: {brief(str(error))}") from error
+    return Fetched(Path(root), Path(root, name), str(info.sha))
+
+
+def _wanted(name: str) -> list[str]:
+    """Patterns for the model's own files, and for those that describe it."""
+    path = PurePosixPath(glob.escape(name))
+    beside = FILES_OF.get(BY_NAME.get(path.name, ""), (f"{path.name}[._]data*",))
+    return [str(path), *(str(path.parent / it) for it in beside), *(f"*{it}" for it in CARD_FILES)]

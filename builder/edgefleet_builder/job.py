@@ -1,0 +1,128 @@
+"""Everything that a spec leads to, read and checked once for all targets."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from edgefleet_builder.data.samples import Dataset, Sample
+from edgefleet_builder.data.truths import Truths
+from edgefleet_builder.errors import RefusedError
+from edgefleet_builder.graph.widen import widened
+from edgefleet_builder.metrics import Metric
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.source import Source
+from edgefleet_builder.spec import Spec
+from edgefleet_builder.tasks import BuildTask, build_task
+from edgefleet_ota.manifest import DataUsed
+from edgefleet_targets.arrays import Arrays, to_inputs
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.pipeline import Pipeline, PipelineSpec, Prepared
+from edgefleet_targets.preprocess.geometry import place
+from edgefleet_targets.runtimes import Runtime
+from edgefleet_targets.tensors import Tensors
+from edgefleet_targets.text import pad
+
+T = TypeVar("T")
+
+MAX_CALIBRATION_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: Spec
+    source: Source
+    reference: Pipeline  # The source model's.
+    labels: list[str]
+    tokenizer: Path | None
+    calibration: Dataset | None
+    evaluation: Dataset
+    truths: Truths
+    scratch: Path
+    progress: Progress
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+    _folders: Iterator[int] = field(default_factory=count)
+
+    @property
+    def task(self) -> BuildTask:
+        return build_task(self.spec.task)
+
+    @property
+    def metric(self) -> Metric:
+        return self.task.metric(self.reference.spec.output, self.spec.budget, self.truths)
+
+    @property
+    def labels_file(self) -> bytes:
+        return "".join(f"{label}\n" for label in self.labels).encode()
+
+    @property
+    def tokenizer_file(self) -> bytes:
+        return self.tokenizer.read_bytes() if self.tokenizer else b""
+
+    @property
+    def has_data(self) -> bool:
+        """If not, the evaluation samples are drawn ones."""
+        return bool(self.calibration or self.spec.data.evaluation)
+
+    @property
+    def data_used(self) -> dict[str, DataUsed]:
+        given = {
+            "calibration": self.calibration,
+            "evaluation": self.evaluation if self.spec.data.evaluation else None,
+        }
+        return {role: DataUsed(it.digest, len(it.samples)) for role, it in given.items() if it}
+
+    @property
+    def search_samples(self) -> list[Sample]:
+        """Only a target that quantises nothing is built without calibration data."""
+        return (self.calibration or self.evaluation).shuffled()[:MAX_CALIBRATION_SAMPLES]
+
+    def pipeline(self, spec: PipelineSpec, runtime: Runtime) -> Pipeline:
+        return Pipeline(spec, self.labels, runtime, self.tokenizer)
+
+    def static_inputs(self, sample: Sample) -> Tensors:
+        """As the source model takes them once its shapes are fixed and its FP16 is FP32."""
+        inputs, spec = widened(prepare(self.reference, sample).tensors), self.reference.spec
+        return pad(inputs, spec.text, spec.text.max_length) if spec.text else inputs
+
+    def calibration_inputs(self, activity: str, pipeline: Pipeline) -> Iterator[Tensors]:
+        for sample in self.progress.track(self.search_samples, activity):
+            yield prepare(pipeline, sample).tensors
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Does the work for the first target that needs it. A refusal is shared too."""
+        if key not in self._shared:
+            try:
+                self._shared[key] = make()
+            except RefusedError as error:
+                self._shared[key] = error
+        if isinstance(self._shared[key], RefusedError):
+            raise self._shared[key]
+        made: T = self._shared[key]
+        return made
+
+    def new_folder(self) -> Path:
+        folder = self.scratch / str(next(self._folders))
+        folder.mkdir()
+        return folder
+
+
+def is_prepared(content: Arrays) -> bool:
+    """Whether a sample for a model of pictures is no picture, but already the model's input."""
+    return isinstance(content, np.ndarray) and content.dtype != np.uint8
+
+
+def prepare(pipeline: Pipeline, sample: Sample) -> Prepared:
+    content = sample.read()
+    image = pipeline.spec.image
+    try:
+        if image and is_prepared(content):
+            return pipeline.adopt(
+                to_inputs(content, pipeline.spec.sample_inputs), place(image, *image.size)
+            )
+        return pipeline.prepare(content)
+    except InputError as error:
+        raise InputError(f"{sample.name}: {error}") from error

@@ -1,0 +1,65 @@
+"""An input as a faulty device would feed it to the model, and as an honest one might."""
+
+import io
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.random import RandomState
+from numpy.typing import NDArray
+from PIL import Image
+
+from edgefleet_targets.arrays import to_inputs
+from edgefleet_targets.pipeline import Pipeline, Prepared
+from edgefleet_targets.tensors import Tensors
+from edgefleet_targets.text import pad
+
+SWAPPED, SCALED = "swapped colour channels", "wrong scaling"
+HALF_ROUNDING = 2**-11
+
+
+def misfed(pipeline: Pipeline, content: bytes) -> dict[str, Prepared]:
+    """By the name of each fault that this kind of input can suffer."""
+    spec = pipeline.spec
+    if spec.image:
+        pixels = _pixels(content)
+        faults = {SCALED: pixels // 2 + 128}  # What a model of -1 to 1 sees if given 0 to 1.
+        if spec.image.color != "gray":
+            faults = {SWAPPED: pixels[..., ::-1].copy(), **faults}
+        return {name: pipeline.prepare(given) for name, given in faults.items()}
+    if spec.text:
+        prepared = pipeline.prepare(content)
+        for name, role in spec.text.roles.items():
+            if role == "ids":
+                prepared.tensors[name][..., 1 : prepared.tokens] //= 2
+        return {"a wrong tokenizer": prepared}
+    inputs = to_inputs(content, spec.sample_inputs)
+    halved = {name: value / 2 for name, value in _floats(inputs).items()}
+    return {SCALED: pipeline.adopt(inputs | halved)} if halved else {}
+
+
+def disturbed(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: float) -> Prepared:
+    """With noise that moves a picture by so many `levels`, and floats by so many FP16 roundings."""
+    random = RandomState(seed)
+    if pipeline.spec.image:
+        pixels = _pixels(content)
+        noisy = pixels + np.rint(random.normal(0, levels, pixels.shape))
+        return pipeline.prepare(noisy.clip(0, 255).astype(np.uint8))
+    if text := pipeline.spec.text:  # Masked padding changes nothing but how INT8 rounds.
+        prepared = pipeline.prepare(content)
+        length = min((prepared.tokens or 0) + seed + 1, text.max_length)
+        masked = "mask" in text.roles.values()
+        return replace(prepared, tensors=pad(prepared.tensors, text, length if masked else 0))
+    inputs = to_inputs(content, pipeline.spec.sample_inputs)
+    for name, value in _floats(inputs).items():
+        if (value != np.rint(value)).any():  # Whole numbers may be ids, and FP16 holds them.
+            inputs[name] = value * random.normal(1, levels * HALF_ROUNDING, value.shape)
+    return pipeline.adopt(inputs)
+
+
+def _floats(inputs: Tensors) -> Tensors:
+    return {name: value for name, value in inputs.items() if value.dtype.kind == "f"}
+
+
+def _pixels(content: bytes) -> NDArray[Any]:
+    return np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))

@@ -1,0 +1,199 @@
+"""Sets one artifact's tolerances between its honest distances and those of the faults to stop.
+
+Another processor rounds a few values the other way, and in a quantised model that grows into
+noise as large as the quantisation's own. So the artifact also runs on faintly disturbed inputs,
+and the limits leave a multiple of what was measured.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+import msgspec
+
+from edgefleet_builder.errors import RefusedError
+from edgefleet_builder.known_answers.cases import ALIKE, Case, sketches, stored
+from edgefleet_builder.known_answers.faults import disturbed, misfed
+from edgefleet_ota.known_answers import KnownAnswer, KnownAnswers, output_distance
+from edgefleet_targets.errors import ModelError
+from edgefleet_targets.pipeline import Pipeline, Prepared
+from edgefleet_targets.tasks import Predictions
+
+MISSED = 0.7  # A case that the artifact misses by this much could not tell it from a faulty one.
+ROOMY, TIGHT = 2.5, 1.5  # Multiples of the honest distance.
+MEAN_SLACK = {True: 0.04, False: 0.08}  # On a CPU, and on an accelerator with its own arithmetic.
+LEAST_SLACK = 0.01
+CASE_SLACK = 0.25
+OUTPUT_SLACK = 0.15
+MAX_TOLERANCE = 0.95
+MAX_OUTPUTS = 4
+DISTURBED_RUNS, DISTURBED_LEVELS = 3, 0.3
+NEAR = 0.1  # The distance up to which a case is reproduced well.
+FAR = 0.25  # The mean distance from which an artifact is no longer like its source.
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    cases: list[Case]
+    max_distance: float
+    max_mean_distance: float
+    undetected: list[str]  # Faults that would pass.
+    max_output_distances: dict[str, float] = field(default_factory=dict)
+
+    def known_answers(self, files: Sequence[str]) -> KnownAnswers:
+        """Given the path of each case's file."""
+        limits = self.max_output_distances
+        cases = tuple(
+            KnownAnswer(file, case.expected, {name: case.outputs[name] for name in limits})
+            for file, case in zip(files, self.cases, strict=True)
+        )
+        synthetic = all(case.synthetic for case in self.cases)
+        return KnownAnswers(cases, self.max_distance, self.max_mean_distance, synthetic, limits)
+
+
+@dataclass(frozen=True)
+class _Reply:
+    answer: Predictions
+    outputs: dict[str, tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One case on the artifact."""
+
+    case: Case
+    honest: list[_Reply]  # To the input as it is, and then to disturbed ones.
+    faulty: dict[str, _Reply]
+
+
+def fit_tolerances(cases: Sequence[Case], artifact: Pipeline, *, on_cpu: bool) -> Tolerances:
+    trials = _reproduced(_with_spares(cases, artifact), artifact)
+    if not trials:
+        raise RefusedError("The artifact gives none of the source model's known answers.")
+    kept = [trial.case for trial in trials]
+
+    def distances(replies: Sequence[_Reply]) -> list[float]:
+        pairs = zip(kept, replies, strict=True)
+        return [artifact.task.distance(case.expected, reply.answer) for case, reply in pairs]
+
+    runs = list(zip(*(trial.honest for trial in trials), strict=True))
+    honest = list(map(distances, runs))
+    usual, worst = max(map(fmean, honest)), max(map(max, honest))
+    faults = [(name, replies, distances(replies)) for name, replies in _faults(trials, artifact)]
+    floor = TIGHT * usual + LEAST_SLACK
+    midpoints = [(floor + fmean(seen)) / 2 for *_, seen in faults if fmean(seen) > floor]
+    mean_limit = round(min(ROOMY * usual + MEAN_SLACK[on_cpu], *midpoints, MAX_TOLERANCE), 3)
+    case_limit = round(min(ROOMY * worst + CASE_SLACK, MAX_TOLERANCE), 3)
+    passing = [
+        (name, replies)
+        for name, replies, seen in faults
+        if fmean(seen) <= mean_limit and max(seen) <= case_limit
+    ]
+    # Where the answers hide a fault, as when a detector finds nothing, the outputs may show it.
+    limits = _output_limits(kept, runs) if passing else {}
+    undetected = [
+        name
+        for name, replies in passing
+        if all(_output_distance(kept, replies, it) <= limit for it, limit in limits.items())
+    ]
+    return Tolerances(kept, case_limit, mean_limit, list(dict.fromkeys(undetected)), limits)
+
+
+def _with_spares(cases: Sequence[Case], artifact: Pipeline) -> list[_Trial]:
+    """Each case that is reproduced badly gives way to a spare that keeps the answers as varied."""
+    distance = artifact.task.distance
+
+    def tried(*, spare: bool) -> list[_Trial]:
+        trials = []
+        for case in (it for it in cases if it.spare == spare):
+            with contextlib.suppress(ModelError):
+                trials.append(_try(case, artifact))
+        return trials
+
+    def gap(trial: _Trial) -> float:
+        """Of two runs only. The others then measure the chosen cases without flattering them."""
+        return fmean(distance(trial.case.expected, it.answer) for it in trial.honest[:2])
+
+    def repeats(trial: _Trial, others: Sequence[_Trial]) -> int:
+        return sum(distance(it.case.expected, trial.case.expected) <= ALIKE for it in others)
+
+    trials = tried(spare=False)
+    bad = sorted((it for it in trials if gap(it) > NEAR), key=gap, reverse=True)
+    spares = tried(spare=True) if bad else []
+    for trial in bad:
+        others = [it for it in trials if it is not trial]
+        most = repeats(trial, others) + 1
+        fit = [it for it in spares if gap(it) < gap(trial) / 2 and repeats(it, others) <= most]
+        if fit:
+            spares.remove(fit[0])
+            trials[trials.index(trial)] = fit[0]
+    return trials
+
+
+def _try(case: Case, artifact: Pipeline) -> _Trial:
+    def reply(prepared: Prepared) -> _Reply:
+        outputs = artifact.outputs(prepared)
+        return _Reply(artifact.task.decode(outputs, prepared.geometry), sketches(outputs))
+
+    honest = [reply(artifact.prepare(case.content))]
+    for seed in range(DISTURBED_RUNS):
+        honest.append(reply(disturbed(artifact, case.content, seed=seed, levels=DISTURBED_LEVELS)))
+    faulty = {}
+    for name, prepared in misfed(artifact, case.content).items():
+        with contextlib.suppress(ModelError):  # On a device, too, that would fail the check.
+            faulty[name] = reply(prepared)
+    return _Trial(case, honest, faulty)
+
+
+def _reproduced(trials: Sequence[_Trial], artifact: Pipeline) -> list[_Trial]:
+    """Synthetic inputs may lie outside the ranges that an artifact was calibrated for.
+
+    It kept the budget on the user's data, so a device is then held to the artifact's own answers.
+    """
+    distance = artifact.task.distance
+    gaps = [distance(it.case.expected, it.honest[0].answer) for it in trials]
+    if trials and trials[0].case.synthetic and fmean(gaps) > FAR:
+        own = [(it, it.honest[0]) for it in trials]
+        trials = [
+            replace(it, case=replace(it.case, expected=stored(said.answer), outputs=said.outputs))
+            for it, said in own
+        ]
+    return [
+        it
+        for it in trials
+        if all(distance(it.case.expected, reply.answer) < MISSED for reply in it.honest)
+    ]
+
+
+def _faults(trials: Sequence[_Trial], artifact: Pipeline) -> Iterator[tuple[str, list[_Reply]]]:
+    """What a broken device would answer. NaN needs no tolerance: decoding refuses it."""
+    replies = [trial.honest[0] for trial in trials]
+    for name in trials[0].faulty:
+        if all(name in trial.faulty for trial in trials):
+            yield name, [trial.faulty[name] for trial in trials]
+    if artifact.task.has_classes:
+        moved = [
+            [msgspec.structs.replace(p, index=p.index + 1) for p in it.answer] for it in replies
+        ]
+        yield (
+            "shifted labels",
+            [_Reply(a, it.outputs) for a, it in zip(moved, replies, strict=True)],
+        )
+    for constant in (*replies, _Reply([], {})):
+        yield "a constant output", [constant] * len(trials)
+
+
+def _output_limits(cases: Sequence[Case], runs: Sequence[Sequence[_Reply]]) -> dict[str, float]:
+    """For the outputs that are steady enough. One whose size varies is not."""
+    limits = {
+        name: round(ROOMY * max(_output_distance(cases, it, name) for it in runs) + OUTPUT_SLACK, 3)
+        for name in cases[0].outputs
+    }
+    steadiest = sorted(limits, key=limits.__getitem__)[:MAX_OUTPUTS]
+    return {name: limits[name] for name in steadiest if limits[name] <= MAX_TOLERANCE}
+
+
+def _output_distance(cases: Sequence[Case], replies: Sequence[_Reply], name: str) -> float:
+    expected = [case.outputs[name] for case in cases]
+    return output_distance(expected, [reply.outputs.get(name, ()) for reply in replies])

@@ -1,0 +1,157 @@
+"""Reads a spec with its model and data, and checks them against each other."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from edgefleet_builder.batches import fit_sample
+from edgefleet_builder.data import read_dataset
+from edgefleet_builder.data.classes import class_names, label_count, with_named_ids
+from edgefleet_builder.data.samples import Dataset
+from edgefleet_builder.data.truths import Truths, read_truths
+from edgefleet_builder.importing import import_source
+from edgefleet_builder.job import Job, prepare
+from edgefleet_builder.known_answers.synthetic import synthetic_dataset
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.source import Source
+from edgefleet_builder.spec import UNSET, Spec, read_spec
+from edgefleet_builder.spec.interface import (
+    asked_size,
+    image_layout,
+    picture_pipeline,
+    tensor_pipeline,
+    text_pipeline,
+)
+from edgefleet_builder.spec.text import find_tokenizer
+from edgefleet_builder.tasks import build_task
+from edgefleet_targets.errors import InputError, ModelError
+from edgefleet_targets.pipeline import Pipeline, PipelineSpec
+from edgefleet_targets.settings import suggestion
+from edgefleet_targets.tensors import Tensors
+
+PROBED_SAMPLES = 16
+MOST_PROBED_SAMPLES = 64
+SAMPLES_WITHOUT_DATA = 32
+
+
+def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool = False) -> Job:
+    spec = read_spec(path)
+    _require_settings(spec, path)
+    size = asked_size(spec, path)
+    source = import_source(spec.source, path.parent, progress, size=size, allow_pickle=allow_pickle)
+    return job_for(spec, path, source, scratch, progress)
+
+
+def _require_settings(spec: Spec, path: Path) -> None:
+    if unset := [key for key, value in (spec.input or {}).items() if value == UNSET]:
+        raise InputError(
+            f"{path} leaves {', '.join(unset)} under [input] unset, because the model does not say "
+            f'how it was trained. Replace each "{UNSET}", or let `edgefleet init MODEL --data '
+            "PATH` write a spec by trying the usual settings on your samples."
+        )
+
+
+def job_for(spec: Spec, path: Path, source: Source, scratch: Path, progress: Progress) -> Job:
+    """Paths in the spec start from the folder of `path`."""
+    task, folder = build_task(spec.task), path.parent
+    progress.say("reading the model and the data")
+    if not task.is_raw and source.undecodable_task:
+        raise InputError(
+            f"{source.origin.location} is a model for {source.undecodable_task}, which Edgefleet "
+            'cannot decode. Export a YOLO detection model, or use task = "tensor" for its raw '
+            "outputs."
+        )
+    tokenizer = find_tokenizer(spec, folder, source)
+    calibration = read_dataset(spec, folder, "calibration", scratch, text=bool(tokenizer))
+    evaluation = read_dataset(spec, folder, "evaluation", scratch, text=bool(tokenizer))
+    has_truths, evaluation = evaluation and task.truth, evaluation or calibration
+    if tokenizer:
+        pipeline = text_pipeline(spec, path, source, tokenizer)
+    else:
+        pipeline = _pipeline_spec(spec, path, source, evaluation)
+    evaluation = evaluation or synthetic_dataset(pipeline, SAMPLES_WITHOUT_DATA, tokenizer)
+    trial = Pipeline(pipeline, (), source.runtime, tokenizer)
+    ordered = _order_outputs(spec, trial, source, evaluation, label_count(spec, folder, source))
+    trial = Pipeline(ordered, (), source.runtime, tokenizer)
+    pipeline, classes = _settle_outputs(spec, trial, source, evaluation)
+    _check_longest_text(trial, evaluation)
+    settled = Pipeline(pipeline, (), source.runtime, tokenizer)
+    labels = class_names(spec, folder, source, evaluation, classes, settled)
+    truths = Truths()
+    if has_truths:
+        evaluation = with_named_ids(evaluation, spec, folder)
+        multi_label = pipeline.output.multi_label
+        truths = read_truths(evaluation, spec, labels, classes, multi_label=multi_label)
+    reference = Pipeline(pipeline, labels, source.runtime, tokenizer)
+    given = (labels, tokenizer, calibration, evaluation, truths)
+    return Job(spec, source, reference, *given, scratch, progress)
+
+
+def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None) -> PipelineSpec:
+    task = build_task(spec.task)
+    seems_visual = not task.is_raw and image_layout(source.inputs[0]) is not None
+    pictures = data.holds_pictures if data else seems_visual
+    if pictures or spec.input is not None or task.needs_pictures:
+        return picture_pipeline(spec, path, source)
+    try:
+        sample = fit_sample(data.samples[0].read(), source.inputs) if data else None
+    except InputError as error:
+        raise InputError(f"{data.path if data else path}: {error}") from error
+    return tensor_pipeline(spec, path, source, sample)
+
+
+def _order_outputs(
+    spec: Spec, trial: Pipeline, source: Source, data: Dataset, labels: int
+) -> PipelineSpec:
+    """Every agent reads outputs by their place in the pipeline, so those to read are put first."""
+    outputs, names = {info.name: info for info in source.outputs}, spec.output.tensors
+    task = build_task(spec.task)
+    if unknown := [name for name in names if name not in outputs]:
+        raise InputError(
+            f"The model has no output {unknown[0]!r}. {suggestion(unknown[0], outputs)}"
+        )
+    seen = _probe(trial, data, MOST_PROBED_SAMPLES)
+    try:
+        first = names or task.outputs_to_read(source, trial.spec, seen, labels)
+    except ModelError as error:
+        raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
+    ordered = {name: outputs[name] for name in first} | outputs
+    kept = tuple(ordered.values())[: task.outputs_kept(trial.spec.output) if first else None]
+    return msgspec.structs.replace(trial.spec, outputs=kept)
+
+
+def _probe(trial: Pipeline, data: Dataset, count: int) -> Iterator[Tensors]:
+    """From all over the data, whose first samples may be alike or show nothing."""
+    for sample in data.samples[:: -(-len(data.samples) // count)]:
+        yield trial.outputs(prepare(trial, sample))
+
+
+def _settle_outputs(
+    spec: Spec, trial: Pipeline, source: Source, data: Dataset
+) -> tuple[PipelineSpec, int | None]:
+    try:
+        seen = list(_probe(trial, data, PROBED_SAMPLES))
+        output, classes = build_task(spec.task).settle(spec, source, trial, seen)
+    except ModelError as error:
+        raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
+    return msgspec.structs.replace(trial.spec, output=output), classes
+
+
+def _check_longest_text(trial: Pipeline, data: Dataset) -> None:
+    """On a device, a failure at a caller's long text would count against the release."""
+    if not (text := trial.spec.text):
+        return
+    given = prepare(trial, data.samples[0])
+    longest = {
+        name: np.resize(value.ravel()[: given.tokens], (1, text.max_length))
+        for name, value in given.tensors.items()
+    }
+    try:
+        trial.outputs(trial.adopt(longest))
+    except ModelError as error:
+        raise InputError(
+            f"The model fails on {text.max_length} tokens. Under [text], set max_length to the "
+            "number of positions that it was trained with."
+        ) from error

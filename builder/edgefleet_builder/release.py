@@ -1,0 +1,168 @@
+"""A whole build: from a spec and some targets to a release and its report."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from edgefleet_builder import output
+from edgefleet_builder.backends import Recipe, changes_numbers
+from edgefleet_builder.checks.mistakes import data_warnings
+from edgefleet_builder.job import Job
+from edgefleet_builder.known_answers.cases import sends_samples
+from edgefleet_builder.mlflow import open_experiment
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress, Step
+from edgefleet_builder.report import ArtifactReport, Reference, Report
+from edgefleet_builder.report.page import render_page
+from edgefleet_builder.report.sheet import sample_sheet
+from edgefleet_builder.run import Run
+from edgefleet_ota.build_figures import REPORT_FILE, REPORT_PAGE
+from edgefleet_ota.formats import encode_readably
+from edgefleet_ota.release import read_release
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.profiles import Target, find_target
+
+AnyPath = str | os.PathLike[str]
+SLOWER = 1.1
+NOTICEABLE_MS = 0.1
+
+
+def build(
+    spec_path: AnyPath,
+    targets: Iterable[str],
+    out: AnyPath,
+    *,
+    previous: AnyPath | None = None,
+    rebuild: bool = False,
+    allow_pickle: bool = False,
+    mlflow: str | None = None,
+    progress: Callable[[Step], None] | None = None,
+    ray: str | None = None,
+    place: Mapping[str, Mapping[str, str]] | None = None,
+) -> Report:
+    """Writes an artifact for each target that keeps the budget. The report names the others.
+
+    `targets` are names, or paths of profiles. The recipes of the `previous` release are tried
+    first; by default that is an earlier version in `out`. `rebuild` ignores cached work.
+    `allow_pickle` loads a source that holds pickled code. `mlflow` names an experiment to log to.
+    With `ray`, a cluster's address, its nodes build the targets. `place` gives, by target, the
+    labels that its node must have.
+    Raises InputError for a wrong spec, model or data, and then leaves `out` as it was.
+    """
+    folder, profiles = Path(out), _profiles(targets)
+    _check_places(place or {}, profiles, ray)
+    output.check_output(folder, list(profiles))
+    experiment = open_experiment(mlflow) if mlflow else None  # Before the work, as it may fail.
+    with (
+        tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch,
+        output.staging(folder) as stage,
+    ):
+        job = open_job(
+            Path(spec_path), Path(scratch), Progress(progress), allow_pickle=allow_pickle
+        )
+        quantising = _check_data(job, profiles.values())
+        recipes = _previous_recipes(job, Path(previous) if previous else None, folder)
+        run = Run(job, stage, rebuild)
+        orders = [(target, recipes.get(name)) for name, target in profiles.items()]
+        if ray:
+            from edgefleet_builder.cluster import open_cluster  # An extra.
+
+            with open_cluster(ray, place or {}) as cluster:
+                reference = run.reference()
+                artifacts = cluster.build(job, orders, stage, rebuild=rebuild)
+        else:
+            reference = run.reference()
+            artifacts = [_with_speed_note(run.artifact(*order), reference) for order in orders]
+        report = Report(
+            name=job.spec.name,
+            version=job.spec.version,
+            reference=reference,
+            artifacts=tuple(artifacts),
+            warnings=(
+                *reference.warnings,
+                *data_warnings(job, quantising=quantising),
+                *_cautions(job),
+            ),
+        )
+        (stage / REPORT_FILE).write_bytes(encode_readably(report))
+        job.progress.subject = "report"
+        sheet = sample_sheet(job, stage, rebuild=rebuild)
+        (stage / REPORT_PAGE).write_text(render_page(report, sheet), "utf-8")
+        output.install(stage, folder, job, list(profiles))
+    if experiment:
+        job.progress.say("logging to MLflow")
+        experiment.log(report, job.source.origin, folder)
+    return report
+
+
+def _profiles(names: Iterable[str]) -> dict[str, Target]:
+    found = map(find_target, [names] if isinstance(names, str) else map(str, names))
+    profiles = {target.name: target for target in found}
+    if not profiles:
+        raise InputError("Name at least one target. `edgefleet target list` shows them.")
+    return profiles
+
+
+def _check_places(places: Iterable[str], profiles: dict[str, Target], ray: str | None) -> None:
+    for name in places:
+        if not ray:
+            raise InputError("Placing a target needs a cluster. Give its address with --ray.")
+        if name not in profiles:
+            raise InputError(f"{name} is placed, but is not among the targets to build.")
+
+
+def _check_data(job: Job, targets: Iterable[Target]) -> bool:
+    """Whether any target will change the model's numbers."""
+    changing = [target for target in targets if changes_numbers(job, target)]
+    for target in changing:
+        if not (job.calibration if "int8" in target.precisions else job.has_data):
+            raise InputError(
+                f"The target {target.name} needs calibration data. Under [data], set `calibration` "
+                "to a folder of about 100 typical inputs. They need no labels."
+            )
+    return bool(changing)
+
+
+def _cautions(job: Job) -> Iterator[str]:
+    if sends_samples(job):
+        yield (
+            f"Up to {job.spec.known_answers.count} of your own samples are in this release as "
+            "known answers, and go to the server and to every device. To keep them here, "
+            "remove synthetic = false under [known_answers]."
+        )
+    if (batch := job.reference.spec.batch) > 1:
+        yield (
+            f"The model's batch is fixed at {batch}, so one answer takes the time of {batch}. "
+            "An export with a batch of 1, or an open one, would be quicker."
+        )
+
+
+def _previous_recipes(job: Job, previous: Path | None, out: Path) -> dict[str, Recipe]:
+    def recipes() -> Iterator[tuple[str, Recipe]]:
+        manifests = output.artifacts_in(out)
+        if previous:
+            manifests = {name: a.manifest for name, a in read_release(previous).items()}
+        for name, manifest in manifests.items():
+            # Building the same version again must give what it gave the first time.
+            earlier = manifest.version != job.spec.version or manifest.recipe.get("inherited")
+            if previous or (manifest.name == job.spec.name and earlier):
+                try:
+                    yield name, msgspec.convert(manifest.recipe, Recipe)
+                except msgspec.ValidationError:  # From a back end that records something else.
+                    continue
+
+    return {name: recipe for name, recipe in recipes() if recipe.quantises}
+
+
+def _with_speed_note(artifact: ArtifactReport, reference: Reference) -> ArtifactReport:
+    ours, theirs = artifact.performance, reference.performance
+    comparable = artifact.int8_mac_share and ours and not ours.stand_in
+    if not (
+        comparable and ours and theirs and ours.p50_ms > SLOWER * theirs.p50_ms + NOTICEABLE_MS
+    ):
+        return artifact
+    note = f"It ran slower here than the source: {ours.p50_ms:.3g} ms, not {theirs.p50_ms:.3g}."
+    return msgspec.structs.replace(artifact, notes=(*artifact.notes, note))

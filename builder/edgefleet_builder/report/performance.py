@@ -1,0 +1,100 @@
+"""Times a model in a new process, where the builder's own memory and threads cannot count."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import psutil
+
+from edgefleet_builder.report import Performance
+from edgefleet_targets.errors import EdgefleetError
+from edgefleet_targets.pipeline import Execution, Pipeline, PipelineSpec, open_runtime
+from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.profiles import Target
+from edgefleet_targets.runtimes import Runtime, load_adapter
+from edgefleet_targets.tensors import Tensors
+
+BATCHES = (4, 8)
+LEAST_RUNS, MAX_RUNS = 3, 200
+SECONDS = 0.8
+TIMEOUT_SECONDS = 600
+_CHILD = f"from {__name__} import serve; serve()"
+
+
+class Request(msgspec.Struct, frozen=True):
+    target: Target
+    model: str
+    pipeline: PipelineSpec
+    sample: bytes
+    tokenizer: str | None
+
+
+def measure(request: Request) -> Performance | None:
+    """None if the model cannot be timed. That is no reason to lose its build."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _CHILD],
+            input=msgspec.json.encode(request),
+            capture_output=True,
+            cwd="/",  # So that no module in the caller's folder can shadow ours.
+            timeout=TIMEOUT_SECONDS,
+            check=True,
+        )
+    except subprocess.SubprocessError:
+        return None
+    return msgspec.json.decode(child.stdout.splitlines()[-1], type=Performance)
+
+
+def where(execution: Execution) -> str:
+    machine = probe_hardware().cpu_model or "this machine"
+    kind = "a stand-in CPU" if execution.stand_in else "this kind of hardware"
+    return f"on {kind} ({machine}, {execution.runtime} {execution.runtime_version})"
+
+
+def serve() -> None:
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
+    load_adapter(request.target.runtime)
+    before = psutil.Process().memory_info().rss
+    runtime, execution = open_runtime(request.target, Path(request.model), on_cpu=True, threads=1)
+    tokenizer = Path(request.tokenizer) if request.tokenizer else None
+    inputs = Pipeline(request.pipeline, (), runtime, tokenizer).prepare(request.sample).tensors
+    times = _times(runtime, inputs, SECONDS)
+    memory = max(0, _peak_memory() - before)
+    p50, p95, p99 = (round(float(ms), 3) for ms in np.percentile(times, [50, 95, 99]))
+    throughput = {"1": round(1000 / float(np.median(times)), 1)}
+    if request.pipeline.batch:
+        throughput |= _batch_throughput(runtime, inputs)
+    result = Performance(
+        p50, p95, p99, len(times), throughput, memory, where(execution), execution.stand_in
+    )
+    print(f"\n{msgspec.json.encode(result).decode()}")
+
+
+def _batch_throughput(runtime: Runtime, inputs: Tensors) -> dict[str, float]:
+    found = {}
+    for size in BATCHES if all(info.shape[:1] == (-1,) for info in runtime.inputs) else ():
+        batch = {name: value.repeat(size, axis=0) for name, value in inputs.items()}
+        try:
+            found[str(size)] = round(1000 * size / float(np.median(_times(runtime, batch, 0.3))), 1)
+        except EdgefleetError:  # The batch is open in name only.
+            break
+    return found
+
+
+def _times(runtime: Runtime, inputs: Tensors, seconds: float) -> list[float]:
+    runtime.infer(inputs)
+    times: list[float] = []
+    while len(times) < LEAST_RUNS or (len(times) < MAX_RUNS and sum(times) < 1000 * seconds):
+        start = time.perf_counter()
+        runtime.infer(inputs)
+        times.append(1000 * (time.perf_counter() - start))
+    return times
+
+
+def _peak_memory() -> int:
+    """Not from getrusage, whose peak a child inherits from its parent."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024

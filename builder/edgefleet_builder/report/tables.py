@@ -1,0 +1,58 @@
+"""The report's figures as text, the same in the terminal and on the page."""
+
+from edgefleet_builder.report import ArtifactReport, Report
+
+Table = tuple[tuple[str, ...], list[tuple[str, ...]]]  # Headings, rows.
+
+NAMED_LAYERS = 3
+NONE = "-"
+
+
+def summary_table(report: Report) -> Table:
+    source = report.reference
+    first = ("source", "", "", f"{source.score:.1f}", "", "", size_text(source.bytes))
+    rows: list[tuple[str, ...]] = [first]
+    for a in report.artifacts:
+        drop = drop_text(a.drop, a.interval) if a.drop is not None and a.interval else NONE
+        size = f"{size_text(a.bytes)} {a.bytes / source.bytes:.0%}" if a.bytes else NONE
+        score, agreement = (NONE if x is None else f"{x:.1f}" for x in (a.score, a.agreement))
+        rows.append((a.target, a.status, a.precision, score, drop, agreement, size))
+    return ("Target", "Status", "Type", "Score", "Drop (95%)", "Agree", "Size"), rows
+
+
+def speed_table(report: Report) -> Table:
+    headings = ("Target", "p50 ms", "p95 ms", "p99 ms", "Samples/s by batch", "Memory")
+    timed = [("source", report.reference.performance)]
+    timed += [(a.target, a.performance) for a in report.artifacts]
+    return headings, [
+        (
+            name + "*" * p.stand_in,
+            *(f"{ms:.3g}" if ms < 100 else f"{ms:.0f}" for ms in (p.p50_ms, p.p95_ms, p.p99_ms)),
+            ", ".join(f"{batch}: {rate:.0f}" for batch, rate in p.throughput.items()),
+            size_text(p.memory_bytes),
+        )
+        for name, p in timed
+        if p
+    ]
+
+
+def float_layer_summary(artifact: ArtifactReport) -> str | None:
+    layers = artifact.float_layers
+    if not layers or artifact.status != "passed":
+        return None
+    names = ", ".join(layer.name for layer in layers[:NAMED_LAYERS])
+    more = f" and {len(layers) - NAMED_LAYERS} more" if len(layers) > NAMED_LAYERS else ""
+    error = sum(layer.error_share or 0 for layer in layers)
+    why = f"for causing {error:.0%} of INT8's error" if error else "as in the previous release"
+    return (
+        f"{artifact.target}: {names}{more} left in float, {why}. "
+        f"{artifact.int8_mac_share:.0%} of multiply-adds are INT8."
+    )
+
+
+def drop_text(drop: float, interval: tuple[float, float]) -> str:
+    return "{:.1f} ({:.1f} to {:.1f})".format(drop, *interval).replace("-0.0", "0.0")
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"

@@ -1,0 +1,102 @@
+"""Finds the cheapest artifact of a target that keeps the budget.
+
+    the previous release's recipe -> INT8 -> INT8 with some layers in float -> FP16 or FP32
+
+Each step is scored once on the evaluation data, and the first within the budget is taken.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from edgefleet_builder.backends import Backend, Built, Recipe
+from edgefleet_builder.checks.limits import violations
+from edgefleet_builder.errors import RefusedError, brief
+from edgefleet_builder.metrics import Score
+from edgefleet_builder.search.judge import Judge
+from edgefleet_builder.search.recipes import Proposer
+from edgefleet_ota.comparison.recorded import RecordedAnswers
+from edgefleet_targets.errors import ModelError
+
+SHOWN_VIOLATIONS = 3
+
+
+@dataclass(frozen=True)
+class Attempt:
+    recipe: Recipe
+    inherited: bool = False  # From the previous release.
+    built: Built | None = None
+    score: Score | None = None
+    answers: RecordedAnswers | None = None
+    problem: str | None = None  # Why it could not be scored.
+    broke: bool = False  # It kept the limits, but gave NaN or would not run.
+    passed: bool = False
+
+
+@dataclass
+class Search:
+    backend: Backend
+    judge: Judge
+    attempts: list[Attempt] = field(default_factory=list)
+    sensitivity: dict[str, float] = field(default_factory=dict)
+
+    def run(self, previous: Recipe | None) -> Attempt:
+        """The attempt that passed or, if none did, the last."""
+        for recipe, inherited in self._candidates(previous):
+            if all(recipe != attempt.recipe for attempt in self.attempts):
+                self.attempts.append(self._attempt(recipe, inherited))
+                if self.attempts[-1].passed:
+                    break
+        return self.attempts[-1]
+
+    def _candidates(self, previous: Recipe | None) -> Iterator[tuple[Recipe, bool]]:
+        proposer = Proposer(self.backend, self.judge)
+        with contextlib.suppress(RefusedError):  # The search will meet it again, and report it.
+            if previous and self._still_applies(previous):
+                yield previous, True
+        for precision in self.backend.precisions:
+            plain = msgspec.convert({"precision": precision}, Recipe)
+            try:
+                if recipe := self._propose(proposer, plain):
+                    yield recipe, False
+                    if recipe.quantises and self.backend.layers and self.attempts[-1].score:
+                        self.sensitivity = proposer.sensitivity(recipe)  # It failed. Say why.
+            except RefusedError as error:
+                self.attempts.append(Attempt(plain, problem=str(error)))
+
+    def _propose(self, proposer: Proposer, plain: Recipe) -> Recipe | None:
+        if not plain.quantises or not self.backend.job.source.is_float:
+            return plain
+        if not self.backend.layers:
+            raise RefusedError("The model has no layer with weights to quantise.")
+        if plain.precision == "int8":
+            return proposer.int8()
+        if self.attempts and self.attempts[-1].score is None and not self.attempts[-1].broke:
+            return None  # Leaving layers in float cannot mend what the target's limits forbid.
+        self.sensitivity = proposer.sensitivity(proposer.int8())
+        return proposer.mixed()
+
+    def _still_applies(self, recipe: Recipe) -> bool:
+        """A float recipe is never inherited: the new weights may quantise better."""
+        if not recipe.quantises or recipe.precision not in self.backend.precisions:
+            return False
+        names = {layer.name for layer in self.backend.layers}
+        known = recipe.calibration in self.backend.methods
+        return known and bool(names) and names >= set(recipe.float_layers)
+
+    def _attempt(self, recipe: Recipe, inherited: bool) -> Attempt:
+        job = self.backend.job
+        job.progress.say(f"writing the {recipe.precision} artifact")
+        try:
+            built = self.backend.make(recipe, job.new_folder())
+            if broken := violations(built.files, self.backend.target.limits):
+                raise RefusedError(" ".join(broken[:SHOWN_VIOLATIONS]))
+            built = self.backend.compile(built)
+            score, answers = self.judge.score(built)
+        except (RefusedError, ModelError) as error:
+            problem, broke = brief(str(error)), isinstance(error, ModelError)
+            return Attempt(recipe, inherited, problem=problem, broke=broke)
+        passed = score.drop <= round(self.judge.metric.budget, 9)
+        return Attempt(recipe, inherited, built, score, answers, passed=passed)

@@ -1,0 +1,138 @@
+"""Proposes one recipe for each precision. It never sees the evaluation data.
+
+A recipe is judged once, on a score that is noisy, so it aims well inside the budget.
+"""
+
+import contextlib
+import math
+import shutil
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from msgspec.structs import replace
+
+from edgefleet_builder.backends import Backend, Recipe
+from edgefleet_builder.errors import RefusedError
+from edgefleet_builder.graph.layers import Share, costs, shares
+from edgefleet_builder.metrics import Pairs
+from edgefleet_builder.search.judge import MAX_SEARCH_SAMPLES, Judge
+from edgefleet_targets.errors import ModelError
+
+# Forecasts, as shares of the budget. The aim loosens as more of the weights are left in float.
+AIM, AIM_PER_WEIGHT, LOOSEST_AIM = 0.2, 1.8, 0.7
+LEAST_GAIN = 0.95  # An option stays if it leaves at most this share of the error.
+SHARE_OF_INT8 = 0.5  # Once plain INT8 has failed, a mixed recipe must be clearly better.
+NEARLY_AS_GOOD = 1.08
+# What may be left in float, and what may if that cannot keep the budget.
+USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.49), Share(weights=0.7, macs=0.85)
+PROBED_SAMPLES = 32
+
+
+class Proposer:
+    def __init__(self, backend: Backend, judge: Judge) -> None:
+        self._backend = backend
+        self._judge = judge
+        self._job = backend.job
+        self._budget = judge.metric.budget
+
+    def int8(self) -> Recipe:
+        return self._tuned(Recipe("int8", self._backend.methods[0]))
+
+    def mixed(self) -> Recipe | None:
+        """The shortest run of layers, worst for their cost first, whose absence meets the aim."""
+        base, layers = self.int8(), self._backend.layers
+        error, cost, share = self.sensitivity(base), costs(layers), shares(layers)
+        order = sorted(cost, key=lambda name: -error[name] / cost[name])
+        spent = list(accumulate((share[name] for name in order), Share.__add__))
+        most, last = (self._fitting(spent, limit) for limit in (USUAL_LIMIT, LAST_LIMIT))
+        if last < 1:
+            return None
+        # What helps the other layers shows only once the worst no longer drown it.
+        tuned = self._tuned(
+            replace(base, precision="mixed", float_layers=(*order[: most // 2 + 1],))
+        )
+
+        def leaving(count: int) -> Recipe:
+            return replace(tuned, float_layers=tuple(order[:count]))
+
+        if most < 1 or self.forecast(leaving(most)) > LOOSEST_AIM * self._budget:
+            most = last
+        attainable = NEARLY_AS_GOOD * self.forecast(leaving(most))
+
+        def suffices(count: int) -> bool:
+            aim = self._budget * min(LOOSEST_AIM, AIM + AIM_PER_WEIGHT * spent[count - 1].weights)
+            aim = min(aim, SHARE_OF_INT8 * self.forecast(base))
+            return self.forecast(leaving(count)) <= max(aim, attainable)
+
+        return leaving(1 + bisect_left(range(1, most), True, key=suffices))
+
+    def forecast(self, recipe: Recipe) -> float:
+        backend = self._backend.forecaster
+
+        def measure() -> float:
+            self._job.progress.say(f"trying {describe(recipe)}")
+            return self._try(backend, recipe, self._judge.metric.forecast, MAX_SEARCH_SAMPLES)
+
+        return self._job.shared(("forecast", backend, recipe), measure)
+
+    def sensitivity(self, base: Recipe) -> dict[str, float]:
+        """Each layer's share of the error."""
+        prober = self._backend.prober
+        plain = Recipe("mixed", prober.methods[0], equalise=base.equalise, correct_bias=True)
+        key = ("sensitivity", prober, plain)
+        return self._job.shared(key, lambda: self._probe_layers(prober, plain))
+
+    def _tuned(self, best: Recipe) -> Recipe:
+        """With each option that pays, until the aim is met."""
+        options: list[dict[str, object]] = [{name: True} for name in self._backend.repairs]
+        if len(self._backend.methods) > 1:
+            options += [{"calibration": method} for method in self._backend.methods]
+        for option in options:
+            if self.forecast(best) <= AIM * self._budget:
+                break
+            trial = replace(best, **option)
+            with contextlib.suppress(RefusedError):  # The others may still do.
+                if self.forecast(trial) < LEAST_GAIN * self.forecast(best):
+                    best = trial
+        return best
+
+    def _fitting(self, spent: Sequence[Share], limit: Share) -> int:
+        """How many layers the limit allows. At least one is always quantised."""
+        macs = min(limit.macs, self._backend.max_float_macs)
+        return sum(total.weights <= limit.weights and total.macs <= macs for total in spent[:-1])
+
+    def _probe_layers(self, prober: Backend, base: Recipe) -> dict[str, float]:
+        """Quantises each layer alone."""
+        names = [layer.name for layer in prober.layers]
+        errors = {}
+        for name in self._job.progress.track(names, "measuring each layer's sensitivity"):
+            alone = replace(base, float_layers=tuple(other for other in names if other != name))
+            error = self._try(prober, alone, self._judge.metric.error, PROBED_SAMPLES)
+            errors[name] = min(error, 100)
+        total = sum(errors.values()) or 1
+        return {name: error / total for name, error in errors.items()}
+
+    def _try(
+        self, backend: Backend, recipe: Recipe, measure: Callable[[Pairs], float], samples: int
+    ) -> float:
+        folder = self._job.new_folder()
+        try:
+            return measure(self._judge.compare(backend.make(recipe, folder), samples))
+        except ModelError:  # Such as NaN. Another recipe may do better.
+            return math.inf
+        finally:
+            shutil.rmtree(folder)
+
+
+def describe(recipe: Recipe) -> str:
+    if not recipe.quantises:
+        return recipe.precision.upper()
+    count = len(recipe.float_layers)
+    parts = [
+        f"INT8 with {recipe.calibration} ranges",
+        "equalisation" if recipe.equalise else "",
+        "bias correction" if recipe.correct_bias else "",
+        f"{count} layer{'s' * (count != 1)} in float" if count else "",
+    ]
+    return ", ".join(filter(None, parts))

@@ -1,0 +1,59 @@
+"""A virtual environment for a tool whose pinned packages would clash with the builder's."""
+
+import fcntl
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from edgefleet_builder.errors import RefusedError, brief
+from edgefleet_builder.folders import cache_folder
+from edgefleet_ota.formats import digest_of
+
+ONNX2TF = "2.6.9"
+TIMEOUT_SECONDS = 1800
+PIP_INSTALL = ("-Im", "pip", "install", "--quiet", "--no-compile")
+
+
+def side_environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
+    """Its interpreter. On first use, `pip install` runs with each of `installs` in turn."""
+    key = digest_of(repr((sys.base_prefix, sys.version, installs)).encode())[:12]
+    folder = cache_folder() / "environments" / f"{name}-{key}"
+    python, finished = folder / "bin" / "python", folder / "finished"
+    if finished.exists():
+        return python
+    what = f"Cannot install {name} in {folder}"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not finished.exists():
+                run_tool([sys.executable, "-m", "venv", "--clear", folder], what, folder.parent)
+                for arguments in installs:
+                    run_tool([python, *PIP_INSTALL, *arguments], what, folder)
+                finished.touch()
+    except OSError as error:
+        advice = "Set EDGEFLEET_CACHE to a folder that can be written."
+        raise RefusedError(f"{what}: {error.strerror}. {advice}") from error
+    return python
+
+
+def run_tool(command: Sequence[str | Path], failure: str, folder: Path) -> str:
+    """What it printed. Raises RefusedError, with `failure` and the tool's last words."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=TIMEOUT_SECONDS,
+            text=True,
+            errors="replace",
+        )
+    except subprocess.TimeoutExpired as error:
+        raise RefusedError(f"{failure}: it took over {TIMEOUT_SECONDS // 60} minutes.") from error
+    if done.returncode != 0:
+        last_words = done.stdout.strip().rpartition("\n")[2]
+        raise RefusedError(f"{failure}: {brief(last_words) or f'status {done.returncode}'}")
+    return done.stdout

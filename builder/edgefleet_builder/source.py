@@ -1,0 +1,148 @@
+"""The user's model: what it takes and gives, and what it says of itself. It is only ever read."""
+
+import ast
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from edgefleet_builder.errors import brief
+from edgefleet_builder.formats import Contents, file_format
+from edgefleet_ota.formats import digest_of, digest_of_file
+from edgefleet_ota.manifest import Origin
+from edgefleet_targets.errors import InputError, ModelError, TooLargeError
+from edgefleet_targets.pipeline import open_runtime
+from edgefleet_targets.profiles import Target, builtin_targets
+from edgefleet_targets.runtimes import Runtime
+from edgefleet_targets.tensors import TensorInfo
+
+MAX_BYTES = 2**31 - 1  # The limit of both protobuf and FlatBuffers.
+DTYPES = ("bool", "int", "uint", "float")
+UNDECODABLE = {
+    "segment": "segmentation",
+    "semantic": "semantic segmentation",
+    "pose": "pose",
+    "obb": "oriented boxes (OBB)",
+    "depth": "depth",
+    "RTDETRDecoder": "RT-DETR detection",
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the files beside a model say of it. The spec overrules each."""
+
+    architecture: str = ""  # As Transformers names it.
+    input: dict[str, Any] = field(default_factory=dict)  # Keys of `[input]`.
+    # `range`, `mean` and `std` from inside the model. A spec that gives one replaces them all.
+    scaling: dict[str, Any] = field(default_factory=dict)
+    # What `input` fails to express, each with the key of `[input]` that settles it, if one does.
+    doubts: dict[str, str | None] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)
+    tokenizer: Path | None = None
+    max_length: int | None = None
+    pooling: str | None = None
+    multi_label: bool | None = None
+
+    @property
+    def states_pixels(self) -> bool:
+        """Whether it says which numbers a picture's colours become."""
+        return "range" in self.input | self.scaling
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: Literal["onnx", "tflite"]
+    contents: Contents
+    runtime: Runtime
+    digest: str
+    size: int
+    origin: Origin
+    card: Card = field(default_factory=Card)
+    checkpoint: Path | None = None  # What it was exported from.
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self.runtime.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self.runtime.outputs
+
+    @property
+    def is_float(self) -> bool:
+        return self.contents.precision in ("fp32", "fp16")
+
+    def output_name(self, name: str) -> str:
+        """The most telling name that the model has for an output, in lower case."""
+        return self.contents.output_aliases.get(name, name).lower()
+
+    @property
+    def ultralytics_task(self) -> str | None:
+        metadata = self.contents.metadata
+        return metadata.get("task") if "stride" in metadata else None
+
+    @property
+    def undecodable_task(self) -> str | None:
+        """Their outputs look like a detector's, and would decode into nonsense."""
+        said = (self.contents.metadata.get(key, "") for key in ("task", "head"))
+        return next((UNDECODABLE[word] for word in said if word in UNDECODABLE), None)
+
+    @property
+    def stated_size(self) -> Any:
+        size = self.card.input.get("size") or self._literal("imgsz")
+        sides = list(size) if isinstance(size, list | tuple) else [size]
+        is_size = len(sides) in (1, 2) and all(isinstance(it, int) and it > 0 for it in sides)
+        return [sides[0], sides[-1]] if is_size else None
+
+    @property
+    def class_names(self) -> Any:
+        return self._literal("names") or self.card.labels
+
+    def _literal(self, key: str) -> Any:
+        """Ultralytics writes its metadata as Python literals."""
+        try:
+            return ast.literal_eval(self.contents.metadata.get(key, "None"))
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return None
+
+
+def open_source(path: Path) -> Source:
+    """Of an ONNX or TFLite file."""
+    kind: Literal["onnx", "tflite"] = "tflite" if path.suffix.lower() == ".tflite" else "onnx"
+    _check_size(path, path.stat().st_size)
+    contents = file_format(path).describe(path)
+    files = (path, *contents.other_files)
+    size = sum(file.stat().st_size for file in files)
+    _check_size(path, size)
+    try:
+        runtime, _ = open_runtime(reference_target(kind), path, on_cpu=True, spin=False)
+    except ModelError as error:
+        raise InputError(f"{brief(str(error))} Export the model again.") from error
+    for info in (*runtime.inputs, *runtime.outputs):
+        if not info.dtype.startswith(DTYPES):
+            raise InputError(f"The model's {info} is not a tensor of numbers. Export it as one.")
+    digests = [digest_of_file(file) for file in files]
+    digest = digests[0] if len(files) == 1 else digest_of("".join(digests).encode())
+    origin = Origin(location=path.name, kind=kind, sha256=digest)
+    return Source(path, kind, contents, runtime, digest, size, origin)
+
+
+def reference_target(source_format: str, target: Target | None = None) -> Target:
+    """`cpu`, or a target like it, with the runtime that can read the source."""
+    target = target or builtin_targets()["cpu"]
+    if source_format == "onnx":
+        return target
+    lite = builtin_targets()["arm-litert"]
+    needs = msgspec.structs.replace(target.needs, runtime_version=lite.needs.runtime_version)
+    limits = msgspec.structs.replace(lite.limits, static_shapes=False, memory_mb=None)
+    return msgspec.structs.replace(
+        target, runtime=lite.runtime, needs=needs, limits=limits, options={}
+    )
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise TooLargeError(f"{path} is past the limit of 2 GiB for a model.")

@@ -1,0 +1,104 @@
+"""The user's `model.toml`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE
+from edgefleet_ota.manifest import AGENT
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.settings import convert_table, read_toml, suggestion
+from edgefleet_targets.tasks import TASKS
+
+FORMAT = 1
+UNSET = "?"  # What `init` writes under `[input]` where it cannot tell.
+
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Check = Literal[
+    "constant-outputs", "score-range", "no-detections", "low-score", "decoder", "other-processing",
+    "unnamed-class",
+]  # fmt: skip
+
+
+class Output(msgspec.Struct, frozen=True):
+    tensors: tuple[str, ...] = ()  # The outputs that are read, where the model does not show which.
+    decoder: str | None = None
+    score_threshold: Annotated[float, msgspec.Meta(ge=0, lt=1)] | None = None  # The task's own.
+    iou_threshold: Share = 0.45
+    max_detections: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 300
+    top_k: Annotated[int, msgspec.Meta(ge=1, le=100)] = 5
+    softmax: bool | None = None  # Found from the model's graph, unless given.
+    multi_label: bool | None = None  # Likewise.
+    pooling: Literal["mean", "cls"] | None = None
+
+
+class Text(msgspec.Struct, frozen=True):
+    tokenizer: str | None = None
+    max_length: Annotated[int, msgspec.Meta(ge=4, le=32_768)] | None = None
+
+
+class Data(msgspec.Struct, frozen=True):
+    calibration: str | None = None
+    evaluation: str | None = None
+    images: str | None = None
+    label_offset: int = 0
+
+
+class Budget(msgspec.Struct, frozen=True):
+    max_drop: Annotated[float, msgspec.Meta(ge=0, le=100)] = 1.0
+    min_agreement: Share = 0.95
+
+
+class Checks(msgspec.Struct, frozen=True):
+    accept: tuple[Check, ...] = ()  # Faults of the source that its user means.
+
+
+class KnownAnswerChoice(msgspec.Struct, frozen=True):
+    count: Annotated[int, msgspec.Meta(ge=2, le=32)] = 8
+    synthetic: bool = True  # Otherwise the user's own samples go to every device.
+
+
+class Spec(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    name: str
+    version: str
+    source: str
+    task: str
+    labels: str | None = None
+    input: dict[str, Any] | None = None  # Checked later, with what the model says of itself.
+    text: Text | None = None
+    output: Output = Output()
+    data: Data = Data()
+    budget: Budget = Budget()
+    checks: Checks = Checks()
+    known_answers: KnownAnswerChoice = KnownAnswerChoice()
+
+
+def read_spec(path: Path) -> Spec:
+    table = read_toml(path)
+    if isinstance(table.get("version"), int | float):
+        raise InputError(f'{path}: put the version in quotes, such as version = "1.0".')
+    spec = convert_table(table, Spec, path)
+    for key, value in (("name", spec.name), ("version", spec.version)):
+        if not re.fullmatch(NAME_PATTERN, value):
+            raise InputError(f"{path}: the {key} {value!r} must be {NAME_RULE}.")
+    if spec.name == AGENT:
+        raise InputError(f"{path}: the name {AGENT} is the agent's own. Choose another.")
+    task = spec.task.strip().lower()
+    if task not in TASKS:
+        raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, TASKS)}")
+    return msgspec.structs.replace(spec, task=task)
+
+
+def overruling(check: Check) -> str:
+    return f'If it is meant so, write accept = ["{check}"] under [checks].'
+
+
+def locate(written: str, folder: Path, what: str) -> Path:
+    """A path as someone wrote it, perhaps on Windows."""
+    path = folder / Path(written.strip().replace("\\", "/")).expanduser()
+    if not path.exists():
+        raise InputError(f"Cannot find {what}, {path}. Paths start from the folder {folder}.")
+    return path

@@ -1,0 +1,187 @@
+"""Writes a first spec for a model, from what the model shows of itself and from sample data.
+
+What neither shows is written as UNSET, which a build refuses.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+
+from edgefleet_builder.importing import import_source
+from edgefleet_builder.importing.remote import is_remote
+from edgefleet_builder.opening import job_for
+from edgefleet_builder.progress import Progress, Step
+from edgefleet_builder.source import Source
+from edgefleet_builder.spec import UNSET, Data, Output, Spec, locate
+from edgefleet_builder.spec.evidence import weigh_settings
+from edgefleet_builder.spec.interface import image_layout, image_size
+from edgefleet_builder.spec.text import takes_tokens
+from edgefleet_builder.tasks import TASKS, Draft, build_task, recognise_task
+from edgefleet_ota.units import as_toml
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.tasks import task_type
+
+UNKNOWN_SIDE = 224
+PICTURE_KEYS = (
+    "size", "resize", "crop_fraction", "anchor", "filter", "color", "range", "mean", "std",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Drafted:
+    task: str
+    unset: tuple[str, ...]  # Keys of `[input]` that the user must fill in.
+
+
+def write_draft(
+    model: str | Path,
+    path: Path,
+    *,
+    data: Path | None = None,
+    labels: Path | None = None,
+    allow_pickle: bool = False,
+    progress: Callable[[Step], None] | None = None,
+) -> Drafted:
+    """Labels that the model brings go beside the spec, unless `labels` names a file."""
+    if path.exists():
+        raise InputError(f"{path} already exists. Name another file with --out.")
+    written, watch = str(model), Progress(progress)
+    source = import_source(written, Path(), watch, allow_pickle=allow_pickle)
+    size = _picture_size(source)
+    task = build_task(name := recognise_task(source, size))
+    draft = task.draft(source, size)
+    picture = _told_picture(source, size, draft) if size else {}
+    spec = Spec(
+        name=_name(written),
+        version="1.0.0",
+        source=written if is_remote(written) else os.path.relpath(written, path.parent),
+        task=name,
+        labels=str(locate(str(labels), Path(), "the labels")) if labels else None,
+        output=msgspec.convert({key: value for key, value, _ in draft.output}, Output),
+    )
+    if data:
+        spec, picture, draft = _with_data(spec, source, data, picture, draft, watch)
+    has_classes = task_type(name).has_classes
+    own_labels = source.card.labels if has_classes and not labels else []
+    listed = "".join(f"{label}\n" for label in own_labels)
+    labels = _free_name(path, spec.name, listed) if own_labels else labels
+    text = _template().render(
+        source=source,
+        spec=spec,
+        task=task,
+        draft=draft,
+        has_classes=has_classes,
+        labels=labels and os.path.relpath(labels, path.parent),
+        data=data and os.path.relpath(data, path.parent),
+        picture={key: picture[key] for key in PICTURE_KEYS if key in picture},
+        takes_text=takes_tokens(source) and not task.is_raw,
+        tasks=TASKS,
+        unset=UNSET,
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if labels and own_labels and not labels.exists():
+            labels.write_text(listed, "utf-8")
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Use --out.") from error
+    return Drafted(name, tuple(key for key in PICTURE_KEYS if picture.get(key) == UNSET))
+
+
+def _free_name(spec: Path, name: str, labels: str) -> Path:
+    """A file that is already there may hold the labels of an earlier model of that name."""
+    suffixes = chain([""], (f"-{number}" for number in count(2)))
+    files = (spec.with_name(f"{name}-labels{suffix}.txt") for suffix in suffixes)
+    return next(it for it in files if not it.exists() or _holds(it, labels))
+
+
+def _holds(file: Path, text: str) -> bool:
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        return file.read_text("utf-8") == text
+    return False
+
+
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["toml"] = as_toml
+    return templates.get_template("draft.toml.j2")
+
+
+def _name(written: str) -> str:
+    if is_remote(written):
+        parts = re.split(r"/+|@", written)
+        stem = parts[2] if written.lower().startswith("hf") else parts[1]
+    else:
+        path = Path(os.path.abspath(written))  # noqa: PTH100 - A link keeps its own name.
+        stem = path.name if path.is_dir() else path.stem
+    return re.sub(r"[^A-Za-z0-9._+-]+", "-", stem).strip("._+-")[:64] or "model"
+
+
+def _picture_size(source: Source) -> tuple[int, int] | None:
+    """None if it takes no picture. One channel with very unequal sides is a spectrogram."""
+    layout = image_layout(source.inputs[0]) if len(source.inputs) == 1 else None
+    if layout is None:
+        return None
+    channels, *size = image_size(source.inputs[0], layout)
+    if min(size) < 0:
+        size = source.stated_size or [UNKNOWN_SIDE] * 2
+    elif channels == 1 and max(size) > 2 * min(size):
+        return None
+    return size[0], size[1]
+
+
+def _told_picture(source: Source, size: tuple[int, int], draft: Draft) -> dict[str, Any]:
+    info = source.inputs[0]
+    layout = image_layout(info)
+    assert layout is not None
+    channels, *sides = image_size(info, layout)
+    picture = {"resize": UNSET, "color": UNSET, "range": UNSET} | draft.picture
+    picture.pop("size", None)
+    if min(sides) < 0:
+        picture["size"] = size if source.stated_size else UNSET
+    if channels == 1:
+        picture["color"] = "gray"
+    if info.dtype in ("uint8", "int8") and not source.card.states_pixels:
+        del picture["range"]  # It takes the pixels as they are.
+    return picture
+
+
+def _with_data(
+    spec: Spec,
+    source: Source,
+    data: Path,
+    picture: dict[str, Any],
+    draft: Draft,
+    progress: Progress,
+) -> tuple[Spec, dict[str, Any], Draft]:
+    told = {key: value for key, value in picture.items() if value != UNSET}
+    if picture.get("size") == UNSET:
+        told["size"] = [UNKNOWN_SIDE] * 2
+    both = Data(calibration=str(data), evaluation=str(data))
+    trial = msgspec.structs.replace(spec, data=both, input=told if picture else None)
+    with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
+        try:
+            job = job_for(trial, Path("the spec"), source, Path(scratch), progress)
+        except InputError as error:
+            advice = "`init` takes class names as --labels, and without --data it tries nothing."
+            raise InputError(f"{error} No spec was written: {advice}") from error
+        found = Data(str(data), str(data) if job.metric.labelled else None)
+        if picture and not source.card.states_pixels:
+            evidence = weigh_settings(job, {key for key in picture if picture[key] == UNSET})
+            picture, draft = picture | evidence.keys, replace(draft, evidence=evidence.summary)
+            found = msgspec.structs.replace(found, label_offset=evidence.label_offset)
+    return msgspec.structs.replace(spec, data=found), picture, draft

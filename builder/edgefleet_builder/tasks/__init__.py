@@ -1,0 +1,159 @@
+"""What the builder knows of each task: how to recognise, check and score a model of it.
+
+Each module here has its counterpart in `edgefleet_targets.tasks`, and is imported on use.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefleet_builder.spec import UNSET, Budget, Spec
+from edgefleet_targets.pipeline import Pipeline, PipelineSpec
+from edgefleet_targets.preprocess import Geometry, ImageSpec
+from edgefleet_targets.tasks import OutputSpec, Prediction
+from edgefleet_targets.tensors import Tensors
+
+if TYPE_CHECKING:
+    from edgefleet_builder.data.truths import Truths
+    from edgefleet_builder.metrics import Metric
+    from edgefleet_builder.source import Source
+
+TASKS = {
+    "classification": "edgefleet_builder.tasks.classification:ClassificationTask",
+    "detection": "edgefleet_builder.tasks.detection:DetectionTask",
+    "embedding": "edgefleet_builder.tasks.embedding:EmbeddingTask",
+    "tensor": "edgefleet_builder.tasks.tensor:TensorTask",
+}
+ULTRALYTICS_PICTURES: dict[str | None, dict[str, str]] = {
+    "detect": {"resize": "letterbox", "filter": "linear"},
+    "classify": {"resize": "crop"},
+}
+
+Size = tuple[int, int]
+
+
+class Clue(IntEnum):
+    """How surely a model is one of a task."""
+
+    NONE = 0
+    LAST_RESORT = 1
+    SHAPE = 2
+    FAMILY = 3
+    STATED = 4
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A task's part of the spec that `init` writes."""
+
+    picture: dict[str, Any]  # The keys of `[input]` that can be told,
+    origin: str  # and a sentence on where they come from.
+    output: tuple[tuple[str, Any, str], ...] = ()  # Keys of `[output]`, with values and hints.
+    evidence: str = ""  # What sample data showed.
+
+
+class BuildTask:
+    truth: Literal["class", "boxes"] | None = None  # What labelled data holds for each sample.
+    needs_pictures = False
+    is_raw = False  # Callers get the outputs as they are, and may send the inputs so too.
+    may_find_nothing = False  # An answer may be empty.
+    good_score, clear_gain = 100.0, 5.0  # In points of its metric, with labels.
+    advice_on_scores = (
+        "If they are logits, set softmax = true under [output]. If the graph scales them, such as "
+        "to percentages, export it without that step."
+    )
+    labelled_metric = "top-1"
+    example_of_evaluation = '"evaluation.csv"  # Rows of path,label. Or a folder for each class.'
+
+    def recognise(self, source: "Source", size: Size | None) -> Clue:
+        """`size` is that of the model's picture, if it takes one."""
+        return Clue.LAST_RESORT if self.is_raw else Clue.NONE
+
+    def stated_picture(self, source: "Source") -> dict[str, Any]:
+        """The defaults for `[input]` that the model's metadata or configuration gives."""
+        return ULTRALYTICS_PICTURES.get(source.ultralytics_task, {}) | source.card.input
+
+    def draft(self, source: "Source", size: Size | None) -> Draft:
+        card, picture = source.card, self.stated_picture(source)
+        if card.states_pixels:
+            # A checkpoint's build measures whether the nearest setting is near enough.
+            doubted = {it: UNSET for it in card.doubts.values() if it and not source.checkpoint}
+            picture = {"color": "rgb"} | picture | card.scaling | doubted
+            return Draft(picture, "From what the model's maker recorded.")
+        if source.ultralytics_task:
+            return Draft({"color": "rgb", "range": (0, 1)} | picture, "As Ultralytics has it.")
+        return Draft(picture, "The model does not record how it was trained.")
+
+    def output_spec(self, spec: Spec, path: Path, source: "Source") -> OutputSpec:
+        """From the spec at `path`, and from what the model says of itself."""
+        given = msgspec.structs.asdict(spec.output)
+        del given["tensors"]  # That becomes the order of the pipeline's outputs.
+        return OutputSpec(**{key: value for key, value in given.items() if value is not None})
+
+    def outputs_to_read(
+        self, source: "Source", pipeline: PipelineSpec, seen: Iterable[Tensors], labels: int
+    ) -> Sequence[str]:
+        """The names of the outputs that a device must find first, in the order that it reads them.
+
+        `seen` runs the model on one more sample at each step, and `labels` is how many are known.
+        Raises ModelError if it is not clear.
+        """
+        return ()
+
+    def outputs_kept(self, output: OutputSpec) -> int | None:
+        """How many of the ordered outputs a release has, if devices cannot pass over the rest."""
+        return None
+
+    def settle(
+        self, spec: Spec, source: "Source", trial: Pipeline, seen: Sequence[Tensors]
+    ) -> tuple[OutputSpec, int | None]:
+        """Given the outputs for a few samples: how to read them, and how many classes they have.
+
+        Raises ModelError if they do not suit the task.
+        """
+        return trial.spec.output, None
+
+    def scores(
+        self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None
+    ) -> NDArray[Any]:
+        """Those that must lie between 0 and 1."""
+        answer = pipeline.task.decode(outputs, geometry) if pipeline.task.has_classes else ()
+        return np.array([prediction.score for prediction in answer])
+
+    def highest_class(self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None) -> int:
+        """Of a model whose outputs give classes as numbers, and so do not show their count."""
+        return -1
+
+    def family_picture(self, source: "Source", pipeline: Pipeline) -> ImageSpec | None:
+        """The pipeline's picture as models of this family take it, where the family shows."""
+        return None
+
+    def requires(self, output: OutputSpec) -> tuple[str, ...]:
+        """The features, beyond the task itself, that an agent needs to read the outputs so."""
+        return ()
+
+    def metric(self, output: OutputSpec, budget: Budget, truths: "Truths") -> "Metric":
+        raise NotImplementedError
+
+    def true_answer(
+        self, truths: "Truths", sample: int, labels: Sequence[str], size: tuple[int, int]
+    ) -> list[Prediction] | None:
+        """What a perfect model would answer, given the picture's height and width."""
+        return None
+
+
+def recognise_task(source: "Source", size: Size | None) -> str:
+    names = [it for it in TASKS if build_task(it).is_raw or not source.undecodable_task]
+    return max(names, key=lambda name: build_task(name).recognise(source, size))
+
+
+def build_task(name: str) -> BuildTask:
+    task: BuildTask = resolve_name(TASKS[name])()
+    return task

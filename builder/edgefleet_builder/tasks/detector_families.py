@@ -1,0 +1,101 @@
+"""The families of detectors that can be recognised, with how their makers prepare a picture."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from edgefleet_builder.source import Source
+from edgefleet_builder.spec.interface import image_layout, image_size
+from edgefleet_builder.tasks.detector_outputs import (
+    FINAL_COLUMNS,
+    decoders_for,
+    find_table,
+    four_by_shape,
+    is_anchor_count,
+    is_table,
+    without_side_outputs,
+)
+from edgefleet_targets.errors import ModelError
+from edgefleet_targets.tasks.decoders import Size, grid_cells
+from edgefleet_targets.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    decoder: str
+    picture: dict[str, Any]  # The keys of `[input]` that all of its models share.
+
+
+LETTERBOXED = {"resize": "letterbox", "filter": "linear"}
+_CENTRED = LETTERBOXED | {"anchor": "center", "color": "rgb", "range": (0.0, 1.0)}
+ULTRALYTICS = Family("Ultralytics", "yolov8", _CENTRED)
+YOLOV5 = Family("YOLOv5", "yolov5", _CENTRED)
+YOLOV6 = Family("YOLOv6", "yolov5", _CENTRED)
+YOLOX = Family(
+    "YOLOX", "yolox", LETTERBOXED | {"anchor": "top-left", "color": "bgr", "range": (0.0, 255.0)}
+)
+SSD = Family("SSD", "ssd", {"resize": "stretch", "color": "rgb"})
+
+
+def declared_family(source: Source) -> Family | None:
+    """By the model's metadata. The yolov5 repository writes a stride and names, but no task."""
+    if source.ultralytics_task == "detect":
+        return ULTRALYTICS
+    if len(source.outputs[0].shape) == 2:  # It writes the same for its classifiers.
+        return None
+    metadata = source.contents.metadata
+    return YOLOV5 if metadata.keys() >= {"stride", "names"} and "task" not in metadata else None
+
+
+def family_of(source: Source, size: Size) -> Family | None:
+    """By its metadata, or else by its graph and its outputs for noise."""
+    if declared := declared_family(source):
+        return declared
+    try:
+        outputs = _outputs_for_noise(source, size)
+        if four_by_shape(without_side_outputs(source, outputs)):
+            return SSD
+        names = find_table(source, size, outputs)
+    except ModelError:
+        return None
+    return _yolo_family(source, size, outputs, names[0]) if names else None
+
+
+def _outputs_for_noise(source: Source, size: Size) -> Tensors:
+    """With a batch of one, whatever the model's is."""
+    info, *others = source.inputs
+    if others or not (layout := image_layout(info)):
+        raise ModelError("It takes more than a picture.")
+    channels = 1 if image_size(info, layout)[0] == 1 else 3
+    sides = (channels, *size) if layout == "nchw" else (*size, channels)
+    noise = np.random.RandomState(0).random_sample((*info.least_shape[:-3], *sides))
+    outputs = source.runtime.infer({info.name: info.from_real(noise)})
+    real = {it.name: it.to_real(outputs[it.name]) for it in source.outputs}
+    return {
+        name: np.atleast_1d(it)[:1] if len(info.shape) > 3 else it[None]
+        for name, it in real.items()
+    }
+
+
+def _yolo_family(source: Source, size: Size, outputs: Tensors, name: str) -> Family | None:
+    table = outputs[name][0]
+    decoders, _ = decoders_for([table], size)
+    if not decoders or not is_table(outputs[name].shape, size):
+        return None
+    if decoders[0] == "yolox":
+        return YOLOX
+    if decoders[0] == "yolov8":  # Many makers give final boxes so.
+        return (
+            Family("final boxes", "yolov8", {}) if table.shape[1] == FINAL_COLUMNS else ULTRALYTICS
+        )
+    if not is_anchor_count(len(table), size):
+        return None
+    if grid_cells(size, len(table)) is None:  # Three anchors for each cell.
+        return YOLOV5
+    if np.allclose(table[:, 4], 1):  # It has no objectness, and fills that column.
+        return YOLOV6
+    if source.contents.operators.keys() & {"onnx.Exp", "tflite.EXP"}:
+        return replace(YOLOX, name="decoded YOLOX", decoder="yolov5")
+    return Family("decoded boxes", "yolov5", {})

@@ -1,0 +1,96 @@
+"""Raw frames, laid out as OpenCV does, as planes of samples for the C pass. Nothing is copied."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgefleet_targets.errors import InputError, TooLargeError
+
+Space = Literal["rgb", "gray", "yuv"]
+Pixels = NDArray[np.uint8]
+
+MAX_PIXELS = 80_000_000
+MAX_PICTURE_SIDE = 65_535
+
+SHAPES = {
+    "rgb": "(height, width, 3), or 4 channels with alpha, or (height, width) for grey",
+    "bgr": "(height, width, 3), or 4 channels with alpha, or (height, width) for grey",
+    "gray": "(height, width)",
+    "nv12": "(height * 3 / 2, width), with an even height and width",
+    "i420": "(height * 3 / 2, width), with an even height and width",
+    "yuyv": "(height, width, 2), with an even width",
+}
+
+
+class Plane(NamedTuple):
+    samples: Pixels  # Rows, columns, bytes of a sample. Only rows may have gaps between them.
+    picks: bytes  # The bytes of a sample that are channels, in the colour space's order.
+    subsampling: tuple[int, int] = (1, 1)
+
+
+class Frame(NamedTuple):
+    height: int
+    width: int
+    space: Space
+    planes: tuple[Plane, ...]
+
+
+def check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS or max(height, width) > MAX_PICTURE_SIDE:
+        raise TooLargeError(
+            f"The picture is {width}x{height}. The limit is {MAX_PIXELS // 10**6} megapixels, "
+            f"and {MAX_PICTURE_SIDE} pixels a side."
+        )
+
+
+def split_frame(array: Pixels, pixel_format: str) -> Frame:
+    if pixel_format not in SHAPES:
+        raise InputError(f"Unknown pixel format {pixel_format!r}. Choose from {', '.join(SHAPES)}.")
+    if array.dtype != np.uint8:
+        raise InputError(f"A frame must be an array of uint8, not of {array.dtype}.")
+    frame = None
+    if array.ndim in (2, 3) and array.size:
+        frame = _split(
+            _with_dense_rows(array if array.ndim == 3 else array[:, :, None]), pixel_format
+        )
+    if frame is None:
+        raise InputError(
+            f"A {pixel_format} frame has the shape {SHAPES[pixel_format]}, not {array.shape}."
+        )
+    check_size(frame.height, frame.width)
+    return frame
+
+
+def _with_dense_rows(array: Pixels) -> Pixels:
+    return (
+        array
+        if array.flags.c_contiguous or array[0].flags.c_contiguous
+        else np.ascontiguousarray(array)
+    )
+
+
+def _split(array: Pixels, pixel_format: str) -> Frame | None:
+    rows, width, depth = array.shape
+    match pixel_format, depth:
+        case "rgb" | "bgr" | "gray", 1:
+            return Frame(rows, width, "gray", (Plane(array, b"\0"),))
+        case "rgb" | "bgr", 3 | 4:
+            order = b"\0\1\2" if pixel_format == "rgb" else b"\2\1\0"
+            return Frame(rows, width, "rgb", (Plane(array, order),))
+        case "yuyv", 2 if width % 2 == 0:
+            chroma = Plane(array.reshape(rows, width // 2, 4), b"\1\3", (1, 2))
+            return Frame(rows, width, "yuv", (Plane(array, b"\0"), chroma))
+        case "nv12" | "i420", 1 if width % 2 == 0 and rows % 3 == 0:
+            return _split_420(array, interleaved=pixel_format == "nv12")
+    return None
+
+
+def _split_420(array: Pixels, *, interleaved: bool) -> Frame:
+    height, width = array.shape[0] * 2 // 3, array.shape[1]
+    below = array[height:]
+    if interleaved:
+        chroma = [Plane(below.reshape(height // 2, width // 2, 2), b"\0\1", (2, 2))]
+    else:
+        chroma = [Plane(p, b"\0", (2, 2)) for p in below.reshape(2, height // 2, width // 2, 1)]
+    return Frame(height, width, "yuv", (Plane(array[:height], b"\0"), *chroma))

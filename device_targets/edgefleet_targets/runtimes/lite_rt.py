@@ -1,0 +1,108 @@
+"""LiteRT, or tflite-runtime where only that is installed, on the CPU or through a delegate."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
+from edgefleet_targets.tensors import Quantisation, TensorInfo, Tensors
+
+PACKAGE = "ai_edge_litert"
+if not find_spec(PACKAGE) and find_spec("tflite_runtime"):
+    PACKAGE = "tflite_runtime"
+lite: Any = import_module(f"{PACKAGE}.interpreter")
+VERSION: str = import_module(PACKAGE).__version__
+
+# Where board images install each processor's delegate.
+DELEGATES = {"ethos-u": Path("/usr/lib/libethosu_delegate.so")}
+
+
+def probe() -> RuntimeInfo:
+    if PACKAGE == "tflite_runtime" and not np.__version__.startswith("1."):
+        # It imports cleanly beside NumPy 2, and then fails on every model.
+        return RuntimeInfo(problem="tflite-runtime needs NumPy 1. Install 'numpy<2'.")
+    delegates = {name: ("int8",) for name, library in DELEGATES.items() if library.exists()}
+    return RuntimeInfo(VERSION, {"cpu": ("int8", "fp32"), **delegates})
+
+
+def open_model(request: LoadRequest) -> "LiteRt":
+    if problem := probe().problem:
+        raise UnavailableError(problem)
+    return LiteRt(request)
+
+
+class LiteRt:
+    def __init__(self, request: LoadRequest) -> None:
+        settings = {} if request.processor == "cpu" else _delegate_settings(request)
+        threads = request.threads or len(os.sched_getaffinity(0))
+        try:
+            self._interpreter = lite.Interpreter(
+                model_path=str(request.model), num_threads=threads, **settings
+            )
+            self._interpreter.allocate_tensors()
+        except (ValueError, RuntimeError) as error:
+            raise ModelError(f"LiteRT cannot load {request.model.name}: {error}") from error
+        if settings and all(
+            op["op_name"] != "DELEGATE" for op in self._interpreter._get_ops_details()
+        ):
+            raise UnavailableError(f"The {request.processor} delegate left the model on the CPU.")
+        self._inputs = self._interpreter.get_input_details()
+        self._outputs = self._interpreter.get_output_details()
+        self.version = VERSION
+        self.processor = request.processor
+        self.inputs = tuple(map(_describe, self._inputs))
+        self.outputs = tuple(map(_describe, self._outputs))
+
+    def infer(self, inputs: Tensors) -> Tensors:
+        interpreter = self._interpreter
+        try:
+            self._resize(inputs)
+            for detail in self._inputs:
+                interpreter.set_tensor(detail["index"], inputs[detail["name"]])
+            interpreter.invoke()
+            return {d["name"]: interpreter.get_tensor(d["index"]) for d in self._outputs}
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise ModelError(f"LiteRT failed to run the model: {error}") from error
+
+    def _resize(self, inputs: Tensors) -> None:
+        if all(tuple(d["shape"]) == inputs[d["name"]].shape for d in self._inputs):
+            return
+        try:
+            for detail in self._inputs:
+                shape = inputs[detail["name"]].shape
+                self._interpreter.resize_tensor_input(detail["index"], shape, strict=True)
+            self._interpreter.allocate_tensors()
+        finally:
+            self._inputs = self._interpreter.get_input_details()
+
+
+def _delegate_settings(request: LoadRequest) -> dict[str, Any]:
+    library = request.options.get("delegate", DELEGATES.get(request.processor))
+    if library is None:
+        raise UnavailableError(f"LiteRT has no delegate for {request.processor}.")
+    if Path(library).is_absolute() and not Path(library).exists():
+        raise UnavailableError(f"The {request.processor} delegate, {library}, is not installed.")
+    try:
+        delegate = lite.load_delegate(str(library), request.options.get("delegate_options", {}))
+    except (OSError, ValueError) as error:
+        raise UnavailableError(f"LiteRT cannot start the delegate {library}: {error}") from error
+    # Without XNNPACK, the default delegate, any delegated node belongs to ours.
+    resolver = lite.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return {"experimental_delegates": [delegate], "experimental_op_resolver_type": resolver}
+
+
+def _describe(detail: dict[str, Any]) -> TensorInfo:
+    scale, zero_point = detail["quantization"]
+    dtype = np.dtype(detail["dtype"])
+    quantised = scale and dtype.kind in "iu"
+    return TensorInfo(
+        detail["name"],
+        tuple(detail["shape_signature"].tolist()),
+        dtype.name,
+        Quantisation(float(scale), int(zero_point)) if quantised else None,
+    )

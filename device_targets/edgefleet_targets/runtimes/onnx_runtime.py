@@ -1,0 +1,144 @@
+"""ONNX Runtime, on the CPU or through an accelerator's execution provider."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
+from edgefleet_targets.tensors import TensorInfo, Tensors
+
+# With VNNI nothing saturates, and this option would only make a model three times as slow.
+_AVOID_SATURATION, _VNNI = "session.x64quantprecision", {"avx512_vnni", "avx_vnni"}
+
+# The first provider does the work. Those after it take the nodes that it refuses.
+PROVIDERS = {
+    "cpu": ("CPUExecutionProvider",),
+    "tensorrt": ("TensorrtExecutionProvider", "CUDAExecutionProvider"),
+    "cuda": ("CUDAExecutionProvider",),
+    "rocm": ("MIGraphXExecutionProvider", "ROCMExecutionProvider"),
+}
+# AMD's builds have had either provider, or both.
+EITHER_SERVES = {"rocm"}
+PRECISIONS = {
+    "cpu": ("int8", "fp32"),
+    "tensorrt": ("int8", "fp16", "fp32"),
+    "cuda": ("fp16", "fp32"),
+    "rocm": ("fp16", "fp32"),
+}
+HEAVY_OPERATORS = ("Conv", "Gemm", "MatMul")  # Also as parts of names, such as QLinearConv.
+DTYPES = {"float": "float32", "double": "float64"}
+
+
+def probe() -> RuntimeInfo:
+    processors = {name: PRECISIONS[name] for name in PROVIDERS if _providers(name)}
+    return RuntimeInfo(ort.__version__, processors)
+
+
+def open_model(request: LoadRequest) -> "OnnxRuntime":
+    if request.processor not in probe().processors:
+        raise UnavailableError(f"This build of ONNX Runtime has no {request.processor} provider.")
+    return OnnxRuntime(request)
+
+
+class OnnxRuntime:
+    def __init__(self, request: LoadRequest) -> None:
+        options = _session_options(request)
+        if request.processor == "cpu":
+            self._load(request, options)
+            return
+        # A session lists a provider even if it took no node. Only a profile shows, on every
+        # version, where nodes ran. This first run also builds the engine.
+        with tempfile.TemporaryDirectory() as folder:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(folder) / "profile")
+            self._load(request, options)
+            self.infer({info.name: np.zeros(info.least_shape, info.dtype) for info in self.inputs})
+            events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        _check_placement(events, _providers(request.processor)[0])
+
+    def _load(self, request: LoadRequest, options: Any) -> None:
+        wanted, *helpers = _providers(request.processor)
+        try:
+            self._session = ort.InferenceSession(
+                str(request.model),
+                options,
+                providers=[(wanted, _provider_options(request)), *helpers],
+                enable_fallback=False,
+            )
+        except Exception as error:  # Its native errors share no narrower base.
+            raise ModelError(f"ONNX Runtime cannot load {request.model.name}: {error}") from error
+        # Older versions ignore `enable_fallback`, so look at what the session really got.
+        self._session.disable_fallback()
+        if (got := self._session.get_providers()[0]) != wanted:
+            raise UnavailableError(f"ONNX Runtime could not start {wanted} and chose {got}.")
+        self.version: str = ort.__version__
+        self.processor = request.processor
+        self.inputs = tuple(map(_describe, self._session.get_inputs()))
+        self.outputs = tuple(map(_describe, self._session.get_outputs()))
+
+    def infer(self, inputs: Tensors) -> Tensors:
+        try:
+            values = self._session.run(None, inputs)
+        except Exception as error:
+            raise ModelError(f"ONNX Runtime failed to run the model: {error}") from error
+        return {info.name: value for info, value in zip(self.outputs, values, strict=True)}
+
+
+def _providers(processor: str) -> list[str]:
+    listed = PROVIDERS[processor]
+    present = [name for name in listed if name in ort.get_available_providers()]
+    return present if listed[0] in present or processor in EITHER_SERVES else []
+
+
+def _check_placement(events: list[dict[str, Any]], wanted: str) -> None:
+    placed = {
+        (arguments["provider"], arguments["op_name"])
+        for event in events
+        if "provider" in (arguments := event.get("args", {}))
+    }
+    if all(provider != wanted for provider, _ in placed):
+        raise UnavailableError(f"{wanted} took no part of the model.")
+    for provider, operator in sorted(placed):
+        if provider == PROVIDERS["cpu"][0] and any(word in operator for word in HEAVY_OPERATORS):
+            raise UnavailableError(f"{wanted} left the model's {operator} nodes on the CPU.")
+
+
+def _session_options(request: LoadRequest) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # Errors reach us as exceptions.
+    options.intra_op_num_threads = request.threads
+    # Spinning threads are quick within a request, but must not keep a core busy between two.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(request.spin)))
+    # This rewrite would quantise, coarsely, the very layers that the builder left in float.
+    options.add_session_config_entry(
+        "optimization.disable_specified_optimizers", "WeightBiasQuantization"
+    )
+    for key, value in request.options.get("session", {}).items():
+        if key != _AVOID_SATURATION or not _VNNI & set(probe_hardware().cpu_features):
+            options.add_session_config_entry(key, value)
+    if not request.options.get("optimise_graph", True):
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def _provider_options(request: LoadRequest) -> dict[str, Any]:
+    options = dict(request.options.get("provider", {}))
+    if request.processor == "tensorrt" and request.cache:
+        # TensorRT's own cache key ignores the weights, so two artifacts must not share a folder.
+        folder = request.cache / f"onnxruntime-{ort.__version__}"
+        folder.mkdir(parents=True, exist_ok=True)
+        options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
+    return options
+
+
+def _describe(tensor: Any) -> TensorInfo:
+    element = tensor.type.removeprefix("tensor(").removesuffix(")")
+    shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
+    return TensorInfo(tensor.name, shape, DTYPES.get(element, element))

@@ -1,0 +1,70 @@
+"""OpenVINO, on the CPU or an Intel NPU."""
+
+from typing import Any
+
+import openvino as ov
+
+from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
+from edgefleet_targets.tensors import TensorInfo, Tensors
+
+# Devices are always named: AUTO may start on the CPU, or move to it, without a word.
+DEVICES = {"cpu": "CPU", "npu": "NPU"}
+PRECISIONS = {"INT8": "int8", "FP16": "fp16", "FP32": "fp32"}
+VERSION: str = ov.get_version().split("-")[0]
+
+
+def probe() -> RuntimeInfo:
+    core = ov.Core()
+    processors = {}
+    for processor, device in DEVICES.items():
+        if device in core.available_devices:
+            offered = core.get_property(device, "OPTIMIZATION_CAPABILITIES")
+            processors[processor] = tuple(v for k, v in PRECISIONS.items() if k in offered)
+    return RuntimeInfo(VERSION, processors)
+
+
+def open_model(request: LoadRequest) -> "OpenVino":
+    core = ov.Core()
+    if request.processor != "cpu" and DEVICES.get(request.processor) not in core.available_devices:
+        raise UnavailableError(f"OpenVINO finds no {request.processor}. Check its driver.")
+    return OpenVino(core, request)
+
+
+class OpenVino:
+    def __init__(self, core: Any, request: LoadRequest) -> None:
+        try:
+            model = core.compile_model(request.model, DEVICES[request.processor], _config(request))
+        except RuntimeError as error:
+            raise ModelError(f"OpenVINO cannot load {request.model.name}: {error}") from error
+        wanted = DEVICES[request.processor]
+        used = model.get_property("EXECUTION_DEVICES")
+        if not all(name.startswith(wanted) for name in ([used] if isinstance(used, str) else used)):
+            raise UnavailableError(f"OpenVINO was asked for {wanted} and chose {used}.")
+        self._request = model.create_infer_request()
+        self.version = VERSION
+        self.processor = request.processor
+        self.inputs = tuple(map(_describe, model.inputs))
+        self.outputs = tuple(map(_describe, model.outputs))
+
+    def infer(self, inputs: Tensors) -> Tensors:
+        try:
+            values = self._request.infer(inputs, share_inputs=True).to_tuple()
+        except RuntimeError as error:
+            raise ModelError(f"OpenVINO failed to run the model: {error}") from error
+        return {info.name: value for info, value in zip(self.outputs, values, strict=True)}
+
+
+def _config(request: LoadRequest) -> dict[str, Any]:
+    config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+    if request.processor == "cpu":
+        # Some processors default to bfloat16, and would not give the answers that were scored.
+        config |= {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": request.threads}
+    if request.cache:
+        config["CACHE_DIR"] = str(request.cache / f"openvino-{VERSION}")
+    return config | dict(request.options.get("config", {}))
+
+
+def _describe(port: Any) -> TensorInfo:
+    shape = tuple(size.get_length() if size.is_static else -1 for size in port.get_partial_shape())
+    return TensorInfo(port.get_any_name(), shape, port.get_element_type().to_dtype().name)

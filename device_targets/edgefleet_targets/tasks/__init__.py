@@ -1,0 +1,138 @@
+"""Tasks: what a model's outputs mean, and when two answers count as the same.
+
+Each task has one module here and one in `edgefleet_builder.tasks`. A module is imported on use,
+because the agent's supervisor reads these types and must do without NumPy.
+"""
+
+from collections.abc import Sequence
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from edgefleet_targets.errors import ModelError
+from edgefleet_targets.tensors import Tensors
+
+if TYPE_CHECKING:
+    from edgefleet_targets.preprocess import Geometry
+
+DECODER_PLUGINS = "edgefleet.decoders"
+TASKS = {
+    "classification": "edgefleet_targets.tasks.classification:Classification",
+    "detection": "edgefleet_targets.tasks.detection:Detection",
+    "embedding": "edgefleet_targets.tasks.embedding:Embedding",
+    "tensor": "edgefleet_targets.tasks.tensor:PlainTensors",
+}
+MULTI_LABEL = "output:multi-label"
+OUTPUT_FEATURES = (MULTI_LABEL,)  # Ways of reading outputs that an earlier agent would get wrong.
+MAX_KEPT_VALUES = 512
+
+
+class NotFiniteError(ModelError):
+    """Unlike a runtime's own error, its message never quotes the input."""
+
+
+class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
+    index: int
+    label: str
+    score: float
+    box: tuple[float, float, float, float] | None = None  # x1, y1, x2, y2 in the upright original.
+    shape: tuple[int, ...] | None = None  # Of a plain tensor,
+    values: tuple[float, ...] | None = None  # and its elements, row by row.
+
+
+class OutputSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """How to read the outputs."""
+
+    softmax: bool = True  # False when the model already gives probabilities.
+    multi_label: bool = False  # Each class has a score of its own. `softmax` then means sigmoid.
+    top_k: int = 5
+    decoder: str | None = None
+    score_threshold: float = 0.25
+    iou_threshold: float = 0.45
+    max_detections: int = 300
+    pooling: str | None = None  # How tokens become one embedding: mean or cls.
+
+
+class Signals(msgspec.Struct, frozen=True, array_like=True):
+    """What gates and drift count of one answer."""
+
+    best: tuple[int, float] | None = None  # The first prediction's class and score.
+    found: int | None = None  # How many objects, where the task finds any number of them.
+
+
+Predictions = Sequence[Prediction]
+
+
+class Task:
+    has_classes = False  # A prediction's label is then one of the release's labels.
+    labels_name_the_output = False  # Each label belongs to one element of the first output.
+    reply_key = "predictions"
+    columns: tuple[str, ...] = ("Label", "Score")  # Of `cells`.
+
+    def __init__(self, spec: OutputSpec, labels: Sequence[str]) -> None:
+        self.spec, self.labels = spec, labels
+
+    @property
+    def threshold(self) -> float:
+        """The score at or under which a prediction does not count as found."""
+        return 0.0
+
+    def decode(self, outputs: Tensors, geometry: "Geometry | None") -> list[Prediction]:
+        """Best first. Raises ModelError if the outputs are not finite."""
+        raise NotImplementedError
+
+    def distance(self, expected: Predictions, got: Predictions) -> float:
+        """Between two runs of one model: 0 for the same answer, up to 1 for an unrelated one."""
+        raise NotImplementedError
+
+    def agreement(self, old: Predictions, new: Predictions) -> float | None:
+        """Between two releases, or with the truth, from 0 to 1. Classes are compared by name.
+
+        None where both answers are empty, which is no evidence.
+        """
+        return 1 - self.distance(old, new)
+
+    def counterparts(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
+        """What each of two answers calls the same thing."""
+        return []
+
+    def signals(self, answer: Predictions) -> Signals:
+        return Signals()
+
+    def reply(self, answer: Predictions) -> object:
+        """What a caller gets under `reply_key`."""
+        return answer
+
+    def cells(self, prediction: Prediction) -> tuple[str, ...]:
+        """One row of a table for people."""
+        return prediction.label, f"{prediction.score:.3f}"
+
+
+def task_type(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise ModelError(f"This version of Edgefleet does not know the task {name!r}.")
+    found: type[Task] = resolve_name(TASKS[name])
+    return found
+
+
+def kept_values(prediction: Prediction) -> tuple[float, ...]:
+    """The elements that are compared, evenly spread, so that a stored answer need keep no more."""
+    import numpy as np
+
+    values = prediction.values or ()
+    if len(values) <= MAX_KEPT_VALUES:
+        return values
+    return tuple(values[i] for i in np.linspace(0, len(values) - 1, MAX_KEPT_VALUES, dtype=int))
+
+
+def require_finite(outputs: Tensors) -> None:
+    import numpy as np  # On use, as in `tensors`.
+
+    for name, value in outputs.items():
+        if not np.isfinite(value).all():
+            raise NotFiniteError(f"The model's output {name!r} holds NaN or infinity.")
+
+
+def label_of(index: int, labels: Sequence[str]) -> str:
+    return labels[index] if 0 <= index < len(labels) else str(index)

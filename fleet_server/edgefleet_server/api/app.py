@@ -1,0 +1,71 @@
+"""The operator's API."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI
+from fastapi.security import HTTPBearer
+
+from edgefleet_server.api import (
+    audit,
+    comparisons,
+    devices,
+    governance,
+    health,
+    joining,
+    monitoring,
+    releases,
+    rollouts,
+    trust,
+)
+from edgefleet_server.api.common import PREFIX, Context, Refusal, explain_errors
+from edgefleet_server.api.guard import Guard
+from edgefleet_server.governance.failed_logins import FailedLogins
+from edgefleet_server.governance.throttle import Throttle
+
+
+def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from another host.
+    app = FastAPI(
+        title="Edgefleet",
+        version=version("edgefleet"),
+        docs_url=None,
+        redoc_url=None,
+        telemetry=telemetry,
+        redirect_slashes=False,
+        lifespan=_lifespan,
+    )
+    app.state.context, app.state.throttle = context, Throttle()
+    dashboard.state = app.state
+    api = APIRouter(
+        prefix=PREFIX,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
+        responses={"4XX": {"model": Refusal}},
+    )
+    for module in (
+        joining,
+        devices,
+        releases,
+        comparisons,
+        rollouts,
+        monitoring,
+        trust,
+        governance,
+        audit,
+    ):
+        api.include_router(module.router)
+    api.include_router(governance.sessions)
+    app.include_router(api)
+    app.include_router(health.router)
+    app.add_middleware(Guard, context, dashboard)
+    explain_errors(app)
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.failed_logins = FailedLogins(app.state.context.fleet)
+    yield
+    app.state.failed_logins.write()

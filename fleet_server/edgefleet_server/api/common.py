@@ -1,0 +1,191 @@
+"""What the routes share: their context, and one shape for every error."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, FastAPI, Path, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, StringConstraints
+from sqlmodel import func, select
+from sqlmodel.sql.expression import SelectOfScalar
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from edgefleet_ota.comparison import ChangesError
+from edgefleet_ota.errors import RejectedError
+from edgefleet_ota.formats import NAME_PATTERN
+from edgefleet_server.api import mistakes
+from edgefleet_server.errors import (
+    ConflictError,
+    DeniedError,
+    StoreError,
+    ThrottledError,
+    UnknownError,
+)
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.governance import audit
+from edgefleet_server.governance.access import Caller
+from edgefleet_server.mqtt.gateway import Gateway
+from edgefleet_server.settings import Settings
+from edgefleet_server.store.columns import LAST_ID
+from edgefleet_targets.errors import EdgefleetError, InputError, TooLargeError
+
+log = logging.getLogger(__name__)
+
+_STATUSES = {
+    UnknownError: 404,
+    TooLargeError: 413,
+    InputError: 400,
+    RejectedError: 400,
+    DeniedError: 403,
+    ThrottledError: 429,
+    ConflictError: 409,
+    ChangesError: 409,
+}
+T = TypeVar("T")
+PREFIX = "/api/v1"
+PAGE_ITEMS = 1000
+MAX_SUBJECT = 2000
+YEAR_SECONDS = 365 * 86_400
+DIGEST_PATTERN = mistakes.DIGEST_PATTERN
+
+
+@dataclass(frozen=True)
+class Context:
+    fleet: Fleet
+    settings: Settings
+    apply_trust: Callable[[], None]  # Bring the broker and listeners in line with the database.
+    gateway: Gateway
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_max_length=16 * 2**20)
+
+
+@dataclass(frozen=True)
+class Call(Context):
+    """One request, and who made it."""
+
+    caller: Caller
+    request: Request
+
+    @contextmanager
+    def write(self, details: object = "", device: str | None = None) -> Iterator[Work]:
+        """A transaction that ends with its line in the audit log, perhaps about a device's id."""
+        with self.fleet.write() as work:
+            yield work
+            told = (
+                details.model_dump_json(exclude_defaults=True)
+                if isinstance(details, BaseModel)
+                else details
+            )
+            subject = " ".join(
+                str(it)
+                for it in (*self.request.path_params.values(), work.subject, told)
+                if it != ""
+            )
+            action = self.request.scope["route"].name
+            audit.record(work, self.caller.name, action, subject[:MAX_SUBJECT], device)
+
+
+@dataclass(frozen=True)
+class Page:
+    """`limit` and `offset`. The header X-Total-Count gives the length of the whole list."""
+
+    response: Response
+    limit: Annotated[int, Query(ge=0, le=PAGE_ITEMS)] = PAGE_ITEMS
+    offset: Annotated[int, Query(ge=0, lt=2**31)] = 0
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.limit)
+
+    def of(self, items: Sequence[T]) -> Sequence[T]:
+        self.response.headers["X-Total-Count"] = str(len(items))
+        return items[self.span]
+
+    def rows(self, work: Work, query: SelectOfScalar[T]) -> Sequence[T]:
+        total = work.db.exec(
+            select(func.count()).select_from(query.order_by(None).subquery())
+        ).one()
+        self.response.headers["X-Total-Count"] = str(total)
+        return work.db.exec(query.offset(self.offset).limit(self.limit)).all()
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+
+
+class Refusal(BaseModel):
+    error: Problem
+
+
+def _call(request: Request) -> Call:
+    caller = request.scope.get("caller", Caller("", ""))
+    return Call(**vars(request.app.state.context), caller=caller, request=request)
+
+
+def _admin(request: Request) -> None:
+    if not (caller := request.scope["caller"]).may_act_as("admin"):
+        raise DeniedError(f"That needs the admin role, and {caller.name} is {caller.role}.")
+
+
+Ctx = Annotated[Call, Depends(_call)]
+Paged = Annotated[Page, Depends()]
+ADMIN = [Depends(_admin)]
+Select = Annotated[list[str] | None, Query(description="key=value, for each label to match")]
+Word = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
+RowId = Annotated[int, Path(ge=0, le=LAST_ID)]
+
+
+def refusal(status: int, code: str, message: str) -> JSONResponse:
+    text = message.encode(errors="replace").decode()
+    return JSONResponse({"error": {"code": code, "message": text}}, status)
+
+
+def explain_errors(
+    app: FastAPI, present: Callable[[Request, Exception], Response] | None = None
+) -> None:
+    kinds = (EdgefleetError, HTTPException, RequestValidationError, ClientDisconnect, OSError)
+    for kind in kinds:
+        app.add_exception_handler(kind, present or _as_json)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > limit:
+            raise TooLargeError(f"The request is past the limit of {limit // 1024} KiB.")
+    return bytes(body)
+
+
+def explain(error: Exception) -> tuple[int, str, str]:
+    """Its status, code and message."""
+    match error:
+        case StoreError():  # Strangers can get this reply, so it names no host.
+            log.warning("%s", error)
+            return 503, error.code, "The server cannot use its database or storage. See its log."
+        case EdgefleetError():
+            status = next((it for kind, it in _STATUSES.items() if isinstance(error, kind)), 500)
+            return status, error.code, str(error)
+        case HTTPException():
+            return error.status_code, "http", error.detail
+        case RequestValidationError():
+            first = error.errors()[0]
+            return 422, InputError.code, mistakes.in_words(first, first["loc"][1:])
+        case OSError():
+            return 507, "disk", f"The server cannot use its disk: {error.strerror}."
+    return 400, "http", "The request was cut short."
+
+
+def _as_json(_: Request, error: Exception) -> JSONResponse:
+    reply = refusal(*explain(error))
+    if isinstance(error, HTTPException):
+        reply.headers.update(error.headers or {})
+    return reply

@@ -1,0 +1,60 @@
+"""Routes for comparing releases."""
+
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Path
+from fastapi.responses import FileResponse
+
+from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.units import parse_pairs
+from edgefleet_server.api.common import DIGEST_PATTERN, Ctx, Select, Word
+from edgefleet_server.errors import DeniedError, UnknownError
+from edgefleet_server.registry import comparisons
+from edgefleet_server.registry.comparisons import ComparisonView
+from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.rollouts.survey import replaced_versions
+from edgefleet_targets.errors import InputError
+
+router = APIRouter(tags=["releases"])
+
+
+@router.get("/releases/{name}/{version}/comparisons/{old}")
+def compare_releases(ctx: Ctx, name: Word, version: Word, old: Word) -> ComparisonView:
+    """As the builder found them, or else from their manifests and recorded answers."""
+    with ctx.fleet.read() as work:
+        return comparisons.view(comparisons.compare(work, name, old, version))
+
+
+@router.put("/releases/{name}/{version}/comparisons/{old}")
+def keep_comparison(
+    ctx: Ctx, name: Word, version: Word, old: Word, body: ComparisonView
+) -> ComparisonView:
+    """What the builder found by running both on the user's data."""
+    try:
+        found = msgspec.convert(body.model_dump() | {"old": old, "new": version}, Comparison)
+    except msgspec.ValidationError as error:
+        raise InputError(f"That is not a comparison: {error}.") from error
+    with ctx.write() as work:
+        comparisons.keep(work, name, found)
+    return comparisons.view(found)
+
+
+@router.get("/releases/{name}/{version}/replaces")
+def list_replaced(
+    ctx: Ctx, name: Word, version: Word, select: Select = None, group: str | None = None
+) -> list[str]:
+    """The versions that it would be held against. It need not be published yet."""
+    with ctx.fleet.read() as work:
+        plan = Plan(select=parse_pairs(select or []), group=group)
+        return replaced_versions(work, name, version, plan)
+
+
+@router.get("/files/{sha256}", response_class=FileResponse)
+def download_file(ctx: Ctx, sha256: Annotated[str, Path(pattern=DIGEST_PATTERN)]) -> FileResponse:
+    """For an operator, whose builder runs the release that a new one would replace."""
+    if not ctx.caller.may_act_as("operator"):
+        raise DeniedError(f"{ctx.caller.name} is a viewer, and may not download a model.")
+    if ctx.fleet.blobs.size(sha256) is None:
+        raise UnknownError("The server holds no such file.")
+    return FileResponse(ctx.fleet.blobs.path(sha256), media_type="application/octet-stream")

@@ -1,0 +1,191 @@
+"""Routes for devices and groups."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from sqlmodel import col, select
+
+from edgefleet_ota.units import parse_pairs
+from edgefleet_server.api.common import Body, Ctx, Paged, Select, Word
+from edgefleet_server.api.rollouts import ACCEPTING
+from edgefleet_server.devices import finding, importing, inventory, labels, many, views
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Work
+from edgefleet_server.rollouts import audience, pins
+from edgefleet_server.rollouts.states import OPEN
+from edgefleet_server.store.tables.devices import Device, Group
+from edgefleet_server.store.tables.rollouts import Rollout
+
+router = APIRouter(tags=["devices"])
+
+MAX_ROWS = 100_000
+
+
+class DeviceChange(Body):
+    name: Word | None = None
+    labels: dict[str, str] = Field(default={}, description="An empty value removes its label.")
+    bytes_per_second: int | None = Field(
+        default=None, ge=0, le=2**40, description="0 lifts the cap."
+    )
+
+
+class Pin(Body):
+    version: str | None = Field(default=None, description="By default, the one that it serves.")
+    accept_changes: bool = Field(default=False, description=ACCEPTING)
+
+
+class Labelling(Body):
+    devices: dict[Word, dict[str, str]] = Field(max_length=MAX_ROWS, description="Labels by name.")
+
+
+class HardwareView(BaseModel):
+    capabilities: dict[str, Any]
+    devices: int
+
+
+class GroupRequest(Body):
+    select: dict[str, str] = Field(min_length=1, max_length=32)
+
+
+class GroupView(BaseModel):
+    name: str
+    select: dict[str, str]
+    devices: int
+
+
+@router.get("/devices")
+def list_devices(
+    ctx: Ctx, page: Paged, select: Select = None, group: str | None = None, revoked: bool = False
+) -> list[views.DeviceView]:
+    """With `revoked`, those that were revoked instead."""
+    with ctx.fleet.read() as work:
+        if revoked:
+            selectors = labels.selectors(work, parse_pairs(select or []), group)
+            chosen = page.rows(work, finding.revoked_ids(selectors))
+        elif select or group is not None:
+            chosen = page.of(inventory.select_ids(work, parse_pairs(select or []), group))
+        else:
+            chosen = page.rows(work, inventory.ALL_IDS)
+        return [views.summary(device, work.now) for device in inventory.load(work, chosen)]
+
+
+@router.get("/devices/{name}")
+def show_device(ctx: Ctx, name: str) -> views.DeviceDetail:
+    with ctx.fleet.read() as work:
+        return views.detail(work, finding.even_if_revoked(work, name))
+
+
+@router.patch("/devices/{name}")
+def change_device(ctx: Ctx, name: str, body: DeviceChange) -> views.DeviceView:
+    with _changing(ctx, name, body) as (work, device):
+        inventory.rename(work, device, body.name or device.name)
+        labels.grant(device, body.labels)
+        if body.bytes_per_second is not None:
+            inventory.cap_bandwidth(work, device, body.bytes_per_second)
+        audience.catch_up(work, device)
+        return views.summary(device, work.now)
+
+
+@router.post("/labels")
+def label_devices(ctx: Ctx, body: Labelling) -> importing.Labelled:
+    """If any row is bad, nothing changes. If it is cut short, a repeat does the rest."""
+    return importing.import_labels(ctx.fleet, ctx.caller.name, body.devices)
+
+
+@router.post("/devices/{name}/approve")
+def approve_device(ctx: Ctx, name: str) -> views.DeviceView:
+    return _change_one(ctx, name, many.Approve())
+
+
+@router.post("/devices/{name}/revoke")
+def revoke_device(ctx: Ctx, name: str) -> views.DeviceView:
+    revoked = _change_one(ctx, name, many.Revoke())
+    ctx.apply_trust()
+    return revoked
+
+
+@router.post("/devices/{name}/benchmark")
+def ask_for_benchmark(ctx: Ctx, name: str) -> views.DeviceDetail:
+    """The results appear among the device's `benchmarks` once it has reported them."""
+    with _changing(ctx, name) as (work, device):
+        inventory.ask_for_benchmark(work, device)
+        return views.detail(work, device)
+
+
+@router.put("/devices/{name}/pins/{model}")
+def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> views.DeviceView:
+    details = body if body.accept_changes else body.version or ""
+    with _changing(ctx, name, details) as (work, device):
+        pins.pin(work, device, model, body.version, body.accept_changes)
+        return views.summary(device, work.now)
+
+
+@router.delete("/devices/{name}/pins/{model}")
+def unpin_device(ctx: Ctx, name: str, model: Word) -> views.DeviceView:
+    with _changing(ctx, name) as (work, device):
+        pins.unpin(work, device, model)
+        return views.summary(device, work.now)
+
+
+@router.get("/hardware")
+def list_hardware(ctx: Ctx, select: Select = None, group: str | None = None) -> list[HardwareView]:
+    """Each kind of hardware among the devices, with its runtimes."""
+    with ctx.fleet.read() as work:
+        ids = inventory.select_ids(work, parse_pairs(select or []), group)
+        devices = inventory.load(work, ids, Device.hello)
+        kinds = Counter(msgspec.json.encode(it.hello.capabilities) for it in devices)
+    return [
+        HardwareView(capabilities=msgspec.json.decode(it), devices=n)
+        for it, n in kinds.most_common()
+    ]
+
+
+@router.get("/groups")
+def list_groups(ctx: Ctx, page: Paged) -> list[GroupView]:
+    with ctx.fleet.read() as work:
+        return [
+            GroupView(**group.model_dump(), devices=finding.count(work, group.select))
+            for group in page.rows(work, select(Group).order_by(Group.name))
+        ]
+
+
+@router.put("/groups/{name}")
+def save_group(ctx: Ctx, name: Word, body: GroupRequest) -> GroupView:
+    with ctx.write(body) as work:
+        work.db.merge(Group(name=name, select=labels.checked(body.select)))
+    with ctx.fleet.read() as work:
+        ids = inventory.select_ids(work, body.select)
+    many.catch_up(ctx.fleet, ids)
+    return GroupView(name=name, select=body.select, devices=len(ids))
+
+
+@router.delete("/groups/{name}", status_code=204)
+def delete_group(ctx: Ctx, name: str) -> None:
+    with ctx.write() as work:
+        work.db.delete(labels.find_group(work, name))
+        for rollout in work.db.exec(select(Rollout).where(col(Rollout.followed))):
+            if rollout.plan.group == name and rollout.state in OPEN:
+                raise ConflictError(
+                    f"Rollout {rollout.id} uses that group. Finish or abort it first."
+                )
+            rollout.followed = rollout.plan.group != name
+
+
+@contextmanager
+def _changing(ctx: Ctx, name: str, details: object = "") -> Iterator[tuple[Work, Device]]:
+    with ctx.fleet.read() as work:
+        device_id = inventory.find_device(work, name).id
+    with ctx.write(details, device_id) as work:
+        yield work, inventory.find_device(work, device_id)
+
+
+def _change_one(ctx: Ctx, name: str, change: many.Change) -> views.DeviceView:
+    with ctx.fleet.write() as work:
+        device = inventory.find_device(work, name)
+        many.apply(work, ctx.caller.name, change, [device.id])
+        return views.summary(device, work.now)

@@ -1,0 +1,89 @@
+"""The HTTPS port that devices use. It is separate, so the operator's API can stay on loopback."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from sqlmodel import select
+from starlette.concurrency import run_in_threadpool
+
+from edgefleet_ota import enrolment as contract
+from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, RenewRequest
+from edgefleet_ota.formats import decode, digest_of
+from edgefleet_ota.leaving import LEAVE_PATH, LeaveRequest
+from edgefleet_server.api.common import Context, Ctx, explain_errors, read_body
+from edgefleet_server.devices import enrolment, leaving
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.store.tables.devices import Device, Invitation
+from edgefleet_server.trust import authority, certificates, repository
+
+T = TypeVar("T")
+
+
+def enrolment_app(context: Context) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.state.context = context
+    app.get(contract.AUTHORITIES_PATH)(_authorities)
+    app.post(contract.ENROLL_PATH)(enrol)
+    app.post(contract.RENEW_PATH)(_renew)
+    app.post(LEAVE_PATH)(_leave)
+    explain_errors(app)
+    return app
+
+
+async def enrol(ctx: Ctx, request: Request) -> Response:
+    return await _exchange(ctx, request, EnrolRequest, _enrolment)
+
+
+async def _renew(ctx: Ctx, request: Request) -> Response:
+    return await _exchange(ctx, request, RenewRequest, _renewal)
+
+
+async def _leave(ctx: Ctx, request: Request) -> Response:
+    """The broker shuts them out soon after, as it does for another replica's revocations."""
+    asked = decode(await read_body(request, contract.MAX_REQUEST_BYTES), LeaveRequest, "request")
+    await run_in_threadpool(leaving.leave, ctx.fleet, asked)
+    return Response(status_code=204)
+
+
+def _enrolment(fleet: Fleet, asked: EnrolRequest) -> Credentials:
+    with fleet.read() as work:
+        if _will_be_refused(work, asked):  # So a stranger takes no turn at writing.
+            return enrolment.enrol(work, asked)
+    with fleet.write() as work:
+        return enrolment.enrol(work, asked)
+
+
+def _will_be_refused(work: Work, asked: EnrolRequest) -> bool:
+    """A spent token is still good for a repeat by a device that it has enrolled."""
+    key = certificates.public_pem(certificates.proven_key(asked.csr))
+    token = Invitation.sha256 == digest_of(asked.secret.encode())
+    repeat = work.db.exec(select(Device.id).where(Device.public_key == key)).first()
+    tokens = select(Invitation) if repeat else enrolment.usable(work)
+    return work.db.exec(tokens.where(token)).first() is None
+
+
+def _renewal(fleet: Fleet, asked: RenewRequest) -> Credentials:
+    with fleet.read() as work:
+        if enrolment.is_current(work, asked):
+            return enrolment.renew(work, asked)
+    with fleet.write(devices=[asked.device]) as work:
+        return enrolment.renew(work, asked)
+
+
+def _authorities(ctx: Ctx) -> Response:
+    with ctx.fleet.read() as work:
+        lineage = authority.lineage(work, repository.trust(work).fleet.authority)
+        return _json(Authorities(tuple(row.certificate for row in lineage)))
+
+
+async def _exchange(
+    ctx: Context, request: Request, kind: type[T], grant: Callable[[Fleet, T], Credentials]
+) -> Response:
+    asked = decode(await read_body(request, contract.MAX_REQUEST_BYTES), kind, "request")
+    return _json(await run_in_threadpool(grant, ctx.fleet, asked))
+
+
+def _json(document: object) -> Response:
+    return Response(msgspec.json.encode(document), media_type="application/json")

@@ -1,0 +1,80 @@
+"""Routes by which devices join: tokens, approval, and files from sites with no network."""
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
+
+from edgefleet_ota.field_report import MAX_REPORT_BYTES, SignedReport
+from edgefleet_ota.formats import decode
+from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_body
+from edgefleet_server.api.enrolment import enrol
+from edgefleet_server.devices import enrolment, presence
+from edgefleet_server.errors import UnknownError
+from edgefleet_server.store.tables.devices import Invitation
+
+router = APIRouter(tags=["joining"])
+
+
+class TokenRequest(Body):
+    uses: int = Field(default=1, ge=1, le=1_000_000)
+    expires_in_seconds: float = Field(default=7 * 86_400, gt=0, le=10 * YEAR_SECONDS)
+    labels: dict[str, str] = Field(default={})
+    needs_approval: bool = False
+
+
+class JoinTokenView(BaseModel):
+    id: int
+    uses_left: int
+    expires: float
+    labels: dict[str, str]
+    needs_approval: bool
+    token: str | None = None  # Shown once, when it is made.
+
+
+class Imported(BaseModel):
+    name: str
+    records: int
+
+
+@router.post("/join-tokens")
+def create_join_token(ctx: Ctx, body: TokenRequest) -> JoinTokenView:
+    with ctx.write(body) as work:
+        row, token = enrolment.invite(
+            work, body.uses, body.expires_in_seconds, body.labels, body.needs_approval
+        )
+        work.subject = str(row.id)
+        return JoinTokenView(**row.model_dump(), token=token)
+
+
+@router.get("/join-tokens")
+def list_join_tokens(ctx: Ctx, page: Paged) -> list[JoinTokenView]:
+    """Those that can still be used."""
+    with ctx.fleet.read() as work:
+        return [JoinTokenView(**it.model_dump()) for it in page.rows(work, enrolment.usable(work))]
+
+
+@router.delete("/join-tokens/{token_id}", status_code=204)
+def revoke_join_token(ctx: Ctx, token_id: RowId) -> None:
+    with ctx.write() as work:
+        if (row := work.db.get(Invitation, token_id)) is None:
+            raise UnknownError(f"There is no join token {token_id}. See `edgefleet token list`.")
+        row.uses_left = 0
+
+
+@router.post("/enrolments")
+async def admit_device(ctx: Ctx, request: Request) -> Response:
+    """Takes the file from `edgefleet-agent enroll --request`, and gives the reply."""
+    return await enrol(ctx, request)
+
+
+@router.post("/field-reports")
+async def import_report(ctx: Ctx, request: Request) -> Imported:
+    """Takes the file from `edgefleet-agent report`."""
+    signed = decode(await read_body(request, MAX_REPORT_BYTES), SignedReport, "report")
+
+    def take() -> Imported:
+        with ctx.write(signed.device, signed.device) as work:
+            device, records = presence.import_report(work, signed)
+            return Imported(name=device.name, records=records)
+
+    return await run_in_threadpool(take)

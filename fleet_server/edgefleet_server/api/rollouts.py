@@ -1,0 +1,134 @@
+"""Routes for rollouts."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter
+from pydantic import Field
+from sqlmodel import col, select
+
+from edgefleet_ota.assignment import Limits
+from edgefleet_ota.manifest import AGENT
+from edgefleet_ota.units import FACTOR_GATES
+from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.rollouts import operations, preview, progress, starting, views
+from edgefleet_server.rollouts.plan import Plan, Thresholds
+from edgefleet_server.rollouts.states import State
+from edgefleet_server.rollouts.survey import survey
+from edgefleet_server.store.tables.rollouts import Decision, Rollout
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.settings import suggestion
+
+router = APIRouter(prefix="/rollouts", tags=["rollouts"])
+
+Verb = Literal["pause", "resume", "promote", "abort", "retry", "rollback"]
+ACCEPTING = "Lets a release through that would break its callers, or that answers otherwise."
+_LIMITS, _PLAN = Limits(), Plan()
+
+
+class LimitsRequest(Body):
+    latency_ms: float | None = Field(default=None, gt=0)
+    memory_bytes: int | None = Field(default=None, gt=0, le=2**50)
+    trial_seconds: float = Field(default=_LIMITS.trial_seconds, ge=0, le=YEAR_SECONDS)
+    trial_requests: int = Field(default=_LIMITS.trial_requests, ge=0, le=10**9)
+    load_seconds: float = Field(default=_LIMITS.load_seconds, gt=0, le=86_400)
+    request_seconds: float = Field(default=_LIMITS.request_seconds, gt=0, le=3600)
+    reconnect_seconds: float = Field(default=_LIMITS.reconnect_seconds, gt=0, le=86_400)
+    stop_then_start: bool = Field(default=False, description="Where both releases do not fit.")
+
+
+class RolloutRequest(Body):
+    model: str
+    version: str
+    select: dict[str, str] = Field(default={})
+    group: str | None = None
+    waves: list[str] = Field(default=list(_PLAN.waves))
+    soak_seconds: float = Field(default=_PLAN.soak_seconds, ge=0, le=YEAR_SECONDS)
+    min_samples: int = Field(default=_PLAN.min_samples, ge=0, le=10**9)
+    min_labels: int = Field(default=0, ge=0, le=10**9)
+    min_agreement: float | None = Field(
+        default=None, ge=0, le=1, description="Every wave shadows, to this floor."
+    )
+    accept_changes: bool = Field(default=False, description=ACCEPTING)
+    gates: dict[str, Annotated[float, Field(ge=0, le=1000)] | None] = Field(
+        default={}, description="Thresholds by gate. Null turns one off."
+    )
+    approve: bool = False
+    roll_back: bool = True
+    max_downloads: int | None = Field(default=None, ge=1, le=10**9)
+    windows: list[str] = Field(default=[], max_length=32)
+    timezone: str = Field(default=_PLAN.timezone, max_length=64)
+    limits: LimitsRequest = LimitsRequest()
+    as_previewed: str | None = Field(
+        default=None,
+        pattern=r"^\d{1,9}-[0-9a-f]{24}$",
+        description="A preview's `fingerprint`. It is refused if other devices would now get it.",
+    )
+
+    def plan(self) -> Plan:
+        for gate in self.gates.keys() - (known := set(Thresholds.__struct_fields__)):
+            raise InputError(f"There is no gate {gate!r}. {suggestion(gate, sorted(known))}")
+        for gate, it in self.gates.items():
+            if it and it > 1 and gate not in FACTOR_GATES:
+                raise InputError(f"The gate {gate} takes a share. Write {it:g}% or {it / 100:g}.")
+        plan = msgspec.convert(self.model_dump(), Plan)
+        return plan.for_the_agent() if self.model == AGENT else plan
+
+
+@router.post("")
+def start_rollout(ctx: Ctx, body: RolloutRequest, page: Paged) -> views.RolloutDetail:
+    with ctx.fleet.read() as work:
+        found = survey(work, body.model, body.version, body.plan())
+    starting.check_as_previewed(found, body.as_previewed)
+    started = starting.start(ctx.fleet, ctx.write(body), found)
+    return show_rollout(ctx, started.id, page).model_copy(update={"notices": found.notices})
+
+
+@router.post("/preview")
+def preview_rollout(ctx: Ctx, body: RolloutRequest) -> preview.Preview:
+    """Who would get what, who would get nothing and why, and the bytes to send."""
+    return preview.preview(ctx.fleet, body.model, body.version, body.plan())
+
+
+@router.get("")
+def list_rollouts(ctx: Ctx, page: Paged) -> list[views.RolloutView]:
+    with ctx.fleet.read() as work:
+        query = select(Rollout).order_by(col(Rollout.id).desc())
+        return [views.summary(work, rollout) for rollout in page.rows(work, query)]
+
+
+@router.get("/{rollout_id}")
+def show_rollout(ctx: Ctx, rollout_id: RowId, page: Paged) -> views.RolloutDetail:
+    """The page is of its devices."""
+    with ctx.fleet.read() as work:
+        return views.detail(work, operations.find_rollout(work, rollout_id), page.span)
+
+
+@router.get("/{rollout_id}/decisions")
+def list_decisions(ctx: Ctx, rollout_id: RowId, page: Paged) -> list[views.DecisionView]:
+    with ctx.fleet.read() as work:
+        query = select(Decision).where(
+            Decision.rollout == operations.find_rollout(work, rollout_id).id
+        )
+        return [views.decision(row) for row in page.rows(work, query.order_by(col(Decision.id)))]
+
+
+@router.post("/{rollout_id}/actions/{verb}")
+def steer_rollout(
+    ctx: Ctx,
+    rollout_id: RowId,
+    verb: Verb,
+    page: Paged,
+    if_state: State | None = None,
+    if_wave: int | None = None,
+) -> views.RolloutDetail:
+    """With `if_state` or `if_wave` (from 1), it is refused once the rollout has moved on."""
+    with ctx.write() as work:
+        rollout = operations.find_rollout(work, rollout_id)
+        if if_state not in (None, rollout.state) or if_wave not in (None, rollout.wave + 1):
+            now = f"{operations.in_a_word(rollout)}, in wave {rollout.wave + 1}"
+            raise ConflictError(f"The rollout is now {now}. Look again; nothing was changed.")
+        progress.decide(work, rollout, verb, f"{ctx.caller.name} ordered: {verb}.")
+        operations.VERBS[verb](work, rollout)
+    return show_rollout(ctx, rollout_id, page)

@@ -1,0 +1,119 @@
+"""One file that holds a whole server: database, keys, settings and published files."""
+
+import shutil
+import sqlite3
+import tempfile
+import time
+import zipfile
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from edgefleet_ota.durable import make_folder, move_durably, replacing
+from edgefleet_ota.formats import FORMAT, decode, encode_readably
+from edgefleet_ota.trust.signing import Signer
+from edgefleet_server import housing, settings
+from edgefleet_server.clock.keeper import Clock
+from edgefleet_server.fleet import Fleet
+from edgefleet_server.governance import access, audit
+from edgefleet_server.rollouts import restoring
+from edgefleet_server.store import database
+from edgefleet_server.store.copying import copy_database
+from edgefleet_server.trust import repository, upkeep
+from edgefleet_targets.errors import EdgefleetError, InputError
+
+_INDEX = "backup.json"
+_RESTORED = "The server was restored from a backup."
+
+
+class _Index(msgspec.Struct):
+    created: float
+    format: int = FORMAT
+
+
+def back_up(folder: Path, out: Path) -> None:
+    """Safe while the server runs."""
+    saved = housing.settings_of(folder)
+    with closing(Fleet(folder, saved)) as fleet, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # A rotation may come between any two steps, but the snapshot's keys are in one reading.
+        keys = _read_keys(folder)
+        _snapshot(fleet, Path(scratch))
+        keys |= _read_keys(folder)
+        # A restored server must not write to the stores of the one that was backed up.
+        alone = replace(
+            saved, database=settings.SQLITE, storage=settings.FOLDER, s3_endpoint="", replicas=False
+        )
+        with replacing(out, private=True) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_INDEX, msgspec.json.encode(_Index(time.time())))
+            archive.write(Path(scratch, database.FILE), database.FILE)
+            archive.writestr(settings.FILE, encode_readably(alone))
+            for name, key in keys.items():
+                archive.writestr(f"keys/{name}", key)
+            if (folder / access.ADMIN_FILE).is_file():
+                archive.write(folder / access.ADMIN_FILE, access.ADMIN_FILE)
+            for sha256 in fleet.blobs.listing():
+                with (
+                    suppress(FileNotFoundError),  # A stray, which has just been swept.
+                    fleet.blobs.reading(sha256) as blob,
+                    archive.open(f"files/{sha256}", "w", force_zip64=True) as member,
+                ):
+                    shutil.copyfileobj(blob, member)
+
+
+def restore(
+    backup: Path, folder: Path, signers: Sequence[Signer] = (), clock: Clock = time.time
+) -> None:
+    """Into an empty folder, which holds a whole server afterwards or stays empty."""
+    if folder.exists() and any(folder.iterdir()):
+        raise EdgefleetError(f"{folder} is not empty. Restore into a new folder.")
+    make_folder(folder, 0o700)
+    housing.keep_private(folder)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch)
+        _unpack(backup, draft)
+        with closing(Fleet(draft, settings.Settings(), clock)) as fleet:
+            fleet.open()
+            with fleet.write() as work:
+                fleet.timekeeper.save(work.db)
+                upkeep.begin_anew(work, signers)
+                restoring.adopt_what_runs(work, _RESTORED)
+                audit.record(work, audit.SERVER, "restore", _RESTORED)
+            with fleet.write() as work:
+                repository.forget_old_keys(work)
+        # The database goes last, because it is what marks the folder as a server's.
+        files = sorted(
+            filter(Path.is_file, draft.rglob("*")), key=lambda it: it.name == database.FILE
+        )
+        for path in files:
+            move_durably(path, folder / path.relative_to(draft))
+    housing.keep_private(folder)
+
+
+def _snapshot(fleet: Fleet, folder: Path) -> None:
+    """Always as SQLite, so that a backup opens with no other server at hand."""
+    if fleet.database.is_file:
+        with closing(sqlite3.connect(fleet.folder / database.FILE)) as live:
+            live.execute("VACUUM INTO ?", (str(folder / database.FILE),))
+    else:
+        with closing(database.Database(database.locate(folder))) as copy:
+            copy_database(fleet.database, copy)
+
+
+def _read_keys(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in folder.glob("keys/*.pem")}
+
+
+def _unpack(backup: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(backup) as archive:
+            decode(archive.read(_INDEX), _Index, "backup")
+            if sum(it.file_size for it in archive.infolist()) > shutil.disk_usage(folder).free:
+                raise EdgefleetError(f"There is not enough room in {folder.parent}.")
+            archive.getinfo(database.FILE)
+            for member in archive.infolist():
+                Path(archive.extract(member, folder)).chmod(0o600)
+    except (zipfile.BadZipFile, KeyError, EOFError, FileNotFoundError) as error:
+        raise InputError(f"{backup} is not a whole backup: {error}") from error

@@ -1,0 +1,84 @@
+"""How many devices run what, and how far rollouts have got."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sqlmodel import col, func, select
+
+from edgefleet_server.fleet import Work
+from edgefleet_server.rollouts import operations
+from edgefleet_server.rollouts.states import IN_FLIGHT, Step
+from edgefleet_server.store.tables.devices import Standing
+from edgefleet_server.store.tables.registry import Release
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+# The parts of a bar, in order. Devices that a rollout passes over are in none.
+PARTS = {
+    "updated": (Step.UPDATED,),
+    "installing": IN_FLIGHT,
+    "failed": (Step.FAILED,),
+    "rolling back": (Step.ROLLING_BACK,),
+    "rolled back": (Step.ROLLED_BACK,),
+    "pending": (Step.PENDING,),
+    "cancelled": (Step.CANCELLED, Step.SUPERSEDED),
+}
+
+
+@dataclass
+class Census:
+    """Each model's versions run from the newest."""
+
+    versions: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    artifacts: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    states: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def targets(self) -> list[str]:
+        return sorted({target for _, _, target in self.artifacts})
+
+    def running(self, model: str, version: str) -> int:
+        return self.versions[model][version] if model in self.versions else 0
+
+
+@dataclass(frozen=True)
+class Progress:
+    rollout: Rollout
+    waves: list[Counter[str]]  # Devices by step.
+
+    @property
+    def steps(self) -> Counter[str]:
+        return sum(self.waves, Counter())
+
+    @property
+    def state(self) -> str:
+        approval = self.rollout.awaits_approval and self.rollout.state == "paused"
+        return "needs approval" if approval else operations.in_a_word(self.rollout)
+
+    def parts(self, wave: int | None = None) -> dict[str, int]:
+        steps = self.steps if wave is None else self.waves[wave]
+        counts = {name: sum(steps[it.value] for it in within) for name, within in PARTS.items()}
+        return {name: count for name, count in counts.items() if count}
+
+
+def take(work: Work) -> Census:
+    census, keys = Census(), (Standing.model, Standing.version, Standing.target, Standing.state)
+    query = select(*keys, func.count()).group_by(*keys).order_by(*keys)  # type: ignore[call-overload]
+    releases = work.db.exec(select(Release.name, Release.version, Release.published))
+    published = {(name, version): at for name, version, at in releases}
+    rows = sorted(work.db.exec(query), key=lambda it: (it[0], -published.get(it[:2], 0)))
+    for model, version, target, state, count in rows:
+        census.states[state] += count
+        if version:
+            census.versions[model][version] += count
+            census.artifacts[model, version, target] += count
+    return census
+
+
+def progress_of(work: Work, rollouts: Sequence[Rollout]) -> list[Progress]:
+    found = {it.id: Progress(it, [Counter() for _ in range(it.waves)]) for it in rollouts}
+    keys = (col(Member.rollout), col(Member.state), col(Member.wave))
+    query = select(*keys, func.count()).where(keys[0].in_(found)).group_by(*keys)
+    for rollout, step, wave, count in work.db.exec(query):
+        found[rollout].waves[wave][step] = count
+    return list(found.values())

@@ -1,0 +1,103 @@
+"""The list of alerts, and the button that tests a webhook."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from fastapi import APIRouter, Response
+from sqlmodel import col, select, update
+
+from edgefleet_server.api import webhooks
+from edgefleet_server.api.common import ADMIN, Body, Ctx, RowId
+from edgefleet_server.batches import in_batches
+from edgefleet_server.dashboard import paging
+from edgefleet_server.dashboard.figures import counted
+from edgefleet_server.dashboard.forms import Done
+from edgefleet_server.dashboard.rendering import render
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Work
+from edgefleet_server.monitoring import alerts
+from edgefleet_server.store.bulk import AT_ONCE
+from edgefleet_server.store.columns import LAST_ID
+from edgefleet_server.store.tables.alerts import Alert
+from edgefleet_server.store.tables.devices import Device
+
+router = APIRouter()
+
+
+class Kind(NamedTuple):
+    title: str
+    tone: str
+
+
+KINDS = {
+    "halted": Kind("A gate stopped a rollout", "bad"),
+    "cannot_roll_back": Kind("Nothing to roll back to", "bad"),
+    "rolled_back": Kind("Rolled back by itself", "bad"),
+    "stranded": Kind("Still serves a release that was taken back", "bad"),
+    "cloned": Kind("Identity copied", "bad"),
+    "key_needed": Kind("A key must sign", "bad"),
+    "server_disk": Kind("The server is low on disk", "bad"),
+    "clock": Kind("The server's clock has jumped", "warn"),
+    "restricted": Kind("A restriction now covers every version", "warn"),
+    "overloaded": Kind("Overloaded", "warn"),
+    "stalled": Kind("A rollout has waited for a day", "warn"),
+    "fallback": Kind("Running on a fallback", "warn"),
+    "drift": Kind("Inputs have drifted", "warn"),
+    "offline": Kind("Offline", "warn"),
+    "hot": Kind("Too hot", "warn"),
+    "low_disk": Kind("Low on disk", "warn"),
+    "noisy": Kind("Flooding the broker", "warn"),
+    "camera_lost": Kind("Camera lost", "warn"),
+    "camera_without_model": Kind("Camera without a model", "warn"),
+    "approval": Kind("Awaiting approval", "warn"),
+}
+
+
+class Sweep(Body):
+    code: str = ""
+    through: int  # The newest that the operator saw.
+
+
+def kind_of(code: str) -> Kind:
+    return KINDS.get(code, Kind(code, "warn"))
+
+
+@router.get("/alerts")
+def list_alerts(
+    ctx: Ctx, show: Literal["", "all"] = "", code: str = "", page: paging.PageNumber = 1
+) -> Response:
+    with ctx.fleet.read() as work:
+        query = alerts.listed(everything=bool(show))
+        listing = paging.of_query(work, query.where(Alert.code == code) if code else query, page)
+        named = col(Device.id).in_([it.device for it in listing.items])
+        names = dict(work.db.exec(select(Device.id, Device.name).where(named)).all())
+        kinds = [(code, kind.title) for code, kind in KINDS.items()]
+        return render(
+            ctx.request, "alerts", work, listing=listing, names=names, kinds=kinds, kind_of=kind_of
+        )
+
+
+@router.post("/alerts")
+def acknowledge_alerts(ctx: Ctx, body: Sweep) -> Done:
+    seen = [*alerts.OPEN, col(Alert.id) <= min(abs(body.through), LAST_ID)]
+    seen += [col(Alert.code) == body.code] if body.code else []
+
+    def acknowledge(work: Work, ids: Sequence[int]) -> int:
+        query = update(Alert).where(col(Alert.id).in_(ids), *seen)
+        return work.db.exec(query.values(acknowledged=work.now)).rowcount
+
+    with ctx.fleet.read() as work:
+        ids = work.db.exec(select(Alert.id).where(*seen)).all()
+    count = in_batches(ctx.fleet, ids, acknowledge, AT_ONCE)
+    if count:
+        with ctx.write(body):  # For the audit log.
+            pass
+    return Done(message=f"Acknowledged {counted(count, 'alert')}.")
+
+
+@router.post("/webhooks/{webhook_id}/test", dependencies=ADMIN)
+def test_webhook(ctx: Ctx, webhook_id: RowId) -> Done:
+    tried = webhooks.test_webhook(ctx, webhook_id)
+    if tried.problem:
+        raise ConflictError(f"The test of {tried.name} failed. {tried.problem}")
+    return Done(message=f"{tried.name} took the test.")

@@ -1,0 +1,99 @@
+"""What each device should run, and the signed statement that tells it.
+
+Any change takes the device's next sequence number. An order's attempt is the number at which it
+was made, so attempts rise without a counter of their own, through rollouts and bundles alike.
+"""
+
+from collections.abc import Mapping
+from itertools import islice
+
+from msgspec.structs import replace
+from sqlmodel import col, select
+
+from edgefleet_ota.assignment import Assignment, Order
+from edgefleet_ota.messages import MAX_MODELS
+from edgefleet_ota.trust.envelope import Envelope
+from edgefleet_server.devices.placement import Placer
+from edgefleet_server.fleet import Work, once
+from edgefleet_server.registry import ordered
+from edgefleet_server.store.tables.devices import Device, Intent
+from edgefleet_server.store.tables.registry import Release
+from edgefleet_server.trust import repository
+
+MAX_WITHDRAWN = 256  # The most recent. A device remembers those that it was told before.
+
+
+def advance(work: Work, device: Device) -> None:
+    device.sequence = device.issued = device.issued + 1
+    work.to_notify.add(device.id)
+
+
+def give_order(work: Work, device: Device, model: str, order: Order, rollout: int | None) -> None:
+    """The order's own attempt is replaced by a new one."""
+    advance(work, device)
+    order = replace(order, attempt=device.sequence)
+    ordered.record(work, device.id, model, order)
+    if intent := intent_of(work, device, model):
+        intent.order, intent.rollout = order, rollout
+    else:
+        work.rows.add(Intent(device=device.id, model=model, order=order, rollout=rollout))
+
+
+def intents_of(work: Work, device: Device) -> list[Intent]:
+    return work.rows.of(Intent, device.id)
+
+
+def intent_of(work: Work, device: Device, model: str) -> Intent | None:
+    return next((it for it in intents_of(work, device) if it.model == model), None)
+
+
+def has_room(work: Work, device: Device, model: str) -> bool:
+    held = {*_reported(device), *(intent.model for intent in intents_of(work, device))}
+    return len(held | {model}) <= MAX_MODELS
+
+
+def reconsider(work: Work, device: Device) -> None:
+    """Its hardware or runtimes have changed, so other artifacts may suit it now."""
+    for intent in intents_of(work, device):
+        if intent.order.version and not intent.order.rollback:
+            choices = (
+                Placer(work, intent.model, intent.order.version)
+                .place(device, despite_pin=True)
+                .choices
+            )
+            if choices and choices != intent.order.choices:
+                intent.order = replace(intent.order, choices=choices)
+                ordered.record(work, device.id, intent.model, intent.order)
+                advance(work, device)
+
+
+def current(work: Work, device: Device) -> Envelope:
+    orders = {intent.model: intent.order for intent in intents_of(work, device)}
+    return seal(work, device, device.sequence, orders)
+
+
+def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order]) -> Envelope:
+    models = {*orders, *_reported(device)}
+    withdrawn: dict[str, tuple[str, ...]] = {}
+    for name, version in islice((it for it in _withdrawn(work) if it[0] in models), MAX_WITHDRAWN):
+        withdrawn[name] = (*withdrawn.get(name, ()), version)
+    assignment = Assignment(
+        device=device.id,
+        serial=(repository.trust(work).fleet.epoch, sequence),
+        models=dict(orders),
+        withdrawn=withdrawn,
+        taken_back={name: it.taken_back for name, it in device.courses.items() if it.taken_back},
+        bytes_per_second=device.bytes_per_second,
+        benchmark=device.benchmark,
+    )
+    return repository.sealed(work, assignment)
+
+
+@once
+def _withdrawn(work: Work) -> list[tuple[str, str]]:
+    query = select(Release.name, Release.version).where(col(Release.withdrawn).is_not(None))
+    return list(work.db.exec(query.order_by(col(Release.withdrawn).desc())))
+
+
+def _reported(device: Device) -> list[str]:
+    return list(device.status.models) if device.status else []

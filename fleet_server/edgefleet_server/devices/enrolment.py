@@ -1,0 +1,159 @@
+"""Join tokens, and giving devices their identities and certificates."""
+
+import secrets
+
+from sqlmodel import col, select
+from sqlmodel.sql.expression import SelectOfScalar
+
+from edgefleet_ota.enrolment import Credentials, EnrolRequest, JoinToken, RenewRequest
+from edgefleet_ota.formats import digest_of
+from edgefleet_ota.messages import Hello
+from edgefleet_ota.tls import fingerprint
+from edgefleet_server.devices import inventory, labels
+from edgefleet_server.errors import DeniedError
+from edgefleet_server.fleet import Work
+from edgefleet_server.governance import audit
+from edgefleet_server.monitoring.alerts import raise_alert
+from edgefleet_server.rollouts import audience
+from edgefleet_server.store.tables.devices import Device, Expected, Invitation
+from edgefleet_server.trust import authority, certificates, repository
+from edgefleet_server.trust.certificates import PublicKey
+from edgefleet_server.trust.upkeep import last_restoration
+
+
+def invite(
+    work: Work, uses: int, seconds: float, given: dict[str, str], needs_approval: bool
+) -> tuple[Invitation, str]:
+    trust, secret = repository.trust(work), secrets.token_urlsafe(24)
+    invitation = Invitation(
+        sha256=digest_of(secret.encode()),
+        uses_left=uses,
+        expires=work.now + seconds,
+        labels=labels.checked(given),
+        needs_approval=needs_approval,
+        created=work.now,
+    )
+    work.db.add(invitation)
+    work.db.flush()
+    return invitation, JoinToken(
+        trust.fleet.endpoints.enrolment,
+        secret,
+        fingerprint(trust.fleet.authority),
+        trust.root_version,
+        digest_of(trust.root.encode()),
+    ).encode()
+
+
+def usable(work: Work) -> SelectOfScalar[Invitation]:
+    """Newest first."""
+    query = select(Invitation).where(Invitation.uses_left > 0, Invitation.expires > work.now)
+    return query.order_by(col(Invitation.id).desc())
+
+
+def enrol(work: Work, request: EnrolRequest) -> Credentials:
+    """A repeat with the same key, as after a lost reply, is the same device and costs no use."""
+    invitation = work.db.exec(
+        select(Invitation).where(Invitation.sha256 == digest_of(request.secret.encode()))
+    ).first()
+    advice = "Make another with `edgefleet token create`."
+    if invitation is None:
+        raise DeniedError(f"This server does not know that join token. {advice}")
+    key = certificates.proven_key(request.csr)
+    same_key = select(Device).where(Device.public_key == certificates.public_pem(key))
+    if (device := work.db.exec(same_key).first()) is None:
+        if invitation.expires < work.now:
+            raise DeniedError(f"The join token has expired. {advice}")
+        if invitation.uses_left < 1:
+            raise DeniedError(f"The join token is used up. {advice}")
+        inventory.check_name_is_free(work, request.hello.name)
+        invitation.uses_left -= 1
+        device = _new_device(work, secrets.token_hex(8), request.hello, key)
+        _certify(work, device, key)
+        _admit(work, device, invitation)
+    return _credentials(work, device, key, request.root_version)
+
+
+def renew(work: Work, request: RenewRequest) -> Credentials:
+    key, device = certificates.proven_key(request.csr), work.db.get(Device, request.device)
+    if device is None or device.public_key != certificates.public_pem(key):
+        raise DeniedError("This server does not know that device.")
+    return _credentials(work, device, key, request.root_version)
+
+
+def is_current(work: Work, request: RenewRequest) -> bool:
+    """Whether a renewal would change nothing, and so need not wait its turn to write."""
+    device = work.db.get(Device, request.device)
+    return device is None or not needs_certificate(work, device)
+
+
+def needs_certificate(work: Work, device: Device) -> bool:
+    ageing = certificates.is_due(device.certificate_expires, work.now)
+    return ageing or device.authority != fingerprint(repository.trust(work).fleet.authority)
+
+
+def adopt(work: Work, device_id: str, hello: Hello) -> Device | None:
+    """Take in a device that enrolled after the backup from which this server was restored."""
+    issuer = repository.trust(work).fleet.authority
+    key = certificates.certified_key(hello.certificate, device_id, issuer)
+    if key is None or last_restoration(work) is None:
+        return None
+    device = _new_device(work, device_id, hello, key)
+    if inventory.named(work, hello.name):
+        device.name = f"{hello.name[:47]}-{device_id}"
+    _record_certificate(device, hello.certificate, issuer)
+    device.sequence = device.issued = int(work.now)  # Past any that the lost server used.
+    work.db.add(device)
+    return device
+
+
+def _admit(work: Work, device: Device, invitation: Invitation) -> None:
+    restricting, expected = labels.restricting_keys(work), work.db.get(Expected, device.name)
+    device.labels = {key: value for key, value in device.labels.items() if key not in restricting}
+    labels.grant(device, (expected.labels if expected else {}) | invitation.labels)
+    # A device picks its own name, so that alone must not earn it a restricted release.
+    by_name = expected.labels.keys() - invitation.labels.keys() if expected else set()
+    device.approved = not invitation.needs_approval and not by_name & restricting
+    if expected:
+        work.db.delete(expected)
+    work.db.add(device)
+    audit.record(
+        work,
+        f"device:{device.name}",
+        "enrol",
+        f"{device.id}, with join token {invitation.id}",
+        device.id,
+    )
+    if not device.approved:
+        raise_alert(work, "approval", "It gets no release until an operator approves it.", device)
+    audience.catch_up(work, device)
+
+
+def _new_device(work: Work, device_id: str, hello: Hello, key: PublicKey) -> Device:
+    return Device(
+        id=device_id,
+        name=hello.name,
+        labels=hello.labels,
+        public_key=certificates.public_pem(key),
+        enrolled=work.now,
+        hello=hello,
+    )
+
+
+def _credentials(work: Work, device: Device, key: PublicKey, root_version: int) -> Credentials:
+    if device.revoked:
+        raise DeniedError("This device was revoked. Enrol it again from an empty state folder.")
+    if needs_certificate(work, device):
+        _certify(work, device, key)
+    roots = repository.roots_from(work, root_version)
+    return Credentials(device.id, device.certificate, tuple(roots))
+
+
+def _certify(work: Work, device: Device, key: PublicKey) -> None:
+    current = repository.trust(work).fleet.authority
+    certificate = authority.issuer(work, current).certify(device.id, key, work.now)
+    _record_certificate(device, certificate, current)
+
+
+def _record_certificate(device: Device, certificate: str, issuer: str) -> None:
+    device.certificate, device.authority = certificate, fingerprint(issuer)
+    device.certificate_expires = certificates.expiry(certificate)

@@ -1,0 +1,96 @@
+"""Finding and changing devices."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from sqlalchemy.orm import load_only
+from sqlmodel import col, select
+
+from edgefleet_server.devices import assignments, labels, standing
+from edgefleet_server.errors import ConflictError, UnknownError
+from edgefleet_server.fleet import Work
+from edgefleet_server.monitoring import alerts
+from edgefleet_server.rollouts.states import REVOKED, UNFINISHED, Step
+from edgefleet_server.store.bulk import slices
+from edgefleet_server.store.tables.devices import Device
+from edgefleet_server.store.tables.rollouts import Member
+
+_ACTIVE = col(Device.revoked).is_(None)
+ALL_IDS = select(Device.id).where(_ACTIVE).order_by(Device.name)
+
+
+def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
+    """Those that exist, in the order given. With `columns`, any other costs a query of its own."""
+    query = select(Device).options(load_only(*columns)) if columns else select(Device)
+    for some in slices(ids):
+        work.rows.expect(some)
+        found = {it.id: it for it in work.db.exec(query.where(col(Device.id).in_(some)))}
+        yield from (found[it] for it in some if it in found)
+
+
+def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[str]:
+    """In the order of their names."""
+    if not (selectors := list(filter(None, labels.selectors(work, wanted, group)))):
+        return list(work.db.exec(ALL_IDS))
+    query = select(Device.id, Device.name, col(Device.labels)).where(_ACTIVE).order_by(Device.name)
+    rows: Any = work.db.exec(query)
+    return [it.id for it in rows if all(labels.matches(it, one) for one in selectors)]
+
+
+def select_devices(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[Device]:
+    return list(load(work, select_ids(work, wanted, group)))
+
+
+def shut_out_ids(work: Work) -> list[str]:
+    """Those that the broker must not hear."""
+    revoked = select(Device.id).where(col(Device.revoked) > 0)
+    muted = select(Device.id).where(Device.muted_until > work.now)
+    return sorted({*work.db.exec(revoked), *work.db.exec(muted)})
+
+
+def named(work: Work, name: str) -> Device | None:
+    query = select(Device).where(Device.name == name, _ACTIVE)
+    return work.db.exec(query).first()
+
+
+def find_device(work: Work, name_or_id: str) -> Device:
+    if (device := work.db.get(Device, name_or_id) or named(work, name_or_id)) is None:
+        raise UnknownError(f"There is no device {name_or_id!r}. See `edgefleet device list`.")
+    return device
+
+
+def check_name_is_free(work: Work, name: str) -> None:
+    if named(work, name):
+        raise ConflictError(
+            f"A device is already named {name}. Choose another name, or revoke that device."
+        )
+
+
+def is_online(device: Device, now: float) -> bool:
+    return now < device.online_until
+
+
+def rename(work: Work, device: Device, name: str) -> None:
+    if name != device.name:
+        check_name_is_free(work, name)
+        device.name = name
+
+
+def cap_bandwidth(work: Work, device: Device, bytes_per_second: int) -> None:
+    """Zero lifts the cap."""
+    device.bytes_per_second = bytes_per_second or None
+    assignments.advance(work, device)
+
+
+def ask_for_benchmark(work: Work, device: Device) -> None:
+    assignments.advance(work, device)
+    device.benchmark = device.sequence
+
+
+def revoke(work: Work, device: Device) -> None:
+    device.revoked, device.online_until = device.revoked or work.now, 0
+    standing.forget(work, device)
+    alerts.resolve_all(work, device)
+    for member in work.rows.of(Member, device.id):
+        if member.state in (*UNFINISHED, Step.ROLLING_BACK):
+            member.state, member.reason = Step.SKIPPED.value, REVOKED

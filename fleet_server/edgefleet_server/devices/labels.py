@@ -1,0 +1,64 @@
+"""Labels, and choosing devices by them.
+
+A device may label itself when it enrols, and never afterwards. Only the operator's labels count
+where a release is restricted.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from sqlmodel import select
+
+from edgefleet_ota.messages import LABELS_RULE, Labels
+from edgefleet_server.errors import UnknownError
+from edgefleet_server.fleet import Work
+from edgefleet_server.store.tables.devices import Device, Group
+from edgefleet_server.store.tables.registry import Release
+from edgefleet_targets.errors import InputError
+
+
+def matches(device: Device, selector: Mapping[str, str]) -> bool:
+    """Every pair must match a label. `name` is the device's name, whatever its labels say."""
+    facts = device.labels | {"name": device.name}
+    return all(facts.get(key) == value for key, value in selector.items())
+
+
+def is_allowed(device: Device, restriction: Mapping[str, Sequence[str]]) -> bool:
+    return all(
+        key in device.granted and device.labels.get(key) in values
+        for key, values in restriction.items()
+    )
+
+
+def in_words(restriction: Mapping[str, Sequence[str]]) -> str:
+    return " and ".join(f"{key}={','.join(values)}" for key, values in restriction.items())
+
+
+def restricting_keys(work: Work) -> set[str]:
+    return {key for restriction in work.db.exec(select(Release.restriction)) for key in restriction}
+
+
+def grant(device: Device, changes: Mapping[str, str]) -> None:
+    """The operator's word. An empty value removes its label."""
+    merged = {**device.labels, **changes}
+    device.labels = checked({key: value for key, value in merged.items() if value})
+    device.granted = tuple(sorted({*device.granted, *changes} & device.labels.keys()))
+
+
+def checked(labels: dict[str, str]) -> dict[str, str]:
+    try:
+        msgspec.convert(labels, Labels)
+    except msgspec.ValidationError:
+        raise InputError(LABELS_RULE) from None
+    return labels
+
+
+def find_group(work: Work, name: str) -> Group:
+    if (group := work.db.get(Group, name)) is None:
+        raise UnknownError(f"There is no group {name!r}. See `edgefleet group list`.")
+    return group
+
+
+def selectors(work: Work, select: Mapping[str, str], group: str | None) -> list[Mapping[str, str]]:
+    """A device must match them all. A group is looked up each time, so changes to it count."""
+    return [select, *([find_group(work, group).select] if group else [])]

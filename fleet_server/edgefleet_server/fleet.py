@@ -1,0 +1,142 @@
+"""One fleet's stores and keys, and the transaction that every operation takes."""
+
+import time
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from opentelemetry.trace import NoOpTracer, Tracer
+from sqlmodel import Session, col, select
+
+from edgefleet_server.clock.keeper import Clock, Timekeeper
+from edgefleet_server.clock.timeline import Timeline
+from edgefleet_server.settings import FOLDER, Settings
+from edgefleet_server.store.blobs import Blobs
+from edgefleet_server.store.bucket_blobs import BucketBlobs
+from edgefleet_server.store.bulk import insert_into, slices
+from edgefleet_server.store.columns import Table
+from edgefleet_server.store.database import Database, locate
+from edgefleet_server.store.rows import Rows
+from edgefleet_server.store.tables.devices import Device
+from edgefleet_server.trust.keys import Keys
+
+T = TypeVar("T")
+SETTLING_SECONDS = 120  # In which devices come back after the server has been away.
+
+
+@dataclass
+class Work:
+    """One transaction, at one moment."""
+
+    db: Session
+    keys: Keys
+    blobs: Blobs
+    time: Timeline
+    tracer: Tracer
+    listening_since: float  # To devices, with no break and no jump of the clock.
+    subject: str = ""  # For the audit log, where the request does not name it.
+    to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
+    remembered: dict[Any, Any] = field(default_factory=dict)
+    # Rows that are stored together just before the commit, unless they are there already.
+    to_insert: dict[type[Table], list[dict[str, Any]]] = field(default_factory=dict)
+
+    @cached_property
+    def now(self) -> float:
+        """For dates, and for what can be undone. For anything else, see `Timeline`."""
+        return self.time.now
+
+    @property
+    def is_settling(self) -> bool:
+        """Whether devices may still be on their way back, after a silence that was the server's."""
+        return self.now - self.listening_since < SETTLING_SECONDS
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.db)
+
+    def look_up(self, table: type[T], key: Hashable) -> T | None:
+        """A row that many devices share, and that this transaction neither adds nor deletes."""
+        if (table, key) not in self.remembered:
+            self.remembered[table, key] = self.db.get(table, key)
+        return cast("T | None", self.remembered[table, key])
+
+
+def once(read: Callable[[Work], T]) -> Callable[[Work], T]:
+    """In each transaction. Whatever changes the answer must clear `Work.remembered`."""
+
+    @wraps(read)
+    def remembering(work: Work) -> T:
+        if read not in work.remembered:
+            work.remembered[read] = read(work)
+        return cast("T", work.remembered[read])
+
+    return remembering
+
+
+class Fleet:
+    def __init__(self, folder: Path, settings: Settings, clock: Clock = time.time) -> None:
+        self.folder = folder
+        self.timekeeper = Timekeeper(clock)
+        self.keys = Keys(folder / "keys")
+        self.blobs = open_blobs(folder, settings)
+        self.database = Database(locate(folder, settings.database))
+        self.tracer: Tracer = NoOpTracer()
+        self._listening_from = 0.0  # In running time.
+        self.notify: Callable[[Iterable[str]], None] = lambda devices: None
+
+    def open(self) -> None:
+        """Bring the database up to date, and go on from what it knows of the time."""
+        self.database.migrate()
+        with self.database.read() as session:
+            self.timekeeper.load(session)
+        self.listen_anew()
+
+    def clock(self) -> float:
+        return self.timekeeper.read().now
+
+    def listening_since(self, line: Timeline) -> float:
+        return max(line.now - (line.ran - self._listening_from), line.steady_since)
+
+    def listen_anew(self) -> None:
+        """Devices could not be heard until now, so their silence says nothing of them."""
+        self._listening_from = self.timekeeper.read().ran
+
+    @contextmanager
+    def read(self) -> Iterator[Work]:
+        with self.database.read() as session:
+            yield self._work(session)
+
+    @contextmanager
+    def write(self, devices: Collection[str] | None = None) -> Iterator[Work]:
+        """With `devices`, it keeps to their rows, and other replicas can write meanwhile."""
+        with self.database.write(beside_others=devices is not None) as session:
+            for some in () if self.database.is_file else slices(sorted(devices or ())):
+                query = select(Device.id).where(col(Device.id).in_(some)).order_by(Device.id)
+                session.exec(query.with_for_update(key_share=True))
+            yield (work := self._work(session))
+            for table, rows in work.to_insert.items():
+                session.flush()  # They may refer to rows that are new too.
+                session.connection().execute(
+                    insert_into(session, table).on_conflict_do_nothing(), rows
+                )
+        if work.to_notify:
+            self.notify(work.to_notify)
+
+    def close(self) -> None:
+        self.database.close()
+        self.blobs.close()
+
+    def _work(self, session: Session) -> Work:
+        line = self.timekeeper.read()
+        return Work(session, self.keys, self.blobs, line, self.tracer, self.listening_since(line))
+
+
+def open_blobs(folder: Path, settings: Settings) -> Blobs:
+    if settings.storage == FOLDER:
+        return Blobs(folder / "files")
+    from edgefleet_server.store.bucket import Bucket  # An extra.
+
+    return BucketBlobs(folder / "files", Bucket(settings.storage, settings.s3_endpoint))

@@ -1,0 +1,153 @@
+"""Users, API tokens and roles. The database holds only hashes of passwords and tokens."""
+
+import hashlib
+import hmac
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from sqlmodel import col, delete, select
+from sqlmodel.sql.expression import SelectOfScalar
+
+from edgefleet_ota.durable import write_durably
+from edgefleet_ota.formats import digest_of
+from edgefleet_server.errors import ConflictError, UnknownError
+from edgefleet_server.fleet import Work
+from edgefleet_server.governance import audit
+from edgefleet_server.store.tables.access import ApiToken, User
+
+Role = Literal["viewer", "operator", "admin"]
+ROLES: tuple[Role, ...] = get_args(Role)  # Each may do all that those before it may.
+ADMIN_FILE = "admin-token"
+SESSION_SECONDS = 14 * 86_400
+_SCRYPT = (2**15, 8, 3)  # Cost, block size and parallelism. Each hash states its own.
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    role: str
+    token: str = ""  # Its hash.
+
+    @property
+    def is_user(self) -> bool:
+        return not self.name.startswith("token:")
+
+    def may_act_as(self, role: Role) -> bool:
+        return self.role in ROLES[ROLES.index(role) :]
+
+
+def identify(work: Work, token: str) -> Caller | None:
+    return holder_of(work, digest_of(token.encode()))
+
+
+def holder_of(work: Work, sha256: str) -> Caller | None:
+    row = work.db.get(ApiToken, sha256)
+    if row is None or (row.expires is not None and row.expires < work.now):
+        return None
+    if row.user:
+        return Caller(row.user, work.db.get_one(User, row.user).role, sha256)
+    return Caller(f"token:{row.name}", row.role, sha256)
+
+
+def issue_token(
+    work: Work, name: str, role: str, seconds: float | None, user: str | None = None
+) -> tuple[ApiToken, str]:
+    work.db.exec(delete(ApiToken).where(col(ApiToken.expires) < work.time.trusted))
+    if not user and (old := work.db.exec(named_tokens().where(ApiToken.name == name)).first()):
+        if old.expires is None or old.expires >= work.now:
+            raise ConflictError(
+                f"An API token is already named {name}. Revoke it, or choose another name."
+            )
+        work.db.delete(old)
+    token, expires = (
+        f"eft_{secrets.token_urlsafe(32)}",
+        None if seconds is None else work.now + seconds,
+    )
+    row = ApiToken(
+        sha256=digest_of(token.encode()),
+        name=name,
+        role=role,
+        user=user,
+        created=work.now,
+        expires=expires,
+    )
+    work.db.add(row)
+    return row, token
+
+
+def named_tokens() -> SelectOfScalar[ApiToken]:
+    """Those that are not a user's login."""
+    return select(ApiToken).where(col(ApiToken.user).is_(None)).order_by(ApiToken.name)
+
+
+def revoke_token(work: Work, name: str) -> None:
+    if (row := work.db.exec(named_tokens().where(ApiToken.name == name)).first()) is None:
+        raise UnknownError(f"There is no API token {name!r}. See `edgefleet api-token list`.")
+    work.db.delete(row)
+
+
+def require_an_admin(work: Work) -> None:
+    """After a change to access, which this undoes if it would lock everyone out."""
+    unexpired = col(ApiToken.expires).is_(None) | (col(ApiToken.expires) >= work.now)
+    token = named_tokens().where(ApiToken.role == "admin", unexpired)
+    user = select(User).where(User.role == "admin")
+    if not (work.db.exec(token).first() or work.db.exec(user).first()):
+        raise ConflictError(
+            "That is the last admin, so nobody could manage access afterwards. "
+            "First make another user or API token an admin."
+        )
+
+
+def end_session(work: Work, token: str) -> None:
+    own = col(ApiToken.sha256) == digest_of(token.encode())
+    work.db.exec(delete(ApiToken).where(own, col(ApiToken.user).is_not(None)))
+
+
+def ensure_admin_token(work: Work, folder: Path) -> None:
+    """Deleting the file and restarting is how an operator replaces a lost or leaked token."""
+    path = folder / ADMIN_FILE
+    if not path.exists() or not identify(work, path.read_text(errors="replace").strip()):
+        work.db.exec(
+            delete(ApiToken).where(col(ApiToken.name) == "admin", col(ApiToken.user).is_(None))
+        )
+        write_durably(
+            path, f"{issue_token(work, 'admin', 'admin', None)[1]}\n".encode(), private=True
+        )
+
+
+def add_user(work: Work, name: str, role: Role, password_hash: str) -> User:
+    if name.lower() == audit.SERVER:
+        raise ConflictError("That name is the server's own in the audit log. Choose another.")
+    if work.db.get(User, name.lower()):
+        raise ConflictError(f"There is already a user named {name}.")
+    work.db.add(
+        user := User(name=name.lower(), role=role, password=password_hash, created=work.now)
+    )
+    return user
+
+
+def find_user(work: Work, name: str) -> User:
+    if (user := work.db.get(User, name.lower())) is None:
+        raise UnknownError(f"There is no user {name!r}. See `edgefleet user list`.")
+    return user
+
+
+def log_out_everywhere(work: Work, user: User) -> None:
+    work.db.exec(delete(ApiToken).where(col(ApiToken.user) == user.name))
+
+
+def hash_password(password: str, like: str | None = None) -> str:
+    """With a new salt, or with the salt and costs of the hash `like`."""
+    recipe = (like or "$".join(["scrypt", *map(str, _SCRYPT), secrets.token_hex(16)])).split("$")[
+        :5
+    ]
+    n, r, p = map(int, recipe[1:4])
+    key = hashlib.scrypt(password.encode(), salt=recipe[4].encode(), n=n, r=r, p=p, maxmem=2**27)
+    return "$".join([*recipe, key.hex()])
+
+
+def password_matches(password: str, stored: str | None) -> bool:
+    """It takes as long for a user who does not exist."""
+    return hmac.compare_digest(hash_password(password, stored), stored or "")

@@ -1,0 +1,156 @@
+"""Whether a camera, or a device's callers, have moved away from their own settled past. No I/O.
+
+Drift says that the world changed, not that the model broke. So it alerts and never rolls back.
+
+A site looks different by day and by night, so its past is a few *scenes*, and the latest inputs
+need be like only one of them. What a model says comes and goes with every passer-by, so that is
+judged an hour at a time, once a whole day is known.
+"""
+
+import math
+from collections.abc import Mapping
+from itertools import accumulate
+
+import msgspec
+from msgspec.structs import replace
+
+from edgefleet_server.monitoring.stats import Stats, mean_bin, merged
+
+WINDOW = 50  # Requests that are judged together.
+SETTLED = 4 * WINDOW
+WINDOWS_IN_A_ROW = 2  # Unlike any scene. One may be a person in front of the lens.
+HOUR, DAY = 3600, 86_400
+MOST_SCENES = 24
+MOST_KEPT = 2000  # Samples in a scene. Past that it stands, so that a slow change cannot drag it.
+LEAST_SHIFT = 0.15  # Of a distribution, beyond what chance explains.
+LEEWAY, LEAST_LEEWAY = 0.2, 1.4  # Of the mean bin, which is about 1.4 times the level; in bins.
+LEAST_CLASS_SHIFT = 0.4
+_KOLMOGOROV = 1.95  # Passed by chance once in a thousand.
+_WORDS = {
+    "brightness": ("Its pictures are darker", "Its pictures are brighter"),
+    "contrast": ("Its pictures have less contrast", "Its pictures have more contrast"),
+    "sharpness": ("Its pictures are more blurred", "Its pictures are sharper or noisier"),
+    "confidence": ("The model is less sure", "The model is surer"),
+}
+
+
+class Track(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The past of one kind of measure: how the inputs look, or what the model says of them."""
+
+    scenes: tuple[Stats, ...] = ()
+    open: Stats = Stats()  # Gathered, and not yet judged.
+    opened: float = 0
+    last: Stats = Stats()  # The window before.
+    unlike: int = 0  # Windows in a row.
+    unlike_since: float = 0
+    found: tuple[str, ...] = ()  # While it drifts.
+
+
+class History(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Of one source of inputs, under one release."""
+
+    version: str
+    began: float = 0
+    looks: Track = Track()
+    answers: Track = Track()
+    drifting: bool = False
+
+
+def advance(history: History | None, version: str, stats: Stats, now: float) -> History:
+    if history is None or history.version != version or not history.began:
+        history = History(version, now)
+    began = min(history.began, now)  # A wrong clock may have put it far ahead.
+    young = now - began < DAY
+    looks, answers = history.looks, history.answers
+    if stats.looks:
+        looks = _gather(looks, Stats(summarised=stats.summarised, looks=stats.looks), now)
+    if looks.open.summarised >= WINDOW:
+        settling = sum(it.summarised for it in looks.scenes) < SETTLED
+        # In the first day, a change by small steps is taken for dusk or dawn.
+        gradual = young and not looks.unlike and not find_drift(looks.last, looks.open)
+        looks = _judge(looks, now, learn=settling or gradual)
+    if stats.classes or stats.scans:
+        said = Stats(
+            summarised=stats.summarised, classes=stats.classes, confidence=stats.confidence
+        )
+        answers = _gather(answers, said, now)
+    if answers.open.summarised >= WINDOW and now - answers.opened >= HOUR:
+        settling = sum(it.summarised for it in answers.scenes) < SETTLED
+        answers = _judge(answers, now, learn=young or settling)
+    return History(version, began, looks, answers, bool(looks.found or answers.found))
+
+
+def find_drift(past: Stats, seen: Stats) -> list[str]:
+    """A sentence for each thing that has moved."""
+    found = [
+        f"{_WORDS[name][shift < 0]} (a shift of {abs(shift):.2f})."
+        for name, (shift, limit) in shifts(past, seen).items()
+        if abs(shift) > limit
+    ]
+    for index, count in seen.classes.items() if past.summarised else ():
+        now, usual = count / seen.summarised, past.classes.get(index, 0) / past.summarised
+        if now - usual > LEAST_CLASS_SHIFT + _chance(past.summarised, seen.summarised) / 2:
+            found.append(f"Class {index} is {now:.0%} of its answers, against {usual:.0%}.")
+    return found
+
+
+def shifts(past: Stats, seen: Stats) -> dict[str, tuple[float, float]]:
+    """For each look and for confidence: how far it has moved, and how far it may."""
+    ours, theirs = ({**it.looks, "confidence": it.confidence} for it in (past, seen))
+    pairs = {name: (ours.get(name, {}), theirs.get(name, {})) for name in _WORDS}
+    return {
+        name: (_largest_gap(a, b), LEAST_SHIFT + _chance(sum(a.values()), sum(b.values())))
+        for name, (a, b) in pairs.items()
+        if sum(a.values()) and sum(b.values())
+    }
+
+
+def _gather(track: Track, stats: Stats, now: float) -> Track:
+    opened = min(track.opened, now) if track.open.summarised else now
+    return replace(track, open=merged([track.open, stats]), opened=opened)
+
+
+def _judge(track: Track, now: float, *, learn: bool) -> Track:
+    window, scenes = track.open, list(track.scenes)
+    differences = [find_drift(scene, window) for scene in scenes]
+    if [] in differences:
+        if scenes[at := differences.index([])].summarised < MOST_KEPT:
+            scenes[at] = merged([scenes[at], window])
+        if track.found and now - track.unlike_since >= HOUR:
+            scenes.append(track.last)  # It lasted, and passed by itself: the lights were off.
+    elif learn:
+        scenes.append(window)
+    else:
+        unlike = track.unlike + 1
+        nearest = min(differences, key=len)
+        found = tuple(nearest) if unlike >= WINDOWS_IN_A_ROW else ()
+        since = track.unlike_since if track.unlike else now
+        return Track(track.scenes, last=window, unlike=unlike, unlike_since=since, found=found)
+    if len(scenes) > MOST_SCENES:
+        scenes.remove(min(scenes[:-1], key=lambda it: it.summarised))
+    return Track(tuple(scenes), last=window)
+
+
+def _chance(first: int, second: int) -> float:
+    return _KOLMOGOROV * math.sqrt(1 / first + 1 / second)
+
+
+def _largest_gap(a: Mapping[int, int], b: Mapping[int, int]) -> float:
+    """The Kolmogorov-Smirnov distance, positive where `b` lies lower.
+
+    A fixed camera's values lie so close together that any passer-by would move them all. So a
+    narrow `a` is taken to be as wide as `LEEWAY`.
+    """
+    centre = mean_bin(a)
+    spread = math.sqrt(sum(n * (at - centre) ** 2 for at, n in a.items()) / sum(a.values()))
+    slack = max(0, round(max(LEEWAY * centre, LEAST_LEEWAY) - 1.5 * spread))
+    bins = range(min(*a, *b, 255), max(*a, *b, 0) + 1)
+    ours, theirs = (
+        list(accumulate(it.get(at, 0) / total for at in bins))
+        for it, total in ((a, sum(a.values())), (b, sum(b.values())))
+    )
+    lower, higher = (
+        max([0, *(here - there for here, there in zip(first, second[slack:], strict=False))])
+        for first, second in ((theirs, ours), (ours, theirs))
+    )
+    return lower if lower >= higher else -higher

@@ -1,0 +1,166 @@
+"""Telemetry added up. Any two Stats merge, whether of periods, devices or whole fleets. No I/O."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import msgspec
+
+from edgefleet_ota.summary import LOOKS, Summary
+from edgefleet_ota.telemetry import Feedback, Metrics, Outcome, count_errors, milliseconds_of
+
+KEPT_CLASSES = 128
+LONG_WAIT_SECONDS = 5
+_MERGED_AT_ONCE = 100
+_SUMS = (
+    "periods",
+    "requests",
+    "errors",
+    "delayed",
+    "summarised",
+    "labelled",
+    "correct",
+    "scans",
+    "found",
+    "found_squared",
+)
+_HISTOGRAMS = ("latency", "model_latency", "classes", "confidence")
+
+Key = TypeVar("Key")
+Counts = dict[int, int]
+
+
+class Stats(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Pages show what callers got: `calls`, `unanswered` and `by_outcome`.
+
+    Gates judge a release by its own runs, `requests` and `errors`. Those leave out what was refused
+    or was bad input, and take in a failure that another release covered.
+    """
+
+    periods: int = 0  # Reports. Requests within one are not independent evidence.
+    requests: int = 0
+    errors: int = 0
+    outcomes: dict[str, int] | None = None  # Read it through `by_outcome`.
+    delayed: int = 0  # Answered, after LONG_WAIT_SECONDS or more in the queue.
+    latency: Counts = {}
+    model_latency: Counts = {}
+    memory_bytes: int = 0  # The most.
+    summarised: int = 0
+    classes: Counts = {}
+    confidence: Counts = {}
+    looks: dict[str, Counts] = {}
+    labelled: int = 0
+    correct: int = 0
+    # Summaries that count detections, and the sums of their detections per frame and its square.
+    scans: int = 0
+    found: float = 0
+    found_squared: float = 0
+
+    @property
+    def by_outcome(self) -> Mapping[str, int]:
+        """0.1.0 reported and stored only runs, which then stand for the requests."""
+        if self.outcomes is not None:
+            return self.outcomes
+        runs = {Outcome.ANSWERED: self.requests - self.errors, Outcome.FAILED: self.errors}
+        return {outcome.value: count for outcome, count in runs.items() if count}
+
+    @property
+    def calls(self) -> int:
+        return sum(self.by_outcome.values())
+
+    @property
+    def unanswered(self) -> int:
+        return count_errors(self.by_outcome)
+
+    @property
+    def busy_seconds(self) -> float:
+        return sum(milliseconds_of(at) * count for at, count in self.model_latency.items()) / 1000
+
+
+def stats_of(record: Metrics | Feedback | Summary) -> Stats:
+    if isinstance(record, Feedback):
+        return Stats(labelled=record.labelled, correct=min(record.correct, record.labelled))
+    if isinstance(record, Summary):
+        looks = {name: counts for name, counts in record.looks.items() if counts and name in LOOKS}
+        rate = round((record.found or 0) / max(record.samples, 1), 4)
+        return Stats(
+            scans=int(record.found is not None),
+            found=rate,
+            found_squared=round(rate**2, 8),
+            summarised=record.samples,
+            classes=record.classes,
+            confidence=record.confidence,
+            looks=looks,
+        )
+    return msgspec.structs.replace(
+        merged(map(stats_of, summaries_of(record).values())),
+        periods=int(record.requests > 0),
+        requests=record.requests,
+        errors=min(record.errors, record.requests),
+        outcomes=None if record.outcomes is None else _known(record.outcomes),
+        delayed=sum(
+            count
+            for at, count in record.stages.get("queue", {}).items()
+            if milliseconds_of(at) >= 1000 * LONG_WAIT_SECONDS
+        ),
+        latency=record.latency,
+        model_latency=record.stages.get("model", record.latency),
+        memory_bytes=record.memory_bytes,
+    )
+
+
+def _known(outcomes: Mapping[str, int]) -> dict[str, int]:
+    """One that a later version adds counts as a failure, so a device cannot swell the totals."""
+    known, names = Counter[str](), {it.value for it in Outcome}
+    for outcome, count in outcomes.items():
+        known[outcome if outcome in names else Outcome.FAILED.value] += count
+    return dict(known)
+
+
+def summaries_of(metrics: Metrics) -> dict[str, Summary]:
+    """By camera, and under "" for the API's callers."""
+    return {**({"": metrics.summary} if metrics.summary else {}), **metrics.cameras}
+
+
+def merged(parts: Iterable[Stats]) -> Stats:
+    first, *rest = list(parts) or [Stats()]
+    if not rest and len(first.classes) <= KEPT_CLASSES:
+        return first
+    total = msgspec.structs.asdict(first)
+    for name in _HISTOGRAMS:
+        total[name] = dict(total[name])
+    total["looks"] = looks = {name: dict(counts) for name, counts in first.looks.items()}
+    for part in rest:
+        for name in _SUMS:
+            total[name] += getattr(part, name)
+        for name in _HISTOGRAMS:
+            _add(total[name], getattr(part, name))
+        for name, counts in part.looks.items():
+            _add(looks.setdefault(name, {}), counts)
+        total["memory_bytes"] = max(total["memory_bytes"], part.memory_bytes)
+    if first.outcomes is not None or any(part.outcomes is not None for part in rest):
+        total["outcomes"] = dict(first.by_outcome)
+        for part in rest:
+            _add(total["outcomes"], part.by_outcome)
+    if len(total["classes"]) > KEPT_CLASSES:
+        total["classes"] = dict(Counter(total["classes"]).most_common(KEPT_CLASSES))
+    return Stats(**total)
+
+
+def merged_by(keyed: Iterable[tuple[Key, Stats]]) -> dict[Key, Stats]:
+    """In little memory, however many there are."""
+    parts: dict[Key, list[Stats]] = defaultdict(list)
+    for key, stats in keyed:
+        parts[key].append(stats)
+        if len(parts[key]) == _MERGED_AT_ONCE:
+            parts[key] = [merged(parts[key])]
+    return {key: merged(it) for key, it in parts.items()}
+
+
+def mean_bin(counts: Mapping[int, int]) -> float:
+    return sum(at * count for at, count in counts.items()) / max(sum(counts.values()), 1)
+
+
+def _add(total: dict[Key, int], histogram: Mapping[Key, int]) -> None:
+    for at, count in histogram.items():  # Counter.update takes three times as long.
+        total[at] = total.get(at, 0) + count

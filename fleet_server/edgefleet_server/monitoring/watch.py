@@ -1,0 +1,120 @@
+"""Raises the alerts that follow from devices' state, and closes them when it passes."""
+
+from collections.abc import Iterator
+
+from sqlmodel import col, select
+from sqlmodel.sql.expression import SelectOfScalar
+
+from edgefleet_ota.telemetry import Metrics, Vitals
+from edgefleet_server.devices import inventory
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.monitoring import drift
+from edgefleet_server.monitoring.alerts import raise_alert, resolve
+from edgefleet_server.monitoring.stats import stats_of, summaries_of
+from edgefleet_server.store.bulk import slices
+from edgefleet_server.store.tables.devices import Device
+from edgefleet_server.store.tables.registry import Artifact
+from edgefleet_server.store.tables.telemetry import Outage
+
+OFFLINE_SECONDS = 3600
+DEVICES_AT_ONCE = 25
+MOST_SOURCES = 32  # On one device: its models and its cameras.
+MUTED_SECONDS = 300
+HOT_CELSIUS, COOL_CELSIUS = 85, 75
+LOW_DISK_BYTES, ENOUGH_DISK_BYTES = 100 * 10**6, 200 * 10**6
+
+
+def watch_connections(fleet: Fleet) -> Iterator[None]:
+    """One short transaction at a time."""
+    with fleet.read() as work:
+        ids = () if work.is_settling else work.db.exec(_newly_missed(work)).all()
+    for some in slices(ids, DEVICES_AT_ONCE):
+        with fleet.write(devices=some) as work:
+            still = work.db.exec(_newly_missed(work).where(col(Device.id).in_(some))).all()
+            for device in inventory.load(work, still, Device.name, Device.status, Device.missed):
+                # One that reports by file has no connection to lose.
+                if device.status is None or device.status.connection != "file":
+                    device.missed = True
+                    raise_alert(work, "offline", "It has been offline for over an hour.", device)
+        yield
+
+
+def _newly_missed(work: Work) -> SelectOfScalar[str]:
+    return select(Device.id).where(
+        col(Device.revoked).is_(None),
+        col(Device.last_seen) < work.time.ago(OFFLINE_SECONDS),
+        Device.online_until <= work.now,
+        ~col(Device.missed),
+    )
+
+
+def mute(work: Work, device: Device) -> None:
+    """Dropping a flood still costs the server time, so the broker is told to refuse it."""
+    device.muted_until = work.now + MUTED_SECONDS
+    message = "It floods the broker with messages, so it is not heard for five minutes at a time."
+    raise_alert(work, "noisy", message, device)
+
+
+def note_return(work: Work, device: Device) -> None:
+    if device.missed:
+        device.missed = False
+        resolve(work, "offline", device)
+
+
+def watch_vitals(work: Work, device: Device, vitals: Vitals) -> None:
+    """The thresholds for raising and closing differ, so that an alert does not flap."""
+    sensor, celsius = max(vitals.celsius.items(), key=lambda it: it[1], default=("", 0.0))
+    if celsius >= HOT_CELSIUS:
+        raise_alert(
+            work, "hot", f"Its sensor {sensor} reads {celsius:.0f} °C.", device, lasting=True
+        )
+    elif celsius < COOL_CELSIUS:
+        resolve(work, "hot", device)
+    if (free := vitals.disk_free_bytes) < LOW_DISK_BYTES:
+        raise_alert(
+            work, "low_disk", f"It has {free / 1e6:.0f} MB of disk free.", device, lasting=True
+        )
+    elif free > ENOUGH_DISK_BYTES:
+        resolve(work, "low_disk", device)
+
+
+def watch_drift(work: Work, device: Device, at: float, metrics: Metrics) -> None:
+    summaries = summaries_of(metrics)
+    if not summaries or not work.look_up(
+        Artifact, (metrics.model, metrics.version, metrics.target)
+    ):
+        return
+    histories = dict(device.windows)
+    for camera, summary in summaries.items():
+        key = f"{metrics.model}/{camera}" if camera else metrics.model
+        now = drift.advance(histories.pop(key, None), metrics.version, stats_of(summary), at)
+        histories[key] = now
+        if now.drifting:
+            source = f"camera {camera}" if camera else "its callers"
+            said = f"What {metrics.model}:{metrics.version} gets from {source} has changed."
+            message = " ".join([said, *now.looks.found, *now.answers.found])
+            raise_alert(work, "drift", message, device, subject=key, lasting=True)
+    before, device.windows = _drifting(device), dict(list(histories.items())[-MOST_SOURCES:])
+    for key in before - (after := _drifting(device)):
+        resolve(work, "drift", device, subject=key if after else None)
+
+
+def _drifting(device: Device) -> set[str]:
+    return {key for key, history in device.windows.items() if history.drifting}
+
+
+def watch_fallbacks(work: Work, device: Device) -> None:
+    """From its latest status. The times are kept, for the report."""
+    models = device.status.models if device.status else {}
+    falling = {name: model for name, model in models.items() if model.fallback}
+    known = {it.model: it for it in work.rows.of(Outage, device.id) if it.ended is None}
+    for name in known.keys() - falling.keys():
+        known[name].ended = work.now
+        resolve(work, "fallback", device, subject=name if falling else None)
+    for name in falling.keys() - known.keys():
+        serving = falling[name].serving
+        version, target = (serving.version, serving.target) if serving else ("", "")
+        work.rows.add(
+            Outage(device=device.id, model=name, version=version, target=target, began=work.now)
+        )
+        raise_alert(work, "fallback", f"{name}: {falling[name].fallback}", device, subject=name)

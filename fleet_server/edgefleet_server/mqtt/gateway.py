@@ -1,0 +1,153 @@
+"""The server's connection to the broker.
+
+Statuses, telemetry and chunks have a lane each, so none holds up another. A message that finds
+its lane full, or its device past its allowance, is dropped, and the device repeats it.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import msgspec
+
+from edgefleet_ota.mqtt import Connection, retry_delay
+from edgefleet_ota.tls import client_context
+from edgefleet_ota.topics import Channel
+from edgefleet_server.errors import StoreError
+from edgefleet_server.fleet import Fleet
+from edgefleet_server.mqtt import objects, replies
+from edgefleet_server.mqtt.allowance import Allowances, Verdict
+from edgefleet_server.mqtt.lane import Lane, Message
+from edgefleet_server.mqtt.replies import Reply
+from edgefleet_server.registry.deltas import Deltas
+from edgefleet_server.replicas import Seat
+from edgefleet_server.trust.tls_files import TlsFiles
+from edgefleet_targets.errors import EdgefleetError
+
+log = logging.getLogger(__name__)
+
+KEEPALIVE_SECONDS = 20
+LINGER_SECONDS = 0.2
+CHUNKS_UNSENT = 16  # More would only fill the memory, and stand in the way of other replies.
+
+
+class Gateway:
+    def __init__(
+        self, fleet: Fleet, url: str, tls: TlsFiles, seat: Seat, heard: Callable[[], None]
+    ) -> None:
+        self._fleet, self._url, self._tls, self._seat, self._heard = fleet, url, tls, seat, heard
+        self._deltas = Deltas(fleet)
+        self._allowances = Allowances()
+        self._connection: Connection | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._stay_connected, name="broker link")
+        statuses = Lane("statuses", partial(self._converse, replies.to_statuses), LINGER_SECONDS)
+        reports = Lane("telemetry", partial(self._converse, replies.to_telemetry), LINGER_SECONDS)
+        self._lanes = {
+            Channel.STATUS: statuses,
+            Channel.GOODBYE: statuses,
+            Channel.TELEMETRY: reports,
+            Channel.FETCH: Lane("chunks", self._serve),
+        }
+        self.connected = threading.Event()
+        self.shut_out: frozenset[str] = frozenset()
+        self.flooding: set[str] = set()  # For the server to take out, and mute.
+        self.taken = dict.fromkeys(self._lanes, 0)
+        self.dropped = {"queue_full": 0, "rate_limit": 0}
+
+    @property
+    def queued(self) -> int:
+        return sum(map(len, set(self._lanes.values())))
+
+    def start(self) -> None:
+        for lane in set(self._lanes.values()):
+            lane.start()
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        for lane in set(self._lanes.values()):
+            lane.close()
+        self._deltas.close()
+
+    def notify(self, devices: Iterable[str]) -> None:
+        self._reply(replies.news(self._fleet, devices))
+
+    def _stay_connected(self) -> None:
+        failures = 0
+        while not self._stopping.wait(retry_delay(failures, 0.1, 10)):
+            name = self._seat.name
+            try:
+                identity = self._tls.client_of(name).read_text()
+                tls = client_context(self._tls.authority.read_text(), (identity, identity))
+                self._connection = connection = Connection(self._url, name, tls, self._enqueue)
+                connection.on_stray = self._is_allowed
+                connection.open(self._seat.subscription, KEEPALIVE_SECONDS)
+            except (EdgefleetError, OSError) as error:
+                if (failures := failures + 1) == 6:
+                    log.warning("%s Still trying.", error)
+                continue
+            failures = 0
+            self._fleet.listen_anew()
+            self.connected.set()
+            while not connection.lost.wait(0.1) and not self._stopping.is_set():
+                pass
+            self.connected.clear()
+            connection.close()
+
+    def _enqueue(self, device: str, channel: Channel, payload: bytes) -> None:
+        if device in self.shut_out or (lane := self._lanes.get(channel)) is None:
+            return
+        # A download may go as fast as its turns come, so a request costs only once it jostles.
+        jostling = lane.has_had_its_share(device)
+        free = channel is Channel.FETCH and not jostling
+        if not (free or self._is_allowed(device, len(payload))) or jostling:
+            self.dropped["rate_limit"] += 1
+        elif lane.offer(Message(device, channel, payload)):
+            self.taken[channel] += 1
+        else:
+            self.dropped["queue_full"] += 1
+
+    def _is_allowed(self, device: str, size: int) -> bool:
+        verdict = self._allowances.charge(device, size, time.monotonic())
+        if verdict is Verdict.FLOOD and device not in self.shut_out:
+            self.flooding.add(device)
+        return verdict is Verdict.TAKE
+
+    def _converse(
+        self, answer: Callable[[Fleet, list[Message]], list[Reply]], messages: list[Message]
+    ) -> None:
+        try:
+            self._reply(answer(self._fleet, messages))
+        except StoreError as error:
+            self._bear(error)
+        self._heard()
+
+    def _serve(self, messages: list[Message]) -> None:
+        try:
+            with self._fleet.read() as work:
+                answers = objects.answers(work, self._deltas, messages)
+                for count, (device, chunk) in enumerate(answers, 1):
+                    self._send(device, Channel.CHUNK, chunk.encode())
+                    if self._connection and count % CHUNKS_UNSENT == 0:
+                        self._connection.drain()
+        except StoreError as error:
+            self._bear(error)
+        if self._connection:
+            self._connection.drain()
+
+    def _bear(self, error: StoreError) -> None:
+        log.warning("%s Devices will repeat their messages.", error)
+        self._fleet.listen_anew()
+        self._stopping.wait(1)
+
+    def _reply(self, told: Iterable[Reply]) -> None:
+        for device, channel, document in told:
+            self._send(device, channel, msgspec.json.encode(document))
+
+    def _send(self, device: str, channel: Channel, payload: bytes) -> None:
+        if self._connection:
+            self._connection.send(device, channel, payload)

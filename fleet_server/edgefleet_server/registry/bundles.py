@@ -1,0 +1,111 @@
+"""Puts a release, and an assignment for each chosen device, into one file for a USB stick."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgefleet_ota.assignment import Order, Shadowing
+from edgefleet_ota.bundle import Index, Letter
+from edgefleet_ota.manifest import AGENT
+from edgefleet_ota.transfer import names
+from edgefleet_ota.trust.envelope import Validity
+from edgefleet_server.batches import in_batches
+from edgefleet_server.devices import assignments, inventory, telemetry
+from edgefleet_server.devices.placement import Placer
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.registry import ordered, releases
+from edgefleet_server.rollouts import replacing, unordered
+from edgefleet_server.rollouts.history import situation_of
+from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.rollouts.survey import Survey, survey
+from edgefleet_server.trust import repository
+
+SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
+
+
+@dataclass(frozen=True)
+class Contents:
+    index: Index
+    letters: dict[str, Letter]
+    objects: dict[str, bytes | Path]
+
+
+def pack(
+    fleet: Fleet,
+    audited: AbstractContextManager[Work],
+    name: str,
+    version: str,
+    plan: Plan,
+    seconds: float,
+) -> Contents:
+    """Each letter takes a sequence number, but devices that are online are told nothing."""
+    with fleet.read() as work:
+        _check(found := survey(work, name, version, plan))
+    with audited as work:
+        _note_export(work, found, seconds)
+    letters: dict[str, Letter] = {}
+    manifests: set[str] = set()
+
+    def write_letters(work: Work, ids: Sequence[str]) -> int:
+        more, theirs = _letters(work, found, ids)
+        letters.update(more)
+        manifests.update(theirs)
+        return len(more)
+
+    in_batches(fleet, [it.device for it in found.prospects if it.target], write_letters)
+    with fleet.write() as work:
+        return _contents(work, found, seconds, letters, manifests)
+
+
+def _check(found: Survey) -> None:
+    if found.model == AGENT:
+        raise ConflictError("A bundle cannot carry the agent. Install its wheel there with pip.")
+    found.require_sound()
+
+
+def _note_export(work: Work, found: Survey, seconds: float) -> None:
+    release = releases.check_installable(work, found.model, found.version)
+    release.exported_until = max(release.exported_until, work.now + seconds)
+
+
+def _letters(work: Work, found: Survey, ids: Sequence[str]) -> tuple[dict[str, Letter], set[str]]:
+    """Also the manifests that they name."""
+    name, version, plan = found.model, found.version, found.plan
+    placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
+    shadow = None if plan.min_agreement is None else Shadowing(plan.min_agreement, SHADOWED)
+    for device in inventory.load(work, ids):
+        if device.revoked or not (choices := placer.place(device).choices):
+            continue
+        situation = situation_of(work, device, name)
+        device.issued += 1
+        device.courses = device.courses | {name: unordered.with_export(situation, version)}
+        compare = replacing.comparing(situation, plan, found.comparisons, goes_first=True)
+        order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
+        ordered.record(work, device.id, name, order)
+        envelope = assignments.seal(work, device, device.issued, {name: order})
+        letters[device.id] = Letter(envelope, telemetry.last_receipt(device))
+        manifests |= {choice.manifest for choice in choices}
+    return letters, manifests
+
+
+def _contents(
+    work: Work, found: Survey, seconds: float, letters: dict[str, Letter], manifests: set[str]
+) -> Contents:
+    repository.stamp(work)  # Devices check the metadata as of the bundle's making.
+    validity = repository.sealed(work, Validity(int(work.time.trusted), int(work.now + seconds)))
+    hashes = {f.sha256 for it in manifests for f in releases.read_manifest(work, it).files}
+    files = {names.file(sha256): work.blobs.path(sha256) for sha256 in sorted(hashes | manifests)}
+    index = Index(found.model, found.version, validity)
+    return Contents(index, letters, {**_metadata(work), **files})
+
+
+def _metadata(work: Work) -> dict[str, bytes]:
+    texts = {names.metadata("timestamp"): repository.newest_text(work, "timestamp")}
+    for role in ("snapshot", "targets"):
+        version = repository.newest(work, role).version
+        texts[names.metadata(role, version)] = repository.newest_text(work, role)
+    for version, text in enumerate(repository.roots_from(work, 1), start=1):
+        texts[names.metadata("root", version)] = text
+    return {name: text.encode() for name, text in texts.items()}

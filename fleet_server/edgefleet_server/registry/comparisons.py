@@ -1,0 +1,102 @@
+"""Compares two published releases: as the builder found them, or else from what they recorded."""
+
+from functools import lru_cache
+
+import msgspec
+from pydantic import BaseModel
+
+from edgefleet_ota.comparison import Comparison, Outcome, Subject
+from edgefleet_ota.comparison.contract import Side
+from edgefleet_ota.formats import decode
+from edgefleet_ota.manifest import AGENT, File, parse_manifest
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Work
+from edgefleet_server.registry.releases import artifacts_of, find_release
+from edgefleet_server.store.blobs import Blobs
+from edgefleet_server.store.tables.registry import BuilderComparison
+from edgefleet_targets.errors import InputError, TooLargeError
+
+MAX_FILE_BYTES = 32 * 2**20  # Of labels, or of recorded answers.
+
+
+class CheckView(BaseModel):
+    subject: Subject
+    outcome: Outcome
+    sentence: str
+
+
+class ComparisonView(BaseModel):
+    old: str
+    new: str
+    checks: list[CheckView]
+    refused: bool = False  # Unless its changes are accepted.
+    samples: int = 0
+    agreement: float | None = None
+    settled_by_labels: bool = False
+    mends_labels: bool = False
+    confidence_fall: float = 0
+    detections_factor: float = 1
+
+
+def view(found: Comparison) -> ComparisonView:
+    return ComparisonView(**msgspec.to_builtins(found), refused=bool(found.objections))
+
+
+def compare(work: Work, name: str, old: str, new: str) -> Comparison:
+    if name == AGENT:
+        raise InputError("Only the releases of a model can be compared.")
+    for version in (old, new):
+        if find_release(work, name, version).collected:
+            raise ConflictError(f"The files of {name}:{version} were collected.")
+    if kept := work.db.get(BuilderComparison, (name, new, old)):
+        return kept.found
+    earlier = {it.target: it.manifest for it in artifacts_of(work, name, old)}
+    plainest = list(earlier.values())[-1]
+    pairs = (
+        (earlier.get(it.target, plainest), it.manifest) for it in artifacts_of(work, name, new)
+    )
+    return _compare(work.blobs, tuple(pairs))
+
+
+def keep(work: Work, name: str, found: Comparison) -> None:
+    for version in (found.old, found.new):
+        find_release(work, name, version)
+    work.db.merge(BuilderComparison(name=name, version=found.new, old=found.old, found=found))
+
+
+def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:
+    """Empty if it has none, or the server no longer holds them."""
+    if (key := (labels_of, name, version)) not in work.remembered:
+        artifacts = artifacts_of(work, name, version) if name != AGENT else []
+        work.remembered[key] = _labels(work.blobs, artifacts[0].manifest) if artifacts else ()
+    labels: tuple[str, ...] = work.remembered[key]
+    return labels
+
+
+@lru_cache(maxsize=256)  # A file never changes under its hash.
+def _compare(blobs: Blobs, pairs: tuple[tuple[str, str], ...]) -> Comparison:
+    from edgefleet_ota.comparison import verdict  # On use, as it brings NumPy.
+    from edgefleet_ota.comparison.recorded import RecordedAnswers
+
+    def recorded(side: Side) -> RecordedAnswers | None:
+        file = side.manifest.recorded_answers
+        return decode(_read(blobs, file), RecordedAnswers, "recorded answers") if file else None
+
+    sides = ((_side(blobs, old), _side(blobs, new)) for old, new in pairs)
+    return verdict.worst(verdict.compare(a, b, (recorded(a), recorded(b))) for a, b in sides)
+
+
+def _side(blobs: Blobs, sha256: str) -> Side:
+    return Side(parse_manifest(blobs.path(sha256).read_bytes()), _labels(blobs, sha256))
+
+
+@lru_cache(maxsize=64)
+def _labels(blobs: Blobs, manifest: str) -> tuple[str, ...]:
+    file = parse_manifest(blobs.path(manifest).read_bytes()).labels
+    return tuple(_read(blobs, file).decode(errors="replace").splitlines()) if file else ()
+
+
+def _read(blobs: Blobs, file: File) -> bytes:
+    if file.size > MAX_FILE_BYTES:
+        raise TooLargeError(f"{file.path} is past the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    return blobs.path(file.sha256).read_bytes()

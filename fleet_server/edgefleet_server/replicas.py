@@ -1,0 +1,69 @@
+"""A server's place among the replicas of its fleet.
+
+Each replica holds a numbered seat, which gives it a name at the broker. One also leads: it judges
+rollouts, tidies and posts webhooks. Both are locks of a PostgreSQL session, so they end with their
+holder. Leading only saves work. What must happen once does so because writers take turns.
+"""
+
+from sqlalchemy import Connection, func, select
+from sqlalchemy.exc import DBAPIError
+
+from edgefleet_ota.topics import SERVER_ID, uplink
+from edgefleet_server.errors import StoreError
+from edgefleet_server.settings import MAX_REPLICAS, REPLICA_NAMES, Settings
+from edgefleet_server.store.database import Database
+from edgefleet_server.store.postgres import FIRST_SEAT_LOCK, LEADER_LOCK
+from edgefleet_targets.errors import EdgefleetError
+
+
+class Seat:
+    """That of a server without replicas."""
+
+    name = SERVER_ID
+    subscription = uplink()
+    leads = True
+
+    def hold(self) -> None:
+        """Call it often. It needs no holding here."""
+
+    def close(self) -> None:
+        """There is nothing to give up."""
+
+
+class ReplicaSeat(Seat):
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._session: Connection | None = None
+        self._number = 0
+        self.leads = False
+        self.subscription = f"$share/{settings.share_name}/{uplink()}"
+
+    def hold(self) -> None:
+        """After a lost session it takes the same seat if it can. It leads once nobody else does."""
+        try:
+            if self._session is None:
+                self._sit_down()
+            self.leads = self._lock(LEADER_LOCK)
+        except DBAPIError as error:
+            self.close()
+            raise StoreError(f"Cannot hold a replica's seat in {self._database.name}.") from error
+
+    def close(self) -> None:
+        self.leads, session, self._session = False, self._session, None
+        if session:
+            session.invalidate()  # In the pool it would keep its locks.
+            session.close()
+
+    def _sit_down(self) -> None:
+        self._session = self._database.engine.connect()
+        for number in (self._number, *range(MAX_REPLICAS)):
+            if self._lock(FIRST_SEAT_LOCK + number):
+                self._number, self.name = number, REPLICA_NAMES[number]
+                return
+        self.close()
+        raise EdgefleetError(f"The fleet has {MAX_REPLICAS} replicas already, which is the limit.")
+
+    def _lock(self, key: int) -> bool:
+        assert self._session is not None
+        with self._session.begin():
+            return bool(self._session.scalar(select(func.pg_try_advisory_lock(key))))

@@ -1,0 +1,49 @@
+"""Who is in a rollout: those selected at its start, and those that come to match it later."""
+
+from sqlmodel import select
+
+from edgefleet_server.devices import inventory, labels
+from edgefleet_server.devices.placement import POWER_LABEL
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Work
+from edgefleet_server.monitoring.alerts import resolve
+from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.rollouts.reconciler import reconcile_all
+from edgefleet_server.store.tables.devices import Device, Group
+from edgefleet_server.store.tables.rollouts import Rollout
+
+
+def catch_up(work: Work, device: Device) -> None:
+    """After it has enrolled, or its name, labels or hardware have changed."""
+    reconcile_all(work, device)
+
+
+def deciding_labels(work: Work) -> set[str]:
+    """The keys of the labels that can change what a device should run."""
+    keys = {POWER_LABEL, *labels.restricting_keys(work)}
+    for selector in work.db.exec(select(Group.select)):
+        keys.update(selector)
+    for rollout in work.db.exec(select(Rollout)):
+        keys.update(rollout.plan.select, rollout.rollback_group or ())
+    return keys
+
+
+def approve(work: Work, device: Device) -> None:
+    device.approved = True
+    resolve(work, "approval", device)
+    catch_up(work, device)
+
+
+def selected(work: Work, plan: Plan) -> list[str]:
+    """The ids of at least one, in the order of their names."""
+    if ids := inventory.select_ids(work, plan.select, plan.group):
+        return ids
+    wanted = [
+        *map("=".join, plan.select.items()),
+        *([f"the group {plan.group}"] if plan.group else []),
+    ]
+    if wanted:
+        raise ConflictError(
+            f"No device matches {' and '.join(wanted)}. See `edgefleet device list`."
+        )
+    raise ConflictError("No device is enrolled. Start with `edgefleet token create`.")

@@ -1,0 +1,97 @@
+"""The loop that keeps rollouts moving. It judges from a snapshot, and writes only briefly."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from sqlmodel import col, or_, select
+
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.rollouts import pacing, progress, sweeps
+from edgefleet_server.rollouts.judge import Action
+from edgefleet_server.rollouts.states import State, Step
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+REST = 4  # Times as long as the judging took, so that a large fleet's devices get the processor.
+
+
+class Driver:
+    def __init__(self, fleet: Fleet, stopping: threading.Event) -> None:
+        self._fleet, self._stopping = fleet, stopping
+
+    def run_once(self) -> None:
+        """Returns when no sweep is left."""
+        while not self._stopping.is_set():
+            started = time.monotonic()
+            passed = judge_all(self._fleet)
+            rested = (now := time.monotonic()) + 0.05 + REST * (now - started)
+            swept = False
+            while not self._stopping.is_set() and (sweep := sweep_once(self._fleet)) is not None:
+                swept = True
+                if not sweep and time.monotonic() > max(rested, now + 1):
+                    break
+            if not swept:
+                self._rest(rested)
+            if not (swept or passed):
+                return
+
+    def _rest(self, until: float) -> None:
+        while (left := until - time.monotonic()) > 0 and not self._stopping.wait(min(left, 0.25)):
+            with self._fleet.read() as work:
+                if sweeps.under_way(work):
+                    return
+
+
+def sweep_once(fleet: Fleet) -> bool | None:
+    """One batch. Whether it was urgent for devices that are online, or None if there is no work."""
+    with fleet.read() as work:
+        if not sweeps.under_way(work):
+            return None
+    with fleet.write() as work:
+        if (sweep := sweeps.next_sweep(work)) is None:
+            return None
+        sweeps.go_on(work, sweep)
+        return sweep.urgent and sweep.online_only
+
+
+def judge_all(fleet: Fleet) -> bool:
+    """True if a wave has passed, so that the next can be judged at once."""
+    with fleet.read() as work:
+        moving = _moving(work)
+    return sum(_move(fleet, it) for it in moving) > 0
+
+
+def _moving(work: Work) -> Sequence[int]:
+    reverting = col(Rollout.reverting) & (col(Rollout.state) != State.ROLLED_BACK)
+    unfinished = col(Member.state).in_([Step.PENDING, Step.WAITING])
+    late = select(Member.device).where(Member.rollout == Rollout.id, unfinished).exists()
+    followed = (col(Rollout.state) == State.COMPLETED) & late
+    query = select(Rollout.id).where(or_(Rollout.state == State.RUNNING, reverting, followed))
+    return work.db.exec(query.order_by(col(Rollout.id))).all()
+
+
+def _move(fleet: Fleet, rollout_id: int) -> bool:
+    with fleet.read() as work:
+        seen = work.db.get_one(Rollout, rollout_id)
+        paced = seen.plan.is_paced and seen.state in (State.RUNNING, State.COMPLETED)
+        turns = pacing.whose_turn(work, seen) if paced else None
+        ruling = progress.rule_on(work, seen) if seen.state == State.RUNNING else None
+        is_back = (
+            seen.reverting and seen.state != State.ROLLED_BACK and progress.is_back(work, seen)
+        )
+    if ruling or is_back:
+        with fleet.write() as work:
+            rollout = work.db.get_one(Rollout, rollout_id)
+            if _stage(rollout) != _stage(seen):  # An operator was quicker.
+                return False
+            if ruling:
+                progress.act_on(work, rollout, ruling)
+            else:
+                progress.end_rollback(work, rollout)
+    if turns:
+        pacing.give_turns(fleet, seen, turns)
+    return bool(ruling and ruling.action is Action.PASS)
+
+
+def _stage(it: Rollout) -> tuple[object, ...]:
+    return it.state, it.wave, it.soaking_since, it.rollback_tick, it.retry_tick, it.resume_tick

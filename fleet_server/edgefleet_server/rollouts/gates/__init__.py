@@ -1,0 +1,60 @@
+"""The tests between waves, for each target apart. No I/O.
+
+A device is compared with its own past, because sites differ. What the devices still on the old
+release did over the same time is then allowed for, because days differ too.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from edgefleet_ota.units import FACTOR_GATES
+from edgefleet_server.rollouts.gates import devices, quality, traffic
+from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Known, Observed
+from edgefleet_server.rollouts.plan import Finding, Plan, Thresholds
+
+# Each is given its threshold, and is not asked if that is off.
+_GATES: dict[str, Callable[[Cohort, float], Finding]] = {
+    "installs": devices.installs,
+    "silence": devices.silence,
+    "errors": traffic.errors,
+    "latency": traffic.latency,
+    "memory": traffic.memory,
+    "predictions": quality.predictions,
+    "confidence": quality.confidence,
+    "detections": quality.detections,
+    "accuracy": quality.accuracy,
+}
+_ON_COST = ("latency", "memory")
+_ON_ANSWERS = ("predictions", "confidence", "detections")
+
+
+def examine(
+    plan: Plan, wave: int, seen: Sequence[Observed], release: Known = NOTHING_KNOWN
+) -> list[Finding]:
+    """Every gate answers for every target. One with nothing to judge says so, and holds nothing."""
+    by_target = defaultdict(list)
+    for device in seen:
+        by_target[device.target].append(device)
+    findings = []
+    for target, members in sorted(by_target.items()):
+        cohort = Cohort(plan, wave, target, members, release)
+        installs, *others = (_ask(cohort, gate) for gate in _GATES)
+        findings += [installs, devices.agreement(cohort), traffic.samples(cohort), *others]
+    return findings
+
+
+def _ask(cohort: Cohort, gate: str) -> Finding:
+    plan, limit = cohort.plan, getattr(cohort.plan.gates, gate)
+    if gate == "accuracy" and (waiting := quality.too_few_labels(cohort)):
+        return waiting
+    if limit is None or (gate in FACTOR_GATES and not limit):
+        return cohort.not_judged(gate, "It is turned off.")
+    if gate != "installs" and not plan.watches_traffic:
+        return cohort.not_judged(gate, "This rollout watches no traffic.")
+    if gate != "installs" and not cohort.updated:
+        return cohort.not_judged(gate, f"No {cohort.target} device has switched yet.")
+    if gate in _ON_ANSWERS and plan.accept_changes and limit == getattr(Thresholds(), gate):
+        return cohort.not_judged(gate, "A change in its answers was accepted.")
+    if gate in _ON_COST and limit == getattr(Thresholds(), gate):
+        limit = round(limit * cohort.growth, 1)
+    return _GATES[gate](cohort, limit)

@@ -1,0 +1,146 @@
+"""One target's devices in a rollout, and the arithmetic that the gates share."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY
+from edgefleet_server.monitoring.stats import Stats, merged
+from edgefleet_server.rollouts.plan import Compared, Finding, Outcome, Plan
+from edgefleet_server.rollouts.states import Step
+
+# The gates look again after every report. A likelihood ratio stays valid however often one looks:
+# for a good release, it ever passes this with a chance of at most one in 2,000.
+CONVINCING = math.log(2000)
+FEWEST_CONTROLS = 2
+ENOUGH_FOR_ANY_SIGNAL = 400  # Answers on one device: a summary even if 16 cameras share them.
+
+
+@dataclass(frozen=True)
+class Observed:
+    name: str
+    target: str
+    wave: int
+    step: str
+    online: bool
+    reason: str = ""
+    silent: bool = False  # It spoke during this wave, and has been away for some minutes.
+    spoke: bool = True  # During this wave.
+    excused: bool = False  # An operator has accepted its failure.
+    compared: Compared | None = None
+    replaces: str | None = None  # The version that it had before.
+    past: Stats = field(default_factory=Stats)  # On the old release, before the rollout,
+    old: Stats = field(default_factory=Stats)  # and since it began.
+    new: Stats = field(default_factory=Stats)
+
+    @property
+    def is_compared(self) -> bool:
+        """It switched after it had compared enough of its callers' inputs."""
+        return self.step == Step.UPDATED and self.compared is not None and self.compared.is_enough
+
+    @cached_property
+    def before(self) -> Stats:
+        return (
+            merged([self.past, self.old]) if self.old.requests or self.old.labelled else self.past
+        )
+
+
+@dataclass(frozen=True)
+class Known:
+    """What the server knows of the release, before any device has run it."""
+
+    labels: Sequence[str] = ()
+    comparisons: Sequence[Comparison] = ()
+    # By old version and target: how many times as large its files are, at the same precision.
+    growth: Mapping[tuple[str, str], float] = field(default_factory=dict)
+
+
+NOTHING_KNOWN = Known()
+
+
+@dataclass(frozen=True)
+class Cohort:
+    plan: Plan
+    wave: int
+    target: str
+    members: Sequence[Observed]
+    release: Known
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        """With the release that most of these devices had."""
+        replaced = Counter(it.replaces for it in self.members if it.replaces).most_common(1)
+        found = (it for it in self.release.comparisons for old, _ in replaced if it.old == old)
+        return next(found, None)
+
+    @property
+    def growth(self) -> float:
+        """A larger model, which labels show to be no worse, was meant to cost that much more."""
+        found = self.comparison
+        if not (found and found.settled_by_labels):
+            return 1
+        return max(1, self.release.growth.get((found.old, self.target), 1))
+
+    def not_judged(self, gate: str, why: str) -> Finding:
+        return Finding(gate, self.target, "not judged", why)
+
+    def lacking(self, gate: str, signal: str, has: Callable[[Stats], object]) -> Finding:
+        """For a gate that no device can show both before and after."""
+        earlier = [it for it in self.updated if has(it.before)]
+        if not earlier:
+            return self.not_judged(gate, f"There are no {signal} from before to compare with.")
+        most = max(it.new.requests - it.new.errors for it in earlier)
+        if most >= ENOUGH_FOR_ANY_SIGNAL:
+            said = f"On {self.target} it gives no {signal}, and the old release did."
+            return Finding(gate, self.target, "fail", said, samples=most)
+        if self.plan.min_samples < FEWEST_IN_A_SUMMARY:  # The operator wants no more waiting.
+            return self.not_judged(gate, f"It has had too few requests to give {signal}.")
+        return Finding(gate, self.target, "wait", f"Waiting for {signal} on {self.target}.")
+
+    @cached_property
+    def updated(self) -> list[Observed]:
+        return [it for it in self.members if it.step == Step.UPDATED]
+
+    @cached_property
+    def controls(self) -> list[Observed]:
+        return [it for it in self.members if it.step == Step.PENDING]
+
+    @cached_property
+    def new(self) -> Stats:
+        return merged(it.new for it in self.updated)
+
+    def pairs(self, enough: Callable[[Stats], object]) -> list[tuple[Stats, Stats]]:
+        """Before and after, for each updated device that has enough of both."""
+        return [(it.before, it.new) for it in self.updated if enough(it.before) and enough(it.new)]
+
+    def trend(
+        self, enough: Callable[[Stats], object], change: Callable[[Stats, Stats], float]
+    ) -> float | None:
+        """The median change among the devices that were left alone."""
+        changes = [
+            change(it.past, it.old) for it in self.controls if enough(it.past) and enough(it.old)
+        ]
+        return statistics.median(changes) if len(changes) >= FEWEST_CONTROLS else None
+
+
+def weigh(hits: float, trials: float, usual: float, bad: float) -> Outcome:
+    """Wald's sequential test of a rate. It passes while `usual` explains the hits better."""
+    usual = min(max(usual, 1e-6), 0.99)
+    bad = min(max(bad, usual * 1.001), 0.999)
+    ratio = hits * math.log(bad / usual) + (trials - hits) * math.log((1 - bad) / (1 - usual))
+    return "fail" if ratio > CONVINCING else "wait" if ratio > 0 else "pass"
+
+
+def verdict(sentence: str, outcome: Outcome) -> str:
+    return f"{sentence} More requests must settle it." if outcome == "wait" else sentence
+
+
+def names(devices: Sequence[Observed]) -> str:
+    """Devices that are alike may all stand under two names."""
+    some = list(dict.fromkeys(it.name for it in devices[:100]))[:3]
+    more = len(devices) - len(some)
+    return ", ".join(some) + f" and {more} more" * (more > 0)

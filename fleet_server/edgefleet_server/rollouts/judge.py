@@ -1,0 +1,111 @@
+"""Decides what a running rollout does next. A pure function of the plan and the evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from edgefleet_ota.units import duration
+from edgefleet_server.rollouts.gates import examine
+from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Known, Observed, names
+from edgefleet_server.rollouts.plan import Finding, Plan
+from edgefleet_server.rollouts.states import UNFINISHED, Step
+
+MOST_WITNESSES = 3  # For a target whose devices fall silent, before anything is known.
+
+
+class Action(Enum):
+    WAIT = "wait"
+    SOAK = "soak"  # Wait, with the soak's clock running.
+    PASS = "pass"
+    HALT = "halt"
+
+
+@dataclass(frozen=True)
+class Ruling:
+    action: Action
+    sentence: str
+    findings: tuple[Finding, ...]
+    recruits: tuple[str, ...] = ()  # Devices to bring forward into this wave.
+    idle: tuple[str, ...] = ()  # Devices that need shadow no longer.
+
+
+def judge(
+    plan: Plan,
+    seen: Sequence[Observed],
+    wave: int,
+    *,
+    last: bool,
+    soaked: float,
+    release: Known = NOTHING_KNOWN,
+) -> Ruling:
+    """An offline device holds up only the last wave, or one where its target is unproven.
+
+    Nor does one that lacks the traffic to finish shadowing, once another of its target has.
+    """
+    findings = tuple(examine(plan, wave, seen, release))
+    if failed := _sentences(findings, "fail"):
+        return Ruling(Action.HALT, " ".join(failed), findings)
+
+    if heirs := _heirs(seen, wave):
+        sentence = f"Trying {names(heirs)}, as the devices that were to go first have dropped out."
+        return Ruling(Action.WAIT, sentence, findings, tuple(it.name for it in heirs))
+
+    proven = {it.target for it in seen if it.step == Step.UPDATED}
+    spared = set() if plan.shadow else {it.target for it in seen if it.is_compared}
+    idle = [it for it in seen if it.step == Step.SHADOWING and it.target in spared]
+    unfinished = [
+        it
+        for it in seen
+        if it.wave <= wave
+        and it.step in UNFINISHED
+        and not (it.step == Step.SHADOWING and it.target in spared)
+    ]
+    if awaited := [it for it in unfinished if it.online or it.target not in proven]:
+        return Ruling(Action.WAIT, _waiting_for(awaited), findings)
+    if recruits := _recruits(seen, wave, findings):
+        sentence = f"Trying {names(recruits)} too, to tell a power cut from a bad release."
+        return Ruling(Action.WAIT, sentence, findings, tuple(it.name for it in recruits))
+
+    lacking = _sentences(findings, "wait")
+    if soaked < plan.soak_seconds:
+        lacking.insert(0, f"The wave soaks for {duration(plan.soak_seconds)}.")
+    if idle and not lacking:
+        sentence = f"{names(idle)} had too few inputs to compare it, and will follow the others."
+        return Ruling(Action.SOAK, sentence, findings, idle=tuple(it.name for it in idle))
+    if last and unfinished:
+        lacking.append(_waiting_for(unfinished))
+    if lacking:
+        return Ruling(Action.SOAK, " ".join(lacking), findings)
+    passed = sum(it.outcome == "pass" for it in findings)
+    others = f", and {len(findings) - passed} could not be judged" * (passed < len(findings))
+    return Ruling(Action.PASS, f"Wave {wave + 1} passed {passed} of its checks{others}.", findings)
+
+
+def _sentences(findings: Sequence[Finding], outcome: str) -> list[str]:
+    return list(dict.fromkeys(it.sentence for it in findings if it.outcome == outcome))[:2]
+
+
+def _heirs(seen: Sequence[Observed], wave: int) -> list[Observed]:
+    """A device for each target that no wave so far can try: a pin or a later rollout took it."""
+    trying = (Step.UPDATED, Step.FAILED, *UNFINISHED)
+    covered = {it.target for it in seen if it.wave <= wave and it.step in trying}
+    waiting = [it for it in seen if it.target not in covered and it.step == Step.PENDING]
+    best_last = sorted(waiting, key=lambda it: (it.online, -it.wave))
+    return list({it.target: it for it in best_last}.values())
+
+
+def _recruits(seen: Sequence[Observed], wave: int, findings: Sequence[Finding]) -> list[Observed]:
+    recruits = []
+    for target in (it.target for it in findings if it.gate == "silence" and it.outcome == "wait"):
+        kin = [it for it in seen if it.target == target]
+        tried = [it for it in kin if it.wave == wave and it.step == Step.UPDATED]
+        if len(tried) < MOST_WITNESSES and all(it.silent or it.online for it in tried):
+            recruits += [
+                it for it in kin if it.wave > wave and it.online and it.step == Step.PENDING
+            ][:1]
+    return recruits
+
+
+def _waiting_for(devices: Sequence[Observed]) -> str:
+    offline = "" if any(it.online for it in devices) else ", offline"
+    return f"Waiting for {names(devices)}{offline}. {devices[0].reason}".strip()

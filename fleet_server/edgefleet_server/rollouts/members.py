@@ -1,0 +1,53 @@
+"""The devices in a rollout."""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement
+from sqlmodel import col, func, select
+
+from edgefleet_ota.messages import Installed
+from edgefleet_server.fleet import Work
+from edgefleet_server.rollouts.states import Step
+from edgefleet_server.store.tables.devices import Device
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+
+def members_of(work: Work, rollout: Rollout, page: slice) -> list[tuple[Member, Device]]:
+    query = select(Member, Device).join(Device).where(Member.rollout == rollout.id)
+    query = query.order_by(Device.name, Device.id).slice(page.start, page.stop)
+    return list(work.db.exec(query)) if page.stop > page.start else []
+
+
+def count(work: Work, rollout: Rollout, *conditions: Any) -> int:
+    query = select(func.count()).select_from(Member).join(Device)
+    return work.db.exec(query.where(Member.rollout == rollout.id, *conditions)).one()
+
+
+def has_any(work: Work, rollout: Rollout, *conditions: Any) -> bool:
+    query = select(Member.device).where(Member.rollout == rollout.id, *conditions)
+    return work.db.exec(query.limit(1)).first() is not None
+
+
+def at(*steps: Step) -> ColumnElement[bool]:
+    return col(Member.state).in_(steps)
+
+
+def settle(member: Member, step: Step, reason: str = "") -> None:
+    if (member.state, member.reason) != (step.value, reason):
+        member.state, member.reason = step.value, reason
+
+
+def note_before(member: Member, installed: Installed | None, version: str) -> None:
+    if installed and (installed.version != version or member.before is None):
+        member.before = installed
+
+
+def has_refused(member: Member) -> bool:
+    """Whether the device failed the release, and is not just unable to leave it."""
+    return member.state == Step.FAILED and not member.arrived
+
+
+def join_last_wave_if_skipped(member: Member, rollout: Rollout) -> None:
+    """A device that was skipped was counted into no wave, so it joins the last."""
+    if member.state == Step.SKIPPED:
+        member.wave = rollout.waves - 1

@@ -1,0 +1,120 @@
+"""Gives a device the order that takes it to what it should run, unless it has that order."""
+
+from msgspec.structs import replace
+from sqlmodel import col, select
+
+from edgefleet_ota.assignment import Choice, Limits, Order
+from edgefleet_server.devices import assignments
+from edgefleet_server.devices.placement import MAX_CHOICES
+from edgefleet_server.fleet import Work
+from edgefleet_server.rollouts import replacing
+from edgefleet_server.rollouts.history import place
+from edgefleet_server.rollouts.members import (
+    at,
+    join_last_wave_if_skipped,
+    note_before,
+    settle,
+)
+from edgefleet_server.rollouts.reports import installing_member
+from edgefleet_server.rollouts.rule import Wish
+from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.rollouts.states import IN_FLIGHT, State, Step
+from edgefleet_server.store.tables.devices import Intent
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+_LOOKED_AT = 1000  # Of the devices that have compared a release, from the earliest waves.
+
+
+def has_failed(situation: Situation, intent: Intent) -> bool:
+    status = situation.status
+    return bool(status and status.attempt == intent.order.attempt and status.failure)
+
+
+def pursue(work: Work, situation: Situation, wish: Wish | None) -> None:
+    intent = assignments.intent_of(work, situation.device, situation.history.model)
+    ordered = intent.order.version if intent else None
+    live = intent is not None and not has_failed(situation, intent)
+    if wish and wish.installs and wish.rollout:
+        member = situation.members[wish.rollout.id]
+        if intent and member is installing_member(situation, intent) and member.state in IN_FLIGHT:
+            if member.wave < wish.rollout.wave or wish.rollout.state == State.COMPLETED:
+                end_shadowing(work, situation, intent)
+        else:
+            _install(work, situation, wish.rollout, member)
+    elif wish and wish.version != situation.serving:
+        status = situation.status
+        by_a_bundle = not intent and status and status.wanted == wish.version and not status.failure
+        if not (by_a_bundle or (live and ordered == wish.version)):
+            _go_to(work, situation, wish, situation.serving)
+    elif intent and ordered not in (None, situation.serving) and (live or situation.is_pinned):
+        serving = situation.serving
+        # It may have switched already, and must then not wait to be heard before it goes back.
+        if serving and situation.is_taken_back(ordered) and not situation.is_taken_back(serving):
+            _go_to(work, situation, wish or Wish(serving), ordered)
+        else:
+            _give(work, situation, Order(0), intent.rollout)
+
+
+def end_shadowing(work: Work, situation: Situation, intent: Intent) -> None:
+    """It need wait no longer for live inputs. A floor that the operator named still holds."""
+    order, member = intent.order, installing_member(situation, intent)
+    if member and order.compare and order.compare.samples and not order.shadow:
+        order = replace(order, compare=replace(order.compare, samples=0))
+        _give(work, situation, order, intent.rollout)
+        settle(member, Step.WAITING)
+
+
+def _install(work: Work, situation: Situation, rollout: Rollout, member: Member) -> None:
+    device, plan = situation.device, rollout.plan
+    choices = place(work, device, rollout.model, rollout.version, rollout).choices
+    join_last_wave_if_skipped(member, rollout)
+    member.target, member.compared, member.ordered = choices[0].target, None, True
+    note_before(member, device.serving(rollout.model), rollout.version)
+    first = _goes_first(work, rollout, member)
+    compare = replacing.comparing(situation, plan, rollout.comparisons, goes_first=first)
+    order = Order(0, rollout.version, choices, plan.device_limits, False, plan.shadow, compare)
+    _give(work, situation, order, rollout.id)
+    settle(member, Step.WAITING)
+
+
+def _go_to(work: Work, situation: Situation, wish: Wish, leaving: str | None) -> None:
+    """To a release that has proved itself, which is therefore compared with nothing."""
+    device, model = situation.device, situation.history.model
+    had = [it.before for it in situation.members.values()]
+    had += [device.serving(model)]
+    # The artifact that it had comes first: it may still hold that one, and download nothing.
+    own = [Choice(it.target, it.manifest) for it in had[::-1] if it and it.version == wish.version]
+    others = place(work, device, model, wish.version, None).choices
+    choices = tuple(dict.fromkeys((*own[:1], *others)))[:MAX_CHOICES]
+    back = situation.is_taken_back(leaving)
+    undone = [
+        it.id
+        for it in situation.history.rollouts.values()
+        if back and it.version == leaving and it.id in situation.members
+    ]
+    limits = wish.rollout.plan.device_limits if wish.rollout else Limits()
+    order = Order(0, wish.version, choices, limits, rollback=back)
+    _give(work, situation, order, undone[0] if undone else None)
+
+
+def _goes_first(work: Work, rollout: Rollout, member: Member) -> bool:
+    """Whether it must judge the release by its own callers' inputs.
+
+    The first wave does. So does a later one, if no device of its target has: the first may have
+    had no release to compare with, or an agent that cannot.
+    """
+    if rollout.state == State.COMPLETED or member.wave == 0:
+        return rollout.state != State.COMPLETED
+    if (key := (_goes_first, rollout.id, rollout.wave, member.target)) not in work.remembered:
+        query = select(col(Member.compared)).filter_by(rollout=rollout.id, target=member.target)
+        query = query.where(at(Step.UPDATED), col(Member.compared).is_not(None))
+        found = work.db.exec(query.order_by(col(Member.wave)).limit(_LOOKED_AT))
+        work.remembered[key] = not any(it and it.is_enough for it in found)
+    return bool(work.remembered[key])
+
+
+def _give(work: Work, situation: Situation, order: Order, rollout: int | None) -> None:
+    if member := situation.members.get(rollout or 0):
+        member.bytes_earlier = min(member.bytes_earlier + member.bytes_now, 2**53)
+        member.bytes_now = 0
+    assignments.give_order(work, situation.device, situation.history.model, order, rollout)

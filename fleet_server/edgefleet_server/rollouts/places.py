@@ -1,0 +1,218 @@
+"""Where a device stands in each rollout of a model, derived from the rule. No I/O.
+
+An install that has ended stays as history, until its release is taken back.
+"""
+
+from edgefleet_server.monitoring.stats import Stats
+from edgefleet_server.rollouts.members import has_refused, join_last_wave_if_skipped, settle
+from edgefleet_server.rollouts.ordering import has_failed
+from edgefleet_server.rollouts.rule import Wish, gives_way
+from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.rollouts.states import BYPASSED, IN_FLIGHT, OPEN, UNFINISHED, State, Step
+from edgefleet_server.store.tables.devices import Intent
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+NOTHING_EARLIER = "It has no earlier release to go back to, so it keeps serving this one."
+_PINNED = "It is pinned."
+_AGAIN = "A later rollout, pin or bundle has brought it again."
+_LATER = "A later rollout has it."
+
+
+def newcomer(rollout: Rollout, device: str) -> Member:
+    """Skipped, until the rule gives it a place."""
+    return Member(
+        rollout=rollout.id,
+        device=device,
+        wave=rollout.waves - 1,
+        state=Step.SKIPPED.value,
+        tick=rollout.member_tick,
+    )
+
+
+def to_join(situation: Situation, wish: Wish | None) -> list[Rollout]:
+    """Later rollouts that match it, the one that it follows, and a rollback that moves it."""
+    joining: list[Rollout] = []
+    if situation.serving and situation.is_taken_back(situation.serving):
+        joining += filter(None, [situation.rollback_of(situation.serving)])
+    if wish and wish.installs and wish.rollout:
+        joining.append(wish.rollout)
+    floor = _rank(situation, wish)
+    for rollout in situation.history.rollouts.values() if situation.device.approved else ():
+        if rollout.id <= floor:
+            break
+        if not situation.is_undone(rollout) and rollout.version not in situation.history.collected:
+            joining += [rollout] * situation.is_wanted_by(rollout)
+    return [it for it in {it.id: it for it in joining}.values() if it.id not in situation.members]
+
+
+def apply_verbs(situation: Situation) -> None:
+    """What `retry` and `resume` mean for this device, if it has not had that yet."""
+    for member in situation.members.values():
+        rollout = situation.history.rollouts[member.rollout]
+        if member.tick >= (latest := rollout.member_tick):
+            continue
+        if member.tick < rollout.retry_tick:
+            anew = member.tick < rollout.begun_tick == rollout.retry_tick
+            if anew or (member.state in (Step.FAILED, Step.SKIPPED) and not member.arrived):
+                join_last_wave_if_skipped(member, rollout)
+                settle(member, Step.PENDING)
+                member.arrived = member.ordered = False
+        silent = member.state == Step.UPDATED and not situation.online
+        member.excused = latest == rollout.resume_tick and (silent or member.state == Step.FAILED)
+        member.new, member.tick = Stats(), latest
+
+
+def derive(situation: Situation, wish: Wish | None, intent: Intent | None) -> None:
+    """After the device has been given its order."""
+    taken = False  # By a later rollout, which this one then gives way to.
+    for rollout in situation.history.rollouts.values():
+        chosen = wish is not None and wish.rollout is rollout
+        if member := situation.members.get(rollout.id):
+            if situation.is_undone(rollout):
+                settle(member, *_when_undone(situation, rollout, member, intent))
+            elif not member.arrived and not (chosen and wish and wish.installs):
+                _place_unfinished(situation, rollout, member, wish, taken=taken)
+                taken |= member.state in UNFINISHED and rollout.state in OPEN
+            elif member.state == Step.WAITING and (refusal := _refusal(situation)):
+                member.reason = refusal
+
+
+def _place_unfinished(
+    situation: Situation, rollout: Rollout, member: Member, wish: Wish | None, *, taken: bool
+) -> None:
+    if not situation.is_wanted_by(rollout):
+        if member.state in UNFINISHED:
+            why = "Its pin has ended." if rollout.is_pin else f"The rollout was {rollout.state}."
+            settle(member, Step.CANCELLED, why)
+    elif situation.is_pinned and not rollout.is_pin:
+        if member.state != Step.SUPERSEDED:
+            settle(member, Step.SKIPPED, _PINNED)
+    elif _comes_otherwise(situation, rollout, wish):
+        _place_as_brought(situation, rollout, member)
+    elif _is_outranked(situation, rollout, wish) or (taken and gives_way(rollout, member)):
+        if member.state != Step.SKIPPED or not member.reason or situation.has_left(rollout):
+            by_rollout = taken or (wish and wish.rollout and wish.rollout.id > rollout.id)
+            settle(member, Step.SUPERSEDED, _LATER if by_rollout else BYPASSED)
+    elif (
+        member.state not in UNFINISHED or situation.turn == rollout.id or _has_turn(rollout, member)
+    ):
+        _place_by_fitness(situation, rollout, member, wish)
+    elif member.state in IN_FLIGHT:
+        settle(member, Step.PENDING)
+
+
+def _comes_otherwise(situation: Situation, rollout: Rollout, wish: Wish | None) -> bool:
+    """Whether a bundle, or a way back from another release, gives it the rollout's own release."""
+    if wish is None or wish.installs or wish.version != rollout.version:
+        return False
+    if wish.rollout:
+        return wish.rollout is rollout and situation.serving == wish.version
+    return _rank(situation, wish) >= rollout.id
+
+
+def _place_as_brought(situation: Situation, rollout: Rollout, member: Member) -> None:
+    join_last_wave_if_skipped(member, rollout)
+    member.arrived = situation.serving == rollout.version
+    if member.arrived:
+        settle(member, Step.UPDATED)
+    else:
+        settle(member, Step.PROVING, "It is installing the release from a bundle.")
+
+
+def _place_by_fitness(
+    situation: Situation, rollout: Rollout, member: Member, wish: Wish | None
+) -> None:
+    if why := situation.why_unfit(rollout.version, rollout):
+        settle(member, Step.SKIPPED, why)
+        return
+    due = situation.is_due(rollout)
+    join_last_wave_if_skipped(member, rollout)
+    if wish and due:
+        settle(member, Step.WAITING, f"It first goes back to {wish.version}.")
+    elif member.state != Step.PENDING:
+        settle(member, Step.PENDING)
+
+
+def _has_turn(rollout: Rollout, member: Member) -> bool:
+    moving = rollout.state in (State.RUNNING, State.COMPLETED) and member.wave <= rollout.wave
+    return moving and (member.state in IN_FLIGHT or not rollout.plan.is_paced)
+
+
+def _rank(situation: Situation, wish: Wish | None) -> int:
+    """The latest rollout that the wish comes from, or stands over."""
+    if wish and wish.rollout:
+        return wish.rollout.id
+    found = (it.after for it in situation.course.found if wish and it.version == wish.version)
+    return max(found, default=0)
+
+
+def _is_outranked(situation: Situation, rollout: Rollout, wish: Wish | None) -> bool:
+    """By what the device should run, or by what it has made of the same release elsewhere."""
+    rollouts = situation.history.rollouts
+    if not (wish and wish.rollout is rollout) and _rank(situation, wish) >= rollout.id:
+        return True
+    return situation.has_left(rollout) or any(
+        it.rollout > rollout.id
+        and has_refused(it)
+        and rollouts[it.rollout].version == rollout.version
+        and not situation.is_undone(rollouts[it.rollout])
+        for it in situation.members.values()
+    )
+
+
+def _when_undone(
+    situation: Situation, rollout: Rollout, member: Member, intent: Intent | None
+) -> tuple[Step, str]:
+    step, status = Step(member.state), situation.status
+    refused = has_refused(member)
+    heard = intent is None or (status is not None and status.attempt >= intent.order.attempt)
+    if situation.serving == rollout.version:
+        return _still_serving(situation, rollout, member, intent)
+    if refused or (step == Step.SKIPPED and not member.ordered and not member.arrived):
+        return step, member.reason
+    if intent and intent.rollout == rollout.id and intent.order.rollback and not heard:
+        return Step.ROLLING_BACK, _refusal(situation)
+    if step in (Step.ROLLED_BACK, Step.CANCELLED, Step.SUPERSEDED) and member.reason != _AGAIN:
+        return step, member.reason
+    if not member.arrived:
+        return Step.CANCELLED, "It never got the release."
+    moved_on = any(
+        it.arrived and situation.history.rollouts[it.rollout].version == situation.serving
+        for it in situation.members.values()
+        if it.rollout > rollout.id
+    )
+    return (
+        (Step.SUPERSEDED, _LATER) if step == Step.UPDATED and moved_on else (Step.ROLLED_BACK, "")
+    )
+
+
+def _still_serving(
+    situation: Situation, rollout: Rollout, member: Member, intent: Intent | None
+) -> tuple[Step, str]:
+    member.arrived, status = True, situation.status
+    if not situation.is_taken_back(rollout.version):
+        return Step.SUPERSEDED, _AGAIN
+    ordered = intent.order.version if intent else None
+    leaving = intent if ordered and not situation.is_taken_back(ordered) else None
+    if leaving and not has_failed(situation, leaving):
+        why = status.delay.message if status and status.delay else _refusal(situation)
+        return Step.ROLLING_BACK, why
+    if leaving and status and status.failure:
+        why = status.failure.message
+        return Step.FAILED, f"It keeps serving this one, as {leaving.order.version} failed. {why}"
+    if (
+        situation.is_pinned
+        and rollout.version not in situation.history.withdrawn
+        and not rollout.is_pin
+    ):
+        return Step.SKIPPED, "It is pinned, so it keeps serving this one."
+    if not situation.is_allowed:
+        return Step.FAILED, "It keeps serving this one, as the model's restriction allows no other."
+    ours = status and status.wanted in (None, rollout.version)
+    why = status.failure.message if ours and status and status.failure else ""
+    return Step.FAILED, f"{why} {NOTHING_EARLIER}".strip()
+
+
+def _refusal(situation: Situation) -> str:
+    status = situation.device.status
+    return status.refusal.message if status and status.refusal else ""

@@ -1,0 +1,115 @@
+"""What an operator asks of a rollout, and the form of a gate's answer."""
+
+from typing import Literal
+
+import msgspec
+
+from edgefleet_ota.assignment import Limits, Shadowing
+from edgefleet_ota.messages import Agreement
+from edgefleet_ota.units import FACTOR_GATES
+from edgefleet_targets.errors import InputError
+
+FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
+
+Outcome = Literal["pass", "not judged", "wait", "fail"]
+OUTCOMES: tuple[Outcome, ...] = ("pass", "not judged", "wait", "fail")  # From best to worst.
+
+
+class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
+    """None turns a gate off. docs/rollouts.md says what each means."""
+
+    installs: float | None = 0.02
+    silence: float | None = 0.02
+    errors: float | None = 0.03
+    latency: float | None = 1.4
+    memory: float | None = 2.0
+    predictions: float | None = 0.3
+    confidence: float | None = 0.2
+    detections: float | None = 2.0
+    accuracy: float | None = 0.02
+
+    def in_words(self) -> dict[str, str]:
+        return {
+            gate: "off" if it is None else f"{it:g}" if gate in FACTOR_GATES else f"{100 * it:g}%"
+            for gate, it in msgspec.structs.asdict(self).items()
+        }
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    select: dict[str, str] = {}
+    group: str | None = None
+    waves: tuple[str, ...] = ("1", "25%", "100%")
+    soak_seconds: float = 600
+    min_samples: int = 200
+    min_labels: int = 0
+    min_agreement: float | None = None
+    accept_changes: bool = False
+    gates: Thresholds = Thresholds()
+    approve: bool = False
+    roll_back: bool = True
+    max_downloads: int | None = None
+    windows: tuple[str, ...] = ()
+    timezone: str = "UTC"
+    limits: Limits = Limits()
+
+    @property
+    def watches_traffic(self) -> bool:
+        """If not, a wave rests on the devices' own checks alone."""
+        return bool(self.soak_seconds or self.min_samples or self.min_labels)
+
+    @property
+    def waves_in_words(self) -> str:
+        rest = self.waves[-1].replace(" ", "") != "100%"
+        return ", then ".join([*self.waves, *["the rest"] * rest])
+
+    @property
+    def is_paced(self) -> bool:
+        return bool(self.windows or self.max_downloads)
+
+    @property
+    def shadow(self) -> Shadowing | None:
+        if self.min_agreement is None:
+            return None
+        return Shadowing(
+            self.min_agreement, min(self.min_samples or FEWEST_SHADOWED, MOST_SHADOWED)
+        )
+
+    @property
+    def device_limits(self) -> Limits:
+        return msgspec.structs.replace(self.limits, may_refuse=self.accept_changes)
+
+    def for_the_agent(self) -> "Plan":
+        """Requests are counted for models, so a wave of the agent must not wait for any."""
+        ours = Limits(
+            load_seconds=self.limits.load_seconds, reconnect_seconds=self.limits.reconnect_seconds
+        )
+        if self.shadow or self.min_labels or self.limits != ours:
+            raise InputError(
+                "Shadowing, labels, a trial's length and limits on requests or memory are for "
+                "models. Leave them out of a rollout of the agent."
+            )
+        return msgspec.structs.replace(self, min_samples=0)
+
+
+class Compared(msgspec.Struct, frozen=True):
+    """How one device's comparison with its old release stands."""
+
+    agreement: Agreement
+    refused: bool = False  # For its answers.
+
+    @property
+    def is_enough(self) -> bool:
+        """It has seen all the inputs that it waited for, or enough without waiting."""
+        return self.agreement.compared >= (self.agreement.needed or FEWEST_SHADOWED)
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """One gate's answer for one target."""
+
+    gate: str
+    target: str
+    outcome: Outcome
+    sentence: str
+    value: float | None = None
+    limit: float | None = None
+    samples: int = 0

@@ -1,0 +1,91 @@
+"""Brings one device in line with the rule: takes in its status, orders, and derives its places."""
+
+from msgspec.structs import replace
+
+from edgefleet_ota.assignment import Order
+from edgefleet_server.devices import assignments, standing
+from edgefleet_server.fleet import Work
+from edgefleet_server.monitoring import alerts
+from edgefleet_server.rollouts import ordering, places, reports
+from edgefleet_server.rollouts.history import rolled_out_models, situation_of
+from edgefleet_server.rollouts.members import settle
+from edgefleet_server.rollouts.rule import Wish, should_run
+from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.rollouts.states import REVOKED, UNFINISHED, Step
+from edgefleet_server.store.tables.devices import Course, Device, Intent
+
+STRANDED = "stranded"
+
+
+def reconcile_all(work: Work, device: Device) -> None:
+    """After a change to the device itself, such as its labels."""
+    reported = device.status.models if device.status else ()
+    for model in sorted({*rolled_out_models(work), *reported, *device.courses}):
+        reconcile(work, device, model)
+
+
+def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -> None:
+    """`turn` names a paced rollout that lets the device go ahead now."""
+    situation = situation_of(work, device, model, turn)
+    if device.revoked:
+        _pass_over(situation)
+        return
+    _take_in(work, situation)
+    wish = should_run(situation)
+    for rollout in places.to_join(situation, wish):
+        work.rows.add(member := places.newcomer(rollout, device.id))
+        situation.members[rollout.id] = member
+    ordering.pursue(work, situation, wish)
+    intent = assignments.intent_of(work, device, model)
+    places.derive(situation, wish, intent)
+    _tell_what_is_taken_back(work, situation, intent)
+    _watch(work, situation, wish)
+    status = situation.status
+    order = intent.order if intent else Order(0, status.wanted if status else None)
+    standing.note(
+        work, device, model, Order(0) if situation.is_taken_back(order.version) else order
+    )
+    if situation.course != device.courses.get(model, Course()):
+        device.courses = device.courses | {model: situation.course}
+
+
+def _take_in(work: Work, situation: Situation) -> None:
+    places.apply_verbs(situation)
+    if status := situation.status:
+        intent = assignments.intent_of(work, situation.device, situation.history.model)
+        reports.take_in(situation, intent, status)
+        if intent and reports.is_overtaken(situation, intent, status):
+            work.rows.delete(intent)
+
+
+def _pass_over(situation: Situation) -> None:
+    for member in situation.members.values():
+        rollout = situation.history.rollouts[member.rollout]
+        unsettled = member.state == Step.UPDATED and situation.is_undone(rollout)
+        if unsettled or member.state in (*UNFINISHED, Step.ROLLING_BACK):
+            settle(member, Step.SKIPPED, REVOKED)
+        member.tick = rollout.member_tick
+
+
+def _tell_what_is_taken_back(work: Work, situation: Situation, intent: Intent | None) -> None:
+    """So that it never falls back to such a release by itself, nor takes one from a bundle."""
+    course, withdrawn = situation.course, situation.history.withdrawn
+    if not (situation.status or intent):
+        return
+    versions = {*course.taken_back, *situation.held} - withdrawn
+    taken_back = tuple(sorted(filter(situation.is_taken_back, versions)))
+    if (taken_back, len(withdrawn)) != (course.taken_back, course.withdrawals):
+        situation.course = replace(course, taken_back=taken_back, withdrawals=len(withdrawn))
+        assignments.advance(work, situation.device)
+
+
+def _watch(work: Work, situation: Situation, wish: Wish | None) -> None:
+    device, model, serving = situation.device, situation.history.model, situation.serving
+    if device.courses.get(model, Course()).served not in (None, situation.course.served):
+        alerts.resolve(work, "cannot_roll_back", device, subject=model)  # It had said so itself.
+    if wish is None and situation.is_taken_back(serving):
+        why = "It is pinned" if situation.is_pinned else "It has no other release to go to"
+        message = f"It still serves {model}:{serving}, which was taken back. {why}."
+        alerts.raise_alert(work, STRANDED, message, device, subject=model, lasting=True)
+    elif situation.history.withdrawn or situation.history.rollbacks:
+        alerts.resolve(work, STRANDED, device, subject=model)

@@ -1,0 +1,91 @@
+"""Which release a new one is held against on each device, and what the device is told of that."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from sqlmodel import col, select
+
+from edgefleet_ota.assignment import Comparing
+from edgefleet_ota.comparison import FLOOR, ChangesError, Comparison, refusal
+from edgefleet_ota.manifest import AGENT
+from edgefleet_server.fleet import Work
+from edgefleet_server.registry import comparisons
+from edgefleet_server.rollouts.history import history_of
+from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.rollouts.rule import way_back
+from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.rollouts.states import UNFINISHED, State, Step
+from edgefleet_server.store.tables.registry import Release
+
+MOST_COMPARED = 8  # The commonest. Devices on any other compare it themselves.
+MOST_SHADOWED = 50
+
+
+def predecessor(situation: Situation) -> str | None:
+    """Mostly the release that the device serves. But a mend is not held against what it mends, and
+    a device that missed an accepted change is not asked to accept it again.
+    """
+    old, published = situation.serving, situation.history.published
+    if situation.is_taken_back(old):
+        old = back.version if (back := way_back(situation)) else None
+    missed = _missed_change(situation)
+    if old and missed and published.get(old, math.inf) < published[missed]:
+        return missed
+    return old
+
+
+def last_exported(work: Work, model: str, version: str) -> str | None:
+    """What a device that never reports was most likely given before this version."""
+    query = select(Release.version).filter_by(name=model, withdrawn=None)
+    published = history_of(work, model).published.get(version, math.inf)
+    query = query.where(Release.exported_until > 0, Release.published < published)
+    return work.db.exec(query.order_by(col(Release.published).desc())).first()
+
+
+def commonest(work: Work, model: str, version: str, counts: Counter[str]) -> list[str]:
+    """Those that the server still holds."""
+    history = history_of(work, model)
+    held = history.published.keys() - history.collected - {version}
+    return [it for it, _ in counts.most_common() if it in held][:MOST_COMPARED]
+
+
+def compare_with(
+    work: Work, model: str, version: str, counts: Counter[str]
+) -> tuple[Comparison, ...]:
+    replaced = [] if model == AGENT else commonest(work, model, version, counts)
+    return tuple(comparisons.compare(work, model, old, version) for old in replaced)
+
+
+def comparing(
+    situation: Situation, plan: Plan, found: Sequence[Comparison], *, goes_first: bool
+) -> Comparing | None:
+    """The device's own part. Only one that goes first judges by its callers' inputs."""
+    if plan.accept_changes or situation.history.model == AGENT:
+        return None
+    exempt = [it.old for it in found if it.mends_labels]
+    vouched = tuple(it.old for it in found if it.settled_by_labels)
+    if situation.serving and predecessor(situation) != situation.serving:
+        exempt.append(situation.serving)
+    if not goes_first:
+        return Comparing(tuple(exempt), vouched)
+    return Comparing(tuple(exempt), vouched, FLOOR, min(plan.min_samples, MOST_SHADOWED))
+
+
+def require_sound(model: str, found: Sequence[Comparison], plan: Plan) -> None:
+    if not plan.accept_changes and (why := refusal(model, found)):
+        raise ChangesError(why)
+
+
+def _missed_change(situation: Situation) -> str | None:
+    """A device that has since reached any release is judged by what it serves."""
+    for rollout in situation.history.rollouts.values():
+        member = situation.members.get(rollout.id)
+        if member is None or situation.is_undone(rollout):
+            continue
+        if member.arrived:
+            return None
+        accepted = rollout.plan.accept_changes and rollout.state != State.ABORTED
+        if accepted and member.state in (*UNFINISHED, Step.SUPERSEDED):
+            return rollout.version
+    return None

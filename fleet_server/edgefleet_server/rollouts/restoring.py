@@ -1,0 +1,33 @@
+"""After a restore, the backup's orders may be outdated, and must not take devices back in time."""
+
+from msgspec.structs import replace
+from sqlmodel import col, delete, select, update
+
+from edgefleet_server.fleet import Work
+from edgefleet_server.rollouts.history import history_of, rolled_out_models
+from edgefleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
+from edgefleet_server.store.tables.devices import Course, Device, Intent
+from edgefleet_server.store.tables.rollouts import Member, Rollout, Sweep
+
+
+def adopt_what_runs(work: Work, reason: str) -> None:
+    """Only what the backup knows to be taken back still moves a device."""
+    work.db.exec(delete(Intent))
+    stopped = col(Member.state).in_(UNFINISHED)
+    work.db.exec(update(Member).where(stopped).values(state=Step.CANCELLED, reason=reason))
+    running = col(Rollout.state).in_(OPEN)
+    work.db.exec(update(Rollout).where(running).values(state=State.ABORTED, reason=reason))
+    work.db.exec(update(Rollout).values(followed=False))
+    histories = [history_of(work, it) for it in rolled_out_models(work)]
+    for device in work.db.exec(select(Device)):
+        # Past any attempt that the lost server gave, so that none is taken for one that failed.
+        known, restored = device.issued, max(device.issued + 1, int(work.now))
+        device.sequence = device.issued = restored
+        device.courses = device.courses | {
+            it.model: replace(
+                device.courses.get(it.model, Course()), lost=(known, restored, it.tick)
+            )
+            for it in histories
+        }
+    for history in histories:
+        work.db.merge(Sweep(model=history.model))

@@ -1,0 +1,130 @@
+"""The one rule for what a device should run. No I/O.
+
+It is the latest release that has reached the device, or whose turn there has come, and that nobody
+has taken back. Operations only record the facts that this reads.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from edgefleet_server.rollouts.members import has_refused
+from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
+from edgefleet_server.store.tables.devices import Found
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+
+class Wish(NamedTuple):
+    version: str
+    rollout: Rollout | None = None  # That brought it, or is to.
+    installs: bool = False  # As that rollout's work, under its checks and gates.
+
+
+def should_run(situation: Situation) -> Wish | None:
+    """None if nothing is better than what it serves, if anything."""
+    if situation.is_pinned:
+        return _while_pinned(situation)
+    latest = next(_offers(situation), None)
+    if not situation.is_taken_back(situation.serving):
+        return latest
+    if latest and latest.installs and latest.rollout:
+        # It leaves at once for a release that it holds, as an install may take hours.
+        if held := next((it for it in _ways_back(situation) if it.version in situation.held), None):
+            return held
+        if latest.rollout.state != State.COMPLETED:
+            return latest
+    return way_back(situation) or latest
+
+
+def way_back(situation: Situation) -> Wish | None:
+    return next(_ways_back(situation), None)
+
+
+def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[Wish]:
+    """Best first. An `urgent` device waits for no window, and takes nothing that is unproven."""
+    reserved = False  # By a later rollout that is still open.
+    for rollout in _sources(situation):
+        if isinstance(rollout, Found):
+            yield from _if_sound(situation, rollout.version)
+            continue
+        member, version = situation.members.get(rollout.id), rollout.version
+        follows = rollout.state == State.COMPLETED and situation.is_wanted_by(rollout)
+        if situation.has_arrived(rollout) or (urgent and follows):
+            yield from _if_sound(situation, version, rollout)
+        elif not (urgent or (reserved and gives_way(rollout, member))) and situation.is_due(
+            rollout
+        ):
+            yield Wish(version, rollout, installs=True)
+        elif follows and version == situation.serving:
+            yield Wish(version, rollout)
+        elif member and member.state in UNFINISHED and rollout.state in OPEN:
+            reserved = True
+
+
+def gives_way(rollout: Rollout, member: Member | None) -> bool:
+    """To a later open rollout. A device that comes late to a completed one need not wait so."""
+    return rollout.state != State.COMPLETED or bool(member and member.state == Step.SUPERSEDED)
+
+
+def _sources(situation: Situation) -> Iterator[Rollout | Found]:
+    """The rollouts that still count, newest first, and in their places what was found there."""
+    found = sorted(situation.course.found, key=lambda it: -it.after)
+    refused = set[str]()
+    for rollout in situation.history.rollouts.values():
+        while found and rollout.id <= found[0].after:
+            yield found.pop(0)
+        if rollout.is_pin or rollout.version in refused or situation.is_undone(rollout):
+            continue
+        member = situation.members.get(rollout.id)
+        if member and has_refused(member):
+            refused.add(rollout.version)
+        elif not situation.has_left(rollout):
+            yield rollout
+    yield from found
+
+
+def _ways_back(situation: Situation) -> Iterator[Wish]:
+    yield from _offers(situation, urgent=True)
+    members = [situation.members[it] for it in sorted(situation.members, reverse=True)]
+    failed = {situation.history.rollouts[it.rollout].version for it in members if has_refused(it)}
+    for version in (*(it.before.version for it in members if it.before), *situation.held):
+        if version not in failed and version not in situation.course.left:
+            yield from _if_sound(situation, version)
+
+
+def _if_sound(situation: Situation, version: str, rollout: Rollout | None = None) -> Iterator[Wish]:
+    if rollout is None and situation.is_taken_back(version):
+        return
+    if version == situation.serving or (
+        not situation.has_refused(version)
+        and _can_be_ordered(situation, version, proven=rollout is not None)
+    ):
+        yield Wish(version, rollout)
+
+
+def _can_be_ordered(situation: Situation, version: str, *, proven: bool) -> bool:
+    if version not in situation.history.published:  # Such as an agent that was installed by hand.
+        had = (it.before.version for it in situation.members.values() if it.before)
+        return version in situation.held and version in had
+    return (
+        version not in situation.history.collected
+        and (proven or situation.was_given(version))
+        and (version in situation.held or not situation.why_unfit(version, None))
+    )
+
+
+def _while_pinned(situation: Situation) -> Wish | None:
+    """Only the pin itself moves it, or a withdrawal, and that to nothing newer than it had."""
+    history, serving, pin = situation.history, situation.serving, situation.pin
+    if pin and not situation.is_undone(pin) and situation.is_due(pin):
+        return Wish(pin.version, pin, installs=True)
+    pin_undone = pin and pin.version == serving and pin.reverting
+    if serving is None or not (serving in history.withdrawn or pin_undone):
+        return None
+    since = history.published.get(serving, 0)
+    had = {*situation.held, *(it.before.version for it in situation.members.values() if it.before)}
+    ways = _ways_back(situation)
+    return next(
+        (it for it in ways if it.version in had or history.published.get(it.version, 0) < since),
+        None,
+    )

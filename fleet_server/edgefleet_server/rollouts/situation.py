@@ -1,0 +1,161 @@
+"""The facts about one model on one device, and what has been taken back from it. No I/O.
+
+A withdrawal takes a release back from everyone, for good. A rollback takes it back from every
+device that its rollout selects, however the release got there, until a rollout, pin or bundle that
+is made after the rollback brings it again.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from edgefleet_ota.messages import ModelStatus
+from edgefleet_server.devices.labels import matches
+from edgefleet_server.rollouts.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
+from edgefleet_server.store.tables.devices import Course, Device
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+
+@dataclass(frozen=True)
+class History:
+    """What operators have done with one model."""
+
+    model: str
+    rollouts: Mapping[int, Rollout]  # Newest first.
+    published: Mapping[str, float]
+    withdrawn: frozenset[str]
+    collected: frozenset[str]
+    groups: Mapping[str, Mapping[str, str]]
+
+    @cached_property
+    def tick(self) -> int:
+        return max(
+            (
+                max(it.begun_tick, it.rollback_tick, it.retry_tick, it.resume_tick)
+                for it in self.rollouts.values()
+            ),
+            default=0,
+        )
+
+    @cached_property
+    def rollbacks(self) -> list[Rollout]:
+        return [it for it in self.rollouts.values() if it.rollback_tick]
+
+
+@dataclass
+class Situation:
+    """One device's facts for one model."""
+
+    history: History
+    device: Device
+    course: Course
+    members: dict[int, Member]  # By rollout.
+    online: bool
+    is_allowed: bool  # By the model's restriction.
+    why_unfit: Callable[[str, Rollout | None], str | None]  # For a version, as a rollout brings it.
+    was_given: Callable[[str], bool]  # Its own word that it had a version opens no files to it.
+    turn: int | None = None  # The paced rollout that has just let it go ahead.
+    status: ModelStatus | None = field(init=False)
+    held: tuple[str, ...] = field(init=False)
+    serving: str | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        status = self.device.status.models.get(self.history.model) if self.device.status else None
+        self.status, self.held = status, status.held if status else ()
+        # While a worker restarts, nothing serves, but the device still has its release.
+        last = self.course.served if status else None
+        self.serving = status.serving.version if status and status.serving else last
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.history.model in self.device.pins
+
+    @property
+    def pin(self) -> Rollout | None:
+        """The rollout of its latest pin on a version, while it is pinned."""
+        pins = (it for it in self.history.rollouts.values() if it.is_pin and it.id in self.members)
+        return next(pins, None) if self.is_pinned else None
+
+    def selects(self, rollout: Rollout, group: Mapping[str, str] | None) -> bool:
+        """`group` is what the rollout's group means, or None if that is gone."""
+        if rollout.is_pin or (rollout.plan.group and group is None):
+            return False
+        return matches(self.device, rollout.plan.select) and matches(self.device, group or {})
+
+    def rollback_of(self, version: str) -> Rollout | None:
+        """The latest one that took this version off the device."""
+        found = (
+            it
+            for it in self.history.rollbacks
+            if it.version == version
+            and (it.id in self.members or self.selects(it, it.rollback_group))
+        )
+        return max(found, key=lambda it: it.rollback_tick, default=None)
+
+    def is_void(self, version: str, since_tick: int) -> bool:
+        rollback = self.rollback_of(version)
+        return version in self.history.withdrawn or (
+            rollback is not None and rollback.rollback_tick > since_tick
+        )
+
+    def is_undone(self, rollout: Rollout) -> bool:
+        return rollout.reverting or self.is_void(rollout.version, rollout.begun_tick)
+
+    def is_taken_back(self, version: str | None) -> bool:
+        """And not brought again since."""
+        ticks = (it.tick for it in self.course.found if it.version == version)
+        if version is None or not self.is_void(version, max(ticks, default=0)):
+            return False
+        return not any(
+            it.version == version
+            and not self.is_undone(it)
+            and (not it.is_pin or it is self.pin)
+            and (self.has_arrived(it) or self.is_due(it))
+            for it in self.history.rollouts.values()
+        )
+
+    def has_left(self, rollout: Rollout) -> bool:
+        """By itself, and since the rollout was begun or last retried."""
+        return self.course.left.get(rollout.version, 0) >= max(
+            rollout.begun_tick, rollout.retry_tick
+        )
+
+    def has_refused(self, version: str) -> bool:
+        """To go back to it. That is tried again after a rollback or retry that it is part of."""
+        ours = (self.history.rollouts[it] for it in self.members)
+        asked = max((max(it.rollback_tick, it.retry_tick) for it in ours), default=0)
+        return self.course.refused.get(version, -1) >= asked
+
+    def has_arrived(self, rollout: Rollout) -> bool:
+        return rollout.id in self.members and self.members[rollout.id].arrived
+
+    def is_wanted_by(self, rollout: Rollout) -> bool:
+        """Whether the rollout has yet to update the device, now or later."""
+        member = self.members.get(rollout.id)
+        if rollout.state not in (*OPEN, State.COMPLETED) or (member and member.arrived):
+            return False
+        if rollout.is_pin and rollout is not self.pin:
+            return False
+        if member and member.state in UNFINISHED:
+            return True
+        group = self.history.groups.get(rollout.plan.group or "")
+        passed_over = member is None or member.state in (Step.SKIPPED, Step.SUPERSEDED)
+        return passed_over and rollout.followed and self.selects(rollout, group)
+
+    def is_due(self, rollout: Rollout) -> bool:
+        if not (self.is_allowed and self.is_wanted_by(rollout)):
+            return False
+        member = self.members.get(rollout.id)
+        step = member.state if member else Step.SKIPPED
+        if rollout.state == State.HALTED:
+            return False
+        if rollout.state == State.PAUSED and not rollout.awaits_approval:
+            return step in IN_FLIGHT and step != Step.WAITING  # Its download is not wasted.
+        if step in IN_FLIGHT:
+            return step != Step.WAITING or self.online or not rollout.plan.is_paced
+        wave = member.wave if member and step != Step.SKIPPED else rollout.waves - 1
+        return (
+            wave <= rollout.wave
+            and (not rollout.plan.is_paced or self.turn == rollout.id)
+            and not self.why_unfit(rollout.version, rollout)
+        )

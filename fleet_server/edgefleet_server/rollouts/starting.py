@@ -1,0 +1,96 @@
+"""Starting a rollout. It is paused until all its members are written, which may take batches."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.registry.releases import check_installable
+from edgefleet_server.rollouts import sweeps
+from edgefleet_server.rollouts.history import next_tick
+from edgefleet_server.rollouts.states import State, Step
+from edgefleet_server.rollouts.survey import Prospect, Survey
+from edgefleet_server.store.bulk import insert_into, slices
+from edgefleet_server.store.tables.rollouts import Member, Rollout
+
+MEMBERS_AT_ONCE = 2000
+_FILLING = "Its devices are being added. If this lasts, the start was cut short: abort it."
+
+
+def start(fleet: Fleet, audited: AbstractContextManager[Work], found: Survey) -> Rollout:
+    """`audited` is the transaction that makes the rollout."""
+    first, *rest = slices(found.prospects, MEMBERS_AT_ONCE)
+    with audited as work:
+        rollout = create(work, found)
+        work.subject = str(rollout.id)
+        add_members(work, rollout, found, first)
+        if not rest:
+            launch(work, rollout)
+    for some in rest:
+        with fleet.write() as work:
+            add_members(work, rollout, found, some)
+            if some is rest[-1]:
+                launch(work, work.db.get_one(Rollout, rollout.id))
+    return rollout
+
+
+def check_as_previewed(found: Survey, fingerprint: str | None) -> None:
+    if fingerprint not in (None, found.fingerprint):
+        before, now = (it.partition("-")[0] for it in (fingerprint or "", found.fingerprint))
+        change = f"it would reach {now}, not {before}" if before != now else "they are others"
+        raise ConflictError(
+            f"The devices have changed since the preview: {change}. "
+            "Nothing was started. Preview it again."
+        )
+
+
+def create(work: Work, found: Survey, *, is_pin: bool = False) -> Rollout:
+    found.require_sound()
+    check_installable(work, found.model, found.version)
+    rollout = Rollout(
+        model=found.model,
+        version=found.version,
+        plan=found.plan,
+        comparisons=found.comparisons,
+        state=State.PAUSED,
+        reason=_FILLING,
+        followed=False,
+        is_pin=is_pin,
+        begun_tick=next_tick(work, found.model),
+        waves=max(found.wave_of.values()) + 1,
+        created=work.now,
+        wave_began=work.now,
+    )
+    work.db.add(rollout)
+    work.db.flush()
+    return rollout
+
+
+def add_members(work: Work, rollout: Rollout, found: Survey, some: Sequence[Prospect]) -> None:
+    blank = Member(rollout=rollout.id, device="", wave=0)
+    usual = {name: getattr(blank, name) for name in Member.model_fields}
+    rows = [
+        usual
+        | {
+            "device": it.device,
+            "wave": found.wave_of.get(it.device, 0),
+            "state": (Step.PENDING if it.target else Step.SKIPPED).value,
+            "reason": it.why_not,
+            "target": it.target,
+        }
+        for it in some
+    ]
+    work.db.execute(insert_into(work.db, Member).on_conflict_do_nothing(), rows)
+    work.rows.forget(it.device for it in some)
+
+
+def launch(work: Work, rollout: Rollout) -> None:
+    rollout.followed = True
+    if rollout.reason == _FILLING:
+        rollout.state, rollout.reason, rollout.wave_began = State.RUNNING, "", work.now
+    sweeps.begin(work, rollout.model)
+
+
+def require_whole(rollout: Rollout) -> None:
+    if rollout.reason == _FILLING:
+        raise ConflictError(f"Rollout {rollout.id} has not started. {_FILLING}")

@@ -1,0 +1,144 @@
+"""Who a release would go to, and what it would replace there. It only reads."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.formats import COMPARE, digest_of
+from edgefleet_server.devices import inventory
+from edgefleet_server.devices.placement import Placer
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Work
+from edgefleet_server.registry.releases import check_installable
+from edgefleet_server.rollouts import audience, replacing, waves, windows
+from edgefleet_server.rollouts.history import situation_of
+from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.rollouts.states import OPEN
+from edgefleet_server.store.bulk import slices
+
+
+class Prospect(NamedTuple):
+    device: str
+    name: str
+    target: str | None  # None if it would get nothing.
+    why_not: str
+    online: bool
+    compares: bool
+    serving: str | None  # The hash of a manifest.
+    has_it: bool
+    disk_free_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    model: str
+    version: str
+    plan: Plan
+    prospects: Sequence[Prospect]  # In the order of their names.
+    comparisons: tuple[Comparison, ...]
+    notices: list[str]
+
+    @cached_property
+    def wave_of(self) -> dict[str, int]:
+        """For each device that has an artifact."""
+        candidates = [
+            waves.Candidate(it.device, it.target, it.online, it.compares)
+            for it in self.prospects
+            if it.target
+        ]
+        return waves.divide(candidates, self.plan.waves, f"{self.model}:{self.version}")
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when another device would get the release, or another artifact of it."""
+        takers = sorted(f"{it.device}/{it.target}" for it in self.prospects if it.target)
+        digest = digest_of(" ".join([self.model, self.version, *takers]).encode())
+        return f"{len(takers)}-{digest[:24]}"
+
+    def require_sound(self) -> None:
+        if not any(it.target for it in self.prospects):
+            why = f"For {self.prospects[0].name}: {self.prospects[0].why_not}"
+            raise ConflictError(f"No selected device can take {self.model}:{self.version}. {why}")
+        replacing.require_sound(self.model, self.comparisons, self.plan)
+
+
+def check_plan(plan: Plan) -> None:
+    waves.wave_ends(plan.waves, 0)
+    windows.zone(plan.timezone)
+    for window in plan.windows:
+        windows.parse_window(window)
+
+
+def survey(work: Work, model: str, version: str, plan: Plan) -> Survey:
+    check_plan(plan)
+    check_installable(work, model, version)
+    placer, prospects = Placer(work, model, version, plan.limits), []
+    replaced, exported = Counter[str](), replacing.last_exported(work, model, version)
+    twins = Counter[int]()
+    for situation in _situations(work, model, audience.selected(work, plan)):
+        prospects.append(prospect := _prospect(situation, placer, version))
+        if prospect.target:
+            replaced.update(filter(None, [_replaced(situation, exported)]))
+            twins.update(_open_twins(situation, version))
+    found = replacing.compare_with(work, model, version, replaced)
+    return Survey(model, version, plan, prospects, found, _notices(prospects, twins))
+
+
+def replaced_versions(work: Work, model: str, version: str, plan: Plan) -> list[str]:
+    """Those that it would be held against. It need not be published yet."""
+    exported = replacing.last_exported(work, model, version)
+    ids = inventory.select_ids(work, plan.select, plan.group)
+    free = (it for it in _situations(work, model, ids) if not it.is_pinned)
+    counts = Counter(filter(None, (_replaced(it, exported) for it in free)))
+    return replacing.commonest(work, model, version, counts)
+
+
+def _situations(work: Work, model: str, ids: Sequence[str]) -> Iterator[Situation]:
+    for some in slices(ids):
+        yield from (situation_of(work, it, model) for it in inventory.load(work, some))
+        work.rows.forget(some)
+
+
+def _prospect(situation: Situation, placer: Placer, version: str) -> Prospect:
+    device, placement = situation.device, placer.place(situation.device)
+    now = device.serving(situation.history.model)
+    return Prospect(
+        device=device.id,
+        name=device.name,
+        target=placement.choices[0].target if placement.choices else None,
+        why_not="" if placement.choices else placement.why_not,
+        online=situation.online,
+        compares=COMPARE in device.hello.features and now is not None,
+        serving=now.manifest if now else None,
+        has_it=situation.serving == version and not situation.is_taken_back(version),
+        disk_free_bytes=device.vitals.disk_free_bytes if device.vitals else None,
+    )
+
+
+def _replaced(situation: Situation, exported: str | None) -> str | None:
+    status = situation.device.status
+    if situation.serving is None:
+        return None if status and status.connection != "file" else exported
+    return replacing.predecessor(situation)
+
+
+def _open_twins(situation: Situation, version: str) -> Iterator[int]:
+    for rollout in map(situation.history.rollouts.__getitem__, situation.members):
+        if rollout.version == version and rollout.state in OPEN and not rollout.reverting:
+            yield rollout.id
+
+
+def _notices(prospects: Sequence[Prospect], twins: Counter[int]) -> list[str]:
+    takers = [it for it in prospects if it.target]
+    notices = [
+        f"Rollout {rollout} is already taking this release to {count:,} of these devices. "
+        "A new one would take them over, and begin at its own first wave."
+        for rollout, count in sorted(twins.items())
+    ]
+    if takers and all(it.has_it for it in takers):
+        notices.append("Every device that can take this release already serves it.")
+    return notices

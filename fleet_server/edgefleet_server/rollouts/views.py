@@ -1,0 +1,134 @@
+"""Rollouts as the API shows them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from pydantic import BaseModel
+from sqlmodel import col, func, select
+
+from edgefleet_server.devices.inventory import is_online
+from edgefleet_server.fleet import Work
+from edgefleet_server.registry import comparisons
+from edgefleet_server.registry.comparisons import ComparisonView
+from edgefleet_server.registry.releases import artifacts_of, carries_samples
+from edgefleet_server.rollouts.members import members_of
+from edgefleet_server.rollouts.plan import Finding, Outcome
+from edgefleet_server.rollouts.states import State, Step
+from edgefleet_server.store.tables.devices import Standing
+from edgefleet_server.store.tables.rollouts import Decision, Member, Rollout
+
+
+class RolloutView(BaseModel):
+    id: int
+    model: str
+    version: str
+    state: State
+    reason: str
+    wave: int  # From 1.
+    waves: int
+    reverting: bool
+    counts: dict[Step, int]
+    serving: int  # Its devices that serve the release now.
+    created: float
+
+
+class MemberView(BaseModel):
+    name: str
+    state: Step
+    reason: str
+    bytes_received: int
+    wave: int
+    target: str | None
+    online: bool
+    serving: str | None  # The version.
+
+
+class GateView(BaseModel):
+    gate: str
+    target: str
+    outcome: Outcome
+    sentence: str
+    value: float | None
+    limit: float | None
+    samples: int
+
+
+class DecisionView(BaseModel):
+    at: float
+    wave: int
+    action: str
+    sentence: str
+    gates: list[GateView]
+
+
+class RolloutDetail(RolloutView):
+    plan: dict[str, Any]
+    comparisons: list[ComparisonView]
+    carries_samples: bool | None
+    gates: list[GateView]  # As they stand.
+    devices: list[MemberView]
+    notices: list[str] = []  # Only in the reply to its start.
+
+
+def decision(row: Decision) -> DecisionView:
+    return DecisionView(
+        at=row.at,
+        wave=row.wave + 1,
+        action=row.action,
+        sentence=row.sentence,
+        gates=_gates(row.findings),
+    )
+
+
+def _gates(findings: Sequence[Finding]) -> list[GateView]:
+    return [GateView(**msgspec.structs.asdict(finding)) for finding in findings]
+
+
+def serving(work: Work, rollout: Rollout) -> int:
+    ours = (col(Member.device) == Standing.device) & (col(Member.rollout) == rollout.id)
+    query = select(func.count()).select_from(Standing)
+    query = query.filter_by(model=rollout.model, version=rollout.version)
+    return work.db.exec(query.join(Member, ours)).one()
+
+
+def summary(work: Work, rollout: Rollout) -> RolloutView:
+    query = select(Member.state, func.count()).where(Member.rollout == rollout.id)
+    counts = {Step(step): count for step, count in work.db.exec(query.group_by(Member.state))}
+    return RolloutView(
+        id=rollout.id,
+        model=rollout.model,
+        version=rollout.version,
+        state=State(rollout.state),
+        reason=rollout.reason,
+        wave=rollout.wave + 1,
+        waves=rollout.waves,
+        reverting=rollout.reverting,
+        counts=counts,
+        serving=serving(work, rollout),
+        created=rollout.created,
+    )
+
+
+def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
+    devices = [
+        MemberView(
+            name=device.name,
+            state=Step(member.state),
+            reason=member.reason,
+            bytes_received=member.bytes_earlier + member.bytes_now,
+            wave=member.wave + 1,
+            target=member.target,
+            online=is_online(device, work.now),
+            serving=now.version if (now := device.serving(rollout.model)) else None,
+        )
+        for member, device in members_of(work, rollout, page)
+    ]
+    return RolloutDetail(
+        **dict(summary(work, rollout)),
+        plan=msgspec.to_builtins(rollout.plan),
+        carries_samples=carries_samples(artifacts_of(work, rollout.model, rollout.version)),
+        comparisons=list(map(comparisons.view, rollout.comparisons)),
+        gates=_gates(rollout.findings),
+        devices=devices,
+    )

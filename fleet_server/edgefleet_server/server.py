@@ -1,0 +1,191 @@
+"""The whole server in one process: API, dashboard, enrolment, broker, gateway and upkeep."""
+
+import logging
+import math
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from edgefleet_ota.durable import make_folder
+from edgefleet_ota.listen import is_loopback, listen
+from edgefleet_ota.lock import owning, taking_turns
+from edgefleet_server import housing
+from edgefleet_server.api.app import operator_app
+from edgefleet_server.api.common import Context
+from edgefleet_server.api.enrolment import enrolment_app
+from edgefleet_server.api.serving import serving
+from edgefleet_server.clock.keeper import Clock
+from edgefleet_server.dashboard.app import dashboard_app
+from edgefleet_server.enforcement import Enforcement
+from edgefleet_server.errors import StoreError
+from edgefleet_server.fleet import Fleet
+from edgefleet_server.governance import access
+from edgefleet_server.monitoring.courier import Courier
+from edgefleet_server.monitoring.self_watch import watch_server
+from edgefleet_server.mqtt.broker import Broker
+from edgefleet_server.mqtt.gateway import Gateway
+from edgefleet_server.replicas import ReplicaSeat, Seat
+from edgefleet_server.rollouts.driver import Driver
+from edgefleet_server.settings import (
+    MANAGED_BROKERS,
+    Settings,
+    load_settings,
+    save_settings,
+)
+from edgefleet_server.trust.tls_files import TlsFiles
+from edgefleet_server.upkeep import Upkeep
+from edgefleet_targets.errors import EdgefleetError
+
+log = logging.getLogger(__name__)
+
+UPKEEP_SECONDS = 300
+BROKER_START_SECONDS = 30
+STARTING_FILE = ".starting"
+
+
+class Server:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self.fleet, self.settings = fleet, settings
+        self.tls = TlsFiles.of(fleet.folder)
+        self.broker = Broker(fleet.folder, settings)
+        self.seat = ReplicaSeat(fleet.database, settings) if settings.replicas else Seat()
+        self._news = threading.Event()
+        self._stopping = threading.Event()
+        self.gateway = Gateway(fleet, settings.broker_url, self.tls, self.seat, self._news.set)
+        self._enforcement = Enforcement(fleet, settings, self.broker, self.gateway)
+        self._driver = Driver(fleet, self._stopping)
+        self.upkeep = Upkeep(fleet, self._stopping)
+        self._kept_up = fleet.clock()
+
+    def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
+        fleet = self.fleet
+        stack.enter_context(closing(self.seat)).hold()
+        if self.seat.leads:
+            self.upkeep.save_time()  # First, so that the next start knows if this clock is wrong.
+        stack.callback(self._save_time_at_the_end)
+        self.upkeep.mend_dates()
+        with fleet.write() as work:
+            access.ensure_admin_token(work, fleet.folder)
+        if not self.settings.replicas:
+            fleet.blobs.drop_drafts(math.inf)
+        self.keep_up()
+        stack.enter_context(closing(self.broker)).start()
+        self.gateway.start()
+        stack.callback(self.gateway.close)
+        fleet.notify = self.gateway.notify
+        if self.broker.kind != "external" and not self.gateway.connected.wait(BROKER_START_SECONDS):
+            raise EdgefleetError(f"The broker did not start. See {self.broker.log}.")
+
+        self._serve(stack, api, enrolment)
+        courier = stack.enter_context(closing(Courier(fleet, self._stopping)))
+        for name, work_of, wake in (
+            ("watch", self._watch, self._stopping),
+            ("clock", self._keep_time, self._stopping),
+            ("rollouts", self._if_leading(self._advance), self._news),
+            ("upkeep", self._if_leading(self._keep_up_when_due), self._stopping),
+            ("webhooks", self._if_leading(courier.run_once), self._stopping),
+        ):
+            thread = threading.Thread(target=self._repeat, args=(work_of, wake), name=name)
+            thread.start()
+            stack.callback(thread.join)
+        stack.callback(self._news.set)
+        stack.callback(self._stopping.set)
+
+    def _serve(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
+        settings, https, telemetry = self.settings, self._enforcement.https, None
+        if settings.otlp_endpoint:
+            from edgefleet_server.monitoring.open_telemetry import exporting  # An extra.
+
+            telemetry = stack.enter_context(exporting(self.fleet, settings.otlp_endpoint))
+        context = Context(self.fleet, settings, self._enforcement.apply, self.gateway)
+        api_tls = None if is_loopback(settings.bind) else https
+        stack.enter_context(serving(enrolment_app(context), enrolment, https))
+        stack.enter_context(
+            serving(operator_app(context, dashboard_app(), telemetry), api, api_tls)
+        )
+
+    def keep_up(self) -> None:
+        self._enforcement.renew()
+
+    def _keep_time(self) -> None:
+        self.upkeep.mend_dates()
+        if self.seat.leads:
+            self.upkeep.save_time_if_due()
+            watch_server(self.fleet)
+
+    def _save_time_at_the_end(self) -> None:
+        if self.seat.leads:
+            with suppress(StoreError):
+                self.upkeep.save_time()
+
+    def _watch(self) -> None:
+        self.seat.hold()
+        self._enforcement.watch()
+
+    def _if_leading(self, work: Callable[[], None]) -> Callable[[], None]:
+        return lambda: work() if self.seat.leads else self._news.clear()
+
+    def _advance(self) -> None:
+        self._news.clear()
+        self._driver.run_once()
+
+    def _keep_up_when_due(self) -> None:
+        if abs(self.fleet.clock() - self._kept_up) > UPKEEP_SECONDS:
+            self._kept_up = self.fleet.clock()
+            self.keep_up()
+            self.upkeep.tidy()
+
+    def _repeat(self, work: Callable[[], None], wake: threading.Event) -> None:
+        while not self._stopping.is_set():
+            try:
+                work()
+            except StoreError as error:
+                log.warning("%s", error)
+                self._stopping.wait(2)
+            except Exception:
+                log.exception(
+                    "The server's %s failed, and will try again.", threading.current_thread().name
+                )
+                self._stopping.wait(5)
+            if not self._stopping.is_set():
+                wake.wait(1)
+
+
+@contextmanager
+def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[Server]:
+    """`changes` are to the saved Settings. A port of 0 takes a free one, which is then kept."""
+    make_folder(folder, 0o700)
+    with ExitStack() as stack, ExitStack() as starting:
+        starting.enter_context(taking_turns(folder / STARTING_FILE))
+        settings = load_settings(folder, changes)
+        stack.enter_context(owning(folder, "server", shared=settings.replicas))
+        api = stack.enter_context(listen(settings.bind, settings.port))
+        enrolment = stack.enter_context(listen(settings.device_bind, settings.enroll_port))
+        ports = {"port": api.getsockname()[1], "enroll_port": enrolment.getsockname()[1]}
+        ports |= _broker_ports(settings) if settings.broker in MANAGED_BROKERS else {}
+        settings = replace(settings, **ports)
+        housing.keep_private(folder)
+        fleet = stack.enter_context(closing(Fleet(folder, settings, clock)))
+        server = Server(fleet, settings)
+        housing.move_in(fleet, load_settings(folder, {}), settings)
+        save_settings(folder, settings)
+        server.start(stack, api, enrolment)
+        starting.close()
+        yield server
+
+
+def _broker_ports(settings: Settings) -> dict[str, int]:
+    """Tried here, where a port that is taken can get a clear message."""
+    wanted = {"mqtt_port": settings.mqtt_port, "websocket_port": settings.websocket_port}
+    with ExitStack() as stack:
+        return {
+            name: stack.enter_context(listen(settings.device_bind, port)).getsockname()[1]
+            for name, port in wanted.items()
+            if port is not None
+        }

@@ -1,0 +1,36 @@
+"""The fleet's CA. The root metadata says which one is in force.
+
+Each CA is endorsed by the one before it. The server shows that whole chain, so a device that
+slept through rotations still knows it. The broker takes only certificates from the CA in force,
+so an old CA's key opens nothing there.
+"""
+
+from edgefleet_ota.tls import fingerprint
+from edgefleet_server.fleet import Work
+from edgefleet_server.store.tables.trust import Authority
+from edgefleet_server.trust.certificates import Issuer, private_pem
+
+
+def new_authority(work: Work, predecessor: str | None) -> str:
+    """Its certificate. It takes effect once a root names it."""
+    new = Issuer.new()
+    certificate = new.certify_authority(new)
+    row = Authority(fingerprint=fingerprint(certificate), certificate=certificate)
+    if predecessor:
+        row.predecessor = fingerprint(predecessor)
+        row.endorsement = issuer(work, predecessor).certify_authority(new)
+    work.keys.save(row.fingerprint, private_pem(new.key))
+    work.db.add(row)
+    return certificate
+
+
+def issuer(work: Work, certificate: str) -> Issuer:
+    return Issuer.load(certificate, work.keys.read(fingerprint(certificate)))
+
+
+def lineage(work: Work, certificate: str) -> list[Authority]:
+    """This CA, then each one before it."""
+    rows = [work.db.get_one(Authority, fingerprint(certificate))]
+    while rows[-1].predecessor:
+        rows.append(work.db.get_one(Authority, rows[-1].predecessor))
+    return rows

@@ -1,0 +1,64 @@
+"""The server's regular work on its own stores: keeping the time, and tidying."""
+
+import logging
+import threading
+
+from edgefleet_ota.units import duration
+from edgefleet_server.clock import redating
+from edgefleet_server.clock.timeline import Timeline
+from edgefleet_server.devices import received
+from edgefleet_server.fleet import Fleet
+from edgefleet_server.governance import audit
+from edgefleet_server.monitoring import courier, retention, watch
+from edgefleet_server.purging import rest_between
+from edgefleet_server.registry import collection, sweeping
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 60  # Running time that a crash loses only makes things seem newer.
+
+
+class Upkeep:
+    def __init__(self, fleet: Fleet, stopping: threading.Event) -> None:
+        self._fleet, self._stopping = fleet, stopping
+        self._saved: Timeline | None = None
+
+    def save_time(self) -> None:
+        with self._fleet.write(devices=()) as work:
+            self._fleet.timekeeper.save(work.db)
+        self._saved = work.time
+
+    def save_time_if_due(self) -> None:
+        now, saved = self._fleet.timekeeper.read(), self._saved
+        if (
+            saved is None
+            or now.ran - saved.ran > SAVE_SECONDS
+            or (now.stretches[-1].ran, now.mistakes) != (saved.stretches[-1].ran, saved.mistakes)
+        ):
+            self.save_time()
+
+    def mend_dates(self) -> None:
+        """If the clock has come back from being ahead."""
+        mistakes = self._fleet.timekeeper.read().mistakes
+        if mistakes and rest_between(redating.steps(self._fleet, mistakes), self._stopping):
+            ahead = duration(max(it.ahead for it in mistakes))
+            message = (
+                f"The clock was {ahead} ahead. The dates stored meanwhile have been put right."
+            )
+            log.warning("%s", message)
+            with self._fleet.write() as work:
+                audit.record(work, audit.SERVER, "clock", message)
+            self._fleet.timekeeper.forget(mistakes)
+
+    def tidy(self) -> None:
+        fleet = self._fleet
+        for steps in (
+            watch.watch_connections,
+            retention.compact,
+            received.forget_old,
+            collection.forget_permits,
+            courier.give_up_old,
+        ):
+            if not rest_between(steps(fleet), self._stopping):
+                return
+        sweeping.sweep_files(fleet)

@@ -1,0 +1,124 @@
+"""An offline bundle: one file that stands in for the server at a site with no network.
+
+It is an uncompressed ZIP of the objects that a device would fetch, under the same names, with an
+index and each device's assignment. A device reads it as a source, through the same checks as MQTT.
+Nothing is ever extracted by name, so a bundle cannot write anywhere, and nothing in it expands.
+"""
+
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from edgefleet_ota.errors import MisaddressedError, NotFoundError, RejectedError, TamperedError
+from edgefleet_ota.formats import FORMAT, Name, decode
+from edgefleet_ota.telemetry import Receipt
+from edgefleet_ota.transfer.source import CHUNK_BYTES, read_all
+from edgefleet_ota.trust.envelope import Envelope, Validity
+from edgefleet_targets.errors import InputError
+
+INDEX = "index"
+MAX_DOCUMENT_BYTES = 2**20
+# Further than this past a bundle's making, a device's clock is taken to be wrong.
+BELIEVABLE_SECONDS = 5 * 365 * 86_400
+_DAMAGE = (
+    zipfile.BadZipFile,
+    EOFError,
+    NotImplementedError,
+    RuntimeError,
+    OSError,
+    ValueError,
+    OverflowError,
+)
+
+
+class ExpiredError(RejectedError):
+    code = "expired"
+
+
+class Index(msgspec.Struct, frozen=True):
+    name: Name
+    version: Name
+    validity: Envelope
+    format: int = FORMAT
+
+
+class Letter(msgspec.Struct, frozen=True):
+    """What a bundle holds for one device."""
+
+    assignment: Envelope
+    receipt: Receipt | None = None  # For telemetry that reached the server as a file.
+    format: int = FORMAT
+
+
+def write_bundle(
+    out: IO[bytes], index: Index, letters: Mapping[str, Letter], objects: Mapping[str, bytes | Path]
+) -> None:
+    documents = {INDEX: index} | {_letter_name(device): it for device, it in letters.items()}
+    encoded = {name: msgspec.json.encode(document) for name, document in documents.items()}
+    with zipfile.ZipFile(out, "w") as archive:
+        for name, content in {**encoded, **objects}.items():
+            with archive.open(name, "w", force_zip64=isinstance(content, Path)) as member:
+                if isinstance(content, bytes):
+                    member.write(content)
+                else:
+                    with content.open("rb") as file:
+                        shutil.copyfileobj(file, member)
+
+
+class Bundle:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self.index = decode(read_all(self, INDEX, MAX_DOCUMENT_BYTES), Index, "bundle")
+
+    def letter_for(self, device: str) -> Letter:
+        try:
+            return decode(
+                read_all(self, _letter_name(device), MAX_DOCUMENT_BYTES), Letter, "bundle"
+            )
+        except NotFoundError:
+            raise MisaddressedError(
+                "This bundle was not made for this device. Export one that selects it."
+            ) from None
+
+    def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
+        try:
+            entry = self._archive.getinfo(name)
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise zipfile.BadZipFile(f"{name} is compressed")
+            with self._archive.open(entry) as member:
+                member.seek(offset)
+                yield from iter(lambda: member.read(CHUNK_BYTES), b"")
+        except KeyError:
+            raise NotFoundError(f"The bundle does not hold {name}.") from None
+        except _DAMAGE as error:
+            raise TamperedError(f"The bundle is damaged ({error}). Copy it again.") from error
+
+
+@contextmanager
+def open_bundle(file: Path | IO[bytes]) -> Iterator[Bundle]:
+    try:
+        archive = zipfile.ZipFile(file)
+    except _DAMAGE as error:
+        raise InputError(f"That is not a whole bundle ({error}). Copy it again.") from error
+    with archive:
+        yield Bundle(archive)
+
+
+def check_validity(validity: Validity, signed_time: int, clock: float) -> None:
+    """A clock at 1970, or far ahead, says nothing. The last signed time always counts."""
+    now = max(signed_time, clock if clock < validity.issued + BELIEVABLE_SECONDS else 0)
+    if now > validity.expires:
+        days = (validity.expires - validity.issued) // 86_400
+        raise ExpiredError(
+            f"The bundle was valid for {days} days, which have passed. Export a new one, "
+            "or set this device's clock if it is wrong."
+        )
+
+
+def _letter_name(device: str) -> str:
+    return f"device/{device}"

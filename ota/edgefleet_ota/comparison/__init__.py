@@ -1,0 +1,70 @@
+"""Holds a release against the one that it replaces. The builder, server and device share it.
+
+Known answers show only that a device reproduces the builder, because both run the same spec. A
+mistake in the spec shows against the earlier release: in its contract, or in its answers.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+
+from edgefleet_ota.formats import Count, Name
+from edgefleet_targets.errors import EdgefleetError
+from edgefleet_targets.tasks import Predictions
+
+# Without labels, a better architecture may agree with the old one less than a mistake does. So
+# only what lies under this is refused for its agreement alone.
+FLOOR = 0.6
+FEWEST_SAMPLES = 20  # For a share to be judged.
+ACCEPT = "If the change is meant, add --accept-changes."
+
+Pair = tuple[Predictions, Predictions]  # The old answer and the new.
+Outcome = Literal["pass", "fail", "not judged"]
+Subject = Literal["contract", "spec", "score", "answers"]
+
+
+class ChangesError(EdgefleetError):
+    """The release would break its callers or answer worse, and nobody has accepted that."""
+
+    code = "changes_refused"
+
+
+class Check(msgspec.Struct, frozen=True):
+    subject: Subject
+    outcome: Outcome
+    sentence: Annotated[str, msgspec.Meta(max_length=4000)]
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    old: Name
+    new: Name
+    checks: Annotated[tuple[Check, ...], msgspec.Meta(max_length=64)]
+    samples: Count = 0  # Of the user's, which both releases answered.
+    agreement: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    settled_by_labels: bool = False  # They show that it is no worse, which overrules agreement.
+    mends_labels: bool = False  # They show that its other order of labels is the right one.
+    # On those samples. The gates allow for both.
+    confidence_fall: Annotated[float, msgspec.Meta(ge=-1, le=1)] = 0
+    detections_factor: Annotated[float, msgspec.Meta(gt=0)] = 1
+
+    @property
+    def objections(self) -> list[str]:
+        return [check.sentence for check in self.checks if check.outcome == "fail"]
+
+
+def is_under(floor: float, mean: float, inputs: int, *, surely: bool = False) -> bool:
+    """Of few inputs, or with `surely`, it must be under by more than chance explains."""
+    chance = 2 * math.sqrt(floor * (1 - floor) / inputs)
+    return mean + chance * (surely or inputs < FEWEST_SAMPLES) < floor
+
+
+def refusal(model: str, comparisons: Iterable[Comparison]) -> str | None:
+    """Why the new release may not go out, or None if it may."""
+    refused = [
+        f"{model}:{it.new} may not replace {it.old}. {' '.join(it.objections)}"
+        for it in comparisons
+        if it.objections
+    ]
+    return " ".join([*refused[:3], ACCEPT]) if refused else None

@@ -1,0 +1,46 @@
+"""An artifact's answers to the user's data, kept so that the server can compare two releases.
+
+The file goes to the server and to no device. It holds no sample: each is known by a short hash.
+Only a task with classes has one, because an embedding or a tensor may give its input away.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+from edgefleet_ota.formats import FORMAT, digest_of
+from edgefleet_targets.tasks import Prediction, Predictions, kept_values
+
+MAX_RECORDED = 1000
+MAX_PREDICTIONS = 100
+
+_Answer = Annotated[tuple[Prediction, ...], msgspec.Meta(max_length=MAX_PREDICTIONS)]
+
+
+class Recorded(msgspec.Struct, frozen=True, array_like=True):
+    answer: _Answer
+    truth: _Answer | None = None
+
+
+class RecordedAnswers(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    samples: Annotated[dict[str, Recorded], msgspec.Meta(max_length=MAX_RECORDED)]
+    truths_by_name: bool = False  # Class numbers would fit shifted labels just as well.
+
+
+def sample_key(sample_digest: str) -> str:
+    return digest_of(sample_digest.encode())[:10]
+
+
+def compact(answer: Predictions) -> tuple[Prediction, ...]:
+    return tuple(map(_compact, answer[:MAX_PREDICTIONS]))
+
+
+def _compact(prediction: Prediction) -> Prediction:
+    box = prediction.box
+    return msgspec.structs.replace(
+        prediction,
+        score=float(f"{prediction.score:.3g}"),
+        box=box and (round(box[0], 1), round(box[1], 1), round(box[2], 1), round(box[3], 1)),
+        values=prediction.values and kept_values(prediction),
+    )

@@ -1,0 +1,90 @@
+"""What labelled samples show of two releases. No I/O."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from edgefleet_ota.comparison import FEWEST_SAMPLES, Check, Pair
+from edgefleet_ota.manifest import Manifest
+from edgefleet_targets.tasks import Predictions, Task
+
+SIGNIFICANT, BEYOND_DOUBT = 1.96, 3  # Standard errors.
+FEWEST_LOST, FEWEST_GAINED = 8, 3  # Samples.
+NOISE = 0.015  # What two quantisations of one model may differ by.
+MOST_LOST = 0.05  # Labels vouch for a release only if they rule out a loss of this much.
+MOST_LOST_TO_A_THRESHOLD = 1 / 3  # Of the score.
+COARSE_POINTS = 5
+
+
+def check_rightness(old: Sequence[float], new: Sequence[float], inputs: str) -> Check:
+    """From how right each was on each input. It passes only if the labels vouch for the new one."""
+    losses = [a - b for a, b in zip(old, new, strict=True)]
+    loss, error = fmean(losses), pstdev(losses) / math.sqrt(len(losses))
+    said = (
+        f"On {len(losses)} labelled {inputs} it is {100 * fmean(new):.1f}% right, and the old "
+        f"release {100 * fmean(old):.1f}%."
+    )
+    # A rare class can be lost whole for less than the noise, but not without a clear sign.
+    is_clear = sum(losses) >= FEWEST_LOST and loss > BEYOND_DOUBT * error
+    if is_clear or (loss > NOISE and loss > SIGNIFICANT * error and len(losses) > 3):
+        return Check("score", "fail", f"{said} That is significantly worse.")
+    if len(losses) >= FEWEST_SAMPLES and (loss <= NOISE or loss + SIGNIFICANT * error < MOST_LOST):
+        return Check("score", "pass", said)
+    return Check("score", "not judged", f"{said} They are too few to settle it.")
+
+
+def check_labelled(
+    old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]
+) -> Check:
+    """How right each release is, by label name.
+
+    A threshold trades missed objects for false ones, which is the user's choice. So both are
+    scored at the stricter threshold, and as they serve only to catch one that leaves little.
+    """
+
+    def rightness(least: float) -> tuple[list[float], list[float]]:
+        rows = [
+            (_right(old, truth, pair[0], least), _right(new, truth, pair[1], least))
+            for pair, truth in zip(pairs, truths, strict=True)
+        ]
+        return [a for a, _ in rows], [b for _, b in rows]
+
+    served = rightness(0)
+    if old.threshold == new.threshold:
+        return check_rightness(*served, "samples")
+    if fmean(served[1]) < (1 - MOST_LOST_TO_A_THRESHOLD) * fmean(served[0]):
+        return check_rightness(*served, "samples, at its own threshold,")
+    stricter = max(old.threshold, new.threshold)
+    return check_rightness(*rightness(stricter), f"samples, at a threshold of {stricter:g},")
+
+
+def is_better(old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]) -> bool:
+    gains = (
+        _right(new, truth, pair[1], 0) - _right(old, truth, pair[0], 0)
+        for pair, truth in zip(pairs, truths, strict=True)
+    )
+    return sum(gains) >= FEWEST_GAINED
+
+
+def check_build_scores(old: Manifest, new: Manifest) -> Check | None:
+    """From the builds' own figures, where both were scored on the same labelled data.
+
+    They are not paired, so only a wide gap counts.
+    """
+    a, b, data = old.scores, new.scores, new.data.get("evaluation")
+    if not (b.labelled and data and data == old.data.get("evaluation") and a.metric == b.metric):
+        return None
+    said = (
+        f"On the same {b.samples} samples its {b.metric} is {b.score:.1f}, against {a.score:.1f}."
+    )
+    spread = sum(it.score * (100 - it.score) for it in (a, b)) / max(b.samples, 1)
+    if a.score - b.score > max(COARSE_POINTS, SIGNIFICANT * math.sqrt(spread)):
+        return Check("score", "fail", f"{said} That is significantly worse.")
+    settled = b.score >= a.score - 100 * NOISE and b.samples >= FEWEST_SAMPLES
+    return Check("score", "pass" if settled else "not judged", said)
+
+
+def _right(task: Task, truth: Predictions, answer: Predictions, least: float) -> float:
+    """To find nothing where there is nothing is right."""
+    share = task.agreement(truth, [it for it in answer if it.score > least] if least else answer)
+    return 1.0 if share is None else share

@@ -1,0 +1,188 @@
+"""Weighs all that is known of two artifacts into one comparison. No I/O.
+
+The contract always counts. Labels come next, and settle the rest if they can. Agreement comes last.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+
+import msgspec
+
+from edgefleet_ota.comparison import (
+    FEWEST_SAMPLES,
+    FLOOR,
+    Check,
+    Comparison,
+    Pair,
+    agreement,
+    contract,
+    is_under,
+    scores,
+)
+from edgefleet_ota.comparison.agreement import Mend
+from edgefleet_ota.comparison.contract import Side
+from edgefleet_ota.comparison.recorded import RecordedAnswers
+from edgefleet_targets.tasks import Predictions, Task
+
+FRAMING = ("resize", "crop_fraction", "anchor", "pad")
+FRAMING_GAIN = 0.15  # Another crop changes many answers, and makes few of them worse.
+READING = ("color", "range", "mean", "std", "max_length", "decoder", "pooling")
+SAME_MODEL_AGREES = 0.95  # With itself, quantised twice.
+MOST_CONFIDENCE_LOST = 0.3
+NO_LABELS = "Labels in [data] evaluation would settle it."
+
+Records = tuple[RecordedAnswers | None, RecordedAnswers | None]
+
+
+def compare(
+    old: Side, new: Side, records: Records, try_settings: Callable[[], Mend | None] | None = None
+) -> Comparison:
+    """`try_settings` runs the new model, and says if another setting would agree clearly better."""
+    checks = [*contract.check_contract(old, new), contract.describe_spec(old, new)]
+    made = Comparison(old=old.manifest.version, new=new.manifest.version, checks=tuple(checks))
+    if not contract.is_comparable(old, new):
+        return made
+    pairs = _pairs(old, new, records)
+    mean = agreement.mean_of(agreement.shares_of(new.task, pairs))
+    score, better_by_name = _score(old, new, records, pairs)
+    settled, changes = score.outcome == "pass", _signal_changes(new.task, pairs)
+    setting = None if settled else try_settings() if try_settings else _refed(old, new, mean)
+    names = _wrong_names(old, new, pairs)
+    # Labels cannot vouch for names if they are mere numbers, or miss the classes that changed.
+    mends_labels = bool(names and settled and better_by_name)
+    fault = (
+        agreement.likeliest(setting, None if mends_labels else names)
+        or (None if better_by_name else agreement.collapse(new.task, pairs))
+        or (None if settled else _unlike(new, pairs))
+        or _unsure(old, new, changes.get("confidence_fall", 0), settled)
+    )
+    return msgspec.structs.replace(
+        made,
+        checks=(*checks, score, _answers(fault, mean, len(pairs), score)),
+        samples=len(pairs),
+        agreement=None if mean is None else round(mean, 4),
+        settled_by_labels=settled and not fault,
+        mends_labels=mends_labels and not fault,
+        **({} if fault else changes),
+    )
+
+
+def worst(comparisons: Iterable[Comparison]) -> Comparison:
+    """Of one release's artifacts."""
+    return min(
+        comparisons, key=lambda it: (not it.objections, it.settled_by_labels, it.agreement or 0)
+    )
+
+
+def least_gain(settings: Iterable[str]) -> float:
+    """That another value of these must bring, to count as the right one."""
+    return FRAMING_GAIN if set(settings) & set(FRAMING) else agreement.LEAST_GAIN
+
+
+def _shared(records: Records) -> list[str]:
+    old, new = records
+    return sorted(old.samples.keys() & new.samples.keys()) if old and new else []
+
+
+def _pairs(old: Side, new: Side, records: Records) -> list[Pair]:
+    (was, now), tasks = records, (old.task, new.task)
+    return [
+        (agreement.named_alike(*tasks, was.samples[key].answer), now.samples[key].answer)
+        for key in _shared(records)
+        if was and now
+    ]
+
+
+def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tuple[Check, bool]:
+    """Also whether named labels show it to be better. The newer labels count, if both have any."""
+    keys, paired, by_name = _shared(records), None, False
+    for side, record in ((new, records[1]), (old, records[0])):
+        truths = [record.samples[key].truth for key in keys] if record else []
+        if record and truths and None not in truths:
+            named = [agreement.named_alike(side.task, new.task, it or ()) for it in truths]
+            paired = scores.check_labelled(old.task, new.task, pairs, named)
+            by_name = record.truths_by_name and scores.is_better(old.task, new.task, pairs, named)
+            break
+    whole = scores.check_build_scores(old.manifest, new.manifest)
+    if paired is None:
+        return whole or Check("score", "not judged", "They share no labelled samples."), False
+    if whole is None:
+        return paired, by_name
+    outcome = "fail" if whole.outcome == "fail" else paired.outcome
+    worse = " That is significantly worse."
+    sentence = " ".join(it.sentence.removesuffix(worse) for it in (whole, paired))
+    return Check("score", outcome, sentence + worse * (outcome == "fail")), by_name
+
+
+def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> Mend | None:
+    same_model = old.manifest.source_sha256 == new.manifest.source_sha256
+    known = set(new.labels)
+    moved = [(a, b) for a, b in zip(old.labels, new.labels, strict=False) if a != b and a in known]
+    if same_model and moved and new.task.has_classes:
+        was, now = (name[:60] for name in moved[0])
+        return Mend(
+            1,
+            f"It is the same model, with {len(moved)} of its labels in another order: it says "
+            f"{now!r} where the old release says {was!r}. Check the order of its labels.",
+        )
+    return agreement.wrong_order(new.task, old.labels, pairs, typical=True)
+
+
+def _refed(old: Side, new: Side, mean: float | None) -> Mend | None:
+    """One model that is fed in two ways needs no trial: fed as before, it would agree again."""
+    if old.manifest.source_sha256 != new.manifest.source_sha256:
+        return None
+    changed = contract.other_settings(old.pipeline, new.pipeline)
+    lines = {key: line for key, line in changed.items() if key in (*READING, *FRAMING)}
+    lines |= {"tokenizer": "the old tokenizer"} if contract.has_another_tokenizer(old, new) else {}
+    if mean is None:
+        is_wrong = contract.feeds_other_pixels(old.pipeline.image, new.pipeline.image)
+    else:
+        is_wrong = bool(lines) and mean < SAME_MODEL_AGREES - least_gain(lines)
+    said = f"It is the same model, and would answer as before with {' and '.join(lines.values())}."
+    return Mend(1, f"{said} Check its spec.") if is_wrong else None
+
+
+def _unlike(new: Side, pairs: Sequence[Pair]) -> str | None:
+    judged = [it for it in agreement.shares_of(new.task, pairs) if it is not None]
+    if judged and is_under(FLOOR, fmean(judged), len(judged)):
+        return f"Under {FLOOR:.0%}, it is more likely wrong than better."
+    return agreement.unrelated_values(pairs)
+
+
+def _unsure(old: Side, new: Side, fall: float, settled: bool) -> str | None:
+    """Labels excuse a model that is just less sure, but not one whose pixels changed as well."""
+    refed = contract.feeds_other_pixels(old.pipeline.image, new.pipeline.image)
+    if fall <= MOST_CONFIDENCE_LOST or (settled and not refed):
+        return None
+    return f"Its best score is {fall:.2f} lower on average. Check [input] and [output] in its spec."
+
+
+def _answers(fault: str | None, mean: float | None, samples: int, score: Check) -> Check:
+    said = "Neither found anything." if samples else "They have answered no sample in common."
+    if mean is not None:
+        said = f"It agrees {mean:.0%} with the old release on {samples} samples."
+    if fault:
+        advice = f" {NO_LABELS}" if score.outcome == "not judged" else ""
+        repeats = mean is None or fault.startswith("With ")
+        return Check("answers", "fail", f"{'' if repeats else said} {fault}{advice}".strip())
+    enough = mean is not None and samples >= FEWEST_SAMPLES
+    return Check("answers", "pass" if enough else "not judged", said)
+
+
+def _signal_changes(task: Task, pairs: Sequence[Pair]) -> dict[str, float]:
+    if not pairs:
+        return {}
+    (old_sureness, old_found), (new_sureness, new_found) = (
+        _signals(task, side) for side in zip(*pairs, strict=True)
+    )
+    return {
+        "confidence_fall": round(min(max(old_sureness - new_sureness, -1), 1), 3),
+        "detections_factor": round((new_found + 1) / (old_found + 1), 6),
+    }
+
+
+def _signals(task: Task, answers: Sequence[Predictions]) -> tuple[float, int]:
+    seen = list(map(task.signals, answers))
+    sureness = [it.best[1] for it in seen if it.best]
+    return fmean(sureness or [0]), sum(it.found or 0 for it in seen)

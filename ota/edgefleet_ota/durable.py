@@ -1,0 +1,72 @@
+"""The one place for writes that must outlast a power cut.
+
+After any of these returns, the change is on the disk. If power fails before that, the path holds
+what it held before, or the whole of the new content. Only `overwrite_durably` may leave a mixture.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from edgefleet_targets.errors import InputError
+
+
+def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:
+    with replacing(path, private=private) as file:
+        file.write(data)
+
+
+def overwrite_durably(path: Path, data: bytes) -> None:
+    """In place, so it needs no free space. The caller must keep another copy."""
+    with path.open("r+b") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block succeeds. One writer at a time."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
+    make_folder(path.parent)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.unlink(missing_ok=True)
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        with os.fdopen(os.open(draft, flags, 0o600 if private else 0o644), "w+b") as file:
+            yield file
+        move_durably(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def move_durably(source: Path, path: Path) -> None:
+    make_folder(path.parent)
+    _flush(source)
+    source.replace(path)
+    _flush(path.parent)
+
+
+def make_folder(path: Path, mode: int = 0o755) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode, exist_ok=True)
+        _flush(path.parent)
+
+
+def flush_tree(folder: Path) -> None:
+    """For what was written in it by other means."""
+    for path in (*folder.rglob("*"), folder, folder.parent):
+        if not path.is_symlink():
+            _flush(path)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,85 @@
+"""The rules that every stored and sent document follows.
+
+A document is JSON with a `format` number. Readers ignore fields that they do not know, so adding
+one needs no new number. What a reader must not ignore is named in the document's `requires`.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from edgefleet_ota.errors import MalformedError, UnsupportedError
+from edgefleet_targets.tasks import OUTPUT_FEATURES, TASKS
+
+T = TypeVar("T")
+
+FORMAT = 1
+TEXT = "input:text"
+BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
+COMPARE = "compare"  # The agent holds a release against the one that it replaces.
+DECODER = "decoder:"  # Then a plugin's name. Running the model takes it, reading about it does not.
+FEATURES = frozenset(
+    {
+        *(f"task:{task}" for task in TASKS),
+        *OUTPUT_FEATURES,
+        TEXT,
+        BATCH,
+        "shadow",
+        COMPARE,
+        "agent-update",
+    }
+)
+BLOCK_BYTES = 2**20
+MAX_WORD = 64
+
+# Names become folders, URL segments and TUF paths, so they hold nothing that needs escaping.
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._+-]{0,63}"
+NAME_RULE = "up to 64 letters, digits and . _ + -, starting with a letter or digit"
+Name = Annotated[str, msgspec.Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+
+
+class _Header(msgspec.Struct):
+    format: int = FORMAT
+    requires: tuple[str, ...] = ()
+
+
+def decode(data: bytes, kind: type[T], what: str) -> T:
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+        if header.format > FORMAT:
+            raise UnsupportedError(f"The {what} has format {header.format}. Upgrade Edgefleet.")
+        required = (it for it in header.requires if not it.startswith(DECODER))
+        if missing := missing_features(required, FEATURES):
+            raise UnsupportedError(f"The {what} requires {missing}. Upgrade Edgefleet.")
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise MalformedError(f"The {what} is malformed: {error}.") from error
+
+
+def encode_readably(document: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(document, order="deterministic")) + b"\n"
+
+
+def decoder_feature(name: str) -> str:
+    return f"{DECODER}{name}"[:MAX_WORD]  # The longest that a device can report.
+
+
+def missing_features(required: Iterable[str], known: Iterable[str]) -> str:
+    return ", ".join(sorted(set(required) - set(known)))
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest_of_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,131 @@
+"""The manifest: everything about one artifact, and the hash of every file that it needs.
+
+A manifest is signed as the bytes that the builder wrote, and is never encoded again.
+"""
+
+from typing import Annotated, Any, Final, Literal
+
+import msgspec
+
+from edgefleet_ota.formats import FORMAT, NAME_PATTERN, Count, Digest, Name, decode, encode_readably
+from edgefleet_ota.known_answers import KnownAnswers
+from edgefleet_targets.pipeline_spec import PipelineSpec
+from edgefleet_targets.profiles import Target
+
+AGENT: Final = "edgefleet-agent"  # The name of the agent's own releases.
+MAX_MANIFEST_BYTES = 4 * 2**20
+MAX_FILE_BYTES = 16 * 2**30
+
+# From the root of the release's folder. No segment starts with a dot, so none can leave it.
+FilePath = Annotated[str, msgspec.Meta(pattern=rf"\A{NAME_PATTERN}(/{NAME_PATTERN}){{0,3}}\Z")]
+
+
+class File(msgspec.Struct, frozen=True, omit_defaults=True):
+    path: FilePath
+    sha256: Digest
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
+    tensor_map: "File | None" = None  # A TensorMap. The server makes deltas with it.
+
+
+class TensorSpan(msgspec.Struct, frozen=True):
+    """Where one weight tensor's raw, little-endian elements lie in a model file."""
+
+    name: str  # The same from one version of a model to the next.
+    offset: Count
+    length: Count  # In bytes.
+    dtype: str  # As NumPy spells it.
+    shape: tuple[int, ...]
+
+
+class TensorMap(msgspec.Struct, frozen=True):
+    tensors: tuple[TensorSpan, ...]
+    format: int = FORMAT
+
+
+class Scores(msgspec.Struct, frozen=True, kw_only=True):
+    """In points, from 0 to 100."""
+
+    metric: str
+    score: float
+    reference: float  # The source model's score.
+    samples: int
+    method: str  # How it was obtained: on that hardware, emulated, or on a stand-in CPU.
+    labelled: bool = False  # Or else it is agreement with the source model.
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """The model as the user gave it, before any export."""
+
+    location: str  # An address on a hub or in a registry, or a file's name without its folder.
+    kind: str
+    sha256: Digest
+    revision: str | None = None
+    exporter: dict[str, str] = {}  # The versions of the packages that made ONNX of it.
+
+
+class DataUsed(msgspec.Struct, frozen=True):
+    sha256: Digest  # Of the samples' own hashes and labels, in order.
+    samples: Count
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    requires: tuple[str, ...] = ()
+    name: Name
+    version: Name
+    target: Target
+    precision: Literal["int8", "mixed", "fp16", "fp32"]
+    pipeline: PipelineSpec
+    model_files: Annotated[tuple[File, ...], msgspec.Meta(min_length=1)]  # Load the first.
+    # What a CPU runs where the model is compiled for an accelerator and runs nowhere else.
+    stand_in_file: File | None = None
+    labels: File | None = None  # UTF-8, one name a line.
+    tokenizer: File | None = None
+    known_answer_files: tuple[File, ...] = ()
+    known_answers: KnownAnswers
+    scores: Scores
+    recorded_answers: File | None = None  # For the server, to compare it with other releases.
+    source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
+    origin: Origin | None = None
+    data: dict[str, DataUsed] = {}  # By role: calibration, evaluation.
+    recipe: dict[str, Any] = {}  # The builder's own record of how it made the artifact.
+    tools: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if self.name == AGENT:
+            raise ValueError(f"no model may be named {AGENT}")
+        paths = [file.path for file in self.files]
+        folders = {path[:at] for path in paths for at, letter in enumerate(path) if letter == "/"}
+        if len({*paths, self.path}) != len(paths) + 1 or folders.intersection([*paths, self.path]):
+            raise ValueError("two files share a path")
+        held = {file.path for file in self.known_answer_files}
+        if any(case.file not in held for case in self.known_answers.cases):
+            raise ValueError("a known answer names a file that is not listed")
+
+    @property
+    def path(self) -> str:
+        return manifest_path(self.target.name)
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """All that a device needs."""
+        optional = filter(None, (self.stand_in_file, self.labels, self.tokenizer))
+        return (*self.model_files, *optional, *self.known_answer_files)
+
+    @property
+    def published_files(self) -> tuple[File, ...]:
+        """All that the server needs."""
+        extras = (*(file.tensor_map for file in self.files), self.recorded_answers)
+        return (*self.files, *filter(None, extras))
+
+
+def manifest_path(target: str) -> str:
+    return f"{target}/manifest.json"
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return encode_readably(msgspec.to_builtins(manifest, str_keys=True))
+
+
+def parse_manifest(data: bytes) -> Manifest:
+    return decode(data, Manifest, "manifest")

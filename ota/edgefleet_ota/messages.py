@@ -1,0 +1,118 @@
+"""The conversation that keeps a device and the server in step.
+
+On every connection, change and heartbeat a device says what it has (Status), and the server
+answers with what it should have (Desired). Either may be lost, repeated or late.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+from edgefleet_ota.assignment import Serial
+from edgefleet_ota.formats import FORMAT, MAX_WORD, Count, Digest, Name, digest_of
+from edgefleet_ota.trust.envelope import Envelope
+from edgefleet_targets.capabilities import Capabilities
+from edgefleet_targets.pipeline_spec import Execution
+
+# Together these keep a status within one packet.
+MAX_TEXT = 600
+MAX_MODELS = 16
+
+Word = Annotated[str, msgspec.Meta(max_length=MAX_WORD)]
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+LabelKey = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._/-]{0,62}\Z")]
+Printable = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]{1,128}\Z")]
+Labels = Annotated[dict[LabelKey, Printable], msgspec.Meta(max_length=32)]
+LABELS_RULE = (
+    "A label's key has letters, digits and . _ / -, and its value 1 to 128 printable characters. "
+    "A device has at most 32."
+)
+
+
+class Problem(msgspec.Struct, frozen=True):
+    code: Word
+    message: Text
+
+    @classmethod
+    def of(cls, error: Exception) -> "Problem":
+        code = getattr(error, "code", "disk" if isinstance(error, OSError) else "failed")
+        return cls(code, str(error)[:MAX_TEXT])
+
+
+class Hello(msgspec.Struct, frozen=True):
+    """What rarely changes. A device sends it only when the server asks."""
+
+    name: Name
+    labels: Labels
+    agent_version: Word
+    features: tuple[Word, ...]
+    capabilities: Capabilities
+    certificate: str = ""  # A server restored from before the enrolment needs it.
+    platform: Word | None = None  # Of the agent releases that it can take, if any.
+
+    @property
+    def digest(self) -> str:
+        return digest_of(msgspec.json.encode(self, order="deterministic"))[:16]
+
+
+class Installed(msgspec.Struct, frozen=True):
+    version: Name
+    target: Word
+    manifest: Digest
+
+
+class Agreement(msgspec.Struct, frozen=True):
+    """How a shadow compares with the release that answers."""
+
+    compared: Count
+    needed: Count
+    mean: float
+    settled_by_labels: bool = False  # Those that the application posted.
+
+
+class ModelStatus(msgspec.Struct, frozen=True, omit_defaults=True):
+    phase: Word
+    serving: Installed | None = None
+    execution: Execution | None = None
+    fallback: Text | None = None  # Why it is not on its first choice of artifact or processor.
+    previous: Name | None = None  # The version that a rollback would restore.
+    held: Annotated[tuple[Name, ...], msgspec.Meta(max_length=8)] = ()  # All that it could restore.
+    attempt: Count = 0  # Of the order in force, to which the rest refers.
+    wanted: Name | None = None
+    bytes_received: Count = 0
+    delay: Problem | None = None  # Why the install waits. It will be tried again.
+    failure: Problem | None = None  # Why the order was given up.
+    agreement: Agreement | None = None
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    instance: Word  # New each time the agent starts.
+    connection: Word  # New each time it connects.
+    counter: Count  # Rises within an instance, so that a late message can be dropped.
+    heartbeat_seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)]
+    serial: Serial
+    root: tuple[Count, Word]  # The version and fingerprint of the root that it trusts.
+    hello_digest: Word
+    hello: Hello | None = None
+    models: Annotated[dict[Name, ModelStatus], msgspec.Meta(max_length=MAX_MODELS)]
+    refusal: Problem | None = None  # Why the last assignment was not taken.
+
+
+class Goodbye(msgspec.Struct, frozen=True):
+    """Sent on a clean stop, and by the broker when a connection dies."""
+
+    connection: Word
+    format: int = FORMAT
+    cause: Word | None = None  # "stopped", "lost" or "reconnecting". An agent of 0.1.0 gives none.
+
+
+class Desired(msgspec.Struct, frozen=True, kw_only=True):
+    """Only the assignment is signed. The rest are hints that a device checks or can survive."""
+
+    format: int = FORMAT
+    root_version: Count
+    assignment: Envelope | None = None  # Left out when the device already has it.
+    send_hello: bool = False
+    renew_certificate: bool = False
+    stand_down: Word | None = None  # An instance that is a clone, and should leave for a while.

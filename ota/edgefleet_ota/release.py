@@ -1,0 +1,87 @@
+"""A release as a folder: `TARGET/manifest.json` for each artifact, and the files that they name.
+
+The builder writes such a folder, and a device keeps one for each artifact that it holds.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from edgefleet_ota.agent_release import AnyManifest, parse_any_manifest, target_of
+from edgefleet_ota.errors import MalformedError, TamperedError
+from edgefleet_ota.formats import digest_of, digest_of_file
+from edgefleet_ota.manifest import File, Manifest, manifest_path
+from edgefleet_targets.errors import InputError
+from edgefleet_targets.pipeline_spec import Execution
+
+if TYPE_CHECKING:
+    from edgefleet_targets.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Artifact:
+    release: Path
+    manifest: Manifest
+
+    def verify(self) -> None:
+        for file in self.manifest.files:
+            verify_file(self.release, file)
+
+    def open(
+        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
+    ) -> tuple["Pipeline", Execution]:
+        from edgefleet_targets.pipeline import Pipeline, open_runtime  # With it comes NumPy.
+
+        manifest = self.manifest
+        model = (on_cpu and manifest.stand_in_file) or manifest.model_files[0]
+        if cache:  # A runtime's own key may ignore the weights.
+            cache /= digest_of("".join(file.sha256 for file in manifest.model_files).encode())
+        runtime, execution = open_runtime(
+            manifest.target, self.release / model.path, on_cpu=on_cpu, threads=threads, cache=cache
+        )
+        tokenizer = self.release / manifest.tokenizer.path if manifest.tokenizer else None
+        return Pipeline(manifest.pipeline, self.labels(), runtime, tokenizer), execution
+
+    def labels(self) -> list[str]:
+        if self.manifest.labels is None:
+            return []
+        return (self.release / self.manifest.labels.path).read_text("utf-8").splitlines()
+
+
+def read_release(folder: Path) -> dict[str, Artifact]:
+    """The artifacts of a model's release, by target."""
+    artifacts = {}
+    for target, manifest in read_manifests(folder).items():
+        if not isinstance(manifest, Manifest):
+            raise InputError(f"{folder} holds a release of the agent, not of a model.")
+        artifacts[target] = Artifact(folder, manifest)
+    return artifacts
+
+
+def read_manifests(folder: Path) -> dict[str, AnyManifest]:
+    """Of a model's release or the agent's, by target."""
+    manifests = {}
+    for path in sorted(folder.glob(manifest_path("*"))):
+        try:
+            manifest = parse_any_manifest(path.read_bytes())
+        except MalformedError as error:
+            raise InputError(f"{path}: {error} Build the release again.") from error
+        if path == folder / manifest.path:
+            manifests[target_of(manifest)] = manifest
+    if not manifests:
+        raise InputError(f"{folder} holds no release. Make one with `edgefleet build`.")
+    if len({(it.name, it.version) for it in manifests.values()}) > 1:
+        raise InputError(
+            f"{folder} mixes artifacts of different releases. Build into a new folder."
+        )
+    return manifests
+
+
+def describe_file(release: Path, path: str) -> File:
+    return File(path, digest_of_file(release / path), (release / path).stat().st_size)
+
+
+def verify_file(release: Path, file: File) -> None:
+    path = release / file.path
+    if not path.is_file() or digest_of_file(path) != file.sha256:
+        raise TamperedError(f"{file.path} is missing, or differs from the hash in its manifest.")
