@@ -12,7 +12,7 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
-	$(BIN)/python -m compileall -q agent builder device_targets edgefleet fleet_server ota
+	$(BIN)/python -m compileall -q agent builder common device_targets edgefleet fleet_server ota
 	touch $@
 
 demo: $(READY)

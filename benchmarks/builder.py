@@ -22,7 +22,7 @@ from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.report.tables import drop_text
 from edgefleet_builder.search.judge import Judge
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.profiles import find_target
 from tests.builder import real_models
 from tests.builder.environments import new_cache

@@ -25,8 +25,8 @@ from edgefleet_builder.known_answers.tolerances import fit_tolerances
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.spec import KnownAnswerChoice
+from edgefleet_common.errors import ModelError
 from edgefleet_ota.release import read_release
-from edgefleet_targets.errors import ModelError
 
 HARM_SAMPLES = 24
 

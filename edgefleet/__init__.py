@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from edgefleet.pipeline import Pipeline
     from edgefleet_builder import build
     from edgefleet_builder.comparison.releases import compare_releases
-    from edgefleet_targets.errors import EdgefleetError, InputError
+    from edgefleet_common.errors import EdgefleetError, InputError
     from edgefleet_targets.preprocess import Preprocessor
 
 __all__ = [
@@ -32,8 +32,8 @@ __all__ = [
 
 _HOMES = {
     "Client": "edgefleet.client",
-    "EdgefleetError": "edgefleet_targets.errors",
-    "InputError": "edgefleet_targets.errors",
+    "EdgefleetError": "edgefleet_common.errors",
+    "InputError": "edgefleet_common.errors",
     "Pipeline": "edgefleet.pipeline",
     "Preprocessor": "edgefleet_targets.preprocess",
     "build": "edgefleet_builder",

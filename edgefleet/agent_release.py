@@ -8,12 +8,12 @@ from pathlib import Path
 
 from packaging.tags import Tag, compatible_tags, cpython_tags
 
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.agent_release import MAX_UNPACKED_BYTES, MAX_WHEELS, AgentManifest, platform_name
 from edgefleet_ota.errors import MalformedError
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE, encode_readably
 from edgefleet_ota.release import describe_file
 from edgefleet_ota.wheels import Wheel, read_wheel
-from edgefleet_targets.errors import InputError, TooLargeError
 
 PROJECT = "edgefleet"
 _RUNTIME = re.compile(r"onnxruntime.*|openvino|ai-edge-litert|tflite-runtime|tensorrt.*")

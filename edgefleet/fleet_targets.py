@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from edgefleet_builder.spec import read_spec
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.capabilities import Capabilities, why_unsuitable
-from edgefleet_targets.errors import EdgefleetError
 from edgefleet_targets.profiles import Target, known_targets
 
 

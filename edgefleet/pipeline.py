@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
 from edgefleet_targets import pipeline
 from edgefleet_targets.arrays import Arrays
 from edgefleet_targets.capabilities import hardware_gap
-from edgefleet_targets.errors import InputError, UnavailableError
 from edgefleet_targets.probe.hardware import probe_hardware
 from edgefleet_targets.tasks import Prediction
 from edgefleet_targets.tensors import Tensors

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.runtimes import LoadRequest, Runtime, RuntimeInfo
 from edgefleet_targets.tasks.decoders import Candidates
 from edgefleet_targets.tensors import Quantisation, TensorInfo, Tensors

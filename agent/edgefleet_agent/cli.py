@@ -17,15 +17,15 @@ from edgefleet_agent.link import enrolment
 from edgefleet_agent.selfupdate.seat import inherited_terms
 from edgefleet_agent.state.folder import make_private
 from edgefleet_agent.status import sentences
-from edgefleet_ota.durable import make_folder, write_durably
+from edgefleet_common.durable import make_folder, write_durably
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.lock import owning
+from edgefleet_common.units import parse_pairs, printable
 from edgefleet_ota.enrolment import Credentials, parse_join_token
 from edgefleet_ota.formats import decode
-from edgefleet_ota.lock import owning
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import ModelStatus
-from edgefleet_ota.units import parse_pairs, printable
 from edgefleet_targets.capabilities import why_unsuitable
-from edgefleet_targets.errors import EdgefleetError, InputError
 from edgefleet_targets.probe import probe
 from edgefleet_targets.profiles import builtin_targets, find_target
 

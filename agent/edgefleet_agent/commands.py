@@ -23,9 +23,9 @@ from edgefleet_agent.selfupdate.roster import Roster, roster_record
 from edgefleet_agent.state.identity import NotEnrolledError, identity_record
 from edgefleet_agent.state.journal import State, state_record
 from edgefleet_agent.status import describe_model
-from edgefleet_ota.lock import owning
+from edgefleet_common.errors import EdgefleetError
+from edgefleet_common.lock import owning
 from edgefleet_ota.manifest import AGENT
-from edgefleet_targets.errors import EdgefleetError
 
 SOCKET = "control.sock"
 MAX_REQUEST_BYTES = 16 * 1024

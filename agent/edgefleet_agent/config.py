@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from edgefleet_common.errors import InputError
+from edgefleet_common.listen import LOOPBACK, is_loopback
+from edgefleet_common.toml import convert_table, read_toml, suggestion
+from edgefleet_common.units import parse_bytes, parse_seconds
 from edgefleet_ota.formats import FORMAT, NAME_PATTERN, NAME_RULE, Name
-from edgefleet_ota.listen import LOOPBACK, is_loopback
-from edgefleet_ota.units import parse_bytes, parse_seconds
-from edgefleet_targets.errors import InputError
-from edgefleet_targets.settings import convert_table, read_toml, suggestion
 
 DEFAULT_FILE = Path("/etc/edgefleet/agent.toml")
 PREFIX = "EDGEFLEET_AGENT_"

@@ -20,10 +20,10 @@ from edgefleet_agent.state.journal import Journal
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.state.spool import Spool
 from edgefleet_agent.update.prover import Prover
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.messages import MAX_TEXT, Installed
 from edgefleet_ota.telemetry import Event, Vitals
 from edgefleet_targets.capabilities import Capabilities
-from edgefleet_targets.errors import EdgefleetError
 from edgefleet_targets.probe import probe
 
 log = logging.getLogger("edgefleet_agent")

@@ -30,8 +30,8 @@ from edgefleet_agent.selfupdate.trial import prove_model
 from edgefleet_agent.serving.probe import probe_models
 from edgefleet_agent.state.identity import NotEnrolledError
 from edgefleet_agent.watchdog import LOOK_SECONDS, Watchdog
-from edgefleet_ota.listen import url
-from edgefleet_ota.lock import owning
+from edgefleet_common.listen import url
+from edgefleet_common.lock import owning
 from edgefleet_ota.messages import Problem
 
 

@@ -25,6 +25,7 @@ from edgefleet_agent.update.installer import Installer
 from edgefleet_agent.update.keeper import Keeper
 from edgefleet_agent.update.lifecycle import ModelState
 from edgefleet_agent.update.supply import Supplier
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
@@ -35,7 +36,6 @@ from edgefleet_ota.messages import MAX_MODELS, Hello, Installed, ModelStatus, Pr
 from edgefleet_ota.trust.client import refresh_root
 from edgefleet_ota.trust.envelope import Envelope, Validity, open_envelope
 from edgefleet_targets.capabilities import Capabilities
-from edgefleet_targets.errors import EdgefleetError, InputError
 from edgefleet_targets.tasks import DECODER_PLUGINS
 
 log = logging.getLogger(__name__)

@@ -19,11 +19,11 @@ from edgefleet_builder.report.performance import Request, measure, where
 from edgefleet_builder.search import Attempt, Search
 from edgefleet_builder.search.judge import Judge
 from edgefleet_builder.side_environment import ONNX2TF
+from edgefleet_common.errors import ModelError
 from edgefleet_ota.formats import BATCH, TEXT, digest_of
 from edgefleet_ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from edgefleet_ota.release import describe_file
 from edgefleet_targets import runtimes
-from edgefleet_targets.errors import ModelError
 from edgefleet_targets.pipeline import Execution
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.tasks import DECODER_PLUGINS

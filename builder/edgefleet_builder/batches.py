@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Sequence
 
 from edgefleet_builder.source import Source
+from edgefleet_common.errors import InputError
 from edgefleet_targets.arrays import Arrays, to_inputs
-from edgefleet_targets.errors import InputError
 from edgefleet_targets.pipeline_spec import with_batch_of_one
 from edgefleet_targets.tensors import TensorInfo, Tensors
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 
 
 class RefusedError(EdgefleetError):

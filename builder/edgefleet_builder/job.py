@@ -17,9 +17,9 @@ from edgefleet_builder.progress import Progress
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec
 from edgefleet_builder.tasks import BuildTask, build_task
+from edgefleet_common.errors import InputError
 from edgefleet_ota.manifest import DataUsed
 from edgefleet_targets.arrays import Arrays, to_inputs
-from edgefleet_targets.errors import InputError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec, Prepared
 from edgefleet_targets.preprocess.geometry import place
 from edgefleet_targets.runtimes import Runtime

@@ -15,10 +15,10 @@ from typing import Any
 from edgefleet_builder.errors import brief
 from edgefleet_builder.folders import cache_folder, prune
 from edgefleet_builder.report import Report
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.build_figures import REPORT_FILE
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import Origin
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 _ADDRESS = re.compile(r"models:/([^/@]+)(?:/([0-9]+)|@([\w-]+))", re.IGNORECASE)
 

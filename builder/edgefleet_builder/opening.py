@@ -26,9 +26,9 @@ from edgefleet_builder.spec.interface import (
 )
 from edgefleet_builder.spec.text import find_tokenizer
 from edgefleet_builder.tasks import build_task
-from edgefleet_targets.errors import InputError, ModelError
+from edgefleet_common.errors import InputError, ModelError
+from edgefleet_common.toml import suggestion
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
-from edgefleet_targets.settings import suggestion
 from edgefleet_targets.tensors import Tensors
 
 PROBED_SAMPLES = 16

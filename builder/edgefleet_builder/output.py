@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from edgefleet_builder.job import Job
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import Manifest, manifest_path, parse_manifest
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 HANDLING = ("task", "image", "text", "output")
 

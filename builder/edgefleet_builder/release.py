@@ -19,10 +19,10 @@ from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.page import render_page
 from edgefleet_builder.report.sheet import sample_sheet
 from edgefleet_builder.run import Run
+from edgefleet_common.errors import InputError
 from edgefleet_ota.build_figures import REPORT_FILE, REPORT_PAGE
 from edgefleet_ota.formats import encode_readably
 from edgefleet_ota.release import read_release
-from edgefleet_targets.errors import InputError
 from edgefleet_targets.profiles import Target, find_target
 
 AnyPath = str | os.PathLike[str]

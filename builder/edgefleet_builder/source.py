@@ -9,9 +9,9 @@ import msgspec
 
 from edgefleet_builder.errors import brief
 from edgefleet_builder.formats import Contents, file_format
+from edgefleet_common.errors import InputError, ModelError, TooLargeError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import Origin
-from edgefleet_targets.errors import InputError, ModelError, TooLargeError
 from edgefleet_targets.pipeline import open_runtime
 from edgefleet_targets.profiles import Target, builtin_targets
 from edgefleet_targets.runtimes import Runtime

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 MAX_BYTES = 256 * 2**20

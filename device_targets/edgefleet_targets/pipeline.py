@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_targets.arrays import Arrays, to_inputs
 from edgefleet_targets.capabilities import hardware_gap
-from edgefleet_targets.errors import InputError, ModelError, UnavailableError
 from edgefleet_targets.pipeline_spec import Binding as Binding
 from edgefleet_targets.pipeline_spec import Execution as Execution
 from edgefleet_targets.pipeline_spec import PipelineSpec as PipelineSpec

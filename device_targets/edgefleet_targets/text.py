@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edgefleet_targets.errors import InputError, ModelError, TooLargeError, UnavailableError
+from edgefleet_common.errors import InputError, ModelError, TooLargeError, UnavailableError
 from edgefleet_targets.pipeline_spec import TextSpec
 from edgefleet_targets.tensors import Tensors
 

@@ -18,8 +18,8 @@ from edgefleet.cli.console import (
     say,
 )
 from edgefleet.cli.login import connect
-from edgefleet_ota.dates import parse_range
-from edgefleet_ota.units import parse_seconds
+from edgefleet_common.dates import parse_range
+from edgefleet_common.units import parse_seconds
 
 if TYPE_CHECKING:
     from edgefleet.client import Client

@@ -8,7 +8,7 @@ import typer
 
 from edgefleet.cli.console import JsonFlag, emit, err, out, printable
 from edgefleet.cli.options import AllowPickle, Experiment
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 app = typer.Typer(no_args_is_help=True)
 

@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from edgefleet_ota.units import printable as printable
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.units import printable as printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]

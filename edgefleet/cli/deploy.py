@@ -17,8 +17,8 @@ from edgefleet.cli.options import AllowPickle, Experiment, KeyFiles, Timeout, Wa
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout import finish
 from edgefleet.cli.rollout_view import show_preview
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.comparison import ChangesError, refusal
-from edgefleet_targets.errors import EdgefleetError
 
 if TYPE_CHECKING:
     from edgefleet.client import Client

@@ -17,8 +17,8 @@ from edgefleet.cli.console import (
 from edgefleet.cli.device_view import connection, labels_of, models_of, show_benchmarks, show_device
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import AcceptChanges, GroupName, Select
-from edgefleet_ota.durable import write_durably
-from edgefleet_ota.units import parse_bytes, parse_pairs, parse_seconds
+from edgefleet_common.durable import write_durably
+from edgefleet_common.units import parse_bytes, parse_pairs, parse_seconds
 
 app = typer.Typer(no_args_is_help=True, help="See and change the fleet's devices.")
 

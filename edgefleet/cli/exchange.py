@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from edgefleet.cli.console import JsonFlag, emit, err, say
-from edgefleet_ota.durable import write_durably
+from edgefleet_common.durable import write_durably
 
 app = typer.Typer()
 

@@ -6,7 +6,7 @@ import typer
 
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, print_table, say
 from edgefleet.cli.login import connect
-from edgefleet_ota.units import parse_pairs
+from edgefleet_common.units import parse_pairs
 
 app = typer.Typer(no_args_is_help=True, help="Saved selections of devices.")
 

@@ -9,9 +9,9 @@ import msgspec
 import typer
 
 from edgefleet.cli.console import JsonFlag, ask_secret, emit, say
-from edgefleet_ota.durable import write_durably
+from edgefleet_common.durable import write_durably
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.formats import FORMAT, decode, encode_readably
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 if TYPE_CHECKING:
     from edgefleet.client import Client

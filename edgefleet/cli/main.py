@@ -29,7 +29,7 @@ from edgefleet.cli import (
     webhook,
 )
 from edgefleet.cli.console import err, printable
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for verbs in (build, predict, deploy, report, simulate, demo, server, login, admin):

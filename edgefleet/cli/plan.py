@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from edgefleet.cli.options import AcceptChanges, GroupName, Select
-from edgefleet_ota.units import parse_bytes, parse_gate, parse_pairs, parse_seconds
+from edgefleet_common.units import parse_bytes, parse_gate, parse_pairs, parse_seconds
 
 
 def _gate(meaning: str, **more: Any) -> Any:

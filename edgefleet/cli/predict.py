@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from edgefleet.cli.console import JsonFlag, emit, err, print_table
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.tasks import Prediction, Task, task_type
 
 app = typer.Typer()

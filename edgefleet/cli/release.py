@@ -19,8 +19,8 @@ from edgefleet.cli.console import (
 )
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import AcceptChanges, GroupName, KeyFiles, ReleaseName, Select
+from edgefleet_common.units import parse_choices, parse_pairs, parse_seconds
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.units import parse_choices, parse_pairs, parse_seconds
 
 app = typer.Typer(no_args_is_help=True, help="Publish, compare, export and withdraw releases.")
 

@@ -9,7 +9,7 @@ import typer
 from edgefleet.cli.console import JsonFlag, emit, print_table, say
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import GroupName, Select
-from edgefleet_ota.units import as_cell, parse_choices, parse_pairs, parse_seconds
+from edgefleet_common.units import as_cell, parse_choices, parse_pairs, parse_seconds
 
 app = typer.Typer()
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from edgefleet.cli.console import JsonFlag, emit, err, say
-from edgefleet_ota.units import parse_pairs, parse_seconds
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import parse_pairs, parse_seconds
 
 app = typer.Typer()
 

@@ -7,7 +7,7 @@ import typer
 from edgefleet.cli.console import JsonFlag, emit, err, local_time, print_table, say
 from edgefleet.cli.device_view import labels_of
 from edgefleet.cli.login import connect
-from edgefleet_ota.units import parse_pairs, parse_seconds
+from edgefleet_common.units import parse_pairs, parse_seconds
 
 app = typer.Typer(no_args_is_help=True, help="Join tokens, with which devices enrol.")
 

@@ -6,7 +6,7 @@ import typer
 
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, print_table, say
 from edgefleet.cli.login import connect
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 
 app = typer.Typer(no_args_is_help=True, help="Where alerts are posted.")
 

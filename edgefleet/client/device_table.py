@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE
 from edgefleet_ota.messages import LABELS_RULE, Labels
-from edgefleet_targets.errors import InputError, TooLargeError
 
 MAX_BYTES = 16 * 2**20
 NAME_HEADINGS = ("name", "device", "device_name", "hostname")

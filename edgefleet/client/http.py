@@ -9,8 +9,8 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
-from edgefleet_ota.listen import is_loopback
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.listen import is_loopback
 
 Document = dict[str, Any]
 File = str | PathLike[str]

@@ -15,13 +15,13 @@ from securesystemslib.signer import Key
 from tuf.api.metadata import Metadata, Root, Targets
 
 from edgefleet.client.http import Api, Document, File, given
-from edgefleet_ota.durable import write_durably
+from edgefleet_common.durable import write_durably
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.errors import UntrustedError
 from edgefleet_ota.trust import signing
 from edgefleet_ota.trust.client import Trust, with_roots
 from edgefleet_ota.trust.fleet import Endpoints, fleet_of, set_fleet
 from edgefleet_ota.trust.signing import ROLES, Role, Signer, keyid_of, read_signer, successor
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 OFFLINE_ROLES = ("root", "release")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from edgefleet.client.http import Api, Document, given, pairs
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 
 class Monitoring(Api):

@@ -7,17 +7,17 @@ import msgspec
 
 from edgefleet.client.http import Document, File, given, pairs, split_release
 from edgefleet.client.keys import Keys
+from edgefleet_common.durable import replacing
+from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import parse_any_manifest
 from edgefleet_ota.build_figures import REPORT_FILE
 from edgefleet_ota.comparison import Comparison
-from edgefleet_ota.durable import replacing
 from edgefleet_ota.errors import TamperedError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import manifest_path
 from edgefleet_ota.release import read_manifests, verify_file
 from edgefleet_ota.trust.fleet import target_path
 from edgefleet_ota.trust.signing import list_manifests, unlist_release
-from edgefleet_targets.errors import InputError
 
 
 class Releases(Keys):

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import httpx
 
 from edgefleet.client import Client
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.governance.access import ADMIN_FILE
-from edgefleet_targets.errors import EdgefleetError
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120

@@ -20,8 +20,8 @@ from edgefleet.demo.materials import MODEL
 from edgefleet.demo.resnet18 import REPOSITORY
 from edgefleet.demo.stage import PATIENCE_SECONDS, Stage, wait_until
 from edgefleet_builder import build
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.comparison import ChangesError
-from edgefleet_targets.errors import EdgefleetError
 
 OWN_TARGET = "x86-cpu" if platform.machine() == "x86_64" else "arm-cpu"
 STAND_INS = {

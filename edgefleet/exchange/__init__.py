@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 
 @contextmanager

@@ -12,12 +12,12 @@ import msgspec
 
 from edgefleet.exchange import new_folder
 from edgefleet.exchange.registry import Repository, open_repository, parse_reference
+from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 from edgefleet_ota.build_figures import REPORT_FILE
 from edgefleet_ota.errors import TamperedError
 from edgefleet_ota.formats import BLOCK_BYTES, digest_of
 from edgefleet_ota.manifest import MAX_FILE_BYTES, File
 from edgefleet_ota.release import describe_file, read_manifests, verify_file
-from edgefleet_targets.errors import EdgefleetError, InputError, TooLargeError
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 RELEASE_TYPE = "application/vnd.edgefleet.release.v1"

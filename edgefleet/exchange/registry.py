@@ -12,7 +12,7 @@ from oras.auth import AuthenticationException, get_auth_backend
 from oras.container import Container
 from oras.provider import Registry
 
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
 
 TIMEOUT_SECONDS = (15, 300)  # To connect, and between bytes.
 _PART = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from edgefleet.exchange import new_folder
+from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import encode_readably
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
-from edgefleet_targets.errors import InputError
 from edgefleet_targets.tasks import task_type
 from edgefleet_targets.tensors import TensorInfo
 

@@ -12,8 +12,8 @@ from edgefleet.simulator.worker import Site
 from edgefleet_agent import daemon
 from edgefleet_agent.core import Settings
 from edgefleet_agent.serving.wire import File
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.messages import Hello
-from edgefleet_targets.errors import EdgefleetError
 
 PER_PROCESS = 100  # paho waits with select(), which fails past a thousand open files.
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 KINDS = ("slow", "errors", "collapse", "crash", "silence", "wrong-answers")
 

@@ -15,8 +15,8 @@ from edgefleet.simulator import agents
 from edgefleet.simulator.leaving import leave
 from edgefleet.simulator.light import stage
 from edgefleet.simulator.scenario import Scenario, Troupe
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.enrolment import parse_join_token
-from edgefleet_targets.errors import EdgefleetError
 from edgefleet_targets.profiles import find_target
 
 

@@ -7,10 +7,10 @@ import httpx
 import msgspec
 
 from edgefleet_agent.state.identity import identity_record, trust_record
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota import leaving
 from edgefleet_ota.enrolment import refusal_message
 from edgefleet_ota.tls import client_context
-from edgefleet_targets.errors import EdgefleetError
 
 TIMEOUT_SECONDS = 60
 

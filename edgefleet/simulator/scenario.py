@@ -9,7 +9,7 @@ from edgefleet.simulator.faults import Fault
 from edgefleet_agent.device import make_hello
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.state.identity import identity_record
-from edgefleet_ota.durable import make_folder
+from edgefleet_common.durable import make_folder
 from edgefleet_ota.enrolment import parse_join_token
 from edgefleet_ota.leaving import SIMULATED
 from edgefleet_ota.messages import Hello

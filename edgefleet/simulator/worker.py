@@ -10,9 +10,9 @@ import msgspec
 from edgefleet.simulator.faults import Fault
 from edgefleet_agent.serving.wire import Answer, Load, Loaded, Meet, Payload, Question, Refusal
 from edgefleet_agent.serving.worker import CrashedError, FailedError, GoneError
+from edgefleet_common.errors import ModelError
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.manifest import manifest_path, parse_manifest
-from edgefleet_targets.errors import ModelError
 from edgefleet_targets.pipeline_spec import Execution
 from edgefleet_targets.tasks import Prediction, Signals
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_ota.durable import make_folder, move_durably, replacing
+from edgefleet_common.durable import make_folder, move_durably, replacing
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.formats import FORMAT, decode, encode_readably
 from edgefleet_ota.trust.signing import Signer
 from edgefleet_server import housing, settings
@@ -23,7 +24,6 @@ from edgefleet_server.rollouts import restoring
 from edgefleet_server.store import database
 from edgefleet_server.store.copying import copy_database
 from edgefleet_server.trust import repository, upkeep
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 _INDEX = "backup.json"
 _RESTORED = "The server was restored from a backup."

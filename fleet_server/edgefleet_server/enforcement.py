@@ -3,7 +3,7 @@
 import ssl
 from typing import NamedTuple
 
-from edgefleet_ota.lock import taking_turns
+from edgefleet_common.lock import taking_turns
 from edgefleet_server.devices import inventory
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.monitoring import watch

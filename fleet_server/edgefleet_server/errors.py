@@ -1,6 +1,6 @@
 """Why the server refuses a request."""
 
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
 
 
 class UnknownError(InputError):

@@ -12,10 +12,11 @@ from typing import Any
 
 from sqlmodel import select
 
-from edgefleet_ota.durable import move_durably
+from edgefleet_common.durable import move_durably
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.lock import owning
+from edgefleet_common.private import close_to_others
 from edgefleet_ota.formats import digest_of
-from edgefleet_ota.lock import owning
-from edgefleet_ota.private import close_to_others
 from edgefleet_server.fleet import Fleet, Work, open_blobs
 from edgefleet_server.settings import SQLITE, Settings, load_settings, save_settings
 from edgefleet_server.store.blobs import Blobs
@@ -25,7 +26,6 @@ from edgefleet_server.store.database import FILE, Database, locate
 from edgefleet_server.store.tables.registry import Delta, ModelFile
 from edgefleet_server.trust import repository
 from edgefleet_server.trust.tls_files import TlsFiles
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ holder. Leading only saves work. What must happen once does so because writers t
 from sqlalchemy import Connection, func, select
 from sqlalchemy.exc import DBAPIError
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.topics import SERVER_ID, uplink
 from edgefleet_server.errors import StoreError
 from edgefleet_server.settings import MAX_REPLICAS, REPLICA_NAMES, Settings
 from edgefleet_server.store.database import Database
 from edgefleet_server.store.postgres import FIRST_SEAT_LOCK, LEADER_LOCK
-from edgefleet_targets.errors import EdgefleetError
 
 
 class Seat:

@@ -12,9 +12,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from edgefleet_ota.durable import make_folder
-from edgefleet_ota.listen import is_loopback, listen
-from edgefleet_ota.lock import owning, taking_turns
+from edgefleet_common.durable import make_folder
+from edgefleet_common.errors import EdgefleetError
+from edgefleet_common.listen import is_loopback, listen
+from edgefleet_common.lock import owning, taking_turns
 from edgefleet_server import housing
 from edgefleet_server.api.app import operator_app
 from edgefleet_server.api.common import Context
@@ -40,7 +41,6 @@ from edgefleet_server.settings import (
 )
 from edgefleet_server.trust.tls_files import TlsFiles
 from edgefleet_server.upkeep import Upkeep
-from edgefleet_targets.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
 

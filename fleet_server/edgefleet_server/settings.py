@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from edgefleet_ota.durable import write_durably
+from edgefleet_common.durable import write_durably
+from edgefleet_common.errors import InputError
+from edgefleet_common.listen import LOOPBACK, ip_address, is_loopback, url
 from edgefleet_ota.formats import FORMAT, decode, encode_readably
-from edgefleet_ota.listen import LOOPBACK, ip_address, is_loopback, url
 from edgefleet_ota.topics import SERVER_ID
 from edgefleet_ota.trust.fleet import Endpoints
-from edgefleet_targets.errors import InputError
 
 FILE = "server.json"
 MANAGED_BROKERS = ("auto", "mosquitto", "embedded")

@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from edgefleet_ota.units import duration
+from edgefleet_common.units import duration
 from edgefleet_server.clock import redating
 from edgefleet_server.clock.timeline import Timeline
 from edgefleet_server.devices import received

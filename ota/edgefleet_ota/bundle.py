@@ -14,12 +14,12 @@ from typing import IO
 
 import msgspec
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import MisaddressedError, NotFoundError, RejectedError, TamperedError
 from edgefleet_ota.formats import FORMAT, Name, decode
 from edgefleet_ota.telemetry import Receipt
 from edgefleet_ota.transfer.source import CHUNK_BYTES, read_all
 from edgefleet_ota.trust.envelope import Envelope, Validity
-from edgefleet_targets.errors import InputError
 
 INDEX = "index"
 MAX_DOCUMENT_BYTES = 2**20

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import msgspec
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import MalformedError
 from edgefleet_ota.formats import FORMAT, Count, Digest, decode
 from edgefleet_ota.messages import Hello, Word
-from edgefleet_targets.errors import InputError
 
 AUTHORITIES_PATH = "/enroll/v1/authorities"
 ENROLL_PATH = "/enroll/v1/devices"

@@ -1,6 +1,6 @@
 """Why an update did not happen, grouped by what the device does next."""
 
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 
 
 class TransferError(EdgefleetError):

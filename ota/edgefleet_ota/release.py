@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import AnyManifest, parse_any_manifest, target_of
 from edgefleet_ota.errors import MalformedError, TamperedError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import File, Manifest, manifest_path
-from edgefleet_targets.errors import InputError
 from edgefleet_targets.pipeline_spec import Execution
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 import pytest
 
 from edgefleet_agent.config import load_config
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 FILE = """
 port = 1

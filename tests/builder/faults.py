@@ -4,9 +4,9 @@ import msgspec
 import numpy as np
 import pytest
 
+from edgefleet_common.errors import ModelError
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.known_answers import check_known_answers
-from edgefleet_targets.errors import ModelError
 from edgefleet_targets.pipeline import Pipeline
 
 FAULTS = ("swapped", "shifted", "constant", "nan")

@@ -10,7 +10,7 @@ from edgefleet_builder import build
 from edgefleet_builder.cluster.parcel import pack, unpack
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder import real_models
 from tests.builder.models import classifier_project, sensor_project
 from tests.builder.ray_cluster import HEAD, TOKEN, RayCluster

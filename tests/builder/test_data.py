@@ -13,7 +13,7 @@ from edgefleet_builder.data import read_dataset
 from edgefleet_builder.data.matching import class_numbers
 from edgefleet_builder.data.samples import Dataset
 from edgefleet_builder.spec import Data, Spec
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder import models
 
 TABLES = {

@@ -8,7 +8,7 @@ from PIL import Image
 
 from edgefleet_builder.spec import read_spec
 from edgefleet_builder.spec.draft import write_draft
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.data.projects import colour_graph, model_of
 from tests.builder.detectors import BOX, checked, found_in_green, save_photos, ssd, yolo
 from tests.builder.models import classifier_project, write_spec

@@ -3,7 +3,7 @@
 import pytest
 
 from edgefleet_builder import build
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.models import classifier_project
 
 

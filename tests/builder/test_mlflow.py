@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import edgefleet
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
 from tests.builder.environments import ROOT, run, side
 from tests.builder.models import classifier_project, picture
 from tests.support.engines import Engine, free_ports

@@ -10,7 +10,7 @@ import edgefleet
 from edgefleet_builder import build
 from edgefleet_builder.spec import read_spec
 from edgefleet_builder.spec.draft import write_draft
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.tasks.decoders import grid_cells
 from tests.builder.detectors import (
     BOX,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgefleet_builder.spec.draft import write_draft
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.data.projects import BLUE, GREEN, RED, colour_graph, lay, project
 from tests.builder.detectors import checked
 

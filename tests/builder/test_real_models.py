@@ -12,10 +12,10 @@ from skimage.data import astronaut
 import edgefleet
 from edgefleet_builder import build
 from edgefleet_builder.spec.draft import write_draft
+from edgefleet_common.errors import InputError
 from edgefleet_ota.delta.make import ModelFile, make_delta
 from edgefleet_ota.manifest import TensorMap
 from edgefleet_ota.release import read_release
-from edgefleet_targets.errors import InputError
 from tests.builder import real_models
 from tests.builder.detectors import checked
 from tests.builder.devices import on_emulated_arm, on_old_runtimes

@@ -9,10 +9,10 @@ import pytest
 
 from edgefleet_builder import build
 from edgefleet_builder.search import Search
+from edgefleet_common.errors import InputError
 from edgefleet_ota.comparison.recorded import RecordedAnswers
 from edgefleet_ota.formats import decode, digest_of_file
 from edgefleet_ota.release import read_release
-from edgefleet_targets.errors import InputError
 from tests.builder.environments import new_cache, run
 from tests.builder.models import classifier, classifier_project
 

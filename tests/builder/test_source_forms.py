@@ -8,9 +8,9 @@ from onnx import helper, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from edgefleet_builder import build
+from edgefleet_common.errors import InputError
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.release import read_release
-from edgefleet_targets.errors import InputError
 from tests.builder import models, text_models
 from tests.builder.models import LABELS, SIDE, as_input, classifier, classifier_project, picture
 

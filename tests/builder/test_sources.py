@@ -10,8 +10,8 @@ import edgefleet
 from edgefleet_builder import build
 from edgefleet_builder.checks.limits import violations
 from edgefleet_builder.formats import tflite_file
+from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import digest_of_file
-from edgefleet_targets.errors import InputError
 from edgefleet_targets.profiles import Limits, builtin_targets
 from tests.builder.models import SIDE, Graph, classifier, classifier_project, picture
 

@@ -11,7 +11,7 @@ import edgefleet
 from edgefleet_builder import build
 from edgefleet_builder.data.texts import read_texts
 from edgefleet_builder.spec.draft import write_draft
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.profiles import builtin_targets
 from tests.builder.environments import new_cache, run, side
 from tests.builder.text_models import VOCABULARY, sentence, text_project, transformer

@@ -10,8 +10,8 @@ from skimage import data
 
 from edgefleet_builder import build
 from edgefleet_builder.spec.draft import write_draft
+from edgefleet_common.errors import InputError
 from edgefleet_ota.release import read_release
-from edgefleet_targets.errors import InputError
 from tests.builder.environments import framework, run
 from tests.builder.models import write_spec
 

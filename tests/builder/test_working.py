@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgefleet_builder import build
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.detectors import BOX, checked, detector_project, found_in_green, ssd, yolo
 from tests.builder.models import LABELS, Graph, classifier_project
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from edgefleet_builder.backends import BUILTIN as BACKENDS
+from edgefleet_common.errors import InputError
 from edgefleet_targets.capabilities import Capabilities, Hardware, why_unsuitable
-from edgefleet_targets.errors import InputError
 from edgefleet_targets.profiles import builtin_targets, find_target
 from edgefleet_targets.runtimes import BUILTIN as RUNTIMES
 from edgefleet_targets.runtimes import RuntimeInfo

@@ -5,8 +5,8 @@ import pytest
 from edgefleet import pack_agent
 from edgefleet_agent import device
 from edgefleet_agent.selfupdate.updater import Updater
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.manifest import AGENT
-from edgefleet_targets.errors import EdgefleetError
 from tests.support.agents import TAG, write_wheel
 from tests.support.browser import press
 from tests.support.waiting import eventually

@@ -4,10 +4,10 @@ import httpx
 import pytest
 
 from edgefleet.client import Client
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.enrolment import JoinToken, parse_join_token
 from edgefleet_ota.formats import digest_of
 from edgefleet_server.server import running
-from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.releases import MODEL, make_release
 
 

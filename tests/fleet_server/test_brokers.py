@@ -4,11 +4,11 @@ import time
 
 import pytest
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.errors import TransferError
 from edgefleet_ota.topics import Channel, downlink
 from edgefleet_server.mqtt.broker import Broker
 from edgefleet_server.settings import Settings
-from edgefleet_targets.errors import EdgefleetError
 from tests.support.peers import SLOW_TO_READ, Peer, leaks, peers_of
 from tests.support.waiting import eventually
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgefleet_common.errors import InputError
 from edgefleet_server.devices.clones import Verdict, sight
 from edgefleet_server.rollouts.waves import Candidate, divide, wave_ends
-from edgefleet_targets.errors import InputError
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.booleans()), min_size=1, max_size=40))

@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.messages import Agreement
 from edgefleet_ota.summary import Summary
@@ -10,7 +11,6 @@ from edgefleet_server.rollouts.gates import examine
 from edgefleet_server.rollouts.gates.cohort import Known, Observed
 from edgefleet_server.rollouts.plan import Compared, Plan, Thresholds
 from edgefleet_server.rollouts.windows import parse_window, why_closed
-from edgefleet_targets.errors import InputError
 from tests.support.fleets import FAULTS, rehearse
 
 

@@ -6,7 +6,7 @@ from sqlalchemy.exc import IntegrityError
 
 from edgefleet.client import Client
 from edgefleet.client.device_table import read_device_table
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
 
 PASSWORD = "correct horse"
 

@@ -8,9 +8,9 @@ import pytest
 from sqlmodel import select
 
 from edgefleet.client import Client
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_server.devices import importing
 from edgefleet_server.store.tables.devices import Expected
-from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.waiting import eventually
 
 PASSWORD = "correct horse"

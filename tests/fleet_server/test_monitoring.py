@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from sqlmodel import select
 
-from edgefleet_ota.listen import listen
+from edgefleet_common.listen import listen
 from edgefleet_ota.telemetry import Feedback
 from edgefleet_server.devices import inventory
 from edgefleet_server.monitoring import watch

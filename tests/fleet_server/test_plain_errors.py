@@ -3,8 +3,8 @@
 import pytest
 
 from edgefleet.client import Client
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.formats import NAME_RULE
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 PASSWORD = "correct horse"
 USER = {"name": "ops", "role": "admin", "password": PASSWORD}

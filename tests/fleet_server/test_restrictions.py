@@ -8,8 +8,8 @@ from alembic import command
 from sqlalchemy import text
 
 from edgefleet.client import Client
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.store.database import Database, locate, migration_config
-from edgefleet_targets.errors import EdgefleetError
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL, make_release
 

@@ -1,6 +1,6 @@
 import pytest
 
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 from tests.support.clocks import pass_time
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker

@@ -9,10 +9,10 @@ from playwright.sync_api import expect
 from sqlalchemy import text
 from standardwebhooks import Webhook as Verifier
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.monitoring import alerts, posting
 from edgefleet_server.store.database import Database, locate, migration_config
 from edgefleet_server.store.tables.alerts import Webhook
-from edgefleet_targets.errors import EdgefleetError
 from tests.support.browser import NARROW, barriers, dialog, press
 from tests.support.clocks import pass_time
 from tests.support.processes import OPERATOR, call

@@ -10,7 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgefleet_ota import topics, units
+from edgefleet_common import units
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_ota import topics
 from edgefleet_ota.assignment import Assignment, Choice, Order
 from edgefleet_ota.bundle import Index, Letter, check_validity, open_bundle, write_bundle
 from edgefleet_ota.enrolment import JoinToken, parse_join_token
@@ -22,7 +24,6 @@ from edgefleet_ota.telemetry import Batch, Record, bucket_of, percentile
 from edgefleet_ota.transfer.chunks import Chunk, Fetch, Outcome, parse_chunk
 from edgefleet_ota.transfer.source import read_all
 from edgefleet_ota.trust.envelope import Validity
-from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.releases import make_release
 
 JSON = st.recursive(

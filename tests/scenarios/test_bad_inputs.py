@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper, save
 
 import edgefleet
 from edgefleet_agent.serving.wire import Infer
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.support.releases import BLACK, MODEL
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker

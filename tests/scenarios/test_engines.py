@@ -8,10 +8,10 @@ from unittest import mock
 import httpx
 import pytest
 
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_server.backup import back_up, restore
 from edgefleet_server.housing import move
 from edgefleet_server.server import running
-from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.support.clocks import pass_time
 from tests.support.engines import BUCKET, PASSWORD
 from tests.support.processes import OPERATOR, call

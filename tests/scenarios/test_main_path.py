@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 from tests.support.processes import Traffic
 from tests.support.releases import BLUE, MODEL
 from tests.support.waiting import eventually

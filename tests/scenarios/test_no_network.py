@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, call, call_json
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually

@@ -8,7 +8,7 @@ import pytest
 
 from edgefleet_agent.commands import as_owner_of
 from edgefleet_agent.state.record import Record
-from edgefleet_targets.errors import UnavailableError
+from edgefleet_common.errors import UnavailableError
 from tests.support.releases import BLACK, MODEL, picture
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker

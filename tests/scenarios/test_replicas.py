@@ -10,9 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import text
 
 from edgefleet import Client
+from edgefleet_common.errors import InputError
 from edgefleet_server.settings import load_settings
 from edgefleet_server.store.database import Database, locate
-from edgefleet_targets.errors import InputError
 from tests.support.engines import free_ports
 from tests.support.processes import OPERATOR, Daemon
 from tests.support.releases import MODEL, make_release

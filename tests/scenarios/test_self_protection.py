@@ -10,7 +10,7 @@ import pytest
 
 from edgefleet_agent.serving.wire import Answer
 from edgefleet_agent.serving.worker import ProcessWorker
-from edgefleet_targets.errors import InputError, UnavailableError
+from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_targets.profiles import find_target
 from tests.support import releases
 from tests.support.releases import BLACK, MODEL

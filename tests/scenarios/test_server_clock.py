@@ -8,11 +8,11 @@ from sqlmodel import select
 
 from edgefleet.client import Client
 from edgefleet_agent.state.identity import trust_record
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.devices import inventory
 from edgefleet_server.monitoring import watch
 from edgefleet_server.store.tables.telemetry import Rollup
 from edgefleet_server.trust import certificates
-from edgefleet_targets.errors import EdgefleetError
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL
 from tests.support.reports import metrics, tell

@@ -14,7 +14,7 @@ from edgefleet_agent.serving.worker import (
     StarvedError,
 )
 from edgefleet_agent.shortage import shortage_behind
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from tests.support.processes import Traffic
 from tests.support.releases import BLUE, GREEN, MODEL
 from tests.support.shortages import no_more_files

@@ -8,9 +8,9 @@ import pytest
 
 from edgefleet.simulator.leaving import leave
 from edgefleet_agent.state.identity import identity_record, trust_record
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.leaving import LEAVE_PATH, LeaveRequest, sign
 from edgefleet_ota.tls import client_context
-from edgefleet_targets.errors import EdgefleetError
 from tests.support.processes import OPERATOR, Daemon
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from edgefleet_agent.serving.wire import File, Infer
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.comparison import Comparison
-from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.builder.models import classifier_project
 from tests.support.processes import OPERATOR, Traffic, call, call_json
 from tests.support.releases import MODEL, SIDE, picture

@@ -5,8 +5,10 @@ from tests.support.processes import call
 
 PROJECT = Path(__file__).parents[2]
 DEVICE_PACKAGES = [
-    PROJECT / it
-    for it in ("agent/edgefleet_agent", "device_targets/edgefleet_targets", "ota/edgefleet_ota")
+    PROJECT / "agent/edgefleet_agent",
+    PROJECT / "common/edgefleet_common",
+    PROJECT / "device_targets/edgefleet_targets",
+    PROJECT / "ota/edgefleet_ota",
 ]
 
 

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from edgefleet_agent.core import UnknownModelError
 from edgefleet_agent.serving.call import NotServingError
-from edgefleet_targets.errors import EdgefleetError, InputError, TooLargeError
+from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 
 _STATUSES = {TooLargeError: 413, InputError: 400, UnknownModelError: 404, NotServingError: 503}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}

@@ -22,7 +22,7 @@ from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connectio
 from edgefleet_agent.api.replies import explain
 from edgefleet_agent.cameras.feed import Feed
 from edgefleet_agent.device import Device
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 
 _OPEN_PATH = "/v2/health/live"
 DRAIN_SECONDS = 2

@@ -20,7 +20,7 @@ from edgefleet_agent.cameras.feed import Feed, result_of
 from edgefleet_agent.device import Device
 from edgefleet_agent.serving.call import BusyError
 from edgefleet_agent.serving.wire import File, RawFrame
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 MAX_LABEL_BYTES = 2**16
 MAX_SUBSCRIBERS = 32  # For each camera,

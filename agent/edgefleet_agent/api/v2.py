@@ -12,7 +12,7 @@ from edgefleet_agent.api.replies import json_reply
 from edgefleet_agent.core import Core, UnknownModelError
 from edgefleet_agent.serving.station import Station
 from edgefleet_agent.serving.wire import Infer
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 

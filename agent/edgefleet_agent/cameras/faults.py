@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from edgefleet_agent.cameras.feed import Feed
 from edgefleet_agent.core import Core
+from edgefleet_common.toml import suggestion
 from edgefleet_ota.telemetry import CAMERA_FAULTS
-from edgefleet_targets.settings import suggestion
 
 LOST, WITHOUT_MODEL = CAMERA_FAULTS
 BACK_SECONDS = 2  # Of frames, before a camera counts as back.

@@ -16,8 +16,8 @@ from edgefleet_agent.serving.call import AbandonedError, Call
 from edgefleet_agent.serving.pool import LOOK_SECONDS
 from edgefleet_agent.serving.station import Reply
 from edgefleet_agent.serving.wire import RawFrame, Refusal, Watch
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import retry_delay
-from edgefleet_targets.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from edgefleet_agent.device import Device
 from edgefleet_agent.link.reporter import Reporter
 from edgefleet_agent.update.fetcher import Supply
 from edgefleet_agent.update.supply import OFFLINE
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Problem, Status
@@ -22,7 +23,6 @@ from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import MAX_PAYLOAD_BYTES, Channel, downlink
 from edgefleet_ota.transfer.remote import Remote
 from edgefleet_ota.trust.client import ask_time, refresh_root
-from edgefleet_targets.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
 

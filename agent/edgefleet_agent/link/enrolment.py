@@ -24,6 +24,7 @@ from edgefleet_agent.state.identity import (
 from edgefleet_agent.state.journal import state_record
 from edgefleet_agent.update import lifecycle
 from edgefleet_agent.update.lifecycle import Event
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota import enrolment
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, JoinToken, RenewRequest
@@ -33,7 +34,6 @@ from edgefleet_ota.messages import LABELS_RULE, Labels
 from edgefleet_ota.tls import client_context, fingerprint
 from edgefleet_ota.trust.client import Trust, with_roots
 from edgefleet_targets.capabilities import Capabilities
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 TIMEOUT_SECONDS = 20
 

@@ -12,11 +12,11 @@ from edgefleet_agent.config import Config, read_secret
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.state.identity import identity_record, is_enrolled
 from edgefleet_agent.state.journal import State, state_record
-from edgefleet_ota.durable import make_folder
+from edgefleet_common.durable import make_folder
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.lock import owning
 from edgefleet_ota.enrolment import parse_join_token
-from edgefleet_ota.lock import owning
 from edgefleet_ota.mqtt import retry_delay
-from edgefleet_targets.errors import EdgefleetError, InputError
 from edgefleet_targets.probe import probe
 
 log = logging.getLogger(__name__)

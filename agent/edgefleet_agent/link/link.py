@@ -10,8 +10,8 @@ from edgefleet_agent.device import Device
 from edgefleet_agent.link.conversation import Conversation, Ending
 from edgefleet_agent.link.enrolment import renew
 from edgefleet_agent.link.reporter import Reporter
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import retry_delay
-from edgefleet_targets.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from edgefleet_agent.state.slots import Slots
+from edgefleet_common.errors import InputError
+from edgefleet_common.toml import suggestion
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Feedback
-from edgefleet_targets.errors import InputError
-from edgefleet_targets.settings import suggestion
 from edgefleet_targets.tasks import label_of
 
 REMEMBERED_IDS = 10_000  # So that a repeated post is counted once.

@@ -14,8 +14,8 @@ from edgefleet_agent import heap
 from edgefleet_agent.core import Core
 from edgefleet_agent.device import Device
 from edgefleet_agent.monitoring.benchmark import measure_all
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.telemetry import Vitals
-from edgefleet_targets.errors import EdgefleetError
 from edgefleet_targets.sensors import Readings, Sensors
 
 SAMPLE_SECONDS = 5  # Of power, which swings with the work.

@@ -8,8 +8,8 @@ from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.roster import Roster, based_on, roster_record
 from edgefleet_agent.selfupdate.seat import Base, Terms
 from edgefleet_agent.state.identity import NotEnrolledError
-from edgefleet_ota.listen import listen, listen_on_path
-from edgefleet_ota.lock import owning
+from edgefleet_common.listen import listen, listen_on_path
+from edgefleet_common.lock import owning
 
 
 def recover(folder: Path) -> None:

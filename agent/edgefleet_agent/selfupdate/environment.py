@@ -20,8 +20,8 @@ from edgefleet_agent.shortage import is_shortage
 from edgefleet_agent.state.record import Record
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.update.fetcher import SPARE_DISK_BYTES
+from edgefleet_common.durable import flush_tree
 from edgefleet_ota.agent_release import MAX_UNPACKED_BYTES
-from edgefleet_ota.durable import flush_tree
 from edgefleet_ota.errors import RejectedError, UnsupportedError
 from edgefleet_ota.formats import FORMAT, digest_of_file
 from edgefleet_ota.manifest import AGENT

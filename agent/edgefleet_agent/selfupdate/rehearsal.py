@@ -19,9 +19,9 @@ from edgefleet_agent.selfupdate.seat import MAX_MESSAGE_BYTES
 from edgefleet_agent.serving import children
 from edgefleet_agent.serving.worker import Running
 from edgefleet_agent.update.prover import WORKER_BYTES, UnfitError
+from edgefleet_common.units import duration
 from edgefleet_ota.formats import FORMAT, decode
 from edgefleet_ota.messages import Problem
-from edgefleet_ota.units import duration
 
 STAGE = "rehearsal"
 

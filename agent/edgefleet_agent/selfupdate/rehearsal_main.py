@@ -19,8 +19,8 @@ from edgefleet_agent.selfupdate.trial import prove_model
 from edgefleet_agent.serving.children import live_as_a_child
 from edgefleet_agent.serving.worker import CANDIDATE_OOM_SCORE
 from edgefleet_agent.update.prover import UnfitError
+from edgefleet_common.listen import LOOPBACK, listen
 from edgefleet_ota.formats import decode
-from edgefleet_ota.listen import LOOPBACK, listen
 from edgefleet_ota.messages import MAX_TEXT, Problem
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from edgefleet_agent.selfupdate.orders import NOT_RECONNECTED
 from edgefleet_agent.selfupdate.seat import ALIVE_SECONDS
+from edgefleet_common.units import duration
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Problem
-from edgefleet_ota.units import duration
 
 START_SECONDS = 180  # Requests wait for as long, so it is far less than a model may take.
 SILENT_SECONDS = 4 * ALIVE_SECONDS

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from edgefleet_agent.serving.wire import Infer, Request
 from edgefleet_agent.serving.worker import CrashedError, FailedError, Running
-from edgefleet_targets.errors import InputError, ModelError
+from edgefleet_common.errors import InputError, ModelError
 
 
 @dataclass(frozen=True)

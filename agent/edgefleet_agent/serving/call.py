@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass, field
 
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Outcome
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 
 class NotServingError(EdgefleetError):

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from edgefleet_agent.serving.wire import Meet
+from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, Pair, agreement, is_under
 from edgefleet_ota.comparison.contract import (
     Side,
@@ -18,7 +19,6 @@ from edgefleet_ota.comparison.recorded import compact
 from edgefleet_ota.comparison.verdict import compare, least_gain
 from edgefleet_ota.messages import MAX_TEXT, Problem
 from edgefleet_ota.release import Artifact, verify_file
-from edgefleet_targets.errors import EdgefleetError, InputError, ModelError
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import Predictions
 

@@ -7,8 +7,8 @@ from edgefleet_agent.core import Core
 from edgefleet_agent.serving.station import Station
 from edgefleet_agent.serving.wire import File
 from edgefleet_agent.serving.worker import CrashedError, FailedError, GoneError, Running
+from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import TamperedError
-from edgefleet_targets.errors import InputError
 
 IDLE_SECONDS = 10
 IDLE_FACTOR = 200  # Times a model's usual time, so that asking takes little of a slow device.

@@ -11,8 +11,8 @@ from edgefleet_agent.serving.recent import Input, Recent
 from edgefleet_agent.serving.wire import Answer, Compare
 from edgefleet_agent.serving.worker import GoneError, Running
 from edgefleet_agent.update.comparison import Evidence, Terms, Verdict, judge_candidate
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.messages import Problem
-from edgefleet_targets.errors import InputError, ModelError
 
 REST = 1.0  # After each input it rests for this many times as long, to leave the caches be.
 

@@ -23,9 +23,9 @@ from edgefleet_agent.serving.wire import Answer, Payload, Request, with_predicti
 from edgefleet_agent.serving.worker import FailedError, GoneError, KilledWhileReadingError, Running
 from edgefleet_agent.shortage import is_shortage
 from edgefleet_agent.update.health import Health
+from edgefleet_common.errors import InputError, ModelError, TooLargeError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
-from edgefleet_targets.errors import InputError, ModelError, TooLargeError
 
 
 class Reply(NamedTuple):

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_targets.pipeline import PipelineSpec
 from edgefleet_targets.tensors import TensorInfo, Tensors
 

@@ -30,15 +30,15 @@ from edgefleet_agent.serving.wire import (
     send,
 )
 from edgefleet_agent.shortage import TOO_MUCH_MEMORY, ShortageError, is_shortage
-from edgefleet_ota.errors import WrongAnswersError
-from edgefleet_ota.messages import Installed
-from edgefleet_targets.errors import (
+from edgefleet_common.errors import (
     EdgefleetError,
     InputError,
     ModelError,
     TooLargeError,
     UnavailableError,
 )
+from edgefleet_ota.errors import WrongAnswersError
+from edgefleet_ota.messages import Installed
 
 # Under memory pressure a candidate dies first, then a serving worker, and the supervisor last.
 CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200

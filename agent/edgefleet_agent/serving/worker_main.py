@@ -33,11 +33,11 @@ from edgefleet_agent.serving.wire import (
     send,
 )
 from edgefleet_agent.shortage import shortage_behind
+from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import manifest_path, parse_manifest
 from edgefleet_ota.release import Artifact
 from edgefleet_targets.arrays import to_inputs
-from edgefleet_targets.errors import EdgefleetError, InputError, ModelError
 from edgefleet_targets.pipeline import Pipeline, Prepared
 from edgefleet_targets.preprocess.buffers import frame_from_buffer
 from edgefleet_targets.preprocess.geometry import place

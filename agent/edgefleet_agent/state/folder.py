@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from edgefleet_ota.private import close_to_others
+from edgefleet_common.private import close_to_others
 
 _RECORDS = ("state.*", "identity.*", "trust.*", "roster.*", ".*.draft")
 _OWN = (*_RECORDS, "models", "telemetry.db*", "control.sock", "rehearsal", "before-trial")

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 
 from edgefleet_agent.state.record import Record
+from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import FORMAT
 from edgefleet_ota.trust.client import Trust
-from edgefleet_targets.errors import InputError
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):

@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from edgefleet_agent.shortage import is_shortage
-from edgefleet_ota.durable import overwrite_durably, write_durably
+from edgefleet_common.durable import overwrite_durably, write_durably
 from edgefleet_ota.formats import decode, digest_of
 
 log = logging.getLogger(__name__)

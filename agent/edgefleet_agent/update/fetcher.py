@@ -15,8 +15,8 @@ from pathlib import Path, PurePosixPath
 
 from edgefleet_agent.state.identity import Membership
 from edgefleet_agent.state.slots import Slots, is_intact
+from edgefleet_common.durable import move_durably, replacing, write_durably
 from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
-from edgefleet_ota.durable import move_durably, replacing, write_durably
 from edgefleet_ota.errors import MalformedError, NotFoundError, RejectedError, TamperedError
 from edgefleet_ota.formats import decode, digest_of, digest_of_file
 from edgefleet_ota.manifest import MAX_MANIFEST_BYTES, File, manifest_path

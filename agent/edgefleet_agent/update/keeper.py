@@ -17,9 +17,9 @@ from edgefleet_agent.update.prover import ACCELERATOR_SECONDS
 from edgefleet_agent.update.retries import Retries
 from edgefleet_agent.update.spares import Spares
 from edgefleet_agent.update.switch import room_to_go_back
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.errors import RejectedError, TamperedError
 from edgefleet_ota.messages import Installed, Problem
-from edgefleet_targets.errors import EdgefleetError
 
 CRASHES_BEFORE_THE_CPU = 2
 LOAD_AGAIN_SECONDS = 30  # At the longest, while nothing serves.

@@ -9,11 +9,11 @@ from edgefleet_agent.serving.wire import Load
 from edgefleet_agent.serving.worker import CrashedError, HungError, Launcher, Running, Worker
 from edgefleet_agent.state.slots import Slots, is_intact
 from edgefleet_agent.update.health import too_large, too_slow
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.errors import RejectedError, TamperedError, WrongAnswersError
 from edgefleet_ota.messages import Installed, Problem
 from edgefleet_ota.release import Artifact
-from edgefleet_targets.errors import ModelError, UnavailableError
 
 # An engine that is not cached takes minutes to build. The CPU answers meanwhile.
 ACCELERATOR_SECONDS = 20

@@ -17,10 +17,10 @@ from edgefleet_agent.update import lifecycle
 from edgefleet_agent.update.comparison import Evidence, terms_of
 from edgefleet_agent.update.lifecycle import Phase
 from edgefleet_agent.update.prover import UnfitError
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.comparison import FEWEST_SAMPLES
 from edgefleet_ota.errors import TamperedError
 from edgefleet_ota.messages import Problem
-from edgefleet_targets.errors import InputError, ModelError
 
 # Where nothing waits for traffic, inputs that are flowing are still looked at, within these.
 GLANCE_SECONDS, GLANCE_INPUTS, FLOWING_SECONDS = 10, 50, 1

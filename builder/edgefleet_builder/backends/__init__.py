@@ -17,11 +17,11 @@ from edgefleet_builder.errors import refusing
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.ranges import METHODS
 from edgefleet_builder.job import Job
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
+from edgefleet_common.toml import suggestion
 from edgefleet_targets.pipeline import Binding, Execution, Pipeline, PipelineSpec, open_runtime
 from edgefleet_targets.preprocess import Layout
 from edgefleet_targets.profiles import Target
-from edgefleet_targets.settings import suggestion
 
 PLUGIN_GROUP = "edgefleet.backends"
 BUILTIN = {

@@ -17,7 +17,7 @@ from edgefleet_builder.checks.settings import (
 )
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.metrics import Observation
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.tasks import Predictions
 

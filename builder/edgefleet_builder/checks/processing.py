@@ -20,8 +20,8 @@ from edgefleet_builder.importing.framework import FRAMEWORKS, ask_framework
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.spec import overruling
 from edgefleet_builder.spec.interface import picture_pipeline
-from edgefleet_ota.units import as_toml
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import as_toml
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.tasks import Predictions
 from edgefleet_targets.text import MAX_CHARACTERS, encode_text

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from edgefleet_builder.job import Job
-from edgefleet_ota.units import as_toml
+from edgefleet_common.units import as_toml
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess import ImageSpec
 

@@ -12,7 +12,7 @@ from edgefleet_builder.checks.settings import changed_lines, usual_settings, wit
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.spec import Check, overruling
-from edgefleet_targets.errors import InputError, ModelError
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.tasks import Predictions

@@ -18,7 +18,7 @@ from edgefleet_builder.cluster.parcel import pack
 from edgefleet_builder.errors import brief
 from edgefleet_builder.job import Job
 from edgefleet_builder.report import ArtifactReport
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_targets.profiles import Target
 
 RETRIES = 3  # After a worker or its node is lost. A build that fails by itself is not repeated.

@@ -14,7 +14,7 @@ from edgefleet_builder.cache import code_digest
 from edgefleet_builder.cluster.parcel import Parcel, unpack
 from edgefleet_builder.report import ArtifactReport
 from edgefleet_builder.run import Run
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.profiles import Target
 
 

@@ -11,13 +11,13 @@ from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress, Step
 from edgefleet_builder.release import AnyPath
+from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.comparison.contract import Side, is_comparable
 from edgefleet_ota.comparison.recorded import RecordedAnswers
 from edgefleet_ota.comparison.verdict import compare, worst
 from edgefleet_ota.formats import decode
 from edgefleet_ota.release import Artifact, read_release
-from edgefleet_targets.errors import InputError, ModelError, UnavailableError
 
 
 def compare_releases(

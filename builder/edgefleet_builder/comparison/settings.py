@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from edgefleet_builder.checks.settings import usual_settings
 from edgefleet_builder.comparison.recorder import recorded_samples
 from edgefleet_builder.job import Job, prepare
+from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_ota.comparison import agreement
 from edgefleet_ota.comparison.agreement import Mend, Shares
 from edgefleet_ota.comparison.contract import Side, other_settings
 from edgefleet_ota.comparison.recorded import RecordedAnswers, compact
 from edgefleet_ota.comparison.verdict import FRAMING, least_gain
 from edgefleet_ota.release import Artifact
-from edgefleet_targets.errors import InputError, ModelError, UnavailableError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 
 TRIED_SAMPLES = 200

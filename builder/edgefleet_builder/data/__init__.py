@@ -9,7 +9,7 @@ from edgefleet_builder.data.paths import choose_split
 from edgefleet_builder.data.samples import Dataset
 from edgefleet_builder.spec import Spec, locate
 from edgefleet_builder.tasks import build_task
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 
 def read_dataset(

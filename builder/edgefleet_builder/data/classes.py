@@ -26,7 +26,7 @@ from edgefleet_builder.job import prepare
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec, locate
 from edgefleet_builder.tasks import build_task
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import task_type
 

@@ -9,7 +9,7 @@ import msgspec
 
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Box, Dataset, file_sample, picture_size
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 Id = int | str
 Pixels = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # Which NaN is not.

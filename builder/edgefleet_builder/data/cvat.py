@@ -14,7 +14,7 @@ from edgefleet_builder.data.samples import (
     picture_size,
     rotated,
 )
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 SHAPES = ("box", "polygon", "ellipse", "mask")
 ELLIPSE_POINTS = 72

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import yaml
 
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 
 PICTURES = (
     ".jpg",

@@ -23,7 +23,7 @@ from edgefleet_builder.data.paths import (
 from edgefleet_builder.data.samples import Dataset, file_sample
 from edgefleet_builder.data.unread import refuse_unread_files
 from edgefleet_builder.tasks import BuildTask
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 OTHER_FACTS = re.compile(  # Files that name pictures, and do not label them.
     r"credits?|attributions?|licen[cs]es?|readme.*|.*(sums|checksum|md5|sha\d+)", re.IGNORECASE

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from edgefleet_builder.data.files import parse_yaml, plain_heading, read_document, read_text
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 
 MAX_LABELS_MB = 16
 MAX_CLASSES = 1_000_000

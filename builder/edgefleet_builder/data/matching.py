@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from edgefleet_builder.data.labels import tidy
 from edgefleet_builder.data.samples import Dataset
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 NAMELESS = re.compile(r"(label|class)?[ _-]?[0-9]+", re.IGNORECASE)  # As exporters fill them in.
 ADVICE = "Correct it, or give the model's class names as `labels` in the spec."

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 PICTURE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 SPLIT = re.compile(

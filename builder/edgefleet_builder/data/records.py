@@ -8,7 +8,7 @@ from edgefleet_builder.data.files import is_sample, parse_json, plain_heading, r
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Dataset, Label, as_label, file_sample
 from edgefleet_builder.data.table import LABEL_HEADINGS
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -10,7 +10,7 @@ from typing import Any
 from edgefleet_builder.data.files import is_sample, plain_heading
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Box, Dataset, Label, as_label, file_sample, rotated
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 BOOKKEEPING = {
     *("id", "annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement"),

@@ -13,7 +13,7 @@ from edgefleet_builder.data.files import check_count, is_sample, plain_heading, 
 from edgefleet_builder.data.matching import as_flag
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Dataset, Label, as_label, file_sample
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 SEPARATORS = ",;\t| "
 LABEL_HEADINGS = (

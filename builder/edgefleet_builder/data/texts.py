@@ -20,7 +20,7 @@ from edgefleet_builder.data.paths import choose_split
 from edgefleet_builder.data.records import label_in, read_records
 from edgefleet_builder.data.samples import Dataset, Label, Sample
 from edgefleet_builder.data.table import ROWS_TO_JUDGE, Row, cell, label_reader
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.text import encode_text
 
 SEPARATORS = ",;\t|"

@@ -12,7 +12,7 @@ from edgefleet_builder.metrics import Observation
 from edgefleet_builder.metrics.boxes import SIDE
 from edgefleet_builder.spec import Spec
 from edgefleet_builder.tasks import build_task
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 NO_LABEL_FOLDER = "no_label"  # CVAT's.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from edgefleet_builder.data import documents
 from edgefleet_builder.data.files import sample_files
 from edgefleet_builder.data.paths import PICTURE_FOLDERS, split_of
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 FOREIGN = (".xlsx", ".xls", ".ods", ".parquet", ".tfrecord", ".record", ".mat")
 SUFFIXES = (*documents.SUFFIXES, *FOREIGN)

@@ -9,7 +9,7 @@ from edgefleet_builder.data.files import read_text, read_xml
 from edgefleet_builder.data.labels import read_labels
 from edgefleet_builder.data.paths import AnnotationFinder, best_split
 from edgefleet_builder.data.samples import Box, Dataset, as_label, file_sample, picture_size
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 XML_FOLDERS = ("Annotations", "annotations", "labels", "xml", "xmls")
 NAME_FILES = ("labelmap.txt", "classes.txt")

@@ -17,7 +17,7 @@ from edgefleet_builder.data.paths import (
 )
 from edgefleet_builder.data.samples import Box, Dataset, file_sample
 from edgefleet_builder.data.unread import refuse_unread_files
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 USUAL_NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
 NAME_FILES = (*USUAL_NAME_FILES, "data.yml", "classes.names", "_darknet.labels", "notes.json")

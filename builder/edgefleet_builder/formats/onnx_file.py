@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 from edgefleet_builder.formats import Contents
+from edgefleet_common.errors import InputError
 from edgefleet_ota.manifest import TensorSpan
-from edgefleet_targets.errors import InputError
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 INTEGER_OPERATORS = ("DequantizeLinear", "QLinear", "MatMulInteger", "ConvInteger")

@@ -15,8 +15,8 @@ from flatbuffers import flexbuffers
 from numpy.typing import NDArray
 
 from edgefleet_builder.formats import Contents
+from edgefleet_common.errors import InputError
 from edgefleet_ota.manifest import TensorSpan
-from edgefleet_targets.errors import InputError
 
 DTYPES = {
     getattr(schema.TensorType, name.upper()): name

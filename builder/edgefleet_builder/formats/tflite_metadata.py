@@ -14,7 +14,7 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from edgefleet_builder.formats.tflite_file import name_of, read_model
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 
 SUBGRAPHS = 3  # Of the model.
 INPUTS, OUTPUTS = 2, 3  # Of a subgraph.

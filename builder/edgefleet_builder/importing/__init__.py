@@ -16,7 +16,7 @@ from edgefleet_builder.importing.remote import fetch, is_remote
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.source import Card, Source, open_source
 from edgefleet_builder.spec import locate
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 
 def import_source(

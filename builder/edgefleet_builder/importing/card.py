@@ -8,7 +8,7 @@ from edgefleet_builder.data.labels import names_in
 from edgefleet_builder.importing.kinds import names_in_folder
 from edgefleet_builder.importing.processor import Config, read_processor, sides
 from edgefleet_builder.source import Card
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 CARD_FILES = ("config.json", "modules.json", "tokenizer.json")  # How their names end.
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}

@@ -16,9 +16,9 @@ from edgefleet_builder.importing.kinds import FILES_OF
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.side_environment import run_tool
 from edgefleet_builder.source import Source, open_source
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import Origin
-from edgefleet_targets.errors import InputError, ModelError
 from edgefleet_targets.tensors import relative_error
 
 EXPORTERS = Path(__file__).with_name("exporters")

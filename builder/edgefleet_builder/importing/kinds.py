@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 AS_THEY_ARE = ("onnx", "tflite")
 BY_SUFFIX = {

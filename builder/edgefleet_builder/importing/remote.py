@@ -11,8 +11,8 @@ from edgefleet_builder.errors import brief
 from edgefleet_builder.importing.card import CARD_FILES
 from edgefleet_builder.importing.kinds import BY_NAME, FILES_OF, choose_file
 from edgefleet_builder.mlflow import download_model
-from edgefleet_targets.errors import EdgefleetError, InputError
-from edgefleet_targets.settings import suggestion
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.toml import suggestion
 
 _HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.%-]+))?(?:/(.*))?", re.IGNORECASE)
 

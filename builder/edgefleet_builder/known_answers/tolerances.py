@@ -15,8 +15,8 @@ import msgspec
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.known_answers.cases import ALIKE, Case, sketches, stored
 from edgefleet_builder.known_answers.faults import disturbed, misfed
+from edgefleet_common.errors import ModelError
 from edgefleet_ota.known_answers import KnownAnswer, KnownAnswers, output_distance
-from edgefleet_targets.errors import ModelError
 from edgefleet_targets.pipeline import Pipeline, Prepared
 from edgefleet_targets.tasks import Predictions
 

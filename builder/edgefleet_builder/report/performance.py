@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from edgefleet_builder.report import Performance
-from edgefleet_targets.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.pipeline import Execution, Pipeline, PipelineSpec, open_runtime
 from edgefleet_targets.probe.hardware import probe_hardware
 from edgefleet_targets.profiles import Target

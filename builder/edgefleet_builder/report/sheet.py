@@ -11,8 +11,8 @@ from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.known_answers.cases import stored
 from edgefleet_builder.output import artifacts_in
 from edgefleet_builder.report.cards import Card, CardMaker, describe_input
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.release import Artifact
-from edgefleet_targets.errors import EdgefleetError
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import Prediction, Predictions
 

@@ -17,8 +17,8 @@ from edgefleet_builder.errors import RefusedError, brief
 from edgefleet_builder.metrics import Score
 from edgefleet_builder.search.judge import Judge
 from edgefleet_builder.search.recipes import Proposer
+from edgefleet_common.errors import ModelError
 from edgefleet_ota.comparison.recorded import RecordedAnswers
-from edgefleet_targets.errors import ModelError
 
 SHOWN_VIOLATIONS = 3
 

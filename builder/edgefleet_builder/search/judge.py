@@ -12,8 +12,8 @@ from edgefleet_builder.comparison.recorder import Recorder
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.metrics import Observation, Score
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.comparison.recorded import RecordedAnswers
-from edgefleet_targets.errors import InputError, ModelError
 from edgefleet_targets.pipeline import Prepared
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tensors import Tensors

@@ -17,7 +17,7 @@ from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.graph.layers import Share, costs, shares
 from edgefleet_builder.metrics import Pairs
 from edgefleet_builder.search.judge import MAX_SEARCH_SAMPLES, Judge
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 
 # Forecasts, as shares of the budget. The aim loosens as more of the weights are left in float.
 AIM, AIM_PER_WEIGHT, LOOSEST_AIM = 0.2, 1.8, 0.7

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from edgefleet_common.errors import InputError
+from edgefleet_common.toml import convert_table, read_toml, suggestion
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE
 from edgefleet_ota.manifest import AGENT
-from edgefleet_targets.errors import InputError
-from edgefleet_targets.settings import convert_table, read_toml, suggestion
 from edgefleet_targets.tasks import TASKS
 
 FORMAT = 1

@@ -26,8 +26,8 @@ from edgefleet_builder.spec.evidence import weigh_settings
 from edgefleet_builder.spec.interface import image_layout, image_size
 from edgefleet_builder.spec.text import takes_tokens
 from edgefleet_builder.tasks import TASKS, Draft, build_task, recognise_task
-from edgefleet_ota.units import as_toml
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import as_toml
 from edgefleet_targets.tasks import task_type
 
 UNKNOWN_SIDE = 224

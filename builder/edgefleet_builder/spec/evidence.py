@@ -22,7 +22,7 @@ from edgefleet_builder.checks.settings import (
     with_picture,
 )
 from edgefleet_builder.job import Job, prepare
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.tasks import Predictions, task_type
 

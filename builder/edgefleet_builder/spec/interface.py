@@ -16,10 +16,10 @@ from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec
 from edgefleet_builder.spec.text import text_spec
 from edgefleet_builder.tasks import build_task
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
+from edgefleet_common.toml import convert_table
 from edgefleet_targets.pipeline import PipelineSpec
 from edgefleet_targets.preprocess import ImageSpec, Layout
-from edgefleet_targets.settings import convert_table
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 SCALING_KEYS = {"range", "mean", "std"}

@@ -5,7 +5,7 @@ from pathlib import Path
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec, locate
 from edgefleet_builder.tasks import build_task
-from edgefleet_targets.errors import InputError, ModelError
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.pipeline_spec import Role, TextSpec
 from edgefleet_targets.text import load_tokenizer
 

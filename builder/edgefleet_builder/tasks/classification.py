@@ -14,7 +14,7 @@ from edgefleet_builder.metrics.classes import LabelSets, TopClass
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Budget, Spec
 from edgefleet_builder.tasks import BuildTask, Clue, Size
-from edgefleet_targets.errors import InputError, ModelError
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.tasks import MULTI_LABEL, OutputSpec, Prediction, label_of
 from edgefleet_targets.tensors import TensorInfo, Tensors

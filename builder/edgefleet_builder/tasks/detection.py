@@ -16,11 +16,11 @@ from edgefleet_builder.spec import Budget, Spec, overruling
 from edgefleet_builder.tasks import BuildTask, Clue, Draft, Size
 from edgefleet_builder.tasks.detector_families import LETTERBOXED, declared_family, family_of
 from edgefleet_builder.tasks.detector_outputs import SSD_OUTPUTS, contradiction, outputs_for
+from edgefleet_common.errors import InputError, ModelError
+from edgefleet_common.toml import suggestion
 from edgefleet_ota.formats import decoder_feature
-from edgefleet_targets.errors import InputError, ModelError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.preprocess import Geometry, ImageSpec
-from edgefleet_targets.settings import suggestion
 from edgefleet_targets.tasks import OutputSpec, Prediction, label_of
 from edgefleet_targets.tasks.decoders import BUILTIN, decoder_names, find_decoder
 from edgefleet_targets.tasks.detection import Detection

@@ -16,7 +16,7 @@ from edgefleet_builder.tasks.detector_outputs import (
     is_table,
     without_side_outputs,
 )
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.tasks.decoders import Size, grid_cells
 from edgefleet_targets.tensors import Tensors
 

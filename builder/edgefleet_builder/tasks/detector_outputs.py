@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_builder.source import Source
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.tasks.decoders import Size, grid_cells
 from edgefleet_targets.tensors import Tensors
 

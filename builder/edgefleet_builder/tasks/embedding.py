@@ -15,7 +15,7 @@ from edgefleet_builder.spec import Budget, Spec
 from edgefleet_builder.spec.interface import image_layout
 from edgefleet_builder.spec.text import takes_tokens
 from edgefleet_builder.tasks import BuildTask, Clue, Draft, Size
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.tasks import OutputSpec
 from edgefleet_targets.tasks.embedding import POOLED_OUTPUT

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.preprocess.frames import Frame, Pixels, Plane, check_size, split_frame
 
 # Bytes for each pixel of the first plane.

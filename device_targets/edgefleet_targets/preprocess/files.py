@@ -9,7 +9,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_targets.preprocess.frames import MAX_PIXELS, Frame, check_size, split_frame
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.image_spec import ImageSpec, Layout
 from edgefleet_targets.preprocess import _native
 from edgefleet_targets.preprocess.colour import colour_plan, level_table

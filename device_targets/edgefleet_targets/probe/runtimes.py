@@ -8,7 +8,7 @@ import sys
 
 import msgspec
 
-from edgefleet_targets.errors import UnavailableError
+from edgefleet_common.errors import UnavailableError
 from edgefleet_targets.runtimes import RuntimeInfo, load_adapter
 
 TIMEOUT_SECONDS = 120

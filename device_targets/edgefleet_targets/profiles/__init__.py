@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from edgefleet_targets.errors import InputError
-from edgefleet_targets.settings import convert_table, read_toml, suggestion
+from edgefleet_common.errors import InputError
+from edgefleet_common.toml import convert_table, read_toml, suggestion
 
 USER_FOLDER_VARIABLE = "EDGEFLEET_TARGETS"
 FORMAT = 1

@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast
 
 import msgspec
 
-from edgefleet_targets.errors import UnavailableError
+from edgefleet_common.errors import UnavailableError
 from edgefleet_targets.privacy import silence_vendors
 from edgefleet_targets.tensors import TensorInfo, Tensors
 

@@ -8,7 +8,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.runtimes import Adapter, LoadRequest, Runtime
 
 SEAL = "seal.sha256"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
 from edgefleet_targets.tensors import Quantisation, TensorInfo, Tensors
 

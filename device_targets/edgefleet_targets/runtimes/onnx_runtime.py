@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.probe.hardware import probe_hardware
 from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
 from edgefleet_targets.tensors import TensorInfo, Tensors

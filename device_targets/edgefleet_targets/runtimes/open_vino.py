@@ -4,7 +4,7 @@ from typing import Any
 
 import openvino as ov
 
-from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
 from edgefleet_targets.tensors import TensorInfo, Tensors
 

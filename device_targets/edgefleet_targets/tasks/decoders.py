@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.tasks import DECODER_PLUGINS
 from edgefleet_targets.tasks.boxes import Floats, from_centres
 from edgefleet_targets.tensors import Tensors

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tasks import (
     Prediction,

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tasks import Prediction, Predictions, Task, kept_values, require_finite
 from edgefleet_targets.tensors import Tensors

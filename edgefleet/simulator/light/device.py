@@ -24,6 +24,7 @@ from edgefleet_agent.link.conversation import LONGEST_KEEPALIVE_SECONDS, MAX_UNA
 from edgefleet_agent.link.link import STABLE_SECONDS
 from edgefleet_agent.monitoring.monitor import VITALS_EVERY_HEARTBEATS
 from edgefleet_agent.state.identity import Membership
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.assignment import verify_assignment
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Hello, Status
@@ -32,7 +33,6 @@ from edgefleet_ota.telemetry import Event, Receipt
 from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import Channel
 from edgefleet_ota.trust.client import Trust, with_roots
-from edgefleet_targets.errors import EdgefleetError
 
 PATIENCE = Settings.patience_seconds
 

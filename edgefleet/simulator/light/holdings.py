@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from edgefleet.simulator.light.fetching import Fetching
 from edgefleet_agent.core import Settings
 from edgefleet_agent.update.comparison import terms_of
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.assignment import Assignment, Order, Serial
 from edgefleet_ota.errors import TransferError
 from edgefleet_ota.formats import FORMAT, decode
 from edgefleet_ota.messages import Agreement, Installed, ModelStatus, Problem
 from edgefleet_ota.telemetry import Event
-from edgefleet_targets.errors import EdgefleetError
 from edgefleet_targets.pipeline_spec import Execution
 
 FILE = "light.json"

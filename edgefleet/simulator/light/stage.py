@@ -13,8 +13,8 @@ from pathlib import Path
 
 from edgefleet.simulator.light.device import LightDevice
 from edgefleet.simulator.scenario import Scenario, Troupe
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.messages import Hello
-from edgefleet_targets.errors import EdgefleetError
 
 PER_PROCESS = 5000
 SPARE_FILES = 200

@@ -15,6 +15,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 from edgefleet_ota.comparison import ChangesError
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import NAME_PATTERN
@@ -32,7 +33,6 @@ from edgefleet_server.governance.access import Caller
 from edgefleet_server.mqtt.gateway import Gateway
 from edgefleet_server.settings import Settings
 from edgefleet_server.store.columns import LAST_ID
-from edgefleet_targets.errors import EdgefleetError, InputError, TooLargeError
 
 log = logging.getLogger(__name__)
 

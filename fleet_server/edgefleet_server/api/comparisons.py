@@ -6,15 +6,15 @@ import msgspec
 from fastapi import APIRouter, Path
 from fastapi.responses import FileResponse
 
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import parse_pairs
 from edgefleet_ota.comparison import Comparison
-from edgefleet_ota.units import parse_pairs
 from edgefleet_server.api.common import DIGEST_PATTERN, Ctx, Select, Word
 from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.registry import comparisons
 from edgefleet_server.registry.comparisons import ComparisonView
 from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.survey import replaced_versions
-from edgefleet_targets.errors import InputError
 
 router = APIRouter(tags=["releases"])
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from sqlmodel import col, select
 
-from edgefleet_ota.units import parse_pairs
+from edgefleet_common.units import parse_pairs
 from edgefleet_server.api.common import Body, Ctx, Paged, Select, Word
 from edgefleet_server.api.rollouts import ACCEPTING
 from edgefleet_server.devices import finding, importing, inventory, labels, many, views

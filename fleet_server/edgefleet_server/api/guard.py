@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from edgefleet_common.listen import is_loopback
 from edgefleet_ota.field_report import MAX_REPORT_BYTES
-from edgefleet_ota.listen import is_loopback
 from edgefleet_server.api.common import PREFIX, Context, explain, refusal
 from edgefleet_server.errors import StoreError
 from edgefleet_server.governance import access, visits

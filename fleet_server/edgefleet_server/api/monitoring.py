@@ -4,14 +4,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import parse_choices, parse_pairs
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.units import parse_choices, parse_pairs
 from edgefleet_server.api import webhooks
 from edgefleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
 from edgefleet_server.devices import inventory, views
 from edgefleet_server.monitoring import alerts, report, rollups
 from edgefleet_server.store.tables.telemetry import Rollup
-from edgefleet_targets.errors import InputError
 
 router = APIRouter(tags=["monitoring"])
 router.include_router(webhooks.router)

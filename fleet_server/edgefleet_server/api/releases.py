@@ -10,6 +10,7 @@ from sqlmodel import col, select
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.bundle import write_bundle
 from edgefleet_ota.manifest import MAX_FILE_BYTES
@@ -28,7 +29,6 @@ from edgefleet_server.registry import (
 from edgefleet_server.rollouts import sweeps
 from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.store.tables.registry import Release
-from edgefleet_targets.errors import InputError, TooLargeError
 
 router = APIRouter(tags=["releases"])
 

@@ -7,9 +7,11 @@ from fastapi import APIRouter
 from pydantic import Field
 from sqlmodel import col, select
 
+from edgefleet_common.errors import InputError
+from edgefleet_common.toml import suggestion
+from edgefleet_common.units import FACTOR_GATES
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.units import FACTOR_GATES
 from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.rollouts import operations, preview, progress, starting, views
@@ -17,8 +19,6 @@ from edgefleet_server.rollouts.plan import Plan, Thresholds
 from edgefleet_server.rollouts.states import State
 from edgefleet_server.rollouts.survey import survey
 from edgefleet_server.store.tables.rollouts import Decision, Rollout
-from edgefleet_targets.errors import InputError
-from edgefleet_targets.settings import suggestion
 
 router = APIRouter(prefix="/rollouts", tags=["rollouts"])
 

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from edgefleet_ota.units import parse_pairs
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import parse_pairs
 from edgefleet_server.api import mistakes
-from edgefleet_targets.errors import InputError
 
 T = TypeVar("T", bound=BaseModel)
 MAX_TYPED = 8000

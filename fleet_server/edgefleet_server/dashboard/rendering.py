@@ -12,10 +12,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from sqlmodel import func, select
 
+from edgefleet_common.units import duration
 from edgefleet_ota.agent_release import BASE_VERSION
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.units import duration
 from edgefleet_server.dashboard import figures
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import visits

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+from edgefleet_common.units import duration
 from edgefleet_ota.telemetry import Outcome, percentile
-from edgefleet_ota.units import duration
 from edgefleet_server.dashboard import figures
 from edgefleet_server.dashboard.charts import Chart, Values
 from edgefleet_server.monitoring.rollups import DAY, HOUR

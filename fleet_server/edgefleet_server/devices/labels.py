@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from sqlmodel import select
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.messages import LABELS_RULE, Labels
 from edgefleet_server.errors import UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.store.tables.registry import Release
-from edgefleet_targets.errors import InputError
 
 
 def matches(device: Device, selector: Mapping[str, str]) -> bool:

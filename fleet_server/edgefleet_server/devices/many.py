@@ -12,6 +12,7 @@ import msgspec
 from sqlalchemy import select
 from sqlmodel import col
 
+from edgefleet_common.errors import InputError
 from edgefleet_server.batches import in_batches
 from edgefleet_server.devices import inventory, labels
 from edgefleet_server.fleet import Fleet, Work
@@ -19,7 +20,6 @@ from edgefleet_server.governance import audit
 from edgefleet_server.rollouts import audience, pins
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_targets.errors import InputError
 
 # All that `Change.alters` may read of a device.
 _BRIEF: tuple[Any, ...] = (Device.id, Device.name, Device.labels, Device.granted, Device.pins)

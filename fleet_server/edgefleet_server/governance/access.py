@@ -10,7 +10,7 @@ from typing import Literal, get_args
 from sqlmodel import col, delete, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from edgefleet_ota.durable import write_durably
+from edgefleet_common.durable import write_durably
 from edgefleet_ota.formats import digest_of
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work

@@ -13,7 +13,7 @@ from sqlalchemy import String, cast, exists
 from sqlmodel import col, func, or_, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from edgefleet_ota.units import as_cell
+from edgefleet_common.units import as_cell
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance.audit_sentences import Known, Part, describe
 from edgefleet_server.store.bulk import AT_ONCE

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from sqlmodel import col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from edgefleet_ota.units import printable
+from edgefleet_common.units import printable
 from edgefleet_server.errors import UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import webhooks

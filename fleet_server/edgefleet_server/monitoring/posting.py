@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import httpx
 
-from edgefleet_ota.listen import ip_address, is_loopback
+from edgefleet_common.listen import ip_address, is_loopback
 from edgefleet_server.store.tables.alerts import Webhook
 
 SECRET_PREFIX = "whsec_"

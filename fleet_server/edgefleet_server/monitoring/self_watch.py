@@ -4,7 +4,7 @@ import shutil
 
 from sqlmodel import col, select
 
-from edgefleet_ota.units import duration
+from edgefleet_common.units import duration
 from edgefleet_server.clock.timeline import DAY, Timeline
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.monitoring.alerts import raise_alert, resolve

@@ -11,10 +11,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgefleet_ota.durable import make_folder, write_durably
+from edgefleet_common.durable import make_folder, write_durably
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.mqtt import mosquitto
 from edgefleet_server.settings import MANAGED_BROKERS, Settings
-from edgefleet_targets.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
 

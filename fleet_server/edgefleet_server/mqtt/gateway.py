@@ -12,6 +12,7 @@ from functools import partial
 
 import msgspec
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import Connection, retry_delay
 from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import Channel
@@ -24,7 +25,6 @@ from edgefleet_server.mqtt.replies import Reply
 from edgefleet_server.registry.deltas import Deltas
 from edgefleet_server.replicas import Seat
 from edgefleet_server.trust.tls_files import TlsFiles
-from edgefleet_targets.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
 

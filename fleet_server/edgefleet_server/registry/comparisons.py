@@ -5,6 +5,7 @@ from functools import lru_cache
 import msgspec
 from pydantic import BaseModel
 
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.comparison import Comparison, Outcome, Subject
 from edgefleet_ota.comparison.contract import Side
 from edgefleet_ota.formats import decode
@@ -14,7 +15,6 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import artifacts_of, find_release
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.tables.registry import BuilderComparison
-from edgefleet_targets.errors import InputError, TooLargeError
 
 MAX_FILE_BYTES = 32 * 2**20  # Of labels, or of recorded answers.
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from sqlmodel import delete, select
 from tuf.api.metadata import Targets
 
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
 from edgefleet_ota.build_figures import MAX_REPORT_BYTES, BuildReport
 from edgefleet_ota.formats import decode
@@ -17,7 +18,6 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.registry import agents, restrictions
 from edgefleet_server.store.tables.registry import Artifact, BuilderComparison, ModelFile, Release
 from edgefleet_server.trust import repository
-from edgefleet_targets.errors import InputError, TooLargeError
 
 MAX_ARTIFACTS = 32
 

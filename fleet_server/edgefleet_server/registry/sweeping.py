@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 
 from sqlmodel import col, delete, select
 
-from edgefleet_ota.lock import taking_turns
+from edgefleet_common.lock import taking_turns
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.registry import Delta, ModelFile, Upload

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from edgefleet_ota.units import duration
+from edgefleet_common.units import duration
 from edgefleet_server.rollouts.gates import examine
 from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Known, Observed, names
 from edgefleet_server.rollouts.plan import Finding, Plan

@@ -4,10 +4,10 @@ from typing import Literal
 
 import msgspec
 
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import FACTOR_GATES
 from edgefleet_ota.assignment import Limits, Shadowing
 from edgefleet_ota.messages import Agreement
-from edgefleet_ota.units import FACTOR_GATES
-from edgefleet_targets.errors import InputError
 
 FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
 

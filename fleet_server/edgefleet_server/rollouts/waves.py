@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import digest_of
-from edgefleet_targets.errors import InputError
 
 MAX_WAVES = 20
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 TIMEZONE_LABEL = "timezone"
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from edgefleet_ota.durable import make_folder, move_durably
+from edgefleet_common.durable import make_folder, move_durably
 from edgefleet_ota.formats import digest_of_file
 
 

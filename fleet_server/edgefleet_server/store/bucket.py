@@ -12,8 +12,8 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from edgefleet_common.errors import InputError
 from edgefleet_server.errors import StoreError
-from edgefleet_targets.errors import InputError
 
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 _UPLOADS = TransferConfig(max_concurrency=2)  # Each holds 8 MB.

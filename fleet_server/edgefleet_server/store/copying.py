@@ -3,9 +3,9 @@
 from alembic.migration import MigrationContext
 from sqlalchemy import Connection, MetaData, Table, func, select
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.store import tables
 from edgefleet_server.store.database import Database
-from edgefleet_targets.errors import EdgefleetError
 
 BATCH_ROWS = 1000
 

@@ -13,10 +13,10 @@ from sqlalchemy import URL, Connection, make_url
 from sqlalchemy.exc import DatabaseError, OperationalError
 from sqlmodel import Session
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.errors import StoreError
 from edgefleet_server.settings import SQLITE
 from edgefleet_server.store import postgres, sqlite
-from edgefleet_targets.errors import EdgefleetError
 
 FILE = "fleet.db"
 

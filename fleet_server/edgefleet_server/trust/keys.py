@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from edgefleet_ota.durable import make_folder, write_durably
+from edgefleet_common.durable import make_folder, write_durably
 from edgefleet_ota.trust.signing import Signer, new_signer, read_signer
 
 

@@ -12,6 +12,7 @@ from sqlmodel import col, delete, select
 from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, Targets, Timestamp
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.tls import fingerprint
 from edgefleet_ota.trust import signing
 from edgefleet_ota.trust.client import Trust
@@ -22,7 +23,6 @@ from edgefleet_server.errors import ConflictError, KeyAbsentError
 from edgefleet_server.fleet import Work, once
 from edgefleet_server.store.tables.trust import SignedMetadata
 from edgefleet_server.trust.authority import new_authority
-from edgefleet_targets.errors import InputError
 
 KEPT_VERSIONS = 8  # Of all but the root. A device in mid-refresh may ask for a recent one.
 ONLINE_ROLES: tuple[Role, ...] = ("snapshot", "timestamp", "assignment", "ca")

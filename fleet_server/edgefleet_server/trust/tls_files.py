@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cryptography import x509
 
-from edgefleet_ota.durable import make_folder, write_durably
-from edgefleet_ota.listen import LOOPBACK
+from edgefleet_common.durable import make_folder, write_durably
+from edgefleet_common.listen import LOOPBACK
 from edgefleet_ota.topics import SERVER_ID
 from edgefleet_ota.trust.client import Trust
 from edgefleet_server.fleet import Work

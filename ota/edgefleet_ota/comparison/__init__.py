@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.formats import Count, Name
-from edgefleet_targets.errors import EdgefleetError
 from edgefleet_targets.tasks import Predictions
 
 # Without labels, a better architecture may agree with the old one less than a mistake does. So

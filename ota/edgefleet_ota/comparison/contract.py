@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from edgefleet_common.units import as_toml
 from edgefleet_ota.comparison import Check
 from edgefleet_ota.manifest import Manifest
-from edgefleet_ota.units import as_toml
 from edgefleet_targets.image_spec import ImageSpec
 from edgefleet_targets.pipeline_spec import PipelineSpec
 from edgefleet_targets.tasks import Task, task_type

@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from securesystemslib.signer import CryptoSigner
 from tuf.api.metadata import Metadata, Root, TargetFile, Targets
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.trust.fleet import fleet_of, set_fleet
-from edgefleet_targets.errors import InputError
 
 Signer = Any  # securesystemslib has no type annotations.
 Role = Literal["root", "release", "snapshot", "timestamp", "assignment", "ca"]

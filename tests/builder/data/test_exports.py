@@ -11,7 +11,7 @@ from edgefleet_builder.data import read_dataset
 from edgefleet_builder.data.texts import read_texts
 from edgefleet_builder.data.truths import read_truths
 from edgefleet_builder.spec import Data, Spec
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.data.projects import (
     BLACK,
     BLUE,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from edgefleet_builder.data.labels import labels_in_text, names_in, read_labels
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.data.projects import lay, opened
 from tests.builder.models import write_spec
 

@@ -8,8 +8,8 @@ from edgefleet_builder.data.arrays import read_arrays
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.spec import Data, Spec
+from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import digest_of
-from edgefleet_targets.errors import InputError
 from tests.builder.data.projects import BLUE, GREEN, RED, lay, opened, project
 from tests.builder.data.test_exports import YOLO_BOX, coco, voc
 

@@ -9,7 +9,7 @@ from edgefleet_builder import build
 from edgefleet_builder.graph.scores import Kind, ScoreGraph
 from edgefleet_builder.metrics.classes import LabelSets, mean_average_precision
 from edgefleet_builder.spec import Budget
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.tasks import MULTI_LABEL, OutputSpec
 from tests.builder.data.projects import (
     NAMES,

@@ -12,7 +12,7 @@ import edgefleet
 from edgefleet_builder import build
 from edgefleet_builder.importing import import_source
 from edgefleet_builder.progress import Progress
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.environments import framework, run
 from tests.builder.models import classifier_project
 from tests.support.processes import OPERATOR, call, call_json

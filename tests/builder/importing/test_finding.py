@@ -8,7 +8,7 @@ from edgefleet_builder.importing import import_source
 from edgefleet_builder.importing.card import read_card
 from edgefleet_builder.importing.kinds import choose_file
 from edgefleet_builder.progress import Progress
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 
 @pytest.mark.parametrize(

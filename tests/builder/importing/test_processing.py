@@ -14,7 +14,7 @@ from edgefleet_builder.formats.tflite_file import read_model, write_model
 from edgefleet_builder.importing.processor import read_processor
 from edgefleet_builder.spec import read_spec
 from edgefleet_builder.spec.draft import write_draft
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.detectors import checked
 from tests.builder.environments import framework, run
 from tests.builder.models import LABELS, classifier_project, write_spec

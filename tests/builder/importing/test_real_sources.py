@@ -15,7 +15,7 @@ from edgefleet.demo.resnet18 import REPOSITORY
 from edgefleet_builder import build
 from edgefleet_builder.importing import import_source
 from edgefleet_builder.progress import Progress
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from tests.builder.environments import framework, run
 from tests.builder.models import write_spec
 from tests.builder.real_models import IMAGENET, photos

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.preprocess import Preprocessor
 from edgefleet_targets.preprocess.buffers import frame_from_buffer
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_targets.preprocess import Preprocessor
 from edgefleet_targets.preprocess.files import decode_picture
 

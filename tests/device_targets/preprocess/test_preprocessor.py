@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.preprocess import Preprocessor, available_kernels
 from edgefleet_targets.tensors import Quantisation
 

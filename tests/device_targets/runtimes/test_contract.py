@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 
 from edgefleet_builder import build
-from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.runtimes import BUILTIN, LoadRequest, load_adapter
 from tests.builder.environments import new_cache
 from tests.builder.models import sensor_inputs, sensor_model, sensor_project

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import openvino as ov
 import pytest
 
-from edgefleet_targets.errors import EdgefleetError, UnavailableError
+from edgefleet_common.errors import EdgefleetError, UnavailableError
 from edgefleet_targets.runtimes import LoadRequest, lite_rt, onnx_runtime, open_vino
 from tests.builder.models import classifier
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgefleet_targets.errors import ModelError, UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.preprocess.geometry import place
 from edgefleet_targets.tasks import OutputSpec, Prediction, boxes

@@ -9,9 +9,9 @@ import pytest
 
 import edgefleet
 from edgefleet.exchange.oci import MANIFEST_TYPE, TITLE
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.errors import TamperedError
 from edgefleet_ota.formats import digest_of_file
-from edgefleet_targets.errors import EdgefleetError, InputError
 from tests.builder.environments import side
 from tests.support.engines import Engine, free_ports
 from tests.support.processes import OPERATOR, call, call_json

@@ -8,13 +8,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlmodel import select
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.store.columns import Table
 from edgefleet_server.store.copying import copy_database
 from edgefleet_server.store.database import Database, locate
 from edgefleet_server.store.tables.access import AuditEntry
 from edgefleet_server.store.tables.devices import Group
 from edgefleet_server.store.tables.trust import Restoration
-from edgefleet_targets.errors import EdgefleetError
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

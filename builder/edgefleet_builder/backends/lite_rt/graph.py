@@ -21,7 +21,7 @@ from edgefleet_builder.graph.layers import Op, find_layers
 from edgefleet_builder.graph.ranges import Statistics
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.source import reference_target
-from edgefleet_targets.errors import ModelError
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.pipeline import Binding
 
 # Those that the rules for layers and ranges know by their ONNX names.

@@ -14,8 +14,8 @@ from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.formats.tflite_file import read_model
 from edgefleet_builder.job import Job
 from edgefleet_builder.side_environment import run_tool
+from edgefleet_common.toml import convert_table
 from edgefleet_targets.profiles import Target
-from edgefleet_targets.settings import convert_table
 
 NPU_OPERATOR = "custom.ethos-u"
 NAMED_OPERATORS = 5

@@ -19,7 +19,7 @@ from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.portable import make_portable
 from edgefleet_builder.job import Job
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 from edgefleet_targets.profiles import Target, builtin_targets
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Response
 from sqlmodel import select
 
-from edgefleet_ota.dates import parse_range
+from edgefleet_common.dates import parse_range
 from edgefleet_server.api import audit
 from edgefleet_server.api.common import ADMIN, Ctx
 from edgefleet_server.dashboard import paging

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fastapi import APIRouter, Response
 from sqlmodel import col, select
 
+from edgefleet_common.units import parse_bytes
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.units import parse_bytes
 from edgefleet_server.api import devices
 from edgefleet_server.api.common import Body, Ctx
 from edgefleet_server.dashboard import device_search, figures, paging, traffic

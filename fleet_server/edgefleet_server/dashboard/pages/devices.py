@@ -11,7 +11,8 @@ from fastapi import APIRouter, Depends, Response
 from pydantic import Field
 from sqlmodel import col, select
 
-from edgefleet_ota.units import as_cell
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import as_cell
 from edgefleet_server.api import joining
 from edgefleet_server.api.common import Body, Ctx, Word
 from edgefleet_server.dashboard import census, device_search, paging
@@ -23,7 +24,6 @@ from edgefleet_server.devices import connections, inventory, many
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.tables.devices import Device, Group
-from edgefleet_targets.errors import InputError
 
 router = APIRouter()
 

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.api import governance
 from edgefleet_server.api.common import Ctx, explain
 from edgefleet_server.api.guard import cookie_name
@@ -15,7 +16,6 @@ from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.errors import DeniedError
 from edgefleet_server.governance import access, audit, visits
 from edgefleet_server.governance.access import Caller
-from edgefleet_targets.errors import EdgefleetError
 
 router = APIRouter()
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Request, Response
 from sqlmodel import col, select
 
-from edgefleet_ota.units import parse_bytes, parse_gate, parse_seconds, parse_threshold
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.units import parse_bytes, parse_gate, parse_seconds, parse_threshold
 from edgefleet_server.api import rollouts
 from edgefleet_server.api.common import Ctx, Page, explain
 from edgefleet_server.dashboard import paging
@@ -18,7 +19,6 @@ from edgefleet_server.rollouts.plan import Thresholds
 from edgefleet_server.rollouts.survey import check_plan
 from edgefleet_server.store.tables.devices import Group
 from edgefleet_server.store.tables.registry import Release
-from edgefleet_targets.errors import EdgefleetError, InputError
 
 MOST_REASONS = 20
 # For each gate: its name, and what its threshold bounds.

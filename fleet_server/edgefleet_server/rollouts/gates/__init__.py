@@ -7,7 +7,7 @@ release did over the same time is then allowed for, because days differ too.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from edgefleet_ota.units import FACTOR_GATES
+from edgefleet_common.units import FACTOR_GATES
 from edgefleet_server.rollouts.gates import devices, quality, traffic
 from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Known, Observed
 from edgefleet_server.rollouts.plan import Finding, Plan, Thresholds

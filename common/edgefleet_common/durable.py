@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
 
 
 def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:

@@ -3,8 +3,8 @@
 import re
 from datetime import datetime, timedelta, tzinfo
 
-from edgefleet_ota.units import parse_seconds
-from edgefleet_targets.errors import InputError
+from edgefleet_common.errors import InputError
+from edgefleet_common.units import parse_seconds
 
 _MONTHS = "january february march april may june july august september october november december"
 _CLOCK = re.compile(

@@ -3,8 +3,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from edgefleet_ota.dates import parse_range
-from edgefleet_targets.errors import InputError
+from edgefleet_common.dates import parse_range
+from edgefleet_common.errors import InputError
 
 BERLIN = ZoneInfo("Europe/Berlin")
 NOW = datetime(2026, 3, 30, 0, 30, tzinfo=BERLIN).timestamp()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from edgefleet_targets.errors import InputError, TooLargeError
+from edgefleet_common.errors import InputError, TooLargeError
 
 if sys.version_info >= (3, 11):
     import tomllib

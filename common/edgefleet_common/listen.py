@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from pathlib import Path
 
-from edgefleet_targets.errors import EdgefleetError, InputError
+from edgefleet_common.errors import EdgefleetError, InputError
 
 LOOPBACK = "127.0.0.1"
 

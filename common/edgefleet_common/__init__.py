@@ -1,0 +1,1 @@
+"""What every package needs, and what knows nothing of models: errors, files, sockets and units."""
