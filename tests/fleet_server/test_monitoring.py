@@ -95,7 +95,7 @@ def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypa
     for name in "abcde":
         site.enrol(name)
     with site.server.fleet.write() as work:
-        for device in inventory.select_devices(work, {}):
+        for device in inventory.load(work, inventory.select_ids(work, {})):
             device.last_seen = work.now - 2 * 3600
     pass_time(site, 150)  # For devices to come back after the start, and too little for upkeep.
     next(watch.watch_connections(site.server.fleet))

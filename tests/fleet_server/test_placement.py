@@ -111,7 +111,7 @@ def test_a_dry_run_says_why_a_device_gets_nothing(site):
     for name in ("solar", "full", "tiny", "old"):
         site.enrol(name, {"power_budget": "3 W"} if name == "solar" else {})
     with site.server.fleet.write() as work:
-        devices = {it.name: it for it in inventory.select_devices(work, {})}
+        devices = {it.name: it for it in inventory.load(work, inventory.select_ids(work, {}))}
         usual = {
             "seconds": 1,
             "cpu": 0,

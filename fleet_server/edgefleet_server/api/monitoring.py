@@ -11,7 +11,6 @@ from edgefleet_server.api import webhooks
 from edgefleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
 from edgefleet_server.devices import inventory, views
 from edgefleet_server.monitoring import alerts, report, rollups
-from edgefleet_server.store.tables.telemetry import Rollup
 
 router = APIRouter(tags=["monitoring"])
 router.include_router(webhooks.router)
@@ -41,7 +40,7 @@ def show_traffic(
     """For each release, from the merged histograms of the fleet, a group or a device."""
     with ctx.fleet.read() as work:
         chosen = inventory.select_ids(work, parse_pairs(select or []), group)
-        return views.traffic(rollups.of_devices(work, Rollup, work.now - seconds, chosen))
+        return views.traffic(rollups.of_devices(work, work.now - seconds, chosen))
 
 
 @router.get("/report")
@@ -63,7 +62,7 @@ def show_report(
         parse_choices(approved or []),
     )
     with ctx.fleet.read() as work:
-        devices = inventory.select_devices(work, parse_pairs(select or []), group)
+        devices = inventory.select_ids(work, parse_pairs(select or []), group)
         return [it for it in report.report(work, devices, seconds, terms) if it.model != AGENT]
 
 

@@ -37,10 +37,6 @@ def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) 
     return [it.id for it in rows if all(labels.matches(it, one) for one in selectors)]
 
 
-def select_devices(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[Device]:
-    return list(load(work, select_ids(work, wanted, group)))
-
-
 def shut_out_ids(work: Work) -> list[str]:
     """Those that the broker must not hear."""
     revoked = select(Device.id).where(col(Device.revoked) > 0)

@@ -115,7 +115,7 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         vitals=msgspec.structs.asdict(device.vitals) if device.vitals else None,
         benchmarks=list(map(msgspec.structs.asdict, device.benchmarks)),
         benchmarks_done=device.benchmarks_done,
-        traffic=traffic(rollups.of_devices(work, Rollup, work.now - RECENT_SECONDS, [device.id])),
+        traffic=traffic(rollups.of_devices(work, work.now - RECENT_SECONDS, [device.id])),
         events=[EventView(**event.model_dump()) for event in events],
         failed_versions=failed_versions(work, device),
         absence=connections.absence(work, device, log),

@@ -10,7 +10,6 @@ from edgefleet_server.monitoring.rollups import HOUR, Traffic
 from edgefleet_server.monitoring.stats import LONG_WAIT_SECONDS, Stats, merged
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.store.tables.telemetry import Rollup
 
 CODE = "overloaded"
 FEWEST_REQUESTS = 5
@@ -43,7 +42,7 @@ def watch(work: Work, devices: Collection[Device], reports: Sequence[Traffic]) -
 def _is_calm(work: Work, device: Device, alert: Alert) -> bool:
     if alert.raised > (since := work.now - CALM_SECONDS):
         return False
-    rows = rollups.of_devices(work, Rollup, since, [device.id])
+    rows = rollups.of_devices(work, since, [device.id])
     return not is_overloaded(
         merged(it.stats for it in rows if it.model == alert.subject), CALM_SHARE
     )

@@ -4,6 +4,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
 from sqlmodel import col, select
 
@@ -16,7 +18,7 @@ from edgefleet_server.monitoring.stats import Stats, merged_by
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Artifact, Release
-from edgefleet_server.store.tables.telemetry import Outage, Rollup, Usage
+from edgefleet_server.store.tables.telemetry import Outage
 
 Key = tuple[str, str, str]  # Model, version, target.
 
@@ -61,15 +63,20 @@ class _Share:
     powered_requests: float = 0  # Those answered while a power sensor was read.
 
 
-def report(work: Work, devices: Sequence[Device], seconds: float, terms: Terms) -> list[ReportRow]:
-    chosen, since = {device.id for device in devices}, work.now - seconds
+@dataclass
+class _Holders:
+    """How many devices serve an artifact, and how many of those are in an approved place."""
+
+    devices: int = 0
+    approved: int = 0
+
+
+def report(work: Work, devices: Sequence[str], seconds: float, terms: Terms) -> list[ReportRow]:
+    """`devices` are ids."""
+    chosen, since = set(devices), work.now - seconds
     shares: dict[Key, _Share] = defaultdict(_Share)
-    totals = merged_by(_traffic(work, chosen, since, shares))
-    holders: dict[Key, list[Device]] = defaultdict(list)
-    for device in devices:
-        for name, model in device.status.models.items() if device.status else ():
-            if model.serving:
-                holders[name, model.serving.version, model.serving.target].append(device)
+    totals = merged_by(_traffic(work, sorted(chosen), since, shares))
+    holders = _holders(work, devices, terms)
     outages: dict[Key, list[Outage]] = defaultdict(list)
     for it in work.db.exec(
         select(Outage).where(col(Outage.ended).is_(None) | (col(Outage.ended) > since))
@@ -81,30 +88,47 @@ def report(work: Work, devices: Sequence[Device], seconds: float, terms: Terms) 
     ]
 
 
+def _holders(work: Work, devices: Sequence[str], terms: Terms) -> dict[Key, _Holders]:
+    holders: dict[Key, _Holders] = defaultdict(_Holders)
+    query = select(col(Device.status), col(Device.labels), col(Device.granted))
+    for some in slices(devices):
+        rows: Any = work.db.exec(query.where(col(Device.id).in_(some)))
+        for device in rows:
+            for name, model in device.status.models.items() if device.status else ():
+                if model.serving:
+                    key = name, model.serving.version, model.serving.target
+                    holders[key].devices += 1
+                    holders[key].approved += is_allowed(device, _approved(work, key, terms))
+    return holders
+
+
+def _approved(work: Work, key: Key, terms: Terms) -> Mapping[str, Sequence[str]]:
+    release = work.look_up(Release, key[:2])
+    return terms.approved or (release.restriction if release else {})
+
+
 def _traffic(
     work: Work, devices: Iterable[str], since: float, shares: dict[Key, _Share]
 ) -> Iterator[tuple[Key, Stats]]:
     """Each device's on each artifact. `shares` is filled in on the way."""
-    for some in slices(devices, rollups.DEVICES_AT_ONCE):
-        usage, parts = defaultdict(list), defaultdict(list)
-        for row in rollups.of_devices(work, Usage, since, some):
-            usage[row.device].append(row)
-        for row in rollups.of_devices(work, Rollup, since, some):
-            parts[row.device].append(((row.model, row.version, row.target), row.stats))
-        for device, keyed in parts.items():
-            _share_out(traffic := merged_by(keyed), usage[device], shares)
+    for some in slices(devices):
+        usage = rollups.usage_of(work, since, some)
+        for device, rows in groupby(rollups.of_devices(work, since, some), lambda it: it.device):
+            traffic = merged_by(((it.model, it.version, it.target), it.stats) for it in rows)
+            if device in usage:
+                _share_out(traffic, usage[device], shares)
             yield from traffic.items()
 
 
-def _share_out(traffic: dict[Key, Stats], usage: list[Usage], shares: dict[Key, _Share]) -> None:
+def _share_out(traffic: dict[Key, Stats], usage: Any, shares: dict[Key, _Share]) -> None:
     """A device's time and energy, idle included, go to its artifacts by their time in the model."""
-    seconds, powered = sum(it.seconds for it in usage), sum(it.powered_seconds for it in usage)
+    seconds, powered = usage.seconds, usage.powered_seconds
     busy = sum(stats.busy_seconds for stats in traffic.values())
     for key, stats in traffic.items():
         part = stats.busy_seconds / busy if busy else 0
         shares[key].seconds += part * seconds
         if powered:
-            shares[key].joules += part * sum(it.joules for it in usage)
+            shares[key].joules += part * usage.joules
             shares[key].powered_requests += stats.requests * powered / seconds
 
 
@@ -112,20 +136,19 @@ def _row(
     work: Work,
     key: Key,
     stats: Stats,
-    holders: list[Device],
+    holders: _Holders,
     outages: list[Outage],
     share: _Share,
     terms: Terms,
 ) -> ReportRow:
-    artifact, release = work.db.get(Artifact, key), work.db.get(Release, key[:2])
-    approved = terms.approved or (release.restriction if release else {})
+    artifact = work.db.get(Artifact, key)
     recoveries = [it.ended - it.began for it in outages if it.ended is not None]
     joules = _ratio(1000 * share.joules, share.powered_requests)
     return ReportRow(
         model=key[0],
         version=key[1],
         target=key[2],
-        devices=len(holders),
+        devices=holders.devices,
         accuracy_change=round(artifact.scores.score - artifact.scores.reference, 4)
         if artifact
         else None,
@@ -141,8 +164,8 @@ def _row(
         cost_per_1000=_cost(terms, key[2], joules, _ratio(1000 * share.seconds, stats.requests)),
         fallbacks=len(outages),
         recovery_seconds=statistics.fmean(recoveries) if recoveries else None,
-        approved_share=_ratio(sum(is_allowed(it, approved) for it in holders), len(holders))
-        if approved
+        approved_share=_ratio(holders.approved, holders.devices)
+        if _approved(work, key, terms)
         else None,
     )
 

@@ -1,11 +1,11 @@
 """Stores telemetry by the minute, and reads it at whatever span `retention` has left it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, case, or_, select
+from sqlalchemy import ColumnElement, case, func, or_, select
 from sqlmodel import col
 
 from edgefleet_ota.telemetry import Feedback, Metrics, Vitals
@@ -18,7 +18,7 @@ from edgefleet_server.store.tables.telemetry import Rollup, Total, Usage
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 KEPT_FOR = {MINUTE: 3 * HOUR, HOUR: 7 * DAY, DAY: 400 * DAY}
-DEVICES_AT_ONCE = 20
+ROWS_AT_ONCE = 1000
 _SUMS = ("seconds", "cpu_seconds", "powered_seconds", "joules")
 
 Spanned = type[Rollup | Total | Usage]
@@ -59,13 +59,21 @@ def add_rows(work: Work, model: Spanned, rows: list[dict[str, Any]]) -> None:
         _merge_in(work, model, rows)
 
 
-def of_devices(
-    work: Work, table: type[Rollup | Usage], since: float, devices: Iterable[str]
-) -> Iterator[Any]:
-    """Each row that ends after `since`. There may be millions, so they come a few at a time."""
-    query = select(table_of(table)).where(ends_after(table, since))
-    for some in slices(devices, DEVICES_AT_ONCE):
-        yield from work.db.connection().execute(query.where(col(table.device).in_(some)))
+def of_devices(work: Work, since: float, devices: Iterable[str]) -> Iterator[Any]:
+    """Each rollup that ends after `since`, by device. There may be millions, so they stream."""
+    query = select(table_of(Rollup)).where(ends_after(Rollup, since)).order_by(col(Rollup.device))
+    query = query.execution_options(yield_per=ROWS_AT_ONCE)
+    for some in slices(devices):
+        with work.db.connection().execute(query.where(col(Rollup.device).in_(some))) as rows:
+            yield from rows
+
+
+def usage_of(work: Work, since: float, devices: Sequence[str]) -> dict[str, Any]:
+    """The sums of each device's time and energy."""
+    columns = table_of(Usage).c
+    query = select(columns.device, *(func.sum(columns[it]).label(it) for it in _SUMS))
+    query = query.where(ends_after(Usage, since), columns.device.in_(devices))
+    return {it.device: it for it in work.db.connection().execute(query.group_by(columns.device))}
 
 
 def ends_after(table: Spanned, moment: float) -> ColumnElement[bool]:

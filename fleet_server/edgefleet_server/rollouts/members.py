@@ -3,6 +3,7 @@
 from typing import Any
 
 from sqlalchemy import ColumnElement
+from sqlalchemy.orm import load_only
 from sqlmodel import col, func, select
 
 from edgefleet_ota.messages import Installed
@@ -11,11 +12,20 @@ from edgefleet_server.rollouts.states import Step
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
+_SHOWN_OF_DEVICE: tuple[Any, ...] = (Device.name, Device.online_until, Device.status)
+_SHOWN_OF_MEMBER: tuple[Any, ...] = (Member.state, Member.reason, Member.wave, Member.target)
+_SHOWN_OF_MEMBER += (Member.bytes_earlier, Member.bytes_now)
+
 
 def members_of(work: Work, rollout: Rollout, page: slice) -> list[tuple[Member, Device]]:
-    query = select(Member, Device).join(Device).where(Member.rollout == rollout.id)
-    query = query.order_by(Device.name, Device.id).slice(page.start, page.stop)
-    return list(work.db.exec(query)) if page.stop > page.start else []
+    """The page is found by ids alone, because sorting whole rows takes seconds in a large fleet."""
+    if page.stop <= page.start:
+        return []
+    ours, order = col(Member.rollout) == rollout.id, (col(Device.name), col(Device.id))
+    ids = select(Device.id).join(Member).where(ours).order_by(*order).slice(page.start, page.stop)
+    query = select(Member, Device).join(Device).where(ours).order_by(*order)
+    query = query.options(load_only(*_SHOWN_OF_MEMBER), load_only(*_SHOWN_OF_DEVICE))
+    return list(work.db.exec(query.where(col(Device.id).in_(work.db.exec(ids).all()))))
 
 
 def count(work: Work, rollout: Rollout, *conditions: Any) -> int:
