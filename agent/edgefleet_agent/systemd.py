@@ -3,8 +3,11 @@
 import os
 import socket
 import sys
+import sysconfig
 from contextlib import suppress
+from pathlib import Path
 
+COMMAND = "edgefleet-agent"
 READY_SECONDS = 60  # The longest that readiness waits for a model to load. systemd allows 90.
 _UNIT = """\
 [Unit]
@@ -14,7 +17,7 @@ StartLimitIntervalSec=0
 
 [Service]
 Type=notify
-ExecStart="{python}" -m edgefleet_agent.cli run
+ExecStart="{command}" run
 Environment=EDGEFLEET_AGENT_STATE=/var/lib/edgefleet-agent
 Restart=always
 RestartSec=2
@@ -54,8 +57,11 @@ WantedBy=multi-user.target
 
 
 def unit() -> str:
-    quoted = sys.executable.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
-    return _UNIT.format(python=quoted)
+    command = Path(sys.argv[0]).absolute()
+    if command.name != COMMAND:
+        command = Path(sysconfig.get_path("scripts"), COMMAND)
+    quoted = str(command).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    return _UNIT.format(command=quoted)
 
 
 def is_listening() -> bool:

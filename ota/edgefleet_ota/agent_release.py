@@ -13,7 +13,8 @@ from edgefleet_ota.formats import FORMAT, Name, decode
 from edgefleet_ota.manifest import AGENT, File, Manifest, manifest_path, parse_manifest
 from edgefleet_targets.profiles import TargetName
 
-FEATURE = "agent-update"
+ENTRY_POINTS = "agent-entry-points"  # Its wheel names the modules to start. 0.1.0 assumed them.
+ENTRY_POINT_GROUP = "edgefleet.agent"
 BASE_VERSION = "base"  # What a device calls the agent that was installed on it by hand.
 MAX_WHEELS = 64
 MAX_UNPACKED_BYTES = 2 * 2**30
@@ -21,7 +22,7 @@ MAX_UNPACKED_BYTES = 2 * 2**30
 
 class AgentManifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    requires: tuple[str, ...] = (FEATURE,)
+    requires: tuple[str, ...] = ("agent-update", ENTRY_POINTS)
     name: Literal["edgefleet-agent"] = AGENT
     version: Name
     platform: TargetName

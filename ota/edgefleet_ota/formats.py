@@ -30,6 +30,7 @@ FEATURES = frozenset(
         "shadow",
         COMPARE,
         "agent-update",
+        "agent-entry-points",
     }
 )
 BLOCK_BYTES = 2**20

@@ -2,7 +2,10 @@
 
 import io
 import json
+import re
+import shlex
 import sqlite3
+import sys
 import tarfile
 import time
 from contextlib import closing
@@ -12,16 +15,17 @@ import msgspec
 import pytest
 
 import edgefleet
+from edgefleet_agent.selfupdate.roster import BASE, Roster, roster_record
 from edgefleet_ota.delta.apply import apply_delta
 from edgefleet_ota.formats import decode
-from edgefleet_ota.messages import Desired, Goodbye, Status
+from edgefleet_ota.messages import Desired, Goodbye, Installed, Status
 from edgefleet_ota.telemetry import Batch, Receipt
 from edgefleet_ota.transfer.chunks import Fetch, parse_chunk
 from edgefleet_server.backup import restore
 from tests.builder.models import picture
 from tests.compatibility.offered import offered
 from tests.compatibility.record import PASSWORD, SAMPLES
-from tests.support.processes import AGENT, call
+from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.releases import MODEL
 from tests.support.site import Agent, Site
 from tests.support.waiting import eventually
@@ -159,3 +163,12 @@ def leaves(value, path=()):
             yield from leaves(inner, (*path, key))
     else:
         yield path, value
+
+
+def test_the_new_unit_serves_a_devices_folder_without_its_old_agent_release(kept, daemons):
+    old, folder = Installed("7.0", BASE.target, "7" * 64), kept / "device"
+    roster_record(folder).save(Roster(base=f"0.1.0 {sys.implementation.cache_tag}", current=old))
+    command = shlex.split(re.search(r"(?m)^ExecStart=(.*) run$", call(AGENT, "unit").stdout)[1])
+    assert daemons(AgentProcess(folder, program=command)).start().serves() == "2"
+    roster = roster_record(folder).load()
+    assert (roster.current, roster.setbacks[0].problem.code) == (BASE, "reinstalled")

@@ -5,11 +5,15 @@ import sysconfig
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
+import tomllib
+
 from edgefleet import pack_agent
-from tests.support.checkout import DEVICE_PACKAGES
+from tests.support.checkout import DEVICE_PACKAGES, PROJECT
 
 PYTHON = f"cp3{sys.version_info[1]}"
 TAG = f"{PYTHON}-{PYTHON}-{sysconfig.get_platform().replace('-', '_')}"
+_ABOUT = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+ENTRY_POINTS = _ABOUT["entry-points"]["edgefleet.agent"]
 
 # Each puts a line before some text in a file.
 _RUNNING = "edgefleet_agent/daemon.py", "        device.start()\n"
@@ -59,7 +63,7 @@ FAULTS = {
 }
 
 
-def write_wheel(folder, name, version, files, tag=TAG, requires=()):
+def write_wheel(folder, name, version, files, tag=TAG, requires=(), entry_points=None):
     about = f"{name.replace('-', '_')}-{version}"
     metadata = [
         f"Name: {name}",
@@ -74,6 +78,9 @@ def write_wheel(folder, name, version, files, tag=TAG, requires=()):
             f"{about}.dist-info/METADATA", "\n".join(["Metadata-Version: 2.1", *metadata])
         )
         wheel.writestr(f"{about}.dist-info/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
+        named = ENTRY_POINTS if entry_points is None else entry_points
+        lines = ["[edgefleet.agent]", *map(" = ".join, named.items())]
+        wheel.writestr(f"{about}.dist-info/entry_points.txt", "\n".join(lines))
     return path
 
 

@@ -19,7 +19,7 @@ PR_SET_PDEATHSIG = 1
 
 
 class Child:
-    def __init__(self, python: str, terms: Terms) -> None:
+    def __init__(self, python: str, module: str, terms: Terms) -> None:
         self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._open = [self._link]
         terms, prctl = replace(terms, link=theirs.fileno()), ctypes.CDLL(None).prctl
@@ -27,7 +27,7 @@ class Child:
         kept = {k: v for k, v in os.environ.items() if k not in ("NOTIFY_SOCKET", "WATCHDOG_USEC")}
         with theirs:
             self._process = subprocess.Popen(
-                [python, "-m", "edgefleet_agent.cli", "run"],
+                [python, "-m", module, "run"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=terms.descriptors,
                 cwd="/",  # So that no module in the caller's folder can shadow the release's.

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import venv
 from collections.abc import Sequence
+from importlib.metadata import distributions
 from pathlib import Path
 
 import msgspec
@@ -21,7 +22,7 @@ from edgefleet_agent.state.record import Record
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.update.fetcher import SPARE_DISK_BYTES
 from edgefleet_common.durable import flush_tree
-from edgefleet_ota.agent_release import MAX_UNPACKED_BYTES
+from edgefleet_ota.agent_release import ENTRY_POINT_GROUP, MAX_UNPACKED_BYTES
 from edgefleet_ota.errors import RejectedError, UnsupportedError
 from edgefleet_ota.formats import FORMAT, digest_of_file
 from edgefleet_ota.manifest import AGENT
@@ -29,6 +30,10 @@ from edgefleet_ota.messages import Installed
 from edgefleet_ota.wheels import Wheel, read_wheel
 
 ROOM_FACTOR = 2.5  # Bytecode is somewhat larger than its source.
+_BASE_ENTRY_POINTS = {
+    "run": "edgefleet_agent.cli",
+    "rehearse": "edgefleet_agent.selfupdate.rehearsal_main",
+}
 _LIST_VERSIONS = (
     "import importlib.metadata as m, json; "
     "print(json.dumps([(str(d.metadata['Name']), str(d.version)) for d in m.distributions()]))"
@@ -37,6 +42,7 @@ _LIST_VERSIONS = (
 
 class _Seal(msgspec.Struct, frozen=True):
     digests: dict[str, str]
+    entry_points: dict[str, str] = {}
     format: int = FORMAT
 
 
@@ -50,6 +56,11 @@ class Environment:
         self._folder = Slots(state_folder).folder(AGENT, release) / "environment"
         self._seal = Record(self._folder / "seal.json", _Seal)
         self.python = base.python if self._is_base else str(self._folder / "bin/python")
+
+    def module(self, entry_point: str) -> str:
+        """The module that this release names for "run" or "rehearse"."""
+        seal = None if self._is_base else self._seal.load()
+        return (seal.entry_points if seal else _BASE_ENTRY_POINTS)[entry_point]
 
     def is_whole(self) -> bool:
         if self._is_base:
@@ -73,6 +84,7 @@ class Environment:
         (packages,) = self._folder.glob("lib/python*/site-packages")
         for wheel in wheels:
             wheel.unpack(packages)
+        entry_points = _entry_points(packages)
         behind = (f"import site; site.addsitedir({it!a})\n" for it in self._base.sites)
         (packages / "edgefleet-base.pth").write_text("".join(behind))
         self._check_requirements(wheels)
@@ -81,7 +93,7 @@ class Environment:
         paths = [self._folder / "pyvenv.cfg", *filter(Path.is_file, packages.rglob("*"))]
         digests = {str(it.relative_to(self._folder)): digest_of_file(it) for it in paths}
         flush_tree(self._folder)
-        self._seal.save(_Seal(digests))
+        self._seal.save(_Seal(digests, entry_points))
 
     def _check_requirements(self, wheels: Sequence[Wheel]) -> None:
         listing = self._run("-c", _LIST_VERSIONS)
@@ -103,6 +115,19 @@ class Environment:
     def _run(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
         command = [self.python, *arguments]
         return subprocess.run(command, capture_output=True, errors="replace", cwd="/")
+
+
+def _entry_points(packages: Path) -> dict[str, str]:
+    found = {
+        it.name: it.module
+        for distribution in distributions(name="edgefleet", path=[str(packages)])
+        for it in distribution.entry_points.select(group=ENTRY_POINT_GROUP)
+    }
+    if not found.keys() >= _BASE_ENTRY_POINTS.keys():
+        raise UnsupportedError(
+            "Its wheel does not say how to start it, as those of 0.1.0 do not. Pack a later one."
+        )
+    return found
 
 
 def _check_fit(wheels: Sequence[Wheel], free: int) -> None:

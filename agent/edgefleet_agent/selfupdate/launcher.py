@@ -76,7 +76,7 @@ class Launcher:
             if not environment.is_whole():
                 return Leave(Problem("damaged", "Its files on this device are damaged."))
             log.info("Starting the agent %s%s.", release.version, ", on trial" * bool(self._trial))
-            child = Child(environment.python, terms)
+            child = Child(environment.python, environment.module("run"), terms)
         except OSError as error:
             if not is_shortage(error):
                 return Problem("crashed", f"It could not be started: {error.strerror}.")

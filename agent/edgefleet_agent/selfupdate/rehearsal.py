@@ -15,6 +15,7 @@ import psutil
 
 from edgefleet_agent.core import Core
 from edgefleet_agent.selfupdate import records
+from edgefleet_agent.selfupdate.environment import Environment
 from edgefleet_agent.selfupdate.seat import MAX_MESSAGE_BYTES
 from edgefleet_agent.serving import children
 from edgefleet_agent.serving.worker import Running
@@ -52,21 +53,23 @@ def sound_models(core: Core) -> dict[str, Running]:
     }
 
 
-def rehearse(core: Core, python: str, seconds: float, check: Callable[[], None]) -> None:
+def rehearse(core: Core, release: Environment, seconds: float, check: Callable[[], None]) -> None:
     """Raises UnfitError if the release fails. `check` raises to call it off."""
     try:
-        _rehearse_once(core, python, seconds, check)
+        _rehearse_once(core, release, seconds, check)
     except UnfitError as error:
         if error.code != "crashed":  # Once may be the out-of-memory killer, or a person.
             raise
-        _rehearse_once(core, python, seconds, check)
+        _rehearse_once(core, release, seconds, check)
 
 
 def clear_stage(core: Core) -> None:
     shutil.rmtree(core.folder / STAGE, ignore_errors=True)
 
 
-def _rehearse_once(core: Core, python: str, seconds: float, check: Callable[[], None]) -> None:
+def _rehearse_once(
+    core: Core, release: Environment, seconds: float, check: Callable[[], None]
+) -> None:
     models, stage = sound_models(core), core.folder / STAGE
     needed = WORKER_BYTES + max((it.worker.memory_bytes() for it in models.values()), default=0)
     if needed > (free := psutil.virtual_memory().available):
@@ -83,24 +86,22 @@ def _rehearse_once(core: Core, python: str, seconds: float, check: Callable[[], 
         with core.journal.lock:
             records.copy(core.folder, stage)
         (stage / "models").symlink_to(core.folder / "models")
-        review = _perform(python, script, check)
+        review = _perform(release, script, check)
         if problem := review.problem or records.why_unreadable(stage):
             raise UnfitError(problem)
     finally:
         clear_stage(core)
-    if not Path(review.home).resolve().is_relative_to(Path(python).parents[1].resolve()):
+    if not Path(review.home).resolve().is_relative_to(Path(release.python).parents[1].resolve()):
         message = f"The agent in {review.home[-300:]} ran in its place. Is PYTHONPATH set?"
         raise UnfitError(Problem("shadowed", message))
 
 
-def _perform(python: str, script: Script, check: Callable[[], None]) -> Review:
+def _perform(release: Environment, script: Script, check: Callable[[], None]) -> Review:
     deadline = time.monotonic() + script.seconds
     link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with link, theirs, tempfile.TemporaryFile(dir=script.folder) as errors:
         link.send(msgspec.json.encode(script))
-        with children.spawn(
-            "edgefleet_agent.selfupdate.rehearsal_main", theirs, python, errors
-        ) as process:
+        with children.spawn(release.module("rehearse"), theirs, release.python, errors) as process:
             theirs.close()
             try:
                 while not select.select([link], [], [], 0.1)[0]:

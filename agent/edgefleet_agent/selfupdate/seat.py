@@ -16,6 +16,7 @@ import msgspec
 
 from edgefleet_agent.config import Config
 from edgefleet_agent.selfupdate.roster import Roster
+from edgefleet_ota.agent_release import ENTRY_POINTS
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.formats import FORMAT, decode
 from edgefleet_ota.messages import Installed, Problem
@@ -35,7 +36,8 @@ class Base(msgspec.Struct, frozen=True):
         """Only the base itself may ask."""
         own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
         sites = tuple(it for it in sys.path if it in (*own, *site.getsitepackages()))
-        return cls(sys.executable, sites, f"{version('edgefleet')} {sys.implementation.cache_tag}")
+        fingerprint = f"{version('edgefleet')} {sys.implementation.cache_tag} {ENTRY_POINTS}"
+        return cls(sys.executable, sites, fingerprint)
 
 
 class Alive(msgspec.Struct, frozen=True, tag="alive"):

@@ -17,15 +17,14 @@ from edgefleet_ota.messages import Installed
 
 def install(
     core: Core, membership: Membership, seat: Seat, release: Installed, supply: Supply
-) -> str:
-    """Gives the release's Python."""
+) -> Environment:
     environment = Environment(core.folder, release, seat.terms.base)
     if not (release in seat.roster.held and environment.is_whole()):
         held = [it for it in seat.roster.held if it != BASE]
         Fetcher(core.slots, membership, AGENT, held, supply).fetch(release)
         folder, files = core.slots.folder(AGENT, release), core.slots.files(AGENT, release)
         environment.build([folder / it.path for it in files])
-    return environment.python
+    return environment
 
 
 def switch(core: Core, seat: Seat, release: Installed, order: Order, check: Check) -> None:

@@ -138,12 +138,12 @@ class Updater:
         if seat is None or not self.is_able:
             raise UnsupportedError("This agent is set not to update itself.")
         supply = self._supplier.metered(self._supplier.online, self._count, check)
-        python = steps.install(core, self._supplier.membership, seat, release, supply)
+        environment = steps.install(core, self._supplier.membership, seat, release, supply)
         self._record_bytes(order)
         self._proving, self._delay = True, None
         self._change(lambda state: replace(state, tries=state.tries + 1))
         if not (order.rollback and release in seat.roster.held):  # That must need no spare memory.
-            rehearse(core, python, order.limits.load_seconds, check)
+            rehearse(core, environment, order.limits.load_seconds, check)
         steps.switch(core, seat, release, order, check)
 
     def _put_off(self, error: Exception, order: Order) -> None:

@@ -122,7 +122,8 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
             return "needs Edgefleet's extra `text`"
         if missing.startswith(DECODER):
             return f"needs the plugin with {missing}"
-        return f"needs a newer agent, with {missing}"
+        by_hand = ", which must be installed by hand" * (artifact.name == AGENT)
+        return f"needs a newer agent, with {missing}{by_hand}"
     if artifact.name == AGENT:
         return agents.why_unfit(device, artifact)
     if reason := why_unsuitable(profile, found):

@@ -42,6 +42,7 @@ def test_its_wheels_come_before_the_bases_packages(tmp_path, folder):
         ({"requires": ["left-out>=2"]}, "needs left-out>=2, and this device has none"),
         ({"requires": ["msgspec<0.1"]}, "needs msgspec<0.1, and this device has 0"),
         ({"tag": "py3-none-manylinux_9_99_x86_64"}, "which this device cannot run"),
+        ({"entry_points": {}}, "does not say how to start it"),
         ({"files": {"../outside.py": ""}}, "lies outside it"),
         ({"files": {"a": "", "a/b.py": ""}}, "not a sound wheel"),
     ],

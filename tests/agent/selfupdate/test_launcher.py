@@ -41,8 +41,8 @@ def launch(tmp_path):
 
     def run(second, limits=None, before=lambda: None):
         for release, code in ((ONE, SOUND), (TWO, second)):
-            files = {"edgefleet_agent/__init__.py": "", "edgefleet_agent/cli.py": PRELUDE + code}
-            wheel = write_wheel(tmp_path, "edgefleet", release.version, files)
+            files, names = {"renamed.py": PRELUDE + code}, {"run": "renamed", "rehearse": "other"}
+            wheel = write_wheel(tmp_path, "edgefleet", release.version, files, entry_points=names)
             (folder / "models/edgefleet-agent" / release.manifest).mkdir(parents=True)
             Environment(folder, release, base).build([wheel])
         state_record(folder).save(State(serial=(1, 5)))
@@ -99,7 +99,7 @@ def test_records_that_a_trial_made_unreadable_are_put_back(launch):
 
 def test_a_damaged_release_is_left_even_if_the_disk_takes_no_write(launch):
     def damage():
-        next(launch.folder.glob(f"models/*/{TWO.manifest}/**/cli.*.pyc")).write_bytes(b"")
+        next(launch.folder.glob(f"models/*/{TWO.manifest}/**/renamed.*.pyc")).write_bytes(b"")
         (launch.folder / ".roster.json.draft").mkdir()
 
     roster = launch(SOUND, before=damage)

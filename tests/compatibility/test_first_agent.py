@@ -1,0 +1,61 @@
+"""A real 0.1.0 agent meets a release of today's, and is then upgraded as the changelog says."""
+
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from io import BytesIO
+
+import pytest
+
+from edgefleet import EdgefleetError
+from tests.support.agents import make_agent_release
+from tests.support.checkout import PROJECT, copy_checkout
+from tests.support.processes import AgentProcess, Traffic, call
+
+FIRST = "3701de9"
+AGENT = "edgefleet-agent"
+
+
+def command_of(unit):
+    """What systemd would start, without its `run`."""
+    return shlex.split(re.search(r"(?m)^ExecStart=(.*)", unit)[1])[:-1]
+
+
+@pytest.mark.slow
+def test_it_refuses_the_release_and_is_upgraded_by_hand(require, site, tmp_path, daemons):
+    archive = subprocess.run(["git", "-C", PROJECT, "archive", FIRST], capture_output=True)
+    with tarfile.open(fileobj=BytesIO(require(archive.stdout, "the git history"))) as files:
+        files.extractall(tmp_path / "first", filter="data")
+    call([sys.executable, "-m", "venv", "--without-pip", env := tmp_path / "env"])
+    (packages,) = env.glob("lib/*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", env / "bin/python", "install", "--no-deps"]
+    call(pip, tmp_path / "first")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    program, state = [env / "bin" / AGENT], tmp_path / "state"
+    old_command = command_of(call(program, "unit").stdout)
+    call(program, "enroll", site.client.create_token()["token"], "--name", "one", "--state", state)
+    agent = daemons(AgentProcess(state, program=old_command)).start()
+    site.deploy("1")
+
+    site.client.publish(make_agent_release(site.folder, "7.0"))
+    with Traffic(agent.serves) as traffic:
+        with pytest.raises(EdgefleetError, match="must be installed by hand"):
+            site.start_rollout("7.0", model=AGENT)
+        site.deploy("2")
+    assert (traffic.failures, agent.serves()) == ([], "2")
+
+    agent.stop()
+    (packages / "dependencies.pth").rename(tmp_path / "dependencies.pth")  # Hidden from pip.
+    call(pip, copy_checkout(tmp_path / "today"))
+    (tmp_path / "dependencies.pth").rename(packages / "dependencies.pth")
+    assert command_of(call(program, "unit").stdout) == [str(program[0])]
+    agent = daemons(AgentProcess(state, program=program)).start()
+    assert agent.serves() == "2"
+    site.await_online("one")
+    site.deploy("3")
+    started = site.start_rollout("7.0", model=AGENT)
+    assert site.client.wait_for_rollout(started["id"], timeout_seconds=120)["state"] == "completed"
+    assert (site.client.device("one")["agent_version"], agent.serves()) == ("7.0", "3")
