@@ -1,21 +1,24 @@
 # Each target sets up .venv by itself, given Python 3.11 or later, make and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+READY := .venv/.dev
 NATIVE := $(wildcard device_targets/edgefleet_targets/preprocess/native/*)
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 40
+
+# The tests start thousands of processes, and pip compiles nothing ahead for them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint test test-full test-heavy bench wheels pins
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt $(NATIVE)
+# Installs the extra of that name, so the demo does without the development tools.
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
-	$(BIN)/python -m compileall -q agent builder common device_targets edgefleet fleet_server ota
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt -e '.[$*]'
 	touch $@
 
-demo: $(READY)
+demo: .venv/.demo
 	$(BIN)/edgefleet demo $(ARGS)
 
 lint: $(READY)
