@@ -1,10 +1,10 @@
 import pytest
 
 from edgefleet_agent.serving.recent import MAX_BYTES, Input, Recent
+from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, judge_candidate
 from edgefleet_agent.serving.wire import Answer, File
-from edgefleet_agent.update.comparison import Evidence, Terms, judge_candidate
 
-USUAL = Terms(0.6, 50, strict=False, judge=True)
+USUAL = ShadowRules(0.6, 50, strict=False, judge=True)
 
 
 def _seen(pairs):

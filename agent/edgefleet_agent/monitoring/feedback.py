@@ -5,11 +5,11 @@ has to be kept for the many predictions that never get one.
 """
 
 import re
-import secrets
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from edgefleet_agent.serving.call import PREDICTION_ID
 from edgefleet_agent.state.slots import Slots
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import suggestion
@@ -18,11 +18,6 @@ from edgefleet_ota.telemetry import Feedback
 from edgefleet_targets.tasks import label_of
 
 REMEMBERED_IDS = 10_000  # So that a repeated post is counted once.
-_ID = re.compile(r"([0-9a-f]{12})-(\d{1,9}|none)-[0-9a-f]{16}")
-
-
-def prediction_id(installed: Installed, best: tuple[int, float] | None) -> str:
-    return f"{installed.manifest[:12]}-{best[0] if best else 'none'}-{secrets.token_hex(8)}"
 
 
 class Labels:
@@ -36,7 +31,7 @@ class Labels:
         self, model: str, held: Sequence[Installed], prediction: str, label: str | int
     ) -> tuple[bool, str]:
         """Whether the prediction was right, and the label's name. The first label stands."""
-        match = _ID.fullmatch(prediction)
+        match = PREDICTION_ID.fullmatch(prediction)
         installed = next((it for it in held if match and it.manifest.startswith(match[1])), None)
         if match is None or installed is None:
             raise InputError(

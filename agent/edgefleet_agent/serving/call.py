@@ -1,11 +1,15 @@
 """One caller's request, from its arrival to its outcome."""
 
+import re
+import secrets
 import time
 from dataclasses import dataclass, field
 
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Outcome
+
+PREDICTION_ID = re.compile(r"([0-9a-f]{12})-(\d{1,9}|none)-[0-9a-f]{16}")
 
 
 class NotServingError(EdgefleetError):
@@ -31,6 +35,10 @@ class Call:
     is_gone: bool = False
     answered_by: Installed | None = None
     outcome: Outcome | None = None
+
+
+def prediction_id(installed: Installed, best: tuple[int, float] | None) -> str:
+    return f"{installed.manifest[:12]}-{best[0] if best else 'none'}-{secrets.token_hex(8)}"
 
 
 def outcome_of(error: BaseException) -> Outcome:

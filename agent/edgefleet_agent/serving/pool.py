@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError
+from edgefleet_agent.serving.tally import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.worker import GoneError, Running
-from edgefleet_agent.update.health import LATER_WINDOW_SECONDS
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Installed
 

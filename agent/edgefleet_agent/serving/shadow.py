@@ -8,9 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from edgefleet_agent.serving.recent import Input, Recent
+from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, Verdict, judge_candidate
 from edgefleet_agent.serving.wire import Answer, Compare
 from edgefleet_agent.serving.worker import GoneError, Running
-from edgefleet_agent.update.comparison import Evidence, Terms, Verdict, judge_candidate
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.messages import Problem
 
@@ -19,9 +19,14 @@ REST = 1.0  # After each input it rests for this many times as long, to leave th
 
 class Shadow:
     def __init__(
-        self, running: Running, compromise: str | None, terms: Terms, recent: Recent, seconds: float
+        self,
+        running: Running,
+        compromise: str | None,
+        rules: ShadowRules,
+        recent: Recent,
+        seconds: float,
     ) -> None:
-        self.running, self.compromise, self.terms = running, compromise, terms
+        self.running, self.compromise, self.rules = running, compromise, rules
         self.seen = Evidence()
         self._recent, self._seconds = recent, seconds
         self._thread = ThreadPoolExecutor(1, "shadow")
@@ -32,12 +37,12 @@ class Shadow:
     def wants_input(self) -> bool:
         if self._idle.locked() or time.monotonic() < self._rest_until:
             return False
-        verdict = self.verdict if self.terms.needed else None
+        verdict = self.verdict if self.rules.needed else None
         return not (verdict and (verdict.passed or verdict.fault))
 
     @property
     def verdict(self) -> Verdict:
-        verdict = judge_candidate(self.terms, self.seen, self._recent.truths())
+        verdict = judge_candidate(self.rules, self.seen, self._recent.truths())
         if cause := self.running.worker.death():
             died = Problem("crashed", f"It died while shadowing. {cause}")
             return Verdict(verdict.agreement, fault=died)

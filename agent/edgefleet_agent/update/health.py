@@ -1,8 +1,6 @@
 """Judges a serving release from what the device has seen of it. No I/O."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-
+from edgefleet_agent.serving.tally import Health
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Problem
 from edgefleet_ota.telemetry import percentile
@@ -11,18 +9,7 @@ from edgefleet_ota.telemetry import percentile
 TRIAL_CRASHES, LATER_CRASHES = 3, 6
 TRIAL_ERROR_SHARE, LATER_ERROR_SHARE = 0.02, 0.5
 TRIAL_ERRORS, LATER_ERRORS = 3, 20
-LATER_WINDOW_SECONDS = 600
 FEWEST_FOR_A_PERCENTILE = 20
-
-
-@dataclass
-class Health:
-    since: float
-    requests: int = 0
-    errors: int = 0
-    crashes: int = 0  # Hangs too.
-    last_trouble: str = ""
-    latency: Counter[int] = field(default_factory=Counter)
 
 
 def find_fault(seen: Health, limits: Limits, *, on_trial: bool) -> Problem | None:

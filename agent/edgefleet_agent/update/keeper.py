@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 from edgefleet_agent.core import Core
+from edgefleet_agent.serving.tally import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.worker import Running
 from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.health import LATER_WINDOW_SECONDS, find_fault, too_large, trial_is_over
+from edgefleet_agent.update.health import find_fault, too_large, trial_is_over
 from edgefleet_agent.update.lifecycle import Event, ModelState, Phase
 from edgefleet_agent.update.prover import ACCELERATOR_SECONDS
 from edgefleet_agent.update.retries import Retries

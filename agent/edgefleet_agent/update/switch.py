@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from edgefleet_agent.core import Core
 from edgefleet_agent.serving.recent import Input
 from edgefleet_agent.serving.shadow import Shadow
+from edgefleet_agent.serving.shadow_rules import Evidence, shadow_rules
 from edgefleet_agent.serving.station import Station
 from edgefleet_agent.serving.wire import Meet, with_predictions
 from edgefleet_agent.serving.worker import GoneError, Running
 from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.comparison import Evidence, terms_of
 from edgefleet_agent.update.lifecycle import Phase
 from edgefleet_agent.update.prover import UnfitError
 from edgefleet_common.errors import InputError, ModelError
@@ -86,14 +86,14 @@ def _compare_at_once(
     if not old or not model.order_unmet or station.outage or old.version in model.withdrawn:
         return None
     if old.version == running.installed.version or not (
-        terms := terms_of(model.order, old.version)
+        rules := shadow_rules(model.order, old.version)
     ):
         return None
     if station.is_vacated:  # No live input can come, so what was recorded is all there is.
-        terms = dataclasses.replace(terms, needed=0)
+        rules = dataclasses.replace(rules, needed=0)
     limits = model.order.limits
     meet = Meet(
-        str(core.slots.folder(name, old)), old.target, terms.judge, terms.vouched, terms.strict
+        str(core.slots.folder(name, old)), old.target, rules.judge, rules.vouched, rules.strict
     )
     try:
         core.slots.check_description(name, old)
@@ -102,13 +102,13 @@ def _compare_at_once(
         return None
     except (InputError, ModelError, GoneError) as error:
         fault = Problem("crashed", f"It failed on the old release's known inputs. {error}"[:500])
-    shadow = Shadow(running, compromise, terms, station.recent, limits.request_seconds)
+    shadow = Shadow(running, compromise, rules, station.recent, limits.request_seconds)
     shadow.seen = Evidence(fault=fault)
-    if not fault and terms.floor is not None and not terms.strict:
+    if not fault and rules.floor is not None and not rules.strict:
         for given, predictions in recorded:
             check()
             shadow.compare(given, predictions)
-        if not (terms.needed or station.is_vacated) and shadow.seen.offered < FEWEST_SAMPLES:
+        if not (rules.needed or station.is_vacated) and shadow.seen.offered < FEWEST_SAMPLES:
             _glance(station, shadow, check)
     return shadow
 
@@ -126,14 +126,14 @@ def recent_answers(station: Station) -> Iterator[Answered]:
 def record_answers(core: Core, name: str, check: Callable[[], None]) -> list[Answered]:
     """Before the old release stops. It waits for inputs as long as a shadow would."""
     station, model = core.station(name), core.journal.state.models[name]
-    terms = terms_of(model.order, model.current.version) if model.current else None
-    if terms is None or terms.floor is None:
+    rules = shadow_rules(model.order, model.current.version) if model.current else None
+    if rules is None or rules.floor is None:
         return []
     recent, deadline = station.recent, time.monotonic() + GLANCE_SECONDS
     with recent.recording():
-        while not (recent.has(terms.needed or FEWEST_SAMPLES) or station.outage):
+        while not (recent.has(rules.needed or FEWEST_SAMPLES) or station.outage):
             flowing = time.monotonic() < min(deadline, recent.asked_at + FLOWING_SECONDS)
-            if not (terms.needed or flowing):
+            if not (rules.needed or flowing):
                 break
             check()
             time.sleep(0.05)

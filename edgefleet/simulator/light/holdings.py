@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from edgefleet.simulator.light.fetching import Fetching
 from edgefleet_agent.core import Settings
-from edgefleet_agent.update.comparison import terms_of
+from edgefleet_agent.serving.shadow_rules import shadow_rules
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.assignment import Assignment, Order, Serial
 from edgefleet_ota.errors import TransferError
@@ -94,8 +94,8 @@ class Holdings:
     def _switch(self, name: str) -> None:
         order, old = self._orders[name], self.models[name].serving
         choice, held = order.choices[0], (old.version,) if old and not order.rollback else ()
-        terms = terms_of(order, old.version) if old else None
-        samples = terms.needed if terms else 0
+        rules = shadow_rules(order, old.version) if old else None
+        samples = rules.needed if rules else 0
         self._change(
             name,
             phase="steady",

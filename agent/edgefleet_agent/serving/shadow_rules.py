@@ -16,7 +16,7 @@ COVERED, SOME_RIGHT = 0.8, 0.25
 
 
 @dataclass(frozen=True)
-class Terms:
+class ShadowRules:
     floor: float | None  # None if callers' inputs play no part.
     needed: int  # Inputs to wait for.
     strict: bool  # The operator named the floor, so labels do not overrule it.
@@ -24,13 +24,15 @@ class Terms:
     vouched: bool = False  # The builder's labels overrule agreement.
 
 
-def terms_of(order: Order, serving: str) -> Terms | None:
+def shadow_rules(order: Order, serving: str) -> ShadowRules | None:
     """None if there is nothing to compare."""
     compare = order.compare if order.compare and serving not in order.compare.exempt else None
     vouched = compare is not None and serving in compare.vouched
     if order.shadow:
-        return Terms(order.shadow.min_agreement, order.shadow.samples, True, bool(compare), vouched)
-    return Terms(compare.floor, compare.samples, False, True, vouched) if compare else None
+        return ShadowRules(
+            order.shadow.min_agreement, order.shadow.samples, True, bool(compare), vouched
+        )
+    return ShadowRules(compare.floor, compare.samples, False, True, vouched) if compare else None
 
 
 @dataclass(frozen=True)
@@ -66,16 +68,16 @@ class Verdict:
     fault: Problem | None = None  # With neither, more inputs must settle it.
 
 
-def judge_candidate(terms: Terms, seen: Evidence, truths: Mapping[str, str]) -> Verdict:
+def judge_candidate(rules: ShadowRules, seen: Evidence, truths: Mapping[str, str]) -> Verdict:
     """`truths` are the labels that the application has posted, by prediction."""
-    excused = terms.vouched and not terms.strict
-    fault = seen.fault or (None if excused else _disagreement(terms, seen))
-    enough = (seen.offered if excused else seen.compared) >= terms.needed
-    needed = min(terms.needed, seen.compared) if enough else terms.needed
-    if enough and terms.needed and seen.in_doubt and not (terms.strict or fault):
+    excused = rules.vouched and not rules.strict
+    fault = seen.fault or (None if excused else _disagreement(rules, seen))
+    enough = (seen.offered if excused else seen.compared) >= rules.needed
+    needed = min(rules.needed, seen.compared) if enough else rules.needed
+    if enough and rules.needed and seen.in_doubt and not (rules.strict or fault):
         enough, needed = False, seen.compared + 1
     agreement = Agreement(seen.compared, needed, round(seen.mean, 4))
-    if truths and seen.labels and not terms.strict:
+    if truths and seen.labels and not rules.strict:
         rights = [
             [float(label.casefold() == truths[key].casefold()) for label in labels]
             for key, labels in seen.labels.items()
@@ -89,24 +91,24 @@ def judge_candidate(terms: Terms, seen: Evidence, truths: Mapping[str, str]) -> 
         is_right = sum(new) >= SOME_RIGHT * len(rights)
         if check and check.outcome == "pass" and enough and is_fair and is_right:
             return Verdict(Agreement(seen.compared, needed, agreement.mean, True), True)
-        if fault and terms.needed and 0 < seen.compared < MOST_WHILE_LABELS_COME:
+        if fault and rules.needed and 0 < seen.compared < MOST_WHILE_LABELS_COME:
             return Verdict(Agreement(seen.compared, MOST_WHILE_LABELS_COME, agreement.mean))
     return Verdict(agreement, enough and not fault, fault)
 
 
-def _disagreement(terms: Terms, seen: Evidence) -> Problem | None:
+def _disagreement(rules: ShadowRules, seen: Evidence) -> Problem | None:
     """Known as soon as even perfect agreement on the remaining inputs could not save it."""
-    if terms.floor is None or not seen.compared:
+    if rules.floor is None or not seen.compared:
         return None
-    inputs = max(terms.needed, seen.compared)
+    inputs = max(rules.needed, seen.compared)
     at_best = (seen.total + inputs - seen.compared) / inputs + 1e-9
-    if terms.strict:
-        is_low = at_best < terms.floor
+    if rules.strict:
+        is_low = at_best < rules.floor
     else:
-        is_low = is_under(terms.floor, at_best, inputs, surely=terms.needed < FEWEST_SAMPLES)
+        is_low = is_under(rules.floor, at_best, inputs, surely=rules.needed < FEWEST_SAMPLES)
     said = (
         f"Its agreement with the old release was {seen.mean:.0%} over {seen.compared} live "
-        f"inputs, and {terms.floor:.0%} is needed."
+        f"inputs, and {rules.floor:.0%} is needed."
     )
-    advice = "" if terms.strict else f" Labels would settle it. {ACCEPT}"
+    advice = "" if rules.strict else f" Labels would settle it. {ACCEPT}"
     return Problem("disagrees", said + advice) if is_low else None
