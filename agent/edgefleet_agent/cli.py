@@ -14,7 +14,7 @@ from edgefleet_agent import daemon, logs, systemd
 from edgefleet_agent.commands import Document, as_owner_of, run_command
 from edgefleet_agent.config import DEFAULT_FILE, Config, load_config
 from edgefleet_agent.link import enrolment
-from edgefleet_agent.selfupdate.seat import inherited_terms
+from edgefleet_agent.selfupdate.handover import inherited_options
 from edgefleet_agent.state.folder import make_private
 from edgefleet_agent.status import sentences
 from edgefleet_common.durable import make_folder, write_durably
@@ -57,7 +57,7 @@ def _enroll(args: argparse.Namespace) -> Result:
 
 def _run(args: argparse.Namespace) -> Result:
     logs.begin(args.config)
-    daemon.run(args.config, args.terms, as_json=args.json)
+    daemon.run(args.config, args.options, as_json=args.json)
     return {"stopped": True}, []
 
 
@@ -191,8 +191,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     args = _parser().parse_args()
     try:
-        args.terms = inherited_terms()
-        args.config = args.terms.config if args.terms else load_config(args.config, vars(args))
+        args.options = inherited_options()
+        args.config = args.options.config if args.options else load_config(args.config, vars(args))
         if args.config.stand_in:
             find_target(args.config.stand_in)
         document, lines = args.work(args)

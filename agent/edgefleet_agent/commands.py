@@ -14,12 +14,12 @@ import msgspec
 
 from edgefleet_agent.config import Config
 from edgefleet_agent.core import Settings, log
+from edgefleet_agent.decisions import agent_orders
+from edgefleet_agent.decisions.installed_agents import InstalledAgents, agents_record
 from edgefleet_agent.device import Device
 from edgefleet_agent.link.link import Link
 from edgefleet_agent.link.reporter import Reporter
 from edgefleet_agent.monitoring.benchmark import measure_all
-from edgefleet_agent.selfupdate import orders
-from edgefleet_agent.selfupdate.roster import Roster, roster_record
 from edgefleet_agent.state.identity import NotEnrolledError, identity_record
 from edgefleet_agent.state.journal import State, state_record
 from edgefleet_agent.status import describe_model
@@ -46,16 +46,16 @@ class Commands:
             case "rollback":
                 name, installed = argument, device.roll_back(argument)
             case "report":
-                device.membership.require()
+                device.keystore.require()
                 reporter = self.link.reporter if self.link else Reporter(device)
                 data, records = reporter.field_report(live=self.link is not None)
                 return {"report": data.decode(), "records": records}
             case "bench":
                 for model in () if self.link else device.core.journal.state.models:
-                    device.crew(model).keeper.tend()
+                    device.crew(model).keeper.run_once()
                 return {"models": msgspec.to_builtins(measure_all(device.core))}
             case "status" if self.link:
-                identity = device.membership.identity
+                identity = device.keystore.identity
                 who = {"name": identity.name, "id": identity.device, "running": True}
                 now = {"connection": self.link.state, "models": device.statuses()}
                 return who | now | {"agent": device.updater.status()}
@@ -83,7 +83,9 @@ def run_command(
     if command == "status":  # Without the lock, so that looking never stops an agent from starting.
         state = state_record(folder).load() or State()
         statuses = {name: describe_model(model, None) for name, model in state.models.items()}
-        own = state.agent and orders.describe(state.agent, roster_record(folder).load() or Roster())
+        own = state.agent and agent_orders.describe(
+            state.agent, agents_record(folder).load() or InstalledAgents()
+        )
         who = {"name": identity.name, "id": identity.device, "running": False}
         recorded: Document = msgspec.to_builtins({"models": statuses, "agent": own})
         return who | {"connection": "offline"} | recorded

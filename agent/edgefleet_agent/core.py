@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from edgefleet_agent.config import Config
 from edgefleet_agent.monitoring.feedback import Labels
-from edgefleet_agent.selfupdate.seat import Seat
+from edgefleet_agent.selfupdate.handover import LauncherLink
 from edgefleet_agent.serving.station import Station
 from edgefleet_agent.serving.worker import Launcher, ProcessWorker
 from edgefleet_agent.state.folder import make_private
@@ -36,7 +36,7 @@ class Settings:
     threads: int = 0
     heartbeat_seconds: float = 30
     bytes_per_second: int | None = None
-    patience_seconds: float = 8  # Silence for this long means that a message was lost.
+    reply_timeout_seconds: float = 8  # Silence for this long means that a message was lost.
     memory_budget: int | None = None  # For all workers together.
     metered: bool = False
     proxy: str | None = None
@@ -44,10 +44,10 @@ class Settings:
     launch: Launcher = ProcessWorker
     probe: Callable[[str | None], Capabilities] = probe
     sensor_root: Path = Path("/sys")
-    seat: Seat | None = None  # Only a daemon that has a process to itself can be replaced.
+    seat: LauncherLink | None = None  # Only a daemon that has a process to itself can be replaced.
 
     @classmethod
-    def of(cls, config: Config, seat: Seat | None = None) -> "Settings":
+    def of(cls, config: Config, seat: LauncherLink | None = None) -> "Settings":
         return cls(
             threads=config.threads,
             heartbeat_seconds=config.heartbeat_seconds,
@@ -112,7 +112,7 @@ class Core:
         return Prover(self.slots, self.settings.launch, stand_in, self.settings.threads, room)
 
     def set_stand_in(self, target: str | None) -> None:
-        self.journal.change(lambda state: replace(state, stand_in=target), regardless=True)
+        self.journal.change(lambda state: replace(state, stand_in=target), even_if_unsaved=True)
 
     def station(self, name: str) -> Station:
         with self.journal.lock:

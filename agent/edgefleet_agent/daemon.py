@@ -18,18 +18,18 @@ from edgefleet_agent.cameras.feed import Feed
 from edgefleet_agent.commands import Commands, listening
 from edgefleet_agent.config import Config
 from edgefleet_agent.core import Settings, log
+from edgefleet_agent.decisions.installed_agents import BASE
 from edgefleet_agent.device import Device
 from edgefleet_agent.link.first_boot import enrol_if_need_be
 from edgefleet_agent.link.link import Link
+from edgefleet_agent.liveness import LOOK_SECONDS, LivenessReporter
 from edgefleet_agent.monitoring.monitor import Monitor
-from edgefleet_agent.selfupdate.claim import claim, recover
+from edgefleet_agent.selfupdate.base import claim, recover
+from edgefleet_agent.selfupdate.handover import LauncherLink, LaunchOptions, Leave, Switch
 from edgefleet_agent.selfupdate.launcher import become_launcher
-from edgefleet_agent.selfupdate.roster import BASE
-from edgefleet_agent.selfupdate.seat import Leave, Seat, Switch, Terms
 from edgefleet_agent.selfupdate.trial import prove_model
 from edgefleet_agent.serving.probe import probe_models
 from edgefleet_agent.state.identity import NotEnrolledError
-from edgefleet_agent.watchdog import LOOK_SECONDS, Watchdog
 from edgefleet_common.listen import url
 from edgefleet_common.lock import owning
 from edgefleet_ota.messages import Problem
@@ -52,18 +52,18 @@ def running(
         for name in seat.trial.models if seat and seat.trial else ():
             prove_model(core, name)
         device.start()
-        if device.membership.is_whole:
+        if device.keystore.is_whole:
             device.spawn("link", link.run, core.stopping)
         else:
             link.state = "its identity is damaged, so enrol it again"
             log.error("It serves, but %s.", link.state)
-        device.spawn("monitor", Monitor(device).tend, core.wake_monitor, Monitor.period(core))
+        device.spawn("monitor", Monitor(device).run_once, core.wake_monitor, Monitor.period(core))
         with listening(folder, Commands(device, link)):
             yield device, link
 
 
-def run(config: Config, terms: Terms | None = None, *, as_json: bool = False) -> None:
-    """`terms` come from a launcher. Without them this is the base, which may become one."""
+def run(config: Config, options: LaunchOptions | None = None, *, as_json: bool = False) -> None:
+    """`options` come from a launcher. Without them this is the base, which may become one."""
     # A request waits this long for the interpreter, each time, while a download is hashed.
     sys.setswitchinterval(0.0005)
     stop, signalled = threading.Event(), threading.Event()
@@ -76,42 +76,42 @@ def run(config: Config, terms: Terms | None = None, *, as_json: bool = False) ->
         signal.signal(number, hear_signal)
     token = config.read_token()
     with ExitStack() as stack:
-        if terms is None:
+        if options is None:
             recover(config.folder)
             if not enrol_if_need_be(config, stop):
                 return
-            terms = replace(claim(config, stack), as_json=as_json)
-            if terms.roster.current != BASE:
-                become_launcher(terms)
-        seat = Seat(terms, stop)
+            options = replace(claim(config, stack), as_json=as_json)
+            if options.agents.current != BASE:
+                become_launcher(options)
+        seat = LauncherLink(options, stop)
         try:
             _serve(config, token, seat, stop)
         except Exception as error:
             if seat.trial and not seat.parting:
                 seat.part(Leave(Problem.of(error)))
             raise
-        if isinstance(seat.parting, Switch) and terms.link is None and not signalled.is_set():
-            become_launcher(replace(terms, trial=seat.parting))
+        if isinstance(seat.parting, Switch) and options.link is None and not signalled.is_set():
+            become_launcher(replace(options, trial=seat.parting))
     log.info("Stopped.")
 
 
-def _serve(config: Config, token: str | None, seat: Seat, stop: threading.Event) -> None:
+def _serve(config: Config, token: str | None, seat: LauncherLink, stop: threading.Event) -> None:
     with ExitStack() as stack:
         settings = Settings.of(config, seat)
         device, _ = stack.enter_context(running(config.folder, settings, config.stand_in))
         # Copies, because the API closes its own, and the next agent needs them open.
         listeners = [
-            stack.enter_context(socket.socket(fileno=os.dup(it))) for it in seat.terms.listeners
+            stack.enter_context(socket.socket(fileno=os.dup(it))) for it in seat.options.listeners
         ]
         feeds = {name: Feed(name, camera, device.core) for name, camera in config.cameras.items()}
         for name, feed in feeds.items():
             device.spawn(f"camera {name}", feed.run, device.core.stopping)
         if feeds or device.core.journal.state.camera_faults:
-            device.spawn("cameras", Faults(device.core, feeds).tend, device.core.stopping)
+            device.spawn("cameras", Faults(device.core, feeds).run_once, device.core.stopping)
         device.spawn("probe", partial(probe_models, device.core), device.core.stopping)
-        if seat.terms.link is not None or systemd.is_listening():
-            watchdog = Watchdog(device, listeners[0].getsockname()[:2], seat)
-            device.spawn("watchdog", watchdog.tend, device.core.stopping, LOOK_SECONDS)
+        if seat.options.link is not None or systemd.is_listening():
+            watchdog = LivenessReporter(device, listeners[0].getsockname()[:2], seat)
+            device.spawn("watchdog", watchdog.run_once, device.core.stopping, LOOK_SECONDS)
         _announce(device, config, listeners[0])
 
         from edgefleet_agent.api.server import (
@@ -125,6 +125,6 @@ def _serve(config: Config, token: str | None, seat: Seat, stop: threading.Event)
 
 def _announce(device: Device, config: Config, listener: socket.socket) -> None:
     address = url("http", config.host, listener.getsockname()[1])
-    log.info("%s is serving on %s", device.membership.identity.name, address)
+    log.info("%s is serving on %s", device.keystore.identity.name, address)
     if config.stand_in:
         log.info("It stands in for %s: that target's artifacts run on this CPU.", config.stand_in)

@@ -13,18 +13,17 @@ from typing import BinaryIO, NamedTuple
 from msgspec.structs import replace
 
 from edgefleet_agent.core import Core, InterruptedWorkError, Settings
-from edgefleet_agent.selfupdate import orders
+from edgefleet_agent.decisions import agent_orders, lifecycle
+from edgefleet_agent.decisions.lifecycle import ModelState
 from edgefleet_agent.selfupdate.updater import Updater
 from edgefleet_agent.shortage import is_shortage
-from edgefleet_agent.state.identity import Membership
+from edgefleet_agent.state.identity import Keystore
 from edgefleet_agent.state.journal import State
 from edgefleet_agent.status import describe_model
-from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.fetcher import Supply
+from edgefleet_agent.update.fetcher import UpdateSource
 from edgefleet_agent.update.installer import Installer
-from edgefleet_agent.update.keeper import Keeper
-from edgefleet_agent.update.lifecycle import ModelState
-from edgefleet_agent.update.supply import Supplier
+from edgefleet_agent.update.sources import Downloader
+from edgefleet_agent.update.supervisor import ModelSupervisor
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
@@ -52,8 +51,8 @@ def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) ->
     return Hello(name, labels, own, features, capabilities, platform=this_platform())
 
 
-class Crew(NamedTuple):
-    keeper: Keeper
+class ModelThreads(NamedTuple):
+    keeper: ModelSupervisor
     installer: Installer
 
 
@@ -62,32 +61,34 @@ class Device:
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.core = Core(folder, settings)
-        self.membership = Membership(folder, needed=not self.core.journal.state.models)
-        self.supplier = Supplier(self.core, self.membership)
+        self.keystore = Keystore(folder, needed=not self.core.journal.state.models)
+        self.supplier = Downloader(self.core, self.keystore)
         self.updater = Updater(self.core, self.supplier)
-        self._crews: dict[str, Crew] = {}
+        self._crews: dict[str, ModelThreads] = {}
         self._started = False
         self._threads: list[threading.Thread] = []
         for name in self.core.journal.state.models:
-            self.core.journal.change_model(name, lifecycle.restarted, regardless=True)
+            self.core.journal.change_model(name, lifecycle.restarted, even_if_unsaved=True)
         self.updater.take_in_setbacks()
 
     def start(self) -> None:
         self._started = True
         for name in self.core.journal.state.models:
             self.crew(name)
-        self.spawn("updater", self.updater.tend, self.core.wake_installer.listen())
+        self.spawn("updater", self.updater.run_once, self.core.wake_installer.listen())
 
-    def crew(self, name: str) -> Crew:
+    def crew(self, name: str) -> ModelThreads:
         """Each model has threads of its own, so that a slow download or load holds up no other."""
         with self.core.journal.lock:
             if name not in self._crews:
-                crew = self._crews[name] = Crew(
-                    Keeper(self.core, name), Installer(self.core, self.supplier, name)
+                crew = self._crews[name] = ModelThreads(
+                    ModelSupervisor(self.core, name), Installer(self.core, self.supplier, name)
                 )
                 if self._started:
-                    self.spawn("keeper", crew.keeper.tend, self.core.wake_keeper.listen())
-                    self.spawn("installer", crew.installer.tend, self.core.wake_installer.listen())
+                    self.spawn("keeper", crew.keeper.run_once, self.core.wake_keeper.listen())
+                    self.spawn(
+                        "installer", crew.installer.run_once, self.core.wake_installer.listen()
+                    )
             return self._crews[name]
 
     def spawn(
@@ -127,7 +128,7 @@ class Device:
 
     @cached_property
     def _probed(self) -> Hello:
-        identity = self.membership.identity
+        identity = self.keystore.identity
         return make_hello(
             identity.name,
             identity.labels,
@@ -137,29 +138,29 @@ class Device:
     def hello(self) -> Hello:
         return replace(
             self._probed,
-            certificate=self.membership.identity.certificate,
+            certificate=self.keystore.identity.certificate,
             platform=this_platform() if self.updater.is_able else None,
         )
 
     def accept(self, envelope: Envelope) -> VerifiedAssignment:
         with self.core.journal.lock:
-            fleet, device = self.membership.trust.fleet, self.membership.identity.device
+            fleet, device = self.keystore.trust.fleet, self.keystore.identity.device
             verified = verify_assignment(envelope, fleet, device, self.core.journal.state.serial)
             # Even with a full disk, because it may be an order to leave a bad model.
-            self.core.journal.change(lambda state: _assigned(state, verified), regardless=True)
+            self.core.journal.change(lambda state: _assigned(state, verified), even_if_unsaved=True)
             for name in self.core.journal.state.models:
                 self.crew(name)
         return verified
 
     def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
-        self.membership.require()
+        self.keystore.require()
         with open_bundle(file) as bundle:
-            letter = bundle.letter_for(self.membership.identity.device)
-            trust = self.membership.advance_trust(lambda trust: refresh_root(trust, bundle))
+            letter = bundle.letter_for(self.keystore.identity.device)
+            trust = self.keystore.update_trust(lambda trust: refresh_root(trust, bundle))
             validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
             check_validity(validity, trust.time, time.time())
             models = self.accept(letter.assignment).assignment.models.keys() - {AGENT}
-            supply = Supply(bundle, lambda *_: validity.issued, is_a_bundle=True)
+            supply = UpdateSource(bundle, lambda *_: validity.issued, is_a_bundle=True)
             for name in sorted(models):
                 self.crew(name).installer.install_now(supply)
         if letter.receipt:
@@ -171,8 +172,8 @@ class Device:
         if model.current is None or model.current.version != bundle.index.version:
             reason = model.failure.message if model.failure else "It is no longer wanted here."
             raise EdgefleetError(f"{name}:{bundle.index.version} is not installed. {reason}")
-        if model.beyond_repair:
-            raise EdgefleetError(f"{name} does not load. {model.beyond_repair.message}")
+        if model.repair_failure:
+            raise EdgefleetError(f"{name} does not load. {model.repair_failure.message}")
         return name, model.current
 
     def roll_back(self, name: str) -> Installed:
@@ -206,10 +207,10 @@ def _assigned(state: State, verified: VerifiedAssignment) -> State:
         model = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
         models[name] = lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
     if state.agent or AGENT in assignment.models:
-        agent = state.agent or orders.AgentState()
+        agent = state.agent or agent_orders.AgentState()
         order = assignment.models.get(AGENT, agent.order)
         state = replace(
-            state, agent=orders.ordered(agent, order, assignment.withdrawn.get(AGENT, ()))
+            state, agent=agent_orders.ordered(agent, order, assignment.withdrawn.get(AGENT, ()))
         )
     if len(models) + bool(state.agent) > MAX_MODELS:
         raise UnsupportedError(f"A device runs at most {MAX_MODELS} models.")

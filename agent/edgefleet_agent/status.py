@@ -1,7 +1,7 @@
 """What a device says of each model, to the server and to a person."""
 
+from edgefleet_agent.decisions.lifecycle import ModelState
 from edgefleet_agent.serving.station import Station
-from edgefleet_agent.update.lifecycle import ModelState
 from edgefleet_ota.messages import MAX_TEXT, ModelStatus
 
 

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.lifecycle import Event, ModelState, Phase
+from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_ota.assignment import Choice, Order
 from edgefleet_ota.messages import Installed, Problem
 

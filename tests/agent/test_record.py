@@ -4,7 +4,12 @@ from contextlib import suppress
 
 import pytest
 
-from edgefleet_agent.selfupdate.roster import BASE, Roster, reverted, roster_record
+from edgefleet_agent.decisions.installed_agents import (
+    BASE,
+    InstalledAgents,
+    agents_record,
+    reverted,
+)
 from edgefleet_agent.state import record
 from edgefleet_agent.state.journal import State, state_record
 from edgefleet_ota.messages import Installed, Problem
@@ -13,18 +18,18 @@ from tests.support.workers import ThreadWorker
 
 
 def test_going_back_from_an_agent_is_recorded_on_a_full_disk(small_disk):
-    roster = Roster(current=Installed("2", "linux", "a" * 64))
-    roster_record(small_disk).save(roster)
+    agents = InstalledAgents(current=Installed("2", "linux", "a" * 64))
+    agents_record(small_disk).save(agents)
     fill(small_disk)
-    roster_record(small_disk).save(reverted(roster, Problem("crashed", "x" * 600)))
-    assert roster_record(small_disk).load().current == BASE
+    agents_record(small_disk).save(reverted(agents, Problem("crashed", "x" * 600)))
+    assert agents_record(small_disk).load().current == BASE
 
 
 def test_a_record_without_reserved_room_gets_it_at_a_start(small_disk):
     state_record(small_disk).save(State())
     for path in small_disk.glob("state.*"):
         path.write_bytes(path.read_bytes().rstrip())
-    state_record(small_disk).load(mend=True)
+    state_record(small_disk).load(repair=True)
     fill(small_disk)
     state_record(small_disk).save(grown := State(broker="b" * 20_000))
     assert state_record(small_disk).load() == grown
@@ -59,7 +64,7 @@ def test_a_power_cut_in_a_write_on_a_full_disk(small_disk, monkeypatch, second_c
 def test_too_many_open_files_is_not_taken_for_a_lost_record(tmp_path):
     state_record(tmp_path).save(State(serial=(1, 1)))
     with no_more_files(), pytest.raises(OSError, match="Too many open files"):
-        state_record(tmp_path).load(mend=True)
+        state_record(tmp_path).load(repair=True)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])

@@ -15,7 +15,7 @@ import msgspec
 import pytest
 
 import edgefleet
-from edgefleet_agent.selfupdate.roster import BASE, Roster, roster_record
+from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents, agents_record
 from edgefleet_ota.delta.apply import apply_delta
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Installed, Status
@@ -167,8 +167,10 @@ def leaves(value, path=()):
 
 def test_the_new_unit_serves_a_devices_folder_without_its_old_agent_release(kept, daemons):
     old, folder = Installed("7.0", BASE.target, "7" * 64), kept / "device"
-    roster_record(folder).save(Roster(base=f"0.1.0 {sys.implementation.cache_tag}", current=old))
+    agents_record(folder).save(
+        InstalledAgents(base=f"0.1.0 {sys.implementation.cache_tag}", current=old)
+    )
     command = shlex.split(re.search(r"(?m)^ExecStart=(.*) run$", call(AGENT, "unit").stdout)[1])
     assert daemons(AgentProcess(folder, program=command)).start().serves() == "2"
-    roster = roster_record(folder).load()
-    assert (roster.current, roster.setbacks[0].problem.code) == (BASE, "reinstalled")
+    roster = agents_record(folder).load()
+    assert (roster.current, roster.rollbacks[0].problem.code) == (BASE, "reinstalled")

@@ -78,7 +78,7 @@ def test_a_download_resumes_across_a_restart_without_fetching_a_chunk_twice(site
         real(connection, device, channel, payload)
 
     monkeypatch.setattr(Connection, "send", count)
-    agent.start(patience_seconds=8)
+    agent.start(reply_timeout_seconds=8)
     assert site.wait(rollout)["state"] == "completed"
     assert held > 500_000
     assert sum(chunks) < 2_000_000 - held + CHUNK_BYTES

@@ -50,7 +50,7 @@ def test_forged_replayed_and_misaddressed_assignments(site):
         eventually(lambda: agent.link.reporter.refusal is None)
         before = site.events().count(code)
         message = msgspec.json.encode(Desired(root_version=1, assignment=envelope))
-        site.server.gateway._send(agent.device.membership.identity.device, Channel.DESIRED, message)
+        site.server.gateway._send(agent.device.keystore.identity.device, Channel.DESIRED, message)
         eventually(lambda code=code, before=before: site.events().count(code) > before)
         assert (agent.serves(), agent.device.core.journal.state.serial) == ("2", serial)
 

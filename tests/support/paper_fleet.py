@@ -7,9 +7,9 @@ import shutil
 
 from sqlalchemy import event
 
+from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_agent.status import describe_model
-from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.lifecycle import Event, ModelState, Phase
 from edgefleet_ota.assignment import Assignment
 from edgefleet_ota.messages import Goodbye, Hello, Problem, Status
 from edgefleet_ota.trust.envelope import open_envelope

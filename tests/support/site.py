@@ -19,7 +19,12 @@ from tests.support.releases import MODEL, RED, make_release
 from tests.support.waiting import eventually
 
 FREE_PORTS = {"port": 0, "enroll_port": 0, "mqtt_port": 0}
-QUICK = {"threads": 1, "heartbeat_seconds": 0.5, "patience_seconds": 0.5, "probe": cache(probe)}
+QUICK = {
+    "threads": 1,
+    "heartbeat_seconds": 0.5,
+    "reply_timeout_seconds": 0.5,
+    "probe": cache(probe),
+}
 
 
 class Site:

@@ -28,7 +28,7 @@ class Faults:
         self._back_at: dict[str, float] = {}
         self._unsteady: set[str] = set()
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         for name, code in self._core.journal.state.camera_faults:
             if name not in self._feeds:
                 self._end(name, code, f"Camera {name} is no longer in the configuration.")
@@ -76,4 +76,4 @@ class Faults:
         return is_news
 
     def _record(self, faults: tuple[tuple[str, str], ...]) -> None:
-        self._core.journal.change(partial(replace, camera_faults=faults), regardless=True)
+        self._core.journal.change(partial(replace, camera_faults=faults), even_if_unsaved=True)

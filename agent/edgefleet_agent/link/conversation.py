@@ -11,8 +11,8 @@ import msgspec
 
 from edgefleet_agent.device import Device
 from edgefleet_agent.link.reporter import Reporter
-from edgefleet_agent.update.fetcher import Supply
-from edgefleet_agent.update.supply import OFFLINE
+from edgefleet_agent.update.fetcher import UpdateSource
+from edgefleet_agent.update.sources import OFFLINE
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import decode
@@ -42,14 +42,14 @@ class Conversation:
     def __init__(self, device: Device, reporter: Reporter, url: str, renew_after: float) -> None:
         self._renew_after = renew_after
         self._device, self._core, self._reporter = device, device.core, reporter
-        identity, self._id = device.membership.identity, device.membership.identity.device
-        self._fleet = device.membership.trust.fleet
+        identity, self._id = device.keystore.identity, device.keystore.identity.device
+        self._fleet = device.keystore.trust.fleet
         tls = client_context(self._fleet.authority, (identity.certificate, identity.key))
         self._connection = Connection(
             url, self._id, tls, self._on_message, device.core.settings.proxy
         )
         self._name = secrets.token_hex(4)
-        self._patience = self._core.settings.patience_seconds
+        self._patience = self._core.settings.reply_timeout_seconds
         self._remote = Remote(
             lambda payload: self._send(Channel.FETCH, payload),
             lambda: self._connection.lost.is_set() or self._core.stopping.is_set(),
@@ -70,7 +70,7 @@ class Conversation:
 
     def hold(self) -> Ending:
         """Until the connection is lost, the server stays silent, or there is a reason to leave."""
-        self._device.supplier.connect(Supply(self._remote, ask_time))
+        self._device.supplier.connect(UpdateSource(self._remote, ask_time))
         try:
             while not self._is_over():
                 self._core.wake_link.clear()
@@ -88,7 +88,7 @@ class Conversation:
         return self._ending
 
     def _is_over(self) -> bool:
-        fleet = self._device.membership.trust.fleet
+        fleet = self._device.keystore.trust.fleet
         moved = (fleet.authority, fleet.endpoints) != (self._fleet.authority, self._fleet.endpoints)
         told = self._ending.renew or self._ending.stand_down
         lost = self._connection.lost.is_set() or self._unanswered > MAX_UNANSWERED
@@ -125,9 +125,9 @@ class Conversation:
         if desired.send_hello and not self._with_hello:
             self._status_due = 0
         self._with_hello = desired.send_hello
-        membership = self._device.membership
-        if desired.root_version > membership.trust.root_version:
-            membership.advance_trust(lambda trust: refresh_root(trust, self._remote))
+        keystore = self._device.keystore
+        if desired.root_version > keystore.trust.root_version:
+            keystore.update_trust(lambda trust: refresh_root(trust, self._remote))
         if desired.assignment is not None:
             self._device.accept(desired.assignment)
         self._reporter.refusal = None

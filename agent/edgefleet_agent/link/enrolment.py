@@ -13,17 +13,17 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from msgspec.structs import replace
 
+from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.lifecycle import Event
 from edgefleet_agent.device import make_hello
 from edgefleet_agent.state.identity import (
     Identity,
-    Membership,
+    Keystore,
     identity_record,
     is_enrolled,
     trust_record,
 )
 from edgefleet_agent.state.journal import state_record
-from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.lifecycle import Event
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota import enrolment
 from edgefleet_ota.assignment import Order
@@ -94,19 +94,19 @@ def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity
     return identity
 
 
-def renew(membership: Membership, proxy: str | None) -> None:
+def renew(keystore: Keystore, proxy: str | None) -> None:
     """Also learns of newer roots, and so of a new CA or broker, when MQTT cannot say."""
-    identity, trust = membership.identity, membership.trust
+    identity, trust = keystore.identity, keystore.trust
     request = RenewRequest(identity.device, _csr(identity), trust.root_version)
     tls = client_context(trust.fleet.authority)
     reply = _call(trust.fleet.endpoints.enrolment, enrolment.RENEW_PATH, tls, proxy, request)
     credentials = decode(reply, Credentials, "reply")
     roots = [root.encode() for root in credentials.roots]
-    trust = membership.advance_trust(
+    trust = keystore.update_trust(
         lambda held: with_roots(held, roots[1 + held.root_version - request.root_version :])
     )
     _check_certificate(credentials.certificate, identity, trust)
-    membership.set_certificate(credentials.certificate)
+    keystore.set_certificate(credentials.certificate)
 
 
 def _call(

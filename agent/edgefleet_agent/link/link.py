@@ -50,12 +50,12 @@ class Link:
             # On a metered link, a handshake every minute would cost megabytes a day.
             longest = max(60, 2 * core.settings.heartbeat_seconds) if core.settings.metered else 60
             core.stopping.wait(
-                retry_delay(self._failures, core.settings.patience_seconds / 8, longest)
+                retry_delay(self._failures, core.settings.reply_timeout_seconds / 8, longest)
             )
 
     def _converse(self) -> Ending:
         journal = self._device.core.journal
-        listed = self._device.membership.trust.fleet.endpoints.brokers
+        listed = self._device.keystore.trust.fleet.endpoints.brokers
         last = journal.state.broker  # Behind a firewall, the others would each time out first.
         for url in dict.fromkeys(filter(None, (last if last in listed else None, *listed, last))):
             conversation = Conversation(self._device, self.reporter, url, self._renew_after)
@@ -68,7 +68,7 @@ class Link:
             ending = conversation.hold()
             self._say("offline")
             if ending.answered:
-                journal.change(partial(replace, broker=url), regardless=True)
+                journal.change(partial(replace, broker=url), even_if_unsaved=True)
                 return ending
         return Ending()
 
@@ -84,16 +84,18 @@ class Link:
         """True if it changed anything, so that connecting is worth another try at once."""
         if (core := self._device.core).stopping.is_set():
             return False
-        membership = self._device.membership
-        before = membership.identity, membership.trust.root
+        keystore = self._device.keystore
+        before = keystore.identity, keystore.trust.root
         try:
-            renew(membership, core.settings.proxy)
-            self._ask_after = time.monotonic() + PATIENCES_BETWEEN * core.settings.patience_seconds
+            renew(keystore, core.settings.proxy)
+            self._ask_after = (
+                time.monotonic() + PATIENCES_BETWEEN * core.settings.reply_timeout_seconds
+            )
         except (EdgefleetError, OSError) as error:
             log.debug("Could not renew the certificate: %s", error)
-        if membership.identity != before[0]:
+        if keystore.identity != before[0]:
             core.tell("certificate_renewed", "The device has a new certificate.")
-        return before != (membership.identity, membership.trust.root)
+        return before != (keystore.identity, keystore.trust.root)
 
     def _say(self, state: str) -> None:
         if state.split(".")[0] != self.state.split(".")[0]:

@@ -29,7 +29,7 @@ class Reporter:
             counter=next(self._counter),
             heartbeat_seconds=device.core.settings.heartbeat_seconds,
             serial=serial,
-            root=device.membership.trust.root_id,
+            root=device.keystore.trust.root_id,
             hello_digest=hello.digest,
             hello=hello if with_hello else None,
             models=models,
@@ -38,7 +38,7 @@ class Reporter:
 
     def field_report(self, *, live: bool) -> tuple[bytes, int]:
         """The signed file, and how many records it holds. They stay until a receipt comes back."""
-        core, identity = self._device.core, self._device.membership.identity
+        core, identity = self._device.core, self._device.keystore.identity
         core.spool_metrics()
         batch = core.spool.oldest(MAX_REPORT_BYTES // 2)
         report = FieldReport(

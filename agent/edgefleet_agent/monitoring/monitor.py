@@ -35,7 +35,7 @@ class Monitor:
     def period(core: Core) -> float:
         return min(SAMPLE_SECONDS, core.settings.heartbeat_seconds)
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         core, now = self._core, time.monotonic()
         sensors = self._sensors = self._sensors or Sensors(core.settings.sensor_root)
         heartbeat = core.settings.heartbeat_seconds
@@ -86,7 +86,7 @@ class Monitor:
             except EdgefleetError as error:
                 self._core.check_running()
                 self._core.tell("benchmark_failed", f"The benchmark failed. {error}")
-            journal.change(partial(replace, benchmark_done=asked), regardless=True)
+            journal.change(partial(replace, benchmark_done=asked), even_if_unsaved=True)
 
 
 def _cpu_seconds() -> float:

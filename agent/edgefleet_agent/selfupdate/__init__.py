@@ -4,5 +4,5 @@
     `----------------- the old agent ---------------'    the new, under the launcher
 
 The launcher belongs to the base, the agent that was installed by hand, and no release replaces it.
-So `roster`, `seat` and the rehearsal's two documents pass between versions of any age.
+So `agents`, `seat` and the rehearsal's two documents pass between versions of any age.
 """

@@ -15,8 +15,8 @@ import msgspec
 from packaging.tags import sys_tags
 from packaging.utils import canonicalize_name
 
-from edgefleet_agent.selfupdate.roster import BASE
-from edgefleet_agent.selfupdate.seat import Base
+from edgefleet_agent.decisions.installed_agents import BASE
+from edgefleet_agent.selfupdate.handover import Base
 from edgefleet_agent.shortage import is_shortage
 from edgefleet_agent.state.record import Record
 from edgefleet_agent.state.slots import Slots
@@ -32,7 +32,7 @@ from edgefleet_ota.wheels import Wheel, read_wheel
 ROOM_FACTOR = 2.5  # Bytecode is somewhat larger than its source.
 _BASE_ENTRY_POINTS = {
     "run": "edgefleet_agent.cli",
-    "rehearse": "edgefleet_agent.selfupdate.rehearsal_main",
+    "rehearse": "edgefleet_agent.rehearsal_main",
 }
 _LIST_VERSIONS = (
     "import importlib.metadata as m, json; "

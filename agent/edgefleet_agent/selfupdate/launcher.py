@@ -17,19 +17,26 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from edgefleet_agent import logs, systemd
-from edgefleet_agent.selfupdate import records
-from edgefleet_agent.selfupdate.child import Child
-from edgefleet_agent.selfupdate.environment import Environment
-from edgefleet_agent.selfupdate.roster import (
+from edgefleet_agent.decisions.installed_agents import (
     BASE,
-    Roster,
+    InstalledAgents,
+    agents_record,
     committed,
     refused,
     reverted,
-    roster_record,
 )
-from edgefleet_agent.selfupdate.seat import Alive, Leave, Proven, Switch, Terms, inherited_terms
-from edgefleet_agent.selfupdate.vigil import Crashes, Vigil
+from edgefleet_agent.decisions.watchdog import Crashes, Watchdog
+from edgefleet_agent.selfupdate import records
+from edgefleet_agent.selfupdate.agent_process import AgentProcess
+from edgefleet_agent.selfupdate.environment import Environment
+from edgefleet_agent.selfupdate.handover import (
+    Alive,
+    LaunchOptions,
+    Leave,
+    Proven,
+    Switch,
+    inherited_options,
+)
 from edgefleet_agent.shortage import is_shortage
 from edgefleet_ota.messages import Problem
 
@@ -39,19 +46,19 @@ TICK_SECONDS = 0.5
 log = logging.getLogger(MODULE)
 
 
-def become_launcher(terms: Terms) -> NoReturn:
-    for descriptor in terms.descriptors:
+def become_launcher(options: LaunchOptions) -> NoReturn:
+    for descriptor in options.descriptors:
         os.set_inheritable(descriptor, True)
     os.chdir("/")
-    python = terms.base.python
-    os.execve(python, [python, "-m", MODULE], os.environ | terms.as_variable())
+    python = options.base.python
+    os.execve(python, [python, "-m", MODULE], os.environ | options.as_variable())
 
 
 class Launcher:
-    def __init__(self, terms: Terms, stop: threading.Event) -> None:
-        self._terms, self._stop, self._folder = terms, stop, terms.config.folder
-        self._roster, self._trial = terms.roster, terms.trial
-        self._saved: Roster | None = None
+    def __init__(self, options: LaunchOptions, stop: threading.Event) -> None:
+        self._options, self._stop, self._folder = options, stop, options.config.folder
+        self._agents, self._trial = options.agents, options.trial
+        self._saved: InstalledAgents | None = None
         self._crashes = Crashes()
         self._ready_by: float | None = time.monotonic() + systemd.READY_SECONDS
 
@@ -69,14 +76,14 @@ class Launcher:
                         self._go_back(problem)
 
     def _run_one(self) -> Switch | Leave | Problem | None:
-        release = self._trial.release if self._trial else self._roster.current
-        environment = Environment(self._folder, release, self._terms.base)
-        terms = replace(self._terms, roster=self._roster, trial=self._trial)
+        release = self._trial.release if self._trial else self._agents.current
+        environment = Environment(self._folder, release, self._options.base)
+        options = replace(self._options, agents=self._agents, trial=self._trial)
         try:
             if not environment.is_whole():
                 return Leave(Problem("damaged", "Its files on this device are damaged."))
             log.info("Starting the agent %s%s.", release.version, ", on trial" * bool(self._trial))
-            child = Child(environment.python, environment.module("run"), terms)
+            child = AgentProcess(environment.python, environment.module("run"), options)
         except OSError as error:
             if not is_shortage(error):
                 return Problem("crashed", f"It could not be started: {error.strerror}.")
@@ -86,74 +93,74 @@ class Launcher:
         with closing(child):
             return self._attend(child)
 
-    def _attend(self, child: Child) -> Switch | Leave | Problem | None:
-        vigil = Vigil(time.monotonic(), self._trial.order.limits if self._trial else None)
+    def _attend(self, child: AgentProcess) -> Switch | Leave | Problem | None:
+        watchdog = Watchdog(time.monotonic(), self._trial.order.limits if self._trial else None)
         while not self._stop.is_set():
-            self._say_ready(vigil)
+            self._say_ready(watchdog)
             systemd.notify("WATCHDOG=1")
             self._save()
             match child.hear(TICK_SECONDS):
                 case Switch() | Leave() as parting:
                     return parting
                 case Alive():
-                    vigil.hear(time.monotonic())
+                    watchdog.hear(time.monotonic())
                 case Proven() if self._trial:
                     if problem := records.why_unreadable(self._folder):
                         return Leave(problem)
                     self._commit(self._trial)
-                    vigil.trial = None
-                    child.tell(self._roster)
+                    watchdog.trial = None
+                    child.tell(self._agents)
                 case None if death := child.death():
                     return Problem("crashed", f"It {death}.")
-                case None if problem := vigil.overdue(time.monotonic()):
+                case None if problem := watchdog.overdue(time.monotonic()):
                     if problem.code == "hung":
                         child.kill()
                     return problem
         systemd.notify("STOPPING=1")
         return None
 
-    def _say_ready(self, vigil: Vigil) -> None:
+    def _say_ready(self, watchdog: Watchdog) -> None:
         """Once an agent answers, or before systemd would stop the launcher that waits for it."""
-        if self._ready_by and (vigil.answered_first or time.monotonic() > self._ready_by):
+        if self._ready_by and (watchdog.answered_first or time.monotonic() > self._ready_by):
             self._ready_by = None
             systemd.notify("READY=1")
 
     def _commit(self, trial: Switch) -> None:
-        self._settle(committed(self._roster, trial.release, rollback=trial.order.rollback))
+        self._settle(committed(self._agents, trial.release, rollback=trial.order.rollback))
 
     def _go_back(self, problem: Problem | None) -> None:
-        roster, trial = self._roster, self._trial
+        agents, trial = self._agents, self._trial
         if problem and trial:
-            roster = refused(roster, trial.release, problem, trial.order.attempt)
-        elif problem and roster.current == BASE:
+            agents = refused(agents, trial.release, problem, trial.order.attempt)
+        elif problem and agents.current == BASE:
             sys.exit(f"Error: The agent cannot run, and there is no earlier one. {problem.message}")
         elif problem:
-            roster = reverted(roster, problem)
-        self._settle(roster)
+            agents = reverted(agents, problem)
+        self._settle(agents)
 
-    def _settle(self, roster: Roster) -> None:
-        self._roster, self._trial, self._crashes = roster, None, Crashes()
+    def _settle(self, agents: InstalledAgents) -> None:
+        self._agents, self._trial, self._crashes = agents, None, Crashes()
         self._save()
         with suppress(OSError):
             records.end_trial(self._folder)
 
     def _save(self) -> None:
         """Leaving a bad agent cannot wait for a full disk, so a refused write is only repeated."""
-        if self._saved != self._roster:
+        if self._saved != self._agents:
             with suppress(OSError):
-                roster_record(self._folder).save(self._roster)
-                self._saved = self._roster
+                agents_record(self._folder).save(self._agents)
+                self._saved = self._agents
 
 
 def main() -> None:
-    stop, terms = threading.Event(), inherited_terms()
-    if terms is None:
+    stop, options = threading.Event(), inherited_options()
+    if options is None:
         sys.exit("Error: Only the agent starts its launcher. Use `edgefleet-agent run`.")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    logs.begin(terms.config)
-    Launcher(terms, stop).run()
-    if terms.as_json:
+    logs.begin(options.config)
+    Launcher(options, stop).run()
+    if options.as_json:
         print(json.dumps({"stopped": True}, indent=2))
 
 

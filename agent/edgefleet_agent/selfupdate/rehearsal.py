@@ -16,7 +16,7 @@ import psutil
 from edgefleet_agent.core import Core
 from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.environment import Environment
-from edgefleet_agent.selfupdate.seat import MAX_MESSAGE_BYTES
+from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES
 from edgefleet_agent.serving import children
 from edgefleet_agent.serving.worker import Running
 from edgefleet_agent.update.prover import WORKER_BYTES, UnfitError
@@ -27,7 +27,7 @@ from edgefleet_ota.messages import Problem
 STAGE = "rehearsal"
 
 
-class Script(msgspec.Struct, frozen=True, kw_only=True):
+class RehearsalPlan(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     folder: str
     threads: int
@@ -35,7 +35,7 @@ class Script(msgspec.Struct, frozen=True, kw_only=True):
     processors: dict[str, str]  # Where each model runs now, and so must still.
 
 
-class Review(msgspec.Struct, frozen=True, kw_only=True):
+class RehearsalResult(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     home: str  # Of the code that ran.
     problem: Problem | None = None
@@ -78,7 +78,7 @@ def _rehearse_once(
         )
         raise UnfitError(Problem("too_much_memory", message))
     processors = {name: it.worker.loaded.execution.processor for name, it in models.items()}
-    script = Script(
+    script = RehearsalPlan(
         folder=str(stage), threads=core.settings.threads, seconds=seconds, processors=processors
     )
     clear_stage(core)
@@ -96,7 +96,9 @@ def _rehearse_once(
         raise UnfitError(Problem("shadowed", message))
 
 
-def _perform(release: Environment, script: Script, check: Callable[[], None]) -> Review:
+def _perform(
+    release: Environment, script: RehearsalPlan, check: Callable[[], None]
+) -> RehearsalResult:
     deadline = time.monotonic() + script.seconds
     link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with link, theirs, tempfile.TemporaryFile(dir=script.folder) as errors:
@@ -111,7 +113,7 @@ def _perform(release: Environment, script: Script, check: Callable[[], None]) ->
                         raise UnfitError(Problem("hung", late))
                 with suppress(ConnectionError):
                     if data := link.recv(MAX_MESSAGE_BYTES):
-                        return decode(data, Review, "new agent's answer")
+                        return decode(data, RehearsalResult, "new agent's answer")
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(30)
             finally:

@@ -8,14 +8,20 @@ from functools import partial
 from msgspec.structs import replace
 
 from edgefleet_agent.core import Core, InterruptedWorkError
-from edgefleet_agent.selfupdate import orders, steps
-from edgefleet_agent.selfupdate.orders import AgentState
+from edgefleet_agent.decisions import agent_orders
+from edgefleet_agent.decisions.agent_orders import AgentState
+from edgefleet_agent.decisions.installed_agents import (
+    BASE,
+    InstalledAgents,
+    agents_record,
+    reverted,
+)
+from edgefleet_agent.selfupdate import steps
+from edgefleet_agent.selfupdate.handover import LauncherLink, Leave, Switch
 from edgefleet_agent.selfupdate.rehearsal import clear_stage, rehearse
-from edgefleet_agent.selfupdate.roster import BASE, Roster, reverted, roster_record
-from edgefleet_agent.selfupdate.seat import Leave, Seat, Switch
 from edgefleet_agent.update.installer import Check, pause_after
-from edgefleet_agent.update.keeper import NothingEarlierError
-from edgefleet_agent.update.supply import Supplier
+from edgefleet_agent.update.sources import Downloader
+from edgefleet_agent.update.supervisor import NothingEarlierError
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.errors import RejectedError, TamperedError, TransferError, UnsupportedError
 from edgefleet_ota.manifest import AGENT
@@ -24,7 +30,7 @@ from edgefleet_ota.mqtt import retry_delay
 
 
 class Updater:
-    def __init__(self, core: Core, supplier: Supplier) -> None:
+    def __init__(self, core: Core, supplier: Downloader) -> None:
         self._core, self._supplier, self.seat = core, supplier, core.settings.seat
         self._started = time.monotonic()
         self._failures, self._retry = 0, (Order(0), 0.0)  # What failed, and when to try it again.
@@ -35,12 +41,14 @@ class Updater:
 
     @property
     def is_able(self) -> bool:
-        return self.seat is not None and self.seat.terms.config.self_update
+        return self.seat is not None and self.seat.options.config.self_update
 
     @property
-    def roster(self) -> Roster:
+    def agents(self) -> InstalledAgents:
         return (
-            self.seat.roster if self.seat else roster_record(self._core.folder).load() or Roster()
+            self.seat.agents
+            if self.seat
+            else agents_record(self._core.folder).load() or InstalledAgents()
         )
 
     @property
@@ -52,59 +60,59 @@ class Updater:
         if self._core.journal.state.agent is None:
             return None
         proving = self._proving or bool(self.seat and self.seat.trial)
-        status = orders.describe(self._state, self.roster, proving=proving)
+        status = agent_orders.describe(self._state, self.agents, proving=proving)
         received = status.bytes_received + self._unrecorded_bytes
         delay = self._delay if status.phase == "fetching" else None
         return replace(status, bytes_received=received, delay=delay)
 
     def take_in_setbacks(self) -> None:
-        roster = self.roster
-        if roster.current != BASE:  # It must say what runs, even if its journal was lost.
+        agents = self.agents
+        if agents.current != BASE:  # It must say what runs, even if its journal was lost.
             self._change(lambda state: state)
-        for it in roster.setbacks:
+        for it in agents.rollbacks:
             if it.id not in self._state.heard:
-                self._change(partial(orders.set_back, setback=it, roster=roster))
-                message = f"Went back to the agent {roster.current.version}. {it.problem.message}"
+                self._change(partial(agent_orders.set_back, rollback=it, agents=agents))
+                message = f"Went back to the agent {agents.current.version}. {it.problem.message}"
                 self._core.tell("rolled_back", message, AGENT, it.version)
 
     def revert(self, problem: Problem) -> Installed:
         """Go back to the agent before this one, with no trial and no network."""
-        seat, roster = self.seat, self.roster
+        seat, agents = self.seat, self.agents
         if seat and seat.trial:
             seat.part(Leave(problem))
-            return roster.current
-        if roster.current == BASE:
+            return agents.current
+        if agents.current == BASE:
             raise NothingEarlierError("This is the agent that was installed by hand.")
         if seat:
             seat.part(Leave(problem))
         else:
-            roster_record(self._core.folder).save(reverted(roster, problem))
-        return roster.previous
+            agents_record(self._core.folder).save(reverted(agents, problem))
+        return agents.previous
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         seat = self.seat
         if (seat and seat.parting) or self._core.journal.state.agent is None:
             return
-        state, roster = self._state, self.roster
+        state, agents = self._state, self.agents
         if seat and seat.trial:
             self._end_trial(seat, seat.trial)
-        elif seat and roster.current.version in state.withdrawn:
+        elif seat and agents.current.version in state.withdrawn:
             seat.part(Leave(Problem("withdrawn", "It was withdrawn.")))
-        elif (release := state.wanted(roster)) is None:
-            if self._swept != (situation := (state, roster)):
+        elif (release := state.wanted(agents)) is None:
+            if self._swept != (situation := (state, agents)):
                 self._swept = situation
-                self._sweep(roster)
+                self._sweep(agents)
         elif self._is_due(state):
             self._try(release, state.order)
 
-    def _end_trial(self, seat: Seat, trial: Switch) -> None:
+    def _end_trial(self, seat: LauncherLink, trial: Switch) -> None:
         if not self._core.in_touch.is_set():
             return
-        if self._state.wanted(seat.roster) != trial.release:
+        if self._state.wanted(seat.agents) != trial.release:
             seat.part(Leave(None))
-        elif roster := seat.claim_proven():
+        elif agents := seat.claim_proven():
             with self._core.journal.lock:
-                seat.roster, seat.trial = roster, None
+                seat.agents, seat.trial = agents, None
             message = "The agent started, passed its known answers and reconnected."
             self._core.tell("committed", message, AGENT, trial.release.version)
 
@@ -138,17 +146,17 @@ class Updater:
         if seat is None or not self.is_able:
             raise UnsupportedError("This agent is set not to update itself.")
         supply = self._supplier.metered(self._supplier.online, self._count, check)
-        environment = steps.install(core, self._supplier.membership, seat, release, supply)
+        environment = steps.install(core, self._supplier.keystore, seat, release, supply)
         self._record_bytes(order)
         self._proving, self._delay = True, None
         self._change(lambda state: replace(state, tries=state.tries + 1))
-        if not (order.rollback and release in seat.roster.held):  # That must need no spare memory.
+        if not (order.rollback and release in seat.agents.held):  # That must need no spare memory.
             rehearse(core, environment, order.limits.load_seconds, check)
         steps.switch(core, seat, release, order, check)
 
     def _put_off(self, error: Exception, order: Order) -> None:
         if getattr(error, "errno", None) == errno.ENOSPC:  # Give the journal its room back.
-            self._sweep(self.roster)
+            self._sweep(self.agents)
         self._failures = self._failures + 1 if order == self._retry[0] else 0
         self._retry = order, time.monotonic() + retry_delay(self._failures, 2, 300)
         before, self._delay = self._delay, (problem := Problem.of(error))
@@ -156,10 +164,10 @@ class Updater:
             message = f"The update waits. {problem.message}"
             self._core.tell(problem.code, message, AGENT, order.version)
 
-    def _sweep(self, roster: Roster) -> None:
-        # Until the disk has caught up, a restart would need what the old roster names.
-        saved = roster_record(self._core.folder).load() or roster
-        self._core.slots.sweep(AGENT, {*roster.held, *saved.held})
+    def _sweep(self, agents: InstalledAgents) -> None:
+        # Until the disk has caught up, a restart would need what the old agents names.
+        saved = agents_record(self._core.folder).load() or agents
+        self._core.slots.sweep(AGENT, {*agents.held, *saved.held})
         self._core.slots.drop_downloads(AGENT)
         clear_stage(self._core)
 
@@ -174,5 +182,6 @@ class Updater:
 
     def _change(self, edit: Callable[[AgentState], AgentState]) -> None:
         self._core.journal.change(
-            lambda state: replace(state, agent=edit(state.agent or AgentState())), regardless=True
+            lambda state: replace(state, agent=edit(state.agent or AgentState())),
+            even_if_unsaved=True,
         )

@@ -41,14 +41,17 @@ class NotEnrolledError(InputError):
         super().__init__(f"{folder} holds no enrolled device. Run `edgefleet-agent enroll` first.")
 
 
-class Membership:
+class Keystore:
     """An enrolled device's identity and trusted metadata."""
 
     def __init__(self, folder: Path, *, needed: bool) -> None:
         """A device that holds models serves them even if these records are lost."""
         self._folder = folder
         self._identity_record, self._trust_record = identity_record(folder), trust_record(folder)
-        identity, trust = self._identity_record.load(mend=True), self._trust_record.load(mend=True)
+        identity, trust = (
+            self._identity_record.load(repair=True),
+            self._trust_record.load(repair=True),
+        )
         self.is_whole = bool(identity and identity.device and trust)
         self.identity = identity or Identity(name="This device", labels={}, key="")
         self.trust = trust or Trust("")
@@ -60,7 +63,7 @@ class Membership:
         if not self.is_whole:
             raise NotEnrolledError(self._folder)
 
-    def advance_trust(self, advance: Callable[[Trust], Trust]) -> Trust:
+    def update_trust(self, advance: Callable[[Trust], Trust]) -> Trust:
         """`advance` may use the network, so it runs unlocked, and again if another got in first."""
         while True:
             before = self.trust

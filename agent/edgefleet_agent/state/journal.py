@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_agent.selfupdate.orders import AgentState
+from edgefleet_agent.decisions.agent_orders import AgentState
+from edgefleet_agent.decisions.lifecycle import ModelState
 from edgefleet_agent.state.record import Record
-from edgefleet_agent.update.lifecycle import ModelState
 from edgefleet_ota.assignment import Serial
 from edgefleet_ota.formats import FORMAT
 
@@ -39,12 +39,12 @@ class Journal:
         self._record = state_record(folder)
         self._changed = changed
         self._unsaved = False
-        self.state = self._record.load(mend=True) or State()
+        self.state = self._record.load(repair=True) or State()
         # Hold it across a change of record and the change of worker that goes with it.
         self.lock = threading.RLock()
 
-    def change(self, edit: Callable[[State], State], *, regardless: bool = False) -> None:
-        """Save, then take effect. `regardless` takes effect even if the disk refuses.
+    def change(self, edit: Callable[[State], State], *, even_if_unsaved: bool = False) -> None:
+        """Save, then take effect. `even_if_unsaved` takes effect even if the disk refuses.
 
         Leaving a bad model cannot wait for a read-only disk to recover.
         """
@@ -56,7 +56,7 @@ class Journal:
                 self._record.save(state)
                 self._unsaved = False
             except OSError as error:
-                if not regardless:
+                if not even_if_unsaved:
                     raise
                 log.warning("Cannot save the state for now: %s", error)
                 self._unsaved = True
@@ -64,11 +64,11 @@ class Journal:
         self._changed()
 
     def change_model(
-        self, name: str, edit: Callable[[ModelState], ModelState], *, regardless: bool = False
+        self, name: str, edit: Callable[[ModelState], ModelState], *, even_if_unsaved: bool = False
     ) -> None:
         self.change(
             lambda state: replace(state, models=state.models | {name: edit(state.models[name])}),
-            regardless=regardless,
+            even_if_unsaved=regardless,
         )
 
     def catch_up(self) -> bool:

@@ -36,7 +36,7 @@ class Record(Generic[T]):
         self._copies = (path, path.with_suffix(".copy"))
         self._kind = kind
 
-    def load(self, *, mend: bool = False) -> T | None:
+    def load(self, *, repair: bool = False) -> T | None:
         """Only the folder's owner may mend. That also gives a copy any room that it lacks."""
         documents = [_read(path) for path in self._copies]
         sound = documents[0] or documents[1]
@@ -44,7 +44,7 @@ class Record(Generic[T]):
             if any(path.exists() for path in self._copies):
                 log.error("Both copies of %s are damaged.", self._copies[0])
             return None
-        for path, document in zip(self._copies, documents, strict=True) if mend else ():
+        for path, document in zip(self._copies, documents, strict=True) if repair else ():
             with suppress(OSError):
                 if document != sound or path.stat().st_size < len(sound) + RESERVED_BYTES // 2:
                     self._put(path, sound)

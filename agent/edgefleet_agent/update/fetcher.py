@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from edgefleet_agent.state.identity import Membership
+from edgefleet_agent.state.identity import Keystore
 from edgefleet_agent.state.slots import Slots, is_intact
 from edgefleet_common.durable import move_durably, replacing, write_durably
 from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
@@ -35,7 +35,7 @@ _APPLYING = threading.Lock()  # One delta at a time, to bound the memory.
 
 
 @dataclass(frozen=True)
-class Supply:
+class UpdateSource:
     """Where an update comes from: the server, or an offline bundle."""
 
     source: Source
@@ -46,10 +46,10 @@ class Supply:
 @dataclass(frozen=True)
 class Fetcher:
     slots: Slots
-    membership: Membership
+    keystore: Keystore
     name: str
     held: Sequence[Installed]  # Verified when they were installed, so they need no network.
-    supply: Supply
+    supply: UpdateSource
 
     def fetch(self, installed: Installed) -> None:
         if installed not in self.held:
@@ -72,8 +72,8 @@ class Fetcher:
 
     def _check_signature(self, installed: Installed) -> None:
         source = self.supply.source
-        self.membership.advance_trust(lambda trust: refresh_root(trust, source))
-        trust = self.membership.advance_trust(
+        self.keystore.update_trust(lambda trust: refresh_root(trust, source))
+        trust = self.keystore.update_trust(
             lambda trust: refresh_targets(trust, source, self.supply.now(trust, source))
         )
         path = target_path(self.name, installed.version, installed.target)

@@ -12,13 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from msgspec.structs import replace
 
 from edgefleet_agent.core import Core, InterruptedWorkError
+from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_agent.serving.worker import CrashedError, HungError, Running
 from edgefleet_agent.shortage import TOO_MUCH_MEMORY, ShortageError
-from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.fetcher import Fetcher, Supply
-from edgefleet_agent.update.lifecycle import Event, ModelState, Phase
+from edgefleet_agent.update.fetcher import Fetcher, UpdateSource
 from edgefleet_agent.update.prover import ACCELERATOR_SECONDS, UnfitError
-from edgefleet_agent.update.supply import Supplier
+from edgefleet_agent.update.sources import Downloader
 from edgefleet_agent.update.switch import (
     Answered,
     go_back,
@@ -46,12 +46,12 @@ def pause_after(interruptions: int) -> float:
 
 def _may_pass(model: ModelState, installed: Installed, code: str) -> bool:
     """What has worked here before is not given up because the device is short of something."""
-    has_worked = installed in model.held and not model.seeks_better
+    has_worked = installed in model.held and not model.wants_better_artifact
     return code in (*LACK_OF_ROOM, HungError.code) if has_worked else code == ShortageError.code
 
 
 class Installer:
-    def __init__(self, core: Core, supplier: Supplier, name: str) -> None:
+    def __init__(self, core: Core, supplier: Downloader, name: str) -> None:
         self._core, self._supplier, self._name = core, supplier, name
         self._working = threading.Lock()
         self._make_way = threading.Event()
@@ -65,7 +65,7 @@ class Installer:
     def _model(self) -> ModelState:
         return self._core.journal.state.models[self._name]
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         """Make one try at what is due, and delete what is no longer needed."""
         with self._working:
             tend_shadow(self._core, self._name)
@@ -74,7 +74,7 @@ class Installer:
             if (fetching or self._name in self._core.to_mend) and self._is_due():
                 self._try_online(self._install if fetching else self._mend_fallbacks)
 
-    def install_now(self, supply: Supply) -> None:
+    def install_now(self, supply: UpdateSource) -> None:
         """From a bundle, ahead of any download. A fault in the bundle holds nothing back."""
         self._make_way.set()
         with self._working:
@@ -98,7 +98,7 @@ class Installer:
     def _situation(self) -> object:
         return self._model.order.attempt, self._supplier.online
 
-    def _try_online(self, work: Callable[[Supply], None]) -> None:
+    def _try_online(self, work: Callable[[UpdateSource], None]) -> None:
         situation = self._situation()
         try:
             work(self._supplier.online)
@@ -117,7 +117,7 @@ class Installer:
             message = f"The update waits. {problem.message}"
             self._core.tell(problem.code, message, self._name, self._model.order.version)
 
-    def _mend_fallbacks(self, supply: Supply) -> None:
+    def _mend_fallbacks(self, supply: UpdateSource) -> None:
         model = self._model
 
         def check() -> None:
@@ -130,7 +130,7 @@ class Installer:
                 self._fetcher(model, supply, check).fetch(installed)
         self._core.to_mend.discard(self._name)
 
-    def _install(self, supply: Supply) -> None:
+    def _install(self, supply: UpdateSource) -> None:
         model = self._model
 
         def check() -> None:
@@ -165,10 +165,10 @@ class Installer:
             return True
         return False
 
-    def _fetcher(self, model: ModelState, supply: Supply, check: Check) -> Fetcher:
+    def _fetcher(self, model: ModelState, supply: UpdateSource, check: Check) -> Fetcher:
         verified = (*model.held, *filter(None, [model.staged]))
         counted = self._supplier.metered(supply, self._count, check)
-        return Fetcher(self._core.slots, self._supplier.membership, self._name, verified, counted)
+        return Fetcher(self._core.slots, self._supplier.keystore, self._name, verified, counted)
 
     def _take_up_best(self, model: ModelState, fetcher: Fetcher, check: Check) -> None:
         """The first artifact that can be proved here."""
@@ -231,7 +231,7 @@ class Installer:
         with self._core.journal.lock:
             check()
             self._core.journal.change_model(
-                self._name, lambda now: lifecycle.failed(now, problem), regardless=True
+                self._name, lambda now: lifecycle.failed(now, problem), even_if_unsaved=True
             )
         self.delay, version = None, lifecycle.candidates(model)[0].version
         self._core.tell(problem.code, f"Refused. {problem.message}", self._name, version)
@@ -249,7 +249,7 @@ class Installer:
         try:
             yield
         finally:
-            self._core.journal.change_model(self._name, settle, regardless=True)
+            self._core.journal.change_model(self._name, settle, even_if_unsaved=True)
 
     def _sweep(self) -> None:
         with self._core.journal.lock:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import psutil
 
+from edgefleet_agent.decisions.health import too_large, too_slow
 from edgefleet_agent.serving.wire import Load
 from edgefleet_agent.serving.worker import CrashedError, HungError, Launcher, Running, Worker
 from edgefleet_agent.state.slots import Slots, is_intact
-from edgefleet_agent.update.health import too_large, too_slow
 from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.errors import RejectedError, TamperedError, WrongAnswersError

@@ -3,12 +3,12 @@
 import time
 
 from edgefleet_agent.core import Core, InterruptedWorkError
-from edgefleet_agent.update.lifecycle import ModelState, Phase
-from edgefleet_agent.update.retries import Retries
+from edgefleet_agent.decisions.lifecycle import ModelState, Phase
+from edgefleet_agent.decisions.retries import Retries
 from edgefleet_ota.errors import RejectedError, TamperedError
 
 
-class Spares:
+class SpareWorkers:
     def __init__(self, core: Core, name: str) -> None:
         self._core, self._name, self._station = core, name, core.station(name)
         self._replacements, self._standbys = Retries(), Retries()
@@ -17,7 +17,7 @@ class Spares:
     def _model(self) -> ModelState:
         return self._core.journal.state.models[self._name]
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         self._replace_late()
         self._tend_standby()
 

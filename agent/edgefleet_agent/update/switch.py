@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from msgspec.structs import replace
 
 from edgefleet_agent.core import Core
+from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.lifecycle import Phase
 from edgefleet_agent.serving.recent import Input
 from edgefleet_agent.serving.shadow import Shadow
 from edgefleet_agent.serving.shadow_rules import Evidence, shadow_rules
 from edgefleet_agent.serving.station import Station
 from edgefleet_agent.serving.wire import Meet, with_predictions
 from edgefleet_agent.serving.worker import GoneError, Running
-from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.lifecycle import Phase
 from edgefleet_agent.update.prover import UnfitError
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.comparison import FEWEST_SAMPLES
@@ -50,7 +50,7 @@ def take_up(
             check()
             if verdict and verdict.fault:
                 core.journal.change_model(
-                    name, lambda it: replace(it, agreement=seen), regardless=True
+                    name, lambda it: replace(it, agreement=seen), even_if_unsaved=True
                 )
                 raise UnfitError(verdict.fault)
             if verdict and not verdict.passed:
@@ -170,7 +170,7 @@ def go_back(core: Core, name: str, running: Running, check: Callable[[], None]) 
             core.station(name).retire(running)
             raise
         core.journal.change_model(
-            name, lambda it: lifecycle.returned(it, running.installed), regardless=True
+            name, lambda it: lifecycle.returned(it, running.installed), even_if_unsaved=True
         )
         _serve(core, name, running, None)
 
@@ -197,7 +197,7 @@ def tend_shadow(core: Core, name: str) -> None:
             journal.change_model(
                 name,
                 lambda it: lifecycle.failed(replace(it, agreement=seen), fault),
-                regardless=True,
+                even_if_unsaved=True,
             )
             core.tell(fault.code, f"Refused. {fault.message}", name, new.version)
         elif wanted:

@@ -23,7 +23,7 @@ from edgefleet_agent.core import Settings
 from edgefleet_agent.link.conversation import LONGEST_KEEPALIVE_SECONDS, MAX_UNANSWERED
 from edgefleet_agent.link.link import STABLE_SECONDS
 from edgefleet_agent.monitoring.monitor import VITALS_EVERY_HEARTBEATS
-from edgefleet_agent.state.identity import Membership
+from edgefleet_agent.state.identity import Keystore
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.assignment import verify_assignment
 from edgefleet_ota.formats import decode
@@ -34,7 +34,7 @@ from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import Channel
 from edgefleet_ota.trust.client import Trust, with_roots
 
-PATIENCE = Settings.patience_seconds
+PATIENCE = Settings.reply_timeout_seconds
 
 
 @cache
@@ -45,14 +45,14 @@ def _shared(trust: Trust) -> Trust:
 
 class LightDevice:
     def __init__(self, folder: Path, hello: Hello, scenario: Scenario, sent: Counter[str]) -> None:
-        self._scenario, self._membership = scenario, Membership(folder, needed=True)
-        identity = self._membership.identity
+        self._scenario, self._keystore = scenario, Keystore(folder, needed=True)
+        identity = self._keystore.identity
         self._hello = replace(
             hello, name=identity.name, labels=identity.labels, certificate=identity.certificate
         )
-        self._membership.trust = _shared(self._membership.trust)
+        self._keystore.trust = _shared(self._keystore.trust)
         self._tls = cache(partial(client_context, identity=(identity.certificate, identity.key)))
-        self._digest, self._root = self._hello.digest, self._membership.trust.root_id
+        self._digest, self._root = self._hello.digest, self._keystore.trust.root_id
         self._instance, self._counter, self._connection = (
             secrets.token_hex(4),
             itertools.count(),
@@ -71,7 +71,7 @@ class LightDevice:
         failures = 0
         while True:
             start = time.monotonic()
-            for url in self._membership.trust.fleet.endpoints.brokers:
+            for url in self._keystore.trust.fleet.endpoints.brokers:
                 with suppress(OSError):
                     await self._converse(url)
             stable = self._answered and time.monotonic() - start > STABLE_SECONDS
@@ -92,7 +92,7 @@ class LightDevice:
                 self.reports.add_vitals(between_vitals * period)
             self._send_telemetry()
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         """Call it about once a second."""
         if self._unanswered > MAX_UNANSWERED:
             self._wire.close()
@@ -106,8 +106,8 @@ class LightDevice:
             self._send_telemetry()
 
     async def _converse(self, url: str) -> None:
-        identity, name = self._membership.identity, secrets.token_hex(4)
-        authority = self._membership.trust.fleet.authority
+        identity, name = self._keystore.identity, secrets.token_hex(4)
+        authority = self._keystore.trust.fleet.authority
         goodbye = msgspec.json.encode(Goodbye(name, cause="lost"))
         keepalive = min(max(20, 2 * self._scenario.heartbeat_seconds), LONGEST_KEEPALIVE_SECONDS)
         self._wire = wire = Wire(identity.device, self._hear)
@@ -115,7 +115,7 @@ class LightDevice:
             tls = await asyncio.to_thread(self._tls, authority)
             await wire.open(url, tls, goodbye, int(keepalive))
             self._connection, self._status_due, self._batch_due, self._batch_tries = name, 0, 0, 0
-            self.tend()
+            self.run_once()
             await wire.lost.wait()
             if self._answered:
                 self.reports.add_event(Event("disconnected", "The connection was lost."))
@@ -147,7 +147,7 @@ class LightDevice:
         if desired.root_version > self._root[0]:
             self._following = self._following or asyncio.create_task(self._follow_roots())
             return
-        fleet, device = self._membership.trust.fleet, self._membership.identity.device
+        fleet, device = self._keystore.trust.fleet, self._keystore.identity.device
         if desired.assignment:
             verified = verify_assignment(desired.assignment, fleet, device, self.holdings.serial)
             if verified.assignment.serial != self.holdings.serial:
@@ -157,7 +157,7 @@ class LightDevice:
     async def _follow_roots(self) -> None:
         with suppress(EdgefleetError):
             roots = await self._fetching.roots_after(self._root[0])
-            self._root = self._membership.advance_trust(lambda it: with_roots(it, roots)).root_id
+            self._root = self._keystore.update_trust(lambda it: with_roots(it, roots)).root_id
             self._status_due = 0
         self._following = None
 

@@ -69,7 +69,7 @@ class Fetching:
         return b"".join(parts)
 
     async def _stream(self, name: str, take: Callable[[bytes], None]) -> None:
-        stream, window = secrets.randbits(32), Window(name, 0, Settings.patience_seconds)
+        stream, window = secrets.randbits(32), Window(name, 0, Settings.reply_timeout_seconds)
         inbox = self._inboxes[stream] = asyncio.Queue()
         try:
             while not window.finished:

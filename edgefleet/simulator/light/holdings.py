@@ -83,7 +83,7 @@ class Holdings:
             try:
                 await self._fetching.artifact(order.choices[0].manifest, root_version)
             except TransferError:
-                await asyncio.sleep(Settings.patience_seconds)
+                await asyncio.sleep(Settings.reply_timeout_seconds)
             except EdgefleetError as error:
                 self._change(name, phase="steady", failure=Problem.of(error))
                 self._changed(None)

@@ -65,5 +65,5 @@ async def _tend(devices: list[LightDevice]) -> None:
     while True:
         for turn in range(TURNS):
             for device in devices[turn::TURNS]:
-                device.tend()
+                device.run_once()
             await asyncio.sleep(1 / TURNS)

@@ -2,9 +2,9 @@ import subprocess
 
 import pytest
 
+from edgefleet_agent.decisions.installed_agents import BASE
 from edgefleet_agent.selfupdate.environment import Environment
-from edgefleet_agent.selfupdate.roster import BASE
-from edgefleet_agent.selfupdate.seat import Base
+from edgefleet_agent.selfupdate.handover import Base
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.messages import Installed
 from tests.support.agents import write_wheel

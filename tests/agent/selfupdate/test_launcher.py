@@ -9,11 +9,11 @@ import msgspec
 import pytest
 
 from edgefleet_agent.config import Config
+from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents, agents_record
 from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.environment import Environment
+from edgefleet_agent.selfupdate.handover import Base, LaunchOptions, Switch
 from edgefleet_agent.selfupdate.launcher import MODULE
-from edgefleet_agent.selfupdate.roster import BASE, Roster, roster_record
-from edgefleet_agent.selfupdate.seat import Base, Switch, Terms
 from edgefleet_agent.state.journal import State, state_record
 from edgefleet_ota.assignment import Limits, Order
 from edgefleet_ota.messages import Installed
@@ -22,21 +22,21 @@ from tests.support.agents import write_wheel
 ONE, TWO = (Installed(it, BASE.target, it * 64) for it in "12")
 PRELUDE = """
 import json, os, signal, socket, time
-terms = json.loads(os.environ["EDGEFLEET_LAUNCH"])
-link = socket.socket(fileno=terms["link"])
+options = json.loads(os.environ["EDGEFLEET_LAUNCH"])
+link = socket.socket(fileno=options["link"])
 def say(kind): link.send(json.dumps({"type": kind}).encode())
-def finish(roster):
-    print(json.dumps(roster), flush=True)
+def finish(agents):
+    print(json.dumps(agents), flush=True)
     os.kill(os.getppid(), signal.SIGTERM)
     time.sleep(600)
 """
-SOUND = "finish(terms['roster'])"
+SOUND = "finish(options['roster'])"
 PROVES = "say('alive'); say('from the future'); say('proven'); finish(json.loads(link.recv(9999)))"
 
 
 @pytest.fixture
 def launch(tmp_path):
-    """Gives the roster that the last agent was told."""
+    """Gives the agents that the last agent was told."""
     folder, base = tmp_path / "state", Base(sys.executable, (), "")
 
     def run(second, limits=None, before=lambda: None):
@@ -48,31 +48,33 @@ def launch(tmp_path):
         state_record(folder).save(State(serial=(1, 5)))
         records.keep(folder)
         before()
-        terms = Terms(
+        options = LaunchOptions(
             config=Config(state=str(folder)),
             base=base,
-            roster=Roster(current=ONE) if limits else Roster(current=TWO, previous=ONE),
+            agents=InstalledAgents(current=ONE)
+            if limits
+            else InstalledAgents(current=TWO, previous=ONE),
             lock=os.open(folder, os.O_RDONLY),
             listeners=(),
             trial=limits and Switch(TWO, Order(4, "2", limits=limits), ()),
         )
         done = subprocess.run(
             [sys.executable, "-m", MODULE],
-            env=os.environ | terms.as_variable(),
-            pass_fds=terms.descriptors,
+            env=os.environ | options.as_variable(),
+            pass_fds=options.descriptors,
             stdout=subprocess.PIPE,
             check=True,
         )
-        os.close(terms.lock)
-        return msgspec.convert(json.loads(done.stdout), Roster)
+        os.close(options.lock)
+        return msgspec.convert(json.loads(done.stdout), InstalledAgents)
 
     run.folder = folder
     return run
 
 
 def test_a_release_that_proves_itself_is_recorded(launch):
-    roster = launch(PROVES, Limits())
-    assert (roster.held, roster_record(launch.folder).load()) == ((TWO, ONE, BASE), roster)
+    agents = launch(PROVES, Limits())
+    assert (agents.held, agents_record(launch.folder).load()) == ((TWO, ONE, BASE), agents)
 
 
 @pytest.mark.parametrize(
@@ -84,16 +86,16 @@ def test_a_release_that_proves_itself_is_recorded(launch):
     ],
 )
 def test_one_that_crashes_or_hangs_is_left(launch, code, limits, words):
-    roster = launch(code, limits)
-    (setback,) = roster.setbacks
-    assert (roster.current, setback.version, setback.attempt) == (ONE, "2", limits and 4)
-    assert words in setback.problem.message
+    agents = launch(code, limits)
+    (rollback,) = agents.rollbacks
+    assert (agents.current, rollback.version, rollback.attempt) == (ONE, "2", limits and 4)
+    assert words in rollback.problem.message
 
 
 def test_records_that_a_trial_made_unreadable_are_put_back(launch):
     record = state_record(launch.folder)
-    roster = launch(PROVES, Limits(), lambda: record.save(State(format=2)))
-    assert (roster.current, roster.setbacks[0].problem.code) == (ONE, "unreadable_state")
+    agents = launch(PROVES, Limits(), lambda: record.save(State(format=2)))
+    assert (agents.current, agents.rollbacks[0].problem.code) == (ONE, "unreadable_state")
     assert record.load().serial == (1, 5)
 
 
@@ -102,6 +104,6 @@ def test_a_damaged_release_is_left_even_if_the_disk_takes_no_write(launch):
         next(launch.folder.glob(f"models/*/{TWO.manifest}/**/renamed.*.pyc")).write_bytes(b"")
         (launch.folder / ".roster.json.draft").mkdir()
 
-    roster = launch(SOUND, before=damage)
-    assert (roster.current, roster.setbacks[0].problem.code) == (ONE, "damaged")
-    assert roster_record(launch.folder).load() is None
+    agents = launch(SOUND, before=damage)
+    assert (agents.current, agents.rollbacks[0].problem.code) == (ONE, "damaged")
+    assert agents_record(launch.folder).load() is None

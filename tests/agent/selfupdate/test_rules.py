@@ -2,10 +2,17 @@
 
 import pytest
 
-from edgefleet_agent.selfupdate import orders
-from edgefleet_agent.selfupdate.orders import NOT_RECONNECTED, AgentState
-from edgefleet_agent.selfupdate.roster import BASE, Roster, based_on, committed, refused, reverted
-from edgefleet_agent.selfupdate.vigil import CRASH_WINDOW_SECONDS, Crashes, Vigil
+from edgefleet_agent.decisions import agent_orders
+from edgefleet_agent.decisions.agent_orders import NOT_RECONNECTED, AgentState
+from edgefleet_agent.decisions.installed_agents import (
+    BASE,
+    InstalledAgents,
+    based_on,
+    committed,
+    refused,
+    reverted,
+)
+from edgefleet_agent.decisions.watchdog import CRASH_WINDOW_SECONDS, Crashes, Watchdog
 from edgefleet_ota.assignment import Choice, Limits, Order
 from edgefleet_ota.messages import Installed, Problem
 
@@ -15,51 +22,53 @@ CRASHED, AWAY = Problem("crashed", "It died."), Problem(NOT_RECONNECTED, "")
 
 def told(release, attempt, state=None, withdrawn=()):
     order = Order(attempt, release.version, (Choice(release.target, release.manifest),))
-    return orders.ordered(state or AgentState(), order, withdrawn)
+    return agent_orders.ordered(state or AgentState(), order, withdrawn)
 
 
-def hearing(state, roster):
-    return orders.set_back(state, roster.setbacks[-1], roster)
+def hearing(state, agents):
+    return agent_orders.set_back(state, agents.rollbacks[-1], agents)
 
 
 def test_a_failure_holds_until_the_attempt_changes():
-    roster = refused(Roster(), ONE, CRASHED, 1)
-    state = hearing(told(ONE, 1), roster)
-    assert (state.failure, told(ONE, 1, state).wanted(roster)) == (CRASHED, None)
+    agents = refused(InstalledAgents(), ONE, CRASHED, 1)
+    state = hearing(told(ONE, 1), agents)
+    assert (state.failure, told(ONE, 1, state).wanted(agents)) == (CRASHED, None)
     again = told(ONE, 2, state)
-    assert (again.wanted(roster), again.heard) == (ONE, state.heard)
+    assert (again.wanted(agents), again.heard) == (ONE, state.heard)
 
 
 def test_a_setback_says_nothing_about_a_later_order():
-    assert hearing(told(ONE, 2), refused(Roster(), ONE, CRASHED, 1)).failure is None
-    assert hearing(told(TWO, 2), reverted(Roster(current=ONE), CRASHED)).failure is None
-    assert hearing(told(ONE, 2), reverted(Roster(current=ONE), CRASHED)).failure == CRASHED
+    assert hearing(told(ONE, 2), refused(InstalledAgents(), ONE, CRASHED, 1)).failure is None
+    assert hearing(told(TWO, 2), reverted(InstalledAgents(current=ONE), CRASHED)).failure is None
+    assert hearing(told(ONE, 2), reverted(InstalledAgents(current=ONE), CRASHED)).failure == CRASHED
 
 
 def test_one_missed_reconnection_is_forgiven():
-    state = hearing(told(ONE, 1), roster := refused(Roster(), ONE, AWAY, 1))
-    assert state.wanted(roster) == ONE
-    assert hearing(state, refused(roster, ONE, AWAY, 1)).failure == AWAY
+    state = hearing(told(ONE, 1), agents := refused(InstalledAgents(), ONE, AWAY, 1))
+    assert state.wanted(agents) == ONE
+    assert hearing(state, refused(agents, ONE, AWAY, 1)).failure == AWAY
 
 
 def test_a_withdrawal_is_final():
     state = told(ONE, 2, told(ONE, 1, withdrawn=("1",)))
-    assert state.wanted(Roster()) is None
-    assert orders.describe(state, Roster(current=TWO, previous=ONE)).held == ("base",)
+    assert state.wanted(InstalledAgents()) is None
+    assert agent_orders.describe(state, InstalledAgents(current=TWO, previous=ONE)).held == (
+        "base",
+    )
 
 
 def test_the_way_back_ends_at_the_base():
-    roster = committed(committed(Roster(), ONE, rollback=False), TWO, rollback=False)
-    assert roster.held == (TWO, ONE, BASE)
-    assert committed(roster, ONE, rollback=True).held == (ONE, BASE)
-    assert reverted(reverted(roster, CRASHED), CRASHED).held == (BASE,)
+    agents = committed(committed(InstalledAgents(), ONE, rollback=False), TWO, rollback=False)
+    assert agents.held == (TWO, ONE, BASE)
+    assert committed(agents, ONE, rollback=True).held == (ONE, BASE)
+    assert reverted(reverted(agents, CRASHED), CRASHED).held == (BASE,)
 
 
 def test_an_agent_installed_by_hand_runs_and_stays():
-    roster = Roster(base="0.1", current=TWO, previous=ONE)
-    assert based_on(roster, "0.1") == roster
-    roster = based_on(roster, "0.9")
-    assert (roster.held, hearing(told(TWO, 1), roster).wanted(roster)) == ((BASE,), None)
+    agents = InstalledAgents(base="0.1", current=TWO, previous=ONE)
+    assert based_on(agents, "0.1") == agents
+    agents = based_on(agents, "0.9")
+    assert (agents.held, hearing(told(TWO, 1), agents).wanted(agents)) == ((BASE,), None)
 
 
 @pytest.mark.parametrize(
@@ -73,10 +82,10 @@ def test_an_agent_installed_by_hand_runs_and_stays():
     ],
 )
 def test_how_long_the_launcher_waits(trial, answers, last_moment, code):
-    vigil = Vigil(0, trial)
+    watchdog = Watchdog(0, trial)
     for moment in answers:
-        vigil.hear(moment)
-    assert (vigil.overdue(last_moment), vigil.overdue(last_moment + 1).code) == (None, code)
+        watchdog.hear(moment)
+    assert (watchdog.overdue(last_moment), watchdog.overdue(last_moment + 1).code) == (None, code)
 
 
 def test_rare_crashes_are_forgotten():

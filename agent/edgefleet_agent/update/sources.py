@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from edgefleet_agent.core import Core
-from edgefleet_agent.state.identity import Membership
-from edgefleet_agent.update.fetcher import Supply
+from edgefleet_agent.state.identity import Keystore
+from edgefleet_agent.update.fetcher import UpdateSource
 from edgefleet_ota.errors import TransferError
 from edgefleet_ota.transfer.source import Metered, Pace
 
@@ -16,22 +16,22 @@ class _Offline:
         raise TransferError("It is waiting for the server, or for an offline bundle.")
 
 
-OFFLINE = Supply(_Offline(), lambda trust, source: 0)
+OFFLINE = UpdateSource(_Offline(), lambda trust, source: 0)
 
 
-class Supplier:
-    def __init__(self, core: Core, membership: Membership) -> None:
-        self._core, self.membership = core, membership
+class Downloader:
+    def __init__(self, core: Core, keystore: Keystore) -> None:
+        self._core, self.keystore = core, keystore
         self._pace = Pace(self._rate)
         self.online = OFFLINE
 
-    def connect(self, supply: Supply) -> None:
+    def connect(self, supply: UpdateSource) -> None:
         self.online = supply
         self._core.wake_installer.set()
 
     def metered(
-        self, supply: Supply, count: Callable[[int], None], check: Callable[[], None]
-    ) -> Supply:
+        self, supply: UpdateSource, count: Callable[[int], None], check: Callable[[], None]
+    ) -> UpdateSource:
         def pause(seconds: float) -> None:
             until = time.monotonic() + seconds
             check()

@@ -4,9 +4,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from edgefleet_agent.config import Config
+from edgefleet_agent.decisions.installed_agents import InstalledAgents, agents_record, based_on
 from edgefleet_agent.selfupdate import records
-from edgefleet_agent.selfupdate.roster import Roster, based_on, roster_record
-from edgefleet_agent.selfupdate.seat import Base, Terms
+from edgefleet_agent.selfupdate.handover import Base, LaunchOptions
 from edgefleet_agent.state.identity import NotEnrolledError
 from edgefleet_common.listen import listen, listen_on_path
 from edgefleet_common.lock import owning
@@ -19,7 +19,7 @@ def recover(folder: Path) -> None:
             records.end_trial(folder)
 
 
-def claim(config: Config, stack: ExitStack) -> Terms:
+def claim(config: Config, stack: ExitStack) -> LaunchOptions:
     """The folder and the sockets, which stay ours until `stack` closes."""
     if not (folder := config.folder).is_dir():
         raise NotEnrolledError(folder)
@@ -27,12 +27,12 @@ def claim(config: Config, stack: ExitStack) -> Terms:
     listeners = [stack.enter_context(listen(config.host, config.port))]
     if config.socket:
         listeners.append(stack.enter_context(listen_on_path(Path(config.socket))))
-    base, saved = Base.here(), roster_record(folder).load(mend=True)
-    roster = based_on(saved or Roster(), base.fingerprint)
-    if saved and roster != saved:
+    base, saved = Base.here(), agents_record(folder).load(repair=True)
+    agents = based_on(saved or InstalledAgents(), base.fingerprint)
+    if saved and agents != saved:
         with suppress(OSError):
-            roster_record(folder).save(roster)
+            agents_record(folder).save(agents)
     descriptors = tuple(it.fileno() for it in listeners)
-    return Terms(
-        config=config.anchored(), base=base, roster=roster, lock=lock, listeners=descriptors
+    return LaunchOptions(
+        config=config.anchored(), base=base, agents=agents, lock=lock, listeners=descriptors
     )

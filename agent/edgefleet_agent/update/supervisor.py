@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 from edgefleet_agent.core import Core
+from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.health import find_fault, too_large, trial_is_over
+from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
+from edgefleet_agent.decisions.retries import Retries
 from edgefleet_agent.serving.tally import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.worker import Running
-from edgefleet_agent.update import lifecycle
-from edgefleet_agent.update.health import find_fault, too_large, trial_is_over
-from edgefleet_agent.update.lifecycle import Event, ModelState, Phase
 from edgefleet_agent.update.prover import ACCELERATOR_SECONDS
-from edgefleet_agent.update.retries import Retries
-from edgefleet_agent.update.spares import Spares
+from edgefleet_agent.update.spares import SpareWorkers
 from edgefleet_agent.update.switch import room_to_go_back
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.errors import RejectedError, TamperedError
@@ -31,13 +31,13 @@ class NothingEarlierError(EdgefleetError):
     code = "nothing_earlier"
 
 
-class Keeper:
+class ModelSupervisor:
     def __init__(self, core: Core, name: str) -> None:
         self._core, self._name, self._station = core, name, core.station(name)
         self._working = threading.RLock()
         self._mourned: Running | None = None  # The last dead worker that was counted.
         self._loads, self._reverts = Retries(), Retries()
-        self._spares = Spares(core, name)
+        self._spares = SpareWorkers(core, name)
         self._short_since: float | None = None
         self._stuck: object = None  # What the failed reverts were about.
         self.has_begun = threading.Event()
@@ -46,14 +46,14 @@ class Keeper:
     def _model(self) -> ModelState:
         return self._core.journal.state.models[self._name]
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         with self._working:
             self._station.stop_retired()
             if self._model.current:
                 self._mourn()
                 self._judge()
                 self._revive()
-                self._spares.tend()
+                self._spares.run_once()
         self.has_begun.set()
 
     def revert(self, problem: Problem) -> Installed:
@@ -80,7 +80,7 @@ class Keeper:
         return running.installed
 
     def _change(self, edit: Callable[[ModelState], ModelState]) -> None:
-        self._core.journal.change_model(self._name, edit, regardless=True)
+        self._core.journal.change_model(self._name, edit, even_if_unsaved=True)
 
     def _mourn(self) -> None:
         active = self._station.active
@@ -114,8 +114,8 @@ class Keeper:
             station.forget_health()
 
     def _mend_or_leave(self, model: ModelState) -> None:
-        if model.beyond_repair:
-            self._leave(model.beyond_repair)
+        if model.repair_failure:
+            self._leave(model.repair_failure)
             return
         with self._core.journal.lock:
             if (active := self._station.active) and active.installed != self._model.current:

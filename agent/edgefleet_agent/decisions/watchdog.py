@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from edgefleet_agent.selfupdate.orders import NOT_RECONNECTED
-from edgefleet_agent.selfupdate.seat import ALIVE_SECONDS
+from edgefleet_agent.decisions.agent_orders import NOT_RECONNECTED
+from edgefleet_agent.selfupdate.handover import ALIVE_SECONDS
 from edgefleet_common.units import duration
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Problem
@@ -16,7 +16,7 @@ CRASH_WINDOW_SECONDS = 1200  # Long enough for that many hangs.
 
 
 @dataclass
-class Vigil:
+class Watchdog:
     """Over one run."""
 
     began: float

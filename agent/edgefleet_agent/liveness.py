@@ -9,20 +9,20 @@ import time
 
 from edgefleet_agent import systemd
 from edgefleet_agent.device import Device
-from edgefleet_agent.selfupdate.seat import ALIVE_SECONDS, Alive, Seat
+from edgefleet_agent.selfupdate.handover import ALIVE_SECONDS, Alive, LauncherLink
 
 LOOK_SECONDS = 0.25
 ANSWER_SECONDS = 30
 
 
-class Watchdog:
-    def __init__(self, device: Device, address: tuple[str, int], seat: Seat) -> None:
+class LivenessReporter:
+    def __init__(self, device: Device, address: tuple[str, int], seat: LauncherLink) -> None:
         self._device, self._address, self._seat = device, address, seat
         self._period = systemd.watchdog_seconds() or ALIVE_SECONDS
         self._started = self._due = time.monotonic()
         self._has_said_ready = False
 
-    def tend(self) -> None:
+    def run_once(self) -> None:
         now = time.monotonic()
         is_starting = not self._has_said_ready and now - self._started < systemd.READY_SECONDS
         if now < self._due or not self._models_answer(is_starting) or not self._api_answers():

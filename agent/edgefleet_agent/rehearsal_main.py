@@ -13,8 +13,8 @@ from edgefleet_agent.api.server import serve
 from edgefleet_agent.core import Settings
 from edgefleet_agent.device import Device
 from edgefleet_agent.selfupdate import records
-from edgefleet_agent.selfupdate.rehearsal import Review, Script
-from edgefleet_agent.selfupdate.seat import MAX_MESSAGE_BYTES
+from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES
+from edgefleet_agent.selfupdate.rehearsal import RehearsalPlan, RehearsalResult
 from edgefleet_agent.selfupdate.trial import prove_model
 from edgefleet_agent.serving.children import live_as_a_child
 from edgefleet_agent.serving.worker import CANDIDATE_OOM_SCORE
@@ -27,7 +27,10 @@ from edgefleet_ota.messages import MAX_TEXT, Problem
 def perform(link: socket.socket) -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text(str(CANDIDATE_OOM_SCORE))
-    script, problem = decode(link.recv(MAX_MESSAGE_BYTES), Script, "rehearsal's script"), None
+    script, problem = (
+        decode(link.recv(MAX_MESSAGE_BYTES), RehearsalPlan, "rehearsal's script"),
+        None,
+    )
     folder, stop = Path(script.folder), threading.Event()
     with closing(Device(folder, Settings(threads=script.threads))) as device:
         listener = listen(LOOPBACK, 0)
@@ -42,10 +45,12 @@ def perform(link: socket.socket) -> None:
         finally:
             stop.set()
     records.copy(folder, folder)
-    link.send(msgspec.json.encode(Review(home=edgefleet_agent.cli.__file__, problem=problem)))
+    link.send(
+        msgspec.json.encode(RehearsalResult(home=edgefleet_agent.cli.__file__, problem=problem))
+    )
 
 
-def _try_model(device: Device, name: str, script: Script, port: int) -> None:
+def _try_model(device: Device, name: str, script: RehearsalPlan, port: int) -> None:
     running = prove_model(device.core, name, script.seconds)
     try:
         now, before = running.worker.loaded.execution.processor, script.processors[name]

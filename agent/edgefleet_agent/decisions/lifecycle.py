@@ -70,8 +70,10 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
     fallbacks: tuple[Installed, ...] = ()  # The release before, and the last that passed a trial.
     proven: tuple[str, ...] = ()  # The versions, among those held, that have passed one.
     siblings: tuple[Choice, ...] = ()  # The artifacts that `current` was chosen from.
-    seeks_better: bool = False  # An order offers `current` again, behind another artifact.
-    beyond_repair: Problem | None = None  # Why `current` cannot be loaded again.
+    # An order offers `current` again, but prefers another artifact of the same release.
+    wants_better_artifact: bool = msgspec.field(default=False, name="seeks_better")
+    # Why `current` cannot be loaded again.
+    repair_failure: Problem | None = msgspec.field(default=None, name="beyond_repair")
     withdrawn: tuple[str, ...] = ()
     taken_back: tuple[str, ...] = ()  # By rollbacks, as the latest assignment lists them.
 
@@ -101,12 +103,14 @@ def ordered(model: ModelState, order: Order, withdrawn: tuple[str, ...]) -> Mode
         return model
     if order.attempt != model.order.attempt:
         model = replace(model, failure=None, bytes_received=0, interruptions=0, agreement=None)
-    model = replace(model, order=order, staged=None, seeks_better=False)
+    model = replace(model, order=order, staged=None, wants_better_artifact=False)
     if model.current and model.current.version == order.version:
         others = [choice.manifest for choice in order.choices[1:]]
         better = model.current.manifest in others and not order.rollback
-        model = replace(model, limits=order.limits, siblings=order.choices, seeks_better=better)
-    needed = model.order_unmet or model.seeks_better
+        model = replace(
+            model, limits=order.limits, siblings=order.choices, wants_better_artifact=better
+        )
+    needed = model.order_unmet or model.wants_better_artifact
     return step(model, Event.NEEDED if needed else Event.CALLED_OFF)
 
 
@@ -136,7 +140,9 @@ def switched(model: ModelState, new: Installed, compromise: str | None) -> Model
         untried = not model.order.rollback or new.version not in model.proven
         model = replace(model, fallbacks=fallbacks, limits=model.order.limits, untried=untried)
         model = replace(model, siblings=model.order.choices)
-    model = replace(model, staged=None, seeks_better=False, beyond_repair=None, interruptions=0)
+    model = replace(
+        model, staged=None, wants_better_artifact=False, repair_failure=None, interruptions=0
+    )
     return step(replace(model, current=new, compromise=compromise), Event.PROVED)
 
 
@@ -148,7 +154,7 @@ def _worth_keeping(earlier: Sequence[Installed], model: ModelState) -> tuple[Ins
 
 def failed(model: ModelState, problem: Problem) -> ModelState:
     if not model.order_unmet:  # It was a repair.
-        model = replace(model, beyond_repair=problem, seeks_better=False)
+        model = replace(model, repair_failure=problem, wants_better_artifact=False)
     return step(replace(model, failure=model.failure or problem), Event.FAILED)
 
 
@@ -173,7 +179,9 @@ def reverted(model: ModelState, to: Installed, problem: Problem) -> ModelState:
     left = model.current
     older = model.fallbacks[model.fallbacks.index(to) + 1 :]
     model = replace(model, current=to, fallbacks=older, untried=to.version not in model.proven)
-    model = replace(model, compromise=None, siblings=(), seeks_better=False, beyond_repair=None)
+    model = replace(
+        model, compromise=None, siblings=(), wants_better_artifact=False, repair_failure=None
+    )
     if model.order.version is None or (left and model.order.version == left.version):
         model = replace(model, failure=problem)
     # The limits were set for the release that is going, and could lock its fallback out.
@@ -184,7 +192,7 @@ def reverted(model: ModelState, to: Installed, problem: Problem) -> ModelState:
 def candidates(model: ModelState) -> list[Installed]:
     """Best first. What needs no network comes first in a rollback, and after a restart."""
     order, current = model.order, model.current
-    if current is None or model.order_unmet or model.seeks_better:
+    if current is None or model.order_unmet or model.wants_better_artifact:
         offered = [Installed(order.version or "", it.target, it.manifest) for it in order.choices]
         return sorted(
             offered, key=lambda it: (it != model.staged, order.rollback and it not in model.held)

@@ -15,7 +15,7 @@ from importlib.metadata import version
 import msgspec
 
 from edgefleet_agent.config import Config
-from edgefleet_agent.selfupdate.roster import Roster
+from edgefleet_agent.decisions.installed_agents import InstalledAgents
 from edgefleet_ota.agent_release import ENTRY_POINTS
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.formats import FORMAT, decode
@@ -53,7 +53,7 @@ class Switch(msgspec.Struct, frozen=True, tag="switch"):
 
 
 class Proven(msgspec.Struct, frozen=True, tag="proven"):
-    """I have passed my trial. The launcher answers with the new roster."""
+    """I have passed my trial. The launcher answers with the new agents."""
 
 
 class Leave(msgspec.Struct, frozen=True, tag="leave"):
@@ -65,11 +65,11 @@ class Leave(msgspec.Struct, frozen=True, tag="leave"):
 Word = Alive | Switch | Proven | Leave
 
 
-class Terms(msgspec.Struct, frozen=True, kw_only=True):
+class LaunchOptions(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     config: Config  # As the base read it, so that a later edit is not blamed on a release.
     base: Base
-    roster: Roster
+    agents: InstalledAgents = msgspec.field(name="roster")
     lock: int  # This and the next two are open files.
     listeners: tuple[int, ...]
     link: int | None = None  # To the launcher. The base needs none until its first switch.
@@ -84,19 +84,19 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
         return {VARIABLE: msgspec.json.encode(self).decode()}
 
 
-def inherited_terms() -> Terms | None:
+def inherited_options() -> LaunchOptions | None:
     text = os.environ.pop(VARIABLE, None)
-    return decode(text.encode(), Terms, "launcher's terms") if text else None
+    return decode(text.encode(), LaunchOptions, "launcher's options") if text else None
 
 
-class Seat:
+class LauncherLink:
     """The agent's end."""
 
-    def __init__(self, terms: Terms, stop: threading.Event) -> None:
-        self.terms, self.roster, self.trial = terms, terms.roster, terms.trial
+    def __init__(self, options: LaunchOptions, stop: threading.Event) -> None:
+        self.options, self.agents, self.trial = options, options.agents, options.trial
         self.parting: Switch | Leave | None = None
         self._stop = stop
-        self._link = None if terms.link is None else socket.socket(fileno=os.dup(terms.link))
+        self._link = None if options.link is None else socket.socket(fileno=os.dup(options.link))
 
     def say(self, word: Word) -> None:
         if self._link:
@@ -109,12 +109,12 @@ class Seat:
         if not self._link:
             self._stop.set()
 
-    def claim_proven(self) -> Roster | None:
+    def claim_proven(self) -> InstalledAgents | None:
         """None if the launcher disagrees. It is then stopping us."""
         assert self._link
         self.say(Proven())
         with suppress(ConnectionError):
             if data := self._link.recv(MAX_MESSAGE_BYTES):
-                return decode(data, Roster, "roster")
+                return decode(data, InstalledAgents, "roster")
         self.parting = Leave(None)
         return None

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_agent.selfupdate.roster import Roster, Setback
+from edgefleet_agent.decisions.installed_agents import InstalledAgents, Rollback
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.messages import Installed, ModelStatus, Problem
 
@@ -19,15 +19,15 @@ class AgentState(msgspec.Struct, frozen=True, kw_only=True):
     tries: int = 0  # Times that the release's code was started here, for this attempt.
     misses: int = 0  # Trials in which it did not reach the server.
     withdrawn: tuple[str, ...] = ()
-    heard: tuple[str, ...] = ()  # The roster's setbacks that have been dealt with.
+    heard: tuple[str, ...] = ()  # The agents's rollbacks that have been dealt with.
 
-    def wanted(self, roster: Roster) -> Installed | None:
+    def wanted(self, agents: InstalledAgents) -> Installed | None:
         """The release to switch to."""
         order = self.order
         if self.failure or not order.version or not order.choices:
             return None
         release = Installed(order.version, order.choices[0].target, order.choices[0].manifest)
-        return None if release == roster.current else release
+        return None if release == agents.current else release
 
 
 def ordered(state: AgentState, order: Order, withdrawn: tuple[str, ...]) -> AgentState:
@@ -39,24 +39,24 @@ def ordered(state: AgentState, order: Order, withdrawn: tuple[str, ...]) -> Agen
     return replace(state, order=order, withdrawn=withdrawn)
 
 
-def set_back(state: AgentState, setback: Setback, roster: Roster) -> AgentState:
+def set_back(state: AgentState, rollback: Rollback, agents: InstalledAgents) -> AgentState:
     state = replace(
-        state, heard=(*(it.id for it in roster.setbacks if it.id in state.heard), setback.id)
+        state, heard=(*(it.id for it in agents.rollbacks if it.id in state.heard), rollback.id)
     )
-    about_the_order = state.order.version in (None, setback.version)
-    if not about_the_order or setback.attempt not in (None, state.order.attempt):
+    about_the_order = state.order.version in (None, rollback.version)
+    if not about_the_order or rollback.attempt not in (None, state.order.attempt):
         return state
-    if setback.problem.code == NOT_RECONNECTED and state.misses < MISSES_ALLOWED:
+    if rollback.problem.code == NOT_RECONNECTED and state.misses < MISSES_ALLOWED:
         return replace(state, misses=state.misses + 1)
-    return replace(state, failure=state.failure or setback.problem)
+    return replace(state, failure=state.failure or rollback.problem)
 
 
-def describe(state: AgentState, roster: Roster, *, proving: bool = False) -> ModelStatus:
+def describe(state: AgentState, agents: InstalledAgents, *, proving: bool = False) -> ModelStatus:
     """A release on trial does not count as serving, because a wave would pass on that."""
-    held = tuple(it.version for it in roster.held[1:] if it.version not in state.withdrawn)
+    held = tuple(it.version for it in agents.held[1:] if it.version not in state.withdrawn)
     return ModelStatus(
-        phase=("proving" if proving else "fetching") if state.wanted(roster) else "steady",
-        serving=roster.current,
+        phase=("proving" if proving else "fetching") if state.wanted(agents) else "steady",
+        serving=agents.current,
         previous=held[0] if held else None,
         held=held,
         attempt=state.order.attempt,

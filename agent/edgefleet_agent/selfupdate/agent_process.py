@@ -11,27 +11,27 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_agent.selfupdate.roster import Roster
-from edgefleet_agent.selfupdate.seat import MAX_MESSAGE_BYTES, Terms, Word
+from edgefleet_agent.decisions.installed_agents import InstalledAgents
+from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES, LaunchOptions, Word
 
 STOP_SECONDS = 45
 PR_SET_PDEATHSIG = 1
 
 
-class Child:
-    def __init__(self, python: str, module: str, terms: Terms) -> None:
+class AgentProcess:
+    def __init__(self, python: str, module: str, options: LaunchOptions) -> None:
         self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._open = [self._link]
-        terms, prctl = replace(terms, link=theirs.fileno()), ctypes.CDLL(None).prctl
+        options, prctl = replace(options, link=theirs.fileno()), ctypes.CDLL(None).prctl
         # systemd hears only the launcher, which outlives each agent.
         kept = {k: v for k, v in os.environ.items() if k not in ("NOTIFY_SOCKET", "WATCHDOG_USEC")}
         with theirs:
             self._process = subprocess.Popen(
                 [python, "-m", module, "run"],
                 stdin=subprocess.DEVNULL,
-                pass_fds=terms.descriptors,
+                pass_fds=options.descriptors,
                 cwd="/",  # So that no module in the caller's folder can shadow the release's.
-                env=kept | terms.as_variable(),
+                env=kept | options.as_variable(),
                 preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
             )
 
@@ -47,9 +47,9 @@ class Child:
                     self._process.wait(seconds)
         return None
 
-    def tell(self, roster: Roster) -> None:
+    def tell(self, agents: InstalledAgents) -> None:
         with suppress(ConnectionError):
-            self._link.send(msgspec.json.encode(roster))
+            self._link.send(msgspec.json.encode(agents))
 
     def death(self) -> str | None:
         """How it died, once all that it said has been heard."""
