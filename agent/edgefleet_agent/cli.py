@@ -16,7 +16,6 @@ from edgefleet_agent.config import DEFAULT_FILE, Config, load_config
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.selfupdate.handover import inherited_options
 from edgefleet_agent.state.folder import make_private
-from edgefleet_agent.status import sentences
 from edgefleet_common.durable import make_folder, write_durably
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
@@ -66,15 +65,34 @@ def _status(args: argparse.Namespace) -> Result:
     state = f"running, {document['connection']}" if document["running"] else "not running"
     lines = [f"{document['name']} ({document['id']}): {state}"]
     if document.get("agent"):
-        lines += sentences(AGENT, msgspec.convert(document["agent"], ModelStatus))
+        lines += _describe(AGENT, msgspec.convert(document["agent"], ModelStatus))
     for name, status in msgspec.convert(document["models"], dict[str, ModelStatus]).items():
-        lines += sentences(name, status)
+        lines += _describe(name, status)
         serving = status.serving
         document["models"][name] |= {
             "version": serving and serving.version,
             "target": serving and serving.target,
         }
     return document, lines if document["models"] else [*lines, "No model has been rolled out here."]
+
+
+def _describe(name: str, status: ModelStatus) -> list[str]:
+    serving, execution = status.serving, status.execution
+    line = f"{name}: {serving.version}, {serving.target}" if serving else f"{name}: nothing serves"
+    if execution:
+        line += f", on {execution.runtime} {execution.runtime_version} ({execution.processor})"
+        line += ", standing in for the real hardware" * execution.stand_in
+    notes = [
+        status.phase == "trial" and "On trial.",
+        status.phase in ("fetching", "proving")
+        and f"{status.phase.title()} {status.wanted}: {status.bytes_received / 1e6:.1f} MB so far.",
+        status.phase == "shadowing" and f"Comparing {status.wanted} with it on live inputs.",
+        status.delay and status.delay.message,
+        status.fallback and f"Fallback: {status.fallback}",
+        status.failure and f"Gave up {status.wanted or 'a release'}: {status.failure.message}",
+        status.previous and f"Can roll back to {status.previous}.",
+    ]
+    return [line, *(f"  {note}" for note in notes if note)]
 
 
 def _probe(args: argparse.Namespace) -> Result:

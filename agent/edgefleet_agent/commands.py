@@ -1,5 +1,6 @@
 """The commands that work whether or not the daemon runs. With it, they travel by its socket."""
 
+import logging
 import os
 import socket
 import socketserver
@@ -13,19 +14,21 @@ from typing import Any, BinaryIO
 import msgspec
 
 from edgefleet_agent.config import Config
-from edgefleet_agent.core import Settings, log
 from edgefleet_agent.decisions import agent_orders
-from edgefleet_agent.decisions.installed_agents import InstalledAgents, agents_record
+from edgefleet_agent.decisions.device_state import State, recorded_status
+from edgefleet_agent.decisions.installed_agents import InstalledAgents
 from edgefleet_agent.device import Device
 from edgefleet_agent.link.link import Link
 from edgefleet_agent.link.reporter import Reporter
-from edgefleet_agent.monitoring.benchmark import measure_all
+from edgefleet_agent.selfupdate.records import agents_record
+from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.identity import NotEnrolledError, identity_record
-from edgefleet_agent.state.journal import State, state_record
-from edgefleet_agent.status import describe_model
+from edgefleet_agent.state.journal import state_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.lock import owning
 from edgefleet_ota.manifest import AGENT
+
+log = logging.getLogger(__name__)
 
 SOCKET = "control.sock"
 MAX_REQUEST_BYTES = 16 * 1024
@@ -51,9 +54,9 @@ class Commands:
                 data, records = reporter.field_report(live=self.link is not None)
                 return {"report": data.decode(), "records": records}
             case "bench":
-                for model in () if self.link else device.core.journal.state.models:
-                    device.crew(model).keeper.run_once()
-                return {"models": msgspec.to_builtins(measure_all(device.core))}
+                for model in () if self.link else device.journal.state.models:
+                    device.model(model).supervisor.run_once()
+                return {"models": msgspec.to_builtins(device.benchmarks.measure_all())}
             case "status" if self.link:
                 identity = device.keystore.identity
                 who = {"name": identity.name, "id": identity.device, "running": True}
@@ -61,7 +64,7 @@ class Commands:
                 return who | now | {"agent": device.updater.status()}
             case _:
                 raise EdgefleetError(f"The running agent cannot {command}. Restart it.")
-        serving = name == AGENT or device.core.journal.state.models[name].current == installed
+        serving = name == AGENT or device.journal.state.models[name].current == installed
         return {
             "model": name,
             "version": installed.version,
@@ -82,8 +85,8 @@ def run_command(
         raise NotEnrolledError(folder)
     if command == "status":  # Without the lock, so that looking never stops an agent from starting.
         state = state_record(folder).load() or State()
-        statuses = {name: describe_model(model, None) for name, model in state.models.items()}
-        own = state.agent and agent_orders.describe(
+        statuses = {name: recorded_status(model) for name, model in state.models.items()}
+        own = state.agent and agent_orders.agent_status(
             state.agent, agents_record(folder).load() or InstalledAgents()
         )
         who = {"name": identity.name, "id": identity.device, "running": False}
@@ -93,7 +96,7 @@ def run_command(
         device = Device(folder, Settings.of(config))
         try:
             result = Commands(device, None).run(command, argument, file)
-            if not device.core.journal.catch_up():
+            if not device.journal.flush():
                 raise EdgefleetError(f"Cannot write to {folder}. Is the disk full or read-only?")
             return result
         finally:

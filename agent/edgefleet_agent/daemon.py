@@ -1,5 +1,6 @@
-"""`edgefleet-agent run`: serve first, and let the rest catch up."""
+"""`edgefleet-agent run`: starts the models first, and then the link, cameras and local API."""
 
+import logging
 import os
 import signal
 import socket
@@ -17,110 +18,121 @@ from edgefleet_agent.cameras.faults import Faults
 from edgefleet_agent.cameras.feed import Feed
 from edgefleet_agent.commands import Commands, listening
 from edgefleet_agent.config import Config
-from edgefleet_agent.core import Settings, log
 from edgefleet_agent.decisions.installed_agents import BASE
 from edgefleet_agent.device import Device
-from edgefleet_agent.link.first_boot import enrol_if_need_be
+from edgefleet_agent.link.first_boot import enrol_if_needed
 from edgefleet_agent.link.link import Link
-from edgefleet_agent.liveness import LOOK_SECONDS, LivenessReporter
-from edgefleet_agent.monitoring.monitor import Monitor
-from edgefleet_agent.selfupdate.base import claim, recover
+from edgefleet_agent.liveness import CHECK_SECONDS, LivenessReporter
+from edgefleet_agent.selfupdate import base
 from edgefleet_agent.selfupdate.handover import LauncherLink, LaunchOptions, Leave, Switch
 from edgefleet_agent.selfupdate.launcher import become_launcher
-from edgefleet_agent.selfupdate.trial import prove_model
+from edgefleet_agent.selfupdate.rehearsal import prove_model
 from edgefleet_agent.serving.probe import probe_models
+from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.identity import NotEnrolledError
 from edgefleet_common.listen import url
 from edgefleet_common.lock import owning
 from edgefleet_ota.messages import Problem
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
 def running(
-    folder: Path, settings: Settings, stand_in: str | None
+    folder: Path, settings: Settings, stand_in: str | None, launcher: LauncherLink | None = None
 ) -> Iterator[tuple[Device, Link]]:
-    """The whole agent but for its HTTP API and cameras."""
+    """Run the whole agent except its HTTP API and cameras."""
     if not folder.is_dir():
         raise NotEnrolledError(folder)
-    seat = settings.seat  # It comes with the lock.
     with (
-        nullcontext() if seat else owning(folder, "agent"),
-        closing(Device(folder, settings)) as device,
+        nullcontext() if launcher else owning(folder, "agent"),  # A launcher brings the lock.
+        closing(Device(folder, settings, launcher)) as device,
     ):
-        core, link = device.core, Link(device)
-        core.set_stand_in(stand_in)
-        for name in seat.trial.models if seat and seat.trial else ():
-            prove_model(core, name)
+        link = Link(device)
+        device.journal.change(partial(replace, stand_in=stand_in), even_if_unsaved=True)
+        for name in launcher.trial.models if launcher and launcher.trial else ():
+            prove_model(device.prover, name, device.stopping.check)
         device.start()
         if device.keystore.is_whole:
-            device.spawn("link", link.run, core.stopping)
+            device.threads.start("link", link.run)
         else:
             link.state = "its identity is damaged, so enrol it again"
             log.error("It serves, but %s.", link.state)
-        device.spawn("monitor", Monitor(device).run_once, core.wake_monitor, Monitor.period(core))
         with listening(folder, Commands(device, link)):
             yield device, link
 
 
 def run(config: Config, options: LaunchOptions | None = None, *, as_json: bool = False) -> None:
-    """`options` come from a launcher. Without them this is the base, which may become one."""
+    """Run until a signal or a switch. Without a launcher's `options`, this is the base."""
     # A request waits this long for the interpreter, each time, while a download is hashed.
     sys.setswitchinterval(0.0005)
     stop, signalled = threading.Event(), threading.Event()
 
-    def hear_signal(*_: object) -> None:
+    def on_signal(*_: object) -> None:
         signalled.set()
         stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, hear_signal)
+        signal.signal(number, on_signal)
     token = config.read_token()
     with ExitStack() as stack:
         if options is None:
-            recover(config.folder)
-            if not enrol_if_need_be(config, stop):
+            base.recover(config.folder)
+            if not enrol_if_needed(config, stop):
                 return
-            options = replace(claim(config, stack), as_json=as_json)
+            options = replace(base.acquire(config, stack), as_json=as_json)
             if options.agents.current != BASE:
                 become_launcher(options)
-        seat = LauncherLink(options, stop)
+        launcher = LauncherLink(options, stop)
         try:
-            _serve(config, token, seat, stop)
+            _serve(config, token, launcher, stop)
         except Exception as error:
-            if seat.trial and not seat.parting:
-                seat.part(Leave(Problem.of(error)))
+            if launcher.trial and not launcher.exit_request:
+                launcher.request_exit(Leave(Problem.of(error)))
             raise
-        if isinstance(seat.parting, Switch) and options.link is None and not signalled.is_set():
-            become_launcher(replace(options, trial=seat.parting))
+        request = launcher.exit_request
+        if isinstance(request, Switch) and options.link is None and not signalled.is_set():
+            become_launcher(replace(options, trial=request))
     log.info("Stopped.")
 
 
-def _serve(config: Config, token: str | None, seat: LauncherLink, stop: threading.Event) -> None:
+def _serve(
+    config: Config, token: str | None, launcher: LauncherLink, stop: threading.Event
+) -> None:
     with ExitStack() as stack:
-        settings = Settings.of(config, seat)
-        device, _ = stack.enter_context(running(config.folder, settings, config.stand_in))
+        agent = running(config.folder, Settings.of(config), config.stand_in, launcher)
+        device, _ = stack.enter_context(agent)
         # Copies, because the API closes its own, and the next agent needs them open.
-        listeners = [
-            stack.enter_context(socket.socket(fileno=os.dup(it))) for it in seat.options.listeners
-        ]
-        feeds = {name: Feed(name, camera, device.core) for name, camera in config.cameras.items()}
-        for name, feed in feeds.items():
-            device.spawn(f"camera {name}", feed.run, device.core.stopping)
-        if feeds or device.core.journal.state.camera_faults:
-            device.spawn("cameras", Faults(device.core, feeds).run_once, device.core.stopping)
-        device.spawn("probe", partial(probe_models, device.core), device.core.stopping)
-        if seat.options.link is not None or systemd.is_listening():
-            watchdog = LivenessReporter(device, listeners[0].getsockname()[:2], seat)
-            device.spawn("watchdog", watchdog.run_once, device.core.stopping, LOOK_SECONDS)
+        copies = map(os.dup, launcher.options.listeners)
+        listeners = [stack.enter_context(socket.socket(fileno=it)) for it in copies]
+        feeds = _start_cameras(device, config)
+        parts = (device.stations, device.slots, device.events, device.stopping)
+        device.threads.start("probe", partial(probe_models, *parts))
+        if launcher.options.link is not None or systemd.is_listening():
+            address = listeners[0].getsockname()[:2]
+            liveness = LivenessReporter(device.stations, device.statuses, address, launcher)
+            device.threads.start("watchdog", liveness.run_once, period=CHECK_SECONDS)
         _announce(device, config, listeners[0])
 
-        from edgefleet_agent.api.server import (
-            serve,  # Only now, while the first model is already loading.
-        )
+        # Imported only now, while the first model is already loading.
+        from edgefleet_agent.api.server import serve
 
         serve(device, feeds, listeners, token, stop)
-        if not seat.parting:
+        if not launcher.exit_request:
             systemd.notify("STOPPING=1")
+
+
+def _start_cameras(device: Device, config: Config) -> dict[str, Feed]:
+    feeds = {
+        name: Feed(name, camera, device.stations, device.stopping)
+        for name, camera in config.cameras.items()
+    }
+    for name, feed in feeds.items():
+        device.threads.start(f"camera {name}", feed.run)
+    if feeds or device.journal.state.camera_faults:
+        faults = Faults(device.journal, device.events, device.in_sync, feeds)
+        device.threads.start("cameras", faults.run_once)
+    return feeds
 
 
 def _announce(device: Device, config: Config, listener: socket.socket) -> None:

@@ -1,10 +1,8 @@
-"""One device, put together: what the daemon runs and the offline commands call."""
+"""One device, put together from its parts: what the daemon runs and the offline commands call."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,32 +10,41 @@ from typing import BinaryIO, NamedTuple
 
 from msgspec.structs import replace
 
-from edgefleet_agent.core import Core, InterruptedWorkError, Settings
-from edgefleet_agent.decisions import agent_orders, lifecycle
-from edgefleet_agent.decisions.lifecycle import ModelState
-from edgefleet_agent.selfupdate.updater import Updater
-from edgefleet_agent.shortage import is_shortage
+from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.device_state import State, assigned, recorded_status
+from edgefleet_agent.decisions.lifecycle import ModelState, Phase
+from edgefleet_agent.monitoring.benchmark import Benchmarks
+from edgefleet_agent.monitoring.feedback import Labels
+from edgefleet_agent.monitoring.monitor import Monitor
+from edgefleet_agent.selfupdate.handover import LauncherLink
+from edgefleet_agent.selfupdate.rehearsal import Rehearsal
+from edgefleet_agent.selfupdate.updater import AgentUpdater
+from edgefleet_agent.serving.stations import Stations
+from edgefleet_agent.settings import Settings
+from edgefleet_agent.state.events import Events
+from edgefleet_agent.state.folder import make_private
 from edgefleet_agent.state.identity import Keystore
-from edgefleet_agent.state.journal import State
-from edgefleet_agent.status import describe_model
+from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.state.slots import Slots
+from edgefleet_agent.state.spool import Spool
+from edgefleet_agent.threads import StopFlag, Threads, Wakeup
+from edgefleet_agent.update.controller import ModelController
+from edgefleet_agent.update.downloader import Downloader
 from edgefleet_agent.update.fetcher import UpdateSource
 from edgefleet_agent.update.installer import Installer
-from edgefleet_agent.update.sources import Downloader
+from edgefleet_agent.update.prover import Prover
 from edgefleet_agent.update.supervisor import ModelSupervisor
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
-from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
+from edgefleet_ota.assignment import Serial, VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
-from edgefleet_ota.errors import UnsupportedError
 from edgefleet_ota.formats import FEATURES, TEXT, decoder_feature
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.messages import MAX_MODELS, Hello, Installed, ModelStatus, Problem
+from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem
 from edgefleet_ota.trust.client import refresh_root
 from edgefleet_ota.trust.envelope import Envelope, Validity, open_envelope
 from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.tasks import DECODER_PLUGINS
-
-log = logging.getLogger(__name__)
 
 
 @cache  # The scan reads every installed package, and a simulator enrols thousands of devices.
@@ -51,106 +58,103 @@ def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) ->
     return Hello(name, labels, own, features, capabilities, platform=this_platform())
 
 
-class ModelThreads(NamedTuple):
-    keeper: ModelSupervisor
+class ModelParts(NamedTuple):
+    controller: ModelController
+    supervisor: ModelSupervisor
     installer: Installer
 
 
 class Device:
-    """The caller must own the folder."""
+    """Makes the parts of a device and connects them. The caller must hold the folder's lock."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        self.core = Core(folder, settings)
-        self.keystore = Keystore(folder, needed=not self.core.journal.state.models)
-        self.supplier = Downloader(self.core, self.keystore)
-        self.updater = Updater(self.core, self.supplier)
-        self._crews: dict[str, ModelThreads] = {}
-        self._started = False
-        self._threads: list[threading.Thread] = []
-        for name in self.core.journal.state.models:
-            self.core.journal.change_model(name, lifecycle.restarted, even_if_unsaved=True)
-        self.updater.take_in_setbacks()
+    def __init__(
+        self, folder: Path, settings: Settings, launcher: LauncherLink | None = None
+    ) -> None:
+        """Only an agent that has a process to itself has a `launcher`, and can be replaced."""
+        make_private(folder)
+        self.folder, self.settings = folder, settings
+        self.stopping = stopping = StopFlag()
+        self.threads = Threads(stopping)
+        self.in_sync = threading.Event()  # The server has answered, and holds no order back.
+        self.wake_link, self._wake_monitor = threading.Event(), threading.Event()
+        self._wake_installers, self._wake_supervisors = Wakeup(), Wakeup()
+
+        self.journal = journal = Journal(folder, self._wake_all)
+        self.keystore = Keystore(folder, required=not journal.state.models)
+        self.slots = slots = Slots(folder)
+        self.spool = Spool(folder)
+        self.events = events = Events(self.spool, self.wake_link.set)
+
+        self.stations = stations = Stations(journal, self._wake_supervisors.set)
+        self.labels = Labels(slots)
+        self.benchmarks = Benchmarks(journal, stations, slots, events, stopping)
+        self.monitor = Monitor(folder, settings, stations, self.labels, self.spool, self.benchmarks)
+
+        self.prover = Prover(slots, stations, settings, lambda: journal.state.stand_in)
+        self.downloader = Downloader(slots, self.keystore, self._rate, self._wake_installers.set)
+        rehearsal = Rehearsal(folder, journal, stations, slots, settings.threads)
+        self.updater = AgentUpdater(
+            folder, journal, events, self.downloader, rehearsal, launcher, self.in_sync, stopping
+        )
+        self._models: dict[str, ModelParts] = {}
+        self._adding, self._is_started = threading.Lock(), False
+        for name in journal.state.models:
+            self._controller(name).change(lifecycle.restarted, even_if_unsaved=True)
+        self.updater.report_rollbacks()
 
     def start(self) -> None:
-        self._started = True
-        for name in self.core.journal.state.models:
-            self.crew(name)
-        self.spawn("updater", self.updater.run_once, self.core.wake_installer.listen())
-
-    def crew(self, name: str) -> ModelThreads:
-        """Each model has threads of its own, so that a slow download or load holds up no other."""
-        with self.core.journal.lock:
-            if name not in self._crews:
-                crew = self._crews[name] = ModelThreads(
-                    ModelSupervisor(self.core, name), Installer(self.core, self.supplier, name)
-                )
-                if self._started:
-                    self.spawn("keeper", crew.keeper.run_once, self.core.wake_keeper.listen())
-                    self.spawn(
-                        "installer", crew.installer.run_once, self.core.wake_installer.listen()
-                    )
-            return self._crews[name]
-
-    def spawn(
-        self, name: str, work: Callable[[], None], wake: threading.Event, period: float = 1
-    ) -> None:
-        """Repeat `work` until the device closes. A bug in one round must not end the thread."""
-
-        def repeat() -> None:
-            while not self.core.stopping.is_set():
-                if wake is not self.core.stopping:
-                    wake.clear()
-                try:
-                    work()
-                except InterruptedWorkError:
-                    pass
-                except Exception as error:
-                    if is_shortage(error):
-                        log.warning("The %s waits: %s", name, str(error) or "Out of memory.")
-                    else:
-                        log.exception("The %s failed, and will try again.", name)
-                    self.core.stopping.wait(0.25 if is_shortage(error) else 5)
-                if not self.core.stopping.is_set():
-                    wake.wait(period)
-
-        self._threads.append(thread := threading.Thread(target=repeat, name=name, daemon=True))
-        thread.start()
+        self._is_started = True
+        for name in self.journal.state.models:
+            self.model(name)
+        self.threads.start("updater", self.updater.run_once, self._wake_installers.subscribe())
+        self.threads.start(
+            "monitor", self.monitor.run_once, self._wake_monitor, self.monitor.period
+        )
 
     def close(self) -> None:
-        self.core.stopping.set()
-        self.core.wake_all()
-        for thread in self._threads:
-            thread.join(5)
-        self.core.spool_metrics()
-        for station in self.core.stations.values():
+        self.stopping.set()
+        self._wake_all()
+        self.threads.join()
+        self.monitor.spool_metrics()
+        for station in self.stations.all.values():
             station.close()
-        self.core.journal.catch_up()
+        self.journal.flush()
 
-    @cached_property
-    def _probed(self) -> Hello:
-        identity = self.keystore.identity
-        return make_hello(
-            identity.name,
-            identity.labels,
-            self.core.settings.probe(self.core.journal.state.stand_in),
-        )
+    def model(self, name: str) -> ModelParts:
+        """A model's parts. Each model has its own threads, so a slow load holds up no other."""
+        with self._adding:
+            if name not in self._models:
+                model, prover = self._controller(name), self.prover
+                supervisor = ModelSupervisor(model, prover, self.stopping)
+                installer = Installer(model, self.slots, self.downloader, prover, self.stopping)
+                self._models[name] = ModelParts(model, supervisor, installer)
+                if self._is_started:
+                    start = self.threads.start
+                    start("supervisor", supervisor.run_once, self._wake_supervisors.subscribe())
+                    start("installer", installer.run_once, self._wake_installers.subscribe())
+            return self._models[name]
 
     def hello(self) -> Hello:
         return replace(
             self._probed,
             certificate=self.keystore.identity.certificate,
-            platform=this_platform() if self.updater.is_able else None,
+            platform=this_platform() if self.updater.is_enabled else None,
         )
 
     def accept(self, envelope: Envelope) -> VerifiedAssignment:
-        with self.core.journal.lock:
+        """Verify an assignment and record its orders. The installers take it from there."""
+        verified: list[VerifiedAssignment] = []
+
+        def verify_and_apply(state: State) -> State:
             fleet, device = self.keystore.trust.fleet, self.keystore.identity.device
-            verified = verify_assignment(envelope, fleet, device, self.core.journal.state.serial)
-            # Even with a full disk, because it may be an order to leave a bad model.
-            self.core.journal.change(lambda state: _assigned(state, verified), even_if_unsaved=True)
-            for name in self.core.journal.state.models:
-                self.crew(name)
-        return verified
+            verified.append(verify_assignment(envelope, fleet, device, state.serial))
+            return assigned(state, verified[0])
+
+        # Even with a full disk, because it may be an order to leave a bad model.
+        self.journal.change(verify_and_apply, even_if_unsaved=True)
+        for name in self.journal.state.models:
+            self.model(name)
+        return verified[0]
 
     def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
         self.keystore.require()
@@ -160,14 +164,14 @@ class Device:
             validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
             check_validity(validity, trust.time, time.time())
             models = self.accept(letter.assignment).assignment.models.keys() - {AGENT}
-            supply = UpdateSource(bundle, lambda *_: validity.issued, is_a_bundle=True)
+            source = UpdateSource(bundle, lambda *_: validity.issued, is_a_bundle=True)
             for name in sorted(models):
-                self.crew(name).installer.install_now(supply)
+                self.model(name).installer.install_bundle(source)
         if letter.receipt:
-            self.core.spool.forget_through(letter.receipt.through)
+            self.spool.forget_through(letter.receipt.through)
         name = bundle.index.name
-        model = self.core.journal.state.models.get(name, ModelState())
-        if model.phase is lifecycle.Phase.SHADOWING and model.staged:
+        model = self.journal.state.models.get(name, ModelState())
+        if model.phase is Phase.SHADOWING and model.staged:
             return name, model.staged
         if model.current is None or model.current.version != bundle.index.version:
             reason = model.failure.message if model.failure else "It is no longer wanted here."
@@ -179,45 +183,50 @@ class Device:
     def roll_back(self, name: str) -> Installed:
         problem = Problem("rolled_back", "Someone at the device asked.")
         if name == AGENT:
-            return self.updater.revert(problem)
-        if name not in self.core.journal.state.models:
+            return self.updater.roll_back(problem)
+        if name not in self.journal.state.models:
             raise InputError(f"This device has no model {name!r}. See `edgefleet-agent status`.")
-        return self.crew(name).keeper.revert(problem)
+        return self.model(name).supervisor.roll_back(problem)
 
-    def statuses(self, *, live: bool = True) -> dict[str, ModelStatus]:
-        """Without `live`, what is recorded stands in for what is loaded."""
-        with self.core.journal.lock:
-            statuses = {}
-            for name, model in self.core.journal.state.models.items():
-                status = describe_model(model, self.core.station(name) if live else None)
-                received = status.bytes_received + self.crew(name).installer.unrecorded_bytes
-                waits = model.phase is lifecycle.Phase.FETCHING
-                delay = self.crew(name).installer.delay if waits else None
-                statuses[name] = replace(status, bytes_received=received, delay=delay)
-            return statuses
+    def statuses(self) -> dict[str, ModelStatus]:
+        """The status of each model, by what really answers."""
+        return self.journal.atomically(partial(self._statuses, live=True))
 
+    def snapshot(self, *, live: bool = True) -> tuple[Serial, dict[str, ModelStatus]]:
+        """The assignment in force, and the statuses of the models and the agent at that moment.
 
-def _assigned(state: State, verified: VerifiedAssignment) -> State:
-    assignment, models = verified.assignment, dict(state.models)
-    if assignment.serial == state.serial:
-        return state
-    for name in (models.keys() | assignment.models.keys()) - {AGENT}:
-        model = models.get(name, ModelState())
-        withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
-        model = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
-        models[name] = lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
-    if state.agent or AGENT in assignment.models:
-        agent = state.agent or agent_orders.AgentState()
-        order = assignment.models.get(AGENT, agent.order)
-        state = replace(
-            state, agent=agent_orders.ordered(agent, order, assignment.withdrawn.get(AGENT, ()))
-        )
-    if len(models) + bool(state.agent) > MAX_MODELS:
-        raise UnsupportedError(f"A device runs at most {MAX_MODELS} models.")
-    return replace(
-        state,
-        serial=assignment.serial,
-        models=models,
-        bytes_per_second=assignment.bytes_per_second,
-        benchmark_asked=assignment.benchmark,
-    )
+        Without `live`, the statuses say what is recorded, and not what is loaded.
+        """
+
+        def read() -> tuple[Serial, dict[str, ModelStatus]]:
+            statuses, own = self._statuses(live=live), self.updater.status()
+            return self.journal.state.serial, statuses | ({AGENT: own} if own else {})
+
+        return self.journal.atomically(read)
+
+    def _statuses(self, *, live: bool) -> dict[str, ModelStatus]:
+        statuses = {}
+        for name, state in self.journal.state.models.items():
+            controller, _, installer = self.model(name)
+            status = controller.status() if live else recorded_status(state)
+            statuses[name] = installer.progress.added_to(status)
+        return statuses
+
+    @cached_property
+    def _probed(self) -> Hello:
+        identity, stand_in = self.keystore.identity, self.journal.state.stand_in
+        return make_hello(identity.name, identity.labels, self.settings.probe(stand_in))
+
+    def _controller(self, name: str) -> ModelController:
+        station = self.stations.get(name)
+        return ModelController(station, self.journal, self.events, self.wake_link.set)
+
+    def _rate(self) -> int | None:
+        caps = (self.settings.bytes_per_second, self.journal.state.bytes_per_second)
+        return min(filter(None, caps), default=None)
+
+    def _wake_all(self) -> None:
+        self.wake_link.set()
+        self._wake_monitor.set()
+        self._wake_installers.set()
+        self._wake_supervisors.set()

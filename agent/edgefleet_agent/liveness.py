@@ -1,23 +1,32 @@
 """Tells systemd or the launcher that the agent is ready and alive, only while its models answer.
 
 A model that is being loaded, or that cannot be loaded, holds nothing back for long. A restart would
-not mend it, and would stop the other models.
+not repair it, and would stop the other models.
 """
 
 import socket
 import time
+from collections.abc import Callable
 
 from edgefleet_agent import systemd
-from edgefleet_agent.device import Device
-from edgefleet_agent.selfupdate.handover import ALIVE_SECONDS, Alive, LauncherLink
+from edgefleet_agent.decisions.watchdog import ALIVE_SECONDS
+from edgefleet_agent.selfupdate.handover import Alive, LauncherLink
+from edgefleet_agent.serving.stations import Stations
 
-LOOK_SECONDS = 0.25
+CHECK_SECONDS = 0.25
 ANSWER_SECONDS = 30
 
 
 class LivenessReporter:
-    def __init__(self, device: Device, address: tuple[str, int], seat: LauncherLink) -> None:
-        self._device, self._address, self._seat = device, address, seat
+    def __init__(
+        self,
+        stations: Stations,
+        read_statuses: Callable[[], object],
+        address: tuple[str, int],
+        launcher: LauncherLink,
+    ) -> None:
+        self._stations, self._read_statuses = stations, read_statuses
+        self._address, self._launcher = address, launcher
         self._period = systemd.watchdog_seconds() or ALIVE_SECONDS
         self._started = self._due = time.monotonic()
         self._has_said_ready = False
@@ -27,17 +36,16 @@ class LivenessReporter:
         is_starting = not self._has_said_ready and now - self._started < systemd.READY_SECONDS
         if now < self._due or not self._models_answer(is_starting) or not self._api_answers():
             return
-        self._device.statuses()  # So the journal can be had.
+        self._read_statuses()  # It blocks if a stuck thread holds the journal's lock.
         if not self._has_said_ready:
             systemd.notify("READY=1")
         systemd.notify("WATCHDOG=1")
-        self._seat.say(Alive())
+        self._launcher.send(Alive())
         self._has_said_ready, self._due = True, now + self._period
 
     def _models_answer(self, is_starting: bool) -> bool:
-        core = self._device.core
-        for name, model in core.journal.state.models.items():
-            station = core.station(name)
+        for name, model in self._stations.records.items():
+            station = self._stations.get(name)
             is_loading = station.is_vacated or station.is_loading
             is_excused = station.outage or (is_loading and not is_starting)
             if model.current and not (station.is_ready or is_excused):

@@ -1,4 +1,4 @@
-"""The new agent's part in a rehearsal. It has no link to the server, and only copies to write."""
+"""The new agent's side of a rehearsal. It has no link to the server, and writes only to copies."""
 
 import socket
 import threading
@@ -10,54 +10,49 @@ import msgspec
 
 import edgefleet_agent.cli
 from edgefleet_agent.api.server import serve
-from edgefleet_agent.core import Settings
 from edgefleet_agent.device import Device
 from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES
-from edgefleet_agent.selfupdate.rehearsal import RehearsalPlan, RehearsalResult
-from edgefleet_agent.selfupdate.trial import prove_model
+from edgefleet_agent.selfupdate.rehearsal import RehearsalPlan, RehearsalResult, prove_model
 from edgefleet_agent.serving.children import live_as_a_child
 from edgefleet_agent.serving.worker import CANDIDATE_OOM_SCORE
+from edgefleet_agent.settings import Settings
 from edgefleet_agent.update.prover import UnfitError
 from edgefleet_common.listen import LOOPBACK, listen
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import MAX_TEXT, Problem
 
 
-def perform(link: socket.socket) -> None:
+def rehearse(link: socket.socket) -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text(str(CANDIDATE_OOM_SCORE))
-    script, problem = (
-        decode(link.recv(MAX_MESSAGE_BYTES), RehearsalPlan, "rehearsal's script"),
-        None,
-    )
-    folder, stop = Path(script.folder), threading.Event()
-    with closing(Device(folder, Settings(threads=script.threads))) as device:
+    plan, problem = decode(link.recv(MAX_MESSAGE_BYTES), RehearsalPlan, "rehearsal's plan"), None
+    folder, stop = Path(plan.folder), threading.Event()
+    with closing(Device(folder, Settings(threads=plan.threads))) as device:
         listener = listen(LOOPBACK, 0)
         port = listener.getsockname()[1]
         api = threading.Thread(target=serve, args=(device, {}, [listener], None, stop), daemon=True)
         api.start()
         try:
-            for name in script.processors:  # One at a time, to bound the memory.
-                _try_model(device, name, script, port)
+            for name in plan.processors:  # One at a time, to bound the memory.
+                _try_model(device, name, plan, port)
         except UnfitError as error:
             problem = Problem.of(error)
         finally:
             stop.set()
     records.copy(folder, folder)
-    link.send(
-        msgspec.json.encode(RehearsalResult(home=edgefleet_agent.cli.__file__, problem=problem))
-    )
+    result = RehearsalResult(code_path=edgefleet_agent.cli.__file__, problem=problem)
+    link.send(msgspec.json.encode(result))
 
 
-def _try_model(device: Device, name: str, script: RehearsalPlan, port: int) -> None:
-    running = prove_model(device.core, name, script.seconds)
+def _try_model(device: Device, name: str, plan: RehearsalPlan, port: int) -> None:
+    running = prove_model(device.prover, name, device.stopping.check, plan.seconds)
     try:
-        now, before = running.worker.loaded.execution.processor, script.processors[name]
-        if running.compromise and now != before:
-            message = f"It takes {name} off the {before}. {running.compromise}"
+        now, before = running.worker.loaded.execution.processor, plan.processors[name]
+        if running.fallback_reason and now != before:
+            message = f"It takes {name} off the {before}. {running.fallback_reason}"
             raise UnfitError(Problem("fallback", message[:MAX_TEXT]))
-        artifact = device.core.slots.artifact(name, running.installed)
+        artifact = device.slots.artifact(name, running.installed)
         sample = artifact.release / artifact.manifest.known_answers.cases[0].file
         with closing(HTTPConnection(LOOPBACK, port)) as api:
             api.request("POST", f"/v1/models/{name}/predict", sample.read_bytes())
@@ -70,4 +65,4 @@ def _try_model(device: Device, name: str, script: RehearsalPlan, port: int) -> N
 
 
 if __name__ == "__main__":
-    live_as_a_child(perform)
+    live_as_a_child(rehearse)

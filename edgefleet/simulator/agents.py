@@ -10,8 +10,8 @@ from pathlib import Path
 from edgefleet.simulator.scenario import Scenario, Troupe
 from edgefleet.simulator.worker import Site
 from edgefleet_agent import daemon
-from edgefleet_agent.core import Settings
 from edgefleet_agent.serving.wire import File
+from edgefleet_agent.settings import Settings
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.messages import Hello
 
@@ -49,7 +49,7 @@ def _live(
     )
     with daemon.running(folder, settings, None) as (device, _):
         while not stop.wait(min(site.chance.expovariate(rate), 5) if rate else 1):
-            for station in device.core.stations.values():
+            for station in device.stations.all.values():
                 now = station.active.installed if station.active else None
                 if now and "silence" in site.faults_of(now.version, now.target):
                     stop.wait(settings.heartbeat_seconds)  # The server has heard of the switch.

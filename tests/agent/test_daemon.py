@@ -100,7 +100,7 @@ def test_a_site_behind_a_proxy_that_allows_only_web_ports(open_site):
         site.deploy("1", ballast=500_000)
         assert (agent.serves(), proxy.bytes > 500_000) == ("1", True)
         assert agent.link.state.startswith("connected to wss://")
-        eventually(lambda: agent.restart(proxy=proxy.url).device.core.journal.state.broker)
+        eventually(lambda: agent.restart(proxy=proxy.url).device.journal.state.broker)
         proxy.refused.clear()
         site.deploy("2")
         assert proxy.refused == []  # It now tries first what worked last.
@@ -115,7 +115,7 @@ def test_models_share_a_memory_budget(site):
     site.deploy("1", name="second")
     site.publish("1", name="third")
     assert "MB of memory" in site.roll_out("1", model="third")["devices"][0]["reason"]
-    assert [it.is_ready for it in agent.device.core.stations.values()] == [True, True, False]
+    assert [it.is_ready for it in agent.device.stations.all.values()] == [True, True, False]
 
 
 def test_a_worker_that_dies_in_a_decoder_blames_the_input(site, monkeypatch):

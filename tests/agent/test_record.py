@@ -4,14 +4,15 @@ from contextlib import suppress
 
 import pytest
 
+from edgefleet_agent.decisions.device_state import State
 from edgefleet_agent.decisions.installed_agents import (
     BASE,
     InstalledAgents,
-    agents_record,
     reverted,
 )
+from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_agent.state import record
-from edgefleet_agent.state.journal import State, state_record
+from edgefleet_agent.state.journal import state_record
 from edgefleet_ota.messages import Installed, Problem
 from tests.support.shortages import fill, no_more_files
 from tests.support.workers import ThreadWorker

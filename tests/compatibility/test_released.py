@@ -15,7 +15,8 @@ import msgspec
 import pytest
 
 import edgefleet
-from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents, agents_record
+from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents
+from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_ota.delta.apply import apply_delta
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Installed, Status
@@ -172,5 +173,5 @@ def test_the_new_unit_serves_a_devices_folder_without_its_old_agent_release(kept
     )
     command = shlex.split(re.search(r"(?m)^ExecStart=(.*) run$", call(AGENT, "unit").stdout)[1])
     assert daemons(AgentProcess(folder, program=command)).start().serves() == "2"
-    roster = agents_record(folder).load()
-    assert (roster.current, roster.rollbacks[0].problem.code) == (BASE, "reinstalled")
+    agents = agents_record(folder).load()
+    assert (agents.current, agents.rollbacks[0].problem.code) == (BASE, "reinstalled")

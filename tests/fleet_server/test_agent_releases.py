@@ -4,7 +4,7 @@ import pytest
 
 from edgefleet import pack_agent
 from edgefleet_agent import device
-from edgefleet_agent.selfupdate.updater import Updater
+from edgefleet_agent.selfupdate.updater import AgentUpdater
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.manifest import AGENT
 from tests.support.agents import TAG, write_wheel
@@ -49,7 +49,9 @@ def test_what_is_only_for_models_is_refused(site, tmp_path):
 
 
 def test_the_dashboard_shows_it_and_the_report_on_models_does_not(site, page, monkeypatch):
-    monkeypatch.setattr(Updater, "is_able", True)  # Far enough to be ordered, and to refuse.
+    monkeypatch.setattr(
+        AgentUpdater, "is_enabled", True
+    )  # Far enough to be ordered, and to refuse.
     site.add()
     page.goto("/releases")
     press(page, "Upload a release")

@@ -9,7 +9,7 @@ from edgefleet_ota.errors import TamperedError, TransferError
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.transfer.chunks import Chunk, Outcome
 from edgefleet_ota.transfer.download import download
-from edgefleet_ota.transfer.source import CHUNK_BYTES, Metered, Pace
+from edgefleet_ota.transfer.source import CHUNK_BYTES, Metered, RateLimit
 from edgefleet_ota.transfer.window import Window
 
 DATA = random.Random(0).randbytes(10 * CHUNK_BYTES + 123)
@@ -90,7 +90,7 @@ def test_a_bandwidth_cap_spaces_the_chunks(monkeypatch):
     clock, counted = [0.0], []
     monkeypatch.setattr("edgefleet_ota.transfer.source.time.monotonic", lambda: clock[-1])
     metered = Metered(
-        Source(), counted.append, Pace(lambda: 10_000), lambda it: clock.append(clock[-1] + it)
+        Source(), counted.append, RateLimit(lambda: 10_000), lambda it: clock.append(clock[-1] + it)
     )
     assert b"".join(metered.stream("it")) == DATA
     assert (sum(counted), clock[-1]) == (len(DATA), pytest.approx(len(DATA) / 10_000))

@@ -24,7 +24,7 @@ def test_a_release_that_collapses_where_no_agent_shadows_is_caught_by_the_gates(
     agents = [site.add(name, launch=ThreadWorker, heartbeat_seconds=0.2) for name in "abc"]
     site.deploy("1")
     site.publish("2", fault="needs light")
-    monkeypatch.setattr("edgefleet_agent.update.switch.shadow_rules", lambda *_: None)
+    monkeypatch.setattr("edgefleet_agent.update.comparison.shadow_rules", lambda *_: None)
     with _dim_traffic(*agents) as traffic:
         eventually(lambda: sum(it["requests"] for it in site.client.traffic()) > 600)
         ended = site.roll_out(

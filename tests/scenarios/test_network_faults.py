@@ -44,11 +44,11 @@ def test_the_fleet_converges_and_telemetry_arrives_once_over_a_hostile_link(site
     site.deploy("1", ballast=1_000_000)
     for _ in range(25):
         assert agent.serves() == "1"
-        agent.device.core.spool_metrics()
+        agent.device.monitor.spool_metrics()
     back = site.steer(site.deploy("2", ballast=500_000, seed=2), "rollback")
     assert (back["state"], agent.status.serving.version) == ("rolled-back", "1")
 
-    agent.device.core.tell("last", "All before this has arrived.")
+    agent.device.events.report("last", "All before this has arrived.")
     eventually(lambda: "last" in site.events())
     assert [it["requests"] for it in site.client.device("one")["traffic"]] == [25]
     assert site.alerts() == []

@@ -42,7 +42,7 @@ def test_forged_replayed_and_misaddressed_assignments(site):
     old = _assignment(site)
     site.publish("2")
     site.roll_out("2", select={"name": "one"})
-    serial = agent.device.core.journal.state.serial
+    serial = agent.device.journal.state.serial
 
     attacks = [("bad_signature", envelope) for envelope in _forged(site, agent).values()]
     attacks += [("replayed", old), ("misaddressed", _assignment(site, "other"))]
@@ -52,7 +52,7 @@ def test_forged_replayed_and_misaddressed_assignments(site):
         message = msgspec.json.encode(Desired(root_version=1, assignment=envelope))
         site.server.gateway._send(agent.device.keystore.identity.device, Channel.DESIRED, message)
         eventually(lambda code=code, before=before: site.events().count(code) > before)
-        assert (agent.serves(), agent.device.core.journal.state.serial) == ("2", serial)
+        assert (agent.serves(), agent.device.journal.state.serial) == ("2", serial)
 
 
 def test_a_file_changed_on_the_server_is_refused_until_it_is_mended(site):

@@ -44,7 +44,7 @@ def test_a_bundle_mends_the_release_that_it_holds(site, agent, monkeypatch):
     site.stop()
     _damage(agent, "1")
     eventually(
-        lambda: agent.restart(launch=ThreadWorker).device.crew(MODEL).keeper.has_begun.wait(9)
+        lambda: agent.restart(launch=ThreadWorker).device.model(MODEL).supervisor.has_run.wait(9)
     )
     agent.device.install_bundle(bundle)
     assert agent.serves() == "1"

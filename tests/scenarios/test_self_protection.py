@@ -53,7 +53,7 @@ def test_bad_input_never_counts_against_a_release(on_trial):
     for _ in range(30):
         with pytest.raises(InputError):
             agent.ask(b"not a picture")
-    agent.device.crew(MODEL).keeper.run_once()
+    agent.device.model(MODEL).supervisor.run_once()
     assert agent.serves() == "2"
 
 

@@ -64,7 +64,7 @@ def test_too_many_open_files_is_no_damage_and_keeps_no_lock(site):
     agent = site.add()
     site.deploy("1")
     site.stop()
-    slots, running = agent.device.core.slots, agent.station.active
+    slots, running = agent.device.slots, agent.station.active
     with no_more_files():
         assert running.worker.memory_bytes() > 0
         with pytest.raises(OSError, match="Too many open files"):
@@ -118,7 +118,7 @@ def test_stop_then_start_restores_the_old_release_however_the_new_one_fails(site
         while _is_version(load, "4") and not loading.is_set():
             if agent.station.is_vacated:
                 loading.set()
-                agent.device.core.stopping.wait()
+                agent.device.stopping.wait()
             check()
         if _is_version(load, "3"):
             raise CrashedError("The worker died of signal 9.")

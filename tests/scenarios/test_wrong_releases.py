@@ -180,7 +180,7 @@ def test_a_wave_that_waits_for_a_day_raises_an_alert_and_promote_ends_the_wait(s
 
 
 def test_an_agent_that_cannot_compare_is_updated_and_shows_as_not_compared(site, monkeypatch):
-    monkeypatch.setattr("edgefleet_agent.update.switch.shadow_rules", lambda *_: None)
+    monkeypatch.setattr("edgefleet_agent.update.comparison.shadow_rules", lambda *_: None)
     agent = _add(site)
     site.deploy("1")
     site.publish("2")
@@ -219,7 +219,7 @@ def test_the_old_release_answers_what_the_new_one_refuses_even_after_a_restart(s
     site.deploy("1")
     site.publish("2", input_name="input_0")
     monkeypatch.setattr("edgefleet_server.rollouts.replacing.refusal", lambda *_: None)
-    monkeypatch.setattr("edgefleet_agent.update.switch.shadow_rules", lambda *_: None)
+    monkeypatch.setattr("edgefleet_agent.update.comparison.shadow_rules", lambda *_: None)
     site.roll_out("2")
     agent.restart(launch=ThreadWorker).await_version("2")
     eventually(lambda: agent.station.can_load_standby)

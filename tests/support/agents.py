@@ -38,7 +38,7 @@ FAULTS = {
     "never reconnects": (
         "edgefleet_agent/link/link.py",
         "        self._device.hello()",
-        "        core.stopping.wait()\n",
+        "        device.stopping.wait()\n",
     ),
     # A rehearsal does not come this far.
     "crashes": (*_RUNNING, "        os._exit(3)\n"),
@@ -58,7 +58,8 @@ FAULTS = {
     "waits for a file": (
         "edgefleet_agent/link/link.py",
         "        self._device.hello()",
-        "        while not (core.folder / 'go').exists() and not core.stopping.wait(0.05): pass\n",
+        "        while not (device.folder / 'go').exists() and not device.stopping.wait(0.05):\n"
+        "            pass\n",
     ),
 }
 

@@ -7,9 +7,9 @@ import shutil
 
 from sqlalchemy import event
 
-from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions import install, lifecycle
+from edgefleet_agent.decisions.device_state import recorded_status
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
-from edgefleet_agent.status import describe_model
 from edgefleet_ota.assignment import Assignment
 from edgefleet_ota.messages import Goodbye, Hello, Problem, Status
 from edgefleet_ota.trust.envelope import open_envelope
@@ -64,7 +64,7 @@ class PaperDevice:
             serial=self.serial,
             root=(0, ""),
             hello_digest="same",
-            models={MODEL: describe_model(self.model, None)} if self.model else {},
+            models={MODEL: recorded_status(self.model)} if self.model else {},
         )
 
     def hear(self, assignment):
@@ -82,7 +82,7 @@ class PaperDevice:
         if self.model and self.serving in self.model.withdrawn:
             self.go_back(Problem("withdrawn", "It was withdrawn."))
         if self.model and self.model.phase is Phase.FETCHING:
-            wanted = lifecycle.candidates(self.model)[0]
+            wanted = install.candidates(self.model)[0]
             if wanted.version in self.refuses:
                 self.model = lifecycle.failed(self.model, Problem("wrong", "It answers wrongly."))
             else:
@@ -94,10 +94,10 @@ class PaperDevice:
 
     def go_back(self, problem=Problem("rolled_back", "Someone at the device asked.")):  # noqa: B008
         if self.model.fallbacks:
-            self.model = lifecycle.reverted(self.model, self.model.fallbacks[0], problem)
+            self.model = lifecycle.rolled_back(self.model, self.model.fallbacks[0], problem)
             self.served.append(self.serving)
         else:
-            self.model = lifecycle.condemned(self.model, problem)
+            self.model = lifecycle.rollback_failed(self.model, problem)
 
 
 class PaperFleet:

@@ -9,9 +9,9 @@ from sqlalchemy import MetaData
 
 from edgefleet.client import Client
 from edgefleet_agent import daemon
-from edgefleet_agent.core import Settings
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.serving.wire import File
+from edgefleet_agent.settings import Settings
 from edgefleet_ota.enrolment import parse_join_token
 from edgefleet_server import server
 from edgefleet_targets.probe import probe
@@ -129,7 +129,7 @@ class Agent:
 
     @property
     def station(self):
-        return self.device.core.station(MODEL)
+        return self.device.stations.get(MODEL)
 
     @property
     def status(self):

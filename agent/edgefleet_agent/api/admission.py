@@ -17,10 +17,10 @@ from starlette.requests import ClientDisconnect, Request
 
 from edgefleet_agent.api.connections import connection_of
 from edgefleet_agent.api.uploads import Upload
-from edgefleet_agent.core import Core, UnknownModelError
 from edgefleet_agent.serving import wire
 from edgefleet_agent.serving.call import AbandonedError, BusyError, Call
 from edgefleet_agent.serving.station import Reply, Station
+from edgefleet_agent.serving.stations import Stations, UnknownModelError
 from edgefleet_ota.telemetry import Outcome
 
 MAX_WAITING = 64  # For each model,
@@ -32,8 +32,8 @@ THREADS = 6  # For each model. Each worker that is late with a request keeps one
 
 
 class Admission:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, stations: Stations) -> None:
+        self._stations = stations
         self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(THREADS)
         )
@@ -46,7 +46,7 @@ class Admission:
     @contextmanager
     def receiving(self, name: str) -> Iterator[Call]:
         """Around all that is done for one request, so that it is counted once, however it ends."""
-        with self._core.serving(name).counting(call := Call()):
+        with self._stations.serving(name).counting(call := Call()):
             self.in_hand[name] += 1
             try:
                 yield call
@@ -60,7 +60,7 @@ class Admission:
                 self.in_hand[name] -= 1
 
     async def ask(self, name: str, call: Call, request: Request, question: wire.Request) -> Reply:
-        station, upload, held = self._core.serving(name), Upload(request, MAX_BODY_BYTES), 0
+        station, upload, held = self._stations.serving(name), Upload(request, MAX_BODY_BYTES), 0
 
         async def hold(size: int) -> None:
             nonlocal held
@@ -115,7 +115,7 @@ class Admission:
             self._queued[station.name] -= 1
 
     def _models(self) -> int:
-        return sum(bool(it.current) for it in self._core.journal.state.models.values()) or 1
+        return sum(bool(it.current) for it in self._stations.records.values()) or 1
 
     def _check_queue(self, name: str) -> None:
         if self._queued[name] >= min(MAX_WAITING, MAX_WAITING_IN_ALL // self._models()):

@@ -34,7 +34,7 @@ def exposition(device: Device, admission: Admission) -> Response:
         def collect(self) -> Iterator[Metric]:
             yield from _traffic(device)
             yield from _models(device, admission)
-            yield from _vitals(device.core.vitals) if device.core.vitals else ()
+            yield from _vitals(device.monitor.vitals) if device.monitor.vitals else ()
 
     (registry := CollectorRegistry()).register(Figures())
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
@@ -54,7 +54,7 @@ def _traffic(device: Device) -> Iterator[Metric]:
     latency = HistogramMetricFamily(
         "edgefleet_agent_latency_seconds", "Latency", labels=(*_ARTIFACT, "stage")
     )
-    for name, station in device.core.stations.items():
+    for name, station in device.stations.all.items():
         for installed, tally in station.totals().items():
             labels = [name, installed.version, installed.target]
             requests.add_metric(labels, tally.outcomes.total())
@@ -85,7 +85,7 @@ def _models(device: Device, admission: Admission) -> Iterator[Metric]:
     )
     waiting = GaugeMetricFamily("edgefleet_agent_waiting", "Requests in hand", labels=["model"])
     refused = CounterMetricFamily("edgefleet_agent_busy", "Requests turned away", labels=["model"])
-    for name, station in device.core.stations.items():
+    for name, station in device.stations.all.items():
         waiting.add_metric([name], admission.in_hand[name])
         refused.add_metric([name], admission.refused[name])
         if running := station.active:

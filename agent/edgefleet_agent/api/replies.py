@@ -5,8 +5,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from edgefleet_agent.core import UnknownModelError
 from edgefleet_agent.serving.call import NotServingError
+from edgefleet_agent.serving.stations import UnknownModelError
 from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 
 _STATUSES = {TooLargeError: 413, InputError: 400, UnknownModelError: 404, NotServingError: 503}

@@ -60,7 +60,7 @@ def serve(
     stop: threading.Event,
 ) -> None:
     """Until `stop` is set. Requests in hand are then answered first."""
-    admission = Admission(device.core)
+    admission = Admission(device.stations)
 
     def metrics(_: Request) -> Response:
         from edgefleet_agent.api.prometheus import exposition  # Not every device is scraped.
@@ -69,7 +69,7 @@ def serve(
 
     routes = [
         *v1.Routes(device, admission, feeds, stop).routes,
-        *v2.Routes(device.core, admission).routes,
+        *v2.Routes(device.stations, admission).routes,
         Route("/metrics", metrics),
     ]
     handlers = dict.fromkeys((EdgefleetError, HTTPException, ClientDisconnect), explain)
@@ -93,8 +93,7 @@ def serve(
     thread.start()
     while thread.is_alive() and not stop.wait(1):
         pass
-    seat = device.core.settings.seat
-    server.is_relieved = bool(seat and (seat.parting or seat.trial))
+    server.is_relieved = device.updater.is_switching
     server.should_exit = True
     thread.join()
     if not stop.is_set():

@@ -54,14 +54,16 @@ class Routes:
         return json_reply(result_of(name, reply))
 
     async def _label(self, request: Request) -> Response:
-        core, name = self._device.core, request.path_params["name"]
-        station = core.serving(name)
+        device, name = self._device, request.path_params["name"]
+        station = device.stations.serving(name)
         try:
             told = msgspec.json.decode(await Upload(request, MAX_LABEL_BYTES).read(), type=_Label)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f'Send {{"id": ..., "label": ...}}: {error}.') from error
-        held = core.journal.state.models[name].held
-        correct, label = await run_in_threadpool(core.labels.post, name, held, told.id, told.label)
+        held = device.stations.records[name].held
+        correct, label = await run_in_threadpool(
+            device.labels.post, name, held, told.id, told.label
+        )
         station.recent.add_truth(told.id, label)
         return json_reply({"correct": correct})
 

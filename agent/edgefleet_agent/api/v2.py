@@ -9,8 +9,8 @@ from starlette.routing import Route
 
 from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.replies import json_reply
-from edgefleet_agent.core import Core, UnknownModelError
 from edgefleet_agent.serving.station import Station
+from edgefleet_agent.serving.stations import Stations, UnknownModelError
 from edgefleet_agent.serving.wire import Infer
 from edgefleet_common.errors import InputError
 
@@ -18,8 +18,8 @@ _HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
 class Routes:
-    def __init__(self, core: Core, admission: Admission) -> None:
-        self._core, self._admission = core, admission
+    def __init__(self, stations: Stations, admission: Admission) -> None:
+        self._stations, self._admission = stations, admission
         self.routes = [
             *(Route(path, _describe_server) for path in ("/v2", "/v2/")),
             Route("/v2/health/live", _live),
@@ -33,8 +33,8 @@ class Routes:
             ]
 
     async def _ready(self, _: Request) -> Response:
-        installed = [name for name, it in self._core.journal.state.models.items() if it.current]
-        ready = all(self._core.serving(name).is_ready for name in installed)
+        installed = [name for name, it in self._stations.records.items() if it.current]
+        ready = all(self._stations.serving(name).is_ready for name in installed)
         return json_reply({"live": True, "ready": ready}, 200 if ready else 503)
 
     async def _model_ready(self, request: Request) -> Response:
@@ -67,11 +67,9 @@ class Routes:
         return Response(reply.body, headers=headers, media_type="application/octet-stream")
 
     def _station(self, request: Request) -> Station:
-        station = self._core.serving(request.path_params["name"])
+        station = self._stations.serving(request.path_params["name"])
         active = station.active
-        installed = (
-            active.installed if active else self._core.journal.state.models[station.name].current
-        )
+        installed = active.installed if active else self._stations.records[station.name].current
         assert installed is not None
         _check_version(request, installed.version)
         return station

@@ -4,6 +4,7 @@ The journal holds the faults that have been told. So one that is mended while th
 as a mistyped model is, still gets its ending.
 """
 
+import threading
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -11,7 +12,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from edgefleet_agent.cameras.feed import Feed
-from edgefleet_agent.core import Core
+from edgefleet_agent.state.events import Events
+from edgefleet_agent.state.journal import Journal
 from edgefleet_common.toml import suggestion
 from edgefleet_ota.telemetry import CAMERA_FAULTS
 
@@ -22,14 +24,16 @@ ORDERS_SECONDS = 30  # A new device has this long to hear which models it is to 
 
 
 class Faults:
-    def __init__(self, core: Core, feeds: Mapping[str, Feed]) -> None:
-        self._core, self._feeds = core, feeds
+    def __init__(
+        self, journal: Journal, events: Events, in_sync: threading.Event, feeds: Mapping[str, Feed]
+    ) -> None:
+        self._journal, self._events, self._in_sync, self._feeds = journal, events, in_sync, feeds
         self._started = time.monotonic()
         self._back_at: dict[str, float] = {}
         self._unsteady: set[str] = set()
 
     def run_once(self) -> None:
-        for name, code in self._core.journal.state.camera_faults:
+        for name, code in self._journal.state.camera_faults:
             if name not in self._feeds:
                 self._end(name, code, f"Camera {name} is no longer in the configuration.")
         for feed in self._feeds.values():
@@ -48,11 +52,9 @@ class Faults:
             self._back_at[name] = now
 
     def _check_model(self, feed: Feed) -> None:
-        name, wanted, models = feed.name, feed.model, self._core.journal.state.models
+        name, wanted, models = feed.name, feed.model, self._journal.state.models
         model = models.get(wanted)
-        has_heard = (
-            self._core.in_touch.is_set() or time.monotonic() - self._started > ORDERS_SECONDS
-        )
+        has_heard = self._in_sync.is_set() or time.monotonic() - self._started > ORDERS_SECONDS
         if model and model.current:
             self._end(name, WITHOUT_MODEL, f"Camera {name} has its model, {wanted}.", wanted)
         elif has_heard and not (model and model.order_unmet):
@@ -62,18 +64,18 @@ class Faults:
             self._begin(name, WITHOUT_MODEL, message, wanted)
 
     def _begin(self, name: str, code: str, message: str, model: str | None = None) -> bool:
-        told = self._core.journal.state.camera_faults
+        told = self._journal.state.camera_faults
         if is_news := (name, code) not in told:
-            self._core.tell(code, message, model, camera=name)
+            self._events.report(code, message, model, camera=name)
             self._record((*told, (name, code)))
         return is_news
 
     def _end(self, name: str, code: str, message: str, model: str | None = None) -> bool:
-        told = self._core.journal.state.camera_faults
+        told = self._journal.state.camera_faults
         if is_news := (name, code) in told:
-            self._core.tell(CAMERA_FAULTS.get(code, code), message, model, camera=name)
+            self._events.report(CAMERA_FAULTS.get(code, code), message, model, camera=name)
             self._record(tuple(it for it in told if it != (name, code)))
         return is_news
 
     def _record(self, faults: tuple[tuple[str, str], ...]) -> None:
-        self._core.journal.change(partial(replace, camera_faults=faults), even_if_unsaved=True)
+        self._journal.change(partial(replace, camera_faults=faults), even_if_unsaved=True)

@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import msgspec
 
 from edgefleet_agent.config import Camera
-from edgefleet_agent.core import Core
 from edgefleet_agent.serving import children, wire
 from edgefleet_agent.serving.call import AbandonedError, Call
 from edgefleet_agent.serving.pool import LOOK_SECONDS
 from edgefleet_agent.serving.station import Reply
+from edgefleet_agent.serving.stations import Stations
 from edgefleet_agent.serving.wire import RawFrame, Refusal, Watch
+from edgefleet_agent.threads import StopFlag
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import retry_delay
 
@@ -31,8 +32,9 @@ class CameraError(EdgefleetError):
 
 
 class Feed:
-    def __init__(self, name: str, camera: Camera, core: Core) -> None:
-        self.name, self._camera, self._core = name, camera, core
+    def __init__(self, name: str, camera: Camera, stations: Stations, stopping: StopFlag) -> None:
+        self.name, self._camera = name, camera
+        self._stations, self._stopping = stations, stopping
         self.subscribers: frozenset[Callable[[bytes], None]] = frozenset()
         self.model = camera.model
         self.flowing_since: float | None = None
@@ -59,8 +61,8 @@ class Feed:
                 self.flowing_since = None
                 self._problem = self._loss = str(error)
             self._failures = 1 if time.monotonic() - start > STEADY_SECONDS else self._failures + 1
-            self._core.stopping.wait(retry_delay(self._failures, 0.25, 15))
-            self._core.check_running()
+            self._stopping.wait(retry_delay(self._failures, 0.25, 15))
+            self._stopping.check()
 
     def _follow(self) -> None:
         link, theirs = wire.pair()
@@ -72,7 +74,7 @@ class Feed:
             while True:
                 due = time.monotonic() + interval
                 self._answer(*self._next_frame(link))
-                self._core.stopping.wait(max(0, due - time.monotonic()))
+                self._stopping.wait(max(0, due - time.monotonic()))
         except (OSError, EOFError) as error:
             raise CameraError("Its decoder crashed.") from error
         finally:
@@ -84,9 +86,9 @@ class Feed:
         options = {key: str(value) for key, value in self._camera.options.items()}
         wire.send(link, Watch(self._camera.source, options))
         deadline = time.monotonic() + SILENCE_SECONDS
-        self._core.check_running()
+        self._stopping.check()
         while not select.select([link], [], [], 0.5)[0]:
-            self._core.check_running()
+            self._stopping.check()
             if time.monotonic() > deadline:
                 raise CameraError(f"It sent nothing for {SILENCE_SECONDS} s.")
         message, data = wire.receive(link)
@@ -104,7 +106,7 @@ class Feed:
             return
         except EdgefleetError as error:
             self._problem = str(error)
-            self._core.stopping.wait(1)
+            self._stopping.wait(1)
             return
         if self._problem:
             log.info("Camera %s gives %dx%d frames.", self.name, frame.width, frame.height)
@@ -115,11 +117,11 @@ class Feed:
 
     def _ask(self, frame: RawFrame, data: memoryview) -> Reply:
         """On another thread, so that a frame on which the model hangs holds up no later one."""
-        station = self._core.serving(self.model)
+        station = self._stations.serving(self.model)
         with station.counting(call := Call(self.name)):
             job = self._threads.submit(station.answer, call, frame, data)
             while not wait([job], LOOK_SECONDS).done:
-                call.is_gone = self._core.stopping.is_set()
+                call.is_gone = self._stopping.is_set()
                 if call.taken and time.monotonic() - call.taken > station.late_seconds:
                     call.is_gone = True
                     raise AbandonedError("Its model is late with a frame.")

@@ -1,4 +1,4 @@
-"""What the device was told about its agent, and what came of it. No I/O."""
+"""What the device was ordered to do about its agent, and what came of it."""
 
 import msgspec
 from msgspec.structs import replace
@@ -8,7 +8,7 @@ from edgefleet_ota.assignment import Order
 from edgefleet_ota.messages import Installed, ModelStatus, Problem
 
 NOT_RECONNECTED = "not_reconnected"
-# Once may be the network. Each switch follows a word from the server, so one outage is one miss.
+# Once may be the network. Each switch follows a reply from the server, so one outage is one miss.
 MISSES_ALLOWED = 1
 
 
@@ -19,7 +19,8 @@ class AgentState(msgspec.Struct, frozen=True, kw_only=True):
     tries: int = 0  # Times that the release's code was started here, for this attempt.
     misses: int = 0  # Trials in which it did not reach the server.
     withdrawn: tuple[str, ...] = ()
-    heard: tuple[str, ...] = ()  # The agents's rollbacks that have been dealt with.
+    # The ids of the launcher's rollbacks that have been reported.
+    reported: tuple[str, ...] = msgspec.field(default=(), name="heard")
 
     def wanted(self, agents: InstalledAgents) -> Installed | None:
         """The release to switch to."""
@@ -35,14 +36,14 @@ def ordered(state: AgentState, order: Order, withdrawn: tuple[str, ...]) -> Agen
     if order.version in withdrawn:
         order = Order(order.attempt)
     if order.attempt != state.order.attempt:
-        state = AgentState(heard=state.heard)
+        state = AgentState(reported=state.reported)
     return replace(state, order=order, withdrawn=withdrawn)
 
 
-def set_back(state: AgentState, rollback: Rollback, agents: InstalledAgents) -> AgentState:
-    state = replace(
-        state, heard=(*(it.id for it in agents.rollbacks if it.id in state.heard), rollback.id)
-    )
+def rolled_back(state: AgentState, rollback: Rollback, agents: InstalledAgents) -> AgentState:
+    """The launcher has left a release. That fails the order, if the order was for that release."""
+    still_listed = (it.id for it in agents.rollbacks if it.id in state.reported)
+    state = replace(state, reported=(*still_listed, rollback.id))
     about_the_order = state.order.version in (None, rollback.version)
     if not about_the_order or rollback.attempt not in (None, state.order.attempt):
         return state
@@ -51,8 +52,13 @@ def set_back(state: AgentState, rollback: Rollback, agents: InstalledAgents) -> 
     return replace(state, failure=state.failure or rollback.problem)
 
 
-def describe(state: AgentState, agents: InstalledAgents, *, proving: bool = False) -> ModelStatus:
-    """A release on trial does not count as serving, because a wave would pass on that."""
+def agent_status(
+    state: AgentState, agents: InstalledAgents, *, proving: bool = False
+) -> ModelStatus:
+    """The agent's own status, in the form of a model's.
+
+    A release on trial does not count as serving, because a wave would pass on that.
+    """
     held = tuple(it.version for it in agents.held[1:] if it.version not in state.withdrawn)
     return ModelStatus(
         phase=("proving" if proving else "fetching") if state.wanted(agents) else "steady",

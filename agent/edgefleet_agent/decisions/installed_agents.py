@@ -1,16 +1,14 @@
-"""Which agent runs, and which it falls back to. While a launcher runs, only that changes it.
+"""Which agent runs, and which it falls back to. While a launcher runs, only it changes this record.
 
-A release on trial is not in it. So after a power cut the old agent starts, and nothing has to be
-undone or held against the release.
+A release on trial is not in the record. So after a power cut the old agent starts, and nothing has
+to be undone or held against the release.
 """
 
 import secrets
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_agent.state.record import Record
 from edgefleet_ota.agent_release import BASE_VERSION, this_platform
 from edgefleet_ota.formats import FORMAT
 from edgefleet_ota.messages import Installed, Problem
@@ -40,14 +38,8 @@ class InstalledAgents(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(dict.fromkeys((self.current, self.previous, BASE)))
 
 
-def agents_record(folder: Path) -> Record[InstalledAgents]:
-    return Record(folder / "roster.json", InstalledAgents)
-
-
 def committed(agents: InstalledAgents, release: Installed, *, rollback: bool) -> InstalledAgents:
-    if not rollback:
-        return replace(agents, current=release, previous=agents.current)
-    return replace(agents, current=release, previous=BASE)
+    return replace(agents, current=release, previous=BASE if rollback else agents.current)
 
 
 def refused(
@@ -63,7 +55,10 @@ def reverted(agents: InstalledAgents, problem: Problem) -> InstalledAgents:
 
 
 def based_on(agents: InstalledAgents, base: str) -> InstalledAgents:
-    """Whoever installs an agent by hand means it to run, and no release was proved over it."""
+    """The record under a base with this fingerprint. A new base drops every release.
+
+    Whoever installs an agent by hand means it to run, and no release was proved over it.
+    """
     if agents.base == base:
         return agents
     if agents.current != BASE:

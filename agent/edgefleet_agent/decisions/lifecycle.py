@@ -1,6 +1,7 @@
-"""Every step of an update, as one table and functions without I/O.
+"""Every step of a model's update: one table of phases, and a function for each change of record.
 
 A restart is an ordinary event. Power cuts are normal here, and say nothing about a model.
+`install` decides which step a new release takes next, and `health` does so for one that serves.
 """
 
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ class Phase(Enum):
 
 class Event(Enum):
     NEEDED = auto()  # By an order, or to repair what is installed.
-    CALLED_OFF = auto()  # By a newer order or a rollback.
+    CANCELLED = auto()  # By a newer order or a rollback.
     FETCHED = auto()
     SHADOWED = auto()
     PROVED = auto()
@@ -34,7 +35,7 @@ class Event(Enum):
 
 TRANSITIONS = {
     **{(phase, Event.NEEDED): Phase.FETCHING for phase in Phase},
-    **{(phase, Event.CALLED_OFF): Phase.STEADY for phase in Phase},
+    **{(phase, Event.CANCELLED): Phase.STEADY for phase in Phase},
     (Phase.STEADY, Event.RESTARTED): Phase.STEADY,
     (Phase.FETCHING, Event.FETCHED): Phase.PROVING,
     (Phase.FETCHING, Event.FAILED): Phase.STEADY,
@@ -55,6 +56,8 @@ TRANSITIONS = {
 
 
 class ModelState(msgspec.Struct, frozen=True, kw_only=True):
+    """One model's record in `state.json`. A `name=` is the key under which a field is stored."""
+
     phase: Phase = Phase.STEADY
     order: Order = Order(attempt=0)
     failure: Problem | None = None  # While it is set, the order is not tried again.
@@ -66,10 +69,12 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
     current: Installed | None = None
     limits: Limits = Limits()  # Those that `current` was installed under.
     untried: bool = False  # `current` has not finished its trial.
-    compromise: str | None = None  # Why `current` is not the order's first choice.
+    # Why `current` is not the order's first choice.
+    fallback_reason: str | None = msgspec.field(default=None, name="compromise")
     fallbacks: tuple[Installed, ...] = ()  # The release before, and the last that passed a trial.
     proven: tuple[str, ...] = ()  # The versions, among those held, that have passed one.
-    siblings: tuple[Choice, ...] = ()  # The artifacts that `current` was chosen from.
+    # The artifacts that `current` was chosen from.
+    choices: tuple[Choice, ...] = msgspec.field(default=(), name="siblings")
     # An order offers `current` again, but prefers another artifact of the same release.
     wants_better_artifact: bool = msgspec.field(default=False, name="seeks_better")
     # Why `current` cannot be loaded again.
@@ -79,6 +84,7 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def held(self) -> tuple[Installed, ...]:
+        """The artifacts that the device keeps, newest first."""
         return (self.current, *self.fallbacks) if self.current else self.fallbacks
 
     @property
@@ -86,6 +92,10 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
         wanted = {choice.manifest for choice in self.order.choices}
         met = self.current is not None and self.current.manifest in wanted
         return bool(wanted) and not met and not self.failure
+
+    @property
+    def is_updating(self) -> bool:
+        return self.phase not in (Phase.STEADY, Phase.TRIAL)
 
 
 def step(model: ModelState, event: Event) -> ModelState:
@@ -95,10 +105,11 @@ def step(model: ModelState, event: Event) -> ModelState:
 
 
 def ordered(model: ModelState, order: Order, withdrawn: tuple[str, ...]) -> ModelState:
+    """An assignment has brought this order, which may be the one already in force."""
     if order.version in withdrawn:
         order = Order(order.attempt)
-    sound = tuple(held for held in model.fallbacks if held.version not in withdrawn)
-    model = replace(model, withdrawn=withdrawn, fallbacks=sound)
+    allowed = tuple(held for held in model.fallbacks if held.version not in withdrawn)
+    model = replace(model, withdrawn=withdrawn, fallbacks=allowed)
     if order == model.order:
         return model
     if order.attempt != model.order.attempt:
@@ -107,18 +118,17 @@ def ordered(model: ModelState, order: Order, withdrawn: tuple[str, ...]) -> Mode
     if model.current and model.current.version == order.version:
         others = [choice.manifest for choice in order.choices[1:]]
         better = model.current.manifest in others and not order.rollback
-        model = replace(
-            model, limits=order.limits, siblings=order.choices, wants_better_artifact=better
-        )
+        model = replace(model, limits=order.limits, choices=order.choices)
+        model = replace(model, wants_better_artifact=better)
     needed = model.order_unmet or model.wants_better_artifact
-    return step(model, Event.NEEDED if needed else Event.CALLED_OFF)
+    return step(model, Event.NEEDED if needed else Event.CANCELLED)
 
 
 def taken_back(model: ModelState, versions: tuple[str, ...]) -> ModelState:
-    """The device will not fall back on these. One that it is ordered to run is exempt."""
+    """The device will not fall back on these versions. One that it is ordered to run is exempt."""
     versions = tuple(it for it in versions if it != model.order.version)
-    sound = tuple(held for held in model.fallbacks if held.version not in versions)
-    return replace(model, taken_back=versions, fallbacks=sound)
+    allowed = tuple(held for held in model.fallbacks if held.version not in versions)
+    return replace(model, taken_back=versions, fallbacks=allowed)
 
 
 def restarted(model: ModelState) -> ModelState:
@@ -126,11 +136,28 @@ def restarted(model: ModelState) -> ModelState:
     return step(replace(model, interruptions=interruptions), Event.RESTARTED)
 
 
+def repair_needed(model: ModelState) -> ModelState:
+    """`current` must be fetched and proved again. An update that is under way goes first."""
+    return model if model.is_updating else step(model, Event.NEEDED)
+
+
+def try_ended(model: ModelState, attempt: int, bytes_received: int) -> ModelState:
+    """One try at an install is over. However it went, another must be able to begin."""
+    if model.order.attempt == attempt:
+        model = replace(model, bytes_received=model.bytes_received + bytes_received)
+    return step(model, Event.NEEDED) if model.phase is Phase.PROVING else model
+
+
+def compared(model: ModelState, agreement: Agreement | None) -> ModelState:
+    return replace(model, agreement=agreement or model.agreement)
+
+
 def shadowing(model: ModelState, new: Installed) -> ModelState:
     return step(replace(model, staged=new, interruptions=0), Event.SHADOWED)
 
 
-def switched(model: ModelState, new: Installed, compromise: str | None) -> ModelState:
+def switched(model: ModelState, new: Installed, fallback_reason: str | None) -> ModelState:
+    """`new` serves from now on. Another version than the one before goes on trial."""
     old = model.current
     if old is None or old.version != new.version:
         unwanted = (*model.withdrawn, *model.taken_back)
@@ -139,32 +166,25 @@ def switched(model: ModelState, new: Installed, compromise: str | None) -> Model
         fallbacks = _worth_keeping([it for it in earlier if it.version != new.version], model)
         untried = not model.order.rollback or new.version not in model.proven
         model = replace(model, fallbacks=fallbacks, limits=model.order.limits, untried=untried)
-        model = replace(model, siblings=model.order.choices)
-    model = replace(
-        model, staged=None, wants_better_artifact=False, repair_failure=None, interruptions=0
-    )
-    return step(replace(model, current=new, compromise=compromise), Event.PROVED)
+        model = replace(model, choices=model.order.choices)
+    model = replace(_now_serving(model, new, fallback_reason), staged=None, interruptions=0)
+    return step(model, Event.PROVED)
 
 
-def _worth_keeping(earlier: Sequence[Installed], model: ModelState) -> tuple[Installed, ...]:
-    """The latest, for a rollback; and the latest that passed a trial, or else the oldest."""
-    safe = [it for it in earlier if it.version in model.proven][:1] or earlier[-1:]
-    return tuple(dict.fromkeys([*earlier[:1], *safe]))
+def switched_back(model: ModelState, to: Installed) -> ModelState:
+    """An ordered rollback to a release that is held, and so needs no proving."""
+    return switched(step(model, Event.FETCHED), to, None)
 
 
 def failed(model: ModelState, problem: Problem) -> ModelState:
+    """An install or a repair is given up."""
     if not model.order_unmet:  # It was a repair.
         model = replace(model, repair_failure=problem, wants_better_artifact=False)
     return step(replace(model, failure=model.failure or problem), Event.FAILED)
 
 
-def condemned(model: ModelState, problem: Problem) -> ModelState:
-    """`current` is at fault, and stays only because there is nothing to go back to."""
-    ordered_it = model.current and model.order.version in (None, model.current.version)
-    return replace(model, failure=model.failure or problem) if ordered_it else model
-
-
 def committed(model: ModelState) -> ModelState:
+    """`current` has passed its trial."""
     assert model.current
     kept = model.fallbacks[:1]
     proven = (model.current.version, *(it.version for it in kept if it.version in model.proven))
@@ -174,33 +194,30 @@ def committed(model: ModelState) -> ModelState:
     return step(replace(model, untried=False, fallbacks=kept, proven=proven), Event.HEALTHY)
 
 
-def reverted(model: ModelState, to: Installed, problem: Problem) -> ModelState:
-    """Back to a fallback. An order for some other release still goes ahead."""
+def rolled_back(model: ModelState, to: Installed, problem: Problem) -> ModelState:
+    """The device itself has gone back to a fallback. An order for a third release goes ahead."""
     left = model.current
     older = model.fallbacks[model.fallbacks.index(to) + 1 :]
-    model = replace(model, current=to, fallbacks=older, untried=to.version not in model.proven)
-    model = replace(
-        model, compromise=None, siblings=(), wants_better_artifact=False, repair_failure=None
-    )
+    model = replace(_now_serving(model, to, None), fallbacks=older, choices=())
     if model.order.version is None or (left and model.order.version == left.version):
         model = replace(model, failure=problem)
     # The limits were set for the release that is going, and could lock its fallback out.
-    model = replace(model, limits=Limits())
-    return step(model, Event.NEEDED if model.order_unmet else Event.CALLED_OFF)
+    model = replace(model, limits=Limits(), untried=to.version not in model.proven)
+    return step(model, Event.NEEDED if model.order_unmet else Event.CANCELLED)
 
 
-def candidates(model: ModelState) -> list[Installed]:
-    """Best first. What needs no network comes first in a rollback, and after a restart."""
-    order, current = model.order, model.current
-    if current is None or model.order_unmet or model.wants_better_artifact:
-        offered = [Installed(order.version or "", it.target, it.manifest) for it in order.choices]
-        return sorted(
-            offered, key=lambda it: (it != model.staged, order.rollback and it not in model.held)
-        )
-    others = (Installed(current.version, it.target, it.manifest) for it in model.siblings)
-    return list(dict.fromkeys([current, *others]))
+def rollback_failed(model: ModelState, problem: Problem) -> ModelState:
+    """`current` is at fault, and stays only because there is nothing to go back to."""
+    ordered_it = model.current and model.order.version in (None, model.current.version)
+    return replace(model, failure=model.failure or problem) if ordered_it else model
 
 
-def returned(model: ModelState, to: Installed) -> ModelState:
-    """An ordered rollback to a release that is held, and so needs no proving."""
-    return switched(step(model, Event.FETCHED), to, None)
+def _now_serving(model: ModelState, new: Installed, fallback_reason: str | None) -> ModelState:
+    model = replace(model, wants_better_artifact=False, repair_failure=None)
+    return replace(model, current=new, fallback_reason=fallback_reason)
+
+
+def _worth_keeping(earlier: Sequence[Installed], model: ModelState) -> tuple[Installed, ...]:
+    """The latest, for a rollback; and the latest that passed a trial, or else the oldest."""
+    safe = [it for it in earlier if it.version in model.proven][:1] or earlier[-1:]
+    return tuple(dict.fromkeys([*earlier[:1], *safe]))

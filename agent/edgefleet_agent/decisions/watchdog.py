@@ -1,14 +1,14 @@
-"""How long a launcher waits for an agent, and how many crashes it allows. No I/O."""
+"""Decides how long a launcher waits for an agent, and how many crashes it allows."""
 
 from dataclasses import dataclass, field
 
 from edgefleet_agent.decisions.agent_orders import NOT_RECONNECTED
-from edgefleet_agent.selfupdate.handover import ALIVE_SECONDS
 from edgefleet_common.units import duration
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Problem
 
 START_SECONDS = 180  # Requests wait for as long, so it is far less than a model may take.
+ALIVE_SECONDS = 30  # An agent says this often that it is alive.
 SILENT_SECONDS = 4 * ALIVE_SECONDS
 # Once may be the out-of-memory killer, or a person.
 TRIAL_CRASHES, LATER_CRASHES = 2, 3
@@ -17,14 +17,14 @@ CRASH_WINDOW_SECONDS = 1200  # Long enough for that many hangs.
 
 @dataclass
 class Watchdog:
-    """Over one run."""
+    """The deadlines of one run of an agent."""
 
     began: float
     trial: Limits | None
     answered_first: float | None = None
     answered_last: float = 0
 
-    def hear(self, now: float) -> None:
+    def feed(self, now: float) -> None:
         self.answered_last = now
         if self.answered_first is None:
             self.answered_first = now
@@ -44,12 +44,12 @@ class Watchdog:
 
 @dataclass
 class Crashes:
-    """Of one release. They are kept in memory, so a power cut is never one of them."""
+    """The recent crashes of one release. They are kept in memory, so a power cut is never one."""
 
     times: list[float] = field(default_factory=list)
 
     def add(self, cause: Problem, now: float, *, on_trial: bool) -> Problem | None:
-        """Why to give the release up, if that was one too many."""
+        """Count a crash. Returns why to give the release up, if that was one too many."""
         if on_trial and cause.code != "crashed":
             return cause
         self.times = [*(it for it in self.times if now - it < CRASH_WINDOW_SECONDS), now]

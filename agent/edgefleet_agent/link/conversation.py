@@ -11,8 +11,8 @@ import msgspec
 
 from edgefleet_agent.device import Device
 from edgefleet_agent.link.reporter import Reporter
+from edgefleet_agent.update.downloader import OFFLINE
 from edgefleet_agent.update.fetcher import UpdateSource
-from edgefleet_agent.update.sources import OFFLINE
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import decode
@@ -41,18 +41,16 @@ class Ending:
 class Conversation:
     def __init__(self, device: Device, reporter: Reporter, url: str, renew_after: float) -> None:
         self._renew_after = renew_after
-        self._device, self._core, self._reporter = device, device.core, reporter
+        self._device, self._reporter = device, reporter
         identity, self._id = device.keystore.identity, device.keystore.identity.device
         self._fleet = device.keystore.trust.fleet
         tls = client_context(self._fleet.authority, (identity.certificate, identity.key))
-        self._connection = Connection(
-            url, self._id, tls, self._on_message, device.core.settings.proxy
-        )
+        self._connection = Connection(url, self._id, tls, self._on_message, device.settings.proxy)
         self._name = secrets.token_hex(4)
-        self._patience = self._core.settings.reply_timeout_seconds
+        self._patience = self._device.settings.reply_timeout_seconds
         self._remote = Remote(
             lambda payload: self._send(Channel.FETCH, payload),
-            lambda: self._connection.lost.is_set() or self._core.stopping.is_set(),
+            lambda: self._connection.lost.is_set() or self._device.stopping.is_set(),
             self._patience,
         )
         self._inbox: queue.Queue[tuple[Channel, bytes]] = queue.Queue(64)
@@ -65,24 +63,24 @@ class Conversation:
 
     def open(self) -> None:
         self._connection.set_will(self._id, Channel.GOODBYE, self._goodbye("lost"))
-        keepalive = int(max(20, 2 * self._core.settings.heartbeat_seconds))
+        keepalive = int(max(20, 2 * self._device.settings.heartbeat_seconds))
         self._connection.open(downlink(self._id), min(keepalive, LONGEST_KEEPALIVE_SECONDS))
 
     def hold(self) -> Ending:
         """Until the connection is lost, the server stays silent, or there is a reason to leave."""
-        self._device.supplier.connect(UpdateSource(self._remote, ask_time))
+        self._device.downloader.set_server(UpdateSource(self._remote, ask_time))
         try:
             while not self._is_over():
-                self._core.wake_link.clear()
+                self._device.wake_link.clear()
                 while not self._inbox.empty():
                     self._hear(*self._inbox.get())
                 self._send_status()
                 self._send_telemetry()
-                self._core.wake_link.wait(min(1, self._patience / 4))
+                self._device.wake_link.wait(min(1, self._patience / 4))
         finally:
-            self._core.in_touch.clear()
-            self._device.supplier.connect(OFFLINE)
-            cause = "stopped" if self._core.stopping.is_set() else "reconnecting"
+            self._device.in_sync.clear()
+            self._device.downloader.set_server(OFFLINE)
+            cause = "stopped" if self._device.stopping.is_set() else "reconnecting"
             self._send(Channel.GOODBYE, self._goodbye(cause))
             self._connection.close()
         return self._ending
@@ -92,7 +90,7 @@ class Conversation:
         moved = (fleet.authority, fleet.endpoints) != (self._fleet.authority, self._fleet.endpoints)
         told = self._ending.renew or self._ending.stand_down
         lost = self._connection.lost.is_set() or self._unanswered > MAX_UNANSWERED
-        return moved or told or lost or self._core.stopping.is_set()
+        return moved or told or lost or self._device.stopping.is_set()
 
     def _on_message(self, _device: str, channel: Channel, payload: bytes) -> None:
         if channel is Channel.CHUNK:
@@ -100,14 +98,14 @@ class Conversation:
         else:
             with suppress(queue.Full):
                 self._inbox.put_nowait((channel, payload))
-            self._core.wake_link.set()
+            self._device.wake_link.set()
 
     def _hear(self, channel: Channel, payload: bytes) -> None:
         try:
             if channel is Channel.DESIRED:
                 self._obey(decode(payload, Desired, "server's message"))
             elif channel is Channel.RECEIPT:
-                self._core.spool.forget_through(decode(payload, Receipt, "receipt").through)
+                self._device.spool.forget_through(decode(payload, Receipt, "receipt").through)
                 self._batch_due, self._batch_tries = 0, 0
         except (EdgefleetError, OSError) as error:
             problem = Problem.of(error)
@@ -115,11 +113,11 @@ class Conversation:
                 self._status_due = min(self._status_due, time.monotonic() + 2 * self._patience)
             if problem != self._reporter.refusal:
                 self._reporter.refusal = problem
-                self._core.tell(problem.code, f"Refused a message. {problem.message}")
+                self._device.events.report(problem.code, f"Refused a message. {problem.message}")
 
     def _obey(self, desired: Desired) -> None:
         self._ending.answered, self._unanswered = True, 0
-        self._status_due = time.monotonic() + self._core.settings.heartbeat_seconds
+        self._status_due = time.monotonic() + self._device.settings.heartbeat_seconds
         self._ending.stand_down |= desired.stand_down == self._reporter.instance
         self._ending.renew |= desired.renew_certificate and time.monotonic() >= self._renew_after
         if desired.send_hello and not self._with_hello:
@@ -131,9 +129,9 @@ class Conversation:
         if desired.assignment is not None:
             self._device.accept(desired.assignment)
         self._reporter.refusal = None
-        if not (desired.send_hello or desired.stand_down or self._core.in_touch.is_set()):
-            self._core.in_touch.set()
-            self._core.wake_installer.set()
+        if not (desired.send_hello or desired.stand_down or self._device.in_sync.is_set()):
+            self._device.in_sync.set()
+            self._device.downloader.wake_installers()
 
     def _send_status(self) -> None:
         now = time.monotonic()
@@ -145,9 +143,9 @@ class Conversation:
             self._send(Channel.STATUS, msgspec.json.encode(status))
 
     def _send_telemetry(self) -> None:
-        ready = self._ending.answered and not self._with_hello and self._core.spool.has_records
+        ready = self._ending.answered and not self._with_hello and self._device.spool.has_records
         if ready and time.monotonic() >= self._batch_due:
-            batch = self._core.spool.oldest(BATCH_BYTES)
+            batch = self._device.spool.oldest(BATCH_BYTES)
             if batch.records:
                 self._send(Channel.TELEMETRY, msgspec.json.encode(batch))
                 self._batch_due = time.monotonic() + self._patience * 2**self._batch_tries

@@ -11,10 +11,8 @@ import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from msgspec.structs import replace
 
-from edgefleet_agent.decisions import lifecycle
-from edgefleet_agent.decisions.lifecycle import Event
+from edgefleet_agent.decisions.device_state import enrolled_again
 from edgefleet_agent.device import make_hello
 from edgefleet_agent.state.identity import (
     Identity,
@@ -26,7 +24,6 @@ from edgefleet_agent.state.identity import (
 from edgefleet_agent.state.journal import state_record
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota import enrolment
-from edgefleet_ota.assignment import Order
 from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, JoinToken, RenewRequest
 from edgefleet_ota.errors import TransferError, UntrustedError
 from edgefleet_ota.formats import NAME_RULE, Name, decode, digest_of
@@ -85,10 +82,7 @@ def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity
         identity, device=credentials.device, certificate=credentials.certificate
     )
     if (earlier := state_record(folder).load()) and earlier.serial != (0, 0):
-        # Its models stay, but another identity has its own sequence.
-        models = {n: replace(it, order=Order(0)) for n, it in earlier.models.items()}
-        resting = {name: lifecycle.step(it, Event.CALLED_OFF) for name, it in models.items()}
-        state_record(folder).save(replace(earlier, serial=(0, 0), models=resting))
+        state_record(folder).save(enrolled_again(earlier))
     trust_record(folder).save(trust)
     identity_record(folder).save(identity)  # Last, because it marks the device as enrolled.
     return identity

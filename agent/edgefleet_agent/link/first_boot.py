@@ -9,9 +9,10 @@ from pathlib import Path
 
 from edgefleet_agent import systemd
 from edgefleet_agent.config import Config, read_secret
+from edgefleet_agent.decisions.device_state import State
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.state.identity import identity_record, is_enrolled
-from edgefleet_agent.state.journal import State, state_record
+from edgefleet_agent.state.journal import state_record
 from edgefleet_common.durable import make_folder
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
@@ -22,7 +23,7 @@ from edgefleet_targets.probe import probe
 log = logging.getLogger(__name__)
 
 
-def enrol_if_need_be(config: Config, stop: threading.Event) -> bool:
+def enrol_if_needed(config: Config, stop: threading.Event) -> bool:
     """Tries until it works, because a board may be switched on long before its network is.
 
     False if the agent was stopped first.

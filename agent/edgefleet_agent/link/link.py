@@ -32,29 +32,31 @@ class Link:
         self.state = "connecting"
 
     def run(self) -> None:
-        core = self._device.core
-        for name in core.journal.state.models:  # Answering comes first.
-            self._device.crew(name).keeper.has_begun.wait(START_SECONDS)
+        device = self._device
+        for name in device.journal.state.models:  # Answering comes first.
+            device.model(name).supervisor.has_run.wait(START_SECONDS)
         self._device.hello()  # Probing takes seconds, which an open connection should not wait for.
-        while not core.stopping.is_set():
+        while not device.stopping.is_set():
             start, ending = time.monotonic(), self._converse()
             stable = ending.answered and time.monotonic() - start > STABLE_SECONDS
             self._failures = 0 if stable else self._failures + 1
             if ending.stand_down:
                 self._say("standing down, because another device uses this identity")
-                core.stopping.wait(STAND_DOWN_SECONDS)
+                device.stopping.wait(STAND_DOWN_SECONDS)
             if ending.renew:  # If only the broker can be reached, stay on it for a while.
                 self._renew_after = time.monotonic() + RENEW_AGAIN_SECONDS
             if (ending.renew or self._is_stranded(ending)) and self._renew():
                 self._failures = 0
             # On a metered link, a handshake every minute would cost megabytes a day.
-            longest = max(60, 2 * core.settings.heartbeat_seconds) if core.settings.metered else 60
-            core.stopping.wait(
-                retry_delay(self._failures, core.settings.reply_timeout_seconds / 8, longest)
+            longest = (
+                max(60, 2 * device.settings.heartbeat_seconds) if device.settings.metered else 60
+            )
+            device.stopping.wait(
+                retry_delay(self._failures, device.settings.reply_timeout_seconds / 8, longest)
             )
 
     def _converse(self) -> Ending:
-        journal = self._device.core.journal
+        journal = self._device.journal
         listed = self._device.keystore.trust.fleet.endpoints.brokers
         last = journal.state.broker  # Behind a firewall, the others would each time out first.
         for url in dict.fromkeys(filter(None, (last if last in listed else None, *listed, last))):
@@ -82,19 +84,19 @@ class Link:
 
     def _renew(self) -> bool:
         """True if it changed anything, so that connecting is worth another try at once."""
-        if (core := self._device.core).stopping.is_set():
+        if (device := self._device).stopping.is_set():
             return False
         keystore = self._device.keystore
         before = keystore.identity, keystore.trust.root
         try:
-            renew(keystore, core.settings.proxy)
+            renew(keystore, device.settings.proxy)
             self._ask_after = (
-                time.monotonic() + PATIENCES_BETWEEN * core.settings.reply_timeout_seconds
+                time.monotonic() + PATIENCES_BETWEEN * device.settings.reply_timeout_seconds
             )
         except (EdgefleetError, OSError) as error:
             log.debug("Could not renew the certificate: %s", error)
         if keystore.identity != before[0]:
-            core.tell("certificate_renewed", "The device has a new certificate.")
+            device.events.report("certificate_renewed", "The device has a new certificate.")
         return before != (keystore.identity, keystore.trust.root)
 
     def _say(self, state: str) -> None:

@@ -6,7 +6,6 @@ import time
 
 from edgefleet_agent.device import Device
 from edgefleet_ota.field_report import MAX_REPORT_BYTES, FieldReport, sign_report
-from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import Problem, Status
 
 
@@ -19,15 +18,12 @@ class Reporter:
 
     def status(self, connection: str, *, with_hello: bool, live: bool = True) -> Status:
         device, hello = self._device, self._device.hello()
-        with device.core.journal.lock:
-            serial, models = device.core.journal.state.serial, device.statuses(live=live)
-            if own := device.updater.status():
-                models[AGENT] = own
+        serial, models = device.snapshot(live=live)
         return Status(
             instance=self.instance,
             connection=connection,
             counter=next(self._counter),
-            heartbeat_seconds=device.core.settings.heartbeat_seconds,
+            heartbeat_seconds=device.settings.heartbeat_seconds,
             serial=serial,
             root=device.keystore.trust.root_id,
             hello_digest=hello.digest,
@@ -38,9 +34,9 @@ class Reporter:
 
     def field_report(self, *, live: bool) -> tuple[bytes, int]:
         """The signed file, and how many records it holds. They stay until a receipt comes back."""
-        core, identity = self._device.core, self._device.keystore.identity
-        core.spool_metrics()
-        batch = core.spool.oldest(MAX_REPORT_BYTES // 2)
+        device, identity = self._device, self._device.keystore.identity
+        device.monitor.spool_metrics()
+        batch = device.spool.oldest(MAX_REPORT_BYTES // 2)
         report = FieldReport(
             self.status("file", with_hello=True, live=live), batch, int(time.time())
         )

@@ -3,9 +3,18 @@
 import itertools
 import statistics
 import time
+from functools import partial
 
-from edgefleet_agent.core import Core
+from msgspec.structs import replace
+
+from edgefleet_agent.serving.station import Station
+from edgefleet_agent.serving.stations import Stations
 from edgefleet_agent.serving.wire import Answer, File
+from edgefleet_agent.state.events import Events
+from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.state.slots import Slots
+from edgefleet_agent.threads import Check, StopFlag
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.telemetry import Benchmark
 
 WARM_UP_RUNS = 3
@@ -13,23 +22,53 @@ FEWEST_RUNS, MOST_RUNS = 10, 200
 SECONDS = 3
 
 
-def measure(core: Core, name: str) -> Benchmark:
+class Benchmarks:
+    def __init__(
+        self, journal: Journal, stations: Stations, slots: Slots, events: Events, stopping: StopFlag
+    ) -> None:
+        self._journal, self._stations, self._slots = journal, stations, slots
+        self._events, self._stopping = events, stopping
+
+    def run_if_asked(self) -> None:
+        """Measure every model once, if the server has asked since the last time."""
+        state = self._journal.state
+        if state.benchmark_asked != state.benchmark_done:
+            try:
+                self.measure_all()
+            except EdgefleetError as error:
+                self._stopping.check()
+                self._events.report("benchmark_failed", f"The benchmark failed. {error}")
+            done = partial(replace, benchmark_done=state.benchmark_asked)
+            self._journal.change(done, even_if_unsaved=True)
+
+    def measure_all(self) -> list[Benchmark]:
+        """Measure every installed model. The results also go to the server."""
+        results = [
+            measure(self._stations.get(name), self._slots, self._stopping.check)
+            for name, model in self._stations.records.items()
+            if model.current
+        ]
+        for result in results:
+            self._events.send(result)
+        return results
+
+
+def measure(station: Station, slots: Slots, check: Check) -> Benchmark:
     """On its known answers. Live requests take their turns in between, and nothing is tallied."""
-    station = core.station(name)
     running = station.await_worker()
-    artifact = core.slots.artifact(name, running.installed)
+    artifact = slots.artifact(station.name, running.installed)
     cases = artifact.manifest.known_answers.cases
     samples = itertools.cycle([(artifact.release / case.file).read_bytes() for case in cases])
     answers: list[Answer] = []
     deadline = time.monotonic() + SECONDS
     while len(answers) < WARM_UP_RUNS + (MOST_RUNS if time.monotonic() < deadline else FEWEST_RUNS):
-        core.check_running()
+        check()
         answers.append(station.ask_aside(running, File(), next(samples))[0])
         time.sleep(0.001)  # Or this thread would win the worker every time.
     timed = answers[WARM_UP_RUNS:]
     times, execution = [it.model_ms for it in timed], running.worker.loaded.execution
     return Benchmark(
-        model=name,
+        model=station.name,
         version=running.installed.version,
         target=running.installed.target,
         runtime=execution.runtime,
@@ -41,13 +80,3 @@ def measure(core: Core, name: str) -> Benchmark:
         per_second=round(1000 / statistics.fmean(it.prepare_ms + it.model_ms for it in timed), 1),
         memory_bytes=running.worker.memory_bytes(),
     )
-
-
-def measure_all(core: Core) -> list[Benchmark]:
-    """The results also go to the server."""
-    models = core.journal.state.models
-    results = [measure(core, name) for name, model in models.items() if model.current]
-    for result in results:
-        core.spool.add(result)
-    core.wake_link.set()
-    return results

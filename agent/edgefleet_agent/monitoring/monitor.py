@@ -5,16 +5,16 @@ import shutil
 import statistics
 import time
 from contextlib import suppress
-from functools import partial
+from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
 from edgefleet_agent import heap
-from edgefleet_agent.core import Core
-from edgefleet_agent.device import Device
-from edgefleet_agent.monitoring.benchmark import measure_all
-from edgefleet_common.errors import EdgefleetError
+from edgefleet_agent.monitoring.benchmark import Benchmarks
+from edgefleet_agent.monitoring.feedback import Labels
+from edgefleet_agent.serving.stations import Stations
+from edgefleet_agent.settings import Settings
+from edgefleet_agent.state.spool import Spool
 from edgefleet_ota.telemetry import Vitals
 from edgefleet_targets.sensors import Readings, Sensors
 
@@ -23,32 +23,46 @@ VITALS_EVERY_HEARTBEATS = 2
 
 
 class Monitor:
-    def __init__(self, device: Device) -> None:
-        self._core = device.core
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        stations: Stations,
+        labels: Labels,
+        spool: Spool,
+        benchmarks: Benchmarks,
+    ) -> None:
+        self._folder, self._settings, self._stations = folder, settings, stations
+        self._labels, self._spool, self._benchmarks = labels, spool, benchmarks
+        self.period = min(SAMPLE_SECONDS, settings.heartbeat_seconds)
+        self.vitals: Vitals | None = None
         self._sensors: Sensors | None = None
         self._watts: list[float] = []
         self._metrics_at = self._vitals_at = time.monotonic()
         self._cpu_seconds = _cpu_seconds()
         self._requests = 0
 
-    @staticmethod
-    def period(core: Core) -> float:
-        return min(SAMPLE_SECONDS, core.settings.heartbeat_seconds)
+    def spool_metrics(self) -> None:
+        for station in self._stations.all.values():
+            for metrics in station.take_metrics(summaries=self._settings.summaries):
+                self._spool.add(metrics)
+        for feedback in self._labels.take():
+            self._spool.add(feedback)
 
     def run_once(self) -> None:
-        core, now = self._core, time.monotonic()
-        sensors = self._sensors = self._sensors or Sensors(core.settings.sensor_root)
-        heartbeat = core.settings.heartbeat_seconds
+        now = time.monotonic()
+        sensors = self._sensors = self._sensors or Sensors(self._settings.sensor_root)
+        heartbeat = self._settings.heartbeat_seconds
         vitals_due = now - self._vitals_at >= VITALS_EVERY_HEARTBEATS * heartbeat
         readings = sensors.read() if vitals_due or sensors.measure_power else Readings()
         self._watts += [] if readings.watts is None else [readings.watts]
         if now - self._metrics_at >= heartbeat:
             self._metrics_at = now
-            core.spool_metrics()
+            self.spool_metrics()
         if vitals_due:
-            core.vitals = self._vitals(readings, now)
-            core.spool.add(core.vitals)
-        self._benchmark_if_asked()
+            self.vitals = self._vitals(readings, now)
+            self._spool.add(self.vitals)
+        self._benchmarks.run_if_asked()
         heap.trim()
 
     def _vitals(self, readings: Readings, now: float) -> Vitals:
@@ -57,7 +71,7 @@ class Monitor:
             _cpu_seconds(),
             psutil.virtual_memory(),
         )
-        requests = sum(it.runs for s in self._core.stations.values() for it in s.totals().values())
+        requests = sum(it.runs for s in self._stations.all.values() for it in s.totals().values())
         watts = statistics.fmean(self._watts) if self._watts else None
         answered = max(0, requests - self._requests)
         vitals = Vitals(
@@ -66,7 +80,7 @@ class Monitor:
             agent_cores=round(max(0, cpu_seconds - self._cpu_seconds) / seconds, 3),
             memory_bytes=memory.total,
             memory_free_bytes=memory.available,
-            disk_free_bytes=shutil.disk_usage(self._core.folder).free,
+            disk_free_bytes=shutil.disk_usage(self._folder).free,
             celsius=readings.celsius,
             gpu=readings.gpu,
             watts=None if watts is None else round(watts, 3),
@@ -77,16 +91,6 @@ class Monitor:
         self._vitals_at, self._cpu_seconds, self._requests = now, cpu_seconds, requests
         self._watts = []
         return vitals
-
-    def _benchmark_if_asked(self) -> None:
-        journal = self._core.journal
-        if (asked := journal.state.benchmark_asked) != journal.state.benchmark_done:
-            try:
-                measure_all(self._core)
-            except EdgefleetError as error:
-                self._core.check_running()
-                self._core.tell("benchmark_failed", f"The benchmark failed. {error}")
-            journal.change(partial(replace, benchmark_done=asked), even_if_unsaved=True)
 
 
 def _cpu_seconds() -> float:

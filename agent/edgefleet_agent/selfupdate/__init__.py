@@ -4,5 +4,6 @@
     `----------------- the old agent ---------------'    the new, under the launcher
 
 The launcher belongs to the base, the agent that was installed by hand, and no release replaces it.
-So `agents`, `seat` and the rehearsal's two documents pass between versions of any age.
+So the documents of `handover`, `rehearsal` and `decisions.installed_agents` pass between versions
+of any age.
 """

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from edgefleet_agent.decisions.installed_agents import InstalledAgents
-from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES, LaunchOptions, Word
+from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES, LaunchOptions, Message
 
 STOP_SECONDS = 45
 PR_SET_PDEATHSIG = 1
@@ -35,24 +35,24 @@ class AgentProcess:
                 preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
             )
 
-    def hear(self, seconds: float) -> Word | None:
-        """None after a silence, or for a word that a later version has added."""
+    def receive(self, seconds: float) -> Message | None:
+        """The next message. None after a silence, or for one that a later version has added."""
         if select.select(self._open, [], [], seconds)[0]:
             with suppress(ConnectionError, msgspec.MsgspecError):
                 if data := self._link.recv(MAX_MESSAGE_BYTES):
-                    word: Word = msgspec.json.decode(data, type=Word)
-                    return word
+                    message: Message = msgspec.json.decode(data, type=Message)
+                    return message
                 self._open = []
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(seconds)
         return None
 
-    def tell(self, agents: InstalledAgents) -> None:
+    def send(self, agents: InstalledAgents) -> None:
         with suppress(ConnectionError):
             self._link.send(msgspec.json.encode(agents))
 
     def death(self) -> str | None:
-        """How it died, once all that it said has been heard."""
+        """How it died, once all its messages have been received."""
         status = self._process.poll()
         if status is None or (self._open and select.select(self._open, [], [], 0)[0]):
             return None
@@ -62,7 +62,7 @@ class AgentProcess:
         self._process.kill()
 
     def close(self) -> None:
-        """It may finish the requests in hand."""
+        """Stop the agent, giving it time to finish the requests in hand."""
         self._link.close()
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):

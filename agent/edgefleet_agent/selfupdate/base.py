@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from edgefleet_agent.config import Config
-from edgefleet_agent.decisions.installed_agents import InstalledAgents, agents_record, based_on
+from edgefleet_agent.decisions.installed_agents import InstalledAgents, based_on
 from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.handover import Base, LaunchOptions
 from edgefleet_agent.state.identity import NotEnrolledError
@@ -13,25 +13,25 @@ from edgefleet_common.lock import owning
 
 
 def recover(folder: Path) -> None:
-    """From a power cut during an agent's trial."""
-    if (folder / records.BEFORE).is_dir():
+    """Recover from a power cut during an agent's trial."""
+    if (folder / records.BACKUP).is_dir():
         with owning(folder, "agent"), suppress(OSError):
             records.end_trial(folder)
 
 
-def claim(config: Config, stack: ExitStack) -> LaunchOptions:
-    """The folder and the sockets, which stay ours until `stack` closes."""
+def acquire(config: Config, stack: ExitStack) -> LaunchOptions:
+    """Lock the folder and open the sockets, until `stack` closes."""
     if not (folder := config.folder).is_dir():
         raise NotEnrolledError(folder)
     lock = stack.enter_context(owning(folder, "agent"))
     listeners = [stack.enter_context(listen(config.host, config.port))]
     if config.socket:
         listeners.append(stack.enter_context(listen_on_path(Path(config.socket))))
-    base, saved = Base.here(), agents_record(folder).load(repair=True)
+    base, saved = Base.here(), records.agents_record(folder).load(repair=True)
     agents = based_on(saved or InstalledAgents(), base.fingerprint)
     if saved and agents != saved:
         with suppress(OSError):
-            agents_record(folder).save(agents)
+            records.agents_record(folder).save(agents)
     descriptors = tuple(it.fileno() for it in listeners)
     return LaunchOptions(
         config=config.anchored(), base=base, agents=agents, lock=lock, listeners=descriptors

@@ -41,6 +41,8 @@ _LIST_VERSIONS = (
 
 
 class _Seal(msgspec.Struct, frozen=True):
+    """The checksums of a finished environment."""
+
     digests: dict[str, str]
     entry_points: dict[str, str] = {}
     format: int = FORMAT
@@ -76,7 +78,7 @@ class Environment:
             return False
 
     def build(self, files: Sequence[Path]) -> None:
-        """The seal comes last, so one that was cut short is never taken for whole."""
+        """Build it from wheels. The seal is written last, so an unfinished build has none."""
         shutil.rmtree(self._folder, ignore_errors=True)
         wheels = [read_wheel(path) for path in files]
         _check_fit(wheels, shutil.disk_usage(self._folder.parent).free)

@@ -22,18 +22,19 @@ from edgefleet_ota.formats import FORMAT, decode
 from edgefleet_ota.messages import Installed, Problem
 
 VARIABLE = "EDGEFLEET_LAUNCH"
-ALIVE_SECONDS = 30
 MAX_MESSAGE_BYTES = 64 * 1024
 
 
 class Base(msgspec.Struct, frozen=True):
+    """The agent that was installed by hand."""
+
     python: str
     sites: tuple[str, ...]  # Where its packages are.
     fingerprint: str
 
     @classmethod
     def here(cls) -> "Base":
-        """Only the base itself may ask."""
+        """Describe the running Python. Only the base itself may call this."""
         own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
         sites = tuple(it for it in sys.path if it in (*own, *site.getsitepackages()))
         fingerprint = f"{version('edgefleet')} {sys.implementation.cache_tag} {ENTRY_POINTS}"
@@ -45,7 +46,7 @@ class Alive(msgspec.Struct, frozen=True, tag="alive"):
 
 
 class Switch(msgspec.Struct, frozen=True, tag="switch"):
-    """Stop me, and put this release on trial."""
+    """Asks the launcher to stop this agent, and put a release on trial."""
 
     release: Installed
     order: Order
@@ -53,19 +54,21 @@ class Switch(msgspec.Struct, frozen=True, tag="switch"):
 
 
 class Proven(msgspec.Struct, frozen=True, tag="proven"):
-    """I have passed my trial. The launcher answers with the new agents."""
+    """Says that the agent has passed its trial. The launcher answers with the installed agents."""
 
 
 class Leave(msgspec.Struct, frozen=True, tag="leave"):
-    """Stop me, and go back. Without a problem, a trial was only called off."""
+    """Asks the launcher to go back. Without a problem, a trial was only cancelled."""
 
     problem: Problem | None
 
 
-Word = Alive | Switch | Proven | Leave
+Message = Alive | Switch | Proven | Leave
 
 
 class LaunchOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What an agent or a launcher is started with."""
+
     format: int = FORMAT
     config: Config  # As the base read it, so that a later edit is not blamed on a release.
     base: Base
@@ -90,31 +93,33 @@ def inherited_options() -> LaunchOptions | None:
 
 
 class LauncherLink:
-    """The agent's end."""
+    """The agent's end of its connection to the launcher. The base has none until it switches."""
 
     def __init__(self, options: LaunchOptions, stop: threading.Event) -> None:
         self.options, self.agents, self.trial = options, options.agents, options.trial
-        self.parting: Switch | Leave | None = None
+        self.exit_request: Switch | Leave | None = None
         self._stop = stop
         self._link = None if options.link is None else socket.socket(fileno=os.dup(options.link))
 
-    def say(self, word: Word) -> None:
+    def send(self, message: Message) -> None:
         if self._link:
             with suppress(ConnectionError):  # The launcher is already stopping us.
-                self._link.send(msgspec.json.encode(word))
+                self._link.send(msgspec.json.encode(message))
 
-    def part(self, word: Switch | Leave) -> None:
-        self.parting = word
-        self.say(word)
+    def request_exit(self, request: Switch | Leave) -> None:
+        self.exit_request = request
+        self.send(request)
         if not self._link:
             self._stop.set()
 
-    def claim_proven(self) -> InstalledAgents | None:
-        """None if the launcher disagrees. It is then stopping us."""
+    def commit_trial(self) -> bool:
+        """Ask the launcher to keep this agent. False if it refuses, and is then stopping us."""
         assert self._link
-        self.say(Proven())
+        self.send(Proven())
         with suppress(ConnectionError):
             if data := self._link.recv(MAX_MESSAGE_BYTES):
-                return decode(data, InstalledAgents, "roster")
-        self.parting = Leave(None)
-        return None
+                self.agents = decode(data, InstalledAgents, "launcher's answer")
+                self.trial = None  # Last, so no status shows the trial over and the old agent.
+                return True
+        self.exit_request = Leave(None)
+        return False

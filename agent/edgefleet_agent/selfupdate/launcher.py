@@ -20,7 +20,6 @@ from edgefleet_agent import logs, systemd
 from edgefleet_agent.decisions.installed_agents import (
     BASE,
     InstalledAgents,
-    agents_record,
     committed,
     refused,
     reverted,
@@ -91,25 +90,25 @@ class Launcher:
             self._stop.wait(2)
             return None
         with closing(child):
-            return self._attend(child)
+            return self._watch(child)
 
-    def _attend(self, child: AgentProcess) -> Switch | Leave | Problem | None:
+    def _watch(self, child: AgentProcess) -> Switch | Leave | Problem | None:
         watchdog = Watchdog(time.monotonic(), self._trial.order.limits if self._trial else None)
         while not self._stop.is_set():
-            self._say_ready(watchdog)
+            self._notify_ready(watchdog)
             systemd.notify("WATCHDOG=1")
             self._save()
-            match child.hear(TICK_SECONDS):
-                case Switch() | Leave() as parting:
-                    return parting
+            match child.receive(TICK_SECONDS):
+                case Switch() | Leave() as request:
+                    return request
                 case Alive():
-                    watchdog.hear(time.monotonic())
+                    watchdog.feed(time.monotonic())
                 case Proven() if self._trial:
                     if problem := records.why_unreadable(self._folder):
                         return Leave(problem)
                     self._commit(self._trial)
                     watchdog.trial = None
-                    child.tell(self._agents)
+                    child.send(self._agents)
                 case None if death := child.death():
                     return Problem("crashed", f"It {death}.")
                 case None if problem := watchdog.overdue(time.monotonic()):
@@ -119,14 +118,14 @@ class Launcher:
         systemd.notify("STOPPING=1")
         return None
 
-    def _say_ready(self, watchdog: Watchdog) -> None:
-        """Once an agent answers, or before systemd would stop the launcher that waits for it."""
+    def _notify_ready(self, watchdog: Watchdog) -> None:
+        """Tell systemd once an agent answers, or before systemd would give up waiting."""
         if self._ready_by and (watchdog.answered_first or time.monotonic() > self._ready_by):
             self._ready_by = None
             systemd.notify("READY=1")
 
     def _commit(self, trial: Switch) -> None:
-        self._settle(committed(self._agents, trial.release, rollback=trial.order.rollback))
+        self._end_run(committed(self._agents, trial.release, rollback=trial.order.rollback))
 
     def _go_back(self, problem: Problem | None) -> None:
         agents, trial = self._agents, self._trial
@@ -136,19 +135,19 @@ class Launcher:
             sys.exit(f"Error: The agent cannot run, and there is no earlier one. {problem.message}")
         elif problem:
             agents = reverted(agents, problem)
-        self._settle(agents)
+        self._end_run(agents)
 
-    def _settle(self, agents: InstalledAgents) -> None:
+    def _end_run(self, agents: InstalledAgents) -> None:
         self._agents, self._trial, self._crashes = agents, None, Crashes()
         self._save()
         with suppress(OSError):
             records.end_trial(self._folder)
 
     def _save(self) -> None:
-        """Leaving a bad agent cannot wait for a full disk, so a refused write is only repeated."""
+        """Save, or try again later. Leaving a bad agent cannot wait for a full disk."""
         if self._saved != self._agents:
             with suppress(OSError):
-                agents_record(self._folder).save(self._agents)
+                records.agents_record(self._folder).save(self._agents)
                 self._saved = self._agents
 
 

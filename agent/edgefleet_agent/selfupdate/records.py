@@ -1,4 +1,4 @@
-"""Keeps the device's records readable by the agent that a trial may end in."""
+"""Keeps the device's records readable by whichever agent runs after a trial."""
 
 import logging
 import shutil
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from edgefleet_agent.decisions.installed_agents import InstalledAgents
 from edgefleet_agent.state.identity import identity_record, trust_record
 from edgefleet_agent.state.journal import state_record
 from edgefleet_agent.state.record import Record
@@ -14,12 +15,16 @@ from edgefleet_ota.messages import MAX_TEXT, Problem
 
 log = logging.getLogger(__name__)
 
-BEFORE = "before-trial"
+BACKUP = "before-trial"
 _RECORDS: tuple[Callable[[Path], Record[Any]], ...] = (state_record, identity_record, trust_record)
 
 
+def agents_record(folder: Path) -> Record[InstalledAgents]:
+    return Record(folder / "roster.json", InstalledAgents)
+
+
 def copy(folder: Path, to: Path) -> None:
-    """By reading and writing them, so the copies are as this version would have them."""
+    """Copy the records by reading and writing them, so the copies are in this version's form."""
     for record in _RECORDS:
         if (value := record(folder).load()) is not None:
             record(to).save(value)
@@ -35,13 +40,13 @@ def why_unreadable(folder: Path) -> Problem | None:
     return None
 
 
-def keep(folder: Path) -> None:
-    copy(folder, folder / BEFORE)
+def back_up(folder: Path) -> None:
+    copy(folder, folder / BACKUP)
 
 
 def end_trial(folder: Path) -> None:
-    """Put back any record that it made unreadable. The server repeats any order that is lost."""
-    if not (before := folder / BEFORE).is_dir():
+    """Restore any record that the trial made unreadable. The server repeats any lost order."""
+    if not (before := folder / BACKUP).is_dir():
         return
     for record in _RECORDS:
         try:

@@ -1,4 +1,4 @@
-"""Tries a release on a copy of the device's records, while the old agent still serves."""
+"""Tries a release of the agent on a copy of the device's records, while the old agent serves."""
 
 import select
 import shutil
@@ -6,25 +6,26 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import psutil
 
-from edgefleet_agent.core import Core
 from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.environment import Environment
 from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES
 from edgefleet_agent.serving import children
+from edgefleet_agent.serving.stations import Stations
 from edgefleet_agent.serving.worker import Running
-from edgefleet_agent.update.prover import WORKER_BYTES, UnfitError
+from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.state.slots import Slots
+from edgefleet_agent.threads import Check
+from edgefleet_agent.update.prover import ACCELERATOR_SECONDS, WORKER_BYTES, Prover, UnfitError
 from edgefleet_common.units import duration
+from edgefleet_ota.errors import RejectedError, TamperedError
 from edgefleet_ota.formats import FORMAT, decode
-from edgefleet_ota.messages import Problem
-
-STAGE = "rehearsal"
+from edgefleet_ota.messages import MAX_TEXT, Problem
 
 
 class RehearsalPlan(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,79 +38,82 @@ class RehearsalPlan(msgspec.Struct, frozen=True, kw_only=True):
 
 class RehearsalResult(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    home: str  # Of the code that ran.
+    code_path: str = msgspec.field(name="home")  # A file of the agent that really ran.
     problem: Problem | None = None
 
 
-def sound_models(core: Core) -> dict[str, Running]:
-    """Those that answer as they should. What is wrong with another is no release's fault."""
-    return {
-        name: running
-        for name, model in core.journal.state.models.items()
-        if (running := core.station(name).active)
-        and running.installed == model.current
-        and not running.worker.death()
-        and core.slots.is_whole(name, running.installed)
-    }
+class Rehearsal:
+    """The old agent's side of a rehearsal. `rehearsal_main` is the new agent's."""
 
+    def __init__(
+        self, folder: Path, journal: Journal, stations: Stations, slots: Slots, threads: int
+    ) -> None:
+        self._folder, self._copy = folder, folder / "rehearsal"
+        self._journal, self._stations, self._slots = journal, stations, slots
+        self._threads = threads
 
-def rehearse(core: Core, release: Environment, seconds: float, check: Callable[[], None]) -> None:
-    """Raises UnfitError if the release fails. `check` raises to call it off."""
-    try:
-        _rehearse_once(core, release, seconds, check)
-    except UnfitError as error:
-        if error.code != "crashed":  # Once may be the out-of-memory killer, or a person.
-            raise
-        _rehearse_once(core, release, seconds, check)
+    def working_models(self) -> dict[str, Running]:
+        """The models that answer as they should. A fault of any other is not the new agent's."""
+        return {
+            name: running
+            for name, model in self._stations.records.items()
+            if (running := self._stations.get(name).active)
+            and running.installed == model.current
+            and not running.worker.death()
+            and self._slots.is_whole(name, running.installed)
+        }
 
+    def run(self, release: Environment, seconds: float, check: Check) -> None:
+        """Rehearse a release. Raises UnfitError if it fails."""
+        try:
+            self._run_once(release, seconds, check)
+        except UnfitError as error:
+            if error.code != "crashed":  # Once may be the out-of-memory killer, or a person.
+                raise
+            self._run_once(release, seconds, check)
 
-def clear_stage(core: Core) -> None:
-    shutil.rmtree(core.folder / STAGE, ignore_errors=True)
+    def delete_folder(self) -> None:
+        shutil.rmtree(self._copy, ignore_errors=True)
 
-
-def _rehearse_once(
-    core: Core, release: Environment, seconds: float, check: Callable[[], None]
-) -> None:
-    models, stage = sound_models(core), core.folder / STAGE
-    needed = WORKER_BYTES + max((it.worker.memory_bytes() for it in models.values()), default=0)
-    if needed > (free := psutil.virtual_memory().available):
-        message = (
-            f"Trying it needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is free."
+    def _run_once(self, release: Environment, seconds: float, check: Check) -> None:
+        workers = {name: it.worker for name, it in self.working_models().items()}
+        needed = WORKER_BYTES + max((it.memory_bytes() for it in workers.values()), default=0)
+        if needed > (free := psutil.virtual_memory().available):
+            message = (
+                f"Trying it needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is free."
+            )
+            raise UnfitError(Problem("too_much_memory", message))
+        processors = {name: it.loaded.execution.processor for name, it in workers.items()}
+        plan = RehearsalPlan(
+            folder=str(self._copy), threads=self._threads, seconds=seconds, processors=processors
         )
-        raise UnfitError(Problem("too_much_memory", message))
-    processors = {name: it.worker.loaded.execution.processor for name, it in models.items()}
-    script = RehearsalPlan(
-        folder=str(stage), threads=core.settings.threads, seconds=seconds, processors=processors
-    )
-    clear_stage(core)
-    try:
-        with core.journal.lock:
-            records.copy(core.folder, stage)
-        (stage / "models").symlink_to(core.folder / "models")
-        review = _perform(release, script, check)
-        if problem := review.problem or records.why_unreadable(stage):
-            raise UnfitError(problem)
-    finally:
-        clear_stage(core)
-    if not Path(review.home).resolve().is_relative_to(Path(release.python).parents[1].resolve()):
-        message = f"The agent in {review.home[-300:]} ran in its place. Is PYTHONPATH set?"
-        raise UnfitError(Problem("shadowed", message))
+        self.delete_folder()
+        try:
+            self._journal.atomically(lambda: records.copy(self._folder, self._copy))
+            (self._copy / "models").symlink_to(self._folder / "models")
+            result = _run_new_agent(release, plan, check)
+            if problem := result.problem or records.why_unreadable(self._copy):
+                raise UnfitError(problem)
+        finally:
+            self.delete_folder()
+        environment = Path(release.python).parents[1].resolve()
+        if not Path(result.code_path).resolve().is_relative_to(environment):
+            message = f"The agent in {result.code_path[-300:]} ran in its place. Is PYTHONPATH set?"
+            raise UnfitError(Problem("shadowed", message))
 
 
-def _perform(
-    release: Environment, script: RehearsalPlan, check: Callable[[], None]
-) -> RehearsalResult:
-    deadline = time.monotonic() + script.seconds
+def _run_new_agent(release: Environment, plan: RehearsalPlan, check: Check) -> RehearsalResult:
+    deadline = time.monotonic() + plan.seconds
     link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with link, theirs, tempfile.TemporaryFile(dir=script.folder) as errors:
-        link.send(msgspec.json.encode(script))
+    with link, theirs, tempfile.TemporaryFile(dir=plan.folder) as errors:
+        link.send(msgspec.json.encode(plan))
         with children.spawn(release.module("rehearse"), theirs, release.python, errors) as process:
             theirs.close()
             try:
                 while not select.select([link], [], [], 0.1)[0]:
                     check()
                     if time.monotonic() > deadline:
-                        late = f"It did not pass its checks within {duration(script.seconds)}."
+                        late = f"It did not pass its checks within {duration(plan.seconds)}."
                         raise UnfitError(Problem("hung", late))
                 with suppress(ConnectionError):
                     if data := link.recv(MAX_MESSAGE_BYTES):
@@ -119,7 +123,27 @@ def _perform(
             finally:
                 process.kill()
         errors.seek(max(0, errors.seek(0, 2) - 400))
-        last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
     if process.returncode < 0:
         raise UnfitError(Problem("crashed", f"It died of signal {-process.returncode}."))
-    raise UnfitError(Problem("does_not_start", f"It does not start. {last_words}".strip()))
+    raise UnfitError(Problem("does_not_start", f"It does not start. {last_line}".strip()))
+
+
+def prove_model(
+    prover: Prover, name: str, check: Check, accelerator_seconds: float = ACCELERATOR_SECONDS
+) -> Running:
+    """Load a model, check its known answers, and let it serve.
+
+    A new agent does this in its rehearsal, and again before it takes requests. Unlike a model's
+    supervisor, it falls back to nothing and records nothing, because a failure is the agent's.
+    """
+    model = prover.stations.records.get(name)
+    if model is None or model.current is None:
+        raise UnfitError(Problem("unreadable_state", f"It finds no record of {name}."))
+    try:
+        running, _ = prover.reload(name, model.current, check, accelerator_seconds)
+    except (RejectedError, TamperedError) as error:
+        message = f"With this agent, {name}:{model.current.version} fails. {error}"
+        raise UnfitError(Problem(error.code, message[:MAX_TEXT])) from error
+    prover.stations.get(name).place(running)
+    return running

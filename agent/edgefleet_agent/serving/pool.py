@@ -1,8 +1,8 @@
 """One model's workers, and whose turn it is with each.
 
 A worker takes one request at a time, in order of arrival. When it is late with one, those behind
-go to the standby, or to a new worker that the keeper loads. A worker that is no longer wanted is
-only retired here, and finishes its request. So no change of workers waits for a request.
+go to the standby, or to a new worker that the supervisor loads. A worker that is no longer wanted
+is only retired here, and finishes its request. So no change of workers waits for a request.
 """
 
 import threading
@@ -11,8 +11,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from edgefleet_agent.decisions.health import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError
-from edgefleet_agent.serving.tally import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.worker import GoneError, Running
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Installed
@@ -32,9 +32,9 @@ class Pool:
         self.standby: Running | None = None
         self.outage: str | None = None  # Why nothing can be loaded. Requests then do not wait.
         self.limits = Limits()
-        self.is_vacated = False  # On purpose, so the keeper loads nothing.
+        self.is_vacated = False  # On purpose, so the supervisor loads nothing.
         self.is_loading = False
-        self.can_load_standby = False  # The keeper will, if a request needs one.
+        self.can_load_standby = False  # The supervisor will, if a request needs one.
         self.standby_needed_until = 0.0
         self.failing: Running | None = None  # It has just failed its known input.
         self.usual_seconds = 0.0  # For one request.
@@ -156,7 +156,7 @@ class Pool:
             self.retire(*before)
 
     def keep_ready(self, standby: Running | None) -> None:
-        """The keeper's answer to a request that needs a standby. None if there can be none."""
+        """The supervisor's answer to a request that needs a standby. None if there can be none."""
         with self._changed:
             old, self.standby = self.standby, standby
             self.can_load_standby = standby is not None
@@ -168,7 +168,7 @@ class Pool:
             self.retire(old)
 
     def retire(self, *workers: Running | None) -> None:
-        """Those that have no place here. The keeper stops them."""
+        """Those that have no place here. The supervisor stops them."""
         with self._changed:
             leaving = [it for it in workers if it and it not in self.workers]
             self._retired = [*self._retired, *leaving]

@@ -21,12 +21,12 @@ class Shadow:
     def __init__(
         self,
         running: Running,
-        compromise: str | None,
+        fallback_reason: str | None,
         rules: ShadowRules,
         recent: Recent,
         seconds: float,
     ) -> None:
-        self.running, self.compromise, self.rules = running, compromise, rules
+        self.running, self.fallback_reason, self.rules = running, fallback_reason, rules
         self.seen = Evidence()
         self._recent, self._seconds = recent, seconds
         self._thread = ThreadPoolExecutor(1, "shadow")

@@ -12,12 +12,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakSet
 
+from edgefleet_agent.decisions.health import Health
 from edgefleet_agent.serving.blame import Failure, callers_error
 from edgefleet_agent.serving.call import Call, NotServingError, outcome_of, prediction_id
 from edgefleet_agent.serving.pool import Pool
 from edgefleet_agent.serving.recent import Input, Recent
 from edgefleet_agent.serving.shadow import Shadow
-from edgefleet_agent.serving.tally import Health, Ledger, Tally
+from edgefleet_agent.serving.tally import Ledger, Tally
 from edgefleet_agent.serving.wire import Answer, Payload, Request, with_predictions
 from edgefleet_agent.serving.worker import FailedError, GoneError, KilledWhileReadingError, Running
 from edgefleet_agent.shortage import is_shortage

@@ -15,20 +15,6 @@ from edgefleet_ota.messages import Installed
 from edgefleet_ota.summary import Summariser, Summary
 from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
 
-LATER_WINDOW_SECONDS = 600  # After its trial, a release is judged by periods of this length.
-
-
-@dataclass
-class Health:
-    """What the serving release has done lately. Its trial and any rollback go by this."""
-
-    since: float
-    requests: int = 0
-    errors: int = 0
-    crashes: int = 0  # Hangs too.
-    last_trouble: str = ""
-    latency: Counter[int] = field(default_factory=Counter)
-
 
 @dataclass
 class Tally:

@@ -105,7 +105,7 @@ class Worker(Protocol):
 class Running:
     installed: Installed
     worker: Worker
-    compromise: str | None = None  # Why it is not on its target's own processor.
+    fallback_reason: str | None = None  # Why it is not on its target's own processor.
 
 
 # Takes what to load, a deadline in seconds, and a check that raises to call the load off.

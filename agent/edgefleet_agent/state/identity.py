@@ -44,7 +44,7 @@ class NotEnrolledError(InputError):
 class Keystore:
     """An enrolled device's identity and trusted metadata."""
 
-    def __init__(self, folder: Path, *, needed: bool) -> None:
+    def __init__(self, folder: Path, *, required: bool) -> None:
         """A device that holds models serves them even if these records are lost."""
         self._folder = folder
         self._identity_record, self._trust_record = identity_record(folder), trust_record(folder)
@@ -56,7 +56,7 @@ class Keystore:
         self.identity = identity or Identity(name="This device", labels={}, key="")
         self.trust = trust or Trust("")
         self._lock = threading.Lock()
-        if needed:
+        if required:
             self.require()
 
     def require(self) -> None:

@@ -1,33 +1,18 @@
-"""What this device was told and what it runs: the one record that an update changes."""
+"""Keeps the record of what this device was ordered to run and what it runs, and owns its lock."""
 
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
-import msgspec
-from msgspec.structs import replace
-
-from edgefleet_agent.decisions.agent_orders import AgentState
-from edgefleet_agent.decisions.lifecycle import ModelState
+from edgefleet_agent.decisions.device_state import State
 from edgefleet_agent.state.record import Record
-from edgefleet_ota.assignment import Serial
-from edgefleet_ota.formats import FORMAT
 
 log = logging.getLogger(__name__)
 
-
-class State(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    serial: Serial = (0, 0)  # The highest seen. No rollback lowers it.
-    models: dict[str, ModelState] = {}
-    agent: AgentState | None = None  # Once there has been an order about the agent itself.
-    bytes_per_second: int | None = None
-    benchmark_asked: int = 0
-    benchmark_done: int = 0
-    broker: str | None = None  # The last that worked.
-    stand_in: str | None = None  # As last given to `run`, so that offline commands agree with it.
-    camera_faults: tuple[tuple[str, str], ...] = ()  # Cameras and codes, as told to the server.
+T = TypeVar("T")
 
 
 def state_record(folder: Path) -> Record[State]:
@@ -35,49 +20,47 @@ def state_record(folder: Path) -> Record[State]:
 
 
 class Journal:
-    def __init__(self, folder: Path, changed: Callable[[], None]) -> None:
+    """The device's `State`. It is immutable, so reading `state` needs no lock."""
+
+    def __init__(self, folder: Path, on_change: Callable[[], None]) -> None:
         self._record = state_record(folder)
-        self._changed = changed
-        self._unsaved = False
+        self._on_change = on_change
+        self._is_unsaved = False
+        self._lock = threading.RLock()
         self.state = self._record.load(repair=True) or State()
-        # Hold it across a change of record and the change of worker that goes with it.
-        self.lock = threading.RLock()
 
     def change(self, edit: Callable[[State], State], *, even_if_unsaved: bool = False) -> None:
-        """Save, then take effect. `even_if_unsaved` takes effect even if the disk refuses.
+        """Save the edited state, and then put it in force. `edit` may raise, to change nothing.
 
-        Leaving a bad model cannot wait for a read-only disk to recover.
+        Leaving a bad model cannot wait for a read-only disk to recover, hence `even_if_unsaved`.
         """
-        with self.lock:
+        with self._lock:
             state = edit(self.state)
             if state == self.state:
                 return
             try:
-                self._record.save(state)
-                self._unsaved = False
+                self._save(state)
             except OSError as error:
                 if not even_if_unsaved:
                     raise
                 log.warning("Cannot save the state for now: %s", error)
-                self._unsaved = True
+                self._is_unsaved = True
             self.state = state
-        self._changed()
+        self._on_change()
 
-    def change_model(
-        self, name: str, edit: Callable[[ModelState], ModelState], *, even_if_unsaved: bool = False
-    ) -> None:
-        self.change(
-            lambda state: replace(state, models=state.models | {name: edit(state.models[name])}),
-            even_if_unsaved=regardless,
-        )
+    def atomically(self, action: Callable[[], T]) -> T:
+        """Run `action` while no other thread changes the state. It must wait for no worker."""
+        with self._lock:
+            return action()
 
-    def catch_up(self) -> bool:
-        """Try again to save what the disk refused. True when the disk is up to date."""
-        with self.lock:
-            try:
-                if self._unsaved:
-                    self._record.save(self.state)
-                    self._unsaved = False
-            except OSError:
-                pass
-            return not self._unsaved
+    def flush(self) -> State | None:
+        """Save any change that the disk refused. Returns the state if the disk now holds it."""
+        with self._lock:
+            if self._is_unsaved:
+                with suppress(OSError):
+                    self._save(self.state)
+            return None if self._is_unsaved else self.state
+
+    def _save(self, state: State) -> None:
+        self._record.save(state)
+        self._is_unsaved = False

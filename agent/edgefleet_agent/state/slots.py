@@ -68,7 +68,7 @@ class Slots:
             raise TamperedError(f"{path} of {name}:{installed.version} is damaged.")
         return (artifact.release / path).read_bytes()
 
-    def sweep(self, name: str, keep: Collection[Installed]) -> None:
+    def delete_all_but(self, name: str, keep: Collection[Installed]) -> None:
         kept = {self.downloads(name), *(self.folder(name, installed) for installed in keep)}
         for folder in set((self._root / name).glob("*")) - kept:
             shutil.rmtree(folder, ignore_errors=True)

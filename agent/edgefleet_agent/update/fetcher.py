@@ -38,7 +38,7 @@ _APPLYING = threading.Lock()  # One delta at a time, to bound the memory.
 class UpdateSource:
     """Where an update comes from: the server, or an offline bundle."""
 
-    source: Source
+    objects: Source
     now: Callable[[Trust, Source], int]  # The signed time at which metadata must be valid.
     is_a_bundle: bool = False
 
@@ -49,40 +49,40 @@ class Fetcher:
     keystore: Keystore
     name: str
     held: Sequence[Installed]  # Verified when they were installed, so they need no network.
-    supply: UpdateSource
+    source: UpdateSource
 
     def fetch(self, installed: Installed) -> None:
         if installed not in self.held:
             self._check_signature(installed)
         folder = self.slots.folder(self.name, installed)
-        missing = [file for file in self._listed(installed) if not is_intact(folder, file)]
+        missing = [file for file in self._manifest_files(installed) if not is_intact(folder, file)]
         self._check_room(folder, missing)
-        alike: dict[str, list[File]] = {}
+        by_hash: dict[str, list[File]] = {}
         for file in sorted(missing, key=lambda it: -it.size):
-            alike.setdefault(file.sha256, []).append(file)
+            by_hash.setdefault(file.sha256, []).append(file)
         # Side by side, because each of the many small files costs a round trip or two.
         with ThreadPoolExecutor(FILES_AT_ONCE, "fetch") as pool:
-            list(pool.map(partial(self._fetch_alike, folder, installed), alike.values()))
+            list(pool.map(partial(self._fetch_identical, folder, installed), by_hash.values()))
 
-    def _fetch_alike(self, folder: Path, installed: Installed, files: list[File]) -> None:
+    def _fetch_identical(self, folder: Path, installed: Installed, files: list[File]) -> None:
         first, *others = (folder / file.path for file in files)
         self._fetch_file(files[0], first, installed)
         for path in others:
             _copy(first, path)
 
     def _check_signature(self, installed: Installed) -> None:
-        source = self.supply.source
+        source = self.source.objects
         self.keystore.update_trust(lambda trust: refresh_root(trust, source))
         trust = self.keystore.update_trust(
-            lambda trust: refresh_targets(trust, source, self.supply.now(trust, source))
+            lambda trust: refresh_targets(trust, source, self.source.now(trust, source))
         )
         path = target_path(self.name, installed.version, installed.target)
         trust.signed_manifest(path, installed.manifest)
 
-    def _listed(self, installed: Installed) -> tuple[File, ...]:
+    def _manifest_files(self, installed: Installed) -> tuple[File, ...]:
         with suppress(TamperedError):
             return self.slots.files(self.name, installed)
-        data = read_all(self.supply.source, names.file(installed.manifest), MAX_MANIFEST_BYTES)
+        data = read_all(self.source.objects, names.file(installed.manifest), MAX_MANIFEST_BYTES)
         if digest_of(data) != installed.manifest:
             raise TamperedError("The manifest differs from its signed hash.")
         write_durably(
@@ -100,7 +100,7 @@ class Fetcher:
             raise OSError(errno.ENOSPC, message)
 
     def _fetch_file(self, file: File, path: Path, installed: Installed) -> None:
-        base = self._nearest(file, installed)
+        base = self._most_similar(file, installed)
         if base and base[1].sha256 == file.sha256:
             _copy(base[0], path)
         elif not self._fetch_delta(file, path, base):
@@ -110,8 +110,8 @@ class Fetcher:
                 raise TamperedError(f"{file.path} was refused. {error}") from error
             move_durably(whole, path)
 
-    def _nearest(self, file: File, installed: Installed) -> tuple[Path, File] | None:
-        """The most alike of the intact files held: with the same bytes, path, or at least name."""
+    def _most_similar(self, file: File, installed: Installed) -> tuple[Path, File] | None:
+        """The best base for a delta: an intact file with the same bytes, path, or at least name."""
         found = []
         for other in self.held:
             with suppress(TamperedError, RejectedError):
@@ -125,17 +125,17 @@ class Fetcher:
         return next(((at / own.path, own) for _, at, own in found if is_intact(at, own)), None)
 
     def _fetch_delta(self, file: File, path: Path, base: tuple[Path, File] | None) -> bool:
-        """False if there is none that is smaller and works. The whole file is then fetched."""
+        """Make the file from a delta. False if there is none that is smaller and works."""
         begun_whole = (self.slots.downloads(self.name) / f"{file.sha256}.part").exists()
         if file.size < SMALLEST_FOR_A_DELTA or begun_whole:
             return False
         try:
             name = names.delta(file.sha256, base[1].sha256 if base else None)
-            offer = decode(read_all(self.supply.source, name, CHUNK_BYTES), Offer, "offer")
+            offer = decode(read_all(self.source.objects, name, CHUNK_BYTES), Offer, "offer")
             if offer.size >= file.size:
                 return False
             delta = self._download(offer.sha256, offer.size)
-            _make_file(delta, base[0] if base else None, file, path)
+            _apply_delta(delta, base[0] if base else None, file, path)
         except NotFoundError:
             return False
         except (TamperedError, MalformedError) as error:
@@ -145,7 +145,7 @@ class Fetcher:
         return True
 
     def _download(self, sha256: str, size: int) -> Path:
-        return download(self.supply.source, sha256, size, self.slots.downloads(self.name))
+        return download(self.source.objects, sha256, size, self.slots.downloads(self.name))
 
 
 def _copy(source: Path, path: Path) -> None:
@@ -153,7 +153,7 @@ def _copy(source: Path, path: Path) -> None:
         shutil.copyfileobj(file, out)
 
 
-def _make_file(delta: Path, old: Path | None, file: File, path: Path) -> None:
+def _apply_delta(delta: Path, old: Path | None, file: File, path: Path) -> None:
     command = [
         sys.executable,
         "-m",

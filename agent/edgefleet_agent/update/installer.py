@@ -1,4 +1,4 @@
-"""Carries out one model's orders: fetch, prove beside the old release, record, switch.
+"""Carries out one model's orders: fetch, prove beside the old release, compare, switch.
 
 It also repairs a release that is damaged or off its accelerator, in the same way.
 """
@@ -8,260 +8,214 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
-from msgspec.structs import replace
-
-from edgefleet_agent.core import Core, InterruptedWorkError
-from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions import install, lifecycle
+from edgefleet_agent.decisions.install import ShadowOutcome
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
-from edgefleet_agent.serving.worker import CrashedError, HungError, Running
-from edgefleet_agent.shortage import TOO_MUCH_MEMORY, ShortageError
+from edgefleet_agent.decisions.retries import Progress, Retries
+from edgefleet_agent.serving.worker import Running
+from edgefleet_agent.shortage import ShortageError
+from edgefleet_agent.state.slots import Slots
+from edgefleet_agent.threads import Check, InterruptedWorkError, StopFlag
+from edgefleet_agent.update.comparison import Answered, Comparison
+from edgefleet_agent.update.controller import ModelController
+from edgefleet_agent.update.downloader import Downloader
 from edgefleet_agent.update.fetcher import Fetcher, UpdateSource
-from edgefleet_agent.update.prover import ACCELERATOR_SECONDS, UnfitError
-from edgefleet_agent.update.sources import Downloader
-from edgefleet_agent.update.switch import (
-    Answered,
-    go_back,
-    recent_answers,
-    record_answers,
-    room_to_go_back,
-    take_up,
-    tend_shadow,
-)
+from edgefleet_agent.update.prover import ACCELERATOR_SECONDS, Prover, UnfitError
 from edgefleet_ota.errors import RejectedError, TamperedError, TransferError
 from edgefleet_ota.messages import MAX_TEXT, Installed, Problem
-from edgefleet_ota.mqtt import retry_delay
-
-INTERRUPTIONS_BEFORE_A_PAUSE = 3
-LACK_OF_ROOM = (TOO_MUCH_MEMORY, CrashedError.code, ShortageError.code)  # How it can show.
-
-Check = Callable[[], None]  # Raises to call the work off.
-
-
-def pause_after(interruptions: int) -> float:
-    """Loading a release may be what takes the board down. Let the old one serve in between."""
-    excess = interruptions - INTERRUPTIONS_BEFORE_A_PAUSE
-    return 4 * 2.0 ** min(excess, 10) if excess >= 0 else 0
-
-
-def _may_pass(model: ModelState, installed: Installed, code: str) -> bool:
-    """What has worked here before is not given up because the device is short of something."""
-    has_worked = installed in model.held and not model.wants_better_artifact
-    return code in (*LACK_OF_ROOM, HungError.code) if has_worked else code == ShortageError.code
 
 
 class Installer:
-    def __init__(self, core: Core, supplier: Downloader, name: str) -> None:
-        self._core, self._supplier, self._name = core, supplier, name
+    def __init__(
+        self,
+        model: ModelController,
+        slots: Slots,
+        downloader: Downloader,
+        prover: Prover,
+        stopping: StopFlag,
+    ) -> None:
+        self._model, self._name, self._station = model, model.name, model.station
+        self._slots, self._downloader, self._prover = slots, downloader, prover
+        self._stopping = stopping
         self._working = threading.Lock()
-        self._make_way = threading.Event()
-        self._failures = 0
-        self._retry: tuple[object, float] = (None, 0.0)  # What failed, and when to try it again.
-        self._started = time.monotonic()
-        self.delay: Problem | None = None
-        self.unrecorded_bytes = 0
-
-    @property
-    def _model(self) -> ModelState:
-        return self._core.journal.state.models[self._name]
+        self._bundle_waits = threading.Event()
+        self._started, self._retries = time.monotonic(), Retries()
+        self.progress = Progress()
 
     def run_once(self) -> None:
         """Make one try at what is due, and delete what is no longer needed."""
         with self._working:
-            tend_shadow(self._core, self._name)
-            self._sweep()
-            fetching = self._model.phase is Phase.FETCHING
-            if (fetching or self._name in self._core.to_mend) and self._is_due():
-                self._try_online(self._install if fetching else self._mend_fallbacks)
+            self._check_shadow()
+            self._delete_unused()
+            if self._model.state.phase is Phase.FETCHING:
+                self._try_if_due(self._install)
+            elif self._model.has_damaged_fallback:
+                self._try_if_due(self._repair_fallbacks)
 
-    def install_now(self, supply: UpdateSource) -> None:
-        """From a bundle, ahead of any download. A fault in the bundle holds nothing back."""
-        self._make_way.set()
+    def install_bundle(self, bundle: UpdateSource) -> None:
+        """Install from a bundle, ahead of any download. A faulty bundle does not fail the order."""
+        self._bundle_waits.set()
         with self._working:
-            self._make_way.clear()
-            tend_shadow(self._core, self._name)
-            if self._model.phase in (Phase.STEADY, Phase.TRIAL) and self._is_damaged():
-                self._step(Event.NEEDED, self._core.check_running)
-            if self._model.phase is Phase.FETCHING:
-                self._install(supply)
+            self._bundle_waits.clear()
+            self._check_shadow()
+            state = self._model.state
+            current = None if state.is_updating else state.current
+            if current and not self._slots.is_whole(self._name, current):
+                self._step(Event.NEEDED, self._stopping.check)
+            if self._model.state.phase is Phase.FETCHING:
+                self._install(bundle)
 
-    def _is_damaged(self) -> bool:
-        current = self._model.current
-        return current is not None and not self._core.slots.is_whole(self._name, current)
-
-    def _is_due(self) -> bool:
-        if time.monotonic() < self._started + pause_after(self._model.interruptions):
-            return False
-        situation, when = self._retry
-        return situation != self._situation() or time.monotonic() >= when
-
-    def _situation(self) -> object:
-        return self._model.order.attempt, self._supplier.online
-
-    def _try_online(self, work: Callable[[UpdateSource], None]) -> None:
-        situation = self._situation()
+    def _try_if_due(self, work: Callable[[UpdateSource], None]) -> None:
+        state, server, now = self._model.state, self._downloader.server, time.monotonic()
+        subject = (state.order.attempt, server)  # A new order or connection is tried at once.
+        is_paused = now < self._started + install.pause_after(state.interruptions)
+        if is_paused or not self._retries.is_due(now, subject):
+            return
         try:
-            work(self._supplier.online)
+            work(server)
         except InterruptedWorkError:
-            self._core.wake_installer.set()
+            self._downloader.wake_installers()
         except (TransferError, OSError) as error:
-            self._note_delay(error)
-            self._failures = self._failures + 1 if situation == self._retry[0] else 0
-            self._retry = situation, time.monotonic() + retry_delay(self._failures, 2, 300)
+            if getattr(error, "errno", None) == errno.ENOSPC:  # Give the journal its room back.
+                self._slots.drop_downloads(self._name)
+            if message := self.progress.set_delay(problem := Problem.of(error)):
+                self._model.report(problem.code, message, self._model.state.order.version)
+            self._retries.add_failure(time.monotonic(), subject)
 
-    def _note_delay(self, error: Exception) -> None:
-        if getattr(error, "errno", None) == errno.ENOSPC:  # Give the journal its room back.
-            self._core.slots.drop_downloads(self._name)
-        before, self.delay = self.delay, (problem := Problem.of(error))
-        if before is None or before.code != problem.code:
-            message = f"The update waits. {problem.message}"
-            self._core.tell(problem.code, message, self._name, self._model.order.version)
-
-    def _mend_fallbacks(self, supply: UpdateSource) -> None:
-        model = self._model
+    def _repair_fallbacks(self, source: UpdateSource) -> None:
+        begun = self._model.state
 
         def check() -> None:
-            self._core.check_running()
-            if self._make_way.is_set() or self._model.order != model.order:
-                raise InterruptedWorkError("A newer order took over.")
+            self._stopping.check()
+            if self._bundle_waits.is_set() or self._model.state.order != begun.order:
+                raise InterruptedWorkError(install.NEWER_ORDER)
 
-        with self._settling(model):
-            for installed in model.fallbacks:
-                self._fetcher(model, supply, check).fetch(installed)
-        self._core.to_mend.discard(self._name)
+        with self._one_try(begun):
+            for installed in begun.fallbacks:
+                self._fetcher(begun, source, check).fetch(installed)
+        self._model.has_damaged_fallback = False
 
-    def _install(self, supply: UpdateSource) -> None:
-        model = self._model
+    def _install(self, source: UpdateSource) -> None:
+        begun = self._model.state
 
         def check() -> None:
-            self._core.check_running()
-            now = self._model
-            if self._make_way.is_set() or (now.order, now.failure) != (model.order, model.failure):
-                raise InterruptedWorkError("A newer order took over.")
-            if now.phase not in (Phase.FETCHING, Phase.PROVING):
-                raise InterruptedWorkError("A rollback called the update off.")
+            self._stopping.check()
+            if self._bundle_waits.is_set():
+                raise InterruptedWorkError(install.NEWER_ORDER)
+            if reason := install.why_cancelled(begun, self._model.state):
+                raise InterruptedWorkError(reason)
 
-        with self._settling(model):
-            if self._went_back(model, check):
+        with self._one_try(begun):
+            if (held := install.held_rollback(begun)) and self._switch_back(held, check):
                 return
             try:
-                self._take_up_best(model, self._fetcher(model, supply, check), check)
+                self._install_best(begun, self._fetcher(begun, source, check), check)
             except (RejectedError, TamperedError) as error:
-                if supply.is_a_bundle and not isinstance(error, UnfitError):
+                if source.is_a_bundle and not isinstance(error, UnfitError):
                     raise
-                self._fail(model, Problem.of(error), check)
+                self._refuse(begun, Problem.of(error), check)
 
-    def _went_back(self, model: ModelState, check: Check) -> bool:
-        """An ordered rollback to a release that is held needs no disk, network or spare memory."""
-        wanted, standby = lifecycle.candidates(model)[0], self._core.station(self._name).standby
-        if not model.order.rollback or wanted not in model.fallbacks:
-            return False
-        with suppress(RejectedError, TamperedError), room_to_go_back(self._core, self._name):
-            if standby is None or standby.installed != wanted or standby.worker.death():
-                standby, _ = self._core.prover.reload(
-                    self._name, wanted, check, ACCELERATOR_SECONDS
-                )
-            go_back(self._core, self._name, standby, check)
+    def _switch_back(self, held: Installed, check: Check) -> bool:
+        """Roll back with no disk, network or spare memory. False if the fallback does not load."""
+        old, limits = self._station.standby, self._model.state.limits
+        with (
+            suppress(RejectedError, TamperedError),
+            self._prover.room_for_rollback(self._station, limits),
+        ):
+            if old is None or old.installed != held or old.worker.death():
+                old, _ = self._prover.reload(self._name, held, check, ACCELERATOR_SECONDS)
+            self._model.switch_back(old, check)
             return True
         return False
 
-    def _fetcher(self, model: ModelState, supply: UpdateSource, check: Check) -> Fetcher:
-        verified = (*model.held, *filter(None, [model.staged]))
-        counted = self._supplier.metered(supply, self._count, check)
-        return Fetcher(self._core.slots, self._supplier.keystore, self._name, verified, counted)
-
-    def _take_up_best(self, model: ModelState, fetcher: Fetcher, check: Check) -> None:
-        """The first artifact that can be proved here."""
-        station, unfit = self._core.station(self._name), list[Problem]()
-        may_pass = False
-        for installed in lifecycle.candidates(model):
+    def _install_best(self, begun: ModelState, fetcher: Fetcher, check: Check) -> None:
+        """Install the first of the order's artifacts that can be proved here."""
+        failures: dict[Installed, Problem] = {}
+        comparison, reasons = Comparison(self._model, self._slots, check), ""
+        for installed in install.candidates(begun):
             self._step(Event.NEEDED, check)
             fetcher.fetch(installed)
-            self.delay = None
+            self.progress.delay = None
             self._step(Event.FETCHED, check)
-            if model.order_unmet:  # Never three workers for one model.
-                station.release_standby()
-            station.stop_retired()
+            if begun.order_unmet:  # Never three workers for one model.
+                self._station.release_standby()
+            self._station.stop_retired()
             with ExitStack() as room:
                 try:
-                    running, recorded = self._prove(model, installed, room, check)
+                    new, answers = self._prove(begun, installed, comparison, room, check)
                 except UnfitError as error:
-                    unfit.append(Problem(error.code, f"{installed.target}: {error}"))
-                    may_pass |= _may_pass(model, installed, error.code)
-                    if installed not in self._model.held and error.code != ShortageError.code:
-                        told = (error.code, unfit[-1].message, self._name, installed.version)
-                        self._core.tell(*told)
+                    problem = Problem(error.code, f"{installed.target}: {error}")
+                    failures[installed] = problem
+                    reasons = " ".join(it.message for it in failures.values())
+                    if installed not in self._model.state.held and error.code != ShortageError.code:
+                        self._model.report(problem.code, problem.message, installed.version)
                     continue
-                compromise = " ".join(problem.message for problem in unfit)[:MAX_TEXT] or None
-                take_up(self._core, self._name, running, compromise, check, recorded)
+                comparison.compare_and_switch(new, reasons[:MAX_TEXT] or None, answers)
                 return
-        reasons = " ".join(problem.message for problem in unfit)
-        raise ShortageError(reasons) if may_pass else UnfitError(Problem(unfit[0].code, reasons))
+        if install.is_worth_retrying(begun, failures):
+            raise ShortageError(reasons)
+        raise UnfitError(Problem(next(iter(failures.values())).code, reasons))
 
     def _prove(
-        self, model: ModelState, installed: Installed, room: ExitStack, check: Check
+        self,
+        begun: ModelState,
+        installed: Installed,
+        comparison: Comparison,
+        room: ExitStack,
+        check: Check,
     ) -> tuple[Running, Iterable[Answered]]:
-        """Beside the old release. Failing that, and if allowed, in its place until `room` ends."""
-        station, artifact = (
-            self._core.station(self._name),
-            self._core.slots.artifact(self._name, installed),
-        )
-        limits = model.order.limits if model.order_unmet else model.limits
+        """Prove it beside the old release or, if allowed, in its place until `room` closes."""
+        artifact, limits = self._slots.artifact(self._name, installed), install.limits_for(begun)
         try:
-            running = self._core.prover.prove_candidate(artifact, installed, limits, check)
+            new = self._prover.prove_candidate(artifact, installed, limits, check)
         except UnfitError as error:
-            is_covered = station.active is not None and station.active.installed != model.current
-            may_stop = not model.order.shadow if model.order_unmet else is_covered
-            if not (limits.stop_then_start and may_stop and error.code in LACK_OF_ROOM):
+            active = self._station.active
+            if not install.may_stop_first(begun, active.installed if active else None, error.code):
                 raise
         else:
-            return running, recent_answers(station)
+            return new, comparison.recent_answers()
         message = "Both do not fit. The old release will stop once its answers are recorded."
-        self._core.tell("stopping_first", message, self._name, installed.version)
-        recorded = record_answers(self._core, self._name, check) if model.order_unmet else []
-        room.enter_context(station.vacated())
-        return self._core.prover.prove_candidate(artifact, installed, limits, check), recorded
+        self._model.report("stopping_first", message, installed.version)
+        answers = comparison.record_answers() if begun.order_unmet else []
+        room.enter_context(self._station.vacated())
+        return self._prover.prove_candidate(artifact, installed, limits, check), answers
+
+    def _check_shadow(self) -> None:
+        if shadow := self._station.shadow:
+            outcome = self._model.apply_verdict(shadow)
+            if outcome is not ShadowOutcome.WAIT:
+                shadow.close()
+            if outcome in (ShadowOutcome.REFUSE, ShadowOutcome.DISCARD):
+                shadow.running.worker.stop()
+
+    def _fetcher(self, begun: ModelState, source: UpdateSource, check: Check) -> Fetcher:
+        verified = (*begun.held, *filter(None, [begun.staged]))
+        return self._downloader.fetcher(self._name, verified, source, self.progress.count, check)
 
     def _step(self, event: Event, check: Check) -> None:
-        with self._core.journal.lock:
-            check()
-            self._core.journal.change_model(self._name, lambda model: lifecycle.step(model, event))
+        self._model.change(partial(lifecycle.step, event=event), check)
 
-    def _fail(self, model: ModelState, problem: Problem, check: Check) -> None:
-        with self._core.journal.lock:
-            check()
-            self._core.journal.change_model(
-                self._name, lambda now: lifecycle.failed(now, problem), even_if_unsaved=True
-            )
-        self.delay, version = None, lifecycle.candidates(model)[0].version
-        self._core.tell(problem.code, f"Refused. {problem.message}", self._name, version)
+    def _refuse(self, begun: ModelState, problem: Problem, check: Check) -> None:
+        self._model.change(partial(lifecycle.failed, problem=problem), check, even_if_unsaved=True)
+        self.progress.delay, version = None, install.candidates(begun)[0].version
+        self._model.report(problem.code, f"Refused. {problem.message}", version)
 
     @contextmanager
-    def _settling(self, begun: ModelState) -> Iterator[None]:
-        """However a try ends, record its bytes and leave the model where another can begin."""
-
-        def settle(model: ModelState) -> ModelState:
-            received, self.unrecorded_bytes = self.unrecorded_bytes, 0
-            if model.order.attempt == begun.order.attempt:
-                model = replace(model, bytes_received=model.bytes_received + received)
-            return lifecycle.step(model, Event.NEEDED) if model.phase is Phase.PROVING else model
-
+    def _one_try(self, begun: ModelState) -> Iterator[None]:
         try:
             yield
         finally:
-            self._core.journal.change_model(self._name, settle, even_if_unsaved=True)
+            self._model.change(
+                lambda it: lifecycle.try_ended(it, begun.order.attempt, self.progress.take_bytes()),
+                even_if_unsaved=True,
+            )
 
-    def _sweep(self) -> None:
-        with self._core.journal.lock:
-            # Until the disk has caught up, a restart would need what the old record names.
-            if not self._core.journal.catch_up():
-                return
-            model, slots = self._model, self._core.slots
-        if model.phase not in (Phase.STEADY, Phase.TRIAL):
-            slots.sweep(self._name, [*model.held, *lifecycle.candidates(model)])
-        elif self._name not in self._core.to_mend:
-            slots.sweep(self._name, model.held)
-            slots.drop_downloads(self._name)
-
-    def _count(self, size: int) -> None:
-        self.unrecorded_bytes += size
+    def _delete_unused(self) -> None:
+        # Until the disk has the latest record, a restart would need what the old one names.
+        state = self._model.saved_state()
+        if state and (state.is_updating or not self._model.has_damaged_fallback):
+            self._slots.delete_all_but(self._name, install.artifacts_to_keep(state))
+            if not state.is_updating:
+                self._slots.drop_downloads(self._name)

@@ -1,14 +1,18 @@
 """Loads an artifact in a new worker and proves it: on its own processor, or else on the CPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 
 import psutil
 
 from edgefleet_agent.decisions.health import too_large, too_slow
+from edgefleet_agent.serving.station import Station
+from edgefleet_agent.serving.stations import Stations
 from edgefleet_agent.serving.wire import Load
-from edgefleet_agent.serving.worker import CrashedError, HungError, Launcher, Running, Worker
+from edgefleet_agent.serving.worker import CrashedError, HungError, Running, Worker
+from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.slots import Slots, is_intact
+from edgefleet_agent.threads import Check
 from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.errors import RejectedError, TamperedError, WrongAnswersError
@@ -28,29 +32,41 @@ class UnfitError(RejectedError):
         self.code = problem.code
 
 
-@dataclass(frozen=True)
 class Prover:
-    slots: Slots
-    launch: Launcher
-    stand_in: str | None
-    threads: int
-    room: int  # Memory that the workers now running leave for another.
+    def __init__(
+        self,
+        slots: Slots,
+        stations: Stations,
+        settings: Settings,
+        stand_in: Callable[[], str | None],
+    ) -> None:
+        self.slots, self.stations, self._stand_in = slots, stations, stand_in
+        self.launch, self.threads = settings.launch, settings.threads
+        self.memory_budget = settings.memory_for_workers()
 
-    @property
-    def free(self) -> int:
-        return min(self.room, int(psutil.virtual_memory().available))
+    def free_memory(self) -> int:
+        """The bytes that another worker could use."""
+        return min(self._budget_left(), int(psutil.virtual_memory().available))
+
+    def room_for_rollback(self, station: Station, limits: Limits) -> AbstractContextManager[None]:
+        """Stop the active worker meanwhile, if its limits allow that and both do not fit."""
+        active, standby = station.active, station.standby
+        if not (limits.stop_then_start and active) or (standby and not standby.worker.death()):
+            return nullcontext()
+        both_fit = self.free_memory() >= active.worker.memory_bytes()
+        return nullcontext() if both_fit else station.vacated()
 
     def prove_candidate(
-        self, artifact: Artifact, installed: Installed, limits: Limits, check: Callable[[], None]
+        self, artifact: Artifact, installed: Installed, limits: Limits, check: Check
     ) -> Running:
-        """Beside whatever is serving, and within the limits."""
+        """Load and prove a new artifact, beside whatever is serving and within the limits."""
         self._check_room(artifact)
         return self._start(artifact, installed, limits, check, check_answers=True)
 
     def reload(
-        self, name: str, installed: Installed, check: Callable[[], None], accelerator_seconds: float
+        self, name: str, installed: Installed, check: Check, accelerator_seconds: float
     ) -> tuple[Running, bool]:
-        """An artifact that was proved before. Also says whether all its files are intact.
+        """Load an artifact that was proved before. Also says whether all its files are intact.
 
         No limit applies, because a slow answer is better than none. Damaged known answers are no
         reason to stop serving a model that is itself intact.
@@ -64,14 +80,17 @@ class Prover:
         running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)
         return running, not damaged
 
-    def reload_beside(self, name: str, installed: Installed, check: Callable[[], None]) -> Running:
-        """An artifact that was proved before, if there is room for it as well."""
+    def reload_beside(self, name: str, installed: Installed, check: Check) -> Running:
+        """Load an artifact that was proved before, if there is room for one more worker."""
         self._check_room(self.slots.artifact(name, installed))
         return self.reload(name, installed, check, ACCELERATOR_SECONDS)[0]
 
+    def _budget_left(self) -> int:
+        return max(0, self.memory_budget - self.stations.memory_bytes())
+
     def _check_room(self, artifact: Artifact) -> None:
         needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
-        if needed > (free := self.free):
+        if needed > (free := self.free_memory()):
             message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
             raise UnfitError(Problem("too_much_memory", message))
 
@@ -80,31 +99,32 @@ class Prover:
         artifact: Artifact,
         installed: Installed,
         limits: Limits | None,
-        check: Callable[[], None],
+        check: Check,
         check_answers: bool,
         accelerator_seconds: float | None = None,
     ) -> Running:
         target, seconds = artifact.manifest.target, (limits or Limits()).load_seconds
+        room = self._budget_left()
 
         def attempt(on_cpu: bool, seconds: float) -> Worker:
             measure = bool(limits and limits.latency_ms)
             folder = str(artifact.release)
             load = Load(folder, target.name, on_cpu, self.threads, check_answers, measure)
-            return _within(limits, self.room, self._launch_twice(load, seconds, check))
+            return _within(limits, room, self._launch_twice(load, seconds, check))
 
-        standing_in = self.stand_in == target.name
+        standing_in = self._stand_in() == target.name
         if standing_in or target.processor == "cpu":
             return Running(installed, attempt(standing_in, seconds))
         if accelerator_seconds == 0:
-            compromise = f"On the CPU, because its workers keep dying on {target.processor}."
+            fallback_reason = f"On the CPU, because its workers keep dying on {target.processor}."
         else:
             try:
                 return Running(installed, attempt(False, accelerator_seconds or seconds))
             except UnfitError as error:
-                compromise = f"On the CPU, because it failed on {target.processor}: {error}"
-        return Running(installed, attempt(True, seconds), compromise)
+                fallback_reason = f"On the CPU, because it failed on {target.processor}: {error}"
+        return Running(installed, attempt(True, seconds), fallback_reason)
 
-    def _launch_twice(self, load: Load, seconds: float, check: Callable[[], None]) -> Worker:
+    def _launch_twice(self, load: Load, seconds: float, check: Check) -> Worker:
         try:
             try:
                 return self.launch(load, seconds, check)

@@ -1,77 +1,66 @@
-"""Loads a second worker for a model when its requests need one. The keeper's thread does it."""
+"""Loads a second worker for a model when its requests need one, on its supervisor's thread."""
 
 import time
 
-from edgefleet_agent.core import Core, InterruptedWorkError
-from edgefleet_agent.decisions.lifecycle import ModelState, Phase
+from edgefleet_agent.decisions.health import may_load_standby
 from edgefleet_agent.decisions.retries import Retries
+from edgefleet_agent.threads import InterruptedWorkError, StopFlag
+from edgefleet_agent.update.controller import ModelController
+from edgefleet_agent.update.prover import Prover
 from edgefleet_ota.errors import RejectedError, TamperedError
 
 
 class SpareWorkers:
-    def __init__(self, core: Core, name: str) -> None:
-        self._core, self._name, self._station = core, name, core.station(name)
+    def __init__(self, model: ModelController, prover: Prover, stopping: StopFlag) -> None:
+        self._model, self._station = model, model.station
+        self._prover, self._stopping = prover, stopping
         self._replacements, self._standbys = Retries(), Retries()
 
-    @property
-    def _model(self) -> ModelState:
-        return self._core.journal.state.models[self._name]
-
     def run_once(self) -> None:
-        self._replace_late()
-        self._tend_standby()
+        self._replace_late_worker()
+        self._load_standby_if_needed()
 
-    def _replace_late(self) -> None:
-        """Loads a second worker, if there is room, for the requests behind one that may hang."""
-        station = self._station
+    def _replace_late_worker(self) -> None:
+        """Load a second worker, if there is room, for the requests behind one that may hang."""
+        station, prover = self._station, self._prover
         if (late := station.to_replace()) is None:
-            self._replacements = Retries()
+            self._replacements.reset()
             return
-        prover = self._core.prover
-        if not self._replacements.are_due or prover.free < late.worker.memory_bytes():
+        is_due = self._replacements.is_due(time.monotonic())
+        if not is_due or prover.free_memory() < late.worker.memory_bytes():
             return
 
         def check() -> None:
-            self._core.check_running()
+            self._stopping.check()
             if station.active is not late or not (station.is_late(late) or late.worker.death()):
                 raise InterruptedWorkError("The worker has answered after all.")
 
         try:
             with station.loading():
-                running = prover.reload_beside(self._name, late.installed, check)
+                new = prover.reload_beside(station.name, late.installed, check)
         except (RejectedError, TamperedError):
-            self._replacements.put_off()
+            self._replacements.add_failure(time.monotonic())
             return
-        with self._core.journal.lock:
-            if station.active is not late:
-                station.retire(running)
-                return
-            station.place(running)
-        message = "Its worker is late with a request. Another has taken over."
-        self._core.tell("worker_late", message, self._name, late.installed.version)
+        if self._model.replace_worker(late, new):
+            message = "Its worker is late with a request. Another has taken over."
+            self._model.report("worker_late", message, late.installed.version)
 
-    def _tend_standby(self) -> None:
-        """Loads the release before this one, once a request needs it as a second opinion."""
-        station, model, standby = self._station, self._model, self._station.standby
-        updating = model.phase in (Phase.PROVING, Phase.SHADOWING)  # Never three workers.
-        active, able = station.active, bool(model.fallbacks) and self._standbys.are_due
-        able = able and not updating and active is not None and active.installed == model.current
-        needed = time.monotonic() < station.standby_needed_until
-        if not needed or (standby and not standby.worker.death()):
-            station.can_load_standby = able
+    def _load_standby_if_needed(self) -> None:
+        """Load the release before this one, once a failed request needs a second try on it."""
+        station, state, now = self._station, self._model.state, time.monotonic()
+        active, old = station.active, station.standby
+        is_allowed = may_load_standby(state, active.installed if active else None)
+        can_load = is_allowed and self._standbys.is_due(now)
+        if now >= station.standby_needed_until or (old and not old.worker.death()):
+            station.can_load_standby = can_load
             return
-        running = None
-        if able:
+        new = None
+        if can_load:
             try:
                 with station.loading():
-                    running = self._core.prover.reload_beside(
-                        self._name, model.fallbacks[0], self._core.check_running
+                    new = self._prover.reload_beside(
+                        station.name, state.fallbacks[0], self._stopping.check
                     )
             except (RejectedError, TamperedError):
-                self._standbys.put_off()
-        with self._core.journal.lock:
-            now = self._model
-            if (now.held, now.phase, station.standby) == (model.held, model.phase, standby):
-                station.keep_ready(running)
-            elif running:
-                self._station.retire(running)
+                self._standbys.add_failure(time.monotonic())
+        self._model.replace_standby(state, old, new)

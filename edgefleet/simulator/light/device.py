@@ -19,10 +19,10 @@ from edgefleet.simulator.light.reports import Reports
 from edgefleet.simulator.light.wire import Wire
 from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import Site
-from edgefleet_agent.core import Settings
 from edgefleet_agent.link.conversation import LONGEST_KEEPALIVE_SECONDS, MAX_UNANSWERED
 from edgefleet_agent.link.link import STABLE_SECONDS
 from edgefleet_agent.monitoring.monitor import VITALS_EVERY_HEARTBEATS
+from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.identity import Keystore
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.assignment import verify_assignment
@@ -45,7 +45,7 @@ def _shared(trust: Trust) -> Trust:
 
 class LightDevice:
     def __init__(self, folder: Path, hello: Hello, scenario: Scenario, sent: Counter[str]) -> None:
-        self._scenario, self._keystore = scenario, Keystore(folder, needed=True)
+        self._scenario, self._keystore = scenario, Keystore(folder, required=True)
         identity = self._keystore.identity
         self._hello = replace(
             hello, name=identity.name, labels=identity.labels, certificate=identity.certificate

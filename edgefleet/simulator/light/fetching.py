@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from edgefleet_agent.core import Settings
+from edgefleet_agent.settings import Settings
 from edgefleet_agent.update.fetcher import FILES_AT_ONCE
 from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
 from edgefleet_ota.errors import MalformedError, NotFoundError, TamperedError

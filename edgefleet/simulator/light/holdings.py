@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from edgefleet.simulator.light.fetching import Fetching
-from edgefleet_agent.core import Settings
 from edgefleet_agent.serving.shadow_rules import shadow_rules
+from edgefleet_agent.settings import Settings
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.assignment import Assignment, Order, Serial
 from edgefleet_ota.errors import TransferError

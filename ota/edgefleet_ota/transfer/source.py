@@ -31,7 +31,7 @@ def read_all(source: Source, name: str, limit: int) -> bytes:
     return b"".join(bounded(source, name, 0, limit))
 
 
-class Pace:
+class RateLimit:
     """Holds any number of streams together to a rate, in bytes a second."""
 
     def __init__(self, rate: Callable[[], int | None]) -> None:
@@ -57,7 +57,7 @@ class Metered:
         self,
         source: Source,
         count: Callable[[int], None],
-        pace: Pace,
+        pace: RateLimit,
         pause: Callable[[float], None],
     ) -> None:
         self._source, self._count, self._pace, self._pause = source, count, pace, pause

@@ -9,12 +9,14 @@ import msgspec
 import pytest
 
 from edgefleet_agent.config import Config
-from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents, agents_record
+from edgefleet_agent.decisions.device_state import State
+from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents
 from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.environment import Environment
 from edgefleet_agent.selfupdate.handover import Base, LaunchOptions, Switch
 from edgefleet_agent.selfupdate.launcher import MODULE
-from edgefleet_agent.state.journal import State, state_record
+from edgefleet_agent.selfupdate.records import agents_record
+from edgefleet_agent.state.journal import state_record
 from edgefleet_ota.assignment import Limits, Order
 from edgefleet_ota.messages import Installed
 from tests.support.agents import write_wheel
@@ -46,7 +48,7 @@ def launch(tmp_path):
             (folder / "models/edgefleet-agent" / release.manifest).mkdir(parents=True)
             Environment(folder, release, base).build([wheel])
         state_record(folder).save(State(serial=(1, 5)))
-        records.keep(folder)
+        records.back_up(folder)
         before()
         options = LaunchOptions(
             config=Config(state=str(folder)),

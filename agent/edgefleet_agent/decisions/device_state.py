@@ -1,0 +1,77 @@
+"""The record of a whole device, how an assignment changes it, and the status that it gives."""
+
+import msgspec
+from msgspec.structs import replace
+
+from edgefleet_agent.decisions import agent_orders, lifecycle
+from edgefleet_agent.decisions.agent_orders import AgentState
+from edgefleet_agent.decisions.lifecycle import Event, ModelState
+from edgefleet_ota.assignment import Order, Serial, VerifiedAssignment
+from edgefleet_ota.errors import UnsupportedError
+from edgefleet_ota.formats import FORMAT
+from edgefleet_ota.manifest import AGENT
+from edgefleet_ota.messages import MAX_MODELS, ModelStatus
+
+
+class State(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    serial: Serial = (0, 0)  # The highest seen. No rollback lowers it.
+    models: dict[str, ModelState] = {}
+    agent: AgentState | None = None  # Once there has been an order about the agent itself.
+    bytes_per_second: int | None = None
+    benchmark_asked: int = 0
+    benchmark_done: int = 0
+    broker: str | None = None  # The last that worked.
+    stand_in: str | None = None  # As last given to `run`, so that offline commands agree with it.
+    camera_faults: tuple[tuple[str, str], ...] = ()  # Cameras and codes, as told to the server.
+
+
+def assigned(state: State, verified: VerifiedAssignment) -> State:
+    """The record after an assignment. A repeated one changes nothing."""
+    assignment, models, agent = verified.assignment, dict(state.models), state.agent
+    if assignment.serial == state.serial:
+        return state
+    for name in (models.keys() | assignment.models.keys()) - {AGENT}:
+        model = models.get(name, ModelState())
+        withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
+        model = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
+        models[name] = lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
+    if agent or AGENT in assignment.models:
+        agent = agent or AgentState()
+        order = assignment.models.get(AGENT, agent.order)
+        agent = agent_orders.ordered(agent, order, assignment.withdrawn.get(AGENT, ()))
+    if len(models) + bool(agent) > MAX_MODELS:
+        raise UnsupportedError(f"A device runs at most {MAX_MODELS} models.")
+    return replace(
+        state,
+        serial=assignment.serial,
+        models=models,
+        agent=agent,
+        bytes_per_second=assignment.bytes_per_second,
+        benchmark_asked=assignment.benchmark,
+    )
+
+
+def enrolled_again(state: State) -> State:
+    """The models stay, but another identity has its own sequence of orders."""
+    models = {
+        name: lifecycle.step(replace(model, order=Order(0)), Event.CANCELLED)
+        for name, model in state.models.items()
+    }
+    return replace(state, serial=(0, 0), models=models)
+
+
+def recorded_status(model: ModelState) -> ModelStatus:
+    """A model's status by its record alone, whatever is loaded."""
+    return ModelStatus(
+        phase=model.phase.value,
+        serving=model.current,
+        fallback=model.fallback_reason,
+        previous=model.fallbacks[0].version if model.fallbacks else None,
+        held=tuple(it.version for it in model.fallbacks),
+        attempt=model.order.attempt,
+        wanted=model.order.version,
+        bytes_received=model.bytes_received,
+        failure=model.failure,
+        agreement=model.agreement,
+    )

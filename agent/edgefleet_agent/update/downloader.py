@@ -1,0 +1,60 @@
+"""Gives each install its fetcher. All downloads from the server share one cap on bandwidth."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from edgefleet_agent.state.identity import Keystore
+from edgefleet_agent.state.slots import Slots
+from edgefleet_agent.threads import Check
+from edgefleet_agent.update.fetcher import Fetcher, UpdateSource
+from edgefleet_ota.errors import TransferError
+from edgefleet_ota.messages import Installed
+from edgefleet_ota.transfer.source import Metered, RateLimit
+
+
+class _Offline:
+    def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
+        raise TransferError("It is waiting for the server, or for an offline bundle.")
+
+
+OFFLINE = UpdateSource(_Offline(), lambda trust, source: 0)
+
+
+class Downloader:
+    def __init__(
+        self,
+        slots: Slots,
+        keystore: Keystore,
+        bytes_per_second: Callable[[], int | None],
+        wake_installers: Callable[[], None],
+    ) -> None:
+        self._slots, self._keystore, self._limit = slots, keystore, RateLimit(bytes_per_second)
+        self.wake_installers = wake_installers
+        self.server = OFFLINE
+
+    def set_server(self, server: UpdateSource) -> None:
+        """The link calls this when it connects, and with OFFLINE when it loses the connection."""
+        self.server = server
+        self.wake_installers()
+
+    def fetcher(
+        self,
+        name: str,
+        held: Sequence[Installed],
+        source: UpdateSource,
+        count: Callable[[int], None],
+        check: Check,
+    ) -> Fetcher:
+        """A fetcher that tells `count` of each chunk's size, and stops when `check` raises."""
+
+        def pause(seconds: float) -> None:
+            until = time.monotonic() + seconds
+            check()
+            while (left := until - time.monotonic()) > 0:
+                time.sleep(min(left, 0.1))
+                check()
+
+        limit = RateLimit(lambda: None) if source.is_a_bundle else self._limit
+        metered = replace(source, objects=Metered(source.objects, count, limit, pause))
+        return Fetcher(self._slots, self._keystore, name, held, metered)
