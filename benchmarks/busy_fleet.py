@@ -17,7 +17,7 @@ import numpy as np
 from sqlalchemy import MetaData, text
 
 from benchmarks.scale_rig import Rig
-from edgefleet.simulator.light import holdings
+from edgefleet.simulator.light import models
 from edgefleet_server.store.postgres import WRITERS_LOCK
 from tests.support.engines import Postgres, postgres_programs
 from tests.support.releases import MODEL
@@ -99,7 +99,7 @@ def roll_back_in_the_crowd(rig, devices, rollout):
         start = time.time()
         pool.submit(rig.client.steer_rollout, rollout, "rollback")
         time.sleep(10)  # Looking sooner would take the processor from them.
-        saved = list(rig.simulation.folder.glob(f"*/{holdings.FILE}"))
+        saved = list(rig.simulation.folder.glob(f"*/{models.FILE}"))
         eventually(lambda: time.sleep(2) or all(map(_is_back, saved)), 600)
         delays = [it.stat().st_mtime - start for it in saved]
         busy = [it.result()[1] > start + max(delays) for it in (imported, reported)]

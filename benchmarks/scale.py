@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.scale_rig import Rig
-from edgefleet.simulator.light import holdings
+from edgefleet.simulator.light import models
 from tests.support.engines import Postgres, postgres_programs
 from tests.support.simulation import stored
 
@@ -48,7 +48,7 @@ def first_wave(rig):
     rig.publish("1.0.0")
     start = time.time()
     rollout = rig.start_rollout("1.0.0", waves=["100%"])
-    while len(saved := list(rig.simulation.folder.glob(f"*/{holdings.FILE}"))) < rig.devices:
+    while len(saved := list(rig.simulation.folder.glob(f"*/{models.FILE}"))) < rig.devices:
         time.sleep(5)
     yield "wave notified, s", max(it.stat().st_mtime for it in saved) - start
     done = MEMBERS + "state = 'updated'"

@@ -5,6 +5,7 @@ import os
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -15,17 +16,18 @@ import msgspec
 
 from edgefleet_agent.config import Config
 from edgefleet_agent.decisions import agent_orders
+from edgefleet_agent.decisions.conversation import Reporter
 from edgefleet_agent.decisions.device_state import State, recorded_status
 from edgefleet_agent.decisions.installed_agents import InstalledAgents
 from edgefleet_agent.device import Device
 from edgefleet_agent.link.link import Link
-from edgefleet_agent.link.reporter import Reporter
 from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.identity import NotEnrolledError, identity_record
 from edgefleet_agent.state.journal import state_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.lock import owning
+from edgefleet_ota.field_report import MAX_REPORT_BYTES, FieldReport, sign_report
 from edgefleet_ota.manifest import AGENT
 
 log = logging.getLogger(__name__)
@@ -49,10 +51,7 @@ class Commands:
             case "rollback":
                 name, installed = argument, device.roll_back(argument)
             case "report":
-                device.keystore.require()
-                reporter = self.link.reporter if self.link else Reporter(device)
-                data, records = reporter.field_report(live=self.link is not None)
-                return {"report": data.decode(), "records": records}
+                return self._field_report()
             case "bench":
                 for model in () if self.link else device.journal.state.models:
                     device.model(model).supervisor.run_once()
@@ -71,6 +70,19 @@ class Commands:
             "target": installed.target,
             "serving": serving,
         }
+
+    def _field_report(self) -> Document:
+        """The signed status and telemetry. The records stay until a receipt comes back."""
+        device, identity = self.device, self.device.keystore.identity
+        device.keystore.require()
+        device.monitor.spool_metrics()
+        batch = device.spool.oldest(MAX_REPORT_BYTES // 2)
+        reporter = self.link.reporter if self.link else Reporter(device.settings.heartbeat_seconds)
+        status = reporter.status("file", device.snapshot(live=bool(self.link)), with_hello=True)
+        data = sign_report(
+            FieldReport(status, batch, int(time.time())), identity.device, identity.key
+        )
+        return {"report": data.decode(), "records": len(batch.records)}
 
 
 def run_command(

@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 from msgspec.structs import replace
 
 from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions.conversation import Snapshot
 from edgefleet_agent.decisions.device_state import State, assigned, recorded_status
 from edgefleet_agent.decisions.lifecycle import ModelState, Phase
 from edgefleet_agent.monitoring.benchmark import Benchmarks
@@ -36,7 +37,7 @@ from edgefleet_agent.update.prover import Prover
 from edgefleet_agent.update.supervisor import ModelSupervisor
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
-from edgefleet_ota.assignment import Serial, VerifiedAssignment, verify_assignment
+from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
 from edgefleet_ota.formats import FEATURES, TEXT, decoder_feature
 from edgefleet_ota.manifest import AGENT
@@ -192,15 +193,14 @@ class Device:
         """The status of each model, by what really answers."""
         return self.journal.atomically(partial(self._statuses, live=True))
 
-    def snapshot(self, *, live: bool = True) -> tuple[Serial, dict[str, ModelStatus]]:
-        """The assignment in force, and the statuses of the models and the agent at that moment.
+    def snapshot(self, *, live: bool = True) -> Snapshot:
+        """What to tell the server. Without `live`, it says what is recorded, not what is loaded."""
+        hello, root = self.hello(), self.keystore.trust.root_id
 
-        Without `live`, the statuses say what is recorded, and not what is loaded.
-        """
-
-        def read() -> tuple[Serial, dict[str, ModelStatus]]:
+        def read() -> Snapshot:
             statuses, own = self._statuses(live=live), self.updater.status()
-            return self.journal.state.serial, statuses | ({AGENT: own} if own else {})
+            statuses |= {AGENT: own} if own else {}
+            return Snapshot(self.journal.state.serial, root, hello, hello.digest, statuses)
 
         return self.journal.atomically(read)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from edgefleet.simulator import agents
 from edgefleet.simulator.leaving import leave
-from edgefleet.simulator.light import stage
+from edgefleet.simulator.light import runner
 from edgefleet.simulator.scenario import Scenario, Troupe
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.enrolment import parse_join_token
@@ -34,7 +34,7 @@ def run(
         if signal.getsignal(ending) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(ending, signal.default_int_handler)
     context = multiprocessing.get_context("spawn")
-    each = stage.PER_PROCESS if scenario.light else agents.PER_PROCESS
+    each = runner.PER_PROCESS if scenario.light else agents.PER_PROCESS
     sent: Counter[str] = Counter()
     stuck: list[EdgefleetError] = []
     with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -67,7 +67,7 @@ def run(
 def _host(troupe: Troupe, parent: Connection) -> None:
     """Says None once it is ready, then what stopped it or what it sent, then any later fault."""
     os.setpgid(0, 0)  # Ctrl-C is for the parent.
-    play = stage.play if troupe.scenario.light else agents.play
+    play = runner.play if troupe.scenario.light else agents.play
     try:
         _say(parent, play(troupe, parent, lambda: _say(parent, None)))
     except (EdgefleetError, OSError) as error:

@@ -30,6 +30,21 @@ def retry_delay(failures: int, first: float = 1, longest: float = 60) -> float:
     return min(longest, first * 2.0 ** min(failures, 30)) * random.uniform(0.25, 1)
 
 
+def new_client(url: str, client_id: str, tls: ssl.SSLContext) -> Client:
+    """A paho client for this broker that is not yet connected, and never reconnects by itself."""
+    address = urlsplit(url)
+    client = Client(
+        CallbackAPIVersion.VERSION2,
+        client_id,
+        transport="websockets" if address.scheme == "wss" else "tcp",
+        reconnect_on_failure=False,
+    )
+    client.ws_set_options(address.path or "/mqtt")
+    client.tls_set_context(tls)
+    client.connect_timeout = CONNECT_SECONDS
+    return client
+
+
 class Connection:
     def __init__(
         self,
@@ -43,20 +58,14 @@ class Connection:
 
         `handle` gets each message's device, channel and payload, on the network thread.
         """
-        self._url, address = url, urlsplit(url)
+        self._url = url
         self.lost = threading.Event()
         self.on_stray: Callable[[str, int], object] = lambda device, size: None
         self._handle = handle
         self._last_sent: MQTTMessageInfo | None = None
         self._settled = threading.Event()
         self._refusal = ""
-        self._client = Client(
-            CallbackAPIVersion.VERSION2,
-            client_id,
-            transport="websockets" if address.scheme == "wss" else "tcp",
-            reconnect_on_failure=False,
-        )
-        self._client.ws_set_options(address.path or "/mqtt")
+        self._client = new_client(url, client_id, tls)
         if proxy:
             through = urlsplit(proxy)
             self._client.proxy_set(
@@ -66,8 +75,6 @@ class Connection:
                 proxy_username=through.username and unquote(through.username),
                 proxy_password=through.password and unquote(through.password),
             )
-        self._client.tls_set_context(tls)
-        self._client.connect_timeout = CONNECT_SECONDS
         self._client.on_message = self._on_message
         self._client.on_subscribe = lambda *_: self._settled.set()
         self._client.on_disconnect = self._on_disconnect

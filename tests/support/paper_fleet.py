@@ -8,7 +8,7 @@ import shutil
 from sqlalchemy import event
 
 from edgefleet_agent.decisions import install, lifecycle
-from edgefleet_agent.decisions.device_state import recorded_status
+from edgefleet_agent.decisions.device_state import model_assigned, recorded_status
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_ota.assignment import Assignment
 from edgefleet_ota.messages import Goodbye, Hello, Problem, Status
@@ -69,13 +69,7 @@ class PaperDevice:
 
     def hear(self, assignment):
         if assignment.serial > self.serial and (self.model or MODEL in assignment.models):
-            model = self.model or ModelState()
-            withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(MODEL, ())}))
-            order = assignment.models.get(MODEL, model.order)
-            taken_back = assignment.taken_back.get(MODEL, ())
-            self.model = lifecycle.taken_back(
-                lifecycle.ordered(model, order, withdrawn), taken_back
-            )
+            self.model = model_assigned(self.model or ModelState(), MODEL, assignment)
         self.serial = max(self.serial, assignment.serial)
 
     def work(self):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from edgefleet_agent.decisions import agent_orders, lifecycle
 from edgefleet_agent.decisions.agent_orders import AgentState
 from edgefleet_agent.decisions.lifecycle import Event, ModelState
-from edgefleet_ota.assignment import Order, Serial, VerifiedAssignment
+from edgefleet_ota.assignment import Assignment, Order, Serial, VerifiedAssignment
 from edgefleet_ota.errors import UnsupportedError
 from edgefleet_ota.formats import FORMAT
 from edgefleet_ota.manifest import AGENT
@@ -32,10 +32,7 @@ def assigned(state: State, verified: VerifiedAssignment) -> State:
     if assignment.serial == state.serial:
         return state
     for name in (models.keys() | assignment.models.keys()) - {AGENT}:
-        model = models.get(name, ModelState())
-        withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
-        model = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
-        models[name] = lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
+        models[name] = model_assigned(models.get(name, ModelState()), name, assignment)
     if agent or AGENT in assignment.models:
         agent = agent or AgentState()
         order = assignment.models.get(AGENT, agent.order)
@@ -50,6 +47,12 @@ def assigned(state: State, verified: VerifiedAssignment) -> State:
         bytes_per_second=assignment.bytes_per_second,
         benchmark_asked=assignment.benchmark,
     )
+
+
+def model_assigned(model: ModelState, name: str, assignment: Assignment) -> ModelState:
+    withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
+    model = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
+    return lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
 
 
 def enrolled_again(state: State) -> State:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import CLASSES, Site
-from edgefleet_agent.link.conversation import BATCH_BYTES
+from edgefleet_agent.decisions.conversation import BATCH_BYTES
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.summary import Summariser
 from edgefleet_ota.telemetry import Batch, Body, Event, Metrics, Record, Vitals, bucket_of

@@ -1,4 +1,4 @@
-"""Asks for all that an agent would on a first install, checks each file's hash, and keeps none."""
+"""Downloads all that an agent would on a first install, checks each file's hash, and keeps none."""
 
 import asyncio
 import hashlib
@@ -20,7 +20,7 @@ from edgefleet_ota.transfer.chunks import Chunk, Fetch, parse_chunk
 from edgefleet_ota.transfer.window import Window
 
 
-class Fetching:
+class Downloads:
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send
         self._inboxes: dict[int, asyncio.Queue[Chunk | None]] = {}

@@ -19,8 +19,8 @@ from edgefleet_ota.messages import Hello
 PER_PROCESS = 5000
 SPARE_FILES = 200
 HANDSHAKES_AT_ONCE = 8
-PARTING_SECONDS = 60  # For the receipts of what is still unsent.
-TURNS = 10  # Devices are tended in so many turns a second, to spread their messages.
+LAST_RECEIPTS_SECONDS = 60  # For the receipts of what is still unsent.
+TURNS = 10  # Each second is split in so many turns, to spread the devices' messages.
 
 
 def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
@@ -45,7 +45,7 @@ async def _play(
     sent: Counter[str] = Counter(reports=0, requests=0, events=0)
     devices = [LightDevice(folder, hello, scenario, sent) for folder, hello in enrolled]
     talking = [asyncio.create_task(it.stay_connected()) for it in devices]
-    talking.append(asyncio.create_task(_tend(devices)))
+    talking.append(asyncio.create_task(_tick(devices)))
     reporting = [asyncio.create_task(it.keep_reporting()) for it in devices]
     ready()
     while not parent.poll():
@@ -53,17 +53,17 @@ async def _play(
     for task in reporting:
         task.cancel()
     for device in devices:
-        device.holdings.close()
-    deadline = time.monotonic() + PARTING_SECONDS
+        device.models.close()
+    deadline = time.monotonic() + LAST_RECEIPTS_SECONDS
     while any(it.reports.waiting for it in devices) and time.monotonic() < deadline:
         await asyncio.sleep(0.2)
     sent["unacknowledged"] = sum(len(it.reports.waiting) for it in devices)
     return sent
 
 
-async def _tend(devices: list[LightDevice]) -> None:
+async def _tick(devices: list[LightDevice]) -> None:
     while True:
         for turn in range(TURNS):
             for device in devices[turn::TURNS]:
-                device.run_once()
+                device.send_what_is_due()
             await asyncio.sleep(1 / TURNS)

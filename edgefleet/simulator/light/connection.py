@@ -8,29 +8,27 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from paho.mqtt.client import Client, MQTTMessage
-from paho.mqtt.enums import CallbackAPIVersion
 
-from edgefleet_ota.mqtt import CONNECT_SECONDS
+from edgefleet_ota.mqtt import CONNECT_SECONDS, new_client
 from edgefleet_ota.topics import Channel, downlink, topic
 
 
-class Wire:
-    def __init__(self, device: str, hear: Callable[[Channel, bytes], None]) -> None:
-        self._device, self._hear = device, hear
+class AsyncConnection:
+    def __init__(
+        self, url: str, device: str, tls: ssl.SSLContext, handle: Callable[[Channel, bytes], None]
+    ) -> None:
+        self._url, self._device, self._handle = url, device, handle
         self._loop = asyncio.get_running_loop()
-        self._client = Client(CallbackAPIVersion.VERSION2, device, reconnect_on_failure=False)
+        self._client = new_client(url, device, tls)
+        self._keep_alive_due = 0.0
         self._channels = {topic(device, channel): channel for channel in Channel}
         self._socket: Any = None
         self._settled = asyncio.Event()
         self.lost = asyncio.Event()
 
-    async def open(self, url: str, tls: ssl.SSLContext, will: bytes, keepalive: int) -> None:
-        """Returns once the subscription stands, or the connection is lost."""
-        client, address = self._client, urlsplit(url)
-        client.transport = "websockets" if address.scheme == "wss" else "tcp"
-        client.ws_set_options(address.path or "/mqtt")
-        client.tls_set_context(tls)
-        client.connect_timeout = CONNECT_SECONDS
+    async def open(self, will: bytes, keepalive: int) -> None:
+        """Returns once the subscription is confirmed, or the connection is lost."""
+        client, address = self._client, urlsplit(self._url)
         client.will_set(topic(self._device, Channel.GOODBYE), will)
         await asyncio.to_thread(
             client.connect, address.hostname or "", address.port or 8883, keepalive
@@ -52,9 +50,12 @@ class Wire:
             self._client.publish(topic(self._device, channel), payload)
             self._write_when_possible()
 
-    def keep_alive(self) -> None:
-        self._client.loop_misc()
-        self._write_when_possible()
+    def keep_alive(self, now: float) -> None:
+        """Call it often. It lets paho send a ping, and notice one that was not answered."""
+        if now >= self._keep_alive_due:
+            self._keep_alive_due = now + self._client.keepalive / 4
+            self._client.loop_misc()
+            self._write_when_possible()
 
     def close(self) -> None:
         if link := self._socket:
@@ -82,7 +83,7 @@ class Wire:
 
     def _on_message(self, _client: Client, _data: Any, message: MQTTMessage) -> None:
         if channel := self._channels.get(message.topic):
-            self._hear(channel, bytes(message.payload))
+            self._handle(channel, bytes(message.payload))
 
     def _on_close(self, *_: Any) -> None:
         if link := self._socket:
