@@ -55,7 +55,7 @@ def _enroll(args: argparse.Namespace) -> Result:
 
 
 def _run(args: argparse.Namespace) -> Result:
-    logs.begin(args.config)
+    logs.configure(args.config)
     daemon.run(args.config, args.options, as_json=args.json)
     return {"stopped": True}, []
 

@@ -1,4 +1,4 @@
-"""The commands that work whether or not the daemon runs. With it, they travel by its socket."""
+"""The commands that work whether or not the daemon runs. If it does, they use its socket."""
 
 import logging
 import os
@@ -88,7 +88,10 @@ class Commands:
 def run_command(
     config: Config, command: str, argument: str = "", file: BinaryIO | None = None
 ) -> Document:
-    """The caller opens any file, because the daemon may be walled off from it."""
+    """Run a command in the daemon, or here if there is none.
+
+    The caller opens any file, because the daemon's sandbox may hide it.
+    """
     folder = config.folder
     with suppress(FileNotFoundError, ConnectionRefusedError):
         return _ask_daemon(folder, command, argument, file)
@@ -117,7 +120,7 @@ def run_command(
 
 @contextmanager
 def as_owner_of(folder: Path) -> Iterator[None]:
-    """What root wrote in the folder, the daemon's own user could not read."""
+    """Let root act as the folder's owner, so that the daemon can read what it writes."""
     owner = folder.stat()
     if os.geteuid() != 0 or owner.st_uid == 0:
         yield
@@ -134,6 +137,8 @@ def as_owner_of(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def listening(folder: Path, commands: Commands) -> Iterator[None]:
+    """Take commands on the daemon's socket meanwhile."""
+
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
             data, passed, _, _ = socket.recv_fds(self.request, MAX_REQUEST_BYTES, 1)
@@ -178,16 +183,16 @@ def _ask_daemon(folder: Path, command: str, argument: str, file: BinaryIO | None
     if not data:
         raise EdgefleetError("The agent stopped before it answered. See its log.")
     reply: dict[str, Document] = msgspec.json.decode(data)
-    if told := reply.get("error"):
-        error = EdgefleetError(told["message"])
-        error.code, error.exit_status = told["code"], told["status"]
+    if failure := reply.get("error"):
+        error = EdgefleetError(failure["message"])
+        error.code, error.exit_status = failure["code"], failure["status"]
         raise error
     return reply["result"]
 
 
 @contextmanager
 def _short_path(folder: Path) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, and the folder's may be longer."""
+    """A path to the socket within the limit of 107 bytes, however long the folder's is."""
     descriptor = os.open(folder, os.O_PATH)
     try:
         yield f"/proc/self/fd/{descriptor}/{SOCKET}"

@@ -1,4 +1,4 @@
-"""The agent's configuration. A flag beats the environment, which beats the file."""
+"""The agent's configuration. A flag overrides the environment, which overrides the file."""
 
 import os
 import re
@@ -74,13 +74,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     def memory_budget_bytes(self) -> int | None:
         return parse_bytes(str(self.memory_budget)) or None
 
-    def anchored(self) -> "Config":
-        """With paths that mean the same from any folder."""
+    def with_absolute_paths(self) -> "Config":
+        """A copy whose paths mean the same from any working folder."""
         paths = {key: str(Path(it).absolute()) for key in _PATHS if (it := getattr(self, key))}
         return msgspec.structs.replace(self, **paths | {"state": str(self.folder)})
 
     def read_token(self) -> str | None:
-        """What callers of the local API must show."""
+        """The token that callers of the local API must show, if any."""
         if self.token_file is None:
             if not is_loopback(self.host):
                 raise InputError(f"Listening on {self.host} needs a token. Set token_file.")
@@ -94,7 +94,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
-    """`flags` that are None, or are no setting, are left out."""
+    """Merge the file, the environment and the `flags` that are settings and not None."""
     named = file or os.environ.get(f"{PREFIX}CONFIG")
     path = Path(named or DEFAULT_FILE)
     table = _read_file(path) if named or path.exists() else {}
@@ -117,7 +117,7 @@ def _expanded(path: str) -> Path:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    """Its paths are relative to the file."""
+    """The file's settings, with each path resolved against the file's folder."""
     table, beside = read_toml(path), path.absolute().parent
     if isinstance(labels := table.get("labels"), dict):  # `line = 3` means the label "3".
         table["labels"] = {key: str(v) if type(v) is int else v for key, v in labels.items()}

@@ -160,16 +160,16 @@ class Device:
     def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
         self.keystore.require()
         with open_bundle(file) as bundle:
-            letter = bundle.letter_for(self.keystore.identity.device)
+            entry = bundle.entry_for(self.keystore.identity.device)
             trust = self.keystore.update_trust(lambda trust: refresh_root(trust, bundle))
             validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
             check_validity(validity, trust.time, time.time())
-            models = self.accept(letter.assignment).assignment.models.keys() - {AGENT}
+            models = self.accept(entry.assignment).assignment.models.keys() - {AGENT}
             source = UpdateSource(bundle, lambda *_: validity.issued, is_a_bundle=True)
             for name in sorted(models):
                 self.model(name).installer.install_bundle(source)
-        if letter.receipt:
-            self.spool.forget_through(letter.receipt.through)
+        if entry.receipt:
+            self.spool.forget_through(entry.receipt.through)
         name = bundle.index.name
         model = self.journal.state.models.get(name, ModelState())
         if model.phase is Phase.SHADOWING and model.staged:

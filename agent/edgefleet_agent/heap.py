@@ -6,6 +6,6 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc keeps it, 
 
 
 def trim() -> None:
-    """Loading a model or taking a large request leaves megabytes free in the middle of the heap."""
+    """Release the free megabytes that a load or a large request leaves in the heap."""
     if _trim:
         _trim(ctypes.c_size_t(0))

@@ -7,10 +7,10 @@ from collections import Counter
 
 from edgefleet_agent.config import Config
 
-MOST_REPEATS, REPEAT_SECONDS = 5, 60
+MAX_REPEATS, REPEAT_SECONDS = 5, 60
 
 
-class Repeats(logging.Filter):
+class RepeatFilter(logging.Filter):
     """Lets a thread repeat a warning only a few times a minute, so no fault fills the disk."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Repeats(logging.Filter):
         if (now := time.monotonic()) - self._since > REPEAT_SECONDS:
             self._since, self._seen = now, Counter()
         self._seen[place := (record.threadName, record.pathname, record.lineno)] += 1
-        if self._seen[place] > MOST_REPEATS:
+        if self._seen[place] > MAX_REPEATS:
             self._left_out[place] += 1
             return False
         if count := self._left_out.pop(place, 0):
@@ -33,9 +33,9 @@ class Repeats(logging.Filter):
         return True
 
 
-def begin(config: Config) -> None:
+def configure(config: Config) -> None:
     # The journal adds its own time.
     layout = "%(message)s" if "JOURNAL_STREAM" in os.environ else "%(asctime)s %(message)s"
-    (handler := logging.StreamHandler()).addFilter(Repeats())
+    (handler := logging.StreamHandler()).addFilter(RepeatFilter())
     logging.basicConfig(level=logging.WARNING, format=layout, handlers=[handler])
     logging.getLogger("edgefleet_agent").setLevel(config.log_level.upper())

@@ -1,9 +1,9 @@
-"""Tells an error that passes from damage. A shortage says nothing about a file or a model."""
+"""Recognises a shortage, which passes, and says nothing about a file or a model."""
 
 import errno
 import os
 
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
+_SHORTAGE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
 _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate", "failed to map segment", "Cannot allocate")
 TOO_MUCH_MEMORY = "too_much_memory"
 
@@ -13,12 +13,12 @@ class ShortageError(OSError):
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Of open files, memory, processes or threads."""
+    """Whether the error is a lack of open files, memory, processes or threads."""
     if isinstance(error, RuntimeError):
         return "can't start new thread" in str(error)
     if isinstance(error, MemoryError | ShortageError):
         return True
-    return isinstance(error, OSError) and error.errno in _PASSING
+    return isinstance(error, OSError) and error.errno in _SHORTAGE_ERRNOS
 
 
 def shortage_behind(error: BaseException | None) -> str | None:
@@ -26,7 +26,7 @@ def shortage_behind(error: BaseException | None) -> str | None:
     while error:
         if isinstance(error, MemoryError) or any(it in str(error) for it in _OUT_OF_MEMORY):
             return TOO_MUCH_MEMORY
-        if is_shortage(error) or any(os.strerror(it) in str(error) for it in _PASSING):
+        if is_shortage(error) or any(os.strerror(it) in str(error) for it in _SHORTAGE_ERRNOS):
             return ShortageError.code
         error = error.__cause__ or error.__context__
     return None

@@ -78,6 +78,6 @@ def notify(state: str) -> None:
 
 
 def watchdog_seconds() -> float | None:
-    """How often systemd wants to hear from us."""
+    """How often to tell systemd that the agent is alive, if it asks for that."""
     allowed = os.environ.get("WATCHDOG_USEC")
     return int(allowed) / 4e6 if allowed else None

@@ -49,9 +49,8 @@ def simulate(
     as_json: JsonFlag = False,
 ) -> None:
     """Run simulated devices until stopped, each with its own key and its own MQTT connection."""
-    from edgefleet.simulator.faults import parse_fault
     from edgefleet.simulator.fleet import run
-    from edgefleet.simulator.scenario import Scenario
+    from edgefleet.simulator.scenario import Scenario, parse_fault
 
     light = devices > MOST_AGENTS and not fault if light is None else light
     if light and fault:

@@ -1,1 +1,1 @@
-"""Rehearsals, with real agents on a made-up runtime, or with thousands of light devices."""
+"""Simulated fleets: real agents on a made-up runtime, or thousands of light devices."""

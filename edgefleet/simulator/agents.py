@@ -7,7 +7,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from edgefleet.simulator.scenario import Scenario, Troupe
+from edgefleet.simulator.scenario import DeviceGroup, Scenario
 from edgefleet.simulator.worker import Site
 from edgefleet_agent import daemon
 from edgefleet_agent.serving.wire import File
@@ -18,15 +18,15 @@ from edgefleet_ota.messages import Hello
 PER_PROCESS = 100  # paho waits with select(), which fails past a thousand open files.
 
 
-def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
-    """Until there is word from the parent. Agents keep what is unsent, so nothing is counted."""
+def run_devices(group: DeviceGroup, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
+    """Run until the parent says to stop. Agents keep what is unsent, so nothing is counted."""
     stop, threads = threading.Event(), []
     try:
-        for number in troupe.numbers:
+        for number in group.numbers:
             if parent.poll():
                 break
-            arguments = (troupe.scenario, number, *troupe.enrolled(number), stop)
-            threads.append(threading.Thread(target=_live, args=arguments))
+            arguments = (group.scenario, number, *group.enrol(number), stop)
+            threads.append(threading.Thread(target=_run_agent, args=arguments))
             threads[-1].start()
         ready()
         parent.poll(None)
@@ -37,7 +37,7 @@ def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Count
     return Counter()
 
 
-def _live(
+def _run_agent(
     scenario: Scenario, number: int, folder: Path, hello: Hello, stop: threading.Event
 ) -> None:
     site, rate = Site(str(number), scenario.faults), scenario.rate

@@ -6,24 +6,31 @@ import secrets
 import signal
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import httpx
+import msgspec
+
 from edgefleet.simulator import agents
-from edgefleet.simulator.leaving import leave
 from edgefleet.simulator.light import runner
-from edgefleet.simulator.scenario import Scenario, Troupe
+from edgefleet.simulator.scenario import DeviceGroup, Scenario
+from edgefleet_agent.state.identity import identity_record, trust_record
 from edgefleet_common.errors import EdgefleetError
-from edgefleet_ota.enrolment import parse_join_token
+from edgefleet_ota import leaving
+from edgefleet_ota.enrolment import parse_join_token, refusal_message
+from edgefleet_ota.tls import client_context
 from edgefleet_targets.profiles import find_target
+
+LEAVE_TIMEOUT_SECONDS = 60
 
 
 def run(
     scenario: Scenario, count: int, state: Path | None, ready: Callable[[], None]
 ) -> Counter[str]:
-    """Until a signal comes. The result counts what light devices have sent.
+    """Run the simulation until a signal comes. The result counts what light devices have sent.
 
     Without a `state` they could never come back, so they then leave the fleet.
     """
@@ -36,7 +43,7 @@ def run(
     context = multiprocessing.get_context("spawn")
     each = runner.PER_PROCESS if scenario.light else agents.PER_PROCESS
     sent: Counter[str] = Counter()
-    stuck: list[EdgefleetError] = []
+    leave_errors: list[EdgefleetError] = []
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         folder = state or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="edgefleet-"))
@@ -45,50 +52,77 @@ def run(
         for first in range(0, count, each):
             ours, theirs = context.Pipe()
             numbers = range(first, min(first + each, count))
-            troupe = Troupe(scenario, folder.absolute(), batch, numbers, temporary=state is None)
-            (process := context.Process(target=_host, args=(troupe, theirs))).start()
+            group = DeviceGroup(
+                scenario, folder.absolute(), batch, numbers, temporary=state is None
+            )
+            (process := context.Process(target=_process_main, args=(group, theirs))).start()
             theirs.close()
             stack.callback(process.join)
-            stack.callback(_collect, ours, sent, stuck)
+            stack.callback(_collect, ours, sent, leave_errors)
             pipes.append(ours)
         for pipe in pipes:
-            stack.callback(_say, pipe, "stop")
+            stack.callback(_send, pipe, "stop")
         for pipe in pipes:
             if problem := pipe.recv():
                 raise EdgefleetError(problem)
         ready()
         signal.pause()
-    if stuck:
+    if leave_errors:
         advice = "Some simulated devices are still enrolled. Revoke those labelled simulated=true."
-        raise EdgefleetError(f"{stuck[0]} {advice}")
+        raise EdgefleetError(f"{leave_errors[0]} {advice}")
     return sent
 
 
-def _host(troupe: Troupe, parent: Connection) -> None:
-    """Says None once it is ready, then what stopped it or what it sent, then any later fault."""
+def _process_main(group: DeviceGroup, parent: Connection) -> None:
+    """Run one process's devices.
+
+    It sends None once it is ready, then its error or its counts, then any error in leaving.
+    """
     os.setpgid(0, 0)  # Ctrl-C is for the parent.
-    play = runner.play if troupe.scenario.light else agents.play
+    run_devices = runner.run_devices if group.scenario.light else agents.run_devices
     try:
-        _say(parent, play(troupe, parent, lambda: _say(parent, None)))
+        _send(parent, run_devices(group, parent, lambda: _send(parent, None)))
     except (EdgefleetError, OSError) as error:
-        _say(parent, str(error))
+        _send(parent, str(error))
     finally:
         try:
-            leave(map(troupe.folder, troupe.numbers) if troupe.temporary else ())
+            leave(map(group.folder, group.numbers) if group.temporary else ())
         except EdgefleetError as error:
-            _say(parent, error)
+            _send(parent, error)
 
 
-def _say(pipe: Connection, word: object) -> None:
+def leave(folders: Iterable[Path]) -> None:
+    """Take these devices out of their fleet, except any that never finished enrolling."""
+    identities = ((it, identity_record(it).load()) for it in folders if it.exists())
+    enrolled = [(folder, it) for folder, it in identities if it and it.device]
+    if not enrolled or not (trust := trust_record(enrolled[0][0]).load()):
+        return
+    url, tls = trust.fleet.endpoints.enrolment, client_context(trust.fleet.authority)
+    with httpx.Client(
+        base_url=url, verify=tls, trust_env=False, timeout=LEAVE_TIMEOUT_SECONDS
+    ) as http:
+        for at in range(0, len(enrolled), leaving.MOST_AT_ONCE):
+            some = enrolled[at : at + leaving.MOST_AT_ONCE]
+            signatures = {it.device: leaving.sign(it.device, it.key) for _, it in some}
+            body = msgspec.json.encode(leaving.LeaveRequest(signatures))
+            try:
+                reply = http.post(leaving.LEAVE_PATH, content=body)
+            except httpx.TransportError as error:
+                raise EdgefleetError(f"Cannot reach the server at {url}: {error}.") from error
+            if not reply.is_success:
+                raise EdgefleetError(f"The server refused. {refusal_message(reply.content)}")
+
+
+def _send(pipe: Connection, message: object) -> None:
     with suppress(OSError):  # The other end has gone.
-        pipe.send(word)
+        pipe.send(message)
 
 
-def _collect(pipe: Connection, sent: Counter[str], stuck: list[EdgefleetError]) -> None:
-    """Until its process has ended."""
+def _collect(pipe: Connection, sent: Counter[str], leave_errors: list[EdgefleetError]) -> None:
+    """Read a process's counts and errors, until it has ended."""
     with suppress(EOFError, OSError):
         while True:
-            if isinstance(word := pipe.recv(), Counter):
-                sent.update(word)
-            elif isinstance(word, EdgefleetError):
-                stuck.append(word)
+            if isinstance(message := pipe.recv(), Counter):
+                sent.update(message)
+            elif isinstance(message, EdgefleetError):
+                leave_errors.append(message)

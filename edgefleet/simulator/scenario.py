@@ -1,21 +1,43 @@
-"""What is to be played, and the enrolment of its devices."""
+"""What a simulation is to do, the faults that it can have, and the enrolment of its devices."""
 
 import platform
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from edgefleet.simulator.faults import Fault
 from edgefleet_agent.device import make_hello
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.state.identity import identity_record
 from edgefleet_common.durable import make_folder
+from edgefleet_common.errors import InputError
 from edgefleet_ota.enrolment import parse_join_token
 from edgefleet_ota.leaving import SIMULATED
 from edgefleet_ota.messages import Hello
 from edgefleet_targets.capabilities import Capabilities, Hardware
 from edgefleet_targets.profiles import find_target, known_targets
 from edgefleet_targets.runtimes import RuntimeInfo
+
+FAULT_KINDS = ("slow", "errors", "collapse", "crash", "silence", "wrong-answers")
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    version: str
+    target: str | None = None
+
+    def applies_to(self, version: str, target: str) -> bool:
+        return self.version == version and self.target in (None, target)
+
+
+def parse_fault(text: str) -> Fault:
+    match = re.fullmatch(r"([^@]+)@([^/]+)(?:/(.+))?", text.strip())
+    if match is None or match[1].lower() not in FAULT_KINDS:
+        raise InputError(
+            f"{text!r} is not a fault. Write KIND@VERSION, with one of {', '.join(FAULT_KINDS)}."
+        )
+    return Fault(match[1].lower(), match[2], match[3])
 
 
 @dataclass(frozen=True)
@@ -31,7 +53,7 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Troupe:
+class DeviceGroup:
     """The devices of one process."""
 
     scenario: Scenario
@@ -43,8 +65,8 @@ class Troupe:
     def folder(self, number: int) -> Path:
         return self.state / str(number)
 
-    def enrolled(self, number: int) -> tuple[Path, Hello]:
-        """The device's state folder, which an earlier run may have left, and a nameless hello."""
+    def enrol(self, number: int) -> tuple[Path, Hello]:
+        """Enrol a device, unless an earlier run has. Returns its folder and a nameless hello."""
         scenario, folder = self.scenario, self.folder(number)
         names = scenario.targets or ("x86-cpu" if platform.machine() == "x86_64" else "arm-cpu",)
         hello = _hello_of(names[number % len(names)])
@@ -59,7 +81,7 @@ class Troupe:
 
 @cache
 def _hello_of(name: str) -> Hello:
-    """Just what the target needs, and the runtime of the `cpu` target beside it."""
+    """A hello with just what the target needs, and the runtime of the `cpu` target."""
     target = find_target(name)
     needs, every = target.needs, ("int8", "fp16", "fp32")
     hardware = Hardware(

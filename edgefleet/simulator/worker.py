@@ -1,4 +1,4 @@
-"""Stands where a worker process would. It loads no model, and makes up plausible answers."""
+"""A simulated worker process. It loads no model, and makes up plausible answers."""
 
 import random
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from edgefleet.simulator.faults import Fault
+from edgefleet.simulator.scenario import Fault
 from edgefleet_agent.serving.wire import Answer, Load, Loaded, Meet, Payload, Question, Refusal
 from edgefleet_agent.serving.worker import CrashedError, FailedError, GoneError
 from edgefleet_common.errors import ModelError
@@ -29,7 +29,7 @@ class Site:
         self.mix = [self.chance.gammavariate(1, 1) for _ in range(CLASSES)]
 
     def faults_of(self, version: str, target: str) -> set[str]:
-        return {fault.kind for fault in self._faults if fault.strikes(version, target)}
+        return {fault.kind for fault in self._faults if fault.applies_to(version, target)}
 
     def launch(self, load: Load, _seconds: float, _check: Callable[[], None]) -> "SimulatedWorker":
         manifest = parse_manifest((Path(load.release) / manifest_path(load.target)).read_bytes())

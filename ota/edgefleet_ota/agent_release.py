@@ -67,7 +67,7 @@ def target_of(manifest: AnyManifest) -> str:
 
 
 def platform_name(interpreter: str, architecture: str) -> str:
-    """From a wheel's words, as cp311 and x86_64."""
+    """A platform's name, from a wheel's tags, such as cp311 and x86_64."""
     return f"{interpreter}-{architecture}".replace("_", "-").lower()
 
 

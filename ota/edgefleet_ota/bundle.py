@@ -47,7 +47,7 @@ class Index(msgspec.Struct, frozen=True):
     format: int = FORMAT
 
 
-class Letter(msgspec.Struct, frozen=True):
+class DeviceEntry(msgspec.Struct, frozen=True):
     """What a bundle holds for one device."""
 
     assignment: Envelope
@@ -56,9 +56,12 @@ class Letter(msgspec.Struct, frozen=True):
 
 
 def write_bundle(
-    out: IO[bytes], index: Index, letters: Mapping[str, Letter], objects: Mapping[str, bytes | Path]
+    out: IO[bytes],
+    index: Index,
+    entries: Mapping[str, DeviceEntry],
+    objects: Mapping[str, bytes | Path],
 ) -> None:
-    documents = {INDEX: index} | {_letter_name(device): it for device, it in letters.items()}
+    documents = {INDEX: index} | {_entry_name(device): it for device, it in entries.items()}
     encoded = {name: msgspec.json.encode(document) for name, document in documents.items()}
     with zipfile.ZipFile(out, "w") as archive:
         for name, content in {**encoded, **objects}.items():
@@ -75,10 +78,10 @@ class Bundle:
         self._archive = archive
         self.index = decode(read_all(self, INDEX, MAX_DOCUMENT_BYTES), Index, "bundle")
 
-    def letter_for(self, device: str) -> Letter:
+    def entry_for(self, device: str) -> DeviceEntry:
         try:
             return decode(
-                read_all(self, _letter_name(device), MAX_DOCUMENT_BYTES), Letter, "bundle"
+                read_all(self, _entry_name(device), MAX_DOCUMENT_BYTES), DeviceEntry, "bundle"
             )
         except NotFoundError:
             raise MisaddressedError(
@@ -110,7 +113,7 @@ def open_bundle(file: Path | IO[bytes]) -> Iterator[Bundle]:
 
 
 def check_validity(validity: Validity, signed_time: int, clock: float) -> None:
-    """A clock at 1970, or far ahead, says nothing. The last signed time always counts."""
+    """Refuse an expired bundle, by the last signed time and by any clock that is believable."""
     now = max(signed_time, clock if clock < validity.issued + BELIEVABLE_SECONDS else 0)
     if now > validity.expires:
         days = (validity.expires - validity.issued) // 86_400
@@ -120,5 +123,5 @@ def check_validity(validity: Validity, signed_time: int, clock: float) -> None:
         )
 
 
-def _letter_name(device: str) -> str:
+def _entry_name(device: str) -> str:
     return f"device/{device}"

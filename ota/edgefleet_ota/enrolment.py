@@ -59,7 +59,7 @@ class EnrolRequest(msgspec.Struct, frozen=True):
 
 
 class RenewRequest(msgspec.Struct, frozen=True):
-    """The enrolled key signs the CSR, so an expired certificate is no obstacle."""
+    """Asks for a new certificate. The enrolled key signs the CSR, so the old one may be expired."""
 
     device: Word
     csr: str

@@ -39,5 +39,5 @@ def is_signed_by(device: str, signature: bytes, public_pem: str) -> bool:
 
 
 def _statement(device: str) -> bytes:
-    """Nothing else that a device signs has this form."""
+    """The bytes to sign. Nothing else that a device signs has this form."""
     return f"edgefleet: {device} leaves".encode()

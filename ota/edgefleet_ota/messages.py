@@ -40,7 +40,7 @@ class Problem(msgspec.Struct, frozen=True):
 
 
 class Hello(msgspec.Struct, frozen=True):
-    """What rarely changes. A device sends it only when the server asks."""
+    """The facts about a device that rarely change. It sends them only when the server asks."""
 
     name: Name
     labels: Labels
@@ -108,7 +108,10 @@ class Goodbye(msgspec.Struct, frozen=True):
 
 
 class Desired(msgspec.Struct, frozen=True, kw_only=True):
-    """Only the assignment is signed. The rest are hints that a device checks or can survive."""
+    """The server's answer to a status.
+
+    Only the assignment is signed. The rest are hints that a device checks or can survive.
+    """
 
     format: int = FORMAT
     root_version: Count

@@ -26,7 +26,7 @@ Handler = Callable[[str, Channel, bytes], None]
 
 
 def retry_delay(failures: int, first: float = 1, longest: float = 60) -> float:
-    """Doubles with each failure. The randomness keeps a fleet from coming back all at once."""
+    """Seconds to wait: doubled by each failure, and random so that a fleet is spread out."""
     return min(longest, first * 2.0 ** min(failures, 30)) * random.uniform(0.25, 1)
 
 
@@ -83,7 +83,7 @@ class Connection:
         self._client.will_set(topic(device, channel), payload)
 
     def open(self, subscription: str, keepalive: int) -> None:
-        """Returns once the subscription stands."""
+        """Connect, and return once the broker has confirmed the subscription."""
 
         def on_connect(client: Client, _data: Any, _flags: Any, reason: Any, _extra: Any) -> None:
             if reason.is_failure:
@@ -106,7 +106,7 @@ class Connection:
             raise TransferError(f"The broker at {url} did not let us in. {self._refusal}".strip())
 
     def send(self, device: str, channel: Channel, payload: bytes) -> None:
-        """Without any promise: a message that matters is repeated until it is answered."""
+        """Send at QoS 0. A message that matters is repeated until it is answered."""
         self._last_sent = self._client.publish(topic(device, channel), payload)
 
     def drain(self) -> None:
@@ -128,7 +128,7 @@ class Connection:
         client.on_connect = client.on_message = client.on_subscribe = client.on_disconnect = None
 
     def _on_socket(self, act: Callable[[socket.socket], None]) -> None:
-        """On the TCP socket beneath TLS and any WebSocket."""
+        """Apply `act` to the TCP socket beneath TLS and any WebSocket."""
         if wrapped := self._client.socket():
             with socket.socket(fileno=os.dup(wrapped.fileno())) as link:
                 link.setblocking(False)

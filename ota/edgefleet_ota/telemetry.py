@@ -31,7 +31,7 @@ def milliseconds_of(bucket: int) -> float:
 
 
 def percentile(histogram: Mapping[int, int], share: float) -> float | None:
-    """In milliseconds, or None without samples."""
+    """A percentile of the latencies in milliseconds, or None without samples."""
     remaining = share * sum(histogram.values())
     for bucket in sorted(histogram):
         remaining -= histogram[bucket]
@@ -146,7 +146,7 @@ class Batch(msgspec.Struct, frozen=True):
 
 
 class Receipt(msgspec.Struct, frozen=True):
-    """The server has stored this record and all before it."""
+    """Says that the server has stored this record and all before it."""
 
     through: Word
     format: int = FORMAT

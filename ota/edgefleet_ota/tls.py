@@ -10,7 +10,7 @@ _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` do
 
 
 def client_context(authority: str, identity: tuple[str, str] | None = None) -> ssl.SSLContext:
-    """Trusts `authority` alone. `identity` is a certificate and its key. All are PEM."""
+    """A context that trusts `authority` alone. `identity` is a certificate and its key, as PEM."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=authority)
     # A board's clock can be decades out either way, and only the server can put that right.

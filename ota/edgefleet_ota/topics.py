@@ -33,13 +33,13 @@ def topic(device: str, channel: Channel) -> str:
 
 
 def parse_topic(text: str) -> tuple[str, Channel] | None:
-    """None for a topic that this version does not know."""
+    """A topic's device and channel. None for a topic that this version does not know."""
     match = _TOPIC.fullmatch(text)
     return (match[1], _CHANNELS[match[2]]) if match else None
 
 
 def device_in(text: str) -> str:
-    """Of any topic that the broker's rules let through."""
+    """The device of any topic that the broker's rules let through, known or not."""
     return text.removeprefix(f"{PREFIX}/").partition("/")[0]
 
 

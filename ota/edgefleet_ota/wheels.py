@@ -29,10 +29,10 @@ class Wheel:
     unpacked_bytes: int
 
     def unpack(self, folder: Path) -> None:
-        """What can be imported. Scripts, headers and data files have no use here."""
+        """Unpack what can be imported. Scripts, headers and data files have no use here."""
         with _opened(self.path) as archive:
             for member in archive.infolist():
-                if not member.is_dir() and (parts := _place(member.filename)):
+                if not member.is_dir() and (parts := _install_path(member.filename)):
                     (path := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
                     with archive.open(member) as source, path.open("wb") as out:
                         shutil.copyfileobj(source, out)
@@ -44,7 +44,7 @@ def read_wheel(path: Path) -> Wheel:
     with _opened(path) as archive:
         names = archive.namelist()
         for name in names:
-            _place(name)
+            _install_path(name)
         about = {top for it in names if (top := it.partition("/")[0]).endswith(".dist-info")}
         if len(about) != 1:
             raise ValueError("it must have one .dist-info folder")
@@ -64,7 +64,7 @@ def read_wheel(path: Path) -> Wheel:
         )
 
 
-def _place(member: str) -> tuple[str, ...]:
+def _install_path(member: str) -> tuple[str, ...]:
     path = PurePosixPath(member)
     if path.is_absolute() or ".." in path.parts or not path.parts:
         raise ValueError(f"{member[:100]!r} lies outside it")
@@ -75,10 +75,10 @@ def _place(member: str) -> tuple[str, ...]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[ZipFile]:
-    unsound = (BadZipFile, EOFError, KeyError, RuntimeError, ValueError, zlib.error)
+    damaged = (BadZipFile, EOFError, KeyError, RuntimeError, ValueError, zlib.error)
     clashing = (FileExistsError, IsADirectoryError, NotADirectoryError)
     try:
         with ZipFile(path) as archive:
             yield archive
-    except (*unsound, *clashing) as error:
+    except (*damaged, *clashing) as error:
         raise MalformedError(f"{path.name} is not a sound wheel: {error}.") from error

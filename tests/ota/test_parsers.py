@@ -14,7 +14,7 @@ from edgefleet_common import units
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota import topics
 from edgefleet_ota.assignment import Assignment, Choice, Order
-from edgefleet_ota.bundle import Index, Letter, check_validity, open_bundle, write_bundle
+from edgefleet_ota.bundle import DeviceEntry, Index, check_validity, open_bundle, write_bundle
 from edgefleet_ota.enrolment import JoinToken, parse_join_token
 from edgefleet_ota.errors import MalformedError, RejectedError, TamperedError, UnsupportedError
 from edgefleet_ota.formats import decode
@@ -111,7 +111,7 @@ def test_a_manifest_cannot_name_a_path_outside_its_folder(tmp_path, path):
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     objects = {"file/a": b"content" * 9, "../../escape": b"x"}
-    write_bundle(data := io.BytesIO(), Index("m", "1", {}), {"d": Letter({})}, objects)
+    write_bundle(data := io.BytesIO(), Index("m", "1", {}), {"d": DeviceEntry({})}, objects)
     return data.getvalue(), tmp_path_factory.mktemp("bundle") / "inner" / "bundle"
 
 
@@ -123,7 +123,7 @@ def test_a_damaged_bundle_is_refused_or_reads_true_and_writes_nothing(bundle, da
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(content[: data.draw(st.none() | st.integers(0, len(content)))])
     with suppress(EdgefleetError), open_bundle(path) as opened:
-        opened.letter_for("d")
+        opened.entry_for("d")
         assert read_all(opened, "file/a", 1000) == b"content" * 9
     assert [it for it in path.parent.parent.rglob("*") if it.is_file()] == [path]
 

@@ -54,7 +54,7 @@ def test_wrong_bytes_leave_nothing_behind(tmp_path, served):
 
 def _simulate(seed, loss, bytes_per_second):
     """What arrived, and how many bytes crossed a link with 300 ms of delay."""
-    chance, window = random.Random(seed), Window("it", 0, patience=8)
+    chance, window = random.Random(seed), Window("it", 0, timeout=8)
     now, free_at, sent, arrivals, got = 0.0, 0.0, 0, [], b""
     while not window.finished:
         for offset in window.requests(now):
@@ -98,7 +98,7 @@ def test_a_bandwidth_cap_spaces_the_chunks(monkeypatch):
 
 @pytest.mark.parametrize(("wait", "asked_again"), [(0.01, False), (1, True)])
 def test_a_chunk_that_is_overtaken_is_asked_for_again_only_if_it_stays_away(wait, asked_again):
-    window = Window("it", 0, patience=8)
+    window = Window("it", 0, timeout=8)
 
     def deliver(offsets):
         for at in offsets:

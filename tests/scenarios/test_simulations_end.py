@@ -6,7 +6,7 @@ import httpx
 import msgspec
 import pytest
 
-from edgefleet.simulator.leaving import leave
+from edgefleet.simulator.fleet import leave
 from edgefleet_agent.state.identity import identity_record, trust_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.leaving import LEAVE_PATH, LeaveRequest, sign

@@ -38,7 +38,7 @@ TIMEOUT_SECONDS = 20
 def begin(
     folder: Path, token: JoinToken, name: str, labels: dict[str, str], capabilities: Capabilities
 ) -> EnrolRequest:
-    """Saves the key first, so that a repeat after a power cut is the same device."""
+    """Make the request to enrol. The key is saved first, so a repeat is the same device."""
     _check(name, Name, f"The name {name!r} is not allowed. Use {NAME_RULE}.")
     _check(labels, Labels, LABELS_RULE)
     record = identity_record(folder)
@@ -89,7 +89,7 @@ def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity
 
 
 def renew(keystore: Keystore, proxy: str | None) -> None:
-    """Also learns of newer roots, and so of a new CA or broker, when MQTT cannot say."""
+    """Get a new certificate and any newer roots, which may name a new CA or broker."""
     identity, trust = keystore.identity, keystore.trust
     request = RenewRequest(identity.device, _csr(identity), trust.root_version)
     tls = client_context(trust.fleet.authority)
@@ -133,11 +133,11 @@ def _connection(host: str, tls: ssl.SSLContext, proxy: str | None) -> http.clien
     return link
 
 
-def _check(value: object, kind: object, complaint: str) -> None:
+def _check(value: object, kind: object, message: str) -> None:
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError:
-        raise InputError(complaint) from None
+        raise InputError(message) from None
 
 
 def _check_certificate(certificate: str, identity: Identity, trust: Trust) -> None:

@@ -24,14 +24,14 @@ log = logging.getLogger(__name__)
 
 
 def enrol_if_needed(config: Config, stop: threading.Event) -> bool:
-    """Tries until it works, because a board may be switched on long before its network is.
+    """Enrol, unless that is done or not configured. False if the agent was stopped first.
 
-    False if the agent was stopped first.
+    It tries until it works, because a board may be switched on long before its network is.
     """
     folder = config.folder
     if config.join_token_file is None or is_enrolled(folder):
         return True
-    if (state_record(folder).load() or State()).models:  # Those must not wait.
+    if (state_record(folder).load() or State()).models:  # Serving must not wait.
         return True
     begun = identity_record(folder).load()
     token = parse_join_token(read_secret(Path(config.join_token_file)))
@@ -55,7 +55,7 @@ def enrol_if_needed(config: Config, stop: threading.Event) -> bool:
 
 
 def _unique_name() -> str:
-    """Boards from one image share a host name, and often a machine id."""
+    """The host name with a random suffix, because boards from one image share a host name."""
     host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:48]
     return f"{host or 'device'}-{secrets.token_hex(4)}"
 

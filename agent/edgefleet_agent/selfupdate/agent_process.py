@@ -23,7 +23,7 @@ class AgentProcess:
         self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._open = [self._link]
         options, prctl = replace(options, link=theirs.fileno()), ctypes.CDLL(None).prctl
-        # systemd hears only the launcher, which outlives each agent.
+        # Only the launcher talks to systemd, because it outlives each agent.
         kept = {k: v for k, v in os.environ.items() if k not in ("NOTIFY_SOCKET", "WATCHDOG_USEC")}
         with theirs:
             self._process = subprocess.Popen(

@@ -34,5 +34,9 @@ def acquire(config: Config, stack: ExitStack) -> LaunchOptions:
             records.agents_record(folder).save(agents)
     descriptors = tuple(it.fileno() for it in listeners)
     return LaunchOptions(
-        config=config.anchored(), base=base, agents=agents, lock=lock, listeners=descriptors
+        config=config.with_absolute_paths(),
+        base=base,
+        agents=agents,
+        lock=lock,
+        listeners=descriptors,
     )

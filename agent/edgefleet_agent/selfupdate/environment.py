@@ -40,7 +40,7 @@ _LIST_VERSIONS = (
 )
 
 
-class _Seal(msgspec.Struct, frozen=True):
+class _Checksums(msgspec.Struct, frozen=True):
     """The checksums of a finished environment."""
 
     digests: dict[str, str]
@@ -56,21 +56,21 @@ class Environment:
     def __init__(self, state_folder: Path, release: Installed, base: Base) -> None:
         self._is_base, self._base = release == BASE, base
         self._folder = Slots(state_folder).folder(AGENT, release) / "environment"
-        self._seal = Record(self._folder / "seal.json", _Seal)
+        self._checksums = Record(self._folder / "seal.json", _Checksums)
         self.python = base.python if self._is_base else str(self._folder / "bin/python")
 
     def module(self, entry_point: str) -> str:
         """The module that this release names for "run" or "rehearse"."""
-        seal = None if self._is_base else self._seal.load()
-        return (seal.entry_points if seal else _BASE_ENTRY_POINTS)[entry_point]
+        checksums = None if self._is_base else self._checksums.load()
+        return (checksums.entry_points if checksums else _BASE_ENTRY_POINTS)[entry_point]
 
     def is_whole(self) -> bool:
         if self._is_base:
             return True
         try:
-            seal = self._seal.load()
-            return seal is not None and all(
-                digest_of_file(self._folder / path) == it for path, it in seal.digests.items()
+            checksums = self._checksums.load()
+            return checksums is not None and all(
+                digest_of_file(self._folder / path) == it for path, it in checksums.digests.items()
             )
         except (OSError, RejectedError) as error:
             if is_shortage(error):
@@ -78,7 +78,7 @@ class Environment:
             return False
 
     def build(self, files: Sequence[Path]) -> None:
-        """Build it from wheels. The seal is written last, so an unfinished build has none."""
+        """Build it from wheels. The checksums are written last, so an unfinished build has none."""
         shutil.rmtree(self._folder, ignore_errors=True)
         wheels = [read_wheel(path) for path in files]
         _check_fit(wheels, shutil.disk_usage(self._folder.parent).free)
@@ -90,12 +90,12 @@ class Environment:
         behind = (f"import site; site.addsitedir({it!a})\n" for it in self._base.sites)
         (packages / "edgefleet-base.pth").write_text("".join(behind))
         self._check_requirements(wheels)
-        # Bytecode that Python wrote later would be neither flushed nor sealed.
+        # Bytecode that Python wrote later would be neither flushed nor checksummed.
         self._run("-m", "compileall", "-qq", "--invalidation-mode=unchecked-hash", str(packages))
         paths = [self._folder / "pyvenv.cfg", *filter(Path.is_file, packages.rglob("*"))]
         digests = {str(it.relative_to(self._folder)): digest_of_file(it) for it in paths}
         flush_tree(self._folder)
-        self._seal.save(_Seal(digests, entry_points))
+        self._checksums.save(_Checksums(digests, entry_points))
 
     def _check_requirements(self, wheels: Sequence[Wheel]) -> None:
         listing = self._run("-c", _LIST_VERSIONS)

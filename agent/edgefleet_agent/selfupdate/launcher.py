@@ -125,7 +125,7 @@ class Launcher:
             systemd.notify("READY=1")
 
     def _commit(self, trial: Switch) -> None:
-        self._end_run(committed(self._agents, trial.release, rollback=trial.order.rollback))
+        self._set_agents(committed(self._agents, trial.release, rollback=trial.order.rollback))
 
     def _go_back(self, problem: Problem | None) -> None:
         agents, trial = self._agents, self._trial
@@ -135,9 +135,9 @@ class Launcher:
             sys.exit(f"Error: The agent cannot run, and there is no earlier one. {problem.message}")
         elif problem:
             agents = reverted(agents, problem)
-        self._end_run(agents)
+        self._set_agents(agents)
 
-    def _end_run(self, agents: InstalledAgents) -> None:
+    def _set_agents(self, agents: InstalledAgents) -> None:
         self._agents, self._trial, self._crashes = agents, None, Crashes()
         self._save()
         with suppress(OSError):
@@ -157,7 +157,7 @@ def main() -> None:
         sys.exit("Error: Only the agent starts its launcher. Use `edgefleet-agent run`.")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    logs.begin(options.config)
+    logs.configure(options.config)
     Launcher(options, stop).run()
     if options.as_json:
         print(json.dumps({"stopped": True}, indent=2))

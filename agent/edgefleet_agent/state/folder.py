@@ -10,7 +10,7 @@ _OWN = (*_RECORDS, "models", "telemetry.db*", "control.sock", "rehearsal", "befo
 
 
 def make_private(folder: Path) -> None:
-    """A folder that holds other things stays open, so the agent's entries are made private."""
+    """Close the folder to others or, if it holds other things too, the agent's own entries."""
     with suppress(OSError):
         (folder / "models").mkdir(0o700, exist_ok=True)
         (folder / "telemetry.db").touch(0o600)

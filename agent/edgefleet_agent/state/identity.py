@@ -45,7 +45,7 @@ class Keystore:
     """An enrolled device's identity and trusted metadata."""
 
     def __init__(self, folder: Path, *, required: bool) -> None:
-        """A device that holds models serves them even if these records are lost."""
+        """Unless they are `required`, a device that has lost them still serves its models."""
         self._folder = folder
         self._identity_record, self._trust_record = identity_record(folder), trust_record(folder)
         identity, trust = (
@@ -63,11 +63,14 @@ class Keystore:
         if not self.is_whole:
             raise NotEnrolledError(self._folder)
 
-    def update_trust(self, advance: Callable[[Trust], Trust]) -> Trust:
-        """`advance` may use the network, so it runs unlocked, and again if another got in first."""
+    def update_trust(self, update: Callable[[Trust], Trust]) -> Trust:
+        """Replace the trusted metadata by what `update` makes of it.
+
+        `update` may use the network, so it runs unlocked, and again if another thread was first.
+        """
         while True:
             before = self.trust
-            after = advance(before)
+            after = update(before)
             with self._lock:
                 if self.trust is before:
                     if after != before:

@@ -27,12 +27,12 @@ class Slots:
         return self._root / name / "downloads"
 
     def artifact(self, name: str, installed: Installed) -> Artifact:
-        """With its manifest checked, but not yet its files."""
+        """A slot's artifact, with its manifest checked, but not yet its files."""
         manifest = parse_manifest(self._read_manifest(name, installed))
         return Artifact(self.folder(name, installed), manifest)
 
     def files(self, name: str, installed: Installed) -> tuple[File, ...]:
-        """Those that its manifest lists, whether it is a model's or the agent's."""
+        """The files that a slot's manifest lists, whether it is a model's or the agent's."""
         return parse_any_manifest(self._read_manifest(name, installed)).files
 
     def _read_manifest(self, name: str, installed: Installed) -> bytes:
@@ -60,7 +60,7 @@ class Slots:
         return all(is_intact(artifact.release, file) for file in artifact.manifest.files)
 
     def known_input(self, name: str, installed: Installed) -> bytes:
-        """The first. Raises TamperedError unless it is intact."""
+        """The input of the first known answer. Raises TamperedError unless it is intact."""
         artifact = self.artifact(name, installed)
         path = artifact.manifest.known_answers.cases[0].file
         files = (it for it in artifact.manifest.known_answer_files if it.path == path)
@@ -78,7 +78,7 @@ class Slots:
 
 
 def is_intact(folder: Path, file: File) -> bool:
-    """Raises in a shortage, which must not be taken for damage."""
+    """Whether a file matches its hash. A shortage raises, so that it is not taken for damage."""
     try:
         verify_file(folder, file)
     except (TamperedError, OSError) as error:

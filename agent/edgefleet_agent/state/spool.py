@@ -114,19 +114,19 @@ class Spool:
             database.execute("DELETE FROM records WHERE rowid <= ?", (position,))
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
-        """One transaction. None if it failed, and only sure signs of damage cost the file."""
+        """Run one transaction. None if it failed. The file is deleted only if surely damaged."""
         try:
             with closing(sqlite3.connect(self._path)) as database, database:
                 database.executescript(_SCHEMA)
                 return work(database)
         except (sqlite3.OperationalError, MemoryError) as error:
             if any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
-                self._start_again(error)
+                self._discard_damaged(error)
         except (sqlite3.DatabaseError, TypeError, UnicodeDecodeError) as error:
-            self._start_again(error)
+            self._discard_damaged(error)
         return None
 
-    def _start_again(self, error: Exception) -> None:
+    def _discard_damaged(self, error: Exception) -> None:
         with suppress(OSError):
             self._path.unlink()
             log.warning("The telemetry spool was damaged (%s), and starts again.", error)
@@ -135,9 +135,9 @@ class Spool:
     def _make_room(self, database: sqlite3.Connection) -> None:
         excess = database.execute("SELECT count(*) FROM records").fetchone()[0] - self._capacity
         query = "SELECT rowid, is_event FROM records ORDER BY is_event, rowid LIMIT ?"
-        doomed = database.execute(query, (excess,)).fetchall() if excess > 0 else []
-        if lost := self._dropped + Counter(bool(is_event) for _, is_event in doomed):
-            database.executemany("DELETE FROM records WHERE rowid = ?", [row[:1] for row in doomed])
+        oldest = database.execute(query, (excess,)).fetchall() if excess > 0 else []
+        if lost := self._dropped + Counter(bool(is_event) for _, is_event in oldest):
+            database.executemany("DELETE FROM records WHERE rowid = ?", [row[:1] for row in oldest])
             metrics, events = self._take_losses(database)
             losses = (metrics + lost[False], events + lost[True])
             database.execute("INSERT INTO losses VALUES (?, ?)", losses)

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from edgefleet.simulator.light.device import LightDevice
-from edgefleet.simulator.scenario import Scenario, Troupe
+from edgefleet.simulator.scenario import DeviceGroup, Scenario
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.messages import Hello
 
@@ -23,19 +23,19 @@ LAST_RECEIPTS_SECONDS = 60  # For the receipts of what is still unsent.
 TURNS = 10  # Each second is split in so many turns, to spread the devices' messages.
 
 
-def play(troupe: Troupe, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
-    """Until there is word from the parent. The result counts what the devices sent."""
+def run_devices(group: DeviceGroup, parent: Connection, ready: Callable[[], None]) -> Counter[str]:
+    """Run until the parent says to stop. The result counts what the devices sent."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if most < (needed := len(troupe.numbers) + SPARE_FILES):
+    if most < (needed := len(group.numbers) + SPARE_FILES):
         raise EdgefleetError(f"That takes {needed} open files, and `ulimit -Hn` allows {most}.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.set_threshold(100_000)  # Or it would spend its time looking through the devices.
-    numbers = takewhile(lambda _: not parent.poll(), troupe.numbers)
-    enrolled = [troupe.enrolled(number) for number in numbers]
-    return asyncio.run(_play(troupe.scenario, enrolled, parent, ready))
+    numbers = takewhile(lambda _: not parent.poll(), group.numbers)
+    enrolled = [group.enrol(number) for number in numbers]
+    return asyncio.run(_run(group.scenario, enrolled, parent, ready))
 
 
-async def _play(
+async def _run(
     scenario: Scenario,
     enrolled: list[tuple[Path, Hello]],
     parent: Connection,
@@ -44,8 +44,8 @@ async def _play(
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(HANDSHAKES_AT_ONCE))
     sent: Counter[str] = Counter(reports=0, requests=0, events=0)
     devices = [LightDevice(folder, hello, scenario, sent) for folder, hello in enrolled]
-    talking = [asyncio.create_task(it.stay_connected()) for it in devices]
-    talking.append(asyncio.create_task(_tick(devices)))
+    connections = [asyncio.create_task(it.stay_connected()) for it in devices]
+    connections.append(asyncio.create_task(_tick(devices)))
     reporting = [asyncio.create_task(it.keep_reporting()) for it in devices]
     ready()
     while not parent.poll():

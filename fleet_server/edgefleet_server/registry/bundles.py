@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgefleet_ota.assignment import Order, Shadowing
-from edgefleet_ota.bundle import Index, Letter
+from edgefleet_ota.bundle import DeviceEntry, Index
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.transfer import names
 from edgefleet_ota.trust.envelope import Validity
@@ -28,7 +28,7 @@ SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
 @dataclass(frozen=True)
 class Contents:
     index: Index
-    letters: dict[str, Letter]
+    letters: dict[str, DeviceEntry]
     objects: dict[str, bytes | Path]
 
 
@@ -45,7 +45,7 @@ def pack(
         _check(found := survey(work, name, version, plan))
     with audited as work:
         _note_export(work, found, seconds)
-    letters: dict[str, Letter] = {}
+    letters: dict[str, DeviceEntry] = {}
     manifests: set[str] = set()
 
     def write_letters(work: Work, ids: Sequence[str]) -> int:
@@ -70,7 +70,9 @@ def _note_export(work: Work, found: Survey, seconds: float) -> None:
     release.exported_until = max(release.exported_until, work.now + seconds)
 
 
-def _letters(work: Work, found: Survey, ids: Sequence[str]) -> tuple[dict[str, Letter], set[str]]:
+def _letters(
+    work: Work, found: Survey, ids: Sequence[str]
+) -> tuple[dict[str, DeviceEntry], set[str]]:
     """Also the manifests that they name."""
     name, version, plan = found.model, found.version, found.plan
     placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
@@ -85,13 +87,13 @@ def _letters(work: Work, found: Survey, ids: Sequence[str]) -> tuple[dict[str, L
         order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
         ordered.record(work, device.id, name, order)
         envelope = assignments.seal(work, device, device.issued, {name: order})
-        letters[device.id] = Letter(envelope, telemetry.last_receipt(device))
+        letters[device.id] = DeviceEntry(envelope, telemetry.last_receipt(device))
         manifests |= {choice.manifest for choice in choices}
     return letters, manifests
 
 
 def _contents(
-    work: Work, found: Survey, seconds: float, letters: dict[str, Letter], manifests: set[str]
+    work: Work, found: Survey, seconds: float, letters: dict[str, DeviceEntry], manifests: set[str]
 ) -> Contents:
     repository.stamp(work)  # Devices check the metadata as of the bundle's making.
     validity = repository.sealed(work, Validity(int(work.time.trusted), int(work.now + seconds)))

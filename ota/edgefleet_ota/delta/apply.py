@@ -49,6 +49,6 @@ def _apply_part(part: Part, payload: bytes, old: BinaryIO | None, out: BinaryIO)
         made = made[length:]
 
 
-def _require(condition: bool, complaint: str) -> None:
+def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise ValueError(complaint)
+        raise ValueError(message)

@@ -43,11 +43,11 @@ def _dictionary(old: bytes) -> zstandard.ZstdCompressionDict | None:
     return zstandard.ZstdCompressionDict(old, zstandard.DICT_TYPE_RAWCONTENT) if old else None
 
 
-def _squeeze(values: NDArray[Any]) -> bytes:
+def _compress(values: NDArray[Any]) -> bytes:
     return zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress(values.tobytes())
 
 
-def _expand(frame: bytes, limit: int, old: bytes = b"") -> bytes:
+def _decompress(frame: bytes, limit: int, old: bytes = b"") -> bytes:
     if not 0 <= zstandard.frame_content_size(frame) <= limit:
         raise ValueError("a frame is larger than its part")
     return zstandard.ZstdDecompressor(_dictionary(old)).decompress(frame)
@@ -75,7 +75,7 @@ def _encode_residuals(new: bytes, old: bytes, bits: int) -> bytes:
     escape, per_byte = 2**bits - 1, 8 // bits
     codes = np.pad(np.minimum(folded, escape), (0, -len(new) % per_byte))
     packed = sum(codes[i::per_byte] << (i * bits) for i in range(per_byte))
-    return _join(_squeeze(np.asarray(packed, np.uint8)), _squeeze(folded[folded >= escape]))
+    return _join(_compress(np.asarray(packed, np.uint8)), _compress(folded[folded >= escape]))
 
 
 def _decode_residuals(payload: bytes, old: bytes, bits: int, size: int) -> bytes:
@@ -83,7 +83,7 @@ def _decode_residuals(payload: bytes, old: bytes, bits: int, size: int) -> bytes
         raise ValueError("residuals have 1, 2, 4 or 8 bits")
     if bits == _AS_GAPS:
         return bytes((_decode_gaps(payload, size) + _bytes(old)).data)
-    packed, escaped = (_bytes(_expand(frame, size)) for frame in _split(payload, 2))
+    packed, escaped = (_bytes(_decompress(frame, size)) for frame in _split(payload, 2))
     escape = 2**bits - 1
     folded = np.column_stack([(packed >> at) & escape for at in range(0, 8, bits)]).ravel()[:size]
     folded[folded == escape] = escaped
@@ -96,11 +96,11 @@ def _encode_gaps(moved: Bytes) -> bytes:
     skips, rest = np.divmod(np.diff(where, prepend=-1) - 1, 255)
     gaps = np.full(len(where) + skips.sum(), 255, np.uint8)
     gaps[np.cumsum(skips + 1) - 1] = rest
-    return _join(_squeeze(gaps), _squeeze(moved[where]))
+    return _join(_compress(gaps), _compress(moved[where]))
 
 
 def _decode_gaps(payload: bytes, size: int) -> Bytes:
-    gaps, changes = (_bytes(_expand(frame, size)) for frame in _split(payload, 2))
+    gaps, changes = (_bytes(_decompress(frame, size)) for frame in _split(payload, 2))
     ends = np.cumsum(gaps + (gaps < 255), dtype=np.int32)[gaps < 255]
     if len(ends) != len(changes) or ends.max(initial=0) > size:
         raise ValueError("the gaps do not match the changes")
@@ -112,13 +112,13 @@ def _decode_gaps(payload: bytes, size: int) -> Bytes:
 def _encode_planes(new: bytes, old: bytes, width: int) -> bytes:
     """Wider elements, with byte i of each coded together: signs and exponents seldom change."""
     changed = _bytes(new) ^ _bytes(old) if old else _bytes(new)
-    return _join(*map(_squeeze, changed.reshape(-1, width).T))
+    return _join(*map(_compress, changed.reshape(-1, width).T))
 
 
 def _decode_planes(payload: bytes, old: bytes, width: int, size: int) -> bytes:
     if width > 8:
         raise ValueError("elements have at most 8 bytes")
-    planes = [_bytes(_expand(frame, size // width)) for frame in _split(payload, width)]
+    planes = [_bytes(_decompress(frame, size // width)) for frame in _split(payload, width)]
     changed = np.column_stack(planes).ravel()
     return bytes((changed ^ _bytes(old) if old else changed).data)
 
@@ -186,7 +186,7 @@ def _decode_grid(payload: bytes, old: bytes, length: int, size: int) -> bytes:
 
 CODECS = {
     "copy": Codec(lambda new, old, unit: b"", lambda payload, old, unit, size: old),
-    "zstd": Codec(_encode_zstd, lambda payload, old, unit, size: _expand(payload, size, old)),
+    "zstd": Codec(_encode_zstd, lambda payload, old, unit, size: _decompress(payload, size, old)),
     "residuals": Codec(_encode_residuals, _decode_residuals),
     "planes": Codec(_encode_planes, _decode_planes),
     "grid": Codec(_encode_grid, _decode_grid),

@@ -1,4 +1,4 @@
-"""Makes a delta: tensors against their namesakes in the old file, and the rest by zstd."""
+"""Makes a delta: tensors against those of the same name in the old file, and the rest by zstd."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -36,11 +36,11 @@ class ModelFile:
 class _Piece:
     new: tuple[Span, ...]
     old: tuple[Span, ...]
-    ways: tuple[tuple[str, int], ...]  # The codecs to try, each with its unit.
+    codecs: tuple[tuple[str, int], ...]  # The codecs to try, each with its unit.
 
 
 def make_delta(new: ModelFile, old: ModelFile | None, out: BinaryIO) -> None:
-    """Without an old file, this is the new one compressed.
+    """Write a delta from `old` to `new`. Without an old file, it is the new one compressed.
 
     Each part is also tried without the old bytes, so a delta is never larger than that.
     """
@@ -59,10 +59,10 @@ def make_delta(new: ModelFile, old: ModelFile | None, out: BinaryIO) -> None:
 def _shortest(piece: _Piece, new: bytes, old: bytes) -> tuple[Part, bytes]:
     if new == old:
         return Part("copy", 1, 0, piece.new, piece.old), b""
-    tries = [(way, old) for way in piece.ways if old]
-    tries += [(way, b"") for way in piece.ways if way[0] != "residuals"]
+    tries = [(codec, old) for codec in piece.codecs if old]
+    tries += [(codec, b"") for codec in piece.codecs if codec[0] != "residuals"]
     payload, (codec, unit), base = min(
-        ((CODECS[way[0]].encode(new, base, way[1]), way, base) for way, base in tries),
+        ((CODECS[codec[0]].encode(new, base, codec[1]), codec, base) for codec, base in tries),
         key=lambda result: len(result[0]),
     )
     return Part(codec, unit, len(payload), piece.new, piece.old if base else ()), payload
@@ -71,9 +71,9 @@ def _shortest(piece: _Piece, new: bytes, old: bytes) -> tuple[Part, bytes]:
 def _plan(new: ModelFile, old: ModelFile | None) -> Iterator[_Piece]:
     tensors, rest = _divide(new)
     old_tensors, old_rest = _divide(old) if old else ([], [])
-    namesakes = {(t.name, t.dtype, t.length): t for t in old_tensors}
+    by_name = {(t.name, t.dtype, t.length): t for t in old_tensors}
     for tensor in tensors:
-        yield from _tensor_pieces(tensor, namesakes.get((tensor.name, tensor.dtype, tensor.length)))
+        yield from _tensor_pieces(tensor, by_name.get((tensor.name, tensor.dtype, tensor.length)))
     level = 19 if sum(map(total, rest)) < THOROUGH_BELOW_BYTES else 3
     for i, spans in enumerate(rest):
         # The neighbouring blocks too, because bytes shift between versions.
@@ -83,19 +83,19 @@ def _plan(new: ModelFile, old: ModelFile | None) -> Iterator[_Piece]:
 
 def _tensor_pieces(tensor: TensorSpan, old: TensorSpan | None) -> Iterator[_Piece]:
     width = WIDTHS.get(tensor.dtype, 1)
-    ways = [("zstd", 3), ("planes", width)]
+    codecs = [("zstd", 3), ("planes", width)]
     step = MAX_PART_BYTES
     if width == 1:
-        ways += [("residuals", bits) for bits in RESIDUAL_BITS]
+        codecs += [("residuals", bits) for bits in RESIDUAL_BITS]
     elif tensor.dtype == "float32" and tensor.shape and tensor.shape[0] > 0:
         row, left_over = divmod(tensor.length, tensor.shape[0])
         if not left_over and row % width == 0 and row <= MAX_PART_BYTES:
-            ways.append(("grid", row // width))
+            codecs.append(("grid", row // width))
             step -= step % row
     for at in range(0, tensor.length, step):
         length = min(step, tensor.length - at)
         before = ((old.offset + at, length),) if old else ()
-        yield _Piece(((tensor.offset + at, length),), before, tuple(ways))
+        yield _Piece(((tensor.offset + at, length),), before, tuple(codecs))
 
 
 def _divide(file: ModelFile) -> tuple[list[TensorSpan], list[tuple[Span, ...]]]:

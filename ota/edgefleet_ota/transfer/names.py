@@ -6,7 +6,7 @@ def file(sha256: str) -> str:
 
 
 def metadata(role: str, version: int | None = None) -> str:
-    """Without a version, the newest."""
+    """A role's TUF metadata. Without a version, the newest."""
     return f"metadata/{role}/{version or 'newest'}"
 
 

@@ -17,12 +17,12 @@ TICK_SECONDS = 0.1
 
 class Remote:
     def __init__(
-        self, send: Callable[[bytes], None], lost: Callable[[], bool], patience: float = 8
+        self, send: Callable[[bytes], None], lost: Callable[[], bool], timeout: float = 8
     ) -> None:
-        """`patience` is how many seconds of silence mean that a request was lost."""
+        """`timeout` is how many seconds of silence mean that a request was lost."""
         self._send = send
         self._lost = lost
-        self._patience = patience
+        self._timeout = timeout
         self._inboxes: dict[int, queue.Queue[Chunk]] = {}
 
     def deliver(self, payload: bytes) -> None:
@@ -34,7 +34,7 @@ class Remote:
     def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
         stream = secrets.randbits(32)
         inbox = self._inboxes[stream] = queue.Queue(4 * MAX_IN_FLIGHT)
-        window = Window(name, offset, self._patience)
+        window = Window(name, offset, self._timeout)
         try:
             while not window.finished:
                 if data := window.take():

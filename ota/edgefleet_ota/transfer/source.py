@@ -48,19 +48,19 @@ class RateLimit:
 
 
 class Metered:
-    """Counts the bytes of a source, and keeps them to a pace.
+    """Counts the bytes of a source, and keeps them to a rate limit.
 
-    `pause` sleeps for so many seconds, often none. It may raise, to call the transfer off.
+    `pause` sleeps for so many seconds, often none. It may raise, to cancel the transfer.
     """
 
     def __init__(
         self,
         source: Source,
         count: Callable[[int], None],
-        pace: RateLimit,
+        limit: RateLimit,
         pause: Callable[[float], None],
     ) -> None:
-        self._source, self._count, self._pace, self._pause = source, count, pace, pause
+        self._source, self._count, self._limit, self._pause = source, count, limit, pause
         self._counting = threading.Lock()
 
     def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
@@ -68,4 +68,4 @@ class Metered:
             with self._counting:
                 self._count(len(chunk))
             yield chunk
-            self._pause(self._pace.wait_after(len(chunk)))
+            self._pause(self._limit.wait_after(len(chunk)))

@@ -16,13 +16,13 @@ BUSY_SECONDS = 0.5
 
 
 class Window:
-    def __init__(self, name: str, offset: int, patience: float) -> None:
+    def __init__(self, name: str, offset: int, timeout: float) -> None:
         self._name = name
         self._head = offset  # The next chunk to hand over.
         self._next = offset  # The next chunk to ask for.
         self._size: int | None = None
         self._width = 2
-        self._patience = patience
+        self._timeout = timeout
         self._asked: dict[int, tuple[float, int]] = {}  # When, and with how wide a window.
         self._arrived: dict[int, bytes] = {}
         self._overtakes = 0
@@ -56,7 +56,7 @@ class Window:
             self._overtakes, self._lost_at = 0, math.inf
         if offsets:
             self._asked.update(dict.fromkeys(offsets, (now, self._width)))
-            self._deadline = now + self._patience * 2**self._stalls
+            self._deadline = now + self._timeout * 2**self._stalls
         return offsets
 
     def receive(self, chunk: Chunk, now: float) -> None:
@@ -82,9 +82,9 @@ class Window:
         # Scaled from the width that caused the wait, so that it settles and does not swing.
         fitting = round(width * LONGEST_QUEUE_SECONDS / max(waited, 1e-3))
         self._width = min(max(fitting, self._width - 1, 1), self._width + 3, MAX_IN_FLIGHT)
-        # A link so slow that one chunk outlasts our patience must not get everything twice.
-        self._patience = max(self._patience, min(3 * waited, 120))
-        self._stalls, self._deadline = 0, now + self._patience
+        # A link so slow that one chunk outlasts the timeout must not get everything twice.
+        self._timeout = max(self._timeout, min(3 * waited, 120))
+        self._stalls, self._deadline = 0, now + self._timeout
 
     def take(self) -> bytes:
         """The next chunk in order, or nothing yet."""

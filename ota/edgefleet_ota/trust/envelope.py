@@ -46,7 +46,7 @@ def seal(statement: object, signer: Any) -> Envelope:
 
 
 def open_envelope(sealed: Envelope, fleet: FleetInfo, kind: type[T]) -> T:
-    """The payload is parsed only after its signature has been checked."""
+    """Check an envelope's signature, and only then parse its payload."""
     what = kind.__name__.lower()
     try:
         envelope = dsse.Envelope.from_dict(copy.deepcopy(sealed))

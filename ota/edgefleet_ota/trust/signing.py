@@ -67,7 +67,7 @@ def successor(signed: Document, now: float) -> Document:
 
 
 def replace_key(root: Root, role: Role, public: Any) -> None:
-    """`public` is a public key, or for the CA its certificate."""
+    """Give a role a new public key, or the CA a new certificate."""
     fleet = fleet_of(root)
     if role == "ca":
         set_fleet(root, msgspec.structs.replace(fleet, authority=public))
