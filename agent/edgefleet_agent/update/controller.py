@@ -24,7 +24,8 @@ from edgefleet_agent.threads import Check
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.messages import MAX_TEXT, Agreement, Installed, ModelStatus, Problem
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _atomic(

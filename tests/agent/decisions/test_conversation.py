@@ -114,7 +114,7 @@ def test_the_goodbye_names_the_connection_of_the_statuses(talk):
 
 
 def test_the_last_broker_that_worked_goes_first_unless_it_is_no_longer_listed():
-    orders = [brokers_to_try("ab", last) for last in (None, "b", "c")]
+    orders = [brokers_to_try(("a", "b"), last) for last in (None, "b", "c")]
     assert orders == [list("ab"), list("ba"), list("abc")]
 
 
