@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks.timing import interleaved_medians
 from edgefleet import Preprocessor
 from edgefleet_targets.preprocess import available_kernels
-from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.probe import probe_cpu
 
 ROUNDS = 300
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -115,7 +115,7 @@ def report(title, methods, level):
 def main():
     cv2.setNumThreads(1)
     frame = np.array(Image.fromarray(skimage.data.coffee()).resize((1920, 1080)))
-    print(f"{probe_hardware().cpu_model}, {Preprocessor(**CROP).kernel} kernels, {ROUNDS} rounds")
+    print(f"{probe_cpu().cpu_model}, {Preprocessor(**CROP).kernel} kernels, {ROUNDS} rounds")
     level = 1 / 255 / STD.mean()
     report("RGB to a 224 crop, antialiased", rgb_to_crop(frame), level)
     for pixel_format in ("nv12", "i420", "yuyv"):

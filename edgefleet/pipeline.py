@@ -10,8 +10,7 @@ from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
 from edgefleet_targets import pipeline
 from edgefleet_targets.arrays import Arrays
-from edgefleet_targets.capabilities import hardware_gap
-from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.tasks import Prediction
 from edgefleet_targets.tensors import Tensors
 
@@ -63,7 +62,6 @@ class Pipeline:
 
 def _choices(artifacts: list[Artifact]) -> Iterator[tuple[Artifact, bool]]:
     """Those for this hardware, best first. Then all as stand-ins, the plainest first."""
-    hardware = probe_hardware()
     ranked = sorted(artifacts, key=lambda artifact: artifact.manifest.target.rank)
-    yield from ((a, False) for a in ranked[::-1] if not hardware_gap(a.manifest.target, hardware))
+    yield from ((a, False) for a in ranked[::-1] if not missing_hardware(a.manifest.target))
     yield from ((artifact, True) for artifact in ranked)

@@ -18,7 +18,7 @@ from edgefleet_builder.artifact import tool_versions
 from edgefleet_builder.folders import cache_folder, prune
 from edgefleet_builder.job import Job
 from edgefleet_ota.formats import digest_of, digest_of_file
-from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.probe import probe_cpu
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ SEAL = "seal.json"
 class BuildCache:
     def __init__(self, job: Job) -> None:
         self._folder = cache_folder() / "builds"
-        hardware = probe_hardware()
+        hardware = probe_cpu()
         self._inputs = (
             job.source.digest,
             job.reference.spec,

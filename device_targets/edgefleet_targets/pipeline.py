@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 
 from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_targets.arrays import Arrays, to_inputs
-from edgefleet_targets.capabilities import hardware_gap
 from edgefleet_targets.pipeline_spec import Binding as Binding
 from edgefleet_targets.pipeline_spec import Execution as Execution
 from edgefleet_targets.pipeline_spec import PipelineSpec as PipelineSpec
 from edgefleet_targets.preprocess import Frame, Geometry, Preprocessor
-from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.runtimes import LoadRequest, Runtime, load_adapter
 from edgefleet_targets.runtimes.compiled import open_with_cache
@@ -46,7 +45,7 @@ def open_runtime(
     spin: bool = True,
 ) -> tuple[Runtime, Execution]:
     """Load on the target's own processor or, with `on_cpu`, on this CPU whatever the target."""
-    gap = hardware_gap(target, probe_hardware())
+    gap = missing_hardware(target)
     if gap and not on_cpu:
         raise UnavailableError(f"The target {target.name} {gap}.")
     stand_in = on_cpu and (gap is not None or target.processor != "cpu")

@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from edgefleet_targets.privacy import SWITCHES
-from edgefleet_targets.probe import probe, runtimes
-from edgefleet_targets.probe.hardware import probe_hardware
-from edgefleet_targets.runtimes import BUILTIN
+from edgefleet_targets.probe import missing_hardware, probe, probe_adapter, probe_cpu
+from edgefleet_targets.profiles import Needs, find_target
+from edgefleet_targets.runtimes import BUILTIN, find_accelerators
+from tests.support.plugins import register_plugin
 
 JETSON = {
     "proc/cpuinfo": "processor\t: 0\nFeatures\t: fp asimd aes asimddp\n",
@@ -25,7 +27,8 @@ def machine(root, files, drivers=()):
         (root / name).write_text(text)
     for device, driver in drivers:
         (root / device / "driver").symlink_to(f"../../bus/pci/drivers/{driver}")
-    return probe_hardware(root)
+    found = {kind: it for name in BUILTIN for kind, it in find_accelerators(name, root).items()}
+    return replace(probe_cpu(root), accelerators=found)
 
 
 def test_a_jetson_is_known_by_its_chip_and_is_no_graphics_card(tmp_path):
@@ -58,6 +61,30 @@ def test_an_accelerator_is_known_by_its_driver(tmp_path, files, driver, expected
     assert list(machine(tmp_path, files, drivers).accelerators) == expected
 
 
+def test_hardware_is_found_before_its_runtime_is_installed(tmp_path, monkeypatch):
+    machine(tmp_path, JETSON)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.delitem(sys.modules, BUILTIN["onnxruntime"])
+    assert list(find_accelerators("onnxruntime", tmp_path)) == ["jetson"]
+
+
+def test_a_plugins_adapter_adds_its_own_hardware_even_if_its_runtime_crashes(tmp_path, monkeypatch):
+    (tmp_path / "chip.py").write_text(
+        "import os\ndef accelerators(root): return {'chip': 'rev 2', 'absent': ''}\n"
+        "probe = os.abort"
+    )
+    register_plugin(tmp_path, "edgefleet.runtimes", chip="chip")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    found = probe()
+    assert found.hardware.accelerators["chip"] == "rev 2"
+    assert "crashed" in found.runtimes["chip"].problem
+    needing = [
+        replace(find_target("cpu"), needs=Needs(accelerator=it)) for it in ("chip", "absent")
+    ]
+    assert list(map(missing_hardware, needing)) == [None, "needs the accelerator absent"]
+
+
 def test_this_machine_offers_each_runtime_on_its_cpu():
     found = probe()
     assert found.hardware.memory_bytes > 10**8
@@ -76,8 +103,8 @@ def test_a_broken_runtime_is_reported_and_harms_no_one(tmp_path, monkeypatch, mo
     (tmp_path / "onnxruntime.py").write_text(module)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     if "sleep" in module:
-        monkeypatch.setattr(runtimes, "TIMEOUT_SECONDS", 1)
-    info = runtimes.probe_runtime("onnxruntime")
+        monkeypatch.setattr("edgefleet_targets.probe.TIMEOUT_SECONDS", 1)
+    info = probe_adapter("onnxruntime").runtime
     assert info.version is None
     assert message in info.problem
 

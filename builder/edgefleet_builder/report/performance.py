@@ -12,7 +12,7 @@ import psutil
 from edgefleet_builder.report import Performance
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.pipeline import Execution, Pipeline, PipelineSpec, open_runtime
-from edgefleet_targets.probe.hardware import probe_hardware
+from edgefleet_targets.probe import probe_cpu
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.runtimes import Runtime, load_adapter
 from edgefleet_targets.tensors import Tensors
@@ -49,7 +49,7 @@ def measure(request: Request) -> Performance | None:
 
 
 def where(execution: Execution) -> str:
-    machine = probe_hardware().cpu_model or "this machine"
+    machine = probe_cpu().cpu_model or "this machine"
     kind = "a stand-in CPU" if execution.stand_in else "this kind of hardware"
     return f"on {kind} ({machine}, {execution.runtime} {execution.runtime_version})"
 

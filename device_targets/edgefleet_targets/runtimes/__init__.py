@@ -1,7 +1,11 @@
 """The contract of a runtime adapter, and how one is found.
 
-An adapter is a module with `probe` and `open_model`. It alone imports its vendor's library, and is
-itself imported only on use. It runs on the processor asked for or raises: it never falls back.
+An adapter is a module with `probe` and `open_model`. It runs on the processor asked for or raises:
+it never falls back. It alone imports its vendor's library, and is itself imported only on use.
+
+An adapter that can use an accelerator also has `accelerators(root)`, which finds them from Linux's
+files under `root`. So that this works before the runtime is installed, such an adapter imports its
+library inside its functions, and names it in `LIBRARY`.
 """
 
 from collections.abc import Mapping
@@ -9,6 +13,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol, cast
 
 import msgspec
@@ -65,12 +70,48 @@ def adapter_modules() -> dict[str, str]:
 
 
 def load_adapter(name: str) -> Adapter:
-    module = BUILTIN.get(name) or adapter_modules().get(name)
-    if module is None:
+    """Imports an adapter with its vendor's library."""
+    adapter = _import(_module_of(name), name)
+    if library := getattr(adapter, "LIBRARY", None):
+        _import(library, name)
+    return cast(Adapter, adapter)
+
+
+def find_accelerators(name: str, root: Path) -> dict[str, str]:
+    """Each kind of accelerator that one adapter finds, with a few words about it."""
+    try:
+        finder = getattr(_import(_module_of(name), name), "accelerators", None)
+    except UnavailableError:
+        return {}
+    return {kind: text for kind, text in finder(root).items() if text} if finder else {}
+
+
+def read_system_file(path: Path) -> str:
+    """The text of a file in /proc, /sys or /etc. Empty if it cannot be read."""
+    try:
+        return path.read_text(errors="replace").strip("\0\n")
+    except OSError:
+        return ""
+
+
+def device_with_driver(root: Path, pattern: str, driver: str) -> str:
+    """Describes the first device in /sys that matches and has that driver. Empty if none does."""
+    for device in sorted(root.glob(pattern)):
+        if (device / "driver").resolve().name == driver:
+            return f"PCI device {read_system_file(device / 'device')}"
+    return ""
+
+
+def _module_of(name: str) -> str:
+    if (module := BUILTIN.get(name) or adapter_modules().get(name)) is None:
         raise UnavailableError(f"No adapter for the runtime {name} is installed.")
+    return module
+
+
+def _import(module: str, name: str) -> ModuleType:
     silence_vendors()
     try:
-        return cast(Adapter, import_module(module))
+        return import_module(module)
     except ImportError as error:
         raise UnavailableError(
             f"{name} cannot be imported ({error}). Install Edgefleet's extra of that name."

@@ -15,11 +15,14 @@ from edgefleet_targets.tensors import Quantisation, TensorInfo, Tensors
 PACKAGE = "ai_edge_litert"
 if not find_spec(PACKAGE) and find_spec("tflite_runtime"):
     PACKAGE = "tflite_runtime"
-lite: Any = import_module(f"{PACKAGE}.interpreter")
-VERSION: str = import_module(PACKAGE).__version__
+LIBRARY = f"{PACKAGE}.interpreter"
 
 # Where board images install each processor's delegate.
 DELEGATES = {"ethos-u": Path("/usr/lib/libethosu_delegate.so")}
+
+
+def accelerators(root: Path) -> dict[str, str]:
+    return {"ethos-u": "/dev/ethosu0" if (root / "dev/ethosu0").exists() else ""}
 
 
 def probe() -> RuntimeInfo:
@@ -27,7 +30,7 @@ def probe() -> RuntimeInfo:
         # It imports cleanly beside NumPy 2, and then fails on every model.
         return RuntimeInfo(problem="tflite-runtime needs NumPy 1. Install 'numpy<2'.")
     delegates = {name: ("int8",) for name, library in DELEGATES.items() if library.exists()}
-    return RuntimeInfo(VERSION, {"cpu": ("int8", "fp32"), **delegates})
+    return RuntimeInfo(import_module(PACKAGE).__version__, {"cpu": ("int8", "fp32"), **delegates})
 
 
 def open_model(request: LoadRequest) -> "LiteRt":
@@ -41,7 +44,7 @@ class LiteRt:
         settings = {} if request.processor == "cpu" else _delegate_settings(request)
         threads = request.threads or len(os.sched_getaffinity(0))
         try:
-            self._interpreter = lite.Interpreter(
+            self._interpreter = import_module(LIBRARY).Interpreter(
                 model_path=str(request.model), num_threads=threads, **settings
             )
             self._interpreter.allocate_tensors()
@@ -53,7 +56,7 @@ class LiteRt:
             raise UnavailableError(f"The {request.processor} delegate left the model on the CPU.")
         self._inputs = self._interpreter.get_input_details()
         self._outputs = self._interpreter.get_output_details()
-        self.version = VERSION
+        self.version: str = import_module(PACKAGE).__version__
         self.processor = request.processor
         self.inputs = tuple(map(_describe, self._inputs))
         self.outputs = tuple(map(_describe, self._outputs))
@@ -82,6 +85,7 @@ class LiteRt:
 
 
 def _delegate_settings(request: LoadRequest) -> dict[str, Any]:
+    lite = import_module(LIBRARY)
     library = request.options.get("delegate", DELEGATES.get(request.processor))
     if library is None:
         raise UnavailableError(f"LiteRT has no delegate for {request.processor}.")

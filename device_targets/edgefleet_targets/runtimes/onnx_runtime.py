@@ -1,18 +1,24 @@
 """ONNX Runtime, on the CPU or through an accelerator's execution provider."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.probe.hardware import probe_hardware
-from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
+from edgefleet_targets.probe import probe_cpu
+from edgefleet_targets.runtimes import (
+    LoadRequest,
+    RuntimeInfo,
+    device_with_driver,
+    read_system_file,
+)
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
+LIBRARY = "onnxruntime"
 # With VNNI nothing saturates, and this option would only make a model three times as slow.
 _AVOID_SATURATION, _VNNI = "session.x64quantprecision", {"avx512_vnni", "avx_vnni"}
 
@@ -35,7 +41,25 @@ HEAVY_OPERATORS = ("Conv", "Gemm", "MatMul")  # Also as parts of names, such as 
 DTYPES = {"float": "float32", "double": "float64"}
 
 
+def accelerators(root: Path) -> dict[str, str]:
+    # A container may hide either a Jetson's chip or its L4T release.
+    chip = re.search(r"tegra\d+", read_system_file(root / "proc/device-tree/compatible"))
+    release = read_system_file(root / "etc/nv_tegra_release")
+    l4t = re.match(r"# R(\d+).*?REVISION: ([\d.]+)", release)
+    jetson = " ".join(filter(None, [chip and chip[0], l4t and f"L4T {l4t[1]}.{l4t[2]}"]))
+    driver = re.search(r"\d+\.\d+(\.\d+)?", read_system_file(root / "proc/driver/nvidia/version"))
+    amd = device_with_driver(root, "sys/class/drm/renderD*/device", "amdgpu")
+    return {
+        "jetson": jetson,
+        "nvidia-gpu": f"driver {driver[0]}" if driver and not jetson else "",
+        # Only with ROCm's compute node: the same driver also runs plain displays.
+        "amd-gpu": amd if (root / "dev/kfd").exists() else "",
+    }
+
+
 def probe() -> RuntimeInfo:
+    import onnxruntime as ort
+
     processors = {name: PRECISIONS[name] for name in PROVIDERS if _providers(name)}
     return RuntimeInfo(ort.__version__, processors)
 
@@ -63,6 +87,8 @@ class OnnxRuntime:
         _check_placement(events, _providers(request.processor)[0])
 
     def _load(self, request: LoadRequest, options: Any) -> None:
+        import onnxruntime as ort
+
         wanted, *helpers = _providers(request.processor)
         try:
             self._session = ort.InferenceSession(
@@ -91,6 +117,8 @@ class OnnxRuntime:
 
 
 def _providers(processor: str) -> list[str]:
+    import onnxruntime as ort
+
     listed = PROVIDERS[processor]
     present = [name for name in listed if name in ort.get_available_providers()]
     return present if listed[0] in present or processor in EITHER_SERVES else []
@@ -110,6 +138,8 @@ def _check_placement(events: list[dict[str, Any]], wanted: str) -> None:
 
 
 def _session_options(request: LoadRequest) -> Any:
+    import onnxruntime as ort
+
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Errors reach us as exceptions.
     options.intra_op_num_threads = request.threads
@@ -121,7 +151,7 @@ def _session_options(request: LoadRequest) -> Any:
         "optimization.disable_specified_optimizers", "WeightBiasQuantization"
     )
     for key, value in request.options.get("session", {}).items():
-        if key != _AVOID_SATURATION or not _VNNI & set(probe_hardware().cpu_features):
+        if key != _AVOID_SATURATION or not _VNNI & set(probe_cpu().cpu_features):
             options.add_session_config_entry(key, value)
     if not request.options.get("optimise_graph", True):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -129,6 +159,8 @@ def _session_options(request: LoadRequest) -> Any:
 
 
 def _provider_options(request: LoadRequest) -> dict[str, Any]:
+    import onnxruntime as ort
+
     options = dict(request.options.get("provider", {}))
     if request.processor == "tensorrt" and request.cache:
         # TensorRT's own cache key ignores the weights, so two artifacts must not share a folder.

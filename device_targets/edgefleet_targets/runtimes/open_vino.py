@@ -1,30 +1,43 @@
 """OpenVINO, on the CPU or an Intel NPU."""
 
+from pathlib import Path
 from typing import Any
 
-import openvino as ov
-
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, device_with_driver
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
+LIBRARY = "openvino"
 # Devices are always named: AUTO may start on the CPU, or move to it, without a word.
 DEVICES = {"cpu": "CPU", "npu": "NPU"}
 PRECISIONS = {"INT8": "int8", "FP16": "fp16", "FP32": "fp32"}
-VERSION: str = ov.get_version().split("-")[0]
+
+
+def accelerators(root: Path) -> dict[str, str]:
+    return {"intel-npu": device_with_driver(root, "sys/class/accel/accel*/device", "intel_vpu")}
+
+
+def version() -> str:
+    import openvino as ov
+
+    return str(ov.get_version()).split("-")[0]
 
 
 def probe() -> RuntimeInfo:
+    import openvino as ov
+
     core = ov.Core()
     processors = {}
     for processor, device in DEVICES.items():
         if device in core.available_devices:
             offered = core.get_property(device, "OPTIMIZATION_CAPABILITIES")
             processors[processor] = tuple(v for k, v in PRECISIONS.items() if k in offered)
-    return RuntimeInfo(VERSION, processors)
+    return RuntimeInfo(version(), processors)
 
 
 def open_model(request: LoadRequest) -> "OpenVino":
+    import openvino as ov
+
     core = ov.Core()
     if request.processor != "cpu" and DEVICES.get(request.processor) not in core.available_devices:
         raise UnavailableError(f"OpenVINO finds no {request.processor}. Check its driver.")
@@ -42,7 +55,7 @@ class OpenVino:
         if not all(name.startswith(wanted) for name in ([used] if isinstance(used, str) else used)):
             raise UnavailableError(f"OpenVINO was asked for {wanted} and chose {used}.")
         self._request = model.create_infer_request()
-        self.version = VERSION
+        self.version = version()
         self.processor = request.processor
         self.inputs = tuple(map(_describe, model.inputs))
         self.outputs = tuple(map(_describe, model.outputs))
@@ -61,7 +74,7 @@ def _config(request: LoadRequest) -> dict[str, Any]:
         # Some processors default to bfloat16, and would not give the answers that were scored.
         config |= {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": request.threads}
     if request.cache:
-        config["CACHE_DIR"] = str(request.cache / f"openvino-{VERSION}")
+        config["CACHE_DIR"] = str(request.cache / f"openvino-{version()}")
     return config | dict(request.options.get("config", {}))
 
 

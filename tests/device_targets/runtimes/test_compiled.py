@@ -5,7 +5,7 @@ import pytest
 from edgefleet_builder import build
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.release import read_release
-from edgefleet_targets.runtimes.open_vino import VERSION
+from edgefleet_targets.runtimes.open_vino import version
 from tests.builder.models import classifier, classifier_project
 
 
@@ -23,7 +23,7 @@ def artifact(tmp_path, monkeypatch):
 def prove(artifact, cache):
     pipeline, _ = artifact.open(on_cpu=True, cache=cache)
     check_known_answers(artifact.manifest.known_answers, pipeline, artifact.release)
-    return {blob: blob.stat().st_mtime_ns for blob in cache.glob(f"*/openvino-{VERSION}/*.blob")}
+    return {blob: blob.stat().st_mtime_ns for blob in cache.glob(f"*/openvino-{version()}/*.blob")}
 
 
 def test_a_cache_is_reused_and_belongs_to_one_artifact_and_runtime_version(artifact, tmp_path):

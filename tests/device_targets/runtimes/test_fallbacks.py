@@ -8,6 +8,7 @@ import onnx
 import onnxruntime as ort
 import openvino as ov
 import pytest
+from ai_edge_litert import interpreter
 
 from edgefleet_common.errors import EdgefleetError, UnavailableError
 from edgefleet_targets.runtimes import LoadRequest, lite_rt, onnx_runtime, open_vino
@@ -87,11 +88,11 @@ def test_an_npu_that_hands_the_model_to_the_cpu_is_noticed(model, monkeypatch):
 
 
 def test_a_delegate_that_takes_no_operator_is_noticed(test_data, monkeypatch):
-    real = lite_rt.lite.Interpreter
+    real = interpreter.Interpreter
     monkeypatch.setitem(lite_rt.DELEGATES, "ethos-u", Path(__file__))
-    monkeypatch.setattr(lite_rt.lite, "load_delegate", lambda library, options: object())
+    monkeypatch.setattr(interpreter, "load_delegate", lambda library, options: object())
     monkeypatch.setattr(
-        lite_rt.lite, "Interpreter", lambda experimental_delegates, **more: real(**more)
+        interpreter, "Interpreter", lambda experimental_delegates, **more: real(**more)
     )
     with pytest.raises(UnavailableError, match="left the model on the CPU"):
         lite_rt.open_model(LoadRequest(test_data / "models/kws_ref_model.tflite", "ethos-u"))
