@@ -9,7 +9,7 @@ from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
 from edgefleet_targets import pipeline
-from edgefleet_targets.arrays import Arrays
+from edgefleet_targets.inputs.arrays import Arrays
 from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.tasks import Prediction
 from edgefleet_targets.tensors import Tensors

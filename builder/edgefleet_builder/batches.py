@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from edgefleet_builder.source import Source
 from edgefleet_common.errors import InputError
-from edgefleet_targets.arrays import Arrays, to_inputs
+from edgefleet_targets.inputs.arrays import Arrays, to_inputs
 from edgefleet_targets.pipeline_spec import with_batch_of_one
 from edgefleet_targets.tensors import TensorInfo, Tensors
 

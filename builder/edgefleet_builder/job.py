@@ -19,12 +19,13 @@ from edgefleet_builder.spec import Spec
 from edgefleet_builder.tasks import BuildTask, build_task
 from edgefleet_common.errors import InputError
 from edgefleet_ota.manifest import DataUsed
-from edgefleet_targets.arrays import Arrays, to_inputs
-from edgefleet_targets.pipeline import Pipeline, PipelineSpec, Prepared
+from edgefleet_targets.inputs import Prepared
+from edgefleet_targets.inputs.arrays import Arrays, to_inputs
+from edgefleet_targets.inputs.text import pad
+from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.preprocess.geometry import place
 from edgefleet_targets.runtimes import Runtime
 from edgefleet_targets.tensors import Tensors
-from edgefleet_targets.text import pad
 
 T = TypeVar("T")
 
@@ -120,7 +121,7 @@ def prepare(pipeline: Pipeline, sample: Sample) -> Prepared:
     image = pipeline.spec.image
     try:
         if image and is_prepared(content):
-            return pipeline.adopt(
+            return pipeline.input.adopt(
                 to_inputs(content, pipeline.spec.sample_inputs), place(image, *image.size)
             )
         return pipeline.prepare(content)

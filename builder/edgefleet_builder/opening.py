@@ -149,7 +149,7 @@ def _check_longest_text(trial: Pipeline, data: Dataset) -> None:
         for name, value in given.tensors.items()
     }
     try:
-        trial.outputs(trial.adopt(longest))
+        trial.outputs(trial.input.adopt(longest))
     except ModelError as error:
         raise InputError(
             f"The model fails on {text.max_length} tokens. Under [text], set max_length to the "

@@ -38,6 +38,10 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     batch: int = 1  # Above 1, the model takes just so many samples. With 0 it has no batch axis.
 
     @property
+    def input_kind(self) -> str:
+        return "pictures" if self.image else "text" if self.text else "tensors"
+
+    @property
     def sample_inputs(self) -> tuple[TensorInfo, ...]:
         """The inputs as one sample fills them."""
         return with_batch_of_one(self.inputs) if self.batch > 1 else self.inputs

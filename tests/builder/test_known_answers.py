@@ -14,7 +14,7 @@ from edgefleet_builder.progress import Progress
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.release import read_release
-from edgefleet_targets.arrays import to_inputs
+from edgefleet_targets.inputs.arrays import to_inputs
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.files import decode_picture
 from edgefleet_targets.tensors import TensorInfo

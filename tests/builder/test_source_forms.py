@@ -94,7 +94,7 @@ def test_pictures_suit_a_fixed_batch_or_none(tmp_path, form, target):
     assert (manifest.precision, pipeline.spec.inputs[0].shape) == ("int8", shape)
     assert "input:batch" in manifest.requires
     assert [pipeline.predict(picture(index))[0].label for index in range(4)] == LABELS
-    brightness = pipeline.looks(pipeline.prepare(picture(1)))[0]
+    brightness = pipeline.input.looks(pipeline.prepare(picture(1)))[0]
     assert brightness == pytest.approx(picture(1)[..., 1].mean(), abs=4)
     given = {"batch of 4": as_input(range(4)), "planes": as_input([2])[0]}.get(
         form, picture(2) / 255

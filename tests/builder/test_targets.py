@@ -15,7 +15,7 @@ from edgefleet_builder.formats import file_format, tflite_file
 from edgefleet_ota.delta.make import ModelFile, make_delta
 from edgefleet_ota.manifest import TensorMap
 from edgefleet_ota.release import read_release
-from edgefleet_targets.arrays import encode_arrays
+from edgefleet_targets.inputs.arrays import encode_arrays
 from edgefleet_targets.profiles import builtin_targets
 from tests.builder import models
 

@@ -40,7 +40,7 @@ def test_a_bare_spec_gives_the_packages_own_boxes_and_names(exports, tmp_path, n
         pipeline.prepare((exports / "picture.png").read_bytes()),
     )
     assert np.abs(ours.tensors["images"] - theirs["input"]).max() < 2 / 255
-    found = pipeline.answer(pipeline.adopt({"images": theirs["input"]}, ours.geometry))
+    found = pipeline.answer(pipeline.input.adopt({"images": theirs["input"]}, ours.geometry))
     assert len(found) == len(theirs["found"]) >= 5
     rows = np.array([(*p.box, p.score, p.index) for p in found])
     errors = np.abs(rows[:, None] - theirs["found"]) / [0.1, 0.1, 0.1, 0.1, 0.001, 0.5]
@@ -56,7 +56,7 @@ def test_a_checkpoint_is_exported_once_its_pickle_is_allowed(exports, tmp_path):
     pipeline, _ = read_release(tmp_path / "out")["cpu"].open(on_cpu=True)
     theirs = np.load(exports / "yolo11n.npz")
     geometry = pipeline.prepare((exports / "picture.png").read_bytes()).geometry
-    best = pipeline.answer(pipeline.adopt({"images": theirs["input"]}, geometry))[0]
+    best = pipeline.answer(pipeline.input.adopt({"images": theirs["input"]}, geometry))[0]
     assert (*best.box, best.score, best.index) == pytest.approx(theirs["found"][0], abs=0.1)
     with pytest.raises(InputError, match="--allow-pickle"):  # Although its export is cached.
         build(spec, ["cpu"], tmp_path / "out")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgefleet_common.errors import InputError, ModelError, UnavailableError
-from edgefleet_targets.arrays import encode_arrays
+from edgefleet_targets.inputs.arrays import encode_arrays
 from edgefleet_targets.pipeline import Binding, Pipeline, PipelineSpec, open_runtime
 from edgefleet_targets.profiles import builtin_targets
 from edgefleet_targets.tensors import Quantisation, TensorInfo

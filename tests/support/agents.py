@@ -20,8 +20,8 @@ _RUNNING = "edgefleet_agent/daemon.py", "        device.start()\n"
 FAULTS = {
     "does not import": ("edgefleet_agent/link/link.py", "import logging\n", "import left_out\n"),
     "wrong answers": (
-        "edgefleet_targets/pipeline.py",
-        "        tensor, geometry = self._preprocessor.with_geometry(given, pixel_format, yuv)\n",
+        "edgefleet_targets/inputs/picture.py",
+        "        return self._preprocessor.to_frame(given, pixel_format)\n",
         "        from edgefleet_targets.preprocess.files import decode_picture\n"
         "        given, pixel_format = decode_picture(given), 'bgr'\n",
     ),

@@ -37,10 +37,9 @@ from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import manifest_path, parse_manifest
 from edgefleet_ota.release import Artifact
-from edgefleet_targets.arrays import to_inputs
-from edgefleet_targets.pipeline import Pipeline, Prepared
+from edgefleet_targets.inputs import Prepared
+from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.buffers import frame_from_buffer
-from edgefleet_targets.preprocess.geometry import place
 from edgefleet_targets.tasks import NotFiniteError, Prediction, Predictions, require_finite
 from edgefleet_targets.tensors import Tensors
 
@@ -96,7 +95,7 @@ class _Model:
             check_known_answers(known, pipeline, artifact.release)
             usual = (time.perf_counter() - start) / len(known.cases)
             milliseconds = _time(pipeline, self._known_input) if load.measure else None
-        takes_tensors = not (pipeline.spec.image or pipeline.spec.text)
+        takes_tensors = pipeline.spec.input_kind == "tensors"
         return Loaded(
             self._execution, milliseconds, v2.signature(pipeline.spec), takes_tensors, usual
         )
@@ -144,12 +143,12 @@ class _Model:
         frame = frame_from_buffer(
             data, request.format, request.width, request.height, request.stride
         )
-        return pipeline.prepare(frame, yuv=request.yuv)
+        return pipeline.prepare(frame._replace(yuv=request.yuv))
 
     def _predict(self, request: File | RawFrame, data: memoryview) -> tuple[Answer, bytes]:
         start, pipeline, task = time.perf_counter(), self._pipeline, self._pipeline.task
         prepared = self._prepare(pipeline, request, data)
-        looks, ready = pipeline.looks(prepared), time.perf_counter()
+        looks, ready = pipeline.input.looks(prepared), time.perf_counter()
         with _excusing(prepared.tensors):
             predictions = pipeline.answer(prepared)
         times, reply = _milliseconds(start, ready), task.reply(predictions)
@@ -177,12 +176,9 @@ def _with_first_sample(
     answer: Answer, pipeline: Pipeline, request: Infer, inputs: Tensors, outputs: Tensors
 ) -> Answer:
     """The signals that /v1 would give. The first sample of a batch stands for its request."""
-    spec, task, image = pipeline.spec, pipeline.task, pipeline.spec.image
-    geometry = place(image, *image.size) if image else None
-    if image:
-        given = to_inputs(inputs, spec.inputs)
-        first = {name: value[:1] if spec.batch else value for name, value in given.items()}
-        answer = replace(answer, looks=pipeline.looks(pipeline.adopt(first, geometry)))
+    spec, task = pipeline.spec, pipeline.task
+    geometry, looks = pipeline.input.inspect(inputs)
+    answer = replace(answer, looks=looks)
     if not (task.has_classes or request.with_predictions):
         return answer
     real = pipeline.first_sample({it.name: it.to_real(outputs[it.name]) for it in spec.outputs})

@@ -22,9 +22,9 @@ from edgefleet_builder.spec import overruling
 from edgefleet_builder.spec.interface import picture_pipeline
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import as_toml
+from edgefleet_targets.inputs.text import MAX_CHARACTERS, encode_text
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.tasks import Predictions
-from edgefleet_targets.text import MAX_CHARACTERS, encode_text
 
 SAMPLES = 24
 # Limits on the mean distance between answers. Another crop moves them without being wrong.

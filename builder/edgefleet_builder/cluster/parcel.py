@@ -17,7 +17,7 @@ from edgefleet_builder.progress import Progress
 from edgefleet_builder.source import open_source
 from edgefleet_builder.spec import Spec
 from edgefleet_ota.manifest import Origin
-from edgefleet_targets.arrays import Arrays
+from edgefleet_targets.inputs.arrays import Arrays
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 
 PIECE_BYTES = 16 * 2**20  # Neither end holds much more than this at once.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from edgefleet_builder.data.files import check_count
 from edgefleet_builder.data.samples import Dataset, Label, Sample, as_label
 from edgefleet_common.errors import InputError, TooLargeError
-from edgefleet_targets.arrays import Arrays
+from edgefleet_targets.inputs.arrays import Arrays
 
 MAX_GIB = 16
 

@@ -10,7 +10,7 @@ from typing import Literal
 from edgefleet_builder.data.files import ARRAYS
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.formats import digest_of
-from edgefleet_targets.arrays import Arrays, encode_arrays
+from edgefleet_targets.inputs.arrays import Arrays, encode_arrays
 from edgefleet_targets.preprocess.files import MAX_FILE_BYTES, decode_picture
 
 Label = str | tuple[str, ...]  # A class's name or number, as the data spells it; or any number.

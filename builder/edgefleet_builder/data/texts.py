@@ -21,7 +21,7 @@ from edgefleet_builder.data.records import label_in, read_records
 from edgefleet_builder.data.samples import Dataset, Label, Sample
 from edgefleet_builder.data.table import ROWS_TO_JUDGE, Row, cell, label_reader
 from edgefleet_common.errors import InputError
-from edgefleet_targets.text import encode_text
+from edgefleet_targets.inputs.text import encode_text
 
 SEPARATORS = ",;\t|"
 TEXT_HEADINGS = ("text", "sentence", "review", "content", "message", "commenttext")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
 
-from edgefleet_targets.arrays import encode_arrays
+from edgefleet_targets.inputs.arrays import encode_arrays
 from edgefleet_targets.tensors import TensorInfo
 
 LEAST_SAMPLES = 8  # The statistics of fewer would say too much about each.

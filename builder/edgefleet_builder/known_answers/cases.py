@@ -23,8 +23,9 @@ from edgefleet_builder.known_answers.pictures import smallest_file
 from edgefleet_builder.known_answers.synthetic import Draw, Seeds, drawing, seeds_of, varied
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.known_answers import sketch
-from edgefleet_targets.arrays import encode_arrays, to_inputs
-from edgefleet_targets.pipeline import Pipeline, Prepared
+from edgefleet_targets.inputs import Prepared
+from edgefleet_targets.inputs.arrays import encode_arrays, to_inputs
+from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.files import decode_picture
 from edgefleet_targets.tasks import Prediction, Predictions, kept_values
 from edgefleet_targets.tensors import Tensors

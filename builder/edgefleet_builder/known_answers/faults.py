@@ -9,10 +9,11 @@ from numpy.random import RandomState
 from numpy.typing import NDArray
 from PIL import Image
 
-from edgefleet_targets.arrays import to_inputs
-from edgefleet_targets.pipeline import Pipeline, Prepared
+from edgefleet_targets.inputs import Prepared
+from edgefleet_targets.inputs.arrays import to_inputs
+from edgefleet_targets.inputs.text import pad
+from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tensors import Tensors
-from edgefleet_targets.text import pad
 
 SWAPPED, SCALED = "swapped colour channels", "wrong scaling"
 HALF_ROUNDING = 2**-11
@@ -35,7 +36,7 @@ def misfed(pipeline: Pipeline, content: bytes) -> dict[str, Prepared]:
         return {"a wrong tokenizer": prepared}
     inputs = to_inputs(content, spec.sample_inputs)
     halved = {name: value / 2 for name, value in _floats(inputs).items()}
-    return {SCALED: pipeline.adopt(inputs | halved)} if halved else {}
+    return {SCALED: pipeline.input.adopt(inputs | halved)} if halved else {}
 
 
 def disturbed(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: float) -> Prepared:
@@ -54,7 +55,7 @@ def disturbed(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: floa
     for name, value in _floats(inputs).items():
         if (value != np.rint(value)).any():  # Whole numbers may be ids, and FP16 holds them.
             inputs[name] = value * random.normal(1, levels * HALF_ROUNDING, value.shape)
-    return pipeline.adopt(inputs)
+    return pipeline.input.adopt(inputs)
 
 
 def _floats(inputs: Tensors) -> Tensors:

@@ -10,8 +10,8 @@ from numpy.random import RandomState
 from edgefleet_builder.data.samples import Dataset, Sample
 from edgefleet_builder.known_answers.arrays import Spread, draw_arrays, usual_spread
 from edgefleet_builder.known_answers.pictures import draw_picture
+from edgefleet_targets.inputs.text import encode_text, load_tokenizer
 from edgefleet_targets.pipeline import PipelineSpec
-from edgefleet_targets.text import encode_text, load_tokenizer
 
 MAX_PARTS = 6
 TRIES_FOR_A_WORD = 20

@@ -17,7 +17,8 @@ from edgefleet_builder.known_answers.cases import ALIKE, Case, sketches, stored
 from edgefleet_builder.known_answers.faults import disturbed, misfed
 from edgefleet_common.errors import ModelError
 from edgefleet_ota.known_answers import KnownAnswer, KnownAnswers, output_distance
-from edgefleet_targets.pipeline import Pipeline, Prepared
+from edgefleet_targets.inputs import Prepared
+from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import Predictions
 
 MISSED = 0.7  # A case that the artifact misses by this much could not tell it from a faulty one.

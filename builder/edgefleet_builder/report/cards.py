@@ -13,10 +13,11 @@ from PIL import Image
 
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, prepare
-from edgefleet_targets.pipeline import Prepared
+from edgefleet_targets.inputs import Prepared
+from edgefleet_targets.inputs.picture import picture_tensor
+from edgefleet_targets.inputs.text import load_tokenizer
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tasks import Predictions
-from edgefleet_targets.text import load_tokenizer
 
 LONGEST_SIDE, JPEG_QUALITY = 320, 80
 SHOWN_PREDICTIONS, SHOWN_BOXES, SHOWN_VALUES, SHOWN_CHARACTERS = 3, 30, 6, 400
@@ -93,7 +94,7 @@ class CardMaker:
         """From the very tensor. Its first channel is shown as red, whichever colour it holds."""
         spec = self._pipeline.spec
         assert spec.image is not None
-        values = spec.inputs[0].to_real(self._pipeline.picture_tensor(given)[0])
+        values = spec.inputs[0].to_real(picture_tensor(spec, given)[0])
         values = values.transpose(1, 2, 0) if spec.layout == "nchw" else values
         low, high = spec.image.range
         levels = (values * np.array(spec.image.std) + spec.image.mean - low) * (255 / (high - low))

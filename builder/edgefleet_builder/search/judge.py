@@ -14,7 +14,7 @@ from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.metrics import Observation, Score
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.comparison.recorded import RecordedAnswers
-from edgefleet_targets.pipeline import Prepared
+from edgefleet_targets.inputs import Prepared
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tensors import Tensors
 
@@ -34,7 +34,7 @@ class Judge:
         """On calibration data. Raises ModelError if the artifact does not load or run."""
         pipeline, _ = (built.twin or built).open(self._job)
         for given, expected in self._held[:samples]:
-            outputs = pipeline.outputs(pipeline.adopt(given.tensors, tokens=given.tokens))
+            outputs = pipeline.outputs(pipeline.input.adopt(given.tensors, tokens=given.tokens))
             yield expected, self.metric.trace(outputs, given.geometry)
 
     def score(self, built: Built) -> tuple[Score, RecordedAnswers]:

@@ -6,8 +6,8 @@ from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec, locate
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError, ModelError
+from edgefleet_targets.inputs.text import load_tokenizer
 from edgefleet_targets.pipeline_spec import Role, TextSpec
-from edgefleet_targets.text import load_tokenizer
 
 USUAL_LENGTH = 512
 ROLES: dict[str, Role] = {

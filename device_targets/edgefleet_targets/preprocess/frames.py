@@ -34,6 +34,7 @@ class Frame(NamedTuple):
     width: int
     space: Space
     planes: tuple[Plane, ...]
+    yuv: str = "bt601"  # The standard of its colours, if its space is YUV.
 
 
 def check_size(height: int, width: int) -> None:

@@ -64,7 +64,7 @@ class Preprocessor:
     def with_geometry(
         self, picture: Picture, pixel_format: str = "rgb", yuv: str = "bt601"
     ) -> tuple[NDArray[Any], Geometry]:
-        frame = self._frame(picture, pixel_format)
+        frame = self.to_frame(picture, pixel_format)
         shapes = tuple(plane.subsampling for plane in frame.planes)
         geometry, corner, filters = self._plan(frame.height, frame.width, shapes)
         planes = [
@@ -95,7 +95,8 @@ class Preprocessor:
         deviation = max(0, float(levels @ levels) / levels.size - mean**2) ** 0.5
         return mean, deviation, float(np.abs(levels[1:] - levels[:-1]).sum()) / levels.size
 
-    def _frame(self, picture: Picture, pixel_format: str) -> Frame:
+    def to_frame(self, picture: Picture, pixel_format: str = "rgb") -> Frame:
+        """Decodes a file. An array is only described, not copied."""
         if isinstance(picture, Frame):
             return picture
         if not isinstance(picture, bytes | bytearray | memoryview):

@@ -49,7 +49,7 @@ def check_contract(old: Side, new: Side) -> list[Check]:
 def is_comparable(old: Side, new: Side) -> bool:
     """Whether both give the same kind of answer to the same kind of input."""
     a, b = old.pipeline, new.pipeline
-    return (a.task, _input_kind(a)) == (b.task, _input_kind(b))
+    return (a.task, a.input_kind) == (b.task, b.input_kind)
 
 
 def settings_of(pipeline: PipelineSpec) -> dict[str, object]:
@@ -111,8 +111,8 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     a, b = old.pipeline, new.pipeline
     if a.task != b.task:
         yield f"Its task is {b.task}, and was {a.task}."
-    if _input_kind(a) != _input_kind(b):
-        yield f"It takes {_input_kind(b)}, not {_input_kind(a)}."
+    if a.input_kind != b.input_kind:
+        yield f"It takes {b.input_kind}, not {a.input_kind}."
     yield from _tensor_breaks("input", a.inputs, b.inputs, may_grow=False)
     if (old_names := {it.name for it in a.inputs}) < {it.name for it in b.inputs}:
         extra = next(it for it in b.inputs if it.name not in old_names)
@@ -146,10 +146,6 @@ def _still_fits(was: tuple[int, ...], now: tuple[int, ...], may_grow: bool) -> b
         return False
     changed = [(a, b) for a, b in zip(was, now, strict=True) if b not in (a, -1)]
     return not changed or (may_grow and len(changed) == 1 and 0 < changed[0][0] < changed[0][1])
-
-
-def _input_kind(pipeline: PipelineSpec) -> str:
-    return "pictures" if pipeline.image else "text" if pipeline.text else "tensors"
 
 
 def _some(labels: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Inputs for models that take plain tensors: arrays, or the bytes of a .npy or .npz file."""
+"""Plain tensors as a model's input: arrays, or the bytes of a .npy or .npz file."""
 
 import io
 import zipfile
@@ -9,11 +9,28 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from edgefleet_common.errors import InputError, TooLargeError
+from edgefleet_targets.inputs import NO_TEXT, Input, Prepared
+from edgefleet_targets.preprocess import Frame
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 MAX_BYTES = 256 * 2**20
 
 Arrays = bytes | bytearray | memoryview | NDArray[Any] | Mapping[str, ArrayLike]
+
+
+class ArrayInput(Input):
+    def decode(self, given: Any, pixel_format: str = "rgb") -> Arrays:
+        if isinstance(given, str):
+            raise InputError(NO_TEXT)
+        if isinstance(given, Frame):
+            raise InputError("This model takes tensors, not a picture.")
+        return _decode(given) if isinstance(given, bytes | bytearray | memoryview) else given
+
+    def prepare(self, decoded: Arrays) -> Prepared:
+        samples = self.split(to_inputs(decoded, self.spec.sample_inputs), always=True)
+        if len(samples) > 1:
+            raise InputError(f"This is a batch of {len(samples)}. Predict one sample at a time.")
+        return self.adopt(samples[0])
 
 
 def encode_arrays(tensors: Tensors) -> bytes:
