@@ -2,8 +2,8 @@
 
 import threading
 import time
-from functools import cache, cached_property, partial
-from importlib.metadata import entry_points, version
+from functools import cached_property, partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -39,23 +39,20 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
-from edgefleet_ota.formats import FEATURES, TEXT, decoder_feature
+from edgefleet_ota.formats import FEATURES, TEXT, installed_plugin_features
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem
 from edgefleet_ota.trust.client import refresh_root
 from edgefleet_ota.trust.envelope import Envelope, Validity, open_envelope
 from edgefleet_targets.capabilities import Capabilities
-from edgefleet_targets.tasks import DECODER_PLUGINS
-
-
-@cache  # The scan reads every installed package, and a simulator enrols thousands of devices.
-def _plugin_features() -> frozenset[str]:
-    return frozenset(map(decoder_feature, entry_points(group=DECODER_PLUGINS).names))
 
 
 def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
     lacking = set() if find_spec("tokenizers") else {TEXT}
-    features, own = tuple(sorted(FEATURES - lacking | _plugin_features())), version("edgefleet")
+    features, own = (
+        tuple(sorted(FEATURES - lacking | installed_plugin_features())),
+        version("edgefleet"),
+    )
     return Hello(name, labels, own, features, capabilities, platform=this_platform())
 
 

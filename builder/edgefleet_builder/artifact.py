@@ -19,20 +19,27 @@ from edgefleet_builder.report.performance import Request, measure, where
 from edgefleet_builder.search import Attempt, Search
 from edgefleet_builder.search.judge import Judge
 from edgefleet_builder.side_environment import ONNX2TF
+from edgefleet_builder.tasks import BUILD_TASKS
 from edgefleet_common.errors import ModelError
-from edgefleet_ota.formats import BATCH, TEXT, digest_of
+from edgefleet_ota.formats import BATCH, TEXT, digest_of, feature_of
 from edgefleet_ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from edgefleet_ota.release import describe_file
 from edgefleet_targets import runtimes
 from edgefleet_targets.pipeline import Execution
 from edgefleet_targets.profiles import Target
-from edgefleet_targets.tasks import DECODER_PLUGINS
+from edgefleet_targets.tasks import DECODER_PLUGINS, TASKS
 
 TOOLS = (
     "edgefleet", "numpy", "pillow", "onnx", "onnxruntime", "openvino", "nncf",
     "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval", "tokenizers",
 )  # fmt: skip
-GROUPS = (backends.PLUGIN_GROUP, runtimes.PLUGIN_GROUP, DECODER_PLUGINS)
+GROUPS = (
+    backends.PLUGIN_GROUP,
+    runtimes.PLUGIN_GROUP,
+    DECODER_PLUGINS,
+    TASKS.group,
+    BUILD_TASKS.group,
+)
 
 
 def build_artifact(
@@ -89,7 +96,8 @@ def tool_versions() -> dict[str, str]:
 def _features_needed(job: Job) -> tuple[str, ...]:
     text = [TEXT] if job.tokenizer else []
     batch = [BATCH] if job.reference.spec.batch != 1 else []
-    return f"task:{job.spec.task}", *text, *batch, *job.task.requires(job.reference.spec.output)
+    task = feature_of(TASKS, job.spec.task)
+    return task, *text, *batch, *job.task.requires(job.reference.spec.output)
 
 
 def _method(built: Built, execution: Execution) -> str:

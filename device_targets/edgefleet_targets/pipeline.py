@@ -20,7 +20,7 @@ from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.runtimes import LoadRequest, Runtime, load_adapter
 from edgefleet_targets.runtimes.compiled import open_with_cache
-from edgefleet_targets.tasks import Prediction, task_type
+from edgefleet_targets.tasks import TASKS, Prediction
 from edgefleet_targets.tensors import Tensors
 
 
@@ -55,7 +55,7 @@ class Pipeline:
     ) -> None:
         self.spec = spec
         self.runtime = runtime
-        self.task = task_type(spec.task)(spec.output, labels)
+        self.task = TASKS.find(spec.task)(spec.output, labels)
         self.input = open_input(spec, runtime.inputs, tokenizer)
         self._outputs = [Port(info, runtime.outputs, spec.bindings) for info in spec.outputs]
 

@@ -8,7 +8,7 @@ import typer
 
 from edgefleet.cli.console import JsonFlag, emit, err, print_table
 from edgefleet_common.errors import InputError
-from edgefleet_targets.tasks import Prediction, Task, task_type
+from edgefleet_targets.tasks import TASKS, Prediction, Task
 
 app = typer.Typer()
 
@@ -42,7 +42,7 @@ def run(
             raise InputError(f"{file} is not UTF-8 text, which this model takes.") from error
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
-    task = task_type(spec.task)(spec.output, ())
+    task = TASKS.find(spec.task)(spec.output, ())
     documents = [{"file": file, task.reply_key: task.reply(answers[file])} for file in files]
     rows = (row for file in answers for row in _rows(task, file, answers[file]))
     emit(documents, as_json, lambda: print_table(("File", *task.columns), rows))

@@ -12,7 +12,7 @@ from edgefleet_ota.formats import encode_readably
 from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
-from edgefleet_targets.tasks import task_type
+from edgefleet_targets.tasks import TASKS
 from edgefleet_targets.tensors import TensorInfo
 
 KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU"}
@@ -68,7 +68,7 @@ def _configuration(
     yield f"max_batch_size: {MAX_BATCH if batched else 0}"
     yield from (f"input {{ {_tensor(info, batched)} }}" for info in inputs)
     for info in outputs:
-        labelled = manifest.labels and task_type(manifest.pipeline.task).labels_name_the_output
+        labelled = manifest.labels and TASKS.find(manifest.pipeline.task).labels_name_the_output
         labels = ' label_filename: "labels.txt"' if labelled and info == outputs[0] else ""
         yield f"output {{ {_tensor(info, batched)}{labels} }}"
     yield f"instance_group {{ kind: {KINDS[manifest.target.processor]} }}"

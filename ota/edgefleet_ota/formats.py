@@ -6,13 +6,16 @@ one needs no new number. What a reader must not ignore is named in the document'
 
 import hashlib
 from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from edgefleet_ota.errors import MalformedError, UnsupportedError
-from edgefleet_targets.tasks import OUTPUT_FEATURES, TASKS
+from edgefleet_targets.registry import Registry
+from edgefleet_targets.tasks import DECODER_PLUGINS, OUTPUT_FEATURES, TASKS
 
 T = TypeVar("T")
 
@@ -20,10 +23,13 @@ FORMAT = 1
 TEXT = "input:text"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
 COMPARE = "compare"  # The agent holds a release against the one that it replaces.
-DECODER = "decoder:"  # Then a plugin's name. Running the model takes it, reading about it does not.
+# How a feature starts, for each group of entry points. The plugin's name for it follows. Running
+# the model needs that plugin, and reading its manifest does not.
+_PLUGIN_PREFIXES = {DECODER_PLUGINS: "decoder:", TASKS.group: "task-plugin:"}
+PLUGIN_FEATURES = tuple(_PLUGIN_PREFIXES.values())
 FEATURES = frozenset(
     {
-        *(f"task:{task}" for task in TASKS),
+        *(f"task:{task}" for task in TASKS.builtin),
         *OUTPUT_FEATURES,
         TEXT,
         BATCH,
@@ -54,7 +60,7 @@ def decode(data: bytes, kind: type[T], what: str) -> T:
         header = msgspec.json.decode(data, type=_Header)
         if header.format > FORMAT:
             raise UnsupportedError(f"The {what} has format {header.format}. Upgrade Edgefleet.")
-        required = (it for it in header.requires if not it.startswith(DECODER))
+        required = (it for it in header.requires if not it.startswith(PLUGIN_FEATURES))
         if missing := missing_features(required, FEATURES):
             raise UnsupportedError(f"The {what} requires {missing}. Upgrade Edgefleet.")
         return msgspec.json.decode(data, type=kind)
@@ -66,8 +72,20 @@ def encode_readably(document: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(document, order="deterministic")) + b"\n"
 
 
-def decoder_feature(name: str) -> str:
-    return f"{DECODER}{name}"[:MAX_WORD]  # The longest that a device can report.
+def plugin_feature(group: str, name: str) -> str:
+    return f"{_PLUGIN_PREFIXES[group]}{name}"[:MAX_WORD]  # The longest that a device can report.
+
+
+def feature_of(registry: Registry[Any], name: str) -> str:
+    """What a manifest requires, to use the class of that name."""
+    is_builtin = name in registry.builtin
+    return f"{registry.kind}:{name}" if is_builtin else plugin_feature(registry.group, name)
+
+
+@cache  # The scan reads every installed package, and a simulator enrols thousands of devices.
+def installed_plugin_features() -> frozenset[str]:
+    entries = (it for group in _PLUGIN_PREFIXES for it in entry_points(group=group))
+    return frozenset(plugin_feature(it.group, it.name) for it in entries)
 
 
 def missing_features(required: Iterable[str], known: Iterable[str]) -> str:

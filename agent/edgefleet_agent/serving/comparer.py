@@ -36,7 +36,9 @@ class Comparer:
     def __init__(self, old: Artifact, own: Artifact, pipeline: Pipeline, terms: Meet) -> None:
         self._artifact, self._pipeline, self._terms = old, pipeline, terms
         self._old, self._own = (Side(it.manifest, it.labels()) for it in (old, own))
-        self._old_task, self._comparable = self._old.task, is_comparable(self._old, self._own)
+        self._comparable = is_comparable(self._old, self._own)
+        # The old release's task matters only if it is the same, and may be a plugin that has gone.
+        self._old_task = self._old.task if self._old.has_task else pipeline.task
         tries_settings = terms.judge and not terms.vouched and self._comparable
         self._others = self._other_pipelines() if tries_settings else {}
         self._last: Pair = (), ()

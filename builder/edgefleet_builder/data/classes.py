@@ -28,7 +28,7 @@ from edgefleet_builder.spec import Spec, locate
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError
 from edgefleet_targets.pipeline import Pipeline
-from edgefleet_targets.tasks import task_type
+from edgefleet_targets.tasks import TASKS
 
 BACKGROUND = re.compile(r"\?+|n/a|0|_*(background|bg|unlabell?ed)_*", re.IGNORECASE)
 TRIED_SAMPLES = 64
@@ -48,7 +48,7 @@ def class_names(
         labels = names_in(source.class_names)
         named = [name for index, name in enumerate(labels) if name != str(index)]
         labels = named if len(named) == classes else labels  # Numbered from 1, or with gaps.
-    if task_type(spec.task).has_classes:
+    if TASKS.find(spec.task).has_classes:
         _check_label_count(labels, classes, spec.labels or source.origin.location)
         _check_no_background(labels, source, spec.labels or source.origin.location)
     if classes is None or (labels and spec.data.evaluation is None):

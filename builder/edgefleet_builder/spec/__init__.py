@@ -32,6 +32,7 @@ class Output(msgspec.Struct, frozen=True):
     softmax: bool | None = None  # Found from the model's graph, unless given.
     multi_label: bool | None = None  # Likewise.
     pooling: Literal["mean", "cls"] | None = None
+    options: dict[str, Any] = {}  # Checked by the task.
 
 
 class Text(msgspec.Struct, frozen=True):
@@ -87,8 +88,8 @@ def read_spec(path: Path) -> Spec:
     if spec.name == AGENT:
         raise InputError(f"{path}: the name {AGENT} is the agent's own. Choose another.")
     task = spec.task.strip().lower()
-    if task not in TASKS:
-        raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, TASKS)}")
+    if task not in (known := TASKS.names()):
+        raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, known)}")
     return msgspec.structs.replace(spec, task=task)
 
 

@@ -25,10 +25,10 @@ from edgefleet_builder.spec import UNSET, Data, Output, Spec, locate
 from edgefleet_builder.spec.evidence import weigh_settings
 from edgefleet_builder.spec.interface import image_layout, image_size
 from edgefleet_builder.spec.text import takes_tokens
-from edgefleet_builder.tasks import TASKS, Draft, build_task, recognise_task
+from edgefleet_builder.tasks import Draft, build_task, recognise_task
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import as_toml
-from edgefleet_targets.tasks import task_type
+from edgefleet_targets.tasks import TASKS
 
 UNKNOWN_SIDE = 224
 PICTURE_KEYS = (
@@ -70,7 +70,7 @@ def write_draft(
     )
     if data:
         spec, picture, draft = _with_data(spec, source, data, picture, draft, watch)
-    has_classes = task_type(name).has_classes
+    has_classes = TASKS.find(name).has_classes
     own_labels = source.card.labels if has_classes and not labels else []
     listed = "".join(f"{label}\n" for label in own_labels)
     labels = _free_name(path, spec.name, listed) if own_labels else labels
@@ -84,7 +84,7 @@ def write_draft(
         data=data and os.path.relpath(data, path.parent),
         picture={key: picture[key] for key in PICTURE_KEYS if key in picture},
         takes_text=takes_tokens(source) and not task.is_raw,
-        tasks=TASKS,
+        tasks=TASKS.names(),
         unset=UNSET,
     )
     try:

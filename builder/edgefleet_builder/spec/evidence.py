@@ -24,7 +24,7 @@ from edgefleet_builder.checks.settings import (
 from edgefleet_builder.job import Job, prepare
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.preprocess import ImageSpec
-from edgefleet_targets.tasks import Predictions, task_type
+from edgefleet_targets.tasks import TASKS, Predictions
 
 ROUNDS = (12, 24, 48, 96)  # Samples.
 CLEARLY = 2.5  # Standard errors.
@@ -60,7 +60,7 @@ class _Setting(NamedTuple):
 def weigh_settings(job: Job, unset: Set[str]) -> Evidence:
     """A key that is not `unset` keeps its value, unless the samples are clearly against it."""
     start = job.reference.spec.image
-    if start is None or not task_type(job.spec.task).has_classes:
+    if start is None or not TASKS.find(job.spec.task).has_classes:
         return Evidence("Samples cannot show which settings suit this task.")
     if job.truths.has_one_class:
         return Evidence("The samples are all of one class, which a wrong setting may give too.")

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -15,9 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_builder.spec import UNSET, Budget, Spec
+from edgefleet_common.errors import InputError
+from edgefleet_common.toml import suggestion
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.preprocess import Geometry, ImageSpec
-from edgefleet_targets.tasks import OutputSpec, Prediction
+from edgefleet_targets.registry import Registry
+from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction
 from edgefleet_targets.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -25,12 +27,16 @@ if TYPE_CHECKING:
     from edgefleet_builder.metrics import Metric
     from edgefleet_builder.source import Source
 
-TASKS = {
-    "classification": "edgefleet_builder.tasks.classification:ClassificationTask",
-    "detection": "edgefleet_builder.tasks.detection:DetectionTask",
-    "embedding": "edgefleet_builder.tasks.embedding:EmbeddingTask",
-    "tensor": "edgefleet_builder.tasks.tensor:TensorTask",
-}
+BUILD_TASKS: "Registry[BuildTask]" = Registry(
+    "task",
+    "edgefleet.build_tasks",
+    {
+        "classification": "edgefleet_builder.tasks.classification:ClassificationTask",
+        "detection": "edgefleet_builder.tasks.detection:DetectionTask",
+        "embedding": "edgefleet_builder.tasks.embedding:EmbeddingTask",
+        "tensor": "edgefleet_builder.tasks.tensor:TensorTask",
+    },
+)
 ULTRALYTICS_PICTURES: dict[str | None, dict[str, str]] = {
     "detect": {"resize": "letterbox", "filter": "linear"},
     "classify": {"resize": "crop"},
@@ -60,6 +66,8 @@ class Draft:
 
 
 class BuildTask:
+    """One task, as the builder sees it. A subclass needs only `metric`."""
+
     truth: Literal["class", "boxes"] | None = None  # What labelled data holds for each sample.
     needs_pictures = False
     is_raw = False  # Callers get the outputs as they are, and may send the inputs so too.
@@ -95,6 +103,7 @@ class BuildTask:
         """From the spec at `path`, and from what the model says of itself."""
         given = msgspec.structs.asdict(spec.output)
         del given["tensors"]  # That becomes the order of the pipeline's outputs.
+        given["options"] = _options(spec, path)
         return OutputSpec(**{key: value for key, value in given.items() if value is not None})
 
     def outputs_to_read(
@@ -150,10 +159,25 @@ class BuildTask:
 
 
 def recognise_task(source: "Source", size: Size | None) -> str:
-    names = [it for it in TASKS if build_task(it).is_raw or not source.undecodable_task]
+    names = [
+        it for it in BUILD_TASKS.names() if build_task(it).is_raw or not source.undecodable_task
+    ]
     return max(names, key=lambda name: build_task(name).recognise(source, size))
 
 
 def build_task(name: str) -> BuildTask:
-    task: BuildTask = resolve_name(TASKS[name])()
-    return task
+    return BUILD_TASKS.find(name)()
+
+
+def _options(spec: Spec, path: Path) -> dict[str, Any]:
+    """The task's own settings. Its defaults are written out, so a later plugin cannot move them."""
+    options = dict(TASKS.find(spec.task).default_options)
+    for key, value in spec.output.options.items():
+        if key not in options:
+            advice = suggestion(key, options) if options else f"The task {spec.task} has none."
+            raise InputError(f"{path} has the unknown key output.options.{key}. {advice}")
+        try:
+            options[key] = msgspec.convert(value, type(options[key]))
+        except msgspec.ValidationError as error:
+            raise InputError(f"{path}: output.options.{key}: {error}.") from error
+    return options

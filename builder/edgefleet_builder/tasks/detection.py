@@ -18,10 +18,10 @@ from edgefleet_builder.tasks.detector_families import LETTERBOXED, declared_fami
 from edgefleet_builder.tasks.detector_outputs import SSD_OUTPUTS, contradiction, outputs_for
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import suggestion
-from edgefleet_ota.formats import decoder_feature
+from edgefleet_ota.formats import plugin_feature
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.preprocess import Geometry, ImageSpec
-from edgefleet_targets.tasks import OutputSpec, Prediction, label_of
+from edgefleet_targets.tasks import DECODER_PLUGINS, OutputSpec, Prediction, label_of
 from edgefleet_targets.tasks.decoders import BUILTIN, decoder_names, find_decoder
 from edgefleet_targets.tasks.detection import Detection
 from edgefleet_targets.tensors import Tensors
@@ -103,7 +103,9 @@ class DetectionTask(BuildTask):
         return msgspec.structs.replace(image, mean=(0.0,), std=(1.0,), **family.picture)
 
     def requires(self, output: OutputSpec) -> tuple[str, ...]:
-        return () if output.decoder in (None, *BUILTIN) else (decoder_feature(str(output.decoder)),)
+        if output.decoder is None or output.decoder in BUILTIN:
+            return ()
+        return (plugin_feature(DECODER_PLUGINS, output.decoder),)
 
     def metric(self, output: OutputSpec, budget: Budget, truths: Truths) -> Metric:
         return Boxes(output, budget, truths.boxes)

@@ -1,28 +1,32 @@
 """Tasks: what a model's outputs mean, and when two answers count as the same.
 
-Each task has one module here and one in `edgefleet_builder.tasks`. A module is imported on use,
-because the agent's supervisor reads these types and must do without NumPy.
+Each task has one module here and one in `edgefleet_builder.tasks`, or two in a plugin. A module is
+imported on use, because the agent's main process reads these types and must do without NumPy.
 """
 
-from collections.abc import Sequence
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 
 from edgefleet_common.errors import ModelError
+from edgefleet_targets.registry import Registry
 from edgefleet_targets.tensors import Tensors
 
 if TYPE_CHECKING:
     from edgefleet_targets.preprocess import Geometry
 
 DECODER_PLUGINS = "edgefleet.decoders"
-TASKS = {
-    "classification": "edgefleet_targets.tasks.classification:Classification",
-    "detection": "edgefleet_targets.tasks.detection:Detection",
-    "embedding": "edgefleet_targets.tasks.embedding:Embedding",
-    "tensor": "edgefleet_targets.tasks.tensor:PlainTensors",
-}
+TASKS: "Registry[Task]" = Registry(
+    "task",
+    "edgefleet.tasks",
+    {
+        "classification": "edgefleet_targets.tasks.classification:Classification",
+        "detection": "edgefleet_targets.tasks.detection:Detection",
+        "embedding": "edgefleet_targets.tasks.embedding:Embedding",
+        "tensor": "edgefleet_targets.tasks.tensor:PlainTensors",
+    },
+)
 MULTI_LABEL = "output:multi-label"
 OUTPUT_FEATURES = (MULTI_LABEL,)  # Ways of reading outputs that an earlier agent would get wrong.
 MAX_KEPT_VALUES = 512
@@ -39,6 +43,7 @@ class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     box: tuple[float, float, float, float] | None = None  # x1, y1, x2, y2 in the upright original.
     shape: tuple[int, ...] | None = None  # Of a plain tensor,
     values: tuple[float, ...] | None = None  # and its elements, row by row.
+    extra: dict[str, Any] | None = None  # Any other fields, as plain JSON values.
 
 
 class OutputSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +57,7 @@ class OutputSpec(msgspec.Struct, frozen=True, kw_only=True):
     iou_threshold: float = 0.45
     max_detections: int = 300
     pooling: str | None = None  # How tokens become one embedding: mean or cls.
+    options: dict[str, Any] = {}  # Any other settings of the task: see `Task.default_options`.
 
 
 class Signals(msgspec.Struct, frozen=True, array_like=True):
@@ -65,13 +71,17 @@ Predictions = Sequence[Prediction]
 
 
 class Task:
+    """The meaning of one model's outputs. A subclass needs only `decode` and `distance`."""
+
     has_classes = False  # A prediction's label is then one of the release's labels.
     labels_name_the_output = False  # Each label belongs to one element of the first output.
     reply_key = "predictions"
     columns: tuple[str, ...] = ("Label", "Score")  # Of `cells`.
+    default_options: ClassVar[Mapping[str, Any]] = {}  # The keys of a spec's [output.options].
 
     def __init__(self, spec: OutputSpec, labels: Sequence[str]) -> None:
         self.spec, self.labels = spec, labels
+        self.options = {**self.default_options, **spec.options}
 
     @property
     def threshold(self) -> float:
@@ -101,19 +111,18 @@ class Task:
         return Signals()
 
     def reply(self, answer: Predictions) -> object:
-        """What a caller gets under `reply_key`."""
-        return answer
+        """What a caller gets under `reply_key`. Extra fields stand beside the others."""
+        return list(map(_flattened, answer)) if any(it.extra for it in answer) else answer
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         """One row of a table for people."""
         return prediction.label, f"{prediction.score:.3f}"
 
 
-def task_type(name: str) -> type[Task]:
-    if name not in TASKS:
-        raise ModelError(f"This version of Edgefleet does not know the task {name!r}.")
-    found: type[Task] = resolve_name(TASKS[name])
-    return found
+def _flattened(prediction: Prediction) -> dict[str, object]:
+    fields: dict[str, Any] = msgspec.to_builtins(prediction)
+    extra = fields.pop("extra", {})
+    return fields | extra
 
 
 def kept_values(prediction: Prediction) -> tuple[float, ...]:

@@ -1,1 +1,1 @@
-"""A decoder, a runtime and a back end. Each is found by an entry point in pyproject.toml."""
+"""A task, a decoder, a runtime and a back end. Entry points in pyproject.toml name each."""

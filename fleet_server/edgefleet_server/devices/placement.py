@@ -7,7 +7,7 @@ from functools import cached_property
 from sqlmodel import col, select
 
 from edgefleet_ota.assignment import Choice, Limits
-from edgefleet_ota.formats import DECODER, TEXT, missing_features
+from edgefleet_ota.formats import PLUGIN_FEATURES, TEXT, missing_features
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import MAX_TEXT
 from edgefleet_ota.telemetry import percentile
@@ -120,7 +120,7 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     if missing := missing_features(artifact.requires, device.hello.features):
         if missing == TEXT:
             return "needs Edgefleet's extra `text`"
-        if missing.startswith(DECODER):
+        if missing.startswith(PLUGIN_FEATURES):
             return f"needs the plugin with {missing}"
         by_hand = ", which must be installed by hand" * (artifact.name == AGENT)
         return f"needs a newer agent, with {missing}{by_hand}"

@@ -11,7 +11,7 @@ from edgefleet_ota.comparison import Check
 from edgefleet_ota.manifest import Manifest
 from edgefleet_targets.image_spec import ImageSpec
 from edgefleet_targets.pipeline_spec import PipelineSpec
-from edgefleet_targets.tasks import Task, task_type
+from edgefleet_targets.tasks import TASKS, Task
 from edgefleet_targets.tensors import TensorInfo
 
 NAMED_LABELS = 3
@@ -30,8 +30,13 @@ class Side:
         return self.manifest.pipeline
 
     @property
+    def has_task(self) -> bool:
+        """Whether its task is installed here. A server may lack a plugin that its devices have."""
+        return self.pipeline.task in TASKS.builtin or self.pipeline.task in TASKS.names()
+
+    @property
     def task(self) -> Task:
-        return task_type(self.pipeline.task)(self.pipeline.output, self.labels)
+        return TASKS.find(self.pipeline.task)(self.pipeline.output, self.labels)
 
 
 def check_contract(old: Side, new: Side) -> list[Check]:
@@ -56,7 +61,9 @@ def settings_of(pipeline: PipelineSpec) -> dict[str, object]:
     """By their keys in a spec."""
     image = msgspec.structs.asdict(pipeline.image) if pipeline.image else {}
     text = {"max_length": pipeline.text.max_length} if pipeline.text else {}
-    return image | text | msgspec.structs.asdict(pipeline.output)
+    output = msgspec.structs.asdict(pipeline.output)
+    options = {f"options.{key}": value for key, value in output.pop("options").items()}
+    return image | text | output | options
 
 
 def other_settings(pipeline: PipelineSpec, than: PipelineSpec) -> dict[str, str]:
@@ -118,7 +125,7 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
         extra = next(it for it in b.inputs if it.name not in old_names)
         yield f"It needs the further input {extra}, which callers of /v2 do not send."
     adds_classes = len(new.labels) > len(old.labels) or not old.labels
-    may_grow = task_type(b.task).has_classes and adds_classes
+    may_grow = (new.task.has_classes if new.has_task else bool(new.labels)) and adds_classes
     yield from _tensor_breaks("output", a.outputs, b.outputs, may_grow=may_grow)
     was, now = ([it.name for it in side.outputs] for side in (a, b))
     if set(was) <= set(now) and now[: len(was)] != was:

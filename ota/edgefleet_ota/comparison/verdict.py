@@ -42,6 +42,8 @@ def compare(
     made = Comparison(old=old.manifest.version, new=new.manifest.version, checks=tuple(checks))
     if not contract.is_comparable(old, new):
         return made
+    if not new.has_task:
+        return _without_answers(made, old, new)
     pairs = _pairs(old, new, records)
     mean = agreement.mean_of(agreement.shares_of(new.task, pairs))
     score, better_by_name = _score(old, new, records, pairs)
@@ -77,6 +79,21 @@ def worst(comparisons: Iterable[Comparison]) -> Comparison:
 def least_gain(settings: Iterable[str]) -> float:
     """That another value of these must bring, to count as the right one."""
     return FRAMING_GAIN if set(settings) & set(FRAMING) else agreement.LEAST_GAIN
+
+
+def _without_answers(made: Comparison, old: Side, new: Side) -> Comparison:
+    """Only a task can compare answers. The scores and the settings need none."""
+    score = scores.check_build_scores(old.manifest, new.manifest)
+    settled = score is not None and score.outcome == "pass"
+    lacking = f"Comparing answers needs the plugin with the task {new.pipeline.task[:64]}."
+    refed = None if settled else _refed(old, new, None)
+    answers = (
+        Check("answers", "fail", refed.sentence)
+        if refed
+        else Check("answers", "not judged", lacking)
+    )
+    checks = (*made.checks, *filter(None, [score]), answers)
+    return msgspec.structs.replace(made, checks=checks, settled_by_labels=settled)
 
 
 def _shared(records: Records) -> list[str]:
