@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from edgefleet_common.errors import InputError, UnavailableError
-from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
-from edgefleet_targets import pipeline
 from edgefleet_targets.inputs.arrays import Arrays
+from edgefleet_targets.pipeline_spec import Execution
 from edgefleet_targets.probe import missing_hardware
+from edgefleet_targets.programs import Program
 from edgefleet_targets.tasks import Prediction
 from edgefleet_targets.tensors import Tensors
 
@@ -18,9 +18,7 @@ from edgefleet_targets.tensors import Tensors
 class Pipeline:
     """One loaded artifact. Calls must not overlap."""
 
-    def __init__(
-        self, loaded: pipeline.Pipeline, manifest: Manifest, execution: pipeline.Execution
-    ) -> None:
+    def __init__(self, loaded: Program, manifest: Manifest, execution: Execution) -> None:
         self._loaded = loaded
         self.manifest = manifest
         self.target = manifest.target.name
@@ -43,21 +41,21 @@ class Pipeline:
         for artifact, on_cpu in _choices([artifacts[target]] if target else [*artifacts.values()]):
             artifact.verify()
             try:
-                loaded, execution = artifact.open(on_cpu=on_cpu, threads=threads)
+                loaded, execution = artifact.open_program(on_cpu=on_cpu, threads=threads)
             except UnavailableError as error:
                 problems.append(str(error))
                 continue
-            check_known_answers(artifact.manifest.known_answers, loaded, artifact.release)
+            artifact.prove(loaded)
             return cls(loaded, artifact.manifest, execution)
         raise UnavailableError(" ".join(dict.fromkeys(problems)))
 
     def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
         """Takes a picture's file or frame, a text or, for a model of plain tensors, arrays."""
-        return self._loaded.predict(given, pixel_format)
+        return list(self._loaded.predict(given, pixel_format))
 
     def infer(self, inputs: Tensors) -> Tensors:
         """Raw tensors, with the source model's names, shapes and types."""
-        return self._loaded.infer(inputs)
+        return self._loaded.main.infer(inputs)
 
 
 def _choices(artifacts: list[Artifact]) -> Iterator[tuple[Artifact, bool]]:

@@ -25,6 +25,8 @@ def export_triton(
     """Adds the model to the repository `out`, and returns its folder there."""
     artifact = _choose(read_release(Path(release)), target)
     manifest = artifact.manifest
+    if manifest.steps:
+        raise InputError(f"{release} is a program of several steps, and Triton takes one model.")
     artifact.verify()
     pipeline, _ = artifact.open(on_cpu=True)
     check_known_answers(manifest.known_answers, pipeline, artifact.release)

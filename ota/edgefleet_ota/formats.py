@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from edgefleet_ota.errors import MalformedError, UnsupportedError
+from edgefleet_targets.programs import STEPS
 from edgefleet_targets.registry import Registry
 from edgefleet_targets.tasks import DECODER_PLUGINS, OUTPUT_FEATURES, TASKS
 
@@ -22,14 +23,21 @@ T = TypeVar("T")
 FORMAT = 1
 TEXT = "input:text"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
+PROGRAM = "program"  # The manifest has steps. An agent that ignored them would answer wrongly.
 COMPARE = "compare"  # The agent holds a release against the one that it replaces.
 # How a feature starts, for each group of entry points. The plugin's name for it follows. Running
 # the model needs that plugin, and reading its manifest does not.
-_PLUGIN_PREFIXES = {DECODER_PLUGINS: "decoder:", TASKS.group: "task-plugin:"}
+_PLUGIN_PREFIXES = {
+    DECODER_PLUGINS: "decoder:",
+    TASKS.group: "task-plugin:",
+    STEPS.group: "step-plugin:",
+}
 PLUGIN_FEATURES = tuple(_PLUGIN_PREFIXES.values())
 FEATURES = frozenset(
     {
         *(f"task:{task}" for task in TASKS.builtin),
+        *(f"step:{step}" for step in STEPS.builtin),
+        PROGRAM,
         *OUTPUT_FEATURES,
         TEXT,
         BATCH,

@@ -7,14 +7,25 @@ from typing import Annotated, Any, Final, Literal
 
 import msgspec
 
-from edgefleet_ota.formats import FORMAT, NAME_PATTERN, Count, Digest, Name, decode, encode_readably
+from edgefleet_ota.formats import (
+    FORMAT,
+    NAME_PATTERN,
+    PROGRAM,
+    Count,
+    Digest,
+    Name,
+    decode,
+    encode_readably,
+)
 from edgefleet_ota.known_answers import KnownAnswers
 from edgefleet_targets.pipeline_spec import PipelineSpec
 from edgefleet_targets.profiles import Target
+from edgefleet_targets.programs import MAIN, StepSpec
 
 AGENT: Final = "edgefleet-agent"  # The name of the agent's own releases.
 MAX_MANIFEST_BYTES = 4 * 2**20
 MAX_FILE_BYTES = 16 * 2**30
+MAX_PARTS, MAX_STEPS = 8, 32
 
 # From the root of the release's folder. No segment starts with a dot, so none can leave it.
 FilePath = Annotated[str, msgspec.Meta(pattern=rf"\A{NAME_PATTERN}(/{NAME_PATTERN}){{0,3}}\Z")]
@@ -68,13 +79,9 @@ class DataUsed(msgspec.Struct, frozen=True):
     samples: Count
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    requires: tuple[str, ...] = ()
-    name: Name
-    version: Name
-    target: Target
-    precision: Literal["int8", "mixed", "fp16", "fp32"]
+class Part(msgspec.Struct, frozen=True, kw_only=True):
+    """One model of an artifact, with all that it takes to load it and to prove it."""
+
     pipeline: PipelineSpec
     model_files: Annotated[tuple[File, ...], msgspec.Meta(min_length=1)]  # Load the first.
     # What a CPU runs where the model is compiled for an accelerator and runs nowhere else.
@@ -83,6 +90,29 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: File | None = None
     known_answer_files: tuple[File, ...] = ()
     known_answers: KnownAnswers
+
+    def __post_init__(self) -> None:
+        held = {file.path for file in self.known_answer_files}
+        if any(case.file not in held for case in self.known_answers.cases):
+            raise ValueError("a known answer names a file that is not listed")
+
+    @property
+    def own_files(self) -> tuple[File, ...]:
+        optional = filter(None, (self.stand_in_file, self.labels, self.tokenizer))
+        return (*self.model_files, *optional, *self.known_answer_files)
+
+
+class Manifest(Part, frozen=True, kw_only=True):
+    """It is itself the main part. Without `steps`, the program is that one model."""
+
+    format: int = FORMAT
+    requires: tuple[str, ...] = ()
+    name: Name
+    version: Name
+    target: Target
+    precision: Literal["int8", "mixed", "fp16", "fp32"]
+    parts: Annotated[dict[Name, Part], msgspec.Meta(max_length=MAX_PARTS)] = {}  # The others.
+    steps: Annotated[tuple[StepSpec, ...], msgspec.Meta(max_length=MAX_STEPS)] = ()
     scores: Scores
     recorded_answers: File | None = None  # For the server, to compare it with other releases.
     source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
@@ -92,15 +122,31 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tools: dict[str, str] = {}
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.name == AGENT:
             raise ValueError(f"no model may be named {AGENT}")
         paths = [file.path for file in self.files]
         folders = {path[:at] for path in paths for at, letter in enumerate(path) if letter == "/"}
         if len({*paths, self.path}) != len(paths) + 1 or folders.intersection([*paths, self.path]):
             raise ValueError("two files share a path")
-        held = {file.path for file in self.known_answer_files}
-        if any(case.file not in held for case in self.known_answers.cases):
-            raise ValueError("a known answer names a file that is not listed")
+        if MAIN in self.parts or {MAIN, *self.parts} != {MAIN, *(it.part for it in self.steps)}:
+            raise ValueError(f"each step needs its part, and each part but {MAIN} needs a step")
+        if self.steps and PROGRAM not in self.requires:
+            raise ValueError(f"a manifest with steps must require {PROGRAM!r}")
+
+    @property
+    def all_parts(self) -> dict[str, Part]:
+        return {MAIN: self, **self.parts}
+
+    @property
+    def model_bytes(self) -> int:
+        """The size of all the models that a device loads."""
+        return sum(file.size for part in self.all_parts.values() for file in part.model_files)
+
+    @property
+    def proof_files(self) -> set[File]:
+        """The inputs of every part's known answers. Serving does not need them."""
+        return {file for part in self.all_parts.values() for file in part.known_answer_files}
 
     @property
     def path(self) -> str:
@@ -109,8 +155,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def files(self) -> tuple[File, ...]:
         """All that a device needs."""
-        optional = filter(None, (self.stand_in_file, self.labels, self.tokenizer))
-        return (*self.model_files, *optional, *self.known_answer_files)
+        return tuple(file for part in self.all_parts.values() for file in part.own_files)
 
     @property
     def published_files(self) -> tuple[File, ...]:
@@ -124,7 +169,10 @@ def manifest_path(target: str) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return encode_readably(msgspec.to_builtins(manifest, str_keys=True))
+    fields = msgspec.to_builtins(manifest, str_keys=True)
+    if not manifest.steps:
+        del fields["parts"], fields["steps"]
+    return encode_readably(fields)
 
 
 def parse_manifest(data: bytes) -> Manifest:

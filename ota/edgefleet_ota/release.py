@@ -11,8 +11,10 @@ from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import AnyManifest, parse_any_manifest, target_of
 from edgefleet_ota.errors import MalformedError, TamperedError
 from edgefleet_ota.formats import digest_of, digest_of_file
+from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import File, Manifest, manifest_path
 from edgefleet_targets.pipeline_spec import Execution
+from edgefleet_targets.programs import MAIN, Program
 
 if TYPE_CHECKING:
     from edgefleet_targets.pipeline import Pipeline
@@ -28,24 +30,45 @@ class Artifact:
             verify_file(self.release, file)
 
     def open(
-        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
+        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None, part: str = MAIN
     ) -> tuple["Pipeline", Execution]:
+        """Loads one of its models."""
         from edgefleet_targets.pipeline import Pipeline, open_runtime  # With it comes NumPy.
 
-        manifest = self.manifest
-        model = (on_cpu and manifest.stand_in_file) or manifest.model_files[0]
+        target, chosen = self.manifest.target, self.manifest.all_parts[part]
+        model = (on_cpu and chosen.stand_in_file) or chosen.model_files[0]
         if cache:  # A runtime's own key may ignore the weights.
-            cache /= digest_of("".join(file.sha256 for file in manifest.model_files).encode())
+            cache /= digest_of("".join(file.sha256 for file in chosen.model_files).encode())
         runtime, execution = open_runtime(
-            manifest.target, self.release / model.path, on_cpu=on_cpu, threads=threads, cache=cache
+            target, self.release / model.path, on_cpu=on_cpu, threads=threads, cache=cache
         )
-        tokenizer = self.release / manifest.tokenizer.path if manifest.tokenizer else None
-        return Pipeline(manifest.pipeline, self.labels(), runtime, tokenizer), execution
+        tokenizer = self.release / chosen.tokenizer.path if chosen.tokenizer else None
+        return Pipeline(chosen.pipeline, self.labels(part), runtime, tokenizer), execution
 
-    def labels(self) -> list[str]:
-        if self.manifest.labels is None:
-            return []
-        return (self.release / self.manifest.labels.path).read_text("utf-8").splitlines()
+    def open_program(
+        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
+    ) -> tuple[Program, Execution]:
+        """Loads all of its models, on the same processor."""
+        opened = {
+            part: self.open(on_cpu=on_cpu, threads=threads, cache=cache, part=part)
+            for part in self.manifest.all_parts
+        }
+        parts = {part: pipeline for part, (pipeline, _) in opened.items()}
+        return Program(parts, self.manifest.steps), opened[MAIN][1]
+
+    def prove(self, program: Program) -> None:
+        """Checks each model's known answers, and that the steps run on the first known input."""
+        for name, part in self.manifest.all_parts.items():
+            check_known_answers(part.known_answers, program.parts[name], self.release)
+        if program.steps:
+            program.predict(self.known_input())
+
+    def known_input(self) -> bytes:
+        return (self.release / self.manifest.known_answers.cases[0].file).read_bytes()
+
+    def labels(self, part: str = MAIN) -> list[str]:
+        file = self.manifest.all_parts[part].labels
+        return (self.release / file.path).read_text("utf-8").splitlines() if file else []
 
 
 def read_release(folder: Path) -> dict[str, Artifact]:

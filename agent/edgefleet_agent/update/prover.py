@@ -75,7 +75,7 @@ class Prover:
         damaged = {
             file for file in artifact.manifest.files if not is_intact(artifact.release, file)
         }
-        if vital := damaged - set(artifact.manifest.known_answer_files):
+        if vital := damaged - artifact.manifest.proof_files:
             raise TamperedError(f"{vital.pop().path} of {name}:{installed.version} is damaged.")
         running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)
         return running, not damaged
@@ -89,7 +89,7 @@ class Prover:
         return max(0, self.memory_budget - self.stations.memory_bytes())
 
     def _check_room(self, artifact: Artifact) -> None:
-        needed = WORKER_BYTES + sum(file.size for file in artifact.manifest.model_files)
+        needed = WORKER_BYTES + artifact.manifest.model_bytes
         if needed > (free := self.free_memory()):
             message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
             raise UnfitError(Problem("too_much_memory", message))

@@ -1,5 +1,6 @@
 """Raw frames, laid out as OpenCV does, as planes of samples for the C pass. Nothing is copied."""
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -61,6 +62,26 @@ def split_frame(array: Pixels, pixel_format: str) -> Frame:
         )
     check_size(frame.height, frame.width)
     return frame
+
+
+def crop_frame(frame: Frame, box: tuple[float, float, float, float]) -> Frame:
+    """The part under a box of x1, y1, x2, y2, widened to whole samples. It is never empty."""
+    down, across = (max(it.subsampling[axis] for it in frame.planes) for axis in (0, 1))
+    top, bottom = _span(box[1], box[3], frame.height, down)
+    left, right = _span(box[0], box[2], frame.width, across)
+
+    def cut(plane: Plane) -> Plane:
+        y, x = plane.subsampling
+        rows, columns = slice(top // y, -(-bottom // y)), slice(left // x, -(-right // x))
+        return plane._replace(samples=plane.samples[rows, columns])
+
+    planes = tuple(map(cut, frame.planes))
+    return frame._replace(height=bottom - top, width=right - left, planes=planes)
+
+
+def _span(start: float, end: float, size: int, step: int) -> tuple[int, int]:
+    first = min(max(int(start), 0), size - 1) // step * step
+    return first, min(max(math.ceil(end / step) * step, first + step), size)
 
 
 def _with_dense_rows(array: Pixels) -> Pixels:

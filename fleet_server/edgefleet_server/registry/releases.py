@@ -191,7 +191,7 @@ def _artifact_row(sha256: str, manifest: Manifest, earlier: Artifact | None) -> 
         requires=manifest.requires,
         precision=manifest.precision,
         scores=manifest.scores,
-        size=sum(file.size for file in manifest.model_files),
+        size=manifest.model_bytes,
         synthetic=manifest.known_answers.synthetic,
         figures=earlier.figures if earlier else None,
     )

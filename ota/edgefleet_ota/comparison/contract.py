@@ -130,6 +130,12 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     was, now = ([it.name for it in side.outputs] for side in (a, b))
     if set(was) <= set(now) and now[: len(was)] != was:
         yield f"Callers of /v2 get the outputs {', '.join(was[:8])} first, and in that order."
+    for name, part in old.manifest.parts.items():
+        if (
+            name not in new.manifest.parts
+            or new.manifest.parts[name].pipeline.task != part.pipeline.task
+        ):
+            yield f"It no longer has the {part.pipeline.task[:64]} model {name!r}."
     kept = set(new.labels)
     if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
         yield f"It no longer has {_some(gone)}."

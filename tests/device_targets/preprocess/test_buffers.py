@@ -4,6 +4,7 @@ import pytest
 from edgefleet_common.errors import InputError
 from edgefleet_targets.preprocess import Preprocessor
 from edgefleet_targets.preprocess.buffers import frame_from_buffer
+from edgefleet_targets.preprocess.frames import crop_frame
 
 WIDTH, HEIGHT, PADDING = 50, 36, 14
 SHAPES = {
@@ -58,3 +59,27 @@ def test_looks_are_in_pixel_levels_and_leave_out_the_padding(options):
     stripes = np.tile(np.uint8([40, 80]), (32, 32))
     prepare = Preprocessor(size=(64, 64), resize="letterbox", **options)
     assert prepare.looks(*prepare.with_geometry(stripes)) == pytest.approx((60, 20, 40), 0.01)
+
+
+@pytest.mark.parametrize("pixel_format", ["rgb", "gray", "nv12", "i420", "yuyv"])
+@pytest.mark.parametrize(
+    ("box", "inside"),
+    [
+        ((4, 2, 12, 8), (4, 2, 12, 8)),
+        ((4.5, 2.2, 11.3, 7.9), (4, 2, 12, 8)),
+        ((-9, 6, 99, 99), (0, 6, 16, 12)),
+    ],
+)
+def test_a_crop_holds_the_pixels_under_its_box(pixel_format, box, inside):
+    def rgb(frame):
+        size = frame.height, frame.width
+        return Preprocessor(size=size, range=(0, 255), layout="nhwc")(frame)[0]
+
+    size = 16 * 12 * {"rgb": 6, "gray": 2, "yuyv": 4}.get(pixel_format, 3) // 2
+    whole = frame_from_buffer(np.random.default_rng(0).bytes(size), pixel_format, 16, 12)
+    left, top, right, bottom = inside
+    within = np.s_[1:-1, 1:-1]  # Colour at an edge is blended with what lies beyond it.
+    assert np.array_equal(
+        rgb(crop_frame(whole, box))[within], rgb(whole)[top:bottom, left:right][within]
+    )
+    assert rgb(crop_frame(whole, (16, 12, 16, 12))).size > 0
