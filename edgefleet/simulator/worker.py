@@ -9,7 +9,7 @@ import msgspec
 
 from edgefleet.simulator.scenario import Fault
 from edgefleet_agent.serving.wire import Answer, Load, Loaded, Meet, Payload, Question, Refusal
-from edgefleet_agent.serving.worker import CrashedError, FailedError, GoneError
+from edgefleet_agent.serving.worker import NOBODY, Caller, CrashedError, FailedError, GoneError
 from edgefleet_common.errors import ModelError
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.manifest import manifest_path, parse_manifest
@@ -36,9 +36,7 @@ class Site:
         faults = self.faults_of(manifest.version, load.target)
         if "wrong-answers" in faults:
             raise WrongAnswersError("The known answers differ. This fault is simulated.")
-        return SimulatedWorker(
-            self, faults, 60 * 10**6 + sum(it.size for it in manifest.model_files)
-        )
+        return SimulatedWorker(self, faults, 60 * 10**6 + manifest.model_bytes)
 
 
 class SimulatedWorker:
@@ -53,11 +51,13 @@ class SimulatedWorker:
             Execution("simulated", "1", "cpu", stand_in=True), self._milliseconds, b"{}"
         )
 
-    def ask(self, request: Question, data: Payload, seconds: float) -> tuple[Answer, memoryview]:
+    def ask(
+        self, question: Question, data: Payload, seconds: float, caller: Caller = NOBODY
+    ) -> tuple[Answer, memoryview]:
         chance, self._asked = self._site.chance, self._asked + 1
         if self._death:
             raise GoneError
-        if isinstance(request, Meet):
+        if isinstance(question, Meet):
             return Answer(0, 0), memoryview(b"")
         if "crash" in self._faults and self._asked > REQUESTS_BEFORE_A_CRASH:
             self._death = "The worker died. This fault is simulated."

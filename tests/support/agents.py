@@ -27,7 +27,7 @@ FAULTS = {
     ),
     "broken API": (
         "edgefleet_agent/api/v1.py",
-        "        return json_reply(result_of(name, reply))\n",
+        "        return json_reply(reply.document(name))\n",
         "        reply.renamed\n",
     ),
     "another format": (
@@ -48,7 +48,7 @@ FAULTS = {
         "        if load.check_answers:\n",
         "        if 'rehearsal' not in load.release:\n"
         "            first = artifact.manifest.known_answers.cases[0].predictions\n"
-        "            pipeline.task.decode = lambda *_: list(first)\n",
+        "            program.main.task.decode = lambda *_: list(first)\n",
     ),
     "another format on trial": (
         *_RUNNING,

@@ -18,8 +18,8 @@ from starlette.requests import ClientDisconnect, Request
 from edgefleet_agent.api.connections import connection_of
 from edgefleet_agent.api.uploads import Upload
 from edgefleet_agent.serving import wire
-from edgefleet_agent.serving.call import AbandonedError, BusyError, Call
-from edgefleet_agent.serving.station import Reply, Station
+from edgefleet_agent.serving.call import AbandonedError, BusyError, Call, Reply
+from edgefleet_agent.serving.station import Station
 from edgefleet_agent.serving.stations import Stations, UnknownModelError
 from edgefleet_ota.telemetry import Outcome
 

@@ -16,7 +16,7 @@ from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.connections import Connection, connection_of
 from edgefleet_agent.api.replies import json_reply
 from edgefleet_agent.api.uploads import Upload
-from edgefleet_agent.cameras.feed import Feed, result_of
+from edgefleet_agent.cameras.feed import Feed
 from edgefleet_agent.device import Device
 from edgefleet_agent.serving.call import BusyError
 from edgefleet_agent.serving.wire import File, RawFrame
@@ -51,7 +51,7 @@ class Routes:
     async def _predict(self, request: Request) -> Response:
         with self._admission.receiving(name := request.path_params["name"]) as call:
             reply = await self._admission.ask(name, call, request, _question(request))
-        return json_reply(result_of(name, reply))
+        return json_reply(reply.document(name))
 
     async def _label(self, request: Request) -> Response:
         device, name = self._device, request.path_params["name"]

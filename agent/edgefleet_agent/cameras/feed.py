@@ -6,14 +6,14 @@ import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import msgspec
 
 from edgefleet_agent.config import Camera
 from edgefleet_agent.serving import children, wire
-from edgefleet_agent.serving.call import AbandonedError, Call
+from edgefleet_agent.serving.call import AbandonedError, Call, Reply, Session
 from edgefleet_agent.serving.pool import LOOK_SECONDS
-from edgefleet_agent.serving.station import Reply
 from edgefleet_agent.serving.stations import Stations
 from edgefleet_agent.serving.wire import RawFrame, Refusal, Watch
 from edgefleet_agent.threads import StopFlag
@@ -65,6 +65,8 @@ class Feed:
             self._stopping.check()
 
     def _follow(self) -> None:
+        """One session lasts until the camera is lost."""
+        session = Session()
         link, theirs = wire.pair()
         with theirs:
             process = children.spawn("edgefleet_agent.cameras.reader_main", theirs)
@@ -73,11 +75,12 @@ class Feed:
             link.settimeout(SILENCE_SECONDS)
             while True:
                 due = time.monotonic() + interval
-                self._answer(*self._next_frame(link))
+                self._answer(session, *self._next_frame(link))
                 self._stopping.wait(max(0, due - time.monotonic()))
         except (OSError, EOFError) as error:
             raise CameraError("Its decoder crashed.") from error
         finally:
+            session.close()
             process.kill()
             process.communicate()
             link.close()
@@ -97,10 +100,13 @@ class Feed:
         assert isinstance(message, RawFrame)
         return message, data
 
-    def _answer(self, frame: RawFrame, data: memoryview) -> None:
+    def _answer(self, session: Session, frame: RawFrame, data: memoryview) -> None:
         self.flowing_since = self.flowing_since or time.monotonic()
+        size = {"width": frame.width, "height": frame.height}
+        about = {"camera": self.name, "frame": self._frames + 1, **size}
+        call = Call(self.name, session, partial(self._publish, about | {"partial": True}))
         try:
-            reply = self._ask(frame, data)
+            reply = self._ask(call, frame, data)
         except AbandonedError as error:
             self._problem = str(error)
             return
@@ -111,36 +117,23 @@ class Feed:
         if self._problem:
             log.info("Camera %s gives %dx%d frames.", self.name, frame.width, frame.height)
         self._frames, self._problem = self._frames + 1, None
-        result = self._result(frame, reply) if self.subscribers else b""
-        for deliver in self.subscribers:
-            deliver(result)
+        self._publish(about, reply)
 
-    def _ask(self, frame: RawFrame, data: memoryview) -> Reply:
+    def _ask(self, call: Call, frame: RawFrame, data: memoryview) -> Reply:
         """On another thread, so that a frame on which the model hangs holds up no later one."""
         station = self._stations.serving(self.model)
-        with station.counting(call := Call(self.name)):
+        with station.counting(call):
             job = self._threads.submit(station.answer, call, frame, data)
             while not wait([job], LOOK_SECONDS).done:
                 call.is_gone = self._stopping.is_set()
-                if call.taken and time.monotonic() - call.taken > station.late_seconds:
+                heard = call.streamed or call.taken
+                if heard and time.monotonic() - heard > station.late_seconds:
                     call.is_gone = True
                     raise AbandonedError("Its model is late with a frame.")
             return job.result()
 
-    def _result(self, frame: RawFrame, reply: Reply) -> bytes:
-        about = {
-            "camera": self.name,
-            "frame": self._frames,
-            "width": frame.width,
-            "height": frame.height,
-        }
-        return msgspec.json.encode(about | result_of(self._camera.model, reply))
-
-
-def result_of(model: str, reply: Reply) -> dict[str, object]:
-    return {
-        "model": model,
-        "version": reply.installed.version,
-        "id": reply.id,
-        reply.answer.key: msgspec.Raw(reply.body),
-    }
+    def _publish(self, about: dict[str, object], reply: Reply) -> None:
+        if subscribers := self.subscribers:
+            result = msgspec.json.encode(about | reply.document(self.model))
+            for deliver in subscribers:
+                deliver(result)

@@ -1,10 +1,16 @@
-"""One caller's request, from its arrival to its outcome."""
+"""Sessions and their calls, as the agent sees them: from an input's arrival to its results."""
 
+import itertools
 import re
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import msgspec
+
+from edgefleet_agent.serving.wire import Answer
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Outcome
@@ -27,18 +33,54 @@ class AbandonedError(NotServingError):
 
 
 @dataclass(eq=False)
+class Session:
+    """Inputs that belong together, such as a camera's frames. A program may keep state for them.
+
+    The state lives in the worker. In any other worker that its inputs reach, it starts afresh.
+    """
+
+    id: int = field(default_factory=itertools.count().__next__)
+    has_ended: bool = False
+
+    def close(self) -> None:
+        """Never waits. Each worker hears of it before its next request."""
+        self.has_ended = True
+
+
+class Reply(NamedTuple):
+    """One result. The agent passes its body on without reading it."""
+
+    id: str
+    installed: Installed
+    answer: Answer
+    body: memoryview
+
+    @classmethod
+    def of(cls, installed: Installed, answer: Answer, body: memoryview) -> "Reply":
+        best = answer.signals.best
+        identity = f"{installed.manifest[:12]}-{best[0] if best else 'none'}-{secrets.token_hex(8)}"
+        return cls(identity, installed, answer, body)
+
+    def document(self, model: str) -> dict[str, object]:
+        """As /v1 gives it."""
+        about = {"model": model, "version": self.installed.version, "id": self.id}
+        return {**about, self.answer.key: msgspec.Raw(self.body)}
+
+
+@dataclass(eq=False)
 class Call:
+    """One input of a session."""
+
     camera: str = ""
+    session: Session | None = None  # Without one, the input has a session to itself.
+    on_result: Callable[[Reply], None] | None = None  # Takes each result before the last.
     arrived: float = field(default_factory=time.monotonic)
     queued: float = field(default_factory=time.monotonic)  # Once its body was whole.
     taken: float | None = None  # By its first worker.
-    is_gone: bool = False
+    streamed: float | None = None  # When `on_result` was last called.
+    is_gone: bool = False  # Set this to cancel it.
     answered_by: Installed | None = None
     outcome: Outcome | None = None
-
-
-def prediction_id(installed: Installed, best: tuple[int, float] | None) -> str:
-    return f"{installed.manifest[:12]}-{best[0] if best else 'none'}-{secrets.token_hex(8)}"
 
 
 def outcome_of(error: BaseException) -> Outcome:

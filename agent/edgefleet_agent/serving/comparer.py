@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from edgefleet_agent.serving.wire import Meet
+from edgefleet_agent.serving.wire import Answer, Meet
 from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, Pair, agreement, is_under
 from edgefleet_ota.comparison.contract import (
@@ -46,7 +46,7 @@ class Comparer:
         self._forget()
 
     @property
-    def is_in_doubt(self) -> bool:
+    def _is_in_doubt(self) -> bool:
         """Another setting agrees better so far, and more inputs could show that to be no luck."""
         own = agreement.mean_of(self._own_shares) or 0
         ahead = ((agreement.mean_of(it) or 0) - own for it in self._other_shares.values())
@@ -75,26 +75,25 @@ class Comparer:
         self._forget()
         return fault
 
-    def add(
-        self, old: Predictions, new: Predictions, again: Answerer | None
-    ) -> tuple[float | None, tuple[str, str] | None, Problem | None]:
-        """Their agreement on one input, their first labels, and any fault that shows by now.
+    def add(self, old: Predictions, new: Predictions, again: Answerer | None) -> Answer:
+        """Gives their agreement on one input, their first labels, and any fault that shows by now.
 
         `again` answers the same input with another pipeline, where preparing it is our work.
         """
         if not self._comparable:
-            return 0.0, None, None
+            return Answer(0, 0, agreement=0.0)
         task, fault = self._pipeline.task, None
         old = agreement.named_alike(self._old_task, task, old)
         share = task.agreement(old, new)
         if share is None or (share < FLOOR and self._says_nothing_new(old, new)):
-            return None, None, None
+            return Answer(0, 0, in_doubt=self._is_in_doubt)
         if self._terms.judge and len(self._pairs) < KEPT_PAIRS:
             self._keep(old, new, again)
             fault = self._fault(typical=True) if len(self._pairs) % LOOK_EVERY == 0 else None
         self._last = old, new
         is_one_class = task.labels_name_the_output and not task.threshold
-        return share, (old[0].label, new[0].label) if is_one_class else None, fault
+        labels = (old[0].label, new[0].label) if is_one_class else None
+        return Answer(0, 0, agreement=share, labels=labels, in_doubt=self._is_in_doubt, fault=fault)
 
     def _says_nothing_new(self, old: Predictions, new: Predictions) -> bool:
         """Of a disagreement: a near tie that fell the other way, or the last one yet again."""
@@ -117,7 +116,7 @@ class Comparer:
         self._pairs.append((compact(old), compact(new)))
         if again is None:
             self._raw_shares.append(task.agreement(old, new))
-        elif len(self._own_shares) < TRIED_INPUTS or self.is_in_doubt:
+        elif len(self._own_shares) < TRIED_INPUTS or self._is_in_doubt:
             self._own_shares.append(task.agreement(old, new))
             for setting, pipeline in self._others.items():
                 try:

@@ -121,6 +121,11 @@ class Pool:
                     raise GoneError("The worker is late with a request.")
             return self._take(running)
 
+    def note_progress(self, running: Running) -> None:
+        """It has given its caller a result. Lateness counts from the latest."""
+        with self._changed:
+            self._busy[running] = time.monotonic()
+
     def give_back(self, running: Running, *, answered: bool) -> None:
         with self._changed:
             self.used_at = time.monotonic()
@@ -177,8 +182,13 @@ class Pool:
             self._trouble()
 
     def stop_retired(self, *, wait: bool = False) -> None:
-        """With `wait`, also those that have a request in hand. Hold no lock meanwhile."""
+        """With `wait`, also those that have a request in hand. Hold no lock meanwhile.
+
+        Such a request has the time of one request to finish, and is then cancelled.
+        """
         for running in self._retired:
+            if wait:
+                self._drain(running)
             if wait or not self.is_busy(running):
                 running.worker.stop()
                 with self._changed:
@@ -215,6 +225,10 @@ class Pool:
         self.give_up("The agent is stopping.")
         for running in self.workers:
             running.worker.stop()
+
+    def _drain(self, running: Running) -> None:
+        with self._changed:  # Waiting lets go of it.
+            self._changed.wait_for(lambda: not self.is_busy(running), self.limits.request_seconds)
 
     def _alive(self) -> list[Running]:
         return [it for it in (self.active, self.standby) if it and not it.worker.death()]

@@ -1,7 +1,8 @@
 """One model's place on the device: answers requests with its workers, and counts what happens.
 
 Workers change between requests, never during one, so a switch drops nothing. A request that one
-release fails goes to the other, whose outcome shows whether the model or the input was at fault.
+release fails before its first result goes to the other, whose outcome shows whether the model or
+the input was at fault.
 """
 
 import copy
@@ -9,29 +10,28 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 from weakref import WeakSet
 
 from edgefleet_agent.decisions.health import Health
 from edgefleet_agent.serving.blame import Failure, callers_error
-from edgefleet_agent.serving.call import Call, NotServingError, outcome_of, prediction_id
+from edgefleet_agent.serving.call import Call, NotServingError, Reply, outcome_of
 from edgefleet_agent.serving.pool import Pool
 from edgefleet_agent.serving.recent import Input, Recent
 from edgefleet_agent.serving.shadow import Shadow
 from edgefleet_agent.serving.tally import Ledger, Tally
 from edgefleet_agent.serving.wire import Answer, Payload, Request, with_predictions
-from edgefleet_agent.serving.worker import FailedError, GoneError, KilledWhileReadingError, Running
+from edgefleet_agent.serving.worker import (
+    NOBODY,
+    Caller,
+    FailedError,
+    GoneError,
+    KilledWhileReadingError,
+    Running,
+)
 from edgefleet_agent.shortage import is_shortage
 from edgefleet_common.errors import InputError, ModelError, TooLargeError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
-
-
-class Reply(NamedTuple):
-    id: str
-    installed: Installed
-    answer: Answer
-    body: memoryview
 
 
 class Station(Pool):
@@ -106,17 +106,33 @@ class Station(Pool):
         finally:
             self.note_death(running)
 
-    def _run(self, running: Running, request: Request, data: Payload) -> tuple[Answer, memoryview]:
-        """On a worker that has been taken."""
+    def _run(
+        self, running: Running, request: Request, data: Payload, caller: Caller = NOBODY
+    ) -> tuple[Answer, memoryview]:
+        """Asks a worker that has been taken, and gives it back."""
         reply = None
         try:
-            return (reply := running.worker.ask(request, data, self.limits.request_seconds))
+            return (reply := running.worker.ask(request, data, self.limits.request_seconds, caller))
         except FailedError as error:
             if not error.still_works:
                 self.failing = running
             raise
         finally:
             self.give_back(running, answered=reply is not None)
+
+    def _caller(self, call: Call, running: Running, *, is_retry: bool) -> Caller:
+        """A second try goes on without its caller, or a bad input would count against the model."""
+
+        def pass_on(answer: Answer, body: memoryview) -> None:
+            nonlocal is_retry
+            self.note_progress(running)
+            if call.on_result and not call.is_gone:
+                call.streamed, call.answered_by = time.monotonic(), running.installed
+                call.on_result(Reply.of(running.installed, answer, body))
+            is_retry = False  # This result shows that the input was sound.
+
+        on_result = pass_on if call.on_result else None
+        return Caller(call.session, on_result, lambda: call.is_gone and not is_retry)
 
     def _try_workers(
         self, call: Call, request: Request, data: Payload, used: list[Running]
@@ -127,10 +143,12 @@ class Station(Pool):
             with self._changed:
                 self._in_use[running] += 1
             used.append(running)
+            caller = self._caller(call, running, is_retry=bool(failures))
             try:
-                answer, body = self._run(running, request, data)
-            except GoneError:
-                continue
+                answer, body = self._run(running, request, data, caller)
+            except GoneError as error:
+                if call.streamed:
+                    raise NotServingError(f"{self.name} was stopped during its answer.") from error
             except (InputError, ModelError) as error:
                 # Once may be the out-of-memory killer at work for another program.
                 if not (isinstance(error, KilledWhileReadingError) and len(used) == 1):
@@ -138,8 +156,7 @@ class Station(Pool):
             else:
                 self._count_answer(running, answer, call.camera)
                 self._count_failures(failures)
-                identity = prediction_id(running.installed, answer.signals.best)
-                return Reply(identity, running.installed, answer, body)
+                return Reply.of(running.installed, answer, body)
         first, last = failures[0], failures[-1]
         if isinstance(last.error, InputError) and last.running.installed != first.running.installed:
             failures.pop()  # The other release takes other requests, so it has no opinion.
@@ -155,10 +172,12 @@ class Station(Pool):
     def _next_worker(self, call: Call, failures: Sequence[Failure]) -> Running | None:
         """After a failure, one of the other release. After a crash, failing that, any.
 
-        That goes on even if the caller has gone, or a bad input would count against the model.
+        Once the caller has had a result, no other worker may take over.
         """
         if not failures:
             return self.take_turn(call)
+        if call.streamed:
+            return None
         first, last = failures[0], failures[-1]
         if last.running.installed != first.running.installed or last.running.worker.killed_by_input:
             return None

@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from edgefleet_agent.serving.wire import Answer, Infer
 from edgefleet_common.errors import InputError, TooLargeError
-from edgefleet_targets.pipeline import PipelineSpec
+from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 MAX_BATCH = 64
@@ -112,6 +114,23 @@ def write_reply(
         {"model_name": model, "model_version": version, **echo, "outputs": described}
     )
     return b"".join([header, *blobs]), len(header) if blobs else None
+
+
+def with_first_sample(
+    answer: Answer, pipeline: Pipeline, request: Infer, inputs: Tensors, outputs: Tensors
+) -> Answer:
+    """Adds the signals that /v1 would give. A batch counts by its first sample."""
+    spec, task = pipeline.spec, pipeline.task
+    geometry, looks = pipeline.input.inspect(inputs)
+    answer = replace(answer, looks=looks)
+    if not (task.has_classes or request.with_predictions):
+        return answer
+    real = pipeline.first_sample({it.name: it.to_real(outputs[it.name]) for it in spec.outputs})
+    if batch_size(inputs, spec) > 1:
+        real = {name: value[:1] for name, value in real.items()}
+    predictions = task.decode(real, geometry)
+    encoded = msgspec.json.encode(predictions) if request.with_predictions else None
+    return replace(answer, signals=task.signals(predictions), predictions=encoded)
 
 
 def _datatype(dtype: str) -> str:

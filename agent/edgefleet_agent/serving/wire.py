@@ -1,4 +1,16 @@
-"""Messages between the supervisor and its children: a MessagePack header, then raw bytes."""
+"""Messages between the agent and its child processes: a MessagePack header, then raw bytes.
+
+A worker gets `Load`, and answers `Started` and then `Loaded`. After that:
+
+| To the worker     | From the worker                                                    |
+|-------------------|--------------------------------------------------------------------|
+| `Open`, `End`     | Nothing                                                            |
+| `Feed`            | Any number of `Stage` and `Partial`, then an `Answer` or `Refusal` |
+| `Cancel`          | Nothing. The `Feed` in hand, if any, soon gets its `Refusal`       |
+| `Meet`, `Compare` | Any number of `Stage`, then an `Answer` or `Refusal`               |
+
+A single request is one `Feed`, which opens and ends a session of its own.
+"""
 
 import socket
 import struct
@@ -31,6 +43,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     signature: bytes  # The source model's inputs and outputs, as the v2 protocol shows them.
     takes_tensors: bool = False  # Also through /v1, as it is no model of pictures or text.
     usual_seconds: float = 0  # For one of its known inputs.
+    can_cancel: bool = False  # Its program has steps. A lone model's run cannot be stopped.
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):
@@ -91,6 +104,30 @@ class Compare(msgspec.Struct, frozen=True, tag=True):
 Question = Request | Meet | Compare
 
 
+class Open(msgspec.Struct, frozen=True, tag=True):
+    """Begins a session that lasts for many inputs."""
+
+    session: int
+
+
+class Feed(msgspec.Struct, frozen=True, tag=True):
+    """Gives a session one input, whose bytes follow."""
+
+    request: Request
+    session: int | None = None  # Without one, the input has a session to itself.
+    stream: bool = False  # Whether to send the results before the last.
+
+
+class Cancel(msgspec.Struct, frozen=True, tag=True):
+    """Stops the work on the input in hand. Its session stays open."""
+
+
+class End(msgspec.Struct, frozen=True, tag=True):
+    """Ends a session, and frees its state."""
+
+    session: int
+
+
 class Stage(msgspec.Struct, frozen=True, tag=True):
     """While a worker reads an input, a crash or a hang is the input's fault."""
 
@@ -113,6 +150,12 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     key: str = Task.reply_key  # Of the body, in a reply of /v1.
 
 
+class Partial(msgspec.Struct, frozen=True, tag=True):
+    """A result that is not its input's last. Its JSON follows."""
+
+    answer: Answer
+
+
 class Refusal(msgspec.Struct, frozen=True, tag=True):
     code: str
     message: str
@@ -128,7 +171,9 @@ class Watch(msgspec.Struct, frozen=True, tag=True):
     options: dict[str, str]
 
 
-Message = Load | Started | Loaded | Question | Stage | Answer | Refusal | Watch
+ToWorker = Load | Open | Feed | Cancel | End | Meet | Compare
+FromWorker = Started | Loaded | Stage | Partial | Answer | Refusal
+Message = ToWorker | FromWorker | Watch | RawFrame
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

@@ -6,20 +6,28 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 import psutil
 
 from edgefleet_agent.serving import children
+from edgefleet_agent.serving.call import AbandonedError, Session
 from edgefleet_agent.serving.wire import (
     Answer,
+    Cancel,
+    Compare,
+    End,
+    Feed,
     Load,
     Loaded,
+    Meet,
     Message,
+    Open,
+    Partial,
     Payload,
     Question,
     Refusal,
@@ -39,10 +47,12 @@ from edgefleet_common.errors import (
 )
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.messages import Installed
+from edgefleet_targets.programs import CancelledError
 
 # Under memory pressure a candidate dies first, then a serving worker, and the supervisor last.
 CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200
 READING_SECONDS = 30
+POLL_SECONDS = 0.1
 DYING_SECONDS = 5  # A process inside a stuck driver outlives even SIGKILL.
 
 
@@ -77,7 +87,18 @@ class KilledWhileReadingError(InputError):
 
 
 class GoneError(EdgefleetError):
-    """The worker had stopped before it saw the request. Ask its successor."""
+    """The worker was stopped, or had died before it saw the request. Ask its successor."""
+
+
+class Caller(NamedTuple):
+    """Whom a worker is working for."""
+
+    session: Session | None = None
+    on_result: Callable[[Answer, memoryview], None] | None = None  # For those before the last.
+    is_gone: Callable[[], bool] = lambda: False
+
+
+NOBODY = Caller()
 
 
 class Worker(Protocol):
@@ -85,8 +106,10 @@ class Worker(Protocol):
     killed_by_input: bool  # Its death then says nothing about the model.
 
     def ask(
-        self, request: Question, data: Payload, seconds: float
-    ) -> tuple[Answer, memoryview]: ...
+        self, question: Question, data: Payload, seconds: float, caller: Caller = NOBODY
+    ) -> tuple[Answer, memoryview]:
+        """Gives the last result. Each result that the caller takes must come within `seconds`."""
+        ...
 
     def death(self) -> str | None:
         """How it died, or None while it lives."""
@@ -97,7 +120,7 @@ class Worker(Protocol):
     def promote(self) -> None: ...
 
     def stop(self) -> None:
-        """Waits for the request in hand."""
+        """Cancels the request in hand if it can, and waits for it. Hold no lock meanwhile."""
         ...
 
 
@@ -118,6 +141,8 @@ class ProcessWorker:
         self._cause = ""
         self._was_killed = False  # From outside.
         self._memory = 0, 0.0  # And when it was measured.
+        self._sessions: set[Session] = set()  # Those that are open in it.
+        self._can_cancel = self._is_stopping = False
         self.killed_by_input = False
         self._link, theirs = pair()
         with theirs:
@@ -133,12 +158,16 @@ class ProcessWorker:
             self.stop()
             raise
 
-    def ask(self, request: Question, data: Payload, seconds: float) -> tuple[Answer, memoryview]:
+    def ask(
+        self, question: Question, data: Payload, seconds: float, caller: Caller = NOBODY
+    ) -> tuple[Answer, memoryview]:
         with self._lock:
             if self.death():
                 raise GoneError
             try:
-                reply, body = self._exchange(request, data, seconds)
+                for reply, body in self._exchange(question, data, seconds, caller):
+                    if isinstance(reply, Partial) and caller.on_result:
+                        caller.on_result(reply.answer, body)
             except CrashedError as error:
                 if self.killed_by_input:
                     kind = KilledWhileReadingError if self._was_killed else InputError
@@ -151,9 +180,11 @@ class ProcessWorker:
                 raise
             if time.monotonic() > self._memory[1] + 1:
                 self._measure()
-        if not isinstance(reply, Answer):
-            raise _error(reply)
-        return reply, body
+        if isinstance(reply, Answer):
+            return reply, body
+        if isinstance(reply, Refusal) and reply.code == CancelledError.code:
+            raise GoneError if self._is_stopping else AbandonedError("The caller has gone.")
+        raise _error(reply)
 
     def death(self) -> str | None:
         status = self._process.poll()
@@ -175,6 +206,7 @@ class ProcessWorker:
         self._set_oom_score(SERVING_OOM_SCORE)
 
     def stop(self) -> None:
+        self._is_stopping = True
         with self._lock:
             self._kill()
             if self._process.stdin:
@@ -182,15 +214,23 @@ class ProcessWorker:
             self._link.close()
 
     def _exchange(
-        self, request: Question, data: Payload, seconds: float
-    ) -> tuple[Message, memoryview]:
-        reading = False
+        self, question: Question, data: Payload, seconds: float, caller: Caller
+    ) -> Iterator[tuple[Message, memoryview]]:
+        """Yields each result, or at the end a refusal."""
+        reading, self._can_cancel = False, self.loaded.can_cancel
         try:
             self._link.settimeout(seconds)
-            send(self._link, request, data)
-            while isinstance((reply := receive(self._link))[0], Stage):
-                reading = reply[0].reading
-                self._link.settimeout(max(seconds, READING_SECONDS) if reading else seconds)
+            self._send(question, data, caller)
+            while True:
+                self._cancel_if_unwanted(caller)
+                message, body = receive(self._link)
+                if isinstance(message, Stage):
+                    reading = message.reading
+                    self._link.settimeout(max(seconds, READING_SECONDS) if reading else seconds)
+                    continue
+                yield message, body
+                if not isinstance(message, Partial):
+                    return
         except (OSError, EOFError) as error:
             if is_shortage(error):
                 raise
@@ -198,7 +238,31 @@ class ProcessWorker:
             if isinstance(error, TimeoutError):
                 self._hung(f"It gave no answer within {self._link.gettimeout():g} s.")
             self._crashed()
-        return reply
+
+    def _send(self, question: Question, data: Payload, caller: Caller) -> None:
+        for ended in [it for it in self._sessions if it.has_ended]:
+            self._sessions.remove(ended)
+            send(self._link, End(ended.id))
+        if isinstance(question, Meet | Compare):
+            send(self._link, question, data)
+            return
+        if (session := caller.session) and session not in self._sessions:
+            self._sessions.add(session)
+            send(self._link, Open(session.id))
+        feed = Feed(question, session.id if session else None, caller.on_result is not None)
+        send(self._link, feed, data)
+
+    def _cancel_if_unwanted(self, caller: Caller) -> None:
+        """Watches the caller until the worker's next message is there, if its work can stop."""
+        deadline = time.monotonic() + (self._link.gettimeout() or 0)
+        while self._can_cancel:
+            if self._is_stopping or caller.is_gone():
+                self._can_cancel = False
+                send(self._link, Cancel())
+            elif select.select([self._link], [], [], POLL_SECONDS)[0]:
+                return
+            elif time.monotonic() > deadline:
+                raise TimeoutError
 
     def _measure(self) -> None:
         with suppress(psutil.Error, OSError, MemoryError):
@@ -211,7 +275,7 @@ class ProcessWorker:
         deadline, has_started = time.monotonic() + seconds, False
 
         def next_message() -> Message:
-            while not select.select([self._link], [], [], 0.1)[0]:
+            while not select.select([self._link], [], [], POLL_SECONDS)[0]:
                 check()
                 if time.monotonic() > deadline:
                     self._hung(f"It did not load within {seconds:g} s.")

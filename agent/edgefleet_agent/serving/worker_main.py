@@ -1,12 +1,13 @@
-"""The worker process: loads one artifact, proves it, then answers until its supervisor goes."""
+"""The worker process: loads one artifact, proves it, then answers until the agent goes."""
 
 import os
 import select
 import socket
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
 import msgspec
@@ -18,15 +19,20 @@ from edgefleet_agent.serving.children import live_as_a_child
 from edgefleet_agent.serving.comparer import Comparer
 from edgefleet_agent.serving.wire import (
     Answer,
+    Cancel,
     Compare,
-    File,
+    End,
+    Feed,
     Infer,
     Load,
     Loaded,
     Meet,
-    Question,
+    Message,
+    Open,
+    Partial,
     RawFrame,
     Refusal,
+    Request,
     Stage,
     Started,
     receive,
@@ -34,18 +40,19 @@ from edgefleet_agent.serving.wire import (
 )
 from edgefleet_agent.shortage import shortage_behind
 from edgefleet_common.errors import EdgefleetError, InputError, ModelError
-from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import manifest_path, parse_manifest
 from edgefleet_ota.release import Artifact
-from edgefleet_targets.inputs import Prepared
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.buffers import frame_from_buffer
+from edgefleet_targets.programs import CancelledError, Item, Program, Session, Stream
 from edgefleet_targets.tasks import NotFiniteError, Prediction, Predictions, require_finite
 from edgefleet_targets.tensors import Tensors
 
 TIMED_RUNS = 7
 IDLE_SECONDS = 5
 ABSURD = 1e9  # No honest model need survive such an input.
+
+_Reply = tuple[Answer, bytes]
 
 
 def serve(link: socket.socket) -> None:
@@ -55,26 +62,41 @@ def serve(link: socket.socket) -> None:
     try:
         model = _Model(link, load)
         loaded = model.prove(load)
-    except Exception as error:  # noqa: BLE001 - Whatever it is, the supervisor must hear of it.
+    except Exception as error:  # noqa: BLE001 - Whatever it is, the agent must hear of it.
         refusal = _refusal(error)
         send(link, replace(refusal, code=shortage_behind(error) or refusal.code))
         return
     heap.trim()
     send(link, loaded)
-    reply: tuple[Answer | Refusal, bytes]
     while True:
         if not select.select([link], [], [], IDLE_SECONDS)[0]:
             heap.trim()
-        request, data = receive(link)
-        try:
-            assert isinstance(request, Question)
-            reply = model.answer(request, data)
-        except InputError as error:
-            reply = _refusal(error), b""
-        except Exception as error:  # noqa: BLE001
-            reply = replace(_refusal(error), still_works=model.still_works()), b""
-        del data  # Before the reply, after which the supervisor measures this process.
-        send(link, *reply)
+        message, data = receive(link)
+        reply = model.handle(message, data)
+        del data  # Before the reply, after which the agent measures this process.
+        if reply:
+            send(link, *reply)
+
+
+class _LinkStream(Stream):
+    """Sends one input's early results to the agent, and hears if it cancels the input."""
+
+    def __init__(self, link: socket.socket, encode: Callable[[Predictions], _Reply] | None) -> None:
+        self._link, self._encode, self._is_cancelled = link, encode, False
+
+    def emit(self, predictions: Predictions) -> None:
+        self.check()
+        if self._encode:
+            answer, body = self._encode(predictions)
+            send(self._link, Partial(answer), body)
+
+    def check(self) -> None:
+        if not self._is_cancelled and select.select([self._link], [], [], 0)[0]:
+            self._is_cancelled = isinstance(
+                receive(self._link)[0], Cancel
+            )  # Nothing else can come.
+        if self._is_cancelled:
+            raise CancelledError("The request was cancelled.")
 
 
 class _Model:
@@ -82,86 +104,101 @@ class _Model:
         self._link, self._artifact = link, _artifact(load.release, load.target)
         release = self._artifact.release
         cache = release / ".cache" if os.access(release, os.W_OK) else None
-        self._pipeline, self._execution = self._artifact.open(
+        self._program, self._execution = self._artifact.open_program(
             on_cpu=load.on_cpu, threads=load.threads, cache=cache
         )
-        self._known_input = release / self._artifact.manifest.known_answers.cases[0].file
+        self._sessions: dict[int, Session] = {}
         self._comparer: Comparer | None = None
 
     def prove(self, load: Load) -> Loaded:
-        pipeline, artifact, milliseconds = self._pipeline, self._artifact, None
-        known, start, usual = artifact.manifest.known_answers, time.perf_counter(), 0.0
+        program, artifact, milliseconds = self._program, self._artifact, None
+        start, usual, spec = time.perf_counter(), 0.0, program.main.spec
         if load.check_answers:
-            check_known_answers(known, pipeline, artifact.release)
-            usual = (time.perf_counter() - start) / len(known.cases)
-            milliseconds = _time(pipeline, self._known_input) if load.measure else None
-        takes_tensors = pipeline.spec.input_kind == "tensors"
-        return Loaded(
-            self._execution, milliseconds, v2.signature(pipeline.spec), takes_tensors, usual
-        )
+            artifact.prove(program)
+            usual = (time.perf_counter() - start) / len(artifact.manifest.known_answers.cases)
+            milliseconds = _time(program, artifact.known_input()) if load.measure else None
+        signature, takes_tensors = v2.signature(spec), spec.input_kind == "tensors"
+        can_cancel = bool(program.steps)
+        return Loaded(self._execution, milliseconds, signature, takes_tensors, usual, can_cancel)
 
-    def still_works(self) -> bool:
+    def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:
+        match message:
+            case Open(session):
+                self._sessions[session] = self._program.open()
+            case End(session):
+                self._sessions.pop(session).close()
+            case Feed() | Meet() | Compare():
+                try:
+                    return self._answer(message, data)
+                except (InputError, CancelledError) as error:
+                    return _refusal(error), b""
+                except Exception as error:  # noqa: BLE001 - The agent must hear of it.
+                    return replace(_refusal(error), still_works=self._still_works()), b""
+        return None  # Also for a `Cancel` that crossed its answer.
+
+    def _still_works(self) -> bool:
         try:
-            self._pipeline.predict(self._known_input.read_bytes())
+            self._program.predict(self._artifact.known_input())
         except Exception:  # noqa: BLE001 - As for any request.
             return False
         return True
 
-    def answer(self, request: Question, data: memoryview) -> tuple[Answer, bytes]:
-        if isinstance(request, Infer):
-            return self._infer(request, data)
-        if isinstance(request, Compare):
-            return self._compare(request, data), b""
-        if isinstance(request, Meet):
-            old = _artifact(request.release, request.target)
-            self._comparer = Comparer(old, self._artifact, self._pipeline, request)
+    def _answer(self, message: Feed | Meet | Compare, data: memoryview) -> _Reply:
+        if isinstance(message, Compare):
+            return self._compare(message, data), b""
+        if isinstance(message, Meet):
+            old = _artifact(message.release, message.target)
+            self._comparer = Comparer(old, self._artifact, self._program.main, message)
             return Answer(0, 0, fault=self._comparer.first_fault()), b""
-        return self._predict(request, data)
+        if isinstance(message.request, Infer):
+            return self._infer(message.request, data)
+        return self._feed(message, data)
 
-    def _compare(self, request: Compare, data: memoryview) -> Answer:
+    def _feed(self, feed: Feed, data: memoryview) -> _Reply:
+        start, program, task = time.perf_counter(), self._program, self._program.main.task
+        item = self._read(program, feed.request, data)
+        looks, ready = program.main.input.looks(item.prepared), time.perf_counter()
+
+        def encode(predictions: Predictions) -> _Reply:
+            times, reply = _milliseconds(start, ready), task.reply(predictions)
+            apart = None if reply is predictions else msgspec.json.encode(predictions)
+            signals = task.signals(predictions)
+            answer = Answer(*times, signals, looks, None, apart, key=task.reply_key)
+            return answer, msgspec.json.encode(reply)
+
+        stream = _LinkStream(self._link, encode if feed.stream else None)
+        run = program.answer if feed.session is None else self._sessions[feed.session].feed
+        with _blaming_huge_numbers(item.prepared.tensors):
+            return encode(run(item, stream))
+
+    def _read(self, program: Program, request: Request, data: memoryview) -> Item:
+        if isinstance(request, RawFrame):
+            frame = frame_from_buffer(
+                data, request.format, request.width, request.height, request.stride
+            )
+            return program.read(frame._replace(yuv=request.yuv))
+        with _reading(self._link):
+            return program.read(data)
+
+    def _compare(self, compare: Compare, data: memoryview) -> Answer:
         assert self._comparer is not None
-        own, body = self.answer(asked := request.request, data)
-        old, new = (
-            msgspec.json.decode(it, type=list[Prediction])
-            for it in (request.predictions, own.predictions or body)
-        )
+        own, body = self._answer(Feed(request := compare.request), data)
 
-        def again(pipeline: Pipeline) -> Predictions:
-            assert not isinstance(asked, Infer)
-            return pipeline.answer(self._prepare(pipeline, asked, data))
+        def again(main: Pipeline) -> Predictions:
+            program = self._program.with_main(main)
+            return program.answer(self._read(program, request, data))
 
-        share, labels, fault = self._comparer.add(
-            old, new, None if isinstance(asked, Infer) else again
-        )
-        in_doubt = self._comparer.is_in_doubt
-        return Answer(0, 0, agreement=share, labels=labels, in_doubt=in_doubt, fault=fault)
+        answers = compare.predictions, own.predictions or body
+        old, new = (msgspec.json.decode(it, type=list[Prediction]) for it in answers)
+        return self._comparer.add(old, new, None if isinstance(request, Infer) else again)
 
-    def _prepare(self, pipeline: Pipeline, request: File | RawFrame, data: memoryview) -> Prepared:
-        if isinstance(request, File):
-            with _reading(self._link):
-                return pipeline.prepare(data)
-        frame = frame_from_buffer(
-            data, request.format, request.width, request.height, request.stride
-        )
-        return pipeline.prepare(frame._replace(yuv=request.yuv))
-
-    def _predict(self, request: File | RawFrame, data: memoryview) -> tuple[Answer, bytes]:
-        start, pipeline, task = time.perf_counter(), self._pipeline, self._pipeline.task
-        prepared = self._prepare(pipeline, request, data)
-        looks, ready = pipeline.input.looks(prepared), time.perf_counter()
-        with _excusing(prepared.tensors):
-            predictions = pipeline.answer(prepared)
-        times, reply = _milliseconds(start, ready), task.reply(predictions)
-        apart = None if reply is predictions else msgspec.json.encode(predictions)
-        answer = Answer(*times, task.signals(predictions), looks, None, apart, key=task.reply_key)
-        return answer, msgspec.json.encode(reply)
-
-    def _infer(self, request: Infer, data: memoryview) -> tuple[Answer, bytes]:
-        start, pipeline = time.perf_counter(), self._pipeline
+    def _infer(self, request: Infer, data: memoryview) -> _Reply:
+        """Raw tensors go to the main model, and through no step."""
+        start, pipeline = time.perf_counter(), self._program.main
         with _reading(self._link):
             asked, inputs = v2.read_request(data, request.header_length, pipeline.spec)
         ready = time.perf_counter()
-        with _excusing(inputs):
+        with _blaming_huge_numbers(inputs):
             require_finite(outputs := pipeline.infer(inputs))
         prepare_ms, model_ms = _milliseconds(start, ready)
         version = self._artifact.manifest.version
@@ -169,24 +206,7 @@ class _Model:
         # A limit is for one sample, and a caller's large batch is not the model's fault.
         samples = v2.batch_size(inputs, pipeline.spec)
         answer = Answer(prepare_ms, model_ms / samples, header_length=header_length)
-        return _with_first_sample(answer, pipeline, request, inputs, outputs), body
-
-
-def _with_first_sample(
-    answer: Answer, pipeline: Pipeline, request: Infer, inputs: Tensors, outputs: Tensors
-) -> Answer:
-    """The signals that /v1 would give. The first sample of a batch stands for its request."""
-    spec, task = pipeline.spec, pipeline.task
-    geometry, looks = pipeline.input.inspect(inputs)
-    answer = replace(answer, looks=looks)
-    if not (task.has_classes or request.with_predictions):
-        return answer
-    real = pipeline.first_sample({it.name: it.to_real(outputs[it.name]) for it in spec.outputs})
-    if v2.batch_size(inputs, spec) > 1:
-        real = {name: value[:1] for name, value in real.items()}
-    predictions = task.decode(real, geometry)
-    encoded = msgspec.json.encode(predictions) if request.with_predictions else None
-    return replace(answer, signals=task.signals(predictions), predictions=encoded)
+        return v2.with_first_sample(answer, pipeline, request, inputs, outputs), body
 
 
 def _artifact(release: str, target: str) -> Artifact:
@@ -205,7 +225,7 @@ def _reading(link: socket.socket) -> Iterator[None]:
 
 
 @contextmanager
-def _excusing(inputs: Tensors) -> Iterator[None]:
+def _blaming_huge_numbers(inputs: Tensors) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
@@ -220,11 +240,11 @@ def _milliseconds(start: float, ready: float) -> tuple[float, float]:
     return (ready - start) * 1000, (time.perf_counter() - ready) * 1000
 
 
-def _time(pipeline: Pipeline, sample: Path) -> float:
-    prepared, times = pipeline.prepare(sample.read_bytes()), []
+def _time(program: Program, sample: bytes) -> float:
+    item, times = program.read(sample), []
     for _ in range(TIMED_RUNS):
         start = time.perf_counter()
-        pipeline.answer(prepared)
+        program.answer(copy(item))
         times.append((time.perf_counter() - start) * 1000)
     return statistics.median(times)
 
