@@ -18,7 +18,7 @@ from edgefleet_builder.spec import Spec
 from edgefleet_ota.topics import Channel, topic
 from edgefleet_server.api.app import operator_app
 from edgefleet_server.dashboard.app import dashboard_app
-from edgefleet_targets.image_spec import ImageSpec
+from edgefleet_targets.pipeline_spec import ImageSpec
 from edgefleet_targets.profiles import Target, builtin_targets
 
 

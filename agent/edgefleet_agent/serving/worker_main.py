@@ -43,7 +43,7 @@ from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.manifest import manifest_path, parse_manifest
 from edgefleet_ota.release import Artifact
 from edgefleet_targets.pipeline import Pipeline
-from edgefleet_targets.preprocess.buffers import frame_from_buffer
+from edgefleet_targets.preprocess.frames import frame_from_buffer
 from edgefleet_targets.programs import CancelledError, Item, Program, Session, Stream
 from edgefleet_targets.tasks import NotFiniteError, Prediction, Predictions, require_finite
 from edgefleet_targets.tensors import Tensors

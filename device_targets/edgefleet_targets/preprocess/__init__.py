@@ -1,6 +1,6 @@
 """Pictures to model inputs. Libraries decode files; one pass in C does the rest."""
 
-from edgefleet_targets.image_spec import ImageSpec, Layout
+from edgefleet_targets.pipeline_spec import ImageSpec, Layout
 from edgefleet_targets.preprocess.frames import Frame
 from edgefleet_targets.preprocess.geometry import Geometry
 from edgefleet_targets.preprocess.preprocessor import Picture, Preprocessor, available_kernels

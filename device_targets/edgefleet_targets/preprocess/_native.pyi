@@ -2,7 +2,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from edgefleet_targets.preprocess.filters import Filter
+from edgefleet_targets.preprocess.geometry import Filter
 
 def kernels() -> tuple[str, ...]: ...
 def run(

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_common.errors import InputError
-from edgefleet_targets.image_spec import ImageSpec
+from edgefleet_targets.pipeline_spec import ImageSpec
 from edgefleet_targets.preprocess.frames import Space
 from edgefleet_targets.tensors import Quantisation
 

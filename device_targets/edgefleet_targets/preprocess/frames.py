@@ -1,4 +1,7 @@
-"""Raw frames, laid out as OpenCV does, as planes of samples for the C pass. Nothing is copied."""
+"""Raw frames as planes of samples for the C pass. Nothing is copied.
+
+A frame comes as an array laid out as OpenCV does, or as a camera driver's buffer with padded rows.
+"""
 
 import math
 from typing import Literal, NamedTuple
@@ -22,6 +25,9 @@ SHAPES = {
     "i420": "(height * 3 / 2, width), with an even height and width",
     "yuyv": "(height, width, 2), with an even width",
 }
+
+# Bytes for each pixel of the first plane.
+DEPTHS = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1, "yuyv": 2, "nv12": 1, "i420": 1}
 
 
 class Plane(NamedTuple):
@@ -116,3 +122,39 @@ def _split_420(array: Pixels, *, interleaved: bool) -> Frame:
     else:
         chroma = [Plane(p, b"\0", (2, 2)) for p in below.reshape(2, height // 2, width // 2, 1)]
     return Frame(height, width, "yuv", (Plane(array[:height], b"\0"), *chroma))
+
+
+def frame_from_buffer(
+    data: bytes | bytearray | memoryview,
+    pixel_format: str,
+    width: int,
+    height: int,
+    stride: int | None = None,
+) -> Frame:
+    """`stride` is the bytes from one row to the next. As in V4L2, I420's chroma rows have half."""
+    if pixel_format not in DEPTHS:
+        raise InputError(f"Unknown pixel format {pixel_format!r}. Choose from {', '.join(DEPTHS)}.")
+    depth, planar = DEPTHS[pixel_format], pixel_format in ("nv12", "i420")
+    stride = width * depth if stride is None else stride
+    if min(width, height) < 1 or stride < width * depth:
+        raise InputError("A frame needs a width, a height, and a stride that holds a whole row.")
+    check_size(height, width)
+    if planar and (width | height | stride) % 2:
+        raise InputError(f"The width, height and stride of {pixel_format} must be even.")
+    rows = height * 3 // 2 if planar else height
+    if len(data) != rows * stride:
+        raise InputError(
+            f"A {width}x{height} {pixel_format} frame with a stride of {stride} has "
+            f"{rows * stride} bytes, not {len(data)}."
+        )
+    pixels = np.frombuffer(data, np.uint8).reshape(rows, stride)
+    if pixel_format == "i420":
+        return _split_i420(pixels, width, height)
+    visible = pixels[:, : width * depth].reshape(rows, width, depth)
+    return split_frame(visible, pixel_format.removesuffix("a"))
+
+
+def _split_i420(pixels: Pixels, width: int, height: int) -> Frame:
+    chroma = pixels[height:].reshape(2, height // 2, -1, 1)[:, :, : width // 2]
+    luma = Plane(pixels[:height, :width, None], b"\0")
+    return Frame(height, width, "yuv", (luma, *(Plane(it, b"\0", (2, 2)) for it in chroma)))

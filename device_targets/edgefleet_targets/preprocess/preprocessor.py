@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_common.errors import InputError
-from edgefleet_targets.image_spec import ImageSpec, Layout
+from edgefleet_targets.pipeline_spec import ImageSpec, Layout
 from edgefleet_targets.preprocess import _native
 from edgefleet_targets.preprocess.colour import colour_plan, level_table
 from edgefleet_targets.preprocess.files import decode_frame
-from edgefleet_targets.preprocess.filters import Filter, make_filter
 from edgefleet_targets.preprocess.frames import Frame, split_frame
-from edgefleet_targets.preprocess.geometry import Geometry, place
+from edgefleet_targets.preprocess.geometry import Filter, Geometry, make_filter, place
 from edgefleet_targets.tensors import Quantisation
 
 Picture = bytes | bytearray | memoryview | NDArray[np.uint8] | Frame

@@ -9,8 +9,7 @@ import msgspec
 from edgefleet_common.units import as_toml
 from edgefleet_ota.comparison import Check
 from edgefleet_ota.manifest import Manifest
-from edgefleet_targets.image_spec import ImageSpec
-from edgefleet_targets.pipeline_spec import PipelineSpec
+from edgefleet_targets.pipeline_spec import ImageSpec, PipelineSpec
 from edgefleet_targets.tasks import TASKS, Task
 from edgefleet_targets.tensors import TensorInfo
 

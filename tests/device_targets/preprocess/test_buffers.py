@@ -3,8 +3,7 @@ import pytest
 
 from edgefleet_common.errors import InputError
 from edgefleet_targets.preprocess import Preprocessor
-from edgefleet_targets.preprocess.buffers import frame_from_buffer
-from edgefleet_targets.preprocess.frames import crop_frame
+from edgefleet_targets.preprocess.frames import crop_frame, frame_from_buffer
 
 WIDTH, HEIGHT, PADDING = 50, 36, 14
 SHAPES = {
