@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from edgefleet_builder.backends import Backend, Built, Recipe
     from edgefleet_builder.errors import RefusedError
     from edgefleet_builder.metrics import Metric, Score, agreement_score
-    from edgefleet_builder.tasks import BuildTask, Clue
+    from edgefleet_builder.tasks import BuildTask, Certainty
 
 __all__ = [
     "Backend",
     "BuildTask",
     "Built",
     "Candidates",
-    "Clue",
+    "Certainty",
     "Geometry",
     "LoadRequest",
     "Metric",
@@ -55,7 +55,7 @@ _BUILDER_NAMES = {
     "edgefleet_builder.backends": ("Backend", "Built", "Recipe"),
     "edgefleet_builder.errors": ("RefusedError",),
     "edgefleet_builder.metrics": ("Metric", "Score", "agreement_score"),
-    "edgefleet_builder.tasks": ("BuildTask", "Clue"),
+    "edgefleet_builder.tasks": ("BuildTask", "Certainty"),
 }
 
 

@@ -133,7 +133,7 @@ def _settle_outputs(
 ) -> tuple[PipelineSpec, int | None]:
     try:
         seen = list(_probe(trial, data, PROBED_SAMPLES))
-        output, classes = build_task(spec.task).settle(spec, source, trial, seen)
+        output, classes = build_task(spec.task).resolve_output(spec, source, trial, seen)
     except ModelError as error:
         raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
     return msgspec.structs.replace(trial.spec, output=output), classes

@@ -46,6 +46,8 @@ def open_runtime(
 
 
 class Pipeline:
+    """One loaded model, with its input and its task."""
+
     def __init__(
         self,
         spec: PipelineSpec,
@@ -60,14 +62,14 @@ class Pipeline:
         self._outputs = [Port(info, runtime.outputs, spec.bindings) for info in spec.outputs]
 
     def prepare(self, given: Arrays | Frame | str, pixel_format: str = "rgb") -> Prepared:
-        """Takes a picture, a text, or for a model of plain tensors arrays or their file."""
+        """Decodes and prepares a picture, a text, or arrays, whichever the model takes."""
         return self.input.prepare(self.input.decode(given, pixel_format))
 
     def outputs(self, prepared: Prepared) -> Tensors:
         return self.first_sample(self.batch_outputs(prepared))
 
     def first_sample(self, outputs: Tensors) -> Tensors:
-        """With a batch of one, where the model's batch is fixed at another size or is absent."""
+        """Gives outputs a batch of one, where the model has another fixed batch or none."""
         batch = self.spec.batch
         if batch == 1:
             return outputs
@@ -87,7 +89,7 @@ class Pipeline:
         }
 
     def batch_outputs(self, prepared: Prepared) -> Tensors:
-        """Real values, with the source model's names, order and axes."""
+        """Runs the model. The outputs are real values, with the source's names, order and axes."""
         values = self.runtime.infer(prepared.tensors)
         outputs, ids = {}, next(iter(prepared.tensors.values())).shape
         for port in self._outputs:
@@ -114,5 +116,5 @@ class Pipeline:
         return self.task.decode(self.outputs(prepared), prepared.geometry)
 
     def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
-        """Raises InputError for a bad input, and ModelError when the model is at fault."""
+        """Answers one input. Raises InputError for a bad one, and ModelError if the model fails."""
         return self.answer(self.prepare(given, pixel_format))

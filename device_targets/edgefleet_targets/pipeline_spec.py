@@ -86,7 +86,7 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def static_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the inputs for one sample, where no size may be open."""
+        """The inputs' shapes for one sample, with no size left open."""
         shapes = {info.name: info.least_shape for info in self.inputs}
         if text := self.text:
             return {name: (*it[:-1], max(text.max_length, it[-1])) for name, it in shapes.items()}

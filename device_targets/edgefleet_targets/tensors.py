@@ -1,6 +1,6 @@
 """Descriptions of a model's inputs and outputs that need no runtime.
 
-NumPy is imported on use, because the agent's supervisor reads these and must stay small.
+NumPy is imported on use, because the agent's main process reads these and must stay small.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -54,7 +54,7 @@ class TensorMap(msgspec.Struct, frozen=True):
 
 
 class Scores(msgspec.Struct, frozen=True, kw_only=True):
-    """In points, from 0 to 100."""
+    """An artifact's score and its source's, in points from 0 to 100."""
 
     metric: str
     score: float
@@ -103,7 +103,7 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Manifest(Part, frozen=True, kw_only=True):
-    """It is itself the main part. Without `steps`, the program is that one model."""
+    """Describes one artifact: its main part, and any other parts and steps."""
 
     format: int = FORMAT
     requires: tuple[str, ...] = ()
@@ -154,12 +154,12 @@ class Manifest(Part, frozen=True, kw_only=True):
 
     @property
     def files(self) -> tuple[File, ...]:
-        """All that a device needs."""
+        """The files that a device needs."""
         return tuple(file for part in self.all_parts.values() for file in part.own_files)
 
     @property
     def published_files(self) -> tuple[File, ...]:
-        """All that the server needs."""
+        """The files that the server needs."""
         extras = (*(file.tensor_map for file in self.files), self.recorded_answers)
         return (*self.files, *filter(None, extras))
 

@@ -82,7 +82,7 @@ def read_release(folder: Path) -> dict[str, Artifact]:
 
 
 def read_manifests(folder: Path) -> dict[str, AnyManifest]:
-    """Of a model's release or the agent's, by target."""
+    """Reads the manifests of a model's release or the agent's, by target."""
     manifests = {}
     for path in sorted(folder.glob(manifest_path("*"))):
         try:

@@ -11,9 +11,9 @@ from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, Pair, agreement, is_under
 from edgefleet_ota.comparison.contract import (
     Side,
-    feeds_other_pixels,
     is_comparable,
     other_settings,
+    scales_pixels_differently,
 )
 from edgefleet_ota.comparison.recorded import compact
 from edgefleet_ota.comparison.verdict import compare, least_gain
@@ -83,7 +83,7 @@ class Comparer:
         if not self._comparable:
             return Answer(0, 0, agreement=0.0)
         task, fault = self._pipeline.task, None
-        old = agreement.named_alike(self._old_task, task, old)
+        old = agreement.with_new_names(self._old_task, task, old)
         share = task.agreement(old, new)
         if share is None or (share < FLOOR and self._says_nothing_new(old, new)):
             return Answer(0, 0, in_doubt=self._is_in_doubt)
@@ -112,7 +112,7 @@ class Comparer:
 
     def _keep(self, old: Predictions, new: Predictions, again: Answerer | None) -> None:
         task = self._pipeline.task
-        old = agreement.named_alike(self._old_task, task, old)
+        old = agreement.with_new_names(self._old_task, task, old)
         self._pairs.append((compact(old), compact(new)))
         if again is None:
             self._raw_shares.append(task.agreement(old, new))
@@ -127,12 +127,12 @@ class Comparer:
     def _fault(self, *, typical: bool) -> Problem | None:
         task, own = self._pipeline.task, self._own_shares
         settings = (
-            agreement.mend(setting, other, own)
+            agreement.correction(setting, other, own)
             for setting, other in self._other_shares.items()
             if agreement.is_clearly_higher(other, own, least_gain(setting.split()))
         )
         order = agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
-        found = self._stale_callers() or agreement.likeliest(*settings, order)
+        found = self._stale_callers() or agreement.best_correction(*settings, order)
         found = found or (agreement.collapse(task, self._pairs) if typical else None)
         where = "On this device's inputs" if typical else "On the old release's known inputs"
         return _problem("disagrees", f"{where}: {found}") if found else None
@@ -140,7 +140,7 @@ class Comparer:
     def _stale_callers(self) -> str | None:
         """Labels judged it on pixels that we prepared. Callers of /v2 prepare their own."""
         old, own, shares = self._old.pipeline, self._own.pipeline, self._raw_shares
-        if len(shares) < FEWEST_SAMPLES // 2 or not feeds_other_pixels(old.image, own.image):
+        if len(shares) < FEWEST_SAMPLES // 2 or not scales_pixels_differently(old.image, own.image):
             return None
         if not is_under(STALE_CALLERS_AGREE, mean := agreement.mean_of(shares) or 0, len(shares)):
             return None

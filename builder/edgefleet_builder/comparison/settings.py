@@ -10,7 +10,7 @@ from edgefleet_builder.comparison.recorder import recorded_samples
 from edgefleet_builder.job import Job, prepare
 from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_ota.comparison import agreement
-from edgefleet_ota.comparison.agreement import Mend, Shares
+from edgefleet_ota.comparison.agreement import Correction, Shares
 from edgefleet_ota.comparison.contract import Side, other_settings
 from edgefleet_ota.comparison.recorded import RecordedAnswers, compact
 from edgefleet_ota.comparison.verdict import FRAMING, least_gain
@@ -24,10 +24,12 @@ FINALISTS = 2
 Trial = tuple[PipelineSpec, Path | None]  # With its tokenizer.
 
 
-def setting_that_agrees_better(job: Job, old: Artifact, answers: RecordedAnswers) -> Mend | None:
+def setting_that_agrees_better(
+    job: Job, old: Artifact, answers: RecordedAnswers
+) -> Correction | None:
     old_task, task = Side(old.manifest, old.labels()).task, job.reference.task
     wanted = {
-        index: agreement.named_alike(old_task, task, answers.samples[key].answer)
+        index: agreement.with_new_names(old_task, task, answers.samples[key].answer)
         for index, key in list(recorded_samples(job).items())[:TRIED_SAMPLES]
         if key in answers.samples
     }
@@ -56,7 +58,7 @@ def setting_that_agrees_better(job: Job, old: Artifact, answers: RecordedAnswers
         lines = other_settings(spec, job.reference.spec)
         if agreement.is_clearly_higher(other, own, least_gain(lines)):
             named = [*lines.values(), *["the old tokenizer"] * (tokenizer != job.tokenizer)]
-            return agreement.mend(" and ".join(named), other, own)
+            return agreement.correction(" and ".join(named), other, own)
     return None
 
 

@@ -16,7 +16,7 @@ from edgefleet_builder.spec import Budget
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tasks import OutputSpec
 from edgefleet_targets.tasks.boxes import match, suppress
-from edgefleet_targets.tasks.detection import Detection, likeness
+from edgefleet_targets.tasks.detection import Detection, class_overlaps
 from edgefleet_targets.tensors import Tensors
 
 SIDE = 1000
@@ -96,7 +96,7 @@ class Boxes:
         counts = []
         for pair in pairs:
             a, b = (rows[rows[:, 4] > self._threshold] for rows in pair)
-            counts.append((2 * len(match(likeness(a, b), SAME_BOX)), len(a) + len(b)))
+            counts.append((2 * len(match(class_overlaps(a, b), SAME_BOX)), len(a) + len(b)))
         matched, boxes = np.array(counts, np.float64).T
         if not boxes.any():
             return _agreement_of_weak_boxes(pairs)
@@ -112,7 +112,7 @@ def _agreement_of_weak_boxes(pairs: Sequence[tuple[Observation, Observation]]) -
     best = [(source[:WEAK_BOXES], artifact) for source, artifact in pairs if len(source)]
     if not best:
         return Score(0.0, 0.0, 0.0, (0.0, 100.0))
-    return agreement_score([len(match(likeness(a, b), SAME_BOX)) / len(a) for a, b in best])
+    return agreement_score([len(match(class_overlaps(a, b), SAME_BOX)) / len(a) for a, b in best])
 
 
 def _counterparts(source: Observation, artifact: Observation) -> tuple[Observation, Observation]:
@@ -122,7 +122,7 @@ def _counterparts(source: Observation, artifact: Observation) -> tuple[Observati
         return source[matters], artifact[matters]
     before = source[source[:, 4] > NOTABLE_SCORE]
     after = before * [1, 1, 1, 1, 0, 1, 1][: source.shape[1]]  # Gone, unless a like box is found.
-    for i, j in match(likeness(before, artifact), SAME_BOX):
+    for i, j in match(class_overlaps(before, artifact), SAME_BOX):
         after[i] = artifact[j]
     return before, after
 

@@ -45,7 +45,7 @@ ULTRALYTICS_PICTURES: dict[str | None, dict[str, str]] = {
 Size = tuple[int, int]
 
 
-class Clue(IntEnum):
+class Certainty(IntEnum):
     """How surely a model is one of a task."""
 
     NONE = 0
@@ -80,9 +80,9 @@ class BuildTask:
     labelled_metric = "top-1"
     example_of_evaluation = '"evaluation.csv"  # Rows of path,label. Or a folder for each class.'
 
-    def recognise(self, source: "Source", size: Size | None) -> Clue:
-        """`size` is that of the model's picture, if it takes one."""
-        return Clue.LAST_RESORT if self.is_raw else Clue.NONE
+    def recognise(self, source: "Source", size: Size | None) -> Certainty:
+        """How surely the model is of this task. `size` is that of its picture, if it takes one."""
+        return Certainty.LAST_RESORT if self.is_raw else Certainty.NONE
 
     def stated_picture(self, source: "Source") -> dict[str, Any]:
         """The defaults for `[input]` that the model's metadata or configuration gives."""
@@ -100,7 +100,7 @@ class BuildTask:
         return Draft(picture, "The model does not record how it was trained.")
 
     def output_spec(self, spec: Spec, path: Path, source: "Source") -> OutputSpec:
-        """From the spec at `path`, and from what the model says of itself."""
+        """Reads `[output]` from the spec at `path`, and from what the model says of itself."""
         given = msgspec.structs.asdict(spec.output)
         del given["tensors"]  # That becomes the order of the pipeline's outputs.
         given["options"] = _options(spec, path)
@@ -120,10 +120,10 @@ class BuildTask:
         """How many of the ordered outputs a release has, if devices cannot pass over the rest."""
         return None
 
-    def settle(
+    def resolve_output(
         self, spec: Spec, source: "Source", trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
-        """Given the outputs for a few samples: how to read them, and how many classes they have.
+        """Works out how to read the outputs, and how many classes they have, from a few samples'.
 
         Raises ModelError if they do not suit the task.
         """
@@ -132,12 +132,12 @@ class BuildTask:
     def scores(
         self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None
     ) -> NDArray[Any]:
-        """Those that must lie between 0 and 1."""
+        """The scores in the outputs, which must lie between 0 and 1."""
         answer = pipeline.task.decode(outputs, geometry) if pipeline.task.has_classes else ()
         return np.array([prediction.score for prediction in answer])
 
     def highest_class(self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None) -> int:
-        """Of a model whose outputs give classes as numbers, and so do not show their count."""
+        """The highest class number in the outputs, where they do not show the count of classes."""
         return -1
 
     def family_picture(self, source: "Source", pipeline: Pipeline) -> ImageSpec | None:

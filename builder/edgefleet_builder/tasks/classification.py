@@ -13,7 +13,7 @@ from edgefleet_builder.metrics import Metric
 from edgefleet_builder.metrics.classes import LabelSets, TopClass
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Budget, Spec
-from edgefleet_builder.tasks import BuildTask, Clue, Size
+from edgefleet_builder.tasks import BuildTask, Certainty, Size
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.tasks import MULTI_LABEL, OutputSpec, Prediction, label_of
@@ -27,15 +27,15 @@ OTHER_NAMES = re.compile(r"feature|embed|pool|hidden|aux", re.IGNORECASE)
 class ClassificationTask(BuildTask):
     truth = "class"
 
-    def recognise(self, source: Source, size: Size | None) -> Clue:
+    def recognise(self, source: Source, size: Size | None) -> Certainty:
         if re.search("For(Image|Sequence)Classification", source.card.architecture):
-            return Clue.STATED
+            return Certainty.STATED
         vectors = [it for it in source.outputs if _length(it)]
         if len(source.outputs) == 1 and _length(source.outputs[0]) > 1:
-            return Clue.SHAPE
+            return Certainty.SHAPE
         graph = ScoreGraph(source.path) if len(vectors) == len(source.outputs) else None
         is_head = graph and any(_is_only_head(it, vectors, graph) for it in vectors)
-        return Clue.SHAPE if is_head else Clue.NONE
+        return Certainty.SHAPE if is_head else Certainty.NONE
 
     def outputs_to_read(
         self, source: Source, pipeline: PipelineSpec, seen: Iterable[Tensors], labels: int
@@ -53,7 +53,7 @@ class ClassificationTask(BuildTask):
             )
         return [found[0].name]
 
-    def settle(
+    def resolve_output(
         self, spec: Spec, source: Source, trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
         name, scores = next(iter(seen[0].items()))
@@ -134,7 +134,7 @@ def read_as_scores(
 
 
 def _require_logits(name: str, seen: Sequence[Tensors]) -> None:
-    """One value outside 0 to 1 proves that they are no probabilities. Nothing proves the rest."""
+    """Refuses scores that could be logits or probabilities. Only a value outside 0 to 1 tells."""
     scores = np.concatenate([outputs[name].ravel() for outputs in seen])
     if ((scores >= 0) & (scores <= 1.001)).all():
         raise InputError(
@@ -144,7 +144,7 @@ def _require_logits(name: str, seen: Sequence[Tensors]) -> None:
 
 
 def _length(info: TensorInfo) -> int:
-    """Of an output with one vector for each sample. 0 for any other."""
+    """The length of an output that has one vector for each sample. 0 for any other."""
     sizes = info.shape[1:] or tuple(map(abs, info.shape))
     return math.prod(sizes) if sizes and math.prod(sizes) == max(sizes) > 0 else 0
 
@@ -184,5 +184,5 @@ def _is_superseded(
 
 
 def _activates(later: TensorInfo, earlier: TensorInfo, graph: ScoreGraph) -> bool:
-    """Rather than sums up, as the best score alone does."""
+    """Whether `later` is the activation of `earlier`, and not a summary such as its best score."""
     return _size(later) == _size(earlier) and graph.kind(later.name) in BOUNDED

@@ -13,7 +13,7 @@ from edgefleet_builder.metrics import Metric
 from edgefleet_builder.metrics.boxes import SIDE, Boxes
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Budget, Spec, overruling
-from edgefleet_builder.tasks import BuildTask, Clue, Draft, Size
+from edgefleet_builder.tasks import BuildTask, Certainty, Draft, Size
 from edgefleet_builder.tasks.detector_families import LETTERBOXED, declared_family, family_of
 from edgefleet_builder.tasks.detector_outputs import SSD_OUTPUTS, contradiction, outputs_for
 from edgefleet_common.errors import InputError, ModelError
@@ -35,8 +35,8 @@ class DetectionTask(BuildTask):
     labelled_metric = "COCO mAP"
     example_of_evaluation = '"data.yaml"  # Or YOLO folders, or COCO JSON.'
 
-    def recognise(self, source: Source, size: Size | None) -> Clue:
-        return Clue.FAMILY if size and family_of(source, size) else Clue.NONE
+    def recognise(self, source: Source, size: Size | None) -> Certainty:
+        return Certainty.FAMILY if size and family_of(source, size) else Certainty.NONE
 
     def stated_picture(self, source: Source) -> dict[str, Any]:
         return (LETTERBOXED if declared_family(source) else {}) | source.card.input
@@ -71,7 +71,7 @@ class DetectionTask(BuildTask):
     def outputs_kept(self, output: OutputSpec) -> int | None:
         return SSD_OUTPUTS if output.decoder == "ssd" else None
 
-    def settle(
+    def resolve_output(
         self, spec: Spec, source: Source, trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
         output, image = trial.spec.output, trial.spec.image

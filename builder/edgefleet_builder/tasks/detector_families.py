@@ -40,7 +40,7 @@ SSD = Family("SSD", "ssd", {"resize": "stretch", "color": "rgb"})
 
 
 def declared_family(source: Source) -> Family | None:
-    """By the model's metadata. The yolov5 repository writes a stride and names, but no task."""
+    """The family in the metadata. The yolov5 repository writes a stride and names, but no task."""
     if source.ultralytics_task == "detect":
         return ULTRALYTICS
     if len(source.outputs[0].shape) == 2:  # It writes the same for its classifiers.
@@ -50,7 +50,7 @@ def declared_family(source: Source) -> Family | None:
 
 
 def family_of(source: Source, size: Size) -> Family | None:
-    """By its metadata, or else by its graph and its outputs for noise."""
+    """Finds the family by the metadata, or else by the graph and its outputs for noise."""
     if declared := declared_family(source):
         return declared
     try:
@@ -64,7 +64,7 @@ def family_of(source: Source, size: Size) -> Family | None:
 
 
 def _outputs_for_noise(source: Source, size: Size) -> Tensors:
-    """With a batch of one, whatever the model's is."""
+    """Runs the model on noise. The outputs have a batch of one, whatever the model's is."""
     info, *others = source.inputs
     if others or not (layout := image_layout(info)):
         raise ModelError("It takes more than a picture.")

@@ -33,7 +33,7 @@ Table = NDArray[Any]
 def outputs_for(
     decoder: str | None, source: Source, size: Size, seen: Iterable[Tensors]
 ) -> Sequence[str]:
-    """The names, in the order that the decoder reads them. A plugin's finds its own."""
+    """The outputs' names, in the order that the decoder reads them. A plugin finds its own."""
     if decoder == "ssd":
         return _four_outputs(source, seen)
     if decoder in YOLOS and len(source.outputs) > 1:
@@ -66,7 +66,7 @@ def is_anchor_count(count: int, size: Size) -> bool:
 
 
 def without_side_outputs(source: Source, outputs: Tensors) -> Tensors:
-    """Of an SSD that has more than its four, such as its raw boxes."""
+    """Drops an SSD's further outputs, such as its raw boxes."""
     if len(outputs) <= SSD_OUTPUTS:
         return outputs
     for name, boxes in outputs.items():
@@ -84,7 +84,7 @@ def without_side_outputs(source: Source, outputs: Tensors) -> Tensors:
 
 
 def four_by_shape(outputs: Tensors) -> tuple[str, list[str], str] | None:
-    """Of an SSD: its boxes, the two that may be classes or scores, and its count."""
+    """Finds an SSD's boxes, the two outputs that may be classes or scores, and its count."""
     boxes = [name for name, it in outputs.items() if it.ndim == 3 and it.shape[2] == 4]
     if len(outputs) != SSD_OUTPUTS or len(boxes) != 1:
         return None
@@ -139,7 +139,7 @@ def contradiction(decoder: str | None, size: Size, seen: Sequence[Tensors]) -> s
 
 
 def _unknown_form(tables: Sequence[Table], size: Size) -> str | None:
-    """Of tables that have the shape of YOLO's, but other columns."""
+    """Says what is wrong with tables that have the shape of YOLO's, but other columns."""
     rows, columns = tables[0].shape
     if columns == FINAL_COLUMNS and not is_anchor_count(rows, size):
         fifth, last = np.concatenate(tables)[:, 4:].T
@@ -173,7 +173,7 @@ def _ssd_contradiction(outputs: Tensors) -> str | None:
 
 
 def decoders_for(tables: Sequence[Table], size: Size) -> tuple[tuple[str, ...], str]:
-    """Those that read such tables rightly, the usual one first, and why. None if it is unclear."""
+    """The decoders that read such tables, the usual one first, and why. None if it is unclear."""
     rows, columns = tables[0].shape
     if columns == FINAL_COLUMNS:
         last = np.concatenate(tables)[:, 5]
@@ -194,7 +194,10 @@ def decoders_for(tables: Sequence[Table], size: Size) -> tuple[tuple[str, ...], 
 
 
 def _is_decoded(table: Table, cells: Table) -> bool:
-    """In pixels, centres lie far from 0. In shares of the picture, they still follow the grid."""
+    """Whether the boxes are already decoded.
+
+    In pixels, centres lie far from 0. In shares of the picture, they still follow the grid.
+    """
     if np.median(table[:, :2]) > MOST_OFFSET:
         return True
     across = table[:, 0].astype(np.float64)

@@ -14,7 +14,7 @@ from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Budget, Spec
 from edgefleet_builder.spec.interface import image_layout
 from edgefleet_builder.spec.text import takes_tokens
-from edgefleet_builder.tasks import BuildTask, Clue, Draft, Size
+from edgefleet_builder.tasks import BuildTask, Certainty, Draft, Size
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.tasks import OutputSpec
@@ -30,12 +30,12 @@ OTHER_NAMES = r"logit|prob|score|class|label|attention|mask"
 class EmbeddingTask(BuildTask):
     example_of_evaluation = '"evaluation/"'
 
-    def recognise(self, source: Source, size: Size | None) -> Clue:
+    def recognise(self, source: Source, size: Size | None) -> Certainty:
         name = source.card.architecture
         if name.endswith(ENCODERS) and "LMHead" not in name:
-            return Clue.STATED
+            return Certainty.STATED
         has_token_vectors = takes_tokens(source) and len(source.outputs[0].shape) == 3
-        return Clue.FAMILY if has_token_vectors else Clue.NONE
+        return Certainty.FAMILY if has_token_vectors else Certainty.NONE
 
     def draft(self, source: Source, size: Size | None) -> Draft:
         doubt = "" if source.card.pooling else ". The model does not say which it was trained with"
@@ -65,7 +65,7 @@ class EmbeddingTask(BuildTask):
             )
         return found
 
-    def settle(
+    def resolve_output(
         self, spec: Spec, source: Source, trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
         if POOLED_OUTPUT in seen[0] and next(iter(seen[0])) != POOLED_OUTPUT:

@@ -22,7 +22,7 @@ class TensorTask(BuildTask):
     truth = "class"
     is_raw = True
 
-    def settle(
+    def resolve_output(
         self, spec: Spec, source: Source, trial: Pipeline, seen: Sequence[Tensors]
     ) -> tuple[OutputSpec, int | None]:
         output, (name, scores) = trial.spec.output, next(iter(seen[0].items()))

@@ -82,7 +82,7 @@ class Input:
         return None, None
 
     def split(self, batch: Tensors, *, always: bool = False) -> list[Tensors]:
-        """One sample at a time, where the source takes a batch and this artifact does not."""
+        """Splits a batch into samples, where the source takes a batch and the artifact cannot."""
         batched = [port for port in self.ports if port.source.shape[:1] == (-1,)]
         batched = batched if self.spec.batch else []
         sizes = {len(batch[port.source.name]) for port in batched}
@@ -96,13 +96,13 @@ class Input:
         ]
 
     def _fill(self, value: NDArray[Any], port: Port) -> NDArray[Any]:
-        """One sample fills a fixed batch, or loses its batch axis for a model that has none."""
+        """Repeats a sample to fill a fixed batch, or drops its batch axis if the model has none."""
         if self.spec.batch > 1 and len(value) == 1:
             return value.repeat(self.spec.batch, axis=0)
         return value[0] if value.ndim > len(port.source.shape) else value
 
 
 def open_input(spec: PipelineSpec, offered: Sequence[TensorInfo], tokenizer: Path | None) -> Input:
-    """`offered` are the artifact's own inputs."""
+    """Makes the input that a spec names. `offered` are the artifact's own input tensors."""
     kind: type[Input] = resolve_name(INPUTS[spec.input_kind])
     return kind(spec, [Port(info, offered, spec.bindings) for info in spec.inputs], tokenizer)

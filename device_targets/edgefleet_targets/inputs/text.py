@@ -22,7 +22,7 @@ class _Request(msgspec.Struct):
 
 
 def encode_text(text: str) -> bytes:
-    """As a request carries it, and a known answer keeps it."""
+    """Encodes a text as a request carries it, and as a known answer keeps it."""
     return msgspec.json.encode(_Request(text))
 
 
@@ -79,7 +79,7 @@ class TextInput(Input):
         return super().adopt(padded, geometry, tokens)
 
     def check(self, batch: Tensors) -> None:
-        """A runtime's error at a caller's own tokens would count against the model."""
+        """Refuses wrong tokens, because a runtime's error at them would count against the model."""
         if len({value.shape for value in batch.values()}) > 1:
             raise InputError("The inputs must all have one shape.")
         for name, role in self._text.roles.items():
@@ -90,7 +90,7 @@ class TextInput(Input):
 
 
 def pad(inputs: Tensors, spec: TextSpec, length: int) -> Tensors:
-    """To `length`, where they are shorter."""
+    """Pads each input to `length`, where it is shorter."""
     return {
         name: np.pad(
             value,

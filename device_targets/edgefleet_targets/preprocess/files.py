@@ -28,7 +28,7 @@ _TURNS = {
 }
 
 File = bytes | bytearray | memoryview
-SpareScale = Callable[[int, int], float]  # How many times too large a height and width are.
+ExcessScale = Callable[[int, int], float]  # How many times too large a height and width are.
 
 
 def decode_picture(data: File) -> NDArray[np.uint8]:
@@ -37,8 +37,8 @@ def decode_picture(data: File) -> NDArray[np.uint8]:
     return samples if samples.shape[2] == 3 else samples[:, :, 0]
 
 
-def decode_frame(data: File, spare_scale: SpareScale | None = None) -> Frame:
-    """With `spare_scale`, a JPEG is decoded no larger than it is needed."""
+def decode_frame(data: File, excess_scale: ExcessScale | None = None) -> Frame:
+    """Decodes a file. With `excess_scale`, a JPEG is decoded no larger than it is needed."""
     if len(data) > MAX_FILE_BYTES:
         raise TooLargeError(f"The picture's file is past the limit of {MAX_FILE_BYTES >> 20} MiB.")
     try:
@@ -46,7 +46,7 @@ def decode_frame(data: File, spare_scale: SpareScale | None = None) -> Frame:
             check_size(image.height, image.width)
             if image.format in ("JPEG", "MPO") and image.mode in _JPEG_SPACES:
                 with suppress(ValueError):  # It refuses any blemish, and Pillow only real damage.
-                    return _decode_jpeg(data, image, spare_scale)
+                    return _decode_jpeg(data, image, excess_scale)
             ImageOps.exif_transpose(image, in_place=True)
             return split_frame(_pixels(image), "rgb")
     except InputError:
@@ -61,12 +61,12 @@ def decode_frame(data: File, spare_scale: SpareScale | None = None) -> Frame:
         raise InputError(f"The picture is damaged or cut short: {error}") from error
 
 
-def _decode_jpeg(data: File, header: Image.Image, spare_scale: SpareScale | None) -> Frame:
-    """Straight into an array, which saves the two copies that Pillow makes on the way to one."""
+def _decode_jpeg(data: File, header: Image.Image, excess_scale: ExcessScale | None) -> Frame:
+    """Decodes straight into an array, which saves the two copies that Pillow would make."""
     swap, down, across = _TURNS.get(header.getexif().get(ExifTags.Base.Orientation, 1), (0, 1, 1))
     height, width = header.size if swap else header.size[::-1]
-    spare = spare_scale(height, width) if spare_scale else 1
-    scale = next((it for it in _JPEG_SCALES if it <= spare), 1)
+    excess = excess_scale(height, width) if excess_scale else 1
+    scale = next((it for it in _JPEG_SCALES if it <= excess), 1)
     least = [-(-side // scale) for side in (header.height, header.width)]
     pixels = simplejpeg.decode_jpeg(
         data, _JPEG_SPACES[header.mode], min_height=least[0], min_width=least[1], min_factor=1

@@ -131,7 +131,10 @@ def frame_from_buffer(
     height: int,
     stride: int | None = None,
 ) -> Frame:
-    """`stride` is the bytes from one row to the next. As in V4L2, I420's chroma rows have half."""
+    """Describes a driver's buffer as a frame.
+
+    `stride` is the bytes from one row to the next. As in V4L2, I420's chroma rows have half.
+    """
     if pixel_format not in DEPTHS:
         raise InputError(f"Unknown pixel format {pixel_format!r}. Choose from {', '.join(DEPTHS)}.")
     depth, planar = DEPTHS[pixel_format], pixel_format in ("nv12", "i420")

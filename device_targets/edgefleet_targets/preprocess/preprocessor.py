@@ -102,9 +102,9 @@ class Preprocessor:
             return split_frame(np.asarray(picture), pixel_format)
         if pixel_format != "rgb":
             raise InputError(f"Give a {pixel_format} frame as an array. Bytes are a file.")
-        return decode_frame(picture, self._spare_scale if self.spec.scaled_jpeg else None)
+        return decode_frame(picture, self._excess_scale if self.spec.scaled_jpeg else None)
 
-    def _spare_scale(self, height: int, width: int) -> float:
+    def _excess_scale(self, height: int, width: int) -> float:
         geometry = place(self.spec, height, width)
         return min(axis.source / axis.resized for axis in (geometry.y, geometry.x))
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.runtimes import Adapter, LoadRequest, Runtime
 
-SEAL = "seal.sha256"
+CHECKSUM_FILE = "seal.sha256"
 
 
 def open_with_cache(adapter: Adapter, request: LoadRequest) -> Runtime:
     folder = request.cache
     if folder is None:
         return adapter.open_model(request)
-    reused = _is_sealed(folder)
+    reused = _is_intact(folder)
     if not reused:
         shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -28,21 +28,21 @@ def open_with_cache(adapter: Adapter, request: LoadRequest) -> Runtime:
             raise
         shutil.rmtree(folder, ignore_errors=True)  # Whole, but made for an earlier driver.
         runtime = adapter.open_model(request)
-    _seal(folder)
+    _record_checksum(folder)
     return runtime
 
 
-def _is_sealed(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
-        return (folder / SEAL).read_bytes() == _digest(folder)
+        return (folder / CHECKSUM_FILE).read_bytes() == _digest(folder)
     except OSError:
         return False
 
 
-def _seal(folder: Path) -> None:
+def _record_checksum(folder: Path) -> None:
     try:
-        if not _is_sealed(folder):
-            (folder / SEAL).write_bytes(_digest(folder))
+        if not _is_intact(folder):
+            (folder / CHECKSUM_FILE).write_bytes(_digest(folder))
     except OSError:
         pass  # Nothing was cached, or the disk is full. The next start compiles again.
 
@@ -50,7 +50,7 @@ def _seal(folder: Path) -> None:
 def _digest(folder: Path) -> bytes:
     digest = hashlib.sha256()
     for path in sorted(folder.rglob("*")):
-        if path.is_file() and path.name != SEAL:
+        if path.is_file() and path.name != CHECKSUM_FILE:
             digest.update(bytes(path.relative_to(folder)))
             with path.open("rb") as file:
                 while block := file.read(2**20):

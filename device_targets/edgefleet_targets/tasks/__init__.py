@@ -89,22 +89,22 @@ class Task:
         return 0.0
 
     def decode(self, outputs: Tensors, geometry: "Geometry | None") -> list[Prediction]:
-        """Best first. Raises ModelError if the outputs are not finite."""
+        """Turns outputs into predictions, best first. Raises ModelError if they are not finite."""
         raise NotImplementedError
 
     def distance(self, expected: Predictions, got: Predictions) -> float:
-        """Between two runs of one model: 0 for the same answer, up to 1 for an unrelated one."""
+        """How far apart two runs of one model are: from 0 for the same answer to 1."""
         raise NotImplementedError
 
     def agreement(self, old: Predictions, new: Predictions) -> float | None:
-        """Between two releases, or with the truth, from 0 to 1. Classes are compared by name.
+        """How far two releases agree, or one with the truth, from 0 to 1. Classes go by name.
 
         None where both answers are empty, which is no evidence.
         """
         return 1 - self.distance(old, new)
 
-    def counterparts(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
-        """What each of two answers calls the same thing."""
+    def paired_labels(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
+        """Pairs the labels that two answers give to the same thing."""
         return []
 
     def signals(self, answer: Predictions) -> Signals:

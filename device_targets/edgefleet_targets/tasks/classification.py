@@ -28,7 +28,7 @@ class Classification(Task):
         return [Prediction(i, label_of(i, self.labels), round(float(scores[i]), 6)) for i in best]
 
     def probabilities(self, outputs: Tensors) -> NDArray[np.float64]:
-        """From the first output. Unless multi-label, one score is the second of two classes'."""
+        """Reads the first output. Unless multi-label, a lone score is that of class 1 of two."""
         require_finite(outputs)
         scores = next(iter(outputs.values())).astype(np.float64).ravel()
         if self.spec.multi_label:
@@ -54,8 +54,8 @@ class Classification(Task):
         before, after = set(self._found(old)), set(self._found(new))
         return 2 * len(before & after) / (len(before) + len(after)) if before or after else None
 
-    def counterparts(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
-        """Where each found as many labels but not the same ones, they are paired by rank."""
+    def paired_labels(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
+        """Pairs labels by rank, where each answer has as many but not the same ones."""
         before, after = self._found(old), self._found(new)
         if len(before) == len(after) and set(before) != set(after):
             return list(zip(before, after, strict=True))

@@ -39,7 +39,7 @@ def yolox(outputs: Tensors, size: Size, least: float) -> Candidates:
     rows = _table(outputs, "yolox")
     cells = grid_cells(size, len(rows))
     if cells is None or rows.shape[1] < 6:
-        raise _misfit("yolox", outputs)
+        raise _wrong_outputs("yolox", outputs)
     likely = np.flatnonzero(rows[:, 4] > least)
     rows, cells = rows[likely], cells[likely]
     stride = cells[:, 2:]
@@ -54,7 +54,7 @@ def yolov5(outputs: Tensors, size: Size, least: float) -> Candidates:
     if _has_anchors_last(rows, size):  # The ultralytics package gives its v5 the head of v8.
         return yolov8(outputs, size, least)
     if rows.shape[1] < 6:
-        raise _misfit("yolov5", outputs)
+        raise _wrong_outputs("yolov5", outputs)
     unit, rows = _unit(rows[:, :4], size), rows[rows[:, 4] > least]
     boxes = from_centres(rows[:, :2], rows[:, 2:4]) * unit
     return _best_class(boxes, rows[:, 5:], rows[:, 4])
@@ -68,7 +68,7 @@ def yolov8(outputs: Tensors, size: Size, least: float) -> Candidates:
             rows[:, :4] * _unit(rows[:, :4], size), rows[:, 4], rows[:, 5], final=True
         )
     if not _has_anchors_last(rows, size) or len(rows) < 5:
-        raise _misfit("yolov8", outputs)
+        raise _wrong_outputs("yolov8", outputs)
     unit, rows = _unit(rows[:4], size), rows.T[rows[4:].max(axis=0) > least]
     return _best_class(from_centres(rows[:, :2], rows[:, 2:4]) * unit, rows[:, 4:], 1)
 
@@ -79,7 +79,7 @@ def ssd(outputs: Tensors, size: Size, least: float) -> Candidates:
     if len(values) == 4 and values[1].ndim == 3:  # The order of TensorFlow 2.
         values = [values[1], values[3], values[0], values[2]]
     if len(values) != 4 or values[0].shape[2:] != (4,) or values[3].size != 1:
-        raise _misfit("ssd", outputs)
+        raise _wrong_outputs("ssd", outputs)
     count = max(0, int(values[3].item()))
     boxes, classes, scores = (value[0, :count] for value in values[:3])
     return Candidates(boxes[:, [1, 0, 3, 2]] * np.tile(size[::-1], 2), scores, classes, final=True)
@@ -105,11 +105,11 @@ def find_decoder(name: str | None) -> Decoder:
 def _table(outputs: Tensors, decoder: str) -> Floats:
     first = next(iter(outputs.values()))
     if first.ndim != 3 or len(first) != 1:
-        raise _misfit(decoder, outputs)
+        raise _wrong_outputs(decoder, outputs)
     return np.asarray(first[0], np.float32)
 
 
-def _misfit(decoder: str, outputs: Tensors) -> ModelError:
+def _wrong_outputs(decoder: str, outputs: Tensors) -> ModelError:
     shapes = ", ".join(f"{name!r} {list(value.shape)}" for name, value in outputs.items())
     return ModelError(f"The decoder {decoder} cannot read the outputs {shapes}.")
 
@@ -134,7 +134,7 @@ def _has_anchors_last(rows: Floats, size: Size) -> bool:
 
 
 def _unit(boxes: Floats, size: Size) -> Floats:
-    """Exports to TFLite give boxes from 0 to 1. In pixels, some box always reaches further."""
+    """The scale from boxes to pixels. Exports to TFLite give boxes from 0 to 1."""
     return np.array(size[::-1] * 2 if boxes.max(initial=0) < 4 else (1,), np.float32)
 
 

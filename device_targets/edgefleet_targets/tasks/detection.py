@@ -30,7 +30,7 @@ class Detection(Task):
 
     @cached_property
     def _decoder(self) -> Decoder:
-        """On use, because comparing answers needs no plugin."""
+        """Finds the decoder on use, because comparing answers needs no plugin."""
         return find_decoder(self.spec.decoder)
 
     @property
@@ -83,9 +83,9 @@ class Detection(Task):
         if not expected and not got:
             return 0.0
         names: dict[tuple[int, str], int] = {}
-        a, b = (self._weighed(answer, names) for answer in (expected, got))
+        a, b = (self._weighted_rows(answer, names) for answer in (expected, got))
         whole = max(a[:, 4].sum(), b[:, 4].sum())
-        return float((whole - shared_weight(a, b)) / max(whole, LEAST_WEIGHT))
+        return float((whole - matched_weight(a, b)) / max(whole, LEAST_WEIGHT))
 
     def agreement(self, old: Predictions, new: Predictions) -> float | None:
         """The F1 of matched boxes."""
@@ -95,7 +95,7 @@ class Detection(Task):
         matched = match(_overlaps(old, new) * alike, SAME_OBJECT)
         return 2 * len(matched) / (len(old) + len(new))
 
-    def counterparts(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
+    def paired_labels(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
         return [(old[i].label, new[j].label) for i, j in match(_overlaps(old, new), SAME_OBJECT)]
 
     def signals(self, answer: Predictions) -> Signals:
@@ -104,7 +104,7 @@ class Detection(Task):
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         return *super().cells(prediction), " ".join(f"{n:.0f}" for n in prediction.box or ())
 
-    def _weighed(self, answer: Predictions, names: dict[tuple[int, str], int]) -> Floats:
+    def _weighted_rows(self, answer: Predictions, names: dict[tuple[int, str], int]) -> Floats:
         rows = [
             (
                 *(p.box or (0, 0, 0, 0)),
@@ -117,12 +117,12 @@ class Detection(Task):
 
 
 def _overlaps(old: Predictions, new: Predictions) -> Floats:
-    """Whatever their classes."""
+    """The overlap of each pair of boxes, whatever their classes."""
     a, b = ([(*(it.box or (0, 0, 0, 0)), 0, 0) for it in side] for side in (old, new))
-    return likeness(np.reshape(a, (-1, 6)), np.reshape(b, (-1, 6)))
+    return class_overlaps(np.reshape(a, (-1, 6)), np.reshape(b, (-1, 6)))
 
 
-def likeness(a: Floats, b: Floats) -> Floats:
+def class_overlaps(a: Floats, b: Floats) -> Floats:
     """The overlap of each pair of rows, or 0 where their classes differ."""
     # A pixel of margin lets a box that was clipped to nothing match itself.
     margin = np.array([-0.5, -0.5, 0.5, 0.5])
@@ -130,7 +130,7 @@ def likeness(a: Floats, b: Floats) -> Floats:
     return alike
 
 
-def shared_weight(a: Floats, b: Floats) -> float:
+def matched_weight(a: Floats, b: Floats) -> float:
     """The lesser score of each matched pair of rows, times their overlap, summed."""
-    alike = likeness(a, b)
+    alike = class_overlaps(a, b)
     return float(sum(min(a[i, 4], b[j, 4]) * alike[i, j] for i, j in match(alike, LEAST_OVERLAP)))

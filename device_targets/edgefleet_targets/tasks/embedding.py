@@ -34,7 +34,7 @@ class Embedding(Task):
         return value.ravel() / length
 
     def distance(self, expected: Predictions, got: Predictions) -> float:
-        """One less the cosine."""
+        """One minus the cosine."""
         if not expected or [p.shape for p in expected] != [p.shape for p in got]:
             return 1.0
         a, b = np.array(kept_values(expected[0])), np.array(kept_values(got[0]))

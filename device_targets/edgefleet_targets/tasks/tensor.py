@@ -31,7 +31,7 @@ class PlainTensors(Task):
         return max(map(_relative_error, expected, got), default=0.0)
 
     def agreement(self, old: Predictions, new: Predictions) -> float | None:
-        """An output that was added does not count."""
+        """Compares the outputs that both have. One that was added does not count."""
         known = {it.label for it in old}
         return 1 - self.distance(old, [it for it in new if it.label in known])
 

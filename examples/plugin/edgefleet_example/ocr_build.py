@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from edgefleet.plugins import BuildTask, Clue, Metric, Score, agreement_score
+from edgefleet.plugins import BuildTask, Certainty, Metric, Score, agreement_score
 from edgefleet_example.ocr import Ocr
 
 
 class OcrTask(BuildTask):
     needs_pictures = True
 
-    def recognise(self, source, size) -> Clue:
+    def recognise(self, source, size) -> Certainty:
         """A wide picture goes in, and a sequence comes out."""
         is_line = size and size[1] >= 3 * size[0]
-        return Clue.SHAPE if is_line and len(source.outputs[0].shape) == 3 else Clue.NONE
+        return Certainty.SHAPE if is_line and len(source.outputs[0].shape) == 3 else Certainty.NONE
 
-    def settle(self, spec, source, trial, seen):
+    def resolve_output(self, spec, source, trial, seen):
         trial.task.decode(seen[0], None)  # Refuses an alphabet of the wrong length.
         return trial.spec.output, None
 

@@ -1,4 +1,4 @@
-"""Holds a release against the one that it replaces. The builder, server and device share it.
+"""Compares a release with the one that it replaces. The builder, server and device share it.
 
 Known answers show only that a device reproduces the builder, because both run the same spec. A
 mistake in the spec shows against the earlier release: in its contract, or in its answers.
@@ -55,7 +55,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def is_under(floor: float, mean: float, inputs: int, *, surely: bool = False) -> bool:
-    """Of few inputs, or with `surely`, it must be under by more than chance explains."""
+    """Whether a mean is under the floor, allowing for chance with few inputs or `surely`."""
     chance = 2 * math.sqrt(floor * (1 - floor) / inputs)
     return mean + chance * (surely or inputs < FEWEST_SAMPLES) < floor
 

@@ -19,7 +19,7 @@ from edgefleet_targets.tasks import Predictions, Task, label_of
 Shares = Sequence[float | None]  # The agreement on each input.
 
 
-class Mend(NamedTuple):
+class Correction(NamedTuple):
     """A change to the new release's spec, and the agreement that it would bring."""
 
     agreement: float
@@ -33,8 +33,8 @@ FEWEST_INPUTS = 3
 FEWEST_VARIED = 8  # Answers outside the old release's usual one, for a collapse to show.
 
 
-def named_alike(old: Task, new: Task, answer: Predictions) -> Predictions:
-    """An old answer. Where only the new release names its classes, they go by index."""
+def with_new_names(old: Task, new: Task, answer: Predictions) -> Predictions:
+    """Gives an old answer the new release's class names, if the old release has none."""
     if old.labels or not (new.labels and new.has_classes):
         return answer
     return [msgspec.structs.replace(it, label=label_of(it.index, new.labels)) for it in answer]
@@ -50,7 +50,7 @@ def mean_of(shares: Shares) -> float | None:
 
 
 def is_clearly_higher(other: Shares, own: Shares, least_gain: float = LEAST_GAIN) -> bool:
-    """McNemar's test, on the same inputs. Of very few inputs, it takes every one."""
+    """Whether `other` beats `own` by McNemar's test. With very few inputs, it must win on all."""
     gains = [
         (1 if a is None else a) - (1 if b is None else b)
         for a, b in zip(other, own, strict=True)
@@ -61,22 +61,24 @@ def is_clearly_higher(other: Shares, own: Shares, least_gain: float = LEAST_GAIN
     return sum(gains) / math.hypot(*gains) >= min(CLEAR, math.sqrt(len(gains)) - 1e-9)
 
 
-def mend(setting: str, other: Shares, own: Shares, advice: str = "Check its spec.") -> Mend:
+def correction(
+    setting: str, other: Shares, own: Shares, advice: str = "Check its spec."
+) -> Correction:
     would = mean_of(other) or 0
     said = f"With {setting} it would agree {would:.0%} with the old release"
-    return Mend(would, f"{said}, and it agrees {mean_of(own) or 0:.0%}. {advice}")
+    return Correction(would, f"{said}, and it agrees {mean_of(own) or 0:.0%}. {advice}")
 
 
-def likeliest(*mends: Mend | None) -> str | None:
-    """One mistake can look like another. Of two that explain as much, the first is named."""
-    best = max(filter(None, mends), key=lambda it: round(it.agreement, 1), default=None)
+def best_correction(*corrections: Correction | None) -> str | None:
+    """Names the correction that helps most. Of two that help as much, it names the first."""
+    best = max(filter(None, corrections), key=lambda it: round(it.agreement, 1), default=None)
     return best.sentence if best else None
 
 
 def wrong_order(
     task: Task, old_labels: Sequence[str], pairs: Sequence[Pair], *, typical: bool
-) -> Mend | None:
-    """If its labels would agree clearly better in another order.
+) -> Correction | None:
+    """Finds another order of labels that would agree clearly better.
 
     On inputs that are not `typical`, two honest models may differ throughout. So only the old
     release's own order is tried, or one that three classes bear out.
@@ -88,18 +90,18 @@ def wrong_order(
         other = shares_of(task, [(a, b) for (a, _), b in zip(pairs, renamed, strict=True)])
         if is_clearly_higher(other, own):
             confused = Counter(
-                it for pair in pairs for it in task.counterparts(*pair) if it[0] != it[1]
+                it for pair in pairs for it in task.paired_labels(*pair) if it[0] != it[1]
             )
             example = "".join(
                 f"It says {now[:60]!r} where that says {was[:60]!r}. "
                 for (was, now), _ in confused.most_common(1)
             )
-            return mend(setting, other, own, f"{example}Check the order of its labels.")
+            return correction(setting, other, own, f"{example}Check the order of its labels.")
     return None
 
 
 def unrelated_values(pairs: Sequence[Pair]) -> str | None:
-    """Says so, if an output misses the old one by about as much as that varies at all.
+    """Reports an output that differs from the old one by about as much as that varies.
 
     Values far from zero agree well one by one, whatever they are.
     """
@@ -122,7 +124,7 @@ def unrelated_values(pairs: Sequence[Pair]) -> str | None:
 
 
 def collapse(task: Task, pairs: Sequence[Pair]) -> str | None:
-    """Says so, if it has one answer for everything. Where one class is usual, that agrees well."""
+    """Reports a release that has one answer for everything, which may still agree well."""
     if not task.has_classes or not pairs:
         return None
     old, new = ([_found(task, it) for it in side] for side in zip(*pairs, strict=True))
@@ -145,7 +147,7 @@ def _found(task: Task, answer: Predictions) -> frozenset[str]:
 def _orders(
     task: Task, old_labels: Sequence[str], pairs: Sequence[Pair], typical: bool
 ) -> Iterator[tuple[str, list[Predictions]]]:
-    """Each other way to name the new answers."""
+    """Yields each other way to name the new answers."""
     shifts = {0: "its labels in the old order"}
     shifts |= dict.fromkeys((1, -1) if typical else (), "its labels moved by one place")
     for shift, setting in shifts.items():
@@ -153,7 +155,7 @@ def _orders(
         if any(name != other for name, other in names.items()):
             yield setting, [_renamed(new, names) for _, new in pairs]
     if not typical:
-        seen = {it for pair in pairs for it in task.counterparts(*pair)}
+        seen = {it for pair in pairs for it in task.paired_labels(*pair)}
         old, new = ({it[side] for it in seen} for side in (0, 1))
         if len(seen) == len(old) >= 3 and old == new:  # The same names, one for one.
             names = {now: was for was, now in seen}
@@ -169,7 +171,7 @@ def _likeliest_names(task: Task, pairs: Sequence[Pair]) -> dict[str, str]:
     """One old name for each new one, so that a class that was split in two is no new order."""
     names: dict[str, str] = {}
     taken = set()
-    seen = Counter(it for pair in pairs for it in task.counterparts(*pair))
+    seen = Counter(it for pair in pairs for it in task.paired_labels(*pair))
     for (was, now), _ in sorted(seen.items(), key=lambda it: (-it[1], it[0][0] != it[0][1])):
         if now not in names and was not in taken:
             names[now] = was

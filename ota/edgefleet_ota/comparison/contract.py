@@ -19,7 +19,7 @@ LEAST_RESCALING = 0.1  # Of the span of the model's input. Less is a rounded mea
 
 @dataclass(frozen=True)
 class Side:
-    """One artifact of either release."""
+    """One artifact in a comparison, of the old release or of the new."""
 
     manifest: Manifest
     labels: Sequence[str]
@@ -57,7 +57,7 @@ def is_comparable(old: Side, new: Side) -> bool:
 
 
 def settings_of(pipeline: PipelineSpec) -> dict[str, object]:
-    """By their keys in a spec."""
+    """A pipeline's settings, by their keys in a spec."""
     image = msgspec.structs.asdict(pipeline.image) if pipeline.image else {}
     text = {"max_length": pipeline.text.max_length} if pipeline.text else {}
     output = msgspec.structs.asdict(pipeline.output)
@@ -85,8 +85,8 @@ def describe_spec(old: Side, new: Side) -> Check:
     same = old.manifest.source_sha256 == new.manifest.source_sha256
     model = "the same source model" if same else "another source model"
     settings = ", ".join(changes) or "the same settings"
-    refed = not same and feeds_other_pixels(old.pipeline.image, new.pipeline.image)
-    note = " Callers of /v2 prepare their own pixels, and must follow." * refed
+    rescaled = not same and scales_pixels_differently(old.pipeline.image, new.pipeline.image)
+    note = " Callers of /v2 prepare their own pixels, and must follow." * rescaled
     return Check("spec", "pass", f"It has {model}, with {settings}.{note}")
 
 
@@ -95,7 +95,7 @@ def has_another_tokenizer(old: Side, new: Side) -> bool:
     return bool(a and b and a.sha256 != b.sha256)
 
 
-def feeds_other_pixels(old: ImageSpec | None, new: ImageSpec | None) -> bool:
+def scales_pixels_differently(old: ImageSpec | None, new: ImageSpec | None) -> bool:
     """Whether one colour becomes clearly different numbers, however the scalings are written."""
     if old is None or new is None:
         return False
@@ -153,7 +153,7 @@ def _tensor_breaks(
 
 
 def _still_fits(was: tuple[int, ...], now: tuple[int, ...], may_grow: bool) -> bool:
-    """A size may become open. An added class makes one axis longer."""
+    """Whether callers can keep a shape. A size may become open, or grow by added classes."""
     if len(was) != len(now):
         return False
     changed = [(a, b) for a, b in zip(was, now, strict=True) if b not in (a, -1)]

@@ -17,7 +17,7 @@ COARSE_POINTS = 5
 
 
 def check_rightness(old: Sequence[float], new: Sequence[float], inputs: str) -> Check:
-    """From how right each was on each input. It passes only if the labels vouch for the new one."""
+    """Compares how right each release was on each input. It passes only on clear evidence."""
     losses = [a - b for a, b in zip(old, new, strict=True)]
     loss, error = fmean(losses), pstdev(losses) / math.sqrt(len(losses))
     said = (
@@ -67,7 +67,7 @@ def is_better(old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Pred
 
 
 def check_build_scores(old: Manifest, new: Manifest) -> Check | None:
-    """From the builds' own figures, where both were scored on the same labelled data.
+    """Compares the builds' own scores, where both were scored on the same labelled data.
 
     They are not paired, so only a wide gap counts.
     """
@@ -85,6 +85,6 @@ def check_build_scores(old: Manifest, new: Manifest) -> Check | None:
 
 
 def _right(task: Task, truth: Predictions, answer: Predictions, least: float) -> float:
-    """To find nothing where there is nothing is right."""
+    """How right one answer is. To find nothing where there is nothing is right."""
     share = task.agreement(truth, [it for it in answer if it.score > least] if least else answer)
     return 1.0 if share is None else share

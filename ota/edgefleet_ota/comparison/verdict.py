@@ -19,7 +19,7 @@ from edgefleet_ota.comparison import (
     is_under,
     scores,
 )
-from edgefleet_ota.comparison.agreement import Mend
+from edgefleet_ota.comparison.agreement import Correction
 from edgefleet_ota.comparison.contract import Side
 from edgefleet_ota.comparison.recorded import RecordedAnswers
 from edgefleet_targets.tasks import Predictions, Task
@@ -35,9 +35,15 @@ Records = tuple[RecordedAnswers | None, RecordedAnswers | None]
 
 
 def compare(
-    old: Side, new: Side, records: Records, try_settings: Callable[[], Mend | None] | None = None
+    old: Side,
+    new: Side,
+    records: Records,
+    try_settings: Callable[[], Correction | None] | None = None,
 ) -> Comparison:
-    """`try_settings` runs the new model, and says if another setting would agree clearly better."""
+    """Compares two artifacts.
+
+    `try_settings` runs the new model, and says if another setting would agree clearly better.
+    """
     checks = [*contract.check_contract(old, new), contract.describe_spec(old, new)]
     made = Comparison(old=old.manifest.version, new=new.manifest.version, checks=tuple(checks))
     if not contract.is_comparable(old, new):
@@ -48,15 +54,21 @@ def compare(
     mean = agreement.mean_of(agreement.shares_of(new.task, pairs))
     score, better_by_name = _score(old, new, records, pairs)
     settled, changes = score.outcome == "pass", _signal_changes(new.task, pairs)
-    setting = None if settled else try_settings() if try_settings else _refed(old, new, mean)
+    setting = (
+        None
+        if settled
+        else try_settings()
+        if try_settings
+        else _changed_input_settings(old, new, mean)
+    )
     names = _wrong_names(old, new, pairs)
     # Labels cannot vouch for names if they are mere numbers, or miss the classes that changed.
     mends_labels = bool(names and settled and better_by_name)
     fault = (
-        agreement.likeliest(setting, None if mends_labels else names)
+        agreement.best_correction(setting, None if mends_labels else names)
         or (None if better_by_name else agreement.collapse(new.task, pairs))
-        or (None if settled else _unlike(new, pairs))
-        or _unsure(old, new, changes.get("confidence_fall", 0), settled)
+        or (None if settled else _low_agreement(new, pairs))
+        or _lost_confidence(old, new, changes.get("confidence_fall", 0), settled)
     )
     return msgspec.structs.replace(
         made,
@@ -70,33 +82,33 @@ def compare(
 
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
-    """Of one release's artifacts."""
+    """The worst comparison among one release's artifacts."""
     return min(
         comparisons, key=lambda it: (not it.objections, it.settled_by_labels, it.agreement or 0)
     )
 
 
 def least_gain(settings: Iterable[str]) -> float:
-    """That another value of these must bring, to count as the right one."""
+    """The gain in agreement from which another value of these settings counts as right."""
     return FRAMING_GAIN if set(settings) & set(FRAMING) else agreement.LEAST_GAIN
 
 
 def _without_answers(made: Comparison, old: Side, new: Side) -> Comparison:
-    """Only a task can compare answers. The scores and the settings need none."""
+    """Compares only the scores and the settings, which need no task."""
     score = scores.check_build_scores(old.manifest, new.manifest)
     settled = score is not None and score.outcome == "pass"
     lacking = f"Comparing answers needs the plugin with the task {new.pipeline.task[:64]}."
-    refed = None if settled else _refed(old, new, None)
+    changed = None if settled else _changed_input_settings(old, new, None)
     answers = (
-        Check("answers", "fail", refed.sentence)
-        if refed
+        Check("answers", "fail", changed.sentence)
+        if changed
         else Check("answers", "not judged", lacking)
     )
     checks = (*made.checks, *filter(None, [score]), answers)
     return msgspec.structs.replace(made, checks=checks, settled_by_labels=settled)
 
 
-def _shared(records: Records) -> list[str]:
+def _shared_samples(records: Records) -> list[str]:
     old, new = records
     return sorted(old.samples.keys() & new.samples.keys()) if old and new else []
 
@@ -104,19 +116,22 @@ def _shared(records: Records) -> list[str]:
 def _pairs(old: Side, new: Side, records: Records) -> list[Pair]:
     (was, now), tasks = records, (old.task, new.task)
     return [
-        (agreement.named_alike(*tasks, was.samples[key].answer), now.samples[key].answer)
-        for key in _shared(records)
+        (agreement.with_new_names(*tasks, was.samples[key].answer), now.samples[key].answer)
+        for key in _shared_samples(records)
         if was and now
     ]
 
 
 def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tuple[Check, bool]:
-    """Also whether named labels show it to be better. The newer labels count, if both have any."""
-    keys, paired, by_name = _shared(records), None, False
+    """Compares their scores, and says whether named labels show the new one to be better.
+
+    The newer labels count, if both have any.
+    """
+    keys, paired, by_name = _shared_samples(records), None, False
     for side, record in ((new, records[1]), (old, records[0])):
         truths = [record.samples[key].truth for key in keys] if record else []
         if record and truths and None not in truths:
-            named = [agreement.named_alike(side.task, new.task, it or ()) for it in truths]
+            named = [agreement.with_new_names(side.task, new.task, it or ()) for it in truths]
             paired = scores.check_labelled(old.task, new.task, pairs, named)
             by_name = record.truths_by_name and scores.is_better(old.task, new.task, pairs, named)
             break
@@ -131,13 +146,13 @@ def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tup
     return Check("score", outcome, sentence + worse * (outcome == "fail")), by_name
 
 
-def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> Mend | None:
+def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> Correction | None:
     same_model = old.manifest.source_sha256 == new.manifest.source_sha256
     known = set(new.labels)
     moved = [(a, b) for a, b in zip(old.labels, new.labels, strict=False) if a != b and a in known]
     if same_model and moved and new.task.has_classes:
         was, now = (name[:60] for name in moved[0])
-        return Mend(
+        return Correction(
             1,
             f"It is the same model, with {len(moved)} of its labels in another order: it says "
             f"{now!r} where the old release says {was!r}. Check the order of its labels.",
@@ -145,32 +160,32 @@ def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> Mend | None:
     return agreement.wrong_order(new.task, old.labels, pairs, typical=True)
 
 
-def _refed(old: Side, new: Side, mean: float | None) -> Mend | None:
-    """One model that is fed in two ways needs no trial: fed as before, it would agree again."""
+def _changed_input_settings(old: Side, new: Side, mean: float | None) -> Correction | None:
+    """Reports the same model with other input settings. The old ones would agree again."""
     if old.manifest.source_sha256 != new.manifest.source_sha256:
         return None
     changed = contract.other_settings(old.pipeline, new.pipeline)
     lines = {key: line for key, line in changed.items() if key in (*READING, *FRAMING)}
     lines |= {"tokenizer": "the old tokenizer"} if contract.has_another_tokenizer(old, new) else {}
     if mean is None:
-        is_wrong = contract.feeds_other_pixels(old.pipeline.image, new.pipeline.image)
+        is_wrong = contract.scales_pixels_differently(old.pipeline.image, new.pipeline.image)
     else:
         is_wrong = bool(lines) and mean < SAME_MODEL_AGREES - least_gain(lines)
     said = f"It is the same model, and would answer as before with {' and '.join(lines.values())}."
-    return Mend(1, f"{said} Check its spec.") if is_wrong else None
+    return Correction(1, f"{said} Check its spec.") if is_wrong else None
 
 
-def _unlike(new: Side, pairs: Sequence[Pair]) -> str | None:
+def _low_agreement(new: Side, pairs: Sequence[Pair]) -> str | None:
     judged = [it for it in agreement.shares_of(new.task, pairs) if it is not None]
     if judged and is_under(FLOOR, fmean(judged), len(judged)):
         return f"Under {FLOOR:.0%}, it is more likely wrong than better."
     return agreement.unrelated_values(pairs)
 
 
-def _unsure(old: Side, new: Side, fall: float, settled: bool) -> str | None:
-    """Labels excuse a model that is just less sure, but not one whose pixels changed as well."""
-    refed = contract.feeds_other_pixels(old.pipeline.image, new.pipeline.image)
-    if fall <= MOST_CONFIDENCE_LOST or (settled and not refed):
+def _lost_confidence(old: Side, new: Side, fall: float, settled: bool) -> str | None:
+    """Reports a large fall in confidence. Labels excuse it, unless the pixels changed too."""
+    rescaled = contract.scales_pixels_differently(old.pipeline.image, new.pipeline.image)
+    if fall <= MOST_CONFIDENCE_LOST or (settled and not rescaled):
         return None
     return f"Its best score is {fall:.2f} lower on average. Check [input] and [output] in its spec."
 

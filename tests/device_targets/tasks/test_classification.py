@@ -45,7 +45,7 @@ def test_label_sets_agree_by_name_and_two_empty_ones_are_no_evidence():
     assert MULTI.agreement(both, sets([0.1, 0.6, 0.7], "cba")) == 1
     assert MULTI.agreement([Prediction(0, "a", 1.0)], both) == pytest.approx(2 / 3)
     assert (MULTI.agreement([], both), MULTI.agreement([], nothing)) == (0, None)
-    assert MULTI.counterparts(both, sets([0.9, 0.8, 0.1], "bca")) == [("a", "b"), ("b", "c")]
+    assert MULTI.paired_labels(both, sets([0.9, 0.8, 0.1], "bca")) == [("a", "b"), ("b", "c")]
     assert (MULTI.signals(both), MULTI.signals(nothing)) == (Signals((0, 0.9), 2), Signals(None, 0))
 
 

@@ -108,4 +108,4 @@ def test_releases_agree_by_boxes_of_one_name_and_empty_frames_are_no_evidence():
     cases = [([], []), ([cat], []), ([cat], [near]), ([cat], [dog]), ([cat], [renumbered])]
     assert [task.agreement(*case) for case in cases] == [None, 0, 1, 0, 1]
     assert task.agreement([cat, dog], [near]) == pytest.approx(2 / 3)
-    assert task.counterparts([cat], [dog]) == [("cat", "dog")]
+    assert task.paired_labels([cat], [dog]) == [("cat", "dog")]
