@@ -114,10 +114,11 @@ class Pool:
                     return None
 
     def take(self, running: Running) -> Running:
-        """That very worker, ahead of the line. Raises GoneError if it is late with a request."""
+        """That very worker, ahead of the line. Raises GoneError if it stays busy too long."""
+        deadline = time.monotonic() + max(WAIT_FOR_A_WORKER_SECONDS, self.late_seconds)
         with self._changed:
             while not self._await_free(running):
-                if self.is_late(running):
+                if self.is_late(running) or time.monotonic() > deadline:
                     raise GoneError("The worker is late with a request.")
             return self._take(running)
 
