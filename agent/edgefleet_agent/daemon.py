@@ -117,7 +117,7 @@ def _serve(
         # Imported only now, while the first model is already loading.
         from edgefleet_agent.api.server import serve
 
-        serve(device, feeds, listeners, token, stop)
+        serve(device, feeds, listeners, token, stop, lambda: device.updater.is_switching)
         if not launcher.exit_request:
             systemd.notify("STOPPING=1")
 

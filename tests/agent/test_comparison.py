@@ -1,6 +1,6 @@
 import pytest
 
-from edgefleet_agent.serving.recent import MAX_BYTES, Input, Recent
+from edgefleet_agent.serving.shadow import MAX_BYTES, Input, Recent
 from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, judge_candidate
 from edgefleet_agent.serving.wire import Answer, File
 

@@ -26,7 +26,7 @@ FAULTS = {
         "        given, pixel_format = decode_picture(given), 'bgr'\n",
     ),
     "broken API": (
-        "edgefleet_agent/api/v1.py",
+        "edgefleet_agent/api/routes.py",
         "        return json_reply(reply.document(name))\n",
         "        reply.renamed\n",
     ),

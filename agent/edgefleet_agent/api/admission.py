@@ -7,8 +7,9 @@ loop.
 
 import asyncio
 import time
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -16,19 +17,69 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from edgefleet_agent.api.connections import connection_of
-from edgefleet_agent.api.uploads import Upload
 from edgefleet_agent.serving import wire
 from edgefleet_agent.serving.call import AbandonedError, BusyError, Call, Reply
 from edgefleet_agent.serving.station import Station
 from edgefleet_agent.serving.stations import Stations, UnknownModelError
+from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.telemetry import Outcome
 
 MAX_WAITING = 64  # For each model,
 MAX_WAITING_IN_ALL = 384  # or its share of these, so that connections are left for the others.
 MAX_BODY_BYTES = 64 * 2**20
 MAX_WAITING_BYTES = 2 * MAX_BODY_BYTES  # Past this, a model gets only its own share of it.
+UPLOAD_SECONDS = 60
 STALLED_SECONDS = 1  # An upload that is silent for this long gives way when room is short.
 THREADS = 6  # For each model. Each worker that is late with a request keeps one.
+
+
+class Upload:
+    def __init__(self, request: Request, limit: int) -> None:
+        self._request, self._limit = request, limit
+        self._task = asyncio.current_task()
+        self.body = bytearray()
+        self.heard = time.monotonic()
+
+    def end(self) -> None:
+        """While it is being read. Its caller gets 408."""
+        assert self._task is not None
+        self._task.cancel()
+
+    async def read(self, hold: Callable[[int], Awaitable[None]] | None = None) -> bytearray:
+        """`hold` hears of each piece before it is kept, and may refuse it."""
+        headers, body = self._request.headers, self.body
+        encoding = headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise HTTPException(415, "A body may be compressed with gzip or deflate.")
+        expander = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
+        self._check_size(int(headers.get("content-length", 0)))
+        # Cheaper than a task for each request.
+        timer = asyncio.get_running_loop().call_later(UPLOAD_SECONDS, self.end)
+        try:
+            async for piece in self._request.stream():
+                self.heard = time.monotonic()
+                if expander:
+                    piece = expander.decompress(piece, self._limit + 1 - len(body))
+                self._check_size(len(body) + len(piece))
+                if hold and piece:
+                    await hold(len(piece))
+                body += piece
+        except zlib.error as error:
+            raise InputError(f"The body is not valid {encoding}.") from error
+        except asyncio.CancelledError:
+            message = f"The body stalled, or did not arrive within {UPLOAD_SECONDS} s."
+            raise HTTPException(408, message) from None
+        finally:
+            timer.cancel()
+        if not body:
+            raise InputError(
+                "The body is empty. Send the file itself: curl --data-binary @photo.jpg"
+            )
+        return body
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            raise TooLargeError(f"The request is past the limit of {self._limit / 2**20:g} MiB.")
 
 
 class Admission:

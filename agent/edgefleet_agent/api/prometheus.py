@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from edgefleet_agent.api.admission import Admission
-from edgefleet_agent.device import Device
+from edgefleet_agent.api.routes import DeviceView
 from edgefleet_ota.telemetry import Outcome, Vitals, bucket_of, count_errors, milliseconds_of
 
 _BOUNDS_MS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
@@ -29,7 +29,7 @@ _VITALS = {
 }
 
 
-def exposition(device: Device, admission: Admission) -> Response:
+def exposition(device: DeviceView, admission: Admission) -> Response:
     class Figures(Collector):
         def collect(self) -> Iterator[Metric]:
             yield from _traffic(device)
@@ -40,7 +40,7 @@ def exposition(device: Device, admission: Admission) -> Response:
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _traffic(device: Device) -> Iterator[Metric]:
+def _traffic(device: DeviceView) -> Iterator[Metric]:
     requests = CounterMetricFamily("edgefleet_agent_requests", "Requests", labels=_ARTIFACT)
     errors = CounterMetricFamily(
         "edgefleet_agent_errors", "Sound requests that got no answer", labels=_ARTIFACT
@@ -78,7 +78,7 @@ def _traffic(device: Device) -> Iterator[Metric]:
     yield from (requests, errors, outcomes, failures, latency)
 
 
-def _models(device: Device, admission: Admission) -> Iterator[Metric]:
+def _models(device: DeviceView, admission: Admission) -> Iterator[Metric]:
     where = (*_ARTIFACT, "runtime", "processor")
     memory = GaugeMetricFamily(
         "edgefleet_agent_worker_memory_bytes", "Resident memory", labels=where

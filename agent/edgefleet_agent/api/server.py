@@ -5,7 +5,7 @@ import hmac
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import uvicorn
 from starlette.applications import Starlette
@@ -16,20 +16,21 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from edgefleet_agent.api import v1, v2
 from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections
-from edgefleet_agent.api.replies import explain
+from edgefleet_agent.api.routes import DeviceView, V1Routes, V2Routes, json_reply
 from edgefleet_agent.cameras.feed import Feed
-from edgefleet_agent.device import Device
-from edgefleet_common.errors import EdgefleetError
+from edgefleet_agent.serving.call import NotServingError
+from edgefleet_agent.serving.stations import UnknownModelError
+from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 
+_STATUSES = {TooLargeError: 413, InputError: 400, UnknownModelError: 404, NotServingError: 503}
 _OPEN_PATH = "/v2/health/live"
 DRAIN_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
-    is_relieved = False  # Another agent follows on the same sockets.
+    has_successor = False  # Another agent follows on the same sockets.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -37,7 +38,7 @@ class _Server(uvicorn.Server):
             listener.listen(BACKLOG)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.is_relieved:
+        if self.has_successor:
             await self._drain()
         await super().shutdown(sockets)
 
@@ -53,13 +54,17 @@ class _Server(uvicorn.Server):
 
 
 def serve(
-    device: Device,
+    device: DeviceView,
     feeds: Mapping[str, Feed],
     listeners: list[socket.socket],
     token: str | None,
     stop: threading.Event,
+    has_successor: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Until `stop` is set. Requests in hand are then answered first."""
+    """Serves until `stop` is set, and then answers the requests in hand.
+
+    `has_successor` says at that time whether another agent follows on the same sockets.
+    """
     admission = Admission(device.stations)
 
     def metrics(_: Request) -> Response:
@@ -68,11 +73,11 @@ def serve(
         return exposition(device, admission)
 
     routes = [
-        *v1.Routes(device, admission, feeds, stop).routes,
-        *v2.Routes(device.stations, admission).routes,
+        *V1Routes(device, admission, feeds, stop).routes,
+        *V2Routes(device.stations, admission).routes,
         Route("/metrics", metrics),
     ]
-    handlers = dict.fromkeys((EdgefleetError, HTTPException, ClientDisconnect), explain)
+    handlers = dict.fromkeys((EdgefleetError, HTTPException, ClientDisconnect), _error_reply)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
     config = uvicorn.Config(
         _guarded(app, token) if token else app,
@@ -93,11 +98,22 @@ def serve(
     thread.start()
     while thread.is_alive() and not stop.wait(1):
         pass
-    server.is_relieved = device.updater.is_switching
+    server.has_successor = has_successor()
     server.should_exit = True
     thread.join()
     if not stop.is_set():
         raise EdgefleetError("The local API stopped by itself.")
+
+
+def _error_reply(request: Request, error: Exception) -> Response:
+    status, code, message = 400, "http", "The request was cut short."
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, EdgefleetError):
+        status = next((it for kind, it in _STATUSES.items() if isinstance(error, kind)), 500)
+        code, message = error.code, str(error)
+    in_v2 = request.scope["path"].startswith("/v2")  # That protocol's errors are plain strings.
+    return json_reply({"error": message if in_v2 else {"code": code, "message": message}}, status)
 
 
 def _guarded(app: ASGIApp, token: str) -> ASGIApp:
@@ -111,6 +127,6 @@ def _guarded(app: ASGIApp, token: str) -> ASGIApp:
             await app(scope, receive, send)
         else:
             error = HTTPException(401, "Send the agent's token: Authorization: Bearer TOKEN")
-            await explain(Request(scope), error)(scope, receive, send)
+            await _error_reply(Request(scope), error)(scope, receive, send)
 
     return guard

@@ -1,20 +1,89 @@
-"""Shows a candidate a sample of inputs while the old release answers, and keeps the score.
+"""Tries a candidate on a model's inputs while the old release answers, and keeps the score.
 
-It has a thread of its own and takes a live input only when idle, so no caller ever waits for it.
+The latest inputs stay in memory, so that a device can compare a new release at once and with no
+network. A shadow takes a live input only when it is idle, so no caller ever waits for it.
 """
 
 import threading
 import time
+import zlib
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from edgefleet_agent.serving.recent import Input, Recent
 from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, Verdict, judge_candidate
-from edgefleet_agent.serving.wire import Answer, Compare
+from edgefleet_agent.serving.wire import Answer, Compare, Payload, Request
 from edgefleet_agent.serving.worker import GoneError, Running
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.messages import Problem
 
+MAX_INPUTS = 32
+MAX_BYTES = 6 * 2**20  # One may take an eighth. A camera's frames are larger, but keep coming.
+RECORDING_BYTES = 32 * 2**20
+MAX_TRUTHS = 1000
 REST = 1.0  # After each input it rests for this many times as long, to leave the caches be.
+
+
+class Input(NamedTuple):
+    id: str  # Of its prediction.
+    request: Request
+    data: Payload
+
+
+class Recent:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inputs: deque[Input] = deque()
+        self._bytes, self._room, self._largest = 0, MAX_BYTES, MAX_BYTES // 8
+        self._truths: OrderedDict[str, str] = OrderedDict()
+        self.asked_at = -float("inf")
+
+    def add(self, given: Input) -> None:
+        self.asked_at = time.monotonic()
+        if len(given.data) <= self._largest:
+            with self._lock:
+                self._inputs.append(given)
+                self._bytes += len(given.data)
+                self._trim()
+
+    def has(self, count: int) -> bool:
+        """That many inputs, or as many as it can hold."""
+        with self._lock:
+            is_full = bool(self._inputs) and self._bytes + len(self._inputs[-1].data) > self._room
+            return is_full or len(self._inputs) >= min(count, MAX_INPUTS)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Meanwhile it has more room, and keeps large inputs too."""
+        self._room = self._largest = RECORDING_BYTES
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._room, self._largest = MAX_BYTES, MAX_BYTES // 8
+                self._trim()
+
+    def _trim(self) -> None:
+        while len(self._inputs) > MAX_INPUTS or self._bytes > self._room:
+            self._bytes -= len(self._inputs.popleft().data)
+
+    def inputs(self) -> list[Input]:
+        """Without repeats."""
+        with self._lock:
+            inputs = list(self._inputs)
+        return list({zlib.crc32(it.data): it for it in inputs}.values())
+
+    def add_truth(self, prediction: str, label: str) -> None:
+        with self._lock:
+            self._truths.setdefault(prediction, label)
+            if len(self._truths) > MAX_TRUTHS:
+                self._truths.popitem(last=False)
+
+    def truths(self) -> dict[str, str]:
+        with self._lock:
+            return dict(self._truths)
 
 
 class Shadow:

@@ -16,8 +16,7 @@ from edgefleet_agent.decisions.health import Health
 from edgefleet_agent.serving.blame import Failure, callers_error
 from edgefleet_agent.serving.call import Call, NotServingError, Reply, outcome_of
 from edgefleet_agent.serving.pool import Pool
-from edgefleet_agent.serving.recent import Input, Recent
-from edgefleet_agent.serving.shadow import Shadow
+from edgefleet_agent.serving.shadow import Input, Recent, Shadow
 from edgefleet_agent.serving.tally import Ledger, Tally
 from edgefleet_agent.serving.wire import Answer, Payload, Request, with_predictions
 from edgefleet_agent.serving.worker import (

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from edgefleet_agent.decisions import install, lifecycle
-from edgefleet_agent.serving.recent import Input
-from edgefleet_agent.serving.shadow import Shadow
+from edgefleet_agent.serving.shadow import Input, Shadow
 from edgefleet_agent.serving.shadow_rules import Evidence, shadow_rules
 from edgefleet_agent.serving.wire import Meet, with_predictions
 from edgefleet_agent.serving.worker import GoneError, Running

@@ -1,0 +1,213 @@
+"""The routes of the local API: Edgefleet's own under /v1, and the standard ones under /v2."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Protocol
+
+import msgspec
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from edgefleet_agent.api.admission import Admission, Upload
+from edgefleet_agent.api.connections import Connection, connection_of
+from edgefleet_agent.cameras.feed import Feed
+from edgefleet_agent.monitoring.feedback import Labels
+from edgefleet_agent.monitoring.monitor import Monitor
+from edgefleet_agent.serving.call import BusyError
+from edgefleet_agent.serving.station import Station
+from edgefleet_agent.serving.stations import Stations, UnknownModelError
+from edgefleet_agent.serving.wire import File, Infer, RawFrame
+from edgefleet_common.errors import InputError
+from edgefleet_ota.messages import ModelStatus
+
+MAX_LABEL_BYTES = 2**16
+MAX_SUBSCRIBERS = 32  # For each camera,
+MAX_SUBSCRIBERS_IN_ALL = 128  # or its share of these.
+RESULTS_KEPT = 16  # For a subscriber that falls behind. It loses the oldest.
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+class DeviceView(Protocol):
+    """What the API needs of the device."""
+
+    stations: Stations
+    labels: Labels
+    monitor: Monitor
+
+    def statuses(self) -> dict[str, ModelStatus]: ...
+
+
+class _Label(msgspec.Struct):
+    id: str
+    label: str | int
+
+
+class V1Routes:
+    """Inputs in and predictions out, true labels, and cameras' results."""
+
+    def __init__(
+        self,
+        device: DeviceView,
+        admission: Admission,
+        feeds: Mapping[str, Feed],
+        stop: threading.Event,
+    ) -> None:
+        self._device, self._admission, self._feeds, self._stop = device, admission, feeds, stop
+        self.routes = [
+            Route("/v1/models/{name}/predict", self._predict, methods=["POST"]),
+            Route("/v1/models/{name}/labels", self._label, methods=["POST"]),
+            Route("/v1/models", lambda _: json_reply(device.statuses())),
+            Route(
+                "/v1/cameras", lambda _: json_reply({n: it.describe() for n, it in feeds.items()})
+            ),
+            Route("/v1/cameras/{name}/results", self._results),
+        ]
+
+    async def _predict(self, request: Request) -> Response:
+        with self._admission.receiving(name := request.path_params["name"]) as call:
+            reply = await self._admission.ask(name, call, request, _question(request))
+        return json_reply(reply.document(name))
+
+    async def _label(self, request: Request) -> Response:
+        device, name = self._device, request.path_params["name"]
+        station = device.stations.serving(name)
+        try:
+            told = msgspec.json.decode(await Upload(request, MAX_LABEL_BYTES).read(), type=_Label)
+        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError(f'Send {{"id": ..., "label": ...}}: {error}.') from error
+        held = device.stations.records[name].held
+        correct, label = await run_in_threadpool(
+            device.labels.post, name, held, told.id, told.label
+        )
+        station.recent.add_truth(told.id, label)
+        return json_reply({"correct": correct})
+
+    async def _results(self, request: Request) -> Response:
+        if (feed := self._feeds.get(request.path_params["name"])) is None:
+            raise HTTPException(404, "There is no such camera. See /v1/cameras.")
+        most = min(MAX_SUBSCRIBERS, MAX_SUBSCRIBERS_IN_ALL // len(self._feeds))
+        if len(feed.subscribers) >= most:
+            raise BusyError(f"A camera has at most {most} subscribers.")
+        events = self._events(feed, connection_of(request))
+        return StreamingResponse(events, media_type="text/event-stream")
+
+    async def _events(self, feed: Feed, connection: Connection) -> AsyncIterator[bytes]:
+        results: asyncio.Queue[bytes] = asyncio.Queue(RESULTS_KEPT)
+        loop = asyncio.get_running_loop()
+
+        def keep(result: bytes) -> None:
+            if results.full():
+                results.get_nowait()
+            results.put_nowait(result)
+
+        def deliver(result: bytes) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(keep, result)
+
+        feed.subscribers |= {deliver}
+        try:
+            with connection.waiting():
+                while not self._stop.is_set():
+                    try:
+                        yield b"data: %b\n\n" % await asyncio.wait_for(results.get(), 2)
+                    except asyncio.TimeoutError:
+                        yield b": waiting\n\n"
+        finally:
+            feed.subscribers -= {deliver}
+
+
+def _question(request: Request) -> File | RawFrame:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise InputError("Send the file itself, not a form: curl --data-binary @photo.jpg")
+    if not request.scope["query_string"]:
+        return File()
+    try:
+        fields = {key: value.lower() for key, value in request.query_params.items()}
+        return msgspec.convert(fields, RawFrame, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"A raw frame needs ?format=&width=&height=: {error}.") from error
+
+
+class V2Routes:
+    """The Open Inference Protocol. Workers read and write its bodies."""
+
+    def __init__(self, stations: Stations, admission: Admission) -> None:
+        self._stations, self._admission = stations, admission
+        self.routes = [
+            *(Route(path, _describe_server) for path in ("/v2", "/v2/")),
+            Route("/v2/health/live", _live),
+            Route("/v2/health/ready", self._ready),
+        ]
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            self.routes += [
+                Route(f"{model}/infer", self._infer, methods=["POST"]),
+                Route(f"{model}/ready", self._model_ready),
+                Route(model, self._describe_model),
+            ]
+
+    async def _ready(self, _: Request) -> Response:
+        installed = [name for name, it in self._stations.records.items() if it.current]
+        ready = all(self._stations.serving(name).is_ready for name in installed)
+        return json_reply({"live": True, "ready": ready}, 200 if ready else 503)
+
+    async def _model_ready(self, request: Request) -> Response:
+        station = self._station(request)
+        document = {"name": station.name, "ready": station.is_ready}
+        return json_reply(document, 200 if document["ready"] else 503)
+
+    def _describe_model(self, request: Request) -> Response:
+        running = (station := self._station(request)).active or station.await_worker()
+        loaded = running.worker.loaded
+        platform = {"onnxruntime": "onnx_onnxv1"}.get(runtime := loaded.execution.runtime, runtime)
+        about = {
+            "name": station.name,
+            "versions": [running.installed.version],
+            "platform": platform,
+        }
+        return json_reply(about | msgspec.json.decode(loaded.signature))
+
+    async def _infer(self, request: Request) -> Response:
+        with self._admission.receiving(request.path_params["name"]) as call:
+            name, length = self._station(request).name, request.headers.get(_HEADER_LENGTH)
+            if length is not None and not (length.isdecimal() and len(length) < 10):
+                raise InputError(f"{_HEADER_LENGTH} must be a number of bytes.")
+            question = Infer(int(length) if length else None, name)
+            reply = await self._admission.ask(name, call, request, question)
+            _check_version(request, reply.installed.version)  # A switch may have come between.
+        if reply.answer.header_length is None:
+            return Response(reply.body, media_type="application/json")
+        headers = {_HEADER_LENGTH: str(reply.answer.header_length)}
+        return Response(reply.body, headers=headers, media_type="application/octet-stream")
+
+    def _station(self, request: Request) -> Station:
+        station = self._stations.serving(request.path_params["name"])
+        active = station.active
+        installed = active.installed if active else self._stations.records[station.name].current
+        assert installed is not None
+        _check_version(request, installed.version)
+        return station
+
+
+def _check_version(request: Request, serving: str) -> None:
+    if request.path_params.get("version", serving) != serving:
+        raise UnknownModelError(f"This device serves version {serving} only.")
+
+
+def _describe_server(_: Request) -> Response:
+    about = {"name": "edgefleet", "version": version("edgefleet")}
+    return json_reply({**about, "extensions": ["binary_tensor_data"]})
+
+
+async def _live(_: Request) -> Response:
+    return json_reply({"live": True})
+
+
+def json_reply(document: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(document), status, _HEADERS.get(status), "application/json")
