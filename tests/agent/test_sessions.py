@@ -84,13 +84,13 @@ def test_a_single_request_is_one_message_each_way(station, start, monkeypatch):
     assert messages == [Feed(frame), (reply.answer, reply.body)]
 
 
-@pytest.mark.parametrize("on_black", ["go on", "be silent"])
+@pytest.mark.parametrize("on_black", ["go on", "fall silent"])
 def test_a_cancelled_call_frees_its_worker_and_keeps_its_session(station, start, on_black):
     running, session, early = start("1", on_black), Session(), []
     call = Call(session=session, on_result=early.append)
     with ThreadPoolExecutor() as threads:
         job = threads.submit(ask, station, call, BLACK)
-        eventually(lambda: len(early) > 5 if on_black == "go on" else call.taken)
+        eventually(lambda: len(early) >= 2)
         call.is_gone = True
         assert isinstance(job.exception(10), AbandonedError)
     assert said(ask(station, Call(session=session)))["input"] == 2

@@ -122,7 +122,7 @@ def test_usage_reports_are_off_before_any_vendors_library_is_imported(start):
 import os, sys
 seen = []
 def hook(event, arguments):
-    if event == "import" and arguments[0] in ("onnxruntime", "openvino", "nncf"):
+    if event == "import" and arguments[0].split(".")[0] in ("onnxruntime", "openvino", "nncf"):
         seen.append(all(map(os.environ.get, {list(SWITCHES)})))
 sys.addaudithook(hook)
 {start}

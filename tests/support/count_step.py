@@ -25,12 +25,12 @@ class Count(Step):
         said = [msgspec.structs.replace(best, extra={"input": self.inputs})]
         if trouble == "fail at once":
             raise ValueError("It failed.")
-        while trouble == "be silent":
-            stream.check()
-            time.sleep(0.01)
         for word in range(10**9 if trouble == "go on" else 2):
             stream.emit([Prediction(word, "word", 1.0)])
             time.sleep(0.01 * bool(trouble))
+        while trouble == "fall silent":
+            stream.check()
+            time.sleep(0.01)
         if trouble == "crash later":
             os.abort()
         if trouble == "fail later":

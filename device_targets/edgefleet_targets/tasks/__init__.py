@@ -121,7 +121,7 @@ class Task:
 
 def _flattened(prediction: Prediction) -> dict[str, object]:
     fields: dict[str, Any] = msgspec.to_builtins(prediction)
-    extra = fields.pop("extra", {})
+    extra: dict[str, Any] = fields.pop("extra", {})
     return fields | extra
 
 
