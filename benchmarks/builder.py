@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.builder_vendors import DEFAULTS
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.job import Job
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
@@ -73,7 +73,7 @@ def default_drop(job: Job, judge: Judge, target: str) -> str:
     if target not in DEFAULTS:
         return ""
     try:
-        with refusing(target):
+        with refuse_on_error(target):
             return f"{judge.score(DEFAULTS[target](job, find_target(target)))[0].drop:.1f}"
     except EdgefleetError as error:
         print(error, file=sys.stderr)

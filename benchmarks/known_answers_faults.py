@@ -7,7 +7,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from msgspec.structs import replace as changed
 
-from edgefleet_builder.formats import sizeable_spans
+from edgefleet_builder.formats import large_tensor_spans
 from edgefleet_builder.source import reference_target
 from edgefleet_targets.pipeline import Pipeline, open_runtime
 from edgefleet_targets.profiles import builtin_targets
@@ -83,7 +83,7 @@ DAMAGES = {
 
 def _rewritten(job, model, change):
     data = np.fromfile(model, np.uint8)
-    spans = [it for it in sizeable_spans(model) if len(it.shape) > 1 and it.dtype != "int64"]
+    spans = [it for it in large_tensor_spans(model) if len(it.shape) > 1 and it.dtype != "int64"]
     layers = [data[it.offset : it.offset + it.length].view(it.dtype) for it in spans]
     change([it for it in layers if it.size >= 1024], np.random.RandomState(0))
     data.tofile(path := job.new_folder() / model.name)

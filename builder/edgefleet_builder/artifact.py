@@ -9,7 +9,7 @@ import msgspec
 from edgefleet_builder import backends
 from edgefleet_builder.backends import Built, Recipe, open_backend
 from edgefleet_builder.errors import RefusedError
-from edgefleet_builder.formats import sizeable_spans
+from edgefleet_builder.formats import large_tensor_spans
 from edgefleet_builder.job import Job
 from edgefleet_builder.known_answers.cases import Case, choose_cases, sample_file
 from edgefleet_builder.known_answers.tolerances import Tolerances, fit_tolerances
@@ -155,7 +155,7 @@ class _Layout:
     def _add_model(self, model: Path) -> File:
         shutil.copyfile(model, self._place(model.name))
         file = describe_file(self._release, f"{self._target}/{model.name}")
-        if not (spans := sizeable_spans(model)):
+        if not (spans := large_tensor_spans(model)):
             return file
         tensor_map = self._add(f"{model.name}.tensors.json", msgspec.json.encode(TensorMap(spans)))
         return msgspec.structs.replace(file, tensor_map=tensor_map)

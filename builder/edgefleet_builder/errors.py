@@ -1,4 +1,4 @@
-"""The one failure that costs a build only a target, or only a recipe."""
+"""The error that stops one target or one recipe, but not the whole build."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,17 +13,17 @@ class RefusedError(EdgefleetError):
 
 
 @contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """Turns whatever a vendor's tool raises into a refusal: their errors share no base."""
+def refuse_on_error(what: str) -> Iterator[None]:
+    """Turns any error of a vendor's tool into RefusedError. Such errors share no base class."""
     try:
         yield
     except (EdgefleetError, OSError):
         raise
     except Exception as error:
-        raise RefusedError(f"{what}: {brief(str(error) or repr(error))}") from error
+        raise RefusedError(f"{what}: {one_line(str(error) or repr(error))}") from error
 
 
-def brief(text: str, limit: int = 400) -> str:
-    """A tool's message on one line. Its end usually names the cause."""
+def one_line(text: str, limit: int = 400) -> str:
+    """Shortens a tool's message to one line. The end is kept, as it usually names the cause."""
     line = " ".join(text.split())
     return line if len(line) <= limit else f"{line[: limit // 4]} ... {line[-limit * 3 // 4 :]}"

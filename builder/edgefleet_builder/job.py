@@ -11,7 +11,7 @@ import numpy as np
 from edgefleet_builder.data.samples import Dataset, Sample
 from edgefleet_builder.data.truths import Truths
 from edgefleet_builder.errors import RefusedError
-from edgefleet_builder.graph.widen import widened
+from edgefleet_builder.graph.rewrites import widened
 from edgefleet_builder.metrics import Metric
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.source import Source

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgefleet_builder.errors import brief
+from edgefleet_builder.errors import one_line
 from edgefleet_builder.folders import cache_folder, prune
 from edgefleet_builder.report import Report
 from edgefleet_common.errors import EdgefleetError, InputError
@@ -114,4 +114,4 @@ def _talking(failure: str) -> Iterator[Any]:
     except MlflowException as error:
         is_ours = error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
         kind = InputError if is_ours else EdgefleetError
-        raise kind(f"{failure}: {brief(error.message)}") from error
+        raise kind(f"{failure}: {one_line(error.message)}") from error

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgefleet_builder.errors import RefusedError, brief
+from edgefleet_builder.errors import RefusedError, one_line
 from edgefleet_builder.folders import cache_folder
 from edgefleet_ota.formats import digest_of
 
@@ -55,5 +55,5 @@ def run_tool(command: Sequence[str | Path], failure: str, folder: Path) -> str:
         raise RefusedError(f"{failure}: it took over {TIMEOUT_SECONDS // 60} minutes.") from error
     if done.returncode != 0:
         last_words = done.stdout.strip().rpartition("\n")[2]
-        raise RefusedError(f"{failure}: {brief(last_words) or f'status {done.returncode}'}")
+        raise RefusedError(f"{failure}: {one_line(last_words) or f'status {done.returncode}'}")
     return done.stdout

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from edgefleet_builder.errors import brief
+from edgefleet_builder.errors import one_line
 from edgefleet_builder.formats import Contents, file_format
 from edgefleet_common.errors import InputError, ModelError, TooLargeError
 from edgefleet_ota.formats import digest_of, digest_of_file
@@ -120,7 +120,7 @@ def open_source(path: Path) -> Source:
     try:
         runtime, _ = open_runtime(reference_target(kind), path, on_cpu=True, spin=False)
     except ModelError as error:
-        raise InputError(f"{brief(str(error))} Export the model again.") from error
+        raise InputError(f"{one_line(str(error))} Export the model again.") from error
     for info in (*runtime.inputs, *runtime.outputs):
         if not info.dtype.startswith(DTYPES):
             raise InputError(f"The model's {info} is not a tensor of numbers. Export it as one.")

@@ -1,4 +1,4 @@
-"""The contract of a back end, which turns the source model and a recipe into model files.
+"""The interface of a back end, which turns the source model and a recipe into model files.
 
 A back end is a module with `open_backend`. It alone imports its vendor's tools, and is itself
 imported only on use. A target's profile names it.
@@ -13,7 +13,7 @@ from typing import Literal
 
 import msgspec
 
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.ranges import METHODS
 from edgefleet_builder.job import Job
@@ -36,7 +36,7 @@ Precision = Literal["int8", "mixed", "fp16", "fp32"]
 
 
 class Recipe(msgspec.Struct, frozen=True):
-    """All that decides an artifact's bytes, beside the source model and the calibration data."""
+    """The settings that decide an artifact's bytes, with the source model and calibration data."""
 
     precision: Precision
     calibration: str = METHODS[0]
@@ -54,13 +54,15 @@ class Recipe(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Built:
+    """The model files that a back end wrote, and how to run them."""
+
     target: Target
     files: tuple[Path, ...]  # The runtime loads the first.
-    layout: Layout | None = None  # Where it is not the source's.
+    layout: Layout | None = None  # Set only if it differs from the source's.
     bindings: Mapping[str, Binding] = field(default_factory=dict)
     stand_in: Path | None = None  # What a CPU runs, where it cannot run `files`.
-    twin: "Built | None" = None  # Computes on a CPU what the hardware would, for scoring alone.
-    estimated_ms: float | None = None  # By the vendor's compiler.
+    twin: "Built | None" = None  # Emulates the hardware's arithmetic on a CPU. Only for scoring.
+    estimated_ms: float | None = None  # Latency on the target, from the vendor's compiler.
     notes: tuple[str, ...] = ()
 
     def pipeline_spec(self, job: Job) -> PipelineSpec:
@@ -76,10 +78,13 @@ class Built:
 
 
 class Backend:
-    """Its methods raise RefusedError for what the vendor's tools cannot do."""
+    """Writes model files for one target.
+
+    Its methods raise RefusedError for what the vendor's tools cannot do.
+    """
 
     max_float_macs = 1.0  # The share of multiply-adds that may stay in float.
-    methods: Sequence[str] = METHODS  # Of choosing the activations' ranges, the likeliest first.
+    methods: Sequence[str] = METHODS  # Calibration methods, with the likely best first.
 
     def __init__(self, job: Job, target: Target) -> None:
         self.job = job
@@ -87,45 +92,54 @@ class Backend:
 
     @property
     def precisions(self) -> Sequence[str]:
-        """Those to try, cheapest first. A source that is already quantised keeps its own."""
+        """The precisions to try, cheapest first.
+
+        A source that is already quantised keeps its own.
+        """
         source = self.job.source
         return self.target.precisions if source.is_float else (source.contents.precision,)
 
     @property
     def layers(self) -> Sequence[Layer]:
-        """Those that a recipe can quantise or leave in float."""
+        """The layers that a recipe can quantise or leave in float."""
         return ()
 
     @property
-    def repairs(self) -> Sequence[str]:
-        """The switches of a recipe that apply to this model."""
+    def recipe_options(self) -> Sequence[str]:
+        """The names of the recipe's on/off options that apply to this model."""
         return ()
 
     @property
-    def forecaster(self) -> "Backend":
-        """A back end with the same arithmetic. A recipe is tried once for all that share it."""
+    def forecast_backend(self) -> "Backend":
+        """The back end on which recipes are tried, which has the same arithmetic as this one.
+
+        Targets that share it try each recipe only once.
+        """
         return self
 
     @property
-    def prober(self) -> "Backend":
-        """The back end on which the layers' sensitivity is measured, once for all that share it."""
-        return self.forecaster
+    def sensitivity_backend(self) -> "Backend":
+        """The back end on which each layer's sensitivity is measured.
+
+        Targets that share it measure only once.
+        """
+        return self.forecast_backend
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
         raise NotImplementedError
 
     def make(self, recipe: Recipe, folder: Path) -> Built:
-        """`write`, where a graph that no one foresaw costs a recipe and not the whole build."""
-        with refusing(f"The {recipe.precision} artifact cannot be written"):
+        """Calls `write`, so that an unexpected error refuses this recipe and not the build."""
+        with refuse_on_error(f"The {recipe.precision} artifact cannot be written"):
             return self.write(recipe, folder)
 
     def compile(self, built: Built) -> Built:
-        """The steps that change no answer, which the search can do without."""
+        """Runs the last steps, which change no answer. Forecasts skip them."""
         return built
 
 
 def changes_numbers(job: Job, target: Target) -> bool:
-    """False where the source's own numbers are already what the target wants."""
+    """Whether the target needs other numbers than the source's, such as INT8 for FP32."""
     already_half = job.source.contents.precision == target.precisions[0] == "fp16"
     as_it_is = target.backend == "source" or (target.backend == "onnx" and already_half)
     return job.source.is_float and not as_it_is

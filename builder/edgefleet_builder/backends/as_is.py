@@ -1,4 +1,4 @@
-"""The source model with its own numbers: the reference, or a source that is already quantised."""
+"""The back end that keeps the source's numbers: for the reference, or for a quantised source."""
 
 import shutil
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from edgefleet_builder.backends import Backend, Built, Recipe
-from edgefleet_builder.graph.portable import fix_inputs, load_whole, make_portable
+from edgefleet_builder.graph.portable import fix_inputs, load_with_weights, make_portable
 from edgefleet_builder.job import Job
 from edgefleet_builder.source import reference_target
 from edgefleet_targets.profiles import Target
@@ -31,7 +31,7 @@ class AsIs(Backend):
         )
         too_open = limits.static_shapes and contents.open_inputs
         if too_new or too_open or contents.other_files:
-            model = load_whole(source.path)
+            model = load_with_weights(source.path)
             fix_inputs(model, self.job.reference.spec, one_sample=limits.static_shapes)
             onnx.save(make_portable(model, limits), path)
         else:

@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from edgefleet_builder.backends import Recipe
 from edgefleet_builder.cluster.node import Made, build_target, toolset
 from edgefleet_builder.cluster.parcel import pack
-from edgefleet_builder.errors import brief
+from edgefleet_builder.errors import one_line
 from edgefleet_builder.job import Job
 from edgefleet_builder.report import ArtifactReport
 from edgefleet_common.errors import EdgefleetError, InputError
@@ -100,7 +100,7 @@ def open_cluster(address: str, places: Places) -> Iterator[Cluster]:
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, EdgefleetError):
             raise cause from None
-        raise EdgefleetError(f"The cluster at {address} failed: {brief(str(error))}") from error
+        raise EdgefleetError(f"The cluster at {address} failed: {one_line(str(error))}") from error
     finally:
         ray.shutdown()
 

@@ -1,4 +1,4 @@
-"""ONNX files."""
+"""Reads ONNX files."""
 
 import math
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ def tensor_spans(path: Path) -> list[TensorSpan]:
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """With those inside If, Loop and Scan."""
+    """Yields every node, including those inside If, Loop and Scan."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:
@@ -70,7 +70,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """Old exporters list the weights among the inputs too."""
+    """Returns the model's inputs without the weights, which old exporters list as inputs too."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
 
@@ -81,7 +81,7 @@ def shape_of(value: onnx.ValueInfoProto) -> tuple[int, ...]:
 
 
 def value_infos(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
-    """The type and shape of each activation, as far as they can be inferred."""
+    """Returns the type and shape of each activation, as far as they can be inferred."""
     light = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     graph = model.graph
     light.graph.node.extend(graph.node)

@@ -1,4 +1,4 @@
-"""OpenVINO IR as the builder writes it: a graph in .xml, and its weights in .bin."""
+"""Reads OpenVINO IR as the builder writes it: a graph in .xml, and its weights in .bin."""
 
 import math
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""TFLite files."""
+"""Reads and writes TFLite files."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED",
 
 
 def read_model(path: Path) -> Any:
-    """The schema's objects, which can be changed and written again."""
+    """Reads a file into the schema's objects, which can be changed and written again."""
     data = path.read_bytes()
     try:
         if not schema.Model.ModelBufferHasIdentifier(data, 0):
@@ -61,7 +61,7 @@ def values_of(model: Any, tensor: Any) -> NDArray[Any]:
 
 
 def store(model: Any, tensor: Any, values: NDArray[Any]) -> None:
-    """As FP32, in a new buffer, because tensors with equal values may share one."""
+    """Sets a tensor's values, as FP32. They get a new buffer, as equal tensors may share one."""
     buffer = schema.BufferT()
     buffer.data = np.frombuffer(values.astype(np.float32).tobytes(), np.uint8)
     tensor.buffer = len(model.buffers)
@@ -148,7 +148,10 @@ def tensor_spans(path: Path) -> list[TensorSpan]:
 
 
 def _output_aliases(model: Any) -> dict[str, str]:
-    """A converter numbers the outputs, but the signature or their operator still names them."""
+    """Finds a meaningful name for each output, from the signature or from its operator.
+
+    The converter gives the outputs only numbers.
+    """
     graph = model.subgraphs[0]
     aliases: dict[int, str] = {}
     for signature in (it for it in model.signatureDefs or () if it.subgraphIndex == 0):
@@ -160,7 +163,7 @@ def _output_aliases(model: Any) -> dict[str, str]:
 
 
 def _metadata(path: Path) -> dict[str, str]:
-    """Ultralytics appends a ZIP archive with what its ONNX exports hold as metadata."""
+    """Reads the ZIP archive that Ultralytics appends. It has the same keys as its ONNX metadata."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open("metadata.json") as file:
             return {key: str(value) for key, value in json.loads(file.read(2**22)).items()}

@@ -1,4 +1,4 @@
-"""What a TFLite file says of itself in TFLITE_METADATA, and in the ZIP archive appended to it.
+"""Reads labels and normalisation from a TFLite file's TFLITE_METADATA and appended ZIP archive.
 
 The numbers of the fields are those of TFLite Support's metadata_schema.fbs.
 """
@@ -25,26 +25,26 @@ MEAN, STD = 0, 1
 NORMALISATION = 1  # A type of options.
 LABEL_FILES = (2, 3)  # Types of file: names along an axis, and names of values.
 MAX_LABELS_BYTES = 16 * 2**20
-MAX_ENTRIES = 4096  # Of any list.
+MAX_ENTRIES = 4096  # The most that are read from one list.
 
 
 @dataclass(frozen=True)
-class Packed:
+class TfliteMetadata:
     labels: str = ""  # The text of the first output's file that has one.
     mean: tuple[float, ...] = ()  # For pixels from 0 to 255.
     std: tuple[float, ...] = ()
 
 
-def read_packed(path: Path) -> Packed:
+def read_metadata(path: Path) -> TfliteMetadata:
     model = read_model(path)
     entry = next((it for it in model.metadata or () if name_of(it) == "TFLITE_METADATA"), None)
     if entry is None:
-        return Packed()
+        return TfliteMetadata()
     try:
         data = bytes(model.buffers[entry.buffer].data)
         graphs = _tables(Table(data, struct.unpack_from("<I", data)[0]), SUBGRAPHS)[:1]
         inputs, outputs = ([it for g in graphs for it in _tables(g, f)] for f in (INPUTS, OUTPUTS))
-        return Packed(_labels(path, outputs), *_normalisation(inputs))
+        return TfliteMetadata(_labels(path, outputs), *_normalisation(inputs))
     except (
         struct.error,
         TypeError,
@@ -57,7 +57,10 @@ def read_packed(path: Path) -> Packed:
 
 
 def _labels(path: Path, outputs: list[Any]) -> str:
-    """Further files of a tensor are translations. A tool may have dropped the archive."""
+    """Returns the text of the first label file, or "" if a tool has dropped the archive.
+
+    A tensor's further files are translations.
+    """
     files = (file for tensor in outputs for file in _tables(tensor, FILES))
     file = next((it for it in files if _byte(it, FILE_TYPE) in LABEL_FILES), None)
     if file is None or not zipfile.is_zipfile(path):
@@ -90,8 +93,8 @@ def _byte(table: Any, field: int) -> int:
     return int(table.GetSlot(4 + 2 * field, 0, number_types.Uint8Flags))
 
 
-def _places(table: Any, field: int) -> range:
-    """Of the four-byte elements of a list."""
+def _element_offsets(table: Any, field: int) -> range:
+    """Returns the offset of each element of a list whose elements have four bytes."""
     if not (offset := _offset(table, field)):
         return range(0)
     start = table.Vector(offset)
@@ -99,8 +102,10 @@ def _places(table: Any, field: int) -> range:
 
 
 def _tables(table: Any, field: int) -> list[Any]:
-    return [Table(table.Bytes, table.Indirect(place)) for place in _places(table, field)]
+    return [Table(table.Bytes, table.Indirect(place)) for place in _element_offsets(table, field)]
 
 
 def _floats(table: Any, field: int) -> tuple[float, ...]:
-    return tuple(table.Get(number_types.Float32Flags, place) for place in _places(table, field))
+    return tuple(
+        table.Get(number_types.Float32Flags, place) for place in _element_offsets(table, field)
+    )

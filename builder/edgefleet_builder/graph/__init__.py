@@ -1,1 +1,1 @@
-"""What quantisers need to know of a graph, whatever its format."""
+"""Analyses and rewrites model graphs for quantisation."""

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 # Fewer weights than this are arithmetic, such as the weighted sum that decodes a YOLO's boxes.
 LEAST_WEIGHTS = 64
-MOVERS = frozenset({"Concat", "Pad", "Reshape", "Slice", "Transpose"})
+DATA_MOVING_OPS = frozenset({"Concat", "Pad", "Reshape", "Slice", "Transpose"})
 
 
 @dataclass(frozen=True)
 class Op:
+    """One operator of a graph, in any model format."""
+
     name: str
     kind: str  # As ONNX spells it, where that matters here.
     inputs: tuple[str, ...]  # Without the constants.
@@ -26,6 +28,8 @@ class Op:
 
 @dataclass(frozen=True)
 class Layer:
+    """An operator with weights, `core`, and the operators without weights that go with it."""
+
     core: Op
     others: tuple[Op, ...]
 
@@ -46,7 +50,7 @@ class Share:
 
 
 def find_layers(ops: Sequence[Op]) -> list[Layer]:
-    """`ops` come in the order in which they run."""
+    """Groups operators into layers. `ops` must be in the order in which they run."""
     cores = {index for index, op in enumerate(ops) if op.weights >= LEAST_WEIGHTS}
     cores = cores or {index for index, op in enumerate(ops) if op.weights}  # A tiny model.
     next_core = _next_cores(ops, cores)
@@ -57,7 +61,7 @@ def find_layers(ops: Sequence[Op]) -> list[Layer]:
         owner = index if index in cores else max(before, default=None)
         if owner is not None:
             owner_of_tensor |= dict.fromkeys(op.outputs, owner)
-        elif op.kind in MOVERS:  # Between the input and the first layer.
+        elif op.kind in DATA_MOVING_OPS:  # Between the input and the first layer.
             owner = next_core.get(index)
         if owner is not None and index not in cores and index in next_core:
             members[owner].append(op)
@@ -71,12 +75,12 @@ def shares(layers: Sequence[Layer]) -> dict[str, Share]:
 
 
 def costs(layers: Sequence[Layer]) -> dict[str, float]:
-    """Of leaving each layer in float: in size, in work, and in conversions at its edges."""
+    """Estimates the cost of leaving each layer in float: size, work and type conversions."""
     return {n: s.weights + (s.macs + 1 / len(layers)) / 2 for n, s in shares(layers).items()}
 
 
 def _next_cores(ops: Sequence[Op], cores: set[int]) -> dict[int, int]:
-    """For each operator that leads to a layer, the first such layer."""
+    """Maps each operator that leads to a layer to the first such layer, both by index."""
     found: dict[int, int] = {}
     fed_by_tensor: dict[str, int] = {}
     for index, op in reversed(list(enumerate(ops))):

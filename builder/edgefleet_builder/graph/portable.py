@@ -8,7 +8,7 @@ import onnx
 import onnx.inliner
 from onnx import helper, numpy_helper
 
-from edgefleet_builder.errors import RefusedError, refusing
+from edgefleet_builder.errors import RefusedError, refuse_on_error
 from edgefleet_builder.formats.onnx_file import (
     STANDARD_DOMAINS,
     all_nodes,
@@ -25,20 +25,20 @@ REDEFINED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "RoiAlign": 
 AXES_BECAME_AN_INPUT = 18
 
 
-def load_whole(path: Path) -> onnx.ModelProto:
-    """With external weights read in, and local functions written out."""
-    with refusing(f"ONNX cannot read {path.name}"):
+def load_with_weights(path: Path) -> onnx.ModelProto:
+    """Loads an ONNX model with its external weights, and inlines its local functions."""
+    with refuse_on_error(f"ONNX cannot read {path.name}"):
         # A model hub's cache links to its files, and ONNX's own loader refuses links.
         model = onnx.load(path, "protobuf", load_external_data=False)
         constants = [a.t for node in all_nodes(model.graph) for a in node.attribute]
         for tensor in (*model.graph.initializer, *constants):
             if tensor.external_data:
-                _read_in(tensor, path.parent)
+                _load_external_data(tensor, path.parent)
         return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
 def fix_inputs(model: onnx.ModelProto, spec: PipelineSpec, *, one_sample: bool) -> None:
-    """Gives open dimensions their settled sizes and, with `one_sample`, the batch too."""
+    """Sets open input dimensions to the spec's sizes. `one_sample` fixes the batch too."""
     shapes = spec.static_shapes if one_sample else {info.name: info.shape for info in spec.inputs}
     changed = False
     for value in real_inputs(model):
@@ -51,9 +51,12 @@ def fix_inputs(model: onnx.ModelProto, spec: PipelineSpec, *, one_sample: bool) 
 
 
 def make_portable(model: onnx.ModelProto, limits: Limits) -> onnx.ModelProto:
-    """May change `model`. Raises RefusedError, naming the node that cannot be lowered."""
+    """Lowers the opset and IR version to the target's limits. It may change `model`.
+
+    Raises RefusedError, which names the node that cannot be lowered.
+    """
     if limits.opset and opset_of(model) > limits.opset:
-        model = _spell_out_newer_operators(model, limits.opset)
+        model = _inline_newer_operators(model, limits.opset)
         _lower_opset(model, limits.opset)
     model.ir_version = min(model.ir_version, limits.ir_version or model.ir_version)
     domains = {*STANDARD_DOMAINS, *(node.domain for node in all_nodes(model.graph))}
@@ -66,7 +69,7 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def _read_in(tensor: onnx.TensorProto, folder: Path) -> None:
+def _load_external_data(tensor: onnx.TensorProto, folder: Path) -> None:
     place = onnx.external_data_helper.ExternalDataInfo(tensor)
     with (folder / place.location).open("rb") as file:
         file.seek(place.offset or 0)
@@ -75,13 +78,13 @@ def _read_in(tensor: onnx.TensorProto, folder: Path) -> None:
     tensor.ClearField("data_location")
 
 
-def _spell_out_newer_operators(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """ONNX defines many of them, such as Gelu and Mish, in terms of older ones."""
+def _inline_newer_operators(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """Replaces newer operators, such as Gelu and Mish, by ONNX's definitions in older ones."""
     used = {node.op_type for node in all_nodes(model.graph) if node.domain in STANDARD_DOMAINS}
     newer = [("", kind) for kind in sorted(used) if not onnx.defs.has(kind, opset)]
     if not newer:
         return model
-    with refusing(f"ONNX cannot restate {newer[0][1]} for opset {opset}"):
+    with refuse_on_error(f"ONNX cannot restate {newer[0][1]} for opset {opset}"):
         typed = onnx.shape_inference.infer_shapes(model)
         model = onnx.inliner.inline_selected_functions(typed, newer, inline_schema_functions=True)
     del model.graph.value_info[:]
@@ -89,7 +92,10 @@ def _spell_out_newer_operators(model: onnx.ModelProto, opset: int) -> onnx.Model
 
 
 def _lower_opset(model: onnx.ModelProto, opset: int) -> None:
-    """ONNX's own converter lacks the way down for Split and Resize, which most detectors hold."""
+    """Rewrites the nodes for an older opset.
+
+    ONNX's own converter cannot lower Split and Resize, which most detectors have.
+    """
     nodes = [node for node in all_nodes(model.graph) if node.domain in STANDARD_DOMAINS]
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in nodes if n.op_type == "Constant"}
@@ -97,7 +103,7 @@ def _lower_opset(model: onnx.ModelProto, opset: int) -> None:
     for node in nodes:
         if opset < AXES_BECAME_AN_INPUT <= current:
             _undo_opset_18(node, model.graph, constants, shapes)
-        if not _restate(node, current, opset):
+        if not _lower_node(node, current, opset):
             raise RefusedError(
                 f"The operator {node.op_type}, at the node {node.name or node.output[0]!r}, needs "
                 f"a later opset than {opset}. Export the model with opset {opset}."
@@ -133,7 +139,7 @@ def _undo_opset_18(
         node.attribute.remove(next(a for a in node.attribute if a.name == "num_outputs"))
 
 
-def _restate(node: onnx.NodeProto, current: int, opset: int) -> bool:
+def _lower_node(node: onnx.NodeProto, current: int, opset: int) -> bool:
     """Drops newer attributes that hold their defaults. False if the node needs the newer opset."""
     if not onnx.defs.has(node.op_type, opset) or opset < REDEFINED.get(node.op_type, 0) <= current:
         return False

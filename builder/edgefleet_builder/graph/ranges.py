@@ -1,4 +1,4 @@
-"""The range over which each activation is quantised, from statistics of a fixed size."""
+"""Chooses the range over which each activation is quantised, from statistics of a fixed size."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ Range = tuple[float, float]
 
 METHODS = ("mse", "percentile", "minmax")
 TAIL = 1e-5  # The share of values that `percentile` clips at each end.
-KEPT_SHARES = np.geomspace(1, 0.1, 48)  # Of each extreme, which `mse` chooses from.
+CANDIDATE_SHARES = np.geomspace(1, 0.1, 48)  # `mse` tries these shares of each extreme.
 SAMPLED_VALUES = 2**15
 # A histogram over the top bits of a float needs no range in advance. Its bins are 3% to 6% wide.
 DROPPED_BITS = 19
@@ -29,7 +29,7 @@ FLAT_BEYOND = {
 
 
 class Statistics:
-    """Of one tensor, over all the samples seen."""
+    """The histogram, extremes and channel statistics of one tensor, over all samples seen."""
 
     def __init__(self, channel_axis: int | None = None) -> None:
         self._axis = channel_axis
@@ -70,9 +70,12 @@ class Statistics:
         if method == "percentile":
             allowed = TAIL * int(self._histogram.sum())
             positive, negative = np.split(self._histogram, 2)
-            low, high = max(low, -_edge(negative, allowed)), min(high, _edge(positive, allowed))
+            low, high = (
+                max(low, -_clipping_point(negative, allowed)),
+                min(high, _clipping_point(positive, allowed)),
+            )
         elif method == "mse":
-            low, high = _least_error(self._histogram, low, high)
+            low, high = _mse_range(self._histogram, low, high)
         return float(low), float(high)
 
 
@@ -85,13 +88,13 @@ def choose_ranges(
         for name in op.inputs:
             readers[name].append(op)
     for name, (low, high) in ranges.items():
-        least, most = FLAT_BEYOND.get(_function(name, readers), (-math.inf, math.inf))
+        least, most = FLAT_BEYOND.get(_only_activation(name, readers), (-math.inf, math.inf))
         ranges[name] = max(low, least), min(high, most)
     return ranges
 
 
-def _function(name: str, readers: Mapping[str, list[Op]]) -> str:
-    """The function through which alone the tensor is used, if there is one."""
+def _only_activation(name: str, readers: Mapping[str, list[Op]]) -> str:
+    """Returns the kind of the only function that reads the tensor, or "" if there is none."""
     users = sorted(readers.get(name, ()), key=lambda op: op.kind)
     kinds = [op.kind for op in users]
     if kinds == ["Mul", "Sigmoid"] and users[1].outputs[0] in users[0].inputs:
@@ -99,19 +102,19 @@ def _function(name: str, readers: Mapping[str, list[Op]]) -> str:
     return kinds[0] if len(kinds) == 1 else ""
 
 
-def _edge(counts: NDArray[Any], allowed: float) -> float:
-    """The least magnitude beyond which lie no more than `allowed` values."""
+def _clipping_point(counts: NDArray[Any], allowed: float) -> float:
+    """Returns the least magnitude that no more than `allowed` values exceed."""
     needed = np.flatnonzero(np.cumsum(counts[::-1])[::-1] > allowed)
     top = int(needed[-1]) + 1 if needed.size else 0
     return float(np.uint32(top << DROPPED_BITS).view(np.float32))
 
 
-def _least_error(histogram: NDArray[Any], low: float, high: float) -> Range:
-    """Where the squared errors of rounding and of clipping add up to least."""
+def _mse_range(histogram: NDArray[Any], low: float, high: float) -> Range:
+    """Returns the range with the least sum of squared rounding and clipping errors."""
     bins = np.flatnonzero(histogram).astype(np.uint32)
     middles = (bins << DROPPED_BITS | 1 << (DROPPED_BITS - 1)).view(np.float32)
     values, shares = middles.astype(np.float64).clip(low, high), histogram[bins] / histogram.sum()
-    lows, highs = low * KEPT_SHARES, high * KEPT_SHARES
+    lows, highs = low * CANDIDATE_SHARES, high * CANDIDATE_SHARES
     below = np.maximum(lows[:, None] - values, 0) ** 2 @ shares
     above = np.maximum(values - highs[:, None], 0) ** 2 @ shares
     rounding = ((highs - lows[:, None]) / 255) ** 2 / 12 * shares[bins % (BINS // 2) > 0].sum()

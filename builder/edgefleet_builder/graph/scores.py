@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Kind(Enum):
-    """Each value completes the sentence "The output holds ..."."""
+    """The kind of scores in an output. Each value completes "The output holds ..."."""
 
     LOGITS = "logits"
     PROBABILITIES = "probabilities from a Softmax or its like"
@@ -67,116 +67,141 @@ START = Operation("input", ())
 
 
 class ScoreGraph:
+    """The operations of an ONNX or TFLite model, for following an output back through them."""
+
     def __init__(self, path: Path) -> None:
         read = _tflite_operations if path.suffix.lower() == ".tflite" else _onnx_operations
-        self._makers = dict(read(path))
+        self._producers = dict(read(path))
         self._kind = cache(self._find_kind)
 
     def kind(self, output: str) -> Kind:
         return self._kind(output, 0)
 
     def sources(self, output: str, *, through_weights: bool) -> set[str]:
-        """The tensors that an output is computed from, each by its `origin`."""
+        """Returns the `origin` of each tensor that an output is computed from."""
         found, waiting = set[str](), [output]
         while waiting:
-            maker = self._makers.get(waiting.pop(), START)
-            if through_weights or not any(part in maker.name for part in WEIGHTED):
-                waiting += (new := set(filter(None, maker.inputs)) - found)
+            producer = self._producers.get(waiting.pop(), START)
+            if through_weights or not any(part in producer.name for part in WEIGHTED):
+                waiting += (new := set(filter(None, producer.inputs)) - found)
                 found |= new
         return set(map(self.origin, found)) - {self.origin(output)}
 
     def origin(self, tensor: str) -> str:
-        """The tensor that first held these values, before they were reshaped or converted."""
+        """Returns the tensor that first held these values, before any reshape or conversion."""
         for _ in range(MAX_DEPTH):
-            maker = self._makers.get(tensor, START)
-            if maker.name not in MOVING:
+            producer = self._producers.get(tensor, START)
+            if producer.name not in MOVING:
                 break
-            tensor = maker.inputs[0]
+            tensor = producer.inputs[0]
         return tensor
 
-    def _maker(self, tensor: str) -> Operation:
-        return self._makers.get(self.origin(tensor), START)
+    def _producer(self, tensor: str) -> Operation:
+        return self._producers.get(self.origin(tensor), START)
 
     def _find_kind(self, tensor: str, depth: int) -> Kind:
-        maker = self._maker(tensor)
+        producer = self._producer(tensor)
         if depth > MAX_DEPTH:
             return Kind.LOGITS
-        if kind := KINDS.get(maker.name) or _classical_kind(maker) or self._spelt_out(maker):
+        if (
+            kind := KINDS.get(producer.name)
+            or _kind_of_classical_model(producer)
+            or self._kind_of_formula(producer)
+        ):
             return kind
-        if maker.name not in {*SELECTING, *POOLING, *MIXING, *JOINING, *LIMITING, "log", "exp"}:
-            return self._after_other_operation(maker, depth)
-        followed = maker.inputs if maker.name in MIXING | JOINING else maker.inputs[:1]
+        if producer.name not in {*SELECTING, *POOLING, *MIXING, *JOINING, *LIMITING, "log", "exp"}:
+            return self._after_other_operation(producer, depth)
+        followed = producer.inputs if producer.name in MIXING | JOINING else producer.inputs[:1]
         kinds = {self._kind(it, depth + 1) for it in followed if it}
-        if maker.name in LIMITING and not kinds <= BOUNDED:
+        if producer.name in LIMITING and not kinds <= BOUNDED:
             return Kind.UNKNOWN
-        if maker.name == "log":
+        if producer.name == "log":
             return Kind.LOG_PROBABILITIES if kinds == {Kind.PROBABILITIES} else Kind.LOGITS
-        if maker.name == "exp":
+        if producer.name == "exp":
             return Kind.PROBABILITIES if kinds == {Kind.LOG_PROBABILITIES} else Kind.UNKNOWN
-        if maker.name in JOINING and len(followed) > 1 and kinds and kinds <= BOUNDED:
-            return Kind.PROBABILITIES if self._are_complements(followed) else self._joined(maker)
+        if producer.name in JOINING and len(followed) > 1 and kinds and kinds <= BOUNDED:
+            return (
+                Kind.PROBABILITIES
+                if self._are_complements(followed)
+                else self._kind_of_concatenation(producer)
+            )
         if len(kinds) == 1:
             return kinds.pop()
         # A gate, as in x * sigmoid(x), leaves logits.
         return Kind.LOGITS if Kind.LOGITS in kinds else Kind.UNKNOWN
 
-    def _after_other_operation(self, maker: Operation, depth: int) -> Kind:
-        """A layer makes logits, unless it works on probabilities, such as to merge classes.
+    def _after_other_operation(self, producer: Operation, depth: int) -> Kind:
+        """Returns the kind after an operation that has no rule of its own.
 
-        Any other operation only keeps logits: it makes none out of what was not.
+        A layer makes logits, unless it works on probabilities, such as to merge classes. Any other
+        operation gives logits only if it was given logits.
         """
-        before = [self._kind(it, depth + 1) for it in maker.inputs if it]
-        if any(part in maker.name for part in WEIGHTED):
+        before = [self._kind(it, depth + 1) for it in producer.inputs if it]
+        if any(part in producer.name for part in WEIGHTED):
             mixes_scores = len(before) > 1 and {*before} <= BOUNDED
             are_logits = before != [Kind.PROBABILITIES] and not mixes_scores
         else:
             are_logits = not before or before[0] is Kind.LOGITS
         return Kind.LOGITS if are_logits else Kind.UNKNOWN
 
-    def _joined(self, maker: Operation) -> Kind:
-        """Several heads side by side are independent. Stacked, they are members of an ensemble."""
-        makers = [self._makers.get(it, START).name for it in maker.inputs]
-        stacked = maker.name == "pack" or set(makers) <= {"unsqueeze", "expanddims"}
-        return self.kind(maker.inputs[0]) if stacked else Kind.INDEPENDENT
+    def _kind_of_concatenation(self, producer: Operation) -> Kind:
+        """Returns the kind of several bounded scores that were joined.
+
+        Heads side by side are independent. Stacked heads are the members of an ensemble.
+        """
+        producers = [self._producers.get(it, START).name for it in producer.inputs]
+        stacked = producer.name == "pack" or set(producers) <= {"unsqueeze", "expanddims"}
+        return self.kind(producer.inputs[0]) if stacked else Kind.INDEPENDENT
 
     def _are_complements(self, tensors: tuple[str, ...]) -> bool:
-        """1 - p beside p."""
-        makers = [self._maker(it) for it in tensors]
-        return len(makers) == 2 and any(it.name == "sub" and not it.inputs[0] for it in makers)
+        """Whether the tensors are p and 1 - p."""
+        producers = [self._producer(it) for it in tensors]
+        return len(producers) == 2 and any(
+            it.name == "sub" and not it.inputs[0] for it in producers
+        )
 
-    def _spelt_out(self, maker: Operation) -> Kind | None:
-        """x - logsumexp(x), x / sum(x) with or without a margin, and 1 / (1 + exp(x))."""
-        if maker.name == "sub" and self._maker(maker.inputs[-1]).name == "reducelogsumexp":
+    def _kind_of_formula(self, producer: Operation) -> Kind | None:
+        """Recognises an activation that is written as arithmetic.
+
+        The forms are x - logsumexp(x), x / sum(x) with or without a margin, and 1 / (1 + exp(x)).
+        """
+        if producer.name == "sub" and self._producer(producer.inputs[-1]).name == "reducelogsumexp":
             return Kind.LOG_PROBABILITIES
-        if maker.name == "lpnormalization" and maker.attributes.get("p") == 1:
+        if producer.name == "lpnormalization" and producer.attributes.get("p") == 1:
             return Kind.PROBABILITIES
-        if maker.name == "mul" and all(maker.inputs) and any(map(self._inverts_sum, maker.inputs)):
-            return Kind.PROBABILITIES if self._has_exp_factor(maker) else None
-        if maker.name not in ("div", "reciprocal"):
+        if (
+            producer.name == "mul"
+            and all(producer.inputs)
+            and any(map(self._inverts_sum, producer.inputs))
+        ):
+            return Kind.PROBABILITIES if self._has_exp_factor(producer) else None
+        if producer.name not in ("div", "reciprocal"):
             return None
-        divisor = self._maker(maker.inputs[-1])
-        terms = [self._maker(it).name for it in divisor.inputs if it and divisor.name == "add"]
-        if maker.name == "div" and maker.inputs[0]:
+        divisor = self._producer(producer.inputs[-1])
+        terms = [self._producer(it).name for it in divisor.inputs if it and divisor.name == "add"]
+        if producer.name == "div" and producer.inputs[0]:
             return Kind.PROBABILITIES if {divisor.name, *terms} & SUMS else None
         return Kind.INDEPENDENT if terms == ["exp"] else None
 
     def _inverts_sum(self, tensor: str) -> bool:
-        maker = self._maker(tensor)
-        inverts = maker.name == "reciprocal" or (maker.name == "div" and not maker.inputs[0])
-        return inverts and self._maker(maker.inputs[-1]).name in SUMS
+        producer = self._producer(tensor)
+        inverts = producer.name == "reciprocal" or (
+            producer.name == "div" and not producer.inputs[0]
+        )
+        return inverts and self._producer(producer.inputs[-1]).name in SUMS
 
-    def _has_exp_factor(self, maker: Operation) -> bool:
-        return any(self._maker(it).name == "exp" for it in maker.inputs)
+    def _has_exp_factor(self, producer: Operation) -> bool:
+        return any(self._producer(it).name == "exp" for it in producer.inputs)
 
 
-def _classical_kind(maker: Operation) -> Kind | None:
-    """Of the operations that scikit-learn, XGBoost and LightGBM are exported to."""
-    given = maker.attributes
-    if maker.name == "normalizer":
+def _kind_of_classical_model(producer: Operation) -> Kind | None:
+    """Returns the kind for the operations that scikit-learn, XGBoost and LightGBM export to."""
+    given = producer.attributes
+    if producer.name == "normalizer":
         return Kind.PROBABILITIES if given.get("norm") == b"L1" else Kind.LOGITS
-    if maker.name.endswith(("regressor", "treeensemble")):  # It may have learnt probabilities.
+    if producer.name.endswith(("regressor", "treeensemble")):  # It may have learnt probabilities.
         return TRANSFORMS.get(given.get("post_transform"), Kind.UNKNOWN)
-    if not maker.name.endswith("classifier"):
+    if not producer.name.endswith("classifier"):
         return None
     votes = min(given.get("class_weights", [-1])) >= 0
     transformed = given.get("post_transform", b"NONE") != b"NONE"

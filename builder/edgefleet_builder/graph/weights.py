@@ -11,19 +11,20 @@ LEVELS = 127
 MAX_BIAS_LEVELS = 2**28  # Leaves room in a 32-bit accumulator for the products.
 
 
-def rounding_loss(weight: NDArray[Any], levels: float = LEVELS) -> NDArray[Any]:
-    """What INT8, with a scale for each output channel, takes from each weight."""
+def rounding_error(weight: NDArray[Any], levels: float = LEVELS) -> NDArray[Any]:
+    """Returns each weight's error from rounding to INT8, with a scale for each output channel."""
     peaks = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True)
     scale = np.where(peaks > 0, peaks / levels, 1)
     lost: NDArray[Any] = weight - np.rint(weight / scale) * scale
     return lost
 
 
-def with_room_for_bias(weight: NDArray[Any], bias: NDArray[Any], given: Range) -> NDArray[Any]:
-    """An integer bias counts in steps of its channel's scale, and overflows where that is tiny.
+def avoid_bias_overflow(weight: NDArray[Any], bias: NDArray[Any], given: Range) -> NDArray[Any]:
+    """Returns the weights, changed so that the integer bias cannot overflow.
 
-    Training leaves such dead channels in many models. One weight of each is raised just enough,
-    which moves its output by a ten-thousandth of the bias at most.
+    An integer bias counts in steps of its channel's scale, and overflows if that is tiny. Training
+    leaves such dead channels in many models. One weight of each is raised just enough, which moves
+    its output by a ten-thousandth of the bias at most.
     """
     rows = weight.reshape(len(weight), -1).copy()
     step = (given[1] - given[0]) / 255 or 1.0

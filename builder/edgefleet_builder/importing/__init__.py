@@ -52,9 +52,9 @@ def import_source(
 
 def _with_packed(card: Card, source: Source) -> Card:
     """TFLite's own libraries stretch a picture, and give a uint8 input the pixels as they are."""
-    from edgefleet_builder.formats.tflite_metadata import read_packed
+    from edgefleet_builder.formats.tflite_metadata import read_metadata
 
-    packed = read_packed(source.path)
+    packed = read_metadata(source.path)
     if packed.labels.strip() and not card.labels:
         where = f"The labels in {source.path.name}"
         card = replace(card, labels=labels_in_text(packed.labels, where))

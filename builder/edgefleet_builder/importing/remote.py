@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from edgefleet_builder.errors import brief
+from edgefleet_builder.errors import one_line
 from edgefleet_builder.importing.card import CARD_FILES
 from edgefleet_builder.importing.kinds import BY_NAME, FILES_OF, choose_file
 from edgefleet_builder.mlflow import download_model
@@ -56,7 +56,7 @@ def _from_hub(address: str) -> Fetched:
         advice = "Check its name. For a private one, run `hf auth login`."
         raise InputError(f"The hub has no {address}. {advice}") from error
     except Exception as error:  # Its own, and those of its HTTP library.
-        raise EdgefleetError(f"Cannot fetch {address}: {brief(str(error))}") from error
+        raise EdgefleetError(f"Cannot fetch {address}: {one_line(str(error))}") from error
     return Fetched(Path(root), Path(root, name), str(info.sha))
 
 

@@ -13,7 +13,7 @@ import msgspec
 
 from edgefleet_builder.backends import Backend, Built, Recipe
 from edgefleet_builder.checks.limits import violations
-from edgefleet_builder.errors import RefusedError, brief
+from edgefleet_builder.errors import RefusedError, one_line
 from edgefleet_builder.metrics import Score
 from edgefleet_builder.search.judge import Judge
 from edgefleet_builder.search.recipes import Proposer
@@ -96,7 +96,7 @@ class Search:
             built = self.backend.compile(built)
             score, answers = self.judge.score(built)
         except (RefusedError, ModelError) as error:
-            problem, broke = brief(str(error)), isinstance(error, ModelError)
+            problem, broke = one_line(str(error)), isinstance(error, ModelError)
             return Attempt(recipe, inherited, problem=problem, broke=broke)
         passed = score.drop <= round(self.judge.metric.budget, 9)
         return Attempt(recipe, inherited, built, score, answers, passed=passed)

@@ -68,7 +68,7 @@ class Proposer:
         return leaving(1 + bisect_left(range(1, most), True, key=suffices))
 
     def forecast(self, recipe: Recipe) -> float:
-        backend = self._backend.forecaster
+        backend = self._backend.forecast_backend
 
         def measure() -> float:
             self._job.progress.say(f"trying {describe(recipe)}")
@@ -78,14 +78,16 @@ class Proposer:
 
     def sensitivity(self, base: Recipe) -> dict[str, float]:
         """Each layer's share of the error."""
-        prober = self._backend.prober
-        plain = Recipe("mixed", prober.methods[0], equalise=base.equalise, correct_bias=True)
-        key = ("sensitivity", prober, plain)
-        return self._job.shared(key, lambda: self._probe_layers(prober, plain))
+        sensitivity_backend = self._backend.sensitivity_backend
+        plain = Recipe(
+            "mixed", sensitivity_backend.methods[0], equalise=base.equalise, correct_bias=True
+        )
+        key = ("sensitivity", sensitivity_backend, plain)
+        return self._job.shared(key, lambda: self._probe_layers(sensitivity_backend, plain))
 
     def _tuned(self, best: Recipe) -> Recipe:
         """With each option that pays, until the aim is met."""
-        options: list[dict[str, object]] = [{name: True} for name in self._backend.repairs]
+        options: list[dict[str, object]] = [{name: True} for name in self._backend.recipe_options]
         if len(self._backend.methods) > 1:
             options += [{"calibration": method} for method in self._backend.methods]
         for option in options:
@@ -102,13 +104,13 @@ class Proposer:
         macs = min(limit.macs, self._backend.max_float_macs)
         return sum(total.weights <= limit.weights and total.macs <= macs for total in spent[:-1])
 
-    def _probe_layers(self, prober: Backend, base: Recipe) -> dict[str, float]:
+    def _probe_layers(self, sensitivity_backend: Backend, base: Recipe) -> dict[str, float]:
         """Quantises each layer alone."""
-        names = [layer.name for layer in prober.layers]
+        names = [layer.name for layer in sensitivity_backend.layers]
         errors = {}
         for name in self._job.progress.track(names, "measuring each layer's sensitivity"):
             alone = replace(base, float_layers=tuple(other for other in names if other != name))
-            error = self._try(prober, alone, self._judge.metric.error, PROBED_SAMPLES)
+            error = self._try(sensitivity_backend, alone, self._judge.metric.error, PROBED_SAMPLES)
             errors[name] = min(error, 100)
         total = sum(errors.values()) or 1
         return {name: error / total for name, error in errors.items()}

@@ -1,4 +1,4 @@
-"""TFLite artifacts, from a TFLite or an ONNX source."""
+"""The back end that writes TFLite artifacts, from a TFLite or an ONNX source."""
 
 import shutil
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from pathlib import Path
 from edgefleet_builder.backends import Backend, Built, Recipe
 from edgefleet_builder.backends.lite_rt.graph import lite_graph
 from edgefleet_builder.backends.lite_rt.quantise import quantise
-from edgefleet_builder.backends.onnx_runtime import cpu_prober
-from edgefleet_builder.backends.onnx_runtime.repairs import repairs_for
+from edgefleet_builder.backends.onnx_runtime import shared_cpu_backend
+from edgefleet_builder.backends.onnx_runtime.weights import recipe_options_for
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.ranges import choose_ranges
@@ -36,22 +36,22 @@ class LiteBackend(Backend):
         return lite_graph(self.job).layers if self.job.source.is_float else ()
 
     @property
-    def repairs(self) -> Sequence[str]:
-        return repairs_for(self.job)
+    def recipe_options(self) -> Sequence[str]:
+        return recipe_options_for(self.job)
 
     @property
-    def forecaster(self) -> Backend:
+    def forecast_backend(self) -> Backend:
         return self.job.shared(
             LiteBackend, lambda: LiteBackend(self.job, reference_target("tflite"))
         )
 
     @property
-    def prober(self) -> Backend:
+    def sensitivity_backend(self) -> Backend:
         if self._converts:
-            shared = cpu_prober(self.job)
+            shared = shared_cpu_backend(self.job)
             if {layer.name for layer in self.layers} <= {layer.name for layer in shared.layers}:
                 return shared
-        return self.forecaster
+        return self.forecast_backend
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
         path = folder / "model.tflite"

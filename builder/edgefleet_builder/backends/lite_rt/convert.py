@@ -1,4 +1,4 @@
-"""ONNX to float TFLite, by onnx2tf in an environment of its own.
+"""Converts ONNX to float TFLite with onnx2tf, which runs in its own virtual environment.
 
 onnx2tf renames tensors and moves their axes, so its result is checked against the source model.
 """
@@ -14,7 +14,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
-from edgefleet_builder.errors import RefusedError, refusing
+from edgefleet_builder.errors import RefusedError, refuse_on_error
 from edgefleet_builder.formats.onnx_file import all_nodes, shape_of, value_infos
 from edgefleet_builder.formats.tflite_file import encode_model, name_of, read_model
 from edgefleet_builder.graph.portable import attributes_of
@@ -46,7 +46,10 @@ def moves_channels_last(spec: PipelineSpec) -> bool:
 
 
 def convert(job: Job, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
-    """The TFLite model, with the ONNX node behind each tensor of weights. `model` is changed."""
+    """Returns the TFLite model, and the name of the ONNX node for each tensor of weights.
+
+    `model` is changed.
+    """
     job.progress.say("converting to TFLite (the first time installs onnx2tf)")
     spec, folder = job.reference.spec, job.new_folder()
     _splits_to_slices(model)
@@ -67,16 +70,16 @@ def convert(job: Job, model: onnx.ModelProto) -> tuple[Any, dict[str, str]]:
     for file in folder.glob("model*"):
         file.unlink()
     graph = lite.subgraphs[0]
-    graph.inputs = _restore(graph, graph.inputs, inputs)
-    graph.outputs = _restore(graph, graph.outputs, outputs)
+    graph.inputs = _restore_names(graph, graph.inputs, inputs)
+    graph.outputs = _restore_names(graph, graph.outputs, outputs)
     lite.signatureDefs = lite.metadata = None
-    _settle_shapes(lite)
+    _fix_shapes(lite)
     found = ((name_of(tensor), _NODE.match(name_of(tensor))) for tensor in graph.tensors)
     return lite, {name: nodes[int(at[1])] for name, at in found if at}
 
 
 def find_bindings(expected: Tensors, got: Tensors) -> dict[str, Binding]:
-    """How each output's axes were moved, from both models' answers to one sample."""
+    """Finds how each output's axes were moved, from both models' outputs for one sample."""
     bindings = {}
     for name, wanted in expected.items():
         unmoved = tuple(range(wanted.ndim))
@@ -98,7 +101,10 @@ def find_bindings(expected: Tensors, got: Tensors) -> dict[str, Binding]:
 
 
 def _splits_to_slices(model: onnx.ModelProto) -> None:
-    """onnx2tf moves the channels there and back around each Split, but not around slices."""
+    """Replaces each Split by Slice nodes.
+
+    onnx2tf transposes the channels before and after each Split, but not around a Slice.
+    """
     values, nodes = value_infos(model), []
     for node in model.graph.node:
         axis = attributes_of(node).get("axis", 0) if node.op_type == "Split" else None
@@ -120,9 +126,12 @@ def _splits_to_slices(model: onnx.ModelProto) -> None:
     model.graph.node.extend(nodes)
 
 
-def _settle_shapes(model: Any) -> None:
-    """onnx2tf marks some fixed sizes as open, and an NPU then takes none of that."""
-    with refusing("onnx2tf's conversion does not load"):
+def _fix_shapes(model: Any) -> None:
+    """Gives each tensor a fixed shape.
+
+    onnx2tf marks some fixed sizes as open, and an NPU does not take such tensors.
+    """
+    with refuse_on_error("onnx2tf's conversion does not load"):
         plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         interpreter = Interpreter(None, encode_model(model), experimental_op_resolver_type=plain)
         interpreter.allocate_tensors()
@@ -133,7 +142,7 @@ def _settle_shapes(model: Any) -> None:
 
 
 def _rename(model: onnx.ModelProto, names: dict[str, str]) -> None:
-    """To plain names, which onnx2tf leaves as they are."""
+    """Gives nodes, inputs and outputs simple names, which onnx2tf does not change."""
     for index, node in enumerate(model.graph.node):
         node.name = f"node{index}x"
     for node in all_nodes(model.graph):
@@ -143,7 +152,7 @@ def _rename(model: onnx.ModelProto, names: dict[str, str]) -> None:
         value.name = names[value.name]
 
 
-def _restore(graph: Any, indices: Any, names: dict[str, str]) -> list[int]:
+def _restore_names(graph: Any, indices: Any, names: dict[str, str]) -> list[int]:
     """Gives tensors their own names again, and returns them in the source's order."""
     by_name = {name_of(graph.tensors[index]): int(index) for index in indices}
     for name, plain in names.items():

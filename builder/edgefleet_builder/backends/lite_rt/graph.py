@@ -14,8 +14,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from edgefleet_builder.backends import Built
 from edgefleet_builder.backends.lite_rt.convert import convert, find_bindings, moves_channels_last
 from edgefleet_builder.backends.onnx_runtime.graph import simplify
-from edgefleet_builder.backends.onnx_runtime.repairs import chosen_graph
-from edgefleet_builder.errors import RefusedError, refusing
+from edgefleet_builder.backends.onnx_runtime.weights import graph_to_quantise
+from edgefleet_builder.errors import RefusedError, refuse_on_error
 from edgefleet_builder.formats import tflite_file as lite
 from edgefleet_builder.graph.layers import Op, find_layers
 from edgefleet_builder.graph.ranges import Statistics
@@ -24,7 +24,7 @@ from edgefleet_builder.source import reference_target
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.pipeline import Binding
 
-# Those that the rules for layers and ranges know by their ONNX names.
+# The ONNX names of the operators that the rules for layers and ranges look for.
 ONNX_KINDS = {
     "CONCATENATION": "Concat",
     "HARD_SWISH": "HardSwish",
@@ -40,30 +40,33 @@ ONNX_KINDS = {
 
 
 class LiteGraph:
-    """Never changed once made. It is kept on disk, and `load` gives a copy to work on."""
+    """A float TFLite model with its layers and calibration statistics.
+
+    It never changes. The model is kept on disk, and `load` gives a copy to work on.
+    """
 
     def __init__(self, job: Job, model: Any, origins: Mapping[str, str] | None = None) -> None:
-        """`origins` is given for a converted model: the ONNX node behind each tensor."""
+        """Saves the model. For a converted one, `origins` gives each tensor's ONNX node."""
         self._job = job
-        _tidy(model)
+        _prepare_for_quantiser(model)
         self.ops = list(read_ops(model, origins or {}))
         self.layers = find_layers(self.ops)
         lite.write_model(model, path := job.new_folder() / "model.tflite")
         self.built = Built(reference_target("tflite"), (path,))
         if origins is not None:
-            self.built = self._bind(self.built)
+            self.built = self._with_bindings(self.built)
 
     def load(self) -> Any:
         return lite.read_model(self.built.files[0])
 
     @cached_property
     def statistics(self) -> dict[str, Statistics]:
-        """Of each float tensor that a layer reads or writes, over the calibration data."""
+        """Statistics over the calibration data, for each float tensor that a layer uses."""
         members = [op for layer in self.layers for op in (layer.core, *layer.others)]
         names = {name for op in members for name in (*op.inputs, *op.outputs)}
         by_channel = {layer.core.inputs[0] for layer in self.layers}
         pipeline, _ = self.built.open(self._job)
-        with refusing("LiteRT cannot calibrate the model"):
+        with refuse_on_error("LiteRT cannot calibrate the model"):
             interpreter = Interpreter(
                 str(self.built.files[0]),
                 num_threads=len(os.sched_getaffinity(0)),
@@ -83,7 +86,7 @@ class LiteGraph:
                     seen.add(interpreter.get_tensor(places[name]))
         return found
 
-    def _bind(self, built: Built) -> Built:
+    def _with_bindings(self, built: Built) -> Built:
         job, spec = self._job, self._job.reference.spec
         if moves_channels_last(spec):
             name = spec.inputs[0].name
@@ -103,14 +106,14 @@ def lite_graph(job: Job, equalise: bool = False) -> LiteGraph:
         if job.source.format == "tflite":
             return LiteGraph(job, lite.read_model(job.source.path))
         # With the batch fixed, arithmetic on shapes folds away. onnx2tf often gets it wrong.
-        model = simplify(chosen_graph(job, equalise).load(one_sample=True), job.scratch)
+        model = simplify(graph_to_quantise(job, equalise).load(one_sample=True), job.scratch)
         return LiteGraph(job, *convert(job, model))
 
     return job.shared((LiteGraph, equalise), make)
 
 
 def read_ops(model: Any, origins: Mapping[str, str]) -> Iterator[Op]:
-    """A layer is named after the ONNX node that it came from, or else after its output."""
+    """Lists the operators. A layer has the name of its ONNX node, or else of its output."""
     graph, taken = model.subgraphs[0], set()
     for operator in graph.operators:
         kind = lite.operator_name(model, operator).removeprefix("tflite.")
@@ -124,16 +127,16 @@ def read_ops(model: Any, origins: Mapping[str, str]) -> Iterator[Op]:
         name, count, macs = outputs[0], 0, 0
         if kind in lite.WEIGHTED and lite.is_constant(model, given[1]):
             count = math.prod(lite.shape_of(given[1]))
-            sweeps = given[2] if kind == "TRANSPOSE_CONV" else made[0]
-            macs = count * math.prod(lite.shape_of(sweeps)[:-1])
+            positions = given[2] if kind == "TRANSPOSE_CONV" else made[0]
+            macs = count * math.prod(lite.shape_of(positions)[:-1])
             origin = origins.get(lite.name_of(given[1]), name)
             name = name if origin in taken else origin
             taken.add(name)
         yield Op(name, ONNX_KINDS.get(kind, kind), inputs, outputs, count, macs)
 
 
-def _tidy(model: Any) -> None:
-    """The quantiser needs unique names, current operator codes and FP32 weights."""
+def _prepare_for_quantiser(model: Any) -> None:
+    """Gives the model unique names, current operator codes and FP32 weights."""
     for code in model.operatorCodes:
         code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     taken: set[bytes] = set()
@@ -143,11 +146,11 @@ def _tidy(model: Any) -> None:
             while not tensor.name or tensor.name in taken:
                 tensor.name = (tensor.name or b"") + b"_%d" % len(taken)
             taken.add(tensor.name)
-        graph.operators = [op for op in graph.operators if not _widen(model, graph, op)]
+        graph.operators = [op for op in graph.operators if not _fold_fp16_weights(model, graph, op)]
 
 
-def _widen(model: Any, graph: Any, operator: Any) -> bool:
-    """If the operator only makes FP32 weights of FP16 ones, does that now."""
+def _fold_fp16_weights(model: Any, graph: Any, operator: Any) -> bool:
+    """If the operator only converts FP16 weights to FP32, stores its result and returns True."""
     if lite.operator_name(model, operator) != "tflite.DEQUANTIZE":
         return False
     half, whole = graph.tensors[operator.inputs[0]], graph.tensors[operator.outputs[0]]

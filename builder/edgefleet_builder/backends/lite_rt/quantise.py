@@ -1,4 +1,4 @@
-"""INT8 TFLite, by ai-edge-quantizer, with ranges that the builder chose."""
+"""Quantises a TFLite model to INT8 with ai-edge-quantizer, using the builder's ranges."""
 
 import contextlib
 import io
@@ -12,14 +12,14 @@ import numpy as np
 from ai_edge_quantizer import qtyping, quantizer
 
 from edgefleet_builder.backends.lite_rt.graph import LiteGraph
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.formats import tflite_file as lite
 from edgefleet_builder.graph.layers import Layer, Op
 from edgefleet_builder.graph.ranges import Range
-from edgefleet_builder.graph.weights import rounding_loss, with_room_for_bias
+from edgefleet_builder.graph.weights import avoid_bias_overflow, rounding_error
 
 # Between layers, the operators for which tflite-runtime 2.14 has an integer kernel too.
-FOLLOWERS = frozenset(
+INTEGER_OPERATORS = frozenset(
     {"ADD", "SUB", "Mul", "Concat", "MEAN", "AVERAGE_POOL_2D", "MAX_POOL_2D", "RELU", "Sigmoid"}
     | {"Tanh", "HardSwish", "Pad", "PADV2", "MIRROR_PAD", "Reshape", "Slice", "SPLIT", "Transpose"}
     | {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SPACE_TO_DEPTH"}
@@ -35,16 +35,18 @@ def quantise(
     *,
     correct_bias: bool,
 ) -> None:
-    """`layers` are those to quantise."""
-    ops = [op for x in layers for op in (x.core, *(o for o in x.others if o.kind in FOLLOWERS))]
+    """Quantises the given layers, and writes the model to `path`."""
+    ops = [
+        op for x in layers for op in (x.core, *(o for o in x.others if o.kind in INTEGER_OPERATORS))
+    ]
     ops = [op for op in ops if all(name in ranges for name in (*op.inputs, *op.outputs))]
     model, ranges = graph.load(), dict(ranges)
     for op in ops:
         if op.kind == "PADV2":  # Before a MaxPool it pads with the least float there is.
             ranges[op.outputs[0]] = ranges[op.inputs[0]]
     _prepare_weights(model, graph, {op.outputs[0] for op in ops}, ranges, correct_bias)
-    with refusing("ai-edge-quantizer cannot quantise the model"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of its own use of the interpreter, and of that padding.
+    with refuse_on_error("ai-edge-quantizer cannot quantise the model"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About its use of the interpreter, and that padding.
         tool = quantizer.Quantizer(lite.encode_model(model))
         for pattern, operation in _scopes(model, graph, ops):
             tool.add_static_config(pattern, qtyping.TFLOperationName(operation), 8, 8)
@@ -54,11 +56,11 @@ def quantise(
         }
         with contextlib.redirect_stderr(io.StringIO()):  # It has no switch for one of its bars.
             result = tool.quantize(limits, enable_progress_bar=False, enable_progress_report=False)
-    lite.write_model(_shrunk(lite.decode_model(result.quantized_model)), path)
+    lite.write_model(_without_unused_buffers(lite.decode_model(result.quantized_model)), path)
 
 
 def _scopes(model: Any, graph: LiteGraph, ops: Sequence[Op]) -> Iterator[tuple[str, str]]:
-    """The quantiser knows an operator by the names of its outputs."""
+    """Yields the patterns that select `ops`. The quantiser knows an operator by its outputs."""
     scopes = "|".join(re.escape("".join(f"{name};" for name in op.outputs)) for op in ops)
     main = model.subgraphs[0]
     inputs, outputs = (
@@ -92,19 +94,19 @@ def _prepare_weights(
         means = graph.statistics[data].channel_means
         if correct_bias and (axis or means.size % weight.shape[-1] == 0):
             width = 1 if axis else weight.shape[-1]  # The input channels that one filter sees.
-            lost = rounding_loss(weight).reshape(
+            lost = rounding_error(weight).reshape(
                 means.size // width, -1, weight[0].size // width, width
             )
             bias = bias + np.einsum("goki,gi->go", lost, means.reshape(-1, width)).ravel()
         # Layers may share a bias, and each needs its own scale for it.
         operator.inputs = [*operator.inputs[:2], lite.add_constant(model, given[2], bias)]
         lite.store(
-            model, given[1], np.moveaxis(with_room_for_bias(weight, bias, ranges[data]), 0, axis)
+            model, given[1], np.moveaxis(avoid_bias_overflow(weight, bias, ranges[data]), 0, axis)
         )
 
 
-def _shrunk(model: Any) -> Any:
-    """Without the bytes that no operator reads."""
+def _without_unused_buffers(model: Any) -> Any:
+    """Removes the data that no operator reads."""
     used = {entry.buffer for entry in model.metadata or ()}
     for graph in model.subgraphs:
         read = {*graph.outputs, *(i for operator in graph.operators for i in operator.inputs)}

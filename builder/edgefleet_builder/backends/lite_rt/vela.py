@@ -1,4 +1,4 @@
-"""TFLite compiled for an Arm Ethos-U by Vela."""
+"""The back end that compiles TFLite for an Arm Ethos-U NPU, with Vela."""
 
 import csv
 import sys
@@ -55,7 +55,10 @@ class VelaBackend(LiteBackend):
         return replace(built, files=(compiled,), stand_in=plain, estimated_ms=estimate, notes=notes)
 
     def _check_placement(self, plain: Path, compiled: Path) -> tuple[str, ...]:
-        """Vela succeeds even where it leaves every operator on the CPU."""
+        """Checks that the NPU gets enough of the work, and returns notes for the report.
+
+        Vela succeeds even if it leaves every operator on the CPU.
+        """
         before, after = (list(read_ops(read_model(path), {})) for path in (plain, compiled))
         left = sorted((op for op in after if op.kind != NPU_OPERATOR), key=lambda op: -op.macs)
         share = sum(op.macs for op in left) / (sum(op.macs for op in before) or 1)

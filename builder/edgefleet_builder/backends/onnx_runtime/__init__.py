@@ -1,4 +1,4 @@
-"""ONNX artifacts: INT8 for CPUs and TensorRT, and FP16 for GPUs."""
+"""The back end that writes ONNX artifacts: INT8 for CPUs and TensorRT, and FP16 for GPUs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +8,12 @@ import onnx
 
 from edgefleet_builder.backends import Backend, Built, Recipe, changes_numbers
 from edgefleet_builder.backends.as_is import AsIs
-from edgefleet_builder.backends.onnx_runtime import dynamic, half, qdq
+from edgefleet_builder.backends.onnx_runtime import dynamic, fp16, qdq
 from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_graph
-from edgefleet_builder.backends.onnx_runtime.repairs import (
-    chosen_graph,
+from edgefleet_builder.backends.onnx_runtime.weights import (
+    graph_to_quantise,
     prepare_weights,
-    repairs_for,
+    recipe_options_for,
 )
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.graph.layers import Layer
@@ -51,20 +51,20 @@ class OnnxBackend(Backend):
         return float_graph(self.job).layers
 
     @property
-    def repairs(self) -> Sequence[str]:
-        return repairs_for(self.job)
+    def recipe_options(self) -> Sequence[str]:
+        return recipe_options_for(self.job)
 
     @property
-    def forecaster(self) -> Backend:
-        """Signed and unsigned activations round alike."""
-        return self if self._activations == "symmetric" else cpu_prober(self.job)
+    def forecast_backend(self) -> Backend:
+        """The shared CPU back end if possible: signed and unsigned activations round alike."""
+        return self if self._activations == "symmetric" else shared_cpu_backend(self.job)
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
-        graph = chosen_graph(self.job, recipe.equalise)
+        graph = graph_to_quantise(self.job, recipe.equalise)
         model = graph.load(one_sample=self.target.limits.static_shapes)
         model = make_portable(model, self.target.limits)
         if recipe.precision == "fp16":
-            return self._write_half(model, folder)
+            return self._write_fp16(model, folder)
         if recipe.quantises:
             model = self._quantise(model, graph, recipe)
         target = self.target if recipe.quantises else _without_int8(self.target)
@@ -77,12 +77,14 @@ class OnnxBackend(Backend):
         prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
         return qdq.quantise(model, layers, ranges, self._activations)
 
-    def _write_half(self, model: onnx.ModelProto, folder: Path) -> Built:
+    def _write_fp16(self, model: onnx.ModelProto, folder: Path) -> Built:
         graph = float_graph(self.job)
-        ops, overflowing = half.halved_ops(graph)
-        built = _save(half.halve(model, ops), _without_int8(self.target), folder / "model.onnx")
-        literal = msgspec.structs.replace(self.target, stand_in_options={"optimise_graph": False})
-        twin = _save(half.round_as_half(graph.load(), graph, ops), literal, folder / "twin.onnx")
+        ops, overflowing = fp16.choose_ops(graph)
+        built = _save(fp16.convert(model, ops), _without_int8(self.target), folder / "model.onnx")
+        unoptimised = msgspec.structs.replace(
+            self.target, stand_in_options={"optimise_graph": False}
+        )
+        twin = _save(fp16.emulate(graph.load(), graph, ops), unoptimised, folder / "twin.onnx")
         notes = [f"{name} stays in FP32: its values would overflow FP16." for name in overflowing]
         return Built(built.target, built.files, twin=twin, notes=tuple(notes))
 
@@ -95,12 +97,12 @@ class TransformerBackend(OnnxBackend):
         return [layer for layer in super().layers if layer.core.kind in dynamic.PRODUCTS]
 
     @property
-    def repairs(self) -> Sequence[str]:
+    def recipe_options(self) -> Sequence[str]:
         return ()
 
     @property
-    def forecaster(self) -> Backend:
-        return cpu_prober(self.job, TransformerBackend)
+    def forecast_backend(self) -> Backend:
+        return shared_cpu_backend(self.job, TransformerBackend)
 
     def _quantise(
         self, model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe
@@ -110,15 +112,18 @@ class TransformerBackend(OnnxBackend):
         return model
 
 
-def cpu_prober(job: Job, kind: type[OnnxBackend] = OnnxBackend) -> Backend:
-    """With no limits of its own, so that it can measure for any target."""
+def shared_cpu_backend(job: Job, kind: type[OnnxBackend] = OnnxBackend) -> Backend:
+    """Returns a back end for this CPU with no limits, so that it can measure for any target."""
     x86 = builtin_targets()["x86-cpu"]
     free = msgspec.structs.replace(x86, limits=type(x86.limits)(), stand_in_options=x86.options)
-    return job.shared(("prober", kind.__name__), lambda: kind(job, free))
+    return job.shared(("cpu backend", kind.__name__), lambda: kind(job, free))
 
 
 def _without_int8(target: Target) -> Target:
-    """With INT8 on and no Q/DQ nodes, TensorRT would look for a calibration table."""
+    """Returns the target with TensorRT's INT8 mode off.
+
+    With that mode on and no Q/DQ nodes, TensorRT would look for a calibration table.
+    """
     provider = dict(target.options.get("provider", {}))
     if not provider.pop("trt_int8_enable", False):
         return target

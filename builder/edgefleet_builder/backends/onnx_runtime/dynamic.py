@@ -1,4 +1,6 @@
-"""INT8 for a transformer on a CPU: weights by channel, and activations by each input's own range.
+"""Dynamic INT8 quantisation, for a transformer on a CPU.
+
+Weights get a scale for each channel, and activations take their range from each input.
 
 A transformer's activations hold outliers that come and go with the input, so no calibrated range
 suits them all. The nodes are those that ONNX Runtime's `quantize_dynamic` writes and its kernels
@@ -26,7 +28,7 @@ LEAST_TABLE_ROWS = 64
 
 
 def is_transformer(graph: FloatGraph) -> bool:
-    """It multiplies activations with each other, and most of its weights are in matrices."""
+    """Whether the model multiplies activations together and has most weights in matrices."""
     attends = any(
         op.kind in ("Attention", "Einsum", "MatMul") and len(op.inputs) > 1 for op in graph.ops
     )
@@ -39,18 +41,21 @@ def quantise(model: onnx.ModelProto, layers: Sequence[Layer]) -> None:
     nodes: list[onnx.NodeProto] = []
     measured: set[str] = set()
     for node in model.graph.node:
-        if node.name not in names or not _is_plain(node, weights):
+        if node.name not in names or not _is_simple_product(node, weights):
             nodes.append(node)
             continue
         if (x := node.input[0]) not in measured:
             measured.add(x)
             nodes.append(make_node("DynamicQuantizeLinear", [x], [f"{x}~q", f"{x}~s", f"{x}~z"]))
-        nodes += _product(model.graph, node, numpy_helper.to_array(weights[node.input[1]]))
+        nodes += _integer_product(model.graph, node, numpy_helper.to_array(weights[node.input[1]]))
     _set_nodes(model.graph, nodes)
 
 
 def quantise_tables(model: onnx.ModelProto) -> None:
-    """Embeddings get a scale for each row, and only the rows that are looked up become floats."""
+    """Quantises tables of embeddings, with a scale for each row.
+
+    At run time, only the rows that are looked up become floats.
+    """
     weights = weights_of(model)
     nodes: list[onnx.NodeProto] = []
     stored: set[str] = set()
@@ -63,7 +68,7 @@ def quantise_tables(model: onnx.ModelProto) -> None:
         if name not in stored:
             stored.add(name)
             levels, scales = _round(numpy_helper.to_array(table), axis=1)
-            _add(model.graph, {f"{name}~i": levels, f"{name}~s": scales})
+            _add_initializers(model.graph, {f"{name}~i": levels, f"{name}~s": scales})
         nodes += [
             make_node("Gather", [f"{name}~i", rows], [f"{y}~i"], node.name),
             make_node("Gather", [f"{name}~s", rows], [f"{y}~r"]),
@@ -79,18 +84,20 @@ def _is_table(tensor: TensorProto) -> bool:
     return is_matrix and tensor.dims[0] >= LEAST_TABLE_ROWS and tensor.dims[1] > 4
 
 
-def _is_plain(node: onnx.NodeProto, weights: dict[str, TensorProto]) -> bool:
+def _is_simple_product(node: onnx.NodeProto, weights: dict[str, TensorProto]) -> bool:
     given = {"alpha": 1, "beta": 1, "transA": 0} | attributes_of(node)
     unscaled = given["alpha"] == given["beta"] == 1 and not given["transA"]
     return unscaled and len(weights[node.input[1]].dims) == 2
 
 
-def _product(
+def _integer_product(
     graph: onnx.GraphProto, node: onnx.NodeProto, weight: NDArray[Any]
 ) -> Iterator[onnx.NodeProto]:
     x, w, y, bias = node.input[0], f"{node.name}.weight", node.output[0], "".join(node.input[2:])
     levels, scales = _round(weight.T if attributes_of(node).get("transB") else weight, axis=0)
-    _add(graph, {f"{w}~i": levels, f"{w}~s": scales[0], f"{w}~z": np.zeros_like(levels[0])})
+    _add_initializers(
+        graph, {f"{w}~i": levels, f"{w}~s": scales[0], f"{w}~z": np.zeros_like(levels[0])}
+    )
     operands = [f"{x}~q", f"{w}~i", f"{x}~z", f"{w}~z"]
     yield make_node("MatMulInteger", operands, [f"{y}~i"], node.name)
     yield make_node("Cast", [f"{y}~i"], [f"{y}~f"], to=TensorProto.FLOAT)
@@ -106,12 +113,12 @@ def _round(weight: NDArray[Any], axis: int) -> tuple[NDArray[Any], NDArray[Any]]
     return np.rint(weight / scales).astype(np.int8), scales
 
 
-def _add(graph: onnx.GraphProto, values: dict[str, NDArray[Any]]) -> None:
+def _add_initializers(graph: onnx.GraphProto, values: dict[str, NDArray[Any]]) -> None:
     graph.initializer.extend(numpy_helper.from_array(it, name) for name, it in values.items())
 
 
 def _set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    """The weights that no node reads any more go."""
+    """Replaces the graph's nodes, and removes the weights that no node reads any more."""
     del graph.node[:]
     graph.node.extend(nodes)
     used = {name for node in all_nodes(graph) for name in node.input}

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper, version_converter
 
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.formats.onnx_file import (
     all_nodes,
     opset_of,
@@ -20,21 +20,28 @@ from edgefleet_builder.formats.onnx_file import (
     shape_of,
     value_infos,
 )
-from edgefleet_builder.graph.broadcasts import narrow_constants
 from edgefleet_builder.graph.layers import Op, find_layers
-from edgefleet_builder.graph.portable import attributes_of, fix_inputs, load_whole, make_portable
+from edgefleet_builder.graph.portable import (
+    attributes_of,
+    fix_inputs,
+    load_with_weights,
+    make_portable,
+)
 from edgefleet_builder.graph.ranges import Range, Statistics, choose_ranges
-from edgefleet_builder.graph.widen import widen, widened
+from edgefleet_builder.graph.rewrites import shrink_broadcast_constants, widen, widened
 from edgefleet_builder.job import Job
 from edgefleet_targets.profiles import Limits
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 PER_CHANNEL_OPSET = 13
-FETCHED_BYTES = 256 * 2**20  # Of activations in one run.
+FETCHED_BYTES = 256 * 2**20  # The most activations to fetch in one run.
 
 
 class FloatGraph:
-    """Never changed once made. It is kept on disk, and `load` gives a copy to work on."""
+    """A float ONNX model with its layers and calibration statistics.
+
+    It never changes. The model is kept on disk, and `load` gives a copy to work on.
+    """
 
     def __init__(self, job: Job, model: onnx.ModelProto) -> None:
         self._job = job
@@ -52,7 +59,7 @@ class FloatGraph:
 
     @cached_property
     def statistics(self) -> dict[str, Statistics]:
-        """Of each float tensor that a layer reads or writes, over the calibration data."""
+        """Statistics over the calibration data, for each float tensor that a layer uses."""
         members = [op for layer in self.layers for op in (layer.core, *layer.others)]
         names = dict.fromkeys(name for op in members for name in (*op.inputs, *op.outputs))
         by_channel = {op.inputs[0] for op in members if op.kind in ("Conv", "Gemm") and op.inputs}
@@ -86,7 +93,7 @@ class FloatGraph:
         model = self.load()
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        with refusing("ONNX Runtime cannot calibrate the model"):
+        with refuse_on_error("ONNX Runtime cannot calibrate the model"):
             session = _session(model, ort.SessionOptions())
             for inputs in self._job.calibration_inputs("calibrating", self._job.reference):
                 yield session.run(names, widened(inputs))
@@ -100,7 +107,7 @@ def simplify(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     """Folds constants and batch normalisation, with rewrites that keep to standard operators."""
     options = ort.SessionOptions()
     options.optimized_model_filepath = str(path := folder / "simplified.onnx")
-    with refusing("ONNX Runtime cannot simplify the model"):
+    with refuse_on_error("ONNX Runtime cannot simplify the model"):
         _session(model, options)
     model = onnx.load(path)
     path.unlink()
@@ -126,10 +133,10 @@ def _session(model: onnx.ModelProto, options: Any) -> Any:
 
 def _prepare(job: Job) -> onnx.ModelProto:
     job.progress.say("simplifying the graph")
-    model = load_whole(job.source.path)
+    model = load_with_weights(job.source.path)
     widen(model.graph)
     if opset_of(model) < PER_CHANNEL_OPSET:
-        with refusing(f"ONNX cannot raise the model to opset {PER_CHANNEL_OPSET}"):
+        with refuse_on_error(f"ONNX cannot raise the model to opset {PER_CHANNEL_OPSET}"):
             model = version_converter.convert_version(model, PER_CHANNEL_OPSET)
     inputs = real_inputs(model)  # A weight that is also an input could not be folded.
     del model.graph.input[:]
@@ -137,10 +144,10 @@ def _prepare(job: Job) -> onnx.ModelProto:
     model.ir_version = max(model.ir_version, 7)
     fix_inputs(model, job.reference.spec, one_sample=False)
     model = simplify(model, job.scratch)
-    if narrow_constants(model):
+    if shrink_broadcast_constants(model):
         model = simplify(model, job.scratch)
     _name_nodes(model)
-    _own_weights(model)
+    _normalise_weights(model)
     return model
 
 
@@ -153,7 +160,7 @@ def _name_nodes(model: onnx.ModelProto) -> None:
         taken.add(node.name)
 
 
-def _own_weights(model: onnx.ModelProto) -> None:
+def _normalise_weights(model: onnx.ModelProto) -> None:
     """Gives each layer a flat bias of its own, and each Gemm its output channels first."""
     weights = weights_of(model)
     uses = [name for node in model.graph.node for name in node.input]
@@ -182,7 +189,7 @@ def _own_weights(model: onnx.ModelProto) -> None:
 
 
 def _ops(model: onnx.ModelProto, values: dict[str, onnx.ValueInfoProto]) -> Iterator[Op]:
-    """Those that handle the data. Arithmetic on shapes is left out."""
+    """Lists the operators that handle the data. Arithmetic on shapes is left out."""
     weights = weights_of(model)
     data = {value.name for value in model.graph.input}
     for node in model.graph.node:
@@ -194,12 +201,12 @@ def _ops(model: onnx.ModelProto, values: dict[str, onnx.ValueInfoProto]) -> Iter
         weight = weights.get(node.input[1]) if node.op_type in WEIGHTED else None
         if weight is not None and weight.data_type == TensorProto.FLOAT:
             count = math.prod(weight.dims)
-            macs = count * _positions(node, values)
+            macs = count * _uses_per_weight(node, values)
         yield Op(node.name, node.op_type, inputs, tuple(node.output), count, macs)
 
 
-def _positions(node: onnx.NodeProto, values: dict[str, onnx.ValueInfoProto]) -> int:
-    """How many times each weight is used."""
+def _uses_per_weight(node: onnx.NodeProto, values: dict[str, onnx.ValueInfoProto]) -> int:
+    """Counts how many times the node uses each weight for one sample."""
     name = node.input[0] if node.op_type == "ConvTranspose" else node.output[0]
     shape = shape_of(values[name]) if name in values else ()
     return abs(math.prod(shape[2:] if "Conv" in node.op_type else shape[:-1]))

@@ -1,4 +1,4 @@
-"""INT8 in Q/DQ form, by ONNX Runtime's quantiser, with ranges that the builder chose."""
+"""Quantises to INT8 in Q/DQ form with ONNX Runtime's quantiser, using the builder's ranges."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from edgefleet_builder.backends.onnx_runtime.graph import WEIGHTED, store, weights_of
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.formats.onnx_file import all_nodes, value_infos
 from edgefleet_builder.graph.layers import Layer, Op
 from edgefleet_builder.graph.portable import attributes_of
@@ -20,7 +20,7 @@ from edgefleet_builder.graph.ranges import Range
 
 ACTIVATIONS = ("int8", "uint8", "symmetric")
 # Between convolutions, the operators that have an integer kernel or only move values.
-FOLLOWERS = frozenset(
+INTEGER_OPERATORS = frozenset(
     {"Add", "Clip", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Relu", "Sigmoid"}
     | {"AveragePool", "Flatten", "MaxPool", "Reshape", "Resize", "Slice", "Split", "Transpose"}
 )
@@ -48,9 +48,9 @@ _ADDED = re.compile("|".join(SUFFIXES))
 def quantise(
     model: onnx.ModelProto, layers: Sequence[Layer], ranges: Mapping[str, Range], activations: str
 ) -> onnx.ModelProto:
-    """`layers` are those to quantise. `model` is changed."""
+    """Returns the model with the given layers quantised. `model` is changed."""
     for_tensorrt = activations == "symmetric"
-    ops = [op for layer in layers for op in _members(layer, followers=not for_tensorrt)]
+    ops = [op for layer in layers for op in _ops_to_quantise(layer, whole_layer=not for_tensorrt)]
     ops = [op for op in ops if all(name in ranges for name in (*op.inputs, *op.outputs))]
     if not ops:  # The quantiser takes an empty list to mean every node.
         return model
@@ -63,7 +63,7 @@ def quantise(
     model.graph.value_info.extend(v for v in value_infos(model).values() if v.name not in ends)
     known = {name for node in all_nodes(model.graph) for name in (*node.input, *node.output)}
     add_infer_metadata(model)
-    with refusing("ONNX Runtime cannot quantise the model"):
+    with refuse_on_error("ONNX Runtime cannot quantise the model"):
         quantiser = QDQQuantizer(
             model,
             per_channel=True,
@@ -79,20 +79,20 @@ def quantise(
         model = quantiser.quantize_model()
         quantiser.model.topological_sort()
     if for_tensorrt:
-        _snap_weights(model)
+        _round_float_weights(model)
     _shrink(model, known)
     return model
 
 
-def _members(layer: Layer, *, followers: bool) -> list[Op]:
+def _ops_to_quantise(layer: Layer, *, whole_layer: bool) -> list[Op]:
     # After a matrix product, as in a transformer, sums hold outliers and gain no speed.
-    if followers and "Conv" in layer.core.kind:
-        return [layer.core, *(op for op in layer.others if op.kind in FOLLOWERS)]
+    if whole_layer and "Conv" in layer.core.kind:
+        return [layer.core, *(op for op in layer.others if op.kind in INTEGER_OPERATORS)]
     return [layer.core]
 
 
-def _snap_weights(model: onnx.ModelProto) -> None:
-    """Float weights become exactly float32(q) * scale, so that they can travel as q."""
+def _round_float_weights(model: onnx.ModelProto) -> None:
+    """Sets each float weight to exactly float32(q) * scale, so that it can be sent as q."""
     weights = weights_of(model)
     for node in model.graph.node:
         if node.op_type == "QuantizeLinear" and node.input[0] in weights:
@@ -105,7 +105,7 @@ def _snap_weights(model: onnx.ModelProto) -> None:
 
 
 def _shrink(model: onnx.ModelProto, known: set[str]) -> None:
-    """Names, shapes and lists of numbers come to a tenth of a small model's file."""
+    """Removes or shortens names, shapes and lists of numbers: a tenth of a small model's file."""
     graph = model.graph
     weights = weights_of(model)
     for node in graph.node:
@@ -127,7 +127,7 @@ def _shrink(model: onnx.ModelProto, known: set[str]) -> None:
 
 
 def _shorten_names(graph: onnx.GraphProto, known: set[str]) -> None:
-    """Of the tensors that the quantiser added to those `known` before."""
+    """Shortens the names of the tensors that the quantiser added, which are not in `known`."""
 
     def shorter(name: str) -> str:
         return name if name in known else _ADDED.sub(lambda at: SUFFIXES[at[0]], name)

@@ -1,4 +1,4 @@
-"""OpenVINO IR, quantised by NNCF."""
+"""The back end that writes OpenVINO IR, quantised by NNCF."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,16 +10,16 @@ import openvino as ov
 from openvino.passes import ConstantFolding, Manager
 
 from edgefleet_builder.backends import Backend, Built, Recipe
-from edgefleet_builder.backends.onnx_runtime import cpu_prober, require_onnx
+from edgefleet_builder.backends.onnx_runtime import require_onnx, shared_cpu_backend
 from edgefleet_builder.backends.onnx_runtime.graph import float_graph
-from edgefleet_builder.backends.onnx_runtime.repairs import (
-    chosen_graph,
+from edgefleet_builder.backends.onnx_runtime.weights import (
+    graph_to_quantise,
     prepare_weights,
-    repairs_for,
+    recipe_options_for,
 )
 from edgefleet_builder.backends.open_vino.files import save
 from edgefleet_builder.backends.open_vino.quantise import quantise
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.weights import LEVELS
 from edgefleet_builder.job import Job
@@ -37,13 +37,16 @@ class OpenVinoBackend(Backend):
         return float_graph(self.job).layers if self.job.source.is_float else ()
 
     @property
-    def repairs(self) -> Sequence[str]:
-        return repairs_for(self.job)
+    def recipe_options(self) -> Sequence[str]:
+        return recipe_options_for(self.job)
 
     @property
-    def prober(self) -> Backend:
-        """NNCF takes seconds for each recipe. The same layers trouble ONNX Runtime."""
-        return cpu_prober(self.job)
+    def sensitivity_backend(self) -> Backend:
+        """The ONNX Runtime back end, in which the same layers are sensitive.
+
+        NNCF would take seconds for each recipe.
+        """
+        return shared_cpu_backend(self.job)
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
         if not self.job.source.is_float:
@@ -52,13 +55,13 @@ class OpenVinoBackend(Backend):
             model = self._quantise(recipe, folder)
         else:
             model = self._convert(float_graph(self.job).path)
-        halve = "fp16" in self.target.precisions
+        fp16 = "fp16" in self.target.precisions
         # The ports keep the source's order, which need not be the pipeline's.
         ports = msgspec.structs.replace(self.job.reference.spec, outputs=self.job.source.outputs)
-        return Built(self.target, save(model, ports, folder, halve=halve))
+        return Built(self.target, save(model, ports, folder, fp16=fp16))
 
     def _quantise(self, recipe: Recipe, folder: Path) -> Any:
-        graph = chosen_graph(self.job, recipe.equalise)
+        graph = graph_to_quantise(self.job, recipe.equalise)
         layers = recipe.quantised(graph.layers)
         seven_bits = self.target.build.get("weight_bits") == 7
         source, ranges = graph.load(one_sample=True), graph.ranges(recipe.calibration)
@@ -73,7 +76,7 @@ class OpenVinoBackend(Backend):
 
     def _convert(self, path: Path) -> Any:
         shapes = {name: list(it) for name, it in self.job.reference.spec.static_shapes.items()}
-        with refusing("OpenVINO cannot convert the model"):
+        with refuse_on_error("OpenVINO cannot convert the model"):
             model = ov.Core().read_model(path)
             model.reshape(shapes)
             passes = Manager()

@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 
 import openvino as ov
 
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_targets.pipeline import PipelineSpec
 
 
-def save(model: Any, spec: PipelineSpec, folder: Path, *, halve: bool) -> tuple[Path, Path]:
-    """With `halve`, float weights are stored as FP16."""
-    _name_steadily(model)
+def save(model: Any, spec: PipelineSpec, folder: Path, *, fp16: bool) -> tuple[Path, Path]:
+    """Writes the .xml and .bin files. With `fp16`, float weights are stored as FP16."""
+    _give_stable_names(model)
     for node in model.get_ops():
         for output in node.outputs():
             output.get_tensor().set_names(set())
@@ -22,14 +22,14 @@ def save(model: Any, spec: PipelineSpec, folder: Path, *, halve: bool) -> tuple[
         for port, info in zip(ports, infos, strict=True):
             port.get_tensor().set_names({info.name})
     path = folder / "model.xml"
-    with refusing("OpenVINO cannot save the model"):
-        ov.save_model(model, path, compress_to_fp16=halve)
+    with refuse_on_error("OpenVINO cannot save the model"):
+        ov.save_model(model, path, compress_to_fp16=fp16)
     _shrink(path)
     return path, path.with_suffix(".bin")
 
 
 def origins(model: Any) -> Iterator[tuple[Any, str]]:
-    """Each node, last first, with the nearest named tensor that it leads to.
+    """Yields each node, last first, with the nearest named tensor that it leads to.
 
     OpenVINO makes several nodes of one ONNX operator, but keeps the name of its output.
     """
@@ -43,8 +43,11 @@ def origins(model: Any) -> Iterator[tuple[Any, str]]:
         yield node, tensor
 
 
-def _name_steadily(model: Any) -> None:
-    """OpenVINO numbers new nodes by a counter of the process, so two builds would differ."""
+def _give_stable_names(model: Any) -> None:
+    """Names each node after its tensor, so that two builds give the same file.
+
+    OpenVINO numbers new nodes with a counter that the whole process shares.
+    """
     seen: Counter[str] = Counter()
     for node, tensor in list(origins(model)):
         seen[tensor] += 1
@@ -57,7 +60,7 @@ def _name_steadily(model: Any) -> None:
 
 
 def _shrink(path: Path) -> None:
-    """Indentation, and shapes that the other end of an edge repeats, are half of the file."""
+    """Removes indentation and repeated shapes, which are half of the XML file."""
     tree = ElementTree.parse(path)
     for port in tree.iterfind("layers/layer/input/port"):
         port[:], port.attrib = [], {"id": port.attrib["id"]}

@@ -1,6 +1,7 @@
-"""NNCF places the quantisers and rounds the weights. The ranges are the builder's.
+"""Quantises an OpenVINO model to INT8 with NNCF, using the builder's ranges.
 
-Those were measured once for every target, where NNCF would calibrate again for each recipe.
+NNCF places the quantisers and rounds the weights. The ranges were measured once for all targets,
+whereas NNCF would calibrate again for each recipe.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import numpy as np
 from openvino import opset13
 
 from edgefleet_builder.backends.open_vino.files import origins
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.ranges import Range, Statistics
 from edgefleet_builder.job import Job
@@ -33,7 +34,7 @@ def quantise(
     *,
     seven_bits: bool,
 ) -> Any:
-    """`layers` are those to quantise."""
+    """Returns the model with the given layers quantised."""
     nncf.set_log_level(logging.ERROR)
     advanced = nncf.AdvancedQuantizationParameters(
         overflow_fix=nncf.OverflowFix.ENABLE if seven_bits else nncf.OverflowFix.DISABLE,
@@ -41,7 +42,10 @@ def quantise(
     )
     samples = job.search_samples[:SAMPLES]
     # NNCF draws its progress on standard output, which belongs to the build's result.
-    with refusing("NNCF cannot quantise the model"), contextlib.redirect_stdout(io.StringIO()):
+    with (
+        refuse_on_error("NNCF cannot quantise the model"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         model = nncf.quantize(
             model,
             nncf.Dataset(samples, job.static_inputs),
@@ -69,7 +73,10 @@ def _float_nodes(model: Any, layers: Sequence[Layer]) -> list[str]:
 
 
 def _set_ranges(model: Any, ranges: Mapping[str, Range], seen: Mapping[str, Statistics]) -> None:
-    """Quantisers to which NNCF gave one range, such as those before a Concat, still share one."""
+    """Replaces NNCF's ranges with the builder's.
+
+    Quantisers to which NNCF gave one range, such as those before a Concat, still share one.
+    """
     groups = defaultdict(list)
     for node in model.get_ordered_ops():
         if node.get_type_name() == "FakeQuantize":
@@ -99,7 +106,7 @@ def _range_for(
 
 
 def _set_range(node: Any, low: Any, high: Any) -> None:
-    """Zero must fall on a level."""
+    """Sets one quantiser's range, shifted so that zero falls on a level."""
     steps = node.get_attributes()["levels"] - 1
     scale = np.maximum(high - low, LEAST_WIDTH) / steps
     low = np.rint(low / scale) * scale

@@ -1,4 +1,4 @@
-"""FP16, with the inputs, the outputs and the decoding tail left in FP32."""
+"""Converts a model to FP16. The inputs, outputs and nodes after the last layers stay in FP32."""
 
 import numpy as np
 import onnx
@@ -7,7 +7,7 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, store, weights_of
-from edgefleet_builder.errors import refusing
+from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.formats.onnx_file import all_nodes
 from edgefleet_builder.graph.layers import Op
 
@@ -15,8 +15,8 @@ from edgefleet_builder.graph.layers import Op
 SAFE_MAGNITUDE = 32_752
 
 
-def halved_ops(graph: FloatGraph) -> tuple[list[Op], list[str]]:
-    """The operators to compute in FP16, and the layers whose values would overflow it."""
+def choose_ops(graph: FloatGraph) -> tuple[list[Op], list[str]]:
+    """Returns the operators to compute in FP16, and the layers whose values would overflow it."""
     ops: list[Op] = []
     overflowing = []
     for layer in graph.layers:
@@ -29,10 +29,10 @@ def halved_ops(graph: FloatGraph) -> tuple[list[Op], list[str]]:
     return ops, overflowing
 
 
-def halve(model: onnx.ModelProto, ops: list[Op]) -> onnx.ModelProto:
+def convert(model: onnx.ModelProto, ops: list[Op]) -> onnx.ModelProto:
     names = {op.name for op in ops}
     others = [node.name for node in model.graph.node if node.name not in names]
-    with refusing("ONNX Runtime cannot convert the model to FP16"):
+    with refuse_on_error("ONNX Runtime cannot convert the model to FP16"):
         model = convert_float_to_float16(model, keep_io_types=True, node_block_list=others)
         ONNXModel(model).topological_sort()
     _remove_round_trips(model.graph, {*names, *others})
@@ -41,7 +41,7 @@ def halve(model: onnx.ModelProto, ops: list[Op]) -> onnx.ModelProto:
 
 
 def _remove_round_trips(graph: onnx.GraphProto, original: set[str]) -> None:
-    """The converter passes through FP16 even from one FP32 node to the next."""
+    """Removes the casts to FP16 and back that the converter puts between two FP32 nodes."""
     casts = [n for n in graph.node if n.op_type == "Cast" and n.name not in original]
     sources = {n.output[0]: n.input[0] for n in casts if n.attribute[0].i == TensorProto.FLOAT16}
     for node in casts:
@@ -54,8 +54,11 @@ def _remove_round_trips(graph: onnx.GraphProto, original: set[str]) -> None:
             graph.node.remove(node)
 
 
-def round_as_half(model: onnx.ModelProto, graph: FloatGraph, ops: list[Op]) -> onnx.ModelProto:
-    """An FP32 model that rounds wherever a GPU would. A CPU runs FP16 files in FP32 throughout."""
+def emulate(model: onnx.ModelProto, graph: FloatGraph, ops: list[Op]) -> onnx.ModelProto:
+    """Returns an FP32 model that rounds to FP16 wherever a GPU would.
+
+    It is needed for scoring, because a CPU runs an FP16 file in FP32 throughout.
+    """
     names, weights = {op.name for op in ops}, weights_of(model)
     nodes = []
     for node in model.graph.node:

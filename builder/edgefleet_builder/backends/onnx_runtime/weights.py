@@ -1,4 +1,4 @@
-"""Changes to the float weights that make a graph easier to quantise."""
+"""Equalisation and bias correction, which change float weights so that they quantise better."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_grap
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.portable import attributes_of
 from edgefleet_builder.graph.ranges import Range
-from edgefleet_builder.graph.weights import LEVELS, rounding_loss, with_room_for_bias
+from edgefleet_builder.graph.weights import LEVELS, avoid_bias_overflow, rounding_error
 from edgefleet_builder.job import Job
 
 # f(s * x) = s * f(x) for any s above zero, channel by channel.
@@ -21,12 +21,12 @@ MAX_DOUBLINGS = 6
 Pair = tuple[onnx.NodeProto, onnx.NodeProto]
 
 
-def chosen_graph(job: Job, equalise: bool) -> FloatGraph:
+def graph_to_quantise(job: Job, equalise: bool) -> FloatGraph:
     plain = float_graph(job)
     return job.shared("equalised", lambda: FloatGraph(job, _equalise(plain))) if equalise else plain
 
 
-def repairs_for(job: Job) -> list[str]:
+def recipe_options_for(job: Job) -> list[str]:
     equalise = job.source.format == "onnx" and job.shared(
         "can equalise", lambda: any(_pairs(float_graph(job).load()))
     )
@@ -42,10 +42,13 @@ def prepare_weights(
     correct_bias: bool,
     levels: float = LEVELS,
 ) -> None:
-    """Rounded weights shift each channel's mean. `correct_bias` takes that out of the bias."""
+    """Adjusts the layers' weights and biases before they are quantised.
+
+    Rounding the weights shifts each channel's mean. `correct_bias` takes that out of the bias.
+    """
     weights, names = weights_of(model), {layer.name for layer in layers}
     for node in model.graph.node:
-        if node.name not in names or node.input[0] not in ranges or not _is_plain(node):
+        if node.name not in names or node.input[0] not in ranges or not _is_simple_layer(node):
             continue
         if len(node.input) < 3 or node.input[2] not in weights:
             continue
@@ -54,24 +57,26 @@ def prepare_weights(
             continue
         if correct_bias:
             groups = attributes_of(node).get("group", 1)
-            lost = rounding_loss(weight, levels).reshape(
+            lost = rounding_error(weight, levels).reshape(
                 groups, -1, weight.shape[1], weight[0, 0].size
             )
             means = graph.statistics[node.input[0]].channel_means.reshape(groups, -1)
             bias = bias + np.einsum("goik,gi->go", lost, means).ravel()
             store(weights[node.input[2]], bias)
-        store(weights[node.input[1]], with_room_for_bias(weight, bias, ranges[node.input[0]]))
+        store(weights[node.input[1]], avoid_bias_overflow(weight, bias, ranges[node.input[0]]))
 
 
-def _is_plain(node: onnx.NodeProto) -> bool:
-    """Whether it computes weights times input plus bias, with the output channels first."""
+def _is_simple_layer(node: onnx.NodeProto) -> bool:
+    """Whether the node computes weights times input plus bias, with output channels first."""
     given = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0} | attributes_of(node)
     plain = given["alpha"] == given["beta"] == given["transB"] == 1 and not given["transA"]
     return node.op_type == "Conv" or (node.op_type == "Gemm" and plain)
 
 
 def _equalise(graph: FloatGraph) -> onnx.ModelProto:
-    """Around a depthwise convolution, channels differ widely in range yet share one scale.
+    """Returns the model with the ranges of its channels made more alike.
+
+    Around a depthwise convolution, channels differ widely in range but share one scale.
 
     The first layer of each pair grows its small channels, and the second shrinks them again.
     The factors are powers of two, so the float model gives exactly the same answers.
@@ -87,7 +92,7 @@ def _equalise(graph: FloatGraph) -> onnx.ModelProto:
         room = (
             np.log2(peaks.max() / np.where(peaks > 0, peaks, peaks.max())) if peaks.any() else peaks
         )
-        # A full convolution pays with coarser weights for what its input gains, so go half way.
+        # A full convolution's weights lose the resolution that its input gains, so go half way.
         factors = 2 ** np.floor(room if depthwise else room / 2).clip(0, MAX_DOUBLINGS)
         shape = [1] * weight.ndim
         shape[0 if depthwise else 1] = -1
@@ -100,7 +105,7 @@ def _equalise(graph: FloatGraph) -> onnx.ModelProto:
 
 
 def _pairs(model: onnx.ModelProto) -> Iterator[Pair]:
-    """Convolutions of which one feeds the other alone, and at least one is depthwise."""
+    """Finds pairs of convolutions where one feeds only the other, and one or both are depthwise."""
     weights = weights_of(model)
     uses = Counter(name for node in model.graph.node for name in node.input)
     uses.update(value.name for value in model.graph.output)
@@ -110,12 +115,12 @@ def _pairs(model: onnx.ModelProto) -> Iterator[Pair]:
         constants = list(filter(None, node.input[1:]))
         return node.op_type == "Conv" and all(n in weights and uses[n] == 1 for n in constants)
 
-    def follower(node: onnx.NodeProto) -> onnx.NodeProto | None:
+    def next_node(node: onnx.NodeProto) -> onnx.NodeProto | None:
         after = reader.get(node.output[0]) if uses[node.output[0]] == 1 else None
-        return follower(after) if after and after.op_type in SCALE_PASSES_THROUGH else after
+        return next_node(after) if after and after.op_type in SCALE_PASSES_THROUGH else after
 
     for first in filter(is_conv, model.graph.node):
-        second = follower(first)
+        second = next_node(first)
         if second is not None and is_conv(second):
             one, two = (weights[node.input[1]].dims[1] == 1 for node in (first, second))
             if two or (one and attributes_of(second).get("group", 1) == 1):

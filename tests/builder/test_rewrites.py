@@ -2,7 +2,7 @@ import numpy as np
 import onnxruntime as ort
 
 from edgefleet_builder.backends.onnx_runtime.graph import simplify
-from edgefleet_builder.graph.broadcasts import narrow_constants
+from edgefleet_builder.graph.rewrites import shrink_broadcast_constants
 from tests.builder.models import Graph
 
 
@@ -18,9 +18,9 @@ def test_spelt_out_constants_fuse_with_their_convolution_and_others_stay(tmp_pat
     )
     wanted = ort.InferenceSession(model.SerializeToString()).run(None, given)
 
-    assert narrow_constants(model)
+    assert shrink_broadcast_constants(model)
     model = simplify(model, tmp_path)
     assert [node.op_type for node in model.graph.node] == ["Conv", "Relu", "Mul"]
     got = ort.InferenceSession(model.SerializeToString()).run(None, given)
     assert np.allclose(got, wanted, atol=1e-5)
-    assert not narrow_constants(model)
+    assert not shrink_broadcast_constants(model)
