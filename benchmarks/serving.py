@@ -20,7 +20,7 @@ from benchmarks.resnet import build_release
 from benchmarks.slow_link import SlowLink
 from benchmarks.timing import interleaved_medians, interleaved_times
 from benchmarks.transfer import fleet_of_one, publish_weights
-from edgefleet.demo.story import OWN_TARGET
+from edgefleet.demo.script import OWN_TARGET
 from edgefleet_ota.release import read_release
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually

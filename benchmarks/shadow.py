@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.resnet import build_release
 from benchmarks.serving import NAME, caller, photo
 from benchmarks.transfer import fleet_of_one
-from edgefleet.demo.story import OWN_TARGET
+from edgefleet.demo.script import OWN_TARGET
 from edgefleet_ota.release import read_release
 from tests.support.waiting import eventually
 

@@ -1,4 +1,4 @@
-"""Makes a release of the agent from wheels: an artifact for each wheel of Edgefleet among them."""
+"""Makes a release of the agent from wheels, with one artifact for each wheel of Edgefleet."""
 
 import re
 import shutil
@@ -21,7 +21,10 @@ _LINUX = re.compile(r"(?:linux|(?:many|musl)linux(?:\d+|_\d+_\d+))_(\w+)")
 
 
 def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManifest]:
-    """`wheels` are files, or folders of them. A dependency goes to each platform that it suits."""
+    """Writes a release of the agent into `out`.
+
+    `wheels` are files, or folders of them. A dependency goes to each platform that can run it.
+    """
     found, out = [_read(path) for path in _files(map(Path, wheels))], Path(out)
     agents = [it for it in found if it.name == PROJECT]
     if not agents:
@@ -31,8 +34,8 @@ def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManif
     if not re.fullmatch(NAME_PATTERN, versions[0]):
         raise InputError(f"The version {versions[0]} must be {NAME_RULE}.")
     chosen = {
-        platform_name(*kind): [it for it in found if _suits(it, *kind)]
-        for kind in sorted(set(map(_kind, agents)))
+        platform_name(*kind): [it for it in found if _is_compatible(it, *kind)]
+        for kind in sorted(set(map(_platform_of, agents)))
     }
     for wheel in found:
         if _RUNTIME.fullmatch(wheel.name):
@@ -64,8 +67,8 @@ def _read(path: Path) -> Wheel:
         raise InputError(f"{error} Build or download it again.") from error
 
 
-def _kind(agent: Wheel) -> tuple[str, str]:
-    """Its interpreter and architecture."""
+def _platform_of(agent: Wheel) -> tuple[str, str]:
+    """Returns the interpreter and the architecture that a wheel of the agent is for."""
     kinds = {(tag.interpreter, _architecture(tag)) for tag in agent.tags}
     interpreter, architecture = min(kinds, default=("", ""))
     if len(kinds) != 1 or not architecture or not re.fullmatch(r"cp3\d+", interpreter):
@@ -80,8 +83,8 @@ def _architecture(tag: Tag) -> str:
     return linux[1] if (linux := _LINUX.fullmatch(tag.platform)) else ""
 
 
-def _suits(wheel: Wheel, interpreter: str, architecture: str) -> bool:
-    """Only the device knows its C library, so it judges that."""
+def _is_compatible(wheel: Wheel, interpreter: str, architecture: str) -> bool:
+    """Whether a wheel fits a platform. The C library is not checked: only the device knows it."""
     python = (3, int(interpreter[3:]))
     platforms = ["any", *(it.platform for it in wheel.tags if _architecture(it) == architecture)]
     native = cpython_tags(python, [interpreter], platforms)

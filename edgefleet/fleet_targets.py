@@ -1,4 +1,4 @@
-"""Which targets a model must be built for, to reach a fleet."""
+"""Chooses the targets that a model must be built for, to reach a fleet."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from edgefleet_targets.profiles import Target, known_targets
 
 
 def describe_spec(path: Path) -> tuple[str, str, str | None]:
-    """Its name and version, and the one runtime that can take its source, if only one can."""
+    """Returns a spec's name and version, and its runtime if only one can take its source."""
     spec = read_spec(path)
     return (
         spec.name,
@@ -23,7 +23,7 @@ def describe_spec(path: Path) -> tuple[str, str, str | None]:
 
 
 def choose_targets(hardware: Sequence[dict[str, Any]], runtime: str | None) -> list[str]:
-    """The best for each kind of device."""
+    """Returns the best target for each kind of device."""
     usable = [it for it in known_targets().values() if runtime in (None, it.runtime)]
     chosen: set[str] = set()
     for kind in hardware:

@@ -14,6 +14,6 @@ def demo(
     ] = False,
 ) -> None:
     """Build, roll out, serve offline and roll back ResNet-18, all on this machine."""
-    from edgefleet.demo.story import run
+    from edgefleet.demo.script import run
 
     run(stay=not leave)

@@ -1,1 +1,1 @@
-"""The whole path on one machine, with a real model, real photos and real agents."""
+"""The demo: from a model to a rollout on one machine, with real photos and real agents."""

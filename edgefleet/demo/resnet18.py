@@ -1,4 +1,4 @@
-"""Lays pretrained ResNet-18 weights into an ONNX graph, so that the demo needs no PyTorch.
+"""Builds an ONNX graph from pretrained ResNet-18 weights, so that the demo needs no PyTorch.
 
 The model takes RGB, resized bicubically with a crop fraction of 0.95 and normalised with
 ImageNet's mean and deviation. It gives 1,000 logits.
@@ -41,7 +41,7 @@ def write_resnet18(path: Path) -> None:
 
 
 class _Network:
-    """Each method adds nodes and returns the name of their output."""
+    """Collects the graph. Each method adds nodes and returns the name of their output."""
 
     def __init__(self, weights: dict[str, NDArray[Any]]) -> None:
         self.weights = weights
@@ -58,7 +58,7 @@ class _Network:
         return name
 
     def conv(self, name: str, norm: str, x: str, stride: int = 1) -> str:
-        """A convolution with its batch normalisation folded in."""
+        """Adds a convolution with its batch normalisation folded in."""
         gamma, beta, mean, variance = (
             self.weights[f"{norm}.{part}"]
             for part in ("weight", "bias", "running_mean", "running_var")

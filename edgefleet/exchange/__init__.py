@@ -1,4 +1,4 @@
-"""A release in the forms that other tools read."""
+"""Converts a release to and from the forms that other tools read."""
 
 import shutil
 import tempfile
@@ -11,7 +11,7 @@ from edgefleet_common.errors import InputError
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder whose contents reach `path` once the block has succeeded."""
+    """Yields a temporary folder, whose contents move to `path` if the block succeeds."""
     if (exists := path.exists()) and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} is in the way. Move it, or choose another place.")
     path.parent.mkdir(parents=True, exist_ok=True)

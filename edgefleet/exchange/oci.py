@@ -1,4 +1,4 @@
-"""A release as an OCI artifact: each of its files is a layer, titled with its path."""
+"""Pushes and pulls a release as an OCI artifact. Each file is a layer, titled with its path."""
 
 import hashlib
 import os
@@ -29,7 +29,9 @@ AnyPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredRelease:
+    """A release in a registry."""
+
     name: str
     version: str
     reference: str  # With the digest, so it names these bytes for good.
@@ -56,8 +58,11 @@ def push_release(
     *,
     plain_http: bool = False,
     progress: Callable[[str], None] = lambda path: None,
-) -> Stored:
-    """Without a tag, the release's version is one. Files that the registry has are not sent."""
+) -> StoredRelease:
+    """Pushes a release.
+
+    The default tag is its version. Files that the registry has are not sent.
+    """
     place, tag, digest = parse_reference(reference)
     if digest:
         raise InputError("Push to a tag. The digest follows from the release.")
@@ -80,7 +85,7 @@ def push_release(
         body = msgspec.json.encode(_Manifest(config, layers))
         headers = {"Content-Type": MANIFEST_TYPE}
         repository.manifest(tag, "PUT", data=body, headers=headers).raise_for_status()
-    return Stored(name, version, f"{place}:{tag}@sha256:{digest_of(body)}")
+    return StoredRelease(name, version, f"{place}:{tag}@sha256:{digest_of(body)}")
 
 
 def pull_release(
@@ -89,8 +94,11 @@ def pull_release(
     *,
     plain_http: bool = False,
     progress: Callable[[str], None] = lambda path: None,
-) -> Stored:
-    """`out` appears only if each file has the hash that the registry and the release give it."""
+) -> StoredRelease:
+    """Pulls a release into `out`.
+
+    `out` appears only if each file has the hash that the registry and the release give it.
+    """
     place, tag, digest = parse_reference(reference)
     if not (wanted := digest or tag):
         raise InputError(f"Name a tag or a digest, as {place}:1.0.0.")
@@ -101,7 +109,7 @@ def pull_release(
                 progress(file.path)
                 _download(repository, file, folder / file.path)
         name, version, _ = _checked_files(folder)
-    return Stored(name, version, f"{place}{f':{tag}' if tag else ''}@{found}")
+    return StoredRelease(name, version, f"{place}{f':{tag}' if tag else ''}@{found}")
 
 
 def _checked_files(folder: Path) -> tuple[str, str, list[File]]:

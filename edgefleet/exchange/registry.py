@@ -1,4 +1,4 @@
-"""A connection to an OCI registry, by ORAS, with the credentials that `docker login` saved."""
+"""Connects to an OCI registry with ORAS, using the credentials that `docker login` saved."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _REFERENCE = re.compile(
 
 
 def parse_reference(reference: str) -> tuple[str, str | None, str | None]:
-    """The host with the repository, the tag and the digest."""
+    """Splits a reference into the repository with its host, the tag and the digest."""
     if not (parts := _REFERENCE.fullmatch(reference)):
         raise InputError(
             f"{reference!r} should be like registry.example.org/models/birds:1.0.0, "
@@ -34,7 +34,7 @@ def parse_reference(reference: str) -> tuple[str, str | None, str | None]:
 
 
 class Repository(Registry):  # type: ignore[misc]
-    # Its own tries again for two minutes, even after a wrong password.
+    # Without ORAS's retries, which go on for two minutes even after a wrong password.
     do_request = Registry.do_request.__wrapped__
 
     def __init__(self, place: str, plain_http: bool) -> None:
@@ -42,8 +42,10 @@ class Repository(Registry):  # type: ignore[misc]
         host, _, path = place.partition("/")
         self.container = Container(path, host) if host == "localhost" else Container(place)
         self.session.request = partial(self.session.request, timeout=TIMEOUT_SECONDS)
-        asks = self.session.get(f"{self.prefix}://{host}/v2/").headers.get("WWW-Authenticate", "")
-        kind = "basic" if asks.lower().startswith("basic") else "token"
+        challenge = self.session.get(f"{self.prefix}://{host}/v2/").headers.get(
+            "WWW-Authenticate", ""
+        )
+        kind = "basic" if challenge.lower().startswith("basic") else "token"
         self.auth = get_auth_backend(kind, self.session, plain_http)
         self.auth.load_configs(self.container)
         if user := os.environ.get("EDGEFLEET_REGISTRY_USER"):

@@ -1,4 +1,4 @@
-"""A release's bill of materials, in CycloneDX 1.6. The same release always gives the same one."""
+"""Writes a release's bill of materials in CycloneDX 1.6. One release always gives the same bill."""
 
 import os
 import uuid
@@ -15,7 +15,7 @@ Component = dict[str, Any]
 
 
 def release_sbom(release: str | os.PathLike[str]) -> dict[str, Any]:
-    """Each artifact with its files, source model, data, tools and the runtime that it needs."""
+    """Lists each artifact with its files, source model, data, tools and required runtime."""
     folder = Path(release)
     manifests = [artifact.manifest for artifact in read_release(folder).values()]
     for manifest in manifests:
@@ -98,7 +98,10 @@ def _data(manifest: Manifest) -> Iterator[Component]:
 
 
 def _runtimes(manifest: Manifest) -> Iterator[Component]:
-    """A release names its runtime but does not hold it, so the version is the device's own."""
+    """Lists the libraries that the device must have.
+
+    A release names its runtime but does not contain it, so the version is the device's own.
+    """
     name, oldest = manifest.target.runtime, manifest.target.needs.runtime_version
     needed = _properties(oldest_version=oldest) if oldest else []
     yield _component("library", f"runtime:{name}:{oldest or 'any'}", name, properties=needed)

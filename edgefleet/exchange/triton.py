@@ -1,4 +1,4 @@
-"""One artifact as a model in a Triton repository, which KServe serves too."""
+"""Exports one artifact as a model in a Triton repository, which KServe can serve too."""
 
 import json
 import os
@@ -47,23 +47,26 @@ def export_triton(
 
 
 def _choose(artifacts: dict[str, Artifact], target: str | None) -> Artifact:
-    """By default the lowest in rank, which asks least of the hardware."""
-    able = {
+    """Chooses the artifact. The default has the lowest rank, and so needs the least hardware."""
+    supported = {
         name: it
         for name, it in sorted(artifacts.items(), key=lambda item: item[1].manifest.target.rank)
         if it.manifest.target.runtime == "onnxruntime" and it.manifest.target.processor in KINDS
     }
-    if not able:
+    if not supported:
         raise InputError("Triton needs ONNX. Build the target cpu, x86-cpu, arm-cpu or nvidia-gpu.")
-    if target and target not in able:
-        raise InputError(f"Of this release, Triton can serve {', '.join(able)}, not {target}.")
-    return able[target or next(iter(able))]
+    if target and target not in supported:
+        raise InputError(f"Of this release, Triton can serve {', '.join(supported)}, not {target}.")
+    return supported[target or next(iter(supported))]
 
 
 def _configuration(
     manifest: Manifest, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> Iterator[str]:
-    """Triton leaves the batch out of each shape, and takes none that is empty."""
+    """Yields the lines of config.pbtxt.
+
+    Triton leaves the batch out of each shape, and does not accept an empty shape.
+    """
     batched = all(len(it.shape) > 1 and it.shape[0] == -1 for it in (*inputs, *outputs))
     yield f"name: {_quoted(manifest.name)}"
     yield 'backend: "onnxruntime"'

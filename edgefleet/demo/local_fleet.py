@@ -1,4 +1,4 @@
-"""A server and its agents as real processes on this machine, which end when the demo does."""
+"""Runs a server and its agents as real processes on this machine, until the demo ends."""
 
 import os
 import re
@@ -16,10 +16,10 @@ from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.governance.access import ADMIN_FILE
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 
-class Stage:
+class LocalFleet:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.token_file = folder / "server" / ADMIN_FILE
@@ -27,14 +27,14 @@ class Stage:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start_server(self) -> Client:
-        """On free ports at first, and after that on the same ones."""
+        """Starts the server: on free ports the first time, and then on the same ones."""
         first = not self.token_file.exists()
         ports = ["--port", "0", "--enroll-port", "0", "--mqtt-port", "0"] * first
         self._start("server", "edgefleet", "server", "--data", str(self.token_file.parent), *ports)
         return Client(self._address_of("server"), self.token_file.read_text())
 
     def stop_server(self) -> None:
-        """Its broker goes with it."""
+        """Stops the server, and with it the broker."""
         self._stop("server")
 
     def start_agents(self, token: str, stand_ins: dict[str, str | None]) -> None:
@@ -93,18 +93,18 @@ class Stage:
             process.wait()
 
     def _address_of(self, name: str) -> str:
-        def look() -> re.Match[str] | None:
+        def check() -> re.Match[str] | None:
             log = (self.folder / f"{name}.log").read_text(errors="replace")
             if self._processes[name].poll() is not None:
                 raise EdgefleetError(f"{name} stopped:\n{log}")
             return re.search(r"(?:ready at|serving on) (http://\S+)\s", log)
 
-        return wait_until(look, f"{name} to start")[1]
+        return wait_until(check, f"{name} to start")[1]
 
 
-def wait_until(look: Callable[[], T | None], what: str) -> T:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (found := look()):
+def wait_until(check: Callable[[], T | None], what: str) -> T:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not (found := check()):
         if time.monotonic() > deadline:
             raise EdgefleetError(f"Gave up waiting for {what}.")
         time.sleep(0.1)

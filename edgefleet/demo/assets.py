@@ -44,7 +44,10 @@ min_agreement = 0.8  # With a dozen photos, each one is eight points.
 
 
 def prepare(folder: Path) -> dict[str, Path]:
-    """The spec of each version. The second lists fewer classes, and the third is wrong."""
+    """Writes the model, photos and labels, and returns the spec of each version.
+
+    The second version lists fewer classes, and the third has a mistake.
+    """
     silence_vendors()
     from huggingface_hub import hf_hub_download
 

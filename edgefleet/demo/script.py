@@ -1,4 +1,4 @@
-"""What the demo does and says. Each claim that it prints is first checked."""
+"""The steps of the demo, and what it prints. Each claim is checked before it is printed."""
 
 import platform
 import random
@@ -15,10 +15,10 @@ import httpx
 from edgefleet.cli.build_view import watching
 from edgefleet.cli.console import out, print_table, say, size
 from edgefleet.client import Client
-from edgefleet.demo import materials
-from edgefleet.demo.materials import MODEL
+from edgefleet.demo import assets
+from edgefleet.demo.assets import MODEL
+from edgefleet.demo.local_fleet import TIMEOUT_SECONDS, LocalFleet, wait_until
 from edgefleet.demo.resnet18 import REPOSITORY
-from edgefleet.demo.stage import PATIENCE_SECONDS, Stage, wait_until
 from edgefleet_builder import build
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.comparison import ChangesError
@@ -31,78 +31,78 @@ STAND_INS = {
     "jetson-stand-in": "jetson",
 }
 TARGETS = [OWN_TARGET, *filter(None, STAND_INS.values())]
-SHOWN = materials.PHOTOS[:2]
+SHOWN = assets.PHOTOS[:2]
 LINK_SECONDS = 86_400
 
 
 def run(*, stay: bool) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, _leave)
+        signal.signal(number, _on_signal)
     with (
         tempfile.TemporaryDirectory(prefix="edgefleet-demo-") as scratch,
-        closing(Stage(Path(scratch))) as stage,
+        closing(LocalFleet(Path(scratch))) as fleet,
     ):
-        client = _tell(stage)
+        client = _run_steps(fleet)
         if stay:
-            _invite(stage, client)
+            _print_next_steps(fleet, client)
             with suppress(KeyboardInterrupt):
-                _keep_asking(stage)
+                _send_traffic(fleet)
     say("The demo has stopped its processes and deleted its files.")
 
 
-def _leave(*_: object) -> None:
+def _on_signal(*_: object) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # A second Ctrl-C must not cut the cleaning short.
     raise KeyboardInterrupt
 
 
-def _tell(stage: Stage) -> Client:
+def _run_steps(fleet: LocalFleet) -> Client:
     _step(f"1. Build {REPOSITORY} for {', '.join(TARGETS)}")
-    specs = materials.prepare(stage.folder)
+    specs = assets.prepare(fleet.folder)
     first = _build(specs["1.0.0"], None)
     say("A dozen photos are not an accuracy test. They only show the path.")
 
     _step("2. Start a server and four agents")
-    client = stage.start_server()
-    stage.start_agents(client.create_token(len(STAND_INS))["token"], STAND_INS)
+    client = fleet.start_server()
+    fleet.start_agents(client.create_token(len(STAND_INS))["token"], STAND_INS)
     _await_agents(client)
     say("Two are stand-ins: they run the NPU's and the Jetson's artifacts on this CPU.")
 
     _step("3. Sign 1.0.0 and roll it out over MQTT")
     _roll_out(client, first)
-    _ask(stage, "1.0.0")
+    _show_predictions(fleet, "1.0.0")
 
     _step("4. Roll out 1.1.0, which lists three classes, not five. Only what changed travels")
     second = _roll_out(client, _build(specs["1.1.0"], first))
-    _ask(stage, "1.1.0")
+    _show_predictions(fleet, "1.1.0")
 
     _step("5. Cut the network, by stopping the server and its broker. The devices still answer")
-    stage.stop_server()
-    _ask(stage, "1.1.0")
+    fleet.stop_server()
+    _show_predictions(fleet, "1.1.0")
 
     _step("6. Reconnect, and roll back. Each device kept 1.0.0, so nothing is downloaded")
-    client = stage.start_server()
+    client = fleet.start_server()
     _await_agents(client)
     client.steer_rollout(second["id"], "rollback")
     after = _await_end(client, second, "rolled-back")
     if _received(after) != _received(second):
         raise EdgefleetError("The rollback downloaded something.")
-    _ask(stage, "1.0.0")
+    _show_predictions(fleet, "1.0.0")
 
     _step("7. 1.2.0 has a mistake in its spec, which its own build cannot see. Try to roll it out")
     client.publish(_build(specs["1.2.0"], first, [OWN_TARGET]))
-    _catch(client)
-    _ask(stage, "1.0.0")
+    _show_refusal(client)
+    _show_predictions(fleet, "1.0.0")
     return client
 
 
-def _catch(client: Client) -> None:
+def _show_refusal(client: Client) -> None:
     try:
         client.start_rollout(f"{MODEL}:1.2.0")
     except EdgefleetError as error:
         if error.code != ChangesError.code:
             raise
-        say("It passed its build and its known answers. Held against 1.0.0, it was refused:")
+        say("It passed its build and its known answers. Compared with 1.0.0, it was refused:")
         say(str(error))
         say("")
     else:
@@ -151,7 +151,7 @@ def _roll_out(client: Client, folder: Path) -> dict[str, Any]:
 
 
 def _await_end(client: Client, rollout: dict[str, Any], goal: str) -> dict[str, Any]:
-    ended = client.wait_for_rollout(rollout["id"], timeout_seconds=PATIENCE_SECONDS)
+    ended = client.wait_for_rollout(rollout["id"], timeout_seconds=TIMEOUT_SECONDS)
     if ended["state"] != goal:
         raise EdgefleetError(f"The rollout is {ended['state']}. {ended['reason']}")
     return ended
@@ -161,10 +161,10 @@ def _received(rollout: dict[str, Any]) -> dict[str, int]:
     return {device["name"]: device["bytes_received"] for device in rollout["devices"]}
 
 
-def _ask(stage: Stage, version: str) -> None:
+def _show_predictions(fleet: LocalFleet, version: str) -> None:
     rows = []
-    for agent in sorted(stage.agents):
-        answers = [stage.predict(agent, MODEL, stage.folder / "photos" / it) for it in SHOWN]
+    for agent in sorted(fleet.agents):
+        answers = [fleet.predict(agent, MODEL, fleet.folder / "photos" / it) for it in SHOWN]
         if any(answer["version"] != version for answer in answers):
             raise EdgefleetError(f"{agent} does not serve {version}.")
         best = [answer["predictions"][0] for answer in answers]
@@ -172,21 +172,21 @@ def _ask(stage: Stage, version: str) -> None:
     print_table(("Device", "Serves", *SHOWN), rows)
 
 
-def _invite(stage: Stage, client: Client) -> None:
-    photo = shlex.quote(f"@{stage.folder / 'photos' / SHOWN[0]}")
+def _print_next_steps(fleet: LocalFleet, client: Client) -> None:
+    photo = shlex.quote(f"@{fleet.folder / 'photos' / SHOWN[0]}")
     _step("It stays up, with traffic flowing, until Ctrl-C. This link logs in to the dashboard:")
     say(f"  {client.login_link(expires_in_seconds=LINK_SECONDS)}")
     _step("In another terminal, with the environment active, try:")
     say(f"  export EDGEFLEET_URL={client.url}")
-    say(f"  export EDGEFLEET_TOKEN=$(cat {shlex.quote(str(stage.token_file))})")
+    say(f"  export EDGEFLEET_TOKEN=$(cat {shlex.quote(str(fleet.token_file))})")
     say("  edgefleet device show this-cpu")
-    say(f"  curl --data-binary {photo} {stage.agents['this-cpu']}/v1/models/{MODEL}/predict")
+    say(f"  curl --data-binary {photo} {fleet.agents['this-cpu']}/v1/models/{MODEL}/predict")
 
 
-def _keep_asking(stage: Stage) -> None:
-    """A few photos a second, so that the dashboard's charts move."""
+def _send_traffic(fleet: LocalFleet) -> None:
+    """Sends a few photos a second, so that the dashboard's charts move."""
     while True:
-        photo = stage.folder / "photos" / random.choice(materials.PHOTOS)
+        photo = fleet.folder / "photos" / random.choice(assets.PHOTOS)
         with suppress(EdgefleetError, httpx.HTTPError):  # The user may be trying a fault.
-            stage.predict(random.choice(list(stage.agents)), MODEL, photo)
+            fleet.predict(random.choice(list(fleet.agents)), MODEL, photo)
         time.sleep(random.expovariate(5))
