@@ -10,8 +10,8 @@ from edgefleet_builder.progress import Progress
 from edgefleet_builder.spec import Data, Spec
 from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import digest_of
+from tests.builder.data.exports import YOLO_BOX, coco, voc
 from tests.builder.data.projects import BLUE, GREEN, RED, lay, opened, project
-from tests.builder.data.test_exports import YOLO_BOX, coco, voc
 
 PICTURES = {"set/images/a.png": RED, "set/images/b.png": GREEN}
 YOLO = PICTURES | {"set/labels/a.txt": YOLO_BOX}
