@@ -13,10 +13,10 @@ from sqlmodel import select
 
 from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem, Status
 from edgefleet_ota.telemetry import bucket_of
+from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, inventory
-from edgefleet_server.monitoring import alerts
+from edgefleet_server.domain.stats import Stats
 from edgefleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
-from edgefleet_server.monitoring.stats import Stats
 from edgefleet_server.rollouts import driver, reconciler
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.access import AuditEntry

@@ -106,7 +106,7 @@ def backup(
     as_json: JsonFlag = False,
 ) -> None:
     """Copy a server, running or not, into one file. It holds the server's keys."""
-    from edgefleet_server.backup import back_up
+    from edgefleet_server.maintenance.backup import back_up
 
     back_up(data, out)
     written = out.stat().st_size
@@ -124,7 +124,7 @@ def restore(
 ) -> None:
     """Make a server's folder from a backup. Devices keep what they run."""
     from edgefleet_ota.trust.signing import read_signer
-    from edgefleet_server import backup
+    from edgefleet_server.maintenance import backup
 
     backup.restore(file, data, [read_signer(path) for path in keys or ()])
     note = (
@@ -144,10 +144,12 @@ def move(
     _yes: YesFlag = False,
 ) -> None:
     """Copy a stopped server's database or files to another place, which it then uses."""
-    from edgefleet_server import housing
+    from edgefleet_server.maintenance import store_locations
     from edgefleet_server.store.database import locate, name_of
 
-    settings = housing.move(data, database=database, storage=storage, s3_endpoint=s3_endpoint)
+    settings = store_locations.move(
+        data, database=database, storage=storage, s3_endpoint=s3_endpoint
+    )
     places = {"database": name_of(locate(data, settings.database)), "storage": settings.storage}
     note = (
         f"The database is now {places['database']}, and the storage {places['storage']}. "

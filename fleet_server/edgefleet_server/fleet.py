@@ -11,17 +11,17 @@ from typing import Any, TypeVar, cast
 from opentelemetry.trace import NoOpTracer, Tracer
 from sqlmodel import Session, col, select
 
-from edgefleet_server.clock.keeper import Clock, Timekeeper
-from edgefleet_server.clock.timeline import Timeline
+from edgefleet_server.domain.timeline import Timeline
 from edgefleet_server.settings import FOLDER, Settings
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.bucket_blobs import BucketBlobs
 from edgefleet_server.store.bulk import insert_into, slices
 from edgefleet_server.store.columns import Table
 from edgefleet_server.store.database import Database, locate
+from edgefleet_server.store.keys import Keys
 from edgefleet_server.store.rows import Rows
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.trust.keys import Keys
+from edgefleet_server.store.timekeeper import Clock, Timekeeper
 
 T = TypeVar("T")
 SETTLING_SECONDS = 120  # In which devices come back after the server has been away.

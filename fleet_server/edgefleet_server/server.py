@@ -16,18 +16,18 @@ from edgefleet_common.durable import make_folder
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.listen import is_loopback, listen
 from edgefleet_common.lock import owning, taking_turns
-from edgefleet_server import housing
+from edgefleet_server.alerting.webhook_sender import Courier
 from edgefleet_server.api.app import operator_app
 from edgefleet_server.api.common import Context
 from edgefleet_server.api.enrolment import enrolment_app
 from edgefleet_server.api.serving import serving
-from edgefleet_server.clock.keeper import Clock
 from edgefleet_server.dashboard.app import dashboard_app
-from edgefleet_server.enforcement import Enforcement
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import access
-from edgefleet_server.monitoring.courier import Courier
+from edgefleet_server.maintenance import store_locations
+from edgefleet_server.maintenance.housekeeping import Upkeep
+from edgefleet_server.maintenance.trust_sync import Enforcement
 from edgefleet_server.monitoring.self_watch import watch_server
 from edgefleet_server.mqtt.broker import Broker
 from edgefleet_server.mqtt.gateway import Gateway
@@ -39,8 +39,8 @@ from edgefleet_server.settings import (
     load_settings,
     save_settings,
 )
+from edgefleet_server.store.timekeeper import Clock
 from edgefleet_server.trust.tls_files import TlsFiles
-from edgefleet_server.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
@@ -170,10 +170,10 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
         ports = {"port": api.getsockname()[1], "enroll_port": enrolment.getsockname()[1]}
         ports |= _broker_ports(settings) if settings.broker in MANAGED_BROKERS else {}
         settings = replace(settings, **ports)
-        housing.keep_private(folder)
+        store_locations.keep_private(folder)
         fleet = stack.enter_context(closing(Fleet(folder, settings, clock)))
         server = Server(fleet, settings)
-        housing.move_in(fleet, load_settings(folder, {}), settings)
+        store_locations.move_in(fleet, load_settings(folder, {}), settings)
         save_settings(folder, settings)
         server.start(stack, api, enrolment)
         starting.close()

@@ -15,7 +15,7 @@ from edgefleet_agent.serving import worker as workers
 from edgefleet_agent.serving.wire import Stage
 from edgefleet_common.errors import InputError
 from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
-from edgefleet_server.monitoring.stats import merged
+from edgefleet_server.domain.stats import merged
 from edgefleet_server.store.tables.telemetry import Rollup
 from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.proxy import Proxy

@@ -20,7 +20,7 @@ from edgefleet_ota.delta.make import ModelFile, make_delta
 from edgefleet_ota.formats import decode
 from edgefleet_ota.manifest import TensorMap
 from edgefleet_ota.mqtt import Connection
-from edgefleet_server.backup import back_up
+from edgefleet_server.maintenance.backup import back_up
 from tests.builder.models import classifier_project
 from tests.builder.text_models import text_project
 from tests.compatibility.offered import offered

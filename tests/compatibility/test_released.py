@@ -22,7 +22,7 @@ from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Installed, Status
 from edgefleet_ota.telemetry import Batch, Receipt
 from edgefleet_ota.transfer.chunks import Fetch, parse_chunk
-from edgefleet_server.backup import restore
+from edgefleet_server.maintenance.backup import restore
 from tests.builder.models import picture
 from tests.compatibility.offered import offered
 from tests.compatibility.record import PASSWORD, SAMPLES

@@ -4,13 +4,13 @@ import msgspec
 
 from edgefleet_ota.telemetry import Metrics
 from edgefleet_server.dashboard import traffic
+from edgefleet_server.domain.plan import Plan
+from edgefleet_server.domain.states import Step
+from edgefleet_server.domain.stats import Stats, merged, stats_of
 from edgefleet_server.monitoring.calls import calls_of
 from edgefleet_server.monitoring.series import Frame
-from edgefleet_server.monitoring.stats import Stats, merged, stats_of
 from edgefleet_server.rollouts.gates import traffic as gates
 from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Observed
-from edgefleet_server.rollouts.plan import Plan
-from edgefleet_server.rollouts.states import Step
 
 
 def _stats(runs, failed_runs, **outcomes):

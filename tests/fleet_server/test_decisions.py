@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgefleet_common.errors import InputError
-from edgefleet_server.devices.clones import Verdict, sight
+from edgefleet_server.intake.clones import Verdict, sight
 from edgefleet_server.rollouts.waves import Candidate, divide, wave_ends
 
 

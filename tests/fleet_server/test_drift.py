@@ -9,8 +9,8 @@ from PIL import Image, ImageEnhance, ImageFilter
 from edgefleet_agent.serving.wire import File
 from edgefleet_ota.summary import Summariser
 from edgefleet_server.devices.inventory import find_device
-from edgefleet_server.monitoring import drift
-from edgefleet_server.monitoring.stats import stats_of
+from edgefleet_server.domain import drift
+from edgefleet_server.domain.stats import stats_of
 from edgefleet_targets.preprocess import Preprocessor
 from edgefleet_targets.tasks import Signals
 from tests.support.releases import picture

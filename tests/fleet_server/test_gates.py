@@ -6,10 +6,10 @@ from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.messages import Agreement
 from edgefleet_ota.summary import Summary
 from edgefleet_ota.telemetry import bucket_of
-from edgefleet_server.monitoring.stats import Stats, merged, stats_of
+from edgefleet_server.domain.plan import Compared, Plan, Thresholds
+from edgefleet_server.domain.stats import Stats, merged, stats_of
 from edgefleet_server.rollouts.gates import examine
 from edgefleet_server.rollouts.gates.cohort import Known, Observed
-from edgefleet_server.rollouts.plan import Compared, Plan, Thresholds
 from edgefleet_server.rollouts.windows import parse_window, why_closed
 from tests.support.fleets import FAULTS, rehearse
 

@@ -5,7 +5,7 @@ from sqlmodel import select
 
 from edgefleet_ota.telemetry import Batch, Event, Record
 from edgefleet_ota.topics import Channel
-from edgefleet_server.devices import received, telemetry
+from edgefleet_server.intake import received, telemetry
 from edgefleet_server.mqtt import replies
 from edgefleet_server.mqtt.allowance import BURST, PER_SECOND, Allowances, Verdict
 from edgefleet_server.mqtt.lane import BACKLOG, Lane, Message

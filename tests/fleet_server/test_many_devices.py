@@ -9,7 +9,7 @@ from sqlmodel import select
 
 from edgefleet.client import Client
 from edgefleet_common.errors import EdgefleetError, InputError
-from edgefleet_server.devices import importing
+from edgefleet_server.operations import label_import
 from edgefleet_server.store.tables.devices import Expected
 from tests.support.waiting import eventually
 
@@ -42,7 +42,7 @@ def test_others_write_during_an_import_and_a_device_that_enrols_meanwhile_is_lab
             return write()
 
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(importing.import_labels, Pausing(), "ops", rows)
+        running = pool.submit(label_import.import_labels, Pausing(), "ops", rows)
         assert between.wait(60)
         assert 0 < len(_waiting(site)) <= 500
         site.enrol("dev2999")

@@ -8,7 +8,7 @@ import pytest
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.telemetry import Vitals
 from edgefleet_server.devices import inventory
-from edgefleet_server.registry.permits import Permits
+from edgefleet_server.devices.permits import Permits
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually

@@ -10,7 +10,7 @@ from sqlalchemy import text
 from standardwebhooks import Webhook as Verifier
 
 from edgefleet_common.errors import EdgefleetError
-from edgefleet_server.monitoring import alerts, posting
+from edgefleet_server.alerting import alerts, posting
 from edgefleet_server.store.database import Database, locate, migration_config
 from edgefleet_server.store.tables.alerts import Webhook
 from tests.support.browser import NARROW, barriers, dialog, press

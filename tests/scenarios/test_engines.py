@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from edgefleet_common.errors import EdgefleetError, InputError
-from edgefleet_server.backup import back_up, restore
-from edgefleet_server.housing import move
+from edgefleet_server.maintenance.backup import back_up, restore
+from edgefleet_server.maintenance.store_locations import move
 from edgefleet_server.server import running
 from tests.support.clocks import pass_time
 from tests.support.engines import BUCKET, PASSWORD

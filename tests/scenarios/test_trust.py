@@ -6,7 +6,7 @@ import pytest
 
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.trust.signing import ROLES, read_signer
-from edgefleet_server.backup import back_up, restore
+from edgefleet_server.maintenance.backup import back_up, restore
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 

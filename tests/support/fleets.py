@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edgefleet_ota.telemetry import BUCKETS_PER_DOUBLING
-from edgefleet_server.monitoring.stats import Stats, merged
+from edgefleet_server.domain.plan import Plan
+from edgefleet_server.domain.states import Step
+from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.rollouts import waves
 from edgefleet_server.rollouts.evidence import SILENT_SECONDS
 from edgefleet_server.rollouts.gates.cohort import Observed
 from edgefleet_server.rollouts.judge import Action, judge
-from edgefleet_server.rollouts.plan import Plan
-from edgefleet_server.rollouts.states import Step
 
 FAULTS = ("slow on one target", "5% errors", "collapsed", "late crash", "silence")
 TARGETS = {"arm-cpu": 60, "intel-npu": 8, "jetson": 4}  # With the usual milliseconds.

@@ -13,11 +13,13 @@ from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_ota.assignment import Assignment
 from edgefleet_ota.messages import Goodbye, Hello, Problem, Status
 from edgefleet_ota.trust.envelope import open_envelope
-from edgefleet_server.devices import inventory, labels, presence
+from edgefleet_server.devices import inventory, labels
+from edgefleet_server.domain.plan import Plan
 from edgefleet_server.fleet import Fleet
-from edgefleet_server.registry import bundles, withdrawal
-from edgefleet_server.rollouts import audience, driver, operations, pins, starting, views
-from edgefleet_server.rollouts.plan import Plan
+from edgefleet_server.intake import statuses
+from edgefleet_server.operations import bundles, withdrawal
+from edgefleet_server.queries import rollout_views
+from edgefleet_server.rollouts import actions, audience, driver, pins, starting
 from edgefleet_server.rollouts.survey import survey
 from edgefleet_server.settings import Settings
 from edgefleet_server.store.tables.devices import Device, Group
@@ -144,7 +146,7 @@ class PaperFleet:
 
     def steer(self, rollout, verb):
         with self.fleet.write() as work:
-            operations.VERBS[verb](work, operations.find_rollout(work, rollout))
+            actions.VERBS[verb](work, actions.find_rollout(work, rollout))
 
     def after(self, rollout, verb="rollback"):
         """What each device serves once that verb has had its effect."""
@@ -187,7 +189,7 @@ class PaperFleet:
         (it := self.devices[name]).online = False
         with self.fleet.write() as work:
             goodbye = Goodbye(str(it.connection))
-            presence.hear_goodbye(work, inventory.find_device(work, name), goodbye)
+            statuses.hear_goodbye(work, inventory.find_device(work, name), goodbye)
 
     def connect(self, name):
         it = self.devices[name]
@@ -203,7 +205,7 @@ class PaperFleet:
                 rows = list(inventory.load(work, [it.name for it in speakers]))
                 for it, row in zip(speakers, rows, strict=True):
                     it.said = _gist(it)
-                    desired = presence.hear_status(work, row.id, it.status())
+                    desired = statuses.hear_status(work, row.id, it.status())
                     work.to_notify.discard(row.id)
                     if desired.assignment:
                         it.hear(open_envelope(desired.assignment, self._trust, Assignment))
@@ -225,7 +227,7 @@ class PaperFleet:
 
     def rollout(self, rollout):
         with self.fleet.read() as work:
-            return views.detail(work, work.db.get_one(Rollout, rollout), slice(0, 1000))
+            return rollout_views.detail(work, work.db.get_one(Rollout, rollout), slice(0, 1000))
 
     def sql(self, query):
         with self.fleet.read() as work:

@@ -5,7 +5,8 @@ import secrets
 import msgspec
 
 from edgefleet_ota.telemetry import Batch, Metrics, Record, Vitals, bucket_of
-from edgefleet_server.devices import inventory, telemetry
+from edgefleet_server.devices import inventory
+from edgefleet_server.intake import telemetry
 from tests.support.releases import MODEL
 
 

@@ -10,10 +10,10 @@ from edgefleet_common.errors import InputError
 from edgefleet_common.units import parse_pairs
 from edgefleet_ota.comparison import Comparison
 from edgefleet_server.api.common import DIGEST_PATTERN, Ctx, Select, Word
+from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.registry import comparisons
 from edgefleet_server.registry.comparisons import ComparisonView
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.survey import replaced_versions
 
 router = APIRouter(tags=["releases"])

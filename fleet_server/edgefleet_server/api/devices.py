@@ -13,11 +13,13 @@ from sqlmodel import col, select
 from edgefleet_common.units import parse_pairs
 from edgefleet_server.api.common import Body, Ctx, Paged, Select, Word
 from edgefleet_server.api.rollouts import ACCEPTING
-from edgefleet_server.devices import finding, importing, inventory, labels, many, views
+from edgefleet_server.devices import finding, inventory, labels
+from edgefleet_server.domain.states import OPEN
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
+from edgefleet_server.operations import device_changes, label_import
+from edgefleet_server.queries import device_views
 from edgefleet_server.rollouts import audience, pins
-from edgefleet_server.rollouts.states import OPEN
 from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.store.tables.rollouts import Rollout
 
@@ -61,7 +63,7 @@ class GroupView(BaseModel):
 @router.get("/devices")
 def list_devices(
     ctx: Ctx, page: Paged, select: Select = None, group: str | None = None, revoked: bool = False
-) -> list[views.DeviceView]:
+) -> list[device_views.DeviceView]:
     """With `revoked`, those that were revoked instead."""
     with ctx.fleet.read() as work:
         if revoked:
@@ -71,65 +73,65 @@ def list_devices(
             chosen = page.of(inventory.select_ids(work, parse_pairs(select or []), group))
         else:
             chosen = page.rows(work, inventory.ALL_IDS)
-        return [views.summary(device, work.now) for device in inventory.load(work, chosen)]
+        return [device_views.summary(device, work.now) for device in inventory.load(work, chosen)]
 
 
 @router.get("/devices/{name}")
-def show_device(ctx: Ctx, name: str) -> views.DeviceDetail:
+def show_device(ctx: Ctx, name: str) -> device_views.DeviceDetail:
     with ctx.fleet.read() as work:
-        return views.detail(work, finding.even_if_revoked(work, name))
+        return device_views.detail(work, finding.even_if_revoked(work, name))
 
 
 @router.patch("/devices/{name}")
-def change_device(ctx: Ctx, name: str, body: DeviceChange) -> views.DeviceView:
+def change_device(ctx: Ctx, name: str, body: DeviceChange) -> device_views.DeviceView:
     with _changing(ctx, name, body) as (work, device):
         inventory.rename(work, device, body.name or device.name)
         labels.grant(device, body.labels)
         if body.bytes_per_second is not None:
             inventory.cap_bandwidth(work, device, body.bytes_per_second)
         audience.catch_up(work, device)
-        return views.summary(device, work.now)
+        return device_views.summary(device, work.now)
 
 
 @router.post("/labels")
-def label_devices(ctx: Ctx, body: Labelling) -> importing.Labelled:
+def label_devices(ctx: Ctx, body: Labelling) -> label_import.Labelled:
     """If any row is bad, nothing changes. If it is cut short, a repeat does the rest."""
-    return importing.import_labels(ctx.fleet, ctx.caller.name, body.devices)
+    return label_import.import_labels(ctx.fleet, ctx.caller.name, body.devices)
 
 
 @router.post("/devices/{name}/approve")
-def approve_device(ctx: Ctx, name: str) -> views.DeviceView:
-    return _change_one(ctx, name, many.Approve())
+def approve_device(ctx: Ctx, name: str) -> device_views.DeviceView:
+    return _change_one(ctx, name, device_changes.Approve())
 
 
 @router.post("/devices/{name}/revoke")
-def revoke_device(ctx: Ctx, name: str) -> views.DeviceView:
-    revoked = _change_one(ctx, name, many.Revoke())
+def revoke_device(ctx: Ctx, name: str) -> device_views.DeviceView:
+    revoked = _change_one(ctx, name, device_changes.Revoke())
     ctx.apply_trust()
     return revoked
 
 
 @router.post("/devices/{name}/benchmark")
-def ask_for_benchmark(ctx: Ctx, name: str) -> views.DeviceDetail:
+def ask_for_benchmark(ctx: Ctx, name: str) -> device_views.DeviceDetail:
     """The results appear among the device's `benchmarks` once it has reported them."""
     with _changing(ctx, name) as (work, device):
         inventory.ask_for_benchmark(work, device)
-        return views.detail(work, device)
+        return device_views.detail(work, device)
 
 
 @router.put("/devices/{name}/pins/{model}")
-def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> views.DeviceView:
+def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> device_views.DeviceView:
     details = body if body.accept_changes else body.version or ""
     with _changing(ctx, name, details) as (work, device):
         pins.pin(work, device, model, body.version, body.accept_changes)
-        return views.summary(device, work.now)
+        return device_views.summary(device, work.now)
 
 
 @router.delete("/devices/{name}/pins/{model}")
-def unpin_device(ctx: Ctx, name: str, model: Word) -> views.DeviceView:
+def unpin_device(ctx: Ctx, name: str, model: Word) -> device_views.DeviceView:
     with _changing(ctx, name) as (work, device):
         pins.unpin(work, device, model)
-        return views.summary(device, work.now)
+        return device_views.summary(device, work.now)
 
 
 @router.get("/hardware")
@@ -160,7 +162,7 @@ def save_group(ctx: Ctx, name: Word, body: GroupRequest) -> GroupView:
         work.db.merge(Group(name=name, select=labels.checked(body.select)))
     with ctx.fleet.read() as work:
         ids = inventory.select_ids(work, body.select)
-    many.catch_up(ctx.fleet, ids)
+    device_changes.catch_up(ctx.fleet, ids)
     return GroupView(name=name, select=body.select, devices=len(ids))
 
 
@@ -184,8 +186,8 @@ def _changing(ctx: Ctx, name: str, details: object = "") -> Iterator[tuple[Work,
         yield work, inventory.find_device(work, device_id)
 
 
-def _change_one(ctx: Ctx, name: str, change: many.Change) -> views.DeviceView:
+def _change_one(ctx: Ctx, name: str, change: device_changes.Change) -> device_views.DeviceView:
     with ctx.fleet.write() as work:
         device = inventory.find_device(work, name)
-        many.apply(work, ctx.caller.name, change, [device.id])
-        return views.summary(device, work.now)
+        device_changes.apply(work, ctx.caller.name, change, [device.id])
+        return device_views.summary(device, work.now)

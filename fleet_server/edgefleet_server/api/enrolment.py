@@ -13,8 +13,8 @@ from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, Rene
 from edgefleet_ota.formats import decode, digest_of
 from edgefleet_ota.leaving import LEAVE_PATH, LeaveRequest
 from edgefleet_server.api.common import Context, Ctx, explain_errors, read_body
-from edgefleet_server.devices import enrolment, leaving
 from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.intake import enrolment, leaving
 from edgefleet_server.store.tables.devices import Device, Invitation
 from edgefleet_server.trust import authority, certificates, repository
 

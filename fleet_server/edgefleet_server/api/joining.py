@@ -8,8 +8,8 @@ from edgefleet_ota.field_report import MAX_REPORT_BYTES, SignedReport
 from edgefleet_ota.formats import decode
 from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_body
 from edgefleet_server.api.enrolment import enrol
-from edgefleet_server.devices import enrolment, presence
 from edgefleet_server.errors import UnknownError
+from edgefleet_server.intake import enrolment, statuses
 from edgefleet_server.store.tables.devices import Invitation
 
 router = APIRouter(tags=["joining"])
@@ -74,7 +74,7 @@ async def import_report(ctx: Ctx, request: Request) -> Imported:
 
     def take() -> Imported:
         with ctx.write(signed.device, signed.device) as work:
-            device, records = presence.import_report(work, signed)
+            device, records = statuses.import_report(work, signed)
             return Imported(name=device.name, records=records)
 
     return await run_in_threadpool(take)

@@ -7,10 +7,12 @@ from fastapi import APIRouter, Query
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import parse_choices, parse_pairs
 from edgefleet_ota.manifest import AGENT
+from edgefleet_server.alerting import alerts
 from edgefleet_server.api import webhooks
 from edgefleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
-from edgefleet_server.devices import inventory, views
-from edgefleet_server.monitoring import alerts, report, rollups
+from edgefleet_server.devices import inventory
+from edgefleet_server.monitoring import report, rollups
+from edgefleet_server.queries import device_views
 
 router = APIRouter(tags=["monitoring"])
 router.include_router(webhooks.router)
@@ -36,11 +38,11 @@ def acknowledge_alert(ctx: Ctx, alert_id: RowId) -> alerts.AlertView:
 @router.get("/traffic")
 def show_traffic(
     ctx: Ctx, seconds: Seconds = 86_400, select: Select = None, group: str | None = None
-) -> list[views.TrafficView]:
+) -> list[device_views.TrafficView]:
     """For each release, from the merged histograms of the fleet, a group or a device."""
     with ctx.fleet.read() as work:
         chosen = inventory.select_ids(work, parse_pairs(select or []), group)
-        return views.traffic(rollups.of_devices(work, work.now - seconds, chosen))
+        return device_views.traffic(rollups.of_devices(work, work.now - seconds, chosen))
 
 
 @router.get("/report")

@@ -17,17 +17,11 @@ from edgefleet_ota.manifest import MAX_FILE_BYTES
 from edgefleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
 from edgefleet_server.api.rollouts import ACCEPTING, LimitsRequest
 from edgefleet_server.devices import labels
+from edgefleet_server.domain.plan import Plan
 from edgefleet_server.fleet import Work
-from edgefleet_server.registry import (
-    bundles,
-    collection,
-    releases,
-    restrictions,
-    sweeping,
-    withdrawal,
-)
+from edgefleet_server.operations import bundles, withdrawal
+from edgefleet_server.registry import collection, releases, restrictions, sweeping
 from edgefleet_server.rollouts import sweeps
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.store.tables.registry import Release
 
 router = APIRouter(tags=["releases"])

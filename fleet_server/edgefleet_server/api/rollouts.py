@@ -13,10 +13,11 @@ from edgefleet_common.units import FACTOR_GATES
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.manifest import AGENT
 from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId
+from edgefleet_server.domain.plan import Plan, Thresholds
+from edgefleet_server.domain.states import State
 from edgefleet_server.errors import ConflictError
-from edgefleet_server.rollouts import operations, preview, progress, starting, views
-from edgefleet_server.rollouts.plan import Plan, Thresholds
-from edgefleet_server.rollouts.states import State
+from edgefleet_server.queries import rollout_views
+from edgefleet_server.rollouts import actions, preview, progress, starting
 from edgefleet_server.rollouts.survey import survey
 from edgefleet_server.store.tables.rollouts import Decision, Rollout
 
@@ -77,7 +78,7 @@ class RolloutRequest(Body):
 
 
 @router.post("")
-def start_rollout(ctx: Ctx, body: RolloutRequest, page: Paged) -> views.RolloutDetail:
+def start_rollout(ctx: Ctx, body: RolloutRequest, page: Paged) -> rollout_views.RolloutDetail:
     with ctx.fleet.read() as work:
         found = survey(work, body.model, body.version, body.plan())
     starting.check_as_previewed(found, body.as_previewed)
@@ -92,26 +93,28 @@ def preview_rollout(ctx: Ctx, body: RolloutRequest) -> preview.Preview:
 
 
 @router.get("")
-def list_rollouts(ctx: Ctx, page: Paged) -> list[views.RolloutView]:
+def list_rollouts(ctx: Ctx, page: Paged) -> list[rollout_views.RolloutView]:
     with ctx.fleet.read() as work:
         query = select(Rollout).order_by(col(Rollout.id).desc())
-        return [views.summary(work, rollout) for rollout in page.rows(work, query)]
+        return [rollout_views.summary(work, rollout) for rollout in page.rows(work, query)]
 
 
 @router.get("/{rollout_id}")
-def show_rollout(ctx: Ctx, rollout_id: RowId, page: Paged) -> views.RolloutDetail:
+def show_rollout(ctx: Ctx, rollout_id: RowId, page: Paged) -> rollout_views.RolloutDetail:
     """The page is of its devices."""
     with ctx.fleet.read() as work:
-        return views.detail(work, operations.find_rollout(work, rollout_id), page.span)
+        return rollout_views.detail(work, actions.find_rollout(work, rollout_id), page.span)
 
 
 @router.get("/{rollout_id}/decisions")
-def list_decisions(ctx: Ctx, rollout_id: RowId, page: Paged) -> list[views.DecisionView]:
+def list_decisions(ctx: Ctx, rollout_id: RowId, page: Paged) -> list[rollout_views.DecisionView]:
     with ctx.fleet.read() as work:
         query = select(Decision).where(
-            Decision.rollout == operations.find_rollout(work, rollout_id).id
+            Decision.rollout == actions.find_rollout(work, rollout_id).id
         )
-        return [views.decision(row) for row in page.rows(work, query.order_by(col(Decision.id)))]
+        return [
+            rollout_views.decision(row) for row in page.rows(work, query.order_by(col(Decision.id)))
+        ]
 
 
 @router.post("/{rollout_id}/actions/{verb}")
@@ -122,13 +125,13 @@ def steer_rollout(
     page: Paged,
     if_state: State | None = None,
     if_wave: int | None = None,
-) -> views.RolloutDetail:
+) -> rollout_views.RolloutDetail:
     """With `if_state` or `if_wave` (from 1), it is refused once the rollout has moved on."""
     with ctx.write() as work:
-        rollout = operations.find_rollout(work, rollout_id)
+        rollout = actions.find_rollout(work, rollout_id)
         if if_state not in (None, rollout.state) or if_wave not in (None, rollout.wave + 1):
-            now = f"{operations.in_a_word(rollout)}, in wave {rollout.wave + 1}"
+            now = f"{actions.in_a_word(rollout)}, in wave {rollout.wave + 1}"
             raise ConflictError(f"The rollout is now {now}. Look again; nothing was changed.")
         progress.decide(work, rollout, verb, f"{ctx.caller.name} ordered: {verb}.")
-        operations.VERBS[verb](work, rollout)
+        actions.VERBS[verb](work, rollout)
     return show_rollout(ctx, rollout_id, page)

@@ -3,10 +3,10 @@
 from fastapi import APIRouter
 from pydantic import Field
 
+from edgefleet_server.alerting import webhook_sender, webhooks
+from edgefleet_server.alerting.webhooks import WebhookView
 from edgefleet_server.api.common import ADMIN, Body, Ctx, Paged, RowId
-from edgefleet_server.monitoring import courier, webhooks
-from edgefleet_server.monitoring.webhooks import WebhookView
-from edgefleet_server.purging import purge, rest_between
+from edgefleet_server.batches import purge, rest_between
 from edgefleet_server.store.tables.alerts import Delivery
 
 router = APIRouter(prefix="/webhooks", dependencies=ADMIN)
@@ -48,9 +48,9 @@ def test_webhook(ctx: Ctx, webhook_id: RowId) -> WebhookView:
     """Posts a `webhook.test` message at once. `problem` is null if the receiver took it."""
     with ctx.fleet.read() as work:
         webhook = webhooks.find(work, webhook_id)
-    outcome = courier.send_test(ctx.fleet, webhook)
+    outcome = webhook_sender.send_test(ctx.fleet, webhook)
     with ctx.write() as work:
-        courier.note(work, webhook := webhooks.find(work, webhook_id), outcome)
+        webhook_sender.note(work, webhook := webhooks.find(work, webhook_id), outcome)
         work.subject = webhook.name
         return webhooks.view(work, webhook)
 

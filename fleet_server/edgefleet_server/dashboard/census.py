@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from sqlmodel import col, func, select
 
+from edgefleet_server.domain.states import IN_FLIGHT, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts import operations
-from edgefleet_server.rollouts.states import IN_FLIGHT, Step
+from edgefleet_server.rollouts import actions
 from edgefleet_server.store.tables.devices import Standing
 from edgefleet_server.store.tables.registry import Release
 from edgefleet_server.store.tables.rollouts import Member, Rollout
@@ -53,7 +53,7 @@ class Progress:
     @property
     def state(self) -> str:
         approval = self.rollout.awaits_approval and self.rollout.state == "paused"
-        return "needs approval" if approval else operations.in_a_word(self.rollout)
+        return "needs approval" if approval else actions.in_a_word(self.rollout)
 
     def parts(self, wave: int | None = None) -> dict[str, int]:
         steps = self.steps if wave is None else self.waves[wave]

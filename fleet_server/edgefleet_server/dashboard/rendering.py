@@ -16,10 +16,10 @@ from edgefleet_common.units import duration
 from edgefleet_ota.agent_release import BASE_VERSION
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import AGENT
+from edgefleet_server.alerting import alerts
 from edgefleet_server.dashboard import figures
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import visits
-from edgefleet_server.monitoring import alerts
 
 STATIC = Path(__file__).with_name("static")
 _CONTENTS = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))

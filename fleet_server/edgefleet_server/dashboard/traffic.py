@@ -7,9 +7,9 @@ from edgefleet_common.units import duration
 from edgefleet_ota.telemetry import Outcome, percentile
 from edgefleet_server.dashboard import figures
 from edgefleet_server.dashboard.charts import Chart, Values
+from edgefleet_server.domain.stats import Stats, mean_bin
 from edgefleet_server.monitoring.rollups import DAY, HOUR
 from edgefleet_server.monitoring.series import Frame
-from edgefleet_server.monitoring.stats import Stats, mean_bin
 
 Period = Literal["15m", "1h", "24h", "7d", "30d"]
 PERIODS: dict[Period, int] = {"15m": 900, "1h": HOUR, "24h": DAY, "7d": 7 * DAY, "30d": 30 * DAY}

@@ -6,11 +6,11 @@ from typing import Any
 from sqlalchemy.orm import load_only
 from sqlmodel import col, select
 
+from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, labels, standing
+from edgefleet_server.domain.states import REVOKED, UNFINISHED, Step
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring import alerts
-from edgefleet_server.rollouts.states import REVOKED, UNFINISHED, Step
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Member

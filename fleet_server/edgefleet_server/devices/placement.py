@@ -12,8 +12,8 @@ from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import MAX_TEXT
 from edgefleet_ota.telemetry import percentile
 from edgefleet_server.devices.labels import in_words, is_allowed
+from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring.stats import Stats, merged
 from edgefleet_server.registry import agents, restrictions
 from edgefleet_server.registry.releases import artifacts_of
 from edgefleet_server.store.tables.devices import Device

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from edgefleet_ota.telemetry import Outcome
-from edgefleet_server.monitoring.stats import Stats
+from edgefleet_server.domain.stats import Stats
 
 
 class Calls(BaseModel):

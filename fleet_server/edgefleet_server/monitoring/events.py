@@ -3,8 +3,8 @@
 import re
 
 from edgefleet_ota.telemetry import CAMERA_FAULTS, Event, Metrics
+from edgefleet_server.alerting.alerts import raise_alert, resolve, unresolved
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring.alerts import raise_alert, resolve, unresolved
 from edgefleet_server.store.tables.devices import Device
 
 _OF_A_MODEL = frozenset({"cannot_roll_back", "rolled_back"})

@@ -6,9 +6,10 @@ from typing import Any
 from sqlmodel import col, func, select
 
 from edgefleet_ota.telemetry import Outcome, percentile
+from edgefleet_server.alerting import alerts
+from edgefleet_server.domain.stats import merged_by
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring import alerts, rollups
-from edgefleet_server.monitoring.stats import merged_by
+from edgefleet_server.monitoring import rollups
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device, Standing
 from edgefleet_server.store.tables.rollouts import Rollout

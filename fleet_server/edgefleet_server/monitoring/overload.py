@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from edgefleet_ota.telemetry import Outcome
+from edgefleet_server.alerting.alerts import raise_alert, resolve
+from edgefleet_server.domain.stats import LONG_WAIT_SECONDS, Stats, merged
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import rollups
-from edgefleet_server.monitoring.alerts import raise_alert, resolve
 from edgefleet_server.monitoring.rollups import HOUR, Traffic
-from edgefleet_server.monitoring.stats import LONG_WAIT_SECONDS, Stats, merged
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
 

@@ -11,10 +11,10 @@ from sqlmodel import col, select
 
 from edgefleet_ota.telemetry import percentile
 from edgefleet_server.devices.labels import is_allowed
+from edgefleet_server.domain.stats import Stats, merged_by
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import rollups
 from edgefleet_server.monitoring.calls import Calls, calls_of
-from edgefleet_server.monitoring.stats import Stats, merged_by
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Artifact, Release

@@ -9,10 +9,10 @@ from typing import Any
 from sqlalchemy import select
 from sqlmodel import col
 
+from edgefleet_server.batches import delete_rows, purge
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.monitoring import rollups
 from edgefleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE, Spanned
-from edgefleet_server.purging import delete_rows, purge
 from edgefleet_server.store.bulk import AT_ONCE, table_of
 from edgefleet_server.store.tables.telemetry import DeviceEvent, Outage, Rollup, Total, Usage
 

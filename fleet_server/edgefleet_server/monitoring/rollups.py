@@ -9,8 +9,8 @@ from sqlalchemy import ColumnElement, case, func, or_, select
 from sqlmodel import col
 
 from edgefleet_ota.telemetry import Feedback, Metrics, Vitals
+from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring.stats import Stats, merged
 from edgefleet_server.store import postgres
 from edgefleet_server.store.bulk import insert_into, slices, table_of
 from edgefleet_server.store.tables.registry import Artifact

@@ -5,9 +5,9 @@ import shutil
 from sqlmodel import col, select
 
 from edgefleet_common.units import duration
-from edgefleet_server.clock.timeline import DAY, Timeline
+from edgefleet_server.alerting.alerts import raise_alert, resolve
+from edgefleet_server.domain.timeline import DAY, Timeline
 from edgefleet_server.fleet import Fleet
-from edgefleet_server.monitoring.alerts import raise_alert, resolve
 from edgefleet_server.store.tables.alerts import Alert
 
 AHEAD_SECONDS, BEHIND_SECONDS = 30 * DAY, 300  # A server is often off for a night or a holiday.

@@ -7,9 +7,9 @@ from typing import Any
 
 from sqlmodel import col, select
 
+from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
-from edgefleet_server.monitoring.stats import Stats, merged
 from edgefleet_server.store.tables.telemetry import Rollup, Total, Usage
 
 STEPS = (MINUTE, 2 * MINUTE, 5 * MINUTE, HOUR, 3 * HOUR, DAY, 7 * DAY)

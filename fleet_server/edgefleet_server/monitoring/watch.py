@@ -6,11 +6,11 @@ from sqlmodel import col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from edgefleet_ota.telemetry import Metrics, Vitals
+from edgefleet_server.alerting.alerts import raise_alert, resolve
 from edgefleet_server.devices import inventory
+from edgefleet_server.domain import drift
+from edgefleet_server.domain.stats import stats_of, summaries_of
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.monitoring import drift
-from edgefleet_server.monitoring.alerts import raise_alert, resolve
-from edgefleet_server.monitoring.stats import stats_of, summaries_of
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Artifact

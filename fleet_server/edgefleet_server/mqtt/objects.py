@@ -13,10 +13,10 @@ from edgefleet_ota.transfer import names
 from edgefleet_ota.transfer.chunks import Chunk, Fetch, Outcome
 from edgefleet_ota.transfer.source import CHUNK_BYTES
 from edgefleet_ota.trust.envelope import Time
+from edgefleet_server.devices.permits import NotYetError, Permits
 from edgefleet_server.fleet import Work
 from edgefleet_server.mqtt.lane import Message
 from edgefleet_server.registry.deltas import Deltas
-from edgefleet_server.registry.permits import NotYetError, Permits
 from edgefleet_server.trust import repository
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")

@@ -9,9 +9,10 @@ from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Goodbye, Status
 from edgefleet_ota.telemetry import Batch, Receipt
 from edgefleet_ota.topics import Channel
-from edgefleet_server.devices import inventory, presence, telemetry
+from edgefleet_server.devices import inventory
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.intake import statuses, telemetry
 from edgefleet_server.mqtt.lane import Message
 from edgefleet_server.store.bulk import slices
 
@@ -40,8 +41,8 @@ def news(fleet: Fleet, devices: Iterable[str]) -> Iterator[Reply]:
     for some in slices(devices):
         with fleet.read() as work:
             told = [
-                (device.id, Channel.DESIRED, presence.desired(work, device))
-                for device in inventory.load(work, some, *presence.COLUMNS)
+                (device.id, Channel.DESIRED, statuses.desired(work, device))
+                for device in inventory.load(work, some, *statuses.COLUMNS)
                 if inventory.is_online(device, work.now)
             ]
         yield from told
@@ -75,14 +76,14 @@ def _transact(fleet: Fleet, hear: Callable[[Work, Said], list[Reply]], said: Sai
 
 def _hear_statuses(work: Work, said: Said) -> list[Reply]:
     greeting = any(isinstance(it, Status) and it.hello for _, it in said)
-    senders, columns = {sender for sender, _ in said}, () if greeting else presence.COLUMNS
+    senders, columns = {sender for sender, _ in said}, () if greeting else statuses.COLUMNS
     devices = {it.id: it for it in inventory.load(work, senders, *columns)}
     replies: list[Reply] = []
     for sender, document in said:
         if isinstance(document, Goodbye):
             if sender in devices:
-                presence.hear_goodbye(work, devices[sender], document)
-        elif desired := presence.hear_status(work, sender, document):
+                statuses.hear_goodbye(work, devices[sender], document)
+        elif desired := statuses.hear_status(work, sender, document):
             replies.append((sender, Channel.DESIRED, desired))
             work.to_notify.discard(sender)
     return replies

@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from sqlalchemy import exists, true
 from sqlmodel import col, delete, select
 
+from edgefleet_server.batches import purge
+from edgefleet_server.domain.states import OPEN, State
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.purging import purge
-from edgefleet_server.rollouts.states import OPEN, State
 from edgefleet_server.store.bulk import AT_ONCE
 from edgefleet_server.store.tables.devices import Device, Intent, Standing
 from edgefleet_server.store.tables.registry import Artifact, ModelFile, Permit, Release

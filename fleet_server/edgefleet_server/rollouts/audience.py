@@ -2,12 +2,12 @@
 
 from sqlmodel import select
 
+from edgefleet_server.alerting.alerts import resolve
 from edgefleet_server.devices import inventory, labels
 from edgefleet_server.devices.placement import POWER_LABEL
+from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring.alerts import resolve
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.reconciler import reconcile_all
 from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.store.tables.rollouts import Rollout

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from sqlmodel import col, or_, select
 
+from edgefleet_server.domain.states import State, Step
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.rollouts import pacing, progress, sweeps
 from edgefleet_server.rollouts.judge import Action
-from edgefleet_server.rollouts.states import State, Step
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 REST = 4  # Times as long as the judging took, so that a large fleet's devices get the processor.

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from sqlalchemy import Text, case, func, select, type_coerce, update
 from sqlmodel import col
 
+from edgefleet_server.domain.states import OPEN, Step
+from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring.rollups import HOUR, MINUTE, Traffic
-from edgefleet_server.monitoring.stats import Stats, merged
 from edgefleet_server.registry.comparisons import labels_of
 from edgefleet_server.registry.releases import artifacts_of
 from edgefleet_server.rollouts.gates.cohort import Known, Observed
-from edgefleet_server.rollouts.states import OPEN, Step
 from edgefleet_server.store.bulk import slices, table_of
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Member, Rollout

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 from edgefleet_common.units import duration
+from edgefleet_server.domain.plan import Finding, Plan
+from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.rollouts.gates import examine
 from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Known, Observed, names
-from edgefleet_server.rollouts.plan import Finding, Plan
-from edgefleet_server.rollouts.states import UNFINISHED, Step
 
 MOST_WITNESSES = 3  # For a target whose devices fall silent, before anything is known.
 

@@ -7,8 +7,8 @@ from sqlalchemy.orm import load_only
 from sqlmodel import col, func, select
 
 from edgefleet_ota.messages import Installed
+from edgefleet_server.domain.states import Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts.states import Step
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 

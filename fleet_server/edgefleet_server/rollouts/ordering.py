@@ -6,6 +6,7 @@ from sqlmodel import col, select
 from edgefleet_ota.assignment import Choice, Limits, Order
 from edgefleet_server.devices import assignments
 from edgefleet_server.devices.placement import MAX_CHOICES
+from edgefleet_server.domain.states import IN_FLIGHT, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.rollouts import replacing
 from edgefleet_server.rollouts.history import place
@@ -18,7 +19,6 @@ from edgefleet_server.rollouts.members import (
 from edgefleet_server.rollouts.reports import installing_member
 from edgefleet_server.rollouts.rule import Wish
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.rollouts.states import IN_FLIGHT, State, Step
 from edgefleet_server.store.tables.devices import Intent
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 

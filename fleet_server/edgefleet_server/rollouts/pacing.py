@@ -13,11 +13,11 @@ from sqlmodel import col, update
 
 from edgefleet_server.batches import in_batches
 from edgefleet_server.devices import inventory
+from edgefleet_server.domain.states import Step
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.rollouts import members, windows
 from edgefleet_server.rollouts.members import at
 from edgefleet_server.rollouts.reconciler import reconcile
-from edgefleet_server.rollouts.states import Step
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Member, Rollout

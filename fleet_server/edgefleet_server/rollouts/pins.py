@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from edgefleet_server.domain.plan import Plan
+from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import starting
 from edgefleet_server.rollouts.history import history_of, situation_of
 from edgefleet_server.rollouts.members import settle
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.reconciler import reconcile
-from edgefleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.rollouts.survey import survey
 from edgefleet_server.store.tables.devices import Device
 

@@ -3,12 +3,12 @@
 An install that has ended stays as history, until its release is taken back.
 """
 
-from edgefleet_server.monitoring.stats import Stats
+from edgefleet_server.domain.states import BYPASSED, IN_FLIGHT, OPEN, UNFINISHED, State, Step
+from edgefleet_server.domain.stats import Stats
 from edgefleet_server.rollouts.members import has_refused, join_last_wave_if_skipped, settle
 from edgefleet_server.rollouts.ordering import has_failed
 from edgefleet_server.rollouts.rule import Wish, gives_way
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.rollouts.states import BYPASSED, IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.devices import Intent
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 

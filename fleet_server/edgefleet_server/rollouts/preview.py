@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from edgefleet_ota.comparison import refusal
 from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA
 from edgefleet_ota.manifest import File
+from edgefleet_server.domain.plan import Plan
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.registry import comparisons, deltas
 from edgefleet_server.registry.comparisons import ComparisonView
@@ -17,7 +18,6 @@ from edgefleet_server.registry.releases import (
     carries_samples,
     read_manifest,
 )
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.survey import Prospect, Survey, survey
 from edgefleet_server.store.tables.registry import Artifact
 

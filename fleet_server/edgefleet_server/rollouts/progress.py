@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlmodel import col, select
 
+from edgefleet_server.alerting.alerts import raise_alert, resolve_for_rollout
 from edgefleet_server.devices import assignments, inventory
+from edgefleet_server.domain.plan import Finding
+from edgefleet_server.domain.states import BYPASSED, UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
-from edgefleet_server.monitoring.alerts import raise_alert, resolve_for_rollout
 from edgefleet_server.rollouts import evidence, members, ordering, sweeps
 from edgefleet_server.rollouts.history import next_tick, situation_of
 from edgefleet_server.rollouts.judge import Action, Ruling, judge
 from edgefleet_server.rollouts.members import at
-from edgefleet_server.rollouts.plan import Finding
 from edgefleet_server.rollouts.reconciler import reconcile
-from edgefleet_server.rollouts.states import BYPASSED, UNFINISHED, State, Step
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.store.tables.rollouts import Decision, Member, Rollout, Sweep

@@ -3,15 +3,15 @@
 from msgspec.structs import replace
 
 from edgefleet_ota.assignment import Order
+from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, standing
+from edgefleet_server.domain.states import REVOKED, UNFINISHED, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring import alerts
 from edgefleet_server.rollouts import ordering, places, reports
 from edgefleet_server.rollouts.history import rolled_out_models, situation_of
 from edgefleet_server.rollouts.members import settle
 from edgefleet_server.rollouts.rule import Wish, should_run
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.rollouts.states import REVOKED, UNFINISHED, Step
 from edgefleet_server.store.tables.devices import Course, Device, Intent
 
 STRANDED = "stranded"

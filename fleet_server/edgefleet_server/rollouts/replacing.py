@@ -9,13 +9,13 @@ from sqlmodel import col, select
 from edgefleet_ota.assignment import Comparing
 from edgefleet_ota.comparison import FLOOR, ChangesError, Comparison, refusal
 from edgefleet_ota.manifest import AGENT
+from edgefleet_server.domain.plan import Plan
+from edgefleet_server.domain.states import UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry import comparisons
 from edgefleet_server.rollouts.history import history_of
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.rule import way_back
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.rollouts.states import UNFINISHED, State, Step
 from edgefleet_server.store.tables.registry import Release
 
 MOST_COMPARED = 8  # The commonest. Devices on any other compare it themselves.

@@ -6,11 +6,11 @@ Taking in the same status twice changes nothing.
 from msgspec.structs import replace
 
 from edgefleet_ota.messages import Installed, ModelStatus
+from edgefleet_server.domain.plan import Compared
+from edgefleet_server.domain.states import IN_FLIGHT, Step
 from edgefleet_server.rollouts import unordered
 from edgefleet_server.rollouts.members import note_before, settle
-from edgefleet_server.rollouts.plan import Compared
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.rollouts.states import IN_FLIGHT, Step
 from edgefleet_server.store.tables.devices import Intent
 from edgefleet_server.store.tables.rollouts import Member
 

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 from sqlmodel import col, delete, select, update
 
+from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.rollouts.history import history_of, rolled_out_models
-from edgefleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.devices import Course, Device, Intent
 from edgefleet_server.store.tables.rollouts import Member, Rollout, Sweep
 

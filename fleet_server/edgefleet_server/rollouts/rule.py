@@ -7,9 +7,9 @@ has taken back. Operations only record the facts that this reads.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.rollouts.members import has_refused
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.devices import Found
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_server.devices.labels import matches
-from edgefleet_server.rollouts.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
+from edgefleet_server.domain.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.devices import Course, Device
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 

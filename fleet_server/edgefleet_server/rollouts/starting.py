@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
+from edgefleet_server.domain.states import State, Step
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import sweeps
 from edgefleet_server.rollouts.history import next_tick
-from edgefleet_server.rollouts.states import State, Step
 from edgefleet_server.rollouts.survey import Prospect, Survey
 from edgefleet_server.store.bulk import insert_into, slices
 from edgefleet_server.store.tables.rollouts import Member, Rollout

@@ -10,14 +10,14 @@ from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.formats import COMPARE, digest_of
 from edgefleet_server.devices import inventory
 from edgefleet_server.devices.placement import Placer
+from edgefleet_server.domain.plan import Plan
+from edgefleet_server.domain.states import OPEN
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import audience, replacing, waves, windows
 from edgefleet_server.rollouts.history import situation_of
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.rollouts.states import OPEN
 from edgefleet_server.store.bulk import slices
 
 

@@ -9,8 +9,8 @@ from tuf.api.metadata import Root
 
 from edgefleet_ota.trust.fleet import Endpoints, fleet_of, set_fleet
 from edgefleet_ota.trust.signing import LIFETIMES, Role, Signer, replace_key
+from edgefleet_server.alerting.alerts import raise_alert, resolve
 from edgefleet_server.fleet import Work, once
-from edgefleet_server.monitoring.alerts import raise_alert, resolve
 from edgefleet_server.store.tables.trust import Restoration
 from edgefleet_server.trust import repository
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from edgefleet_server.clock.timeline import DAY, MOST_STRETCHES, Mistake, Timeline
+from edgefleet_server.domain.timeline import DAY, MOST_STRETCHES, Mistake, Timeline
 
 START, HOUR, YEAR = 1_800_000_000, 3600, 365 * DAY
 

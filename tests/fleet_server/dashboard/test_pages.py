@@ -6,8 +6,8 @@ import time
 import pytest
 from playwright.sync_api import expect
 
+from edgefleet_server.alerting.alerts import raise_alert
 from edgefleet_server.devices.inventory import find_device
-from edgefleet_server.monitoring.alerts import raise_alert
 from edgefleet_server.store.tables.telemetry import DeviceEvent
 from tests.support.browser import NARROW, WIDE, barriers, dialog, press
 from tests.support.releases import MODEL

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from fastapi import APIRouter, Response
 from sqlmodel import col, select, update
 
+from edgefleet_server.alerting import alerts
 from edgefleet_server.api import webhooks
 from edgefleet_server.api.common import ADMIN, Body, Ctx, RowId
 from edgefleet_server.batches import in_batches
@@ -15,7 +16,6 @@ from edgefleet_server.dashboard.forms import Done
 from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring import alerts
 from edgefleet_server.store.bulk import AT_ONCE
 from edgefleet_server.store.columns import LAST_ID
 from edgefleet_server.store.tables.alerts import Alert

@@ -7,6 +7,7 @@ from sqlmodel import col, select
 
 from edgefleet_common.units import parse_bytes
 from edgefleet_ota.manifest import AGENT
+from edgefleet_server.alerting import alerts
 from edgefleet_server.api import devices
 from edgefleet_server.api.common import Body, Ctx
 from edgefleet_server.dashboard import device_search, figures, paging, traffic
@@ -14,12 +15,14 @@ from edgefleet_server.dashboard.charts import Chart
 from edgefleet_server.dashboard.forms import Done, checked, typed_pairs
 from edgefleet_server.dashboard.pages.alerts import kind_of
 from edgefleet_server.dashboard.rendering import render
-from edgefleet_server.devices import connections, finding, views
+from edgefleet_server.devices import connections, finding
 from edgefleet_server.devices.connections import ConnectionView
+from edgefleet_server.domain import drift
+from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring import alerts, drift, series
+from edgefleet_server.monitoring import series
 from edgefleet_server.monitoring.series import Frame
-from edgefleet_server.monitoring.stats import Stats, merged
+from edgefleet_server.queries import device_views
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.connections import ConnectionLog
 from edgefleet_server.store.tables.devices import Device
@@ -72,7 +75,7 @@ def show_device(
             model=model,
             period=period,
             charts=_charts(work, device, model, traffic.frame_of(period, work.now)),
-            failed=views.failed_versions(work, device),
+            failed=device_views.failed_versions(work, device),
             absence=connections.absence(work, device, log),
             events=_timeline(work, device, connections.history(work, device, log), page),
             rollouts=work.db.exec(parts.order_by(col(Rollout.id).desc()).limit(ROLLOUTS)).all(),

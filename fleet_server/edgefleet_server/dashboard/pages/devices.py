@@ -20,9 +20,10 @@ from edgefleet_server.dashboard.device_search import Search
 from edgefleet_server.dashboard.figures import counted
 from edgefleet_server.dashboard.forms import Done, checked, typed_pairs
 from edgefleet_server.dashboard.rendering import render
-from edgefleet_server.devices import connections, inventory, many
+from edgefleet_server.devices import connections, inventory
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
+from edgefleet_server.operations import device_changes
 from edgefleet_server.store.tables.devices import Device, Group
 
 router = APIRouter()
@@ -95,10 +96,10 @@ def export_devices(ctx: Ctx, search: Searched) -> Response:
 def change_devices(ctx: Ctx, search: Searched, body: Bulk) -> Done:
     with ctx.fleet.read() as work:
         ids = _chosen(work, search, body)
-        altered = many.check(work, change := _change(body, ids), ids)
+        altered = device_changes.check(work, change := _change(body, ids), ids)
         revoked = len(set(ids).intersection(work.db.exec(_REVOKED)))
     try:
-        changed = many.carry_out(ctx.fleet, ctx.caller.name, change, altered)
+        changed = device_changes.carry_out(ctx.fleet, ctx.caller.name, change, altered)
     finally:
         if body.action == "revoke":
             ctx.apply_trust()
@@ -128,16 +129,18 @@ def _chosen(work: Work, search: Search, body: Bulk) -> Sequence[str]:
     return ids
 
 
-def _change(body: Bulk, ids: Sequence[str]) -> many.Change:
+def _change(body: Bulk, ids: Sequence[str]) -> device_changes.Change:
     if body.action == "label":
         if not (changes := typed_pairs(body.labels)):
             raise InputError("Give at least one label, as site=north.")
-        return many.Label(dict.fromkeys(ids, changes))
+        return device_changes.Label(dict.fromkeys(ids, changes))
     if body.action in ("approve", "revoke"):
-        return many.Approve() if body.action == "approve" else many.Revoke()
+        return device_changes.Approve() if body.action == "approve" else device_changes.Revoke()
     if not body.model:
         raise InputError("Choose a model.")
-    return many.Pin(body.model) if body.action == "pin" else many.Unpin(body.model)
+    return (
+        device_changes.Pin(body.model) if body.action == "pin" else device_changes.Unpin(body.model)
+    )
 
 
 def _rows(work: Work, ids: Sequence[str]) -> Iterator[list[object]]:

@@ -13,9 +13,9 @@ from edgefleet_server.api.common import Ctx, Page, explain
 from edgefleet_server.dashboard import paging
 from edgefleet_server.dashboard.forms import Done, checked, typed_pairs
 from edgefleet_server.dashboard.rendering import render
+from edgefleet_server.domain.plan import Thresholds
 from edgefleet_server.errors import DeniedError
 from edgefleet_server.rollouts import preview
-from edgefleet_server.rollouts.plan import Thresholds
 from edgefleet_server.rollouts.survey import check_plan
 from edgefleet_server.store.tables.devices import Group
 from edgefleet_server.store.tables.registry import Release

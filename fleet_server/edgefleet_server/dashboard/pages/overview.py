@@ -7,16 +7,17 @@ from fastapi import APIRouter, Response
 from sqlmodel import col, func, select
 
 from edgefleet_ota.telemetry import percentile
+from edgefleet_server.alerting import alerts
 from edgefleet_server.api.common import Ctx
 from edgefleet_server.dashboard import census, traffic
 from edgefleet_server.dashboard.census import Progress
 from edgefleet_server.dashboard.figures import counted
 from edgefleet_server.dashboard.pages.alerts import kind_of
 from edgefleet_server.dashboard.rendering import link, render
+from edgefleet_server.domain.states import OPEN, State
+from edgefleet_server.domain.stats import merged
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring import alerts, series
-from edgefleet_server.monitoring.stats import merged
-from edgefleet_server.rollouts.states import OPEN, State
+from edgefleet_server.monitoring import series
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Release

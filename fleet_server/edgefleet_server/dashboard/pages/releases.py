@@ -12,10 +12,10 @@ from edgefleet_ota.telemetry import percentile
 from edgefleet_server.api.common import Ctx
 from edgefleet_server.dashboard import census, paging, scores, traffic
 from edgefleet_server.dashboard.rendering import render
+from edgefleet_server.domain.stats import Stats
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import series
 from edgefleet_server.monitoring.rollups import DAY
-from edgefleet_server.monitoring.stats import Stats
 from edgefleet_server.registry import comparisons, releases
 from edgefleet_server.store.tables.access import AuditEntry
 from edgefleet_server.store.tables.registry import Artifact, Release

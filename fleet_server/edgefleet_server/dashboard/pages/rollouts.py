@@ -12,13 +12,14 @@ from edgefleet_server.api.common import Ctx, RowId
 from edgefleet_server.dashboard import census, device_search, figures, paging, traffic
 from edgefleet_server.dashboard.charts import Chart
 from edgefleet_server.dashboard.rendering import render
+from edgefleet_server.domain.states import OPEN, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import series
 from edgefleet_server.monitoring.series import Frame
+from edgefleet_server.queries import rollout_views
 from edgefleet_server.registry import comparisons
 from edgefleet_server.registry.releases import artifacts_of, carries_samples
-from edgefleet_server.rollouts import operations, views
-from edgefleet_server.rollouts.states import OPEN, State, Step
+from edgefleet_server.rollouts import actions
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Release
 from edgefleet_server.store.tables.rollouts import Decision, Member, Rollout
@@ -87,7 +88,7 @@ def show_rollout(
     page: paging.PageNumber = 1,
 ) -> Response:
     with ctx.fleet.read() as work:
-        rollout = operations.find_rollout(work, rollout_id)
+        rollout = actions.find_rollout(work, rollout_id)
         decided = select(Decision).where(Decision.rollout == rollout.id)
         decisions = work.db.exec(decided.order_by(col(Decision.id).desc()).limit(DECISIONS)).all()
         ended = decisions[0].at if decisions and rollout.state not in OPEN else work.now
@@ -101,9 +102,9 @@ def show_rollout(
             work,
             rollout=rollout,
             progress=census.progress_of(work, [rollout])[0],
-            allowed=operations.allowed(rollout),
+            allowed=actions.allowed(rollout),
             gates=GATES,
-            serving=views.serving(work, rollout),
+            serving=rollout_views.serving(work, rollout),
             withdrawn=work.db.get_one(Release, (rollout.model, rollout.version)).withdrawn,
             causes=_causes(work, rollout),
             decisions=decisions,

@@ -3,15 +3,15 @@
 from fastapi import APIRouter, Response
 from sqlmodel import col, func, select
 
+from edgefleet_server.alerting import webhooks
 from edgefleet_server.api import devices
 from edgefleet_server.api.common import Body, Ctx, Word
 from edgefleet_server.dashboard.figures import counted
 from edgefleet_server.dashboard.forms import Done, checked, typed_pairs
 from edgefleet_server.dashboard.rendering import render
-from edgefleet_server.devices import enrolment
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.governance import access
-from edgefleet_server.monitoring import webhooks
+from edgefleet_server.intake import enrolment
 from edgefleet_server.store.tables.access import User
 from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.trust import certificates, rotation

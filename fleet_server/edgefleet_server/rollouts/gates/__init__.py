@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from edgefleet_common.units import FACTOR_GATES
+from edgefleet_server.domain.plan import Finding, Plan, Thresholds
 from edgefleet_server.rollouts.gates import devices, quality, traffic
 from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Known, Observed
-from edgefleet_server.rollouts.plan import Finding, Plan, Thresholds
 
 # Each is given its threshold, and is not asked if that is off.
 _GATES: dict[str, Callable[[Cohort, float], Finding]] = {

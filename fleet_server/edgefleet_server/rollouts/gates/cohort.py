@@ -9,9 +9,9 @@ from functools import cached_property
 
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY
-from edgefleet_server.monitoring.stats import Stats, merged
-from edgefleet_server.rollouts.plan import Compared, Finding, Outcome, Plan
-from edgefleet_server.rollouts.states import Step
+from edgefleet_server.domain.plan import Compared, Finding, Outcome, Plan
+from edgefleet_server.domain.states import Step
+from edgefleet_server.domain.stats import Stats, merged
 
 # The gates look again after every report. A likelihood ratio stays valid however often one looks:
 # for a good release, it ever passes this with a chance of at most one in 2,000.

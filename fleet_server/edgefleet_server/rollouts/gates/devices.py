@@ -1,9 +1,9 @@
 """Gates on what became of the devices."""
 
 from edgefleet_ota.comparison import FEWEST_SAMPLES, FLOOR
+from edgefleet_server.domain.plan import Finding
+from edgefleet_server.domain.states import IN_FLIGHT, Step
 from edgefleet_server.rollouts.gates.cohort import Cohort, names, weigh
-from edgefleet_server.rollouts.plan import Finding
-from edgefleet_server.rollouts.states import IN_FLIGHT, Step
 
 
 def installs(cohort: Cohort, limit: float) -> Finding:

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable
 
 from edgefleet_ota.comparison import FLOOR
-from edgefleet_server.monitoring.stats import Stats, mean_bin
+from edgefleet_server.domain.plan import OUTCOMES, Finding, Outcome
+from edgefleet_server.domain.stats import Stats, mean_bin
 from edgefleet_server.rollouts.gates.cohort import Cohort, verdict, weigh
-from edgefleet_server.rollouts.plan import OUTCOMES, Finding, Outcome
 
 WORTH_OF_A_REPORT = 10  # Frames from one minute are much alike.
 STANDARD_ERRORS = 3.0

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from edgefleet_ota.telemetry import bucket_of, percentile
-from edgefleet_server.monitoring.stats import Stats
+from edgefleet_server.domain.plan import OUTCOMES, Finding
+from edgefleet_server.domain.stats import Stats
 from edgefleet_server.rollouts.gates.cohort import Cohort, verdict, weigh
-from edgefleet_server.rollouts.plan import OUTCOMES, Finding
 
 FEWEST_TIMED = 20
 # A busy neighbour or a hot afternoon slows a whole report, so one counts as at most this many.

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from sqlmodel import Field
 
-from edgefleet_server.clock.timeline import Timeline
+from edgefleet_server.domain.timeline import Timeline
 from edgefleet_server.store.columns import Table, document
 
 

@@ -6,7 +6,7 @@ from sqlmodel import Field, Index
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.messages import Hello, Installed, Status
 from edgefleet_ota.telemetry import Benchmark, Vitals
-from edgefleet_server.monitoring.drift import History
+from edgefleet_server.domain.drift import History
 from edgefleet_server.store.columns import Table, document, large
 
 

@@ -4,8 +4,8 @@ from sqlmodel import Field, Index
 
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.messages import Installed
-from edgefleet_server.monitoring.stats import Stats
-from edgefleet_server.rollouts.plan import Compared, Finding, Plan
+from edgefleet_server.domain.plan import Compared, Finding, Plan
+from edgefleet_server.domain.stats import Stats
 from edgefleet_server.store.columns import Table, document, large
 
 

@@ -2,7 +2,7 @@
 
 from sqlmodel import Field, Index
 
-from edgefleet_server.monitoring.stats import Stats
+from edgefleet_server.domain.stats import Stats
 from edgefleet_server.store.columns import Table, document, large
 
 

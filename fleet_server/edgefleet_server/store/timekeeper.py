@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 from sqlmodel import Session
 
-from edgefleet_server.clock.timeline import Mistake, Timeline
+from edgefleet_server.domain.timeline import Mistake, Timeline
 from edgefleet_server.store.tables.clock import SavedTimeline
 
 Clock = Callable[[], float]

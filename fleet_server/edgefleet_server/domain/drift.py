@@ -14,7 +14,7 @@ from itertools import accumulate
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_server.monitoring.stats import Stats, mean_bin, merged
+from edgefleet_server.domain.stats import Stats, mean_bin, merged
 
 WINDOW = 50  # Requests that are judged together.
 SETTLED = 4 * WINDOW

@@ -16,13 +16,14 @@ from edgefleet_common.durable import make_folder, move_durably, replacing
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.formats import FORMAT, decode, encode_readably
 from edgefleet_ota.trust.signing import Signer
-from edgefleet_server import housing, settings
-from edgefleet_server.clock.keeper import Clock
+from edgefleet_server import settings
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import access, audit
+from edgefleet_server.maintenance import store_locations
 from edgefleet_server.rollouts import restoring
 from edgefleet_server.store import database
 from edgefleet_server.store.copying import copy_database
+from edgefleet_server.store.timekeeper import Clock
 from edgefleet_server.trust import repository, upkeep
 
 _INDEX = "backup.json"
@@ -36,7 +37,7 @@ class _Index(msgspec.Struct):
 
 def back_up(folder: Path, out: Path) -> None:
     """Safe while the server runs."""
-    saved = housing.settings_of(folder)
+    saved = store_locations.settings_of(folder)
     with closing(Fleet(folder, saved)) as fleet, tempfile.TemporaryDirectory(dir=folder) as scratch:
         # A rotation may come between any two steps, but the snapshot's keys are in one reading.
         keys = _read_keys(folder)
@@ -70,7 +71,7 @@ def restore(
     if folder.exists() and any(folder.iterdir()):
         raise EdgefleetError(f"{folder} is not empty. Restore into a new folder.")
     make_folder(folder, 0o700)
-    housing.keep_private(folder)
+    store_locations.keep_private(folder)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch)
         _unpack(backup, draft)
@@ -89,7 +90,7 @@ def restore(
         )
         for path in files:
             move_durably(path, folder / path.relative_to(draft))
-    housing.keep_private(folder)
+    store_locations.keep_private(folder)
 
 
 def _snapshot(fleet: Fleet, folder: Path) -> None:

@@ -6,20 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgefleet_ota.assignment import Order, Shadowing
-from edgefleet_ota.bundle import DeviceEntry, Index
+from edgefleet_ota.bundle import Index, DeviceEntry
 from edgefleet_ota.manifest import AGENT
+from edgefleet_ota.telemetry import Receipt
 from edgefleet_ota.transfer import names
 from edgefleet_ota.trust.envelope import Validity
 from edgefleet_server.batches import in_batches
-from edgefleet_server.devices import assignments, inventory, telemetry
+from edgefleet_server.devices import assignments, inventory
 from edgefleet_server.devices.placement import Placer
+from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.registry import ordered, releases
 from edgefleet_server.rollouts import replacing, unordered
 from edgefleet_server.rollouts.history import situation_of
-from edgefleet_server.rollouts.plan import Plan
 from edgefleet_server.rollouts.survey import Survey, survey
+from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.trust import repository
 
 SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
@@ -70,9 +72,7 @@ def _note_export(work: Work, found: Survey, seconds: float) -> None:
     release.exported_until = max(release.exported_until, work.now + seconds)
 
 
-def _letters(
-    work: Work, found: Survey, ids: Sequence[str]
-) -> tuple[dict[str, DeviceEntry], set[str]]:
+def _letters(work: Work, found: Survey, ids: Sequence[str]) -> tuple[dict[str, DeviceEntry], set[str]]:
     """Also the manifests that they name."""
     name, version, plan = found.model, found.version, found.plan
     placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
@@ -87,9 +87,14 @@ def _letters(
         order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
         ordered.record(work, device.id, name, order)
         envelope = assignments.seal(work, device, device.issued, {name: order})
-        letters[device.id] = DeviceEntry(envelope, telemetry.last_receipt(device))
+        letters[device.id] = DeviceEntry(envelope, _last_receipt(device))
         manifests |= {choice.manifest for choice in choices}
     return letters, manifests
+
+
+def _last_receipt(device: Device) -> Receipt | None:
+    """For what arrived in a file. The device's next bundle carries it back."""
+    return Receipt(device.imported_through) if device.imported_through else None
 
 
 def _contents(

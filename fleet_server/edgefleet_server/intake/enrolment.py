@@ -9,11 +9,11 @@ from edgefleet_ota.enrolment import Credentials, EnrolRequest, JoinToken, RenewR
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.messages import Hello
 from edgefleet_ota.tls import fingerprint
+from edgefleet_server.alerting.alerts import raise_alert
 from edgefleet_server.devices import inventory, labels
 from edgefleet_server.errors import DeniedError
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
-from edgefleet_server.monitoring.alerts import raise_alert
 from edgefleet_server.rollouts import audience
 from edgefleet_server.store.tables.devices import Device, Expected, Invitation
 from edgefleet_server.trust import authority, certificates, repository

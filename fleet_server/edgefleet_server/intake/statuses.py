@@ -6,11 +6,12 @@ from edgefleet_ota.assignment import Order
 from edgefleet_ota.field_report import FieldReport, SignedReport, verify_report
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Status
-from edgefleet_server.devices import assignments, clones, connections, enrolment, telemetry
+from edgefleet_server.alerting.alerts import raise_alert
+from edgefleet_server.devices import assignments, connections
 from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.fleet import Work
+from edgefleet_server.intake import clones, enrolment, telemetry
 from edgefleet_server.monitoring import watch
-from edgefleet_server.monitoring.alerts import raise_alert
 from edgefleet_server.rollouts import reconciler, sweeps
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.trust import repository, upkeep

@@ -12,10 +12,10 @@ from edgefleet_ota.telemetry import percentile
 from edgefleet_server.devices import connections
 from edgefleet_server.devices.connections import ConnectionView
 from edgefleet_server.devices.inventory import is_online
+from edgefleet_server.domain.stats import merged_by
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import rollups
 from edgefleet_server.monitoring.calls import Calls, calls_of
-from edgefleet_server.monitoring.stats import merged_by
 from edgefleet_server.store.tables.connections import ConnectionLog
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.telemetry import DeviceEvent, Rollup

@@ -2,10 +2,10 @@
 
 from sqlmodel import select
 
+from edgefleet_server.domain.states import State
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry import releases
 from edgefleet_server.rollouts import progress, sweeps
-from edgefleet_server.rollouts.states import State
 from edgefleet_server.store.tables.rollouts import Rollout
 
 

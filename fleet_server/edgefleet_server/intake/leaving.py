@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from edgefleet_ota.leaving import SIMULATED, LeaveRequest, is_signed_by
 from edgefleet_server.batches import in_batches
-from edgefleet_server.devices import inventory, many
+from edgefleet_server.devices import inventory
 from edgefleet_server.errors import DeniedError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance import audit
@@ -30,7 +30,7 @@ def leave(fleet: Fleet, request: LeaveRequest) -> None:
 
 def _revoke(work: Work, ids: Sequence[str]) -> int:
     devices = [it for it in inventory.load(work, ids) if not it.revoked]
-    many.Revoke().make(work, devices)
     for it in devices:
+        inventory.revoke(work, it)
         audit.record(work, f"device:{it.name}", "leave", it.name, it.id)
     return len(devices)

@@ -8,13 +8,13 @@ from pydantic import BaseModel
 from sqlmodel import col, func, select
 
 from edgefleet_server.devices.inventory import is_online
+from edgefleet_server.domain.plan import Finding, Outcome
+from edgefleet_server.domain.states import State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry import comparisons
 from edgefleet_server.registry.comparisons import ComparisonView
 from edgefleet_server.registry.releases import artifacts_of, carries_samples
 from edgefleet_server.rollouts.members import members_of
-from edgefleet_server.rollouts.plan import Finding, Outcome
-from edgefleet_server.rollouts.states import State, Step
 from edgefleet_server.store.tables.devices import Standing
 from edgefleet_server.store.tables.rollouts import Decision, Member, Rollout
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import msgspec
 
 from edgefleet_ota.messages import MAX_MODELS
-from edgefleet_ota.telemetry import Batch, Benchmark, Body, Event, Metrics, Receipt, Vitals
-from edgefleet_server.devices import received
+from edgefleet_ota.telemetry import Batch, Benchmark, Body, Event, Metrics, Vitals
+from edgefleet_server.domain.stats import stats_of
 from edgefleet_server.fleet import Work
+from edgefleet_server.intake import received
 from edgefleet_server.monitoring import events, overload, rollups, watch
 from edgefleet_server.monitoring.rollups import Traffic
-from edgefleet_server.monitoring.stats import stats_of
 from edgefleet_server.rollouts import evidence
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.telemetry import DeviceEvent
@@ -47,11 +47,6 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
     evidence.add(work, traffic)
     rollups.add_traffic(work, traffic)
     return len(new)
-
-
-def last_receipt(device: Device) -> Receipt | None:
-    """For what arrived in a file. The device's next bundle carries it back."""
-    return Receipt(device.imported_through) if device.imported_through else None
 
 
 def _readable(

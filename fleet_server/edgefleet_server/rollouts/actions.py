@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from edgefleet_server.alerting.alerts import resolve_for_rollout
+from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring.alerts import resolve_for_rollout
 from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import members, progress, sweeps
 from edgefleet_server.rollouts.history import history_of, next_tick
 from edgefleet_server.rollouts.starting import require_whole
-from edgefleet_server.rollouts.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.rollouts import Rollout
 
 

@@ -8,9 +8,9 @@ from sqlalchemy import select
 from sqlmodel import col
 
 from edgefleet_server.batches import in_batches
-from edgefleet_server.devices import many
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance import audit
+from edgefleet_server.operations import device_changes
 from edgefleet_server.store.bulk import AT_ONCE, insert_into, slices
 from edgefleet_server.store.tables.devices import Device, Expected
 
@@ -27,8 +27,8 @@ def import_labels(fleet: Fleet, who: str, rows: Rows) -> Labelled:
     """Checks every row before it writes any. A repeat changes nothing more."""
     with fleet.read() as work:
         ids = _enrolled(work, list(rows))
-        change = many.Label({device: rows[name] for name, device in ids.items()})
-        altered = many.check(work, change, list(ids.values()))
+        change = device_changes.Label({device: rows[name] for name, device in ids.items()})
+        altered = device_changes.check(work, change, list(ids.values()))
         expected = rows.keys() - ids.keys()
         news = list(_news(work, rows, sorted(expected)))
 
@@ -36,10 +36,12 @@ def import_labels(fleet: Fleet, who: str, rows: Rows) -> Labelled:
         late = _enrolled(work, names)  # Since the check.
         expected.difference_update(late)
         _keep(work, who, _news(work, rows, [it for it in names if it not in late]))
-        labelling = many.Label({device: rows[name] for name, device in late.items()})
-        return many.apply(work, who, labelling, list(late.values()))
+        labelling = device_changes.Label({device: rows[name] for name, device in late.items()})
+        return device_changes.apply(work, who, labelling, list(late.values()))
 
-    updated = many.carry_out(fleet, who, change, altered) + in_batches(fleet, news, expect, AT_ONCE)
+    updated = device_changes.carry_out(fleet, who, change, altered) + in_batches(
+        fleet, news, expect, AT_ONCE
+    )
     unchanged = len(rows) - len(expected) - updated
     return Labelled(updated=updated, unchanged=unchanged, expected=sorted(expected))
 
@@ -53,7 +55,9 @@ def _enrolled(work: Work, names: Sequence[str]) -> dict[str, str]:
 def _news(work: Work, rows: Rows, names: Sequence[str]) -> dict[str, dict[str, str]]:
     """All the labels that will wait for each of these devices, where that is a change."""
     held = _by_name(work, select(col(Expected.name), col(Expected.labels)), Expected.name, names)
-    after = ((name, many.relabelled(name, held.get(name, {}), rows[name])) for name in names)
+    after = (
+        (name, device_changes.relabelled(name, held.get(name, {}), rows[name])) for name in names
+    )
     return {name: labels for name, labels in after if labels != held.get(name)}
 
 

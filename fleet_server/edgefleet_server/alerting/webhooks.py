@@ -15,9 +15,9 @@ from pydantic import BaseModel
 from sqlmodel import col, delete, func, select
 
 from edgefleet_common.errors import InputError, TooLargeError
+from edgefleet_server.alerting.posting import SECRET_PREFIX, why_unusable
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work, once
-from edgefleet_server.monitoring.posting import SECRET_PREFIX, why_unusable
 from edgefleet_server.store.tables.alerts import Delivery, Webhook
 
 MAX_WEBHOOKS = 16

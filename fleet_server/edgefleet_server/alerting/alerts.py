@@ -9,9 +9,9 @@ from sqlmodel import col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from edgefleet_common.units import printable
+from edgefleet_server.alerting import webhooks
 from edgefleet_server.errors import UnknownError
 from edgefleet_server.fleet import Work
-from edgefleet_server.monitoring import webhooks
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
 

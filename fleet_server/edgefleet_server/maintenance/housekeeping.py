@@ -4,13 +4,14 @@ import logging
 import threading
 
 from edgefleet_common.units import duration
-from edgefleet_server.clock import redating
-from edgefleet_server.clock.timeline import Timeline
-from edgefleet_server.devices import received
+from edgefleet_server.alerting import webhook_sender
+from edgefleet_server.batches import rest_between
+from edgefleet_server.domain.timeline import Timeline
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import audit
-from edgefleet_server.monitoring import courier, retention, watch
-from edgefleet_server.purging import rest_between
+from edgefleet_server.intake import received
+from edgefleet_server.maintenance import redating
+from edgefleet_server.monitoring import retention, watch
 from edgefleet_server.registry import collection, sweeping
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class Upkeep:
             retention.compact,
             received.forget_old,
             collection.forget_permits,
-            courier.give_up_old,
+            webhook_sender.give_up_old,
         ):
             if not rest_between(steps(fleet), self._stopping):
                 return

@@ -13,11 +13,11 @@ from sqlalchemy import exists
 from sqlalchemy.orm import aliased
 from sqlmodel import col, func, select
 
+from edgefleet_server.alerting import webhooks
+from edgefleet_server.alerting.posting import Outcome, post
+from edgefleet_server.batches import purge
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.monitoring import webhooks
-from edgefleet_server.monitoring.posting import Outcome, post
-from edgefleet_server.purging import purge
 from edgefleet_server.store.tables.alerts import Delivery, Webhook
 
 log = logging.getLogger(__name__)

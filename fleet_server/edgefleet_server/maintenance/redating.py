@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Column, Float, Table, bindparam, select
 from sqlmodel import SQLModel
 
-from edgefleet_server.clock.timeline import STEADY_SECONDS, Mistake
+from edgefleet_server.domain.timeline import STEADY_SECONDS, Mistake
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.monitoring import retention
 from edgefleet_server.store import tables

@@ -1,0 +1,1 @@
+"""Handles what devices send: enrolments, statuses and telemetry."""

@@ -1,0 +1,1 @@
+"""Work on the server itself: backups, moving its stores, certificates and tidying."""

@@ -1,0 +1,1 @@
+"""Operators' changes that reach across devices, releases and rollouts."""

@@ -1,0 +1,1 @@
+"""Read-only queries for the API and the dashboard, which write no SQL themselves."""
