@@ -125,6 +125,11 @@ class Fleet:
         if work.to_notify:
             self.notify(work.to_notify)
 
+    def check_database(self) -> None:
+        """Raises StoreError if the database does not answer."""
+        with self.database.read() as session:
+            session.exec(select(1))
+
     def close(self) -> None:
         self.database.close()
         self.blobs.close()

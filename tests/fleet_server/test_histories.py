@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from edgefleet_server.dashboard import census
 from edgefleet_server.errors import ConflictError
+from edgefleet_server.queries import counts
 from edgefleet_server.rollouts import driver, sweeps
 from tests.support.paper_fleet import VERSIONS
 from tests.support.releases import MODEL
@@ -234,7 +234,7 @@ class History:
     def check_counts(self):
         serving = self.paper.serving()
         with self.paper.fleet.read() as work:
-            assert census.take(work).versions[MODEL] == Counter(filter(None, serving.values()))
+            assert counts.take(work).versions[MODEL] == Counter(filter(None, serving.values()))
         stranded = self.paper.stranded()
         for name, version in serving.items():
             assert name in stranded or not self.model.is_taken_back(version, name), name

@@ -1,17 +1,19 @@
 """What needs an operator. An alert is open until it is acknowledged, or its cause has passed."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from pydantic import BaseModel
-from sqlmodel import col, select
-from sqlmodel.sql.expression import SelectOfScalar
+from sqlmodel import col, select, update
 
 from edgefleet_common.units import printable
 from edgefleet_server.alerting import webhooks
+from edgefleet_server.batches import in_batches
 from edgefleet_server.errors import UnknownError
-from edgefleet_server.fleet import Work
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.store.bulk import AT_ONCE
+from edgefleet_server.store.columns import LAST_ID
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
 
@@ -92,15 +94,25 @@ def unresolved(work: Work, device: Device) -> list[Alert]:
     return [it for it in work.rows.of(Alert, device.id) if it.resolved is None]
 
 
-def listed(*, everything: bool) -> SelectOfScalar[Alert]:
-    return select(Alert).where(*() if everything else OPEN).order_by(col(Alert.id).desc())
-
-
 def acknowledge(work: Work, alert_id: int) -> AlertView:
     if (alert := work.db.get(Alert, alert_id)) is None:
         raise UnknownError(f"There is no alert {alert_id}. See `edgefleet alert list`.")
     alert.acknowledged = alert.acknowledged or work.now
     return view(work, alert)
+
+
+def acknowledge_all(fleet: Fleet, code: str, through: int) -> int:
+    """Acknowledges the open alerts up to an id, and counts them. An empty code means any."""
+    seen = [*OPEN, col(Alert.id) <= min(abs(through), LAST_ID)]
+    seen += [col(Alert.code) == code] if code else []
+
+    def acknowledge_some(work: Work, ids: Sequence[int]) -> int:
+        query = update(Alert).where(col(Alert.id).in_(ids), *seen)
+        return work.db.exec(query.values(acknowledged=work.now)).rowcount
+
+    with fleet.read() as work:
+        ids = work.db.exec(select(Alert.id).where(*seen)).all()
+    return in_batches(fleet, ids, acknowledge_some, AT_ONCE)
 
 
 def view(work: Work, alert: Alert) -> AlertView:

@@ -16,8 +16,9 @@ from sqlmodel import col, delete, func, select
 
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_server.alerting.posting import SECRET_PREFIX, why_unusable
+from edgefleet_server.batches import purge, rest_between
 from edgefleet_server.errors import ConflictError, UnknownError
-from edgefleet_server.fleet import Work, once
+from edgefleet_server.fleet import Fleet, Work, once
 from edgefleet_server.store.tables.alerts import Delivery, Webhook
 
 MAX_WEBHOOKS = 16
@@ -56,6 +57,11 @@ def add(work: Work, url: str, name: str | None) -> WebhookView:
 def rename(work: Work, webhook: Webhook, name: str) -> None:
     if name.strip() != webhook.name:
         webhook.name = _free_name(work, name)
+
+
+def empty_queue(fleet: Fleet, webhook_id: int) -> None:
+    """Deletes a webhook's waiting messages in batches, because there may be many."""
+    rest_between(purge(fleet, Delivery, Delivery.webhook == webhook_id))
 
 
 def remove(work: Work, webhook: Webhook) -> None:

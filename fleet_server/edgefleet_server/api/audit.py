@@ -6,8 +6,8 @@ from fastapi import APIRouter, Depends, Query
 from fastapi.responses import StreamingResponse
 
 from edgefleet_server.api.common import ADMIN, Ctx, Paged
-from edgefleet_server.governance import audit_search
-from edgefleet_server.governance.audit_search import AuditFilter, AuditView
+from edgefleet_server.queries import audit_search
+from edgefleet_server.queries.audit_search import AuditFilter, AuditView
 
 router = APIRouter(tags=["admin"], dependencies=ADMIN)
 
@@ -32,7 +32,7 @@ Wanted = Annotated[AuditFilter, Depends(_wanted)]
 def list_audit(ctx: Ctx, page: Paged, wanted: Wanted) -> list[AuditView]:
     """Newest first."""
     with ctx.fleet.read() as work:
-        return audit_search.views(work, page.rows(work, wanted.query()))
+        return audit_search.views(work, page.rows(audit_search.matching(work, wanted)))
 
 
 @router.get("/audit.csv", response_class=StreamingResponse)

@@ -10,8 +10,6 @@ from fastapi import Depends, FastAPI, Path, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, StringConstraints
-from sqlmodel import func, select
-from sqlmodel.sql.expression import SelectOfScalar
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -33,6 +31,7 @@ from edgefleet_server.governance.access import Caller
 from edgefleet_server.mqtt.gateway import Gateway
 from edgefleet_server.settings import Settings
 from edgefleet_server.store.columns import LAST_ID
+from edgefleet_server.store.results import Results
 
 log = logging.getLogger(__name__)
 
@@ -108,12 +107,9 @@ class Page:
         self.response.headers["X-Total-Count"] = str(len(items))
         return items[self.span]
 
-    def rows(self, work: Work, query: SelectOfScalar[T]) -> Sequence[T]:
-        total = work.db.exec(
-            select(func.count()).select_from(query.order_by(None).subquery())
-        ).one()
-        self.response.headers["X-Total-Count"] = str(total)
-        return work.db.exec(query.offset(self.offset).limit(self.limit)).all()
+    def rows(self, results: Results[T]) -> Sequence[T]:
+        self.response.headers["X-Total-Count"] = str(results.count())
+        return results.page(self.offset, self.limit)
 
 
 class Problem(BaseModel):

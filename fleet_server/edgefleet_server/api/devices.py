@@ -1,27 +1,20 @@
 """Routes for devices and groups."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import msgspec
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
-from sqlmodel import col, select
 
 from edgefleet_common.units import parse_pairs
 from edgefleet_server.api.common import Body, Ctx, Paged, Select, Word
 from edgefleet_server.api.rollouts import ACCEPTING
-from edgefleet_server.devices import finding, inventory, labels
-from edgefleet_server.domain.states import OPEN
-from edgefleet_server.errors import ConflictError
+from edgefleet_server.devices import inventory, labels
 from edgefleet_server.fleet import Work
-from edgefleet_server.operations import device_changes, label_import
+from edgefleet_server.operations import device_changes, groups, label_import
 from edgefleet_server.queries import device_views
 from edgefleet_server.rollouts import audience, pins
-from edgefleet_server.store.tables.devices import Device, Group
-from edgefleet_server.store.tables.rollouts import Rollout
+from edgefleet_server.store.tables.devices import Device
 
 router = APIRouter(tags=["devices"])
 
@@ -45,11 +38,6 @@ class Labelling(Body):
     devices: dict[Word, dict[str, str]] = Field(max_length=MAX_ROWS, description="Labels by name.")
 
 
-class HardwareView(BaseModel):
-    capabilities: dict[str, Any]
-    devices: int
-
-
 class GroupRequest(Body):
     select: dict[str, str] = Field(min_length=1, max_length=32)
 
@@ -67,19 +55,18 @@ def list_devices(
     """With `revoked`, those that were revoked instead."""
     with ctx.fleet.read() as work:
         if revoked:
-            selectors = labels.selectors(work, parse_pairs(select or []), group)
-            chosen = page.rows(work, finding.revoked_ids(selectors))
+            chosen = page.rows(inventory.revoked_ids(work, parse_pairs(select or []), group))
         elif select or group is not None:
             chosen = page.of(inventory.select_ids(work, parse_pairs(select or []), group))
         else:
-            chosen = page.rows(work, inventory.ALL_IDS)
+            chosen = page.rows(inventory.active_ids(work))
         return [device_views.summary(device, work.now) for device in inventory.load(work, chosen)]
 
 
 @router.get("/devices/{name}")
 def show_device(ctx: Ctx, name: str) -> device_views.DeviceDetail:
     with ctx.fleet.read() as work:
-        return device_views.detail(work, finding.even_if_revoked(work, name))
+        return device_views.detail(work, inventory.find_even_if_revoked(work, name))
 
 
 @router.patch("/devices/{name}")
@@ -135,31 +122,28 @@ def unpin_device(ctx: Ctx, name: str, model: Word) -> device_views.DeviceView:
 
 
 @router.get("/hardware")
-def list_hardware(ctx: Ctx, select: Select = None, group: str | None = None) -> list[HardwareView]:
-    """Each kind of hardware among the devices, with its runtimes."""
+def list_hardware(
+    ctx: Ctx, select: Select = None, group: str | None = None
+) -> list[device_views.HardwareView]:
+    """Lists each kind of hardware among the devices, with its runtimes."""
     with ctx.fleet.read() as work:
         ids = inventory.select_ids(work, parse_pairs(select or []), group)
-        devices = inventory.load(work, ids, Device.hello)
-        kinds = Counter(msgspec.json.encode(it.hello.capabilities) for it in devices)
-    return [
-        HardwareView(capabilities=msgspec.json.decode(it), devices=n)
-        for it, n in kinds.most_common()
-    ]
+        return device_views.hardware(work, ids)
 
 
 @router.get("/groups")
 def list_groups(ctx: Ctx, page: Paged) -> list[GroupView]:
     with ctx.fleet.read() as work:
         return [
-            GroupView(**group.model_dump(), devices=finding.count(work, group.select))
-            for group in page.rows(work, select(Group).order_by(Group.name))
+            GroupView(**group.model_dump(), devices=inventory.count_matching(work, group.select))
+            for group in page.rows(labels.all_groups(work))
         ]
 
 
 @router.put("/groups/{name}")
 def save_group(ctx: Ctx, name: Word, body: GroupRequest) -> GroupView:
     with ctx.write(body) as work:
-        work.db.merge(Group(name=name, select=labels.checked(body.select)))
+        groups.save(work, name, body.select)
     with ctx.fleet.read() as work:
         ids = inventory.select_ids(work, body.select)
     device_changes.catch_up(ctx.fleet, ids)
@@ -169,13 +153,7 @@ def save_group(ctx: Ctx, name: Word, body: GroupRequest) -> GroupView:
 @router.delete("/groups/{name}", status_code=204)
 def delete_group(ctx: Ctx, name: str) -> None:
     with ctx.write() as work:
-        work.db.delete(labels.find_group(work, name))
-        for rollout in work.db.exec(select(Rollout).where(col(Rollout.followed))):
-            if rollout.plan.group == name and rollout.state in OPEN:
-                raise ConflictError(
-                    f"Rollout {rollout.id} uses that group. Finish or abort it first."
-                )
-            rollout.followed = rollout.plan.group != name
+        groups.delete(work, name)
 
 
 @contextmanager

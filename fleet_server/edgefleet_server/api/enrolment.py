@@ -5,18 +5,16 @@ from typing import TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from sqlmodel import select
 from starlette.concurrency import run_in_threadpool
 
 from edgefleet_ota import enrolment as contract
 from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, RenewRequest
-from edgefleet_ota.formats import decode, digest_of
+from edgefleet_ota.formats import decode
 from edgefleet_ota.leaving import LEAVE_PATH, LeaveRequest
 from edgefleet_server.api.common import Context, Ctx, explain_errors, read_body
-from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.fleet import Fleet
 from edgefleet_server.intake import enrolment, leaving
-from edgefleet_server.store.tables.devices import Device, Invitation
-from edgefleet_server.trust import authority, certificates, repository
+from edgefleet_server.trust import authority, repository
 
 T = TypeVar("T")
 
@@ -33,11 +31,11 @@ def enrolment_app(context: Context) -> FastAPI:
 
 
 async def enrol(ctx: Ctx, request: Request) -> Response:
-    return await _exchange(ctx, request, EnrolRequest, _enrolment)
+    return await _exchange(ctx, request, EnrolRequest, enrolment.enrol)
 
 
 async def _renew(ctx: Ctx, request: Request) -> Response:
-    return await _exchange(ctx, request, RenewRequest, _renewal)
+    return await _exchange(ctx, request, RenewRequest, enrolment.renew)
 
 
 async def _leave(ctx: Ctx, request: Request) -> Response:
@@ -45,31 +43,6 @@ async def _leave(ctx: Ctx, request: Request) -> Response:
     asked = decode(await read_body(request, contract.MAX_REQUEST_BYTES), LeaveRequest, "request")
     await run_in_threadpool(leaving.leave, ctx.fleet, asked)
     return Response(status_code=204)
-
-
-def _enrolment(fleet: Fleet, asked: EnrolRequest) -> Credentials:
-    with fleet.read() as work:
-        if _will_be_refused(work, asked):  # So a stranger takes no turn at writing.
-            return enrolment.enrol(work, asked)
-    with fleet.write() as work:
-        return enrolment.enrol(work, asked)
-
-
-def _will_be_refused(work: Work, asked: EnrolRequest) -> bool:
-    """A spent token is still good for a repeat by a device that it has enrolled."""
-    key = certificates.public_pem(certificates.proven_key(asked.csr))
-    token = Invitation.sha256 == digest_of(asked.secret.encode())
-    repeat = work.db.exec(select(Device.id).where(Device.public_key == key)).first()
-    tokens = select(Invitation) if repeat else enrolment.usable(work)
-    return work.db.exec(tokens.where(token)).first() is None
-
-
-def _renewal(fleet: Fleet, asked: RenewRequest) -> Credentials:
-    with fleet.read() as work:
-        if enrolment.is_current(work, asked):
-            return enrolment.renew(work, asked)
-    with fleet.write(devices=[asked.device]) as work:
-        return enrolment.renew(work, asked)
 
 
 def _authorities(ctx: Ctx) -> Response:

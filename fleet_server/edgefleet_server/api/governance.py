@@ -4,14 +4,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header
 from pydantic import BaseModel, Field
-from sqlmodel import select
 
 from edgefleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, Word
 from edgefleet_server.api.mistakes import USER_PATTERN
 from edgefleet_server.errors import DeniedError
 from edgefleet_server.governance import access, audit, visits
 from edgefleet_server.governance.access import Role
-from edgefleet_server.store.tables.access import User
 
 sessions = APIRouter(tags=["access"])
 router = APIRouter(tags=["admin"], dependencies=ADMIN)
@@ -66,7 +64,7 @@ def log_in(ctx: Ctx, body: Login) -> TokenView:
     name, peer, throttle = body.name.lower(), ctx.request.client, ctx.request.app.state.throttle
     throttle.begin(name, address := peer.host if peer else "", ctx.fleet.clock())
     with ctx.fleet.read() as work:
-        user = work.db.get(User, name)
+        user = access.user_named(work, name)
     matches = access.password_matches(body.password, user.password if user else None)
     failures = ctx.request.app.state.failed_logins
     if user and matches:
@@ -108,9 +106,7 @@ def who_am_i(ctx: Ctx) -> UserView:
 @router.get("/users")
 def list_users(ctx: Ctx, page: Paged) -> list[UserView]:
     with ctx.fleet.read() as work:
-        return [
-            UserView(**it.model_dump()) for it in page.rows(work, select(User).order_by(User.name))
-        ]
+        return [UserView(**it.model_dump()) for it in page.rows(access.list_users(work))]
 
 
 @router.post("/users")
@@ -136,15 +132,13 @@ def change_user(ctx: Ctx, name: str, body: UserChange) -> UserView:
 @router.delete("/users/{name}", status_code=204)
 def remove_user(ctx: Ctx, name: str) -> None:
     with ctx.write() as work:
-        access.log_out_everywhere(work, user := access.find_user(work, name))
-        work.db.delete(user)
-        access.require_an_admin(work)
+        access.remove_user(work, name)
 
 
 @router.get("/api-tokens")
 def list_api_tokens(ctx: Ctx, page: Paged) -> list[TokenView]:
     with ctx.fleet.read() as work:
-        return [TokenView(**it.model_dump()) for it in page.rows(work, access.named_tokens())]
+        return [TokenView(**it.model_dump()) for it in page.rows(access.list_tokens(work))]
 
 
 @router.post("/api-tokens")

@@ -10,7 +10,6 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from sqlmodel import select
 
 from edgefleet_server.api.common import Ctx
 from edgefleet_server.monitoring.figures import GAUGES, figures
@@ -24,8 +23,7 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 @router.get("/healthz")
 def health(ctx: Ctx) -> JSONResponse:
     """200 while the database answers, the broker is connected and the disk takes writes."""
-    with ctx.fleet.read() as work:
-        work.db.exec(select(1))
+    ctx.fleet.check_database()
     problem = disk_problem(ctx.fleet.folder, ctx.fleet.blobs.folder)
     parts = {"broker": ctx.gateway.connected.is_set(), "disk": problem is None}
     ok = all(parts.values())

@@ -8,9 +8,8 @@ from edgefleet_ota.field_report import MAX_REPORT_BYTES, SignedReport
 from edgefleet_ota.formats import decode
 from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_body
 from edgefleet_server.api.enrolment import enrol
-from edgefleet_server.errors import UnknownError
-from edgefleet_server.intake import enrolment, statuses
-from edgefleet_server.store.tables.devices import Invitation
+from edgefleet_server.devices import join_tokens
+from edgefleet_server.intake import statuses
 
 router = APIRouter(tags=["joining"])
 
@@ -39,7 +38,7 @@ class Imported(BaseModel):
 @router.post("/join-tokens")
 def create_join_token(ctx: Ctx, body: TokenRequest) -> JoinTokenView:
     with ctx.write(body) as work:
-        row, token = enrolment.invite(
+        row, token = join_tokens.create(
             work, body.uses, body.expires_in_seconds, body.labels, body.needs_approval
         )
         work.subject = str(row.id)
@@ -50,15 +49,13 @@ def create_join_token(ctx: Ctx, body: TokenRequest) -> JoinTokenView:
 def list_join_tokens(ctx: Ctx, page: Paged) -> list[JoinTokenView]:
     """Those that can still be used."""
     with ctx.fleet.read() as work:
-        return [JoinTokenView(**it.model_dump()) for it in page.rows(work, enrolment.usable(work))]
+        return [JoinTokenView(**it.model_dump()) for it in page.rows(join_tokens.usable(work))]
 
 
 @router.delete("/join-tokens/{token_id}", status_code=204)
 def revoke_join_token(ctx: Ctx, token_id: RowId) -> None:
     with ctx.write() as work:
-        if (row := work.db.get(Invitation, token_id)) is None:
-            raise UnknownError(f"There is no join token {token_id}. See `edgefleet token list`.")
-        row.uses_left = 0
+        join_tokens.revoke(work, token_id)
 
 
 @router.post("/enrolments")

@@ -12,7 +12,7 @@ from edgefleet_server.api import webhooks
 from edgefleet_server.api.common import YEAR_SECONDS, Ctx, Paged, RowId, Select
 from edgefleet_server.devices import inventory
 from edgefleet_server.monitoring import report, rollups
-from edgefleet_server.queries import device_views
+from edgefleet_server.queries import alert_search, device_views
 
 router = APIRouter(tags=["monitoring"])
 router.include_router(webhooks.router)
@@ -24,9 +24,8 @@ Price = Annotated[float | None, Query(ge=0, le=1e12)]
 @router.get("/alerts")
 def list_alerts(ctx: Ctx, page: Paged, everything: bool = False) -> list[alerts.AlertView]:
     with ctx.fleet.read() as work:
-        return [
-            alerts.view(work, it) for it in page.rows(work, alerts.listed(everything=everything))
-        ]
+        found = alert_search.matching(work, everything=everything)
+        return [alerts.view(work, it) for it in page.rows(found)]
 
 
 @router.post("/alerts/{alert_id}/acknowledge")

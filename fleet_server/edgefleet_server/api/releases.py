@@ -6,7 +6,6 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
-from sqlmodel import col, select
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 
@@ -20,9 +19,9 @@ from edgefleet_server.devices import labels
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.fleet import Work
 from edgefleet_server.operations import bundles, withdrawal
+from edgefleet_server.queries import release_search
 from edgefleet_server.registry import collection, releases, restrictions, sweeping
 from edgefleet_server.rollouts import sweeps
-from edgefleet_server.store.tables.registry import Release
 
 router = APIRouter(tags=["releases"])
 
@@ -107,8 +106,7 @@ def publish_release(ctx: Ctx, body: Publication) -> releases.ReleaseView:
 @router.get("/releases")
 def list_releases(ctx: Ctx, page: Paged) -> list[releases.ReleaseView]:
     with ctx.fleet.read() as work:
-        query = select(Release).order_by(Release.name, col(Release.published).desc())
-        return [releases.describe(work, release) for release in page.rows(work, query)]
+        return [releases.describe(work, it) for it in page.rows(release_search.by_name(work))]
 
 
 @router.post("/collections", dependencies=ADMIN)

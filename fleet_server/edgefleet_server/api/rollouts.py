@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import APIRouter
 from pydantic import Field
-from sqlmodel import col, select
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import suggestion
@@ -16,10 +15,9 @@ from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId
 from edgefleet_server.domain.plan import Plan, Thresholds
 from edgefleet_server.domain.states import State
 from edgefleet_server.errors import ConflictError
-from edgefleet_server.queries import rollout_views
+from edgefleet_server.queries import rollout_search, rollout_views
 from edgefleet_server.rollouts import actions, preview, progress, starting
 from edgefleet_server.rollouts.survey import survey
-from edgefleet_server.store.tables.rollouts import Decision, Rollout
 
 router = APIRouter(prefix="/rollouts", tags=["rollouts"])
 
@@ -95,8 +93,7 @@ def preview_rollout(ctx: Ctx, body: RolloutRequest) -> preview.Preview:
 @router.get("")
 def list_rollouts(ctx: Ctx, page: Paged) -> list[rollout_views.RolloutView]:
     with ctx.fleet.read() as work:
-        query = select(Rollout).order_by(col(Rollout.id).desc())
-        return [rollout_views.summary(work, rollout) for rollout in page.rows(work, query)]
+        return [rollout_views.summary(work, it) for it in page.rows(rollout_search.matching(work))]
 
 
 @router.get("/{rollout_id}")
@@ -109,12 +106,8 @@ def show_rollout(ctx: Ctx, rollout_id: RowId, page: Paged) -> rollout_views.Roll
 @router.get("/{rollout_id}/decisions")
 def list_decisions(ctx: Ctx, rollout_id: RowId, page: Paged) -> list[rollout_views.DecisionView]:
     with ctx.fleet.read() as work:
-        query = select(Decision).where(
-            Decision.rollout == actions.find_rollout(work, rollout_id).id
-        )
-        return [
-            rollout_views.decision(row) for row in page.rows(work, query.order_by(col(Decision.id)))
-        ]
+        found = rollout_search.decisions(work, actions.find_rollout(work, rollout_id))
+        return [rollout_views.decision(row) for row in page.rows(found)]
 
 
 @router.post("/{rollout_id}/actions/{verb}")

@@ -6,8 +6,6 @@ from pydantic import Field
 from edgefleet_server.alerting import webhook_sender, webhooks
 from edgefleet_server.alerting.webhooks import WebhookView
 from edgefleet_server.api.common import ADMIN, Body, Ctx, Paged, RowId
-from edgefleet_server.batches import purge, rest_between
-from edgefleet_server.store.tables.alerts import Delivery
 
 router = APIRouter(prefix="/webhooks", dependencies=ADMIN)
 
@@ -57,7 +55,7 @@ def test_webhook(ctx: Ctx, webhook_id: RowId) -> WebhookView:
 
 @router.delete("/{webhook_id}", status_code=204)
 def remove_webhook(ctx: Ctx, webhook_id: RowId) -> None:
-    rest_between(purge(ctx.fleet, Delivery, Delivery.webhook == webhook_id))  # It may be long.
+    webhooks.empty_queue(ctx.fleet, webhook_id)
     with ctx.write() as work:
         work.subject = (webhook := webhooks.find(work, webhook_id)).name
         webhooks.remove(work, webhook)

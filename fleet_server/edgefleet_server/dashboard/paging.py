@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 from fastapi import Query
-from sqlalchemy import Select, func, select
 
-from edgefleet_server.fleet import Work
+from edgefleet_server.store.results import Results
 
 T = TypeVar("T")
 ROWS = 50
@@ -31,21 +30,16 @@ class Listing(Generic[T]):
         return (self.page - 1) * self.rows + 1
 
 
-def of_query(work: Work, query: Select[Any], page: int, rows: int = ROWS) -> Listing[Any]:
-    """Past the end it gives the last page, because a live list can shrink under its reader."""
-    total = count(work, query)
+def of_results(results: Results[T], page: int, rows: int = ROWS) -> Listing[T]:
+    """Returns one page. Past the end it is the last, because a live list can shrink."""
+    total = results.count()
     page = min(page, last_page(total, rows))
-    items = work.db.exec(query.offset((page - 1) * rows).limit(rows)).all()  # type: ignore[call-overload]
-    return Listing(items, total, page, rows)
+    return Listing(results.page((page - 1) * rows, rows), total, page, rows)
 
 
 def of_list(items: Sequence[T], page: int, rows: int = ROWS) -> Listing[T]:
     page = min(page, last_page(len(items), rows))
     return Listing(items[(page - 1) * rows : page * rows], len(items), page, rows)
-
-
-def count(work: Work, query: Select[Any]) -> int:
-    return work.db.scalar(select(func.count()).select_from(query.order_by(None).subquery())) or 0
 
 
 def last_page(total: int, rows: int) -> int:

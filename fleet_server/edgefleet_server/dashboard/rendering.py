@@ -10,16 +10,15 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
-from sqlmodel import func, select
 
 from edgefleet_common.units import duration
 from edgefleet_ota.agent_release import BASE_VERSION
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import AGENT
-from edgefleet_server.alerting import alerts
 from edgefleet_server.dashboard import figures
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import visits
+from edgefleet_server.queries import alert_search
 
 STATIC = Path(__file__).with_name("static")
 _CONTENTS = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
@@ -35,7 +34,6 @@ def render(
         with request.app.state.context.fleet.read() as own:
             return render(request, template, own, status, **values)
     caller, secret = request.scope.get("caller"), request.scope.get("session_secret", "")
-    waiting = alerts.listed(everything=False).order_by(None).subquery()
     html = _TEMPLATES.get_template(f"{template}.html").render(
         assets=ASSETS,
         path=request.scope["path"],
@@ -47,7 +45,7 @@ def render(
         operator=bool(caller and caller.may_act_as("operator")),
         admin=bool(caller and caller.may_act_as("admin")),
         csrf=visits.csrf_token(secret) if secret else "",
-        open_alerts=caller and work.db.exec(select(func.count()).select_from(waiting)).one(),
+        open_alerts=caller and alert_search.matching(work).count(),
         **values,
     )
     return HTMLResponse(html.encode(errors="replace"), status)

@@ -63,6 +63,10 @@ def note_goodbye(work: Work, device: Device, cause: str | None) -> None:
         _append(work, log, ConnectionChange(at, code))
 
 
+def find_log(work: Work, device: Device) -> ConnectionLog | None:
+    return work.db.get(ConnectionLog, device.id)
+
+
 def logs_of(work: Work, ids: Iterable[str]) -> dict[str, ConnectionLog]:
     found = (select(ConnectionLog).where(col(ConnectionLog.device).in_(it)) for it in slices(ids))
     return {log.device: log for query in found for log in work.db.exec(query)}

@@ -1,10 +1,12 @@
 """Finding and changing devices."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+from sqlalchemy import Text, type_coerce
 from sqlalchemy.orm import load_only
-from sqlmodel import col, select
+from sqlmodel import col, func, select
 
 from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, labels, standing
@@ -12,11 +14,15 @@ from edgefleet_server.domain.states import REVOKED, UNFINISHED, Step
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.bulk import slices
+from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Member
 
 _ACTIVE = col(Device.revoked).is_(None)
-ALL_IDS = select(Device.id).where(_ACTIVE).order_by(Device.name)
+_ALL_IDS = select(Device.id).where(_ACTIVE).order_by(Device.name)
+_REVOKED_IDS = select(Device.id).where(col(Device.revoked) > 0)
+
+LABELS = type_coerce(Device.labels, Text)
 
 
 def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
@@ -31,17 +37,29 @@ def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
 def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[str]:
     """In the order of their names."""
     if not (selectors := list(filter(None, labels.selectors(work, wanted, group)))):
-        return list(work.db.exec(ALL_IDS))
+        return list(work.db.exec(_ALL_IDS))
     query = select(Device.id, Device.name, col(Device.labels)).where(_ACTIVE).order_by(Device.name)
     rows: Any = work.db.exec(query)
     return [it.id for it in rows if all(labels.matches(it, one) for one in selectors)]
 
 
+def active_ids(work: Work) -> Results[str]:
+    """Finds the devices that are not revoked, in the order of their names."""
+    return Results(work.db, _ALL_IDS)
+
+
+def count_revoked(work: Work, ids: Iterable[str]) -> int:
+    return len(set(ids).intersection(work.db.exec(_REVOKED_IDS)))
+
+
+def names_of(work: Work, ids: Sequence[str | None]) -> dict[str, str]:
+    return dict(work.db.exec(select(Device.id, Device.name).where(col(Device.id).in_(ids))).all())
+
+
 def shut_out_ids(work: Work) -> list[str]:
     """Those that the broker must not hear."""
-    revoked = select(Device.id).where(col(Device.revoked) > 0)
     muted = select(Device.id).where(Device.muted_until > work.now)
-    return sorted({*work.db.exec(revoked), *work.db.exec(muted)})
+    return sorted({*work.db.exec(_REVOKED_IDS), *work.db.exec(muted)})
 
 
 def named(work: Work, name: str) -> Device | None:
@@ -90,3 +108,33 @@ def revoke(work: Work, device: Device) -> None:
     for member in work.rows.of(Member, device.id):
         if member.state in (*UNFINISHED, Step.ROLLING_BACK):
             member.state, member.reason = Step.SKIPPED.value, REVOKED
+
+
+def by_labels(selector: Mapping[str, str]) -> list[Any]:
+    """As `labels.matches` does. In JSON, a quoted pair cannot be part of another key or value."""
+
+    def holds(key: str, value: str) -> Any:
+        pair = msgspec.json.encode({key: value}).decode()[1:-1]
+        return func.replace(LABELS, pair, "") != LABELS  # LIKE would ignore case.
+
+    return [Device.name == it if key == "name" else holds(key, it) for key, it in selector.items()]
+
+
+def count_matching(work: Work, selector: Mapping[str, str]) -> int:
+    """Of those that are not revoked."""
+    query = select(func.count()).select_from(Device).where(col(Device.revoked).is_(None))
+    return work.db.exec(query.where(*by_labels(selector))).one()
+
+
+def revoked_ids(work: Work, wanted: Mapping[str, str], group: str | None) -> Results[str]:
+    query = select(Device.id).where(col(Device.revoked).is_not(None))
+    conditions = (it for one in labels.selectors(work, wanted, group) for it in by_labels(one))
+    return Results(work.db, query.where(*conditions).order_by(Device.name, Device.id))
+
+
+def find_even_if_revoked(work: Work, name_or_id: str) -> Device:
+    """For looking only. A name means the device that has it now, or else the last that had it."""
+    newest = (col(Device.revoked).is_not(None), col(Device.revoked).desc())
+    query = select(Device).where(Device.name == name_or_id).order_by(*newest).limit(1)
+    found = work.db.get(Device, name_or_id) or work.db.exec(query).first()
+    return found or find_device(work, name_or_id)

@@ -4,17 +4,22 @@ A device may label itself when it enrols, and never afterwards. Only the operato
 where a release is restricted.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 
 import msgspec
 from sqlmodel import select
 
 from edgefleet_common.errors import InputError
+from edgefleet_common.units import parse_pairs
 from edgefleet_ota.messages import LABELS_RULE, Labels
 from edgefleet_server.errors import UnknownError
 from edgefleet_server.fleet import Work
+from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.store.tables.registry import Release
+
+MAX_TYPED = 8000
 
 
 def matches(device: Device, selector: Mapping[str, str]) -> bool:
@@ -53,10 +58,30 @@ def checked(labels: dict[str, str]) -> dict[str, str]:
     return labels
 
 
+def typed_pairs(text: str) -> dict[str, str]:
+    """From `site=north, line=3`. A value ends only where the next key begins."""
+    if len(text) > MAX_TYPED:
+        raise InputError(f"Labels may take at most {MAX_TYPED} characters.")
+    text = " ".join(text.split()).strip(",; ")
+    return parse_pairs(re.split(r"[,; ]{1,3}(?=[\w./-]{1,63} ?=)", text) if text else [])
+
+
 def find_group(work: Work, name: str) -> Group:
     if (group := work.db.get(Group, name)) is None:
         raise UnknownError(f"There is no group {name!r}. See `edgefleet group list`.")
     return group
+
+
+def all_groups(work: Work) -> Results[Group]:
+    return Results(work.db, select(Group).order_by(Group.name))
+
+
+def group_names(work: Work) -> Sequence[str]:
+    return work.db.exec(select(Group.name).order_by(Group.name)).all()
+
+
+def group_exists(work: Work, name: str) -> bool:
+    return work.db.get(Group, name) is not None
 
 
 def selectors(work: Work, select: Mapping[str, str], group: str | None) -> list[Mapping[str, str]]:

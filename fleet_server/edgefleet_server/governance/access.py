@@ -15,6 +15,7 @@ from edgefleet_ota.formats import digest_of
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
+from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.access import ApiToken, User
 
 Role = Literal["viewer", "operator", "admin"]
@@ -55,7 +56,7 @@ def issue_token(
     work: Work, name: str, role: str, seconds: float | None, user: str | None = None
 ) -> tuple[ApiToken, str]:
     work.db.exec(delete(ApiToken).where(col(ApiToken.expires) < work.time.trusted))
-    if not user and (old := work.db.exec(named_tokens().where(ApiToken.name == name)).first()):
+    if not user and (old := work.db.exec(_named_tokens().where(ApiToken.name == name)).first()):
         if old.expires is None or old.expires >= work.now:
             raise ConflictError(
                 f"An API token is already named {name}. Revoke it, or choose another name."
@@ -77,13 +78,12 @@ def issue_token(
     return row, token
 
 
-def named_tokens() -> SelectOfScalar[ApiToken]:
-    """Those that are not a user's login."""
-    return select(ApiToken).where(col(ApiToken.user).is_(None)).order_by(ApiToken.name)
+def list_tokens(work: Work) -> Results[ApiToken]:
+    return Results(work.db, _named_tokens())
 
 
 def revoke_token(work: Work, name: str) -> None:
-    if (row := work.db.exec(named_tokens().where(ApiToken.name == name)).first()) is None:
+    if (row := work.db.exec(_named_tokens().where(ApiToken.name == name)).first()) is None:
         raise UnknownError(f"There is no API token {name!r}. See `edgefleet api-token list`.")
     work.db.delete(row)
 
@@ -91,7 +91,7 @@ def revoke_token(work: Work, name: str) -> None:
 def require_an_admin(work: Work) -> None:
     """After a change to access, which this undoes if it would lock everyone out."""
     unexpired = col(ApiToken.expires).is_(None) | (col(ApiToken.expires) >= work.now)
-    token = named_tokens().where(ApiToken.role == "admin", unexpired)
+    token = _named_tokens().where(ApiToken.role == "admin", unexpired)
     user = select(User).where(User.role == "admin")
     if not (work.db.exec(token).first() or work.db.exec(user).first()):
         raise ConflictError(
@@ -120,7 +120,7 @@ def ensure_admin_token(work: Work, folder: Path) -> None:
 def add_user(work: Work, name: str, role: Role, password_hash: str) -> User:
     if name.lower() == audit.SERVER:
         raise ConflictError("That name is the server's own in the audit log. Choose another.")
-    if work.db.get(User, name.lower()):
+    if user_named(work, name):
         raise ConflictError(f"There is already a user named {name}.")
     work.db.add(
         user := User(name=name.lower(), role=role, password=password_hash, created=work.now)
@@ -128,10 +128,24 @@ def add_user(work: Work, name: str, role: Role, password_hash: str) -> User:
     return user
 
 
+def list_users(work: Work) -> Results[User]:
+    return Results(work.db, select(User).order_by(User.name))
+
+
+def user_named(work: Work, name: str) -> User | None:
+    return work.db.get(User, name.lower())
+
+
 def find_user(work: Work, name: str) -> User:
-    if (user := work.db.get(User, name.lower())) is None:
+    if (user := user_named(work, name)) is None:
         raise UnknownError(f"There is no user {name!r}. See `edgefleet user list`.")
     return user
+
+
+def remove_user(work: Work, name: str) -> None:
+    log_out_everywhere(work, user := find_user(work, name))
+    work.db.delete(user)
+    require_an_admin(work)
 
 
 def log_out_everywhere(work: Work, user: User) -> None:
@@ -151,3 +165,8 @@ def hash_password(password: str, like: str | None = None) -> str:
 def password_matches(password: str, stored: str | None) -> bool:
     """It takes as long for a user who does not exist."""
     return hmac.compare_digest(hash_password(password, stored), stored or "")
+
+
+def _named_tokens() -> SelectOfScalar[ApiToken]:
+    """Those that are not a user's login."""
+    return select(ApiToken).where(col(ApiToken.user).is_(None)).order_by(ApiToken.name)

@@ -2,17 +2,15 @@
 
 import secrets
 
-from sqlmodel import col, select
-from sqlmodel.sql.expression import SelectOfScalar
+from sqlmodel import select
 
-from edgefleet_ota.enrolment import Credentials, EnrolRequest, JoinToken, RenewRequest
-from edgefleet_ota.formats import digest_of
+from edgefleet_ota.enrolment import Credentials, EnrolRequest, RenewRequest
 from edgefleet_ota.messages import Hello
 from edgefleet_ota.tls import fingerprint
 from edgefleet_server.alerting.alerts import raise_alert
-from edgefleet_server.devices import inventory, labels
+from edgefleet_server.devices import inventory, join_tokens, labels
 from edgefleet_server.errors import DeniedError
-from edgefleet_server.fleet import Work
+from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance import audit
 from edgefleet_server.rollouts import audience
 from edgefleet_server.store.tables.devices import Device, Expected, Invitation
@@ -21,69 +19,22 @@ from edgefleet_server.trust.certificates import PublicKey
 from edgefleet_server.trust.upkeep import last_restoration
 
 
-def invite(
-    work: Work, uses: int, seconds: float, given: dict[str, str], needs_approval: bool
-) -> tuple[Invitation, str]:
-    trust, secret = repository.trust(work), secrets.token_urlsafe(24)
-    invitation = Invitation(
-        sha256=digest_of(secret.encode()),
-        uses_left=uses,
-        expires=work.now + seconds,
-        labels=labels.checked(given),
-        needs_approval=needs_approval,
-        created=work.now,
-    )
-    work.db.add(invitation)
-    work.db.flush()
-    return invitation, JoinToken(
-        trust.fleet.endpoints.enrolment,
-        secret,
-        fingerprint(trust.fleet.authority),
-        trust.root_version,
-        digest_of(trust.root.encode()),
-    ).encode()
+def enrol(fleet: Fleet, request: EnrolRequest) -> Credentials:
+    """Gives a device its identity, if its join token is good."""
+    with fleet.read() as work:
+        if _will_be_refused(work, request):  # So that a stranger cannot hold up the writers.
+            return _enrol(work, request)
+    with fleet.write() as work:
+        return _enrol(work, request)
 
 
-def usable(work: Work) -> SelectOfScalar[Invitation]:
-    """Newest first."""
-    query = select(Invitation).where(Invitation.uses_left > 0, Invitation.expires > work.now)
-    return query.order_by(col(Invitation.id).desc())
-
-
-def enrol(work: Work, request: EnrolRequest) -> Credentials:
-    """A repeat with the same key, as after a lost reply, is the same device and costs no use."""
-    invitation = work.db.exec(
-        select(Invitation).where(Invitation.sha256 == digest_of(request.secret.encode()))
-    ).first()
-    advice = "Make another with `edgefleet token create`."
-    if invitation is None:
-        raise DeniedError(f"This server does not know that join token. {advice}")
-    key = certificates.proven_key(request.csr)
-    same_key = select(Device).where(Device.public_key == certificates.public_pem(key))
-    if (device := work.db.exec(same_key).first()) is None:
-        if invitation.expires < work.now:
-            raise DeniedError(f"The join token has expired. {advice}")
-        if invitation.uses_left < 1:
-            raise DeniedError(f"The join token is used up. {advice}")
-        inventory.check_name_is_free(work, request.hello.name)
-        invitation.uses_left -= 1
-        device = _new_device(work, secrets.token_hex(8), request.hello, key)
-        _certify(work, device, key)
-        _admit(work, device, invitation)
-    return _credentials(work, device, key, request.root_version)
-
-
-def renew(work: Work, request: RenewRequest) -> Credentials:
-    key, device = certificates.proven_key(request.csr), work.db.get(Device, request.device)
-    if device is None or device.public_key != certificates.public_pem(key):
-        raise DeniedError("This server does not know that device.")
-    return _credentials(work, device, key, request.root_version)
-
-
-def is_current(work: Work, request: RenewRequest) -> bool:
-    """Whether a renewal would change nothing, and so need not wait its turn to write."""
-    device = work.db.get(Device, request.device)
-    return device is None or not needs_certificate(work, device)
+def renew(fleet: Fleet, request: RenewRequest) -> Credentials:
+    """Gives a device its certificate, which is a new one if the old one is due."""
+    with fleet.read() as work:
+        if _is_current(work, request):
+            return _renew(work, request)
+    with fleet.write(devices=[request.device]) as work:
+        return _renew(work, request)
 
 
 def needs_certificate(work: Work, device: Device) -> bool:
@@ -104,6 +55,47 @@ def adopt(work: Work, device_id: str, hello: Hello) -> Device | None:
     device.sequence = device.issued = int(work.now)  # Past any that the lost server used.
     work.db.add(device)
     return device
+
+
+def _will_be_refused(work: Work, request: EnrolRequest) -> bool:
+    """Checks the token. A spent one is still good for a repeat by a device that it enrolled."""
+    key = certificates.public_pem(certificates.proven_key(request.csr))
+    repeat = work.db.exec(select(Device.id).where(Device.public_key == key)).first()
+    return join_tokens.find(work, request.secret, even_if_spent=bool(repeat)) is None
+
+
+def _enrol(work: Work, request: EnrolRequest) -> Credentials:
+    """A repeat with the same key, as after a lost reply, is the same device and costs no use."""
+    invitation = join_tokens.find(work, request.secret, even_if_spent=True)
+    advice = "Make another with `edgefleet token create`."
+    if invitation is None:
+        raise DeniedError(f"This server does not know that join token. {advice}")
+    key = certificates.proven_key(request.csr)
+    same_key = select(Device).where(Device.public_key == certificates.public_pem(key))
+    if (device := work.db.exec(same_key).first()) is None:
+        if invitation.expires < work.now:
+            raise DeniedError(f"The join token has expired. {advice}")
+        if invitation.uses_left < 1:
+            raise DeniedError(f"The join token is used up. {advice}")
+        inventory.check_name_is_free(work, request.hello.name)
+        invitation.uses_left -= 1
+        device = _new_device(work, secrets.token_hex(8), request.hello, key)
+        _certify(work, device, key)
+        _admit(work, device, invitation)
+    return _credentials(work, device, key, request.root_version)
+
+
+def _renew(work: Work, request: RenewRequest) -> Credentials:
+    key, device = certificates.proven_key(request.csr), work.db.get(Device, request.device)
+    if device is None or device.public_key != certificates.public_pem(key):
+        raise DeniedError("This server does not know that device.")
+    return _credentials(work, device, key, request.root_version)
+
+
+def _is_current(work: Work, request: RenewRequest) -> bool:
+    """Whether a renewal would change nothing, and so need not wait its turn to write."""
+    device = work.db.get(Device, request.device)
+    return device is None or not needs_certificate(work, device)
 
 
 def _admit(work: Work, device: Device, invitation: Invitation) -> None:

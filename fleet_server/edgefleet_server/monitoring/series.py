@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sqlmodel import col, select
+from sqlmodel import col, func, select
 
 from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
@@ -42,9 +42,26 @@ class Frame:
         return steps
 
 
-def fleet_traffic(work: Work, frame: Frame, *conditions: Any) -> list[Stats]:
-    query = select(Total.start, col(Total.stats)).where(*_within(Total, frame), *conditions)
+def fleet_traffic(
+    work: Work,
+    frame: Frame,
+    model: str = "",
+    *,
+    target: str = "",
+    version: str = "",
+    except_version: str = "",
+) -> list[Stats]:
+    """Returns the whole fleet's traffic in each step. An empty filter leaves nothing out."""
+    wanted = {"model": model, "target": target, "version": version}
+    query = select(Total.start, col(Total.stats)).where(*_within(Total, frame))
+    query = query.filter_by(**{name: it for name, it in wanted.items() if it})
+    query = query.where(Total.version != except_version) if except_version else query
     return list(map(merged, frame.sort(work.db.exec(query).all())))
+
+
+def first_traffic(work: Work) -> int | None:
+    """Returns when the oldest traffic that is still kept began."""
+    return work.db.exec(select(func.min(Total.start))).one()
 
 
 def by_target(work: Work, since: float, model: str, version: str) -> dict[str, Stats]:

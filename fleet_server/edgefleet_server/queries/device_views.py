@@ -1,5 +1,6 @@
 """Devices as the API shows them."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,14 +10,14 @@ from sqlmodel import col, select
 
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_ota.telemetry import percentile
-from edgefleet_server.devices import connections
+from edgefleet_server.devices import connections, inventory
 from edgefleet_server.devices.connections import ConnectionView
 from edgefleet_server.devices.inventory import is_online
 from edgefleet_server.domain.stats import merged_by
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import rollups
 from edgefleet_server.monitoring.calls import Calls, calls_of
-from edgefleet_server.store.tables.connections import ConnectionLog
+from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.telemetry import DeviceEvent, Rollup
 
@@ -84,6 +85,11 @@ class DeviceDetail(DeviceView):
     connections: list[ConnectionView]  # Newest first.
 
 
+class HardwareView(BaseModel):
+    capabilities: dict[str, Any]
+    devices: int
+
+
 def summary(device: Device, now: float) -> DeviceView:
     models = device.status.models if device.status else {}
     refusal = device.status.refusal if device.status else None
@@ -105,7 +111,7 @@ def summary(device: Device, now: float) -> DeviceView:
 def detail(work: Work, device: Device) -> DeviceDetail:
     query = select(DeviceEvent).where(DeviceEvent.device == device.id)
     events = work.db.exec(query.order_by(col(DeviceEvent.id).desc()).limit(RECENT_EVENTS))
-    log = work.db.get(ConnectionLog, device.id)
+    log = connections.find_log(work, device)
     return DeviceDetail(
         **dict(summary(device, work.now)),
         agent_version=device.hello.agent_version,
@@ -121,6 +127,22 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         absence=connections.absence(work, device, log),
         connections=connections.history(work, device, log),
     )
+
+
+def hardware(work: Work, ids: Iterable[str]) -> list[HardwareView]:
+    """Counts the devices of each kind of hardware, commonest first."""
+    devices = inventory.load(work, ids, Device.hello)
+    kinds = Counter(msgspec.json.encode(it.hello.capabilities) for it in devices)
+    return [
+        HardwareView(capabilities=msgspec.json.decode(it), devices=n)
+        for it, n in kinds.most_common()
+    ]
+
+
+def events_of(work: Work, device: Device) -> Results[DeviceEvent]:
+    """Finds the events that a device has reported, newest first."""
+    query = select(DeviceEvent).where(DeviceEvent.device == device.id)
+    return Results(work.db, query.order_by(col(DeviceEvent.at).desc(), col(DeviceEvent.id).desc()))
 
 
 def failed_versions(work: Work, device: Device) -> dict[str, str]:

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from edgefleet_server.dashboard.charts import Chart
-from edgefleet_server.dashboard.forms import typed_pairs
+from edgefleet_server.devices.labels import typed_pairs
 from edgefleet_server.monitoring.series import Frame
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import MODEL

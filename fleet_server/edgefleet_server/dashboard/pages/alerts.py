@@ -1,25 +1,19 @@
 """The list of alerts, and the button that tests a webhook."""
 
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from fastapi import APIRouter, Response
-from sqlmodel import col, select, update
 
 from edgefleet_server.alerting import alerts
 from edgefleet_server.api import webhooks
 from edgefleet_server.api.common import ADMIN, Body, Ctx, RowId
-from edgefleet_server.batches import in_batches
 from edgefleet_server.dashboard import paging
 from edgefleet_server.dashboard.figures import counted
 from edgefleet_server.dashboard.forms import Done
 from edgefleet_server.dashboard.rendering import render
+from edgefleet_server.devices import inventory
 from edgefleet_server.errors import ConflictError
-from edgefleet_server.fleet import Work
-from edgefleet_server.store.bulk import AT_ONCE
-from edgefleet_server.store.columns import LAST_ID
-from edgefleet_server.store.tables.alerts import Alert
-from edgefleet_server.store.tables.devices import Device
+from edgefleet_server.queries import alert_search
 
 router = APIRouter()
 
@@ -67,10 +61,9 @@ def list_alerts(
     ctx: Ctx, show: Literal["", "all"] = "", code: str = "", page: paging.PageNumber = 1
 ) -> Response:
     with ctx.fleet.read() as work:
-        query = alerts.listed(everything=bool(show))
-        listing = paging.of_query(work, query.where(Alert.code == code) if code else query, page)
-        named = col(Device.id).in_([it.device for it in listing.items])
-        names = dict(work.db.exec(select(Device.id, Device.name).where(named)).all())
+        found = alert_search.matching(work, everything=bool(show), code=code)
+        listing = paging.of_results(found, page)
+        names = inventory.names_of(work, [it.device for it in listing.items])
         kinds = [(code, kind.title) for code, kind in KINDS.items()]
         return render(
             ctx.request, "alerts", work, listing=listing, names=names, kinds=kinds, kind_of=kind_of
@@ -79,17 +72,7 @@ def list_alerts(
 
 @router.post("/alerts")
 def acknowledge_alerts(ctx: Ctx, body: Sweep) -> Done:
-    seen = [*alerts.OPEN, col(Alert.id) <= min(abs(body.through), LAST_ID)]
-    seen += [col(Alert.code) == body.code] if body.code else []
-
-    def acknowledge(work: Work, ids: Sequence[int]) -> int:
-        query = update(Alert).where(col(Alert.id).in_(ids), *seen)
-        return work.db.exec(query.values(acknowledged=work.now)).rowcount
-
-    with ctx.fleet.read() as work:
-        ids = work.db.exec(select(Alert.id).where(*seen)).all()
-    count = in_batches(ctx.fleet, ids, acknowledge, AT_ONCE)
-    if count:
+    if count := alerts.acknowledge_all(ctx.fleet, body.code, body.through):
         with ctx.write(body):  # For the audit log.
             pass
     return Done(message=f"Acknowledged {counted(count, 'alert')}.")

@@ -3,17 +3,15 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Response
-from sqlmodel import select
 
 from edgefleet_common.dates import parse_range
 from edgefleet_server.api import audit
 from edgefleet_server.api.common import ADMIN, Ctx
 from edgefleet_server.dashboard import paging
 from edgefleet_server.dashboard.rendering import render
-from edgefleet_server.governance import audit_search
-from edgefleet_server.governance.audit_search import AuditFilter
+from edgefleet_server.queries import audit_search
+from edgefleet_server.queries.audit_search import AuditFilter
 from edgefleet_server.rollouts import windows
-from edgefleet_server.store.tables.access import AuditEntry
 
 router = APIRouter(dependencies=ADMIN)
 
@@ -37,9 +35,9 @@ Wanted = Annotated[AuditFilter, Depends(_wanted)]
 @router.get("/audit")
 def list_audit(ctx: Ctx, wanted: Wanted, page: paging.PageNumber = 1) -> Response:
     with ctx.fleet.read() as work:
-        actions = work.db.exec(select(AuditEntry.action).distinct().order_by(AuditEntry.action))
+        actions = audit_search.recorded_actions(work)
         options = [(it, it.replace("_", " ").capitalize()) for it in actions]
-        listing = paging.of_query(work, wanted.query(), page)
+        listing = paging.of_results(audit_search.matching(work, wanted), page)
         entries = audit_search.views(work, listing.items)
         return render(ctx.request, "audit", work, actions=options, listing=listing, entries=entries)
 

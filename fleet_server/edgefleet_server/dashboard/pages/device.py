@@ -3,31 +3,32 @@
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
-from sqlmodel import col, select
 
 from edgefleet_common.units import parse_bytes
 from edgefleet_ota.manifest import AGENT
-from edgefleet_server.alerting import alerts
 from edgefleet_server.api import devices
 from edgefleet_server.api.common import Body, Ctx
-from edgefleet_server.dashboard import device_search, figures, paging, traffic
+from edgefleet_server.dashboard import figures, paging, traffic
 from edgefleet_server.dashboard.charts import Chart
-from edgefleet_server.dashboard.forms import Done, checked, typed_pairs
+from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.pages.alerts import kind_of
 from edgefleet_server.dashboard.rendering import render
-from edgefleet_server.devices import connections, finding
+from edgefleet_server.devices import connections, inventory
 from edgefleet_server.devices.connections import ConnectionView
+from edgefleet_server.devices.labels import typed_pairs
 from edgefleet_server.domain import drift
 from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import series
 from edgefleet_server.monitoring.series import Frame
-from edgefleet_server.queries import device_views
-from edgefleet_server.store.tables.alerts import Alert
-from edgefleet_server.store.tables.connections import ConnectionLog
+from edgefleet_server.queries import (
+    alert_search,
+    device_search,
+    device_views,
+    release_search,
+    rollout_search,
+)
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.store.tables.registry import Release
-from edgefleet_server.store.tables.rollouts import Member, Rollout
 from edgefleet_server.store.tables.telemetry import DeviceEvent
 
 router = APIRouter()
@@ -52,13 +53,11 @@ def show_device(
     page: paging.PageNumber = 1,
 ) -> Response:
     with ctx.fleet.read() as work:
-        device = finding.even_if_revoked(work, name)
-        log = work.db.get(ConnectionLog, device.id)
+        device = inventory.find_even_if_revoked(work, name)
+        log = connections.find_log(work, device)
         ((_, standings),) = device_search.load(work, [device.id])
         model = model or next((it.model for it in standings if it.model != AGENT), "")
         period = period or traffic.period_for(work.now - device.enrolled)
-        parts = select(Member, Rollout).join(Rollout).where(Member.device == device.id)
-        releases = select(Release.name, Release.version).filter_by(withdrawn=None, collected=None)
         return render(
             ctx.request,
             "device",
@@ -67,10 +66,8 @@ def show_device(
             connection=device_search.connection_of(device, work.now),
             standings=standings,
             statuses=device.status.models if device.status else {},
-            releases=work.db.exec(releases.order_by(col(Release.published).desc())).all(),
-            alerts=work.db.exec(
-                alerts.listed(everything=False).where(Alert.device == device.id)
-            ).all(),
+            releases=release_search.installable(work),
+            alerts=alert_search.matching(work, device=device.id).all(),
             kind_of=kind_of,
             model=model,
             period=period,
@@ -78,7 +75,7 @@ def show_device(
             failed=device_views.failed_versions(work, device),
             absence=connections.absence(work, device, log),
             events=_timeline(work, device, connections.history(work, device, log), page),
-            rollouts=work.db.exec(parts.order_by(col(Rollout.id).desc()).limit(ROLLOUTS)).all(),
+            rollouts=rollout_search.of_device(work, device.id, ROLLOUTS),
         )
 
 
@@ -97,13 +94,12 @@ def _timeline(
     work: Work, device: Device, changes: Sequence[ConnectionView], page: int
 ) -> paging.Listing[DeviceEvent | ConnectionView]:
     """What it has reported, among the few changes of its connection. Newest first."""
-    query = select(DeviceEvent).where(DeviceEvent.device == device.id)
-    query = query.order_by(col(DeviceEvent.at).desc(), col(DeviceEvent.id).desc())
-    total = paging.count(work, query) + len(changes)
+    reported = device_views.events_of(work, device)
+    total = reported.count() + len(changes)
     page = min(page, paging.last_page(total, EVENTS))
     # However the changes fall, so many events come before this page.
     skipped = max(0, (page - 1) * EVENTS - len(changes))
-    events = work.db.exec(query.offset(skipped).limit(EVENTS + len(changes)))
+    events = reported.page(skipped, EVENTS + len(changes))
     entries: list[DeviceEvent | ConnectionView] = [*events, *changes]
     entries.sort(key=lambda it: -it.at)
     return paging.Listing(entries[(page - 1) * EVENTS - skipped :][:EVENTS], total, page, EVENTS)

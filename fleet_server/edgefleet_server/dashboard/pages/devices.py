@@ -9,28 +9,27 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Response
 from pydantic import Field
-from sqlmodel import col, select
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import as_cell
 from edgefleet_server.api import joining
 from edgefleet_server.api.common import Body, Ctx, Word
-from edgefleet_server.dashboard import census, device_search, paging
-from edgefleet_server.dashboard.device_search import Search
+from edgefleet_server.dashboard import paging
 from edgefleet_server.dashboard.figures import counted
-from edgefleet_server.dashboard.forms import Done, checked, typed_pairs
+from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.rendering import render
-from edgefleet_server.devices import connections, inventory
+from edgefleet_server.devices import connections, inventory, labels
+from edgefleet_server.devices.labels import typed_pairs
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.operations import device_changes
-from edgefleet_server.store.tables.devices import Device, Group
+from edgefleet_server.queries import counts, device_search
+from edgefleet_server.queries.device_search import Search
 
 router = APIRouter()
 
 Searched = Annotated[Search, Depends()]
 _ROWS_AT_ONCE = 500
-_REVOKED = select(Device.id).where(col(Device.revoked) > 0)
 _COLUMNS = "name id connection approved last_seen model running wanted target update pinned labels"
 # For each action: its past tense, and why a device may not need it.
 _ACTIONS = {
@@ -60,7 +59,7 @@ class Joining(Body):
 @router.get("/devices")
 def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Response:
     with ctx.fleet.read() as work:
-        listing = paging.of_query(work, device_search.matching(work, search), page)
+        listing = paging.of_results(device_search.matching(work, search), page)
         rows = device_search.load(work, listing.items, *connections.COLUMNS)
         shown, logs = [device for device, _ in rows], connections.logs_of(work, listing.items)
         return render(
@@ -74,8 +73,8 @@ def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Res
             absences={it.id: connections.absence(work, it, logs.get(it.id)) for it in shown},
             group_labels=device_search.labels_for_a_group(work, search, shown),
             connection_of=device_search.connection_of,
-            census=census.take(work),
-            groups=work.db.exec(select(Group.name).order_by(Group.name)).all(),
+            census=counts.take(work),
+            groups=labels.group_names(work),
         )
 
 
@@ -85,7 +84,7 @@ def export_devices(ctx: Ctx, search: Searched) -> Response:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(_COLUMNS.split())
     with ctx.fleet.read() as work:
-        ids = work.db.exec(device_search.matching(work, search)).all()
+        ids = device_search.matching(work, search).all()
         for at in range(0, len(ids), _ROWS_AT_ONCE):
             writer.writerows(map(as_cell, row) for row in _rows(work, ids[at : at + _ROWS_AT_ONCE]))
     headers = {"Content-Disposition": 'attachment; filename="devices.csv"'}
@@ -97,7 +96,7 @@ def change_devices(ctx: Ctx, search: Searched, body: Bulk) -> Done:
     with ctx.fleet.read() as work:
         ids = _chosen(work, search, body)
         altered = device_changes.check(work, change := _change(body, ids), ids)
-        revoked = len(set(ids).intersection(work.db.exec(_REVOKED)))
+        revoked = inventory.count_revoked(work, ids)
     try:
         changed = device_changes.carry_out(ctx.fleet, ctx.caller.name, change, altered)
     finally:
@@ -121,7 +120,7 @@ def _chosen(work: Work, search: Search, body: Bulk) -> Sequence[str]:
     if body.matching is None:
         ids: Sequence[str] = list({inventory.find_device(work, it).id: it for it in body.ids})
     elif device_search.fingerprint(work, search) == body.matching:
-        ids = work.db.exec(device_search.matching(work, search)).all()
+        ids = device_search.matching(work, search).all()
     else:
         raise ConflictError("Other devices match now. Look again; nothing was changed.")
     if not ids:

@@ -4,21 +4,21 @@ from collections import Counter
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Request, Response
-from sqlmodel import col, select
 
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.units import parse_bytes, parse_gate, parse_seconds, parse_threshold
 from edgefleet_server.api import rollouts
 from edgefleet_server.api.common import Ctx, Page, explain
 from edgefleet_server.dashboard import paging
-from edgefleet_server.dashboard.forms import Done, checked, typed_pairs
+from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.rendering import render
+from edgefleet_server.devices import labels
+from edgefleet_server.devices.labels import typed_pairs
 from edgefleet_server.domain.plan import Thresholds
 from edgefleet_server.errors import DeniedError
+from edgefleet_server.queries import release_search
 from edgefleet_server.rollouts import preview
 from edgefleet_server.rollouts.survey import check_plan
-from edgefleet_server.store.tables.devices import Group
-from edgefleet_server.store.tables.registry import Release
 
 MOST_REASONS = 20
 # For each gate: its name, and what its threshold bounds.
@@ -86,15 +86,14 @@ def start_rollout(ctx: Ctx) -> Done:
 def _form(ctx: Ctx, error: Exception | None = None) -> Response:
     status, _, problem = explain(error) if error else (200, "", "")
     with ctx.fleet.read() as work:
-        releases = select(Release.name, Release.version).filter_by(withdrawn=None, collected=None)
         return render(
             ctx.request,
             "new_rollout",
             work,
             status,
             problem=problem,
-            releases=work.db.exec(releases.order_by(col(Release.published).desc())).all(),
-            groups=work.db.exec(select(Group.name).order_by(Group.name)).all(),
+            releases=release_search.installable(work),
+            groups=labels.group_names(work),
             usual=rollouts.RolloutRequest(model="", version=""),
             gates=GATES,
             thresholds=Thresholds().in_words(),

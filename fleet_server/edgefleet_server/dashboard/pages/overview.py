@@ -4,25 +4,20 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastapi import APIRouter, Response
-from sqlmodel import col, func, select
 
 from edgefleet_ota.telemetry import percentile
 from edgefleet_server.alerting import alerts
 from edgefleet_server.api.common import Ctx
-from edgefleet_server.dashboard import census, traffic
-from edgefleet_server.dashboard.census import Progress
+from edgefleet_server.dashboard import traffic
 from edgefleet_server.dashboard.figures import counted
 from edgefleet_server.dashboard.pages.alerts import kind_of
 from edgefleet_server.dashboard.rendering import link, render
-from edgefleet_server.domain.states import OPEN, State
+from edgefleet_server.domain.states import State
 from edgefleet_server.domain.stats import merged
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import series
-from edgefleet_server.store.tables.alerts import Alert
-from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.store.tables.registry import Release
-from edgefleet_server.store.tables.rollouts import Rollout
-from edgefleet_server.store.tables.telemetry import Total
+from edgefleet_server.queries import alert_search, counts, release_search, rollout_search
+from edgefleet_server.queries.counts import Progress
 
 router = APIRouter()
 
@@ -41,24 +36,20 @@ class Concern(NamedTuple):
 @router.get("/")
 def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") -> Response:
     with ctx.fleet.read() as work:
-        going_back = col(Rollout.reverting) & (col(Rollout.state) != State.ROLLED_BACK)
-        query = select(Rollout).order_by(col(Rollout.id).desc())
-        unfinished = query.where(col(Rollout.state).in_(OPEN) | going_back).limit(MOST_ROLLOUTS)
-        active = census.progress_of(work, work.db.exec(unfinished).all())
-        recent = [] if active else census.progress_of(work, work.db.exec(query.limit(2)).all())
+        active = counts.progress_of(work, rollout_search.unfinished(work).first(MOST_ROLLOUTS))
+        recent = [] if active else counts.progress_of(work, rollout_search.matching(work).first(2))
         concerns = [*_of_rollouts(active), *_of_alerts(work, active)]
         if not ctx.gateway.connected.is_set():
             detail = "The server cannot hear its devices. They keep serving what they have."
             concerns.insert(0, Concern("bad", "The broker is not connected", detail, "/settings"))
-        first = work.db.exec(select(func.min(Total.start))).one()
+        first = series.first_traffic(work)
         period = period or traffic.period_for(work.now - (first or work.now))
         frame = traffic.frame_of(period, work.now)
-        steps = series.fleet_traffic(work, frame, *([Total.model == model] if model else []))
-        devices = select(func.count(), func.count().filter(col(Device.online_until) > work.now))
-        enrolled, online = work.db.exec(devices.where(col(Device.revoked).is_(None))).one()
-        counts = census.take(work)
-        returning = _returning(work) if work.is_settling else 0
-        concerns += _of_devices(counts.states["failed"], enrolled - online - returning, enrolled)
+        steps = series.fleet_traffic(work, frame, model)
+        enrolled, online = counts.enrolled_and_online(work)
+        versions = counts.take(work)
+        returning = counts.returning(work) if work.is_settling else 0
+        concerns += _of_devices(versions.states["failed"], enrolled - online - returning, enrolled)
         return render(
             ctx.request,
             "overview",
@@ -66,25 +57,17 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
             concerns=sorted(concerns, key=lambda it: it.tone != "bad"),
             active=active,
             recent=recent,
-            census=counts,
+            census=versions,
             enrolled=enrolled,
             online=online,
             returning=returning,
-            published=work.db.exec(select(Release.name).limit(1)).first() is not None,
+            published=release_search.any_is_published(work),
             period=period,
             charts=traffic.usual_charts(frame, steps),
             total=(total := merged(steps)),
             p95=percentile(total.latency, 0.95),
             error_rate=traffic.error_rate(total),
         )
-
-
-def _returning(work: Work) -> int:
-    """Devices that were online when the server last listened, and have not been heard since."""
-    before = (col(Device.revoked).is_(None), col(Device.last_seen) < work.listening_since)
-    last_heard = work.db.exec(select(func.max(Device.last_seen)).where(*before)).one() or 0
-    lapsed = col(Device.online_until).between(last_heard, work.now)
-    return work.db.exec(select(func.count()).select_from(Device).where(*before, lapsed)).one()
 
 
 def _of_rollouts(active: Sequence[Progress]) -> Iterator[Concern]:
@@ -114,10 +97,8 @@ def _of_devices(failed: int, offline: int, enrolled: int) -> Iterator[Concern]:
 def _of_alerts(work: Work, active: Sequence[Progress]) -> Iterator[Concern]:
     """One line for each kind, with its newest."""
     shown = {it.rollout.id for it in active if it.rollout.state == State.HALTED}
-    waiting = alerts.listed(everything=False).order_by(None).subquery()
-    query = select(func.count(), func.max(waiting.c.id)).group_by(waiting.c.code)
-    for count, newest in work.db.exec(query.order_by(func.max(waiting.c.id).desc())).all():
-        alert = alerts.view(work, work.db.get_one(Alert, newest))
+    for newest, count in alert_search.newest_of_each_kind(work):
+        alert = alerts.view(work, newest)
         if count == 1 and alert.rollout in shown:
             continue
         kind, others = kind_of(alert.code), ""

@@ -10,11 +10,12 @@ from sqlmodel import col, func, or_, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from edgefleet_ota.formats import digest_of
-from edgefleet_server.dashboard.forms import MAX_TYPED, typed_pairs
 from edgefleet_server.devices import labels
-from edgefleet_server.devices.finding import LABELS, by_labels
+from edgefleet_server.devices.inventory import LABELS, by_labels
+from edgefleet_server.devices.labels import MAX_TYPED, typed_pairs
 from edgefleet_server.devices.standing import Update
 from edgefleet_server.fleet import Work
+from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import Device, Standing
 from edgefleet_server.store.tables.registry import Release
 
@@ -43,33 +44,14 @@ class Search(BaseModel):
         return not any(others) and ("=" in self.q or not self.q.strip())
 
 
-def matching(work: Work, search: Search) -> SelectOfScalar[str]:
-    """Their ids, in order. A revoked device is found by its name, or by asking for the revoked."""
-    query = select(Device.id)
-    named: Any = false()
-    if "=" in search.q:
-        query = query.where(*by_labels(pairs := typed_pairs(search.q)))
-        named = true() if "name" in pairs else named
-    elif text := search.q.strip():
-        named = or_(col(Device.name).icontains(text, autoescape=True), Device.id == text)
-        # Punctuation alone would be found in the JSON of any labels.
-        labelled = [LABELS.icontains(text, autoescape=True)] * any(map(str.isalnum, text))
-        query = query.where(or_(named, *labelled))
-    query = query.where(*_by_connection(search.connection, work.now, named))
-    if search.group:
-        query = query.where(*by_labels(labels.find_group(work, search.group).select))
-    model, _, version = search.release.partition(":")
-    state = search.update and search.update.value
-    wanted = {"model": model, "version": version, "target": search.target, "state": state}
-    if wanted := {name: value for name, value in wanted.items() if value}:
-        query = query.where(col(Device.id).in_(select(Standing.device).filter_by(**wanted)))
-    key = _order(search.sort, work.now)
-    return query.order_by(key.desc() if search.reverse else key, Device.name, Device.id)
+def matching(work: Work, search: Search) -> Results[str]:
+    """Finds the ids of the devices that match, in the order that the search asks for."""
+    return Results(work.db, _query(work, search))
 
 
 def fingerprint(work: Work, search: Search) -> str:
     """It changes whenever other devices match."""
-    found = matching(work, search).order_by(None).subquery()
+    found = _query(work, search).order_by(None).subquery()
     ids = work.db.exec(select(func.aggregate_strings(found.c.id, " "))).one() or ""
     return digest_of(" ".join(sorted(ids.split())).encode())
 
@@ -100,6 +82,30 @@ def connection_of(device: Any, now: float) -> Connection:
     if device.revoked:
         return "revoked"
     return "online" if now < device.online_until else "offline"
+
+
+def _query(work: Work, search: Search) -> SelectOfScalar[str]:
+    """Builds the query. A revoked device is found only by its name, or by asking for such."""
+    query = select(Device.id)
+    named: Any = false()
+    if "=" in search.q:
+        query = query.where(*by_labels(pairs := typed_pairs(search.q)))
+        named = true() if "name" in pairs else named
+    elif text := search.q.strip():
+        named = or_(col(Device.name).icontains(text, autoescape=True), Device.id == text)
+        # Punctuation alone would be found in the JSON of any labels.
+        labelled = [LABELS.icontains(text, autoescape=True)] * any(map(str.isalnum, text))
+        query = query.where(or_(named, *labelled))
+    query = query.where(*_by_connection(search.connection, work.now, named))
+    if search.group:
+        query = query.where(*by_labels(labels.find_group(work, search.group).select))
+    model, _, version = search.release.partition(":")
+    state = search.update and search.update.value
+    wanted = {"model": model, "version": version, "target": search.target, "state": state}
+    if wanted := {name: value for name, value in wanted.items() if value}:
+        query = query.where(col(Device.id).in_(select(Standing.device).filter_by(**wanted)))
+    key = _order(search.sort, work.now)
+    return query.order_by(key.desc() if search.reverse else key, Device.name, Device.id)
 
 
 def _by_connection(connection: Connection, now: float, named: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from sqlmodel import col, func, select
 from edgefleet_server.domain.states import IN_FLIGHT, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.rollouts import actions
-from edgefleet_server.store.tables.devices import Standing
+from edgefleet_server.store.tables.devices import Device, Standing
 from edgefleet_server.store.tables.registry import Release
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
@@ -82,3 +82,21 @@ def progress_of(work: Work, rollouts: Sequence[Rollout]) -> list[Progress]:
     for rollout, step, wave, count in work.db.exec(query):
         found[rollout].waves[wave][step] = count
     return list(found.values())
+
+
+def enrolled_and_online(work: Work) -> tuple[int, int]:
+    query = select(func.count(), func.count().filter(col(Device.online_until) > work.now))
+    return work.db.exec(query.where(col(Device.revoked).is_(None))).one()
+
+
+def returning(work: Work) -> int:
+    """Devices that were online when the server last listened, and have not been heard since."""
+    before = (col(Device.revoked).is_(None), col(Device.last_seen) < work.listening_since)
+    last_heard = work.db.exec(select(func.max(Device.last_seen)).where(*before)).one() or 0
+    lapsed = col(Device.online_until).between(last_heard, work.now)
+    return work.db.exec(select(func.count()).select_from(Device).where(*before, lapsed)).one()
+
+
+def first_certificate_expiry(work: Work) -> float | None:
+    query = select(func.min(Device.certificate_expires)).where(col(Device.revoked).is_(None))
+    return work.db.exec(query).one()

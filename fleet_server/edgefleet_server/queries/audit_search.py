@@ -15,8 +15,9 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from edgefleet_common.units import as_cell
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.governance.audit_sentences import Known, Part, describe
+from edgefleet_server.queries.audit_sentences import Known, Part, describe
 from edgefleet_server.store.bulk import AT_ONCE
+from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.access import AuditedDevice, AuditEntry
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
@@ -45,20 +46,19 @@ class AuditFilter:
     until: float | None = None  # Up to, but not at.
     part_of_who: bool = False
 
-    def query(self) -> SelectOfScalar[AuditEntry]:
-        """Newest first."""
-        query = select(AuditEntry).order_by(col(AuditEntry.id).desc())
-        if who := (self.who or "").strip():
-            exact = not self.part_of_who
-            query = query.where(AuditEntry.who == who if exact else _has(AuditEntry.who, who))
-        if self.action:
-            query = query.where(AuditEntry.action == self.action)
-        if self.since is not None:
-            query = query.where(AuditEntry.at >= self.since)
-        if self.until is not None:
-            query = query.where(AuditEntry.at < self.until)
-        text = (self.search or "").strip()
-        return query.where(_mentions(text)) if text else query
+
+def matching(work: Work, wanted: AuditFilter) -> Results[AuditEntry]:
+    """Finds the entries that pass the filter, newest first."""
+    return Results(work.db, _query(wanted))
+
+
+def recorded_actions(work: Work) -> Sequence[str]:
+    return work.db.exec(select(AuditEntry.action).distinct().order_by(AuditEntry.action)).all()
+
+
+def publisher_of(work: Work, name: str, version: str) -> str | None:
+    query = select(AuditEntry.who).filter_by(action="publish_release", subject=f"{name}:{version}")
+    return work.db.exec(query.order_by(col(AuditEntry.id))).first()
 
 
 def views(work: Work, entries: Sequence[AuditEntry]) -> list[AuditView]:
@@ -89,7 +89,7 @@ def views(work: Work, entries: Sequence[AuditEntry]) -> list[AuditView]:
 def as_csv(fleet: Fleet, wanted: AuditFilter) -> Iterator[bytes]:
     """A piece at a time, so that a long log takes little memory. Times are in UTC."""
     yield _lines([("id", "time", "who", "action", "sentence", "subject")]).encode("utf-8-sig")
-    query = rest = wanted.query().limit(AT_ONCE)
+    query = rest = _query(wanted).limit(AT_ONCE)
     while True:
         with fleet.read() as work:
             some = views(work, work.db.exec(rest).all())
@@ -98,6 +98,21 @@ def as_csv(fleet: Fleet, wanted: AuditFilter) -> Iterator[bytes]:
         rows = [(it.id, _utc(it.at), it.who, it.action, it.sentence, it.subject) for it in some]
         yield _lines(rows).encode(errors="replace")
         rest = query.where(AuditEntry.id < some[-1].id)
+
+
+def _query(wanted: AuditFilter) -> SelectOfScalar[AuditEntry]:
+    query = select(AuditEntry).order_by(col(AuditEntry.id).desc())
+    if who := (wanted.who or "").strip():
+        exact = not wanted.part_of_who
+        query = query.where(AuditEntry.who == who if exact else _has(AuditEntry.who, who))
+    if wanted.action:
+        query = query.where(AuditEntry.action == wanted.action)
+    if wanted.since is not None:
+        query = query.where(AuditEntry.at >= wanted.since)
+    if wanted.until is not None:
+        query = query.where(AuditEntry.at < wanted.until)
+    text = (wanted.search or "").strip()
+    return query.where(_mentions(text)) if text else query
 
 
 def _mentions(text: str) -> Any:

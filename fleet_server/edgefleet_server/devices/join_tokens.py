@@ -1,0 +1,60 @@
+"""Makes, lists and revokes the tokens with which devices enrol."""
+
+import secrets
+
+from sqlmodel import col, select
+from sqlmodel.sql.expression import SelectOfScalar
+
+from edgefleet_ota.enrolment import JoinToken
+from edgefleet_ota.formats import digest_of
+from edgefleet_ota.tls import fingerprint
+from edgefleet_server.devices import labels
+from edgefleet_server.errors import UnknownError
+from edgefleet_server.fleet import Work
+from edgefleet_server.store.results import Results
+from edgefleet_server.store.tables.devices import Invitation
+from edgefleet_server.trust import repository
+
+
+def create(
+    work: Work, uses: int, seconds: float, given: dict[str, str], needs_approval: bool
+) -> tuple[Invitation, str]:
+    trust, secret = repository.trust(work), secrets.token_urlsafe(24)
+    invitation = Invitation(
+        sha256=digest_of(secret.encode()),
+        uses_left=uses,
+        expires=work.now + seconds,
+        labels=labels.checked(given),
+        needs_approval=needs_approval,
+        created=work.now,
+    )
+    work.db.add(invitation)
+    work.db.flush()
+    return invitation, JoinToken(
+        trust.fleet.endpoints.enrolment,
+        secret,
+        fingerprint(trust.fleet.authority),
+        trust.root_version,
+        digest_of(trust.root.encode()),
+    ).encode()
+
+
+def usable(work: Work) -> Results[Invitation]:
+    """Finds the tokens that can still be used, newest first."""
+    return Results(work.db, _usable(work))
+
+
+def find(work: Work, secret: str, *, even_if_spent: bool) -> Invitation | None:
+    tokens = select(Invitation) if even_if_spent else _usable(work)
+    return work.db.exec(tokens.where(Invitation.sha256 == digest_of(secret.encode()))).first()
+
+
+def revoke(work: Work, token_id: int) -> None:
+    if (row := work.db.get(Invitation, token_id)) is None:
+        raise UnknownError(f"There is no join token {token_id}. See `edgefleet token list`.")
+    row.uses_left = 0
+
+
+def _usable(work: Work) -> SelectOfScalar[Invitation]:
+    query = select(Invitation).where(Invitation.uses_left > 0, Invitation.expires > work.now)
+    return query.order_by(col(Invitation.id).desc())

@@ -1,0 +1,25 @@
+"""Saves and deletes groups of devices."""
+
+from collections.abc import Mapping
+
+from sqlmodel import col, select
+
+from edgefleet_server.devices import labels
+from edgefleet_server.domain.states import OPEN
+from edgefleet_server.errors import ConflictError
+from edgefleet_server.fleet import Work
+from edgefleet_server.store.tables.devices import Group
+from edgefleet_server.store.tables.rollouts import Rollout
+
+
+def save(work: Work, name: str, selector: Mapping[str, str]) -> None:
+    work.db.merge(Group(name=name, select=labels.checked(dict(selector))))
+
+
+def delete(work: Work, name: str) -> None:
+    """Deletes a group that no open rollout uses. Its finished rollouts then take no new devices."""
+    work.db.delete(labels.find_group(work, name))
+    for rollout in work.db.exec(select(Rollout).where(col(Rollout.followed))):
+        if rollout.plan.group == name and rollout.state in OPEN:
+            raise ConflictError(f"Rollout {rollout.id} uses that group. Finish or abort it first.")
+        rollout.followed = rollout.plan.group != name
