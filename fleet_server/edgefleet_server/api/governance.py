@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from edgefleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, Word
 from edgefleet_server.api.mistakes import USER_PATTERN
 from edgefleet_server.errors import DeniedError
-from edgefleet_server.governance import access, audit, visits
+from edgefleet_server.governance import access, audit, passwords, visits
 from edgefleet_server.governance.access import Role
 
 sessions = APIRouter(tags=["access"])
@@ -65,12 +65,16 @@ def log_in(ctx: Ctx, body: Login) -> TokenView:
     throttle.begin(name, address := peer.host if peer else "", ctx.fleet.clock())
     with ctx.fleet.read() as work:
         user = access.user_named(work, name)
-    matches = access.password_matches(body.password, user.password if user else None)
+    stored = user.password if user else None
+    matches = passwords.matches(body.password, stored)
     failures = ctx.request.app.state.failed_logins
-    if user and matches:
+    if stored and matches:
         failures.write()
+        renewed = passwords.hash_password(body.password) if passwords.is_outdated(stored) else None
         with ctx.fleet.write() as work:
             user = access.find_user(work, name)
+            if renewed and user.password == stored:  # An admin may have changed it meanwhile.
+                user.password = renewed
             audit.record(work, name, "log_in", address)
             row, token = access.issue_token(work, name, user.role, access.SESSION_SECONDS, name)
         throttle.succeed(name)
@@ -111,7 +115,7 @@ def list_users(ctx: Ctx, page: Paged) -> list[UserView]:
 
 @router.post("/users")
 def add_user(ctx: Ctx, body: NewUser) -> UserView:
-    hashed = access.hash_password(body.password)
+    hashed = passwords.hash_password(body.password)
     with ctx.write(f"{body.name} as {body.role}") as work:
         return UserView(**access.add_user(work, body.name, body.role, hashed).model_dump())
 
@@ -119,7 +123,7 @@ def add_user(ctx: Ctx, body: NewUser) -> UserView:
 @router.patch("/users/{name}")
 def change_user(ctx: Ctx, name: str, body: UserChange) -> UserView:
     """A new password ends the user's logins."""
-    hashed = access.hash_password(body.password) if body.password else None
+    hashed = passwords.hash_password(body.password) if body.password else None
     with ctx.write(" ".join(filter(None, [body.role, hashed and "password"]))) as work:
         user = access.find_user(work, name)
         user.role, user.password = body.role or user.role, hashed or user.password

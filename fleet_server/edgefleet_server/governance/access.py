@@ -1,7 +1,5 @@
 """Users, API tokens and roles. The database holds only hashes of passwords and tokens."""
 
-import hashlib
-import hmac
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +20,6 @@ Role = Literal["viewer", "operator", "admin"]
 ROLES: tuple[Role, ...] = get_args(Role)  # Each may do all that those before it may.
 ADMIN_FILE = "admin-token"
 SESSION_SECONDS = 14 * 86_400
-_SCRYPT = (2**15, 8, 3)  # Cost, block size and parallelism. Each hash states its own.
 
 
 @dataclass(frozen=True)
@@ -150,21 +147,6 @@ def remove_user(work: Work, name: str) -> None:
 
 def log_out_everywhere(work: Work, user: User) -> None:
     work.db.exec(delete(ApiToken).where(col(ApiToken.user) == user.name))
-
-
-def hash_password(password: str, like: str | None = None) -> str:
-    """With a new salt, or with the salt and costs of the hash `like`."""
-    recipe = (like or "$".join(["scrypt", *map(str, _SCRYPT), secrets.token_hex(16)])).split("$")[
-        :5
-    ]
-    n, r, p = map(int, recipe[1:4])
-    key = hashlib.scrypt(password.encode(), salt=recipe[4].encode(), n=n, r=r, p=p, maxmem=2**27)
-    return "$".join([*recipe, key.hex()])
-
-
-def password_matches(password: str, stored: str | None) -> bool:
-    """It takes as long for a user who does not exist."""
-    return hmac.compare_digest(hash_password(password, stored), stored or "")
 
 
 def _named_tokens() -> SelectOfScalar[ApiToken]:
