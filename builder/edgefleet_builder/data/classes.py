@@ -10,7 +10,6 @@ from pathlib import Path
 
 import msgspec
 
-from edgefleet_builder.data.files import read_text
 from edgefleet_builder.data.labels import (
     MAX_LABELS_MB,
     count_labels,
@@ -27,6 +26,7 @@ from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec, locate
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import read_text
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import TASKS
 

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import yaml
 
 from edgefleet_common.errors import InputError, TooLargeError
+from edgefleet_common.text_files import read_text
 
 PICTURES = (
     ".jpg",
@@ -31,22 +32,7 @@ ARRAYS = (".npy", ".npz")
 SAMPLES = PICTURES + FOREIGN_PICTURES + ARRAYS
 CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 MAX_SAMPLES = 1_000_000
-MAX_TEXT_MB = 512
 MAX_YAML_MB = 2
-
-
-def read_text(path: Path, limit_mb: int = MAX_TEXT_MB) -> str:
-    try:
-        if path.stat().st_size > limit_mb * 2**20:
-            raise TooLargeError(f"{path} is past the limit of {limit_mb} MiB for such a file.")
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
 
 
 class _AsWritten(yaml.SafeLoader):

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from edgefleet_builder.data import documents, table, voc, yolo
-from edgefleet_builder.data.files import MAX_TEXT_MB, is_sample, sample_files
+from edgefleet_builder.data.files import is_sample, sample_files
 from edgefleet_builder.data.paths import (
     PICTURE_FOLDERS,
     UPLOAD_PREFIX,
@@ -24,6 +24,7 @@ from edgefleet_builder.data.samples import Dataset, file_sample
 from edgefleet_builder.data.unread import refuse_unread_files
 from edgefleet_builder.tasks import BuildTask
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import MAX_TEXT_MB
 
 OTHER_FACTS = re.compile(  # Files that name pictures, and do not label them.
     r"credits?|attributions?|licen[cs]es?|readme.*|.*(sums|checksum|md5|sha\d+)", re.IGNORECASE

@@ -4,14 +4,14 @@ A class that a file passes over is named by its number, so that later classes ke
 """
 
 import contextlib
-import csv
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgefleet_builder.data.files import parse_yaml, plain_heading, read_document, read_text
+from edgefleet_builder.data.files import parse_yaml, plain_heading, read_document
 from edgefleet_common.errors import InputError, TooLargeError
+from edgefleet_common.text_files import Row, Score, parse_table, read_text
 
 MAX_LABELS_MB = 16
 MAX_CLASSES = 1_000_000
@@ -213,21 +213,32 @@ def _label_map(text: str, where: object) -> dict[int, str]:
 
 
 def _table(lines: list[str]) -> dict[int, str]:
-    """Under a header, such as index,name."""
-    for separator in ",;\t" if len(lines) > 1 else "":
-        with contextlib.suppress(csv.Error):
-            header, *rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-            columns = {
-                plain_heading(it) or "index": i for i, it in enumerate(header) if it or not i
-            }
-            keys = (*NAME_KEYS, *(key for key in columns if key.endswith("name")))
-            name = next((columns[key] for key in keys if key in columns), None)
-            number = next((columns[k] for k in NUMBER_KEYS if columns.get(k, name) != name), None)
-            if name is not None and number is not None and {*map(len, rows)} == {len(header)}:
-                return _numbered(
-                    [{"id": it[number].removesuffix(".0"), "name": it[name]} for it in rows]
-                )
-    return {}
+    """Reads names from a table with a header, such as index,name. Empty if it is not one."""
+
+    def score(rows: list[Row]) -> Score:
+        return (_columns(rows) is not None,)
+
+    try:
+        rows = parse_table("\n".join(lines), "", score)
+    except InputError:
+        return {}
+    if (columns := _columns(rows)) is None:
+        return {}
+    number, name = columns
+    return _numbered(
+        [{"id": cells[number].removesuffix(".0"), "name": cells[name]} for _, cells in rows[1:]]
+    )
+
+
+def _columns(rows: list[Row]) -> tuple[int, int] | None:
+    """Finds the columns of the numbers and of the names, if every row fits the header."""
+    if len(rows) < 2 or len({len(it.cells) for it in rows}) > 1:
+        return None
+    columns = {plain_heading(it) or "index": i for i, it in enumerate(rows[0].cells) if it or not i}
+    keys = (*NAME_KEYS, *(key for key in columns if key.endswith("name")))
+    name = next((columns[key] for key in keys if key in columns), None)
+    number = next((columns[k] for k in NUMBER_KEYS if columns.get(k, name) != name), None)
+    return None if name is None or number is None else (number, name)
 
 
 def _numbered_lines(lines: list[str], where: object, classes: int | None) -> dict[int, str]:

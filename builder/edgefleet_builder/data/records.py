@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from edgefleet_builder.data.files import is_sample, parse_json, plain_heading, read_text
+from edgefleet_builder.data.files import is_sample, parse_json, plain_heading
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Dataset, Label, as_label, file_sample
 from edgefleet_builder.data.table import LABEL_HEADINGS
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import read_text
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

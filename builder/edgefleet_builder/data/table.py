@@ -2,20 +2,17 @@
 
 import ast
 import contextlib
-import csv
-import io
 from collections.abc import Callable, Sequence
-from itertools import islice
 from pathlib import Path
 
 from edgefleet_builder.data import studio
-from edgefleet_builder.data.files import check_count, is_sample, plain_heading, read_text
+from edgefleet_builder.data.files import check_count, is_sample, plain_heading
 from edgefleet_builder.data.matching import as_flag
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Dataset, Label, as_label, file_sample
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import Row, Score, parse_table, read_text
 
-SEPARATORS = ",;\t| "
 LABEL_HEADINGS = (
     *("label", "labels", "class", "classname", "classid", "category", "target", "y"),
     *("classes", "categories", "tags"),
@@ -23,9 +20,7 @@ LABEL_HEADINGS = (
 ROW_HEADINGS = ("", "id", "index", "unnamed0")  # Of a column that only counts the rows.
 BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "xtl"}
 ROBOFLOW_TABLE = "_classes.csv"
-ROWS_TO_JUDGE = 50
 
-Row = tuple[int, list[str]]  # With its line number.
 LabelReader = Callable[[list[str], str], Label | None]  # Given a row's cells, and where it is.
 
 
@@ -36,7 +31,7 @@ def read_table(path: Path, roots: Sequence[Path], *, labelled: bool = True) -> D
         return studio.read_pictures(path, studio.records_in(header, rows), roots, labelled=labelled)
     if labelled and BOX_HEADINGS.intersection(map(plain_heading, header)):
         raise InputError(f"{path} is a table of boxes. Export them as COCO, YOLO or Pascal VOC.")
-    path_column = [is_sample(it) for it in rows[0][1]].index(True)
+    path_column = [is_sample(it) for it in rows[0].cells].index(True)
     read_label, names = label_reader(path, header, rows, path_column) if labelled else (None, [])
     finder, samples = FileFinder(roots), []
     for line, cells in rows:
@@ -118,33 +113,20 @@ def _label_in(text: str) -> Label:
 
 def _body(path: Path) -> tuple[list[str], list[Row]]:
     """The header, if there is one, and the rows of samples."""
-    rows = _rows(path)
+    rows = parse_table(read_text(path), path, _score, or_spaces=True)
     check_count(len(rows), path)
     named = (i for i, (_, cells) in enumerate(rows) if _names_a_sample(cells))
     if (start := next(named, None)) is None:
         raise InputError(f"{path} names no picture or array. Each row should hold path,label.")
-    header = rows[start - 1][1] if start else []
-    return header, [row for row in rows[start:] if row[1] != header and row[1][0][:1] != "#"]
+    header = rows[start - 1].cells if start else []
+    return header, [row for row in rows[start:] if row.cells != header and row.cells[0][:1] != "#"]
 
 
 def _names_a_sample(cells: list[str]) -> bool:
     return any(map(is_sample, cells)) and not cells[0].startswith("#")
 
 
-def _rows(path: Path) -> list[Row]:
-    text = read_text(path)
-
-    def split(separator: str, limit: int | None = None) -> list[Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = ((reader.line_num, [it.strip() for it in cells]) for cells in reader)
-        return list(islice((row for row in rows if any(row[1])), limit))
-
-    def merit(separator: str) -> tuple[int, int]:
-        """Rows in which a file's name comes out whole, and then those with more beside it."""
-        rows = [cells for _, cells in split(separator, ROWS_TO_JUDGE) if any(map(is_sample, cells))]
-        return len(rows), sum(len(cells) > 1 for cells in rows) if separator != " " else 0
-
-    try:
-        return split(max(SEPARATORS, key=merit))
-    except csv.Error as error:
-        raise InputError(f"{path} is not a table that can be read: {error}.") from error
+def _score(rows: list[Row]) -> Score:
+    """Counts the rows in which a file's name comes out whole, and those with more beside it."""
+    named = [cells for _, cells in rows if any(map(is_sample, cells))]
+    return len(named), sum(len(cells) > 1 for cells in named)

@@ -1,29 +1,20 @@
 """Data for a model of text: lines, a table, JSON lines, or a folder of files."""
 
-import csv
-import io
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from edgefleet_builder.data import studio
-from edgefleet_builder.data.files import (
-    check_count,
-    plain_heading,
-    read_document,
-    read_text,
-    sample_files,
-)
+from edgefleet_builder.data.files import check_count, plain_heading, read_document, sample_files
 from edgefleet_builder.data.paths import choose_split
 from edgefleet_builder.data.records import label_in, read_records
 from edgefleet_builder.data.samples import Dataset, Label, Sample
-from edgefleet_builder.data.table import ROWS_TO_JUDGE, Row, cell, label_reader
+from edgefleet_builder.data.table import cell, label_reader
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import parse_headed_table, read_text
 from edgefleet_targets.inputs.text import encode_text
 
-SEPARATORS = ",;\t|"
 TEXT_HEADINGS = ("text", "sentence", "review", "content", "message", "commenttext")
 
 
@@ -103,14 +94,14 @@ def _studio(path: Path, document: Any, labelled: bool) -> Iterator[Sample]:
 
 
 def _table(path: Path, labelled: bool) -> tuple[Iterable[Sample], list[str]]:
-    content = read_text(path)
-    separator = max(SEPARATORS, key=lambda it: len(_header(content, it)[1]))
-    start, header = _header(content, separator)
-    if not header:
+    table = parse_headed_table(
+        read_text(path), path, lambda it: plain_heading(it) in TEXT_HEADINGS, strict=True
+    )
+    if table is None:
         raise InputError(f"{path} has no column headed 'text'. Add a header, such as text,label.")
+    header, rows = table
     headings = list(map(plain_heading, header))
     text_column = next(headings.index(it) for it in TEXT_HEADINGS if it in headings)
-    rows = [row for row in _whole(path, content, separator) if row[0] > start and row[1] != header]
     if studio.is_export(header):
         return _studio(path, studio.records_in(header, rows), labelled), []
     read_label, names = label_reader(path, header, rows, text_column) if labelled else (None, [])
@@ -122,32 +113,3 @@ def _table(path: Path, labelled: bool) -> tuple[Iterable[Sample], list[str]]:
         label = read_label(cells, where) if read_label else None
         samples.append(_sample(where, cell(cells, text_column, f"{where} has no text"), label))
     return samples, names
-
-
-def _header(content: str, separator: str) -> Row:
-    """The first row that heads a column of texts, or an empty one."""
-    for number, line in enumerate(islice(io.StringIO(content), ROWS_TO_JUDGE), 1):
-        cells = [it.strip(' \t\n"') for it in line.split(separator)]
-        if set(map(plain_heading, cells)) & set(TEXT_HEADINGS):
-            return number, cells
-    return 0, []
-
-
-def _whole(path: Path, content: str, separator: str) -> list[Row]:
-    """Programs write tabs without quoting, and then a quotation mark belongs to the text."""
-    for quoted in (True, False) if separator == "\t" else (True,):
-        file = io.StringIO(content)
-        reader = csv.reader(
-            file,
-            delimiter=separator,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        try:
-            rows = [(reader.line_num, [it.strip() for it in cells]) for cells in reader]
-        except csv.Error as error:
-            problem = f"{path}, line {reader.line_num}, cannot be read: {error}. Check its quotes."
-        else:
-            return [row for row in rows if any(row[1])]
-    raise InputError(problem)

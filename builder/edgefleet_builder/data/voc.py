@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from edgefleet_builder.data.files import read_text, read_xml
+from edgefleet_builder.data.files import read_xml
 from edgefleet_builder.data.labels import read_labels
 from edgefleet_builder.data.paths import AnnotationFinder, best_split
 from edgefleet_builder.data.samples import Box, Dataset, as_label, file_sample, picture_size
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import read_text
 
 XML_FOLDERS = ("Annotations", "annotations", "labels", "xml", "xmls")
 NAME_FILES = ("labelmap.txt", "classes.txt")

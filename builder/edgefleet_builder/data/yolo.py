@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from edgefleet_builder.data.files import read_document, read_text, sample_files
+from edgefleet_builder.data.files import read_document, sample_files
 from edgefleet_builder.data.labels import read_labels
 from edgefleet_builder.data.paths import (
     PICTURE_FOLDERS,
@@ -18,6 +18,7 @@ from edgefleet_builder.data.paths import (
 from edgefleet_builder.data.samples import Box, Dataset, file_sample
 from edgefleet_builder.data.unread import refuse_unread_files
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import read_text
 
 USUAL_NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
 NAME_FILES = (*USUAL_NAME_FILES, "data.yml", "classes.names", "_darknet.labels", "notes.json")
