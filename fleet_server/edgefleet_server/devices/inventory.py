@@ -8,15 +8,12 @@ from sqlalchemy import Text, type_coerce
 from sqlalchemy.orm import load_only
 from sqlmodel import col, func, select
 
-from edgefleet_server.alerting import alerts
-from edgefleet_server.devices import assignments, labels, standing
-from edgefleet_server.domain.states import REVOKED, UNFINISHED, Step
+from edgefleet_server.devices import assignments, labels
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.store.tables.rollouts import Member
 
 _ACTIVE = col(Device.revoked).is_(None)
 _ALL_IDS = select(Device.id).where(_ACTIVE).order_by(Device.name)
@@ -99,15 +96,6 @@ def cap_bandwidth(work: Work, device: Device, bytes_per_second: int) -> None:
 def ask_for_benchmark(work: Work, device: Device) -> None:
     assignments.advance(work, device)
     device.benchmark = device.sequence
-
-
-def revoke(work: Work, device: Device) -> None:
-    device.revoked, device.online_until = device.revoked or work.now, 0
-    standing.forget(work, device)
-    alerts.resolve_all(work, device)
-    for member in work.rows.of(Member, device.id):
-        if member.state in (*UNFINISHED, Step.ROLLING_BACK):
-            member.state, member.reason = Step.SKIPPED.value, REVOKED
 
 
 def by_labels(selector: Mapping[str, str]) -> list[Any]:

@@ -37,5 +37,4 @@ OPEN = (State.RUNNING, State.PAUSED, State.HALTED)
 IN_FLIGHT = (Step.WAITING, Step.DOWNLOADING, Step.PROVING, Step.SHADOWING)
 UNFINISHED = (Step.PENDING, *IN_FLIGHT)
 
-REVOKED = "It was revoked."  # Why a member was skipped.
 BYPASSED = "A bundle, or the device itself, has chosen another release."  # Why one was superseded.

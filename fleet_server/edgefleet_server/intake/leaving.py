@@ -11,6 +11,7 @@ from edgefleet_server.devices import inventory
 from edgefleet_server.errors import DeniedError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance import audit
+from edgefleet_server.rollouts import audience
 from edgefleet_server.store.tables.devices import Device
 
 
@@ -31,6 +32,6 @@ def leave(fleet: Fleet, request: LeaveRequest) -> None:
 def _revoke(work: Work, ids: Sequence[str]) -> int:
     devices = [it for it in inventory.load(work, ids) if not it.revoked]
     for it in devices:
-        inventory.revoke(work, it)
+        audience.revoke(work, it)
         audit.record(work, f"device:{it.name}", "leave", it.name, it.id)
     return len(devices)

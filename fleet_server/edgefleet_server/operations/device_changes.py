@@ -106,7 +106,7 @@ class Revoke(Change):
 
     def make(self, work: Work, devices: Sequence[Device]) -> None:
         for device in devices:
-            inventory.revoke(work, device)
+            audience.revoke(work, device)
 
 
 def relabelled(name: str, held: Mapping[str, str], changes: Mapping[str, str]) -> dict[str, str]:

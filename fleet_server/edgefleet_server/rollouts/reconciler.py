@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from edgefleet_ota.assignment import Order
 from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, standing
-from edgefleet_server.domain.states import REVOKED, UNFINISHED, Step
+from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.rollouts import ordering, places, reports
 from edgefleet_server.rollouts.history import rolled_out_models, situation_of
@@ -28,7 +28,7 @@ def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -
     """`turn` names a paced rollout that lets the device go ahead now."""
     situation = situation_of(work, device, model, turn)
     if device.revoked:
-        _pass_over(situation)
+        _skip_revoked(situation)
         return
     _take_in(work, situation)
     wish = should_run(situation)
@@ -58,12 +58,12 @@ def _take_in(work: Work, situation: Situation) -> None:
             work.rows.delete(intent)
 
 
-def _pass_over(situation: Situation) -> None:
+def _skip_revoked(situation: Situation) -> None:
     for member in situation.members.values():
         rollout = situation.history.rollouts[member.rollout]
         unsettled = member.state == Step.UPDATED and situation.is_undone(rollout)
         if unsettled or member.state in (*UNFINISHED, Step.ROLLING_BACK):
-            settle(member, Step.SKIPPED, REVOKED)
+            settle(member, Step.SKIPPED, "It was revoked.")
         member.tick = rollout.member_tick
 
 
