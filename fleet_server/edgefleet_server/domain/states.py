@@ -37,4 +37,9 @@ OPEN = (State.RUNNING, State.PAUSED, State.HALTED)
 IN_FLIGHT = (Step.WAITING, Step.DOWNLOADING, Step.PROVING, Step.SHADOWING)
 UNFINISHED = (Step.PENDING, *IN_FLIGHT)
 
-BYPASSED = "A bundle, or the device itself, has chosen another release."  # Why one was superseded.
+
+# Why a member was superseded. No column tells these apart, so the stored sentence is compared.
+# Rewording one therefore needs a migration.
+TAKEN_BY_LATER = "A later rollout has it."
+BROUGHT_AGAIN = "A later rollout, pin or bundle has brought it again."
+BYPASSED = "A bundle, or the device itself, has chosen another release."

@@ -37,7 +37,7 @@ def pin(work: Work, device: Device, model: str, version: str | None, accept_chan
     found = survey(work, model, version, plan)
     rollout = starting.create(work, found, is_pin=True)
     starting.add_members(work, rollout, found, found.prospects)
-    rollout.state, rollout.reason = State.RUNNING, ""
+    rollout.state, rollout.reason, rollout.wave_began = State.RUNNING, "", work.now
     work.remembered.clear()
     device.pins = (*device.pins, model)
     reconcile(work, device, model)

@@ -3,7 +3,16 @@
 An install that has ended stays as history, until its release is taken back.
 """
 
-from edgefleet_server.domain.states import BYPASSED, IN_FLIGHT, OPEN, UNFINISHED, State, Step
+from edgefleet_server.domain.states import (
+    BROUGHT_AGAIN,
+    BYPASSED,
+    IN_FLIGHT,
+    OPEN,
+    TAKEN_BY_LATER,
+    UNFINISHED,
+    State,
+    Step,
+)
 from edgefleet_server.domain.stats import Stats
 from edgefleet_server.rollouts.members import has_refused, join_last_wave_if_skipped, settle
 from edgefleet_server.rollouts.ordering import has_failed
@@ -14,8 +23,6 @@ from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 NOTHING_EARLIER = "It has no earlier release to go back to, so it keeps serving this one."
 _PINNED = "It is pinned."
-_AGAIN = "A later rollout, pin or bundle has brought it again."
-_LATER = "A later rollout has it."
 
 
 def newcomer(rollout: Rollout, device: str) -> Member:
@@ -92,7 +99,7 @@ def _place_unfinished(
     elif _is_outranked(situation, rollout, wish) or (taken and gives_way(rollout, member)):
         if member.state != Step.SKIPPED or not member.reason or situation.has_left(rollout):
             by_rollout = taken or (wish and wish.rollout and wish.rollout.id > rollout.id)
-            settle(member, Step.SUPERSEDED, _LATER if by_rollout else BYPASSED)
+            settle(member, Step.SUPERSEDED, TAKEN_BY_LATER if by_rollout else BYPASSED)
     elif (
         member.state not in UNFINISHED or situation.turn == rollout.id or _has_turn(rollout, member)
     ):
@@ -172,7 +179,10 @@ def _when_undone(
         return step, member.reason
     if intent and intent.rollout == rollout.id and intent.order.rollback and not heard:
         return Step.ROLLING_BACK, _refusal(situation)
-    if step in (Step.ROLLED_BACK, Step.CANCELLED, Step.SUPERSEDED) and member.reason != _AGAIN:
+    if (
+        step in (Step.ROLLED_BACK, Step.CANCELLED, Step.SUPERSEDED)
+        and member.reason != BROUGHT_AGAIN
+    ):
         return step, member.reason
     if not member.arrived:
         return Step.CANCELLED, "It never got the release."
@@ -182,7 +192,9 @@ def _when_undone(
         if it.rollout > rollout.id
     )
     return (
-        (Step.SUPERSEDED, _LATER) if step == Step.UPDATED and moved_on else (Step.ROLLED_BACK, "")
+        (Step.SUPERSEDED, TAKEN_BY_LATER)
+        if step == Step.UPDATED and moved_on
+        else (Step.ROLLED_BACK, "")
     )
 
 
@@ -191,7 +203,7 @@ def _still_serving(
 ) -> tuple[Step, str]:
     member.arrived, status = True, situation.status
     if not situation.is_taken_back(rollout.version):
-        return Step.SUPERSEDED, _AGAIN
+        return Step.SUPERSEDED, BROUGHT_AGAIN
     ordered = intent.order.version if intent else None
     leaving = intent if ordered and not situation.is_taken_back(ordered) else None
     if leaving and not has_failed(situation, leaving):

@@ -14,7 +14,7 @@ from edgefleet_server.store.bulk import insert_into, slices
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 MEMBERS_AT_ONCE = 2000
-_FILLING = "Its devices are being added. If this lasts, the start was cut short: abort it."
+_BEING_CREATED = "Its devices are being added. If this lasts, the start was cut short: abort it."
 
 
 def start(fleet: Fleet, audited: AbstractContextManager[Work], found: Survey) -> Rollout:
@@ -53,13 +53,13 @@ def create(work: Work, found: Survey, *, is_pin: bool = False) -> Rollout:
         plan=found.plan,
         comparisons=found.comparisons,
         state=State.PAUSED,
-        reason=_FILLING,
+        reason=_BEING_CREATED,
         followed=False,
         is_pin=is_pin,
         begun_tick=next_tick(work, found.model),
         waves=max(found.wave_of.values()) + 1,
         created=work.now,
-        wave_began=work.now,
+        wave_began=0,
     )
     work.db.add(rollout)
     work.db.flush()
@@ -86,11 +86,11 @@ def add_members(work: Work, rollout: Rollout, found: Survey, some: Sequence[Pros
 
 def launch(work: Work, rollout: Rollout) -> None:
     rollout.followed = True
-    if rollout.reason == _FILLING:
+    if rollout.is_being_created:
         rollout.state, rollout.reason, rollout.wave_began = State.RUNNING, "", work.now
     sweeps.begin(work, rollout.model)
 
 
 def require_whole(rollout: Rollout) -> None:
-    if rollout.reason == _FILLING:
-        raise ConflictError(f"Rollout {rollout.id} has not started. {_FILLING}")
+    if rollout.is_being_created:
+        raise ConflictError(f"Rollout {rollout.id} has not started. {_BEING_CREATED}")

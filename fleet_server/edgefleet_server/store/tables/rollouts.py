@@ -5,6 +5,7 @@ from sqlmodel import Field, Index
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.messages import Installed
 from edgefleet_server.domain.plan import Compared, Finding, Plan
+from edgefleet_server.domain.states import State
 from edgefleet_server.domain.stats import Stats
 from edgefleet_server.store.columns import Table, document, large
 
@@ -21,7 +22,7 @@ class Rollout(Table, table=True):
     wave: int = 0
     waves: int
     soaking_since: float | None = None
-    wave_began: float
+    wave_began: float  # 0 until its first wave begins.
     awaits_approval: bool = False
     findings: tuple[Finding, ...] = document(tuple[Finding, ...], default=())  # The latest.
     gist: str = ""  # Of the latest decision, to tell when there is a new one.
@@ -37,6 +38,11 @@ class Rollout(Table, table=True):
     # With each release that it replaces, as they stood at its start.
     comparisons: tuple[Comparison, ...] = document(tuple[Comparison, ...], default=())
     created: float
+
+    @property
+    def is_being_created(self) -> bool:
+        """Whether its members are still being written, or that was cut short."""
+        return self.state == State.PAUSED and not self.wave_began
 
     @property
     def member_tick(self) -> int:
