@@ -10,7 +10,7 @@ from edgefleet_server.domain.states import State, Step
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.rollouts import pacing, progress, sweeps
 from edgefleet_server.rollouts.judge import Action
-from edgefleet_server.store.tables.rollouts import Member, Rollout
+from edgefleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
 REST = 4  # Times as long as the judging took, so that a large fleet's devices get the processor.
 
@@ -26,9 +26,9 @@ class Driver:
             passed = judge_all(self._fleet)
             rested = (now := time.monotonic()) + 0.05 + REST * (now - started)
             swept = False
-            while not self._stopping.is_set() and (sweep := sweep_once(self._fleet)) is not None:
+            while not self._stopping.is_set() and (sweep := sweep_once(self._fleet)):
                 swept = True
-                if not sweep and time.monotonic() > max(rested, now + 1):
+                if not sweep.is_pressing and time.monotonic() > max(rested, now + 1):
                     break
             if not swept:
                 self._rest(rested)
@@ -42,16 +42,15 @@ class Driver:
                     return
 
 
-def sweep_once(fleet: Fleet) -> bool | None:
-    """One batch. Whether it was urgent for devices that are online, or None if there is no work."""
+def sweep_once(fleet: Fleet) -> Sweep | None:
+    """Reconciles one batch of devices. Returns the sweep that it advanced, if there was one."""
     with fleet.read() as work:
         if not sweeps.under_way(work):
             return None
     with fleet.write() as work:
-        if (sweep := sweeps.next_sweep(work)) is None:
-            return None
-        sweeps.go_on(work, sweep)
-        return sweep.urgent and sweep.online_only
+        if sweep := sweeps.next_sweep(work):
+            sweeps.go_on(work, sweep)
+        return sweep
 
 
 def judge_all(fleet: Fleet) -> bool:
