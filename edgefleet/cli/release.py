@@ -75,7 +75,7 @@ def publish(
 def list_releases(as_json: JsonFlag = False) -> None:
     """List the published releases."""
     releases = connect().releases()
-    rows = [(_name(it), local_time(it["published"]), _standing(it)) for it in releases]
+    rows = [(_name(it), local_time(it["published"]), _state(it)) for it in releases]
     empty = "Nothing is published. See `edgefleet release publish`."
     emit(releases, as_json, lambda: print_table(("Release", "Published", "Targets"), rows, empty))
 
@@ -212,7 +212,7 @@ def collect(
     emit(done, as_json, lambda: say(note))
 
 
-def _standing(release: dict[str, Any]) -> str:
+def _state(release: dict[str, Any]) -> str:
     if release["withdrawn"] or release["collected"]:
         return "withdrawn" if release["withdrawn"] else "collected"
     places = [f"only {key}={','.join(values)}" for key, values in release["restriction"].items()]

@@ -175,7 +175,7 @@ def _greet(started: "Server", data: Path) -> None:
     if settings.storage != FOLDER:
         say(f"  Storage    {settings.storage}")
     if settings.replicas:
-        say(f"  Replica    {started.seat.name}")
+        say(f"  Replica    {started.replica.name}")
     say(f"  Log in     {shlex.join(words)}")
     if kind == "embedded":
         say(f"The embedded broker serves this machine only. {GET_MOSQUITTO} for a real fleet.")

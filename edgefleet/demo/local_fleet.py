@@ -72,7 +72,7 @@ class LocalFleet:
             self._stop(name)
 
     def _start(self, name: str, module: str, *arguments: str) -> None:
-        tether = [sys.executable, "-m", "edgefleet_server.mqtt.tether", str(os.getpid())]
+        tether = [sys.executable, "-m", "edgefleet_server.mqtt.die_with_parent", str(os.getpid())]
         with (self.folder / f"{name}.log").open("wb") as log:
             self._processes[name] = subprocess.Popen(
                 [*tether, sys.executable, "-m", module, *arguments],

@@ -92,7 +92,7 @@ class Fleet:
         self.database.migrate()
         with self.database.read() as session:
             self.timekeeper.load(session)
-        self.listen_anew()
+        self.restart_listening()
 
     def clock(self) -> float:
         return self.timekeeper.read().now
@@ -100,7 +100,7 @@ class Fleet:
     def listening_since(self, line: Timeline) -> float:
         return max(line.now - (line.ran - self._listening_from), line.steady_since)
 
-    def listen_anew(self) -> None:
+    def restart_listening(self) -> None:
         """Devices could not be heard until now, so their silence says nothing of them."""
         self._listening_from = self.timekeeper.read().ran
 

@@ -13,24 +13,24 @@ from edgefleet_ota.topics import SERVER_ID, uplink
 from edgefleet_server.errors import StoreError
 from edgefleet_server.settings import MAX_REPLICAS, REPLICA_NAMES, Settings
 from edgefleet_server.store.database import Database
-from edgefleet_server.store.postgres import FIRST_SEAT_LOCK, LEADER_LOCK
+from edgefleet_server.store.postgres import FIRST_REPLICA_LOCK, LEADER_LOCK
 
 
-class Seat:
+class Replica:
     """That of a server without replicas."""
 
     name = SERVER_ID
     subscription = uplink()
     leads = True
 
-    def hold(self) -> None:
+    def keep_locks(self) -> None:
         """Call it often. It needs no holding here."""
 
     def close(self) -> None:
         """There is nothing to give up."""
 
 
-class ReplicaSeat(Seat):
+class NumberedReplica(Replica):
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
         self._session: Connection | None = None
@@ -38,15 +38,15 @@ class ReplicaSeat(Seat):
         self.leads = False
         self.subscription = f"$share/{settings.share_name}/{uplink()}"
 
-    def hold(self) -> None:
+    def keep_locks(self) -> None:
         """After a lost session it takes the same seat if it can. It leads once nobody else does."""
         try:
             if self._session is None:
-                self._sit_down()
+                self._take_number()
             self.leads = self._lock(LEADER_LOCK)
         except DBAPIError as error:
             self.close()
-            raise StoreError(f"Cannot hold a replica's seat in {self._database.name}.") from error
+            raise StoreError(f"Cannot register as a replica in {self._database.name}.") from error
 
     def close(self) -> None:
         self.leads, session, self._session = False, self._session, None
@@ -54,10 +54,10 @@ class ReplicaSeat(Seat):
             session.invalidate()  # In the pool it would keep its locks.
             session.close()
 
-    def _sit_down(self) -> None:
+    def _take_number(self) -> None:
         self._session = self._database.engine.connect()
         for number in (self._number, *range(MAX_REPLICAS)):
-            if self._lock(FIRST_SEAT_LOCK + number):
+            if self._lock(FIRST_REPLICA_LOCK + number):
                 self._number, self.name = number, REPLICA_NAMES[number]
                 return
         self.close()

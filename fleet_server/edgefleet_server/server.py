@@ -1,4 +1,4 @@
-"""The whole server in one process: API, dashboard, enrolment, broker, gateway and upkeep."""
+"""The whole server in one process: API, dashboard, enrolment, broker, gateway and housekeeping."""
 
 import logging
 import math
@@ -16,22 +16,21 @@ from edgefleet_common.durable import make_folder
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.listen import is_loopback, listen
 from edgefleet_common.lock import owning, taking_turns
-from edgefleet_server.alerting.webhook_sender import Courier
-from edgefleet_server.api.app import operator_app
+from edgefleet_server.alerting.webhook_sender import WebhookSender
+from edgefleet_server.api.app import operator_app, serving
 from edgefleet_server.api.common import Context
 from edgefleet_server.api.enrolment import enrolment_app
-from edgefleet_server.api.serving import serving
 from edgefleet_server.dashboard.app import dashboard_app
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import access
 from edgefleet_server.maintenance import store_locations
-from edgefleet_server.maintenance.housekeeping import Upkeep
-from edgefleet_server.maintenance.trust_sync import Enforcement
-from edgefleet_server.monitoring.self_watch import watch_server
+from edgefleet_server.maintenance.housekeeping import Housekeeping
+from edgefleet_server.maintenance.trust_sync import TrustSync
+from edgefleet_server.monitoring.server_alerts import watch_server
 from edgefleet_server.mqtt.broker import Broker
 from edgefleet_server.mqtt.gateway import Gateway
-from edgefleet_server.replicas import ReplicaSeat, Seat
+from edgefleet_server.replicas import NumberedReplica, Replica
 from edgefleet_server.rollouts.driver import Driver
 from edgefleet_server.settings import (
     MANAGED_BROKERS,
@@ -44,7 +43,7 @@ from edgefleet_server.trust.tls_files import TlsFiles
 
 log = logging.getLogger(__name__)
 
-UPKEEP_SECONDS = 300
+TIDY_SECONDS = 300
 BROKER_START_SECONDS = 30
 STARTING_FILE = ".starting"
 
@@ -54,27 +53,27 @@ class Server:
         self.fleet, self.settings = fleet, settings
         self.tls = TlsFiles.of(fleet.folder)
         self.broker = Broker(fleet.folder, settings)
-        self.seat = ReplicaSeat(fleet.database, settings) if settings.replicas else Seat()
+        self.replica = NumberedReplica(fleet.database, settings) if settings.replicas else Replica()
         self._news = threading.Event()
         self._stopping = threading.Event()
-        self.gateway = Gateway(fleet, settings.broker_url, self.tls, self.seat, self._news.set)
-        self._enforcement = Enforcement(fleet, settings, self.broker, self.gateway)
+        self.gateway = Gateway(fleet, settings.broker_url, self.tls, self.replica, self._news.set)
+        self._trust_sync = TrustSync(fleet, settings, self.broker, self.gateway)
         self._driver = Driver(fleet, self._stopping)
-        self.upkeep = Upkeep(fleet, self._stopping)
-        self._kept_up = fleet.clock()
+        self.housekeeping = Housekeeping(fleet, self._stopping)
+        self._tidied = fleet.clock()
 
     def start(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
         fleet = self.fleet
-        stack.enter_context(closing(self.seat)).hold()
-        if self.seat.leads:
-            self.upkeep.save_time()  # First, so that the next start knows if this clock is wrong.
+        stack.enter_context(closing(self.replica)).keep_locks()
+        if self.replica.leads:
+            self.housekeeping.save_time()  # First, so that the next start can judge this clock.
         stack.callback(self._save_time_at_the_end)
-        self.upkeep.mend_dates()
+        self.housekeeping.correct_dates()
         with fleet.write() as work:
             access.ensure_admin_token(work, fleet.folder)
         if not self.settings.replicas:
             fleet.blobs.drop_drafts(math.inf)
-        self.keep_up()
+        self.renew_trust()
         stack.enter_context(closing(self.broker)).start()
         self.gateway.start()
         stack.callback(self.gateway.close)
@@ -83,13 +82,13 @@ class Server:
             raise EdgefleetError(f"The broker did not start. See {self.broker.log}.")
 
         self._serve(stack, api, enrolment)
-        courier = stack.enter_context(closing(Courier(fleet, self._stopping)))
+        sender = stack.enter_context(closing(WebhookSender(fleet, self._stopping)))
         for name, work_of, wake in (
             ("watch", self._watch, self._stopping),
             ("clock", self._keep_time, self._stopping),
             ("rollouts", self._if_leading(self._advance), self._news),
-            ("upkeep", self._if_leading(self._keep_up_when_due), self._stopping),
-            ("webhooks", self._if_leading(courier.run_once), self._stopping),
+            ("housekeeping", self._if_leading(self._tidy_when_due), self._stopping),
+            ("webhooks", self._if_leading(sender.run_once), self._stopping),
         ):
             thread = threading.Thread(target=self._repeat, args=(work_of, wake), name=name)
             thread.start()
@@ -98,48 +97,48 @@ class Server:
         stack.callback(self._stopping.set)
 
     def _serve(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
-        settings, https, telemetry = self.settings, self._enforcement.https, None
+        settings, https, telemetry = self.settings, self._trust_sync.https, None
         if settings.otlp_endpoint:
             from edgefleet_server.monitoring.open_telemetry import exporting  # An extra.
 
             telemetry = stack.enter_context(exporting(self.fleet, settings.otlp_endpoint))
-        context = Context(self.fleet, settings, self._enforcement.apply, self.gateway)
+        context = Context(self.fleet, settings, self._trust_sync.apply, self.gateway)
         api_tls = None if is_loopback(settings.bind) else https
         stack.enter_context(serving(enrolment_app(context), enrolment, https))
         stack.enter_context(
             serving(operator_app(context, dashboard_app(), telemetry), api, api_tls)
         )
 
-    def keep_up(self) -> None:
-        self._enforcement.renew()
+    def renew_trust(self) -> None:
+        self._trust_sync.renew()
 
     def _keep_time(self) -> None:
-        self.upkeep.mend_dates()
-        if self.seat.leads:
-            self.upkeep.save_time_if_due()
+        self.housekeeping.correct_dates()
+        if self.replica.leads:
+            self.housekeeping.save_time_if_due()
             watch_server(self.fleet)
 
     def _save_time_at_the_end(self) -> None:
-        if self.seat.leads:
+        if self.replica.leads:
             with suppress(StoreError):
-                self.upkeep.save_time()
+                self.housekeeping.save_time()
 
     def _watch(self) -> None:
-        self.seat.hold()
-        self._enforcement.watch()
+        self.replica.keep_locks()
+        self._trust_sync.watch()
 
     def _if_leading(self, work: Callable[[], None]) -> Callable[[], None]:
-        return lambda: work() if self.seat.leads else self._news.clear()
+        return lambda: work() if self.replica.leads else self._news.clear()
 
     def _advance(self) -> None:
         self._news.clear()
         self._driver.run_once()
 
-    def _keep_up_when_due(self) -> None:
-        if abs(self.fleet.clock() - self._kept_up) > UPKEEP_SECONDS:
-            self._kept_up = self.fleet.clock()
-            self.keep_up()
-            self.upkeep.tidy()
+    def _tidy_when_due(self) -> None:
+        if abs(self.fleet.clock() - self._tidied) > TIDY_SECONDS:
+            self._tidied = self.fleet.clock()
+            self.renew_trust()
+            self.housekeeping.tidy()
 
     def _repeat(self, work: Callable[[], None], wake: threading.Event) -> None:
         while not self._stopping.is_set():
@@ -173,7 +172,7 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
         store_locations.keep_private(folder)
         fleet = stack.enter_context(closing(Fleet(folder, settings, clock)))
         server = Server(fleet, settings)
-        store_locations.move_in(fleet, load_settings(folder, {}), settings)
+        store_locations.open_or_create(fleet, load_settings(folder, {}), settings)
         save_settings(folder, settings)
         server.start(stack, api, enrolment)
         starting.close()

@@ -55,11 +55,11 @@ def test_a_revocation_is_loaded_and_ends_no_connection(pair, peers):
 def test_a_revocation_holds_that_comes_during_a_reload(pair, peers):
     (site, broker), (server, revoked, other) = pair, peers
     mosquitto = _mosquitto(broker)
-    site.server.broker.shut_out(SLOW_TO_READ)
+    site.server.broker.block(SLOW_TO_READ)
     eventually(lambda: any(file.path.endswith(f"/{ACL_FILE}") for file in mosquitto.open_files()))
     mosquitto.suspend()
     try:
-        site.server.broker.shut_out([*SLOW_TO_READ, revoked.id])
+        site.server.broker.block([*SLOW_TO_READ, revoked.id])
         time.sleep(3)  # The script looks at the rules every second.
     finally:
         mosquitto.resume()

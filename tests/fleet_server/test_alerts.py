@@ -5,7 +5,7 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from edgefleet_ota.telemetry import Event, Summary
-from edgefleet_server.monitoring import self_watch
+from edgefleet_server.monitoring import server_alerts
 from tests.support.clocks import pass_time
 from tests.support.processes import OPERATOR, call
 from tests.support.receivers import Receiver
@@ -82,6 +82,6 @@ def test_the_server_alerts_on_its_own_clock_and_disk(site, monkeypatch):
         eventually(lambda: site.alerts() == [])
     with monkeypatch.context() as low:
         for limit in ("LOW_DISK_BYTES", "ENOUGH_DISK_BYTES"):
-            low.setattr(self_watch, limit, 2**60)
+            low.setattr(server_alerts, limit, 2**60)
         eventually(lambda: site.alerts() == ["server_disk"])
     eventually(lambda: site.alerts() == [])

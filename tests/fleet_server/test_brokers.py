@@ -48,9 +48,9 @@ def test_a_revocation_holds_that_comes_while_the_broker_reads_its_rules(site_on_
     server, device = peers
     revoked, other = device("revoked"), device("other")
     broker = site_on_each_broker.server.broker
-    broker.shut_out(SLOW_TO_READ)
+    broker.block(SLOW_TO_READ)
     time.sleep(0.15)  # Mosquitto looks at its signals every 0.1 s.
-    broker.shut_out([*SLOW_TO_READ, revoked.id])
+    broker.block([*SLOW_TO_READ, revoked.id])
     eventually(lambda: not leaks(server, revoked, other), 30)
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgefleet_common.errors import InputError
-from edgefleet_server.intake.clones import Verdict, sight
+from edgefleet_server.intake.clones import Verdict, identify_run
 from edgefleet_server.rollouts.waves import Candidate, divide, wave_ends
 
 
@@ -33,7 +33,7 @@ def test_waves_that_make_no_sense_are_refused(waves):
 def _verdicts(messages):
     seen, speaking, verdicts = (), None, []
     for instance, counter in messages:
-        seen, verdict = sight(seen, instance, counter, speaking)
+        seen, verdict = identify_run(seen, instance, counter, speaking)
         speaking = instance if verdict is Verdict.CURRENT else speaking
         verdicts.append(verdict)
     return verdicts

@@ -14,7 +14,7 @@ from edgefleet_ota.transfer import names
 from edgefleet_ota.transfer.chunks import Fetch, Outcome
 from edgefleet_server.devices import inventory
 from edgefleet_server.mqtt import objects
-from edgefleet_server.mqtt.lane import Message
+from edgefleet_server.mqtt.message_queue import Message
 from edgefleet_server.store.tables.registry import Delta
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually

@@ -9,7 +9,7 @@ from edgefleet_ota.telemetry import bucket_of
 from edgefleet_server.domain.plan import Compared, Plan, Thresholds
 from edgefleet_server.domain.stats import Stats, merged, stats_of
 from edgefleet_server.rollouts.gates import examine
-from edgefleet_server.rollouts.gates.cohort import Known, Observed
+from edgefleet_server.rollouts.gates.cohort import Observed, ReleaseFacts
 from edgefleet_server.rollouts.windows import parse_window, why_closed
 from tests.support.fleets import FAULTS, rehearse
 
@@ -125,7 +125,11 @@ def test_gates_allow_for_what_the_users_samples_showed_or_an_operator_accepted()
     measured = Comparison(old="1", new="2", checks=(), confidence_fall=0.5, detections_factor=0.3)
 
     def failing(plan, *found):
-        return {it.gate for it in examine(plan, 0, seen, Known((), found)) if it.outcome == "fail"}
+        return {
+            it.gate
+            for it in examine(plan, 0, seen, ReleaseFacts((), found))
+            if it.outcome == "fail"
+        }
 
     assert failing(Plan()) == {"confidence", "detections"}
     assert failing(Plan(), measured) == failing(Plan(accept_changes=True)) == set()
@@ -200,7 +204,7 @@ def test_a_larger_model_that_labels_vouch_for_may_cost_as_much_more(labels, ms, 
     new = _stats(ms=ms, memory=ms * 1.2e7)
     seen = [Observed("a", "cpu", 0, "updated", True, replaces="1", past=_stats(), new=new)]
     found = Comparison(old="1", new="2", checks=(), settled_by_labels=labels)
-    findings = examine(plan, 0, seen, Known(comparisons=[found], growth={("1", "cpu"): 2.2}))
+    findings = examine(plan, 0, seen, ReleaseFacts(comparisons=[found], growth={("1", "cpu"): 2.2}))
     outcomes = {it.gate: it.outcome for it in findings}
     assert outcomes["latency"] == outcome
     assert outcomes["memory"] == ("pass" if labels and ms == 22 else "fail")

@@ -234,7 +234,9 @@ class History:
     def check_counts(self):
         serving = self.paper.serving()
         with self.paper.fleet.read() as work:
-            assert counts.take(work).versions[MODEL] == Counter(filter(None, serving.values()))
+            assert counts.versions_in_use(work).versions[MODEL] == Counter(
+                filter(None, serving.values())
+            )
         stranded = self.paper.stranded()
         for name, version in serving.items():
             assert name in stranded or not self.model.is_taken_back(version, name), name
@@ -267,7 +269,7 @@ class History:
 
 
 def _live_through(paper, seeds, monkeypatch):
-    monkeypatch.setattr(sweeps, "MOST_DEVICES", 2)  # So that much happens in mid-sweep.
+    monkeypatch.setattr(sweeps, "MAX_DEVICES", 2)  # So that much happens in mid-sweep.
     sharp = 0
     for seed in seeds:
         paper.wipe()

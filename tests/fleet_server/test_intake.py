@@ -5,23 +5,23 @@ from sqlmodel import select
 
 from edgefleet_ota.telemetry import Batch, Event, Record
 from edgefleet_ota.topics import Channel
-from edgefleet_server.intake import received, telemetry
+from edgefleet_server.intake import telemetry
 from edgefleet_server.mqtt import replies
-from edgefleet_server.mqtt.allowance import BURST, PER_SECOND, Allowances, Verdict
-from edgefleet_server.mqtt.lane import BACKLOG, Lane, Message
+from edgefleet_server.mqtt.message_queue import BACKLOG, Message, MessageQueue
+from edgefleet_server.mqtt.rate_limit import BURST, PER_SECOND, RateLimiter, Verdict
 from edgefleet_server.store.tables.telemetry import Received
 from tests.support.clocks import pass_time
 from tests.support.waiting import eventually
 
 
 def test_a_device_within_its_rate_is_always_heard():
-    allowances = Allowances()
+    allowances = RateLimiter()
     verdicts = {allowances.charge("one", 500, 2 * n / PER_SECOND) for n in range(10_000)}
     assert verdicts == {Verdict.TAKE}
 
 
 def test_a_device_that_pauses_is_heard_again_and_one_that_does_not_is_a_flood():
-    allowances = Allowances()
+    allowances = RateLimiter()
     verdicts = [allowances.charge("one", 0, 0) for _ in range(BURST + 10)]
     assert verdicts == [Verdict.TAKE] * BURST + [Verdict.DROP] * 10
     assert allowances.charge("another", 0, 0) is Verdict.TAKE
@@ -58,7 +58,7 @@ def test_old_records_are_forgotten_but_never_the_batch_that_may_be_repeated(site
     for record in ("first", "last"):
         replies.to_telemetry(fleet, [_say(site, "one", record)] * 2)
         pass_time(site, 30 * 86_400)
-    list(received.forget_old(fleet))
+    list(telemetry.forget_old_records(fleet))
     with fleet.read() as work:
         assert work.db.exec(select(Received.record)).all() == ["last"]
     replies.to_telemetry(fleet, [_say(site, "one", "last")])
@@ -67,7 +67,7 @@ def test_old_records_are_forgotten_but_never_the_batch_that_may_be_repeated(site
 
 def test_in_a_backlog_a_repeat_takes_the_place_of_the_first():
     taken = []
-    lane = Lane("test", taken.extend)
+    lane = MessageQueue("test", taken.extend)
     backlog = [Message(str(n), Channel.STATUS, b"") for n in range(BACKLOG)]
     said = [
         Message("one", channel, payload)

@@ -10,7 +10,7 @@ from sqlmodel import select
 from edgefleet.client import Client
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_server.operations import label_import
-from edgefleet_server.store.tables.devices import Expected
+from edgefleet_server.store.tables.devices import ExpectedDevice
 from tests.support.waiting import eventually
 
 PASSWORD = "correct horse"
@@ -22,7 +22,7 @@ def _import(site, rows):
 
 def _waiting(site):
     with site.server.fleet.read() as work:
-        return {it.name: it.labels for it in work.db.exec(select(Expected))}
+        return {it.name: it.labels for it in work.db.exec(select(ExpectedDevice))}
 
 
 def test_others_write_during_an_import_and_a_device_that_enrols_meanwhile_is_labelled(

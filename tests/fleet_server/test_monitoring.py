@@ -9,7 +9,8 @@ from sqlmodel import select
 from edgefleet_common.listen import listen
 from edgefleet_ota.telemetry import Feedback
 from edgefleet_server.devices import inventory
-from edgefleet_server.monitoring import watch
+from edgefleet_server.monitoring import device_alerts
+from edgefleet_server.monitoring.overload import watch
 from edgefleet_server.store.tables.telemetry import Rollup
 from tests.support.clocks import pass_time
 from tests.support.processes import OPERATOR, call
@@ -37,7 +38,7 @@ def test_percentiles_come_from_merged_histograms(site):
 
 def test_old_telemetry_is_rolled_up_and_then_forgotten(site):
     def rows():
-        site.server.upkeep.tidy()
+        site.server.housekeeping.tidy()
         with site.server.fleet.read() as work:
             return [it.stats.requests for it in work.db.exec(select(Rollup))]
 
@@ -98,7 +99,7 @@ def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypa
         for device in inventory.load(work, inventory.select_ids(work, {})):
             device.last_seen = work.now - 2 * 3600
     pass_time(site, 150)  # For devices to come back after the start, and too little for upkeep.
-    next(watch.watch_connections(site.server.fleet))
+    next(device_alerts.watch_connections(site.server.fleet))
     assert site.alerts() == ["offline"] * 2
     pass_time(site, 3600)
     eventually(lambda: site.alerts() == ["offline"] * 5)

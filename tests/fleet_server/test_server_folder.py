@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from edgefleet_ota.formats import digest_of
-from edgefleet_server.registry import releases, sweeping
+from edgefleet_server.registry import file_cleanup, releases
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL, make_release
 from tests.support.site import Site
@@ -67,7 +67,7 @@ def test_health_fails_while_the_disk_is_full(small_disk):
 
 def test_no_sweep_takes_a_file_that_is_about_to_be_published(site, monkeypatch):
     fleet, listing = site.server.fleet, site.server.fleet.blobs.listing
-    monkeypatch.setattr(site.server.upkeep, "tidy", lambda: None)
+    monkeypatch.setattr(site.server.housekeeping, "tidy", lambda: None)
 
     def abandon(version):
         """Its files are uploaded, and lie unpublished for two days."""
@@ -84,7 +84,7 @@ def test_no_sweep_takes_a_file_that_is_about_to_be_published(site, monkeypatch):
 
     def sweep_before_publishing(method, *path, **options):
         if (method, *path) == ("POST", "releases"):
-            sweeping.sweep_files(fleet)
+            file_cleanup.sweep_files(fleet)
         return call(method, *path, **options)
 
     with monkeypatch.context() as racing:
@@ -94,7 +94,7 @@ def test_no_sweep_takes_a_file_that_is_about_to_be_published(site, monkeypatch):
 
     # A program publishes its old uploads without asking first, and the sweep comes in the middle.
     (_, manifest), publish = abandon("2"), releases.publish
-    sweep = threading.Thread(target=sweeping.sweep_files, args=[fleet])
+    sweep = threading.Thread(target=file_cleanup.sweep_files, args=[fleet])
 
     def publish_under_a_sweep(*arguments):
         release = publish(*arguments)
@@ -107,7 +107,7 @@ def test_no_sweep_takes_a_file_that_is_about_to_be_published(site, monkeypatch):
     sweep.join()
 
     _, abandoned = abandon("3")
-    sweeping.sweep_files(fleet)
+    file_cleanup.sweep_files(fleet)
     assert abandoned not in listing()
     site.enrol("one")
     for version in "12":  # A bundle needs every file.

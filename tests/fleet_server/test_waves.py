@@ -90,7 +90,7 @@ def test_a_restriction_calls_off_an_order_that_has_not_been_carried_out(paper, b
 
 def test_a_large_start_is_whole_or_has_not_begun(paper, monkeypatch):
     monkeypatch.setattr(starting, "MEMBERS_AT_ONCE", 2)
-    monkeypatch.setattr(sweeps, "MOST_DEVICES", 2)
+    monkeypatch.setattr(sweeps, "MAX_DEVICES", 2)
     for name in "abcde":
         paper.enrol(name)
     assert paper.rollout(paper.roll_out("1")).counts == {"updated": 5}

@@ -82,7 +82,7 @@ def test_a_refused_message_holds_back_only_its_own_topic_and_is_given_up_in_a_da
     }
     eventually(lambda: site.client.webhooks()[0]["waiting"] == 2)
     site.skew += 20 * 86_400  # A jump of the clock gives nothing up.
-    site.server.upkeep.tidy()
+    site.server.housekeeping.tidy()
     assert site.client.webhooks()[0]["waiting"] == 2
     pass_time(site, 86_400)
     eventually(lambda: site.client.webhooks()[0]["waiting"] == 0)

@@ -8,8 +8,8 @@ from edgefleet_agent.state.identity import identity_record
 from edgefleet_ota import mqtt
 from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import Channel, downlink
-from edgefleet_server.monitoring.watch import MUTED_SECONDS
-from edgefleet_server.mqtt.allowance import Allowances
+from edgefleet_server.monitoring.device_alerts import MUTED_SECONDS
+from edgefleet_server.mqtt.rate_limit import RateLimiter
 from edgefleet_server.rollouts import evidence
 from edgefleet_server.store.tables.rollouts import Member
 from tests.support.processes import OPERATOR, call
@@ -102,6 +102,6 @@ def test_a_flooding_device_is_muted_for_a_while_and_the_rest_go_on(open_site):
     assert 'edgefleet_messages_dropped_total{reason="queue_full"} 0.0' in figures
 
     site.skew += MUTED_SECONDS
-    site.server.gateway._allowances = Allowances()  # They refill by a clock that has no skew.
+    site.server.gateway._rate_limiter = RateLimiter()  # They refill by a clock that has no skew.
     noisy.start()
     site.await_online("noisy")

@@ -104,10 +104,10 @@ def test_expired_metadata_delays_an_install_and_nothing_else(site, monkeypatch):
     site.deploy("1")
     site.publish("2")
     with monkeypatch.context() as frozen:
-        frozen.setattr(site.server, "keep_up", lambda: None)
+        frozen.setattr(site.server, "renew_trust", lambda: None)
         pass_time(site, 20 * 86_400)
         rollout = site.start_rollout("2")
         eventually(lambda: "expired" in site.member(rollout)["reason"])
         assert agent.serves() == "1"
-    site.server.keep_up()
+    site.server.renew_trust()
     assert site.wait(rollout)["state"] == "completed"

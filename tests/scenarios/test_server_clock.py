@@ -10,7 +10,7 @@ from edgefleet.client import Client
 from edgefleet_agent.state.identity import trust_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.devices import inventory
-from edgefleet_server.monitoring import watch
+from edgefleet_server.monitoring import device_alerts
 from edgefleet_server.store.tables.telemetry import Rollup
 from edgefleet_server.trust import certificates
 from tests.support.clocks import pass_time
@@ -26,7 +26,7 @@ def restart(site, skew):
     site.stop()
     site.skew = skew
     site.start()
-    site.server.upkeep.tidy()
+    site.server.housekeeping.tidy()
 
 
 def rollups(site):
@@ -65,7 +65,7 @@ def test_a_start_with_the_clock_two_years_ahead_costs_nothing(site):
     site.publish("3")
     tell(site, "late", metrics(10, 7))
     with site.server.fleet.write() as work:
-        watch.mute(work, inventory.find_device(work, "one"))
+        device_alerts.mute(work, inventory.find_device(work, "one"))
 
     restart(site, 0)
     soon = time.time() + 61
@@ -158,7 +158,7 @@ def test_a_jump_makes_no_device_seem_lost_and_a_restart_none_offline(site):
     agent = site.add(heartbeat_seconds=9999)
     pass_time(site, 200)
     site.skew += 20 * DAY
-    site.server.upkeep.tidy()
+    site.server.housekeeping.tidy()
     assert site.alerts() == []
     site.skew -= 20 * DAY
     site.stop()

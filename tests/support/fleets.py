@@ -111,7 +111,7 @@ def rehearse(seed, fault=None):
         seen = [_live(box, now, wave, began, weather, new, fault) for box in fleet]
         soaked = (now - (now if soaking is None else soaking)) * STEP_SECONDS
         ruling = judge(plan, seen, wave, last=wave == max(placed.values()), soaked=soaked)
-        for name in ruling.recruits:
+        for name in ruling.brought_forward:
             fleet[int(name)].wave, soaking = wave, None
         if ruling.action is Action.HALT:
             return "halted", wave, ruling.sentence

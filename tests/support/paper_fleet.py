@@ -189,7 +189,7 @@ class PaperFleet:
         (it := self.devices[name]).online = False
         with self.fleet.write() as work:
             goodbye = Goodbye(str(it.connection))
-            statuses.hear_goodbye(work, inventory.find_device(work, name), goodbye)
+            statuses.handle_goodbye(work, inventory.find_device(work, name), goodbye)
 
     def connect(self, name):
         it = self.devices[name]
@@ -205,7 +205,7 @@ class PaperFleet:
                 rows = list(inventory.load(work, [it.name for it in speakers]))
                 for it, row in zip(speakers, rows, strict=True):
                     it.said = _gist(it)
-                    desired = statuses.hear_status(work, row.id, it.status())
+                    desired = statuses.handle_status(work, row.id, it.status())
                     work.to_notify.discard(row.id)
                     if desired.assignment:
                         it.hear(open_envelope(desired.assignment, self._trust, Assignment))

@@ -19,7 +19,7 @@ from edgefleet_server.store.tables.devices import Device
 
 log = logging.getLogger(__name__)
 
-MOST_ON_A_DEVICE = 200  # Open at once. It names their subjects, and could invent any number.
+MAX_ON_A_DEVICE = 200  # Open at once. It names their subjects, and could invent any number.
 OPEN = (col(Alert.resolved).is_(None), col(Alert.acknowledged).is_(None))
 
 
@@ -50,13 +50,13 @@ def raise_alert(
 
     A `lasting` cause is seen again and again, so acknowledging it holds until it has passed.
     """
-    for standing in _standing(work, code, device, subject):
-        same = device or subject or standing.message == message
-        if same and (lasting or standing.acknowledged is None):
-            standing.message = message
+    for existing in _unresolved_with(work, code, device, subject):
+        same = device or subject or existing.message == message
+        if same and (lasting or existing.acknowledged is None):
+            existing.message = message
             return
     waiting = [it for it in unresolved(work, device) if not it.acknowledged] if device else []
-    if subject and len(waiting) >= MOST_ON_A_DEVICE:
+    if subject and len(waiting) >= MAX_ON_A_DEVICE:
         return
     alert = Alert(
         code=code,
@@ -76,7 +76,7 @@ def resolve(
     work: Work, code: str, device: Device | None = None, *, subject: str | None = None
 ) -> None:
     """Without a subject, those of every subject. Without a device, the server's own."""
-    _resolve(work, _standing(work, code, device, subject))
+    _resolve(work, _unresolved_with(work, code, device, subject))
 
 
 def resolve_all(work: Work, device: Device) -> None:
@@ -124,7 +124,9 @@ def view(work: Work, alert: Alert) -> AlertView:
     )
 
 
-def _standing(work: Work, code: str, device: Device | None, subject: str | None) -> list[Alert]:
+def _unresolved_with(
+    work: Work, code: str, device: Device | None, subject: str | None
+) -> list[Alert]:
     of_server = select(Alert).filter_by(resolved=None, code=code, device=None)
     found = unresolved(work, device) if device else work.db.exec(of_server)
     return [it for it in found if it.code == code and subject in (None, it.subject)]

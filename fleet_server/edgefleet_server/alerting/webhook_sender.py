@@ -29,14 +29,14 @@ _BUSY = frozenset({408, 425, 429, 502, 503, 504})
 _TRIES_AT_AN_ERROR = 3  # Another 5xx may be the receiver's trouble, or this one message's.
 
 
-class Trial(BaseModel):
+class TestMessage(BaseModel):
     """The data of a test message."""
 
     webhook: str
     message: str = "This is a test from Edgefleet. Nothing is wrong."
 
 
-class Courier:
+class WebhookSender:
     def __init__(self, fleet: Fleet, stopping: threading.Event) -> None:
         self._fleet, self._stopping = fleet, stopping
         self._threads: dict[int, threading.Thread] = {}
@@ -73,7 +73,7 @@ class Courier:
 
 def send_test(fleet: Fleet, webhook: Webhook) -> Outcome:
     """At once, and ahead of the queue."""
-    body = webhooks.body_of("webhook.test", Trial(webhook=webhook.name), now := fleet.clock())
+    body = webhooks.body_of("webhook.test", TestMessage(webhook=webhook.name), now := fleet.clock())
     return post(webhook, webhooks.new_id(), body, now)
 
 

@@ -1,10 +1,14 @@
 """The operator's API."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import socket
+import ssl
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from importlib.metadata import version
 from typing import Any
 
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi.security import HTTPBearer
 
@@ -22,8 +26,7 @@ from edgefleet_server.api import (
 )
 from edgefleet_server.api.common import PREFIX, Context, Refusal, explain_errors
 from edgefleet_server.api.guard import Guard
-from edgefleet_server.governance.failed_logins import FailedLogins
-from edgefleet_server.governance.throttle import Throttle
+from edgefleet_server.governance.failed_logins import FailedLogins, Throttle
 
 
 def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) -> FastAPI:
@@ -69,3 +72,24 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     app.state.failed_logins = FailedLogins(app.state.context.fleet)
     yield
     app.state.failed_logins.write()
+
+
+@contextmanager
+def serving(app: FastAPI, listener: socket.socket, tls: ssl.SSLContext | None) -> Iterator[None]:
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="on",
+        ws="none",
+        timeout_graceful_shutdown=5,
+    )
+    config.load()
+    config.ssl = tls  # Our own context, so that a renewed certificate needs no restart.
+    server = uvicorn.Server(config)
+    (thread := threading.Thread(target=server.run, args=([listener],), name="http")).start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

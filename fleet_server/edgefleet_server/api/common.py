@@ -17,7 +17,7 @@ from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 from edgefleet_ota.comparison import ChangesError
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import NAME_PATTERN
-from edgefleet_server.api import mistakes
+from edgefleet_server.api import validation
 from edgefleet_server.errors import (
     ConflictError,
     DeniedError,
@@ -50,7 +50,7 @@ PREFIX = "/api/v1"
 PAGE_ITEMS = 1000
 MAX_SUBJECT = 2000
 YEAR_SECONDS = 365 * 86_400
-DIGEST_PATTERN = mistakes.DIGEST_PATTERN
+DIGEST_PATTERN = validation.DIGEST_PATTERN
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def explain(error: Exception) -> tuple[int, str, str]:
             return error.status_code, "http", error.detail
         case RequestValidationError():
             first = error.errors()[0]
-            return 422, InputError.code, mistakes.in_words(first, first["loc"][1:])
+            return 422, InputError.code, validation.in_words(first, first["loc"][1:])
         case OSError():
             return 507, "disk", f"The server cannot use its disk: {error.strerror}."
     return 400, "http", "The request was cut short."

@@ -47,8 +47,8 @@ async def _leave(ctx: Ctx, request: Request) -> Response:
 
 def _authorities(ctx: Ctx) -> Response:
     with ctx.fleet.read() as work:
-        lineage = authority.lineage(work, repository.trust(work).fleet.authority)
-        return _json(Authorities(tuple(row.certificate for row in lineage)))
+        chain_of = authority.chain_of(work, repository.trust(work).fleet.authority)
+        return _json(Authorities(tuple(row.certificate for row in chain_of)))
 
 
 async def _exchange(

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Header
 from pydantic import BaseModel, Field
 
 from edgefleet_server.api.common import ADMIN, YEAR_SECONDS, Body, Ctx, Paged, Word
-from edgefleet_server.api.mistakes import USER_PATTERN
+from edgefleet_server.api.validation import USER_PATTERN
 from edgefleet_server.errors import DeniedError
-from edgefleet_server.governance import access, audit, passwords, visits
+from edgefleet_server.governance import access, audit, browser_sessions, passwords
 from edgefleet_server.governance.access import Role
 
 sessions = APIRouter(tags=["access"])
@@ -98,7 +98,7 @@ def log_out(ctx: Ctx, authorization: Annotated[str, Header(include_in_schema=Fal
 def create_login_link(ctx: Ctx, body: NewLink) -> LinkView:
     """Until it expires, whoever opens the link is logged in to the dashboard as the caller."""
     with ctx.write(body) as work:
-        secret = visits.begin(work, ctx.caller, body.expires_in_seconds, is_link=True)
+        secret = browser_sessions.begin(work, ctx.caller, body.expires_in_seconds, is_link=True)
         return LinkView(path=f"/login?link={secret}", expires=work.now + body.expires_in_seconds)
 
 

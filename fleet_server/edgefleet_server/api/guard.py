@@ -17,7 +17,7 @@ from edgefleet_common.listen import is_loopback
 from edgefleet_ota.field_report import MAX_REPORT_BYTES
 from edgefleet_server.api.common import PREFIX, Context, explain, refusal
 from edgefleet_server.errors import StoreError
-from edgefleet_server.governance import access, visits
+from edgefleet_server.governance import access, browser_sessions
 
 MAX_BODY_BYTES = MAX_REPORT_BYTES  # The largest that is not an upload.
 MAX_OPEN_BODY_BYTES = 2**14
@@ -48,27 +48,29 @@ class Guard:
         app = self._api if path.startswith(_FOR_PROGRAMS) else self._dashboard
         if path in self._open or path.startswith("/static/"):
             app = RequestBodyLimitMiddleware(app, MAX_OPEN_BODY_BYTES)
-        elif objection := await run_in_threadpool(self._objection, Request(scope)):
+        elif objection := await run_in_threadpool(self._authorise, Request(scope)):
             app = objection
         elif not path.startswith(f"{PREFIX}/files/"):
             app = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES)
         await app(scope, receive, send)
 
-    def _objection(self, request: Request) -> Response | None:
+    def _authorise(self, request: Request) -> Response | None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         bearer = scheme.lower() == "bearer"
         session = "" if bearer else request.cookies.get(cookie_name(self._context), "")
-        identify = access.identify if bearer else visits.identify
+        identify = access.identify if bearer else browser_sessions.identify
         try:
             with self._context.fleet.read() as work:
                 caller = identify(work, token.strip() if bearer else session)
         except StoreError as error:
             return refusal(*explain(error))
         if caller is None:
-            return _turn_away(request)
+            return _not_logged_in(request)
         if request.method not in ("GET", "HEAD"):
             shown = request.headers.get(CSRF_HEADER, "").encode()
-            if session and not hmac.compare_digest(shown, visits.csrf_token(session).encode()):
+            if session and not hmac.compare_digest(
+                shown, browser_sessions.csrf_token(session).encode()
+            ):
                 return refusal(403, "csrf", "That did not come from this session's page. Reload.")
             if not caller.may_act_as("operator") and request.scope["path"] not in _VIEWERS_MAY_POST:
                 return refusal(403, "denied", f"{caller.name} is a viewer, and may change nothing.")
@@ -76,7 +78,7 @@ class Guard:
         return None
 
 
-def _turn_away(request: Request) -> Response:
+def _not_logged_in(request: Request) -> Response:
     path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
     if path == "/logout":  # The session has ended already, which is all that was asked.
         return JSONResponse({"go": "/login"})

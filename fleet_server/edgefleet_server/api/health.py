@@ -12,9 +12,9 @@ from prometheus_client import (
 )
 
 from edgefleet_server.api.common import Ctx
-from edgefleet_server.monitoring.figures import GAUGES, figures
+from edgefleet_server.monitoring.gauges import GAUGES, figures
 from edgefleet_server.mqtt.gateway import Gateway
-from edgefleet_server.store.room import disk_problem
+from edgefleet_server.store.disk import disk_problem
 
 router = APIRouter(tags=["monitoring"])
 disable_created_metrics()  # type: ignore[no-untyped-call]

@@ -57,14 +57,14 @@ def show_report(
     approved: Annotated[list[str] | None, Query(description="key=value,value")] = None,
 ) -> list[report.ReportRow]:
     hourly = parse_pairs(it if "=" in it else f"*={it}" for it in per_device_hour or [])
-    terms = report.Terms(
+    options = report.ReportOptions(
         per_kwh,
         {target: _price(it) for target, it in hourly.items()},
         parse_choices(approved or []),
     )
     with ctx.fleet.read() as work:
         devices = inventory.select_ids(work, parse_pairs(select or []), group)
-        return [it for it in report.report(work, devices, seconds, terms) if it.model != AGENT]
+        return [it for it in report.report(work, devices, seconds, options) if it.model != AGENT]
 
 
 def _price(text: str) -> float:

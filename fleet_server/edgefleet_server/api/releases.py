@@ -20,7 +20,7 @@ from edgefleet_server.domain.plan import Plan
 from edgefleet_server.fleet import Work
 from edgefleet_server.operations import bundles, withdrawal
 from edgefleet_server.queries import release_search
-from edgefleet_server.registry import collection, releases, restrictions, sweeping
+from edgefleet_server.registry import collection, file_cleanup, releases, restrictions
 from edgefleet_server.rollouts import sweeps
 
 router = APIRouter(tags=["releases"])
@@ -72,8 +72,8 @@ class Collection(Body):
 def has_file(ctx: Ctx, sha256: Sha256) -> Response:
     """200 if the server holds it undamaged, so that an upload also repairs. It then stays a day."""
     if ctx.caller.may_act_as("operator"):
-        sweeping.note_offer(ctx.fleet, sha256)
-    return Response(status_code=200 if ctx.fleet.blobs.is_sound(sha256) else 404)
+        file_cleanup.note_offer(ctx.fleet, sha256)
+    return Response(status_code=200 if ctx.fleet.blobs.is_intact(sha256) else 404)
 
 
 @router.put("/files/{sha256}", status_code=204)
@@ -84,14 +84,14 @@ async def upload_file(ctx: Ctx, sha256: Sha256, request: Request) -> None:
                 if file.tell() + len(piece) > MAX_FILE_BYTES:
                     raise TooLargeError(f"A file has at most {MAX_FILE_BYTES >> 30} GiB.")
                 file.write(piece)
-        await run_in_threadpool(sweeping.note_offer, ctx.fleet, sha256)
+        await run_in_threadpool(file_cleanup.note_offer, ctx.fleet, sha256)
         if not await run_in_threadpool(ctx.fleet.blobs.keep, draft, sha256):
             raise InputError("The upload differs from the hash that names it.")
 
 
 @router.post("/releases")
 def publish_release(ctx: Ctx, body: Publication) -> releases.ReleaseView:
-    with sweeping.no_sweep(ctx.fleet), ctx.write() as work:
+    with file_cleanup.no_sweep(ctx.fleet), ctx.write() as work:
         release = releases.publish(work, body.manifests, body.targets)
         if body.report:
             releases.keep_figures(work, release, body.report)
@@ -118,7 +118,7 @@ def collect_releases(ctx: Ctx, body: Collection) -> collection.Collected:
         with ctx.write(body) as work:
             gone = collection.collect(work, unused)
         done = collection.describe(before, gone)
-    sweeping.sweep_files(ctx.fleet)
+    file_cleanup.sweep_files(ctx.fleet)
     return done
 
 

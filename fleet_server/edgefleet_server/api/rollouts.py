@@ -123,7 +123,7 @@ def steer_rollout(
     with ctx.write() as work:
         rollout = actions.find_rollout(work, rollout_id)
         if if_state not in (None, rollout.state) or if_wave not in (None, rollout.wave + 1):
-            now = f"{actions.in_a_word(rollout)}, in wave {rollout.wave + 1}"
+            now = f"{actions.state_name(rollout)}, in wave {rollout.wave + 1}"
             raise ConflictError(f"The rollout is now {now}. Look again; nothing was changed.")
         progress.decide(work, rollout, verb, f"{ctx.caller.name} ordered: {verb}.")
         actions.VERBS[verb](work, rollout)

@@ -5,7 +5,7 @@ from fastapi import APIRouter
 from edgefleet_ota.trust.signing import Role
 from edgefleet_server.api.common import ADMIN, Ctx
 from edgefleet_server.devices import inventory
-from edgefleet_server.trust import repository, rotation, upkeep
+from edgefleet_server.trust import renewal, repository, rotation
 
 router = APIRouter(prefix="/trust", tags=["trust"])
 
@@ -28,7 +28,7 @@ def update_trust(ctx: Ctx, body: rotation.Drafts) -> rotation.TrustView:
     """Store the next root or targets. The server adds the signatures that it can."""
     with ctx.write(" and ".join(body.model_dump(exclude_none=True))) as work:
         rotation.accept_drafts(work, body)
-        upkeep.watch_keys(work, ctx.settings.endpoints)
+        renewal.watch_keys(work, ctx.settings.endpoints)
     with ctx.fleet.read() as work:
         everyone = inventory.select_ids(work, {})
     ctx.fleet.notify(everyone)

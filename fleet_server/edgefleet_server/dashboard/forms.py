@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from edgefleet_common.errors import InputError
-from edgefleet_server.api import mistakes
+from edgefleet_server.api import validation
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -22,4 +22,4 @@ def checked(kind: type[T], **fields: Any) -> T:
         return kind(**fields)
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(mistakes.in_words(first, first["loc"])) from error
+        raise InputError(validation.in_words(first, first["loc"])) from error

@@ -15,9 +15,9 @@ from edgefleet_common.units import duration
 from edgefleet_ota.agent_release import BASE_VERSION
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import AGENT
-from edgefleet_server.dashboard import figures
+from edgefleet_server.dashboard import formatting
 from edgefleet_server.fleet import Work
-from edgefleet_server.governance import visits
+from edgefleet_server.governance import browser_sessions
 from edgefleet_server.queries import alert_search
 
 STATIC = Path(__file__).with_name("static")
@@ -44,7 +44,7 @@ def render(
         user=caller,
         operator=bool(caller and caller.may_act_as("operator")),
         admin=bool(caller and caller.may_act_as("admin")),
-        csrf=visits.csrf_token(secret) if secret else "",
+        csrf=browser_sessions.csrf_token(secret) if secret else "",
         open_alerts=caller and alert_search.matching(work).count(),
         **values,
     )
@@ -87,12 +87,12 @@ _TEMPLATES.globals.update(link=link, assets=ASSETS, AGENT=AGENT, BASE_VERSION=BA
 _TEMPLATES.filters.update(
     time=_time,
     duration=duration,
-    number=figures.number,
-    counted=figures.counted,
-    size=figures.size,
-    ms=figures.milliseconds,
-    percent=figures.percent,
-    signed=figures.signed,
-    sentence=figures.sentence,
-    accuracy_change=figures.accuracy_change,
+    number=formatting.number,
+    counted=formatting.counted,
+    size=formatting.size,
+    ms=formatting.milliseconds,
+    percent=formatting.percent,
+    signed=formatting.signed,
+    sentence=formatting.sentence,
+    accuracy_change=formatting.accuracy_change,
 )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from edgefleet_common.units import duration
 from edgefleet_ota.telemetry import Outcome, percentile
-from edgefleet_server.dashboard import figures
+from edgefleet_server.dashboard import formatting
 from edgefleet_server.dashboard.charts import Chart, Values
 from edgefleet_server.domain.stats import Stats, mean_bin
 from edgefleet_server.monitoring.rollups import DAY, HOUR
@@ -61,7 +61,7 @@ def usual_charts(frame: Frame, steps: Steps) -> list[Chart]:
     shown = {name: counts for name, counts in got.items() if any(counts) or name == "Answered"}
     return [
         _requests(frame, shown),
-        Chart("Latency", frame, latency, figures.milliseconds),
+        Chart("Latency", frame, latency, formatting.milliseconds),
         _shares("Errors", frame, causes or {"Latest": list(map(error_rate, steps))}),
     ]
 
@@ -74,9 +74,9 @@ def compared_charts(frame: Frame, sides: Mapping[str, Steps]) -> list[Chart]:
     few = "It needs 20 answers from a device."
     return [
         _requests(frame, _each(sides, lambda it: it.calls or None)),
-        Chart("Time in the model, p95", frame, p95, figures.milliseconds),
+        Chart("Time in the model, p95", frame, p95, formatting.milliseconds),
         _shares("Errors in the model", frame, _each(sides, failure_rate)),
-        Chart("Mean confidence", frame, confidence, figures.percent, least_top=1, empty=few),
+        Chart("Mean confidence", frame, confidence, formatting.percent, least_top=1, empty=few),
     ]
 
 
@@ -87,11 +87,11 @@ def _got(steps: Steps, outcome: Outcome) -> Values:
 def _requests(frame: Frame, counts: Mapping[str, Values]) -> Chart:
     step = {60: "minute", HOUR: "hour", DAY: "day"}.get(frame.step) or duration(frame.step)
     title, shades = f"Requests per {step}", {"Bad input": 1, "Errors": 5}
-    return Chart(title, frame, counts, figures.number, bars=True, least_top=4, shades=shades)
+    return Chart(title, frame, counts, formatting.number, bars=True, least_top=4, shades=shades)
 
 
 def _shares(title: str, frame: Frame, shares: Mapping[str, Values]) -> Chart:
-    return Chart(title, frame, shares, figures.percent, least_top=0.01)
+    return Chart(title, frame, shares, formatting.percent, least_top=0.01)
 
 
 def _each(

@@ -15,9 +15,8 @@ from edgefleet_ota.messages import MAX_MODELS
 from edgefleet_ota.trust.envelope import Envelope
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.fleet import Work, once
-from edgefleet_server.registry import ordered
 from edgefleet_server.store.tables.devices import Device, Intent
-from edgefleet_server.store.tables.registry import Release
+from edgefleet_server.store.tables.registry import Permit, Release
 from edgefleet_server.trust import repository
 
 MAX_WITHDRAWN = 256  # The most recent. A device remembers those that it was told before.
@@ -32,7 +31,7 @@ def give_order(work: Work, device: Device, model: str, order: Order, rollout: in
     """The order's own attempt is replaced by a new one."""
     advance(work, device)
     order = replace(order, attempt=device.sequence)
-    ordered.record(work, device.id, model, order)
+    record_permits(work, device.id, model, order)
     if intent := intent_of(work, device, model):
         intent.order, intent.rollout = order, rollout
     else:
@@ -63,7 +62,7 @@ def reconsider(work: Work, device: Device) -> None:
             )
             if choices and choices != intent.order.choices:
                 intent.order = replace(intent.order, choices=choices)
-                ordered.record(work, device.id, intent.model, intent.order)
+                record_permits(work, device.id, intent.model, intent.order)
                 advance(work, device)
 
 
@@ -87,6 +86,13 @@ def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order])
         benchmark=device.benchmark,
     )
     return repository.sealed(work, assignment)
+
+
+def record_permits(work: Work, device_id: str, model: str, order: Order) -> None:
+    """Call it for every order that is signed or stored. It costs no query of its own."""
+    for choice in order.choices:
+        row = {"device": device_id, "model": model, "version": order.version}
+        work.to_insert.setdefault(Permit, []).append(row | {"manifest": choice.manifest})
 
 
 @once

@@ -8,8 +8,7 @@ from sqlmodel import col, select
 
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.bulk import slices
-from edgefleet_server.store.tables.connections import ConnectionChange, ConnectionLog
-from edgefleet_server.store.tables.devices import Device
+from edgefleet_server.store.tables.devices import ConnectionChange, ConnectionLog, Device
 
 KEPT = 40  # Changes, for each device.
 CONNECTED = "connected"

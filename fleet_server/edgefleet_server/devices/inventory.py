@@ -53,7 +53,7 @@ def names_of(work: Work, ids: Sequence[str | None]) -> dict[str, str]:
     return dict(work.db.exec(select(Device.id, Device.name).where(col(Device.id).in_(ids))).all())
 
 
-def shut_out_ids(work: Work) -> list[str]:
+def blocked_ids(work: Work) -> list[str]:
     """Those that the broker must not hear."""
     muted = select(Device.id).where(Device.muted_until > work.now)
     return sorted({*work.db.exec(_REVOKED_IDS), *work.db.exec(muted)})

@@ -12,15 +12,15 @@ from edgefleet_server.devices import labels
 from edgefleet_server.errors import UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.results import Results
-from edgefleet_server.store.tables.devices import Invitation
+from edgefleet_server.store.tables.devices import StoredJoinToken
 from edgefleet_server.trust import repository
 
 
 def create(
     work: Work, uses: int, seconds: float, given: dict[str, str], needs_approval: bool
-) -> tuple[Invitation, str]:
+) -> tuple[StoredJoinToken, str]:
     trust, secret = repository.trust(work), secrets.token_urlsafe(24)
-    invitation = Invitation(
+    token = StoredJoinToken(
         sha256=digest_of(secret.encode()),
         uses_left=uses,
         expires=work.now + seconds,
@@ -28,9 +28,9 @@ def create(
         needs_approval=needs_approval,
         created=work.now,
     )
-    work.db.add(invitation)
+    work.db.add(token)
     work.db.flush()
-    return invitation, JoinToken(
+    return token, JoinToken(
         trust.fleet.endpoints.enrolment,
         secret,
         fingerprint(trust.fleet.authority),
@@ -39,22 +39,24 @@ def create(
     ).encode()
 
 
-def usable(work: Work) -> Results[Invitation]:
+def usable(work: Work) -> Results[StoredJoinToken]:
     """Finds the tokens that can still be used, newest first."""
     return Results(work.db, _usable(work))
 
 
-def find(work: Work, secret: str, *, even_if_spent: bool) -> Invitation | None:
-    tokens = select(Invitation) if even_if_spent else _usable(work)
-    return work.db.exec(tokens.where(Invitation.sha256 == digest_of(secret.encode()))).first()
+def find(work: Work, secret: str, *, even_if_spent: bool) -> StoredJoinToken | None:
+    tokens = select(StoredJoinToken) if even_if_spent else _usable(work)
+    return work.db.exec(tokens.where(StoredJoinToken.sha256 == digest_of(secret.encode()))).first()
 
 
 def revoke(work: Work, token_id: int) -> None:
-    if (row := work.db.get(Invitation, token_id)) is None:
+    if (row := work.db.get(StoredJoinToken, token_id)) is None:
         raise UnknownError(f"There is no join token {token_id}. See `edgefleet token list`.")
     row.uses_left = 0
 
 
-def _usable(work: Work) -> SelectOfScalar[Invitation]:
-    query = select(Invitation).where(Invitation.uses_left > 0, Invitation.expires > work.now)
-    return query.order_by(col(Invitation.id).desc())
+def _usable(work: Work) -> SelectOfScalar[StoredJoinToken]:
+    query = select(StoredJoinToken).where(
+        StoredJoinToken.uses_left > 0, StoredJoinToken.expires > work.now
+    )
+    return query.order_by(col(StoredJoinToken.id).desc())

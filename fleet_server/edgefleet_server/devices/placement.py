@@ -25,7 +25,7 @@ MAX_CHOICES = 6  # Keeps an assignment for many models within one packet.
 POWER_LABEL = "power_budget"  # In watts.
 RUNTIME_BYTES = 50 * 10**6
 MEASUREMENTS_READ = 2000
-FEWEST_REQUESTS = 20
+MIN_REQUESTS = 20
 
 Kind = tuple[object, ...]  # A target on one sort of hardware.
 
@@ -84,7 +84,7 @@ class Placer:
             if (it.model, it.version, it.target) == (self._model, self._version, kind[0]):
                 return it.p95_ms
         stats = self._measured.get(kind, Stats())
-        return percentile(stats.model_latency, 0.95) if stats.requests >= FEWEST_REQUESTS else None
+        return percentile(stats.model_latency, 0.95) if stats.requests >= MIN_REQUESTS else None
 
     @cached_property
     def _rows(self) -> list[tuple[Rollup, Device]]:

@@ -20,11 +20,11 @@ WINDOW = 50  # Requests that are judged together.
 SETTLED = 4 * WINDOW
 WINDOWS_IN_A_ROW = 2  # Unlike any scene. One may be a person in front of the lens.
 HOUR, DAY = 3600, 86_400
-MOST_SCENES = 24
-MOST_KEPT = 2000  # Samples in a scene. Past that it stands, so that a slow change cannot drag it.
-LEAST_SHIFT = 0.15  # Of a distribution, beyond what chance explains.
-LEEWAY, LEAST_LEEWAY = 0.2, 1.4  # Of the mean bin, which is about 1.4 times the level; in bins.
-LEAST_CLASS_SHIFT = 0.4
+MAX_SCENES = 24
+MAX_KEPT = 2000  # Samples in a scene. Past that it stands, so that a slow change cannot drag it.
+MIN_SHIFT = 0.15  # Of a distribution, beyond what chance explains.
+LEEWAY, MIN_LEEWAY = 0.2, 1.4  # Of the mean bin, which is about 1.4 times the level; in bins.
+MIN_CLASS_SHIFT = 0.4
 _KOLMOGOROV = 1.95  # Passed by chance once in a thousand.
 _WORDS = {
     "brightness": ("Its pictures are darker", "Its pictures are brighter"),
@@ -89,7 +89,7 @@ def find_drift(past: Stats, seen: Stats) -> list[str]:
     ]
     for index, count in seen.classes.items() if past.summarised else ():
         now, usual = count / seen.summarised, past.classes.get(index, 0) / past.summarised
-        if now - usual > LEAST_CLASS_SHIFT + _chance(past.summarised, seen.summarised) / 2:
+        if now - usual > MIN_CLASS_SHIFT + _chance(past.summarised, seen.summarised) / 2:
             found.append(f"Class {index} is {now:.0%} of its answers, against {usual:.0%}.")
     return found
 
@@ -99,7 +99,7 @@ def shifts(past: Stats, seen: Stats) -> dict[str, tuple[float, float]]:
     ours, theirs = ({**it.looks, "confidence": it.confidence} for it in (past, seen))
     pairs = {name: (ours.get(name, {}), theirs.get(name, {})) for name in _WORDS}
     return {
-        name: (_largest_gap(a, b), LEAST_SHIFT + _chance(sum(a.values()), sum(b.values())))
+        name: (_largest_gap(a, b), MIN_SHIFT + _chance(sum(a.values()), sum(b.values())))
         for name, (a, b) in pairs.items()
         if sum(a.values()) and sum(b.values())
     }
@@ -114,7 +114,7 @@ def _judge(track: Track, now: float, *, learn: bool) -> Track:
     window, scenes = track.open, list(track.scenes)
     differences = [find_drift(scene, window) for scene in scenes]
     if [] in differences:
-        if scenes[at := differences.index([])].summarised < MOST_KEPT:
+        if scenes[at := differences.index([])].summarised < MAX_KEPT:
             scenes[at] = merged([scenes[at], window])
         if track.found and now - track.unlike_since >= HOUR:
             scenes.append(track.last)  # It lasted, and passed by itself: the lights were off.
@@ -126,7 +126,7 @@ def _judge(track: Track, now: float, *, learn: bool) -> Track:
         found = tuple(nearest) if unlike >= WINDOWS_IN_A_ROW else ()
         since = track.unlike_since if track.unlike else now
         return Track(track.scenes, last=window, unlike=unlike, unlike_since=since, found=found)
-    if len(scenes) > MOST_SCENES:
+    if len(scenes) > MAX_SCENES:
         scenes.remove(min(scenes[:-1], key=lambda it: it.summarised))
     return Track(tuple(scenes), last=window)
 
@@ -143,7 +143,7 @@ def _largest_gap(a: Mapping[int, int], b: Mapping[int, int]) -> float:
     """
     centre = mean_bin(a)
     spread = math.sqrt(sum(n * (at - centre) ** 2 for at, n in a.items()) / sum(a.values()))
-    slack = max(0, round(max(LEEWAY * centre, LEAST_LEEWAY) - 1.5 * spread))
+    slack = max(0, round(max(LEEWAY * centre, MIN_LEEWAY) - 1.5 * spread))
     bins = range(min(*a, *b, 255), max(*a, *b, 0) + 1)
     ours, theirs = (
         list(accumulate(it.get(at, 0) / total for at in bins))

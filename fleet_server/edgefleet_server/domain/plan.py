@@ -9,7 +9,7 @@ from edgefleet_common.units import FACTOR_GATES
 from edgefleet_ota.assignment import Limits, Shadowing
 from edgefleet_ota.messages import Agreement
 
-FEWEST_SHADOWED, MOST_SHADOWED = 20, 1000
+MIN_SHADOWED, MAX_SHADOWED = 20, 1000
 
 Outcome = Literal["pass", "not judged", "wait", "fail"]
 OUTCOMES: tuple[Outcome, ...] = ("pass", "not judged", "wait", "fail")  # From best to worst.
@@ -70,9 +70,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def shadow(self) -> Shadowing | None:
         if self.min_agreement is None:
             return None
-        return Shadowing(
-            self.min_agreement, min(self.min_samples or FEWEST_SHADOWED, MOST_SHADOWED)
-        )
+        return Shadowing(self.min_agreement, min(self.min_samples or MIN_SHADOWED, MAX_SHADOWED))
 
     @property
     def device_limits(self) -> Limits:
@@ -100,7 +98,7 @@ class Compared(msgspec.Struct, frozen=True):
     @property
     def is_enough(self) -> bool:
         """It has seen all the inputs that it waited for, or enough without waiting."""
-        return self.agreement.compared >= (self.agreement.needed or FEWEST_SHADOWED)
+        return self.agreement.compared >= (self.agreement.needed or MIN_SHADOWED)
 
 
 class Finding(msgspec.Struct, frozen=True):

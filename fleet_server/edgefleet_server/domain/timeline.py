@@ -20,7 +20,7 @@ DAY = 86_400
 STEADY_SECONDS = 2  # A reading may differ by this much from the expected one, and be no jump.
 SMALL_SECONDS = 60  # A step back by less is taken at once, and leaves no dates to put right.
 NOT_BEFORE = 1_735_689_600  # 2025. A clock that falls back past it has lost its battery.
-REMEMBERED_SECONDS, MOST_STRETCHES = 401 * DAY, 200
+REMEMBERED_SECONDS, MAX_STRETCHES = 401 * DAY, 200
 
 
 class Stretch(msgspec.Struct, frozen=True, array_like=True):
@@ -30,7 +30,7 @@ class Stretch(msgspec.Struct, frozen=True, array_like=True):
     offset: float
 
 
-class Mistake(msgspec.Struct, frozen=True):
+class ClockError(msgspec.Struct, frozen=True):
     """Dates from `since` on were given by a clock that was `ahead` by so many seconds."""
 
     since: float
@@ -42,7 +42,7 @@ class Timeline(msgspec.Struct, frozen=True):
     # Oldest first, with rising offsets. The first also stands for all time before it.
     stretches: tuple[Stretch, ...]
     behind_since: float | None = None  # The running time since which the clock is passed over.
-    mistakes: tuple[Mistake, ...] = ()  # Whose dates are yet to be put right.
+    mistakes: tuple[ClockError, ...] = ()  # Whose dates are yet to be put right.
 
     @classmethod
     def beginning(cls, reading: float) -> "Timeline":
@@ -99,7 +99,7 @@ class Timeline(msgspec.Struct, frozen=True):
         if to_come != undone:  # It fell into the middle of the past, so it may be the wrong one.
             to_come = [it for it in to_come if it.ran > self.ran - DAY]
         found = [
-            Mistake(it.ran + it.offset, it.offset - offset)
+            ClockError(it.ran + it.offset, it.offset - offset)
             for it in to_come
             if it.offset - offset > SMALL_SECONDS
         ]
@@ -110,7 +110,7 @@ class Timeline(msgspec.Struct, frozen=True):
         """Each start of the server adds one. Without the smallest jump, things only seem newer."""
         while len(stretches) > 1 and stretches[1].ran < self.ran - REMEMBERED_SECONDS:
             del stretches[0]
-        while len(stretches) > MOST_STRETCHES:
+        while len(stretches) > MAX_STRETCHES:
             inner = range(1, len(stretches) - 1)
             del stretches[
                 min(inner, key=lambda n: abs(stretches[n].offset - stretches[n - 1].offset))

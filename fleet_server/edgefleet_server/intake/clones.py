@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from edgefleet_server.store.tables.devices import Sighting
+from edgefleet_server.store.tables.devices import AgentRun
 
 RETURNS_THAT_MEAN_A_CLONE = 4
 REMEMBERED = 16
@@ -20,21 +20,21 @@ class Verdict(Enum):
     CLONE = auto()
 
 
-def sight(
-    seen: tuple[Sighting, ...], instance: str, counter: int, speaking: str | None
-) -> tuple[tuple[Sighting, ...], Verdict]:
+def identify_run(
+    seen: tuple[AgentRun, ...], instance: str, counter: int, speaking: str | None
+) -> tuple[tuple[AgentRun, ...], Verdict]:
     """`seen` is oldest first, and `speaking` is the instance that was heard last."""
     known = next((it for it in seen if it.instance == instance), None)
     if known is None:
-        return (*seen, Sighting(instance, counter))[-REMEMBERED:], Verdict.CURRENT
+        return (*seen, AgentRun(instance, counter))[-REMEMBERED:], Verdict.CURRENT
     if counter <= known.counter:
         return seen, Verdict.LATE
     now = replace(known, counter=counter, returns=known.returns + (instance != speaking))
     # Of those that take turns, the one that was here first keeps the identity.
-    elders = [it for it in seen[: seen.index(known)] if it.returns and not it.clone]
-    if instance != speaking and elders:
+    earlier = [it for it in seen[: seen.index(known)] if it.returns and not it.clone]
+    if instance != speaking and earlier:
         now = replace(
-            now, clone=now.clone or now.returns + elders[-1].returns >= RETURNS_THAT_MEAN_A_CLONE
+            now, clone=now.clone or now.returns + earlier[-1].returns >= RETURNS_THAT_MEAN_A_CLONE
         )
     seen = tuple(now if it is known else it for it in seen)
     return seen, Verdict.CLONE if now.clone else Verdict.CURRENT

@@ -13,10 +13,10 @@ from edgefleet_server.errors import DeniedError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance import audit
 from edgefleet_server.rollouts import audience
-from edgefleet_server.store.tables.devices import Device, Expected, Invitation
+from edgefleet_server.store.tables.devices import Device, ExpectedDevice, StoredJoinToken
 from edgefleet_server.trust import authority, certificates, repository
 from edgefleet_server.trust.certificates import PublicKey
-from edgefleet_server.trust.upkeep import last_restoration
+from edgefleet_server.trust.renewal import last_restoration
 
 
 def enrol(fleet: Fleet, request: EnrolRequest) -> Credentials:
@@ -66,22 +66,22 @@ def _will_be_refused(work: Work, request: EnrolRequest) -> bool:
 
 def _enrol(work: Work, request: EnrolRequest) -> Credentials:
     """A repeat with the same key, as after a lost reply, is the same device and costs no use."""
-    invitation = join_tokens.find(work, request.secret, even_if_spent=True)
+    token = join_tokens.find(work, request.secret, even_if_spent=True)
     advice = "Make another with `edgefleet token create`."
-    if invitation is None:
+    if token is None:
         raise DeniedError(f"This server does not know that join token. {advice}")
     key = certificates.proven_key(request.csr)
     same_key = select(Device).where(Device.public_key == certificates.public_pem(key))
     if (device := work.db.exec(same_key).first()) is None:
-        if invitation.expires < work.now:
+        if token.expires < work.now:
             raise DeniedError(f"The join token has expired. {advice}")
-        if invitation.uses_left < 1:
+        if token.uses_left < 1:
             raise DeniedError(f"The join token is used up. {advice}")
         inventory.check_name_is_free(work, request.hello.name)
-        invitation.uses_left -= 1
+        token.uses_left -= 1
         device = _new_device(work, secrets.token_hex(8), request.hello, key)
         _certify(work, device, key)
-        _admit(work, device, invitation)
+        _admit(work, device, token)
     return _credentials(work, device, key, request.root_version)
 
 
@@ -98,13 +98,13 @@ def _is_current(work: Work, request: RenewRequest) -> bool:
     return device is None or not needs_certificate(work, device)
 
 
-def _admit(work: Work, device: Device, invitation: Invitation) -> None:
-    restricting, expected = labels.restricting_keys(work), work.db.get(Expected, device.name)
+def _admit(work: Work, device: Device, token: StoredJoinToken) -> None:
+    restricting, expected = labels.restricting_keys(work), work.db.get(ExpectedDevice, device.name)
     device.labels = {key: value for key, value in device.labels.items() if key not in restricting}
-    labels.grant(device, (expected.labels if expected else {}) | invitation.labels)
+    labels.grant(device, (expected.labels if expected else {}) | token.labels)
     # A device picks its own name, so that alone must not earn it a restricted release.
-    by_name = expected.labels.keys() - invitation.labels.keys() if expected else set()
-    device.approved = not invitation.needs_approval and not by_name & restricting
+    by_name = expected.labels.keys() - token.labels.keys() if expected else set()
+    device.approved = not token.needs_approval and not by_name & restricting
     if expected:
         work.db.delete(expected)
     work.db.add(device)
@@ -112,7 +112,7 @@ def _admit(work: Work, device: Device, invitation: Invitation) -> None:
         work,
         f"device:{device.name}",
         "enrol",
-        f"{device.id}, with join token {invitation.id}",
+        f"{device.id}, with join token {token.id}",
         device.id,
     )
     if not device.approved:

@@ -11,10 +11,10 @@ from edgefleet_server.devices import assignments, connections
 from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.intake import clones, enrolment, telemetry
-from edgefleet_server.monitoring import watch
+from edgefleet_server.monitoring import device_alerts
 from edgefleet_server.rollouts import reconciler, sweeps
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.trust import repository, upkeep
+from edgefleet_server.trust import renewal, repository
 
 MISSED_HEARTBEATS = 3
 GRACE_SECONDS = 5
@@ -28,7 +28,7 @@ COLUMNS = (
 )
 
 
-def hear_status(work: Work, device_id: str, status: Status) -> Desired | None:
+def handle_status(work: Work, device_id: str, status: Status) -> Desired | None:
     device = work.db.get(Device, device_id)
     if device is None and status.hello is None:  # It may be known to a server that was lost.
         return Desired(root_version=0, send_hello=True)
@@ -45,13 +45,13 @@ def hear_status(work: Work, device_id: str, status: Status) -> Desired | None:
             return Desired(root_version=0, stand_down=status.instance)
     connections.note_status(work, device)
     device.online_until = work.now + MISSED_HEARTBEATS * status.heartbeat_seconds + GRACE_SECONDS
-    watch.note_return(work, device)
-    upkeep.overtake(work, *status.root)
+    device_alerts.note_return(work, device)
+    renewal.supersede_lost_roots(work, *status.root)
     _take(work, device, status)
     return desired(work, device)
 
 
-def hear_goodbye(work: Work, device: Device, goodbye: Goodbye) -> None:
+def handle_goodbye(work: Work, device: Device, goodbye: Goodbye) -> None:
     """A broker may announce the death of an old connection after a new one has spoken."""
     if device.status and device.status.connection == goodbye.connection:
         connections.note_goodbye(work, device, goodbye.cause)
@@ -102,7 +102,7 @@ def _identify(work: Work, device: Device, status: Status) -> clones.Verdict:
     silent = work.now - (device.last_seen or 0) > FORGET_CLONES_AFTER_SECONDS
     speaking = device.status.instance if device.status else None
     seen = () if silent else device.sightings
-    device.sightings, verdict = clones.sight(seen, status.instance, status.counter, speaking)
+    device.sightings, verdict = clones.identify_run(seen, status.instance, status.counter, speaking)
     return verdict
 
 
@@ -125,7 +125,7 @@ def _take(work: Work, device: Device, status: Status) -> None:
             reconciler.reconcile(work, device, model)
     if before and (before.serial, before.models) == (status.serial, status.models):
         return
-    watch.watch_fallbacks(work, device)
+    device_alerts.watch_fallbacks(work, device)
     _stop_orphaned_installs(work, device, status)
     if status.serial[1] > device.sequence and status.serial[1] <= device.issued:
         assignments.advance(work, device)  # A bundle overtook an assignment that it never got.
@@ -137,7 +137,7 @@ def _stop_orphaned_installs(work: Work, device: Device, status: Status) -> None:
         busy = model.phase in ("fetching", "proving", "shadowing")
         if busy and (not model.serving or model.serving.version != model.wanted):
             restored, ordered = (
-                upkeep.last_restoration(work),
+                renewal.last_restoration(work),
                 assignments.intent_of(work, device, name),
             )
             if restored and not ordered and model.attempt < int(restored.at):

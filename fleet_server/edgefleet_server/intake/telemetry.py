@@ -1,30 +1,41 @@
 """Takes in devices' telemetry, and counts each record exactly once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
+from sqlalchemy import bindparam, func, select
 
 from edgefleet_ota.messages import MAX_MODELS
 from edgefleet_ota.telemetry import Batch, Benchmark, Body, Event, Metrics, Vitals
 from edgefleet_server.domain.stats import stats_of
-from edgefleet_server.fleet import Work
-from edgefleet_server.intake import received
-from edgefleet_server.monitoring import events, overload, rollups, watch
+from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.monitoring import device_alerts, overload, rollups
 from edgefleet_server.monitoring.rollups import Traffic
 from edgefleet_server.rollouts import evidence
+from edgefleet_server.store.bulk import insert_into, slices, table_of
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.store.tables.telemetry import DeviceEvent
+from edgefleet_server.store.tables.telemetry import DeviceEvent, Received
 
 # All that this reads of a device.
 COLUMNS = (Device.name, Device.enrolled, Device.revoked, Device.windows)
 
 _BODY: msgspec.json.Decoder[Body] = msgspec.json.Decoder(Body)
 
+# A device repeats only its oldest batch, so once it has moved on, only a late copy can come.
+REMEMBERED_SECONDS = 3600
+REMEMBERED_FROM_A_FILE_SECONDS = 400 * 86_400
+
+Key = tuple[str, str]  # A device, and its id for a record.
+
+_TABLE = table_of(Received)
+_OF_DEVICE = _TABLE.c.device == bindparam("sender")
+_EARLIER = _TABLE.c.at < bindparam("moment")
+
 
 def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | None = None) -> int:
     """How many records were new. `written` is when a file was written, if they came in one."""
     records = _readable(batches, written or work.now)
-    new = received.note(work, records, in_a_file=written is not None)
+    new = _note_received(work, records, in_a_file=written is not None)
     traffic, vitals = [], []
     for device, at, body in (record for key, record in records.items() if key in new):
         if isinstance(body, Event):
@@ -32,15 +43,15 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
         elif isinstance(body, Vitals):
             device.vitals = body
             vitals.append((device.id, at, body))
-            watch.watch_vitals(work, device, body)
+            device_alerts.watch_vitals(work, device, body)
         elif isinstance(body, Benchmark):
             device.benchmarks = (body, *device.benchmarks)[:MAX_MODELS]
             device.benchmarks_done += 1
         else:
             traffic.append(Traffic(device.id, at, body, stats_of(body)))
             if isinstance(body, Metrics):
-                watch.watch_drift(work, device, at, body)
-                events.watch_cameras(work, device, at, body)
+                device_alerts.watch_drift(work, device, at, body)
+                device_alerts.watch_cameras(work, device, at, body)
     work.db.flush()
     overload.watch(work, [device for device, _ in batches], traffic)
     rollups.add_vitals(work, vitals)
@@ -51,7 +62,7 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
 
 def _readable(
     batches: Sequence[tuple[Device, Batch]], sent: float
-) -> dict[received.Key, tuple[Device, float, Body]]:
+) -> dict[Key, tuple[Device, float, Body]]:
     """A record of a kind that this version does not know is passed over."""
     records = {}
     for device, batch in batches:
@@ -68,4 +79,33 @@ def _readable(
 def _take_event(work: Work, device: Device, at: float, event: Event) -> None:
     said = {name: getattr(event, name) for name in ("code", "message", "model", "version")}
     work.db.add(DeviceEvent(device=device.id, at=at, **said))
-    events.watch_event(work, device, event)
+    device_alerts.watch_event(work, device, event)
+
+
+def _note_received(work: Work, records: Collection[Key], *, in_a_file: bool) -> set[Key]:
+    """Those that are new."""
+    if not records:
+        return set()
+    run = work.db.connection().execute
+    at = work.now + (REMEMBERED_FROM_A_FILE_SECONDS if in_a_file else 0)
+    insert = insert_into(work.db, Received).on_conflict_do_nothing()
+    rows = [{"device": device, "record": record, "at": at} for device, record in records]
+    new = set(map(tuple, run(insert.returning(_TABLE.c.device, _TABLE.c.record), rows)))
+    if repeats := [{"sender": it[0], "id": it[1], "moment": at} for it in records if it not in new]:
+        again = _TABLE.update().where(_OF_DEVICE, _TABLE.c.record == bindparam("id"), _EARLIER)
+        run(again.values(at=bindparam("moment")), repeats)
+    return new
+
+
+def forget_old_records(fleet: Fleet) -> Iterator[None]:
+    """What came long before a device's latest batch. That one stays, however long it is away."""
+    with fleet.read() as work:
+        horizon = func.max(_TABLE.c.at) - REMEMBERED_SECONDS
+        query = select(_TABLE.c.device.label("sender"), horizon.label("moment"))
+        query = query.where(_TABLE.c.at <= work.time.trusted).group_by(_TABLE.c.device)
+        due = work.db.connection().execute(query.having(func.min(_TABLE.c.at) < horizon)).all()
+    for some in slices(due):
+        with fleet.write(devices=[it.sender for it in some]) as work:
+            delete = _TABLE.delete().where(_OF_DEVICE, _EARLIER)
+            work.db.connection().execute(delete, [it._asdict() for it in some])
+        yield

@@ -24,7 +24,7 @@ from edgefleet_server.rollouts import restoring
 from edgefleet_server.store import database
 from edgefleet_server.store.copying import copy_database
 from edgefleet_server.store.timekeeper import Clock
-from edgefleet_server.trust import repository, upkeep
+from edgefleet_server.trust import renewal, repository
 
 _INDEX = "backup.json"
 _RESTORED = "The server was restored from a backup."
@@ -79,7 +79,7 @@ def restore(
             fleet.open()
             with fleet.write() as work:
                 fleet.timekeeper.save(work.db)
-                upkeep.begin_anew(work, signers)
+                renewal.start_new_epoch(work, signers)
                 restoring.adopt_what_runs(work, _RESTORED)
                 audit.record(work, audit.SERVER, "restore", _RESTORED)
             with fleet.write() as work:

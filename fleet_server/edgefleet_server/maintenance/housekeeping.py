@@ -9,17 +9,17 @@ from edgefleet_server.batches import rest_between
 from edgefleet_server.domain.timeline import Timeline
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import audit
-from edgefleet_server.intake import received
+from edgefleet_server.intake import telemetry
 from edgefleet_server.maintenance import redating
-from edgefleet_server.monitoring import retention, watch
-from edgefleet_server.registry import collection, sweeping
+from edgefleet_server.monitoring import device_alerts, retention
+from edgefleet_server.registry import collection, file_cleanup
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 60  # Running time that a crash loses only makes things seem newer.
 
 
-class Upkeep:
+class Housekeeping:
     def __init__(self, fleet: Fleet, stopping: threading.Event) -> None:
         self._fleet, self._stopping = fleet, stopping
         self._saved: Timeline | None = None
@@ -38,7 +38,7 @@ class Upkeep:
         ):
             self.save_time()
 
-    def mend_dates(self) -> None:
+    def correct_dates(self) -> None:
         """If the clock has come back from being ahead."""
         mistakes = self._fleet.timekeeper.read().mistakes
         if mistakes and rest_between(redating.steps(self._fleet, mistakes), self._stopping):
@@ -54,12 +54,12 @@ class Upkeep:
     def tidy(self) -> None:
         fleet = self._fleet
         for steps in (
-            watch.watch_connections,
+            device_alerts.watch_connections,
             retention.compact,
-            received.forget_old,
+            telemetry.forget_old_records,
             collection.forget_permits,
             webhook_sender.give_up_old,
         ):
             if not rest_between(steps(fleet), self._stopping):
                 return
-        sweeping.sweep_files(fleet)
+        file_cleanup.sweep_files(fleet)

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Column, Float, Table, bindparam, select
 from sqlmodel import SQLModel
 
-from edgefleet_server.domain.timeline import STEADY_SECONDS, Mistake
+from edgefleet_server.domain.timeline import STEADY_SECONDS, ClockError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.monitoring import retention
 from edgefleet_server.store import tables
@@ -33,7 +33,7 @@ _LEFT_ALONE = {
 _MOVES_WITH = {"apitoken.expires": "created", "invitation.expires": "created"}
 
 
-def steps(fleet: Fleet, mistakes: Sequence[Mistake]) -> Iterator[None]:
+def steps(fleet: Fleet, mistakes: Sequence[ClockError]) -> Iterator[None]:
     """One short transaction at a time."""
     latest_first = sorted(mistakes, key=lambda it: -it.since)
     for name in tables.names():
@@ -46,7 +46,7 @@ def steps(fleet: Fleet, mistakes: Sequence[Mistake]) -> Iterator[None]:
 
 
 def _redate(
-    fleet: Fleet, table: Table, column: Column[Any], latest_first: list[Mistake]
+    fleet: Fleet, table: Table, column: Column[Any], latest_first: list[ClockError]
 ) -> Iterator[None]:
     made, keys = table.c[_MOVES_WITH.get(str(column), column.name)], list(table.primary_key)
     query = select(column, made.label("made"), *keys).where(

@@ -43,14 +43,14 @@ def keep_private(folder: Path) -> None:
         )
 
 
-def move_in(fleet: Fleet, saved: Settings, settings: Settings) -> None:
+def open_or_create(fleet: Fleet, saved: Settings, settings: Settings) -> None:
     """Found the fleet, or make sure that the stores are its own."""
     if saved.database != settings.database and SQLITE in (saved.database, settings.database):
-        _refuse_if_founded(fleet, _USE_MOVE)
+        _refuse_if_fleet_exists(fleet, _USE_MOVE)
     fleet.open()
     with fleet.write() as work:
         if repository.stored(work, "root") is None:
-            _refuse_if_founded(fleet, f"{fleet.database.name} is empty. Restore a backup.")
+            _refuse_if_fleet_exists(fleet, f"{fleet.database.name} is empty. Restore a backup.")
             _owner_is(fleet.blobs, None)
             repository.create(work, settings.endpoints)
         elif not repository.holds(work, "assignment"):
@@ -95,7 +95,7 @@ def settings_of(folder: Path) -> Settings:
     return settings
 
 
-def _refuse_if_founded(fleet: Fleet, advice: str) -> None:
+def _refuse_if_fleet_exists(fleet: Fleet, advice: str) -> None:
     if TlsFiles.of(fleet.folder).authority.exists():
         raise EdgefleetError(f"{fleet.folder} has a fleet already. {advice}")
 
@@ -122,7 +122,7 @@ def _copy_files(fleet: Fleet, target: Blobs) -> None:
         name, needed = _name_of(work), _needed_files(work)
     _owner_is(target, name)
     for sha256 in sorted(needed.intersection(fleet.blobs.listing())):
-        if not target.is_sound(sha256):
+        if not target.is_intact(sha256):
             with fleet.blobs.reading(sha256) as file, target.draft_of(file) as draft:
                 if not target.keep(draft, sha256):
                     raise EdgefleetError(f"{sha256} is damaged. Publish its release again.")

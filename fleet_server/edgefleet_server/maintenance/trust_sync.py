@@ -6,24 +6,24 @@ from typing import NamedTuple
 from edgefleet_common.lock import taking_turns
 from edgefleet_server.devices import inventory
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.monitoring import watch
+from edgefleet_server.monitoring import device_alerts
 from edgefleet_server.mqtt.broker import Broker
 from edgefleet_server.mqtt.gateway import Gateway
 from edgefleet_server.settings import Settings, load_settings
 from edgefleet_server.store.bulk import slices
-from edgefleet_server.trust import repository, upkeep
+from edgefleet_server.trust import renewal, repository
 from edgefleet_server.trust.tls_files import TlsFiles
 
 LOCK_FILE = ".enforcing"
 
 
 class _Applied(NamedTuple):
-    shut_out: list[str]
+    blocked: list[str]
     root_version: int
     certificate_written: int
 
 
-class Enforcement:
+class TrustSync:
     def __init__(self, fleet: Fleet, settings: Settings, broker: Broker, gateway: Gateway) -> None:
         self._fleet, self._own_settings = fleet, settings
         self._broker, self._gateway = broker, gateway
@@ -33,19 +33,19 @@ class Enforcement:
 
     def renew(self) -> None:
         with self._fleet.write() as work:
-            upkeep.renew(work, self._settings().endpoints)
+            renewal.renew(work, self._settings().endpoints)
         self.apply()
 
     def apply(self) -> None:
         with taking_turns(self._fleet.folder / LOCK_FILE):  # With other threads and replicas.
             with self._fleet.read() as work:  # The list may be as long as the fleet.
-                shut_out = inventory.shut_out_ids(work)
-            if not self._applied or shut_out != self._applied.shut_out:
-                self._gateway.shut_out = frozenset(shut_out)
-                self._broker.shut_out(shut_out)
+                blocked = inventory.blocked_ids(work)
+            if not self._applied or blocked != self._applied.blocked:
+                self._gateway.blocked = frozenset(blocked)
+                self._broker.block(blocked)
             with self._fleet.write() as work:  # So that no rotation takes the CA's key away.
                 renewed = self._tls.refresh(work, self._settings())
-                self._applied = self._to_apply(work, shut_out)
+                self._applied = self._to_apply(work, blocked)
             self.https.load_cert_chain(self._tls.server)
             if renewed:
                 self._broker.restart()
@@ -53,19 +53,19 @@ class Enforcement:
     def watch(self) -> None:
         """For floods, mutes that run out, and what other replicas have changed."""
         flooding = self._gateway.flooding.copy()
-        for some in slices(flooding, watch.DEVICES_AT_ONCE):
+        for some in slices(flooding, device_alerts.DEVICES_AT_ONCE):
             with self._fleet.write() as work:
                 for device in inventory.load(work, some):
-                    watch.mute(work, device)
+                    device_alerts.mute(work, device)
         with self._fleet.read() as work:
-            changed = self._to_apply(work, inventory.shut_out_ids(work)) != self._applied
+            changed = self._to_apply(work, inventory.blocked_ids(work)) != self._applied
         if changed:
             self.apply()
         self._gateway.flooding -= flooding
 
-    def _to_apply(self, work: Work, shut_out: list[str]) -> _Applied:
+    def _to_apply(self, work: Work, blocked: list[str]) -> _Applied:
         root, written = repository.trust(work).root_version, self._tls.server.stat().st_mtime_ns
-        return _Applied(shut_out, root, written)
+        return _Applied(blocked, root, written)
 
     def _settings(self) -> Settings:
         """The replica that started last has the say, or they would undo each other's changes."""

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from edgefleet_server.fleet import Fleet
-from edgefleet_server.monitoring.figures import GAUGES, Figure, figures
+from edgefleet_server.monitoring.gauges import GAUGES, Figure, figures
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
 
 CODE = "overloaded"
-FEWEST_REQUESTS = 5
+MIN_REQUESTS = 5
 # Of one report, and of the last CALM_SECONDS. They differ, so that the alert does not flap.
 OVERLOADED_SHARE, CALM_SHARE = 0.05, 0.01
 CALM_SECONDS = 300
@@ -20,7 +20,7 @@ CALM_SECONDS = 300
 
 def is_overloaded(stats: Stats, share: float = OVERLOADED_SHARE) -> bool:
     count = sum(_symptoms(stats).values())
-    return count >= FEWEST_REQUESTS and count >= share * stats.calls
+    return count >= MIN_REQUESTS and count >= share * stats.calls
 
 
 def watch(work: Work, devices: Collection[Device], reports: Sequence[Traffic]) -> None:

@@ -24,7 +24,7 @@ Key = tuple[str, str, str]  # Model, version, target.
 
 
 @dataclass(frozen=True)
-class Terms:
+class ReportOptions:
     """What only the operator knows."""
 
     per_kwh: float | None = None
@@ -71,24 +71,26 @@ class _Holders:
     approved: int = 0
 
 
-def report(work: Work, devices: Sequence[str], seconds: float, terms: Terms) -> list[ReportRow]:
+def report(
+    work: Work, devices: Sequence[str], seconds: float, options: ReportOptions
+) -> list[ReportRow]:
     """`devices` are ids."""
     chosen, since = set(devices), work.now - seconds
     shares: dict[Key, _Share] = defaultdict(_Share)
     totals = merged_by(_traffic(work, sorted(chosen), since, shares))
-    holders = _holders(work, devices, terms)
+    holders = _holders(work, devices, options)
     outages: dict[Key, list[Outage]] = defaultdict(list)
     for it in work.db.exec(
         select(Outage).where(col(Outage.ended).is_(None) | (col(Outage.ended) > since))
     ):
         outages[it.model, it.version, it.target] += [it] if it.device in chosen else []
     return [
-        _row(work, key, totals.get(key, Stats()), holders[key], outages[key], shares[key], terms)
+        _row(work, key, totals.get(key, Stats()), holders[key], outages[key], shares[key], options)
         for key in sorted({*totals, *holders})
     ]
 
 
-def _holders(work: Work, devices: Sequence[str], terms: Terms) -> dict[Key, _Holders]:
+def _holders(work: Work, devices: Sequence[str], options: ReportOptions) -> dict[Key, _Holders]:
     holders: dict[Key, _Holders] = defaultdict(_Holders)
     query = select(col(Device.status), col(Device.labels), col(Device.granted))
     for some in slices(devices):
@@ -98,13 +100,13 @@ def _holders(work: Work, devices: Sequence[str], terms: Terms) -> dict[Key, _Hol
                 if model.serving:
                     key = name, model.serving.version, model.serving.target
                     holders[key].devices += 1
-                    holders[key].approved += is_allowed(device, _approved(work, key, terms))
+                    holders[key].approved += is_allowed(device, _approved(work, key, options))
     return holders
 
 
-def _approved(work: Work, key: Key, terms: Terms) -> Mapping[str, Sequence[str]]:
+def _approved(work: Work, key: Key, options: ReportOptions) -> Mapping[str, Sequence[str]]:
     release = work.look_up(Release, key[:2])
-    return terms.approved or (release.restriction if release else {})
+    return options.approved or (release.restriction if release else {})
 
 
 def _traffic(
@@ -139,7 +141,7 @@ def _row(
     holders: _Holders,
     outages: list[Outage],
     share: _Share,
-    terms: Terms,
+    options: ReportOptions,
 ) -> ReportRow:
     artifact = work.db.get(Artifact, key)
     recoveries = [it.ended - it.began for it in outages if it.ended is not None]
@@ -161,19 +163,21 @@ def _row(
         per_second=_ratio(stats.requests - stats.errors, stats.busy_seconds),
         utilisation=_ratio(stats.busy_seconds, share.seconds),
         joules_per_1000=joules,
-        cost_per_1000=_cost(terms, key[2], joules, _ratio(1000 * share.seconds, stats.requests)),
+        cost_per_1000=_cost(options, key[2], joules, _ratio(1000 * share.seconds, stats.requests)),
         fallbacks=len(outages),
         recovery_seconds=statistics.fmean(recoveries) if recoveries else None,
         approved_share=_ratio(holders.approved, holders.devices)
-        if _approved(work, key, terms)
+        if _approved(work, key, options)
         else None,
     )
 
 
-def _cost(terms: Terms, target: str, joules: float | None, seconds: float | None) -> float | None:
+def _cost(
+    options: ReportOptions, target: str, joules: float | None, seconds: float | None
+) -> float | None:
     """Null if a price was given for something that was not measured, as the sum would mislead."""
-    hourly = terms.per_device_hour.get(target, terms.per_device_hour.get("*"))
-    items = [(terms.per_kwh, joules, 3.6e6), (hourly, seconds, 3600)]
+    hourly = options.per_device_hour.get(target, options.per_device_hour.get("*"))
+    items = [(options.per_kwh, joules, 3.6e6), (hourly, seconds, 3600)]
     priced = [
         price * amount / unit if amount else None
         for price, amount, unit in items

@@ -13,7 +13,7 @@ from edgefleet_server.monitoring.rollups import DAY, HOUR, KEPT_FOR, MINUTE
 from edgefleet_server.store.tables.telemetry import Rollup, Total, Usage
 
 STEPS = (MINUTE, 2 * MINUTE, 5 * MINUTE, HOUR, 3 * HOUR, DAY, 7 * DAY)
-FEWEST_STEPS, MOST_STEPS = 12, 72
+MIN_STEPS, MAX_STEPS = 12, 72
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Frame:
     def covering(cls, since: float, until: float, now: float) -> "Frame":
         """In the finest steps that are still kept for the whole period."""
         finest = next((span for span, kept in KEPT_FOR.items() if since >= now - kept), DAY)
-        fitting = (it for it in STEPS if it >= finest and until - since <= MOST_STEPS * it)
+        fitting = (it for it in STEPS if it >= finest and until - since <= MAX_STEPS * it)
         step = next(fitting, STEPS[-1])
-        count = min(max(FEWEST_STEPS, -int((since - until) // step)), MOST_STEPS)
+        count = min(max(MIN_STEPS, -int((since - until) // step)), MAX_STEPS)
         return cls((int(until // step) + 1 - count) * step, step, count)
 
     @property

@@ -45,7 +45,7 @@ class Broker:
         if self._command:
             self._thread.start()
 
-    def shut_out(self, devices: Sequence[str]) -> None:
+    def block(self, devices: Sequence[str]) -> None:
         rules = mosquitto.access_rules(self._settings.client_names, devices)
         write_durably(self._folder / mosquitto.ACL_FILE, rules.encode())
         write_durably(self._folder / REVOKED_FILE, "\n".join(devices).encode())
@@ -71,12 +71,12 @@ class Broker:
             self._signal(signal.SIGHUP)
 
     def _supervise(self) -> None:
-        tether = [sys.executable, "-m", "edgefleet_server.mqtt.tether", str(os.getpid())]
+        wrapper = [sys.executable, "-m", "edgefleet_server.mqtt.die_with_parent", str(os.getpid())]
         while not self._stopping.is_set():
             self._reminders = []  # A new process reads the rules anyway.
             with self.log.open("wb") as output:
                 self._process = process = subprocess.Popen(
-                    [*tether, *self._command],
+                    [*wrapper, *self._command],
                     cwd=self._folder,
                     stdin=subprocess.DEVNULL,
                     stdout=output,

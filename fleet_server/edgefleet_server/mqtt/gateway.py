@@ -1,7 +1,7 @@
 """The server's connection to the broker.
 
-Statuses, telemetry and chunks have a lane each, so none holds up another. A message that finds
-its lane full, or its device past its allowance, is dropped, and the device repeats it.
+Statuses, telemetry and chunks have a queue each, so none holds up another. A message that finds
+its queue full, or its device past its allowance, is dropped, and the device repeats it.
 """
 
 import logging
@@ -19,11 +19,11 @@ from edgefleet_ota.topics import Channel
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.mqtt import objects, replies
-from edgefleet_server.mqtt.allowance import Allowances, Verdict
-from edgefleet_server.mqtt.lane import Lane, Message
+from edgefleet_server.mqtt.message_queue import Message, MessageQueue
+from edgefleet_server.mqtt.rate_limit import RateLimiter, Verdict
 from edgefleet_server.mqtt.replies import Reply
 from edgefleet_server.registry.deltas import Deltas
-from edgefleet_server.replicas import Seat
+from edgefleet_server.replicas import Replica
 from edgefleet_server.trust.tls_files import TlsFiles
 
 log = logging.getLogger(__name__)
@@ -35,42 +35,52 @@ CHUNKS_UNSENT = 16  # More would only fill the memory, and stand in the way of o
 
 class Gateway:
     def __init__(
-        self, fleet: Fleet, url: str, tls: TlsFiles, seat: Seat, heard: Callable[[], None]
+        self, fleet: Fleet, url: str, tls: TlsFiles, replica: Replica, heard: Callable[[], None]
     ) -> None:
-        self._fleet, self._url, self._tls, self._seat, self._heard = fleet, url, tls, seat, heard
+        self._fleet, self._url, self._tls, self._replica, self._heard = (
+            fleet,
+            url,
+            tls,
+            replica,
+            heard,
+        )
         self._deltas = Deltas(fleet)
-        self._allowances = Allowances()
+        self._rate_limiter = RateLimiter()
         self._connection: Connection | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, name="broker link")
-        statuses = Lane("statuses", partial(self._converse, replies.to_statuses), LINGER_SECONDS)
-        reports = Lane("telemetry", partial(self._converse, replies.to_telemetry), LINGER_SECONDS)
-        self._lanes = {
+        statuses = MessageQueue(
+            "statuses", partial(self._answer, replies.to_statuses), LINGER_SECONDS
+        )
+        reports = MessageQueue(
+            "telemetry", partial(self._answer, replies.to_telemetry), LINGER_SECONDS
+        )
+        self._queues = {
             Channel.STATUS: statuses,
             Channel.GOODBYE: statuses,
             Channel.TELEMETRY: reports,
-            Channel.FETCH: Lane("chunks", self._serve),
+            Channel.FETCH: MessageQueue("chunks", self._serve),
         }
         self.connected = threading.Event()
-        self.shut_out: frozenset[str] = frozenset()
+        self.blocked: frozenset[str] = frozenset()
         self.flooding: set[str] = set()  # For the server to take out, and mute.
-        self.taken = dict.fromkeys(self._lanes, 0)
+        self.taken = dict.fromkeys(self._queues, 0)
         self.dropped = {"queue_full": 0, "rate_limit": 0}
 
     @property
     def queued(self) -> int:
-        return sum(map(len, set(self._lanes.values())))
+        return sum(map(len, set(self._queues.values())))
 
     def start(self) -> None:
-        for lane in set(self._lanes.values()):
-            lane.start()
+        for queue in set(self._queues.values()):
+            queue.start()
         self._thread.start()
 
     def close(self) -> None:
         self._stopping.set()
         self._thread.join()
-        for lane in set(self._lanes.values()):
-            lane.close()
+        for queue in set(self._queues.values()):
+            queue.close()
         self._deltas.close()
 
     def notify(self, devices: Iterable[str]) -> None:
@@ -79,19 +89,19 @@ class Gateway:
     def _stay_connected(self) -> None:
         failures = 0
         while not self._stopping.wait(retry_delay(failures, 0.1, 10)):
-            name = self._seat.name
+            name = self._replica.name
             try:
                 identity = self._tls.client_of(name).read_text()
                 tls = client_context(self._tls.authority.read_text(), (identity, identity))
                 self._connection = connection = Connection(self._url, name, tls, self._enqueue)
                 connection.on_stray = self._is_allowed
-                connection.open(self._seat.subscription, KEEPALIVE_SECONDS)
+                connection.open(self._replica.subscription, KEEPALIVE_SECONDS)
             except (EdgefleetError, OSError) as error:
                 if (failures := failures + 1) == 6:
                     log.warning("%s Still trying.", error)
                 continue
             failures = 0
-            self._fleet.listen_anew()
+            self._fleet.restart_listening()
             self.connected.set()
             while not connection.lost.wait(0.1) and not self._stopping.is_set():
                 pass
@@ -99,31 +109,31 @@ class Gateway:
             connection.close()
 
     def _enqueue(self, device: str, channel: Channel, payload: bytes) -> None:
-        if device in self.shut_out or (lane := self._lanes.get(channel)) is None:
+        if device in self.blocked or (queue := self._queues.get(channel)) is None:
             return
         # A download may go as fast as its turns come, so a request costs only once it jostles.
-        jostling = lane.has_had_its_share(device)
-        free = channel is Channel.FETCH and not jostling
-        if not (free or self._is_allowed(device, len(payload))) or jostling:
+        over_its_share = queue.has_had_its_share(device)
+        free = channel is Channel.FETCH and not over_its_share
+        if not (free or self._is_allowed(device, len(payload))) or over_its_share:
             self.dropped["rate_limit"] += 1
-        elif lane.offer(Message(device, channel, payload)):
+        elif queue.offer(Message(device, channel, payload)):
             self.taken[channel] += 1
         else:
             self.dropped["queue_full"] += 1
 
     def _is_allowed(self, device: str, size: int) -> bool:
-        verdict = self._allowances.charge(device, size, time.monotonic())
-        if verdict is Verdict.FLOOD and device not in self.shut_out:
+        verdict = self._rate_limiter.charge(device, size, time.monotonic())
+        if verdict is Verdict.FLOOD and device not in self.blocked:
             self.flooding.add(device)
         return verdict is Verdict.TAKE
 
-    def _converse(
+    def _answer(
         self, answer: Callable[[Fleet, list[Message]], list[Reply]], messages: list[Message]
     ) -> None:
         try:
             self._reply(answer(self._fleet, messages))
         except StoreError as error:
-            self._bear(error)
+            self._pause_after(error)
         self._heard()
 
     def _serve(self, messages: list[Message]) -> None:
@@ -135,13 +145,13 @@ class Gateway:
                     if self._connection and count % CHUNKS_UNSENT == 0:
                         self._connection.drain()
         except StoreError as error:
-            self._bear(error)
+            self._pause_after(error)
         if self._connection:
             self._connection.drain()
 
-    def _bear(self, error: StoreError) -> None:
+    def _pause_after(self, error: StoreError) -> None:
         log.warning("%s Devices will repeat their messages.", error)
-        self._fleet.listen_anew()
+        self._fleet.restart_listening()
         self._stopping.wait(1)
 
     def _reply(self, told: Iterable[Reply]) -> None:

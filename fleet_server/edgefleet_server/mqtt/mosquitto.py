@@ -50,13 +50,13 @@ def _listener(port: int, host: str, protocol: str) -> list[str]:
     ]
 
 
-def access_rules(servers: Iterable[str], shut_out: Iterable[str]) -> str:
+def access_rules(servers: Iterable[str], blocked: Iterable[str]) -> str:
     """Rules, unlike a revocation list, also reach devices that are already connected."""
     everyones = (f"topic read {uplink()}", f"topic write {downlink()}")
     lines = [
         f"pattern write {uplink('%u')}",
         f"pattern read {downlink('%u')}",
         *(line for name in servers for line in (f"user {name}", *everyones)),
-        *(line for device in shut_out for line in (f"user {device}", "topic deny #")),
+        *(line for device in blocked for line in (f"user {device}", "topic deny #")),
     ]
     return "\n".join(lines) + "\n"

@@ -15,7 +15,7 @@ from edgefleet_ota.transfer.source import CHUNK_BYTES
 from edgefleet_ota.trust.envelope import Time
 from edgefleet_server.devices.permits import NotYetError, Permits
 from edgefleet_server.fleet import Work
-from edgefleet_server.mqtt.lane import Message
+from edgefleet_server.mqtt.message_queue import Message
 from edgefleet_server.registry.deltas import Deltas
 from edgefleet_server.trust import repository
 

@@ -13,12 +13,12 @@ from edgefleet_server.devices import inventory
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.intake import statuses, telemetry
-from edgefleet_server.mqtt.lane import Message
+from edgefleet_server.mqtt.message_queue import Message
 from edgefleet_server.store.bulk import slices
 
 log = logging.getLogger(__name__)
 
-Said = list[tuple[str, Any]]
+Documents = list[tuple[str, Any]]
 Reply = tuple[str, Channel, object]
 
 _KINDS: dict[Channel, Any] = {
@@ -29,11 +29,11 @@ _KINDS: dict[Channel, Any] = {
 
 
 def to_statuses(fleet: Fleet, messages: list[Message]) -> list[Reply]:
-    return _transact(fleet, _hear_statuses, _decoded(messages))
+    return _transact(fleet, _handle_statuses, _decoded(messages))
 
 
 def to_telemetry(fleet: Fleet, messages: list[Message]) -> list[Reply]:
-    return _transact(fleet, _hear_telemetry, _decoded(messages))
+    return _transact(fleet, _handle_telemetry, _decoded(messages))
 
 
 def news(fleet: Fleet, devices: Iterable[str]) -> Iterator[Reply]:
@@ -48,50 +48,52 @@ def news(fleet: Fleet, devices: Iterable[str]) -> Iterator[Reply]:
         yield from told
 
 
-def _decoded(messages: list[Message]) -> Said:
-    said: Said = []
+def _decoded(messages: list[Message]) -> Documents:
+    documents: Documents = []
     for device, channel, payload in messages:
         try:
-            said.append((device, decode(payload, _KINDS[channel], "message")))
+            documents.append((device, decode(payload, _KINDS[channel], "message")))
         except RejectedError as error:
             log.debug("Ignored a message from %s: %s", device, error)
-    return said
+    return documents
 
 
-def _transact(fleet: Fleet, hear: Callable[[Work, Said], list[Reply]], said: Said) -> list[Reply]:
+def _transact(
+    fleet: Fleet, handle: Callable[[Work, Documents], list[Reply]], documents: Documents
+) -> list[Reply]:
     """After a failure each half is tried apart, so one device's message cannot cost another's."""
-    if not said:
+    if not documents:
         return []
     try:
-        with fleet.write(devices={device for device, _ in said}) as work:
-            return hear(work, said)
+        with fleet.write(devices={device for device, _ in documents}) as work:
+            return handle(work, documents)
     except StoreError:
         raise
     except Exception:
-        if not (half := len(said) // 2):
-            log.exception("Could not take a message from %s.", said[0][0])
+        if not (half := len(documents) // 2):
+            log.exception("Could not take a message from %s.", documents[0][0])
             return []
-    return _transact(fleet, hear, said[:half]) + _transact(fleet, hear, said[half:])
+    return _transact(fleet, handle, documents[:half]) + _transact(fleet, handle, documents[half:])
 
 
-def _hear_statuses(work: Work, said: Said) -> list[Reply]:
-    greeting = any(isinstance(it, Status) and it.hello for _, it in said)
-    senders, columns = {sender for sender, _ in said}, () if greeting else statuses.COLUMNS
+def _handle_statuses(work: Work, documents: Documents) -> list[Reply]:
+    greeting = any(isinstance(it, Status) and it.hello for _, it in documents)
+    senders, columns = {sender for sender, _ in documents}, () if greeting else statuses.COLUMNS
     devices = {it.id: it for it in inventory.load(work, senders, *columns)}
     replies: list[Reply] = []
-    for sender, document in said:
+    for sender, document in documents:
         if isinstance(document, Goodbye):
             if sender in devices:
-                statuses.hear_goodbye(work, devices[sender], document)
-        elif desired := statuses.hear_status(work, sender, document):
+                statuses.handle_goodbye(work, devices[sender], document)
+        elif desired := statuses.handle_status(work, sender, document):
             replies.append((sender, Channel.DESIRED, desired))
             work.to_notify.discard(sender)
     return replies
 
 
-def _hear_telemetry(work: Work, said: Said) -> list[Reply]:
-    senders = inventory.load(work, {sender for sender, _ in said}, *telemetry.COLUMNS)
+def _handle_telemetry(work: Work, documents: Documents) -> list[Reply]:
+    senders = inventory.load(work, {sender for sender, _ in documents}, *telemetry.COLUMNS)
     devices = {it.id: it for it in senders if not it.revoked}
-    batches = [(devices[it], batch) for it, batch in said if it in devices and batch.records]
+    batches = [(devices[it], batch) for it, batch in documents if it in devices and batch.records]
     telemetry.store(work, batches)
     return [(it.id, Channel.RECEIPT, Receipt(batch.records[-1].id)) for it, batch in batches]

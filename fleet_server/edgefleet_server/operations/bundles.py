@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgefleet_ota.assignment import Order, Shadowing
-from edgefleet_ota.bundle import Index, DeviceEntry
+from edgefleet_ota.bundle import DeviceEntry, Index
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.telemetry import Receipt
 from edgefleet_ota.transfer import names
@@ -17,8 +17,8 @@ from edgefleet_server.devices.placement import Placer
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.registry import ordered, releases
-from edgefleet_server.rollouts import replacing, unordered
+from edgefleet_server.registry import releases
+from edgefleet_server.rollouts import outside_releases, replacing
 from edgefleet_server.rollouts.history import situation_of
 from edgefleet_server.rollouts.survey import Survey, survey
 from edgefleet_server.store.tables.devices import Device
@@ -50,13 +50,13 @@ def pack(
     letters: dict[str, DeviceEntry] = {}
     manifests: set[str] = set()
 
-    def write_letters(work: Work, ids: Sequence[str]) -> int:
-        more, theirs = _letters(work, found, ids)
+    def sign_assignments(work: Work, ids: Sequence[str]) -> int:
+        more, theirs = _assignments(work, found, ids)
         letters.update(more)
         manifests.update(theirs)
         return len(more)
 
-    in_batches(fleet, [it.device for it in found.prospects if it.target], write_letters)
+    in_batches(fleet, [it.device for it in found.devices if it.target], sign_assignments)
     with fleet.write() as work:
         return _contents(work, found, seconds, letters, manifests)
 
@@ -64,7 +64,7 @@ def pack(
 def _check(found: Survey) -> None:
     if found.model == AGENT:
         raise ConflictError("A bundle cannot carry the agent. Install its wheel there with pip.")
-    found.require_sound()
+    found.require_acceptable()
 
 
 def _note_export(work: Work, found: Survey, seconds: float) -> None:
@@ -72,7 +72,9 @@ def _note_export(work: Work, found: Survey, seconds: float) -> None:
     release.exported_until = max(release.exported_until, work.now + seconds)
 
 
-def _letters(work: Work, found: Survey, ids: Sequence[str]) -> tuple[dict[str, DeviceEntry], set[str]]:
+def _assignments(
+    work: Work, found: Survey, ids: Sequence[str]
+) -> tuple[dict[str, DeviceEntry], set[str]]:
     """Also the manifests that they name."""
     name, version, plan = found.model, found.version, found.plan
     placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
@@ -82,10 +84,10 @@ def _letters(work: Work, found: Survey, ids: Sequence[str]) -> tuple[dict[str, D
             continue
         situation = situation_of(work, device, name)
         device.issued += 1
-        device.courses = device.courses | {name: unordered.with_export(situation, version)}
+        device.courses = device.courses | {name: outside_releases.with_export(situation, version)}
         compare = replacing.comparing(situation, plan, found.comparisons, goes_first=True)
         order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
-        ordered.record(work, device.id, name, order)
+        assignments.record_permits(work, device.id, name, order)
         envelope = assignments.seal(work, device, device.issued, {name: order})
         letters[device.id] = DeviceEntry(envelope, _last_receipt(device))
         manifests |= {choice.manifest for choice in choices}

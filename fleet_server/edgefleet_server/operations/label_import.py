@@ -12,7 +12,7 @@ from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance import audit
 from edgefleet_server.operations import device_changes
 from edgefleet_server.store.bulk import AT_ONCE, insert_into, slices
-from edgefleet_server.store.tables.devices import Device, Expected
+from edgefleet_server.store.tables.devices import Device, ExpectedDevice
 
 Rows = Mapping[str, Mapping[str, str]]  # Changes to labels, by name.
 
@@ -54,7 +54,12 @@ def _enrolled(work: Work, names: Sequence[str]) -> dict[str, str]:
 
 def _news(work: Work, rows: Rows, names: Sequence[str]) -> dict[str, dict[str, str]]:
     """All the labels that will wait for each of these devices, where that is a change."""
-    held = _by_name(work, select(col(Expected.name), col(Expected.labels)), Expected.name, names)
+    held = _by_name(
+        work,
+        select(col(ExpectedDevice.name), col(ExpectedDevice.labels)),
+        ExpectedDevice.name,
+        names,
+    )
     after = (
         (name, device_changes.relabelled(name, held.get(name, {}), rows[name])) for name in names
     )
@@ -63,7 +68,7 @@ def _news(work: Work, rows: Rows, names: Sequence[str]) -> dict[str, dict[str, s
 
 def _keep(work: Work, who: str, news: Rows) -> None:
     if news:
-        insert = insert_into(work.db, Expected)
+        insert = insert_into(work.db, ExpectedDevice)
         upsert = insert.on_conflict_do_update(
             index_elements=["name"], set_={"labels": insert.excluded.labels}
         )

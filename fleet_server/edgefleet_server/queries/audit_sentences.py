@@ -17,7 +17,7 @@ from rich.filesize import decimal
 
 from edgefleet_server.governance.audit import SERVER
 
-MOST_NAMES = 5
+MAX_NAMES = 5
 # A number stands for that word of the subject, and a name for the method of `_Entry`.
 _SENTENCES = {
     "log_in": "logged in{how}",
@@ -32,7 +32,7 @@ _SENTENCES = {
     "change_webhook": "changed the webhook {webhook}",
     "test_webhook": "tested the webhook {webhook}",
     "remove_webhook": "removed the webhook {webhook}",
-    "create_join_token": "made join token {0}{terms}",
+    "create_join_token": "made join token {0}{token_options}",
     "revoke_join_token": "revoked join token {0}",
     "enrol": "enrolled with join token {4}",
     "leave": "left the fleet, as its simulation ended",
@@ -73,7 +73,7 @@ class Part(BaseModel):
     link: str | None = None
 
 
-Said = list[Part | str]
+Phrase = list[Part | str]
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,14 @@ class Known:
 
 def describe(who: str, action: str, subject: str, known: Known) -> list[Part]:
     entry = _Entry(subject, known)
-    deed: Said = [f"did “{action.replace('_', ' ')}”", f": {subject}" * bool(subject)]
+    phrase: Phrase = [f"did “{action.replace('_', ' ')}”", f": {subject}" * bool(subject)]
     with suppress(LookupError, ValueError, TypeError, AttributeError):
         pieces = enumerate(re.split(r"\{(\w+)\}", _SENTENCES[action]))
-        deed = [it for at, piece in pieces for it in (entry.fill(piece) if at % 2 else [piece])]
+        phrase = [it for at, piece in pieces for it in (entry.fill(piece) if at % 2 else [piece])]
     kind, _, name = who.rpartition(":")
     actors = {"token": f"The token {name}", "": "The server" if who == SERVER else who}
     actor = entry.named(name) if kind == "device" else [actors.get(kind, who)]
-    said = [Part(text=it) if isinstance(it, str) else it for it in (*actor, " ", *deed) if it]
+    said = [Part(text=it) if isinstance(it, str) else it for it in (*actor, " ", *phrase) if it]
     return said if said[-1].text.endswith(".") else [*said, Part(text=".")]
 
 
@@ -108,7 +108,7 @@ class _Entry:
     def body(self) -> dict[str, Any]:
         return dict(json.loads(self._json or "{}"))
 
-    def fill(self, name: str) -> Said:
+    def fill(self, name: str) -> Phrase:
         said = self.words[int(name)] if name.isdigit() else getattr(self, name)()
         return said if isinstance(said, list) else [said]
 
@@ -132,15 +132,15 @@ class _Entry:
     def token(self) -> str:
         return f"{self.body['name']}, as {self.body['role']}"
 
-    def terms(self) -> str:
+    def token_options(self) -> str:
         uses, labels = self.body.get("uses", 1), _pairs(self.body.get("labels", {}))
         approval = ", each to be approved" * self.body.get("needs_approval", False)
         return f", for {uses:,} device{'s' * (uses != 1)}{labels and f' with {labels}'}{approval}"
 
-    def device(self) -> Said:
+    def device(self) -> Phrase:
         return self.named(self.words[0])
 
-    def named(self, then: str) -> Said:
+    def named(self, then: str) -> Phrase:
         for device, now in self.known.devices.items():
             link = Part(text=now if then == device else then, link=f"/devices/{device}")
             return [link, f" (now {now})" * (link.text != now)]
@@ -195,21 +195,21 @@ class _Entry:
     def verb(self) -> str:
         return _VERBS[self.words[1]]
 
-    def rollout(self, word: int = 0) -> Said:
+    def rollout(self, word: int = 0) -> Phrase:
         number = int(self.words[word])
         link = Part(text=f"rollout {number}", link=f"/rollouts/{number}")
         release = self.known.release_of(number)
         return [link, " of ", _release(*release)] if release else [link]
 
-    def halted(self) -> Said:
+    def halted(self) -> Phrase:
         return [*self.rollout(1), ". ", self.subject.split(": ", 1)[1]]
 
     def alerts(self) -> Part:
         kind = self.body.get("code", "").replace("_", " ")
         return Part(text=f"all open {kind and f'“{kind}” '}alerts", link="/alerts?show=all")
 
-    def alert(self) -> Said:
-        said: Said = [Part(text=f"alert {self.words[0]}", link="/alerts?show=all")]
+    def alert(self) -> Phrase:
+        said: Phrase = [Part(text=f"alert {self.words[0]}", link="/alerts?show=all")]
         if found := self.known.alert_of(int(self.words[0])):
             for device, name in found[1].items():
                 said += [" on ", Part(text=name, link=f"/devices/{device}")]
@@ -226,5 +226,5 @@ def _pairs(pairs: Mapping[str, str]) -> str:
 
 
 def _some(names: list[str], roughly: str = "") -> str:
-    more = len(names) - MOST_NAMES
-    return ", ".join(names[:MOST_NAMES]) + f" and {roughly}{more:,} more" * (more > 0)
+    more = len(names) - MAX_NAMES
+    return ", ".join(names[:MAX_NAMES]) + f" and {roughly}{more:,} more" * (more > 0)

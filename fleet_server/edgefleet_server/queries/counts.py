@@ -9,7 +9,7 @@ from sqlmodel import col, func, select
 from edgefleet_server.domain.states import IN_FLIGHT, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.rollouts import actions
-from edgefleet_server.store.tables.devices import Device, Standing
+from edgefleet_server.store.tables.devices import Device, DeviceVersion
 from edgefleet_server.store.tables.registry import Release
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
@@ -26,7 +26,7 @@ PARTS = {
 
 
 @dataclass
-class Census:
+class VersionCounts:
     """Each model's versions run from the newest."""
 
     versions: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -53,7 +53,7 @@ class Progress:
     @property
     def state(self) -> str:
         approval = self.rollout.awaits_approval and self.rollout.state == "paused"
-        return "needs approval" if approval else actions.in_a_word(self.rollout)
+        return "needs approval" if approval else actions.state_name(self.rollout)
 
     def parts(self, wave: int | None = None) -> dict[str, int]:
         steps = self.steps if wave is None else self.waves[wave]
@@ -61,18 +61,21 @@ class Progress:
         return {name: count for name, count in counts.items() if count}
 
 
-def take(work: Work) -> Census:
-    census, keys = Census(), (Standing.model, Standing.version, Standing.target, Standing.state)
+def versions_in_use(work: Work) -> VersionCounts:
+    counts, keys = (
+        VersionCounts(),
+        (DeviceVersion.model, DeviceVersion.version, DeviceVersion.target, DeviceVersion.state),
+    )
     query = select(*keys, func.count()).group_by(*keys).order_by(*keys)  # type: ignore[call-overload]
     releases = work.db.exec(select(Release.name, Release.version, Release.published))
     published = {(name, version): at for name, version, at in releases}
     rows = sorted(work.db.exec(query), key=lambda it: (it[0], -published.get(it[:2], 0)))
     for model, version, target, state, count in rows:
-        census.states[state] += count
+        counts.states[state] += count
         if version:
-            census.versions[model][version] += count
-            census.artifacts[model, version, target] += count
-    return census
+            counts.versions[model][version] += count
+            counts.artifacts[model, version, target] += count
+    return counts
 
 
 def progress_of(work: Work, rollouts: Sequence[Rollout]) -> list[Progress]:

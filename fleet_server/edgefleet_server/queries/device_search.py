@@ -13,10 +13,10 @@ from edgefleet_ota.formats import digest_of
 from edgefleet_server.devices import labels
 from edgefleet_server.devices.inventory import LABELS, by_labels
 from edgefleet_server.devices.labels import MAX_TYPED, typed_pairs
-from edgefleet_server.devices.standing import Update
+from edgefleet_server.devices.version_index import Update
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.results import Results
-from edgefleet_server.store.tables.devices import Device, Standing
+from edgefleet_server.store.tables.devices import Device, DeviceVersion
 from edgefleet_server.store.tables.registry import Release
 
 Connection = Literal["", "online", "offline", "unapproved", "revoked"]
@@ -56,16 +56,20 @@ def fingerprint(work: Work, search: Search) -> str:
     return digest_of(" ".join(sorted(ids.split())).encode())
 
 
-def load(work: Work, ids: Sequence[str], *more: str) -> list[tuple[Any, list[Standing]]]:
+def load(work: Work, ids: Sequence[str], *more: str) -> list[tuple[Any, list[DeviceVersion]]]:
     """What a list shows of each, without the wide columns."""
     names = ("id", "name", "labels", "pins", "approved", "revoked", "online_until", "last_seen")
     columns = [getattr(Device, name) for name in (*names, *more)]
     rows = {it.id: it for it in work.db.exec(select(*columns).where(col(Device.id).in_(ids)))}
-    standings = defaultdict(list)
-    query = select(Standing).where(col(Standing.device).in_(ids)).order_by(Standing.model)
-    for standing in work.db.exec(query):
-        standings[standing.device].append(standing)
-    return [(rows[it], standings[it]) for it in ids]
+    device_versions = defaultdict(list)
+    query = (
+        select(DeviceVersion)
+        .where(col(DeviceVersion.device).in_(ids))
+        .order_by(DeviceVersion.model)
+    )
+    for row in work.db.exec(query):
+        device_versions[row.device].append(row)
+    return [(rows[it], device_versions[it]) for it in ids]
 
 
 def labels_for_a_group(work: Work, search: Search, shown: Sequence[Any]) -> str:
@@ -103,7 +107,7 @@ def _query(work: Work, search: Search) -> SelectOfScalar[str]:
     state = search.update and search.update.value
     wanted = {"model": model, "version": version, "target": search.target, "state": state}
     if wanted := {name: value for name, value in wanted.items() if value}:
-        query = query.where(col(Device.id).in_(select(Standing.device).filter_by(**wanted)))
+        query = query.where(col(Device.id).in_(select(DeviceVersion.device).filter_by(**wanted)))
     key = _order(search.sort, work.now)
     return query.order_by(key.desc() if search.reverse else key, Device.name, Device.id)
 
@@ -123,14 +127,16 @@ def _by_connection(connection: Connection, now: float, named: Any) -> list[Any]:
 
 def _order(sort: Sort, now: float) -> Any:
     def least(value: Any) -> Any:
-        return select(func.min(value)).where(Standing.device == Device.id).scalar_subquery()
+        return select(func.min(value)).where(DeviceVersion.device == Device.id).scalar_subquery()
 
-    published = select(Release.published).filter_by(name=Standing.model, version=Standing.version)
+    published = select(Release.published).filter_by(
+        name=DeviceVersion.model, version=DeviceVersion.version
+    )
     ranks = {state.value: rank for rank, state in enumerate(Update)}
     return {
         "name": col(Device.name),
         "connection": col(Device.online_until) > now,
-        "update": func.coalesce(least(case(ranks, value=Standing.state)), len(ranks)),
-        "version": func.coalesce(least(published.correlate(Standing).scalar_subquery()), 0),
+        "update": func.coalesce(least(case(ranks, value=DeviceVersion.state)), len(ranks)),
+        "version": func.coalesce(least(published.correlate(DeviceVersion).scalar_subquery()), 0),
         "seen": func.coalesce(Device.last_seen, 0),
     }[sort]

@@ -15,7 +15,7 @@ from edgefleet_server.registry import comparisons
 from edgefleet_server.registry.comparisons import ComparisonView
 from edgefleet_server.registry.releases import artifacts_of, carries_samples
 from edgefleet_server.rollouts.members import members_of
-from edgefleet_server.store.tables.devices import Standing
+from edgefleet_server.store.tables.devices import DeviceVersion
 from edgefleet_server.store.tables.rollouts import Decision, Member, Rollout
 
 
@@ -86,8 +86,8 @@ def _gates(findings: Sequence[Finding]) -> list[GateView]:
 
 
 def serving(work: Work, rollout: Rollout) -> int:
-    ours = (col(Member.device) == Standing.device) & (col(Member.rollout) == rollout.id)
-    query = select(func.count()).select_from(Standing)
+    ours = (col(Member.device) == DeviceVersion.device) & (col(Member.rollout) == rollout.id)
+    query = select(func.count()).select_from(DeviceVersion)
     query = query.filter_by(model=rollout.model, version=rollout.version)
     return work.db.exec(query.join(Member, ours)).one()
 

@@ -12,7 +12,7 @@ from edgefleet_server.batches import purge
 from edgefleet_server.domain.states import OPEN, State
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.store.bulk import AT_ONCE
-from edgefleet_server.store.tables.devices import Device, Intent, Standing
+from edgefleet_server.store.tables.devices import Device, DeviceVersion, Intent
 from edgefleet_server.store.tables.registry import Artifact, ModelFile, Permit, Release
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
@@ -53,7 +53,7 @@ def collect(work: Work, found: set[Name]) -> set[Name]:
     """
     gone = found - _offered(work)
     for model, *versions in work.db.exec(
-        select(Standing.model, Standing.version, Standing.wanted).distinct()
+        select(DeviceVersion.model, DeviceVersion.version, DeviceVersion.wanted).distinct()
     ):
         gone -= {(model, version) for version in versions}
     for name, version in gone:

@@ -34,9 +34,9 @@ def change(work: Work, model: str, wanted: Restriction) -> None:
 
 def impose(work: Work, model: str, wanted: Restriction) -> None:
     """For whoever publishes. That may restrict a model, but not change its restriction."""
-    if not (standing := of(work, model)):
+    if not (existing := of(work, model)):
         change(work, model, wanted)
-    elif _as_sets(standing) != _as_sets(wanted):
+    elif _as_sets(existing) != _as_sets(wanted):
         raise ConflictError(
             f"{model} is restricted otherwise, in every version. "
             f"An admin can change that with `edgefleet release restrict {model}`."

@@ -9,7 +9,7 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import members, progress, sweeps
 from edgefleet_server.rollouts.history import history_of, next_tick
-from edgefleet_server.rollouts.starting import require_whole
+from edgefleet_server.rollouts.starting import require_started
 from edgefleet_server.store.tables.rollouts import Rollout
 
 
@@ -51,7 +51,7 @@ def retry(work: Work, rollout: Rollout) -> None:
     check_installable(work, rollout.model, rollout.version)
     if not rollout.reverting:
         _require(rollout, "retry")
-        _require_standing(work, rollout)
+        _require_not_taken_back(work, rollout)
     rollout.retry_tick = next_tick(work, rollout.model)
     if rollout.reverting:
         rollout.wave, rollout.reverting, rollout.begun_tick = 0, False, rollout.retry_tick
@@ -104,7 +104,7 @@ def allowed(rollout: Rollout) -> set[str]:
     return {"rollback", *(verb for verb, (_, states) in _RULES.items() if rollout.state in states)}
 
 
-def in_a_word(rollout: Rollout) -> str:
+def state_name(rollout: Rollout) -> str:
     going = rollout.reverting and rollout.state != State.ROLLED_BACK
     return "rolling back" if going else str(rollout.state)
 
@@ -116,15 +116,15 @@ def _run(work: Work, rollout: Rollout) -> None:
 
 def _require(rollout: Rollout, verb: str) -> None:
     if verb != "abort":
-        require_whole(rollout)
+        require_started(rollout)
     done, states = _RULES[verb]
     if rollout.state not in states or rollout.reverting:
         raise ConflictError(
-            f"Rollout {rollout.id} is {in_a_word(rollout)}, so it cannot be {done}."
+            f"Rollout {rollout.id} is {state_name(rollout)}, so it cannot be {done}."
         )
 
 
-def _require_standing(work: Work, rollout: Rollout) -> None:
+def _require_not_taken_back(work: Work, rollout: Rollout) -> None:
     for other in history_of(work, rollout.model).rollbacks:
         undid = other.version == rollout.version and other.rollback_tick > rollout.begun_tick
         if undid and not members.has_any(work, rollout, members.at(Step.UPDATED, *UNFINISHED)):

@@ -3,7 +3,7 @@
 from sqlmodel import select
 
 from edgefleet_server.alerting.alerts import resolve, resolve_all
-from edgefleet_server.devices import inventory, labels, standing
+from edgefleet_server.devices import inventory, labels, version_index
 from edgefleet_server.devices.placement import POWER_LABEL
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import ConflictError
@@ -37,7 +37,7 @@ def approve(work: Work, device: Device) -> None:
 def revoke(work: Work, device: Device) -> None:
     """Takes a device out of the fleet, and out of the rollouts that still wait for it."""
     device.revoked, device.online_until = device.revoked or work.now, 0
-    standing.forget(work, device)
+    version_index.forget(work, device)
     resolve_all(work, device)
     reconcile_all(work, device)
 

@@ -49,7 +49,7 @@ def sweep_once(fleet: Fleet) -> Sweep | None:
             return None
     with fleet.write() as work:
         if sweep := sweeps.next_sweep(work):
-            sweeps.go_on(work, sweep)
+            sweeps.advance(work, sweep)
         return sweep
 
 
@@ -74,22 +74,22 @@ def _move(fleet: Fleet, rollout_id: int) -> bool:
         seen = work.db.get_one(Rollout, rollout_id)
         paced = seen.plan.is_paced and seen.state in (State.RUNNING, State.COMPLETED)
         turns = pacing.whose_turn(work, seen) if paced else None
-        ruling = progress.rule_on(work, seen) if seen.state == State.RUNNING else None
+        judgement = progress.evaluate(work, seen) if seen.state == State.RUNNING else None
         is_back = (
             seen.reverting and seen.state != State.ROLLED_BACK and progress.is_back(work, seen)
         )
-    if ruling or is_back:
+    if judgement or is_back:
         with fleet.write() as work:
             rollout = work.db.get_one(Rollout, rollout_id)
             if _stage(rollout) != _stage(seen):  # An operator was quicker.
                 return False
-            if ruling:
-                progress.act_on(work, rollout, ruling)
+            if judgement:
+                progress.act_on(work, rollout, judgement)
             else:
                 progress.end_rollback(work, rollout)
     if turns:
         pacing.give_turns(fleet, seen, turns)
-    return bool(ruling and ruling.action is Action.PASS)
+    return bool(judgement and judgement.action is Action.PASS)
 
 
 def _stage(it: Rollout) -> tuple[object, ...]:

@@ -20,7 +20,7 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring.rollups import HOUR, MINUTE, Traffic
 from edgefleet_server.registry.comparisons import labels_of
 from edgefleet_server.registry.releases import artifacts_of
-from edgefleet_server.rollouts.gates.cohort import Known, Observed
+from edgefleet_server.rollouts.gates.cohort import Observed, ReleaseFacts
 from edgefleet_server.store.bulk import slices, table_of
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Member, Rollout
@@ -77,7 +77,7 @@ def observe(work: Work, rollout: Rollout) -> list[Observed]:
     return seen
 
 
-def known_of(work: Work, rollout: Rollout) -> Known:
+def release_facts(work: Work, rollout: Rollout) -> ReleaseFacts:
     ours = {it.target: it for it in artifacts_of(work, rollout.model, rollout.version)}
     growth = {
         (old.version, old.target): new.size / old.size
@@ -85,7 +85,9 @@ def known_of(work: Work, rollout: Rollout) -> Known:
         for old in artifacts_of(work, rollout.model, found.old)
         if (new := ours.get(old.target)) and new.precision == old.precision and old.size
     }
-    return Known(labels_of(work, rollout.model, rollout.version), rollout.comparisons, growth)
+    return ReleaseFacts(
+        labels_of(work, rollout.model, rollout.version), rollout.comparisons, growth
+    )
 
 
 def _observed(rollout: Rollout, row: Any, name: str, read: Callable[[str], Stats]) -> Observed:

@@ -12,7 +12,7 @@ from edgefleet_server.devices.placement import Placement, Placer
 from edgefleet_server.fleet import Work, once
 from edgefleet_server.registry import restrictions
 from edgefleet_server.rollouts.situation import History, Situation
-from edgefleet_server.store.tables.devices import Course, Device, Group
+from edgefleet_server.store.tables.devices import Device, Group, LocalHistory
 from edgefleet_server.store.tables.registry import Permit, Release
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
@@ -44,7 +44,7 @@ def situation_of(work: Work, device: Device, model: str, turn: int | None = None
     return Situation(
         history,
         device,
-        device.courses.get(model, Course()),
+        device.courses.get(model, LocalHistory()),
         {it.rollout: it for it in members if it.rollout in history.rollouts},
         is_online(device, work.now),
         is_allowed(device, restrictions.of(work, model)),

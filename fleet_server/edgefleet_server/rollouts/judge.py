@@ -8,9 +8,9 @@ from edgefleet_common.units import duration
 from edgefleet_server.domain.plan import Finding, Plan
 from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.rollouts.gates import examine
-from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Known, Observed, names
+from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Observed, ReleaseFacts, names
 
-MOST_WITNESSES = 3  # For a target whose devices fall silent, before anything is known.
+MAX_WITNESSES = 3  # For a target whose devices fall silent, before anything is known.
 
 
 class Action(Enum):
@@ -21,11 +21,11 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Judgement:
     action: Action
     sentence: str
     findings: tuple[Finding, ...]
-    recruits: tuple[str, ...] = ()  # Devices to bring forward into this wave.
+    brought_forward: tuple[str, ...] = ()  # Devices to bring forward into this wave.
     idle: tuple[str, ...] = ()  # Devices that need shadow no longer.
 
 
@@ -36,19 +36,21 @@ def judge(
     *,
     last: bool,
     soaked: float,
-    release: Known = NOTHING_KNOWN,
-) -> Ruling:
+    release: ReleaseFacts = NOTHING_KNOWN,
+) -> Judgement:
     """An offline device holds up only the last wave, or one where its target is unproven.
 
     Nor does one that lacks the traffic to finish shadowing, once another of its target has.
     """
     findings = tuple(examine(plan, wave, seen, release))
     if failed := _sentences(findings, "fail"):
-        return Ruling(Action.HALT, " ".join(failed), findings)
+        return Judgement(Action.HALT, " ".join(failed), findings)
 
-    if heirs := _heirs(seen, wave):
-        sentence = f"Trying {names(heirs)}, as the devices that were to go first have dropped out."
-        return Ruling(Action.WAIT, sentence, findings, tuple(it.name for it in heirs))
+    if replacements := _replacements(seen, wave):
+        sentence = (
+            f"Trying {names(replacements)}, as the devices that were to go first have dropped out."
+        )
+        return Judgement(Action.WAIT, sentence, findings, tuple(it.name for it in replacements))
 
     proven = {it.target for it in seen if it.step == Step.UPDATED}
     spared = set() if plan.shadow else {it.target for it in seen if it.is_compared}
@@ -61,31 +63,33 @@ def judge(
         and not (it.step == Step.SHADOWING and it.target in spared)
     ]
     if awaited := [it for it in unfinished if it.online or it.target not in proven]:
-        return Ruling(Action.WAIT, _waiting_for(awaited), findings)
-    if recruits := _recruits(seen, wave, findings):
-        sentence = f"Trying {names(recruits)} too, to tell a power cut from a bad release."
-        return Ruling(Action.WAIT, sentence, findings, tuple(it.name for it in recruits))
+        return Judgement(Action.WAIT, _waiting_for(awaited), findings)
+    if brought_forward := _extra_witnesses(seen, wave, findings):
+        sentence = f"Trying {names(brought_forward)} too, to tell a power cut from a bad release."
+        return Judgement(Action.WAIT, sentence, findings, tuple(it.name for it in brought_forward))
 
     lacking = _sentences(findings, "wait")
     if soaked < plan.soak_seconds:
         lacking.insert(0, f"The wave soaks for {duration(plan.soak_seconds)}.")
     if idle and not lacking:
         sentence = f"{names(idle)} had too few inputs to compare it, and will follow the others."
-        return Ruling(Action.SOAK, sentence, findings, idle=tuple(it.name for it in idle))
+        return Judgement(Action.SOAK, sentence, findings, idle=tuple(it.name for it in idle))
     if last and unfinished:
         lacking.append(_waiting_for(unfinished))
     if lacking:
-        return Ruling(Action.SOAK, " ".join(lacking), findings)
+        return Judgement(Action.SOAK, " ".join(lacking), findings)
     passed = sum(it.outcome == "pass" for it in findings)
     others = f", and {len(findings) - passed} could not be judged" * (passed < len(findings))
-    return Ruling(Action.PASS, f"Wave {wave + 1} passed {passed} of its checks{others}.", findings)
+    return Judgement(
+        Action.PASS, f"Wave {wave + 1} passed {passed} of its checks{others}.", findings
+    )
 
 
 def _sentences(findings: Sequence[Finding], outcome: str) -> list[str]:
     return list(dict.fromkeys(it.sentence for it in findings if it.outcome == outcome))[:2]
 
 
-def _heirs(seen: Sequence[Observed], wave: int) -> list[Observed]:
+def _replacements(seen: Sequence[Observed], wave: int) -> list[Observed]:
     """A device for each target that no wave so far can try: a pin or a later rollout took it."""
     trying = (Step.UPDATED, Step.FAILED, *UNFINISHED)
     covered = {it.target for it in seen if it.wave <= wave and it.step in trying}
@@ -94,16 +98,18 @@ def _heirs(seen: Sequence[Observed], wave: int) -> list[Observed]:
     return list({it.target: it for it in best_last}.values())
 
 
-def _recruits(seen: Sequence[Observed], wave: int, findings: Sequence[Finding]) -> list[Observed]:
-    recruits = []
+def _extra_witnesses(
+    seen: Sequence[Observed], wave: int, findings: Sequence[Finding]
+) -> list[Observed]:
+    brought_forward = []
     for target in (it.target for it in findings if it.gate == "silence" and it.outcome == "wait"):
-        kin = [it for it in seen if it.target == target]
-        tried = [it for it in kin if it.wave == wave and it.step == Step.UPDATED]
-        if len(tried) < MOST_WITNESSES and all(it.silent or it.online for it in tried):
-            recruits += [
-                it for it in kin if it.wave > wave and it.online and it.step == Step.PENDING
+        same_target = [it for it in seen if it.target == target]
+        tried = [it for it in same_target if it.wave == wave and it.step == Step.UPDATED]
+        if len(tried) < MAX_WITNESSES and all(it.silent or it.online for it in tried):
+            brought_forward += [
+                it for it in same_target if it.wave > wave and it.online and it.step == Step.PENDING
             ][:1]
-    return recruits
+    return brought_forward
 
 
 def _waiting_for(devices: Sequence[Observed]) -> str:

@@ -42,7 +42,7 @@ def at(*steps: Step) -> ColumnElement[bool]:
     return col(Member.state).in_(steps)
 
 
-def settle(member: Member, step: Step, reason: str = "") -> None:
+def set_step(member: Member, step: Step, reason: str = "") -> None:
     if (member.state, member.reason) != (step.value, reason):
         member.state, member.reason = step.value, reason
 

@@ -14,11 +14,11 @@ from edgefleet_server.rollouts.members import (
     at,
     join_last_wave_if_skipped,
     note_before,
-    settle,
+    set_step,
 )
-from edgefleet_server.rollouts.reports import installing_member
-from edgefleet_server.rollouts.rule import Wish
+from edgefleet_server.rollouts.rule import DesiredRelease
 from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.rollouts.status_changes import installing_member
 from edgefleet_server.store.tables.devices import Intent
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
@@ -30,27 +30,29 @@ def has_failed(situation: Situation, intent: Intent) -> bool:
     return bool(status and status.attempt == intent.order.attempt and status.failure)
 
 
-def pursue(work: Work, situation: Situation, wish: Wish | None) -> None:
+def order_if_needed(work: Work, situation: Situation, desired: DesiredRelease | None) -> None:
     intent = assignments.intent_of(work, situation.device, situation.history.model)
     ordered = intent.order.version if intent else None
     live = intent is not None and not has_failed(situation, intent)
-    if wish and wish.installs and wish.rollout:
-        member = situation.members[wish.rollout.id]
+    if desired and desired.installs and desired.rollout:
+        member = situation.members[desired.rollout.id]
         if intent and member is installing_member(situation, intent) and member.state in IN_FLIGHT:
-            if member.wave < wish.rollout.wave or wish.rollout.state == State.COMPLETED:
+            if member.wave < desired.rollout.wave or desired.rollout.state == State.COMPLETED:
                 end_shadowing(work, situation, intent)
         else:
-            _install(work, situation, wish.rollout, member)
-    elif wish and wish.version != situation.serving:
+            _install(work, situation, desired.rollout, member)
+    elif desired and desired.version != situation.serving:
         status = situation.status
-        by_a_bundle = not intent and status and status.wanted == wish.version and not status.failure
-        if not (by_a_bundle or (live and ordered == wish.version)):
-            _go_to(work, situation, wish, situation.serving)
+        by_a_bundle = (
+            not intent and status and status.wanted == desired.version and not status.failure
+        )
+        if not (by_a_bundle or (live and ordered == desired.version)):
+            _go_to(work, situation, desired, situation.serving)
     elif intent and ordered not in (None, situation.serving) and (live or situation.is_pinned):
         serving = situation.serving
         # It may have switched already, and must then not wait to be heard before it goes back.
         if serving and situation.is_taken_back(ordered) and not situation.is_taken_back(serving):
-            _go_to(work, situation, wish or Wish(serving), ordered)
+            _go_to(work, situation, desired or DesiredRelease(serving), ordered)
         else:
             _give(work, situation, Order(0), intent.rollout)
 
@@ -61,7 +63,7 @@ def end_shadowing(work: Work, situation: Situation, intent: Intent) -> None:
     if member and order.compare and order.compare.samples and not order.shadow:
         order = replace(order, compare=replace(order.compare, samples=0))
         _give(work, situation, order, intent.rollout)
-        settle(member, Step.WAITING)
+        set_step(member, Step.WAITING)
 
 
 def _install(work: Work, situation: Situation, rollout: Rollout, member: Member) -> None:
@@ -74,17 +76,19 @@ def _install(work: Work, situation: Situation, rollout: Rollout, member: Member)
     compare = replacing.comparing(situation, plan, rollout.comparisons, goes_first=first)
     order = Order(0, rollout.version, choices, plan.device_limits, False, plan.shadow, compare)
     _give(work, situation, order, rollout.id)
-    settle(member, Step.WAITING)
+    set_step(member, Step.WAITING)
 
 
-def _go_to(work: Work, situation: Situation, wish: Wish, leaving: str | None) -> None:
+def _go_to(work: Work, situation: Situation, desired: DesiredRelease, leaving: str | None) -> None:
     """To a release that has proved itself, which is therefore compared with nothing."""
     device, model = situation.device, situation.history.model
     had = [it.before for it in situation.members.values()]
     had += [device.serving(model)]
     # The artifact that it had comes first: it may still hold that one, and download nothing.
-    own = [Choice(it.target, it.manifest) for it in had[::-1] if it and it.version == wish.version]
-    others = place(work, device, model, wish.version, None).choices
+    own = [
+        Choice(it.target, it.manifest) for it in had[::-1] if it and it.version == desired.version
+    ]
+    others = place(work, device, model, desired.version, None).choices
     choices = tuple(dict.fromkeys((*own[:1], *others)))[:MAX_CHOICES]
     back = situation.is_taken_back(leaving)
     undone = [
@@ -92,8 +96,8 @@ def _go_to(work: Work, situation: Situation, wish: Wish, leaving: str | None) ->
         for it in situation.history.rollouts.values()
         if back and it.version == leaving and it.id in situation.members
     ]
-    limits = wish.rollout.plan.device_limits if wish.rollout else Limits()
-    order = Order(0, wish.version, choices, limits, rollback=back)
+    limits = desired.rollout.plan.device_limits if desired.rollout else Limits()
+    order = Order(0, desired.version, choices, limits, rollback=back)
     _give(work, situation, order, undone[0] if undone else None)
 
 

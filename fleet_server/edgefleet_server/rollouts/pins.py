@@ -9,7 +9,7 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import starting
 from edgefleet_server.rollouts.history import history_of, situation_of
-from edgefleet_server.rollouts.members import settle
+from edgefleet_server.rollouts.members import set_step
 from edgefleet_server.rollouts.reconciler import reconcile
 from edgefleet_server.rollouts.survey import survey
 from edgefleet_server.store.tables.devices import Device
@@ -36,7 +36,7 @@ def pin(work: Work, device: Device, model: str, version: str | None, accept_chan
     )
     found = survey(work, model, version, plan)
     rollout = starting.create(work, found, is_pin=True)
-    starting.add_members(work, rollout, found, found.prospects)
+    starting.add_members(work, rollout, found, found.devices)
     rollout.state, rollout.reason, rollout.wave_began = State.RUNNING, "", work.now
     work.remembered.clear()
     device.pins = (*device.pins, model)
@@ -65,7 +65,7 @@ def _end_pin_rollouts(work: Work, device: Device, model: str, reason: str) -> No
         rollout = situation.history.rollouts[member.rollout]
         if rollout.is_pin and not rollout.reverting:
             if member.state in UNFINISHED and not member.arrived:
-                settle(member, Step.CANCELLED, reason)
+                set_step(member, Step.CANCELLED, reason)
             if rollout.state in OPEN:
                 rollout.state = State.COMPLETED if member.arrived else State.ABORTED
                 rollout.reason = "" if member.arrived else reason

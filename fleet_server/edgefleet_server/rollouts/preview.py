@@ -18,7 +18,7 @@ from edgefleet_server.registry.releases import (
     carries_samples,
     read_manifest,
 )
-from edgefleet_server.rollouts.survey import Prospect, Survey, survey
+from edgefleet_server.rollouts.survey import Survey, SurveyedDevice, survey
 from edgefleet_server.store.tables.registry import Artifact
 
 
@@ -54,7 +54,7 @@ def preview(fleet: Fleet, model: str, version: str, plan: Plan) -> Preview:
         found = survey(work, model, version, plan)
         artifacts = {it.target: it for it in artifacts_of(work, model, version)}
         size_of = cache(partial(_bytes, fleet, work))
-        forecasts = [_forecast(found, it, artifacts, size_of) for it in found.prospects]
+        forecasts = [_forecast(found, it, artifacts, size_of) for it in found.devices]
         return Preview(
             model=model,
             version=version,
@@ -70,7 +70,7 @@ def preview(fleet: Fleet, model: str, version: str, plan: Plan) -> Preview:
 
 def _forecast(
     found: Survey,
-    device: Prospect,
+    device: SurveyedDevice,
     artifacts: Mapping[str, Artifact],
     size_of: Callable[[_Route], int],
 ) -> Forecast:

@@ -13,7 +13,7 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
 from edgefleet_server.rollouts import evidence, members, ordering, sweeps
 from edgefleet_server.rollouts.history import next_tick, situation_of
-from edgefleet_server.rollouts.judge import Action, Ruling, judge
+from edgefleet_server.rollouts.judge import Action, Judgement, judge
 from edgefleet_server.rollouts.members import at
 from edgefleet_server.rollouts.reconciler import reconcile
 from edgefleet_server.store.tables.alerts import Alert
@@ -23,36 +23,40 @@ from edgefleet_server.store.tables.rollouts import Decision, Member, Rollout, Sw
 STALLED, STALLED_SECONDS = "stalled", 86_400
 
 
-def rule_on(work: Work, rollout: Rollout) -> Ruling | None:
+def evaluate(work: Work, rollout: Rollout) -> Judgement | None:
     """It only reads. None while a retry or a resume has not reached every member."""
     tick = rollout.member_tick
     sweeping = rollout.model in sweeps.under_way(work)
     if tick and sweeping and members.has_any(work, rollout, Member.tick < tick):
         return None
     since, last = rollout.soaking_since or work.now, rollout.wave + 1 == rollout.waves
-    seen, release = evidence.observe(work, rollout), evidence.known_of(work, rollout)
+    seen, release = evidence.observe(work, rollout), evidence.release_facts(work, rollout)
     return judge(
         rollout.plan, seen, rollout.wave, last=last, soaked=work.time.age(since), release=release
     )
 
 
-def act_on(work: Work, rollout: Rollout, ruling: Ruling) -> None:
-    if ruling.action is not Action.HALT and _is_unused(work, rollout):
+def act_on(work: Work, rollout: Rollout, judgement: Judgement) -> None:
+    if judgement.action is not Action.HALT and _is_unused(work, rollout):
         _end_unused(work, rollout)
         return
-    _record(work, rollout, ruling)
-    _move_devices(work, rollout, ruling)
-    if ruling.action in (Action.WAIT, Action.SOAK):
+    _record(work, rollout, judgement)
+    _move_devices(work, rollout, judgement)
+    if judgement.action in (Action.WAIT, Action.SOAK):
         _alert_if_stalled(work, rollout)
-    if ruling.action is Action.SOAK:
+    if judgement.action is Action.SOAK:
         rollout.soaking_since = rollout.soaking_since or work.now
-    elif ruling.action is Action.HALT:
+    elif judgement.action is Action.HALT:
         _halt(work, rollout)
-    elif ruling.action is Action.PASS and rollout.plan.approve and rollout.wave + 1 < rollout.waves:
+    elif (
+        judgement.action is Action.PASS
+        and rollout.plan.approve
+        and rollout.wave + 1 < rollout.waves
+    ):
         rollout.state, rollout.awaits_approval = State.PAUSED, True
         rollout.reason += " The next waits until an operator promotes the rollout."
         resolve_for_rollout(work, STALLED, rollout.id)
-    elif ruling.action is Action.PASS:
+    elif judgement.action is Action.PASS:
         pass_wave(work, rollout)
 
 
@@ -143,12 +147,12 @@ def _end_unused(work: Work, rollout: Rollout) -> None:
     stop_waiting(work, rollout)
 
 
-def _move_devices(work: Work, rollout: Rollout, ruling: Ruling) -> None:
-    for device in _named(work, ruling.recruits):
+def _move_devices(work: Work, rollout: Rollout, judgement: Judgement) -> None:
+    for device in _named(work, judgement.brought_forward):
         if member := situation_of(work, device, rollout.model).members.get(rollout.id):
             member.wave, rollout.soaking_since = rollout.wave, None
             reconcile(work, device, rollout.model)
-    for device in _named(work, ruling.idle[: sweeps.MOST_DEVICES]):
+    for device in _named(work, judgement.idle[: sweeps.MAX_DEVICES]):
         if (
             intent := assignments.intent_of(work, device, rollout.model)
         ) and intent.rollout == rollout.id:
@@ -176,15 +180,17 @@ def _alert_if_stalled(work: Work, rollout: Rollout) -> None:
         raise_alert(work, STALLED, message, rollout=rollout.id)
 
 
-def _record(work: Work, rollout: Rollout, ruling: Ruling) -> None:
+def _record(work: Work, rollout: Rollout, judgement: Judgement) -> None:
     """The latest numbers stand on the rollout. The log gets each change of mind."""
     doubts = sorted(
-        f"{it.gate} {it.target}" for it in ruling.findings if it.outcome in ("wait", "fail")
+        f"{it.gate} {it.target}" for it in judgement.findings if it.outcome in ("wait", "fail")
     )
-    gist = " ".join([str(rollout.wave), ruling.action.value, *doubts, *ruling.recruits])
-    if gist != rollout.gist or ruling.action in (Action.PASS, Action.HALT):
-        decide(work, rollout, ruling.action.value, ruling.sentence, ruling.findings)
-    rollout.gist, rollout.reason, rollout.findings = gist, ruling.sentence, ruling.findings
+    gist = " ".join(
+        [str(rollout.wave), judgement.action.value, *doubts, *judgement.brought_forward]
+    )
+    if gist != rollout.gist or judgement.action in (Action.PASS, Action.HALT):
+        decide(work, rollout, judgement.action.value, judgement.sentence, judgement.findings)
+    rollout.gist, rollout.reason, rollout.findings = gist, judgement.sentence, judgement.findings
 
 
 def _halt(work: Work, rollout: Rollout) -> None:

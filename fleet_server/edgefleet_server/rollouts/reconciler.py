@@ -4,15 +4,15 @@ from msgspec.structs import replace
 
 from edgefleet_ota.assignment import Order
 from edgefleet_server.alerting import alerts
-from edgefleet_server.devices import assignments, standing
+from edgefleet_server.devices import assignments, version_index
 from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts import ordering, places, reports
+from edgefleet_server.rollouts import member_steps, ordering, status_changes
 from edgefleet_server.rollouts.history import rolled_out_models, situation_of
-from edgefleet_server.rollouts.members import settle
-from edgefleet_server.rollouts.rule import Wish, should_run
+from edgefleet_server.rollouts.members import set_step
+from edgefleet_server.rollouts.rule import DesiredRelease, should_run
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.store.tables.devices import Course, Device, Intent
+from edgefleet_server.store.tables.devices import Device, Intent, LocalHistory
 
 STRANDED = "stranded"
 
@@ -31,30 +31,30 @@ def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -
         _skip_revoked(situation)
         return
     _take_in(work, situation)
-    wish = should_run(situation)
-    for rollout in places.to_join(situation, wish):
-        work.rows.add(member := places.newcomer(rollout, device.id))
+    desired = should_run(situation)
+    for rollout in member_steps.to_join(situation, desired):
+        work.rows.add(member := member_steps.new_member(rollout, device.id))
         situation.members[rollout.id] = member
-    ordering.pursue(work, situation, wish)
+    ordering.order_if_needed(work, situation, desired)
     intent = assignments.intent_of(work, device, model)
-    places.derive(situation, wish, intent)
+    member_steps.derive(situation, desired, intent)
     _tell_what_is_taken_back(work, situation, intent)
-    _watch(work, situation, wish)
+    _watch(work, situation, desired)
     status = situation.status
     order = intent.order if intent else Order(0, status.wanted if status else None)
-    standing.note(
+    version_index.note(
         work, device, model, Order(0) if situation.is_taken_back(order.version) else order
     )
-    if situation.course != device.courses.get(model, Course()):
-        device.courses = device.courses | {model: situation.course}
+    if situation.local_history != device.courses.get(model, LocalHistory()):
+        device.courses = device.courses | {model: situation.local_history}
 
 
 def _take_in(work: Work, situation: Situation) -> None:
-    places.apply_verbs(situation)
+    member_steps.apply_verbs(situation)
     if status := situation.status:
         intent = assignments.intent_of(work, situation.device, situation.history.model)
-        reports.take_in(situation, intent, status)
-        if intent and reports.is_overtaken(situation, intent, status):
+        status_changes.take_in(situation, intent, status)
+        if intent and status_changes.is_overtaken(situation, intent, status):
             work.rows.delete(intent)
 
 
@@ -63,27 +63,32 @@ def _skip_revoked(situation: Situation) -> None:
         rollout = situation.history.rollouts[member.rollout]
         unsettled = member.state == Step.UPDATED and situation.is_undone(rollout)
         if unsettled or member.state in (*UNFINISHED, Step.ROLLING_BACK):
-            settle(member, Step.SKIPPED, "It was revoked.")
+            set_step(member, Step.SKIPPED, "It was revoked.")
         member.tick = rollout.member_tick
 
 
 def _tell_what_is_taken_back(work: Work, situation: Situation, intent: Intent | None) -> None:
     """So that it never falls back to such a release by itself, nor takes one from a bundle."""
-    course, withdrawn = situation.course, situation.history.withdrawn
+    local_history, withdrawn = situation.local_history, situation.history.withdrawn
     if not (situation.status or intent):
         return
-    versions = {*course.taken_back, *situation.held} - withdrawn
+    versions = {*local_history.taken_back, *situation.held} - withdrawn
     taken_back = tuple(sorted(filter(situation.is_taken_back, versions)))
-    if (taken_back, len(withdrawn)) != (course.taken_back, course.withdrawals):
-        situation.course = replace(course, taken_back=taken_back, withdrawals=len(withdrawn))
+    if (taken_back, len(withdrawn)) != (local_history.taken_back, local_history.withdrawals):
+        situation.local_history = replace(
+            local_history, taken_back=taken_back, withdrawals=len(withdrawn)
+        )
         assignments.advance(work, situation.device)
 
 
-def _watch(work: Work, situation: Situation, wish: Wish | None) -> None:
+def _watch(work: Work, situation: Situation, desired: DesiredRelease | None) -> None:
     device, model, serving = situation.device, situation.history.model, situation.serving
-    if device.courses.get(model, Course()).served not in (None, situation.course.served):
+    if device.courses.get(model, LocalHistory()).served not in (
+        None,
+        situation.local_history.served,
+    ):
         alerts.resolve(work, "cannot_roll_back", device, subject=model)  # It had said so itself.
-    if wish is None and situation.is_taken_back(serving):
+    if desired is None and situation.is_taken_back(serving):
         why = "It is pinned" if situation.is_pinned else "It has no other release to go to"
         message = f"It still serves {model}:{serving}, which was taken back. {why}."
         alerts.raise_alert(work, STRANDED, message, device, subject=model, lasting=True)

@@ -18,8 +18,8 @@ from edgefleet_server.rollouts.rule import way_back
 from edgefleet_server.rollouts.situation import Situation
 from edgefleet_server.store.tables.registry import Release
 
-MOST_COMPARED = 8  # The commonest. Devices on any other compare it themselves.
-MOST_SHADOWED = 50
+MAX_COMPARED = 8  # The commonest. Devices on any other compare it themselves.
+MAX_SHADOWED = 50
 
 
 def predecessor(situation: Situation) -> str | None:
@@ -47,7 +47,7 @@ def commonest(work: Work, model: str, version: str, counts: Counter[str]) -> lis
     """Those that the server still holds."""
     history = history_of(work, model)
     held = history.published.keys() - history.collected - {version}
-    return [it for it, _ in counts.most_common() if it in held][:MOST_COMPARED]
+    return [it for it, _ in counts.most_common() if it in held][:MAX_COMPARED]
 
 
 def compare_with(
@@ -69,10 +69,10 @@ def comparing(
         exempt.append(situation.serving)
     if not goes_first:
         return Comparing(tuple(exempt), vouched)
-    return Comparing(tuple(exempt), vouched, FLOOR, min(plan.min_samples, MOST_SHADOWED))
+    return Comparing(tuple(exempt), vouched, FLOOR, min(plan.min_samples, MAX_SHADOWED))
 
 
-def require_sound(model: str, found: Sequence[Comparison], plan: Plan) -> None:
+def require_acceptable(model: str, found: Sequence[Comparison], plan: Plan) -> None:
     if not plan.accept_changes and (why := refusal(model, found)):
         raise ChangesError(why)
 

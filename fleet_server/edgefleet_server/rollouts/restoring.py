@@ -6,7 +6,7 @@ from sqlmodel import col, delete, select, update
 from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.rollouts.history import history_of, rolled_out_models
-from edgefleet_server.store.tables.devices import Course, Device, Intent
+from edgefleet_server.store.tables.devices import Device, Intent, LocalHistory
 from edgefleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
 
@@ -25,7 +25,7 @@ def adopt_what_runs(work: Work, reason: str) -> None:
         device.sequence = device.issued = restored
         device.courses = device.courses | {
             it.model: replace(
-                device.courses.get(it.model, Course()), lost=(known, restored, it.tick)
+                device.courses.get(it.model, LocalHistory()), lost=(known, restored, it.tick)
             )
             for it in histories
         }

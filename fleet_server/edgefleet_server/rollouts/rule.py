@@ -10,17 +10,17 @@ from typing import NamedTuple
 from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.rollouts.members import has_refused
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.store.tables.devices import Found
+from edgefleet_server.store.tables.devices import OutsideRelease
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 
-class Wish(NamedTuple):
+class DesiredRelease(NamedTuple):
     version: str
     rollout: Rollout | None = None  # That brought it, or is to.
     installs: bool = False  # As that rollout's work, under its checks and gates.
 
 
-def should_run(situation: Situation) -> Wish | None:
+def should_run(situation: Situation) -> DesiredRelease | None:
     """None if nothing is better than what it serves, if anything."""
     if situation.is_pinned:
         return _while_pinned(situation)
@@ -36,27 +36,27 @@ def should_run(situation: Situation) -> Wish | None:
     return way_back(situation) or latest
 
 
-def way_back(situation: Situation) -> Wish | None:
+def way_back(situation: Situation) -> DesiredRelease | None:
     return next(_ways_back(situation), None)
 
 
-def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[Wish]:
+def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[DesiredRelease]:
     """Best first. An `urgent` device waits for no window, and takes nothing that is unproven."""
     reserved = False  # By a later rollout that is still open.
     for rollout in _sources(situation):
-        if isinstance(rollout, Found):
-            yield from _if_sound(situation, rollout.version)
+        if isinstance(rollout, OutsideRelease):
+            yield from _if_usable(situation, rollout.version)
             continue
         member, version = situation.members.get(rollout.id), rollout.version
         follows = rollout.state == State.COMPLETED and situation.is_wanted_by(rollout)
         if situation.has_arrived(rollout) or (urgent and follows):
-            yield from _if_sound(situation, version, rollout)
+            yield from _if_usable(situation, version, rollout)
         elif not (urgent or (reserved and gives_way(rollout, member))) and situation.is_due(
             rollout
         ):
-            yield Wish(version, rollout, installs=True)
+            yield DesiredRelease(version, rollout, installs=True)
         elif follows and version == situation.serving:
-            yield Wish(version, rollout)
+            yield DesiredRelease(version, rollout)
         elif member and member.state in UNFINISHED and rollout.state in OPEN:
             reserved = True
 
@@ -66,9 +66,9 @@ def gives_way(rollout: Rollout, member: Member | None) -> bool:
     return rollout.state != State.COMPLETED or bool(member and member.state == Step.SUPERSEDED)
 
 
-def _sources(situation: Situation) -> Iterator[Rollout | Found]:
+def _sources(situation: Situation) -> Iterator[Rollout | OutsideRelease]:
     """The rollouts that still count, newest first, and in their places what was found there."""
-    found = sorted(situation.course.found, key=lambda it: -it.after)
+    found = sorted(situation.local_history.found, key=lambda it: -it.after)
     refused = set[str]()
     for rollout in situation.history.rollouts.values():
         while found and rollout.id <= found[0].after:
@@ -83,23 +83,25 @@ def _sources(situation: Situation) -> Iterator[Rollout | Found]:
     yield from found
 
 
-def _ways_back(situation: Situation) -> Iterator[Wish]:
+def _ways_back(situation: Situation) -> Iterator[DesiredRelease]:
     yield from _offers(situation, urgent=True)
     members = [situation.members[it] for it in sorted(situation.members, reverse=True)]
     failed = {situation.history.rollouts[it.rollout].version for it in members if has_refused(it)}
     for version in (*(it.before.version for it in members if it.before), *situation.held):
-        if version not in failed and version not in situation.course.left:
-            yield from _if_sound(situation, version)
+        if version not in failed and version not in situation.local_history.left:
+            yield from _if_usable(situation, version)
 
 
-def _if_sound(situation: Situation, version: str, rollout: Rollout | None = None) -> Iterator[Wish]:
+def _if_usable(
+    situation: Situation, version: str, rollout: Rollout | None = None
+) -> Iterator[DesiredRelease]:
     if rollout is None and situation.is_taken_back(version):
         return
     if version == situation.serving or (
         not situation.has_refused(version)
         and _can_be_ordered(situation, version, proven=rollout is not None)
     ):
-        yield Wish(version, rollout)
+        yield DesiredRelease(version, rollout)
 
 
 def _can_be_ordered(situation: Situation, version: str, *, proven: bool) -> bool:
@@ -113,11 +115,11 @@ def _can_be_ordered(situation: Situation, version: str, *, proven: bool) -> bool
     )
 
 
-def _while_pinned(situation: Situation) -> Wish | None:
+def _while_pinned(situation: Situation) -> DesiredRelease | None:
     """Only the pin itself moves it, or a withdrawal, and that to nothing newer than it had."""
     history, serving, pin = situation.history, situation.serving, situation.pin
     if pin and not situation.is_undone(pin) and situation.is_due(pin):
-        return Wish(pin.version, pin, installs=True)
+        return DesiredRelease(pin.version, pin, installs=True)
     pin_undone = pin and pin.version == serving and pin.reverting
     if serving is None or not (serving in history.withdrawn or pin_undone):
         return None

@@ -12,7 +12,7 @@ from functools import cached_property
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_server.devices.labels import matches
 from edgefleet_server.domain.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
-from edgefleet_server.store.tables.devices import Course, Device
+from edgefleet_server.store.tables.devices import Device, LocalHistory
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 
@@ -48,7 +48,7 @@ class Situation:
 
     history: History
     device: Device
-    course: Course
+    local_history: LocalHistory
     members: dict[int, Member]  # By rollout.
     online: bool
     is_allowed: bool  # By the model's restriction.
@@ -63,7 +63,7 @@ class Situation:
         status = self.device.status.models.get(self.history.model) if self.device.status else None
         self.status, self.held = status, status.held if status else ()
         # While a worker restarts, nothing serves, but the device still has its release.
-        last = self.course.served if status else None
+        last = self.local_history.served if status else None
         self.serving = status.serving.version if status and status.serving else last
 
     @property
@@ -103,7 +103,7 @@ class Situation:
 
     def is_taken_back(self, version: str | None) -> bool:
         """And not brought again since."""
-        ticks = (it.tick for it in self.course.found if it.version == version)
+        ticks = (it.tick for it in self.local_history.found if it.version == version)
         if version is None or not self.is_void(version, max(ticks, default=0)):
             return False
         return not any(
@@ -116,7 +116,7 @@ class Situation:
 
     def has_left(self, rollout: Rollout) -> bool:
         """By itself, and since the rollout was begun or last retried."""
-        return self.course.left.get(rollout.version, 0) >= max(
+        return self.local_history.left.get(rollout.version, 0) >= max(
             rollout.begun_tick, rollout.retry_tick
         )
 
@@ -124,7 +124,7 @@ class Situation:
         """To go back to it. That is tried again after a rollback or retry that it is part of."""
         ours = (self.history.rollouts[it] for it in self.members)
         asked = max((max(it.rollback_tick, it.retry_tick) for it in ours), default=0)
-        return self.course.refused.get(version, -1) >= asked
+        return self.local_history.refused.get(version, -1) >= asked
 
     def has_arrived(self, rollout: Rollout) -> bool:
         return rollout.id in self.members and self.members[rollout.id].arrived

@@ -9,7 +9,7 @@ from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import sweeps
 from edgefleet_server.rollouts.history import next_tick
-from edgefleet_server.rollouts.survey import Prospect, Survey
+from edgefleet_server.rollouts.survey import Survey, SurveyedDevice
 from edgefleet_server.store.bulk import insert_into, slices
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
@@ -19,7 +19,7 @@ _BEING_CREATED = "Its devices are being added. If this lasts, the start was cut 
 
 def start(fleet: Fleet, audited: AbstractContextManager[Work], found: Survey) -> Rollout:
     """`audited` is the transaction that makes the rollout."""
-    first, *rest = slices(found.prospects, MEMBERS_AT_ONCE)
+    first, *rest = slices(found.devices, MEMBERS_AT_ONCE)
     with audited as work:
         rollout = create(work, found)
         work.subject = str(rollout.id)
@@ -45,7 +45,7 @@ def check_as_previewed(found: Survey, fingerprint: str | None) -> None:
 
 
 def create(work: Work, found: Survey, *, is_pin: bool = False) -> Rollout:
-    found.require_sound()
+    found.require_acceptable()
     check_installable(work, found.model, found.version)
     rollout = Rollout(
         model=found.model,
@@ -66,7 +66,9 @@ def create(work: Work, found: Survey, *, is_pin: bool = False) -> Rollout:
     return rollout
 
 
-def add_members(work: Work, rollout: Rollout, found: Survey, some: Sequence[Prospect]) -> None:
+def add_members(
+    work: Work, rollout: Rollout, found: Survey, some: Sequence[SurveyedDevice]
+) -> None:
     blank = Member(rollout=rollout.id, device="", wave=0)
     usual = {name: getattr(blank, name) for name in Member.model_fields}
     rows = [
@@ -91,6 +93,6 @@ def launch(work: Work, rollout: Rollout) -> None:
     sweeps.begin(work, rollout.model)
 
 
-def require_whole(rollout: Rollout) -> None:
+def require_started(rollout: Rollout) -> None:
     if rollout.is_being_created:
         raise ConflictError(f"Rollout {rollout.id} has not started. {_BEING_CREATED}")

@@ -21,7 +21,7 @@ from edgefleet_server.rollouts.situation import Situation
 from edgefleet_server.store.bulk import slices
 
 
-class Prospect(NamedTuple):
+class SurveyedDevice(NamedTuple):
     device: str
     name: str
     target: str | None  # None if it would get nothing.
@@ -38,7 +38,7 @@ class Survey:
     model: str
     version: str
     plan: Plan
-    prospects: Sequence[Prospect]  # In the order of their names.
+    devices: Sequence[SurveyedDevice]  # In the order of their names.
     comparisons: tuple[Comparison, ...]
     notices: list[str]
 
@@ -47,7 +47,7 @@ class Survey:
         """For each device that has an artifact."""
         candidates = [
             waves.Candidate(it.device, it.target, it.online, it.compares)
-            for it in self.prospects
+            for it in self.devices
             if it.target
         ]
         return waves.divide(candidates, self.plan.waves, f"{self.model}:{self.version}")
@@ -55,15 +55,15 @@ class Survey:
     @property
     def fingerprint(self) -> str:
         """Changes when another device would get the release, or another artifact of it."""
-        takers = sorted(f"{it.device}/{it.target}" for it in self.prospects if it.target)
-        digest = digest_of(" ".join([self.model, self.version, *takers]).encode())
-        return f"{len(takers)}-{digest[:24]}"
+        recipients = sorted(f"{it.device}/{it.target}" for it in self.devices if it.target)
+        digest = digest_of(" ".join([self.model, self.version, *recipients]).encode())
+        return f"{len(recipients)}-{digest[:24]}"
 
-    def require_sound(self) -> None:
-        if not any(it.target for it in self.prospects):
-            why = f"For {self.prospects[0].name}: {self.prospects[0].why_not}"
+    def require_acceptable(self) -> None:
+        if not any(it.target for it in self.devices):
+            why = f"For {self.devices[0].name}: {self.devices[0].why_not}"
             raise ConflictError(f"No selected device can take {self.model}:{self.version}. {why}")
-        replacing.require_sound(self.model, self.comparisons, self.plan)
+        replacing.require_acceptable(self.model, self.comparisons, self.plan)
 
 
 def check_plan(plan: Plan) -> None:
@@ -76,16 +76,16 @@ def check_plan(plan: Plan) -> None:
 def survey(work: Work, model: str, version: str, plan: Plan) -> Survey:
     check_plan(plan)
     check_installable(work, model, version)
-    placer, prospects = Placer(work, model, version, plan.limits), []
+    placer, devices = Placer(work, model, version, plan.limits), []
     replaced, exported = Counter[str](), replacing.last_exported(work, model, version)
-    twins = Counter[int]()
+    duplicates = Counter[int]()
     for situation in _situations(work, model, audience.selected(work, plan)):
-        prospects.append(prospect := _prospect(situation, placer, version))
-        if prospect.target:
+        devices.append(surveyed := _survey_device(situation, placer, version))
+        if surveyed.target:
             replaced.update(filter(None, [_replaced(situation, exported)]))
-            twins.update(_open_twins(situation, version))
+            duplicates.update(_open_rollouts_of(situation, version))
     found = replacing.compare_with(work, model, version, replaced)
-    return Survey(model, version, plan, prospects, found, _notices(prospects, twins))
+    return Survey(model, version, plan, devices, found, _notices(devices, duplicates))
 
 
 def replaced_versions(work: Work, model: str, version: str, plan: Plan) -> list[str]:
@@ -103,10 +103,10 @@ def _situations(work: Work, model: str, ids: Sequence[str]) -> Iterator[Situatio
         work.rows.forget(some)
 
 
-def _prospect(situation: Situation, placer: Placer, version: str) -> Prospect:
+def _survey_device(situation: Situation, placer: Placer, version: str) -> SurveyedDevice:
     device, placement = situation.device, placer.place(situation.device)
     now = device.serving(situation.history.model)
-    return Prospect(
+    return SurveyedDevice(
         device=device.id,
         name=device.name,
         target=placement.choices[0].target if placement.choices else None,
@@ -126,19 +126,19 @@ def _replaced(situation: Situation, exported: str | None) -> str | None:
     return replacing.predecessor(situation)
 
 
-def _open_twins(situation: Situation, version: str) -> Iterator[int]:
+def _open_rollouts_of(situation: Situation, version: str) -> Iterator[int]:
     for rollout in map(situation.history.rollouts.__getitem__, situation.members):
         if rollout.version == version and rollout.state in OPEN and not rollout.reverting:
             yield rollout.id
 
 
-def _notices(prospects: Sequence[Prospect], twins: Counter[int]) -> list[str]:
-    takers = [it for it in prospects if it.target]
+def _notices(devices: Sequence[SurveyedDevice], duplicates: Counter[int]) -> list[str]:
+    recipients = [it for it in devices if it.target]
     notices = [
         f"Rollout {rollout} is already taking this release to {count:,} of these devices. "
         "A new one would take them over, and begin at its own first wave."
-        for rollout, count in sorted(twins.items())
+        for rollout, count in sorted(duplicates.items())
     ]
-    if takers and all(it.has_it for it in takers):
+    if recipients and all(it.has_it for it in recipients):
         notices.append("Every device that can take this release already serves it.")
     return notices

@@ -9,7 +9,7 @@ import time
 
 from sqlmodel import col, select
 
-from edgefleet_server.batches import AIM_SECONDS, LEAST_SIZE
+from edgefleet_server.batches import AIM_SECONDS, MIN_SIZE
 from edgefleet_server.devices import inventory
 from edgefleet_server.fleet import Work, once
 from edgefleet_server.rollouts.history import history_of
@@ -18,7 +18,7 @@ from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Sweep
 
-MOST_DEVICES, MOST_MEMBERS = 250, 3000  # In one transaction.
+MAX_DEVICES, MAX_MEMBERS = 250, 3000  # In one transaction.
 
 
 def begin(work: Work, model: str, *, urgent: bool = False) -> None:
@@ -26,10 +26,10 @@ def begin(work: Work, model: str, *, urgent: bool = False) -> None:
     work.remembered.clear()
     earlier = work.db.get(Sweep, model)
     sweep = work.db.merge(Sweep(model=model, urgent=urgent or bool(earlier and earlier.urgent)))
-    is_small = len(work.db.exec(select(Device.id).limit(MOST_DEVICES + 1)).all()) <= MOST_DEVICES
+    is_small = len(work.db.exec(select(Device.id).limit(MAX_DEVICES + 1)).all()) <= MAX_DEVICES
     sweep.online_only = not is_small
     work.db.flush()
-    go_on(work, sweep, math.inf if is_small else AIM_SECONDS)
+    advance(work, sweep, math.inf if is_small else AIM_SECONDS)
 
 
 def next_sweep(work: Work) -> Sweep | None:
@@ -37,17 +37,17 @@ def next_sweep(work: Work) -> Sweep | None:
     return work.db.exec(select(Sweep).order_by(*(it.desc() for it in order))).first()
 
 
-def go_on(work: Work, sweep: Sweep, seconds: float = AIM_SECONDS) -> None:
+def advance(work: Work, sweep: Sweep, seconds: float = AIM_SECONDS) -> None:
     """Reconciles the next batch, which ends early once it has taken `seconds`."""
     deadline = time.monotonic() + seconds
     rollouts = len(history_of(work, sweep.model).rollouts)
-    most = min(MOST_DEVICES, max(10, MOST_MEMBERS // max(rollouts, 1)))
+    most = min(MAX_DEVICES, max(10, MAX_MEMBERS // max(rollouts, 1)))
     query = select(Device.id).where(Device.id > sweep.after).order_by(Device.id).limit(most + 1)
     ids = work.db.exec(
         query.where(Device.online_until > work.now) if sweep.online_only else query
     ).all()
     done = 0
-    for some in slices(ids[:most], 2 * LEAST_SIZE):
+    for some in slices(ids[:most], 2 * MIN_SIZE):
         for device in inventory.load(work, some):
             reconcile(work, device, sweep.model)
         done += len(some)

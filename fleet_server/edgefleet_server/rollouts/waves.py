@@ -45,12 +45,12 @@ def divide(candidates: Sequence[Candidate], waves: Sequence[str], seed: str) -> 
         candidates,
         key=lambda it: (not it.online, not it.compares, digest_of(f"{seed}{it.device}".encode())),
     )
-    pioneers = {it.target: it for it in reversed(queue)}
-    queue.sort(key=lambda it: pioneers[it.target] is not it)
+    first_of_target = {it.target: it for it in reversed(queue)}
+    queue.sort(key=lambda it: first_of_target[it.target] is not it)
     placed: dict[str, int] = {}
     wave = 0
     for end in wave_ends(waves, len(queue)):
-        if members := queue[len(placed) : max(end, len(pioneers))]:
+        if members := queue[len(placed) : max(end, len(first_of_target))]:
             placed |= {it.device: wave for it in members}
             wave += 1
     return placed

@@ -36,7 +36,7 @@ class Blobs:
         except FileNotFoundError:
             return None
 
-    def is_sound(self, sha256: str) -> bool:
+    def is_intact(self, sha256: str) -> bool:
         path = self.folder / sha256
         return path.exists() and digest_of_file(path) == sha256
 

@@ -84,8 +84,8 @@ class BucketBlobs(Blobs):
         cached = super().size(sha256)
         return self.bucket.size(sha256) if cached is None else cached
 
-    def is_sound(self, sha256: str) -> bool:
-        if super().size(sha256) is not None and not super().is_sound(sha256):
+    def is_intact(self, sha256: str) -> bool:
+        if super().size(sha256) is not None and not super().is_intact(sha256):
             return False
         digest = hashlib.sha256()
         with suppress(FileNotFoundError), self.reading(sha256) as file:

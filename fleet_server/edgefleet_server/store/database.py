@@ -21,7 +21,7 @@ from edgefleet_server.store import postgres, sqlite
 FILE = "fleet.db"
 
 
-class _Turns:
+class _FairLock:
     """A lock that goes to whoever has waited longest, so that a run of batches starves nobody."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Database:
         self.is_file = url.drivername == SQLITE
         self.name = name_of(url)
         self.engine = (sqlite if self.is_file else postgres).open_engine(url)
-        self._writing = _Turns()
+        self._writing = _FairLock()
 
     def migrate(self) -> None:
         try:

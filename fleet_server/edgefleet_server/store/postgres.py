@@ -10,14 +10,14 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, func, sele
 from sqlalchemy.orm import Session
 
 WRITERS_LOCK = int.from_bytes(b"edgeflee")
-TOTALS_LOCK, LEADER_LOCK, FIRST_SEAT_LOCK = (WRITERS_LOCK + it for it in (1, 2, 3))
+TOTALS_LOCK, LEADER_LOCK, FIRST_REPLICA_LOCK = (WRITERS_LOCK + it for it in (1, 2, 3))
 # A replica that freezes, or vanishes from the network, must not keep its turn or its seat.
 _SESSION = (
     "SET idle_in_transaction_session_timeout = '10min'; SET tcp_keepalives_idle = 10; "
     "SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3"
 )
 # Without these, a database that vanishes from the network would hold a thread for a quarter hour.
-_PATIENCE = {
+_TIMEOUTS = {
     "connect_timeout": "10",
     "keepalives_idle": "20",
     "keepalives_interval": "5",
@@ -27,7 +27,7 @@ _PATIENCE = {
 
 def open_engine(url: URL) -> Engine:
     engine = create_engine(
-        url.set(drivername="postgresql+psycopg", query={**_PATIENCE, **url.query}),
+        url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query}),
         pool_pre_ping=True,
         pool_size=10,
         max_overflow=50,

@@ -13,16 +13,16 @@ from sqlmodel import Session, col, select
 
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.alerts import Alert
-from edgefleet_server.store.tables.devices import Intent, Standing
+from edgefleet_server.store.tables.devices import DeviceVersion, Intent
 from edgefleet_server.store.tables.rollouts import Member
 from edgefleet_server.store.tables.telemetry import Outage
 
-Row = TypeVar("Row", Intent, Standing, Member, Outage, Alert)
+Row = TypeVar("Row", Intent, DeviceVersion, Member, Outage, Alert)
 
 # Which of a device's rows still matter.
 _LIVE: dict[type, Any] = {
     Intent: true(),
-    Standing: true(),
+    DeviceVersion: true(),
     Member: true(),
     Outage: col(Outage.ended).is_(None),
     Alert: col(Alert.resolved).is_(None),
@@ -34,18 +34,18 @@ _OPTIONS: dict[type, list[Any]] = {Member: [*map(defer, _EVIDENCE)]}
 class Rows:
     def __init__(self, db: Session) -> None:
         self._db = db
-        self._company: dict[str, list[str]] = {}
+        self._batch_of: dict[str, list[str]] = {}
         self._held: dict[type, dict[str | None, list[Any]]] = {table: {} for table in _LIVE}
 
     def expect(self, devices: Iterable[str]) -> None:
         """Asking about one of these then reads its neighbours' rows too."""
         for some in slices(devices):
-            self._company |= dict.fromkeys(some, some)
+            self._batch_of |= dict.fromkeys(some, some)
 
     def of(self, table: type[Row], device: str) -> list[Row]:
         held = self._held[table]
         if device not in held:
-            wanted = [it for it in self._company.get(device, [device]) if it not in held]
+            wanted = [it for it in self._batch_of.get(device, [device]) if it not in held]
             query = select(table).where(col(table.device).in_(wanted), _LIVE[table])
             rows = self._db.exec(query.options(*_OPTIONS.get(table, ()))).all()
             held.update({it: [] for it in wanted})
@@ -56,7 +56,7 @@ class Rows:
     def forget(self, devices: Iterable[str]) -> None:
         """To free their memory, or after SQL has written their rows."""
         for device in devices:
-            self._company.pop(device, None)
+            self._batch_of.pop(device, None)
             for held in self._held.values():
                 held.pop(device, None)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 from sqlmodel import Session
 
-from edgefleet_server.domain.timeline import Mistake, Timeline
+from edgefleet_server.domain.timeline import ClockError, Timeline
 from edgefleet_server.store.tables.clock import SavedTimeline
 
 Clock = Callable[[], float]
@@ -18,7 +18,7 @@ class Timekeeper:
         self.system_clock = system_clock
         self._lock = threading.Lock()
         self._timeline: Timeline
-        self._go_on_from(Timeline.beginning(system_clock()))
+        self._continue_from(Timeline.beginning(system_clock()))
 
     def read(self) -> Timeline:
         with self._lock:
@@ -29,17 +29,17 @@ class Timekeeper:
     def load(self, db: Session) -> None:
         if saved := db.get(SavedTimeline, SavedTimeline.ONLY):
             with self._lock:
-                self._go_on_from(saved.timeline)
+                self._continue_from(saved.timeline)
 
     def save(self, db: Session) -> None:
         db.merge(SavedTimeline(id=SavedTimeline.ONLY, timeline=self.read()))
 
-    def forget(self, mended: tuple[Mistake, ...]) -> None:
+    def forget(self, mended: tuple[ClockError, ...]) -> None:
         with self._lock:
             left = tuple(it for it in self._timeline.mistakes if it not in mended)
             self._timeline = replace(self._timeline, mistakes=left)
 
-    def _go_on_from(self, timeline: Timeline) -> None:
+    def _continue_from(self, timeline: Timeline) -> None:
         self._timeline, self._origin = timeline, time.monotonic() - timeline.ran
 
     def _running_time(self) -> float:

@@ -28,7 +28,7 @@ def issuer(work: Work, certificate: str) -> Issuer:
     return Issuer.load(certificate, work.keys.read(fingerprint(certificate)))
 
 
-def lineage(work: Work, certificate: str) -> list[Authority]:
+def chain_of(work: Work, certificate: str) -> list[Authority]:
     """This CA, then each one before it."""
     rows = [work.db.get_one(Authority, fingerprint(certificate))]
     while rows[-1].predecessor:

@@ -52,7 +52,7 @@ class TlsFiles:
         for stale in set(self.folder.glob("client-*.pem")) - set(clients.values()):
             stale.unlink()
         issuer = authority.issuer(work, current)
-        chain = "".join(row.endorsement or "" for row in authority.lineage(work, current))
+        chain = "".join(row.endorsement or "" for row in authority.chain_of(work, current))
         write_durably(self.authority, current.encode())
         for path, name, names, rest in (
             *((path, name, [], "") for name, path in clients.items()),

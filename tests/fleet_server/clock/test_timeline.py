@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from edgefleet_server.domain.timeline import DAY, MOST_STRETCHES, Mistake, Timeline
+from edgefleet_server.domain.timeline import DAY, MAX_STRETCHES, ClockError, Timeline
 
 START, HOUR, YEAR = 1_800_000_000, 3600, 365 * DAY
 
@@ -36,7 +36,7 @@ def test_a_jump_ahead_dates_things_but_ages_nothing(line):
 
     line = run(line, 0, left + 300)
     assert (line.now, line.trusted) == (left + 300, left + 300)
-    assert line.mistakes == (Mistake(left + 2 * YEAR, 2 * YEAR),)
+    assert line.mistakes == (ClockError(left + 2 * YEAR, 2 * YEAR),)
 
 
 def test_months_switched_off_are_trusted_after_a_day_of_running_even_in_pieces(line):
@@ -69,7 +69,7 @@ def test_a_fleet_founded_under_a_wrong_clock_comes_right():
     line = run(Timeline.beginning(START + YEAR), HOUR, START + YEAR)
     line = run(line, DAY, START + HOUR)
     assert (line.now, line.trusted) == (START + HOUR + DAY,) * 2
-    assert line.mistakes == (Mistake(START + YEAR, YEAR),)
+    assert line.mistakes == (ClockError(START + YEAR, YEAR),)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -84,4 +84,4 @@ def test_no_wrong_clock_of_under_a_day_makes_anything_seem_older_than_it_is(line
             for age in (3 * HOUR, 7 * DAY, 400 * DAY):
                 assert line.ago(age) <= true - age + 0.01
         assert line.now == pytest.approx(true, abs=2)
-    assert len(line.stretches) <= MOST_STRETCHES
+    assert len(line.stretches) <= MAX_STRETCHES

@@ -8,7 +8,7 @@ from edgefleet_server.alerting import alerts
 from edgefleet_server.api import webhooks
 from edgefleet_server.api.common import ADMIN, Body, Ctx, RowId
 from edgefleet_server.dashboard import paging
-from edgefleet_server.dashboard.figures import counted
+from edgefleet_server.dashboard.formatting import counted
 from edgefleet_server.dashboard.forms import Done
 from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.devices import inventory
@@ -47,7 +47,7 @@ KINDS = {
 }
 
 
-class Sweep(Body):
+class Acknowledgement(Body):
     code: str = ""
     through: int  # The newest that the operator saw.
 
@@ -71,7 +71,7 @@ def list_alerts(
 
 
 @router.post("/alerts")
-def acknowledge_alerts(ctx: Ctx, body: Sweep) -> Done:
+def acknowledge_alerts(ctx: Ctx, body: Acknowledgement) -> Done:
     if count := alerts.acknowledge_all(ctx.fleet, body.code, body.through):
         with ctx.write(body):  # For the audit log.
             pass

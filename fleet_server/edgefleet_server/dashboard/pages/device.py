@@ -8,7 +8,7 @@ from edgefleet_common.units import parse_bytes
 from edgefleet_ota.manifest import AGENT
 from edgefleet_server.api import devices
 from edgefleet_server.api.common import Body, Ctx
-from edgefleet_server.dashboard import figures, paging, traffic
+from edgefleet_server.dashboard import formatting, paging, traffic
 from edgefleet_server.dashboard.charts import Chart
 from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.pages.alerts import kind_of
@@ -55,8 +55,8 @@ def show_device(
     with ctx.fleet.read() as work:
         device = inventory.find_even_if_revoked(work, name)
         log = connections.find_log(work, device)
-        ((_, standings),) = device_search.load(work, [device.id])
-        model = model or next((it.model for it in standings if it.model != AGENT), "")
+        ((_, device_versions),) = device_search.load(work, [device.id])
+        model = model or next((it.model for it in device_versions if it.model != AGENT), "")
         period = period or traffic.period_for(work.now - device.enrolled)
         return render(
             ctx.request,
@@ -64,7 +64,7 @@ def show_device(
             work,
             device=device,
             connection=device_search.connection_of(device, work.now),
-            standings=standings,
+            device_versions=device_versions,
             statuses=device.status.models if device.status else {},
             releases=release_search.installable(work),
             alerts=alert_search.matching(work, device=device.id).all(),
@@ -116,13 +116,13 @@ def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]
     shifts, limits = zip(*(_drift(scenes, step) for step in steps), strict=True)
     return [
         *traffic.usual_charts(frame, steps),
-        Chart("The model's memory", frame, memory, figures.size),
-        Chart("Temperature", frame, heat, figures.celsius, empty="It has reported no sensor."),
+        Chart("The model's memory", frame, memory, formatting.size),
+        Chart("Temperature", frame, heat, formatting.celsius, empty="It has reported no sensor."),
         Chart(
             "Drift from its own past",
             frame,
             {"Largest shift": shifts, "Limit": limits},
-            figures.number,
+            formatting.number,
             empty="It needs 50 pictures, all from one camera or all from the API.",
         ),
     ]

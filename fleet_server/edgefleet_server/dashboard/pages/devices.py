@@ -15,7 +15,7 @@ from edgefleet_common.units import as_cell
 from edgefleet_server.api import joining
 from edgefleet_server.api.common import Body, Ctx, Word
 from edgefleet_server.dashboard import paging
-from edgefleet_server.dashboard.figures import counted
+from edgefleet_server.dashboard.formatting import counted
 from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.devices import connections, inventory, labels
@@ -73,7 +73,7 @@ def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Res
             absences={it.id: connections.absence(work, it, logs.get(it.id)) for it in shown},
             group_labels=device_search.labels_for_a_group(work, search, shown),
             connection_of=device_search.connection_of,
-            census=counts.take(work),
+            version_counts=counts.versions_in_use(work),
             groups=labels.group_names(work),
         )
 
@@ -143,15 +143,15 @@ def _change(body: Bulk, ids: Sequence[str]) -> device_changes.Change:
 
 
 def _rows(work: Work, ids: Sequence[str]) -> Iterator[list[object]]:
-    for device, standings in device_search.load(work, ids):
+    for device, device_versions in device_search.load(work, ids):
         seen = device.last_seen and datetime.fromtimestamp(device.last_seen, timezone.utc)
         own = [device.name, device.id, device_search.connection_of(device, work.now)]
         own += [device.approved, seen and seen.isoformat(timespec="seconds")]
         tags = ", ".join(map("=".join, device.labels.items()))
-        for it in standings:
+        for it in device_versions:
             pinned = it.model in device.pins
             yield [*own, it.model, it.version, it.wanted, it.target, it.state, pinned, tags]
-        for model in (idle := set(device.pins) - {it.model for it in standings}):
+        for model in (idle := set(device.pins) - {it.model for it in device_versions}):
             yield [*own, model, *[None] * 4, True, tags]
-        if not standings and not idle:
+        if not device_versions and not idle:
             yield [*own, *[None] * 6, tags]

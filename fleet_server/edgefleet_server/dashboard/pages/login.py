@@ -14,7 +14,7 @@ from edgefleet_server.api.guard import cookie_name
 from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.errors import DeniedError
-from edgefleet_server.governance import access, audit, visits
+from edgefleet_server.governance import access, audit, browser_sessions
 from edgefleet_server.governance.access import Caller
 
 router = APIRouter()
@@ -29,7 +29,7 @@ def login_page(ctx: Ctx, link: str = "", next: str = "/") -> Response:
     if not link:
         return render(ctx.request, "login", next=next, name="", problem=None)
     with ctx.fleet.read() as work:
-        caller = visits.identify(work, link, is_link=True)
+        caller = browser_sessions.identify(work, link, is_link=True)
     if caller:
         return _admit(ctx, caller, next, "by a link")
     problem = "That link has expired. `edgefleet dashboard` prints a new one."
@@ -59,7 +59,7 @@ def log_in(ctx: Ctx, fields: Annotated[dict[str, str], Depends(_fields)]) -> Res
 @router.post("/logout")
 def log_out(ctx: Ctx, response: Response) -> Done:
     with ctx.fleet.write() as work:
-        visits.end(work, ctx.request.scope["session_secret"])
+        browser_sessions.end(work, ctx.request.scope["session_secret"])
     response.delete_cookie(cookie_name(ctx))
     return Done(go="/login")
 
@@ -67,7 +67,7 @@ def log_out(ctx: Ctx, response: Response) -> Done:
 def _admit(ctx: Ctx, caller: Caller, wanted: str, how: str | None) -> Response:
     """A login by password is in the audit log already."""
     with ctx.fleet.write() as work:
-        secret = visits.begin(work, caller)
+        secret = browser_sessions.begin(work, caller)
         if how:
             audit.record(work, caller.name, "log_in", how)
     reply = RedirectResponse(wanted if re.fullmatch(r"/\w[!-~]*", wanted) else "/", 303)

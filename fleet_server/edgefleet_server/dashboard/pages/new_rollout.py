@@ -20,7 +20,7 @@ from edgefleet_server.queries import release_search
 from edgefleet_server.rollouts import preview
 from edgefleet_server.rollouts.survey import check_plan
 
-MOST_REASONS = 20
+MAX_REASONS = 20
 # For each gate: its name, and what its threshold bounds.
 GATES = {
     "installs": ("Failed installs", "Share of devices"),
@@ -128,19 +128,19 @@ def _request(request: Request) -> rollouts.RolloutRequest:
 
 
 def _digest(forecast: preview.Preview, page: int) -> dict[str, Any]:
-    takers = [it for it in forecast.devices if it.target]
+    recipients = [it for it in forecast.devices if it.target]
     left_out: dict[str, list[str]] = {}
     for it in forecast.devices:
         if not it.target:
             left_out.setdefault(it.reason, []).append(it.name)
     sent: Counter[tuple[str | None, str | None]] = Counter()
-    for it in takers:
+    for it in recipients:
         sent[it.target, it.precision] += it.bytes
     return {
         "forecast": forecast,
-        "artifacts": Counter((it.target, it.precision) for it in takers),
+        "artifacts": Counter((it.target, it.precision) for it in recipients),
         "sent": sent,
-        "waves": sorted(Counter(it.wave or 0 for it in takers).items()),
-        "left_out": sorted(left_out.items(), key=lambda it: -len(it[1]))[:MOST_REASONS],
-        "listing": paging.of_list(sorted(takers, key=lambda it: it.wave or 0), page),
+        "waves": sorted(Counter(it.wave or 0 for it in recipients).items()),
+        "left_out": sorted(left_out.items(), key=lambda it: -len(it[1]))[:MAX_REASONS],
+        "listing": paging.of_list(sorted(recipients, key=lambda it: it.wave or 0), page),
     }

@@ -9,7 +9,7 @@ from edgefleet_ota.telemetry import percentile
 from edgefleet_server.alerting import alerts
 from edgefleet_server.api.common import Ctx
 from edgefleet_server.dashboard import traffic
-from edgefleet_server.dashboard.figures import counted
+from edgefleet_server.dashboard.formatting import counted
 from edgefleet_server.dashboard.pages.alerts import kind_of
 from edgefleet_server.dashboard.rendering import link, render
 from edgefleet_server.domain.states import State
@@ -21,7 +21,7 @@ from edgefleet_server.queries.counts import Progress
 
 router = APIRouter()
 
-MOST_ROLLOUTS = 20
+MAX_ROLLOUTS = 20
 WORRYING_SHARE_OFFLINE = 0.2
 
 
@@ -36,7 +36,7 @@ class Concern(NamedTuple):
 @router.get("/")
 def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") -> Response:
     with ctx.fleet.read() as work:
-        active = counts.progress_of(work, rollout_search.unfinished(work).first(MOST_ROLLOUTS))
+        active = counts.progress_of(work, rollout_search.unfinished(work).first(MAX_ROLLOUTS))
         recent = [] if active else counts.progress_of(work, rollout_search.matching(work).first(2))
         concerns = [*_of_rollouts(active), *_of_alerts(work, active)]
         if not ctx.gateway.connected.is_set():
@@ -47,7 +47,7 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
         frame = traffic.frame_of(period, work.now)
         steps = series.fleet_traffic(work, frame, model)
         enrolled, online = counts.enrolled_and_online(work)
-        versions = counts.take(work)
+        versions = counts.versions_in_use(work)
         returning = counts.returning(work) if work.is_settling else 0
         concerns += _of_devices(versions.states["failed"], enrolled - online - returning, enrolled)
         return render(
@@ -57,7 +57,7 @@ def overview(ctx: Ctx, period: traffic.Period | None = None, model: str = "") ->
             concerns=sorted(concerns, key=lambda it: it.tone != "bad"),
             active=active,
             recent=recent,
-            census=versions,
+            version_counts=versions,
             enrolled=enrolled,
             online=online,
             returning=returning,

@@ -59,7 +59,7 @@ def list_releases(ctx: Ctx, model: str = "", page: paging.PageNumber = 1) -> Res
             listing=listing,
             rows=[(it, releases.artifacts_of(work, it.name, it.version)) for it in listing.items],
             models=release_search.model_names(work),
-            census=counts.take(work),
+            version_counts=counts.versions_in_use(work),
             carries_samples=releases.carries_samples,
             can_sign=repository.holds(work, "release"),
         )
@@ -70,7 +70,7 @@ def show_release(
     ctx: Ctx, name: str, version: str, beside: Annotated[str, Query(alias="compare")] = ""
 ) -> Response:
     with ctx.fleet.read() as work:
-        release, versions = releases.find_release(work, name, version), counts.take(work)
+        release, versions = releases.find_release(work, name, version), counts.versions_in_use(work)
         ours = _evidence(work, release, versions)
         theirs = (
             _evidence(work, releases.find_release(work, name, beside), versions) if beside else {}
@@ -124,7 +124,7 @@ def _remarks(artifacts: Iterable[Artifact]) -> list[str]:
     return list(dict.fromkeys([*(text for it in figures for text in it.warnings), *notes]))
 
 
-def _evidence(work: Work, release: Release, versions: counts.Census) -> dict[str, Evidence]:
+def _evidence(work: Work, release: Release, versions: counts.VersionCounts) -> dict[str, Evidence]:
     key = (release.name, release.version)
     field = series.by_target(work, work.now - FIELD_SECONDS, *key)
     return {

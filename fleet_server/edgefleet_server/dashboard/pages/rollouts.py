@@ -6,7 +6,7 @@ from typing import Literal
 from fastapi import APIRouter, Response
 
 from edgefleet_server.api.common import Ctx, RowId
-from edgefleet_server.dashboard import figures, paging, traffic
+from edgefleet_server.dashboard import formatting, paging, traffic
 from edgefleet_server.dashboard.charts import Chart
 from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.domain.states import OPEN, State, Step
@@ -26,22 +26,22 @@ MARGIN_SECONDS = 600
 
 
 def _times(factor: float | None) -> str:
-    return figures.MISSING if factor is None else f"{factor:.2f}\N{MULTIPLICATION SIGN}"
+    return formatting.MISSING if factor is None else f"{factor:.2f}\N{MULTIPLICATION SIGN}"
 
 
 # What each gate measures, whether its threshold is a ceiling or a floor, and how its numbers read.
 GATES = {
-    "installs": ("Failed installs", "at most", figures.percent),
-    "silence": ("Devices gone silent", "up to about", figures.percent),
-    "samples": ("Requests seen", "at least", figures.number),
-    "agreement": ("Agreement with old", "at least", figures.percent),
-    "errors": ("Errors", "up to about", figures.percent),
+    "installs": ("Failed installs", "at most", formatting.percent),
+    "silence": ("Devices gone silent", "up to about", formatting.percent),
+    "samples": ("Requests seen", "at least", formatting.number),
+    "agreement": ("Agreement with old", "at least", formatting.percent),
+    "errors": ("Errors", "up to about", formatting.percent),
     "latency": ("Latency against old", "at most", _times),
     "memory": ("Memory against old", "at most", _times),
-    "predictions": ("Shift in predictions", "at most", figures.percent),
-    "confidence": ("Fall in confidence", "at most", figures.percent),
+    "predictions": ("Shift in predictions", "at most", formatting.percent),
+    "confidence": ("Fall in confidence", "at most", formatting.percent),
     "detections": ("Change in detections", "at most", _times),
-    "accuracy": ("Fall in accuracy", "at most", figures.percent),
+    "accuracy": ("Fall in accuracy", "at most", formatting.percent),
 }
 
 

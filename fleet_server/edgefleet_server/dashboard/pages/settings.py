@@ -5,7 +5,7 @@ from fastapi import APIRouter, Response
 from edgefleet_server.alerting import webhooks
 from edgefleet_server.api import devices
 from edgefleet_server.api.common import Body, Ctx, Word
-from edgefleet_server.dashboard.figures import counted
+from edgefleet_server.dashboard.formatting import counted
 from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.devices import join_tokens, labels
@@ -18,7 +18,7 @@ from edgefleet_server.trust.tls_files import TlsFiles
 
 router = APIRouter()
 
-MOST_JOIN_TOKENS = 50
+MAX_JOIN_TOKENS = 50
 
 
 class GroupForm(Body):
@@ -38,7 +38,7 @@ def settings(ctx: Ctx) -> Response:
             users=access.list_users(work).all() if admin else [],
             tokens=access.list_tokens(work).all() if admin else [],
             webhooks=webhooks.everything(work) if admin else [],
-            invitations=join_tokens.usable(work).first(MOST_JOIN_TOKENS),
+            join_tokens=join_tokens.usable(work).first(MAX_JOIN_TOKENS),
             groups=labels.all_groups(work).all(),
             trust=rotation.describe(work, ctx.settings.endpoints),
             server_expires=certificates.expiry(TlsFiles.of(ctx.fleet.folder).server.read_text()),

@@ -1,5 +1,5 @@
 // Reads out the step of a chart that the pointer, or the arrow keys, have reached.
-import { local } from "./dress.js";
+import { local } from "./enhance.js";
 
 const readout = document.getElementById("readout");
 let step = null;

@@ -1,5 +1,5 @@
 // Fetches the page again every few seconds, and says so when it cannot.
-import { dress, local } from "./dress.js";
+import { enhance, local } from "./enhance.js";
 import { morph } from "./morph.js";
 import { count } from "./selection.js";
 
@@ -7,7 +7,7 @@ const EVERY_MS = 3000, PATIENCE_MS = 10_000;
 const page = document.getElementById("page"), trouble = document.getElementById("trouble");
 let timer, request, heard = new Date(), serverTime = Number(document.body.dataset.now);
 
-const age = () => dress(page, serverTime + (Date.now() - heard) / 1000);
+const age = () => enhance(page, serverTime + (Date.now() - heard) / 1000);
 
 function warn(text, link) {
   const parts = link ? [`${text} `, Object.assign(document.createElement("a"), link)] : [text];
@@ -19,7 +19,7 @@ function show(response, fresh) {
   if (response.redirected) return warn("You have been logged out.", { href: response.url, textContent: "Log in again" });
   if (!response.ok) return warn(fresh.getElementById("explanation")?.textContent ?? `The server answered ${response.status}.`);
   [heard, serverTime] = [new Date(), Number(fresh.body.dataset.now)];
-  dress(fresh, serverTime);
+  enhance(fresh, serverTime);
   for (const id of ["nav", "page"]) morph(document.getElementById(id), fresh.getElementById(id));
   document.querySelector("meta[name=csrf]").content = fresh.querySelector("meta[name=csrf]").content;
   count();

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from edgefleet_common.units import FACTOR_GATES
 from edgefleet_server.domain.plan import Finding, Plan, Thresholds
 from edgefleet_server.rollouts.gates import devices, quality, traffic
-from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Known, Observed
+from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Observed, ReleaseFacts
 
 # Each is given its threshold, and is not asked if that is off.
 _GATES: dict[str, Callable[[Cohort, float], Finding]] = {
@@ -29,7 +29,7 @@ _ON_ANSWERS = ("predictions", "confidence", "detections")
 
 
 def examine(
-    plan: Plan, wave: int, seen: Sequence[Observed], release: Known = NOTHING_KNOWN
+    plan: Plan, wave: int, seen: Sequence[Observed], release: ReleaseFacts = NOTHING_KNOWN
 ) -> list[Finding]:
     """Every gate answers for every target. One with nothing to judge says so, and holds nothing."""
     by_target = defaultdict(list)

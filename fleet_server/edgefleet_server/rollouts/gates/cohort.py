@@ -16,7 +16,7 @@ from edgefleet_server.domain.stats import Stats, merged
 # The gates look again after every report. A likelihood ratio stays valid however often one looks:
 # for a good release, it ever passes this with a chance of at most one in 2,000.
 CONVINCING = math.log(2000)
-FEWEST_CONTROLS = 2
+MIN_CONTROLS = 2
 ENOUGH_FOR_ANY_SIGNAL = 400  # Answers on one device: a summary even if 16 cameras share them.
 
 
@@ -50,7 +50,7 @@ class Observed:
 
 
 @dataclass(frozen=True)
-class Known:
+class ReleaseFacts:
     """What the server knows of the release, before any device has run it."""
 
     labels: Sequence[str] = ()
@@ -59,7 +59,7 @@ class Known:
     growth: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
 
-NOTHING_KNOWN = Known()
+NOTHING_KNOWN = ReleaseFacts()
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Cohort:
     wave: int
     target: str
     members: Sequence[Observed]
-    release: Known
+    release: ReleaseFacts
 
     @cached_property
     def comparison(self) -> Comparison | None:
@@ -124,7 +124,7 @@ class Cohort:
         changes = [
             change(it.past, it.old) for it in self.controls if enough(it.past) and enough(it.old)
         ]
-        return statistics.median(changes) if len(changes) >= FEWEST_CONTROLS else None
+        return statistics.median(changes) if len(changes) >= MIN_CONTROLS else None
 
 
 def weigh(hits: float, trials: float, usual: float, bad: float) -> Outcome:

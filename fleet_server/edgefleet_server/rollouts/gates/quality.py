@@ -11,10 +11,10 @@ from edgefleet_server.rollouts.gates.cohort import Cohort, verdict, weigh
 
 WORTH_OF_A_REPORT = 10  # Frames from one minute are much alike.
 STANDARD_ERRORS = 3.0
-FEWEST_LABELS = 20
+MIN_LABELS = 20
 COLLAPSED = 0.002  # The share that a collapsed model leaves for all other classes.
 RAREST_THAT_COUNTS = 0.03
-FEWEST_SCANS = 3
+MIN_SCANS = 3
 USUAL_DEVIATIONS = 2
 FEW = 0.01  # Detections a frame. It keeps the ratio of two empty scenes at 1.
 
@@ -54,9 +54,14 @@ def confidence(cohort: Cohort, limit: float) -> Finding:
         return _without_classes(cohort, "confidence")
     limit += max(0, cohort.comparison.confidence_fall) if cohort.comparison else 0
     fall, outcome = _compare(
-        cohort, pairs, limit, lambda before, after: _sureness(before) - _sureness(after)
+        cohort,
+        pairs,
+        limit,
+        lambda before, after: _mean_confidence(before) - _mean_confidence(after),
     )
-    before, after = (statistics.median(map(_sureness, side)) for side in zip(*pairs, strict=True))
+    before, after = (
+        statistics.median(map(_mean_confidence, side)) for side in zip(*pairs, strict=True)
+    )
     sentence = (
         f"On {cohort.target} its mean confidence is {after:.2f}, against {before:.2f} before."
     )
@@ -96,8 +101,8 @@ def detections(cohort: Cohort, limit: float) -> Finding:
     outcome: Outcome = "pass" if rate and not outside else "wait"
     # If it agreed in its shadow, only the devices left alone can show that the scene is the same.
     agreed = [it.compared.agreement.mean for it in cohort.updated if it.compared and it.is_compared]
-    is_telling = before.scans >= FEWEST_SCANS and (trend or max(agreed, default=0) < FLOOR)
-    if outside and is_telling and after.scans >= FEWEST_SCANS:
+    is_telling = before.scans >= MIN_SCANS and (trend or max(agreed, default=0) < FLOOR)
+    if outside and is_telling and after.scans >= MIN_SCANS:
         outcome = "fail"
     elif outside and rate and not is_telling:
         outcome = "not judged"  # No later report could tell more.
@@ -126,8 +131,8 @@ def too_few_labels(cohort: Cohort) -> Finding | None:
 def accuracy(cohort: Cohort, limit: float) -> Finding:
     """Labels come when the application has them, so their absence is no fault of the release."""
     target = cohort.target
-    if not (pairs := cohort.pairs(lambda stats: stats.labelled >= FEWEST_LABELS)):
-        why = f"No device has {FEWEST_LABELS} posted labels for both releases."
+    if not (pairs := cohort.pairs(lambda stats: stats.labelled >= MIN_LABELS)):
+        why = f"No device has {MIN_LABELS} posted labels for both releases."
         return cohort.not_judged("accuracy", why)
     count, earlier = (
         sum(it.labelled for it in side) for side in reversed(list(zip(*pairs, strict=True)))
@@ -135,7 +140,7 @@ def accuracy(cohort: Cohort, limit: float) -> Finding:
     before = sum(after.labelled * old.correct / old.labelled for old, after in pairs) / count
     now = sum(after.correct for _, after in pairs) / count
     trend = cohort.trend(
-        lambda it: it.labelled >= FEWEST_LABELS,
+        lambda it: it.labelled >= MIN_LABELS,
         lambda a, b: a.correct / a.labelled - b.correct / b.labelled,
     )
     fall, middle = before - now - max(0, trend or 0), min(max((before + now) / 2, 0.02), 0.98)
@@ -224,5 +229,5 @@ def _largest_gain(before: Stats, after: Stats) -> float:
     return max(_share(after, index) - _share(before, index) for index in after.classes)
 
 
-def _sureness(stats: Stats) -> float:
+def _mean_confidence(stats: Stats) -> float:
     return (mean_bin(stats.confidence) + 0.5) / 10

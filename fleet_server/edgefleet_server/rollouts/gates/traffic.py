@@ -9,7 +9,7 @@ from edgefleet_server.domain.plan import OUTCOMES, Finding
 from edgefleet_server.domain.stats import Stats
 from edgefleet_server.rollouts.gates.cohort import Cohort, verdict, weigh
 
-FEWEST_TIMED = 20
+MIN_TIMED = 20
 # A busy neighbour or a hot afternoon slows a whole report, so one counts as at most this many.
 WORTH_OF_A_REPORT = 2
 LATENCY_SLACK_MS = 1.0
@@ -144,7 +144,7 @@ def _error_rate(stats: Stats) -> float:
 
 
 def _is_timed(stats: Stats) -> bool:
-    return sum(stats.model_latency.values()) >= FEWEST_TIMED
+    return sum(stats.model_latency.values()) >= MIN_TIMED
 
 
 def _percentile(share: float, stats: Stats) -> float:

@@ -23,8 +23,10 @@ class ApiToken(Table, table=True):
     expires: float | None = None
 
 
-class Visit(Table, table=True):
+class BrowserSession(Table, table=True):
     """A browser's session, or a link that starts one. It acts as its token, and ends with it."""
+
+    __tablename__ = "visit"
 
     sha256: str = Field(primary_key=True)
     token: str  # Its hash.

@@ -10,8 +10,10 @@ from edgefleet_server.domain.drift import History
 from edgefleet_server.store.columns import Table, document, large
 
 
-class Invitation(Table, table=True):
+class StoredJoinToken(Table, table=True):
     """What the server keeps of a join token."""
+
+    __tablename__ = "invitation"
 
     id: int = Field(default=None, primary_key=True)
     sha256: str = Field(unique=True)
@@ -22,8 +24,10 @@ class Invitation(Table, table=True):
     created: float
 
 
-class Expected(Table, table=True):
+class ExpectedDevice(Table, table=True):
     """Labels for a device that has not enrolled yet."""
+
+    __tablename__ = "expected"
 
     name: str = Field(primary_key=True)
     labels: dict[str, str] = document(dict[str, str])
@@ -34,7 +38,7 @@ class Group(Table, table=True):
     select: dict[str, str] = document(dict[str, str])
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class AgentRun(msgspec.Struct, frozen=True):
     """One run of an agent under a device's identity."""
 
     instance: str
@@ -43,7 +47,7 @@ class Sighting(msgspec.Struct, frozen=True):
     clone: bool = False
 
 
-class Found(msgspec.Struct, frozen=True):
+class OutsideRelease(msgspec.Struct, frozen=True):
     """A release that came to a device outside any rollout: by a bundle, or by its own rollback."""
 
     version: str
@@ -53,12 +57,12 @@ class Found(msgspec.Struct, frozen=True):
     served: bool = True  # Not while the bundle is still being installed.
 
 
-class Course(msgspec.Struct, frozen=True, omit_defaults=True):
+class LocalHistory(msgspec.Struct, frozen=True, omit_defaults=True):
     """What has happened to one model on one device that no rollout records."""
 
     served: str | None = None  # The version that it was last seen to serve.
-    found: tuple[Found, ...] = ()  # Newest first.
-    exported: tuple[Found, ...] = ()  # The bundles that were made for it, newest first.
+    found: tuple[OutsideRelease, ...] = ()  # Newest first.
+    exported: tuple[OutsideRelease, ...] = ()  # The bundles that were made for it, newest first.
     lost: tuple[int, int, int] | None = None  # A lost server's attempts lie between two; the tick.
     left: dict[str, int] = {}  # The tick at which it went back from each version by itself.
     refused: dict[str, int] = {}  # The tick at which it failed to go back to each version.
@@ -78,7 +82,7 @@ class Device(Table, table=True):
     labels: dict[str, str] = document(dict[str, str])
     granted: tuple[str, ...] = document(tuple[str, ...], default=())  # Keys that an operator set.
     pins: tuple[str, ...] = document(tuple[str, ...], default=())  # Models.
-    courses: dict[str, Course] = document(dict[str, Course], default={})  # By model.
+    courses: dict[str, LocalHistory] = document(dict[str, LocalHistory], default={})  # By model.
     approved: bool = True
     public_key: str = Field(unique=True)
     certificate: str = ""
@@ -92,7 +96,7 @@ class Device(Table, table=True):
     hello: Hello = document(Hello)
     hello_digest: str = ""
     status: Status | None = document(Status, default=None)
-    sightings: tuple[Sighting, ...] = document(tuple[Sighting, ...], default=())  # Oldest first.
+    sightings: tuple[AgentRun, ...] = document(tuple[AgentRun, ...], default=())  # Oldest first.
     last_seen: float | None = None
     online_until: float = 0
     missed: bool = False  # An alert says that it is offline.
@@ -121,8 +125,10 @@ class Intent(Table, table=True):
     rollout: int | None = Field(foreign_key="rollout.id")
 
 
-class Standing(Table, table=True):
+class DeviceVersion(Table, table=True):
     """What a device's status and intent say of one model, in a form that SQL can count."""
+
+    __tablename__ = "standing"
 
     device: str = Field(primary_key=True, foreign_key="device.id")
     model: str = Field(primary_key=True)
@@ -130,3 +136,15 @@ class Standing(Table, table=True):
     target: str | None
     wanted: str | None
     state: str
+
+
+class ConnectionChange(msgspec.Struct, frozen=True, array_like=True):
+    at: float
+    code: str
+
+
+class ConnectionLog(Table, table=True):
+    """One device's latest changes, oldest first."""
+
+    device: str = Field(primary_key=True, foreign_key="device.id")
+    changes: tuple[ConnectionChange, ...] = document(tuple[ConnectionChange, ...], default=())

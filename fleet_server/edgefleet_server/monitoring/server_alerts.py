@@ -19,9 +19,9 @@ def watch_server(fleet: Fleet) -> None:
     """It writes only when something has changed."""
     with fleet.read() as work:
         query = select(Alert.code).where(col(Alert.resolved).is_(None), col(Alert.code).in_(CODES))
-        standing = set(work.db.exec(query))
+        raised = set(work.db.exec(query))
     free = min(shutil.disk_usage(it).free for it in (fleet.folder, fleet.blobs.folder))
-    low = free < (ENOUGH_DISK_BYTES if "server_disk" in standing else LOW_DISK_BYTES)
+    low = free < (ENOUGH_DISK_BYTES if "server_disk" in raised else LOW_DISK_BYTES)
     advice = "Make room, or run `edgefleet release collect`."
     problems = {
         "clock": _clock_problem(fleet.timekeeper.read(), fleet.timekeeper.system_clock()),
@@ -30,7 +30,7 @@ def watch_server(fleet: Fleet) -> None:
         else None,
     }
     for code, problem in problems.items():
-        if bool(problem) != (code in standing):
+        if bool(problem) != (code in raised):
             with fleet.write() as work:
                 if problem:
                     raise_alert(work, code, problem, subject="server", lasting=True)

@@ -14,9 +14,9 @@ from edgefleet_server.domain.states import (
     Step,
 )
 from edgefleet_server.domain.stats import Stats
-from edgefleet_server.rollouts.members import has_refused, join_last_wave_if_skipped, settle
+from edgefleet_server.rollouts.members import has_refused, join_last_wave_if_skipped, set_step
 from edgefleet_server.rollouts.ordering import has_failed
-from edgefleet_server.rollouts.rule import Wish, gives_way
+from edgefleet_server.rollouts.rule import DesiredRelease, gives_way
 from edgefleet_server.rollouts.situation import Situation
 from edgefleet_server.store.tables.devices import Intent
 from edgefleet_server.store.tables.rollouts import Member, Rollout
@@ -25,7 +25,7 @@ NOTHING_EARLIER = "It has no earlier release to go back to, so it keeps serving 
 _PINNED = "It is pinned."
 
 
-def newcomer(rollout: Rollout, device: str) -> Member:
+def new_member(rollout: Rollout, device: str) -> Member:
     """Skipped, until the rule gives it a place."""
     return Member(
         rollout=rollout.id,
@@ -36,14 +36,14 @@ def newcomer(rollout: Rollout, device: str) -> Member:
     )
 
 
-def to_join(situation: Situation, wish: Wish | None) -> list[Rollout]:
+def to_join(situation: Situation, desired: DesiredRelease | None) -> list[Rollout]:
     """Later rollouts that match it, the one that it follows, and a rollback that moves it."""
     joining: list[Rollout] = []
     if situation.serving and situation.is_taken_back(situation.serving):
         joining += filter(None, [situation.rollback_of(situation.serving)])
-    if wish and wish.installs and wish.rollout:
-        joining.append(wish.rollout)
-    floor = _rank(situation, wish)
+    if desired and desired.installs and desired.rollout:
+        joining.append(desired.rollout)
+    floor = _rank(situation, desired)
     for rollout in situation.history.rollouts.values() if situation.device.approved else ():
         if rollout.id <= floor:
             break
@@ -62,82 +62,89 @@ def apply_verbs(situation: Situation) -> None:
             anew = member.tick < rollout.begun_tick == rollout.retry_tick
             if anew or (member.state in (Step.FAILED, Step.SKIPPED) and not member.arrived):
                 join_last_wave_if_skipped(member, rollout)
-                settle(member, Step.PENDING)
+                set_step(member, Step.PENDING)
                 member.arrived = member.ordered = False
         silent = member.state == Step.UPDATED and not situation.online
         member.excused = latest == rollout.resume_tick and (silent or member.state == Step.FAILED)
         member.new, member.tick = Stats(), latest
 
 
-def derive(situation: Situation, wish: Wish | None, intent: Intent | None) -> None:
+def derive(situation: Situation, desired: DesiredRelease | None, intent: Intent | None) -> None:
     """After the device has been given its order."""
     taken = False  # By a later rollout, which this one then gives way to.
     for rollout in situation.history.rollouts.values():
-        chosen = wish is not None and wish.rollout is rollout
+        chosen = desired is not None and desired.rollout is rollout
         if member := situation.members.get(rollout.id):
             if situation.is_undone(rollout):
-                settle(member, *_when_undone(situation, rollout, member, intent))
-            elif not member.arrived and not (chosen and wish and wish.installs):
-                _place_unfinished(situation, rollout, member, wish, taken=taken)
+                set_step(member, *_when_undone(situation, rollout, member, intent))
+            elif not member.arrived and not (chosen and desired and desired.installs):
+                _set_unfinished(situation, rollout, member, desired, taken=taken)
                 taken |= member.state in UNFINISHED and rollout.state in OPEN
             elif member.state == Step.WAITING and (refusal := _refusal(situation)):
                 member.reason = refusal
 
 
-def _place_unfinished(
-    situation: Situation, rollout: Rollout, member: Member, wish: Wish | None, *, taken: bool
+def _set_unfinished(
+    situation: Situation,
+    rollout: Rollout,
+    member: Member,
+    desired: DesiredRelease | None,
+    *,
+    taken: bool,
 ) -> None:
     if not situation.is_wanted_by(rollout):
         if member.state in UNFINISHED:
             why = "Its pin has ended." if rollout.is_pin else f"The rollout was {rollout.state}."
-            settle(member, Step.CANCELLED, why)
+            set_step(member, Step.CANCELLED, why)
     elif situation.is_pinned and not rollout.is_pin:
         if member.state != Step.SUPERSEDED:
-            settle(member, Step.SKIPPED, _PINNED)
-    elif _comes_otherwise(situation, rollout, wish):
-        _place_as_brought(situation, rollout, member)
-    elif _is_outranked(situation, rollout, wish) or (taken and gives_way(rollout, member)):
+            set_step(member, Step.SKIPPED, _PINNED)
+    elif _arrives_another_way(situation, rollout, desired):
+        _set_as_brought(situation, rollout, member)
+    elif _is_outranked(situation, rollout, desired) or (taken and gives_way(rollout, member)):
         if member.state != Step.SKIPPED or not member.reason or situation.has_left(rollout):
-            by_rollout = taken or (wish and wish.rollout and wish.rollout.id > rollout.id)
-            settle(member, Step.SUPERSEDED, TAKEN_BY_LATER if by_rollout else BYPASSED)
+            by_rollout = taken or (desired and desired.rollout and desired.rollout.id > rollout.id)
+            set_step(member, Step.SUPERSEDED, TAKEN_BY_LATER if by_rollout else BYPASSED)
     elif (
         member.state not in UNFINISHED or situation.turn == rollout.id or _has_turn(rollout, member)
     ):
-        _place_by_fitness(situation, rollout, member, wish)
+        _set_by_fitness(situation, rollout, member, desired)
     elif member.state in IN_FLIGHT:
-        settle(member, Step.PENDING)
+        set_step(member, Step.PENDING)
 
 
-def _comes_otherwise(situation: Situation, rollout: Rollout, wish: Wish | None) -> bool:
+def _arrives_another_way(
+    situation: Situation, rollout: Rollout, desired: DesiredRelease | None
+) -> bool:
     """Whether a bundle, or a way back from another release, gives it the rollout's own release."""
-    if wish is None or wish.installs or wish.version != rollout.version:
+    if desired is None or desired.installs or desired.version != rollout.version:
         return False
-    if wish.rollout:
-        return wish.rollout is rollout and situation.serving == wish.version
-    return _rank(situation, wish) >= rollout.id
+    if desired.rollout:
+        return desired.rollout is rollout and situation.serving == desired.version
+    return _rank(situation, desired) >= rollout.id
 
 
-def _place_as_brought(situation: Situation, rollout: Rollout, member: Member) -> None:
+def _set_as_brought(situation: Situation, rollout: Rollout, member: Member) -> None:
     join_last_wave_if_skipped(member, rollout)
     member.arrived = situation.serving == rollout.version
     if member.arrived:
-        settle(member, Step.UPDATED)
+        set_step(member, Step.UPDATED)
     else:
-        settle(member, Step.PROVING, "It is installing the release from a bundle.")
+        set_step(member, Step.PROVING, "It is installing the release from a bundle.")
 
 
-def _place_by_fitness(
-    situation: Situation, rollout: Rollout, member: Member, wish: Wish | None
+def _set_by_fitness(
+    situation: Situation, rollout: Rollout, member: Member, desired: DesiredRelease | None
 ) -> None:
     if why := situation.why_unfit(rollout.version, rollout):
-        settle(member, Step.SKIPPED, why)
+        set_step(member, Step.SKIPPED, why)
         return
     due = situation.is_due(rollout)
     join_last_wave_if_skipped(member, rollout)
-    if wish and due:
-        settle(member, Step.WAITING, f"It first goes back to {wish.version}.")
+    if desired and due:
+        set_step(member, Step.WAITING, f"It first goes back to {desired.version}.")
     elif member.state != Step.PENDING:
-        settle(member, Step.PENDING)
+        set_step(member, Step.PENDING)
 
 
 def _has_turn(rollout: Rollout, member: Member) -> bool:
@@ -145,18 +152,22 @@ def _has_turn(rollout: Rollout, member: Member) -> bool:
     return moving and (member.state in IN_FLIGHT or not rollout.plan.is_paced)
 
 
-def _rank(situation: Situation, wish: Wish | None) -> int:
-    """The latest rollout that the wish comes from, or stands over."""
-    if wish and wish.rollout:
-        return wish.rollout.id
-    found = (it.after for it in situation.course.found if wish and it.version == wish.version)
+def _rank(situation: Situation, desired: DesiredRelease | None) -> int:
+    """The latest rollout that the desired comes from, or stands over."""
+    if desired and desired.rollout:
+        return desired.rollout.id
+    found = (
+        it.after
+        for it in situation.local_history.found
+        if desired and it.version == desired.version
+    )
     return max(found, default=0)
 
 
-def _is_outranked(situation: Situation, rollout: Rollout, wish: Wish | None) -> bool:
+def _is_outranked(situation: Situation, rollout: Rollout, desired: DesiredRelease | None) -> bool:
     """By what the device should run, or by what it has made of the same release elsewhere."""
     rollouts = situation.history.rollouts
-    if not (wish and wish.rollout is rollout) and _rank(situation, wish) >= rollout.id:
+    if not (desired and desired.rollout is rollout) and _rank(situation, desired) >= rollout.id:
         return True
     return situation.has_left(rollout) or any(
         it.rollout > rollout.id

@@ -4,14 +4,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-LEAST_BYTES = 4 * 2**20  # With less, the database's next checkpoint may not fit.
+MIN_BYTES = 4 * 2**20  # With less, the database's next checkpoint may not fit.
 
 
 def disk_problem(*folders: Path) -> str | None:
     """It writes a little too, because free space says nothing of quotas, inodes or a remount."""
     for folder in folders:
         try:
-            if (free := shutil.disk_usage(folder).free) < LEAST_BYTES:
+            if (free := shutil.disk_usage(folder).free) < MIN_BYTES:
                 return f"The disk is full: {free / 1e6:.0f} MB is free."
             with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
                 probe.write(bytes(4096))

@@ -11,7 +11,7 @@ from edgefleet_server.domain.stats import merged_by
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import rollups
 from edgefleet_server.store.tables.alerts import Alert
-from edgefleet_server.store.tables.devices import Device, Standing
+from edgefleet_server.store.tables.devices import Device, DeviceVersion
 from edgefleet_server.store.tables.rollouts import Rollout
 from edgefleet_server.store.tables.telemetry import Total
 from edgefleet_server.trust import repository
@@ -39,8 +39,8 @@ def figures(work: Work) -> Iterator[Figure]:
     for word, connection in (("online", online), ("offline", ~online)):
         count = work.db.exec(select(func.count()).where(active, connection)).one()
         yield "edgefleet_devices", (word,), count
-    artifact = (Standing.model, Standing.version, Standing.target)
-    yield from _counts(work, "edgefleet_serving", artifact, col(Standing.version).is_not(None))
+    artifact = (DeviceVersion.model, DeviceVersion.version, DeviceVersion.target)
+    yield from _counts(work, "edgefleet_serving", artifact, col(DeviceVersion.version).is_not(None))
     yield from _counts(work, "edgefleet_rollouts", (Rollout.state,))
     yield from _counts(work, "edgefleet_alerts_open", (Alert.code,), *alerts.OPEN)
     for role in ("root", "targets", "snapshot", "timestamp"):

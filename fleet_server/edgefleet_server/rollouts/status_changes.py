@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from edgefleet_ota.messages import Installed, ModelStatus
 from edgefleet_server.domain.plan import Compared
 from edgefleet_server.domain.states import IN_FLIGHT, Step
-from edgefleet_server.rollouts import unordered
-from edgefleet_server.rollouts.members import note_before, settle
+from edgefleet_server.rollouts import outside_releases
+from edgefleet_server.rollouts.members import note_before, set_step
 from edgefleet_server.rollouts.situation import Situation
 from edgefleet_server.store.tables.devices import Intent
 from edgefleet_server.store.tables.rollouts import Member
@@ -35,19 +35,19 @@ def take_in(situation: Situation, intent: Intent | None, status: ModelStatus) ->
     if intent and status.attempt == intent.order.attempt:
         _follow(situation, intent, status)
     overtaken = intent if intent and is_overtaken(situation, intent, status) else None
-    unordered.note_lost_order(situation, status)
+    outside_releases.note_lost_order(situation, status)
     if overtaken or not intent:
-        unordered.note_bundle(situation, status, overtaken)
+        outside_releases.note_bundle(situation, status, overtaken)
     # A release that is among the fallbacks only covers for one that is being repaired.
-    serving, left = status.serving, situation.course.served
+    serving, left = status.serving, situation.local_history.served
     if serving and serving.version != left and serving.version not in status.held:
         _note_change(situation, intent, status, serving)
-        situation.course = replace(situation.course, served=serving.version)
-    unordered.forget_what_lapsed(situation, status, None if overtaken else intent)
+        situation.local_history = replace(situation.local_history, served=serving.version)
+    outside_releases.forget_outdated(situation, status, None if overtaken else intent)
 
 
 def _follow(situation: Situation, intent: Intent, status: ModelStatus) -> None:
-    order, course = intent.order, situation.course
+    order, local_history = intent.order, situation.local_history
     if member := situation.members.get(intent.rollout or 0):
         member.bytes_now = status.bytes_received
     if member := installing_member(situation, intent):
@@ -55,9 +55,13 @@ def _follow(situation: Situation, intent: Intent, status: ModelStatus) -> None:
         left_it = situation.is_undone(rollout) and member.arrived
         if not left_it and member.state in (*IN_FLIGHT, Step.UPDATED, Step.FAILED):
             _follow_install(member, rollout.version, status)
-    elif order.version and status.failure and course.refused_attempt != order.attempt:
-        refused = unordered.with_entry(course.refused, order.version, situation.history.tick)
-        situation.course = replace(course, refused=refused, refused_attempt=order.attempt)
+    elif order.version and status.failure and local_history.refused_attempt != order.attempt:
+        refused = outside_releases.with_entry(
+            local_history.refused, order.version, situation.history.tick
+        )
+        situation.local_history = replace(
+            local_history, refused=refused, refused_attempt=order.attempt
+        )
 
 
 def _follow_install(member: Member, version: str, status: ModelStatus) -> None:
@@ -65,12 +69,12 @@ def _follow_install(member: Member, version: str, status: ModelStatus) -> None:
         refused = bool(status.failure and status.failure.code in ("disagrees", "worse"))
         member.compared = Compared(status.agreement, refused)
     if status.failure:
-        settle(member, Step.FAILED, status.failure.message)
+        set_step(member, Step.FAILED, status.failure.message)
         member.arrived = False
     elif status.serving and status.serving.version == version:
         _arrive(member, status, status.serving)
     elif status.phase in _STEPS:
-        settle(member, _STEPS[status.phase], _progress(status))
+        set_step(member, _STEPS[status.phase], _progress(status))
         if not member.arrived:
             note_before(member, status.serving, version)
 
@@ -78,12 +82,12 @@ def _follow_install(member: Member, version: str, status: ModelStatus) -> None:
 def _note_change(
     situation: Situation, intent: Intent | None, status: ModelStatus, now: Installed
 ) -> None:
-    rollouts, left = situation.history.rollouts, situation.course.served
+    rollouts, left = situation.history.rollouts, situation.local_history.served
     in_force = intent if intent and not is_overtaken(situation, intent, status) else None
     ordered = status.wanted == now.version or not (status.wanted or status.failure)
     if in_force and in_force.order.version == now.version:
         return
-    if ordered and in_force and (member := _called_off(situation, now.version)):
+    if ordered and in_force and (member := _cancelled_member(situation, now.version)):
         _arrive(member, status, now)  # It switched before it heard.
         return
     if not ordered and left:
@@ -95,11 +99,13 @@ def _note_change(
     last = rollouts[reached[-1]] if reached else None
     if left is None and last and last.version == now.version and not last.reverting:
         return
-    if not (situation.course.found and situation.course.found[0].version == now.version):
-        unordered.note(situation, now.version, None if in_force else intent)
+    if not (
+        situation.local_history.found and situation.local_history.found[0].version == now.version
+    ):
+        outside_releases.note(situation, now.version, None if in_force else intent)
 
 
-def _called_off(situation: Situation, version: str) -> Member | None:
+def _cancelled_member(situation: Situation, version: str) -> Member | None:
     for rollout in situation.history.rollouts.values():
         member = situation.members.get(rollout.id)
         if member and member.ordered and rollout.version == version:
@@ -110,16 +116,16 @@ def _called_off(situation: Situation, version: str) -> Member | None:
 def _note_own_rollback(situation: Situation, left: str, status: ModelStatus) -> None:
     ours = status.failure and status.wanted in (None, left)
     reason = status.failure.message if ours and status.failure else "It went back by itself."
-    unordered.note_leaving(situation, left)
+    outside_releases.note_leaving(situation, left)
     for member in situation.members.values():
         if member.arrived and situation.history.rollouts[member.rollout].version == left:
-            settle(member, Step.FAILED, reason)
+            set_step(member, Step.FAILED, reason)
             member.arrived = False
 
 
 def _arrive(member: Member, status: ModelStatus, serving: Installed) -> None:
     member.target, member.arrived = serving.target, True
-    settle(member, Step.UPDATED, status.fallback or "")
+    set_step(member, Step.UPDATED, status.fallback or "")
 
 
 def _progress(status: ModelStatus) -> str:

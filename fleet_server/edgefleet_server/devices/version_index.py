@@ -6,7 +6,7 @@ from typing import Any
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_server.fleet import Work
-from edgefleet_server.store.tables.devices import Device, Standing
+from edgefleet_server.store.tables.devices import Device, DeviceVersion
 
 
 class Update(str, Enum):
@@ -24,7 +24,7 @@ def note(work: Work, device: Device, model: str, order: Order) -> None:
     status, now = device.status.models.get(model) if device.status else None, device.serving(model)
     version = now.version if now else None
     wanted = order.version or version
-    row = next((it for it in work.rows.of(Standing, device.id) if it.model == model), None)
+    row = next((it for it in work.rows.of(DeviceVersion, device.id) if it.model == model), None)
     if wanted is None:
         if row:
             work.rows.delete(row)
@@ -33,13 +33,13 @@ def note(work: Work, device: Device, model: str, order: Order) -> None:
     target = now.target if now else None
     facts: dict[str, Any] = {"version": version, "target": target, "wanted": wanted, "state": state}
     if row is None:
-        work.rows.add(Standing(device=device.id, model=model, **facts))
+        work.rows.add(DeviceVersion(device=device.id, model=model, **facts))
     elif any(getattr(row, name) != it for name, it in facts.items()):
         row.sqlmodel_update(facts)
 
 
 def forget(work: Work, device: Device) -> None:
-    for row in work.rows.of(Standing, device.id):
+    for row in work.rows.of(DeviceVersion, device.id):
         work.rows.delete(row)
 
 

@@ -32,11 +32,11 @@ class Message(NamedTuple):
         return self[:2] if self.channel in (Channel.STATUS, Channel.TELEMETRY) else self
 
 
-class Lane:
+class MessageQueue:
     def __init__(
         self, name: str, handle: Callable[[list[Message]], None], linger_seconds: float = 0
     ) -> None:
-        """A commit costs far more than a message, so a busy lane lingers to gather a batch."""
+        """A commit costs far more than a message, so a busy queue lingers to gather a batch."""
         self._handle, self._linger = handle, linger_seconds
         self._waiting: OrderedDict[Hashable, Message] = OrderedDict()
         self._senders: Counter[str] = Counter()
@@ -61,7 +61,7 @@ class Lane:
         return self._senders[device] >= MAX_FROM_ONE
 
     def offer(self, message: Message) -> bool:
-        """False if the lane is full."""
+        """False if the queue is full."""
         with self._changed:
             if self._bytes > MAX_BYTES:
                 return False

@@ -22,7 +22,7 @@ function age(seconds) {
 }
 
 // `now` is by the server's clock, which stamped the times. The browser's may be wrong.
-export function dress(root, now) {
+export function enhance(root, now) {
   for (const time of root.querySelectorAll("time")) {
     const date = new Date(time.dateTime), { form } = time.dataset;
     const when = local(date, form), since = age(date / 1000 - now);

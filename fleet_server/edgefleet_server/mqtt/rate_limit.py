@@ -16,7 +16,7 @@ class Verdict(Enum):
     FLOOD = auto()
 
 
-class Allowances:
+class RateLimiter:
     def __init__(self) -> None:
         self._balances: dict[str, tuple[float, float]] = {}
 

@@ -1,12 +1,13 @@
 """Raises the alerts that follow from devices' state, and closes them when it passes."""
 
+import re
 from collections.abc import Iterator
 
 from sqlmodel import col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from edgefleet_ota.telemetry import Metrics, Vitals
-from edgefleet_server.alerting.alerts import raise_alert, resolve
+from edgefleet_ota.telemetry import CAMERA_FAULTS, Event, Metrics, Vitals
+from edgefleet_server.alerting.alerts import raise_alert, resolve, unresolved
 from edgefleet_server.devices import inventory
 from edgefleet_server.domain import drift
 from edgefleet_server.domain.stats import stats_of, summaries_of
@@ -18,10 +19,14 @@ from edgefleet_server.store.tables.telemetry import Outage
 
 OFFLINE_SECONDS = 3600
 DEVICES_AT_ONCE = 25
-MOST_SOURCES = 32  # On one device: its models and its cameras.
+MAX_SOURCES = 32  # On one device: its models and its cameras.
 MUTED_SECONDS = 300
 HOT_CELSIUS, COOL_CELSIUS = 85, 75
 LOW_DISK_BYTES, ENOUGH_DISK_BYTES = 100 * 10**6, 200 * 10**6
+
+_OF_A_MODEL = frozenset({"cannot_roll_back", "rolled_back"})
+_ENDED_BY = {ending: fault for fault, ending in CAMERA_FAULTS.items()}
+_CAMERA_IN_WORDS = re.compile(r"Camera (\S{1,64}) is lost\.")  # A 0.1.0 agent names it only there.
 
 
 def watch_connections(fleet: Fleet) -> Iterator[None]:
@@ -37,6 +42,24 @@ def watch_connections(fleet: Fleet) -> Iterator[None]:
                     device.missed = True
                     raise_alert(work, "offline", "It has been offline for over an hour.", device)
         yield
+
+
+def watch_event(work: Work, device: Device, event: Event) -> None:
+    if event.code in _OF_A_MODEL:
+        release = f"{event.model}:{event.version}: " if event.version else ""
+        raise_alert(work, event.code, release + event.message, device, subject=event.model or "")
+    elif event.code in CAMERA_FAULTS:
+        raise_alert(work, event.code, event.message, device, subject=_camera_of(event))
+    elif event.code in _ENDED_BY:
+        resolve(work, _ENDED_BY[event.code], device, subject=_camera_of(event))
+
+
+def watch_cameras(work: Work, device: Device, at: float, metrics: Metrics) -> None:
+    """Answers to a camera's frames end its faults too, in case no event says so."""
+    for alert in unresolved(work, device) if metrics.cameras else ():
+        later = at - metrics.seconds > alert.raised
+        if alert.code in CAMERA_FAULTS and alert.subject in metrics.cameras and later:
+            resolve(work, alert.code, device, subject=alert.subject)
 
 
 def _newly_missed(work: Work) -> SelectOfScalar[str]:
@@ -94,7 +117,7 @@ def watch_drift(work: Work, device: Device, at: float, metrics: Metrics) -> None
             said = f"What {metrics.model}:{metrics.version} gets from {source} has changed."
             message = " ".join([said, *now.looks.found, *now.answers.found])
             raise_alert(work, "drift", message, device, subject=key, lasting=True)
-    before, device.windows = _drifting(device), dict(list(histories.items())[-MOST_SOURCES:])
+    before, device.windows = _drifting(device), dict(list(histories.items())[-MAX_SOURCES:])
     for key in before - (after := _drifting(device)):
         resolve(work, "drift", device, subject=key if after else None)
 
@@ -118,3 +141,8 @@ def watch_fallbacks(work: Work, device: Device) -> None:
             Outage(device=device.id, model=name, version=version, target=target, began=work.now)
         )
         raise_alert(work, "fallback", f"{name}: {falling[name].fallback}", device, subject=name)
+
+
+def _camera_of(event: Event) -> str:
+    found = _CAMERA_IN_WORDS.match(event.message)
+    return event.camera or (found[1] if found else "")

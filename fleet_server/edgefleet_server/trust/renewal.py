@@ -16,7 +16,7 @@ from edgefleet_server.trust import repository
 
 DAY = 86_400
 WARNING_SECONDS = 90 * DAY
-MOST_ROOTS_LOST_IN_A_RESTORE = 64
+MAX_ROOTS_LOST_IN_A_RESTORE = 64
 
 
 def renew(work: Work, endpoints: Endpoints) -> None:
@@ -51,7 +51,7 @@ def watch_keys(work: Work, endpoints: Endpoints) -> None:
             resolve(work, "key_needed", subject=role)
 
 
-def begin_anew(work: Work, signers: Sequence[Signer]) -> None:
+def start_new_epoch(work: Work, signers: Sequence[Signer]) -> None:
     """After a restore: make devices forget the versions and sequence numbers that were lost."""
 
     def edit(root: Root) -> None:
@@ -65,13 +65,13 @@ def begin_anew(work: Work, signers: Sequence[Signer]) -> None:
     work.remembered.clear()
 
 
-def overtake(work: Work, version: int, fingerprint: str) -> None:
+def supersede_lost_roots(work: Work, version: int, fingerprint: str) -> None:
     """A device may hold a root made after the backup. Give it a later one to follow."""
     ours, our_fingerprint = repository.trust(work).root_id
     if version < ours or fingerprint == our_fingerprint:
         return
     restored = last_restoration(work)
-    if restored is None or version > restored.root_version + MOST_ROOTS_LOST_IN_A_RESTORE:
+    if restored is None or version > restored.root_version + MAX_ROOTS_LOST_IN_A_RESTORE:
         return
     if not repository.holds(work, "root"):
         _ask_for_key(work, "root", f"Devices hold root {version}, and this server only {ours}")
