@@ -16,9 +16,9 @@ _DAYS_AGO = {"": 0, "today": 0, "yesterday": 1}
 def parse_range(
     since: str | None, until: str | None, now: float, zone: tzinfo | None = None
 ) -> tuple[float | None, float | None]:
-    """Seconds since 1970. It takes in all of the day, minute or second that `until` names.
+    """Parses a range of dates into seconds since 1970.
 
-    With no `zone`, dates are in this machine's.
+    It takes in all of the day, minute or second that `until` names.
     """
     start = _span(since, now, zone)[0] if since and since.strip() else None
     end = _span(until, now, zone)[1] if until and until.strip() else None

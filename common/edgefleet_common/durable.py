@@ -19,7 +19,7 @@ def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:
 
 
 def overwrite_durably(path: Path, data: bytes) -> None:
-    """In place, so it needs no free space. The caller must keep another copy."""
+    """Overwrites a file in place, which needs no free space. The caller must keep another copy."""
     with path.open("r+b") as file:
         file.write(data)
         file.flush()
@@ -28,7 +28,7 @@ def overwrite_durably(path: Path, data: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block succeeds. One writer at a time."""
+    """Yields a file that takes the place of `path` if the block succeeds. One writer at a time."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file.")
     make_folder(path.parent)
@@ -58,7 +58,7 @@ def make_folder(path: Path, mode: int = 0o755) -> None:
 
 
 def flush_tree(folder: Path) -> None:
-    """For what was written in it by other means."""
+    """Flushes a folder and all in it to the disk, after it was written by other means."""
     for path in (*folder.rglob("*"), folder, folder.parent):
         if not path.is_symlink():
             _flush(path)

@@ -10,7 +10,10 @@ LOOPBACK = "127.0.0.1"
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 takes any that is free. An empty host means every interface."""
+    """Opens a listening socket.
+
+    Port 0 takes any that is free, and an empty host every interface.
+    """
     if not 0 <= port <= 65_535:
         raise InputError(f"{port} is not a port. Use 1 to 65535, or 0 for any that is free.")
     both = not host and socket.has_dualstack_ipv6()
@@ -27,7 +30,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def listen_on_path(path: Path) -> socket.socket:
-    """A Unix socket for its owner and group. It replaces one that a dead process left."""
+    """Opens a Unix socket for its owner and group. It replaces one that a dead process left."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         with socket.socket(socket.AF_UNIX) as trial:

@@ -34,7 +34,7 @@ def owning(folder: Path, owner: str, *, shared: bool = False) -> Iterator[int]:
 
 @contextmanager
 def taking_turns(path: Path) -> Iterator[None]:
-    """Waits for whoever holds it. A file of its own, because NFS shares no lock on a folder."""
+    """Holds a lock file, after waiting for it. It is a file, as NFS shares no lock on a folder."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

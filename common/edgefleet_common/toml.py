@@ -60,7 +60,7 @@ def _refuse_unknown_keys(table: dict[str, Any], kind: type[T], path: Path, prefi
 
 
 def _fields(kind: type[msgspec.Struct]) -> dict[str, type[msgspec.Struct] | None]:
-    """Each key, with its struct if it is a table."""
+    """Returns each key of a struct, with its own struct if it is a table."""
     return {
         field.name: next(
             (t for t in (field.type, *get_args(field.type)) if hasattr(t, "__struct_fields__")),

@@ -21,7 +21,7 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_threshold(text: str) -> float | None:
-    """None for a gate that is off."""
+    """Parses a number or a percentage. It gives None for a gate that is off."""
     if text.strip().lower() == "off":
         return None
     expected = "a threshold. Give a number, a percentage or off"
@@ -29,7 +29,7 @@ def parse_threshold(text: str) -> float | None:
 
 
 def parse_gate(name: str, text: str) -> float | None:
-    """A gate's threshold. For a factor, 40% could mean 1.4 or 0.4, so it is refused."""
+    """Parses a gate's threshold. For a factor, 40% could mean 1.4 or 0.4, so it is refused."""
     value = parse_threshold(text)
     if name in FACTOR_GATES and "%" in text and value is not None and value <= 1:
         raise InputError(
@@ -51,7 +51,7 @@ def parse_pairs(items: Iterable[str]) -> dict[str, str]:
 
 
 def parse_choices(items: Iterable[str]) -> dict[str, list[str]]:
-    """From `region=eu,uk`."""
+    """Parses pairs with several values, such as `region=eu,uk`."""
     return {key: [it.strip() for it in text.split(",")] for key, text in parse_pairs(items).items()}
 
 
@@ -62,12 +62,12 @@ def duration(seconds: float) -> str:
 
 
 def printable(value: object) -> str:
-    """Without control characters, which a terminal would obey."""
+    """Returns text without control characters, which a terminal would obey."""
     return "".join(letter if letter.isprintable() else " " for letter in str(value))
 
 
 def as_cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escapes a CSV cell that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value and not value[0].isalnum() else value
 
 
@@ -79,7 +79,7 @@ def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
 
 
 def as_toml(value: object) -> str:
-    """A setting's value, as it would be typed in a spec."""
+    """Formats a setting's value as it would be typed in a spec."""
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(as_toml, value))}]"
     if isinstance(value, float) and value.is_integer():

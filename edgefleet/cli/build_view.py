@@ -14,7 +14,7 @@ from edgefleet_builder.report.tables import float_layer_summary, speed_table, su
 
 @contextmanager
 def watching() -> Iterator[Callable[[Step], None]]:
-    """One moving line in a terminal, and a line for each activity in a log."""
+    """Shows progress: one moving line in a terminal, and a line for each activity in a log."""
     text = TextColumn("{task.description}", markup=False)
     columns = SpinnerColumn(), TimeElapsedColumn(), BarColumn(20), text
     with Progress(

@@ -35,7 +35,7 @@ def emit(document: object, as_json: bool, show: Callable[[], object]) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
-    """`empty` is said instead of a table with no rows."""
+    """Print a table, or say `empty` if it has no rows."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")
@@ -53,7 +53,7 @@ def confirm(consequence: str, yes: bool) -> bool:
 
 
 def ask_secret(what: str, *, twice: bool = False) -> str:
-    """From a person without an echo, or else from the first line of standard input."""
+    """Read a secret from a person without an echo, or else from a line of standard input."""
     if sys.stdin.isatty():
         return str(typer.prompt(what, hide_input=True, confirmation_prompt=twice, err=True))
     if not (line := sys.stdin.readline()):

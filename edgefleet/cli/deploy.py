@@ -102,10 +102,7 @@ def deploy(
 
 
 def _fetch(client: "Client", release: str, targets: list[str], beside: Path, scratch: str) -> Path:
-    """One published artifact: of a target that is being built, or else the plainest.
-
-    The folder that an earlier `deploy` left saves the download, and is never written to.
-    """
+    """Downloads one published artifact: of a target that is being built, or else the plainest."""
     offered = [artifact["target"] for artifact in client.release(release)["artifacts"]]
     target = next((it for it in reversed(offered) if it in targets), offered[-1])
     out = Path(scratch, name := release.replace(":", "-"))

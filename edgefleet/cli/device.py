@@ -73,7 +73,7 @@ def change(
 
 @app.command()
 def revoke(name: Name, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
-    """Shut a device out of the fleet for good. It keeps serving what it has."""
+    """Remove a device from the fleet for good. It keeps serving what it has."""
     client = connect()
     client.device(name)
     confirm(f"{name} is cut off at once, and must enrol anew to come back.", yes)

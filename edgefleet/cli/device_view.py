@@ -108,7 +108,7 @@ def show_benchmarks(results: list[dict[str, Any]]) -> None:
 
 
 def _notes(device: dict[str, Any]) -> Iterator[str]:
-    """A problem may be with another version than the one that serves."""
+    """Describes a model's problems, which may be with another version than the one that serves."""
     for name, model in (device["models"] | device["installing"]).items():
         version = device["failed_versions"].get(name) or model["wanted"]
         if model["problem"]:

@@ -73,7 +73,10 @@ def dashboard(as_json: JsonFlag = False) -> None:
 
 
 def connect() -> "Client":
-    """The environment comes first. A saved token goes only to the server that it was saved for."""
+    """Makes a client from the environment, or else from the saved login.
+
+    A saved token goes only to the server that it was saved for.
+    """
     from edgefleet.client import Client
 
     path = _saved_path()

@@ -49,7 +49,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Follow it until it stops.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a rollout, its gates, and where each device stands."""
+    """Show a rollout, its gates, and the state of each device."""
     client = connect()
     rollout = _follow(client, rollout_id, None) if watch else client.rollout(rollout_id)
     emit(rollout, as_json, lambda: view.show_rollout(rollout))
@@ -119,7 +119,7 @@ _add_verb(
 def finish(
     client: "Client", rollout: Rollout, goal: str | None, patience: float | None, as_json: bool
 ) -> None:
-    """With a goal, wait for the end, and fail unless it is that."""
+    """Shows a rollout. With a goal, it waits for the end, and fails unless that is the goal."""
     rollout = _follow(client, rollout["id"], patience) if goal else rollout
     emit(
         rollout,

@@ -16,7 +16,7 @@ _MOVING = ("pending", "waiting", "downloading", "proving", "shadowing", "rolling
 
 @contextmanager
 def watching() -> Iterator[Callable[[Rollout], None]]:
-    """A moving bar in a terminal, and in a log a line for each change."""
+    """Shows progress: a moving bar in a terminal, and a line for each change in a log."""
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
         task = bar.add_task("")

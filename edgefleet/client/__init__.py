@@ -8,4 +8,7 @@ from edgefleet.client.rollouts import Rollouts
 
 
 class Client(Admin, Devices, Monitoring, Releases, Rollouts):
-    """`Client(url, token)`. Off loopback, `ca` is the path of the server's `tls/ca.pem`."""
+    """A connection to a fleet server, made as `Client(url, token)`.
+
+    Off loopback, `ca` is the path of the server's `tls/ca.pem`.
+    """

@@ -44,7 +44,10 @@ class Admin(Api):
         until: float | None = None,
         limit: int | None = None,
     ) -> list[Document]:
-        """Newest first. `search` takes a release or a device, and times are seconds since 1970."""
+        """List the audit log, newest first.
+
+        `search` takes a release or a device, and times are seconds since 1970.
+        """
         wanted = given(who=who, action=action, search=search, since=since, until=until)
         return self._list("audit", most=limit, **wanted)
 

@@ -15,7 +15,10 @@ NAME_HEADINGS = ("name", "device", "device_name", "hostname")
 
 
 def read_device_table(path: Path) -> dict[str, dict[str, str]]:
-    """Labels by name. Each column but the name's is a label, and an empty cell changes nothing."""
+    """Returns each device's labels by its name.
+
+    Each column but the name's is a label, and an empty cell changes nothing.
+    """
     table = parse_headed_table(read_text(path, MAX_MB), path, lambda it: _key(it) in NAME_HEADINGS)
     if table is None:
         raise InputError(f"{path} needs a header row with a column called name.")

@@ -38,7 +38,7 @@ class Devices(Api):
         *,
         revoked: bool = False,
     ) -> list[Document]:
-        """With `revoked`, those that were revoked instead."""
+        """List the devices. With `revoked`, list those that were revoked instead."""
         return self._list("devices", **given(select=pairs(select), group=group, revoked=revoked))
 
     def hardware(
@@ -57,7 +57,10 @@ class Devices(Api):
         labels: Mapping[str, str] | None = None,
         bytes_per_second: int | None = None,
     ) -> Document:
-        """An empty value removes its label, and a rate of 0 lifts the cap."""
+        """Change a device's name, labels or bandwidth cap.
+
+        An empty value removes its label, and a rate of 0 lifts the cap.
+        """
         body = given(name=new_name, labels=labels, bytes_per_second=bytes_per_second)
         return dict(self._call("PATCH", "devices", name, json=body))
 
@@ -84,14 +87,14 @@ class Devices(Api):
             time.sleep(POLL_SECONDS)
 
     def admit_device(self, request: bytes) -> Document:
-        """The reply to a file from `edgefleet-agent enroll --request`."""
+        """Return the reply to a file from `edgefleet-agent enroll --request`."""
         return dict(self._call("POST", "enrolments", content=request))
 
     def import_report(self, report: bytes) -> Document:
         return dict(self._call("POST", "field-reports", content=report))
 
     def import_labels(self, table: File) -> Document:
-        """From a CSV file with a `name` column, and one for each label."""
+        """Label devices from a CSV file with a `name` column, and one for each label."""
         return dict(self._call("POST", "labels", json={"devices": read_device_table(Path(table))}))
 
     def approve_device(self, name: str) -> Document:

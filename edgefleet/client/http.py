@@ -56,7 +56,7 @@ class Api:
     def log_in(
         cls: type[Self], url: str, name: str, password: str, *, ca: File | None = None
     ) -> Self:
-        """With a user's password. The token that it gets is in `token`."""
+        """Log in with a user's password. The token that it gets is in `token`."""
         with cls(url, "none", ca=ca) as anonymous:
             granted = anonymous._call("POST", "login", json={"name": name, "password": password})
         return cls(url, granted["token"], ca=ca)
@@ -66,7 +66,7 @@ class Api:
         self._call("POST", "logout")
 
     def login_link(self, *, expires_in_seconds: float | None = None) -> str:
-        """Until it expires, whoever opens it is logged in to the dashboard as this client is."""
+        """Make a link that logs in to the dashboard as this client, until it expires."""
         made = self._call("POST", "login-links", json=given(expires_in_seconds=expires_in_seconds))
         return f"{self.url}{made['path']}"
 
@@ -91,7 +91,7 @@ class Api:
             raise self._stranger(response) from error
 
     def _list(self, *path: object, most: int | None = None, **query: Any) -> list[Document]:
-        """Page after page."""
+        """Fetches a whole list, page after page."""
         items: list[Document] = []
         while most is None or len(items) < most:
             page = self._call(

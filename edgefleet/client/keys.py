@@ -47,7 +47,7 @@ class Keys(Api):
         return list(self._call("GET", "trust")["keys"])
 
     def endpoints(self) -> Document:
-        """Where the server is set up to be reached. `renew_key("root")` signs this."""
+        """Return where the server is set up to be reached. `renew_key("root")` signs this."""
         view = self._call("GET", "trust")
         return {"brokers": view["brokers"], "enrolment": view["enrolment"]}
 
@@ -120,7 +120,7 @@ def _role(name: str, allowed: Sequence[str]) -> Role:
 
 
 def _new_key_file(path: Path) -> Signer:
-    """On the disk before any root names it, so that no crash can lose a key that is in force."""
+    """Writes a new key before any root names it, so that no crash can lose a key in force."""
     if path.exists():
         raise InputError(f"{path} exists, and may be a key in use. Choose another name.")
     signer = signing.new_signer()

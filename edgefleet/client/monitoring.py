@@ -14,11 +14,11 @@ class Monitoring(Api):
         return dict(self._call("POST", "alerts", alert_id, "acknowledge"))
 
     def webhooks(self) -> list[Document]:
-        """This and the other webhook methods need the admin role."""
+        """List the webhooks. This and the other webhook methods need the admin role."""
         return self._list("webhooks")
 
     def webhook(self, webhook_id: int | str) -> Document:
-        """By its id or its name, as in the methods below."""
+        """Find a webhook by its id or its name, as the other webhook methods do."""
         for found in self.webhooks():
             if str(webhook_id) in (str(found["id"]), found["name"]):
                 return found
@@ -60,7 +60,7 @@ class Monitoring(Api):
         per_device_hour: Mapping[str, float | str] | None = None,
         approved: Mapping[str, Sequence[str]] | None = None,
     ) -> list[Document]:
-        """`per_device_hour` is by target, with "*" for the rest."""
+        """Report each artifact's figures. `per_device_hour` is by target, with "*" for the rest."""
         places = pairs({key: ",".join(values) for key, values in (approved or {}).items()})
         scope = given(seconds=seconds, select=pairs(select), group=group, approved=places)
         prices = given(per_kwh=per_kwh, per_device_hour=pairs(per_device_hour))

@@ -63,7 +63,7 @@ class Releases(Keys):
         return dict(self._call("GET", "releases", *split_release(release)))
 
     def compare_releases(self, old: str, new: str) -> Document:
-        """How two releases of one model differ, each as NAME:VERSION."""
+        """Show how two releases of one model differ. Give each as NAME:VERSION."""
         (name, was), (other, now) = split_release(old), split_release(new)
         if name != other:
             raise InputError(f"{old} and {new} are releases of different models.")
@@ -77,14 +77,14 @@ class Releases(Keys):
     def replaced_by(
         self, release: str, select: Mapping[str, str] | None = None, group: str | None = None
     ) -> list[str]:
-        """The versions that a release, published or not, would be held against."""
+        """List the versions that a release, published or not, would be compared with."""
         params = given(select=pairs(select), group=group)
         return list(
             self._call("GET", "releases", *split_release(release), "replaces", params=params)
         )
 
     def download(self, release: str, out: File, targets: Collection[str] | None = None) -> None:
-        """Into a release's folder. Files that are there already are kept."""
+        """Download artifacts into a release's folder. Files that are there already are kept."""
         for artifact in self.release(release)["artifacts"]:
             if targets is None or artifact["target"] in targets:
                 path = Path(out, manifest_path(artifact["target"]))
@@ -93,7 +93,7 @@ class Releases(Keys):
                     self._download(file.sha256, Path(out, file.path))
 
     def withdraw(self, release: str, *, keys: Sequence[File] = ()) -> Document:
-        """Devices leave it, for good. With the release key it also loses its signature."""
+        """Take a release off devices for good. With the release key it also loses its signature."""
         name, version = split_release(release)
         signed = (
             self._next_targets(keys, lambda it: unlist_release(it, name, version)) if keys else None

@@ -21,7 +21,10 @@ SERVER_AWAY_SECONDS = 120  # A restart in mid-rollout is no reason to stop waiti
 
 class Rollouts(Api):
     def start_rollout(self, release: str, **plan: Any) -> Document:
-        """The plan's keys, such as select, waves and soak_seconds, are in docs/rollouts.md."""
+        """Start a rollout.
+
+        The plan's keys, such as select, waves and soak_seconds, are in docs/rollouts.md.
+        """
         return self._whole(self._call("POST", "rollouts", json=_request(release, plan)))
 
     def preview_rollout(self, release: str, **plan: Any) -> Document:
@@ -37,7 +40,7 @@ class Rollouts(Api):
         return self._list("rollouts", rollout_id, "decisions")
 
     def steer_rollout(self, rollout_id: int, verb: str) -> Document:
-        """The verbs are pause, resume, promote, abort, retry and rollback."""
+        """Apply a verb to a rollout: pause, resume, promote, abort, retry or rollback."""
         return self._whole(self._call("POST", "rollouts", rollout_id, "actions", verb))
 
     def wait_for_rollout(
@@ -47,7 +50,7 @@ class Rollouts(Api):
         timeout_seconds: float | None = None,
         progress: Callable[[Document], None] = lambda rollout: None,
     ) -> Document:
-        """Until it has stopped, well or badly. A paused rollout is still waited for."""
+        """Wait until a rollout has stopped, well or badly. A paused one is still waited for."""
         heard = time.monotonic()
         deadline = heard + (math.inf if timeout_seconds is None else timeout_seconds)
         while True:
@@ -67,7 +70,7 @@ class Rollouts(Api):
             time.sleep(POLL_SECONDS)
 
     def _whole(self, rollout: Document) -> Document:
-        """With the rest of its devices, which come in pages."""
+        """Adds the rest of a rollout's devices, which come in pages."""
         for offset in range(PAGE_ITEMS, sum(rollout["counts"].values()), PAGE_ITEMS):
             rollout["devices"] += self._call(
                 "GET", "rollouts", rollout["id"], params={"offset": offset}
@@ -81,7 +84,10 @@ def _request(release: str, plan: Document) -> Document:
 
 
 def _is_moving(rollout: Document) -> bool:
-    """After a gate has failed, the outcome is known, and offline devices are not waited for."""
+    """Whether a rollout is still worth waiting for.
+
+    After a gate has failed, the outcome is known, and offline devices are not waited for.
+    """
     reverting = rollout["reverting"] and rollout["state"] != "rolled-back"
     by_a_gate = any(gate["outcome"] == "fail" for gate in rollout["gates"])
     returning = rollout["reverting"] and rollout["counts"].get("rolling-back") and not by_a_gate

@@ -21,7 +21,10 @@ MIN_SIZE = 25
 def in_batches(
     fleet: Fleet, items: Sequence[T], step: Callable[[Work, Sequence[T]], int], most: int = 250
 ) -> int:
-    """The sum of what `step` returns. Each batch is sized by how long the last one took."""
+    """Runs `step` on batches of the items, each in a transaction, and sums what it returns.
+
+    Each batch is sized by how long the last one took.
+    """
     at, size, total = 0, min(MIN_SIZE, most), 0
     while at < len(items):
         with fleet.write() as work:
@@ -35,7 +38,10 @@ def in_batches(
 
 
 def rest_between(steps: Iterator[None], stopping: threading.Event | None = None) -> bool:
-    """Takes each step, then rests so that other writers get a turn. False if it was stopped."""
+    """Runs each step, and rests after it so that other writers can go.
+
+    Returns False if it was stopped.
+    """
     began, stopping = time.monotonic(), stopping or threading.Event()
     for _ in steps:
         if stopping.wait(min(time.monotonic() - began, 0.5)):
@@ -45,7 +51,10 @@ def rest_between(steps: Iterator[None], stopping: threading.Event | None = None)
 
 
 def purge(fleet: Fleet, model: type[SQLModel], *conditions: Any) -> Iterator[None]:
-    """One short transaction at a time. The rows are looked for outside it."""
+    """Deletes any number of rows, in one short transaction for each step.
+
+    The rows are looked for outside that transaction.
+    """
     table = table_of(model)
     query = select(*table.primary_key).where(*conditions).limit(AT_ONCE)
     while True:
@@ -59,7 +68,7 @@ def purge(fleet: Fleet, model: type[SQLModel], *conditions: Any) -> Iterator[Non
 
 
 def delete_rows(work: Work, table: Table, rows: list[dict[str, Any]], *conditions: Any) -> None:
-    """By their keys, if they still meet the conditions."""
+    """Deletes rows by their keys, if they still meet the conditions."""
     same = (column == bindparam(f"key_{column.name}") for column in table.primary_key)
     keys = [{f"key_{it.name}": row[it.name] for it in table.primary_key} for row in rows]
     work.db.connection().execute(table.delete().where(*same, *conditions), keys)

@@ -1,4 +1,4 @@
-"""Why the server refuses a request."""
+"""The errors with which the server refuses a request."""
 
 from edgefleet_common.errors import EdgefleetError, InputError
 

@@ -29,7 +29,7 @@ SETTLING_SECONDS = 120  # In which devices come back after the server has been a
 
 @dataclass
 class Work:
-    """One transaction, at one moment."""
+    """A unit of work: one transaction, with one reading of the time."""
 
     db: Session
     keys: Keys
@@ -45,12 +45,12 @@ class Work:
 
     @cached_property
     def now(self) -> float:
-        """For dates, and for what can be undone. For anything else, see `Timeline`."""
+        """The time for dates, and for what can be undone. For anything else, see `Timeline`."""
         return self.time.now
 
     @property
     def is_settling(self) -> bool:
-        """Whether devices may still be on their way back, after a silence that was the server's."""
+        """Whether devices may still be reconnecting, after the server itself was away."""
         return self.now - self.listening_since < SETTLING_SECONDS
 
     @cached_property
@@ -58,14 +58,17 @@ class Work:
         return Rows(self.db)
 
     def look_up(self, table: type[T], key: Hashable) -> T | None:
-        """A row that many devices share, and that this transaction neither adds nor deletes."""
+        """Reads a row once in this transaction, which must neither add nor delete it."""
         if (table, key) not in self.remembered:
             self.remembered[table, key] = self.db.get(table, key)
         return cast("T | None", self.remembered[table, key])
 
 
 def once(read: Callable[[Work], T]) -> Callable[[Work], T]:
-    """In each transaction. Whatever changes the answer must clear `Work.remembered`."""
+    """Caches a function's result for each transaction.
+
+    Whatever changes the result must clear `Work.remembered`.
+    """
 
     @wraps(read)
     def remembering(work: Work) -> T:
@@ -77,6 +80,8 @@ def once(read: Callable[[Work], T]) -> Callable[[Work], T]:
 
 
 class Fleet:
+    """One fleet's database, files, keys and clock."""
+
     def __init__(self, folder: Path, settings: Settings, clock: Clock = time.time) -> None:
         self.folder = folder
         self.timekeeper = Timekeeper(clock)
@@ -88,7 +93,7 @@ class Fleet:
         self.notify: Callable[[Iterable[str]], None] = lambda devices: None
 
     def open(self) -> None:
-        """Bring the database up to date, and go on from what it knows of the time."""
+        """Migrates the database, and continues from the time that it has saved."""
         self.database.migrate()
         with self.database.read() as session:
             self.timekeeper.load(session)
@@ -101,7 +106,7 @@ class Fleet:
         return max(line.now - (line.ran - self._listening_from), line.steady_since)
 
     def restart_listening(self) -> None:
-        """Devices could not be heard until now, so their silence says nothing of them."""
+        """Notes that devices could not be heard until now, so their silence means nothing."""
         self._listening_from = self.timekeeper.read().ran
 
     @contextmanager
@@ -111,7 +116,10 @@ class Fleet:
 
     @contextmanager
     def write(self, devices: Collection[str] | None = None) -> Iterator[Work]:
-        """With `devices`, it keeps to their rows, and other replicas can write meanwhile."""
+        """Opens a transaction that writes.
+
+        With `devices`, it keeps to their rows, and other replicas can write meanwhile.
+        """
         with self.database.write(beside_others=devices is not None) as session:
             for some in () if self.database.is_file else slices(sorted(devices or ())):
                 query = select(Device.id).where(col(Device.id).in_(some)).order_by(Device.id)

@@ -1,6 +1,6 @@
-"""A server's place among the replicas of its fleet.
+"""Which of a fleet's replicas this server is, and whether it leads them.
 
-Each replica holds a numbered seat, which gives it a name at the broker. One also leads: it judges
+Each replica holds a number, which gives it a name at the broker. One also leads: it judges
 rollouts, tidies and posts webhooks. Both are locks of a PostgreSQL session, so they end with their
 holder. Leading only saves work. What must happen once does so because writers take turns.
 """
@@ -17,20 +17,22 @@ from edgefleet_server.store.postgres import FIRST_REPLICA_LOCK, LEADER_LOCK
 
 
 class Replica:
-    """That of a server without replicas."""
+    """A server that runs alone, and so always leads."""
 
     name = SERVER_ID
     subscription = uplink()
     leads = True
 
     def keep_locks(self) -> None:
-        """Call it often. It needs no holding here."""
+        """Takes or keeps this replica's locks. Call it often. A lone server has none."""
 
     def close(self) -> None:
-        """There is nothing to give up."""
+        """Releases this replica's locks. A lone server has none."""
 
 
 class NumberedReplica(Replica):
+    """One of several servers that share a PostgreSQL database."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
         self._session: Connection | None = None
@@ -39,7 +41,7 @@ class NumberedReplica(Replica):
         self.subscription = f"$share/{settings.share_name}/{uplink()}"
 
     def keep_locks(self) -> None:
-        """After a lost session it takes the same seat if it can. It leads once nobody else does."""
+        """Takes a number, the same as before if it can, and the lead if no other replica has it."""
         try:
             if self._session is None:
                 self._take_number()

@@ -158,7 +158,10 @@ class Server:
 
 @contextmanager
 def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[Server]:
-    """`changes` are to the saved Settings. A port of 0 takes a free one, which is then kept."""
+    """Runs a server until the block ends.
+
+    `changes` are to the saved Settings. A port of 0 takes a free one, which is then kept.
+    """
     make_folder(folder, 0o700)
     with ExitStack() as stack, ExitStack() as starting:
         starting.enter_context(taking_turns(folder / STARTING_FILE))
@@ -180,7 +183,7 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
 
 
 def _broker_ports(settings: Settings) -> dict[str, int]:
-    """Tried here, where a port that is taken can get a clear message."""
+    """Tries the broker's ports, so that one that is taken gets a clear message."""
     wanted = {"mqtt_port": settings.mqtt_port, "websocket_port": settings.websocket_port}
     with ExitStack() as stack:
         return {

@@ -1,4 +1,4 @@
-"""How the server is reached, and where it keeps things. It is saved in the server's folder."""
+"""The server's saved settings: how it is reached, and where it keeps things."""
 
 import re
 from pathlib import Path
@@ -43,19 +43,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def client_names(self) -> tuple[str, ...]:
-        """Under which the server may connect to the broker."""
+        """The names under which the server may connect to the broker."""
         return (SERVER_ID, *(REPLICA_NAMES if self.replicas else ()))
 
     @property
     def device_bind(self) -> str:
-        """Where to listen for devices. Empty means every interface."""
+        """The address on which to listen for devices. Empty means every interface."""
         if self.address == "localhost":
             return LOOPBACK
         return self.address if is_loopback(self.address) else ""
 
     @property
     def broker_url(self) -> str:
-        """By which the server itself reaches the broker."""
+        """The URL by which the server itself reaches the broker."""
         if self.broker in MANAGED_BROKERS:
             return url("mqtts", self.device_bind or LOOPBACK, self.mqtt_port)
         return self.broker
@@ -79,7 +79,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
-    """As saved, with the changes that are not None."""
+    """Reads the saved settings, applies the changes that are not None, and checks the result."""
     path = folder / FILE
     saved = decode(path.read_bytes(), Settings, f"file {path}") if path.exists() else Settings()
     given = {key: value for key, value in changes.items() if value is not None}

@@ -10,7 +10,6 @@ from edgefleet_common.listen import listen
 from edgefleet_ota.telemetry import Feedback
 from edgefleet_server.devices import inventory
 from edgefleet_server.monitoring import device_alerts
-from edgefleet_server.monitoring.overload import watch
 from edgefleet_server.store.tables.telemetry import Rollup
 from tests.support.clocks import pass_time
 from tests.support.processes import OPERATOR, call
@@ -92,7 +91,7 @@ def test_alerts_come_and_go_with_their_cause(site):
 
 
 def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypatch):
-    monkeypatch.setattr(watch, "DEVICES_AT_ONCE", 2)
+    monkeypatch.setattr(device_alerts, "DEVICES_AT_ONCE", 2)
     for name in "abcde":
         site.enrol(name)
     with site.server.fleet.write() as work:

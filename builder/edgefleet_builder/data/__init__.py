@@ -15,7 +15,7 @@ from edgefleet_common.errors import InputError
 def read_dataset(
     spec: Spec, folder: Path, role: str, scratch: Path, *, text: bool = False
 ) -> Dataset | None:
-    """`role` is calibration or evaluation."""
+    """Reads a data set in any form. `role` is calibration or evaluation."""
     written = getattr(spec.data, role)
     if written is None:
         return None

@@ -39,7 +39,7 @@ def read_arrays(path: Path, scratch: Path) -> Dataset:
 
 
 def _unpack(path: Path, scratch: Path) -> dict[str, Path]:
-    """NumPy can map a plain file, and would read an archive's member whole."""
+    """Unpacks an archive's array, because NumPy can map only a plain file into memory."""
     scratch.mkdir(parents=True, exist_ok=True)
     files = {}
     with zipfile.ZipFile(path) as archive:

@@ -39,7 +39,10 @@ LEAST_LEAD = 10  # In points.
 def class_names(
     spec: Spec, folder: Path, source: Source, data: Dataset, classes: int | None, model: Pipeline
 ) -> list[str]:
-    """In the model's order. `classes` is how many it has, where its outputs show that."""
+    """Returns the class names in the model's order.
+
+    `classes` is how many the model has, where its outputs show that.
+    """
     if build_task(spec.task).truth is None:
         return []
     if spec.labels:
@@ -68,14 +71,14 @@ def class_names(
 
 
 def label_count(spec: Spec, folder: Path, source: Source) -> int:
-    """Of the spec or the model, before it is known which output they belong to."""
+    """Counts the spec's or the model's labels, before it is known which output they belong to."""
     if spec.labels and build_task(spec.task).truth:
         return count_labels(locate(spec.labels, folder, "the labels"))
     return len(names_in(source.class_names))
 
 
 def with_named_ids(data: Dataset, spec: Spec, folder: Path) -> Dataset:
-    """ImageNet's folders are ids, to which its class index gives the names."""
+    """Gives ImageNet's folders, which are ids, the names from its class index."""
     if not spec.labels or data.class_names:
         return data
     names = names_by_id(locate(spec.labels, folder, "the labels"))
@@ -105,7 +108,10 @@ def _check_label_count(labels: list[str], classes: int | None, origin: str) -> N
 
 
 def _check_no_background(labels: list[str], source: Source, origin: str) -> None:
-    """TensorFlow's own label file for its SSD begins with one, which the model leaves out."""
+    """Refuses labels that begin with a background class which the model leaves out.
+
+    TensorFlow's own label file for its SSD does that.
+    """
     classes = source.contents.stated_classes
     if len(labels) - 1 == classes and BACKGROUND.fullmatch(labels[0]):
         raise InputError(
@@ -121,7 +127,7 @@ class _Trial:
         self.spec, self.data, self.classes, self._model = spec, data, classes, model
 
     def winner(self, orders: Sequence[Sequence[str]]) -> int | None:
-        """Judged on the samples about which the orders differ. None if no order is clearly best."""
+        """Returns the order that is clearly best where the orders differ, or None."""
         spec = msgspec.structs.replace(
             self.spec, data=msgspec.structs.replace(self.spec.data, label_offset=0)
         )
@@ -150,7 +156,10 @@ class _Trial:
 
 
 def _from_data(used: list[str], trial: _Trial) -> list[str]:
-    """The data's class names, if they can stand for the model's. Training tools often sort them."""
+    """Returns the data's class names, if they can stand for the model's.
+
+    Training tools often sort them.
+    """
     data = trial.data
     listed = tuple(data.class_names.values())
     if not listed and all(map(is_number, used)):
@@ -165,7 +174,10 @@ def _from_data(used: list[str], trial: _Trial) -> list[str]:
 
 
 def _settle_numbered_folders(folders: list[str], labels: list[str], trial: _Trial) -> list[str]:
-    """Training tools sort folders as text, which puts 10 before 2."""
+    """Decides the order of numbered class folders.
+
+    Training tools sort folders as text, which puts 10 before 2.
+    """
     classes, offset = trial.classes, trial.spec.data.label_offset
     width = len(folders[0]) if folders[0].startswith("0") else 1  # Padded, they sort alike.
     counted = [str(index - offset).zfill(width) for index in range(classes)]

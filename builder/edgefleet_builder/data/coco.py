@@ -76,7 +76,7 @@ def read_coco(path: Path, document: Any, roots: Sequence[Path]) -> Dataset:
 
 
 def _has_group_category(coco: _File) -> bool:
-    """Roboflow begins with a category that only stands for all the others."""
+    """Whether the first category only stands for all the others, as Roboflow writes it."""
     if len(coco.categories) < 2:
         return False
     first, *others = sorted(coco.categories, key=lambda it: it.id)

@@ -12,7 +12,10 @@ SUFFIXES = (*TABLES, ".json", ".jsonl", ".xml")
 
 
 def read_listing(path: Path, roots: Sequence[Path], role: str, *, labelled: bool) -> Dataset:
-    """`roots` are where else the pictures may be, than beside the file or in `images` there."""
+    """Reads a file of annotations.
+
+    `roots` are where else the pictures may be, than beside the file or in `images` there.
+    """
     suffix, images = path.suffix.lower(), path.parent / "images"
     if suffix in TABLES:
         return table.read_table(path, [path.parent, *roots, images], labelled=labelled)

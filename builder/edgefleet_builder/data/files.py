@@ -48,7 +48,7 @@ for _tag in ("bool", "int", "float", "timestamp"):
 
 
 def read_document(path: Path) -> Any:
-    """JSON or YAML."""
+    """Reads a JSON or YAML file."""
     if path.suffix.lower() != ".json":
         return parse_yaml(read_text(path, MAX_YAML_MB), path)
     return parse_json(read_text(path), path)
@@ -85,7 +85,7 @@ def plain_heading(heading: str) -> str:
 
 
 def sample_files(folder: Path, suffixes: tuple[str, ...] = SAMPLES) -> list[Path]:
-    """At any depth, sorted, without what operating systems leave lying about."""
+    """Lists a folder's samples at any depth, sorted, without operating systems' own files."""
     found = []
     for path in _walk(folder):
         if path.name.lower().endswith(suffixes):

@@ -45,7 +45,7 @@ def read_folder(folder: Path, role: str, task: BuildTask, *, labelled: bool) -> 
 def read_split(
     path: Path, inner: Path, pictures: list[Path], split: Path | None, task: BuildTask | None
 ) -> Dataset:
-    """`inner` holds the pictures, and `split` is VOC's list of those to use.
+    """Reads one split. `inner` holds the pictures, and `split` is VOC's list of those to use.
 
     Without a task, no labels are looked for.
     """
@@ -88,7 +88,7 @@ def _class_folders(path: Path, inner: Path, pictures: Sequence[Path]) -> Dataset
 
 
 def _overruling_listing(by_folder: Dataset, inner: Path, pictures: list[Path]) -> Dataset | None:
-    """A file of labels that shows the folders to be no classes."""
+    """Finds a file of labels that shows that the folders are not classes."""
     folders = {sample.name: sample.label for sample in by_folder.samples}
     for file in _listings(by_folder.path, inner, pictures):
         is_table = file.suffix.lower() in documents.TABLES
@@ -127,7 +127,7 @@ def _from_listing(path: Path, inner: Path, pictures: list[Path]) -> Dataset | No
 
 
 def _restricted(file: Path, inner: Path, pictures: Sequence[Path]) -> Dataset:
-    """What a file says of these pictures. It may cover other splits too."""
+    """Keeps what a file says of these pictures. It may cover other splits too."""
     try:
         data = documents.read_listing(file, [inner], "evaluation", labelled=True)
     except InputError as error:
@@ -138,7 +138,7 @@ def _restricted(file: Path, inner: Path, pictures: Sequence[Path]) -> Dataset:
 
 
 def _listings(path: Path, inner: Path, pictures: Sequence[Path]) -> Iterator[Path]:
-    """The files, in the folder or just above a folder of pictures, that name any of them."""
+    """Finds the files, in the folder or just above a folder of pictures, that name any of them."""
     names = {_last_word(it.name) for it in pictures}
     stems, own = {it.stem for it in pictures}, split_of(_split_name(path, inner) or "")
     for file in _nearby(path):
@@ -176,7 +176,7 @@ def _mentions(file: Path, names: set[str], stems: set[str]) -> bool:
 
 
 def _last_word(name: str) -> str:
-    """What a file's name ends in however it is written, as JSON escapes all but ASCII."""
+    """Returns the end of a file's name that is the same in JSON, which escapes all but ASCII."""
     return UPLOAD_PREFIX.sub("", WORD.findall(json.dumps(name))[-1])
 
 

@@ -47,10 +47,7 @@ class _Listing:
 
 
 def read_labels(path: Path, classes: int | None = None) -> list[str]:
-    """In the model's order. `classes` is how many the model has, where that is known.
-
-    Raises InputError if the file has two readings, and `classes` does not choose between them.
-    """
+    """Reads class names in the model's order. `classes` is how many it has, where that is known."""
     listing = _read(path, classes)
     gaps = set(range(max(listing.names))) - listing.names.keys()
     if classes is None and gaps and not listing.numbered:
@@ -67,18 +64,18 @@ def read_labels(path: Path, classes: int | None = None) -> list[str]:
 
 
 def labels_in_text(text: str, where: object, classes: int | None = None) -> list[str]:
-    """Of a list that a program wrote, so an empty line keeps its place unless `classes` forbids."""
+    """Reads a list that a program wrote. An empty line keeps its place unless `classes` forbids."""
     return _in_order(_checked(_parse(text.removeprefix("\ufeff"), where, classes), where), classes)
 
 
 def names_in(value: Any) -> list[str]:
-    """From a list, or a mapping between numbers and names. Anything else holds none."""
+    """Reads names from a list, or a mapping between numbers and names. Anything else holds none."""
     names = _numbered(value)
     return _in_order(_Listing(names), None) if names and max(names) < MAX_CLASSES else []
 
 
 def names_by_id(path: Path) -> dict[str, str]:
-    """Of a file like ImageNet's class index, in the model's order. Empty for any other."""
+    """Reads a file like ImageNet's class index, in the model's order. It is empty for any other."""
     index = read_document(path) if path.suffix.lower() == ".json" else None
     if not isinstance(index, dict) or not all(map(_is_index, index)):
         return {}
@@ -87,7 +84,7 @@ def names_by_id(path: Path) -> dict[str, str]:
 
 
 def count_labels(path: Path) -> int:
-    """Without the gaps. 0 for a file that only a model's class count can make sense of."""
+    """Counts a file's labels without its gaps, or gives 0 if that needs the model's class count."""
     try:
         return len(_read(path, None).names)
     except InputError:
@@ -124,7 +121,7 @@ def _in_order(listing: _Listing, classes: int | None) -> list[str]:
 
 
 def _numbered(value: Any) -> dict[int, str]:
-    """From JSON or YAML. Empty if it is not a list of classes."""
+    """Reads names by number from JSON or YAML. It is empty if that is not a list of classes."""
     if isinstance(value, dict):
         inner = (value[key] for key in LIST_KEYS if isinstance(value.get(key), list | dict))
         value = next(inner, value)
@@ -146,7 +143,7 @@ def _numbered(value: Any) -> dict[int, str]:
 
 
 def _with_number(entry: Any, place: int) -> tuple[Any, Any]:
-    """An entry of a list is numbered by its place, unless it holds a number beside its name."""
+    """Numbers an entry of a list by its place, unless it holds a number beside its name."""
     if _is_pair(entry):
         first, second = entry
         if _is_index(second) and not _is_index(first):
@@ -197,7 +194,7 @@ def _parse(text: str, where: object, classes: int | None) -> _Listing:
 
 
 def _label_map(text: str, where: object) -> dict[int, str]:
-    """TensorFlow's label_map.pbtxt. Blocks inside an item, such as keypoints, are passed over."""
+    """Reads TensorFlow's label_map.pbtxt. Blocks inside an item, such as keypoints, are skipped."""
     items: list[dict[str, str]] = []
     depth = 0
     quoted = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
@@ -242,7 +239,7 @@ def _columns(rows: list[Row]) -> tuple[int, int] | None:
 
 
 def _numbered_lines(lines: list[str], where: object, classes: int | None) -> dict[int, str]:
-    """Empty if there are no numbers, or they belong to the names, as in `5 euro`."""
+    """Reads lines that each have a number. It is empty if those belong to the names: `5 euro`."""
     for pattern in (NUMBER_FIRST, NUMBER_LAST):
         matches = [it for line in lines if (it := pattern.fullmatch(line))]
         names = {int(it["number"]): _unquoted(it["name"]) for it in matches}
@@ -270,7 +267,7 @@ def _numbered_lines(lines: list[str], where: object, classes: int | None) -> dic
 
 
 def _could_be_a_name(line: re.Match[str]) -> bool:
-    """Such as `30 km/h`, `1,000 yen` or `16:9`."""
+    """Whether a numbered line could be a whole name, such as `30 km/h`, `1,000 yen` or `16:9`."""
     return line["gap"] == " " or (len(line["gap"].strip()) == 1 and line["name"][0].isdigit())
 
 
@@ -287,7 +284,7 @@ def _refuse_odd_line(lines: list[str], pattern: re.Pattern[str], where: object) 
 
 
 def _unquoted(name: str) -> str:
-    """Also without the empty cells that a spreadsheet adds."""
+    """Removes a name's quotes, and the empty cells that a spreadsheet adds."""
     name = tidy(name).rstrip(",; ") or name
     is_quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "\"'"
     return tidy(name[1:-1].replace('""', '"')) if is_quoted else name

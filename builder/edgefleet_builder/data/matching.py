@@ -17,10 +17,7 @@ ADVICE = "Correct it, or give the model's class names as `labels` in the spec."
 def class_numbers(
     used: Iterable[str], data: Dataset, labels: Sequence[str], classes: int | None, offset: int = 0
 ) -> tuple[dict[str, int], bool]:
-    """The class of each label in `used`, and whether they were matched by name.
-
-    Places and numbers count, moved by `offset`, only if the data or the model has no names.
-    """
+    """Returns the class of each label in `used`, and whether they were matched by name."""
     names = {label: data.class_names.get(label, label) for label in sorted(set(used))}
     places = {label: place for place, label in enumerate(data.class_names)}
     lookup = Lookup(labels)
@@ -53,13 +50,13 @@ def _advice(name: str, labels: Sequence[str], lookup: "Lookup") -> str:
 
 
 def is_number(label: str) -> bool:
-    """Also as a spreadsheet or `numpy.savetxt` writes a whole number."""
+    """Whether a label is a whole number, also as a spreadsheet or `numpy.savetxt` writes one."""
     written = re.fullmatch(r"[+-]?[0-9]{1,9}(\.[0-9]*)?([eE]\+?0?[0-9])?", label)
     return written is not None and float(label).is_integer()
 
 
 def as_flag(text: str) -> bool | None:
-    """None if it is neither 0 nor 1, nor a spreadsheet's word for one."""
+    """Reads 0 or 1, or a spreadsheet's word for one. Anything else gives None."""
     if is_number(text):
         return {0.0: False, 1.0: True}.get(float(text))
     return {"false": False, "true": True}.get(text.lower())
@@ -82,7 +79,7 @@ class Lookup:
         return self._exact.get(name) or self._loose.get(key) or self._partial.get(key, [])
 
     def split(self, text: str) -> list[str]:
-        """The classes in one cell of a table, such as `helmet; vest`."""
+        """Finds the classes in one cell of a table, such as `helmet; vest`."""
         if self.find(text):
             return [text]
         if separator := next((it for it in "|;," if it in text), None):
@@ -92,5 +89,5 @@ class Lookup:
 
 
 def _loosely(name: str) -> str:
-    """Roboflow writes a hyphen for a space."""
+    """Normalises a name's spelling. Roboflow writes a hyphen for a space."""
     return tidy(re.sub(r"_|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", name).casefold()))

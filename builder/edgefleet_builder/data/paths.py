@@ -26,7 +26,7 @@ UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}(-|__)")  # Label Studio puts it before 
 
 
 class FileFinder:
-    """Looks in each root in turn. Tools write the paths of the machine that they ran on."""
+    """Finds a file under each root in turn, as tools write the paths of their own machine."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = list(dict.fromkeys(roots))
@@ -73,7 +73,7 @@ class AnnotationFinder:
 
 
 def _entries(folder: Path) -> dict[str, list[str]]:
-    """By their names in lower case."""
+    """Returns a folder's entries by their names in lower case."""
     names = defaultdict(list)
     with contextlib.suppress(OSError):
         for entry in sorted(folder.iterdir()):
@@ -103,11 +103,7 @@ def best_split(names: Iterable[str], role: str) -> str | None:
 def choose_split(
     folder: Path, files: list[Path], role: str, *, has_classes: bool
 ) -> tuple[Path, list[Path]]:
-    """The innermost folder that holds all the files of the role's split, and those files.
-
-    Where folders may be classes, `train` beside `car` is one, and so is `valid` beside `invalid`.
-    So are `dev` and `test` beside `ops`, if none of them holds further folders.
-    """
+    """Returns the innermost folder with all the files of the role's split, and those files."""
     while True:
         depth = len(folder.parts)
         children = {file.parts[depth] for file in files if len(file.parts) > depth + 1}

@@ -13,7 +13,7 @@ from edgefleet_common.text_files import read_text
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with where it is."""
+    """Yields each line's object, with its place for messages."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             fields = parse_json(line, where := f"{path}, line {number}")

@@ -27,7 +27,7 @@ class Box:
     def around(
         cls, label: str, points: Iterable[Sequence[float]], size: Size, *, crowd: bool = False
     ) -> "Box":
-        """From points in pixels. Raises ValueError if they are not finite."""
+        """Makes the box around points in pixels. Raises ValueError if they are not finite."""
         xs, ys = zip(*((x / size[0], y / size[1]) for x, y in points), strict=True)
         if not all(map(math.isfinite, xs + ys)):
             raise ValueError("a coordinate is not a number")
@@ -71,7 +71,7 @@ class Dataset:
         return digest_of(repr((self.digests, truths, names)).encode())
 
     def shuffled(self) -> list[Sample]:
-        """In the order of their hashes, so that the first few stay the same as a set grows."""
+        """Orders the samples by hash, so that the first few stay the same as a set grows."""
         by_digest = dict(zip(self.digests, self.samples, strict=True))
         return [by_digest[digest] for digest in sorted(by_digest)]
 
@@ -92,7 +92,7 @@ def names_of(label: Label | None) -> tuple[str, ...]:
 
 
 def picture_size(path: Path, width: float | None, height: float | None) -> Size:
-    """As an annotation gives it, or else from the picture."""
+    """Returns a picture's size as an annotation gives it, or else from the picture."""
     if width and height:
         return width, height
     try:
@@ -105,7 +105,7 @@ def picture_size(path: Path, width: float | None, height: float | None) -> Size:
 def rotated(
     points: Iterable[Sequence[float]], centre: Sequence[float], degrees: float
 ) -> list[tuple[float, float]]:
-    """Clockwise, as a picture is seen."""
+    """Rotates points clockwise, as a picture is seen."""
     pivot, angle = complex(*centre), math.radians(degrees)
     turned = ((complex(*it) - pivot) * complex(math.cos(angle), math.sin(angle)) for it in points)
     return [((it + pivot).real, (it + pivot).imag) for it in turned]

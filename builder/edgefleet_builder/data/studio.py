@@ -35,7 +35,7 @@ def is_export(header: Sequence[str]) -> bool:
 
 
 def records_in(header: list[str], rows: Iterable[tuple[int, list[str]]]) -> list[Fields]:
-    """A row of the CSV is a record of JSON-MIN, with JSON in its cells."""
+    """Turns the CSV export's rows into records of JSON-MIN. Its cells hold JSON."""
 
     def value(cell: str) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
@@ -58,7 +58,10 @@ def read_pictures(path: Path, document: Any, roots: Sequence[Path], *, labelled:
 def read_tasks(
     path: Path, document: Any, *, labelled: bool, inputs: Sequence[str] = ()
 ) -> list[Task]:
-    """Those that somebody has annotated, or all if nobody has. `inputs` are keys of no label."""
+    """Reads the tasks that somebody has annotated, or all if nobody has.
+
+    `inputs` are the keys that hold no label.
+    """
     if not isinstance(document, list) or not all(isinstance(it, dict) for it in document):
         raise InputError(f"{path} is not an export of Label Studio, which is a list of tasks.")
     tasks, annotated = {}, {}
@@ -81,7 +84,7 @@ def read_tasks(
 
 
 def _whole_values(task: Fields) -> list[Fields] | None:
-    """Of the annotation that is marked as the ground truth, or else of the last."""
+    """Returns the values of the annotation marked as the ground truth, or else of the last."""
     made = task.get("annotations") or task.get("completions") or []
     if not (kept := [it for it in made if not it.get("was_cancelled")]):
         return None
@@ -94,7 +97,7 @@ def _whole_values(task: Fields) -> list[Fields] | None:
 
 
 def _brief_values(record: Fields, inputs: Sequence[str], where: str) -> list[Fields] | None:
-    """JSON-MIN puts a task's data and its answers side by side."""
+    """Returns the answers from JSON-MIN, which puts them beside a task's data."""
     others = {
         plain_heading(key): value
         for key, value in record.items()
@@ -135,7 +138,7 @@ def _task(where: str, data: Fields, values: list[Fields]) -> Task:
 
 
 def _boxes(shape: Fields) -> Iterator[Box]:
-    """Coordinates are percentages, and a rectangle turns about its top left corner."""
+    """Reads boxes. Coordinates are percentages, and a rectangle turns about its top left corner."""
     width, height = shape.get("original_width") or 100, shape.get("original_height") or 100
     points, turn = shape.get("points"), 0
     if points is None:

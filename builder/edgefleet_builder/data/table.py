@@ -25,7 +25,10 @@ LabelReader = Callable[[list[str], str], Label | None]  # Given a row's cells, a
 
 
 def read_table(path: Path, roots: Sequence[Path], *, labelled: bool = True) -> Dataset:
-    """A relative path starts from the first of `roots` in which the file exists."""
+    """Reads a table of files and labels.
+
+    A relative path starts from the first of `roots` in which the file exists.
+    """
     header, rows = _body(path)
     if studio.is_export(header):
         return studio.read_pictures(path, studio.records_in(header, rows), roots, labelled=labelled)
@@ -56,7 +59,10 @@ def heads_labels(path: Path) -> bool:
 def label_reader(
     path: Path, header: list[str], rows: list[Row], input_column: int
 ) -> tuple[LabelReader | None, list[str]]:
-    """From one column, or from a column of 0 and 1 for each class. Then also those classes."""
+    """Makes a reader of labels from one column, or from a column of 0 and 1 for each class.
+
+    In the second case it also returns those classes.
+    """
     headings = dict(enumerate(map(plain_heading, header)))
     headings.pop(input_column, None)
     headed = [i for wanted in LABEL_HEADINGS for i, it in headings.items() if it == wanted]
@@ -104,7 +110,7 @@ def _flagged(names: dict[int, str], width: int, cells: list[str], where: str) ->
 
 
 def _label_in(text: str) -> Label:
-    """pandas writes a list as Python spells it."""
+    """Reads a cell's label, which may be a list as pandas writes one."""
     if text.startswith("[") and text.endswith("]"):
         with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             return as_label(ast.literal_eval(text.replace("' '", "', '")))
@@ -112,7 +118,7 @@ def _label_in(text: str) -> Label:
 
 
 def _body(path: Path) -> tuple[list[str], list[Row]]:
-    """The header, if there is one, and the rows of samples."""
+    """Returns the header, if there is one, and the rows of samples."""
     rows = parse_table(read_text(path), path, _score, or_spaces=True)
     check_count(len(rows), path)
     named = (i for i, (_, cells) in enumerate(rows) if _names_a_sample(cells))

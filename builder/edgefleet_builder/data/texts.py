@@ -19,7 +19,7 @@ TEXT_HEADINGS = ("text", "sentence", "review", "content", "message", "commenttex
 
 
 def read_texts(path: Path, *, labelled: bool) -> Dataset:
-    """Labels are read only if they are wanted."""
+    """Reads a data set of texts. Labels are read only if they are wanted."""
     names: list[str] = []
     found: Iterable[Sample]
     match "folder" if path.is_dir() else path.suffix.lower():
@@ -58,7 +58,7 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _files(folder: Path, role: str) -> Iterator[Sample]:
-    """With several folders inside, each is a class."""
+    """Yields a sample for each text file. With several folders inside, each is a class."""
     top, files = choose_split(folder, sample_files(folder, (".txt",)), role, has_classes=True)
     tables = sample_files(folder, (".csv", ".tsv", ".jsonl")) if role == "evaluation" else []
     if tables and all(file.parent == top for file in files):

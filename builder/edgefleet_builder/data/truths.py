@@ -19,7 +19,10 @@ NO_LABEL_FOLDER = "no_label"  # CVAT's.
 
 @dataclass(frozen=True)
 class Truths:
-    """One of `classes`, `boxes` and `label_sets` is set, or none for data without labels."""
+    """The right answers of a data set.
+
+    One of `classes`, `boxes` and `label_sets` is set, or none for data without labels.
+    """
 
     classes: Sequence[int] | None = None
     boxes: Sequence[Observation] | None = None
@@ -41,24 +44,24 @@ class Truths:
 
     @property
     def has_one_class(self) -> bool:
-        """Then a setting that blinds the model may score better than the right one."""
+        """Whether all samples share a class, so that a blinded model may score best."""
         return self.classes is not None and len({*self.classes}) == 1
 
     def by_class(self, picks: Sequence[int]) -> list[list[int]]:
-        """The samples of each class. They stay together unless each has exactly one."""
+        """Groups the samples by class. They stay together unless each has exactly one."""
         groups = defaultdict[int, list[int]](list)
         for index in picks:
             groups[0 if self.classes is None else self.classes[index]].append(index)
         return list(groups.values())
 
     def mixed_order(self, count: int) -> list[int]:
-        """All `count` samples, shuffled, with the classes in turn so that rare ones come early."""
+        """Shuffles `count` samples, with the classes in turn so that rare ones come early."""
         groups = self.by_class(np.random.RandomState(0).permutation(count).tolist())
         ranks = {index: rank for group in groups for rank, index in enumerate(group)}
         return sorted(ranks, key=ranks.__getitem__)
 
     def part(self, picks: Sequence[int], offset: int = 0) -> "Truths":
-        """Of some samples only, with every class moved by `offset`."""
+        """Returns the truths of some samples only, with every class moved by `offset`."""
         if self.boxes is not None:
             return Truths(boxes=[self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks])
         if (sets := self.label_sets) is not None:
@@ -115,7 +118,10 @@ def read_truths(
 def used_labels(
     data: Dataset, spec: Spec, labels: Sequence[str], classes: int | None, *, multi_label: bool
 ) -> list[Sequence[str]]:
-    """Of each sample, as the data spells them. Raises InputError if they do not suit the task."""
+    """Returns each sample's labels as the data spells them.
+
+    Raises InputError if they do not suit the task.
+    """
     boxed = build_task(spec.task).truth == "boxes"
     tags: list[Sequence[str]] = [names_of(sample.label) for sample in data.samples]
     boxes: list[Sequence[str]] = [[box.label for box in it.boxes or ()] for it in data.samples]
@@ -139,7 +145,7 @@ def used_labels(
 
 
 def are_indices(names: Iterable[str], spec: Spec, classes: int | None) -> bool:
-    """Whether each is the plain number of one of the model's classes."""
+    """Whether each label is the plain number of one of the model's classes."""
     offset = spec.data.label_offset
     return all(
         it.isdecimal() and is_number(it) and 0 <= int(it) + offset < (classes or 0) for it in names

@@ -16,7 +16,10 @@ WHOLE_SETS = ("annotations.xml", "gt.txt")  # Of a video, from CVAT and MOT. The
 
 
 def refuse_unread_files(folder: Path, pictures: Sequence[Path], split: str | None = None) -> None:
-    """`split` is that of the pictures. What belongs to another is passed over."""
+    """Raises an error for annotations near the pictures that were not read.
+
+    `split` is that of the pictures. What belongs to another is passed over.
+    """
     names = {name for picture in pictures for name in (picture.stem, picture.name)}
     for file in _files_near(folder, split_of(split or "")):
         suffix = file.suffix.lower()
@@ -32,7 +35,7 @@ def refuse_unread_files(folder: Path, pictures: Sequence[Path], split: str | Non
 
 
 def _files_near(folder: Path, split: str | None) -> Iterator[Path]:
-    """In the folder and, if it is one such as `images`, in those such as `labels` beside it."""
+    """Lists the files in a folder and, beside one such as `images`, in those such as `labels`."""
     place, tops = folder.absolute(), [folder]
     for pictures in (it for it in (place, place.parent) if it.name.lower() in PICTURE_FOLDERS):
         tops += [it for it in sorted(pictures.parent.glob("*/")) if ANNOTATING.search(it.name)]

@@ -19,7 +19,7 @@ MAX_DEPTH = 3  # Of a picture, below the root of its data set.
 
 
 def split_list(inner: Path, role: str) -> Path | None:
-    """The list in ImageSets that suits the role, given the folder of the pictures."""
+    """Finds the list in ImageSets that suits the role, given the folder of the pictures."""
     for root in (inner.absolute(), *inner.absolute().parents[:MAX_DEPTH]):
         if split := best_split((it.stem for it in (root / SETS).glob("*.txt")), role):
             return root / SETS / f"{split}.txt"
@@ -33,7 +33,7 @@ def is_split_list(path: Path) -> bool:
 
 
 def listed_pictures(path: Path, pictures: Sequence[Path]) -> list[Path]:
-    """A list gives a picture's path below the pictures' folder, without its suffix."""
+    """Finds the pictures in a list, which gives their paths below one folder with no suffix."""
     by_name = defaultdict(list)
     for picture in pictures:
         parts = picture.with_suffix("").parts
@@ -49,7 +49,10 @@ def listed_pictures(path: Path, pictures: Sequence[Path]) -> list[Path]:
 
 
 def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
-    """None if no picture has an XML file. One without a file, among others, shows nothing."""
+    """Reads pictures with their XML files, or gives None if none has one.
+
+    A picture without a file, among others, shows nothing.
+    """
     finder = AnnotationFinder()
     files = [finder.first(_xml_places(picture)) for picture in pictures]
     if (first := next(filter(None, files), None)) is None:
@@ -65,7 +68,7 @@ def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
 
 
 def read_classes(path: Path, split: Path, pictures: Sequence[Path]) -> Dataset | None:
-    """From the lists CLASS_SPLIT.txt, in which 1 marks each picture that shows the class."""
+    """Reads classes from the lists CLASS_SPLIT.txt, in which 1 marks a picture that shows one."""
     shown, names = defaultdict(list), []
     for file in sorted(split.parent.glob(f"*_{split.name}")):
         rows = [line.strip().rpartition(" ") for line in read_text(file).splitlines()]

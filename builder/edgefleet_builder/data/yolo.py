@@ -27,7 +27,7 @@ MAX_COORDINATE = 1.5  # Boxes may overhang the picture. Beyond this they are in 
 
 
 def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
-    """None if no picture has a text file."""
+    """Reads pictures with their text files, or gives None if none has one."""
     files = _label_files(pictures)
     if (first := next(filter(None, files), None)) is None:
         return None
@@ -72,7 +72,7 @@ def listed_pictures(path: Path) -> list[Path]:
 
 
 def _names_file(label_file: Path, given: Path) -> Path | None:
-    """From the root of the data set, which is above its folders for labels and splits."""
+    """Finds the file of class names, from the root above the folders for labels and splits."""
     places = [label_file.parent]
     for place in label_file.parents:
         is_inner = place.name.lower() in ("labels", "images") or best_split(
@@ -105,7 +105,10 @@ def _lists_names(file: Path) -> bool:
 
 
 def _lists_data_names(file: Path) -> bool:
-    """A project's folder holds other YAML files too."""
+    """Whether a YAML file lists a data set's classes.
+
+    A project's folder holds other YAML files too.
+    """
     if file.suffix not in YAML:
         return True
     with contextlib.suppress(InputError):
@@ -119,7 +122,10 @@ def _has_splits(document: dict[object, object]) -> bool:
 
 
 def _is_digested(listing: Path, given: Path) -> bool:
-    """Stored releases know a data set by a digest that covers only the names in these places."""
+    """Whether a file of names counts in the data set's digest.
+
+    Stored releases know a data set by a digest that covers only the names in these places.
+    """
     folder = (given if given.is_dir() else given.parent).absolute()
     root = next((it.parent for it in (folder, folder.parent) if it.name == "images"), folder)
     places = (folder, root, root / "labels")
@@ -129,7 +135,10 @@ def _is_digested(listing: Path, given: Path) -> bool:
 def _dataset(
     path: Path, pictures: Sequence[Path], files: Sequence[Path | None], names: Sequence[str]
 ) -> Dataset:
-    """A picture without a text file shows nothing. If none has one, there are no labels."""
+    """Builds the data set.
+
+    A picture without a text file shows nothing. If none has one, there are no labels.
+    """
     labelled = any(files)
     samples = [
         file_sample(picture, boxes=(_boxes(file) if file else ()) if labelled else None)

@@ -1,4 +1,4 @@
-"""What needs an operator. An alert is open until it is acknowledged, or its cause has passed."""
+"""Raises and ends alerts. One is open until it is acknowledged, or its cause has passed."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -46,9 +46,10 @@ def raise_alert(
     lasting: bool = False,
     rollout: int | None = None,
 ) -> None:
-    """Unless it stands already. A device has at most one for each code and subject.
+    """Raises an alert, unless it is open already.
 
-    A `lasting` cause is seen again and again, so acknowledging it holds until it has passed.
+    A device has at most one for each code and subject. A `lasting` cause is seen again and again,
+    so acknowledging it holds until it has passed.
     """
     for existing in _unresolved_with(work, code, device, subject):
         same = device or subject or existing.message == message
@@ -75,12 +76,15 @@ def raise_alert(
 def resolve(
     work: Work, code: str, device: Device | None = None, *, subject: str | None = None
 ) -> None:
-    """Without a subject, those of every subject. Without a device, the server's own."""
+    """Ends the alerts with a code, on a device or else on the server itself.
+
+    Without a subject, it ends those of every subject.
+    """
     _resolve(work, _unresolved_with(work, code, device, subject))
 
 
 def resolve_all(work: Work, device: Device) -> None:
-    """For one that has left the fleet, and so can never say that a cause has passed."""
+    """Ends every alert of a device that has left the fleet."""
     _resolve(work, unresolved(work, device))
 
 

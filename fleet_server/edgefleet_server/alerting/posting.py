@@ -1,4 +1,4 @@
-"""One try at a webhook: a POST that is signed as Standard Webhooks are, and always ends in time."""
+"""Posts to a webhook once, signed as Standard Webhooks are, and within a time limit."""
 
 import asyncio
 import base64
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 def why_unusable(url: str) -> str | None:
-    """It looks nothing up, and connects to nothing."""
+    """Says what is wrong with a URL, or None. It looks nothing up, and connects to nothing."""
     try:
         parsed = httpx.URL(url)
         if parsed.scheme not in ("http", "https") or not parsed.host:
@@ -79,7 +79,7 @@ async def _in_time(
 
 
 async def _send(url: str, headers: dict[str, str], body: str) -> int:
-    """As a stream, so that the reply's body is never read. Redirects are not followed."""
+    """Posts, and returns the status. It reads no body and follows no redirect."""
     by_proxy = not is_loopback(httpx.URL(url).host)
     async with (
         httpx.AsyncClient(verify=_tls(), timeout=None, trust_env=by_proxy) as client,

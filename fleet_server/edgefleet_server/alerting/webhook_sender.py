@@ -72,7 +72,7 @@ class WebhookSender:
 
 
 def send_test(fleet: Fleet, webhook: Webhook) -> Outcome:
-    """At once, and ahead of the queue."""
+    """Posts a test message at once, ahead of the queue."""
     body = webhooks.body_of("webhook.test", TestMessage(webhook=webhook.name), now := fleet.clock())
     return post(webhook, webhooks.new_id(), body, now)
 
@@ -84,7 +84,7 @@ def note(work: Work, webhook: Webhook, outcome: Outcome) -> None:
 
 
 def give_up_old(fleet: Fleet) -> Iterator[None]:
-    """One short transaction at a time."""
+    """Deletes messages that are a day old, in one short transaction for each step."""
     with fleet.read() as work:
         old = col(Delivery.created) < work.time.ago(KEPT_SECONDS)
         lost = select(Webhook.name, func.count()).join(Delivery).where(old).group_by(Webhook.name)

@@ -1,4 +1,4 @@
-"""The operator's webhooks, and the queue of what each is to be told. `courier` empties it.
+"""The operator's webhooks and their queues of messages, which `webhook_sender` empties.
 
 A delivery is stored with the alert that causes it, so a restart loses none.
 """
@@ -37,7 +37,7 @@ class WebhookView(BaseModel):
 
 
 def add(work: Work, url: str, name: str | None) -> WebhookView:
-    """Without a name, it is named after its host."""
+    """Adds a webhook. Without a name, it is named after its host."""
     if problem := why_unusable(url := url.strip()):
         raise InputError(problem)
     taken = {it.name for it in work.db.exec(select(Webhook))}
@@ -117,7 +117,7 @@ def _ids(work: Work) -> list[int]:
 
 
 def _free_name(work: Work, name: str) -> str:
-    """Digits alone would pass for an id."""
+    """Checks that a name is valid and unused. Digits alone would pass for an id."""
     if not 0 < len(name := name.strip()) <= MAX_NAME or not name.isprintable() or name.isdigit():
         raise InputError(f"A webhook's name has 1 to {MAX_NAME} characters, and is not a number.")
     if work.db.exec(select(Webhook).where(Webhook.name == name)).first():

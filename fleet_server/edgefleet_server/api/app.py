@@ -1,4 +1,4 @@
-"""The operator's API."""
+"""Builds the operator's API, and serves an application on a thread of its own."""
 
 import socket
 import ssl

@@ -30,14 +30,14 @@ Wanted = Annotated[AuditFilter, Depends(_wanted)]
 
 @router.get("/audit")
 def list_audit(ctx: Ctx, page: Paged, wanted: Wanted) -> list[AuditView]:
-    """Newest first."""
+    """Lists the audit log, newest first."""
     with ctx.fleet.read() as work:
         return audit_search.views(work, page.rows(audit_search.matching(work, wanted)))
 
 
 @router.get("/audit.csv", response_class=StreamingResponse)
 def export_audit(ctx: Ctx, wanted: Wanted) -> StreamingResponse:
-    """Every entry that matches, newest first."""
+    """Exports every entry that matches as CSV, newest first."""
     return StreamingResponse(
         audit_search.as_csv(ctx.fleet, wanted),
         media_type="text/csv",

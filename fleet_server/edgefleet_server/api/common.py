@@ -74,7 +74,7 @@ class Call(Context):
 
     @contextmanager
     def write(self, details: object = "", device: str | None = None) -> Iterator[Work]:
-        """A transaction that ends with its line in the audit log, perhaps about a device's id."""
+        """Opens a transaction that ends with a line in the audit log. `device` is a device's id."""
         with self.fleet.write() as work:
             yield work
             told = (
@@ -93,7 +93,7 @@ class Call(Context):
 
 @dataclass(frozen=True)
 class Page:
-    """`limit` and `offset`. The header X-Total-Count gives the length of the whole list."""
+    """The `limit` and `offset` of a list. The header X-Total-Count gives its whole length."""
 
     response: Response
     limit: Annotated[int, Query(ge=0, le=PAGE_ITEMS)] = PAGE_ITEMS
@@ -162,7 +162,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def explain(error: Exception) -> tuple[int, str, str]:
-    """Its status, code and message."""
+    """Returns the HTTP status, the code and the message for an error."""
     match error:
         case StoreError():  # Strangers can get this reply, so it names no host.
             log.warning("%s", error)

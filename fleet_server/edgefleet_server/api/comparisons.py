@@ -21,7 +21,7 @@ router = APIRouter(tags=["releases"])
 
 @router.get("/releases/{name}/{version}/comparisons/{old}")
 def compare_releases(ctx: Ctx, name: Word, version: Word, old: Word) -> ComparisonView:
-    """As the builder found them, or else from their manifests and recorded answers."""
+    """Compares two releases, as the builder did or else by their manifests and recorded answers."""
     with ctx.fleet.read() as work:
         return comparisons.view(comparisons.compare(work, name, old, version))
 
@@ -30,7 +30,7 @@ def compare_releases(ctx: Ctx, name: Word, version: Word, old: Word) -> Comparis
 def keep_comparison(
     ctx: Ctx, name: Word, version: Word, old: Word, body: ComparisonView
 ) -> ComparisonView:
-    """What the builder found by running both on the user's data."""
+    """Stores what the builder found by running both releases on the user's data."""
     try:
         found = msgspec.convert(body.model_dump() | {"old": old, "new": version}, Comparison)
     except msgspec.ValidationError as error:
@@ -44,7 +44,7 @@ def keep_comparison(
 def list_replaced(
     ctx: Ctx, name: Word, version: Word, select: Select = None, group: str | None = None
 ) -> list[str]:
-    """The versions that it would be held against. It need not be published yet."""
+    """Lists the versions that a release would be compared with. It need not be published yet."""
     with ctx.fleet.read() as work:
         plan = Plan(select=parse_pairs(select or []), group=group)
         return replaced_versions(work, name, version, plan)
@@ -52,7 +52,7 @@ def list_replaced(
 
 @router.get("/files/{sha256}", response_class=FileResponse)
 def download_file(ctx: Ctx, sha256: Annotated[str, Path(pattern=DIGEST_PATTERN)]) -> FileResponse:
-    """For an operator, whose builder runs the release that a new one would replace."""
+    """Downloads a file, so that an operator's builder can run the release that it replaces."""
     if not ctx.caller.may_act_as("operator"):
         raise DeniedError(f"{ctx.caller.name} is a viewer, and may not download a model.")
     if ctx.fleet.blobs.size(sha256) is None:

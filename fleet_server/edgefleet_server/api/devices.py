@@ -52,7 +52,7 @@ class GroupView(BaseModel):
 def list_devices(
     ctx: Ctx, page: Paged, select: Select = None, group: str | None = None, revoked: bool = False
 ) -> list[device_views.DeviceView]:
-    """With `revoked`, those that were revoked instead."""
+    """Lists the devices. With `revoked`, it lists those that were revoked instead."""
     with ctx.fleet.read() as work:
         if revoked:
             chosen = page.rows(inventory.revoked_ids(work, parse_pairs(select or []), group))
@@ -82,7 +82,10 @@ def change_device(ctx: Ctx, name: str, body: DeviceChange) -> device_views.Devic
 
 @router.post("/labels")
 def label_devices(ctx: Ctx, body: Labelling) -> label_import.Labelled:
-    """If any row is bad, nothing changes. If it is cut short, a repeat does the rest."""
+    """Sets labels on many devices by name.
+
+    If any row is bad, nothing changes. If it is cut short, a repeat does the rest.
+    """
     return label_import.import_labels(ctx.fleet, ctx.caller.name, body.devices)
 
 
@@ -100,7 +103,10 @@ def revoke_device(ctx: Ctx, name: str) -> device_views.DeviceView:
 
 @router.post("/devices/{name}/benchmark")
 def ask_for_benchmark(ctx: Ctx, name: str) -> device_views.DeviceDetail:
-    """The results appear among the device's `benchmarks` once it has reported them."""
+    """Asks a device to measure its models.
+
+    The results appear among the device's `benchmarks` once it has reported them.
+    """
     with _changing(ctx, name) as (work, device):
         inventory.ask_for_benchmark(work, device)
         return device_views.detail(work, device)

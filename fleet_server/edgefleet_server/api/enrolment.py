@@ -39,7 +39,7 @@ async def _renew(ctx: Ctx, request: Request) -> Response:
 
 
 async def _leave(ctx: Ctx, request: Request) -> Response:
-    """The broker shuts them out soon after, as it does for another replica's revocations."""
+    """Revokes simulated devices. The broker blocks them soon after, at its next check."""
     asked = decode(await read_body(request, contract.MAX_REQUEST_BYTES), LeaveRequest, "request")
     await run_in_threadpool(leaving.leave, ctx.fleet, asked)
     return Response(status_code=204)

@@ -1,4 +1,4 @@
-"""Routes for logins, and the admin's: users and API tokens."""
+"""Routes for logging in, and the admin's routes for users and API tokens."""
 
 from typing import Annotated
 
@@ -96,7 +96,7 @@ def log_out(ctx: Ctx, authorization: Annotated[str, Header(include_in_schema=Fal
 
 @sessions.post("/login-links")
 def create_login_link(ctx: Ctx, body: NewLink) -> LinkView:
-    """Until it expires, whoever opens the link is logged in to the dashboard as the caller."""
+    """Makes a link that logs in to the dashboard as the caller, until it expires."""
     with ctx.write(body) as work:
         secret = browser_sessions.begin(work, ctx.caller, body.expires_in_seconds, is_link=True)
         return LinkView(path=f"/login?link={secret}", expires=work.now + body.expires_in_seconds)
@@ -122,7 +122,7 @@ def add_user(ctx: Ctx, body: NewUser) -> UserView:
 
 @router.patch("/users/{name}")
 def change_user(ctx: Ctx, name: str, body: UserChange) -> UserView:
-    """A new password ends the user's logins."""
+    """Changes a user's role or password. A new password ends the user's logins."""
     hashed = passwords.hash_password(body.password) if body.password else None
     with ctx.write(" ".join(filter(None, [body.role, hashed and "password"]))) as work:
         user = access.find_user(work, name)

@@ -31,7 +31,7 @@ _VIEWERS_MAY_POST = frozenset({"/logout", f"{PREFIX}/login-links"})
 
 
 def cookie_name(context: Context) -> str:
-    """Browsers share cookies between a host's ports, and a host may have several servers."""
+    """Names the session cookie after the port, as browsers share cookies between a host's ports."""
     return f"edgefleet-{'replicas' if context.settings.replicas else context.settings.port}"
 
 

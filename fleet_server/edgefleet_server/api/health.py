@@ -1,4 +1,4 @@
-"""For monitoring: whether the server works, and the fleet in numbers."""
+"""Routes for monitoring: whether the server works, and the fleet in numbers."""
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
@@ -22,7 +22,7 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 @router.get("/healthz")
 def health(ctx: Ctx) -> JSONResponse:
-    """200 while the database answers, the broker is connected and the disk takes writes."""
+    """Answers 200 while the database answers, the broker is connected and the disk takes writes."""
     ctx.fleet.check_database()
     problem = disk_problem(ctx.fleet.folder, ctx.fleet.blobs.folder)
     parts = {"broker": ctx.gateway.connected.is_set(), "disk": problem is None}
@@ -33,13 +33,13 @@ def health(ctx: Ctx) -> JSONResponse:
 
 @router.get("/livez")
 async def liveness() -> JSONResponse:
-    """200 while the process answers. Restarting it would mend neither database nor broker."""
+    """Answers 200 while the process runs. A restart would fix neither database nor broker."""
     return JSONResponse({"ok": True})
 
 
 @router.get("/metrics", response_class=Response)
 def metrics(ctx: Ctx) -> Response:
-    """Prometheus's text format."""
+    """Gives the fleet's figures in Prometheus's text format."""
     registry = CollectorRegistry()
     _describe(ctx.gateway, registry)
     gauges = {name: Gauge(name, *about, registry=registry) for name, about in GAUGES.items()}
@@ -50,7 +50,7 @@ def metrics(ctx: Ctx) -> Response:
 
 
 def _describe(gateway: Gateway, registry: CollectorRegistry) -> None:
-    """This process's own figures. The others are the whole fleet's, whichever replica is asked."""
+    """Adds this process's own figures. The others are the same whichever replica is asked."""
     for name, about, value in (
         ("broker_connected", "Whether the broker is reached", gateway.connected.is_set()),
         ("messages_queued", "Devices' messages that wait their turn", gateway.queued),

@@ -47,7 +47,7 @@ def create_join_token(ctx: Ctx, body: TokenRequest) -> JoinTokenView:
 
 @router.get("/join-tokens")
 def list_join_tokens(ctx: Ctx, page: Paged) -> list[JoinTokenView]:
-    """Those that can still be used."""
+    """Lists the join tokens that can still be used."""
     with ctx.fleet.read() as work:
         return [JoinTokenView(**it.model_dump()) for it in page.rows(join_tokens.usable(work))]
 

@@ -38,7 +38,7 @@ def acknowledge_alert(ctx: Ctx, alert_id: RowId) -> alerts.AlertView:
 def show_traffic(
     ctx: Ctx, seconds: Seconds = 86_400, select: Select = None, group: str | None = None
 ) -> list[device_views.TrafficView]:
-    """For each release, from the merged histograms of the fleet, a group or a device."""
+    """Shows each release's traffic on the fleet, a group or a device."""
     with ctx.fleet.read() as work:
         chosen = inventory.select_ids(work, parse_pairs(select or []), group)
         return device_views.traffic(rollups.of_devices(work, work.now - seconds, chosen))

@@ -70,7 +70,10 @@ class Collection(Body):
 
 @router.head("/files/{sha256}", response_class=Response)
 def has_file(ctx: Ctx, sha256: Sha256) -> Response:
-    """200 if the server holds it undamaged, so that an upload also repairs. It then stays a day."""
+    """Answers 200 if the server holds the file undamaged, and then keeps it for a day.
+
+    A damaged file gets 404, so that the upload which follows repairs it.
+    """
     if ctx.caller.may_act_as("operator"):
         file_cleanup.note_offer(ctx.fleet, sha256)
     return Response(status_code=200 if ctx.fleet.blobs.is_intact(sha256) else 404)
@@ -124,7 +127,10 @@ def collect_releases(ctx: Ctx, body: Collection) -> collection.Collected:
 
 @router.put("/models/{name}/restriction", dependencies=ADMIN)
 def restrict_model(ctx: Ctx, name: str, body: Restriction) -> RestrictedModel:
-    """For every version, later ones too. An empty one lifts it. Devices keep what they have."""
+    """Restricts every version of a model, later ones too.
+
+    An empty restriction lifts it. Devices keep what they have.
+    """
     with ctx.write(body) as work:
         _restrict(work, name, body)
         return RestrictedModel(name=name, restriction=body.restriction)

@@ -86,7 +86,7 @@ def start_rollout(ctx: Ctx, body: RolloutRequest, page: Paged) -> rollout_views.
 
 @router.post("/preview")
 def preview_rollout(ctx: Ctx, body: RolloutRequest) -> preview.Preview:
-    """Who would get what, who would get nothing and why, and the bytes to send."""
+    """Shows which devices would get what, which get nothing and why, and the bytes to send."""
     return preview.preview(ctx.fleet, body.model, body.version, body.plan())
 
 
@@ -98,7 +98,7 @@ def list_rollouts(ctx: Ctx, page: Paged) -> list[rollout_views.RolloutView]:
 
 @router.get("/{rollout_id}")
 def show_rollout(ctx: Ctx, rollout_id: RowId, page: Paged) -> rollout_views.RolloutDetail:
-    """The page is of its devices."""
+    """Shows a rollout, with one page of its devices."""
     with ctx.fleet.read() as work:
         return rollout_views.detail(work, actions.find_rollout(work, rollout_id), page.span)
 
@@ -119,7 +119,10 @@ def steer_rollout(
     if_state: State | None = None,
     if_wave: int | None = None,
 ) -> rollout_views.RolloutDetail:
-    """With `if_state` or `if_wave` (from 1), it is refused once the rollout has moved on."""
+    """Pauses, resumes, promotes, aborts, retries or rolls back a rollout.
+
+    With `if_state` or `if_wave` (from 1), it is refused once the rollout has moved on.
+    """
     with ctx.write() as work:
         rollout = actions.find_rollout(work, rollout_id)
         if if_state not in (None, rollout.state) or if_wave not in (None, rollout.wave + 1):

@@ -18,14 +18,14 @@ def show_trust(ctx: Ctx) -> rotation.TrustView:
 
 @router.post("/keys/{role}", dependencies=ADMIN)
 def make_key(ctx: Ctx, role: Role) -> rotation.NewKey:
-    """Make a key on the server, for the next root to name."""
+    """Makes a key on the server, for the next root to name."""
     with ctx.write() as work:
         return rotation.make_key(work, role)
 
 
 @router.put("", dependencies=ADMIN)
 def update_trust(ctx: Ctx, body: rotation.Drafts) -> rotation.TrustView:
-    """Store the next root or targets. The server adds the signatures that it can."""
+    """Stores the next root or targets. The server adds the signatures that it can."""
     with ctx.write(" and ".join(body.model_dump(exclude_none=True))) as work:
         rotation.accept_drafts(work, body)
         renewal.watch_keys(work, ctx.settings.endpoints)

@@ -60,7 +60,7 @@ _KINDS |= {"list": "a list", "dict": "a JSON object", "model": "a JSON object"}
 
 
 def in_words(fault: Mapping[str, Any], place: tuple[int | str, ...]) -> str:
-    """`fault` is one of pydantic's errors, and `place` the fields and keys that lead to it."""
+    """Turns one of pydantic's errors into a sentence. `place` is the fields and keys above it."""
     names = [it for it in place if isinstance(it, str) and "[" not in it]
     field, kind = names[-1] if names else "request", fault["type"]
     if kind == "extra_forbidden":

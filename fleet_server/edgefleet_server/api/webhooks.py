@@ -1,4 +1,4 @@
-"""Routes for webhooks. They are the admin's."""
+"""Routes for webhooks, which need the admin role."""
 
 from fastapi import APIRouter
 from pydantic import Field

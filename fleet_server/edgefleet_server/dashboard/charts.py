@@ -50,11 +50,11 @@ class Chart:
         return paths
 
     def readings(self) -> list[list[str]]:
-        """For each step, each series' value in words."""
+        """Returns each series' value as text, for each step."""
         return [list(map(self.show, step)) for step in zip(*self.series.values(), strict=True)]
 
     def summary(self, name: str) -> str:
-        """The sum of bars, or where a line ends."""
+        """Returns the sum of a series' bars, or the last value of its line."""
         known = [it for it in self.series[name] if it is not None]
         return self.show((sum(known) if self.bars else known[-1]) if known else None)
 
@@ -62,7 +62,7 @@ class Chart:
         return f"{HEIGHT * (self.top - value) / (self.top - self.bottom):.1f}"
 
     def _line(self, values: Values) -> str:
-        """A gap stays a gap. A point on its own is a short level stroke."""
+        """Draws a line with its gaps. A point on its own is a short level stroke."""
         width, parts = WIDTH / self.frame.count, []
         for at, value in enumerate(values):
             if value is not None:
@@ -84,6 +84,6 @@ class Chart:
 
 
 def _round_up(value: float) -> float:
-    """To a round number, whose half is round too."""
+    """Rounds up to a round number whose half is round too."""
     power = 10.0 ** math.floor(math.log10(value))
     return next(it * power for it in (1, 2, 3, 4, 6, 8, 10, 20) if it * power >= value)

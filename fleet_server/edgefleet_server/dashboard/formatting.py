@@ -1,4 +1,4 @@
-"""Numbers as a page shows them. One that was not measured is a dash."""
+"""Formats numbers for pages. One that was not measured is a dash."""
 
 from rich.filesize import decimal
 

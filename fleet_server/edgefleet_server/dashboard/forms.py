@@ -1,4 +1,4 @@
-"""What forms share: typed text as values, and the reply that tells a page what to do next."""
+"""What forms share: checking typed values, and the reply that tells a page what to do next."""
 
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ class Done(BaseModel):
 
 
 def checked(kind: type[T], **fields: Any) -> T:
-    """The API's own body, under its own limits."""
+    """Builds one of the API's request bodies, and explains a value that it refuses."""
     try:
         return kind(**fields)
     except ValidationError as error:

@@ -57,7 +57,7 @@ def link(path: str, /, **parameters: object) -> str:
 
 
 def _linker(request: Request) -> Callable[..., str]:
-    """This page's address with some parameters changed. Any change leads back to the first page."""
+    """Makes links to this page with other parameters. Any change leads back to the first page."""
 
     def here(path: str = request.scope["path"], /, **changes: object) -> str:
         return link(path, **{**request.query_params, "page": None, **changes})
@@ -66,7 +66,7 @@ def _linker(request: Request) -> Callable[..., str]:
 
 
 def _time(seconds: float | None, form: str = "full") -> Markup:
-    """In UTC. The browser rewrites it in local time, with its age."""
+    """Formats a time in UTC. The browser rewrites it in local time, with its age."""
     if seconds is None:
         return Markup('<span class="quiet">Never</span>')
     moment = datetime.fromtimestamp(seconds, timezone.utc)

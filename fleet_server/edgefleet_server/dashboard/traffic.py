@@ -24,7 +24,7 @@ _CAUSES = {
 
 
 def period_for(age: float) -> Period:
-    """A day, unless there is much less to show."""
+    """Chooses the period to chart: a day, unless there is much less to show."""
     return "15m" if age < 900 else "1h" if age < 3 * HOUR else "24h"
 
 
@@ -33,12 +33,12 @@ def frame_of(period: Period, now: float) -> Frame:
 
 
 def error_rate(stats: Stats) -> float | None:
-    """As callers saw it."""
+    """Returns the share of requests that callers got no answer to."""
     return stats.unanswered / stats.calls if stats.calls else None
 
 
 def failure_rate(stats: Stats) -> float | None:
-    """Of the release's own runs, as the gates see it."""
+    """Returns the share of a release's own runs that failed, as the gates see it."""
     return stats.errors / stats.requests if stats.requests else None
 
 

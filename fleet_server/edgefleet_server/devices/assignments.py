@@ -28,7 +28,7 @@ def advance(work: Work, device: Device) -> None:
 
 
 def give_order(work: Work, device: Device, model: str, order: Order, rollout: int | None) -> None:
-    """The order's own attempt is replaced by a new one."""
+    """Stores a device's order for one model, under a new attempt number."""
     advance(work, device)
     order = replace(order, attempt=device.sequence)
     record_permits(work, device.id, model, order)
@@ -52,7 +52,7 @@ def has_room(work: Work, device: Device, model: str) -> bool:
 
 
 def reconsider(work: Work, device: Device) -> None:
-    """Its hardware or runtimes have changed, so other artifacts may suit it now."""
+    """Chooses a device's artifacts again, after its hardware or runtimes have changed."""
     for intent in intents_of(work, device):
         if intent.order.version and not intent.order.rollback:
             choices = (
@@ -89,7 +89,7 @@ def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order])
 
 
 def record_permits(work: Work, device_id: str, model: str, order: Order) -> None:
-    """Call it for every order that is signed or stored. It costs no query of its own."""
+    """Lets a device download an order's files. Call it for every order that is signed or stored."""
     for choice in order.choices:
         row = {"device": device_id, "model": model, "version": order.version}
         work.to_insert.setdefault(Permit, []).append(row | {"manifest": choice.manifest})

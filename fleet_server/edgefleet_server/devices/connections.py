@@ -40,7 +40,7 @@ class ConnectionView(BaseModel):
 
 
 def note_status(work: Work, device: Device) -> None:
-    """For each status that arrives over MQTT, before anything of it is stored."""
+    """Logs that a device is online. Call it for each status over MQTT, before storing that."""
     if work.now < device.online_until:
         return
     log = _log_of(work, device)
@@ -53,7 +53,7 @@ def note_status(work: Work, device: Device) -> None:
 
 
 def note_goodbye(work: Work, device: Device, cause: str | None) -> None:
-    """For the end of its present connection. The first word counts, if the will follows a stop."""
+    """Logs the end of a connection. If the MQTT will follows a clean stop, the stop counts."""
     log = _log_of(work, device)
     if not _has_left(log.changes):
         code = cause if cause in ("stopped", "lost", "reconnecting") else "closed"
@@ -72,7 +72,7 @@ def logs_of(work: Work, ids: Iterable[str]) -> dict[str, ConnectionLog]:
 
 
 def absence(work: Work, device: Any, log: ConnectionLog | None) -> ConnectionView | None:
-    """None while it is online."""
+    """Says since when a device has been offline and why, or None while it is online."""
     changes = log.changes if log else ()
     if device.revoked:
         return _view(ConnectionChange(device.revoked, "revoked"))
@@ -89,7 +89,7 @@ def absence(work: Work, device: Any, log: ConnectionLog | None) -> ConnectionVie
 
 
 def history(work: Work, device: Device, log: ConnectionLog | None) -> list[ConnectionView]:
-    """Newest first, from its enrolment on."""
+    """Lists a device's connection changes since its enrolment, newest first."""
     changes = list(log.changes) if log else []
     if device.revoked:
         changes.append(ConnectionChange(device.revoked, "revoked"))
@@ -104,7 +104,7 @@ def history(work: Work, device: Device, log: ConnectionLog | None) -> list[Conne
 def _silence(
     work: Work, device: Any, changes: Sequence[ConnectionChange]
 ) -> ConnectionChange | None:
-    """The start of an absence that no goodbye announced."""
+    """Returns the start of an absence that no goodbye announced."""
     if device.last_seen is None or _has_left(changes) or _is_carried(device):
         return None
     missed_by_the_server = device.last_seen < work.listening_since
@@ -120,7 +120,10 @@ def _is_carried(device: Any) -> bool:
 
 
 def _log_of(work: Work, device: Device) -> ConnectionLog:
-    """Read for all the devices of a transaction at once, because a whole fleet may reconnect."""
+    """Returns a device's log.
+
+    It reads for a whole transaction at once, as a fleet may reconnect.
+    """
     held: dict[str, ConnectionLog | None] = work.remembered.setdefault(ConnectionLog, {})
     if device.id not in held:
         ids = {device.id, *(it.id for it in work.db if isinstance(it, Device))} - held.keys()
@@ -132,7 +135,7 @@ def _log_of(work: Work, device: Device) -> ConnectionLog:
 
 
 def _append(work: Work, log: ConnectionLog, change: ConnectionChange) -> None:
-    """Those that seem to come later were dated by a clock that was ahead."""
+    """Adds a change, and drops any that a clock which was ahead dated later."""
     log.changes = (*(it for it in log.changes if it.at <= work.now), change)[-KEPT:]
 
 

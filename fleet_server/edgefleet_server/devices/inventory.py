@@ -23,7 +23,10 @@ LABELS = type_coerce(Device.labels, Text)
 
 
 def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
-    """Those that exist, in the order given. With `columns`, any other costs a query of its own."""
+    """Yields the devices that exist, in the order given.
+
+    With `columns`, reading any other column costs a query of its own.
+    """
     query = select(Device).options(load_only(*columns)) if columns else select(Device)
     for some in slices(ids):
         work.rows.expect(some)
@@ -32,7 +35,7 @@ def load(work: Work, ids: Iterable[str], *columns: Any) -> Iterator[Device]:
 
 
 def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) -> list[str]:
-    """In the order of their names."""
+    """Returns the ids of the devices that match, in the order of their names."""
     if not (selectors := list(filter(None, labels.selectors(work, wanted, group)))):
         return list(work.db.exec(_ALL_IDS))
     query = select(Device.id, Device.name, col(Device.labels)).where(_ACTIVE).order_by(Device.name)
@@ -54,7 +57,7 @@ def names_of(work: Work, ids: Sequence[str | None]) -> dict[str, str]:
 
 
 def blocked_ids(work: Work) -> list[str]:
-    """Those that the broker must not hear."""
+    """Returns the revoked and the muted devices, which the broker must refuse."""
     muted = select(Device.id).where(Device.muted_until > work.now)
     return sorted({*work.db.exec(_REVOKED_IDS), *work.db.exec(muted)})
 
@@ -88,7 +91,7 @@ def rename(work: Work, device: Device, name: str) -> None:
 
 
 def cap_bandwidth(work: Work, device: Device, bytes_per_second: int) -> None:
-    """Zero lifts the cap."""
+    """Limits a device's download rate. Zero lifts the cap."""
     device.bytes_per_second = bytes_per_second or None
     assignments.advance(work, device)
 
@@ -99,7 +102,10 @@ def ask_for_benchmark(work: Work, device: Device) -> None:
 
 
 def by_labels(selector: Mapping[str, str]) -> list[Any]:
-    """As `labels.matches` does. In JSON, a quoted pair cannot be part of another key or value."""
+    """Builds the SQL conditions that do what `labels.matches` does.
+
+    In JSON, a quoted pair cannot be part of another key or value.
+    """
 
     def holds(key: str, value: str) -> Any:
         pair = msgspec.json.encode({key: value}).decode()[1:-1]
@@ -109,7 +115,7 @@ def by_labels(selector: Mapping[str, str]) -> list[Any]:
 
 
 def count_matching(work: Work, selector: Mapping[str, str]) -> int:
-    """Of those that are not revoked."""
+    """Counts the devices that match and are not revoked."""
     query = select(func.count()).select_from(Device).where(col(Device.revoked).is_(None))
     return work.db.exec(query.where(*by_labels(selector))).one()
 
@@ -121,7 +127,10 @@ def revoked_ids(work: Work, wanted: Mapping[str, str], group: str | None) -> Res
 
 
 def find_even_if_revoked(work: Work, name_or_id: str) -> Device:
-    """For looking only. A name means the device that has it now, or else the last that had it."""
+    """Finds a device to show.
+
+    A name means the one that has it now, or else the last that had it.
+    """
     newest = (col(Device.revoked).is_not(None), col(Device.revoked).desc())
     query = select(Device).where(Device.name == name_or_id).order_by(*newest).limit(1)
     found = work.db.get(Device, name_or_id) or work.db.exec(query).first()

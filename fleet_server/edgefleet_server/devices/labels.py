@@ -23,7 +23,7 @@ MAX_TYPED = 8000
 
 
 def matches(device: Device, selector: Mapping[str, str]) -> bool:
-    """Every pair must match a label. `name` is the device's name, whatever its labels say."""
+    """Whether a device has every label of a selector. `name` always means the device's name."""
     facts = device.labels | {"name": device.name}
     return all(facts.get(key) == value for key, value in selector.items())
 
@@ -44,7 +44,7 @@ def restricting_keys(work: Work) -> set[str]:
 
 
 def grant(device: Device, changes: Mapping[str, str]) -> None:
-    """The operator's word. An empty value removes its label."""
+    """Sets labels on an operator's authority. An empty value removes its label."""
     merged = {**device.labels, **changes}
     device.labels = checked({key: value for key, value in merged.items() if value})
     device.granted = tuple(sorted({*device.granted, *changes} & device.labels.keys()))
@@ -59,7 +59,7 @@ def checked(labels: dict[str, str]) -> dict[str, str]:
 
 
 def typed_pairs(text: str) -> dict[str, str]:
-    """From `site=north, line=3`. A value ends only where the next key begins."""
+    """Parses labels such as `site=north, line=3`. A value ends only where the next key begins."""
     if len(text) > MAX_TYPED:
         raise InputError(f"Labels may take at most {MAX_TYPED} characters.")
     text = " ".join(text.split()).strip(",; ")
@@ -85,5 +85,5 @@ def group_exists(work: Work, name: str) -> bool:
 
 
 def selectors(work: Work, select: Mapping[str, str], group: str | None) -> list[Mapping[str, str]]:
-    """A device must match them all. A group is looked up each time, so changes to it count."""
+    """Returns the selectors that a device must all match. A group is looked up each time."""
     return [select, *([find_group(work, group).select] if group else [])]

@@ -29,7 +29,7 @@ class NotYetError(Exception):
 
 
 class Permits:
-    """For one transaction, and the devices that ask in it."""
+    """Decides what may be downloaded, for one transaction and the devices that ask in it."""
 
     def __init__(self, work: Work, devices: Collection[str]) -> None:
         self._work, self._asking = work, devices
@@ -38,7 +38,7 @@ class Permits:
         self._files_of = cache(self._look_up_files)
 
     def allow(self, device_id: str, sha256: str) -> bool:
-        """A file of a release, or a delta."""
+        """Whether a device may download a file of a release, or a delta."""
         return self.allow_result(device_id, sha256) or any(
             self.allow_result(device_id, result) and (not base or self.allow_base(device_id, base))
             for result, base in self._deltas_named(sha256)
@@ -52,7 +52,7 @@ class Permits:
         )
 
     def allow_base(self, device_id: str, sha256: str) -> bool:
-        """A delta and its result give its base away, so that must have been ordered too."""
+        """Whether a device was ever ordered a delta's base, which the delta would reveal."""
         device = self._admitted.get(device_id)
         return device is not None and self._is_among(self._ever[device_id], device, sha256)
 
@@ -110,7 +110,7 @@ class Permits:
 
 
 def _has(device: Device, model: str, version: str) -> bool:
-    """By its own word: it serves the release, keeps it as a fallback, or is installing it."""
+    """Whether a device says that it serves a release, holds it, or is installing it."""
     if device.status is None or device.status.serial[1] < device.issued:
         return True  # It may have taken a bundle since it last spoke.
     if (status := device.status.models.get(model)) is None:

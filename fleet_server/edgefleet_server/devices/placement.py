@@ -37,7 +37,10 @@ class Placement:
 
 
 class Placer:
-    """For one release. What it has done on the same hardware elsewhere counts as a measurement."""
+    """Chooses one release's artifacts for devices.
+
+    What the release has done on the same hardware elsewhere counts as a measurement.
+    """
 
     def __init__(self, work: Work, model: str, version: str, limits: Limits | None = None) -> None:
         self._work, self._model, self._version = work, model, version
@@ -106,7 +109,7 @@ class Placer:
 
     @cached_property
     def _watts(self) -> dict[Kind, float]:
-        """The median of the boards that serve it now."""
+        """The median power of the boards that serve the release now."""
         readings = defaultdict(list)
         for device in {device.id: device for _, device in self._rows}.values():
             now = device.serving(self._model)

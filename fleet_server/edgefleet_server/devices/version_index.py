@@ -10,7 +10,7 @@ from edgefleet_server.store.tables.devices import Device, DeviceVersion
 
 
 class Update(str, Enum):
-    """From the state that most needs an operator to the one that least does."""
+    """The state of a device's update, from the one that most needs an operator to the least."""
 
     FAILED = "failed"
     FALLBACK = "fallback"

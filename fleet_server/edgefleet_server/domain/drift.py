@@ -1,4 +1,4 @@
-"""Whether a camera, or a device's callers, have moved away from their own settled past. No I/O.
+"""Detects drift: a camera's or a device's inputs moving away from their own past. No I/O.
 
 Drift says that the world changed, not that the model broke. So it alerts and never rolls back.
 
@@ -21,7 +21,7 @@ SETTLED = 4 * WINDOW
 WINDOWS_IN_A_ROW = 2  # Unlike any scene. One may be a person in front of the lens.
 HOUR, DAY = 3600, 86_400
 MAX_SCENES = 24
-MAX_KEPT = 2000  # Samples in a scene. Past that it stands, so that a slow change cannot drag it.
+MAX_KEPT = 2000  # Samples in a scene. Then it is fixed, so that a slow change cannot drag it.
 MIN_SHIFT = 0.15  # Of a distribution, beyond what chance explains.
 LEEWAY, MIN_LEEWAY = 0.2, 1.4  # Of the mean bin, which is about 1.4 times the level; in bins.
 MIN_CLASS_SHIFT = 0.4
@@ -47,7 +47,7 @@ class Track(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class History(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Of one source of inputs, under one release."""
+    """The past of one source of inputs, under one release."""
 
     version: str
     began: float = 0
@@ -81,7 +81,7 @@ def advance(history: History | None, version: str, stats: Stats, now: float) -> 
 
 
 def find_drift(past: Stats, seen: Stats) -> list[str]:
-    """A sentence for each thing that has moved."""
+    """Returns a sentence for each measure that has moved."""
     found = [
         f"{_WORDS[name][shift < 0]} (a shift of {abs(shift):.2f})."
         for name, (shift, limit) in shifts(past, seen).items()
@@ -95,7 +95,7 @@ def find_drift(past: Stats, seen: Stats) -> list[str]:
 
 
 def shifts(past: Stats, seen: Stats) -> dict[str, tuple[float, float]]:
-    """For each look and for confidence: how far it has moved, and how far it may."""
+    """Returns how far each measure of the pictures, and confidence, has moved and may move."""
     ours, theirs = ({**it.looks, "confidence": it.confidence} for it in (past, seen))
     pairs = {name: (ours.get(name, {}), theirs.get(name, {})) for name in _WORDS}
     return {
@@ -136,7 +136,7 @@ def _chance(first: int, second: int) -> float:
 
 
 def _largest_gap(a: Mapping[int, int], b: Mapping[int, int]) -> float:
-    """The Kolmogorov-Smirnov distance, positive where `b` lies lower.
+    """Returns the Kolmogorov-Smirnov distance, positive where `b` lies lower.
 
     A fixed camera's values lie so close together that any passer-by would move them all. So a
     narrow `a` is taken to be as wide as `LEEWAY`.

@@ -16,7 +16,7 @@ OUTCOMES: tuple[Outcome, ...] = ("pass", "not judged", "wait", "fail")  # From b
 
 
 class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
-    """None turns a gate off. docs/rollouts.md says what each means."""
+    """Each gate's threshold, or None to turn it off. docs/rollouts.md says what each means."""
 
     installs: float | None = 0.02
     silence: float | None = 0.02
@@ -54,7 +54,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def watches_traffic(self) -> bool:
-        """If not, a wave rests on the devices' own checks alone."""
+        """Whether waves are judged by traffic, and not only by the devices' own checks."""
         return bool(self.soak_seconds or self.min_samples or self.min_labels)
 
     @property
@@ -77,7 +77,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self.limits, may_refuse=self.accept_changes)
 
     def for_the_agent(self) -> "Plan":
-        """Requests are counted for models, so a wave of the agent must not wait for any."""
+        """Adapts the plan to a release of the agent, which has no requests to wait for."""
         ours = Limits(
             load_seconds=self.limits.load_seconds, reconnect_seconds=self.limits.reconnect_seconds
         )
@@ -90,14 +90,14 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Compared(msgspec.Struct, frozen=True):
-    """How one device's comparison with its old release stands."""
+    """The progress of one device's comparison of the new release with its old one."""
 
     agreement: Agreement
     refused: bool = False  # For its answers.
 
     @property
     def is_enough(self) -> bool:
-        """It has seen all the inputs that it waited for, or enough without waiting."""
+        """Whether it has seen all the inputs that it waited for, or enough without waiting."""
         return self.agreement.compared >= (self.agreement.needed or MIN_SHADOWED)
 
 

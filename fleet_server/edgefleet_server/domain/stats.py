@@ -31,7 +31,9 @@ Counts = dict[int, int]
 
 
 class Stats(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """Pages show what callers got: `calls`, `unanswered` and `by_outcome`.
+    """The sums and histograms of any number of telemetry reports.
+
+    Pages show what callers got: `calls`, `unanswered` and `by_outcome`.
 
     Gates judge a release by its own runs, `requests` and `errors`. Those leave out what was refused
     or was bad input, and take in a failure that another release covered.
@@ -58,7 +60,7 @@ class Stats(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def by_outcome(self) -> Mapping[str, int]:
-        """0.1.0 reported and stored only runs, which then stand for the requests."""
+        """The requests by what their callers got. 0.1.0 counted only runs, which stand in."""
         if self.outcomes is not None:
             return self.outcomes
         runs = {Outcome.ANSWERED: self.requests - self.errors, Outcome.FAILED: self.errors}
@@ -110,7 +112,7 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
 
 
 def _known(outcomes: Mapping[str, int]) -> dict[str, int]:
-    """One that a later version adds counts as a failure, so a device cannot swell the totals."""
+    """Counts unknown outcomes as failures, so that a device cannot add keys to the totals."""
     known, names = Counter[str](), {it.value for it in Outcome}
     for outcome, count in outcomes.items():
         known[outcome if outcome in names else Outcome.FAILED.value] += count
@@ -118,7 +120,7 @@ def _known(outcomes: Mapping[str, int]) -> dict[str, int]:
 
 
 def summaries_of(metrics: Metrics) -> dict[str, Summary]:
-    """By camera, and under "" for the API's callers."""
+    """Returns a report's summaries by camera, and under "" for the API's callers."""
     return {**({"": metrics.summary} if metrics.summary else {}), **metrics.cameras}
 
 
@@ -148,7 +150,7 @@ def merged(parts: Iterable[Stats]) -> Stats:
 
 
 def merged_by(keyed: Iterable[tuple[Key, Stats]]) -> dict[Key, Stats]:
-    """In little memory, however many there are."""
+    """Merges the Stats that share a key, in little memory however many there are."""
     parts: dict[Key, list[Stats]] = defaultdict(list)
     for key, stats in keyed:
         parts[key].append(stats)

@@ -24,20 +24,22 @@ REMEMBERED_SECONDS, MAX_STRETCHES = 401 * DAY, 200
 
 
 class Stretch(msgspec.Struct, frozen=True, array_like=True):
-    """A time in which the clock did not jump, and read the running time plus `offset`."""
+    """A period in which the clock did not jump, and read the running time plus `offset`."""
 
     ran: float  # The running time at its start.
     offset: float
 
 
 class ClockError(msgspec.Struct, frozen=True):
-    """Dates from `since` on were given by a clock that was `ahead` by so many seconds."""
+    """A period, from `since` on, in which the clock was `ahead` by so many seconds."""
 
     since: float
     ahead: float
 
 
 class Timeline(msgspec.Struct, frozen=True):
+    """The server's running time, and what the clock has read during it."""
+
     ran: float  # Seconds, over all of the server's starts.
     # Oldest first, with rising offsets. The first also stands for all time before it.
     stretches: tuple[Stretch, ...]
@@ -63,13 +65,13 @@ class Timeline(msgspec.Struct, frozen=True):
         return self.stretches[-1].ran + self.stretches[-1].offset
 
     def ago(self, seconds: float) -> float:
-        """Whatever is dated before this is surely `seconds` old."""
+        """Returns a time such that whatever is dated before it is surely `seconds` old."""
         start, offset = self.ran - seconds, self.stretches[0].offset
         offset = next((it.offset for it in reversed(self.stretches) if it.ran <= start), offset)
         return start + min(offset, self.stretches[-1].offset)
 
     def age(self, moment: float) -> float:
-        """How long the server has run since `moment`."""
+        """Returns how long the server has run since `moment`."""
         end = self.ran
         for stretch in reversed(self.stretches):
             if moment >= stretch.ran + stretch.offset or stretch is self.stretches[0]:
@@ -78,7 +80,7 @@ class Timeline(msgspec.Struct, frozen=True):
         return self.ran - min(moment - stretch.offset, end)
 
     def after(self, ran: float, reading: float) -> "Timeline":
-        """With a reading of the clock, taken when the server had run for `ran`."""
+        """Returns the timeline with a new reading, taken when the server had run for `ran`."""
         line, offset = replace(self, ran=ran, behind_since=None), reading - ran
         *earlier, last = self.stretches
         if abs(offset - last.offset) <= STEADY_SECONDS:
@@ -91,7 +93,7 @@ class Timeline(msgspec.Struct, frozen=True):
         return line._jumped(offset)
 
     def _jumped(self, offset: float) -> "Timeline":
-        """A jump back takes back every jump ahead that went further."""
+        """Adds a jump of the clock. A jump back undoes every jump ahead that went further."""
         kept = [it for it in self.stretches if it.offset <= offset]
         undone = [it for it in self.stretches if it.offset > offset]
         kept += [Stretch(it.ran, offset) for it in undone[:1]]
@@ -107,7 +109,7 @@ class Timeline(msgspec.Struct, frozen=True):
         return replace(self, stretches=stretches, mistakes=(*self.mistakes, *found))
 
     def _pruned(self, stretches: list[Stretch]) -> tuple[Stretch, ...]:
-        """Each start of the server adds one. Without the smallest jump, things only seem newer."""
+        """Drops the oldest and the smallest jumps, which only makes things seem newer."""
         while len(stretches) > 1 and stretches[1].ran < self.ran - REMEMBERED_SECONDS:
             del stretches[0]
         while len(stretches) > MAX_STRETCHES:

@@ -86,7 +86,7 @@ def revoke_token(work: Work, name: str) -> None:
 
 
 def require_an_admin(work: Work) -> None:
-    """After a change to access, which this undoes if it would lock everyone out."""
+    """Raises an error, which undoes the transaction, if no admin is left."""
     unexpired = col(ApiToken.expires).is_(None) | (col(ApiToken.expires) >= work.now)
     token = _named_tokens().where(ApiToken.role == "admin", unexpired)
     user = select(User).where(User.role == "admin")
@@ -103,7 +103,10 @@ def end_session(work: Work, token: str) -> None:
 
 
 def ensure_admin_token(work: Work, folder: Path) -> None:
-    """Deleting the file and restarting is how an operator replaces a lost or leaked token."""
+    """Writes a new admin token if its file is missing or wrong.
+
+    Deleting the file and restarting is how an operator replaces a lost or leaked token.
+    """
     path = folder / ADMIN_FILE
     if not path.exists() or not identify(work, path.read_text(errors="replace").strip()):
         work.db.exec(
@@ -150,5 +153,5 @@ def log_out_everywhere(work: Work, user: User) -> None:
 
 
 def _named_tokens() -> SelectOfScalar[ApiToken]:
-    """Those that are not a user's login."""
+    """Selects the API tokens that are not a user's login."""
     return select(ApiToken).where(col(ApiToken.user).is_(None)).order_by(ApiToken.name)

@@ -1,4 +1,4 @@
-"""Who did what. An entry is written in the same transaction as the deed."""
+"""Writes the audit log. An entry is written in the same transaction as its change."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ MAX_SUBJECT = 40_000  # Room for a batch of names.
 
 
 def record(work: Work, who: str, action: str, subject: str, device: str | None = None) -> None:
-    """`device` is the id of the device that it is about."""
+    """Adds an entry. `device` is the id of the device that it is about."""
     if device:
         record_each(work, who, action, {device: subject})
     else:
@@ -20,7 +20,7 @@ def record(work: Work, who: str, action: str, subject: str, device: str | None =
 
 
 def record_each(work: Work, who: str, action: str, subjects: Mapping[str, str]) -> None:
-    """An entry for each device. `subjects` are by device id."""
+    """Adds an entry for each device. `subjects` are by device id."""
     entries = {device: _entry(work, who, action, it) for device, it in subjects.items()}
     work.db.add_all(entries.values())
     work.db.flush()

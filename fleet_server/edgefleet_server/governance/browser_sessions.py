@@ -36,5 +36,5 @@ def end(work: Work, secret: str) -> None:
 
 
 def csrf_token(secret: str) -> str:
-    """A page may show it, because it does not give the session away."""
+    """Derives a session's CSRF token. A page may show it, as it does not reveal the session."""
     return hmac.digest(secret.encode(), b"csrf", "sha256").hex()

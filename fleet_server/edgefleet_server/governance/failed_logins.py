@@ -1,6 +1,6 @@
-"""Failed logins on their way to the audit log.
+"""Limits failed logins, and writes them to the audit log.
 
-Anyone can fail to log in, so that must not take a turn at writing. They are written together, a
+Anyone can fail to log in, so that must not hold up other writers. Failures are written together, a
 few seconds later. The throttle bounds how many there can be.
 """
 
@@ -20,6 +20,8 @@ FOR_A_NAME, FOR_AN_ADDRESS = 5, 30
 
 
 class FailedLogins:
+    """Holds failed logins until they are written."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._lock = fleet, threading.Lock()
         self._waiting: list[tuple[float, str, str]] = []
@@ -34,7 +36,7 @@ class FailedLogins:
                 self._timer.start()
 
     def write(self) -> None:
-        """Those that wait, now. If the database is away, they wait for the next."""
+        """Writes the waiting failures now. If the database is away, they wait for the next time."""
         with self._lock:
             if self._timer:
                 self._timer.cancel()
@@ -52,12 +54,14 @@ class FailedLogins:
 
 
 class Throttle:
+    """Slows the guessing of passwords. No I/O: the time arrives as an argument."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tries: list[tuple[float, str, str]] = []
 
     def begin(self, name: str, address: str, now: float) -> None:
-        """A try counts as failed until `succeed`, so that tries at the same moment all count."""
+        """Counts a login as failed until `succeed`, so that tries at the same moment all count."""
         with self._lock:
             self._tries = [it for it in self._tries if abs(now - it[0]) < WINDOW_SECONDS]
             by_name = sum(it[1] == name for it in self._tries)

@@ -23,7 +23,10 @@ class Verdict(Enum):
 def identify_run(
     seen: tuple[AgentRun, ...], instance: str, counter: int, speaking: str | None
 ) -> tuple[tuple[AgentRun, ...], Verdict]:
-    """`seen` is oldest first, and `speaking` is the instance that was heard last."""
+    """Records a message from one run of an agent, and says whether that run is a clone.
+
+    `seen` is oldest first, and `speaking` is the instance that was heard last.
+    """
     known = next((it for it in seen if it.instance == instance), None)
     if known is None:
         return (*seen, AgentRun(instance, counter))[-REMEMBERED:], Verdict.CURRENT

@@ -1,4 +1,4 @@
-"""Join tokens, and giving devices their identities and certificates."""
+"""Gives devices their identities and certificates."""
 
 import secrets
 
@@ -43,7 +43,7 @@ def needs_certificate(work: Work, device: Device) -> bool:
 
 
 def adopt(work: Work, device_id: str, hello: Hello) -> Device | None:
-    """Take in a device that enrolled after the backup from which this server was restored."""
+    """Takes in a device that enrolled after the backup from which this server was restored."""
     issuer = repository.trust(work).fleet.authority
     key = certificates.certified_key(hello.certificate, device_id, issuer)
     if key is None or last_restoration(work) is None:
@@ -65,7 +65,7 @@ def _will_be_refused(work: Work, request: EnrolRequest) -> bool:
 
 
 def _enrol(work: Work, request: EnrolRequest) -> Credentials:
-    """A repeat with the same key, as after a lost reply, is the same device and costs no use."""
+    """Enrols a device. A repeat with the same key, as after a lost reply, costs no use."""
     token = join_tokens.find(work, request.secret, even_if_spent=True)
     advice = "Make another with `edgefleet token create`."
     if token is None:
@@ -93,7 +93,7 @@ def _renew(work: Work, request: RenewRequest) -> Credentials:
 
 
 def _is_current(work: Work, request: RenewRequest) -> bool:
-    """Whether a renewal would change nothing, and so need not wait its turn to write."""
+    """Whether a renewal would change nothing, and so needs no write transaction."""
     device = work.db.get(Device, request.device)
     return device is None or not needs_certificate(work, device)
 

@@ -16,7 +16,10 @@ from edgefleet_server.store.tables.devices import Device
 
 
 def leave(fleet: Fleet, request: LeaveRequest) -> None:
-    """If any may not, none does. A repeat is harmless."""
+    """Revokes all the devices in the request, or none if any may not leave.
+
+    A repeat is harmless.
+    """
     with fleet.read() as work:
         columns = (Device.name, Device.public_key, Device.revoked, Device.labels)
         devices = list(inventory.load(work, request.signatures, *columns))

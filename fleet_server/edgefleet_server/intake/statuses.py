@@ -52,7 +52,7 @@ def handle_status(work: Work, device_id: str, status: Status) -> Desired | None:
 
 
 def handle_goodbye(work: Work, device: Device, goodbye: Goodbye) -> None:
-    """A broker may announce the death of an old connection after a new one has spoken."""
+    """Marks a device offline, unless a newer connection of its has reported since."""
     if device.status and device.status.connection == goodbye.connection:
         connections.note_goodbye(work, device, goodbye.cause)
         device.online_until = 0
@@ -73,7 +73,7 @@ def desired(work: Work, device: Device) -> Desired:
 
 
 def import_report(work: Work, signed: SignedReport) -> tuple[Device, int]:
-    """A report that was carried from a site with no network. Also how many records were new."""
+    """Takes in a report from a site with no network. Returns the device, and how many were new."""
     device = work.db.get(Device, signed.device)
     if device is None and (
         hello := decode(bytes(signed.report), FieldReport, "report").status.hello
@@ -132,7 +132,7 @@ def _take(work: Work, device: Device, status: Status) -> None:
 
 
 def _stop_orphaned_installs(work: Work, device: Device, status: Status) -> None:
-    """An install that a lost server ordered has nobody to watch it."""
+    """Cancels installs that were ordered before a restore, as no rollout watches them."""
     for name, model in status.models.items():
         busy = model.phase in ("fetching", "proving", "shadowing")
         if busy and (not model.serving or model.serving.version != model.wanted):

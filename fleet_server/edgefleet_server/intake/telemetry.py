@@ -33,7 +33,10 @@ _EARLIER = _TABLE.c.at < bindparam("moment")
 
 
 def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | None = None) -> int:
-    """How many records were new. `written` is when a file was written, if they came in one."""
+    """Stores batches of records, and returns how many were new.
+
+    `written` is when a file was written, if they came in one.
+    """
     records = _readable(batches, written or work.now)
     new = _note_received(work, records, in_a_file=written is not None)
     traffic, vitals = [], []
@@ -63,7 +66,7 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
 def _readable(
     batches: Sequence[tuple[Device, Batch]], sent: float
 ) -> dict[Key, tuple[Device, float, Body]]:
-    """A record of a kind that this version does not know is passed over."""
+    """Decodes the records, and skips those of a kind that this version does not know."""
     records = {}
     for device, batch in batches:
         for record in batch.records:
@@ -83,7 +86,7 @@ def _take_event(work: Work, device: Device, at: float, event: Event) -> None:
 
 
 def _note_received(work: Work, records: Collection[Key], *, in_a_file: bool) -> set[Key]:
-    """Those that are new."""
+    """Remembers these records, and returns those that are new."""
     if not records:
         return set()
     run = work.db.connection().execute
@@ -98,7 +101,10 @@ def _note_received(work: Work, records: Collection[Key], *, in_a_file: bool) -> 
 
 
 def forget_old_records(fleet: Fleet) -> Iterator[None]:
-    """What came long before a device's latest batch. That one stays, however long it is away."""
+    """Forgets the records that came long before a device's latest batch.
+
+    That batch is remembered however long the device is away, as it may be repeated.
+    """
     with fleet.read() as work:
         horizon = func.max(_TABLE.c.at) - REMEMBERED_SECONDS
         query = select(_TABLE.c.device.label("sender"), horizon.label("moment"))

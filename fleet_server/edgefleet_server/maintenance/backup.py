@@ -1,4 +1,4 @@
-"""One file that holds a whole server: database, keys, settings and published files."""
+"""Backs up a whole server into one file, and restores it: database, keys, settings and files."""
 
 import shutil
 import sqlite3
@@ -36,7 +36,7 @@ class _Index(msgspec.Struct):
 
 
 def back_up(folder: Path, out: Path) -> None:
-    """Safe while the server runs."""
+    """Writes a backup. It is safe while the server runs."""
     saved = store_locations.settings_of(folder)
     with closing(Fleet(folder, saved)) as fleet, tempfile.TemporaryDirectory(dir=folder) as scratch:
         # A rotation may come between any two steps, but the snapshot's keys are in one reading.
@@ -67,7 +67,7 @@ def back_up(folder: Path, out: Path) -> None:
 def restore(
     backup: Path, folder: Path, signers: Sequence[Signer] = (), clock: Clock = time.time
 ) -> None:
-    """Into an empty folder, which holds a whole server afterwards or stays empty."""
+    """Restores a backup into an empty folder, which then holds a whole server or stays empty."""
     if folder.exists() and any(folder.iterdir()):
         raise EdgefleetError(f"{folder} is not empty. Restore into a new folder.")
     make_folder(folder, 0o700)
@@ -94,7 +94,7 @@ def restore(
 
 
 def _snapshot(fleet: Fleet, folder: Path) -> None:
-    """Always as SQLite, so that a backup opens with no other server at hand."""
+    """Copies the database into a SQLite file, so that a backup opens with no other server."""
     if fleet.database.is_file:
         with closing(sqlite3.connect(fleet.folder / database.FILE)) as live:
             live.execute("VACUUM INTO ?", (str(folder / database.FILE),))

@@ -39,7 +39,7 @@ class Housekeeping:
             self.save_time()
 
     def correct_dates(self) -> None:
-        """If the clock has come back from being ahead."""
+        """Corrects the dates that were stored while the clock was ahead, once it is back."""
         mistakes = self._fleet.timekeeper.read().mistakes
         if mistakes and rest_between(redating.steps(self._fleet, mistakes), self._stopping):
             ahead = duration(max(it.ahead for it in mistakes))

@@ -1,4 +1,4 @@
-"""Puts right the dates that were stored while the clock was ahead.
+"""Corrects the dates that were stored while the clock was ahead.
 
 Left alone, they would keep a lost device online, a muted one muted, a wave soaking and a token
 valid, for as long as the clock was wrong by.
@@ -34,7 +34,7 @@ _MOVES_WITH = {"apitoken.expires": "created", "invitation.expires": "created"}
 
 
 def steps(fleet: Fleet, mistakes: Sequence[ClockError]) -> Iterator[None]:
-    """One short transaction at a time."""
+    """Corrects the dates, in one short transaction for each step."""
     latest_first = sorted(mistakes, key=lambda it: -it.since)
     for name in tables.names():
         table = SQLModel.metadata.tables[name]

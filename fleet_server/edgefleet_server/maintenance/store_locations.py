@@ -1,7 +1,7 @@
 """Keeps a fleet's keys, database and files together, and moves the last two.
 
-A server that was pointed at the wrong database would found a new fleet and forget the old keys.
-One that was pointed at another's bucket would collect its files. Both are refused.
+A server that was pointed at the wrong database would create a new fleet and forget the old keys.
+One that was pointed at another's bucket would delete its files. Both are refused.
 """
 
 import logging
@@ -36,7 +36,7 @@ _USE_MOVE = "To change where a fleet is kept, use `edgefleet move`."
 
 
 def keep_private(folder: Path) -> None:
-    """However the folder was made, and whichever version wrote in it."""
+    """Closes the server's folder to other users, however it was made."""
     if exposed := close_to_others(folder, _OWN):
         log.warning(
             "Other users can read %s, and its mode cannot be changed.", ", ".join(map(str, exposed))
@@ -44,7 +44,7 @@ def keep_private(folder: Path) -> None:
 
 
 def open_or_create(fleet: Fleet, saved: Settings, settings: Settings) -> None:
-    """Found the fleet, or make sure that the stores are its own."""
+    """Creates the fleet, or checks that the database and the storage are its own."""
     if saved.database != settings.database and SQLITE in (saved.database, settings.database):
         _refuse_if_fleet_exists(fleet, _USE_MOVE)
     fleet.open()
@@ -68,7 +68,10 @@ def open_or_create(fleet: Fleet, saved: Settings, settings: Settings) -> None:
 
 
 def move(folder: Path, **changes: Any) -> Settings:
-    """With the server stopped. Each store is copied whole before it is used, and none is erased."""
+    """Moves a stopped server's database or files.
+
+    Each store is copied whole before it is used, and none is erased.
+    """
     saved = settings_of(folder)
     alone = {"replicas": False} if changes.get("database") == SQLITE else {}
     settings = load_settings(folder, changes | alone)
@@ -101,7 +104,7 @@ def _refuse_if_fleet_exists(fleet: Fleet, advice: str) -> None:
 
 
 def _owner_is(blobs: Blobs, name: str | None) -> bool:
-    """False if the place is free, and an error if it is another's."""
+    """Whether this fleet has claimed the bucket. Raises an error if another has."""
     if not isinstance(blobs, BucketBlobs) or (owner := blobs.owner) is None:
         return False
     if owner != name:

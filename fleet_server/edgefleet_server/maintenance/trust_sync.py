@@ -1,4 +1,4 @@
-"""Carries what the database says of trust to the broker's rules, the TLS files and the ports."""
+"""Keeps the broker's rules, the TLS files and the HTTPS ports in line with the database."""
 
 import ssl
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class TrustSync:
                 self._broker.restart()
 
     def watch(self) -> None:
-        """For floods, mutes that run out, and what other replicas have changed."""
+        """Mutes devices that flood, and applies mutes that ended and other replicas' changes."""
         flooding = self._gateway.flooding.copy()
         for some in slices(flooding, device_alerts.DEVICES_AT_ONCE):
             with self._fleet.write() as work:
@@ -68,6 +68,6 @@ class TrustSync:
         return _Applied(blocked, root, written)
 
     def _settings(self) -> Settings:
-        """The replica that started last has the say, or they would undo each other's changes."""
+        """Returns the settings of the replica that started last, so that replicas agree."""
         own = self._own_settings
         return load_settings(self._fleet.folder, {}) if own.replicas else own

@@ -7,7 +7,10 @@ from edgefleet_server.domain.stats import Stats
 
 
 class Calls(BaseModel):
-    """Each request is counted once. A device of 0.1.0 counts only those that reached a model."""
+    """Requests by their outcome, each counted once.
+
+    A device of 0.1.0 counts only those that reached a model.
+    """
 
     requests: int
     errors: int  # Sound requests that got no answer: the sum of the next four.
@@ -20,7 +23,7 @@ class Calls(BaseModel):
 
 
 def calls_of(stats: Stats) -> dict[str, int]:
-    """The fields of Calls."""
+    """Returns the fields of `Calls`."""
     got = {it.value: stats.by_outcome.get(it, 0) for it in Outcome if it is not Outcome.ANSWERED}
     return got | {
         "requests": stats.calls,

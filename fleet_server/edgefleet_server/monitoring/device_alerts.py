@@ -1,4 +1,4 @@
-"""Raises the alerts that follow from devices' state, and closes them when it passes."""
+"""Raises the alerts that follow from devices' state and events, and ends them when those pass."""
 
 import re
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ _CAMERA_IN_WORDS = re.compile(r"Camera (\S{1,64}) is lost\.")  # A 0.1.0 agent n
 
 
 def watch_connections(fleet: Fleet) -> Iterator[None]:
-    """One short transaction at a time."""
+    """Raises alerts for devices that are long offline, in one short transaction for each step."""
     with fleet.read() as work:
         ids = () if work.is_settling else work.db.exec(_newly_missed(work)).all()
     for some in slices(ids, DEVICES_AT_ONCE):
@@ -55,7 +55,7 @@ def watch_event(work: Work, device: Device, event: Event) -> None:
 
 
 def watch_cameras(work: Work, device: Device, at: float, metrics: Metrics) -> None:
-    """Answers to a camera's frames end its faults too, in case no event says so."""
+    """Ends a camera's alerts once its frames are answered, in case no event says so."""
     for alert in unresolved(work, device) if metrics.cameras else ():
         later = at - metrics.seconds > alert.raised
         if alert.code in CAMERA_FAULTS and alert.subject in metrics.cameras and later:
@@ -72,7 +72,7 @@ def _newly_missed(work: Work) -> SelectOfScalar[str]:
 
 
 def mute(work: Work, device: Device) -> None:
-    """Dropping a flood still costs the server time, so the broker is told to refuse it."""
+    """Has the broker refuse a device for a while, because even dropping its flood costs time."""
     device.muted_until = work.now + MUTED_SECONDS
     message = "It floods the broker with messages, so it is not heard for five minutes at a time."
     raise_alert(work, "noisy", message, device)
@@ -85,7 +85,7 @@ def note_return(work: Work, device: Device) -> None:
 
 
 def watch_vitals(work: Work, device: Device, vitals: Vitals) -> None:
-    """The thresholds for raising and closing differ, so that an alert does not flap."""
+    """Raises and ends alerts for heat and disk. The two thresholds differ, so none flaps."""
     sensor, celsius = max(vitals.celsius.items(), key=lambda it: it[1], default=("", 0.0))
     if celsius >= HOT_CELSIUS:
         raise_alert(
@@ -127,7 +127,7 @@ def _drifting(device: Device) -> set[str]:
 
 
 def watch_fallbacks(work: Work, device: Device) -> None:
-    """From its latest status. The times are kept, for the report."""
+    """Raises and ends alerts for fallbacks, and keeps their times for the report."""
     models = device.status.models if device.status else {}
     falling = {name: model for name, model in models.items() if model.fallback}
     known = {it.model: it for it in work.rows.of(Outage, device.id) if it.ended is None}

@@ -21,7 +21,10 @@ from edgefleet_server.monitoring.gauges import GAUGES, Figure, figures
 
 @contextmanager
 def exporting(fleet: Fleet, endpoint: str) -> Iterator[dict[str, Any]]:
-    """Gives FastAPI's `telemetry` settings. The OTEL_* variables set headers and periods."""
+    """Exports until the block ends, and yields FastAPI's `telemetry` settings.
+
+    The OTEL_* variables set headers and periods.
+    """
     resource, base = Resource.create({"service.name": "edgefleet"}), endpoint.rstrip("/")
     traces = TracerProvider(resource=resource)
     traces.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{base}/v1/traces")))

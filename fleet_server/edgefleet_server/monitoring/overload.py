@@ -24,7 +24,7 @@ def is_overloaded(stats: Stats, share: float = OVERLOADED_SHARE) -> bool:
 
 
 def watch(work: Work, devices: Collection[Device], reports: Sequence[Traffic]) -> None:
-    """With the devices that have just reported, before their reports are rolled up."""
+    """Raises and ends the alerts of devices that have just reported. Call it before the rollup."""
     by_id, overloaded = {it.id: it for it in devices}, set()
     for it in reports:
         if it.at > work.now - HOUR and is_overloaded(it.stats):

@@ -1,4 +1,4 @@
-"""For each artifact in use: how well, how fast and at what cost it has worked."""
+"""Reports how well, how fast and at what cost each artifact in use has worked."""
 
 import statistics
 from collections import defaultdict
@@ -25,7 +25,7 @@ Key = tuple[str, str, str]  # Model, version, target.
 
 @dataclass(frozen=True)
 class ReportOptions:
-    """What only the operator knows."""
+    """The prices and the approved places, which only the operator knows."""
 
     per_kwh: float | None = None
     per_device_hour: Mapping[str, float] = field(default_factory=dict)  # By target, or "*".
@@ -33,7 +33,7 @@ class ReportOptions:
 
 
 class ReportRow(Calls):
-    """A figure that was not measured, or has no price, is null."""
+    """One artifact's figures. One that was not measured, or has no price, is null."""
 
     model: str
     version: str
@@ -74,7 +74,7 @@ class _Holders:
 def report(
     work: Work, devices: Sequence[str], seconds: float, options: ReportOptions
 ) -> list[ReportRow]:
-    """`devices` are ids."""
+    """Returns a row for each artifact in use on some devices, which are given by id."""
     chosen, since = set(devices), work.now - seconds
     shares: dict[Key, _Share] = defaultdict(_Share)
     totals = merged_by(_traffic(work, sorted(chosen), since, shares))
@@ -112,7 +112,7 @@ def _approved(work: Work, key: Key, options: ReportOptions) -> Mapping[str, Sequ
 def _traffic(
     work: Work, devices: Iterable[str], since: float, shares: dict[Key, _Share]
 ) -> Iterator[tuple[Key, Stats]]:
-    """Each device's on each artifact. `shares` is filled in on the way."""
+    """Yields each device's traffic on each artifact, and fills in `shares` on the way."""
     for some in slices(devices):
         usage = rollups.usage_of(work, since, some)
         for device, rows in groupby(rollups.of_devices(work, since, some), lambda it: it.device):
@@ -123,7 +123,7 @@ def _traffic(
 
 
 def _share_out(traffic: dict[Key, Stats], usage: Any, shares: dict[Key, _Share]) -> None:
-    """A device's time and energy, idle included, go to its artifacts by their time in the model."""
+    """Divides a device's time and energy, idle included, among its artifacts by their use."""
     seconds, powered = usage.seconds, usage.powered_seconds
     busy = sum(stats.busy_seconds for stats in traffic.values())
     for key, stats in traffic.items():
@@ -175,7 +175,7 @@ def _row(
 def _cost(
     options: ReportOptions, target: str, joules: float | None, seconds: float | None
 ) -> float | None:
-    """Null if a price was given for something that was not measured, as the sum would mislead."""
+    """Adds up the costs. It is None if something with a price was not measured."""
     hourly = options.per_device_hour.get(target, options.per_device_hour.get("*"))
     items = [(options.per_kwh, joules, 3.6e6), (hourly, seconds, 3600)]
     priced = [

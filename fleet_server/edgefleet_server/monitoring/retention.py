@@ -20,7 +20,7 @@ _TABLES: tuple[Spanned, ...] = (Rollup, Total, Usage)
 
 
 def compact(fleet: Fleet) -> Iterator[None]:
-    """One short transaction at a time."""
+    """Merges and deletes old telemetry, in one short transaction for each step."""
     time = fleet.timekeeper.read()
     before = {span: int(time.ago(seconds)) for span, seconds in KEPT_FOR.items()}
     for table in _TABLES:
@@ -32,7 +32,7 @@ def compact(fleet: Fleet) -> Iterator[None]:
 
 
 def move_back(fleet: Fleet, since: float, seconds: float) -> Iterator[None]:
-    """What is dated from `since` on, by a clock that was ahead by `seconds`."""
+    """Moves back the telemetry that was dated from `since` on by a clock `seconds` ahead."""
     for table in _TABLES:
         for span in KEPT_FOR:
             wrong = col(table.start) > int(max(since - span, fleet.clock()))

@@ -32,7 +32,7 @@ class Traffic(NamedTuple):
 
 
 def add_traffic(work: Work, reports: list[Traffic]) -> None:
-    """Call it last in its transaction, because other replicas then wait for the totals."""
+    """Stores reports of traffic. Call it last, as other replicas then wait for the totals."""
     rollups, totals = [], []
     for device, at, about, stats in reports:
         artifact = {"model": about.model, "version": about.version, "target": about.target}
@@ -52,7 +52,7 @@ def add_vitals(work: Work, reports: list[tuple[str, float, Vitals]]) -> None:
 
 
 def add_rows(work: Work, model: Spanned, rows: list[dict[str, Any]]) -> None:
-    """Each is merged with any that has its key."""
+    """Stores rows, each merged with any that has its key."""
     if model is Usage:
         _add_usage(work, rows)
     else:
@@ -60,7 +60,7 @@ def add_rows(work: Work, model: Spanned, rows: list[dict[str, Any]]) -> None:
 
 
 def of_devices(work: Work, since: float, devices: Iterable[str]) -> Iterator[Any]:
-    """Each rollup that ends after `since`, by device. There may be millions, so they stream."""
+    """Streams the rollups that end after `since`, by device. There may be millions."""
     query = select(table_of(Rollup)).where(ends_after(Rollup, since)).order_by(col(Rollup.device))
     query = query.execution_options(yield_per=ROWS_AT_ONCE)
     for some in slices(devices):
@@ -69,7 +69,7 @@ def of_devices(work: Work, since: float, devices: Iterable[str]) -> Iterator[Any
 
 
 def usage_of(work: Work, since: float, devices: Sequence[str]) -> dict[str, Any]:
-    """The sums of each device's time and energy."""
+    """Returns the sums of each device's time and energy."""
     columns = table_of(Usage).c
     query = select(columns.device, *(func.sum(columns[it]).label(it) for it in _SUMS))
     query = query.where(ends_after(Usage, since), columns.device.in_(devices))

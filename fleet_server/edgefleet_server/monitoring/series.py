@@ -18,13 +18,15 @@ MIN_STEPS, MAX_STEPS = 12, 72
 
 @dataclass(frozen=True)
 class Frame:
+    """The time axis of a chart: `count` even steps from `start`."""
+
     start: int
     step: int
     count: int
 
     @classmethod
     def covering(cls, since: float, until: float, now: float) -> "Frame":
-        """In the finest steps that are still kept for the whole period."""
+        """Makes a frame with the finest steps that are still kept for the whole period."""
         finest = next((span for span, kept in KEPT_FOR.items() if since >= now - kept), DAY)
         fitting = (it for it in STEPS if it >= finest and until - since <= MAX_STEPS * it)
         step = next(fitting, STEPS[-1])

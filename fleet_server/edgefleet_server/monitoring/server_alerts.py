@@ -16,7 +16,7 @@ CODES = ("clock", "server_disk")
 
 
 def watch_server(fleet: Fleet) -> None:
-    """It writes only when something has changed."""
+    """Raises and ends the server's own alerts. It writes only when something has changed."""
     with fleet.read() as work:
         query = select(Alert.code).where(col(Alert.resolved).is_(None), col(Alert.code).in_(CODES))
         raised = set(work.db.exec(query))

@@ -1,4 +1,4 @@
-"""Runs the broker as a child process, starts it again if it dies, and tells it whom to shut out."""
+"""Runs the broker as a child process, starts it again if it dies, and tells it whom to block."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ REMINDER_SECONDS = (1, 10)
 
 
 class Broker:
-    """With the operator's own broker, this only writes the files that it needs."""
+    """The broker's process and its files. For the operator's own broker, only the files."""
 
     def __init__(self, data: Path, settings: Settings) -> None:
         self._folder = data / FOLDER
@@ -53,7 +53,7 @@ class Broker:
         self._reminders = [time.monotonic() + delay for delay in REMINDER_SECONDS]
 
     def restart(self) -> None:
-        """Unlike a reload, this also ends connections made under the old certificates."""
+        """Restarts the broker, which also ends connections made under the old certificates."""
         self._signal(signal.SIGKILL)  # It holds nothing that matters.
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""`tether PARENT COMMAND...` runs a command that dies with its parent, even one that is killed.
+"""Runs a command that dies with its parent, even if that is killed. It takes PARENT COMMAND...
 
 Otherwise a broker would outlive a crashed server, and hold the port against the next one.
 """

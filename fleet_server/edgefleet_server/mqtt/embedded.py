@@ -50,7 +50,7 @@ class _Broker(Broker):  # type: ignore[misc]
         return self._allows(session, topic, action is Action.PUBLISH)
 
     async def retain_message(self, *_: Any, **__: Any) -> None:
-        """Nothing is retained, because amqtt shows retained messages to the wrong clients."""
+        """Retains nothing, because amqtt shows retained messages to the wrong clients."""
 
     def _allows(self, session: Any, topic: str, sending: bool) -> bool:
         if session.client_id == SERVER_ID:

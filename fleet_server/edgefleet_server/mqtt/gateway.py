@@ -1,7 +1,7 @@
 """The server's connection to the broker.
 
-Statuses, telemetry and chunks have a queue each, so none holds up another. A message that finds
-its queue full, or its device past its allowance, is dropped, and the device repeats it.
+Statuses, telemetry and chunks have a queue each, so none holds up another. A message that finds its
+queue full, or its device past its rate limit, is dropped, and the device repeats it.
 """
 
 import logging
@@ -35,14 +35,14 @@ CHUNKS_UNSENT = 16  # More would only fill the memory, and stand in the way of o
 
 class Gateway:
     def __init__(
-        self, fleet: Fleet, url: str, tls: TlsFiles, replica: Replica, heard: Callable[[], None]
+        self, fleet: Fleet, url: str, tls: TlsFiles, replica: Replica, on_news: Callable[[], None]
     ) -> None:
-        self._fleet, self._url, self._tls, self._replica, self._heard = (
+        self._fleet, self._url, self._tls, self._replica, self._on_news = (
             fleet,
             url,
             tls,
             replica,
-            heard,
+            on_news,
         )
         self._deltas = Deltas(fleet)
         self._rate_limiter = RateLimiter()
@@ -134,7 +134,7 @@ class Gateway:
             self._reply(answer(self._fleet, messages))
         except StoreError as error:
             self._pause_after(error)
-        self._heard()
+        self._on_news()
 
     def _serve(self, messages: list[Message]) -> None:
         try:

@@ -28,7 +28,10 @@ class Message(NamedTuple):
 
     @property
     def subject(self) -> Hashable:
-        """A status says all there is, and a batch starts from the oldest record with no receipt."""
+        """The key under which a newer message replaces this one.
+
+        A status says all there is, and a batch starts from the oldest record with no receipt.
+        """
         return self[:2] if self.channel in (Channel.STATUS, Channel.TELEMETRY) else self
 
 
@@ -36,7 +39,7 @@ class MessageQueue:
     def __init__(
         self, name: str, handle: Callable[[list[Message]], None], linger_seconds: float = 0
     ) -> None:
-        """A commit costs far more than a message, so a busy queue lingers to gather a batch."""
+        """Makes a queue. While busy it lingers to gather a batch, as a commit costs much."""
         self._handle, self._linger = handle, linger_seconds
         self._waiting: OrderedDict[Hashable, Message] = OrderedDict()
         self._senders: Counter[str] = Counter()
@@ -61,7 +64,7 @@ class MessageQueue:
         return self._senders[device] >= MAX_FROM_ONE
 
     def offer(self, message: Message) -> bool:
-        """False if the queue is full."""
+        """Adds a message, and returns False if the queue is full."""
         with self._changed:
             if self._bytes > MAX_BYTES:
                 return False
@@ -84,7 +87,7 @@ class MessageQueue:
                 self._stopping.wait(self._linger * min(1, (len(batch) - 1) / 20))
 
     def _take(self) -> list[Message]:
-        """Nothing once it is closed."""
+        """Waits for the next batch, which is empty once the queue is closed."""
         batch: list[Message] = []
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._stopping.is_set())

@@ -51,7 +51,7 @@ def _listener(port: int, host: str, protocol: str) -> list[str]:
 
 
 def access_rules(servers: Iterable[str], blocked: Iterable[str]) -> str:
-    """Rules, unlike a revocation list, also reach devices that are already connected."""
+    """Writes the access rules. Unlike a revocation list, they reach connected devices too."""
     everyones = (f"topic read {uplink()}", f"topic write {downlink()}")
     lines = [
         f"pattern write {uplink('%u')}",

@@ -61,7 +61,10 @@ def _answer(
 
 
 def _permitted(name: str, device: str, permits: Permits) -> str:
-    """The name to answer. A base that the device may not have counts as none."""
+    """Returns the name of the object to send.
+
+    A base that the device may not have counts as none.
+    """
     match name.split("/"):
         case ["file", sha256] if _DIGEST.fullmatch(sha256) and permits.allow(device, sha256):
             return name
@@ -75,7 +78,7 @@ def _permitted(name: str, device: str, permits: Permits) -> str:
 
 
 def _document(work: Work, deltas: Deltas, name: str) -> bytes | None:
-    """None while it is being made."""
+    """Returns an object that is not a file, or None while it is being made."""
     match name.split("/"):
         case ["metadata", role, version] if re.fullmatch(r"newest|\d{1,9}", version):
             if row := repository.stored(work, role, None if version == "newest" else int(version)):

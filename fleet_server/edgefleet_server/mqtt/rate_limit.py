@@ -1,4 +1,4 @@
-"""How much one device may say. No I/O: the time arrives as an argument.
+"""Limits the rate of each device's messages. No I/O: the time arrives as an argument.
 
 A message that is dropped costs as much as one that is taken. An agent slows down when it gets no
 answer, and so recovers. Only one that does not runs up enough debt to count as a flood.

@@ -37,7 +37,10 @@ def to_telemetry(fleet: Fleet, messages: list[Message]) -> list[Reply]:
 
 
 def news(fleet: Fleet, devices: Iterable[str]) -> Iterator[Reply]:
-    """For those that are online. The others ask when they come back."""
+    """Yields what devices should have, for those that are online.
+
+    The others ask on their return.
+    """
     for some in slices(devices):
         with fleet.read() as work:
             told = [
@@ -61,7 +64,10 @@ def _decoded(messages: list[Message]) -> Documents:
 def _transact(
     fleet: Fleet, handle: Callable[[Work, Documents], list[Reply]], documents: Documents
 ) -> list[Reply]:
-    """After a failure each half is tried apart, so one device's message cannot cost another's."""
+    """Handles messages in one transaction.
+
+    After a failure each half is tried apart, so one device's message cannot cost another's.
+    """
     if not documents:
         return []
     try:

@@ -42,7 +42,10 @@ def pack(
     plan: Plan,
     seconds: float,
 ) -> Contents:
-    """Each letter takes a sequence number, but devices that are online are told nothing."""
+    """Signs an assignment for each chosen device, and gathers the files that those need.
+
+    Each takes a sequence number, but devices that are online are told nothing.
+    """
     with fleet.read() as work:
         _check(found := survey(work, name, version, plan))
     with audited as work:
@@ -75,7 +78,7 @@ def _note_export(work: Work, found: Survey, seconds: float) -> None:
 def _assignments(
     work: Work, found: Survey, ids: Sequence[str]
 ) -> tuple[dict[str, DeviceEntry], set[str]]:
-    """Also the manifests that they name."""
+    """Signs the devices' assignments, and also returns the manifests that they name."""
     name, version, plan = found.model, found.version, found.plan
     placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
     shadow = None if plan.min_agreement is None else Shadowing(plan.min_agreement, SHADOWED)
@@ -95,7 +98,7 @@ def _assignments(
 
 
 def _last_receipt(device: Device) -> Receipt | None:
-    """For what arrived in a file. The device's next bundle carries it back."""
+    """Returns the receipt for telemetry that came in a file, which a bundle carries back."""
     return Receipt(device.imported_through) if device.imported_through else None
 
 

@@ -1,4 +1,4 @@
-"""One change to many devices: checked for all of them first, and then written in batches.
+"""Makes one change to many devices: it is checked for all of them, and then written in batches.
 
 Bad input therefore changes nothing. Only a device that really changes is counted and audited.
 """
@@ -31,7 +31,7 @@ class Change(ABC):
 
     @abstractmethod
     def alters(self, device: Any) -> bool:
-        """Raises InputError if the device cannot take the change."""
+        """Whether the change would alter a device. Raises InputError if it cannot take it."""
 
     @abstractmethod
     def make(self, work: Work, devices: Sequence[Device]) -> None: ...
@@ -46,7 +46,7 @@ class Label(Change):
     changes: Mapping[str, Mapping[str, str]]  # By device id.
 
     def alters(self, device: Any) -> bool:
-        """It counts too when an operator confirms a label that the device gave itself."""
+        """Whether a label changes, or an operator confirms one that the device gave itself."""
         changes = self.changes[device.id]
         after = relabelled(device.name, device.labels, changes)
         return after != device.labels or not changes.keys() & after.keys() <= set(device.granted)
@@ -110,7 +110,7 @@ class Revoke(Change):
 
 
 def relabelled(name: str, held: Mapping[str, str], changes: Mapping[str, str]) -> dict[str, str]:
-    """An empty value removes its label."""
+    """Returns a device's labels after some changes. An empty value removes its label."""
     try:
         return labels.checked({key: it for key, it in {**held, **changes}.items() if it})
     except InputError as error:
@@ -118,7 +118,7 @@ def relabelled(name: str, held: Mapping[str, str], changes: Mapping[str, str]) -
 
 
 def check(work: Work, change: Change, ids: Sequence[str]) -> list[str]:
-    """Those of the devices that it would alter, in the same order."""
+    """Returns the devices that a change would alter, in the same order."""
     altered: set[str] = set()
     for some in slices(ids):
         rows = work.db.execute(select(*_BRIEF).where(col(Device.id).in_(some)))
@@ -127,12 +127,12 @@ def check(work: Work, change: Change, ids: Sequence[str]) -> list[str]:
 
 
 def carry_out(fleet: Fleet, who: str, change: Change, ids: Sequence[str]) -> int:
-    """How many of the devices changed."""
+    """Applies a change in batches, and returns how many devices changed."""
     return in_batches(fleet, ids, lambda work, some: apply(work, who, change, some))
 
 
 def apply(work: Work, who: str, change: Change, ids: Sequence[str]) -> int:
-    """One batch. It looks again, because others may have written since the check."""
+    """Applies a change to one batch. It checks again, as others may have written meanwhile."""
     try:
         devices = [it for it in inventory.load(work, ids) if not it.revoked and change.alters(it)]
     except InputError as error:
@@ -145,7 +145,7 @@ def apply(work: Work, who: str, change: Change, ids: Sequence[str]) -> int:
 
 
 def catch_up(fleet: Fleet, ids: Sequence[str]) -> None:
-    """After a change that makes other rollouts match the devices."""
+    """Reconciles devices in batches, after a change that makes other rollouts match them."""
     in_batches(fleet, ids, lambda work, some: _catch_up(work, list(inventory.load(work, some))))
 
 

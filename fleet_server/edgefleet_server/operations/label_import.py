@@ -1,4 +1,4 @@
-"""Labels for many devices by name, of which some may not have enrolled yet."""
+"""Imports labels for many devices by name, of which some may not have enrolled yet."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,13 +47,13 @@ def import_labels(fleet: Fleet, who: str, rows: Rows) -> Labelled:
 
 
 def _enrolled(work: Work, names: Sequence[str]) -> dict[str, str]:
-    """Ids by name."""
+    """Returns the ids, by name, of the devices that are enrolled."""
     query = select(col(Device.name), col(Device.id)).where(col(Device.revoked).is_(None))
     return _by_name(work, query, Device.name, names)
 
 
 def _news(work: Work, rows: Rows, names: Sequence[str]) -> dict[str, dict[str, str]]:
-    """All the labels that will wait for each of these devices, where that is a change."""
+    """Returns the labels that will wait for each of these devices, where those change."""
     held = _by_name(
         work,
         select(col(ExpectedDevice.name), col(ExpectedDevice.labels)),

@@ -1,4 +1,4 @@
-"""Withdrawing a release: every device that has it leaves it, and none takes it again."""
+"""Withdraws a release: every device that has it leaves it, and none takes it again."""
 
 from sqlmodel import select
 

@@ -87,7 +87,10 @@ def views(work: Work, entries: Sequence[AuditEntry]) -> list[AuditView]:
 
 
 def as_csv(fleet: Fleet, wanted: AuditFilter) -> Iterator[bytes]:
-    """A piece at a time, so that a long log takes little memory. Times are in UTC."""
+    """Yields the entries as CSV in pieces, so that a long log takes little memory.
+
+    Times are UTC.
+    """
     yield _lines([("id", "time", "who", "action", "sentence", "subject")]).encode("utf-8-sig")
     query = rest = _query(wanted).limit(AT_ONCE)
     while True:
@@ -116,7 +119,10 @@ def _query(wanted: AuditFilter) -> SelectOfScalar[AuditEntry]:
 
 
 def _mentions(text: str) -> Any:
-    """A subject may give a release as `NAME VERSION`, or only a rollout's or an alert's number."""
+    """Matches the entries that mention some text.
+
+    A subject may give a release as `NAME VERSION`, or only a rollout's or an alert's number.
+    """
     subject, action = col(AuditEntry.subject), col(AuditEntry.action)
     devices = select(Device.id).where(or_(_has(Device.name, text), Device.id == text))
     linked = select(AuditedDevice.entry).where(col(AuditedDevice.device).in_(devices))

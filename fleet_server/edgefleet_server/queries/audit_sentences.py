@@ -126,7 +126,7 @@ class _Entry:
         return " and ".join(given) or "nothing new"
 
     def webhook(self) -> str:
-        """Its name, which follows its number."""
+        """Returns the webhook's name, which follows its number."""
         return self.subject.split(" ", 1)[-1]
 
     def token(self) -> str:

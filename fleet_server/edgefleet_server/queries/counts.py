@@ -1,4 +1,4 @@
-"""How many devices run what, and how far rollouts have got."""
+"""Counts devices: what they run, how many are online, and how far rollouts have got."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ PARTS = {
 
 @dataclass
 class VersionCounts:
-    """Each model's versions run from the newest."""
+    """How many devices run each version and artifact. Each model's newest version is first."""
 
     versions: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     artifacts: Counter[tuple[str, str, str]] = field(default_factory=Counter)
@@ -93,7 +93,7 @@ def enrolled_and_online(work: Work) -> tuple[int, int]:
 
 
 def returning(work: Work) -> int:
-    """Devices that were online when the server last listened, and have not been heard since."""
+    """Counts the devices that were online when the server went away, and are not back yet."""
     before = (col(Device.revoked).is_(None), col(Device.last_seen) < work.listening_since)
     last_heard = work.db.exec(select(func.max(Device.last_seen)).where(*before)).one() or 0
     lapsed = col(Device.online_until).between(last_heard, work.now)

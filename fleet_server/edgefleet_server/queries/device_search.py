@@ -39,7 +39,7 @@ class Search(BaseModel):
 
     @property
     def is_by_labels(self) -> bool:
-        """Only such a search can be saved, whole, as a group."""
+        """Whether the search asks only for labels, so that it can be saved as a group."""
         others = self.model_dump(exclude={"sort", "reverse", "group", "q"}).values()
         return not any(others) and ("=" in self.q or not self.q.strip())
 
@@ -50,14 +50,14 @@ def matching(work: Work, search: Search) -> Results[str]:
 
 
 def fingerprint(work: Work, search: Search) -> str:
-    """It changes whenever other devices match."""
+    """Returns a hash that changes whenever other devices match."""
     found = _query(work, search).order_by(None).subquery()
     ids = work.db.exec(select(func.aggregate_strings(found.c.id, " "))).one() or ""
     return digest_of(" ".join(sorted(ids.split())).encode())
 
 
 def load(work: Work, ids: Sequence[str], *more: str) -> list[tuple[Any, list[DeviceVersion]]]:
-    """What a list shows of each, without the wide columns."""
+    """Reads what a list shows of each device, without the wide columns."""
     names = ("id", "name", "labels", "pins", "approved", "revoked", "online_until", "last_seen")
     columns = [getattr(Device, name) for name in (*names, *more)]
     rows = {it.id: it for it in work.db.exec(select(*columns).where(col(Device.id).in_(ids)))}
@@ -73,7 +73,7 @@ def load(work: Work, ids: Sequence[str], *more: str) -> list[tuple[Any, list[Dev
 
 
 def labels_for_a_group(work: Work, search: Search, shown: Sequence[Any]) -> str:
-    """Those that the search asks for, or else those that the listed devices share, as typed."""
+    """Suggests a group's labels: those searched for, or else those that the devices share."""
     pairs = dict(labels.find_group(work, search.group).select) if search.group else {}
     pairs |= typed_pairs(search.q) if "=" in search.q else {}
     if not pairs and shown:

@@ -146,7 +146,10 @@ def events_of(work: Work, device: Device) -> Results[DeviceEvent]:
 
 
 def failed_versions(work: Work, device: Device) -> dict[str, str]:
-    """A status keeps a failure after its order has gone. Only its event then has the version."""
+    """Finds the version that failed, for each model that reports a failure.
+
+    A status keeps a failure after its order has gone. Only its event then has the version.
+    """
     found = {}
     for model, status in device.status.models.items() if device.status else ():
         if status.failure:

@@ -66,7 +66,7 @@ def member(work: Work, rollout: Rollout, device: str) -> Member:
 
 
 def causes_of(work: Work, rollout: Rollout, limit: int) -> list[Cause]:
-    """Reasons that differ only in their numbers are one cause."""
+    """Groups failed and skipped devices by their reasons, ignoring the numbers in those."""
     query = select(Member.state, Member.reason, func.count(), func.min(Member.device))
     query = query.where(
         Member.rollout == rollout.id, col(Member.state).in_([Step.FAILED, Step.SKIPPED])
@@ -82,7 +82,7 @@ def causes_of(work: Work, rollout: Rollout, limit: int) -> list[Cause]:
 
 
 def _is_in(state: State) -> ColumnElement[bool]:
-    """One that a gate halted and rolled back counts as both."""
+    """Matches rollouts in a state. One that a gate halted and rolled back counts as both."""
     if state != State.HALTED:
         return col(Rollout.state) == state
     verbs = select(Decision.action).where(Decision.rollout == Rollout.id)

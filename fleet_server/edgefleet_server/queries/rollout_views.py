@@ -66,7 +66,7 @@ class RolloutDetail(RolloutView):
     plan: dict[str, Any]
     comparisons: list[ComparisonView]
     carries_samples: bool | None
-    gates: list[GateView]  # As they stand.
+    gates: list[GateView]  # The latest.
     devices: list[MemberView]
     notices: list[str] = []  # Only in the reply to its start.
 

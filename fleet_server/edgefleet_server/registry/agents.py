@@ -8,7 +8,7 @@ from edgefleet_targets.profiles import Target
 
 
 def artifact_row(sha256: str, manifest: AgentManifest) -> Artifact:
-    """It has no precision and no score, and the views leave them out."""
+    """Makes the row for a release of the agent, which has no precision and no score."""
     python, _, architecture = manifest.platform.partition("-")
     profile = Target(
         name=manifest.platform,

@@ -1,4 +1,4 @@
-"""Finds the releases that nothing needs any more, and gives up their files for `sweeping`."""
+"""Finds the releases that nothing needs any more, and leaves their files to `file_cleanup`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ class Collected(BaseModel):
 
 
 def unused(work: Work, older_than: float) -> set[Name]:
-    """It reads every device, so call it outside a write transaction."""
+    """Finds the releases that nothing needs.
+
+    It reads every device, so call it outside a write transaction.
+    """
     # Each of the two proves the age: by the time that the server has run, or by a steady clock.
     before = max(work.time.ago(older_than), work.time.trusted - older_than)
     query = select(Release.name, Release.version).where(
@@ -39,7 +42,7 @@ def unused(work: Work, older_than: float) -> set[Name]:
 
 
 def describe(work: Work, gone: set[Name]) -> Collected:
-    """From a snapshot taken before they are collected."""
+    """Sums up what is collected. It needs a snapshot from before the collection."""
     files = work.db.exec(select(ModelFile)).all()
     kept = {it.sha256 for it in files if (it.name, it.version) not in gone}
     sizes = (work.blobs.size(sha256) for sha256 in {it.sha256 for it in files} - kept)
@@ -47,7 +50,7 @@ def describe(work: Work, gone: set[Name]) -> Collected:
 
 
 def collect(work: Work, found: set[Name]) -> set[Name]:
-    """Those of them that have not been wanted since they were found.
+    """Collects those of the releases that are still unused, and returns them.
 
     A collected release keeps its name, so that no other can ever be published under it.
     """
@@ -65,12 +68,12 @@ def collect(work: Work, found: set[Name]) -> set[Name]:
 
 
 def forget_permits(fleet: Fleet) -> Iterator[None]:
-    """For collected releases. One short transaction at a time."""
+    """Deletes the permits for collected releases, in one short transaction for each step."""
     return purge(fleet, Permit, ~exists().where(col(Artifact.manifest) == Permit.manifest))
 
 
 def _offered(work: Work) -> set[Name]:
-    """Each model's newest, and what rollouts or bundles may yet bring."""
+    """Returns each model's newest release, and those that rollouts or bundles may yet bring."""
     releases = work.db.exec(select(Release).order_by(col(Release.published))).all()
     needed = set({it.name: it.version for it in releases if not it.withdrawn}.items())
     needed |= {(it.name, it.version) for it in releases if it.exported_until > work.time.trusted}
@@ -87,7 +90,7 @@ def _offered(work: Work) -> set[Name]:
 
 
 def _on_devices(work: Work) -> set[Name]:
-    """What devices run, hold, are ordered to run, or may be sent back to."""
+    """Returns the releases that devices run, hold, are ordered to run, or may go back to."""
 
     def stream(*columns: Any, where: Any) -> Iterator[Any]:
         yield from work.db.execute(

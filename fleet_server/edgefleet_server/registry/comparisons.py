@@ -65,7 +65,7 @@ def keep(work: Work, name: str, found: Comparison) -> None:
 
 
 def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:
-    """Empty if it has none, or the server no longer holds them."""
+    """Returns a release's labels, or none if it has none or the server no longer holds them."""
     if (key := (labels_of, name, version)) not in work.remembered:
         artifacts = artifacts_of(work, name, version) if name != AGENT else []
         work.remembered[key] = _labels(work.blobs, artifacts[0].manifest) if artifacts else ()

@@ -30,7 +30,10 @@ class Deltas:
         self._failed: set[tuple[str, str]] = set()
 
     def offer(self, work: Work, result: str, base: str) -> Offer | None:
-        """None while it is being made. A base that is not of the same model counts as none."""
+        """Returns the delta from `base` to `result`, or None while it is being made.
+
+        A base that is not of the same model counts as none.
+        """
         with self._lock:
             models = {row.name for row in _rows(work, result)}
             if not any(row.name in models for row in _rows(work, base)):

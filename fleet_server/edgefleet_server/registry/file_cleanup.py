@@ -20,18 +20,21 @@ LOCK_FILE = ".sweeping"
 
 
 def no_sweep(fleet: Fleet) -> AbstractContextManager[None]:
-    """No file is deleted within the block. Enter it before any write transaction."""
+    """Holds off the deletion of files within a block. Enter it before any write transaction."""
     return taking_turns(fleet.folder / LOCK_FILE)
 
 
 def note_offer(fleet: Fleet, sha256: str) -> None:
-    """Call it before looking for the file, or storing it."""
+    """Protects a file for a day. Call it before looking for the file, or storing it."""
     with no_sweep(fleet), fleet.write() as work:
         work.db.merge(Upload(sha256=sha256, offered=work.now))
 
 
 def sweep_files(fleet: Fleet) -> None:
-    """In transactions of its own, so that only a committed collection can cost a file."""
+    """Deletes the files that nothing needs.
+
+    It uses transactions of its own, so that only a committed collection can cost a file.
+    """
     stored = fleet.blobs.listing()
     with fleet.write() as work:
         listed = select(ModelFile.sha256)

@@ -1,4 +1,4 @@
-"""Publishing, listing and withdrawing. An artifact, once published, never changes."""
+"""Publishes and describes releases. An artifact, once published, never changes."""
 
 from collections.abc import Sequence
 
@@ -44,7 +44,7 @@ class ReleaseView(BaseModel):
 
 
 def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Release:
-    """The files are uploaded already. Publishing the same again changes nothing.
+    """Publishes a release whose files are uploaded. Publishing the same again changes nothing.
 
     `signed_targets` lists the manifests, where the release key is kept off the server.
     """
@@ -75,7 +75,10 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
 
 
 def keep_figures(work: Work, release: Release, report_sha256: str) -> None:
-    """A report of another release is passed over: a refused build leaves one in a used folder."""
+    """Stores the figures from a build's report.
+
+    A report of another release is passed over: a refused build leaves one in a used folder.
+    """
     report = decode(_upload(work, report_sha256, "report", MAX_REPORT_BYTES), BuildReport, "report")
     if (report.name, report.version) == (release.name, release.version):
         passed = {it.target: it for it in report.artifacts if it.status == "passed"}
@@ -84,7 +87,7 @@ def keep_figures(work: Work, release: Release, report_sha256: str) -> None:
 
 
 def unsign(work: Work, release: Release, signed_targets: str | None) -> None:
-    """Take a release off the signed list, if the release key is at hand."""
+    """Takes a release off the signed list, if the release key is at hand."""
     if signed_targets:
         repository.accept(work, targets=repository.parse_draft(signed_targets, Targets))
     elif repository.holds(work, "release"):
@@ -107,7 +110,7 @@ def check_installable(work: Work, name: str, version: str) -> Release:
 
 
 def artifacts_of(work: Work, name: str, version: str) -> list[Artifact]:
-    """Best first."""
+    """Returns a release's artifacts, best first."""
     rows = work.db.exec(select(Artifact).where(Artifact.name == name, Artifact.version == version))
     return sorted(rows, key=lambda row: (-row.profile.rank, row.target))
 
@@ -132,7 +135,7 @@ def describe(work: Work, release: Release) -> ReleaseView:
 
 
 def carries_samples(artifacts: Sequence[Artifact]) -> bool | None:
-    """Whether its known answers are the user's own samples. None if the builder did not say."""
+    """Whether the known answers are the user's own samples. None if the builder did not say."""
     said = {it.synthetic for it in artifacts if it.name != AGENT}
     return True if False in said else None if None in said else False
 
@@ -142,7 +145,7 @@ def read_manifest(work: Work, sha256: str) -> AnyManifest:
 
 
 def signer_of(work: Work, artifacts: Sequence[Artifact]) -> str | None:
-    """The id of the release key, if the signed list names every one of these."""
+    """Returns the id of the release key, if the signed list names all these artifacts."""
     paths = {target_path(it.name, it.version, it.target): it.manifest for it in artifacts}
     signed = paths and _are_signed(work, paths)
     return repository.keyid_of(repository.newest(work, "root"), "release") if signed else None

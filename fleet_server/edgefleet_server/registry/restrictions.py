@@ -15,7 +15,7 @@ Restriction = Mapping[str, Sequence[str]]  # For each key, the values that a lab
 
 
 def of(work: Work, model: str) -> dict[str, tuple[str, ...]]:
-    """Empty if any device may have the model."""
+    """Returns a model's restriction, which is empty if any device may have the model."""
     if (key := (of, model)) not in work.remembered:
         query = select(Release.restriction).where(Release.name == model).limit(1)
         work.remembered[key] = work.db.exec(query).first() or {}
@@ -24,7 +24,7 @@ def of(work: Work, model: str) -> dict[str, tuple[str, ...]]:
 
 
 def change(work: Work, model: str, wanted: Restriction) -> None:
-    """An empty one lifts it."""
+    """Sets a model's restriction. An empty one lifts it."""
     if not (releases := work.db.exec(select(Release).where(Release.name == model)).all()):
         raise UnknownError(f"No release of {model} is published. See `edgefleet release list`.")
     for release in releases:
@@ -33,7 +33,7 @@ def change(work: Work, model: str, wanted: Restriction) -> None:
 
 
 def impose(work: Work, model: str, wanted: Restriction) -> None:
-    """For whoever publishes. That may restrict a model, but not change its restriction."""
+    """Restricts a model for a publisher, who may add a restriction but not change one."""
     if not (existing := of(work, model)):
         change(work, model, wanted)
     elif _as_sets(existing) != _as_sets(wanted):

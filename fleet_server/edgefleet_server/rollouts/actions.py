@@ -20,7 +20,7 @@ def find_rollout(work: Work, rollout_id: int) -> Rollout:
 
 
 def pause(work: Work, rollout: Rollout) -> None:
-    """Installs that have begun finish, because calling them off would waste their downloads."""
+    """Pauses a rollout. Installs that have begun finish, so that their downloads are not wasted."""
     _require(rollout, "pause")
     rollout.state, rollout.reason = State.PAUSED, "An operator paused it."
     resolve_for_rollout(work, progress.STALLED, rollout.id)
@@ -28,7 +28,10 @@ def pause(work: Work, rollout: Rollout) -> None:
 
 
 def resume(work: Work, rollout: Rollout) -> None:
-    """After a halt, this accepts the failures so far, and the other gates gather evidence anew."""
+    """Resumes a rollout.
+
+    After a halt, this accepts the failures so far, and the other gates gather evidence anew.
+    """
     _require(rollout, "resume")
     if rollout.awaits_approval:
         promote(work, rollout)
@@ -39,7 +42,7 @@ def resume(work: Work, rollout: Rollout) -> None:
 
 
 def promote(work: Work, rollout: Rollout) -> None:
-    """Approve the next wave, or pass the present one without waiting for its evidence."""
+    """Approves the next wave, or passes the present one without waiting for its evidence."""
     _require(rollout, "promote")
     rollout.state = State.RUNNING
     progress.stop_waiting(work, rollout, "An operator passed the wave without it.")
@@ -47,7 +50,7 @@ def promote(work: Work, rollout: Rollout) -> None:
 
 
 def retry(work: Work, rollout: Rollout) -> None:
-    """Try again where it failed or had no artifact. After a rollback, begin at the first wave."""
+    """Tries again where it failed or had no artifact. After a rollback, it begins at wave one."""
     check_installable(work, rollout.model, rollout.version)
     if not rollout.reverting:
         _require(rollout, "retry")
@@ -60,7 +63,7 @@ def retry(work: Work, rollout: Rollout) -> None:
 
 
 def abort(work: Work, rollout: Rollout) -> None:
-    """Stop new installs, for devices that enrol later too. Those that have switched keep it."""
+    """Stops new installs, for devices that enrol later too. Those that have switched keep it."""
     if rollout.state != State.ABORTED:
         _require(rollout, "abort")
         rollout.state, rollout.reason = State.ABORTED, "An operator aborted it."
@@ -69,7 +72,7 @@ def abort(work: Work, rollout: Rollout) -> None:
 
 
 def roll_back(work: Work, rollout: Rollout) -> None:
-    """Take every device that it selects off its release. A repeat retries failures."""
+    """Takes every device that the rollout selects off its release. A repeat retries failures."""
     if not rollout.reverting:
         rollout.reason = "An operator rolled it back."
     rollout.state = State.ABORTED

@@ -1,4 +1,4 @@
-"""Who is in a rollout: those selected at its start, and those that come to match it later."""
+"""Decides which devices are in a rollout: those selected at its start, and later ones."""
 
 from sqlmodel import select
 
@@ -14,12 +14,12 @@ from edgefleet_server.store.tables.rollouts import Rollout
 
 
 def catch_up(work: Work, device: Device) -> None:
-    """After it has enrolled, or its name, labels or hardware have changed."""
+    """Reconciles a device that has enrolled, or whose name, labels or hardware have changed."""
     reconcile_all(work, device)
 
 
 def deciding_labels(work: Work) -> set[str]:
-    """The keys of the labels that can change what a device should run."""
+    """Returns the keys of the labels that can change what a device should run."""
     keys = {POWER_LABEL, *labels.restricting_keys(work)}
     for selector in work.db.exec(select(Group.select)):
         keys.update(selector)
@@ -43,7 +43,10 @@ def revoke(work: Work, device: Device) -> None:
 
 
 def selected(work: Work, plan: Plan) -> list[str]:
-    """The ids of at least one, in the order of their names."""
+    """Returns the ids that a plan selects, in the order of their names.
+
+    Raises if there are none.
+    """
     if ids := inventory.select_ids(work, plan.select, plan.group):
         return ids
     wanted = [

@@ -20,7 +20,7 @@ class Driver:
         self._fleet, self._stopping = fleet, stopping
 
     def run_once(self) -> None:
-        """Returns when no sweep is left."""
+        """Judges rollouts and runs sweeps, until no sweep is left."""
         while not self._stopping.is_set():
             started = time.monotonic()
             passed = judge_all(self._fleet)
@@ -54,7 +54,10 @@ def sweep_once(fleet: Fleet) -> Sweep | None:
 
 
 def judge_all(fleet: Fleet) -> bool:
-    """True if a wave has passed, so that the next can be judged at once."""
+    """Judges every moving rollout.
+
+    Returns True if a wave passed, so that the next can be judged.
+    """
     with fleet.read() as work:
         moving = _moving(work)
     return sum(_move(fleet, it) for it in moving) > 0

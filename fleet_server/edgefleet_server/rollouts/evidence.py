@@ -34,7 +34,7 @@ _MEMBER, _DEVICE = table_of(Member).c, table_of(Device).c
 
 
 def add(work: Work, reports: list[Traffic]) -> None:
-    """Before they are rolled up, or they would count as a device's past too."""
+    """Adds reports to the open rollouts. Call it before the rollup, or they count as past too."""
     by_model: dict[str, dict[str, list[Traffic]]] = defaultdict(lambda: defaultdict(list))
     for report in reports:
         by_model[report.about.model][report.device].append(report)
@@ -45,7 +45,7 @@ def add(work: Work, reports: list[Traffic]) -> None:
 
 
 def observe(work: Work, rollout: Rollout) -> list[Observed]:
-    """Members with evidence or a story of their own are read one by one, and the rest as totals."""
+    """Reads a rollout's members for the judge. Members that are alike are read as one row."""
     last_seen = func.coalesce(_DEVICE.last_seen, 0)
     online, spoke = _DEVICE.online_until > work.now, last_seen >= rollout.wave_began
     # After a restart the server has heard from nobody, which is not the devices' silence.
@@ -152,7 +152,7 @@ def _past(work: Work, device: str, model: str, version: str) -> Stats:
 
 
 def _renumbered(work: Work, rollout: Rollout, version: str, stats: Stats) -> Stats:
-    """With its classes numbered as the rollout's release numbers the same names."""
+    """Numbers the classes in `stats` as the rollout's release numbers the same names."""
     if not stats.classes or version == rollout.version:
         return stats
     theirs, ours = (labels_of(work, rollout.model, it) for it in (version, rollout.version))

@@ -57,7 +57,7 @@ def situation_of(work: Work, device: Device, model: str, turn: int | None = None
 def place(
     work: Work, device: Device, model: str, version: str, rollout: Rollout | None
 ) -> Placement:
-    """Within the limits of `rollout`. The rule has already allowed for a pin."""
+    """Chooses a device's artifacts within a rollout's limits. The rule has allowed for any pin."""
     limits = rollout.plan.limits if rollout else None
     if (key := (Placer, model, version, limits)) not in work.remembered:
         work.remembered[key] = Placer(work, model, version, limits)

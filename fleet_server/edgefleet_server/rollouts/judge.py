@@ -38,9 +38,10 @@ def judge(
     soaked: float,
     release: ReleaseFacts = NOTHING_KNOWN,
 ) -> Judgement:
-    """An offline device holds up only the last wave, or one where its target is unproven.
+    """Decides whether a wave waits, soaks, passes or halts.
 
-    Nor does one that lacks the traffic to finish shadowing, once another of its target has.
+    An offline device holds up only the last wave, or one where its target is unproven. Nor does one
+    that lacks the traffic to finish shadowing, once another of its target has.
     """
     findings = tuple(examine(plan, wave, seen, release))
     if failed := _sentences(findings, "fail"):
@@ -90,7 +91,7 @@ def _sentences(findings: Sequence[Finding], outcome: str) -> list[str]:
 
 
 def _replacements(seen: Sequence[Observed], wave: int) -> list[Observed]:
-    """A device for each target that no wave so far can try: a pin or a later rollout took it."""
+    """Picks a device for each target whose first devices a pin or a later rollout has taken."""
     trying = (Step.UPDATED, Step.FAILED, *UNFINISHED)
     covered = {it.target for it in seen if it.wave <= wave and it.step in trying}
     waiting = [it for it in seen if it.target not in covered and it.step == Step.PENDING]

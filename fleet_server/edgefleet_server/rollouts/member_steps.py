@@ -1,4 +1,4 @@
-"""Where a device stands in each rollout of a model, derived from the rule. No I/O.
+"""Derives a device's step in each rollout of a model from the rule. No I/O.
 
 An install that has ended stays as history, until its release is taken back.
 """
@@ -26,7 +26,7 @@ _PINNED = "It is pinned."
 
 
 def new_member(rollout: Rollout, device: str) -> Member:
-    """Skipped, until the rule gives it a place."""
+    """Makes a member that counts as skipped, until `derive` gives it a step."""
     return Member(
         rollout=rollout.id,
         device=device,
@@ -37,7 +37,10 @@ def new_member(rollout: Rollout, device: str) -> Member:
 
 
 def to_join(situation: Situation, desired: DesiredRelease | None) -> list[Rollout]:
-    """Later rollouts that match it, the one that it follows, and a rollback that moves it."""
+    """Returns the rollouts that a device must become a member of.
+
+    They are the later ones that match it, the one that it follows, and a rollback that moves it.
+    """
     joining: list[Rollout] = []
     if situation.serving and situation.is_taken_back(situation.serving):
         joining += filter(None, [situation.rollback_of(situation.serving)])
@@ -53,7 +56,7 @@ def to_join(situation: Situation, desired: DesiredRelease | None) -> list[Rollou
 
 
 def apply_verbs(situation: Situation) -> None:
-    """What `retry` and `resume` mean for this device, if it has not had that yet."""
+    """Applies each rollout's latest `retry` or `resume` to a device that has not had it yet."""
     for member in situation.members.values():
         rollout = situation.history.rollouts[member.rollout]
         if member.tick >= (latest := rollout.member_tick):
@@ -70,7 +73,7 @@ def apply_verbs(situation: Situation) -> None:
 
 
 def derive(situation: Situation, desired: DesiredRelease | None, intent: Intent | None) -> None:
-    """After the device has been given its order."""
+    """Sets the device's step in each rollout. Call it after the device has been given its order."""
     taken = False  # By a later rollout, which this one then gives way to.
     for rollout in situation.history.rollouts.values():
         chosen = desired is not None and desired.rollout is rollout
@@ -153,7 +156,7 @@ def _has_turn(rollout: Rollout, member: Member) -> bool:
 
 
 def _rank(situation: Situation, desired: DesiredRelease | None) -> int:
-    """The latest rollout that the desired comes from, or stands over."""
+    """Returns the latest rollout that the desired release comes from, or overrides."""
     if desired and desired.rollout:
         return desired.rollout.id
     found = (
@@ -165,7 +168,7 @@ def _rank(situation: Situation, desired: DesiredRelease | None) -> int:
 
 
 def _is_outranked(situation: Situation, rollout: Rollout, desired: DesiredRelease | None) -> bool:
-    """By what the device should run, or by what it has made of the same release elsewhere."""
+    """Whether the desired release, or the device's failure of this one, overrides the rollout."""
     rollouts = situation.history.rollouts
     if not (desired and desired.rollout is rollout) and _rank(situation, desired) >= rollout.id:
         return True

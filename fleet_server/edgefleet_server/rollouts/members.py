@@ -18,7 +18,10 @@ _SHOWN_OF_MEMBER += (Member.bytes_earlier, Member.bytes_now)
 
 
 def members_of(work: Work, rollout: Rollout, page: slice) -> list[tuple[Member, Device]]:
-    """The page is found by ids alone, because sorting whole rows takes seconds in a large fleet."""
+    """Returns one page of a rollout's members.
+
+    The page is found by ids alone, because sorting whole rows takes seconds in a large fleet.
+    """
     if page.stop <= page.start:
         return []
     ours, order = col(Member.rollout) == rollout.id, (col(Device.name), col(Device.id))
@@ -58,6 +61,6 @@ def has_refused(member: Member) -> bool:
 
 
 def join_last_wave_if_skipped(member: Member, rollout: Rollout) -> None:
-    """A device that was skipped was counted into no wave, so it joins the last."""
+    """Puts a device that was skipped, and so is in no wave, into the last."""
     if member.state == Step.SKIPPED:
         member.wave = rollout.waves - 1

@@ -58,7 +58,7 @@ def order_if_needed(work: Work, situation: Situation, desired: DesiredRelease | 
 
 
 def end_shadowing(work: Work, situation: Situation, intent: Intent) -> None:
-    """It need wait no longer for live inputs. A floor that the operator named still holds."""
+    """Tells a device to stop waiting for live inputs, unless the operator named a floor."""
     order, member = intent.order, installing_member(situation, intent)
     if member and order.compare and order.compare.samples and not order.shadow:
         order = replace(order, compare=replace(order.compare, samples=0))
@@ -80,7 +80,7 @@ def _install(work: Work, situation: Situation, rollout: Rollout, member: Member)
 
 
 def _go_to(work: Work, situation: Situation, desired: DesiredRelease, leaving: str | None) -> None:
-    """To a release that has proved itself, which is therefore compared with nothing."""
+    """Orders a release that has proved itself, and which is therefore compared with nothing."""
     device, model = situation.device, situation.history.model
     had = [it.before for it in situation.members.values()]
     had += [device.serving(model)]
@@ -102,7 +102,7 @@ def _go_to(work: Work, situation: Situation, desired: DesiredRelease, leaving: s
 
 
 def _goes_first(work: Work, rollout: Rollout, member: Member) -> bool:
-    """Whether it must judge the release by its own callers' inputs.
+    """Whether a device must judge the release by its own callers' inputs.
 
     The first wave does. So does a later one, if no device of its target has: the first may have
     had no release to compare with, or an agent that cannot.

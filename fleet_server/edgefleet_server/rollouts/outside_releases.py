@@ -12,7 +12,7 @@ KEPT = 8  # Of each kind, for one model on one device.
 
 
 def with_export(situation: Situation, version: str) -> LocalHistory:
-    """The bundle's order has the device's highest number."""
+    """Returns the local history with a new bundle, whose order has the device's highest number."""
     made = OutsideRelease(version, 0, situation.history.tick, situation.device.issued)
     return replace(
         situation.local_history, exported=(made, *situation.local_history.exported)[:KEPT]
@@ -20,7 +20,7 @@ def with_export(situation: Situation, version: str) -> LocalHistory:
 
 
 def note_bundle(situation: Situation, status: ModelStatus, overtaken: Intent | None) -> None:
-    """It stands from the moment that the device takes its order, unless that fails."""
+    """Records a bundle's release from when the device takes its order, unless that fails."""
     local_history = situation.local_history
     bundle = next((it for it in local_history.exported if it.attempt == status.attempt), None)
     if bundle and status.failure:
@@ -32,7 +32,7 @@ def note_bundle(situation: Situation, status: ModelStatus, overtaken: Intent | N
 
 
 def note_lost_order(situation: Situation, status: ModelStatus) -> None:
-    """A server that was lost after the backup was made knew more than the backup does."""
+    """Records a release that the server ordered after the backup from which it was restored."""
     if not (situation.local_history.lost and status.serving):
         return
     known, restored, tick = situation.local_history.lost
@@ -76,9 +76,9 @@ def forget(situation: Situation, is_gone: Callable[[OutsideRelease], bool]) -> N
 
 
 def forget_outdated(situation: Situation, status: ModelStatus, intent: Intent | None) -> None:
-    """A bundle that was called off, and a release that was taken back.
+    """Forgets a bundle that was cancelled, and a release that was taken back.
 
-    The first has proved nothing. The second would stand over a retry that brings it again.
+    The first has proved nothing. The second would override a retry that brings it again.
     """
     local_history, latest = (
         situation.local_history,

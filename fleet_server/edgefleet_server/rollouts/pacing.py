@@ -1,4 +1,4 @@
-"""Whose turn it is in a rollout with maintenance windows or a limit on downloads.
+"""Decides which devices may start, in a rollout with maintenance windows or a limit on downloads.
 
 Only devices that are online get a turn, because the others would be late for it.
 """

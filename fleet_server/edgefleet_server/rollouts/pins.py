@@ -16,7 +16,7 @@ from edgefleet_server.store.tables.devices import Device
 
 
 def pin(work: Work, device: Device, model: str, version: str | None, accept_changes: bool) -> None:
-    """With a version, it first goes to that one.
+    """Pins a device. With a version, it first goes to that one.
 
     A pin on an earlier release is a way back, so it is compared no more than a rollback is.
     """
@@ -44,7 +44,7 @@ def pin(work: Work, device: Device, model: str, version: str | None, accept_chan
 
 
 def hold(work: Work, devices: Sequence[Device], model: str) -> None:
-    """Pin each to the release that it serves."""
+    """Pins each device to the release that it serves."""
     for device in devices:
         _end_pin_rollouts(work, device, model, "Another pin has replaced it.")
         device.pins = tuple(dict.fromkeys((*device.pins, model)))

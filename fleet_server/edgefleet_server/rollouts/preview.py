@@ -49,7 +49,7 @@ class _Route(NamedTuple):
 
 
 def preview(fleet: Fleet, model: str, version: str, plan: Plan) -> Preview:
-    """The deltas are really made, and kept for the rollout."""
+    """Previews a rollout. The deltas are really made, and are kept for the rollout."""
     with fleet.read() as work:
         found = survey(work, model, version, plan)
         artifacts = {it.target: it for it in artifacts_of(work, model, version)}

@@ -1,4 +1,4 @@
-"""Acts on the judge's rulings: passes waves, halts, and says when a rollback is done."""
+"""Acts on judgements: passes waves, halts, and says when a rollback is done."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ STALLED, STALLED_SECONDS = "stalled", 86_400
 
 
 def evaluate(work: Work, rollout: Rollout) -> Judgement | None:
-    """It only reads. None while a retry or a resume has not reached every member."""
+    """Judges a rollout, and writes nothing. None until a retry or resume reaches every member."""
     tick = rollout.member_tick
     sweeping = rollout.model in sweeps.under_way(work)
     if tick and sweeping and members.has_any(work, rollout, Member.tick < tick):
@@ -85,7 +85,7 @@ def take_back(work: Work, rollout: Rollout) -> None:
 
 
 def stop_waiting(work: Work, rollout: Rollout, why: str = "The rollout ended first.") -> None:
-    """The gates that still lack evidence will never get it."""
+    """Marks the gates that still lack evidence as not judged, since they will never get it."""
     rollout.findings = tuple(
         replace(it, outcome="not judged", sentence=why) if it.outcome == "wait" else it
         for it in rollout.findings
@@ -94,7 +94,7 @@ def stop_waiting(work: Work, rollout: Rollout, why: str = "The rollout ended fir
 
 
 def is_back(work: Work, rollout: Rollout) -> bool:
-    """Devices that are offline go back when they return, and do not hold up the verdict."""
+    """Whether a rollback is done. Offline devices go back on their return, and do not count."""
     sweep = work.db.exec(select(Sweep.model).filter_by(model=rollout.model, urgent=True)).first()
     online = Device.online_until > work.now
     return not sweep and not members.count(work, rollout, at(Step.ROLLING_BACK), online)
@@ -125,7 +125,10 @@ def decide(
 
 
 def _group_now(work: Work, rollout: Rollout) -> dict[str, str] | None:
-    """A group that was deleted may since have been made anew, for other devices."""
+    """Returns the selector of the rollout's group, unless that group was deleted.
+
+    A group that was deleted may since have been made anew, for other devices.
+    """
     group = (
         work.db.get(Group, rollout.plan.group) if rollout.plan.group and rollout.followed else None
     )
@@ -133,7 +136,10 @@ def _group_now(work: Work, rollout: Rollout) -> dict[str, str] | None:
 
 
 def _is_unused(work: Work, rollout: Rollout) -> bool:
-    """Its empty waves would pass, and a device that came back to it would then meet no gate."""
+    """Whether no device is left for the rollout's remaining waves.
+
+    Its empty waves would pass, and a device that came back to it would then meet no gate.
+    """
     tried = at(Step.UPDATED, Step.FAILED, *UNFINISHED)
     ahead = Member.wave >= rollout.wave
     if members.has_any(work, rollout, tried, ahead):
@@ -165,7 +171,7 @@ def _named(work: Work, names: Sequence[str]) -> list[Device]:
 
 
 def _alert_if_stalled(work: Work, rollout: Rollout) -> None:
-    """Once for a wave. The time for which an operator had paused it does not count."""
+    """Raises an alert, once for a wave, if it has waited for a day without a pause."""
     due = work.now - rollout.plan.soak_seconds - STALLED_SECONDS
     if rollout.wave_began > due:
         return
@@ -181,7 +187,7 @@ def _alert_if_stalled(work: Work, rollout: Rollout) -> None:
 
 
 def _record(work: Work, rollout: Rollout, judgement: Judgement) -> None:
-    """The latest numbers stand on the rollout. The log gets each change of mind."""
+    """Stores the latest findings on the rollout, and logs a decision if that has changed."""
     doubts = sorted(
         f"{it.gate} {it.target}" for it in judgement.findings if it.outcome in ("wait", "fail")
     )

@@ -1,4 +1,4 @@
-"""Brings one device in line with the rule: takes in its status, orders, and derives its places."""
+"""Brings one device in line with the rule: takes in its status, orders, and derives its steps."""
 
 from msgspec.structs import replace
 
@@ -18,14 +18,14 @@ STRANDED = "stranded"
 
 
 def reconcile_all(work: Work, device: Device) -> None:
-    """After a change to the device itself, such as its labels."""
+    """Reconciles every model on a device, after a change to the device itself."""
     reported = device.status.models if device.status else ()
     for model in sorted({*rolled_out_models(work), *reported, *device.courses}):
         reconcile(work, device, model)
 
 
 def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -> None:
-    """`turn` names a paced rollout that lets the device go ahead now."""
+    """Reconciles one model on one device. `turn` names a paced rollout that lets it go ahead."""
     situation = situation_of(work, device, model, turn)
     if device.revoked:
         _skip_revoked(situation)
@@ -68,7 +68,7 @@ def _skip_revoked(situation: Situation) -> None:
 
 
 def _tell_what_is_taken_back(work: Work, situation: Situation, intent: Intent | None) -> None:
-    """So that it never falls back to such a release by itself, nor takes one from a bundle."""
+    """Tells a device what was taken back, so that it never returns there by itself or by bundle."""
     local_history, withdrawn = situation.local_history, situation.history.withdrawn
     if not (situation.status or intent):
         return

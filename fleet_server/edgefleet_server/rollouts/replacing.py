@@ -1,4 +1,4 @@
-"""Which release a new one is held against on each device, and what the device is told of that."""
+"""Chooses the release that a new one is compared with on each device, and tells the device."""
 
 import math
 from collections import Counter
@@ -23,8 +23,10 @@ MAX_SHADOWED = 50
 
 
 def predecessor(situation: Situation) -> str | None:
-    """Mostly the release that the device serves. But a mend is not held against what it mends, and
-    a device that missed an accepted change is not asked to accept it again.
+    """Returns the version to compare with, which is mostly the one that the device serves.
+
+    But a fix is not compared with the release that it fixes, and a device that missed an accepted
+    change is not asked to accept it again.
     """
     old, published = situation.serving, situation.history.published
     if situation.is_taken_back(old):
@@ -36,7 +38,7 @@ def predecessor(situation: Situation) -> str | None:
 
 
 def last_exported(work: Work, model: str, version: str) -> str | None:
-    """What a device that never reports was most likely given before this version."""
+    """Returns what a device that never reports was most likely given before this version."""
     query = select(Release.version).filter_by(name=model, withdrawn=None)
     published = history_of(work, model).published.get(version, math.inf)
     query = query.where(Release.exported_until > 0, Release.published < published)
@@ -44,7 +46,7 @@ def last_exported(work: Work, model: str, version: str) -> str | None:
 
 
 def commonest(work: Work, model: str, version: str, counts: Counter[str]) -> list[str]:
-    """Those that the server still holds."""
+    """Returns the commonest of the counted versions that the server still holds."""
     history = history_of(work, model)
     held = history.published.keys() - history.collected - {version}
     return [it for it, _ in counts.most_common() if it in held][:MAX_COMPARED]
@@ -60,7 +62,7 @@ def compare_with(
 def comparing(
     situation: Situation, plan: Plan, found: Sequence[Comparison], *, goes_first: bool
 ) -> Comparing | None:
-    """The device's own part. Only one that goes first judges by its callers' inputs."""
+    """Says how a device must compare the release. Only one that goes first uses live inputs."""
     if plan.accept_changes or situation.history.model == AGENT:
         return None
     exempt = [it.old for it in found if it.mends_labels]
@@ -78,7 +80,7 @@ def require_acceptable(model: str, found: Sequence[Comparison], plan: Plan) -> N
 
 
 def _missed_change(situation: Situation) -> str | None:
-    """A device that has since reached any release is judged by what it serves."""
+    """Returns an accepted change that the device missed, unless a release has arrived since."""
     for rollout in situation.history.rollouts.values():
         member = situation.members.get(rollout.id)
         if member is None or situation.is_undone(rollout):

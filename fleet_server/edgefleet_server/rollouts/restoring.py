@@ -1,4 +1,4 @@
-"""After a restore, the backup's orders may be outdated, and must not take devices back in time."""
+"""Drops a backup's orders after a restore, because they could take devices back in time."""
 
 from msgspec.structs import replace
 from sqlmodel import col, delete, select, update
@@ -11,7 +11,7 @@ from edgefleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
 
 def adopt_what_runs(work: Work, reason: str) -> None:
-    """Only what the backup knows to be taken back still moves a device."""
+    """Lets devices keep what they run, except what the backup knows to be taken back."""
     work.db.exec(delete(Intent))
     stopped = col(Member.state).in_(UNFINISHED)
     work.db.exec(update(Member).where(stopped).values(state=Step.CANCELLED, reason=reason))

@@ -15,13 +15,15 @@ from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 
 class DesiredRelease(NamedTuple):
+    """The release that a device should run, and how it gets there."""
+
     version: str
     rollout: Rollout | None = None  # That brought it, or is to.
     installs: bool = False  # As that rollout's work, under its checks and gates.
 
 
 def should_run(situation: Situation) -> DesiredRelease | None:
-    """None if nothing is better than what it serves, if anything."""
+    """Returns the release that a device should run, or None if it should stay as it is."""
     if situation.is_pinned:
         return _while_pinned(situation)
     latest = next(_offers(situation), None)
@@ -41,7 +43,10 @@ def way_back(situation: Situation) -> DesiredRelease | None:
 
 
 def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[DesiredRelease]:
-    """Best first. An `urgent` device waits for no window, and takes nothing that is unproven."""
+    """Yields the releases that a device could run, best first.
+
+    An `urgent` device waits for no window, and takes nothing that is unproven.
+    """
     reserved = False  # By a later rollout that is still open.
     for rollout in _sources(situation):
         if isinstance(rollout, OutsideRelease):
@@ -62,12 +67,12 @@ def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[DesiredRe
 
 
 def gives_way(rollout: Rollout, member: Member | None) -> bool:
-    """To a later open rollout. A device that comes late to a completed one need not wait so."""
+    """Whether a rollout waits for a later open one. A latecomer to a completed one need not."""
     return rollout.state != State.COMPLETED or bool(member and member.state == Step.SUPERSEDED)
 
 
 def _sources(situation: Situation) -> Iterator[Rollout | OutsideRelease]:
-    """The rollouts that still count, newest first, and in their places what was found there."""
+    """Yields the rollouts that still count, newest first, with outside releases in their places."""
     found = sorted(situation.local_history.found, key=lambda it: -it.after)
     refused = set[str]()
     for rollout in situation.history.rollouts.values():
@@ -116,7 +121,10 @@ def _can_be_ordered(situation: Situation, version: str, *, proven: bool) -> bool
 
 
 def _while_pinned(situation: Situation) -> DesiredRelease | None:
-    """Only the pin itself moves it, or a withdrawal, and that to nothing newer than it had."""
+    """Decides for a pinned device, which only its pin or a withdrawal moves.
+
+    After a withdrawal it goes to nothing newer than it had.
+    """
     history, serving, pin = situation.history, situation.serving, situation.pin
     if pin and not situation.is_undone(pin) and situation.is_due(pin):
         return DesiredRelease(pin.version, pin, installs=True)

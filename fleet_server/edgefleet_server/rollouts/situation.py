@@ -72,18 +72,21 @@ class Situation:
 
     @property
     def pin(self) -> Rollout | None:
-        """The rollout of its latest pin on a version, while it is pinned."""
+        """The rollout of the device's latest pin on a version, while it is pinned."""
         pins = (it for it in self.history.rollouts.values() if it.is_pin and it.id in self.members)
         return next(pins, None) if self.is_pinned else None
 
     def selects(self, rollout: Rollout, group: Mapping[str, str] | None) -> bool:
-        """`group` is what the rollout's group means, or None if that is gone."""
+        """Whether a rollout selects the device.
+
+        `group` is its group's selector, or None if gone.
+        """
         if rollout.is_pin or (rollout.plan.group and group is None):
             return False
         return matches(self.device, rollout.plan.select) and matches(self.device, group or {})
 
     def rollback_of(self, version: str) -> Rollout | None:
-        """The latest one that took this version off the device."""
+        """Returns the latest rollout whose rollback took this version off the device."""
         found = (
             it
             for it in self.history.rollbacks
@@ -102,7 +105,7 @@ class Situation:
         return rollout.reverting or self.is_void(rollout.version, rollout.begun_tick)
 
     def is_taken_back(self, version: str | None) -> bool:
-        """And not brought again since."""
+        """Whether a version was withdrawn or rolled back, and has not been brought again."""
         ticks = (it.tick for it in self.local_history.found if it.version == version)
         if version is None or not self.is_void(version, max(ticks, default=0)):
             return False
@@ -115,13 +118,13 @@ class Situation:
         )
 
     def has_left(self, rollout: Rollout) -> bool:
-        """By itself, and since the rollout was begun or last retried."""
+        """Whether the device left the release by itself since the rollout's start or retry."""
         return self.local_history.left.get(rollout.version, 0) >= max(
             rollout.begun_tick, rollout.retry_tick
         )
 
     def has_refused(self, version: str) -> bool:
-        """To go back to it. That is tried again after a rollback or retry that it is part of."""
+        """Whether the device failed to go back to a version, since its last rollback or retry."""
         ours = (self.history.rollouts[it] for it in self.members)
         asked = max((max(it.rollback_tick, it.retry_tick) for it in ours), default=0)
         return self.local_history.refused.get(version, -1) >= asked

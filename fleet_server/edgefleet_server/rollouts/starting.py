@@ -1,4 +1,4 @@
-"""Starting a rollout. It is paused until all its members are written, which may take batches."""
+"""Starts a rollout. It is paused until all its members are written, which may take batches."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -18,7 +18,7 @@ _BEING_CREATED = "Its devices are being added. If this lasts, the start was cut 
 
 
 def start(fleet: Fleet, audited: AbstractContextManager[Work], found: Survey) -> Rollout:
-    """`audited` is the transaction that makes the rollout."""
+    """Creates a rollout in the transaction `audited`, adds its members, and launches it."""
     first, *rest = slices(found.devices, MEMBERS_AT_ONCE)
     with audited as work:
         rollout = create(work, found)

@@ -18,12 +18,12 @@ _STEPS = {"fetching": Step.DOWNLOADING, "proving": Step.PROVING, "shadowing": St
 
 
 def is_overtaken(situation: Situation, intent: Intent, status: ModelStatus) -> bool:
-    """By a later order that reached the device in a bundle, and that stands."""
+    """Whether a later order, which reached the device in a bundle, has replaced this one."""
     return intent.order.attempt < status.attempt <= situation.device.issued
 
 
 def installing_member(situation: Situation, intent: Intent | None) -> Member | None:
-    """The member whose install this order is."""
+    """Returns the member whose install this order is."""
     member = situation.members.get(intent.rollout or 0) if intent else None
     if intent is None or member is None or intent.order.rollback:
         return None
@@ -92,7 +92,7 @@ def _note_change(
         return
     if not ordered and left:
         if situation.is_taken_back(left):
-            return  # Where it has fallen back to is no choice that must stand.
+            return  # It only fell back, so the server may order something else.
         if left not in status.held:
             _note_own_rollback(situation, left, status)
     reached = sorted(it.rollout for it in situation.members.values() if it.arrived)

@@ -1,4 +1,4 @@
-"""Who a release would go to, and what it would replace there. It only reads."""
+"""Finds the devices that a release would go to, and what it would replace there. It only reads."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ class Survey:
 
     @cached_property
     def wave_of(self) -> dict[str, int]:
-        """For each device that has an artifact."""
+        """The wave of each device that has an artifact."""
         candidates = [
             waves.Candidate(it.device, it.target, it.online, it.compares)
             for it in self.devices
@@ -54,7 +54,7 @@ class Survey:
 
     @property
     def fingerprint(self) -> str:
-        """Changes when another device would get the release, or another artifact of it."""
+        """A hash that changes when other devices, or other artifacts, would be chosen."""
         recipients = sorted(f"{it.device}/{it.target}" for it in self.devices if it.target)
         digest = digest_of(" ".join([self.model, self.version, *recipients]).encode())
         return f"{len(recipients)}-{digest[:24]}"
@@ -89,7 +89,7 @@ def survey(work: Work, model: str, version: str, plan: Plan) -> Survey:
 
 
 def replaced_versions(work: Work, model: str, version: str, plan: Plan) -> list[str]:
-    """Those that it would be held against. It need not be published yet."""
+    """Returns the versions that a release would be compared with. It need not be published."""
     exported = replacing.last_exported(work, model, version)
     ids = inventory.select_ids(work, plan.select, plan.group)
     free = (it for it in _situations(work, model, ids) if not it.is_pinned)

@@ -22,7 +22,7 @@ MAX_DEVICES, MAX_MEMBERS = 250, 3000  # In one transaction.
 
 
 def begin(work: Work, model: str, *, urgent: bool = False) -> None:
-    """With the first batch, so that a small fleet is settled when the operation ends."""
+    """Starts a sweep and runs its first batch, so that a small fleet is done at once."""
     work.remembered.clear()
     earlier = work.db.get(Sweep, model)
     sweep = work.db.merge(Sweep(model=model, urgent=urgent or bool(earlier and earlier.urgent)))
@@ -63,5 +63,5 @@ def advance(work: Work, sweep: Sweep, seconds: float = AIM_SECONDS) -> None:
 
 @once
 def under_way(work: Work) -> list[str]:
-    """The models for which some device may not have been reconciled yet."""
+    """Returns the models for which some device may not have been reconciled yet."""
     return list(work.db.exec(select(Sweep.model)))

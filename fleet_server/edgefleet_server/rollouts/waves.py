@@ -19,7 +19,7 @@ class Candidate(NamedTuple):
 
 
 def wave_ends(waves: Sequence[str], devices: int) -> list[int]:
-    """How many devices have been reached after each wave. The last reaches them all."""
+    """Returns how many devices have been reached after each wave. The last reaches them all."""
     if not 0 < len(waves) <= MAX_WAVES:
         raise InputError(f"A rollout has from 1 to {MAX_WAVES} waves.")
     ends, last = [], {"": 0.0, "%": 0.0}
@@ -36,7 +36,7 @@ def wave_ends(waves: Sequence[str], devices: int) -> list[int]:
 
 
 def divide(candidates: Sequence[Candidate], waves: Sequence[str], seed: str) -> dict[str, int]:
-    """Each device's wave, from 0. The first grows to hold one device of each target.
+    """Returns each device's wave, from 0. The first grows to hold one device of each target.
 
     Devices that are online go first, and among them those that can compare. The rest of the order
     changes with `seed`, so that the same device does not take every risk.

@@ -19,15 +19,15 @@ class Blobs:
         make_folder(self._drafts, 0o700)
 
     def path(self, sha256: str) -> Path:
-        """It may take a download. If there is no such blob, nothing is there."""
+        """Returns a blob's path, perhaps after a download. If it is missing, no file is there."""
         return self.folder / sha256
 
     def path_soon(self, sha256: str) -> Path | None:
-        """Never waits. None while a download is under way."""
+        """Returns a blob's path without waiting, or None while a download is under way."""
         return self.folder / sha256
 
     def reading(self, sha256: str) -> AbstractContextManager[BinaryIO]:
-        """Once, from start to end."""
+        """Opens a blob to be read once, from start to end."""
         return (self.folder / sha256).open("rb")
 
     def size(self, sha256: str) -> int | None:
@@ -41,7 +41,7 @@ class Blobs:
         return path.exists() and digest_of_file(path) == sha256
 
     def listing(self) -> dict[str, float]:
-        """When each blob was written."""
+        """Returns when each blob was written, by its hash."""
         written = {}
         for path in self.folder.glob("[!.]*"):
             with suppress(FileNotFoundError):
@@ -50,7 +50,7 @@ class Blobs:
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
-        """A place to write. What is not kept by the end of the block is deleted."""
+        """Yields a path to write to. What is not kept by the end of the block is deleted."""
         path = self._drafts / secrets.token_hex(8)
         try:
             yield path
@@ -65,7 +65,7 @@ class Blobs:
             yield draft
 
     def keep(self, draft: Path, expected: str | None = None) -> str | None:
-        """The blob's hash, or None if that is not the expected one."""
+        """Stores a draft and returns its hash, or None if that is not the expected one."""
         sha256 = digest_of_file(draft)
         if expected not in (None, sha256):
             return None
@@ -76,7 +76,7 @@ class Blobs:
         (self.folder / sha256).unlink(missing_ok=True)
 
     def trim_cache(self, stored: Container[str]) -> None:
-        """A folder needs no cache."""
+        """Drops cached blobs that are not in use. A folder has no cache."""
 
     def drop_drafts(self, written_before: float) -> None:
         for path in self._drafts.iterdir():
@@ -85,7 +85,7 @@ class Blobs:
                     path.unlink()
 
     def close(self) -> None:
-        """A folder holds nothing open."""
+        """Releases connections. A folder has none."""
 
     def _store(self, draft: Path, sha256: str) -> None:
         draft.chmod(0o600)

@@ -44,7 +44,7 @@ class Bucket:
 
     @contextmanager
     def reading(self, name: str) -> Iterator[BinaryIO]:
-        """Raises FileNotFoundError, as a folder would."""
+        """Opens an object. Raises FileNotFoundError, as a folder would."""
         with self._explaining():
             try:
                 body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"]
@@ -59,7 +59,7 @@ class Bucket:
         return next((size for found, size, _ in self.listing(name) if found == name), None)
 
     def listing(self, start: str = "") -> Iterator[tuple[str, int, float]]:
-        """Each name that starts so, with its size and when it was written."""
+        """Yields each name that begins with `start`, with its size and when it was written."""
         pages = self._client.get_paginator("list_objects_v2")
         with self._explaining():
             for page in pages.paginate(

@@ -40,7 +40,7 @@ class BucketBlobs(Blobs):
 
     @property
     def owner(self) -> str | None:
-        """The fleet whose files these are. Two in one place would collect each other's."""
+        """The fleet whose files these are. Two in one place would delete each other's."""
         with suppress(FileNotFoundError), self.bucket.reading(_OWNER) as file:
             return file.read(256).decode(errors="replace")
         return None
@@ -102,7 +102,7 @@ class BucketBlobs(Blobs):
         self.bucket.delete(sha256)
 
     def trim_cache(self, stored: Container[str]) -> None:
-        """Never a last copy, nor what may be a manifest, because transactions read those."""
+        """Drops idle blobs, but never a last copy, nor a manifest, which transactions read."""
         for name, used in super().listing().items():
             idle = name in stored and used < time.time() - CACHED_SECONDS
             if idle and (super().size(name) or 0) > MAX_MANIFEST_BYTES:

@@ -24,6 +24,6 @@ def table_of(model: type[SQLModel]) -> Table:
 
 
 def insert_into(db: Session, model: type[SQLModel]) -> Any:
-    """An insert that can be told what to do on a conflict."""
+    """Builds an insert that can be told what to do on a conflict."""
     dialect: Any = sqlite if db.get_bind().dialect.name == "sqlite" else postgresql
     return dialect.insert(table_of(model))

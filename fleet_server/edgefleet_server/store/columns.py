@@ -29,12 +29,12 @@ class _Document(TypeDecorator[Any]):
 
 
 def document(kind: Any, **options: Any) -> Any:
-    """A value of `kind`, stored as JSON. To change it, assign a new one."""
+    """Declares a column that stores a `kind` as JSON. To change it, assign a new value."""
     column: Any = _Document(kind)
     return Field(sa_type=column, **options)
 
 
 def large(**options: Any) -> Any:
-    """An integer that may need 64 bits."""
+    """Declares an integer column that may need 64 bits."""
     column: Any = BigInteger().with_variant(Integer, "sqlite")  # Only that type numbers its rows.
     return Field(sa_type=column, **options)

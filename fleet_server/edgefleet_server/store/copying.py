@@ -11,7 +11,7 @@ BATCH_ROWS = 1000
 
 
 def copy_database(source: Database, target: Database) -> None:
-    """All of it or nothing. Documents go as text, so that no field of one can be lost."""
+    """Copies all of a database, or nothing. Documents go as text, so that no field is lost."""
     target.migrate()
     with source.read() as reading, target.write() as writing:
         old, new = reading.connection(), writing.connection()

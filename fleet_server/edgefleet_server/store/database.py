@@ -68,7 +68,10 @@ class Database:
 
     @contextmanager
     def write(self, *, beside_others: bool = False) -> Iterator[Session]:
-        """Commits if the block succeeds. Writers take turns, so none acts on a stale read."""
+        """Opens a transaction that commits if the block succeeds.
+
+        Writers take turns, so none acts on a stale read.
+        """
         engine = self.engine.execution_options(writes=True, beside_others=beside_others)
         with (
             self._explaining(),
@@ -97,7 +100,7 @@ def locate(folder: Path, setting: str = SQLITE) -> URL:
 
 
 def name_of(url: URL) -> str:
-    """With no password."""
+    """Names a database for messages, with no password."""
     return str(url.database if url.drivername == SQLITE else url.set(query={}))
 
 

@@ -1,4 +1,4 @@
-"""Whether the server's disk can take a write."""
+"""Checks whether the server's disk can take a write."""
 
 import shutil
 import tempfile
@@ -8,7 +8,10 @@ MIN_BYTES = 4 * 2**20  # With less, the database's next checkpoint may not fit.
 
 
 def disk_problem(*folders: Path) -> str | None:
-    """It writes a little too, because free space says nothing of quotas, inodes or a remount."""
+    """Says why a folder takes no writes, or None.
+
+    It writes a little too, because free space says nothing of quotas, inodes or a remount.
+    """
     for folder in folders:
         try:
             if (free := shutil.disk_usage(folder).free) < MIN_BYTES:

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 WRITERS_LOCK = int.from_bytes(b"edgeflee")
 TOTALS_LOCK, LEADER_LOCK, FIRST_REPLICA_LOCK = (WRITERS_LOCK + it for it in (1, 2, 3))
-# A replica that freezes, or vanishes from the network, must not keep its turn or its seat.
+# A replica that freezes, or vanishes from the network, must not keep its locks.
 _SESSION = (
     "SET idle_in_transaction_session_timeout = '10min'; SET tcp_keepalives_idle = 10; "
     "SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3"
@@ -64,7 +64,7 @@ def _begin(connection: Connection) -> None:
 def _without_nul(
     _connection: object, _cursor: object, statement: str, parameters: Any, *_: object
 ) -> tuple[str, Any]:
-    """PostgreSQL refuses that character, and one in a device's error must not cost its report."""
+    """Replaces NUL characters, which PostgreSQL refuses and a device's error may hold."""
 
     def clean(row: dict[str, Any]) -> dict[str, Any]:
         return {

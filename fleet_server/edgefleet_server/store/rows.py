@@ -38,7 +38,7 @@ class Rows:
         self._held: dict[type, dict[str | None, list[Any]]] = {table: {} for table in _LIVE}
 
     def expect(self, devices: Iterable[str]) -> None:
-        """Asking about one of these then reads its neighbours' rows too."""
+        """Names devices whose rows are to be read together, when any of them is asked for."""
         for some in slices(devices):
             self._batch_of |= dict.fromkeys(some, some)
 
@@ -54,7 +54,7 @@ class Rows:
         return list(held[device])
 
     def forget(self, devices: Iterable[str]) -> None:
-        """To free their memory, or after SQL has written their rows."""
+        """Drops devices' cached rows, to free memory or after SQL has written them."""
         for device in devices:
             self._batch_of.pop(device, None)
             for held in self._held.values():

@@ -16,7 +16,7 @@ def open_engine(url: URL) -> Engine:
 
 
 def _create_privately(path: str) -> None:
-    """SQLite would let everyone read it. Its log and shared memory take the same mode."""
+    """Creates the file for its owner only. SQLite's log and shared memory take the same mode."""
     # Only a new file is opened, because closing any descriptor drops this process's locks on it.
     with suppress(OSError):  # If it is not there after this, SQLite says why.
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))

@@ -34,9 +34,9 @@ class Timekeeper:
     def save(self, db: Session) -> None:
         db.merge(SavedTimeline(id=SavedTimeline.ONLY, timeline=self.read()))
 
-    def forget(self, mended: tuple[ClockError, ...]) -> None:
+    def forget(self, corrected: tuple[ClockError, ...]) -> None:
         with self._lock:
-            left = tuple(it for it in self._timeline.mistakes if it not in mended)
+            left = tuple(it for it in self._timeline.mistakes if it not in corrected)
             self._timeline = replace(self._timeline, mistakes=left)
 
     def _continue_from(self, timeline: Timeline) -> None:

@@ -12,7 +12,7 @@ from edgefleet_server.trust.certificates import Issuer, private_pem
 
 
 def new_authority(work: Work, predecessor: str | None) -> str:
-    """Its certificate. It takes effect once a root names it."""
+    """Makes a CA and returns its certificate. It takes effect once a root names it."""
     new = Issuer.new()
     certificate = new.certify_authority(new)
     row = Authority(fingerprint=fingerprint(certificate), certificate=certificate)
@@ -29,7 +29,7 @@ def issuer(work: Work, certificate: str) -> Issuer:
 
 
 def chain_of(work: Work, certificate: str) -> list[Authority]:
-    """This CA, then each one before it."""
+    """Returns this CA, and then each one before it."""
     rows = [work.db.get_one(Authority, fingerprint(certificate))]
     while rows[-1].predecessor:
         rows.append(work.db.get_one(Authority, rows[-1].predecessor))

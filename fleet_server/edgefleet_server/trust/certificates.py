@@ -50,7 +50,7 @@ class Issuer:
         return self._sign(other.name, other.key.public_key(), _NEVER, critical, [])
 
     def certify(self, name: str, key: PublicKey, now: float, hosts: Iterable[str] = ()) -> str:
-        """For a server at `hosts` or, with none, for a client. Neither can pass for the other."""
+        """Certifies a server at `hosts` or, with none, a client. Neither can pass for the other."""
         names = [x509.IPAddress(ip) if (ip := ip_address(h)) else x509.DNSName(h) for h in hosts]
         use = ExtendedKeyUsageOID.SERVER_AUTH if names else ExtendedKeyUsageOID.CLIENT_AUTH
         others: list[x509.ExtensionType] = [x509.ExtendedKeyUsage([use])]
@@ -98,12 +98,12 @@ def expiry(certificate: str) -> float:
 
 
 def is_due(expires: float, now: float) -> bool:
-    """For renewal: it is ageing, or a clock that was ahead gave it too long a life."""
+    """Whether a certificate needs renewal: it is ageing, or a wrong clock made it last too long."""
     return not RENEW_WITHIN_SECONDS <= expires - now <= LIFETIME_SECONDS + 86_400
 
 
 def proven_key(csr: str) -> PublicKey:
-    """The key of a signing request. All else that the request asks for is ignored."""
+    """Returns the key of a signing request. All else that the request asks for is ignored."""
     try:
         request = x509.load_pem_x509_csr(csr.encode())
         key = request.public_key()
@@ -119,7 +119,7 @@ def proven_key(csr: str) -> PublicKey:
 
 
 def certified_key(certificate: str, name: str, authority: str) -> PublicKey | None:
-    """The certificate's key, if `authority` issued it to `name`."""
+    """Returns the certificate's key, if `authority` issued it to `name`."""
     try:
         parsed = load(certificate)
         parsed.verify_directly_issued_by(load(authority))

@@ -20,7 +20,7 @@ MAX_ROOTS_LOST_IN_A_RESTORE = 64
 
 
 def renew(work: Work, endpoints: Endpoints) -> None:
-    """Sign again what is half way to its expiry, or names endpoints that have changed."""
+    """Signs again what is half way to its expiry, or names endpoints that have changed."""
     root = repository.newest(work, "root")
     moved = fleet_of(root).endpoints != endpoints
     if repository.holds(work, "root") and (moved or _is_stale(root, work.now)):
@@ -37,7 +37,7 @@ def renew(work: Work, endpoints: Endpoints) -> None:
 
 
 def watch_keys(work: Work, endpoints: Endpoints) -> None:
-    """Ask for a signature that only a key off the server can give, until it has been given."""
+    """Keeps an alert open while a signature is needed from a key that is off the server."""
     root, targets = repository.newest(work, "root"), repository.newest(work, "targets")
     moved = "Devices have not been told the server's new address"
     needs: dict[Role, str | None] = {
@@ -52,7 +52,7 @@ def watch_keys(work: Work, endpoints: Endpoints) -> None:
 
 
 def start_new_epoch(work: Work, signers: Sequence[Signer]) -> None:
-    """After a restore: make devices forget the versions and sequence numbers that were lost."""
+    """Makes devices forget the versions and sequence numbers that a restore has lost."""
 
     def edit(root: Root) -> None:
         for role in ("snapshot", "timestamp"):
@@ -66,7 +66,7 @@ def start_new_epoch(work: Work, signers: Sequence[Signer]) -> None:
 
 
 def supersede_lost_roots(work: Work, version: int, fingerprint: str) -> None:
-    """A device may hold a root made after the backup. Give it a later one to follow."""
+    """Signs a later root for a device that holds one from after the backup."""
     ours, our_fingerprint = repository.trust(work).root_id
     if version < ours or fingerprint == our_fingerprint:
         return
@@ -94,7 +94,7 @@ def _seconds_left(signed: Any, now: float) -> float:
 
 
 def _is_stale(signed: Any, now: float) -> bool:
-    """Half way to its expiry, or given too long a life by a clock that was ahead."""
+    """Whether metadata is half way to its expiry, or a wrong clock gave it too long a life."""
     lifetime = LIFETIMES[signed.type].total_seconds()
     return not lifetime / 2 <= _seconds_left(signed, now) <= lifetime + DAY
 

@@ -29,7 +29,7 @@ ONLINE_ROLES: tuple[Role, ...] = ("snapshot", "timestamp", "assignment", "ca")
 
 
 def stored(work: Work, role: str, version: int | None = None) -> SignedMetadata | None:
-    """Without a version, the newest."""
+    """Returns a role's metadata in some version, by default the newest."""
     if version is not None:
         return work.db.get(SignedMetadata, (role, version))
     query = select(SignedMetadata).where(SignedMetadata.role == role)
@@ -55,7 +55,7 @@ def roots_from(work: Work, version: int) -> list[str]:
 
 @once
 def trust(work: Work) -> Trust:
-    """The newest root, as a device would see it."""
+    """Returns the newest root, as a device would see it."""
     return _parsed(newest_text(work, "root"))
 
 
@@ -118,7 +118,7 @@ def accept(
 
 
 def stamp(work: Work) -> None:
-    """Sign a fresh snapshot and timestamp over the newest targets."""
+    """Signs a fresh snapshot and timestamp over the newest targets."""
     root, row = newest(work, "root"), stored(work, "targets")
     assert row is not None
     # With its hash: after a restore, a device may hold other targets of the same version.
@@ -142,7 +142,10 @@ def parse_draft(text: str, kind: type[signing.Document]) -> Metadata[signing.Doc
 
 
 def forget_old_keys(work: Work) -> None:
-    """Call it in a transaction of its own, so that only a committed root can cost a key."""
+    """Deletes the keys that the root no longer names.
+
+    Call it in a transaction of its own, so that only a committed root can cost a key.
+    """
     root = newest(work, "root")
     work.keys.keep_only({keyid_of(root, role) for role in ROLES})
 

@@ -62,7 +62,7 @@ def describe(work: Work, endpoints: Endpoints) -> TrustView:
 
 
 def make_key(work: Work, role: Role) -> NewKey:
-    """A key that stays on the server. It means nothing until a root names it."""
+    """Makes a key that stays on the server. It means nothing until a root names it."""
     if role == "ca":
         return NewKey(certificate=new_authority(work, repository.trust(work).fleet.authority))
     public = work.keys.new_signer().public_key

@@ -30,20 +30,20 @@ class TlsFiles:
 
     @property
     def server(self) -> Path:
-        """A key and its chain, in one file so that they are replaced together."""
+        """The server's key and chain, in one file so that they are replaced together."""
         return self.folder / "server.pem"
 
     @property
     def client(self) -> Path:
-        """The same, for the server as a client of the broker."""
+        """The key and certificate that the server shows as a client of the broker."""
         return self.folder / "client.pem"
 
     def client_of(self, name: str) -> Path:
-        """Each replica has a name of its own."""
+        """Returns the client file for a replica's name."""
         return self.client if name == SERVER_ID else self.folder / f"client-{name}.pem"
 
     def refresh(self, work: Work, settings: Settings) -> bool:
-        """Write them if they are missing, ageing or outdated. True if it did."""
+        """Writes the files if they are missing, ageing or outdated. Returns whether it did."""
         current, hosts = repository.trust(work).fleet.authority, _hosts(work, settings)
         clients = {name: self.client_of(name) for name in settings.client_names}
         if self._are_good([self.server, *clients.values()], current, hosts, work.now):
@@ -77,7 +77,7 @@ class TlsFiles:
 
 
 def _hosts(work: Work, settings: Settings) -> list[str]:
-    """Every name that any device was ever given: one that slept through a move still uses it."""
+    """Lists every host name that devices were ever given, as some may still use an old one."""
     listed = [Trust(root).fleet.endpoints for root in repository.roots_from(work, 1)]
     urls = [url for it in (*listed, settings.endpoints) for url in (*it.brokers, it.enrolment)]
     return sorted({"localhost", LOOPBACK, *map(host_of, (*urls, settings.broker_url))})

@@ -37,7 +37,7 @@ EVENTS, ROLLOUTS = 12, 6
 
 
 class Edit(Body):
-    """Only the fields that were changed."""
+    """The fields of a device that were changed in its form."""
 
     name: str | None = None
     labels: str = ""  # Whatever is sent back counts as set by an operator.
@@ -93,7 +93,7 @@ def change_device(ctx: Ctx, name: str, form: Edit) -> Done:
 def _timeline(
     work: Work, device: Device, changes: Sequence[ConnectionView], page: int
 ) -> paging.Listing[DeviceEvent | ConnectionView]:
-    """What it has reported, among the few changes of its connection. Newest first."""
+    """Returns one page of a device's events and connection changes, newest first."""
     reported = device_views.events_of(work, device)
     total = reported.count() + len(changes)
     page = min(page, paging.last_page(total, EVENTS))
@@ -129,7 +129,7 @@ def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]
 
 
 def _drift(scenes: Sequence[Stats], seen: Stats) -> tuple[float | None, float | None]:
-    """From the scene that it is most like: its largest shift, and that one's limit."""
+    """Returns the largest shift from the most similar scene, and that shift's limit."""
     apart = (drift.shifts(scene, seen).values() for scene in scenes)
     largest = [max((abs(it), limit) for it, limit in shifts) for shifts in apart if shifts]
     return min(largest, default=(None, None))

@@ -80,7 +80,7 @@ def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Res
 
 @router.get("/devices.csv")
 def export_devices(ctx: Ctx, search: Searched) -> Response:
-    """A row for each model on each device."""
+    """Exports the list as CSV, with a row for each model on each device."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(_COLUMNS.split())
     with ctx.fleet.read() as work:

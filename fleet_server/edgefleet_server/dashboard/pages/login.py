@@ -65,7 +65,7 @@ def log_out(ctx: Ctx, response: Response) -> Done:
 
 
 def _admit(ctx: Ctx, caller: Caller, wanted: str, how: str | None) -> Response:
-    """A login by password is in the audit log already."""
+    """Starts a browser session. `how` is for the audit log, unless the login is there already."""
     with ctx.fleet.write() as work:
         secret = browser_sessions.begin(work, caller)
         if how:
@@ -77,7 +77,7 @@ def _admit(ctx: Ctx, caller: Caller, wanted: str, how: str | None) -> Response:
 
 
 def _from_elsewhere(request: Request) -> bool:
-    """There is no session yet to make a CSRF token from, so the browser's own word decides."""
+    """Whether another site sent the form. With no CSRF token yet, the browser's headers decide."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")

@@ -63,7 +63,7 @@ def plan_rollout(ctx: Ctx) -> Response:
 def preview_rollout(
     ctx: Ctx, page: paging.PageNumber = 1, edgefleet_live: Annotated[bool, Header()] = False
 ) -> Response:
-    """The page comes at once and then asks for its figures, because they take making the deltas."""
+    """Shows the preview at once. The page then asks for its figures, which need the deltas."""
     try:
         check_plan((body := _request(ctx.request)).plan())
     except EdgefleetError as error:
@@ -101,7 +101,7 @@ def _form(ctx: Ctx, error: Exception | None = None) -> Response:
 
 
 def _request(request: Request) -> rollouts.RolloutRequest:
-    """A field that is left empty keeps its default."""
+    """Reads the form into a request. A field that is left empty keeps its default."""
     typed = {name: it.strip() for name, it in request.query_params.items() if it.strip()}
     model, _, version = typed.get("release", "").partition(":")
     if not version:

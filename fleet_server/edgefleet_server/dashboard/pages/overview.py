@@ -95,7 +95,7 @@ def _of_devices(failed: int, offline: int, enrolled: int) -> Iterator[Concern]:
 
 
 def _of_alerts(work: Work, active: Sequence[Progress]) -> Iterator[Concern]:
-    """One line for each kind, with its newest."""
+    """Yields one line for each kind of open alert, about the newest of that kind."""
     shown = {it.rollout.id for it in active if it.rollout.state == State.HALTED}
     for newest, count in alert_search.newest_of_each_kind(work):
         alert = alerts.view(work, newest)

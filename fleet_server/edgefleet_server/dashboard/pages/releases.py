@@ -36,7 +36,7 @@ class Evidence:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Of the change, which is the builder's drop turned round."""
+        """The confidence interval of the change in accuracy."""
         drop = self.artifact.figures.interval if self.artifact.figures else None
         return (-drop[1], -drop[0]) if drop else None
 
@@ -112,13 +112,13 @@ def _comparison(work: Work, release: Release, beside: str) -> comparisons.Compar
 
 
 def _models(work: Work, artifacts: Iterable[Artifact]) -> list[Manifest]:
-    """A release of the agent has no scores."""
+    """Reads the manifests of models. A release of the agent has no scores, and is left out."""
     manifests = (releases.read_manifest(work, it.manifest) for it in artifacts)
     return [it for it in manifests if isinstance(it, Manifest)]
 
 
 def _remarks(artifacts: Iterable[Artifact]) -> list[str]:
-    """What the builder warned of, each once."""
+    """Lists the builder's warnings, each once."""
     figures = [it.figures for it in artifacts if it.figures]
     notes = [f"{it.target}: {note}" for it in figures for note in it.notes]
     return list(dict.fromkeys([*(text for it in figures for text in it.warnings), *notes]))

@@ -31,7 +31,7 @@ _ON_ANSWERS = ("predictions", "confidence", "detections")
 def examine(
     plan: Plan, wave: int, seen: Sequence[Observed], release: ReleaseFacts = NOTHING_KNOWN
 ) -> list[Finding]:
-    """Every gate answers for every target. One with nothing to judge says so, and holds nothing."""
+    """Asks every gate about every target. One with nothing to judge says so, and holds nothing."""
     by_target = defaultdict(list)
     for device in seen:
         by_target[device.target].append(device)

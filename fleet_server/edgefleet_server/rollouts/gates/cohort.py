@@ -22,6 +22,8 @@ ENOUGH_FOR_ANY_SIGNAL = 400  # Answers on one device: a summary even if 16 camer
 
 @dataclass(frozen=True)
 class Observed:
+    """What the gates know of one device in a rollout."""
+
     name: str
     target: str
     wave: int
@@ -39,7 +41,7 @@ class Observed:
 
     @property
     def is_compared(self) -> bool:
-        """It switched after it had compared enough of its callers' inputs."""
+        """Whether it switched after it had compared enough of its callers' inputs."""
         return self.step == Step.UPDATED and self.compared is not None and self.compared.is_enough
 
     @cached_property
@@ -72,14 +74,14 @@ class Cohort:
 
     @cached_property
     def comparison(self) -> Comparison | None:
-        """With the release that most of these devices had."""
+        """The comparison with the release that most of these devices had."""
         replaced = Counter(it.replaces for it in self.members if it.replaces).most_common(1)
         found = (it for it in self.release.comparisons for old, _ in replaced if it.old == old)
         return next(found, None)
 
     @property
     def growth(self) -> float:
-        """A larger model, which labels show to be no worse, was meant to cost that much more."""
+        """The factor by which a larger model may cost more, if labels show that it is no worse."""
         found = self.comparison
         if not (found and found.settled_by_labels):
             return 1
@@ -89,7 +91,7 @@ class Cohort:
         return Finding(gate, self.target, "not judged", why)
 
     def lacking(self, gate: str, signal: str, has: Callable[[Stats], object]) -> Finding:
-        """For a gate that no device can show both before and after."""
+        """Answers for a gate whose signal no device has both before and after the switch."""
         earlier = [it for it in self.updated if has(it.before)]
         if not earlier:
             return self.not_judged(gate, f"There are no {signal} from before to compare with.")
@@ -114,13 +116,13 @@ class Cohort:
         return merged(it.new for it in self.updated)
 
     def pairs(self, enough: Callable[[Stats], object]) -> list[tuple[Stats, Stats]]:
-        """Before and after, for each updated device that has enough of both."""
+        """Returns the stats before and after, for each updated device that has enough of both."""
         return [(it.before, it.new) for it in self.updated if enough(it.before) and enough(it.new)]
 
     def trend(
         self, enough: Callable[[Stats], object], change: Callable[[Stats, Stats], float]
     ) -> float | None:
-        """The median change among the devices that were left alone."""
+        """Returns the median change among the devices that are still on the old release."""
         changes = [
             change(it.past, it.old) for it in self.controls if enough(it.past) and enough(it.old)
         ]
@@ -128,7 +130,7 @@ class Cohort:
 
 
 def weigh(hits: float, trials: float, usual: float, bad: float) -> Outcome:
-    """Wald's sequential test of a rate. It passes while `usual` explains the hits better."""
+    """Runs Wald's sequential test of a rate. It passes while `usual` explains the hits better."""
     usual = min(max(usual, 1e-6), 0.99)
     bad = min(max(bad, usual * 1.001), 0.999)
     ratio = hits * math.log(bad / usual) + (trials - hits) * math.log((1 - bad) / (1 - usual))
@@ -140,7 +142,7 @@ def verdict(sentence: str, outcome: Outcome) -> str:
 
 
 def names(devices: Sequence[Observed]) -> str:
-    """Devices that are alike may all stand under two names."""
+    """Names a few of the devices, and counts the rest. Those read as one row share two names."""
     some = list(dict.fromkeys(it.name for it in devices[:100]))[:3]
     more = len(devices) - len(some)
     return ", ".join(some) + f" and {more} more" * (more > 0)

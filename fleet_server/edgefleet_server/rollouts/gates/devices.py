@@ -7,7 +7,7 @@ from edgefleet_server.rollouts.gates.cohort import Cohort, names, weigh
 
 
 def installs(cohort: Cohort, limit: float) -> Finding:
-    """Failed installs and local rollbacks. With fewer than 50 devices, one is too many."""
+    """Judges failed installs and local rollbacks. With fewer than 50 devices, one is too many."""
     target = cohort.target
     tried = [it for it in cohort.members if it.step in (Step.UPDATED, Step.FAILED, *IN_FLIGHT)]
     if not tried:
@@ -22,7 +22,7 @@ def installs(cohort: Cohort, limit: float) -> Finding:
 
 
 def agreement(cohort: Cohort) -> Finding:
-    """Each device judges its own comparison, and one that refuses is a failed install."""
+    """Sums up the devices' own comparisons. A device that refuses is also a failed install."""
     plan, target = cohort.plan, cohort.target
     limit = FLOOR if plan.min_agreement is None else plan.min_agreement
     devices = [it for it in cohort.members if it.compared and not it.excused]
@@ -51,7 +51,7 @@ def agreement(cohort: Cohort) -> Finding:
 
 
 def _recorded_agreement(cohort: Cohort) -> Finding:
-    """Where no device has compared it on live inputs."""
+    """Judges agreement by the builder's data, where no device has compared live inputs."""
     found, target = cohort.comparison, cohort.target
     if cohort.plan.accept_changes:
         return cohort.not_judged("agreement", "A change in its answers was accepted.")
@@ -67,7 +67,7 @@ def _recorded_agreement(cohort: Cohort) -> Finding:
 
 
 def silence(cohort: Cohort, usual: float) -> Finding:
-    """One silent device may be a power cut, so it takes a second to fail the gate."""
+    """Judges devices that fell silent after the switch. One may be a power cut, so it takes two."""
     target = cohort.target
     fresh = [it for it in cohort.updated if it.wave == cohort.wave and not it.excused]
     if not fresh:

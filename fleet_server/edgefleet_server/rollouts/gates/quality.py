@@ -20,7 +20,7 @@ FEW = 0.01  # Detections a frame. It keeps the ratio of two empty scenes at 1.
 
 
 def predictions(cohort: Cohort, limit: float) -> Finding:
-    """A class that takes a much larger share, or all other classes vanishing.
+    """Looks for a class that takes a much larger share, or for all other classes vanishing.
 
     The second matters where one class is usual, as on a line where most parts are good.
     """
@@ -49,7 +49,7 @@ def predictions(cohort: Cohort, limit: float) -> Finding:
 
 
 def confidence(cohort: Cohort, limit: float) -> Finding:
-    """Beyond the fall that the user's own samples showed: some models are just less sure."""
+    """Judges a fall in confidence, beyond the fall that the user's own samples showed."""
     if not (pairs := cohort.pairs(_has_classes)):
         return _without_classes(cohort, "confidence")
     limit += max(0, cohort.comparison.confidence_fall) if cohort.comparison else 0
@@ -77,7 +77,7 @@ def confidence(cohort: Cohort, limit: float) -> Finding:
 
 
 def detections(cohort: Cohort, limit: float) -> Finding:
-    """Detections per frame, beyond the change that the user's own samples showed.
+    """Judges detections per frame, beyond the change that the user's own samples showed.
 
     A scene empties and fills by itself. So a change fails only if it lies outside what the old
     release's own reports varied by. A release that has found nothing yet is waited for.
@@ -129,7 +129,7 @@ def too_few_labels(cohort: Cohort) -> Finding | None:
 
 
 def accuracy(cohort: Cohort, limit: float) -> Finding:
-    """Labels come when the application has them, so their absence is no fault of the release."""
+    """Judges accuracy on posted labels. Their absence is no fault of the release."""
     target = cohort.target
     if not (pairs := cohort.pairs(lambda stats: stats.labelled >= MIN_LABELS)):
         why = f"No device has {MIN_LABELS} posted labels for both releases."
@@ -161,7 +161,7 @@ def accuracy(cohort: Cohort, limit: float) -> Finding:
 
 
 def _without_classes(cohort: Cohort, gate: str) -> Finding:
-    """A detector names no class in an empty scene, which its own gate judges."""
+    """Answers for a gate that has no classes to compare, as for a detector in an empty scene."""
     if cohort.plan.gates.detections and cohort.pairs(_finds_things):
         found = detections(cohort, cohort.plan.gates.detections)
         if found.outcome in ("wait", "fail"):
@@ -184,7 +184,7 @@ def _compare(
     limit: float,
     change: Callable[[Stats, Stats], float],
 ) -> tuple[float, Outcome]:
-    """The median device's change in a share, beyond that of the devices left alone."""
+    """Judges the median device's change in a share, beyond that of the devices left alone."""
     value = statistics.median(change(*pair) for pair in pairs) - max(
         0, cohort.trend(_has_classes, change) or 0
     )

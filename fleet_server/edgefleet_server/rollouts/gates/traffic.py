@@ -73,7 +73,7 @@ def errors(cohort: Cohort, rise: float) -> Finding:
 
 
 def latency(cohort: Cohort, limit: float) -> Finding:
-    """At p95, and at the median too: a few slow minutes in a device's past can hide a slow p95."""
+    """Judges latency at p95 and at the median, as a few slow minutes in the past can hide a p95."""
     findings = filter(None, (_latency_at(cohort, limit, share) for share in SLOW_SHARES))
     worst = max(findings, key=lambda it: OUTCOMES.index(it.outcome), default=None)
     return worst or cohort.lacking("latency", "timings", _is_timed)

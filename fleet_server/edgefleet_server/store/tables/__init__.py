@@ -10,7 +10,7 @@ from sqlmodel import SQLModel
 
 
 def names() -> list[str]:
-    """The name of every table, including those that nothing has imported yet."""
+    """Returns the name of every table, including those that nothing has imported yet."""
     for module in pkgutil.iter_modules(__path__):
         import_module(f"{__name__}.{module.name}")
     return list(SQLModel.metadata.tables)

@@ -35,7 +35,7 @@ class BrowserSession(Table, table=True):
 
 
 class AuditEntry(Table, table=True):
-    """Triggers refuse any change or deletion."""
+    """A line of the audit log. Triggers refuse any change or deletion."""
 
     id: int = Field(default=None, primary_key=True)
     at: float

@@ -1,4 +1,4 @@
-"""Devices, how they join, and what each runs and has been told to run."""
+"""Devices: how they join, when they were online, and what each runs and has been told to run."""
 
 import msgspec
 from sqlmodel import Field, Index
@@ -51,7 +51,7 @@ class OutsideRelease(msgspec.Struct, frozen=True):
     """A release that came to a device outside any rollout: by a bundle, or by its own rollback."""
 
     version: str
-    after: int  # The last rollout that it stands over.
+    after: int  # The last rollout that it overrides.
     tick: int = 0  # A rollback from before this does not take it back.
     attempt: int = 0  # Of the bundle's order.
     served: bool = True  # Not while the bundle is still being installed.
@@ -144,7 +144,7 @@ class ConnectionChange(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ConnectionLog(Table, table=True):
-    """One device's latest changes, oldest first."""
+    """When one device last came online and went offline, oldest first."""
 
     device: str = Field(primary_key=True, foreign_key="device.id")
     changes: tuple[ConnectionChange, ...] = document(tuple[ConnectionChange, ...], default=())

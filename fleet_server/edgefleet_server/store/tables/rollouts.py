@@ -11,7 +11,10 @@ from edgefleet_server.store.columns import Table, document, large
 
 
 class Rollout(Table, table=True):
-    """Its ticks put what operators did to one model in order, with no clock. 0 is never."""
+    """One release on its way to devices.
+
+    Its ticks put what operators did to one model in order, with no clock. 0 is never.
+    """
 
     id: int = Field(default=None, primary_key=True)
     model: str
@@ -46,7 +49,7 @@ class Rollout(Table, table=True):
 
     @property
     def member_tick(self) -> int:
-        """Its latest retry or resume, which each member must be brought up to."""
+        """The tick of its latest retry or resume, which each member must be brought up to."""
         return max(self.retry_tick, self.resume_tick)
 
 
