@@ -183,7 +183,7 @@ class PaperFleet:
         """What the device would find in the bundle."""
         plan = Plan(select={"name": name}, accept_changes=True)
         contents = bundles.pack(self.fleet, self.fleet.write(), MODEL, version, plan, 3600)
-        return open_envelope(contents.letters[name].assignment, self._trust, Assignment)
+        return open_envelope(contents.per_device[name].assignment, self._trust, Assignment)
 
     def disconnect(self, name):
         (it := self.devices[name]).online = False

@@ -172,11 +172,11 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileRespo
     with ExitStack() as stack:
         path = stack.enter_context(ctx.fleet.blobs.draft())
         with path.open("wb") as file:
-            write_bundle(file, contents.index, contents.letters, contents.objects)
+            write_bundle(file, contents.index, contents.per_device, contents.objects)
         return FileResponse(
             path,
             media_type="application/zip",
-            headers={"Edgefleet-Devices": str(len(contents.letters))},
+            headers={"Edgefleet-Devices": str(len(contents.per_device))},
             background=BackgroundTask(stack.pop_all().close),
         )
 

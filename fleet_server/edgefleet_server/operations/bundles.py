@@ -30,7 +30,7 @@ SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
 @dataclass(frozen=True)
 class Contents:
     index: Index
-    letters: dict[str, DeviceEntry]
+    per_device: dict[str, DeviceEntry]
     objects: dict[str, bytes | Path]
 
 
@@ -50,18 +50,18 @@ def pack(
         _check(found := survey(work, name, version, plan))
     with audited as work:
         _note_export(work, found, seconds)
-    letters: dict[str, DeviceEntry] = {}
+    per_device: dict[str, DeviceEntry] = {}
     manifests: set[str] = set()
 
     def sign_assignments(work: Work, ids: Sequence[str]) -> int:
         more, theirs = _assignments(work, found, ids)
-        letters.update(more)
+        per_device.update(more)
         manifests.update(theirs)
         return len(more)
 
     in_batches(fleet, [it.device for it in found.devices if it.target], sign_assignments)
     with fleet.write() as work:
-        return _contents(work, found, seconds, letters, manifests)
+        return _contents(work, found, seconds, per_device, manifests)
 
 
 def _check(found: Survey) -> None:
@@ -80,7 +80,7 @@ def _assignments(
 ) -> tuple[dict[str, DeviceEntry], set[str]]:
     """Signs the devices' assignments, and also returns the manifests that they name."""
     name, version, plan = found.model, found.version, found.plan
-    placer, letters, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
+    placer, per_device, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
     shadow = None if plan.min_agreement is None else Shadowing(plan.min_agreement, SHADOWED)
     for device in inventory.load(work, ids):
         if device.revoked or not (choices := placer.place(device).choices):
@@ -92,9 +92,9 @@ def _assignments(
         order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
         assignments.record_permits(work, device.id, name, order)
         envelope = assignments.seal(work, device, device.issued, {name: order})
-        letters[device.id] = DeviceEntry(envelope, _last_receipt(device))
+        per_device[device.id] = DeviceEntry(envelope, _last_receipt(device))
         manifests |= {choice.manifest for choice in choices}
-    return letters, manifests
+    return per_device, manifests
 
 
 def _last_receipt(device: Device) -> Receipt | None:
@@ -103,14 +103,18 @@ def _last_receipt(device: Device) -> Receipt | None:
 
 
 def _contents(
-    work: Work, found: Survey, seconds: float, letters: dict[str, DeviceEntry], manifests: set[str]
+    work: Work,
+    found: Survey,
+    seconds: float,
+    per_device: dict[str, DeviceEntry],
+    manifests: set[str],
 ) -> Contents:
     repository.stamp(work)  # Devices check the metadata as of the bundle's making.
     validity = repository.sealed(work, Validity(int(work.time.trusted), int(work.now + seconds)))
     hashes = {f.sha256 for it in manifests for f in releases.read_manifest(work, it).files}
     files = {names.file(sha256): work.blobs.path(sha256) for sha256 in sorted(hashes | manifests)}
     index = Index(found.model, found.version, validity)
-    return Contents(index, letters, {**_metadata(work), **files})
+    return Contents(index, per_device, {**_metadata(work), **files})
 
 
 def _metadata(work: Work) -> dict[str, bytes]:
