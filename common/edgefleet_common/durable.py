@@ -12,6 +12,8 @@ from typing import BinaryIO
 
 from edgefleet_common.errors import InputError
 
+AnyPath = str | os.PathLike[str]  # A path as a caller gives it.
+
 
 def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:
     with replacing(path, private=private) as file:

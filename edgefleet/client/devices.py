@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from edgefleet.client.device_table import read_device_table
-from edgefleet.client.http import POLL_SECONDS, Api, Document, File, TimedOutError, given, pairs
+from edgefleet.client.http import POLL_SECONDS, Api, Document, TimedOutError, given, pairs
+from edgefleet_common.durable import AnyPath
 
 
 class Devices(Api):
@@ -93,7 +94,7 @@ class Devices(Api):
     def import_report(self, report: bytes) -> Document:
         return dict(self._call("POST", "field-reports", content=report))
 
-    def import_labels(self, table: File) -> Document:
+    def import_labels(self, table: AnyPath) -> Document:
         """Label devices from a CSV file with a `name` column, and one for each label."""
         return dict(self._call("POST", "labels", json={"devices": read_device_table(Path(table))}))
 

@@ -3,17 +3,16 @@
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from os import PathLike
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import httpx
 
+from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.listen import is_loopback
 
 Document = dict[str, Any]
-File = str | PathLike[str]
 Self = TypeVar("Self", bound="Api")
 
 PAGE_ITEMS = 1000
@@ -30,7 +29,7 @@ class TimedOutError(EdgefleetError):
 
 
 class Api:
-    def __init__(self, url: str, token: str, *, ca: File | None = None) -> None:
+    def __init__(self, url: str, token: str, *, ca: AnyPath | None = None) -> None:
         self.url, self.token = url.strip().rstrip("/"), (token := token.strip())
         if not token or not token.isascii() or not token.isprintable():
             raise InputError("That is not an API token. The server's is in its admin-token file.")
@@ -54,7 +53,7 @@ class Api:
 
     @classmethod
     def log_in(
-        cls: type[Self], url: str, name: str, password: str, *, ca: File | None = None
+        cls: type[Self], url: str, name: str, password: str, *, ca: AnyPath | None = None
     ) -> Self:
         """Log in with a user's password. The token that it gets is in `token`."""
         with cls(url, "none", ca=ca) as anonymous:

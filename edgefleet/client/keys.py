@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from securesystemslib.signer import Key
 from tuf.api.metadata import Metadata, Root, Targets
 
-from edgefleet.client.http import Api, Document, File, given
-from edgefleet_common.durable import write_durably
+from edgefleet.client.http import Api, Document, given
+from edgefleet_common.durable import AnyPath, write_durably
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.errors import UntrustedError
 from edgefleet_ota.trust import signing
@@ -52,7 +52,7 @@ class Keys(Api):
         return {"brokers": view["brokers"], "enrolment": view["enrolment"]}
 
     def rotate_key(
-        self, role: str, *, keys: Sequence[File] = (), out: File | None = None
+        self, role: str, *, keys: Sequence[AnyPath] = (), out: AnyPath | None = None
     ) -> Document:
         """Replace a role's key. With `out`, the new one is written there and kept off the server.
 
@@ -76,7 +76,7 @@ class Keys(Api):
             drafts["targets"] = _signed(targets, held.signers, [keyid_of(root, "release")])
         return self._submit(chosen, drafts)
 
-    def renew_key(self, role: str, *, keys: Sequence[File] = ()) -> Document:
+    def renew_key(self, role: str, *, keys: Sequence[AnyPath] = ()) -> Document:
         """Sign the root or the list of releases again, for a full lifetime."""
         if (chosen := _role(role, OFFLINE_ROLES)) == "release":
             return self._submit(chosen, {"targets": self._next_targets(keys, lambda draft: None)})
@@ -86,7 +86,7 @@ class Keys(Api):
         set_fleet(root, replace(fleet_of(root), endpoints=held.endpoints))
         return self._submit(chosen, {"root": _signed(root, held.signers, [keyid_of(root, "root")])})
 
-    def _next_targets(self, keys: Sequence[File], edit: Callable[[Targets], None]) -> str:
+    def _next_targets(self, keys: Sequence[AnyPath], edit: Callable[[Targets], None]) -> str:
         held = self._checked(keys)
         held.require("release")
         edit(targets := successor(held.targets, time.time()))
@@ -96,7 +96,7 @@ class Keys(Api):
         view = self._call("PUT", "trust", json=given(**drafts))
         return dict(next(key for key in view["keys"] if key["role"] == role))
 
-    def _checked(self, keys: Sequence[File]) -> _Checked:
+    def _checked(self, keys: Sequence[AnyPath]) -> _Checked:
         signers, view = [read_signer(Path(path)) for path in keys], self._call("GET", "trust")
         first, *later = view["roots"]
         trust = with_roots(Trust(first), (text.encode() for text in later))

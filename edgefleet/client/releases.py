@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from edgefleet.client.http import Document, File, given, pairs, split_release
+from edgefleet.client.http import Document, given, pairs, split_release
 from edgefleet.client.keys import Keys
-from edgefleet_common.durable import replacing
+from edgefleet_common.durable import AnyPath, replacing
 from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import parse_any_manifest
 from edgefleet_ota.build_figures import REPORT_FILE
@@ -23,9 +23,9 @@ from edgefleet_ota.trust.signing import list_manifests, unlist_release
 class Releases(Keys):
     def publish(
         self,
-        folder: File,
+        folder: AnyPath,
         *,
-        keys: Sequence[File] = (),
+        keys: Sequence[AnyPath] = (),
         restriction: Mapping[str, Sequence[str]] | None = None,
         progress: Callable[[str], None] = lambda path: None,
     ) -> Document:
@@ -83,7 +83,7 @@ class Releases(Keys):
             self._call("GET", "releases", *split_release(release), "replaces", params=params)
         )
 
-    def download(self, release: str, out: File, targets: Collection[str] | None = None) -> None:
+    def download(self, release: str, out: AnyPath, targets: Collection[str] | None = None) -> None:
         """Download artifacts into a release's folder. Files that are there already are kept."""
         for artifact in self.release(release)["artifacts"]:
             if targets is None or artifact["target"] in targets:
@@ -92,7 +92,7 @@ class Releases(Keys):
                 for file in parse_any_manifest(path.read_bytes()).published_files:
                     self._download(file.sha256, Path(out, file.path))
 
-    def withdraw(self, release: str, *, keys: Sequence[File] = ()) -> Document:
+    def withdraw(self, release: str, *, keys: Sequence[AnyPath] = ()) -> Document:
         """Take a release off devices for good. With the release key it also loses its signature."""
         name, version = split_release(release)
         signed = (
@@ -120,7 +120,7 @@ class Releases(Keys):
     def export(
         self,
         release: str,
-        out: File,
+        out: AnyPath,
         *,
         select: Mapping[str, str] | None = None,
         group: str | None = None,
