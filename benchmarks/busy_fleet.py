@@ -85,6 +85,7 @@ def timed(call, *arguments, **more):
 
 
 def roll_back_in_the_crowd(rig, devices, rollout):
+    rig.seconds_until_all_speak(time.time())
     table = rig.folder / "devices.csv"
     rows = (f"seeded-{n},s{n % 50},{n % 7}\n" for n in range(1, devices + 1))
     table.write_text("name,site,line\n" + "".join(rows))
@@ -102,11 +103,11 @@ def roll_back_in_the_crowd(rig, devices, rollout):
         saved = list(rig.simulation.folder.glob(f"*/{models.FILE}"))
         eventually(lambda: time.sleep(2) or all(map(_is_back, saved)), 600)
         delays = [it.stat().st_mtime - start for it in saved]
+        yield "rollback at the first device, s", min(delays)
+        yield "rollback at the median device, s", np.median(delays)
+        yield "rollback at the last device, s", max(delays)
         busy = [it.result()[1] > start + max(delays) for it in (imported, reported)]
     assert rig.ask("SELECT count(*) FROM intent WHERE model = :it", it=OTHER) > rig.devices
-    yield "rollback at the first device, s", min(delays)
-    yield "rollback at the median device, s", np.median(delays)
-    yield "rollback at the last device, s", max(delays)
     yield "import and report still running", sum(busy)
     for name, job in (("start of the wave", started), ("import", imported), ("report", reported)):
         yield f"{name}, s", job.result()[1] - job.result()[0]

@@ -96,6 +96,7 @@ def server(
         sys.stdout.flush()
         gc.freeze()  # Or each batch of messages would have it look through every library again.
         gc.set_threshold(20_000)
+        sys.setswitchinterval(0.001)  # Each SQL statement waits this long behind a busy thread.
         stop.wait()
 
 

@@ -26,7 +26,9 @@ def in_batches(
     Each batch is sized by how long the last one took.
     """
     at, size, total = 0, min(MIN_SIZE, most), 0
+    job_began = time.monotonic()
     while at < len(items):
+        fleet.database.priority.give_way(job_began)
         with fleet.write() as work:
             began = time.monotonic()
             total += step(work, items[at : at + size])

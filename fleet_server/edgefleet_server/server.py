@@ -87,6 +87,7 @@ class Server:
             ("watch", self._watch, self._stopping),
             ("clock", self._keep_time, self._stopping),
             ("rollouts", self._if_leading(self._advance), self._news),
+            ("rollbacks", self._send_rollbacks, fleet.rollback_begun),
             ("housekeeping", self._if_leading(self._tidy_when_due), self._stopping),
             ("webhooks", self._if_leading(sender.run_once), self._stopping),
         ):
@@ -94,6 +95,7 @@ class Server:
             thread.start()
             stack.callback(thread.join)
         stack.callback(self._news.set)
+        stack.callback(fleet.rollback_begun.set)
         stack.callback(self._stopping.set)
 
     def _serve(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
@@ -133,6 +135,11 @@ class Server:
     def _advance(self) -> None:
         self._news.clear()
         self._driver.run_once()
+
+    def _send_rollbacks(self) -> None:
+        self.fleet.rollback_begun.clear()
+        if self.replica.leads:
+            self._driver.send_rollbacks()
 
     def _tidy_when_due(self) -> None:
         if abs(self.fleet.clock() - self._tidied) > TIDY_SECONDS:

@@ -35,6 +35,17 @@ class Driver:
             if not (swept or passed):
                 return
 
+    def send_rollbacks(self) -> None:
+        """Runs the pressing sweeps. It has a thread of its own, because judging takes seconds."""
+        if self._is_pressed():
+            with self._fleet.database.priority.claimed():
+                while not self._stopping.is_set() and self._is_pressed():
+                    sweep_once(self._fleet)
+
+    def _is_pressed(self) -> bool:
+        with self._fleet.read() as work:
+            return bool((sweep := sweeps.next_sweep(work)) and sweep.is_pressing)
+
     def _rest(self, until: float) -> None:
         while (left := until - time.monotonic()) > 0 and not self._stopping.wait(min(left, 0.25)):
             with self._fleet.read() as work:

@@ -30,6 +30,7 @@ def begin(work: Work, model: str, *, urgent: bool = False) -> None:
     sweep.online_only = not is_small
     work.db.flush()
     advance(work, sweep, math.inf if is_small else AIM_SECONDS)
+    work.begins_rollback |= sweep.is_pressing
 
 
 def next_sweep(work: Work) -> Sweep | None:

@@ -1,6 +1,7 @@
 """Opens the database, brings its schema up to date, and hands out transactions."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, make_url
+from sqlalchemy import URL, Connection, event, make_url
 from sqlalchemy.exc import DatabaseError, OperationalError
 from sqlmodel import Session
 
@@ -17,6 +18,7 @@ from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.errors import StoreError
 from edgefleet_server.settings import SQLITE
 from edgefleet_server.store import postgres, sqlite
+from edgefleet_server.store.priority import Priority
 
 FILE = "fleet.db"
 
@@ -47,7 +49,9 @@ class Database:
         self.is_file = url.drivername == SQLITE
         self.name = name_of(url)
         self.engine = (sqlite if self.is_file else postgres).open_engine(url)
+        self.priority = Priority()
         self._writing = _FairLock()
+        event.listen(self.engine, "before_cursor_execute", self._give_way)
 
     def migrate(self) -> None:
         try:
@@ -63,7 +67,8 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with self._explaining(), Session(self.engine) as session:
+        engine = self.engine.execution_options(reading_since=time.monotonic())
+        with self._explaining(), Session(engine) as session:
             yield session
 
     @contextmanager
@@ -84,6 +89,10 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def _give_way(self, connection: Connection, *_: object) -> None:
+        if began := connection.get_execution_options().get("reading_since"):
+            self.priority.give_way(began)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
