@@ -21,7 +21,7 @@ from edgefleet_builder.job import Job
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.report.tables import drop_text
-from edgefleet_builder.search.judge import Judge
+from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.profiles import find_target
 from tests.builder import real_models
@@ -69,12 +69,12 @@ def empty_cache(folder: Path) -> str:
     return new_cache(Path(tempfile.mkdtemp(dir=folder)))
 
 
-def default_drop(job: Job, judge: Judge, target: str) -> str:
+def default_drop(job: Job, evaluator: Evaluator, target: str) -> str:
     if target not in DEFAULTS:
         return ""
     try:
         with refuse_on_error(target):
-            return f"{judge.score(DEFAULTS[target](job, find_target(target)))[0].drop:.1f}"
+            return f"{evaluator.score(DEFAULTS[target](job, find_target(target)))[0].drop:.1f}"
     except EdgefleetError as error:
         print(error, file=sys.stderr)
         return "fails"
@@ -83,12 +83,14 @@ def default_drop(job: Job, judge: Judge, target: str) -> str:
 def compare(spec: Path, targets: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     os.environ["EDGEFLEET_CACHE"] = empty_cache(spec.parent)
     job = open_job(spec, Path(tempfile.mkdtemp(dir=spec.parent)), Progress())
-    judge = Judge(job)
-    print(f"{judge.metric.name} {judge.reference.score:.1f}, {job.source.size / 1e6:.1f} MB\n")
+    evaluator = Evaluator(job)
+    print(
+        f"{evaluator.metric.name} {evaluator.reference.score:.1f}, {job.source.size / 1e6:.1f} MB\n"
+    )
     yield COLUMNS
     yield ("---",) * len(COLUMNS)
     for target in targets:
-        theirs = default_drop(job, judge, target)
+        theirs = default_drop(job, evaluator, target)
         report, seconds, memory = build(spec, target, cache := empty_cache(spec.parent))
         (ours,) = report["artifacts"]
         yield (

@@ -17,7 +17,7 @@ from edgefleet_builder.report import ArtifactReport, Performance
 from edgefleet_builder.report.artifact import summarise
 from edgefleet_builder.report.performance import Request, measure, where
 from edgefleet_builder.search import Attempt, Search
-from edgefleet_builder.search.judge import Judge
+from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.side_environment import ONNX2TF
 from edgefleet_builder.tasks import BUILD_TASKS
 from edgefleet_common.errors import ModelError
@@ -43,11 +43,11 @@ GROUPS = (
 
 
 def build_artifact(
-    job: Job, judge: Judge, target: Target, previous: Recipe | None, release: Path
+    job: Job, evaluator: Evaluator, target: Target, previous: Recipe | None, release: Path
 ) -> ArtifactReport:
     """Writes `release/TARGET/`, unless the target is refused."""
     try:
-        search = Search(open_backend(job, target), judge)
+        search = Search(open_backend(job, target), evaluator)
         chosen = search.run(previous)
         if not chosen.passed or chosen.built is None:
             return summarise(search, None)
@@ -59,7 +59,7 @@ def build_artifact(
         return ArtifactReport(
             target=target.name, status="refused", precision=precision, reason=str(error)
         )
-    manifest = _Layout(release, target.name).write(job, judge, chosen, tolerances, execution)
+    manifest = _Layout(release, target.name).write(job, evaluator, chosen, tolerances, execution)
     (release / manifest.path).write_bytes(encode_manifest(manifest))
     report = summarise(search, _method(chosen.built, execution))
     blind = [f"The known answers would not reveal {fault}." for fault in tolerances.undetected]
@@ -114,7 +114,12 @@ class _Layout:
         self._target = target
 
     def write(
-        self, job: Job, judge: Judge, chosen: Attempt, known: Tolerances, execution: Execution
+        self,
+        job: Job,
+        evaluator: Evaluator,
+        chosen: Attempt,
+        known: Tolerances,
+        execution: Execution,
     ) -> Manifest:
         built, score = chosen.built, chosen.score
         assert built is not None
@@ -137,12 +142,12 @@ class _Layout:
             known_answer_files=tuple(inputs),
             known_answers=known.known_answers([file.path for file in inputs]),
             scores=Scores(
-                metric=judge.metric.name,
+                metric=evaluator.metric.name,
                 score=round(score.score, 3),
                 reference=round(score.reference, 3),
                 samples=len(job.evaluation.samples),
                 method="on a stand-in CPU" if execution.stand_in else "on this kind of hardware",
-                labelled=judge.metric.labelled,
+                labelled=evaluator.metric.labelled,
             ),
             recorded_answers=self._add("answers.json", msgspec.json.encode(chosen.answers))
             if job.has_data and job.reference.task.has_classes

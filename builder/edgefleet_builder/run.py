@@ -11,7 +11,7 @@ from edgefleet_builder.checks.processing import check_processing
 from edgefleet_builder.checks.working import check_source
 from edgefleet_builder.job import Job
 from edgefleet_builder.report import ArtifactReport, Reference
-from edgefleet_builder.search.judge import Judge
+from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.source import reference_target
 from edgefleet_ota.manifest import encode_manifest, manifest_path, parse_manifest
 from edgefleet_targets.profiles import Target
@@ -22,7 +22,7 @@ class Run:
 
     def __init__(self, job: Job, stage: Path, rebuild: bool) -> None:
         self._job, self._stage, self._rebuild = job, stage, rebuild
-        self._judge, self._cache = Judge(job), BuildCache(job)
+        self._evaluator, self._cache = Evaluator(job), BuildCache(job)
 
     def reference(self) -> Reference:
         """Raises InputError if the source does not work."""
@@ -30,7 +30,7 @@ class Run:
         key = ("reference", spec.checks, spec.input, card.input, card.doubts)
         if not self._rebuild and (found := self._cache.restore(key, Reference)):
             return found
-        job, metric, score = self._job, self._judge.metric, self._judge.reference.score
+        job, metric, score = self._job, self._evaluator.metric, self._evaluator.reference.score
         warnings = tuple(check_processing(job, score))
         check_source(job, score)
         performance = time_model(
@@ -48,7 +48,7 @@ class Run:
         job.progress.subject = target.name
         report = None if self._rebuild else self._cache.restore(key, ArtifactReport, folder)
         if report is None:
-            report = build_artifact(job, self._judge, target, previous, self._stage)
+            report = build_artifact(job, self._evaluator, target, previous, self._stage)
             # A refusal may come from this machine, such as a tool that could not be installed.
             if all(trial.problem is None for trial in report.trials) and report.score is not None:
                 self._cache.store(key, report, folder)

@@ -13,7 +13,7 @@ from edgefleet_builder.checks.working import check_source
 from edgefleet_builder.job import prepare
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
-from edgefleet_builder.search.judge import Judge
+from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_targets.tasks.decoders import grid_cells
 from tests.builder.models import Graph, write_spec
 
@@ -122,7 +122,7 @@ def detector_project(folder, model, decoder=None, **changes):
 def checked(spec):
     """The job of a spec whose source has passed the checks of a build."""
     job = open_job(spec, Path(tempfile.mkdtemp(dir=spec.parent)), Progress())
-    score = Judge(job).reference.score
+    score = Evaluator(job).reference.score
     assert list(check_processing(job, score)) == []
     check_source(job, score)
     return job

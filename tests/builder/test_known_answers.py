@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from edgefleet_builder import build
-from edgefleet_builder.known_answers.arrays import draw_arrays, measure_spread
+from edgefleet_builder.known_answers.arrays import draw_arrays, measure_distribution
 from edgefleet_builder.known_answers.cases import choose_cases
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
@@ -165,7 +165,7 @@ def test_a_wrong_tokenizer_is_stopped(tmp_path):
 
 
 def drawn(info, samples):
-    spreads = {info.name: measure_spread(info, list(samples))}
+    spreads = {info.name: measure_distribution(info, list(samples))}
     files = (draw_arrays([info], spreads, (seed, seed + 100)) for seed in range(60))
     return np.concatenate([to_inputs(file, [info])[info.name] for file in files])
 

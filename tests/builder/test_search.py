@@ -7,7 +7,7 @@ import pytest
 from edgefleet_builder import build
 from edgefleet_builder.graph.layers import Op, find_layers
 from edgefleet_builder.graph.ranges import Statistics
-from edgefleet_builder.search.judge import Judge
+from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_ota.release import read_release
 from tests.builder.models import classifier, classifier_project
 
@@ -19,8 +19,8 @@ def board(folder, precisions):
 
 
 def test_the_layers_at_fault_stay_in_float_and_each_precision_is_judged_once(tmp_path, monkeypatch):
-    scored, score = [], Judge.score
-    monkeypatch.setattr(Judge, "score", lambda *given: scored.append(given[1]) or score(*given))
+    scored, score = [], Evaluator.score
+    monkeypatch.setattr(Evaluator, "score", lambda *given: scored.append(given[1]) or score(*given))
     targets = ["x86-cpu", "intel-npu", "jetson", "arm-litert"]
     report = build(classifier_project(tmp_path, classifier("outlier")), targets, tmp_path / "out")
     for artifact in report.artifacts:

@@ -1,1 +1,1 @@
-"""Makes known answers that pass honest differences between processors and stop real faults."""
+"""Makes known answers, which allow for rounding differences between processors but catch faults."""

@@ -1,4 +1,4 @@
-"""Draws plain tensors in the ranges of the user's data, from coarse statistics of all of it.
+"""Generates plain tensors in the ranges of the user's data, from coarse statistics of all of it.
 
 Ids must be valid, and a sensor's readings may lie far from zero, where INT8 was calibrated.
 """
@@ -16,15 +16,15 @@ from edgefleet_targets.tensors import TensorInfo
 
 LEAST_SAMPLES = 8  # The statistics of fewer would say too much about each.
 MAX_FEATURES = 512
-REACH = 2.5  # In deviations from the mean.
-STEPS = 8  # To a deviation. So few different values make a small file.
+MAX_DEVIATIONS = 2.5  # From the mean.
+STEPS = 8  # In one deviation. Having few different values makes the file small.
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Of one input's stored values: for all of them, or for each feature."""
+class Distribution:
+    """The distribution of one input's stored values, over all of them or for each feature."""
 
     centre: Array | float
     deviation: Array | float
@@ -33,23 +33,26 @@ class Spread:
     whole: bool = False
 
 
-def usual_spread(info: TensorInfo) -> Spread:
+def default_distribution(info: TensorInfo) -> Distribution:
     if info.quantisation:
         limits = np.iinfo(info.dtype)
-        return Spread(info.quantisation.zero_point, 32, limits.min, limits.max, whole=True)
+        return Distribution(info.quantisation.zero_point, 32, limits.min, limits.max, whole=True)
     if np.dtype(info.dtype).kind == "f":
-        return Spread(0, 1)
-    return Spread(0.5, 1, 0, 1, whole=True)  # An index or a mask surely takes these two.
+        return Distribution(0, 1)
+    return Distribution(0.5, 1, 0, 1, whole=True)  # An index or a mask surely takes these two.
 
 
-def measure_spread(info: TensorInfo, samples: Sequence[Array]) -> Spread:
-    """Every figure is rounded to a power of two near the deviation, and the range inwards."""
+def measure_distribution(info: TensorInfo, samples: Sequence[Array]) -> Distribution:
+    """Measures an input's distribution coarsely.
+
+    Every figure is rounded to a power of two near the deviation. The range is rounded inwards.
+    """
     if len(samples) < LEAST_SAMPLES:
         if info.quantisation or np.dtype(info.dtype).kind != "f":
-            return usual_spread(info)
+            return default_distribution(info)
         values = np.stack(samples).astype(np.float64)
         size = float(_power_of_two(np.abs(values).mean())) or 1.0
-        return Spread(size, size / 4) if values.min() >= 0 else Spread(0, size)
+        return Distribution(size, size / 4) if values.min() >= 0 else Distribution(0, size)
     values = np.stack(samples)
     axes = _pooled_axes(values)
     mean = values.mean(axes, np.float64, keepdims=True)[0]
@@ -57,29 +60,32 @@ def measure_spread(info: TensorInfo, samples: Sequence[Array]) -> Spread:
     least, most = (f(values, axes, keepdims=True)[0].astype(np.float64) for f in (np.min, np.max))
     varies, deviation = most > least, _power_of_two(deviation)
     step = np.where(varies, deviation / 2, 1)
-    low = np.ceil(np.maximum(least, mean - REACH * deviation) / step) * step
-    high = np.floor(np.minimum(most, mean + REACH * deviation) / step) * step
+    low = np.ceil(np.maximum(least, mean - MAX_DEVIATIONS * deviation) / step) * step
+    high = np.floor(np.minimum(most, mean + MAX_DEVIATIONS * deviation) / step) * step
     low, high = np.where(varies, low, least), np.where(varies, high, least)
     whole = values.dtype.kind != "f" or bool((values == np.rint(values)).all())
-    return Spread(np.rint(mean / step) * step, deviation, low, high, whole)
+    return Distribution(np.rint(mean / step) * step, deviation, low, high, whole)
 
 
 def draw_arrays(
-    inputs: Sequence[TensorInfo], spreads: Mapping[str, Spread], seeds: Sequence[int]
+    inputs: Sequence[TensorInfo], distributions: Mapping[str, Distribution], seeds: Sequence[int]
 ) -> bytes:
-    """Each seed adds noise of its own grain, so that some inputs are smooth and others rough."""
+    """Generates a .npz file of inputs.
+
+    Each seed adds noise at its own scale, so that some inputs are smooth and others rough.
+    """
     randoms, tensors = [RandomState(seed) for seed in seeds], {}
     for info in inputs:
-        spread = spreads[info.name]
+        distribution = distributions[info.name]
         noise = sum(_noise(random, info.least_shape) for random in randoms) / len(seeds) ** 0.5
-        value = spread.centre + spread.deviation * np.rint(noise * STEPS) / STEPS
-        value = np.clip(value, spread.low, spread.high)
-        tensors[info.name] = np.asarray(np.rint(value) if spread.whole else value, info.dtype)
+        value = distribution.centre + distribution.deviation * np.rint(noise * STEPS) / STEPS
+        value = np.clip(value, distribution.low, distribution.high)
+        tensors[info.name] = np.asarray(np.rint(value) if distribution.whole else value, info.dtype)
     return encode_arrays(tensors)
 
 
 def _pooled_axes(values: Array) -> tuple[int, ...]:
-    """All but that of the features: the short axis along which the mean differs most."""
+    """Returns all axes but that of the features: the short one along which the mean varies most."""
 
     def others(axis: int) -> tuple[int, ...]:
         return tuple(it for it in range(values.ndim) if it != axis)

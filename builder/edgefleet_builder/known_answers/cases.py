@@ -1,8 +1,11 @@
-"""Chooses the inputs: those with a clear answer, unlike each other, steady, and moved by faults.
+"""Chooses the inputs of the known answers.
 
-They come from a fixed series and their merits are judged coarsely, so a retrained model mostly
-gets the same files, and devices need not fetch them again. Only where the model responds to too
-few of the series does a short search make others.
+A good input has a clear answer that is unlike the others. Noise does not change that answer, and
+faults do.
+
+The inputs come from a fixed series and are rated coarsely, so a retrained model mostly gets the
+same files, and devices need not fetch them again. A short search makes others only if the model
+responds to too few of the series.
 """
 
 import contextlib
@@ -17,10 +20,16 @@ from PIL import Image
 
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, is_prepared, prepare
-from edgefleet_builder.known_answers.arrays import LEAST_SAMPLES, Spread, measure_spread
-from edgefleet_builder.known_answers.faults import disturbed, misfed
+from edgefleet_builder.known_answers.arrays import LEAST_SAMPLES, Distribution, measure_distribution
+from edgefleet_builder.known_answers.faults import faulty_inputs, noisy_input
 from edgefleet_builder.known_answers.pictures import smallest_file
-from edgefleet_builder.known_answers.synthetic import Draw, Seeds, drawing, seeds_of, varied
+from edgefleet_builder.known_answers.synthetic import (
+    InputGenerator,
+    Seeds,
+    input_generator,
+    mutate,
+    seeds_for,
+)
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.known_answers import sketch
 from edgefleet_targets.inputs import Prepared
@@ -42,12 +51,14 @@ MAX_BOXES = 20  # More would bloat the manifest, so crowded pictures come last.
 
 @dataclass(frozen=True)
 class Case:
+    """One input of the known answers, with the source model's answer."""
+
     content: bytes
     suffix: str
     expected: tuple[Prediction, ...]
     outputs: dict[str, tuple[float, ...]]  # A sketch of each.
     synthetic: bool
-    spare: bool  # It stands in for one that an artifact reproduces badly.
+    spare: bool  # It may replace a case that an artifact reproduces badly.
 
 
 def sends_samples(job: Job) -> bool:
@@ -59,14 +70,20 @@ def sends_samples(job: Job) -> bool:
 
 def choose_cases(job: Job) -> list[Case]:
     model, count = _Model(job.reference), job.spec.known_answers.count
-    draw = None if sends_samples(job) else drawing(job.reference.spec, job.tokenizer, _spreads(job))
-    size = max(CANDIDATES[draw is not None], 3 * count)
-    samples = [] if draw else job.search_samples[:size]
+    generate = (
+        None
+        if sends_samples(job)
+        else input_generator(job.reference.spec, job.tokenizer, _distributions(job))
+    )
+    size = max(CANDIDATES[generate is not None], 3 * count)
+    samples = [] if generate else job.search_samples[:size]
     found = (
-        model.ask(draw(seeds_of(n)), seeds_of(n))
-        if draw
-        else model.ask(sample_file(job, samples[n]))
-        for n in job.progress.track(range(size if draw else len(samples)), "choosing known answers")
+        model.try_input(generate(seeds_for(n)), seeds_for(n))
+        if generate
+        else model.try_input(sample_file(job, samples[n]))
+        for n in job.progress.track(
+            range(size if generate else len(samples)), "choosing known answers"
+        )
     )
     left = list({it.content: it for it in found if it}.values())
     if not left:
@@ -78,22 +95,22 @@ def choose_cases(job: Job) -> list[Case]:
     searches = MAX_FAILED_SEARCHES if job.reference.task.has_classes else 0
     while left and len(chosen) < 2 * count:
         if (
-            draw
+            generate
             and searches
             and len(chosen) < count
-            and not any(it.suffices(chosen) for it in left)
+            and not any(it.is_good_enough(chosen) for it in left)
         ):
-            left.append(_search(model, draw, left, chosen))
-            searches -= not left[-1].suffices(chosen)
-        nearly_best = max(it.promise(chosen) for it in left) - 1
-        promising = [it for it in left if it.promise(chosen) >= nearly_best]
-        chosen.append(max(promising, key=lambda it: it.merit(chosen)))
+            left.append(_search(model, generate, left, chosen))
+            searches -= not left[-1].is_good_enough(chosen)
+        nearly_best = max(it.quick_rating(chosen) for it in left) - 1
+        promising = [it for it in left if it.quick_rating(chosen) >= nearly_best]
+        chosen.append(max(promising, key=lambda it: it.rating(chosen)))
         left = [it for it in left if it.content != chosen[-1].content]
     return [it.case(spare=place >= count) for place, it in enumerate(chosen)]
 
 
 def sample_file(job: Job, sample: Sample) -> bytes:
-    """As a request would carry it. A picture is no larger than the model sees it."""
+    """Encodes a sample as a request would carry it. A picture is shrunk to the model's size."""
     given, spec = sample.read(), job.reference.spec
     geometry = prepare(job.reference, sample).geometry
     if spec.text and isinstance(given, bytes):
@@ -107,8 +124,8 @@ def sample_file(job: Job, sample: Sample) -> bytes:
     return smallest_file(picture.resize((width, height), Image.Resampling.LANCZOS))
 
 
-def stored(answer: Predictions) -> tuple[Prediction, ...]:
-    """With no more of a tensor than is compared."""
+def shorten_answer(answer: Predictions) -> tuple[Prediction, ...]:
+    """Returns the answer with only those values of a tensor that are compared, rounded."""
     return tuple(
         it
         if it.values is None
@@ -125,22 +142,24 @@ class _Model:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.distance = pipeline, pipeline.task.distance
         output = msgspec.structs.replace(pipeline.spec.output, score_threshold=0, max_detections=1)
-        self._eager = type(pipeline.task)(output, pipeline.task.labels)
+        self._task_without_threshold = type(pipeline.task)(output, pipeline.task.labels)
 
-    def ask(self, content: bytes, seeds: Seeds = ()) -> "_Candidate | None":
-        """None for an input that the model cannot take."""
+    def try_input(self, content: bytes, seeds: Seeds = ()) -> "_Candidate | None":
+        """Runs the model on an input. Returns None if the model cannot take it."""
         try:
             prepared = self.pipeline.prepare(content)
             outputs = self.pipeline.outputs(prepared)
-            answer = stored(self.pipeline.task.decode(outputs, prepared.geometry))
+            answer = shorten_answer(self.pipeline.task.decode(outputs, prepared.geometry))
         except (InputError, ModelError):
             return None
         # A score under the threshold still shows a search which way to go.
-        best = answer or self._eager.decode(outputs, prepared.geometry)
-        score = (best[0].score if best else 0.0) if self._eager.has_classes else 1.0
+        best = answer or self._task_without_threshold.decode(outputs, prepared.geometry)
+        score = (
+            (best[0].score if best else 0.0) if self._task_without_threshold.has_classes else 1.0
+        )
         return _Candidate(self, content, seeds, answer, sketches(outputs), score)
 
-    def shift(self, answer: Predictions, given: Prepared) -> float:
+    def distance_from(self, answer: Predictions, given: Prepared) -> float:
         with contextlib.suppress(ModelError):
             return self.distance(answer, self.pipeline.answer(given))
         return 1.0
@@ -160,7 +179,7 @@ class _Candidate:
         self._model, self._answer, self._outputs = model, answer, outputs
         self._distances: dict[bytes, float] = {}
         most = max(MAX_BOXES, model.pipeline.spec.output.top_k)
-        self._says_something = model.distance(answer, []) > 0.99 and len(answer) <= most
+        self._has_usable_answer = model.distance(answer, []) > 0.99 and len(answer) <= most
 
     def distances(self, chosen: Sequence["_Candidate"]) -> list[float]:
         for other in chosen:
@@ -168,19 +187,22 @@ class _Candidate:
                 self._distances[other.content] = self._model.distance(other._answer, self._answer)
         return [self._distances[other.content] for other in chosen]
 
-    def suffices(self, chosen: Sequence["_Candidate"]) -> bool:
-        """The second case must differ from the first, or a constant output would pass."""
-        differs = len(chosen) != 1 or self.distances(chosen)[0] > ALIKE
-        return self._says_something and differs and self.score >= CLEAR
+    def is_good_enough(self, chosen: Sequence["_Candidate"]) -> bool:
+        """Whether the answer is clear enough to be the next case.
 
-    def promise(self, chosen: Sequence["_Candidate"]) -> int:
-        """The part of its merit that takes no further run of the model."""
+        The second case must also differ from the first, or a constant output would pass.
+        """
+        differs = len(chosen) != 1 or self.distances(chosen)[0] > ALIKE
+        return self._has_usable_answer and differs and self.score >= CLEAR
+
+    def quick_rating(self, chosen: Sequence["_Candidate"]) -> int:
+        """Returns the part of `rating` that needs no further run of the model."""
         repeats = sum(distance <= ALIKE for distance in self.distances(chosen))
         clarity = sum(self.score >= level for level in (CLEAR, SURE, CERTAIN))
-        return 100 * self._says_something + clarity - 2 * repeats
+        return 100 * self._has_usable_answer + clarity - 2 * repeats
 
-    def merit(self, chosen: Sequence["_Candidate"]) -> int:
-        return self.promise(chosen) + self._sharpness
+    def rating(self, chosen: Sequence["_Candidate"]) -> int:
+        return self.quick_rating(chosen) + self._fault_rating
 
     def case(self, *, spare: bool) -> Case:
         spec = self._model.pipeline.spec
@@ -189,17 +211,20 @@ class _Candidate:
         return Case(self.content, suffix, self._answer, self._outputs, bool(self.seeds), spare)
 
     @cached_property
-    def _sharpness(self) -> int:
-        """Noise should leave the answer alone, and each fault should move it."""
+    def _fault_rating(self) -> int:
+        """Points for an answer that noise leaves alone, and for each fault that changes it."""
         model, answer = self._model, self._answer
-        noisy = disturbed(model.pipeline, self.content, levels=NOISE_LEVELS)
-        faulty = misfed(model.pipeline, self.content).values()
-        steady = model.shift(answer, noisy) <= STEADY
-        return 2 * steady + sum(model.shift(answer, it) > MOVED for it in faulty)
+        noisy = noisy_input(model.pipeline, self.content, levels=NOISE_LEVELS)
+        faulty = faulty_inputs(model.pipeline, self.content).values()
+        steady = model.distance_from(answer, noisy) <= STEADY
+        return 2 * steady + sum(model.distance_from(answer, it) > MOVED for it in faulty)
 
 
 def _search(
-    model: _Model, draw: Draw, left: Sequence[_Candidate], chosen: Sequence[_Candidate]
+    model: _Model,
+    generate: InputGenerator,
+    left: Sequence[_Candidate],
+    chosen: Sequence[_Candidate],
 ) -> _Candidate:
     """Changes one part of the best candidate at a time, and keeps each change that helps."""
 
@@ -208,15 +233,15 @@ def _search(
 
     best, random = max(left, key=response), RandomState(len(chosen))
     for _ in range(SEARCH_STEPS):
-        seeds = varied(best.seeds, random)
-        if (other := model.ask(draw(seeds), seeds)) and response(other) > response(best):
+        seeds = mutate(best.seeds, random)
+        if (other := model.try_input(generate(seeds), seeds)) and response(other) > response(best):
             best = other
-        if best.suffices(chosen) and best.score >= SURE:
+        if best.is_good_enough(chosen) and best.score >= SURE:
             break
     return best
 
 
-def _spreads(job: Job) -> dict[str, Spread]:
+def _distributions(job: Job) -> dict[str, Distribution]:
     spec = job.reference.spec
     if spec.image or spec.text or not job.has_data:
         return {}
@@ -226,4 +251,6 @@ def _spreads(job: Job) -> dict[str, Spread]:
         size += sum(value.nbytes for value in samples[-1].values())
         if size > MAX_MEASURED_BYTES and len(samples) >= LEAST_SAMPLES:
             break
-    return {it.name: measure_spread(it, [row[it.name] for row in samples]) for it in spec.inputs}
+    return {
+        it.name: measure_distribution(it, [row[it.name] for row in samples]) for it in spec.inputs
+    }

@@ -1,4 +1,4 @@
-"""An input as a faulty device would feed it to the model, and as an honest one might."""
+"""Changes an input as a faulty device would, or by the small noise of a healthy one."""
 
 import io
 from dataclasses import replace
@@ -19,8 +19,8 @@ SWAPPED, SCALED = "swapped colour channels", "wrong scaling"
 HALF_ROUNDING = 2**-11
 
 
-def misfed(pipeline: Pipeline, content: bytes) -> dict[str, Prepared]:
-    """By the name of each fault that this kind of input can suffer."""
+def faulty_inputs(pipeline: Pipeline, content: bytes) -> dict[str, Prepared]:
+    """Returns the input under each fault that its kind can have, by the fault's name."""
     spec = pipeline.spec
     if spec.image:
         pixels = _pixels(content)
@@ -39,8 +39,11 @@ def misfed(pipeline: Pipeline, content: bytes) -> dict[str, Prepared]:
     return {SCALED: pipeline.input.adopt(inputs | halved)} if halved else {}
 
 
-def disturbed(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: float) -> Prepared:
-    """With noise that moves a picture by so many `levels`, and floats by so many FP16 roundings."""
+def noisy_input(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: float) -> Prepared:
+    """Returns the input with a little noise.
+
+    `levels` is the noise's size: in pixel levels for a picture, or else in FP16 roundings.
+    """
     random = RandomState(seed)
     if pipeline.spec.image:
         pixels = _pixels(content)

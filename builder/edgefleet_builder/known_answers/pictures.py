@@ -1,6 +1,6 @@
 """Draws lit objects and patterns, in which models see balls, eggs, signs and fabrics.
 
-Models answer flat shapes and noise with doubt, and their doubt does not survive quantisation.
+Models are unsure about flat shapes and noise, and quantisation changes an unsure answer.
 """
 
 import io
@@ -19,7 +19,7 @@ Plane = NDArray[Any]
 
 
 def draw_picture(size: tuple[int, int], seeds: Sequence[int]) -> bytes:
-    """The first seed gives the background, and each further one an object on it."""
+    """Draws a picture. The first seed gives the background, and each further one an object."""
     height, width = (max(1, side * LONGEST_SIDE // max(*size, LONGEST_SIDE)) for side in size)
     unit = np.sqrt(height * width)
     y, x = ((np.indices((height, width)).T - [height / 2, width / 2]).T / unit).astype(np.float32)
@@ -33,7 +33,7 @@ def draw_picture(size: tuple[int, int], seeds: Sequence[int]) -> bytes:
 
 
 def smallest_file(picture: Image.Image) -> bytes:
-    """A JPEG or a PNG. Only pixels are written, so no metadata leaves."""
+    """Encodes a picture as JPEG or PNG. Only pixels are written, so no metadata leaves."""
     jpeg, png = io.BytesIO(), io.BytesIO()
     picture.save(jpeg, "JPEG", quality=JPEG_QUALITY, optimize=True)
     if max(picture.size) > LONGEST_SIDE / 4:  # A JPEG's header alone outweighs a tiny PNG.
@@ -45,7 +45,7 @@ def smallest_file(picture: Image.Image) -> bytes:
 def _add_object(
     random: RandomState, pixels: Plane, x: Plane, y: Plane, clouds: Plane, theme: Plane
 ) -> Plane:
-    """A ball or a rounded block, with its shadow."""
+    """Adds a ball or a rounded block, with its shadow."""
     left, top = random.uniform(-0.3, 0.3, 2).tolist()
     radius, stretch = random.uniform(0.08, 0.34), (1, 1, 1, 0.5, 2)[random.randint(5)]
     u, v = (x - left) / radius, (y - top) / (radius * stretch)
@@ -63,7 +63,7 @@ def _add_object(
 
 
 def _pattern(random: RandomState, x: Plane, y: Plane, clouds: Plane) -> Plane:
-    """Stripes, checks or a honeycomb, in two colours."""
+    """Draws stripes, checks or a honeycomb, in two colours."""
     count, turn, pace = random.randint(1, 4), random.uniform(0, 3), random.uniform(20, 90)
     angles = turn + np.pi * np.arange(count) / count * (2 if count == 3 else 1)
     bend = (0, 0.01, 0.03)[random.randint(3)] * clouds
@@ -74,7 +74,7 @@ def _pattern(random: RandomState, x: Plane, y: Plane, clouds: Plane) -> Plane:
 
 
 def _clouds(random: RandomState, height: int, width: int) -> Plane:
-    """Uneven light, with a deviation of about 1."""
+    """Draws uneven light, with a deviation of about 1."""
     total = np.zeros((height, width), np.float32)
     for cells in (2, 4, 8, 16, 48):
         coarse = Image.fromarray(random.uniform(-2.3, 2.3, (cells, cells)).astype(np.float32))

@@ -1,4 +1,4 @@
-"""Inputs that hold no sample of the user's. Each follows from a few seeds, one for each part."""
+"""Generates inputs that hold none of the user's samples. Each part comes from one seed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from typing import Any
 from numpy.random import RandomState
 
 from edgefleet_builder.data.samples import Dataset, Sample
-from edgefleet_builder.known_answers.arrays import Spread, draw_arrays, usual_spread
+from edgefleet_builder.known_answers.arrays import Distribution, default_distribution, draw_arrays
 from edgefleet_builder.known_answers.pictures import draw_picture
 from edgefleet_targets.inputs.text import encode_text, load_tokenizer
 from edgefleet_targets.pipeline import PipelineSpec
@@ -17,38 +17,45 @@ MAX_PARTS = 6
 TRIES_FOR_A_WORD = 20
 
 Seeds = tuple[int, ...]
-Draw = Callable[[Seeds], bytes]
+InputGenerator = Callable[[Seeds], bytes]
 
 
 def synthetic_dataset(spec: PipelineSpec, count: int, tokenizer: Path | None) -> Dataset:
-    draw = drawing(spec, tokenizer, {})
+    generate = input_generator(spec, tokenizer, {})
     suffix = "json" if tokenizer else "jpg" if spec.image else "npz"
-    samples = [Sample(f"synthetic-{n}.{suffix}", partial(draw, seeds_of(n))) for n in range(count)]
+    samples = [
+        Sample(f"synthetic-{n}.{suffix}", partial(generate, seeds_for(n))) for n in range(count)
+    ]
     return Dataset(Path("synthetic inputs"), samples)
 
 
-def drawing(spec: PipelineSpec, tokenizer: Path | None, spreads: Mapping[str, Spread]) -> Draw:
+def input_generator(
+    spec: PipelineSpec, tokenizer: Path | None, distributions: Mapping[str, Distribution]
+) -> InputGenerator:
     if tokenizer:
         return partial(_draw_text, load_tokenizer(tokenizer))
     if spec.image:
         return partial(draw_picture, spec.image.size)
-    usual = {info.name: usual_spread(info) for info in spec.inputs}
-    return partial(draw_arrays, spec.sample_inputs, {**usual, **spreads})
+    defaults = {info.name: default_distribution(info) for info in spec.inputs}
+    return partial(draw_arrays, spec.sample_inputs, {**defaults, **distributions})
 
 
-def seeds_of(number: int) -> Seeds:
+def seeds_for(number: int) -> Seeds:
     random = RandomState(number)
     return tuple(random.randint(2**31, size=random.randint(2, MAX_PARTS + 1)).tolist())
 
 
-def varied(seeds: Seeds, random: RandomState) -> Seeds:
-    """With one part replaced or added."""
+def mutate(seeds: Seeds, random: RandomState) -> Seeds:
+    """Returns the seeds with one replaced or added."""
     at = random.randint(min(len(seeds) + 1, MAX_PARTS))
     return (*seeds[:at], random.randint(2**31), *seeds[at + 1 :])
 
 
 def _draw_text(tokenizer: Any, seeds: Sequence[int]) -> bytes:
-    """Words of the model's vocabulary. Capitals and a full stop try the tokenizer's own rules."""
+    """Makes a text from the model's vocabulary.
+
+    Capitals and a full stop test the tokenizer's own rules.
+    """
     words, capitals = [], (0, 0.5, 1)[seeds[0] % 3]
     for random in map(RandomState, seeds):
         for _ in range(random.randint(1, 4)):

@@ -1,4 +1,4 @@
-"""Sets one artifact's tolerances between its honest distances and those of the faults to stop.
+"""Sets an artifact's tolerances above its normal distances, and below those of faults.
 
 Another processor rounds a few values the other way, and in a quantised model that grows into
 noise as large as the quantisation's own. So the artifact also runs on faintly disturbed inputs,
@@ -13,8 +13,8 @@ from statistics import fmean
 import msgspec
 
 from edgefleet_builder.errors import RefusedError
-from edgefleet_builder.known_answers.cases import ALIKE, Case, sketches, stored
-from edgefleet_builder.known_answers.faults import disturbed, misfed
+from edgefleet_builder.known_answers.cases import ALIKE, Case, shorten_answer, sketches
+from edgefleet_builder.known_answers.faults import faulty_inputs, noisy_input
 from edgefleet_common.errors import ModelError
 from edgefleet_ota.known_answers import KnownAnswer, KnownAnswers, output_distance
 from edgefleet_targets.inputs import Prepared
@@ -22,7 +22,7 @@ from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import Predictions
 
 MISSED = 0.7  # A case that the artifact misses by this much could not tell it from a faulty one.
-ROOMY, TIGHT = 2.5, 1.5  # Multiples of the honest distance.
+WIDE_FACTOR, NARROW_FACTOR = 2.5, 1.5  # Multiples of a healthy device's distance.
 MEAN_SLACK = {True: 0.04, False: 0.08}  # On a CPU, and on an accelerator with its own arithmetic.
 LEAST_SLACK = 0.01
 CASE_SLACK = 0.25
@@ -43,7 +43,7 @@ class Tolerances:
     max_output_distances: dict[str, float] = field(default_factory=dict)
 
     def known_answers(self, files: Sequence[str]) -> KnownAnswers:
-        """Given the path of each case's file."""
+        """Returns the manifest's known answers, given the path of each case's file."""
         limits = self.max_output_distances
         cases = tuple(
             KnownAnswer(file, case.expected, {name: case.outputs[name] for name in limits})
@@ -61,10 +61,10 @@ class _Reply:
 
 @dataclass(frozen=True)
 class _Trial:
-    """One case on the artifact."""
+    """The artifact's replies to one case."""
 
     case: Case
-    honest: list[_Reply]  # To the input as it is, and then to disturbed ones.
+    healthy: list[_Reply]  # To the input as it is, and then to noisy ones.
     faulty: dict[str, _Reply]
 
 
@@ -78,14 +78,14 @@ def fit_tolerances(cases: Sequence[Case], artifact: Pipeline, *, on_cpu: bool) -
         pairs = zip(kept, replies, strict=True)
         return [artifact.task.distance(case.expected, reply.answer) for case, reply in pairs]
 
-    runs = list(zip(*(trial.honest for trial in trials), strict=True))
-    honest = list(map(distances, runs))
-    usual, worst = max(map(fmean, honest)), max(map(max, honest))
+    runs = list(zip(*(trial.healthy for trial in trials), strict=True))
+    healthy = list(map(distances, runs))
+    usual, worst = max(map(fmean, healthy)), max(map(max, healthy))
     faults = [(name, replies, distances(replies)) for name, replies in _faults(trials, artifact)]
-    floor = TIGHT * usual + LEAST_SLACK
+    floor = NARROW_FACTOR * usual + LEAST_SLACK
     midpoints = [(floor + fmean(seen)) / 2 for *_, seen in faults if fmean(seen) > floor]
-    mean_limit = round(min(ROOMY * usual + MEAN_SLACK[on_cpu], *midpoints, MAX_TOLERANCE), 3)
-    case_limit = round(min(ROOMY * worst + CASE_SLACK, MAX_TOLERANCE), 3)
+    mean_limit = round(min(WIDE_FACTOR * usual + MEAN_SLACK[on_cpu], *midpoints, MAX_TOLERANCE), 3)
+    case_limit = round(min(WIDE_FACTOR * worst + CASE_SLACK, MAX_TOLERANCE), 3)
     passing = [
         (name, replies)
         for name, replies, seen in faults
@@ -102,7 +102,10 @@ def fit_tolerances(cases: Sequence[Case], artifact: Pipeline, *, on_cpu: bool) -
 
 
 def _with_spares(cases: Sequence[Case], artifact: Pipeline) -> list[_Trial]:
-    """Each case that is reproduced badly gives way to a spare that keeps the answers as varied."""
+    """Runs the cases, and replaces each one that is reproduced badly by a spare.
+
+    The spare must keep the answers about as varied.
+    """
     distance = artifact.task.distance
 
     def tried(*, spare: bool) -> list[_Trial]:
@@ -112,20 +115,24 @@ def _with_spares(cases: Sequence[Case], artifact: Pipeline) -> list[_Trial]:
                 trials.append(_try(case, artifact))
         return trials
 
-    def gap(trial: _Trial) -> float:
-        """Of two runs only. The others then measure the chosen cases without flattering them."""
-        return fmean(distance(trial.case.expected, it.answer) for it in trial.honest[:2])
+    def mean_distance(trial: _Trial) -> float:
+        """Averages two runs only, so that the others measure the chosen cases without bias."""
+        return fmean(distance(trial.case.expected, it.answer) for it in trial.healthy[:2])
 
     def repeats(trial: _Trial, others: Sequence[_Trial]) -> int:
         return sum(distance(it.case.expected, trial.case.expected) <= ALIKE for it in others)
 
     trials = tried(spare=False)
-    bad = sorted((it for it in trials if gap(it) > NEAR), key=gap, reverse=True)
+    bad = sorted((it for it in trials if mean_distance(it) > NEAR), key=mean_distance, reverse=True)
     spares = tried(spare=True) if bad else []
     for trial in bad:
         others = [it for it in trials if it is not trial]
         most = repeats(trial, others) + 1
-        fit = [it for it in spares if gap(it) < gap(trial) / 2 and repeats(it, others) <= most]
+        fit = [
+            it
+            for it in spares
+            if mean_distance(it) < mean_distance(trial) / 2 and repeats(it, others) <= most
+        ]
         if fit:
             spares.remove(fit[0])
             trials[trials.index(trial)] = fit[0]
@@ -137,39 +144,46 @@ def _try(case: Case, artifact: Pipeline) -> _Trial:
         outputs = artifact.outputs(prepared)
         return _Reply(artifact.task.decode(outputs, prepared.geometry), sketches(outputs))
 
-    honest = [reply(artifact.prepare(case.content))]
+    healthy = [reply(artifact.prepare(case.content))]
     for seed in range(DISTURBED_RUNS):
-        honest.append(reply(disturbed(artifact, case.content, seed=seed, levels=DISTURBED_LEVELS)))
+        healthy.append(
+            reply(noisy_input(artifact, case.content, seed=seed, levels=DISTURBED_LEVELS))
+        )
     faulty = {}
-    for name, prepared in misfed(artifact, case.content).items():
+    for name, prepared in faulty_inputs(artifact, case.content).items():
         with contextlib.suppress(ModelError):  # On a device, too, that would fail the check.
             faulty[name] = reply(prepared)
-    return _Trial(case, honest, faulty)
+    return _Trial(case, healthy, faulty)
 
 
 def _reproduced(trials: Sequence[_Trial], artifact: Pipeline) -> list[_Trial]:
-    """Synthetic inputs may lie outside the ranges that an artifact was calibrated for.
+    """Keeps the cases that the artifact reproduces.
 
-    It kept the budget on the user's data, so a device is then held to the artifact's own answers.
+    Synthetic inputs may lie outside the ranges that an artifact was calibrated for. If it then
+    answers them unlike the source, its own answers are recorded, because it kept the budget on the
+    user's data.
     """
     distance = artifact.task.distance
-    gaps = [distance(it.case.expected, it.honest[0].answer) for it in trials]
+    gaps = [distance(it.case.expected, it.healthy[0].answer) for it in trials]
     if trials and trials[0].case.synthetic and fmean(gaps) > FAR:
-        own = [(it, it.honest[0]) for it in trials]
+        own = [(it, it.healthy[0]) for it in trials]
         trials = [
-            replace(it, case=replace(it.case, expected=stored(said.answer), outputs=said.outputs))
-            for it, said in own
+            replace(
+                it,
+                case=replace(it.case, expected=shorten_answer(reply.answer), outputs=reply.outputs),
+            )
+            for it, reply in own
         ]
     return [
         it
         for it in trials
-        if all(distance(it.case.expected, reply.answer) < MISSED for reply in it.honest)
+        if all(distance(it.case.expected, reply.answer) < MISSED for reply in it.healthy)
     ]
 
 
 def _faults(trials: Sequence[_Trial], artifact: Pipeline) -> Iterator[tuple[str, list[_Reply]]]:
-    """What a broken device would answer. NaN needs no tolerance: decoding refuses it."""
-    replies = [trial.honest[0] for trial in trials]
+    """Yields what a broken device would answer. NaN needs no tolerance: decoding refuses it."""
+    replies = [trial.healthy[0] for trial in trials]
     for name in trials[0].faulty:
         if all(name in trial.faulty for trial in trials):
             yield name, [trial.faulty[name] for trial in trials]
@@ -186,9 +200,11 @@ def _faults(trials: Sequence[_Trial], artifact: Pipeline) -> Iterator[tuple[str,
 
 
 def _output_limits(cases: Sequence[Case], runs: Sequence[Sequence[_Reply]]) -> dict[str, float]:
-    """For the outputs that are steady enough. One whose size varies is not."""
+    """Returns a limit for each output that is steady enough. One whose size varies is not."""
     limits = {
-        name: round(ROOMY * max(_output_distance(cases, it, name) for it in runs) + OUTPUT_SLACK, 3)
+        name: round(
+            WIDE_FACTOR * max(_output_distance(cases, it, name) for it in runs) + OUTPUT_SLACK, 3
+        )
         for name in cases[0].outputs
     }
     steadiest = sorted(limits, key=limits.__getitem__)[:MAX_OUTPUTS]

@@ -1,4 +1,4 @@
-"""How an artifact is compared with the source model. Every figure is in points, from 0 to 100."""
+"""Metrics, which compare an artifact with the source model in points from 0 to 100."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,10 +18,12 @@ Pairs = Iterable[tuple[Observation, Observation]]  # The source's and the artifa
 
 @dataclass(frozen=True)
 class Score:
+    """An artifact's score, with the source model's as `reference`."""
+
     score: float
     reference: float
     agreement: float
-    interval: tuple[float, float]  # Of the drop: paired, at 95%.
+    interval: tuple[float, float]  # The paired 95% confidence interval of the drop.
 
     @property
     def drop(self) -> float:
@@ -34,35 +36,41 @@ class Metric(Protocol):
     labelled: bool
 
     def observe(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
-        """What `score` needs of one sample's outputs."""
+        """Reduces one sample's outputs to what `score` needs."""
         ...
 
     def trace(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
-        """What `error` and `forecast` need of them."""
+        """Reduces one sample's outputs to what `error` and `forecast` need."""
         ...
 
     def error(self, pairs: Pairs) -> float:
-        """A smooth measure of difference, which roughly adds up over layers. It needs no labels."""
+        """Returns a smooth measure of difference, without labels.
+
+        It roughly adds up over layers.
+        """
         ...
 
     def forecast(self, pairs: Pairs) -> float:
-        """The drop to expect on other data, from far fewer samples than measuring it would take."""
+        """Estimates the drop on other data, from far fewer samples than `score` would need."""
         ...
 
     def score(self, pairs: Pairs) -> Score:
-        """Of the evaluation data, in its order."""
+        """Scores the artifact. `pairs` covers the evaluation data, in its order."""
         ...
 
 
 def paired_interval(worse: int, better: int, samples: int) -> tuple[float, float]:
-    """For a difference of two shares, after Agresti and Min. It holds for few samples too."""
+    """Returns the 95% interval of a difference of two paired shares, after Agresti and Min.
+
+    It is valid for few samples too.
+    """
     b, c, n = worse + 0.5, better + 0.5, samples + 2
     margin = Z95 * ((b + c) - (b - c) ** 2 / n) ** 0.5 / n
     return 100 * max(-1, (b - c) / n - margin), 100 * min(1, (b - c) / n + margin)
 
 
 def agreement_score(shares: ArrayLike) -> Score:
-    """From each sample's agreement with the source, which is 1 at best."""
+    """Makes a score from each sample's agreement with the source, which is at most 1."""
     points = 100 * np.asarray(shares, np.float64)
     mean, margin = float(points.mean()), Z95 * float(points.std()) / len(points) ** 0.5
     return Score(mean, 100.0, mean, (max(0, 100 - mean - margin), 100 - mean + margin))

@@ -1,4 +1,4 @@
-"""COCO mAP or, without labels, the F1 of boxes that match the source's.
+"""The metric of detectors: COCO mAP or, without labels, the F1 of boxes that match the source's.
 
 An observation has a row for each box: its corners on a picture of `SIDE` by `SIDE`, its score and
 its class. Overlaps do not change when a picture is stretched.
@@ -35,7 +35,10 @@ class Boxes:
     def __init__(
         self, output: OutputSpec, budget: Budget, truths: Sequence[Observation] | None
     ) -> None:
-        """In a row of `truths`, 1 in place of the score marks a crowd."""
+        """Takes the true boxes, if there are any.
+
+        In a row, 1 in place of the score marks a crowd.
+        """
         everything = {"score_threshold": LEAST_SCORE, "max_detections": MAX_BOXES}
         self._task = Detection(msgspec.structs.replace(output, **everything), ())
         self._threshold = output.score_threshold
@@ -52,19 +55,20 @@ class Boxes:
         return rows.astype(np.float32)
 
     def trace(self, outputs: Tensors, geometry: Geometry | None) -> Observation:
-        """Every candidate, in the input's pixels. Suppression would turn small changes into jumps.
+        """Returns every candidate box before suppression, in the input's pixels.
 
-        A model that suppresses by itself gives its boxes in no fixed order, and gets a 7th column.
+        Suppression would turn small changes into jumps. A model that suppresses by itself gives its
+        boxes in no fixed order, and is marked by a 7th column.
         """
         found = self._task.candidates(outputs, geometry, -math.inf)
         columns = [found.boxes, found.scores, found.classes, *[found.classes] * found.final]
         return np.column_stack(columns).astype(np.float32)
 
     def error(self, pairs: Pairs) -> float:
-        """How far scores changed and boxes moved, squared, against the scores' own weight."""
+        """Returns the squared change of scores and boxes, relative to the squared scores."""
         moved = weight = 0.0
         for source, artifact in pairs:
-            before, after = _counterparts(source, artifact)
+            before, after = _pair_candidates(source, artifact)
             sizes = np.maximum(before[:, 2:4] - before[:, :2], 1)
             shift = (np.abs(after[:, :4] - before[:, :4]) / np.tile(sizes, 2)).sum(axis=1)
             lost = before[:, 4] * np.minimum(shift, 1)  # About the overlap that is lost.
@@ -75,20 +79,22 @@ class Boxes:
     def forecast(self, pairs: Pairs) -> float:
         if self.labelled:
             return POINTS_PER_ERROR * self.error(pairs)
-        return self._agreement([(self._shown(a), self._shown(b)) for a, b in pairs]).drop
+        return self._agreement(
+            [(self._final_boxes(a), self._final_boxes(b)) for a, b in pairs]
+        ).drop
 
-    def _shown(self, trace: Observation) -> Observation:
+    def _final_boxes(self, trace: Observation) -> Observation:
         rows = trace[trace[:, 4] > self._threshold]
         rows = rows[np.argsort(-rows[:, 4], kind="stable")]
-        shown: Observation = rows[suppress(rows[:, :4], rows[:, 5], self._overlap, MAX_BOXES)]
-        return shown
+        final: Observation = rows[suppress(rows[:, :4], rows[:, 5], self._overlap, MAX_BOXES)]
+        return final
 
     def score(self, pairs: Pairs) -> Score:
         seen = list(pairs)
         agreement = self._agreement(seen)
         if self._truths is None:
             return agreement
-        reference, score = _both_precisions(seen, self._truths)
+        reference, score = _map_of_both(seen, self._truths)
         drop, margin = reference - score, _jackknife_margin(seen, self._truths)
         return Score(score, reference, agreement.score, (drop - margin, drop + margin))
 
@@ -105,9 +111,10 @@ class Boxes:
 
 
 def _agreement_of_weak_boxes(pairs: Sequence[tuple[Observation, Observation]]) -> Score:
-    """Two empty answers are no agreement, so the source's best boxes under the threshold count.
+    """Compares the source's best boxes under the threshold, when neither model finds any.
 
-    With none of those either, nothing agrees and nothing is lost, and the interval says so.
+    Two empty answers do not count as agreement. If the source has no weak boxes either, the
+    agreement and the drop are both zero, and the interval runs from 0 to 100.
     """
     best = [(source[:WEAK_BOXES], artifact) for source, artifact in pairs if len(source)]
     if not best:
@@ -115,8 +122,8 @@ def _agreement_of_weak_boxes(pairs: Sequence[tuple[Observation, Observation]]) -
     return agreement_score([len(match(class_overlaps(a, b), SAME_BOX)) / len(a) for a, b in best])
 
 
-def _counterparts(source: Observation, artifact: Observation) -> tuple[Observation, Observation]:
-    """The candidates that matter, each beside the same candidate of the artifact."""
+def _pair_candidates(source: Observation, artifact: Observation) -> tuple[Observation, Observation]:
+    """Pairs each notable candidate of the source with the same candidate of the artifact."""
     if source.shape == artifact.shape and source.shape[1] == 6:
         matters = np.maximum(source[:, 4], artifact[:, 4]) > NOTABLE_SCORE
         return source[matters], artifact[matters]
@@ -164,7 +171,7 @@ def _annotations(pictures: Sequence[Observation], fifth: str) -> list[dict[str, 
     ]
 
 
-def _both_precisions(
+def _map_of_both(
     pairs: Sequence[tuple[Observation, Observation]], truths: Sequence[Observation]
 ) -> tuple[float, float]:
     source, artifact = zip(*pairs, strict=True)
@@ -174,7 +181,10 @@ def _both_precisions(
 def _jackknife_margin(
     pairs: Sequence[tuple[Observation, Observation]], truths: Sequence[Observation]
 ) -> float:
-    """mAP is no mean over pictures, so its spread comes from leaving out each tenth in turn."""
+    """Estimates the 95% margin of the drop, by leaving out each tenth of the pictures in turn.
+
+    A standard error cannot be used, because mAP is not a mean over pictures.
+    """
     if all(np.array_equal(a, b) for a, b in pairs):
         return 0.0
     groups = min(JACKKNIFE_GROUPS, len(pairs))
@@ -183,6 +193,6 @@ def _jackknife_margin(
     drops = []
     for group in range(groups):
         kept = [i for i in range(len(pairs)) if i % groups != group]
-        before, after = _both_precisions([pairs[i] for i in kept], [truths[i] for i in kept])
+        before, after = _map_of_both([pairs[i] for i in kept], [truths[i] for i in kept])
         drops.append(before - after)
     return Z95 * T95 * float(np.std(drops)) * math.sqrt(groups - 1)

@@ -21,6 +21,8 @@ T95 = 2.093  # Student's t, for that many groups.
 
 
 class TopClass:
+    """Top-1 accuracy or, without labels, how often the top class is the source's."""
+
     def __init__(self, output: OutputSpec, budget: Budget, truths: Sequence[int] | None) -> None:
         self._task = Classification(output, ())
         self._truths = truths
@@ -35,15 +37,16 @@ class TopClass:
     trace = observe
 
     def error(self, pairs: Pairs) -> float:
-        """The Kullback-Leibler divergence, in points."""
+        """Returns the Kullback-Leibler divergence, in points."""
         both_ways = [((p - q) * np.log((p + FLOOR) / (q + FLOOR))).sum() for p, q in pairs]
         return 50 * float(np.mean(both_ways))
 
     def forecast(self, pairs: Pairs) -> float:
-        """Small noise changes the top class about as often as it moves probability.
+        """Estimates the drop from how far the probabilities move.
 
-        Most such changes swap one doubtful answer for another. Where probabilities are honest,
-        the accuracy that is lost comes to the divergence.
+        Small noise changes the top class about as often as it moves probability. Most such changes
+        swap one doubtful answer for another. If the probabilities are well calibrated, the accuracy
+        that is lost equals the divergence.
         """
         if self.labelled:
             return self.error(pairs)
@@ -80,13 +83,13 @@ class LabelSets:
     trace = observe
 
     def error(self, pairs: Pairs) -> float:
-        """The Kullback-Leibler divergence of each class's yes or no, in points for each label."""
+        """Returns the Kullback-Leibler divergence of each class's yes or no, in points a label."""
         p, q = _stacked(pairs)
         odds = np.log((p + FLOOR) * (1 - q + FLOOR) / ((q + FLOOR) * (1 - p + FLOOR)))
         return 50 * float(((p - q) * odds).sum() / max(p.sum(), len(p)))
 
     def forecast(self, pairs: Pairs) -> float:
-        """With labels, the drop to expect if the source's scores are honest probabilities."""
+        """Estimates the drop. With labels, it takes the source's scores as true probabilities."""
         p, q = _stacked(pairs)
         if self.labelled:
             return max(0.0, mean_average_precision(p, p) - mean_average_precision(q, p))
@@ -113,7 +116,9 @@ class LabelSets:
 
 
 def mean_average_precision(scores: Observation, truths: Observation) -> float:
-    """Over the classes that occur. A row is a sample, and a truth may be a probability.
+    """Returns the mAP over the classes that occur.
+
+    A row is a sample, and a truth may be a probability.
 
     Equal scores share the precision at the last of them, so rounding gains nothing by luck.
     """
@@ -135,7 +140,10 @@ def _stacked(pairs: Pairs) -> tuple[Observation, Observation]:
 
 
 def _jackknife_margin(source: Observation, artifact: Observation, truths: Observation) -> float:
-    """mAP is no mean over samples, so its spread comes from leaving out each group in turn."""
+    """Estimates the 95% margin of the drop, by leaving out each group of samples in turn.
+
+    A standard error cannot be used, because mAP is not a mean over samples.
+    """
     if np.array_equal(source, artifact):
         return 0.0
     if (groups := min(JACKKNIFE_GROUPS, len(source))) < 2:

@@ -1,4 +1,4 @@
-"""The mean cosine between embeddings, or plain tensors, and the source's."""
+"""The metric of embeddings and plain tensors: their mean cosine with the source's."""
 
 import numpy as np
 
@@ -13,7 +13,10 @@ KEPT_VALUES = 4096
 
 
 class Cosine:
-    """Each sample counts by its worst output, so that a large one cannot hide a ruined one."""
+    """The mean cosine with the source's outputs.
+
+    Each sample counts by its worst output, so that a large output cannot hide a ruined one.
+    """
 
     name = "cosine"
     labelled = False
@@ -52,7 +55,10 @@ class EmbeddingCosine(Cosine):
 
 
 def _agreement(a: Observation, b: Observation) -> float:
-    """The cosine where lengths are equal, and less where not: a lone number's would always be 1."""
+    """Returns the worst output's cosine, lowered if the two vectors differ in length.
+
+    Otherwise an output of one number would always agree.
+    """
     a, b = a.astype(np.float64), b.astype(np.float64)
     energy = (a * a + b * b).sum(axis=1)
     cosines = np.divide(2 * (a * b).sum(axis=1), energy, np.ones(len(a)), where=energy > 0)

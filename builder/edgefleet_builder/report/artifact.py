@@ -74,7 +74,7 @@ def _reason(search: Search, best: Attempt) -> str:
     problems = list(dict.fromkeys(a.problem for a in search.attempts if a.problem))
     if best.score is None:
         return " ".join(problems)
-    metric = search.judge.metric
+    metric = search.evaluator.metric
     missed = (
         f"The best recipe loses {best.score.drop:.2f} points of {metric.name}, and "
         f"the budget is {metric.budget:.3g}."
@@ -95,7 +95,7 @@ def _notes(search: Search, best: Attempt) -> Iterator[str]:
         why = failed[-1].problem or _at_fault(search)
         yield f"No INT8 recipe fits, so this artifact is {best.recipe.precision.upper()}. {why}"
     low, high = best.score.interval if best.score else (0, 0)
-    budget = search.judge.metric.budget
+    budget = search.evaluator.metric.budget
     unresolved = low < budget < high and 0 < budget < (high - low) / 2
     if best.recipe.quantises and unresolved and not has_too_few_samples(search.backend.job):
         samples = len(search.backend.job.evaluation.samples)

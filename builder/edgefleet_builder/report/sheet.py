@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edgefleet_builder.cache import BuildCache
 from edgefleet_builder.job import Job, prepare
-from edgefleet_builder.known_answers.cases import stored
+from edgefleet_builder.known_answers.cases import shorten_answer
 from edgefleet_builder.output import artifacts_in
 from edgefleet_builder.report.cards import Card, CardMaker, describe_input
 from edgefleet_common.errors import EdgefleetError
@@ -92,7 +92,7 @@ class _Sheet:
         for sample in self._job.progress.track(self._samples, "comparing answers"):
             given = prepare(pipeline, sample)
             size = (given.geometry.y.source, given.geometry.x.source) if given.geometry else (0, 0)
-            answers.append((stored(pipeline.answer(given)), size))
+            answers.append((shorten_answer(pipeline.answer(given)), size))
         self._cache.store(("sheet", key), answers)
         return answers
 

@@ -1,6 +1,6 @@
-"""Proposes one recipe for each precision. It never sees the evaluation data.
+"""Chooses one recipe for each precision, without looking at the evaluation data.
 
-A recipe is judged once, on a score that is noisy, so it aims well inside the budget.
+A recipe is scored only once, and the score is noisy, so it aims well inside the budget.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from edgefleet_builder.backends import Backend, Recipe
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.graph.layers import Share, costs, shares
 from edgefleet_builder.metrics import Pairs
-from edgefleet_builder.search.judge import MAX_SEARCH_SAMPLES, Judge
+from edgefleet_builder.search.evaluator import MAX_SEARCH_SAMPLES, Evaluator
 from edgefleet_common.errors import ModelError
 
 # Forecasts, as shares of the budget. The aim loosens as more of the weights are left in float.
@@ -26,67 +26,70 @@ SHARE_OF_INT8 = 0.5  # Once plain INT8 has failed, a mixed recipe must be clearl
 NEARLY_AS_GOOD = 1.08
 # What may be left in float, and what may if that cannot keep the budget.
 USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.49), Share(weights=0.7, macs=0.85)
-PROBED_SAMPLES = 32
+SENSITIVITY_SAMPLES = 32
 
 
-class Proposer:
-    def __init__(self, backend: Backend, judge: Judge) -> None:
+class RecipeChooser:
+    def __init__(self, backend: Backend, evaluator: Evaluator) -> None:
         self._backend = backend
-        self._judge = judge
+        self._evaluator = evaluator
         self._job = backend.job
-        self._budget = judge.metric.budget
+        self._budget = evaluator.metric.budget
 
     def int8(self) -> Recipe:
         return self._tuned(Recipe("int8", self._backend.methods[0]))
 
     def mixed(self) -> Recipe | None:
-        """The shortest run of layers, worst for their cost first, whose absence meets the aim."""
+        """Returns the recipe with the fewest float layers that meets the aim.
+
+        Layers are left in float in the order of their error over their cost.
+        """
         base, layers = self.int8(), self._backend.layers
         error, cost, share = self.sensitivity(base), costs(layers), shares(layers)
         order = sorted(cost, key=lambda name: -error[name] / cost[name])
         spent = list(accumulate((share[name] for name in order), Share.__add__))
-        most, last = (self._fitting(spent, limit) for limit in (USUAL_LIMIT, LAST_LIMIT))
+        most, last = (self._layers_within(spent, limit) for limit in (USUAL_LIMIT, LAST_LIMIT))
         if last < 1:
             return None
-        # What helps the other layers shows only once the worst no longer drown it.
+        # An option's effect on the other layers shows only when the worst ones are in float.
         tuned = self._tuned(
             replace(base, precision="mixed", float_layers=(*order[: most // 2 + 1],))
         )
 
-        def leaving(count: int) -> Recipe:
+        def with_float_layers(count: int) -> Recipe:
             return replace(tuned, float_layers=tuple(order[:count]))
 
-        if most < 1 or self.forecast(leaving(most)) > LOOSEST_AIM * self._budget:
+        if most < 1 or self.forecast(with_float_layers(most)) > LOOSEST_AIM * self._budget:
             most = last
-        attainable = NEARLY_AS_GOOD * self.forecast(leaving(most))
+        attainable = NEARLY_AS_GOOD * self.forecast(with_float_layers(most))
 
         def suffices(count: int) -> bool:
             aim = self._budget * min(LOOSEST_AIM, AIM + AIM_PER_WEIGHT * spent[count - 1].weights)
             aim = min(aim, SHARE_OF_INT8 * self.forecast(base))
-            return self.forecast(leaving(count)) <= max(aim, attainable)
+            return self.forecast(with_float_layers(count)) <= max(aim, attainable)
 
-        return leaving(1 + bisect_left(range(1, most), True, key=suffices))
+        return with_float_layers(1 + bisect_left(range(1, most), True, key=suffices))
 
     def forecast(self, recipe: Recipe) -> float:
         backend = self._backend.forecast_backend
 
         def measure() -> float:
             self._job.progress.say(f"trying {describe(recipe)}")
-            return self._try(backend, recipe, self._judge.metric.forecast, MAX_SEARCH_SAMPLES)
+            return self._try(backend, recipe, self._evaluator.metric.forecast, MAX_SEARCH_SAMPLES)
 
         return self._job.shared(("forecast", backend, recipe), measure)
 
     def sensitivity(self, base: Recipe) -> dict[str, float]:
-        """Each layer's share of the error."""
+        """Returns each layer's share of the quantisation error."""
         sensitivity_backend = self._backend.sensitivity_backend
         plain = Recipe(
             "mixed", sensitivity_backend.methods[0], equalise=base.equalise, correct_bias=True
         )
         key = ("sensitivity", sensitivity_backend, plain)
-        return self._job.shared(key, lambda: self._probe_layers(sensitivity_backend, plain))
+        return self._job.shared(key, lambda: self._measure_sensitivity(sensitivity_backend, plain))
 
     def _tuned(self, best: Recipe) -> Recipe:
-        """With each option that pays, until the aim is met."""
+        """Adds each option that lowers the forecast, until the aim is met."""
         options: list[dict[str, object]] = [{name: True} for name in self._backend.recipe_options]
         if len(self._backend.methods) > 1:
             options += [{"calibration": method} for method in self._backend.methods]
@@ -94,23 +97,25 @@ class Proposer:
             if self.forecast(best) <= AIM * self._budget:
                 break
             trial = replace(best, **option)
-            with contextlib.suppress(RefusedError):  # The others may still do.
+            with contextlib.suppress(RefusedError):  # The other options may still work.
                 if self.forecast(trial) < LEAST_GAIN * self.forecast(best):
                     best = trial
         return best
 
-    def _fitting(self, spent: Sequence[Share], limit: Share) -> int:
-        """How many layers the limit allows. At least one is always quantised."""
+    def _layers_within(self, spent: Sequence[Share], limit: Share) -> int:
+        """Counts the layers that may stay in float. At least one is always quantised."""
         macs = min(limit.macs, self._backend.max_float_macs)
         return sum(total.weights <= limit.weights and total.macs <= macs for total in spent[:-1])
 
-    def _probe_layers(self, sensitivity_backend: Backend, base: Recipe) -> dict[str, float]:
-        """Quantises each layer alone."""
+    def _measure_sensitivity(self, sensitivity_backend: Backend, base: Recipe) -> dict[str, float]:
+        """Quantises each layer alone, and returns its share of the error."""
         names = [layer.name for layer in sensitivity_backend.layers]
         errors = {}
         for name in self._job.progress.track(names, "measuring each layer's sensitivity"):
             alone = replace(base, float_layers=tuple(other for other in names if other != name))
-            error = self._try(sensitivity_backend, alone, self._judge.metric.error, PROBED_SAMPLES)
+            error = self._try(
+                sensitivity_backend, alone, self._evaluator.metric.error, SENSITIVITY_SAMPLES
+            )
             errors[name] = min(error, 100)
         total = sum(errors.values()) or 1
         return {name: error / total for name, error in errors.items()}
@@ -120,7 +125,7 @@ class Proposer:
     ) -> float:
         folder = self._job.new_folder()
         try:
-            return measure(self._judge.compare(backend.make(recipe, folder), samples))
+            return measure(self._evaluator.compare(backend.make(recipe, folder), samples))
         except ModelError:  # Such as NaN. Another recipe may do better.
             return math.inf
         finally:

@@ -1,4 +1,7 @@
-"""Compares artifacts with the source model: by forecast on calibration data, at last by score."""
+"""Runs an artifact and the source model on the same data, to compare their outputs.
+
+Calibration data serves to forecast a recipe's drop. Evaluation data gives the final score.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -19,27 +22,32 @@ from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tensors import Tensors
 
 MAX_SEARCH_SAMPLES = 128
-MAX_HELD_BYTES = 300 * 2**20
+MAX_SEARCH_BYTES = 300 * 2**20
 
 Pair = tuple[Observation, Observation]
 View = Callable[[Tensors, Geometry | None], Observation]
 
 
-class Judge:
+class Evaluator:
+    """Compares artifacts with the source model, whose outputs it computes only once."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self.metric = job.metric
 
     def compare(self, built: Built, samples: int = MAX_SEARCH_SAMPLES) -> Iterator[Pair]:
-        """On calibration data. Raises ModelError if the artifact does not load or run."""
+        """Yields the source's and the artifact's trace for each calibration sample.
+
+        Raises ModelError if the artifact does not load or run.
+        """
         pipeline, _ = (built.twin or built).open(self._job)
-        for given, expected in self._held[:samples]:
+        for given, expected in self._search_inputs[:samples]:
             outputs = pipeline.outputs(pipeline.input.adopt(given.tensors, tokens=given.tokens))
             yield expected, self.metric.trace(outputs, given.geometry)
 
     def score(self, built: Built) -> tuple[Score, RecordedAnswers]:
-        """On evaluation data, from the files, exactly as a device would be given them."""
-        expected, recorder = self._expected(self._spool), Recorder(self._job)
+        """Scores an artifact on the evaluation data, read from its files as a device would."""
+        expected, recorder = self._expected(self._reference_file), Recorder(self._job)
         pipeline, _ = (built.twin or built).open(self._job)
         samples = self._job.progress.track(self._job.evaluation.samples, "scoring")
 
@@ -54,34 +62,34 @@ class Judge:
 
     @cached_property
     def reference(self) -> Score:
-        return self.metric.score((seen, seen) for seen in self._expected(self._spool))
+        return self.metric.score((seen, seen) for seen in self._expected(self._reference_file))
 
     @cached_property
-    def _held(self) -> list[tuple[Prepared, Observation]]:
-        held, size = [], 0
+    def _search_inputs(self) -> list[tuple[Prepared, Observation]]:
+        inputs, size = [], 0
         for sample in self._job.search_samples[:MAX_SEARCH_SAMPLES]:
-            given, trace = self._ask_source(sample, self.metric.trace)
-            held.append((given, trace))
+            given, trace = self._run_source(sample, self.metric.trace)
+            inputs.append((given, trace))
             size += trace.nbytes + sum(tensor.nbytes for tensor in given.tensors.values())
-            if size > MAX_HELD_BYTES:
+            if size > MAX_SEARCH_BYTES:
                 break
-        return held
+        return inputs
 
     @cached_property
-    def _spool(self) -> Path:
-        """The source's observations wait on disk, so that memory does not grow with them."""
+    def _reference_file(self) -> Path:
+        """A file of the source's observations, so that memory does not grow with the data."""
         job = self._job
         with (path := job.new_folder() / "reference").open("wb") as file:
             for sample in job.progress.track(job.evaluation.samples, "scoring the source model"):
-                np.save(file, self._ask_source(sample, self.metric.observe)[1])
+                np.save(file, self._run_source(sample, self.metric.observe)[1])
         return path
 
-    def _expected(self, spool: Path) -> Iterator[Observation]:
-        with spool.open("rb") as file:
+    def _expected(self, path: Path) -> Iterator[Observation]:
+        with path.open("rb") as file:
             for _ in self._job.evaluation.samples:
                 yield np.load(file)
 
-    def _ask_source(self, sample: Sample, view: View) -> tuple[Prepared, Observation]:
+    def _run_source(self, sample: Sample, view: View) -> tuple[Prepared, Observation]:
         given = prepare(self._job.reference, sample)
         try:
             return given, view(self._job.reference.outputs(given), given.geometry)
