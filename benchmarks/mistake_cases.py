@@ -18,7 +18,7 @@ from benchmarks.resnet import photos
 from edgefleet import Preprocessor
 from edgefleet.demo.resnet18 import write_resnet18
 from edgefleet_builder.importing import import_source
-from edgefleet_builder.importing.environments import environment
+from edgefleet_builder.importing.frameworks import environment
 from edgefleet_builder.progress import Progress
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -145,7 +145,7 @@ def yolox(folder):
 def sentiment(folder):
     """Its sentences are made from templates, which also give their labels."""
     source = import_source(SENTIMENT, folder, Progress())
-    shutil.copyfile(source.card.tokenizer, folder / "tokenizer.json")
+    shutil.copyfile(source.config.tokenizer, folder / "tokenizer.json")
     sentences = _reviews()
     _table(folder / "labelled.csv", "text", sentences[:200])
     (folder / "plain.txt").write_text("\n".join(text for text, _ in sentences[:200]))

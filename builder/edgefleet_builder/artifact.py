@@ -18,8 +18,8 @@ from edgefleet_builder.report.artifact import summarise
 from edgefleet_builder.report.performance import Request, measure, where
 from edgefleet_builder.search import Attempt, Search
 from edgefleet_builder.search.evaluator import Evaluator
-from edgefleet_builder.side_environment import ONNX2TF
 from edgefleet_builder.tasks import BUILD_TASKS
+from edgefleet_builder.tool_environment import ONNX2TF
 from edgefleet_common.errors import ModelError
 from edgefleet_ota.formats import BATCH, TEXT, digest_of, feature_of
 from edgefleet_ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest

@@ -15,7 +15,7 @@ import msgspec
 import edgefleet_ota
 import edgefleet_targets
 from edgefleet_builder.artifact import tool_versions
-from edgefleet_builder.folders import cache_folder, prune
+from edgefleet_builder.cache_folder import cache_folder, prune
 from edgefleet_builder.job import Job
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_targets.probe import probe_cpu

@@ -1,4 +1,4 @@
-"""All that the builder asks of MLflow: a model from its registry, and a record of a build.
+"""Downloads a model from MLflow's registry, and logs a build to an MLflow experiment.
 
 MLflow's own variables, such as MLFLOW_TRACKING_URI, say where the server is.
 """
@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edgefleet_builder.cache_folder import cache_folder, prune
 from edgefleet_builder.errors import one_line
-from edgefleet_builder.folders import cache_folder, prune
 from edgefleet_builder.report import Report
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.build_figures import REPORT_FILE
@@ -24,11 +24,11 @@ _ADDRESS = re.compile(r"models:/([^/@]+)(?:/([0-9]+)|@([\w-]+))", re.IGNORECASE)
 
 
 def download_model(address: str) -> tuple[Path, str]:
-    """Its folder, and its version."""
+    """Downloads a model into the cache, and returns its folder and its version."""
     if not (parts := _ADDRESS.fullmatch(address)):
         raise InputError(f"{address} should be like models:/NAME/3 or models:/NAME@champion.")
     name, number, alias = parts.groups()
-    with _talking(f"Cannot fetch {address}") as client:
+    with _client(f"Cannot fetch {address}") as client:
         from mlflow.artifacts import download_artifacts
 
         if alias:
@@ -52,8 +52,8 @@ class Experiment:
     id: str
 
     def log(self, report: Report, origin: Origin, release: Path) -> None:
-        """One run, with each target's figures and the files that this build wrote."""
-        with _talking(f"The release is in {release}, but MLflow did not take it") as client:
+        """Logs one run, with each target's figures and the files that this build wrote."""
+        with _client(f"The release is in {release}, but MLflow did not take it") as client:
             name = f"{report.name}:{report.version}"
             run = client.create_run(self.id, run_name=name).info.run_id
             for key, value in _parameters(report, origin).items():
@@ -68,7 +68,7 @@ class Experiment:
 
 
 def open_experiment(name: str) -> Experiment:
-    with _talking(f"Cannot open the experiment {name!r}") as client:
+    with _client(f"Cannot open the experiment {name!r}") as client:
         found = client.get_experiment_by_name(name)
         if found and found.lifecycle_stage != "active":
             raise InputError(f"The experiment {name!r} is deleted. Restore it, or name another.")
@@ -98,10 +98,11 @@ def _figures(report: Report) -> dict[str, float | None]:
 
 
 @contextmanager
-def _talking(failure: str) -> Iterator[Any]:
+def _client(failure: str) -> Iterator[Any]:
+    """Opens an MLflow client. Its errors become Edgefleet's, and start with `failure`."""
     if not os.environ.get("MLFLOW_TRACKING_URI"):  # It would start a store in this folder.
         raise InputError(f"{failure}: set MLFLOW_TRACKING_URI to your MLflow server.")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # Its own take four minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default takes 4 minutes.
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     try:
@@ -112,6 +113,6 @@ def _talking(failure: str) -> Iterator[Any]:
     try:
         yield MlflowClient()
     except MlflowException as error:
-        is_ours = error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
-        kind = InputError if is_ours else EdgefleetError
+        is_user_error = error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+        kind = InputError if is_user_error else EdgefleetError
         raise kind(f"{failure}: {one_line(error.message)}") from error

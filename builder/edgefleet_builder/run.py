@@ -26,8 +26,8 @@ class Run:
 
     def reference(self) -> Reference:
         """Raises InputError if the source does not work."""
-        spec, card = self._job.spec, self._job.source.card
-        key = ("reference", spec.checks, spec.input, card.input, card.doubts)
+        spec, config = self._job.spec, self._job.source.config
+        key = ("reference", spec.checks, spec.input, config.input, config.unsupported)
         if not self._rebuild and (found := self._cache.restore(key, Reference)):
             return found
         job, metric, score = self._job, self._evaluator.metric, self._evaluator.reference.score

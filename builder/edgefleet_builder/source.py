@@ -1,4 +1,4 @@
-"""The user's model: what it takes and gives, and what it says of itself. It is only ever read."""
+"""The user's model: its inputs, outputs, metadata and configuration. It is never changed."""
 
 import ast
 from dataclasses import dataclass, field
@@ -30,15 +30,15 @@ UNDECODABLE = {
 
 
 @dataclass(frozen=True)
-class Card:
-    """What the files beside a model say of it. The spec overrules each."""
+class ModelConfig:
+    """The settings in a model's configuration files. The spec overrides each."""
 
     architecture: str = ""  # As Transformers names it.
     input: dict[str, Any] = field(default_factory=dict)  # Keys of `[input]`.
     # `range`, `mean` and `std` from inside the model. A spec that gives one replaces them all.
     scaling: dict[str, Any] = field(default_factory=dict)
-    # What `input` fails to express, each with the key of `[input]` that settles it, if one does.
-    doubts: dict[str, str | None] = field(default_factory=dict)
+    # Settings that `input` cannot express, each with the `[input]` key that overrides it, if any.
+    unsupported: dict[str, str | None] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
     tokenizer: Path | None = None
     max_length: int | None = None
@@ -46,13 +46,15 @@ class Card:
     multi_label: bool | None = None
 
     @property
-    def states_pixels(self) -> bool:
-        """Whether it says which numbers a picture's colours become."""
+    def has_scaling(self) -> bool:
+        """Whether the configuration says how pixel values are scaled."""
         return "range" in self.input | self.scaling
 
 
 @dataclass(frozen=True)
 class Source:
+    """The source model, as an ONNX or TFLite file that is loaded in a runtime."""
+
     path: Path
     format: Literal["onnx", "tflite"]
     contents: Contents
@@ -60,7 +62,7 @@ class Source:
     digest: str
     size: int
     origin: Origin
-    card: Card = field(default_factory=Card)
+    config: ModelConfig = field(default_factory=ModelConfig)
     checkpoint: Path | None = None  # What it was exported from.
 
     @property
@@ -76,7 +78,7 @@ class Source:
         return self.contents.precision in ("fp32", "fp16")
 
     def output_name(self, name: str) -> str:
-        """The most telling name that the model has for an output, in lower case."""
+        """Returns the most meaningful name that the model has for an output, in lower case."""
         return self.contents.output_aliases.get(name, name).lower()
 
     @property
@@ -86,23 +88,26 @@ class Source:
 
     @property
     def undecodable_task(self) -> str | None:
-        """Their outputs look like a detector's, and would decode into nonsense."""
-        said = (self.contents.metadata.get(key, "") for key in ("task", "head"))
-        return next((UNDECODABLE[word] for word in said if word in UNDECODABLE), None)
+        """The model's task, if Edgefleet has no decoder for it.
+
+        Such outputs look like a detector's, and would decode into nonsense.
+        """
+        stated = (self.contents.metadata.get(key, "") for key in ("task", "head"))
+        return next((UNDECODABLE[word] for word in stated if word in UNDECODABLE), None)
 
     @property
     def stated_size(self) -> Any:
-        size = self.card.input.get("size") or self._literal("imgsz")
+        size = self.config.input.get("size") or self._literal("imgsz")
         sides = list(size) if isinstance(size, list | tuple) else [size]
         is_size = len(sides) in (1, 2) and all(isinstance(it, int) and it > 0 for it in sides)
         return [sides[0], sides[-1]] if is_size else None
 
     @property
     def class_names(self) -> Any:
-        return self._literal("names") or self.card.labels
+        return self._literal("names") or self.config.labels
 
     def _literal(self, key: str) -> Any:
-        """Ultralytics writes its metadata as Python literals."""
+        """Reads a metadata value. Ultralytics writes them as Python literals."""
         try:
             return ast.literal_eval(self.contents.metadata.get(key, "None"))
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
@@ -110,7 +115,7 @@ class Source:
 
 
 def open_source(path: Path) -> Source:
-    """Of an ONNX or TFLite file."""
+    """Opens an ONNX or TFLite file."""
     kind: Literal["onnx", "tflite"] = "tflite" if path.suffix.lower() == ".tflite" else "onnx"
     _check_size(path, path.stat().st_size)
     contents = file_format(path).describe(path)
@@ -131,7 +136,7 @@ def open_source(path: Path) -> Source:
 
 
 def reference_target(source_format: str, target: Target | None = None) -> Target:
-    """`cpu`, or a target like it, with the runtime that can read the source."""
+    """Returns `target`, by default `cpu`, with the runtime that can read the source."""
     target = target or builtin_targets()["cpu"]
     if source_format == "onnx":
         return target

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from edgefleet_builder.importing.environments import environment
+from edgefleet_builder.importing.frameworks import environment
 
 ROOT = Path(__file__).parents[2]
 SIDE = ROOT / ".venv" / "side"

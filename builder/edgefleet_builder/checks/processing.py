@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from edgefleet_builder.checks.settings import changed_keys, changed_lines, with_picture
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.importing.exporters import PROBE_COLOURS
-from edgefleet_builder.importing.framework import FRAMEWORKS, ask_framework
+from edgefleet_builder.importing.frameworks import FRAMEWORKS, predict_with_framework
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.spec import overruling
 from edgefleet_builder.spec.interface import picture_pipeline
@@ -51,7 +51,7 @@ def check_processing(job: Job, score: float) -> Iterator[str]:
     if kind in FRAMEWORKS and has_processing and files and not job.task.is_raw:
         job.progress.say(f"comparing with {FRAMEWORKS[kind]}")
         try:
-            asked = ask_framework(job.source, job.reference, files)
+            asked = predict_with_framework(job.source, job.reference, files)
             theirs = _Theirs(FRAMEWORKS[kind], asked.answers, asked.levels)
         except RefusedError as error:
             yield f"The processing was not compared with the framework's own. {error}"
@@ -66,7 +66,7 @@ def check_processing(job: Job, score: float) -> Iterator[str]:
 
 
 def _require_understood(job: Job) -> None:
-    for doubt, key in job.source.card.doubts.items() if job.reference.spec.image else ():
+    for doubt, key in job.source.config.unsupported.items() if job.reference.spec.image else ():
         if key not in (job.spec.input or {}):
             problem = f"The image processor's configuration has {doubt}, which cannot be followed."
             advice = f"Set {key} under [input] to what comes nearest."
@@ -128,7 +128,7 @@ def _labels_vouch(job: Job, score: float, stated: ImageSpec | None) -> bool:
 def _stated_image(job: Job) -> ImageSpec | None:
     """None unless the model says how its pictures are prepared."""
     image, source = job.reference.spec.image, job.source
-    stated = job.task.stated_picture(source).keys() - {"size"} or source.card.scaling
+    stated = job.task.stated_picture(source).keys() - {"size"} or source.config.scaling
     if image is None or not stated:
         return None
     keys = {"size": list(image.size), "scaled_jpeg": image.scaled_jpeg}

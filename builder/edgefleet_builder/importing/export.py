@@ -9,19 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
+from edgefleet_builder.cache_folder import cache_folder, prune
 from edgefleet_builder.errors import RefusedError
-from edgefleet_builder.folders import cache_folder, prune
-from edgefleet_builder.importing.environments import ENVIRONMENT_OF, INSTALLS, environment
+from edgefleet_builder.importing.frameworks import ENVIRONMENT_OF, EXPORTERS, INSTALLS, environment
 from edgefleet_builder.importing.kinds import FILES_OF
 from edgefleet_builder.progress import Progress
-from edgefleet_builder.side_environment import run_tool
 from edgefleet_builder.source import Source, open_source
+from edgefleet_builder.tool_environment import run_tool
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import Origin
 from edgefleet_targets.tensors import relative_error
 
-EXPORTERS = Path(__file__).with_name("exporters")
 MAX_RELATIVE_ERROR = 1e-3
 
 
@@ -34,12 +33,12 @@ def export(
             "checkpoint that you trust, add --allow-pickle. Save any other PyTorch model with "
             "torch.export.save, as a .pt2 file."
         )
-    digest, needs = _digest(path, FILES_OF.get(kind, ())), ENVIRONMENT_OF[kind]
+    digest, framework = _digest(path, FILES_OF.get(kind, ())), ENVIRONMENT_OF[kind]
     options = {"size": size and list(size), "allow_pickle": allow_pickle}
-    key = (kind, digest, options, INSTALLS[needs], _digest(EXPORTERS, ["*.py"]))
+    key = (kind, digest, options, INSTALLS[framework], _digest(EXPORTERS, ["*.py"]))
     entry = cache_folder() / "exports" / digest_of(json.dumps(key).encode())
     if not entry.exists():
-        progress.say(f"exporting to ONNX (the first time installs {needs})")
+        progress.say(f"exporting to ONNX (the first time installs {framework})")
         _run(kind, {"source": str(path), **options}, entry)
     entry.touch()
     prune(entry.parent)
@@ -55,21 +54,21 @@ def export(
 
 
 def check_export(source: Source, folder: Path) -> None:
-    """Against the inputs and outputs that the exporter recorded from the framework."""
+    """Checks that the export gives the outputs that the exporter recorded from the framework."""
     advice = "Export the model to ONNX yourself, check it, and give that file."
-    probes = sorted(folder.glob("probe*.npz"))
-    if not probes:
+    examples = sorted(folder.glob("probe*.npz"))
+    if not examples:
         raise InputError(f"The framework's own outputs are missing. {advice}")
-    for probe in map(np.load, probes):
-        if len(probe) != len(source.inputs) + len(source.outputs):
+    for example in map(np.load, examples):
+        if len(example) != len(source.inputs) + len(source.outputs):
             raise InputError(f"The export has other inputs or outputs than the model. {advice}")
-        given = {info.name: probe[f"input{i}"] for i, info in enumerate(source.inputs)}
+        given = {info.name: example[f"input{i}"] for i, info in enumerate(source.inputs)}
         try:
             outputs = source.runtime.infer(given)
         except ModelError as error:
             raise InputError(f"The export does not run. {error} {advice}") from error
         for index, (name, value) in enumerate(outputs.items()):
-            wanted = probe[f"output{index}"]
+            wanted = example[f"output{index}"]
             off = relative_error(wanted, value) if wanted.shape == value.shape else 1.0
             if not off <= MAX_RELATIVE_ERROR:
                 raise InputError(
@@ -94,7 +93,7 @@ def _run(kind: str, request: dict[str, object], entry: Path) -> None:
 
 
 def _digest(path: Path, patterns: Iterable[str]) -> str:
-    """Of a file, or of a folder's files that match."""
+    """Returns the digest of a file, or of a folder's files that match the patterns."""
     if path.is_file():
         return digest_of_file(path)
     files = sorted({it for pattern in patterns for it in path.glob(pattern) if it.is_file()})

@@ -1,11 +1,11 @@
-"""Tells a model's kind from the names of its files."""
+"""Finds a model's kind from the names of its files."""
 
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from edgefleet_common.errors import InputError
 
-AS_THEY_ARE = ("onnx", "tflite")
+READ_DIRECTLY = ("onnx", "tflite")
 BY_SUFFIX = {
     ".onnx": "onnx",
     ".tflite": "tflite",
@@ -15,7 +15,7 @@ BY_SUFFIX = {
     ".jax": "jax",
     ".pt": "ultralytics",
 }
-# These stand for the folder that they lie in.
+# With these files, the model is the whole folder.
 BY_NAME = {
     "model.safetensors": "transformers",
     "model.safetensors.index.json": "transformers",
@@ -34,7 +34,7 @@ ADVICE = (
 
 
 def find_model(path: Path) -> tuple[str, Path]:
-    """Its kind, and its file or folder."""
+    """Returns the model's kind, and its file or folder."""
     if path.is_dir():
         path /= choose_file(names_in_folder(path), str(path))
     if path.name in BY_NAME:
@@ -45,13 +45,16 @@ def find_model(path: Path) -> tuple[str, Path]:
 
 
 def names_in_folder(folder: Path) -> list[str]:
-    """Of its files, the shallowest first."""
+    """Lists the files in a folder and below it, the shallowest first."""
     levels = (sorted(folder.glob("/".join(["[!.]*"] * n))) for n in range(1, MAX_DEPTH + 1))
     return [str(it.relative_to(folder)) for level in levels for it in level if it.is_file()]
 
 
 def choose_file(names: Sequence[str], where: str) -> str:
-    """A checkpoint before the exports that often lie beside it, and `model.onnx` before others."""
+    """Chooses the model among a folder's files.
+
+    A checkpoint comes before the exports that often lie beside it, and `model.onnx` before others.
+    """
     paths = list(map(PurePosixPath, names))
     for found in (
         _shallowest([it for it in paths if it.name in BY_NAME]),

@@ -1,14 +1,14 @@
-"""From the configuration of a Transformers image processor to the keys of `[input]`."""
+"""Translates the configuration of a Transformers image processor into the keys of `[input]`."""
 
 import re
 from typing import Any
 
-Config = dict[str, Any]
+Json = dict[str, Any]
 
 # By Pillow's numbers. Lanczos, box and Hamming get the antialiased filter that is most like them.
 FILTERS = {0: "linear", 1: "bicubic", 2: "bilinear", 3: "bicubic", 4: "bilinear", 5: "bilinear"}
 # What a kind of processor does where its file is silent.
-DEFAULTS: dict[str, Config] = {
+DEFAULTS: dict[str, Json] = {
     "beit": {"resample": 3, "do_center_crop": False},
     "convnext": {"resample": 3, "crop_pct": 0.875},
     "efficientnet": {"resample": 3, "do_center_crop": False, "include_top": True},
@@ -25,19 +25,24 @@ UNDERSTOOD = re.compile(
 )
 
 
-def read_processor(given: Config) -> tuple[Config, dict[str, str | None]]:
-    """The keys, and what they fail to express, each with the key by which a spec can settle it."""
+def read_processor(given: Json) -> tuple[Json, dict[str, str | None]]:
+    """Returns the `[input]` keys, and the settings that they cannot express.
+
+    Each such setting comes with the key by which a spec can override it.
+    """
     name = given.get("image_processor_type") or given.get("feature_extractor_type") or ""
     kind = re.sub(r"(imageprocessor|featureextractor).*", "", name.lower())
     processor = DEFAULTS.get(kind, {}) | {key: it for key, it in given.items() if it is not None}
-    doubts: dict[str, str | None] = {
+    unsupported: dict[str, str | None] = {
         key: None for key, value in given.items() if value and not UNDERSTOOD.fullmatch(key)
     }
     resample = processor.get("resample", 2)
     if resample == 0:
-        doubts["resample = 0, the nearest pixel"] = "filter"
+        unsupported["resample = 0, the nearest pixel"] = "filter"
     settings = {"filter": FILTERS[resample]}
-    return settings | _geometry(processor, kind, doubts) | _levels(processor, doubts), doubts
+    return settings | _geometry(processor, kind, unsupported) | _scaling(
+        processor, unsupported
+    ), unsupported
 
 
 def sides(size: Any) -> list[int]:
@@ -46,51 +51,50 @@ def sides(size: Any) -> list[int]:
     return [size, size] if isinstance(size, int) else list(size)
 
 
-def _levels(processor: Config, doubts: dict[str, str | None]) -> Config:
+def _scaling(processor: Json, unsupported: dict[str, str | None]) -> Json:
     rescales = processor.get("do_rescale", True)
     scale = processor.get("rescale_factor", 1 / 255) if rescales else 1
     low = -1 if rescales and processor.get("rescale_offset") else 0
-    settings: Config = {"range": [low, round(low + 255 * scale, 6)]}
+    settings: Json = {"range": [low, round(low + 255 * scale, 6)]}
     normalises, divides_again = processor.get("do_normalize", True), processor.get("include_top")
     if (normalises or divides_again) and not processor.keys() >= {"image_mean", "image_std"}:
-        doubts["do_normalize without image_mean and image_std"] = "mean"
+        unsupported["do_normalize without image_mean and image_std"] = "mean"
     elif normalises or divides_again:
         power = bool(normalises) + bool(divides_again)
-        settings["mean"] = _each(processor["image_mean"]) if normalises else [0]
-        settings["std"] = [round(it**power, 8) for it in _each(processor["image_std"])]
-    if processor.get(
-        "do_flip_channel_order"
-    ):  # It flips last, and the spec's order is the model's.
+        settings["mean"] = _as_list(processor["image_mean"]) if normalises else [0]
+        settings["std"] = [round(it**power, 8) for it in _as_list(processor["image_std"])]
+    if processor.get("do_flip_channel_order"):
+        # It flips last, and the spec's order is the model's.
         settings |= {key: settings[key][::-1] for key in ("mean", "std") if key in settings}
         settings["color"] = "bgr"
     return settings
 
 
-def _each(value: Any) -> list[float]:
+def _as_list(value: Any) -> list[float]:
     return [value] if isinstance(value, int | float) else list(value)
 
 
-def _geometry(processor: Config, kind: str, doubts: dict[str, str | None]) -> Config:
+def _geometry(processor: Json, kind: str, unsupported: dict[str, str | None]) -> Json:
     crop_size = processor.get("do_center_crop", True) and processor.get("crop_size")
     if "size" not in processor or not processor.get("do_resize", True):
         if crop_size:
-            doubts["a crop without a resize"] = "resize"
+            unsupported["a crop without a resize"] = "resize"
         size = crop_size or processor.get("size")
         return {"size": sides(size)} if size else {}
     size, share = processor["size"], processor.get("crop_pct")
     resized, is_dict = sides(size), isinstance(size, dict)
     if is_dict and size.get("longest_edge"):
-        doubts["longest_edge"] = "resize"
+        unsupported["longest_edge"] = "resize"
     if crop_size:
         if kind == "levit" and not (is_dict and "height" in size):
             share = 0.875  # It enlarges the short side by 256 / 224.
         fraction = sides(crop_size)[0] / resized[0] * (share or 1)
         if fraction > 1:
-            doubts["a crop_size that is larger than size"] = "resize"
+            unsupported["a crop_size that is larger than size"] = "resize"
         return {"size": sides(crop_size), "resize": "crop", "crop_fraction": min(1, fraction)}
     if share and resized[0] < 384:  # From there on, ConvNeXt's stretches.
         return {"size": resized, "resize": "crop", "crop_fraction": share}
     if not share and is_dict and size.get("shortest_edge"):
-        doubts["shortest_edge without a crop"] = "resize"
+        unsupported["shortest_edge without a crop"] = "resize"
         return {"size": resized, "resize": "crop"}
     return {"size": resized, "resize": "stretch"}

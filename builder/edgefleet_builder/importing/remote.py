@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from edgefleet_builder.errors import one_line
-from edgefleet_builder.importing.card import CARD_FILES
+from edgefleet_builder.importing.config import CONFIG_FILES
 from edgefleet_builder.importing.kinds import BY_NAME, FILES_OF, choose_file
 from edgefleet_builder.mlflow import download_model
 from edgefleet_common.errors import EdgefleetError, InputError
@@ -49,19 +49,25 @@ def _from_hub(address: str) -> Fetched:
         if not inside and asked not in names:
             raise InputError(f"{repository} has no file {asked}. {suggestion(asked, names[:50])}")
         name = asked if asked in names else choose_file(inside, address)
-        root = snapshot_download(repository, revision=info.sha, allow_patterns=_wanted(name))
+        root = snapshot_download(
+            repository, revision=info.sha, allow_patterns=_download_patterns(name)
+        )
     except EdgefleetError:
         raise
     except (RepositoryNotFoundError, RevisionNotFoundError) as error:
         advice = "Check its name. For a private one, run `hf auth login`."
         raise InputError(f"The hub has no {address}. {advice}") from error
-    except Exception as error:  # Its own, and those of its HTTP library.
+    except Exception as error:  # The hub library's errors, and its HTTP library's.
         raise EdgefleetError(f"Cannot fetch {address}: {one_line(str(error))}") from error
     return Fetched(Path(root), Path(root, name), str(info.sha))
 
 
-def _wanted(name: str) -> list[str]:
-    """Patterns for the model's own files, and for those that describe it."""
+def _download_patterns(name: str) -> list[str]:
+    """Returns patterns for the model's own files, and for those that describe it."""
     path = PurePosixPath(glob.escape(name))
     beside = FILES_OF.get(BY_NAME.get(path.name, ""), (f"{path.name}[._]data*",))
-    return [str(path), *(str(path.parent / it) for it in beside), *(f"*{it}" for it in CARD_FILES)]
+    return [
+        str(path),
+        *(str(path.parent / it) for it in beside),
+        *(f"*{it}" for it in CONFIG_FILES),
+    ]

@@ -71,7 +71,7 @@ def write_draft(
     if data:
         spec, picture, draft = _with_data(spec, source, data, picture, draft, watch)
     has_classes = TASKS.find(name).has_classes
-    own_labels = source.card.labels if has_classes and not labels else []
+    own_labels = source.config.labels if has_classes and not labels else []
     listed = "".join(f"{label}\n" for label in own_labels)
     labels = _free_name(path, spec.name, listed) if own_labels else labels
     text = _template().render(
@@ -155,7 +155,7 @@ def _told_picture(source: Source, size: tuple[int, int], draft: Draft) -> dict[s
         picture["size"] = size if source.stated_size else UNSET
     if channels == 1:
         picture["color"] = "gray"
-    if info.dtype in ("uint8", "int8") and not source.card.states_pixels:
+    if info.dtype in ("uint8", "int8") and not source.config.has_scaling:
         del picture["range"]  # It takes the pixels as they are.
     return picture
 
@@ -180,7 +180,7 @@ def _with_data(
             advice = "`init` takes class names as --labels, and without --data it tries nothing."
             raise InputError(f"{error} No spec was written: {advice}") from error
         found = Data(str(data), str(data) if job.metric.labelled else None)
-        if picture and not source.card.states_pixels:
+        if picture and not source.config.has_scaling:
             evidence = weigh_settings(job, {key for key in picture if picture[key] == UNSET})
             picture, draft = picture | evidence.keys, replace(draft, evidence=evidence.summary)
             found = msgspec.structs.replace(found, label_offset=evidence.label_offset)

@@ -118,7 +118,7 @@ def _image_spec(spec: Spec, path: Path, source: Source, layout: Layout) -> Image
     table: dict[str, Any] = {"color": "gray" if channels == 1 else "rgb"}
     table |= build_task(spec.task).stated_picture(source)
     if not SCALING_KEYS & set(spec.input or ()):
-        table |= source.card.scaling
+        table |= source.config.scaling
     if known := (size if min(size) > 0 else source.stated_size):
         table["size"] = known
     table |= {key: _as_meant(key, value) for key, value in (spec.input or {}).items()}

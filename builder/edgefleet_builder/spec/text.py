@@ -27,12 +27,12 @@ def find_tokenizer(spec: Spec, folder: Path, source: Source) -> Path | None:
         return None
     if spec.text and spec.text.tokenizer:
         return locate(spec.text.tokenizer, folder, "the tokenizer")
-    if source.card.tokenizer is None:
+    if source.config.tokenizer is None:
         raise InputError(
             'The model takes tokens, but has no tokenizer. Set tokenizer = "tokenizer.json" under '
             '[text], or use task = "tensor" to send it tokens yourself.'
         )
-    return source.card.tokenizer
+    return source.config.tokenizer
 
 
 def text_spec(spec: Spec, source: Source, file: Path) -> TextSpec:
@@ -62,4 +62,4 @@ def _max_length(spec: Spec, source: Source) -> int:
     fixed, asked = source.inputs[0].shape[-1], spec.text and spec.text.max_length
     if fixed > 0 and asked and asked > fixed:
         raise InputError(f"max_length is {asked}, but the model takes {fixed} tokens.")
-    return asked or (fixed if fixed > 0 else source.card.max_length or USUAL_LENGTH)
+    return asked or (fixed if fixed > 0 else source.config.max_length or USUAL_LENGTH)

@@ -86,14 +86,16 @@ class BuildTask:
 
     def stated_picture(self, source: "Source") -> dict[str, Any]:
         """The defaults for `[input]` that the model's metadata or configuration gives."""
-        return ULTRALYTICS_PICTURES.get(source.ultralytics_task, {}) | source.card.input
+        return ULTRALYTICS_PICTURES.get(source.ultralytics_task, {}) | source.config.input
 
     def draft(self, source: "Source", size: Size | None) -> Draft:
-        card, picture = source.card, self.stated_picture(source)
-        if card.states_pixels:
+        config, picture = source.config, self.stated_picture(source)
+        if config.has_scaling:
             # A checkpoint's build measures whether the nearest setting is near enough.
-            doubted = {it: UNSET for it in card.doubts.values() if it and not source.checkpoint}
-            picture = {"color": "rgb"} | picture | card.scaling | doubted
+            doubted = {
+                it: UNSET for it in config.unsupported.values() if it and not source.checkpoint
+            }
+            picture = {"color": "rgb"} | picture | config.scaling | doubted
             return Draft(picture, "From what the model's maker recorded.")
         if source.ultralytics_task:
             return Draft({"color": "rgb", "range": (0, 1)} | picture, "As Ultralytics has it.")

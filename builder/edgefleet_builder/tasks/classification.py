@@ -28,7 +28,7 @@ class ClassificationTask(BuildTask):
     truth = "class"
 
     def recognise(self, source: Source, size: Size | None) -> Certainty:
-        if re.search("For(Image|Sequence)Classification", source.card.architecture):
+        if re.search("For(Image|Sequence)Classification", source.config.architecture):
             return Certainty.STATED
         vectors = [it for it in source.outputs if _length(it)]
         if len(source.outputs) == 1 and _length(source.outputs[0]) > 1:
@@ -109,9 +109,9 @@ def read_as_scores(
     spec: Spec, source: Source, output: OutputSpec, kind: Kind, size: int
 ) -> tuple[OutputSpec, int]:
     """How to read `size` scores of that kind, and how many classes they stand for."""
-    given, configured = spec.output, source.card.multi_label
+    given, configured = spec.output, source.config.multi_label
     if size == 1:  # The score of the second of two classes, unless there is but one label.
-        configured = bool(configured) and len(source.card.labels) == 1
+        configured = bool(configured) and len(source.config.labels) == 1
     said = (given.multi_label, configured, kind is Kind.INDEPENDENT)
     multi_label = next(it for it in said if it is not None)
     holds = f"but the model's output holds {kind.value}"

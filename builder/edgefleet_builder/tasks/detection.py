@@ -39,7 +39,7 @@ class DetectionTask(BuildTask):
         return Certainty.FAMILY if size and family_of(source, size) else Certainty.NONE
 
     def stated_picture(self, source: Source) -> dict[str, Any]:
-        return (LETTERBOXED if declared_family(source) else {}) | source.card.input
+        return (LETTERBOXED if declared_family(source) else {}) | source.config.input
 
     def draft(self, source: Source, size: Size | None) -> Draft:
         family, stated = size and family_of(source, size), super().draft(source, size)
@@ -49,7 +49,7 @@ class DetectionTask(BuildTask):
             ("score_threshold", OutputSpec().score_threshold, ""),
             ("iou_threshold", OutputSpec().iou_threshold, ""),
         )
-        if source.card.states_pixels or not family.picture:
+        if source.config.has_scaling or not family.picture:
             return Draft(stated.picture, stated.origin, output)
         return Draft(family.picture | stated.picture, f"As {family.name} has it.", output)
 

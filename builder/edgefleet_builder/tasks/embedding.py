@@ -31,14 +31,16 @@ class EmbeddingTask(BuildTask):
     example_of_evaluation = '"evaluation/"'
 
     def recognise(self, source: Source, size: Size | None) -> Certainty:
-        name = source.card.architecture
+        name = source.config.architecture
         if name.endswith(ENCODERS) and "LMHead" not in name:
             return Certainty.STATED
         has_token_vectors = takes_tokens(source) and len(source.outputs[0].shape) == 3
         return Certainty.FAMILY if has_token_vectors else Certainty.NONE
 
     def draft(self, source: Source, size: Size | None) -> Draft:
-        doubt = "" if source.card.pooling else ". The model does not say which it was trained with"
+        doubt = (
+            "" if source.config.pooling else ". The model does not say which it was trained with"
+        )
         line = ("pooling", _usual_pooling(source), f"mean or cls{doubt}")
         return replace(super().draft(source, size), output=(line,))
 
@@ -78,4 +80,4 @@ class EmbeddingTask(BuildTask):
 
 
 def _usual_pooling(source: Source) -> str:
-    return source.card.pooling or ("cls" if image_layout(source.inputs[0]) else "mean")
+    return source.config.pooling or ("cls" if image_layout(source.inputs[0]) else "mean")

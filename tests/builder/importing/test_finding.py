@@ -5,7 +5,7 @@ import json
 import pytest
 
 from edgefleet_builder.importing import import_source
-from edgefleet_builder.importing.card import read_card
+from edgefleet_builder.importing.config import read_config
 from edgefleet_builder.importing.kinds import choose_file
 from edgefleet_builder.progress import Progress
 from edgefleet_common.errors import InputError
@@ -50,7 +50,7 @@ def card_of(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
-    return read_card(folder, folder)
+    return read_config(folder, folder)
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def card_of(folder, files):
     ],
 )
 def test_an_image_processor_becomes_the_input_table(tmp_path, processor, wanted):
-    card = card_of(tmp_path, {"preprocessor_config.json": processor})
-    assert wanted.items() <= card.input.items()
+    config = card_of(tmp_path, {"preprocessor_config.json": processor})
+    assert wanted.items() <= config.input.items()
 
 
 def test_sentence_transformers_pooling_is_followed_or_refused(tmp_path):
@@ -85,8 +85,8 @@ def test_sentence_transformers_pooling_is_followed_or_refused(tmp_path):
         "sentence_bert_config.json": {"max_seq_length": 256},
         "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": False},
     }
-    card = card_of(tmp_path, files)
-    assert (card.architecture, card.pooling, card.max_length) == ("BertModel", "cls", 256)
+    config = card_of(tmp_path, files)
+    assert (config.architecture, config.pooling, config.max_length) == ("BertModel", "cls", 256)
     with pytest.raises(InputError, match="pools by max_tokens"):
         card_of(tmp_path, {"1_Pooling/config.json": {"pooling_mode_max_tokens": True}})
     with pytest.raises(InputError, match="a Dense module"):

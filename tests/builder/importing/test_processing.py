@@ -42,9 +42,9 @@ UNLABELLED = {"evaluation": None}
     ],
 )
 def test_a_processors_options_are_followed(processor, wanted):
-    settings, doubts = read_processor(processor)
+    settings, unsupported = read_processor(processor)
     assert wanted.items() <= settings.items()
-    assert not doubts
+    assert not unsupported
 
 
 def beside_a_processor(folder, processor, **changes):

@@ -87,7 +87,7 @@ def test_one_file_of_a_repository_can_be_named(tmp_path):
     address = "hf://Xenova/all-MiniLM-L6-v2@main/onnx/model_quantized.onnx"
     source = import_source(address, tmp_path, Progress())
     assert (source.is_float, len(source.origin.revision)) == (False, 40)
-    assert source.card.tokenizer.is_file()
+    assert source.config.tokenizer.is_file()
 
 
 @pytest.fixture(scope="module")

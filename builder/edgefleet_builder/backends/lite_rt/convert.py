@@ -19,7 +19,7 @@ from edgefleet_builder.formats.onnx_file import all_nodes, shape_of, value_infos
 from edgefleet_builder.formats.tflite_file import encode_model, name_of, read_model
 from edgefleet_builder.graph.portable import attributes_of
 from edgefleet_builder.job import Job
-from edgefleet_builder.side_environment import ONNX2TF, run_tool, side_environment
+from edgefleet_builder.tool_environment import ONNX2TF, run_tool, tool_environment
 from edgefleet_targets.pipeline import Binding, PipelineSpec
 from edgefleet_targets.tensors import Tensors, relative_error
 
@@ -37,7 +37,7 @@ _NODE = re.compile(r"node(\d+)x")
 
 
 def converter() -> Path:
-    return side_environment("onnx2tf", INSTALLS)
+    return tool_environment("onnx2tf", INSTALLS)
 
 
 def moves_channels_last(spec: PipelineSpec) -> bool:

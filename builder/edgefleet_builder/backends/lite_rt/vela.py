@@ -13,7 +13,7 @@ from edgefleet_builder.backends.lite_rt.graph import read_ops
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.formats.tflite_file import read_model
 from edgefleet_builder.job import Job
-from edgefleet_builder.side_environment import run_tool
+from edgefleet_builder.tool_environment import run_tool
 from edgefleet_common.toml import convert_table
 from edgefleet_targets.profiles import Target
 

@@ -1,7 +1,8 @@
-"""One module for each kind of source. They run in their framework's environment, without Edgefleet.
+"""Exporters to ONNX, one for each kind of source.
 
-Each has `export(request)`, which writes MODEL and returns the framework's own inputs and outputs.
-Where the framework has its own processing, `answer(question)` answers samples with it.
+They run in their framework's environment, without Edgefleet. Each has `export(request)`, which
+writes MODEL and returns example inputs with the framework's outputs. If the framework has its own
+preprocessing, `predict(request)` answers samples with it.
 """
 
 import os
@@ -17,18 +18,18 @@ OPSET = 18
 USUAL_SIDE = 224
 PROBE_COLOURS = ((0, 0, 0), (255, 255, 255), (255, 0, 0))  # They show scaling and colour order.
 
-Probe = tuple[list[Any], list[Any]]  # Inputs and outputs, each in the order of the export's.
+Example = tuple[list[Any], list[Any]]  # Inputs and outputs, each in the order of the export's.
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     source: str
     size: list[int] | None
     allow_pickle: bool
 
 
 @dataclass(frozen=True)
-class Question:
+class PredictRequest:
     source: str
     samples: list[str]  # Files: pictures, or JSON with a text.
     size: list[int] | None
@@ -36,34 +37,36 @@ class Question:
     output: dict[str, Any]  # The spec's thresholds.
 
 
-class UnsuitableError(Exception):
-    """Its message is written for the user."""
+class UnsupportedModelError(Exception):
+    """The model cannot be exported. The message is written for the user."""
 
 
 def stay_offline() -> None:
-    """Before a framework is imported."""
+    """Turns off downloads and GPUs. Call it before a framework is imported."""
     os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", KERAS_BACKEND="tensorflow")
     os.environ.update(
         YOLO_AUTOINSTALL="false", YOLO_OFFLINE="true", YOLO_CONFIG_DIR=str(Path.cwd())
     )
 
 
-def pictures_of(question: Question) -> list[Any]:
-    """Upright and in RGB, and then one of each of PROBE_COLOURS."""
+def load_pictures(request: PredictRequest) -> list[Any]:
+    """Loads the samples upright and in RGB, and adds a picture of each of PROBE_COLOURS."""
     from PIL import Image, ImageOps
 
-    opened = (ImageOps.exif_transpose(Image.open(file)) for file in question.samples)
+    opened = (ImageOps.exif_transpose(Image.open(file)) for file in request.samples)
     plain = [Image.new("RGB", (USUAL_SIDE, USUAL_SIDE), colour) for colour in PROBE_COLOURS]
     return [picture.convert("RGB") for picture in opened] + plain
 
 
 def centre_levels(tensors: list[Any]) -> NDArray[Any]:
-    """The middle pixel of each input, whose channels come before its rows."""
+    """Returns the middle pixel of each input, whose channels come before its rows."""
     return np.array([np.asarray(it[0, :, it.shape[2] // 2, it.shape[3] // 2]) for it in tensors])
 
 
-def noise(shape: tuple[int | None, ...], dtype: str, request: Request, batch: int) -> NDArray[Any]:
-    """An open size is the batch if it comes first, and otherwise a side of the picture."""
+def random_input(
+    shape: tuple[int | None, ...], dtype: str, request: ExportRequest, batch: int
+) -> NDArray[Any]:
+    """Makes a random input. An open size is the batch if it is first, or else a picture's side."""
     sides = iter(request.size or ())
     sizes = [size or (next(sides, USUAL_SIDE) if at else batch) for at, size in enumerate(shape)]
     values = np.random.RandomState(batch).random_sample(sizes)

@@ -1,4 +1,7 @@
-"""python -m exporters KIND REQUEST. The last line that a failure prints is shown to the user."""
+"""Runs an exporter: `python -m exporters KIND REQUEST`.
+
+On a failure, the last line that it prints is shown to the user.
+"""
 
 import json
 import os
@@ -9,10 +12,10 @@ from importlib.metadata import version
 import numpy as np
 import onnx
 
-from . import MODEL, Request, UnsuitableError, stay_offline
+from . import MODEL, ExportRequest, UnsupportedModelError, stay_offline
 
 
-def main(kind: str, request: Request) -> None:
+def main(kind: str, request: ExportRequest) -> None:
     stay_offline()
     exporter = import_module(f".from_{kind}", __package__)
     if not request.allow_pickle:
@@ -21,19 +24,22 @@ def main(kind: str, request: Request) -> None:
         arrays = {f"input{i}": np.asarray(it) for i, it in enumerate(inputs)}
         arrays |= {f"output{i}": np.asarray(it) for i, it in enumerate(outputs)}
         np.savez(MODEL.with_name(f"probe{number}.npz"), allow_pickle=False, **arrays)
-    _remove_traces()
+    _remove_local_details()
     MODEL.with_name("tools.json").write_text(json.dumps({it: version(it) for it in exporter.TOOLS}))
 
 
 def _refuse_pickled_code(event: str, arguments: tuple[object, ...]) -> None:
-    """At once, because some loaders catch an error and try another way."""
+    """Ends the process when a pickle loads code.
+
+    Raising is not enough, because some loaders catch an error and try another way.
+    """
     if event == "pickle.find_class":
         name = ".".join(map(str, arguments))
         _fail(f"it holds pickled code ({name}). If you trust it, add --allow-pickle.")
 
 
-def _remove_traces() -> None:
-    """Exporters note the source file of each node, and those paths would go to every device."""
+def _remove_local_details() -> None:
+    """Removes the source paths that exporters note for each node. They would go to every device."""
     model = onnx.load(MODEL, load_external_data=False)
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
@@ -53,8 +59,8 @@ def _fail(message: str) -> None:
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1], Request(**json.loads(sys.argv[2])))
-    except UnsuitableError as error:
+        main(sys.argv[1], ExportRequest(**json.loads(sys.argv[2])))
+    except UnsupportedModelError as error:
         _fail(str(error))
     except Exception as error:  # noqa: BLE001 - Each framework has its own.
         _fail(f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""What `jax.export.export(...).serialize()` wrote.
+"""Exports a JAX function that `jax.export.export(...).serialize()` wrote.
 
 JAX has no exporter to ONNX. Its own way leads through TensorFlow to TFLite, which tf2onnx reads.
 """
@@ -10,12 +10,12 @@ import tensorflow as tf
 import tf2onnx
 from jax.experimental import jax2tf
 
-from . import MODEL, Probe, Request, noise
+from . import MODEL, Example, ExportRequest, random_input
 
 TOOLS = ("jax", "tensorflow-cpu", "tf2onnx")
 
 
-def export(request: Request) -> list[Probe]:
+def export(request: ExportRequest) -> list[Example]:
     exported = jax.export.deserialize(bytearray(Path(request.source).read_bytes()))
 
     def call(*inputs: object) -> list[object]:
@@ -23,7 +23,9 @@ def export(request: Request) -> list[Probe]:
         return list(jax.tree.leaves(exported.call(*arguments, **keywords)))
 
     inputs = [
-        noise(tuple(n if isinstance(n, int) else None for n in it.shape), it.dtype.name, request, 1)
+        random_input(
+            tuple(n if isinstance(n, int) else None for n in it.shape), it.dtype.name, request, 1
+        )
         for it in exported.in_avals
     ]
     specs = [tf.TensorSpec(it.shape, it.dtype, f"input{i}") for i, it in enumerate(inputs)]

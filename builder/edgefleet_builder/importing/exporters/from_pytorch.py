@@ -1,4 +1,4 @@
-"""A program that `torch.export.save` wrote."""
+"""Exports a PyTorch program that `torch.export.save` wrote."""
 
 import zipfile
 from typing import Any
@@ -6,32 +6,35 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import MODEL, OPSET, Probe, Request, UnsuitableError
+from . import MODEL, OPSET, Example, ExportRequest, UnsupportedModelError
 
 TOOLS = ("torch", "onnxscript")
 
 
-def export(request: Request) -> list[Probe]:
+def export(request: ExportRequest) -> list[Example]:
     with zipfile.ZipFile(request.source) as archive:
         if any("/aotinductor/" in name for name in archive.namelist()):
-            raise UnsuitableError("it holds compiled code. Save it with torch.export.save.")
+            raise UnsupportedModelError("it holds compiled code. Save it with torch.export.save.")
     program = torch.export.load(request.source)
     if not program.example_inputs:
-        raise UnsuitableError("it was saved without its example inputs.")
+        raise UnsupportedModelError("it was saved without its example inputs.")
     torch.manual_seed(0)
-    examples = [
+    inputs = [
         program.example_inputs,
-        tree_map_only(torch.Tensor, _varied, program.example_inputs),
+        tree_map_only(torch.Tensor, _randomised, program.example_inputs),
     ]
     with torch.no_grad():
         module = program.module()
-        probes = [(_tensors(it), _tensors(module(*it[0], **it[1]))) for it in examples]
+        examples = [(_tensors(it), _tensors(module(*it[0], **it[1]))) for it in inputs]
     torch.onnx.export(program, f=MODEL, opset_version=OPSET, external_data=False)
-    return probes
+    return examples
 
 
-def _varied(tensor: Any) -> Any:
-    """Examples are often all zeros, which would hide a wrong weight."""
+def _randomised(tensor: Any) -> Any:
+    """Replaces a float tensor by random values.
+
+    An example of all zeros would hide a wrong weight.
+    """
     return torch.rand_like(tensor) if tensor.is_floating_point() else tensor
 
 

@@ -1,4 +1,4 @@
-"""An Ultralytics checkpoint."""
+"""Exports an Ultralytics checkpoint."""
 
 import shutil
 from pathlib import Path
@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 from ultralytics import YOLO
 from ultralytics.utils import ASSETS
 
-from . import MODEL, Probe, Question, Request, centre_levels, pictures_of
+from . import MODEL, Example, ExportRequest, PredictRequest, centre_levels, load_pictures
 
 TOOLS = ("ultralytics", "torch")
 
 
-def export(request: Request) -> list[Probe]:
+def export(request: ExportRequest) -> list[Example]:
     copy = shutil.copyfile(request.source, "checkpoint.pt")  # The export is written beside it.
     yolo = YOLO(copy)
     size = {"imgsz": request.size} if request.size else {}
@@ -32,12 +32,15 @@ def export(request: Request) -> list[Probe]:
     return [([given], outputs[: len(graph.output)])]  # The rest are for training.
 
 
-def answer(question: Question) -> dict[str, Any]:
-    """Without `rect`, the predictor pads to the export's size, and not to the nearest stride."""
-    yolo = YOLO(shutil.copyfile(question.source, "checkpoint.pt"))
-    pictures, count, output = pictures_of(question), len(question.samples), question.output
+def predict(request: PredictRequest) -> dict[str, Any]:
+    """Answers the samples with Ultralytics' own predictor.
+
+    With `rect` off, it pads to the export's size, and not to the nearest stride.
+    """
+    yolo = YOLO(shutil.copyfile(request.source, "checkpoint.pt"))
+    pictures, count, output = load_pictures(request), len(request.samples), request.output
     options = {"conf": output["score_threshold"], "iou": output["iou_threshold"]}
-    options |= {"max_det": output["max_detections"], "imgsz": question.size, "rect": False}
+    options |= {"max_det": output["max_detections"], "imgsz": request.size, "rect": False}
     options |= {"mode": "predict", "save": False, "verbose": False}
     predictor = yolo.task_map[yolo.task]["predictor"](overrides=options)
     predictor.setup_model(yolo.model, verbose=False)

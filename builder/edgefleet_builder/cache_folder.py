@@ -1,4 +1,4 @@
-"""Where the builder keeps what outlives a build."""
+"""The folder of the builder's caches, and the limit on their size."""
 
 import os
 import shutil

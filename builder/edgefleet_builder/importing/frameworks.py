@@ -1,4 +1,7 @@
-"""Asks a checkpoint's own framework, with its own processing, for its answers to some samples."""
+"""The frameworks' virtual environments, and predictions that a framework makes itself.
+
+An environment is installed on first use, and only then.
+"""
 
 import json
 import shutil
@@ -12,14 +15,38 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefleet_builder.importing.environments import ENVIRONMENT_OF, environment
-from edgefleet_builder.importing.export import EXPORTERS
-from edgefleet_builder.side_environment import run_tool
 from edgefleet_builder.source import Source
+from edgefleet_builder.tool_environment import run_tool, tool_environment
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import Prediction, label_of
 
+_TORCH, _ONNX = "torch==2.13.0", "onnx==1.24.0"
+INSTALLS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "pytorch": ((_TORCH, _ONNX, "onnxscript==0.7.2", "transformers==5.27.1", "pillow"),),
+    "ultralytics": (
+        (_TORCH, _ONNX, "matplotlib", "opencv-python-headless", "psutil", "pyyaml", "requests"),
+        # It asks for an OpenCV that needs a screen's libraries, and for what only training uses.
+        ("--no-deps", "ultralytics==8.4.190", "torchvision==0.28.0"),
+    ),
+    "tensorflow": (
+        ("tensorflow-cpu==2.22.0", "keras==3.16.0", "tf2onnx==1.17.0", "jax==0.10.2", _ONNX),
+    ),
+}
+ENVIRONMENT_OF = {
+    "jax": "tensorflow",
+    "keras": "tensorflow",
+    "pytorch": "pytorch",
+    "savedmodel": "tensorflow",
+    "transformers": "pytorch",
+    "ultralytics": "ultralytics",
+}
+
+EXPORTERS = Path(__file__).with_name("exporters")
 FRAMEWORKS = {"transformers": "Transformers", "ultralytics": "Ultralytics"}
+
+
+def environment(name: str) -> Path:
+    return tool_environment(name, INSTALLS[name])
 
 
 @dataclass(frozen=True)
@@ -28,14 +55,19 @@ class FrameworkAnswers:
     levels: NDArray[Any] | None  # What the model gets for a pixel of each of PROBE_COLOURS.
 
 
-def ask_framework(source: Source, pipeline: Pipeline, files: Sequence[bytes]) -> FrameworkAnswers:
-    """Raises RefusedError if it cannot answer. `files` are pictures, or texts as JSON."""
+def predict_with_framework(
+    source: Source, pipeline: Pipeline, files: Sequence[bytes]
+) -> FrameworkAnswers:
+    """Gets answers from a checkpoint's own framework, with its own preprocessing.
+
+    `files` are pictures, or texts as JSON. Raises RefusedError if the framework cannot answer.
+    """
     kind, spec = source.origin.kind, pipeline.spec
     with tempfile.TemporaryDirectory(prefix="edgefleet-") as name:
         shutil.copytree(EXPORTERS, Path(name, "exporters"))
         for index, content in enumerate(files):
             Path(name, f"sample{index}").write_bytes(content)
-        question = {
+        request = {
             "source": str(source.checkpoint),
             "samples": [f"sample{index}" for index in range(len(files))],
             "size": spec.image and spec.image.size,
@@ -43,7 +75,7 @@ def ask_framework(source: Source, pipeline: Pipeline, files: Sequence[bytes]) ->
             "output": msgspec.to_builtins(spec.output),
         }
         python = environment(ENVIRONMENT_OF[kind])
-        command = [str(python), "-Esm", "exporters.answers", kind, json.dumps(question)]
+        command = [str(python), "-Esm", "exporters.predict", kind, json.dumps(request)]
         run_tool(command, f"{FRAMEWORKS[kind]} cannot answer the samples", Path(name))
         with np.load(Path(name, "answers.npz")) as arrays:
             answers = [_answer(pipeline, arrays, index) for index in range(len(files))]

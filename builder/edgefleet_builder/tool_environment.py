@@ -1,4 +1,4 @@
-"""A virtual environment for a tool whose pinned packages would clash with the builder's."""
+"""Runs a tool in its own virtual environment, where its packages cannot clash with ours."""
 
 import fcntl
 import subprocess
@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from edgefleet_builder.cache_folder import cache_folder
 from edgefleet_builder.errors import RefusedError, one_line
-from edgefleet_builder.folders import cache_folder
 from edgefleet_ota.formats import digest_of
 
 ONNX2TF = "2.6.9"
@@ -15,8 +15,8 @@ TIMEOUT_SECONDS = 1800
 PIP_INSTALL = ("-Im", "pip", "install", "--quiet", "--no-compile")
 
 
-def side_environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
-    """Its interpreter. On first use, `pip install` runs with each of `installs` in turn."""
+def tool_environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
+    """Returns the environment's Python. On first use, it runs `pip install` for each entry."""
     key = digest_of(repr((sys.base_prefix, sys.version, installs)).encode())[:12]
     folder = cache_folder() / "environments" / f"{name}-{key}"
     python, finished = folder / "bin" / "python", folder / "finished"
@@ -39,7 +39,10 @@ def side_environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
 
 
 def run_tool(command: Sequence[str | Path], failure: str, folder: Path) -> str:
-    """What it printed. Raises RefusedError, with `failure` and the tool's last words."""
+    """Runs a command, and returns its output.
+
+    Raises RefusedError, with `failure` and the last line of that output.
+    """
     try:
         done = subprocess.run(
             command,
@@ -54,6 +57,6 @@ def run_tool(command: Sequence[str | Path], failure: str, folder: Path) -> str:
     except subprocess.TimeoutExpired as error:
         raise RefusedError(f"{failure}: it took over {TIMEOUT_SECONDS // 60} minutes.") from error
     if done.returncode != 0:
-        last_words = done.stdout.strip().rpartition("\n")[2]
-        raise RefusedError(f"{failure}: {one_line(last_words) or f'status {done.returncode}'}")
+        last_line = done.stdout.strip().rpartition("\n")[2]
+        raise RefusedError(f"{failure}: {one_line(last_line) or f'status {done.returncode}'}")
     return done.stdout

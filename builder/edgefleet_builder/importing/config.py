@@ -6,28 +6,28 @@ from typing import Any
 from edgefleet_builder.data.files import read_document
 from edgefleet_builder.data.labels import names_in
 from edgefleet_builder.importing.kinds import names_in_folder
-from edgefleet_builder.importing.processor import Config, read_processor, sides
-from edgefleet_builder.source import Card
+from edgefleet_builder.importing.processor import Json, read_processor, sides
+from edgefleet_builder.source import ModelConfig
 from edgefleet_common.errors import InputError
 
-CARD_FILES = ("config.json", "modules.json", "tokenizer.json")  # How their names end.
+CONFIG_FILES = ("config.json", "modules.json", "tokenizer.json")  # How their names end.
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 MODULES = ("Transformer", "Pooling", "Normalize")
 PROBLEMS = {"multi_label_classification": True, "single_label_classification": False}
 MAX_LENGTH = 512
 
 
-def folder_with_card(model: Path) -> Path | None:
-    """Where a Transformers configuration lies beside the file, or above its folder `onnx`."""
+def folder_with_config(model: Path) -> Path | None:
+    """Finds a Transformers configuration beside the file, or above its folder `onnx`."""
     for folder in model.parents[: 2 if model.parent.name == "onnx" else 1]:
         if (config := folder / "config.json").is_file() and b'"model_type"' in config.read_bytes():
             return folder
     return None
 
 
-def read_card(root: Path | None, model: Path) -> Card:
+def read_config(root: Path | None, model: Path) -> ModelConfig:
     if root is None:
-        return Card()
+        return ModelConfig()
     files = {Path(name).name: root / name for name in reversed(names_in_folder(root))}
 
     def read(name: str) -> Any:
@@ -41,11 +41,11 @@ def read_card(root: Path | None, model: Path) -> Card:
         size = {"size": sides(config["image_size"])} if config.get("image_size") else {}
         processor = read("preprocessor_config.json")
         processor = processor or read("processor_config.json").get("image_processor")
-        picture, doubts = read_processor(processor) if processor else ({}, {})
-        return Card(
+        picture, unsupported = read_processor(processor) if processor else ({}, {})
+        return ModelConfig(
             architecture=architecture,
             input=size | picture,
-            doubts=doubts,
+            unsupported=unsupported,
             labels=names_in(config.get("id2label")) if "Classification" in architecture else [],
             tokenizer=files.get("tokenizer.json"),
             max_length=_max_length(
@@ -58,13 +58,13 @@ def read_card(root: Path | None, model: Path) -> Card:
         raise InputError(f"The configuration in {root} is not understood: {error!r}.") from error
 
 
-def _max_length(config: Config, tokenizer: Config, sentences: Config) -> int:
-    """A model that could take more is held to what a small device has the memory for."""
+def _max_length(config: Json, tokenizer: Json, sentences: Json) -> int:
+    """Returns the most tokens in a text, with a cap so that a small device has enough memory."""
     limits = (config.get("max_position_embeddings"), tokenizer.get("model_max_length"), MAX_LENGTH)
     return int(sentences.get("max_seq_length") or min(filter(None, limits)))
 
 
-def _pooling(root: Path, modules: list[Config]) -> str | None:
+def _pooling(root: Path, modules: list[Json]) -> str | None:
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
     if others := sorted(paths.keys() - set(MODULES)):
         raise InputError(
