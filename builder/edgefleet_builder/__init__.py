@@ -1,4 +1,4 @@
-"""From a spec to a release."""
+"""The builder, which turns a spec into a release."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ silence_vendors()  # Here, because any module below may import a vendor's librar
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that the process which times a model does not load the whole builder."""
+    """Imports `build` on first use, so that the process that times a model stays small."""
     if name != "build":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from edgefleet_builder.release import build

@@ -15,7 +15,7 @@ from edgefleet_builder.known_answers.cases import Case, choose_cases, sample_fil
 from edgefleet_builder.known_answers.tolerances import Tolerances, fit_tolerances
 from edgefleet_builder.report import ArtifactReport, Performance
 from edgefleet_builder.report.artifact import summarise
-from edgefleet_builder.report.performance import Request, measure, where
+from edgefleet_builder.report.performance import TimingRequest, describe_hardware, measure
 from edgefleet_builder.search import Attempt, Search
 from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.tasks import BUILD_TASKS
@@ -79,7 +79,7 @@ def time_model(job: Job, built: Built) -> Performance | None:
     )
     job.progress.say("measuring speed and memory")
     tokenizer = str(job.tokenizer.absolute()) if job.tokenizer else None
-    return measure(Request(built.target, model, built.pipeline_spec(job), sample, tokenizer))
+    return measure(TimingRequest(built.target, model, built.pipeline_spec(job), sample, tokenizer))
 
 
 def tool_versions() -> dict[str, str]:
@@ -102,8 +102,10 @@ def _features_needed(job: Job) -> tuple[str, ...]:
 
 def _method(built: Built, execution: Execution) -> str:
     if built.twin:
-        return f"{where(execution)}, rounding to FP16 after each operator"
-    return where(execution) + (", before compiling for the NPU" if built.stand_in else "")
+        return f"{describe_hardware(execution)}, rounding to FP16 after each operator"
+    return describe_hardware(execution) + (
+        ", before compiling for the NPU" if built.stand_in else ""
+    )
 
 
 class _Layout:

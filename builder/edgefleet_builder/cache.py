@@ -1,4 +1,4 @@
-"""Finished work, kept under the digest of all that went into it.
+"""The build cache, which keeps each result under the digest of all its inputs.
 
 The cache only ever saves time. A damaged entry is built again, and a full disk loses nothing.
 """
@@ -22,7 +22,7 @@ from edgefleet_targets.probe import probe_cpu
 
 T = TypeVar("T")
 
-SEAL = "seal.json"
+CHECKSUMS = "seal.json"
 
 
 class BuildCache:
@@ -39,10 +39,10 @@ class BuildCache:
         )
 
     def restore(self, what: object, kind: type[T], files: Path | None = None) -> T | None:
-        """The stored result, with its files copied to `files`."""
+        """Returns the stored result and copies its files to `files`, or returns None."""
         entry = self._entry(what)
         try:
-            if msgspec.json.decode((entry / SEAL).read_bytes()) != _digests(entry):
+            if msgspec.json.decode((entry / CHECKSUMS).read_bytes()) != _digests(entry):
                 return None
             result = msgspec.json.decode((entry / "result.json").read_bytes(), type=kind)
             if files and (entry / "files").is_dir():
@@ -63,7 +63,7 @@ class BuildCache:
                 (draft / "result.json").write_bytes(msgspec.json.encode(result))
                 if files and files.is_dir():
                     shutil.copytree(files, draft / "files")
-                (draft / SEAL).write_bytes(msgspec.json.encode(_digests(draft)))
+                (draft / CHECKSUMS).write_bytes(msgspec.json.encode(_digests(draft)))
                 shutil.rmtree(self._entry(what), ignore_errors=True)
                 draft.rename(self._entry(what))
             prune(self._folder)
@@ -74,13 +74,13 @@ class BuildCache:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    files = (path for path in folder.rglob("*") if path.is_file() and path != folder / SEAL)
+    files = (path for path in folder.rglob("*") if path.is_file() and path != folder / CHECKSUMS)
     return {str(path.relative_to(folder)): digest_of_file(path) for path in files}
 
 
 @cache
 def code_digest() -> str:
-    """A checkout changes without a new version number."""
+    """Returns a digest of the code, because a checkout changes without a new version number."""
     packages = [
         Path(file).parent for file in (__file__, edgefleet_targets.__file__, edgefleet_ota.__file__)
     ]

@@ -1,4 +1,4 @@
-"""The folder that a release goes into. The builder replaces only what a build wrote there."""
+"""Writes a release into its folder. The builder replaces only what a build wrote there."""
 
 import contextlib
 import shutil
@@ -11,7 +11,7 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import Manifest, manifest_path, parse_manifest
 
-HANDLING = ("task", "image", "text", "output")
+COMPARED_FIELDS = ("task", "image", "text", "output")
 
 
 def check_output(out: Path, targets: Sequence[str]) -> None:
@@ -34,12 +34,15 @@ def artifacts_in(folder: Path) -> dict[str, Manifest]:
 
 
 def belongs_to(manifest: Manifest, job: Job) -> bool:
-    """Whether an artifact from an earlier build answers as this build's do."""
+    """Whether an artifact from an earlier build belongs to the same release as this job.
+
+    It must have the same name, version, source, processing, tokenizer and labels.
+    """
     theirs, ours = manifest.pipeline, job.reference.spec
     return (
         (manifest.name, manifest.version, manifest.source_sha256)
         == (job.spec.name, job.spec.version, job.source.digest)
-        and all(getattr(theirs, key) == getattr(ours, key) for key in HANDLING)
+        and all(getattr(theirs, key) == getattr(ours, key) for key in COMPARED_FIELDS)
         and (manifest.tokenizer and manifest.tokenizer.sha256)
         == (digest_of(job.tokenizer_file) if job.tokenizer else None)
         and (manifest.labels and manifest.labels.sha256)
@@ -49,7 +52,7 @@ def belongs_to(manifest: Manifest, job: Job) -> bool:
 
 @contextlib.contextmanager
 def staging(out: Path) -> Iterator[Path]:
-    """A hidden folder on the same disk, from which finished work is renamed into place."""
+    """Makes a hidden folder on the same disk, from which finished work is renamed into place."""
     is_new = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -65,9 +68,10 @@ def staging(out: Path) -> Iterator[Path]:
 
 
 def install(stage: Path, out: Path, job: Job, targets: Sequence[str]) -> None:
-    """Artifacts of this release for other targets stay. Those of any other release go.
+    """Moves the staged files into `out`.
 
-    If every target was refused, only the report is written.
+    Artifacts of this release for other targets stay, and those of any other release are removed. If
+    every target was refused, only the report is written.
     """
     entries = sorted(stage.iterdir())
     if artifacts_in(stage):

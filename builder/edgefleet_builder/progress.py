@@ -1,4 +1,4 @@
-"""Tells whoever watches a build what it is doing."""
+"""Reports the progress of a build to a callback."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass

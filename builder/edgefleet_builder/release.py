@@ -9,7 +9,7 @@ import msgspec
 
 from edgefleet_builder import output
 from edgefleet_builder.backends import Recipe, changes_numbers
-from edgefleet_builder.checks.mistakes import data_warnings
+from edgefleet_builder.checks.warnings import data_warnings
 from edgefleet_builder.job import Job
 from edgefleet_builder.known_answers.cases import sends_samples
 from edgefleet_builder.mlflow import open_experiment
@@ -18,7 +18,7 @@ from edgefleet_builder.progress import Progress, Step
 from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.page import render_page
 from edgefleet_builder.report.sheet import sample_sheet
-from edgefleet_builder.run import Run
+from edgefleet_builder.runner import BuildRunner
 from edgefleet_common.errors import InputError
 from edgefleet_ota.build_figures import REPORT_FILE, REPORT_PAGE
 from edgefleet_ota.formats import encode_readably
@@ -65,17 +65,17 @@ def build(
         )
         quantising = _check_data(job, profiles.values())
         recipes = _previous_recipes(job, Path(previous) if previous else None, folder)
-        run = Run(job, stage, rebuild)
+        runner = BuildRunner(job, stage, rebuild)
         orders = [(target, recipes.get(name)) for name, target in profiles.items()]
         if ray:
             from edgefleet_builder.cluster import open_cluster  # An extra.
 
             with open_cluster(ray, place or {}) as cluster:
-                reference = run.reference()
+                reference = runner.reference()
                 artifacts = cluster.build(job, orders, stage, rebuild=rebuild)
         else:
-            reference = run.reference()
-            artifacts = [_with_speed_note(run.artifact(*order), reference) for order in orders]
+            reference = runner.reference()
+            artifacts = [_with_speed_note(runner.artifact(*order), reference) for order in orders]
         report = Report(
             name=job.spec.name,
             version=job.spec.version,

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 from edgefleet_builder.checks.processing import check_processing
-from edgefleet_builder.checks.working import check_source
+from edgefleet_builder.checks.sanity import check_source
 from edgefleet_builder.job import prepare
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress

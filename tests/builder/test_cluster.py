@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from edgefleet_builder import build
-from edgefleet_builder.cluster.parcel import pack, unpack
+from edgefleet_builder.cluster.packed_job import pack, unpack
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
 from edgefleet_common.errors import InputError
@@ -74,12 +74,12 @@ def test_a_real_model_is_spread_from_one_of_the_nodes(cluster, test_data, tmp_pa
 
 
 def test_arrays_and_their_labels_travel_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("edgefleet_builder.cluster.parcel.PIECE_BYTES", 500)
+    monkeypatch.setattr("edgefleet_builder.cluster.packed_job.PIECE_BYTES", 500)
     for name in ("here", "there"):
         (tmp_path / name).mkdir()
     job, pieces = open_job(sensor_project(tmp_path), tmp_path / "here", Progress()), []
-    parcel = pack(job, lambda piece: pieces.append(piece) or len(pieces) - 1)
-    arrived = unpack(parcel, pieces.__getitem__, tmp_path / "there")
+    packed = pack(job, lambda piece: pieces.append(piece) or len(pieces) - 1)
+    arrived = unpack(packed, pieces.__getitem__, tmp_path / "there")
     assert len(pieces) > 10
     assert [it.digest for it in (arrived.source, arrived.calibration, arrived.evaluation)] == [
         it.digest for it in (job.source, job.calibration, job.evaluation)

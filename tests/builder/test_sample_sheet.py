@@ -38,7 +38,7 @@ def test_a_card_shows_the_tensor_and_puts_boxes_where_the_picture_lies(tmp_path,
     card = CardMaker(job)(sample, {"source": [Prediction(0, "red", 0.5, (48, 0, 96, 24))]})
     assert np.abs(pixels_of(card)[12, 12] - seen).max() < 16
     assert np.abs(pixels_of(card)[1, 12] - 114).max() < 16
-    (box,) = card.answers[0].outlines
+    (box,) = card.answers[0].boxes
     assert (box.left, box.top, box.width, box.height, box.text) == (50, 25, 50, 25, "red 0.50")
 
 
@@ -47,7 +47,7 @@ def test_a_wrongly_labelled_sample_is_the_one_disagreement(tmp_path):
     Image.fromarray(picture(202)).save(tmp_path / "evaluation/red/stray.png")
     inputs, labels = sample_sheet(job_of(spec), tmp_path / "none", rebuild=False)
     assert (len(inputs.cards), [it.name for it in labels.cards]) == (12, ["stray.png"])
-    said = {it.speaker: it.lines[0].split()[0] for it in labels.cards[0].answers}
+    said = {it.author: it.lines[0].split()[0] for it in labels.cards[0].answers}
     assert said == {"labels": "red", "source": "blue"}
 
 

@@ -1,1 +1,1 @@
-"""What the builder checks beside accuracy: a target's limits, and the user's likely mistakes."""
+"""The checks of a build besides its budget: a target's limits, and the user's likely mistakes."""

@@ -1,4 +1,4 @@
-"""With labels: looks for a usual setting or a label offset that clearly improves the source.
+"""Uses labels to find a common setting or a label offset that clearly improves the source's score.
 
 Settings are chosen on some samples, and the best must then win on others.
 """
@@ -9,11 +9,11 @@ from statistics import fmean
 
 import numpy as np
 
-from edgefleet_builder.checks.settings import (
+from edgefleet_builder.checks.image_settings import (
     changed_lines,
+    pipeline_with,
     usual_resizes,
     usual_settings,
-    with_picture,
 )
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.metrics import Observation
@@ -35,7 +35,10 @@ class _Change:
 
 
 def is_near_chance(job: Job, score: float, answers: Iterable[Predictions]) -> bool:
-    """`answers` are some of those that gave the score. They are read only if it is low."""
+    """Whether a score is little better than guessing.
+
+    `answers` are some of those that gave the score. They are read only if it is low.
+    """
 
     def is_near(chance: float) -> bool:
         return score - chance < NEAR_CHANCE * (job.task.good_score - chance)
@@ -49,7 +52,7 @@ def is_near_chance(job: Job, score: float, answers: Iterable[Predictions]) -> bo
 
 
 def setting_that_scores_better(job: Job, score: float) -> str | None:
-    """A sentence that names it, if there is one."""
+    """Returns a sentence that names a clearly better setting, or None if there is none."""
     least_gain, trials = job.task.clear_gain, _Trials(job)
     if score > 100 - least_gain or job.truths.has_one_class:
         return None
@@ -79,14 +82,17 @@ def setting_that_scores_better(job: Job, score: float) -> str | None:
 
 
 class _Trials:
+    """Scores the source model under changed settings, and keeps its outputs for reuse."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._seen: dict[tuple[ImageSpec | None, int], Observation] = {}
 
     def ranked(self, changes: Sequence[_Change], picks: Sequence[int]) -> list[_Change]:
-        """A further line must earn its place: on so few samples, small gains are luck.
+        """Sorts the changes by their score, best first.
 
-        Each class counts alike, or a setting that always gives the commonest one would win.
+        Each changed line of the spec costs some points, because on so few samples a small gain is
+        luck. Each class counts alike, or a setting that always gives the commonest one would win.
         """
         cost, groups = self._job.task.clear_gain / 4, self._job.truths.by_class(picks)
         tried = self._job.progress.track(changes, "trying other settings")
@@ -97,14 +103,17 @@ class _Trials:
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
     def wins(self, change: _Change, other: _Change, picks: Sequence[int]) -> bool:
-        """By a paired test over groups of samples, because mAP is no mean over samples."""
+        """Whether `change` scores significantly better than `other`.
+
+        The test is paired, over groups of samples, because mAP is not a mean over samples.
+        """
         groups = [picks[start::GROUPS] for start in range(min(GROUPS, len(picks)))]
         gains = np.array([self.score(change, it) - self.score(other, it) for it in groups])
         return len(gains) > 2 and bool(gains.mean() > T99 * gains.std(ddof=1) / len(gains) ** 0.5)
 
     def score(self, change: _Change, picks: Sequence[int]) -> float:
         job = self._job
-        pipeline, metric = with_picture(job, change.image), job.metric
+        pipeline, metric = pipeline_with(job, change.image), job.metric
         try:
             for index in (it for it in picks if (change.image, it) not in self._seen):
                 given = prepare(pipeline, job.evaluation.samples[index])
@@ -119,7 +128,7 @@ class _Trials:
     def lines(self, change: _Change) -> list[str]:
         job = self._job
         lines = changed_lines(job.reference.spec.image, change.image)
-        if change.offset and job.truths.by_name:  # An offset would mend the score, not the names.
+        if change.offset and job.truths.by_name:  # An offset would fix the score, not the names.
             lines.append(f"each label one line {'later' if change.offset > 0 else 'earlier'}")
         elif change.offset:
             lines.append(

@@ -1,4 +1,4 @@
-"""Keeps a model's answers to the evaluation data, with the right ones."""
+"""Records a model's answers to the evaluation data, together with the true answers."""
 
 from edgefleet_builder.job import Job
 from edgefleet_ota.comparison.recorded import (
@@ -13,7 +13,10 @@ from edgefleet_targets.tasks import Predictions
 
 
 def recorded_samples(job: Job) -> dict[int, str]:
-    """The key of each, by its place. They go by their hashes, so two builds pick much the same."""
+    """Returns the key of each sample to record, by its index.
+
+    Samples are chosen by their hashes, so two builds pick much the same ones.
+    """
     places = {sample_key(digest): at for at, digest in enumerate(job.evaluation.digests)}
     return {places[key]: key for key in sorted(places)[:MAX_RECORDED]}
 

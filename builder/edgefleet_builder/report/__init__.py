@@ -1,4 +1,4 @@
-"""What a build found. It is written as `report.json` and `report.html` beside the artifacts."""
+"""The report of a build, written as `report.json` and `report.html` beside the artifacts."""
 
 from typing import Literal
 
@@ -8,7 +8,10 @@ FORMAT = 1
 
 
 class Performance(msgspec.Struct, frozen=True):
-    """Of the model alone, without preprocessing, on one thread of the build machine."""
+    """The speed and memory of the model alone, on one thread of the build machine.
+
+    Preprocessing is not included.
+    """
 
     p50_ms: float
     p95_ms: float
@@ -28,6 +31,8 @@ class FloatLayer(msgspec.Struct, frozen=True):
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """One recipe that was scored, or that failed."""
+
     precision: str
     recipe: str
     drop: float | None
@@ -41,7 +46,7 @@ class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
     score: float | None = None
     drop: float | None = None
     bytes: int | None = None
-    interval: tuple[float, float] | None = None  # Of the drop: paired, at 95%.
+    interval: tuple[float, float] | None = None  # The paired 95% interval of the drop.
     agreement: float | None = None
     method: str | None = None
     recipe: str | None = None
@@ -55,6 +60,8 @@ class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Reference(msgspec.Struct, frozen=True):
+    """The source model's figures, against which each artifact is compared."""
+
     metric: str
     score: float
     budget: float
@@ -78,7 +85,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def remarks(self) -> list[str]:
-        """All that a reader should be told beside the figures."""
+        """The warnings, refusals and notes to show beside the figures."""
         lines = [f"Warning: {warning}" for warning in self.warnings]
         subjects: dict[str, list[str]] = {}
         for artifact in self.artifacts:

@@ -1,4 +1,4 @@
-"""Puts the outcome of one target's search into words and figures."""
+"""Turns the result of one target's search into its part of the report."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from edgefleet_builder.backends import changes_numbers
-from edgefleet_builder.checks.mistakes import has_too_few_samples
+from edgefleet_builder.checks.warnings import has_too_few_samples
 from edgefleet_builder.graph.layers import shares
 from edgefleet_builder.report import ArtifactReport, FloatLayer, Trial
 from edgefleet_builder.search import Attempt, Search
@@ -16,7 +16,7 @@ NAMED_LAYERS = 5
 
 
 def summarise(search: Search, method: str | None) -> ArtifactReport:
-    """For a refusal, the figures are those of the attempt that came nearest."""
+    """Reports on the search. For a refusal, the figures are those of the best attempt."""
     scored = [attempt for attempt in search.attempts if attempt.score]
     best = min(scored, key=lambda a: a.score.drop if a.score else 0, default=search.attempts[-1])
     report = ArtifactReport(
@@ -80,10 +80,10 @@ def _reason(search: Search, best: Attempt) -> str:
         f"the budget is {metric.budget:.3g}."
     )
     advice = "Raise the budget, or check that the calibration data is like the evaluation data."
-    return " ".join(filter(None, [missed, _at_fault(search), *problems, advice]))
+    return " ".join(filter(None, [missed, _worst_layers(search), *problems, advice]))
 
 
-def _at_fault(search: Search) -> str:
+def _worst_layers(search: Search) -> str:
     worst = sorted(search.sensitivity.items(), key=lambda item: -item[1])[:NAMED_LAYERS]
     named = ", ".join(f"{name} ({share:.0%})" for name, share in worst)
     return f"Most of INT8's error comes from {named}." if named else ""
@@ -92,7 +92,7 @@ def _at_fault(search: Search) -> str:
 def _notes(search: Search, best: Attempt) -> Iterator[str]:
     failed = [attempt for attempt in search.attempts if attempt.recipe.quantises]
     if failed and not best.recipe.quantises:
-        why = failed[-1].problem or _at_fault(search)
+        why = failed[-1].problem or _worst_layers(search)
         yield f"No INT8 recipe fits, so this artifact is {best.recipe.precision.upper()}. {why}"
     low, high = best.score.interval if best.score else (0, 0)
     budget = search.evaluator.metric.budget

@@ -1,4 +1,4 @@
-"""One sample as the model sees it, with answers to it, ready for the report's page."""
+"""Makes the report's cards. Each shows one sample as the model sees it, with answers to it."""
 
 import base64
 import io
@@ -21,14 +21,14 @@ from edgefleet_targets.tasks import Predictions
 
 LONGEST_SIDE, JPEG_QUALITY = 320, 80
 SHOWN_PREDICTIONS, SHOWN_BOXES, SHOWN_VALUES, SHOWN_CHARACTERS = 3, 30, 6, 400
-BGR = (
+BGR_NOTE = (
     " The model is given blue first, so red and blue look exchanged here. That is right only if it"
     " was trained on BGR, as with OpenCV."
 )
 
 
 @dataclass(frozen=True)
-class Outline:
+class ShownBox:
     """A box, in percent of the model's input."""
 
     left: float
@@ -39,16 +39,16 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Said:
-    speaker: str
+class ShownAnswer:
+    author: str
     lines: list[str]
-    outlines: list[Outline]
+    boxes: list[ShownBox]
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
-    answers: list[Said]
+    answers: list[ShownAnswer]
     picture: str | None = None  # A JPEG, in Base64.
     text: str | None = None
 
@@ -62,7 +62,7 @@ def describe_input(job: Job) -> str:
     low, high = ((np.array(image.range)[:, None] - image.mean) / image.std).tolist()
     return (
         f"After the {image.resize} to {image.size[1]} by {image.size[0]} pixels. The model gets "
-        f"values from {min(low):.3g} to {max(high):.3g}.{BGR if image.color == 'bgr' else ''}"
+        f"values from {min(low):.3g} to {max(high):.3g}.{BGR_NOTE if image.color == 'bgr' else ''}"
     )
 
 
@@ -72,13 +72,13 @@ class CardMaker:
         self._tokenizer = load_tokenizer(job.tokenizer) if job.tokenizer else None
 
     def __call__(self, sample: Sample, answers: Mapping[str, Predictions]) -> Card:
-        """`answers` are by who gave them."""
+        """Makes a sample's card. The keys of `answers` say who gave each one."""
         given = prepare(self._pipeline, sample)
-        said = [
-            Said(speaker, self._lines(answer), list(_outlines(answer, given.geometry)))
-            for speaker, answer in answers.items()
+        shown = [
+            ShownAnswer(author, self._lines(answer), list(_boxes(answer, given.geometry)))
+            for author, answer in answers.items()
         ]
-        card = Card(PurePath(sample.name).name, said)
+        card = Card(PurePath(sample.name).name, shown)
         if given.geometry:
             return replace(card, picture=self._picture(given))
         return replace(card, text=self._tokens(given) if self._tokenizer else _values(given))
@@ -91,7 +91,7 @@ class CardMaker:
         return [" ".join(row) for row in cells] or ["nothing"]
 
     def _picture(self, given: Prepared) -> str:
-        """From the very tensor. Its first channel is shown as red, whichever colour it holds."""
+        """Draws the input tensor itself. Its first channel is red, whichever colour it holds."""
         spec = self._pipeline.spec
         assert spec.image is not None
         values = spec.inputs[0].to_real(picture_tensor(spec, given)[0])
@@ -121,7 +121,7 @@ def _values(given: Prepared) -> str:
     )
 
 
-def _outlines(answer: Predictions, geometry: Geometry | None) -> Iterator[Outline]:
+def _boxes(answer: Predictions, geometry: Geometry | None) -> Iterator[ShownBox]:
     for prediction in answer[:SHOWN_BOXES]:
         if prediction.box and geometry:
             left, top, right, bottom = (
@@ -129,4 +129,4 @@ def _outlines(answer: Predictions, geometry: Geometry | None) -> Iterator[Outlin
                 for at, axis in zip(prediction.box, (geometry.x, geometry.y) * 2, strict=True)
             )
             score = f" {prediction.score:.2f}" if prediction.score < 1 else ""
-            yield Outline(left, top, right - left, bottom - top, prediction.label + score)
+            yield ShownBox(left, top, right - left, bottom - top, prediction.label + score)

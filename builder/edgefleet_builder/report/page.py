@@ -1,4 +1,4 @@
-"""The report as one HTML page, which loads nothing from elsewhere.
+"""Renders the report as one HTML page, which loads nothing from elsewhere.
 
 It shows the user's samples, so nothing may send it off the build machine.
 """
@@ -14,7 +14,7 @@ from edgefleet_builder.report.tables import size_text, speed_table, summary_tabl
 
 
 @dataclass(frozen=True)
-class Mark:
+class PlotRow:
     """One row of a plot. Positions are percentages of its width."""
 
     name: str
@@ -51,13 +51,15 @@ def render_page(report: Report, sheet: Sequence[Section]) -> str:
     )
 
 
-def _bars(rows: Sequence[tuple[str, str, float, str]]) -> list[Mark]:
+def _bars(rows: Sequence[tuple[str, str, float, str]]) -> list[PlotRow]:
     most = max((value for _, _, value, _ in rows), default=0) or 1
-    return [Mark(name, text, 0, 100 * value / most, kind=kind) for name, kind, value, text in rows]
+    return [
+        PlotRow(name, text, 0, 100 * value / most, kind=kind) for name, kind, value, text in rows
+    ]
 
 
-def _drops(report: Report) -> tuple[list[Mark], dict[str, float]]:
-    """Each drop with its interval, and where no drop and the budget lie."""
+def _drops(report: Report) -> tuple[list[PlotRow], dict[str, float]]:
+    """Returns a row for each drop with its interval, and the positions of zero and the budget."""
     budget = report.reference.budget
     scored = [
         (a, a.drop, a.interval) for a in report.artifacts if a.interval and a.drop is not None
@@ -69,8 +71,8 @@ def _drops(report: Report) -> tuple[list[Mark], dict[str, float]]:
     def at(value: float) -> float:
         return 100 * (value - low) / (high - low)
 
-    marks = [
-        Mark(a.target, f"{drop:.2f}", at(interval[0]), at(interval[1]), at(drop), a.status)
+    rows = [
+        PlotRow(a.target, f"{drop:.2f}", at(interval[0]), at(interval[1]), at(drop), a.status)
         for a, drop, interval in scored
     ]
-    return marks, {"0": at(0), f"budget {budget:.3g}": at(budget)}
+    return rows, {"0": at(0), f"budget {budget:.3g}": at(budget)}

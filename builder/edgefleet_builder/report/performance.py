@@ -21,10 +21,10 @@ BATCHES = (4, 8)
 LEAST_RUNS, MAX_RUNS = 3, 200
 SECONDS = 0.8
 TIMEOUT_SECONDS = 600
-_CHILD = f"from {__name__} import serve; serve()"
+_CHILD = f"from {__name__} import main; main()"
 
 
-class Request(msgspec.Struct, frozen=True):
+class TimingRequest(msgspec.Struct, frozen=True):
     target: Target
     model: str
     pipeline: PipelineSpec
@@ -32,8 +32,8 @@ class Request(msgspec.Struct, frozen=True):
     tokenizer: str | None
 
 
-def measure(request: Request) -> Performance | None:
-    """None if the model cannot be timed. That is no reason to lose its build."""
+def measure(request: TimingRequest) -> Performance | None:
+    """Times a model. Returns None if that fails, which is no reason to fail its build."""
     try:
         child = subprocess.run(
             [sys.executable, "-c", _CHILD],
@@ -48,14 +48,15 @@ def measure(request: Request) -> Performance | None:
     return msgspec.json.decode(child.stdout.splitlines()[-1], type=Performance)
 
 
-def where(execution: Execution) -> str:
+def describe_hardware(execution: Execution) -> str:
     machine = probe_cpu().cpu_model or "this machine"
     kind = "a stand-in CPU" if execution.stand_in else "this kind of hardware"
     return f"on {kind} ({machine}, {execution.runtime} {execution.runtime_version})"
 
 
-def serve() -> None:
-    request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
+def main() -> None:
+    """Runs in the new process: reads a request from standard input, and prints the result."""
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=TimingRequest)
     load_adapter(request.target.runtime)
     before = psutil.Process().memory_info().rss
     runtime, execution = open_runtime(request.target, Path(request.model), on_cpu=True, threads=1)
@@ -68,7 +69,14 @@ def serve() -> None:
     if request.pipeline.batch:
         throughput |= _batch_throughput(runtime, inputs)
     result = Performance(
-        p50, p95, p99, len(times), throughput, memory, where(execution), execution.stand_in
+        p50,
+        p95,
+        p99,
+        len(times),
+        throughput,
+        memory,
+        describe_hardware(execution),
+        execution.stand_in,
     )
     print(f"\n{msgspec.json.encode(result).decode()}")
 
@@ -95,6 +103,6 @@ def _times(runtime: Runtime, inputs: Tensors, seconds: float) -> list[float]:
 
 
 def _peak_memory() -> int:
-    """Not from getrusage, whose peak a child inherits from its parent."""
+    """Reads this process's peak memory. getrusage would include the parent's peak."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024

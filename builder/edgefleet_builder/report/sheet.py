@@ -29,7 +29,7 @@ class Section:
 
 
 def sample_sheet(job: Job, release: Path, *, rebuild: bool) -> list[Section]:
-    """`release` holds the artifacts that this build wrote."""
+    """Returns the page's sections of samples. `release` holds this build's artifacts."""
     sheet = _Sheet(job, rebuild)
     return [sheet.inputs(), sheet.against_labels(), *sheet.against_artifacts(release)]
 

@@ -1,4 +1,4 @@
-"""The report's figures as text, the same in the terminal and on the page."""
+"""Formats the report's figures as text, for both the terminal and the page."""
 
 from edgefleet_builder.report import ArtifactReport, Report
 

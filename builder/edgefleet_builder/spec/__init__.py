@@ -93,7 +93,7 @@ def read_spec(path: Path) -> Spec:
     return msgspec.structs.replace(spec, task=task)
 
 
-def overruling(check: Check) -> str:
+def how_to_accept(check: Check) -> str:
     return f'If it is meant so, write accept = ["{check}"] under [checks].'
 
 

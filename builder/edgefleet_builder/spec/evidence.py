@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_builder.checks.accuracy import is_near_chance
-from edgefleet_builder.checks.settings import (
+from edgefleet_builder.checks.image_settings import (
     changed_keys,
+    pipeline_with,
     usual_resizes,
     usual_settings,
-    with_picture,
 )
 from edgefleet_builder.job import Job, prepare
 from edgefleet_common.errors import ModelError
@@ -170,7 +170,7 @@ class _Race:
         ]
 
     def _answer(self, image: ImageSpec, count: int) -> list[Predictions]:
-        answers, pipeline = self._answers.setdefault(image, []), with_picture(self._job, image)
+        answers, pipeline = self._answers.setdefault(image, []), pipeline_with(self._job, image)
         for index in self._order[len(answers) : count]:
             given = prepare(pipeline, self._job.evaluation.samples[index])
             assert given.geometry is not None

@@ -12,7 +12,7 @@ from edgefleet_builder.data.truths import Truths
 from edgefleet_builder.metrics import Metric
 from edgefleet_builder.metrics.boxes import SIDE, Boxes
 from edgefleet_builder.source import Source
-from edgefleet_builder.spec import Budget, Spec, overruling
+from edgefleet_builder.spec import Budget, Spec, how_to_accept
 from edgefleet_builder.tasks import BuildTask, Certainty, Draft, Size
 from edgefleet_builder.tasks.detector_families import LETTERBOXED, declared_family, family_of
 from edgefleet_builder.tasks.detector_outputs import SSD_OUTPUTS, contradiction, outputs_for
@@ -79,7 +79,8 @@ class DetectionTask(BuildTask):
         problem = contradiction(output.decoder, image.size, seen)
         if problem and "decoder" not in spec.checks.accept:
             raise ModelError(
-                f"The decoder {output.decoder} would misread it: {problem} {overruling('decoder')}"
+                f"The decoder {output.decoder} would misread it: {problem} "
+                f"{how_to_accept('decoder')}"
             )
         return output, find_decoder(output.decoder)(seen[0], image.size, 1.0).class_count
 

@@ -1,6 +1,6 @@
-"""Refuses a source that does not do what any working model does.
+"""Sanity checks, which refuse a source that does not do what any working model does.
 
-Each check has a name, by which `accept` under `[checks]` in the spec overrules it.
+Each check has a name. Listing it in `accept`, under `[checks]` in the spec, turns it off.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from edgefleet_builder.checks.accuracy import is_near_chance, setting_that_scores_better
-from edgefleet_builder.checks.settings import changed_lines, usual_settings, with_picture
+from edgefleet_builder.checks.image_settings import changed_lines, pipeline_with, usual_settings
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, prepare
-from edgefleet_builder.spec import Check, overruling
+from edgefleet_builder.spec import Check, how_to_accept
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess import ImageSpec
@@ -24,29 +24,31 @@ SAME_VALUE = 1e-5  # Relative.
 
 
 def check_source(job: Job, score: float) -> None:
-    """Raises InputError. The fault that says most about its cause comes first."""
+    """Raises InputError for the first fault. Faults that best show their cause come first."""
     accepted = job.spec.checks.accept
-    judges_score = job.metric.labelled and "low-score" not in accepted
-    said = f"The source model's {job.metric.name} is {score:.1f}"
-    if near_chance := judges_score and is_near_chance(job, score, _answers(job)):
-        said += ", which is near chance"
+    checks_score = job.metric.labelled and "low-score" not in accepted
+    summary = f"The source model's {job.metric.name} is {score:.1f}"
+    if near_chance := checks_score and is_near_chance(job, score, _answers(job)):
+        summary += ", which is near chance"
     if "score-range" not in accepted:
         _check_scores(job)
     if "unnamed-class" not in accepted and job.labels and job.task.may_find_nothing:
         _check_classes_are_named(job)
-    if judges_score and (setting := setting_that_scores_better(job, score)):
-        raise _refusal("low-score", f"{said}. {setting} Correct the spec.")
+    if checks_score and (setting := setting_that_scores_better(job, score)):
+        raise _refusal("low-score", f"{summary}. {setting} Correct the spec.")
     if "no-detections" not in accepted and job.task.may_find_nothing:
         _check_finds_something(job)
     if "constant-outputs" not in accepted:
         _check_varies(job)
     if near_chance:
-        raise _refusal("low-score", f"{said}. Check the labels, and [input] against its training.")
+        raise _refusal(
+            "low-score", f"{summary}. Check the labels, and [input] against its training."
+        )
 
 
 def _check_scores(job: Job) -> None:
     pipeline = job.reference
-    for sample in _spread(job.evaluation.samples):
+    for sample in _evenly_spaced(job.evaluation.samples):
         given = prepare(pipeline, sample)
         scores = job.task.scores(pipeline, pipeline.outputs(given), given.geometry)
         if scores.size and (scores.min() < -SCORE_MARGIN or scores.max() > 1 + SCORE_MARGIN):
@@ -59,7 +61,7 @@ def _check_scores(job: Job) -> None:
 
 def _check_classes_are_named(job: Job) -> None:
     pipeline, count = job.reference, len(job.labels)
-    for sample in _spread(_all_samples(job), MOST_TRIED_SAMPLES):
+    for sample in _evenly_spaced(_all_samples(job), MOST_TRIED_SAMPLES):
         given = prepare(pipeline, sample)
         if (
             index := job.task.highest_class(pipeline, pipeline.outputs(given), given.geometry)
@@ -73,27 +75,31 @@ def _check_classes_are_named(job: Job) -> None:
 
 
 def _answers(job: Job) -> Iterator[Predictions]:
-    for sample in _spread(job.evaluation.samples, MOST_TRIED_SAMPLES):
+    for sample in _evenly_spaced(job.evaluation.samples, MOST_TRIED_SAMPLES):
         yield job.reference.answer(prepare(job.reference, sample))
 
 
 def _check_finds_something(job: Job) -> None:
-    """Drawn inputs may hold nothing to find. They count only if the family's settings find more."""
+    """Refuses a detector that finds nothing in any sample.
+
+    Synthetic inputs may hold nothing to find. They count only if the usual settings of the model's
+    family find something in them.
+    """
     own, samples = job.reference.spec.image, _all_samples(job)
     tracked = job.progress.track(samples, "checking the source model")
     if own is None or any(_best_scores(job.reference, tracked)):
         return
-    tried = _spread(samples)
+    tried = _evenly_spaced(samples)
     others = usual_settings(own)
     if usual := job.task.family_picture(job.source, job.reference):
         others = [usual, *others] if job.has_data else [usual]
     elif not job.has_data:
         return
-    found = {it: list(_best_scores(with_picture(job, it), tried)) for it in others}
+    found = {it: list(_best_scores(pipeline_with(job, it), tried)) for it in others}
     best = usual if usual and any(found[usual]) else max(found, key=lambda it: sum(found[it]))
     advice = "Check [input] and the decoder, and that some samples show what it should find."
     if count := np.count_nonzero(found[best]):
-        advice = f"{_with(own, best)} it finds something in {count} of {len(tried)}."
+        advice = f"{_describe_change(own, best)} it finds something in {count} of {len(tried)}."
     elif not job.has_data:
         return
     kind = "samples" if job.has_data else "drawn inputs"
@@ -120,10 +126,12 @@ def _check_varies(job: Job) -> None:
     advice = "Check [input] against its training, and that the export holds the trained weights."
     if own := job.reference.spec.image:
         others = (
-            it for it in usual_settings(own) if _varies(with_picture(job, it), _spread(samples))
+            it
+            for it in usual_settings(own)
+            if _varies(pipeline_with(job, it), _evenly_spaced(samples))
         )
         if other := next(others, None):
-            advice = f"{_with(own, other)} they vary."
+            advice = f"{_describe_change(own, other)} they vary."
     problem = f"The source model gives the same outputs for all {len(samples)} samples."
     raise _refusal("constant-outputs", f"{problem} {advice}")
 
@@ -147,13 +155,13 @@ def _all_samples(job: Job) -> list[Sample]:
     return [*job.evaluation.samples, *(apart.samples if apart else ())]
 
 
-def _spread(samples: Sequence[Sample], count: int = TRIED_SAMPLES) -> list[Sample]:
+def _evenly_spaced(samples: Sequence[Sample], count: int = TRIED_SAMPLES) -> list[Sample]:
     return list(samples[:: -(-len(samples) // count)])
 
 
-def _with(own: ImageSpec, other: ImageSpec) -> str:
+def _describe_change(own: ImageSpec, other: ImageSpec) -> str:
     return f"With {' and '.join(changed_lines(own, other))} under [input],"
 
 
 def _refusal(check: Check, text: str) -> InputError:
-    return InputError(f"{text} {overruling(check)}")
+    return InputError(f"{text} {how_to_accept(check)}")

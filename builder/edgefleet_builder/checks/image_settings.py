@@ -1,4 +1,4 @@
-"""The usual ways to prepare a picture, and how a spec writes the step from one to another."""
+"""The common ways to prepare a picture, and the lines of a spec that change one into another."""
 
 from itertools import product
 from typing import Any
@@ -10,11 +10,11 @@ from edgefleet_common.units import as_toml
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess import ImageSpec
 
-PLAIN = {"mean": (0.0,), "std": (1.0,)}
+NO_NORMALISATION = {"mean": (0.0,), "std": (1.0,)}
 SCALINGS: tuple[dict[str, Any], ...] = (  # Means and deviations are for red, green and blue.
-    {"range": (0.0, 1.0), **PLAIN},
-    {"range": (0.0, 255.0), **PLAIN},
-    {"range": (-1.0, 1.0), **PLAIN},
+    {"range": (0.0, 1.0), **NO_NORMALISATION},
+    {"range": (0.0, 255.0), **NO_NORMALISATION},
+    {"range": (-1.0, 1.0), **NO_NORMALISATION},
     {"range": (0.0, 1.0), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
     {"range": (0.0, 255.0), "mean": (123.68, 116.779, 103.939), "std": (1.0,)},  # Caffe's.
 )
@@ -27,24 +27,26 @@ RESIZES: tuple[dict[str, Any], ...] = (
 
 
 def usual_settings(image: ImageSpec) -> list[ImageSpec]:
-    """`image` with each colour order and each usual scaling. It is among them itself."""
+    """Returns `image`, and its variants with each colour order and each common scaling."""
     colours = ("gray",) if image.color == "gray" else ("rgb", "bgr")
     own: list[dict[str, Any]] = [{}, {"range": (0.0, 1.0)}, {"range": (0.0, 255.0)}]
     found = [msgspec.structs.replace(image, color=c, **keys) for keys, c in product(own, colours)]
     for scaling, colour in product(SCALINGS, colours):
         if len(scaling["mean"]) <= image.channels:
-            ordered = {key: scaling[key][:: -1 if colour == "bgr" else 1] for key in PLAIN}
+            ordered = {
+                key: scaling[key][:: -1 if colour == "bgr" else 1] for key in NO_NORMALISATION
+            }
             found.append(msgspec.structs.replace(image, color=colour, **scaling | ordered))
     return list(dict.fromkeys(found))
 
 
 def usual_resizes(image: ImageSpec) -> list[ImageSpec]:
-    """`image` first, and then with each other usual way of fitting a picture to the input."""
+    """Returns `image`, followed by its variants with each other common kind of resize."""
     return list(dict.fromkeys([image, *(msgspec.structs.replace(image, **it) for it in RESIZES)]))
 
 
-def with_picture(job: Job, image: ImageSpec | None) -> Pipeline:
-    """The source model, with its pictures prepared in another way."""
+def pipeline_with(job: Job, image: ImageSpec | None) -> Pipeline:
+    """Returns the source model's pipeline, with its pictures prepared as `image` says."""
     spec = msgspec.structs.replace(job.reference.spec, image=image)
     return job.pipeline(spec, job.source.runtime)
 
@@ -55,6 +57,6 @@ def changed_keys(old: ImageSpec, new: ImageSpec) -> dict[str, Any]:
 
 
 def changed_lines(old: ImageSpec | None, new: ImageSpec | None) -> list[str]:
-    """What to write under `[input]`."""
+    """Returns the lines to write under `[input]` to change `old` into `new`."""
     keys = changed_keys(old, new) if old and new else {}
     return [f"{key} = {as_toml(value)}" for key, value in keys.items()]

@@ -1,4 +1,4 @@
-"""The parts of a build that take time, each done once."""
+"""Runs the slow parts of a build, or takes their results from the cache."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from edgefleet_builder.artifact import build_artifact, time_model
 from edgefleet_builder.backends import Built, Recipe
 from edgefleet_builder.cache import BuildCache
 from edgefleet_builder.checks.processing import check_processing
-from edgefleet_builder.checks.working import check_source
+from edgefleet_builder.checks.sanity import check_source
 from edgefleet_builder.job import Job
 from edgefleet_builder.report import ArtifactReport, Reference
 from edgefleet_builder.search.evaluator import Evaluator
@@ -17,15 +17,15 @@ from edgefleet_ota.manifest import encode_manifest, manifest_path, parse_manifes
 from edgefleet_targets.profiles import Target
 
 
-class Run:
-    """Does each part of a build, or takes it from the cache."""
+class BuildRunner:
+    """Scores the source model and builds the artifacts of one job, into `stage`."""
 
     def __init__(self, job: Job, stage: Path, rebuild: bool) -> None:
         self._job, self._stage, self._rebuild = job, stage, rebuild
         self._evaluator, self._cache = Evaluator(job), BuildCache(job)
 
     def reference(self) -> Reference:
-        """Raises InputError if the source does not work."""
+        """Checks, scores and times the source model. Raises InputError if it does not work."""
         spec, config = self._job.spec, self._job.source.config
         key = ("reference", spec.checks, spec.input, config.input, config.unsupported)
         if not self._rebuild and (found := self._cache.restore(key, Reference)):
@@ -37,11 +37,11 @@ class Run:
             job, Built(reference_target(job.source.format), (job.source.path,))
         )
         samples, budget = len(job.evaluation.samples), round(metric.budget, 9)
-        made = Reference(
+        reference = Reference(
             metric.name, round(score, 3), budget, samples, job.source.size, performance, warnings
         )
-        self._cache.store(key, made)
-        return made
+        self._cache.store(key, reference)
+        return reference
 
     def artifact(self, target: Target, previous: Recipe | None) -> ArtifactReport:
         job, folder, key = self._job, self._stage / target.name, (target, previous)
@@ -52,7 +52,7 @@ class Run:
             # A refusal may come from this machine, such as a tool that could not be installed.
             if all(trial.problem is None for trial in report.trials) and report.score is not None:
                 self._cache.store(key, report, folder)
-        if report.status == "passed":  # These are no part of the cache's key.
+        if report.status == "passed":  # These fields are not part of the cache's key.
             path = self._stage / manifest_path(target.name)
             manifest = msgspec.structs.replace(
                 parse_manifest(path.read_bytes()),

@@ -1,4 +1,4 @@
-"""Notices what users commonly get wrong in their data."""
+"""Warns of common mistakes in the user's data."""
 
 from collections.abc import Iterator
 

@@ -1,6 +1,6 @@
-"""A job as it travels to a node that shares no disk with this machine.
+"""Packs a job for a node that shares no disk with this machine, and unpacks it there.
 
-The data goes as the samples that were read from it, so a node never meets the user's paths.
+The data is sent as the samples that were read from it, so a node never sees the user's paths.
 """
 
 import pickle
@@ -22,41 +22,41 @@ from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 
 PIECE_BYTES = 16 * 2**20  # Neither end holds much more than this at once.
 
-Ticket = Any  # Stands for a piece in the cluster's store.
-Store = Callable[[Any], Ticket]
-Fetch = Callable[[Ticket], Any]
+ObjectRef = Any  # Ray's reference to one piece in the cluster's object store.
+Store = Callable[[Any], ObjectRef]
+Fetch = Callable[[ObjectRef], Any]
 
 
 @dataclass(frozen=True)
-class _Data:
+class _PackedDataset:
     empty: Dataset  # Without its samples.
-    pieces: list[Ticket]
+    pieces: list[ObjectRef]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedJob:
     spec: Spec
-    model: dict[str, list[Ticket]]  # Each file, by its path from the first one's folder.
+    model: dict[str, list[ObjectRef]]  # Each file, by its path from the first one's folder.
     pipeline: PipelineSpec
     labels: list[str]
-    calibration: _Data | None
-    evaluation: _Data | None  # None where the calibration data serves for both.
+    calibration: _PackedDataset | None
+    evaluation: _PackedDataset | None  # None where the calibration data serves for both.
     truths: Truths
     origin: Origin
     tokenizer: bytes
 
 
-def pack(job: Job, store: Store) -> Parcel:
-    def data(dataset: Dataset) -> _Data:
+def pack(job: Job, store: Store) -> PackedJob:
+    def data(dataset: Dataset) -> _PackedDataset:
         pieces = [store(piece) for piece in _pieces(job, dataset)]
-        return _Data(replace(dataset, samples=()), pieces)
+        return _PackedDataset(replace(dataset, samples=()), pieces)
 
     model = {}
     for path in (job.source.path, *job.source.contents.other_files):
         with path.open("rb") as file:
             blocks = iter(partial(file.read, PIECE_BYTES), b"")
             model[str(path.relative_to(job.source.path.parent))] = list(map(store, blocks))
-    return Parcel(
+    return PackedJob(
         job.spec,
         model,
         job.reference.spec,
@@ -69,22 +69,22 @@ def pack(job: Job, store: Store) -> Parcel:
     )
 
 
-def unpack(parcel: Parcel, fetch: Fetch, folder: Path) -> Job:
-    for name, tickets in parcel.model.items():
+def unpack(packed: PackedJob, fetch: Fetch, folder: Path) -> Job:
+    for name, refs in packed.model.items():
         (path := folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            file.writelines(map(fetch, tickets))
-    source = replace(open_source(folder / "model" / next(iter(parcel.model))), origin=parcel.origin)
-    calibration = _dataset(parcel.calibration, fetch, folder / "calibration")
-    evaluation = _dataset(parcel.evaluation, fetch, folder / "evaluation") or calibration
+            file.writelines(map(fetch, refs))
+    source = replace(open_source(folder / "model" / next(iter(packed.model))), origin=packed.origin)
+    calibration = _dataset(packed.calibration, fetch, folder / "calibration")
+    evaluation = _dataset(packed.evaluation, fetch, folder / "evaluation") or calibration
     assert evaluation is not None
     (scratch := folder / "scratch").mkdir()
-    tokenizer = folder / "tokenizer.json" if parcel.tokenizer else None
+    tokenizer = folder / "tokenizer.json" if packed.tokenizer else None
     if tokenizer:
-        tokenizer.write_bytes(parcel.tokenizer)
-    reference = Pipeline(parcel.pipeline, parcel.labels, source.runtime, tokenizer)
-    given = (parcel.labels, tokenizer, calibration, evaluation, parcel.truths)
-    return Job(parcel.spec, source, reference, *given, scratch, Progress())
+        tokenizer.write_bytes(packed.tokenizer)
+    reference = Pipeline(packed.pipeline, packed.labels, source.runtime, tokenizer)
+    given = (packed.labels, tokenizer, calibration, evaluation, packed.truths)
+    return Job(packed.spec, source, reference, *given, scratch, Progress())
 
 
 def _pieces(job: Job, dataset: Dataset) -> Iterator[list[tuple[Any, ...]]]:
@@ -98,7 +98,7 @@ def _pieces(job: Job, dataset: Dataset) -> Iterator[list[tuple[Any, ...]]]:
     yield piece
 
 
-def _dataset(data: _Data | None, fetch: Fetch, path: Path) -> Dataset | None:
+def _dataset(data: _PackedDataset | None, fetch: Fetch, path: Path) -> Dataset | None:
     if data is None:
         return None
     samples = []
