@@ -1,4 +1,4 @@
-"""Builds one target: searches, and lays the artifact out in a folder with its manifest."""
+"""Builds one target: searches for a recipe, and writes the artifact's folder and manifest."""
 
 import shutil
 from importlib.metadata import PackageNotFoundError, entry_points, version
@@ -59,12 +59,16 @@ def build_artifact(
         return ArtifactReport(
             target=target.name, status="refused", precision=precision, reason=str(error)
         )
-    manifest = _Layout(release, target.name).write(job, evaluator, chosen, tolerances, execution)
+    manifest = _ArtifactWriter(release, target.name).write(
+        job, evaluator, chosen, tolerances, execution
+    )
     (release / manifest.path).write_bytes(encode_manifest(manifest))
     report = summarise(search, _method(chosen.built, execution))
-    blind = [f"The known answers would not reveal {fault}." for fault in tolerances.undetected]
+    undetected = [f"The known answers would not reveal {fault}." for fault in tolerances.undetected]
     performance = time_model(job, chosen.built)
-    return msgspec.structs.replace(report, performance=performance, notes=(*report.notes, *blind))
+    return msgspec.structs.replace(
+        report, performance=performance, notes=(*report.notes, *undetected)
+    )
 
 
 def known_cases(job: Job) -> list[Case]:
@@ -108,8 +112,8 @@ def _method(built: Built, execution: Execution) -> str:
     )
 
 
-class _Layout:
-    """Every file of an artifact lies in its target's folder, so the folder can move as one."""
+class _ArtifactWriter:
+    """Writes every file of an artifact into its target's folder, so the folder can move as one."""
 
     def __init__(self, release: Path, target: str) -> None:
         self._release = release

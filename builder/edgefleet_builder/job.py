@@ -1,4 +1,4 @@
-"""Everything that a spec leads to, read and checked once for all targets."""
+"""A build job: the spec with its model and data, read and checked once for all targets."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ MAX_CALIBRATION_SAMPLES = 256
 class Job:
     spec: Spec
     source: Source
-    reference: Pipeline  # The source model's.
+    reference: Pipeline  # The pipeline of the source model.
     labels: list[str]
     tokenizer: Path | None
     calibration: Dataset | None
@@ -65,7 +65,7 @@ class Job:
 
     @property
     def has_data(self) -> bool:
-        """If not, the evaluation samples are drawn ones."""
+        """Whether the spec names any data. If not, the evaluation samples are synthetic."""
         return bool(self.calibration or self.spec.data.evaluation)
 
     @property
@@ -78,14 +78,17 @@ class Job:
 
     @property
     def search_samples(self) -> list[Sample]:
-        """Only a target that quantises nothing is built without calibration data."""
+        """The samples for calibrating and for choosing recipes.
+
+        They are evaluation samples only where no target is quantised to INT8.
+        """
         return (self.calibration or self.evaluation).shuffled()[:MAX_CALIBRATION_SAMPLES]
 
     def pipeline(self, spec: PipelineSpec, runtime: Runtime) -> Pipeline:
         return Pipeline(spec, self.labels, runtime, self.tokenizer)
 
     def static_inputs(self, sample: Sample) -> Tensors:
-        """As the source model takes them once its shapes are fixed and its FP16 is FP32."""
+        """Prepares a sample for the source model with its shapes fixed and its FP16 widened."""
         inputs, spec = widened(prepare(self.reference, sample).tensors), self.reference.spec
         return pad(inputs, spec.text, spec.text.max_length) if spec.text else inputs
 
@@ -94,7 +97,7 @@ class Job:
             yield prepare(pipeline, sample).tensors
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Does the work for the first target that needs it. A refusal is shared too."""
+        """Calls `make` once for each key, so that targets share its result or its refusal."""
         if key not in self._shared:
             try:
                 self._shared[key] = make()
@@ -102,8 +105,8 @@ class Job:
                 self._shared[key] = error
         if isinstance(self._shared[key], RefusedError):
             raise self._shared[key]
-        made: T = self._shared[key]
-        return made
+        result: T = self._shared[key]
+        return result
 
     def new_folder(self) -> Path:
         folder = self.scratch / str(next(self._folders))
@@ -112,7 +115,7 @@ class Job:
 
 
 def is_prepared(content: Arrays) -> bool:
-    """Whether a sample for a model of pictures is no picture, but already the model's input."""
+    """Whether a sample for a model of pictures is already the model's input tensor."""
     return isinstance(content, np.ndarray) and content.dtype != np.uint8
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from edgefleet_builder.batches import fit_sample
 from edgefleet_builder.data import read_dataset
 from edgefleet_builder.data.classes import class_names, label_count, with_named_ids
 from edgefleet_builder.data.samples import Dataset
@@ -17,31 +16,30 @@ from edgefleet_builder.known_answers.synthetic import synthetic_dataset
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import UNSET, Spec, read_spec
-from edgefleet_builder.spec.interface import (
-    asked_size,
+from edgefleet_builder.spec.pictures import (
     image_layout,
     picture_pipeline,
-    tensor_pipeline,
-    text_pipeline,
+    size_in_spec,
 )
-from edgefleet_builder.spec.text import find_tokenizer
+from edgefleet_builder.spec.tensors import fit_sample, tensor_pipeline
+from edgefleet_builder.spec.text import find_tokenizer, text_pipeline
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import suggestion
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.tensors import Tensors
 
-PROBED_SAMPLES = 16
-MOST_PROBED_SAMPLES = 64
+CHECKED_SAMPLES = 16
+MOST_CHECKED_SAMPLES = 64
 SAMPLES_WITHOUT_DATA = 32
 
 
 def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool = False) -> Job:
     spec = read_spec(path)
     _require_settings(spec, path)
-    size = asked_size(spec, path)
+    size = size_in_spec(spec, path)
     source = import_source(spec.source, path.parent, progress, size=size, allow_pickle=allow_pickle)
-    return job_for(spec, path, source, scratch, progress)
+    return make_job(spec, path, source, scratch, progress)
 
 
 def _require_settings(spec: Spec, path: Path) -> None:
@@ -53,8 +51,8 @@ def _require_settings(spec: Spec, path: Path) -> None:
         )
 
 
-def job_for(spec: Spec, path: Path, source: Source, scratch: Path, progress: Progress) -> Job:
-    """Paths in the spec start from the folder of `path`."""
+def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Progress) -> Job:
+    """Makes the job for a spec and its opened source. Its paths start from the folder of `path`."""
     task, folder = build_task(spec.task), path.parent
     progress.say("reading the model and the data")
     if not task.is_raw and source.undecodable_task:
@@ -105,14 +103,14 @@ def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None)
 def _order_outputs(
     spec: Spec, trial: Pipeline, source: Source, data: Dataset, labels: int
 ) -> PipelineSpec:
-    """Every agent reads outputs by their place in the pipeline, so those to read are put first."""
+    """Puts the outputs to read first, because every agent reads outputs by their position."""
     outputs, names = {info.name: info for info in source.outputs}, spec.output.tensors
     task = build_task(spec.task)
     if unknown := [name for name in names if name not in outputs]:
         raise InputError(
             f"The model has no output {unknown[0]!r}. {suggestion(unknown[0], outputs)}"
         )
-    seen = _probe(trial, data, MOST_PROBED_SAMPLES)
+    seen = _sample_outputs(trial, data, MOST_CHECKED_SAMPLES)
     try:
         first = names or task.outputs_to_read(source, trial.spec, seen, labels)
     except ModelError as error:
@@ -122,8 +120,8 @@ def _order_outputs(
     return msgspec.structs.replace(trial.spec, outputs=kept)
 
 
-def _probe(trial: Pipeline, data: Dataset, count: int) -> Iterator[Tensors]:
-    """From all over the data, whose first samples may be alike or show nothing."""
+def _sample_outputs(trial: Pipeline, data: Dataset, count: int) -> Iterator[Tensors]:
+    """Yields outputs from all over the data, whose first samples may be alike or show nothing."""
     for sample in data.samples[:: -(-len(data.samples) // count)]:
         yield trial.outputs(prepare(trial, sample))
 
@@ -132,7 +130,7 @@ def _settle_outputs(
     spec: Spec, trial: Pipeline, source: Source, data: Dataset
 ) -> tuple[PipelineSpec, int | None]:
     try:
-        seen = list(_probe(trial, data, PROBED_SAMPLES))
+        seen = list(_sample_outputs(trial, data, CHECKED_SAMPLES))
         output, classes = build_task(spec.task).resolve_output(spec, source, trial, seen)
     except ModelError as error:
         raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
@@ -140,7 +138,10 @@ def _settle_outputs(
 
 
 def _check_longest_text(trial: Pipeline, data: Dataset) -> None:
-    """On a device, a failure at a caller's long text would count against the release."""
+    """Checks that the model takes `max_length` tokens.
+
+    On a device, a failure on a caller's long text would count against the release.
+    """
     if not (text := trial.spec.text):
         return
     given = prepare(trial, data.samples[0])

@@ -1,4 +1,4 @@
-"""A whole build: from a spec and some targets to a release and its report."""
+"""Runs a whole build, from a spec and some targets to a release and its report."""
 
 import os
 import tempfile
@@ -9,9 +9,8 @@ import msgspec
 
 from edgefleet_builder import output
 from edgefleet_builder.backends import Recipe, changes_numbers
-from edgefleet_builder.checks.warnings import data_warnings
+from edgefleet_builder.checks.warnings import data_warnings, release_warnings
 from edgefleet_builder.job import Job
-from edgefleet_builder.known_answers.cases import sends_samples
 from edgefleet_builder.mlflow import open_experiment
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress, Step
@@ -84,7 +83,7 @@ def build(
             warnings=(
                 *reference.warnings,
                 *data_warnings(job, quantising=quantising),
-                *_cautions(job),
+                *release_warnings(job),
             ),
         )
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
@@ -115,7 +114,7 @@ def _check_places(places: Iterable[str], profiles: dict[str, Target], ray: str |
 
 
 def _check_data(job: Job, targets: Iterable[Target]) -> bool:
-    """Whether any target will change the model's numbers."""
+    """Checks that each target has the data it needs. Returns whether any changes the numbers."""
     changing = [target for target in targets if changes_numbers(job, target)]
     for target in changing:
         if not (job.calibration if "int8" in target.precisions else job.has_data):
@@ -124,20 +123,6 @@ def _check_data(job: Job, targets: Iterable[Target]) -> bool:
                 "to a folder of about 100 typical inputs. They need no labels."
             )
     return bool(changing)
-
-
-def _cautions(job: Job) -> Iterator[str]:
-    if sends_samples(job):
-        yield (
-            f"Up to {job.spec.known_answers.count} of your own samples are in this release as "
-            "known answers, and go to the server and to every device. To keep them here, "
-            "remove synthetic = false under [known_answers]."
-        )
-    if (batch := job.reference.spec.batch) > 1:
-        yield (
-            f"The model's batch is fixed at {batch}, so one answer takes the time of {batch}. "
-            "An export with a batch of 1, or an open one, would be quicker."
-        )
 
 
 def _previous_recipes(job: Job, previous: Path | None, out: Path) -> dict[str, Recipe]:

@@ -19,7 +19,7 @@ from edgefleet_builder.importing.exporters import PROBE_COLOURS
 from edgefleet_builder.importing.frameworks import FRAMEWORKS, predict_with_framework
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.spec import how_to_accept
-from edgefleet_builder.spec.interface import picture_pipeline
+from edgefleet_builder.spec.pictures import picture_pipeline
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import as_toml
 from edgefleet_targets.inputs.text import MAX_CHARACTERS, encode_text

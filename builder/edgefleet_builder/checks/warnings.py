@@ -1,8 +1,9 @@
-"""Warns of common mistakes in the user's data."""
+"""The warnings of a build: common mistakes in the data, and what the user should know."""
 
 from collections.abc import Iterator
 
 from edgefleet_builder.job import Job
+from edgefleet_builder.known_answers.cases import sends_samples
 
 LEAST_CALIBRATION_SAMPLES = 32
 LEAST_SAMPLES_IN_BUDGET = 4
@@ -34,3 +35,17 @@ def data_warnings(job: Job, *, quantising: bool) -> Iterator[str]:
         )
     if len(job.calibration.samples) < LEAST_CALIBRATION_SAMPLES:
         yield f"{len(job.calibration.samples)} calibration samples are few. Use 100 or more."
+
+
+def release_warnings(job: Job) -> Iterator[str]:
+    if sends_samples(job):
+        yield (
+            f"Up to {job.spec.known_answers.count} of your own samples are in this release as "
+            "known answers, and go to the server and to every device. To keep them here, "
+            "remove synthetic = false under [known_answers]."
+        )
+    if (batch := job.reference.spec.batch) > 1:
+        yield (
+            f"The model's batch is fixed at {batch}, so one answer takes the time of {batch}. "
+            "An export with a batch of 1, or an open one, would be quicker."
+        )

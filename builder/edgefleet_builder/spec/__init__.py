@@ -1,4 +1,4 @@
-"""The user's `model.toml`."""
+"""Reads the spec, which is the user's `model.toml`."""
 
 import re
 from pathlib import Path
@@ -53,7 +53,7 @@ class Budget(msgspec.Struct, frozen=True):
 
 
 class Checks(msgspec.Struct, frozen=True):
-    accept: tuple[Check, ...] = ()  # Faults of the source that its user means.
+    accept: tuple[Check, ...] = ()  # The checks whose faults the user intends.
 
 
 class KnownAnswerChoice(msgspec.Struct, frozen=True):
@@ -98,7 +98,7 @@ def how_to_accept(check: Check) -> str:
 
 
 def locate(written: str, folder: Path, what: str) -> Path:
-    """A path as someone wrote it, perhaps on Windows."""
+    """Finds a path from the spec, which may have been written on Windows."""
     path = folder / Path(written.strip().replace("\\", "/")).expanduser()
     if not path.exists():
         raise InputError(f"Cannot find {what}, {path}. Paths start from the folder {folder}.")

@@ -18,12 +18,12 @@ import msgspec
 
 from edgefleet_builder.importing import import_source
 from edgefleet_builder.importing.remote import is_remote
-from edgefleet_builder.opening import job_for
+from edgefleet_builder.opening import make_job
 from edgefleet_builder.progress import Progress, Step
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import UNSET, Data, Output, Spec, locate
-from edgefleet_builder.spec.evidence import weigh_settings
-from edgefleet_builder.spec.interface import image_layout, image_size
+from edgefleet_builder.spec.pictures import image_layout, image_size
+from edgefleet_builder.spec.setting_search import choose_settings
 from edgefleet_builder.spec.text import takes_tokens
 from edgefleet_builder.tasks import Draft, build_task, recognise_task
 from edgefleet_common.errors import InputError
@@ -37,7 +37,7 @@ PICTURE_KEYS = (
 
 
 @dataclass(frozen=True)
-class Drafted:
+class DraftResult:
     task: str
     unset: tuple[str, ...]  # Keys of `[input]` that the user must fill in.
 
@@ -50,16 +50,19 @@ def write_draft(
     labels: Path | None = None,
     allow_pickle: bool = False,
     progress: Callable[[Step], None] | None = None,
-) -> Drafted:
-    """Labels that the model brings go beside the spec, unless `labels` names a file."""
+) -> DraftResult:
+    """Writes a first spec to `path`.
+
+    The model's own labels are written beside it, unless `labels` names a file.
+    """
     if path.exists():
         raise InputError(f"{path} already exists. Name another file with --out.")
-    written, watch = str(model), Progress(progress)
-    source = import_source(written, Path(), watch, allow_pickle=allow_pickle)
+    written, reporter = str(model), Progress(progress)
+    source = import_source(written, Path(), reporter, allow_pickle=allow_pickle)
     size = _picture_size(source)
     task = build_task(name := recognise_task(source, size))
     draft = task.draft(source, size)
-    picture = _told_picture(source, size, draft) if size else {}
+    picture = _known_picture_keys(source, size, draft) if size else {}
     spec = Spec(
         name=_name(written),
         version="1.0.0",
@@ -69,11 +72,11 @@ def write_draft(
         output=msgspec.convert({key: value for key, value, _ in draft.output}, Output),
     )
     if data:
-        spec, picture, draft = _with_data(spec, source, data, picture, draft, watch)
+        spec, picture, draft = _with_data(spec, source, data, picture, draft, reporter)
     has_classes = TASKS.find(name).has_classes
     own_labels = source.config.labels if has_classes and not labels else []
     listed = "".join(f"{label}\n" for label in own_labels)
-    labels = _free_name(path, spec.name, listed) if own_labels else labels
+    labels = _unused_labels_path(path, spec.name, listed) if own_labels else labels
     text = _template().render(
         source=source,
         spec=spec,
@@ -94,17 +97,17 @@ def write_draft(
         path.write_text(text, "utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Use --out.") from error
-    return Drafted(name, tuple(key for key in PICTURE_KEYS if picture.get(key) == UNSET))
+    return DraftResult(name, tuple(key for key in PICTURE_KEYS if picture.get(key) == UNSET))
 
 
-def _free_name(spec: Path, name: str, labels: str) -> Path:
-    """A file that is already there may hold the labels of an earlier model of that name."""
+def _unused_labels_path(spec: Path, name: str, labels: str) -> Path:
+    """Finds a path for the labels. An existing file may hold those of an earlier model."""
     suffixes = chain([""], (f"-{number}" for number in count(2)))
     files = (spec.with_name(f"{name}-labels{suffix}.txt") for suffix in suffixes)
-    return next(it for it in files if not it.exists() or _holds(it, labels))
+    return next(it for it in files if not it.exists() or _contains(it, labels))
 
 
-def _holds(file: Path, text: str) -> bool:
+def _contains(file: Path, text: str) -> bool:
     with contextlib.suppress(OSError, UnicodeDecodeError):
         return file.read_text("utf-8") == text
     return False
@@ -132,7 +135,10 @@ def _name(written: str) -> str:
 
 
 def _picture_size(source: Source) -> tuple[int, int] | None:
-    """None if it takes no picture. One channel with very unequal sides is a spectrogram."""
+    """Returns the size of the model's picture, or None if it takes none.
+
+    One channel with very unequal sides is a spectrogram.
+    """
     layout = image_layout(source.inputs[0]) if len(source.inputs) == 1 else None
     if layout is None:
         return None
@@ -144,7 +150,7 @@ def _picture_size(source: Source) -> tuple[int, int] | None:
     return size[0], size[1]
 
 
-def _told_picture(source: Source, size: tuple[int, int], draft: Draft) -> dict[str, Any]:
+def _known_picture_keys(source: Source, size: tuple[int, int], draft: Draft) -> dict[str, Any]:
     info = source.inputs[0]
     layout = image_layout(info)
     assert layout is not None
@@ -168,20 +174,20 @@ def _with_data(
     draft: Draft,
     progress: Progress,
 ) -> tuple[Spec, dict[str, Any], Draft]:
-    told = {key: value for key, value in picture.items() if value != UNSET}
+    known = {key: value for key, value in picture.items() if value != UNSET}
     if picture.get("size") == UNSET:
-        told["size"] = [UNKNOWN_SIDE] * 2
+        known["size"] = [UNKNOWN_SIDE] * 2
     both = Data(calibration=str(data), evaluation=str(data))
-    trial = msgspec.structs.replace(spec, data=both, input=told if picture else None)
+    trial = msgspec.structs.replace(spec, data=both, input=known if picture else None)
     with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
         try:
-            job = job_for(trial, Path("the spec"), source, Path(scratch), progress)
+            job = make_job(trial, Path("the spec"), source, Path(scratch), progress)
         except InputError as error:
             advice = "`init` takes class names as --labels, and without --data it tries nothing."
             raise InputError(f"{error} No spec was written: {advice}") from error
         found = Data(str(data), str(data) if job.metric.labelled else None)
         if picture and not source.config.has_scaling:
-            evidence = weigh_settings(job, {key for key in picture if picture[key] == UNSET})
+            evidence = choose_settings(job, {key for key in picture if picture[key] == UNSET})
             picture, draft = picture | evidence.keys, replace(draft, evidence=evidence.summary)
             found = msgspec.structs.replace(found, label_offset=evidence.label_offset)
     return msgspec.structs.replace(spec, data=found), picture, draft

@@ -1,12 +1,14 @@
-"""Works out how a model of text is fed, from the spec, the model and its tokenizer."""
+"""Works out the pipeline of a model of text, from the spec, the model and its tokenizer."""
 
 from pathlib import Path
 
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec, locate
+from edgefleet_builder.spec.tensors import batch_of
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.inputs.text import load_tokenizer
+from edgefleet_targets.pipeline import PipelineSpec
 from edgefleet_targets.pipeline_spec import Role, TextSpec
 
 USUAL_LENGTH = 512
@@ -22,7 +24,7 @@ def takes_tokens(source: Source) -> bool:
 
 
 def find_tokenizer(spec: Spec, folder: Path, source: Source) -> Path | None:
-    """None if the model is not fed with text."""
+    """Returns the tokenizer's file, or None if the model is not given text."""
     if spec.text is None and (build_task(spec.task).is_raw or not takes_tokens(source)):
         return None
     if spec.text and spec.text.tokenizer:
@@ -35,7 +37,20 @@ def find_tokenizer(spec: Spec, folder: Path, source: Source) -> Path | None:
     return source.config.tokenizer
 
 
-def text_spec(spec: Spec, source: Source, file: Path) -> TextSpec:
+def text_pipeline(spec: Spec, path: Path, source: Source, tokenizer: Path) -> PipelineSpec:
+    if spec.input is not None or build_task(spec.task).needs_pictures:
+        raise InputError(f"{path}: this model takes text, so it has no [input] and finds no boxes.")
+    return PipelineSpec(
+        task=spec.task,
+        inputs=source.inputs,
+        outputs=source.outputs,
+        text=_text_spec(spec, source, tokenizer),
+        batch=batch_of(source.inputs[0], rank=1),
+        output=build_task(spec.task).output_spec(spec, path, source),
+    )
+
+
+def _text_spec(spec: Spec, source: Source, file: Path) -> TextSpec:
     try:
         tokenizer = load_tokenizer(file)
     except ModelError as error:

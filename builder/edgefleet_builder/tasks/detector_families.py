@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgefleet_builder.source import Source
-from edgefleet_builder.spec.interface import image_layout, image_size
+from edgefleet_builder.spec.pictures import image_layout, image_size
 from edgefleet_builder.tasks.detector_outputs import (
     FINAL_COLUMNS,
     decoders_for,

@@ -12,7 +12,7 @@ from edgefleet_builder.metrics import Metric
 from edgefleet_builder.metrics.tensors import EmbeddingCosine
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Budget, Spec
-from edgefleet_builder.spec.interface import image_layout
+from edgefleet_builder.spec.pictures import image_layout
 from edgefleet_builder.spec.text import takes_tokens
 from edgefleet_builder.tasks import BuildTask, Certainty, Draft, Size
 from edgefleet_common.errors import ModelError

@@ -1,8 +1,8 @@
-"""Chooses among the usual ways to prepare a picture, by how the model answers sample data.
+"""Chooses among the common ways to prepare a picture, by how the model answers sample data.
 
-Settings race on more and more samples, and one that is clearly behind the leader drops out. With
-labels, a setting's merit is how right its answers are. Without, it is how sure they are, and how
-well they hold when the picture is cropped.
+Settings are tried on more and more samples, and one that is clearly behind the best is dropped.
+With labels, a setting is rated by how correct its answers are. Without, it is rated by how
+confident they are, and how little they change when the picture is cropped.
 """
 
 from collections import Counter
@@ -27,10 +27,10 @@ from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.tasks import TASKS, Predictions
 
 ROUNDS = (12, 24, 48, 96)  # Samples.
-CLEARLY = 2.5  # Standard errors.
+CLEAR_LEAD = 2.5  # Standard errors.
 SAME_ANSWERS = 0.02  # A mean distance.
 CROP = {"resize": "crop", "crop_fraction": 0.75}
-SURENESS_ALONE = 0.1  # What a sure answer is worth that does not hold at all.
+UNSTEADY_WEIGHT = 0.1  # The weight of a confident answer that a crop changes completely.
 # A classifier that rightly gives one class would lose to a wrong setting that scatters its answers.
 LEAST_CLASSES = 8
 KEYS = {  # Each that a spec may leave unset, with those that go with it.
@@ -41,7 +41,7 @@ KEYS = {  # Each that a spec may leave unset, with those that go with it.
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ChosenSettings:
     summary: str
     keys: dict[str, Any] = field(default_factory=dict)  # Of `[input]`.
     label_offset: int = 0
@@ -52,107 +52,116 @@ class _Setting(NamedTuple):
     offset: int = 0
 
     def value(self, key: str) -> object:
-        """A mean or a deviation follows the colour order."""
+        """Returns a key's values for comparing. Means and deviations are sorted, to ignore BGR."""
         values = (getattr(self.image, name) for name in KEYS[key])
         return [sorted(it) if isinstance(it, tuple) else it for it in values]
 
 
-def weigh_settings(job: Job, unset: Set[str]) -> Evidence:
-    """A key that is not `unset` keeps its value, unless the samples are clearly against it."""
+def choose_settings(job: Job, unset: Set[str]) -> ChosenSettings:
+    """Chooses the keys of `[input]`, and the label offset.
+
+    A key that is not `unset` keeps its value, unless the samples are clearly against it.
+    """
     start = job.reference.spec.image
     if start is None or not TASKS.find(job.spec.task).has_classes:
-        return Evidence("Samples cannot show which settings suit this task.")
+        return ChosenSettings("Samples cannot show which settings suit this task.")
     if job.truths.has_one_class:
-        return Evidence("The samples are all of one class, which a wrong setting may give too.")
-    race, own = _Race(job), _Setting(start)
+        return ChosenSettings(
+            "The samples are all of one class, which a wrong setting may give too."
+        )
+    search, own = _SettingSearch(job), _Setting(start)
     images = usual_settings(start)
     if job.source.inputs[0].dtype in ("uint8", "int8"):
         images = [it for it in images if changed_keys(start, it).keys() <= {"color"}]
     offsets = (0, 1, -1) if job.metric.labelled and not job.truths.by_name else (0,)
-    levels = race.run([_Setting(it, offset) for offset in offsets for it in images])
-    levels = _keeping(levels, own, {"color", "range"} - unset)
+    levels = search.run([_Setting(it, offset) for offset in offsets for it in images])
+    levels = _with_own_values(levels, own, {"color", "range"} - unset)
     images = usual_resizes(levels[0].image)
     if job.task.may_find_nothing:  # What lies at the edges must be found too.
         images = [it for it in images if it.resize != "crop"]
-    resizes = race.run([_Setting(it, levels[0].offset) for it in images], under_crop=False)
-    best, *_ = resizes = _keeping(resizes, own, {"resize"} - unset)
-    tried = f"The usual settings were tried on {race.most} samples"
-    if doubt := race.doubt(best):
-        return Evidence(f"{tried}, but {doubt}.")
-    rivals = {"color": levels, "range": levels, "resize": resizes}
-    told = [key for key in KEYS if key not in unset or race.settles(rivals[key], key)]
-    named = {name for key in told for name in KEYS[key]} & (
+    resizes = search.run([_Setting(it, levels[0].offset) for it in images], under_crop=False)
+    best, *_ = resizes = _with_own_values(resizes, own, {"resize"} - unset)
+    tried = f"The usual settings were tried on {search.samples_used} samples"
+    if reason := search.why_inconclusive(best):
+        return ChosenSettings(f"{tried}, but {reason}.")
+    candidates = {"color": levels, "range": levels, "resize": resizes}
+    decided = [key for key in KEYS if key not in unset or search.is_decided(candidates[key], key)]
+    named = {name for key in decided for name in KEYS[key]} & (
         changed_keys(start, best.image).keys() | unset
     )
     keys = {name: getattr(best.image, name) for name in named}
     summary = f"{tried}, {'with' if job.metric.labelled else 'without'} labels."
-    if unclear := [key for key in KEYS if key not in told]:
+    if unclear := [key for key in KEYS if key not in decided]:
         summary += f" Labels would settle {' and '.join(unclear)}."
-    return Evidence(summary, keys, best.offset)
+    return ChosenSettings(summary, keys, best.offset)
 
 
-def _keeping(settings: list[_Setting], own: _Setting, keys: Set[str]) -> list[_Setting]:
+def _with_own_values(settings: list[_Setting], own: _Setting, keys: Set[str]) -> list[_Setting]:
     return [it for it in settings if all(it.value(k) == own.value(k) for k in keys)] or settings
 
 
-class _Race:
+class _SettingSearch:
     def __init__(self, job: Job) -> None:
         self._job, self._task = job, job.reference.task
         self._order = job.truths.mixed_order(len(job.evaluation.samples))
         self._answers: dict[ImageSpec, list[Predictions]] = {}
         self._sizes: dict[int, tuple[int, int]] = {}
-        self.most = 0  # Samples in the longest round so far.
+        self.samples_used = 0  # Samples in the longest round so far.
 
     def run(self, settings: list[_Setting], *, under_crop: bool = True) -> list[_Setting]:
-        """Those that stay in, the best first. Of equals, the earlier one leads.
+        """Returns the settings that were not dropped, best first. A tie keeps their order.
 
-        Whether answers hold `under_crop` is no fair test of resizes: it favours cropping.
+        Turn `under_crop` off to compare resizes: that test favours the one that crops.
         """
         for count in sorted({min(count, len(self._order)) for count in ROUNDS}):
-            self.most = max(self.most, count)
+            self.samples_used = max(self.samples_used, count)
             tried = self._job.progress.track(settings, f"trying settings on {count} samples")
-            merits = {it: self._merits(it, count, under_crop) for it in tried}
-            settings = sorted(merits, key=lambda it: -round(merits[it].mean(), 4))
-            settings = [it for it in settings if not _is_clear(merits[settings[0]] - merits[it])]
+            ratings = {it: self._ratings(it, count, under_crop) for it in tried}
+            settings = sorted(ratings, key=lambda it: -round(ratings[it].mean(), 4))
+            settings = [it for it in settings if not _is_clear(ratings[settings[0]] - ratings[it])]
             if len(settings) == 1:
                 break
         return settings
 
-    def doubt(self, best: _Setting) -> str | None:
-        """Why even the best setting shows nothing."""
-        answers = self._answer(best.image, self.most)
+    def why_inconclusive(self, best: _Setting) -> str | None:
+        """Says why even the best setting proves nothing, or returns None."""
+        answers = self._answer(best.image, self.samples_used)
         if not any(answers):
             return "it found nothing with any"
         if self._job.metric.labelled:
-            shares = map(self._task.agreement, self._truths(best, self.most), answers)
+            shares = map(self._task.agreement, self._truths(best, self.samples_used), answers)
             score = 100 * float(np.mean([it for it in shares if it is not None]))
             return "each scored near chance" if is_near_chance(self._job, score, answers) else None
         if self._job.task.may_find_nothing or len(_first_classes(answers)) >= LEAST_CLASSES:
             return None
         return "with so few classes in the answers, only labels can tell them apart"
 
-    def settles(self, settings: Sequence[_Setting], key: str) -> bool:
-        """With labels the leader serves: it is as right as any. Without, rivals must not matter."""
+    def is_decided(self, settings: Sequence[_Setting], key: str) -> bool:
+        """Whether the best setting decides the key.
+
+        With labels it does, as it is as correct as any. Without, each remaining setting with
+        another value must give the same answers.
+        """
         best, *others = settings
         return self._job.metric.labelled or all(
-            self._distances(best.image, it.image, self.most).mean() < SAME_ANSWERS
+            self._distances(best.image, it.image, self.samples_used).mean() < SAME_ANSWERS
             for it in others
             if it.value(key) != best.value(key)
         )
 
-    def _merits(self, setting: _Setting, count: int, under_crop: bool) -> NDArray[np.float64]:
+    def _ratings(self, setting: _Setting, count: int, under_crop: bool) -> NDArray[np.float64]:
         answers = self._answer(setting.image, count)
         if self._job.metric.labelled:
             pairs = zip(self._truths(setting, count), answers, strict=True)
             return self._weights(count) * [1 - self._task.distance(*pair) for pair in pairs]
         cropped = msgspec.structs.replace(setting.image, **CROP) if under_crop else setting.image
-        steady = 1 + SURENESS_ALONE - self._distances(setting.image, cropped, count)
+        steady = 1 + UNSTEADY_WEIGHT - self._distances(setting.image, cropped, count)
         common = _first_classes(answers)  # Wrong settings often give one class, and surely.
         sure = [it[0].score / common[it[0].index] if it else 0 for it in answers]
         return np.asarray(sure * steady, np.float64)
 
     def _weights(self, count: int) -> NDArray[np.float64]:
-        """Each class counts alike, or a setting that always gives the commonest one would win."""
+        """Weighs each class alike, or a setting that always gives the commonest would win."""
         picks = self._order[:count]
         groups = self._job.truths.by_class(picks)
         sizes = {index: len(group) for group in groups for index in group}
@@ -188,4 +197,4 @@ def _first_classes(answers: Sequence[Predictions]) -> Counter[int]:
 
 def _is_clear(lead: NDArray[np.float64]) -> bool:
     error = lead.std(ddof=1) / len(lead) ** 0.5 if len(lead) > 2 else np.inf
-    return bool(lead.mean() > CLEARLY * error + 1e-4)
+    return bool(lead.mean() > CLEAR_LEAD * error + 1e-4)
