@@ -43,7 +43,7 @@ def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManif
                 f"{wheel.path.name} would hide each device's own runtime. Leave it out."
             )
         if not any(wheel in it for it in chosen.values()):
-            raise InputError(f"{wheel.path.name} suits none of {', '.join(chosen)}. Leave it out.")
+            raise InputError(f"{wheel.path.name} fits none of {', '.join(chosen)}. Leave it out.")
     for platform, its_wheels in chosen.items():
         _check(platform, its_wheels)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -94,7 +94,7 @@ def _is_compatible(wheel: Wheel, interpreter: str, architecture: str) -> bool:
 def _check(platform: str, wheels: Sequence[Wheel]) -> None:
     name, count = Counter(it.name for it in wheels).most_common(1)[0]
     if count > 1:
-        raise InputError(f"{count} wheels of {name} suit {platform}. Keep one.")
+        raise InputError(f"{count} wheels of {name} fit {platform}. Keep one.")
     if len(wheels) > MAX_WHEELS or sum(it.unpacked_bytes for it in wheels) > MAX_UNPACKED_BYTES:
         raise TooLargeError(
             f"A platform takes at most {MAX_WHEELS} wheels, and {MAX_UNPACKED_BYTES >> 30} GiB "

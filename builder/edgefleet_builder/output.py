@@ -20,7 +20,7 @@ def check_output(out: Path, targets: Sequence[str]) -> None:
     ours = artifacts_in(out)
     for name in targets:
         if name not in ours and (out / name).exists():
-            raise InputError(f"{out / name} is in the way, and is no artifact. Move it away.")
+            raise InputError(f"{out / name} already exists, and is not an artifact. Move it.")
 
 
 def artifacts_in(folder: Path) -> dict[str, Manifest]:

@@ -110,7 +110,7 @@ def _check_places(places: Iterable[str], profiles: dict[str, Target], ray: str |
         if not ray:
             raise InputError("Placing a target needs a cluster. Give its address with --ray.")
         if name not in profiles:
-            raise InputError(f"{name} is placed, but is not among the targets to build.")
+            raise InputError(f"--place names {name}, which is not among the targets to build.")
 
 
 def _check_data(job: Job, targets: Iterable[Target]) -> bool:

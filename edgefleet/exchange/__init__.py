@@ -13,7 +13,7 @@ from edgefleet_common.errors import InputError
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a temporary folder, whose contents move to `path` if the block succeeds."""
     if (exists := path.exists()) and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"{path} is in the way. Move it, or choose another place.")
+        raise InputError(f"{path} already exists. Move it, or choose another place.")
     path.parent.mkdir(parents=True, exist_ok=True)
     # An empty folder may be a mount or the current one, which nothing can replace.
     holder = Path(tempfile.mkdtemp(prefix=".writing-", dir=path if exists else path.parent))

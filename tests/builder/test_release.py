@@ -79,7 +79,7 @@ def test_a_target_can_be_added_and_a_new_version_replaces_only_the_old(tmp_path)
 
 def test_a_folder_of_the_users_is_never_replaced(tmp_path):
     (tmp_path / "out/cpu").mkdir(parents=True)
-    with pytest.raises(InputError, match="in the way"):
+    with pytest.raises(InputError, match="is not an artifact"):
         build(classifier_project(tmp_path), ["cpu"], tmp_path / "out")
 
 

@@ -32,7 +32,7 @@ def test_drawn_inputs_need_hold_nothing_to_find(tmp_path):
 
 
 def test_without_data_a_familys_own_settings_show_that_the_spec_is_wrong(tmp_path):
-    with pytest.raises(InputError, match=r'drawn inputs.*color = "bgr" and range = \[0, 255\]'):
+    with pytest.raises(InputError, match=r'synthetic inputs.*color = "bgr" and range = \[0, 255\]'):
         checked(detector_project(tmp_path, yolo("raw", top=255), "yolox", data=None))
 
 

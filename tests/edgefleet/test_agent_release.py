@@ -36,7 +36,7 @@ def test_each_platform_gets_the_wheels_that_suit_it(tmp_path):
         ([("edgefleet", "1", X86), ("edgefleet", "2", ARM)], "these have 1 and 2"),
         ([("edgefleet", "1", "cp311-cp311-win_amd64")], "not for one CPython on Linux"),
         ([("edgefleet", "1!1", X86)], "The version 1!1 must be"),
-        ([("edgefleet", "1", X86), ("other", "1", ARM)], "suits none of cp311-x86-64"),
+        ([("edgefleet", "1", X86), ("other", "1", ARM)], "fits none of cp311-x86-64"),
         ([("edgefleet", "1", X86), ("a", "1", X86), ("a", "2", X86)], "2 wheels of a"),
         ([("edgefleet", "1", X86), ("onnxruntime-gpu", "1", X86)], "own runtime"),
         ([("edgefleet", "one", X86)], "not a sound wheel"),

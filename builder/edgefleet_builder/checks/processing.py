@@ -70,9 +70,7 @@ def check_processing(job: Job, score: float) -> Iterator[str]:
 def _require_supported_config(job: Job) -> None:
     for setting, key in job.source.config.unsupported.items() if job.reference.spec.image else ():
         if key not in (job.spec.input or {}):
-            problem = (
-                f"The image processor's configuration has {setting}, which cannot be followed."
-            )
+            problem = f"The image processor's configuration has {setting}, which is not supported."
             advice = f"Set {key} under [input] to what comes nearest."
             if key is None:
                 advice = f"Check [input] against it. {how_to_accept('other-processing')}"
@@ -122,7 +120,7 @@ def _advice(
         lines = changed_lines(image, msgspec.structs.replace(image, **levels))
     else:
         lines = changed_lines(image, stated)
-    return f"That has {' and '.join(lines)}." if lines else "Check resize under [input]."
+    return f"That processing has {' and '.join(lines)}." if lines else "Check resize under [input]."
 
 
 def _scores_as_well_as_stated(job: Job, score: float, stated: ImageSpec | None) -> bool:

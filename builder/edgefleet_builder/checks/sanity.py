@@ -102,7 +102,7 @@ def _check_finds_something(job: Job) -> None:
         advice = f"{_describe_change(own, best)} it finds something in {count} of {len(tried)}."
     elif not job.has_data:
         return
-    kind = "samples" if job.has_data else "drawn inputs"
+    kind = "samples" if job.has_data else "synthetic inputs"
     problem = f"The source model finds nothing in any of the {len(samples)} {kind}."
     raise _refusal("no-detections", f"{problem} {advice}")
 

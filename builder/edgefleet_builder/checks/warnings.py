@@ -15,23 +15,26 @@ def has_too_few_samples(job: Job) -> bool:
 
 def data_warnings(job: Job, *, quantising: bool) -> Iterator[str]:
     if job.calibration is None and job.spec.data.evaluation is None:
-        yield "The spec names no data, so nothing shows that the model answers rightly."
+        yield "The spec names no data, so nothing shows that the model answers correctly."
     if not quantising:
         return
     count, budget = len(job.evaluation.samples), job.metric.budget
     if has_too_few_samples(job):
         yield (
-            f"{count} evaluation samples are too few to resolve a {budget:.3g}-point budget. "
+            f"{count} evaluation samples are too few to check a {budget:.3g}-point budget. "
             f"Use at least {round(100 * LEAST_SAMPLES_IN_BUDGET / budget)}."
         )
     if job.calibration is None:
         return
     if job.evaluation is job.calibration:
-        yield "The scores are on the calibration data, which flatters them. Set [data] evaluation."
+        yield (
+            "The scores are on the calibration data, so they may be too high. "
+            "Set [data] evaluation."
+        )
     elif shared := len(set(job.calibration.digests) & set(job.evaluation.digests)):
         yield (
             f"Calibration and evaluation overlap: {shared} of {count} evaluation samples are in "
-            "both, so the scores flatter the artifacts. Evaluate on other samples."
+            "both, so the scores may be too high. Evaluate on other samples."
         )
     if len(job.calibration.samples) < LEAST_CALIBRATION_SAMPLES:
         yield f"{len(job.calibration.samples)} calibration samples are few. Use 100 or more."

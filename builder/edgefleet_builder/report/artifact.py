@@ -101,6 +101,6 @@ def _notes(search: Search, best: Attempt) -> Iterator[str]:
         samples = len(search.backend.job.evaluation.samples)
         needed = 100 * math.ceil(samples * ((high - low) / 2 / budget) ** 2 / 100)
         yield (
-            f"{samples} samples are too few to resolve the budget: the true drop lies between "
+            f"{samples} samples are too few to check the budget: the true drop lies between "
             f"{low:.1f} and {high:.1f}. Use at least {needed}."
         )

@@ -57,7 +57,7 @@ class _Sheet:
             for index, size in zip(self._picks, self._sizes, strict=True)
         ]
         if None in truths:
-            return Section(title, "Not judged: there are no labels to hold its answers against.")
+            return Section(title, "Not judged: there are no labels to compare its answers with.")
         return self._worst(title, ("labels", [it or [] for it in truths]), ("source", self._source))
 
     def against_artifacts(self, release: Path) -> Iterator[Section]:

@@ -94,7 +94,7 @@ def read_spec(path: Path) -> Spec:
 
 
 def how_to_accept(check: Check) -> str:
-    return f'If it is meant so, write accept = ["{check}"] under [checks].'
+    return f'If this is intended, write accept = ["{check}"] under [checks].'
 
 
 def locate(written: str, folder: Path, what: str) -> Path:

@@ -75,7 +75,7 @@ def test_a_spec_may_crop_otherwise_but_not_change_the_answers_greatly(tmp_path):
     crop = {"resize": "crop", "crop_fraction": 0.9}
     assert checked(beside_a_processor(tmp_path, PLAIN, input=crop))
     with pytest.raises(
-        InputError, match=r'model\'s maker, on 20 samples\. That has color = "rgb"\.'
+        InputError, match=r'model\'s maker, on 20 samples\. That processing has color = "rgb"\.'
     ):
         checked(beside_a_processor(tmp_path, PLAIN, input=crop | {"color": "bgr"}))
 

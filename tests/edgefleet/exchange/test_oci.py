@@ -69,7 +69,7 @@ def test_a_release_comes_back_whole_by_tag_or_digest(registry, release, tmp_path
     assert b"data:image/jpeg" in sent.pop(Path("report.html"))  # It shows samples, so it stays.
     assert contents(tmp_path / "a") == contents(tmp_path / "b") == sent
     assert edgefleet.push_release(tmp_path / "a", place, plain_http=True).reference.endswith(digest)
-    assert "is in the way" in call(OPERATOR, *pull, tmp_path / "a", tagged, status=2).stderr
+    assert "already exists" in call(OPERATOR, *pull, tmp_path / "a", tagged, status=2).stderr
     assert "404" in call(OPERATOR, *pull, tmp_path / "c", f"{place}:2", status=1).stderr
     with pytest.raises(EdgefleetError, match="add --plain-http"):
         edgefleet.pull_release(tagged, tmp_path / "c")

@@ -43,7 +43,7 @@ def test_a_classifier_is_exported_with_its_labels_and_preprocessing(release, tmp
     assert (tmp_path / "test" / config.output[0].label_filename).read_text().split() == LABELS
     assert session.run(None, {"image": as_input(range(4))})[0].argmax(1).tolist() == [0, 1, 2, 3]
     assert json.loads((tmp_path / "test/pipeline.json").read_text())["image"]["size"] == [24, 24]
-    assert "is in the way" in call(OPERATOR, *command, status=2).stderr
+    assert "already exists" in call(OPERATOR, *command, status=2).stderr
     assert "cpu, arm-cpu, not jetson" in call(OPERATOR, *command, "-t", "jetson", status=2).stderr
 
 
