@@ -1,9 +1,9 @@
 """Runs a release on this machine, through the same code as a device."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
@@ -25,9 +25,7 @@ class Pipeline:
         self.execution = execution
 
     @classmethod
-    def open(
-        cls, release: str | os.PathLike[str], target: str | None = None, *, threads: int = 0
-    ) -> "Pipeline":
+    def open(cls, release: AnyPath, target: str | None = None, *, threads: int = 0) -> "Pipeline":
         """Loads `target`, or the artifact that suits this machine best, and proves it.
 
         An artifact for other hardware runs on this CPU, and `execution.stand_in` says so.

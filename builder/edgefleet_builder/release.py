@@ -1,6 +1,5 @@
 """Runs a whole build, from a spec and some targets to a release and its report."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,13 +17,13 @@ from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.page import render_page
 from edgefleet_builder.report.sheet import sample_sheet
 from edgefleet_builder.runner import BuildRunner
+from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError
 from edgefleet_ota.build_figures import REPORT_FILE, REPORT_PAGE
 from edgefleet_ota.formats import encode_readably
 from edgefleet_ota.release import read_release
 from edgefleet_targets.profiles import Target, find_target
 
-AnyPath = str | os.PathLike[str]
 SLOWER = 1.1
 NOTICEABLE_MS = 0.1
 

@@ -1,7 +1,6 @@
 """Pushes and pulls a release as an OCI artifact. Each file is a layer, titled with its path."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import msgspec
 
 from edgefleet.exchange import new_folder
 from edgefleet.exchange.registry import Repository, open_repository, parse_reference
+from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 from edgefleet_ota.build_figures import REPORT_FILE
 from edgefleet_ota.errors import TamperedError
@@ -24,8 +24,6 @@ RELEASE_TYPE = "application/vnd.edgefleet.release.v1"
 CONFIG_TYPE = "application/vnd.edgefleet.release.config.v1+json"
 TITLE = "org.opencontainers.image.title"
 MAX_MANIFEST_BYTES = 4 * 2**20
-
-AnyPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Writes a release's bill of materials in CycloneDX 1.6. One release always gives the same bill."""
 
-import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from edgefleet_common.durable import AnyPath
 from edgefleet_ota.formats import digest_of_file
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import read_release, verify_file
@@ -14,7 +14,7 @@ from edgefleet_ota.release import read_release, verify_file
 Component = dict[str, Any]
 
 
-def release_sbom(release: str | os.PathLike[str]) -> dict[str, Any]:
+def release_sbom(release: AnyPath) -> dict[str, Any]:
     """Lists each artifact with its files, source model, data, tools and required runtime."""
     folder = Path(release)
     manifests = [artifact.manifest for artifact in read_release(folder).values()]

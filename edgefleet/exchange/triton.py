@@ -1,12 +1,12 @@
 """Exports one artifact as a model in a Triton repository, which KServe can serve too."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from edgefleet.exchange import new_folder
+from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import encode_readably
 from edgefleet_ota.known_answers import check_known_answers
@@ -19,9 +19,7 @@ KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU"}
 MAX_BATCH = 64
 
 
-def export_triton(
-    release: str | os.PathLike[str], out: str | os.PathLike[str], target: str | None = None
-) -> Path:
+def export_triton(release: AnyPath, out: AnyPath, target: str | None = None) -> Path:
     """Adds the model to the repository `out`, and returns its folder there."""
     artifact = _choose(read_release(Path(release)), target)
     manifest = artifact.manifest

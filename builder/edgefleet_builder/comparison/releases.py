@@ -12,7 +12,7 @@ from edgefleet_builder.comparison.recorder import Recorder, recorded_samples
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress, Step
-from edgefleet_builder.release import AnyPath
+from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_ota.comparison import Comparison, agreement
 from edgefleet_ota.comparison.agreement import Correction, Shares
