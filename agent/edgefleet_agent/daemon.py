@@ -14,8 +14,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgefleet_agent import systemd
-from edgefleet_agent.cameras.faults import Faults
-from edgefleet_agent.cameras.feed import Feed
+from edgefleet_agent.cameras.faults import CameraFaults
+from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.commands import Commands, listening
 from edgefleet_agent.config import Config
 from edgefleet_agent.decisions.installed_agents import BASE
@@ -106,11 +106,11 @@ def _serve(
         copies = map(os.dup, launcher.options.listeners)
         listeners = [stack.enter_context(socket.socket(fileno=it)) for it in copies]
         feeds = _start_cameras(device, config)
-        parts = (device.stations, device.slots, device.events, device.stopping)
+        parts = (device.dispatchers, device.slots, device.events, device.stopping)
         device.threads.start("probe", partial(probe_models, *parts))
         if launcher.options.link is not None or systemd.is_listening():
             address = listeners[0].getsockname()[:2]
-            liveness = LivenessReporter(device.stations, device.statuses, address, launcher)
+            liveness = LivenessReporter(device.dispatchers, device.statuses, address, launcher)
             device.threads.start("watchdog", liveness.run_once, period=CHECK_SECONDS)
         _announce(device, config, listeners[0])
 
@@ -122,15 +122,15 @@ def _serve(
             systemd.notify("STOPPING=1")
 
 
-def _start_cameras(device: Device, config: Config) -> dict[str, Feed]:
+def _start_cameras(device: Device, config: Config) -> dict[str, CameraFeed]:
     feeds = {
-        name: Feed(name, camera, device.stations, device.stopping)
+        name: CameraFeed(name, camera, device.dispatchers, device.stopping)
         for name, camera in config.cameras.items()
     }
     for name, feed in feeds.items():
         device.threads.start(f"camera {name}", feed.run)
     if feeds or device.journal.state.camera_faults:
-        faults = Faults(device.journal, device.events, device.in_sync, feeds)
+        faults = CameraFaults(device.journal, device.events, device.in_sync, feeds)
         device.threads.start("cameras", faults.run_once)
     return feeds
 

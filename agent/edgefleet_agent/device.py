@@ -15,12 +15,12 @@ from edgefleet_agent.decisions.conversation import Snapshot
 from edgefleet_agent.decisions.device_state import State, assigned, recorded_status
 from edgefleet_agent.decisions.lifecycle import ModelState, Phase
 from edgefleet_agent.monitoring.benchmark import Benchmarks
-from edgefleet_agent.monitoring.feedback import Labels
+from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
 from edgefleet_agent.selfupdate.handover import LauncherLink
 from edgefleet_agent.selfupdate.rehearsal import Rehearsal
 from edgefleet_agent.selfupdate.updater import AgentUpdater
-from edgefleet_agent.serving.stations import Stations
+from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.folder import make_private
@@ -83,14 +83,16 @@ class Device:
         self.spool = Spool(folder)
         self.events = events = Events(self.spool, self.wake_link.set)
 
-        self.stations = stations = Stations(journal, self._wake_supervisors.set)
-        self.labels = Labels(slots)
-        self.benchmarks = Benchmarks(journal, stations, slots, events, stopping)
-        self.monitor = Monitor(folder, settings, stations, self.labels, self.spool, self.benchmarks)
+        self.dispatchers = dispatchers = Dispatchers(journal, self._wake_supervisors.set)
+        self.labels = LabelFeedback(slots)
+        self.benchmarks = Benchmarks(journal, dispatchers, slots, events, stopping)
+        self.monitor = Monitor(
+            folder, settings, dispatchers, self.labels, self.spool, self.benchmarks
+        )
 
-        self.prover = Prover(slots, stations, settings, lambda: journal.state.stand_in)
+        self.prover = Prover(slots, dispatchers, settings, lambda: journal.state.stand_in)
         self.downloader = Downloader(slots, self.keystore, self._rate, self._wake_installers.set)
-        rehearsal = Rehearsal(folder, journal, stations, slots, settings.threads)
+        rehearsal = Rehearsal(folder, journal, dispatchers, slots, settings.threads)
         self.updater = AgentUpdater(
             folder, journal, events, self.downloader, rehearsal, launcher, self.in_sync, stopping
         )
@@ -114,8 +116,8 @@ class Device:
         self._wake_all()
         self.threads.join()
         self.monitor.spool_metrics()
-        for station in self.stations.all.values():
-            station.close()
+        for dispatcher in self.dispatchers.all.values():
+            dispatcher.close()
         self.journal.flush()
 
     def model(self, name: str) -> ModelParts:
@@ -215,8 +217,8 @@ class Device:
         return make_hello(identity.name, identity.labels, self.settings.probe(stand_in))
 
     def _controller(self, name: str) -> ModelController:
-        station = self.stations.get(name)
-        return ModelController(station, self.journal, self.events, self.wake_link.set)
+        dispatcher = self.dispatchers.get(name)
+        return ModelController(dispatcher, self.journal, self.events, self.wake_link.set)
 
     def _rate(self) -> int | None:
         caps = (self.settings.bytes_per_second, self.journal.state.bytes_per_second)

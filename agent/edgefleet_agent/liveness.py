@@ -11,7 +11,7 @@ from collections.abc import Callable
 from edgefleet_agent import systemd
 from edgefleet_agent.decisions.watchdog import ALIVE_SECONDS
 from edgefleet_agent.selfupdate.handover import Alive, LauncherLink
-from edgefleet_agent.serving.stations import Stations
+from edgefleet_agent.serving.dispatcher import Dispatchers
 
 CHECK_SECONDS = 0.25
 ANSWER_SECONDS = 30
@@ -20,12 +20,12 @@ ANSWER_SECONDS = 30
 class LivenessReporter:
     def __init__(
         self,
-        stations: Stations,
+        dispatchers: Dispatchers,
         read_statuses: Callable[[], object],
         address: tuple[str, int],
         launcher: LauncherLink,
     ) -> None:
-        self._stations, self._read_statuses = stations, read_statuses
+        self._dispatchers, self._read_statuses = dispatchers, read_statuses
         self._address, self._launcher = address, launcher
         self._period = systemd.watchdog_seconds() or ALIVE_SECONDS
         self._started = self._due = time.monotonic()
@@ -44,11 +44,11 @@ class LivenessReporter:
         self._has_said_ready, self._due = True, now + self._period
 
     def _models_answer(self, is_starting: bool) -> bool:
-        for name, model in self._stations.records.items():
-            station = self._stations.get(name)
-            is_loading = station.is_vacated or station.is_loading
-            is_excused = station.outage or (is_loading and not is_starting)
-            if model.current and not (station.is_ready or is_excused):
+        for name, model in self._dispatchers.records.items():
+            dispatcher = self._dispatchers.get(name)
+            is_loading = dispatcher.is_unloaded or dispatcher.is_loading
+            is_excused = dispatcher.outage or (is_loading and not is_starting)
+            if model.current and not (dispatcher.is_ready or is_excused):
                 return False
         return True
 

@@ -14,7 +14,7 @@ from edgefleet_agent.device import Device
 from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES
 from edgefleet_agent.selfupdate.rehearsal import RehearsalPlan, RehearsalResult, prove_model
-from edgefleet_agent.serving.children import live_as_a_child
+from edgefleet_agent.serving.children import run_as_child
 from edgefleet_agent.serving.worker import CANDIDATE_OOM_SCORE
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.update.prover import UnfitError
@@ -65,4 +65,4 @@ def _try_model(device: Device, name: str, plan: RehearsalPlan, port: int) -> Non
 
 
 if __name__ == "__main__":
-    live_as_a_child(rehearse)
+    run_as_child(rehearse)

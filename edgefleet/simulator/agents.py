@@ -49,11 +49,11 @@ def _run_agent(
     )
     with daemon.running(folder, settings, None) as (device, _):
         while not stop.wait(min(site.chance.expovariate(rate), 5) if rate else 1):
-            for station in device.stations.all.values():
-                now = station.active.installed if station.active else None
+            for dispatcher in device.dispatchers.all.values():
+                now = dispatcher.active.installed if dispatcher.active else None
                 if now and "silence" in site.faults_of(now.version, now.target):
                     stop.wait(settings.heartbeat_seconds)  # The server has heard of the switch.
                     return
                 if now and rate:
                     with suppress(EdgefleetError):
-                        station.ask(File(), b"")
+                        dispatcher.ask(File(), b"")

@@ -8,8 +8,22 @@ from pathlib import Path
 import msgspec
 
 from edgefleet.simulator.scenario import Fault
-from edgefleet_agent.serving.wire import Answer, Load, Loaded, Meet, Payload, Question, Refusal
-from edgefleet_agent.serving.worker import NOBODY, Caller, CrashedError, FailedError, GoneError
+from edgefleet_agent.serving.wire import (
+    Answer,
+    BeginComparison,
+    Load,
+    Loaded,
+    Payload,
+    Question,
+    Refusal,
+)
+from edgefleet_agent.serving.worker import (
+    NOBODY,
+    Caller,
+    CrashedError,
+    FailedError,
+    WorkerGoneError,
+)
 from edgefleet_common.errors import ModelError
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.manifest import manifest_path, parse_manifest
@@ -56,8 +70,8 @@ class SimulatedWorker:
     ) -> tuple[Answer, memoryview]:
         chance, self._asked = self._site.chance, self._asked + 1
         if self._death:
-            raise GoneError
-        if isinstance(question, Meet):
+            raise WorkerGoneError
+        if isinstance(question, BeginComparison):
             return Answer(0, 0), memoryview(b"")
         if "crash" in self._faults and self._asked > REQUESTS_BEFORE_A_CRASH:
             self._death = "The worker died. This fault is simulated."

@@ -1,6 +1,6 @@
 import pytest
 
-from edgefleet_agent.serving.shadow import MAX_BYTES, Input, Recent
+from edgefleet_agent.serving.shadow import MAX_BYTES, RecentInput, RecentInputs
 from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, judge_candidate
 from edgefleet_agent.serving.wire import Answer, File
 
@@ -37,10 +37,10 @@ def test_a_shadow_goes_on_while_another_setting_is_ahead():
 
 
 def test_recent_inputs_keep_within_their_room():
-    recent = Recent()
+    recent = RecentInputs()
     for at in range(40):
-        recent.add(Input(str(at), File(), bytes([at]) * (MAX_BYTES // 10)))
-    recent.add(frame := Input("frame", File(), bytes(MAX_BYTES // 2)))
+        recent.add(RecentInput(str(at), File(), bytes([at]) * (MAX_BYTES // 10)))
+    recent.add(frame := RecentInput("frame", File(), bytes(MAX_BYTES // 2)))
     assert [it.id for it in recent.inputs()] == [str(at) for at in range(30, 40)]
     with recent.recording():
         recent.add(frame)

@@ -49,13 +49,13 @@ def test_readiness_watchdog_and_a_shutdown_that_finishes_its_requests(
 
         _, worker = agent_process.family()
         worker.send_signal(signal.SIGSTOP)
-        in_hand = pool.submit(agent_process.serves)
+        in_flight = pool.submit(agent_process.serves)
         waiting = f'waiting{{model="{MODEL}"}} 1'
         eventually(lambda: waiting in agent_process.http.get(f"{agent_process.url}/metrics").text)
         for process in (worker, agent_process.process):
             process.send_signal(signal.SIGTERM)
         worker.send_signal(signal.SIGCONT)
-        assert (in_hand.result(), agent_process.process.wait(30)) == ("1", 0)
+        assert (in_flight.result(), agent_process.process.wait(30)) == ("1", 0)
     assert not psutil.pid_exists(worker.pid)
     eventually(lambda: not site.client.device("one")["online"], 4)  # Sooner than any time-out.
 
@@ -110,12 +110,12 @@ def test_a_site_behind_a_proxy_that_allows_only_web_ports(open_site):
 def test_models_share_a_memory_budget(site):
     agent = site.add()
     site.deploy("1")
-    one = agent.station.active.worker.memory_bytes()
+    one = agent.dispatcher.active.worker.memory_bytes()
     agent.restart(memory_budget=int(2.5 * one)).serves()
     site.deploy("1", name="second")
     site.publish("1", name="third")
     assert "MB of memory" in site.roll_out("1", model="third")["devices"][0]["reason"]
-    assert [it.is_ready for it in agent.device.stations.all.values()] == [True, True, False]
+    assert [it.is_ready for it in agent.device.dispatchers.all.values()] == [True, True, False]
 
 
 def test_a_worker_that_dies_in_a_decoder_blames_the_input(site, monkeypatch):
@@ -130,7 +130,7 @@ def test_a_worker_that_dies_in_a_decoder_blames_the_input(site, monkeypatch):
         return received
 
     for _ in range(4):
-        eventually(lambda: not agent.station.active.worker.death())
+        eventually(lambda: not agent.dispatcher.active.worker.death())
         with monkeypatch.context() as patch:
             patch.setattr(workers, "receive", die_while_reading)
             with pytest.raises(InputError, match="could not be read"):

@@ -51,7 +51,7 @@ def test_each_camera_is_held_against_its_own_past_and_drift_rolls_nothing_back(s
 
     def show(yard, door):
         for camera, level in (("yard", yard), ("door", door)):
-            agent.station.ask(File(), picture((level, level // 2, 0)), camera)
+            agent.dispatcher.ask(File(), picture((level, level // 2, 0)), camera)
         return site.alerts()
 
     def has_settled():

@@ -31,9 +31,9 @@ def test_a_wave_waits_for_its_soak_and_its_requests_across_a_restart(site, trio)
     site.publish("2")
     rollout = site.start_rollout("2", waves=["1", "100%"], soak_seconds=300, min_samples=3)
     _await(site, rollout, reason="0 of 3 live inputs")
-    (first,) = [it for it in trio.values() if it.station.shadow]
+    (first,) = [it for it in trio.values() if it.dispatcher.shadow]
     for count in (1, 2, 3):
-        eventually(lambda: first.station.shadow.wants_input)
+        eventually(lambda: first.dispatcher.shadow.wants_input)
         first.ask()
         eventually(lambda count=count: first.status.agreement.compared == count)
     _await(site, rollout, reason="soaks")

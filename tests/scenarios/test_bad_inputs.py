@@ -19,7 +19,7 @@ def test_a_picture_on_which_both_releases_fail_is_no_evidence(site):
     for _ in range(5):
         with pytest.raises(InputError):
             agent.ask(BLACK)
-    assert (agent.station.health().errors, agent.serves()) == (0, "2")
+    assert (agent.dispatcher.health().errors, agent.serves()) == (0, "2")
 
 
 def _table_of_ids(folder, version, rows):
@@ -48,7 +48,7 @@ def test_an_unknown_id_is_the_callers_fault_and_its_value_stays_on_the_device(
 
     def look_up(number):
         body = np.int64([number]).tobytes()
-        return agent.station.ask(Infer(0, MODEL), body).installed.version
+        return agent.dispatcher.ask(Infer(0, MODEL), body).installed.version
 
     for version, trial in (("1", 600), ("2", 600), ("3", 0)):
         site.client.publish(_table_of_ids(tmp_path, version, 100))
@@ -57,7 +57,7 @@ def test_an_unknown_id_is_the_callers_fault_and_its_value_stays_on_the_device(
         for _ in range(25):
             with pytest.raises(InputError, match="987654"):
                 look_up(987654)
-        assert (look_up(7), agent.station.health().errors) == (version, 0)
+        assert (look_up(7), agent.dispatcher.health().errors) == (version, 0)
 
     site.client.publish(_table_of_ids(tmp_path, "4", 50))
     site.roll_out("4")

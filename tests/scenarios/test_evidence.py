@@ -72,14 +72,14 @@ def test_v2_requests_are_shadowed_too(site):
     site.publish("2")
     site.start_rollout("2", min_agreement=1)
     body = np.random.default_rng(0).random((2, 3, SIDE, SIDE), np.float32).tobytes()
-    eventually(lambda: agent.station.ask(Infer(0, MODEL), body).installed.version == "2")
+    eventually(lambda: agent.dispatcher.ask(Infer(0, MODEL), body).installed.version == "2")
     assert agent.status.agreement.mean == 1
 
 
 def test_a_device_without_room_for_a_shadow_says_so(site):
     agent = site.add()
     site.deploy("1")
-    agent.restart(memory_budget=int(1.2 * agent.station.active.worker.memory_bytes())).serves()
+    agent.restart(memory_budget=int(1.2 * agent.dispatcher.active.worker.memory_bytes())).serves()
     site.publish("2")
     assert "MB of memory" in site.roll_out("2", min_agreement=0.9)["devices"][0]["reason"]
 

@@ -28,14 +28,14 @@ def _damage(agent, version):
 
 
 def _serves_again(agent, version):
-    eventually(lambda: agent.station.is_ready and not agent.station.outage)
+    eventually(lambda: agent.dispatcher.is_ready and not agent.dispatcher.outage)
     agent.await_version(version)
 
 
 def test_the_only_model_is_mended_each_time_it_decays(agent):
     for _ in range(2):
         _damage(agent, "1")
-        agent.station.active.worker.stop()
+        agent.dispatcher.active.worker.stop()
         _serves_again(agent, "1")
 
 
@@ -71,7 +71,7 @@ def test_a_failed_update_stops_neither_a_repair_nor_another_artifact(site):
 
 def test_a_damaged_fallback_is_fetched_again_when_it_is_needed(site, agent):
     site.deploy("2", {"trial_seconds": 0, "trial_requests": 0})
-    eventually(lambda: agent.station.standby is None)
+    eventually(lambda: agent.dispatcher.standby is None)
     _damage(agent, "1")
     site.client.withdraw(f"{MODEL}:2")
     agent.await_version("1")
@@ -79,9 +79,9 @@ def test_a_damaged_fallback_is_fetched_again_when_it_is_needed(site, agent):
 
 def test_a_withdrawn_release_does_not_answer_as_the_standby(site, agent):
     site.deploy("2")
-    assert agent.station.standby
+    assert agent.dispatcher.standby
     site.client.withdraw(f"{MODEL}:1")
-    eventually(lambda: agent.station.standby is None)
+    eventually(lambda: agent.dispatcher.standby is None)
 
 
 def test_an_ordered_rollback_needs_no_disk_and_waits_for_no_other_model(site, monkeypatch):
@@ -120,7 +120,7 @@ def test_a_faulty_first_release_stays_and_is_reported_as_failed(site):
 def test_a_huge_picture_is_not_the_models_memory(site):
     agent = site.add()
     site.deploy("1")
-    site.deploy("2", {"memory_bytes": agent.station.active.worker.memory_bytes() + 80 * 10**6})
+    site.deploy("2", {"memory_bytes": agent.dispatcher.active.worker.memory_bytes() + 80 * 10**6})
     huge = picture("red", (8000, 6000))
     assert [agent.ask(huge) for _ in range(4)] == [("2", "red")] * 4
     assert agent.status.failure is None

@@ -19,7 +19,7 @@ from tests.support.waiting import eventually
 
 def _signal_worker(agent, number):
     worker = eventually(
-        lambda: (it := agent.station.active) and not it.worker.death() and it.worker
+        lambda: (it := agent.dispatcher.active) and not it.worker.death() and it.worker
     )
     os.kill(worker._process.pid, number)
     return worker
@@ -78,13 +78,13 @@ def test_hangs_roll_back_without_a_failed_request(on_trial):
 def test_one_crash_costs_one_worker(on_trial):
     agent = on_trial()
     dead = _signal_worker(agent, signal.SIGKILL)
-    eventually(lambda: agent.station.active.worker is not dead)
+    eventually(lambda: agent.dispatcher.active.worker is not dead)
     assert agent.serves() == "2"
 
 
 def test_latency_past_the_limit_rolls_back(on_trial, monkeypatch):
     agent = on_trial({"latency_ms": 5000})
-    worker = agent.station.active.worker
+    worker = agent.dispatcher.active.worker
     real = worker.ask
     monkeypatch.setattr(worker, "ask", lambda *asked: (Answer(0, 6000), real(*asked)[1]))
     for _ in range(25):
@@ -95,7 +95,7 @@ def test_latency_past_the_limit_rolls_back(on_trial, monkeypatch):
 
 def test_a_leak_past_the_devices_memory_rolls_back(on_trial, monkeypatch):
     agent = on_trial()
-    monkeypatch.setattr(agent.station.active.worker, "memory_bytes", lambda: 2**50)
+    monkeypatch.setattr(agent.dispatcher.active.worker, "memory_bytes", lambda: 2**50)
     agent.await_version("1")
     assert agent.status.failure.code == "too_much_memory"
 

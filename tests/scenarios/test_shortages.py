@@ -9,9 +9,9 @@ from edgefleet_agent.serving import worker as workers
 from edgefleet_agent.serving.call import NotServingError
 from edgefleet_agent.serving.worker import (
     CrashedError,
+    NoResourcesError,
     OutOfMemoryError,
     ProcessWorker,
-    StarvedError,
 )
 from edgefleet_agent.shortage import shortage_behind
 from edgefleet_common.errors import ModelError
@@ -28,7 +28,7 @@ def _is_version(load, version):
     return f'"version": "{version}"' in Path(load.release, "cpu/manifest.json").read_text()
 
 
-@pytest.mark.parametrize("error", [OutOfMemoryError, StarvedError, CrashedError])
+@pytest.mark.parametrize("error", [OutOfMemoryError, NoResourcesError, CrashedError])
 def test_a_release_that_cannot_be_loaded_for_a_while_is_kept(site, error):
     short = threading.Event()
 
@@ -41,7 +41,7 @@ def test_a_release_that_cannot_be_loaded_for_a_while_is_kept(site, error):
     site.deploy("1")
     site.deploy("2", NO_TRIAL)
     short.set()
-    agent.station.active.worker.stop()
+    agent.dispatcher.active.worker.stop()
     eventually(lambda: agent.status.delay)
     assert agent.serves() == "1"
     short.clear()
@@ -64,7 +64,7 @@ def test_too_many_open_files_is_no_damage_and_keeps_no_lock(site):
     agent = site.add()
     site.deploy("1")
     site.stop()
-    slots, running = agent.device.slots, agent.station.active
+    slots, running = agent.device.slots, agent.dispatcher.active
     with no_more_files():
         assert running.worker.memory_bytes() > 0
         with pytest.raises(OSError, match="Too many open files"):
@@ -83,7 +83,7 @@ def test_a_reply_that_could_not_be_read_never_goes_to_the_next_caller(site, monk
     monkeypatch.setattr(workers, "receive", once)
     with pytest.raises(NotServingError, match="short of memory"):
         agent.ask(GREEN)
-    assert (agent.ask(BLUE), agent.station.health().crashes) == (("1", "blue"), 0)
+    assert (agent.ask(BLUE), agent.dispatcher.health().crashes) == (("1", "blue"), 0)
 
 
 def test_a_request_whose_worker_dies_when_no_other_can_load_is_told_to_try_again(site, monkeypatch):
@@ -116,7 +116,7 @@ def test_stop_then_start_restores_the_old_release_however_the_new_one_fails(site
 
     def launch(load, seconds, check):
         while _is_version(load, "4") and not loading.is_set():
-            if agent.station.is_vacated:
+            if agent.dispatcher.is_unloaded:
                 loading.set()
                 agent.device.stopping.wait()
             check()
@@ -126,7 +126,7 @@ def test_stop_then_start_restores_the_old_release_however_the_new_one_fails(site
 
     agent = site.add()
     site.deploy("1")
-    budget = int(1.5 * agent.station.active.worker.memory_bytes())
+    budget = int(1.5 * agent.dispatcher.active.worker.memory_bytes())
     agent.restart(launch=launch, memory_budget=budget).serves()
     limits = {"stop_then_start": True}
     with Traffic(agent.serves, threads=1) as traffic:

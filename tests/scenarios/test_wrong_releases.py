@@ -61,8 +61,8 @@ def test_a_broken_contract_is_refused_everywhere_until_it_is_accepted(site, tmp_
     assert '"accept_changes":true' in str(site.client.audit())
     for _ in range(5):
         with pytest.raises(InputError):
-            agent.station.ask(*_v2())
-    assert (agent.serves(), agent.station.health().errors) == ("2", 0)
+            agent.dispatcher.ask(*_v2())
+    assert (agent.serves(), agent.dispatcher.health().errors) == ("2", 0)
     site.client.pin_device("one", MODEL, "1")
     agent.await_version("1")
 
@@ -156,8 +156,8 @@ def test_posted_labels_overrule_agreement(site, old, new, serving):
 
     def ask_and_label():
         at, given = next(turns)
-        reply = agent.station.ask(File(), given)
-        agent.station.recent.add_truth(reply.id, ("red", "green", "blue")[at % 3])
+        reply = agent.dispatcher.ask(File(), given)
+        agent.dispatcher.recent.add_true_label(reply.id, ("red", "green", "blue")[at % 3])
         return reply.installed.version
 
     with Traffic(ask_and_label, threads=1):
@@ -222,8 +222,8 @@ def test_the_old_release_answers_what_the_new_one_refuses_even_after_a_restart(s
     monkeypatch.setattr("edgefleet_agent.update.comparison.shadow_rules", lambda *_: None)
     site.roll_out("2")
     agent.restart(launch=ThreadWorker).await_version("2")
-    eventually(lambda: agent.station.can_load_standby)
-    assert [agent.station.ask(*_v2()).installed.version for _ in range(3)] == ["1"] * 3
+    eventually(lambda: agent.dispatcher.can_load_standby)
+    assert [agent.dispatcher.ask(*_v2()).installed.version for _ in range(3)] == ["1"] * 3
     agent.await_version("1")
     assert "refused a request" in agent.status.failure.message
 
@@ -231,8 +231,8 @@ def test_the_old_release_answers_what_the_new_one_refuses_even_after_a_restart(s
 def test_v2_requests_feed_the_same_signals_as_v1(site):
     agent = _add(site)
     site.deploy("1")
-    by_v1 = agent.station.ask(File(), picture("red")).answer
-    by_v2 = agent.station.ask(*_v2()).answer
+    by_v1 = agent.dispatcher.ask(File(), picture("red")).answer
+    by_v2 = agent.dispatcher.ask(*_v2()).answer
     assert (by_v2.signals, by_v2.looks) == (by_v1.signals, pytest.approx(by_v1.looks))
     assert by_v2.signals.best == (0, 1.0)
 
@@ -285,7 +285,7 @@ def test_a_later_wave_shadows_if_the_first_had_nothing_to_compare_with(site, mon
 def test_a_device_that_cannot_hold_both_compares_with_recorded_answers(site):
     agent = site.add()
     site.deploy("1")
-    agent.restart(memory_budget=int(1.5 * agent.station.active.worker.memory_bytes())).serves()
+    agent.restart(memory_budget=int(1.5 * agent.dispatcher.active.worker.memory_bytes())).serves()
     site.publish("2", fault="needs light")
     site.publish("3")
     assert "MB of memory" in site.roll_out("3")["devices"][0]["reason"]
@@ -338,7 +338,7 @@ def test_labels_at_the_builder_do_not_blind_the_device(site, change, words):
     planes = itertools.cycle(np.eye(3, dtype=np.float32).repeat(SIDE * SIDE, axis=1))
 
     def ask():
-        return agent.station.ask(Infer(0, MODEL), next(planes).tobytes()).installed.version
+        return agent.dispatcher.ask(Infer(0, MODEL), next(planes).tobytes()).installed.version
 
     with Traffic(ask, threads=1) as traffic:
         ended = site.roll_out("2", **USUAL)
@@ -351,5 +351,5 @@ def test_one_repeated_disagreement_refuses_nothing(site):
     site.publish("2", fault="needs light")
     site.start_rollout("2", **USUAL)
     eventually(lambda: agent.status.phase == "shadowing")
-    eventually(lambda: agent.ask(DIM[1]) and agent.station.shadow.seen.offered > 15)
+    eventually(lambda: agent.ask(DIM[1]) and agent.dispatcher.shadow.seen.offered > 15)
     assert (agent.status.phase, agent.status.agreement.compared) == ("shadowing", 4)

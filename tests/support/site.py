@@ -128,8 +128,8 @@ class Agent:
         return self.start(**settings)
 
     @property
-    def station(self):
-        return self.device.stations.get(MODEL)
+    def dispatcher(self):
+        return self.device.dispatchers.get(MODEL)
 
     @property
     def status(self):
@@ -137,7 +137,7 @@ class Agent:
 
     def ask(self, data=RED):
         """The version that answered, and its answer."""
-        reply = self.station.ask(File(), data)
+        reply = self.dispatcher.ask(File(), data)
         return reply.installed.version, json.loads(bytes(reply.body))[0]["label"]
 
     def serves(self):
@@ -146,5 +146,7 @@ class Agent:
         return version
 
     def await_version(self, version):
-        eventually(lambda: self.station.active and self.station.active.installed.version == version)
+        eventually(
+            lambda: self.dispatcher.active and self.dispatcher.active.installed.version == version
+        )
         assert self.serves() == version

@@ -18,9 +18,8 @@ from starlette.requests import ClientDisconnect, Request
 
 from edgefleet_agent.api.connections import connection_of
 from edgefleet_agent.serving import wire
-from edgefleet_agent.serving.call import AbandonedError, BusyError, Call, Reply
-from edgefleet_agent.serving.station import Station
-from edgefleet_agent.serving.stations import Stations, UnknownModelError
+from edgefleet_agent.serving.call import AbandonedError, BusyError, Call, Reply, UnknownModelError
+from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.telemetry import Outcome
 
@@ -34,6 +33,8 @@ THREADS = 6  # For each model. Each worker that is late with a request keeps one
 
 
 class Upload:
+    """A request's body, read within a limit of size and of time."""
+
     def __init__(self, request: Request, limit: int) -> None:
         self._request, self._limit = request, limit
         self._task = asyncio.current_task()
@@ -41,12 +42,12 @@ class Upload:
         self.heard = time.monotonic()
 
     def end(self) -> None:
-        """While it is being read. Its caller gets 408."""
+        """Stops reading the body. Its caller gets 408."""
         assert self._task is not None
         self._task.cancel()
 
     async def read(self, hold: Callable[[int], Awaitable[None]] | None = None) -> bytearray:
-        """`hold` hears of each piece before it is kept, and may refuse it."""
+        """Reads the whole body. `hold` is told the size of each piece, and may refuse it."""
         headers, body = self._request.headers, self.body
         encoding = headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
@@ -83,22 +84,22 @@ class Upload:
 
 
 class Admission:
-    def __init__(self, stations: Stations) -> None:
-        self._stations = stations
+    def __init__(self, dispatchers: Dispatchers) -> None:
+        self._dispatchers = dispatchers
         self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(THREADS)
         )
         self._uploads: set[Upload] = set()
         self._bytes: Counter[str] = Counter()
         self._queued: Counter[str] = Counter()
-        self.in_hand: Counter[str] = Counter()
+        self.in_flight: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()
 
     @contextmanager
     def receiving(self, name: str) -> Iterator[Call]:
-        """Around all that is done for one request, so that it is counted once, however it ends."""
-        with self._stations.serving(name).counting(call := Call()):
-            self.in_hand[name] += 1
+        """Wraps all that is done for one request, so that it is counted once, however it ends."""
+        with self._dispatchers.serving(name).counting(call := Call()):
+            self.in_flight[name] += 1
             try:
                 yield call
             except (HTTPException, ClientDisconnect, UnknownModelError):
@@ -108,10 +109,14 @@ class Admission:
                 self.refused[name] += 1
                 raise
             finally:
-                self.in_hand[name] -= 1
+                self.in_flight[name] -= 1
 
     async def ask(self, name: str, call: Call, request: Request, question: wire.Request) -> Reply:
-        station, upload, held = self._stations.serving(name), Upload(request, MAX_BODY_BYTES), 0
+        dispatcher, upload, held = (
+            self._dispatchers.serving(name),
+            Upload(request, MAX_BODY_BYTES),
+            0,
+        )
 
         async def hold(size: int) -> None:
             nonlocal held
@@ -127,14 +132,14 @@ class Admission:
             data = await upload.read(hold)
             self._uploads.discard(upload)
             self._check_queue(name)
-            return await self._queue(station, call, request, question, data)
+            return await self._queue(dispatcher, call, request, question, data)
         finally:
             self._uploads.discard(upload)
             self._bytes[name] -= held
 
     async def _queue(
         self,
-        station: Station,
+        dispatcher: Dispatcher,
         call: Call,
         request: Request,
         question: wire.Request,
@@ -142,10 +147,10 @@ class Admission:
     ) -> Reply:
         call.queued = time.monotonic()
         try:
-            job = self._threads[station.name].submit(station.answer, call, question, data)
+            job = self._threads[dispatcher.name].submit(dispatcher.answer, call, question, data)
         except RuntimeError as error:  # No thread can be started.
             call.is_gone = True
-            raise _busy(station.name) from error
+            raise _busy(dispatcher.name) from error
         reply = asyncio.wrap_future(job)
 
         def drop() -> None:
@@ -154,7 +159,7 @@ class Admission:
                 data.clear()  # The job stays in its queue until a thread is free.
             reply.cancel()
 
-        self._queued[station.name] += 1
+        self._queued[dispatcher.name] += 1
         try:
             with connection_of(request).waiting(drop):
                 return await reply
@@ -163,10 +168,10 @@ class Admission:
                 raise AbandonedError("The caller has gone.") from None
             raise
         finally:
-            self._queued[station.name] -= 1
+            self._queued[dispatcher.name] -= 1
 
     def _models(self) -> int:
-        return sum(bool(it.current) for it in self._stations.records.values()) or 1
+        return sum(bool(it.current) for it in self._dispatchers.records.values()) or 1
 
     def _check_queue(self, name: str) -> None:
         if self._queued[name] >= min(MAX_WAITING, MAX_WAITING_IN_ALL // self._models()):

@@ -28,7 +28,7 @@ class Connections:
         self.open: set[Connection] = set()
 
     def make_room(self) -> None:
-        """A flood of new connections spares the callers at work, and they spare a new one."""
+        """Closes idle connections past the limit. New and used ones cannot crowd each other out."""
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         limit = max(ACCEPTED_AT_ONCE, min(MAX_CONNECTIONS, int(files * SHARE_OF_FILES)))
         while len(self.open) > limit and (self.new or self.used):
@@ -38,53 +38,53 @@ class Connections:
 
     def forget(self, connection: "Connection") -> None:
         self.open.discard(connection)
-        self.spare(connection)
+        self.protect(connection)
 
-    def spare(self, connection: "Connection") -> None:
+    def protect(self, connection: "Connection") -> None:
         self.new.pop(connection, None)
         self.used.pop(connection, None)
 
     def protocol(self) -> type[asyncio.Protocol]:
-        return type("Connection", (Connection,), {"register": self})
+        return type("Connection", (Connection,), {"registry": self})
 
 
 class Connection(HttpToolsProtocol):
-    register: Connections
+    registry: Connections
     _is_waiting = False
     _on_loss: Callable[[], object] | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.app_state = {"connection": self}
-        self.register.open.add(self)
-        self.register.new[self] = None
-        self.register.make_room()
+        self.registry.open.add(self)
+        self.registry.new[self] = None
+        self.registry.make_room()
 
     def data_received(self, data: bytes) -> None:
-        for idle in (self.register.new, self.register.used):
+        for idle in (self.registry.new, self.registry.used):
             if self in idle:
                 idle.move_to_end(self)
         super().data_received(data)
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        self.register.spare(self)  # Until its handler has had its turn, and may be waiting.
+        self.registry.protect(self)  # Until its handler has had its turn, and may be waiting.
         self.loop.call_soon(self._note_if_idle)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.register.forget(self)
+        self.registry.forget(self)
         self.app_state = {}  # Or the cycle would keep its buffers until a collection.
         if self._on_loss:
             self._on_loss()
 
     @contextmanager
     def waiting(self, on_loss: Callable[[], object] | None = None) -> Iterator[None]:
-        """For an answer, with its request read. `on_loss` hears if the caller goes meanwhile."""
-        self.register.spare(self)
+        """Keeps the connection open until its answer. Calls `on_loss` if the caller leaves."""
+        self.registry.protect(self)
         self._is_waiting, self._on_loss = True, on_loss
         self.flow.resume_reading()  # A large body pauses it, and only reading shows a loss.
-        if on_loss and self not in self.register.open:
+        if on_loss and self not in self.registry.open:
             on_loss()
         try:
             yield
@@ -93,8 +93,8 @@ class Connection(HttpToolsProtocol):
             self._note_if_idle()
 
     def _note_if_idle(self) -> None:
-        if self in self.register.open and not self._is_waiting:
-            self.register.used[self] = None
+        if self in self.registry.open and not self._is_waiting:
+            self.registry.used[self] = None
 
 
 def connection_of(request: Request) -> Connection:

@@ -54,8 +54,8 @@ def _traffic(device: DeviceView) -> Iterator[Metric]:
     latency = HistogramMetricFamily(
         "edgefleet_agent_latency_seconds", "Latency", labels=(*_ARTIFACT, "stage")
     )
-    for name, station in device.stations.all.items():
-        for installed, tally in station.totals().items():
+    for name, dispatcher in device.dispatchers.all.items():
+        for installed, tally in dispatcher.totals().items():
             labels = [name, installed.version, installed.target]
             requests.add_metric(labels, tally.outcomes.total())
             errors.add_metric(labels, count_errors(tally.outcomes))
@@ -85,10 +85,10 @@ def _models(device: DeviceView, admission: Admission) -> Iterator[Metric]:
     )
     waiting = GaugeMetricFamily("edgefleet_agent_waiting", "Requests in hand", labels=["model"])
     refused = CounterMetricFamily("edgefleet_agent_busy", "Requests turned away", labels=["model"])
-    for name, station in device.stations.all.items():
-        waiting.add_metric([name], admission.in_hand[name])
+    for name, dispatcher in device.dispatchers.all.items():
+        waiting.add_metric([name], admission.in_flight[name])
         refused.add_metric([name], admission.refused[name])
-        if running := station.active:
+        if running := dispatcher.active:
             installed, execution = running.installed, running.worker.loaded.execution
             labels = [
                 name,

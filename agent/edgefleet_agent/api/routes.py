@@ -16,12 +16,11 @@ from starlette.routing import Route
 
 from edgefleet_agent.api.admission import Admission, Upload
 from edgefleet_agent.api.connections import Connection, connection_of
-from edgefleet_agent.cameras.feed import Feed
-from edgefleet_agent.monitoring.feedback import Labels
+from edgefleet_agent.cameras.feed import CameraFeed
+from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
-from edgefleet_agent.serving.call import BusyError
-from edgefleet_agent.serving.station import Station
-from edgefleet_agent.serving.stations import Stations, UnknownModelError
+from edgefleet_agent.serving.call import BusyError, UnknownModelError
+from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import File, Infer, RawFrame
 from edgefleet_common.errors import InputError
 from edgefleet_ota.messages import ModelStatus
@@ -37,8 +36,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 class DeviceView(Protocol):
     """What the API needs of the device."""
 
-    stations: Stations
-    labels: Labels
+    dispatchers: Dispatchers
+    labels: LabelFeedback
     monitor: Monitor
 
     def statuses(self) -> dict[str, ModelStatus]: ...
@@ -56,7 +55,7 @@ class V1Routes:
         self,
         device: DeviceView,
         admission: Admission,
-        feeds: Mapping[str, Feed],
+        feeds: Mapping[str, CameraFeed],
         stop: threading.Event,
     ) -> None:
         self._device, self._admission, self._feeds, self._stop = device, admission, feeds, stop
@@ -77,16 +76,16 @@ class V1Routes:
 
     async def _label(self, request: Request) -> Response:
         device, name = self._device, request.path_params["name"]
-        station = device.stations.serving(name)
+        dispatcher = device.dispatchers.serving(name)
         try:
             told = msgspec.json.decode(await Upload(request, MAX_LABEL_BYTES).read(), type=_Label)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f'Send {{"id": ..., "label": ...}}: {error}.') from error
-        held = device.stations.records[name].held
+        held = device.dispatchers.records[name].held
         correct, label = await run_in_threadpool(
             device.labels.post, name, held, told.id, told.label
         )
-        station.recent.add_truth(told.id, label)
+        dispatcher.recent.add_true_label(told.id, label)
         return json_reply({"correct": correct})
 
     async def _results(self, request: Request) -> Response:
@@ -98,7 +97,7 @@ class V1Routes:
         events = self._events(feed, connection_of(request))
         return StreamingResponse(events, media_type="text/event-stream")
 
-    async def _events(self, feed: Feed, connection: Connection) -> AsyncIterator[bytes]:
+    async def _events(self, feed: CameraFeed, connection: Connection) -> AsyncIterator[bytes]:
         results: asyncio.Queue[bytes] = asyncio.Queue(RESULTS_KEPT)
         loop = asyncio.get_running_loop()
 
@@ -138,8 +137,8 @@ def _question(request: Request) -> File | RawFrame:
 class V2Routes:
     """The Open Inference Protocol. Workers read and write its bodies."""
 
-    def __init__(self, stations: Stations, admission: Admission) -> None:
-        self._stations, self._admission = stations, admission
+    def __init__(self, dispatchers: Dispatchers, admission: Admission) -> None:
+        self._dispatchers, self._admission = dispatchers, admission
         self.routes = [
             *(Route(path, _describe_server) for path in ("/v2", "/v2/")),
             Route("/v2/health/live", _live),
@@ -153,21 +152,21 @@ class V2Routes:
             ]
 
     async def _ready(self, _: Request) -> Response:
-        installed = [name for name, it in self._stations.records.items() if it.current]
-        ready = all(self._stations.serving(name).is_ready for name in installed)
+        installed = [name for name, it in self._dispatchers.records.items() if it.current]
+        ready = all(self._dispatchers.serving(name).is_ready for name in installed)
         return json_reply({"live": True, "ready": ready}, 200 if ready else 503)
 
     async def _model_ready(self, request: Request) -> Response:
-        station = self._station(request)
-        document = {"name": station.name, "ready": station.is_ready}
+        dispatcher = self._dispatcher(request)
+        document = {"name": dispatcher.name, "ready": dispatcher.is_ready}
         return json_reply(document, 200 if document["ready"] else 503)
 
     def _describe_model(self, request: Request) -> Response:
-        running = (station := self._station(request)).active or station.await_worker()
+        running = (dispatcher := self._dispatcher(request)).active or dispatcher.await_worker()
         loaded = running.worker.loaded
         platform = {"onnxruntime": "onnx_onnxv1"}.get(runtime := loaded.execution.runtime, runtime)
         about = {
-            "name": station.name,
+            "name": dispatcher.name,
             "versions": [running.installed.version],
             "platform": platform,
         }
@@ -175,7 +174,7 @@ class V2Routes:
 
     async def _infer(self, request: Request) -> Response:
         with self._admission.receiving(request.path_params["name"]) as call:
-            name, length = self._station(request).name, request.headers.get(_HEADER_LENGTH)
+            name, length = self._dispatcher(request).name, request.headers.get(_HEADER_LENGTH)
             if length is not None and not (length.isdecimal() and len(length) < 10):
                 raise InputError(f"{_HEADER_LENGTH} must be a number of bytes.")
             question = Infer(int(length) if length else None, name)
@@ -186,13 +185,15 @@ class V2Routes:
         headers = {_HEADER_LENGTH: str(reply.answer.header_length)}
         return Response(reply.body, headers=headers, media_type="application/octet-stream")
 
-    def _station(self, request: Request) -> Station:
-        station = self._stations.serving(request.path_params["name"])
-        active = station.active
-        installed = active.installed if active else self._stations.records[station.name].current
+    def _dispatcher(self, request: Request) -> Dispatcher:
+        dispatcher = self._dispatchers.serving(request.path_params["name"])
+        active = dispatcher.active
+        installed = (
+            active.installed if active else self._dispatchers.records[dispatcher.name].current
+        )
         assert installed is not None
         _check_version(request, installed.version)
-        return station
+        return dispatcher
 
 
 def _check_version(request: Request, serving: str) -> None:

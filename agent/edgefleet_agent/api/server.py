@@ -19,9 +19,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections
 from edgefleet_agent.api.routes import DeviceView, V1Routes, V2Routes, json_reply
-from edgefleet_agent.cameras.feed import Feed
-from edgefleet_agent.serving.call import NotServingError
-from edgefleet_agent.serving.stations import UnknownModelError
+from edgefleet_agent.cameras.feed import CameraFeed
+from edgefleet_agent.serving.call import NotServingError, UnknownModelError
 from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 
 _STATUSES = {TooLargeError: 413, InputError: 400, UnknownModelError: 404, NotServingError: 503}
@@ -43,7 +42,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     async def _drain(self) -> None:
-        """uvicorn alone closes a connection whose request is still on its way."""
+        """Waits for requests that are still on their way, which uvicorn alone would cut off."""
         for server in self.servers:
             server.close()
         state, deadline = self.server_state, time.monotonic() + DRAIN_SECONDS
@@ -55,7 +54,7 @@ class _Server(uvicorn.Server):
 
 def serve(
     device: DeviceView,
-    feeds: Mapping[str, Feed],
+    feeds: Mapping[str, CameraFeed],
     listeners: list[socket.socket],
     token: str | None,
     stop: threading.Event,
@@ -65,7 +64,7 @@ def serve(
 
     `has_successor` says at that time whether another agent follows on the same sockets.
     """
-    admission = Admission(device.stations)
+    admission = Admission(device.dispatchers)
 
     def metrics(_: Request) -> Response:
         from edgefleet_agent.api.prometheus import exposition  # Not every device is scraped.
@@ -74,7 +73,7 @@ def serve(
 
     routes = [
         *V1Routes(device, admission, feeds, stop).routes,
-        *V2Routes(device.stations, admission).routes,
+        *V2Routes(device.dispatchers, admission).routes,
         Route("/metrics", metrics),
     ]
     handlers = dict.fromkeys((EdgefleetError, HTTPException, ClientDisconnect), _error_reply)
@@ -117,7 +116,7 @@ def _error_reply(request: Request, error: Exception) -> Response:
 
 
 def _guarded(app: ASGIApp, token: str) -> ASGIApp:
-    """On the Unix socket, the file's permissions decide."""
+    """Requires the token on the port. On the Unix socket, the file's permissions decide."""
     expected = f"bearer {token}".encode()
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,6 +1,6 @@
 """Tells the server when each camera's fault begins and when it ends.
 
-The journal holds the faults that have been told. So one that is mended while the agent is stopped,
+The journal holds the faults that have been reported. So one that is fixed while the agent is stopped,
 as a mistyped model is, still gets its ending.
 """
 
@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from edgefleet_agent.cameras.feed import Feed
+from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.journal import Journal
 from edgefleet_common.toml import suggestion
@@ -23,9 +23,13 @@ STEADY_SECONDS = 60  # One that is lost again sooner must then last this long.
 ORDERS_SECONDS = 30  # A new device has this long to hear which models it is to run.
 
 
-class Faults:
+class CameraFaults:
     def __init__(
-        self, journal: Journal, events: Events, in_sync: threading.Event, feeds: Mapping[str, Feed]
+        self,
+        journal: Journal,
+        events: Events,
+        in_sync: threading.Event,
+        feeds: Mapping[str, CameraFeed],
     ) -> None:
         self._journal, self._events, self._in_sync, self._feeds = journal, events, in_sync, feeds
         self._started = time.monotonic()
@@ -40,7 +44,7 @@ class Faults:
             self._check_frames(feed, time.monotonic())
             self._check_model(feed)
 
-    def _check_frames(self, feed: Feed, now: float) -> None:
+    def _check_frames(self, feed: CameraFeed, now: float) -> None:
         name, since, loss = feed.name, feed.flowing_since, feed.take_loss()
         if loss and self._begin(name, LOST, f"Camera {name} is lost. {loss}"):
             self._unsteady.discard(name)
@@ -51,7 +55,7 @@ class Faults:
         if is_back and self._end(name, LOST, f"Camera {name} is back."):
             self._back_at[name] = now
 
-    def _check_model(self, feed: Feed) -> None:
+    def _check_model(self, feed: CameraFeed) -> None:
         name, wanted, models = feed.name, feed.model, self._journal.state.models
         model = models.get(wanted)
         has_heard = self._in_sync.is_set() or time.monotonic() - self._started > ORDERS_SECONDS
@@ -64,17 +68,17 @@ class Faults:
             self._begin(name, WITHOUT_MODEL, message, wanted)
 
     def _begin(self, name: str, code: str, message: str, model: str | None = None) -> bool:
-        told = self._journal.state.camera_faults
-        if is_news := (name, code) not in told:
+        reported = self._journal.state.camera_faults
+        if is_news := (name, code) not in reported:
             self._events.report(code, message, model, camera=name)
-            self._record((*told, (name, code)))
+            self._record((*reported, (name, code)))
         return is_news
 
     def _end(self, name: str, code: str, message: str, model: str | None = None) -> bool:
-        told = self._journal.state.camera_faults
-        if is_news := (name, code) in told:
+        reported = self._journal.state.camera_faults
+        if is_news := (name, code) in reported:
             self._events.report(CAMERA_FAULTS.get(code, code), message, model, camera=name)
-            self._record(tuple(it for it in told if it != (name, code)))
+            self._record(tuple(it for it in reported if it != (name, code)))
         return is_news
 
     def _record(self, faults: tuple[tuple[str, str], ...]) -> None:

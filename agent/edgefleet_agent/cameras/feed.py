@@ -13,9 +13,9 @@ import msgspec
 from edgefleet_agent.config import Camera
 from edgefleet_agent.serving import children, wire
 from edgefleet_agent.serving.call import AbandonedError, Call, Reply, Session
-from edgefleet_agent.serving.pool import LOOK_SECONDS
-from edgefleet_agent.serving.stations import Stations
-from edgefleet_agent.serving.wire import RawFrame, Refusal, Watch
+from edgefleet_agent.serving.dispatcher import Dispatchers
+from edgefleet_agent.serving.pool import POLL_SECONDS
+from edgefleet_agent.serving.wire import NextFrame, RawFrame, Refusal
 from edgefleet_agent.threads import StopFlag
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import retry_delay
@@ -31,10 +31,12 @@ class CameraError(EdgefleetError):
     code = "camera_lost"
 
 
-class Feed:
-    def __init__(self, name: str, camera: Camera, stations: Stations, stopping: StopFlag) -> None:
+class CameraFeed:
+    def __init__(
+        self, name: str, camera: Camera, dispatchers: Dispatchers, stopping: StopFlag
+    ) -> None:
         self.name, self._camera = name, camera
-        self._stations, self._stopping = stations, stopping
+        self._dispatchers, self._stopping = dispatchers, stopping
         self.subscribers: frozenset[Callable[[bytes], None]] = frozenset()
         self.model = camera.model
         self.flowing_since: float | None = None
@@ -44,7 +46,7 @@ class Feed:
         self._problem: str | None = "It is starting."
 
     def describe(self) -> dict[str, object]:
-        """Without its source, which may hold a password."""
+        """The camera's state, without its source, which may hold a password."""
         return {"model": self._camera.model, "frames": self._frames, "problem": self._problem}
 
     def take_loss(self) -> str | None:
@@ -65,7 +67,7 @@ class Feed:
             self._stopping.check()
 
     def _follow(self) -> None:
-        """One session lasts until the camera is lost."""
+        """Reads and answers frames, as one session, until the camera is lost."""
         session = Session()
         link, theirs = wire.pair()
         with theirs:
@@ -87,7 +89,7 @@ class Feed:
 
     def _next_frame(self, link: socket.socket) -> tuple[RawFrame, memoryview]:
         options = {key: str(value) for key, value in self._camera.options.items()}
-        wire.send(link, Watch(self._camera.source, options))
+        wire.send(link, NextFrame(self._camera.source, options))
         deadline = time.monotonic() + SILENCE_SECONDS
         self._stopping.check()
         while not select.select([link], [], [], 0.5)[0]:
@@ -120,14 +122,14 @@ class Feed:
         self._publish(about, reply)
 
     def _ask(self, call: Call, frame: RawFrame, data: memoryview) -> Reply:
-        """On another thread, so that a frame on which the model hangs holds up no later one."""
-        station = self._stations.serving(self.model)
-        with station.counting(call):
-            job = self._threads.submit(station.answer, call, frame, data)
-            while not wait([job], LOOK_SECONDS).done:
+        """Asks on another thread, so that a frame on which the model hangs delays no other."""
+        dispatcher = self._dispatchers.serving(self.model)
+        with dispatcher.counting(call):
+            job = self._threads.submit(dispatcher.answer, call, frame, data)
+            while not wait([job], POLL_SECONDS).done:
                 call.is_gone = self._stopping.is_set()
                 heard = call.streamed or call.taken
-                if heard and time.monotonic() - heard > station.late_seconds:
+                if heard and time.monotonic() - heard > dispatcher.late_seconds:
                     call.is_gone = True
                     raise AbandonedError("Its model is late with a frame.")
             return job.result()

@@ -1,6 +1,6 @@
 """A camera's process: decodes without a pause, and hands over only the newest frame.
 
-Any failure ends it, and the supervisor starts another.
+Any failure ends it, and the agent starts another.
 """
 
 import socket
@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from edgefleet_agent.serving.children import live_as_a_child
-from edgefleet_agent.serving.wire import RawFrame, Refusal, Watch, receive, send
+from edgefleet_agent.serving.children import run_as_child
+from edgefleet_agent.serving.wire import NextFrame, RawFrame, Refusal, receive, send
 
 TIMEOUT_SECONDS = 10
 _BT709, _FULL_RANGE = 1, 2  # FFmpeg's AVCOL_SPC_BT709 and AVCOL_RANGE_JPEG.
@@ -19,12 +19,12 @@ _AS_THEY_ARE = {"yuv420p": "i420", "yuvj420p": "i420", "nv12": "nv12", "yuyv422"
 _UPRIGHT = (False, 1, 1)
 
 
-class _Newest:
-    def __init__(self, watch: Watch) -> None:
+class _NewestFrame:
+    def __init__(self, request: NextFrame) -> None:
         self._arrived = threading.Condition()
         self._frame: Any = None
         self._ending: str | None = None
-        threading.Thread(target=self._decode, args=(watch,), daemon=True).start()
+        threading.Thread(target=self._decode, args=(request,), daemon=True).start()
 
     def take(self) -> Any:
         """A frame that has not been taken before, or as text why there will be none."""
@@ -33,16 +33,16 @@ class _Newest:
             frame, self._frame = self._frame, None
             return frame or self._ending
 
-    def _decode(self, watch: Watch) -> None:
+    def _decode(self, request: NextFrame) -> None:
         try:
-            for frame in _frames(watch):
+            for frame in _frames(request):
                 with self._arrived:
                     self._frame = frame
                     self._arrived.notify()
             ending = "The stream ended."
         except ImportError:
             ending = "PyAV is not installed. Install Edgefleet's camera extra."
-        except Exception as error:  # noqa: BLE001 - The supervisor must hear of it.
+        except Exception as error:  # noqa: BLE001 - The agent must hear of it.
             # FFmpeg's own text alone, because the rest holds the URL and so its password.
             ending = f"{getattr(error, 'strerror', None) or type(error).__name__}."
         with self._arrived:
@@ -51,29 +51,29 @@ class _Newest:
 
 
 def serve(link: socket.socket) -> None:
-    watch, _ = receive(link)
-    assert isinstance(watch, Watch)
-    newest = _Newest(watch)
+    request, _ = receive(link)
+    assert isinstance(request, NextFrame)
+    newest = _NewestFrame(request)
     while not isinstance(frame := newest.take(), str):
         send(link, *_as_raw(frame))
         receive(link)
     send(link, Refusal("camera", frame))
 
 
-def _frames(watch: Watch) -> Iterator[Any]:
-    """A file plays at its own speed, again and again, as if it were a camera."""
+def _frames(request: NextFrame) -> Iterator[Any]:
+    """Yields decoded frames. A file plays at its own speed, in a loop, like a camera."""
     import av
 
-    device = watch.source.startswith("/dev/")
-    live = device or "://" in watch.source
+    device = request.source.startswith("/dev/")
+    live = device or "://" in request.source
     # TCP, because over UDP a lost packet smears the picture. A short look, to start quickly.
     options = (
         {"rtsp_transport": "tcp", "analyzeduration": "500000"} if live else {}
-    ) | watch.options
+    ) | request.options
     while True:
         start, count = time.monotonic(), 0
         form = "v4l2" if device else None
-        with av.open(watch.source, "r", form, options, timeout=TIMEOUT_SECONDS) as container:
+        with av.open(request.source, "r", form, options, timeout=TIMEOUT_SECONDS) as container:
             if not container.streams.video:
                 raise OSError(0, "It holds no video")
             rate = float(container.streams.video[0].guessed_rate or 25)
@@ -112,4 +112,4 @@ def _as_raw(frame: Any) -> tuple[RawFrame, memoryview]:
 
 
 if __name__ == "__main__":
-    live_as_a_child(serve)
+    run_as_child(serve)

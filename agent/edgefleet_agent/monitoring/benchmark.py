@@ -7,8 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from edgefleet_agent.serving.station import Station
-from edgefleet_agent.serving.stations import Stations
+from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import Answer, File
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.journal import Journal
@@ -24,9 +23,14 @@ SECONDS = 3
 
 class Benchmarks:
     def __init__(
-        self, journal: Journal, stations: Stations, slots: Slots, events: Events, stopping: StopFlag
+        self,
+        journal: Journal,
+        dispatchers: Dispatchers,
+        slots: Slots,
+        events: Events,
+        stopping: StopFlag,
     ) -> None:
-        self._journal, self._stations, self._slots = journal, stations, slots
+        self._journal, self._dispatchers, self._slots = journal, dispatchers, slots
         self._events, self._stopping = events, stopping
 
     def run_if_asked(self) -> None:
@@ -44,8 +48,8 @@ class Benchmarks:
     def measure_all(self) -> list[Benchmark]:
         """Measure every installed model. The results also go to the server."""
         results = [
-            measure(self._stations.get(name), self._slots, self._stopping.check)
-            for name, model in self._stations.records.items()
+            measure(self._dispatchers.get(name), self._slots, self._stopping.check)
+            for name, model in self._dispatchers.records.items()
             if model.current
         ]
         for result in results:
@@ -53,22 +57,22 @@ class Benchmarks:
         return results
 
 
-def measure(station: Station, slots: Slots, check: Check) -> Benchmark:
-    """On its known answers. Live requests take their turns in between, and nothing is tallied."""
-    running = station.await_worker()
-    artifact = slots.artifact(station.name, running.installed)
+def measure(dispatcher: Dispatcher, slots: Slots, check: Check) -> Benchmark:
+    """Times a model on its known inputs. Live requests go in between, and none is counted."""
+    running = dispatcher.await_worker()
+    artifact = slots.artifact(dispatcher.name, running.installed)
     cases = artifact.manifest.known_answers.cases
     samples = itertools.cycle([(artifact.release / case.file).read_bytes() for case in cases])
     answers: list[Answer] = []
     deadline = time.monotonic() + SECONDS
     while len(answers) < WARM_UP_RUNS + (MOST_RUNS if time.monotonic() < deadline else FEWEST_RUNS):
         check()
-        answers.append(station.ask_aside(running, File(), next(samples))[0])
+        answers.append(dispatcher.ask_uncounted(running, File(), next(samples))[0])
         time.sleep(0.001)  # Or this thread would win the worker every time.
     timed = answers[WARM_UP_RUNS:]
     times, execution = [it.model_ms for it in timed], running.worker.loaded.execution
     return Benchmark(
-        model=station.name,
+        model=dispatcher.name,
         version=running.installed.version,
         target=running.installed.target,
         runtime=execution.runtime,

@@ -20,7 +20,7 @@ from edgefleet_targets.tasks import label_of
 REMEMBERED_IDS = 10_000  # So that a repeated post is counted once.
 
 
-class Labels:
+class LabelFeedback:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         self._lock = threading.Lock()
@@ -30,7 +30,7 @@ class Labels:
     def post(
         self, model: str, held: Sequence[Installed], prediction: str, label: str | int
     ) -> tuple[bool, str]:
-        """Whether the prediction was right, and the label's name. The first label stands."""
+        """Records a true label, once. Returns whether the prediction was right, and the name."""
         match = PREDICTION_ID.fullmatch(prediction)
         installed = next((it for it in held if match and it.manifest.startswith(match[1])), None)
         if match is None or installed is None:
@@ -56,7 +56,7 @@ class Labels:
 
 
 def _classes(model: str, labels: Sequence[str], label: str | int) -> list[int]:
-    """More than one where classes share a name."""
+    """The indexes of the classes that a label means. Several classes may share a name."""
     names = [name.strip().casefold() for name in labels]
     wanted = str(label).strip().casefold()
     if isinstance(label, str) and wanted in names:

@@ -11,8 +11,8 @@ import psutil
 
 from edgefleet_agent import heap
 from edgefleet_agent.monitoring.benchmark import Benchmarks
-from edgefleet_agent.monitoring.feedback import Labels
-from edgefleet_agent.serving.stations import Stations
+from edgefleet_agent.monitoring.feedback import LabelFeedback
+from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.spool import Spool
 from edgefleet_ota.telemetry import Vitals
@@ -27,12 +27,12 @@ class Monitor:
         self,
         folder: Path,
         settings: Settings,
-        stations: Stations,
-        labels: Labels,
+        dispatchers: Dispatchers,
+        labels: LabelFeedback,
         spool: Spool,
         benchmarks: Benchmarks,
     ) -> None:
-        self._folder, self._settings, self._stations = folder, settings, stations
+        self._folder, self._settings, self._dispatchers = folder, settings, dispatchers
         self._labels, self._spool, self._benchmarks = labels, spool, benchmarks
         self.period = min(SAMPLE_SECONDS, settings.heartbeat_seconds)
         self.vitals: Vitals | None = None
@@ -43,8 +43,8 @@ class Monitor:
         self._requests = 0
 
     def spool_metrics(self) -> None:
-        for station in self._stations.all.values():
-            for metrics in station.take_metrics(summaries=self._settings.summaries):
+        for dispatcher in self._dispatchers.all.values():
+            for metrics in dispatcher.take_metrics(summaries=self._settings.summaries):
                 self._spool.add(metrics)
         for feedback in self._labels.take():
             self._spool.add(feedback)
@@ -71,7 +71,9 @@ class Monitor:
             _cpu_seconds(),
             psutil.virtual_memory(),
         )
-        requests = sum(it.runs for s in self._stations.all.values() for it in s.totals().values())
+        requests = sum(
+            it.runs for s in self._dispatchers.all.values() for it in s.totals().values()
+        )
         watts = statistics.fmean(self._watts) if self._watts else None
         answered = max(0, requests - self._requests)
         vitals = Vitals(
@@ -94,7 +96,7 @@ class Monitor:
 
 
 def _cpu_seconds() -> float:
-    """Of the agent with its children, living and dead."""
+    """The CPU time of the agent with its children, living and dead."""
     total = sum(os.times()[:4])
     for child in psutil.Process().children():
         with suppress(psutil.Error):

@@ -16,8 +16,8 @@ from edgefleet_agent.selfupdate import records
 from edgefleet_agent.selfupdate.environment import Environment
 from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES
 from edgefleet_agent.serving import children
-from edgefleet_agent.serving.stations import Stations
-from edgefleet_agent.serving.worker import Running
+from edgefleet_agent.serving.dispatcher import Dispatchers
+from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.state.journal import Journal
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
@@ -46,18 +46,18 @@ class Rehearsal:
     """The old agent's side of a rehearsal. `rehearsal_main` is the new agent's."""
 
     def __init__(
-        self, folder: Path, journal: Journal, stations: Stations, slots: Slots, threads: int
+        self, folder: Path, journal: Journal, dispatchers: Dispatchers, slots: Slots, threads: int
     ) -> None:
         self._folder, self._copy = folder, folder / "rehearsal"
-        self._journal, self._stations, self._slots = journal, stations, slots
+        self._journal, self._dispatchers, self._slots = journal, dispatchers, slots
         self._threads = threads
 
-    def working_models(self) -> dict[str, Running]:
+    def working_models(self) -> dict[str, ModelInstance]:
         """The models that answer as they should. A fault of any other is not the new agent's."""
         return {
             name: running
-            for name, model in self._stations.records.items()
-            if (running := self._stations.get(name).active)
+            for name, model in self._dispatchers.records.items()
+            if (running := self._dispatchers.get(name).active)
             and running.installed == model.current
             and not running.worker.death()
             and self._slots.is_whole(name, running.installed)
@@ -131,13 +131,13 @@ def _run_new_agent(release: Environment, plan: RehearsalPlan, check: Check) -> R
 
 def prove_model(
     prover: Prover, name: str, check: Check, accelerator_seconds: float = ACCELERATOR_SECONDS
-) -> Running:
+) -> ModelInstance:
     """Load a model, check its known answers, and let it serve.
 
     A new agent does this in its rehearsal, and again before it takes requests. Unlike a model's
     supervisor, it falls back to nothing and records nothing, because a failure is the agent's.
     """
-    model = prover.stations.records.get(name)
+    model = prover.dispatchers.records.get(name)
     if model is None or model.current is None:
         raise UnfitError(Problem("unreadable_state", f"It finds no record of {name}."))
     try:
@@ -145,5 +145,5 @@ def prove_model(
     except (RejectedError, TamperedError) as error:
         message = f"With this agent, {name}:{model.current.version} fails. {error}"
         raise UnfitError(Problem(error.code, message[:MAX_TEXT])) from error
-    prover.stations.get(name).place(running)
+    prover.dispatchers.get(name).place(running)
     return running

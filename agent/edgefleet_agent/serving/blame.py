@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefleet_agent.serving.wire import Infer, Request
-from edgefleet_agent.serving.worker import CrashedError, FailedError, Running
+from edgefleet_agent.serving.worker import CrashedError, FailedError, ModelInstance
 from edgefleet_common.errors import InputError, ModelError
 
 
 @dataclass(frozen=True)
 class Failure:
-    running: Running
+    running: ModelInstance
     error: InputError | ModelError
 
     @property
@@ -19,12 +19,12 @@ class Failure:
 
     @property
     def is_broken(self) -> bool:
-        """It fails on its known input too, so this failure says nothing of the request."""
+        """Whether it fails its known input too. Its failure then says nothing of the request."""
         return isinstance(self.error, FailedError) and not self.error.still_works
 
     @property
     def summary(self) -> str:
-        """For the server. The error's own message may quote the input, so it stays here."""
+        """A sentence for the server. The error's own message may quote the input, so it stays."""
         if isinstance(self.error, FailedError):
             return self.error.summary
         return "It refused a request that the release before it takes."

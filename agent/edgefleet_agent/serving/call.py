@@ -18,6 +18,10 @@ from edgefleet_ota.telemetry import Outcome
 PREDICTION_ID = re.compile(r"([0-9a-f]{12})-(\d{1,9}|none)-[0-9a-f]{16}")
 
 
+class UnknownModelError(EdgefleetError):
+    code = "unknown_model"
+
+
 class NotServingError(EdgefleetError):
     code = "not_serving"
 
@@ -62,7 +66,7 @@ class Reply(NamedTuple):
         return cls(identity, installed, answer, body)
 
     def document(self, model: str) -> dict[str, object]:
-        """As /v1 gives it."""
+        """The reply as /v1 gives it."""
         about = {"model": model, "version": self.installed.version, "id": self.id}
         return {**about, self.answer.key: msgspec.Raw(self.body)}
 

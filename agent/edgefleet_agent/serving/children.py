@@ -1,4 +1,4 @@
-"""Starting a child process that talks over a socket, and lives no longer than its supervisor."""
+"""Starts a child process that talks over a socket, and lives no longer than the agent."""
 
 import fcntl
 import os
@@ -25,8 +25,8 @@ def spawn(
     )
 
 
-def live_as_a_child(serve: Callable[[socket.socket], None]) -> None:
-    # Standard input is a pipe that the supervisor never writes to. Its closing raises SIGIO, which
+def run_as_child(serve: Callable[[socket.socket], None]) -> None:
+    # Standard input is a pipe that the agent never writes to. Its closing raises SIGIO, which
     # kills, even in the middle of a native call such as a long engine build.
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)

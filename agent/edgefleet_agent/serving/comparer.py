@@ -1,4 +1,4 @@
-"""In a candidate's worker: holds its answers against those of the release that it would replace."""
+"""Compares a candidate's answers with those of the release that it would replace, in its worker."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from edgefleet_agent.serving.wire import Answer, Meet
+from edgefleet_agent.serving.wire import Answer, BeginComparison
 from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, Pair, agreement, is_under
 from edgefleet_ota.comparison.contract import (
@@ -26,43 +26,45 @@ TRIED_INPUTS = 40  # With each other setting. One that is ahead is tried until t
 KEPT_PAIRS = 200
 LONGEST_RUN = 4  # Of one disagreement. More is a still scene, and no more evidence.
 ALIKE = 0.1  # The distance of two answers that are as good as the same.
-STALE_CALLERS_AGREE = 0.85
+V2_CALLERS_AGREE = 0.85
 LOOK_EVERY = 10  # Inputs.
 
 Answerer = Callable[[Pipeline], Predictions]
 
 
 class Comparer:
-    def __init__(self, old: Artifact, own: Artifact, pipeline: Pipeline, terms: Meet) -> None:
-        self._artifact, self._pipeline, self._terms = old, pipeline, terms
+    def __init__(
+        self, old: Artifact, own: Artifact, pipeline: Pipeline, request: BeginComparison
+    ) -> None:
+        self._artifact, self._pipeline, self._request = old, pipeline, request
         self._old, self._own = (Side(it.manifest, it.labels()) for it in (old, own))
         self._comparable = is_comparable(self._old, self._own)
         # The old release's task matters only if it is the same, and may be a plugin that has gone.
         self._old_task = self._old.task if self._old.has_task else pipeline.task
-        tries_settings = terms.judge and not terms.vouched and self._comparable
+        tries_settings = request.judge and not request.vouched and self._comparable
         self._others = self._other_pipelines() if tries_settings else {}
         self._last: Pair = (), ()
         self._repeats = 0
-        self._forget()
+        self._reset()
 
     @property
     def _is_in_doubt(self) -> bool:
-        """Another setting agrees better so far, and more inputs could show that to be no luck."""
+        """Whether another setting agrees better so far, and more inputs could confirm it."""
         own = agreement.mean_of(self._own_shares) or 0
         ahead = ((agreement.mean_of(it) or 0) - own for it in self._other_shares.values())
         is_open = len(self._pairs) < KEPT_PAIRS
         return is_open and max(ahead, default=0) >= agreement.LEAST_GAIN / 2
 
     def first_fault(self) -> Problem | None:
-        """From the two manifests, and the old release's known answers.
+        """Looks for a fault in the two manifests, and on the old release's known inputs.
 
         Those inputs are not typical ones, so low agreement on them is no fault by itself.
         """
-        if not self._terms.judge:
+        if not self._request.judge:
             return None
         for check in compare(self._old, self._own, (None, None)).checks:
             breaks = check.subject == "contract"
-            if check.outcome == "fail" and (breaks or not self._terms.vouched):
+            if check.outcome == "fail" and (breaks or not self._request.vouched):
                 return _problem("breaks_callers" if breaks else "disagrees", check.sentence)
         files = {it.path: it for it in self._old.manifest.known_answer_files}
         for case in self._old.manifest.known_answers.cases:
@@ -72,7 +74,7 @@ class Comparer:
                 answer = partial(Pipeline.predict, given=data)
                 self._keep(case.predictions, self._pipeline.predict(data), answer)
         fault = self._fault(typical=False)
-        self._forget()
+        self._reset()
         return fault
 
     def add(self, old: Predictions, new: Predictions, again: Answerer | None) -> Answer:
@@ -85,9 +87,9 @@ class Comparer:
         task, fault = self._pipeline.task, None
         old = agreement.with_new_names(self._old_task, task, old)
         share = task.agreement(old, new)
-        if share is None or (share < FLOOR and self._says_nothing_new(old, new)):
+        if share is None or (share < FLOOR and self._is_tie_or_repeat(old, new)):
             return Answer(0, 0, in_doubt=self._is_in_doubt)
-        if self._terms.judge and len(self._pairs) < KEPT_PAIRS:
+        if self._request.judge and len(self._pairs) < KEPT_PAIRS:
             self._keep(old, new, again)
             fault = self._fault(typical=True) if len(self._pairs) % LOOK_EVERY == 0 else None
         self._last = old, new
@@ -95,16 +97,16 @@ class Comparer:
         labels = (old[0].label, new[0].label) if is_one_class else None
         return Answer(0, 0, agreement=share, labels=labels, in_doubt=self._is_in_doubt, fault=fault)
 
-    def _says_nothing_new(self, old: Predictions, new: Predictions) -> bool:
-        """Of a disagreement: a near tie that fell the other way, or the last one yet again."""
-        if self._terms.every_input:
+    def _is_tie_or_repeat(self, old: Predictions, new: Predictions) -> bool:
+        """Whether a disagreement is only a near tie, or the last one yet again."""
+        if self._request.every_input:
             return False
         distance = self._pipeline.task.distance
         again = max(distance(self._last[0], old), distance(self._last[1], new)) < ALIKE
         self._repeats = self._repeats + 1 if again else 0
         return self._repeats >= LONGEST_RUN or bool(old and new and distance(old, new) < ALIKE)
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._pairs: list[Pair] = []
         self._raw_shares: list[float | None] = []  # Of requests to /v2.
         self._own_shares: list[float | None] = []
@@ -132,23 +134,23 @@ class Comparer:
             if agreement.is_clearly_higher(other, own, least_gain(setting.split()))
         )
         order = agreement.wrong_order(task, self._old.labels, self._pairs, typical=typical)
-        found = self._stale_callers() or agreement.best_correction(*settings, order)
+        found = self._v2_callers_fault() or agreement.best_correction(*settings, order)
         found = found or (agreement.collapse(task, self._pairs) if typical else None)
         where = "On this device's inputs" if typical else "On the old release's known inputs"
         return _problem("disagrees", f"{where}: {found}") if found else None
 
-    def _stale_callers(self) -> str | None:
-        """Labels judged it on pixels that we prepared. Callers of /v2 prepare their own."""
+    def _v2_callers_fault(self) -> str | None:
+        """Reports a release that needs other pixels than callers of /v2 still send."""
         old, own, shares = self._old.pipeline, self._own.pipeline, self._raw_shares
         if len(shares) < FEWEST_SAMPLES // 2 or not scales_pixels_differently(old.image, own.image):
             return None
-        if not is_under(STALE_CALLERS_AGREE, mean := agreement.mean_of(shares) or 0, len(shares)):
+        if not is_under(V2_CALLERS_AGREE, mean := agreement.mean_of(shares) or 0, len(shares)):
             return None
         needs = " and ".join(other_settings(own, old).values())
         return f"It needs {needs}, which callers of /v2 do not send. It agrees {mean:.0%} there."
 
     def _other_pipelines(self) -> dict[str, Pipeline]:
-        """With the other order of colours, the old release's colours and scaling, or its crop."""
+        """The same model with swapped colours, the old release's scaling, or its crop."""
         spec, was = self._pipeline.spec, self._old.pipeline.image
         if not spec.image or not was or was.channels != spec.image.channels:
             return {}

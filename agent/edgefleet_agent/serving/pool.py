@@ -1,4 +1,4 @@
-"""One model's workers, and whose turn it is with each.
+"""One model's workers, which are lent to one request at a time.
 
 A worker takes one request at a time, in order of arrival. When it is late with one, those behind
 go to the standby, or to a new worker that the supervisor loads. A worker that is no longer wanted
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from edgefleet_agent.decisions.health import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError
-from edgefleet_agent.serving.worker import GoneError, Running
+from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Installed
 
@@ -22,37 +22,37 @@ STANDBY_SECONDS = LATER_WINDOW_SECONDS  # It stays loaded this long after it was
 LATE_SECONDS, LATE_FACTOR = 1.0, 10  # A worker is late past both: that many times its usual time.
 STUCK_FACTOR = 5  # Times late. It then no longer counts as ready.
 MOST_RETIRED = 2  # With that many still at their requests, no late worker is replaced.
-LOOK_SECONDS = 0.1  # A waiting request looks this often for a late worker, and for its caller.
+POLL_SECONDS = 0.1  # A waiting request looks this often for a late worker, and for its caller.
 
 
-class Pool:
-    def __init__(self, name: str, trouble: Callable[[], None]) -> None:
+class WorkerPool:
+    def __init__(self, name: str, wake_supervisor: Callable[[], None]) -> None:
         self.name = name
-        self.active: Running | None = None
-        self.standby: Running | None = None
+        self.active: ModelInstance | None = None
+        self.standby: ModelInstance | None = None
         self.outage: str | None = None  # Why nothing can be loaded. Requests then do not wait.
         self.limits = Limits()
-        self.is_vacated = False  # On purpose, so the supervisor loads nothing.
+        self.is_unloaded = False  # On purpose, so the supervisor loads nothing.
         self.is_loading = False
         self.can_load_standby = False  # The supervisor will, if a request needs one.
         self.standby_needed_until = 0.0
-        self.failing: Running | None = None  # It has just failed its known input.
+        self.failing: ModelInstance | None = None  # It has just failed its known input.
         self.usual_seconds = 0.0  # For one request.
         self.used_at = time.monotonic()  # When a worker was last placed or given back.
-        self._trouble = trouble
+        self._wake_supervisor = wake_supervisor
         self._changed = threading.Condition()
-        self._retired: list[Running] = []
-        self._busy: dict[Running, float] = {}  # Since when.
-        self._line: deque[Call] = deque()
-        self._awaited: Counter[Running] = Counter()  # By those who go before the line.
+        self._retired: list[ModelInstance] = []
+        self._busy: dict[ModelInstance, float] = {}  # Since when.
+        self._queue: deque[Call] = deque()
+        self._awaited: Counter[ModelInstance] = Counter()  # By those who go before the queue.
 
     @property
-    def workers(self) -> list[Running]:
+    def workers(self) -> list[ModelInstance]:
         return [it for it in (self.active, self.standby, *self._retired) if it]
 
     @property
     def is_ready(self) -> bool:
-        """A request that came now would reach a worker that answers."""
+        """Whether a request that came now would reach a worker that answers."""
         return any(
             it is not self.failing and not self.is_late(it, STUCK_FACTOR) for it in self._serving()
         )
@@ -61,42 +61,42 @@ class Pool:
     def late_seconds(self) -> float:
         return max(LATE_SECONDS, LATE_FACTOR * self.usual_seconds)
 
-    def is_busy(self, running: Running) -> bool:
+    def is_busy(self, running: ModelInstance) -> bool:
         return running in self._busy
 
-    def is_late(self, running: Running, factor: float = 1) -> bool:
+    def is_late(self, running: ModelInstance, factor: float = 1) -> bool:
         since = self._busy.get(running)
         return since is not None and time.monotonic() - since > factor * self.late_seconds
 
-    def to_replace(self) -> Running | None:
+    def to_replace(self) -> ModelInstance | None:
         """The active worker, if it holds requests up or is stuck, and no other can take them."""
         with self._changed:
-            factor, serving = 1 if self._line else STUCK_FACTOR, self._serving()
+            factor, serving = 1 if self._queue else STUCK_FACTOR, self._serving()
             held_up = self.active in serving and all(self.is_late(it, factor) for it in serving)
             return self.active if held_up and len(self._retired) < MOST_RETIRED else None
 
-    def take_turn(self, call: Call) -> Running:
-        """Give the worker back afterwards."""
+    def take_next(self, call: Call) -> ModelInstance:
+        """Lends the best worker when the call is first in the queue. Give it back afterwards."""
         with self._changed:
-            self._line.append(call)
+            self._queue.append(call)
             try:
                 while not call.is_gone:
                     serving = self._serving()
-                    if self._line[0] is call and (running := self._first_free(serving)):
+                    if self._queue[0] is call and (running := self._first_free(serving)):
                         return self._take(running)
-                    if self._line[0] is call and all(map(self.is_late, serving)):
-                        self._trouble()
+                    if self._queue[0] is call and all(map(self.is_late, serving)):
+                        self._wake_supervisor()
                     if not serving:
-                        self._check_hope(max(call.queued, self.used_at))
-                    self._changed.wait(LOOK_SECONDS)
+                        self._raise_if_unavailable(max(call.queued, self.used_at))
+                    self._changed.wait(POLL_SECONDS)
                 raise AbandonedError("The caller has gone.")
             finally:
-                self._line.remove(call)
+                self._queue.remove(call)
                 if call.is_gone:
                     self._changed.notify_all()
 
-    def take_other(self, failed: Installed, *, or_any: bool) -> Running | None:
-        """For a second try: a worker of another release, which is loaded if need be."""
+    def take_other(self, failed: Installed, *, or_any: bool) -> ModelInstance | None:
+        """Lends a worker of another release for a second try. It is loaded if need be."""
         deadline = time.monotonic() + WAIT_FOR_A_WORKER_SECONDS
         with self._changed:
             if not or_any:
@@ -108,26 +108,26 @@ class Pool:
                     if self._await_free(found[0]):
                         return self._take(found[0])
                     continue
-                self._trouble()
+                self._wake_supervisor()
                 coming = not self.outage and (or_any or self.can_load_standby)
                 if not coming or not self._changed.wait(deadline - time.monotonic()):
                     return None
 
-    def take(self, running: Running) -> Running:
-        """That very worker, ahead of the line. Raises GoneError if it stays busy too long."""
+    def take(self, running: ModelInstance) -> ModelInstance:
+        """Lends that worker, ahead of the queue. Raises WorkerGoneError if it stays busy."""
         deadline = time.monotonic() + max(WAIT_FOR_A_WORKER_SECONDS, self.late_seconds)
         with self._changed:
             while not self._await_free(running):
                 if self.is_late(running) or time.monotonic() > deadline:
-                    raise GoneError("The worker is late with a request.")
+                    raise WorkerGoneError("The worker is late with a request.")
             return self._take(running)
 
-    def note_progress(self, running: Running) -> None:
-        """It has given its caller a result. Lateness counts from the latest."""
+    def note_progress(self, running: ModelInstance) -> None:
+        """Records that a worker has streamed a result. Lateness counts from the latest."""
         with self._changed:
             self._busy[running] = time.monotonic()
 
-    def give_back(self, running: Running, *, answered: bool) -> None:
+    def give_back(self, running: ModelInstance, *, answered: bool) -> None:
         with self._changed:
             self.used_at = time.monotonic()
             taken = self.used_at - self._busy.pop(running)
@@ -137,32 +137,32 @@ class Pool:
                 self.failing = None
             self._changed.notify_all()
         if running in self._retired:
-            self._trouble()
+            self._wake_supervisor()
 
-    def await_worker(self) -> Running:
-        """One that lives, without taking its turn."""
+    def await_worker(self) -> ModelInstance:
+        """Waits for a live worker, without borrowing it."""
         since = time.monotonic()
         with self._changed:
             while not (alive := self._alive()):
-                self._trouble()
-                self._check_hope(since)
-                self._changed.wait(LOOK_SECONDS)
+                self._wake_supervisor()
+                self._raise_if_unavailable(since)
+                self._changed.wait(POLL_SECONDS)
             return alive[0]
 
-    def place(self, running: Running, *, keep_old_ready: bool = False) -> None:
+    def place(self, running: ModelInstance, *, keep_standby: bool = False) -> None:
         """Make `running` the one that answers."""
         running.worker.promote()
         with self._changed:
             old, before = self.active, (self.active, self.standby)
             if old is None or old.installed != running.installed:
-                self.standby = old if keep_old_ready else None
+                self.standby = old if keep_standby else None
                 self.usual_seconds = running.worker.loaded.usual_seconds
             self.active, self.outage, self.used_at = running, None, time.monotonic()
             self._retired = [it for it in self._retired if it is not running]
             self.retire(*before)
 
-    def keep_ready(self, standby: Running | None) -> None:
-        """The supervisor's answer to a request that needs a standby. None if there can be none."""
+    def set_standby(self, standby: ModelInstance | None) -> None:
+        """Sets the standby that a request has asked for. None if none can be loaded."""
         with self._changed:
             old, self.standby = self.standby, standby
             self.can_load_standby = standby is not None
@@ -173,17 +173,17 @@ class Pool:
             old, self.standby = self.standby, None
             self.retire(old)
 
-    def retire(self, *workers: Running | None) -> None:
-        """Those that have no place here. The supervisor stops them."""
+    def retire(self, *workers: ModelInstance | None) -> None:
+        """Marks workers that are no longer needed. The supervisor stops each when it is idle."""
         with self._changed:
             leaving = [it for it in workers if it and it not in self.workers]
             self._retired = [*self._retired, *leaving]
             self._changed.notify_all()
         if leaving:
-            self._trouble()
+            self._wake_supervisor()
 
     def stop_retired(self, *, wait: bool = False) -> None:
-        """With `wait`, also those that have a request in hand. Hold no lock meanwhile.
+        """Stops idle retired workers, and with `wait` busy ones too. Hold no lock meanwhile.
 
         Such a request has the time of one request to finish, and is then cancelled.
         """
@@ -196,18 +196,18 @@ class Pool:
                     self._retired = [it for it in self._retired if it is not running]
 
     @contextmanager
-    def vacated(self) -> Iterator[None]:
+    def unloaded(self) -> Iterator[None]:
         """Stops its workers to make room. Requests wait for the next that is placed."""
         with self._changed:
             before = self.active, self.standby
-            self.active, self.standby, self.is_vacated = None, None, True
+            self.active, self.standby, self.is_unloaded = None, None, True
             self.retire(*before)
         try:
             self.stop_retired(wait=True)
             yield
         finally:
-            self.is_vacated = False
-            self._trouble()
+            self.is_unloaded = False
+            self._wake_supervisor()
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -217,43 +217,46 @@ class Pool:
         finally:
             self.is_loading = False
 
-    def give_up(self, reason: str) -> None:
+    def mark_unavailable(self, reason: str) -> None:
         with self._changed:
             self.outage = reason
             self._changed.notify_all()
 
     def close(self) -> None:
-        self.give_up("The agent is stopping.")
+        self.mark_unavailable("The agent is stopping.")
         for running in self.workers:
             running.worker.stop()
 
-    def _drain(self, running: Running) -> None:
+    def _drain(self, running: ModelInstance) -> None:
         with self._changed:  # Waiting lets go of it.
             self._changed.wait_for(lambda: not self.is_busy(running), self.limits.request_seconds)
 
-    def _alive(self) -> list[Running]:
+    def _alive(self) -> list[ModelInstance]:
         return [it for it in (self.active, self.standby) if it and not it.worker.death()]
 
-    def _serving(self) -> list[Running]:
-        """Best first. After a change of contract, the standby covers only for a dead worker."""
+    def _serving(self) -> list[ModelInstance]:
+        """The workers that may answer, best first.
+
+        After a change of contract, the standby covers only for a dead worker.
+        """
         return self._alive()[: 1 if self.limits.may_refuse else 2]
 
-    def _first_free(self, serving: list[Running]) -> Running | None:
+    def _first_free(self, serving: list[ModelInstance]) -> ModelInstance | None:
         running = next((it for it in serving if not self.is_late(it)), None)
         return None if running in self._busy or running in self._awaited else running
 
-    def _await_free(self, running: Running) -> bool:
-        """For a moment, in which the line leaves this worker alone."""
+    def _await_free(self, running: ModelInstance) -> bool:
+        """Waits a moment for a worker to be free, and keeps the queue from taking it."""
         if running in self._busy:
             self._awaited[running] += 1
-            self._changed.wait(LOOK_SECONDS)
+            self._changed.wait(POLL_SECONDS)
             self._awaited -= Counter([running])
         return running not in self._busy
 
-    def _take(self, running: Running) -> Running:
+    def _take(self, running: ModelInstance) -> ModelInstance:
         self._busy[running] = time.monotonic()
         return running
 
-    def _check_hope(self, since: float) -> None:
+    def _raise_if_unavailable(self, since: float) -> None:
         if self.outage or time.monotonic() > since + WAIT_FOR_A_WORKER_SECONDS:
             raise NotServingError(f"{self.name} is not loaded. {self.outage or ''}".strip())

@@ -15,32 +15,34 @@ from typing import NamedTuple
 
 from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, Verdict, judge_candidate
 from edgefleet_agent.serving.wire import Answer, Compare, Payload, Request
-from edgefleet_agent.serving.worker import GoneError, Running
+from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.messages import Problem
 
 MAX_INPUTS = 32
 MAX_BYTES = 6 * 2**20  # One may take an eighth. A camera's frames are larger, but keep coming.
 RECORDING_BYTES = 32 * 2**20
-MAX_TRUTHS = 1000
+MAX_TRUE_LABELS = 1000
 REST = 1.0  # After each input it rests for this many times as long, to leave the caches be.
 
 
-class Input(NamedTuple):
+class RecentInput(NamedTuple):
     id: str  # Of its prediction.
     request: Request
     data: Payload
 
 
-class Recent:
+class RecentInputs:
+    """A model's latest inputs, and the true labels that were posted for its answers."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._inputs: deque[Input] = deque()
+        self._inputs: deque[RecentInput] = deque()
         self._bytes, self._room, self._largest = 0, MAX_BYTES, MAX_BYTES // 8
-        self._truths: OrderedDict[str, str] = OrderedDict()
+        self._true_labels: OrderedDict[str, str] = OrderedDict()
         self.asked_at = -float("inf")
 
-    def add(self, given: Input) -> None:
+    def add(self, given: RecentInput) -> None:
         self.asked_at = time.monotonic()
         if len(given.data) <= self._largest:
             with self._lock:
@@ -49,14 +51,14 @@ class Recent:
                 self._trim()
 
     def has(self, count: int) -> bool:
-        """That many inputs, or as many as it can hold."""
+        """Whether it holds that many inputs, or as many as it has room for."""
         with self._lock:
             is_full = bool(self._inputs) and self._bytes + len(self._inputs[-1].data) > self._room
             return is_full or len(self._inputs) >= min(count, MAX_INPUTS)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Meanwhile it has more room, and keeps large inputs too."""
+        """Keeps more and larger inputs for the length of the block."""
         self._room = self._largest = RECORDING_BYTES
         try:
             yield
@@ -69,30 +71,30 @@ class Recent:
         while len(self._inputs) > MAX_INPUTS or self._bytes > self._room:
             self._bytes -= len(self._inputs.popleft().data)
 
-    def inputs(self) -> list[Input]:
-        """Without repeats."""
+    def inputs(self) -> list[RecentInput]:
+        """The inputs that it holds, without repeats."""
         with self._lock:
             inputs = list(self._inputs)
         return list({zlib.crc32(it.data): it for it in inputs}.values())
 
-    def add_truth(self, prediction: str, label: str) -> None:
+    def add_true_label(self, prediction: str, label: str) -> None:
         with self._lock:
-            self._truths.setdefault(prediction, label)
-            if len(self._truths) > MAX_TRUTHS:
-                self._truths.popitem(last=False)
+            self._true_labels.setdefault(prediction, label)
+            if len(self._true_labels) > MAX_TRUE_LABELS:
+                self._true_labels.popitem(last=False)
 
-    def truths(self) -> dict[str, str]:
+    def true_labels(self) -> dict[str, str]:
         with self._lock:
-            return dict(self._truths)
+            return dict(self._true_labels)
 
 
 class Shadow:
     def __init__(
         self,
-        running: Running,
+        running: ModelInstance,
         fallback_reason: str | None,
         rules: ShadowRules,
-        recent: Recent,
+        recent: RecentInputs,
         seconds: float,
     ) -> None:
         self.running, self.fallback_reason, self.rules = running, fallback_reason, rules
@@ -111,24 +113,24 @@ class Shadow:
 
     @property
     def verdict(self) -> Verdict:
-        verdict = judge_candidate(self.rules, self.seen, self._recent.truths())
+        verdict = judge_candidate(self.rules, self.seen, self._recent.true_labels())
         if cause := self.running.worker.death():
             died = Problem("crashed", f"It died while shadowing. {cause}")
             return Verdict(verdict.agreement, fault=died)
         return verdict
 
-    def offer(self, given: Input, predictions: bytes) -> None:
+    def offer(self, given: RecentInput, predictions: bytes) -> None:
         if self._idle.acquire(blocking=False):
-            self._thread.submit(self._take_turn, given, predictions)
+            self._thread.submit(self._compare_and_rest, given, predictions)
 
-    def compare(self, given: Input, predictions: bytes) -> None:
-        """`predictions` are the old release's."""
+    def compare(self, given: RecentInput, predictions: bytes) -> None:
+        """Has the candidate answer an input, and scores it against the old `predictions`."""
         try:
             question = Compare(given.request, predictions)
             answer, _ = self.running.worker.ask(question, given.data, self._seconds)
         except (InputError, ModelError):  # The old release could answer it.
             answer = Answer(0, 0, agreement=0.0)
-        except GoneError:
+        except WorkerGoneError:
             return
         self.seen = self.seen.adding(given.id, answer)
 
@@ -136,7 +138,7 @@ class Shadow:
         self._idle.acquire()  # For good.
         self._thread.shutdown()
 
-    def _take_turn(self, given: Input, predictions: bytes) -> None:
+    def _compare_and_rest(self, given: RecentInput, predictions: bytes) -> None:
         start = time.monotonic()
         try:
             self.compare(given, predictions)

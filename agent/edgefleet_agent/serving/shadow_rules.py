@@ -25,7 +25,7 @@ class ShadowRules:
 
 
 def shadow_rules(order: Order, serving: str) -> ShadowRules | None:
-    """None if there is nothing to compare."""
+    """How an order says to compare its release with `serving`. None if it says not to."""
     compare = order.compare if order.compare and serving not in order.compare.exempt else None
     vouched = compare is not None and serving in compare.vouched
     if order.shadow:
@@ -68,8 +68,8 @@ class Verdict:
     fault: Problem | None = None  # With neither, more inputs must settle it.
 
 
-def judge_candidate(rules: ShadowRules, seen: Evidence, truths: Mapping[str, str]) -> Verdict:
-    """`truths` are the labels that the application has posted, by prediction."""
+def judge_candidate(rules: ShadowRules, seen: Evidence, true_labels: Mapping[str, str]) -> Verdict:
+    """Passes or fails a candidate, or waits. `true_labels` are by prediction id."""
     excused = rules.vouched and not rules.strict
     fault = seen.fault or (None if excused else _disagreement(rules, seen))
     enough = (seen.offered if excused else seen.compared) >= rules.needed
@@ -77,11 +77,11 @@ def judge_candidate(rules: ShadowRules, seen: Evidence, truths: Mapping[str, str
     if enough and rules.needed and seen.in_doubt and not (rules.strict or fault):
         enough, needed = False, seen.compared + 1
     agreement = Agreement(seen.compared, needed, round(seen.mean, 4))
-    if truths and seen.labels and not rules.strict:
+    if true_labels and seen.labels and not rules.strict:
         rights = [
-            [float(label.casefold() == truths[key].casefold()) for label in labels]
+            [float(label.casefold() == true_labels[key].casefold()) for label in labels]
             for key, labels in seen.labels.items()
-            if key in truths
+            if key in true_labels
         ]
         old, new = ([it[side] for it in rights] for side in (0, 1))
         check = check_rightness(old, new, "inputs") if rights else None
@@ -97,7 +97,7 @@ def judge_candidate(rules: ShadowRules, seen: Evidence, truths: Mapping[str, str
 
 
 def _disagreement(rules: ShadowRules, seen: Evidence) -> Problem | None:
-    """Known as soon as even perfect agreement on the remaining inputs could not save it."""
+    """Reports low agreement, as soon as the remaining inputs could no longer save it."""
     if rules.floor is None or not seen.compared:
         return None
     inputs = max(rules.needed, seen.compared)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from edgefleet_agent.serving.call import Call
 from edgefleet_agent.serving.wire import Answer
-from edgefleet_agent.serving.worker import Running
+from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.summary import Summariser, Summary
 from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
@@ -42,13 +42,13 @@ class Tally:
         self.model[bucket_of(answer.model_ms)] += 1
 
 
-class Ledger:
-    """One model's tallies. Its station's lock guards it."""
+class Tallies:
+    """One model's tallies. Its dispatcher's lock guards it."""
 
     def __init__(self) -> None:
         self.totals: dict[Installed, Tally] = defaultdict(Tally)  # Since the agent started.
         self._recent: dict[Installed, Tally] = defaultdict(Tally)  # Since the last report.
-        self._workers: dict[Installed, Running] = {}  # The last to run in that time.
+        self._workers: dict[Installed, ModelInstance] = {}  # The last to run in that time.
         # For each camera, and under "" for the API's callers.
         self._summarisers: dict[Installed, dict[str, Summariser]] = defaultdict(
             lambda: defaultdict(Summariser)
@@ -58,7 +58,7 @@ class Ledger:
         for table in (self._recent, self.totals):
             table[installed].add_call(call, outcome, now)
 
-    def add_run(self, running: Running, answer: Answer | None, camera: str = "") -> None:
+    def add_run(self, running: ModelInstance, answer: Answer | None, camera: str = "") -> None:
         self._workers[running.installed] = running
         for table in (self._recent, self.totals):
             table[running.installed].add_run(answer)

@@ -70,7 +70,7 @@ def signature(spec: PipelineSpec) -> bytes:
 def read_request(
     body: memoryview, header_length: int | None, spec: PipelineSpec
 ) -> tuple[Request, Tensors]:
-    """Without a header length the body is all JSON. With 0, it is the one input's bytes."""
+    """Parses a request. Without a header length it is all JSON, and with 0 all raw bytes."""
     split = len(body) if header_length is None else header_length
     if not 0 <= split <= len(body):
         raise InputError("Inference-Header-Content-Length is longer than the body.")
@@ -147,7 +147,7 @@ def _parse(text: memoryview) -> Request:
 
 
 def _raw_request(size: int, spec: PipelineSpec) -> Request:
-    """The first open dimension takes what the size leaves for it."""
+    """Describes a body of raw bytes. Its size decides the first open dimension."""
     info = spec.inputs[0]
     shape = list(info.least_shape)
     if -1 in info.shape:

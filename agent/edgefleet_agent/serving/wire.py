@@ -7,7 +7,7 @@ A worker gets `Load`, and answers `Started` and then `Loaded`. After that:
 | `Open`, `End`     | Nothing                                                            |
 | `Feed`            | Any number of `Stage` and `Partial`, then an `Answer` or `Refusal` |
 | `Cancel`          | Nothing. The `Feed` in hand, if any, soon gets its `Refusal`       |
-| `Meet`, `Compare` | Any number of `Stage`, then an `Answer` or `Refusal`               |
+| `BeginComparison`, `Compare` | Any number of `Stage`, then an `Answer` or `Refusal`               |
 
 A single request is one `Feed`, which opens and ends a session of its own.
 """
@@ -84,7 +84,7 @@ def with_predictions(request: Request) -> Request:
     return msgspec.structs.replace(request, with_predictions=True) if is_raw else request
 
 
-class Meet(msgspec.Struct, frozen=True, tag=True):
+class BeginComparison(msgspec.Struct, frozen=True, tag=True):
     """Shows a candidate the artifact that it would replace, before any `Compare`."""
 
     release: str
@@ -101,7 +101,7 @@ class Compare(msgspec.Struct, frozen=True, tag=True):
     predictions: bytes
 
 
-Question = Request | Meet | Compare
+Question = Request | BeginComparison | Compare
 
 
 class Open(msgspec.Struct, frozen=True, tag=True):
@@ -129,7 +129,7 @@ class End(msgspec.Struct, frozen=True, tag=True):
 
 
 class Stage(msgspec.Struct, frozen=True, tag=True):
-    """While a worker reads an input, a crash or a hang is the input's fault."""
+    """Says whether the worker is reading an input. A crash meanwhile is the fault of the input."""
 
     reading: bool
 
@@ -164,21 +164,21 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     still_works: bool = False  # and whether it still answers a known input.
 
 
-class Watch(msgspec.Struct, frozen=True, tag=True):
+class NextFrame(msgspec.Struct, frozen=True, tag=True):
     """Asks a camera's process for its newest frame."""
 
     source: str
     options: dict[str, str]
 
 
-ToWorker = Load | Open | Feed | Cancel | End | Meet | Compare
+ToWorker = Load | Open | Feed | Cancel | End | BeginComparison | Compare
 FromWorker = Started | Loaded | Stage | Partial | Answer | Refusal
-Message = ToWorker | FromWorker | Watch | RawFrame
+Message = ToWorker | FromWorker | NextFrame | RawFrame
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
-    """With room for a frame, where the system allows, so that its sender need not wait."""
+    """Makes two linked sockets with room for a frame, so that its sender need not wait."""
     links = socket.socketpair()
     for link in links:
         link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * 2**20)

@@ -1,4 +1,4 @@
-"""The supervisor's handle on a worker process. A native crash, hang or leak costs one worker."""
+"""The agent's handle on a worker process. A native crash, hang or leak costs one worker."""
 
 import select
 import signal
@@ -18,13 +18,13 @@ from edgefleet_agent.serving import children
 from edgefleet_agent.serving.call import AbandonedError, Session
 from edgefleet_agent.serving.wire import (
     Answer,
+    BeginComparison,
     Cancel,
     Compare,
     End,
     Feed,
     Load,
     Loaded,
-    Meet,
     Message,
     Open,
     Partial,
@@ -49,7 +49,7 @@ from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.messages import Installed
 from edgefleet_targets.programs import CancelledError
 
-# Under memory pressure a candidate dies first, then a serving worker, and the supervisor last.
+# Under memory pressure a candidate dies first, then a serving worker, and the agent last.
 CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200
 READING_SECONDS = 30
 POLL_SECONDS = 0.1
@@ -72,8 +72,8 @@ class HungError(CrashedError):
     code = "hung"
 
 
-class StarvedError(CrashedError):
-    """It lacked what any worker needs, which says nothing about its model."""
+class NoResourcesError(CrashedError):
+    """The worker lacked what any worker needs, which says nothing about its model."""
 
     code = ShortageError.code
 
@@ -83,10 +83,10 @@ class OutOfMemoryError(ModelError):
 
 
 class KilledWhileReadingError(InputError):
-    """From outside, so the input may not be the cause."""
+    """Another process killed the worker as it read the input, which may not be the cause."""
 
 
-class GoneError(EdgefleetError):
+class WorkerGoneError(EdgefleetError):
     """The worker was stopped, or had died before it saw the request. Ask its successor."""
 
 
@@ -125,7 +125,9 @@ class Worker(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Running:
+class ModelInstance:
+    """An installed artifact, with the worker that has loaded it."""
+
     installed: Installed
     worker: Worker
     fallback_reason: str | None = None  # Why it is not on its target's own processor.
@@ -163,7 +165,7 @@ class ProcessWorker:
     ) -> tuple[Answer, memoryview]:
         with self._lock:
             if self.death():
-                raise GoneError
+                raise WorkerGoneError
             try:
                 for reply, body in self._exchange(question, data, seconds, caller):
                     if isinstance(reply, Partial) and caller.on_result:
@@ -183,7 +185,7 @@ class ProcessWorker:
         if isinstance(reply, Answer):
             return reply, body
         if isinstance(reply, Refusal) and reply.code == CancelledError.code:
-            raise GoneError if self._is_stopping else AbandonedError("The caller has gone.")
+            raise WorkerGoneError if self._is_stopping else AbandonedError("The caller has gone.")
         raise _error(reply)
 
     def death(self) -> str | None:
@@ -194,7 +196,7 @@ class ProcessWorker:
         return self._cause or f"The worker {how}."
 
     def memory_bytes(self) -> int:
-        """Between requests, because a large picture's pixels are not the model's."""
+        """Its memory, as measured between requests: a large picture's pixels are not the model's."""
         if self._lock.acquire(blocking=False):
             try:
                 self._measure()
@@ -243,7 +245,7 @@ class ProcessWorker:
         for ended in [it for it in self._sessions if it.has_ended]:
             self._sessions.remove(ended)
             send(self._link, End(ended.id))
-        if isinstance(question, Meet | Compare):
+        if isinstance(question, BeginComparison | Compare):
             send(self._link, question, data)
             return
         if (session := caller.session) and session not in self._sessions:
@@ -286,7 +288,7 @@ class ProcessWorker:
             has_started = isinstance(next_message(), Started)
             reply = next_message()
         except (ConnectionError, EOFError):
-            self._crashed(CrashedError if has_started else StarvedError)
+            self._crashed(CrashedError if has_started else NoResourcesError)
         if isinstance(reply, Loaded):
             return reply
         error = _error(reply)
@@ -319,5 +321,5 @@ class ProcessWorker:
 def _error(reply: Message) -> EdgefleetError:
     assert isinstance(reply, Refusal)
     kinds = (InputError, TooLargeError, UnavailableError, WrongAnswersError)
-    kind = {it.code: it for it in (*kinds, StarvedError, OutOfMemoryError)}.get(reply.code)
+    kind = {it.code: it for it in (*kinds, NoResourcesError, OutOfMemoryError)}.get(reply.code)
     return kind(reply.message) if kind else FailedError(reply)

@@ -15,10 +15,11 @@ from msgspec.structs import replace
 
 from edgefleet_agent import heap
 from edgefleet_agent.serving import v2
-from edgefleet_agent.serving.children import live_as_a_child
+from edgefleet_agent.serving.children import run_as_child
 from edgefleet_agent.serving.comparer import Comparer
 from edgefleet_agent.serving.wire import (
     Answer,
+    BeginComparison,
     Cancel,
     Compare,
     End,
@@ -26,7 +27,6 @@ from edgefleet_agent.serving.wire import (
     Infer,
     Load,
     Loaded,
-    Meet,
     Message,
     Open,
     Partial,
@@ -127,7 +127,7 @@ class _Model:
                 self._sessions[session] = self._program.open()
             case End(session):
                 self._sessions.pop(session).close()
-            case Feed() | Meet() | Compare():
+            case Feed() | BeginComparison() | Compare():
                 try:
                     return self._answer(message, data)
                 except (InputError, CancelledError) as error:
@@ -143,10 +143,10 @@ class _Model:
             return False
         return True
 
-    def _answer(self, message: Feed | Meet | Compare, data: memoryview) -> _Reply:
+    def _answer(self, message: Feed | BeginComparison | Compare, data: memoryview) -> _Reply:
         if isinstance(message, Compare):
             return self._compare(message, data), b""
-        if isinstance(message, Meet):
+        if isinstance(message, BeginComparison):
             old = _artifact(message.release, message.target)
             self._comparer = Comparer(old, self._artifact, self._program.main, message)
             return Answer(0, 0, fault=self._comparer.first_fault()), b""
@@ -258,4 +258,4 @@ def _refusal(error: Exception) -> Refusal:
 
 
 if __name__ == "__main__":
-    live_as_a_child(serve)
+    run_as_child(serve)

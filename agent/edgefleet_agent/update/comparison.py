@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from edgefleet_agent.decisions import install, lifecycle
-from edgefleet_agent.serving.shadow import Input, Shadow
+from edgefleet_agent.serving.shadow import RecentInput, Shadow
 from edgefleet_agent.serving.shadow_rules import Evidence, shadow_rules
-from edgefleet_agent.serving.wire import Meet, with_predictions
-from edgefleet_agent.serving.worker import GoneError, Running
+from edgefleet_agent.serving.wire import BeginComparison, with_predictions
+from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
 from edgefleet_agent.update.controller import ModelController
@@ -22,15 +22,20 @@ from edgefleet_ota.messages import Problem
 # An order that waits for no traffic still samples the inputs that are flowing, within these.
 SAMPLE_SECONDS, SAMPLE_INPUTS, FLOWING_SECONDS = 10, 50, 1
 
-Answered = tuple[Input, bytes]  # An input, with the old release's predictions.
+Answered = tuple[RecentInput, bytes]  # An input, with the old release's predictions.
 
 
 class Comparison:
     def __init__(self, model: ModelController, slots: Slots, check: Check) -> None:
-        self._model, self._station, self._slots, self._check = model, model.station, slots, check
+        self._model, self._dispatcher, self._slots, self._check = (
+            model,
+            model.dispatcher,
+            slots,
+            check,
+        )
 
     def compare_and_switch(
-        self, new: Running, fallback_reason: str | None, answers: Iterable[Answered]
+        self, new: ModelInstance, fallback_reason: str | None, answers: Iterable[Answered]
     ) -> None:
         """Let `new` serve, or leave it as a shadow if the verdict needs more live inputs.
 
@@ -52,17 +57,17 @@ class Comparison:
             else:
                 self._model.start_shadow(shadow, self._check)
         except BaseException:
-            if new not in self._station.workers:
+            if new not in self._dispatcher.workers:
                 new.worker.stop()
             raise
 
     def recent_answers(self) -> Iterator[Answered]:
         """Ask the old release its recent inputs again, so that serving need keep no answers."""
-        for given in self._station.recent.inputs():
-            with suppress(InputError, ModelError, GoneError):
-                if old := self._station.active:
+        for given in self._dispatcher.recent.inputs():
+            with suppress(InputError, ModelError, WorkerGoneError):
+                if old := self._dispatcher.active:
                     asked = given._replace(request=with_predictions(given.request))
-                    answer, body = self._station.ask_aside(old, asked.request, asked.data)
+                    answer, body = self._dispatcher.ask_uncounted(old, asked.request, asked.data)
                     yield asked, answer.predictions or bytes(body)
 
     def record_answers(self) -> list[Answered]:
@@ -71,9 +76,9 @@ class Comparison:
         rules = shadow_rules(state.order, state.current.version) if state.current else None
         if rules is None or rules.floor is None:
             return []
-        recent, deadline = self._station.recent, time.monotonic() + SAMPLE_SECONDS
+        recent, deadline = self._dispatcher.recent, time.monotonic() + SAMPLE_SECONDS
         with recent.recording():
-            while not (recent.has(rules.needed or FEWEST_SAMPLES) or self._station.outage):
+            while not (recent.has(rules.needed or FEWEST_SAMPLES) or self._dispatcher.outage):
                 if not (rules.needed or self._inputs_flow(deadline)):
                     break
                 self._check()
@@ -81,44 +86,47 @@ class Comparison:
             return list(self.recent_answers())
 
     def _compare(
-        self, new: Running, fallback_reason: str | None, answers: Iterable[Answered]
+        self, new: ModelInstance, fallback_reason: str | None, answers: Iterable[Answered]
     ) -> Shadow | None:
         """Compare on all that needs no waiting. None if there is nothing to compare with."""
-        station, state, name = self._station, self._model.state, self._model.name
-        old = install.baseline(state, new.installed, old_loads=not station.outage)
+        dispatcher, state, name = self._dispatcher, self._model.state, self._model.name
+        old = install.baseline(state, new.installed, old_loads=not dispatcher.outage)
         if old is None or (rules := shadow_rules(state.order, old.version)) is None:
             return None
-        if station.is_vacated:  # No live input can come, so what was recorded is all there is.
+        if dispatcher.is_unloaded:  # No live input can come, so what was recorded is all there is.
             rules = dataclasses.replace(rules, needed=0)
         folder, seconds = str(self._slots.folder(name, old)), state.order.limits.request_seconds
-        meet = Meet(folder, old.target, rules.judge, rules.vouched, rules.strict)
+        meet = BeginComparison(folder, old.target, rules.judge, rules.vouched, rules.strict)
         try:
             self._slots.check_description(name, old)
             fault = new.worker.ask(meet, b"", 8 * seconds)[0].fault
         except TamperedError:  # The new release is then the way to repair it.
             return None
-        except (InputError, ModelError, GoneError) as error:
+        except (InputError, ModelError, WorkerGoneError) as error:
             message = f"It failed on the old release's known inputs. {error}"
             fault = Problem("crashed", message[:500])
-        shadow = Shadow(new, fallback_reason, rules, station.recent, seconds)
+        shadow = Shadow(new, fallback_reason, rules, dispatcher.recent, seconds)
         shadow.seen = Evidence(fault=fault)
         if not fault and rules.floor is not None and not rules.strict:
             for given, predictions in answers:
                 self._check()
                 shadow.compare(given, predictions)
-            if not (rules.needed or station.is_vacated) and shadow.seen.offered < FEWEST_SAMPLES:
+            if (
+                not (rules.needed or dispatcher.is_unloaded)
+                and shadow.seen.offered < FEWEST_SAMPLES
+            ):
                 self._sample_live_inputs(shadow)
         return shadow
 
     def _sample_live_inputs(self, shadow: Shadow) -> None:
-        deadline, self._station.shadow = time.monotonic() + SAMPLE_SECONDS, shadow
+        deadline, self._dispatcher.shadow = time.monotonic() + SAMPLE_SECONDS, shadow
         try:
             while self._inputs_flow(deadline) and shadow.seen.offered < SAMPLE_INPUTS:
                 self._check()
                 time.sleep(0.05)
         finally:
-            self._station.shadow = None
+            self._dispatcher.shadow = None
             shadow.close()
 
     def _inputs_flow(self, deadline: float) -> bool:
-        return time.monotonic() < min(deadline, self._station.recent.asked_at + FLOWING_SECONDS)
+        return time.monotonic() < min(deadline, self._dispatcher.recent.asked_at + FLOWING_SECONDS)

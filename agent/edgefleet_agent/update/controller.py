@@ -15,9 +15,9 @@ from edgefleet_agent.decisions.device_state import State, recorded_status
 from edgefleet_agent.decisions.health import Health
 from edgefleet_agent.decisions.install import ShadowOutcome
 from edgefleet_agent.decisions.lifecycle import ModelState
+from edgefleet_agent.serving.dispatcher import Dispatcher
 from edgefleet_agent.serving.shadow import Shadow
-from edgefleet_agent.serving.station import Station
-from edgefleet_agent.serving.worker import Running
+from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.journal import Journal
 from edgefleet_agent.threads import Check
@@ -40,9 +40,13 @@ def _atomic(
 
 class ModelController:
     def __init__(
-        self, station: Station, journal: Journal, events: Events, wake_link: Callable[[], None]
+        self,
+        dispatcher: Dispatcher,
+        journal: Journal,
+        events: Events,
+        wake_link: Callable[[], None],
     ) -> None:
-        self.name, self.station = station.name, station
+        self.name, self.dispatcher = dispatcher.name, dispatcher
         self._journal, self._events, self._wake_link = journal, events, wake_link
         self.has_damaged_fallback = False  # Found when one was needed. The installer repairs it.
 
@@ -76,13 +80,13 @@ class ModelController:
     @_atomic
     def status(self) -> ModelStatus:
         """The model's status, by what really answers."""
-        model, station = self.state, self.station
+        model, dispatcher = self.state, self.dispatcher
         status = recorded_status(model)
-        if shadow := station.shadow:
+        if shadow := dispatcher.shadow:
             status = replace(status, agreement=shadow.verdict.agreement)
-        if outage := station.outage:
+        if outage := dispatcher.outage:
             return replace(status, serving=None, fallback=outage[:MAX_TEXT])
-        if (active := station.active) is None:
+        if (active := dispatcher.active) is None:
             return status
         reason = " ".join(filter(None, (model.fallback_reason, active.fallback_reason)))
         if model.current and active.installed != model.current:
@@ -94,7 +98,11 @@ class ModelController:
 
     @_atomic
     def switch(
-        self, new: Running, fallback_reason: str | None, agreement: Agreement | None, check: Check
+        self,
+        new: ModelInstance,
+        fallback_reason: str | None,
+        agreement: Agreement | None,
+        check: Check,
     ) -> None:
         """Let a proven worker serve. After a power cut, the record says that it is on trial."""
         self.change(
@@ -106,12 +114,12 @@ class ModelController:
         self._serve(new, fallback_reason)
 
     @_atomic
-    def switch_back(self, old: Running, check: Check) -> None:
+    def switch_back(self, old: ModelInstance, check: Check) -> None:
         """Carry out an ordered rollback to a fallback, even with a full disk."""
         try:
             check()
         except BaseException:
-            self.station.retire(old)
+            self.dispatcher.retire(old)
             raise
         self.change(lambda it: lifecycle.switched_back(it, old.installed), even_if_unsaved=True)
         self._serve(old, None)
@@ -120,7 +128,7 @@ class ModelController:
     def start_shadow(self, shadow: Shadow, check: Check) -> None:
         new = shadow.running.installed
         self.change(lambda model: lifecycle.shadowing(model, new), check)
-        self.station.shadow = shadow
+        self.dispatcher.shadow = shadow
         self.report("shadowing", "It is being compared on live inputs.", new.version)
 
     @_atomic
@@ -129,7 +137,7 @@ class ModelController:
         verdict = shadow.verdict
         fault, agreement = verdict.fault, verdict.agreement
         outcome = install.shadow_outcome(
-            self.state, fault, passed=verdict.passed, old_loads=not self.station.outage
+            self.state, fault, passed=verdict.passed, old_loads=not self.dispatcher.outage
         )
         if outcome is ShadowOutcome.SWITCH:
             self.switch(shadow.running, shadow.fallback_reason, agreement, lambda: None)
@@ -140,14 +148,14 @@ class ModelController:
             )
             self.report(fault.code, f"Refused. {fault.message}", shadow.running.installed.version)
         if outcome is not ShadowOutcome.WAIT:
-            self.station.shadow = None
+            self.dispatcher.shadow = None
         return outcome
 
-    def _serve(self, new: Running, fallback_reason: str | None) -> None:
-        model, station, installed = self.state, self.station, new.installed
-        station.limits, station.on_trial = model.limits, model.untried
-        is_a_fallback = (old := station.active) is not None and old.installed in model.fallbacks
-        station.place(new, keep_old_ready=model.untried and is_a_fallback)
+    def _serve(self, new: ModelInstance, fallback_reason: str | None) -> None:
+        model, dispatcher, installed = self.state, self.dispatcher, new.installed
+        dispatcher.limits, dispatcher.on_trial = model.limits, model.untried
+        is_a_fallback = (old := dispatcher.active) is not None and old.installed in model.fallbacks
+        dispatcher.place(new, keep_standby=model.untried and is_a_fallback)
         execution = new.worker.loaded.execution
         where = f"{execution.runtime} ({execution.processor}{', standing in' * execution.stand_in})"
         self.report("switched", f"Serving {installed.target} on {where}.", installed.version)
@@ -157,75 +165,77 @@ class ModelController:
     # The supervisor's steps.
 
     @_atomic
-    def sync_station(self) -> tuple[ModelState, Health, Running | None]:
-        """Bring the station into line with the record. Returns the record, health and worker."""
-        model, station = self.state, self.station
-        if (standby := station.standby) and standby.installed not in model.fallbacks:
-            station.release_standby()  # It was withdrawn.
-        station.limits, station.on_trial = model.limits, model.untried
-        return model, station.health(), station.active
+    def sync_dispatcher(self) -> tuple[ModelState, Health, ModelInstance | None]:
+        """Bring the dispatcher into line with the record. Returns the record, health and worker."""
+        model, dispatcher = self.state, self.dispatcher
+        if (standby := dispatcher.standby) and standby.installed not in model.fallbacks:
+            dispatcher.release_standby()  # It was withdrawn.
+        dispatcher.limits, dispatcher.on_trial = model.limits, model.untried
+        return model, dispatcher.health(), dispatcher.active
 
     @_atomic
     def commit(self, installed: Installed) -> None:
         """End the trial of this release, unless another has replaced it."""
         if self.state.current == installed:
             self.change(lifecycle.committed, even_if_unsaved=True)
-            self.station.release_standby()
-            self.station.forget_health()
+            self.dispatcher.release_standby()
+            self.dispatcher.forget_health()
             self.report("committed", "It passed its trial.", installed.version)
 
     @_atomic
-    def roll_back(self, begun: ModelState, old: Running, problem: Problem) -> None:
+    def roll_back(self, begun: ModelState, old: ModelInstance, problem: Problem) -> None:
         if self.state.held != begun.held:
-            self.station.retire(old)
+            self.dispatcher.retire(old)
             raise EdgefleetError(f"{self.name} changed meanwhile. Look again before you repeat.")
         self.change(
             lambda model: lifecycle.rolled_back(model, old.installed, problem), even_if_unsaved=True
         )
-        self.station.limits = self.state.limits
-        self.station.place(old)
+        self.dispatcher.limits = self.state.limits
+        self.dispatcher.place(old)
 
     @_atomic
-    def replace_worker(self, old: Running | None, new: Running) -> bool:
+    def replace_worker(self, old: ModelInstance | None, new: ModelInstance) -> bool:
         """Make `new` the active worker. False if `old` has been replaced already."""
-        if self.station.active is not old:
-            self.station.retire(new)
+        if self.dispatcher.active is not old:
+            self.dispatcher.retire(new)
             return False
-        self.station.place(new)
+        self.dispatcher.place(new)
         self._wake_link()
         return True
 
     @_atomic
-    def replace_standby(self, begun: ModelState, old: Running | None, new: Running | None) -> None:
+    def replace_standby(
+        self, begun: ModelState, old: ModelInstance | None, new: ModelInstance | None
+    ) -> None:
         model = self.state
-        if (model.held, model.phase, self.station.standby) == (begun.held, begun.phase, old):
-            self.station.keep_ready(new)
+        if (model.held, model.phase, self.dispatcher.standby) == (begun.held, begun.phase, old):
+            self.dispatcher.set_standby(new)
         elif new:
-            self.station.retire(new)
+            self.dispatcher.retire(new)
 
     @_atomic
-    def nothing_loads(self, dead: Running | None, reason: str, *, report: bool) -> None:
+    def nothing_loads(self, dead: ModelInstance | None, reason: str, *, report: bool) -> None:
         """Fail requests at once and ask for a repair, unless the installer has just made one."""
-        if self.station.active is dead:
-            self.station.give_up(reason)
+        if self.dispatcher.active is dead:
+            self.dispatcher.mark_unavailable(reason)
             self.request_repair([reason] if report else [])
 
     @_atomic
-    def nothing_starts(self, dead: Running | None, reason: str) -> None:
+    def nothing_starts(self, dead: ModelInstance | None, reason: str) -> None:
         """Fail requests at once during a long shortage, unless a standby answers them."""
-        if self.station.active is dead and not self.station.is_ready:
-            self.station.give_up(reason)
+        if self.dispatcher.active is dead and not self.dispatcher.is_ready:
+            self.dispatcher.mark_unavailable(reason)
 
     @_atomic
     def repair_if_on_fallback(self) -> None:
-        if (active := self.station.active) and active.installed != self.state.current:
+        if (active := self.dispatcher.active) and active.installed != self.state.current:
             self.request_repair([])
 
     def request_repair(self, reasons: Iterable[str]) -> None:
         """Have the installer repair the current release. A new order cancels the request."""
         if (current := self.state.current) and (message := " ".join(reasons)):
             self.report("fallback", message, current.version)
-        on_the_cpu = (active := self.station.active) and active.fallback_reason
+        on_the_cpu = (active := self.dispatcher.active) and active.fallback_reason
         # A repair would only put it back on the accelerator that kills it.
-        if not (on_the_cpu and self.station.health().keeps_crashing):
+        if not (on_the_cpu and self.dispatcher.health().keeps_crashing):
             self.change(lifecycle.repair_needed, even_if_unsaved=True)

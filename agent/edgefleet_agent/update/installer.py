@@ -14,7 +14,7 @@ from edgefleet_agent.decisions import install, lifecycle
 from edgefleet_agent.decisions.install import ShadowOutcome
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_agent.decisions.retries import Progress, Retries
-from edgefleet_agent.serving.worker import Running
+from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.shortage import ShortageError
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check, InterruptedWorkError, StopFlag
@@ -36,7 +36,7 @@ class Installer:
         prover: Prover,
         stopping: StopFlag,
     ) -> None:
-        self._model, self._name, self._station = model, model.name, model.station
+        self._model, self._name, self._dispatcher = model, model.name, model.dispatcher
         self._slots, self._downloader, self._prover = slots, downloader, prover
         self._stopping = stopping
         self._working = threading.Lock()
@@ -119,10 +119,10 @@ class Installer:
 
     def _switch_back(self, held: Installed, check: Check) -> bool:
         """Roll back with no disk, network or spare memory. False if the fallback does not load."""
-        old, limits = self._station.standby, self._model.state.limits
+        old, limits = self._dispatcher.standby, self._model.state.limits
         with (
             suppress(RejectedError, TamperedError),
-            self._prover.room_for_rollback(self._station, limits),
+            self._prover.room_for_rollback(self._dispatcher, limits),
         ):
             if old is None or old.installed != held or old.worker.death():
                 old, _ = self._prover.reload(self._name, held, check, ACCELERATOR_SECONDS)
@@ -140,8 +140,8 @@ class Installer:
             self.progress.delay = None
             self._step(Event.FETCHED, check)
             if begun.order_unmet:  # Never three workers for one model.
-                self._station.release_standby()
-            self._station.stop_retired()
+                self._dispatcher.release_standby()
+            self._dispatcher.stop_retired()
             with ExitStack() as room:
                 try:
                     new, answers = self._prove(begun, installed, comparison, room, check)
@@ -165,13 +165,13 @@ class Installer:
         comparison: Comparison,
         room: ExitStack,
         check: Check,
-    ) -> tuple[Running, Iterable[Answered]]:
+    ) -> tuple[ModelInstance, Iterable[Answered]]:
         """Prove it beside the old release or, if allowed, in its place until `room` closes."""
         artifact, limits = self._slots.artifact(self._name, installed), install.limits_for(begun)
         try:
             new = self._prover.prove_candidate(artifact, installed, limits, check)
         except UnfitError as error:
-            active = self._station.active
+            active = self._dispatcher.active
             if not install.may_stop_first(begun, active.installed if active else None, error.code):
                 raise
         else:
@@ -179,11 +179,11 @@ class Installer:
         message = "Both do not fit. The old release will stop once its answers are recorded."
         self._model.report("stopping_first", message, installed.version)
         answers = comparison.record_answers() if begun.order_unmet else []
-        room.enter_context(self._station.vacated())
+        room.enter_context(self._dispatcher.unloaded())
         return self._prover.prove_candidate(artifact, installed, limits, check), answers
 
     def _check_shadow(self) -> None:
-        if shadow := self._station.shadow:
+        if shadow := self._dispatcher.shadow:
             outcome = self._model.apply_verdict(shadow)
             if outcome is not ShadowOutcome.WAIT:
                 shadow.close()

@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 import psutil
 
 from edgefleet_agent.decisions.health import too_large, too_slow
-from edgefleet_agent.serving.station import Station
-from edgefleet_agent.serving.stations import Stations
+from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import Load
-from edgefleet_agent.serving.worker import CrashedError, HungError, Running, Worker
+from edgefleet_agent.serving.worker import CrashedError, HungError, ModelInstance, Worker
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.slots import Slots, is_intact
 from edgefleet_agent.threads import Check
@@ -36,11 +35,11 @@ class Prover:
     def __init__(
         self,
         slots: Slots,
-        stations: Stations,
+        dispatchers: Dispatchers,
         settings: Settings,
         stand_in: Callable[[], str | None],
     ) -> None:
-        self.slots, self.stations, self._stand_in = slots, stations, stand_in
+        self.slots, self.dispatchers, self._stand_in = slots, dispatchers, stand_in
         self.launch, self.threads = settings.launch, settings.threads
         self.memory_budget = settings.memory_for_workers()
 
@@ -48,24 +47,26 @@ class Prover:
         """The bytes that another worker could use."""
         return min(self._budget_left(), int(psutil.virtual_memory().available))
 
-    def room_for_rollback(self, station: Station, limits: Limits) -> AbstractContextManager[None]:
+    def room_for_rollback(
+        self, dispatcher: Dispatcher, limits: Limits
+    ) -> AbstractContextManager[None]:
         """Stop the active worker meanwhile, if its limits allow that and both do not fit."""
-        active, standby = station.active, station.standby
+        active, standby = dispatcher.active, dispatcher.standby
         if not (limits.stop_then_start and active) or (standby and not standby.worker.death()):
             return nullcontext()
         both_fit = self.free_memory() >= active.worker.memory_bytes()
-        return nullcontext() if both_fit else station.vacated()
+        return nullcontext() if both_fit else dispatcher.unloaded()
 
     def prove_candidate(
         self, artifact: Artifact, installed: Installed, limits: Limits, check: Check
-    ) -> Running:
+    ) -> ModelInstance:
         """Load and prove a new artifact, beside whatever is serving and within the limits."""
         self._check_room(artifact)
         return self._start(artifact, installed, limits, check, check_answers=True)
 
     def reload(
         self, name: str, installed: Installed, check: Check, accelerator_seconds: float
-    ) -> tuple[Running, bool]:
+    ) -> tuple[ModelInstance, bool]:
         """Load an artifact that was proved before. Also says whether all its files are intact.
 
         No limit applies, because a slow answer is better than none. Damaged known answers are no
@@ -80,13 +81,13 @@ class Prover:
         running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)
         return running, not damaged
 
-    def reload_beside(self, name: str, installed: Installed, check: Check) -> Running:
+    def reload_beside(self, name: str, installed: Installed, check: Check) -> ModelInstance:
         """Load an artifact that was proved before, if there is room for one more worker."""
         self._check_room(self.slots.artifact(name, installed))
         return self.reload(name, installed, check, ACCELERATOR_SECONDS)[0]
 
     def _budget_left(self) -> int:
-        return max(0, self.memory_budget - self.stations.memory_bytes())
+        return max(0, self.memory_budget - self.dispatchers.memory_bytes())
 
     def _check_room(self, artifact: Artifact) -> None:
         needed = WORKER_BYTES + artifact.manifest.model_bytes
@@ -102,7 +103,7 @@ class Prover:
         check: Check,
         check_answers: bool,
         accelerator_seconds: float | None = None,
-    ) -> Running:
+    ) -> ModelInstance:
         target, seconds = artifact.manifest.target, (limits or Limits()).load_seconds
         room = self._budget_left()
 
@@ -114,15 +115,15 @@ class Prover:
 
         standing_in = self._stand_in() == target.name
         if standing_in or target.processor == "cpu":
-            return Running(installed, attempt(standing_in, seconds))
+            return ModelInstance(installed, attempt(standing_in, seconds))
         if accelerator_seconds == 0:
             fallback_reason = f"On the CPU, because its workers keep dying on {target.processor}."
         else:
             try:
-                return Running(installed, attempt(False, accelerator_seconds or seconds))
+                return ModelInstance(installed, attempt(False, accelerator_seconds or seconds))
             except UnfitError as error:
                 fallback_reason = f"On the CPU, because it failed on {target.processor}: {error}"
-        return Running(installed, attempt(True, seconds), fallback_reason)
+        return ModelInstance(installed, attempt(True, seconds), fallback_reason)
 
     def _launch_twice(self, load: Load, seconds: float, check: Check) -> Worker:
         try:

@@ -12,7 +12,7 @@ from edgefleet_ota.errors import RejectedError, TamperedError
 
 class SpareWorkers:
     def __init__(self, model: ModelController, prover: Prover, stopping: StopFlag) -> None:
-        self._model, self._station = model, model.station
+        self._model, self._dispatcher = model, model.dispatcher
         self._prover, self._stopping = prover, stopping
         self._replacements, self._standbys = Retries(), Retries()
 
@@ -22,8 +22,8 @@ class SpareWorkers:
 
     def _replace_late_worker(self) -> None:
         """Load a second worker, if there is room, for the requests behind one that may hang."""
-        station, prover = self._station, self._prover
-        if (late := station.to_replace()) is None:
+        dispatcher, prover = self._dispatcher, self._prover
+        if (late := dispatcher.to_replace()) is None:
             self._replacements.reset()
             return
         is_due = self._replacements.is_due(time.monotonic())
@@ -32,12 +32,14 @@ class SpareWorkers:
 
         def check() -> None:
             self._stopping.check()
-            if station.active is not late or not (station.is_late(late) or late.worker.death()):
+            if dispatcher.active is not late or not (
+                dispatcher.is_late(late) or late.worker.death()
+            ):
                 raise InterruptedWorkError("The worker has answered after all.")
 
         try:
-            with station.loading():
-                new = prover.reload_beside(station.name, late.installed, check)
+            with dispatcher.loading():
+                new = prover.reload_beside(dispatcher.name, late.installed, check)
         except (RejectedError, TamperedError):
             self._replacements.add_failure(time.monotonic())
             return
@@ -47,19 +49,19 @@ class SpareWorkers:
 
     def _load_standby_if_needed(self) -> None:
         """Load the release before this one, once a failed request needs a second try on it."""
-        station, state, now = self._station, self._model.state, time.monotonic()
-        active, old = station.active, station.standby
+        dispatcher, state, now = self._dispatcher, self._model.state, time.monotonic()
+        active, old = dispatcher.active, dispatcher.standby
         is_allowed = may_load_standby(state, active.installed if active else None)
         can_load = is_allowed and self._standbys.is_due(now)
-        if now >= station.standby_needed_until or (old and not old.worker.death()):
-            station.can_load_standby = can_load
+        if now >= dispatcher.standby_needed_until or (old and not old.worker.death()):
+            dispatcher.can_load_standby = can_load
             return
         new = None
         if can_load:
             try:
-                with station.loading():
+                with dispatcher.loading():
                     new = self._prover.reload_beside(
-                        station.name, state.fallbacks[0], self._stopping.check
+                        dispatcher.name, state.fallbacks[0], self._stopping.check
                     )
             except (RejectedError, TamperedError):
                 self._standbys.add_failure(time.monotonic())

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from edgefleet_agent.decisions import health, lifecycle
 from edgefleet_agent.decisions.health import Action, Observation, RollBack
 from edgefleet_agent.decisions.retries import Retries
-from edgefleet_agent.serving.worker import Running
+from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.shortage import TOO_MUCH_MEMORY
 from edgefleet_agent.threads import StopFlag
 from edgefleet_agent.update.controller import ModelController
@@ -30,18 +30,18 @@ class NothingEarlierError(EdgefleetError):
 
 class ModelSupervisor:
     def __init__(self, model: ModelController, prover: Prover, stopping: StopFlag) -> None:
-        self._model, self._station = model, model.station
+        self._model, self._dispatcher = model, model.dispatcher
         self._prover, self._stopping = prover, stopping
         self._spares = SpareWorkers(model, prover, stopping)
         self._working = threading.RLock()  # A local command may ask for a rollback at any time.
-        self._last_dead: Running | None = None
+        self._last_dead: ModelInstance | None = None
         self._loads, self._rollbacks = Retries(LOAD_AGAIN_SECONDS), Retries()
         self._short_since: float | None = None
         self.has_run = threading.Event()
 
     def run_once(self) -> None:
         with self._working:
-            self._station.stop_retired()
+            self._dispatcher.stop_retired()
             if self._model.state.current:
                 self._record_worker_death()
                 self._check_health()
@@ -55,7 +55,7 @@ class ModelSupervisor:
             state, name = self._model.state, self._model.name
             if not state.current or not state.fallbacks:
                 raise NothingEarlierError(f"This device holds no earlier release of {name}.")
-            with self._prover.room_for_rollback(self._station, state.limits):
+            with self._prover.room_for_rollback(self._dispatcher, state.limits):
                 try:
                     old, _ = self._first_that_loads(state.fallbacks)
                 except TamperedError:
@@ -67,21 +67,21 @@ class ModelSupervisor:
         return old.installed
 
     def _record_worker_death(self) -> None:
-        active = self._station.active
+        active = self._dispatcher.active
         if active and (cause := active.worker.death()) and self._last_dead is not active:
             self._last_dead = active
-            self._station.note_death(active)
+            self._dispatcher.note_death(active)
             self._model.report("worker_died", cause, active.installed.version)
 
     def _check_health(self) -> None:
-        state, counts, active = self._model.sync_station()
+        state, counts, active = self._model.sync_dispatcher()
         seen = Observation(
             now=time.monotonic(),
             health=counts,
             active=active.installed if active else None,
             memory_bytes=active.worker.memory_bytes() if active else 0,
             memory_budget=self._prover.memory_budget,
-            standby_needed_until=self._station.standby_needed_until,
+            standby_needed_until=self._dispatcher.standby_needed_until,
         )
         match health.judge(state, seen):
             case RollBack(problem):
@@ -91,12 +91,12 @@ class ModelSupervisor:
             case Action.COMMIT if active:
                 self._model.commit(active.installed)
             case Action.RELEASE_STANDBY:
-                self._station.release_standby()
+                self._dispatcher.release_standby()
         if health.is_window_over(state, seen):
-            self._station.forget_health()
+            self._dispatcher.forget_health()
 
     def _try_to_roll_back(self, problem: Problem) -> None:
-        state, active = self._model.state, self._station.active
+        state, active = self._model.state, self._dispatcher.active
         assert state.current
         subject = (state.held, problem.code, state.order.attempt)
         if not self._rollbacks.is_due(time.monotonic(), subject):
@@ -121,12 +121,12 @@ class ModelSupervisor:
             self._rollbacks.reset()
 
     def _start_worker_if_needed(self) -> None:
-        old = self._station.active
+        old = self._dispatcher.active
         if old and not old.worker.death():
             self._loads.reset()
             self._short_since = None
             return
-        if self._station.is_vacated or not self._loads.is_due(time.monotonic()):
+        if self._dispatcher.is_unloaded or not self._loads.is_due(time.monotonic()):
             return
         try:
             new, faults = self._first_that_loads(self._model.state.held)
@@ -142,19 +142,21 @@ class ModelSupervisor:
         if self._model.replace_worker(old, new) and faults:
             self._model.request_repair(faults)
 
-    def _first_that_loads(self, choices: Iterable[Installed]) -> tuple[Running, list[str]]:
+    def _first_that_loads(self, choices: Iterable[Installed]) -> tuple[ModelInstance, list[str]]:
         """A worker, and the faults found on the way. Raises the first error if none loads."""
-        station, errors = self._station, list[RejectedError | TamperedError]()
+        dispatcher, errors = self._dispatcher, list[RejectedError | TamperedError]()
         for installed in choices:
-            ready = [it for it in (station.active, station.standby) if it and not it.worker.death()]
+            ready = [
+                it for it in (dispatcher.active, dispatcher.standby) if it and not it.worker.death()
+            ]
             if found := next((it for it in ready if it.installed == installed), None):
                 return found, list(map(str, errors))
-            again = station.active is not None and station.active.installed == installed
-            seconds = 0 if again and station.health().keeps_crashing else ACCELERATOR_SECONDS
+            again = dispatcher.active is not None and dispatcher.active.installed == installed
+            seconds = 0 if again and dispatcher.health().keeps_crashing else ACCELERATOR_SECONDS
             try:
-                with station.loading():
+                with dispatcher.loading():
                     running, intact = self._prover.reload(
-                        station.name, installed, self._stopping.check, seconds
+                        dispatcher.name, installed, self._stopping.check, seconds
                     )
             except (RejectedError, TamperedError) as error:
                 errors.append(error)

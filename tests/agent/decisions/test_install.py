@@ -5,7 +5,12 @@ from edgefleet_agent.decisions import install, lifecycle
 from edgefleet_agent.decisions.install import ShadowOutcome
 from edgefleet_agent.decisions.lifecycle import Event
 from edgefleet_agent.decisions.retries import Progress, Retries
-from edgefleet_agent.serving.worker import CrashedError, HungError, OutOfMemoryError, StarvedError
+from edgefleet_agent.serving.worker import (
+    CrashedError,
+    HungError,
+    NoResourcesError,
+    OutOfMemoryError,
+)
 from edgefleet_ota.assignment import Limits, Shadowing
 from edgefleet_ota.messages import ModelStatus, Problem
 from tests.support.records import BAD, after, installed, ordered
@@ -42,7 +47,7 @@ def test_the_old_release_stops_first_only_for_lack_of_room_and_if_the_order_allo
 @pytest.mark.parametrize(
     ("code", "if_new", "if_it_has_worked"),
     [
-        (StarvedError.code, True, True),
+        (NoResourcesError.code, True, True),
         (OutOfMemoryError.code, False, True),
         (CrashedError.code, False, True),
         (HungError.code, False, True),

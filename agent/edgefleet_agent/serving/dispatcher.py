@@ -1,4 +1,4 @@
-"""One model's place on the device: answers requests with its workers, and counts what happens.
+"""Answers each model's requests with its workers, and counts what happens.
 
 Workers change between requests, never during one, so a switch drops nothing. A request that one
 release fails before its first result goes to the other, whose outcome shows whether the model or
@@ -6,50 +6,59 @@ the input was at fault.
 """
 
 import copy
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from weakref import WeakSet
 
 from edgefleet_agent.decisions.health import Health
+from edgefleet_agent.decisions.lifecycle import ModelState
 from edgefleet_agent.serving.blame import Failure, callers_error
-from edgefleet_agent.serving.call import Call, NotServingError, Reply, outcome_of
-from edgefleet_agent.serving.pool import Pool
-from edgefleet_agent.serving.shadow import Input, Recent, Shadow
-from edgefleet_agent.serving.tally import Ledger, Tally
+from edgefleet_agent.serving.call import Call, NotServingError, Reply, UnknownModelError, outcome_of
+from edgefleet_agent.serving.pool import WorkerPool
+from edgefleet_agent.serving.shadow import RecentInput, RecentInputs, Shadow
+from edgefleet_agent.serving.tally import Tallies, Tally
 from edgefleet_agent.serving.wire import Answer, Payload, Request, with_predictions
 from edgefleet_agent.serving.worker import (
     NOBODY,
     Caller,
     FailedError,
-    GoneError,
     KilledWhileReadingError,
-    Running,
+    ModelInstance,
+    WorkerGoneError,
 )
 from edgefleet_agent.shortage import is_shortage
+from edgefleet_agent.state.journal import Journal
 from edgefleet_common.errors import InputError, ModelError, TooLargeError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
 
 
-class Station(Pool):
+class Dispatcher(WorkerPool):
+    """One model's dispatcher."""
+
     def __init__(
-        self, name: str, trouble: Callable[[], None], recorded: Callable[[], Installed | None]
+        self,
+        name: str,
+        wake_supervisor: Callable[[], None],
+        recorded: Callable[[], Installed | None],
     ) -> None:
         """`recorded` gives the release that should serve, for when no worker is loaded."""
-        super().__init__(name, trouble)
+        super().__init__(name, wake_supervisor)
         self.shadow: Shadow | None = None
         self.on_trial = False
-        self.recent = Recent()
+        self.recent = RecentInputs()
         self._recorded = recorded
         self._health = Health(time.monotonic())
-        self._ledger = Ledger()
-        self._in_use: Counter[Running] = Counter()  # By requests whose outcome is still open.
-        self._deaths_settled: WeakSet[Running] = WeakSet()
+        self._tallies = Tallies()
+        self._in_use: Counter[ModelInstance] = Counter()  # By requests whose outcome is still open.
+        self._deaths_counted: WeakSet[ModelInstance] = WeakSet()
 
     @property
-    def workers(self) -> list[Running]:
+    def workers(self) -> list[ModelInstance]:
         shadow = self.shadow
         return [*super().workers, *([shadow.running] if shadow else [])]
 
@@ -70,13 +79,13 @@ class Station(Pool):
                 serving = self.active.installed if self.active else self._recorded()
                 if installed := call.answered_by or serving:
                     outcome = call.outcome or Outcome.ANSWERED
-                    self._ledger.add_call(installed, call, outcome, time.monotonic())
+                    self._tallies.add_call(installed, call, outcome, time.monotonic())
 
     def answer(self, call: Call, request: Request, data: Payload) -> Reply:
-        """Within `counting`."""
+        """Gives the last result of one input. Call it inside `counting`."""
         shadow = shadow if (shadow := self.shadow) and shadow.wants_input else None
         asked = with_predictions(request) if shadow else request
-        used: list[Running] = []
+        used: list[ModelInstance] = []
         try:
             reply = self._try_workers(call, asked, data, used)
         except (OSError, MemoryError) as error:
@@ -89,24 +98,24 @@ class Station(Pool):
             for running in used:
                 self.note_death(running)
         call.answered_by = reply.installed
-        self.recent.add(Input(reply.id, request, data))
+        self.recent.add(RecentInput(reply.id, request, data))
         if shadow:
             shadow.offer(
-                Input(reply.id, asked, data), reply.answer.predictions or bytes(reply.body)
+                RecentInput(reply.id, asked, data), reply.answer.predictions or bytes(reply.body)
             )
         return reply
 
-    def ask_aside(
-        self, running: Running, request: Request, data: Payload
+    def ask_uncounted(
+        self, running: ModelInstance, request: Request, data: Payload
     ) -> tuple[Answer, memoryview]:
-        """For the agent's own questions to one worker. They are no part of any figure."""
+        """Asks one worker a question for the agent itself, which no figure counts."""
         try:
             return self._run(self.take(running), request, data)
         finally:
             self.note_death(running)
 
     def _run(
-        self, running: Running, request: Request, data: Payload, caller: Caller = NOBODY
+        self, running: ModelInstance, request: Request, data: Payload, caller: Caller = NOBODY
     ) -> tuple[Answer, memoryview]:
         """Asks a worker that has been taken, and gives it back."""
         reply = None
@@ -119,8 +128,11 @@ class Station(Pool):
         finally:
             self.give_back(running, answered=reply is not None)
 
-    def _caller(self, call: Call, running: Running, *, is_retry: bool) -> Caller:
-        """A second try goes on without its caller, or a bad input would count against the model."""
+    def _caller(self, call: Call, running: ModelInstance, *, is_retry: bool) -> Caller:
+        """Connects a call to a worker.
+
+        A second try goes on without its caller, or a bad input would count against the model.
+        """
 
         def pass_on(answer: Answer, body: memoryview) -> None:
             nonlocal is_retry
@@ -134,7 +146,7 @@ class Station(Pool):
         return Caller(call.session, on_result, lambda: call.is_gone and not is_retry)
 
     def _try_workers(
-        self, call: Call, request: Request, data: Payload, used: list[Running]
+        self, call: Call, request: Request, data: Payload, used: list[ModelInstance]
     ) -> Reply:
         failures: list[Failure] = []
         while running := self._next_worker(call, failures):
@@ -145,7 +157,7 @@ class Station(Pool):
             caller = self._caller(call, running, is_retry=bool(failures))
             try:
                 answer, body = self._run(running, request, data, caller)
-            except GoneError as error:
+            except WorkerGoneError as error:
                 if call.streamed:
                     raise NotServingError(f"{self.name} was stopped during its answer.") from error
             except (InputError, ModelError) as error:
@@ -161,20 +173,20 @@ class Station(Pool):
             failures.pop()  # The other release takes other requests, so it has no opinion.
         if theirs := callers_error(request, failures):
             with self._changed:
-                self._deaths_settled.update(it.running for it in failures if it.is_a_crash)
+                self._deaths_counted.update(it.running for it in failures if it.is_a_crash)
             raise theirs
         self._count_failures(failures)
         if first is last and first.is_a_crash:  # It had no second try.
             raise NotServingError(f"{self.name} is not loaded. {first.error}") from first.error
         raise failures[-1].error
 
-    def _next_worker(self, call: Call, failures: Sequence[Failure]) -> Running | None:
-        """After a failure, one of the other release. After a crash, failing that, any.
+    def _next_worker(self, call: Call, failures: Sequence[Failure]) -> ModelInstance | None:
+        """Borrows a worker: after a failure, of the other release, or after a crash any.
 
         Once the caller has had a result, no other worker may take over.
         """
         if not failures:
-            return self.take_turn(call)
+            return self.take_next(call)
         if call.streamed:
             return None
         first, last = failures[0], failures[-1]
@@ -187,31 +199,31 @@ class Station(Pool):
         or_any = len(failures) == 1 and last.is_a_crash
         return self.take_other(first.running.installed, or_any=or_any)
 
-    def place(self, running: Running, *, keep_old_ready: bool = False) -> None:
-        """A new worker for one artifact keeps its past."""
+    def place(self, running: ModelInstance, *, keep_standby: bool = False) -> None:
+        """Makes `running` the one that answers. Health restarts only with another artifact."""
         with self._changed:
             before = [it.installed for it in (self.active, self.standby) if it]
             if not self._is_current(running):
                 self._health = Health(time.monotonic())
-            super().place(running, keep_old_ready=keep_old_ready)
-            self._ledger.keep_only({running.installed, *before})
+            super().place(running, keep_standby=keep_standby)
+            self._tallies.keep_only({running.installed, *before})
 
     def health(self) -> Health:
         with self._changed:
             return Health(**{**vars(self._health), "latency": self._health.latency.copy()})
 
-    def note_death(self, running: Running) -> None:
+    def note_death(self, running: ModelInstance) -> None:
         """Counts a dead worker once, when no open request could show an input to be the cause."""
         if not (cause := running.worker.death()):
             return
         with self._changed:
-            if self._in_use[running] or running in self._deaths_settled:
+            if self._in_use[running] or running in self._deaths_counted:
                 return
-            self._deaths_settled.add(running)
+            self._deaths_counted.add(running)
             if self._is_current(running) and not running.worker.killed_by_input:
                 self._health.crashes += 1
                 self._health.last_trouble = cause
-        self._trouble()
+        self._wake_supervisor()
 
     def forget_health(self) -> None:
         with self._changed:
@@ -219,19 +231,19 @@ class Station(Pool):
 
     def totals(self) -> dict[Installed, Tally]:
         with self._changed:
-            return copy.deepcopy(dict(self._ledger.totals))
+            return copy.deepcopy(dict(self._tallies.totals))
 
     def take_metrics(self, *, summaries: bool) -> list[Metrics]:
         """What each artifact has done since the last call."""
         with self._changed:
-            return self._ledger.take_metrics(self.name, summaries=summaries)
+            return self._tallies.take_metrics(self.name, summaries=summaries)
 
-    def _is_current(self, running: Running) -> bool:
+    def _is_current(self, running: ModelInstance) -> bool:
         return self.active is not None and running.installed == self.active.installed
 
-    def _count_answer(self, running: Running, answer: Answer, camera: str) -> None:
+    def _count_answer(self, running: ModelInstance, answer: Answer, camera: str) -> None:
         with self._changed:
-            self._ledger.add_run(running, answer, camera)
+            self._tallies.add_run(running, answer, camera)
             if self._is_current(running):
                 self._health.requests += 1
                 self._health.latency[bucket_of(answer.model_ms)] += 1
@@ -239,10 +251,47 @@ class Station(Pool):
     def _count_failures(self, failures: Sequence[Failure]) -> None:
         for failure in failures:
             with self._changed:
-                self._ledger.add_run(failure.running, None)
+                self._tallies.add_run(failure.running, None)
                 if self._is_current(failure.running):
                     self._health.requests += 1
                     if not failure.is_a_crash:  # `note_death` counts those.
                         self._health.errors += 1
                         self._health.last_trouble = failure.summary
-            self._trouble()
+            self._wake_supervisor()
+
+
+class Dispatchers:
+    """The dispatchers of all models on the device, by name."""
+
+    def __init__(self, journal: Journal, wake_supervisors: Callable[[], None]) -> None:
+        self._journal = journal
+        self._adding = threading.Lock()
+        self.wake_supervisors = wake_supervisors
+        self.all: Mapping[str, Dispatcher] = {}  # Replaced, never changed, so readers need no lock.
+
+    @property
+    def records(self) -> Mapping[str, ModelState]:
+        """What the journal says of each model."""
+        return self._journal.state.models
+
+    def get(self, name: str) -> Dispatcher:
+        """A model's dispatcher, which is made on first use."""
+        with self._adding:
+            if name not in self.all:
+                dispatcher = Dispatcher(name, self.wake_supervisors, partial(self._current, name))
+                self.all = {**self.all, name: dispatcher}
+            return self.all[name]
+
+    def serving(self, name: str) -> Dispatcher:
+        """The dispatcher of a model that is installed."""
+        if self._current(name) is None:
+            raise UnknownModelError(f"This device has no model {name[:64]!r}. See /v1/models.")
+        return self.all.get(name) or self.get(name)
+
+    def memory_bytes(self) -> int:
+        """What all workers use together."""
+        return sum(it.worker.memory_bytes() for each in self.all.values() for it in each.workers)
+
+    def _current(self, name: str) -> Installed | None:
+        model = self.records.get(name)
+        return model.current if model else None
