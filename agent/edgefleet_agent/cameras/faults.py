@@ -1,7 +1,7 @@
 """Tells the server when each camera's fault begins and when it ends.
 
-The journal holds the faults that have been reported. So one that is fixed while the agent is stopped,
-as a mistyped model is, still gets its ending.
+The journal holds the faults that have been reported. So one that is fixed while the agent is
+stopped, as a mistyped model is, still gets its ending.
 """
 
 import threading

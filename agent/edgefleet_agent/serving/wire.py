@@ -2,12 +2,10 @@
 
 A worker gets `Load`, and answers `Started` and then `Loaded`. After that:
 
-| To the worker     | From the worker                                                    |
-|-------------------|--------------------------------------------------------------------|
-| `Open`, `End`     | Nothing                                                            |
-| `Feed`            | Any number of `Stage` and `Partial`, then an `Answer` or `Refusal` |
-| `Cancel`          | Nothing. The `Feed` in hand, if any, soon gets its `Refusal`       |
-| `BeginComparison`, `Compare` | Any number of `Stage`, then an `Answer` or `Refusal`               |
+- `Feed` gets any number of `Stage` and `Partial`, and then one `Answer` or `Refusal`.
+- `Open` and `End` get no reply.
+- `Cancel` gets none either, but the `Feed` in hand soon gets its `Refusal`.
+- `BeginComparison` and `Compare` get an `Answer` or a `Refusal`, perhaps after `Stage`.
 
 A single request is one `Feed`, which opens and ends a session of its own.
 """

@@ -196,7 +196,7 @@ class ProcessWorker:
         return self._cause or f"The worker {how}."
 
     def memory_bytes(self) -> int:
-        """Its memory, as measured between requests: a large picture's pixels are not the model's."""
+        """Its memory between requests, so that a large picture's pixels do not count."""
         if self._lock.acquire(blocking=False):
             try:
                 self._measure()
