@@ -71,7 +71,7 @@ def test_with_no_file_to_open_it_answers_loses_nothing_and_logs_little(site, age
             assert agent.serves() == "1"
             time.sleep(0.1)
         agent.workers()[0].kill()
-        eventually(lambda: "The keeper waits" in agent.log)
+        eventually(lambda: "The supervisor waits" in agent.log)
     assert agent.serves() == "1"
     site.start()
     eventually(lambda: reported(site) == {(MODEL, "answered"): 51})
