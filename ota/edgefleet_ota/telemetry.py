@@ -79,6 +79,8 @@ class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):
     summary: Summary | None = None
     cameras: Annotated[dict[Word, Summary], msgspec.Meta(max_length=16)] = {}
     outcomes: Annotated[dict[Word, Count], msgspec.Meta(max_length=32)] | None = None
+    # The stage "model" times one sample of each batch. This is the time for the others.
+    batch_seconds: Amount = 0
 
 
 class Vitals(msgspec.Struct, frozen=True, tag="vitals", omit_defaults=True, kw_only=True):
@@ -143,6 +145,8 @@ class Record(msgspec.Struct, frozen=True):
 class Batch(msgspec.Struct, frozen=True):
     records: tuple[Record, ...]  # Oldest first.
     format: int = FORMAT
+    # The device could not delete this record and those before it, so a restart repeats them.
+    kept_through: Word | msgspec.UnsetType = msgspec.UNSET
 
 
 class Receipt(msgspec.Struct, frozen=True):

@@ -2,6 +2,8 @@ import msgspec
 
 from edgefleet_agent.state.spool import MAX_IN_MEMORY, Spool
 from edgefleet_ota.telemetry import Event, Metrics
+from edgefleet_server.devices import inventory
+from edgefleet_server.intake import telemetry
 from tests.support.shortages import fill, no_more_files
 
 
@@ -81,3 +83,22 @@ def test_what_memory_cannot_hold_on_a_full_disk_is_counted(small_disk):
     first, second, *_, loss = _bodies(spool)
     assert (first["code"], second["requests"]) == ("first", 3)
     assert "3 metrics and 0 events were dropped" in loss["message"]
+
+
+def test_what_a_full_disk_would_not_delete_is_not_counted_again(site, small_disk, monkeypatch):
+    def send(spool):
+        batch = spool.oldest(10**6)
+        with site.server.fleet.write() as work:
+            new = telemetry.store(work, [(inventory.find_device(work, "one"), batch)])
+        spool.forget_through(batch.records[-1].id)
+        return new
+
+    site.enrol("one")
+    (spool := Spool(small_disk)).add(_metrics(100))
+    fill(small_disk)
+    assert send(spool) == 1
+    spool.add(_metrics(1))
+    assert send(spool) == 1
+    monkeypatch.setattr(telemetry, "REMEMBERED_SECONDS", 0)
+    list(telemetry.forget_old_records(site.server.fleet))
+    assert send(Spool(small_disk)) == 0

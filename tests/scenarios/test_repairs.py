@@ -157,3 +157,10 @@ def test_root_leaves_files_that_the_agents_user_can_read(require, tmp_path):
         os._exit(os.geteuid())
     assert os.waitpid(child, 0)[1] == 0
     assert (tmp_path / "written").stat().st_uid == 4321
+
+
+def test_the_report_counts_an_outage_in_which_nothing_served(site, agent):
+    assert agent.serves() == "1"
+    agent.dispatcher.mark_unavailable("Nothing loads.")
+    eventually(lambda: "fallback" in site.alerts())
+    assert [(it["version"], it["fallbacks"]) for it in site.client.report()] == [("1", 1)]

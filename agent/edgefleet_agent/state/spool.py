@@ -56,6 +56,7 @@ class Spool:
         self._from_memory: deque[list[str]] = deque(maxlen=16)  # The ids of such batches.
         self._lock = threading.RLock()
         self._sent_through = ""  # Received, though the disk may have refused to forget it.
+        self._kept_through: str | msgspec.UnsetType = msgspec.UNSET  # If it has refused.
         self.has_records = True
 
     def add(self, body: Body) -> None:
@@ -73,13 +74,16 @@ class Spool:
             records = stored or []
             if not records and (records := list(self._fitting(iter(self._waiting), max_bytes))):
                 self._from_memory.append([it.id for it in records])
-            return Batch(tuple(records))
+            return Batch(tuple(records), kept_through=self._kept_through)
 
     def forget_through(self, record_id: str) -> None:
         with self._lock:
             batch = next((it for it in reversed(self._from_memory) if record_id in it), None)
             if batch is None:
-                self._transact(partial(self._delete_through, record_id))
+                if self._transact(partial(self._delete_through, record_id)):
+                    self._kept_through = msgspec.UNSET
+                elif self._sent_through == record_id:
+                    self._kept_through = record_id
                 return
             # They may have reached the disk since, behind older ones that were never received.
             received = set(batch[: batch.index(record_id) + 1])
@@ -108,10 +112,11 @@ class Spool:
         rows = database.execute("SELECT * FROM records WHERE rowid > ?", (after,))
         return list(self._fitting((_Row(*row) for row in rows), max_bytes))
 
-    def _delete_through(self, record_id: str, database: sqlite3.Connection) -> None:
+    def _delete_through(self, record_id: str, database: sqlite3.Connection) -> bool:
         if position := self._position(database, record_id):
             self._sent_through = record_id
             database.execute("DELETE FROM records WHERE rowid <= ?", (position,))
+        return bool(position)
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
         """Run one transaction. None if it failed. The file is deleted only if surely damaged."""

@@ -23,6 +23,7 @@ _SUMS = (
     "scans",
     "found",
     "found_squared",
+    "batch_seconds",
 )
 _HISTOGRAMS = ("latency", "model_latency", "classes", "confidence")
 
@@ -57,6 +58,7 @@ class Stats(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     scans: int = 0
     found: float = 0
     found_squared: float = 0
+    batch_seconds: float = 0  # See `Metrics`.
 
     @property
     def by_outcome(self) -> Mapping[str, int]:
@@ -76,7 +78,8 @@ class Stats(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def busy_seconds(self) -> float:
-        return sum(milliseconds_of(at) * count for at, count in self.model_latency.items()) / 1000
+        timed = sum(milliseconds_of(at) * count for at, count in self.model_latency.items())
+        return timed / 1000 + self.batch_seconds
 
 
 def stats_of(record: Metrics | Feedback | Summary) -> Stats:
@@ -108,6 +111,7 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
         latency=record.latency,
         model_latency=record.stages.get("model", record.latency),
         memory_bytes=record.memory_bytes,
+        batch_seconds=min(record.batch_seconds, 1e7),
     )
 
 

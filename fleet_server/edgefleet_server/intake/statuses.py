@@ -125,7 +125,7 @@ def _take(work: Work, device: Device, status: Status) -> None:
             reconciler.reconcile(work, device, model)
     if before and (before.serial, before.models) == (status.serial, status.models):
         return
-    device_alerts.watch_fallbacks(work, device)
+    device_alerts.watch_fallbacks(work, device, before)
     _stop_orphaned_installs(work, device, status)
     if status.serial[1] > device.sequence and status.serial[1] <= device.issued:
         assignments.advance(work, device)  # A bundle overtook an assignment that it never got.

@@ -37,6 +37,9 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
 
     `written` is when a file was written, if they came in one.
     """
+    for device, batch in batches:
+        if isinstance(batch.kept_through, str):
+            _remember_for_long(work, device.id, batch.kept_through)
     records = _readable(batches, written or work.now)
     new = _note_received(work, records, in_a_file=written is not None)
     traffic, vitals = [], []
@@ -98,6 +101,15 @@ def _note_received(work: Work, records: Collection[Key], *, in_a_file: bool) -> 
         again = _TABLE.update().where(_OF_DEVICE, _TABLE.c.record == bindparam("id"), _EARLIER)
         run(again.values(at=bindparam("moment")), repeats)
     return new
+
+
+def _remember_for_long(work: Work, device: str, through: str) -> None:
+    """Keeps the ids of what a device's disk would not delete, as long as those from a file."""
+    run, ours = work.db.connection().execute, _TABLE.c.device == device
+    at = run(select(_TABLE.c.at).where(ours, _TABLE.c.record == through)).scalar()
+    if at is not None and at <= work.now:
+        update = _TABLE.update().where(ours, _TABLE.c.at <= at)
+        run(update.values(at=work.now + REMEMBERED_FROM_A_FILE_SECONDS))
 
 
 def forget_old_records(fleet: Fleet) -> Iterator[None]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from sqlmodel import col, select
 from sqlmodel.sql.expression import SelectOfScalar
 
+from edgefleet_ota.messages import Status
 from edgefleet_ota.telemetry import CAMERA_FAULTS, Event, Metrics, Vitals
 from edgefleet_server.alerting.alerts import raise_alert, resolve, unresolved
 from edgefleet_server.devices import inventory
@@ -126,7 +127,7 @@ def _drifting(device: Device) -> set[str]:
     return {key for key, history in device.windows.items() if history.drifting}
 
 
-def watch_fallbacks(work: Work, device: Device) -> None:
+def watch_fallbacks(work: Work, device: Device, before: Status | None) -> None:
     """Raises and ends alerts for fallbacks, and keeps their times for the report."""
     models = device.status.models if device.status else {}
     falling = {name: model for name, model in models.items() if model.fallback}
@@ -135,7 +136,8 @@ def watch_fallbacks(work: Work, device: Device) -> None:
         known[name].ended = work.now
         resolve(work, "fallback", device, subject=name if falling else None)
     for name in falling.keys() - known.keys():
-        serving = falling[name].serving
+        last = before.models.get(name) if before else None
+        serving = falling[name].serving or (last.serving if last else None)
         version, target = (serving.version, serving.target) if serving else ("", "")
         work.rows.add(
             Outage(device=device.id, model=name, version=version, target=target, began=work.now)

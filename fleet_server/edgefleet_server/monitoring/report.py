@@ -86,7 +86,9 @@ def report(
         outages[it.model, it.version, it.target] += [it] if it.device in chosen else []
     return [
         _row(work, key, totals.get(key, Stats()), holders[key], outages[key], shares[key], options)
-        for key in sorted({*totals, *holders})
+        for key in sorted(
+            {*totals, *holders, *(key for key, it in outages.items() if it and key[1])}
+        )
     ]
 
 
