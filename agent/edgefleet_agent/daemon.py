@@ -106,7 +106,7 @@ def _serve(
         copies = map(os.dup, launcher.options.listeners)
         listeners = [stack.enter_context(socket.socket(fileno=it)) for it in copies]
         feeds = _start_cameras(device, config)
-        parts = (device.dispatchers, device.slots, device.events, device.stopping)
+        parts = (device.dispatchers, device.events, device.stopping)
         device.threads.start("probe", partial(probe_models, *parts))
         if launcher.options.link is not None or systemd.is_listening():
             address = listeners[0].getsockname()[:2]

@@ -46,7 +46,7 @@ class LivenessReporter:
     def _models_answer(self, is_starting: bool) -> bool:
         for name, model in self._dispatchers.records.items():
             dispatcher = self._dispatchers.get(name)
-            is_loading = dispatcher.is_unloaded or dispatcher.is_loading
+            is_loading = dispatcher.is_unloaded or dispatcher.loading_since is not None
             is_excused = dispatcher.outage or (is_loading and not is_starting)
             if model.current and not (dispatcher.is_ready or is_excused):
                 return False

@@ -11,9 +11,11 @@ from edgefleet.simulator.scenario import Fault
 from edgefleet_agent.serving.wire import (
     Answer,
     BeginComparison,
+    Contract,
     Load,
     Loaded,
     Payload,
+    Probe,
     Question,
     Refusal,
 )
@@ -31,6 +33,7 @@ from edgefleet_targets.pipeline_spec import Execution
 from edgefleet_targets.tasks import Prediction, Signals
 
 CLASSES = 8
+CONTRACT = Contract(b"{}", "simulated", "pictures", (), None)
 SLOWDOWN, ERROR_RATE, REQUESTS_BEFORE_A_CRASH = 2, 0.05, 30
 
 
@@ -62,7 +65,7 @@ class SimulatedWorker:
         self._death: str | None = None
         self._asked = 0
         self.loaded = Loaded(
-            Execution("simulated", "1", "cpu", stand_in=True), self._milliseconds, b"{}"
+            Execution("simulated", "1", "cpu", stand_in=True), self._milliseconds, CONTRACT
         )
 
     def ask(
@@ -71,7 +74,7 @@ class SimulatedWorker:
         chance, self._asked = self._site.chance, self._asked + 1
         if self._death:
             raise WorkerGoneError
-        if isinstance(question, BeginComparison):
+        if isinstance(question, BeginComparison | Probe):
             return Answer(0, 0), memoryview(b"")
         if "crash" in self._faults and self._asked > REQUESTS_BEFORE_A_CRASH:
             self._death = "The worker died. This fault is simulated."
@@ -95,6 +98,9 @@ class SimulatedWorker:
 
     def promote(self) -> None:
         """There is no process to shield from the out-of-memory killer."""
+
+    def abort(self) -> None:
+        self.stop()
 
     def stop(self) -> None:
         self._death = self._death or "It was stopped."

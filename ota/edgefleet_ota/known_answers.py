@@ -39,12 +39,34 @@ class KnownAnswers(msgspec.Struct, frozen=True):
 
 
 def check_known_answers(known: KnownAnswers, pipeline: "Pipeline", release: Path) -> None:
-    answers, sketches = [], []
-    for case in known.cases:
-        prepared = pipeline.prepare((release / case.file).read_bytes())
-        outputs = pipeline.outputs(prepared)
-        answers.append(pipeline.task.decode(outputs, prepared.geometry))
-        sketches.append({name: sketch(outputs[name]) for name in outputs.keys() & case.outputs})
+    KnownAnswerCheck(known, pipeline, release)
+
+
+class KnownAnswerCheck:
+    """Asks a model all its known inputs, and later one at a time. Raises WrongAnswersError."""
+
+    def __init__(self, known: KnownAnswers, pipeline: "Pipeline", release: Path) -> None:
+        self._known, self._pipeline, self._release = known, pipeline, release
+        self._replies = [self._ask(case) for case in known.cases]
+        _judge(known, pipeline, self._replies)
+
+    def repeat(self, index: int) -> None:
+        """Asks one input again, and judges its answer together with the latest of the others."""
+        self._replies[index] = self._ask(self._known.cases[index])
+        _judge(self._known, self._pipeline, self._replies)
+
+    def _ask(self, case: KnownAnswer) -> "_Reply":
+        prepared = self._pipeline.prepare((self._release / case.file).read_bytes())
+        outputs = self._pipeline.outputs(prepared)
+        sketches = {name: sketch(outputs[name]) for name in outputs.keys() & case.outputs}
+        return self._pipeline.task.decode(outputs, prepared.geometry), sketches
+
+
+_Reply = tuple[Sequence[Prediction], dict[str, list[float]]]
+
+
+def _judge(known: KnownAnswers, pipeline: "Pipeline", replies: Sequence[_Reply]) -> None:
+    answers, sketches = [it[0] for it in replies], [it[1] for it in replies]
     distances = [
         pipeline.task.distance(case.predictions, answer)
         for case, answer in zip(known.cases, answers, strict=True)

@@ -11,7 +11,7 @@ from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import AnyManifest, parse_any_manifest, target_of
 from edgefleet_ota.errors import MalformedError, TamperedError
 from edgefleet_ota.formats import digest_of, digest_of_file
-from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.known_answers import KnownAnswerCheck
 from edgefleet_ota.manifest import File, Manifest, manifest_path
 from edgefleet_targets.pipeline_spec import Execution
 from edgefleet_targets.programs import MAIN, Program
@@ -56,12 +56,15 @@ class Artifact:
         parts = {part: pipeline for part, (pipeline, _) in opened.items()}
         return Program(parts, self.manifest.steps), opened[MAIN][1]
 
-    def prove(self, program: Program) -> None:
+    def prove(self, program: Program) -> dict[str, KnownAnswerCheck]:
         """Checks each model's known answers, and that the steps run on the first known input."""
-        for name, part in self.manifest.all_parts.items():
-            check_known_answers(part.known_answers, program.parts[name], self.release)
+        checks = {
+            name: KnownAnswerCheck(part.known_answers, program.parts[name], self.release)
+            for name, part in self.manifest.all_parts.items()
+        }
         if program.steps:
             program.predict(self.known_input())
+        return checks
 
     def known_input(self) -> bytes:
         return (self.release / self.manifest.known_answers.cases[0].file).read_bytes()

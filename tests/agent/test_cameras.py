@@ -1,12 +1,18 @@
 import json
+import threading
 
 import av
+from msgspec.structs import replace
 
+from edgefleet_agent import config
+from edgefleet_agent.cameras.faults import CameraFaults
+from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.state.spool import Spool
 from tests.support.callers import reported
 from tests.support.releases import MODEL
 from tests.support.rtsp import FPS, Camera, frame_of
 from tests.support.waiting import eventually
+from tests.support.workers import ThreadWorker
 
 RED, GREEN, BLUE = (220, 20, 20), (20, 220, 20), (20, 20, 220)
 
@@ -117,3 +123,17 @@ def test_a_camera_that_is_not_there_says_why(site, agent_process):
     url = f"{agent_process.url}/v1/cameras"
     eventually(lambda: "No such file" in agent_process.http.get(url).json()["door"]["problem"])
     assert agent_process.serves() == "1"
+
+
+def test_a_camera_whose_model_takes_no_pictures_raises_an_alert(site):
+    agent = site.add(launch=ThreadWorker)
+    site.deploy("1")
+    device, worker = agent.device, agent.dispatcher.active.worker
+    worker.loaded = replace(
+        worker.loaded, contract=replace(worker.loaded.contract, input_kind="text")
+    )
+    camera = config.Camera(source="clip.mp4", model=MODEL)
+    feed = CameraFeed("door", camera, device.dispatchers, device.stopping)
+    CameraFaults(device.journal, device.events, threading.Event(), {"door": feed}).run_once()
+    (alert,) = eventually(site.client.alerts)
+    assert (alert["code"], "takes text" in alert["message"]) == ("camera_without_model", True)

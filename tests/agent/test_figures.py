@@ -5,12 +5,18 @@ import io
 import statistics
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from sqlmodel import select
 
 from edgefleet_agent.api.admission import MAX_WAITING
+from edgefleet_ota.telemetry import milliseconds_of
+from edgefleet_server.domain.stats import merged
+from edgefleet_server.store.tables.telemetry import Rollup
 from tests.support.callers import Callers, reported
 from tests.support.processes import OPERATOR, call
 from tests.support.releases import BLACK, MODEL, picture
@@ -72,3 +78,20 @@ def test_each_request_counts_once_by_its_outcome_and_is_timed_from_its_arrival(s
 
     # None of it is held against the release, which is still on trial.
     assert site.client.device("one")["models"][MODEL]["problem"] is None
+
+
+def test_a_batch_is_busy_for_all_its_samples(site, agent_process):
+    agent = agent_process.start()
+    site.deploy("1")
+    assert agent.infer(batch=64).status_code == 200
+    eventually(lambda: reported(site) == {(MODEL, "answered"): 1})
+    with site.server.fleet.read() as work:
+        stats = merged(it.stats for it in work.db.exec(select(Rollup)))
+    (one_sample,) = map(milliseconds_of, stats.model_latency)
+    assert 1000 * stats.busy_seconds == pytest.approx(64 * one_sample, rel=0.1, abs=0.05)
+
+
+def test_a_caller_that_closes_its_connection_reads_the_refusal(serving):
+    url = f"{serving[1].url}/v1/models/unknown/predict"
+    with pytest.raises(HTTPError, match="404"):
+        build_opener(ProxyHandler({})).open(url, bytes(30 * 2**20))

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.releases import MODEL, RED
+from tests.support.releases import MODEL, RED, SIDE
 from tests.support.waiting import eventually
 
 OPERATOR = [sys.executable, "-m", "edgefleet"]
@@ -96,6 +96,12 @@ class AgentProcess(Daemon):
 
     def post(self, data=RED, model=MODEL, **options):
         return self.http.post(f"{self.url}/v1/models/{model}/predict", content=data, **options)
+
+    def infer(self, name="image", path=MODEL, batch=1):
+        """Posts red pictures to /v2."""
+        data = ([1] * SIDE**2 + [0] * 2 * SIDE**2) * batch
+        given = {"name": name, "shape": [batch, 3, SIDE, SIDE], "datatype": "FP32", "data": data}
+        return self.http.post(f"{self.url}/v2/models/{path}/infer", json={"inputs": [given]})
 
     def serves(self):
         reply = self.post()

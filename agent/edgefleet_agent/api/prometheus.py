@@ -74,6 +74,7 @@ def _traffic(device: DeviceView) -> Iterator[Metric]:
                     for ms in _BOUNDS_MS
                 ]
                 seconds = sum(milliseconds_of(at) * n for at, n in counts.items()) / 1000
+                seconds += tally.batch_seconds if stage == "model" else 0
                 latency.add_metric([*labels, stage], [*buckets, ("+Inf", counts.total())], seconds)
     yield from (requests, errors, outcomes, failures, latency)
 

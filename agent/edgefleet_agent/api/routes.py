@@ -170,13 +170,14 @@ class V2Routes:
             "versions": [running.installed.version],
             "platform": platform,
         }
-        return json_reply(about | msgspec.json.decode(loaded.signature))
+        return json_reply(about | msgspec.json.decode(loaded.contract.signature))
 
     async def _infer(self, request: Request) -> Response:
         with self._admission.receiving(request.path_params["name"]) as call:
             name, length = self._dispatcher(request).name, request.headers.get(_HEADER_LENGTH)
             if length is not None and not (length.isdecimal() and len(length) < 10):
                 raise InputError(f"{_HEADER_LENGTH} must be a number of bytes.")
+            call.version = request.path_params.get("version")
             question = Infer(int(length) if length else None, name)
             reply = await self._admission.ask(name, call, request, question)
             _check_version(request, reply.installed.version)  # A switch may have come between.

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import uvicorn
 from starlette.applications import Starlette
@@ -17,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgefleet_agent.api.admission import Admission
-from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections
+from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections, connection_of
 from edgefleet_agent.api.routes import DeviceView, V1Routes, V2Routes, json_reply
 from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.serving.call import NotServingError, UnknownModelError
@@ -26,6 +27,7 @@ from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 _STATUSES = {TooLargeError: 413, InputError: 400, UnknownModelError: 404, NotServingError: 503}
 _OPEN_PATH = "/v2/health/live"
 DRAIN_SECONDS = 2
+DISCARD_SECONDS = 10
 
 
 class _Server(uvicorn.Server):
@@ -76,7 +78,7 @@ def serve(
         *V2Routes(device.dispatchers, admission).routes,
         Route("/metrics", metrics),
     ]
-    handlers = dict.fromkeys((EdgefleetError, HTTPException, ClientDisconnect), _error_reply)
+    handlers = dict.fromkeys((EdgefleetError, HTTPException, ClientDisconnect), _refuse)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
     config = uvicorn.Config(
         _guarded(app, token) if token else app,
@@ -102,6 +104,22 @@ def serve(
     thread.join()
     if not stop.is_set():
         raise EdgefleetError("The local API stopped by itself.")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    reply = _error_reply(request, error)
+    if reply.status_code not in (408, 413):
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(_discard_body(request), DISCARD_SECONDS)
+    return reply
+
+
+async def _discard_body(request: Request) -> None:
+    """Reads what is left, or closing the connection would reset it before the reply is read."""
+    cycle = connection_of(request).cycle
+    while cycle.more_body and not (cycle.keep_alive or cycle.waiting_for_100_continue):
+        if (await request.receive())["type"] == "http.disconnect":
+            return
 
 
 def _error_reply(request: Request, error: Exception) -> Response:

@@ -60,7 +60,11 @@ class CameraFaults:
         model = models.get(wanted)
         has_heard = self._in_sync.is_set() or time.monotonic() - self._started > ORDERS_SECONDS
         if model and model.current:
-            self._end(name, WITHOUT_MODEL, f"Camera {name} has its model, {wanted}.", wanted)
+            if (kind := feed.model_takes()) == "pictures":
+                self._end(name, WITHOUT_MODEL, f"Camera {name} has its model, {wanted}.", wanted)
+            elif kind:
+                message = f"Camera {name} asks for {wanted}, which takes {kind}, not pictures."
+                self._begin(name, WITHOUT_MODEL, message, wanted)
         elif has_heard and not (model and model.order_unmet):
             held = [it for it, state in models.items() if state.current]
             advice = suggestion(wanted, held) if held else "Roll it out to this device."

@@ -49,6 +49,11 @@ class CameraFeed:
         """The camera's state, without its source, which may hold a password."""
         return {"model": self._camera.model, "frames": self._frames, "problem": self._problem}
 
+    def model_takes(self) -> str | None:
+        """The kind of input that its model takes, if that is loaded."""
+        active = self._dispatchers.get(self.model).active
+        return active.worker.loaded.contract.input_kind if active else None
+
     def take_loss(self) -> str | None:
         """Why it was lost, if it has been since the last call."""
         loss, self._loss = self._loss, None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgefleet_agent.serving.wire import Infer, Request
-from edgefleet_agent.serving.worker import CrashedError, FailedError, ModelInstance
+from edgefleet_agent.serving.worker import CrashedError, FailedError, HungError, ModelInstance
 from edgefleet_common.errors import InputError, ModelError
 
 
@@ -16,6 +16,11 @@ class Failure:
     @property
     def is_a_crash(self) -> bool:
         return isinstance(self.error, CrashedError)
+
+    @property
+    def is_a_death(self) -> bool:
+        """Whether it is a crash that was no hang."""
+        return self.is_a_crash and not isinstance(self.error, HungError)
 
     @property
     def is_broken(self) -> bool:
@@ -40,7 +45,8 @@ def callers_error(request: Request, failures: Sequence[Failure]) -> InputError |
     both_failed = failures[-1].running.installed != first.running.installed
     # A picture or a text that we prepared is always a valid input. A caller's own tensors need
     # not be: an id may lie outside the model's table.
-    is_raw = isinstance(request, Infer) or first.running.worker.loaded.takes_tensors
+    takes = first.running.worker.loaded.contract.input_kind
+    is_raw = isinstance(request, Infer) or takes == "tensors"
     if both_failed or (is_raw and not any(it.is_a_crash for it in failures)):
         return InputError(f"The model cannot compute with this input. {first.error}")
     return None

@@ -78,6 +78,8 @@ class Call:
     camera: str = ""
     session: Session | None = None  # Without one, the input has a session to itself.
     on_result: Callable[[Reply], None] | None = None  # Takes each result before the last.
+    version: str | None = None  # The only one that may answer.
+    is_raw: bool = False  # It came through /v2.
     arrived: float = field(default_factory=time.monotonic)
     queued: float = field(default_factory=time.monotonic)  # Once its body was whole.
     taken: float | None = None  # By its first worker.

@@ -21,7 +21,7 @@ from edgefleet_agent.serving.call import Call, NotServingError, Reply, UnknownMo
 from edgefleet_agent.serving.pool import WorkerPool
 from edgefleet_agent.serving.shadow import RecentInput, RecentInputs, Shadow
 from edgefleet_agent.serving.tally import Tallies, Tally
-from edgefleet_agent.serving.wire import Answer, Payload, Request, with_predictions
+from edgefleet_agent.serving.wire import Answer, Infer, Payload, Question, Request, with_predictions
 from edgefleet_agent.serving.worker import (
     NOBODY,
     Caller,
@@ -49,6 +49,7 @@ class Dispatcher(WorkerPool):
         """`recorded` gives the release that should serve, for when no worker is loaded."""
         super().__init__(name, wake_supervisor)
         self.shadow: Shadow | None = None
+        self.candidate: ModelInstance | None = None  # While the installer compares it.
         self.on_trial = False
         self.recent = RecentInputs()
         self._recorded = recorded
@@ -85,6 +86,7 @@ class Dispatcher(WorkerPool):
         """Gives the last result of one input. Call it inside `counting`."""
         shadow = shadow if (shadow := self.shadow) and shadow.wants_input else None
         asked = with_predictions(request) if shadow else request
+        call.is_raw = isinstance(request, Infer)
         used: list[ModelInstance] = []
         try:
             reply = self._try_workers(call, asked, data, used)
@@ -98,7 +100,8 @@ class Dispatcher(WorkerPool):
             for running in used:
                 self.note_death(running)
         call.answered_by = reply.installed
-        self.recent.add(RecentInput(reply.id, request, data))
+        if len(used) == 1:  # An update asks these again, so none may be one that hangs a worker.
+            self.recent.add(RecentInput(reply.id, request, data))
         if shadow:
             shadow.offer(
                 RecentInput(reply.id, asked, data), reply.answer.predictions or bytes(reply.body)
@@ -106,7 +109,7 @@ class Dispatcher(WorkerPool):
         return reply
 
     def ask_uncounted(
-        self, running: ModelInstance, request: Request, data: Payload
+        self, running: ModelInstance, request: Question, data: Payload
     ) -> tuple[Answer, memoryview]:
         """Asks one worker a question for the agent itself, which no figure counts."""
         try:
@@ -115,7 +118,7 @@ class Dispatcher(WorkerPool):
             self.note_death(running)
 
     def _run(
-        self, running: ModelInstance, request: Request, data: Payload, caller: Caller = NOBODY
+        self, running: ModelInstance, request: Question, data: Payload, caller: Caller = NOBODY
     ) -> tuple[Answer, memoryview]:
         """Asks a worker that has been taken, and gives it back."""
         reply = None
@@ -176,13 +179,14 @@ class Dispatcher(WorkerPool):
                 self._deaths_counted.update(it.running for it in failures if it.is_a_crash)
             raise theirs
         self._count_failures(failures)
-        if first is last and first.is_a_crash:  # It had no second try.
+        if first is last and first.is_a_death:  # It had no second try.
             raise NotServingError(f"{self.name} is not loaded. {first.error}") from first.error
         raise failures[-1].error
 
     def _next_worker(self, call: Call, failures: Sequence[Failure]) -> ModelInstance | None:
         """Borrows a worker: after a failure, of the other release, or after a crash any.
 
+        A hang is not tried again on its release, as it would cost as long again.
         Once the caller has had a result, no other worker may take over.
         """
         if not failures:
@@ -196,8 +200,8 @@ class Dispatcher(WorkerPool):
             isinstance(last.error, TooLargeError) or not self.on_trial or self.limits.may_refuse
         ):
             return None
-        or_any = len(failures) == 1 and last.is_a_crash
-        return self.take_other(first.running.installed, or_any=or_any)
+        or_any = len(failures) == 1 and last.is_a_death
+        return self.take_other(call, first.running.installed, or_any=or_any)
 
     def place(self, running: ModelInstance, *, keep_standby: bool = False) -> None:
         """Makes `running` the one that answers. Health restarts only with another artifact."""
@@ -290,7 +294,8 @@ class Dispatchers:
 
     def memory_bytes(self) -> int:
         """What all workers use together."""
-        return sum(it.worker.memory_bytes() for each in self.all.values() for it in each.workers)
+        workers = {it for each in self.all.values() for it in (*each.workers, each.candidate) if it}
+        return sum(it.worker.memory_bytes() for it in workers)
 
     def _current(self, name: str) -> Installed | None:
         model = self.records.get(name)

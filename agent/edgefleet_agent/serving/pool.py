@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from edgefleet_agent.decisions.health import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError
+from edgefleet_agent.serving.standby import may_stand_in
 from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Installed
@@ -21,7 +22,7 @@ WAIT_FOR_A_WORKER_SECONDS = 30
 STANDBY_SECONDS = LATER_WINDOW_SECONDS  # It stays loaded this long after it was last needed.
 LATE_SECONDS, LATE_FACTOR = 1.0, 10  # A worker is late past both: that many times its usual time.
 STUCK_FACTOR = 5  # Times late. It then no longer counts as ready.
-MOST_RETIRED = 2  # With that many still at their requests, no late worker is replaced.
+MOST_RETIRED = 2  # With that many still at their requests, a late worker waits to be replaced.
 POLL_SECONDS = 0.1  # A waiting request looks this often for a late worker, and for its caller.
 
 
@@ -33,16 +34,18 @@ class WorkerPool:
         self.outage: str | None = None  # Why nothing can be loaded. Requests then do not wait.
         self.limits = Limits()
         self.is_unloaded = False  # On purpose, so the supervisor loads nothing.
-        self.is_loading = False
+        self.loading_since: float | None = None
         self.can_load_standby = False  # The supervisor will, if a request needs one.
         self.standby_needed_until = 0.0
         self.failing: ModelInstance | None = None  # It has just failed its known input.
         self.usual_seconds = 0.0  # For one request.
         self.used_at = time.monotonic()  # When a worker was last placed or given back.
+        self.probed_at = self.used_at
         self._wake_supervisor = wake_supervisor
         self._changed = threading.Condition()
         self._retired: list[ModelInstance] = []
         self._busy: dict[ModelInstance, float] = {}  # Since when.
+        self._calls: dict[ModelInstance, Call | None] = {}  # What each busy worker works for.
         self._queue: deque[Call] = deque()
         self._awaited: Counter[ModelInstance] = Counter()  # By those who go before the queue.
 
@@ -58,6 +61,13 @@ class WorkerPool:
         )
 
     @property
+    def is_slow_to_load(self) -> bool:
+        """Whether requests are failing because a worker is still loading."""
+        since = self.loading_since
+        is_slow = since is not None and time.monotonic() - since > WAIT_FOR_A_WORKER_SECONDS
+        return is_slow and not self._serving()
+
+    @property
     def late_seconds(self) -> float:
         return max(LATE_SECONDS, LATE_FACTOR * self.usual_seconds)
 
@@ -71,7 +81,8 @@ class WorkerPool:
     def to_replace(self) -> ModelInstance | None:
         """The active worker, if it holds requests up or is stuck, and no other can take them."""
         with self._changed:
-            factor, serving = 1 if self._queue else STUCK_FACTOR, self._serving()
+            first = self._queue[0] if self._queue else None
+            factor, serving = 1 if first else STUCK_FACTOR, self._serving(first)
             held_up = self.active in serving and all(self.is_late(it, factor) for it in serving)
             return self.active if held_up and len(self._retired) < MOST_RETIRED else None
 
@@ -81,9 +92,9 @@ class WorkerPool:
             self._queue.append(call)
             try:
                 while not call.is_gone:
-                    serving = self._serving()
+                    serving = self._serving(call)
                     if self._queue[0] is call and (running := self._first_free(serving)):
-                        return self._take(running)
+                        return self._take(running, call)
                     if self._queue[0] is call and all(map(self.is_late, serving)):
                         self._wake_supervisor()
                     if not serving:
@@ -95,23 +106,25 @@ class WorkerPool:
                 if call.is_gone:
                     self._changed.notify_all()
 
-    def take_other(self, failed: Installed, *, or_any: bool) -> ModelInstance | None:
+    def take_other(self, call: Call, failed: Installed, *, or_any: bool) -> ModelInstance | None:
         """Lends a worker of another release for a second try. It is loaded if need be."""
         deadline = time.monotonic() + WAIT_FOR_A_WORKER_SECONDS
         with self._changed:
             if not or_any:
                 self.standby_needed_until = time.monotonic() + STANDBY_SECONDS
-            while True:
-                alive = self._alive()
-                others = [it for it in alive if it.installed != failed]
-                if found := others or (alive if or_any else []):
-                    if self._await_free(found[0]):
-                        return self._take(found[0])
-                    continue
-                self._wake_supervisor()
-                coming = not self.outage and (or_any or self.can_load_standby)
-                if not coming or not self._changed.wait(deadline - time.monotonic()):
-                    return None
+            while (left := deadline - time.monotonic()) > 0:
+                fit = [it for it in self._alive() if self._may_answer(it, call)]
+                others = [it for it in fit if it.installed != failed]
+                found = [it for it in (*others, *(fit if or_any else ())) if not self.is_late(it)]
+                if found and self._await_free(found[0]):
+                    return self._take(found[0], call)
+                if not found:
+                    self._wake_supervisor()
+                    has_other = any(it.installed != failed for it in self._alive())
+                    if self.outage or not (or_any or (self.can_load_standby and not has_other)):
+                        break
+                    self._changed.wait(left)
+            return None
 
     def take(self, running: ModelInstance) -> ModelInstance:
         """Lends that worker, ahead of the queue. Raises WorkerGoneError if it stays busy."""
@@ -120,7 +133,7 @@ class WorkerPool:
             while not self._await_free(running):
                 if self.is_late(running) or time.monotonic() > deadline:
                     raise WorkerGoneError("The worker is late with a request.")
-            return self._take(running)
+            return self._take(running, None)
 
     def note_progress(self, running: ModelInstance) -> None:
         """Records that a worker has streamed a result. Lateness counts from the latest."""
@@ -131,6 +144,7 @@ class WorkerPool:
         with self._changed:
             self.used_at = time.monotonic()
             taken = self.used_at - self._busy.pop(running)
+            del self._calls[running]
             if answered and running is self.active:
                 self.usual_seconds += (min(taken, self.late_seconds) - self.usual_seconds) / 10
             if answered and running is self.failing:
@@ -187,6 +201,7 @@ class WorkerPool:
 
         Such a request has the time of one request to finish, and is then cancelled.
         """
+        self._kill_an_abandoned_worker()
         for running in self._retired:
             if wait:
                 self._drain(running)
@@ -211,11 +226,11 @@ class WorkerPool:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        self.is_loading = True
+        self.loading_since = time.monotonic()
         try:
             yield
         finally:
-            self.is_loading = False
+            self.loading_since = None
 
     def mark_unavailable(self, reason: str) -> None:
         with self._changed:
@@ -225,7 +240,18 @@ class WorkerPool:
     def close(self) -> None:
         self.mark_unavailable("The agent is stopping.")
         for running in self.workers:
+            if self.is_late(running):
+                running.worker.abort()
             running.worker.stop()
+
+    def _kill_an_abandoned_worker(self) -> None:
+        """Makes room to replace a late worker, by ending a stuck one that nobody waits for."""
+        if len(self._retired) >= MOST_RETIRED and self.active and self.is_late(self.active):
+            for running in self._retired:
+                call = self._calls.get(running)
+                if self.is_late(running, STUCK_FACTOR) and (call is None or call.is_gone):
+                    running.worker.abort()
+                    return
 
     def _drain(self, running: ModelInstance) -> None:
         with self._changed:  # Waiting lets go of it.
@@ -234,12 +260,22 @@ class WorkerPool:
     def _alive(self) -> list[ModelInstance]:
         return [it for it in (self.active, self.standby) if it and not it.worker.death()]
 
-    def _serving(self) -> list[ModelInstance]:
+    def _serving(self, call: Call | None = None) -> list[ModelInstance]:
         """The workers that may answer, best first.
 
-        After a change of contract, the standby covers only for a dead worker.
+        After changes were accepted, the standby covers only for a dead worker.
         """
-        return self._alive()[: 1 if self.limits.may_refuse else 2]
+        fit = [it for it in self._alive() if self._may_answer(it, call)]
+        return fit[: 1 if self.limits.may_refuse else 2]
+
+    def _may_answer(self, running: ModelInstance, call: Call | None) -> bool:
+        if (active := self.active) is None or running is active:
+            return True
+        old, new = running.worker.loaded.contract, active.worker.loaded.contract
+        is_raw, version = (call.is_raw, call.version) if call else (False, None)
+        return version in (None, running.installed.version) and may_stand_in(
+            old, new, is_raw=is_raw, accepted=self.limits.may_refuse
+        )
 
     def _first_free(self, serving: list[ModelInstance]) -> ModelInstance | None:
         running = next((it for it in serving if not self.is_late(it)), None)
@@ -253,8 +289,8 @@ class WorkerPool:
             self._awaited -= Counter([running])
         return running not in self._busy
 
-    def _take(self, running: ModelInstance) -> ModelInstance:
-        self._busy[running] = time.monotonic()
+    def _take(self, running: ModelInstance, call: Call | None) -> ModelInstance:
+        self._busy[running], self._calls[running] = time.monotonic(), call
         return running
 
     def _raise_if_unavailable(self, since: float) -> None:

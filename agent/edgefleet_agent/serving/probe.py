@@ -1,54 +1,43 @@
-"""Asks each idle model its known input, so that readiness means that it answers."""
+"""Asks each model its known inputs in turn, so that readiness means that it answers rightly."""
 
 import time
 from contextlib import suppress
 
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
-from edgefleet_agent.serving.wire import File
+from edgefleet_agent.serving.wire import Probe
 from edgefleet_agent.serving.worker import CrashedError, FailedError, ModelInstance, WorkerGoneError
 from edgefleet_agent.state.events import Events
-from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import StopFlag
-from edgefleet_common.errors import InputError
-from edgefleet_ota.errors import TamperedError
 
-IDLE_SECONDS = 10
-IDLE_FACTOR = 200  # Times a model's usual time, so that asking takes little of a slow device.
+IDLE_SECONDS, BUSY_SECONDS = 10, 60
+# Times a model's usual time, so that asking takes little of a slow device.
+IDLE_FACTOR, BUSY_FACTOR = 200, 1000
 
 
-def probe_models(
-    dispatchers: Dispatchers, slots: Slots, events: Events, stopping: StopFlag
-) -> None:
+def probe_models(dispatchers: Dispatchers, events: Events, stopping: StopFlag) -> None:
     for dispatcher in dispatchers.all.values():
-        if (
-            (running := dispatcher.active)
-            and not running.worker.death()
-            and _is_due(dispatcher, running)
-        ):
+        running = dispatcher.active
+        if running and not running.worker.death() and _is_due(dispatcher, running):
             stopping.check()
-            _probe(dispatchers, slots, events, dispatcher, running)
+            _probe(dispatchers, events, dispatcher, running)
 
 
 def _is_due(dispatcher: Dispatcher, running: ModelInstance) -> bool:
-    idle = time.monotonic() - dispatcher.used_at
-    is_idle = idle > max(IDLE_SECONDS, IDLE_FACTOR * dispatcher.usual_seconds)
-    return dispatcher.failing is running or (is_idle and not dispatcher.is_busy(running))
+    now, usual = time.monotonic(), dispatcher.usual_seconds
+    is_idle = now - dispatcher.used_at > max(IDLE_SECONDS, IDLE_FACTOR * usual)
+    is_overdue = now - dispatcher.probed_at > max(BUSY_SECONDS, BUSY_FACTOR * usual)
+    is_free = not dispatcher.is_busy(running)
+    return dispatcher.failing is running or is_overdue or (is_idle and is_free)
 
 
 def _probe(
-    dispatchers: Dispatchers,
-    slots: Slots,
-    events: Events,
-    dispatcher: Dispatcher,
-    running: ModelInstance,
+    dispatchers: Dispatchers, events: Events, dispatcher: Dispatcher, running: ModelInstance
 ) -> None:
+    dispatcher.probed_at = time.monotonic()
     try:
-        sample = slots.known_input(dispatcher.name, running.installed)
         # The supervisor replaces a worker that crashes or hangs.
-        with suppress(CrashedError, WorkerGoneError, InputError):
-            dispatcher.ask_uncounted(running, File(), sample)
-    except TamperedError:  # It is the input that is broken, and there is nothing to judge by.
-        dispatcher.failing, dispatcher.used_at = None, time.monotonic()
+        with suppress(CrashedError, WorkerGoneError):
+            dispatcher.ask_uncounted(running, Probe(), b"")
     except FailedError as error:
         message = f"Its worker fails its known input, and is replaced. {error.summary}"
         events.report("worker_broken", message, dispatcher.name, running.installed.version)

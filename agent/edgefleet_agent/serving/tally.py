@@ -26,6 +26,7 @@ class Tally:
     failed_runs: int = 0
     prepare: Counter[int] = field(default_factory=Counter)
     model: Counter[int] = field(default_factory=Counter)
+    batch_seconds: float = 0  # See `Metrics`.
 
     def add_call(self, call: Call, outcome: Outcome, now: float) -> None:
         self.outcomes[outcome.value] += 1
@@ -40,6 +41,7 @@ class Tally:
             return
         self.prepare[bucket_of(answer.prepare_ms)] += 1
         self.model[bucket_of(answer.model_ms)] += 1
+        self.batch_seconds += (answer.samples - 1) * answer.model_ms / 1000
 
 
 class Tallies:
@@ -94,6 +96,7 @@ class Tallies:
             stages={stage: dict(counts) for stage, counts in stages.items()},
             summary=summaries.get(""),
             cameras={camera: it for camera, it in summaries.items() if camera},
+            batch_seconds=round(tally.batch_seconds, 4),
             outcomes=dict(tally.outcomes),
         )
 

@@ -5,7 +5,7 @@ A worker gets `Load`, and answers `Started` and then `Loaded`. After that:
 - `Feed` gets any number of `Stage` and `Partial`, and then one `Answer` or `Refusal`.
 - `Open` and `End` get no reply.
 - `Cancel` gets none either, but the `Feed` in hand soon gets its `Refusal`.
-- `BeginComparison` and `Compare` get an `Answer` or a `Refusal`, perhaps after `Stage`.
+- `BeginComparison`, `Compare` and `Probe` get an `Answer` or a `Refusal`, perhaps after `Stage`.
 
 A single request is one `Feed`, which opens and ends a session of its own.
 """
@@ -17,7 +17,7 @@ from typing import Annotated
 import msgspec
 
 from edgefleet_ota.messages import Problem
-from edgefleet_targets.pipeline_spec import Execution
+from edgefleet_targets.pipeline_spec import Execution, ImageSpec
 from edgefleet_targets.tasks import Signals, Task
 
 _LENGTHS = struct.Struct("!II")
@@ -35,11 +35,20 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     measure: bool
 
 
+class Contract(msgspec.Struct, frozen=True):
+    """What a model's callers rely on."""
+
+    signature: bytes  # The source model's inputs and outputs, as the v2 protocol shows them.
+    task: str
+    input_kind: str
+    labels: tuple[str, ...]
+    image: ImageSpec | None
+
+
 class Loaded(msgspec.Struct, frozen=True, tag=True):
     execution: Execution
     milliseconds: float | None  # For one inference, if it was measured.
-    signature: bytes  # The source model's inputs and outputs, as the v2 protocol shows them.
-    takes_tensors: bool = False  # Also through /v1, as it is no model of pictures or text.
+    contract: Contract
     usual_seconds: float = 0  # For one of its known inputs.
     can_cancel: bool = False  # Its program has steps. A lone model's run cannot be stopped.
 
@@ -99,7 +108,11 @@ class Compare(msgspec.Struct, frozen=True, tag=True):
     predictions: bytes
 
 
-Question = Request | BeginComparison | Compare
+class Probe(msgspec.Struct, frozen=True, tag=True):
+    """Asks a worker whether it still gives its next known answer."""
+
+
+Question = Request | BeginComparison | Compare | Probe
 
 
 class Open(msgspec.Struct, frozen=True, tag=True):
@@ -145,6 +158,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     labels: tuple[str, str] | None = None  # The old release's one class, and its own.
     in_doubt: bool = False  # The comparison needs more inputs.
     fault: Problem | None = None  # What the comparison has shown to be wrong with it.
+    samples: int = 1  # In its batch. `model_ms` is for one of them.
     key: str = Task.reply_key  # Of the body, in a reply of /v1.
 
 
@@ -169,7 +183,7 @@ class NextFrame(msgspec.Struct, frozen=True, tag=True):
     options: dict[str, str]
 
 
-ToWorker = Load | Open | Feed | Cancel | End | BeginComparison | Compare
+ToWorker = Load | Open | Feed | Cancel | End | BeginComparison | Compare | Probe
 FromWorker = Started | Loaded | Stage | Partial | Answer | Refusal
 Message = ToWorker | FromWorker | NextFrame | RawFrame
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

@@ -29,6 +29,7 @@ from edgefleet_agent.serving.wire import (
     Open,
     Partial,
     Payload,
+    Probe,
     Question,
     Refusal,
     Stage,
@@ -119,6 +120,10 @@ class Worker(Protocol):
 
     def promote(self) -> None: ...
 
+    def abort(self) -> None:
+        """Kills it without waiting. The request in hand ends as a hang."""
+        ...
+
     def stop(self) -> None:
         """Cancels the request in hand if it can, and waits for it. Hold no lock meanwhile."""
         ...
@@ -144,7 +149,7 @@ class ProcessWorker:
         self._was_killed = False  # From outside.
         self._memory = 0, 0.0  # And when it was measured.
         self._sessions: set[Session] = set()  # Those that are open in it.
-        self._can_cancel = self._is_stopping = False
+        self._can_cancel = self._is_stopping = self._is_aborted = False
         self.killed_by_input = False
         self._link, theirs = pair()
         with theirs:
@@ -207,6 +212,10 @@ class ProcessWorker:
     def promote(self) -> None:
         self._set_oom_score(SERVING_OOM_SCORE)
 
+    def abort(self) -> None:
+        self._is_aborted = True
+        self._process.kill()
+
     def stop(self) -> None:
         self._is_stopping = True
         with self._lock:
@@ -237,6 +246,8 @@ class ProcessWorker:
             if is_shortage(error):
                 raise
             self.killed_by_input = reading
+            if self._is_aborted:
+                self._hung("It was stuck on a request, and was stopped.")
             if isinstance(error, TimeoutError):
                 self._hung(f"It gave no answer within {self._link.gettimeout():g} s.")
             self._crashed()
@@ -245,7 +256,7 @@ class ProcessWorker:
         for ended in [it for it in self._sessions if it.has_ended]:
             self._sessions.remove(ended)
             send(self._link, End(ended.id))
-        if isinstance(question, BeginComparison | Compare):
+        if isinstance(question, BeginComparison | Compare | Probe):
             send(self._link, question, data)
             return
         if (session := caller.session) and session not in self._sessions:

@@ -22,6 +22,7 @@ from edgefleet_agent.serving.wire import (
     BeginComparison,
     Cancel,
     Compare,
+    Contract,
     End,
     Feed,
     Infer,
@@ -30,6 +31,7 @@ from edgefleet_agent.serving.wire import (
     Message,
     Open,
     Partial,
+    Probe,
     RawFrame,
     Refusal,
     Request,
@@ -39,7 +41,10 @@ from edgefleet_agent.serving.wire import (
     send,
 )
 from edgefleet_agent.shortage import shortage_behind
+from edgefleet_agent.state.slots import is_intact
 from edgefleet_common.errors import EdgefleetError, InputError, ModelError
+from edgefleet_ota.errors import WrongAnswersError
+from edgefleet_ota.known_answers import KnownAnswerCheck
 from edgefleet_ota.manifest import manifest_path, parse_manifest
 from edgefleet_ota.release import Artifact
 from edgefleet_targets.pipeline import Pipeline
@@ -109,17 +114,19 @@ class _Model:
         )
         self._sessions: dict[int, Session] = {}
         self._comparer: Comparer | None = None
+        self._checks: dict[str, KnownAnswerCheck] = {}
+        self._probes = 0
 
     def prove(self, load: Load) -> Loaded:
         program, artifact, milliseconds = self._program, self._artifact, None
         start, usual, spec = time.perf_counter(), 0.0, program.main.spec
         if load.check_answers:
-            artifact.prove(program)
+            self._checks = artifact.prove(program)
             usual = (time.perf_counter() - start) / len(artifact.manifest.known_answers.cases)
             milliseconds = _time(program, artifact.known_input()) if load.measure else None
-        signature, takes_tensors = v2.signature(spec), spec.input_kind == "tensors"
-        can_cancel = bool(program.steps)
-        return Loaded(self._execution, milliseconds, signature, takes_tensors, usual, can_cancel)
+        labels = tuple(artifact.labels())
+        contract = Contract(v2.signature(spec), spec.task, spec.input_kind, labels, spec.image)
+        return Loaded(self._execution, milliseconds, contract, usual, bool(program.steps))
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:
         match message:
@@ -127,21 +134,35 @@ class _Model:
                 self._sessions[session] = self._program.open()
             case End(session):
                 self._sessions.pop(session).close()
+            case Probe():
+                return self._probe() or Answer(0, 0), b""
             case Feed() | BeginComparison() | Compare():
                 try:
                     return self._answer(message, data)
                 except (InputError, CancelledError) as error:
                     return _refusal(error), b""
                 except Exception as error:  # noqa: BLE001 - The agent must hear of it.
-                    return replace(_refusal(error), still_works=self._still_works()), b""
+                    return replace(_refusal(error), still_works=self._probe() is None), b""
         return None  # Also for a `Cancel` that crossed its answer.
 
-    def _still_works(self) -> bool:
+    def _probe(self) -> Refusal | None:
+        """Asks each model its next known input. A damaged input shows nothing."""
+        self._probes += 1
         try:
-            self._program.predict(self._artifact.known_input())
-        except Exception:  # noqa: BLE001 - As for any request.
-            return False
-        return True
+            for name, check in self._checks.items():
+                part = self._artifact.manifest.all_parts[name]
+                index = (self._probes - 1) % len(part.known_answers.cases)
+                path = part.known_answers.cases[index].file
+                file = next(it for it in self._artifact.manifest.files if it.path == path)
+                if is_intact(self._artifact.release, file):
+                    check.repeat(index)
+        except OSError:  # Reading the input failed, not the model.
+            return None
+        except WrongAnswersError as error:
+            return Refusal(ModelError.code, str(error), summary="Its answer is wrong.")
+        except Exception as error:  # noqa: BLE001 - As for any request.
+            return replace(_refusal(error), code=ModelError.code)
+        return None
 
     def _answer(self, message: Feed | BeginComparison | Compare, data: memoryview) -> _Reply:
         if isinstance(message, Compare):
@@ -205,7 +226,9 @@ class _Model:
         body, header_length = v2.write_reply(asked, outputs, request.model, version)
         # A limit is for one sample, and a caller's large batch is not the model's fault.
         samples = v2.batch_size(inputs, pipeline.spec)
-        answer = Answer(prepare_ms, model_ms / samples, header_length=header_length)
+        answer = Answer(
+            prepare_ms, model_ms / samples, header_length=header_length, samples=samples
+        )
         return v2.with_first_sample(answer, pipeline, request, inputs, outputs), body
 
 

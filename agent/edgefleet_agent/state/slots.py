@@ -59,15 +59,6 @@ class Slots:
             return False
         return all(is_intact(artifact.release, file) for file in artifact.manifest.files)
 
-    def known_input(self, name: str, installed: Installed) -> bytes:
-        """The input of the first known answer. Raises TamperedError unless it is intact."""
-        artifact = self.artifact(name, installed)
-        path = artifact.manifest.known_answers.cases[0].file
-        files = (it for it in artifact.manifest.known_answer_files if it.path == path)
-        if not all(is_intact(artifact.release, file) for file in files):
-            raise TamperedError(f"{path} of {name}:{installed.version} is damaged.")
-        return (artifact.release / path).read_bytes()
-
     def delete_all_but(self, name: str, keep: Collection[Installed]) -> None:
         kept = {self.downloads(name), *(self.folder(name, installed) for installed in keep)}
         for folder in set((self._root / name).glob("*")) - kept:

@@ -41,6 +41,7 @@ class Comparison:
 
         Raises UnfitError if it compares badly. After any error, its worker is stopped.
         """
+        self._dispatcher.candidate = new
         try:
             shadow = self._compare(new, fallback_reason, answers)
             if shadow is None:
@@ -60,6 +61,8 @@ class Comparison:
             if new not in self._dispatcher.workers:
                 new.worker.stop()
             raise
+        finally:
+            self._dispatcher.candidate = None
 
     def recent_answers(self) -> Iterator[Answered]:
         """Ask the old release its recent inputs again, so that serving need keep no answers."""

@@ -86,6 +86,8 @@ class ModelController:
             status = replace(status, agreement=shadow.verdict.agreement)
         if outage := dispatcher.outage:
             return replace(status, serving=None, fallback=outage[:MAX_TEXT])
+        if dispatcher.is_slow_to_load:
+            return replace(status, fallback="It does not answer: its worker is still loading.")
         if (active := dispatcher.active) is None:
             return status
         reason = " ".join(filter(None, (model.fallback_reason, active.fallback_reason)))

@@ -1,5 +1,6 @@
 """Loads an artifact in a new worker and proves it: on its own processor, or else on the CPU."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -20,6 +21,8 @@ from edgefleet_ota.release import Artifact
 
 # An engine that is not cached takes minutes to build. The CPU answers meanwhile.
 ACCELERATOR_SECONDS = 20
+# A load that sticks is given up for the fallback. The limit follows the artifact's last load.
+FIRST_RELOAD_SECONDS, MIN_RELOAD_SECONDS, RELOAD_FACTOR = 600, 30, 10
 WORKER_BYTES = 50 * 10**6  # Python, NumPy and the smallest runtime.
 
 
@@ -41,6 +44,7 @@ class Prover:
     ) -> None:
         self.slots, self.dispatchers, self._stand_in = slots, dispatchers, stand_in
         self.launch, self.threads = settings.launch, settings.threads
+        self._load_seconds: dict[tuple[Installed, bool], float] = {}  # By whether on the CPU.
         self.memory_budget = settings.memory_for_workers()
 
     def free_memory(self) -> int:
@@ -84,7 +88,10 @@ class Prover:
     def reload_beside(self, name: str, installed: Installed, check: Check) -> ModelInstance:
         """Load an artifact that was proved before, if there is room for one more worker."""
         self._check_room(self.slots.artifact(name, installed))
-        return self.reload(name, installed, check, ACCELERATOR_SECONDS)[0]
+        room = self._budget_left()
+        running = self.reload(name, installed, check, ACCELERATOR_SECONDS)[0]
+        _within(Limits(), room, running.worker)
+        return running
 
     def _budget_left(self) -> int:
         return max(0, self.memory_budget - self.dispatchers.memory_bytes())
@@ -104,26 +111,38 @@ class Prover:
         check_answers: bool,
         accelerator_seconds: float | None = None,
     ) -> ModelInstance:
-        target, seconds = artifact.manifest.target, (limits or Limits()).load_seconds
-        room = self._budget_left()
+        target, room = artifact.manifest.target, self._budget_left()
 
-        def attempt(on_cpu: bool, seconds: float) -> Worker:
+        def attempt(on_cpu: bool, seconds: float | None = None) -> Worker:
             measure = bool(limits and limits.latency_ms)
-            folder = str(artifact.release)
+            folder, key, start = str(artifact.release), (installed, on_cpu), time.monotonic()
             load = Load(folder, target.name, on_cpu, self.threads, check_answers, measure)
-            return _within(limits, room, self._launch_twice(load, seconds, check))
+            seconds = seconds or (limits.load_seconds if limits else self._reload_seconds(key))
+            try:
+                worker = self._launch_twice(load, seconds, check)
+            except UnfitError as error:
+                if error.code == HungError.code:  # The device may only have become slower.
+                    self._load_seconds[key] = seconds
+                raise
+            self._load_seconds[key] = time.monotonic() - start
+            return _within(limits, room, worker)
 
         standing_in = self._stand_in() == target.name
         if standing_in or target.processor == "cpu":
-            return ModelInstance(installed, attempt(standing_in, seconds))
+            return ModelInstance(installed, attempt(standing_in))
         if accelerator_seconds == 0:
             fallback_reason = f"On the CPU, because its workers keep dying on {target.processor}."
         else:
             try:
-                return ModelInstance(installed, attempt(False, accelerator_seconds or seconds))
+                return ModelInstance(installed, attempt(False, accelerator_seconds))
             except UnfitError as error:
                 fallback_reason = f"On the CPU, because it failed on {target.processor}: {error}"
-        return ModelInstance(installed, attempt(True, seconds), fallback_reason)
+        return ModelInstance(installed, attempt(True), fallback_reason)
+
+    def _reload_seconds(self, key: tuple[Installed, bool]) -> float:
+        if (last := self._load_seconds.get(key)) is None:
+            return FIRST_RELOAD_SECONDS
+        return min(max(MIN_RELOAD_SECONDS, RELOAD_FACTOR * last), Limits().load_seconds)
 
     def _launch_twice(self, load: Load, seconds: float, check: Check) -> Worker:
         try:

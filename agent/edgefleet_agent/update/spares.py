@@ -52,6 +52,8 @@ class SpareWorkers:
         dispatcher, state, now = self._dispatcher, self._model.state, time.monotonic()
         active, old = dispatcher.active, dispatcher.standby
         is_allowed = may_load_standby(state, active.installed if active else None)
+        if is_allowed and active and state.limits.stop_then_start and not old:
+            is_allowed = self._prover.free_memory() >= active.worker.memory_bytes()
         can_load = is_allowed and self._standbys.is_due(now)
         if now >= dispatcher.standby_needed_until or (old and not old.worker.death()):
             dispatcher.can_load_standby = can_load
