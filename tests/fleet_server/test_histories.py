@@ -24,7 +24,8 @@ class Told:
     side: str | None
     begun: int
     first: set  # The devices that it selected at its start,
-    ever: set  # and at any time.
+    ever: set  # at any time,
+    early: set  # and before it completed.
     reached: set = field(default_factory=set)
     left_by: set = field(default_factory=set)  # Devices that went back by themselves.
     rolled_back: int = 0
@@ -39,10 +40,11 @@ class Reference:
     def selected(self, side):
         return {name for name, it in self.sides.items() if side in (None, it)}
 
-    def move(self, name, side):
+    def move(self, name, side, states):
         self.sides[name] = side
-        for it in self.rollouts.values():
+        for number, it in self.rollouts.items():
             it.ever |= set() if it.pin else self.selected(it.side)
+            it.early |= set() if states[number] == "completed" else it.ever
 
     def covers(self, told, name, *, surely):
         now = set() if told.pin else self.selected(told.side)
@@ -81,7 +83,7 @@ class Reference:
                 for later, told in self.rollouts.items()
             )
             follows = states[number] == "completed" and name in self.selected(it.side)
-            follows = follows and not (awaited and name in it.first)
+            follows = follows and not (awaited and name in it.early and device.serving)
             doubtful = self.is_void(it, name, surely=False) or any(
                 name in other.left_by and other.version == it.version
                 for other in self.rollouts.values()
@@ -136,6 +138,9 @@ class History:
             assert told.version in self.paper.devices[name].served
             told.reached.add(name)
 
+    def states(self):
+        return dict(self.paper.sql("SELECT id, state FROM rollout"))
+
     def device(self):
         return self.chance.choice(list(self.paper.devices.values()))
 
@@ -147,12 +152,12 @@ class History:
         name, side = f"d{len(self.paper.devices)}", self.chance.choice(SIDES)
         refuses = self.chance.sample(VERSIONS, self.chance.random() < 0.15)
         self.do("enrol", name, {"side": side}, refuses)
-        self.model.move(name, side)
+        self.model.move(name, side, self.states())
 
     def relabel(self):
         name, side = self.device().name, self.chance.choice(SIDES)
         self.do("label", name, {"side": side})
-        self.model.move(name, side)
+        self.model.move(name, side, self.states())
 
     def outage(self):
         device = self.device()
@@ -165,7 +170,7 @@ class History:
         )
         plan = plan | {"select": {"side": side} if side else {}, "roll_back": False}
         number, chosen = self.do("start", version, **plan), self.model.selected(side)
-        self.model.rollouts[number] = Told(version, side, self.step, chosen, set(chosen))
+        self.model.rollouts[number] = Told(version, side, self.step, chosen, {*chosen}, {*chosen})
 
     def roll_back(self):
         if numbers := list(self.model.rollouts):
@@ -191,7 +196,9 @@ class History:
         self.model.pins[name] = version
         if version:
             number = max(self.model.rollouts, default=0) + 1
-            self.model.rollouts[number] = Told(version, None, self.step, {name}, {name}, pin=True)
+            self.model.rollouts[number] = Told(
+                version, None, self.step, {name}, {name}, {name}, pin=True
+            )
 
     def unpin(self):
         if self.model.pins:
@@ -209,7 +216,7 @@ class History:
 
     def check_devices(self):
         """Returns how many had just one right answer."""
-        states, sharp = dict(self.paper.sql("SELECT id, state FROM rollout")), 0
+        states, sharp = self.states(), 0
         for name, device in self.paper.devices.items():
             if name in self.model.pins:
                 self.check_pinned(device)
@@ -285,7 +292,7 @@ def _live_through(paper, seeds, monkeypatch):
 
 
 def test_devices_end_on_what_the_reference_says_and_the_counts_agree(paper, monkeypatch):
-    _live_through(paper, [*range(30), 140], monkeypatch)
+    _live_through(paper, [*range(20), 140, 1321, 1531], monkeypatch)
 
 
 @pytest.mark.slow

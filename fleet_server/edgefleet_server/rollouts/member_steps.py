@@ -104,7 +104,7 @@ def _set_unfinished(
             set_step(member, Step.SKIPPED, _PINNED)
     elif _arrives_another_way(situation, rollout, desired):
         _set_as_brought(situation, rollout, member)
-    elif _is_outranked(situation, rollout, desired) or (taken and gives_way(rollout, member)):
+    elif _is_outranked(situation, rollout, desired) or (taken and gives_way(situation, rollout)):
         if member.state != Step.SKIPPED or not member.reason or situation.has_left(rollout):
             by_rollout = taken or (desired and desired.rollout and desired.rollout.id > rollout.id)
             set_step(member, Step.SUPERSEDED, TAKEN_BY_LATER if by_rollout else BYPASSED)

@@ -11,7 +11,7 @@ from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.rollouts.members import has_refused
 from edgefleet_server.rollouts.situation import Situation
 from edgefleet_server.store.tables.devices import OutsideRelease
-from edgefleet_server.store.tables.rollouts import Member, Rollout
+from edgefleet_server.store.tables.rollouts import Rollout
 
 
 class DesiredRelease(NamedTuple):
@@ -54,11 +54,10 @@ def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[DesiredRe
             continue
         member, version = situation.members.get(rollout.id), rollout.version
         follows = rollout.state == State.COMPLETED and situation.is_wanted_by(rollout)
+        waits = reserved and gives_way(situation, rollout)
         if situation.has_arrived(rollout) or (urgent and follows):
             yield from _if_usable(situation, version, rollout)
-        elif not (urgent or (reserved and gives_way(rollout, member))) and situation.is_due(
-            rollout
-        ):
+        elif not (urgent or waits) and situation.is_due(rollout):
             yield DesiredRelease(version, rollout, installs=True)
         elif follows and version == situation.serving:
             yield DesiredRelease(version, rollout)
@@ -66,9 +65,15 @@ def _offers(situation: Situation, *, urgent: bool = False) -> Iterator[DesiredRe
             reserved = True
 
 
-def gives_way(rollout: Rollout, member: Member | None) -> bool:
-    """Whether a rollout waits for a later open one. A latecomer to a completed one need not."""
-    return rollout.state != State.COMPLETED or bool(member and member.state == Step.SUPERSEDED)
+def gives_way(situation: Situation, rollout: Rollout) -> bool:
+    """Whether a rollout waits for a later open one.
+
+    A completed one does not, for a latecomer or for a device that has no release at all.
+    """
+    if rollout.state != State.COMPLETED:
+        return True
+    member = situation.members.get(rollout.id)
+    return bool(situation.serving and member and member.state == Step.SUPERSEDED)
 
 
 def _sources(situation: Situation) -> Iterator[Rollout | OutsideRelease]:
