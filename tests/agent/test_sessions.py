@@ -1,6 +1,7 @@
 """A program that holds state and streams, in real workers."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -15,6 +16,7 @@ from edgefleet_common.errors import ModelError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.messages import Installed
+from tests.support.processes import call
 from tests.support.programs import counting_release, step_plugin
 from tests.support.releases import BLACK, BLUE, MODEL, RED
 from tests.support.waiting import eventually
@@ -151,3 +153,10 @@ def test_a_stream_outlasts_the_time_limit_and_a_switch_but_not_a_stop(dispatcher
 def test_results_that_nobody_takes_do_not_excuse_a_hang(start):
     with pytest.raises(HungError):
         start("1", "go on").worker.ask(File(), BLACK, 0.3)
+
+
+def test_a_worker_loads_no_signing_library():
+    script = "import sys, edgefleet_agent.serving.worker_main; print(*sys.modules)"
+    loaded = set(call([sys.executable, "-c", script]).stdout.split())
+    assert "numpy" in loaded
+    assert not loaded & {"cryptography", "securesystemslib", "tuf"}

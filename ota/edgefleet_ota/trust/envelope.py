@@ -1,11 +1,13 @@
-"""DSSE envelopes, signed by the online key that the root certifies."""
+"""DSSE envelopes, signed by the online key that the root certifies.
+
+The signing library is imported on use. A model's worker reads the types that hold an envelope, and
+would pay for it in memory and at every start.
+"""
 
 import copy
 from typing import Any, TypeVar
 
 import msgspec
-from securesystemslib import dsse
-from securesystemslib.exceptions import Error as SigningError
 
 from edgefleet_ota.errors import BadSignatureError
 from edgefleet_ota.formats import FORMAT, decode
@@ -39,6 +41,8 @@ class Validity(msgspec.Struct, frozen=True):
 
 
 def seal(statement: object, signer: Any) -> Envelope:
+    from securesystemslib import dsse
+
     payload = msgspec.json.encode(statement, order="deterministic")
     envelope = dsse.Envelope(payload, PAYLOAD_TYPES[type(statement).__name__], {})
     envelope.sign(signer)
@@ -47,6 +51,9 @@ def seal(statement: object, signer: Any) -> Envelope:
 
 def open_envelope(sealed: Envelope, fleet: FleetInfo, kind: type[T]) -> T:
     """Check an envelope's signature, and only then parse its payload."""
+    from securesystemslib import dsse
+    from securesystemslib.exceptions import Error as SigningError
+
     what = kind.__name__.lower()
     try:
         envelope = dsse.Envelope.from_dict(copy.deepcopy(sealed))

@@ -1,12 +1,13 @@
 """What the root key says about the fleet, beyond TUF's own roles. It rides in `root.json`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-from securesystemslib.signer import Key
-from tuf.api.metadata import Root
 
 from edgefleet_ota.formats import FORMAT, Count, decode, digest_of
+
+if TYPE_CHECKING:
+    from tuf.api.metadata import Root
 
 FIELD = "x-edgefleet"
 
@@ -26,14 +27,16 @@ class FleetInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> Any:
+        from securesystemslib.signer import Key  # On use, as in `envelope`.
+
         return Key.from_dict(self.assignment_keyid, dict(self.assignment_key))
 
 
-def fleet_of(root: Root) -> FleetInfo:
+def fleet_of(root: "Root") -> FleetInfo:
     return decode(msgspec.json.encode(root.unrecognized_fields.get(FIELD)), FleetInfo, "root")
 
 
-def set_fleet(root: Root, fleet: FleetInfo) -> None:
+def set_fleet(root: "Root", fleet: FleetInfo) -> None:
     root.unrecognized_fields[FIELD] = msgspec.json.decode(msgspec.json.encode(fleet))
 
 
