@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.dev
 NATIVE := $(wildcard device_targets/edgefleet_targets/preprocess/native/*)
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 40
+# More workers than the two cores of a small machine, because many tests wait on a server.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal --durations 40
 
 # The tests start thousands of processes, and pip compiles nothing ahead for them.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -35,6 +36,10 @@ def pytest_collection_modifyitems(config, items):
             items=[it for it in items if "open_site" not in it.fixturenames]
         )
         items[:] = [it for it in items if "open_site" in it.fixturenames]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through every imported library again.
 
 
 @pytest.fixture(scope="session")

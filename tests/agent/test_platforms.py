@@ -11,6 +11,7 @@ import pytest
 from edgefleet import pack_agent
 from tests.builder.devices import arm_python
 from tests.support.checkout import copy_checkout
+from tests.support.marks import slow
 from tests.support.processes import AgentProcess, call, call_json
 from tests.support.releases import picture
 
@@ -34,7 +35,7 @@ def _enrol_update_and_answer(site, agent, program, env=None):
     assert "edgefleet_agent_requests_total" in agent.http.get(f"{agent.url}/metrics").text
 
 
-@pytest.mark.parametrize(("version", "numpy"), [("3.10", "numpy<2"), ("3.13", "numpy>=2")])
+@pytest.mark.parametrize(("version", "numpy"), [("3.10", "numpy<2"), slow("3.13", "numpy>=2")])
 def test_the_base_install(require, site, tmp_path, daemons, monkeypatch, version, numpy):
     python = shutil.which(f"python{version}")
     require(
@@ -89,6 +90,7 @@ def test_a_wheel_from_pip_replaces_a_base_on_the_oldest_python(require, site, tm
     assert call(pip, "freeze").stdout == before
 
 
+@pytest.mark.slow
 def test_an_aarch64_agent_under_emulation(require, site, tmp_path, daemons, monkeypatch):
     command, env = arm_python(require, tmp_path / "code")
     (about := tmp_path / "code/edgefleet-0.dist-info").mkdir()

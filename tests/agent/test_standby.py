@@ -18,8 +18,8 @@ def test_after_classes_were_reordered_it_covers_for_v1_alone(site, agent_process
         reply = agent.infer().json()
         assert (reply["model_version"], round(reply["outputs"][0]["data"][2])) == ("2", 20)
     agent.workers()[-1].suspend()
-    with Callers(agent).send():
-        eventually(lambda: agent.serves() == "1")
+    assert Callers(agent).ask(patience=1)[0] == "abandoned"
+    assert agent.serves() == "1"
 
 
 def test_a_caller_that_names_the_version_waits_for_it(site, agent_process):

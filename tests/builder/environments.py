@@ -12,7 +12,7 @@ SIDE = ROOT / ".venv" / "side"
 
 
 def side(require, name):
-    require((SIDE / name / "recipe").exists(), f"the {name} environment, from .ci/builder-setup")
+    require((SIDE / name / "recipe").exists(), f"{name}, from .ci/builder-setup --slow")
     return SIDE / name
 
 

@@ -28,6 +28,7 @@ def test_faults_are_stopped_and_noise_is_not(classifier_release, target):
     check_faults(read_release(classifier_release[0])[target], FAULTS)
 
 
+@pytest.mark.slow
 def test_faults_in_plain_tensors_are_stopped(sensor_release):
     check_faults(read_release(sensor_release[0])["arm-cpu"], ["shifted", "constant", "nan"])
 

@@ -47,6 +47,20 @@ def server(require, monkeypatch):
         yield engine
 
 
+def test_a_build_is_logged_to_a_store_on_this_machine(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store := f"sqlite:///{tmp_path}/store.db")
+    report = edgefleet.build(classifier_project(tmp_path), ["cpu"], "out", mlflow="edge")
+    client = MlflowClient(store)
+    (logged,) = client.search_runs(client.get_experiment_by_name("edge").experiment_id)
+    assert logged.data.metrics["cpu/bytes"] == report.artifacts[0].bytes
+    sent = [it.path for it in client.list_artifacts(logged.info.run_id, "release")]
+    assert sorted(sent) == ["release/cpu", "release/report.json"]
+
+
+@pytest.mark.slow
 def test_a_registered_model_is_built_and_the_build_is_logged(require, server, tmp_path):
     from mlflow import MlflowClient
 
@@ -81,6 +95,7 @@ def test_a_registered_model_is_built_and_the_build_is_logged(require, server, tm
     assert not (tmp_path / "other").exists()
 
 
+@pytest.mark.slow
 def test_the_kubeflow_component_compiles_and_its_command_builds(require, tmp_path):
     script = ROOT / "deploy/kubeflow/pipeline.py"
     run(side(require, "platforms") / "bin/python", "-I", script, "builder:1", cwd=tmp_path)

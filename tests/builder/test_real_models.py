@@ -21,6 +21,7 @@ from tests.builder.detectors import checked
 from tests.builder.devices import on_emulated_arm, on_old_runtimes
 from tests.builder.faults import FAULTS, check_faults
 from tests.builder.models import write_spec
+from tests.support.marks import slow
 
 
 def test_keyword_spotting_keeps_its_published_score(test_data, tmp_path):
@@ -33,6 +34,7 @@ def test_keyword_spotting_keeps_its_published_score(test_data, tmp_path):
     assert [a.score for a in report.artifacts] == [pytest.approx(90.2, abs=0.2)] * 2
 
 
+@pytest.mark.slow
 def test_ssd_finds_the_boxes_that_coco_labelled(test_data, tmp_path):
     source, labels = (
         str(test_data / f"models/ssd_{n}") for n in ("mobilenet_v1_quant.tflite", "labels.txt")
@@ -45,6 +47,7 @@ def test_ssd_finds_the_boxes_that_coco_labelled(test_data, tmp_path):
     check_faults(read_release(tmp_path / "out")["arm-litert"], FAULTS)
 
 
+@pytest.mark.slow
 def test_yolox_scores_as_its_own_decoding_does(test_data, tmp_path):
     report = build(real_models.yolox(test_data, tmp_path), ["cpu"], tmp_path / "out")
     assert report.reference.score == pytest.approx(33.4, abs=0.5)
@@ -61,12 +64,12 @@ def test_a_forgotten_background_class_is_found(test_data, tmp_path):
     ("name", "task", "unset"),
     [
         ("mnist-8.onnx", "classification", "resize range"),
-        ("yolox_nano.onnx", "detection", ""),
-        ("nanodet_m_320.onnx", "tensor", "resize color range"),
-        ("yunet_n_dynamic.onnx", "tensor", "size resize color range"),
+        slow("yolox_nano.onnx", "detection", ""),
+        slow("nanodet_m_320.onnx", "tensor", "resize color range"),
+        slow("yunet_n_dynamic.onnx", "tensor", "size resize color range"),
         ("kws_ref_model.tflite", "classification", ""),
-        ("mobilenet_v2_1.0_224_quant.tflite", "classification", ""),
-        ("ssd_mobilenet_v1_quant.tflite", "detection", ""),
+        slow("mobilenet_v2_1.0_224_quant.tflite", "classification", ""),
+        slow("ssd_mobilenet_v1_quant.tflite", "detection", ""),
     ],
 )
 def test_what_init_writes_builds_once_it_is_filled_in(test_data, tmp_path, name, task, unset):

@@ -28,6 +28,7 @@ def searched(spec, out, **options):
     return any(step.activity == "calibrating" for step in steps)
 
 
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_bytes_in_another_process(classifier_release, tmp_path):
     release, _ = classifier_release
     (tmp_path / "cache").mkdir()

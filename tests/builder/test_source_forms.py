@@ -13,8 +13,9 @@ from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.release import read_release
 from tests.builder import models, text_models
 from tests.builder.models import LABELS, SIDE, as_input, classifier, classifier_project, picture
+from tests.support.marks import slow
 
-SLOW = [pytest.param(it, marks=pytest.mark.slow) for it in ("intel-npu", "arm-litert", "jetson")]
+SLOW = [slow(it) for it in ("intel-npu", "arm-litert", "jetson")]
 TARGETS = ["arm-cpu", *SLOW]
 
 

@@ -15,6 +15,8 @@ from edgefleet_ota.release import read_release
 from tests.builder.environments import framework, run
 from tests.builder.models import write_spec
 
+pytestmark = pytest.mark.heavy
+
 DETECTORS = {"yolov5n": "yolov5", "yolov8n": "yolov8", "yolo11n": None, "yolo26n-free": None}
 OTHERS = {"yolov8n-seg": "segmentation", "yolov8n-pose": "pose", "yolov8n-obb": "oriented boxes"}
 
@@ -105,7 +107,6 @@ def test_a_detector_is_quantised_and_scored_from_its_data_yaml(exports, tmp_path
     assert check_targets(exports, tmp_path, "yolov8n", targets) == ["int8", "int8", "fp16"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["yolov8n", "yolo11n", "yolo26n-free"])
 def test_a_detector_is_quantised_by_every_back_end(exports, tmp_path, name):
     targets = ["x86-cpu", "jetson", "intel-npu", "arm-litert", "ethos-u65"]

@@ -7,11 +7,15 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import httpx
+import numpy as np
+import onnx
 import psutil
 import pytest
 
+from tests.builder.models import Graph
 from tests.support.checkout import copy_checkout
 from tests.support.processes import call
 from tests.support.waiting import eventually
@@ -57,13 +61,11 @@ def _look_at_the_dashboard(link):
         eventually(lambda: requests() > before + 50)
 
 
-def _run_to_the_end_then_interrupt(commands, tmp_path):
+def _run_to_the_end_then_interrupt(command, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     env = os.environ | {"TMPDIR": str(scratch), "EDGEFLEET_CACHE": str(tmp_path / "cache")}
     with (log := tmp_path / "log").open("w") as output:
-        demo = subprocess.Popen(
-            [commands / "edgefleet", "demo"], cwd=scratch, env=env, stdout=output, stderr=output
-        )
+        demo = subprocess.Popen(command, cwd=scratch, env=env, stdout=output, stderr=output)
     try:
         eventually(lambda: "curl" in log.read_text() or demo.poll() is not None, 800)
         assert demo.poll() is None, log.read_text()
@@ -76,9 +78,18 @@ def _run_to_the_end_then_interrupt(commands, tmp_path):
     assert len(family) >= 10  # The server and its broker, and four agents with a worker each.
     eventually(lambda: not any(map(psutil.Process.is_running, family)))
     assert list(scratch.glob("edgefleet*")) == []
-    assert log.read_text().count("espresso") == 20
     assert re.search(r'may not replace 1.0.0.*color = "rgb"', " ".join(log.read_text().split()))
     assert "not an accuracy test" in log.read_text()
+    return log.read_text()
+
+
+def _tiny_network():
+    """Scores a picture's colours as the first 3 of 1,000 classes."""
+    g = Graph()
+    found = g.conv("mix", "image", np.eye(3)[..., None, None] - 1 / 3, np.full(3, 0.1))
+    means = g.add("Flatten", "flat", g.add("GlobalAveragePool", "pool", found))
+    g.add("Gemm", "logits", means, 20 * np.eye(1000, 3), 5 * np.eye(1000, 3).sum(1), transB=1)
+    return g.model({"image": [1, 3, 32, 32]}, {"logits": [1, 1000]})
 
 
 def test_a_wheel_runs_the_demo_and_cleans_up_after_ctrl_c(repository, tmp_path):
@@ -90,11 +101,14 @@ def test_a_wheel_runs_the_demo_and_cleans_up_after_ctrl_c(repository, tmp_path):
         cwd=tmp_path,
     )
     assert where.stdout.startswith(str(tmp_path / "environment"))
-    _run_to_the_end_then_interrupt(commands, tmp_path)
+    onnx.save(_tiny_network(), model := tmp_path / "tiny.onnx")
+    script = Path(__file__).with_name("small_demo.py")
+    _run_to_the_end_then_interrupt([commands / "python", script, model], tmp_path)
 
 
 @pytest.mark.slow
 def test_an_install_from_git_with_the_newest_dependencies_runs_the_demo(repository, tmp_path):
     commands, install = _environment(tmp_path, borrow=False)
     call(install, f"edgefleet[all] @ git+file://localhost{repository}")  # Older pips need a host.
-    _run_to_the_end_then_interrupt(commands, tmp_path)
+    said = _run_to_the_end_then_interrupt([commands / "edgefleet", "demo"], tmp_path)
+    assert said.count("espresso") == 20

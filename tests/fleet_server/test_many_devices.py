@@ -33,7 +33,7 @@ def test_others_write_during_an_import_and_a_device_that_enrols_meanwhile_is_lab
     fleet, write = site.server.fleet, site.server.fleet.write
 
     class Pausing:
-        read = fleet.read
+        read, database = fleet.read, fleet.database
 
         def write(self):
             if _waiting(site) and not go_on.is_set():

@@ -24,7 +24,7 @@ def _await(site, rollout, **wanted):
         now = site.client.rollout(rollout["id"])
         return all(str(value) in str(now[key]) for key, value in wanted.items()) and now
 
-    return eventually(look)
+    return eventually(look, show=lambda: site.client.rollout(rollout["id"]))
 
 
 def test_a_wave_waits_for_its_soak_and_its_requests_across_a_restart(site, trio):

@@ -104,6 +104,7 @@ def test_broken_releases_fail_their_rehearsal_while_the_old_agent_serves(site, a
     assert reported(site)["version"] == "base"
 
 
+@pytest.mark.slow
 def test_a_release_that_never_reconnects_is_tried_twice_and_then_held(site, agent):
     base, plan = running(agent), {"limits": {"reconnect_seconds": 0.5}}
     reason = refusal(site, agent, "7.3", fault="never reconnects", plan=plan)

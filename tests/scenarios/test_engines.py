@@ -52,6 +52,7 @@ def _listening_since(site):
     return site.server.fleet.listening_since(site.server.fleet.timekeeper.read())
 
 
+@pytest.mark.slow
 def test_a_fleet_moves_to_both_engines_and_back(open_site, stores):
     site = open_site(database="sqlite")
     agent = site.add()
@@ -119,6 +120,7 @@ def test_a_rollout_outlasts_a_crash_of_the_database(grown, postgres):
     assert agent.serves() == "2"
 
 
+@pytest.mark.slow
 def test_a_download_waits_for_the_bucket(grown, s3, monkeypatch):
     agent = grown.add()
     grown.publish("1")

@@ -84,6 +84,7 @@ def test_a_device_without_room_for_a_shadow_says_so(site):
     assert "MB of memory" in site.roll_out("2", min_agreement=0.9)["devices"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_with_simulated_devices(site, daemons, tmp_path):
     faults = [
         "--fault",

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from edgefleet_common.errors import EdgefleetError
+from tests.support.marks import slow
 from tests.support.processes import Traffic
 from tests.support.releases import BLUE, MODEL
 from tests.support.waiting import eventually
@@ -96,8 +97,9 @@ def test_two_models_are_updated_apart(site):
     }
 
 
-def test_a_copied_state_folder_is_flagged_and_stands_down(site_on_each_broker):
-    site = site_on_each_broker
+@pytest.mark.parametrize("broker", ["mosquitto", slow("embedded")])
+def test_a_copied_state_folder_is_flagged_and_stands_down(open_site, broker):
+    site = open_site(broker)
     original = site.add()
     site.deploy("1")
     original.stop()

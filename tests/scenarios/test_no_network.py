@@ -94,6 +94,8 @@ def test_any_changed_or_missing_member_is_refused_and_a_good_copy_still_installs
     held = {path.read_bytes() for path in remote.folder.glob("models/**/*") if path.is_file()}
     needed = [name for name, data in members.items() if data not in held and "root" not in name]
     assert len(needed) == 7
+    # The model goes last. A try that gets as far as that keeps the manifest that it has verified.
+    needed.sort(key=lambda name: b"MatMul" in members[name])
 
     for name in needed:
         for content in (members[name].replace(b"e", b"f"), None):

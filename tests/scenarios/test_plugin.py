@@ -97,6 +97,7 @@ def enrol(site, daemons, folder, env):
     return agent
 
 
+@pytest.mark.slow
 def test_a_decoder_a_runtime_and_a_back_end_come_from_another_package(
     with_plugin, site, daemons, test_data, tmp_path
 ):

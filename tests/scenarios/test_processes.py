@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from edgefleet.client import Client
+from tests.support.marks import slow
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, Daemon, call, call_json
 from tests.support.releases import MODEL, make_release
 from tests.support.soak import kill_during_updates, switch_under_load
@@ -12,7 +13,7 @@ from tests.support.waiting import eventually
 FREE_PORTS = ("--port", 0, "--enroll-port", 0, "--mqtt-port", 0)
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [4, slow(200)])
 @pytest.mark.timeout(3600)
 def test_kill_9_at_random_moments_of_updates(site, agent_process, kills):
     outcome = kill_during_updates(site, agent_process, kills, seed=1)
@@ -20,7 +21,7 @@ def test_kill_9_at_random_moments_of_updates(site, agent_process, kills):
     assert outcome.wrong == []
 
 
-@pytest.mark.parametrize("switches", [8, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("switches", [6, slow(50)])
 def test_switches_drop_no_request_and_leak_nothing(site, agent_process, switches):
     outcome = switch_under_load(site, agent_process, switches)
     assert outcome.failures == []
@@ -107,6 +108,7 @@ def test_the_server_killed_in_mid_rollout(tmp_path, real_server):
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_400_days_offline_through_two_rotations_and_an_expiry(tmp_path, real_server, wrong_clock):
     server, client, agent = real_server
     agent.start()

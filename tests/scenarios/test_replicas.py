@@ -88,7 +88,8 @@ def test_the_leader_dies_in_mid_rollout_and_nothing_is_lost_or_done_twice(
     assert sorted(passed) == [1, 2, 3]
     assert replicas.rows("SELECT sequence, issued FROM device") == [(1, 1)] * DEVICES
     assert {it["models"][MODEL]["version"] for it in client.devices()} == {"1"}
-    assert "server-1" in replicas.start("third").log  # The dead one's seat.
+    third = replicas.start("third")
+    eventually(lambda: "server-1" in third.log)  # The dead one's number.
     assert replicas.rows("SELECT role, version, text FROM signedmetadata ORDER BY 1, 2") == signed
     sent = devices.end()
     with replicas.database.read() as session:

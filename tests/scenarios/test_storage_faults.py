@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from edgefleet_agent.state.journal import state_record
+from tests.support.marks import slow
 from tests.support.power import PowerCuts, unpack
 from tests.support.releases import MODEL
 from tests.support.shortages import fill
@@ -23,7 +24,8 @@ def _export(site, version):
     return bundle
 
 
-def test_a_power_cut_at_every_durable_write_of_an_update_and_a_rollback(site, monkeypatch):
+@pytest.mark.parametrize("step", [17, slow(1)])
+def test_a_power_cut_at_durable_writes_of_an_update_and_a_rollback(site, monkeypatch, step):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1", ballast=40_000)
     with monkeypatch.context() as patch, closing(PowerCuts(agent.folder, patch)) as cuts:
@@ -36,14 +38,14 @@ def test_a_power_cut_at_every_durable_write_of_an_update_and_a_rollback(site, mo
     _offline(monkeypatch)
 
     served = []
-    for number, image in enumerate(cuts.images):
+    for number, image in enumerate(cuts.images[::step]):
         booted = site.agent_on(unpack(image, site.folder / f"cut-{number}"))
         served.append(booted.start(launch=ThreadWorker).serves())
         assert booted.status.fallback is None
         booted.device.install_bundle(bundle)
         assert booted.serves() == "3"
         booted.stop()
-    assert len(served) > 30
+    assert len(cuts.images) > 30
     assert set(served) == {"1", "2"}
 
 
@@ -56,7 +58,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", [slow("emptied"), slow("truncated"), "bit-flipped"])
 def test_each_state_file_damaged_in_turn(site, damage):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")
@@ -84,7 +86,7 @@ def cramped(small_disk, site):
     return agent
 
 
-@pytest.mark.parametrize("leaving", [0, 1_000_000])
+@pytest.mark.parametrize("leaving", [slow(0), 1_000_000])
 def test_the_disk_full_before_a_download(small_disk, site, cramped, leaving):
     fill(small_disk, leaving)
     site.publish("2", ballast=2_000_000)
@@ -109,7 +111,7 @@ def test_the_disk_fills_during_a_download(small_disk, site, cramped):
     assert site.wait(rollout)["state"] == "completed"
 
 
-@pytest.mark.parametrize("way", ["ordered", "withdrawn", "by hand"])
+@pytest.mark.parametrize("way", ["ordered", slow("withdrawn"), slow("by hand")])
 def test_a_rollback_on_a_full_disk_holds_after_a_restart_with_no_network(
     small_disk, site, cramped, way
 ):

@@ -129,6 +129,7 @@ def test_the_first_wave_shadows_so_a_wrong_release_answers_nobody(site):
     assert (ended["state"], ended["wave"], set(traffic.answers)) == ("rolled-back", 1, {"1"})
 
 
+@pytest.mark.slow
 def test_reordered_classes_pass_every_gate_and_an_idle_device_follows(site):
     busy, idle = _add(site, "busy"), _add(site, "idle")
     site.deploy("1")

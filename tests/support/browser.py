@@ -10,7 +10,7 @@ expect.set_options(timeout=60_000)  # Only there to end a broken test.
 WIDE, NARROW = {"width": 1440, "height": 900}, {"width": 375, "height": 740}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser(require):
     program = require(shutil.which("chromium"), "Chromium")
     with sync_playwright() as playwright:
@@ -20,10 +20,11 @@ def browser(require):
 @pytest.fixture
 def visit(browser, site):
     """`visit(token)` gives a page that is logged in. No script may fail, or be refused."""
-    faults = []
+    faults, pages = [], []
 
     def start(token=site.token, **options):
         page = browser.new_page(base_url=site.client.url, **{"viewport": WIDE} | options)
+        pages.append(page)
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda it: "Content Security" in it.text and faults.append(it.text))
@@ -36,6 +37,8 @@ def visit(browser, site):
         return page
 
     yield start
+    for page in pages:
+        page.close()
     assert faults == []
 
 

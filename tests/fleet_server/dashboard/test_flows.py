@@ -3,6 +3,7 @@
 import csv
 import shlex
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import confirm, dialog, press
@@ -81,6 +82,7 @@ def test_a_halt_is_seen_live_explained_and_rolled_back(site, page):
     eventually(lambda: "halted" not in site.alerts())
 
 
+@pytest.mark.slow
 def test_waves_are_approved_and_a_finished_rollout_is_taken_back(site, page):
     agents = [site.add(name, launch=ThreadWorker) for name in "ab"]
     site.deploy("1")

@@ -10,6 +10,7 @@ from edgefleet_server.alerting.alerts import raise_alert
 from edgefleet_server.devices.inventory import find_device
 from edgefleet_server.store.tables.telemetry import DeviceEvent
 from tests.support.browser import NARROW, WIDE, barriers, dialog, press
+from tests.support.marks import slow
 from tests.support.releases import MODEL
 from tests.support.workers import ThreadWorker
 
@@ -46,7 +47,7 @@ def _fill(site):
         work.db.add(DeviceEvent(device=device.id, at=work.now, code=HOSTILE, message=HOSTILE))
 
 
-@pytest.mark.parametrize(("scheme", "viewport"), [("light", WIDE), ("dark", NARROW)])
+@pytest.mark.parametrize(("scheme", "viewport"), [slow("light", WIDE), ("dark", NARROW)])
 def test_no_page_has_a_barrier_or_runs_a_devices_text(site, visit, scheme, viewport):
     page = visit(color_scheme=scheme, viewport=viewport)
     found, shown = {}, set()
