@@ -130,6 +130,7 @@ class Gateway:
     def _answer(
         self, answer: Callable[[Fleet, list[Message]], list[Reply]], messages: list[Message]
     ) -> None:
+        self._fleet.database.priority.give_way()  # Each device that goes back has news at once.
         try:
             self._reply(answer(self._fleet, messages))
         except StoreError as error:

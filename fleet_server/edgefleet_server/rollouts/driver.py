@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from sqlmodel import col, or_, select
 
+from edgefleet_server.batches import AIM_SECONDS
 from edgefleet_server.domain.states import State, Step
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.rollouts import pacing, progress, sweeps
@@ -60,7 +61,9 @@ def sweep_once(fleet: Fleet) -> Sweep | None:
             return None
     with fleet.write() as work:
         if sweep := sweeps.next_sweep(work):
-            sweeps.advance(work, sweep)
+            sweeps.advance(
+                work, sweep, sweeps.PRESSING_SECONDS if sweep.is_pressing else AIM_SECONDS
+            )
         return sweep
 
 

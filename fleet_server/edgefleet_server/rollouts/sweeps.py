@@ -19,6 +19,7 @@ from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Sweep
 
 MAX_DEVICES, MAX_MEMBERS = 250, 3000  # In one transaction.
+PRESSING_SECONDS = 0.5  # For a batch of a rollback, since finding who is online is costly.
 
 
 def begin(work: Work, model: str, *, urgent: bool = False) -> None:
@@ -38,7 +39,7 @@ def next_sweep(work: Work) -> Sweep | None:
     return work.db.exec(select(Sweep).order_by(*(it.desc() for it in order))).first()
 
 
-def advance(work: Work, sweep: Sweep, seconds: float = AIM_SECONDS) -> None:
+def advance(work: Work, sweep: Sweep, seconds: float) -> None:
     """Reconciles the next batch, which ends early once it has taken `seconds`."""
     deadline = time.monotonic() + seconds
     rollouts = len(history_of(work, sweep.model).rollouts)

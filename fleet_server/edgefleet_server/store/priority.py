@@ -1,9 +1,10 @@
-"""Pauses long jobs while a rollback is sent to the devices that are online.
+"""Pauses long jobs, and the intake of devices' messages, while a rollback is sent out.
 
 A server's threads share one interpreter. Beside a report and an import, each statement of a
 rollback would wait for its turn at it, and a job of two seconds would take over a minute.
 """
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ class Priority:
         finally:
             self._free.set()
 
-    def give_way(self, began: float) -> None:
+    def give_way(self, began: float = -math.inf) -> None:
         """Waits, if the caller's job is a long one. It must hold no lock that a writer needs."""
         if self._free.is_set() or threading.get_ident() == self._claimant:
             return
