@@ -6,6 +6,7 @@ a message takes the place of the one that it repeats or outdates.
 
 import logging
 import threading
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 32 * 2**20
 MAX_FROM_ONE = 128  # So a device waits behind no more than these from each other one.
 BATCH_MESSAGES, BATCH_BYTES = 500, 2**20
+SMALL_BATCH, BATCH_SECONDS = 150, 0.5
 BACKLOG = 200
 _OVERHEAD_BYTES = 400
 
@@ -78,21 +80,26 @@ class MessageQueue:
         return True
 
     def _run(self) -> None:
-        while batch := self._take():
+        most = SMALL_BATCH
+        while batch := self._take(most):
+            began = time.monotonic()
             try:
                 self._handle(batch)
             except Exception:
                 log.exception("Dropped %d messages. Their devices will repeat them.", len(batch))
-            if len(self) < BATCH_MESSAGES:
+            # It grows only while batches are quick, since other writers wait for each one.
+            in_time = int(len(batch) * BATCH_SECONDS / max(time.monotonic() - began, 1e-6))
+            most = max(SMALL_BATCH, min(BATCH_MESSAGES, 2 * len(batch), in_time))
+            if len(self) < most:
                 self._stopping.wait(self._linger * min(1, (len(batch) - 1) / 20))
 
-    def _take(self) -> list[Message]:
+    def _take(self, most: int) -> list[Message]:
         """Waits for the next batch, which is empty once the queue is closed."""
         batch: list[Message] = []
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._stopping.is_set())
             floor = self._bytes - BATCH_BYTES
-            while self._waiting and len(batch) < BATCH_MESSAGES and self._bytes > floor:
+            while self._waiting and len(batch) < most and self._bytes > floor:
                 batch.append(message := self._waiting.popitem(last=False)[1])
                 self._forget(message)
         return [] if self._stopping.is_set() else batch

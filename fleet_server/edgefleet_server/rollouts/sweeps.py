@@ -14,7 +14,6 @@ from edgefleet_server.devices import inventory
 from edgefleet_server.fleet import Work, once
 from edgefleet_server.rollouts.history import history_of
 from edgefleet_server.rollouts.reconciler import reconcile
-from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Sweep
 
@@ -40,7 +39,7 @@ def next_sweep(work: Work) -> Sweep | None:
 
 
 def advance(work: Work, sweep: Sweep, seconds: float) -> None:
-    """Reconciles the next batch, which ends early once it has taken `seconds`."""
+    """Reconciles the next batch, which is cut to take about `seconds`."""
     deadline = time.monotonic() + seconds
     rollouts = len(history_of(work, sweep.model).rollouts)
     most = min(MAX_DEVICES, max(10, MAX_MEMBERS // max(rollouts, 1)))
@@ -48,13 +47,16 @@ def advance(work: Work, sweep: Sweep, seconds: float) -> None:
     ids = work.db.exec(
         query.where(Device.online_until > work.now) if sweep.online_only else query
     ).all()
-    done = 0
-    for some in slices(ids[:most], 2 * MIN_SIZE):
+    done, size = 0, MIN_SIZE
+    while some := ids[done : min(most, done + size)]:
+        began = time.monotonic()
         for device in inventory.load(work, some):
             reconcile(work, device, sweep.model)
-        done += len(some)
-        if time.monotonic() > deadline:
+        work.db.flush()  # Now, so that its time counts.
+        done, now = done + len(some), time.monotonic()
+        if (fitting := len(some) * (deadline - now) / max(now - began, 1e-6)) < MIN_SIZE:
             break
+        size = int(min(fitting, 4 * MIN_SIZE))
     if len(ids) > done:
         sweep.after = ids[done - 1]
     elif sweep.online_only:
