@@ -8,13 +8,16 @@ from functools import partial
 from typing import Any
 
 import requests
-from oras.auth import AuthenticationException, get_auth_backend
+from oras.auth import AuthenticationException, TokenAuth, get_auth_backend
 from oras.container import Container
 from oras.provider import Registry
 
 from edgefleet_common.errors import EdgefleetError, InputError
 
 TIMEOUT_SECONDS = (15, 300)  # To connect, and between bytes.
+# Docker Hub has one name in references, another for its API, and a third in `docker login`'s file.
+HUB_NAMES, HUB_HOST = ("docker.io", "index.docker.io"), "registry-1.docker.io"
+HUB_LOGIN = "https://index.docker.io/v1/"
 _PART = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
 _REFERENCE = re.compile(
     rf"(?:oci://)?(?P<place>(?:localhost|[\w-]+(?:\.[\w-]+)+|[\w-]+(?=:))(?::\d+)?(?:/{_PART})+)"
@@ -40,14 +43,24 @@ class Repository(Registry):  # type: ignore[misc]
     def __init__(self, place: str, plain_http: bool) -> None:
         super().__init__(insecure=plain_http)
         host, _, path = place.partition("/")
-        self.container = Container(path, host) if host == "localhost" else Container(place)
+        if is_hub := host in (*HUB_NAMES, HUB_HOST):
+            host, path = HUB_HOST, path if "/" in path else f"library/{path}"
+        self.container = (
+            Container(path, host) if host == "localhost" else Container(f"{host}/{path}")
+        )
         self.session.request = partial(self.session.request, timeout=TIMEOUT_SECONDS)
         challenge = self.session.get(f"{self.prefix}://{host}/v2/").headers.get(
             "WWW-Authenticate", ""
         )
         kind = "basic" if challenge.lower().startswith("basic") else "token"
         self.auth = get_auth_backend(kind, self.session, plain_http)
+        if isinstance(self.auth, TokenAuth):
+            # A token that has expired, or is only for pulling, gets 401. ORAS would show it again.
+            renew = partial(self.auth.authenticate_request, refresh=True)
+            self.auth.authenticate_request = renew
         self.auth.load_configs(self.container)
+        if is_hub:
+            self.auth._load_auth(HUB_LOGIN)
         if user := os.environ.get("EDGEFLEET_REGISTRY_USER"):
             self.auth.set_basic_auth(user, os.environ.get("EDGEFLEET_REGISTRY_PASSWORD", ""))
         if kind == "basic" and not getattr(self.auth, "_basic_auth", None):

@@ -15,13 +15,14 @@ from edgefleet_ota.formats import digest_of_file
 from tests.builder.environments import side
 from tests.support.engines import Engine, free_ports
 from tests.support.processes import OPERATOR, call, call_json
+from tests.support.token_service import NAME, TokenService
 
 # Its password is "sesame".
 ACCOUNT = "builder:$2b$04$BcFacZaSv2uoavwAJqyM5OVp45Eq.XujZiLduqkCVbKf6AjGRgh2q"
 
 
 class Registry(Engine):
-    def __init__(self, program, *, guarded=False):
+    def __init__(self, program, *, guarded=False, tokens=None):
         super().__init__()
         (port,) = free_ports(1)
         self.host = f"127.0.0.1:{port}"
@@ -30,6 +31,10 @@ class Registry(Engine):
         if guarded:
             (self.folder / "accounts").write_text(ACCOUNT)
             config["auth"] = {"htpasswd": {"realm": "test", "path": "accounts"}}
+        if tokens:
+            (self.folder / "ca.pem").write_text(tokens.certificate)
+            names = {"service": NAME, "issuer": NAME}
+            config["auth"] = {"token": {"realm": tokens.url, "rootcertbundle": "ca.pem", **names}}
         (self.folder / "config.yml").write_text(json.dumps(config))
         self.command = [program, "serve", "config.yml"]
 
@@ -54,6 +59,12 @@ def registry(program):
 
 def contents(folder):
     return {it.relative_to(folder): it.read_bytes() for it in folder.rglob("*") if it.is_file()}
+
+
+def docker_login(home, name):
+    auths = {name: {"auth": base64.b64encode(b"builder:sesame").decode()}}
+    (home / ".docker").mkdir()
+    (home / ".docker/config.json").write_text(json.dumps({"auths": auths}))
 
 
 def test_a_release_comes_back_whole_by_tag_or_digest(registry, release, tmp_path):
@@ -106,14 +117,38 @@ def test_a_login_comes_from_docker_or_from_variables(program, release, tmp_path,
         place = f"{registry.host}/colours:1"
         with pytest.raises(EdgefleetError, match="docker login"):
             edgefleet.push_release(release, place, plain_http=True)
-        auths = {registry.host: {"auth": base64.b64encode(b"builder:sesame").decode()}}
-        (tmp_path / ".docker").mkdir()
-        (tmp_path / ".docker/config.json").write_text(json.dumps({"auths": auths}))
+        docker_login(tmp_path, registry.host)
         edgefleet.push_release(release, place, plain_http=True)
         monkeypatch.setenv("EDGEFLEET_REGISTRY_USER", "builder")
         with pytest.raises(EdgefleetError, match="401"):
             edgefleet.pull_release(place, tmp_path / "out", plain_http=True)
         monkeypatch.setenv("EDGEFLEET_REGISTRY_PASSWORD", "sesame")
+        assert edgefleet.pull_release(place, tmp_path / "out", plain_http=True).name == "test"
+
+
+def test_a_token_service_gives_a_wider_token_for_a_push(program, release, tmp_path, monkeypatch):
+    with TokenService() as tokens, Registry(program, tokens=tokens) as registry:
+        place = f"{registry.host}/colours:1"
+        with pytest.raises(EdgefleetError, match="docker login"):
+            edgefleet.push_release(release, place, plain_http=True)
+        with monkeypatch.context() as patch:
+            patch.setenv("EDGEFLEET_REGISTRY_USER", "builder")
+            with pytest.raises(EdgefleetError, match="docker login"):
+                edgefleet.push_release(release, place, plain_http=True)
+            patch.setenv("EDGEFLEET_REGISTRY_PASSWORD", "sesame")
+            tokens.scopes.clear()
+            pushed = edgefleet.push_release(release, place, plain_http=True)
+        assert len(tokens.scopes) == 2  # To look, and then to push every file.
+        assert edgefleet.pull_release(place, tmp_path / "out", plain_http=True) == pushed
+
+
+def test_docker_hub_is_known_by_its_three_names(program, release, tmp_path, monkeypatch):
+    with TokenService() as tokens, Registry(program, tokens=tokens) as registry:
+        monkeypatch.setattr("edgefleet.exchange.registry.HUB_HOST", registry.host)
+        docker_login(tmp_path, "https://index.docker.io/v1/")
+        pushed = edgefleet.push_release(release, "docker.io/colours:1", plain_http=True)
+        assert pushed.reference.startswith("docker.io/colours:1@")
+        place = f"{registry.host}/library/colours:1"
         assert edgefleet.pull_release(place, tmp_path / "out", plain_http=True).name == "test"
 
 
