@@ -63,7 +63,7 @@ def _configuration(
 ) -> Iterator[str]:
     """Yields the lines of config.pbtxt.
 
-    Triton leaves the batch out of each shape, and does not accept an empty shape.
+    Triton leaves the batch out of each shape. It takes no empty shape, so a scalar is [1].
     """
     batched = all(len(it.shape) > 1 and it.shape[0] == -1 for it in (*inputs, *outputs))
     yield f"name: {_quoted(manifest.name)}"
@@ -81,8 +81,7 @@ def _configuration(
 
 def _tensor(info: TensorInfo, batched: bool) -> str:
     kind, shape = info.dtype.upper().replace("FLOAT", "FP"), list(info.shape[batched:])
-    dimensions = f"dims: {shape}" if shape else "dims: [1] reshape { shape: [] }"
-    return f"name: {_quoted(info.name)} data_type: TYPE_{kind} {dimensions}"
+    return f"name: {_quoted(info.name)} data_type: TYPE_{kind} dims: {shape or [1]}"
 
 
 def _quoted(text: str) -> str:

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from google.protobuf import text_format
@@ -10,7 +11,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 from tritonclient.utils import triton_to_np_dtype
 
 import edgefleet
-from tests.builder.models import LABELS, as_input, sensor_project
+from tests.builder.models import LABELS, Graph, as_input, sensor_project, write_spec
 from tests.builder.text_models import text_project
 from tests.support.processes import OPERATOR, call, call_json
 
@@ -25,10 +26,12 @@ def check(folder):
         (*session.get_inputs(), *session.get_outputs()),
         strict=True,
     ):
+        assert stated.dims
+        assert config.max_batch_size or not stated.HasField("reshape") or stated.reshape.shape
         shape = [-1] * bool(config.max_batch_size) + list(stated.dims)
         assert (stated.name, shape) == (
             real.name,
-            [n if type(n) is int else -1 for n in real.shape],
+            [n if type(n) is int else -1 for n in real.shape] or [1],
         )
         kind = np.dtype(triton_to_np_dtype(schema.DataType.Name(stated.data_type)[5:]))
         assert real.type == f"tensor({kind.name.replace('float32', 'float')})"
@@ -45,6 +48,18 @@ def test_a_classifier_is_exported_with_its_labels_and_preprocessing(release, tmp
     assert json.loads((tmp_path / "test/pipeline.json").read_text())["image"]["size"] == [24, 24]
     assert "already exists" in call(OPERATOR, *command, status=2).stderr
     assert "cpu, arm-cpu, not jetson" in call(OPERATOR, *command, "-t", "jetson", status=2).stderr
+
+
+def test_a_scalar_has_one_element_and_no_reshape(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
+    graph = Graph()
+    graph.add("ReduceSum", "total", graph.add("Relu", "kept", "x"), keepdims=0)
+    onnx.save(graph.model({"x": [1, 4]}, {"kept": [1, 4], "total": []}), tmp_path / "model.onnx")
+    np.savez(tmp_path / "x.npz", x=np.random.RandomState(0).randn(20, 4).astype("f"))
+    spec = write_spec(tmp_path / "model.toml", task="tensor", data={"evaluation": "x.npz"})
+    edgefleet.build(spec, ["cpu"], tmp_path / "out")
+    config, _ = check(edgefleet.export_triton(tmp_path / "out", tmp_path / "models"))
+    assert (config.max_batch_size, list(config.output[1].dims)) == (0, [1])
 
 
 @pytest.mark.parametrize("project", [sensor_project, lambda it: text_project(it, "embedding")])
