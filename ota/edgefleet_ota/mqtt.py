@@ -76,7 +76,7 @@ class Connection:
                 proxy_password=through.password and unquote(through.password),
             )
         self._client.on_message = self._on_message
-        self._client.on_subscribe = lambda *_: self._settled.set()
+        self._client.on_subscribe = self._on_subscribe
         self._client.on_disconnect = self._on_disconnect
 
     def set_will(self, device: str, channel: Channel, payload: bytes) -> None:
@@ -101,7 +101,7 @@ class Connection:
             self.close()
             raise TransferError(f"Cannot reach the broker at {url}: {error}") from error
         self._client.loop_start()
-        if not self._settled.wait(CONNECT_SECONDS) or self.lost.is_set():
+        if not self._settled.wait(CONNECT_SECONDS) or self.lost.is_set() or self._refusal:
             self.close()
             raise TransferError(f"The broker at {url} did not let us in. {self._refusal}".strip())
 
@@ -133,6 +133,11 @@ class Connection:
             with socket.socket(fileno=os.dup(wrapped.fileno())) as link:
                 link.setblocking(False)
                 act(link)
+
+    def _on_subscribe(self, _client: Client, _data: Any, _id: int, codes: Any, _extra: Any) -> None:
+        if any(code.is_failure for code in codes):
+            self._refusal = "It refused the subscription. Check its access rules."
+        self._settled.set()
 
     def _on_disconnect(self, *_: Any) -> None:
         self.lost.set()

@@ -21,7 +21,9 @@ def peers(site_on_each_broker):
 
 def test_a_device_can_neither_hear_nor_speak_for_another(peers):
     server, device = peers
-    honest, nosy = device("honest"), device("nosy", "#")
+    honest, nosy = device("honest"), device("nosy")
+    nosy.link._client.subscribe("#")
+    nosy.catch_up()
     nosy.link.send(honest.id, Channel.STATUS, b"forged")
     nosy.link.send(honest.id, Channel.DESIRED, b"forged")
     nosy.link.send(nosy.id, Channel.STATUS, b"own")

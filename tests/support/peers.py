@@ -44,11 +44,9 @@ def peers_of(site):
             stack.callback((peer := Peer(site, name, identity, subscription)).link.close)
             return peer
 
-        def device(name, subscription=None):
+        def device(name):
             own = identity_record(site.enrol(name).folder).load()
-            return connect(
-                own.device, (own.certificate, own.key), subscription or downlink(own.device)
-            )
+            return connect(own.device, (own.certificate, own.key), downlink(own.device))
 
         yield connect(SERVER_ID, (site.server.tls.client.read_text(),) * 2, uplink()), device
 

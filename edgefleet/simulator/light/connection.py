@@ -39,7 +39,7 @@ class AsyncConnection:
         if isinstance(link, socket.socket):
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.on_connect = self._on_connect
-        client.on_subscribe = lambda *_: self._settled.set()
+        client.on_subscribe = self._on_subscribe
         client.on_message = self._on_message
         client.on_socket_close = self._on_close
         self._loop.add_reader(link.fileno(), self._read)
@@ -80,6 +80,12 @@ class AsyncConnection:
 
     def _on_connect(self, client: Client, *_: Any) -> None:
         client.subscribe(downlink(self._device))
+
+    def _on_subscribe(self, _client: Client, _data: Any, _id: int, codes: Any, _extra: Any) -> None:
+        if any(code.is_failure for code in codes):
+            self._loop.call_soon(self.close)
+        else:
+            self._settled.set()
 
     def _on_message(self, _client: Client, _data: Any, message: MQTTMessage) -> None:
         if channel := self._channels.get(message.topic):
