@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from edgefleet_agent.cameras import libcamera
 from edgefleet_agent.serving.children import run_as_child
 from edgefleet_agent.serving.wire import NextFrame, RawFrame, Refusal, receive, send
 
@@ -45,6 +46,7 @@ class _NewestFrame:
         except Exception as error:  # noqa: BLE001 - The agent must hear of it.
             # FFmpeg's own text alone, because the rest holds the URL and so its password.
             ending = f"{getattr(error, 'strerror', None) or type(error).__name__}."
+            ending += libcamera.advice(request.source)
         with self._arrived:
             self._ending = ending
             self._arrived.notify()
@@ -64,6 +66,9 @@ def _frames(request: NextFrame) -> Iterator[Any]:
     """Yields decoded frames. A file plays at its own speed, in a loop, like a camera."""
     import av
 
+    if request.source.startswith(libcamera.SCHEME):
+        yield from libcamera.frames(request.source, request.options)
+        return
     device = request.source.startswith("/dev/")
     live = device or "://" in request.source
     # TCP, because over UDP a lost packet smears the picture. A short look, to start quickly.
