@@ -21,11 +21,13 @@ from edgefleet_targets.capabilities import Capabilities, Hardware, hardware_gap
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.runtimes import (
     BUILTIN,
+    MissingRuntimeError,
     RuntimeInfo,
     adapter_modules,
     find_accelerators,
     load_adapter,
     read_system_file,
+    setup_of,
 )
 
 # The features that bear on inference. The full list would cost a kilobyte in every greeting.
@@ -109,6 +111,11 @@ def report(name: str) -> None:
     _print(found := Findings(find_accelerators(name, ROOT)))
     try:
         info = load_adapter(name).probe()
+    except MissingRuntimeError as error:
+        # The extra brings a build for the CPU, which would hide an accelerator's own.
+        setups = [setup_of(name, kind) for kind in found.accelerators]
+        advice = [f"{name} is not installed. {it.advice}" for it in setups if it]
+        info = RuntimeInfo(problem=advice[0] if advice else str(error), is_missing=True)
     except UnavailableError as error:
         info = RuntimeInfo(problem=str(error))
     _print(replace(found, runtime=info))

@@ -1,5 +1,6 @@
 """Every target, built with its vendor's real tools and run through the device's pipeline."""
 
+import copy
 import io
 
 import msgspec
@@ -17,7 +18,10 @@ from edgefleet_ota.manifest import TensorMap
 from edgefleet_ota.release import read_release
 from edgefleet_targets.inputs.arrays import encode_arrays
 from edgefleet_targets.profiles import builtin_targets
+from edgefleet_targets.runtimes import LoadRequest, onnx_runtime
+from edgefleet_targets.runtimes.tiny_models import tiny_model
 from tests.builder import models
+from tests.device_targets.make_tiny_models import compile_for_imx93, packed
 
 PRECISIONS = dict.fromkeys(builtin_targets(), "int8")
 PRECISIONS |= {"cpu": "fp32", "nvidia-gpu": "fp16", "amd-gpu": "fp16"}
@@ -78,6 +82,22 @@ def test_vela_puts_the_whole_model_on_the_npu(classifier_release):
     assert next(a for a in report.artifacts if a.target == "ethos-u65").estimated_ms > 0
 
 
+def test_a_model_with_large_tensors_fits_the_sram_of_an_imx93(tmp_path):
+    """Its firmware gives the driver 0x60000 bytes, and the driver refuses to use more."""
+    model = tflite_file.read_model(tiny_model("litert", "cpu"))
+    graph = model.subgraphs[0]
+    graph.tensors.append(copy.deepcopy(graph.tensors[3]))
+    graph.operators.append(copy.deepcopy(graph.operators[0]))
+    graph.operators[1].inputs, graph.operators[1].outputs, graph.outputs = [3, 1, 2], [4], [4]
+    graph.tensors[4].name = "z"
+    for index in (0, 3, 4):
+        graph.tensors[index].shape = [1, 320, 320, 8]
+    (tmp_path / "large.tflite").write_bytes(packed(model))
+    compiled = tflite_file.read_model(compile_for_imx93(tmp_path / "large.tflite", tmp_path))
+    (fast,) = (it for it in compiled.subgraphs[0].tensors if b"scratch_fast" in it.name)
+    assert 0 < np.prod(fast.shape) <= 0x60000
+
+
 def test_a_file_that_vela_leaves_on_the_cpu_is_refused(tmp_path):
     profile = tmp_path / "board.toml"
     profile.write_text('extends = "ethos-u65"\nname = "board"\nprecisions = ["fp32"]')
@@ -113,6 +133,16 @@ def test_jetson_weights_lie_on_the_int8_grid_and_travel_at_that_size(classifier_
         assert np.array_equal(np.rint(weight.T / scale) * scale, weight.T)
     make_delta(ModelFile(release / file.path, spans_of(release, file)), None, sent := io.BytesIO())
     assert sent.tell() < 1.1 * (release / "arm-cpu/model.onnx").stat().st_size < file.size / 2
+
+
+def test_tensorrt_is_handed_those_float_weights(classifier_release, tmp_path):
+    manifest = read_release(classifier_release[0])["jetson"].manifest
+    path = classifier_release[0] / manifest.model_files[0].path
+    options = onnx_runtime._session_options(LoadRequest(path, options=manifest.target.options))
+    options.optimized_model_filepath = str(tmp_path / "handed.onnx")
+    ort.InferenceSession(path, options)
+    constants = onnx.load(tmp_path / "handed.onnx").graph.initializer
+    assert {it.data_type for it in constants if len(it.dims) > 1} == {onnx.TensorProto.FLOAT}
 
 
 def test_fp16_leaves_a_layer_that_would_overflow_in_fp32(tmp_path):

@@ -3,13 +3,17 @@
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
+from edgefleet.fleet_targets import choose_targets
+from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.privacy import SWITCHES
-from edgefleet_targets.probe import missing_hardware, probe, probe_adapter, probe_cpu
+from edgefleet_targets.probe import missing_hardware, probe, probe_adapter, probe_cpu, report
 from edgefleet_targets.profiles import Needs, find_target
-from edgefleet_targets.runtimes import BUILTIN, find_accelerators
+from edgefleet_targets.runtimes import BUILTIN, RuntimeInfo, find_accelerators
+from tests.builder.environments import side
 from tests.support.plugins import register_plugin
 
 JETSON = {
@@ -31,9 +35,9 @@ def machine(root, files, drivers=()):
     return replace(probe_cpu(root), accelerators=found)
 
 
-def test_a_jetson_is_known_by_its_chip_and_is_no_graphics_card(tmp_path):
+def test_a_jetson_is_known_by_its_chip(tmp_path):
     found = machine(tmp_path, JETSON)
-    assert found.accelerators == {"jetson": "tegra234 L4T 36.4.3"}
+    assert found.accelerators == {"jetson": "tegra234 L4T 36.4.3", "nvidia-gpu": "integrated"}
     assert (found.cpu_model, found.cpu_features) == (
         "NVIDIA Jetson Orin Nano",
         ("asimd", "asimddp"),
@@ -61,11 +65,34 @@ def test_an_accelerator_is_known_by_its_driver(tmp_path, files, driver, expected
     assert list(machine(tmp_path, files, drivers).accelerators) == expected
 
 
-def test_hardware_is_found_before_its_runtime_is_installed(tmp_path, monkeypatch):
+def test_a_jetson_with_cuda_but_no_tensorrt_still_has_a_gpu_target(tmp_path):
+    hardware = replace(machine(tmp_path, JETSON), architecture="aarch64")
+    runtime = RuntimeInfo("1.32.0", {"cpu": ("fp32",), "cuda": ("fp16",)})
+    found = msgspec.to_builtins(Capabilities(hardware, {"onnxruntime": runtime}))
+    assert choose_targets([{"capabilities": found}], None) == ["nvidia-gpu"]
+
+
+def test_a_jetson_with_no_runtime_is_found_and_sent_to_nvidias_build(tmp_path, monkeypatch, capsys):
     machine(tmp_path, JETSON)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     monkeypatch.delitem(sys.modules, BUILTIN["onnxruntime"])
-    assert list(find_accelerators("onnxruntime", tmp_path)) == ["jetson"]
+    monkeypatch.setattr("edgefleet_targets.probe.ROOT", tmp_path)
+    report("onnxruntime")
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert ("tegra234" in last, "Jetson AI Lab" in last, "extra" in last) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "package"), [("onnxruntime", "onnxruntime"), ("litert", "tflite_runtime")]
+)
+def test_a_real_build_for_numpy_1_says_so(require, tmp_path, monkeypatch, name, package):
+    (old,) = side(require, "old-runtimes").glob(f"lib/*/site-packages/{package}")
+    (tmp_path / package).symlink_to(old)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ai_edge_litert'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    info = probe_adapter(name).runtime
+    assert (info.version, info.is_missing) == (None, False)
+    assert "Install 'numpy<2'" in info.problem
 
 
 def test_a_plugins_adapter_adds_its_own_hardware_even_if_its_runtime_crashes(tmp_path, monkeypatch):
@@ -96,6 +123,7 @@ def test_this_machine_offers_each_runtime_on_its_cpu():
     [
         ("import os; os.abort()", "crashed"),
         ("raise ImportError('libcuda.so.1')", "libcuda.so.1"),
+        ("raise ImportError", "numpy<2"),  # As JetPack 6's build does beside NumPy 2.
         ("import time; time.sleep(60)", "did not start"),
     ],
 )

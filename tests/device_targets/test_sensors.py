@@ -3,6 +3,8 @@
 import os
 import threading
 
+import pytest
+
 from edgefleet_targets.sensors import Readings, Sensors
 
 
@@ -51,6 +53,14 @@ def test_rails_add_up_where_there_is_no_total(tmp_path):
         | _rail(3, "NC", 5000, 999)
     )
     assert Sensors(_board(tmp_path, files)).read().watts == 5.0
+
+
+@pytest.mark.parametrize("label", [{"label": "VIN"}, {}])
+def test_a_thors_input_is_its_total(tmp_path, label):
+    files = _rail(1, "VDD_GPU", 12_000, 1000) | _rail(2, "VDD_CPU_SOC_MSS", 12_000, 500)
+    whole = {"name": "ina238", "power1_input": 31_000_000, "curr1_input": 1100} | label
+    files |= {"hwmon/hwmon1/name": "ina3221"} | {f"hwmon/hwmon2/{k}": v for k, v in whole.items()}
+    assert Sensors(_board(tmp_path, files)).read().watts == 31.0
 
 
 def test_hwmon(tmp_path):

@@ -5,13 +5,14 @@ it never falls back. It alone imports its vendor's library, and is itself import
 
 An adapter that can use an accelerator also has `accelerators(root)`, which finds them from Linux's
 files under `root`. So that this works before the runtime is installed, such an adapter imports its
-library inside its functions, and names it in `LIBRARY`.
+library inside its functions, and names it in `LIBRARY`. Its `SETUP` says what each kind needs.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol, cast
@@ -36,6 +37,19 @@ class RuntimeInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     version: str | None = None
     processors: dict[str, tuple[str, ...]] = {}  # Each with the precisions that it computes in.
     problem: str | None = None
+    is_missing: bool = False  # It is not installed, as opposed to broken.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What one kind of accelerator needs of its machine."""
+
+    nodes: tuple[str, ...]  # Shell patterns, for the device files that its user must open.
+    advice: str  # Where its runtime and driver come from.
+
+
+class MissingRuntimeError(UnavailableError):
+    """A runtime is not installed."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,16 @@ def find_accelerators(name: str, root: Path) -> dict[str, str]:
     return {kind: text for kind, text in finder(root).items() if text} if finder else {}
 
 
+def setup_of(name: str, kind: str) -> Setup | None:
+    """What one adapter says that a kind of accelerator needs."""
+    setups: dict[str, Setup] = getattr(_import(_module_of(name), name), "SETUP", {})
+    return setups.get(kind)
+
+
+def numpy_clash(name: str) -> str:
+    return f"This build of {name} is for NumPy 1, not {version('numpy')}. Install 'numpy<2'."
+
+
 def read_system_file(path: Path) -> str:
     """The text of a file in /proc, /sys or /etc. Empty if it cannot be read."""
     try:
@@ -113,6 +137,11 @@ def _import(module: str, name: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise UnavailableError(
-            f"{name} cannot be imported ({error}). Install Edgefleet's extra of that name."
-        ) from error
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise MissingRuntimeError(
+                f"{name} is not installed. Install Edgefleet's extra of that name."
+            ) from error
+        # A module that was built for NumPy 1 fails beside NumPy 2, often with no text at all.
+        if re.search(r"^$|numpy\.core|_ARRAY_API", str(error)) and version("numpy")[:2] != "1.":
+            raise UnavailableError(numpy_clash(name)) from error
+        raise UnavailableError(f"{name} cannot be imported: {error}") from error

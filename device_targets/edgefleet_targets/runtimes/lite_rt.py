@@ -1,4 +1,4 @@
-"""LiteRT, or tflite-runtime where only that is installed, on the CPU or through a delegate."""
+"""LiteRT, or tflite-runtime where a board has that, on the CPU or through a delegate."""
 
 import os
 from importlib import import_module
@@ -9,16 +9,32 @@ from typing import Any
 import numpy as np
 
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, Setup, numpy_clash
+from edgefleet_targets.runtimes.tiny_models import tiny_model
 from edgefleet_targets.tensors import Quantisation, TensorInfo, Tensors
 
-PACKAGE = "ai_edge_litert"
-if not find_spec(PACKAGE) and find_spec("tflite_runtime"):
-    PACKAGE = "tflite_runtime"
-LIBRARY = f"{PACKAGE}.interpreter"
+# NXP's images have an Ethos-U delegate for each package, built against that package.
+ETHOS_U_DELEGATES = {
+    "ai_edge_litert": Path("/usr/lib/liblitert_ethosu_delegate.so"),
+    "tflite_runtime": Path("/usr/lib/libethosu_delegate.so"),
+}
+SETUP = {
+    "ethos-u": Setup(
+        ("dev/ethosu0",),
+        "Use the runtime and the Ethos-U delegate of NXP's image, from an environment that was "
+        "made with --system-site-packages.",
+    ),
+}
 
-# Where board images install each processor's delegate.
-DELEGATES = {"ethos-u": Path("/usr/lib/libethosu_delegate.so")}
+
+def choose_package() -> str:
+    """The first that is installed, unless only a later one has its own delegate."""
+    installed = [it for it in ETHOS_U_DELEGATES if find_spec(it)] or ["ai_edge_litert"]
+    return next((it for it in installed if ETHOS_U_DELEGATES[it].exists()), installed[0])
+
+
+PACKAGE = choose_package()
+LIBRARY = f"{PACKAGE}.interpreter"
 
 
 def accelerators(root: Path) -> dict[str, str]:
@@ -27,9 +43,12 @@ def accelerators(root: Path) -> dict[str, str]:
 
 def probe() -> RuntimeInfo:
     if PACKAGE == "tflite_runtime" and not np.__version__.startswith("1."):
-        # It imports cleanly beside NumPy 2, and then fails on every model.
-        return RuntimeInfo(problem="tflite-runtime needs NumPy 1. Install 'numpy<2'.")
-    delegates = {name: ("int8",) for name, library in DELEGATES.items() if library.exists()}
+        # PyPI's build imports cleanly beside NumPy 2, and then fails on every model. NXP's works.
+        try:
+            import_module(LIBRARY).Interpreter(model_path=str(tiny_model("litert", "cpu")))
+        except (ImportError, SystemError):
+            return RuntimeInfo(problem=numpy_clash("tflite-runtime"))
+    delegates = {"ethos-u": ("int8",)} if _find_delegate("ethos-u") else {}
     return RuntimeInfo(import_module(PACKAGE).__version__, {"cpu": ("int8", "fp32"), **delegates})
 
 
@@ -84,9 +103,14 @@ class LiteRt:
             self._inputs = self._interpreter.get_input_details()
 
 
+def _find_delegate(processor: str) -> Path | None:
+    libraries = (ETHOS_U_DELEGATES[PACKAGE], *ETHOS_U_DELEGATES.values())
+    return next((it for it in libraries if processor == "ethos-u" and it.exists()), None)
+
+
 def _delegate_settings(request: LoadRequest) -> dict[str, Any]:
     lite = import_module(LIBRARY)
-    library = request.options.get("delegate", DELEGATES.get(request.processor))
+    library = request.options.get("delegate", _find_delegate(request.processor))
     if library is None:
         raise UnavailableError(f"LiteRT has no delegate for {request.processor}.")
     if Path(library).is_absolute() and not Path(library).exists():

@@ -1,24 +1,29 @@
 """ONNX Runtime, on the CPU or through an accelerator's execution provider."""
 
 import json
+import os
 import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
 from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.probe import probe_cpu
 from edgefleet_targets.runtimes import (
     LoadRequest,
     RuntimeInfo,
+    Setup,
     device_with_driver,
+    numpy_clash,
     read_system_file,
 )
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 LIBRARY = "onnxruntime"
+_FIRST_FOR_NUMPY_2 = Version("1.19")
 # With VNNI nothing saturates, and this option would only make a model three times as slow.
 _AVOID_SATURATION, _VNNI = "session.x64quantprecision", {"avx512_vnni", "avx_vnni"}
 
@@ -39,6 +44,24 @@ PRECISIONS = {
 }
 HEAVY_OPERATORS = ("Conv", "Gemm", "MatMul")  # Also as parts of names, such as QLinearConv.
 DTYPES = {"float": "float32", "double": "float64"}
+# A variable, because some builds refuse the provider's option for the same.
+MIGRAPHX_CACHE = "ORT_MIGRAPHX_MODEL_CACHE_PATH"
+SETUP = {
+    "jetson": Setup(
+        ("dev/nvmap", "dev/dri/renderD*"),
+        "Install NVIDIA's onnxruntime-gpu for this JetPack, from the Jetson AI Lab, in place of "
+        "onnxruntime. It needs the package nvidia-jetpack-runtime. PyPI's build has no TensorRT.",
+    ),
+    "nvidia-gpu": Setup(
+        ("dev/nvidiactl", "dev/nvidia[0-9]*", "dev/nvidia-uvm"),
+        "Install onnxruntime-gpu in place of onnxruntime, with the CUDA and cuDNN that it names. "
+        "The module nvidia-uvm must be loaded, as by `nvidia-modprobe -u -c=0`.",
+    ),
+    "amd-gpu": Setup(
+        ("dev/kfd", "dev/dri/renderD*"),
+        "Install AMD's onnxruntime-migraphx for this ROCm, in place of onnxruntime.",
+    ),
+}
 
 
 def accelerators(root: Path) -> dict[str, str]:
@@ -51,7 +74,8 @@ def accelerators(root: Path) -> dict[str, str]:
     amd = device_with_driver(root, "sys/class/drm/renderD*/device", "amdgpu")
     return {
         "jetson": jetson,
-        "nvidia-gpu": f"driver {driver[0]}" if driver and not jetson else "",
+        # A Jetson's GPU counts too, for the builds that have CUDA but no TensorRT.
+        "nvidia-gpu": "integrated" if jetson else f"driver {driver[0]}" if driver else "",
         # Only with ROCm's compute node: the same driver also runs plain displays.
         "amd-gpu": amd if (root / "dev/kfd").exists() else "",
     }
@@ -60,12 +84,16 @@ def accelerators(root: Path) -> dict[str, str]:
 def probe() -> RuntimeInfo:
     import onnxruntime as ort
 
+    if Version(ort.__version__) < _FIRST_FOR_NUMPY_2 and not np.__version__.startswith("1."):
+        return RuntimeInfo(problem=numpy_clash("onnxruntime"))  # It imports, but cannot run.
     processors = {name: PRECISIONS[name] for name in PROVIDERS if _providers(name)}
     return RuntimeInfo(ort.__version__, processors)
 
 
 def open_model(request: LoadRequest) -> "OnnxRuntime":
-    if request.processor not in probe().processors:
+    if (found := probe()).problem:
+        raise UnavailableError(found.problem)
+    if request.processor not in found.processors:
         raise UnavailableError(f"This build of ONNX Runtime has no {request.processor} provider.")
     return OnnxRuntime(request)
 
@@ -76,6 +104,8 @@ class OnnxRuntime:
         if request.processor == "cpu":
             self._load(request, options)
             return
+        if request.processor == "rocm":
+            self._give_migraphx_a_cache(request)
         # A session lists a provider even if it took no node. Only a profile shows, on every
         # version, where nodes ran. This first run also builds the engine.
         with tempfile.TemporaryDirectory() as folder:
@@ -85,6 +115,13 @@ class OnnxRuntime:
             self.infer({info.name: np.zeros(info.least_shape, info.dtype) for info in self.inputs})
             events = json.loads(Path(self._session.end_profiling()).read_bytes())
         _check_placement(events, _providers(request.processor)[0])
+
+    def _give_migraphx_a_cache(self, request: LoadRequest) -> None:
+        """Names a folder for compiled models. With none, some builds fail their first run."""
+        if (folder := _cache_folder(request)) is None:
+            self._scratch = tempfile.TemporaryDirectory()
+            folder = Path(self._scratch.name)
+        os.environ[MIGRAPHX_CACHE] = str(folder)
 
     def _load(self, request: LoadRequest, options: Any) -> None:
         import onnxruntime as ort
@@ -159,15 +196,20 @@ def _session_options(request: LoadRequest) -> Any:
 
 
 def _provider_options(request: LoadRequest) -> dict[str, Any]:
-    import onnxruntime as ort
-
     options = dict(request.options.get("provider", {}))
-    if request.processor == "tensorrt" and request.cache:
-        # TensorRT's own cache key ignores the weights, so two artifacts must not share a folder.
-        folder = request.cache / f"onnxruntime-{ort.__version__}"
-        folder.mkdir(parents=True, exist_ok=True)
+    if request.processor == "tensorrt" and (folder := _cache_folder(request)):
         options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
     return options
+
+
+def _cache_folder(request: LoadRequest) -> Path | None:
+    """A provider's own cache key may ignore the weights, so no two artifacts share a folder."""
+    import onnxruntime as ort
+
+    if request.cache is None:
+        return None
+    (folder := request.cache / f"onnxruntime-{ort.__version__}").mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def _describe(tensor: Any) -> TensorInfo:

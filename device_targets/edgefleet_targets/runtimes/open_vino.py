@@ -4,13 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, device_with_driver
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, Setup, device_with_driver
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 LIBRARY = "openvino"
 # Devices are always named: AUTO may start on the CPU, or move to it, without a word.
 DEVICES = {"cpu": "CPU", "npu": "NPU"}
 PRECISIONS = {"INT8": "int8", "FP16": "fp16", "FP32": "fp32"}
+SETUP = {
+    "intel-npu": Setup(
+        ("dev/accel/accel*",), "Install Edgefleet's extra openvino, and Intel's NPU driver."
+    ),
+}
 
 
 def accelerators(root: Path) -> dict[str, str]:

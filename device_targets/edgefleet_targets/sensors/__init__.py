@@ -15,7 +15,7 @@ import msgspec
 from edgefleet_targets.sensors.discovery import Sensor, find_sensors
 
 PATIENCE_SECONDS = 0.5
-BOARD_RAILS = ("VDD_IN", "POM_5V_IN")  # On a Jetson, one of these carries all the others.
+BOARD_RAILS = ("VIN", "VDD_IN", "POM_5V_IN")  # On a Jetson, one of these carries all the others.
 _BELIEVABLE = {"celsius": (-55, 150), "watts": (0, 2000), "gpu": (0, 1)}
 
 

@@ -47,10 +47,14 @@ def _temperatures(chips: list[Path], zones: list[Sensor]) -> Iterator[Sensor]:
 
 
 def _rails(chips: list[Path]) -> Iterator[Sensor]:
-    for chip in chips:
+    kinds = {chip: _text(chip / "name") for chip in chips}
+    for chip, kind in kinds.items():
+        # On a Jetson Thor an INA238 measures the whole input, and an INA3221 its parts.
+        is_input = kind == "ina238" and "ina3221" in kinds.values()
+        chip_name = _text(chip / "label") or ("VIN" if is_input else kind)
         meters = sorted(chip.glob("power*_input"))
         for path in meters:  # Microwatts.
-            yield Sensor("watts", _label(path) or _text(chip / "name"), (path,), 1e-6)
+            yield Sensor("watts", _label(path) or chip_name, (path,), 1e-6)
         for current in sorted(chip.glob("curr*_input")) if not meters else ():
             voltage = current.with_name(current.name.replace("curr", "in"))
             if (name := _label(voltage)) and name not in _NOT_RAILS:  # Millivolts and milliamps.
