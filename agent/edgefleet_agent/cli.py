@@ -119,6 +119,15 @@ def _probe(args: argparse.Namespace) -> Result:
     return msgspec.to_builtins(found) | {"targets": targets}, lines
 
 
+def _doctor(args: argparse.Namespace) -> Result:
+    document = run_command(args.config, "doctor")
+    width = max(len(it["name"]) for it in document["checks"])
+    return document, [
+        f"{'ok' if it['ok'] else 'FAILED':6}  {it['name']:{width}}  {it['detail']}"
+        for it in document["checks"]
+    ]
+
+
 def _install(args: argparse.Namespace) -> Result:
     if not args.file.is_file():
         raise InputError(f"There is no file {args.file}.")
@@ -198,6 +207,7 @@ def _parser() -> argparse.ArgumentParser:
     command("unit", _unit, "Print a systemd unit for this installation.")
     command("status", _status, "Show what runs here.")
     command("probe", _probe, "Show what this hardware can do.")
+    command("doctor", _doctor, "Try each runtime, accelerator and camera, and name each mend.")
     command("install", _install, "Install an offline bundle.")("file", type=Path, metavar="FILE")
     add = command("rollback", _rollback, "Go back to the previous release.")
     add("model", metavar="MODEL", help=f"or {AGENT}, for the agent itself")
@@ -224,6 +234,8 @@ def main() -> None:
         sys.exit(130)
     for line in [json.dumps(document, indent=2)] if args.json else map(printable, lines):
         print(line)
+    if not all(it["ok"] for it in document.get("checks", ())):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

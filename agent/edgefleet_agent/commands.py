@@ -20,6 +20,7 @@ from edgefleet_agent.decisions.conversation import Reporter
 from edgefleet_agent.decisions.device_state import State, recorded_status
 from edgefleet_agent.decisions.installed_agents import InstalledAgents
 from edgefleet_agent.device import Device
+from edgefleet_agent.doctor.doctor import examine_stopped
 from edgefleet_agent.link.link import Link
 from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_agent.settings import Settings
@@ -56,6 +57,8 @@ class Commands:
                 for model in () if self.link else device.journal.state.models:
                     device.model(model).supervisor.run_once()
                 return {"models": msgspec.to_builtins(device.benchmarks.measure_all())}
+            case "doctor" if link := self.link:
+                return {"checks": msgspec.to_builtins(device.doctor.examine(lambda: link.state))}
             case "status" if self.link:
                 identity = device.keystore.identity
                 who = {"name": identity.name, "id": identity.device, "running": True}
@@ -95,6 +98,8 @@ def run_command(
     folder = config.folder
     with suppress(FileNotFoundError, ConnectionRefusedError):
         return _ask_daemon(folder, command, argument, file)
+    if command == "doctor":
+        return {"checks": msgspec.to_builtins(examine_stopped(config))}
     identity = identity_record(folder).load()
     if identity is None or not identity.device:
         raise NotEnrolledError(folder)

@@ -20,6 +20,7 @@ from edgefleet_agent.commands import Commands, listening
 from edgefleet_agent.config import Config
 from edgefleet_agent.decisions.installed_agents import BASE
 from edgefleet_agent.device import Device
+from edgefleet_agent.doctor.doctor import LOOK_SECONDS
 from edgefleet_agent.link.first_boot import enrol_if_needed
 from edgefleet_agent.link.link import Link
 from edgefleet_agent.liveness import CHECK_SECONDS, LivenessReporter
@@ -106,6 +107,8 @@ def _serve(
         copies = map(os.dup, launcher.options.listeners)
         listeners = [stack.enter_context(socket.socket(fileno=it)) for it in copies]
         feeds = _start_cameras(device, config)
+        device.doctor.cameras = partial(_camera_problems, feeds)
+        device.threads.start("doctor", device.doctor.run_once, period=LOOK_SECONDS)
         parts = (device.dispatchers, device.events, device.stopping)
         device.threads.start("probe", partial(probe_models, *parts))
         if launcher.options.link is not None or systemd.is_listening():
@@ -133,6 +136,13 @@ def _start_cameras(device: Device, config: Config) -> dict[str, CameraFeed]:
         faults = CameraFaults(device.journal, device.events, device.in_sync, feeds)
         device.threads.start("cameras", faults.run_once)
     return feeds
+
+
+def _camera_problems(feeds: dict[str, CameraFeed]) -> dict[str, str | None]:
+    return {
+        name: None if feed.flowing_since else str(feed.describe()["problem"])
+        for name, feed in feeds.items()
+    }
 
 
 def _announce(device: Device, config: Config, listener: socket.socket) -> None:

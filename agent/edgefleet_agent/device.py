@@ -14,6 +14,7 @@ from edgefleet_agent.decisions import lifecycle
 from edgefleet_agent.decisions.conversation import Snapshot
 from edgefleet_agent.decisions.device_state import State, assigned, recorded_status
 from edgefleet_agent.decisions.lifecycle import ModelState, Phase
+from edgefleet_agent.doctor.doctor import Doctor
 from edgefleet_agent.monitoring.benchmark import Benchmarks
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
@@ -96,6 +97,12 @@ class Device:
         self.updater = AgentUpdater(
             folder, journal, events, self.downloader, rehearsal, launcher, self.in_sync, stopping
         )
+        self.doctor = Doctor(
+            folder,
+            lambda: settings.probe(journal.state.stand_in),
+            settings.heartbeat_seconds,
+            self._leave_the_cpu,
+        )
         self._models: dict[str, ModelParts] = {}
         self._adding, self._is_started = threading.Lock(), False
         for name in journal.state.models:
@@ -137,6 +144,8 @@ class Device:
     def hello(self) -> Hello:
         return replace(
             self._probed,
+            capabilities=self.doctor.capabilities,
+            checks=self.doctor.results,
             certificate=self.keystore.identity.certificate,
             platform=this_platform() if self.updater.is_enabled else None,
         )
@@ -213,8 +222,14 @@ class Device:
 
     @cached_property
     def _probed(self) -> Hello:
-        identity, stand_in = self.keystore.identity, self.journal.state.stand_in
-        return make_hello(identity.name, identity.labels, self.settings.probe(stand_in))
+        identity = self.keystore.identity
+        return make_hello(identity.name, identity.labels, self.doctor.capabilities)
+
+    def _leave_the_cpu(self) -> None:
+        """Has each model that fell back to the CPU try its accelerator again."""
+        for name in self.journal.state.models:
+            if (active := self.dispatchers.get(name).active) and active.fallback_reason:
+                self.model(name).controller.request_repair([])
 
     def _controller(self, name: str) -> ModelController:
         dispatcher = self.dispatchers.get(name)

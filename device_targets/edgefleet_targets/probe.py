@@ -113,7 +113,7 @@ def report(name: str) -> None:
         info = load_adapter(name).probe()
     except MissingRuntimeError as error:
         # The extra brings a build for the CPU, which would hide an accelerator's own.
-        setups = [setup_of(name, kind) for kind in found.accelerators]
+        setups = [setup_of(name, kind, found.accelerators) for kind in found.accelerators]
         advice = [f"{name} is not installed. {it.advice}" for it in setups if it]
         info = RuntimeInfo(problem=advice[0] if advice else str(error), is_missing=True)
     except UnavailableError as error:

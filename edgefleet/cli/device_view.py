@@ -48,6 +48,7 @@ def show_device(device: dict[str, Any]) -> None:
         f"{hardware['cores']} cores, {size(hardware['memory_bytes'])}",
         "Runtimes": ", ".join(usable) or "none",
         "Health": device["vitals"] and _health(device["vitals"]),
+        "Doctor": _checks(device.get("checks", [])),
         "Agent": device["agent_version"],
         "Bandwidth": cap and f"{size(cap)}/s",
         "Models": "; ".join(models_of(device)),
@@ -115,6 +116,11 @@ def _notes(device: dict[str, Any]) -> Iterator[str]:
             yield f"{name}{f':{version}' if version else ''}: {model['problem']}"
         elif model["fallback"]:
             yield model["fallback"]
+
+
+def _checks(checks: list[dict[str, Any]]) -> str:
+    failed = " ".join(f"{it['name']}: {it['detail']}" for it in checks if not it["ok"])
+    return failed or (f"Passed: {', '.join(it['name'] for it in checks)}" if checks else "")
 
 
 def _health(vitals: dict[str, Any]) -> str:

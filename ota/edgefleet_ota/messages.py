@@ -39,6 +39,14 @@ class Problem(msgspec.Struct, frozen=True):
         return cls(code, str(error)[:MAX_TEXT])
 
 
+class CheckResult(msgspec.Struct, frozen=True):
+    """One of the doctor's checks. A failure's detail names the mend."""
+
+    name: Annotated[str, msgspec.Meta(max_length=2 * MAX_WORD)]
+    ok: bool
+    detail: Text
+
+
 class Hello(msgspec.Struct, frozen=True):
     """The facts about a device that rarely change. It sends them only when the server asks."""
 
@@ -49,6 +57,7 @@ class Hello(msgspec.Struct, frozen=True):
     capabilities: Capabilities
     certificate: str = ""  # A server restored from before the enrolment needs it.
     platform: Word | None = None  # Of the agent releases that it can take, if any.
+    checks: Annotated[tuple[CheckResult, ...], msgspec.Meta(max_length=32)] = ()
 
     @property
     def digest(self) -> str:

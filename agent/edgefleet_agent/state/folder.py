@@ -5,7 +5,7 @@ from pathlib import Path
 
 from edgefleet_common.private import close_to_others
 
-_RECORDS = ("state.*", "identity.*", "trust.*", "roster.*", ".*.draft")
+_RECORDS = ("state.*", "identity.*", "trust.*", "roster.*", "doctor.*", ".*.draft")
 _OWN = (*_RECORDS, "models", "telemetry.db*", "control.sock", "rehearsal", "before-trial")
 
 

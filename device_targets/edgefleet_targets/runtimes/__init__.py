@@ -9,7 +9,7 @@ library inside its functions, and names it in `LIBRARY`. Its `SETUP` says what e
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.metadata import entry_points, version
@@ -46,6 +46,7 @@ class Setup:
 
     nodes: tuple[str, ...]  # Shell patterns, for the device files that its user must open.
     advice: str  # Where its runtime and driver come from.
+    covers: tuple[str, ...] = ()  # Other kinds under which the same hardware is listed.
 
 
 class MissingRuntimeError(UnavailableError):
@@ -100,10 +101,11 @@ def find_accelerators(name: str, root: Path) -> dict[str, str]:
     return {kind: text for kind, text in finder(root).items() if text} if finder else {}
 
 
-def setup_of(name: str, kind: str) -> Setup | None:
-    """What one adapter says that a kind of accelerator needs."""
+def setup_of(name: str, kind: str, present: Container[str]) -> Setup | None:
+    """What one adapter says that a kind of accelerator needs, among those that are present."""
     setups: dict[str, Setup] = getattr(_import(_module_of(name), name), "SETUP", {})
-    return setups.get(kind)
+    covering = (it for other, it in setups.items() if other in present and kind in it.covers)
+    return next(covering, setups.get(kind))
 
 
 def numpy_clash(name: str) -> str:

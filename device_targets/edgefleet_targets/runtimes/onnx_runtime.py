@@ -51,6 +51,7 @@ SETUP = {
         ("dev/nvmap", "dev/dri/renderD*"),
         "Install NVIDIA's onnxruntime-gpu for this JetPack, from the Jetson AI Lab, in place of "
         "onnxruntime. It needs the package nvidia-jetpack-runtime. PyPI's build has no TensorRT.",
+        covers=("nvidia-gpu",),
     ),
     "nvidia-gpu": Setup(
         ("dev/nvidiactl", "dev/nvidia[0-9]*", "dev/nvidia-uvm"),

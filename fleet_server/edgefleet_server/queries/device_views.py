@@ -70,9 +70,16 @@ class EventView(BaseModel):
     version: str | None
 
 
+class CheckView(BaseModel):
+    name: str
+    ok: bool
+    detail: str
+
+
 class DeviceDetail(DeviceView):
     agent_version: str
     capabilities: dict[str, Any]
+    checks: list[CheckView]  # The doctor's latest, of runtimes, accelerators and cameras.
     certificate_expires: float
     bytes_per_second: int | None
     vitals: dict[str, Any] | None  # The latest.
@@ -116,6 +123,7 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         **dict(summary(device, work.now)),
         agent_version=device.hello.agent_version,
         capabilities=msgspec.to_builtins(device.hello.capabilities),
+        checks=[CheckView(**msgspec.structs.asdict(it)) for it in device.hello.checks],
         certificate_expires=device.certificate_expires,
         bytes_per_second=device.bytes_per_second,
         vitals=msgspec.structs.asdict(device.vitals) if device.vitals else None,
