@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import socket
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -41,8 +40,7 @@ def _enroll(args: argparse.Namespace) -> Result:
             credentials = decode(args.reply.read_bytes(), Credentials, "reply")
         else:
             labels = config.labels | parse_pairs(args.label)
-            name = config.name or socket.gethostname()
-            request = enrolment.begin(folder, token, name, labels, probe(config.stand_in))
+            request = enrolment.begin(folder, token, config.name, labels, probe(config.stand_in))
             if args.request:
                 write_durably(args.request, msgspec.json.encode(request), private=True)
                 advice = "Take it to `edgefleet device admit`, and bring the reply to --reply."
@@ -184,7 +182,7 @@ def _parser() -> argparse.ArgumentParser:
     stand_in = "run this target's artifacts on this CPU, and say so"
     add = command("enroll", _enroll, "Get an identity from the fleet server.")
     add("join_token", metavar="JOIN_TOKEN")
-    add("--name", help="default: the host name")
+    add("--name", help="default: the host name, with a suffix if that is taken")
     add("--label", action="append", default=[], metavar="KEY=VALUE", help="may be repeated")
     add("--stand-in", metavar="TARGET", help=stand_in)
     add("--proxy", metavar="URL", help="an HTTP proxy, as http://HOST:PORT")

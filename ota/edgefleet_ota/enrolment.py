@@ -7,7 +7,7 @@ import msgspec
 
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import MalformedError
-from edgefleet_ota.formats import FORMAT, Count, Digest, decode
+from edgefleet_ota.formats import FORMAT, Count, Digest, Name, decode
 from edgefleet_ota.messages import Hello, Word
 
 AUTHORITIES_PATH = "/enroll/v1/authorities"
@@ -56,6 +56,7 @@ class EnrolRequest(msgspec.Struct, frozen=True):
     hello: Hello
     root_version: Count
     format: int = FORMAT
+    rename_if_taken: bool = False  # Nobody chose the name, so the server may add a suffix.
 
 
 class RenewRequest(msgspec.Struct, frozen=True):
@@ -72,6 +73,7 @@ class Credentials(msgspec.Struct, frozen=True):
     certificate: str
     roots: tuple[str, ...]  # From the version that the request named, to the newest.
     format: int = FORMAT
+    name: Name | None = None  # As the server lists the device. One of 0.1.0 does not say.
 
 
 class _Refusal(msgspec.Struct):

@@ -4,10 +4,12 @@ import httpx
 import pytest
 
 from edgefleet.client import Client
+from edgefleet_agent.link import enrolment
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.enrolment import JoinToken, parse_join_token
 from edgefleet_ota.formats import digest_of
 from edgefleet_server.server import running
+from edgefleet_targets.capabilities import Capabilities, Hardware
 from tests.support.releases import MODEL, make_release
 
 
@@ -69,6 +71,17 @@ def test_join_tokens_run_out_and_names_are_unique(site):
     site.skew = 61
     with pytest.raises(EdgefleetError, match="expired"):
         site.enrol("three", token=token)
+
+
+def test_boards_with_one_host_name_each_get_a_name_of_their_own(site, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "raspberry pi")
+    token, names = parse_join_token(site.client.create_token(3)["token"]), []
+    for folder in (site.folder / it for it in "abc"):
+        request = enrolment.begin(folder, token, None, {}, Capabilities(Hardware("aarch64")))
+        enrolment.submit(token, request)  # Its reply is lost.
+        names.append(enrolment.finish(folder, token, enrolment.submit(token, request)).name)
+    assert [it["name"] for it in site.client.devices()] == sorted(set(names)) == sorted(names)
+    assert (names[0], names[2][:-6]) == ("raspberry-pi", "raspberry-pi-")
 
 
 def test_an_enrolment_cut_short_is_repeated_at_no_cost(site, monkeypatch):

@@ -2,6 +2,8 @@
 
 import base64
 import http.client
+import re
+import socket
 import ssl
 from contextlib import closing
 from pathlib import Path
@@ -36,9 +38,17 @@ TIMEOUT_SECONDS = 20
 
 
 def begin(
-    folder: Path, token: JoinToken, name: str, labels: dict[str, str], capabilities: Capabilities
+    folder: Path,
+    token: JoinToken,
+    name: str | None,
+    labels: dict[str, str],
+    capabilities: Capabilities,
 ) -> EnrolRequest:
-    """Make the request to enrol. The key is saved first, so a repeat is the same device."""
+    """Make the request to enrol. The key is saved first, so a repeat is the same device.
+
+    With no `name` it asks for the host's, to which the server adds a suffix if that is taken.
+    """
+    is_chosen, name = bool(name), name or host_name()
     _check(name, Name, f"The name {name!r} is not allowed. Use {NAME_RULE}.")
     _check(labels, Labels, LABELS_RULE)
     record = identity_record(folder)
@@ -50,7 +60,14 @@ def begin(
     identity = Identity(name=name, labels=labels, key=earlier.key if earlier else _new_key())
     record.save(identity)
     hello = make_hello(name, labels, capabilities)
-    return EnrolRequest(token.secret, _csr(identity), hello, token.root_version)
+    return EnrolRequest(
+        token.secret, _csr(identity), hello, token.root_version, rename_if_taken=not is_chosen
+    )
+
+
+def host_name() -> str:
+    """This machine's name, as far as a device's name can hold it."""
+    return re.sub(r"[^A-Za-z0-9._+-]+", "-", socket.gethostname()).strip("._+-")[:64] or "device"
 
 
 def submit(token: JoinToken, request: EnrolRequest, proxy: str | None = None) -> Credentials:
@@ -79,7 +96,10 @@ def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity
         raise InputError(f"{folder} is not waiting for a reply. Write a request from it first.")
     _check_certificate(credentials.certificate, identity, trust)
     identity = msgspec.structs.replace(
-        identity, device=credentials.device, certificate=credentials.certificate
+        identity,
+        name=credentials.name or identity.name,
+        device=credentials.device,
+        certificate=credentials.certificate,
     )
     if (earlier := state_record(folder).load()) and earlier.serial != (0, 0):
         state_record(folder).save(enrolled_again(earlier))

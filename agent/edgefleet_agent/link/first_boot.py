@@ -1,9 +1,7 @@
 """Enrols from a token file when the agent first runs, so that one image serves many boards."""
 
 import logging
-import re
 import secrets
-import socket
 import threading
 from pathlib import Path
 
@@ -56,8 +54,7 @@ def enrol_if_needed(config: Config, stop: threading.Event) -> bool:
 
 def _unique_name() -> str:
     """The host name with a random suffix, because boards from one image share a host name."""
-    host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:48]
-    return f"{host or 'device'}-{secrets.token_hex(4)}"
+    return f"{enrolment.host_name()[:48]}-{secrets.token_hex(4)}"
 
 
 def _wait(stop: threading.Event, seconds: float) -> None:

@@ -77,9 +77,13 @@ def _enrol(work: Work, request: EnrolRequest) -> Credentials:
             raise DeniedError(f"The join token has expired. {advice}")
         if token.uses_left < 1:
             raise DeniedError(f"The join token is used up. {advice}")
-        inventory.check_name_is_free(work, request.hello.name)
+        name = request.hello.name
+        while request.rename_if_taken and inventory.named(work, name):
+            name = f"{request.hello.name[:55]}-{secrets.token_hex(3)}"
+        inventory.check_name_is_free(work, name)
         token.uses_left -= 1
         device = _new_device(work, secrets.token_hex(8), request.hello, key)
+        device.name = name
         _certify(work, device, key)
         _admit(work, device, token)
     return _credentials(work, device, key, request.root_version)
@@ -137,7 +141,7 @@ def _credentials(work: Work, device: Device, key: PublicKey, root_version: int) 
     if needs_certificate(work, device):
         _certify(work, device, key)
     roots = repository.roots_from(work, root_version)
-    return Credentials(device.id, device.certificate, tuple(roots))
+    return Credentials(device.id, device.certificate, tuple(roots), name=device.name)
 
 
 def _certify(work: Work, device: Device, key: PublicKey) -> None:
