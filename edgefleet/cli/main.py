@@ -26,13 +26,14 @@ from edgefleet.cli import (
     simulate,
     target,
     token,
+    unit,
     webhook,
 )
 from edgefleet.cli.console import err, printable
 from edgefleet_common.errors import EdgefleetError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for verbs in (build, predict, deploy, report, simulate, demo, server, login, admin):
+for verbs in (build, predict, deploy, report, simulate, demo, server, unit, login, admin):
     app.add_typer(verbs.app)
 for noun in (target, release, rollout, device, group, token, alert, webhook, key):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])

@@ -13,6 +13,7 @@ import typer
 
 from edgefleet.cli.console import JsonFlag, YesFlag, emit, say, size
 from edgefleet.cli.options import DEFAULT_DATA, DataFolder, KeyFiles
+from edgefleet_common.systemd import notify
 
 if TYPE_CHECKING:
     from edgefleet_server.server import Server
@@ -94,6 +95,7 @@ def server(
         document = {"url": settings.api_url, "broker": started.broker.kind}
         emit(document, as_json, lambda: _greet(started, data))
         sys.stdout.flush()
+        notify("READY=1")
         gc.freeze()  # Or each batch of messages would have it look through every library again.
         gc.set_threshold(20_000)
         sys.setswitchinterval(0.001)  # Each SQL statement waits this long behind a busy thread.

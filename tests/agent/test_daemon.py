@@ -17,7 +17,7 @@ from edgefleet_common.errors import InputError
 from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
 from edgefleet_server.domain.stats import merged
 from edgefleet_server.store.tables.telemetry import Rollup
-from tests.support.processes import AGENT, AgentProcess, call
+from tests.support.processes import AGENT, OPERATOR, AgentProcess, call
 from tests.support.proxy import Proxy
 from tests.support.releases import BLUE, MODEL, RED
 from tests.support.waiting import eventually
@@ -60,9 +60,10 @@ def test_readiness_watchdog_and_a_shutdown_that_finishes_its_requests(
     eventually(lambda: not site.client.device("one")["online"], 4)  # Sooner than any time-out.
 
 
-def test_systemd_accepts_the_unit(require, tmp_path):
+@pytest.mark.parametrize("program", [AGENT, OPERATOR], ids=["agent", "server"])
+def test_systemd_accepts_the_unit(require, tmp_path, program):
     analyse = require(shutil.which("systemd-analyze"), "systemd-analyze")
-    (unit := tmp_path / "edgefleet-agent.service").write_text(call(AGENT, "unit").stdout)
+    (unit := tmp_path / "edgefleet.service").write_text(call(program, "unit").stdout)
     assert unit.name not in call([analyse], "verify", "--recursive-errors=no", unit).stderr
     call([analyse], "security", "--offline=true", "--threshold=30", unit)
 
