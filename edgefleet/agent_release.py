@@ -6,18 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from packaging.tags import Tag, compatible_tags, cpython_tags
-
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.agent_release import MAX_UNPACKED_BYTES, MAX_WHEELS, AgentManifest, platform_name
 from edgefleet_ota.errors import MalformedError
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE, encode_readably
 from edgefleet_ota.release import describe_file
-from edgefleet_ota.wheels import Wheel, read_wheel
+from edgefleet_ota.wheels import Wheel, architecture_of, fits, read_wheel, wheel_files
 
 PROJECT = "edgefleet"
 _RUNTIME = re.compile(r"onnxruntime.*|openvino|ai-edge-litert|tflite-runtime|tensorrt.*")
-_LINUX = re.compile(r"(?:linux|(?:many|musl)linux(?:\d+|_\d+_\d+))_(\w+)")
 
 
 def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManifest]:
@@ -25,7 +22,7 @@ def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManif
 
     `wheels` are files, or folders of them. A dependency goes to each platform that can run it.
     """
-    found, out = [_read(path) for path in _files(map(Path, wheels))], Path(out)
+    found, out = [_read(path) for path in wheel_files(map(Path, wheels))], Path(out)
     agents = [it for it in found if it.name == PROJECT]
     if not agents:
         raise InputError("No wheel is Edgefleet's own. Make one with `pip wheel --no-deps .`.")
@@ -34,7 +31,7 @@ def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManif
     if not re.fullmatch(NAME_PATTERN, versions[0]):
         raise InputError(f"The version {versions[0]} must be {NAME_RULE}.")
     chosen = {
-        platform_name(*kind): [it for it in found if _is_compatible(it, *kind)]
+        platform_name(*kind): [it for it in found if fits(it.tags, *kind)]
         for kind in sorted(set(map(_platform_of, agents)))
     }
     for wheel in found:
@@ -51,15 +48,6 @@ def pack_agent(wheels: Iterable[str | Path], out: str | Path) -> list[AgentManif
     return [_write(out, versions[0], platform, it) for platform, it in chosen.items()]
 
 
-def _files(paths: Iterable[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"There is no file or folder {path}.")
-        files += sorted(path.glob("[!.]*.whl")) if path.is_dir() else [path]
-    return list(dict.fromkeys(it.resolve() for it in files))
-
-
 def _read(path: Path) -> Wheel:
     try:
         return read_wheel(path)
@@ -69,7 +57,7 @@ def _read(path: Path) -> Wheel:
 
 def _platform_of(agent: Wheel) -> tuple[str, str]:
     """Returns the interpreter and the architecture that a wheel of the agent is for."""
-    kinds = {(tag.interpreter, _architecture(tag)) for tag in agent.tags}
+    kinds = {(tag.interpreter, architecture_of(tag)) for tag in agent.tags}
     interpreter, architecture = min(kinds, default=("", ""))
     if len(kinds) != 1 or not architecture or not re.fullmatch(r"cp3\d+", interpreter):
         raise InputError(
@@ -77,18 +65,6 @@ def _platform_of(agent: Wheel) -> tuple[str, str]:
             "devices, with their Python."
         )
     return interpreter, architecture
-
-
-def _architecture(tag: Tag) -> str:
-    return linux[1] if (linux := _LINUX.fullmatch(tag.platform)) else ""
-
-
-def _is_compatible(wheel: Wheel, interpreter: str, architecture: str) -> bool:
-    """Whether a wheel fits a platform. The C library is not checked: only the device knows it."""
-    python = (3, int(interpreter[3:]))
-    platforms = ["any", *(it.platform for it in wheel.tags if _architecture(it) == architecture)]
-    native = cpython_tags(python, [interpreter], platforms)
-    return not wheel.tags.isdisjoint([*native, *compatible_tags(python, interpreter, platforms)])
 
 
 def _check(platform: str, wheels: Sequence[Wheel]) -> None:

@@ -28,6 +28,7 @@ from edgefleet.cli import (
     token,
     unit,
     webhook,
+    wheel,
 )
 from edgefleet.cli.console import err, printable
 from edgefleet_common.errors import EdgefleetError
@@ -35,7 +36,7 @@ from edgefleet_common.errors import EdgefleetError
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for verbs in (build, predict, deploy, report, simulate, demo, server, unit, login, admin):
     app.add_typer(verbs.app)
-for noun in (target, release, rollout, device, group, token, alert, webhook, key):
+for noun in (target, release, rollout, device, group, token, wheel, alert, webhook, key):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 release.app.add_typer(exchange.app)
 app.add_typer(admin.users, name="user")

@@ -7,6 +7,7 @@ import typer
 from edgefleet.cli.console import JsonFlag, emit, err, local_time, print_table, say
 from edgefleet.cli.device_view import labels_of
 from edgefleet.cli.login import connect
+from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.units import parse_pairs, parse_seconds
 
 app = typer.Typer(no_args_is_help=True, help="Join tokens, with which devices enrol.")
@@ -22,20 +23,30 @@ def create(
     approval: Annotated[
         bool, typer.Option("--approval", help="Its devices get nothing until approved.")
     ] = False,
+    installer: Annotated[
+        bool, typer.Option("--installer", help="Print the line that installs the agent with it.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make a join token. Only the token goes to standard output."""
-    seconds, labels = parse_seconds(expires), parse_pairs(label or ())
-    made = connect().create_token(
+    """Make a join token. Only the token, or its line, goes to standard output."""
+    seconds, labels, client = parse_seconds(expires), parse_pairs(label or ()), connect()
+    if installer and all(it["name"] != "edgefleet" for it in client.wheels()):
+        raise EdgefleetError("The server has no wheel of Edgefleet. See `edgefleet wheel add`.")
+    made = client.create_token(
         uses, expires_in_seconds=seconds, labels=labels, needs_approval=approval
     )
 
     def show() -> None:
-        print(made["token"], flush=True)
+        print(made["installer" if installer else "token"], flush=True)
+        step = "Paste it on each." if installer else "On each, run: edgefleet-agent enroll TOKEN"
         err.print(
-            f"Good for {uses} device{'s' * (uses > 1)} until {local_time(made['expires'])}. "
-            "On each, run: edgefleet-agent enroll TOKEN --name NAME"
+            f"Good for {uses} device{'s' * (uses > 1)} until {local_time(made['expires'])}. {step}"
         )
+        if made.get("local_only"):
+            err.print(
+                "Only the server's own machine can use it, because it names a loopback address. "
+                "For others, restart the server with --address HOST, and make a new token."
+            )
 
     emit(made, as_json, show)
 

@@ -5,9 +5,10 @@ from edgefleet.client.devices import Devices
 from edgefleet.client.monitoring import Monitoring
 from edgefleet.client.releases import Releases
 from edgefleet.client.rollouts import Rollouts
+from edgefleet.client.wheels import Wheels
 
 
-class Client(Admin, Devices, Monitoring, Releases, Rollouts):
+class Client(Admin, Devices, Monitoring, Releases, Rollouts, Wheels):
     """A connection to a fleet server, made as `Client(url, token)`.
 
     Off loopback, `ca` is the path of the server's `tls/ca.pem`.

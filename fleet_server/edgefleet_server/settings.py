@@ -54,6 +54,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.address if is_loopback(self.address) else ""
 
     @property
+    def is_local_only(self) -> bool:
+        """Whether devices are told an address that only this machine can reach."""
+        told = self.endpoints
+        return any(
+            all(is_loopback(host_of(it)) for it in urls)
+            for urls in (told.brokers, [told.enrolment])
+        )
+
+    @property
     def broker_url(self) -> str:
         """The URL by which the server itself reaches the broker."""
         if self.broker in MANAGED_BROKERS:

@@ -1,8 +1,9 @@
 """Reads what a wheel says of itself, and unpacks it. Nothing in it runs, and no index is asked."""
 
+import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
@@ -10,13 +11,15 @@ from pathlib import Path, PurePosixPath
 from zipfile import BadZipFile, ZipFile
 
 from packaging.requirements import Requirement
-from packaging.tags import Tag, parse_tag
+from packaging.tags import Tag, compatible_tags, cpython_tags, parse_tag
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import MalformedError
 
 MAX_METADATA_BYTES = 4 * 2**20
+_LINUX = re.compile(r"(?:linux|(?:many|musl)linux(?:\d+|_\d+_\d+))_(\w+)")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,28 @@ def read_wheel(path: Path) -> Wheel:
             tuple(Requirement(str(text)) for text in metadata.get_all("Requires-Dist", ())),
             sum(member.file_size for member in archive.infolist()),
         )
+
+
+def wheel_files(paths: Iterable[Path]) -> list[Path]:
+    """The files that are named, and the wheels in the folders that are."""
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"There is no file or folder {path}.")
+        files += sorted(path.glob("[!.]*.whl")) if path.is_dir() else [path]
+    return list(dict.fromkeys(it.resolve() for it in files))
+
+
+def architecture_of(tag: Tag) -> str:
+    return linux[1] if (linux := _LINUX.fullmatch(tag.platform)) else ""
+
+
+def fits(tags: frozenset[Tag], interpreter: str, architecture: str) -> bool:
+    """Whether a wheel's tags fit a platform. Only the device knows its C library."""
+    python = (3, int(interpreter[3:]))
+    platforms = ["any", *(it.platform for it in tags if architecture_of(it) == architecture)]
+    native = cpython_tags(python, [interpreter], platforms)
+    return not tags.isdisjoint([*native, *compatible_tags(python, interpreter, platforms)])
 
 
 def _install_path(member: str) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from edgefleet_server.api import (
     devices,
     governance,
     health,
+    installer,
     joining,
     monitoring,
     releases,
@@ -49,6 +50,7 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
     )
     for module in (
         joining,
+        installer,
         devices,
         releases,
         comparisons,

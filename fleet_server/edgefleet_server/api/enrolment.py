@@ -11,6 +11,7 @@ from edgefleet_ota import enrolment as contract
 from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, RenewRequest
 from edgefleet_ota.formats import decode
 from edgefleet_ota.leaving import LEAVE_PATH, LeaveRequest
+from edgefleet_server.api import installer
 from edgefleet_server.api.common import Context, Ctx, explain_errors, read_body
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.intake import enrolment, leaving
@@ -26,6 +27,7 @@ def enrolment_app(context: Context) -> FastAPI:
     app.post(contract.ENROLL_PATH)(enrol)
     app.post(contract.RENEW_PATH)(_renew)
     app.post(LEAVE_PATH)(_leave)
+    app.include_router(installer.for_boards)
     explain_errors(app)
     return app
 

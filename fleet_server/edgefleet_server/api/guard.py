@@ -50,7 +50,7 @@ class Guard:
             app = RequestBodyLimitMiddleware(app, MAX_OPEN_BODY_BYTES)
         elif objection := await run_in_threadpool(self._authorise, Request(scope)):
             app = objection
-        elif not path.startswith(f"{PREFIX}/files/"):
+        elif not path.startswith((f"{PREFIX}/files/", f"{PREFIX}/wheels/")):
             app = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES)
         await app(scope, receive, send)
 

@@ -9,6 +9,8 @@ from edgefleet_ota.formats import decode
 from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_body
 from edgefleet_server.api.enrolment import enrol
 from edgefleet_server.devices import join_tokens
+from edgefleet_server.installer.command import install_command
+from edgefleet_server.installer.wheels import Wheels
 from edgefleet_server.intake import statuses
 
 router = APIRouter(tags=["joining"])
@@ -30,19 +32,29 @@ class JoinTokenView(BaseModel):
     token: str | None = None  # Shown once, when it is made.
 
 
+class NewJoinToken(JoinTokenView):
+    installer: str | None  # The line for a new board. Null until there is a wheel of the agent.
+    local_only: bool  # It names a loopback address, so no other machine can use it.
+
+
 class Imported(BaseModel):
     name: str
     records: int
 
 
 @router.post("/join-tokens")
-def create_join_token(ctx: Ctx, body: TokenRequest) -> JoinTokenView:
+def create_join_token(ctx: Ctx, body: TokenRequest) -> NewJoinToken:
     with ctx.write(body) as work:
         row, token = join_tokens.create(
             work, body.uses, body.expires_in_seconds, body.labels, body.needs_approval
         )
         work.subject = str(row.id)
-        return JoinTokenView(**row.model_dump(), token=token)
+        return NewJoinToken(
+            **row.model_dump(),
+            token=token,
+            installer=install_command(token) if Wheels(ctx.fleet.folder).has_agent() else None,
+            local_only=ctx.settings.is_local_only,
+        )
 
 
 @router.get("/join-tokens")

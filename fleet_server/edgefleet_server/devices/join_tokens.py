@@ -9,7 +9,7 @@ from edgefleet_ota.enrolment import JoinToken
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.tls import fingerprint
 from edgefleet_server.devices import labels
-from edgefleet_server.errors import UnknownError
+from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import StoredJoinToken
@@ -49,10 +49,19 @@ def find(work: Work, secret: str, *, even_if_spent: bool) -> StoredJoinToken | N
     return work.db.exec(tokens.where(StoredJoinToken.sha256 == digest_of(secret.encode()))).first()
 
 
+def uses_left(work: Work, secret: str) -> int:
+    """Checks a token for the installer. A spent one passes, so that its line can be repeated."""
+    if (token := find(work, secret, even_if_spent=True)) is None or token.expires <= work.now:
+        raise DeniedError(
+            "The join token has expired or was revoked. Make another with `edgefleet token create`."
+        )
+    return token.uses_left
+
+
 def revoke(work: Work, token_id: int) -> None:
     if (row := work.db.get(StoredJoinToken, token_id)) is None:
         raise UnknownError(f"There is no join token {token_id}. See `edgefleet token list`.")
-    row.uses_left = 0
+    row.uses_left, row.expires = 0, 0  # The second closes the installer to it.
 
 
 def _usable(work: Work) -> SelectOfScalar[StoredJoinToken]:

@@ -73,10 +73,10 @@ def _enrol(work: Work, request: EnrolRequest) -> Credentials:
     key = certificates.proven_key(request.csr)
     same_key = select(Device).where(Device.public_key == certificates.public_pem(key))
     if (device := work.db.exec(same_key).first()) is None:
-        if token.expires < work.now:
-            raise DeniedError(f"The join token has expired. {advice}")
         if token.uses_left < 1:
             raise DeniedError(f"The join token is used up. {advice}")
+        if token.expires < work.now:
+            raise DeniedError(f"The join token has expired. {advice}")
         name = request.hello.name
         while request.rename_if_taken and inventory.named(work, name):
             name = f"{request.hello.name[:55]}-{secrets.token_hex(3)}"

@@ -31,7 +31,17 @@ log = logging.getLogger(__name__)
 
 LEFT_BEHIND = f"{FILE}.moved"
 _LOCKS = (".starting", ".sweeping", ".enforcing")
-_OWN = (f"{FILE}*", "server.json", "admin-token", "keys", "tls", "files", "broker", *_LOCKS)
+_OWN = (
+    f"{FILE}*",
+    "server.json",
+    "admin-token",
+    "keys",
+    "tls",
+    "files",
+    "broker",
+    "wheels",
+    *_LOCKS,
+)
 _USE_MOVE = "To change where a fleet is kept, use `edgefleet move`."
 
 

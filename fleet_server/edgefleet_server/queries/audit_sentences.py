@@ -34,6 +34,8 @@ _SENTENCES = {
     "remove_webhook": "removed the webhook {webhook}",
     "create_join_token": "made join token {0}{token_options}",
     "revoke_join_token": "revoked join token {0}",
+    "add_wheel": "gave the installer the wheel {0}",
+    "remove_wheel": "took the wheel {0} from the installer",
     "enrol": "enrolled with join token {4}",
     "leave": "left the fleet, as its simulation ended",
     "import_report": "imported a report from {device}",

@@ -33,6 +33,7 @@ def test_from_an_empty_server_to_a_device_that_answers(site, page, daemons, tmp_
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.get_by_role("link", name="Go to devices").click()
     press(page, "Add a device")
+    expect(dialog(page)).to_contain_text("No other machine can use this command")
     dialog(page).locator("[name=labels]").fill("site=north wing, line=3")
     press(page, "Make the command")
     press(page, "Copy")

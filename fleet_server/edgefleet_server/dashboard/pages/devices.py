@@ -22,6 +22,7 @@ from edgefleet_server.devices import connections, inventory, labels
 from edgefleet_server.devices.labels import typed_pairs
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
+from edgefleet_server.installer.wheels import Wheels
 from edgefleet_server.operations import device_changes
 from edgefleet_server.queries import counts, device_search
 from edgefleet_server.queries.device_search import Search
@@ -75,6 +76,8 @@ def list_devices(ctx: Ctx, search: Searched, page: paging.PageNumber = 1) -> Res
             connection_of=device_search.connection_of,
             version_counts=counts.versions_in_use(work),
             groups=labels.group_names(work),
+            server=ctx.settings,
+            has_installer=Wheels(ctx.fleet.folder).has_agent(),
         )
 
 
@@ -113,7 +116,9 @@ def change_devices(ctx: Ctx, search: Searched, body: Bulk) -> Done:
 def create_join_token(ctx: Ctx, form: Joining) -> Done:
     fields = form.model_dump() | {"labels": typed_pairs(form.labels)}
     made = joining.create_join_token(ctx, checked(joining.TokenRequest, **fields))
-    return Done(reveal=f"edgefleet-agent enroll {made.token} && edgefleet-agent run")
+    return Done(
+        reveal=made.installer or f"edgefleet-agent enroll {made.token} && edgefleet-agent run"
+    )
 
 
 def _chosen(work: Work, search: Search, body: Bulk) -> Sequence[str]:

@@ -1,0 +1,158 @@
+"""What the server hands a new board. The script itself runs only in a container, in a long test."""
+
+import json
+import shlex
+import subprocess
+import sys
+from zipfile import ZipFile
+
+import httpx
+import pytest
+from msgspec.structs import replace
+from playwright.sync_api import expect
+
+from edgefleet.client import Client
+from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_ota.enrolment import parse_join_token
+from edgefleet_ota.tls import client_context
+from edgefleet_server.installer import command
+from edgefleet_server.installer.script import Plan, board_kind, choose_runtime
+from edgefleet_server.settings import Settings
+from tests.support.browser import NARROW, barriers, dialog, press
+from tests.support.processes import OPERATOR, call
+
+AGENT_WHEEL = "edgefleet-1.9-cp311-cp311-manylinux2014_aarch64.whl"
+
+
+def wheel(folder, file):
+    name, version, tag = file.removesuffix(".whl").split("-", 2)
+    folder.mkdir(exist_ok=True)
+    with ZipFile(folder / file, "w") as archive:
+        archive.writestr(
+            f"{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}"
+        )
+        archive.writestr(f"{name}-{version}.dist-info/WHEEL", f"Tag: {tag}")
+    return folder / file
+
+
+def test_a_board_with_a_token_gets_the_wheels_that_fit_it(site, tmp_path):
+    fitting = [AGENT_WHEEL, AGENT_WHEEL.replace("1.9", "1.10+a"), "pip-25-py3-none-any.whl"]
+    for file in (
+        *fitting,
+        AGENT_WHEEL.replace("aarch64", "x86_64"),
+        AGENT_WHEEL.replace("11", "10"),
+    ):
+        wheel(tmp_path / "wheels", file)
+    assert site.client.create_token()["installer"] is None
+    assert len(site.client.add_wheels(tmp_path / "wheels")) == len(site.client.wheels()) == 5
+    made = site.client.create_token()
+    token = parse_join_token(made["token"])
+
+    def get(path, secret=token.secret):
+        tls, headers = (
+            client_context(site.server.tls.authority.read_text()),
+            {"Authorization": f"Bearer {secret}"},
+        )
+        url = f"{token.url}{command.PATH}/{path}"
+        return httpx.get(url, headers=headers, verify=tls, trust_env=False)
+
+    listing, one = "wheels?python=cp311&architecture=aarch64", f"wheels/{AGENT_WHEEL}"
+    assert [it["file"] for it in get(listing).json()["wheels"]] == fitting
+    site.enrol("one", token=made["token"])
+    assert get(listing).json()["can_enrol"] is False  # Its line can still be repeated.
+    assert get(one).content == (tmp_path / one).read_bytes()
+    assert get("wheels/..%2Fadmin-token").status_code == 404
+    assert [get(it, "wrong").status_code for it in (listing, one)] == [403, 403]
+    site.client.revoke_token(made["id"])
+    assert get(one).status_code == 403
+
+
+def test_only_an_admin_changes_the_wheels_and_a_bad_one_replaces_nothing(site, tmp_path):
+    whole = (path := wheel(tmp_path, AGENT_WHEEL)).read_bytes()
+    with Client(site.client.url, site.client.create_api_token("ci", "operator")["token"]) as other:
+        for change in (lambda: other.add_wheels(path), lambda: other.remove_wheel(AGENT_WHEEL)):
+            with pytest.raises(EdgefleetError, match="admin role"):
+                change()
+    site.client.add_wheels(path)
+    for file, data, cause in [
+        (AGENT_WHEEL, whole[:-30], f"{AGENT_WHEEL} is not a sound wheel"),
+        ("six-1-py3-none-any.whl", whole, "holds edgefleet 1.9"),
+        ("notes.txt", whole, "not a wheel's name"),
+    ]:
+        (tmp_path / file).write_bytes(data)
+        with pytest.raises(InputError, match=cause):
+            site.client.add_wheels(tmp_path / file)
+    assert [it.read_bytes() for it in (site.data / "wheels").iterdir()] == [whole]
+    site.client.remove_wheel(AGENT_WHEEL)
+    assert site.client.wheels() == []
+    assert f"gave the installer the wheel {AGENT_WHEEL}" in str(site.client.audit())
+
+
+def test_the_line_runs_only_what_its_own_server_sends(site, open_site, tmp_path, monkeypatch):
+    (harmless := tmp_path / "script.py").write_text("import json; print(json.dumps(sys.argv[2:]))")
+    monkeypatch.setattr(command, "SCRIPT", harmless)
+    site.client.add_wheels(wheel(tmp_path, AGENT_WHEEL))
+    env = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
+    made = call(OPERATOR, "token", "create", "--installer", env=env)
+    assert "Only the server's own machine" in made.stderr
+    (line,) = made.stdout.splitlines()
+    token = shlex.split(line)[-1]
+
+    def paste(text):
+        path = {"PATH": f"{sys.prefix}/bin"}
+        return subprocess.run(["/bin/sh", "-c", text], capture_output=True, text=True, env=path)
+
+    site.client.rotate_key("ca")
+    assert json.loads(paste(f"{line} --name gate").stdout) == ["--name", "gate"]
+    other = open_site(name="other").server.settings.endpoints.enrolment
+    misled = paste(line.replace(token, replace(parse_join_token(token), url=other).encode()))
+    assert (misled.stdout, misled.stderr) == ("", "Error: another server made this token.\n")
+    site.stop()
+    assert paste(line).stderr == "Error: <urlopen error [Errno 111] Connection refused>\n"
+
+
+@pytest.mark.slow
+def test_add_a_device_says_who_can_use_its_command(site, visit, tmp_path):
+    site.client.add_wheels(wheel(tmp_path, AGENT_WHEEL))
+    (page := visit(viewport=NARROW)).goto("/devices")
+    press(page, "Add a device")
+    expect(dialog(page).locator(".notice")).to_contain_text("https://127.0.0.1:")
+    press(page, "Make the command")
+    expect(dialog(page)).to_contain_text("on the server's own machine. It installs the agent")
+    line = dialog(page).locator("code").text_content()
+    assert line == command.install_command(line.split()[-1])
+    assert barriers(page) == []
+
+
+def test_a_server_is_local_while_devices_are_told_any_loopback_address():
+    outside = {"device_enrolment": "https://example.org:443"}
+    assert Settings(address="localhost").is_local_only
+    assert Settings(**outside).is_local_only
+    assert not Settings(**outside, device_brokers=("wss://example.org:443",)).is_local_only
+    assert not Settings(address="192.0.2.1").is_local_only
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "kind"),
+    [
+        ("proc/device-tree/compatible", "raspberrypi,5-model-b\0brcm,bcm2712\0", "cpu"),
+        ("proc/device-tree/compatible", "fsl,imx93-11x11-evk\0fsl,imx93\0", "imx93"),
+        ("etc/nv_tegra_release", "# R36 (release), REVISION: 4.3", "jetpack-6"),
+        ("etc/nv_tegra_release", "# R38 (release), REVISION: 2.0", "nvidia"),
+        ("dev/kfd", "", "amd"),
+    ],
+)
+def test_a_board_is_known_by_its_files(tmp_path, file, text, kind):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(text)
+    assert board_kind(tmp_path) == kind
+
+
+def test_a_boards_own_runtime_is_never_hidden_by_the_one_for_the_cpu():
+    gpu, cpu = {"onnxruntime-gpu"}, Plan(("onnxruntime",))
+    assert choose_runtime("jetpack-6", gpu, (), ()) == Plan((), *gpu, numpy="numpy<2")
+    assert choose_runtime("jetpack-6", (), gpu, ()) == Plan(system_packages=True, numpy="numpy<2")
+    assert choose_runtime("nvidia", (), (), gpu) == Plan()
+    assert choose_runtime("nvidia", (), (), ()) == choose_runtime("cpu", gpu, (), ()) == cpu
+    assert choose_runtime("imx93", gpu, (), ()) == Plan(system_packages=True)
+    assert choose_runtime("intel-npu", (), (), ()).extras == ("openvino", "onnxruntime")
