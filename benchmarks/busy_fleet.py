@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from sqlalchemy import MetaData, text
 
-from benchmarks.scale_rig import Rig
+from benchmarks.scale_rig import Rig, report
 from edgefleet.simulator.light import models
 from edgefleet_server.store.postgres import WRITERS_LOCK
 from tests.support.engines import Postgres, postgres_programs
@@ -140,14 +140,7 @@ def measure(devices, connected):
 
 
 def main(devices=100_000, connected=1000):
-    missed = False
-    for name, figure in measure(int(devices), int(connected)):
-        verdict = ""
-        if target := TARGETS.get(name):
-            missed |= figure >= target
-            verdict = f"  target {target}: {'met' if figure < target else 'MISSED'}"
-        print(f"  {name:36}{figure:10,.2f}{verdict}", flush=True)
-    sys.exit(int(missed))
+    report(measure(int(devices), int(connected)), TARGETS)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A server, its Mosquitto, its database and a simulated fleet as processes, and gauges on each."""
 
 import re
+import sys
 import tempfile
 import threading
 import time
@@ -112,6 +113,18 @@ class Rig:
         if not self._postgres:
             return []
         return [parent := psutil.Process(self._postgres.pid), *parent.children()]
+
+
+def report(figures, targets):
+    """Prints each figure as it comes, and exits with 1 if any is not under its target."""
+    missed = False
+    for name, figure in figures:
+        verdict = ""
+        if target := targets.get(name):
+            missed |= figure >= target
+            verdict = f"  target {target}: {'met' if figure < target else 'MISSED'}"
+        print(f"  {name:36}{figure:10,.2f}{verdict}", flush=True)
+    sys.exit(int(missed))
 
 
 def _total(processes, measure):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from edgefleet_agent import daemon, logs, systemd
+from edgefleet_agent import daemon, systemd
 from edgefleet_agent.commands import Document, as_owner_of, run_command
 from edgefleet_agent.config import DEFAULT_FILE, Config, load_config
 from edgefleet_agent.link import enrolment
@@ -53,7 +53,6 @@ def _enroll(args: argparse.Namespace) -> Result:
 
 
 def _run(args: argparse.Namespace) -> Result:
-    logs.configure(args.config)
     daemon.run(args.config, args.options, as_json=args.json)
     return {"stopped": True}, []
 

@@ -80,7 +80,8 @@ class Commands:
         device.keystore.require()
         device.monitor.spool_metrics()
         batch = device.spool.oldest(MAX_REPORT_BYTES // 2)
-        reporter = self.link.reporter if self.link else Reporter(device.settings.heartbeat_seconds)
+        heartbeat = device.settings.now.heartbeat_seconds
+        reporter = self.link.reporter if self.link else Reporter(heartbeat)
         status = reporter.status("file", device.snapshot(live=bool(self.link)), with_hello=True)
         data = sign_report(
             FieldReport(status, batch, int(time.time())), identity.device, identity.key
@@ -105,7 +106,11 @@ def run_command(
         raise NotEnrolledError(folder)
     if command == "status":  # Without the lock, so that looking never stops an agent from starting.
         state = state_record(folder).load() or State()
-        statuses = {name: recorded_status(model) for name, model in state.models.items()}
+        statuses = {
+            name: recorded_status(model)
+            for name, model in state.models.items()
+            if not model.order.remove
+        }
         own = state.agent and agent_orders.agent_status(
             state.agent, agents_record(folder).load() or InstalledAgents()
         )
@@ -116,7 +121,7 @@ def run_command(
         device = Device(folder, Settings.of(config))
         try:
             result = Commands(device, None).run(command, argument, file)
-            if not device.journal.flush():
+            if not (device.journal.flush() and device.settings.flush()):
                 raise EdgefleetError(f"Cannot write to {folder}. Is the disk full or read-only?")
             return result
         finally:

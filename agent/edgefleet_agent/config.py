@@ -4,37 +4,30 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from typing import Annotated, Any
 
 import msgspec
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.listen import LOOPBACK, is_loopback
 from edgefleet_common.toml import convert_table, read_toml, suggestion
-from edgefleet_common.units import parse_bytes, parse_seconds
-from edgefleet_ota.formats import FORMAT, NAME_PATTERN, NAME_RULE, Name
+from edgefleet_common.units import parse_bytes
+from edgefleet_ota.formats import FORMAT
+from edgefleet_ota.settings.keys import Flat, flatten, key_of, path_of
+from edgefleet_ota.settings.values import Quantity, Values, type_of
 
 DEFAULT_FILE = Path("/etc/edgefleet/agent.toml")
 PREFIX = "EDGEFLEET_AGENT_"
-MAX_CAMERAS = 16
 SHORTEST_TOKEN = 16
 _PATHS = ("state", "socket", "token_file", "join_token_file")
 
-Quantity = str | float  # A number, or one with its unit.
 
+class Config(Values, frozen=True, kw_only=True):
+    """Beside the values that a server can change too, it has those that protect the site."""
 
-class Camera(msgspec.Struct, frozen=True, kw_only=True):
-    source: str  # /dev/videoN, a URL such as rtsp://, or a video file.
-    model: Name
-    max_fps: Annotated[float, msgspec.Meta(gt=0)] | None = None
-    options: dict[str, str | int] = {}  # For FFmpeg, such as video_size.
-
-
-class Config(msgspec.Struct, frozen=True, kw_only=True):
     format: Annotated[int, msgspec.Meta(le=FORMAT)] = FORMAT
     state: str = "~/.local/state/edgefleet-agent"
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    hold: tuple[str, ...] = ()  # Keys, or tables of them, that the server cannot change.
 
     host: str = LOOPBACK
     port: int = 8500
@@ -42,33 +35,25 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     token_file: str | None = None
 
     stand_in: str | None = None
-    threads: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
     memory_budget: Quantity = 0
 
-    metered: bool = False
-    heartbeat: Quantity | None = None
-    bandwidth: Quantity = 0
-    proxy: str | None = None
     summaries: bool = True
     self_update: bool = True
 
     join_token_file: str | None = None
     name: str | None = None
-    labels: dict[str, str] = {}
-    cameras: Annotated[dict[str, Camera], msgspec.Meta(max_length=MAX_CAMERAS)] = {}
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
 
     @property
     def folder(self) -> Path:
         return _expanded(self.state).absolute()
 
     @property
-    def heartbeat_seconds(self) -> float:
-        usual = 900 if self.metered else 30
-        return usual if self.heartbeat is None else parse_seconds(str(self.heartbeat))
-
-    @property
-    def bytes_per_second(self) -> int | None:
-        return parse_bytes(str(self.bandwidth)) or None
+    def given(self) -> Flat:
+        """The values that a server could change, where they are not the defaults."""
+        own = {key: getattr(self, key) for key in Values.__struct_fields__}
+        changed = {key: it for key, it in own.items() if it != getattr(Values(), key)}
+        return flatten(msgspec.to_builtins(changed))
 
     @property
     def memory_budget_bytes(self) -> int | None:
@@ -123,7 +108,6 @@ def _read_file(path: Path) -> dict[str, Any]:
         table["labels"] = {key: str(v) if type(v) is int else v for key, v in labels.items()}
     config = convert_table(table, Config, path)
     for name, camera in config.cameras.items():
-        convert_table(table["cameras"][name], Camera, path, f"cameras.{name}.")
         if "://" not in camera.source:
             table["cameras"][name]["source"] = str(beside / _expanded(camera.source))
     return table | {key: str(beside / _expanded(table[key])) for key in _PATHS if key in table}
@@ -131,7 +115,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _read_environment() -> dict[str, Any]:
     kinds = {field.name: field.type for field in msgspec.structs.fields(Config)}
-    del kinds["labels"], kinds["cameras"], kinds["format"]
+    del kinds["labels"], kinds["cameras"], kinds["models"], kinds["hold"], kinds["format"]
     values = {}
     for variable, text in os.environ.items():
         key = variable.removeprefix(PREFIX).lower()
@@ -147,20 +131,20 @@ def _read_environment() -> dict[str, Any]:
 
 
 def _check(config: Config) -> None:
-    if not 0.1 <= config.heartbeat_seconds <= 86_400:
-        raise InputError("The heartbeat is from 0.1s to 1d.")
-    if 0 < (config.memory_budget_bytes or 0) < 10**6 or 0 < (config.bytes_per_second or 0) < 100:
-        raise InputError(
-            "memory_budget and bandwidth are in bytes. Give a unit, as in 500M or 50k."
-        )
-    for name in config.cameras:
-        if not re.fullmatch(NAME_PATTERN, name):
-            raise InputError(f"The camera's name {name!r} is not allowed. Use {NAME_RULE}.")
+    config.check()
+    if 0 < (config.memory_budget_bytes or 0) < 10**6:
+        raise InputError("memory_budget is in bytes. Give a unit, as in 500M.")
+    for key in config.hold:
+        _check_held(path_of(key))
+
+
+def _check_held(path: tuple[str, ...]) -> None:
+    """A mistyped key would hold nothing."""
+    is_table = path[0] in ("cameras", "models") and (
+        len(path) < 3 or path[2:] in (("options",), ("class_thresholds",))
+    )
     try:
-        proxy = urlsplit(config.proxy or "http://none:1")
-        if proxy.scheme != "http" or not proxy.hostname or not proxy.port:
-            raise ValueError
-    except ValueError:
-        raise InputError(
-            "The proxy is http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT."
-        ) from None
+        if not is_table:
+            type_of(key_of(path))
+    except InputError as error:
+        raise InputError(f"In hold: {error}") from None

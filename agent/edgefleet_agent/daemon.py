@@ -13,9 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgefleet_agent import systemd
-from edgefleet_agent.cameras.faults import CameraFaults
-from edgefleet_agent.cameras.feed import CameraFeed
+from edgefleet_agent import logs, systemd
 from edgefleet_agent.commands import Commands, listening
 from edgefleet_agent.config import Config
 from edgefleet_agent.decisions.installed_agents import BASE
@@ -26,7 +24,7 @@ from edgefleet_agent.link.link import Link
 from edgefleet_agent.liveness import CHECK_SECONDS, LivenessReporter
 from edgefleet_agent.selfupdate import base
 from edgefleet_agent.selfupdate.handover import LauncherLink, LaunchOptions, Leave, Switch
-from edgefleet_agent.selfupdate.launcher import become_launcher
+from edgefleet_agent.selfupdate.launcher import become_launcher, start_again
 from edgefleet_agent.selfupdate.rehearsal import prove_model
 from edgefleet_agent.serving.probe import probe_models
 from edgefleet_agent.settings import Settings
@@ -42,7 +40,7 @@ log = logging.getLogger(__name__)
 def running(
     folder: Path, settings: Settings, stand_in: str | None, launcher: LauncherLink | None = None
 ) -> Iterator[tuple[Device, Link]]:
-    """Run the whole agent except its HTTP API and cameras."""
+    """Run the whole agent except its HTTP API."""
     if not folder.is_dir():
         raise NotEnrolledError(folder)
     with (
@@ -56,6 +54,7 @@ def running(
         device.start()
         if device.keystore.is_whole:
             device.threads.start("link", link.run)
+            device.threads.start("commands", link.commands.run_once, device.wake_commands, 60)
         else:
             link.state = "its identity is damaged, so enrol it again"
             log.error("It serves, but %s.", link.state)
@@ -65,6 +64,7 @@ def running(
 
 def run(config: Config, options: LaunchOptions | None = None, *, as_json: bool = False) -> None:
     """Run until a signal or a switch. Without a launcher's `options`, this is the base."""
+    ring = logs.configure(config)
     # A request waits this long for the interpreter, each time, while a download is hashed.
     sys.setswitchinterval(0.0005)
     stop, signalled = threading.Event(), threading.Event()
@@ -86,28 +86,32 @@ def run(config: Config, options: LaunchOptions | None = None, *, as_json: bool =
                 become_launcher(options)
         launcher = LauncherLink(options, stop)
         try:
-            _serve(config, token, launcher, stop)
+            _serve(config, ring, token, launcher, stop)
         except Exception as error:
             if launcher.trial and not launcher.exit_request:
                 launcher.request_exit(Leave(Problem.of(error)))
             raise
         request = launcher.exit_request
-        if isinstance(request, Switch) and options.link is None and not signalled.is_set():
-            become_launcher(replace(options, trial=request))
+        if request and options.link is None and not signalled.is_set():
+            if isinstance(request, Switch):
+                become_launcher(replace(options, trial=request))
+            start_again(options)
     log.info("Stopped.")
 
 
 def _serve(
-    config: Config, token: str | None, launcher: LauncherLink, stop: threading.Event
+    config: Config,
+    ring: logs.LogRing,
+    token: str | None,
+    launcher: LauncherLink,
+    stop: threading.Event,
 ) -> None:
     with ExitStack() as stack:
-        agent = running(config.folder, Settings.of(config), config.stand_in, launcher)
+        agent = running(config.folder, Settings.of(config, ring), config.stand_in, launcher)
         device, _ = stack.enter_context(agent)
         # Copies, because the API closes its own, and the next agent needs them open.
         copies = map(os.dup, launcher.options.listeners)
         listeners = [stack.enter_context(socket.socket(fileno=it)) for it in copies]
-        feeds = _start_cameras(device, config)
-        device.doctor.cameras = partial(_camera_problems, feeds)
         device.threads.start("doctor", device.doctor.run_once, period=LOOK_SECONDS)
         parts = (device.dispatchers, device.events, device.stopping)
         device.threads.start("probe", partial(probe_models, *parts))
@@ -120,29 +124,9 @@ def _serve(
         # Imported only now, while the first model is already loading.
         from edgefleet_agent.api.server import serve
 
-        serve(device, feeds, listeners, token, stop, lambda: device.updater.is_switching)
+        serve(device, listeners, token, stop, lambda: device.updater.is_switching)
         if not launcher.exit_request:
             systemd.notify("STOPPING=1")
-
-
-def _start_cameras(device: Device, config: Config) -> dict[str, CameraFeed]:
-    feeds = {
-        name: CameraFeed(name, camera, device.dispatchers, device.stopping)
-        for name, camera in config.cameras.items()
-    }
-    for name, feed in feeds.items():
-        device.threads.start(f"camera {name}", feed.run)
-    if feeds or device.journal.state.camera_faults:
-        faults = CameraFaults(device.journal, device.events, device.in_sync, feeds)
-        device.threads.start("cameras", faults.run_once)
-    return feeds
-
-
-def _camera_problems(feeds: dict[str, CameraFeed]) -> dict[str, str | None]:
-    return {
-        name: None if feed.flowing_since else str(feed.describe()["problem"])
-        for name, feed in feeds.items()
-    }
 
 
 def _announce(device: Device, config: Config, listener: socket.socket) -> None:

@@ -10,10 +10,13 @@ from typing import BinaryIO, NamedTuple
 
 from msgspec.structs import replace
 
+from edgefleet_agent.cameras.faults import CameraFaults
+from edgefleet_agent.cameras.feeds import Cameras
 from edgefleet_agent.decisions import lifecycle
 from edgefleet_agent.decisions.conversation import Snapshot
-from edgefleet_agent.decisions.device_state import State, assigned, recorded_status
+from edgefleet_agent.decisions.device_state import State, assigned, forget_removed, recorded_status
 from edgefleet_agent.decisions.lifecycle import ModelState, Phase
+from edgefleet_agent.decisions.settings_trial import status_of
 from edgefleet_agent.doctor.doctor import Doctor
 from edgefleet_agent.monitoring.benchmark import Benchmarks
 from edgefleet_agent.monitoring.feedback import LabelFeedback
@@ -22,7 +25,7 @@ from edgefleet_agent.selfupdate.handover import LauncherLink
 from edgefleet_agent.selfupdate.rehearsal import Rehearsal
 from edgefleet_agent.selfupdate.updater import AgentUpdater
 from edgefleet_agent.serving.dispatcher import Dispatchers
-from edgefleet_agent.settings import Settings
+from edgefleet_agent.settings import LiveSettings, Settings
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.folder import make_private
 from edgefleet_agent.state.identity import Keystore
@@ -35,6 +38,7 @@ from edgefleet_agent.update.downloader import Downloader
 from edgefleet_agent.update.fetcher import UpdateSource
 from edgefleet_agent.update.installer import Installer
 from edgefleet_agent.update.prover import Prover
+from edgefleet_agent.update.spares import has_other_threads
 from edgefleet_agent.update.supervisor import ModelSupervisor
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
@@ -43,9 +47,13 @@ from edgefleet_ota.bundle import check_validity, open_bundle
 from edgefleet_ota.formats import FEATURES, TEXT, installed_plugin_features
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem
+from edgefleet_ota.settings.keys import path_of
+from edgefleet_ota.transfer.source import RateLimit
 from edgefleet_ota.trust.client import refresh_root
 from edgefleet_ota.trust.envelope import Envelope, Validity, open_envelope
 from edgefleet_targets.capabilities import Capabilities
+
+ON_TRIAL = ("proxy", "threads")  # Beside cameras, the settings that can break something.
 
 
 def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
@@ -71,12 +79,14 @@ class Device:
     ) -> None:
         """Only an agent that has a process to itself has a `launcher`, and can be replaced."""
         make_private(folder)
-        self.folder, self.settings = folder, settings
+        self.folder, self.launcher = folder, launcher
         self.stopping = stopping = StopFlag()
         self.threads = Threads(stopping)
         self.in_sync = threading.Event()  # The server has answered, and holds no order back.
         self.wake_link, self._wake_monitor = threading.Event(), threading.Event()
         self._wake_installers, self._wake_supervisors = Wakeup(), Wakeup()
+        self._wake_settings, self.wake_commands = threading.Event(), threading.Event()
+        self._is_wiped = False
 
         self.journal = journal = Journal(folder, self._wake_all)
         self.keystore = Keystore(folder, required=not journal.state.models)
@@ -84,16 +94,23 @@ class Device:
         self.spool = Spool(folder)
         self.events = events = Events(self.spool, self.wake_link.set)
 
-        self.dispatchers = dispatchers = Dispatchers(journal, self._wake_supervisors.set)
+        self.settings = live = LiveSettings(folder, settings, self.keystore, events, self._wake_all)
+
+        self.dispatchers = dispatchers = Dispatchers(
+            journal, self._wake_supervisors.set, lambda name: live.now.models.get(name)
+        )
+        faults = CameraFaults(journal, events, self.in_sync)
+        self.cameras = Cameras(live, journal, dispatchers, faults, self.threads)
         self.labels = LabelFeedback(slots)
         self.benchmarks = Benchmarks(journal, dispatchers, slots, events, stopping)
-        self.monitor = Monitor(
-            folder, settings, dispatchers, self.labels, self.spool, self.benchmarks
-        )
+        self.monitor = Monitor(folder, live, dispatchers, self.labels, self.spool, self.benchmarks)
 
-        self.prover = Prover(slots, dispatchers, settings, lambda: journal.state.stand_in)
-        self.downloader = Downloader(slots, self.keystore, self._rate, self._wake_installers.set)
-        rehearsal = Rehearsal(folder, journal, dispatchers, slots, settings.threads)
+        self.prover = Prover(slots, dispatchers, live, lambda: journal.state.stand_in)
+        self.bandwidth = RateLimit(self._rate)  # For downloads and uploads together.
+        self.downloader = Downloader(
+            slots, self.keystore, self.bandwidth, self._wake_installers.set
+        )
+        rehearsal = Rehearsal(folder, journal, dispatchers, slots, live.now.threads)
         self.updater = AgentUpdater(
             folder, journal, events, self.downloader, rehearsal, launcher, self.in_sync, stopping
         )
@@ -102,9 +119,11 @@ class Device:
             lambda: settings.probe(journal.state.stand_in),
             settings.heartbeat_seconds,
             self._leave_the_cpu,
+            self.cameras.problems,
         )
         self._models: dict[str, ModelParts] = {}
         self._adding, self._is_started = threading.Lock(), False
+        journal.change(partial(forget_removed, has_files=slots.has_files), even_if_unsaved=True)
         for name in journal.state.models:
             self._controller(name).change(lifecycle.restarted, even_if_unsaved=True)
         self.updater.report_rollbacks()
@@ -117,6 +136,8 @@ class Device:
         self.threads.start(
             "monitor", self.monitor.run_once, self._wake_monitor, self.monitor.period
         )
+        self.cameras.follow_settings()
+        self.threads.start("settings", self._watch_settings, self._wake_settings)
 
     def close(self) -> None:
         self.stopping.set()
@@ -126,6 +147,7 @@ class Device:
         for dispatcher in self.dispatchers.all.values():
             dispatcher.close()
         self.journal.flush()
+        self.settings.flush()
 
     def model(self, name: str) -> ModelParts:
         """A model's parts. Each model has its own threads, so a slow load holds up no other."""
@@ -165,6 +187,14 @@ class Device:
             self.model(name)
         return verified[0]
 
+    def accept_settings(self, envelope: Envelope) -> None:
+        def is_at_risk(part: str) -> bool:
+            path = path_of(part)
+            return self.cameras.works(path[1]) if path[0] == "cameras" else part in ON_TRIAL
+
+        if not self.journal.state.retired:
+            self.settings.accept(envelope, is_at_risk)
+
     def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
         self.keystore.require()
         with open_bundle(file) as bundle:
@@ -172,7 +202,12 @@ class Device:
             trust = self.keystore.update_trust(lambda trust: refresh_root(trust, bundle))
             validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
             check_validity(validity, trust.time, time.time())
-            models = self.accept(entry.assignment).assignment.models.keys() - {AGENT}
+            if self.journal.state.retired:
+                raise EdgefleetError("This device was retired. Enrol it again first.")
+            orders = self.accept(entry.assignment).assignment.models
+            models = {name for name, it in orders.items() if not it.remove} - {AGENT}
+            if entry.settings:
+                self.accept_settings(entry.settings)
             source = UpdateSource(bundle, lambda *_: validity.issued, is_a_bundle=True)
             for name in sorted(models):
                 self.model(name).installer.install_bundle(source)
@@ -193,7 +228,7 @@ class Device:
         problem = Problem("rolled_back", "Someone at the device asked.")
         if name == AGENT:
             return self.updater.roll_back(problem)
-        if name not in self.journal.state.models:
+        if name not in self.statuses():
             raise InputError(f"This device has no model {name!r}. See `edgefleet-agent status`.")
         return self.model(name).supervisor.roll_back(problem)
 
@@ -208,7 +243,9 @@ class Device:
         def read() -> Snapshot:
             statuses, own = self._statuses(live=live), self.updater.status()
             statuses |= {AGENT: own} if own else {}
-            return Snapshot(self.journal.state.serial, root, hello, hello.digest, statuses)
+            is_retired = self._is_wiped and not statuses.keys() - {AGENT}
+            serial, settings = self.journal.state.serial, status_of(self.settings.state)
+            return Snapshot(serial, root, hello, hello.digest, statuses, settings, is_retired)
 
         return self.journal.atomically(read)
 
@@ -216,6 +253,10 @@ class Device:
         statuses = {}
         for name, state in self.journal.state.models.items():
             controller, _, installer = self.model(name)
+            if state.order.remove and not (
+                controller.dispatcher.workers or self.slots.has_files(name)
+            ):
+                continue
             status = controller.status() if live else recorded_status(state)
             statuses[name] = installer.progress.added_to(status)
         return statuses
@@ -223,7 +264,8 @@ class Device:
     @cached_property
     def _probed(self) -> Hello:
         identity = self.keystore.identity
-        return make_hello(identity.name, identity.labels, self.doctor.capabilities)
+        hello = make_hello(identity.name, identity.labels, self.doctor.capabilities)
+        return replace(hello, settings=self.settings.local.described())
 
     def _leave_the_cpu(self) -> None:
         """Has each model that fell back to the CPU try its accelerator again."""
@@ -231,16 +273,30 @@ class Device:
             if (active := self.dispatchers.get(name).active) and active.fallback_reason:
                 self.model(name).controller.request_repair([])
 
+    def _watch_settings(self) -> None:
+        settings, tried = self.settings, self.settings.state
+        if self.journal.state.retired and not self._is_wiped:
+            if ring := settings.local.log_ring:
+                ring.wipe()
+            self._is_wiped = settings.wipe() and self.journal.flush() is not None
+        self.cameras.run_once()
+        active = filter(None, (it.active for it in self.dispatchers.all.values()))
+        if not any(has_other_threads(it, settings.now.threads) for it in active):
+            settings.end_trial("threads", tried)
+        settings.flush()
+
     def _controller(self, name: str) -> ModelController:
         dispatcher = self.dispatchers.get(name)
         return ModelController(dispatcher, self.journal, self.events, self.wake_link.set)
 
     def _rate(self) -> int | None:
-        caps = (self.settings.bytes_per_second, self.journal.state.bytes_per_second)
+        caps = (self.settings.now.bytes_per_second, self.journal.state.bytes_per_second)
         return min(filter(None, caps), default=None)
 
     def _wake_all(self) -> None:
         self.wake_link.set()
         self._wake_monitor.set()
+        self._wake_settings.set()
+        self.wake_commands.set()
         self._wake_installers.set()
         self._wake_supervisors.set()

@@ -31,7 +31,7 @@ def rehearse(link: socket.socket) -> None:
     with closing(Device(folder, Settings(threads=plan.threads))) as device:
         listener = listen(LOOPBACK, 0)
         port = listener.getsockname()[1]
-        api = threading.Thread(target=serve, args=(device, {}, [listener], None, stop), daemon=True)
+        api = threading.Thread(target=serve, args=(device, [listener], None, stop), daemon=True)
         api.start()
         try:
             for name in plan.processors:  # One at a time, to bound the memory.

@@ -45,8 +45,9 @@ class Threads:
     """Threads that each repeat one piece of work until the agent stops."""
 
     def __init__(self, stopping: StopFlag) -> None:
-        self._stopping = stopping
+        self.stopping = stopping
         self._threads: list[threading.Thread] = []
+        self._adding = threading.Lock()
 
     def start(
         self,
@@ -54,21 +55,28 @@ class Threads:
         work: Callable[[], None],
         wake: threading.Event | None = None,
         period: float = 1,
+        until: threading.Event | None = None,
     ) -> None:
-        """Call `work` every `period` seconds, and whenever `wake` is set."""
-        arguments = (name, work, wake, period)
+        """Call `work` every `period` seconds and whenever `wake` is set, until `until` is."""
+        arguments = (name, work, wake, period, until or self.stopping)
         thread = threading.Thread(target=self._repeat, args=arguments, name=name, daemon=True)
         thread.start()
-        self._threads.append(thread)
+        with self._adding:
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def join(self) -> None:
         for thread in self._threads:
             thread.join(5)
 
     def _repeat(
-        self, name: str, work: Callable[[], None], wake: threading.Event | None, period: float
+        self,
+        name: str,
+        work: Callable[[], None],
+        wake: threading.Event | None,
+        period: float,
+        until: threading.Event,
     ) -> None:
-        while not self._stopping.is_set():
+        while not (self.stopping.is_set() or until.is_set()):
             if wake:
                 wake.clear()
             try:
@@ -80,6 +88,6 @@ class Threads:
                     log.warning("The %s waits: %s", name, str(error) or "Out of memory.")
                 else:
                     log.exception("The %s failed, and will try again.", name)
-                self._stopping.wait(0.25 if is_shortage(error) else 5)
-            if not self._stopping.is_set():
-                (wake or self._stopping).wait(period)
+                self.stopping.wait(0.25 if is_shortage(error) else 5)
+            if not self.stopping.is_set():
+                (wake or self.stopping).wait(period)

@@ -4,7 +4,7 @@ import difflib
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -24,13 +24,18 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise TooLargeError(f"{path} is past the limit of 1 MiB. Is it a TOML file?")
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        return parse_toml(path.read_text("utf-8-sig"), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def parse_toml(text: str, what: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        raise InputError(f"{what} is not valid TOML: {error}.") from error
 
 
 def convert_table(table: dict[str, Any], kind: type[T], path: Path, prefix: str = "") -> T:
@@ -56,7 +61,13 @@ def _refuse_unknown_keys(table: dict[str, Any], kind: type[T], path: Path, prefi
             advice = f"Move it under [{homes[0]}]." if homes else suggestion(key, inner)
             raise InputError(f"{path} has the unknown key {prefix}{key}. {advice}")
         if isinstance(value, dict) and (struct := inner[key]):
-            _refuse_unknown_keys(value, struct, path, f"{prefix}{key}.")
+            by_name = get_origin(get_type_hints(kind)[key]) is dict
+            tables = (
+                {f"{key}.{name}": it for name, it in value.items()} if by_name else {key: value}
+            )
+            for place, it in tables.items():
+                if isinstance(it, dict):
+                    _refuse_unknown_keys(it, struct, path, f"{prefix}{place}.")
 
 
 def _fields(kind: type[msgspec.Struct]) -> dict[str, type[msgspec.Struct] | None]:

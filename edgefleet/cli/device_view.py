@@ -7,6 +7,8 @@ from edgefleet.cli.console import local_time, print_table, say, size
 
 
 def connection(device: dict[str, Any]) -> str:
+    if device["wiped"] or device["retiring"]:
+        return "retiring, not yet wiped" if device["retiring"] else "wiped and revoked"
     if not device["approved"] and not device["revoked"]:
         return "awaits approval"
     if device["revoked"] or device["online"]:

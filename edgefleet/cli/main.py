@@ -20,9 +20,11 @@ from edgefleet.cli import (
     login,
     predict,
     release,
+    remote,
     report,
     rollout,
     server,
+    settings,
     simulate,
     target,
     token,
@@ -36,9 +38,11 @@ from edgefleet_common.errors import EdgefleetError
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for verbs in (build, predict, deploy, report, simulate, demo, server, unit, login, admin):
     app.add_typer(verbs.app)
-for noun in (target, release, rollout, device, group, token, wheel, alert, webhook, key):
+for noun in (target, release, rollout, device, settings, group, token, wheel, alert, webhook, key):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 release.app.add_typer(exchange.app)
+device.app.add_typer(remote.devices)
+app.add_typer(remote.models, name="model")
 app.add_typer(admin.users, name="user")
 app.add_typer(admin.tokens, name="api-token")
 

@@ -24,6 +24,7 @@ KeyFiles = Annotated[
 DataFolder = Annotated[Path, typer.Option("--data", help="The server's folder.")]
 DEFAULT_DATA = Path("edgefleet-data")
 GroupName = Annotated[str | None, typer.Option("--group", help="Only this group's devices.")]
+DeviceName = Annotated[str | None, typer.Option("--device", help="Only this device.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow it, and exit with 0 only on success.")]
 Timeout = Annotated[str | None, typer.Option(help="Stop waiting after this long, as 10m.")]
 AcceptChanges = Annotated[

@@ -4,11 +4,12 @@ from edgefleet.client.admin import Admin
 from edgefleet.client.devices import Devices
 from edgefleet.client.monitoring import Monitoring
 from edgefleet.client.releases import Releases
+from edgefleet.client.remote import Remote
 from edgefleet.client.rollouts import Rollouts
 from edgefleet.client.wheels import Wheels
 
 
-class Client(Admin, Devices, Monitoring, Releases, Rollouts, Wheels):
+class Client(Admin, Devices, Monitoring, Releases, Remote, Rollouts, Wheels):
     """A connection to a fleet server, made as `Client(url, token)`.
 
     Off loopback, `ca` is the path of the server's `tls/ca.pem`.

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from edgefleet_server.api.app import operator_app, serving
 from edgefleet_server.api.common import Context
 from edgefleet_server.api.enrolment import enrolment_app
 from edgefleet_server.dashboard.app import dashboard_app
+from edgefleet_server.device_settings import waves
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import access
@@ -88,6 +90,7 @@ class Server:
             ("clock", self._keep_time, self._stopping),
             ("rollouts", self._if_leading(self._advance), self._news),
             ("rollbacks", self._send_rollbacks, fleet.rollback_begun),
+            ("settings", self._if_leading(partial(waves.run_once, fleet)), self._stopping),
             ("housekeeping", self._if_leading(self._tidy_when_due), self._stopping),
             ("webhooks", self._if_leading(sender.run_once), self._stopping),
         ):

@@ -70,6 +70,7 @@ class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     rollback: bool = False  # What it replaces is then not kept as a fallback.
     shadow: Shadowing | None = None
     compare: Comparing | None = None
+    remove: bool = False  # Stop serving the model, and delete it.
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +84,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     taken_back: dict[Name, tuple[Name, ...]] = {}
     bytes_per_second: Count | None = None
     benchmark: Count = 0  # When it changes, the device measures its models.
+    retire: bool = False  # Delete every model, the settings and the log, for good.
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class DeviceEntry(msgspec.Struct, frozen=True):
     assignment: Envelope
     receipt: Receipt | None = None  # For telemetry that reached the server as a file.
     format: int = FORMAT
+    settings: Envelope | None = None
 
 
 def write_bundle(

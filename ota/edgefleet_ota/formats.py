@@ -25,6 +25,7 @@ TEXT = "input:text"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
 PROGRAM = "program"  # The manifest has steps. An agent that ignored them would answer wrongly.
 COMPARE = "compare"  # The agent holds a release against the one that it replaces.
+REMOTE = "remote"  # The agent takes settings and commands, and can remove models and retire.
 # How a feature starts, for each group of entry points. The plugin's name for it follows. Running
 # the model needs that plugin, and reading its manifest does not.
 _PLUGIN_PREFIXES = {
@@ -43,6 +44,7 @@ FEATURES = frozenset(
         BATCH,
         "shadow",
         COMPARE,
+        REMOTE,
         "agent-update",
         "agent-entry-points",
     }
@@ -61,6 +63,11 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 class _Header(msgspec.Struct):
     format: int = FORMAT
     requires: tuple[str, ...] = ()
+
+
+def format_field() -> Any:
+    """The `format` of a document that leaves out its defaults. This one it still writes."""
+    return msgspec.field(default_factory=lambda: FORMAT)
 
 
 def decode(data: bytes, kind: type[T], what: str) -> T:

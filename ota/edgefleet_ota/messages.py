@@ -47,6 +47,13 @@ class CheckResult(msgspec.Struct, frozen=True):
     detail: Text
 
 
+class LocalSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a device's own file, variables and flags say, with no password."""
+
+    values: dict[str, bool | int | float | str] = {}
+    hold: tuple[str, ...] = ()  # The keys that the server cannot change.
+
+
 class Hello(msgspec.Struct, frozen=True):
     """The facts about a device that rarely change. It sends them only when the server asks."""
 
@@ -58,6 +65,7 @@ class Hello(msgspec.Struct, frozen=True):
     certificate: str = ""  # A server restored from before the enrolment needs it.
     platform: Word | None = None  # Of the agent releases that it can take, if any.
     checks: Annotated[tuple[CheckResult, ...], msgspec.Meta(max_length=32)] = ()
+    settings: LocalSettings = LocalSettings()
 
     @property
     def digest(self) -> str:
@@ -94,6 +102,25 @@ class ModelStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     agreement: Agreement | None = None
 
 
+class RefusedPart(msgspec.Struct, frozen=True):
+    """A part of its settings that a device could not take, or went back from."""
+
+    sequence: Count  # Of the document that brought it.
+    reason: Text
+    kept: dict[str, bool | int | float | str] = {}  # What is in force instead, with no password.
+
+
+class SettingsStatus(msgspec.Struct, frozen=True, omit_defaults=True):
+    serial: Serial = (0, 0)
+    on_trial: bool = False
+    refused: dict[str, RefusedPart] = {}
+
+
+class CommandStatus(msgspec.Struct, frozen=True, omit_defaults=True):
+    number: Count  # Of the last that this run of the agent has finished.
+    problem: Problem | None = None
+
+
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     instance: Word  # New each time the agent starts.
@@ -106,6 +133,9 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     hello: Hello | None = None
     models: Annotated[dict[Name, ModelStatus], msgspec.Meta(max_length=MAX_MODELS)]
     refusal: Problem | None = None  # Why the last assignment was not taken.
+    settings: SettingsStatus | None = None  # None from an agent that takes none.
+    command: CommandStatus | None = None
+    retired: bool = False  # It has deleted all that it was told to.
 
 
 class Goodbye(msgspec.Struct, frozen=True):
@@ -119,12 +149,14 @@ class Goodbye(msgspec.Struct, frozen=True):
 class Desired(msgspec.Struct, frozen=True, kw_only=True):
     """The server's answer to a status.
 
-    Only the assignment is signed. The rest are hints that a device checks or can survive.
+    Only the envelopes are signed. The rest are hints that a device checks or can survive.
     """
 
     format: int = FORMAT
     root_version: Count
     assignment: Envelope | None = None  # Left out when the device already has it.
+    settings: Envelope | None = None  # Likewise.
+    command: Envelope | None = None  # The oldest that waits.
     send_hello: bool = False
     renew_certificate: bool = False
     stand_down: Word | None = None  # An instance that is a clone, and should leave for a while.

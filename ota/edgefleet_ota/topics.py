@@ -19,9 +19,11 @@ class Channel(Enum):
     GOODBYE = "up/goodbye"
     TELEMETRY = "up/telemetry"
     FETCH = "up/fetch"
+    UPLOAD = "up/file"
     DESIRED = "down/desired"
     RECEIPT = "down/receipt"
     CHUNK = "down/chunk"
+    STORED = "down/stored"
 
 
 _CHANNELS = {channel.value: channel for channel in Channel}

@@ -4,10 +4,10 @@ import threading
 import av
 from msgspec.structs import replace
 
-from edgefleet_agent import config
 from edgefleet_agent.cameras.faults import CameraFaults
 from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.state.spool import Spool
+from edgefleet_ota.settings import values
 from tests.support.callers import reported
 from tests.support.releases import MODEL
 from tests.support.rtsp import FPS, Camera, frame_of
@@ -132,8 +132,8 @@ def test_a_camera_whose_model_takes_no_pictures_raises_an_alert(site):
     worker.loaded = replace(
         worker.loaded, contract=replace(worker.loaded.contract, input_kind="text")
     )
-    camera = config.Camera(source="clip.mp4", model=MODEL)
+    camera = values.Camera(source="clip.mp4", model=MODEL)
     feed = CameraFeed("door", camera, device.dispatchers, device.stopping)
-    CameraFaults(device.journal, device.events, threading.Event(), {"door": feed}).run_once()
+    CameraFaults(device.journal, device.events, threading.Event()).run_once({"door": feed})
     (alert,) = eventually(site.client.alerts)
     assert (alert["code"], "takes text" in alert["message"]) == ("camera_without_model", True)

@@ -140,6 +140,9 @@ class Agent:
         reply = self.dispatcher.ask(File(), data)
         return reply.installed.version, json.loads(bytes(reply.body))[0]["label"]
 
+    def predictions(self, data=RED):
+        return json.loads(bytes(self.dispatcher.ask(File(), data).body))
+
     def serves(self):
         version, label = self.ask()
         assert label == "red"

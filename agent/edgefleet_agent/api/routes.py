@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Protocol
@@ -17,6 +17,7 @@ from starlette.routing import Route
 from edgefleet_agent.api.admission import Admission, Upload
 from edgefleet_agent.api.connections import Connection, connection_of
 from edgefleet_agent.cameras.feed import CameraFeed
+from edgefleet_agent.cameras.feeds import Cameras
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
 from edgefleet_agent.serving.call import BusyError, UnknownModelError
@@ -24,11 +25,13 @@ from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import File, Infer, RawFrame
 from edgefleet_common.errors import InputError
 from edgefleet_ota.messages import ModelStatus
+from edgefleet_targets.tasks import Tuning
 
 MAX_LABEL_BYTES = 2**16
 MAX_SUBSCRIBERS = 32  # For each camera,
 MAX_SUBSCRIBERS_IN_ALL = 128  # or its share of these.
 RESULTS_KEPT = 16  # For a subscriber that falls behind. It loses the oldest.
+_TUNABLE = ("score_threshold", "iou_threshold", "top_k")
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -36,6 +39,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 class DeviceView(Protocol):
     """What the API needs of the device."""
 
+    cameras: Cameras
     dispatchers: Dispatchers
     labels: LabelFeedback
     monitor: Monitor
@@ -51,28 +55,27 @@ class _Label(msgspec.Struct):
 class V1Routes:
     """Inputs in and predictions out, true labels, and cameras' results."""
 
-    def __init__(
-        self,
-        device: DeviceView,
-        admission: Admission,
-        feeds: Mapping[str, CameraFeed],
-        stop: threading.Event,
-    ) -> None:
-        self._device, self._admission, self._feeds, self._stop = device, admission, feeds, stop
+    def __init__(self, device: DeviceView, admission: Admission, stop: threading.Event) -> None:
+        self._device, self._admission, self._stop = device, admission, stop
         self.routes = [
             Route("/v1/models/{name}/predict", self._predict, methods=["POST"]),
             Route("/v1/models/{name}/labels", self._label, methods=["POST"]),
             Route("/v1/models", lambda _: json_reply(device.statuses())),
-            Route(
-                "/v1/cameras", lambda _: json_reply({n: it.describe() for n, it in feeds.items()})
-            ),
+            Route("/v1/cameras", self._cameras),
             Route("/v1/cameras/{name}/results", self._results),
         ]
 
     async def _predict(self, request: Request) -> Response:
         with self._admission.receiving(name := request.path_params["name"]) as call:
-            reply = await self._admission.ask(name, call, request, _question(request))
+            question, call.tuning = _question(request)
+            active = self._device.dispatchers.serving(name).active
+            if call.tuning and active and not active.worker.loaded.can_tune:
+                raise InputError(f"{name} has no classes, so it takes no threshold or top_k.")
+            reply = await self._admission.ask(name, call, request, question)
         return json_reply(reply.document(name))
+
+    async def _cameras(self, _: Request) -> Response:
+        return json_reply({name: it.describe() for name, it in self._device.cameras.feeds.items()})
 
     async def _label(self, request: Request) -> Response:
         device, name = self._device, request.path_params["name"]
@@ -89,9 +92,10 @@ class V1Routes:
         return json_reply({"correct": correct})
 
     async def _results(self, request: Request) -> Response:
-        if (feed := self._feeds.get(request.path_params["name"])) is None:
+        feeds = self._device.cameras.feeds
+        if (feed := feeds.get(request.path_params["name"])) is None:
             raise HTTPException(404, "There is no such camera. See /v1/cameras.")
-        most = min(MAX_SUBSCRIBERS, MAX_SUBSCRIBERS_IN_ALL // len(self._feeds))
+        most = min(MAX_SUBSCRIBERS, MAX_SUBSCRIBERS_IN_ALL // len(feeds))
         if len(feed.subscribers) >= most:
             raise BusyError(f"A camera has at most {most} subscribers.")
         events = self._events(feed, connection_of(request))
@@ -113,7 +117,7 @@ class V1Routes:
         feed.subscribers |= {deliver}
         try:
             with connection.waiting():
-                while not self._stop.is_set():
+                while not (self._stop.is_set() or feed.ended.is_set()):
                     try:
                         yield b"data: %b\n\n" % await asyncio.wait_for(results.get(), 2)
                     except asyncio.TimeoutError:
@@ -122,16 +126,21 @@ class V1Routes:
             feed.subscribers -= {deliver}
 
 
-def _question(request: Request) -> File | RawFrame:
+def _question(request: Request) -> tuple[File | RawFrame, Tuning | None]:
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise InputError("Send the file itself, not a form: curl --data-binary @photo.jpg")
     if not request.scope["query_string"]:
-        return File()
+        return File(), None
+    fields = {key: value.lower() for key, value in request.query_params.items()}
+    asked = {key: fields.pop(key) for key in _TUNABLE if key in fields}
     try:
-        fields = {key: value.lower() for key, value in request.query_params.items()}
-        return msgspec.convert(fields, RawFrame, strict=False)
+        tuning = msgspec.convert(asked, Tuning, strict=False) if asked else None
+        return msgspec.convert(fields, RawFrame, strict=False) if fields else File(), tuning
     except msgspec.ValidationError as error:
-        raise InputError(f"A raw frame needs ?format=&width=&height=: {error}.") from error
+        raise InputError(
+            f"{error}. A raw frame needs ?format=&width=&height=, and any request may give "
+            f"{', '.join(_TUNABLE)}."
+        ) from error
 
 
 class V2Routes:

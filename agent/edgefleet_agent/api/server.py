@@ -5,7 +5,7 @@ import hmac
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 
 import uvicorn
@@ -20,7 +20,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections, connection_of
 from edgefleet_agent.api.routes import DeviceView, V1Routes, V2Routes, json_reply
-from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.serving.call import NotServingError, UnknownModelError
 from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 
@@ -56,7 +55,6 @@ class _Server(uvicorn.Server):
 
 def serve(
     device: DeviceView,
-    feeds: Mapping[str, CameraFeed],
     listeners: list[socket.socket],
     token: str | None,
     stop: threading.Event,
@@ -74,7 +72,7 @@ def serve(
         return exposition(device, admission)
 
     routes = [
-        *V1Routes(device, admission, feeds, stop).routes,
+        *V1Routes(device, admission, stop).routes,
         *V2Routes(device.dispatchers, admission).routes,
         Route("/metrics", metrics),
     ]

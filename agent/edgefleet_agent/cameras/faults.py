@@ -24,23 +24,17 @@ ORDERS_SECONDS = 30  # A new device has this long to hear which models it is to 
 
 
 class CameraFaults:
-    def __init__(
-        self,
-        journal: Journal,
-        events: Events,
-        in_sync: threading.Event,
-        feeds: Mapping[str, CameraFeed],
-    ) -> None:
-        self._journal, self._events, self._in_sync, self._feeds = journal, events, in_sync, feeds
+    def __init__(self, journal: Journal, events: Events, in_sync: threading.Event) -> None:
+        self._journal, self._events, self._in_sync = journal, events, in_sync
         self._started = time.monotonic()
         self._back_at: dict[str, float] = {}
         self._unsteady: set[str] = set()
 
-    def run_once(self) -> None:
+    def run_once(self, feeds: Mapping[str, CameraFeed]) -> None:
         for name, code in self._journal.state.camera_faults:
-            if name not in self._feeds:
+            if name not in feeds:
                 self._end(name, code, f"Camera {name} is no longer in the configuration.")
-        for feed in self._feeds.values():
+        for feed in feeds.values():
             self._check_frames(feed, time.monotonic())
             self._check_model(feed)
 

@@ -3,22 +3,24 @@
 import logging
 import select
 import socket
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 
-from edgefleet_agent.config import Camera
 from edgefleet_agent.serving import children, wire
-from edgefleet_agent.serving.call import AbandonedError, Call, Reply, Session
+from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError, Reply, Session
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.pool import POLL_SECONDS
 from edgefleet_agent.serving.wire import NextFrame, RawFrame, Refusal
-from edgefleet_agent.threads import StopFlag
+from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import retry_delay
+from edgefleet_ota.settings.values import Camera
 
 log = logging.getLogger(__name__)
 
@@ -31,23 +33,47 @@ class CameraError(EdgefleetError):
     code = "camera_lost"
 
 
+@dataclass
+class Setup:
+    """One way of setting a camera, and how it has fared."""
+
+    camera: Camera
+    since: float = field(default_factory=time.monotonic)
+    has_answered: bool = False
+    failures: int = 0  # In a row. Waiting for a model to load is none.
+
+
 class CameraFeed:
     def __init__(
         self, name: str, camera: Camera, dispatchers: Dispatchers, stopping: StopFlag
     ) -> None:
-        self.name, self._camera = name, camera
+        self.name, self.setup = name, Setup(camera)
         self._dispatchers, self._stopping = dispatchers, stopping
         self.subscribers: frozenset[Callable[[bytes], None]] = frozenset()
-        self.model = camera.model
+        self.ended = threading.Event()
+        self._changed = threading.Event()
         self.flowing_since: float | None = None
         self._loss: str | None = None
         self._threads = ThreadPoolExecutor(THREADS, f"camera {name}")
         self._frames = self._failures = 0
-        self._problem: str | None = "It is starting."
+        self.problem: str | None = "It is starting."
+
+    @property
+    def model(self) -> str:
+        return self.setup.camera.model
+
+    def change(self, camera: Camera) -> None:
+        """Takes effect at the next frame. Only another source or options open the camera again."""
+        self.setup, self._failures = Setup(camera), 0
+        self._changed.set()
+
+    def end(self) -> None:
+        self.ended.set()
+        self._changed.set()
 
     def describe(self) -> dict[str, object]:
         """The camera's state, without its source, which may hold a password."""
-        return {"model": self._camera.model, "frames": self._frames, "problem": self._problem}
+        return {"model": self.model, "frames": self._frames, "problem": self.problem}
 
     def model_takes(self) -> str | None:
         """The kind of input that its model takes, if that is loaded."""
@@ -60,75 +86,94 @@ class CameraFeed:
         return loss
 
     def run(self) -> None:
-        while True:
-            start = time.monotonic()
-            try:
-                self._follow()
-            except CameraError as error:
-                self.flowing_since = None
-                self._problem = self._loss = str(error)
+        """Follows the camera until it is lost or changed, and waits before the next try."""
+        start = time.monotonic()
+        try:
+            self._follow()
+        except CameraError as error:
+            self.flowing_since = None
+            self.problem = self._loss = str(error)
             self._failures = 1 if time.monotonic() - start > STEADY_SECONDS else self._failures + 1
-            self._stopping.wait(retry_delay(self._failures, 0.25, 15))
-            self._stopping.check()
+            self._pause(retry_delay(self._failures, 0.25, 15))
 
     def _follow(self) -> None:
-        """Reads and answers frames, as one session, until the camera is lost."""
-        session = Session()
+        """Reads and answers frames, as one session."""
+        session, opened = Session(), _request(self.setup.camera)
         link, theirs = wire.pair()
         with theirs:
             process = children.spawn("edgefleet_agent.cameras.reader_main", theirs)
-        interval = 1 / self._camera.max_fps if self._camera.max_fps else 0
         try:
             link.settimeout(SILENCE_SECONDS)
             while True:
-                due = time.monotonic() + interval
-                self._answer(session, *self._next_frame(link))
-                self._stopping.wait(max(0, due - time.monotonic()))
-        except (OSError, EOFError) as error:
-            raise CameraError("Its decoder crashed.") from error
+                self._changed.clear()
+                setup, start = self.setup, time.monotonic()
+                try:
+                    frame = self._next_frame(link, opened)
+                except CameraError:
+                    setup.failures += 1
+                    raise
+                self._answer(setup, session, *frame)
+                if fps := setup.camera.max_fps:
+                    self._pause(start + 1 / fps - time.monotonic())
         finally:
             session.close()
             process.kill()
             process.communicate()
             link.close()
 
-    def _next_frame(self, link: socket.socket) -> tuple[RawFrame, memoryview]:
-        options = {key: str(value) for key, value in self._camera.options.items()}
-        wire.send(link, NextFrame(self._camera.source, options))
-        deadline = time.monotonic() + SILENCE_SECONDS
-        self._stopping.check()
-        while not select.select([link], [], [], 0.5)[0]:
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and not self._changed.wait(min(left, 0.5)):
             self._stopping.check()
-            if time.monotonic() > deadline:
-                raise CameraError(f"It sent nothing for {SILENCE_SECONDS} s.")
-        message, data = wire.receive(link)
+
+    def _next_frame(self, link: socket.socket, opened: NextFrame) -> tuple[RawFrame, memoryview]:
+        def check() -> None:
+            self._stopping.check()
+            if self.ended.is_set() or _request(self.setup.camera) != opened:
+                raise InterruptedWorkError("The camera's settings have changed.")
+
+        deadline = time.monotonic() + SILENCE_SECONDS
+        try:
+            check()
+            wire.send(link, opened)
+            while not select.select([link], [], [], 0.5)[0]:
+                check()
+                if time.monotonic() > deadline:
+                    raise CameraError(f"It sent nothing for {SILENCE_SECONDS} s.")
+            message, data = wire.receive(link)
+        except (OSError, EOFError) as error:
+            raise CameraError("Its decoder crashed.") from error
         if isinstance(message, Refusal):
             raise CameraError(message.message)
         assert isinstance(message, RawFrame)
         return message, data
 
-    def _answer(self, session: Session, frame: RawFrame, data: memoryview) -> None:
+    def _answer(self, setup: Setup, session: Session, frame: RawFrame, data: memoryview) -> None:
         self.flowing_since = self.flowing_since or time.monotonic()
-        size = {"width": frame.width, "height": frame.height}
+        size, model = {"width": frame.width, "height": frame.height}, setup.camera.model
         about = {"camera": self.name, "frame": self._frames + 1, **size}
-        call = Call(self.name, session, partial(self._publish, about | {"partial": True}))
+        publish = partial(self._publish, model, about | {"partial": True})
         try:
-            reply = self._ask(call, frame, data)
+            reply = self._ask(
+                model, Call(self.name, session, publish, tuning=setup.camera), frame, data
+            )
         except AbandonedError as error:
-            self._problem = str(error)
+            self.problem = str(error)
             return
         except EdgefleetError as error:
-            self._problem = str(error)
-            self._stopping.wait(1)
+            self.problem = str(error)
+            setup.failures += not isinstance(error, NotServingError)
+            self._pause(1)
             return
-        if self._problem:
+        if self.problem:
             log.info("Camera %s gives %dx%d frames.", self.name, frame.width, frame.height)
-        self._frames, self._problem = self._frames + 1, None
-        self._publish(about, reply)
+        self._frames, self.problem = self._frames + 1, None
+        setup.has_answered, setup.failures = True, 0
+        self._publish(model, about, reply)
 
-    def _ask(self, call: Call, frame: RawFrame, data: memoryview) -> Reply:
+    def _ask(self, model: str, call: Call, frame: RawFrame, data: memoryview) -> Reply:
         """Asks on another thread, so that a frame on which the model hangs delays no other."""
-        dispatcher = self._dispatchers.serving(self.model)
+        dispatcher = self._dispatchers.serving(model)
         with dispatcher.counting(call):
             job = self._threads.submit(dispatcher.answer, call, frame, data)
             while not wait([job], POLL_SECONDS).done:
@@ -139,8 +184,12 @@ class CameraFeed:
                     raise AbandonedError("Its model is late with a frame.")
             return job.result()
 
-    def _publish(self, about: dict[str, object], reply: Reply) -> None:
+    def _publish(self, model: str, about: dict[str, object], reply: Reply) -> None:
         if subscribers := self.subscribers:
-            result = msgspec.json.encode(about | reply.document(self.model))
+            result = msgspec.json.encode(about | reply.document(model))
             for deliver in subscribers:
                 deliver(result)
+
+
+def _request(camera: Camera) -> NextFrame:
+    return NextFrame(camera.source, {key: str(value) for key, value in camera.options.items()})

@@ -15,12 +15,23 @@ from msgspec.structs import replace
 from edgefleet_ota.assignment import Serial
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import decode
-from edgefleet_ota.messages import MAX_TEXT, Desired, Goodbye, Hello, ModelStatus, Problem, Status
+from edgefleet_ota.messages import (
+    MAX_TEXT,
+    CommandStatus,
+    Desired,
+    Goodbye,
+    Hello,
+    ModelStatus,
+    Problem,
+    SettingsStatus,
+    Status,
+)
 from edgefleet_ota.telemetry import Batch, Event, Receipt
 from edgefleet_ota.topics import MAX_PAYLOAD_BYTES, Channel
 from edgefleet_ota.trust.fleet import FleetInfo
 
 MAX_UNANSWERED = 6
+STATUSES_REMEMBERED = 16
 LONGEST_KEEPALIVE_SECONDS = 240  # Mobile networks forget a connection that is silent for longer.
 BATCH_BYTES = MAX_PAYLOAD_BYTES // 2
 
@@ -33,6 +44,8 @@ class Snapshot(NamedTuple):
     hello: Hello
     hello_digest: str
     models: dict[str, ModelStatus]
+    settings: SettingsStatus | None = None
+    retired: bool = False
 
 
 class Reporter:
@@ -42,6 +55,8 @@ class Reporter:
         self.heartbeat_seconds = heartbeat_seconds
         self.instance = secrets.token_hex(4)
         self.refusal: Problem | None = None  # Why the server's last message was not taken.
+        self.command: CommandStatus | None = None
+        self.sent_at: dict[int, float] = {}  # When its latest statuses were sent, by counter.
         self._counter = itertools.count()
 
     def status(self, connection: str, snapshot: Snapshot, *, with_hello: bool) -> Status:
@@ -56,6 +71,9 @@ class Reporter:
             hello=snapshot.hello if with_hello else None,
             models=snapshot.models,
             refusal=self.refusal,
+            settings=snapshot.settings,
+            command=self.command,
+            retired=snapshot.retired,
         )
 
 
@@ -87,6 +105,10 @@ class Conversation:
     @property
     def keepalive_seconds(self) -> int:
         return int(min(max(20, 2 * self._reporter.heartbeat_seconds), LONGEST_KEEPALIVE_SECONDS))
+
+    def set_heartbeat(self, seconds: float) -> None:
+        """The next status tells the server. A change of settings makes one due."""
+        self._reporter.heartbeat_seconds = seconds
 
     def is_over(self, fleet: FleetInfo) -> bool:
         """Whether to disconnect, given the fleet as the latest trusted root describes it."""
@@ -131,13 +153,16 @@ class Conversation:
 
     def status(self, snapshot: Snapshot, now: float) -> bytes | None:
         """The status to send, if one is due or something has changed."""
-        is_due, news = self.is_status_due(now), _news(snapshot, self._reporter.refusal)
+        is_due, news = self.is_status_due(now), _news(snapshot, self._reporter)
         if not is_due and news == self._last_sent:
             return None
         self._last_sent = news
         self._unanswered += is_due
         self._status_due = now + self._timeout / 4 * 2**self._unanswered
         status = self._reporter.status(self._name, snapshot, with_hello=self._with_hello)
+        (sent_at := self._reporter.sent_at)[status.counter] = now
+        if len(sent_at) > STATUSES_REMEMBERED:
+            del sent_at[next(iter(sent_at))]
         return msgspec.json.encode(status)
 
     def is_batch_due(self, now: float) -> bool:
@@ -161,10 +186,17 @@ class Conversation:
         return msgspec.json.encode(Goodbye(self._name, cause=cause))
 
 
-def _news(snapshot: Snapshot, refusal: Problem | None) -> object:
+def _news(snapshot: Snapshot, reporter: Reporter) -> object:
     """The part of a status whose change is sent at once. Downloads count by the megabyte."""
     models = {
         name: replace(model, bytes_received=model.bytes_received >> 20, agreement=None)
         for name, model in snapshot.models.items()
     }
-    return snapshot.serial, snapshot.root, snapshot.hello_digest, refusal, models
+    told = (
+        snapshot.serial,
+        snapshot.root,
+        snapshot.hello_digest,
+        snapshot.settings,
+        snapshot.retired,
+    )
+    return told, reporter.refusal, reporter.command, models

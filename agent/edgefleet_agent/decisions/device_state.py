@@ -1,5 +1,7 @@
 """The record of a whole device, how an assignment changes it, and the status that it gives."""
 
+from collections.abc import Callable
+
 import msgspec
 from msgspec.structs import replace
 
@@ -24,6 +26,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     broker: str | None = None  # The last that worked.
     stand_in: str | None = None  # As last given to `run`, so that offline commands agree with it.
     camera_faults: tuple[tuple[str, str], ...] = ()  # Cameras and codes, as told to the server.
+    retired: bool = False
 
 
 def assigned(state: State, verified: VerifiedAssignment) -> State:
@@ -31,13 +34,17 @@ def assigned(state: State, verified: VerifiedAssignment) -> State:
     assignment, models, agent = verified.assignment, dict(state.models), state.agent
     if assignment.serial == state.serial:
         return state
-    for name in (models.keys() | assignment.models.keys()) - {AGENT}:
+    if state.retired or assignment.retire:
+        removed = {name: lifecycle.removed(it, it.order.attempt) for name, it in models.items()}
+        return replace(state, serial=assignment.serial, models=removed, retired=True)
+    wanted = {name for name, order in assignment.models.items() if not order.remove}
+    for name in (models.keys() | wanted) - {AGENT}:
         models[name] = model_assigned(models.get(name, ModelState()), name, assignment)
     if agent or AGENT in assignment.models:
         agent = agent or AgentState()
         order = assignment.models.get(AGENT, agent.order)
         agent = agent_orders.ordered(agent, order, assignment.withdrawn.get(AGENT, ()))
-    if len(models) + bool(agent) > MAX_MODELS:
+    if sum(not it.order.remove for it in models.values()) + bool(agent) > MAX_MODELS:
         raise UnsupportedError(f"A device runs at most {MAX_MODELS} models.")
     return replace(
         state,
@@ -51,8 +58,18 @@ def assigned(state: State, verified: VerifiedAssignment) -> State:
 
 def model_assigned(model: ModelState, name: str, assignment: Assignment) -> ModelState:
     withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
-    model = lifecycle.ordered(model, assignment.models.get(name, model.order), withdrawn)
+    if (order := assignment.models.get(name, model.order)).remove:
+        return lifecycle.removed(replace(model, withdrawn=withdrawn), order.attempt)
+    model = lifecycle.ordered(model, order, withdrawn)
     return lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
+
+
+def forget_removed(state: State, has_files: Callable[[str], bool]) -> State:
+    """At a start, drop the records of the models that are wholly gone."""
+    models = {
+        name: it for name, it in state.models.items() if not it.order.remove or has_files(name)
+    }
+    return replace(state, models=models)
 
 
 def enrolled_again(state: State) -> State:
@@ -60,8 +77,9 @@ def enrolled_again(state: State) -> State:
     models = {
         name: lifecycle.step(replace(model, order=Order(0)), Event.CANCELLED)
         for name, model in state.models.items()
+        if not model.order.remove
     }
-    return replace(state, serial=(0, 0), models=models)
+    return replace(state, serial=(0, 0), models=models, retired=False)
 
 
 def recorded_status(model: ModelState) -> ModelStatus:

@@ -124,6 +124,11 @@ def ordered(model: ModelState, order: Order, withdrawn: tuple[str, ...]) -> Mode
     return step(model, Event.NEEDED if needed else Event.CANCELLED)
 
 
+def removed(model: ModelState, attempt: int) -> ModelState:
+    """The device holds nothing of the model from now on. It still refuses what was withdrawn."""
+    return ModelState(order=Order(attempt, remove=True), withdrawn=model.withdrawn)
+
+
 def taken_back(model: ModelState, versions: tuple[str, ...]) -> ModelState:
     """The device will not fall back on these versions. One that it is ordered to run is exempt."""
     versions = tuple(it for it in versions if it != model.order.version)

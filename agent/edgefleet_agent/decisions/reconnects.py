@@ -18,10 +18,8 @@ def brokers_to_try(listed: Sequence[str], last: str | None) -> list[str]:
 
 
 class Reconnects:
-    def __init__(self, timeout_seconds: float, heartbeat_seconds: float, *, metered: bool) -> None:
+    def __init__(self, timeout_seconds: float) -> None:
         self._timeout = timeout_seconds
-        # On a metered link, a handshake every minute would cost megabytes a day.
-        self._longest = max(60, 2 * heartbeat_seconds) if metered else 60
         self._failures = 0
         self._renew_unasked_after = 0.0
         self.renew_after = 0.0  # Until then, the server's requests to renew are ignored.
@@ -50,5 +48,7 @@ class Reconnects:
         """The certificate or the root is new, so connecting is worth another try at once."""
         self._failures = 0
 
-    def delay(self) -> float:
-        return retry_delay(self._failures, self._timeout / 8, self._longest)
+    def delay(self, heartbeat_seconds: float, *, metered: bool) -> float:
+        # On a metered link, a handshake every minute would cost megabytes a day.
+        longest = max(60, 2 * heartbeat_seconds) if metered else 60
+        return retry_delay(self._failures, self._timeout / 8, longest)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from edgefleet_agent.config import Camera
 from edgefleet_agent.serving import children, wire
 from edgefleet_ota.messages import MAX_TEXT, CheckResult
+from edgefleet_ota.settings.values import Camera
 from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.profiles import builtin_targets
 from edgefleet_targets.runtimes import BUILTIN

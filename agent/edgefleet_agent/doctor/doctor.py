@@ -16,7 +16,9 @@ from pathlib import Path
 import msgspec
 
 from edgefleet_agent.config import Config
+from edgefleet_agent.decisions.settings_trial import SettingsState
 from edgefleet_agent.doctor import checks
+from edgefleet_agent.settings import Settings, settings_record
 from edgefleet_agent.state.identity import identity_record, is_enrolled
 from edgefleet_agent.state.record import Record
 from edgefleet_common.errors import EdgefleetError
@@ -47,11 +49,11 @@ class Doctor:
         probe: Callable[[], Capabilities],
         heartbeat_seconds: float,
         on_new_hardware: Callable[[], None],
+        cameras: Callable[[], Mapping[str, str | None]],
     ) -> None:
         self._folder, self._probe, self._on_new_hardware = folder, probe, on_new_hardware
         self._camera_seconds = max(CAMERA_SECONDS, heartbeat_seconds)
-        # Says why each camera gives no frames, or None if it does.
-        self.cameras: Callable[[], Mapping[str, str | None]] = dict
+        self.cameras = cameras
         self._last: Checkup | None = None
         with suppress(OSError, EdgefleetError):  # It is no reason not to serve.
             self._last = _record(folder).load()
@@ -137,9 +139,9 @@ def examine_stopped(config: Config) -> list[CheckResult]:
         os.setgid(owner.st_gid)
         os.setuid(owner.st_uid)
     hardware = _check_and_save(folder, probe(config.stand_in)).checks
-    cameras = [
-        checks.check_camera(n, checks.camera_problem(it)) for n, it in config.cameras.items()
-    ]
+    saved = settings_record(folder).load() or SettingsState()
+    in_force = Settings.of(config).under_what_fits(saved.values).cameras
+    cameras = [checks.check_camera(n, checks.camera_problem(it)) for n, it in in_force.items()]
     return [_check_identity(folder), checks.check_disk(folder), *hardware, *cameras]
 
 

@@ -2,10 +2,14 @@
 
 import queue
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 from edgefleet_agent.decisions.conversation import BATCH_BYTES, Conversation
 from edgefleet_agent.device import Device
+from edgefleet_agent.link.remote_commands import RemoteCommands
 from edgefleet_agent.update.downloader import OFFLINE
 from edgefleet_agent.update.fetcher import UpdateSource
 from edgefleet_common.errors import EdgefleetError
@@ -18,13 +22,28 @@ from edgefleet_ota.transfer.remote import Remote
 from edgefleet_ota.trust.client import ask_time, refresh_root
 
 
+class Route(NamedTuple):
+    """A way to the broker, and what to do whenever the server answers over it."""
+
+    proxy: str | None
+    on_answer: Callable[[], None]
+
+
 class ServerConnection:
-    def __init__(self, device: Device, conversation: Conversation, url: str) -> None:
+    def __init__(
+        self,
+        device: Device,
+        conversation: Conversation,
+        commands: RemoteCommands,
+        url: str,
+        route: Route,
+    ) -> None:
         self._device, self._conversation = device, conversation
+        self._commands, self._route = commands, route
         identity, fleet = device.keystore.identity, device.keystore.trust.fleet
-        self._id, self._timeout = identity.device, device.settings.reply_timeout_seconds
+        self._id, self._timeout = identity.device, device.settings.now.reply_timeout_seconds
         tls = client_context(fleet.authority, (identity.certificate, identity.key))
-        self._mqtt = Connection(url, self._id, tls, self._on_message, device.settings.proxy)
+        self._mqtt = Connection(url, self._id, tls, self._on_message, route.proxy)
         self._remote = Remote(
             lambda payload: self._send(Channel.FETCH, payload), self._is_closed, self._timeout
         )
@@ -38,12 +57,17 @@ class ServerConnection:
         """Run until the connection is lost, the conversation is over, or the agent stops."""
         device, conversation = self._device, self._conversation
         device.downloader.set_server(UpdateSource(self._remote, ask_time))
+        self._commands.send_piece = partial(self._send, Channel.UPLOAD)
         try:
             while not (self._is_closed() or conversation.is_over(device.keystore.trust.fleet)):
                 device.wake_link.clear()
                 while not self._inbox.empty():
                     self._receive(*self._inbox.get())
-                self._send(Channel.STATUS, conversation.status(device.snapshot(), time.monotonic()))
+                snapshot = device.snapshot()
+                conversation.set_heartbeat(device.settings.now.heartbeat_seconds)
+                self._send(Channel.STATUS, conversation.status(snapshot, time.monotonic()))
+                if conversation.ending.answered and self._route.proxy != device.settings.now.proxy:
+                    return
                 if device.spool.has_records and conversation.is_batch_due(time.monotonic()):
                     batch = device.spool.oldest(BATCH_BYTES)
                     self._send(Channel.TELEMETRY, conversation.batch(batch, time.monotonic()))
@@ -60,6 +84,8 @@ class ServerConnection:
     def _on_message(self, _device: str, channel: Channel, payload: bytes) -> None:
         if channel is Channel.CHUNK:
             self._remote.deliver(payload)
+        elif channel is Channel.STORED:
+            self._commands.deliver(payload)
         else:
             with suppress(queue.Full):
                 self._inbox.put_nowait((channel, payload))
@@ -78,10 +104,15 @@ class ServerConnection:
 
     def _carry_out(self, desired: Desired) -> None:
         device = self._device
+        self._route.on_answer()
         if desired.root_version > device.keystore.trust.root_version:
             device.keystore.update_trust(lambda trust: refresh_root(trust, self._remote))
         if desired.assignment is not None:
             device.accept(desired.assignment)
+        if desired.settings is not None:
+            device.accept_settings(desired.settings)
+        if desired.command is not None:
+            self._commands.accept(desired.command)
         if self._conversation.carried_out(desired) and not device.in_sync.is_set():
             device.in_sync.set()
             device.downloader.wake_installers()

@@ -9,21 +9,25 @@ from msgspec.structs import replace
 from edgefleet_agent.decisions.conversation import Conversation, Ending, Reporter
 from edgefleet_agent.decisions.reconnects import CLONE_PAUSE_SECONDS, Reconnects, brokers_to_try
 from edgefleet_agent.device import Device
-from edgefleet_agent.link.connection import ServerConnection
+from edgefleet_agent.link.connection import Route, ServerConnection
 from edgefleet_agent.link.enrolment import renew
+from edgefleet_agent.link.remote_commands import RemoteCommands
 from edgefleet_common.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 5
+STRIKES = 2  # Once may be an outage that ended between the two tries.
 
 
 class Link:
     def __init__(self, device: Device) -> None:
-        self._device, settings = device, device.settings
-        self._timeout, heartbeat = settings.reply_timeout_seconds, settings.heartbeat_seconds
-        self._reconnects = Reconnects(self._timeout, heartbeat, metered=settings.metered)
-        self.reporter = Reporter(heartbeat)
+        self._device, settings = device, device.settings.now
+        self._timeout = settings.reply_timeout_seconds
+        self._reconnects = Reconnects(self._timeout)
+        self.reporter = Reporter(settings.heartbeat_seconds)
+        self.commands = RemoteCommands(device, self.reporter)
+        self._strikes = 0  # Rounds in a row in which only the proxy from before the trial worked.
         self.state = "connecting"
 
     def run(self) -> None:
@@ -32,23 +36,41 @@ class Link:
             device.model(name).supervisor.has_run.wait(START_SECONDS)
         self._device.hello()  # Probing takes seconds, which an open connection should not wait for.
         while not device.stopping.is_set():
-            start, ending = time.monotonic(), self._try_brokers()
+            start, ending = time.monotonic(), self._try_routes()
             reconnects.ended(ending, time.monotonic() - start)
             if ending.is_clone:
                 self._set_state("standing down, because another device uses this identity")
                 device.stopping.wait(CLONE_PAUSE_SECONDS)
             if reconnects.should_renew(ending, time.monotonic()) and not device.stopping.is_set():
                 self._renew()
-            device.stopping.wait(reconnects.delay())
+            now = device.settings.now
+            device.stopping.wait(reconnects.delay(now.heartbeat_seconds, metered=now.metered))
 
-    def _try_brokers(self) -> Ending:
+    def _try_routes(self) -> Ending:
+        """Blames a proxy on trial only if the earlier route works: an outage is no evidence."""
+        settings, tried = self._device.settings, self._device.settings.state
+        route = Route(settings.now.proxy, partial(settings.end_trial, "proxy", tried))
+        if (ending := self._try_brokers(route)).answered or "proxy" not in tried.on_trial:
+            self._strikes = 0
+            return ending
+        is_last = self._strikes + 1 >= STRIKES
+
+        def blame() -> None:
+            if is_last:
+                settings.end_trial("proxy", tried, "It cut the device off from the server.")
+
+        ending = self._try_brokers(Route(settings.before_trial(tried, "proxy").proxy, blame))
+        self._strikes = self._strikes + 1 if ending.answered else 0
+        return ending
+
+    def _try_brokers(self, route: Route) -> Ending:
         """Stay connected through the first broker on which the server answers, while that lasts."""
         journal, keystore = self._device.journal, self._device.keystore
         for url in brokers_to_try(keystore.trust.fleet.endpoints.brokers, journal.state.broker):
             conversation = Conversation(
                 self.reporter, keystore.trust.fleet, self._timeout, self._reconnects.renew_after
             )
-            connection = ServerConnection(self._device, conversation, url)
+            connection = ServerConnection(self._device, conversation, self.commands, url, route)
             try:
                 connection.open()
             except EdgefleetError as error:
@@ -66,7 +88,7 @@ class Link:
         keystore = self._device.keystore
         identity, root = keystore.identity, keystore.trust.root
         try:
-            renew(keystore, self._device.settings.proxy)
+            renew(keystore, self._device.settings.now.proxy)
             self._reconnects.renewal_answered(time.monotonic())
         except (EdgefleetError, OSError) as error:
             log.debug("Could not renew the certificate: %s", error)

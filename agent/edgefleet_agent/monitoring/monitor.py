@@ -13,7 +13,7 @@ from edgefleet_agent import heap
 from edgefleet_agent.monitoring.benchmark import Benchmarks
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.serving.dispatcher import Dispatchers
-from edgefleet_agent.settings import Settings
+from edgefleet_agent.settings import LiveSettings
 from edgefleet_agent.state.spool import Spool
 from edgefleet_ota.telemetry import Vitals
 from edgefleet_targets.sensors import Readings, Sensors
@@ -26,7 +26,7 @@ class Monitor:
     def __init__(
         self,
         folder: Path,
-        settings: Settings,
+        settings: LiveSettings,
         dispatchers: Dispatchers,
         labels: LabelFeedback,
         spool: Spool,
@@ -34,7 +34,7 @@ class Monitor:
     ) -> None:
         self._folder, self._settings, self._dispatchers = folder, settings, dispatchers
         self._labels, self._spool, self._benchmarks = labels, spool, benchmarks
-        self.period = min(SAMPLE_SECONDS, settings.heartbeat_seconds)
+        self.period = min(SAMPLE_SECONDS, settings.now.heartbeat_seconds)
         self.vitals: Vitals | None = None
         self._sensors: Sensors | None = None
         self._watts: list[float] = []
@@ -44,15 +44,15 @@ class Monitor:
 
     def spool_metrics(self) -> None:
         for dispatcher in self._dispatchers.all.values():
-            for metrics in dispatcher.take_metrics(summaries=self._settings.summaries):
+            for metrics in dispatcher.take_metrics(summaries=self._settings.now.summaries):
                 self._spool.add(metrics)
         for feedback in self._labels.take():
             self._spool.add(feedback)
 
     def run_once(self) -> None:
         now = time.monotonic()
-        sensors = self._sensors = self._sensors or Sensors(self._settings.sensor_root)
-        heartbeat = self._settings.heartbeat_seconds
+        sensors = self._sensors = self._sensors or Sensors(self._settings.now.sensor_root)
+        heartbeat = self._settings.now.heartbeat_seconds
         vitals_due = now - self._vitals_at >= VITALS_EVERY_HEARTBEATS * heartbeat
         readings = sensors.read() if vitals_due or sensors.measure_power else Readings()
         self._watts += [] if readings.watts is None else [readings.watts]

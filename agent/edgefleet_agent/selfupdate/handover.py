@@ -58,7 +58,7 @@ class Proven(msgspec.Struct, frozen=True, tag="proven"):
 
 
 class Leave(msgspec.Struct, frozen=True, tag="leave"):
-    """Asks the launcher to go back. Without a problem, a trial was only cancelled."""
+    """Asks the launcher to go back. Without a problem, it only ends any trial and restarts."""
 
     problem: Problem | None
 

@@ -46,11 +46,20 @@ log = logging.getLogger(MODULE)
 
 
 def become_launcher(options: LaunchOptions) -> NoReturn:
+    _become(options, MODULE)
+
+
+def start_again(options: LaunchOptions) -> NoReturn:
+    """Restart the base under the same process id and sockets, so that requests only wait."""
+    _become(options, "edgefleet_agent.cli", "run")
+
+
+def _become(options: LaunchOptions, *words: str) -> NoReturn:
     for descriptor in options.descriptors:
         os.set_inheritable(descriptor, True)
     os.chdir("/")
     python = options.base.python
-    os.execve(python, [python, "-m", MODULE], os.environ | options.as_variable())
+    os.execve(python, [python, "-m", *words], os.environ | options.as_variable())
 
 
 class Launcher:

@@ -14,6 +14,7 @@ from edgefleet_agent.serving.wire import Answer
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Outcome
+from edgefleet_targets.tasks import Tuning
 
 PREDICTION_ID = re.compile(r"([0-9a-f]{12})-(\d{1,9}|none)-[0-9a-f]{16}")
 
@@ -79,6 +80,7 @@ class Call:
     session: Session | None = None  # Without one, the input has a session to itself.
     on_result: Callable[[Reply], None] | None = None  # Takes each result before the last.
     version: str | None = None  # The only one that may answer.
+    tuning: Tuning | None = None  # The caller's or the camera's, over the model's.
     is_raw: bool = False  # It came through /v2.
     arrived: float = field(default_factory=time.monotonic)
     queued: float = field(default_factory=time.monotonic)  # Once its body was whole.

@@ -35,6 +35,7 @@ from edgefleet_agent.state.journal import Journal
 from edgefleet_common.errors import InputError, ModelError, TooLargeError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
+from edgefleet_targets.tasks import Tuning, combined
 
 
 class Dispatcher(WorkerPool):
@@ -45,6 +46,7 @@ class Dispatcher(WorkerPool):
         name: str,
         wake_supervisor: Callable[[], None],
         recorded: Callable[[], Installed | None],
+        tuning: Callable[[], Tuning | None] = lambda: None,
     ) -> None:
         """`recorded` gives the release that should serve, for when no worker is loaded."""
         super().__init__(name, wake_supervisor)
@@ -52,7 +54,7 @@ class Dispatcher(WorkerPool):
         self.candidate: ModelInstance | None = None  # While the installer compares it.
         self.on_trial = False
         self.recent = RecentInputs()
-        self._recorded = recorded
+        self._recorded, self._tuning = recorded, tuning
         self._health = Health(time.monotonic())
         self._tallies = Tallies()
         self._in_use: Counter[ModelInstance] = Counter()  # By requests whose outcome is still open.
@@ -146,7 +148,8 @@ class Dispatcher(WorkerPool):
             is_retry = False  # This result shows that the input was sound.
 
         on_result = pass_on if call.on_result else None
-        return Caller(call.session, on_result, lambda: call.is_gone and not is_retry)
+        tuning = combined(self._tuning(), call.tuning)
+        return Caller(call.session, on_result, lambda: call.is_gone and not is_retry, tuning)
 
     def _try_workers(
         self, call: Call, request: Request, data: Payload, used: list[ModelInstance]
@@ -212,6 +215,14 @@ class Dispatcher(WorkerPool):
             super().place(running, keep_standby=keep_standby)
             self._tallies.keep_only({running.installed, *before})
 
+    def empty(self) -> None:
+        """Retires every worker of a model that was removed, and forgets its inputs."""
+        with self._changed:
+            before = self.active, self.standby
+            self.active, self.standby, self.recent = None, None, RecentInputs()
+            self.outage = "It was removed." if self._queue else None
+            self.retire(*before)
+
     def health(self) -> Health:
         with self._changed:
             return Health(**{**vars(self._health), "latency": self._health.latency.copy()})
@@ -267,8 +278,13 @@ class Dispatcher(WorkerPool):
 class Dispatchers:
     """The dispatchers of all models on the device, by name."""
 
-    def __init__(self, journal: Journal, wake_supervisors: Callable[[], None]) -> None:
-        self._journal = journal
+    def __init__(
+        self,
+        journal: Journal,
+        wake_supervisors: Callable[[], None],
+        tuning_of: Callable[[str], Tuning | None],
+    ) -> None:
+        self._journal, self._tuning_of = journal, tuning_of
         self._adding = threading.Lock()
         self.wake_supervisors = wake_supervisors
         self.all: Mapping[str, Dispatcher] = {}  # Replaced, never changed, so readers need no lock.
@@ -282,7 +298,8 @@ class Dispatchers:
         """A model's dispatcher, which is made on first use."""
         with self._adding:
             if name not in self.all:
-                dispatcher = Dispatcher(name, self.wake_supervisors, partial(self._current, name))
+                recorded, tuning = partial(self._current, name), partial(self._tuning_of, name)
+                dispatcher = Dispatcher(name, self.wake_supervisors, recorded, tuning)
                 self.all = {**self.all, name: dispatcher}
             return self.all[name]
 

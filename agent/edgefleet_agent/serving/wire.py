@@ -18,7 +18,7 @@ import msgspec
 
 from edgefleet_ota.messages import Problem
 from edgefleet_targets.pipeline_spec import Execution, ImageSpec
-from edgefleet_targets.tasks import Signals, Task
+from edgefleet_targets.tasks import Signals, Task, Tuning
 
 _LENGTHS = struct.Struct("!II")
 _SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
@@ -51,6 +51,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     contract: Contract
     usual_seconds: float = 0  # For one of its known inputs.
     can_cancel: bool = False  # Its program has steps. A lone model's run cannot be stopped.
+    can_tune: bool = False  # Its task has classes, and so thresholds.
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):
@@ -127,6 +128,7 @@ class Feed(msgspec.Struct, frozen=True, tag=True):
     request: Request
     session: int | None = None  # Without one, the input has a session to itself.
     stream: bool = False  # Whether to send the results before the last.
+    tuning: Tuning | None = None
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):

@@ -49,6 +49,7 @@ from edgefleet_common.errors import (
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.messages import Installed
 from edgefleet_targets.programs import CancelledError
+from edgefleet_targets.tasks import Tuning
 
 # Under memory pressure a candidate dies first, then a serving worker, and the agent last.
 CANDIDATE_OOM_SCORE, SERVING_OOM_SCORE = 1000, 200
@@ -97,6 +98,7 @@ class Caller(NamedTuple):
     session: Session | None = None
     on_result: Callable[[Answer, memoryview], None] | None = None  # For those before the last.
     is_gone: Callable[[], bool] = lambda: False
+    tuning: Tuning | None = None
 
 
 NOBODY = Caller()
@@ -136,6 +138,7 @@ class ModelInstance:
     installed: Installed
     worker: Worker
     fallback_reason: str | None = None  # Why it is not on its target's own processor.
+    threads: int = 0
 
 
 # Takes what to load, a deadline in seconds, and a check that raises to call the load off.
@@ -262,8 +265,8 @@ class ProcessWorker:
         if (session := caller.session) and session not in self._sessions:
             self._sessions.add(session)
             send(self._link, Open(session.id))
-        feed = Feed(question, session.id if session else None, caller.on_result is not None)
-        send(self._link, feed, data)
+        number, streams = session.id if session else None, caller.on_result is not None
+        send(self._link, Feed(question, number, streams, caller.tuning), data)
 
     def _cancel_if_unwanted(self, caller: Caller) -> None:
         """Watches the caller until the worker's next message is there, if its work can stop."""

@@ -126,7 +126,8 @@ class _Model:
             milliseconds = _time(program, artifact.known_input()) if load.measure else None
         labels = tuple(artifact.labels())
         contract = Contract(v2.signature(spec), spec.task, spec.input_kind, labels, spec.image)
-        return Loaded(self._execution, milliseconds, contract, usual, bool(program.steps))
+        can_cancel, can_tune = bool(program.steps), program.main.task.has_classes
+        return Loaded(self._execution, milliseconds, contract, usual, can_cancel, can_tune)
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:
         match message:
@@ -178,13 +179,16 @@ class _Model:
     def _feed(self, feed: Feed, data: memoryview) -> _Reply:
         start, program, task = time.perf_counter(), self._program, self._program.main.task
         item = self._read(program, feed.request, data)
+        item.tuning = feed.tuning
         looks, ready = program.main.input.looks(item.prepared), time.perf_counter()
 
         def encode(predictions: Predictions) -> _Reply:
-            times, reply = _milliseconds(start, ready), task.reply(predictions)
-            apart = None if reply is predictions else msgspec.json.encode(predictions)
-            signals = task.signals(predictions)
-            answer = Answer(*times, signals, looks, None, apart, key=task.reply_key)
+            (prepare_ms, model_ms), reply = _milliseconds(start, ready), task.reply(predictions)
+            model_ms -= item.tuning_seconds * 1000
+            own = predictions if item.untuned is None else item.untuned
+            apart = None if reply is own else msgspec.json.encode(own)
+            signals = task.signals(own)
+            answer = Answer(prepare_ms, model_ms, signals, looks, None, apart, key=task.reply_key)
             return answer, msgspec.json.encode(reply)
 
         stream = _LinkStream(self._link, encode if feed.stream else None)

@@ -64,6 +64,9 @@ class Slots:
         for folder in set((self._root / name).glob("*")) - kept:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def has_files(self, name: str) -> bool:
+        return any((self._root / name).glob("*"))
+
     def drop_downloads(self, name: str) -> None:
         shutil.rmtree(self.downloads(name), ignore_errors=True)
 

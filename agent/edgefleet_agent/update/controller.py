@@ -176,6 +176,12 @@ class ModelController:
         return model, dispatcher.health(), dispatcher.active
 
     @_atomic
+    def unload_if_removed(self) -> None:
+        if self.state.current is None:
+            self.dispatcher.empty()
+            self.has_damaged_fallback = False
+
+    @_atomic
     def commit(self, installed: Installed) -> None:
         """End the trial of this release, unless another has replaced it."""
         if self.state.current == installed:

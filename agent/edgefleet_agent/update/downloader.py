@@ -26,10 +26,10 @@ class Downloader:
         self,
         slots: Slots,
         keystore: Keystore,
-        bytes_per_second: Callable[[], int | None],
+        limit: RateLimit,
         wake_installers: Callable[[], None],
     ) -> None:
-        self._slots, self._keystore, self._limit = slots, keystore, RateLimit(bytes_per_second)
+        self._slots, self._keystore, self._limit = slots, keystore, limit
         self.wake_installers = wake_installers
         self.server = OFFLINE
 

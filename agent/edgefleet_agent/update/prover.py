@@ -10,7 +10,7 @@ from edgefleet_agent.decisions.health import too_large, too_slow
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import Load
 from edgefleet_agent.serving.worker import CrashedError, HungError, ModelInstance, Worker
-from edgefleet_agent.settings import Settings
+from edgefleet_agent.settings import LiveSettings
 from edgefleet_agent.state.slots import Slots, is_intact
 from edgefleet_agent.threads import Check
 from edgefleet_common.errors import ModelError, UnavailableError
@@ -39,13 +39,13 @@ class Prover:
         self,
         slots: Slots,
         dispatchers: Dispatchers,
-        settings: Settings,
+        settings: LiveSettings,
         stand_in: Callable[[], str | None],
     ) -> None:
         self.slots, self.dispatchers, self._stand_in = slots, dispatchers, stand_in
-        self.launch, self.threads = settings.launch, settings.threads
+        self.settings, self.launch = settings, settings.local.launch
         self._load_seconds: dict[tuple[Installed, bool], float] = {}  # By whether on the CPU.
-        self.memory_budget = settings.memory_for_workers()
+        self.memory_budget = settings.local.memory_for_workers()
 
     def free_memory(self) -> int:
         """The bytes that another worker could use."""
@@ -112,11 +112,12 @@ class Prover:
         accelerator_seconds: float | None = None,
     ) -> ModelInstance:
         target, room = artifact.manifest.target, self._budget_left()
+        threads = self.settings.now.threads
 
         def attempt(on_cpu: bool, seconds: float | None = None) -> Worker:
             measure = bool(limits and limits.latency_ms)
             folder, key, start = str(artifact.release), (installed, on_cpu), time.monotonic()
-            load = Load(folder, target.name, on_cpu, self.threads, check_answers, measure)
+            load = Load(folder, target.name, on_cpu, threads, check_answers, measure)
             seconds = seconds or (limits.load_seconds if limits else self._reload_seconds(key))
             try:
                 worker = self._launch_twice(load, seconds, check)
@@ -129,15 +130,15 @@ class Prover:
 
         standing_in = self._stand_in() == target.name
         if standing_in or target.processor == "cpu":
-            return ModelInstance(installed, attempt(standing_in))
+            return ModelInstance(installed, attempt(standing_in), None, threads)
         if accelerator_seconds == 0:
             fallback_reason = f"On the CPU, because its workers keep dying on {target.processor}."
         else:
             try:
-                return ModelInstance(installed, attempt(False, accelerator_seconds))
+                return ModelInstance(installed, attempt(False, accelerator_seconds), None, threads)
             except UnfitError as error:
                 fallback_reason = f"On the CPU, because it failed on {target.processor}: {error}"
-        return ModelInstance(installed, attempt(True), fallback_reason)
+        return ModelInstance(installed, attempt(True), fallback_reason, threads)
 
     def _reload_seconds(self, key: tuple[Installed, bool]) -> float:
         if (last := self._load_seconds.get(key)) is None:

@@ -1,24 +1,54 @@
-"""Loads a second worker for a model when its requests need one, on its supervisor's thread."""
+"""Loads a second worker for a model when its requests or its settings need one."""
 
 import time
 
 from edgefleet_agent.decisions.health import may_load_standby
 from edgefleet_agent.decisions.retries import Retries
+from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.prover import Prover
 from edgefleet_ota.errors import RejectedError, TamperedError
 
 
+def has_other_threads(running: ModelInstance, threads: int) -> bool:
+    """An accelerator's worker is left alone: threads matter little there, and a load is slow."""
+    return running.threads != threads and running.worker.loaded.execution.processor == "cpu"
+
+
 class SpareWorkers:
     def __init__(self, model: ModelController, prover: Prover, stopping: StopFlag) -> None:
         self._model, self._dispatcher = model, model.dispatcher
         self._prover, self._stopping = prover, stopping
-        self._replacements, self._standbys = Retries(), Retries()
+        self._replacements, self._standbys, self._rethreads = Retries(), Retries(), Retries()
 
     def run_once(self) -> None:
         self._replace_late_worker()
         self._load_standby_if_needed()
+        self._follow_threads()
+
+    def _follow_threads(self) -> None:
+        """Load a worker with the threads that the settings now give, and let it take over."""
+        dispatcher, settings = self._dispatcher, self._prover.settings
+        tried, old = settings.state, dispatcher.active
+        if (
+            not (old and has_other_threads(old, settings.now.threads))
+            or self._model.state.is_updating
+        ):
+            return
+        if not self._rethreads.is_due(time.monotonic(), settings.now.threads):
+            return
+        try:
+            with dispatcher.loading():
+                new = self._prover.reload_beside(
+                    dispatcher.name, old.installed, self._stopping.check
+                )
+        except (RejectedError, TamperedError) as error:
+            self._rethreads.add_failure(time.monotonic(), settings.now.threads)
+            fault = f"A second worker of {dispatcher.name} must take over, and cannot. {error}"
+            settings.end_trial("threads", tried, fault)
+        else:
+            self._model.replace_worker(old, new)
 
     def _replace_late_worker(self) -> None:
         """Load a second worker, if there is room, for the requests behind one that may hang."""

@@ -12,7 +12,7 @@ from edgefleet_agent.decisions.health import Action, Observation, RollBack
 from edgefleet_agent.decisions.retries import Retries
 from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.shortage import TOO_MUCH_MEMORY
-from edgefleet_agent.threads import StopFlag
+from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.prover import ACCELERATOR_SECONDS, Prover
 from edgefleet_agent.update.spares import SpareWorkers
@@ -47,6 +47,8 @@ class ModelSupervisor:
                 self._check_health()
                 self._start_worker_if_needed()
                 self._spares.run_once()
+            else:
+                self._model.unload_if_removed()
         self.has_run.set()
 
     def roll_back(self, problem: Problem) -> Installed:
@@ -75,6 +77,8 @@ class ModelSupervisor:
 
     def _check_health(self) -> None:
         state, counts, active = self._model.sync_dispatcher()
+        if state.current is None:
+            raise InterruptedWorkError("The model was removed.")
         seen = Observation(
             now=time.monotonic(),
             health=counts,
@@ -166,4 +170,4 @@ class ModelSupervisor:
                     None if intact else "Its known answers are damaged.",
                 ]
                 return running, [*map(str, errors), *filter(None, notes)]
-        raise errors[0]
+        raise errors[0] if errors else InterruptedWorkError("The model was removed.")

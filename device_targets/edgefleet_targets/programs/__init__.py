@@ -7,6 +7,7 @@ may get earlier ones through its stream.
 NumPy is not imported here, because the agent's main process reads these types.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import msgspec
 
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.registry import Registry
-from edgefleet_targets.tasks import Predictions
+from edgefleet_targets.tasks import Predictions, Tuning
 
 if TYPE_CHECKING:
     from edgefleet_targets.inputs import Prepared
@@ -62,6 +63,9 @@ class Item:
     prepared: "Prepared"  # For the main model.
     decoded: Any = None  # A frame, a text or arrays. None if the program has no steps.
     predictions: Predictions = ()  # From the step before.
+    tuning: Tuning | None = None  # For the main model. With it, the next two are filled in.
+    untuned: Predictions | None = None  # As the release itself decodes, for gates and shadows.
+    tuning_seconds: float = 0  # Which are not the release's doing.
 
 
 class Step:
@@ -82,8 +86,16 @@ class RunModel(Step):
     """Runs a model on the whole input."""
 
     def run(self, item: Item, stream: Stream) -> Predictions:
-        is_main = self.spec.part == MAIN
-        return self.model.answer(item.prepared if is_main else self.model.prepare(item.decoded))
+        model, geometry = self.model, item.prepared.geometry
+        if self.spec.part != MAIN:
+            return model.answer(model.prepare(item.decoded))
+        own = model.task.decode(outputs := model.outputs(item.prepared), geometry)
+        if item.tuning is None or not model.task.has_classes:
+            return own
+        item.untuned, start = own, time.perf_counter()
+        tuned = model.task.decode_tuned(outputs, geometry, item.tuning)
+        item.tuning_seconds += time.perf_counter() - start
+        return tuned
 
 
 class Program:

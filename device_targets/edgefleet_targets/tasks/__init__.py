@@ -5,9 +5,11 @@ imported on use, because the agent's main process reads these types and must do 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from copy import copy
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.registry import Registry
@@ -60,6 +62,28 @@ class OutputSpec(msgspec.Struct, frozen=True, kw_only=True):
     options: dict[str, Any] = {}  # Any other settings of the task: see `Task.default_options`.
 
 
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class Tuning(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a site or a caller may change about an answer, with no new release."""
+
+    score_threshold: Share | None = None
+    class_thresholds: dict[str, Share] = {}  # By label.
+    iou_threshold: Share | None = None
+    top_k: Annotated[int, msgspec.Meta(ge=1, le=100_000)] | None = None
+
+
+def combined(*tunings: Tuning | None) -> Tuning | None:
+    """Later tunings win. One's `score_threshold` also ends the class thresholds before it."""
+    given: dict[str, Any] = {}
+    for it in filter(None, tunings):
+        classes = given.get("class_thresholds", {}) if it.score_threshold is None else {}
+        given |= {k: v for k in Tuning.__struct_fields__ if (v := getattr(it, k)) is not None}
+        given["class_thresholds"] = classes | it.class_thresholds
+    return tuning if given and (tuning := Tuning(**given)) != Tuning() else None
+
+
 class Signals(msgspec.Struct, frozen=True, array_like=True):
     """What gates and drift count of one answer."""
 
@@ -91,6 +115,25 @@ class Task:
     def decode(self, outputs: Tensors, geometry: "Geometry | None") -> list[Prediction]:
         """Turns outputs into predictions, best first. Raises ModelError if they are not finite."""
         raise NotImplementedError
+
+    def decode_tuned(
+        self, outputs: Tensors, geometry: "Geometry | None", tuning: Tuning
+    ) -> list[Prediction]:
+        """Decodes under other thresholds. Once any is set, only what passes its own is listed."""
+        general = self.threshold if tuning.score_threshold is None else tuning.score_threshold
+        by_class, spec, tuned = tuning.class_thresholds, self.spec, copy(self)
+        tuned.spec = replace(
+            spec,
+            score_threshold=min([general, *by_class.values()]),
+            iou_threshold=spec.iou_threshold
+            if tuning.iou_threshold is None
+            else tuning.iou_threshold,
+            top_k=tuning.top_k or spec.top_k,
+        )
+        found = tuned.decode(outputs, geometry)
+        if by_class or tuning.score_threshold is not None:
+            found = [it for it in found if it.score > by_class.get(it.label, general)]
+        return found[: tuning.top_k]
 
     def distance(self, expected: Predictions, got: Predictions) -> float:
         """How far apart two runs of one model are: from 0 for the same answer to 1."""

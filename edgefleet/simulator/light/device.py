@@ -17,6 +17,7 @@ from edgefleet.simulator.light.connection import AsyncConnection
 from edgefleet.simulator.light.downloads import Downloads
 from edgefleet.simulator.light.models import Models
 from edgefleet.simulator.light.reports import Reports
+from edgefleet.simulator.light.settings import LightSettings
 from edgefleet.simulator.scenario import Scenario
 from edgefleet.simulator.worker import Site
 from edgefleet_agent.decisions.conversation import Conversation, Ending, Reporter, Snapshot
@@ -26,11 +27,13 @@ from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.identity import Keystore
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.assignment import verify_assignment
-from edgefleet_ota.messages import Desired, Hello
+from edgefleet_ota.commands import Command
+from edgefleet_ota.messages import CommandStatus, Desired, Hello, Problem
 from edgefleet_ota.telemetry import Event, Receipt
 from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import Channel
 from edgefleet_ota.trust.client import Trust, with_roots
+from edgefleet_ota.trust.envelope import open_envelope
 
 TIMEOUT_SECONDS = Settings.reply_timeout_seconds
 
@@ -51,7 +54,8 @@ class LightDevice:
         self._keystore.trust = _shared(self._keystore.trust)
         self._tls = cache(partial(client_context, identity=(identity.certificate, identity.key)))
         self._digest, self._root = self._hello.digest, self._keystore.trust.root_id
-        self._reporter = Reporter(scenario.heartbeat_seconds)
+        self._settings = LightSettings(folder, scenario.heartbeat_seconds)
+        self._reporter = Reporter(self._settings.heartbeat_seconds)
         self._broker: str | None = None  # The last that worked.
         self._open: tuple[Conversation, AsyncConnection] | None = None
         self._downloads = Downloads(partial(self._send, Channel.FETCH))
@@ -60,11 +64,12 @@ class LightDevice:
         self.models = Models(folder, self._downloads, self._on_change)
 
     async def stay_connected(self) -> None:
-        reconnects = Reconnects(TIMEOUT_SECONDS, self._scenario.heartbeat_seconds, metered=False)
+        reconnects = Reconnects(TIMEOUT_SECONDS)
         while True:
             start, ending = time.monotonic(), await self._try_brokers()
             reconnects.ended(ending, time.monotonic() - start)
-            await asyncio.sleep(CLONE_PAUSE_SECONDS if ending.is_clone else reconnects.delay())
+            delay = reconnects.delay(self._settings.heartbeat_seconds, metered=False)
+            await asyncio.sleep(CLONE_PAUSE_SECONDS if ending.is_clone else delay)
 
     async def keep_reporting(self) -> None:
         period, heartbeat = self._scenario.report_seconds, self._scenario.heartbeat_seconds
@@ -88,7 +93,13 @@ class LightDevice:
         if has_changed or conversation.is_status_due(now):
             models = self.models
             snapshot = Snapshot(
-                models.serial, self._root, self._hello, self._digest, models.statuses
+                models.serial,
+                self._root,
+                self._hello,
+                self._digest,
+                models.statuses,
+                self._settings.status,
+                models.retired,
             )
             self._send(Channel.STATUS, conversation.status(snapshot, now))
             if conversation.is_over(self._keystore.trust.fleet):  # Only now can that change.
@@ -160,6 +171,13 @@ class LightDevice:
             self.models.accept(
                 verify_assignment(desired.assignment, fleet, device, self.models.serial)
             )
+        if desired.settings:
+            self._settings.accept(desired.settings, self._keystore)
+            conversation.set_heartbeat(self._settings.heartbeat_seconds)
+        if desired.command:
+            command = open_envelope(desired.command, self._keystore.trust.fleet, Command)
+            problem = Problem("unsupported", "A light device takes no commands.")
+            self._reporter.command = CommandStatus(command.number, problem)
         conversation.carried_out(desired)
         self.models.start_installs(self._root[0])
 

@@ -55,7 +55,7 @@ class Models:
         saved = _Saved()
         if self._path.exists():
             saved = decode(self._path.read_bytes(), _Saved, str(self._path))
-        self.serial = saved.serial
+        self.serial, self.retired = saved.serial, False
         self.statuses: dict[str, ModelStatus] = {}
         self._records: dict[str, ModelState] = {}
         self._installs: dict[str, asyncio.Task[None]] = {}
@@ -65,10 +65,11 @@ class Models:
     def accept(self, verified: VerifiedAssignment) -> None:
         if (assignment := verified.assignment).serial == self.serial:
             return
-        self.serial, events = assignment.serial, []
+        self.serial, self.retired, events = assignment.serial, assignment.retire, []
         for name in self._records.keys() | assignment.models.keys():
             before = self._records.get(name, ModelState())
-            self._set(name, model := model_assigned(before, name, assignment))
+            model = model_assigned(before, name, assignment)
+            self._set(name, model := lifecycle.removed(model, 0) if self.retired else model)
             if model.order != before.order and (task := self._installs.pop(name, None)):
                 task.cancel()
             if model.phase is Phase.FETCHING and install.candidates(model)[0] in model.held:
@@ -113,6 +114,10 @@ class Models:
         return Event("switched", f"Serving {new.target}.", name, new.version)
 
     def _set(self, name: str, model: ModelState) -> None:
+        if model.order.remove:
+            self._records.pop(name, None)
+            self.statuses.pop(name, None)
+            return
         execution = _EXECUTION if model.current else None
         self._records[name] = model
         self.statuses[name] = replace(recorded_status(model), execution=execution)

@@ -14,7 +14,9 @@ from fastapi.security import HTTPBearer
 
 from edgefleet_server.api import (
     audit,
+    commands,
     comparisons,
+    device_settings,
     devices,
     governance,
     health,
@@ -52,6 +54,8 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         joining,
         installer,
         devices,
+        device_settings,
+        commands,
         releases,
         comparisons,
         rollouts,

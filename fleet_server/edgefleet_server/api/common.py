@@ -126,14 +126,23 @@ def _call(request: Request) -> Call:
     return Call(**vars(request.app.state.context), caller=caller, request=request)
 
 
+def _needs(role: str, request: Request) -> None:
+    if not (caller := request.scope["caller"]).may_act_as(role):
+        raise DeniedError(f"That needs the {role} role, and {caller.name} is {caller.role}.")
+
+
 def _admin(request: Request) -> None:
-    if not (caller := request.scope["caller"]).may_act_as("admin"):
-        raise DeniedError(f"That needs the admin role, and {caller.name} is {caller.role}.")
+    _needs("admin", request)
+
+
+def _operator(request: Request) -> None:
+    _needs("operator", request)
 
 
 Ctx = Annotated[Call, Depends(_call)]
 Paged = Annotated[Page, Depends()]
 ADMIN = [Depends(_admin)]
+OPERATOR = [Depends(_operator)]  # For reading. The guard asks it of every change.
 Select = Annotated[list[str] | None, Query(description="key=value, for each label to match")]
 Word = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
 RowId = Annotated[int, Path(ge=0, le=LAST_ID)]

@@ -71,7 +71,7 @@ def show_device(ctx: Ctx, name: str) -> device_views.DeviceDetail:
 
 @router.patch("/devices/{name}")
 def change_device(ctx: Ctx, name: str, body: DeviceChange) -> device_views.DeviceView:
-    with _changing(ctx, name, body) as (work, device):
+    with changing(ctx, name, body) as (work, device):
         inventory.rename(work, device, body.name or device.name)
         labels.grant(device, body.labels)
         if body.bytes_per_second is not None:
@@ -101,13 +101,21 @@ def revoke_device(ctx: Ctx, name: str) -> device_views.DeviceView:
     return revoked
 
 
+@router.post("/devices/{name}/retire")
+def retire_device(ctx: Ctx, name: str) -> device_views.DeviceView:
+    """Has a device delete its models, settings and log when it is next heard, and revokes it."""
+    with changing(ctx, name) as (work, device):
+        audience.retire(work, device)
+        return device_views.summary(device, work.now)
+
+
 @router.post("/devices/{name}/benchmark")
 def ask_for_benchmark(ctx: Ctx, name: str) -> device_views.DeviceDetail:
     """Asks a device to measure its models.
 
     The results appear among the device's `benchmarks` once it has reported them.
     """
-    with _changing(ctx, name) as (work, device):
+    with changing(ctx, name) as (work, device):
         inventory.ask_for_benchmark(work, device)
         return device_views.detail(work, device)
 
@@ -115,14 +123,14 @@ def ask_for_benchmark(ctx: Ctx, name: str) -> device_views.DeviceDetail:
 @router.put("/devices/{name}/pins/{model}")
 def pin_device(ctx: Ctx, name: str, model: Word, body: Pin) -> device_views.DeviceView:
     details = body if body.accept_changes else body.version or ""
-    with _changing(ctx, name, details) as (work, device):
+    with changing(ctx, name, details) as (work, device):
         pins.pin(work, device, model, body.version, body.accept_changes)
         return device_views.summary(device, work.now)
 
 
 @router.delete("/devices/{name}/pins/{model}")
 def unpin_device(ctx: Ctx, name: str, model: Word) -> device_views.DeviceView:
-    with _changing(ctx, name) as (work, device):
+    with changing(ctx, name) as (work, device):
         pins.unpin(work, device, model)
         return device_views.summary(device, work.now)
 
@@ -149,10 +157,11 @@ def list_groups(ctx: Ctx, page: Paged) -> list[GroupView]:
 @router.put("/groups/{name}")
 def save_group(ctx: Ctx, name: Word, body: GroupRequest) -> GroupView:
     with ctx.write(body) as work:
-        groups.save(work, name, body.select)
+        before = groups.save(work, name, body.select)
     with ctx.fleet.read() as work:
         ids = inventory.select_ids(work, body.select)
-    device_changes.catch_up(ctx.fleet, ids)
+        leaving = set(inventory.select_ids(work, before)).difference(ids)
+    device_changes.catch_up(ctx.fleet, [*ids, *leaving])
     return GroupView(name=name, select=body.select, devices=len(ids))
 
 
@@ -163,7 +172,7 @@ def delete_group(ctx: Ctx, name: str) -> None:
 
 
 @contextmanager
-def _changing(ctx: Ctx, name: str, details: object = "") -> Iterator[tuple[Work, Device]]:
+def changing(ctx: Ctx, name: str, details: object = "") -> Iterator[tuple[Work, Device]]:
     with ctx.fleet.read() as work:
         device_id = inventory.find_device(work, name).id
     with ctx.write(details, device_id) as work:

@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from edgefleet_common.units import duration
+from edgefleet_common.units import as_toml, duration
 from edgefleet_ota.agent_release import BASE_VERSION
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import AGENT
@@ -87,6 +87,7 @@ _TEMPLATES.globals.update(link=link, assets=ASSETS, AGENT=AGENT, BASE_VERSION=BA
 _TEMPLATES.filters.update(
     time=_time,
     duration=duration,
+    toml=as_toml,
     number=formatting.number,
     counted=formatting.counted,
     size=formatting.size,

@@ -54,7 +54,9 @@ def has_room(work: Work, device: Device, model: str) -> bool:
 def reconsider(work: Work, device: Device) -> None:
     """Chooses a device's artifacts again, after its hardware or runtimes have changed."""
     for intent in intents_of(work, device):
-        if intent.order.version and not intent.order.rollback:
+        if intent.order.remove:  # Its agent may have been too old to understand that.
+            advance(work, device)
+        elif intent.order.version and not intent.order.rollback:
             choices = (
                 Placer(work, intent.model, intent.order.version)
                 .place(device, despite_pin=True)
@@ -84,6 +86,7 @@ def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order])
         taken_back={name: it.taken_back for name, it in device.courses.items() if it.taken_back},
         bytes_per_second=device.bytes_per_second,
         benchmark=device.benchmark,
+        retire=device.retiring,
     )
     return repository.sealed(work, assignment)
 

@@ -8,7 +8,9 @@ from sqlalchemy import Text, type_coerce
 from sqlalchemy.orm import load_only
 from sqlmodel import col, func, select
 
+from edgefleet_common.errors import InputError
 from edgefleet_server.devices import assignments, labels
+from edgefleet_server.domain.layers import Scope
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.store.bulk import slices
@@ -41,6 +43,22 @@ def select_ids(work: Work, wanted: Mapping[str, str], group: str | None = None) 
     query = select(Device.id, Device.name, col(Device.labels)).where(_ACTIVE).order_by(Device.name)
     rows: Any = work.db.exec(query)
     return [it.id for it in rows if all(labels.matches(it, one) for one in selectors)]
+
+
+def scope_of(work: Work, device: str | None, group: str | None, wanted: Mapping[str, str]) -> Scope:
+    if device and (group or wanted):
+        raise InputError("Name a device, or choose devices by group and labels, but not both.")
+    if group:
+        labels.find_group(work, group)
+    chosen = tuple(sorted(labels.checked(dict(wanted)).items()))
+    return Scope(find_device(work, device).id if device else "", group or "", chosen)
+
+
+def ids_in(work: Work, scope: Scope) -> list[str]:
+    if scope.device:
+        return list(work.db.exec(_ALL_IDS.where(Device.id == scope.device)))
+    is_gone = scope.group and not labels.group_exists(work, scope.group)
+    return [] if is_gone else select_ids(work, dict(scope.select), scope.group or None)
 
 
 def active_ids(work: Work) -> Results[str]:

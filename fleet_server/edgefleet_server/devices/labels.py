@@ -14,7 +14,7 @@ from edgefleet_common.errors import InputError
 from edgefleet_common.units import parse_pairs
 from edgefleet_ota.messages import LABELS_RULE, Labels
 from edgefleet_server.errors import UnknownError
-from edgefleet_server.fleet import Work
+from edgefleet_server.fleet import Work, once
 from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.store.tables.registry import Release
@@ -22,9 +22,13 @@ from edgefleet_server.store.tables.registry import Release
 MAX_TYPED = 8000
 
 
+def facts_of(device: Device) -> dict[str, str]:
+    """A device's labels. `name` always means the device's name."""
+    return device.labels | {"name": device.name}
+
+
 def matches(device: Device, selector: Mapping[str, str]) -> bool:
-    """Whether a device has every label of a selector. `name` always means the device's name."""
-    facts = device.labels | {"name": device.name}
+    facts = facts_of(device)
     return all(facts.get(key) == value for key, value in selector.items())
 
 
@@ -74,6 +78,11 @@ def find_group(work: Work, name: str) -> Group:
 
 def all_groups(work: Work) -> Results[Group]:
     return Results(work.db, select(Group).order_by(Group.name))
+
+
+@once
+def group_selectors(work: Work) -> dict[str, dict[str, str]]:
+    return {it.name: it.select for it in work.db.exec(select(Group))}
 
 
 def group_names(work: Work) -> Sequence[str]:

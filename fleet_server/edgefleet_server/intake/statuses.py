@@ -7,12 +7,15 @@ from edgefleet_ota.field_report import FieldReport, SignedReport, verify_report
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Status
 from edgefleet_server.alerting.alerts import raise_alert
+from edgefleet_server.commands import queue
+from edgefleet_server.device_settings import documents
 from edgefleet_server.devices import assignments, connections
 from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.fleet import Work
+from edgefleet_server.governance import audit
 from edgefleet_server.intake import clones, enrolment, telemetry
 from edgefleet_server.monitoring import device_alerts
-from edgefleet_server.rollouts import reconciler, sweeps
+from edgefleet_server.rollouts import audience, reconciler, sweeps
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.trust import renewal, repository
 
@@ -25,6 +28,7 @@ COLUMNS = (
     *(Device.status, Device.sightings, Device.last_seen, Device.online_until, Device.missed),
     *(Device.hello_digest, Device.sequence, Device.issued, Device.benchmark),
     *(Device.bytes_per_second, Device.labels, Device.granted, Device.pins, Device.courses),
+    *(Device.settings_serial, Device.has_commands, Device.retiring),
 )
 
 
@@ -48,7 +52,7 @@ def handle_status(work: Work, device_id: str, status: Status) -> Desired | None:
     device_alerts.note_return(work, device)
     renewal.supersede_lost_roots(work, *status.root)
     _take(work, device, status)
-    return desired(work, device)
+    return None if device.revoked else desired(work, device)
 
 
 def handle_goodbye(work: Work, device: Device, goodbye: Goodbye) -> None:
@@ -64,9 +68,12 @@ def desired(work: Work, device: Device) -> Desired:
     # An assignment that rests on outdated capabilities could cost a download for nothing.
     send_hello = status.hello_digest != device.hello_digest
     behind = device.sequence > 0 and status.serial < (trust.fleet.epoch, device.sequence)
+    has_settings = documents.is_behind(device)
     return Desired(
         root_version=trust.root_version,
         assignment=assignments.current(work, device) if behind and not send_hello else None,
+        settings=documents.signed(work, device) if has_settings and not send_hello else None,
+        command=queue.signed(work, device) if device.has_commands else None,
         send_hello=send_hello,
         renew_certificate=enrolment.needs_certificate(work, device),
     )
@@ -114,6 +121,15 @@ def _take(work: Work, device: Device, status: Status) -> None:
         device.hello = replace(status.hello, certificate="")
         device.hello_digest = status.hello_digest
         assignments.reconsider(work, device)
+        documents.refresh(work, device)  # Its own file may hold other keys now.
+    if before is None or before.settings != status.settings:
+        documents.note_progress(work, device)
+    if device.has_commands:
+        queue.note_status(work, device)
+    if device.retiring and status.retired:
+        audience.revoke(work, device)
+        audit.record(work, f"device:{device.name}", "wipe", device.name, device.id)
+        return
     if greeted or before is None or before.refusal != status.refusal:
         reconciler.reconcile_all(work, device)
     else:

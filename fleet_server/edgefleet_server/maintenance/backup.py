@@ -23,6 +23,7 @@ from edgefleet_server.maintenance import store_locations
 from edgefleet_server.rollouts import restoring
 from edgefleet_server.store import database
 from edgefleet_server.store.copying import copy_database
+from edgefleet_server.store.keys import SETTINGS_KEY
 from edgefleet_server.store.timekeeper import Clock
 from edgefleet_server.trust import renewal, repository
 
@@ -104,7 +105,8 @@ def _snapshot(fleet: Fleet, folder: Path) -> None:
 
 
 def _read_keys(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in folder.glob("keys/*.pem")}
+    paths = (*folder.glob("keys/*.pem"), *folder.glob(f"keys/{SETTINGS_KEY}"))
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def _unpack(backup: Path, folder: Path) -> None:

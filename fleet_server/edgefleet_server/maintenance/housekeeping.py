@@ -6,6 +6,7 @@ import threading
 from edgefleet_common.units import duration
 from edgefleet_server.alerting import webhook_sender
 from edgefleet_server.batches import rest_between
+from edgefleet_server.commands import queue, uploads
 from edgefleet_server.domain.timeline import Timeline
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import audit
@@ -59,7 +60,9 @@ class Housekeeping:
             telemetry.forget_old_records,
             collection.forget_permits,
             webhook_sender.give_up_old,
+            queue.forget_old,
         ):
             if not rest_between(steps(fleet), self._stopping):
                 return
         file_cleanup.sweep_files(fleet)
+        uploads.delete_old(fleet)

@@ -1,7 +1,7 @@
 """The server's connection to the broker.
 
-Statuses, telemetry and chunks have a queue each, so none holds up another. A message that finds its
-queue full, or its device past its rate limit, is dropped, and the device repeats it.
+Statuses, telemetry, chunks and uploads have a queue each, so none holds up another. A message that
+finds its queue full, or its device past its rate limit, is dropped, and the device repeats it.
 """
 
 import logging
@@ -15,7 +15,7 @@ import msgspec
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import Connection, retry_delay
 from edgefleet_ota.tls import client_context
-from edgefleet_ota.topics import Channel
+from edgefleet_ota.topics import MAX_PACKET_BYTES, Channel
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.mqtt import objects, replies
@@ -46,6 +46,7 @@ class Gateway:
         )
         self._deltas = Deltas(fleet)
         self._rate_limiter = RateLimiter()
+        self._upload_limiter = RateLimiter(MAX_PACKET_BYTES)  # So that files starve no status.
         self._connection: Connection | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, name="broker link")
@@ -60,6 +61,7 @@ class Gateway:
             Channel.GOODBYE: statuses,
             Channel.TELEMETRY: reports,
             Channel.FETCH: MessageQueue("chunks", self._serve),
+            Channel.UPLOAD: MessageQueue("uploads", partial(self._answer, replies.to_uploads)),
         }
         self.connected = threading.Event()
         self.blocked: frozenset[str] = frozenset()
@@ -114,15 +116,16 @@ class Gateway:
         # A download may go as fast as its turns come, so a request costs only once it jostles.
         over_its_share = queue.has_had_its_share(device)
         free = channel is Channel.FETCH and not over_its_share
-        if not (free or self._is_allowed(device, len(payload))) or over_its_share:
+        if not (free or self._is_allowed(device, len(payload), channel)) or over_its_share:
             self.dropped["rate_limit"] += 1
         elif queue.offer(Message(device, channel, payload)):
             self.taken[channel] += 1
         else:
             self.dropped["queue_full"] += 1
 
-    def _is_allowed(self, device: str, size: int) -> bool:
-        verdict = self._rate_limiter.charge(device, size, time.monotonic())
+    def _is_allowed(self, device: str, size: int, channel: Channel | None = None) -> bool:
+        limiter = self._upload_limiter if channel is Channel.UPLOAD else self._rate_limiter
+        verdict = limiter.charge(device, size, time.monotonic())
         if verdict is Verdict.FLOOD and device not in self.blocked:
             self.flooding.add(device)
         return verdict is Verdict.TAKE

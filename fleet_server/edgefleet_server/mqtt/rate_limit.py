@@ -7,7 +7,6 @@ answer, and so recovers. Only one that does not runs up enough debt to count as 
 from enum import Enum, auto
 
 PER_SECOND, BURST, FLOOD = 30, 300, 3000  # In small messages.
-BYTES_THAT_COUNT_AS_ONE = 2048
 
 
 class Verdict(Enum):
@@ -17,12 +16,13 @@ class Verdict(Enum):
 
 
 class RateLimiter:
-    def __init__(self) -> None:
+    def __init__(self, bytes_that_count_as_one: int = 2048) -> None:
+        self._unit = bytes_that_count_as_one
         self._balances: dict[str, tuple[float, float]] = {}
 
     def charge(self, device: str, size: int, now: float) -> Verdict:
         balance, then = self._balances.get(device, (BURST, now))
         balance = min(BURST, balance + PER_SECOND * (now - then))
-        balance -= 1 + size / BYTES_THAT_COUNT_AS_ONE
+        balance -= 1 + size / self._unit
         self._balances[device] = max(balance, -FLOOD), now
         return Verdict.TAKE if balance >= 0 else Verdict.DROP if balance > -FLOOD else Verdict.FLOOD

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from edgefleet_ota.errors import RejectedError
@@ -9,6 +10,8 @@ from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Goodbye, Status
 from edgefleet_ota.telemetry import Batch, Receipt
 from edgefleet_ota.topics import Channel
+from edgefleet_ota.transfer.upload import parse_piece
+from edgefleet_server.commands import uploads
 from edgefleet_server.devices import inventory
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet, Work
@@ -34,6 +37,16 @@ def to_statuses(fleet: Fleet, messages: list[Message]) -> list[Reply]:
 
 def to_telemetry(fleet: Fleet, messages: list[Message]) -> list[Reply]:
     return _transact(fleet, _handle_telemetry, _decoded(messages))
+
+
+def to_uploads(fleet: Fleet, messages: list[Message]) -> list[Reply]:
+    told: list[Reply] = []
+    with fleet.read() as work:
+        for device, _, payload in messages:
+            with suppress(RejectedError):
+                stored = uploads.take(fleet, work, device, parse_piece(payload))
+                told.append((device, Channel.STORED, stored))
+    return told
 
 
 def news(fleet: Fleet, devices: Iterable[str]) -> Iterator[Reply]:

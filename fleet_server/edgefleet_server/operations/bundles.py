@@ -12,6 +12,7 @@ from edgefleet_ota.telemetry import Receipt
 from edgefleet_ota.transfer import names
 from edgefleet_ota.trust.envelope import Validity
 from edgefleet_server.batches import in_batches
+from edgefleet_server.device_settings import documents
 from edgefleet_server.devices import assignments, inventory
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.domain.plan import Plan
@@ -83,7 +84,7 @@ def _assignments(
     placer, per_device, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
     shadow = None if plan.min_agreement is None else Shadowing(plan.min_agreement, SHADOWED)
     for device in inventory.load(work, ids):
-        if device.revoked or not (choices := placer.place(device).choices):
+        if device.revoked or device.retiring or not (choices := placer.place(device).choices):
             continue
         situation = situation_of(work, device, name)
         device.issued += 1
@@ -91,8 +92,12 @@ def _assignments(
         compare = replacing.comparing(situation, plan, found.comparisons, goes_first=True)
         order = Order(device.issued, version, choices, plan.device_limits, False, shadow, compare)
         assignments.record_permits(work, device.id, name, order)
-        envelope = assignments.seal(work, device, device.issued, {name: order})
-        per_device[device.id] = DeviceEntry(envelope, _last_receipt(device))
+        removals = {
+            it.model: it.order for it in assignments.intents_of(work, device) if it.order.remove
+        }
+        envelope = assignments.seal(work, device, device.issued, removals | {name: order})
+        settings = documents.signed(work, device)
+        per_device[device.id] = DeviceEntry(envelope, _last_receipt(device), settings=settings)
         manifests |= {choice.manifest for choice in choices}
     return per_device, manifests
 

@@ -29,9 +29,9 @@ _SENTENCES = {
     "create_api_token": "made the API token {token}",
     "revoke_api_token": "revoked the API token {0}",
     "add_webhook": "added the webhook {all}",
-    "change_webhook": "changed the webhook {webhook}",
-    "test_webhook": "tested the webhook {webhook}",
-    "remove_webhook": "removed the webhook {webhook}",
+    "change_webhook": "changed the webhook {rest}",
+    "test_webhook": "tested the webhook {rest}",
+    "remove_webhook": "removed the webhook {rest}",
     "create_join_token": "made join token {0}{token_options}",
     "revoke_join_token": "revoked join token {0}",
     "add_wheel": "gave the installer the wheel {0}",
@@ -44,6 +44,15 @@ _SENTENCES = {
     "expect_devices": "imported labels for {names}, not yet enrolled",
     "approve_device": "approved {device}",
     "revoke_device": "revoked {device}",
+    "retire_device": "retired {device}",
+    "wipe": "wiped itself, and was revoked",
+    "command_logs": "asked {device} for its log",
+    "command_diagnose": "asked {device} for a diagnosis",
+    "command_restart": "asked {device} to restart its agent",
+    "remove_model": "removed {all}",
+    "change_settings": "changed {rest}, in {change}",
+    "roll_back_settings": "rolled back {change} of the settings",
+    "retry_settings": "sent {device} its settings again",
     "ask_for_benchmark": "asked {device} for a benchmark",
     "pin_device": "pinned {device} to {pin}{accepting}",
     "unpin_device": "lifted the pin of {device} on {1}",
@@ -117,6 +126,14 @@ class _Entry:
     def all(self) -> str:
         return self.subject
 
+    def rest(self) -> str:
+        """Returns what follows the first word, which is a number."""
+        return self.subject.split(" ", 1)[-1]
+
+    def change(self) -> Part:
+        number = int(self.words[0])
+        return Part(text=f"change {number}", link="/device-settings")
+
     def how(self) -> str:
         by = self.subject.startswith("by ")
         return self.subject and f" {'' if by else 'from '}{self.subject}"
@@ -126,10 +143,6 @@ class _Entry:
             "a new password" if it == "password" else f"the role {it}" for it in self.words[1:]
         ]
         return " and ".join(given) or "nothing new"
-
-    def webhook(self) -> str:
-        """Returns the webhook's name, which follows its number."""
-        return self.subject.split(" ", 1)[-1]
 
     def token(self) -> str:
         return f"{self.body['name']}, as {self.body['role']}"

@@ -43,6 +43,8 @@ class DeviceView(BaseModel):
     name: str
     online: bool
     revoked: bool
+    retiring: bool  # It is to wipe itself, and will then be revoked.
+    wiped: bool
     approved: bool
     pins: list[str]
     labels: dict[str, str]
@@ -105,6 +107,8 @@ def summary(device: Device, now: float) -> DeviceView:
         name=device.name,
         online=is_online(device, now),
         revoked=device.revoked is not None,
+        retiring=device.retiring and device.revoked is None,
+        wiped=bool(device.status and device.status.retired),
         approved=device.approved,
         pins=list(device.pins),
         labels=device.labels,

@@ -9,12 +9,13 @@ from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.comparison import Comparison, Outcome, Subject
 from edgefleet_ota.comparison.contract import Side
 from edgefleet_ota.formats import decode
-from edgefleet_ota.manifest import AGENT, File, parse_manifest
+from edgefleet_ota.manifest import AGENT, File, Manifest, parse_manifest
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
-from edgefleet_server.registry.releases import artifacts_of, find_release
+from edgefleet_server.registry.releases import artifacts_of, find_release, read_manifest
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.tables.registry import BuilderComparison
+from edgefleet_targets.tasks import TASKS
 
 MAX_FILE_BYTES = 32 * 2**20  # Of labels, or of recorded answers.
 
@@ -62,6 +63,16 @@ def keep(work: Work, name: str, found: Comparison) -> None:
     for version in (found.old, found.new):
         find_release(work, name, version)
     work.db.merge(BuilderComparison(name=name, version=found.new, old=found.old, found=found))
+
+
+def has_classes(work: Work, name: str, version: str) -> bool:
+    """Whether a release's task has classes. One from a plugin, which the server lacks, may."""
+    artifacts = artifacts_of(work, name, version)
+    manifest = read_manifest(work, artifacts[0].manifest) if artifacts else None
+    if not isinstance(manifest, Manifest):
+        return False
+    task = manifest.pipeline.task
+    return task not in TASKS.builtin or TASKS.find(task).has_classes
 
 
 def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:

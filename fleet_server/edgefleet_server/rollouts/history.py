@@ -7,13 +7,14 @@ from sqlmodel import col, select
 from edgefleet_ota.messages import MAX_MODELS
 from edgefleet_server.devices.assignments import has_room
 from edgefleet_server.devices.inventory import is_online
-from edgefleet_server.devices.labels import is_allowed
+from edgefleet_server.devices.labels import facts_of, group_selectors, is_allowed
 from edgefleet_server.devices.placement import Placement, Placer
 from edgefleet_server.fleet import Work, once
 from edgefleet_server.registry import restrictions
 from edgefleet_server.rollouts.situation import History, Situation
-from edgefleet_server.store.tables.devices import Device, Group, LocalHistory
+from edgefleet_server.store.tables.devices import Device, LocalHistory
 from edgefleet_server.store.tables.registry import Permit, Release
+from edgefleet_server.store.tables.remote import Removal
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 
@@ -27,7 +28,8 @@ def history_of(work: Work, model: str) -> History:
             published={it.version: it.published for it in releases},
             withdrawn=frozenset(it.version for it in releases if it.withdrawn),
             collected=frozenset(it.version for it in releases if it.collected),
-            groups=_groups(work),
+            groups=group_selectors(work),
+            removals=work.db.exec(select(Removal).filter_by(model=model)).all(),
         )
     found: History = work.remembered[key]
     return found
@@ -40,6 +42,8 @@ def next_tick(work: Work, model: str) -> int:
 
 def situation_of(work: Work, device: Device, model: str, turn: int | None = None) -> Situation:
     history = history_of(work, model)
+    if history.removals:
+        history = history.since_removal(device.id, facts_of(device))
     members = work.rows.of(Member, device.id)
     return Situation(
         history,
@@ -87,8 +91,3 @@ def _was_given(work: Work, device: Device, model: str, version: str) -> bool:
 @once
 def rolled_out_models(work: Work) -> list[str]:
     return list(work.db.exec(select(Rollout.model).distinct().order_by(Rollout.model)))
-
-
-@once
-def _groups(work: Work) -> dict[str, dict[str, str]]:
-    return {it.name: it.select for it in work.db.exec(select(Group))}

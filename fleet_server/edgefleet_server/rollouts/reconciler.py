@@ -1,5 +1,7 @@
 """Brings one device in line with the rule: takes in its status, orders, and derives its steps."""
 
+from collections.abc import Container
+
 from msgspec.structs import replace
 
 from edgefleet_ota.assignment import Order
@@ -7,12 +9,13 @@ from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, version_index
 from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts import member_steps, ordering, status_changes
-from edgefleet_server.rollouts.history import rolled_out_models, situation_of
+from edgefleet_server.rollouts import member_steps, ordering, removals, status_changes
+from edgefleet_server.rollouts.history import history_of, rolled_out_models, situation_of
 from edgefleet_server.rollouts.members import set_step
 from edgefleet_server.rollouts.rule import DesiredRelease, should_run
 from edgefleet_server.rollouts.situation import Situation
 from edgefleet_server.store.tables.devices import Device, Intent, LocalHistory
+from edgefleet_server.store.tables.rollouts import Member
 
 STRANDED = "stranded"
 
@@ -27,9 +30,13 @@ def reconcile_all(work: Work, device: Device) -> None:
 def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -> None:
     """Reconciles one model on one device. `turn` names a paced rollout that lets it go ahead."""
     situation = situation_of(work, device, model, turn)
-    if device.revoked:
-        _skip_revoked(situation)
+    if device.revoked or device.retiring:
+        _skip(work, device, model, f"It was {'revoked' if device.revoked else 'retired'}.")
         return
+    if situation.history.removals:
+        _skip(work, device, model, "The model was removed from it.", situation.history.rollouts)
+        if removals.is_under_way(work, situation):
+            return
     _take_in(work, situation)
     desired = should_run(situation)
     for rollout in member_steps.to_join(situation, desired):
@@ -58,12 +65,17 @@ def _take_in(work: Work, situation: Situation) -> None:
             work.rows.delete(intent)
 
 
-def _skip_revoked(situation: Situation) -> None:
-    for member in situation.members.values():
-        rollout = situation.history.rollouts[member.rollout]
-        unsettled = member.state == Step.UPDATED and situation.is_undone(rollout)
-        if unsettled or member.state in (*UNFINISHED, Step.ROLLING_BACK):
-            set_step(member, Step.SKIPPED, "It was revoked.")
+def _skip(work: Work, device: Device, model: str, reason: str, but: Container[int] = ()) -> None:
+    """Takes a device out of the model's rollouts that still wait for it, `but` for those."""
+    history = history_of(work, model)
+    for member in work.rows.of(Member, device.id):
+        if member.rollout in but or (rollout := history.rollouts.get(member.rollout)) is None:
+            continue
+        is_undone = rollout.reverting or rollout.version in history.withdrawn
+        if member.state in (*UNFINISHED, Step.ROLLING_BACK) or (
+            member.state == Step.UPDATED and is_undone
+        ):
+            set_step(member, Step.SKIPPED, reason)
         member.tick = rollout.member_tick
 
 

@@ -5,14 +5,15 @@ device that its rollout selects, however the release got there, until a rollout,
 is made after the rollback brings it again.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_server.devices.labels import matches
 from edgefleet_server.domain.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.devices import Device, LocalHistory
+from edgefleet_server.store.tables.remote import Removal
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 
@@ -26,6 +27,15 @@ class History:
     withdrawn: frozenset[str]
     collected: frozenset[str]
     groups: Mapping[str, Mapping[str, str]]
+    removals: Sequence[Removal] = ()
+
+    def since_removal(self, device: str, facts: Mapping[str, str]) -> "History":
+        """What counts for one device: its latest removal, if any, and the rollouts after that."""
+        own = [it for it in self.removals if it.scope.covers(device, facts, {})]
+        if (latest := max(own, key=lambda it: it.id, default=None)) is None:
+            return replace(self, removals=())
+        later = {number: it for number, it in self.rollouts.items() if number > latest.after}
+        return replace(self, rollouts=later, removals=(latest,))
 
     @cached_property
     def tick(self) -> int:

@@ -1,10 +1,16 @@
 """The private keys that this server holds, one file each, named by the id of its public half."""
 
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 
+from cryptography.fernet import Fernet
+
 from edgefleet_common.durable import make_folder, write_durably
+from edgefleet_common.lock import taking_turns
 from edgefleet_ota.trust.signing import Signer, new_signer, read_signer
+
+SETTINGS_KEY = "settings.key"
 
 
 class Keys:
@@ -31,6 +37,14 @@ class Keys:
 
     def read(self, keyid: str) -> bytes:
         return self._path(keyid).read_bytes()
+
+    @cached_property
+    def for_settings(self) -> bytes:
+        """The key to the passwords in devices' settings, so that the database alone shows none."""
+        with taking_turns(self.folder / ".lock"):
+            if not (path := self.folder / SETTINGS_KEY).exists():
+                write_durably(path, Fernet.generate_key(), private=True)
+            return path.read_bytes()
 
     def keep_only(self, keyids: Collection[str]) -> None:
         self._signers = {}

@@ -14,16 +14,18 @@ from sqlmodel import Session, col, select
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import DeviceVersion, Intent
+from edgefleet_server.store.tables.remote import SettingsOfDevice
 from edgefleet_server.store.tables.rollouts import Member
 from edgefleet_server.store.tables.telemetry import Outage
 
-Row = TypeVar("Row", Intent, DeviceVersion, Member, Outage, Alert)
+Row = TypeVar("Row", Intent, DeviceVersion, Member, Outage, Alert, SettingsOfDevice)
 
 # Which of a device's rows still matter.
 _LIVE: dict[type, Any] = {
     Intent: true(),
     DeviceVersion: true(),
     Member: true(),
+    SettingsOfDevice: true(),
     Outage: col(Outage.ended).is_(None),
     Alert: col(Alert.resolved).is_(None),
 }

@@ -19,6 +19,8 @@ Envelope = dict[str, Any]
 # The type is signed too, so that one kind of statement can never pass for another.
 PAYLOAD_TYPES = {
     "Assignment": "application/vnd.edgefleet.assignment+json",
+    "Command": "application/vnd.edgefleet.command+json",
+    "DeviceSettings": "application/vnd.edgefleet.settings+json",
     "Time": "application/vnd.edgefleet.time+json",
     "Validity": "application/vnd.edgefleet.bundle-validity+json",
 }
@@ -54,7 +56,7 @@ def open_envelope(sealed: Envelope, fleet: FleetInfo, kind: type[T]) -> T:
     from securesystemslib import dsse
     from securesystemslib.exceptions import Error as SigningError
 
-    what = kind.__name__.lower()
+    what = kind.__name__.lower().replace("devicesettings", "settings document")
     try:
         envelope = dsse.Envelope.from_dict(copy.deepcopy(sealed))
         envelope.verify([fleet.key], threshold=1)

@@ -119,15 +119,15 @@ def test_the_last_broker_that_worked_goes_first_unless_it_is_no_longer_listed():
 
 
 def test_a_device_that_is_cut_off_renews_unasked_but_seldom():
-    reconnects, renewed = Reconnects(TIMEOUT, HEARTBEAT, metered=False), []
+    reconnects, renewed = Reconnects(TIMEOUT), []
     for now in range(0, 1000, 100):
         reconnects.ended(Ending(), 1)
         if reconnects.should_renew(Ending(), now):
             reconnects.renewal_answered(now)
             renewed.append(now)
     assert renewed == [400, 800]
-    assert 15 <= reconnects.delay() <= 60
+    assert 15 <= reconnects.delay(HEARTBEAT, metered=False) <= 60
     reconnects.ended(Ending(answered=True), 5)
-    assert reconnects.delay() >= 15
+    assert reconnects.delay(HEARTBEAT, metered=False) >= 15
     reconnects.ended(Ending(answered=True), 11)
-    assert reconnects.delay() <= 1
+    assert reconnects.delay(HEARTBEAT, metered=False) <= 1

@@ -43,6 +43,8 @@ KINDS = {
     "noisy": Kind("Flooding the broker", "warn"),
     "camera_lost": Kind("Camera lost", "warn"),
     "camera_without_model": Kind("Camera without a model", "warn"),
+    "settings_halted": Kind("A change of settings was rolled back", "bad"),
+    "settings_refused": Kind("Settings not in force", "warn"),
     "approval": Kind("Awaiting approval", "warn"),
 }
 

@@ -27,6 +27,7 @@ from edgefleet_server.queries import (
     device_views,
     release_search,
     rollout_search,
+    settings_views,
 )
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.telemetry import DeviceEvent
@@ -72,6 +73,7 @@ def show_device(
             model=model,
             period=period,
             charts=_charts(work, device, model, traffic.frame_of(period, work.now)),
+            settings=settings_views.of_device(work, device),
             failed=device_views.failed_versions(work, device),
             absence=connections.absence(work, device, log),
             events=_timeline(work, device, connections.history(work, device, log), page),

@@ -3,7 +3,7 @@
 import msgspec
 from sqlmodel import Field, Index
 
-from edgefleet_ota.assignment import Order
+from edgefleet_ota.assignment import Order, Serial
 from edgefleet_ota.messages import Hello, Installed, Status
 from edgefleet_ota.telemetry import Benchmark, Vitals
 from edgefleet_server.domain.drift import History
@@ -69,6 +69,7 @@ class LocalHistory(msgspec.Struct, frozen=True, omit_defaults=True):
     refused_attempt: int = 0  # The last order that is counted in `refused`.
     taken_back: tuple[str, ...] = ()  # The fallbacks that it has been told to drop.
     withdrawals: int = 0  # How many of the model's it has been told of.
+    removal: int = 0  # The last that has been carried out, or overtaken.
 
 
 class Device(Table, table=True):
@@ -110,6 +111,9 @@ class Device(Table, table=True):
     sequence: int = large(default=0)  # Of the assignment that it should have.
     benchmark: int = large(default=0)  # The sequence at which one was last asked for.
     issued: int = large(default=0)  # The highest used, offline bundles included.
+    settings_serial: Serial = document(Serial, default=(0, 0))  # Of those that it should have.
+    has_commands: bool = False  # Some wait for it.
+    retiring: bool = False  # It is to wipe itself, and is then revoked.
 
     def serving(self, model: str) -> Installed | None:
         status = self.status.models.get(model) if self.status else None

@@ -1,0 +1,69 @@
+"""Keeps a feed for each camera in the settings, and judges a camera's settings on trial."""
+
+import time
+from collections.abc import Mapping
+
+from edgefleet_agent.cameras.faults import CameraFaults
+from edgefleet_agent.cameras.feed import CameraFeed
+from edgefleet_agent.serving.dispatcher import Dispatchers
+from edgefleet_agent.settings import LiveSettings
+from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.threads import Threads
+from edgefleet_ota.settings.keys import path_of
+
+FAILURES = 3
+TRIAL_SECONDS = 10  # At least, before a camera counts as broken.
+BOOT_SECONDS = 180  # After a power cut, a camera may start far more slowly than the device.
+
+
+class Cameras:
+    def __init__(
+        self,
+        settings: LiveSettings,
+        journal: Journal,
+        dispatchers: Dispatchers,
+        faults: CameraFaults,
+        threads: Threads,
+    ) -> None:
+        self._settings, self._journal, self._dispatchers = settings, journal, dispatchers
+        self._faults, self._threads = faults, threads
+        self._at_start = settings.state
+        self.feeds: Mapping[str, CameraFeed] = {}  # Replaced, so readers need no lock.
+
+    def works(self, name: str) -> bool:
+        """Whether nothing is known to be wrong with a camera, even while no agent runs."""
+        has_fault = any(it == name for it, _ in self._journal.state.camera_faults)
+        is_failing = name in self.feeds and self.feeds[name].setup.failures > 0
+        return name in self._settings.now.cameras and not (has_fault or is_failing)
+
+    def problems(self) -> dict[str, str | None]:
+        """Why each camera gives no frames, or None if it does."""
+        return {name: None if it.flowing_since else it.problem for name, it in self.feeds.items()}
+
+    def run_once(self) -> None:
+        state = self._settings.state  # First: the feeds then follow these settings, or later ones.
+        self.follow_settings()
+        for part in state.on_trial:
+            if (path := path_of(part))[0] != "cameras":
+                continue
+            if (feed := self.feeds.get(path[1])) is None or feed.setup.has_answered:
+                self._settings.end_trial(part, state)
+                continue
+            is_from_before = self._at_start.parts.get(part) == state.parts.get(part)
+            patience = BOOT_SECONDS if is_from_before else TRIAL_SECONDS
+            if feed.setup.failures >= FAILURES and time.monotonic() - feed.setup.since > patience:
+                self._settings.end_trial(part, state, f"The camera stopped working. {feed.problem}")
+        self._faults.run_once(self.feeds)
+
+    def follow_settings(self) -> None:
+        feeds, wanted = {}, self._settings.now.cameras
+        for name in self.feeds.keys() - wanted.keys():
+            self.feeds[name].end()
+        for name, camera in wanted.items():
+            if (feed := self.feeds.get(name)) is None:
+                feed = CameraFeed(name, camera, self._dispatchers, self._threads.stopping)
+                self._threads.start(f"camera {name}", feed.run, period=0, until=feed.ended)
+            elif feed.setup.camera != camera:
+                feed.change(camera)
+            feeds[name] = feed
+        self.feeds = feeds

@@ -1,0 +1,1 @@
+"""One-off commands to devices, and the files that come back."""

@@ -1,0 +1,44 @@
+import logging
+
+import pytest
+
+from edgefleet_agent.logs import MAX_FILE_BYTES, LogRing
+from edgefleet_ota.commands import MAX_LINES, LogQuery
+
+
+@pytest.fixture
+def log(tmp_path):
+    (logger := logging.Logger("ring")).addHandler(LogRing(tmp_path))
+    return logger
+
+
+def _texts(ring, **query):
+    return [it.text for it in ring.read(LogQuery(**query))]
+
+
+def test_it_is_bounded_and_outlasts_a_cut_in_mid_line(log, tmp_path):
+    for number in range(2000):
+        log.warning("%d %s", number, "x" * 5000 * (number % 2))
+    assert sum(it.stat().st_size for it in tmp_path.iterdir()) < 2.1 * MAX_FILE_BYTES
+    assert len("".join(_texts(log.handlers[0], lines=MAX_LINES))) <= 2 * MAX_FILE_BYTES
+    with (tmp_path / "log").open("ab") as file:
+        file.write(b'\n[12,"in')
+    log.warning("after")
+    assert [it[:5] for it in _texts(LogRing(tmp_path), lines=3)] == ["1998 ", "1999 ", "after"]
+
+
+def test_it_keeps_no_exceptions_message_and_no_login(log):
+    try:
+        int("the patient's name")
+    except ValueError:
+        log.exception("It failed on rtsp://me:hunter2@cam/1.")
+    (text,) = _texts(log.handlers[0])
+    assert text.startswith("It failed on rtsp://***@cam/1. ValueError at test_log_ring.py:")
+    assert "patient" not in text
+
+
+def test_following_goes_on_after_the_clock_is_set_back(log):
+    (ring,) = log.handlers
+    for created, text in ((2e9, "first"), (1e9, "second")):
+        ring.emit(logging.makeLogRecord({"msg": text, "created": created, "levelname": "INFO"}))
+    assert _texts(ring, after=2 * 10**15) == ["second"]
