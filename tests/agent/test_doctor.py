@@ -96,7 +96,9 @@ def test_hardware_that_appears_late_is_noticed_and_given_its_artifact(site, tmp_
     login = {"Authorization": f"Bearer {site.token}"}
     page = httpx.get(f"{site.client.url}/devices/one", headers=login, trust_env=False)
     assert "Install onnxruntime-gpu" in page.text
-    assert doctor.Doctor(agent.folder, probe, 30, print).results == agent.device.doctor.results
+    assert (
+        doctor.Doctor(agent.folder, probe, 30, print, dict).results == agent.device.doctor.results
+    )
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def _check_camera(key: str, path: tuple[str, ...], text: str) -> None:
     if path == ("source",) and not _SOURCE.fullmatch(text):
         raise InputError(
             f"{key} must be an rtsp, rtsps, http or https address with no spaces, or a camera such "
-            "as /dev/video0 or libcamera://0. Only the device's own agent.toml can name anything else."
+            "as /dev/video0 or libcamera://0. Only its own agent.toml can name anything else."
         )
     if path[0] == "options" and not is_safe_option(path[1], text):
         raise InputError(
