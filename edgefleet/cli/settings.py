@@ -231,19 +231,14 @@ def _differences(items: Iterable[Document]) -> list[str]:
 
 
 def _counts(change: Document) -> str:
-    return ", ".join(
-        f"{count:,} {state.replace('-', ' ')}" for state, count in change["counts"].items()
-    )
+    found = [f"{count:,} {state.replace('-', ' ')}" for state, count in change["counts"].items()]
+    return "The rollback: " * bool(found and change["state"] == "rolled-back") + ", ".join(found)
 
 
 def _outcome(change: Document) -> str:
     state, counts = change["state"].replace("-", " "), _counts(change)
-    whose = "Going back" if change["state"] == "rolled-back" else "Devices"
-    parts = (
-        f"Change {change['id']} is {state}.",
-        change["reason"],
-        counts and f"{whose}: {counts}.",
-    )
+    whose = "" if change["state"] == "rolled-back" else "Devices: "
+    parts = (f"Change {change['id']} is {state}.", change["reason"], counts and f"{whose}{counts}.")
     return " ".join(filter(None, parts))
 
 
