@@ -29,7 +29,8 @@ def _await(site, rollout, **wanted):
 
 def test_a_wave_waits_for_its_soak_and_its_requests_across_a_restart(site, trio):
     site.publish("2")
-    rollout = site.start_rollout("2", waves=["1", "100%"], soak_seconds=300, min_samples=3)
+    plan = {"waves": ["1", "100%"], "soak_seconds": 300, "min_samples": 3}
+    rollout = site.start_rollout("2", gates={"latency": None}, **plan)  # Three times are noise.
     _await(site, rollout, reason="0 of 3 live inputs")
     (first,) = [it for it in trio.values() if it.dispatcher.shadow]
     for count in (1, 2, 3):

@@ -99,6 +99,7 @@ class CameraFeed:
     def _follow(self) -> None:
         """Reads and answers frames, as one session."""
         session, opened = Session(), _request(self.setup.camera)
+        self.flowing_since = None
         link, theirs = wire.pair()
         with theirs:
             process = children.spawn("edgefleet_agent.cameras.reader_main", theirs)
