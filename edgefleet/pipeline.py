@@ -19,7 +19,7 @@ class Pipeline:
     """One loaded artifact. Calls must not overlap."""
 
     def __init__(self, loaded: Program, manifest: Manifest, execution: Execution) -> None:
-        self._loaded = loaded
+        self.program = loaded
         self.manifest = manifest
         self.target = manifest.target.name
         self.execution = execution
@@ -49,11 +49,11 @@ class Pipeline:
 
     def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
         """Takes a picture's file or frame, a text or, for a model of plain tensors, arrays."""
-        return list(self._loaded.predict(given, pixel_format))
+        return list(self.program.predict(given, pixel_format))
 
     def infer(self, inputs: Tensors) -> Tensors:
         """Raw tensors, with the source model's names, shapes and types."""
-        return self._loaded.main.infer(inputs)
+        return self.program.main.infer(inputs)
 
 
 def _choices(artifacts: list[Artifact]) -> Iterator[tuple[Artifact, bool]]:

@@ -13,8 +13,8 @@ from edgefleet_common.listen import LOOPBACK, is_loopback
 from edgefleet_common.toml import convert_table, read_toml, suggestion
 from edgefleet_common.units import parse_bytes
 from edgefleet_ota.formats import FORMAT
-from edgefleet_ota.settings.keys import Flat, flatten, key_of, path_of
-from edgefleet_ota.settings.values import Quantity, Values, type_of
+from edgefleet_ota.settings.keys import Flat, flatten
+from edgefleet_ota.settings.values import Quantity, Values, plain, type_of
 
 DEFAULT_FILE = Path("/etc/edgefleet/agent.toml")
 PREFIX = "EDGEFLEET_AGENT_"
@@ -53,7 +53,7 @@ class Config(Values, frozen=True, kw_only=True):
         """The values that a server could change, where they are not the defaults."""
         own = {key: getattr(self, key) for key in Values.__struct_fields__}
         changed = {key: it for key, it in own.items() if it != getattr(Values(), key)}
-        return flatten(msgspec.to_builtins(changed))
+        return flatten(plain(changed))
 
     @property
     def memory_budget_bytes(self) -> int | None:
@@ -115,7 +115,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _read_environment() -> dict[str, Any]:
     kinds = {field.name: field.type for field in msgspec.structs.fields(Config)}
-    del kinds["labels"], kinds["cameras"], kinds["models"], kinds["hold"], kinds["format"]
+    for key in ("labels", "cameras", "models", "outputs", "hold", "format"):
+        del kinds[key]
     values = {}
     for variable, text in os.environ.items():
         key = variable.removeprefix(PREFIX).lower()
@@ -135,16 +136,7 @@ def _check(config: Config) -> None:
     if 0 < (config.memory_budget_bytes or 0) < 10**6:
         raise InputError("memory_budget is in bytes. Give a unit, as in 500M.")
     for key in config.hold:
-        _check_held(path_of(key))
-
-
-def _check_held(path: tuple[str, ...]) -> None:
-    """A mistyped key would hold nothing."""
-    is_table = path[0] in ("cameras", "models") and (
-        len(path) < 3 or path[2:] in (("options",), ("class_thresholds",))
-    )
-    try:
-        if not is_table:
-            type_of(key_of(path))
-    except InputError as error:
-        raise InputError(f"In hold: {error}") from None
+        try:
+            type_of(key, or_table=True)  # A mistyped key would hold nothing.
+        except InputError as error:
+            raise InputError(f"In hold: {error}") from None

@@ -21,6 +21,8 @@ from edgefleet_agent.doctor.doctor import Doctor
 from edgefleet_agent.monitoring.benchmark import Benchmarks
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
+from edgefleet_agent.outputs.delivery import Outputs
+from edgefleet_agent.outputs.store import EventStore
 from edgefleet_agent.selfupdate.handover import LauncherLink
 from edgefleet_agent.selfupdate.rehearsal import Rehearsal
 from edgefleet_agent.selfupdate.updater import AgentUpdater
@@ -94,13 +96,14 @@ class Device:
         self.spool = Spool(folder)
         self.events = events = Events(self.spool, self.wake_link.set)
 
+        self.outputs = Outputs(EventStore(folder), events, self.threads)
         self.settings = live = LiveSettings(folder, settings, self.keystore, events, self._wake_all)
 
         self.dispatchers = dispatchers = Dispatchers(
             journal, self._wake_supervisors.set, lambda name: live.now.models.get(name)
         )
         faults = CameraFaults(journal, events, self.in_sync)
-        self.cameras = Cameras(live, journal, dispatchers, faults, self.threads)
+        self.cameras = Cameras(live, journal, dispatchers, faults, self.outputs.store, self.threads)
         self.labels = LabelFeedback(slots)
         self.benchmarks = Benchmarks(journal, dispatchers, slots, events, stopping)
         self.monitor = Monitor(folder, live, dispatchers, self.labels, self.spool, self.benchmarks)
@@ -136,6 +139,7 @@ class Device:
         self.threads.start(
             "monitor", self.monitor.run_once, self._wake_monitor, self.monitor.period
         )
+        self.outputs.follow(self.settings.now.outputs)
         self.cameras.follow_settings()
         self.threads.start("settings", self._watch_settings, self._wake_settings)
 
@@ -278,7 +282,9 @@ class Device:
         if self.journal.state.retired and not self._is_wiped:
             if ring := settings.local.log_ring:
                 ring.wipe()
+            self.outputs.store.wipe()
             self._is_wiped = settings.wipe() and self.journal.flush() is not None
+        self.outputs.follow(settings.now.outputs)
         self.cameras.run_once()
         active = filter(None, (it.active for it in self.dispatchers.all.values()))
         if not any(has_other_threads(it, settings.now.threads) for it in active):
@@ -298,5 +304,6 @@ class Device:
         self._wake_monitor.set()
         self._wake_settings.set()
         self.wake_commands.set()
+        self.outputs.store.on_news.set()
         self._wake_installers.set()
         self._wake_supervisors.set()

@@ -23,7 +23,7 @@ from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.messages import LocalSettings
 from edgefleet_ota.settings.document import decrypt, verify_settings
 from edgefleet_ota.settings.keys import Flat, by_part
-from edgefleet_ota.settings.values import Camera
+from edgefleet_ota.settings.values import Camera, Output
 from edgefleet_ota.trust.envelope import Envelope
 from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.probe import probe
@@ -46,6 +46,7 @@ class Settings:
     log_level: str = "info"
     cameras: dict[str, Camera] = field(default_factory=dict)
     models: dict[str, Tuning] = field(default_factory=dict)
+    outputs: dict[str, Output] = field(default_factory=dict)
 
     given: Flat = field(default_factory=dict)  # By the configuration, of those above.
     hold: tuple[str, ...] = ()
@@ -92,6 +93,7 @@ class Settings:
             log_level=values.log_level if "log_level" in changed else self.log_level,
             cameras=values.cameras,
             models=values.models,
+            outputs=values.outputs,
         )
 
     def under_what_fits(self, remote: Flat) -> "Settings":

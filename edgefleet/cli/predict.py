@@ -1,4 +1,4 @@
-"""`edgefleet run`: a release's answers on this machine."""
+"""`edgefleet run` and `watch`: a release's answers on this machine."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,6 +46,40 @@ def run(
     documents = [{"file": file, task.reply_key: task.reply(answers[file])} for file in files]
     rows = (row for file in answers for row in _rows(task, file, answers[file]))
     emit(documents, as_json, lambda: print_table(("File", *task.columns), rows))
+
+
+@app.command()
+def watch(
+    release: Annotated[Path, typer.Argument(help="A release's folder.")],
+    video: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
+    config: Annotated[Path, typer.Option(help="A file like agent.toml, with the camera.")],
+    camera: Annotated[str | None, typer.Option(help="Needed if it has several.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write an annotated MP4.")] = None,
+    fps: Annotated[float | None, typer.Option(min=0.01, help="By default, every frame.")] = None,
+    target: Annotated[str | None, typer.Option("--target", "-t")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a camera's lines and zones over a video file, and list their events."""
+    from edgefleet import rehearsing
+
+    with err.status("Starting") as status:
+        result = rehearsing.watch(
+            release,
+            video,
+            config,
+            camera,
+            out=out,
+            fps=fps,
+            target=target,
+            progress=lambda seconds: status.update(f"At {seconds:.0f} s"),
+        )
+    columns = ("Time", "Rule", "Type", "Label", "Track", "Direction")
+    rows = [[it.get(key.lower()) or "" for key in columns] for it in result["events"]]
+    emit(
+        result,
+        as_json,
+        lambda: print_table(columns, rows, f"No event in {result['frames']} frames."),
+    )
 
 
 def _rows(task: Task, file: str, answer: list[Prediction]) -> Iterator[tuple[str, ...]]:

@@ -10,6 +10,7 @@ import msgspec
 
 from edgefleet_ota.assignment import Serial
 from edgefleet_ota.formats import FORMAT, MAX_WORD, Count, Digest, Name, digest_of
+from edgefleet_ota.settings.keys import Flat
 from edgefleet_ota.trust.envelope import Envelope
 from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.pipeline_spec import Execution
@@ -50,7 +51,7 @@ class CheckResult(msgspec.Struct, frozen=True):
 class LocalSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a device's own file, variables and flags say, with no password."""
 
-    values: dict[str, bool | int | float | str] = {}
+    values: Flat = {}
     hold: tuple[str, ...] = ()  # The keys that the server cannot change.
 
 
@@ -107,7 +108,7 @@ class RefusedPart(msgspec.Struct, frozen=True):
 
     sequence: Count  # Of the document that brought it.
     reason: Text
-    kept: dict[str, bool | int | float | str] = {}  # What is in force instead, with no password.
+    kept: Flat = {}  # What is in force instead, with no password.
 
 
 class SettingsStatus(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -133,7 +133,7 @@ def test_a_camera_whose_model_takes_no_pictures_raises_an_alert(site):
         worker.loaded, contract=replace(worker.loaded.contract, input_kind="text")
     )
     camera = values.Camera(source="clip.mp4", model=MODEL)
-    feed = CameraFeed("door", camera, device.dispatchers, device.stopping)
+    feed = CameraFeed("door", camera, device.dispatchers, device.outputs.store, device.stopping)
     CameraFaults(device.journal, device.events, threading.Event()).run_once({"door": feed})
     (alert,) = eventually(site.client.alerts)
     assert (alert["code"], "takes text" in alert["message"]) == ("camera_without_model", True)

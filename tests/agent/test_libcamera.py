@@ -24,7 +24,7 @@ def reading(source, **options):
 def test_frames_arrive_and_the_camera_is_let_go(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", rpicam_vid.install(tmp_path))
     with reading("libcamera://0", video_size="200x120") as (reader, frame, data):
-        assert frame == wire.RawFrame("i420", 200, 120, yuv="bt601-full")
+        assert frame.frame == wire.RawFrame("i420", 200, 120, yuv="bt601-full")
         assert (data[0], data[-1]) == pytest.approx((80, 228), abs=2)  # Y and V of that red.
         (program,) = reader.children()
     eventually(lambda: not program.is_running() or program.status() == psutil.STATUS_ZOMBIE, 10)

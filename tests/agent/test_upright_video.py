@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edgefleet_agent.cameras.reader_main import _as_raw
+from edgefleet_agent.cameras.reader_main import as_raw
 
 ONE = 65536
 TURNS = {
@@ -37,7 +37,7 @@ def frames_of_clip(path, a, b, c, d):
     movie, _, track = path.read_bytes().rpartition(upright)
     path.write_bytes(movie + turned + track)
     with av.open(path) as clip:
-        return [_as_raw(frame) for frame in clip.decode(video=0)]
+        return [as_raw(frame) for frame in clip.decode(video=0)]
 
 
 @pytest.mark.parametrize("matrix", TURNS)

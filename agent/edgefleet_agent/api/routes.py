@@ -5,7 +5,7 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Protocol
+from typing import Annotated, Protocol
 
 import msgspec
 from starlette.concurrency import run_in_threadpool
@@ -20,16 +20,19 @@ from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.cameras.feeds import Cameras
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
-from edgefleet_agent.serving.call import BusyError, UnknownModelError
+from edgefleet_agent.outputs.delivery import Outputs
+from edgefleet_agent.serving.call import BusyError, NotServingError, UnknownModelError
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import File, Infer, RawFrame
 from edgefleet_common.errors import InputError
+from edgefleet_ota.formats import Count
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_targets.tasks import Tuning
 
 MAX_LABEL_BYTES = 2**16
 MAX_SUBSCRIBERS = 32  # For each camera,
 MAX_SUBSCRIBERS_IN_ALL = 128  # or its share of these.
+MAX_EVENTS = 1000  # In one reply.
 RESULTS_KEPT = 16  # For a subscriber that falls behind. It loses the oldest.
 _TUNABLE = ("score_threshold", "iou_threshold", "top_k")
 _HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -43,6 +46,7 @@ class DeviceView(Protocol):
     dispatchers: Dispatchers
     labels: LabelFeedback
     monitor: Monitor
+    outputs: Outputs
 
     def statuses(self) -> dict[str, ModelStatus]: ...
 
@@ -50,6 +54,11 @@ class DeviceView(Protocol):
 class _Label(msgspec.Struct):
     id: str
     label: str | int
+
+
+class _EventQuery(msgspec.Struct, forbid_unknown_fields=True):
+    after: Count = 0
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_EVENTS)] = MAX_EVENTS
 
 
 class V1Routes:
@@ -63,6 +72,8 @@ class V1Routes:
             Route("/v1/models", lambda _: json_reply(device.statuses())),
             Route("/v1/cameras", self._cameras),
             Route("/v1/cameras/{name}/results", self._results),
+            Route("/v1/events", self._stored_events),
+            Route("/v1/outputs", lambda _: json_reply(device.outputs.describe())),
         ]
 
     async def _predict(self, request: Request) -> Response:
@@ -76,6 +87,15 @@ class V1Routes:
 
     async def _cameras(self, _: Request) -> Response:
         return json_reply({name: it.describe() for name, it in self._device.cameras.feeds.items()})
+
+    def _stored_events(self, request: Request) -> Response:
+        try:
+            asked = msgspec.convert(dict(request.query_params), _EventQuery, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"Ask for ?after=ID, and perhaps &limit=: {error}.") from error
+        if (events := self._device.outputs.store.after(asked.after, asked.limit)) is None:
+            raise NotServingError("The events cannot be read from the disk just now.")
+        return json_reply(events)
 
     async def _label(self, request: Request) -> Response:
         device, name = self._device, request.path_params["name"]

@@ -12,15 +12,18 @@ from functools import partial
 
 import msgspec
 
+from edgefleet_agent.outputs.store import EventStore
 from edgefleet_agent.serving import children, wire
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError, Reply, Session
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.pool import POLL_SECONDS
-from edgefleet_agent.serving.wire import NextFrame, RawFrame, Refusal
+from edgefleet_agent.serving.wire import Captured, NextFrame, RawFrame, Refusal
 from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import retry_delay
 from edgefleet_ota.settings.values import Camera
+from edgefleet_targets.tasks import Task
+from edgefleet_targets.tracking.scene import Scene
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +48,16 @@ class Setup:
 
 class CameraFeed:
     def __init__(
-        self, name: str, camera: Camera, dispatchers: Dispatchers, stopping: StopFlag
+        self,
+        name: str,
+        camera: Camera,
+        dispatchers: Dispatchers,
+        store: EventStore,
+        stopping: StopFlag,
     ) -> None:
         self.name, self.setup = name, Setup(camera)
         self._dispatchers, self._stopping = dispatchers, stopping
+        self._store, self._scene = store, Scene()
         self.subscribers: frozenset[Callable[[bytes], None]] = frozenset()
         self.ended = threading.Event()
         self._changed = threading.Event()
@@ -73,7 +82,12 @@ class CameraFeed:
 
     def describe(self) -> dict[str, object]:
         """The camera's state, without its source, which may hold a password."""
-        return {"model": self.model, "frames": self._frames, "problem": self.problem}
+        return {
+            "model": self.model,
+            "frames": self._frames,
+            "problem": self.problem,
+            "rules": self._scene.describe(),
+        }
 
     def model_takes(self) -> str | None:
         """The kind of input that its model takes, if that is loaded."""
@@ -127,7 +141,7 @@ class CameraFeed:
         while (left := until - time.monotonic()) > 0 and not self._changed.wait(min(left, 0.5)):
             self._stopping.check()
 
-    def _next_frame(self, link: socket.socket, opened: NextFrame) -> tuple[RawFrame, memoryview]:
+    def _next_frame(self, link: socket.socket, opened: NextFrame) -> tuple[Captured, memoryview]:
         def check() -> None:
             self._stopping.check()
             if self.ended.is_set() or _request(self.setup.camera) != opened:
@@ -146,13 +160,19 @@ class CameraFeed:
             raise CameraError("Its decoder crashed.") from error
         if isinstance(message, Refusal):
             raise CameraError(message.message)
-        assert isinstance(message, RawFrame)
+        assert isinstance(message, Captured)
         return message, data
 
-    def _answer(self, setup: Setup, session: Session, frame: RawFrame, data: memoryview) -> None:
+    def _answer(self, setup: Setup, session: Session, seen: Captured, data: memoryview) -> None:
+        frame = seen.frame
         self.flowing_since = self.flowing_since or time.monotonic()
         size, model = {"width": frame.width, "height": frame.height}, setup.camera.model
-        about = {"camera": self.name, "frame": self._frames + 1, **size}
+        about = {
+            "camera": self.name,
+            "frame": self._frames + 1,
+            "time": round(seen.time, 3),
+            **size,
+        }
         publish = partial(self._publish, model, about | {"partial": True})
         try:
             reply = self._ask(
@@ -170,7 +190,19 @@ class CameraFeed:
             log.info("Camera %s gives %dx%d frames.", self.name, frame.width, frame.height)
         self._frames, self.problem = self._frames + 1, None
         setup.has_answered, setup.failures = True, 0
-        self._publish(model, about, reply)
+        self._publish(model, about, self._watch(setup.camera, seen, reply))
+
+    def _watch(self, camera: Camera, seen: Captured, reply: Reply) -> Reply:
+        """Runs the rules and stores their events. The reply gains tracks."""
+        has_rules = camera.lines or camera.zones or camera.states
+        if reply.answer.key != Task.reply_key or not (has_rules or self.subscribers):
+            return reply
+        listed, size = msgspec.json.decode(reply.body), (seen.frame.width, seen.frame.height)
+        kept, events = self._scene.update(camera, listed, size, seen.monotonic)
+        if events:
+            late = seen.time - seen.monotonic
+            self._store.add(it.document(self.name, late) for it in events)
+        return reply._replace(body=memoryview(msgspec.json.encode(kept)))
 
     def _ask(self, model: str, call: Call, frame: RawFrame, data: memoryview) -> Reply:
         """Asks on another thread, so that a frame on which the model hangs delays no other."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from edgefleet_agent.cameras.faults import CameraFaults
 from edgefleet_agent.cameras.feed import CameraFeed
+from edgefleet_agent.outputs.store import EventStore
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.settings import LiveSettings
 from edgefleet_agent.state.journal import Journal
@@ -23,10 +24,11 @@ class Cameras:
         journal: Journal,
         dispatchers: Dispatchers,
         faults: CameraFaults,
+        store: EventStore,
         threads: Threads,
     ) -> None:
         self._settings, self._journal, self._dispatchers = settings, journal, dispatchers
-        self._faults, self._threads = faults, threads
+        self._faults, self._store, self._threads = faults, store, threads
         self._at_start = settings.state
         self.feeds: Mapping[str, CameraFeed] = {}  # Replaced, so readers need no lock.
 
@@ -61,7 +63,9 @@ class Cameras:
             self.feeds[name].end()
         for name, camera in wanted.items():
             if (feed := self.feeds.get(name)) is None:
-                feed = CameraFeed(name, camera, self._dispatchers, self._threads.stopping)
+                feed = CameraFeed(
+                    name, camera, self._dispatchers, self._store, self._threads.stopping
+                )
                 self._threads.start(f"camera {name}", feed.run, period=0, until=feed.ended)
             elif feed.setup.camera != camera:
                 feed.change(camera)

@@ -12,7 +12,7 @@ from typing import Any
 
 from edgefleet_agent.cameras import libcamera
 from edgefleet_agent.serving.children import run_as_child
-from edgefleet_agent.serving.wire import NextFrame, RawFrame, Refusal, receive, send
+from edgefleet_agent.serving.wire import Captured, NextFrame, RawFrame, Refusal, receive, send
 
 TIMEOUT_SECONDS = 10
 _BT709, _FULL_RANGE = 1, 2  # FFmpeg's AVCOL_SPC_BT709 and AVCOL_RANGE_JPEG.
@@ -28,7 +28,7 @@ class _NewestFrame:
         threading.Thread(target=self._decode, args=(request,), daemon=True).start()
 
     def take(self) -> Any:
-        """A frame that has not been taken before, or as text why there will be none."""
+        """A new frame with its times, or as text why there will be none."""
         with self._arrived:
             self._arrived.wait_for(lambda: self._frame or self._ending)
             frame, self._frame = self._frame, None
@@ -38,7 +38,7 @@ class _NewestFrame:
         try:
             for frame in _frames(request):
                 with self._arrived:
-                    self._frame = frame
+                    self._frame = frame, time.time(), time.monotonic()
                     self._arrived.notify()
             ending = "The stream ended."
         except ImportError:
@@ -56,10 +56,11 @@ def serve(link: socket.socket) -> None:
     request, _ = receive(link)
     assert isinstance(request, NextFrame)
     newest = _NewestFrame(request)
-    while not isinstance(frame := newest.take(), str):
-        send(link, *_as_raw(frame))
+    while not isinstance(taken := newest.take(), str):
+        frame, data = as_raw(taken[0])
+        send(link, Captured(frame, *taken[1:]), data)
         receive(link)
-    send(link, Refusal("camera", frame))
+    send(link, Refusal("camera", taken))
 
 
 def _frames(request: NextFrame) -> Iterator[Any]:
@@ -104,7 +105,7 @@ def _turn(frame: Any) -> tuple[bool, int, int]:
     return swap, -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
-def _as_raw(frame: Any) -> tuple[RawFrame, memoryview]:
+def as_raw(frame: Any) -> tuple[RawFrame, memoryview]:
     pixel_format, (swap, down, across) = _AS_THEY_ARE.get(frame.format.name), _turn(frame)
     if pixel_format is None or (frame.width | frame.height) % 2 or (swap, down, across) != _UPRIGHT:
         pixels = frame.to_ndarray(format="rgb24")

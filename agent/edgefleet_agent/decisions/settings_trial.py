@@ -64,7 +64,8 @@ def in_force(
             camera = replace(camera, options={**options, **confining})
         if camera.enabled:
             cameras[name] = camera
-    return replace(values, cameras=cameras), given
+    outputs = {name: it for name, it in values.outputs.items() if it.enabled}
+    return replace(values, cameras=cameras, outputs=outputs), given
 
 
 def received(

@@ -112,6 +112,7 @@ def _diagnosis(device: Device) -> bytes:
         "device": replace(snapshot.hello, certificate=""),
         "models": snapshot.models,
         "cameras": {name: it.describe() for name, it in device.cameras.feeds.items()},
+        "outputs": device.outputs.describe(),
         "settings": {
             "from_the_server": without_secrets(settings.state.values),
             "status": status_of(settings.state),

@@ -185,9 +185,17 @@ class NextFrame(msgspec.Struct, frozen=True, tag=True):
     options: dict[str, str]
 
 
+class Captured(msgspec.Struct, frozen=True, tag=True):
+    """A camera's frame, with when it was decoded. Its bytes follow."""
+
+    frame: RawFrame
+    time: float
+    monotonic: float
+
+
 ToWorker = Load | Open | Feed | Cancel | End | BeginComparison | Compare | Probe
 FromWorker = Started | Loaded | Stage | Partial | Answer | Refusal
-Message = ToWorker | FromWorker | NextFrame | RawFrame
+Message = ToWorker | FromWorker | NextFrame | Captured
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

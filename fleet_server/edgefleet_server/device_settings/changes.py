@@ -129,10 +129,10 @@ def _check_names(work: Work, values: Flat) -> None:
         if kind not in ("cameras", "models"):
             continue
         model = rest[0] if kind == "models" else values.get(key_of((kind, rest[0], "model")))
-        if not layers.has_placeholder(model):
-            _check_model(
-                work, key, model, rest[2:] if rest[1] == "class_thresholds" else [], versions
-            )
+        named = values[key] if rest[-1] == "classes" else []
+        labels = rest[2:] if rest[1] == "class_thresholds" else named
+        if not layers.has_placeholder(model) and isinstance(labels, list):
+            _check_model(work, key, model, labels, versions)
 
 
 def _check_model(

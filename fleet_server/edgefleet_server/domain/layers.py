@@ -15,7 +15,7 @@ from edgefleet_common.errors import InputError
 from edgefleet_ota.messages import LocalSettings
 from edgefleet_ota.settings import values as rules
 from edgefleet_ota.settings.document import MAX_BYTES
-from edgefleet_ota.settings.keys import Flat, Value, by_part, is_under, key_of, path_of
+from edgefleet_ota.settings.keys import Flat, Value, by_part, is_under, path_of
 
 _PLACEHOLDER = re.compile(r"\{(?:name|(labels|secrets)\.([^{}]+))\}")
 
@@ -139,7 +139,10 @@ def resolve(layers: Iterable[Layer], facts: Mapping[str, str], local: LocalSetti
     for part, templates in sorted(by_part(typed).items()):
         try:
             values = {key: _fill(key, it, facts, secrets) for key, it in templates.items()}
-            _check_together(resolved.values | values, local)
+            if path_of(part)[0] in ("cameras", "outputs"):
+                _check_together(resolved.values | values, local)
+            if len(msgspec.json.encode(resolved.values | values)) > MAX_BYTES:
+                raise InputError(f"A device's settings may take {MAX_BYTES // 1000} kB.")
         except InputError as error:
             resolved.problems[part] = str(error)
         else:
@@ -157,15 +160,12 @@ def _is_a_secret(key: str) -> bool:
 
 
 def _check_together(values: Flat, local: LocalSettings) -> None:
-    if len(msgspec.json.encode(values)) > MAX_BYTES:
-        raise InputError(f"A device's settings may take {MAX_BYTES // 1000} kB.")
-    keys = {*values, *local.values}
-    cameras = [path[1] for path in map(path_of, keys) if path[::2] == ("cameras", "source")]
-    if len(cameras) > rules.MAX_CAMERAS:
-        raise InputError(f"A device has at most {rules.MAX_CAMERAS} cameras.")
-    for name in cameras:
-        if (model := key_of(("cameras", name, "model"))) not in keys:
-            raise InputError(f"The camera needs {model} too.")
+    """A device may have told only some of its own values. It checks the whole again itself."""
+    try:
+        rules.read_values(local.values)
+    except (InputError, msgspec.ValidationError):
+        return
+    rules.read_values(local.values | values)
 
 
 def _fill(key: str, template: Value, facts: Mapping[str, str], secrets: Mapping[str, str]) -> Value:
@@ -176,9 +176,7 @@ def _fill(key: str, template: Value, facts: Mapping[str, str], secrets: Mapping[
     def text(match: re.Match[str]) -> str:
         kind, name = match[1], match[2] or "name"
         if kind == "secrets" and not rules.is_secret(key):
-            raise InputError(
-                f"{key} cannot use a secret. Only a camera's source and the proxy can."
-            )
+            raise InputError(f"{key} cannot use a secret. Only an address can.")
         if (found := (secrets if kind == "secrets" else facts).get(name)) is None:
             missing = (
                 f"no secrets.{name} is set for it"

@@ -10,9 +10,9 @@ from edgefleet_common.toml import parse_toml
 from edgefleet_common.units import as_toml
 
 MAX_KEY, MAX_DEPTH = 300, 6
-TABLES = ("cameras", "models", "secrets")  # Their next word is a name.
+TABLES = ("cameras", "models", "outputs", "secrets")  # Their next word is a name.
 
-Value = bool | int | float | str
+Value = bool | int | float | str | list[Any]
 Flat = dict[str, Value]
 
 
@@ -65,7 +65,7 @@ def is_under(key: str, prefixes: Iterable[str]) -> bool:
 
 
 def part_of(key: str) -> str:
-    """The part that a key belongs to: a camera, a model, or itself. A part is taken whole."""
+    """A key's camera, model or output, or else itself. A device takes such a part whole."""
     path = path_of(key)
     return key_of(path[: 2 if path[0] in TABLES else 1])
 

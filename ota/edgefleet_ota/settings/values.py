@@ -17,8 +17,9 @@ from edgefleet_common.units import parse_bytes, parse_seconds
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE, Name
 from edgefleet_ota.settings.keys import TABLES, Value, key_of, nest, path_of
 from edgefleet_targets.tasks import Tuning
+from edgefleet_targets.tracking.scene import Rules
 
-MAX_CAMERAS = 16
+MAX_CAMERAS, MAX_OUTPUTS = 16, 8
 MAX_VALUE = 2000
 HIDDEN = "***"
 # The options of FFmpeg that name no file, program or address.
@@ -26,6 +27,7 @@ _OPTIONS = (
     *("analyzeduration", "channel", "framerate", "input_format", "pixel_format", "probesize"),
     *("rtsp_transport", "standard", "video_size"),
 )
+_ADDRESSES = (("cameras", "source"), ("outputs", "webhook"), ("outputs", "mqtt"))
 _TRANSPORTS = ("tcp", "http", "https")  # The others listen for UDP.
 _SOURCE = re.compile(
     r"(rtsps?|https?)://[^\s/?#][!-~]*|libcamera://\d|"
@@ -43,12 +45,37 @@ _PATH_SECRET = re.compile(r"(?<==)[^&;/]+|(?<=/)(?=[\w-]*\d)[\w-]{16,}|(?<=\?)[^
 Quantity = str | float  # A number, or one with its unit.
 
 
-class Camera(Tuning, frozen=True, kw_only=True):
+class Camera(Rules, frozen=True, kw_only=True):
     source: str  # /dev/videoN, a URL such as rtsp://, or a video file.
     model: Name
     enabled: bool = True
     max_fps: Annotated[float, msgspec.Meta(gt=0, le=10_000)] | None = None
     options: dict[str, str | int] = msgspec.field(default_factory=dict)  # FFmpeg's.
+
+
+class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Where the cameras' events go."""
+
+    webhook: str | None = None
+    mqtt: str | None = None
+    topic: str = "edgefleet/events"
+    enabled: bool = True
+
+    def check(self, name: str) -> None:
+        schemes = ("http", "https") if self.webhook else ("mqtt", "mqtts")
+        try:
+            address = urlsplit(text := self.webhook or self.mqtt or "")
+            host, _ = (address.hostname or "").encode("idna"), address.port
+            is_sound = host and address.scheme in schemes and re.fullmatch(r"[!-~]+", text)
+        except ValueError:
+            is_sound = False
+        if not is_sound or (self.webhook and self.mqtt):
+            raise InputError(
+                f"The output {name} needs one address with no spaces: a webhook that starts with "
+                "http:// or https://, or an mqtt that starts with mqtt:// or mqtts://."
+            )
+        if not (re.fullmatch(r"[^$+#][^+#]{0,200}", self.topic) and self.topic.isprintable()):
+            raise InputError(f"The topic of {name} cannot be empty, start with $, or hold + or #.")
 
 
 class Values(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +87,7 @@ class Values(msgspec.Struct, frozen=True, kw_only=True):
     proxy: str | None = None
     cameras: dict[str, Camera] = {}
     models: dict[str, Tuning] = {}
+    outputs: dict[str, Output] = {}
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -76,11 +104,17 @@ class Values(msgspec.Struct, frozen=True, kw_only=True):
             raise InputError("The heartbeat is from 0.1s to 1d.")
         if 0 < (self.bytes_per_second or 0) < 100:
             raise InputError("The bandwidth is in bytes a second. Give a unit, as in 50k.")
-        if len(self.cameras) > MAX_CAMERAS:
-            raise InputError(f"A device has at most {MAX_CAMERAS} cameras.")
-        for name in self.cameras:
-            if not re.fullmatch(NAME_PATTERN, name):
-                raise InputError(f"The camera's name {name!r} is not allowed. Use {NAME_RULE}.")
+        if len(self.cameras) > MAX_CAMERAS or len(self.outputs) > MAX_OUTPUTS:
+            raise InputError(
+                f"A device has at most {MAX_CAMERAS} cameras and {MAX_OUTPUTS} outputs."
+            )
+        for name, camera in self.cameras.items():
+            _check_names("camera", [name])
+            _check_names("rule", [*camera.lines, *camera.zones, *camera.states])
+            camera.check()
+        for name, output in self.outputs.items():
+            _check_names("output", [name])
+            output.check(name)
         try:
             proxy = urlsplit(self.proxy or "http://none:1")
             if proxy.scheme != "http" or not proxy.hostname or not proxy.port:
@@ -98,11 +132,16 @@ def read_values(flat: Mapping[str, Value]) -> Values:
     for name, camera in table["cameras"].items():
         if "model" not in camera:
             raise InputError(f"The camera needs {key_of(('cameras', name, 'model'))} too.")
+        for kind in ("lines", "zones"):
+            for rule in (key for key, it in camera.get(kind, {}).items() if "points" not in it):
+                raise InputError(
+                    f"The rule needs {key_of(('cameras', name, kind, rule, 'points'))} too."
+                )
     (values := msgspec.convert(table, Values)).check()
     return values
 
 
-def type_of(key: str) -> Any:
+def type_of(key: str, *, or_table: bool = False) -> Any:
     """The type of a key's value. Raises InputError if the server cannot set such a key."""
     kind: Any = Values
     for at, word in enumerate(path := path_of(key)):
@@ -116,20 +155,20 @@ def type_of(key: str) -> Any:
             )
         else:
             kind = found
-    if get_origin(kind) is dict or hasattr(kind, "__struct_fields__"):
+    if not or_table and (get_origin(kind) is dict or hasattr(kind, "__struct_fields__")):
         raise InputError(f"{key} is a table. Name a key under it.")
-    if path[0] in TABLES and not re.fullmatch(NAME_PATTERN, path[1]):
-        raise InputError(f"The name {path[1]!r} is not allowed. Use {NAME_RULE}.")
+    if path[0] in TABLES:
+        _check_names(path[0][:-1], list(path[1:2]))
     return kind
 
 
 def checked(key: str, value: object) -> Value:
     """A value from the server in its own type. No error quotes a secret."""
     kind, path = type_of(key), path_of(key)
-    if not isinstance(value, Value) or len(str(value)) > MAX_VALUE:
-        raise InputError(f"{key} takes one number, or a text of up to {MAX_VALUE} characters.")
+    if len(str(value)) > MAX_VALUE:
+        raise InputError(f"{key} takes up to {MAX_VALUE} characters.")
     try:
-        typed: Value = msgspec.convert(value, kind, strict=not isinstance(value, str))
+        typed: Value = plain(msgspec.convert(value, kind, strict=not isinstance(value, str)))
     except msgspec.ValidationError as error:
         raise InputError(f"{key}: {str(error).replace(' | null', '')}.") from None
     if typed is None:
@@ -141,10 +180,15 @@ def checked(key: str, value: object) -> Value:
     return typed
 
 
+def plain(value: object) -> Any:
+    """As it would come back from JSON, so that it compares equal after a journey."""
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
 def is_secret(key: str) -> bool:
     """Whether its value may hold a password."""
     path = path_of(key)
-    return path[0] in ("proxy", "secrets") or (path[0], *path[2:]) == ("cameras", "source")
+    return path[0] in ("proxy", "secrets") or (path[0], *path[2:]) in _ADDRESSES
 
 
 def shown(key: str, value: Value) -> Value:
@@ -168,6 +212,12 @@ def shown(key: str, value: Value) -> Value:
 def is_safe_option(name: str, value: object) -> bool:
     allowed = value in _TRANSPORTS if name == "rtsp_transport" else name in _OPTIONS
     return allowed and bool(re.fullmatch(r"\w[\w./:-]{0,31}", str(value), re.ASCII))
+
+
+def _check_names(what: str, names: list[str]) -> None:
+    for name in names:
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise InputError(f"The {what}'s name {name!r} is not allowed. Use {NAME_RULE}.")
 
 
 def _check_camera(key: str, path: tuple[str, ...], text: str) -> None:

@@ -1,0 +1,1 @@
+"""The cameras' events on disk, and their way to the site's own programs. It needs no server."""

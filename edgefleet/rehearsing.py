@@ -1,0 +1,158 @@
+"""Runs a camera's rules over a video file, as a device would, and draws the result."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from edgefleet.pipeline import Pipeline
+from edgefleet_agent.cameras.reader_main import as_raw
+from edgefleet_agent.config import load_config
+from edgefleet_agent.serving.wire import RawFrame
+from edgefleet_common.durable import AnyPath, replacing
+from edgefleet_common.errors import InputError, UnavailableError
+from edgefleet_common.toml import suggestion
+from edgefleet_ota.settings.values import Camera, plain
+from edgefleet_targets.preprocess.frames import frame_from_buffer
+from edgefleet_targets.programs import Stream
+from edgefleet_targets.tasks import Tuning, combined
+from edgefleet_targets.tracking.scene import Listed, Scene
+
+_TICKS = 1000  # A second, in the video that is written.
+
+
+def watch(
+    release: AnyPath,
+    video: AnyPath,
+    config: AnyPath,
+    camera: str | None = None,
+    *,
+    out: AnyPath | None = None,
+    fps: float | None = None,
+    target: str | None = None,
+    progress: Callable[[float], None] = lambda seconds: None,
+) -> dict[str, Any]:
+    """Returns `frames`, `events` and each rule's `counts`. Times are seconds into the file.
+
+    It takes every frame, or with `fps` at most so many a second. `out` gets an annotated MP4.
+    """
+    name, rules, tuning = _camera(Path(config), camera)
+    program = (pipeline := Pipeline.open(release, target)).program
+    if not (program.main.spec.image and program.main.task.has_classes):
+        raise InputError(f"{pipeline.manifest.name} does not name things in pictures.")
+    _check_classes(rules, program.main.task.labels)
+    scene, events, frames = Scene(), list[dict[str, object]](), 0
+    with ExitStack() as stack:
+        session = stack.enter_context(closing(program.open()))
+        writer = stack.enter_context(closing(_Writer(stack, Path(out)))) if out else None
+        for seconds, decoded in _frames(Path(video), fps):
+            raw, data = as_raw(decoded)
+            frame = frame_from_buffer(data, raw.format, raw.width, raw.height, raw.stride)
+            (item := program.read(frame._replace(yuv=raw.yuv))).tuning = tuning
+            listed = plain(program.main.task.reply(session.feed(item, Stream())))
+            kept, found = scene.update(rules, listed, (raw.width, raw.height), seconds)
+            events += [
+                {"id": len(events) + n, **it.document(name)} for n, it in enumerate(found, 1)
+            ]
+            if writer:
+                writer.add(_drawn(decoded, raw, data, rules, kept, scene), seconds)
+            frames += 1
+            progress(seconds)
+    return {"frames": frames, "events": events, "counts": scene.describe()}
+
+
+def _camera(file: Path, name: str | None) -> tuple[str, Camera, Tuning | None]:
+    config = load_config(file, {})
+    if not config.cameras:
+        raise InputError(f"{file} has no camera. Add [cameras.NAME], as in agent.toml.")
+    if (
+        name := name or (min(config.cameras) if len(config.cameras) == 1 else "")
+    ) not in config.cameras:
+        raise InputError(
+            f"Name a camera of {file} with --camera. {suggestion(name, config.cameras)}"
+        )
+    camera = config.cameras[name]
+    return name, camera, combined(config.models.get(camera.model), camera)
+
+
+def _check_classes(camera: Camera, labels: Sequence[str]) -> None:
+    rules = (camera, *camera.lines.values(), *camera.zones.values())
+    for label in (it for rule in rules for it in rule.classes if labels and it not in labels):
+        raise InputError(f"The model has no class {label!r}. {suggestion(label, labels)[:200]}")
+
+
+def _frames(video: Path, fps: float | None) -> Iterator[tuple[float, Any]]:
+    av, due, start = _av(), 0.0, None
+    try:
+        with video.open("rb") as file, av.open(file) as container:
+            if not container.streams.video:
+                raise InputError(f"{video} holds no video.")
+            rate = float(container.streams.video[0].guessed_rate or 25)
+            for count, frame in enumerate(container.decode(video=0)):
+                stamp = count / rate if frame.time is None else frame.time
+                start = stamp if start is None else start
+                if (seconds := stamp - start) >= due - 1e-6:
+                    due = max(due + 1 / fps, seconds) if fps else 0
+                    yield seconds, frame
+    except (OSError, av.FFmpegError) as error:
+        raise InputError(f"Cannot read {video} as a video: {error.strerror}.") from error
+
+
+def _drawn(
+    decoded: Any, raw: RawFrame, data: memoryview, camera: Camera, kept: list[Listed], scene: Scene
+) -> Image.Image:
+    size = raw.width, raw.height
+    image = Image.frombytes("RGB", size, bytes(data)) if raw.format == "rgb" else decoded.to_image()
+    pen, letters = ImageDraw.Draw(image), max(12, raw.height // 30)
+
+    def write(place: tuple[float, float], text: str, colour: str) -> None:
+        pen.text(place, text, colour, font_size=letters, stroke_width=2, stroke_fill="black")
+
+    outlines = [it.points for it in camera.lines.values()]
+    for points in (*outlines, *((*it.points, it.points[0]) for it in camera.zones.values())):
+        pen.line([(x * raw.width, y * raw.height) for x, y in points], "yellow", letters // 6)
+    for it in kept:
+        if box := it.get("box"):
+            pen.rectangle(box, outline="cyan", width=letters // 6)
+            write((box[0] + 4, box[1] + 2), f"{it['label']} {it['track'] or ''}", "cyan")
+    for row, (name, facts) in enumerate(scene.describe().items()):
+        said = ", ".join(f"{key} {value}" for key, value in facts.items())
+        write((8, 8 + 1.3 * letters * row), f"{name}: {said}", "yellow")
+    return image
+
+
+class _Writer:
+    def __init__(self, stack: ExitStack, path: Path) -> None:
+        self._container = _av().open(stack.enter_context(replacing(path)), "w", "mp4")
+        self._stream: Any = None
+        self._last_tick = -1
+
+    def add(self, image: Image.Image, seconds: float) -> None:
+        if self._stream is None:
+            self._stream = stream = self._container.add_stream(
+                "h264", options={"preset": "veryfast"}
+            )
+            stream.width, stream.height = (side - side % 2 for side in image.size)
+            stream.time_base = stream.codec_context.time_base = Fraction(1, _TICKS)
+        frame = _av().VideoFrame.from_image(image)
+        self._last_tick = frame.pts = max(self._last_tick + 1, round(seconds * _TICKS))
+        frame.time_base = Fraction(1, _TICKS)
+        self._container.mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        if self._stream:
+            self._container.mux(self._stream.encode(None))
+        self._container.close()
+
+
+def _av() -> Any:
+    try:
+        import av
+    except ImportError as error:
+        raise UnavailableError(
+            "PyAV is not installed. Install Edgefleet's camera extra."
+        ) from error
+    return av
