@@ -35,7 +35,8 @@ class Rig:
         stack.callback(self.database.close)
         token = self.client.create_token(uses=devices)["token"]
         # In memory, because real devices do not share the server's disk.
-        state = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        scratch = tempfile.TemporaryDirectory(dir="/dev/shm", ignore_cleanup_errors=True)
+        state = Path(stack.enter_context(scratch))
         self.simulation = Simulation(state / "devices", token, devices)
         stack.callback(self.simulation.kill)
 

@@ -62,6 +62,7 @@ class Commands:
             case "status" if self.link:
                 identity = device.keystore.identity
                 who = {"name": identity.name, "id": identity.device, "running": True}
+                who["retired"] = device.journal.state.retired
                 now = {"connection": self.link.state, "models": device.statuses()}
                 return who | now | {"agent": device.updater.status()}
             case _:
@@ -115,6 +116,7 @@ def run_command(
             state.agent, agents_record(folder).load() or InstalledAgents()
         )
         who = {"name": identity.name, "id": identity.device, "running": False}
+        who["retired"] = state.retired
         recorded: Document = msgspec.to_builtins({"models": statuses, "agent": own})
         return who | {"connection": "offline"} | recorded
     with as_owner_of(folder), owning(folder, "agent"):

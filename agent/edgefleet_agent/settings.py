@@ -174,6 +174,8 @@ class LiveSettings:
     def wipe(self) -> bool:
         """Delete the settings with their secrets. True once the disk no longer holds them."""
         with self._lock:
+            # In memory only, so that the server can still be told.
+            self.local = replace_fields(self.local, proxy=self.now.proxy)
             self._change(SettingsState(device=self.state.device, serial=self.state.serial))
             return self.flush()
 

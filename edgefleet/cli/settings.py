@@ -193,21 +193,24 @@ def _send(
     held = f" {plan['holding']:,} hold some of it in their own file." * bool(plan["holding"])
     summary = f"For {plan['scope']}. Devices whose settings it alters: {plan['devices']:,}.{held}"
     lines = [*_differences(plan["differences"]), summary]
-    if not (plan["differences"] or plan["devices"]):
-        emit(plan, as_json, lambda: say("Nothing differs, so nothing was changed."))
-    elif dry_run:
+    differs = plan["differences"] or plan["devices"]
+    if dry_run and differs:
         emit(plan, as_json, lambda: list(map(say, lines)))
-    else:
+        return
+    if differs:
         for line in lines:
             err.print(printable(line))
         confirm("It goes out in waves.", yes)
-        made = send()
-        if made["change"] and wait:
-            made["change"] = client.wait_for_settings(made["change"]["id"], timeout_seconds=seconds)
-        change = made["change"]
-        emit(made, as_json, lambda: _show_outcome(change))
-        if wait and change and (change["state"] != "completed" or change["problems"]):
-            raise typer.Exit(1)
+        plan = send()
+    if plan["under_way"] and not (plan["change"] or dry_run):  # It may have asked for the same.
+        earlier = client.settings_change(plan["under_way"])
+        plan["change"] = earlier if earlier["state"] != "rolled-back" else None
+    if plan["change"] and wait:
+        plan["change"] = client.wait_for_settings(plan["change"]["id"], timeout_seconds=seconds)
+    change = plan["change"]
+    emit(plan, as_json, lambda: _show_outcome(change))
+    if wait and change and (change["state"] != "completed" or change["problems"]):
+        raise typer.Exit(1)
 
 
 def _find(client: Client, number: int | None, *, rolled_back: bool) -> Document:

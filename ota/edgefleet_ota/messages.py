@@ -106,14 +106,13 @@ class ModelStatus(msgspec.Struct, frozen=True, omit_defaults=True):
 class RefusedPart(msgspec.Struct, frozen=True):
     """A part of its settings that a device could not take, or went back from."""
 
-    sequence: Count  # Of the document that brought it.
     reason: Text
     kept: Flat = {}  # What is in force instead, with no password.
 
 
 class SettingsStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     serial: Serial = (0, 0)
-    on_trial: bool = False
+    on_trial: tuple[str, ...] = ()  # This and the next are by part.
     refused: dict[str, RefusedPart] = {}
 
 

@@ -6,6 +6,7 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_server.maintenance import backup
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
+from tests.support.workers import ThreadWorker
 
 TOP = f"models.{MODEL}.top_k"
 DOOR = {"cameras.door.model": MODEL, "cameras.door.enabled": False}
@@ -115,7 +116,7 @@ def test_they_travel_in_a_bundle_and_last_offline(site, tmp_path):
 
 def test_a_restore_leaves_devices_their_settings_until_the_next_change(site, tmp_path):
     site.publish("1")
-    agent = site.add()
+    agent = site.add(launch=ThreadWorker)
     _set(site, DOOR | {TOP: 1, "cameras.door.source": "rtsp://a:hunter2@b/"})
     backup.back_up(site.data, tmp_path / "backup")
     _set(site, {TOP: 2})
@@ -124,7 +125,28 @@ def test_a_restore_leaves_devices_their_settings_until_the_next_change(site, tmp
     site.data = restored
     site.start()
     eventually(lambda: site.client.device_settings("one")["state"] == "unknown")
+    site.client.export(f"{MODEL}:1", tmp_path / "bundle")
+    agent.device.install_bundle(tmp_path / "bundle")
     assert _top(agent) == 2
     assert _set(site, {TOP: 3})["counts"] == {"applied": 1}
     assert agent.device.settings.state.values["cameras.door.source"] == "rtsp://a:hunter2@b/"
     assert _top(agent) == 3
+
+
+def test_a_rollback_takes_back_what_a_later_file_only_repeats_and_says_what_it_cannot(
+    site, tmp_path
+):
+    site.publish("1")
+    agent, client, file = site.add(), site.client, tmp_path / "fleet.toml"
+    for text in (f"{TOP} = 1", f"{TOP} = 1\nlog_level = 'warning'"):
+        file.write_text(text)
+        client.wait_for_settings(client.apply_settings(file)["change"]["id"])
+    client.wait_for_settings(client.roll_back_settings(1)["id"])
+    assert (_top(agent), agent.device.settings.now.log_level) == (None, "warning")
+
+    secret = _set(site, {"secrets.recorder": "rtsp://a:hunter2@b"})
+    _set(site, DOOR | {"cameras.door.source": "{secrets.recorder}/door"})
+    assert client.device_settings("one")["values"]["cameras.door.source"]["value"] == "***/door"
+    undone = client.wait_for_settings(client.roll_back_settings(secret["id"])["id"])
+    assert "no secrets.recorder is set" in undone["problems"]["one"]
+    assert _set(site, {TOP: 2})["counts"] == {"applied": 1}  # That fault is not this change's.

@@ -19,7 +19,7 @@ from edgefleet_server.fleet import Fleet
 from edgefleet_server.intake import statuses
 from edgefleet_server.operations import bundles, withdrawal
 from edgefleet_server.queries import rollout_views
-from edgefleet_server.rollouts import actions, audience, driver, pins, starting
+from edgefleet_server.rollouts import actions, audience, driver, pins, removals, starting, sweeps
 from edgefleet_server.rollouts.survey import survey
 from edgefleet_server.settings import Settings
 from edgefleet_server.store.tables.devices import Device, Group
@@ -46,7 +46,7 @@ def make_template(folder):
 class PaperDevice:
     def __init__(self, name, refuses=()):
         self.name, self.refuses = name, set(refuses)
-        self.hello = Hello(name, {}, "0.2.0", ("shadow", "compare"), QUICK["probe"](None))
+        self.hello = Hello(name, {}, "0.2.0", ("shadow", "compare", "remote"), QUICK["probe"](None))
         self.model, self.serial, self.online = None, (0, 0), True
         self.connection = self.counter = 0
         self.said = None
@@ -66,7 +66,9 @@ class PaperDevice:
             serial=self.serial,
             root=(0, ""),
             hello_digest="same",
-            models={MODEL: recorded_status(self.model)} if self.model else {},
+            models={MODEL: recorded_status(self.model)}
+            if self.model and not self.model.order.remove
+            else {},
         )
 
     def hear(self, assignment):
@@ -161,6 +163,11 @@ class PaperFleet:
     def withdraw(self, version):
         with self.fleet.write() as work:
             withdrawal.withdraw(work, MODEL, version, None)
+
+    def remove(self, **select):
+        with self.fleet.write() as work:
+            removals.record(work, MODEL, inventory.scope_of(work, None, None, select))
+            sweeps.begin(work, MODEL)
 
     def pin(self, name, version=None):
         with self.fleet.write() as work:

@@ -58,7 +58,10 @@ def assigned(state: State, verified: VerifiedAssignment) -> State:
 
 def model_assigned(model: ModelState, name: str, assignment: Assignment) -> ModelState:
     withdrawn = tuple(sorted({*model.withdrawn, *assignment.withdrawn.get(name, ())}))
-    if (order := assignment.models.get(name, model.order)).remove:
+    order = assignment.models.get(name, model.order)
+    if order.remove and order.attempt < model.order.attempt:  # A bundle has brought it since.
+        order = model.order
+    if order.remove:
         return lifecycle.removed(replace(model, withdrawn=withdrawn), order.attempt)
     model = lifecycle.ordered(model, order, withdrawn)
     return lifecycle.taken_back(model, assignment.taken_back.get(name, ()))

@@ -30,7 +30,6 @@ MAX_TOLD, MAX_TOLD_TEXT = 100, 200
 
 class Refused(msgspec.Struct, frozen=True):
     values: Flat
-    sequence: int
     reason: str
 
 
@@ -114,10 +113,10 @@ def went_back(state: SettingsState, part: str, reason: str) -> SettingsState:
 
 def status_of(state: SettingsState) -> SettingsStatus:
     refused = {
-        part: RefusedPart(it.sequence, it.reason, without_secrets(state.parts.get(part, {})))
+        part: RefusedPart(it.reason, without_secrets(state.parts.get(part, {})))
         for part, it in list(state.refused.items())[-MAX_REPORTED:]
     }
-    return SettingsStatus(state.serial, bool(state.on_trial), refused)
+    return SettingsStatus(state.serial, tuple(state.on_trial), refused)
 
 
 def without_secrets(values: Flat) -> Flat:
@@ -135,5 +134,5 @@ def _with_part(state: SettingsState, part: str, values: Flat) -> SettingsState:
 
 
 def _with_refusal(state: SettingsState, part: str, values: Flat, reason: str) -> SettingsState:
-    refusal = Refused(values, state.serial[1], reason[:MAX_TEXT])
+    refusal = Refused(values, reason[:MAX_TEXT])
     return replace(state, refused=state.refused | {part: refusal})

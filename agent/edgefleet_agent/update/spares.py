@@ -31,10 +31,7 @@ class SpareWorkers:
         """Load a worker with the threads that the settings now give, and let it take over."""
         dispatcher, settings = self._dispatcher, self._prover.settings
         tried, old = settings.state, dispatcher.active
-        if (
-            not (old and has_other_threads(old, settings.now.threads))
-            or self._model.state.is_updating
-        ):
+        if not (old and has_other_threads(old, settings.now.threads)):
             return
         if not self._rethreads.is_due(time.monotonic(), settings.now.threads):
             return

@@ -4,6 +4,7 @@ Each task has one module here and one in `edgefleet_builder.tasks`, or two in a 
 imported on use, because the agent's main process reads these types and must do without NumPy.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -112,6 +113,11 @@ class Task:
         """The score at or under which a prediction does not count as found."""
         return 0.0
 
+    @property
+    def most_listed(self) -> int | None:
+        """How many predictions an answer has at most, if `top_k` says so."""
+        return None
+
     def decode(self, outputs: Tensors, geometry: "Geometry | None") -> list[Prediction]:
         """Turns outputs into predictions, best first. Raises ModelError if they are not finite."""
         raise NotImplementedError
@@ -128,12 +134,12 @@ class Task:
             iou_threshold=spec.iou_threshold
             if tuning.iou_threshold is None
             else tuning.iou_threshold,
-            top_k=tuning.top_k or spec.top_k,
+            top_k=sys.maxsize if by_class else tuning.top_k or spec.top_k,
         )
         found = tuned.decode(outputs, geometry)
         if by_class or tuning.score_threshold is not None:
             found = [it for it in found if it.score > by_class.get(it.label, general)]
-        return found[: tuning.top_k]
+        return found[: tuning.top_k or self.most_listed]
 
     def distance(self, expected: Predictions, got: Predictions) -> float:
         """How far apart two runs of one model are: from 0 for the same answer to 1."""

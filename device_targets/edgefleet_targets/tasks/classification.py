@@ -18,6 +18,10 @@ class Classification(Task):
     def threshold(self) -> float:
         return self.spec.score_threshold if self.spec.multi_label else 0.0
 
+    @property
+    def most_listed(self) -> int | None:
+        return None if self.spec.multi_label else self.spec.top_k
+
     def decode(self, outputs: Tensors, geometry: Geometry | None) -> list[Prediction]:
         """The `top_k` best, and of a multi-label model any others above the threshold."""
         scores = self.probabilities(outputs)

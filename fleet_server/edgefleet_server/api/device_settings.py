@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from edgefleet_server.api.common import Body, Ctx, Paged, RowId
 from edgefleet_server.api.devices import changing
-from edgefleet_server.device_settings import changes, documents
+from edgefleet_server.device_settings import changes, documents, edits
 from edgefleet_server.devices import inventory
 from edgefleet_server.domain.layers import Scope
 from edgefleet_server.fleet import Work
@@ -48,6 +48,7 @@ class Proposed(BaseModel):
     devices: int = Field(description="How many it alters.")
     holding: int = Field(description="How many hold some of its keys in their own file.")
     change: ChangeView | None = Field(description="Null for a dry run, or if nothing differs.")
+    under_way: int | None = Field(description="An earlier change for them that has not ended.")
 
 
 @router.get("/settings")
@@ -64,6 +65,7 @@ def change_settings(ctx: Ctx, body: SettingsEdit) -> Proposed:
         scope = body.scope(work)
         proposal = changes.propose(work, scope, body.values, body.unset, from_file=body.from_file)
         words, made = settings_views.in_words(work, scope), None
+        under_way = edits.under_way(work).get(scope)
     if (proposal.differences or proposal.devices) and not body.dry_run:
         with ctx.write(device=scope.device or None) as work:
             change = changes.record(work, ctx.caller.name, proposal)
@@ -76,6 +78,7 @@ def change_settings(ctx: Ctx, body: SettingsEdit) -> Proposed:
         devices=proposal.devices,
         holding=proposal.holding,
         change=made,
+        under_way=under_way,
     )
 
 

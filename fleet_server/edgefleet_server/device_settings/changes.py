@@ -52,7 +52,10 @@ def propose(
             where = scope.in_words(inventory.names_of(work, [scope.device]).get(scope.device))
             raise InputError(f"{prefix} is not set for {where}. See `edgefleet settings list`.")
     gone = (k for k, it in layer.items() if is_under(k, unset) or (from_file and it.edit.from_file))
-    edit = Edit(LAST_ID, scope, values, tuple(it for it in gone if it not in values), from_file)
+    removed = tuple(it for it in gone if it not in values)
+    if from_file:  # Or rolling back an earlier file would leave what this one only repeats.
+        values = {k: it for k, it in values.items() if k not in layer or layer[k].value != it}
+    edit = Edit(LAST_ID, scope, values, removed, from_file)
     after = {key: it for key, it in layer.items() if key not in edit.removed}
     after |= {key: Entry(value, edit) for key, value in values.items()}
     if len(after) > MAX_KEYS:

@@ -58,6 +58,12 @@ def exist(work: Work) -> bool:
     return work.db.exec(select(SettingsChange.id).limit(1)).first() is not None
 
 
+def under_way(work: Work) -> dict[Scope, int]:
+    """For each scope, the latest change or rollback that has yet to reach all its devices."""
+    query = select(SettingsChange).filter_by(is_settled=False).order_by(col(SettingsChange.id))
+    return {it.scope: it.id for it in work.db.exec(query)}
+
+
 def deciding_labels(work: Work) -> set[str]:
     keys = set[str]()
     for change in work.db.exec(_STANDING):
@@ -74,8 +80,7 @@ def resolve_with(work: Work, device: Device, known: Iterable[tuple[Scope, Layer]
 
 def resolve(work: Work, device: Device, admitted: int) -> Resolved:
     """A device's settings by the changes that have reached it. It is `admitted` to one early."""
-    running = _running(work)
-    early = running if running == admitted else 0
+    early = admitted if admitted == running(work) else 0
     known = _reached(work, "", early)
     if device.id in _with_their_own(work):
         known = known | _reached(work, device.id, early)
@@ -96,7 +101,8 @@ def _layers(work: Work, changes: Iterable[SettingsChange]) -> dict[Scope, Layer]
 
 
 @once
-def _running(work: Work) -> int:
+def running(work: Work) -> int:
+    """The change that is on its way out, or 0."""
     query = select(SettingsChange.id).filter_by(is_settled=False, state=ChangeState.RUNNING)
     return work.db.exec(query).first() or 0
 

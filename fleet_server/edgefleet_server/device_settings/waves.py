@@ -138,16 +138,16 @@ def _choose_early(work: Work, change: SettingsChange) -> list[str] | None:
 def _send(fleet: Fleet, change: SettingsChange, early: list[str]) -> None:
     """It can be repeated, if the server stops part of the way."""
 
-    def refresh(work: Work, ids: Sequence[str]) -> int:
+    def send(work: Work, ids: Sequence[str]) -> int:
         if changes.find(work, change.id).state == change.state:
             for device in inventory.load(work, ids):
-                documents.refresh(work, device, change.id, early=bool(early))
+                documents.send(work, device, change.id, early=bool(early))
         return 0
 
     with fleet.read() as work:
         online = set(work.db.exec(select(Device.id).where(Device.online_until > work.now)))
         ids = early or sorted(inventory.ids_in(work, change.scope), key=lambda it: it not in online)
-    in_batches(fleet, ids, refresh)
+    in_batches(fleet, ids, send)
     with fleet.write() as work:
         if (now := changes.find(work, change.id)).state == change.state:
             now.waves_sent, now.wave_began = now.waves_sent + 1, work.now

@@ -54,9 +54,7 @@ def has_room(work: Work, device: Device, model: str) -> bool:
 def reconsider(work: Work, device: Device) -> None:
     """Chooses a device's artifacts again, after its hardware or runtimes have changed."""
     for intent in intents_of(work, device):
-        if intent.order.remove:  # Its agent may have been too old to understand that.
-            advance(work, device)
-        elif intent.order.version and not intent.order.rollback:
+        if intent.order.version and not intent.order.rollback:
             choices = (
                 Placer(work, intent.model, intent.order.version)
                 .place(device, despite_pin=True)

@@ -138,7 +138,9 @@ def resolve(layers: Iterable[Layer], facts: Mapping[str, str], local: LocalSetti
     resolved = Resolved({}, (), {})
     for part, templates in sorted(by_part(typed).items()):
         try:
-            values = {key: _fill(key, it, facts, secrets) for key, it in templates.items()}
+            values = dict(templates)
+            for key in (key for key, it in templates.items() if has_placeholder(it)):
+                values[key] = rules.checked(key, _fill(key, templates[key], facts, secrets))
             if path_of(part)[0] in ("cameras", "outputs"):
                 _check_together(resolved.values | values, local)
             if len(msgspec.json.encode(resolved.values | values)) > MAX_BYTES:
@@ -188,5 +190,4 @@ def _fill(key: str, template: Value, facts: Mapping[str, str], secrets: Mapping[
             quote(found, safe="*" if kind == "secrets" else ":/[]") if "://" in template else found
         )
 
-    filled = _PLACEHOLDER.sub(text, template)
-    return filled if filled == rules.HIDDEN else rules.checked(key, filled)
+    return _PLACEHOLDER.sub(text, template)

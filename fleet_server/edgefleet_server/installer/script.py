@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+import zipfile
 from collections.abc import Collection
 from contextlib import suppress
 from http.client import HTTPException
@@ -218,10 +219,24 @@ def _install_packages(server: Server, wheels: list[dict[str, Any]], more: list[s
         except InstallError as error:
             _say(f"A wheel is missing, so pip will ask its index. {str(error).splitlines()[-1]}")
             _run(*command, "--retries=1")
+        if _differs_from_installed(own := newest["edgefleet"]):  # pip goes by the version alone.
+            _run(*pip, "install", "--no-index", "--no-deps", "--force-reinstall", own)
         if kind in GPU_BUILDS and "onnxruntime" in installed and (gpu or plan.system_packages):
             _run(*pip, "uninstall", "--yes", "onnxruntime")  # It shares its files with the other.
             if gpu:
                 _run(*pip, "install", "--no-index", "--no-deps", "--force-reinstall", *gpu)
+
+
+def _differs_from_installed(wheel: Path) -> bool:
+    with zipfile.ZipFile(wheel) as archive:
+        code = [it for it in archive.namelist() if it.endswith((".py", ".so"))]
+        return not any(
+            all(
+                (path := Path(site, it)).is_file() and path.read_bytes() == archive.read(it)
+                for it in code
+            )
+            for site in _own_packages()
+        )
 
 
 def _add_pip(wheel: Path | None) -> None:
@@ -268,6 +283,8 @@ def _enrol(token: str, name: str | None) -> None:
     user = {"user": USER, "group": USER, "extra_groups": GROUPS}
     with suppress(InstallError):
         known = json.loads(_run(AGENT, "status", "--json", "--state", STATE, **user))
+        if known.get("retired"):
+            sys.exit("It was retired. Run the line with --uninstall --purge, and then again.")
         _say(f"It is enrolled already, as {known['name']}.")
         return
     naming = [f"--name={name}"] if name else []

@@ -121,11 +121,7 @@ def _take(work: Work, device: Device, status: Status) -> None:
         device.hello = replace(status.hello, certificate="")
         device.hello_digest = status.hello_digest
         assignments.reconsider(work, device)
-        documents.refresh(work, device)  # Its own file may hold other keys now.
-    if before is None or before.settings != status.settings:
-        documents.note_progress(work, device)
-    if device.has_commands:
-        queue.note_status(work, device)
+    _follow_settings_and_commands(work, device, before, greeted=greeted)
     if device.retiring and status.retired:
         audience.revoke(work, device)
         audit.record(work, f"device:{device.name}", "wipe", device.name, device.id)
@@ -145,6 +141,18 @@ def _take(work: Work, device: Device, status: Status) -> None:
     _stop_orphaned_installs(work, device, status)
     if status.serial[1] > device.sequence and status.serial[1] <= device.issued:
         assignments.advance(work, device)  # A bundle overtook an assignment that it never got.
+
+
+def _follow_settings_and_commands(
+    work: Work, device: Device, before: Status | None, *, greeted: bool
+) -> None:
+    assert device.status
+    if greeted or before is None:  # Its own file may hold other keys now.
+        documents.refresh(work, device)
+    if before is None or before.settings != device.status.settings:
+        documents.note_progress(work, device)
+    if device.has_commands:
+        queue.note_status(work, device)
 
 
 def _stop_orphaned_installs(work: Work, device: Device, status: Status) -> None:

@@ -20,7 +20,8 @@ from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.registry import releases
 from edgefleet_server.rollouts import outside_releases, replacing
-from edgefleet_server.rollouts.history import situation_of
+from edgefleet_server.rollouts.history import history_of, situation_of
+from edgefleet_server.rollouts.reconciler import reconcile
 from edgefleet_server.rollouts.survey import Survey, survey
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.trust import repository
@@ -86,6 +87,9 @@ def _assignments(
     for device in inventory.load(work, ids):
         if device.revoked or device.retiring or not (choices := placer.place(device).choices):
             continue
+        if history_of(work, name).removals:  # A sweep may not have come to it yet.
+            reconcile(work, device, name)
+        documents.refresh(work, device, even_if_unheard=True)
         situation = situation_of(work, device, name)
         device.issued += 1
         device.courses = device.courses | {name: outside_releases.with_export(situation, version)}

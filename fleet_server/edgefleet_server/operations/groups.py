@@ -25,6 +25,8 @@ def delete(work: Work, name: str) -> None:
     work.db.delete(labels.find_group(work, name))
     if any(scope.group == name for scope in edits.every_layer(work)):
         raise ConflictError(f"The group {name} has settings. Unset them first.")
+    if any(scope.group == name for scope in edits.under_way(work)):
+        raise ConflictError(f"A change of settings is on its way to {name}. Wait for its end.")
     for rollout in work.db.exec(select(Rollout).where(col(Rollout.followed))):
         if rollout.plan.group == name and rollout.state in OPEN:
             raise ConflictError(f"Rollout {rollout.id} uses that group. Finish or abort it first.")

@@ -127,6 +127,8 @@ def of_device(work: Work, device: Device) -> DeviceSettingsView:
     if values["metered"].value and values["heartbeat"].source == "the default":
         values["heartbeat"].value = "15m"
     state, reason = row.state, row.reason
+    if told and told.on_trial and state == Progress.APPLIED:
+        state = Progress.TRIAL.value
     if told and told.serial != (0, 0) and not held and documents.takes_settings(device):
         state, reason = "unknown", _UNKNOWN
     return DeviceSettingsView(

@@ -1,9 +1,11 @@
 """Reads the facts that the rule needs, once in a transaction."""
 
+from dataclasses import replace
 from functools import partial
 
 from sqlmodel import col, select
 
+from edgefleet_ota.formats import REMOTE
 from edgefleet_ota.messages import MAX_MODELS
 from edgefleet_server.devices.assignments import has_room
 from edgefleet_server.devices.inventory import is_online
@@ -43,6 +45,9 @@ def next_tick(work: Work, model: str) -> int:
 def situation_of(work: Work, device: Device, model: str, turn: int | None = None) -> Situation:
     history = history_of(work, model)
     if history.removals:
+        # An agent that cannot remove what it has must still hear of rollbacks and withdrawals.
+        is_stuck = REMOTE not in device.hello.features and device.serving(model)
+        history = replace(history, removals=()) if is_stuck else history
         history = history.since_removal(device.id, facts_of(device))
     members = work.rows.of(Member, device.id)
     return Situation(

@@ -218,6 +218,8 @@ def _still_serving(
     member.arrived, status = True, situation.status
     if not situation.is_taken_back(rollout.version):
         return Step.SUPERSEDED, BROUGHT_AGAIN
+    if intent and intent.order.remove:
+        return Step.ROLLING_BACK, "It removes the model, which it did not have before."
     ordered = intent.order.version if intent else None
     leaving = intent if ordered and not situation.is_taken_back(ordered) else None
     if leaving and not has_failed(situation, leaving):

@@ -35,18 +35,24 @@ def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -
         return
     if situation.history.removals:
         _skip(work, device, model, "The model was removed from it.", situation.history.rollouts)
-        if removals.is_under_way(work, situation):
-            return
+    removals.note(work, situation)
     _take_in(work, situation)
     desired = should_run(situation)
+    if is_removed := removals.stands(work, situation, desired):
+        desired = None
     for rollout in member_steps.to_join(situation, desired):
         work.rows.add(member := member_steps.new_member(rollout, device.id))
         situation.members[rollout.id] = member
-    ordering.order_if_needed(work, situation, desired)
+    if is_removed:
+        removals.order(work, situation)
+    else:
+        removals.call_off(work, situation)
+        ordering.order_if_needed(work, situation, desired)
     intent = assignments.intent_of(work, device, model)
     member_steps.derive(situation, desired, intent)
     _tell_what_is_taken_back(work, situation, intent)
-    _watch(work, situation, desired)
+    if not is_removed:
+        _watch(work, situation, desired)
     status = situation.status
     order = intent.order if intent else Order(0, status.wanted if status else None)
     version_index.note(

@@ -41,8 +41,8 @@ def verify_settings(envelope: Envelope, fleet: FleetInfo, device: str) -> Device
     settings = open_envelope(envelope, fleet, DeviceSettings)
     if settings.device != device:
         raise MisaddressedError("The settings are for another device.")
-    if settings.serial[0] != fleet.epoch:
-        raise ReplayedError(f"The settings are not of the fleet's epoch, {fleet.epoch}.")
+    if settings.serial[0] > fleet.epoch:  # Or a stolen key could outrank its successor.
+        raise ReplayedError(f"The settings are past the fleet's epoch, {fleet.epoch}.")
     return settings
 
 

@@ -26,7 +26,7 @@ def back():
 def test_a_part_that_failed_holds_up_no_other_and_is_tried_again_only_when_asked(back):
     later = _after(back, MOVED | TOP)
     assert (later.values, later.on_trial) == (DOOR | TOP, {})
-    assert trial.status_of(later).refused["cameras.door"].sequence == 2
+    assert trial.status_of(later).refused["cameras.door"].reason == "It is dark."
     assert _after(later, MOVED | TOP, attempt=1).values == MOVED | TOP
     assert _after(later, DOOR).refused == {}
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgefleet_targets.tasks import OutputSpec, Prediction, Signals
+from edgefleet_targets.tasks import OutputSpec, Prediction, Signals, Tuning
 from edgefleet_targets.tasks.classification import Classification
 
 
@@ -52,3 +52,17 @@ def test_label_sets_agree_by_name_and_two_empty_ones_are_no_evidence():
 def test_noise_in_scores_near_zero_is_no_distance():
     assert MULTI.distance(sets([0.004, 0, 0]), sets([0, 0.004, 0])) < 0.01
     assert MULTI.distance(sets([0.9, 0, 0]), sets([0, 0.9, 0])) == 1
+
+
+def test_class_thresholds_go_before_top_k():
+    task = Classification(OutputSpec(softmax=False, top_k=2), "abcd")
+
+    def listed(**tuning):
+        found = task.decode_tuned(
+            {"scores": np.array([0.5, 0.3, 0.15, 0.05])}, None, Tuning(**tuning)
+        )
+        return "".join(it.label for it in found)
+
+    assert listed(class_thresholds={"a": 0.9}, top_k=1) == "b"
+    assert listed(class_thresholds={"a": 0.9}) == "bc"
+    assert listed(class_thresholds={"d": 0.01}, score_threshold=0.4) == "ad"

@@ -57,6 +57,12 @@ class OutsideRelease(msgspec.Struct, frozen=True):
     served: bool = True  # Not while the bundle is still being installed.
 
 
+class SeenRemoval(msgspec.Struct, frozen=True):
+    id: int
+    issued: int  # The device's highest sequence number at the time.
+    brought: tuple[str, ...] = ()  # Versions that have come since, outside any rollout.
+
+
 class LocalHistory(msgspec.Struct, frozen=True, omit_defaults=True):
     """What has happened to one model on one device that no rollout records."""
 
@@ -69,7 +75,7 @@ class LocalHistory(msgspec.Struct, frozen=True, omit_defaults=True):
     refused_attempt: int = 0  # The last order that is counted in `refused`.
     taken_back: tuple[str, ...] = ()  # The fallbacks that it has been told to drop.
     withdrawals: int = 0  # How many of the model's it has been told of.
-    removal: int = 0  # The last that has been carried out, or overtaken.
+    removal: SeenRemoval | None = None  # The latest that covers it.
 
 
 class Device(Table, table=True):

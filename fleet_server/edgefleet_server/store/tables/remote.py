@@ -44,7 +44,8 @@ class SettingsOfDevice(Table, table=True):
     device: str = Field(primary_key=True, foreign_key="device.id")
     admitted: int = 0  # The last change that reached it in an early wave.
     change: int = 0  # The last that altered them.
-    digest: str = ""
+    altered: tuple[str, ...] = document(tuple[str, ...], default=())  # The parts that it did.
+    digests: dict[str, str] = document(dict[str, str], default={})  # By part.
     plain: Flat = document(Flat, default={})
     secrets: str = ""  # Encrypted to the device's key, as base64.
     problems: dict[str, str] = document(dict[str, str], default={})  # Parts that stay as they are.

@@ -33,9 +33,9 @@ def upgrade() -> None:
     )
     op.create_table(
         "settingsofdevice",
-        *_columns(STRING, "device digest secrets state reason"),
+        *_columns(STRING, "device secrets state reason"),
         *_columns(sa.Integer(), "admitted change attempt"),
-        *_columns(sa.Text(), "plain problems issued"),
+        *_columns(sa.Text(), "altered digests plain problems issued"),
         sa.ForeignKeyConstraint(["device"], ["device.id"]),
         sa.PrimaryKeyConstraint("device"),
     )
