@@ -39,7 +39,7 @@ class Work:
     tracer: Tracer
     listening_since: float  # To devices, with no break and no jump of the clock.
     subject: str = ""  # For the audit log, where the request does not name it.
-    begins_rollback: bool = False  # It leaves a pressing sweep, to go on after the commit.
+    begins_sweep: bool = False  # It leaves a sweep of online devices, to go on after the commit.
     to_notify: set[str] = field(default_factory=set)  # Devices with news, told after the commit.
     remembered: dict[Any, Any] = field(default_factory=dict)
     # Rows that are stored together just before the commit, unless they are there already.
@@ -91,7 +91,7 @@ class Fleet:
         self.blobs = open_blobs(folder, settings)
         self.database = Database(locate(folder, settings.database))
         self.tracer: Tracer = NoOpTracer()
-        self.rollback_begun = threading.Event()
+        self.sweep_begun = threading.Event()
         self._listening_from = 0.0  # In running time.
         self.notify: Callable[[Iterable[str]], None] = lambda devices: None
 
@@ -133,8 +133,8 @@ class Fleet:
                 session.connection().execute(
                     insert_into(session, table).on_conflict_do_nothing(), rows
                 )
-        if work.begins_rollback:
-            self.rollback_begun.set()
+        if work.begins_sweep:
+            self.sweep_begun.set()
         if work.to_notify:
             self.notify(work.to_notify)
 

@@ -89,7 +89,7 @@ class Server:
             ("watch", self._watch, self._stopping),
             ("clock", self._keep_time, self._stopping),
             ("rollouts", self._if_leading(self._advance), self._news),
-            ("rollbacks", self._send_rollbacks, fleet.rollback_begun),
+            ("orders", self._reach_online, fleet.sweep_begun),
             ("settings", self._if_leading(partial(waves.run_once, fleet)), self._stopping),
             ("housekeeping", self._if_leading(self._tidy_when_due), self._stopping),
             ("webhooks", self._if_leading(sender.run_once), self._stopping),
@@ -98,7 +98,7 @@ class Server:
             thread.start()
             stack.callback(thread.join)
         stack.callback(self._news.set)
-        stack.callback(fleet.rollback_begun.set)
+        stack.callback(fleet.sweep_begun.set)
         stack.callback(self._stopping.set)
 
     def _serve(self, stack: ExitStack, api: socket.socket, enrolment: socket.socket) -> None:
@@ -139,10 +139,10 @@ class Server:
         self._news.clear()
         self._driver.run_once()
 
-    def _send_rollbacks(self) -> None:
-        self.fleet.rollback_begun.clear()
+    def _reach_online(self) -> None:
+        self.fleet.sweep_begun.clear()
         if self.replica.leads:
-            self._driver.send_rollbacks()
+            self._driver.reach_online()
 
     def _tidy_when_due(self) -> None:
         if abs(self.fleet.clock() - self._tidied) > TIDY_SECONDS:

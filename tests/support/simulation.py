@@ -25,7 +25,7 @@ class Simulation(Daemon):
     def end(self):
         """What it has sent in all its runs, in the form of `stored`."""
         self.process.terminate()
-        assert self.process.wait(120) == 0, self.log
+        assert self.process.wait(600) == 0, self.log
         assert "Traceback" not in self.log, self.log
         told = json.loads(self.log[self.log.index("{") :])
         self.sent.update({name: told[name] for name in ("reports", "requests", "events")})

@@ -19,7 +19,7 @@ from edgefleet_ota.messages import Hello
 PER_PROCESS = 5000
 SPARE_FILES = 200
 HANDSHAKES_AT_ONCE = 8
-LAST_RECEIPTS_SECONDS = 60  # For the receipts of what is still unsent.
+LAST_RECEIPTS_SECONDS = 60  # With no device finishing, after which the rest are given up.
 TURNS = 10  # Each second is split in so many turns, to spread the devices' messages.
 
 
@@ -54,8 +54,12 @@ async def _run(
         task.cancel()
     for device in devices:
         device.models.close()
-    deadline = time.monotonic() + LAST_RECEIPTS_SECONDS
-    while any(it.reports.waiting for it in devices) and time.monotonic() < deadline:
+    left, heard = 0, time.monotonic()
+    while count := sum(bool(it.reports.waiting) for it in devices):
+        if count != left:
+            left, heard = count, time.monotonic()
+        elif time.monotonic() - heard > LAST_RECEIPTS_SECONDS:
+            break
         await asyncio.sleep(0.2)
     sent["unacknowledged"] = sum(len(it.reports.waiting) for it in devices)
     return sent

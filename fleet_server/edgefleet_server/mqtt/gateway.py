@@ -133,7 +133,7 @@ class Gateway:
     def _answer(
         self, answer: Callable[[Fleet, list[Message]], list[Reply]], messages: list[Message]
     ) -> None:
-        self._fleet.database.priority.give_way()  # Each device that goes back has news at once.
+        self._fleet.database.priority.give_way()
         try:
             self._reply(answer(self._fleet, messages))
         except StoreError as error:
@@ -141,6 +141,7 @@ class Gateway:
         self._on_news()
 
     def _serve(self, messages: list[Message]) -> None:
+        self._fleet.database.priority.give_way()
         try:
             with self._fleet.read() as work:
                 answers = objects.answers(work, self._deltas, messages)

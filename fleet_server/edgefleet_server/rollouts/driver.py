@@ -29,23 +29,27 @@ class Driver:
             swept = False
             while not self._stopping.is_set() and (sweep := sweep_once(self._fleet)):
                 swept = True
-                if not sweep.is_pressing and time.monotonic() > max(rested, now + 1):
+                if not sweep.online_only and time.monotonic() > max(rested, now + 1):
                     break
             if not swept:
                 self._rest(rested)
             if not (swept or passed):
                 return
 
-    def send_rollbacks(self) -> None:
-        """Runs the pressing sweeps. It has a thread of its own, because judging takes seconds."""
-        if self._is_pressed():
-            with self._fleet.database.priority.claimed():
-                while not self._stopping.is_set() and self._is_pressed():
-                    sweep_once(self._fleet)
+    def reach_online(self) -> None:
+        """Sweeps the online devices. It has a thread of its own, because judging takes seconds."""
+        fleet = self._fleet
+        if self._has_online_left():
+            with fleet.database.priority.claimed():
+                # A new sweep, which may be a rollback, gets a new claim.
+                while not (self._stopping.is_set() or fleet.sweep_begun.is_set()):
+                    sweep_once(fleet)
+                    if not self._has_online_left():
+                        return
 
-    def _is_pressed(self) -> bool:
+    def _has_online_left(self) -> bool:
         with self._fleet.read() as work:
-            return bool((sweep := sweeps.next_sweep(work)) and sweep.is_pressing)
+            return bool((sweep := sweeps.next_sweep(work)) and sweep.online_only)
 
     def _rest(self, until: float) -> None:
         while (left := until - time.monotonic()) > 0 and not self._stopping.wait(min(left, 0.25)):
@@ -61,9 +65,7 @@ def sweep_once(fleet: Fleet) -> Sweep | None:
             return None
     with fleet.write() as work:
         if sweep := sweeps.next_sweep(work):
-            sweeps.advance(
-                work, sweep, sweeps.PRESSING_SECONDS if sweep.is_pressing else AIM_SECONDS
-            )
+            sweeps.advance(work, sweep, sweeps.ONLINE_SECONDS if sweep.online_only else AIM_SECONDS)
         return sweep
 
 

@@ -18,7 +18,7 @@ from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.rollouts import Sweep
 
 MAX_DEVICES, MAX_MEMBERS = 250, 3000  # In one transaction.
-PRESSING_SECONDS = 0.5  # For a batch of a rollback, since finding who is online is costly.
+ONLINE_SECONDS = 0.4  # For a batch of online devices, since finding who is online is costly.
 
 
 def begin(work: Work, model: str, *, urgent: bool = False) -> None:
@@ -30,7 +30,7 @@ def begin(work: Work, model: str, *, urgent: bool = False) -> None:
     sweep.online_only = not is_small
     work.db.flush()
     advance(work, sweep, math.inf if is_small else AIM_SECONDS)
-    work.begins_rollback |= sweep.is_pressing
+    work.begins_sweep |= sweep.online_only
 
 
 def next_sweep(work: Work) -> Sweep | None:

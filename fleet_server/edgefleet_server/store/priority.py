@@ -1,7 +1,7 @@
-"""Pauses long jobs, and the intake of devices' messages, while a rollback is sent out.
+"""Pauses long jobs, downloads and the intake of messages, while orders go to online devices.
 
-A server's threads share one interpreter. Beside a report and an import, each statement of a
-rollback would wait for its turn at it, and a job of two seconds would take over a minute.
+A server's threads share one interpreter. Beside a report, or the downloads of the first devices to
+be told, each statement of a sweep would wait for its turn at it, and take ten times as long.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 LONG_SECONDS = 1  # A job that began longer ago than this is a long one.
-MAX_PAUSE_SECONDS = 10
+MAX_PAUSE_SECONDS = 20  # Far less than a device may be silent for at the default heartbeat.
 
 
 class Priority:

@@ -95,8 +95,3 @@ class Sweep(Table, table=True):
     urgent: bool = False  # Something was taken back.
     online_only: bool = True  # Those go first, and then all.
     after: str = ""  # The last device that is done.
-
-    @property
-    def is_pressing(self) -> bool:
-        """Whether devices that are online may still serve something that was taken back."""
-        return self.urgent and self.online_only
