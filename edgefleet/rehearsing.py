@@ -79,8 +79,9 @@ def _camera(file: Path, name: str | None) -> tuple[str, Camera, Tuning | None]:
 
 
 def _check_classes(camera: Camera, labels: Sequence[str]) -> None:
-    rules = (camera, *camera.lines.values(), *camera.zones.values())
-    for label in (it for rule in rules for it in rule.classes if labels and it not in labels):
+    rules = (*camera.lines.values(), *camera.zones.values())
+    named = {*camera.classes, *(it for rule in rules for it in rule.classes)}
+    for label in sorted(named.difference(labels)) if labels else ():
         raise InputError(f"The model has no class {label!r}. {suggestion(label, labels)[:200]}")
 
 

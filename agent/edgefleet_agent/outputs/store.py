@@ -57,7 +57,7 @@ class EventStore:
             return True
 
         with self._lock:
-            if self._waiting and self._transact(insert):
+            if len(self._waiting) > 0 and self._transact(insert):
                 self._waiting.clear()
                 self._first_id = None
                 self.on_news.set()

@@ -56,7 +56,8 @@ class _Watch(Protocol):
     def rule(self) -> object: ...
 
 
-R, W = TypeVar("R"), TypeVar("W", bound=_Watch)
+R = TypeVar("R")
+W = TypeVar("W", bound=_Watch)
 
 
 class Scene:
