@@ -1,13 +1,9 @@
 import json
-import threading
 
 import av
 from msgspec.structs import replace
 
-from edgefleet_agent.cameras.faults import CameraFaults
-from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.state.spool import Spool
-from edgefleet_ota.settings import values
 from tests.support.callers import reported
 from tests.support.releases import MODEL
 from tests.support.rtsp import FPS, Camera, frame_of
@@ -128,12 +124,12 @@ def test_a_camera_that_is_not_there_says_why(site, agent_process):
 def test_a_camera_whose_model_takes_no_pictures_raises_an_alert(site):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")
-    device, worker = agent.device, agent.dispatcher.active.worker
+    worker = agent.dispatcher.active.worker
     worker.loaded = replace(
         worker.loaded, contract=replace(worker.loaded.contract, input_kind="text")
     )
-    camera = values.Camera(source="clip.mp4", model=MODEL)
-    feed = CameraFeed("door", camera, device.dispatchers, device.outputs.store, device.stopping)
-    CameraFaults(device.journal, device.events, threading.Event()).run_once({"door": feed})
-    (alert,) = eventually(site.client.alerts)
-    assert (alert["code"], "takes text" in alert["message"]) == ("camera_without_model", True)
+    site.client.set_settings({"cameras.door.source": "/dev/video99", "cameras.door.model": MODEL})
+    (alert,) = eventually(
+        lambda: [it for it in site.client.alerts() if it["code"] == "camera_without_model"]
+    )
+    assert "takes text" in alert["message"]

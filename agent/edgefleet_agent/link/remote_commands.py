@@ -12,7 +12,6 @@ from importlib.metadata import distributions
 
 import msgspec
 import psutil
-import zstandard
 from msgspec.structs import replace
 
 from edgefleet_agent.decisions.command_rules import CommandFilter
@@ -77,6 +76,8 @@ class RemoteCommands:
         if (ring := self._device.settings.local.log_ring) is None:
             raise UnsupportedError("A simulated device keeps no log.")
         lines = ring.read(command.query, 0 if command.query.after is None else FOLLOW_SECONDS)
+        import zstandard  # On use, since an idle agent is to stay small.
+
         return zstandard.compress(msgspec.json.encode(lines))
 
     def _restart(self) -> None:
