@@ -138,6 +138,8 @@ class LiveSettings:
             saved = self._record.load(repair=True)
             if saved and (saved.device == self.state.device or not keystore.is_whole):
                 self.state = saved
+            self._is_unsaved = saved is None
+        self.flush()  # Reserves room for the first settings, before the disk can fill.
         self._put_in_force()
 
     def accept(self, envelope: Envelope, is_at_risk: Callable[[str], bool]) -> None:

@@ -209,8 +209,14 @@ def _send(
         plan["change"] = client.wait_for_settings(plan["change"]["id"], timeout_seconds=seconds)
     change = plan["change"]
     emit(plan, as_json, lambda: _show_outcome(change))
-    if wait and change and (change["state"] != "completed" or change["problems"]):
+    if wait and change and not _has_succeeded(change):
         raise typer.Exit(1)
+
+
+def _has_succeeded(change: Document) -> bool:
+    """A wave that ran out of time can leave a device on trial, which may still go back."""
+    is_in_doubt = change["problems"] or "trial" in change["counts"]
+    return change["state"] == "completed" and not is_in_doubt
 
 
 def _find(client: Client, number: int | None, *, rolled_back: bool) -> Document:

@@ -1,5 +1,7 @@
 """Layers, checks and waves of settings, with agents that run no model."""
 
+from contextlib import suppress
+
 import pytest
 
 from edgefleet_common.errors import EdgefleetError, InputError
@@ -150,3 +152,19 @@ def test_a_rollback_takes_back_what_a_later_file_only_repeats_and_says_what_it_c
     undone = client.wait_for_settings(client.roll_back_settings(secret["id"])["id"])
     assert "no secrets.recorder is set" in undone["problems"]["one"]
     assert _set(site, {TOP: 2})["counts"] == {"applied": 1}  # That fault is not this change's.
+
+
+def test_a_group_is_kept_until_its_settings_have_left_its_devices(site):
+    site.publish("1")
+    agents = [site.add(it, {"site": "north"}) for it in "ab"]
+    site.client.save_group("north", {"site": "north"})
+    _set(site, {TOP: 1}, group="north")
+    for agent in agents:
+        agent.stop()
+    made = site.client.unset_settings([TOP], group="north")
+    with suppress(EdgefleetError):  # Refused, unless the change has already gone out.
+        site.client.delete_group("north")
+    site.client.wait_for_settings(made["change"]["id"], timeout_seconds=60)
+    for agent in agents:
+        agent.start()
+    eventually(lambda: not any(map(_top, agents)))

@@ -11,6 +11,7 @@ from edgefleet_agent.decisions.conversation import Reporter
 from edgefleet_agent.link import remote_commands
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.commands import MAX_RESULT_BYTES, Command
+from edgefleet_server.maintenance import backup
 from edgefleet_server.trust import repository
 from tests.support.processes import OPERATOR, Traffic, call
 from tests.support.releases import MODEL
@@ -164,3 +165,16 @@ def test_a_retired_device_wipes_itself_when_it_is_next_heard_and_is_then_revoked
     left = b"".join(it.read_bytes() for it in agent.folder.iterdir() if it.is_file())
     assert b"hunter2" not in left
     assert not any(b"Serving cpu" in it.read_bytes() for it in agent.folder.glob("log*"))
+
+
+def test_a_restored_server_revokes_a_device_that_has_wiped_itself_since(site, tmp_path):
+    site.add()
+    backup.back_up(site.data, tmp_path / "backup")
+    site.client.retire_device("one")
+    eventually(lambda: site.client.device("one")["revoked"])
+    site.stop()
+    backup.restore(tmp_path / "backup", restored := tmp_path / "restored")
+    site.data = restored
+    site.start()
+    eventually(lambda: site.client.device("one")["wiped"])
+    assert site.client.device("one")["revoked"]

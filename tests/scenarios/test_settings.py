@@ -13,7 +13,7 @@ from edgefleet_agent.cameras.reader_main import _frames
 from edgefleet_agent.serving.wire import File, NextFrame
 from edgefleet_ota.settings.values import CONFINING_OPTIONS
 from tests.support.engines import free_ports
-from tests.support.processes import OPERATOR, Traffic, call
+from tests.support.processes import OPERATOR, AgentProcess, Traffic, call
 from tests.support.proxy import Proxy
 from tests.support.releases import MODEL, picture
 from tests.support.rtsp import FPS, Camera, frame_of
@@ -102,6 +102,46 @@ def test_a_wrong_address_breaks_one_camera_for_a_moment_and_goes_no_further(site
         assert len(json.loads(eventually(lambda: results)[0])["predictions"]) == 1
         site.client.wait_for_settings(site.client.unset_settings(["cameras.door"])["change"]["id"])
         eventually(lambda: not any(it.device.cameras.feeds for it in agents))
+
+
+@pytest.mark.slow
+def test_a_failing_change_is_not_hidden_by_a_rollback_or_by_asking_again(site, monkeypatch):
+    monkeypatch.setattr(feeds, "TRIAL_SECONDS", 8)
+    agent, client = site.add(launch=ThreadWorker), site.client
+    site.deploy("1")
+    with Camera((220, 20, 20)) as camera:
+        _set(site, {"cameras.door.source": camera.url, "cameras.door.model": MODEL})
+        eventually(lambda: (it := agent.device.cameras.feeds.get("door")) and it.setup.has_answered)
+        other = _set(site, {f"models.{MODEL}.top_k": 1})
+        dead = f"rtsp://127.0.0.1:{free_ports(1)[0]}/"
+        made = client.set_settings({"cameras.door.source": dead})["change"]
+        eventually(lambda: client.device_settings("one")["state"] == "trial")
+        again = client.set_settings({"cameras.door.source": dead})
+        client.roll_back_settings(other["id"])
+        change = client.wait_for_settings(made["id"], timeout_seconds=90)
+        assert (change["state"], again["under_way"]) == ("rolled-back", made["id"])
+        assert agent.device.settings.state.values["cameras.door.source"] == camera.url
+
+
+def test_threads_change_while_a_release_is_shadowed(site):
+    agent = site.add(launch=ThreadWorker)
+    site.deploy("1")
+    site.publish("2")
+    site.start_rollout("2", min_samples=3, min_agreement=0.99)
+    eventually(lambda: agent.status.phase == "shadowing")
+    assert _set(site, {"threads": 2})["counts"] == {"applied": 1}
+
+
+def test_a_device_behind_the_servers_proxy_can_still_say_that_it_has_retired(site, daemons):
+    ports = [site.server.settings.mqtt_port]
+    with Proxy(ports, "me:old") as old, Proxy(ports, "me:new") as new:
+        daemons(AgentProcess(site.enrol("one").folder, {"EDGEFLEET_AGENT_PROXY": old.url})).start()
+        site.await_online("one")
+        assert _set(site, {"proxy": new.url})["counts"] == {"applied": 1}
+        old.ports = []
+        site.client.retire_device("one")
+        eventually(lambda: site.client.device("one")["revoked"])
+        assert site.client.device("one")["wiped"]
 
 
 def test_a_device_leaves_a_proxy_that_cuts_it_off_and_keeps_one_that_works(site):

@@ -131,6 +131,13 @@ def test_a_rollback_on_a_full_disk_holds_after_a_restart_with_no_network(
     assert cramped.restart().serves() == "1"
 
 
+def test_the_first_settings_last_though_the_disk_is_full(small_disk, site, cramped):
+    fill(small_disk)
+    site.client.wait_for_settings(site.client.set_settings({"threads": 2})["change"]["id"])
+    site.stop()
+    assert cramped.restart().device.settings.now.threads == 2
+
+
 def test_a_read_only_folder_still_serves_reports_and_rolls_back(small_disk, site, cramped):
     def remount(mode):
         subprocess.run(["mount", "-o", f"remount,{mode}", small_disk], check=True)

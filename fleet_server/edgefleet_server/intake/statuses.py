@@ -122,7 +122,8 @@ def _take(work: Work, device: Device, status: Status) -> None:
         device.hello_digest = status.hello_digest
         assignments.reconsider(work, device)
     _follow_settings_and_commands(work, device, before, greeted=greeted)
-    if device.retiring and status.retired:
+    if status.retired:  # Also if the order was lost with a server, since a wipe is for good.
+        device.retiring = True
         audience.revoke(work, device)
         audit.record(work, f"device:{device.name}", "wipe", device.name, device.id)
         return
