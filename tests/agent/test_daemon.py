@@ -87,6 +87,7 @@ def test_a_token_guards_the_port_and_permissions_guard_the_socket(
     assert (folder / "api").stat().st_mode & 0o777 == 0o660
 
 
+@pytest.mark.slow
 def test_a_site_behind_a_proxy_that_allows_only_web_ports(open_site):
     site = open_site("mosquitto")
     site.stop()

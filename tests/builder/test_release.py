@@ -60,6 +60,7 @@ def test_a_damaged_cache_is_built_again(tmp_path, cache):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_targets_share_calibration_and_sensitivity(tmp_path):
     steps, spec = [], classifier_project(tmp_path, classifier("outlier"))
     build(spec, ["arm-cpu", "x86-cpu", "intel-npu"], tmp_path / "out", progress=steps.append)

@@ -61,6 +61,7 @@ def test_a_target_without_float_is_refused_naming_the_layers_and_others_are_kept
     assert list(read_release(tmp_path / "out")) == ["cpu"]
 
 
+@pytest.mark.slow
 def test_the_previous_recipe_is_tried_first_and_dropped_when_it_fails(tmp_path):
     def version(number, flaw, previous):
         spec = classifier_project(tmp_path, classifier(flaw), version=number)

@@ -32,6 +32,7 @@ def test_an_old_opset_is_raised(tmp_path):
     assert_all_pass(classifier_project(tmp_path, classifier(opset=9)), tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_new_opset_is_lowered_for_the_oldest_runtime(tmp_path):
     spec = classifier_project(tmp_path, classifier(opset=21, activation="Gelu"))
     assert_all_pass(spec, tmp_path / "out")
@@ -40,6 +41,7 @@ def test_a_new_opset_is_lowered_for_the_oldest_runtime(tmp_path):
     onnx.checker.check_model(model, full_check=True)
 
 
+@pytest.mark.slow
 def test_open_sizes_come_from_the_spec_or_the_input_is_named(tmp_path):
     model = classifier(side="side")
     with pytest.raises(InputError, match=r"'image'.* Add size = "):
@@ -140,6 +142,7 @@ def test_an_onnx_source_that_is_already_quantised_keeps_its_numbers(classifier_r
     assert "Only a float" in report.artifacts[4].reason
 
 
+@pytest.mark.slow
 def test_a_tflite_source_with_fp16_weights_is_quantised(tmp_path):
     (profile := tmp_path / "a.toml").write_text('extends = "arm-litert"\nprecisions = ["fp32"]')
     build(classifier_project(tmp_path), [profile], tmp_path / "float")

@@ -103,6 +103,7 @@ def test_a_long_text_is_cut_and_a_bad_one_is_the_callers_fault(built):
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
+@pytest.mark.slow
 def test_a_model_of_fixed_length_pools_no_padding(tmp_path, pooling):
     (open_length := tmp_path / "open").mkdir()
     text_project(open_length, "embedding")

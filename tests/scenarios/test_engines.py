@@ -98,6 +98,7 @@ def test_a_backup_of_both_engines_stands_alone(grown, stores, s3, tmp_path):
     assert grown.roll_out("1")["counts"] == {"updated": 2}
 
 
+@pytest.mark.slow
 def test_a_rollout_outlasts_a_crash_of_the_database(grown, postgres):
     agent = grown.add()
     grown.deploy("1")

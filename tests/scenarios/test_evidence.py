@@ -20,6 +20,7 @@ def _dim_traffic(*agents):
     return Traffic(lambda: (turn := next(turns))[1].ask(turn[0])[0], threads=1)
 
 
+@pytest.mark.slow
 def test_a_release_that_collapses_where_no_agent_shadows_is_caught_by_the_gates(site, monkeypatch):
     agents = [site.add(name, launch=ThreadWorker, heartbeat_seconds=0.2) for name in "abc"]
     site.deploy("1")

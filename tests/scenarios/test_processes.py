@@ -52,6 +52,7 @@ def test_workers_die_with_their_agent(site, agent_process):
     eventually(lambda: all(map(_is_gone, workers)))
 
 
+@pytest.mark.slow
 def test_the_clock_at_1970_then_ten_years_ahead_then_jumping(site, daemons, wrong_clock):
     folder, env = site.folder / "one", wrong_clock("1970")
     token = site.client.create_token()["token"]
@@ -95,6 +96,7 @@ def _start(client, folder, version, **options):
     return client.start_rollout(f"{MODEL}:{version}", soak_seconds=0, min_samples=0)["id"]
 
 
+@pytest.mark.slow
 def test_the_server_killed_in_mid_rollout(tmp_path, real_server):
     server, client, agent = real_server
     agent.start("--bandwidth", "1M")

@@ -59,6 +59,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", [slow("emptied"), slow("truncated"), "bit-flipped"])
+@pytest.mark.slow
 def test_each_state_file_damaged_in_turn(site, damage):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")

@@ -191,6 +191,7 @@ def test_devices_are_changed_in_bulk_and_exported(site, page):
     expect(page.locator("#list li a")).to_have_text(["a1", "a2"])
 
 
+@pytest.mark.slow
 def test_an_admin_makes_a_user_and_a_token_which_log_in(site, page, visit):
     page.goto("/settings")
     press(page, "Add a user")

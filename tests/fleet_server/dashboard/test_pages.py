@@ -66,6 +66,7 @@ def test_no_page_has_a_barrier_or_runs_a_devices_text(site, visit, scheme, viewp
     assert shown == {"/", "/devices", "/devices/one", "/alerts"}
 
 
+@pytest.mark.slow
 def test_an_update_keeps_scroll_focus_ticks_and_typed_text(site, visit):
     for n in range(8):
         site.enrol(f"cam-{n}")
@@ -98,6 +99,7 @@ def test_an_update_keeps_scroll_focus_ticks_and_typed_text(site, visit):
     expect(page.get_by_role("searchbox")).to_have_value("cam")
 
 
+@pytest.mark.slow
 def test_a_lost_connection_is_said_and_the_session_outlives_a_restart(site, page):
     site.stop()
     expect(page.locator("#trouble")).to_contain_text("connection to the server is lost")
