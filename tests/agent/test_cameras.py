@@ -1,6 +1,7 @@
 import json
 
 import av
+import pytest
 from msgspec.structs import replace
 
 from edgefleet_agent.state.spool import Spool
@@ -77,6 +78,7 @@ def test_a_video_file_plays_round_and_round(site, agent_process):
         assert any(_label(it) == wanted for it in results)
 
 
+@pytest.mark.slow
 def test_each_cameras_faults_begin_and_end_by_name_even_across_a_restart(site, agent_process):
     def start(**cameras):
         tables = (

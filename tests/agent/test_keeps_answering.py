@@ -99,6 +99,7 @@ def test_requests_behind_a_hang_are_answered(site, agent_process, trial):
             agent.kill()
 
 
+@pytest.mark.slow
 def test_a_model_that_is_stuck_keeps_to_its_share_and_drops_what_nobody_waits_for(
     site, agent_process
 ):

@@ -1,5 +1,7 @@
 """Artifacts on the runtimes that devices really have."""
 
+import pytest
+
 from tests.builder.devices import error_against_this_machine, on_emulated_arm, on_old_runtimes
 
 
@@ -11,6 +13,7 @@ def test_arm_artifacts_give_their_known_answers_on_aarch64(require, classifier_r
         assert error_against_this_machine(release, target, result) < 0.02
 
 
+@pytest.mark.slow
 def test_artifacts_run_on_the_oldest_supported_runtimes(
     require, classifier_release, sensor_release
 ):

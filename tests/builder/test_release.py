@@ -39,6 +39,7 @@ def test_the_same_inputs_give_the_same_bytes_in_another_process(classifier_relea
     assert contents(tmp_path / "out") == contents(release)
 
 
+@pytest.mark.slow
 def test_a_rebuild_does_only_what_changed(tmp_path):
     spec, out = classifier_project(tmp_path), tmp_path / "out"
     assert searched(spec, out)

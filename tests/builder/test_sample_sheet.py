@@ -51,6 +51,7 @@ def test_a_wrongly_labelled_sample_is_the_one_disagreement(tmp_path):
     assert said == {"labels": "red", "source": "blue"}
 
 
+@pytest.mark.slow
 def test_an_artifacts_disagreements_come_worst_first(sensor_release):
     folder = sensor_release[0]
     sections = sample_sheet(job_of(folder.parent / "model.toml"), folder, rebuild=False)

@@ -107,6 +107,7 @@ def test_pictures_suit_a_fixed_batch_or_none(tmp_path, form, target):
 @pytest.mark.parametrize("target", ["arm-cpu", SLOW[0]])
 @pytest.mark.parametrize("task", ["classification", "embedding"])
 @pytest.mark.parametrize("form", ["batch of 4", "planes"])
+@pytest.mark.slow
 def test_texts_suit_a_fixed_batch_or_none(tmp_path, form, task, target):
     spec = text_models.text_project(tmp_path, task)
     wanted = built(spec, "cpu")[1].predict("part1 smoke")

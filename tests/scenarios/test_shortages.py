@@ -29,6 +29,7 @@ def _is_version(load, version):
 
 
 @pytest.mark.parametrize("error", [OutOfMemoryError, NoResourcesError, CrashedError])
+@pytest.mark.slow
 def test_a_release_that_cannot_be_loaded_for_a_while_is_kept(site, error):
     short = threading.Event()
 

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from edgefleet_server.devices.inventory import find_device
@@ -16,6 +17,7 @@ def _codes(site, name="one"):
     return [it["code"] for it in reversed(site.client.device(name)["connections"])]
 
 
+@pytest.mark.slow
 def test_never_connected_stopped_lost_and_revoked_on_a_phone(site, visit, daemons):
     agent, page = daemons(AgentProcess(site.enrol("one").folder)), visit(viewport=NARROW)
 

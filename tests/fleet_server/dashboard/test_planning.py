@@ -1,5 +1,6 @@
 """A rollout starts as it was planned and previewed, or not at all."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import press
@@ -46,6 +47,7 @@ def test_changing_the_plan_changes_nothing_unseen(site, page):
     expect(page.get_by_text("There is no group 'north'")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_list_finds_what_a_gate_rolled_back_and_shows_what_was_withdrawn(site, page):
     site.add(launch=ThreadWorker)
     site.deploy("1")
