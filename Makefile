@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.dev
 NATIVE := $(wildcard device_targets/edgefleet_targets/preprocess/native/*)
 # More workers than the two cores of a small machine, because many tests wait on a server.
-PYTEST := $(BIN)/pytest -n 3 --dist worksteal --durations 40
+PYTEST := $(BIN)/pytest -n 4 --dist worksteal --durations 40
 
 # The tests start thousands of processes, and pip compiles nothing ahead for them.
 unexport PYTHONDONTWRITEBYTECODE
