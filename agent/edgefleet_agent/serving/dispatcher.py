@@ -16,8 +16,8 @@ from weakref import WeakSet
 
 from edgefleet_agent.decisions.health import Health
 from edgefleet_agent.decisions.lifecycle import ModelState
-from edgefleet_agent.serving.blame import Failure, callers_error
 from edgefleet_agent.serving.call import Call, NotServingError, Reply, UnknownModelError, outcome_of
+from edgefleet_agent.serving.fallback import Failure, callers_error
 from edgefleet_agent.serving.pool import WorkerPool
 from edgefleet_agent.serving.shadow import RecentInput, RecentInputs, Shadow
 from edgefleet_agent.serving.tally import Tallies, Tally

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from edgefleet_agent.decisions.health import LATER_WINDOW_SECONDS
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError
-from edgefleet_agent.serving.standby import may_stand_in
+from edgefleet_agent.serving.fallback import may_stand_in
 from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Installed
