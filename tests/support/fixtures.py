@@ -41,7 +41,7 @@ def site_on_each_broker(request, open_site):
 def daemons():
     """`daemons(daemon)` makes sure that it ends with the test."""
     with ExitStack() as stack:
-        yield lambda daemon: (stack.callback(daemon.kill), daemon)[1]
+        yield lambda daemon: (stack.callback(daemon.kill_family), daemon)[1]
 
 
 @pytest.fixture

@@ -74,6 +74,15 @@ class Daemon:
             self.process.kill()
             self.process.wait()
 
+    def kill_family(self):
+        """A child that a test has suspended would outlive its parent."""
+        is_running = self.process and self.process.poll() is None
+        children = self.family()[1:] if is_running else []
+        self.kill()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+
     def _announced(self):
         assert self.process.poll() is None, self.log
         return re.search(r"(?:ready at|serving on) (https?://\S+)\s", self.log)
