@@ -6,20 +6,20 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from edgefleet.pipeline import Pipeline
-from edgefleet_agent.cameras.reader_main import as_raw
+from edgefleet_agent.cameras.motion import Motion
+from edgefleet_agent.cameras.pictures import drawn
+from edgefleet_agent.cameras.pixels import as_frame
 from edgefleet_agent.config import load_config
-from edgefleet_agent.serving.wire import RawFrame
 from edgefleet_common.durable import AnyPath, replacing
 from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_common.toml import suggestion
 from edgefleet_ota.settings.values import Camera, plain
-from edgefleet_targets.preprocess.frames import frame_from_buffer
 from edgefleet_targets.programs import Stream
 from edgefleet_targets.tasks import Tuning, combined
-from edgefleet_targets.tracking.scene import Listed, Scene
+from edgefleet_targets.tracking.scene import Scene
 
 _TICKS = 1000  # A second, in the video that is written.
 
@@ -35,33 +35,36 @@ def watch(
     target: str | None = None,
     progress: Callable[[float], None] = lambda seconds: None,
 ) -> dict[str, Any]:
-    """Returns `frames`, `events` and each rule's `counts`. Times are seconds into the file.
+    """Returns `frames`, how many the model saw (`inferred`), `events` and each rule's `counts`.
 
-    It takes every frame, or with `fps` at most so many a second. `out` gets an annotated MP4.
+    Times are seconds into the file. It takes every frame, or with `fps` at most so many a second.
+    `out` gets an annotated MP4.
     """
     name, rules, tuning = _camera(Path(config), camera)
     program = (pipeline := Pipeline.open(release, target)).program
     if not (program.main.spec.image and program.main.task.has_classes):
         raise InputError(f"{pipeline.manifest.name} does not name things in pictures.")
     _check_classes(rules, program.main.task.labels)
-    scene, events, frames = Scene(), list[dict[str, object]](), 0
+    scene, motion, events, frames, inferred = Scene(), Motion(), list[dict[str, object]](), 0, 0
     with ExitStack() as stack:
         session = stack.enter_context(closing(program.open()))
         writer = stack.enter_context(closing(_Writer(stack, Path(out)))) if out else None
         for seconds, decoded in _frames(Path(video), fps):
-            raw, data = as_raw(decoded)
-            frame = frame_from_buffer(data, raw.format, raw.width, raw.height, raw.stride)
-            (item := program.read(frame._replace(yuv=raw.yuv))).tuning = tuning
-            listed = plain(program.main.task.reply(session.feed(item, Stream())))
-            kept, found = scene.update(rules, listed, (raw.width, raw.height), seconds)
+            if motion.has_moved(frame := as_frame(decoded), scene.at_rest(rules, seconds)):
+                (item := program.read(frame)).tuning = tuning
+                listed = plain(program.main.task.reply(session.feed(item, Stream())))
+                _, found = scene.update(rules, listed, (frame.width, frame.height), seconds)
+                inferred += 1
+            else:
+                found = scene.hold(seconds)
             events += [
                 {"id": len(events) + n, **it.document(name)} for n, it in enumerate(found, 1)
             ]
             if writer:
-                writer.add(_drawn(decoded, raw, data, rules, kept, scene), seconds)
+                writer.add(drawn(frame, scene.overlay(), max(frame.width, frame.height)), seconds)
             frames += 1
             progress(seconds)
-    return {"frames": frames, "events": events, "counts": scene.describe()}
+    return {"frames": frames, "inferred": inferred, "events": events, "counts": scene.describe()}
 
 
 def _camera(file: Path, name: str | None) -> tuple[str, Camera, Tuning | None]:
@@ -100,29 +103,6 @@ def _frames(video: Path, fps: float | None) -> Iterator[tuple[float, Any]]:
                     yield seconds, frame
     except (OSError, av.FFmpegError) as error:
         raise InputError(f"Cannot read {video} as a video: {error.strerror}.") from error
-
-
-def _drawn(
-    decoded: Any, raw: RawFrame, data: memoryview, camera: Camera, kept: list[Listed], scene: Scene
-) -> Image.Image:
-    size = raw.width, raw.height
-    image = Image.frombytes("RGB", size, bytes(data)) if raw.format == "rgb" else decoded.to_image()
-    pen, letters = ImageDraw.Draw(image), max(12, raw.height // 30)
-
-    def write(place: tuple[float, float], text: str, colour: str) -> None:
-        pen.text(place, text, colour, font_size=letters, stroke_width=2, stroke_fill="black")
-
-    outlines = [it.points for it in camera.lines.values()]
-    for points in (*outlines, *((*it.points, it.points[0]) for it in camera.zones.values())):
-        pen.line([(x * raw.width, y * raw.height) for x, y in points], "yellow", letters // 6)
-    for it in kept:
-        if box := it.get("box"):
-            pen.rectangle(box, outline="cyan", width=letters // 6)
-            write((box[0] + 4, box[1] + 2), f"{it['label']} {it['track'] or ''}", "cyan")
-    for row, (name, facts) in enumerate(scene.describe().items()):
-        said = ", ".join(f"{key} {value}" for key, value in facts.items())
-        write((8, 8 + 1.3 * letters * row), f"{name}: {said}", "yellow")
-    return image
 
 
 class _Writer:

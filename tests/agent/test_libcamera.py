@@ -1,32 +1,24 @@
 """A Pi's Camera Module, through the real reader and a stand-in for rpicam-vid."""
 
-from contextlib import contextmanager
+from contextlib import closing
 
 import psutil
 import pytest
 
 from edgefleet_agent.cameras import libcamera
-from edgefleet_agent.serving import children, wire
+from edgefleet_agent.cameras.reader import Reader
+from edgefleet_agent.serving import wire
 from tests.support import rpicam_vid
 from tests.support.waiting import eventually
 
 
-@contextmanager
-def reading(source, **options):
-    """The reader's process, and its first message."""
-    link, theirs = wire.pair()
-    with link, theirs, children.spawn("edgefleet_agent.cameras.reader_main", theirs) as reader:
-        wire.send(link, wire.NextFrame(source, options))
-        yield psutil.Process(reader.pid), *wire.receive(link)
-        reader.kill()
-
-
 def test_frames_arrive_and_the_camera_is_let_go(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", rpicam_vid.install(tmp_path))
-    with reading("libcamera://0", video_size="200x120") as (reader, frame, data):
+    with closing(Reader(wire.OpenCamera("libcamera://0", {"video_size": "200x120"}))) as reader:
+        frame, data = reader.next_frame()
         assert frame.frame == wire.RawFrame("i420", 200, 120, yuv="bt601-full")
         assert (data[0], data[-1]) == pytest.approx((80, 228), abs=2)  # Y and V of that red.
-        (program,) = reader.children()
+        (program,) = psutil.Process(reader.process.pid).children()
     eventually(lambda: not program.is_running() or program.status() == psutil.STATUS_ZOMBIE, 10)
 
 

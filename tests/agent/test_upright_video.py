@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edgefleet_agent.cameras.reader_main import as_raw
+from edgefleet_agent.cameras.pixels import planes_of
 
 ONE = 65536
 TURNS = {
@@ -37,7 +37,7 @@ def frames_of_clip(path, a, b, c, d):
     movie, _, track = path.read_bytes().rpartition(upright)
     path.write_bytes(movie + turned + track)
     with av.open(path) as clip:
-        return [as_raw(frame) for frame in clip.decode(video=0)]
+        return [planes_of(frame) for frame in clip.decode(video=0)]
 
 
 @pytest.mark.parametrize("matrix", TURNS)
@@ -45,11 +45,12 @@ def test_every_frame_is_turned_as_the_header_says(tmp_path, matrix):
     wanted = stored_picture().transpose(TURNS[matrix])
     frames = frames_of_clip(tmp_path / "clip.mp4", *matrix)
     assert len(frames) == 3
-    for frame, pixels in frames:
+    for frame, (pixels,) in frames:
         assert (frame.width, frame.height) == wanted.size
-        assert np.abs(np.asarray(pixels, int) - np.asarray(wanted).ravel()).mean() < 4
+        assert np.abs(pixels.astype(int) - np.asarray(wanted)).mean() < 4
 
 
 def test_an_upright_video_is_not_converted(tmp_path):
-    (frame, pixels), *_ = frames_of_clip(tmp_path / "clip.mp4", 1, 0, 0, 1)
-    assert (frame.width, frame.height, len(pixels)) == (64, 32, 64 * 32 * 3 // 2)
+    (frame, planes), *_ = frames_of_clip(tmp_path / "clip.mp4", 1, 0, 0, 1)
+    assert (frame.width, frame.height, frame.format) == (64, 32, "i420")
+    assert [it.shape for it in planes] == [(32, 64), (16, 32), (16, 32)]

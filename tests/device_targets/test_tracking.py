@@ -3,11 +3,12 @@
 import random
 from collections import Counter
 
+import msgspec
 import numpy as np
 import pytest
 
 from edgefleet_targets.tracking.rules import Line, State, Zone
-from edgefleet_targets.tracking.scene import Rules, Scene
+from edgefleet_targets.tracking.scene import Memory, Rules, Scene
 
 DOOR = Rules(lines={"door": Line(points=((0.5, 0), (0.5, 0.6)))})
 ROOM = Rules(zones={"room": Zone(points=((0.4, 0), (0.7, 0), (0.7, 1), (0.4, 1)), dwell="3s")})
@@ -92,3 +93,48 @@ def test_a_state_changes_once_its_label_has_lasted():
     frames = [[{"label": it, "score": 0.9}, {"label": "other", "score": 0.1}] for it in labels]
     (event,) = _watch(Rules(states={"gate": State(debounce="1s")}), frames, 10)[1]
     assert (event.type, event.previous, event.label, event.time) == ("changed", "shut", "open", 2.8)
+
+
+def _stand(scene, start, seconds, *places, size=(1000, 1000)):
+    events = []
+    for step in range(round(seconds * 10)):
+        people = [_person(it) for it in places]
+        for it in people:
+            it["box"] = [side * size[0] / 1000 for side in it["box"]]
+        events += scene.update(ROOM, people, size, start + step / 10)[1]
+    return [(it.type, it.track) for it in events]
+
+
+def _restarted(scene):
+    return Scene(msgspec.json.decode(msgspec.json.encode(scene.memory()), type=Memory))
+
+
+@pytest.mark.parametrize("gap", ["restart", "outage", "size"])
+def test_who_stays_through_a_gap_is_not_counted_again_and_who_has_gone_leaves(gap):
+    scene = Scene()
+    assert _stand(scene, 0, 1, 410, 690) == [("entered", 1), ("entered", 2)]
+    scene, start = _restarted(scene) if gap == "restart" else scene, 1 if gap == "size" else 50
+    size = (500, 500) if gap == "size" else (1000, 1000)
+    assert sorted(_stand(scene, start, 4, 530, 100, size=size)) == [("dwelt", 1), ("left", 2)]
+    assert _stand(_restarted(scene), 7, 5, 530, 680) == [("entered", 4), ("dwelt", 4)]
+
+
+def test_a_state_that_changed_during_a_restart_is_told():
+    rules, scene, events = Rules(states={"gate": State(debounce=0)}), Scene(), []
+    for label in ("shut", "shut", "open"):
+        events += scene.update(rules, [{"label": label, "score": 1}], (9, 9), 0)[1]
+        scene = _restarted(scene)
+    assert [(it.previous, it.label) for it in events] == [("shut", "open")]
+
+
+def test_someone_who_stands_still_dwells_while_the_model_rests():
+    scene, events, asked = Scene(), [], []
+    for now in np.arange(0, 10, 0.1).tolist():
+        if scene.at_rest(ROOM, now) is None:
+            asked.append(now)
+            events += scene.update(ROOM, [_person(550)], (1000, 1000), now)[1]
+        else:
+            events += scene.hold(now)
+    assert [(it.type, round(it.time)) for it in events] == [("entered", 0), ("dwelt", 3)]
+    assert (asked[:2], 10 <= len(asked) <= 12) == ([0, 0.1], True)
+    assert scene.at_rest(Rules(skip_still=False), asked[-1]) is None

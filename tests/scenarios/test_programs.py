@@ -80,7 +80,7 @@ def test_a_camera_keeps_a_session_and_a_caller_who_leaves_cancels(site, daemons,
     call(AGENT, "enroll", token, "--name", "one", "--state", state, env=env)
     with Camera((220, 20, 20)) as camera:
         settings = f"[cameras.door]\nsource = '{camera.url}'\nmodel = '{MODEL}'\nmax_fps = 5"
-        (tmp_path / "agent.toml").write_text(settings)
+        (tmp_path / "agent.toml").write_text(f"{settings}\nskip_still = false")
         agent = daemons(AgentProcess(state, env)).start("--config", tmp_path / "agent.toml")
         site.client.publish(counting_release(tmp_path, "1", on_black="go on"))
         assert site.roll_out("1")["state"] == "completed"

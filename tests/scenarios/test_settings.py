@@ -9,8 +9,8 @@ import av
 import pytest
 
 from edgefleet_agent.cameras import feeds
-from edgefleet_agent.cameras.reader_main import _frames
-from edgefleet_agent.serving.wire import File, NextFrame
+from edgefleet_agent.cameras.reader_main import frames
+from edgefleet_agent.serving.wire import File, OpenCamera
 from edgefleet_ota.settings.values import CONFINING_OPTIONS
 from tests.support.engines import free_ports
 from tests.support.processes import OPERATOR, AgentProcess, Traffic, call
@@ -168,9 +168,8 @@ def test_a_playlist_cannot_lead_a_camera_to_a_local_file(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
         def read(name, options):
-            return list(
-                _frames(NextFrame(f"http://127.0.0.1:{server.server_port}/{name}.m3u8", options))
-            )
+            url = f"http://127.0.0.1:{server.server_port}/{name}.m3u8"
+            return list(frames(OpenCamera(url, options), lambda: (0, 0)))
 
         assert read("own", CONFINING_OPTIONS)
         assert read("local", {"protocol_whitelist": "http,tcp,file"})

@@ -72,7 +72,9 @@ class V1Routes:
             Route("/v1/models", lambda _: json_reply(device.statuses())),
             Route("/v1/cameras", self._cameras),
             Route("/v1/cameras/{name}/results", self._results),
+            Route("/v1/cameras/{name}/snapshot", self._snapshot),
             Route("/v1/events", self._stored_events),
+            Route("/v1/events/{id}/picture", self._picture),
             Route("/v1/outputs", lambda _: json_reply(device.outputs.describe())),
         ]
 
@@ -97,6 +99,21 @@ class V1Routes:
             raise NotServingError("The events cannot be read from the disk just now.")
         return json_reply(events)
 
+    def _picture(self, request: Request) -> Response:
+        given, store = request.path_params["id"], self._device.outputs.store
+        if not (given.isdecimal() and len(given) < 19 and (jpeg := store.picture(int(given)))):
+            raise HTTPException(404, "That event has no picture, or its picture has made room.")
+        return Response(jpeg, media_type="image/jpeg")
+
+    def _snapshot(self, request: Request) -> Response:
+        jpeg = self._feed(request).snapshot()
+        return Response(jpeg, headers={"Cache-Control": "no-store"}, media_type="image/jpeg")
+
+    def _feed(self, request: Request) -> CameraFeed:
+        if (feed := self._device.cameras.feeds.get(request.path_params["name"])) is None:
+            raise HTTPException(404, "There is no such camera. See /v1/cameras.")
+        return feed
+
     async def _label(self, request: Request) -> Response:
         device, name = self._device, request.path_params["name"]
         dispatcher = device.dispatchers.serving(name)
@@ -112,10 +129,8 @@ class V1Routes:
         return json_reply({"correct": correct})
 
     async def _results(self, request: Request) -> Response:
-        feeds = self._device.cameras.feeds
-        if (feed := feeds.get(request.path_params["name"])) is None:
-            raise HTTPException(404, "There is no such camera. See /v1/cameras.")
-        most = min(MAX_SUBSCRIBERS, MAX_SUBSCRIBERS_IN_ALL // len(feeds))
+        feed, feeds = self._feed(request), self._device.cameras.feeds
+        most = min(MAX_SUBSCRIBERS, MAX_SUBSCRIBERS_IN_ALL // max(1, len(feeds)))
         if len(feed.subscribers) >= most:
             raise BusyError(f"A camera has at most {most} subscribers.")
         events = self._events(feed, connection_of(request))

@@ -1,39 +1,36 @@
 """Takes one camera's frames to its model, and the results to whoever subscribes on the device."""
 
 import logging
-import select
-import socket
+import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 
+from edgefleet_agent.cameras.board_decoders import board_decoders
+from edgefleet_agent.cameras.reader import CameraError, DecoderError, Reader, opening
+from edgefleet_agent.cameras.watcher import Watched, Watcher
 from edgefleet_agent.outputs.store import EventStore
-from edgefleet_agent.serving import children, wire
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError, Reply, Session
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.pool import POLL_SECONDS
-from edgefleet_agent.serving.wire import Captured, NextFrame, RawFrame, Refusal
+from edgefleet_agent.serving.wire import Captured, RawFrame
 from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.mqtt import retry_delay
 from edgefleet_ota.settings.values import Camera
-from edgefleet_targets.tasks import Task
-from edgefleet_targets.tracking.scene import Scene
+from edgefleet_targets.tracking.scene import Overlay
 
 log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 30  # A camera that sends nothing for this long is opened again.
 STEADY_SECONDS = 60  # A camera that is lost sooner is opened again less and less often.
 THREADS = 3  # Each frame that the model is late with keeps one.
-
-
-class CameraError(EdgefleetError):
-    code = "camera_lost"
+SNAPSHOT_SECONDS = 10
 
 
 @dataclass
@@ -54,17 +51,21 @@ class CameraFeed:
         dispatchers: Dispatchers,
         store: EventStore,
         stopping: StopFlag,
+        on_frame: Callable[[Watched], None],
     ) -> None:
         self.name, self.setup = name, Setup(camera)
         self._dispatchers, self._stopping = dispatchers, stopping
-        self._store, self._scene = store, Scene()
+        self._watcher = Watcher(name, store, on_frame)
+        self._seen: Captured | None = None
+        self._decoders, self._decoder_fault = board_decoders(), ""
+        self._snapshots: queue.SimpleQueue[Future[bytes]] = queue.SimpleQueue()
         self.subscribers: frozenset[Callable[[bytes], None]] = frozenset()
         self.ended = threading.Event()
         self._changed = threading.Event()
         self.flowing_since: float | None = None
         self._loss: str | None = None
         self._threads = ThreadPoolExecutor(THREADS, f"camera {name}")
-        self._frames = self._failures = 0
+        self._frames = self._inferred = self._failures = 0
         self.problem: str | None = "It is starting."
 
     @property
@@ -82,12 +83,28 @@ class CameraFeed:
 
     def describe(self) -> dict[str, object]:
         """The camera's state, without its source, which may hold a password."""
+        seen = self._seen
         return {
             "model": self.model,
             "frames": self._frames,
+            "inferred": self._inferred,
+            "fps": self._watcher.fps(time.monotonic()),
+            "width": seen and seen.frame.width,
+            "height": seen and seen.frame.height,
+            "decoder": seen and seen.decoder + self._decoder_fault,
             "problem": self.problem,
-            "rules": self._scene.describe(),
+            "rules": self._watcher.scene.describe(),
         }
+
+    def snapshot(self) -> bytes:
+        """The newest frame as a JPEG."""
+        if self.flowing_since:
+            self._snapshots.put(picture := Future[bytes]())
+            self._changed.set()
+            wait([picture], SNAPSHOT_SECONDS)
+            if not picture.cancel():
+                return picture.result()
+        raise NotServingError(f"Camera {self.name} gives no frames. {self.problem or ''}".strip())
 
     def model_takes(self) -> str | None:
         """The kind of input that its model takes, if that is loaded."""
@@ -105,6 +122,8 @@ class CameraFeed:
         try:
             self._follow()
         except CameraError as error:
+            if isinstance(error, DecoderError) and self._decoders:
+                self._decoders, self._decoder_fault = (), ", because the board's crashed or hung"
             self.flowing_since = None
             self.problem = self._loss = str(error)
             self._failures = 1 if time.monotonic() - start > STEADY_SECONDS else self._failures + 1
@@ -112,97 +131,87 @@ class CameraFeed:
 
     def _follow(self) -> None:
         """Reads and answers frames, as one session."""
-        session, opened = Session(), _request(self.setup.camera)
-        self.flowing_since = None
-        link, theirs = wire.pair()
-        with theirs:
-            process = children.spawn("edgefleet_agent.cameras.reader_main", theirs)
-        try:
-            link.settimeout(SILENCE_SECONDS)
+        opened, self.flowing_since = opening(self.setup.camera, self._decoders), None
+
+        def check() -> None:
+            self._stopping.check()
+            if self.ended.is_set() or opening(self.setup.camera, self._decoders) != opened:
+                raise InterruptedWorkError("The camera's settings have changed.")
+
+        self._watcher.note_gap()
+        with closing(Session()) as session, closing(Reader(opened, check)) as reader:
             while True:
                 self._changed.clear()
                 setup, start = self.setup, time.monotonic()
+                period = 1 / setup.camera.max_fps if setup.camera.max_fps else 0
+                check()
                 try:
-                    frame = self._next_frame(link, opened)
+                    self._take_frame(setup, session, reader, period)
                 except CameraError:
                     setup.failures += 1
                     raise
-                self._answer(setup, session, *frame)
-                if fps := setup.camera.max_fps:
-                    self._pause(start + 1 / fps - time.monotonic())
-        finally:
-            session.close()
-            process.kill()
-            process.communicate()
-            link.close()
+                if self._snapshots.empty():
+                    self._pause(start + period - time.monotonic())
 
     def _pause(self, seconds: float) -> None:
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0 and not self._changed.wait(min(left, 0.5)):
             self._stopping.check()
 
-    def _next_frame(self, link: socket.socket, opened: NextFrame) -> tuple[Captured, memoryview]:
-        def check() -> None:
-            self._stopping.check()
-            if self.ended.is_set() or _request(self.setup.camera) != opened:
-                raise InterruptedWorkError("The camera's settings have changed.")
-
-        deadline = time.monotonic() + SILENCE_SECONDS
-        try:
-            check()
-            wire.send(link, opened)
-            while not select.select([link], [], [], 0.5)[0]:
-                check()
-                if time.monotonic() > deadline:
-                    raise CameraError(f"It sent nothing for {SILENCE_SECONDS} s.")
-            message, data = wire.receive(link)
-        except (OSError, EOFError) as error:
-            raise CameraError("Its decoder crashed.") from error
-        if isinstance(message, Refusal):
-            raise CameraError(message.message)
-        assert isinstance(message, Captured)
-        return message, data
-
-    def _answer(self, setup: Setup, session: Session, seen: Captured, data: memoryview) -> None:
-        frame = seen.frame
-        self.flowing_since = self.flowing_since or time.monotonic()
-        size, model = {"width": frame.width, "height": frame.height}, setup.camera.model
-        about = {
-            "camera": self.name,
-            "frame": self._frames + 1,
+    def _take_frame(self, setup: Setup, session: Session, reader: Reader, period: float) -> None:
+        camera, watcher = setup.camera, self._watcher
+        dispatcher = self._dispatchers.all.get(camera.model)
+        serving = active.installed if dispatcher and (active := dispatcher.active) else None
+        seen, data = reader.next_frame(period, watcher.at_rest(camera, serving))
+        self._seen, self.flowing_since = seen, self.flowing_since or time.monotonic()
+        self._give_snapshots(reader)
+        about: dict[str, object] = {"camera": self.name, "frame": self._frames + 1}
+        about |= {
             "time": round(seen.time, 3),
-            **size,
+            "width": seen.frame.width,
+            "height": seen.frame.height,
         }
-        publish = partial(self._publish, model, about | {"partial": True})
-        try:
-            reply = self._ask(
-                model, Call(self.name, session, publish, tuning=setup.camera), frame, data
-            )
-        except AbandonedError as error:
-            self.problem = str(error)
+        if not seen.has_moved:
+            reply, about["repeated"] = watcher.repeat(camera, seen, reader.picture), True
+        elif answered := self._answer(setup, session, about, seen.frame, data):
+            reply = watcher.watch(camera, seen, answered, reader.picture)
+        else:
+            watcher.note_gap()
             return
+        self._frames += 1
+        self._publish(camera.model, about, reply)
+
+    def _give_snapshots(self, reader: Reader) -> None:
+        with suppress(queue.Empty):
+            while picture := self._snapshots.get_nowait():
+                jpeg = None if picture.cancelled() else reader.picture(Overlay())
+                if jpeg and picture.set_running_or_notify_cancel():
+                    picture.set_result(jpeg)
+
+    def _answer(
+        self,
+        setup: Setup,
+        session: Session,
+        about: dict[str, object],
+        frame: RawFrame,
+        data: memoryview,
+    ) -> Reply | None:
+        model = setup.camera.model
+        publish = partial(self._publish, model, about | {"partial": True})
+        call = Call(self.name, session, publish, tuning=setup.camera)
+        try:
+            reply = self._ask(model, call, frame, data)
         except EdgefleetError as error:
             self.problem = str(error)
-            setup.failures += not isinstance(error, NotServingError)
-            self._pause(1)
-            return
+            if not isinstance(error, AbandonedError):
+                setup.failures += not isinstance(error, NotServingError)
+                self._pause(1)
+            return None
         if self.problem:
             log.info("Camera %s gives %dx%d frames.", self.name, frame.width, frame.height)
-        self._frames, self.problem = self._frames + 1, None
+        self._inferred, self.problem = self._inferred + 1, None
         setup.has_answered, setup.failures = True, 0
-        self._publish(model, about, self._watch(setup.camera, seen, reply))
-
-    def _watch(self, camera: Camera, seen: Captured, reply: Reply) -> Reply:
-        """Runs the rules and stores their events. The reply gains tracks."""
-        has_rules = camera.lines or camera.zones or camera.states
-        if reply.answer.key != Task.reply_key or not (has_rules or self.subscribers):
-            return reply
-        listed, size = msgspec.json.decode(reply.body), (seen.frame.width, seen.frame.height)
-        kept, events = self._scene.update(camera, listed, size, seen.monotonic)
-        if events:
-            late = seen.time - seen.monotonic
-            self._store.add(it.document(self.name, late) for it in events)
-        return reply._replace(body=memoryview(msgspec.json.encode(kept)))
+        return reply
 
     def _ask(self, model: str, call: Call, frame: RawFrame, data: memoryview) -> Reply:
         """Asks on another thread, so that a frame on which the model hangs delays no other."""
@@ -222,7 +231,3 @@ class CameraFeed:
             result = msgspec.json.encode(about | reply.document(model))
             for deliver in subscribers:
                 deliver(result)
-
-
-def _request(camera: Camera) -> NextFrame:
-    return NextFrame(camera.source, {key: str(value) for key, value in camera.options.items()})

@@ -1,10 +1,11 @@
 """Keeps a feed for each camera in the settings, and judges a camera's settings on trial."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from edgefleet_agent.cameras.faults import CameraFaults
 from edgefleet_agent.cameras.feed import CameraFeed
+from edgefleet_agent.cameras.watcher import Watched
 from edgefleet_agent.outputs.store import EventStore
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.settings import LiveSettings
@@ -31,6 +32,7 @@ class Cameras:
         self._faults, self._store, self._threads = faults, store, threads
         self._at_start = settings.state
         self.feeds: Mapping[str, CameraFeed] = {}  # Replaced, so readers need no lock.
+        self.on_frame: Callable[[Watched], None] = lambda _: None  # On each camera's own thread.
 
     def works(self, name: str) -> bool:
         """Whether nothing is known to be wrong with a camera, even while no agent runs."""
@@ -63,11 +65,13 @@ class Cameras:
             self.feeds[name].end()
         for name, camera in wanted.items():
             if (feed := self.feeds.get(name)) is None:
-                feed = CameraFeed(
-                    name, camera, self._dispatchers, self._store, self._threads.stopping
-                )
+                parts = self._dispatchers, self._store, self._threads.stopping
+                feed = CameraFeed(name, camera, *parts, self._note_frame)
                 self._threads.start(f"camera {name}", feed.run, period=0, until=feed.ended)
             elif feed.setup.camera != camera:
                 feed.change(camera)
             feeds[name] = feed
         self.feeds = feeds
+
+    def _note_frame(self, watched: Watched) -> None:
+        self.on_frame(watched)

@@ -4,11 +4,12 @@ import os
 import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
 
+from edgefleet_agent.cameras.reader import CameraError, Reader, opening
 from edgefleet_agent.serving import children, wire
 from edgefleet_ota.messages import MAX_TEXT, CheckResult
 from edgefleet_ota.settings.values import Camera
@@ -17,7 +18,6 @@ from edgefleet_targets.profiles import builtin_targets
 from edgefleet_targets.runtimes import BUILTIN
 
 MODEL_SECONDS = 180  # TensorRT builds an engine even for a tiny model.
-CAMERA_SECONDS = 30
 LEAST_DISK_BYTES = 50 * 10**6
 _CAMERA_MENDS = {
     "Permission denied": "Put the agent's user in the group that owns it, usually video.",
@@ -81,14 +81,12 @@ def check_camera(name: str, problem: str | None) -> CheckResult:
 
 def camera_problem(camera: Camera) -> str | None:
     """Opens a camera that no agent is reading, and waits for one frame."""
-    options = {key: str(value) for key, value in camera.options.items()}
     try:
-        with _child("edgefleet_agent.cameras.reader_main", CAMERA_SECONDS) as link:
-            wire.send(link, wire.NextFrame(camera.source, options))
-            message, _ = wire.receive(link)
-    except (OSError, EOFError):
-        return f"It gave no frame within {CAMERA_SECONDS} s."
-    return message.message if isinstance(message, wire.Refusal) else None
+        with closing(Reader(opening(camera))) as reader:
+            reader.next_frame()
+    except CameraError as error:
+        return str(error)
+    return None
 
 
 def _check_model(name: str, attempt: Attempt, found: Capabilities) -> CheckResult:

@@ -1,9 +1,11 @@
-"""Keeps the newest events in SQLite, with how far each output has got.
+"""Keeps the newest events in SQLite, with their pictures and how far each output has got.
 
 An event gets its id as it is stored, and goes nowhere before that. So an id always means one event.
+What its camera must remember is stored in the same transaction, so no restart repeats it.
 """
 
 import logging
+import shutil
 import sqlite3
 import threading
 import time
@@ -11,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -21,21 +23,36 @@ log = logging.getLogger(__name__)
 
 MAX_EVENTS = 100_000  # About 20 MB.
 MAX_IN_MEMORY = 1000  # While the disk refuses them.
+SPARE_BYTES = 200 * 10**6  # With less room on the disk, no picture is kept: updates need it.
 _SCHEMA = """
     PRAGMA synchronous = EXTRA;
     CREATE TABLE IF NOT EXISTS events (id INTEGER PRIMARY KEY AUTOINCREMENT, body BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS outputs (name TEXT PRIMARY KEY, sent INTEGER NOT NULL);
+    CREATE TABLE IF NOT EXISTS cameras (name TEXT PRIMARY KEY, memory BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS pictures (
+        id INTEGER PRIMARY KEY, camera TEXT NOT NULL, total INTEGER NOT NULL, jpeg BLOB NOT NULL
+    );
+    CREATE INDEX IF NOT EXISTS pictures_by_total ON pictures (camera, total);
 """
+# A picture's `total` is the bytes of its camera's pictures so far, without its own.
+_TOTAL = "SELECT total + length(jpeg) FROM pictures WHERE camera = ? ORDER BY total DESC LIMIT 1"
 _NEWEST = "SELECT coalesce(max(id), 0) FROM events"
 
 T = TypeVar("T")
 Stored = dict[str, object]
 
 
+class NewEvent(NamedTuple):
+    document: Stored
+    picture: bytes | None = None
+    picture_quota: int = 0  # For all of its camera's.
+
+
 class EventStore:
     def __init__(self, folder: Path, capacity: int = MAX_EVENTS) -> None:
         self._path, self._capacity = folder / "events.db", capacity
-        self._waiting: deque[bytes] = deque(maxlen=MAX_IN_MEMORY)
+        self._waiting: deque[NewEvent] = deque(maxlen=MAX_IN_MEMORY)
+        self._memories: dict[str, bytes] = {}  # Those that wait with them.
         self._lock = threading.RLock()
         self._first_id: int | None = None
         self.on_news = Wakeup()
@@ -44,33 +61,43 @@ class EventStore:
     def exists(self) -> bool:
         return self._path.exists()
 
-    def add(self, events: Iterable[Stored]) -> None:
+    def add(self, events: Iterable[NewEvent], memories: dict[str, bytes] | None = None) -> None:
         with self._lock:
-            self._waiting.extend(map(msgspec.json.encode, events))
+            self._waiting.extend(events)
+            self._memories |= memories or {}
             self.flush()
 
     def flush(self) -> None:
-        def insert(database: sqlite3.Connection) -> bool:
-            rows = zip([self._first_id, *[None] * MAX_IN_MEMORY], self._waiting, strict=False)
-            database.executemany("INSERT INTO events VALUES (?, ?)", rows)
-            database.execute(f"DELETE FROM events WHERE id <= ({_NEWEST}) - ?", (self._capacity,))
-            return True
-
         with self._lock:
-            if len(self._waiting) > 0 and self._transact(insert):
+            if not self._waiting:
+                return
+            if self._transact(self._insert):
                 self._waiting.clear()
-                self._first_id = None
+                self._memories, self._first_id = {}, None
                 self.on_news.set()
+            else:
+                bare = (it._replace(picture=None) for it in self._waiting)
+                self._waiting = deque(bare, maxlen=MAX_IN_MEMORY)
 
     def after(self, last: int, most: int) -> list[Stored] | None:
         """The events after an id, oldest first. None if the disk cannot be read."""
-        query = "SELECT id, body FROM events WHERE id > ? ORDER BY id LIMIT ?"
+        query = """SELECT id, body, id IN (SELECT id FROM pictures) FROM events
+            WHERE id > ? ORDER BY id LIMIT ?"""
 
         def read(database: sqlite3.Connection) -> list[Stored]:
-            rows = database.execute(query, (last, most))
-            return [{"id": number, **msgspec.json.decode(body)} for number, body in rows]
+            return [
+                {"id": number, **msgspec.json.decode(body)}
+                | ({"picture": f"/v1/events/{number}/picture"} if has_picture else {})
+                for number, body, has_picture in database.execute(query, (last, most))
+            ]
 
         return self._transact(read) if self.exists else []
+
+    def picture(self, event: int) -> bytes | None:
+        return self._blob("SELECT jpeg FROM pictures WHERE id = ?", event)
+
+    def memory(self, camera: str) -> bytes | None:
+        return self._blob("SELECT memory FROM cameras WHERE name = ?", camera)
 
     def keep_outputs(self, names: Collection[str]) -> dict[str, int] | None:
         """The last id that each output has had. A new one gets no events from before it."""
@@ -94,6 +121,27 @@ class EventStore:
         with self._lock:
             self._waiting.clear()
             self._path.unlink(missing_ok=True)
+
+    def _blob(self, query: str, key: object) -> bytes | None:
+        row = self.exists and self._transact(lambda it: it.execute(query, (key,)).fetchone())
+        return bytes(row[0]) if row else None
+
+    def _insert(self, database: sqlite3.Connection) -> bool:
+        for place, event in enumerate(self._waiting):
+            row = None if place else self._first_id, msgspec.json.encode(event.document)
+            number = database.execute("INSERT INTO events VALUES (?, ?)", row).lastrowid
+            camera = event.document.get("camera")
+            (total,) = database.execute(_TOTAL, (camera,)).fetchone() or (0,)
+            if event.picture and shutil.disk_usage(self._path.parent).free > SPARE_BYTES:
+                picture = number, camera, total, event.picture
+                database.execute("INSERT INTO pictures VALUES (?, ?, ?, ?)", picture)
+                total += len(event.picture)
+            trim = "DELETE FROM pictures WHERE camera = ? AND total < ?"
+            database.execute(trim, (camera, total - event.picture_quota))
+        for table in ("pictures", "events"):
+            database.execute(f"DELETE FROM {table} WHERE id <= ({_NEWEST}) - ?", (self._capacity,))
+        database.executemany("REPLACE INTO cameras VALUES (?, ?)", self._memories.items())
+        return True
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
         """None if it failed. The file is set aside only if it is surely damaged."""

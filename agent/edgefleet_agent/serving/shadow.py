@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, Verdict, judge_candidate
-from edgefleet_agent.serving.wire import Answer, Compare, Payload, Request
+from edgefleet_agent.serving.wire import Answer, Compare, Payload, Request, shared_memory_of
 from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.messages import Problem
@@ -45,6 +45,8 @@ class RecentInputs:
     def add(self, given: RecentInput) -> None:
         self.asked_at = time.monotonic()
         if len(given.data) <= self._largest:
+            if shared_memory_of(given.data):  # Or its camera would need a new buffer each time.
+                given = given._replace(data=bytes(given.data))
             with self._lock:
                 self._inputs.append(given)
                 self._bytes += len(given.data)

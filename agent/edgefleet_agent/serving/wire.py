@@ -8,10 +8,18 @@ A worker gets `Load`, and answers `Started` and then `Loaded`. After that:
 - `BeginComparison`, `Compare` and `Probe` get an `Answer` or a `Refusal`, perhaps after `Stage`.
 
 A single request is one `Feed`, which opens and ends a session of its own.
+
+A camera's process gets `OpenCamera`. `NextFrame` then gets `Captured` or a `Refusal`, and `Picture`
+an `Answer`. Bytes that lie in `SharedMemory` are not sent: its file descriptor is.
 """
 
+import errno
+import mmap
+import os
 import socket
 import struct
+import weakref
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -19,8 +27,10 @@ import msgspec
 from edgefleet_ota.messages import Problem
 from edgefleet_targets.pipeline_spec import Execution, ImageSpec
 from edgefleet_targets.tasks import Signals, Task, Tuning
+from edgefleet_targets.tracking.scene import Overlay
+from edgefleet_targets.tracking.tracker import Box
 
-_LENGTHS = struct.Struct("!II")
+_LENGTHS = struct.Struct("!II?")  # Of the header and the bytes, and whether those are shared.
 _SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
 
 Payload = bytes | bytearray | memoryview
@@ -178,25 +188,68 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     still_works: bool = False  # and whether it still answers a known input.
 
 
+class OpenCamera(msgspec.Struct, frozen=True, tag=True):
+    source: str
+    options: dict[str, str]
+    decoders: tuple[str, ...] = ()  # The board's, to try before software.
+
+
 class NextFrame(msgspec.Struct, frozen=True, tag=True):
     """Asks a camera's process for its newest frame."""
 
-    source: str
-    options: dict[str, str]
+    period: float  # The least time until the next is asked for.
+    tracked: Sequence[Box] | None  # With these, the bytes are wanted only if something has moved.
+    may_overwrite: bool  # Nobody holds the last frame's bytes any more.
 
 
 class Captured(msgspec.Struct, frozen=True, tag=True):
-    """A camera's frame, with when it was decoded. Its bytes follow."""
+    """A camera's frame, with when it was decoded. Its bytes follow if it `has_moved`."""
 
     frame: RawFrame
     time: float
     monotonic: float
+    decoder: str
+    has_moved: bool
+
+
+class Picture(msgspec.Struct, frozen=True, tag=True):
+    """Asks a camera's process for the last frame that it gave, as a JPEG."""
+
+    overlay: Overlay
 
 
 ToWorker = Load | Open | Feed | Cancel | End | BeginComparison | Compare | Probe
 FromWorker = Started | Loaded | Stage | Partial | Answer | Refusal
-Message = ToWorker | FromWorker | NextFrame | Captured
+Message = ToWorker | FromWorker | OpenCamera | NextFrame | Captured | Picture
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+class SharedMemory(mmap.mmap):
+    """Bytes that several processes see. They are freed when the last lets go of them."""
+
+    descriptor: int
+
+    @classmethod
+    def create(cls, size: int) -> "SharedMemory":
+        return cls.adopt(os.memfd_create("frame"), size, is_new=True)
+
+    @classmethod
+    def adopt(cls, descriptor: int, size: int, *, is_new: bool = False) -> "SharedMemory":
+        try:
+            if is_new:
+                os.ftruncate(descriptor, size)
+            memory = cls(descriptor, size, access=mmap.ACCESS_WRITE if is_new else mmap.ACCESS_READ)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        memory.descriptor = descriptor
+        weakref.finalize(memory, os.close, descriptor)
+        return memory
+
+
+def shared_memory_of(payload: Payload) -> SharedMemory | None:
+    owner = payload.obj if isinstance(payload, memoryview) else None
+    return owner if isinstance(owner, SharedMemory) else None
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
@@ -208,15 +261,25 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 def send(link: socket.socket, message: Message, payload: Payload = b"") -> None:
-    header = msgspec.msgpack.encode(message)
-    head = _LENGTHS.pack(len(header), len(payload)) + header
+    header, shared = msgspec.msgpack.encode(message), shared_memory_of(payload)
+    head = _LENGTHS.pack(len(header), len(payload), shared is not None) + header
+    if shared is not None:
+        link.sendall(head[socket.send_fds(link, [head], [shared.descriptor]) :])
+        return
     for piece in (head + payload,) if len(payload) < _SMALL_BYTES else (head, payload):
         link.sendall(piece)
 
 
 def receive(link: socket.socket) -> tuple[Message, memoryview]:
     """Raises EOFError once the other end has gone."""
-    header_length, payload_length = _LENGTHS.unpack(_exactly(link, _LENGTHS.size))
+    head, descriptors, _, _ = socket.recv_fds(link, _LENGTHS.size, 1)
+    head += _exactly(link, _LENGTHS.size - len(head))
+    header_length, payload_length, is_shared = _LENGTHS.unpack(head)
+    if is_shared and not descriptors:  # The kernel had no room for it.
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    if is_shared:
+        payload = memoryview(SharedMemory.adopt(descriptors[0], payload_length))
+        return _DECODER.decode(_exactly(link, header_length)), payload
     body = _exactly(link, header_length + payload_length)
     return _DECODER.decode(body[:header_length]), body[header_length:]
 

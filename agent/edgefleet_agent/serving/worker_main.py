@@ -198,6 +198,8 @@ class _Model:
 
     def _read(self, program: Program, request: Request, data: memoryview) -> Item:
         if isinstance(request, RawFrame):
+            if program.steps:  # One may keep the frame, whose shared memory is used again.
+                data = memoryview(bytes(data))
             frame = frame_from_buffer(
                 data, request.format, request.width, request.height, request.stride
             )

@@ -34,9 +34,8 @@ class Line(TrackRule, frozen=True, kw_only=True):
 class Zone(TrackRule, frozen=True, kw_only=True):
     points: Annotated[tuple[Point, ...], msgspec.Meta(min_length=3, max_length=64)]
     dwell: Duration | None = None
-    debounce: Duration = (
-        0.5  # How long a track must be inside to have entered, or outside to have left.
-    )
+    # How long a track must be inside to have entered, or outside to have left.
+    debounce: Duration = 0.5
 
 
 class State(msgspec.Struct, frozen=True, kw_only=True):
@@ -132,6 +131,18 @@ class ZoneWatch:
     def occupancy(self) -> int:
         return sum(it.has_entered for it in list(self._stays.values()))
 
+    def visitors(self) -> list[tuple[Track, bool]]:
+        """Those who have entered, each with whether it has dwelt."""
+        return [(track, it.has_dwelt) for track, it in self._stays.items() if it.has_entered]
+
+    def admit(self, track: Track, now: float, *, has_dwelt: bool) -> None:
+        """Takes up a stay from before a restart, with no event."""
+        self._stays[track] = _Stay(now, now, has_entered=True, has_dwelt=has_dwelt)
+
+    def holds(self, track: Track, box: Box, size: tuple[int, int]) -> bool:
+        """Whether a track is staying here, and would go on staying at that box."""
+        return track in self._stays and _contains(self.rule.points, _place_of(box, self.rule, size))
+
     def update(self, tracks: Sequence[Track], size: tuple[int, int], now: float) -> Iterator[Event]:
         seen = _chosen(tracks, self.rule)
         inside = [
@@ -163,15 +174,22 @@ class StateWatch:
     def __init__(self, name: str, rule: State) -> None:
         self.name, self.rule, self._debounce = name, rule, seconds_of(rule.debounce)
         self.label: str | None = None
-        self._has_settled = False
+        self.has_settled = False
         self._candidate: tuple[str | None, float] | None = None
+
+    @property
+    def is_changing(self) -> bool:
+        return self._candidate is not None and self._candidate[0] != self.label
+
+    def settle_on(self, label: str | None) -> None:
+        self.label, self.has_settled = label, True
 
     def update(self, label: str | None, now: float) -> Iterator[Event]:
         if self._candidate is None or self._candidate[0] != label:
             self._candidate = label, now
         if now - (since := self._candidate[1]) < self._debounce:
             return
-        if self._has_settled and label != self.label:
+        if self.has_settled and label != self.label:
             yield Event(
                 type="changed",
                 rule=self.name,
@@ -181,7 +199,7 @@ class StateWatch:
                 box=None,
                 previous=self.label,
             )
-        self.label, self._has_settled = label, True
+        self.settle_on(label)
 
 
 def _chosen(tracks: Sequence[Track], rule: TrackRule) -> list[Track]:

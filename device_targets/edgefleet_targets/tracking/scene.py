@@ -1,7 +1,8 @@
 """One camera's tracks and rules. The agent and `edgefleet watch` both run this."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from edgefleet_targets.tracking.rules import (
     Event,
     Line,
     LineWatch,
+    Point,
     State,
     StateWatch,
     Zone,
@@ -19,9 +21,11 @@ from edgefleet_targets.tracking.rules import (
     directions_of,
     seconds_of,
 )
-from edgefleet_targets.tracking.tracker import Found, Tracker
+from edgefleet_targets.tracking.tracker import Box, Found, Track, Tracker
 
 MAX_RULES = 32
+STILL_SECONDS = 1.0  # While nothing moves, the model still sees a frame this often.
+GAP_SECONDS, GAP_FACTOR = 1.5, 4  # Frames had a gap if past both: that many times the last step.
 Listed = dict[str, Any]  # A prediction, as a reply has it.
 
 
@@ -30,6 +34,7 @@ class Rules(Tuning, frozen=True, kw_only=True):
 
     classes: tuple[str, ...] = ()  # It keeps only these. By default, all.
     track_threshold: Share = 0.4  # The score from which a box begins a track.
+    skip_still: bool = True  # Whether the model is spared the frames in which nothing moves.
     lines: dict[str, Line] = msgspec.field(default_factory=dict)
     zones: dict[str, Zone] = msgspec.field(default_factory=dict)
     states: dict[str, State] = msgspec.field(default_factory=dict)
@@ -51,6 +56,32 @@ class Rules(Tuning, frozen=True, kw_only=True):
             seconds_of(state.debounce)
 
 
+class Overlay(msgspec.Struct, frozen=True):
+    """What to draw on a frame."""
+
+    outlines: Sequence[Sequence[Point]] = ()
+    boxes: Sequence[tuple[Box, str]] = ()  # Each with its name.
+    captions: Sequence[str] = ()
+
+
+class _Visit(msgspec.Struct, frozen=True):
+    zone: str
+    track: int
+    label: str
+    box: Box
+    has_dwelt: bool
+
+
+class Memory(msgspec.Struct, frozen=True):
+    """What a scene must know after a restart, to count nobody twice."""
+
+    last_id: int = 0
+    size: tuple[int, int] = (0, 0)
+    zones: dict[str, Zone] = {}
+    visits: Sequence[_Visit] = ()
+    labels: dict[str, str | None] = {}  # Of its states.
+
+
 class _Watch(Protocol):
     @property
     def rule(self) -> object: ...
@@ -61,12 +92,15 @@ W = TypeVar("W", bound=_Watch)
 
 
 class Scene:
-    def __init__(self) -> None:
-        self._tracker, self._size = Tracker(), (0, 0)
+    def __init__(self, memory: Memory | None = None) -> None:
+        self._memory = memory  # Until the first frame.
+        self._tracker, self._size = Tracker(memory.last_id if memory else 0), (0, 0)
         self._lines: dict[str, LineWatch] = {}
         self._zones: dict[str, ZoneWatch] = {}
         self._states: dict[str, StateWatch] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._best: str | None = None
+        self._answered, self._now, self._step = -math.inf, 0.0, 0.0
 
     def update(
         self, rules: Rules, predictions: list[Listed], size: tuple[int, int], now: float
@@ -75,26 +109,63 @@ class Scene:
         self._lines = _following(self._lines, rules.lines, LineWatch)
         self._zones = _following(self._zones, rules.zones, ZoneWatch)
         self._states = _following(self._states, rules.states, StateWatch)
-        if size != self._size:
-            self._size, self._tracker.tracks = size, []
+        if memory := self._memory:
+            self._recall(memory, now)
+        if memory or size != self._size or self._is_a_gap(now):
+            width, height = self._size if all(self._size) else size
+            self._tracker.resume(now, (size[0] / width, size[1] / height))
+        self._now = self._now if all(self._size) else now
+        self._size, self._answered = size, now
         kept = [it for it in predictions if not rules.classes or it.get("label") in rules.classes]
         boxed = [it for it in kept if it.get("box")]
         found = [Found(tuple(it["box"]), it["label"], it["score"]) for it in boxed]
-        for it, track in zip(
-            boxed, self._tracker.update(found, now, rules.track_threshold), strict=True
-        ):
+        owners = self._tracker.update(found, now, rules.track_threshold, self._stays_at)
+        for it, track in zip(boxed, owners, strict=True):
             it["track"] = track.id if track else None
-        tracks, events = self._tracker.tracks, list[Event]()
-        for line in self._lines.values():
-            events += line.update(tracks, size, now)
-        for zone in self._zones.values():
-            events += zone.update(tracks, size, now)
         # A classifier lists its runners-up too, and those are not its answer.
-        best = kept[0].get("label") if kept and (boxed or kept[0] is predictions[0]) else None
-        for state in self._states.values():
-            events += state.update(best, now)
-        self._counts.update((it.rule, it.direction or it.type) for it in events)
-        return kept, events
+        is_answer = kept and (boxed or kept[0] is predictions[0])
+        self._best = kept[0].get("label") if is_answer else None
+        return kept, self._run_rules(now)
+
+    def at_rest(self, rules: Rules, now: float) -> list[Box] | None:
+        """The tracked boxes, if a frame in which nothing has moved can do without the model."""
+        tracks = self._tracker.tracks
+        is_open = any(it.missed or not it.id for it in tracks) or any(
+            it.is_changing for it in self._states.values()
+        )
+        if is_open or not rules.skip_still or now - self._answered >= STILL_SECONDS:
+            return None
+        return [it.box for it in tracks]
+
+    def hold(self, now: float) -> list[Event]:
+        """Takes a frame in which nothing has moved since the last answer."""
+        self._tracker.hold(now)
+        return self._run_rules(now)
+
+    def memory(self) -> Memory:
+        visits = [
+            _Visit(name, track.id, track.label, track.box, has_dwelt)
+            for name, zone in self._zones.items()
+            for track, has_dwelt in zone.visitors()
+        ]
+        zones = {name: it.rule for name, it in self._zones.items()}
+        labels = {name: it.label for name, it in self._states.items() if it.has_settled}
+        return Memory(self._tracker.last_id, self._size, zones, visits, labels)
+
+    def overlay(self, event: Event | None = None) -> Overlay:
+        """Its rules, with all its tracks and counts, or with one event."""
+        outlines: list[Sequence[Point]] = [it.rule.points for it in self._lines.values()]
+        outlines += [(*it.rule.points, it.rule.points[0]) for it in self._zones.values()]
+        if event:
+            boxes = [(event.box, f"{event.label} {event.track}")] if event.box else []
+            what = event.direction or ("" if event.box else f"to {event.label or 'nothing'}")
+            return Overlay(outlines, boxes, [f"{event.rule}: {event.type} {what}"])
+        seen = [it for it in self._tracker.tracks if it.id and not it.missed]
+        captions = [
+            f"{name}: {', '.join(f'{key} {value}' for key, value in facts.items())}"
+            for name, facts in self.describe().items()
+        ]
+        return Overlay(outlines, [(it.box, f"{it.label} {it.id}") for it in seen], captions)
 
     def describe(self) -> dict[str, dict[str, object]]:
         """Each rule's counts since the start, and what it holds now. Another thread may ask."""
@@ -104,6 +175,34 @@ class Scene:
         for (name, kind), count in list(self._counts.items()):
             rules.get(name, {})[kind] = count
         return rules
+
+    def _run_rules(self, now: float) -> list[Event]:
+        self._step, self._now = now - self._now, now
+        tracks, events = self._tracker.tracks, list[Event]()
+        for line in self._lines.values():
+            events += line.update(tracks, self._size, now)
+        for zone in self._zones.values():
+            events += zone.update(tracks, self._size, now)
+        for state in self._states.values():
+            events += state.update(self._best, now)
+        self._counts.update((it.rule, it.direction or it.type) for it in events)
+        return events
+
+    def _is_a_gap(self, now: float) -> bool:
+        return now - self._now > max(GAP_SECONDS, GAP_FACTOR * self._step)
+
+    def _stays_at(self, track: Track, box: Box) -> bool:
+        return any(it.holds(track, box, self._size) for it in self._zones.values())
+
+    def _recall(self, memory: Memory, now: float) -> None:
+        self._memory, self._size, self._now, tracks = None, memory.size, now, dict[int, Track]()
+        for visit in memory.visits:
+            if (zone := self._zones.get(visit.zone)) and zone.rule == memory.zones[visit.zone]:
+                track = Track(Found(visit.box, visit.label, 1), now, visit.track)
+                zone.admit(tracks.setdefault(track.id, track), now, has_dwelt=visit.has_dwelt)
+        self._tracker.tracks = list(tracks.values())
+        for name in self._states.keys() & memory.labels.keys():
+            self._states[name].settle_on(memory.labels[name])
 
 
 def _following(

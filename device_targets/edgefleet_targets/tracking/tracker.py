@@ -5,7 +5,8 @@ keep a track going. Motion is a Kalman filter of constant velocity that steps by
 may drop frames. Its noise scales with the box, and so one covariance serves all four coordinates.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2.
@@ -25,10 +26,15 @@ class Found(NamedTuple):
 
 
 class Track:
-    def __init__(self, found: Found, now: float) -> None:
-        self.id = 0  # Until it has been seen twice running.
-        self.label, self.box, self.seen, self.missed = found.label, found.box, now, 0
-        self._place, self._speed = _centred(found.box), [0.0] * 4
+    def __init__(self, found: Found, now: float, number: int = 0) -> None:
+        self.id = number  # 0 until it has been seen twice running.
+        self.label = found.label
+        self.start_at(found.box, now)
+
+    def start_at(self, box: Box, now: float, *, is_adrift: bool = False) -> None:
+        """Forgets its motion. It `is_adrift` if it may have moved while nobody watched."""
+        self.box, self.seen, self.missed, self.is_adrift = box, now, 0, is_adrift
+        self._place, self._speed = _centred(box), [0.0] * 4
         self._covariance = 4 * _POSITION_NOISE, 0.0, 100 * _SPEED_NOISE
 
     def predict(self, seconds: float) -> Box:
@@ -52,16 +58,38 @@ class Track:
             self._place[axis] += to_place * error
             self._speed[axis] += to_speed * error
         self._covariance = pp - to_place * pp, ps - to_place * ps, ss - to_speed * ps
-        self.box, self.seen, self.missed = found.box, now, 0
+        self.box, self.seen, self.missed, self.is_adrift = found.box, now, 0, False
 
 
 class Tracker:
-    def __init__(self) -> None:
+    def __init__(self, last_id: int = 0) -> None:
         self.tracks: list[Track] = []
-        self._last_id, self._now = 0, 0.0
+        self.last_id, self._now = last_id, 0.0
 
-    def update(self, found: Sequence[Found], now: float, sure: float) -> list[Track | None]:
-        """The track of each box. One is `sure` from that score on."""
+    def hold(self, now: float) -> None:
+        """Lets time pass in which nothing has moved."""
+        for track in self.tracks:
+            track.seen += now - self._now
+        self._now = now
+
+    def resume(self, now: float, scale: tuple[float, float]) -> None:
+        """Goes on after a gap in the frames, which may have changed their size by `scale`."""
+        self.tracks, self._now = [it for it in self.tracks if it.id], now
+        for track in self.tracks:
+            (x1, y1, x2, y2), (x, y) = track.box, scale
+            track.start_at((x1 * x, y1 * y, x2 * x, y2 * y), now, is_adrift=True)
+
+    def update(
+        self,
+        found: Sequence[Found],
+        now: float,
+        sure: float,
+        may_be_at: Callable[[Track, Box], bool] = lambda *_: False,
+    ) -> list[Track | None]:
+        """The track of each box. One is `sure` from that score on.
+
+        A track that is adrift and overlaps no box takes the nearest that it `may_be_at`.
+        """
         seconds, self._now = max(0.0, now - self._now), now
         self.tracks = [it for it in self.tracks if not self._has_ended(it, seconds)]
         free = {it: it.predict(seconds) for it in self.tracks}
@@ -82,7 +110,20 @@ class Tracker:
                 del free[track]
                 track.correct(found[at], now)
                 if not track.id:
-                    track.id = self._last_id = self._last_id + 1
+                    track.id = self.last_id = self.last_id + 1
+        strays = [
+            (math.dist(track.box, found[at].box), at, track)
+            for track in free
+            if track.is_adrift
+            for at in strong
+            if owners[at] is None and found[at].label == track.label
+            if may_be_at(track, found[at].box)
+        ]
+        for _, at, track in sorted(strays, key=lambda it: it[0]):
+            if owners[at] is None and track in free:
+                owners[at] = track
+                del free[track]
+                track.start_at(found[at].box, now)
         for track in free:
             track.missed += 1
         born = (Track(found[at], now) for at in strong if owners[at] is None)

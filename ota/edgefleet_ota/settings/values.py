@@ -51,6 +51,17 @@ class Camera(Rules, frozen=True, kw_only=True):
     enabled: bool = True
     max_fps: Annotated[float, msgspec.Meta(gt=0, le=10_000)] | None = None
     options: dict[str, str | int] = msgspec.field(default_factory=dict)  # FFmpeg's.
+    hardware_decoder: bool = True  # Whether to try the board's.
+    keep_pictures: Quantity = 0  # The bytes of its events' pictures that stay on the device.
+
+    @property
+    def picture_bytes(self) -> int:
+        return parse_bytes(str(self.keep_pictures))
+
+    def check(self) -> None:
+        super().check()
+        if not (self.picture_bytes == 0 or 10**5 <= self.picture_bytes <= 10**10):
+            raise InputError("keep_pictures is from 100k to 10G. Give a unit, as in 200M.")
 
 
 class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
