@@ -5,11 +5,12 @@ import ssl
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from edgefleet_server.api import (
@@ -45,7 +46,8 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
     )
     app.state.context, app.state.throttle = context, Throttle()
     dashboard.state = app.state
-    api = APIRouter(
+    include = partial(
+        app.include_router,
         prefix=PREFIX,
         dependencies=[Depends(HTTPBearer(auto_error=False))],
         responses={"4XX": {"model": Refusal}},
@@ -64,9 +66,8 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         governance,
         audit,
     ):
-        api.include_router(module.router)
-    api.include_router(governance.sessions)
-    app.include_router(api)
+        include(module.router)
+    include(governance.sessions)
     app.include_router(health.router)
     app.add_middleware(Guard, context, dashboard)
     explain_errors(app)
