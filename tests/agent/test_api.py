@@ -156,6 +156,7 @@ def test_bad_input_gets_a_4xx_and_never_counts_against_the_model(agent):
     assert (agent.serves(), _metric(agent, "errors_total")) == ("1", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Palette images")
 def test_awkward_files_give_the_answer_for_their_upright_colours(agent, test_data):
     for file in [

@@ -32,6 +32,7 @@ def _label(result):
     return result["predictions"][0]["label"]
 
 
+@pytest.mark.slow
 def test_an_rtsp_camera_gives_its_newest_frame_and_comes_back_by_itself(site, agent_process):
     with Camera(RED) as camera:
         _start(site, agent_process, camera.url, "max_fps = 2")
@@ -67,6 +68,7 @@ def test_a_frame_on_which_the_model_hangs_holds_up_no_later_one(site, agent_proc
     eventually(lambda: reported(site)[MODEL, "abandoned"])
 
 
+@pytest.mark.slow
 def test_a_video_file_plays_round_and_round(site, agent_process):
     with av.open(site.folder / "clip.mp4", "w") as clip:
         stream = clip.add_stream("libx264", FPS, width=160, height=120)

@@ -120,6 +120,7 @@ def test_models_share_a_memory_budget(site):
     assert [it.is_ready for it in agent.device.dispatchers.all.values()] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_in_a_decoder_blames_the_input(site, monkeypatch):
     agent = site.add()
     site.deploy("1")

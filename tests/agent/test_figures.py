@@ -80,6 +80,7 @@ def test_each_request_counts_once_by_its_outcome_and_is_timed_from_its_arrival(s
     assert site.client.device("one")["models"][MODEL]["problem"] is None
 
 
+@pytest.mark.slow
 def test_a_batch_is_busy_for_all_its_samples(site, agent_process):
     agent = agent_process.start()
     site.deploy("1")
@@ -91,6 +92,7 @@ def test_a_batch_is_busy_for_all_its_samples(site, agent_process):
     assert 1000 * stats.busy_seconds == pytest.approx(64 * one_sample, rel=0.1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_caller_that_closes_its_connection_reads_the_refusal(serving):
     url = f"{serving[1].url}/v1/models/unknown/predict"
     with pytest.raises(HTTPError, match="404"):

@@ -12,6 +12,7 @@ import pytest
 from edgefleet_agent.api.admission import MAX_BODY_BYTES, MAX_WAITING
 from edgefleet_agent.api.connections import MAX_CONNECTIONS
 from tests.support.callers import Callers, reported
+from tests.support.marks import slow
 from tests.support.releases import BLACK, MODEL
 from tests.support.shortages import allow_many_files, no_more_files
 from tests.support.waiting import eventually
@@ -61,6 +62,7 @@ def test_stalled_uploads_take_no_place_and_give_up_their_bytes(serving):
     _in_hand(agent, 0)
 
 
+@pytest.mark.slow
 def test_with_no_file_to_open_it_answers_loses_nothing_and_logs_little(site, agent_process):
     agent = agent_process.start()
     site.deploy("1")
@@ -79,7 +81,7 @@ def test_with_no_file_to_open_it_answers_loses_nothing_and_logs_little(site, age
     assert len(agent.log) < 30_000
 
 
-@pytest.mark.parametrize("trial", [None, NO_TRIAL], ids=["by the standby", "by a new worker"])
+@pytest.mark.parametrize("trial", [slow(None), NO_TRIAL], ids=["by the standby", "by a new worker"])
 def test_requests_behind_a_hang_are_answered(site, agent_process, trial):
     agent, callers = agent_process.start(), Callers(agent_process)
     site.deploy("1")

@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 
+import pytest
+
 from tests.support.callers import Callers
 from tests.support.releases import BLACK, LABELS, MODEL, RED
 from tests.support.waiting import eventually
@@ -22,6 +24,7 @@ def test_after_classes_were_reordered_it_covers_for_v1_alone(site, agent_process
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_caller_that_names_the_version_waits_for_it(site, agent_process):
     agent = agent_process.start()
     site.deploy("1")
@@ -30,6 +33,7 @@ def test_a_caller_that_names_the_version_waits_for_it(site, agent_process):
     assert agent.infer(path=f"{MODEL}/versions/2").json()["model_version"] == "2"
 
 
+@pytest.mark.slow
 def test_after_accepted_changes_it_gives_no_old_labels_and_refuses_no_new_input(
     site, agent_process
 ):
@@ -43,6 +47,7 @@ def test_after_accepted_changes_it_gives_no_old_labels_and_refuses_no_new_input(
     assert agent.infer("pixels").status_code == 200
 
 
+@pytest.mark.slow
 def test_bad_inputs_do_not_wait_for_a_worker_that_hangs(site, agent_process):
     agent, callers = agent_process.start(), Callers(agent_process)
     site.deploy("1")

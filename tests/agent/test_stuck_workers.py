@@ -58,6 +58,7 @@ def test_a_busy_worker_that_has_begun_to_answer_wrongly_is_replaced(site, monkey
     eventually(lambda: "worker_broken" in site.events())
 
 
+@pytest.mark.slow
 def test_a_load_that_sticks_is_told_and_then_given_up_for_the_fallback(site, monkeypatch):
     stuck, limits = [], []
 

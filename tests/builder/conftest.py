@@ -1,6 +1,10 @@
+import os
+import pickle
+
 import pytest
 
 from edgefleet_builder import build
+from edgefleet_common.lock import taking_turns
 from edgefleet_targets.profiles import builtin_targets
 from tests.builder.environments import new_cache
 from tests.builder.models import classifier_project, sensor_project
@@ -14,10 +18,16 @@ def cache(tmp_path_factory, monkeypatch):
 
 
 def built_for_every_target(factory, project):
-    folder = factory.mktemp("every")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("EDGEFLEET_CACHE", new_cache(factory.mktemp("cache")))
-        return folder / "release", build(project(folder), builtin_targets(), folder / "release")
+    """Once in a run, by the first of its workers that needs it."""
+    own = factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / project.__name__
+    folder.mkdir(exist_ok=True)
+    with taking_turns(folder / "lock"), pytest.MonkeyPatch.context() as patch:
+        if not (saved := folder / "report.pickle").exists():
+            patch.setenv("EDGEFLEET_CACHE", new_cache(factory.mktemp("cache")))
+            report = build(project(folder), builtin_targets(), folder / "release")
+            saved.write_bytes(pickle.dumps(report))
+        return folder / "release", pickle.loads(saved.read_bytes())
 
 
 @pytest.fixture(scope="session")

@@ -22,12 +22,17 @@ CLIENT = f"ray://{HEAD}:10001"
 
 
 @pytest.fixture
-def cluster(tmp_path, require):
+def head(tmp_path, require):
     with closing(RayCluster(hidden=tmp_path)) as cluster:
         require(cluster.is_isolated, "the right to make namespaces, and iproute2")
         cluster.start_head()
-        cluster.start_worker("first", "kind=large")
         yield cluster
+
+
+@pytest.fixture
+def cluster(head):
+    head.start_worker("first", "kind=large")
+    return head
 
 
 def build_on(cluster, address, spec, *words, status=0, env=TOKEN):
@@ -40,6 +45,16 @@ def nodes(report):
     return {it["target"]: it["notes"][-1].split()[-2] for it in report["artifacts"]}
 
 
+def test_a_node_gives_the_same_bytes(head, classifier_release, tmp_path):
+    report = build_on(head, f"{HEAD}:6379", classifier_project(tmp_path), "--target", "cpu")
+    assert nodes(report) == {"cpu": "head"}
+    local = contents(classifier_release[0])
+    assert contents(tmp_path / "spread") == {
+        path: digest for path, digest in local.items() if path.startswith("cpu/")
+    }
+
+
+@pytest.mark.slow
 def test_a_cluster_places_targets_survives_a_lost_node_and_gives_the_same_bytes(
     cluster, classifier_release, tmp_path
 ):

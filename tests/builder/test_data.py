@@ -15,6 +15,7 @@ from edgefleet_builder.data.samples import Dataset
 from edgefleet_builder.spec import Data, Spec
 from edgefleet_common.errors import InputError
 from tests.builder import models
+from tests.support.marks import slow
 
 TABLES = {
     "plain": "path,label\na b.png,cat\nsub/c.PNG,dog\n",
@@ -152,7 +153,7 @@ def test_classes_are_found_by_name_however_spelt_and_never_guessed(tmp_path):
             class_numbers([name], data, labels, 4)
 
 
-@pytest.mark.parametrize("pictures", [None, {"range": [0, 1]}])
+@pytest.mark.parametrize("pictures", [None, slow({"range": [0, 1]})])
 def test_labelled_arrays_are_scored_whether_or_not_devices_take_pictures(tmp_path, pictures):
     data = {"calibration": "data.npz", "evaluation": "data.npz"}
     spec = models.classifier_project(tmp_path, data=data, input=pictures)

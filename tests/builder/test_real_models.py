@@ -54,6 +54,7 @@ def test_yolox_scores_as_its_own_decoding_does(test_data, tmp_path):
     check_faults(read_release(tmp_path / "out")["cpu"], FAULTS)
 
 
+@pytest.mark.slow
 def test_a_forgotten_background_class_is_found(test_data, tmp_path):
     spec = real_models.mobilenet(test_data, tmp_path, data=real_models.photos(test_data))
     with pytest.raises(InputError, match="With label_offset = 1"):
@@ -87,6 +88,7 @@ def test_init_gives_yolox_a_spec_that_finds_things(test_data, tmp_path):
     assert (person.index, person.score > 0.7) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_float_tflite_source_is_quantised(test_data, tmp_path):
     data = {"calibration": str(test_data / "coco/images")}
     spec = real_models.mobilenet(test_data, tmp_path, data=data, budget={"min_agreement": 0.7})

@@ -69,6 +69,7 @@ def test_targets_share_calibration_and_sensitivity(tmp_path):
     assert heavy == {"arm-cpu"}
 
 
+@pytest.mark.slow
 def test_a_target_can_be_added_and_a_new_version_replaces_only_the_old(tmp_path):
     spec, out = classifier_project(tmp_path), tmp_path / "out"
     build(spec, ["cpu"], out)

@@ -26,6 +26,7 @@ def test_an_accepted_fault_builds_and_is_refused_again_without_the_key(tmp_path)
         build(detector_project(tmp_path, model, "yolov8"), "cpu", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_drawn_inputs_need_hold_nothing_to_find(tmp_path):
     spec = detector_project(tmp_path, ssd("bcsn", gain=0.1), "ssd", data=None)
     assert build(spec, "cpu", tmp_path / "out").passed

@@ -33,6 +33,7 @@ def test_the_layers_at_fault_stay_in_float_and_each_precision_is_judged_once(tmp
     assert len(scored) == 2 * len(targets)
 
 
+@pytest.mark.slow
 def test_equalisation_keeps_a_depthwise_model_wholly_in_int8(tmp_path):
     spec = classifier_project(tmp_path, classifier("uneven"))
     (artifact,) = build(spec, ["arm-cpu"], tmp_path / "out").artifacts
@@ -40,6 +41,7 @@ def test_equalisation_keeps_a_depthwise_model_wholly_in_int8(tmp_path):
     assert "equalisation" in artifact.recipe
 
 
+@pytest.mark.slow
 def test_a_dead_channel_keeps_its_bias(tmp_path):
     spec = classifier_project(tmp_path, classifier("dead"))
     report = build(spec, ["arm-cpu", "arm-litert"], tmp_path / "out")

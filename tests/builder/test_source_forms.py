@@ -70,6 +70,7 @@ def test_a_half_source_is_quantised_and_keeps_its_tensors(tmp_path, target, ends
     assert (logits.dtype, logits.argmax(axis=1).tolist()) == (ends, [0, 1, 2, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "nvidia-gpu"])
 def test_a_half_source_stays_as_it_is_where_that_suits_and_needs_no_data(tmp_path, target):
     model, data = (

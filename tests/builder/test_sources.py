@@ -28,6 +28,7 @@ def assert_all_pass(spec, out, targets=TARGETS):
     }
 
 
+@pytest.mark.slow
 def test_an_old_opset_is_raised(tmp_path):
     assert_all_pass(classifier_project(tmp_path, classifier(opset=9)), tmp_path / "out")
 
@@ -134,6 +135,7 @@ def test_a_source_that_gives_nan_is_named_with_the_sample(tmp_path):
         build(classifier_project(tmp_path, model), ["cpu"], tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_an_onnx_source_that_is_already_quantised_keeps_its_numbers(classifier_release, tmp_path):
     spec = classifier_project(tmp_path, onnx.load(classifier_release[0] / "x86-cpu/model.onnx"))
     report = build(spec, ["cpu", "arm-cpu", "intel-cpu", "jetson", "arm-litert"], tmp_path / "out")

@@ -98,6 +98,7 @@ def test_a_model_with_large_tensors_fits_the_sram_of_an_imx93(tmp_path):
     assert 0 < np.prod(fast.shape) <= 0x60000
 
 
+@pytest.mark.slow
 def test_a_file_that_vela_leaves_on_the_cpu_is_refused(tmp_path):
     profile = tmp_path / "board.toml"
     profile.write_text('extends = "ethos-u65"\nname = "board"\nprecisions = ["fp32"]')
@@ -178,6 +179,7 @@ def test_tensorrt_is_not_asked_for_int8_by_an_fp16_artifact(classifier_release, 
     assert ["trt_int8_enable" in given for given in options] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_padded_max_pool_stays_on_the_npu(tmp_path):
     window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
     spec = models.classifier_project(tmp_path, models.classifier(activation="MaxPool", **window))

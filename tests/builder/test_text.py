@@ -15,12 +15,13 @@ from edgefleet_common.errors import InputError
 from edgefleet_targets.profiles import builtin_targets
 from tests.builder.environments import new_cache, run, side
 from tests.builder.text_models import VOCABULARY, sentence, text_project, transformer
+from tests.support.marks import slow
 
 TARGETS = [name for name in builtin_targets() if name not in ("ethos-u65", "amd-gpu")]
 TEXTS = [('It runs "hot", again', "alarm"), ("Ça va; steady", "calm")]
 
 
-@pytest.fixture(scope="module", params=["embedding", "classification"])
+@pytest.fixture(scope="module", params=[slow("embedding"), "classification"])
 def built(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     with pytest.MonkeyPatch.context() as patch:

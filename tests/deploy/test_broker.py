@@ -52,6 +52,7 @@ def test_a_revocation_is_loaded_and_ends_no_connection(pair, peers):
     assert not revoked.link.lost.is_set()
 
 
+@pytest.mark.slow
 def test_a_revocation_holds_that_comes_during_a_reload(pair, peers):
     (site, broker), (server, revoked, other) = pair, peers
     mosquitto = _mosquitto(broker)
@@ -66,6 +67,7 @@ def test_a_revocation_holds_that_comes_during_a_reload(pair, peers):
     eventually(lambda: not any(leaks(server, revoked, other) for _ in range(20)))
 
 
+@pytest.mark.slow
 def test_a_new_authority_restarts_it(pair):
     site, broker = pair
     agent, before = site.add(), _mosquitto(broker)
@@ -79,6 +81,7 @@ def test_a_new_authority_restarts_it(pair):
     assert (broker.wait(60), after.is_running()) == (0, False)
 
 
+@pytest.mark.slow
 def test_it_fails_when_mosquitto_does(pair):
     broker = pair[1]
     _mosquitto(broker).kill()

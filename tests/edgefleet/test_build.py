@@ -58,6 +58,7 @@ def test_from_a_model_to_answers(project):
         assert message in call(OPERATOR, "run", "out", *arguments, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_refusal_exits_with_1_and_wrong_input_with_2(tmp_path):
     classifier_project(tmp_path, classifier("outlier"))
     (tmp_path / "board.toml").write_text(

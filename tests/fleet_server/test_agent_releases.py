@@ -48,6 +48,7 @@ def test_what_is_only_for_models_is_refused(site, tmp_path):
     assert site.client.start_rollout(RELEASE)["plan"]["min_samples"] == 0
 
 
+@pytest.mark.slow
 def test_the_dashboard_shows_it_and_the_report_on_models_does_not(site, page, monkeypatch):
     monkeypatch.setattr(
         AgentUpdater, "is_enabled", True

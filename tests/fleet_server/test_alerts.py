@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import pytest
 from msgspec.structs import replace
 
 from edgefleet_ota.telemetry import Event, Summary
@@ -74,6 +75,7 @@ def test_revoking_a_device_resolves_its_alerts_and_no_others(site):
         eventually(lambda: sorted(receiver.said()) == [("resolved", ""), ("resolved", "gate")])
 
 
+@pytest.mark.slow
 def test_the_server_alerts_on_its_own_clock_and_disk(site, monkeypatch):
     for skew, words in ((730 * 86_400, "moved ahead by 730 d"), (-3 * 3600, "gone back by 3 h")):
         site.skew = skew

@@ -116,6 +116,7 @@ def test_they_travel_in_a_bundle_and_last_offline(site, tmp_path):
     assert len(agent.restart().predictions()) == 1
 
 
+@pytest.mark.slow
 def test_a_restore_leaves_devices_their_settings_until_the_next_change(site, tmp_path):
     site.publish("1")
     agent = site.add(launch=ThreadWorker)
@@ -135,6 +136,7 @@ def test_a_restore_leaves_devices_their_settings_until_the_next_change(site, tmp
     assert _top(agent) == 3
 
 
+@pytest.mark.slow
 def test_a_rollback_takes_back_what_a_later_file_only_repeats_and_says_what_it_cannot(
     site, tmp_path
 ):
@@ -154,6 +156,7 @@ def test_a_rollback_takes_back_what_a_later_file_only_repeats_and_says_what_it_c
     assert _set(site, {TOP: 2})["counts"] == {"applied": 1}  # That fault is not this change's.
 
 
+@pytest.mark.slow
 def test_a_group_is_kept_until_its_settings_have_left_its_devices(site):
     site.publish("1")
     agents = [site.add(it, {"site": "north"}) for it in "ab"]

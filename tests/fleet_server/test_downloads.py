@@ -4,6 +4,7 @@ import io
 import json
 
 import msgspec
+import pytest
 from msgspec.structs import replace
 from sqlmodel import delete
 
@@ -108,6 +109,7 @@ def test_only_orders_open_files(site):
     assert not any(opens("one", it) for it in (new, hidden))
 
 
+@pytest.mark.slow
 def test_a_release_that_came_by_bundle_is_repaired_from_the_server(site):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")

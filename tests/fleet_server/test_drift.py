@@ -76,6 +76,7 @@ def test_a_fixed_camera_does_not_drift_as_people_come_and_go(test_data):
     assert set(_follow(windows * 2)[0]) == {""}
 
 
+@pytest.mark.slow
 def test_darkened_and_blurred_photos_drift_and_fresh_ones_do_not(test_data):
     def windows(paths, change=lambda image: image):
         looks = []

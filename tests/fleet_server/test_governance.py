@@ -158,6 +158,7 @@ def test_lists_come_in_pages(site, monkeypatch):
     assert len(site.client.groups()) == 5
 
 
+@pytest.mark.slow
 def test_the_api_keeps_to_its_own_description(site):
     site.enrol("one")
     site.publish("1")

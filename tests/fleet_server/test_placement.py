@@ -22,6 +22,7 @@ def _reasons(site, version, **plan):
     return {it["name"]: it["target"] or it["reason"] for it in preview["devices"]}
 
 
+@pytest.mark.slow
 def test_devices_that_come_into_a_group_later_follow_its_rollout(site):
     site.add("first", {"site": "north"}, **QUICK)
     site.client.save_group("north", {"site": "north"})
@@ -100,6 +101,7 @@ def test_a_dry_run_gives_the_bytes_that_then_travel(site):
         assert 0 < site.roll_out(version)["devices"][0]["bytes_received"] - forecast["bytes"] < 8000
 
 
+@pytest.mark.slow
 def test_a_dry_run_says_why_a_device_gets_nothing(site):
     pioneer = site.add("pioneer")
     site.publish("1", ballast=100_000)

@@ -58,6 +58,7 @@ def test_a_failure_in_the_first_wave_spares_the_rest(site, trio):
     assert _versions(trio) == ["1"] * 3
 
 
+@pytest.mark.slow
 def test_a_rollback_takes_each_device_to_what_it_had(site, trio):
     site.publish("2")
     site.roll_out("2", select={"side": "a"})
@@ -66,6 +67,7 @@ def test_a_rollback_takes_each_device_to_what_it_had(site, trio):
     assert {name: it.serves() for name, it in trio.items()} == {"a1": "2", "a2": "2", "b1": "1"}
 
 
+@pytest.mark.slow
 def test_rollbacks_can_go_back_step_by_step_but_never_undo_a_later_rollout(site):
     agent = site.add(launch=ThreadWorker)
     first, second, third = (site.deploy(version) for version in "123")
@@ -78,6 +80,7 @@ def test_rollbacks_can_go_back_step_by_step_but_never_undo_a_later_rollout(site)
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["abort", "pause", "rollback"])
 def test_a_device_that_was_away_does_not_get_what_was_called_off(site, verb):
     agent = site.add(launch=ThreadWorker)
@@ -96,6 +99,7 @@ def test_a_device_that_was_away_does_not_get_what_was_called_off(site, verb):
             site.client.steer_rollout(rollout["id"], "resume")
 
 
+@pytest.mark.slow
 def test_an_offline_device_holds_up_only_the_end(site, trio):
     trio["b1"].stop()
     eventually(lambda: not site.client.device("b1")["online"])

@@ -71,6 +71,7 @@ def test_after_an_outage_and_a_restart_all_arrives_signed_and_in_order(site, rec
     assert "hunter2" not in str([site.client.webhooks(), site.client.audit()])
 
 
+@pytest.mark.slow
 def test_a_refused_message_holds_back_only_its_own_topic_and_is_given_up_in_a_day(site, receive):
     receiver = receive(lambda it: 400 if it["data"]["subject"] == "odd" else 204)
     site.client.add_webhook(receiver.url)
@@ -88,6 +89,7 @@ def test_a_refused_message_holds_back_only_its_own_topic_and_is_given_up_in_a_da
     eventually(lambda: site.client.webhooks()[0]["waiting"] == 0)
 
 
+@pytest.mark.slow
 def test_neither_a_hanging_receiver_nor_a_stored_bad_address_delays_another(
     site, receive, monkeypatch
 ):
@@ -150,6 +152,7 @@ def test_the_cli_names_and_tests_a_webhook(site, receive):
     assert "The test of On call failed. It answered 404." in webhook("test", "1", status=1).stderr
 
 
+@pytest.mark.slow
 def test_the_dashboard_adds_tests_and_renames_a_webhook(page, receive):
     receiver, name = receive(), "<b>Chat"
     page.goto("/settings")

@@ -93,6 +93,7 @@ def test_a_good_release_takes_over_and_goes_back_without_losing_a_request(site, 
     eventually(lambda: not list((agent.folder / "models" / NAME).iterdir()))
 
 
+@pytest.mark.slow
 def test_broken_releases_fail_their_rehearsal_while_the_old_agent_serves(site, agent):
     before = agent.family()
     with Traffic(agent.serves, threads=1) as traffic:

@@ -40,6 +40,7 @@ def _table_of_ids(folder, version, rows):
     return folder / version
 
 
+@pytest.mark.slow
 def test_an_unknown_id_is_the_callers_fault_and_its_value_stays_on_the_device(
     site, tmp_path, monkeypatch
 ):

@@ -133,6 +133,7 @@ def test_a_removed_model_frees_everything_and_stays_away_until_a_new_rollout(sit
     assert (agent.serves(), late.serves(), away.serves()) == ("2", "2", "2")
 
 
+@pytest.mark.slow
 def test_a_rollout_that_overtakes_a_removal_leaves_no_gap(site):
     agent, other = (site.add(it, launch=ThreadWorker) for it in ("one", "other"))
     site.deploy("1")

@@ -141,6 +141,7 @@ def test_a_download_waits_for_the_bucket(grown, s3, monkeypatch):
     assert agent.serves() == "2"
 
 
+@pytest.mark.slow
 def test_publishing_again_repairs_the_bucket(grown, stores, s3):
     grown.publish("1", ballast=100_000)
     name = largest_file(grown).name
@@ -170,6 +171,7 @@ def test_collection_takes_only_its_own_and_the_cache_shrinks(grown, stores, s3):
     assert (old.exists(), new.exists()) == (False, False)
 
 
+@pytest.mark.slow
 def test_a_server_refuses_stores_that_are_not_its_own(grown, stores, postgres, s3, tmp_path):
     grown.publish("1")
     grown.stop()

@@ -7,6 +7,7 @@ import pytest
 
 from edgefleet_agent.serving.wire import Infer
 from tests.builder.models import classifier_project
+from tests.support.marks import slow
 from tests.support.processes import OPERATOR, Daemon, Traffic, call_json
 from tests.support.releases import MODEL, SIDE, picture
 from tests.support.waiting import eventually
@@ -47,7 +48,7 @@ def test_a_release_that_collapses_where_no_agent_shadows_is_caught_by_the_gates(
     assert ended["state"] == "completed"
 
 
-@pytest.mark.parametrize(("fault", "serving"), [(None, "2"), ("needs light", "1")])
+@pytest.mark.parametrize(("fault", "serving"), [slow(None, "2"), ("needs light", "1")])
 def test_a_shadow_takes_over_only_if_it_agrees_even_offline(site, fault, serving):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")
@@ -67,6 +68,7 @@ def test_a_shadow_takes_over_only_if_it_agrees_even_offline(site, fault, serving
     assert gate["outcome"] == ("fail" if fault else "pass")
 
 
+@pytest.mark.slow
 def test_v2_requests_are_shadowed_too(site):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")
@@ -113,6 +115,7 @@ def test_a_rehearsal_with_simulated_devices(site, daemons, tmp_path):
     simulator.stop()
 
 
+@pytest.mark.slow
 def test_deploy_builds_for_the_fleets_own_targets(site, tmp_path):
     site.add("stand-in", stand_in="jetson")
     site.add("other", stand_in="arm-cpu")

@@ -86,6 +86,7 @@ def test_a_device_that_turns_out_to_be_other_hardware_gets_its_own_artifact(site
     assert site.wait(rollout)["devices"][0]["target"] == "jetson"
 
 
+@pytest.mark.slow
 def test_two_models_are_updated_apart(site):
     agent = site.add()
     site.deploy("1")
@@ -114,6 +115,7 @@ def test_a_copied_state_folder_is_flagged_and_stands_down(open_site, broker):
     assert (original.serves(), copy.serves()) == ("2", "1")
 
 
+@pytest.mark.slow
 def test_restarts_are_not_taken_for_a_clone(site):
     agent = site.add()
     for _ in range(6):

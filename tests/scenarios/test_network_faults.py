@@ -38,6 +38,7 @@ def _unreliable(monkeypatch, seed):
     monkeypatch.setattr(Connection, "send", send)
 
 
+@pytest.mark.slow
 def test_the_fleet_converges_and_telemetry_arrives_once_over_a_hostile_link(site, monkeypatch):
     agent = site.add()
     _unreliable(monkeypatch, seed=1)

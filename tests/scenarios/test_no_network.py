@@ -116,6 +116,7 @@ def test_a_bundle_with_a_wrong_model_fails_its_known_answers(site, remote):
         remote.device.install_bundle(_export(site, "1"))
 
 
+@pytest.mark.slow
 def test_a_server_does_not_undo_a_bundle_when_the_device_comes_online(site):
     agent = site.add()
     site.deploy("1")

@@ -21,8 +21,9 @@ def test_kill_9_at_random_moments_of_updates(site, agent_process, kills):
     assert outcome.wrong == []
 
 
-@pytest.mark.parametrize("switches", [6, slow(50)])
-def test_switches_drop_no_request_and_leak_nothing(site, agent_process, switches):
+@pytest.mark.slow
+def test_switches_drop_no_request_and_leak_nothing(site, agent_process):
+    switches = 50
     outcome = switch_under_load(site, agent_process, switches)
     assert outcome.failures == []
     assert set(outcome.answers) == {"a", "b"}
@@ -34,6 +35,7 @@ def test_switches_drop_no_request_and_leak_nothing(site, agent_process, switches
     assert late.disk_bytes < early.disk_bytes + 100e3
 
 
+@pytest.mark.slow
 def test_a_second_agent_on_one_folder_is_refused(site, agent_process):
     agent_process.start()
     site.deploy("1")

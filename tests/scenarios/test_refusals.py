@@ -55,6 +55,7 @@ def test_forged_replayed_and_misaddressed_assignments(site):
         assert (agent.serves(), agent.device.journal.state.serial) == ("2", serial)
 
 
+@pytest.mark.slow
 def test_a_file_changed_on_the_server_is_refused_until_it_is_mended(site):
     agent = site.add()
     site.deploy("1")
@@ -99,6 +100,7 @@ def test_a_bad_model_never_serves_and_is_not_tried_again(site, fault, code):
     assert site.events().count("switched") == 1
 
 
+@pytest.mark.slow
 def test_expired_metadata_delays_an_install_and_nothing_else(site, monkeypatch):
     agent = site.add()
     site.deploy("1")

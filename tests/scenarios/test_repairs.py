@@ -39,6 +39,7 @@ def test_the_only_model_is_mended_each_time_it_decays(agent):
         _serves_again(agent, "1")
 
 
+@pytest.mark.slow
 def test_a_bundle_mends_the_release_that_it_holds(site, agent, monkeypatch):
     site.client.export(f"{MODEL}:1", bundle := site.folder / "bundle")
     site.stop()
@@ -50,6 +51,7 @@ def test_a_bundle_mends_the_release_that_it_holds(site, agent, monkeypatch):
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_failed_update_stops_neither_a_repair_nor_another_artifact(site):
     broken = set()
 
@@ -117,6 +119,7 @@ def test_a_faulty_first_release_stays_and_is_reported_as_failed(site):
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_huge_picture_is_not_the_models_memory(site):
     agent = site.add()
     site.deploy("1")
@@ -126,6 +129,7 @@ def test_a_huge_picture_is_not_the_models_memory(site):
     assert agent.status.failure is None
 
 
+@pytest.mark.slow
 def test_a_better_artifact_that_is_added_later_is_taken(site):
     agent = site.add(stand_in="jetson", launch=ThreadWorker)
     site.deploy("1")
@@ -133,6 +137,7 @@ def test_a_better_artifact_that_is_added_later_is_taken(site):
     eventually(lambda: agent.status.serving.target == "jetson")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", ["trust", "identity"])
 def test_with_both_copies_of_a_record_lost_it_serves_and_can_enrol_again(site, agent, record):
     agent.stop()
@@ -159,6 +164,7 @@ def test_root_leaves_files_that_the_agents_user_can_read(require, tmp_path):
     assert (tmp_path / "written").stat().st_uid == 4321
 
 
+@pytest.mark.slow
 def test_the_report_counts_an_outage_in_which_nothing_served(site, agent):
     assert agent.serves() == "1"
     agent.dispatcher.mark_unavailable("Nothing loads.")

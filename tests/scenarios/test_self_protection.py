@@ -13,6 +13,7 @@ from edgefleet_agent.serving.worker import ProcessWorker
 from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_targets.profiles import find_target
 from tests.support import releases
+from tests.support.marks import slow
 from tests.support.releases import BLACK, MODEL
 from tests.support.waiting import eventually
 
@@ -75,6 +76,7 @@ def test_hangs_roll_back_without_a_failed_request(on_trial):
     assert "no answer within" in agent.status.failure.message
 
 
+@pytest.mark.slow
 def test_one_crash_costs_one_worker(on_trial):
     agent = on_trial()
     dead = _signal_worker(agent, signal.SIGKILL)
@@ -93,6 +95,7 @@ def test_latency_past_the_limit_rolls_back(on_trial, monkeypatch):
     assert agent.status.failure.code == "too_slow"
 
 
+@pytest.mark.slow
 def test_a_leak_past_the_devices_memory_rolls_back(on_trial, monkeypatch):
     agent = on_trial()
     monkeypatch.setattr(agent.dispatcher.active.worker, "memory_bytes", lambda: 2**50)
@@ -100,6 +103,7 @@ def test_a_leak_past_the_devices_memory_rolls_back(on_trial, monkeypatch):
     assert agent.status.failure.code == "too_much_memory"
 
 
+@pytest.mark.slow
 def test_a_good_trial_ends_well_with_the_server_away(on_trial):
     agent = on_trial({"trial_seconds": 1, "trial_requests": 5})
     agent.restart()
@@ -111,8 +115,8 @@ def test_a_good_trial_ends_well_with_the_server_away(on_trial):
     ("limits", "reason"),
     [
         ({"latency_ms": 1e-4}, "the limit is 0.0001 ms"),
-        ({"memory_bytes": 10**6}, "MB of memory"),
-        ({"load_seconds": 0.001}, "did not load within"),
+        slow({"memory_bytes": 10**6}, "MB of memory"),
+        slow({"load_seconds": 0.001}, "did not load within"),
     ],
 )
 def test_a_candidate_past_its_limits_never_serves(site, limits, reason):
@@ -123,6 +127,7 @@ def test_a_candidate_past_its_limits_never_serves(site, limits, reason):
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_newer_assignment_overtakes_a_stuck_engine_build(site):
     stuck = threading.Event()
 
@@ -168,6 +173,7 @@ def test_an_accelerator_that_fails_later_gives_way_to_the_cpu_and_says_so(site, 
     assert agent.status.fallback is None
 
 
+@pytest.mark.slow
 def test_when_a_runtime_breaks_later_another_artifact_is_fetched(site):
     broken = set()
 

@@ -89,6 +89,7 @@ def test_a_start_with_the_clock_two_years_ahead_costs_nothing(site):
     assert site.roll_out("3", select={"name": "one"})["state"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_jump_expires_no_bundle_and_leaves_no_certificate_too_long_a_life(site):
     agent = site.enrol("far")
     for version in "123":
@@ -114,6 +115,7 @@ def test_a_jump_expires_no_bundle_and_leaves_no_certificate_too_long_a_life(site
         assert agent.serves() == version
 
 
+@pytest.mark.slow
 def test_a_clock_at_1970_revives_nothing_and_misdates_nothing(site):
     token = site.client.create_api_token("ci", "viewer", expires_in_seconds=60)["token"]
     invitation = site.client.create_token(expires_in_seconds=60)["token"]
@@ -136,6 +138,7 @@ def test_a_clock_at_1970_revives_nothing_and_misdates_nothing(site):
     )
 
 
+@pytest.mark.slow
 def test_after_months_switched_off_it_works_at_once_and_tidies_by_itself(site):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")
@@ -154,6 +157,7 @@ def test_after_months_switched_off_it_works_at_once_and_tidies_by_itself(site):
         assert work.time.trusted == work.now
 
 
+@pytest.mark.slow
 def test_a_jump_makes_no_device_seem_lost_and_a_restart_none_offline(site):
     agent = site.add(heartbeat_seconds=9999)
     pass_time(site, 200)

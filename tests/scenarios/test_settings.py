@@ -74,6 +74,7 @@ def test_known_answers_shadows_and_signals_go_by_the_releases_own_thresholds(sit
     assert agent.dispatcher.ask(File(), ORANGE).answer.signals.best[0] == 0
 
 
+@pytest.mark.slow
 def test_a_wrong_address_breaks_one_camera_for_a_moment_and_goes_no_further(site, monkeypatch):
     monkeypatch.setattr(feeds, "TRIAL_SECONDS", 0)
     agents = [site.add(name, launch=ThreadWorker) for name in ("a", "b")]
@@ -123,6 +124,7 @@ def test_a_failing_change_is_not_hidden_by_a_rollback_or_by_asking_again(site, m
         assert agent.device.settings.state.values["cameras.door.source"] == camera.url
 
 
+@pytest.mark.slow
 def test_threads_change_while_a_release_is_shadowed(site):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")
@@ -132,6 +134,7 @@ def test_threads_change_while_a_release_is_shadowed(site):
     assert _set(site, {"threads": 2})["counts"] == {"applied": 1}
 
 
+@pytest.mark.slow
 def test_a_device_behind_the_servers_proxy_can_still_say_that_it_has_retired(site, daemons):
     ports = [site.server.settings.mqtt_port]
     with Proxy(ports, "me:old") as old, Proxy(ports, "me:new") as new:

@@ -50,6 +50,7 @@ def test_a_release_that_cannot_be_loaded_for_a_while_is_kept(site, error):
     assert (agent.status.failure, agent.status.previous) == (None, "1")
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_even_start_only_delays_an_update(site, monkeypatch):
     agent = site.add()
     site.deploy("1")
@@ -87,6 +88,7 @@ def test_a_reply_that_could_not_be_read_never_goes_to_the_next_caller(site, monk
     assert (agent.ask(BLUE), agent.dispatcher.health().crashes) == (("1", "blue"), 0)
 
 
+@pytest.mark.slow
 def test_a_request_whose_worker_dies_when_no_other_can_load_is_told_to_try_again(site, monkeypatch):
     launches = iter([ThreadWorker])
 

@@ -11,13 +11,14 @@ from edgefleet_agent.state.identity import identity_record, trust_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.leaving import LEAVE_PATH, LeaveRequest, sign
 from edgefleet_ota.tls import client_context
+from tests.support.marks import slow
 from tests.support.processes import OPERATOR, Daemon
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
 
 
 @pytest.mark.parametrize(
-    ("kind", "ending"), [("--no-light", signal.SIGTERM), ("--light", signal.SIGKILL)]
+    ("kind", "ending"), [slow("--no-light", signal.SIGTERM), ("--light", signal.SIGKILL)]
 )
 def test_a_later_rollout_does_not_wait_for_them(site, daemons, tmp_path, kind, ending):
     command = [*OPERATOR, "simulate", site.client.create_token(3)["token"], "--devices", 3, kind]

@@ -87,7 +87,8 @@ def cramped(small_disk, site):
     return agent
 
 
-@pytest.mark.parametrize("leaving", [slow(0), 1_000_000])
+@pytest.mark.slow
+@pytest.mark.parametrize("leaving", [0, 1_000_000])
 def test_the_disk_full_before_a_download(small_disk, site, cramped, leaving):
     fill(small_disk, leaving)
     site.publish("2", ballast=2_000_000)
@@ -132,6 +133,7 @@ def test_a_rollback_on_a_full_disk_holds_after_a_restart_with_no_network(
     assert cramped.restart().serves() == "1"
 
 
+@pytest.mark.slow
 def test_the_first_settings_last_though_the_disk_is_full(small_disk, site, cramped):
     fill(small_disk)
     site.client.wait_for_settings(site.client.set_settings({"threads": 2})["change"]["id"])
@@ -139,6 +141,7 @@ def test_the_first_settings_last_though_the_disk_is_full(small_disk, site, cramp
     assert cramped.restart().device.settings.now.threads == 2
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_still_serves_reports_and_rolls_back(small_disk, site, cramped):
     def remount(mode):
         subprocess.run(["mount", "-o", f"remount,{mode}", small_disk], check=True)

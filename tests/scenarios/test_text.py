@@ -47,6 +47,7 @@ def test_a_device_embeds_and_classifies_and_shadows_an_embedding(site, agent_pro
     assert site.client.device("one")["models"]["embedding"]["version"] == "2"
 
 
+@pytest.mark.slow
 def test_a_device_without_the_tokenizer_package_is_passed_over(site, release, monkeypatch):
     site.add("able")
     monkeypatch.setattr("edgefleet_agent.device.find_spec", lambda name: None)

@@ -73,6 +73,7 @@ def test_certificates_and_metadata_renew_before_they_expire(site):
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_fleet_moves_to_another_broker(site):
     agent = site.add()
     old = site.server.settings.mqtt_port

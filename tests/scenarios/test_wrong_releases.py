@@ -12,6 +12,7 @@ from edgefleet_agent.serving.wire import File, Infer
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.comparison import Comparison
 from tests.builder.models import classifier_project
+from tests.support.marks import slow
 from tests.support.processes import OPERATOR, Traffic, call, call_json
 from tests.support.releases import MODEL, SIDE, picture
 from tests.support.waiting import eventually
@@ -101,6 +102,7 @@ def test_with_no_waiting_a_device_still_compares_on_its_latest_inputs(site):
     assert (ended["state"], _gate(ended)["outcome"], agent.serves()) == ("completed", "pass", "3")
 
 
+@pytest.mark.slow
 def test_a_device_finds_a_wrong_crop_that_agrees_more_than_the_floor(site):
     def framed(border, middle):
         pixels = np.full((40, 40, 3), border, np.uint8)
@@ -145,7 +147,7 @@ def test_reordered_classes_pass_every_gate_and_an_idle_device_follows(site):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "serving"), [("needs light", None, "2"), (None, "needs light", "1")]
+    ("old", "new", "serving"), [slow("needs light", None, "2"), (None, "needs light", "1")]
 )
 def test_posted_labels_overrule_agreement(site, old, new, serving):
     agent = _add(site)
@@ -167,6 +169,7 @@ def test_posted_labels_overrule_agreement(site, old, new, serving):
     assert serving == "2" or "significantly worse" in agent.status.failure.message
 
 
+@pytest.mark.slow
 def test_a_wave_that_waits_for_a_day_raises_an_alert_and_promote_ends_the_wait(site):
     agent = _add(site)
     site.deploy("1")
@@ -191,6 +194,7 @@ def test_an_agent_that_cannot_compare_is_updated_and_shows_as_not_compared(site,
     assert "not compared" in _gate(ended)["sentence"]
 
 
+@pytest.mark.slow
 def test_a_mend_is_not_held_against_the_release_that_was_taken_back(site):
     agent = _add(site)
     site.deploy("1")
@@ -204,6 +208,7 @@ def test_a_mend_is_not_held_against_the_release_that_was_taken_back(site):
     agent.start(launch=ThreadWorker).await_version("3")
 
 
+@pytest.mark.slow
 def test_a_device_that_missed_an_accepted_change_takes_the_release_after_it(site):
     agent = _add(site)
     site.deploy("1")
@@ -265,6 +270,7 @@ def test_deploy_runs_both_on_the_users_data_and_names_the_setting(site, tmp_path
     assert (found["settled_by_labels"], found["agreement"]) == (True, 1)
 
 
+@pytest.mark.slow
 def test_a_later_wave_shadows_if_the_first_had_nothing_to_compare_with(site, monkeypatch):
     old = _add(site, "old")
     site.deploy("1")
@@ -301,6 +307,7 @@ def test_a_device_that_cannot_hold_both_compares_with_recorded_answers(site):
     assert "worker_died" not in site.events()
 
 
+@pytest.mark.slow
 def test_a_device_is_judged_by_what_it_serves_once_the_past_is_settled(site):
     agent = _add(site)
     site.steer(site.deploy("1"), "rollback")
@@ -322,6 +329,7 @@ def test_a_device_is_judged_by_what_it_serves_once_the_past_is_settled(site):
     assert site.client.replaced_by(f"{MODEL}:9") == ["2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -346,6 +354,7 @@ def test_labels_at_the_builder_do_not_blind_the_device(site, change, words):
     assert (words in ended["reason"], set(traffic.answers)) == (True, {"1"})
 
 
+@pytest.mark.slow
 def test_one_repeated_disagreement_refuses_nothing(site):
     agent = _add(site)
     site.deploy("1")

@@ -25,6 +25,7 @@ def made(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_an_exported_program_is_built_and_checked_each_time(made, tmp_path, cache):
     data = {"evaluation": "calibration"}
     spec = classifier_project(tmp_path, source=str(made / "model.pt2"), data=data)

@@ -18,6 +18,7 @@ from edgefleet_common.errors import InputError
 from tests.builder.detectors import checked
 from tests.builder.environments import framework, run
 from tests.builder.models import LABELS, classifier_project, write_spec
+from tests.support.marks import slow
 
 PLAIN = {"size": 24, "do_normalize": False}
 HALVES = {"size": 24, "image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.5, 0.2]}
@@ -94,12 +95,13 @@ def deeplab(test_data, folder, **picture):
     return job.labels, (tensor.min(), tensor.max())
 
 
-@pytest.mark.parametrize("picture", [{}, {"range": [-1, 1]}, {"mean": 0.5, "std": 0.5}])
+@pytest.mark.parametrize("picture", [{}, slow({"range": [-1, 1]}), slow({"mean": 0.5, "std": 0.5})])
 def test_packed_normalisation_is_used_and_never_added_to_the_specs(test_data, tmp_path, picture):
     labels, levels = deeplab(test_data, tmp_path, **picture)
     assert (len(labels), labels[15], levels) == (21, "person", pytest.approx((-1, 1), abs=1e-4))
 
 
+@pytest.mark.slow
 def test_a_spec_that_contradicts_packed_normalisation_is_refused(test_data, tmp_path):
     with pytest.raises(InputError, match=r"mean = \[127.5\]"):
         deeplab(test_data, tmp_path, range=[0, 255])

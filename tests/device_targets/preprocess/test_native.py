@@ -46,6 +46,7 @@ def test_kernels_agree_under_sanitizers(tmp_path):
     assert checked_kernels(run(tmp_path / "check")) == available_kernels()
 
 
+@pytest.mark.slow
 def test_python_tests_pass_with_a_sanitized_extension(asan, tmp_path):
     copy = tmp_path / "edgefleet_targets"
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "__pycache__"))

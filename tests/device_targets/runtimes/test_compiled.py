@@ -34,6 +34,7 @@ def test_a_cache_is_reused_and_belongs_to_one_artifact_and_runtime_version(artif
     assert len({blob.parent for blob in prove(artifact("dead"), cache)}) == 2
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_compiled_again(artifact, tmp_path):
     built, cache = artifact(), tmp_path / "compiled"
     (blob,) = prove(built, cache)

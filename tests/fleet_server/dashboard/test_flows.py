@@ -110,6 +110,7 @@ def test_waves_are_approved_and_a_finished_rollout_is_taken_back(site, page):
         agent.await_version("1")
 
 
+@pytest.mark.slow
 def test_a_rollout_is_paused_resumed_and_aborted(site, page):
     site.enrol("away")
     site.publish("1")
@@ -123,6 +124,7 @@ def test_a_rollout_is_paused_resumed_and_aborted(site, page):
     expect(page.locator("#state")).to_have_text("Aborted")
 
 
+@pytest.mark.slow
 def test_a_preview_says_who_gets_nothing_and_a_mistake_keeps_the_form(site, page):
     site.enrol("plain")
     site.enrol("nano", stand_in="jetson")
@@ -140,6 +142,7 @@ def test_a_preview_says_who_gets_nothing_and_a_mistake_keeps_the_form(site, page
     assert (plan["soak_seconds"], plan["gates"]["latency"]) == (300, 2.5)
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_not_a_sound_release_publishes_nothing(site, page, tmp_path):
     folder = make_release(tmp_path, "1")
     for chosen, said in ((folder / "known", "holds no release"), (folder, "labels.txt: ")):
@@ -149,6 +152,7 @@ def test_an_upload_that_is_not_a_sound_release_publishes_nothing(site, page, tmp
     assert site.client.releases() == []
 
 
+@pytest.mark.slow
 def test_devices_are_changed_in_bulk_and_exported(site, page):
     token = site.client.create_token(3, needs_approval=True)["token"]
     for name in ("a1", "a2", "b1"):
@@ -221,6 +225,7 @@ def test_an_admin_makes_a_user_and_a_token_which_log_in(site, page, visit):
     other.wait_for_url("/login")
 
 
+@pytest.mark.slow
 def test_a_cancelled_upload_publishes_nothing(site, page, tmp_path):
     held = []
     page.route("**/files/*", lambda route: held.append(route))

@@ -124,6 +124,7 @@ def test_the_theme_that_was_chosen_stays(page):
     assert page.evaluate(colour) != light
 
 
+@pytest.mark.slow
 def test_a_filter_keeps_its_choice_when_the_options_change(site, page):
     site.enrol("one")
     for name in ("north", "south"):

@@ -26,6 +26,7 @@ def test_a_start_is_refused_when_its_preview_no_longer_holds(site, page):
     expect(page.get_by_text("Rollout 1 is already taking this release to 2")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_changing_the_plan_changes_nothing_unseen(site, page):
     site.enrol("one", {"site": "north"})
     site.client.save_group("north", {"site": "north"})

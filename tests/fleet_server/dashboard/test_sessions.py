@@ -99,6 +99,7 @@ def test_a_link_logs_in_until_it_expires_and_is_no_api_token(site, session):
     assert "has expired" in session().get(link).text
 
 
+@pytest.mark.slow
 def test_a_bulk_change_is_refused_if_the_match_has_changed(site, session):
     for n in range(51):
         site.enrol(f"cam-{n}")
@@ -134,6 +135,7 @@ def test_a_promotion_holds_only_for_the_wave_that_was_seen(site, session):
     assert (site.client.rollout(1)["state"], site.client.rollout(1)["wave"]) == ("running", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["withdraw", "rollback"])
 def test_a_failed_update_needs_attention_until_it_is_given_up(site, session, how):
     site.add(launch=ThreadWorker)

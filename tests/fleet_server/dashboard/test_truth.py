@@ -5,6 +5,7 @@ import json
 import re
 import time
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import NARROW, barriers, dialog, press
@@ -107,6 +108,7 @@ def test_all_that_match_ends_with_its_search_and_only_real_changes_count(site, p
     assert [it["select"]["site"] for it in site.client.groups()] == ["mill", "other"]
 
 
+@pytest.mark.slow
 def test_the_audit_log_is_searched_by_the_readers_own_days_and_exported(site, visit):
     site.enrol("one")
     site.publish("1")
@@ -136,6 +138,7 @@ def test_the_audit_log_is_searched_by_the_readers_own_days_and_exported(site, vi
     page.wait_for_url("/rollouts/1")
 
 
+@pytest.mark.slow
 def test_ending_ones_own_access_is_warned_of_and_an_ended_session_leads_to_the_login(site, visit):
     site.enrol("one")
     token = site.client.create_api_token("mine", "admin")["token"]
@@ -158,6 +161,7 @@ def test_ending_ones_own_access_is_warned_of_and_an_ended_session_leads_to_the_l
     exporting.wait_for_url("/devices?q=one")
 
 
+@pytest.mark.slow
 def test_a_comparison_leads_with_scores_and_the_builds_warnings(site, visit, tmp_path):
     built = [{"target": "cpu", "status": "passed", "notes": ["It is slower than its source."]}]
     report = {"name": MODEL, "version": "2", "artifacts": built, "warnings": ["Few <b>samples."]}
@@ -187,6 +191,7 @@ def test_a_comparison_leads_with_scores_and_the_builds_warnings(site, visit, tmp
     assert barriers(page) == []
 
 
+@pytest.mark.slow
 def test_a_failure_names_its_version(site, page):
     site.add(launch=ThreadWorker)
     site.deploy("1")
@@ -198,6 +203,7 @@ def test_a_failure_names_its_version(site, page):
     expect(page.locator("#models")).to_contain_text("colours:2 failed earlier: ")
 
 
+@pytest.mark.slow
 def test_after_a_long_stop_the_overview_waits_for_devices_before_it_calls_them_offline(site, page):
     agent = site.add(launch=ThreadWorker)
     site.stop()
