@@ -11,6 +11,7 @@ from edgefleet.cli import (
     admin,
     alert,
     build,
+    cameras,
     demo,
     deploy,
     device,
@@ -36,12 +37,13 @@ from edgefleet.cli.console import err, printable
 from edgefleet_common.errors import EdgefleetError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for verbs in (build, predict, deploy, report, simulate, demo, server, unit, login, admin):
+for verbs in (build, predict, deploy, report, cameras, simulate, demo, server, unit, login, admin):
     app.add_typer(verbs.app)
 for noun in (target, release, rollout, device, settings, group, token, wheel, alert, webhook, key):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 release.app.add_typer(exchange.app)
 device.app.add_typer(remote.devices)
+device.app.add_typer(cameras.devices)
 app.add_typer(remote.models, name="model")
 app.add_typer(admin.users, name="user")
 app.add_typer(admin.tokens, name="api-token")

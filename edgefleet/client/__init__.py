@@ -1,6 +1,7 @@
 """All that the CLI can ask of a server. Results are the API's JSON documents."""
 
 from edgefleet.client.admin import Admin
+from edgefleet.client.cameras import Cameras
 from edgefleet.client.devices import Devices
 from edgefleet.client.monitoring import Monitoring
 from edgefleet.client.releases import Releases
@@ -9,7 +10,7 @@ from edgefleet.client.rollouts import Rollouts
 from edgefleet.client.wheels import Wheels
 
 
-class Client(Admin, Devices, Monitoring, Releases, Remote, Rollouts, Wheels):
+class Client(Admin, Cameras, Devices, Monitoring, Releases, Remote, Rollouts, Wheels):
     """A connection to a fleet server, made as `Client(url, token)`.
 
     Off loopback, `ca` is the path of the server's `tls/ca.pem`.

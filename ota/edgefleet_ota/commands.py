@@ -21,6 +21,7 @@ class Action(str, Enum):
     LOGS = "logs"  # Uploads a list of LogLine, as JSON in zstd.
     DIAGNOSE = "diagnose"  # Uploads a ZIP file.
     RESTART = "restart"
+    SNAPSHOT = "snapshot"  # Uploads a JPEG file, if the device shares its inputs.
 
 
 class LogQuery(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,3 +52,4 @@ class Command(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     counter: Count  # Of a status of that instance,
     seconds: float  # after which it is valid for so long.
     query: LogQuery = LogQuery()
+    camera: str = ""

@@ -53,6 +53,7 @@ class LocalSettings(msgspec.Struct, frozen=True, omit_defaults=True):
 
     values: Flat = {}
     hold: tuple[str, ...] = ()  # The keys that the server cannot change.
+    share_inputs: bool = False
 
 
 class Hello(msgspec.Struct, frozen=True):

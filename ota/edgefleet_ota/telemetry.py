@@ -1,4 +1,4 @@
-"""What devices report about their models. It holds no pictures and no predictions.
+"""What devices report about their models and cameras. It holds no pictures and no predictions.
 
 Each record has a random id. A device sends its oldest records until a receipt names them, and the
 server stores each id once, so a record arrives exactly once.
@@ -11,6 +11,7 @@ from typing import Annotated
 
 import msgspec
 
+from edgefleet_ota.counts import CameraReport
 from edgefleet_ota.formats import FORMAT, Count, Name
 from edgefleet_ota.messages import Text, Word
 from edgefleet_ota.summary import Summary
@@ -133,13 +134,14 @@ class Event(msgspec.Struct, frozen=True, tag="event", omit_defaults=True):
 # The event with which each fault of a camera begins, and the one with which it ends.
 CAMERA_FAULTS = {"camera_lost": "camera_back", "camera_without_model": "camera_has_model"}
 
-Body = Metrics | Vitals | Feedback | Benchmark | Event
+Body = Metrics | Vitals | Feedback | Benchmark | Event | CameraReport
 
 
-class Record(msgspec.Struct, frozen=True):
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     id: Word
     age: Amount  # Seconds. A device's clock is not to be trusted.
     body: msgspec.Raw  # A Body, or a kind that a later version adds.
+    restarted: bool = False  # The agent has since, so the age rests on the clock after all.
 
 
 class Batch(msgspec.Struct, frozen=True):

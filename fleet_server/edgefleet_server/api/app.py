@@ -15,6 +15,7 @@ from fastapi.security import HTTPBearer
 
 from edgefleet_server.api import (
     audit,
+    cameras,
     commands,
     comparisons,
     device_settings,
@@ -58,6 +59,7 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         devices,
         device_settings,
         commands,
+        cameras,
         releases,
         comparisons,
         rollouts,

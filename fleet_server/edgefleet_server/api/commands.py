@@ -13,13 +13,14 @@ from edgefleet_server.commands.queue import CommandState
 from edgefleet_server.devices import inventory
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
-from edgefleet_server.queries import settings_views
+from edgefleet_server.queries import camera_views, settings_views
 from edgefleet_server.rollouts import removals, sweeps
 from edgefleet_server.store.tables.remote import DeviceCommand, Removal
 
 router = APIRouter(tags=["devices"])
 
 Number = Annotated[int, Path(ge=0, le=2**53)]
+_DIAGNOSIS = "diagnosis.zip", "application/zip"
 
 
 class NewCommand(Body):
@@ -28,6 +29,7 @@ class NewCommand(Body):
     lines: int = Field(default=LogQuery().lines, ge=1, le=MAX_LINES, description="Of the log.")
     since_seconds: float | None = Field(default=None, ge=0, le=10**9)
     after: int | None = Field(default=None, ge=0, le=2**57, description="A line's `at`, to follow.")
+    camera: str = Field(default="", max_length=64, description="For a snapshot.")
 
 
 class LineView(BaseModel):
@@ -56,16 +58,20 @@ class RemovalView(BaseModel):
 
 @router.post("/devices/{name}/commands")
 def command_device(ctx: Ctx, name: str, body: NewCommand) -> CommandView:
-    """Asks a device for its log or its diagnosis, or has its agent restart."""
+    """Asks a device for its log, its diagnosis or a snapshot, or has its agent restart."""
     query, who = LogQuery(body.lines, body.since_seconds, body.after), ctx.caller.name
     with ctx.fleet.write() as work:
         device = inventory.find_device(work, name)
+        camera = body.camera if body.action is Action.SNAPSHOT else ""
+        if body.action is Action.SNAPSHOT:
+            camera_views.find(work, device, camera)
         if body.action is not Action.LOGS or not queue.continues_a_reading(
             work, device, who, query
         ):
-            audit.record(work, who, f"command_{body.action.value}", device.name, device.id)
+            subject = f"{device.name} {camera}".strip()
+            audit.record(work, who, f"command_{body.action.value}", subject, device.id)
         return _view(
-            work, queue.add(work, device, who, body.action, query, body.expires_in_seconds)
+            work, queue.add(work, device, who, body.action, query, body.expires_in_seconds, camera)
         )
 
 
@@ -83,13 +89,14 @@ def show_command(ctx: Ctx, name: str, number: Number) -> CommandView:
     "/devices/{name}/commands/{number}/file", dependencies=OPERATOR, response_class=Response
 )
 def download_result(ctx: Ctx, name: str, number: Number) -> Response:
-    """The ZIP file of a diagnosis."""
+    """The ZIP file of a diagnosis, or the JPEG file of a snapshot."""
     with ctx.fleet.read() as work:
         command = queue.find(work, device := inventory.find_device(work, name), number)
-    headers = {"Content-Disposition": f'attachment; filename="{device.name}-diagnosis.zip"'}
-    return Response(
-        uploads.result(ctx.fleet, command), headers=headers, media_type="application/zip"
-    )
+    is_picture = command.action == Action.SNAPSHOT
+    ending, kind = (f"{command.camera}.jpg", "image/jpeg") if is_picture else _DIAGNOSIS
+    headers = {"Content-Disposition": f'attachment; filename="{device.name}-{ending}"'}
+    headers |= {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return Response(uploads.result(ctx.fleet, command), headers=headers, media_type=kind)
 
 
 @router.post("/models/{model}/removals")

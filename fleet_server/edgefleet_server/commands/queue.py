@@ -35,7 +35,13 @@ def require_remote(device: Device, what: str) -> None:
 
 
 def add(
-    work: Work, device: Device, who: str, action: Action, query: LogQuery, seconds: float
+    work: Work,
+    device: Device,
+    who: str,
+    action: Action,
+    query: LogQuery,
+    seconds: float,
+    camera: str = "",
 ) -> DeviceCommand:
     require_remote(device, "take commands")
     if (status := device.status) is None:
@@ -55,6 +61,7 @@ def add(
         number=max(last + 1, int(work.now)),
         action=action.value,
         query=query,
+        camera=camera,
         instance=status.instance,
         who=who,
         created=work.now,
@@ -101,6 +108,7 @@ def signed(work: Work, device: Device) -> Envelope | None:
         counter=status.counter,
         seconds=round(waiting[0].expires - (device.last_seen or work.now), 1),
         query=waiting[0].query,
+        camera=waiting[0].camera,
     )
     return repository.sealed(work, command)
 

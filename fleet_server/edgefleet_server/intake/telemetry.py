@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 import msgspec
 from sqlalchemy import bindparam, func, select
 
+from edgefleet_ota.counts import CameraReport
 from edgefleet_ota.messages import MAX_MODELS
 from edgefleet_ota.telemetry import Batch, Benchmark, Body, Event, Metrics, Vitals
 from edgefleet_server.domain.stats import stats_of
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.monitoring import device_alerts, overload, rollups
+from edgefleet_server.monitoring import device_alerts, overload, rollups, rule_counts
 from edgefleet_server.monitoring.rollups import Traffic
 from edgefleet_server.rollouts import evidence
 from edgefleet_server.store.bulk import insert_into, slices, table_of
@@ -42,14 +43,16 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
             _remember_for_long(work, device.id, batch.kept_through)
     records = _readable(batches, written or work.now)
     new = _note_received(work, records, in_a_file=written is not None)
-    traffic, vitals = [], []
-    for device, at, body in (record for key, record in records.items() if key in new):
+    traffic, vitals, cameras = [], [], []
+    for device, at, body, restarted in (record for key, record in records.items() if key in new):
         if isinstance(body, Event):
             _take_event(work, device, at, body)
         elif isinstance(body, Vitals):
             device.vitals = body
             vitals.append((device.id, at, body))
             device_alerts.watch_vitals(work, device, body)
+        elif isinstance(body, CameraReport):
+            cameras.append(rule_counts.Arrived(device, body, at, restarted))
         elif isinstance(body, Benchmark):
             device.benchmarks = (body, *device.benchmarks)[:MAX_MODELS]
             device.benchmarks_done += 1
@@ -61,6 +64,7 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
     work.db.flush()
     overload.watch(work, [device for device, _ in batches], traffic)
     rollups.add_vitals(work, vitals)
+    rule_counts.add(work, cameras, written or work.now)
     evidence.add(work, traffic)
     rollups.add_traffic(work, traffic)
     return len(new)
@@ -68,7 +72,7 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
 
 def _readable(
     batches: Sequence[tuple[Device, Batch]], sent: float
-) -> dict[Key, tuple[Device, float, Body]]:
+) -> dict[Key, tuple[Device, float, Body, bool]]:
     """Decodes the records, and skips those of a kind that this version does not know."""
     records = {}
     for device, batch in batches:
@@ -78,7 +82,7 @@ def _readable(
             except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
                 continue
             at = min(max(sent - record.age, device.enrolled), sent)
-            records[device.id, record.id] = device, at, body
+            records[device.id, record.id] = device, at, body, record.restarted
     return records
 
 

@@ -24,6 +24,7 @@ _LEFT_ALONE = {
     "release.exported_until",
     "received.at",  # Some lie ahead on purpose, and are only remembered for longer.
     "restoration.at",  # Sequence numbers were made from it.
+    "rulecount.watched",
     "usage.joules",
     "usage.seconds",
     "usage.cpu_seconds",

@@ -48,6 +48,7 @@ _SENTENCES = {
     "wipe": "wiped itself, and was revoked",
     "command_logs": "asked {device} for its log",
     "command_diagnose": "asked {device} for a diagnosis",
+    "command_snapshot": "asked {device} for a picture from its camera {1}",
     "command_restart": "asked {device} to restart its agent",
     "remove_model": "removed {all}",
     "change_settings": "changed {rest}, in {change}",

@@ -61,6 +61,7 @@ class DeviceCommand(Table, table=True):
     number: int = large(primary_key=True)
     action: str
     query: LogQuery = document(LogQuery)
+    camera: str = ""
     instance: str  # The run of the agent when it was made.
     who: str
     created: float = Field(index=True)
