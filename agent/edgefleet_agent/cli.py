@@ -36,6 +36,8 @@ def _enroll(args: argparse.Namespace) -> Result:
     make_folder(folder, 0o700)
     with as_owner_of(folder), owning(folder, "agent"):
         make_private(folder)
+        if args.request and args.keep_sharing:
+            raise InputError("Give --share-inputs in the last step, with --reply.")
         if args.reply:
             credentials = decode(args.reply.read_bytes(), Credentials, "reply")
         else:
@@ -46,7 +48,7 @@ def _enroll(args: argparse.Namespace) -> Result:
                 advice = "Take it to `edgefleet device admit`, and bring the reply to --reply."
                 return {"request": str(args.request)}, [f"Wrote {args.request}. {advice}"]
             credentials = enrolment.submit(token, request, config.proxy)
-        identity = enrolment.finish(folder, token, credentials)
+        identity = enrolment.finish(folder, token, credentials, share_inputs=args.keep_sharing)
     start = "edgefleet-agent run" + (f" --state {args.state}" if args.state else "")
     line = f"Enrolled as {identity.name} ({identity.device}). Start it with `{start}`."
     return {"name": identity.name, "id": identity.device}, [line]
@@ -185,6 +187,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--label", action="append", default=[], metavar="KEY=VALUE", help="may be repeated")
     add("--stand-in", metavar="TARGET", help=stand_in)
     add("--proxy", metavar="URL", help="an HTTP proxy, as http://HOST:PORT")
+    sharing = "let pictures, sound and text leave this device"
+    add("--share-inputs", dest="keep_sharing", action="store_true", help=sharing)
     add("--request", type=Path, metavar="FILE", help="without a network: write the request here")
     add("--reply", type=Path, metavar="FILE", help="without a network: finish with this reply")
     add = command("run", _run, "Serve models, and follow the fleet server.")

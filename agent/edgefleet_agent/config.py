@@ -38,6 +38,7 @@ class Config(Values, frozen=True, kw_only=True):
     memory_budget: Quantity = 0
 
     summaries: bool = True
+    share_inputs: bool | None = None  # By default, as it was enrolled.
     self_update: bool = True
 
     join_token_file: str | None = None

@@ -19,6 +19,7 @@ from edgefleet_agent.decisions.lifecycle import ModelState, Phase
 from edgefleet_agent.decisions.settings_trial import status_of
 from edgefleet_agent.doctor.doctor import Doctor
 from edgefleet_agent.monitoring.benchmark import Benchmarks
+from edgefleet_agent.monitoring.counts import CountReporter
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
 from edgefleet_agent.outputs.delivery import Outputs
@@ -106,7 +107,16 @@ class Device:
         self.cameras = Cameras(live, journal, dispatchers, faults, self.outputs.store, self.threads)
         self.labels = LabelFeedback(slots)
         self.benchmarks = Benchmarks(journal, dispatchers, slots, events, stopping)
-        self.monitor = Monitor(folder, live, dispatchers, self.labels, self.spool, self.benchmarks)
+        counts = CountReporter(
+            live,
+            self.spool,
+            self.in_sync,
+            lambda: {name: it.describe() for name, it in self.cameras.feeds.items()},
+        )
+        self.cameras.on_frame = counts.add
+        self.monitor = Monitor(
+            folder, live, dispatchers, self.labels, self.spool, self.benchmarks, counts
+        )
 
         self.prover = Prover(slots, dispatchers, live, lambda: journal.state.stand_in)
         self.bandwidth = RateLimit(self._rate)  # For downloads and uploads together.
@@ -166,6 +176,12 @@ class Device:
                     start("supervisor", supervisor.run_once, self._wake_supervisors.subscribe())
                     start("installer", installer.run_once, self._wake_installers.subscribe())
             return self._models[name]
+
+    @property
+    def shares_inputs(self) -> bool:
+        """Whether pictures, sound and text may leave. No server can change that."""
+        configured = self.settings.local.share_inputs
+        return self.keystore.identity.share_inputs if configured is None else configured
 
     def hello(self) -> Hello:
         return replace(
@@ -269,7 +285,8 @@ class Device:
     def _probed(self) -> Hello:
         identity = self.keystore.identity
         hello = make_hello(identity.name, identity.labels, self.doctor.capabilities)
-        return replace(hello, settings=self.settings.local.described())
+        local = replace(self.settings.local.described(), share_inputs=self.shares_inputs)
+        return replace(hello, settings=local)
 
     def _leave_the_cpu(self) -> None:
         """Has each model that fell back to the CPU try its accelerator again."""

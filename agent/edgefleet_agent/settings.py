@@ -53,6 +53,7 @@ class Settings:
     reply_timeout_seconds: float = 8  # Silence for this long means that a message was lost.
     memory_budget: int | None = None
     summaries: bool = True
+    share_inputs: bool | None = None
     log_ring: LogRing | None = None  # Only for an agent that has a process to itself.
     launch: Launcher = ProcessWorker
     probe: Callable[[str | None], Capabilities] = probe
@@ -71,6 +72,7 @@ class Settings:
             hold=config.hold,
             memory_budget=config.memory_budget_bytes,
             summaries=config.summaries,
+            share_inputs=config.share_inputs,
             log_ring=log_ring,
         )
 

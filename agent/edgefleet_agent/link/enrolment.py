@@ -86,7 +86,9 @@ def submit(token: JoinToken, request: EnrolRequest, proxy: str | None = None) ->
     return decode(reply, Credentials, "reply")
 
 
-def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity:
+def finish(
+    folder: Path, token: JoinToken, credentials: Credentials, *, share_inputs: bool = False
+) -> Identity:
     roots = [root.encode() for root in credentials.roots]
     if not roots or digest_of(roots[0]) != token.root_sha256:
         raise UntrustedError("The reply does not come from the fleet that made this token.")
@@ -100,6 +102,7 @@ def finish(folder: Path, token: JoinToken, credentials: Credentials) -> Identity
         name=credentials.name or identity.name,
         device=credentials.device,
         certificate=credentials.certificate,
+        share_inputs=share_inputs,
     )
     if (earlier := state_record(folder).load()) and earlier.serial != (0, 0):
         state_record(folder).save(enrolled_again(earlier))

@@ -71,6 +71,8 @@ class RemoteCommands:
     def _result(self, command: Command) -> bytes:
         if command.action == Action.DIAGNOSE:
             return _diagnosis(self._device)
+        if command.action == Action.SNAPSHOT:
+            return _snapshot(self._device, command.camera)
         if command.action != Action.LOGS:
             raise UnsupportedError(f"This agent cannot {command.action[:32]}. Update it.")
         if (ring := self._device.settings.local.log_ring) is None:
@@ -104,6 +106,18 @@ class RemoteCommands:
         device.stopping.wait(pause)
         self._heard = time.monotonic() if reply else self._heard + pause
         return reply
+
+
+def _snapshot(device: Device, camera: str) -> bytes:
+    if not device.shares_inputs:
+        raise EdgefleetError(
+            "No picture leaves this device. To allow it, set share_inputs = true in its agent.toml."
+        )
+    if (feed := device.cameras.feeds.get(camera)) is None:
+        raise EdgefleetError(f"It has no camera {camera[:64]!r} that is turned on.")
+    picture = feed.snapshot()
+    device.events.report("snapshot_sent", f"An operator fetched a picture from {camera}.")
+    return picture
 
 
 def _diagnosis(device: Device) -> bytes:

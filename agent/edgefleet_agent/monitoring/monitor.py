@@ -1,4 +1,4 @@
-"""Spools metrics and the device's vital signs, and runs the benchmarks that the server asks for."""
+"""Spools metrics, counts and vital signs, and runs the benchmarks that the server asks for."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ import psutil
 
 from edgefleet_agent import heap
 from edgefleet_agent.monitoring.benchmark import Benchmarks
+from edgefleet_agent.monitoring.counts import CountReporter
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.settings import LiveSettings
@@ -31,9 +32,11 @@ class Monitor:
         labels: LabelFeedback,
         spool: Spool,
         benchmarks: Benchmarks,
+        counts: CountReporter,
     ) -> None:
         self._folder, self._settings, self._dispatchers = folder, settings, dispatchers
         self._labels, self._spool, self._benchmarks = labels, spool, benchmarks
+        self._counts = counts
         self.period = min(SAMPLE_SECONDS, settings.now.heartbeat_seconds)
         self.vitals: Vitals | None = None
         self._sensors: Sensors | None = None
@@ -43,6 +46,10 @@ class Monitor:
         self._requests = 0
 
     def spool_metrics(self) -> None:
+        self._counts.spool()
+        self._spool_traffic()
+
+    def _spool_traffic(self) -> None:
         for dispatcher in self._dispatchers.all.values():
             for metrics in dispatcher.take_metrics(summaries=self._settings.now.summaries):
                 self._spool.add(metrics)
@@ -58,7 +65,8 @@ class Monitor:
         self._watts += [] if readings.watts is None else [readings.watts]
         if now - self._metrics_at >= heartbeat:
             self._metrics_at = now
-            self.spool_metrics()
+            self._counts.spool_if_due()
+            self._spool_traffic()
         if vitals_due:
             self.vitals = self._vitals(readings, now)
             self._spool.add(self.vitals)

@@ -19,6 +19,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     key: str  # P-256, as PEM. It never leaves the device.
     device: str = ""  # Empty until the server has answered.
     certificate: str = ""
+    share_inputs: bool = False  # As `enroll` was told. The configuration overrides it.
 
 
 def identity_record(folder: Path) -> Record[Identity]:

@@ -1,7 +1,8 @@
 """Telemetry that waits on disk for the server's receipt.
 
-It is bounded. When it is full the oldest metrics go first, then the oldest events, and an event
-says how many went. Trouble with the disk never reaches the caller: records then wait in memory.
+It is bounded. When it is full the oldest metrics go first, then the oldest events and counts, and
+an event says how many went. Trouble with the disk never reaches the caller: records then wait in
+memory.
 """
 
 import logging
@@ -19,6 +20,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from edgefleet_ota.counts import CameraReport
 from edgefleet_ota.telemetry import Batch, Body, Event, Record
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ T = TypeVar("T")
 
 class _Row(NamedTuple):
     id: str
-    is_event: bool
+    is_event: bool  # Or a report of counts of them.
     run: str  # Uptimes compare only within one run of the agent.
     uptime: float
     clock: float
@@ -151,6 +153,7 @@ class Spool:
         metrics, events = self._take_losses(database)
         if metrics or events:
             message = f"The spool was full: {metrics} metrics and {events} events were dropped."
+            message += " Those include reports of counts." * bool(events)
             row = self._row(Event("telemetry_dropped", message))
             database.execute("INSERT INTO records VALUES (?,?,?,?,?,?,?)", row)
 
@@ -169,7 +172,8 @@ class Spool:
     def _row(self, body: Body) -> _Row:
         name, data = secrets.token_hex(8), msgspec.json.encode(body)
         now = time.monotonic(), time.time()
-        return _Row(name, isinstance(body, Event), self._run, *now, data, _checksum(name, data))
+        is_event = isinstance(body, Event | CameraReport)
+        return _Row(name, is_event, self._run, *now, data, _checksum(name, data))
 
     def _fitting(self, rows: Iterator[_Row], room: int) -> Iterator[Record]:
         for row in rows:
@@ -180,7 +184,9 @@ class Spool:
                 return
             this_run = row.run == self._run
             age = time.monotonic() - row.uptime if this_run else time.time() - row.clock
-            yield Record(row.id, round(min(max(0, age), 1e10), 1), msgspec.Raw(row.body))
+            yield Record(
+                row.id, round(min(max(0, age), 1e10), 1), msgspec.Raw(row.body), not this_run
+            )
 
 
 def _checksum(record_id: str, body: bytes) -> int:
