@@ -9,7 +9,7 @@ from edgefleet_common.errors import InputError
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _BYTES = _PREFIXES | {f"{prefix}b": factor for prefix, factor in _PREFIXES.items()}
-FACTOR_GATES = ("latency", "memory", "detections")  # Every other gate's threshold is a share.
+FACTOR_GATES = ("latency", "memory", "detections", "counts")  # The others take a share.
 
 
 def parse_seconds(text: str) -> float:

@@ -26,6 +26,7 @@ class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
     predictions: float | None = 0.3
     confidence: float | None = 0.2
     detections: float | None = 2.0
+    counts: float | None = 1.5
     accuracy: float | None = 0.02
 
     def in_words(self) -> dict[str, str]:

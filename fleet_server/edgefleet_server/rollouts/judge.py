@@ -8,7 +8,14 @@ from edgefleet_common.units import duration
 from edgefleet_server.domain.plan import Finding, Plan
 from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.rollouts.gates import examine
-from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Observed, ReleaseFacts, names
+from edgefleet_server.rollouts.gates.cohort import (
+    NO_DOORS,
+    NOTHING_KNOWN,
+    Doors,
+    Observed,
+    ReleaseFacts,
+    names,
+)
 
 MAX_WITNESSES = 3  # For a target whose devices fall silent, before anything is known.
 
@@ -37,13 +44,14 @@ def judge(
     last: bool,
     soaked: float,
     release: ReleaseFacts = NOTHING_KNOWN,
+    doors: Doors = NO_DOORS,
 ) -> Judgement:
     """Decides whether a wave waits, soaks, passes or halts.
 
     An offline device holds up only the last wave, or one where its target is unproven. Nor does one
     that lacks the traffic to finish shadowing, once another of its target has.
     """
-    findings = tuple(examine(plan, wave, seen, release))
+    findings = tuple(examine(plan, wave, seen, release, doors))
     if failed := _sentences(findings, "fail"):
         return Judgement(Action.HALT, " ".join(failed), findings)
 

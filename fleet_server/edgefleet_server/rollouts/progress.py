@@ -11,7 +11,7 @@ from edgefleet_server.domain.plan import Finding
 from edgefleet_server.domain.states import BYPASSED, UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
-from edgefleet_server.rollouts import evidence, members, ordering, sweeps
+from edgefleet_server.rollouts import door_evidence, evidence, members, ordering, sweeps
 from edgefleet_server.rollouts.history import next_tick, situation_of
 from edgefleet_server.rollouts.judge import Action, Judgement, judge
 from edgefleet_server.rollouts.members import at
@@ -31,8 +31,9 @@ def evaluate(work: Work, rollout: Rollout) -> Judgement | None:
         return None
     since, last = rollout.soaking_since or work.now, rollout.wave + 1 == rollout.waves
     seen, release = evidence.observe(work, rollout), evidence.release_facts(work, rollout)
+    soaked, doors = work.time.age(since), door_evidence.observe(work, rollout)
     return judge(
-        rollout.plan, seen, rollout.wave, last=last, soaked=work.time.age(since), release=release
+        rollout.plan, seen, rollout.wave, last=last, soaked=soaked, release=release, doors=doors
     )
 
 

@@ -31,6 +31,7 @@ GATES = {
     "predictions": ("Predictions", "Share that one class may gain"),
     "confidence": ("Confidence", "Fall in the mean"),
     "detections": ("Detections", "Times more or fewer in a frame"),
+    "counts": ("Counts", "Times fewer at lines and zones"),
     "accuracy": ("Accuracy", "Fall, on posted labels"),
 }
 _PLAIN = (

@@ -41,6 +41,7 @@ GATES = {
     "predictions": ("Shift in predictions", "at most", formatting.percent),
     "confidence": ("Fall in confidence", "at most", formatting.percent),
     "detections": ("Change in detections", "at most", _times),
+    "counts": ("Fall in counts", "up to about", _times),
     "accuracy": ("Fall in accuracy", "at most", formatting.percent),
 }
 

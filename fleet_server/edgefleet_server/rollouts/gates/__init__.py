@@ -9,8 +9,15 @@ from collections.abc import Callable, Sequence
 
 from edgefleet_common.units import FACTOR_GATES
 from edgefleet_server.domain.plan import Finding, Plan, Thresholds
-from edgefleet_server.rollouts.gates import devices, quality, traffic
-from edgefleet_server.rollouts.gates.cohort import NOTHING_KNOWN, Cohort, Observed, ReleaseFacts
+from edgefleet_server.rollouts.gates import counts, devices, quality, traffic
+from edgefleet_server.rollouts.gates.cohort import (
+    NO_DOORS,
+    NOTHING_KNOWN,
+    Cohort,
+    Doors,
+    Observed,
+    ReleaseFacts,
+)
 
 # Each is given its threshold, and is not asked if that is off.
 _GATES: dict[str, Callable[[Cohort, float], Finding]] = {
@@ -22,14 +29,19 @@ _GATES: dict[str, Callable[[Cohort, float], Finding]] = {
     "predictions": quality.predictions,
     "confidence": quality.confidence,
     "detections": quality.detections,
+    "counts": counts.counts,
     "accuracy": quality.accuracy,
 }
 _ON_COST = ("latency", "memory")
-_ON_ANSWERS = ("predictions", "confidence", "detections")
+_ON_ANSWERS = ("predictions", "confidence", "detections", "counts")
 
 
 def examine(
-    plan: Plan, wave: int, seen: Sequence[Observed], release: ReleaseFacts = NOTHING_KNOWN
+    plan: Plan,
+    wave: int,
+    seen: Sequence[Observed],
+    release: ReleaseFacts = NOTHING_KNOWN,
+    doors: Doors = NO_DOORS,
 ) -> list[Finding]:
     """Asks every gate about every target. One with nothing to judge says so, and holds nothing."""
     by_target = defaultdict(list)
@@ -37,7 +49,7 @@ def examine(
         by_target[device.target].append(device)
     findings = []
     for target, members in sorted(by_target.items()):
-        cohort = Cohort(plan, wave, target, members, release)
+        cohort = Cohort(plan, wave, target, members, release, doors)
         installs, *others = (_ask(cohort, gate) for gate in _GATES)
         findings += [installs, devices.agreement(cohort), traffic.samples(cohort), *others]
     return findings

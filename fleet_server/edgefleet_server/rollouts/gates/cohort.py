@@ -9,6 +9,7 @@ from functools import cached_property
 
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY
+from edgefleet_server.domain.doors import Door
 from edgefleet_server.domain.plan import Compared, Finding, Outcome, Plan
 from edgefleet_server.domain.states import Step
 from edgefleet_server.domain.stats import Stats, merged
@@ -61,7 +62,16 @@ class ReleaseFacts:
     growth: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
 
-NOTHING_KNOWN = ReleaseFacts()
+@dataclass(frozen=True)
+class Doors:
+    """What the lines and zones of a rollout's devices have counted lately."""
+
+    now: float
+    updated: Sequence[Door]
+    waiting: Sequence[Door]
+
+
+NOTHING_KNOWN, NO_DOORS = ReleaseFacts(), Doors(0, (), ())
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class Cohort:
     target: str
     members: Sequence[Observed]
     release: ReleaseFacts
+    doors: Doors = NO_DOORS
 
     @cached_property
     def comparison(self) -> Comparison | None:
