@@ -10,6 +10,7 @@ from edgefleet_server.dashboard import rendering
 from edgefleet_server.dashboard.pages import (
     alerts,
     audit,
+    camera,
     device,
     device_log,
     device_settings,
@@ -36,7 +37,7 @@ def dashboard_app() -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for module in (login, overview, devices, device, releases, new_rollout, rollouts):
         app.include_router(module.router)
-    for module in (device_log, device_settings, alerts, audit, settings):
+    for module in (camera, device_log, device_settings, alerts, audit, settings):
         app.include_router(module.router)
     app.mount(rendering.ASSETS, StaticFiles(directory=rendering.STATIC))
     app.add_middleware(_with_headers)

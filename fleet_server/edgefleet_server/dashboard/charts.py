@@ -30,12 +30,12 @@ class Chart:
     @cached_property
     def top(self) -> float:
         steps = [[it or 0 for it in step] for step in zip(*self.series.values(), strict=True)]
-        return _round_up(max(self.least_top, *map(sum if self.bars else max, steps)) or 1)
+        return round_up(max(self.least_top, *map(sum if self.bars else max, steps)) or 1)
 
     @cached_property
     def bottom(self) -> float:
         lowest = min(it or 0 for values in self.series.values() for it in values)
-        return -_round_up(-lowest) if lowest < 0 else 0
+        return -round_up(-lowest) if lowest < 0 else 0
 
     def shade(self, index: int) -> int:
         return self.shades.get(list(self.series)[index], index)
@@ -83,7 +83,7 @@ class Chart:
         )
 
 
-def _round_up(value: float) -> float:
+def round_up(value: float) -> float:
     """Rounds up to a round number whose half is round too."""
     power = 10.0 ** math.floor(math.log10(value))
     return next(it * power for it in (1, 2, 3, 4, 6, 8, 10, 20) if it * power >= value)

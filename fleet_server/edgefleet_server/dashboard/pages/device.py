@@ -11,6 +11,7 @@ from edgefleet_server.api.common import Body, Ctx
 from edgefleet_server.dashboard import formatting, paging, traffic
 from edgefleet_server.dashboard.charts import Chart
 from edgefleet_server.dashboard.forms import Done, checked
+from edgefleet_server.dashboard.pages import camera as camera_page
 from edgefleet_server.dashboard.pages.alerts import kind_of
 from edgefleet_server.dashboard.rendering import render
 from edgefleet_server.devices import connections, inventory
@@ -51,6 +52,7 @@ def show_device(
     name: str,
     period: traffic.Period | None = None,
     model: str = "",
+    camera: str = "",
     page: paging.PageNumber = 1,
 ) -> Response:
     with ctx.fleet.read() as work:
@@ -59,6 +61,7 @@ def show_device(
         ((_, device_versions),) = device_search.load(work, [device.id])
         model = model or next((it.model for it in device_versions if it.model != AGENT), "")
         period = period or traffic.period_for(work.now - device.enrolled)
+        frame = traffic.frame_of(period, work.now)
         return render(
             ctx.request,
             "device",
@@ -72,7 +75,8 @@ def show_device(
             kind_of=kind_of,
             model=model,
             period=period,
-            charts=_charts(work, device, model, traffic.frame_of(period, work.now)),
+            charts=_charts(work, device, model, frame),
+            cameras=camera_page.panels(work, device, frame, camera),
             settings=settings_views.of_device(work, device),
             failed=device_views.failed_versions(work, device),
             absence=connections.absence(work, device, log),

@@ -1,0 +1,124 @@
+"""A device's cameras in Chromium: their counts, and drawing their rules by mouse and by touch."""
+
+import pytest
+from playwright.sync_api import expect
+
+from edgefleet_ota.counts import CameraState
+from tests.support.browser import NARROW, barriers, press
+from tests.support.counts import backdate, report, tell_counts
+from tests.support.releases import MODEL, picture
+from tests.support.rtsp import Camera
+from tests.support.waiting import eventually
+
+MIDDLE = (
+    "document.querySelector('canvas').getContext('2d').getImageData(10, 10, 1, 1).data.slice(0, 3)"
+)
+
+
+def _at(page, x, y):
+    (stage := page.locator("#stage")).scroll_into_view_if_needed()
+    box = stage.bounding_box()
+    return box["x"] + x * box["width"], box["y"] + y * box["height"]
+
+
+def _save(page):
+    press(page, "Save")
+    expect(page.locator("#saved")).to_contain_text("The device has it.")
+
+
+def _flat(points):
+    return pytest.approx([it for point in points for it in point], abs=0.02)
+
+
+def _points(rule):
+    return [it for point in rule.points for it in point]
+
+
+@pytest.mark.slow
+def test_an_operator_draws_on_a_snapshot_with_the_mouse(site, page):
+    agent = site.add(share_inputs=True)
+    site.deploy("1")
+    with Camera((20, 20, 220)) as camera:
+        door = {"source": camera.url, "model": MODEL, "max_fps": 5}
+        site.client.set_settings({f"cameras.door.{key}": it for key, it in door.items()})
+        eventually(lambda: [it for it in site.client.cameras("one") if it["fps"]])
+        page.goto("/devices/one")
+        page.get_by_role("link", name="Lines and zones of door").click()
+        expect(page.locator("#source")).to_contain_text("A snapshot from")
+        assert page.evaluate(f"[...{MIDDLE}]") == pytest.approx([20, 20, 220], abs=25)
+
+        press(page, "Draw a line")
+        page.mouse.move(*_at(page, 0.3, 0.002))
+        page.mouse.down()
+        page.mouse.move(*_at(page, 0.3, 1.01), steps=3)
+        page.mouse.up()
+        page.get_by_label("Name").fill("way out")
+        page.get_by_label("Counts crossings").select_option("left")
+        press(page, "Save")
+        expect(page.locator("#rules .problem")).to_contain_text("is not allowed")
+        page.get_by_label("Name").fill("way.out")
+        _save(page)
+        line = agent.device.settings.now.cameras["door"].lines["way.out"]
+        assert (_points(line), line.direction) == (_flat([(0.3, 0), (0.3, 1)]), "left")
+        assert barriers(page) == []
+
+        page.reload()
+        page.get_by_label("Point 1 of way.out").press("Shift+ArrowRight")
+        page.get_by_label("Counts crossings").select_option("")
+        _save(page)
+        line = agent.device.settings.now.cameras["door"].lines["way.out"]
+        assert (_points(line), line.direction) == (_flat([(0.35, 0), (0.3, 1)]), None)
+        press(page, "Remove")
+        _save(page)
+        assert agent.device.settings.now.cameras["door"].lines == {}
+
+
+def test_a_finger_draws_on_a_picture_that_stays_in_the_browser_and_gaps_are_no_zeros(site, visit):
+    door = {
+        "source": "/no/such/clip.mp4",
+        "model": MODEL,
+        "lines.exit.points": [[0.9, 0], [0.9, 1]],
+    }
+    agent = site.add(given={f"cameras.door.{key}": it for key, it in door.items()})
+    page = visit(viewport=NARROW, has_touch=True, is_mobile=True)
+    page.goto("/devices/one/cameras/door")
+    expect(page.locator("#source")).to_contain_text("No picture leaves one")
+    expect(page.get_by_role("button", name="Remove")).to_have_count(0)
+    sent = []
+    page.on("request", lambda it: sent.append(it.url))
+    file = {"name": "door.png", "mimeType": "image/png", "buffer": picture("red", (160, 90))}
+    page.set_input_files("#picture", file)
+    expect(page.locator("#source")).to_contain_text("stays in your browser")
+    assert (page.evaluate(f"[...{MIDDLE}]"), sent) == ([255, 0, 0], [])
+
+    page.get_by_role("button", name="Draw a zone").tap()
+    for corner in (*(corners := [(0.2, 0.2), (0.7, 0.2), (0.5, 0.8)]), corners[0]):
+        page.touchscreen.tap(*_at(page, *corner))
+    finger = page.context.new_cdp_session(page)
+    for kind, *point in (("Start", 0.9, 0.01), ("Move", 0.85, 0.2), ("Move", 0.8, 0.31), ("End",)):
+        touches = [dict(zip("xy", _at(page, *point), strict=True))] if point else []
+        finger.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": touches})
+    page.get_by_label("A long stay is").fill("5s")
+    _save(page)
+    camera = agent.device.settings.now.cameras["door"]
+    assert (_points(zone := camera.zones["zone-1"]), zone.dwell) == (_flat(corners), "5s")
+    assert _points(camera.lines["exit"]) == _flat([(0.8, 0.3), (0.9, 1)])
+    assert barriers(page) == []
+
+    agent.stop()
+    backdate(fleet := site.server.fleet, "one", 600)
+    start, states = (
+        fleet.clock() // 60 * 60 - 240,
+        {"door": CameraState(None, 9.5, 640, 480, "<b>")},
+    )
+    tell_counts(fleet, "one", report(start, [3, None, 0], states=states))
+    page.goto("/devices/one?period=15m")
+    facts = page.locator("#cameras dd").all_inner_texts()
+    assert facts[1:4] == ["9.5", "640 \N{MULTIPLICATION SIGN} 480", "<b>"]
+    steps = page.locator("#cameras .plot").evaluate("it => JSON.parse(it.dataset.readings)")
+    at = steps.index(["0", "3", "0 s"])
+    assert steps[at + 1 : at + 3] == [["\N{EN DASH}"] * 2 + ["60 s"], ["0", "0", "0 s"]]
+    with page.expect_download() as download:
+        page.get_by_role("link", name="CSV of door").click()
+    assert ",one,door,exit,right,3,60.0," in download.value.path().read_text()
+    assert barriers(page) == []
