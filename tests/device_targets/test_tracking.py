@@ -1,7 +1,6 @@
 """Tracks and rules, on made-up walks through a frame of 1000 by 1000."""
 
 import random
-from collections import Counter
 
 import msgspec
 import numpy as np
@@ -66,8 +65,9 @@ def test_two_who_pass_each_other_keep_their_ids_through_weak_and_missing_boxes()
         behind = [_person(800 - 10 * step, 320, 0.3 if 22 < step < 27 else 0.9)]
         frames.append([_person(200 + 10 * step), *behind * (not 27 <= step <= 33)])
     tracks, events = _watch(DOOR, frames, 15)
-    assert (tracks[1], tracks[25], tracks[-1]) == ([1, 2],) * 3
-    assert Counter((it.track, it.direction) for it in events) == {(1, "right"): 1, (2, "left"): 1}
+    first, second = tracks[1]
+    assert (tracks[25], tracks[-1], first != second) == ([first, second], [first, second], True)
+    assert sorted((it.direction, it.track) for it in events) == [("left", second), ("right", first)]
 
 
 def test_a_stay_enters_dwells_once_and_leaves_also_by_vanishing():

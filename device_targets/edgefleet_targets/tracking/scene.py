@@ -21,10 +21,11 @@ from edgefleet_targets.tracking.rules import (
     directions_of,
     seconds_of,
 )
-from edgefleet_targets.tracking.tracker import Box, Found, Track, Tracker
+from edgefleet_targets.tracking.tracker import LOST_FRAMES, Box, Found, Track, Tracker
 
 MAX_RULES = 32
-STILL_SECONDS = 1.0  # While nothing moves, the model still sees a frame this often.
+STILL_SECONDS = 1.0  # While nothing moves, the model still sees a frame this often,
+SEARCH_SECONDS = 0.3  # or this often while a track is missing.
 GAP_SECONDS, GAP_FACTOR = 1.5, 4  # Frames had a gap if past both: that many times the last step.
 Listed = dict[str, Any]  # A prediction, as a reply has it.
 
@@ -130,12 +131,13 @@ class Scene:
     def at_rest(self, rules: Rules, now: float) -> list[Box] | None:
         """The tracked boxes, if a frame in which nothing has moved can do without the model."""
         tracks = self._tracker.tracks
-        is_open = any(it.missed or not it.id for it in tracks) or any(
+        is_open = any(0 < it.missed < LOST_FRAMES or not it.id for it in tracks) or any(
             it.is_changing for it in self._states.values()
         )
-        if is_open or not rules.skip_still or now - self._answered >= STILL_SECONDS:
+        longest = SEARCH_SECONDS if any(it.missed for it in tracks) else STILL_SECONDS
+        if is_open or not rules.skip_still or now - self._answered >= longest:
             return None
-        return [it.box for it in tracks]
+        return [it.box for it in tracks if not it.missed]
 
     def hold(self, now: float) -> list[Event]:
         """Takes a frame in which nothing has moved since the last answer."""

@@ -7,6 +7,7 @@ may drop frames. Its noise scales with the box, and so one covariance serves all
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2.
@@ -25,6 +26,9 @@ class Found(NamedTuple):
     score: float
 
 
+Numbered = Sequence[tuple[int, Found]]
+
+
 class Track:
     def __init__(self, found: Found, now: float, number: int = 0) -> None:
         self.id = number  # 0 until it has been seen twice running.
@@ -41,13 +45,15 @@ class Track:
         frames, (pp, ps, ss) = seconds * _FPS, self._covariance
         if self.missed:
             self._speed[2:] = 0, 0  # Or an unseen box would shrink to nothing.
-        self._place = [p + s * frames for p, s in zip(self._place, self._speed, strict=True)]
+        (x, y, width, height), (dx, dy, wider, taller) = self._place, self._speed
+        x, y = x + dx * frames, y + dy * frames
+        width, height = width + wider * frames, height + taller * frames
+        self._place = [x, y, width, height]
         self._covariance = (
             pp + frames * (2 * ps + frames * ss + _POSITION_NOISE),
             ps + frames * ss,
             ss + frames * _SPEED_NOISE,
         )
-        x, y, width, height = self._place
         return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
     def correct(self, found: Found, now: float) -> None:
@@ -69,7 +75,7 @@ class Tracker:
     def hold(self, now: float) -> None:
         """Lets time pass in which nothing has moved."""
         for track in self.tracks:
-            track.seen += now - self._now
+            track.seen = track.seen if track.missed else now
         self._now = now
 
     def resume(self, now: float, scale: tuple[float, float]) -> None:
@@ -97,30 +103,22 @@ class Tracker:
         strong = [at for at, it in enumerate(found) if it.score >= sure]
         weak = [at for at, it in enumerate(found) if it.score < sure]
         slack = min(_MOST_SLACK, seconds)
-        for places, tracks, least, margin in (
-            (strong, [it for it in free if it.id], _SURE_OVERLAP, 0.0),
-            (weak, [it for it in free if it.id and not it.missed], _UNSURE_OVERLAP, 0.0),
-            (strong, list(free), _SURE_OVERLAP, slack),
+        for places, takes, least, margin in (
+            (strong, _has_id, _SURE_OVERLAP, 0.0),
+            (weak, _is_followed, _UNSURE_OVERLAP, 0.0),
+            (strong, bool, _SURE_OVERLAP, slack),
         ):
-            boxes = {at: found[at] for at in places if owners[at] is None}
-            for at, track in _pairs(
-                boxes, ((it, free[it]) for it in tracks if it in free), least, margin
-            ):
+            boxes = [(at, found[at]) for at in places if owners[at] is None] if free else None
+            tracks = (it for it in free.items() if takes(it[0]))
+            for at, track in _pairs(boxes, tracks, least, margin) if boxes else ():
                 owners[at] = track
                 del free[track]
                 track.correct(found[at], now)
                 if not track.id:
                     track.id = self.last_id = self.last_id + 1
-        strays = [
-            (math.dist(track.box, found[at].box), at, track)
-            for track in free
-            if track.is_adrift
-            for at in strong
-            if owners[at] is None and found[at].label == track.label
-            if may_be_at(track, found[at].box)
-        ]
-        for _, at, track in sorted(strays, key=lambda it: it[0]):
-            if owners[at] is None and track in free:
+        if adrift := [it for it in free if it.is_adrift]:
+            boxes = [(at, found[at]) for at in strong if owners[at] is None]
+            for at, track in _nearest_pairs(boxes, adrift, may_be_at):
                 owners[at] = track
                 del free[track]
                 track.start_at(found[at].box, now)
@@ -136,39 +134,59 @@ class Tracker:
         return is_lost or gap > 10 * LOST_SECONDS
 
 
+def _has_id(track: Track) -> bool:
+    return track.id > 0
+
+
+def _is_followed(track: Track) -> bool:
+    return track.id > 0 and not track.missed
+
+
 def _pairs(
-    boxes: dict[int, Found], expected: Iterable[tuple[Track, Box]], least: float, margin: float
+    boxes: Numbered, expected: Iterable[tuple[Track, Box]], least: float, margin: float
 ) -> Iterable[tuple[int, Track]]:
-    """Pairs boxes and tracks of one label, those that overlap most first."""
-    candidates = [
-        (shared, at, track)
-        for track, box in expected
-        for at, it in boxes.items()
-        if it.label == track.label and (shared := _overlap(box, it.box, margin)) >= least
-    ]
+    """Pairs boxes and tracks of one label, by intersection over union.
+
+    Each box is first grown by `margin` of its size on every side.
+    """
+    grown = [(at, it.label, *(_grown(it.box, margin) if margin else it.box)) for at, it in boxes]
+    costs = []
+    for track, box in expected:
+        left, top, right, bottom = _grown(box, margin) if margin else box
+        for at, label, x1, y1, x2, y2 in grown:
+            if x1 < right and left < x2 and y1 < bottom and top < y2 and label == track.label:
+                shared = (min(right, x2) - max(left, x1)) * (min(bottom, y2) - max(top, y1))
+                union = (right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared
+                if shared > 0 and shared >= least * union > 0:
+                    costs.append((-shared / union, at, track))
+    return _cheapest_first(costs)
+
+
+def _nearest_pairs(
+    boxes: Numbered, tracks: Sequence[Track], may_be_at: Callable[[Track, Box], bool]
+) -> Iterable[tuple[int, Track]]:
+    return _cheapest_first(
+        (math.dist(track.box, it.box), at, track)
+        for track in tracks
+        for at, it in boxes
+        if it.label == track.label and may_be_at(track, it.box)
+    )
+
+
+def _cheapest_first(costs: Iterable[tuple[float, int, Track]]) -> Iterable[tuple[int, Track]]:
     taken: dict[int, Track] = {}
     used = set[Track]()
-    for _, at, track in sorted(candidates, key=lambda it: -it[0]):
+    for _, at, track in sorted(costs, key=itemgetter(0)):
         if at not in taken and track not in used:
             taken[at] = track
             used.add(track)
     return taken.items()
 
 
-def _overlap(a: Box, b: Box, margin: float) -> float:
-    """Intersection over union, with each box grown by `margin` of its size on every side."""
-    aw, ah, bw, bh = a[2] - a[0], a[3] - a[1], b[2] - b[0], b[3] - b[1]
-    width = min(a[2] + margin * aw, b[2] + margin * bw) - max(
-        a[0] - margin * aw, b[0] - margin * bw
-    )
-    if width <= 0:
-        return 0.0
-    height = min(a[3] + margin * ah, b[3] + margin * bh) - max(
-        a[1] - margin * ah, b[1] - margin * bh
-    )
-    if height <= 0:
-        return 0.0
-    return width * height / ((aw * ah + bw * bh) * (1 + 2 * margin) ** 2 - width * height)
+def _grown(box: Box, margin: float) -> Box:
+    x1, y1, x2, y2 = box
+    across, down = margin * (x2 - x1), margin * (y2 - y1)
+    return x1 - across, y1 - down, x2 + across, y2 + down
 
 
 def _centred(box: Box) -> list[float]:
