@@ -112,6 +112,17 @@ def test_a_cancelled_call_frees_its_worker_and_keeps_its_session(dispatcher, sta
     assert dispatcher.totals()[running.installed].outcomes == {"abandoned": 1, "answered": 1}
 
 
+def test_work_that_is_cancelled_for_being_late_earns_more_time(dispatcher, start):
+    running, call = start("1", "fall silent"), Call()
+    dispatcher.usual_seconds = 0.1
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(ask, dispatcher, call, BLACK)
+        eventually(lambda: dispatcher.is_late(running))
+        call.is_gone = True
+        assert isinstance(job.exception(10), AbandonedError)
+    assert dispatcher.late_seconds > 1.5
+
+
 def test_the_standby_takes_a_request_only_before_its_first_result(dispatcher, start):
     start("1")
     start("2", "fail at once")

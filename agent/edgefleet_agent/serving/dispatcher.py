@@ -16,7 +16,14 @@ from weakref import WeakSet
 
 from edgefleet_agent.decisions.health import Health
 from edgefleet_agent.decisions.lifecycle import ModelState
-from edgefleet_agent.serving.call import Call, NotServingError, Reply, UnknownModelError, outcome_of
+from edgefleet_agent.serving.call import (
+    AbandonedError,
+    Call,
+    NotServingError,
+    Reply,
+    UnknownModelError,
+    outcome_of,
+)
 from edgefleet_agent.serving.fallback import Failure, callers_error
 from edgefleet_agent.serving.pool import WorkerPool
 from edgefleet_agent.serving.shadow import RecentInput, RecentInputs, Shadow
@@ -123,15 +130,18 @@ class Dispatcher(WorkerPool):
         self, running: ModelInstance, request: Question, data: Payload, caller: Caller = NOBODY
     ) -> tuple[Answer, memoryview]:
         """Asks a worker that has been taken, and gives it back."""
-        reply = None
+        reply, cancelled = None, False
         try:
             return (reply := running.worker.ask(request, data, self.limits.request_seconds, caller))
         except FailedError as error:
             if not error.still_works:
                 self.failing = running
             raise
+        except AbandonedError:
+            cancelled = True
+            raise
         finally:
-            self.give_back(running, answered=reply is not None)
+            self.give_back(running, answered=reply is not None, cancelled=cancelled)
 
     def _caller(self, call: Call, running: ModelInstance, *, is_retry: bool) -> Caller:
         """Connects a call to a worker.

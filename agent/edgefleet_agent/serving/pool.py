@@ -140,12 +140,16 @@ class WorkerPool:
         with self._changed:
             self._busy[running] = time.monotonic()
 
-    def give_back(self, running: ModelInstance, *, answered: bool) -> None:
+    def give_back(self, running: ModelInstance, *, answered: bool, cancelled: bool) -> None:
+        """Work that was cancelled when late counts as usual too.
+
+        A program takes longer for a crowd, and a camera would otherwise cancel every frame of it.
+        """
         with self._changed:
             self.used_at = time.monotonic()
             taken = self.used_at - self._busy.pop(running)
             del self._calls[running]
-            if answered and running is self.active:
+            if (answered or (cancelled and taken > self.late_seconds)) and running is self.active:
                 self.usual_seconds += (min(taken, self.late_seconds) - self.usual_seconds) / 10
             if answered and running is self.failing:
                 self.failing = None
