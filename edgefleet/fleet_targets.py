@@ -7,19 +7,18 @@ from typing import Any
 import msgspec
 
 from edgefleet_builder.spec import read_spec
+from edgefleet_builder.spec.steps import read_steps
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.capabilities import Capabilities, why_unsuitable
 from edgefleet_targets.profiles import Target, known_targets
 
 
 def describe_spec(path: Path) -> tuple[str, str, str | None]:
-    """Returns a spec's name and version, and its runtime if only one can take its source."""
+    """Returns a spec's name and version, and its runtime if only one can take its sources."""
     spec = read_spec(path)
-    return (
-        spec.name,
-        spec.version,
-        "litert" if str(spec.source).lower().endswith(".tflite") else None,
-    )
+    specs = spec, *(it.spec for it in read_steps(spec, path).parts.values())
+    has_tflite = any(it.source.lower().endswith(".tflite") for it in specs)
+    return spec.name, spec.version, "litert" if has_tflite else None
 
 
 def choose_targets(hardware: Sequence[dict[str, Any]], runtime: str | None) -> list[str]:

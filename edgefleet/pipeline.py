@@ -25,10 +25,18 @@ class Pipeline:
         self.execution = execution
 
     @classmethod
-    def open(cls, release: AnyPath, target: str | None = None, *, threads: int = 0) -> "Pipeline":
+    def open(
+        cls,
+        release: AnyPath,
+        target: str | None = None,
+        *,
+        threads: int = 0,
+        allow_code: bool = False,
+    ) -> "Pipeline":
         """Loads `target`, or the artifact that suits this machine best, and proves it.
 
         An artifact for other hardware runs on this CPU, and `execution.stand_in` says so.
+        A release with Python steps opens only with `allow_code`.
         """
         artifacts = read_release(Path(release))
         if target is not None and target not in artifacts:
@@ -38,8 +46,16 @@ class Pipeline:
         problems = []
         for artifact, on_cpu in _choices([artifacts[target]] if target else [*artifacts.values()]):
             artifact.verify()
+            if artifact.manifest.code and not allow_code:
+                names = ", ".join(it.path for it in artifact.manifest.code)
+                raise InputError(
+                    f"{release} holds Python code, in {names}. If you trust it, add --allow-code, "
+                    "or in Python allow_code=True."
+                )
             try:
-                loaded, execution = artifact.open_program(on_cpu=on_cpu, threads=threads)
+                loaded, execution = artifact.open_program(
+                    on_cpu=on_cpu, threads=threads, allow_code=allow_code
+                )
             except UnavailableError as error:
                 problems.append(str(error))
                 continue

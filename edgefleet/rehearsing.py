@@ -33,6 +33,7 @@ def watch(
     out: AnyPath | None = None,
     fps: float | None = None,
     target: str | None = None,
+    allow_code: bool = False,
     progress: Callable[[float], None] = lambda seconds: None,
 ) -> dict[str, Any]:
     """Returns `frames`, how many the model saw (`inferred`), `events` and each rule's `counts`.
@@ -41,10 +42,10 @@ def watch(
     `out` gets an annotated MP4.
     """
     name, rules, tuning = _camera(Path(config), camera)
-    program = (pipeline := Pipeline.open(release, target)).program
+    program = (pipeline := Pipeline.open(release, target, allow_code=allow_code)).program
     if not (program.main.spec.image and program.main.task.has_classes):
         raise InputError(f"{pipeline.manifest.name} does not name things in pictures.")
-    _check_classes(rules, program.main.task.labels)
+    _check_classes(rules, () if program.code else program.main.task.labels)  # Code may rename.
     scene, motion, events, frames, inferred = Scene(), Motion(), list[dict[str, object]](), 0, 0
     with ExitStack() as stack:
         session = stack.enter_context(closing(program.open()))

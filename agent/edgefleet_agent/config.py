@@ -40,6 +40,7 @@ class Config(Values, frozen=True, kw_only=True):
     summaries: bool = True
     share_inputs: bool | None = None  # By default, as it was enrolled.
     self_update: bool = True
+    allow_code: bool = False  # Whether a release's Python steps may run here.
 
     join_token_file: str | None = None
     name: str | None = None

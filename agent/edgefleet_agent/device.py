@@ -47,7 +47,7 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
-from edgefleet_ota.formats import FEATURES, TEXT, installed_plugin_features
+from edgefleet_ota.formats import CODE, FEATURES, TEXT, installed_plugin_features
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem
 from edgefleet_ota.settings.keys import path_of
@@ -59,8 +59,10 @@ from edgefleet_targets.capabilities import Capabilities
 ON_TRIAL = ("proxy", "threads")  # Beside cameras, the settings that can break something.
 
 
-def make_hello(name: str, labels: dict[str, str], capabilities: Capabilities) -> Hello:
-    lacking = set() if find_spec("tokenizers") else {TEXT}
+def make_hello(
+    name: str, labels: dict[str, str], capabilities: Capabilities, *, allow_code: bool = False
+) -> Hello:
+    lacking = {it for it, has in ((TEXT, find_spec("tokenizers")), (CODE, allow_code)) if not has}
     features, own = (
         tuple(sorted(FEATURES - lacking | installed_plugin_features())),
         version("edgefleet"),
@@ -123,7 +125,7 @@ class Device:
         self.downloader = Downloader(
             slots, self.keystore, self.bandwidth, self._wake_installers.set
         )
-        rehearsal = Rehearsal(folder, journal, dispatchers, slots, live.now.threads)
+        rehearsal = Rehearsal(folder, journal, dispatchers, slots, live.now)
         self.updater = AgentUpdater(
             folder, journal, events, self.downloader, rehearsal, launcher, self.in_sync, stopping
         )
@@ -283,8 +285,9 @@ class Device:
 
     @cached_property
     def _probed(self) -> Hello:
-        identity = self.keystore.identity
-        hello = make_hello(identity.name, identity.labels, self.doctor.capabilities)
+        identity, found = self.keystore.identity, self.doctor.capabilities
+        allow_code = self.settings.local.allow_code
+        hello = make_hello(identity.name, identity.labels, found, allow_code=allow_code)
         local = replace(self.settings.local.described(), share_inputs=self.shares_inputs)
         return replace(hello, settings=local)
 

@@ -28,7 +28,8 @@ def rehearse(link: socket.socket) -> None:
         Path("/proc/self/oom_score_adj").write_text(str(CANDIDATE_OOM_SCORE))
     plan, problem = decode(link.recv(MAX_MESSAGE_BYTES), RehearsalPlan, "rehearsal's plan"), None
     folder, stop = Path(plan.folder), threading.Event()
-    with closing(Device(folder, Settings(threads=plan.threads))) as device:
+    settings = Settings(threads=plan.threads, allow_code=plan.allow_code)
+    with closing(Device(folder, settings)) as device:
         listener = listen(LOOPBACK, 0)
         port = listener.getsockname()[1]
         api = threading.Thread(target=serve, args=(device, [listener], None, stop), daemon=True)
@@ -52,10 +53,9 @@ def _try_model(device: Device, name: str, plan: RehearsalPlan, port: int) -> Non
         if running.fallback_reason and now != before:
             message = f"It takes {name} off the {before}. {running.fallback_reason}"
             raise UnfitError(Problem("fallback", message[:MAX_TEXT]))
-        artifact = device.slots.artifact(name, running.installed)
-        sample = artifact.release / artifact.manifest.known_answers.cases[0].file
+        sample = device.slots.artifact(name, running.installed).known_input()
         with closing(HTTPConnection(LOOPBACK, port)) as api:
-            api.request("POST", f"/v1/models/{name}/predict", sample.read_bytes())
+            api.request("POST", f"/v1/models/{name}/predict", sample)
             if (reply := api.getresponse()).status != 200:
                 said = reply.read(300).decode(errors="replace")
                 message = f"Its API answered a request to {name} with {reply.status}: {said}"

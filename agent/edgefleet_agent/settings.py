@@ -54,6 +54,7 @@ class Settings:
     memory_budget: int | None = None
     summaries: bool = True
     share_inputs: bool | None = None
+    allow_code: bool = False
     log_ring: LogRing | None = None  # Only for an agent that has a process to itself.
     launch: Launcher = ProcessWorker
     probe: Callable[[str | None], Capabilities] = probe
@@ -73,6 +74,7 @@ class Settings:
             memory_budget=config.memory_budget_bytes,
             summaries=config.summaries,
             share_inputs=config.share_inputs,
+            allow_code=config.allow_code,
             log_ring=log_ring,
         )
 

@@ -35,7 +35,13 @@ SAMPLES_WITHOUT_DATA = 32
 
 
 def open_job(path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool = False) -> Job:
-    spec = read_spec(path)
+    return open_spec(read_spec(path), path, scratch, progress, allow_pickle=allow_pickle)
+
+
+def open_spec(
+    spec: Spec, path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool
+) -> Job:
+    """Opens the spec's own model, and not its steps."""
     _require_settings(spec, path)
     size = size_in_spec(spec, path)
     source = import_source(spec.source, path.parent, progress, size=size, allow_pickle=allow_pickle)

@@ -6,9 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from edgefleet_builder.job import Job
 from edgefleet_common.errors import EdgefleetError, InputError
-from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import Manifest, manifest_path, parse_manifest
 
 COMPARED_FIELDS = ("task", "image", "text", "output")
@@ -33,21 +31,18 @@ def artifacts_in(folder: Path) -> dict[str, Manifest]:
     return found
 
 
-def belongs_to(manifest: Manifest, job: Job) -> bool:
-    """Whether an artifact from an earlier build belongs to the same release as this job.
-
-    It must have the same name, version, source, processing, tokenizer and labels.
-    """
-    theirs, ours = manifest.pipeline, job.reference.spec
-    return (
-        (manifest.name, manifest.version, manifest.source_sha256)
-        == (job.spec.name, job.spec.version, job.source.digest)
-        and all(getattr(theirs, key) == getattr(ours, key) for key in COMPARED_FIELDS)
-        and (manifest.tokenizer and manifest.tokenizer.sha256)
-        == (digest_of(job.tokenizer_file) if job.tokenizer else None)
-        and (manifest.labels and manifest.labels.sha256)
-        == (digest_of(job.labels_file) if job.labels else None)
-    )
+def _identity(manifest: Manifest) -> object:
+    """What all the artifacts of one release have in common, whatever their targets."""
+    models = {
+        name: (
+            part.source_sha256,
+            [getattr(part.pipeline, key) for key in COMPARED_FIELDS],
+            [file and file.sha256 for file in (part.tokenizer, part.labels)],
+        )
+        for name, part in manifest.all_parts.items()
+    }
+    code = [it.sha256 for it in manifest.code]
+    return manifest.name, manifest.version, models, manifest.steps, code
 
 
 @contextlib.contextmanager
@@ -67,17 +62,17 @@ def staging(out: Path) -> Iterator[Path]:
             out.rmdir()
 
 
-def install(stage: Path, out: Path, job: Job, targets: Sequence[str]) -> None:
+def install(stage: Path, out: Path, targets: Sequence[str]) -> None:
     """Moves the staged files into `out`.
 
     Artifacts of this release for other targets stay, and those of any other release are removed. If
     every target was refused, only the report is written.
     """
     entries = sorted(stage.iterdir())
-    if artifacts_in(stage):
+    if new := next(iter(artifacts_in(stage).values()), None):
         (old := stage / ".old").mkdir()
         for name, manifest in artifacts_in(out).items():
-            if name in targets or not belongs_to(manifest, job):
+            if name in targets or _identity(manifest) != _identity(new):
                 (out / name).rename(old / name)
     for entry in entries:
         entry.replace(out / entry.name)

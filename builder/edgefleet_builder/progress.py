@@ -1,7 +1,7 @@
 """Reports the progress of a build to a callback."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,6 +19,10 @@ class Progress:
     def __init__(self, watch: Callable[[Step], None] | None = None) -> None:
         self._watch = watch or (lambda step: None)
         self.subject = "source"
+
+    def within(self, part: str) -> "Progress":
+        """The progress of one model of several."""
+        return Progress(lambda step: self._watch(replace(step, subject=f"{step.subject}, {part}")))
 
     def say(self, activity: str) -> None:
         self._watch(Step(self.subject, activity))

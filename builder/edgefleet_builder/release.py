@@ -1,17 +1,20 @@
 """Runs a whole build, from a spec and some targets to a release and its report."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from edgefleet_builder import output
 from edgefleet_builder.backends import Recipe, changes_numbers
+from edgefleet_builder.chains.building import ChainBuilder
+from edgefleet_builder.chains.opening import naming_part, open_chain
 from edgefleet_builder.checks.warnings import data_warnings, release_warnings
 from edgefleet_builder.job import Job
 from edgefleet_builder.mlflow import open_experiment
-from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress, Step
 from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.page import render_page
@@ -21,8 +24,13 @@ from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError
 from edgefleet_ota.build_figures import REPORT_FILE, REPORT_PAGE
 from edgefleet_ota.formats import encode_readably
+from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import read_release
 from edgefleet_targets.profiles import Target, find_target
+from edgefleet_targets.programs import MAIN
+
+if TYPE_CHECKING:
+    from edgefleet_builder.cluster import Cluster
 
 SLOWER = 1.1
 NOTICEABLE_MS = 0.1
@@ -58,42 +66,73 @@ def build(
         tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch,
         output.staging(folder) as stage,
     ):
-        job = open_job(
+        chain = open_chain(
             Path(spec_path), Path(scratch), Progress(progress), allow_pickle=allow_pickle
         )
-        quantising = _check_data(job, profiles.values())
-        recipes = _previous_recipes(job, Path(previous) if previous else None, folder)
-        runner = BuildRunner(job, stage, rebuild)
-        orders = [(target, recipes.get(name)) for name, target in profiles.items()]
-        if ray:
-            from edgefleet_builder.cluster import open_cluster  # An extra.
+        job, wanted = chain.whole, list(profiles.values())
+        earlier = _earlier_manifests(job, Path(previous) if previous else None, folder)
+        for name, model in chain.models.items():
+            with naming_part(name):
+                _check_data(model, wanted)
+        with _cluster(ray, place or {}) as cluster:
 
-            with open_cluster(ray, place or {}) as cluster:
-                reference = runner.reference()
-                artifacts = cluster.build(job, orders, stage, rebuild=rebuild)
-        else:
-            reference = runner.reference()
-            artifacts = [_with_speed_note(runner.artifact(*order), reference) for order in orders]
-        report = Report(
-            name=job.spec.name,
-            version=job.spec.version,
-            reference=reference,
-            artifacts=tuple(artifacts),
-            warnings=(
-                *reference.warnings,
-                *data_warnings(job, quantising=quantising),
-                *release_warnings(job),
-            ),
-        )
+            def build_model(name: str, targets: Sequence[Target], into: Path) -> Report:
+                recipes = _recipes(job, earlier, name, any_version=bool(previous))
+                orders = [(it, recipes.get(it.name)) for it in targets]
+                return _build_model(chain.models[name], orders, into, cluster, rebuild=rebuild)
+
+            program = ChainBuilder(chain, build_model, stage) if chain.program.steps else None
+            report = program.build(wanted) if program else build_model(MAIN, wanted, stage)
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
-        job.progress.subject = "report"
-        sheet = sample_sheet(job, stage, rebuild=rebuild)
+        for model in chain.models.values():
+            model.progress.subject = "report"
+        sheet = (
+            program.sheet(rebuild=rebuild) if program else sample_sheet(job, stage, rebuild=rebuild)
+        )
         (stage / REPORT_PAGE).write_text(render_page(report, sheet), "utf-8")
-        output.install(stage, folder, job, list(profiles))
+        output.install(stage, folder, list(profiles))
     if experiment:
         job.progress.say("logging to MLflow")
         experiment.log(report, job.source.origin, folder)
     return report
+
+
+def _build_model(
+    job: Job,
+    orders: Sequence[tuple[Target, Recipe | None]],
+    stage: Path,
+    cluster: "Cluster | None",
+    *,
+    rebuild: bool,
+) -> Report:
+    runner = BuildRunner(job, stage, rebuild)
+    reference = runner.reference()
+    if cluster:
+        artifacts = cluster.build(job, orders, stage, rebuild=rebuild)
+    else:
+        artifacts = [_with_speed_note(runner.artifact(*order), reference) for order in orders]
+    quantising = any(changes_numbers(job, target) for target, _ in orders)
+    return Report(
+        name=job.spec.name,
+        version=job.spec.version,
+        reference=reference,
+        artifacts=tuple(artifacts),
+        warnings=(
+            *reference.warnings,
+            *data_warnings(job, quantising=quantising),
+            *release_warnings(job),
+        ),
+    )
+
+
+def _cluster(
+    address: str | None, places: Mapping[str, Mapping[str, str]]
+) -> AbstractContextManager["Cluster | None"]:
+    if not address:
+        return nullcontext()
+    from edgefleet_builder.cluster import open_cluster  # An extra.
+
+    return open_cluster(address, places)
 
 
 def _profiles(names: Iterable[str]) -> dict[str, Target]:
@@ -112,33 +151,33 @@ def _check_places(places: Iterable[str], profiles: dict[str, Target], ray: str |
             raise InputError(f"--place names {name}, which is not among the targets to build.")
 
 
-def _check_data(job: Job, targets: Iterable[Target]) -> bool:
-    """Checks that each target has the data it needs. Returns whether any changes the numbers."""
-    changing = [target for target in targets if changes_numbers(job, target)]
-    for target in changing:
+def _check_data(job: Job, targets: Iterable[Target]) -> None:
+    for target in (it for it in targets if changes_numbers(job, it)):
         if not (job.calibration if "int8" in target.precisions else job.has_data):
             raise InputError(
                 f"The target {target.name} needs calibration data. Under [data], set `calibration` "
                 "to a folder of about 100 typical inputs. They need no labels."
             )
-    return bool(changing)
 
 
-def _previous_recipes(job: Job, previous: Path | None, out: Path) -> dict[str, Recipe]:
-    def recipes() -> Iterator[tuple[str, Recipe]]:
-        manifests = output.artifacts_in(out)
-        if previous:
-            manifests = {name: a.manifest for name, a in read_release(previous).items()}
-        for name, manifest in manifests.items():
-            # Building the same version again must give what it gave the first time.
-            earlier = manifest.version != job.spec.version or manifest.recipe.get("inherited")
-            if previous or (manifest.name == job.spec.name and earlier):
-                try:
-                    yield name, msgspec.convert(manifest.recipe, Recipe)
-                except msgspec.ValidationError:  # From a back end that records something else.
-                    continue
+def _earlier_manifests(job: Job, previous: Path | None, out: Path) -> list[Manifest]:
+    if previous:
+        return [it.manifest for it in read_release(previous).values()]
+    return [it for it in output.artifacts_in(out).values() if it.name == job.spec.name]
 
-    return {name: recipe for name, recipe in recipes() if recipe.quantises}
+
+def _recipes(
+    job: Job, earlier: Iterable[Manifest], part: str, *, any_version: bool
+) -> dict[str, Recipe]:
+    """One model's recipes in the earlier release, by target."""
+    recipes = {}
+    for manifest in (it for it in earlier if part in it.all_parts):
+        recipe = manifest.all_parts[part].recipe
+        # Building the same version again must give what it gave the first time.
+        if any_version or manifest.version != job.spec.version or recipe.get("inherited"):
+            with suppress(msgspec.ValidationError):  # From a back end that records something else.
+                recipes[manifest.target.name] = msgspec.convert(recipe, Recipe)
+    return {name: recipe for name, recipe in recipes.items() if recipe.quantises}
 
 
 def _with_speed_note(artifact: ArtifactReport, reference: Reference) -> ArtifactReport:

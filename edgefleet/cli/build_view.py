@@ -9,7 +9,12 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from edgefleet.cli.console import err, out, print_table, printable
 from edgefleet_builder.progress import Step
 from edgefleet_builder.report import Report
-from edgefleet_builder.report.tables import float_layer_summary, speed_table, summary_table
+from edgefleet_builder.report.tables import (
+    float_layer_summary,
+    program_tables,
+    speed_table,
+    summary_table,
+)
 
 
 @contextmanager
@@ -40,6 +45,11 @@ def show_report(report: Report, folder: Path) -> None:
     )
     print_table(*summary_table(report))
     out.print()
+    if report.steps:
+        out.print(printable(f"Steps: {'; '.join(report.steps)}."), end="\n\n")
+    for table in program_tables(report):
+        print_table(*table)
+        out.print()
     print_table(*speed_table(report))
     lines = [*filter(None, map(float_layer_summary, report.artifacts)), *report.remarks]
     out.print("", *map(printable, lines), sep="\n")

@@ -20,6 +20,8 @@ def show_comparison(found: dict[str, Any]) -> None:
     say("")
 
 
-def warn_of_samples(release: dict[str, Any]) -> None:
+def warn_of_contents(release: dict[str, Any]) -> None:
     if warning := SAMPLES.get(release["carries_samples"]):
         err.print(warning)
+    if any(it.get("has_code") for it in release.get("artifacts", ())):
+        err.print("It holds Python code, so it goes only where agent.toml has allow_code = true.")

@@ -36,6 +36,9 @@ def deploy(
         typer.Option("--out", "-o", help="Default: releases/NAME-VERSION beside the spec."),
     ] = None,
     allow_pickle: AllowPickle = False,
+    allow_code: Annotated[
+        bool, typer.Option("--allow-code", help="Run earlier releases' Python steps, to compare.")
+    ] = False,
     mlflow: Experiment = None,
     keys: KeyFiles = None,
     wait: Wait = False,
@@ -77,7 +80,9 @@ def deploy(
     replaced = client.replaced_by(release, plan["select"], plan["group"])
     with TemporaryDirectory(prefix="edgefleet-") as scratch, watching() as watch:
         folders = [_fetch(client, f"{name}:{it}", targets, folder, scratch) for it in replaced]
-        found = compare_releases(spec, folder, folders, allow_pickle=allow_pickle, progress=watch)
+        found = compare_releases(
+            spec, folder, folders, allow_pickle=allow_pickle, allow_code=allow_code, progress=watch
+        )
     if not plan["accept_changes"] and (why := refusal(name, found)):
         with redirect_stdout(stderr):
             for comparison in found:

@@ -33,3 +33,6 @@ AcceptChanges = Annotated[
         "--accept-changes", help="Let through a release that breaks callers or answers otherwise."
     ),
 ]
+AllowCode = Annotated[
+    bool, typer.Option("--allow-code", help="Run the release's Python steps, which you trust.")
+]

@@ -1,14 +1,17 @@
 """`edgefleet run` and `watch`: a release's answers on this machine."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from edgefleet.cli.console import JsonFlag, emit, err, print_table
+from edgefleet.cli.console import JsonFlag, emit, err, print_table, printable
+from edgefleet.cli.options import AllowCode
 from edgefleet_common.errors import InputError
-from edgefleet_targets.tasks import TASKS, Prediction, Task
+from edgefleet_targets.programs import Program
+from edgefleet_targets.tasks import TASKS, Prediction
 
 app = typer.Typer()
 
@@ -20,12 +23,13 @@ def run(
     target: Annotated[
         str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
     ] = None,
+    allow_code: AllowCode = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer for some files as a device would, on this machine's CPU if need be."""
     from edgefleet.pipeline import Pipeline
 
-    pipeline = Pipeline.open(release, target)
+    pipeline = Pipeline.open(release, target, allow_code=allow_code)
     used, spec = pipeline.execution, pipeline.manifest.pipeline
     where = "this CPU, as a stand-in" if used.stand_in else used.processor
     err.print(f"{pipeline.target}: {used.runtime} {used.runtime_version} on {where}")
@@ -44,8 +48,11 @@ def run(
             raise InputError(f"{file}: {error}") from error
     task = TASKS.find(spec.task)(spec.output, ())
     documents = [{"file": file, task.reply_key: task.reply(answers[file])} for file in files]
-    rows = (row for file in answers for row in _rows(task, file, answers[file]))
-    emit(documents, as_json, lambda: print_table(("File", *task.columns), rows))
+    added = {key: None for found in answers.values() for it in found for key in it.extra or ()}
+    fields = list(added) if pipeline.manifest.steps else []
+    rows = (row for file in answers for row in _rows(pipeline.program, file, answers[file], fields))
+    columns = ("File", *task.columns, *map(printable, fields))
+    emit(documents, as_json, lambda: print_table(columns, rows))
 
 
 @app.command()
@@ -57,6 +64,7 @@ def watch(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Write an annotated MP4.")] = None,
     fps: Annotated[float | None, typer.Option(min=0.01, help="By default, every frame.")] = None,
     target: Annotated[str | None, typer.Option("--target", "-t")] = None,
+    allow_code: AllowCode = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a camera's lines and zones over a video file, and list their events."""
@@ -71,6 +79,7 @@ def watch(
             out=out,
             fps=fps,
             target=target,
+            allow_code=allow_code,
             progress=lambda seconds: status.update(f"At {seconds:.0f} s"),
         )
     columns = ("Time", "Rule", "Type", "Label", "Track", "Direction")
@@ -82,8 +91,19 @@ def watch(
     )
 
 
-def _rows(task: Task, file: str, answer: list[Prediction]) -> Iterator[tuple[str, ...]]:
+def _rows(
+    program: Program, file: str, answer: list[Prediction], fields: list[str]
+) -> Iterator[tuple[str, ...]]:
     if not answer:
         yield file, "nothing found"
     for place, prediction in enumerate(answer):
-        yield "" if place else file, *task.cells(prediction)
+        added = (_field(program, name, prediction) for name in fields)
+        yield "" if place else file, *program.main.task.cells(prediction), *added
+
+
+def _field(program: Program, name: str, prediction: Prediction) -> str:
+    """A part's best answer, or the beginning of what a Python step has added."""
+    if found := program.metrics.part_answer(name, prediction):
+        return " ".join(program.parts[name].task.cells(found[0]))
+    extra = prediction.extra or {}
+    return json.dumps(extra[name], ensure_ascii=False)[:60] if name in extra else ""

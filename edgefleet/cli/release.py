@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from edgefleet.cli.comparison_view import show_comparison, warn_of_samples
+from edgefleet.cli.comparison_view import show_comparison, warn_of_contents
 from edgefleet.cli.console import (
     JsonFlag,
     YesFlag,
@@ -67,7 +67,7 @@ def publish(
     note = f"Published {name} for {_targets(release)}. Next: edgefleet rollout start {name}"
     if release["restriction"]:
         note = f"{_where_it_may_go(release)}\n{note}"
-    warn_of_samples(release)
+    warn_of_contents(release)
     emit(release, as_json, lambda: say(note))
 
 
@@ -107,8 +107,27 @@ def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
     ]
     if found["name"] == AGENT:
         columns, rows = (columns[0], *columns[-2:]), [(it[0], *it[-2:]) for it in rows]
-    emit(found, as_json, lambda: print_table(columns, rows))
-    warn_of_samples(found)
+
+    def show_all() -> None:
+        print_table(columns, rows)
+        _show_program(found["artifacts"])
+
+    emit(found, as_json, show_all)
+    warn_of_contents(found)
+
+
+def _show_program(artifacts: list[dict[str, Any]]) -> None:
+    if not (steps := artifacts[0].get("steps")):
+        return
+    say("")
+    rows = [
+        (it["target"], part["name"], part["task"], part["precision"], size(part["bytes"]))
+        for it in artifacts
+        for part in it["parts"]
+    ]
+    print_table(("Target", "Model", "Task", "Precision", "Size"), rows)
+    say("")
+    say(f"Steps: {'; '.join(steps)}.")
 
 
 @app.command()
@@ -146,7 +165,7 @@ def export(
 ) -> None:
     """Write one file that installs a release at a site with no network."""
     selector, seconds = parse_pairs(select or ()), parse_seconds(valid_for)
-    warn_of_samples((client := connect()).release(release))
+    warn_of_contents((client := connect()).release(release))
     made = client.export(
         release,
         out,

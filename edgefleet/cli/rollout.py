@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edgefleet.cli import rollout_view as view
-from edgefleet.cli.comparison_view import warn_of_samples
+from edgefleet.cli.comparison_view import warn_of_contents
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, local_time, print_table, say
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import ReleaseName, Timeout, Wait
@@ -38,7 +38,7 @@ def start(
         emit(preview, as_json, lambda: view.show_preview(preview))
     else:
         started = client.start_rollout(release, **plan)
-        warn_of_samples(started)
+        warn_of_contents(started)
         view.show_notices(started)
         finish(client, started, "completed" if wait else None, patience, as_json)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from edgefleet.cli.comparison_view import show_comparison, warn_of_samples
+from edgefleet.cli.comparison_view import show_comparison, warn_of_contents
 from edgefleet.cli.console import err, local_time, print_table, printable, say, size
 
 Rollout = dict[str, Any]
@@ -87,7 +87,7 @@ def show_preview(preview: dict[str, Any]) -> None:
     print_table(("Device", "Wave", "Artifact", "Precision", "Download", "Why not"), rows)
     say("")
     say(f"{size(preview['bytes'])} in all.")
-    warn_of_samples(preview)
+    warn_of_contents(preview)
     show_notices(preview)
     if preview["refusal"]:
         say(f"It would be refused. {preview['refusal']}")

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from edgefleet_common.durable import AnyPath
 from edgefleet_ota.formats import digest_of_file
-from edgefleet_ota.manifest import Manifest
+from edgefleet_ota.manifest import Manifest, Part
 from edgefleet_ota.release import read_release, verify_file
 
 Component = dict[str, Any]
@@ -23,7 +23,7 @@ def release_sbom(release: AnyPath) -> dict[str, Any]:
             verify_file(folder, file)
     digests = {it.target.name: digest_of_file(folder / it.path) for it in manifests}
     artifacts = [_artifact(it, digests[it.target.name]) for it in manifests]
-    needs = {it.target.name: [_source(it), *_data(it), *_runtimes(it)] for it in manifests}
+    needs = {it.target.name: [*_origins(it), *_runtimes(it)] for it in manifests}
     name, version = manifests[0].name, manifests[0].version
     tools = {tool for manifest in manifests for tool in _tools(manifest).items()}
     shared = {part["bom-ref"]: part for parts in needs.values() for part in parts}
@@ -74,7 +74,13 @@ def _artifact(manifest: Manifest, digest: str) -> Component:
     )
 
 
-def _source(manifest: Manifest) -> Component:
+def _origins(manifest: Manifest) -> list[Component]:
+    """The source and the data of each model. Two models may share them."""
+    found = (it for part in manifest.all_parts.values() for it in (_source(part), *_data(part)))
+    return list({it["bom-ref"]: it for it in found}.values())
+
+
+def _source(manifest: Part) -> Component:
     origin = manifest.origin
     digest = origin.sha256 if origin else manifest.source_sha256
     name = origin.location if origin else "source model"
@@ -85,7 +91,7 @@ def _source(manifest: Manifest) -> Component:
     return source
 
 
-def _data(manifest: Manifest) -> Iterator[Component]:
+def _data(manifest: Part) -> Iterator[Component]:
     for role, used in manifest.data.items():
         yield _component(
             "data",
@@ -110,7 +116,8 @@ def _runtimes(manifest: Manifest) -> Iterator[Component]:
 
 
 def _tools(manifest: Manifest) -> dict[str, str]:
-    return manifest.tools | (manifest.origin.exporter if manifest.origin else {})
+    origins = filter(None, (it.origin for it in manifest.all_parts.values()))
+    return manifest.tools | {tool: it for origin in origins for tool, it in origin.exporter.items()}
 
 
 def _tool(name: str, version: str) -> Component:

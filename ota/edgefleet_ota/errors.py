@@ -59,3 +59,9 @@ class UnsupportedError(RejectedError):
 
 class WrongAnswersError(RejectedError):
     code = "wrong_answers"
+
+
+class CodeNotAllowedError(RejectedError):
+    """The release holds Python steps, and this machine's owner has not allowed code."""
+
+    code = "code_not_allowed"

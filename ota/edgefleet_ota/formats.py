@@ -24,6 +24,9 @@ FORMAT = 1
 TEXT = "input:text"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
 PROGRAM = "program"  # The manifest has steps. An agent that ignored them would answer wrongly.
+CODE = (
+    "code"  # The release holds the user's Python. An agent reports it only if its file allows it.
+)
 COMPARE = "compare"  # The agent holds a release against the one that it replaces.
 REMOTE = "remote"  # The agent takes settings and commands, and can remove models and retire.
 # How a feature starts, for each group of entry points. The plugin's name for it follows. Running
@@ -39,6 +42,7 @@ FEATURES = frozenset(
         *(f"task:{task}" for task in TASKS.builtin),
         *(f"step:{step}" for step in STEPS.builtin),
         PROGRAM,
+        CODE,
         *OUTPUT_FEATURES,
         TEXT,
         BATCH,

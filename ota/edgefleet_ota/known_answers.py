@@ -1,7 +1,7 @@
 """Inputs with the source model's answers, which an artifact must reproduce before it serves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 
 from edgefleet_ota.errors import WrongAnswersError
-from edgefleet_targets.tasks import Prediction
+from edgefleet_targets.tasks import Prediction, Predictions
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from edgefleet_targets.pipeline import Pipeline
+    from edgefleet_targets.programs import Program
 
 SKETCHED_VALUES = 128
 GOLDEN = 0.6180339887  # Its multiples spread evenly, and never fall in step with a tensor's rows.
@@ -39,37 +40,57 @@ class KnownAnswers(msgspec.Struct, frozen=True):
 
 
 def check_known_answers(known: KnownAnswers, pipeline: "Pipeline", release: Path) -> None:
-    KnownAnswerCheck(known, pipeline, release)
+    KnownAnswerCheck.of_model(known, pipeline, release)
 
 
 class KnownAnswerCheck:
-    """Asks a model all its known inputs, and later one at a time. Raises WrongAnswersError."""
+    """Asks all the known inputs, and later one at a time. Raises WrongAnswersError."""
 
-    def __init__(self, known: KnownAnswers, pipeline: "Pipeline", release: Path) -> None:
-        self._known, self._pipeline, self._release = known, pipeline, release
-        self._replies = [self._ask(case) for case in known.cases]
-        _judge(known, pipeline, self._replies)
+    def __init__(
+        self,
+        known: KnownAnswers,
+        ask: Callable[[KnownAnswer], "_Reply"],
+        distance: Callable[[Predictions, Predictions], float],
+    ) -> None:
+        self.known, self._ask, self._distance = known, ask, distance
+        self._replies = list(map(ask, known.cases))
+        _judge(known, distance, self._replies)
+
+    @classmethod
+    def of_model(cls, known: KnownAnswers, model: "Pipeline", release: Path) -> "KnownAnswerCheck":
+        def ask(case: KnownAnswer) -> _Reply:
+            outputs = model.outputs(prepared := model.prepare((release / case.file).read_bytes()))
+            sketches = {name: sketch(outputs[name]) for name in outputs.keys() & case.outputs}
+            return model.task.decode(outputs, prepared.geometry), sketches
+
+        return cls(known, ask, model.task.distance)
+
+    @classmethod
+    def of_program(
+        cls, known: KnownAnswers, program: "Program", release: Path
+    ) -> "KnownAnswerCheck":
+        def ask(case: KnownAnswer) -> _Reply:
+            return program.answer_known((release / case.file).read_bytes()), {}
+
+        return cls(known, ask, program.metrics.distance)
 
     def repeat(self, index: int) -> None:
         """Asks one input again, and judges its answer together with the latest of the others."""
-        self._replies[index] = self._ask(self._known.cases[index])
-        _judge(self._known, self._pipeline, self._replies)
-
-    def _ask(self, case: KnownAnswer) -> "_Reply":
-        prepared = self._pipeline.prepare((self._release / case.file).read_bytes())
-        outputs = self._pipeline.outputs(prepared)
-        sketches = {name: sketch(outputs[name]) for name in outputs.keys() & case.outputs}
-        return self._pipeline.task.decode(outputs, prepared.geometry), sketches
+        self._replies[index] = self._ask(self.known.cases[index])
+        _judge(self.known, self._distance, self._replies)
 
 
 _Reply = tuple[Sequence[Prediction], dict[str, list[float]]]
 
 
-def _judge(known: KnownAnswers, pipeline: "Pipeline", replies: Sequence[_Reply]) -> None:
+def _judge(
+    known: KnownAnswers,
+    between: Callable[[Predictions, Predictions], float],
+    replies: Sequence[_Reply],
+) -> None:
     answers, sketches = [it[0] for it in replies], [it[1] for it in replies]
     distances = [
-        pipeline.task.distance(case.predictions, answer)
-        for case, answer in zip(known.cases, answers, strict=True)
+        between(case.predictions, answer) for case, answer in zip(known.cases, answers, strict=True)
     ]
     worst = distances.index(max(distances))
     if distances[worst] > known.max_distance or fmean(distances) > known.max_mean_distance:
@@ -111,4 +132,7 @@ def output_distance(expected: Sequence[Sequence[float]], got: Sequence[Sequence[
 
 
 def _best(predictions: Sequence[Prediction]) -> str:
-    return f"{predictions[0].label!r} ({predictions[0].score:.2f})" if predictions else "nothing"
+    if not predictions:
+        return "nothing"
+    fields = f" with its {', '.join(predictions[0].extra)}" if predictions[0].extra else ""
+    return f"{predictions[0].label!r} ({predictions[0].score:.2f}){fields}"

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Final, Literal
 import msgspec
 
 from edgefleet_ota.formats import (
+    CODE,
     FORMAT,
     NAME_PATTERN,
     PROGRAM,
@@ -20,7 +21,7 @@ from edgefleet_ota.formats import (
 from edgefleet_ota.known_answers import KnownAnswers
 from edgefleet_targets.pipeline_spec import PipelineSpec
 from edgefleet_targets.profiles import Target
-from edgefleet_targets.programs import MAIN, StepSpec
+from edgefleet_targets.programs import MAIN, PYTHON, StepSpec
 
 AGENT: Final = "edgefleet-agent"  # The name of the agent's own releases.
 MAX_MANIFEST_BYTES = 4 * 2**20
@@ -80,7 +81,7 @@ class DataUsed(msgspec.Struct, frozen=True):
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True):
-    """One model of an artifact, with all that it takes to load it and to prove it."""
+    """One model of an artifact, with all that it takes to load, prove and compare it."""
 
     pipeline: PipelineSpec
     model_files: Annotated[tuple[File, ...], msgspec.Meta(min_length=1)]  # Load the first.
@@ -90,6 +91,13 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: File | None = None
     known_answer_files: tuple[File, ...] = ()
     known_answers: KnownAnswers
+    precision: Literal["int8", "mixed", "fp16", "fp32"]
+    scores: Scores
+    recorded_answers: File | None = None  # For the server, to compare it with other releases.
+    source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
+    origin: Origin | None = None
+    data: dict[str, DataUsed] = {}  # By role: calibration, evaluation.
+    recipe: dict[str, Any] = {}  # The builder's own record of how it made the artifact.
 
     def __post_init__(self) -> None:
         held = {file.path for file in self.known_answer_files}
@@ -103,22 +111,20 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Manifest(Part, frozen=True, kw_only=True):
-    """Describes one artifact: its main part, and any other parts and steps."""
+    """Describes one artifact: its main part, and any other parts and steps.
+
+    With steps, its own `precision`, `scores` and `recorded_answers` are those of the whole program.
+    """
 
     format: int = FORMAT
     requires: tuple[str, ...] = ()
     name: Name
     version: Name
     target: Target
-    precision: Literal["int8", "mixed", "fp16", "fp32"]
     parts: Annotated[dict[Name, Part], msgspec.Meta(max_length=MAX_PARTS)] = {}  # The others.
     steps: Annotated[tuple[StepSpec, ...], msgspec.Meta(max_length=MAX_STEPS)] = ()
-    scores: Scores
-    recorded_answers: File | None = None  # For the server, to compare it with other releases.
-    source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
-    origin: Origin | None = None
-    data: dict[str, DataUsed] = {}  # By role: calibration, evaluation.
-    recipe: dict[str, Any] = {}  # The builder's own record of how it made the artifact.
+    code: tuple[File, ...] = ()  # The user's Python. A step knows each file by its last segment.
+    program_answers: KnownAnswers | None = None  # Through all the steps.
     tools: dict[str, str] = {}
 
     def __post_init__(self) -> None:
@@ -133,6 +139,17 @@ class Manifest(Part, frozen=True, kw_only=True):
             raise ValueError(f"each step needs its part, and each part but {MAIN} needs a step")
         if self.steps and PROGRAM not in self.requires:
             raise ValueError(f"a manifest with steps must require {PROGRAM!r}")
+        if bool(self.steps) != bool(self.program_answers):
+            raise ValueError("steps need known answers of their own")
+        if {it.file for it in self.served_answers.cases} - {it.path for it in self.proof_files}:
+            raise ValueError("a known answer names a file that is not listed")
+        if (self.code or any(it.kind == PYTHON for it in self.steps)) and CODE not in self.requires:
+            raise ValueError(f"a manifest with a Python step must require {CODE!r}")
+
+    @property
+    def served_answers(self) -> KnownAnswers:
+        """The known answers of what callers get."""
+        return self.program_answers or self.known_answers
 
     @property
     def all_parts(self) -> dict[str, Part]:
@@ -155,12 +172,13 @@ class Manifest(Part, frozen=True, kw_only=True):
     @property
     def files(self) -> tuple[File, ...]:
         """The files that a device needs."""
-        return tuple(file for part in self.all_parts.values() for file in part.own_files)
+        return (*(file for part in self.all_parts.values() for file in part.own_files), *self.code)
 
     @property
     def published_files(self) -> tuple[File, ...]:
         """The files that the server needs."""
-        extras = (*(file.tensor_map for file in self.files), self.recorded_answers)
+        recorded = (part.recorded_answers for part in self.all_parts.values())
+        extras = (*(file.tensor_map for file in self.files), *recorded)
         return (*self.files, *filter(None, extras))
 
 
@@ -171,7 +189,7 @@ def manifest_path(target: str) -> str:
 def encode_manifest(manifest: Manifest) -> bytes:
     fields = msgspec.to_builtins(manifest, str_keys=True)
     if not manifest.steps:
-        del fields["parts"], fields["steps"]
+        del fields["parts"], fields["steps"], fields["code"], fields["program_answers"]
     return encode_readably(fields)
 
 

@@ -5,11 +5,12 @@ The builder writes such a folder, and a device keeps one for each artifact that 
 
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import AnyManifest, parse_any_manifest, target_of
-from edgefleet_ota.errors import MalformedError, TamperedError
+from edgefleet_ota.errors import CodeNotAllowedError, MalformedError, TamperedError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.known_answers import KnownAnswerCheck
 from edgefleet_ota.manifest import File, Manifest, manifest_path
@@ -30,7 +31,13 @@ class Artifact:
             verify_file(self.release, file)
 
     def open(
-        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None, part: str = MAIN
+        self,
+        *,
+        on_cpu: bool,
+        threads: int = 0,
+        cache: Path | None = None,
+        part: str = MAIN,
+        spin: bool = True,
     ) -> tuple["Pipeline", Execution]:
         """Loads one of its models."""
         from edgefleet_targets.pipeline import Pipeline, open_runtime  # With it comes NumPy.
@@ -40,34 +47,51 @@ class Artifact:
         if cache:  # A runtime's own key may ignore the weights.
             cache /= digest_of("".join(file.sha256 for file in chosen.model_files).encode())
         runtime, execution = open_runtime(
-            target, self.release / model.path, on_cpu=on_cpu, threads=threads, cache=cache
+            target,
+            self.release / model.path,
+            on_cpu=on_cpu,
+            threads=threads,
+            cache=cache,
+            spin=spin,
         )
         tokenizer = self.release / chosen.tokenizer.path if chosen.tokenizer else None
         return Pipeline(chosen.pipeline, self.labels(part), runtime, tokenizer), execution
 
     def open_program(
-        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None
+        self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None, allow_code: bool = False
     ) -> tuple[Program, Execution]:
-        """Loads all of its models, on the same processor."""
+        """Loads all of its models, on the same processor, and runs its Python files."""
+        if self.manifest.code and not allow_code:
+            raise CodeNotAllowedError(f"{self.manifest.name} holds Python code, which may not run.")
+        spin = not self.manifest.parts  # One model's idle threads would take the next one's cores.
         opened = {
-            part: self.open(on_cpu=on_cpu, threads=threads, cache=cache, part=part)
+            part: self.open(on_cpu=on_cpu, threads=threads, cache=cache, part=part, spin=spin)
             for part in self.manifest.all_parts
         }
         parts = {part: pipeline for part, (pipeline, _) in opened.items()}
-        return Program(parts, self.manifest.steps), opened[MAIN][1]
+        return Program(parts, self.manifest.steps, self._load_code()), opened[MAIN][1]
 
-    def prove(self, program: Program) -> dict[str, KnownAnswerCheck]:
-        """Checks each model's known answers, and that the steps run on the first known input."""
-        checks = {
-            name: KnownAnswerCheck(part.known_answers, program.parts[name], self.release)
+    def _load_code(self) -> dict[str, ModuleType]:
+        if not self.manifest.code:
+            return {}
+        from edgefleet_targets.programs.python import load_code
+
+        for file in self.manifest.code:
+            verify_file(self.release, file)
+        return {Path(it.path).name: load_code(self.release / it.path) for it in self.manifest.code}
+
+    def prove(self, program: Program) -> list[KnownAnswerCheck]:
+        """Checks each model's known answers, and then those of the whole program."""
+        checks = [
+            KnownAnswerCheck.of_model(part.known_answers, program.parts[name], self.release)
             for name, part in self.manifest.all_parts.items()
-        }
-        if program.steps:
-            program.predict(self.known_input())
+        ]
+        if known := self.manifest.program_answers:
+            checks.append(KnownAnswerCheck.of_program(known, program, self.release))
         return checks
 
     def known_input(self) -> bytes:
-        return (self.release / self.manifest.known_answers.cases[0].file).read_bytes()
+        return (self.release / self.manifest.served_answers.cases[0].file).read_bytes()
 
     def labels(self, part: str = MAIN) -> list[str]:
         file = self.manifest.all_parts[part].labels

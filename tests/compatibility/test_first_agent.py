@@ -12,6 +12,7 @@ import pytest
 
 from edgefleet import EdgefleetError
 from tests.support.agents import make_agent_release
+from tests.support.chains import CROP, build_chain
 from tests.support.checkout import PROJECT, copy_checkout
 from tests.support.processes import AgentProcess, Traffic, call
 
@@ -40,6 +41,9 @@ def test_it_refuses_the_release_and_is_upgraded_by_hand(require, site, tmp_path,
     agent = daemons(AgentProcess(state, program=old_command)).start()
     site.deploy("1")
 
+    site.client.publish(build_chain(tmp_path / "chain", "1", CROP))
+    with pytest.raises(EdgefleetError, match="needs a newer agent, with program"):
+        site.start_rollout("1", model="test")
     site.client.publish(make_agent_release(site.folder, "7.0"))
     with Traffic(agent.serves) as traffic:
         with pytest.raises(EdgefleetError, match="must be installed by hand"):

@@ -1,77 +1,151 @@
 """Releases of several parts and steps, from the server to a real agent's callers and cameras."""
 
-import io
 import json
 from itertools import islice
 
 import httpx
+import numpy as np
 import pytest
-from PIL import Image
 
 import edgefleet
-from edgefleet_ota.errors import MalformedError, UnsupportedError
-from edgefleet_ota.formats import FEATURES, PROGRAM
-from edgefleet_ota.manifest import parse_manifest
-from edgefleet_targets.programs import StepSpec
-from tests.builder.detectors import BOX, SIDE, detector_project, yolo
+from edgefleet_agent.serving.wire import File
+from edgefleet_common.errors import EdgefleetError
+from edgefleet_server.devices import placement
+from tests.builder.models import LABELS
 from tests.support.callers import reported
-from tests.support.processes import AGENT, AgentProcess, call
-from tests.support.programs import add_steps, counting_release, step_plugin
-from tests.support.releases import BLACK, MODEL, make_release
+from tests.support.chains import CROP, build_chain, scene, skip_timing, write_scenes
+from tests.support.processes import AGENT, OPERATOR, AgentProcess, Traffic, call
+from tests.support.programs import counting_release, step_plugin
+from tests.support.releases import BLACK, MODEL
 from tests.support.rtsp import Camera
 from tests.support.waiting import eventually
 
-CHAIN = StepSpec("model"), StepSpec("crop", "colour")
+BOX = (20, 30, 60, 70)
+AFTER = {"kind": "python", "after": "steps.py:step"}
+# It leaves a mark wherever it is loaded, and does something else for one size of picture.
+STEP = """import os, time
+open(f"{folder}/loaded-{{os.getpid()}}", "w").close()
+def step(found, picture):
+    if len(picture) == 100:
+        {trouble}
+    return [it | {{"width": picture.shape[1]}} for it in found]
+"""
 
 
-def scene(colour):
-    """The detector calls this red. Only what lies in its box has the colour."""
-    image = Image.new("RGB", (2 * SIDE, 2 * SIDE), (230, 0, 0))
-    image.paste(colour, [2 * int(side) for side in BOX])
-    image.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    skip_timing(monkeypatch)
 
 
-def test_a_detector_and_a_classifier_ship_and_answer_as_one(site, agent_process, tmp_path):
-    def chain(version, fault=None):
-        spec = detector_project(tmp_path, yolo("raw"), "yolox", version=version)
-        edgefleet.build(spec, ["cpu"], tmp_path / version)
-        colours = make_release(tmp_path, version, fault=fault)
-        site.client.publish(folder := add_steps(tmp_path / version, *CHAIN, colour=colours))
-        return folder, site.roll_out(version, model="test")
+def ask(agent, colour="blue", side=128):
+    picture = scene((colour, BOX), size=(side, side))
+    reply = agent.device.dispatchers.get("test").ask(File(), picture)
+    return reply.installed.version, json.loads(bytes(reply.body))[0]
 
+
+def with_code(folder, version, trouble="pass"):
+    return build_chain(folder, version, AFTER, code=STEP.format(folder=folder, trouble=trouble))
+
+
+def test_code_runs_only_where_the_devices_own_file_allows_it(site, tmp_path, monkeypatch):
+    release = with_code(tmp_path, "1")
+    for mark in tmp_path.glob("loaded-*"):
+        mark.unlink()
+    agent = site.add()
+    assert site.client.publish(release)["artifacts"][0]["has_code"]
+    assert "need allow_code = true" in str(site.client.preview_rollout("test:1"))
+    with pytest.raises(EdgefleetError, match="not a setting that a server can give"):
+        site.client.set_settings({"allow_code": True})
+    with monkeypatch.context() as patch:  # A server that orders it all the same.
+        patch.setattr(placement, "missing_features", lambda *_: "")
+        rollout = site.roll_out("1", model="test")
+        assert "lacks allow_code = true" in site.member(rollout)["reason"]
+    assert not list(tmp_path.glob("loaded-*"))
+
+    agent.restart(allow_code=True)
+    eventually(lambda: "allow_code" not in str(site.client.preview_rollout("test:1")))
+    assert site.steer(rollout, "retry")["state"] == "completed"
+    assert ask(agent)[1]["width"] == 128
+    (mark,) = tmp_path.glob("loaded-*")  # By the worker alone.
+    mark.unlink()
+    agent.restart(allow_code=False)
+    eventually(lambda: "allow_code" in (agent.device.dispatchers.get("test").outage or ""))
+    assert not list(tmp_path.glob("loaded-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["1 / 0", "time.sleep(600)", "return 'rubbish'", "os.abort()"])
+def test_a_failing_step_costs_no_answer_and_is_rolled_back(site, tmp_path, trouble):
+    agent = site.add(allow_code=True)
+    site.client.publish(with_code(tmp_path, "1"))
+    site.roll_out("1", model="test")
+    site.client.publish(with_code(tmp_path, "2", trouble))
+    site.start_rollout("2", model="test", limits={"request_seconds": 1})
+    eventually(lambda: ask(agent)[0] == "2")
+    with Traffic(lambda: ask(agent, side=100)[0], threads=1) as traffic:
+        eventually(lambda: "rolled_back" in site.events())
+    assert (set(traffic.answers), traffic.failures) == ({"1"}, [])
+
+
+@pytest.mark.slow
+def test_a_chain_ships_as_one_and_a_wrong_part_is_stopped(site, tmp_path):
     def answer(colour):
-        reply = agent_process.post(scene(colour), "test").json()
-        (found,) = reply["predictions"]
-        return reply["version"], found["index"], found["box"], found["colour"][0]["label"]
+        version, found = ask(agent, colour)
+        return version, found["colour"][0]["label"]
 
-    agent_process.start()
-    folder, rollout = chain("1")
-    assert rollout["state"] == "completed"
-    box = [2 * side for side in BOX]
-    assert [answer("blue"), answer("lime")] == [("1", 0, box, "blue"), ("1", 0, box, "green")]
-    (found,) = edgefleet.Pipeline.open(folder).predict(scene("blue"))
-    assert found.extra["colour"][0]["label"] == "blue"
-    with pytest.raises(edgefleet.InputError, match="Triton takes one model"):
-        edgefleet.export_triton(folder, tmp_path / "triton")
+    def publish(version, **changes):
+        site.client.publish(build_chain(tmp_path, version, CROP, **changes))
 
-    _, rollout = chain("2", "swapped")  # Only its second model is wrong.
-    assert "For colour/known/" in site.member(rollout)["reason"]
-    assert answer("blue") == ("1", 0, box, "blue")
+    agent = site.add()
+    publish("1")
+    assert site.roll_out("1", model="test")["state"] == "completed"
+    assert [answer("blue"), answer("green")] == [("1", "blue"), ("1", "green")]
+    login = {"EDGEFLEET_URL": site.server.settings.api_url, "EDGEFLEET_TOKEN": site.token}
+    shown = call(OPERATOR, "release", "show", "test:1", env=login).stdout
+    assert "classification" in shown
+    assert "Steps: model; crop for colour." in shown
+
+    mistakes = {"labels": np.roll(LABELS, 1)}, {"part": {"input": {"color": "bgr"}}}
+    for n, mistake in enumerate(mistakes):  # Of a part that was trained again.
+        publish(f"2.{n}", flaw="uneven", **mistake)
+        with pytest.raises(edgefleet.EdgefleetError, match="The part 'colour'"):
+            site.start_rollout(f"2.{n}", model="test")
+        # With no sample in common, the server cannot tell, and the device must.
+        write_scenes(tmp_path / "other", range(500, 524), patch=30)
+        publish(f"3.{n}", flaw="uneven", data={"calibration": "other"}, **mistake)
+        for side in range(110, 134):
+            ask(agent, LABELS[side % 4], side)
+        rollout = site.roll_out(f"3.{n}", model="test")
+        assert "in the part 'colour'" in site.member(rollout)["reason"]
+        assert answer("blue") == ("1", "blue")
+
+    publish("4", flaw="uneven")
+    rollout = site.roll_out("4", model="test")
+    assert (rollout["state"], answer("red")) == ("completed", ("4", "red"))
+    sent = site.member(rollout)[
+        "bytes_received"
+    ]  # The detector and the known inputs were there already.
+    assert sent < sum(it.stat().st_size for it in (tmp_path / "4/cpu").rglob("*.onnx"))
+    site.client.steer_rollout(rollout["id"], "rollback")
+    eventually(lambda: answer("red") == ("1", "red"))
 
 
-def test_a_reader_cannot_overlook_steps_and_one_model_has_none(tmp_path, monkeypatch):
-    plain = json.loads((make_release(tmp_path, "1") / "cpu/manifest.json").read_bytes())
-    assert not {"parts", "steps"} & plain.keys()
-    chain = add_steps(make_release(tmp_path, "2"), *CHAIN, colour=make_release(tmp_path, "3"))
-    fields = json.loads(data := (chain / "cpu/manifest.json").read_bytes())
-    assert "colour/cpu/model.onnx" in [it.path for it in parse_manifest(data).files]
-    for change in ({"requires": []}, {"parts": {}}, {"steps": []}):
-        with pytest.raises(MalformedError, match="step"):
-            parse_manifest(json.dumps(fields | change).encode())
-    monkeypatch.setattr("edgefleet_ota.formats.FEATURES", FEATURES - {PROGRAM})  # As in 0.1.0.
-    with pytest.raises(UnsupportedError, match="requires program"):
-        parse_manifest(data)
+@pytest.mark.slow
+def test_a_bundle_carries_the_parts_and_the_code(site, agent_process, tmp_path):
+    (config := tmp_path / "agent.toml").write_text("allow_code = true")
+    agent_process.start("--config", config)
+    code = STEP.format(folder=tmp_path, trouble="pass")
+    site.client.publish(build_chain(tmp_path, "1", {"kind": "tile"}, CROP, AFTER, code=code))
+    eventually(lambda: "allow_code" not in str(site.client.preview_rollout("test:1")))
+    agent_process.stop()
+    site.client.export("test:1", bundle := tmp_path / "test.bundle")
+    site.stop()
+    call(AGENT, "install", bundle, "--state", agent_process.folder, "--config", config)
+    agent_process.start("--config", config)
+    (found,) = agent_process.post(scene(("green", BOX)), "test").json()["predictions"]
+    assert (found["colour"][0]["label"], found["width"]) == ("green", 128)
+    strict = agent_process.post(scene(("green", BOX)), "test", params={"score_threshold": 0.95})
+    assert strict.json()["predictions"] == []
 
 
 def test_a_camera_keeps_a_session_and_a_caller_who_leaves_cancels(site, daemons, tmp_path):

@@ -61,7 +61,7 @@ def measure(dispatcher: Dispatcher, slots: Slots, check: Check) -> Benchmark:
     """Times a model on its known inputs. Live requests go in between, and none is counted."""
     running = dispatcher.await_worker()
     artifact = slots.artifact(dispatcher.name, running.installed)
-    cases = artifact.manifest.known_answers.cases
+    cases = artifact.manifest.served_answers.cases
     samples = itertools.cycle([(artifact.release / case.file).read_bytes() for case in cases])
     answers: list[Answer] = []
     deadline = time.monotonic() + SECONDS

@@ -18,6 +18,7 @@ from edgefleet_agent.selfupdate.handover import MAX_MESSAGE_BYTES
 from edgefleet_agent.serving import children
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.worker import ModelInstance
+from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.journal import Journal
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
@@ -34,6 +35,7 @@ class RehearsalPlan(msgspec.Struct, frozen=True, kw_only=True):
     threads: int
     seconds: float
     processors: dict[str, str]  # Where each model runs now, and so must still.
+    allow_code: bool = False
 
 
 class RehearsalResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,11 +48,16 @@ class Rehearsal:
     """The old agent's side of a rehearsal. `rehearsal_main` is the new agent's."""
 
     def __init__(
-        self, folder: Path, journal: Journal, dispatchers: Dispatchers, slots: Slots, threads: int
+        self,
+        folder: Path,
+        journal: Journal,
+        dispatchers: Dispatchers,
+        slots: Slots,
+        settings: Settings,
     ) -> None:
         self._folder, self._copy = folder, folder / "rehearsal"
         self._journal, self._dispatchers, self._slots = journal, dispatchers, slots
-        self._threads = threads
+        self._settings = settings
 
     def working_models(self) -> dict[str, ModelInstance]:
         """The models that answer as they should. A fault of any other is not the new agent's."""
@@ -85,7 +92,11 @@ class Rehearsal:
             raise UnfitError(Problem("too_much_memory", message))
         processors = {name: it.loaded.execution.processor for name, it in workers.items()}
         plan = RehearsalPlan(
-            folder=str(self._copy), threads=self._threads, seconds=seconds, processors=processors
+            folder=str(self._copy),
+            threads=self._settings.threads,
+            seconds=seconds,
+            processors=processors,
+            allow_code=self._settings.allow_code,
         )
         self.delete_folder()
         try:

@@ -1,6 +1,6 @@
-"""Compares a candidate's answers with those of the release that it would replace, in its worker."""
+"""Compares the answers of one of a candidate's models with those of the old release's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -16,10 +16,10 @@ from edgefleet_ota.comparison.contract import (
     scales_pixels_differently,
 )
 from edgefleet_ota.comparison.recorded import compact
-from edgefleet_ota.comparison.verdict import compare, least_gain
+from edgefleet_ota.comparison.verdict import least_gain
 from edgefleet_ota.messages import MAX_TEXT, Problem
-from edgefleet_ota.release import Artifact, verify_file
 from edgefleet_targets.pipeline import Pipeline
+from edgefleet_targets.programs import MAIN
 from edgefleet_targets.tasks import Predictions
 
 TRIED_INPUTS = 40  # With each other setting. One that is ahead is tried until that is settled.
@@ -33,11 +33,8 @@ Answerer = Callable[[Pipeline], Predictions]
 
 
 class Comparer:
-    def __init__(
-        self, old: Artifact, own: Artifact, pipeline: Pipeline, request: BeginComparison
-    ) -> None:
-        self._artifact, self._pipeline, self._request = old, pipeline, request
-        self._old, self._own = (Side(it.manifest, it.labels()) for it in (old, own))
+    def __init__(self, old: Side, own: Side, pipeline: Pipeline, request: BeginComparison) -> None:
+        self._old, self._own, self._pipeline, self._request = old, own, pipeline, request
         self._comparable = is_comparable(self._old, self._own)
         # The old release's task matters only if it is the same, and may be a plugin that has gone.
         self._old_task = self._old.task if self._old.has_task else pipeline.task
@@ -55,24 +52,18 @@ class Comparer:
         is_open = len(self._pairs) < KEPT_PAIRS
         return is_open and max(ahead, default=0) >= agreement.LEAST_GAIN / 2
 
-    def first_fault(self) -> Problem | None:
-        """Looks for a fault in the two manifests, and on the old release's known inputs.
+    def fault_on_known(
+        self,
+        cases: Iterable[tuple[bytes, Predictions]],
+        answer: Callable[[bytes, Pipeline], Predictions],
+    ) -> Problem | None:
+        """Looks for a fault on the old release's known inputs, with its answers to them.
 
         Those inputs are not typical ones, so low agreement on them is no fault by itself.
         """
-        if not self._request.judge:
-            return None
-        for check in compare(self._old, self._own, (None, None)).checks:
-            breaks = check.subject == "contract"
-            if check.outcome == "fail" and (breaks or not self._request.vouched):
-                return _problem("breaks_callers" if breaks else "disagrees", check.sentence)
-        files = {it.path: it for it in self._old.manifest.known_answer_files}
-        for case in self._old.manifest.known_answers.cases:
-            with suppress(EdgefleetError, OSError):  # A damaged input is no evidence.
-                verify_file(self._artifact.release, files[case.file])
-                data = (self._artifact.release / case.file).read_bytes()
-                answer = partial(Pipeline.predict, given=data)
-                self._keep(case.predictions, self._pipeline.predict(data), answer)
+        for data, old in cases:
+            with suppress(EdgefleetError):
+                self._keep(old, answer(data, self._pipeline), partial(answer, data))
         fault = self._fault(typical=False)
         self._reset()
         return fault
@@ -94,7 +85,7 @@ class Comparer:
             fault = self._fault(typical=True) if len(self._pairs) % LOOK_EVERY == 0 else None
         self._last = old, new
         is_one_class = task.labels_name_the_output and not task.threshold
-        labels = (old[0].label, new[0].label) if is_one_class else None
+        labels = (old[0].label, new[0].label) if is_one_class and old and new else None
         return Answer(0, 0, agreement=share, labels=labels, in_doubt=self._is_in_doubt, fault=fault)
 
     def _is_tie_or_repeat(self, old: Predictions, new: Predictions) -> bool:
@@ -137,12 +128,14 @@ class Comparer:
         found = self._v2_callers_fault() or agreement.best_correction(*settings, order)
         found = found or (agreement.collapse(task, self._pairs) if typical else None)
         where = "On this device's inputs" if typical else "On the old release's known inputs"
-        return _problem("disagrees", f"{where}: {found}") if found else None
+        which = f", in the part {self._own.part!r}" * (self._own.part != MAIN)
+        return problem_of("disagrees", f"{where}{which}: {found}") if found else None
 
     def _v2_callers_fault(self) -> str | None:
         """Reports a release that needs other pixels than callers of /v2 still send."""
         old, own, shares = self._old.pipeline, self._own.pipeline, self._raw_shares
-        if len(shares) < FEWEST_SAMPLES // 2 or not scales_pixels_differently(old.image, own.image):
+        is_rescaled = self._own.part == MAIN and scales_pixels_differently(old.image, own.image)
+        if len(shares) < FEWEST_SAMPLES // 2 or not is_rescaled:
             return None
         if not is_under(V2_CALLERS_AGREE, mean := agreement.mean_of(shares) or 0, len(shares)):
             return None
@@ -169,5 +162,5 @@ class Comparer:
         }
 
 
-def _problem(code: str, sentence: str) -> Problem:
+def problem_of(code: str, sentence: str) -> Problem:
     return Problem(code, f"{sentence[: MAX_TEXT - len(ACCEPT) - 20]} {ACCEPT}")

@@ -43,6 +43,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     threads: int
     check_answers: bool
     measure: bool
+    allow_code: bool = False
 
 
 class Contract(msgspec.Struct, frozen=True):

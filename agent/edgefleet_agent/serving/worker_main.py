@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from edgefleet_agent import heap
 from edgefleet_agent.serving import v2
 from edgefleet_agent.serving.children import run_as_child
-from edgefleet_agent.serving.comparer import Comparer
+from edgefleet_agent.serving.program_comparer import ProgramComparer
 from edgefleet_agent.serving.wire import (
     Answer,
     BeginComparison,
@@ -47,7 +47,6 @@ from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.known_answers import KnownAnswerCheck
 from edgefleet_ota.manifest import manifest_path, parse_manifest
 from edgefleet_ota.release import Artifact
-from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.frames import frame_from_buffer
 from edgefleet_targets.programs import CancelledError, Item, Program, Session, Stream
 from edgefleet_targets.tasks import NotFiniteError, Prediction, Predictions, require_finite
@@ -110,11 +109,11 @@ class _Model:
         release = self._artifact.release
         cache = release / ".cache" if os.access(release, os.W_OK) else None
         self._program, self._execution = self._artifact.open_program(
-            on_cpu=load.on_cpu, threads=load.threads, cache=cache
+            on_cpu=load.on_cpu, threads=load.threads, cache=cache, allow_code=load.allow_code
         )
         self._sessions: dict[int, Session] = {}
-        self._comparer: Comparer | None = None
-        self._checks: dict[str, KnownAnswerCheck] = {}
+        self._comparer: ProgramComparer | None = None
+        self._checks: list[KnownAnswerCheck] = []
         self._probes = 0
 
     def prove(self, load: Load) -> Loaded:
@@ -147,13 +146,12 @@ class _Model:
         return None  # Also for a `Cancel` that crossed its answer.
 
     def _probe(self) -> Refusal | None:
-        """Asks each model its next known input. A damaged input shows nothing."""
+        """Asks each model and the program its next known input. A damaged one shows nothing."""
         self._probes += 1
         try:
-            for name, check in self._checks.items():
-                part = self._artifact.manifest.all_parts[name]
-                index = (self._probes - 1) % len(part.known_answers.cases)
-                path = part.known_answers.cases[index].file
+            for check in self._checks:
+                index = (self._probes - 1) % len(check.known.cases)
+                path = check.known.cases[index].file
                 file = next(it for it in self._artifact.manifest.files if it.path == path)
                 if is_intact(self._artifact.release, file):
                     check.repeat(index)
@@ -170,7 +168,7 @@ class _Model:
             return self._compare(message, data), b""
         if isinstance(message, BeginComparison):
             old = _artifact(message.release, message.target)
-            self._comparer = Comparer(old, self._artifact, self._program.main, message)
+            self._comparer = ProgramComparer(old, self._artifact, self._program, message)
             return Answer(0, 0, fault=self._comparer.first_fault()), b""
         if isinstance(message.request, Infer):
             return self._infer(message.request, data)
@@ -211,13 +209,12 @@ class _Model:
         assert self._comparer is not None
         own, body = self._answer(Feed(request := compare.request), data)
 
-        def again(main: Pipeline) -> Predictions:
-            program = self._program.with_main(main)
-            return program.answer(self._read(program, request, data))
+        def read(program: Program) -> Item:
+            return self._read(program, request, data)
 
         answers = compare.predictions, own.predictions or body
         old, new = (msgspec.json.decode(it, type=list[Prediction]) for it in answers)
-        return self._comparer.add(old, new, None if isinstance(request, Infer) else again)
+        return self._comparer.add(old, new, None if isinstance(request, Infer) else read)
 
     def _infer(self, request: Infer, data: memoryview) -> _Reply:
         """Raw tensors go to the main model, and through no step."""

@@ -49,7 +49,8 @@ class Slots:
     def check_description(self, name: str, installed: Installed) -> None:
         """Raises TamperedError unless its manifest and labels are intact."""
         artifact = self.artifact(name, installed)
-        if (labels := artifact.manifest.labels) and not is_intact(artifact.release, labels):
+        labels = filter(None, (it.labels for it in artifact.manifest.all_parts.values()))
+        if not all(is_intact(artifact.release, it) for it in labels):
             raise TamperedError(f"The labels of {name}:{installed.version} are damaged.")
 
     def is_whole(self, name: str, installed: Installed) -> bool:

@@ -15,7 +15,13 @@ from edgefleet_agent.state.slots import Slots, is_intact
 from edgefleet_agent.threads import Check
 from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_ota.assignment import Limits
-from edgefleet_ota.errors import RejectedError, TamperedError, WrongAnswersError
+from edgefleet_ota.errors import (
+    CodeNotAllowedError,
+    RejectedError,
+    TamperedError,
+    WrongAnswersError,
+)
+from edgefleet_ota.formats import CODE
 from edgefleet_ota.messages import Installed, Problem
 from edgefleet_ota.release import Artifact
 
@@ -112,12 +118,15 @@ class Prover:
         accelerator_seconds: float | None = None,
     ) -> ModelInstance:
         target, room = artifact.manifest.target, self._budget_left()
-        threads = self.settings.now.threads
+        threads, allow_code = self.settings.now.threads, self.settings.local.allow_code
+        if CODE in artifact.manifest.requires and not allow_code:  # Whatever the order says.
+            message = "It has Python steps, and this device's agent.toml lacks allow_code = true."
+            raise UnfitError(Problem(CodeNotAllowedError.code, message))
 
         def attempt(on_cpu: bool, seconds: float | None = None) -> Worker:
             measure = bool(limits and limits.latency_ms)
             folder, key, start = str(artifact.release), (installed, on_cpu), time.monotonic()
-            load = Load(folder, target.name, on_cpu, threads, check_answers, measure)
+            load = Load(folder, target.name, on_cpu, threads, check_answers, measure, allow_code)
             seconds = seconds or (limits.load_seconds if limits else self._reload_seconds(key))
             try:
                 worker = self._launch_twice(load, seconds, check)

@@ -39,6 +39,26 @@ class Trial(msgspec.Struct, frozen=True):
     problem: str | None = None
 
 
+class Measure(msgspec.Struct, frozen=True):
+    """One score of a program's final answers. The reference is that of its source models."""
+
+    metric: str
+    score: float
+    reference: float
+    interval: tuple[float, float]  # The paired 95% interval of the drop.
+    budget: float
+    samples: int
+    labelled: bool
+
+    @property
+    def drop(self) -> float:
+        return round(self.reference - self.score, 3)
+
+    @property
+    def passed(self) -> bool:
+        return self.drop <= self.budget
+
+
 class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
     target: str
     status: Literal["passed", "refused"]
@@ -57,6 +77,7 @@ class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
     estimated_ms: float | None = None  # On the target, by its vendor's compiler.
     reason: str | None = None  # Why it was refused.
     notes: tuple[str, ...] = ()
+    measures: tuple[Measure, ...] = ()  # Of a program. The first gives the figures above.
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -71,6 +92,13 @@ class Reference(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...] = ()
 
 
+class PartReport(msgspec.Struct, frozen=True):
+    """One model of a program, alone and on the data that it sees."""
+
+    reference: Reference
+    artifacts: tuple[ArtifactReport, ...]
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
@@ -78,6 +106,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     reference: Reference
     artifacts: tuple[ArtifactReport, ...]
     warnings: tuple[str, ...] = ()
+    steps: tuple[str, ...] = ()  # With any, the figures above are those of the whole program,
+    parts: dict[str, PartReport] = {}  # and these are of each model alone.
 
     @property
     def passed(self) -> bool:

@@ -10,7 +10,7 @@ import jinja2
 
 from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.sheet import Section
-from edgefleet_builder.report.tables import size_text, speed_table, summary_table
+from edgefleet_builder.report.tables import program_tables, size_text, speed_table, summary_table
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ def render_page(report: Report, sheet: Sequence[Section]) -> str:
         sheet=sheet,
         summary=summary_table(report),
         speed=speed_table(report),
+        program=program_tables(report),
+        details=[
+            *((a.target, a) for a in report.artifacts),
+            *((f"{a.target}, {n}", a) for n, it in report.parts.items() for a in it.artifacts),
+        ],
         drops=drops,
         lines=lines,
         sizes=_bars([(n, kind, x.bytes, size_text(x.bytes)) for n, kind, x in rows if x.bytes]),

@@ -3,6 +3,10 @@
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import msgspec
@@ -11,6 +15,7 @@ import psutil
 
 from edgefleet_builder.report import Performance
 from edgefleet_common.errors import EdgefleetError
+from edgefleet_ota.release import read_release
 from edgefleet_targets.pipeline import Execution, Pipeline, PipelineSpec, open_runtime
 from edgefleet_targets.probe import probe_cpu
 from edgefleet_targets.profiles import Target
@@ -24,7 +29,13 @@ TIMEOUT_SECONDS = 600
 _CHILD = f"from {__name__} import main; main()"
 
 
-class TimingRequest(msgspec.Struct, frozen=True):
+class ProgramTimingRequest(msgspec.Struct, frozen=True, tag=True):
+    release: str
+    target: str
+    samples: list[bytes]
+
+
+class TimingRequest(msgspec.Struct, frozen=True, tag=True):
     target: Target
     model: str
     pipeline: PipelineSpec
@@ -32,7 +43,7 @@ class TimingRequest(msgspec.Struct, frozen=True):
     tokenizer: str | None
 
 
-def measure(request: TimingRequest) -> Performance | None:
+def measure(request: TimingRequest | ProgramTimingRequest) -> Performance | None:
     """Times a model. Returns None if that fails, which is no reason to fail its build."""
     try:
         child = subprocess.run(
@@ -56,29 +67,41 @@ def describe_hardware(execution: Execution) -> str:
 
 def main() -> None:
     """Runs in the new process: reads a request from standard input, and prints the result."""
-    request = msgspec.json.decode(sys.stdin.buffer.read(), type=TimingRequest)
+    request = msgspec.json.decode(
+        sys.stdin.buffer.read(), type=TimingRequest | ProgramTimingRequest
+    )
+    result = _time_model(request) if isinstance(request, TimingRequest) else _time_program(request)
+    print(f"\n{msgspec.json.encode(result).decode()}")
+
+
+def _time_model(request: TimingRequest) -> Performance:
     load_adapter(request.target.runtime)
     before = psutil.Process().memory_info().rss
     runtime, execution = open_runtime(request.target, Path(request.model), on_cpu=True, threads=1)
     tokenizer = Path(request.tokenizer) if request.tokenizer else None
     inputs = Pipeline(request.pipeline, (), runtime, tokenizer).prepare(request.sample).tensors
-    times = _times(runtime, inputs, SECONDS)
-    memory = max(0, _peak_memory() - before)
+    result = _performance(_times(partial(runtime.infer, inputs), SECONDS), before, execution)
+    batches = _batch_throughput(runtime, inputs) if request.pipeline.batch else {}
+    return msgspec.structs.replace(result, throughput=result.throughput | batches)
+
+
+def _time_program(request: ProgramTimingRequest) -> Performance:
+    artifact = read_release(Path(request.release))[request.target]
+    load_adapter(artifact.manifest.target.runtime)
+    before = psutil.Process().memory_info().rss
+    program, execution = artifact.open_program(on_cpu=True, threads=1, allow_code=True)
+    items = cycle(map(program.read, request.samples))
+    for _ in request.samples:  # So that decoding is not timed.
+        next(items)
+    times = _times(lambda: program.answer(copy(next(items))), SECONDS, len(request.samples))
+    return _performance(times, before, execution)
+
+
+def _performance(times: list[float], memory_before: int, execution: Execution) -> Performance:
     p50, p95, p99 = (round(float(ms), 3) for ms in np.percentile(times, [50, 95, 99]))
     throughput = {"1": round(1000 / float(np.median(times)), 1)}
-    if request.pipeline.batch:
-        throughput |= _batch_throughput(runtime, inputs)
-    result = Performance(
-        p50,
-        p95,
-        p99,
-        len(times),
-        throughput,
-        memory,
-        describe_hardware(execution),
-        execution.stand_in,
-    )
-    print(f"\n{msgspec.json.encode(result).decode()}")
+    memory, method = max(0, _peak_memory() - memory_before), describe_hardware(execution)
+    return Performance(p50, p95, p99, len(times), throughput, memory, method, execution.stand_in)
 
 
 def _batch_throughput(runtime: Runtime, inputs: Tensors) -> dict[str, float]:
@@ -86,18 +109,20 @@ def _batch_throughput(runtime: Runtime, inputs: Tensors) -> dict[str, float]:
     for size in BATCHES if all(info.shape[:1] == (-1,) for info in runtime.inputs) else ():
         batch = {name: value.repeat(size, axis=0) for name, value in inputs.items()}
         try:
-            found[str(size)] = round(1000 * size / float(np.median(_times(runtime, batch, 0.3))), 1)
+            found[str(size)] = round(
+                1000 * size / float(np.median(_times(partial(runtime.infer, batch), 0.3))), 1
+            )
         except EdgefleetError:  # The batch is open in name only.
             break
     return found
 
 
-def _times(runtime: Runtime, inputs: Tensors, seconds: float) -> list[float]:
-    runtime.infer(inputs)
+def _times(run: Callable[[], object], seconds: float, least: int = LEAST_RUNS) -> list[float]:
+    run()
     times: list[float] = []
-    while len(times) < LEAST_RUNS or (len(times) < MAX_RUNS and sum(times) < 1000 * seconds):
+    while len(times) < least or (len(times) < MAX_RUNS and sum(times) < 1000 * seconds):
         start = time.perf_counter()
-        runtime.infer(inputs)
+        run()
         times.append(1000 * (time.perf_counter() - start))
     return times
 

@@ -20,6 +20,41 @@ def summary_table(report: Report) -> Table:
     return ("Target", "Status", "Type", "Score", "Drop (95%)", "Agree", "Size"), rows
 
 
+def program_tables(report: Report) -> list[Table]:
+    """Each measure of a program's final answers, and each of its models alone."""
+    whole: list[tuple[str, ...]] = [
+        (
+            a.target,
+            it.metric,
+            str(it.samples),
+            f"{it.reference:.1f}",
+            f"{it.score:.1f}",
+            drop_text(it.drop, it.interval),
+            f"{it.budget:.3g}",
+        )
+        for a in report.artifacts
+        for it in a.measures
+    ]
+    alone: list[tuple[str, ...]] = [
+        (
+            a.target,
+            name,
+            a.precision if a.status == "passed" else a.status,
+            NONE if a.score is None else f"{a.score:.1f} {part.reference.metric}",
+            drop_text(a.drop, a.interval) if a.drop is not None and a.interval else NONE,
+            size_text(a.bytes) if a.bytes else NONE,
+            f"{a.performance.p50_ms:.3g}" if a.performance else NONE,
+        )
+        for name, part in report.parts.items()
+        for a in part.artifacts
+    ]
+    tables: list[Table] = [
+        (("Target", "Measure", "Samples", "Source", "Score", "Drop (95%)", "Budget"), whole),
+        (("Target", "Model", "Type", "Score alone", "Drop (95%)", "Size", "p50 ms"), alone),
+    ]
+    return [it for it in tables if it[1]]
+
+
 def speed_table(report: Report) -> Table:
     headings = ("Target", "p50 ms", "p95 ms", "p99 ms", "Samples/s by batch", "Memory")
     timed = [("source", report.reference.performance)]

@@ -75,12 +75,15 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     budget: Budget = Budget()
     checks: Checks = Checks()
     known_answers: KnownAnswerChoice = KnownAnswerChoice()
+    steps: tuple[dict[str, Any], ...] = ()  # Checked in `steps`, by their kind.
 
 
 def read_spec(path: Path) -> Spec:
     table = read_toml(path)
     if isinstance(table.get("version"), int | float):
         raise InputError(f'{path}: put the version in quotes, such as version = "1.0".')
+    if isinstance(table.get("steps"), dict):
+        raise InputError(f"{path}: begin each step with [[steps]], in two pairs of brackets.")
     spec = convert_table(table, Spec, path)
     for key, value in (("name", spec.name), ("version", spec.version)):
         if not re.fullmatch(NAME_PATTERN, value):

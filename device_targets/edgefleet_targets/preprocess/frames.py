@@ -72,9 +72,7 @@ def split_frame(array: Pixels, pixel_format: str) -> Frame:
 
 def crop_frame(frame: Frame, box: tuple[float, float, float, float]) -> Frame:
     """The part under a box of x1, y1, x2, y2, widened to whole samples. It is never empty."""
-    down, across = (max(it.subsampling[axis] for it in frame.planes) for axis in (0, 1))
-    top, bottom = _span(box[1], box[3], frame.height, down)
-    left, right = _span(box[0], box[2], frame.width, across)
+    (top, bottom), (left, right) = _spans(frame, box)
 
     def cut(plane: Plane) -> Plane:
         y, x = plane.subsampling
@@ -83,6 +81,17 @@ def crop_frame(frame: Frame, box: tuple[float, float, float, float]) -> Frame:
 
     planes = tuple(map(cut, frame.planes))
     return frame._replace(height=bottom - top, width=right - left, planes=planes)
+
+
+def crop_corner(frame: Frame, box: tuple[float, float, float, float]) -> tuple[int, int]:
+    """The x and y at which `crop_frame` begins."""
+    (top, _), (left, _) = _spans(frame, box)
+    return left, top
+
+
+def _spans(frame: Frame, box: tuple[float, float, float, float]) -> list[tuple[int, int]]:
+    down, across = (max(it.subsampling[axis] for it in frame.planes) for axis in (0, 1))
+    return [_span(box[1], box[3], frame.height, down), _span(box[0], box[2], frame.width, across)]
 
 
 def _span(start: float, end: float, size: int, step: int) -> tuple[int, int]:

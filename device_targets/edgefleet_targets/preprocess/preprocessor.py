@@ -119,6 +119,22 @@ class Preprocessor:
         return geometry, (max(0, geometry.y.offset), max(0, geometry.x.offset)), filters
 
 
+def to_rgb(frame: Frame) -> NDArray[np.uint8]:
+    """A copy of a frame's pixels, of shape (height, width, 3)."""
+    plane = frame.planes[0]
+    if frame.space != "yuv" and plane.subsampling == (1, 1):
+        if plane.picks == b"\0\1\2":
+            return plane.samples[:, :, :3].copy()
+        return plane.samples.take(list(plane.picks * (3 // len(plane.picks))), axis=2)
+    pixels: NDArray[np.uint8] = _converter(frame.height, frame.width)(frame, yuv=frame.yuv)[0]
+    return pixels
+
+
+@lru_cache(maxsize=4)
+def _converter(height: int, width: int) -> Preprocessor:
+    return Preprocessor(size=(height, width), range=(0, 255), layout="nhwc", dtype="uint8")
+
+
 def _checked_spec(keys: dict[str, Any]) -> ImageSpec:
     for key in keys:
         _check_choice("setting", key, ImageSpec.__struct_fields__)

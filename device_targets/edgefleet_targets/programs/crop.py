@@ -1,19 +1,40 @@
 """The step `crop`: runs a second model on each box that the step before has found."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.pipeline import Pipeline
-from edgefleet_targets.preprocess.frames import Frame, crop_frame
-from edgefleet_targets.programs import Item, Step, StepSpec, Stream
+from edgefleet_targets.preprocess.frames import Frame, crop_corner, crop_frame
+from edgefleet_targets.programs import Item, Step, StepSpec, Stream, read_options
 from edgefleet_targets.tasks import Prediction, Predictions
 
+Box = tuple[float, float, float, float]
 
-class _Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+RESERVED_NAMES = (*Prediction.__struct_fields__, "track")  # A camera adds the last.
+
+
+class CropOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     labels: tuple[str, ...] = ()  # Only boxes of these classes. By default, all.
-    max_crops: Annotated[int, msgspec.Meta(ge=1)] = 32  # The best boxes come first.
+    max_crops: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 32  # The best boxes come first.
+    margin: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0  # On each side, as a share of the box.
+
+    def around(self, box: Box) -> Box:
+        x, y = self.margin * (box[2] - box[0]), self.margin * (box[3] - box[1])
+        return box[0] - x, box[1] - y, box[2] + x, box[3] + y
+
+    def chosen(self, found: Predictions, *, any_class: bool = False) -> Iterator[tuple[int, Box]]:
+        """Yields the place of each prediction to crop, with the box to cut out."""
+        labels = () if any_class else self.labels
+        boxes = [
+            (place, self.around(it.box))
+            for place, it in enumerate(found)
+            if it.box and (not labels or it.label in labels)
+        ]
+        yield from boxes[: self.max_crops]
 
 
 class Crop(Step):
@@ -21,26 +42,31 @@ class Crop(Step):
 
     def __init__(self, spec: StepSpec, model: Pipeline) -> None:
         super().__init__(spec, model)
-        try:
-            self._options = msgspec.convert(spec.options, _Options)
-        except msgspec.ValidationError as error:
-            raise ModelError(f"The step crop has wrong options: {error}.") from error
-        if spec.part in Prediction.__struct_fields__:
+        self._options = read_options(spec, CropOptions)
+        if spec.part in RESERVED_NAMES:
             raise ModelError(f"The part {spec.part!r} has the name of a prediction's own field.")
 
     def run(self, item: Item, stream: Stream) -> Predictions:
         if not (isinstance(item.decoded, Frame) and self.model.spec.image):
             raise ModelError("The step crop needs two models of pictures.")
-        found, labels = list(item.predictions), self._options.labels
-        boxes = [
-            (place, it.box)
-            for place, it in enumerate(found)
-            if it.box and (not labels or it.label in labels)
-        ]
-        for place, box in boxes[: self._options.max_crops]:
-            stream.check()
-            answer = self.model.answer(self.model.prepare(crop_frame(item.decoded, box)))
-            reply = msgspec.to_builtins(self.model.task.reply(answer))
-            extra = {**(found[place].extra or {}), self.spec.part: reply}
-            found[place] = msgspec.structs.replace(found[place], extra=extra)
+        found, part = list(item.predictions), self.spec.part
+        for place, box in self._options.chosen(found, any_class=item.is_known_input):
+            if (part, box) not in item.results:
+                stream.check()
+                item.results[part, box] = answer_in(self.model, item.decoded, box)
+            reply = msgspec.to_builtins(self.model.task.reply(item.results[part, box]))
+            found[place] = replace(found[place], extra={**(found[place].extra or {}), part: reply})
         return found
+
+
+def answer_in(model: Pipeline, frame: Frame, box: Box) -> list[Prediction]:
+    """A model's answer for one box of a frame. Its own boxes are in the whole frame's pixels."""
+    return moved(model.answer(model.prepare(crop_frame(frame, box))), *crop_corner(frame, box))
+
+
+def moved(found: Predictions, x: int, y: int) -> list[Prediction]:
+    def shifted(box: Box) -> Box:
+        x1, y1, x2, y2 = (round(a + b, 2) for a, b in zip(box, (x, y, x, y), strict=True))
+        return x1, y1, x2, y2
+
+    return [replace(it, box=shifted(it.box)) if it.box else it for it in found]

@@ -161,14 +161,18 @@ class Task:
 
     def reply(self, answer: Predictions) -> object:
         """What a caller gets under `reply_key`. Extra fields stand beside the others."""
-        return list(map(_flattened, answer)) if any(it.extra for it in answer) else answer
+        return list(map(flattened, answer)) if any(it.extra for it in answer) else answer
+
+    def read_reply(self, reply: object) -> Predictions:
+        """Undoes `reply`, for the result of a part. Raises msgspec.ValidationError."""
+        return msgspec.convert(reply, list[Prediction])
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         """One row of a table for people."""
         return prediction.label, f"{prediction.score:.3f}"
 
 
-def _flattened(prediction: Prediction) -> dict[str, object]:
+def flattened(prediction: Prediction) -> dict[str, object]:
     fields: dict[str, Any] = msgspec.to_builtins(prediction)
     extra: dict[str, Any] = fields.pop("extra", {})
     return fields | extra

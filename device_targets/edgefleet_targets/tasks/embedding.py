@@ -1,5 +1,6 @@
 """One vector of unit length. It is the `values` of the answer's only prediction."""
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,6 +44,10 @@ class Embedding(Task):
 
     def reply(self, answer: Predictions) -> object:
         return answer[0].values
+
+    def read_reply(self, reply: object) -> Predictions:
+        values = msgspec.convert(reply, tuple[float, ...])
+        return [Prediction(0, "embedding", 1.0, shape=(len(values),), values=values)]
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         values = prediction.values or ()

@@ -1,6 +1,6 @@
 """Compares two published releases: as the builder found them, or else from what they recorded."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import msgspec
 from pydantic import BaseModel
@@ -9,12 +9,13 @@ from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.comparison import Comparison, Outcome, Subject
 from edgefleet_ota.comparison.contract import Side
 from edgefleet_ota.formats import decode
-from edgefleet_ota.manifest import AGENT, File, Manifest, parse_manifest
+from edgefleet_ota.manifest import AGENT, File, Manifest, Part, parse_manifest
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import artifacts_of, find_release, read_manifest
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.tables.registry import BuilderComparison
+from edgefleet_targets.programs import MAIN
 from edgefleet_targets.tasks import TASKS
 
 MAX_FILE_BYTES = 32 * 2**20  # Of labels, or of recorded answers.
@@ -86,24 +87,29 @@ def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)  # A file never changes under its hash.
 def _compare(blobs: Blobs, pairs: tuple[tuple[str, str], ...]) -> Comparison:
-    from edgefleet_ota.comparison import verdict  # On use, as it brings NumPy.
+    from edgefleet_ota.comparison import programs, verdict  # On use, as it brings NumPy.
     from edgefleet_ota.comparison.recorded import RecordedAnswers
 
-    def recorded(side: Side) -> RecordedAnswers | None:
-        file = side.manifest.recorded_answers
+    def recorded(part: Part) -> RecordedAnswers | None:
+        file = part.recorded_answers
         return decode(_read(blobs, file), RecordedAnswers, "recorded answers") if file else None
 
-    sides = ((_side(blobs, old), _side(blobs, new)) for old, new in pairs)
-    return verdict.worst(verdict.compare(a, b, (recorded(a), recorded(b))) for a, b in sides)
+    def compared(old: Side, new: Side) -> Comparison:
+        was, now = old.manifest.all_parts, new.manifest.all_parts
+        records = {it: (recorded(was[it]), recorded(now[it])) for it in was.keys() & now.keys()}
+        return programs.compare_programs(old, new, records)
+
+    return verdict.worst(compared(_side(blobs, old), _side(blobs, new)) for old, new in pairs)
 
 
 def _side(blobs: Blobs, sha256: str) -> Side:
-    return Side(parse_manifest(blobs.path(sha256).read_bytes()), _labels(blobs, sha256))
+    manifest = parse_manifest(blobs.path(sha256).read_bytes())
+    return Side.of(manifest, partial(_labels, blobs, sha256))
 
 
 @lru_cache(maxsize=64)
-def _labels(blobs: Blobs, manifest: str) -> tuple[str, ...]:
-    file = parse_manifest(blobs.path(manifest).read_bytes()).labels
+def _labels(blobs: Blobs, manifest: str, part: str = MAIN) -> tuple[str, ...]:
+    file = parse_manifest(blobs.path(manifest).read_bytes()).all_parts[part].labels
     return tuple(_read(blobs, file).decode(errors="replace").splitlines()) if file else ()
 
 

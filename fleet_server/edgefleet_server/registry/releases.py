@@ -1,6 +1,7 @@
 """Publishes and describes releases. An artifact, once published, never changes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic import BaseModel
 from sqlmodel import delete, select
@@ -9,7 +10,7 @@ from tuf.api.metadata import Targets
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
 from edgefleet_ota.build_figures import MAX_REPORT_BYTES, BuildReport
-from edgefleet_ota.formats import decode
+from edgefleet_ota.formats import CODE, PROGRAM, decode
 from edgefleet_ota.manifest import AGENT, MAX_MANIFEST_BYTES, Manifest
 from edgefleet_ota.trust.fleet import target_path
 from edgefleet_ota.trust.signing import list_manifests, unlist_release
@@ -22,6 +23,13 @@ from edgefleet_server.trust import repository
 MAX_ARTIFACTS = 32
 
 
+class PartView(BaseModel):
+    name: str
+    task: str
+    precision: str
+    bytes: int
+
+
 class ArtifactView(BaseModel):
     target: str
     precision: str
@@ -30,6 +38,9 @@ class ArtifactView(BaseModel):
     drop: float
     bytes: int
     manifest: str
+    parts: list[PartView] = []  # With steps: each of its models, the main one first.
+    steps: list[str] = []
+    has_code: bool = False  # It goes only to devices whose own file says allow_code.
 
 
 class ReleaseView(BaseModel):
@@ -126,12 +137,32 @@ def describe(work: Work, release: Release) -> ReleaseView:
             drop=round(row.scores.reference - row.scores.score, 4),
             bytes=row.size,
             manifest=row.manifest,
+            has_code=CODE in row.requires,
+            **(_program_of(work, row) if PROGRAM in row.requires and not release.collected else {}),
         )
         for row in rows
     ]
     return ReleaseView(
         **release.model_dump(), artifacts=artifacts, carries_samples=carries_samples(rows)
     )
+
+
+def _program_of(work: Work, row: Artifact) -> dict[str, Any]:
+    manifest = read_manifest(work, row.manifest)
+    assert isinstance(manifest, Manifest)
+    return {"parts": parts_of(manifest), "steps": list(map(str, manifest.steps))}
+
+
+def parts_of(manifest: Manifest) -> list[PartView]:
+    return [
+        PartView(
+            name=name,
+            task=part.pipeline.task,
+            precision=str(part.recipe.get("precision", part.precision)),
+            bytes=sum(it.size for it in part.model_files),
+        )
+        for name, part in manifest.all_parts.items()
+    ]
 
 
 def carries_samples(artifacts: Sequence[Artifact]) -> bool | None:
@@ -185,6 +216,7 @@ def _add_artifact(work: Work, sha256: str, manifest: AnyManifest) -> None:
 
 
 def _artifact_row(sha256: str, manifest: Manifest, earlier: Artifact | None) -> Artifact:
+    said = {it.known_answers.synthetic for it in manifest.all_parts.values()}
     return Artifact(
         name=manifest.name,
         version=manifest.version,
@@ -195,7 +227,7 @@ def _artifact_row(sha256: str, manifest: Manifest, earlier: Artifact | None) -> 
         precision=manifest.precision,
         scores=manifest.scores,
         size=manifest.model_bytes,
-        synthetic=manifest.known_answers.synthetic,
+        synthetic=False if False in said else None if None in said else True,
         figures=earlier.figures if earlier else None,
     )
 

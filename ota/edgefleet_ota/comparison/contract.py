@@ -1,15 +1,16 @@
 """What callers rely on, and what else differs between two manifests. No I/O."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
 from edgefleet_common.units import as_toml
 from edgefleet_ota.comparison import Check
-from edgefleet_ota.manifest import Manifest
+from edgefleet_ota.manifest import Manifest, Part
 from edgefleet_targets.pipeline_spec import ImageSpec, PipelineSpec
+from edgefleet_targets.programs import CROP, MAIN, PYTHON, StepSpec
 from edgefleet_targets.tasks import TASKS, Task
 from edgefleet_targets.tensors import TensorInfo
 
@@ -19,14 +20,28 @@ LEAST_RESCALING = 0.1  # Of the span of the model's input. Less is a rounded mea
 
 @dataclass(frozen=True)
 class Side:
-    """One artifact in a comparison, of the old release or of the new."""
+    """One artifact in a comparison, of the old release or of the new. Or one of its parts."""
 
     manifest: Manifest
     labels: Sequence[str]
+    part: str = MAIN
+    part_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, manifest: Manifest, labels_of: Callable[[str], Sequence[str]]) -> "Side":
+        return cls(manifest, labels_of(MAIN), MAIN, {it: labels_of(it) for it in manifest.parts})
+
+    @property
+    def parts(self) -> dict[str, "Side"]:
+        return {name: Side(self.manifest, it, name) for name, it in self.part_labels.items()}
+
+    @property
+    def model(self) -> Part:
+        return self.manifest.all_parts[self.part]
 
     @property
     def pipeline(self) -> PipelineSpec:
-        return self.manifest.pipeline
+        return self.model.pipeline
 
     @property
     def has_task(self) -> bool:
@@ -41,7 +56,8 @@ class Side:
 def check_contract(old: Side, new: Side) -> list[Check]:
     if breaks := list(_breaks(old, new)):
         return [Check("contract", "fail", it) for it in breaks[:8]]
-    notes = ["Its task, input, tensors and label names still suit callers."]
+    shown = "task, input, tensors" if new.part == MAIN else "task"
+    notes = [f"Its {shown} and label names still suit callers."]
     known = set(old.labels)
     if old.labels and (added := [it for it in new.labels if it not in known]):
         notes.append(f"It adds {_some(added)}.")
@@ -82,16 +98,37 @@ def describe_spec(old: Side, new: Side) -> Check:
     )
     changes = [f"{now[key]} (was {was[key].partition(' = ')[2]})" for key in now]
     changes += ["another tokenizer"] * has_another_tokenizer(old, new)
-    same = old.manifest.source_sha256 == new.manifest.source_sha256
+    same = old.model.source_sha256 == new.model.source_sha256
     model = "the same source model" if same else "another source model"
     settings = ", ".join(changes) or "the same settings"
     rescaled = not same and scales_pixels_differently(old.pipeline.image, new.pipeline.image)
     note = " Callers of /v2 prepare their own pixels, and must follow." * rescaled
+    note = note + _describe_steps(old, new) if new.part == MAIN else ""
     return Check("spec", "pass", f"It has {model}, with {settings}.{note}")
 
 
+def _describe_steps(old: Side, new: Side) -> str:
+    def listed(steps: Sequence[StepSpec]) -> str:
+        return "; ".join(map(str, steps))[:500] or "the model alone"
+
+    was, now = old.manifest.steps, new.manifest.steps
+    code = " Its Python code differs." * bool(old.manifest.code and has_other_code(old, new))
+    if listed(was) != listed(now):
+        return f" It runs {listed(now)} (was {listed(was)}).{code}"
+    return " Its steps have other options." * (was != now) + code
+
+
+def has_other_code(old: Side, new: Side) -> bool:
+    """Whether their Python steps differ, in their files or in how they are called."""
+    was, now = (
+        ({it.sha256 for it in side.code}, [it for it in side.steps if it.kind == PYTHON])
+        for side in (old.manifest, new.manifest)
+    )
+    return was != now
+
+
 def has_another_tokenizer(old: Side, new: Side) -> bool:
-    a, b = old.manifest.tokenizer, new.manifest.tokenizer
+    a, b = old.model.tokenizer, new.model.tokenizer
     return bool(a and b and a.sha256 != b.sha256)
 
 
@@ -119,6 +156,16 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
         yield f"Its task is {b.task}, and was {a.task}."
     if a.input_kind != b.input_kind:
         yield f"It takes {b.input_kind}, not {a.input_kind}."
+    if new.part == MAIN:  # Callers see no other model's tensors.
+        yield from _v2_breaks(old, new)
+        yield from _part_breaks(old.manifest, new.manifest)
+    kept = set(new.labels)
+    if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
+        yield f"It no longer has {_some(gone)}."
+
+
+def _v2_breaks(old: Side, new: Side) -> Iterator[str]:
+    a, b = old.pipeline, new.pipeline
     yield from _tensor_breaks("input", a.inputs, b.inputs, may_grow=False)
     if (old_names := {it.name for it in a.inputs}) < {it.name for it in b.inputs}:
         extra = next(it for it in b.inputs if it.name not in old_names)
@@ -129,15 +176,24 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     was, now = ([it.name for it in side.outputs] for side in (a, b))
     if set(was) <= set(now) and now[: len(was)] != was:
         yield f"Callers of /v2 get the outputs {', '.join(was[:8])} first, and in that order."
-    for name, part in old.manifest.parts.items():
-        if (
-            name not in new.manifest.parts
-            or new.manifest.parts[name].pipeline.task != part.pipeline.task
-        ):
+
+
+def _part_breaks(old: Manifest, new: Manifest) -> Iterator[str]:
+    for name, part in old.parts.items():
+        was, now = _cropped_labels(old, name), _cropped_labels(new, name)
+        if name not in new.parts:
             yield f"It no longer has the {part.pipeline.task[:64]} model {name!r}."
-    kept = set(new.labels)
-    if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
-        yield f"It no longer has {_some(gone)}."
+        elif now and not (was and was <= now):
+            which = _some(sorted(was - now)) if was else "every label"
+            yield f"It no longer gives {name!r} for {which}."
+
+
+def _cropped_labels(manifest: Manifest, part: str) -> set[str]:
+    """The classes whose boxes a part gets. An empty set stands for all."""
+    given = (
+        it.options.get("labels") for it in manifest.steps if (it.kind, it.part) == (CROP, part)
+    )
+    return {str(it) for labels in given if isinstance(labels, list | tuple) for it in labels}
 
 
 def _tensor_breaks(

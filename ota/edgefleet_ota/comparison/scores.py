@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 from edgefleet_ota.comparison import FEWEST_SAMPLES, Check, Pair
-from edgefleet_ota.manifest import Manifest
+from edgefleet_ota.manifest import Part
 from edgefleet_targets.tasks import Predictions, Task
 
 SIGNIFICANT, BEYOND_DOUBT = 1.96, 3  # Standard errors.
@@ -66,7 +66,7 @@ def is_better(old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Pred
     return sum(gains) >= FEWEST_GAINED
 
 
-def check_build_scores(old: Manifest, new: Manifest) -> Check | None:
+def check_build_scores(old: Part, new: Part) -> Check | None:
     """Compares the builds' own scores, where both were scored on the same labelled data.
 
     They are not paired, so only a wide gap counts.

@@ -95,7 +95,7 @@ def least_gain(settings: Iterable[str]) -> float:
 
 def _without_answers(made: Comparison, old: Side, new: Side) -> Comparison:
     """Compares only the scores and the settings, which need no task."""
-    score = scores.check_build_scores(old.manifest, new.manifest)
+    score = scores.check_build_scores(old.model, new.model)
     settled = score is not None and score.outcome == "pass"
     lacking = f"Comparing answers needs the plugin with the task {new.pipeline.task[:64]}."
     changed = None if settled else _changed_input_settings(old, new, None)
@@ -135,7 +135,7 @@ def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tup
             paired = scores.check_labelled(old.task, new.task, pairs, named)
             by_name = record.truths_by_name and scores.is_better(old.task, new.task, pairs, named)
             break
-    whole = scores.check_build_scores(old.manifest, new.manifest)
+    whole = scores.check_build_scores(old.model, new.model)
     if paired is None:
         return whole or Check("score", "not judged", "They share no labelled samples."), False
     if whole is None:
@@ -147,7 +147,7 @@ def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tup
 
 
 def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> Correction | None:
-    same_model = old.manifest.source_sha256 == new.manifest.source_sha256
+    same_model = old.model.source_sha256 == new.model.source_sha256
     known = set(new.labels)
     moved = [(a, b) for a, b in zip(old.labels, new.labels, strict=False) if a != b and a in known]
     if same_model and moved and new.task.has_classes:
@@ -162,7 +162,7 @@ def _wrong_names(old: Side, new: Side, pairs: Sequence[Pair]) -> Correction | No
 
 def _changed_input_settings(old: Side, new: Side, mean: float | None) -> Correction | None:
     """Reports the same model with other input settings. The old ones would agree again."""
-    if old.manifest.source_sha256 != new.manifest.source_sha256:
+    if old.model.source_sha256 != new.model.source_sha256:
         return None
     changed = contract.other_settings(old.pipeline, new.pipeline)
     lines = {key: line for key, line in changed.items() if key in (*READING, *FRAMING)}

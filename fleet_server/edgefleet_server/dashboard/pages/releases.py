@@ -95,6 +95,7 @@ def show_release(
             remarks={version: _remarks(artifacts)} | ({old: _remarks(before)} if old else {}),
             carries_samples=releases.carries_samples(artifacts),
             manifests={it.target: releases.read_manifest(work, it.manifest) for it in artifacts},
+            parts_of=releases.parts_of,
             signer=releases.signer_of(work, artifacts),
             publisher=audit_search.publisher_of(work, name, version),
             running=versions.running(name, version),

@@ -1,0 +1,123 @@
+"""Opens a spec with the models and the Python files that its steps name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from edgefleet_builder.chains import Chain
+from edgefleet_builder.chains.model_data import as_main_sees_it, write_crops
+from edgefleet_builder.checks.sanity import check_source
+from edgefleet_builder.data import read_dataset
+from edgefleet_builder.data.truths import read_truths
+from edgefleet_builder.job import Job
+from edgefleet_builder.opening import open_spec
+from edgefleet_builder.progress import Progress
+from edgefleet_builder.search.evaluator import Evaluator
+from edgefleet_builder.spec import Data, Spec, read_spec
+from edgefleet_builder.spec.steps import PartPlan, read_steps
+from edgefleet_common.errors import InputError, ModelError
+from edgefleet_common.toml import suggestion
+from edgefleet_targets.programs import CROP, MAIN, Program, StepSpec
+from edgefleet_targets.programs.python import load_code
+
+
+def open_chain(
+    path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool = False
+) -> Chain:
+    plan = read_steps(spec := read_spec(path), path)
+    whole = open_spec(spec, path, scratch, progress, allow_pickle=allow_pickle)
+    if not plan.steps:
+        return Chain(whole, {MAIN: whole}, Program({MAIN: whole.reference}))
+    _check_full_size(whole, path)
+    with as_input_error():
+        code = {name: load_code(file) for name, file in plan.code.items()}
+        models, labelled = {MAIN: as_main_sees_it(whole, plan.steps, code)}, {}
+
+        def program(steps: list[StepSpec]) -> Program:
+            return Program({name: it.reference for name, it in models.items()}, steps, code)
+
+        for place, step in enumerate(plan.steps):
+            if step.kind != CROP:
+                continue
+            name, part, earlier = step.part, plan.parts[step.part], program(plan.steps[:place])
+            _check_labels(step, earlier, path)
+            given = _with_crops(part, step, earlier, whole, models[MAIN])
+            with naming_part(name):
+                folder, within = whole.new_folder(), progress.within(name)
+                models[name] = open_spec(
+                    given, part.path, folder, within, allow_pickle=allow_pickle
+                )
+            if not models[name].reference.spec.image:
+                raise InputError(f"{part.path} is not a model of pictures, which `crop` needs.")
+            if part.evaluation:
+                labelled[name] = _labelled(whole, models[name], part.evaluation, path)
+        (source := program(plan.steps)).open().close()  # Each step checks its options.
+    return Chain(whole, models, source, plan.code, labelled)
+
+
+@contextmanager
+def as_input_error() -> Iterator[None]:
+    """With the source models, a failure is one of the spec or of the user's code."""
+    try:
+        yield
+    except ModelError as error:
+        raise InputError(str(error)) from error
+
+
+@contextmanager
+def naming_part(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if name == MAIN:
+            raise
+        raise InputError(f"The part {name!r}: {error}") from error
+
+
+def _check_full_size(job: Job, path: Path) -> None:
+    if (image := job.reference.spec.image) and image.scaled_jpeg:
+        raise InputError(f"{path}: steps need the picture at its full size. Remove scaled_jpeg.")
+
+
+def _check_labels(step: StepSpec, earlier: Program, path: Path) -> None:
+    labels = earlier.main.task.labels
+    may_rename = any(it.may_rewrite for it in earlier.steps)
+    for label in () if may_rename else step.options["labels"]:
+        if label not in labels and (labels or not label.isdecimal()):
+            advice = suggestion(label, labels)[:200] if labels else "Give it `labels`."
+            raise InputError(f"{path}: the detector has no class {label!r} to crop. {advice}")
+
+
+def _with_crops(part: PartPlan, step: StepSpec, earlier: Program, whole: Job, main: Job) -> Spec:
+    """Gives a part that has no calibration data the crops that it will really see."""
+    own = part.spec.data
+    if own.calibration or not whole.has_data:
+        return part.spec
+    wanted = {"calibration": whole.calibration}
+    if whole.spec.data.evaluation and not own.evaluation:
+        wanted["evaluation"] = whole.evaluation
+    found = {role: write_crops(whole, it, earlier, step) for role, it in wanted.items() if it}
+    if not (any(found.values()) or own.evaluation):
+        check_source(main, Evaluator(main).reference.score)  # It may name the cause.
+        raise InputError(
+            f"The detector finds nothing to crop for {step.part!r} in its data. Add pictures that "
+            f"show it, or give {part.path} a [data] table of its own."
+        )
+    folders = {role: str(it) for role, it in found.items() if it}
+    return msgspec.structs.replace(part.spec, data=msgspec.structs.replace(own, **folders))
+
+
+def _labelled(whole: Job, part: Job, written: str, path: Path) -> Job:
+    if part.task.truth != "class":
+        raise InputError(f"{path}: a step's `evaluation` needs a classifier as its part.")
+    offset = part.spec.data.label_offset
+    spec = msgspec.structs.replace(whole.spec, data=Data(evaluation=written, label_offset=offset))
+    data = read_dataset(spec, path.parent, "evaluation", whole.new_folder())
+    assert data is not None
+    truths = read_truths(data, spec, part.labels, len(part.labels) or None)
+    if not truths.labelled:
+        raise InputError(f"{data.path} has no boxes. A step's `evaluation` needs labelled ones.")
+    return replace(whole, evaluation=data, truths=truths, labels=part.labels)
