@@ -109,11 +109,13 @@ def _restarted(scene):
     return Scene(msgspec.json.decode(msgspec.json.encode(scene.memory()), type=Memory))
 
 
-@pytest.mark.parametrize("gap", ["restart", "outage", "size"])
+@pytest.mark.parametrize("gap", ["restart", "outage", "two outages", "size"])
 def test_who_stays_through_a_gap_is_not_counted_again_and_who_has_gone_leaves(gap):
     scene = Scene()
     assert _stand(scene, 0, 1, 410, 690) == [("entered", 1), ("entered", 2)]
-    scene, start = _restarted(scene) if gap == "restart" else scene, 1 if gap == "size" else 50
+    if gap == "two outages":
+        _stand(scene, 2.6, 0.1, 410, 690)
+    scene, start = _restarted(scene) if gap == "restart" else scene, 1 if gap == "size" else 5
     size = (500, 500) if gap == "size" else (1000, 1000)
     assert sorted(_stand(scene, start, 4, 530, 100, size=size)) == [("dwelt", 1), ("left", 2)]
     assert _stand(_restarted(scene), 7, 5, 530, 680) == [("entered", 4), ("dwelt", 4)]

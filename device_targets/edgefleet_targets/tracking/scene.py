@@ -1,7 +1,8 @@
 """One camera's tracks and rules. The agent and `edgefleet watch` both run this."""
 
 import math
-from collections import Counter
+import statistics
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -26,7 +27,7 @@ from edgefleet_targets.tracking.tracker import LOST_FRAMES, Box, Found, Track, T
 MAX_RULES = 32
 STILL_SECONDS = 1.0  # While nothing moves, the model still sees a frame this often,
 SEARCH_SECONDS = 0.3  # or this often while a track is missing.
-GAP_SECONDS, GAP_FACTOR = 1.5, 4  # Frames had a gap if past both: that many times the last step.
+GAP_SECONDS, GAP_FACTOR = 1.5, 4  # Frames had a gap if past both: that many times the usual.
 Listed = dict[str, Any]  # A prediction, as a reply has it.
 
 
@@ -101,7 +102,8 @@ class Scene:
         self._states: dict[str, StateWatch] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._best: str | None = None
-        self._answered, self._now, self._step = -math.inf, 0.0, 0.0
+        self._answered, self._now = -math.inf, 0.0
+        self._steps = deque([0.0], maxlen=9)  # Between the latest frames, in seconds.
 
     def update(
         self, rules: Rules, predictions: list[Listed], size: tuple[int, int], now: float
@@ -179,7 +181,8 @@ class Scene:
         return rules
 
     def _run_rules(self, now: float) -> list[Event]:
-        self._step, self._now = now - self._now, now
+        self._steps.append(now - self._now)
+        self._now = now
         tracks, events = self._tracker.tracks, list[Event]()
         for line in self._lines.values():
             events += line.update(tracks, self._size, now)
@@ -191,7 +194,8 @@ class Scene:
         return events
 
     def _is_a_gap(self, now: float) -> bool:
-        return now - self._now > max(GAP_SECONDS, GAP_FACTOR * self._step)
+        step = now - self._now
+        return step > GAP_SECONDS and step > GAP_FACTOR * statistics.median(self._steps)
 
     def _stays_at(self, track: Track, box: Box) -> bool:
         return any(it.holds(track, box, self._size) for it in self._zones.values())
