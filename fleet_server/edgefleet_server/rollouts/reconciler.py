@@ -31,10 +31,10 @@ def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -
     """Reconciles one model on one device. `turn` names a paced rollout that lets it go ahead."""
     situation = situation_of(work, device, model, turn)
     if device.revoked or device.retiring:
-        _skip(work, device, model, f"It was {'revoked' if device.revoked else 'retired'}.")
+        _skip(work, situation, f"It was {'revoked' if device.revoked else 'retired'}.")
         return
     if situation.history.removals:
-        _skip(work, device, model, "The model was removed from it.", situation.history.rollouts)
+        _skip(work, situation, "The model was removed from it.", situation.history.rollouts)
     removals.note(work, situation)
     _take_in(work, situation)
     desired = should_run(situation)
@@ -71,15 +71,14 @@ def _take_in(work: Work, situation: Situation) -> None:
             work.rows.delete(intent)
 
 
-def _skip(work: Work, device: Device, model: str, reason: str, but: Container[int] = ()) -> None:
+def _skip(work: Work, situation: Situation, reason: str, but: Container[int] = ()) -> None:
     """Takes a device out of the model's rollouts that still wait for it, `but` for those."""
-    history = history_of(work, model)
-    for member in work.rows.of(Member, device.id):
+    history = history_of(work, situation.history.model)  # With those from before a removal.
+    for member in work.rows.of(Member, situation.device.id):
         if member.rollout in but or (rollout := history.rollouts.get(member.rollout)) is None:
             continue
-        is_undone = rollout.reverting or rollout.version in history.withdrawn
         if member.state in (*UNFINISHED, Step.ROLLING_BACK) or (
-            member.state == Step.UPDATED and is_undone
+            member.state == Step.UPDATED and situation.is_undone(rollout)
         ):
             set_step(member, Step.SKIPPED, reason)
         member.tick = rollout.member_tick
