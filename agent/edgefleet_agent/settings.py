@@ -174,6 +174,12 @@ class LiveSettings:
             self._change(settings_trial.went_back(state, part, fault))
         self._events.report("settings_rolled_back", f"Went back to its earlier {part}. {fault}")
 
+    def blame_threads(self, fault: str) -> None:
+        """Go back from the server's latest change of `threads`, even if it has passed its trial."""
+        with self._lock:
+            self.state = settings_trial.threads_doubted(self.state)
+            self.end_trial("threads", self.state, fault)
+
     def before_trial(self, state: SettingsState, part: str) -> Settings:
         return self.local.under_what_fits(settings_trial.went_back(state, part, "").values)
 

@@ -152,8 +152,8 @@ def rollback(
     found = client.roll_back_settings(found["id"])
     if wait:
         found = client.wait_for_settings(found["id"], timeout_seconds=seconds)
-    emit(found, as_json, lambda: say(_outcome(found)))
-    if wait and found["problems"]:
+    emit(found, as_json, lambda: _show_outcome(found) if wait else say(_outcome(found)))
+    if wait and _is_in_doubt(found):
         raise typer.Exit(1)
 
 
@@ -209,14 +209,13 @@ def _send(
         plan["change"] = client.wait_for_settings(plan["change"]["id"], timeout_seconds=seconds)
     change = plan["change"]
     emit(plan, as_json, lambda: _show_outcome(change))
-    if wait and change and not _has_succeeded(change):
+    if wait and change and (change["state"] != "completed" or _is_in_doubt(change)):
         raise typer.Exit(1)
 
 
-def _has_succeeded(change: Document) -> bool:
+def _is_in_doubt(change: Document) -> bool:
     """A wave that ran out of time can leave a device on trial, which may still go back."""
-    is_in_doubt = change["problems"] or "trial" in change["counts"]
-    return change["state"] == "completed" and not is_in_doubt
+    return bool(change["problems"]) or "trial" in change["counts"]
 
 
 def _find(client: Client, number: int | None, *, rolled_back: bool) -> Document:

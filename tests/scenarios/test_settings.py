@@ -3,15 +3,20 @@
 import functools
 import json
 import threading
+import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import av
 import pytest
+from typer.testing import CliRunner
 
+from edgefleet.cli import settings as cli
 from edgefleet_agent.cameras import feeds
 from edgefleet_agent.cameras.reader_main import frames
-from edgefleet_agent.serving.wire import File, OpenCamera
+from edgefleet_agent.serving.wire import Answer, File, OpenCamera
+from edgefleet_agent.update.spares import SpareWorkers
 from edgefleet_ota.settings.values import CONFINING_OPTIONS
+from edgefleet_server.device_settings import waves
 from tests.support.engines import free_ports
 from tests.support.processes import OPERATOR, AgentProcess, Traffic, call
 from tests.support.proxy import Proxy
@@ -132,6 +137,71 @@ def test_threads_change_while_a_release_is_shadowed(site):
     site.start_rollout("2", min_samples=3, min_agreement=0.99)
     eventually(lambda: agent.status.phase == "shadowing")
     assert _set(site, {"threads": 2})["counts"] == {"applied": 1}
+
+
+@pytest.mark.slow
+def test_waiting_fails_for_a_change_or_rollback_that_leaves_a_device_on_trial(site, monkeypatch):
+    site.add(launch=ThreadWorker)
+    site.deploy("1")
+    env = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
+
+    def wait_for(*words):
+        done = CliRunner().invoke(cli.app, [*words, "--wait", "--yes"], env=env)
+        return done.exit_code, done.stdout.rpartition(": ")[2].strip()
+
+    assert wait_for("set", "threads=2") == (0, "1 applied.")
+    monkeypatch.setattr(SpareWorkers, "_follow_threads", lambda _: None)  # The load never ends.
+    monkeypatch.setattr(waves, "_is_late", lambda *about: "trial" in waves.counts(*about))
+    assert wait_for("rollback") == wait_for("set", "threads=3") == (1, "1 trial.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("always", [False, True])
+def test_threads_that_slow_a_release_on_trial_go_back_before_it_does(site, always):
+    class SlowWorker(ThreadWorker):
+        def __init__(self, load, *more):
+            self._is_slow = load.threads == 2 or (always and "threads" in has_changed)
+            super().__init__(load, *more)
+
+        def ask(self, *asked):
+            answer, body = super().ask(*asked)
+            return Answer(0, 6000) if self._is_slow else answer, body
+
+    has_changed = set()
+    agent = site.add(launch=SlowWorker)
+    site.deploy("1")
+    site.deploy("2", {"latency_ms": 5000})
+    has_changed.add("threads")
+    assert _set(site, {"threads": 2})["counts"] == {"applied": 1}
+    agent.restart(launch=SlowWorker)
+    with Traffic(agent.serves) as traffic:
+        eventually(lambda: agent.status.failure or site.client.device_settings("one")["problems"])
+        eventually(lambda: agent.status.failure or agent.dispatcher.active.threads == 1)
+        eventually(lambda: agent.status.failure or agent.dispatcher.health().requests > 25)
+    agent.device.model(MODEL).supervisor.run_once()
+    assert (agent.serves(), traffic.failures) == ("1" if always else "2", [])
+    assert f"make {MODEL}:2 too slow" in site.client.device_settings("one")["problems"]["threads"]
+
+
+def test_what_a_device_reports_shows_no_secret_wherever_it_stands(site, monkeypatch, tmp_path):
+    monkeypatch.setattr(feeds, "TRIAL_SECONDS", 0)
+    site.add(launch=ThreadWorker)
+    site.deploy("1")
+    dead = f"127.0.0.1:{free_ports(1)[0]}"
+    with Camera((220, 20, 20)) as camera:
+        given = {"secrets.word": "sesame", "secrets.url": f"mqtt://sesame:x@{dead}"}
+        given |= {"outputs.till.webhook": f"http://{dead}/{{secrets.word}}"}
+        given |= {"outputs.hub.mqtt": "{secrets.url}", "cameras.door.model": MODEL}
+        _set(site, given | {"cameras.door.source": f"{camera.url}/{{secrets.word}}"})
+        eventually(lambda: site.agents[0].device.cameras.feeds["door"].setup.has_answered)
+        monkeypatch.setattr(waves, "TOLERATED", 1)
+        assert _set(site, {"cameras.door.source": f"rtsp://{dead}/"})["counts"] == {"failed": 1}
+    site.client.diagnose_device("one", tmp_path / "one.zip")
+    with zipfile.ZipFile(tmp_path / "one.zip") as archive:
+        seen = {"diagnosis": archive.read("settings.json"), "database": site.stored_text()}
+    seen["settings"] = shown = site.client.device_settings("one")
+    assert shown["values"]["cameras.door.source"]["source"] == "an earlier change"
+    assert [place for place, it in seen.items() if "sesame" in str(it)] == []
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ TRIAL_ERRORS, LATER_ERRORS = 3, 20
 LATER_WINDOW_SECONDS = 600  # After its trial, a release is judged by periods of this length.
 FEWEST_FOR_A_PERCENTILE = 20
 CRASHES_BEFORE_THE_CPU = 2
+TOO_SLOW = "too_slow"
 
 
 @dataclass
@@ -100,7 +101,7 @@ def withdrawal(release: Installed) -> Problem:
 def too_slow(milliseconds: float | None, limits: Limits) -> Problem | None:
     if milliseconds and limits.latency_ms and milliseconds > limits.latency_ms:
         message = f"It takes {milliseconds:.1f} ms, and the limit is {limits.latency_ms:g} ms."
-        return Problem("too_slow", message)
+        return Problem(TOO_SLOW, message)
     return None
 
 

@@ -69,6 +69,7 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
     current: Installed | None = None
     limits: Limits = Limits()  # Those that `current` was installed under.
     untried: bool = False  # `current` has not finished its trial.
+    proved_threads: int | None = None  # With which `current` was proved.
     # Why `current` is not the order's first choice.
     fallback_reason: str | None = msgspec.field(default=None, name="compromise")
     fallbacks: tuple[Installed, ...] = ()  # The release before, and the last that passed a trial.
@@ -161,7 +162,9 @@ def shadowing(model: ModelState, new: Installed) -> ModelState:
     return step(replace(model, staged=new, interruptions=0), Event.SHADOWED)
 
 
-def switched(model: ModelState, new: Installed, fallback_reason: str | None) -> ModelState:
+def switched(
+    model: ModelState, new: Installed, fallback_reason: str | None, threads: int | None = None
+) -> ModelState:
     """`new` serves from now on. Another version than the one before goes on trial."""
     old = model.current
     if old is None or old.version != new.version:
@@ -173,7 +176,7 @@ def switched(model: ModelState, new: Installed, fallback_reason: str | None) -> 
         model = replace(model, fallbacks=fallbacks, limits=model.order.limits, untried=untried)
         model = replace(model, choices=model.order.choices)
     model = replace(_now_serving(model, new, fallback_reason), staged=None, interruptions=0)
-    return step(model, Event.PROVED)
+    return step(replace(model, proved_threads=threads), Event.PROVED)
 
 
 def switched_back(model: ModelState, to: Installed) -> ModelState:

@@ -43,6 +43,9 @@ class SettingsState(msgspec.Struct, frozen=True, kw_only=True):
     parts: dict[str, Flat] = {}  # In force.
     on_trial: dict[str, Flat] = {}  # What each would go back to.
     refused: dict[str, Refused] = {}
+    # What `threads` was before it passed its trial. A release may be found too slow only later.
+    earlier_threads: Flat | None = None
+    hidden: tuple[str, ...] = ()  # Keys of which no part is shown, as the server has asked.
 
     @property
     def values(self) -> Flat:
@@ -84,6 +87,9 @@ def received(
     refused = state.refused if document.attempt == state.attempt else {}
     refused = {part: it for part, it in refused.items() if it.values == wanted.get(part, {})}
     state = replace(state, serial=document.serial, attempt=document.attempt, refused=refused)
+    # An earlier value may stay in force, or come back, so a key stays hidden while it has one.
+    held = {key for it in (*state.parts.values(), *state.on_trial.values()) for key in it}
+    state = replace(state, hidden=tuple(sorted(held & {*state.hidden} | {*document.hidden})))
     # What goes away comes first, to make room.
     for part in [*(state.parts.keys() - wanted.keys()), *wanted]:
         old, new = state.parts.get(part, {}), wanted.get(part, {})
@@ -103,28 +109,39 @@ def received(
 
 
 def passed(state: SettingsState, part: str) -> SettingsState:
-    return replace(state, on_trial={key: it for key, it in state.on_trial.items() if key != part})
+    earlier = state.on_trial[part] if part == "threads" else state.earlier_threads
+    trials = {key: it for key, it in state.on_trial.items() if key != part}
+    return replace(state, on_trial=trials, earlier_threads=earlier)
 
 
 def went_back(state: SettingsState, part: str, reason: str) -> SettingsState:
     refusing = _with_refusal(state, part, state.parts.get(part, {}), reason)
-    return passed(_with_part(refusing, part, state.on_trial[part]), part)
+    back = passed(_with_part(refusing, part, state.on_trial[part]), part)
+    return replace(back, earlier_threads=None) if part == "threads" else back
+
+
+def threads_doubted(state: SettingsState) -> SettingsState:
+    """Puts the latest change of `threads` on trial again, if there is one to go back from."""
+    if state.earlier_threads in (None, state.parts.get("threads", {})):
+        return state
+    return replace(state, on_trial={"threads": state.earlier_threads or {}} | state.on_trial)
 
 
 def status_of(state: SettingsState) -> SettingsStatus:
     refused = {
-        part: RefusedPart(it.reason, without_secrets(state.parts.get(part, {})))
+        part: RefusedPart(it.reason, without_secrets(state.parts.get(part, {}), state.hidden))
         for part, it in list(state.refused.items())[-MAX_REPORTED:]
     }
     return SettingsStatus(state.serial, tuple(state.on_trial), refused)
 
 
-def without_secrets(values: Flat) -> Flat:
+def without_secrets(values: Flat, hidden: tuple[str, ...] = ()) -> Flat:
     """Values as the server may see them, few enough for one packet."""
     told: Flat = {}
     for key, value in sorted(values.items(), key=lambda it: len(path_of(it[0])))[:MAX_TOLD]:
         is_option = (path := path_of(key))[::2] == ("cameras", "options")
-        safe = HIDDEN if is_option and not is_safe_option(path[3], value) else shown(key, value)
+        is_hidden = key in hidden or (is_option and not is_safe_option(path[3], value))
+        safe = HIDDEN if is_hidden else shown(key, value)
         told[key] = safe[:MAX_TOLD_TEXT] if isinstance(safe, str) else safe
     return told
 

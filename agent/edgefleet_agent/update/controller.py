@@ -109,7 +109,7 @@ class ModelController:
         """Let a proven worker serve. After a power cut, the record says that it is on trial."""
         self.change(
             lambda model: lifecycle.switched(
-                lifecycle.compared(model, agreement), new.installed, fallback_reason
+                lifecycle.compared(model, agreement), new.installed, fallback_reason, new.threads
             ),
             check,
         )

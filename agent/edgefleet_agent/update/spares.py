@@ -2,13 +2,14 @@
 
 import time
 
-from edgefleet_agent.decisions.health import may_load_standby
+from edgefleet_agent.decisions.health import TOO_SLOW, may_load_standby
 from edgefleet_agent.decisions.retries import Retries
 from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.prover import Prover
 from edgefleet_ota.errors import RejectedError, TamperedError
+from edgefleet_ota.messages import Problem
 
 
 def has_other_threads(running: ModelInstance, threads: int) -> bool:
@@ -26,6 +27,20 @@ class SpareWorkers:
         self._replace_late_worker()
         self._load_standby_if_needed()
         self._follow_threads()
+
+    def blames_threads(self, problem: Problem) -> bool:
+        """Whether a slow release gets another worker, because `threads` changed since its proof."""
+        active, settings = self._dispatcher.active, self._prover.settings
+        proved = self._model.state.proved_threads
+        if problem.code != TOO_SLOW or proved is None:
+            return False
+        if not (active and has_other_threads(active, proved)):
+            return False
+        if active.threads == settings.now.threads:
+            release = f"{self._model.name}:{active.installed.version}"
+            settings.blame_threads(f"They make {release} too slow. {problem.message}")
+        wanted = settings.now.threads
+        return wanted != active.threads and not self._rethreads.has_failed(wanted)
 
     def _follow_threads(self) -> None:
         """Load a worker with the threads that the settings now give, and let it take over."""
@@ -45,7 +60,10 @@ class SpareWorkers:
             fault = f"A second worker of {dispatcher.name} must take over, and cannot. {error}"
             settings.end_trial("threads", tried, fault)
         else:
-            self._model.replace_worker(old, new)
+            self._rethreads.reset()
+            state = self._model.state
+            if self._model.replace_worker(old, new) and state.untried and state.limits.latency_ms:
+                dispatcher.forget_health()  # The old worker's speed says nothing of this one's.
 
     def _replace_late_worker(self) -> None:
         """Load a second worker, if there is room, for the requests behind one that may hang."""

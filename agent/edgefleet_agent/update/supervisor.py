@@ -88,7 +88,7 @@ class ModelSupervisor:
             standby_needed_until=self._dispatcher.standby_needed_until,
         )
         match health.judge(state, seen):
-            case RollBack(problem):
+            case RollBack(problem) if not self._spares.blames_threads(problem):
                 self._try_to_roll_back(problem)
             case Action.REPAIR:
                 self._model.repair_if_on_fallback()

@@ -120,6 +120,7 @@ def signed(work: Work, device: Device) -> Envelope | None:
         values=row.plain,
         secrets=base64.b64decode(row.secrets),
         keep=tuple(row.problems),
+        hidden=tuple(it.key for it in row.issued[-1].origins if it.has_unmarked_secret),
         attempt=row.attempt,
     )
     return repository.sealed(work, document)

@@ -79,6 +79,12 @@ class Origin(msgspec.Struct, frozen=True, array_like=True):
     scope: Scope
     change: int
 
+    @property
+    def has_unmarked_secret(self) -> bool:
+        """Whether a secret stands where the look of an address does not give it away."""
+        plain = str(self.value).replace(rules.HIDDEN, "word")
+        return rules.is_secret(self.key) and rules.shown(self.key, plain) != self.value
+
 
 class Resolved(NamedTuple):
     values: Flat

@@ -33,6 +33,7 @@ class DeviceSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     values: Flat = {}
     secrets: bytes = b""  # More values, from `encrypt`.
     keep: tuple[str, ...] = ()  # Parts that stay as the device has them.
+    hidden: tuple[str, ...] = ()  # Keys with a secret in a place where the device sees none.
     attempt: Count = 0  # When it changes, the device tries again what it went back from.
 
 

@@ -60,3 +60,9 @@ def test_the_servers_source_gets_none_of_the_local_secrets_and_held_keys_stay():
         "protocol_whitelist",
         "format_whitelist",
     }
+
+
+def test_threads_can_go_back_once_after_they_have_passed():
+    state = _after(_after(SettingsState(), {"threads": 1}), {"threads": 2})
+    back = trial.went_back(trial.threads_doubted(trial.passed(state, "threads")), "threads", "")
+    assert (back.values, trial.threads_doubted(back).on_trial) == ({"threads": 1}, {})
