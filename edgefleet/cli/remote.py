@@ -1,12 +1,13 @@
 """The commands that stand in for a shell on a device, and `edgefleet model`."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, say
+from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, err, say
 from edgefleet.cli.device import Name
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import DeviceName, GroupName, Select, Timeout, Wait
@@ -34,7 +35,8 @@ def logs(
     if follow and as_json:
         raise InputError("--json prints one document, so it cannot --follow.")
     client, back = connect(), parse_seconds(since) if since else None
-    read = client.follow_device_logs if follow else client.device_logs
+    follows = partial(client.follow_device_logs, on_delay=lambda it: err.print(f"{it} Waiting."))
+    read = follows if follow else client.device_logs
     found = read(name, since_seconds=back, lines=lines, timeout_seconds=parse_seconds(timeout))
 
     def show() -> None:

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from edgefleet.client.http import POLL_SECONDS, Api, Document, TimedOutError, given
+from edgefleet.client.http import (
+    POLL_SECONDS,
+    Api,
+    Document,
+    TimedOutError,
+    UnreachableError,
+    given,
+)
 from edgefleet_common.durable import AnyPath, write_durably
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.toml import read_toml
@@ -14,6 +21,12 @@ from edgefleet_ota.commands import MAX_LINES
 from edgefleet_ota.settings.keys import flatten
 
 FOLLOW_SECONDS = 1.5  # Between two requests for a log, which keeps within the server's limit.
+_PASSING = {
+    TimedOutError.code: "The device does not answer.",
+    UnreachableError.code: "The server cannot be reached.",
+    "store": "The server cannot reach its database.",
+    "throttled": "Others are reading this log too, so its lines come later.",
+}
 
 
 class Remote(Api):
@@ -83,17 +96,33 @@ class Remote(Api):
         return list(self._command(name, "logs", timeout_seconds, **query)["lines"])
 
     def follow_device_logs(
-        self, name: str, *, timeout_seconds: float = 60, **query: Any
+        self,
+        name: str,
+        *,
+        timeout_seconds: float = 60,
+        on_delay: Callable[[str], None] = lambda reason: None,
+        **query: Any,
     ) -> Iterator[Document]:
-        """Yield what `device_logs` gives, and then each new line."""
+        """Yield what `device_logs` gives, and then each new line.
+
+        It waits while the device or the server is away, and tells `on_delay` why, once each time.
+        """
         lines = self.device_logs(name, timeout_seconds=timeout_seconds, **query)
         newest = lines or self.device_logs(name, lines=1, timeout_seconds=timeout_seconds)
-        after = newest[-1]["at"] if newest else 0
+        after, is_delayed = newest[-1]["at"] if newest else 0, False
         while True:
             yield from lines
             time.sleep(FOLLOW_SECONDS)
             seconds = max(timeout_seconds, 30)
-            lines = self._command(name, "logs", seconds, after=after, lines=MAX_LINES)["lines"]
+            try:
+                lines = self._command(name, "logs", seconds, after=after, lines=MAX_LINES)["lines"]
+                is_delayed = False
+            except EdgefleetError as error:
+                if error.code not in _PASSING:
+                    raise
+                if not is_delayed:
+                    on_delay(_PASSING[error.code])
+                lines, is_delayed = [], True
             after = lines[-1]["at"] if lines else after
 
     def restart_device(self, name: str, *, timeout_seconds: float = 120) -> Document:
@@ -116,6 +145,11 @@ class Remote(Api):
         while command["state"] == "waiting":
             time.sleep(POLL_SECONDS)
             command = self._call("GET", "devices", name, "commands", command["number"])
+        if (command["state"], action) == ("expired", "restart"):
+            raise TimedOutError(
+                f"{name} did not answer within {seconds:g} s. It is away, or it is still "
+                f"restarting. See `edgefleet device show {name}`."
+            )
         if command["state"] == "expired":
             raise TimedOutError(
                 f"{name} did not answer within {seconds:g} s, and will no longer take that "

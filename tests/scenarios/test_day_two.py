@@ -1,11 +1,12 @@
 """Logs, diagnoses and restarts from afar, and taking models and devices away."""
 
 import os
+import threading
 import zipfile
 
-import msgspec
 import pytest
 
+from edgefleet.client import remote
 from edgefleet_agent.decisions.command_rules import CommandFilter
 from edgefleet_agent.decisions.conversation import Reporter
 from edgefleet_agent.link import remote_commands
@@ -14,6 +15,7 @@ from edgefleet_ota.commands import MAX_RESULT_BYTES, Command
 from edgefleet_server.maintenance import backup
 from edgefleet_server.trust import repository
 from tests.support.processes import OPERATOR, Traffic, call
+from tests.support.proxy import Proxy
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
@@ -95,7 +97,7 @@ def test_a_file_goes_on_from_where_it_was_and_one_past_the_limit_is_refused(
     exchange = remote_commands.RemoteCommands._exchange
 
     def lossy(commands, piece):
-        offsets.append(msgspec.msgpack.decode(piece)["offset"])
+        offsets.append(piece.offset)
         if len(offsets) == 4:
             site.server.broker.restart()
         return None if (reply := exchange(commands, piece)) and len(offsets) == 2 else reply
@@ -108,6 +110,48 @@ def test_a_file_goes_on_from_where_it_was_and_one_past_the_limit_is_refused(
     with pytest.raises(EdgefleetError, match="past the limit of 2 MiB"):
         site.client.diagnose_device("one", tmp_path / "file")
     agent.stop()
+
+
+@pytest.mark.slow
+def test_a_file_crosses_a_slow_link_about_once(site, monkeypatch, tmp_path):
+    data = os.urandom(100_000)
+    monkeypatch.setattr(remote_commands, "_diagnosis", lambda device: data)
+    with Proxy([site.server.settings.mqtt_port], "me:mine") as proxy:
+        agent = site.add(proxy=proxy.url, heartbeat_seconds=30, reply_timeout_seconds=8)
+        proxy.bytes, proxy.bytes_per_second = 0, 3000
+        site.client.diagnose_device("one", tmp_path / "file", timeout_seconds=75)
+        assert ((tmp_path / "file").read_bytes(), proxy.bytes < 1.3 * len(data)) == (data, True)
+        agent.stop()
+
+
+@pytest.mark.slow
+def test_following_a_log_outlasts_the_server(site, agent_process, monkeypatch):
+    monkeypatch.setattr(remote, "FOLLOW_SECONDS", 0.2)
+    agent_process.start()
+    site.await_online("one")
+    delays, texts = [], []
+    with remote.Remote(site.client.url, site.token) as client:
+        following = client.follow_device_logs("one", lines=1, on_delay=delays.append)
+        next(following)
+        site.stop()
+        (reader := threading.Thread(target=lambda: texts.append(next(following)["text"]))).start()
+        eventually(lambda: delays or not reader.is_alive())
+        site.start()
+        reader.join(90)
+    assert (delays, texts) == (["The server cannot be reached."], ["The device is offline."])
+
+
+def test_those_who_follow_a_log_lock_out_no_restart_and_are_not_on_the_page(site):
+    site.add().stop()
+
+    def ask(**body):
+        return site.client._call("POST", "devices", "one", "commands", json=body)["state"]
+
+    with pytest.raises(EdgefleetError, match="too many commands"):
+        [ask(action="logs", after=1) for _ in range(4)]
+    assert ask(action="restart") == "waiting"
+    page = site.client._http.get(f"{site.client.url}/devices/one/log").text
+    assert ("<b>Restart</b>" in page, "<b>Logs</b>" in page) == (True, False)
 
 
 def test_a_removed_model_frees_everything_and_stays_away_until_a_new_rollout(site, agent_process):

@@ -24,7 +24,7 @@ from edgefleet_ota.commands import MAX_LINES, Action, Command, LogQuery
 from edgefleet_ota.errors import TransferError, UnsupportedError
 from edgefleet_ota.formats import decode, encode_readably
 from edgefleet_ota.messages import CommandStatus, Problem
-from edgefleet_ota.transfer.upload import MAX_BYTES_PER_SECOND, Stored, upload
+from edgefleet_ota.transfer.upload import MAX_BYTES_PER_SECOND, Piece, Stored, upload
 from edgefleet_ota.trust.envelope import Envelope
 
 FOLLOW_SECONDS = (
@@ -90,22 +90,26 @@ class RemoteCommands:
         self._device.events.report("restarting", "An operator asked the agent to restart.")
         launcher.request_exit(Leave(None))
 
-    def _exchange(self, piece: bytes) -> Stored | None:
+    def _exchange(self, piece: Piece) -> Stored | None:
         device = self._device
         device.stopping.check()
         if time.monotonic() - self._heard > GIVE_UP_SECONDS:
             raise TransferError("The server did not take the file.")
-        self.send_piece(piece)
-        try:
-            reply = self._replies.get(timeout=device.settings.now.reply_timeout_seconds)
-        except queue.Empty:
-            reply = None
-        while not self._replies.empty():  # Late replies to repeats. The newest says the most.
-            reply = self._replies.get()
-        pause = max(device.bandwidth.wait_after(len(piece)), len(piece) / MAX_BYTES_PER_SECOND)
+        self.send_piece(payload := msgspec.msgpack.encode(piece))
+        reply, size = self._reply_to(piece), len(payload)
+        pause = max(device.bandwidth.wait_after(size), size / MAX_BYTES_PER_SECOND)
         device.stopping.wait(pause)
         self._heard = time.monotonic() if reply else self._heard + pause
         return reply
+
+    def _reply_to(self, piece: Piece) -> Stored | None:
+        deadline = time.monotonic() + self._device.settings.now.reply_timeout_seconds
+        with suppress(queue.Empty):
+            while True:
+                reply = self._replies.get(timeout=max(0, deadline - time.monotonic()))
+                if reply.answers(piece):
+                    return reply
+        return None
 
 
 def _snapshot(device: Device, camera: str) -> bytes:
@@ -129,7 +133,7 @@ def _diagnosis(device: Device) -> bytes:
         "cameras": {name: it.describe() for name, it in device.cameras.feeds.items()},
         "outputs": device.outputs.describe(),
         "settings": {
-            "from_the_server": without_secrets(settings.state.values),
+            "from_the_server": without_secrets(settings.state.values, settings.state.hidden),
             "status": status_of(settings.state),
         },
         "system": {

@@ -5,9 +5,17 @@ from collections.abc import Callable
 
 from edgefleet_agent.state.spool import Spool
 from edgefleet_ota.messages import MAX_TEXT
-from edgefleet_ota.telemetry import Body, Event
+from edgefleet_ota.telemetry import CAMERA_FAULTS, Body, Event
 
 log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())  # A command that keeps no log says for itself what happened.
+
+# Every other event tells of trouble, and is logged as a warning.
+_ORDINARY = {
+    *CAMERA_FAULTS.values(),  # Their ends.
+    *("certificate_renewed", "committed", "output_back", "restarting"),
+    *("shadowing", "stopping_first", "switched", "switching"),
+}
 
 
 class Events:
@@ -23,7 +31,9 @@ class Events:
         camera: str | None = None,
     ) -> None:
         """Log an event, and queue it for the server."""
-        log.info("%s%s", f"{model}:{version}: " if version else "", message)
+        level = logging.INFO if code in _ORDINARY else logging.WARNING
+        release = f"{model}:{version}: " if version else ""
+        log.log(level, "%s%s", release, message, extra={"subject": (code, model, camera)})
         self.send(Event(code, message[:MAX_TEXT], model, version, camera))
 
     def send(self, record: Body) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum
 
+from sqlalchemy import ColumnElement, Text, type_coerce
 from sqlmodel import col, select
 
 from edgefleet_ota.commands import Action, Command, LogQuery
@@ -17,6 +18,7 @@ from edgefleet_server.trust import repository
 
 MAX_WAITING, MAX_A_MINUTE = 4, 60  # For each device.
 MAX_RESTARTS_A_MINUTE = 2
+FOLLOWERS_SHARE = 0.75  # Of both limits, so that those who follow a log lock out no restart.
 KEPT_SECONDS = 86_400
 SAME_READING_SECONDS = 600
 _ROOM = 2**52
@@ -49,7 +51,8 @@ def add(
     recent = _latest(work, device, MAX_A_MINUTE)
     minute = [it.action for it in recent if abs(work.now - it.created) < 60]
     is_restless = action is Action.RESTART and minute.count(action) >= MAX_RESTARTS_A_MINUTE
-    if len(minute) >= MAX_A_MINUTE or is_restless or len(_waiting(work, device)) >= MAX_WAITING:
+    used = max(len(minute) / MAX_A_MINUTE, len(_waiting(work, device)) / MAX_WAITING)
+    if is_restless or used >= (1 if query.after is None else FOLLOWERS_SHARE):
         raise ThrottledError(f"{device.name} has had too many commands. Try again in a minute.")
     # The device's own count is ahead after a restore, and once old commands have been deleted.
     last = max(
@@ -87,8 +90,10 @@ def find(work: Work, device: Device, number: int) -> DeviceCommand:
     return command
 
 
-def latest(work: Work, device: Device) -> Sequence[DeviceCommand]:
-    return _latest(work, device, MAX_WAITING)
+def latest_asked(work: Work, device: Device, most: int) -> Sequence[DeviceCommand]:
+    """Newest first, without those that only follow a log."""
+    is_following = type_coerce(DeviceCommand.query, Text).contains('"after"')
+    return _latest(work, device, most, ~is_following)
 
 
 def state_of(command: DeviceCommand, now: float) -> str:
@@ -143,6 +148,8 @@ def _waiting(work: Work, device: Device) -> Sequence[DeviceCommand]:
     ).all()
 
 
-def _latest(work: Work, device: Device, most: int) -> Sequence[DeviceCommand]:
-    query = select(DeviceCommand).filter_by(device=device.id)
+def _latest(
+    work: Work, device: Device, most: int, *only: ColumnElement[bool]
+) -> Sequence[DeviceCommand]:
+    query = select(DeviceCommand).filter_by(device=device.id).where(*only)
     return work.db.exec(query.order_by(col(DeviceCommand.number).desc()).limit(most)).all()

@@ -44,6 +44,10 @@ def take(fleet: Fleet, work: Work, device: str, piece: Piece) -> Stored:
         return Stored(piece.ticket, 0, f"It cannot use its disk: {error.strerror}.")
 
 
+def has_result(fleet: Fleet, command: DeviceCommand) -> bool:
+    return command.state == CommandState.DONE and _path(fleet, command).exists()
+
+
 def result(fleet: Fleet, command: DeviceCommand) -> bytes:
     try:
         return _path(fleet, command).read_bytes()

@@ -1,9 +1,11 @@
 """Files on their way up. The server gives a ticket for each, and takes nothing without one.
 
 A device sends one piece at a time, and hears how much of the file the server has. So any piece can
-be lost or repeated, and a transfer goes on from there after any break.
+be lost or repeated, and a transfer goes on from there after any break. Pieces are only as large as
+the link carries in a moment, because a status must wait behind each.
 """
 
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -13,6 +15,8 @@ from edgefleet_ota.formats import FORMAT, Count, Digest, digest_of
 from edgefleet_ota.transfer.source import CHUNK_BYTES
 
 MAX_BYTES_PER_SECOND = 500_000  # Under what the server takes from one device.
+FIRST_PIECE_BYTES, LEAST_PIECE_BYTES = 4096, 1024
+PIECE_SECONDS = 2
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -32,6 +36,11 @@ class Stored(msgspec.Struct, frozen=True):
     refusal: str | None = None
     format: int = FORMAT
 
+    def answers(self, piece: Piece) -> bool:
+        """False for a late reply to a repeat. Acting on those would send every piece twice."""
+        is_news = self.refusal or self.size != piece.offset or not piece.data
+        return self.ticket == piece.ticket and bool(is_news)
+
 
 def parse_piece(payload: bytes) -> Piece:
     try:
@@ -40,12 +49,15 @@ def parse_piece(payload: bytes) -> Piece:
         raise MalformedError(f"A piece of a file is malformed: {error}.") from error
 
 
-def upload(ticket: int, data: bytes, exchange: Callable[[bytes], Stored | None]) -> None:
-    """Sends a file. `exchange` sends one message and waits for a reply, or raises to give up."""
-    sha256, offset = digest_of(data), 0
+def upload(ticket: int, data: bytes, exchange: Callable[[Piece], Stored | None]) -> None:
+    """Sends a file. `exchange` sends one piece and waits for its reply, or raises to give up."""
+    sha256, offset, size = digest_of(data), 0, FIRST_PIECE_BYTES
     while True:
-        piece = Piece(ticket, sha256, len(data), offset, data[offset : offset + CHUNK_BYTES])
-        if (reply := exchange(msgspec.msgpack.encode(piece))) is None or reply.ticket != ticket:
+        start = time.monotonic()
+        reply = exchange(Piece(ticket, sha256, len(data), offset, data[offset : offset + size]))
+        factor = min(2, PIECE_SECONDS / max(time.monotonic() - start, 1e-3))
+        size = min(max(int(size * factor), LEAST_PIECE_BYTES), CHUNK_BYTES)
+        if reply is None:
             continue
         if reply.refusal:
             raise RejectedError(f"The server refused the file. {reply.refusal}")

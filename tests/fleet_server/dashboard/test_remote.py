@@ -19,6 +19,7 @@ def test_an_operator_tunes_rolls_back_reads_the_log_and_removes(site, agent_proc
     press(dialog(page), "Send")
     expect(page.locator("#settings")).to_contain_text("From this device, by change 1")
     assert len(agent.post().json()["predictions"]) == 1
+    assert barriers(page) == []
 
     page.goto("/device-settings")
     assert barriers(page) == []
