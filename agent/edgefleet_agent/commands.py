@@ -58,6 +58,7 @@ class Commands:
                     device.model(model).supervisor.run_once()
                 return {"models": msgspec.to_builtins(device.benchmarks.measure_all())}
             case "doctor" if link := self.link:
+                link.ask_again()
                 return {"checks": msgspec.to_builtins(device.doctor.examine(lambda: link.state))}
             case "status" if self.link:
                 identity = device.keystore.identity

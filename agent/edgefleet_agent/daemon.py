@@ -56,7 +56,6 @@ def running(
             device.threads.start("link", link.run)
             device.threads.start("commands", link.commands.run_once, device.wake_commands, 60)
         else:
-            link.state = "its identity is damaged, so enrol it again"
             log.error("It serves, but %s.", link.state)
         with listening(folder, Commands(device, link)):
             yield device, link

@@ -101,6 +101,16 @@ def test_hardware_that_appears_late_is_noticed_and_given_its_artifact(site, tmp_
     )
 
 
+def test_a_broker_that_lets_a_revoked_device_in_is_not_taken_for_the_server(site, monkeypatch):
+    monkeypatch.setattr(checks, "check_hardware", lambda _: ())
+    config = Config(state=str(site.add(heartbeat_seconds=900).folder))
+    assert by_name(run_command(config, "doctor")["checks"])["server"][0]
+    site.client.revoke_device("one")
+    monkeypatch.setattr(doctor, "SETTLE_SECONDS", 0.5)
+    ok, detail = by_name(run_command(config, "doctor")["checks"])["server"]
+    assert (ok, "--revoked" in detail) == (False, True)
+
+
 @pytest.mark.parametrize(
     ("module", "expected"),
     [

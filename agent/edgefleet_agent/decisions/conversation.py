@@ -31,6 +31,7 @@ from edgefleet_ota.topics import MAX_PAYLOAD_BYTES, Channel
 from edgefleet_ota.trust.fleet import FleetInfo
 
 MAX_UNANSWERED = 6
+USUAL_UNANSWERED = 2  # The status on its way, and one that was lost.
 STATUSES_REMEMBERED = 16
 LONGEST_KEEPALIVE_SECONDS = 240  # Mobile networks forget a connection that is silent for longer.
 BATCH_BYTES = MAX_PAYLOAD_BYTES // 2
@@ -97,7 +98,7 @@ class Conversation:
         self._timeout, self._renew_after = timeout_seconds, renew_after
         self._name = secrets.token_hex(4)
         self._last_sent: object = None
-        self._with_hello = False
+        self._with_hello, self._is_in_doubt = False, True
         self._unanswered = self._batch_tries = 0
         self._status_due = self._batch_due = 0.0
         self.ending = Ending()
@@ -105,6 +106,15 @@ class Conversation:
     @property
     def keepalive_seconds(self) -> int:
         return int(min(max(20, 2 * self._reporter.heartbeat_seconds), LONGEST_KEEPALIVE_SECONDS))
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether the server answers. A broker also lets a device in while it does not."""
+        return not self._is_in_doubt and self._unanswered <= USUAL_UNANSWERED
+
+    def doubt(self) -> None:
+        """Sends a status at once, and counts as unheard until the server answers."""
+        self._is_in_doubt, self._status_due = True, 0
 
     def set_heartbeat(self, seconds: float) -> None:
         """The next status tells the server. A change of settings makes one due."""
@@ -126,7 +136,7 @@ class Conversation:
         if channel is not Channel.DESIRED:
             return None
         desired = decode(payload, Desired, "server's message")
-        self.ending.answered, self._unanswered = True, 0
+        self.ending.answered, self._unanswered, self._is_in_doubt = True, 0, False
         self.ending.is_clone |= desired.stand_down == self._reporter.instance
         self.ending.renew |= desired.renew_certificate and now >= self._renew_after
         is_hello_due = desired.send_hello and not self._with_hello

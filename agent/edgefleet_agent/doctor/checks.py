@@ -19,6 +19,7 @@ from edgefleet_targets.runtimes import BUILTIN
 
 MODEL_SECONDS = 180  # TensorRT builds an engine even for a tiny model.
 LEAST_DISK_BYTES = 50 * 10**6
+UNANSWERED = "getting no answer from its server, although the broker let it in"
 _CAMERA_MENDS = {
     "Permission denied": "Put the agent's user in the group that owns it, usually video.",
     "No such file": "Plug it in, or correct its source.",
@@ -67,6 +68,8 @@ def check_disk(folder: Path) -> CheckResult:
 
 def check_server(state: str) -> CheckResult:
     advice = "Check the network, and that the server's MQTT port is open. Models serve meanwhile."
+    if state == UNANSWERED:
+        advice = "Check that the server runs, and look for it in `edgefleet device list --revoked`."
     ok, said = state.startswith("connected"), f"The device is {state.rstrip('.')}."
     return _result("server", ok, said if ok else f"{said} {advice}")
 

@@ -53,7 +53,7 @@ class ServerConnection:
         self._mqtt.set_will(self._id, Channel.GOODBYE, self._conversation.will())
         self._mqtt.open(downlink(self._id), self._conversation.keepalive_seconds)
 
-    def run(self) -> None:
+    def run(self, on_heard: Callable[[], None]) -> None:
         """Run until the connection is lost, the conversation is over, or the agent stops."""
         device, conversation = self._device, self._conversation
         device.downloader.set_server(UpdateSource(self._remote, ask_time))
@@ -63,6 +63,8 @@ class ServerConnection:
                 device.wake_link.clear()
                 while not self._inbox.empty():
                     self._receive(*self._inbox.get())
+                if conversation.is_heard:
+                    on_heard()
                 snapshot = device.snapshot()
                 conversation.set_heartbeat(device.settings.now.heartbeat_seconds)
                 self._send(Channel.STATUS, conversation.status(snapshot, time.monotonic()))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edgefleet_agent.decisions.conversation import Conversation, Ending, Reporter
 from edgefleet_agent.decisions.reconnects import CLONE_PAUSE_SECONDS, Reconnects, brokers_to_try
 from edgefleet_agent.device import Device
+from edgefleet_agent.doctor.checks import UNANSWERED
 from edgefleet_agent.link.connection import Route, ServerConnection
 from edgefleet_agent.link.enrolment import renew
 from edgefleet_agent.link.remote_commands import RemoteCommands
@@ -21,6 +22,8 @@ STRIKES = 2  # Once may be an outage that ended between the two tries.
 
 
 class Link:
+    _conversation: Conversation | None  # While a broker lets it in.
+
     def __init__(self, device: Device) -> None:
         self._device, settings = device, device.settings.now
         self._timeout = settings.reply_timeout_seconds
@@ -28,7 +31,20 @@ class Link:
         self.reporter = Reporter(settings.heartbeat_seconds)
         self.commands = RemoteCommands(device, self.reporter)
         self._strikes = 0  # Rounds in a row in which only the proxy from before the trial worked.
-        self.state = "connecting"
+        self._state, self._conversation = "connecting", None
+        if not device.keystore.is_whole:
+            self._state = "its identity is damaged, so enrol it again"
+
+    @property
+    def state(self) -> str:
+        conversation = self._conversation
+        return UNANSWERED if conversation and not conversation.is_heard else self._state
+
+    def ask_again(self) -> None:
+        """Has `state` rest on a new answer, since the last may be a heartbeat old."""
+        if conversation := self._conversation:
+            conversation.doubt()
+            self._device.wake_link.set()
 
     def run(self) -> None:
         device, reconnects = self._device, self._reconnects
@@ -76,9 +92,12 @@ class Link:
             except EdgefleetError as error:
                 self._set_state(f"offline. {error}")
                 continue
-            self._set_state(f"connected to {url}")
-            connection.run()
-            self._set_state("offline")
+            self._conversation = conversation
+            try:
+                connection.run(partial(self._set_state, f"connected to {url}"))
+            finally:
+                self._set_state("offline" if conversation.ending.answered else UNANSWERED)
+                self._conversation = None
             if conversation.ending.answered:
                 journal.change(partial(replace, broker=url), even_if_unsaved=True)
                 return conversation.ending
@@ -98,6 +117,6 @@ class Link:
             self._reconnects.reset()
 
     def _set_state(self, state: str) -> None:
-        if state.split(".")[0] != self.state.split(".")[0]:
+        if state.split(".")[0] != self._state.split(".")[0]:
             log.info("The device is %s", state.rstrip(".") + ".")
-        self.state = state
+        self._state = state
