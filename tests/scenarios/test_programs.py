@@ -6,12 +6,15 @@ from itertools import islice
 import httpx
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import edgefleet
 from edgefleet_agent.serving.wire import File
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.devices import placement
 from tests.builder.models import LABELS
+from tests.support.agents import make_agent_release
+from tests.support.browser import barriers, press
 from tests.support.callers import reported
 from tests.support.chains import CROP, build_chain, scene, skip_timing, write_scenes
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, Traffic, call
@@ -128,6 +131,32 @@ def test_a_chain_ships_as_one_and_a_wrong_part_is_stopped(site, tmp_path):
     assert sent < sum(it.stat().st_size for it in (tmp_path / "4/cpu").rglob("*.onnx"))
     site.client.steer_rollout(rollout["id"], "rollback")
     eventually(lambda: answer("red") == ("1", "red"))
+
+
+@pytest.mark.slow
+def test_the_agent_can_be_updated_under_a_release_with_code(site, agent_process, tmp_path):
+    (config := tmp_path / "agent.toml").write_text("allow_code = true")
+    agent_process.start("--config", config)
+    site.client.publish(with_code(tmp_path, "1"))
+    eventually(lambda: "allow_code" not in str(site.client.preview_rollout("test:1")))
+    assert site.roll_out("1", model="test")["state"] == "completed"
+    site.client.publish(make_agent_release(site.folder, "7.0"))
+    started = site.start_rollout("7.0", model="edgefleet-agent")
+    assert site.client.wait_for_rollout(started["id"], timeout_seconds=300)["state"] == "completed"
+    assert agent_process.post(scene(("red", BOX)), "test").json()["predictions"][0]["width"] == 128
+
+
+@pytest.mark.slow
+def test_the_pages_name_the_steps_and_say_where_code_may_go(site, page, tmp_path):
+    site.add()
+    site.client.publish(with_code(tmp_path, "1"))
+    page.goto("/releases/test/1")
+    for text in ("It holds Python code", "2. python steps.py:step", "main, detection"):
+        expect(page.locator("main")).to_contain_text(text)
+    assert barriers(page) == []
+    page.goto("/rollouts/new?release=test:1")
+    press(page, "Preview")
+    expect(page.locator("main")).to_contain_text("need allow_code = true")
 
 
 @pytest.mark.slow

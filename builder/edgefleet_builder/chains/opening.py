@@ -1,5 +1,6 @@
 """Opens a spec with the models and the Python files that its steps name."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,8 +33,10 @@ def open_chain(
     if not plan.steps:
         return Chain(whole, {MAIN: whole}, Program({MAIN: whole.reference}))
     _check_full_size(whole, path)
+    kept = whole.new_folder()  # The code that is checked must ship, even if it is edited meanwhile.
+    files = {name: shutil.copyfile(file, kept / name) for name, file in plan.code.items()}
     with as_input_error():
-        code = {name: load_code(file) for name, file in plan.code.items()}
+        code = {name: load_code(file) for name, file in files.items()}
         models, labelled = {MAIN: as_main_sees_it(whole, plan.steps, code)}, {}
 
         def program(steps: list[StepSpec]) -> Program:
@@ -55,7 +58,7 @@ def open_chain(
             if part.evaluation:
                 labelled[name] = _labelled(whole, models[name], part.evaluation, path)
         (source := program(plan.steps)).open().close()  # Each step checks its options.
-    return Chain(whole, models, source, plan.code, labelled)
+    return Chain(whole, models, source, files, labelled)
 
 
 @contextmanager

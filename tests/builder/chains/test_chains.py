@@ -10,12 +10,15 @@ import edgefleet
 from edgefleet import InputError
 from edgefleet_builder.chains.opening import open_chain
 from edgefleet_builder.progress import Progress
+from edgefleet_builder.spec import read_spec
+from edgefleet_builder.spec.steps import read_steps
 from edgefleet_ota.errors import MalformedError, UnsupportedError, WrongAnswersError
 from edgefleet_ota.formats import FEATURES, PROGRAM
 from edgefleet_ota.manifest import parse_manifest
 from edgefleet_ota.release import read_release
 from edgefleet_targets.programs import Program
 from tests.builder.models import LABELS, sensor_inputs, sensor_project
+from tests.builder.text_models import text_project
 from tests.support.chains import (
     CROP,
     build_chain,
@@ -25,6 +28,7 @@ from tests.support.chains import (
     with_steps,
     write_scenes,
 )
+from tests.support.checkout import PROJECT
 
 BOX = (20, 30, 60, 70)
 AFTER = {"kind": "python", "after": "steps.py:step"}
@@ -179,6 +183,39 @@ def test_a_step_that_no_device_could_prove_is_refused_and_one_of_a_fixed_size_is
     code = "import numpy\ndef step(it): return it * numpy.ones((128, 128, 1), 'uint8')"
     release = build_chain(tmp_path, "1", BEFORE, code=code)
     assert edgefleet.Pipeline.open(release, allow_code=True).predict(scene(("red", BOX)))
+
+
+@pytest.mark.slow
+def test_the_code_that_was_checked_ships_even_if_it_is_edited_meanwhile(tmp_path):
+    spec = chain_project(tmp_path, AFTER, code=(code := "def step(found): return found"))
+
+    def edit(step):
+        if step.subject == "cpu":
+            (tmp_path / "steps.py").write_text("def step(found): return []")
+
+    edgefleet.build(spec, "cpu", tmp_path / "out", progress=edit)
+    assert (tmp_path / "out/cpu/code/steps.py").read_text() == code
+
+
+@pytest.mark.slow
+def test_a_step_before_a_model_of_text_gets_and_gives_a_string(tmp_path):
+    (tmp_path / "steps.py").write_text("def step(text): return ' '.join(text.split()[:2])")
+    edgefleet.build(
+        with_steps(text_project(tmp_path, "classification"), BEFORE), "cpu", tmp_path / "out"
+    )
+    pipeline = edgefleet.Pipeline.open(tmp_path / "out", allow_code=True)
+    alone, words = pipeline.program.main, ["fine", "quiet", "smoke", "leak", "hot"]
+    assert pipeline.predict(" ".join(words)) == alone.predict(" ".join(words[:2]))
+    assert pipeline.predict(" ".join(words)) != alone.predict(" ".join(words))
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("chain", "model crop"), ("tiling", "tile"), ("python_step", "python model python")],
+)
+def test_the_examples_have_their_steps_in_order(name, steps):
+    path = PROJECT / "examples" / name / "model.toml"
+    assert [it.kind for it in read_steps(read_spec(path), path).steps] == steps.split()
 
 
 @pytest.fixture(scope="module")
