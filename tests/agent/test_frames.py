@@ -15,6 +15,7 @@ from edgefleet_agent.cameras.decoder import Decoder
 from edgefleet_agent.cameras.motion import Motion
 from edgefleet_agent.cameras.pixels import as_frame, as_rgb
 from edgefleet_agent.cameras.reader import Reader
+from edgefleet_agent.cameras.stream_clock import StreamClock
 from edgefleet_agent.serving.wire import OpenCamera, shared_memory_of
 from edgefleet_targets.preprocess.frames import split_frame
 from tests.support.walker import room, video_frame
@@ -143,3 +144,12 @@ def test_a_frame_that_is_held_stays_as_it_is_and_one_that_is_not_gives_up_its_me
         used = file_of(second)
         del second
         assert file_of(reader.next_frame()[1]) == used != file_of(held)
+
+
+def test_frames_that_arrive_in_bursts_keep_their_own_pace_and_odd_stamps_do_no_harm():
+    clock, stamps = StreamClock(), np.arange(600) / 10
+    arrivals = 50 + np.ceil(stamps * 1.01)  # Ten at a time, from a camera whose clock is slow.
+    times = [clock.time_of(*it) for it in zip(stamps, arrivals, strict=True)]
+    assert np.diff(times) == pytest.approx(0.1, abs=0.03)
+    assert times[-1] == pytest.approx(arrivals[-1], abs=1)
+    assert [clock.time_of(*it) for it in ((0, 120), (9000, 121), (None, 122))] == [120, 121, 122]

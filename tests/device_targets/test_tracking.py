@@ -140,3 +140,9 @@ def test_someone_who_stands_still_dwells_while_the_model_rests():
     assert [(it.type, round(it.time)) for it in events] == [("entered", 0), ("dwelt", 3)]
     assert (asked[:2], 10 <= len(asked) <= 12) == ([0, 0.1], True)
     assert scene.at_rest(Rules(skip_still=False), asked[-1]) is None
+
+
+def test_a_leap_within_a_zone_is_the_same_stay_but_a_far_newcomer_is_not():
+    scene = Scene()
+    assert _stand(scene, 0, 1, 560) + _stand(scene, 1, 1, 410) == [("entered", 1)]
+    assert sorted(_stand(scene, 2, 2, 690)) == [("entered", 2), ("left", 1)]

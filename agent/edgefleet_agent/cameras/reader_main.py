@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from edgefleet_agent.cameras import libcamera, pixels
 from edgefleet_agent.cameras.motion import Motion
+from edgefleet_agent.cameras.stream_clock import StreamClock
 from edgefleet_agent.serving.children import run_as_child
 from edgefleet_agent.serving.wire import (
     Answer,
@@ -54,9 +55,12 @@ class _NewestFrame:
 
     def _decode(self, camera: OpenCamera) -> None:
         try:
+            clock = StreamClock()
             for frame, decoder in frames(camera, lambda: self._demand):
+                moment = clock.time_of(frame.time, arrived := time.monotonic())
+                wall = time.time() - max(0, arrived - moment)
                 with self._arrived:
-                    self._newest = _Decoded(frame, time.time(), time.monotonic(), decoder)
+                    self._newest = _Decoded(frame, wall, moment, decoder)
                     self._arrived.notify()
             ending = "The stream ended."
         except ImportError:

@@ -39,6 +39,7 @@ class _Last(NamedTuple):
     camera: Camera
     reply: Reply
     monotonic: float
+    arrived: float  # The stream's clock may be a little off this one.
 
 
 class Watcher:
@@ -64,15 +65,18 @@ class Watcher:
     def at_rest(self, camera: Camera, serving: Installed | None) -> list[Box] | None:
         """The tracked boxes, if the last result may stand for a frame in which nothing moves."""
         last = self._last
-        is_current = last and last.camera is camera and last.reply.installed == serving
-        return self.scene.at_rest(camera, time.monotonic()) if is_current else None
+        if last and last.camera is camera and last.reply.installed == serving:
+            return self.scene.at_rest(camera, last.monotonic + time.monotonic() - last.arrived)
+        return None
 
     def watch(self, camera: Camera, seen: Captured, reply: Reply, draw: Draw) -> Reply:
         """Takes the model's answer to a frame. The reply gains tracks."""
         has_predictions = reply.answer.key == Task.reply_key
         listed = msgspec.json.decode(reply.body) if has_predictions else []
         size = seen.frame.width, seen.frame.height
-        kept, events = self.scene.update(camera, listed, size, seen.monotonic)
+        kept, events = self.scene.update(
+            camera, listed, size, seen.monotonic, after_gap=not self._last
+        )
         if has_predictions:
             reply = reply._replace(body=memoryview(msgspec.json.encode(kept)))
         return self._record(camera, seen, reply, events, draw)
@@ -92,7 +96,8 @@ class Watcher:
         if not self._last:
             self._times.clear()
         self._times.append(seen.monotonic)
-        self._last, version = _Last(camera, reply, seen.monotonic), reply.installed.version
+        self._last = _Last(camera, reply, seen.monotonic, time.monotonic())
+        version = reply.installed.version
         self._on_frame(Watched(self._name, camera.model, version, seconds, camera, events))
         return reply
 

@@ -204,7 +204,7 @@ class NextFrame(msgspec.Struct, frozen=True, tag=True):
 
 
 class Captured(msgspec.Struct, frozen=True, tag=True):
-    """A camera's frame, with when it was decoded. Its bytes follow if it `has_moved`."""
+    """A camera's frame, with when it was taken. Its bytes follow if it `has_moved`."""
 
     frame: RawFrame
     time: float

@@ -106,7 +106,13 @@ class Scene:
         self._steps = deque([0.0], maxlen=9)  # Between the latest frames, in seconds.
 
     def update(
-        self, rules: Rules, predictions: list[Listed], size: tuple[int, int], now: float
+        self,
+        rules: Rules,
+        predictions: list[Listed],
+        size: tuple[int, int],
+        now: float,
+        *,
+        after_gap: bool = False,
     ) -> tuple[list[Listed], list[Event]]:
         """Returns what the camera keeps of one frame's answer, with tracks, and its events."""
         self._lines = _following(self._lines, rules.lines, LineWatch)
@@ -114,7 +120,7 @@ class Scene:
         self._states = _following(self._states, rules.states, StateWatch)
         if memory := self._memory:
             self._recall(memory, now)
-        if memory or size != self._size or self._is_a_gap(now):
+        if memory or after_gap or size != self._size or self._is_a_gap(now):
             width, height = self._size if all(self._size) else size
             self._tracker.resume(now, (size[0] / width, size[1] / height))
         self._now = self._now if all(self._size) else now

@@ -94,7 +94,8 @@ class Tracker:
     ) -> list[Track | None]:
         """The track of each box. One is `sure` from that score on.
 
-        A track that is adrift and overlaps no box takes the nearest that it `may_be_at`.
+        A track that overlaps no box takes the nearest one left that it `may_be_at`: anywhere if it
+        is adrift, and otherwise within its own size.
         """
         seconds, self._now = max(0.0, now - self._now), now
         self.tracks = [it for it in self.tracks if not self._has_ended(it, seconds)]
@@ -116,9 +117,8 @@ class Tracker:
                 track.correct(found[at], now)
                 if not track.id:
                     track.id = self.last_id = self.last_id + 1
-        if adrift := [it for it in free if it.is_adrift]:
-            boxes = [(at, found[at]) for at in strong if owners[at] is None]
-            for at, track in _nearest_pairs(boxes, adrift, may_be_at):
+        if free and (boxes := [(at, found[at]) for at in strong if owners[at] is None]):
+            for at, track in _nearest_pairs(boxes, list(filter(_has_id, free)), may_be_at):
                 owners[at] = track
                 del free[track]
                 track.start_at(found[at].box, now)
@@ -165,12 +165,15 @@ def _pairs(
 def _nearest_pairs(
     boxes: Numbered, tracks: Sequence[Track], may_be_at: Callable[[Track, Box], bool]
 ) -> Iterable[tuple[int, Track]]:
-    return _cheapest_first(
-        (math.dist(track.box, it.box), at, track)
-        for track in tracks
-        for at, it in boxes
-        if it.label == track.label and may_be_at(track, it.box)
-    )
+    costs = []
+    for track in tracks:
+        x, y, *sides = _centred(track.box)
+        for at, it in boxes:
+            distance = math.dist((x, y), _centred(it.box)[:2])
+            is_in_reach = track.is_adrift or distance < max(sides)
+            if is_in_reach and it.label == track.label and may_be_at(track, it.box):
+                costs.append((distance, at, track))
+    return _cheapest_first(costs)
 
 
 def _cheapest_first(costs: Iterable[tuple[float, int, Track]]) -> Iterable[tuple[int, Track]]:
