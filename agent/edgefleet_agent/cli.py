@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -226,7 +227,9 @@ def main() -> None:
             find_target(args.config.stand_in)
         document, lines = args.work(args)
     except (EdgefleetError, OSError) as error:
-        print(f"Error: {printable(error)}", file=sys.stderr)
+        is_closed = isinstance(error.__cause__ or error, PermissionError) and os.geteuid() != 0
+        advice = " Run it with sudo." * is_closed
+        print(f"Error: {printable(error)}{advice}", file=sys.stderr)
         if args.json:
             code = getattr(error, "code", "system")
             print(json.dumps({"error": {"code": code, "message": str(error)}}))

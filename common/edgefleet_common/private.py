@@ -1,5 +1,6 @@
-"""Closes a folder that existed already, or that an earlier version wrote, to other users."""
+"""Keeps a folder for its owner: closed to other users, and with no file that only root can use."""
 
+import os
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,6 +25,16 @@ def close_to_others(folder: Path, own: Sequence[str]) -> list[Path]:
     if len(ours) == len(entries) and not shared:
         _close(folder)
     return exposed if folder.stat().st_mode & _OTHERS else []
+
+
+def give_to_owner(folder: Path) -> None:
+    """Hands over what root has just written into the folder of a service."""
+    if os.geteuid() != 0 or (owner := folder.stat()).st_uid == 0:
+        return
+    for _, folders, files, parent in os.fwalk(folder.resolve()):
+        for name in (*folders, *files):
+            if os.stat(name, dir_fd=parent, follow_symlinks=False).st_uid == 0:
+                os.chown(name, owner.st_uid, owner.st_gid, dir_fd=parent, follow_symlinks=False)
 
 
 def _close(path: Path) -> bool:

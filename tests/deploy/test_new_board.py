@@ -92,6 +92,7 @@ def test_from_one_line_through_a_reboot_a_hang_and_updates_to_uninstalling(board
     board.shell(SET_UP_THE_SERVER)
     operator("wheel add /wheels")
     line = board.shell(f"{OPERATOR} token create --installer")
+    board.path("/etc/edgefleet/agent.toml").write_text('[labels]\nstate = "CA"\n')
     board.shell("useradd pi; echo 'pi ALL=NOPASSWD: ALL' >/etc/sudoers.d/pi")
     said = board.shell("runuser -u pi -- sh -s", input=line)
     assert "Enrolled as board." in said
@@ -104,6 +105,16 @@ def test_from_one_line_through_a_reboot_a_hang_and_updates_to_uninstalling(board
     before = (unit("MainPID"), code.stat().st_mtime_ns, "1")
     assert "enrolled already, as board" in board.shell(line)
     assert (unit("MainPID"), code.stat().st_mtime_ns, serves()) == before
+
+    assert "running, connected" in board.shell("/usr/local/bin/edgefleet-agent status")
+    assert "with sudo" in board.shell(f"runuser -u pi -- {AGENT} doctor", status=2)
+
+    (own,) = board.root.glob("wheels/edgefleet-*.whl")  # Built again, under the same version.
+    with ZipFile(own, "a") as archive:
+        archive.writestr("edgefleet_agent/mended.py", "")
+    operator(f"wheel add /wheels/{own.name}")
+    board.shell(line)
+    assert (unit("MainPID") == before[0], serves()) == (False, "1")
 
     board.shell("mkdir /etc/systemd/system/edgefleet-agent.service.d")
     sooner = "/etc/systemd/system/edgefleet-agent.service.d/sooner.conf"
@@ -141,7 +152,10 @@ def test_from_one_line_through_a_reboot_a_hang_and_updates_to_uninstalling(board
     assert "enrolled already" in board.shell(line)
     assert serves() == "2"
 
+    operator("device revoke board --yes")
+    assert "This board was revoked" in board.shell(line, status=1)
     board.shell(f"{line} --purge")
+    assert not board.path("/usr/local/bin/edgefleet-agent").is_symlink()
     assert [it.name for it in board.path("/etc/edgefleet").iterdir()] == ["server.env"]
     assert not [*board.root.glob("var/*/edgefleet-agent"), *board.root.glob("etc/udev/rules.d/*")]
     assert "used up" in board.shell(line, status=1)
@@ -149,4 +163,4 @@ def test_from_one_line_through_a_reboot_a_hang_and_updates_to_uninstalling(board
     board.shell(board.shell(f"{OPERATOR} token create --installer") + " --image")
     assert unit("SubState") == "dead"
     board.reboot()
-    eventually(lambda: [it["online"] for it in operator("device list")] == [False, True])
+    eventually(lambda: [it["online"] for it in operator("device list")] == [True])

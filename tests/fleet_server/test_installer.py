@@ -17,6 +17,7 @@ from edgefleet_ota.enrolment import parse_join_token
 from edgefleet_ota.tls import client_context
 from edgefleet_server.installer import command
 from edgefleet_server.installer.script import Plan, board_kind, choose_runtime
+from edgefleet_server.maintenance import backup
 from edgefleet_server.settings import Settings
 from tests.support.browser import NARROW, barriers, dialog, press
 from tests.support.processes import OPERATOR, call
@@ -63,11 +64,18 @@ def test_a_board_with_a_token_gets_the_wheels_that_fit_it(site, tmp_path):
     assert get(one).content == (tmp_path / one).read_bytes()
     assert get("wheels/..%2Fadmin-token").status_code == 404
     assert [get(it, "wrong").status_code for it in (listing, one)] == [403, 403]
+    device = site.client.device("one")["id"]
+    assert [get(f"devices/{it}").json() for it in (device, "one")] == ["enrolled", "unknown"]
+    site.client.revoke_device("one")
+    assert get(f"devices/{device}").json() == "revoked"
+    assert get(f"devices/{device}", "wrong").status_code == 403
     site.client.revoke_token(made["id"])
     assert get(one).status_code == 403
 
 
-def test_only_an_admin_changes_the_wheels_and_a_bad_one_replaces_nothing(site, tmp_path):
+def test_only_an_admin_changes_the_wheels_a_bad_one_replaces_none_and_backups_hold_them(
+    site, tmp_path
+):
     whole = (path := wheel(tmp_path, AGENT_WHEEL)).read_bytes()
     with Client(site.client.url, site.client.create_api_token("ci", "operator")["token"]) as other:
         for change in (lambda: other.add_wheels(path), lambda: other.remove_wheel(AGENT_WHEEL)):
@@ -83,6 +91,9 @@ def test_only_an_admin_changes_the_wheels_and_a_bad_one_replaces_nothing(site, t
         with pytest.raises(InputError, match=cause):
             site.client.add_wheels(tmp_path / file)
     assert [it.read_bytes() for it in (site.data / "wheels").iterdir()] == [whole]
+    backup.back_up(site.data, tmp_path / "backup")
+    backup.restore(tmp_path / "backup", tmp_path / "restored")
+    assert (tmp_path / "restored/wheels" / AGENT_WHEEL).read_bytes() == whole
     site.client.remove_wheel(AGENT_WHEEL)
     assert site.client.wheels() == []
     assert f"gave the installer the wheel {AGENT_WHEEL}" in str(site.client.audit())

@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from edgefleet_ota.formats import digest_of
+from edgefleet_server.maintenance import backup
 from edgefleet_server.registry import file_cleanup, releases
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL, make_release
@@ -26,6 +27,15 @@ def usual_umask():
 
 def open_to_others(folder):
     return sorted(it.name for it in (folder, *folder.iterdir()) if it.stat().st_mode & 0o077)
+
+
+def test_root_restores_into_a_services_folder_for_that_service(site, tmp_path, require):
+    require(os.geteuid() == 0, "root")
+    backup.back_up(site.data, tmp_path / "backup")
+    (folder := tmp_path / "restored").mkdir()
+    os.chown(folder, 990, 991)
+    backup.restore(tmp_path / "backup", folder)
+    assert {(it.stat().st_uid, it.stat().st_gid) for it in folder.rglob("*")} == {(990, 991)}
 
 
 def test_a_folder_that_existed_is_closed_to_others_and_so_is_what_it_held(tmp_path, usual_umask):

@@ -1,7 +1,7 @@
 """Routes for the installer: its wheels, for operators, and all of it, for new boards."""
 
 import ssl
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import FileResponse
@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from edgefleet_common.errors import TooLargeError
-from edgefleet_server.api.common import ADMIN, Ctx, Paged
-from edgefleet_server.devices import join_tokens
+from edgefleet_server.api.common import ADMIN, Ctx, Paged, Word
+from edgefleet_server.devices import inventory, join_tokens
 from edgefleet_server.installer import command
 from edgefleet_server.installer.wheels import MAX_WHEEL_BYTES, Wheels, WheelView
 from edgefleet_server.trust import authority, repository
@@ -85,6 +85,13 @@ def _offer(
 ) -> Offer:
     wheels = Wheels(ctx.fleet.folder).for_platform(python, architecture)
     return Offer(wheels=wheels, can_enrol=uses_left > 0)
+
+
+@for_boards.get("/devices/{device_id}", dependencies=[Depends(_uses_left)])
+def _standing(ctx: Ctx, device_id: Word) -> Literal["enrolled", "revoked", "unknown"]:
+    with ctx.fleet.read() as work:
+        device = next(inventory.load(work, [device_id]), None)
+        return "unknown" if device is None else "revoked" if device.revoked else "enrolled"
 
 
 @for_boards.get("/wheels/{file}", dependencies=[Depends(_uses_left)])

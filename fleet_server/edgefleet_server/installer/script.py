@@ -34,6 +34,8 @@ USER, SERVICE = "edgefleet", "edgefleet-agent"
 GROUPS = ("video", "render")  # They own cameras and accelerators. CUDA on a Jetson needs both.
 HOME = Path("/opt/edgefleet")
 PYTHON, AGENT, COPY = HOME / "bin/python", HOME / "bin" / SERVICE, HOME / "installer.py"
+COMMAND = Path("/usr/local/bin", SERVICE)  # A link, so that people need not know HOME.
+STARTED_WITH = HOME / "started-with"
 CONFIG = Path("/etc/edgefleet/agent.toml")
 STATE, CACHE = Path("/var/lib", SERVICE), Path("/var/cache", SERVICE)
 TOKEN_FILE = CONFIG.with_name("join-token")
@@ -145,7 +147,7 @@ class Server:
 def install(args: argparse.Namespace) -> int:
     if not shutil.which("systemctl") or not (args.image or Path("/run/systemd/system").is_dir()):
         raise InstallError("This needs a running systemd. To prepare an image, add --image.")
-    server, before = Server(args.token), _what_the_service_runs()
+    server = Server(args.token)
     python, machine = f"cp3{sys.version_info[1]}", platform.machine()
     with server.open(f"wheels?python={python}&architecture={machine}") as reply:
         offer = json.load(reply)
@@ -159,18 +161,25 @@ def install(args: argparse.Namespace) -> int:
     _install_packages(server, offer["wheels"], args.extra)
     with server.open("script") as reply:
         _write(COPY, reply.read().decode())
+    with suppress(OSError):  # Another installation may have the name, or /usr be read-only.
+        COMMAND.symlink_to(AGENT)
     _add_user()
     _configure(server.url, args.token if args.image else None)
     _write(UNIT, _run(AGENT, "unit"))
     _run("systemctl", "enable", SERVICE)
     if args.image:
+        _write(STARTED_WITH, _what_the_service_runs())
         _say("Installed. Each board that boots from this image enrols under a name of its own.")
         return 0
-    _enrol(args.token, args.name)
+    device = _enrol(args.token, args.name)
     _run("systemctl", "daemon-reload")
-    _run("systemctl", "start" if before == _what_the_service_runs() else "restart", SERVICE)
+    runs = _what_the_service_runs()  # Held against a file, as an earlier line may have been cut.
+    _run("systemctl", "start" if runs == _read(STARTED_WITH) else "restart", SERVICE)
+    _write(STARTED_WITH, runs)
     _say("The agent is running. Checking this board:")
-    if status := subprocess.run([AGENT, "doctor", "--state", STATE], cwd="/").returncode:
+    status = subprocess.run([AGENT, "doctor", "--state", STATE], cwd="/").returncode
+    _check_standing(server, device)  # Only now: a restored server knows a device once it hears it.
+    if status:
         _say(f"It is installed and enrolled. Mend what failed, and run `{AGENT} doctor` as root.")
     return status
 
@@ -181,6 +190,8 @@ def uninstall(purge: bool) -> int:
         _try("systemctl", "stop", SERVICE)
     for file in (UNIT, RULES, *((CONFIG, TOKEN_FILE) if purge else ())):
         file.unlink(missing_ok=True)
+    if COMMAND.is_symlink() and COMMAND.readlink() == AGENT:
+        COMMAND.unlink()
     _try("systemctl", "daemon-reload")
     for folder in (CACHE, *([STATE] if purge else []), HOME):
         if folder.exists():
@@ -273,31 +284,47 @@ def _configure(url: str, first_boot_token: str | None) -> None:
     if first_boot_token:
         _write(TOKEN_FILE, f"{first_boot_token}\n", secret=True)
         settings["join_token_file"] = TOKEN_FILE.name
-    present = re.findall(r"""(?m)^[\s"']*(\w+)[\s"']*=""", text)
+    own_keys = re.split(r"(?m)^\s*\[", text)[0]  # A label may be named state too.
+    present = re.findall(r"""(?m)^[\s"']*(\w+)[\s"']*=""", own_keys)
     if missing := {key: it for key, it in settings.items() if key not in present}:
         lines = "".join(f"{key} = {json.dumps(it)}\n" for key, it in missing.items())
         _write(CONFIG, lines + text, secret=True)
 
 
-def _enrol(token: str, name: str | None) -> None:
+def _enrol(token: str, name: str | None) -> str:
+    """Returns the device's id."""
     user = {"user": USER, "group": USER, "extra_groups": GROUPS}
     with suppress(InstallError):
         known = json.loads(_run(AGENT, "status", "--json", "--state", STATE, **user))
         if known.get("retired"):
             sys.exit("It was retired. Run the line with --uninstall --purge, and then again.")
         _say(f"It is enrolled already, as {known['name']}.")
-        return
+        return str(known["id"])
     naming = [f"--name={name}"] if name else []
     made = json.loads(_run(AGENT, "enroll", token, *naming, "--json", "--state", STATE, **user))
     _say(f"Enrolled as {made['name']}.")
+    return str(made["id"])
 
 
-def _what_the_service_runs() -> object:
-    """All that a restart would change. While it stays the same, the models are left to answer."""
-    packages = {it.name for folder in _own_packages() for it in Path(folder).glob("*.dist-info")}
-    groups = {it.gr_name for it in grp.getgrall() if USER in it.gr_mem}
+def _check_standing(server: Server, device: str) -> None:
+    with server.open(f"devices/{quote(device)}") as reply:
+        standing = json.load(reply)
+    if standing != "enrolled":
+        cause = "was revoked" if standing == "revoked" else "is enrolled with another server"
+        raise InstallError(
+            f"This board {cause}, so it has not joined {server.url}. To enrol it anew, run the "
+            "line with --purge, which deletes its models and its agent.toml. Then run a new line."
+        )
+
+
+def _what_the_service_runs() -> str:
+    """A digest of all that a restart would change. While it holds, the models are left alone."""
+    records = [it for folder in _own_packages() for it in Path(folder).glob("*.dist-info/RECORD")]
+    groups = sorted(it.gr_name for it in grp.getgrall() if USER in it.gr_mem)
     is_shared = "packages = true" in _read(HOME / "pyvenv.cfg")
-    return packages, groups, is_shared, _read(UNIT), _read(CONFIG)
+    texts = [_read(it) for it in (*sorted(records), UNIT)]
+    changed = CONFIG.stat().st_mtime_ns  # Not its text: anyone may read this, and guess a password.
+    return hashlib.sha256(json.dumps([texts, groups, is_shared, changed]).encode()).hexdigest()
 
 
 def _own_packages() -> list[str]:

@@ -1,24 +1,29 @@
-"""Backs up a whole server into one file, and restores it: database, keys, settings and files."""
+"""Backs up a whole server into one file, and restores it: database, keys, files and wheels."""
 
+import io
 import shutil
 import sqlite3
 import tempfile
 import time
 import zipfile
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import msgspec
 from msgspec.structs import replace
 
 from edgefleet_common.durable import make_folder, move_durably, replacing
 from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.private import give_to_owner
 from edgefleet_ota.formats import FORMAT, decode, encode_readably
 from edgefleet_ota.trust.signing import Signer
 from edgefleet_server import settings
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import access, audit
+from edgefleet_server.installer import wheels
 from edgefleet_server.maintenance import store_locations
 from edgefleet_server.rollouts import restoring
 from edgefleet_server.store import database
@@ -57,12 +62,9 @@ def back_up(folder: Path, out: Path) -> None:
             if (folder / access.ADMIN_FILE).is_file():
                 archive.write(folder / access.ADMIN_FILE, access.ADMIN_FILE)
             for sha256 in fleet.blobs.listing():
-                with (
-                    suppress(FileNotFoundError),  # A stray, which has just been swept.
-                    fleet.blobs.reading(sha256) as blob,
-                    archive.open(f"files/{sha256}", "w", force_zip64=True) as member,
-                ):
-                    shutil.copyfileobj(blob, member)
+                _add(archive, f"files/{sha256}", partial(fleet.blobs.reading, sha256))
+            for wheel in folder.glob(f"{wheels.FOLDER}/*.whl"):
+                _add(archive, f"{wheels.FOLDER}/{wheel.name}", partial(io.FileIO, wheel))
 
 
 def restore(
@@ -92,6 +94,18 @@ def restore(
         for path in files:
             move_durably(path, folder / path.relative_to(draft))
     store_locations.keep_private(folder)
+    give_to_owner(folder)
+
+
+def _add(
+    archive: zipfile.ZipFile, name: str, reading: Callable[[], AbstractContextManager[IO[bytes]]]
+) -> None:
+    with (
+        suppress(FileNotFoundError),  # It has just been swept or removed.
+        reading() as file,
+        archive.open(name, "w", force_zip64=True) as member,
+    ):
+        shutil.copyfileobj(file, member)
 
 
 def _snapshot(fleet: Fleet, folder: Path) -> None:

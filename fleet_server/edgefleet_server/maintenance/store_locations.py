@@ -15,7 +15,7 @@ from sqlmodel import select
 from edgefleet_common.durable import move_durably
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
-from edgefleet_common.private import close_to_others
+from edgefleet_common.private import close_to_others, give_to_owner
 from edgefleet_ota.formats import digest_of
 from edgefleet_server.fleet import Fleet, Work, open_blobs
 from edgefleet_server.settings import SQLITE, Settings, load_settings, save_settings
@@ -98,6 +98,7 @@ def move(folder: Path, **changes: Any) -> Settings:
         if saved.database == SQLITE != settings.database:
             fleet.database.close()  # Which folds its log into the file.
             move_durably(folder / FILE, folder / LEFT_BEHIND)
+    give_to_owner(folder)
     return settings
 
 
