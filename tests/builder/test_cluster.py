@@ -15,6 +15,7 @@ from tests.builder import real_models
 from tests.builder.models import classifier_project, sensor_project
 from tests.builder.ray_cluster import HEAD, TOKEN, RayCluster
 from tests.builder.test_release import contents
+from tests.support.chains import CROP, chain_project
 from tests.support.processes import OPERATOR, call
 from tests.support.waiting import eventually
 
@@ -52,6 +53,15 @@ def test_a_node_gives_the_same_bytes(head, classifier_release, tmp_path):
     assert contents(tmp_path / "spread") == {
         path: digest for path, digest in local.items() if path.startswith("cpu/")
     }
+
+
+@pytest.mark.slow
+def test_a_node_builds_each_model_of_a_chain(head, tmp_path):
+    spec = chain_project(tmp_path, {"kind": "tile"}, CROP)
+    report = build_on(head, f"{HEAD}:6379", spec, "--target", "cpu")
+    assert [nodes(it) for it in report["parts"].values()] == [{"cpu": "head"}] * 2
+    build(spec, "cpu", tmp_path / "local")
+    assert contents(tmp_path / "spread") == contents(tmp_path / "local")
 
 
 @pytest.mark.slow

@@ -186,6 +186,15 @@ def test_a_step_that_no_device_could_prove_is_refused_and_one_of_a_fixed_size_is
 
 
 @pytest.mark.slow
+def test_a_target_that_would_need_two_runtimes_is_refused(tmp_path, test_data):
+    source = str(test_data / "models/mobilenet_v1_0.25_224_float.tflite")
+    part = {"source": source, "labels": None, "input": {"range": [-1, 1]}}
+    report = edgefleet.build(chain_project(tmp_path, CROP, part=part), "cpu", tmp_path / "out")
+    assert "main needs onnxruntime, colour needs litert" in report.artifacts[0].reason
+    assert sorted(it.name for it in (tmp_path / "out").iterdir()) == ["report.html", "report.json"]
+
+
+@pytest.mark.slow
 def test_the_code_that_was_checked_ships_even_if_it_is_edited_meanwhile(tmp_path):
     spec = chain_project(tmp_path, AFTER, code=(code := "def step(found): return found"))
 
