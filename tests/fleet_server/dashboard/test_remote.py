@@ -29,6 +29,9 @@ def test_an_operator_tunes_rolls_back_reads_the_log_and_removes(site, agent_proc
     page.goto("/devices/one/log")
     press(page, "Fetch the log")
     expect(page.locator("#log")).to_contain_text("It has new settings.")
+    assert site.client.device_logs("one", since_seconds=0) == []
+    page.reload()
+    expect(page.locator("#log")).to_contain_text("It has new settings.")
     assert barriers(page) == []
 
     page.goto("/devices/one")

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from edgefleet_ota.commands import Action
+from edgefleet_ota.commands import Action, LogQuery
 from edgefleet_ota.formats import REMOTE
 from edgefleet_server.api import commands
 from edgefleet_server.api.common import OPERATOR, Ctx
@@ -24,7 +24,7 @@ def show_log(ctx: Ctx, name: str) -> Response:
         device, lines, problem = inventory.find_device(work, name), None, ""
         recent = queue.latest_asked(work, device, COMMANDS)
         done = (it for it in recent if (it.action, it.state) == (Action.LOGS, CommandState.DONE))
-        if shown := next(done, None):
+        if shown := next((it for it in done if it.query == LogQuery()), None):  # Not an extract.
             try:
                 lines = uploads.log_lines(ctx.fleet, shown)
             except UnknownError:
