@@ -104,7 +104,7 @@ def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypa
     eventually(lambda: site.alerts() == ["offline"] * 5)
 
 
-def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, daemons):
+def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, request):
     with listen("127.0.0.1", 0) as one, listen("127.0.0.1", 0) as other:
         http, grpc = (f"127.0.0.1:{it.getsockname()[1]}" for it in (one, other))
     options = [
@@ -115,11 +115,10 @@ def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, daemons):
     ]
     options += [f"--otlp-http-endpoint={http}", f"--otlp-grpc-endpoint={grpc}"]
     with (log := tmp_path / "collector").open("w") as output:
-        daemons(
-            subprocess.Popen(
-                [files("rotel") / "rotel-agent", "start", *options], stdout=output, stderr=output
-            )
+        collector = subprocess.Popen(
+            [files("rotel") / "rotel-agent", "start", *options], stdout=output, stderr=output
         )
+    request.addfinalizer(lambda: (collector.kill(), collector.wait()))
     site.stop()
     site.start(otlp_endpoint=f"http://{http}")
     site.add(launch=ThreadWorker)
