@@ -2,10 +2,13 @@
 
 import pytest
 
+from edgefleet_server.monitoring import retention
 from edgefleet_server.rollouts import actions, progress
 from edgefleet_server.store.tables.rollouts import Rollout
+from tests.support.clocks import pass_time
 from tests.support.counts import backdate, let_pass, report, tell_counts
 from tests.support.doors import rehearse
+from tests.support.waiting import eventually
 
 DAY = 86_400
 BUSY = 12  # People a minute.
@@ -105,3 +108,28 @@ def test_on_made_up_traffic_it_stops_few_good_releases_and_many_that_miss_half()
     bad = [rehearse(51_003 + 5 * it, 0.5, (9, 17))[0] for it in range(40)]  # Of 30 devices.
     assert good.count("fail") <= 2
     assert bad.count("fail") >= 24
+
+
+@pytest.mark.slow
+def test_counts_are_judged_given_and_compacted_on_postgresql(open_site, postgres):
+    site = open_site(**postgres.new())
+    site.add()
+    site.deploy("1")
+    site.publish("2")
+    backdate(fleet := site.server.fleet, "one", 9 * DAY)
+    now = int(fleet.clock() // 60 * 60)
+    starts = [now - ago * DAY + 1800 * it for ago in (3, 1) for it in range(-3, 3)]
+    tell_counts(fleet, "one", *(report(it, [BUSY] * 30) for it in (*starts, now - 1800)))
+    rollout = site.start_rollout("2", soak_seconds=7200)
+    eventually(lambda: site.member(rollout)["state"] == "updated")
+    pass_time(site, 1800)
+    tell_counts(fleet, "one", report(now, [1] * 30, "2"))
+    assert "it counted 30, where 360 were expected" in site.wait(rollout)["reason"]
+
+    def total():
+        return sum(it["count"] for it in site.client.counts(since=now - 4 * DAY, step=DAY))
+
+    pass_time(site, 20 * DAY)
+    list(retention.compact(fleet))
+    assert total() == 13 * 30 * BUSY + 30
+    assert {it["seconds"] for it in site.client.counts(since=now - 4 * DAY, step=60)} == {3600}

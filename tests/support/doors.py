@@ -77,7 +77,7 @@ def _site(chance, kind, weekday, weather):
 
 
 class _Camera:
-    def __init__(self, chance, name, kind, weekday, weather, first, finds):
+    def __init__(self, chance, name, kind, weekday, weather, first, start, finds):
         self.name, self.wave, self.switched = name, 0, math.inf
         self.people, self.watched = _site(chance, kind, weekday, weather)
         self.found = chance.binomial(self.people, min(1, 0.85 * finds * chance.lognormal(0, 0.05)))
@@ -86,20 +86,27 @@ class _Camera:
         moved = chance.integers(first, len(MINUTES)) if chance.random() < 0.05 else first
         self.watched[:moved] = False
         by_quarter = (
-            it.reshape(-1, 15).sum(1) for it in (self.people * self.watched, self.watched)
+            it.reshape(-1, 15).sum(1).tolist() for it in (self.people * self.watched, self.watched)
         )
         self.past = {
-            at * QUARTER: Seen(int(events), MINUTE * int(minutes))
+            at * QUARTER: Seen(events, MINUTE * minutes)
             for at, (events, minutes) in enumerate(zip(*by_quarter, strict=True))
-            if minutes
+            if minutes and (at * 15 - start + 75) % A_DAY < 6 * 60  # What the gate will read.
         }
+        self.minutes = {}
 
     def door(self, since, now):
-        sides = {}, {}
-        for at in filter(self.watched.__getitem__, range(since, now)):
-            is_new = int(at >= self.switched)
-            sides[is_new][at * MINUTE] = Seen(int((self.people, self.found)[is_new][at]), MINUTE)
-        return Door(self.name, "door/exit", "cpu", self.wave, *sides, self.past)
+        for at in range(max(self.minutes, default=since - 1) + 1, now):
+            count = (self.found if at >= self.switched else self.people)[at]
+            self.minutes[at] = self.watched[at] and Seen(int(count), MINUTE)
+        seen = [(at, it) for at, it in self.minutes.items() if it and at >= since]
+        old = {at * MINUTE: it for at, it in seen if at < self.switched}
+        new = {at * MINUTE: it for at, it in seen if at >= self.switched}
+        return Door(self.name, "door/exit", "cpu", self.wave, old, new, self.past)
+
+
+def history_of(seed):
+    return HISTORIES[seed // len(SIZES) % len(HISTORIES)]
 
 
 def rehearse(seed, finds=None, hours=(0, 24)):
@@ -112,10 +119,10 @@ def rehearse(seed, finds=None, hours=(0, 24)):
     # Half begin on the hour, as in a maintenance window. That is also when doors open and close.
     start = 8 * A_DAY + int(chance.uniform(*hours) * 60)
     start -= start % 60 * (chance.random() < 0.5)
-    first = start - 180 - HISTORIES[seed // len(SIZES) % len(HISTORIES)] * A_DAY
+    first = start - 180 - history_of(seed) * A_DAY
     kind, weekday, weather = chance.choice(list(KINDS)), chance.integers(7), _weather(chance)
     fleet = [
-        _Camera(chance, str(n), kind, weekday, weather, max(0, first), finds)
+        _Camera(chance, str(n), kind, weekday, weather, max(0, first), start, finds)
         for n in range(SIZES[seed % len(SIZES)])
     ]
     placed = waves.divide([waves.Candidate(it.name, "cpu", True) for it in fleet], plan.waves, "")

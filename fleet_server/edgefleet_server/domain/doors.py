@@ -9,7 +9,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -30,6 +29,7 @@ class Seen(NamedTuple):
 
 
 Minutes = Mapping[int, Seen]  # By when each began.
+Sums = dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,18 @@ class Door:
     new: Minutes  # and on the new.
     past: Minutes  # The same hours of earlier days, by the quarter, on the old release.
 
+    def usual_in(self, quarter: int) -> Seen:
+        return total(filter(None, (self.past.get(quarter - it * DAY) for it in _EARLIER)))
+
     def on_day(self, minutes: Minutes, days_ago: int) -> float | None:
         """Returns its count at these times of an earlier day, if most of them were watched."""
-        events = seconds = 0.0
+        events = seconds = whole = 0.0
         for at, now in minutes.items():
+            whole += now.seconds
             then = self.past.get(at // QUARTER * QUARTER - days_ago * DAY)
             if then and then.seconds >= MINUTE:
                 events += now.seconds * then.events / then.seconds
                 seconds += now.seconds
-        whole = total(minutes.values()).seconds
         return None if seconds < 0.8 * whole else events * whole / (seconds or 1)
 
 
@@ -71,41 +74,35 @@ class Waiting:
 
     def __init__(self, doors: Sequence[Door]) -> None:
         self._doors = doors
+        self._pooled: dict[bool, tuple[Sums, Sums]] = {}
         self.last_minute = max((max(it.old, default=0) for it in doors), default=0)
 
     def trend(self, lead: Minutes, after: Minutes, *, by_past: bool) -> float | None:
         """Returns their count after the switch, as a share of their forecast, if that is known."""
-        pooled = self._against_past if by_past else self._against_mean
-        (before, usual_before), (seen, usual) = (
-            total(pooled[at] for at in side if at in pooled) for side in (lead, after)
+        if by_past not in self._pooled:
+            self._pooled[by_past] = self._pool(by_past)
+        before, usual_before, seen, usual = (
+            sum(sums[at] for at in side) for side in (lead, after) for sums in self._pooled[by_past]
         )
         if usual < ENOUGH * LEAST_PARTY:
             return None
         return (seen + 1) / (usual * _level(before, usual_before, LEAST_PARTY) + 1)
 
-    # In these two, each minute has the doors' count, and in place of seconds their usual count.
-    @cached_property
-    def _against_past(self) -> Minutes:
-        pooled = defaultdict(list)
+    def _pool(self, by_past: bool) -> tuple[Sums, Sums]:
+        """Returns their count in each minute, and the usual one: on earlier days, or today."""
+        seen: Sums = defaultdict(float)
+        usual: Sums = defaultdict(float)
         for door in self._doors:
-            rates = {}
-            for quarter in {at // QUARTER * QUARTER for at in door.old}:
-                then = total(filter(None, (door.past.get(quarter - it * DAY) for it in _EARLIER)))
-                if then.seconds >= MINUTE:
-                    rates[quarter] = then.events / then.seconds
+            today = total(door.old.values())
+            rates = {
+                quarter: door.usual_in(quarter) if by_past else today
+                for quarter in {at // QUARTER * QUARTER for at in door.old}
+            }
             for at, now in door.old.items():
-                if (rate := rates.get(at // QUARTER * QUARTER)) is not None:
-                    pooled[at].append(Seen(now.events, rate * now.seconds))
-        return {at: total(it) for at, it in pooled.items()}
-
-    @cached_property
-    def _against_mean(self) -> Minutes:
-        pooled = defaultdict(list)
-        for door in self._doors:
-            events, seconds = total(door.old.values())
-            for at, now in door.old.items() if seconds else ():
-                pooled[at].append(Seen(now.events, now.seconds * events / seconds))
-        return {at: total(it) for at, it in pooled.items()}
+                if (rate := rates[at // QUARTER * QUARTER]).seconds >= MINUTE:
+                    seen[at] += now.events
+                    usual[at] += now.seconds * rate.events / rate.seconds
+        return seen, usual
 
 
 def lead_of(door: Door) -> Minutes:
@@ -141,14 +138,19 @@ def _like_days(
 ) -> dict[int, tuple[float, float]]:
     """Returns the counts at both times on earlier days, by how many days ago.
 
-    A day that began quite otherwise, such as one on which it was closed, says nothing.
+    A day that began quite otherwise, such as one on which it was closed, says nothing. Nor does one
+    that went on otherwise than the same day of last week.
     """
     days, today = {}, total(lead.values()).events
     for ago in _EARLIER:
         earlier, later = door.on_day(lead, ago), door.on_day(after, ago)
         if earlier is not None and later is not None and 0.5 < _level(today, earlier, party) < 2:
             days[ago] = earlier, later
-    return days
+    if DAYS not in days:
+        return days
+    return {
+        ago: it for ago, it in days.items() if 0.5 < _level(it[1], days[DAYS][1], party / 4) < 2
+    }
 
 
 def _stray(

@@ -5,6 +5,7 @@ quiet on a holiday, so a fall must be one that the waiting devices and last week
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -13,10 +14,11 @@ from typing import NamedTuple
 from edgefleet_server.domain import doors
 from edgefleet_server.domain.doors import ENOUGH, FRESH_SECONDS, HOUR, Door, Forecast, Waiting
 from edgefleet_server.domain.plan import Finding, Outcome
-from edgefleet_server.rollouts.gates.cohort import CONVINCING, Cohort, Doors
+from edgefleet_server.rollouts.gates.cohort import Cohort, Doors
 
 BAD_FALL = 4 / 3  # Times the threshold. By default, it looks for a release that halves a count.
-MOST_FROM_ONE = 0.6 * CONVINCING
+CONVINCING = math.log(200)  # Less than other gates ask, as a forecast allows for so much already.
+MOST_FROM_ONE = 0.85 * CONVINCING
 ALONE_SECONDS = HOUR / 2  # A fall that lasts this long on the only device counts in full.
 PATIENCE_SECONDS = HOUR
 FEWEST_PARTIES = 3
@@ -37,10 +39,8 @@ def counts(cohort: Cohort, limit: float) -> Finding:
         return cohort.not_judged("counts", why)
     expected = _expected(cases)
     seen, due = sum(it.forecast.seen for it in cases), sum(expected)
-    if (
-        sum(it / case.forecast.party for it, case in zip(expected, cases, strict=True))
-        < FEWEST_PARTIES
-    ):
+    parties = sum(it / case.forecast.party for it, case in zip(expected, cases, strict=True))
+    if parties < FEWEST_PARTIES:
         return cohort.not_judged("counts", "Its lines and zones are too quiet at this time.")
 
     ratios = [_evidence(*it, BAD_FALL * limit) for it in zip(cases, expected, strict=True)]
@@ -57,7 +57,7 @@ def counts(cohort: Cohort, limit: float) -> Finding:
         outcome, more = "fail", f"The clearest fall is at {worst.name} on {worst.device}."
     elif evidence > 0 and cohort.doors.now - began < PATIENCE_SECONDS:
         outcome, more = "wait", "More counts must settle it."
-    elif evidence < CLEARED:
+    elif _is_cleared(cases, limit):
         outcome, more = "pass", ""
     else:
         outcome, more = "not judged", "That is too little to tell a bad release from a quiet time."
@@ -88,17 +88,33 @@ def _cases(everyone: Doors, target: str) -> Iterator[_Case]:
 
 def _expected(cases: Sequence[_Case]) -> list[float]:
     """Returns each forecast, less the largest fall that something else explains."""
+    party = statistics.fmean(it.forecast.party for it in cases)
 
-    def share(pairs: Iterable[tuple[float, float]], doubt: float) -> float:
+    def share(pairs: Iterable[tuple[float, float]]) -> float:
+        """It errs upwards, or chance alone would explain part of every fall."""
         seen, usual = map(sum, zip(*pairs, strict=True))
-        return (seen + doubt) / (usual + doubt)
+        return (seen + 1.5 * math.sqrt(party * seen) + party) / (usual + party)
 
-    week = share(((it.forecast.last_week, it.forecast.usual) for it in cases), FEWEST_PARTIES)
+    week = share((it.forecast.last_week, it.forecast.usual) for it in cases)
     already = {
-        wave: share((it.forecast.just_before for it in cases if it.door.wave == wave), 2 * ENOUGH)
+        wave: share(it.forecast.just_before for it in cases if it.door.wave == wave)
         for wave in {it.door.wave for it in cases}
     }
-    return [it.forecast.usual * min(1, week, already[it.door.wave], it.trend or 1) for it in cases]
+    expected = []
+    for it in cases:
+        trend = it.trend or 1
+        least = min(week, already[it.door.wave], trend)
+        # A rise elsewhere may be a crowd at one door, so only some of it is expected here.
+        expected.append(it.forecast.usual * (least if least < 1 else math.sqrt(trend)))
+    return expected
+
+
+def _is_cleared(cases: Sequence[_Case], limit: float) -> bool:
+    """Whether the counts show that there was no fall, and not only that one may have a cause."""
+    expected = [it.forecast.usual * (it.trend or 1) for it in cases]
+    ratios = [_evidence(*it, BAD_FALL * limit) for it in zip(cases, expected, strict=True)]
+    seen = sum(it.forecast.seen for it in cases)
+    return _together(cases, ratios) < CLEARED and sum(expected) < seen * limit
 
 
 def _evidence(case: _Case, expected: float, fall: float) -> float:
