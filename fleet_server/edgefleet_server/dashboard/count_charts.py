@@ -15,19 +15,22 @@ from edgefleet_server.queries import count_search
 from edgefleet_server.queries.camera_views import CameraView
 from edgefleet_server.queries.count_search import CountFilter, CountView
 
-GAP = "Not watched"
+NOT_WATCHED, NOT_HEARD = "Not watched", "Not watched, or not reported yet"
 LEAST_GAP = 0.05  # Of a step. A switch of the model or of a setting takes less.
 _SHADES = (0, 2, 3, 4, 5, 1)
-_FIRST = ("entered", "dwelt")
+_OF_A_ZONE = {"entered": "Entered", "dwelt": "Dwelt", "left": "Left"}
+_OTHERS = {"left": "To the left", "right": "To the right", "up": "Upwards", "down": "Downwards"}
 
 
 @dataclass(frozen=True)
 class CountChart(Chart):
-    """Bars side by side. The series `GAP` is the seconds of each step that were not watched."""
+    """Bars side by side. The series named `gap` is the seconds of each step that have no counts."""
+
+    gap: str = NOT_WATCHED
 
     @cached_property
     def _counts(self) -> list[Values]:
-        return [values for name, values in self.series.items() if name != GAP]
+        return [values for name, values in self.series.items() if name != self.gap]
 
     @property
     def has_data(self) -> bool:
@@ -53,7 +56,7 @@ class CountChart(Chart):
         ]
         bands = (
             f"M{width * at:.1f} 0h{width * it / self.frame.step:.1f}V{HEIGHT}H{width * at:.1f}z"
-            for at, it in enumerate(self.series.get(GAP, ()))
+            for at, it in enumerate(self.series.get(self.gap, ()))
             if it
         )
         return [*paths, "".join(bands)][: len(self.series)]
@@ -66,7 +69,7 @@ class CountChart(Chart):
         return self._text(name, sum(filter(None, self.series[name])))
 
     def _text(self, name: str, value: float | None) -> str:
-        return duration(round(value or 0)) if name == GAP else self.show(value)
+        return duration(round(value or 0)) if name == self.gap else self.show(value)
 
 
 def of_camera(work: Work, device: str, camera: CameraView, frame: Frame) -> list[Chart]:
@@ -76,32 +79,40 @@ def of_camera(work: Work, device: str, camera: CameraView, frame: Frame) -> list
     for it in count_search.matching(work, [device], wanted):
         if it.seconds == frame.step:
             by_rule.setdefault(it.rule, []).append(it)
-    # While it watches, what it has yet to report is not a gap.
-    known_until = (camera.state == "watching" and camera.reported) or work.now
-    if work.now - known_until > frame.step:
-        known_until = work.now
-    return [_chart(name, rows, frame, known_until) for name, rows in by_rule.items()]
+    # What is only on its way in the next report is no gap yet.
+    is_late = work.now - (camera.reported or work.now) > max(frame.step, 2 * MINUTE)
+    until, gap = (work.now, NOT_HEARD) if is_late else (camera.reported or work.now, NOT_WATCHED)
+    return [_chart(name, rows, frame, until, gap) for name, rows in by_rule.items()]
 
 
-def _chart(rule: str, rows: Sequence[CountView], frame: Frame, known_until: float) -> Chart:
+def _chart(rule: str, rows: Sequence[CountView], frame: Frame, until: float, gap: str) -> Chart:
     counted: dict[str, Counter[int]] = defaultdict(Counter)
     watched: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for it in rows:
         counted[it.kind][it.time] += it.count
         watched[it.kind][it.time] += it.watched_seconds
     times = range(frame.start, frame.end, frame.step)
+    names = _OF_A_ZONE if "entered" in counted else _OTHERS
     series: dict[str, Values] = {
-        kind.capitalize(): [counted[kind].get(at) for at in times]
-        for kind in sorted(counted, key=lambda it: (it not in _FIRST, it != _FIRST[0], it))
+        names.get(kind, kind.capitalize()): [counted[kind].get(at) for at in times]
+        for kind in dict.fromkeys([*names, *counted])
+        if kind in counted
     }
     gaps = [
-        min(frame.step, known_until - at) - max((it[at] for it in watched.values()), default=0)
+        min(frame.step, until - at) - max((it[at] for it in watched.values()), default=0)
         for at in times
     ]
     if any(shown := [it if it >= LEAST_GAP * frame.step else None for it in gaps]):
-        series[GAP] = shown
+        series[gap] = shown
     step = {MINUTE: "minute", HOUR: "hour", DAY: "day"}.get(frame.step) or duration(frame.step)
-    empty = "It was not watched in this period."
+    empty = "It has no counts from this period."
     return CountChart(
-        f"{rule}, per {step}", frame, series, formatting.number, bars=True, least_top=4, empty=empty
+        f"{rule}, per {step}",
+        frame,
+        series,
+        formatting.number,
+        bars=True,
+        least_top=4,
+        empty=empty,
+        gap=gap,
     )

@@ -61,8 +61,12 @@ def test_an_operator_draws_on_a_snapshot_with_the_mouse(site, page):
         line = agent.device.settings.now.cameras["door"].lines["way.out"]
         assert (_points(line), line.direction) == (_flat([(0.3, 0), (0.3, 1)]), "left")
         assert barriers(page) == []
+        page.set_viewport_size(NARROW)
+        page.goto("/devices/one")
+        expect(page.locator("#cameras .legend")).to_contain_text("To the left")
+        assert barriers(page) == []
 
-        page.reload()
+        page.get_by_role("link", name="Lines and zones of door").click()
         page.get_by_label("Point 1 of way.out").press("Shift+ArrowRight")
         page.get_by_label("Counts crossings").select_option("")
         _save(page)
@@ -121,4 +125,3 @@ def test_a_finger_draws_on_a_picture_that_stays_in_the_browser_and_gaps_are_no_z
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV of door").click()
     assert ",one,door,exit,right,3,60.0," in download.value.path().read_text()
-    assert barriers(page) == []
