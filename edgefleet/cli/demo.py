@@ -13,7 +13,7 @@ def demo(
         bool, typer.Option("--exit", help="Stop at the end, and do not stay up.")
     ] = False,
 ) -> None:
-    """Build, roll out, serve offline and roll back ResNet-18, all on this machine."""
+    """Build, roll out, serve offline, roll back and count with a camera, all on this machine."""
     from edgefleet.demo.script import run
 
     run(stay=not leave)

@@ -37,7 +37,9 @@ class LocalFleet:
         """Stops the server, and with it the broker."""
         self._stop("server")
 
-    def start_agents(self, token: str, stand_ins: dict[str, str | None]) -> None:
+    def start_agents(
+        self, token: str, stand_ins: dict[str, str | None], configs: dict[str, Path]
+    ) -> None:
         for name, target in stand_ins.items():
             common = [
                 "--state",
@@ -57,6 +59,7 @@ class LocalFleet:
             if (done := subprocess.run(enroll, capture_output=True, text=True)).returncode:
                 raise EdgefleetError(f"{name} could not enrol. {done.stderr}")
             run = ["run", "--port", "0", "--threads", "1", "--heartbeat", "2s", *common]
+            run += ["--config", str(configs[name])] if name in configs else []
             self._start(name, "edgefleet_agent.cli", *run)
         self.agents = {name: self._address_of(name) for name in stand_ins}
 

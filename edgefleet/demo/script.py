@@ -6,6 +6,7 @@ import shlex
 import signal
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import httpx
 from edgefleet.cli.build_view import watching
 from edgefleet.cli.console import out, print_table, say, size
 from edgefleet.client import Client
-from edgefleet.demo import assets
+from edgefleet.demo import assets, belts
 from edgefleet.demo.assets import MODEL
 from edgefleet.demo.local_fleet import TIMEOUT_SECONDS, LocalFleet, wait_until
 from edgefleet.demo.resnet18 import REPOSITORY
@@ -32,6 +33,7 @@ STAND_INS = {
 }
 TARGETS = [OWN_TARGET, *filter(None, STAND_INS.values())]
 SHOWN = assets.PHOTOS[:2]
+WITH_CAMERA = "this-cpu"
 LINK_SECONDS = 86_400
 
 
@@ -63,8 +65,10 @@ def _run_steps(fleet: LocalFleet) -> Client:
     say("A dozen photos are not an accuracy test. They only show the path.")
 
     _step("2. Start a server and four agents")
+    detector, config = belts.prepare(fleet.folder / "belts")
     client = fleet.start_server()
-    fleet.start_agents(client.create_token(len(STAND_INS))["token"], STAND_INS)
+    token = client.create_token(len(STAND_INS))["token"]
+    fleet.start_agents(token, STAND_INS, {WITH_CAMERA: config})
     _await_agents(client)
     say("Two are stand-ins: they run the NPU's and the Jetson's artifacts on this CPU.")
 
@@ -93,7 +97,32 @@ def _run_steps(fleet: LocalFleet) -> Client:
     client.publish(_build(specs["1.2.0"], first, [OWN_TARGET]))
     _show_refusal(client)
     _show_predictions(fleet, "1.0.0")
+
+    _step(f"8. Give {WITH_CAMERA} a camera and a line from afar, and count what crosses it")
+    say("The camera is a made-up clip of coins on two belts. Its detector only finds bright discs.")
+    _count_coins(client, detector)
     return client
+
+
+def _count_coins(client: Client, spec: Path) -> None:
+    if not build(spec, ["cpu"], release := spec.with_suffix("")).passed:
+        raise EdgefleetError("The detector of coins did not build.")
+    client.publish(release)
+    started = client.start_rollout(
+        f"{belts.MODEL}:1.0.0", select={"name": WITH_CAMERA}, soak_seconds=0, min_samples=0
+    )
+    _await_end(client, started, "completed")
+    values = {"enabled": True, f"lines.{belts.LINE}.points": [[0.5, 0], [0.5, 1]]}
+    keys = {f"cameras.{belts.CAMERA}.{key}": it for key, it in values.items()}
+    client.set_settings(keys, device=WITH_CAMERA)
+
+    def counted() -> Counter[str]:
+        return sum((Counter({it["kind"]: it["count"]}) for it in client.counts()), Counter())
+
+    counts = wait_until(counted, "the camera to count")
+    (camera,) = client.cameras(WITH_CAMERA)
+    row = (WITH_CAMERA, belts.CAMERA, camera["fps"], belts.LINE, counts["left"], counts["right"])
+    print_table(("Device", "Camera", "Frames/s", "Line", "To the left", "To the right"), [row])
 
 
 def _show_refusal(client: Client) -> None:
@@ -176,10 +205,12 @@ def _print_next_steps(fleet: LocalFleet, client: Client) -> None:
     photo = shlex.quote(f"@{fleet.folder / 'photos' / SHOWN[0]}")
     _step("It stays up, with traffic flowing, until Ctrl-C. This link logs in to the dashboard:")
     say(f"  {client.login_link(expires_in_seconds=LINK_SECONDS)}")
+    say(f"The camera's live chart is then at {client.url}/devices/{WITH_CAMERA}")
     _step("In another terminal, with the environment active, try:")
     say(f"  export EDGEFLEET_URL={client.url}")
     say(f"  export EDGEFLEET_TOKEN=$(cat {shlex.quote(str(fleet.token_file))})")
     say("  edgefleet device show this-cpu")
+    say("  edgefleet counts --step 1m")
     say(f"  curl --data-binary {photo} {fleet.agents['this-cpu']}/v1/models/{MODEL}/predict")
 
 

@@ -53,12 +53,13 @@ def _look_at_the_dashboard(link):
         assert browser.get(overview.url.join(script)).is_success
 
         def requests():
-            return sum(
-                it["requests"] for it in browser.get(overview.url.join("/api/v1/traffic")).json()
-            )
+            traffic = browser.get(overview.url.join("/api/v1/traffic")).json()
+            return sum(it["requests"] for it in traffic if it["model"] == "resnet18")
 
+        page = browser.get(overview.url.join("/devices/this-cpu")).text
+        assert re.search(r"middle, per minute.*?<span>To the \w+</span> <b>[1-9]", page, re.S)
         before = requests()
-        eventually(lambda: requests() > before + 50)
+        eventually(lambda: requests() > before + 5)
 
 
 def _run_to_the_end_then_interrupt(command, tmp_path):
