@@ -20,7 +20,7 @@ from edgefleet_targets.inputs.arrays import encode_arrays
 from edgefleet_targets.profiles import builtin_targets
 from edgefleet_targets.runtimes import LoadRequest, onnx_runtime
 from edgefleet_targets.runtimes.tiny_models import tiny_model
-from tests.builder import models
+from tests.builder import detectors, models
 from tests.device_targets.make_tiny_models import compile_for_imx93, packed
 
 PRECISIONS = dict.fromkeys(builtin_targets(), "int8")
@@ -156,6 +156,12 @@ def test_fp16_leaves_a_layer_that_would_overflow_in_fp32(tmp_path):
     (artifact,) = build(spec, ["nvidia-gpu"], tmp_path / "out").artifacts
     assert (artifact.status, artifact.precision, artifact.drop) == ("passed", "fp16", 0)
     assert "conv2 stays in FP32" in " ".join(artifact.notes)
+
+
+def test_fp16_keeps_an_output_that_is_constant(tmp_path):
+    spec = detectors.detector_project(tmp_path, detectors.ssd("bcsn"), "ssd")
+    (artifact,) = build(spec, ["nvidia-gpu"], tmp_path / "out").artifacts
+    assert (artifact.status, artifact.precision, artifact.drop) == ("passed", "fp16", 0)
 
 
 def test_a_tflite_source_suits_the_targets_that_can_take_it(classifier_release, tmp_path):

@@ -30,6 +30,7 @@ def choose_ops(graph: FloatGraph) -> tuple[list[Op], list[str]]:
 
 
 def convert(model: onnx.ModelProto, ops: list[Op]) -> onnx.ModelProto:
+    _give_constant_outputs_a_node(model.graph)
     names = {op.name for op in ops}
     others = [node.name for node in model.graph.node if node.name not in names]
     with refuse_on_error("ONNX Runtime cannot convert the model to FP16"):
@@ -38,6 +39,15 @@ def convert(model: onnx.ModelProto, ops: list[Op]) -> onnx.ModelProto:
     _remove_round_trips(model.graph, {*names, *others})
     del model.graph.value_info[:]
     return model
+
+
+def _give_constant_outputs_a_node(graph: onnx.GraphProto) -> None:
+    """Such as a detector's anchors. The converter takes each output to come from a node."""
+    outputs = {it.name for it in graph.output}
+    for tensor in graph.initializer:
+        if (name := tensor.name) in outputs:
+            tensor.name = f"{name}.constant"
+            graph.node.append(helper.make_node("Identity", [tensor.name], [name], f"{name}.output"))
 
 
 def _remove_round_trips(graph: onnx.GraphProto, original: set[str]) -> None:
