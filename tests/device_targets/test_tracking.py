@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from edgefleet_common.errors import InputError
 from edgefleet_targets.tracking.rules import Line, State, Zone
 from edgefleet_targets.tracking.scene import Memory, Rules, Scene
 
@@ -146,3 +147,66 @@ def test_a_leap_within_a_zone_is_the_same_stay_but_a_far_newcomer_is_not():
     scene = Scene()
     assert _stand(scene, 0, 1, 560) + _stand(scene, 1, 1, 410) == [("entered", 1)]
     assert sorted(_stand(scene, 2, 2, 690)) == [("entered", 2), ("left", 1)]
+
+
+@pytest.mark.parametrize("doubt", ["in turn", "at once"])
+def test_a_thing_under_two_labels_counts_once_unless_a_rule_tells_them_apart(doubt):
+    def labels(step):
+        return ["car", "truck"] if doubt == "at once" else ["truck" if step % 8 > 4 else "car"]
+
+    frames = [[_person(200 + 10 * n, label=it) for it in labels(n)] for n in range(60)]
+    assert [(it.label, it.track) for it in _watch(DOOR, frames, 15)[1]] == [("car", 1)]
+    trucks = Rules(lines={"door": Line(points=DOOR.lines["door"].points, classes=("truck",))})
+    assert [it.label for it in _watch(trucks, frames, 15)[1]] == ["truck"]
+
+
+def test_a_camera_with_a_frame_a_minute_has_stays():
+    frames = [[]] * 12 + [[_person(550 + n % 2)] for n in range(20)] + [[]] * 6
+    assert [it.type for it in _watch(ROOM, frames, 1 / 60)[1]] == ["entered", "dwelt", "left"]
+
+
+@pytest.mark.parametrize(
+    ("route", "directions"),
+    [
+        ((), ["right"]),
+        ((492, 800), ["right"]),
+        ((508, 800), ["right"]),
+        ((492, 200), ["right", "left"]),
+        ((200, 800), ["right", "right"]),
+    ],
+)
+def test_who_vanishes_just_over_a_line_counts_once(route, directions):
+    later = _walk([0, 3], route, 10) if route else []
+    frames = [*_walk([0, 3, 4], [200, 510, 510], 10), *[[]] * 30, *later]
+    assert [it.direction for it in _watch(DOOR, frames, 10)[1]] == directions
+
+
+def test_a_thing_that_flickers_on_a_line_never_crosses():
+    frames = ([[_person(495)]] * 5 + [[_person(505)]] * 5 + [[]] * 30) * 3
+    assert _watch(DOOR, frames, 10)[1] == []
+
+
+@pytest.mark.parametrize("has_restarted", [False, True])
+def test_a_changed_zone_keeps_the_stays_that_it_still_holds(has_restarted):
+    scene, events = Scene(), []
+    _stand(scene, 0, 1, 410, 690)
+    scene = _restarted(scene) if has_restarted else scene
+    narrower = Rules(zones={"room": Zone(points=((0.4, 0), (0.6, 0), (0.6, 1), (0.4, 1)))})
+    for step in range(10, 30):
+        events += scene.update(narrower, [_person(410), _person(690)], (1000, 1000), step / 10)[1]
+    assert [(it.type, it.track, it.occupancy) for it in events] == [("left", 2, 1)]
+
+
+def test_only_what_has_travelled_may_fidget_unseen():
+    scene = Scene()
+    for step, people in enumerate(_walk([0, 2], [100, 300], 10)):
+        scene.update(ROOM, [*people, _person(800, label="table")], (1000, 1000), step / 10)
+    assert scene.at_rest(ROOM, 2) == [tuple(people[0]["box"])]
+
+
+def test_a_rule_that_could_never_count_is_refused():
+    cars = Line(points=((0, 0), (1, 1)), classes=("car",))
+    with pytest.raises(InputError, match="would count nothing"):
+        Rules(classes=("person",), lines={"road": cars}).check()
+    with pytest.raises(InputError, match="lie on one line"):
+        Rules(zones={"flat": Zone(points=((0, 0), (1, 1), (0.5, 0.5)))}).check()

@@ -15,6 +15,7 @@ from edgefleet_targets.tasks import Share
 from edgefleet_targets.tracking.tracker import Box, Track
 
 MARGIN = 0.15  # Of its own size, by which a track must clear a line. So swaying counts for nothing.
+HIDDEN_SECONDS = 60  # For so long, someone who vanished on a line may appear there again.
 
 Point = tuple[Share, Share]
 Duration = str | float
@@ -78,15 +79,23 @@ class _Passage:
     side: int  # The one that it was last clearly on,
     place: Point  # where it was last seen on that side,
     crossed: tuple[float, Point] | None = None  # and when and where it has since stepped over.
+    was_clear: bool = False  # Otherwise it has been on the line since it appeared.
 
 
 class LineWatch:
-    def __init__(self, name: str, rule: Line) -> None:
+    def __init__(self, name: str, rule: Line, _before: "LineWatch | None") -> None:
+        """It starts afresh, because to move a line past someone is no crossing."""
         self.name, self.rule = name, rule
         self._passages: dict[Track, _Passage] = {}
+        self._vanished: list[tuple[Track, int]] = []  # Just over the line, each with that side.
 
     def update(self, tracks: Sequence[Track], size: tuple[int, int], now: float) -> Iterator[Event]:
-        self._passages = {it: self._passages[it] for it in tracks if it in self._passages}
+        self._vanished = [it for it in self._vanished if now - it[0].seen < HIDDEN_SECONDS]
+        for track in [it for it in self._passages if it not in tracks]:
+            passage = self._passages.pop(track)
+            if track.id and passage.was_clear and passage.crossed:
+                self._vanished.append((track, -passage.side))
+                yield from self._crossing(track, passage)
         (x1, y1), (x2, y2) = self.rule.points
         length = math.hypot(x2 - x1, y2 - y1)
         across_x, across_y = (y1 - y2) / length, (x2 - x1) / length
@@ -94,22 +103,35 @@ class LineWatch:
             x, y = place = _place_of(track.box, self.rule, size)
             distance = (x - x1) * across_x + (y - y1) * across_y
             side = 1 if distance > 0 else -1
-            passage = self._passages.setdefault(track, _Passage(side, place))
+            width, height = ((track.box[n + 2] - track.box[n]) / size[n] for n in (0, 1))
+            is_clear = abs(distance) > MARGIN * (abs(across_x) * width + abs(across_y) * height)
+            if track not in self._passages:
+                taken_up = None if is_clear else self._take_up(place, (width, height), size)
+                self._passages[track] = taken_up or _Passage(side, place)
+            passage = self._passages[track]
             if side == passage.side:
                 passage.place, passage.crossed = place, None
+                passage.was_clear |= is_clear
                 continue
-            time, first = passage.crossed = passage.crossed or (track.seen, place)
-            width, height = ((track.box[n + 2] - track.box[n]) / size[n] for n in (0, 1))
-            if track.id and abs(distance) > MARGIN * (
-                abs(across_x) * width + abs(across_y) * height
-            ):
-                direction = directions_of(self.rule)[side > 0]
-                self._passages[track] = _Passage(side, place)
-                if _meets(self.rule.points, passage.place, first) and self.rule.direction in (
-                    None,
-                    direction,
-                ):
-                    yield _event("crossed", self.name, time, track, direction=direction)
+            passage.crossed = passage.crossed or (track.seen, place)
+            if track.id and is_clear:
+                self._passages[track] = _Passage(side, place, was_clear=True)
+                yield from self._crossing(track, passage)
+
+    def _crossing(self, track: Track, passage: _Passage) -> Iterator[Event]:
+        assert passage.crossed is not None
+        (time, first), direction = passage.crossed, directions_of(self.rule)[passage.side < 0]
+        is_wanted = self.rule.direction in (None, direction)
+        if is_wanted and _meets(self.rule.points, passage.place, first):
+            yield _event("crossed", self.name, time, track, direction=direction)
+
+    def _take_up(self, place: Point, reach: Point, size: tuple[int, int]) -> _Passage | None:
+        """Whoever appears on the line, where somebody vanished, has been counted already."""
+        for track, side in self._vanished:
+            last = _place_of(track.box, self.rule, size)
+            if all(abs(a - b) < most for a, b, most in zip(place, last, reach, strict=True)):
+                return _Passage(side, last)
+        return None
 
 
 @dataclass
@@ -121,11 +143,11 @@ class _Stay:
 
 
 class ZoneWatch:
-    def __init__(self, name: str, rule: Zone) -> None:
+    def __init__(self, name: str, rule: Zone, before: "ZoneWatch | None") -> None:
         self.name, self.rule = name, rule
         self._debounce = seconds_of(rule.debounce)
         self._dwell = math.inf if rule.dwell is None else seconds_of(rule.dwell)
-        self._stays: dict[Track, _Stay] = {}
+        self._stays: dict[Track, _Stay] = before._stays if before else {}
 
     @property
     def occupancy(self) -> int:
@@ -149,7 +171,7 @@ class ZoneWatch:
             it for it in seen if _contains(self.rule.points, _place_of(it.box, self.rule, size))
         ]
         for track, stay in list(self._stays.items()):
-            is_out = track in seen and track not in inside
+            is_out = not track.missed and track not in inside
             has_left = is_out and (not stay.has_entered or now - stay.last_inside >= self._debounce)
             if has_left or track not in tracks:
                 del self._stays[track]
@@ -171,10 +193,10 @@ class ZoneWatch:
 class StateWatch:
     """The first state that it settles on is no change."""
 
-    def __init__(self, name: str, rule: State) -> None:
+    def __init__(self, name: str, rule: State, before: "StateWatch | None") -> None:
         self.name, self.rule, self._debounce = name, rule, seconds_of(rule.debounce)
-        self.label: str | None = None
-        self.has_settled = False
+        self.label: str | None = before.label if before else None
+        self.has_settled: bool = before.has_settled if before else False
         self._candidate: tuple[str | None, float] | None = None
 
     @property
@@ -238,6 +260,15 @@ def _meets(line: tuple[Point, Point], start: Point, end: Point) -> bool:
     dx, dy = end[0] - start[0], end[1] - start[1]
     first, second = (dx * (y - start[1]) - dy * (x - start[0]) for x, y in line)
     return first * second <= 0
+
+
+def has_area(zone: Zone) -> bool:
+    (x, y), *others = zone.points
+    return any(
+        abs((x1 - x) * (y2 - y) - (x2 - x) * (y1 - y)) > 1e-9
+        for x1, y1 in others
+        for x2, y2 in others
+    )
 
 
 def _contains(corners: Sequence[Point], point: Point) -> bool:

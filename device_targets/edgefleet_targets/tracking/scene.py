@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from edgefleet_common.errors import InputError
+from edgefleet_common.toml import suggestion
 from edgefleet_targets.tasks import Share, Tuning
 from edgefleet_targets.tracking.rules import (
     Event,
@@ -20,6 +21,7 @@ from edgefleet_targets.tracking.rules import (
     Zone,
     ZoneWatch,
     directions_of,
+    has_area,
     seconds_of,
 )
 from edgefleet_targets.tracking.tracker import LOST_FRAMES, Box, Found, Track, Tracker
@@ -52,10 +54,34 @@ class Rules(Tuning, frozen=True, kw_only=True):
                 raise InputError(
                     f"The line {name} is crossed {' or '.join(ways)}, not {line.direction}."
                 )
-        for zone in self.zones.values():
+        for name, zone in self.zones.items():
             seconds_of(zone.debounce), seconds_of(zone.dwell or 0)
+            if not has_area(zone):
+                raise InputError(
+                    f"The points of the zone {name} lie on one line. Move one of them."
+                )
         for state in self.states.values():
             seconds_of(state.debounce)
+        for name, rule in (self.lines | self.zones).items() if self.classes else ():
+            if rule.classes and set(rule.classes).isdisjoint(self.classes):
+                raise InputError(
+                    f"The rule {name} would count nothing. Add its classes to the camera's."
+                )
+
+    def misfit(self, task: str, labels: Sequence[str]) -> str | None:
+        """Why a model with these classes would leave a rule with nothing to count."""
+        placed = self.lines | self.zones
+        if placed and task in ("classification", "embedding"):
+            return f"The model gives no boxes, and {min(placed)} needs them. Use a detector."
+        named = {*self.classes, *(it for rule in placed.values() for it in rule.classes)}
+        if labels and (label := min(named.difference(labels), default=None)) is not None:
+            return f"The model has no class {label!r}. {suggestion(label, labels)[:200]}"
+        return None
+
+    def are_alike(self, label: str, other: str) -> bool:
+        """Whether no rule tells two labels apart."""
+        rules = (*self.lines.values(), *self.zones.values())
+        return all((label in it.classes) == (other in it.classes) for it in rules)
 
 
 class Overlay(msgspec.Struct, frozen=True):
@@ -79,7 +105,6 @@ class Memory(msgspec.Struct, frozen=True):
 
     last_id: int = 0
     size: tuple[int, int] = (0, 0)
-    zones: dict[str, Zone] = {}
     visits: Sequence[_Visit] = ()
     labels: dict[str, str | None] = {}  # Of its states.
 
@@ -128,7 +153,9 @@ class Scene:
         kept = [it for it in predictions if not rules.classes or it.get("label") in rules.classes]
         boxed = [it for it in kept if it.get("box")]
         found = [Found(tuple(it["box"]), it["label"], it["score"]) for it in boxed]
-        owners = self._tracker.update(found, now, rules.track_threshold, self._stays_at)
+        owners = self._tracker.update(
+            found, now, rules.track_threshold, self._stays_at, rules.are_alike
+        )
         for it, track in zip(boxed, owners, strict=True):
             it["track"] = track.id if track else None
         # A classifier lists its runners-up too, and those are not its answer.
@@ -137,7 +164,10 @@ class Scene:
         return kept, self._run_rules(now)
 
     def at_rest(self, rules: Rules, now: float) -> list[Box] | None:
-        """The tracked boxes, if a frame in which nothing has moved can do without the model."""
+        """The boxes that may fidget, if a frame in which nothing moves can do without the model.
+
+        What has always been there, such as a table, is not among them: people pass in front of it.
+        """
         tracks = self._tracker.tracks
         is_open = any(0 < it.missed < LOST_FRAMES or not it.id for it in tracks) or any(
             it.is_changing for it in self._states.values()
@@ -145,7 +175,7 @@ class Scene:
         longest = SEARCH_SECONDS if any(it.missed for it in tracks) else STILL_SECONDS
         if is_open or not rules.skip_still or now - self._answered >= longest:
             return None
-        return [it.box for it in tracks if not it.missed]
+        return [it.box for it in tracks if not it.missed and it.has_travelled]
 
     def hold(self, now: float) -> list[Event]:
         """Takes a frame in which nothing has moved since the last answer."""
@@ -158,9 +188,11 @@ class Scene:
             for name, zone in self._zones.items()
             for track, has_dwelt in zone.visitors()
         ]
-        zones = {name: it.rule for name, it in self._zones.items()}
-        labels = {name: it.label for name, it in self._states.items() if it.has_settled}
-        return Memory(self._tracker.last_id, self._size, zones, visits, labels)
+        return Memory(self._tracker.last_id, self._size, visits, self.labels())
+
+    def labels(self) -> dict[str, str | None]:
+        """Of the states that have settled."""
+        return {name: it.label for name, it in self._states.items() if it.has_settled}
 
     def overlay(self, event: Event | None = None) -> Overlay:
         """Its rules, with all its tracks and counts, or with one event."""
@@ -209,7 +241,7 @@ class Scene:
     def _recall(self, memory: Memory, now: float) -> None:
         self._memory, self._size, self._now, tracks = None, memory.size, now, dict[int, Track]()
         for visit in memory.visits:
-            if (zone := self._zones.get(visit.zone)) and zone.rule == memory.zones[visit.zone]:
+            if zone := self._zones.get(visit.zone):
                 track = Track(Found(visit.box, visit.label, 1), now, visit.track)
                 zone.admit(tracks.setdefault(track.id, track), now, has_dwelt=visit.has_dwelt)
         self._tracker.tracks = list(tracks.values())
@@ -218,10 +250,10 @@ class Scene:
 
 
 def _following(
-    watches: dict[str, W], rules: Mapping[str, R], make: Callable[[str, R], W]
+    watches: dict[str, W], rules: Mapping[str, R], make: Callable[[str, R, W | None], W]
 ) -> dict[str, W]:
-    """A rule that has not changed keeps what it has seen."""
+    """The watch of a rule that has changed is made from the one before."""
     return {
-        name: watches[name] if name in watches and watches[name].rule == rule else make(name, rule)
+        name: it if (it := watches.get(name)) and it.rule == rule else make(name, rule, it)
         for name, rule in rules.items()
     }

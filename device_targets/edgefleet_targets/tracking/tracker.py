@@ -17,6 +17,8 @@ LOST_FRAMES = 3  # if it has also missed this many frames.
 # ByteTrack's constants, which are for one frame in thirty a second.
 _FPS, _POSITION_NOISE, _SPEED_NOISE = 30, (1 / 20) ** 2, (1 / 160) ** 2
 _SURE_OVERLAP, _UNSURE_OVERLAP = 0.2, 0.5
+_SAME_THING = 0.7  # The overlap from which boxes of two labels, such as car and truck, are one.
+_MOST_LEAD = 10  # Frames under another label, after which a track takes that at the latest.
 _MOST_SLACK = 0.5  # Of a box's size, on each side, for frames that lie far apart.
 
 
@@ -27,13 +29,22 @@ class Found(NamedTuple):
 
 
 Numbered = Sequence[tuple[int, Found]]
+Alike = Callable[[str, str], bool]  # Whether one thing may go under both of two labels.
 
 
 class Track:
     def __init__(self, found: Found, now: float, number: int = 0) -> None:
         self.id = number  # 0 until it has been seen twice running.
-        self.label = found.label
+        self.label, self._lead = found.label, 1  # By how many frames it leads other labels.
+        self.first_box = found.box
         self.start_at(found.box, now)
+
+    @property
+    def has_travelled(self) -> bool:
+        """Whether its box is no longer much where it was first seen."""
+        return not _pairs(
+            [(0, Found(self.first_box, self.label, 1))], [(self, self.box)], _SAME_THING, 0, None
+        )
 
     def start_at(self, box: Box, now: float, *, is_adrift: bool = False) -> None:
         """Forgets its motion. It `is_adrift` if it may have moved while nobody watched."""
@@ -65,6 +76,12 @@ class Track:
             self._speed[axis] += to_speed * error
         self._covariance = pp - to_place * pp, ps - to_place * ps, ss - to_speed * ps
         self.box, self.seen, self.missed, self.is_adrift = found.box, now, 0, False
+        if found.label == self.label:
+            self._lead += self._lead < _MOST_LEAD
+        elif self._lead:
+            self._lead -= 1
+        else:
+            self.label = found.label
 
 
 class Tracker:
@@ -82,8 +99,8 @@ class Tracker:
         """Goes on after a gap in the frames, which may have changed their size by `scale`."""
         self.tracks, self._now = [it for it in self.tracks if it.id], now
         for track in self.tracks:
-            (x1, y1, x2, y2), (x, y) = track.box, scale
-            track.start_at((x1 * x, y1 * y, x2 * x, y2 * y), now, is_adrift=True)
+            track.first_box = _scaled(track.first_box, *scale)
+            track.start_at(_scaled(track.box, *scale), now, is_adrift=True)
 
     def update(
         self,
@@ -91,6 +108,7 @@ class Tracker:
         now: float,
         sure: float,
         may_be_at: Callable[[Track, Box], bool] = lambda *_: False,
+        are_alike: Alike = lambda *_: True,
     ) -> list[Track | None]:
         """The track of each box. One is `sure` from that score on.
 
@@ -98,20 +116,23 @@ class Tracker:
         is adrift, and otherwise within its own size.
         """
         seconds, self._now = max(0.0, now - self._now), now
-        self.tracks = [it for it in self.tracks if not self._has_ended(it, seconds)]
+        self.tracks = [it for it in self.tracks if not self._has_ended(it)]
         free = {it: it.predict(seconds) for it in self.tracks}
         owners: list[Track | None] = [None] * len(found)
         strong = [at for at, it in enumerate(found) if it.score >= sure]
         weak = [at for at, it in enumerate(found) if it.score < sure]
         slack = min(_MOST_SLACK, seconds)
-        for places, takes, least, margin in (
-            (strong, _has_id, _SURE_OVERLAP, 0.0),
-            (weak, _is_followed, _UNSURE_OVERLAP, 0.0),
-            (strong, bool, _SURE_OVERLAP, slack),
+        is_mixed = len({it.label for it in found}.union(it.label for it in free)) > 1
+        for places, takes, least, margin, alike in (
+            (strong, _has_id, _SURE_OVERLAP, 0.0, None),
+            (weak, _is_followed, _UNSURE_OVERLAP, 0.0, None),
+            (strong, bool, _SURE_OVERLAP, slack, None),
+            (strong if is_mixed else (), bool, _SAME_THING, slack, are_alike),
+            (weak if is_mixed else (), _is_followed, _SAME_THING, slack, are_alike),
         ):
             boxes = [(at, found[at]) for at in places if owners[at] is None] if free else None
             tracks = (it for it in free.items() if takes(it[0]))
-            for at, track in _pairs(boxes, tracks, least, margin) if boxes else ():
+            for at, track in _pairs(boxes, tracks, least, margin, alike) if boxes else ():
                 owners[at] = track
                 del free[track]
                 track.correct(found[at], now)
@@ -124,14 +145,19 @@ class Tracker:
                 track.start_at(found[at].box, now)
         for track in free:
             track.missed += 1
-        born = (Track(found[at], now) for at in strong if owners[at] is None)
-        self.tracks = [*(it for it in self.tracks if it.id or not it.missed), *born]
+        self.tracks = [it for it in self.tracks if it.id or not it.missed]
+        for it in (found[at] for at in strong if owners[at] is None):
+            if not (is_mixed and self._is_a_twin(it, are_alike)):
+                self.tracks.append(Track(it, now))
         return owners
 
-    def _has_ended(self, track: Track, gap: float) -> bool:
-        """After a long break, nobody can tell who is who."""
-        is_lost = track.missed >= LOST_FRAMES and self._now - track.seen > LOST_SECONDS
-        return is_lost or gap > 10 * LOST_SECONDS
+    def _has_ended(self, track: Track) -> bool:
+        return track.missed >= LOST_FRAMES and self._now - track.seen > LOST_SECONDS
+
+    def _is_a_twin(self, found: Found, are_alike: Alike) -> bool:
+        """Whether it is a second box, under another label, of something that is tracked."""
+        others = ((it, it.box) for it in self.tracks if not it.missed and it.label != found.label)
+        return bool(_pairs([(0, found)], others, _SAME_THING, 0, are_alike))
 
 
 def _has_id(track: Track) -> bool:
@@ -143,9 +169,13 @@ def _is_followed(track: Track) -> bool:
 
 
 def _pairs(
-    boxes: Numbered, expected: Iterable[tuple[Track, Box]], least: float, margin: float
+    boxes: Numbered,
+    expected: Iterable[tuple[Track, Box]],
+    least: float,
+    margin: float,
+    alike: Alike | None,
 ) -> Iterable[tuple[int, Track]]:
-    """Pairs boxes and tracks of one label, by intersection over union.
+    """Pairs boxes and tracks of one label, or of `alike` ones, by intersection over union.
 
     Each box is first grown by `margin` of its size on every side.
     """
@@ -154,7 +184,9 @@ def _pairs(
     for track, box in expected:
         left, top, right, bottom = _grown(box, margin) if margin else box
         for at, label, x1, y1, x2, y2 in grown:
-            if x1 < right and left < x2 and y1 < bottom and top < y2 and label == track.label:
+            if (x1 < right and left < x2 and y1 < bottom and top < y2) and (
+                label == track.label or (alike and alike(label, track.label))
+            ):
                 shared = (min(right, x2) - max(left, x1)) * (min(bottom, y2) - max(top, y1))
                 union = (right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared
                 if shared > 0 and shared >= least * union > 0:
@@ -190,6 +222,10 @@ def _grown(box: Box, margin: float) -> Box:
     x1, y1, x2, y2 = box
     across, down = margin * (x2 - x1), margin * (y2 - y1)
     return x1 - across, y1 - down, x2 + across, y2 + down
+
+
+def _scaled(box: Box, x: float, y: float) -> Box:
+    return box[0] * x, box[1] * y, box[2] * x, box[3] * y
 
 
 def _centred(box: Box) -> list[float]:
