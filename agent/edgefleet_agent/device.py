@@ -99,7 +99,8 @@ class Device:
         self.spool = Spool(folder)
         self.events = events = Events(self.spool, self.wake_link.set)
 
-        self.outputs = Outputs(EventStore(folder), events, self.threads)
+        store = EventStore(folder, device=lambda: self.keystore.identity.name)
+        self.outputs = Outputs(store, events, self.threads)
         self.settings = live = LiveSettings(folder, settings, self.keystore, events, self._wake_all)
 
         self.dispatchers = dispatchers = Dispatchers(

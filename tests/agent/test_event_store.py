@@ -1,4 +1,14 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from edgefleet_agent.cameras.watcher import Watcher
 from edgefleet_agent.outputs.store import EventStore, NewEvent
+from edgefleet_agent.serving.call import Reply
+from edgefleet_agent.serving.wire import Captured, RawFrame
+from edgefleet_ota.settings.values import Camera
+from edgefleet_targets.tracking.rules import State
 from tests.support.shortages import fill
 
 
@@ -50,3 +60,47 @@ def test_each_camera_keeps_its_newest_pictures_within_its_quota(tmp_path):
 def test_pictures_leave_a_small_disks_room_to_updates(small_disk):
     (store := EventStore(small_disk)).add([NewEvent({"camera": "door"}, b"jpeg", 100)])
     assert store.after(0, 10) == [{"id": 1, "camera": "door"}]
+
+
+@pytest.mark.parametrize("loss", ["damage", "deletion", "damage at the start"])
+def test_an_output_gets_what_follows_a_lost_file_also_after_a_restart(tmp_path, loss):
+    (store := EventStore(tmp_path)).keep_outputs({"a"})
+    store.add([NewEvent({"n": 1})])
+    (tmp_path / "events.db").write_bytes(b"rubbish" * 1000 * (loss != "deletion"))
+    if loss == "damage at the start":
+        EventStore(tmp_path).keep_outputs({"a"})
+        store = EventStore(tmp_path)
+    store.add([NewEvent({"n": 2})])
+    store.flush()
+    again = EventStore(tmp_path)
+    (event,) = again.after(again.keep_outputs({"a"})["a"], 10)
+    assert (event["n"], event["id"] > 1) == (2, True)
+
+
+def test_a_wipe_leaves_no_picture_and_no_id_to_use_again(tmp_path):
+    event = NewEvent({"camera": "door"}, b"secret", 100)
+    (store := EventStore(tmp_path)).add([event] * 2)
+    (tmp_path / "events.damaged").write_bytes(b"secret")
+    (retired := EventStore(tmp_path)).wipe()
+    retired.add([event])
+    assert not any(b"secret" in it.read_bytes() for it in tmp_path.iterdir())
+    (store := EventStore(tmp_path)).add([event])
+    assert _ids(store) == [3]
+
+
+def test_a_lower_quota_gives_the_disk_back(tmp_path):
+    (store := EventStore(tmp_path)).add([NewEvent({"camera": "door"}, bytes(10**6), 10**7)] * 3)
+    store.add([NewEvent({"camera": "door"})])
+    assert (tmp_path / "events.db").stat().st_size < 10**5
+
+
+def test_a_state_that_first_changes_during_a_restart_is_told(tmp_path):
+    camera = Camera(source="clip.mp4", model="gate", states={"gate": State(debounce=0)})
+    seen = Captured(RawFrame("rgb", 9, 9), 0, 0, "software", True)
+    for label in ("shut", "open"):
+        body = json.dumps([{"label": label, "score": 1}]).encode()
+        answer, installed = SimpleNamespace(key="predictions"), SimpleNamespace(version="1")
+        reply = Reply("id", installed, answer, body)
+        Watcher("door", EventStore(tmp_path), lambda _: None).watch(camera, seen, reply, None)
+    (event,) = EventStore(tmp_path).after(0, 10)
+    assert (event["previous"], event["label"]) == ("shut", "open")

@@ -49,6 +49,7 @@ class Watcher:
         with suppress(msgspec.MsgspecError):
             memory = msgspec.json.decode(store.memory(name) or b"", type=Memory)
         self.scene = Scene(memory)
+        self._labels = memory.labels if memory else {}  # As they are stored.
         self._last: _Last | None = None
         self._times: deque[float] = deque(maxlen=RATE_FRAMES)
 
@@ -89,7 +90,9 @@ class Watcher:
     def _record(
         self, camera: Camera, seen: Captured, reply: Reply, events: list[Event], draw: Draw
     ) -> Reply:
-        if events:
+        labels = self.scene.labels()
+        if events or labels != self._labels:  # A state's first label is no event.
+            self._labels = labels
             new = [self._described(camera, seen, it, draw) for it in events]
             self._store.add(new, {self._name: msgspec.json.encode(self.scene.memory())})
         seconds = seen.monotonic - self._last.monotonic if self._last else 0

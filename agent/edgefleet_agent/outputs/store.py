@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -36,7 +36,8 @@ _SCHEMA = """
 """
 # A picture's `total` is the bytes of its camera's pictures so far, without its own.
 _TOTAL = "SELECT total + length(jpeg) FROM pictures WHERE camera = ? ORDER BY total DESC LIMIT 1"
-_NEWEST = "SELECT coalesce(max(id), 0) FROM events"
+_LAST_ID = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence"
+_PLACES = "SELECT name, sent FROM outputs"
 
 T = TypeVar("T")
 Stored = dict[str, object]
@@ -49,12 +50,19 @@ class NewEvent(NamedTuple):
 
 
 class EventStore:
-    def __init__(self, folder: Path, capacity: int = MAX_EVENTS) -> None:
+    def __init__(
+        self, folder: Path, capacity: int = MAX_EVENTS, device: Callable[[], str] | None = None
+    ) -> None:
+        """`device` gives the name that its events carry, since ids are only the device's own."""
+        self._device = device
         self._path, self._capacity = folder / "events.db", capacity
+        self._damaged = self._path.with_suffix(".damaged")
         self._waiting: deque[NewEvent] = deque(maxlen=MAX_IN_MEMORY)
         self._memories: dict[str, bytes] = {}  # Those that wait with them.
         self._lock = threading.RLock()
-        self._first_id: int | None = None
+        # These two outlast the file, and are put into any new one.
+        self._last_id, self._outputs = 0, frozenset[str]()
+        self._is_wiped = False
         self.on_news = Wakeup()
 
     @property
@@ -63,17 +71,19 @@ class EventStore:
 
     def add(self, events: Iterable[NewEvent], memories: dict[str, bytes] | None = None) -> None:
         with self._lock:
+            if self._is_wiped:
+                return
             self._waiting.extend(events)
             self._memories |= memories or {}
             self.flush()
 
     def flush(self) -> None:
         with self._lock:
-            if not self._waiting:
+            if not (self._waiting or self._memories):
                 return
-            if self._transact(self._insert):
+            if (last := self._transact(self._insert)) is not None:
                 self._waiting.clear()
-                self._memories, self._first_id = {}, None
+                self._memories, self._last_id = {}, last
                 self.on_news.set()
             else:
                 bare = (it._replace(picture=None) for it in self._waiting)
@@ -85,8 +95,9 @@ class EventStore:
             WHERE id > ? ORDER BY id LIMIT ?"""
 
         def read(database: sqlite3.Connection) -> list[Stored]:
+            source = {"device": self._device()} if self._device else {}
             return [
-                {"id": number, **msgspec.json.decode(body)}
+                {"id": number, **source, **msgspec.json.decode(body)}
                 | ({"picture": f"/v1/events/{number}/picture"} if has_picture else {})
                 for number, body, has_picture in database.execute(query, (last, most))
             ]
@@ -103,13 +114,12 @@ class EventStore:
         """The last id that each output has had. A new one gets no events from before it."""
 
         def edit(database: sqlite3.Connection) -> dict[str, int]:
-            known = dict(database.execute("SELECT name, sent FROM outputs"))
-            for name in known.keys() - names:
+            self._prepare(database)
+            for name in dict(database.execute(_PLACES)).keys() - names:
                 database.execute("DELETE FROM outputs WHERE name = ?", (name,))
-            for name in names - known.keys():
-                database.execute(f"INSERT INTO outputs VALUES (?, ({_NEWEST}))", (name,))
-            return dict(database.execute("SELECT name, sent FROM outputs"))
+            return dict(database.execute(_PLACES))
 
+        self._outputs = frozenset(names)
         return self._transact(edit) if names or self.exists else {}
 
     def note_sent(self, name: str, last: int) -> None:
@@ -118,18 +128,37 @@ class EventStore:
         self._transact(lambda it: it.execute(query, (last, name)))
 
     def wipe(self) -> None:
+        """Only the last id stays: if the device joins again, its receivers still know the old."""
         with self._lock:
             self._waiting.clear()
-            self._path.unlink(missing_ok=True)
+            self._memories, self._outputs, self._is_wiped = {}, frozenset(), True
+            if self.exists:
+                self._transact(self._prepare)
+            for path in (self._path, self._damaged):
+                path.unlink(missing_ok=True)
+            if self._last_id:
+                self._transact(self._prepare)
 
     def _blob(self, query: str, key: object) -> bytes | None:
         row = self.exists and self._transact(lambda it: it.execute(query, (key,)).fetchone())
         return bytes(row[0]) if row else None
 
-    def _insert(self, database: sqlite3.Connection) -> bool:
-        for place, event in enumerate(self._waiting):
-            row = None if place else self._first_id, msgspec.json.encode(event.document)
-            number = database.execute("INSERT INTO events VALUES (?, ?)", row).lastrowid
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        """Has ids go on from the last that is known, and gives each output a place."""
+        (stored,) = database.execute(_LAST_ID).fetchone()
+        if stored < self._last_id:
+            database.execute("DELETE FROM sqlite_sequence")
+            database.execute("INSERT INTO sqlite_sequence VALUES ('events', ?)", (self._last_id,))
+        self._last_id = max(stored, self._last_id)
+        for name in self._outputs - dict(database.execute(_PLACES)).keys():
+            database.execute("INSERT INTO outputs VALUES (?, ?)", (name, self._last_id))
+
+    def _insert(self, database: sqlite3.Connection) -> int:
+        """Returns the last id."""
+        self._prepare(database)
+        for event in self._waiting:
+            row = (msgspec.json.encode(event.document),)
+            number = database.execute("INSERT INTO events (body) VALUES (?)", row).lastrowid
             camera = event.document.get("camera")
             (total,) = database.execute(_TOTAL, (camera,)).fetchone() or (0,)
             if event.picture and shutil.disk_usage(self._path.parent).free > SPARE_BYTES:
@@ -139,21 +168,29 @@ class EventStore:
             trim = "DELETE FROM pictures WHERE camera = ? AND total < ?"
             database.execute(trim, (camera, total - event.picture_quota))
         for table in ("pictures", "events"):
-            database.execute(f"DELETE FROM {table} WHERE id <= ({_NEWEST}) - ?", (self._capacity,))
+            database.execute(f"DELETE FROM {table} WHERE id <= ({_LAST_ID}) - ?", (self._capacity,))
         database.executemany("REPLACE INTO cameras VALUES (?, ?)", self._memories.items())
-        return True
+        return int(database.execute(_LAST_ID).fetchone()[0])
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
         """None if it failed. The file is set aside only if it is surely damaged."""
         with self._lock:
             try:
-                with closing(sqlite3.connect(self._path)) as database, database:
-                    database.executescript(_SCHEMA)
-                    return work(database)
+                return self._run(work)
             except (sqlite3.OperationalError, MemoryError) as error:
                 log.warning("The cameras' events cannot use the disk for now: %s", error)
             except (sqlite3.DatabaseError, msgspec.MsgspecError, UnicodeDecodeError):
                 log.error("The store of events is damaged, and starts again.")
-                self._path.replace(self._path.with_suffix(".damaged"))
-                self._first_id = int(time.time() * 1000)  # Past any id that receivers have seen.
+                self._path.replace(self._damaged)
+                # Past any id that receivers have seen.
+                self._last_id = max(self._last_id, int(time.time() * 1000))
+                with suppress(sqlite3.Error, MemoryError):
+                    self._run(self._prepare)
             return None
+
+    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        with closing(sqlite3.connect(self._path)) as database, database:
+            if not self._path.stat().st_size:
+                database.execute("PRAGMA auto_vacuum = FULL")  # Or a lower quota frees no room.
+            database.executescript(_SCHEMA)
+            return work(database)
