@@ -1,6 +1,6 @@
 """Runs a camera's rules over a video file, as a device would, and draws the result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from fractions import Fraction
 from pathlib import Path
@@ -45,7 +45,11 @@ def watch(
     program = (pipeline := Pipeline.open(release, target, allow_code=allow_code)).program
     if not (program.main.spec.image and program.main.task.has_classes):
         raise InputError(f"{pipeline.manifest.name} does not name things in pictures.")
-    _check_classes(rules, () if program.code else program.main.task.labels)  # Code may rename.
+    misfit = rules.misfit(program.main.spec.task, program.main.task.labels)
+    if misfit and not any(it.may_rewrite for it in program.steps):
+        raise InputError(misfit)
+    if out and Path(out).exists() and Path(video).exists() and Path(out).samefile(video):
+        raise InputError(f"{out} is the video itself. Give --out another name.")
     scene, motion, events, frames, inferred = Scene(), Motion(), list[dict[str, object]](), 0, 0
     with ExitStack() as stack:
         session = stack.enter_context(closing(program.open()))
@@ -80,13 +84,6 @@ def _camera(file: Path, name: str | None) -> tuple[str, Camera, Tuning | None]:
         )
     camera = config.cameras[name]
     return name, camera, combined(config.models.get(camera.model), camera)
-
-
-def _check_classes(camera: Camera, labels: Sequence[str]) -> None:
-    rules = (*camera.lines.values(), *camera.zones.values())
-    named = {*camera.classes, *(it for rule in rules for it in rule.classes)}
-    for label in sorted(named.difference(labels)) if labels else ():
-        raise InputError(f"The model has no class {label!r}. {suggestion(label, labels)[:200]}")
 
 
 def _frames(video: Path, fps: float | None) -> Iterator[tuple[float, Any]]:

@@ -17,7 +17,9 @@ import pytest
 from paho.mqtt.client import CallbackAPIVersion, Client
 from PIL import Image
 
+from edgefleet.rehearsing import watch
 from edgefleet_builder import build
+from edgefleet_common.errors import InputError
 from tests.builder import real_models
 from tests.builder.environments import new_cache
 from tests.support.engines import free_ports
@@ -146,15 +148,20 @@ def test_a_visit_counts_once_through_a_switch_a_kill_and_outages(site, shop, own
     red, green, blue = picture.getpixel((round(0.8 * 320), 10))
     assert (crossed["direction"], min(red, green) > blue + 50) == ("right", True)  # The line.
     assert shop.get("/v1/events/99/picture").status_code == 404
+    assert {it["device"] for it in stored} == {"one"}
+    for path in (crossed["picture"], "/v1/cameras/door/snapshot"):
+        assert agent.http.get(agent.url + path, headers={"Host": "shop.test"}).status_code == 403
 
 
 @pytest.mark.slow
 def test_a_stay_outlasts_a_stall_and_a_restart_of_the_rtsp_server(site, shop, rtsp):
-    (config := site.folder / "agent.toml").write_text(camera_table("door", shop.url))
+    table = camera_table("door", shop.url, "classes = ['person', 'persons']")
+    (config := site.folder / "agent.toml").write_text(table)
     shop.agent.start("--config", config)
     shop.place = 0.35
     shop.deploy("1")
     shop.await_event("dwelt")
+    assert shop.state()["warning"] == "The model has no class 'persons'. Did you mean person?"
     shop.camera.is_stalled = True
     eventually(lambda: shop.state()["problem"], 60)
     assert shop.get("/v1/cameras/door/snapshot").status_code == 503
@@ -246,6 +253,11 @@ def test_watch_lists_a_files_events_and_draws_them(tmp_path):
     with av.open(tmp_path / "drawn.mp4") as drawn:
         frames = list(drawn.decode(video=0))
     assert (len(frames), round(frames[-1].time, 1)) == (40, 3.9)
+    with pytest.raises(InputError, match="is the video itself"):
+        watch(command[1], clip, config, out=clip)
+    config.write_text(config.read_text() + "\nlines.exit.points = [[0, 0], [1, 1]]")
+    with pytest.raises(InputError, match="gives no boxes"):
+        watch(command[1], clip, config)
 
 
 @pytest.mark.slow

@@ -69,6 +69,11 @@ def test_code_runs_only_where_the_devices_own_file_allows_it(site, tmp_path, mon
     eventually(lambda: "allow_code" not in str(site.client.preview_rollout("test:1")))
     assert site.steer(rollout, "retry")["state"] == "completed"
     assert ask(agent)[1]["width"] == 128
+    # A step may give labels of its own, but thresholds come before it.
+    door = {"source": "/dev/video0", "model": "test", "classes": ["rare"]}
+    site.client.set_settings({f"cameras.door.{key}": it for key, it in door.items()}, dry_run=True)
+    with pytest.raises(EdgefleetError, match="has no class"):
+        site.client.set_settings({"models.test.class_thresholds.rare": 0.5})
     (mark,) = tmp_path.glob("loaded-*")  # By the worker alone.
     mark.unlink()
     agent.restart(allow_code=False)

@@ -25,6 +25,7 @@ from edgefleet_agent.serving.call import BusyError, NotServingError, UnknownMode
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import File, Infer, RawFrame
 from edgefleet_common.errors import InputError
+from edgefleet_common.listen import is_loopback
 from edgefleet_ota.formats import Count
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_targets.tasks import Tuning
@@ -64,7 +65,10 @@ class _EventQuery(msgspec.Struct, forbid_unknown_fields=True):
 class V1Routes:
     """Inputs in and predictions out, true labels, and cameras' results."""
 
-    def __init__(self, device: DeviceView, admission: Admission, stop: threading.Event) -> None:
+    def __init__(
+        self, device: DeviceView, admission: Admission, stop: threading.Event, *, has_token: bool
+    ) -> None:
+        self._has_token = has_token
         self._device, self._admission, self._stop = device, admission, stop
         self.routes = [
             Route("/v1/models/{name}/predict", self._predict, methods=["POST"]),
@@ -100,14 +104,23 @@ class V1Routes:
         return json_reply(events)
 
     def _picture(self, request: Request) -> Response:
+        self._check_host(request)
         given, store = request.path_params["id"], self._device.outputs.store
         if not (given.isdecimal() and len(given) < 19 and (jpeg := store.picture(int(given)))):
             raise HTTPException(404, "That event has no picture, or its picture has made room.")
         return Response(jpeg, media_type="image/jpeg")
 
     def _snapshot(self, request: Request) -> Response:
+        self._check_host(request)
         jpeg = self._feed(request).snapshot()
         return Response(jpeg, headers={"Cache-Control": "no-store"}, media_type="image/jpeg")
+
+    def _check_host(self, request: Request) -> None:
+        """A page in the device's browser could point a name of its own at the loopback address."""
+        if request.client and not (self._has_token or is_loopback(request.url.hostname or "")):
+            raise HTTPException(
+                403, "Ask for pictures at 127.0.0.1, or set the agent's token_file."
+            )
 
     def _feed(self, request: Request) -> CameraFeed:
         if (feed := self._device.cameras.feeds.get(request.path_params["name"])) is None:

@@ -72,7 +72,7 @@ def serve(
         return exposition(device, admission)
 
     routes = [
-        *V1Routes(device, admission, stop).routes,
+        *V1Routes(device, admission, stop, has_token=bool(token)).routes,
         *V2Routes(device.dispatchers, admission).routes,
         Route("/metrics", metrics),
     ]

@@ -19,9 +19,10 @@ from edgefleet_agent.outputs.store import EventStore
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError, Reply, Session
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.pool import POLL_SECONDS
-from edgefleet_agent.serving.wire import Captured, RawFrame
+from edgefleet_agent.serving.wire import Captured, Loaded, RawFrame
 from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_common.errors import EdgefleetError
+from edgefleet_ota.messages import Installed
 from edgefleet_ota.mqtt import retry_delay
 from edgefleet_ota.settings.values import Camera
 from edgefleet_targets.tracking.scene import Overlay
@@ -67,6 +68,8 @@ class CameraFeed:
         self._threads = ThreadPoolExecutor(THREADS, f"camera {name}")
         self._frames = self._inferred = self._failures = 0
         self.problem: str | None = "It is starting."
+        self._warning: str | None = None
+        self._checked: tuple[Camera, Installed] | None = None
 
     @property
     def model(self) -> str:
@@ -93,6 +96,7 @@ class CameraFeed:
             "height": seen and seen.frame.height,
             "decoder": seen and seen.decoder + self._decoder_fault,
             "problem": self.problem,
+            "warning": self._warning,
             "rules": self._watcher.scene.describe(),
         }
 
@@ -162,6 +166,9 @@ class CameraFeed:
         camera, watcher = setup.camera, self._watcher
         dispatcher = self._dispatchers.all.get(camera.model)
         serving = active.installed if dispatcher and (active := dispatcher.active) else None
+        if dispatcher and active and self._checked != (camera, active.installed):
+            self._checked = camera, active.installed
+            self._warn_of_misfit(camera, active.worker.loaded)
         seen, data = reader.next_frame(period, watcher.at_rest(camera, serving))
         self._seen, self.flowing_since = seen, self.flowing_since or time.monotonic()
         self._give_snapshots(reader)
@@ -180,6 +187,14 @@ class CameraFeed:
             return
         self._frames += 1
         self._publish(camera.model, about, reply)
+
+    def _warn_of_misfit(self, camera: Camera, loaded: Loaded) -> None:
+        contract = loaded.contract
+        self._warning = (
+            None if loaded.may_rewrite else camera.misfit(contract.task, contract.labels)
+        )
+        if self._warning:
+            log.warning("Camera %s misses what it should count. %s", self.name, self._warning)
 
     def _give_snapshots(self, reader: Reader) -> None:
         with suppress(queue.Empty):

@@ -63,6 +63,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     usual_seconds: float = 0  # For one of its known inputs.
     can_cancel: bool = False  # Its program has steps. A lone model's run cannot be stopped.
     can_tune: bool = False  # Its task has classes, and so thresholds.
+    may_rewrite: bool = False  # A step may give other labels and boxes than the contract's.
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):

@@ -126,7 +126,10 @@ class _Model:
         labels = tuple(artifact.labels())
         contract = Contract(v2.signature(spec), spec.task, spec.input_kind, labels, spec.image)
         can_cancel, can_tune = bool(program.steps), program.main.task.has_classes
-        return Loaded(self._execution, milliseconds, contract, usual, can_cancel, can_tune)
+        may_rewrite = any(it.may_rewrite for it in program.steps)
+        return Loaded(
+            self._execution, milliseconds, contract, usual, can_cancel, can_tune, may_rewrite
+        )
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:
         match message:

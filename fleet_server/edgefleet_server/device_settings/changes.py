@@ -149,6 +149,9 @@ def _check_model(
         comparisons.has_classes(work, *it) for it in releases
     ):
         raise InputError(f"{model} has no classes, so it takes no threshold or top_k.")
+    is_final = labels and path_of(key)[-1] == "classes"  # Thresholds come before the steps.
+    if is_final and model and any(comparisons.may_rename(work, *it) for it in releases):
+        return
     for label in labels:
         known = [comparisons.labels_of(work, *it) for it in releases]
         if not any(label in it or (not it and label.isdecimal()) for it in known):

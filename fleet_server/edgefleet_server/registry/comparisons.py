@@ -68,12 +68,16 @@ def keep(work: Work, name: str, found: Comparison) -> None:
 
 def has_classes(work: Work, name: str, version: str) -> bool:
     """Whether a release's task has classes. One from a plugin, which the server lacks, may."""
-    artifacts = artifacts_of(work, name, version)
-    manifest = read_manifest(work, artifacts[0].manifest) if artifacts else None
-    if not isinstance(manifest, Manifest):
+    if (manifest := _any_manifest(work, name, version)) is None:
         return False
     task = manifest.pipeline.task
     return task not in TASKS.builtin or TASKS.find(task).has_classes
+
+
+def may_rename(work: Work, name: str, version: str) -> bool:
+    """Whether one of a release's steps may give labels that its model lacks."""
+    manifest = _any_manifest(work, name, version)
+    return manifest is not None and any(it.may_rewrite for it in manifest.steps)
 
 
 def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:
@@ -83,6 +87,12 @@ def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:
         work.remembered[key] = _labels(work.blobs, artifacts[0].manifest) if artifacts else ()
     labels: tuple[str, ...] = work.remembered[key]
     return labels
+
+
+def _any_manifest(work: Work, name: str, version: str) -> Manifest | None:
+    artifacts = artifacts_of(work, name, version)
+    manifest = read_manifest(work, artifacts[0].manifest) if artifacts else None
+    return manifest if isinstance(manifest, Manifest) else None
 
 
 @lru_cache(maxsize=256)  # A file never changes under its hash.
