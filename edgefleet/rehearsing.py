@@ -87,7 +87,7 @@ def _camera(file: Path, name: str | None) -> tuple[str, Camera, Tuning | None]:
 
 
 def _frames(video: Path, fps: float | None) -> Iterator[tuple[float, Any]]:
-    av, due, start = _av(), 0.0, None
+    av, due, seconds, before = _av(), 0.0, 0.0, None
     try:
         with video.open("rb") as file, av.open(file) as container:
             if not container.streams.video:
@@ -95,10 +95,12 @@ def _frames(video: Path, fps: float | None) -> Iterator[tuple[float, Any]]:
             rate = float(container.streams.video[0].guessed_rate or 25)
             for count, frame in enumerate(container.decode(video=0)):
                 stamp = count / rate if frame.time is None else frame.time
-                start = stamp if start is None else start
-                if (seconds := stamp - start) >= due - 1e-6:
+                if before is not None:  # In joined recordings, the stamps begin again.
+                    seconds += stamp - before if stamp > before else 1 / rate
+                before = stamp
+                if seconds >= due - 1e-6:
                     due = max(due + 1 / fps, seconds) if fps else 0
-                    yield seconds, frame
+                    yield round(seconds, 6), frame
     except (OSError, av.FFmpegError) as error:
         raise InputError(f"Cannot read {video} as a video: {error.strerror}.") from error
 

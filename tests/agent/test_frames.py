@@ -67,6 +67,14 @@ def test_after_skipping_it_waits_for_a_key_frame():
     assert numbers[11] == 20
 
 
+@pytest.mark.parametrize(("codec", "lost"), [("mjpeg", [14]), ("libx264", range(14, 20))])
+def test_a_damaged_packet_does_not_end_the_stream(codec, lost):
+    with av.open(io.BytesIO(clip := _clip(codec, **PLAIN))) as container:
+        packet = [bytes(it) for it in container.demux(video=0)][14]
+    damaged = clip.replace(packet, b"\xfe" * len(packet))
+    assert _decode(damaged)[1] == [it for it in range(COUNT) if it not in lost]
+
+
 def test_a_boards_decoder_that_is_not_there_falls_back_and_says_so():
     decoder, numbers = _decode(_clip(), ["v4l2m2m"])
     assert decoder.name.startswith("software, because h264_v4l2m2m did not open")

@@ -210,3 +210,12 @@ def test_a_rule_that_could_never_count_is_refused():
         Rules(classes=("person",), lines={"road": cars}).check()
     with pytest.raises(InputError, match="lie on one line"):
         Rules(zones={"flat": Zone(points=((0, 0), (1, 1), (0.5, 0.5)))}).check()
+
+
+@pytest.mark.parametrize(("gap", "crossings"), [(3, 1), (3600, 0)])
+def test_nobody_crosses_a_line_within_a_zone_during_a_long_outage(gap, crossings):
+    rules, scene, events = Rules(lines=DOOR.lines, zones=ROOM.zones), Scene(), []
+    for start, place in ((0, 420), (gap, 680)):
+        for step in range(10):
+            events += scene.update(rules, [_person(place)], (1000, 1000), start + step / 10)[1]
+    assert sum(it.type == "crossed" for it in events) == crossings

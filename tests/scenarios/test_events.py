@@ -260,6 +260,17 @@ def test_watch_lists_a_files_events_and_draws_them(tmp_path):
         watch(command[1], clip, config)
 
 
+def test_watch_reads_joined_recordings_to_their_end(tmp_path):
+    with av.open(clip := tmp_path / "clip.ts", "w") as file:
+        stream = file.add_stream("libx264", 10, width=160, height=120)
+        for frame in (*map(video_frame, np.linspace(0.1, 0.93, 40)), None):
+            file.mux(stream.encode(frame))
+    clip.write_bytes(clip.read_bytes() * 2)
+    (config := tmp_path / "agent.toml").write_text(camera_table("door", clip))
+    events = watch(people_release(tmp_path, "1"), clip, config, fps=5)["events"]
+    assert [it["time"] for it in events if it["type"] == "crossed"] == [3.4, 7.4]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [("--fps", 5), ()])
 def test_six_visitors_stay_at_the_table_and_leave(test_data, tmp_path, monkeypatch, options):

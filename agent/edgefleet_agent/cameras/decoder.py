@@ -16,6 +16,7 @@ from edgefleet_agent.cameras.pixels import as_frame, as_rgb, is_upright
 
 SOFTWARE = "software"
 TRIAL_PACKETS = 100  # A board's decoder that gives no frame for this many has failed.
+MOST_DAMAGED = 10  # Packets with no frame between them. Then the stream is opened again.
 SAME_LEVELS = 4  # Of 255, by which two decoders' thumbnails may differ on average.
 _THUMBNAIL = 64
 _MOST_B_FRAMES = 3  # In a row, as encoders have it by default.
@@ -34,7 +35,7 @@ class Decoder:
         self._hardware: Any = None
         self._expected: dict[int, Any] | None = None  # By time stamp, while that is on trial.
         self._colours: tuple[int, int] | None = None  # Which a board's decoder may leave out.
-        self._silent = 0
+        self._silent = self._damaged = 0
         self.name = SOFTWARE
         names = (f"{self._software.codec.canonical_name}_{it}" for it in endings)
         for name in (it for it in names if it in av.codecs_available):
@@ -42,6 +43,18 @@ class Decoder:
                 self._open(name)
 
     def decode(self, packet: Any) -> list[Any]:
+        """A damaged packet, as webcams and radio links give, costs the frames up to a key frame."""
+        try:
+            frames = self._decode(packet)
+        except av.InvalidDataError:
+            self._needs_key, self._damaged = True, self._damaged + 1
+            if self._damaged > MOST_DAMAGED:
+                raise
+            return []
+        self._damaged = 0 if frames else self._damaged
+        return frames
+
+    def _decode(self, packet: Any) -> list[Any]:
         if self._hardware is None:
             return self._in_software(packet)
         expected, frames = self._expected, []

@@ -30,6 +30,7 @@ MAX_RULES = 32
 STILL_SECONDS = 1.0  # While nothing moves, the model still sees a frame this often,
 SEARCH_SECONDS = 0.3  # or this often while a track is missing.
 GAP_SECONDS, GAP_FACTOR = 1.5, 4  # Frames had a gap if past both: that many times the usual.
+STRANGER_SECONDS = 15  # After a longer gap, who is over a line may be somebody else.
 Listed = dict[str, Any]  # A prediction, as a reply has it.
 
 
@@ -140,7 +141,8 @@ class Scene:
         after_gap: bool = False,
     ) -> tuple[list[Listed], list[Event]]:
         """Returns what the camera keeps of one frame's answer, with tracks, and its events."""
-        self._lines = _following(self._lines, rules.lines, LineWatch)
+        is_stale = self._is_a_gap(now) and now - self._now > STRANGER_SECONDS
+        self._lines = _following({} if is_stale else self._lines, rules.lines, LineWatch)
         self._zones = _following(self._zones, rules.zones, ZoneWatch)
         self._states = _following(self._states, rules.states, StateWatch)
         if memory := self._memory:
