@@ -178,7 +178,7 @@ def install(args: argparse.Namespace) -> int:
     _write(STARTED_WITH, runs)
     _say("The agent is running. Checking this board:")
     status = subprocess.run([AGENT, "doctor", "--state", STATE], cwd="/").returncode
-    _check_standing(server, device)  # Only now: a restored server knows a device once it hears it.
+    _check_membership(server, device)  # Only now: a restored server knows a device once it hears it.
     if status:
         _say(f"It is installed and enrolled. Mend what failed, and run `{AGENT} doctor` as root.")
     return status
@@ -306,7 +306,7 @@ def _enrol(token: str, name: str | None) -> str:
     return str(made["id"])
 
 
-def _check_standing(server: Server, device: str) -> None:
+def _check_membership(server: Server, device: str) -> None:
     with server.open(f"devices/{quote(device)}") as reply:
         standing = json.load(reply)
     if standing != "enrolled":
