@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import av
@@ -29,6 +29,7 @@ DATA, CAMERAS, SAMPLES = Path(os.environ["EDGEFLEET_TEST_DATA"]), "abcd", 12
 def play(url):
     """Sends the file's own packets, round and round."""
     with (
+        suppress(av.FFmpegError),  # The server ends first.
         av.open(DATA / "video/visitors.mp4") as file,
         av.open(url, "w", "rtsp", {"rtsp_transport": "tcp"}) as out,
     ):

@@ -206,7 +206,7 @@ class Scene:
             return Overlay(outlines, boxes, [f"{event.rule}: {event.type} {what}"])
         seen = [it for it in self._tracker.tracks if it.id and not it.missed]
         captions = [
-            f"{name}: {', '.join(f'{key} {value}' for key, value in facts.items())}"
+            f"{name}: {', '.join(f'{key} {value}' for key, value in facts.items()) or 0}"
             for name, facts in self.describe().items()
         ]
         return Overlay(outlines, [(it.box, f"{it.label} {it.id}") for it in seen], captions)
