@@ -178,7 +178,7 @@ def install(args: argparse.Namespace) -> int:
     _write(STARTED_WITH, runs)
     _say("The agent is running. Checking this board:")
     status = subprocess.run([AGENT, "doctor", "--state", STATE], cwd="/").returncode
-    _check_membership(server, device)  # Only now: a restored server knows a device once it hears it.
+    _check_membership(server, device)  # Late, as a restored server must first hear from it.
     if status:
         _say(f"It is installed and enrolled. Mend what failed, and run `{AGENT} doctor` as root.")
     return status
