@@ -23,7 +23,7 @@ from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.messages import LocalSettings
 from edgefleet_ota.settings.document import decrypt, verify_settings
 from edgefleet_ota.settings.keys import Flat, by_part
-from edgefleet_ota.settings.values import Camera, Output
+from edgefleet_ota.settings.values import Camera, Output, read_values
 from edgefleet_ota.trust.envelope import Envelope
 from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.probe import probe
@@ -45,6 +45,7 @@ class Settings:
     proxy: str | None = None
     log_level: str = "info"
     cameras: dict[str, Camera] = field(default_factory=dict)
+    picture_quotas: dict[str, int] = field(default_factory=dict)  # Also of cameras that are off.
     models: dict[str, Tuning] = field(default_factory=dict)
     outputs: dict[str, Output] = field(default_factory=dict)
 
@@ -86,6 +87,7 @@ class Settings:
     def under(self, remote: Flat) -> "Settings":
         """These settings with the server's over them. Raises InputError if they do not fit."""
         values, changed = settings_trial.in_force(self.given, self.hold, remote)
+        every_camera = read_values(self.given | changed).cameras
         has_pace = "heartbeat" in changed or "metered" in changed
         return replace_fields(
             self,
@@ -96,6 +98,7 @@ class Settings:
             proxy=(values.proxy or None) if "proxy" in changed else self.proxy,
             log_level=values.log_level if "log_level" in changed else self.log_level,
             cameras=values.cameras,
+            picture_quotas={name: it.picture_bytes for name, it in every_camera.items()},
             models=values.models,
             outputs=values.outputs,
         )
@@ -138,10 +141,11 @@ class LiveSettings:
         self._record = settings_record(folder)
         self._lock, self._is_unsaved = threading.RLock(), False
         self.state = SettingsState(device=keystore.identity.device)
+        self.are_known = False  # Otherwise the server's may have been lost, and are yet to come.
         with suppress(RejectedError):  # A later agent wrote it. The server will send them again.
             saved = self._record.load(repair=True)
             if saved and (saved.device == self.state.device or not keystore.is_whole):
-                self.state = saved
+                self.state, self.are_known = saved, True
             self._is_unsaved = saved is None
         self.flush()  # Reserves room for the first settings, before the disk can fill.
         self._put_in_force()
@@ -156,6 +160,7 @@ class LiveSettings:
             self._change(
                 settings_trial.received(before, document, secrets, self.local.under, is_at_risk)
             )
+            self.are_known = True
             for part, it in self.state.refused.items():
                 if it != before.refused.get(part):
                     self._events.report("settings_refused", f"Refused {part}. {it.reason}")

@@ -9,7 +9,9 @@ from edgefleet_agent.serving.call import Reply
 from edgefleet_agent.serving.wire import Captured, RawFrame
 from edgefleet_ota.settings.values import Camera
 from edgefleet_targets.tracking.rules import State
+from tests.support.releases import MODEL, make_release
 from tests.support.shortages import fill
+from tests.support.waiting import eventually
 
 
 def _ids(store, after=0):
@@ -92,6 +94,35 @@ def test_a_lower_quota_gives_the_disk_back(tmp_path):
     (store := EventStore(tmp_path)).add([NewEvent({"camera": "door"}, bytes(10**6), 10**7)] * 3)
     store.add([NewEvent({"camera": "door"})])
     assert (tmp_path / "events.db").stat().st_size < 10**5
+
+
+def test_a_picture_that_was_on_its_way_as_its_camera_was_removed_goes_too(tmp_path):
+    (store := EventStore(tmp_path)).limit_pictures({})
+    store.add([NewEvent({"camera": "door"}, b"secret", 100)])
+    store.limit_pictures({})
+    assert b"secret" not in (tmp_path / "events.db").read_bytes()
+
+
+def test_pictures_follow_the_settings_without_a_further_event(site):
+    def kept():
+        return [it["camera"] for it in store.after(0, 20) if "picture" in it]
+
+    agent, names = site.add(), ("off", "lower", "none", "gone")
+    site.client.publish(make_release(site.folder, "1"))
+    camera = {
+        "source": "rtsp://127.0.0.1:1/",
+        "model": MODEL,
+        "keep_pictures": "1M",
+        "enabled": False,
+    }
+    values = {f"cameras.{name}.{key}": it for name in names for key, it in camera.items()}
+    site.client.wait_for_settings(site.client.set_settings(values)["change"]["id"])
+    store = agent.device.outputs.store
+    store.add(NewEvent({"camera": it}, bytes(60_000), 10**6) for it in names * 2)
+    lower = {"cameras.lower.keep_pictures": "100k", "cameras.none.keep_pictures": 0}
+    site.client.set_settings(lower, unset=["cameras.gone"])
+    eventually(lambda: kept() == ["off", "off", "lower"])
+    assert len(_ids(store)) == 8
 
 
 def test_a_state_that_first_changes_during_a_restart_is_told(tmp_path):

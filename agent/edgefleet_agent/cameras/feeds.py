@@ -47,6 +47,8 @@ class Cameras:
     def run_once(self) -> None:
         state = self._settings.state  # First: the feeds then follow these settings, or later ones.
         self.follow_settings()
+        if self._settings.are_known:
+            self._store.limit_pictures(self._settings.now.picture_quotas)
         for part in state.on_trial:
             if (path := path_of(part))[0] != "cameras":
                 continue

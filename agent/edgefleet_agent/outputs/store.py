@@ -10,7 +10,7 @@ import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -36,6 +36,7 @@ _SCHEMA = """
 """
 # A picture's `total` is the bytes of its camera's pictures so far, without its own.
 _TOTAL = "SELECT total + length(jpeg) FROM pictures WHERE camera = ? ORDER BY total DESC LIMIT 1"
+_TRIM = "DELETE FROM pictures WHERE camera = ? AND total < ?"
 _LAST_ID = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence"
 _PLACES = "SELECT name, sent FROM outputs"
 
@@ -63,6 +64,7 @@ class EventStore:
         # These two outlast the file, and are put into any new one.
         self._last_id, self._outputs = 0, frozenset[str]()
         self._is_wiped = False
+        self._within: Mapping[str, int] | None = None  # The quotas that all pictures keep.
         self.on_news = Wakeup()
 
     @property
@@ -122,6 +124,19 @@ class EventStore:
         self._outputs = frozenset(names)
         return self._transact(edit) if names or self.exists else {}
 
+    def limit_pictures(self, quotas: Mapping[str, int]) -> None:
+        """Drops those beyond their camera's quota, and all of a camera that has none."""
+
+        def edit(database: sqlite3.Connection) -> Mapping[str, int]:
+            for (camera,) in database.execute("SELECT DISTINCT camera FROM pictures").fetchall():
+                (total,) = database.execute(_TOTAL, (camera,)).fetchone()
+                database.execute(_TRIM, (camera, total - quotas.get(camera, 0)))
+            return quotas
+
+        with self._lock:
+            if quotas != self._within:
+                self._within = self._transact(edit) if self.exists else quotas
+
     def note_sent(self, name: str, last: int) -> None:
         """If this is lost, the output only gets some events twice."""
         query = "UPDATE outputs SET sent = ? WHERE name = ?"
@@ -165,8 +180,9 @@ class EventStore:
                 picture = number, camera, total, event.picture
                 database.execute("INSERT INTO pictures VALUES (?, ?, ?, ?)", picture)
                 total += len(event.picture)
-            trim = "DELETE FROM pictures WHERE camera = ? AND total < ?"
-            database.execute(trim, (camera, total - event.picture_quota))
+            database.execute(_TRIM, (camera, total - event.picture_quota))
+            if event.picture and event.picture_quota != (self._within or {}).get(str(camera)):
+                self._within = None  # It was on its way as the settings changed.
         for table in ("pictures", "events"):
             database.execute(f"DELETE FROM {table} WHERE id <= ({_LAST_ID}) - ?", (self._capacity,))
         database.executemany("REPLACE INTO cameras VALUES (?, ?)", self._memories.items())
