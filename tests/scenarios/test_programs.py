@@ -139,6 +139,26 @@ def test_a_chain_ships_as_one_and_a_wrong_part_is_stopped(site, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_step_that_drops_or_turns_a_field_is_stopped_even_on_an_idle_device(site, tmp_path):
+    def publish(version, answer, **changes):
+        code = f"def step(found): return [{answer} for it in found]"
+        site.client.publish(build_chain(tmp_path, version, CROP, AFTER, code=code, **changes))
+
+    agent, good = site.add(allow_code=True), "it | {'red': it['colour'][0]['label'] == 'red'}"
+    publish("1", good)
+    site.roll_out("1", model="test")
+    for field, answer in {"red": "it", "colour": f"{good} if it.pop('colour') else 0"}.items():
+        publish(field, answer.replace("it['colour'][0]['label']", "''"))
+        with pytest.raises(EdgefleetError, match=f"no longer have the field '{field}'"):
+            site.start_rollout(field, model="test")
+    publish("2", good.replace("==", "!="))
+    rollout = site.roll_out("2", model="test")
+    assert "fields that its steps add agree 0%" in site.member(rollout)["reason"]
+    publish("3", f"{good} | {{'more': 1}}", flaw="uneven")
+    assert (site.roll_out("3", model="test")["state"], ask(agent)[0]) == ("completed", "3")
+
+
+@pytest.mark.slow
 def test_the_agent_can_be_updated_under_a_release_with_code(site, agent_process, tmp_path):
     (config := tmp_path / "agent.toml").write_text("allow_code = true")
     agent_process.start("--config", config)

@@ -7,13 +7,15 @@ from functools import cache, partial
 from edgefleet_agent.serving.comparer import Comparer, problem_of
 from edgefleet_agent.serving.wire import Answer, BeginComparison
 from edgefleet_common.errors import EdgefleetError
-from edgefleet_ota.comparison.contract import Side
-from edgefleet_ota.comparison.programs import changed_parts, compare_programs
+from edgefleet_ota.comparison import FLOOR, Pair
+from edgefleet_ota.comparison.contract import Side, has_other_code
+from edgefleet_ota.comparison.programs import changed_parts, check_fields, compare_programs
 from edgefleet_ota.known_answers import KnownAnswers
 from edgefleet_ota.messages import Problem
 from edgefleet_ota.release import Artifact, verify_file
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.programs import CROP, MAIN, Item, Program, read_options
+from edgefleet_targets.programs.answers import shortened
 from edgefleet_targets.programs.crop import Box, CropOptions, answer_in
 from edgefleet_targets.tasks import Predictions
 
@@ -48,7 +50,29 @@ class ProgramComparer:
         for name, part in self._parts.items():
             cases = self._cases(manifest.parts[name].known_answers)
             fault = fault or part.fault_on_known(cases, lambda data, model: model.predict(data))
-        return fault
+        return fault or self._fault_in_fields()
+
+    def _fault_in_fields(self) -> Problem | None:
+        """Other code that changes nearly every field needs no typical inputs to show it."""
+        if self._request.vouched or not has_other_code(self._old, self._own):
+            return None
+        pairs: list[Pair] = []
+        for data, old in self._cases(self._artifact.manifest.served_answers):
+            with suppress(EdgefleetError):
+                new = shortened(self._program.answer_known(data))
+                if self._parts_agree(old, new):  # Or it may only pass on what a part now says.
+                    pairs.append((old, new))
+        failed = (it for it in check_fields(self._own, pairs) if it.outcome == "fail")
+        said = (f"On the old release's known inputs: {it.sentence}" for it in failed)
+        return next((problem_of("disagrees", it) for it in said), None)
+
+    def _parts_agree(self, old: Predictions, new: Predictions) -> bool:
+        shares = (
+            self._program.parts[name].task.agreement(*pair)
+            for name in self._parts
+            for _, pair in self._program.metrics.part_pairs(name, old, new)
+        )
+        return all(it is None or it >= FLOOR for it in shares)
 
     def add(self, old: Predictions, new: Predictions, read: Reader | None) -> Answer:
         """Gives the agreement of the model that agrees least. `read` is None for raw tensors.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import msgspec
 
@@ -159,6 +160,7 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     if new.part == MAIN:  # Callers see no other model's tensors.
         yield from _v2_breaks(old, new)
         yield from _part_breaks(old.manifest, new.manifest)
+        yield from _field_breaks(old.manifest, new.manifest)
     kept = set(new.labels)
     if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
         yield f"It no longer has {_some(gone)}."
@@ -186,6 +188,30 @@ def _part_breaks(old: Manifest, new: Manifest) -> Iterator[str]:
         elif now and not (was and was <= now):
             which = _some(sorted(was - now)) if was else "every label"
             yield f"It no longer gives {name!r} for {which}."
+
+
+def _field_breaks(old: Manifest, new: Manifest) -> Iterator[str]:
+    """Names each added field that a class always had in the known answers, and now never has.
+
+    One that only some predictions get may be missing by chance.
+    """
+    was, now = _fields_by_label(old), _fields_by_label(new)
+    gone = {
+        name
+        for label in was.keys() & now.keys()
+        for name in set.intersection(*was[label]) - set.union(*now[label])
+    }
+    gone = gone.difference(*chain(*now.values()), old.parts.keys() - new.parts.keys())
+    for name in sorted(gone):
+        yield f"Its predictions no longer have the field {name[:64]!r}."
+
+
+def _fields_by_label(manifest: Manifest) -> dict[str, list[set[str]]]:
+    found: dict[str, list[set[str]]] = {}
+    for case in manifest.served_answers.cases:
+        for it in case.predictions:
+            found.setdefault(it.label, []).append(set(it.extra or ()))
+    return found
 
 
 def _cropped_labels(manifest: Manifest, part: str) -> set[str]:

@@ -36,7 +36,7 @@ def compare_programs(
             if not alone.objections:
                 found = _with_boxes(found, was, now, _pairs(whole))
         checks += [replace(it, sentence=f"The part {name!r}: {it.sentence}") for it in found]
-    checks += _check_fields(new, _pairs(whole))
+    checks += check_fields(new, _pairs(whole))
     made = replace(made, checks=tuple(sorted(checks[:64], key=lambda it: it.subject != "contract")))
     return replace(
         made, settled_by_labels=made.settled_by_labels and settled and not made.objections
@@ -93,7 +93,7 @@ def _with_boxes(checks: list[Check], was: Side, now: Side, pairs: Sequence[Pair]
     return [*kept, replace(last, sentence=f"Within the program: {last.sentence}")]
 
 
-def _check_fields(new: Side, pairs: Sequence[Pair]) -> Iterator[Check]:
+def check_fields(new: Side, pairs: Sequence[Pair]) -> Iterator[Check]:
     """Judges the fields that Python steps add, where the answers still hold them."""
     if not (pairs and new.has_task):
         return

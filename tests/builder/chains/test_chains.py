@@ -95,9 +95,11 @@ def test_each_mistake_in_a_part_or_a_step_is_refused_and_an_honest_change_is_not
     assert fewer == "It no longer gives 'colour' for every label."
     assert "no longer has the classification model" in objections(tmp_path, old, AFTER, code=code)
     assert "agrees 0%" in objections(tmp_path, old, *steps, code="def step(found): return []")
-    renamed = {"code": code.replace("side", "half")}
+    renamed = objections(tmp_path, old, *steps, code=code.replace("side", "half"))
+    assert renamed == "Its predictions no longer have the field 'side'."
+    other = {"code": code.replace("left", "right")}
     assert "fields that its steps add agree 0%" in objections(
-        tmp_path, old, *steps, allow_code=True, **renamed
+        tmp_path, old, *steps, allow_code=True, **other
     )
 
 
