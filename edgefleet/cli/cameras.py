@@ -63,7 +63,7 @@ def cameras(name: Name, as_json: JsonFlag = False) -> None:
         (
             it["name"],
             it["model"],
-            f"{it['state']}: {it['problem']}" if it["problem"] else it["state"],
+            ": ".join(filter(None, (it["state"], it["problem"] or it["warning"]))),
             "" if it["fps"] is None else f"{it['fps']:g}",
             f"{it['width']}x{it['height']}" if it["width"] else "",
             it["decoder"] or "",

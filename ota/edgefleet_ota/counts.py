@@ -27,6 +27,7 @@ class CameraState(msgspec.Struct, frozen=True, omit_defaults=True):
     width: Pixels = 0
     height: Pixels = 0
     decoder: Text = ""
+    warning: Text | None = None  # Why a rule has nothing to count.
 
 
 class RuleCounts(msgspec.Struct, frozen=True, array_like=True):

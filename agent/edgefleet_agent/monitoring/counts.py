@@ -35,7 +35,7 @@ STALL_SECONDS = 5  # Of a longer wait for a result, the rest was not watched.
 # Long after it last heard its server, a device reports seldom, so that its spool lasts for months.
 AWAY_SECONDS, AWAY_PERIOD_SECONDS = 3600, 300
 REPORT_BYTES = 16_000
-MAX_TOLD = 300  # Characters of a camera's problem or decoder.
+MAX_TOLD = 300  # Characters of a camera's problem, warning or decoder.
 
 
 class Frame(Protocol):
@@ -201,4 +201,5 @@ def _state(told: Mapping[str, Any]) -> CameraState:
         width=told["width"] or 0,
         height=told["height"] or 0,
         decoder=(told["decoder"] or "")[:MAX_TOLD],
+        warning=told["warning"] and told["warning"][:MAX_TOLD],
     )

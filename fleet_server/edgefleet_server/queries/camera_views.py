@@ -21,6 +21,7 @@ class CameraView(BaseModel):
     model: str
     state: str = Field(description="watching, stopped, off, or unknown until it has reported")
     problem: str | None = Field(description="Why it is stopped.")
+    warning: str | None = Field(description="Why its model gives a rule nothing to count.")
     fps: float | None
     width: int | None
     height: int | None
@@ -52,6 +53,7 @@ def of_device(work: Work, device: Device) -> list[CameraView]:
                 model=str(keys.get(("model",), "")),
                 state=state if is_on else "off",
                 problem=seen.problem,
+                warning=seen.warning,
                 fps=seen.fps if state == "watching" else None,
                 width=seen.width or None,
                 height=seen.height or None,

@@ -113,15 +113,50 @@ def test_a_finger_draws_on_a_picture_that_stays_in_the_browser_and_gaps_are_no_z
     backdate(fleet := site.server.fleet, "one", 600)
     start, states = (
         fleet.clock() // 60 * 60 - 240,
-        {"door": CameraState(None, 9.5, 640, 480, "<b>")},
+        {"door": CameraState(None, 9.5, 640, 480, "<b>", "It has no class '<i>'.")},
     )
     tell_counts(fleet, "one", report(start, [3, None, 0], states=states))
     page.goto("/devices/one?period=15m")
     facts = page.locator("#cameras dd").all_inner_texts()
     assert facts[1:4] == ["9.5", "640 \N{MULTIPLICATION SIGN} 480", "<b>"]
+    expect(page.locator("#cameras .notice")).to_contain_text("It has no class '<i>'.")
     steps = page.locator("#cameras .plot").evaluate("it => JSON.parse(it.dataset.readings)")
     at = steps.index(["0", "3", "0 s"])
     assert steps[at + 1 : at + 3] == [["\N{EN DASH}"] * 2 + ["60 s"], ["0", "0", "0 s"]]
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV of door").click()
     assert ",one,door,exit,right,3,60.0," in download.value.path().read_text()
+
+
+@pytest.mark.slow
+def test_a_page_that_was_left_open_undoes_nobodys_change(site, page):
+    def change(**lines):
+        values = {f"cameras.door.lines.{name}.points": it for name, it in lines.items()}
+        site.client.set_settings(values, device="one")
+
+    def lines():
+        return {
+            key: _points(it) for key, it in agent.device.settings.now.cameras["door"].lines.items()
+        }
+
+    door = {"source": "/no/such/clip.mp4", "model": MODEL}
+    agent = site.add(given={f"cameras.door.{key}": it for key, it in door.items()})
+    change(exit=[[0.9, 0], [0.9, 1]])
+    page.goto("/devices/one/cameras/door")
+    change(**{name: [[0.5, 0], [0.5, 1]] for name in ("exit", "line-1")})
+    press(page, "Draw a line")
+    for end in (0.2, 0.8):
+        page.mouse.click(*_at(page, 0.2, end))
+    press(page, "Save")
+    expect(page.locator("#rules .problem")).to_contain_text("Somebody has added line-1")
+    page.get_by_label("Name").last.fill("mine")
+    _save(page)
+    page.get_by_label("Point 1 of mine").press("Shift+ArrowRight")
+    _save(page)
+    page.get_by_label("Point 1 of exit").press("ArrowLeft")
+    for buttons in (["Save"], ["Remove", "Save"]):
+        for it in buttons:
+            page.get_by_role("button", name=it).first.click()
+        expect(page.locator("#rules .problem")).to_contain_text("Somebody has changed exit")
+    theirs = [0.5, 0, 0.5, 1]
+    assert lines() == {"exit": theirs, "line-1": theirs, "mine": _flat([(0.25, 0.2), (0.2, 0.8)])}

@@ -114,9 +114,29 @@ function edit() {
   return [{ device, values, unset }, owns];
 }
 
+// The page may have been open for long, and must undo nothing that it has not shown.
+async function refuseIfOutdated() {
+  const page = await fetch(location.pathname, { cache: "no-store" }).then((it) => it.text()).catch(() => "");
+  const fresh = new DOMParser().parseFromString(page, "text/html").getElementById("editor");
+  if (!fresh) throw new Error("The camera's present rules could not be read, so nothing was saved. You may have been logged out.");
+  const theirs = JSON.parse(fresh.dataset.rules), isAlike = (a, b) => same(a, b) || (a && b && +a === +b);
+  for (const rule of [...removed, ...rules]) {
+    const now = theirs.find((it) => it.table === rule.table && it.name === rule.name);
+    const fields = removed.includes(rule) ? FIELDS[rule.table] : changedFields(rule);
+    if (!savedValue(rule, "points")) {
+      const isReplacement = removed.some((it) => keyOf(it) === keyOf(rule));
+      if (now && !isReplacement) throw new Error(`Somebody has added ${rule.name} since this page was opened. Give yours another name.`);
+    } else if (fields.some((it) => !now || !isAlike(savedValue(now, it), savedValue(rule, it)))) {
+      throw new Error(`Somebody has changed ${rule.name} since this page was opened, so nothing was saved. Reload to see it.`);
+    }
+  }
+}
+
 async function save() {
   if (!isUnsaved()) return void (saved.textContent = "Nothing was changed.");
-  const [body, owns] = edit(), { change } = await send("POST", "/api/v1/settings/changes", body);
+  const [body, owns] = edit();
+  await refuseIfOutdated();
+  const { change } = await send("POST", "/api/v1/settings/changes", body);
   removed = [];
   for (const [rule, own] of owns) showRow(Object.assign(rule, { own }));
   saved.textContent = change ? `Saved as change ${change.id}. It is on its way to the device.` : "Saved.";
