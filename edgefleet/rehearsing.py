@@ -55,7 +55,8 @@ def watch(
         session = stack.enter_context(closing(program.open()))
         writer = stack.enter_context(closing(_Writer(stack, Path(out)))) if out else None
         for seconds, decoded in _frames(Path(video), fps):
-            if motion.has_moved(frame := as_frame(decoded), scene.at_rest(rules, seconds)):
+            frame, at_rest = as_frame(decoded), scene.at_rest(rules, seconds)
+            if motion.has_moved(frame, at_rest, fine=program.has_tiles):
                 (item := program.read(frame)).tuning = tuning
                 listed = plain(program.main.task.reply(session.feed(item, Stream())))
                 _, found = scene.update(rules, listed, (frame.width, frame.height), seconds)

@@ -22,6 +22,7 @@ from edgefleet_builder import build
 from edgefleet_common.errors import InputError
 from tests.builder import real_models
 from tests.builder.environments import new_cache
+from tests.support.chains import build_chain
 from tests.support.engines import free_ports
 from tests.support.mediamtx import Publisher, RtspServer, find_mediamtx
 from tests.support.processes import OPERATOR, call_json
@@ -162,6 +163,7 @@ def test_a_stay_outlasts_a_stall_and_a_restart_of_the_rtsp_server(site, shop, rt
     shop.deploy("1")
     shop.await_event("dwelt")
     assert shop.state()["warning"] == "The model has no class 'persons'. Did you mean person?"
+    eventually(lambda: site.client.cameras("one")[0]["warning"] == shop.state()["warning"])
     shop.camera.is_stalled = True
     eventually(lambda: shop.state()["problem"], 60)
     assert shop.get("/v1/cameras/door/snapshot").status_code == 503
@@ -258,6 +260,24 @@ def test_watch_lists_a_files_events_and_draws_them(tmp_path):
     config.write_text(config.read_text() + "\nlines.exit.points = [[0, 0], [1, 1]]")
     with pytest.raises(InputError, match="gives no boxes"):
         watch(command[1], clip, config)
+
+
+@pytest.mark.slow
+def test_under_tiles_a_small_thing_that_passes_in_half_a_second_is_no_stillness(tmp_path):
+    with av.open(clip := tmp_path / "clip.mkv", "w") as file:
+        stream = file.add_stream("libx264", 20, {"qp": "0"}, width=3072, height=64)
+        for number in range(20):
+            pixels, x = np.full((64, 3072, 3), 120, np.uint8), 1505 + 3 * number
+            pixels[28:38, x : x + 10] = (170, 90, 90) if 4 <= number < 18 else 120
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode(None))
+    (config := tmp_path / "agent.toml").write_text(
+        "[cameras.belt]\nsource = '/dev/video0'\nmodel = 'test'\n"
+        "lines.end.points = [[0.5, 0], [0.5, 1]]"
+    )
+    result = watch(build_chain(tmp_path, "1", {"kind": "tile"}), clip, config)
+    assert [it["type"] for it in result["events"]] == ["crossed"]
+    assert result["inferred"] < result["frames"]
 
 
 def test_watch_reads_joined_recordings_to_their_end(tmp_path):

@@ -169,7 +169,8 @@ class CameraFeed:
         if dispatcher and active and self._checked != (camera, active.installed):
             self._checked = camera, active.installed
             self._warn_of_misfit(camera, active.worker.loaded)
-        seen, data = reader.next_frame(period, watcher.at_rest(camera, serving))
+        fine = bool(dispatcher and active and active.worker.loaded.has_tiles)
+        seen, data = reader.next_frame(period, watcher.at_rest(camera, serving), fine=fine)
         self._seen, self.flowing_since = seen, self.flowing_since or time.monotonic()
         self._give_snapshots(reader)
         about: dict[str, object] = {"camera": self.name, "frame": self._frames + 1}

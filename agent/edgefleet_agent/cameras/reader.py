@@ -40,10 +40,12 @@ class Reader:
             wire.send(self._link, camera)
 
     def next_frame(
-        self, period: float = 0, tracked: Sequence[Box] | None = None
+        self, period: float = 0, tracked: Sequence[Box] | None = None, *, fine: bool = False
     ) -> tuple[Captured, memoryview]:
         """The newest frame, whose bytes stay as they are while anybody holds them."""
-        message, data = self._ask(NextFrame(period, tracked, may_overwrite=not self._lent))
+        message, data = self._ask(
+            NextFrame(period, tracked, may_overwrite=not self._lent, fine=fine)
+        )
         assert isinstance(message, Captured)
         self._lent = weakref.WeakSet([data.obj] if message.has_moved else [])
         return message, data

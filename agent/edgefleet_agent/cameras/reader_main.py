@@ -94,7 +94,7 @@ def serve(link: socket.socket) -> None:
         if len(buffer) != (size := sum(it.size for it in planes)) or not request.may_overwrite:
             buffer = memoryview(SharedMemory.create(size))
         frame = pixels.pack(raw, planes, buffer)
-        has_moved = motion.has_moved(frame, request.tracked)
+        has_moved = motion.has_moved(frame, request.tracked, fine=request.fine)
         send(link, Captured(raw, *taken[1:], has_moved), buffer if has_moved else b"")
 
 

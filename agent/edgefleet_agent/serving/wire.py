@@ -64,6 +64,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     can_cancel: bool = False  # Its program has steps. A lone model's run cannot be stopped.
     can_tune: bool = False  # Its task has classes, and so thresholds.
     may_rewrite: bool = False  # A step may give other labels and boxes than the contract's.
+    has_tiles: bool = False
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):
@@ -202,6 +203,7 @@ class NextFrame(msgspec.Struct, frozen=True, tag=True):
     period: float  # The least time until the next is asked for.
     tracked: Sequence[Box] | None  # With these, the bytes are wanted only if something has moved.
     may_overwrite: bool  # Nobody holds the last frame's bytes any more.
+    fine: bool = False  # Even a small thing's movement counts.
 
 
 class Captured(msgspec.Struct, frozen=True, tag=True):

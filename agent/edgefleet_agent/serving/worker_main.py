@@ -128,7 +128,14 @@ class _Model:
         can_cancel, can_tune = bool(program.steps), program.main.task.has_classes
         may_rewrite = any(it.may_rewrite for it in program.steps)
         return Loaded(
-            self._execution, milliseconds, contract, usual, can_cancel, can_tune, may_rewrite
+            self._execution,
+            milliseconds,
+            contract,
+            usual,
+            can_cancel,
+            can_tune,
+            may_rewrite,
+            program.has_tiles,
         )
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:

@@ -154,6 +154,10 @@ class Program:
         others = {name: it.task for name, it in self.parts.items() if name != MAIN}
         return AnswerMetrics(self.main.task, others)
 
+    @property
+    def has_tiles(self) -> bool:
+        return any(it.kind == TILE for it in self.steps)
+
     def with_part(self, name: str, model: "Pipeline") -> "Program":
         return Program({**self.parts, name: model}, self.steps, self.code)
 
