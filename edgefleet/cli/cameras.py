@@ -53,6 +53,11 @@ def counts(
         return
     rows = connect().counts(**wanted)
     emit(rows, as_json, lambda: _show(rows, by_time=bool(step)))
+    if rows and not (as_json or step):
+        first, last = min(it["time"] for it in rows), max(it["time"] + it["seconds"] for it in rows)
+        if (start and first < start - 60) or (end and last > end + 60):
+            period = f"{local_time(first)} to {local_time(min(last, time.time()))}"
+            say(f"Older counts are kept in longer steps, so these sums cover {period}.")
 
 
 @devices.command()

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from edgefleet_server.monitoring import retention, rule_counts
 from edgefleet_server.queries import count_search
 from edgefleet_server.queries.count_search import CountFilter
 from tests.support.counts import backdate, let_pass, record, report, send, tell_counts
+from tests.support.processes import OPERATOR, call
 
 HOUR, DAY = 3600, 86_400
 
@@ -113,3 +115,16 @@ def test_the_client_chooses_devices_steps_and_csv(site, monkeypatch):
     ):
         with pytest.raises(InputError, match=cause):
             site.client.counts(**bad)
+
+
+@pytest.mark.slow
+def test_sums_say_when_they_cover_more_than_was_asked(site):
+    site.enrol("a")
+    backdate(fleet := site.server.fleet, "a", 500 * DAY)
+    day = int(fleet.clock() // DAY - 100) * DAY
+    tell_counts(fleet, "a", report(day, [1]), report(day + DAY + 20 * HOUR, [1]))
+    env = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
+    date = time.strftime("%Y-%m-%d", time.gmtime(day))
+    for zone, is_wider in (("UTC", False), ("EST5", True)):
+        said = call(OPERATOR, "counts", "--since", date, "--until", date, env=env | {"TZ": zone})
+        assert ("these sums cover" in said.stdout) == is_wider
