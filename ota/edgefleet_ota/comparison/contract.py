@@ -160,7 +160,8 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     if new.part == MAIN:  # Callers see no other model's tensors.
         yield from _v2_breaks(old, new)
         yield from _part_breaks(old.manifest, new.manifest)
-        yield from _field_breaks(old.manifest, new.manifest)
+        if has_other_code(old, new):
+            yield from _field_breaks(old.manifest, new.manifest)
     kept = set(new.labels)
     if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
         yield f"It no longer has {_some(gone)}."
