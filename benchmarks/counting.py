@@ -35,18 +35,17 @@ PEERS_THRESHOLD = 0.7  # From which its ByteTrack begins a track.
 
 
 def cpu_seconds(*command):
-    """What a program takes from start to end, on one core, and the JSON that it prints."""
+    """What a program takes from start to end, and the JSON that it prints."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable]
-    environment = os.environ | {"PYTHONPATH": str(PEERS)}
-    printed = subprocess.check_output([*one_core, *map(str, command)], env=environment)
+    environment = os.environ | {"PYTHONPATH": str(PEERS), "OPENBLAS_NUM_THREADS": "1"}
+    printed = subprocess.check_output([sys.executable, *map(str, command)], env=environment)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return sum(after[:2]) - sum(before[:2]), json.loads(printed)
 
 
 def counting(folder, target):
     video, config = DATA / "video/visitors.mp4", folder / "agent.toml"
-    config.write_text(VISITORS)
+    config.write_text(f"threads = 1\n{VISITORS}")
     build(
         real_models.yolox(DATA, folder, **{"data": {}} if target == "cpu" else {}),
         [target],

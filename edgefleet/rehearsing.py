@@ -12,7 +12,7 @@ from edgefleet.pipeline import Pipeline
 from edgefleet_agent.cameras.motion import Motion
 from edgefleet_agent.cameras.pictures import drawn
 from edgefleet_agent.cameras.pixels import as_frame
-from edgefleet_agent.config import load_config
+from edgefleet_agent.config import Config, load_config
 from edgefleet_common.durable import AnyPath, replacing
 from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_common.toml import suggestion
@@ -41,8 +41,11 @@ def watch(
     Times are seconds into the file. It takes every frame, or with `fps` at most so many a second.
     `out` gets an annotated MP4.
     """
-    name, rules, tuning = _camera(Path(config), camera)
-    program = (pipeline := Pipeline.open(release, target, allow_code=allow_code)).program
+    settings = load_config(Path(config), {})
+    name, rules, tuning = _camera(settings, config, camera)
+    program = (
+        pipeline := Pipeline.open(release, target, threads=settings.threads, allow_code=allow_code)
+    ).program
     if not (program.main.spec.image and program.main.task.has_classes):
         raise InputError(f"{pipeline.manifest.name} does not name things in pictures.")
     misfit = rules.misfit(program.main.spec.task, program.main.task.labels)
@@ -73,8 +76,7 @@ def watch(
     return {"frames": frames, "inferred": inferred, "events": events, "counts": scene.describe()}
 
 
-def _camera(file: Path, name: str | None) -> tuple[str, Camera, Tuning | None]:
-    config = load_config(file, {})
+def _camera(config: Config, file: AnyPath, name: str | None) -> tuple[str, Camera, Tuning | None]:
     if not config.cameras:
         raise InputError(f"{file} has no camera. Add [cameras.NAME], as in agent.toml.")
     if (
