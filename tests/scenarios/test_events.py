@@ -187,15 +187,15 @@ def test_cameras_share_a_busy_model_fairly(site, shop, rtsp):
     shop.deploy("1")
     eventually(lambda: all(it["frames"] for it in shop.get("/v1/cameras").json().values()))
     before, (worker,) = shop.get("/v1/cameras").json(), shop.agent.workers()
-    for _ in range(40):  # So the model is slower than any one camera.
-        worker.suspend()
-        time.sleep(0.3)
+    gains = [0]
+    while max(gains) < 20:
+        worker.suspend()  # So the model is slower than any one camera.
+        time.sleep(0.2)
+        now = shop.get("/v1/cameras").json()
+        gains = [it["frames"] - before[name]["frames"] for name, it in now.items()]
         worker.resume()
         time.sleep(0.002)
-    gains = [
-        it["frames"] - before[name]["frames"] for name, it in shop.get("/v1/cameras").json().items()
-    ]
-    assert 10 < 0.8 * max(gains) <= min(gains)
+    assert min(gains) >= 0.8 * max(gains)
 
 
 @pytest.mark.slow

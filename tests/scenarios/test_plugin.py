@@ -101,13 +101,14 @@ def enrol(site, daemons, folder, env):
 def test_a_decoder_a_runtime_and_a_back_end_come_from_another_package(
     with_plugin, site, daemons, test_data, tmp_path
 ):
-    spec = write_spec(
-        tmp_path / "model.toml",
-        **tomllib.loads((PLUGIN / "nanodet.toml").read_text())
-        | {"name": "test", "source": str(test_data / "models/nanodet_m_320.onnx")},
-        labels=str(test_data / "coco/classes.txt"),
-        data={"evaluation": str(test_data / "coco/instances.json")},
-    )
+    changes = {
+        "name": "test",
+        "source": str(test_data / "models/nanodet_m_320.onnx"),
+        "labels": str(test_data / "coco/classes.txt"),
+        "data": {"evaluation": str(test_data / "coco/instances.json")},
+    }
+    example = tomllib.loads((PLUGIN / "nanodet.toml").read_text())
+    spec = write_spec(tmp_path / "model.toml", **example | changes)
     build = ["build", spec, "--target", PLUGIN / "opencv.toml", "--out", tmp_path / "out"]
     assert "no decoder 'nanodet'" in call(OPERATOR, *build, status=2).stderr
     report = call_json(OPERATOR, *build, env=with_plugin)
