@@ -1,14 +1,14 @@
 """A decoded frame's pixels: upright, as the decoder left them where that is possible, or scaled."""
 
 import struct
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from edgefleet_agent.serving.wire import RawFrame
-from edgefleet_targets.preprocess import Frame, Preprocessor
+from edgefleet_targets.preprocess import Frame
 from edgefleet_targets.preprocess.frames import DEPTHS, Pixels, frame_from_buffer
+from edgefleet_targets.preprocess.preprocessor import resized_rgb
 
 _BT709, _FULL_RANGE = 1, 2  # FFmpeg's AVCOL_SPC_BT709 and AVCOL_RANGE_JPEG.
 _AS_THEY_ARE = {"yuv420p": "i420", "yuvj420p": "i420", "nv12": "nv12", "yuyv422": "yuyv"}
@@ -55,13 +55,7 @@ def as_rgb(frame: Frame, longest_side: int) -> Pixels:
     """Rows of RGB pixels, made smaller if they must be."""
     scale = min(1, longest_side / max(frame.height, frame.width))
     size = max(1, round(frame.height * scale)), max(1, round(frame.width * scale))
-    pixels: Pixels = _scaler(size)(frame, yuv=frame.yuv)[0]
-    return pixels
-
-
-@lru_cache(maxsize=4)
-def _scaler(size: tuple[int, int]) -> Preprocessor:
-    return Preprocessor(size=size, range=(0, 255), layout="nhwc", dtype="uint8")
+    return resized_rgb(frame, *size)
 
 
 def is_upright(decoded: Any) -> bool:

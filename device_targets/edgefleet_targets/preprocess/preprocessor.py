@@ -126,7 +126,12 @@ def to_rgb(frame: Frame) -> NDArray[np.uint8]:
         if plane.picks == b"\0\1\2":
             return plane.samples[:, :, :3].copy()
         return plane.samples.take(list(plane.picks * (3 // len(plane.picks))), axis=2)
-    pixels: NDArray[np.uint8] = _converter(frame.height, frame.width)(frame, yuv=frame.yuv)[0]
+    return resized_rgb(frame, frame.height, frame.width)
+
+
+def resized_rgb(frame: Frame, height: int, width: int) -> NDArray[np.uint8]:
+    """A frame's pixels, stretched to the shape (height, width, 3)."""
+    pixels: NDArray[np.uint8] = _converter(height, width)(frame, yuv=frame.yuv)[0]
     return pixels
 
 
