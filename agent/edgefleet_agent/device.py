@@ -107,16 +107,17 @@ class Device:
             journal, self._wake_supervisors.set, lambda name: live.now.models.get(name)
         )
         faults = CameraFaults(journal, events, self.in_sync)
-        self.cameras = Cameras(live, journal, dispatchers, faults, self.outputs.store, self.threads)
-        self.labels = LabelFeedback(slots)
-        self.benchmarks = Benchmarks(journal, dispatchers, slots, events, stopping)
         counts = CountReporter(
             live,
             self.spool,
             self.in_sync,
             lambda: {name: it.describe() for name, it in self.cameras.feeds.items()},
         )
-        self.cameras.on_frame = counts.add
+        self.cameras: Cameras = Cameras(
+            live, journal, dispatchers, faults, store, self.threads, counts.add
+        )
+        self.labels = LabelFeedback(slots)
+        self.benchmarks = Benchmarks(journal, dispatchers, slots, events, stopping)
         self.monitor = Monitor(
             folder, live, dispatchers, self.labels, self.spool, self.benchmarks, counts
         )

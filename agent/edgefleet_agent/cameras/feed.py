@@ -165,11 +165,12 @@ class CameraFeed:
     def _take_frame(self, setup: Setup, session: Session, reader: Reader, period: float) -> None:
         camera, watcher = setup.camera, self._watcher
         dispatcher = self._dispatchers.all.get(camera.model)
-        serving = active.installed if dispatcher and (active := dispatcher.active) else None
-        if dispatcher and active and self._checked != (camera, active.installed):
+        active = dispatcher.active if dispatcher else None
+        serving = active.installed if active else None
+        if active and self._checked != (camera, active.installed):
             self._checked = camera, active.installed
             self._warn_of_misfit(camera, active.worker.loaded)
-        fine = bool(dispatcher and active and active.worker.loaded.has_tiles)
+        fine = bool(active and active.worker.loaded.has_tiles)
         seen, data = reader.next_frame(period, watcher.at_rest(camera, serving), fine=fine)
         self._seen, self.flowing_since = seen, self.flowing_since or time.monotonic()
         self._give_snapshots(reader)

@@ -27,12 +27,14 @@ class Cameras:
         faults: CameraFaults,
         store: EventStore,
         threads: Threads,
+        on_frame: Callable[[Watched], None],
     ) -> None:
+        """`on_frame` is called on each camera's own thread."""
         self._settings, self._journal, self._dispatchers = settings, journal, dispatchers
         self._faults, self._store, self._threads = faults, store, threads
         self._at_start = settings.state
         self.feeds: Mapping[str, CameraFeed] = {}  # Replaced, so readers need no lock.
-        self.on_frame: Callable[[Watched], None] = lambda _: None  # On each camera's own thread.
+        self._on_frame = on_frame
 
     def works(self, name: str) -> bool:
         """Whether nothing is known to be wrong with a camera, even while no agent runs."""
@@ -68,12 +70,9 @@ class Cameras:
         for name, camera in wanted.items():
             if (feed := self.feeds.get(name)) is None:
                 parts = self._dispatchers, self._store, self._threads.stopping
-                feed = CameraFeed(name, camera, *parts, self._note_frame)
+                feed = CameraFeed(name, camera, *parts, self._on_frame)
                 self._threads.start(f"camera {name}", feed.run, period=0, until=feed.ended)
             elif feed.setup.camera != camera:
                 feed.change(camera)
             feeds[name] = feed
         self.feeds = feeds
-
-    def _note_frame(self, watched: Watched) -> None:
-        self.on_frame(watched)
