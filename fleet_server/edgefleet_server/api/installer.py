@@ -88,7 +88,7 @@ def _offer(
 
 
 @for_boards.get("/devices/{device_id}", dependencies=[Depends(_uses_left)])
-def _standing(ctx: Ctx, device_id: Word) -> Literal["enrolled", "revoked", "unknown"]:
+def _membership(ctx: Ctx, device_id: Word) -> Literal["enrolled", "revoked", "unknown"]:
     with ctx.fleet.read() as work:
         device = next(inventory.load(work, [device_id]), None)
         return "unknown" if device is None else "revoked" if device.revoked else "enrolled"
