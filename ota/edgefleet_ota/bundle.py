@@ -54,6 +54,7 @@ class DeviceEntry(msgspec.Struct, frozen=True):
     receipt: Receipt | None = None  # For telemetry that reached the server as a file.
     format: int = FORMAT
     settings: Envelope | None = None
+    samples: dict[str, int] = {}  # The ids and revisions of those that came with its reports.
 
 
 def write_bundle(

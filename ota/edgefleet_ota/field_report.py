@@ -1,4 +1,8 @@
-"""A device's status and telemetry as a file, for a site with no network. Its own key signs it."""
+"""A device's status and telemetry as a file, for a site with no network. Its own key signs it.
+
+The first line is the report. Each further line is one sample, signed by itself, so that neither
+end needs the whole file in memory.
+"""
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
@@ -8,10 +12,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from edgefleet_ota.errors import BadSignatureError
 from edgefleet_ota.formats import FORMAT, Count, decode
 from edgefleet_ota.messages import Status, Word
+from edgefleet_ota.samples import Age, Sample, parse_sample
 from edgefleet_ota.telemetry import Batch
 
-MAX_REPORT_BYTES = 64 * 2**20
+MAX_REPORT_BYTES = 64 * 2**20  # Of each line.
 _CONTEXT = b"edgefleet field report\0"  # So that the signature can stand for nothing else.
+_SAMPLE_CONTEXT = b"edgefleet sample\0"
 _SCHEME = ec.ECDSA(hashes.SHA256())
 
 
@@ -29,19 +35,46 @@ class SignedReport(msgspec.Struct, frozen=True):
     format: int = FORMAT
 
 
+class SignedSample(msgspec.Struct, frozen=True):
+    device: Word
+    signature: bytes
+    age: Age
+    clock: Count  # As in its report.
+    sample: bytes
+    format: int = FORMAT
+
+
 def sign_report(report: FieldReport, device: str, private_key: str) -> bytes:
-    key = serialization.load_pem_private_key(private_key.encode(), None)
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
     body = msgspec.json.encode(report)
-    signature = key.sign(_CONTEXT + body, _SCHEME)
+    signature = _sign(_CONTEXT + body, private_key)
     return msgspec.json.encode(SignedReport(device, signature, msgspec.Raw(body)))
 
 
 def verify_report(signed: SignedReport, public_key: str) -> FieldReport:
+    _verify(_CONTEXT + bytes(signed.report), signed.signature, public_key, "report")
+    return decode(bytes(signed.report), FieldReport, "report")
+
+
+def sign_sample(sample: bytes, age: float, clock: int, device: str, private_key: str) -> bytes:
+    signature = _sign(_SAMPLE_CONTEXT + sample, private_key)
+    return msgspec.json.encode(SignedSample(device, signature, age, clock, sample))
+
+
+def verify_sample(signed: SignedSample, public_key: str) -> Sample:
+    _verify(_SAMPLE_CONTEXT + signed.sample, signed.signature, public_key, "sample")
+    return parse_sample(signed.sample)
+
+
+def _sign(data: bytes, private_key: str) -> bytes:
+    key = serialization.load_pem_private_key(private_key.encode(), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    return key.sign(data, _SCHEME)
+
+
+def _verify(data: bytes, signature: bytes, public_key: str, what: str) -> None:
     key = serialization.load_pem_public_key(public_key.encode())
     assert isinstance(key, ec.EllipticCurvePublicKey)
     try:
-        key.verify(signed.signature, _CONTEXT + bytes(signed.report), _SCHEME)
+        key.verify(signature, data, _SCHEME)
     except InvalidSignature:
-        raise BadSignatureError("The report is not signed by that device's key.") from None
-    return decode(bytes(signed.report), FieldReport, "report")
+        raise BadSignatureError(f"The {what} is not signed by that device's key.") from None

@@ -29,6 +29,7 @@ CODE = (
 )
 COMPARE = "compare"  # The agent holds a release against the one that it replaces.
 REMOTE = "remote"  # The agent takes settings and commands, and can remove models and retire.
+CAPTURE = "capture"  # The agent keeps samples, and tests a candidate on the labelled ones.
 # How a feature starts, for each group of entry points. The plugin's name for it follows. Running
 # the model needs that plugin, and reading its manifest does not.
 _PLUGIN_PREFIXES = {
@@ -49,6 +50,7 @@ FEATURES = frozenset(
         "shadow",
         COMPARE,
         REMOTE,
+        CAPTURE,
         "agent-update",
         "agent-entry-points",
     }

@@ -54,6 +54,7 @@ class LocalSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     values: Flat = {}
     hold: tuple[str, ...] = ()  # The keys that the server cannot change.
     share_inputs: bool = False
+    sharing_limits: tuple[Word, ...] = ()  # "regions" and "blur": what it hides before it shares.
 
 
 class Hello(msgspec.Struct, frozen=True):
@@ -80,6 +81,18 @@ class Installed(msgspec.Struct, frozen=True):
     manifest: Digest
 
 
+class SiteScore(msgspec.Struct, frozen=True):
+    """How right two releases were on a device's own labelled samples. Each is right from 0 to 1."""
+
+    old_version: Name
+    samples: Count
+    old_right: float  # Sums over the samples.
+    new_right: float
+    squares: float  # Of the differences, for the interval of their mean.
+    better: Count  # The samples on which the new release was more right,
+    worse: Count  # and less.
+
+
 class Agreement(msgspec.Struct, frozen=True):
     """How a shadow compares with the release that answers."""
 
@@ -87,6 +100,7 @@ class Agreement(msgspec.Struct, frozen=True):
     needed: Count
     mean: float
     settled_by_labels: bool = False  # Those that the application posted.
+    on_site: SiteScore | None = None
 
 
 class ModelStatus(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -122,6 +136,19 @@ class CommandStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     problem: Problem | None = None
 
 
+class CaptureStatus(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One model's samples on a device."""
+
+    taken: Annotated[dict[Word, Count], msgspec.Meta(max_length=16)] = {}  # In this run, by rule.
+    kept: Count = 0
+    labelled: Count = 0
+    waiting: Count = 0  # To be sent.
+    bytes: Count = 0
+    problem: Annotated[str, msgspec.Meta(max_length=200)] | None = (
+        None  # Why it keeps or sends none.
+    )
+
+
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     instance: Word  # New each time the agent starts.
@@ -137,6 +164,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     settings: SettingsStatus | None = None  # None from an agent that takes none.
     command: CommandStatus | None = None
     retired: bool = False  # It has deleted all that it was told to.
+    capture: Annotated[dict[Name, CaptureStatus], msgspec.Meta(max_length=MAX_MODELS)] = {}
 
 
 class Goodbye(msgspec.Struct, frozen=True):

@@ -20,10 +20,12 @@ class Channel(Enum):
     TELEMETRY = "up/telemetry"
     FETCH = "up/fetch"
     UPLOAD = "up/file"
+    SAMPLE = "up/sample"
     DESIRED = "down/desired"
     RECEIPT = "down/receipt"
     CHUNK = "down/chunk"
     STORED = "down/stored"
+    SAMPLE_STORED = "down/sample"
 
 
 _CHANNELS = {channel.value: channel for channel in Channel}

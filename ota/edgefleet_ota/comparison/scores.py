@@ -42,25 +42,25 @@ def check_labelled(
     scored at the stricter threshold, and as they serve only to catch one that leaves little.
     """
 
-    def rightness(least: float) -> tuple[list[float], list[float]]:
+    def rights(least: float) -> tuple[list[float], list[float]]:
         rows = [
-            (_right(old, truth, pair[0], least), _right(new, truth, pair[1], least))
+            (rightness(old, truth, pair[0], least), rightness(new, truth, pair[1], least))
             for pair, truth in zip(pairs, truths, strict=True)
         ]
         return [a for a, _ in rows], [b for _, b in rows]
 
-    served = rightness(0)
+    served = rights(0)
     if old.threshold == new.threshold:
         return check_rightness(*served, "samples")
     if fmean(served[1]) < (1 - MOST_LOST_TO_A_THRESHOLD) * fmean(served[0]):
         return check_rightness(*served, "samples, at its own threshold,")
     stricter = max(old.threshold, new.threshold)
-    return check_rightness(*rightness(stricter), f"samples, at a threshold of {stricter:g},")
+    return check_rightness(*rights(stricter), f"samples, at a threshold of {stricter:g},")
 
 
 def is_better(old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]) -> bool:
     gains = (
-        _right(new, truth, pair[1], 0) - _right(old, truth, pair[0], 0)
+        rightness(new, truth, pair[1]) - rightness(old, truth, pair[0])
         for pair, truth in zip(pairs, truths, strict=True)
     )
     return sum(gains) >= FEWEST_GAINED
@@ -84,7 +84,7 @@ def check_build_scores(old: Part, new: Part) -> Check | None:
     return Check("score", "pass" if settled else "not judged", said)
 
 
-def _right(task: Task, truth: Predictions, answer: Predictions, least: float) -> float:
+def rightness(task: Task, truth: Predictions, answer: Predictions, least: float = 0) -> float:
     """How right one answer is. To find nothing where there is nothing is right."""
     share = task.agreement(truth, [it for it in answer if it.score > least] if least else answer)
     return 1.0 if share is None else share

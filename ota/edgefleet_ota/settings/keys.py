@@ -10,7 +10,7 @@ from edgefleet_common.toml import parse_toml
 from edgefleet_common.units import as_toml
 
 MAX_KEY, MAX_DEPTH = 300, 6
-TABLES = ("cameras", "models", "outputs", "secrets")  # Their next word is a name.
+TABLES = ("cameras", "capture", "models", "outputs", "secrets")  # Their next word is a name.
 
 Value = bool | int | float | str | list[Any]
 Flat = dict[str, Value]

@@ -15,6 +15,7 @@ from edgefleet_common.errors import InputError
 from edgefleet_common.toml import suggestion
 from edgefleet_common.units import parse_bytes, parse_seconds
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE, Name
+from edgefleet_ota.settings.capture import Capture
 from edgefleet_ota.settings.keys import TABLES, Value, key_of, nest, path_of
 from edgefleet_targets.tasks import Tuning
 from edgefleet_targets.tracking.scene import Rules
@@ -99,6 +100,7 @@ class Values(msgspec.Struct, frozen=True, kw_only=True):
     cameras: dict[str, Camera] = {}
     models: dict[str, Tuning] = {}
     outputs: dict[str, Output] = {}
+    capture: dict[str, Capture] = {}  # By model.
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -126,6 +128,9 @@ class Values(msgspec.Struct, frozen=True, kw_only=True):
         for name, output in self.outputs.items():
             _check_names("output", [name])
             output.check(name)
+        for name, capture in self.capture.items():
+            _check_names("model", [name])
+            capture.check()
         try:
             proxy = urlsplit(self.proxy or "http://none:1")
             if proxy.scheme != "http" or not proxy.hostname or not proxy.port:
@@ -169,7 +174,7 @@ def type_of(key: str, *, or_table: bool = False) -> Any:
     if not or_table and (get_origin(kind) is dict or hasattr(kind, "__struct_fields__")):
         raise InputError(f"{key} is a table. Name a key under it.")
     if path[0] in TABLES:
-        _check_names(path[0][:-1], list(path[1:2]))
+        _check_names("model" if path[0] == "capture" else path[0][:-1], list(path[1:2]))
     return kind
 
 

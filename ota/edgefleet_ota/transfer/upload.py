@@ -49,17 +49,24 @@ def parse_piece(payload: bytes) -> Piece:
         raise MalformedError(f"A piece of a file is malformed: {error}.") from error
 
 
-def upload(ticket: int, data: bytes, exchange: Callable[[Piece], Stored | None]) -> None:
-    """Sends a file. `exchange` sends one piece and waits for its reply, or raises to give up."""
+def upload(
+    ticket: int, data: bytes, exchange: Callable[[Piece], Stored | None], *, ask_first: bool = False
+) -> None:
+    """Sends a file. `exchange` sends one piece and waits for its reply, or raises to give up.
+
+    With `ask_first`, no data goes until the server has said how much it has.
+    """
     sha256, offset, size = digest_of(data), 0, FIRST_PIECE_BYTES
     while True:
         start = time.monotonic()
-        reply = exchange(Piece(ticket, sha256, len(data), offset, data[offset : offset + size]))
+        part = b"" if ask_first else data[offset : offset + size]
+        reply = exchange(Piece(ticket, sha256, len(data), offset, part))
         factor = min(2, PIECE_SECONDS / max(time.monotonic() - start, 1e-3))
         size = min(max(int(size * factor), LEAST_PIECE_BYTES), CHUNK_BYTES)
         if reply is None:
             continue
         if reply.refusal:
             raise RejectedError(f"The server refused the file. {reply.refusal}")
-        if (offset := reply.size) >= len(data):
+        offset, ask_first = reply.size, False
+        if offset >= len(data):
             return
