@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from PIL import Image
+
 from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
+from edgefleet_targets.drawing import Canvas, is_placed
 from edgefleet_targets.inputs.arrays import Arrays
 from edgefleet_targets.pipeline_spec import Execution
 from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.programs import Program
-from edgefleet_targets.tasks import Prediction
+from edgefleet_targets.tasks import Prediction, Predictions
 from edgefleet_targets.tensors import Tensors
+
+CAPTIONS = 5
 
 
 class Pipeline:
@@ -66,6 +71,20 @@ class Pipeline:
     def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
         """Takes a picture's file or frame, a text or, for a model of plain tensors, arrays."""
         return list(self.program.predict(given, pixel_format))
+
+    def draw(
+        self, given: Arrays | str, answer: Predictions, pixel_format: str = "rgb"
+    ) -> Image.Image:
+        """Draws an input with its answer from `predict`. What has no place in it is written."""
+        model = self.program.main
+        image = model.input.draw(model.input.decode(given, pixel_format), answer)
+        if image is None:
+            raise InputError(
+                f"{self.manifest.name} takes {model.spec.input_kind}, which cannot be drawn."
+            )
+        lines = [" ".join(model.task.cells(it)) for it in answer if not is_placed(it)]
+        Canvas(image).captions(lines[:CAPTIONS] if answer else ["nothing found"])
+        return image
 
     def infer(self, inputs: Tensors) -> Tensors:
         """Raw tensors, with the source model's names, shapes and types."""

@@ -48,7 +48,7 @@ def watch(
     ).program
     if not (program.main.spec.image and program.main.task.has_classes):
         raise InputError(f"{pipeline.manifest.name} does not name things in pictures.")
-    misfit = rules.misfit(program.main.spec.task, program.main.task.labels)
+    misfit = rules.misfit(program.main.task.labels, has_boxes=program.main.task.has_boxes)
     if misfit and not any(it.may_rewrite for it in program.steps):
         raise InputError(misfit)
     if out and Path(out).exists() and Path(video).exists() and Path(out).samefile(video):

@@ -9,9 +9,12 @@ import typer
 
 from edgefleet.cli.console import JsonFlag, emit, err, print_table, printable
 from edgefleet.cli.options import AllowCode
+from edgefleet_common.durable import replacing
 from edgefleet_common.errors import InputError
 from edgefleet_targets.programs import Program
 from edgefleet_targets.tasks import TASKS, Prediction
+
+DRAWN_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 app = typer.Typer()
 
@@ -23,12 +26,17 @@ def run(
     target: Annotated[
         str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
     ] = None,
+    draw: Annotated[
+        Path | None,
+        typer.Option(help="Draw the answer into this PNG or JPEG file. For several, a folder."),
+    ] = None,
     allow_code: AllowCode = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer for some files as a device would, on this machine's CPU if need be."""
     from edgefleet.pipeline import Pipeline
 
+    drawings = _drawings(draw, files) if draw else {}
     pipeline = Pipeline.open(release, target, allow_code=allow_code)
     used, spec = pipeline.execution, pipeline.manifest.pipeline
     where = "this CPU, as a stand-in" if used.stand_in else used.processor
@@ -46,6 +54,14 @@ def run(
             raise InputError(f"{file} is not UTF-8 text, which this model takes.") from error
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
+        if drawing := drawings.get(file):
+            image = pipeline.draw(given, answers[file])
+            try:
+                with replacing(drawing) as out:
+                    image.save(out, DRAWN_FORMATS[drawing.suffix.lower()])
+            except OSError as error:
+                raise InputError(f"Cannot write {drawing}: {error.strerror}.") from error
+            err.print(f"Drew {printable(str(drawing))}", markup=False)
     task = TASKS.find(spec.task)(spec.output, ())
     documents = [{"file": file, task.reply_key: task.reply(answers[file])} for file in files]
     added = {key: None for found in answers.values() for it in found for key in it.extra or ()}
@@ -89,6 +105,28 @@ def watch(
         as_json,
         lambda: print_table(columns, rows, f"No event in {result['frames']} frames."),
     )
+
+
+def _drawings(draw: Path, files: list[str]) -> dict[str, Path]:
+    """Where each file's drawing goes. None takes the place of an input, or of another drawing."""
+    paths: dict[str, Path] = {}
+    if draw.suffix.lower() in DRAWN_FORMATS and not draw.is_dir():
+        if len(files) > 1:
+            raise InputError(f"{draw} holds one drawing. For several files, give --draw a folder.")
+        paths[files[0]] = draw
+    elif draw.is_file() or (draw.suffix and len(files) == 1 and not draw.is_dir()):
+        raise InputError(f"Give --draw a .png or .jpg file, or a folder, and not {draw}.")
+    else:
+        taken = set[str]()
+        for file in dict.fromkeys(files):
+            stem = Path(file).stem
+            names = (f"{stem}{f'-{n}' * (n > 1)}.png" for n in range(1, len(files) + 1))
+            taken.add(name := next(it for it in names if it not in taken))
+            paths[file] = draw / name
+    inputs = {Path(file).resolve() for file in files}
+    if same := next((it for it in paths.values() if it.resolve() in inputs), None):
+        raise InputError(f"{same} is an input. Give --draw another name.")
+    return paths
 
 
 def _rows(

@@ -25,7 +25,7 @@ def job_of(spec):
 
 
 def pixels_of(card):
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(card.picture))), int)
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(card.answers[0].picture))), int)
 
 
 @pytest.mark.parametrize(("color", "seen"), [("rgb", (200, 70, 50)), ("bgr", (50, 70, 200))])
@@ -36,10 +36,12 @@ def test_a_card_shows_the_tensor_and_puts_boxes_where_the_picture_lies(tmp_path,
     job = job_of(spec)
     (sample,) = (it for it in job.evaluation.samples if "wide" in it.name)
     card = CardMaker(job)(sample, {"source": [Prediction(0, "red", 0.5, (48, 0, 96, 24))]})
-    assert np.abs(pixels_of(card)[12, 12] - seen).max() < 16
-    assert np.abs(pixels_of(card)[1, 12] - 114).max() < 16
-    (box,) = card.answers[0].boxes
-    assert (box.left, box.top, box.width, box.height, box.text) == (50, 25, 50, 25, "red 0.50")
+    pixels = pixels_of(card)
+    assert np.abs(pixels[200, 80] - seen).max() < 16
+    assert np.abs(pixels[10, 160] - 114).max() < 16
+    rows, columns = np.nonzero(pixels[..., 1] > 170)  # Of the box, and its name inside it.
+    sides = columns.min(), rows.min(), columns.max(), rows.max()
+    assert sides == pytest.approx((160, 80, 319, 160), abs=2)
 
 
 def test_a_wrongly_labelled_sample_is_the_one_disagreement(tmp_path):

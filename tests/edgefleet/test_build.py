@@ -1,8 +1,13 @@
 """`init`, `build` and `run`, as a user types them."""
 
+from pathlib import Path
+
 import pytest
+from PIL import Image, ImageStat
 
 import edgefleet
+from edgefleet.cli.predict import run
+from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import TamperedError
 from tests.builder.models import classifier, classifier_project, picture
 from tests.support.processes import OPERATOR, call, call_json
@@ -79,3 +84,26 @@ def test_python_opens_the_artifact_for_this_machine_and_refuses_a_changed_one(tm
     (tmp_path / "release/cpu/labels.txt").write_text("a\nb\nc\nd\n")
     with pytest.raises(TamperedError, match=r"labels\.txt"):
         edgefleet.Pipeline.open("release/")
+
+
+def test_run_draws_into_a_file_or_a_folder_and_never_over_an_input(tmp_path):
+    edgefleet.build("model.toml", targets=["cpu"], out="release/")
+    files = [sorted(Path("evaluation", it).iterdir())[0] for it in ("red", "blue")]
+    files[1] = files[1].rename(files[1].with_name(files[0].name))
+
+    def draw(out, *given):
+        run(Path("release"), list(map(str, given)), draw=Path(out))
+
+    draw("one.jpg", files[0])
+    assert (Image.open("one.jpg").format, Image.open("one.jpg").width) == ("JPEG", 480)
+    draw("drawn", *files)
+    reds = [ImageStat.Stat(Image.open(it)).mean[0] for it in sorted(Path("drawn").iterdir())]
+    assert reds[0] < reds[1]  # The second of one name has a number, and sorts first.
+    for out, given, message in (
+        (files[0], files[:1], "is an input"),
+        (files[0].parent, files, "is an input"),
+        ("one.png", files, "give --draw a folder"),
+        ("one.svg", files[:1], r"\.png or \.jpg"),
+    ):
+        with pytest.raises(InputError, match=message):
+            draw(out, *given)

@@ -191,10 +191,8 @@ class CameraFeed:
         self._publish(camera.model, about, reply)
 
     def _warn_of_misfit(self, camera: Camera, loaded: Loaded) -> None:
-        contract = loaded.contract
-        self._warning = (
-            None if loaded.may_rewrite else camera.misfit(contract.task, contract.labels)
-        )
+        misfit = camera.misfit(loaded.contract.labels, has_boxes=loaded.has_boxes)
+        self._warning = None if loaded.may_rewrite else misfit
         if self._warning:
             log.warning("Camera %s misses what it should count. %s", self.name, self._warning)
 

@@ -65,6 +65,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     can_tune: bool = False  # Its task has classes, and so thresholds.
     may_rewrite: bool = False  # A step may give other labels and boxes than the contract's.
     has_tiles: bool = False
+    has_boxes: bool = True
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):

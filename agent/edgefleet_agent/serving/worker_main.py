@@ -136,6 +136,7 @@ class _Model:
             can_tune,
             may_rewrite,
             program.has_tiles,
+            program.main.task.has_boxes,
         )
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:

@@ -4,8 +4,8 @@ import base64
 import io
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import PurePath
 
 import numpy as np
@@ -13,10 +13,11 @@ from PIL import Image
 
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, prepare
+from edgefleet_targets.drawing import Canvas, is_placed
 from edgefleet_targets.inputs import Prepared
 from edgefleet_targets.inputs.picture import picture_tensor
 from edgefleet_targets.inputs.text import load_tokenizer
-from edgefleet_targets.preprocess import Geometry
+from edgefleet_targets.preprocess.geometry import Axis, Geometry
 from edgefleet_targets.tasks import Predictions
 
 LONGEST_SIDE, JPEG_QUALITY = 320, 80
@@ -28,29 +29,17 @@ BGR_NOTE = (
 
 
 @dataclass(frozen=True)
-class ShownBox:
-    """A box, in percent of the model's input."""
-
-    left: float
-    top: float
-    width: float
-    height: float
-    text: str
-
-
-@dataclass(frozen=True)
 class ShownAnswer:
     author: str
     lines: list[str]
-    boxes: list[ShownBox]
+    picture: str | None = None  # A JPEG, in Base64. Not if the answer before has the same.
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
     answers: list[ShownAnswer]
-    picture: str | None = None  # A JPEG, in Base64.
-    text: str | None = None
+    text: str | None = None  # The input, where it cannot be drawn.
 
 
 def describe_input(job: Job) -> str:
@@ -74,14 +63,17 @@ class CardMaker:
     def __call__(self, sample: Sample, answers: Mapping[str, Predictions]) -> Card:
         """Makes a sample's card. The keys of `answers` say who gave each one."""
         given = prepare(self._pipeline, sample)
+        pictures = [self._picture(sample, given, it) for it in answers.values()]
         shown = [
-            ShownAnswer(author, self._lines(answer), list(_boxes(answer, given.geometry)))
-            for author, answer in answers.items()
+            ShownAnswer(author, self._lines(answer), None if picture == before else picture)
+            for (author, answer), picture, before in zip(
+                answers.items(), pictures, [None, *pictures], strict=False
+            )
         ]
-        card = Card(PurePath(sample.name).name, shown)
-        if given.geometry:
-            return replace(card, picture=self._picture(given))
-        return replace(card, text=self._tokens(given) if self._tokenizer else _values(given))
+        name = PurePath(sample.name).name
+        if any(pictures):
+            return Card(name, shown)
+        return Card(name, shown, self._tokens(given) if self._tokenizer else _values(given))
 
     def _lines(self, answer: Predictions) -> list[str]:
         if any(it.box for it in answer):
@@ -90,7 +82,19 @@ class CardMaker:
         cells = map(self._pipeline.task.cells, answer[:SHOWN_PREDICTIONS])
         return [" ".join(row) for row in cells] or ["nothing"]
 
-    def _picture(self, given: Prepared) -> str:
+    def _picture(self, sample: Sample, given: Prepared, answer: Predictions) -> str | None:
+        if given.geometry:
+            picture: Image.Image | None = self._as_seen(given, given.geometry, answer)
+        else:
+            kind = self._pipeline.input
+            picture = kind.draw(kind.decode(sample.read()), answer)
+        if picture is None:
+            return None
+        picture.thumbnail((2 * LONGEST_SIDE, 2 * LONGEST_SIDE))
+        picture.save(file := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+        return base64.b64encode(file.getvalue()).decode()
+
+    def _as_seen(self, given: Prepared, geometry: Geometry, answer: Predictions) -> Image.Image:
         """Draws the input tensor itself. Its first channel is red, whichever colour it holds."""
         spec = self._pipeline.spec
         assert spec.image is not None
@@ -99,10 +103,16 @@ class CardMaker:
         low, high = spec.image.range
         levels = (values * np.array(spec.image.std) + spec.image.mean - low) * (255 / (high - low))
         pixels = np.broadcast_to(np.rint(levels).clip(0, 255), (*spec.image.size, 3))
-        picture, file = Image.fromarray(pixels.astype(np.uint8)), io.BytesIO()
-        picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-        picture.save(file, "JPEG", quality=JPEG_QUALITY)
-        return base64.b64encode(file.getvalue()).decode()
+        longest = max(spec.image.size)
+        scale = (
+            LONGEST_SIDE / longest
+            if answer and is_placed(answer[0])
+            else min(1, LONGEST_SIDE / longest)
+        )
+        view = Geometry(_scaled(geometry.y, scale), _scaled(geometry.x, scale))
+        picture = Image.fromarray(pixels.astype(np.uint8)).resize((view.x.output, view.y.output))
+        Canvas(picture, view).predictions(answer[:SHOWN_BOXES])
+        return picture
 
     def _tokens(self, given: Prepared) -> str:
         text = self._pipeline.spec.text
@@ -121,12 +131,6 @@ def _values(given: Prepared) -> str:
     )
 
 
-def _boxes(answer: Predictions, geometry: Geometry | None) -> Iterator[ShownBox]:
-    for prediction in answer[:SHOWN_BOXES]:
-        if prediction.box and geometry:
-            left, top, right, bottom = (
-                100 * (at * axis.resized / axis.source + axis.offset) / axis.output
-                for at, axis in zip(prediction.box, (geometry.x, geometry.y) * 2, strict=True)
-            )
-            score = f" {prediction.score:.2f}" if prediction.score < 1 else ""
-            yield ShownBox(left, top, right - left, bottom - top, prediction.label + score)
+def _scaled(axis: Axis, scale: float) -> Axis:
+    resized, output = (max(1, round(it * scale)) for it in (axis.resized, axis.output))
+    return Axis(axis.source, resized, round(axis.offset * scale), output)

@@ -10,10 +10,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 from numpy.typing import NDArray
+from PIL import Image
 
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.pipeline_spec import Binding, PipelineSpec
 from edgefleet_targets.preprocess import Geometry
+from edgefleet_targets.tasks import Predictions
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 INPUTS = {
@@ -72,6 +74,13 @@ class Input:
 
     def check(self, batch: Tensors) -> None:
         """Refuses a caller's own tensors if they have the right shapes but wrong values."""
+
+    def draw(self, decoded: Any, answer: Predictions) -> Image.Image | None:
+        """An RGB picture of an input, with what its answer places in it. None if it has none.
+
+        `edgefleet run --draw` and the build's report show it, and add the rest of the answer.
+        """
+        return None
 
     def looks(self, prepared: Prepared) -> Looks | None:
         """Measures an input as the model sees it, so that drift shows."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from numpy.typing import NDArray
+from PIL import Image
 
 from edgefleet_common.errors import InputError
 from edgefleet_targets.inputs import NO_TEXT, Input, Looks, Port, Prepared
@@ -13,7 +14,11 @@ from edgefleet_targets.inputs.arrays import to_inputs
 from edgefleet_targets.pipeline_spec import PipelineSpec
 from edgefleet_targets.preprocess import Frame, Geometry, Preprocessor
 from edgefleet_targets.preprocess.geometry import place
+from edgefleet_targets.preprocess.preprocessor import resized_rgb
+from edgefleet_targets.tasks import Predictions
 from edgefleet_targets.tensors import Tensors
+
+DRAWN_SIDES = 480, 4096  # A drawing's longer side is brought between these.
 
 
 class PictureInput(Input):
@@ -37,6 +42,16 @@ class PictureInput(Input):
     def prepare(self, decoded: Frame) -> Prepared:
         tensor, geometry = self._preprocessor.with_geometry(decoded, yuv=decoded.yuv)
         return Prepared({self.ports[0].artifact.name: self._fill(tensor, self.ports[0])}, geometry)
+
+    def draw(self, decoded: Frame, answer: Predictions) -> Image.Image:
+        from edgefleet_targets.drawing import Canvas, scaled_view  # A device need not load fonts.
+
+        size = decoded.height, decoded.width
+        scale = min(max(*size, DRAWN_SIDES[0]), DRAWN_SIDES[1]) / max(size)
+        height, width = (max(1, round(side * scale)) for side in size)
+        image = Image.fromarray(resized_rgb(decoded, height, width))
+        Canvas(image, scaled_view(size, (height, width))).predictions(answer)
+        return image
 
     def looks(self, prepared: Prepared) -> Looks | None:
         if prepared.geometry is None:

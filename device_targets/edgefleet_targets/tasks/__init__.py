@@ -39,6 +39,13 @@ class NotFiniteError(ModelError):
     """Unlike a runtime's own error, its message never quotes the input."""
 
 
+class Mask(msgspec.Struct, frozen=True):
+    """Pixels of the upright original, as COCO's compressed run lengths. See `masks`."""
+
+    size: tuple[int, int]  # Height and width.
+    counts: str
+
+
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     index: int
     label: str
@@ -47,6 +54,9 @@ class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...] | None = None  # Of a plain tensor,
     values: tuple[float, ...] | None = None  # and its elements, row by row.
     extra: dict[str, Any] | None = None  # Any other fields, as plain JSON values.
+    mask: Mask | None = None
+    keypoints: tuple[tuple[float, float, float], ...] | None = None  # x, y and score.
+    corners: tuple[tuple[float, float], ...] | None = None  # x and y, four times: a turned box.
 
 
 class OutputSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -112,6 +122,11 @@ class Task:
     def threshold(self) -> float:
         """The score at or under which a prediction does not count as found."""
         return 0.0
+
+    @property
+    def has_boxes(self) -> bool:
+        """Whether its predictions may have boxes, which tracks, lines and zones need."""
+        return self.has_classes
 
     @property
     def most_listed(self) -> int | None:

@@ -19,6 +19,10 @@ class Classification(Task):
         return self.spec.score_threshold if self.spec.multi_label else 0.0
 
     @property
+    def has_boxes(self) -> bool:
+        return False
+
+    @property
     def most_listed(self) -> int | None:
         return None if self.spec.multi_label else self.spec.top_k
 

@@ -4,13 +4,14 @@ import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import suggestion
-from edgefleet_targets.tasks import Share, Tuning
+from edgefleet_targets.tasks import Prediction, Share, Tuning
 from edgefleet_targets.tracking.rules import (
     Event,
     Line,
@@ -69,10 +70,10 @@ class Rules(Tuning, frozen=True, kw_only=True):
                     f"The rule {name} would count nothing. Add its classes to the camera's."
                 )
 
-    def misfit(self, task: str, labels: Sequence[str]) -> str | None:
+    def misfit(self, labels: Sequence[str], *, has_boxes: bool) -> str | None:
         """Why a model with these classes would leave a rule with nothing to count."""
         placed = self.lines | self.zones
-        if placed and task in ("classification", "embedding"):
+        if placed and not has_boxes:
             return f"The model gives no boxes, and {min(placed)} needs them. Use a detector."
         named = {*self.classes, *(it for rule in placed.values() for it in rule.classes)}
         if labels and (label := min(named.difference(labels), default=None)) is not None:
@@ -89,7 +90,7 @@ class Overlay(msgspec.Struct, frozen=True):
     """What to draw on a frame."""
 
     outlines: Sequence[Sequence[Point]] = ()
-    boxes: Sequence[tuple[Box, str]] = ()  # Each with its name.
+    predictions: Sequence[Prediction] = ()
     captions: Sequence[str] = ()
 
 
@@ -128,6 +129,7 @@ class Scene:
         self._states: dict[str, StateWatch] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._best: str | None = None
+        self._kept: list[Listed] = []
         self._answered, self._now = -math.inf, 0.0
         self._steps = deque([0.0], maxlen=9)  # Between the latest frames, in seconds.
 
@@ -160,6 +162,7 @@ class Scene:
         )
         for it, track in zip(boxed, owners, strict=True):
             it["track"] = track.id if track else None
+        self._kept = kept
         # A classifier lists its runners-up too, and those are not its answer.
         is_answer = kept and (boxed or kept[0] is predictions[0])
         self._best = kept[0].get("label") if is_answer else None
@@ -201,7 +204,7 @@ class Scene:
         outlines: list[Sequence[Point]] = [it.rule.points for it in self._lines.values()]
         outlines += [(*it.rule.points, it.rule.points[0]) for it in self._zones.values()]
         if event:
-            boxes = [(event.box, f"{event.label} {event.track}")] if event.box else []
+            boxes = [self._shown(event.track, event.label, event.box)] if event.box else []
             what = event.direction or ("" if event.box else f"to {event.label or 'nothing'}")
             return Overlay(outlines, boxes, [f"{event.rule}: {event.type} {what}"])
         seen = [it for it in self._tracker.tracks if it.id and not it.missed]
@@ -209,7 +212,9 @@ class Scene:
             f"{name}: {', '.join(f'{key} {value}' for key, value in facts.items()) or 0}"
             for name, facts in self.describe().items()
         ]
-        return Overlay(outlines, [(it.box, f"{it.label} {it.id}") for it in seen], captions)
+        regions = [it for listed in self._kept if not listed.get("box") for it in _read(listed)]
+        tracked = [self._shown(it.id, it.label, it.box) for it in seen]
+        return Overlay(outlines, [*tracked, *regions], captions)
 
     def describe(self) -> dict[str, dict[str, object]]:
         """Each rule's counts since the start, and what it holds now. Another thread may ask."""
@@ -219,6 +224,13 @@ class Scene:
         for (name, kind), count in list(self._counts.items()):
             rules.get(name, {})[kind] = count
         return rules
+
+    def _shown(self, track: int | None, label: str | None, box: Box) -> Prediction:
+        """A track as it is drawn: with the mask, keypoints or corners that it had last."""
+        own = (it for listed in self._kept if listed.get("track") == track for it in _read(listed))
+        last = next(own, Prediction(0, "", 1))
+        named = {"index": track or 0, "label": f"{label} {track}", "score": 1.0, "box": box}
+        return msgspec.structs.replace(last, **named)
 
     def _run_rules(self, now: float) -> list[Event]:
         self._steps.append(now - self._now)
@@ -249,6 +261,14 @@ class Scene:
         self._tracker.tracks = list(tracks.values())
         for name in self._states.keys() & memory.labels.keys():
             self._states[name].settle_on(memory.labels[name])
+
+
+def _read(listed: Listed) -> list[Prediction]:
+    """The prediction, if it has more of a place than a box. A plugin's reply may be anything."""
+    with suppress(msgspec.ValidationError):
+        if listed.keys() & {"mask", "keypoints", "corners"}:
+            return [msgspec.convert(listed, Prediction)]
+    return []
 
 
 def _following(
