@@ -1,6 +1,7 @@
 """Reads a spec with its model and data, and checks them against each other."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -23,7 +24,7 @@ from edgefleet_builder.spec.pictures import (
 )
 from edgefleet_builder.spec.tensors import fit_sample, tensor_pipeline
 from edgefleet_builder.spec.text import find_tokenizer, text_pipeline
-from edgefleet_builder.tasks import build_task
+from edgefleet_builder.tasks import BUILD_TASKS, build_task
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import suggestion
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
@@ -61,12 +62,8 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
     """Makes the job for a spec and its opened source. Its paths start from the folder of `path`."""
     task, folder = build_task(spec.task), path.parent
     progress.say("reading the model and the data")
-    if not task.is_raw and source.undecodable_task:
-        raise InputError(
-            f"{source.origin.location} is a model for {source.undecodable_task}, which Edgefleet "
-            'cannot decode. Export a YOLO detection model, or use task = "tensor" for its raw '
-            "outputs."
-        )
+    if not task.can_read(source):
+        raise _other_task(source)
     tokenizer = find_tokenizer(spec, folder, source)
     calibration = read_dataset(spec, folder, "calibration", scratch, text=bool(tokenizer))
     evaluation = read_dataset(spec, folder, "evaluation", scratch, text=bool(tokenizer))
@@ -86,11 +83,23 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
     truths = Truths()
     if has_truths:
         evaluation = with_named_ids(evaluation, spec, folder)
+        evaluation = replace(evaluation, used_shape=task.true_shape(pipeline.output))
         multi_label = pipeline.output.multi_label
         truths = read_truths(evaluation, spec, labels, classes, multi_label=multi_label)
     reference = Pipeline(pipeline, labels, source.runtime, tokenizer)
     given = (labels, tokenizer, calibration, evaluation, truths)
     return Job(spec, source, reference, *given, scratch, progress)
+
+
+def _other_task(source: Source) -> InputError:
+    problem = f"{source.origin.location} is a model for {source.undecodable_task}"
+    for name in BUILD_TASKS.names():
+        if source.ultralytics_task in build_task(name).ultralytics_tasks:
+            return InputError(f'{problem}. Set task = "{name}".')
+    return InputError(
+        f"{problem}, which Edgefleet cannot decode. Export a YOLO detection model, or use "
+        'task = "tensor" for its raw outputs.'
+    )
 
 
 def _pipeline_spec(spec: Spec, path: Path, source: Source, data: Dataset | None) -> PipelineSpec:

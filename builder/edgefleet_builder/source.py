@@ -88,7 +88,7 @@ class Source:
 
     @property
     def undecodable_task(self) -> str | None:
-        """The model's task, if Edgefleet has no decoder for it.
+        """The model's task, if only a task that names it in `ultralytics_tasks` may decode it.
 
         Such outputs look like a detector's, and would decode into nonsense.
         """

@@ -16,6 +16,7 @@ from numpy.random import RandomState
 from PIL import Image
 
 from edgefleet_builder.data.samples import Dataset, Sample
+from edgefleet_builder.data.shapes import Window as Shares
 from edgefleet_builder.data.truths import Truths
 from edgefleet_builder.job import Job
 from edgefleet_builder.metrics import Observation
@@ -83,19 +84,22 @@ class _Views:
             changed = [replace(it, read=partial(self._read, it)) for it in data.samples]
             return replace(data, samples=changed), truths
         each = max(LEAST_TILES_OF_A_PICTURE, WANTED_TILES // len(data.samples))
-        samples, boxes = [], []
+        samples, boxes, shapes = [], [], []
         for at, sample in enumerate(self._job.progress.track(data.samples, "cutting tiles")):
             true = truths.boxes[at] if truths.boxes else np.zeros((0, 6))
             tiles = list(self._tiles_of(sample, true, int(data.digests[at][:8], 16)))
-            for window, rows in sorted(tiles, key=lambda it: not len(it[1]))[:each]:
+            for window, part, rows in sorted(tiles, key=lambda it: not len(it[2]))[:each]:
                 name = f"{sample.name}#{','.join(map(str, window))}"
                 samples.append(replace(sample, name=name, read=partial(self._read, sample, window)))
-                boxes.append(rows)
-        return replace(data, samples=samples), replace(truths, boxes=truths.boxes and boxes)
+                boxes.append(rows[:, :6])
+                if truths.shapes:
+                    shapes.append([truths.shapes[at][int(it)].within(part) for it in rows[:, 6]])
+        truths = replace(truths, boxes=truths.boxes and boxes, shapes=truths.shapes and shapes)
+        return replace(data, samples=samples), truths
 
     def _tiles_of(
         self, sample: Sample, true: Observation, seed: int
-    ) -> Iterator[tuple[Window, Observation]]:
+    ) -> Iterator[tuple[Window, Shares, Observation]]:
         """Yields the tiles in an order that depends only on the picture, with their true boxes."""
         image, (height, width) = self._job.reference.spec.image, self._decoded(sample)[:2]
         assert image is not None
@@ -103,7 +107,7 @@ class _Views:
         windows = self._tiles.windows(image.size, height, width)
         for at in RandomState(seed).permutation(len(windows)):
             limits = np.array(windows[at]) * SIDE / (width, height, width, height)
-            yield windows[at], _within(true, limits)
+            yield windows[at], tuple((limits / SIDE).tolist()), _within(true, limits)
 
     def _decoded(self, sample: Sample) -> Any:
         if self._before.steps:
@@ -124,11 +128,16 @@ class _Views:
 
 
 def _within(true: Observation, limits: Observation) -> Observation:
-    """The true boxes as a tile shows them. One that is mostly outside is marked as a crowd."""
+    """The true boxes as a tile shows them, each followed by its row's number in `true`.
+
+    One that is mostly outside is marked as a crowd.
+    """
     low, high = np.tile(limits[:2], 2), np.tile(limits[2:], 2)
     cut = true[:, :4].clip(low, high)
     shown, whole = (np.prod(it[:, 2:4] - it[:, :2], axis=1) for it in (cut, true))
     is_crowd = (true[:, 4] > 0) | (shown < MOSTLY_VISIBLE * whole)
-    rows = np.column_stack([(cut - low) * SIDE / (high - low), is_crowd, true[:, 5]])
+    rows = np.column_stack(
+        [(cut - low) * SIDE / (high - low), is_crowd, true[:, 5], np.arange(len(true))]
+    )
     visible: Observation = rows[shown > 0].astype(np.float32)
     return visible

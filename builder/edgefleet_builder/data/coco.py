@@ -1,18 +1,22 @@
-"""COCO's JSON for detection."""
+"""COCO's JSON: boxes, with their polygons, masks and keypoints."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from edgefleet_builder.data.paths import FileFinder
-from edgefleet_builder.data.samples import Box, Dataset, file_sample, picture_size
+from edgefleet_builder.data.samples import Box, Dataset, Size, file_sample, picture_size
+from edgefleet_builder.data.shapes import RunLengths, Shape, as_shares, pairs
 from edgefleet_common.errors import InputError
 
 Id = int | str
 Pixels = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # Which NaN is not.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
 
 class _Image(msgspec.Struct):
@@ -27,6 +31,15 @@ class _Annotation(msgspec.Struct):
     category_id: int
     bbox: tuple[Pixels, Pixels, Pixels, Pixels]
     iscrowd: bool | float | None = False
+    # These are checked apart, so that a fault in one stops only the tasks that need it.
+    segmentation: Any = None
+    keypoints: Any = None
+    area: Any = None
+
+
+class _RunLengths(msgspec.Struct):
+    size: tuple[Count, Count]
+    counts: str | tuple[Count, ...]
 
 
 class _Category(msgspec.Struct):
@@ -60,7 +73,8 @@ def read_coco(path: Path, document: Any, roots: Sequence[Path]) -> Dataset:
     if unlisted := sorted(by_image.keys() - listed):
         raise InputError(f"{path} has boxes for the image {unlisted[0]}, which it does not list.")
     # CVAT and COCO itself keep annotations/instances_NAME.json beside a folder of that name.
-    subset, top = path.stem.partition("_")[2] or path.stem, path.absolute().parent.parent
+    subset = path.stem.replace("person_keypoints", "keypoints").partition("_")[2] or path.stem
+    top = path.absolute().parent.parent
     near = [top / "images" / subset, top / subset, top / "images"]
     own = path.absolute().parent.name.lower() == "annotations"
     finder = FileFinder([*roots, *(it / subset for it in roots), *(near if own else ())])
@@ -90,5 +104,27 @@ def _boxes(image: _Image, file: Path, annotations: list[_Annotation]) -> tuple[B
     for annotation in annotations:
         x, y, w, h = annotation.bbox
         corners = (x / width, y / height, (x + w) / width, (y + h) / height)
-        boxes.append(Box(str(annotation.category_id), corners, bool(annotation.iscrowd)))
+        shape = _shape(annotation, (width, height))
+        boxes.append(Box(str(annotation.category_id), corners, bool(annotation.iscrowd), shape))
     return tuple(boxes)
+
+
+def _shape(annotation: _Annotation, size: Size) -> Shape:
+    """Reads what can be read of the segmentation and the keypoints."""
+    is_area = isinstance(annotation.area, int | float) and 0 < annotation.area < 1e12
+    shape = Shape(area=annotation.area / (size[0] * size[1]) if is_area else None)
+    with contextlib.suppress(msgspec.ValidationError, ValueError):
+        if isinstance(annotation.segmentation, dict):
+            runs = msgspec.convert(annotation.segmentation, _RunLengths, strict=False)
+            shape = replace(shape, runs=RunLengths(runs.size, runs.counts))
+        elif annotation.segmentation:
+            flat = msgspec.convert(annotation.segmentation, list[list[Pixels]], strict=False)
+            polygons = tuple(as_shares(pairs(it), size) for it in flat if len(it) >= 6)
+            shape = replace(shape, polygons=polygons)
+    with contextlib.suppress(msgspec.ValidationError, ValueError):
+        if annotation.keypoints:
+            values = msgspec.convert(annotation.keypoints, list[Pixels], strict=False)
+            triples = zip(values[::3], values[1::3], values[2::3], strict=True)
+            points = tuple((x / size[0], y / size[1], flag) for x, y, flag in triples)
+            shape = replace(shape, keypoints=points)
+    return shape

@@ -14,9 +14,15 @@ from edgefleet_builder.data.samples import (
     picture_size,
     rotated,
 )
+from edgefleet_builder.data.shapes import ShapeKind
 from edgefleet_common.errors import InputError
 
-SHAPES = ("box", "polygon", "ellipse", "mask")
+SHAPES: dict[str, ShapeKind | None] = {
+    "box": "corners",
+    "polygon": "mask",
+    "ellipse": "mask",
+    "mask": None,
+}
 ELLIPSE_POINTS = 72
 
 
@@ -51,7 +57,10 @@ def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Da
 def _boxes(image: Element, file: Path) -> tuple[Box, ...]:
     size = picture_size(file, float(image.get("width") or 0), float(image.get("height") or 0))
     shapes = (it for it in image if it.tag in SHAPES and it.get("outside") != "1")
-    return tuple(Box.around(it.attrib["label"].strip(), _outline(it), size) for it in shapes)
+    return tuple(
+        Box.around(it.attrib["label"].strip(), _outline(it), size, outlines=SHAPES[it.tag])
+        for it in shapes
+    )
 
 
 def _outline(shape: Element) -> Sequence[Sequence[float]]:
@@ -62,7 +71,7 @@ def _outline(shape: Element) -> Sequence[Sequence[float]]:
     match shape.tag:
         case "box":
             x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr")
-            corners = [(x1, y1), (x2, y1), (x1, y2), (x2, y2)]
+            corners = [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
             return rotated(corners, ((x1 + x2) / 2, (y1 + y2) / 2), turn)
         case "ellipse":
             x, y, a, b = numbers("cx", "cy", "rx", "ry")

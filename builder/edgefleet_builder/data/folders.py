@@ -54,14 +54,14 @@ def read_split(
     if task is None or not pictures:
         return plain
     if task.truth == "boxes":
-        found = _from_own_files(path, pictures) or _from_listing(path, inner, pictures)
+        found = _from_own_files(path, pictures) or _from_listing(path, inner, pictures, task)
     else:
         if split and (listed := voc.read_classes(path, split, pictures)):
             return listed
         by_folder = _class_folders(path, inner, pictures)
         if by_folder and by_folder.folders == "classes":
             return _overruling_listing(by_folder, inner, pictures) or by_folder
-        found = _from_listing(path, inner, pictures)
+        found = _from_listing(path, inner, pictures, task)
         if task.is_raw:  # Boxes and masks say nothing of outputs whose meaning is not known.
             return found if found and any(it.label for it in found.samples) else by_folder or plain
         found = found or by_folder or _from_own_files(path, pictures)
@@ -110,13 +110,13 @@ def _from_own_files(path: Path, pictures: Sequence[Path]) -> Dataset | None:
     return yolo.read_pictures(path, pictures) or voc.read_pictures(path, pictures)
 
 
-def _from_listing(path: Path, inner: Path, pictures: list[Path]) -> Dataset | None:
+def _from_listing(path: Path, inner: Path, pictures: list[Path], task: BuildTask) -> Dataset | None:
     files = list(_listings(path, inner, pictures))
     splits = {file: next(filter(split_of, re.split(r"[\W_]", file.stem)), "") for file in files}
     chosen = _split_name(path, inner) or best_split(splits.values(), "evaluation")
     if chosen:
         files = [it for it in files if split_of(splits[it]) == split_of(chosen)] or files
-    files = [it for it in files if it.name.startswith("instances")] or files  # Not COCO's captions.
+    files = [it for it in files if it.name.startswith(task.coco_files)] or files
     found = [it for file in files if (it := _restricted(file, inner, pictures)).labelled]
     if len(found) > 1:
         raise InputError(

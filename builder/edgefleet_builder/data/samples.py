@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from edgefleet_builder.data.files import ARRAYS
+from edgefleet_builder.data.shapes import NO_SHAPE, Shape, ShapeKind, as_shares
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.formats import digest_of
 from edgefleet_targets.inputs.arrays import Arrays, encode_arrays
@@ -22,16 +23,29 @@ class Box:
     label: str
     corners: tuple[float, float, float, float]  # x1, y1, x2, y2, as shares of the picture.
     crowd: bool = False  # Finding it or missing it does not count.
+    shape: Shape = field(default=NO_SHAPE, repr=False)  # A digest of boxes leaves it out.
 
     @classmethod
     def around(
-        cls, label: str, points: Iterable[Sequence[float]], size: Size, *, crowd: bool = False
+        cls,
+        label: str,
+        points: Iterable[Sequence[float]],
+        size: Size,
+        *,
+        crowd: bool = False,
+        outlines: ShapeKind | None = None,
     ) -> "Box":
-        """Makes the box around points in pixels. Raises ValueError if they are not finite."""
-        xs, ys = zip(*((x / size[0], y / size[1]) for x, y in points), strict=True)
+        """Makes the box around points in pixels. Raises ValueError if they are not finite.
+
+        `outlines` says whether the points are the outline of a mask, or a box's corners.
+        """
+        xs, ys = zip(*(shares := as_shares(points, size)), strict=True)
         if not all(map(math.isfinite, xs + ys)):
             raise ValueError("a coordinate is not a number")
-        return cls(label, (min(xs), min(ys), max(xs), max(ys)), crowd)
+        shape = Shape(
+            (shares,) if outlines == "mask" else (), corners=shares if outlines == "corners" else ()
+        )
+        return cls(label, (min(xs), min(ys), max(xs), max(ys)), crowd, shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +65,7 @@ class Dataset:
     annotation: Path | None = None  # The first, where each picture has a file of its own.
     folders: Literal["classes", "perhaps classes"] | None = None  # If labels are folders' names.
     digested_names: dict[str, str] | None = None  # For the digest, if not `class_names`.
+    used_shape: ShapeKind | None = None  # If the model is scored on one. It is then digested too.
 
     @property
     def labelled(self) -> bool:
@@ -68,7 +83,10 @@ class Dataset:
     def digest(self) -> str:
         truths = [(sample.label, sample.boxes) for sample in self.samples]
         names = self.class_names if self.digested_names is None else self.digested_names
-        return digest_of(repr((self.digests, truths, names)).encode())
+        parts: tuple[object, ...] = (self.digests, truths, names)
+        if self.used_shape:
+            parts += ([box.shape for it in self.samples for box in it.boxes or ()],)
+        return digest_of(repr(parts).encode())
 
     def shuffled(self) -> list[Sample]:
         """Orders the samples by hash, so that the first few stay the same as a set grows."""

@@ -143,10 +143,15 @@ def _boxes(shape: Fields) -> Iterator[Box]:
     points, turn = shape.get("points"), 0
     if points is None:
         x, y, w, h = (float(shape[key]) for key in ("x", "y", "width", "height"))
-        points, turn = [(x, y), (x + w, y), (x, y + h), (x + w, y + h)], shape.get("rotation") or 0
+        points, turn = [(x, y), (x + w, y), (x + w, y + h), (x, y + h)], shape.get("rotation") or 0
     pixels = [(x * width / 100, y * height / 100) for x, y in points]
     for name in shape[next((key for key in SHAPES if key in shape), SHAPES[0])]:
-        yield Box.around(str(name).strip(), rotated(pixels, pixels[0], turn), (width, height))
+        yield Box.around(
+            str(name).strip(),
+            rotated(pixels, pixels[0], turn),
+            (width, height),
+            outlines="corners" if shape.get("points") is None else "mask",
+        )
 
 
 def _is_picture(value: Any) -> bool:

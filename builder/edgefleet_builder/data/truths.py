@@ -8,6 +8,7 @@ import numpy as np
 
 from edgefleet_builder.data.matching import Lookup, as_flag, class_numbers, is_number
 from edgefleet_builder.data.samples import Dataset, Sample, names_of
+from edgefleet_builder.data.shapes import HOW_TO_GIVE, Shape
 from edgefleet_builder.metrics import Observation
 from edgefleet_builder.metrics.boxes import SIDE
 from edgefleet_builder.spec import Spec
@@ -28,6 +29,7 @@ class Truths:
     boxes: Sequence[Observation] | None = None
     by_name: bool = False  # Matched to the model's labels. Mere numbers cannot vouch for those.
     label_sets: Sequence[frozenset[int]] | None = None
+    shapes: Sequence[Sequence[Shape]] | None = None  # For each row of `boxes`, if they are scored.
 
     @property
     def labelled(self) -> bool:
@@ -63,7 +65,8 @@ class Truths:
     def part(self, picks: Sequence[int], offset: int = 0) -> "Truths":
         """Returns the truths of some samples only, with every class moved by `offset`."""
         if self.boxes is not None:
-            return Truths(boxes=[self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks])
+            boxes = [self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks]
+            return Truths(boxes=boxes, shapes=self.shapes and [self.shapes[i] for i in picks])
         if (sets := self.label_sets) is not None:
             return Truths(label_sets=[frozenset(it + offset for it in sets[i]) for i in picks])
         return Truths(None if self.classes is None else [self.classes[i] + offset for i in picks])
@@ -97,9 +100,8 @@ def read_truths(
                 "set label_offset = -1 under [data]."
             )
     if boxed:
-        return Truths(
-            boxes=[_box_rows(sample, numbers) for sample in data.samples], by_name=by_name
-        )
+        boxes = [_box_rows(sample, numbers) for sample in data.samples]
+        return Truths(boxes=boxes, by_name=by_name, shapes=_shapes(data))
     if multi_label:
         # A sample may be listed, or copied, once for each of its labels.
         merged = defaultdict[str, set[int]](set)
@@ -150,6 +152,23 @@ def are_indices(names: Iterable[str], spec: Spec, classes: int | None) -> bool:
     return all(
         it.isdecimal() and is_number(it) and 0 <= int(it) + offset < (classes or 0) for it in names
     )
+
+
+def _shapes(data: Dataset) -> list[list[Shape]] | None:
+    """Returns each box's shape, if the model is scored on those.
+
+    Raises InputError if one is missing. Keypoints need not be labelled on every object.
+    """
+    if (kind := data.used_shape) is None:
+        return None
+    boxes = [(it, box) for it in data.samples for box in it.boxes or () if not box.crowd]
+    lacking = [sample for sample, box in boxes if not box.shape.has(kind)]
+    if lacking and (kind != "keypoints" or len(lacking) == len(boxes)):
+        raise InputError(
+            f"{data.path} gives no {kind} that can be read for {len(lacking)} of its {len(boxes)} "
+            f"objects, such as one in {lacking[0].name}. {HOW_TO_GIVE[kind]}"
+        )
+    return [[box.shape for box in sample.boxes or ()] for sample in data.samples]
 
 
 def _box_rows(sample: Sample, numbers: dict[str, int]) -> Observation:

@@ -15,15 +15,15 @@ from edgefleet_builder.data.paths import (
     best_split,
     split_of,
 )
-from edgefleet_builder.data.samples import Box, Dataset, file_sample
+from edgefleet_builder.data.samples import Dataset, file_sample
 from edgefleet_builder.data.unread import refuse_unread_files
+from edgefleet_builder.data.yolo_lines import evident_keypoints, read_boxes, stated_keypoints
 from edgefleet_common.errors import InputError
 from edgefleet_common.text_files import read_text
 
 USUAL_NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
 NAME_FILES = (*USUAL_NAME_FILES, "data.yml", "classes.names", "_darknet.labels", "notes.json")
 YAML = (".yaml", ".yml")
-MAX_COORDINATE = 1.5  # Boxes may overhang the picture. Beyond this they are in pixels.
 
 
 def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
@@ -32,7 +32,7 @@ def read_pictures(path: Path, pictures: Sequence[Path]) -> Dataset | None:
     if (first := next(filter(None, files), None)) is None:
         return None
     listing = _names_file(first, path)
-    data = _dataset(path, pictures, files, read_labels(listing) if listing else [])
+    data = _dataset(path, pictures, files, read_labels(listing) if listing else [], listing)
     return data if listing and _is_digested(listing, path) else replace(data, digested_names={})
 
 
@@ -54,7 +54,7 @@ def read_yaml(path: Path, role: str, *, labelled: bool) -> Dataset:
     if not any(files := _label_files(pictures)):
         for place in filter(Path.is_dir, places):
             refuse_unread_files(place, pictures, split)
-    return _dataset(path, pictures, files, names)
+    return _dataset(path, pictures, files, names, path)
 
 
 def _find_split(entry: str, roots: Sequence[Path], path: Path) -> Path:
@@ -133,15 +133,23 @@ def _is_digested(listing: Path, given: Path) -> bool:
 
 
 def _dataset(
-    path: Path, pictures: Sequence[Path], files: Sequence[Path | None], names: Sequence[str]
+    path: Path,
+    pictures: Sequence[Path],
+    files: Sequence[Path | None],
+    names: Sequence[str],
+    listing: Path | None,
 ) -> Dataset:
     """Builds the data set.
 
     A picture without a text file shows nothing. If none has one, there are no labels.
     """
     labelled = any(files)
+    stated = stated_keypoints(listing) if listing and listing.suffix.lower() in YAML else None
+    keypoints = stated or evident_keypoints(list(filter(None, files)))
     samples = [
-        file_sample(picture, boxes=(_boxes(file) if file else ()) if labelled else None)
+        file_sample(
+            picture, boxes=(read_boxes(file, keypoints) if file else ()) if labelled else None
+        )
         for picture, file in zip(pictures, files, strict=True)
     ]
     numbered = {str(index): name for index, name in enumerate(names)}
@@ -161,30 +169,3 @@ def _label_places(picture: Path) -> list[Path]:
     if beside.parent.name.lower() in PICTURE_FOLDERS:
         places.append(beside.parent.with_name("labels") / beside.name)
     return places
-
-
-def _boxes(path: Path) -> tuple[Box, ...]:
-    boxes = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if words := line.partition("#")[0].split():
-            try:
-                boxes.append(_box([float(word) for word in words]))
-            except ValueError as error:
-                raise InputError(
-                    f"{path}, line {number} should hold a class's number, then x, y, width and "
-                    f"height from 0 to 1, not {line.strip()[:80]!r}."
-                ) from error
-    return tuple(boxes)
-
-
-def _box(numbers: list[float]) -> Box:
-    label, *values = numbers
-    if not label.is_integer() or not all(abs(value) <= MAX_COORDINATE for value in values):
-        raise ValueError("out of range")
-    if len(values) >= 6 and len(values) % 2 == 0:  # An outline, as labelling tools export.
-        xs, ys = values[::2], values[1::2]
-        return Box(str(int(label)), (min(xs), min(ys), max(xs), max(ys)))
-    x, y, w, h = values
-    if min(w, h) < 0:
-        raise ValueError("negative size")
-    return Box(str(int(label)), (x - w / 2, y - h / 2, x + w / 2, y + h / 2))

@@ -23,6 +23,7 @@ from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction
 from edgefleet_targets.tensors import Tensors
 
 if TYPE_CHECKING:
+    from edgefleet_builder.data.shapes import ShapeKind
     from edgefleet_builder.data.truths import Truths
     from edgefleet_builder.metrics import Metric
     from edgefleet_builder.source import Source
@@ -38,7 +39,10 @@ BUILD_TASKS: "Registry[BuildTask]" = Registry(
     },
 )
 ULTRALYTICS_PICTURES: dict[str | None, dict[str, str]] = {
-    "detect": {"resize": "letterbox", "filter": "linear"},
+    **{
+        it: {"resize": "letterbox", "filter": "linear"}
+        for it in ("detect", "segment", "pose", "obb")
+    },
     "classify": {"resize": "crop"},
 }
 
@@ -69,6 +73,8 @@ class BuildTask:
     """One task, as the builder sees it. A subclass needs only `metric`."""
 
     truth: Literal["class", "boxes"] | None = None  # What labelled data holds for each sample.
+    coco_files: tuple[str, ...] = ("instances",)  # Which it reads, of several in one folder.
+    ultralytics_tasks: tuple[str, ...] = ()  # Those of `source.UNDECODABLE` that it decodes.
     needs_pictures = False
     is_raw = False  # Callers get the outputs as they are, and may send the inputs so too.
     may_find_nothing = False  # An answer may be empty.
@@ -79,6 +85,11 @@ class BuildTask:
     )
     labelled_metric = "top-1"
     example_of_evaluation = '"evaluation.csv"  # Rows of path,label. Or a folder for each class.'
+
+    def can_read(self, source: "Source") -> bool:
+        """False for a model that says it is of a kind whose outputs this task would misread."""
+        is_own = source.ultralytics_task in self.ultralytics_tasks
+        return self.is_raw or is_own or not source.undecodable_task
 
     def recognise(self, source: "Source", size: Size | None) -> Certainty:
         """How surely the model is of this task. `size` is that of its picture, if it takes one."""
@@ -150,6 +161,10 @@ class BuildTask:
         """The features, beyond the task itself, that an agent needs to read the outputs so."""
         return ()
 
+    def true_shape(self, output: OutputSpec) -> "ShapeKind | None":
+        """What labelled data must hold for each box. The metric finds it in `Truths.shapes`."""
+        return None
+
     def metric(self, output: OutputSpec, budget: Budget, truths: "Truths") -> "Metric":
         raise NotImplementedError
 
@@ -161,9 +176,7 @@ class BuildTask:
 
 
 def recognise_task(source: "Source", size: Size | None) -> str:
-    names = [
-        it for it in BUILD_TASKS.names() if build_task(it).is_raw or not source.undecodable_task
-    ]
+    names = [it for it in BUILD_TASKS.names() if build_task(it).can_read(source)]
     return max(names, key=lambda name: build_task(name).recognise(source, size))
 
 
