@@ -16,7 +16,7 @@ from edgefleet_agent.config import DEFAULT_FILE, Config, load_config
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.selfupdate.handover import inherited_options
 from edgefleet_agent.state.folder import make_private
-from edgefleet_common.durable import make_folder, write_durably
+from edgefleet_common.durable import make_folder, replacing, write_durably
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
 from edgefleet_common.units import parse_pairs, printable
@@ -143,11 +143,13 @@ def _rollback(args: argparse.Namespace) -> Result:
 
 
 def _report(args: argparse.Namespace) -> Result:
-    done = run_command(args.config, "report") | {"file": str(args.file)}
-    write_durably(args.file, done.pop("report").encode())
-    return done, [
-        f"Wrote the status and {done['records']} records. See `edgefleet device import-report`."
-    ]
+    with replacing(args.file) as file:
+        done = run_command(args.config, "report", file=file) | {"file": str(args.file)}
+        if done["samples"]:
+            os.fchmod(file.fileno(), 0o600)
+    wrote = f"Wrote the status, {done['records']} records and {done['samples']} samples."
+    held = [f"{done['withheld']} samples stay here. {done['reason']}"] if "reason" in done else []
+    return done, [f"{wrote} See `edgefleet device import-report`.", *held]
 
 
 def _bench(args: argparse.Namespace) -> Result:
@@ -213,7 +215,7 @@ def _parser() -> argparse.ArgumentParser:
     command("install", _install, "Install an offline bundle.")("file", type=Path, metavar="FILE")
     add = command("rollback", _rollback, "Go back to the previous release.")
     add("model", metavar="MODEL", help=f"or {AGENT}, for the agent itself")
-    add = command("report", _report, "Write the status and telemetry to a file, to carry away.")
+    add = command("report", _report, "Write the status, telemetry and samples to a file, to carry.")
     add("file", type=Path, metavar="FILE")
     return parser
 

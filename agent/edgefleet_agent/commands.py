@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 
@@ -28,7 +28,7 @@ from edgefleet_agent.state.identity import NotEnrolledError, identity_record
 from edgefleet_agent.state.journal import state_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.lock import owning
-from edgefleet_ota.field_report import MAX_REPORT_BYTES, FieldReport, sign_report
+from edgefleet_ota.field_report import MAX_REPORT_BYTES, FieldReport, sign_report, sign_sample
 from edgefleet_ota.manifest import AGENT
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,11 @@ class Commands:
                 name, installed = device.install_bundle(file)
             case "rollback":
                 name, installed = argument, device.roll_back(argument)
-            case "report":
-                return self._field_report()
+            case "report" if file:
+                return self._write_report(file)
             case "bench":
-                for model in () if self.link else device.journal.state.models:
-                    device.model(model).supervisor.run_once()
+                if not self.link:
+                    self._load_models()
                 return {"models": msgspec.to_builtins(device.benchmarks.measure_all())}
             case "doctor" if link := self.link:
                 link.ask_again()
@@ -76,19 +76,31 @@ class Commands:
             "serving": serving,
         }
 
-    def _field_report(self) -> Document:
-        """The signed status and telemetry. The records stay until a receipt comes back."""
+    def _write_report(self, file: BinaryIO) -> Document:
+        """Writes the status, telemetry and samples. They all stay until a receipt comes back."""
         device, identity = self.device, self.device.keystore.identity
         device.keystore.require()
         device.monitor.spool_metrics()
+        device.samples.collector.follow_settings()
         batch = device.spool.oldest(MAX_REPORT_BYTES // 2)
         heartbeat = device.settings.now.heartbeat_seconds
         reporter = self.link.reporter if self.link else Reporter(heartbeat)
         status = reporter.status("file", device.snapshot(live=bool(self.link)), with_hello=True)
-        data = sign_report(
-            FieldReport(status, batch, int(time.time())), identity.device, identity.key
-        )
-        return {"report": data.decode(), "records": len(batch.records)}
+        signer, clock = (identity.device, identity.key), int(time.time())
+        file.write(sign_report(FieldReport(status, batch, clock), *signer))
+        if not self.link and device.settings.local.sharing.blur:
+            self._load_models()
+        count, problems = 0, list[str]()
+        for sample, age in device.outgoing.all_waiting(problems):
+            file.write(b"\n" + sign_sample(sample, age, clock, *signer))
+            count += 1
+        file.flush()
+        withheld = {"withheld": len(problems), "reason": problems[0]} if problems else {}
+        return {"records": len(batch.records), "samples": count} | withheld
+
+    def _load_models(self) -> None:
+        for model in self.device.journal.state.models:
+            self.device.model(model).supervisor.run_once()
 
 
 def run_command(
@@ -156,12 +168,10 @@ def listening(folder: Path, commands: Commands) -> Iterator[None]:
         def handle(self) -> None:
             data, passed, _, _ = socket.recv_fds(self.request, MAX_REQUEST_BYTES, 1)
             try:
-                with os.fdopen(passed[0], "rb") if passed else nullcontext() as file:
-                    reply = {
-                        "result": commands.run(
-                            *msgspec.json.decode(data, type=tuple[str, str]), file
-                        )
-                    }
+                command, argument = msgspec.json.decode(data, type=tuple[str, str])
+                mode: Literal["rb", "wb"] = "wb" if command == "report" else "rb"
+                with os.fdopen(passed[0], mode) if passed else nullcontext() as file:
+                    reply = {"result": commands.run(command, argument, file)}
             except (EdgefleetError, OSError) as error:
                 code, status = getattr(error, "code", "disk"), getattr(error, "exit_status", 1)
                 reply = {"error": {"code": code, "message": str(error), "status": status}}

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from edgefleet_agent.sharing import Sharing
 from edgefleet_common.errors import InputError
 from edgefleet_common.listen import LOOPBACK, is_loopback
 from edgefleet_common.toml import convert_table, read_toml, suggestion
@@ -39,6 +40,7 @@ class Config(Values, frozen=True, kw_only=True):
 
     summaries: bool = True
     share_inputs: bool | None = None  # By default, as it was enrolled.
+    sharing: Sharing = msgspec.field(default_factory=Sharing)
     self_update: bool = True
     allow_code: bool = False  # Whether a release's Python steps may run here.
 
@@ -117,7 +119,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _read_environment() -> dict[str, Any]:
     kinds = {field.name: field.type for field in msgspec.structs.fields(Config)}
-    for key in ("labels", "cameras", "models", "outputs", "hold", "format"):
+    for key in ("labels", "cameras", "models", "outputs", "capture", "sharing", "hold", "format"):
         del kinds[key]
     values = {}
     for variable, text in os.environ.items():
@@ -137,6 +139,8 @@ def _check(config: Config) -> None:
     config.check()
     if 0 < (config.memory_budget_bytes or 0) < 10**6:
         raise InputError("memory_budget is in bytes. Give a unit, as in 500M.")
+    if config.sharing.blur_model and not config.sharing.blur:
+        raise InputError('sharing.blur_model needs the classes too, as in blur = ["person"].')
     for key in config.hold:
         try:
             type_of(key, or_table=True)  # A mistyped key would hold nothing.

@@ -55,6 +55,7 @@ def running(
         if device.keystore.is_whole:
             device.threads.start("link", link.run)
             device.threads.start("commands", link.commands.run_once, device.wake_commands, 60)
+            device.threads.start("sample sender", link.samples.run_once, device.wake_sender)
         else:
             log.error("It serves, but %s.", link.state)
         with listening(folder, Commands(device, link)):

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import suppress
 from functools import cached_property, partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -24,9 +25,13 @@ from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
 from edgefleet_agent.outputs.delivery import Outputs
 from edgefleet_agent.outputs.store import EventStore
+from edgefleet_agent.samples.keeper import Samples
+from edgefleet_agent.samples.outgoing import Outgoing
+from edgefleet_agent.samples.store import StoreError
 from edgefleet_agent.selfupdate.handover import LauncherLink
 from edgefleet_agent.selfupdate.rehearsal import Rehearsal
 from edgefleet_agent.selfupdate.updater import AgentUpdater
+from edgefleet_agent.serving.call import Served
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.settings import LiveSettings, Settings
 from edgefleet_agent.state.events import Events
@@ -103,9 +108,17 @@ class Device:
         self.outputs = Outputs(store, events, self.threads)
         self.settings = live = LiveSettings(folder, settings, self.keystore, events, self._wake_all)
 
+        self.samples = samples = Samples(folder, live, self.keystore, journal, slots, events)
+        self.wake_sender = threading.Event()
+        samples.collector.on_kept = self.wake_sender.set
+        self.labels = LabelFeedback(samples)
         self.dispatchers = dispatchers = Dispatchers(
-            journal, self._wake_supervisors.set, lambda name: live.now.models.get(name)
+            journal,
+            self._wake_supervisors.set,
+            lambda name: live.now.models.get(name),
+            self._on_served,
         )
+        self.outgoing = Outgoing(samples, dispatchers)
         faults = CameraFaults(journal, events, self.in_sync)
         counts = CountReporter(
             live,
@@ -116,7 +129,6 @@ class Device:
         self.cameras: Cameras = Cameras(
             live, journal, dispatchers, faults, store, self.threads, counts.add
         )
-        self.labels = LabelFeedback(slots)
         self.benchmarks = Benchmarks(journal, dispatchers, slots, events, stopping)
         self.monitor = Monitor(
             folder, live, dispatchers, self.labels, self.spool, self.benchmarks, counts
@@ -153,6 +165,8 @@ class Device:
         self.threads.start(
             "monitor", self.monitor.run_once, self._wake_monitor, self.monitor.period
         )
+        collector = self.samples.collector
+        self.threads.start("collector", collector.run_once, collector.wake)
         self.outputs.follow(self.settings.now.outputs)
         self.cameras.follow_settings()
         self.threads.start("settings", self._watch_settings, self._wake_settings)
@@ -164,6 +178,7 @@ class Device:
         self.monitor.spool_metrics()
         for dispatcher in self.dispatchers.all.values():
             dispatcher.close()
+        self.samples.inspector.stop_if_idle(0)
         self.journal.flush()
         self.settings.flush()
 
@@ -173,19 +188,15 @@ class Device:
             if name not in self._models:
                 model, prover = self._controller(name), self.prover
                 supervisor = ModelSupervisor(model, prover, self.stopping)
-                installer = Installer(model, self.slots, self.downloader, prover, self.stopping)
+                installer = Installer(
+                    model, self.slots, self.downloader, prover, self.samples, self.stopping
+                )
                 self._models[name] = ModelParts(model, supervisor, installer)
                 if self._is_started:
                     start = self.threads.start
                     start("supervisor", supervisor.run_once, self._wake_supervisors.subscribe())
                     start("installer", installer.run_once, self._wake_installers.subscribe())
             return self._models[name]
-
-    @property
-    def shares_inputs(self) -> bool:
-        """Whether pictures, sound and text may leave. No server can change that."""
-        configured = self.settings.local.share_inputs
-        return self.keystore.identity.share_inputs if configured is None else configured
 
     def hello(self) -> Hello:
         return replace(
@@ -218,6 +229,8 @@ class Device:
 
         if not self.journal.state.retired:
             self.settings.accept(envelope, is_at_risk)
+            with suppress(StoreError):  # Before the server hears that they are in force.
+                self.samples.collector.follow_settings()
 
     def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
         self.keystore.require()
@@ -237,6 +250,8 @@ class Device:
                 self.model(name).installer.install_bundle(source)
         if entry.receipt:
             self.spool.forget_through(entry.receipt.through)
+        with suppress(StoreError):  # They then only come with the next report too.
+            self.samples.store.note_sent(entry.samples)
         name = bundle.index.name
         model = self.journal.state.models.get(name, ModelState())
         if model.phase is Phase.SHADOWING and model.staged:
@@ -269,7 +284,10 @@ class Device:
             statuses |= {AGENT: own} if own else {}
             is_retired = self._is_wiped and not statuses.keys() - {AGENT}
             serial, settings = self.journal.state.serial, status_of(self.settings.state)
-            return Snapshot(serial, root, hello, hello.digest, statuses, settings, is_retired)
+            capture = self.samples.statuses()
+            return Snapshot(
+                serial, root, hello, hello.digest, statuses, settings, is_retired, capture
+            )
 
         return self.journal.atomically(read)
 
@@ -290,8 +308,12 @@ class Device:
         identity, found = self.keystore.identity, self.doctor.capabilities
         allow_code = self.settings.local.allow_code
         hello = make_hello(identity.name, identity.labels, found, allow_code=allow_code)
-        local = replace(self.settings.local.described(), share_inputs=self.shares_inputs)
+        local = replace(self.settings.local.described(), share_inputs=self.samples.may_leave)
         return replace(hello, settings=local)
+
+    def _on_served(self, served: Served) -> None:
+        self.labels.remember(served)
+        self.samples.collector.offer(served)
 
     def _leave_the_cpu(self) -> None:
         """Has each model that fell back to the CPU try its accelerator again."""
@@ -305,6 +327,7 @@ class Device:
             if ring := settings.local.log_ring:
                 ring.wipe()
             self.outputs.store.wipe()
+            self.samples.collector.wipe()
             self._is_wiped = settings.wipe() and self.journal.flush() is not None
         self.outputs.follow(settings.now.outputs)
         self.cameras.run_once()
@@ -326,6 +349,8 @@ class Device:
         self._wake_monitor.set()
         self._wake_settings.set()
         self.wake_commands.set()
+        self.wake_sender.set()
+        self.samples.collector.wake.set()
         self.outputs.store.on_news.set()
         self._wake_installers.set()
         self._wake_supervisors.set()

@@ -15,12 +15,14 @@ from edgefleet_agent.decisions import settings_trial
 from edgefleet_agent.decisions.settings_trial import SettingsState
 from edgefleet_agent.logs import LogRing
 from edgefleet_agent.serving.worker import Launcher, ProcessWorker
+from edgefleet_agent.sharing import Sharing, names_of
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.identity import Keystore
 from edgefleet_agent.state.record import Record
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.messages import LocalSettings
+from edgefleet_ota.settings.capture import Capture
 from edgefleet_ota.settings.document import decrypt, verify_settings
 from edgefleet_ota.settings.keys import Flat, by_part
 from edgefleet_ota.settings.values import Camera, Output, read_values
@@ -48,6 +50,7 @@ class Settings:
     picture_quotas: dict[str, int] = field(default_factory=dict)  # Also of cameras that are off.
     models: dict[str, Tuning] = field(default_factory=dict)
     outputs: dict[str, Output] = field(default_factory=dict)
+    capture: dict[str, Capture] = field(default_factory=dict)
 
     given: Flat = field(default_factory=dict)  # By the configuration, of those above.
     hold: tuple[str, ...] = ()
@@ -55,6 +58,7 @@ class Settings:
     memory_budget: int | None = None
     summaries: bool = True
     share_inputs: bool | None = None
+    sharing: Sharing = field(default_factory=Sharing)
     allow_code: bool = False
     log_ring: LogRing | None = None  # Only for an agent that has a process to itself.
     launch: Launcher = ProcessWorker
@@ -75,6 +79,7 @@ class Settings:
             memory_budget=config.memory_budget_bytes,
             summaries=config.summaries,
             share_inputs=config.share_inputs,
+            sharing=config.sharing,
             allow_code=config.allow_code,
             log_ring=log_ring,
         )
@@ -101,6 +106,7 @@ class Settings:
             picture_quotas={name: it.picture_bytes for name, it in every_camera.items()},
             models=values.models,
             outputs=values.outputs,
+            capture=values.capture,
         )
 
     def under_what_fits(self, remote: Flat) -> "Settings":
@@ -118,7 +124,8 @@ class Settings:
 
     def described(self) -> LocalSettings:
         """What the server may know of the configuration."""
-        return LocalSettings(settings_trial.without_secrets(self.given), self.hold)
+        given = settings_trial.without_secrets(self.given)
+        return LocalSettings(given, self.hold, sharing_limits=names_of([self.sharing]))
 
 
 def settings_record(folder: Path) -> Record[SettingsState]:

@@ -13,6 +13,7 @@ from edgefleet_builder.formats import large_tensor_spans
 from edgefleet_builder.job import Job
 from edgefleet_builder.known_answers.cases import Case, choose_cases, sample_file
 from edgefleet_builder.known_answers.tolerances import Tolerances, fit_tolerances
+from edgefleet_builder.looks import usual_looks
 from edgefleet_builder.report import ArtifactReport, Performance
 from edgefleet_builder.report.artifact import summarise
 from edgefleet_builder.report.performance import TimingRequest, describe_hardware, measure
@@ -159,6 +160,7 @@ class _ArtifactWriter:
             if job.has_data and job.reference.task.has_classes
             else None,
             source_sha256=job.source.digest,
+            usual_looks=job.shared(usual_looks, lambda: usual_looks(job)),
             recipe=msgspec.to_builtins(chosen.recipe) | {"inherited": chosen.inherited},
             tools=tool_versions(),
         )

@@ -97,6 +97,8 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
     source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
     origin: Origin | None = None
     data: dict[str, DataUsed] = {}  # By role: calibration, evaluation.
+    # The range of each of the input's looks in the builder's data, but for rare values.
+    usual_looks: tuple[tuple[float, float], ...] = ()
     recipe: dict[str, Any] = {}  # The builder's own record of how it made the artifact.
 
     def __post_init__(self) -> None:
@@ -188,6 +190,8 @@ def manifest_path(target: str) -> str:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     fields = msgspec.to_builtins(manifest, str_keys=True)
+    if not manifest.usual_looks:
+        del fields["usual_looks"]
     if not manifest.steps:
         del fields["parts"], fields["steps"], fields["code"], fields["program_answers"]
     return encode_readably(fields)

@@ -8,19 +8,19 @@ from importlib.metadata import version
 from typing import Annotated, Protocol
 
 import msgspec
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from edgefleet_agent.api.admission import Admission, Upload
+from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.connections import Connection, connection_of
 from edgefleet_agent.cameras.feed import CameraFeed
 from edgefleet_agent.cameras.feeds import Cameras
 from edgefleet_agent.monitoring.feedback import LabelFeedback
 from edgefleet_agent.monitoring.monitor import Monitor
 from edgefleet_agent.outputs.delivery import Outputs
+from edgefleet_agent.samples.keeper import Samples
 from edgefleet_agent.serving.call import BusyError, NotServingError, UnknownModelError
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import File, Infer, RawFrame
@@ -30,7 +30,6 @@ from edgefleet_ota.formats import Count
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_targets.tasks import Tuning
 
-MAX_LABEL_BYTES = 2**16
 MAX_SUBSCRIBERS = 32  # For each camera,
 MAX_SUBSCRIBERS_IN_ALL = 128  # or its share of these.
 MAX_EVENTS = 1000  # In one reply.
@@ -48,13 +47,9 @@ class DeviceView(Protocol):
     labels: LabelFeedback
     monitor: Monitor
     outputs: Outputs
+    samples: Samples
 
     def statuses(self) -> dict[str, ModelStatus]: ...
-
-
-class _Label(msgspec.Struct):
-    id: str
-    label: str | int
 
 
 class _EventQuery(msgspec.Struct, forbid_unknown_fields=True):
@@ -63,7 +58,7 @@ class _EventQuery(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class V1Routes:
-    """Inputs in and predictions out, true labels, and cameras' results."""
+    """Inputs in and predictions out, and cameras' results."""
 
     def __init__(
         self, device: DeviceView, admission: Admission, stop: threading.Event, *, has_token: bool
@@ -72,7 +67,6 @@ class V1Routes:
         self._device, self._admission, self._stop = device, admission, stop
         self.routes = [
             Route("/v1/models/{name}/predict", self._predict, methods=["POST"]),
-            Route("/v1/models/{name}/labels", self._label, methods=["POST"]),
             Route("/v1/models", lambda _: json_reply(device.statuses())),
             Route("/v1/cameras", self._cameras),
             Route("/v1/cameras/{name}/results", self._results),
@@ -104,42 +98,26 @@ class V1Routes:
         return json_reply(events)
 
     def _picture(self, request: Request) -> Response:
-        self._check_host(request)
+        self.check_host(request)
         given, store = request.path_params["id"], self._device.outputs.store
         if not (given.isdecimal() and len(given) < 19 and (jpeg := store.picture(int(given)))):
             raise HTTPException(404, "That event has no picture, or its picture has made room.")
         return Response(jpeg, media_type="image/jpeg")
 
     def _snapshot(self, request: Request) -> Response:
-        self._check_host(request)
+        self.check_host(request)
         jpeg = self._feed(request).snapshot()
         return Response(jpeg, headers={"Cache-Control": "no-store"}, media_type="image/jpeg")
 
-    def _check_host(self, request: Request) -> None:
+    def check_host(self, request: Request) -> None:
         """A page in the device's browser could point a name of its own at the loopback address."""
         if request.client and not (self._has_token or is_loopback(request.url.hostname or "")):
-            raise HTTPException(
-                403, "Ask for pictures at 127.0.0.1, or set the agent's token_file."
-            )
+            raise HTTPException(403, "Ask for inputs at 127.0.0.1, or set the agent's token_file.")
 
     def _feed(self, request: Request) -> CameraFeed:
         if (feed := self._device.cameras.feeds.get(request.path_params["name"])) is None:
             raise HTTPException(404, "There is no such camera. See /v1/cameras.")
         return feed
-
-    async def _label(self, request: Request) -> Response:
-        device, name = self._device, request.path_params["name"]
-        dispatcher = device.dispatchers.serving(name)
-        try:
-            told = msgspec.json.decode(await Upload(request, MAX_LABEL_BYTES).read(), type=_Label)
-        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-            raise InputError(f'Send {{"id": ..., "label": ...}}: {error}.') from error
-        held = device.dispatchers.records[name].held
-        correct, label = await run_in_threadpool(
-            device.labels.post, name, held, told.id, told.label
-        )
-        dispatcher.recent.add_true_label(told.id, label)
-        return json_reply({"correct": correct})
 
     async def _results(self, request: Request) -> Response:
         feed, feeds = self._feed(request), self._device.cameras.feeds

@@ -20,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections, connection_of
 from edgefleet_agent.api.routes import DeviceView, V1Routes, V2Routes, json_reply
+from edgefleet_agent.api.sample_routes import SampleRoutes
 from edgefleet_agent.serving.call import NotServingError, UnknownModelError
 from edgefleet_common.errors import EdgefleetError, InputError, TooLargeError
 
@@ -71,8 +72,10 @@ def serve(
 
         return exposition(device, admission)
 
+    own = V1Routes(device, admission, stop, has_token=bool(token))
     routes = [
-        *V1Routes(device, admission, stop, has_token=bool(token)).routes,
+        *own.routes,
+        *SampleRoutes(device, own.check_host).routes,
         *V2Routes(device.dispatchers, admission).routes,
         Route("/metrics", metrics),
     ]

@@ -6,6 +6,7 @@ out what the server asks.
 
 import itertools
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import (
     MAX_TEXT,
+    CaptureStatus,
     CommandStatus,
     Desired,
     Goodbye,
@@ -47,6 +49,7 @@ class Snapshot(NamedTuple):
     models: dict[str, ModelStatus]
     settings: SettingsStatus | None = None
     retired: bool = False
+    capture: Mapping[str, CaptureStatus] = {}
 
 
 class Reporter:
@@ -75,6 +78,7 @@ class Reporter:
             settings=snapshot.settings,
             command=self.command,
             retired=snapshot.retired,
+            capture=dict(snapshot.capture),
         )
 
 

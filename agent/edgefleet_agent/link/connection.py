@@ -10,6 +10,7 @@ from typing import NamedTuple
 from edgefleet_agent.decisions.conversation import BATCH_BYTES, Conversation
 from edgefleet_agent.device import Device
 from edgefleet_agent.link.remote_commands import RemoteCommands
+from edgefleet_agent.link.sample_sender import SampleSender
 from edgefleet_agent.update.downloader import OFFLINE
 from edgefleet_agent.update.fetcher import UpdateSource
 from edgefleet_common.errors import EdgefleetError
@@ -35,11 +36,12 @@ class ServerConnection:
         device: Device,
         conversation: Conversation,
         commands: RemoteCommands,
+        samples: SampleSender,
         url: str,
         route: Route,
     ) -> None:
         self._device, self._conversation = device, conversation
-        self._commands, self._route = commands, route
+        self._commands, self._samples, self._route = commands, samples, route
         identity, fleet = device.keystore.identity, device.keystore.trust.fleet
         self._id, self._timeout = identity.device, device.settings.now.reply_timeout_seconds
         tls = client_context(fleet.authority, (identity.certificate, identity.key))
@@ -57,7 +59,8 @@ class ServerConnection:
         """Run until the connection is lost, the conversation is over, or the agent stops."""
         device, conversation = self._device, self._conversation
         device.downloader.set_server(UpdateSource(self._remote, ask_time))
-        self._commands.send_piece = partial(self._send, Channel.UPLOAD)
+        self._commands.pieces.send = partial(self._send, Channel.UPLOAD)
+        self._samples.pieces.send = partial(self._send, Channel.SAMPLE)
         try:
             while not (self._is_closed() or conversation.is_over(device.keystore.trust.fleet)):
                 device.wake_link.clear()
@@ -87,7 +90,9 @@ class ServerConnection:
         if channel is Channel.CHUNK:
             self._remote.deliver(payload)
         elif channel is Channel.STORED:
-            self._commands.deliver(payload)
+            self._commands.pieces.deliver(payload)
+        elif channel is Channel.SAMPLE_STORED:
+            self._samples.pieces.deliver(payload)
         else:
             with suppress(queue.Full):
                 self._inbox.put_nowait((channel, payload))

@@ -13,6 +13,7 @@ from edgefleet_agent.doctor.checks import UNANSWERED
 from edgefleet_agent.link.connection import Route, ServerConnection
 from edgefleet_agent.link.enrolment import renew
 from edgefleet_agent.link.remote_commands import RemoteCommands
+from edgefleet_agent.link.sample_sender import SampleSender
 from edgefleet_common.errors import EdgefleetError
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Link:
         self._reconnects = Reconnects(self._timeout)
         self.reporter = Reporter(settings.heartbeat_seconds)
         self.commands = RemoteCommands(device, self.reporter)
+        self.samples = SampleSender(device)
         self._strikes = 0  # Rounds in a row in which only the proxy from before the trial worked.
         self._state, self._conversation = "connecting", None
         if not device.keystore.is_whole:
@@ -86,7 +88,9 @@ class Link:
             conversation = Conversation(
                 self.reporter, keystore.trust.fleet, self._timeout, self._reconnects.renew_after
             )
-            connection = ServerConnection(self._device, conversation, self.commands, url, route)
+            connection = ServerConnection(
+                self._device, conversation, self.commands, self.samples, url, route
+            )
             try:
                 connection.open()
             except EdgefleetError as error:

@@ -6,8 +6,6 @@ import queue
 import shutil
 import time
 import zipfile
-from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import distributions
 
 import msgspec
@@ -18,13 +16,14 @@ from edgefleet_agent.decisions.command_rules import CommandFilter
 from edgefleet_agent.decisions.conversation import Reporter
 from edgefleet_agent.decisions.settings_trial import status_of, without_secrets
 from edgefleet_agent.device import Device
+from edgefleet_agent.link.pieces import Pieces
 from edgefleet_agent.selfupdate.handover import Leave
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.commands import MAX_LINES, Action, Command, LogQuery
 from edgefleet_ota.errors import TransferError, UnsupportedError
-from edgefleet_ota.formats import decode, encode_readably
+from edgefleet_ota.formats import encode_readably
 from edgefleet_ota.messages import CommandStatus, Problem
-from edgefleet_ota.transfer.upload import MAX_BYTES_PER_SECOND, Piece, Stored, upload
+from edgefleet_ota.transfer.upload import Piece, Stored, upload
 from edgefleet_ota.trust.envelope import Envelope
 
 FOLLOW_SECONDS = (
@@ -38,9 +37,7 @@ class RemoteCommands:
         self._device, self._reporter = device, reporter
         self._filter = CommandFilter(device.keystore.identity.device, reporter)
         self._waiting: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._replies: queue.Queue[Stored] = queue.Queue(4)
-        self._heard = 0.0
-        self.send_piece: Callable[[bytes], None] = lambda piece: None  # Over the last connection.
+        self.pieces = Pieces(device, Stored)
 
     def accept(self, envelope: Envelope) -> None:
         if command := self._filter.take(
@@ -49,10 +46,6 @@ class RemoteCommands:
             self._waiting.put(command)
             self._device.wake_commands.set()
 
-    def deliver(self, payload: bytes) -> None:
-        with suppress(EdgefleetError, queue.Full):
-            self._replies.put_nowait(decode(payload, Stored, "server's message"))
-
     def run_once(self) -> None:
         while not self._waiting.empty():
             command, problem = self._waiting.get(), None
@@ -60,7 +53,7 @@ class RemoteCommands:
                 if command.action == Action.RESTART:
                     self._restart()  # The server sees that it is done when the next run speaks.
                     return
-                self._heard = time.monotonic()
+                self.pieces.silent_seconds = 0
                 upload(command.number, self._result(command), self._exchange)
             except (EdgefleetError, OSError) as error:
                 self._device.stopping.check()
@@ -91,35 +84,16 @@ class RemoteCommands:
         launcher.request_exit(Leave(None))
 
     def _exchange(self, piece: Piece) -> Stored | None:
-        device = self._device
-        device.stopping.check()
-        if time.monotonic() - self._heard > GIVE_UP_SECONDS:
+        if self.pieces.silent_seconds > GIVE_UP_SECONDS:
             raise TransferError("The server did not take the file.")
-        self.send_piece(payload := msgspec.msgpack.encode(piece))
-        reply, size = self._reply_to(piece), len(payload)
-        pause = max(device.bandwidth.wait_after(size), size / MAX_BYTES_PER_SECOND)
-        device.stopping.wait(pause)
-        self._heard = time.monotonic() if reply else self._heard + pause
-        return reply
-
-    def _reply_to(self, piece: Piece) -> Stored | None:
-        deadline = time.monotonic() + self._device.settings.now.reply_timeout_seconds
-        with suppress(queue.Empty):
-            while True:
-                reply = self._replies.get(timeout=max(0, deadline - time.monotonic()))
-                if reply.answers(piece):
-                    return reply
-        return None
+        return self.pieces.exchange(piece, lambda reply: reply.answers(piece))
 
 
 def _snapshot(device: Device, camera: str) -> bytes:
-    if not device.shares_inputs:
-        raise EdgefleetError(
-            "No picture leaves this device. To allow it, set share_inputs = true in its agent.toml."
-        )
+    device.outgoing.limits_now(camera)
     if (feed := device.cameras.feeds.get(camera)) is None:
         raise EdgefleetError(f"It has no camera {camera[:64]!r} that is turned on.")
-    picture = feed.snapshot()
+    picture = device.outgoing.picture(feed.snapshot(), camera, feed.model)
     device.events.report("snapshot_sent", f"An operator fetched a picture from {camera}.")
     return picture
 

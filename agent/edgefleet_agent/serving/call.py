@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from edgefleet_agent.serving.wire import Answer
+from edgefleet_agent.serving.wire import Answer, Infer, Payload, Request
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.telemetry import Outcome
@@ -70,6 +70,33 @@ class Reply(NamedTuple):
         """The reply as /v1 gives it."""
         about = {"model": model, "version": self.installed.version, "id": self.id}
         return {**about, self.answer.key: msgspec.Raw(self.body)}
+
+
+class Served(NamedTuple):
+    """An input with its last result."""
+
+    model: str
+    camera: str
+    request: Request
+    data: Payload
+    reply: Reply
+
+    @property
+    def predictions(self) -> bytes:
+        """The release's own, as JSON. Through /v2 they must have been asked for."""
+        return self.reply.answer.predictions or bytes(self.reply.body)
+
+    @property
+    def is_raw(self) -> bool:
+        return isinstance(self.request, Infer)
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + len(self.reply.body)
+
+
+def sample_id(prediction_id: str) -> str:
+    return prediction_id.rpartition("-")[2]
 
 
 @dataclass(eq=False)

@@ -84,8 +84,7 @@ class Comparer:
             self._keep(old, new, again)
             fault = self._fault(typical=True) if len(self._pairs) % LOOK_EVERY == 0 else None
         self._last = old, new
-        is_one_class = task.labels_name_the_output and not task.threshold
-        labels = (old[0].label, new[0].label) if is_one_class and old and new else None
+        labels = (old[0].label, new[0].label) if task.is_one_class and old and new else None
         return Answer(0, 0, agreement=share, labels=labels, in_doubt=self._is_in_doubt, fault=fault)
 
     def _is_tie_or_repeat(self, old: Predictions, new: Predictions) -> bool:

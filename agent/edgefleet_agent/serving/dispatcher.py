@@ -21,6 +21,7 @@ from edgefleet_agent.serving.call import (
     Call,
     NotServingError,
     Reply,
+    Served,
     UnknownModelError,
     outcome_of,
 )
@@ -54,6 +55,7 @@ class Dispatcher(WorkerPool):
         wake_supervisor: Callable[[], None],
         recorded: Callable[[], Installed | None],
         tuning: Callable[[], Tuning | None] = lambda: None,
+        on_served: Callable[[Served], None] = lambda served: None,
     ) -> None:
         """`recorded` gives the release that should serve, for when no worker is loaded."""
         super().__init__(name, wake_supervisor)
@@ -61,7 +63,7 @@ class Dispatcher(WorkerPool):
         self.candidate: ModelInstance | None = None  # While the installer compares it.
         self.on_trial = False
         self.recent = RecentInputs()
-        self._recorded, self._tuning = recorded, tuning
+        self._recorded, self._tuning, self._on_served = recorded, tuning, on_served
         self._health = Health(time.monotonic())
         self._tallies = Tallies()
         self._in_use: Counter[ModelInstance] = Counter()  # By requests whose outcome is still open.
@@ -110,19 +112,18 @@ class Dispatcher(WorkerPool):
                 self.note_death(running)
         call.answered_by = reply.installed
         if len(used) == 1:  # An update asks these again, so none may be one that hangs a worker.
-            self.recent.add(RecentInput(reply.id, request, data))
+            self.recent.add(RecentInput(reply.id, request, data, call.camera))
+        self._on_served(served := Served(self.name, call.camera, asked, data, reply))
         if shadow:
-            shadow.offer(
-                RecentInput(reply.id, asked, data), reply.answer.predictions or bytes(reply.body)
-            )
+            shadow.offer(served)
         return reply
 
     def ask_uncounted(
-        self, running: ModelInstance, request: Question, data: Payload
+        self, running: ModelInstance, request: Question, data: Payload, tuning: Tuning | None = None
     ) -> tuple[Answer, memoryview]:
         """Asks one worker a question for the agent itself, which no figure counts."""
         try:
-            return self._run(self.take(running), request, data)
+            return self._run(self.take(running), request, data, Caller(tuning=tuning))
         finally:
             self.note_death(running)
 
@@ -293,8 +294,10 @@ class Dispatchers:
         journal: Journal,
         wake_supervisors: Callable[[], None],
         tuning_of: Callable[[str], Tuning | None],
+        on_served: Callable[[Served], None],
     ) -> None:
-        self._journal, self._tuning_of = journal, tuning_of
+        """`on_served` is called before each reply, so it must be quick and raise nothing."""
+        self._journal, self._tuning_of, self._on_served = journal, tuning_of, on_served
         self._adding = threading.Lock()
         self.wake_supervisors = wake_supervisors
         self.all: Mapping[str, Dispatcher] = {}  # Replaced, never changed, so readers need no lock.
@@ -309,7 +312,9 @@ class Dispatchers:
         with self._adding:
             if name not in self.all:
                 recorded, tuning = partial(self._current, name), partial(self._tuning_of, name)
-                dispatcher = Dispatcher(name, self.wake_supervisors, recorded, tuning)
+                dispatcher = Dispatcher(
+                    name, self.wake_supervisors, recorded, tuning, self._on_served
+                )
                 self.all = {**self.all, name: dispatcher}
             return self.all[name]
 

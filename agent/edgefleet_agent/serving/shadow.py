@@ -8,11 +8,12 @@ import threading
 import time
 import zlib
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from edgefleet_agent.serving.call import Served
 from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, Verdict, judge_candidate
 from edgefleet_agent.serving.wire import Answer, Compare, Payload, Request, shared_memory_of
 from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
@@ -30,6 +31,7 @@ class RecentInput(NamedTuple):
     id: str  # Of its prediction.
     request: Request
     data: Payload
+    camera: str = ""
 
 
 class RecentInputs:
@@ -98,10 +100,12 @@ class Shadow:
         rules: ShadowRules,
         recent: RecentInputs,
         seconds: float,
+        on_disagreement: Callable[[Served, str, bytes], None],
     ) -> None:
+        """`on_disagreement` also gets the candidate's version and its predictions."""
         self.running, self.fallback_reason, self.rules = running, fallback_reason, rules
         self.seen = Evidence()
-        self._recent, self._seconds = recent, seconds
+        self._recent, self._seconds, self._on_disagreement = recent, seconds, on_disagreement
         self._thread = ThreadPoolExecutor(1, "shadow")
         self._idle = threading.Lock()
         self._rest_until = 0.0
@@ -121,29 +125,31 @@ class Shadow:
             return Verdict(verdict.agreement, fault=died)
         return verdict
 
-    def offer(self, given: RecentInput, predictions: bytes) -> None:
+    def offer(self, served: Served) -> None:
         if self._idle.acquire(blocking=False):
-            self._thread.submit(self._compare_and_rest, given, predictions)
+            self._thread.submit(self._compare_and_rest, served)
 
-    def compare(self, given: RecentInput, predictions: bytes) -> None:
-        """Has the candidate answer an input, and scores it against the old `predictions`."""
+    def compare(self, served: Served) -> None:
+        """Has the candidate answer an input, and scores it against the old release's answer."""
         try:
-            question = Compare(given.request, predictions)
-            answer, _ = self.running.worker.ask(question, given.data, self._seconds)
+            question = Compare(served.request, served.predictions)
+            answer, _ = self.running.worker.ask(question, served.data, self._seconds)
         except (InputError, ModelError):  # The old release could answer it.
             answer = Answer(0, 0, agreement=0.0)
         except WorkerGoneError:
             return
-        self.seen = self.seen.adding(given.id, answer)
+        if answer.predictions:
+            self._on_disagreement(served, self.running.installed.version, answer.predictions)
+        self.seen = self.seen.adding(served.reply.id, answer)
 
     def close(self) -> None:
         self._idle.acquire()  # For good.
         self._thread.shutdown()
 
-    def _compare_and_rest(self, given: RecentInput, predictions: bytes) -> None:
+    def _compare_and_rest(self, served: Served) -> None:
         start = time.monotonic()
         try:
-            self.compare(given, predictions)
+            self.compare(served)
         finally:
             self._rest_until = (now := time.monotonic()) + REST * (now - start)
             self._idle.release()

@@ -1,18 +1,33 @@
 """Judges a candidate by how it has compared with the release that answers. No I/O."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import msgspec
 
 from edgefleet_agent.serving.wire import Answer
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, is_under
-from edgefleet_ota.comparison.scores import check_rightness
-from edgefleet_ota.messages import Agreement, Problem
+from edgefleet_ota.comparison.scores import Rights, check_at_thresholds, check_rightness
+from edgefleet_ota.messages import Agreement, Problem, SiteScore
 
 MOST_WHILE_LABELS_COME = 1000
 # Labels that are posted only for the old release's mistakes would flatter any other. So they must
 # cover the first share of the inputs, or the old release must be right on the second share of them.
 COVERED, SOME_RIGHT = 0.8, 0.25
+MOST_ALIKE = (
+    0.9  # Samples that nearly all have one truth cannot vouch: a collapsed model fits them.
+)
+
+
+class SiteResult(NamedTuple):
+    """What the device's own labelled samples show."""
+
+    score: SiteScore | None = None
+    fault: Problem | None = None
+    vouches: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,6 +37,13 @@ class ShadowRules:
     strict: bool  # The operator named the floor, so labels do not overrule it.
     judge: bool  # Whether the worker looks for faults besides.
     vouched: bool = False  # The builder's labels overrule agreement.
+    on_site: SiteResult = field(default_factory=SiteResult)
+
+    def after(self, on_site: SiteResult) -> "ShadowRules":
+        """Samples that vouch for a release stand in for live inputs, so it waits for none."""
+        if not on_site.vouches or self.strict:
+            return replace(self, on_site=on_site)
+        return replace(self, on_site=on_site, vouched=True, needed=0)
 
 
 def shadow_rules(order: Order, serving: str) -> ShadowRules | None:
@@ -70,6 +92,43 @@ class Verdict:
 
 def judge_candidate(rules: ShadowRules, seen: Evidence, true_labels: Mapping[str, str]) -> Verdict:
     """Passes or fails a candidate, or waits. `true_labels` are by prediction id."""
+    verdict, on_site = _judge_on_inputs(rules, seen, true_labels), rules.on_site
+    settled = verdict.agreement.settled_by_labels or (on_site.vouches and not rules.strict)
+    agreement = msgspec.structs.replace(
+        verdict.agreement, settled_by_labels=settled, on_site=on_site.score
+    )
+    return replace(verdict, agreement=agreement)
+
+
+def judge_on_site(
+    old_version: str,
+    thresholds: tuple[float, float],
+    served: Sequence[Rights],
+    at_stricter: Sequence[Rights],
+    truths: Sequence[Hashable],
+) -> SiteResult:
+    check, rights = check_at_thresholds(
+        thresholds, lambda least: at_stricter if least else served, "samples of this device's"
+    )
+    old, new = (sum(side) for side in zip(*rights, strict=True))
+    gains = [b - a for a, b in rights]
+    score = SiteScore(
+        old_version,
+        len(rights),
+        round(old, 3),
+        round(new, 3),
+        squares=round(sum(it * it for it in gains), 3),
+        better=sum(it > 0 for it in gains),
+        worse=sum(it < 0 for it in gains),
+    )
+    if check.outcome == "fail":
+        return SiteResult(score, Problem("worse", f"{check.sentence} {ACCEPT}"))
+    is_varied = max(Counter(truths).values()) <= MOST_ALIKE * len(truths)
+    is_fair = min(old, new) >= SOME_RIGHT * len(rights)
+    return SiteResult(score, vouches=check.outcome == "pass" and is_varied and is_fair)
+
+
+def _judge_on_inputs(rules: ShadowRules, seen: Evidence, true_labels: Mapping[str, str]) -> Verdict:
     excused = rules.vouched and not rules.strict
     fault = seen.fault or (None if excused else _disagreement(rules, seen))
     enough = (seen.offered if excused else seen.compared) >= rules.needed

@@ -20,7 +20,7 @@ import socket
 import struct
 import weakref
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -33,6 +33,7 @@ from edgefleet_targets.tracking.tracker import Box
 _LENGTHS = struct.Struct("!II?")  # Of the header and the bytes, and whether those are shared.
 _SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
 
+T = TypeVar("T")
 Payload = bytes | bytearray | memoryview
 
 
@@ -66,6 +67,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     may_rewrite: bool = False  # A step may give other labels and boxes than the contract's.
     has_tiles: bool = False
     has_boxes: bool = True
+    is_one_class: bool = False
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):
@@ -176,6 +178,9 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     fault: Problem | None = None  # What the comparison has shown to be wrong with it.
     samples: int = 1  # In its batch. `model_ms` is for one of them.
     key: str = Task.reply_key  # Of the body, in a reply of /v1.
+    sureness: float | None = None
+    is_novel: bool = False  # Its input is unlike the builder's data.
+    is_one_class: bool = False
 
 
 class Partial(msgspec.Struct, frozen=True, tag=True):
@@ -265,7 +270,7 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return links
 
 
-def send(link: socket.socket, message: Message, payload: Payload = b"") -> None:
+def send(link: socket.socket, message: msgspec.Struct, payload: Payload = b"") -> None:
     header, shared = msgspec.msgpack.encode(message), shared_memory_of(payload)
     head = _LENGTHS.pack(len(header), len(payload), shared is not None) + header
     if shared is not None:
@@ -276,6 +281,12 @@ def send(link: socket.socket, message: Message, payload: Payload = b"") -> None:
 
 
 def receive(link: socket.socket) -> tuple[Message, memoryview]:
+    return receive_with(link, _DECODER)
+
+
+def receive_with(
+    link: socket.socket, decoder: "msgspec.msgpack.Decoder[T]"
+) -> tuple[T, memoryview]:
     """Raises EOFError once the other end has gone."""
     head, descriptors, _, _ = socket.recv_fds(link, _LENGTHS.size, 1)
     head += _exactly(link, _LENGTHS.size - len(head))
@@ -284,9 +295,9 @@ def receive(link: socket.socket) -> tuple[Message, memoryview]:
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if is_shared:
         payload = memoryview(SharedMemory.adopt(descriptors[0], payload_length))
-        return _DECODER.decode(_exactly(link, header_length)), payload
+        return decoder.decode(_exactly(link, header_length)), payload
     body = _exactly(link, header_length + payload_length)
-    return _DECODER.decode(body[:header_length]), body[header_length:]
+    return decoder.decode(body[:header_length]), body[header_length:]
 
 
 def _exactly(link: socket.socket, size: int) -> memoryview:

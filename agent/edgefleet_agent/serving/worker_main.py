@@ -54,6 +54,7 @@ from edgefleet_targets.tensors import Tensors
 
 TIMED_RUNS = 7
 IDLE_SECONDS = 5
+DISAGREEMENT = 0.9  # Under this agreement, the input is worth a look.
 ABSURD = 1e9  # No honest model need survive such an input.
 
 _Reply = tuple[Answer, bytes]
@@ -137,6 +138,7 @@ class _Model:
             may_rewrite,
             program.has_tiles,
             program.main.task.has_boxes,
+            program.main.task.is_one_class,
         )
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:
@@ -190,14 +192,25 @@ class _Model:
         item = self._read(program, feed.request, data)
         item.tuning = feed.tuning
         looks, ready = program.main.input.looks(item.prepared), time.perf_counter()
+        ranges = zip(looks or (), self._artifact.manifest.usual_looks, strict=False)
+        is_novel = any(not low <= it <= high for it, (low, high) in ranges)
 
         def encode(predictions: Predictions) -> _Reply:
             (prepare_ms, model_ms), reply = _milliseconds(start, ready), task.reply(predictions)
             model_ms -= item.tuning_seconds * 1000
             own = predictions if item.untuned is None else item.untuned
             apart = None if reply is own else msgspec.json.encode(own)
-            signals = task.signals(own)
-            answer = Answer(prepare_ms, model_ms, signals, looks, None, apart, key=task.reply_key)
+            answer = Answer(
+                prepare_ms,
+                model_ms,
+                task.signals(own),
+                looks,
+                predictions=apart,
+                key=task.reply_key,
+                sureness=task.sureness(own),
+                is_novel=is_novel,
+                is_one_class=task.is_one_class,
+            )
             return answer, msgspec.json.encode(reply)
 
         stream = _LinkStream(self._link, encode if feed.stream else None)
@@ -225,7 +238,9 @@ class _Model:
 
         answers = compare.predictions, own.predictions or body
         old, new = (msgspec.json.decode(it, type=list[Prediction]) for it in answers)
-        return self._comparer.add(old, new, None if isinstance(request, Infer) else read)
+        found = self._comparer.add(old, new, None if isinstance(request, Infer) else read)
+        differs = found.agreement is not None and found.agreement < DISAGREEMENT
+        return replace(found, predictions=answers[1]) if differs else found
 
     def _infer(self, request: Infer, data: memoryview) -> _Reply:
         """Raw tensors go to the main model, and through no step."""

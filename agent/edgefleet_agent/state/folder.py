@@ -6,7 +6,8 @@ from pathlib import Path
 from edgefleet_common.private import close_to_others
 
 _RECORDS = ("state.*", "identity.*", "trust.*", "roster.*", "doctor.*", ".*.draft")
-_OWN = (*_RECORDS, "models", "telemetry.db*", "control.sock", "rehearsal", "before-trial")
+_STORES = ("models", "telemetry.db*", "events.*", "samples.*")
+_OWN = (*_RECORDS, *_STORES, "control.sock", "rehearsal", "before-trial")
 
 
 def make_private(folder: Path) -> None:

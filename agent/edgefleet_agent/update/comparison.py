@@ -4,9 +4,12 @@ import dataclasses
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from edgefleet_agent.decisions import install, lifecycle
-from edgefleet_agent.serving.shadow import RecentInput, Shadow
+from edgefleet_agent.samples.keeper import Samples
+from edgefleet_agent.serving.call import Reply, Served
+from edgefleet_agent.serving.shadow import Shadow
 from edgefleet_agent.serving.shadow_rules import Evidence, shadow_rules
 from edgefleet_agent.serving.wire import BeginComparison, with_predictions
 from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
@@ -14,6 +17,7 @@ from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.prover import UnfitError
+from edgefleet_agent.update.site_test import OldAnswer, SiteTest
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.comparison import FEWEST_SAMPLES
 from edgefleet_ota.errors import TamperedError
@@ -22,20 +26,24 @@ from edgefleet_ota.messages import Problem
 # An order that waits for no traffic still samples the inputs that are flowing, within these.
 SAMPLE_SECONDS, SAMPLE_INPUTS, FLOWING_SECONDS = 10, 50, 1
 
-Answered = tuple[RecentInput, bytes]  # An input, with the old release's predictions.
+
+class OldAnswers(NamedTuple):
+    """The answers of the release that serves."""
+
+    recent: Iterable[Served] = ()
+    on_site: Iterable[OldAnswer] = ()  # To the device's labelled samples.
 
 
 class Comparison:
-    def __init__(self, model: ModelController, slots: Slots, check: Check) -> None:
-        self._model, self._dispatcher, self._slots, self._check = (
-            model,
-            model.dispatcher,
-            slots,
-            check,
-        )
+    def __init__(
+        self, model: ModelController, slots: Slots, samples: Samples, check: Check
+    ) -> None:
+        self._model, self._dispatcher = model, model.dispatcher
+        self._slots, self._samples, self._check = slots, samples, check
+        self._site_test = SiteTest(samples, model.dispatcher, check)
 
     def compare_and_switch(
-        self, new: ModelInstance, fallback_reason: str | None, answers: Iterable[Answered]
+        self, new: ModelInstance, fallback_reason: str | None, answers: OldAnswers
     ) -> None:
         """Let `new` serve, or leave it as a shadow if the verdict needs more live inputs.
 
@@ -64,21 +72,19 @@ class Comparison:
         finally:
             self._dispatcher.candidate = None
 
-    def recent_answers(self) -> Iterator[Answered]:
-        """Ask the old release its recent inputs again, so that serving need keep no answers."""
-        for given in self._dispatcher.recent.inputs():
-            with suppress(InputError, ModelError, WorkerGoneError):
-                if old := self._dispatcher.active:
-                    asked = given._replace(request=with_predictions(given.request))
-                    answer, body = self._dispatcher.ask_uncounted(old, asked.request, asked.data)
-                    yield asked, answer.predictions or bytes(body)
+    def old_answers(self) -> OldAnswers:
+        """They are asked for as they are read."""
+        return OldAnswers(self._recent_answers(), self._site_test.old_answers())
 
-    def record_answers(self) -> list[Answered]:
+    def record_answers(self) -> OldAnswers:
         """Collect the old release's answers before it stops. It waits as long as a shadow would."""
         state = self._model.state
         rules = shadow_rules(state.order, state.current.version) if state.current else None
-        if rules is None or rules.floor is None:
-            return []
+        if rules is None:
+            return OldAnswers()
+        on_site = list(self._site_test.old_answers())
+        if rules.floor is None:
+            return OldAnswers((), on_site)
         recent, deadline = self._dispatcher.recent, time.monotonic() + SAMPLE_SECONDS
         with recent.recording():
             while not (recent.has(rules.needed or FEWEST_SAMPLES) or self._dispatcher.outage):
@@ -86,10 +92,20 @@ class Comparison:
                     break
                 self._check()
                 time.sleep(0.05)
-            return list(self.recent_answers())
+            return OldAnswers(list(self._recent_answers()), on_site)
+
+    def _recent_answers(self) -> Iterator[Served]:
+        """Ask the old release its recent inputs again, so that serving need keep no answers."""
+        for given in self._dispatcher.recent.inputs():
+            with suppress(InputError, ModelError, WorkerGoneError):
+                if old := self._dispatcher.active:
+                    request = with_predictions(given.request)
+                    answer, body = self._dispatcher.ask_uncounted(old, request, given.data)
+                    reply = Reply(given.id, old.installed, answer, body)
+                    yield Served(self._model.name, given.camera, request, given.data, reply)
 
     def _compare(
-        self, new: ModelInstance, fallback_reason: str | None, answers: Iterable[Answered]
+        self, new: ModelInstance, fallback_reason: str | None, answers: OldAnswers
     ) -> Shadow | None:
         """Compare on all that needs no waiting. None if there is nothing to compare with."""
         dispatcher, state, name = self._dispatcher, self._model.state, self._model.name
@@ -99,21 +115,25 @@ class Comparison:
         if dispatcher.is_unloaded:  # No live input can come, so what was recorded is all there is.
             rules = dataclasses.replace(rules, needed=0)
         folder, seconds = str(self._slots.folder(name, old)), state.order.limits.request_seconds
-        meet = BeginComparison(folder, old.target, rules.judge, rules.vouched, rules.strict)
         try:
             self._slots.check_description(name, old)
-            fault = new.worker.ask(meet, b"", 8 * seconds)[0].fault
+            if rules.judge:
+                rules = rules.after(self._site_test.run(old, new, answers.on_site, seconds))
+            meet = BeginComparison(folder, old.target, rules.judge, rules.vouched, rules.strict)
+            is_alive = not new.worker.death()
+            fault = new.worker.ask(meet, b"", 8 * seconds)[0].fault if is_alive else None
         except TamperedError:  # The new release is then the way to repair it.
             return None
         except (InputError, ModelError, WorkerGoneError) as error:
             message = f"It failed on the old release's known inputs. {error}"
             fault = Problem("crashed", message[:500])
-        shadow = Shadow(new, fallback_reason, rules, dispatcher.recent, seconds)
-        shadow.seen = Evidence(fault=fault)
+        on_disagreement = self._samples.collector.offer_disagreement
+        shadow = Shadow(new, fallback_reason, rules, dispatcher.recent, seconds, on_disagreement)
+        shadow.seen = Evidence(fault=(fault := fault or rules.on_site.fault))
         if not fault and rules.floor is not None and not rules.strict:
-            for given, predictions in answers:
+            for served in answers.recent:
                 self._check()
-                shadow.compare(given, predictions)
+                shadow.compare(served)
             if (
                 not (rules.needed or dispatcher.is_unloaded)
                 and shadow.seen.offered < FEWEST_SAMPLES

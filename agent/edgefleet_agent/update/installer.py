@@ -6,7 +6,7 @@ It also repairs a release that is damaged or off its accelerator, in the same wa
 import errno
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -14,11 +14,12 @@ from edgefleet_agent.decisions import install, lifecycle
 from edgefleet_agent.decisions.install import ShadowOutcome
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_agent.decisions.retries import Progress, Retries
+from edgefleet_agent.samples.keeper import Samples
 from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.shortage import ShortageError
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check, InterruptedWorkError, StopFlag
-from edgefleet_agent.update.comparison import Answered, Comparison
+from edgefleet_agent.update.comparison import Comparison, OldAnswers
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.downloader import Downloader
 from edgefleet_agent.update.fetcher import Fetcher, UpdateSource
@@ -34,11 +35,12 @@ class Installer:
         slots: Slots,
         downloader: Downloader,
         prover: Prover,
+        samples: Samples,
         stopping: StopFlag,
     ) -> None:
         self._model, self._name, self._dispatcher = model, model.name, model.dispatcher
         self._slots, self._downloader, self._prover = slots, downloader, prover
-        self._stopping = stopping
+        self._samples, self._stopping = samples, stopping
         self._working = threading.Lock()
         self._bundle_waits = threading.Event()
         self._started, self._retries = time.monotonic(), Retries()
@@ -133,7 +135,7 @@ class Installer:
     def _install_best(self, begun: ModelState, fetcher: Fetcher, check: Check) -> None:
         """Install the first of the order's artifacts that can be proved here."""
         failures: dict[Installed, Problem] = {}
-        comparison, reasons = Comparison(self._model, self._slots, check), ""
+        comparison, reasons = Comparison(self._model, self._slots, self._samples, check), ""
         for installed in install.candidates(begun):
             self._step(Event.NEEDED, check)
             fetcher.fetch(installed)
@@ -165,7 +167,7 @@ class Installer:
         comparison: Comparison,
         room: ExitStack,
         check: Check,
-    ) -> tuple[ModelInstance, Iterable[Answered]]:
+    ) -> tuple[ModelInstance, OldAnswers]:
         """Prove it beside the old release or, if allowed, in its place until `room` closes."""
         artifact, limits = self._slots.artifact(self._name, installed), install.limits_for(begun)
         try:
@@ -175,10 +177,10 @@ class Installer:
             if not install.may_stop_first(begun, active.installed if active else None, error.code):
                 raise
         else:
-            return new, comparison.recent_answers()
+            return new, comparison.old_answers()
         message = "Both do not fit. The old release will stop once its answers are recorded."
         self._model.report("stopping_first", message, installed.version)
-        answers = comparison.record_answers() if begun.order_unmet else []
+        answers = comparison.record_answers() if begun.order_unmet else OldAnswers()
         room.enter_context(self._dispatcher.unloaded())
         return self._prover.prove_candidate(artifact, installed, limits, check), answers
 

@@ -129,6 +129,11 @@ class Task:
         return self.has_classes
 
     @property
+    def is_one_class(self) -> bool:
+        """Whether an answer is its first prediction's class, and no more."""
+        return self.labels_name_the_output and not self.threshold
+
+    @property
     def most_listed(self) -> int | None:
         """How many predictions an answer has at most, if `top_k` says so."""
         return None
@@ -173,6 +178,13 @@ class Task:
 
     def signals(self, answer: Predictions) -> Signals:
         return Signals()
+
+    def sureness(self, answer: Predictions) -> float | None:
+        """How sure the model is of an answer, from 0 to 1. None if it does not show."""
+        if not self.has_classes:
+            return None
+        found = answer[:1] if self.is_one_class else [p for p in answer if p.score > self.threshold]
+        return sum(it.score for it in found) / len(found) if found else None
 
     def reply(self, answer: Predictions) -> object:
         """What a caller gets under `reply_key`. Extra fields stand beside the others."""

@@ -74,6 +74,12 @@ class Classification(Task):
         best = (answer[0].index, answer[0].score) if found else None
         return Signals(best, found if self.spec.multi_label else None)
 
+    def sureness(self, answer: Predictions) -> float | None:
+        """Of independent scores, that of the label which is most in doubt, present or not."""
+        if self.spec.multi_label:
+            return min((max(it.score, 1 - it.score) for it in answer), default=None)
+        return super().sureness(answer)
+
     def _found(self, answer: Predictions) -> list[str]:
         if self.spec.multi_label:
             return [it.label for it in answer if it.score > self.threshold]

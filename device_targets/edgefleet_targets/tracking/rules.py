@@ -163,12 +163,12 @@ class ZoneWatch:
 
     def holds(self, track: Track, box: Box, size: tuple[int, int]) -> bool:
         """Whether a track is staying here, and would go on staying at that box."""
-        return track in self._stays and _contains(self.rule.points, _place_of(box, self.rule, size))
+        return track in self._stays and contains(self.rule.points, _place_of(box, self.rule, size))
 
     def update(self, tracks: Sequence[Track], size: tuple[int, int], now: float) -> Iterator[Event]:
         seen = _chosen(tracks, self.rule)
         inside = [
-            it for it in seen if _contains(self.rule.points, _place_of(it.box, self.rule, size))
+            it for it in seen if contains(self.rule.points, _place_of(it.box, self.rule, size))
         ]
         for track, stay in list(self._stays.items()):
             is_out = not track.missed and track not in inside
@@ -271,7 +271,7 @@ def has_area(zone: Zone) -> bool:
     )
 
 
-def _contains(corners: Sequence[Point], point: Point) -> bool:
+def contains(corners: Sequence[Point], point: Point) -> bool:
     (x, y), crossings = point, 0
     for (x1, y1), (x2, y2) in zip(corners, (*corners[1:], corners[0]), strict=True):
         crossings += (y1 > y) != (y2 > y) and x < x1 + (y - y1) * (x2 - x1) / (y2 - y1)

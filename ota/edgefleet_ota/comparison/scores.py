@@ -1,12 +1,13 @@
 """What labelled samples show of two releases. No I/O."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 
 from edgefleet_ota.comparison import FEWEST_SAMPLES, Check, Pair
 from edgefleet_ota.manifest import Part
 from edgefleet_targets.tasks import Predictions, Task
+from edgefleet_targets.tasks.truths import has_place
 
 SIGNIFICANT, BEYOND_DOUBT = 1.96, 3  # Standard errors.
 FEWEST_LOST, FEWEST_GAINED = 8, 3  # Samples.
@@ -14,6 +15,8 @@ NOISE = 0.015  # What two quantisations of one model may differ by.
 MOST_LOST = 0.05  # Labels vouch for a release only if they rule out a loss of this much.
 MOST_LOST_TO_A_THRESHOLD = 1 / 3  # Of the score.
 COARSE_POINTS = 5
+
+Rights = tuple[float, float]  # How right the old release and the new were on one input.
 
 
 def check_rightness(old: Sequence[float], new: Sequence[float], inputs: str) -> Check:
@@ -36,26 +39,34 @@ def check_rightness(old: Sequence[float], new: Sequence[float], inputs: str) -> 
 def check_labelled(
     old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]
 ) -> Check:
-    """How right each release is, by label name.
+    """How right each release is, by label name."""
+
+    def rights(least: float) -> list[Rights]:
+        return [
+            (rightness(old, truth, pair[0], least), rightness(new, truth, pair[1], least))
+            for pair, truth in zip(pairs, truths, strict=True)
+        ]
+
+    return check_at_thresholds((old.threshold, new.threshold), rights, "samples")[0]
+
+
+def check_at_thresholds(
+    thresholds: tuple[float, float], rights: Callable[[float], Sequence[Rights]], inputs: str
+) -> tuple[Check, Sequence[Rights]]:
+    """Gives the check with the figures that decided it. `rights` takes a least score.
 
     A threshold trades missed objects for false ones, which is the user's choice. So both are
     scored at the stricter threshold, and as they serve only to catch one that leaves little.
     """
-
-    def rights(least: float) -> tuple[list[float], list[float]]:
-        rows = [
-            (rightness(old, truth, pair[0], least), rightness(new, truth, pair[1], least))
-            for pair, truth in zip(pairs, truths, strict=True)
-        ]
-        return [a for a, _ in rows], [b for _, b in rows]
-
-    served = rights(0)
-    if old.threshold == new.threshold:
-        return check_rightness(*served, "samples")
-    if fmean(served[1]) < (1 - MOST_LOST_TO_A_THRESHOLD) * fmean(served[0]):
-        return check_rightness(*served, "samples, at its own threshold,")
-    stricter = max(old.threshold, new.threshold)
-    return check_rightness(*rights(stricter), f"samples, at a threshold of {stricter:g},")
+    deciding = rights(0)
+    if thresholds[0] != thresholds[1]:
+        old, new = map(fmean, zip(*deciding, strict=True))
+        if new < (1 - MOST_LOST_TO_A_THRESHOLD) * old:
+            inputs += ", at its own threshold,"
+        else:
+            deciding = rights(stricter := max(thresholds))
+            inputs += f", at a threshold of {stricter:g},"
+    return check_rightness([a for a, _ in deciding], [b for _, b in deciding], inputs), deciding
 
 
 def is_better(old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]) -> bool:
@@ -85,6 +96,13 @@ def check_build_scores(old: Part, new: Part) -> Check | None:
 
 
 def rightness(task: Task, truth: Predictions, answer: Predictions, least: float = 0) -> float:
-    """How right one answer is. To find nothing where there is nothing is right."""
-    share = task.agreement(truth, [it for it in answer if it.score > least] if least else answer)
+    """How right one answer is. To find nothing where there is nothing is right.
+
+    Where answers have places and the truth has none, it only names classes that are present.
+    """
+    answer = [it for it in answer if it.score > least] if least else answer
+    if truth and task.has_classes and not (task.labels_name_the_output or has_place(truth[0])):
+        present = {it.label for it in truth}
+        return len(present.intersection(it.label for it in answer)) / len(present)
+    share = task.agreement(truth, answer)
     return 1.0 if share is None else share

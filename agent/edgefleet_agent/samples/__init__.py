@@ -1,0 +1,1 @@
+"""Inputs that a device keeps: choosing, storing and labelling them, and hiding parts of them."""
