@@ -1,0 +1,75 @@
+"""Each task's decoding beside its model's own time, on one thread, and the size of its answers.
+
+EDGEFLEET_TEST_DATA=... python -m benchmarks.decoding [CASE...]
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from edgefleet_builder import build
+from edgefleet_ota.release import read_release
+from tests.builder import real_models
+
+ROUNDS = 3
+
+
+@dataclass
+class Case:
+    spec: Path
+    inputs: list[Path]
+    targets: tuple[str, ...] = ("cpu",)
+
+
+def photos(data, name="coco"):
+    return sorted((data / name / "images").iterdir())
+
+
+def yolox(data, folder):
+    return Case(real_models.yolox(data, folder), photos(data), ("cpu", "x86-cpu"))
+
+
+# Each takes the folder of the test data, and an empty one for its files.
+CASES = {
+    "yolox": yolox,
+}
+
+
+def measure(pipeline, inputs):
+    """Takes medians of the thread's own time, which leaves out other work on the machine."""
+    inferring, decoding, sizes = [], [], []
+    for path in inputs * ROUNDS:
+        given = pipeline.prepare(path.read_bytes())
+        start = time.thread_time()
+        outputs = pipeline.outputs(given)
+        middle = time.thread_time()
+        answer = pipeline.task.decode(outputs, given.geometry)
+        decoding.append(1000 * (time.thread_time() - middle))
+        inferring.append(1000 * (middle - start))
+        sizes.append(len(msgspec.json.encode(pipeline.task.reply(answer))) / 1000)
+    model, rest = statistics.median(inferring), statistics.median(decoding)
+    return (
+        f"model {model:.1f} ms, decoding {rest:.2f} ms ({rest / model:.1%}), "
+        f"answer {statistics.median(sizes):.1f} kB, at most {max(sizes):.1f}"
+    )
+
+
+def main(*names):
+    data = Path(os.environ["EDGEFLEET_TEST_DATA"]).resolve()
+    for name in names or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            case, out = CASES[name](data, Path(folder)), Path(folder, "out")
+            build(case.spec, case.targets, out)
+            for target, artifact in read_release(out).items():
+                figures = measure(artifact.open(on_cpu=True, threads=1)[0], case.inputs)
+                print(f"{name}, {target} ({artifact.manifest.precision}): {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
