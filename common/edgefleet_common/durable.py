@@ -47,26 +47,26 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
 
 def move_durably(source: Path, path: Path) -> None:
     make_folder(path.parent)
-    _flush(source)
+    flush(source)
     source.replace(path)
-    _flush(path.parent)
+    flush(path.parent)
 
 
 def make_folder(path: Path, mode: int = 0o755) -> None:
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(mode, exist_ok=True)
-        _flush(path.parent)
+        flush(path.parent)
 
 
 def flush_tree(folder: Path) -> None:
     """Flushes a folder and all in it to the disk, after it was written by other means."""
     for path in (*folder.rglob("*"), folder, folder.parent):
         if not path.is_symlink():
-            _flush(path)
+            flush(path)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -29,14 +29,25 @@ users = typer.Typer(no_args_is_help=True, help="People who log in with a passwor
 tokens = typer.Typer(no_args_is_help=True, help="Tokens with which programs use the API.")
 
 _ROLE = typer.Option(help="viewer, operator or admin.")
+Samples = Annotated[
+    bool | None,
+    typer.Option(help="May see samples from the field. Only a new admin may by default."),
+]
 _DATES = "this date or time: 2026-03-14, 2026-03-14 09:30, yesterday, or 7d ago."
 
 
 @users.command("add")
-def add_user(name: str, role: Annotated[str, _ROLE] = "viewer", as_json: JsonFlag = False) -> None:
+def add_user(
+    name: str,
+    role: Annotated[str, _ROLE] = "viewer",
+    samples: Samples = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Add a user. The password is asked for, or read from standard input."""
-    user = connect().add_user(name, role.lower(), ask_secret("Password", twice=True))
-    emit(user, as_json, lambda: say(f"Added {user['name']} as {user['role']}."))
+    user = connect().add_user(
+        name, role.lower(), ask_secret("Password", twice=True), samples=samples
+    )
+    emit(user, as_json, lambda: say(f"Added {user['name']} as {_access(user)}."))
 
 
 @users.command("set")
@@ -44,23 +55,24 @@ def change_user(
     name: str,
     role: Annotated[str | None, _ROLE] = None,
     password: Annotated[bool, typer.Option("--password", help="Ask for a new one.")] = False,
+    samples: Samples = None,
     yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Change a user's role or password."""
+    """Change a user's role, permission or password."""
     client = connect()
     if role and role.lower() != "admin" and (own := _own_access(client, name.lower())):
         confirm(f"{name} is no longer an admin.{own}", yes)
     new = ask_secret("New password", twice=True) if password else None
-    user = client.change_user(name, role=role and role.lower(), password=new)
-    emit(user, as_json, lambda: say(f"Saved {user['name']}, {user['role']}."))
+    user = client.change_user(name, role=role and role.lower(), password=new, samples=samples)
+    emit(user, as_json, lambda: say(f"Saved {user['name']}, {_access(user)}."))
 
 
 @users.command("list")
 def list_users(as_json: JsonFlag = False) -> None:
     """List the users."""
     found = connect().users()
-    rows = [(it["name"], it["role"]) for it in found]
+    rows = [(it["name"], _access(it)) for it in found]
     emit(found, as_json, lambda: print_table(("User", "Role"), rows, "No users yet."))
 
 
@@ -78,19 +90,23 @@ def create_token(
     name: str,
     role: Annotated[str, _ROLE] = "viewer",
     expires: Annotated[str, typer.Option(help="How long it lasts.")] = "90d",
+    samples: Samples = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make an API token. Only the token goes to standard output, and it is not shown again."""
-    made = connect().create_api_token(name, role.lower(), expires_in_seconds=parse_seconds(expires))
+    made = connect().create_api_token(
+        name, role.lower(), expires_in_seconds=parse_seconds(expires), samples=samples
+    )
     emit(made, as_json, lambda: print(made["token"], flush=True))
-    err.print(f"It has the {made['role']} role until {local_time(made['expires'])}.")
+    also = ", and the permission for samples," * made["samples"]
+    err.print(f"It has the {made['role']} role{also} until {local_time(made['expires'])}.")
 
 
 @tokens.command("list")
 def list_tokens(as_json: JsonFlag = False) -> None:
     """List the API tokens."""
     found = connect().api_tokens()
-    rows = [(it["name"], it["role"], local_time(it["expires"]) or "never") for it in found]
+    rows = [(it["name"], _access(it), local_time(it["expires"]) or "never") for it in found]
     emit(found, as_json, lambda: print_table(("Token", "Role", "Expires"), rows))
 
 
@@ -129,6 +145,10 @@ def audit(
     emit(found, as_json, lambda: print_table(("Time", "Entry"), rows, "No entry matches."))
     if len(found) == limit and not as_json:
         err.print(f"Those are the latest {limit}. --limit shows more.")
+
+
+def _access(holder: dict[str, Any]) -> str:
+    return f"{holder['role']}{', with samples' * holder['samples']}"
 
 
 def _own_access(client: "Client", name: str) -> str:

@@ -14,6 +14,7 @@ import typer
 from edgefleet.cli.console import JsonFlag, YesFlag, emit, say, size
 from edgefleet.cli.options import DEFAULT_DATA, DataFolder, KeyFiles
 from edgefleet_common.systemd import notify
+from edgefleet_common.units import parse_bytes
 
 if TYPE_CHECKING:
     from edgefleet_server.server import Server
@@ -65,6 +66,9 @@ def server(
     replicas: Annotated[
         bool | None, typer.Option(help="Let up to 16 servers share this folder and the load.")
     ] = None,
+    sample_quota: Annotated[
+        str | None, typer.Option(help="Room for samples from the field. At first 20G.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
@@ -89,6 +93,7 @@ def server(
         "storage": storage,
         "s3_endpoint": s3_endpoint,
         "replicas": replicas,
+        "sample_quota": None if sample_quota is None else parse_bytes(sample_quota),
     }
     with running(data.absolute(), **changes) as started:
         settings = started.settings

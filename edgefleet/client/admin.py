@@ -9,15 +9,30 @@ class Admin(Api):
     def users(self) -> list[Document]:
         return self._list("users")
 
-    def add_user(self, name: str, role: str, password: str) -> Document:
+    def add_user(
+        self, name: str, role: str, password: str, *, samples: bool | None = None
+    ) -> Document:
         return dict(
-            self._call("POST", "users", json=given(name=name, role=role, password=password))
+            self._call(
+                "POST",
+                "users",
+                json=given(name=name, role=role, password=password, samples=samples),
+            )
         )
 
     def change_user(
-        self, name: str, *, role: str | None = None, password: str | None = None
+        self,
+        name: str,
+        *,
+        role: str | None = None,
+        password: str | None = None,
+        samples: bool | None = None,
     ) -> Document:
-        return dict(self._call("PATCH", "users", name, json=given(role=role, password=password)))
+        return dict(
+            self._call(
+                "PATCH", "users", name, json=given(role=role, password=password, samples=samples)
+            )
+        )
 
     def remove_user(self, name: str) -> None:
         self._call("DELETE", "users", name)
@@ -26,9 +41,14 @@ class Admin(Api):
         return self._list("api-tokens")
 
     def create_api_token(
-        self, name: str, role: str, *, expires_in_seconds: float | None = None
+        self,
+        name: str,
+        role: str,
+        *,
+        expires_in_seconds: float | None = None,
+        samples: bool | None = None,
     ) -> Document:
-        body = given(name=name, role=role, expires_in_seconds=expires_in_seconds)
+        body = given(name=name, role=role, expires_in_seconds=expires_in_seconds, samples=samples)
         return dict(self._call("POST", "api-tokens", json=body))
 
     def revoke_api_token(self, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,8 +13,10 @@ from typing import Any, TypeVar, cast
 from opentelemetry.trace import NoOpTracer, Tracer
 from sqlmodel import Session, col, select
 
+from edgefleet_server.domain.sketches import Sketches
 from edgefleet_server.domain.timeline import Timeline
 from edgefleet_server.settings import FOLDER, Settings
+from edgefleet_server.store import sample_files
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.bucket_blobs import BucketBlobs
 from edgefleet_server.store.bulk import insert_into, slices
@@ -21,6 +24,7 @@ from edgefleet_server.store.columns import Table
 from edgefleet_server.store.database import Database, locate
 from edgefleet_server.store.keys import Keys
 from edgefleet_server.store.rows import Rows
+from edgefleet_server.store.sample_files import BucketSampleFiles, SampleFiles
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.timekeeper import Clock, Timekeeper
 
@@ -85,10 +89,12 @@ class Fleet:
     """One fleet's database, files, keys and clock."""
 
     def __init__(self, folder: Path, settings: Settings, clock: Clock = time.time) -> None:
-        self.folder = folder
+        self.folder, self.settings = folder, settings
         self.timekeeper = Timekeeper(clock)
         self.keys = Keys(folder / "keys")
         self.blobs = open_blobs(folder, settings)
+        self.sample_files = open_sample_files(folder, settings)
+        self.sketches: dict[str, Sketches] = defaultdict(Sketches)  # Of samples, by model.
         self.database = Database(locate(folder, settings.database))
         self.tracer: Tracer = NoOpTracer()
         self.sweep_begun = threading.Event()
@@ -146,6 +152,7 @@ class Fleet:
     def close(self) -> None:
         self.database.close()
         self.blobs.close()
+        self.sample_files.close()
 
     def _work(self, session: Session) -> Work:
         line = self.timekeeper.read()
@@ -158,3 +165,12 @@ def open_blobs(folder: Path, settings: Settings) -> Blobs:
     from edgefleet_server.store.bucket import Bucket  # An extra.
 
     return BucketBlobs(folder / "files", Bucket(settings.storage, settings.s3_endpoint))
+
+
+def open_sample_files(folder: Path, settings: Settings) -> SampleFiles:
+    if settings.storage == FOLDER:
+        return SampleFiles(folder / sample_files.FOLDER)
+    from edgefleet_server.store.bucket import Bucket  # An extra.
+
+    bucket = Bucket(f"{settings.storage.rstrip('/')}/{sample_files.FOLDER}", settings.s3_endpoint)
+    return BucketSampleFiles(folder / sample_files.FOLDER, bucket)

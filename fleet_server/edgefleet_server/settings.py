@@ -40,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     replicas: bool = False
     # Of their shared subscription. A device that knew it could join, and swallow a share.
     share_name: str = ""
+    sample_quota: int = 20 * 10**9  # Bytes.
 
     @property
     def client_names(self) -> tuple[str, ...]:

@@ -81,6 +81,14 @@ class SampleReply(msgspec.Struct, frozen=True):
     format: int = FORMAT
 
 
+def parse_sample_piece(payload: bytes) -> SamplePiece:
+    """A piece travels as MessagePack, and its reply as JSON."""
+    try:
+        return msgspec.msgpack.decode(payload, type=SamplePiece)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise MalformedError(f"A piece of a sample is malformed: {error}.") from error
+
+
 def parse_sample(data: bytes) -> Sample:
     try:
         sample = msgspec.msgpack.decode(data, type=Sample)

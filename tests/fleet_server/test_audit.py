@@ -58,7 +58,7 @@ def test_each_deed_is_a_sentence_that_its_release_or_device_finds(site):
     assert [it for it in _said(site) if it not in (*of_the_release, *of_the_device, namesake)] == [
         "made join token 1, for 2 devices with site=north.",
         "saved the group north, for devices with site=north.",
-        "added the user ops@example.org as admin.",
+        "added the user ops@example.org as admin, with the permission for samples.",
         "gave the user ops@example.org the role viewer and a new password.",
         "made the API token ci, as operator.",
         "made join token 2, for 1 device.",

@@ -33,7 +33,11 @@ def test_an_old_hash_logs_in_and_is_replaced_once(site):
     assert (renewed := stored()).startswith("$argon2id$")
     second = Client.log_in(site.client.url, "ops", PASSWORD)
     assert stored() == renewed
-    assert first.who_am_i() == second.who_am_i() == {"name": "ops", "role": "operator"}
+    assert (
+        first.who_am_i()
+        == second.who_am_i()
+        == {"name": "ops", "role": "operator", "samples": False}
+    )
 
 
 def test_every_failure_does_the_same_work(monkeypatch):

@@ -16,7 +16,11 @@ MISTAKES = [
     ("users", {"name": "ops"}, "The role is missing."),
     ("users", USER | {"pasword": ""}, "This request takes no field named 'pasword'."),
     ("users", [], "The request must be a JSON object."),
-    ("api-tokens", {"name": "a b", "role": "admin"}, f"The name must have {NAME_RULE}."),
+    (
+        "api-tokens",
+        {"name": "a b", "role": "admin", "samples": True},
+        f"The name must have {NAME_RULE}.",
+    ),
     ("join-tokens", {"uses": 10**7}, "The number of devices must be at most 1,000,000."),
     ("join-tokens", {"uses": "1.5"}, "The number of devices must be a whole number."),
     ("join-tokens", {"expires_in_seconds": 0}, "The lifetime must be more than 0 seconds."),
@@ -49,4 +53,4 @@ def test_an_email_address_is_a_user_name_and_the_last_admin_stays(site):
         for deed in (user.remove_user, lambda it: user.change_user(it, role="operator")):
             with pytest.raises(EdgefleetError, match="last admin"):
                 deed(name)
-        assert user.who_am_i() == {"name": name.lower(), "role": "admin"}
+        assert user.who_am_i() == {"name": name.lower(), "role": "admin", "samples": True}

@@ -27,6 +27,7 @@ from edgefleet_server.api import (
     monitoring,
     releases,
     rollouts,
+    samples,
     trust,
 )
 from edgefleet_server.api.common import PREFIX, Context, Refusal, explain_errors
@@ -60,6 +61,7 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         device_settings,
         commands,
         cameras,
+        samples,
         releases,
         comparisons,
         rollouts,

@@ -139,9 +139,23 @@ def _operator(request: Request) -> None:
     _needs("operator", request)
 
 
+def require_samples(request: Request) -> None:
+    if not (caller := request.scope["caller"]).samples:
+        advice = (
+            f"give it with `edgefleet user set {caller.name} --samples`"
+            if caller.is_user
+            else "make a token with `edgefleet api-token create NAME --samples`"
+        )
+        raise DeniedError(
+            f"That needs the permission for samples, which {caller.name} lacks. "
+            f"An admin can {advice}."
+        )
+
+
 Ctx = Annotated[Call, Depends(_call)]
 Paged = Annotated[Page, Depends()]
 ADMIN = [Depends(_admin)]
+SAMPLES = [Depends(require_samples)]
 OPERATOR = [Depends(_operator)]  # For reading. The guard asks it of every change.
 Select = Annotated[list[str] | None, Query(description="key=value, for each label to match")]
 Word = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]

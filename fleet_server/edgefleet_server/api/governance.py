@@ -15,6 +15,9 @@ sessions = APIRouter(tags=["access"])
 router = APIRouter(tags=["admin"], dependencies=ADMIN)
 
 Password = Annotated[str, Field(min_length=10, max_length=1024)]
+Samples = Annotated[
+    bool | None, Field(description="May see samples from the field. By default, a new admin may.")
+]
 
 
 class Login(Body):
@@ -26,21 +29,25 @@ class NewUser(Body):
     name: str = Field(pattern=USER_PATTERN, description="A word, or an email address.")
     role: Role
     password: Password
+    samples: Samples = None
 
 
 class UserChange(Body):
     role: Role | None = None
     password: Password | None = None
+    samples: bool | None = None
 
 
 class UserView(BaseModel):
     name: str
     role: str
+    samples: bool
 
 
 class NewToken(Body):
     name: Word
     role: Role
+    samples: Samples = None
     expires_in_seconds: float = Field(default=90 * 86_400, gt=0, le=10 * YEAR_SECONDS)
 
 
@@ -76,7 +83,9 @@ def log_in(ctx: Ctx, body: Login) -> TokenView:
             if renewed and user.password == stored:  # An admin may have changed it meanwhile.
                 user.password = renewed
             audit.record(work, name, "log_in", address)
-            row, token = access.issue_token(work, name, user.role, access.SESSION_SECONDS, name)
+            row, token = access.issue_token(
+                work, name, user.role, access.SESSION_SECONDS, name, samples=user.samples
+            )
         throttle.succeed(name)
         return TokenView(**row.model_dump(), token=token)
     if user:  # Another name may be a password that was typed in the wrong place.
@@ -104,7 +113,7 @@ def create_login_link(ctx: Ctx, body: NewLink) -> LinkView:
 
 @sessions.get("/me")
 def who_am_i(ctx: Ctx) -> UserView:
-    return UserView(name=ctx.caller.name, role=ctx.caller.role)
+    return UserView(name=ctx.caller.name, role=ctx.caller.role, samples=ctx.caller.samples)
 
 
 @router.get("/users")
@@ -116,16 +125,20 @@ def list_users(ctx: Ctx, page: Paged) -> list[UserView]:
 @router.post("/users")
 def add_user(ctx: Ctx, body: NewUser) -> UserView:
     hashed = passwords.hash_password(body.password)
-    with ctx.write(f"{body.name} as {body.role}") as work:
-        return UserView(**access.add_user(work, body.name, body.role, hashed).model_dump())
+    samples = _sees_samples(body)
+    with ctx.write(f"{body.name} as {body.role}{' samples' * samples}") as work:
+        user = access.add_user(work, body.name, body.role, hashed, samples=samples)
+        return UserView(**user.model_dump())
 
 
 @router.patch("/users/{name}")
 def change_user(ctx: Ctx, name: str, body: UserChange) -> UserView:
-    """Changes a user's role or password. A new password ends the user's logins."""
+    """Changes a user's role, permission or password. A new password ends the user's logins."""
     hashed = passwords.hash_password(body.password) if body.password else None
-    with ctx.write(" ".join(filter(None, [body.role, hashed and "password"]))) as work:
+    samples = None if body.samples is None else "samples" if body.samples else "no-samples"
+    with ctx.write(" ".join(filter(None, [body.role, hashed and "password", samples]))) as work:
         user = access.find_user(work, name)
+        user.samples = user.samples if body.samples is None else body.samples
         user.role, user.password = body.role or user.role, hashed or user.password
         if hashed:
             access.log_out_everywhere(work, user)
@@ -147,8 +160,11 @@ def list_api_tokens(ctx: Ctx, page: Paged) -> list[TokenView]:
 
 @router.post("/api-tokens")
 def create_api_token(ctx: Ctx, body: NewToken) -> TokenView:
-    with ctx.write(body) as work:
-        row, token = access.issue_token(work, body.name, body.role, body.expires_in_seconds)
+    samples = _sees_samples(body)
+    with ctx.write(body.model_copy(update={"samples": samples or None})) as work:
+        row, token = access.issue_token(
+            work, body.name, body.role, body.expires_in_seconds, samples=samples
+        )
         return TokenView(**row.model_dump(), token=token)
 
 
@@ -157,3 +173,7 @@ def revoke_api_token(ctx: Ctx, name: str) -> None:
     with ctx.write() as work:
         access.revoke_token(work, name)
         access.require_an_admin(work)
+
+
+def _sees_samples(new: NewUser | NewToken) -> bool:
+    return new.role == "admin" if new.samples is None else new.samples

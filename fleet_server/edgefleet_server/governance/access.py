@@ -27,6 +27,7 @@ class Caller:
     name: str
     role: str
     token: str = ""  # Its hash.
+    samples: bool = False  # May see inputs from the field. No role implies it.
 
     @property
     def is_user(self) -> bool:
@@ -45,12 +46,19 @@ def holder_of(work: Work, sha256: str) -> Caller | None:
     if row is None or (row.expires is not None and row.expires < work.now):
         return None
     if row.user:
-        return Caller(row.user, work.db.get_one(User, row.user).role, sha256)
-    return Caller(f"token:{row.name}", row.role, sha256)
+        user = work.db.get_one(User, row.user)
+        return Caller(row.user, user.role, sha256, user.samples)
+    return Caller(f"token:{row.name}", row.role, sha256, row.samples)
 
 
 def issue_token(
-    work: Work, name: str, role: str, seconds: float | None, user: str | None = None
+    work: Work,
+    name: str,
+    role: str,
+    seconds: float | None,
+    user: str | None = None,
+    *,
+    samples: bool = False,
 ) -> tuple[ApiToken, str]:
     work.db.exec(delete(ApiToken).where(col(ApiToken.expires) < work.time.trusted))
     if not user and (old := work.db.exec(_named_tokens().where(ApiToken.name == name)).first()):
@@ -70,6 +78,7 @@ def issue_token(
         user=user,
         created=work.now,
         expires=expires,
+        samples=samples,
     )
     work.db.add(row)
     return row, token
@@ -112,18 +121,21 @@ def ensure_admin_token(work: Work, folder: Path) -> None:
         work.db.exec(
             delete(ApiToken).where(col(ApiToken.name) == "admin", col(ApiToken.user).is_(None))
         )
-        write_durably(
-            path, f"{issue_token(work, 'admin', 'admin', None)[1]}\n".encode(), private=True
-        )
+        _, token = issue_token(work, "admin", "admin", None, samples=True)
+        write_durably(path, f"{token}\n".encode(), private=True)
 
 
-def add_user(work: Work, name: str, role: Role, password_hash: str) -> User:
+def add_user(
+    work: Work, name: str, role: Role, password_hash: str, *, samples: bool = False
+) -> User:
     if name.lower() == audit.SERVER:
         raise ConflictError("That name is the server's own in the audit log. Choose another.")
     if user_named(work, name):
         raise ConflictError(f"There is already a user named {name}.")
     work.db.add(
-        user := User(name=name.lower(), role=role, password=password_hash, created=work.now)
+        user := User(
+            name=name.lower(), role=role, password=password_hash, created=work.now, samples=samples
+        )
     )
     return user
 

@@ -38,6 +38,7 @@ _OWN = (
     "keys",
     "tls",
     "files",
+    "samples",
     "broker",
     "wheels",
     *_LOCKS,

@@ -1,7 +1,8 @@
 """The server's connection to the broker.
 
-Statuses, telemetry, chunks and uploads have a queue each, so none holds up another. A message that
-finds its queue full, or its device past its rate limit, is dropped, and the device repeats it.
+Statuses, telemetry, chunks, uploads and samples have a queue each, so none holds up another. A
+message that finds its queue full, or its device past its rate limit, is dropped, and the device
+repeats it.
 """
 
 import logging
@@ -18,6 +19,7 @@ from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import MAX_PACKET_BYTES, Channel
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet
+from edgefleet_server.intake.samples import SampleIntake
 from edgefleet_server.mqtt import objects, replies
 from edgefleet_server.mqtt.message_queue import Message, MessageQueue
 from edgefleet_server.mqtt.rate_limit import RateLimiter, Verdict
@@ -46,7 +48,11 @@ class Gateway:
         )
         self._deltas = Deltas(fleet)
         self._rate_limiter = RateLimiter()
-        self._upload_limiter = RateLimiter(MAX_PACKET_BYTES)  # So that files starve no status.
+        # So that files starve no status, and samples no file.
+        self._limiters = {
+            it: RateLimiter(MAX_PACKET_BYTES) for it in (Channel.UPLOAD, Channel.SAMPLE)
+        }
+        self._samples = SampleIntake(fleet)
         self._connection: Connection | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, name="broker link")
@@ -62,6 +68,7 @@ class Gateway:
             Channel.TELEMETRY: reports,
             Channel.FETCH: MessageQueue("chunks", self._serve),
             Channel.UPLOAD: MessageQueue("uploads", partial(self._answer, replies.to_uploads)),
+            Channel.SAMPLE: MessageQueue("samples", self._take_samples),
         }
         self.connected = threading.Event()
         self.blocked: frozenset[str] = frozenset()
@@ -124,7 +131,7 @@ class Gateway:
             self.dropped["queue_full"] += 1
 
     def _is_allowed(self, device: str, size: int, channel: Channel | None = None) -> bool:
-        limiter = self._upload_limiter if channel is Channel.UPLOAD else self._rate_limiter
+        limiter = (channel and self._limiters.get(channel)) or self._rate_limiter
         verdict = limiter.charge(device, size, time.monotonic())
         if verdict is Verdict.FLOOD and device not in self.blocked:
             self.flooding.add(device)
@@ -153,6 +160,15 @@ class Gateway:
             self._pause_after(error)
         if self._connection:
             self._connection.drain()
+
+    def _take_samples(self, messages: list[Message]) -> None:
+        for message in messages:
+            if self._stopping.is_set():
+                return
+            self._fleet.database.priority.give_way()
+            began = time.thread_time()
+            self._reply(replies.to_sample(self._samples, message))
+            self._stopping.wait(time.thread_time() - began)  # Half the processor, at most.
 
     def _pause_after(self, error: StoreError) -> None:
         log.warning("%s Devices will repeat their messages.", error)

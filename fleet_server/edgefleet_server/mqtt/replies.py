@@ -8,6 +8,7 @@ from typing import Any
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Goodbye, Status
+from edgefleet_ota.samples import parse_sample_piece
 from edgefleet_ota.telemetry import Batch, Receipt
 from edgefleet_ota.topics import Channel
 from edgefleet_ota.transfer.upload import parse_piece
@@ -16,6 +17,7 @@ from edgefleet_server.devices import inventory
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.intake import statuses, telemetry
+from edgefleet_server.intake.samples import SampleIntake
 from edgefleet_server.mqtt.message_queue import Message
 from edgefleet_server.store.bulk import slices
 
@@ -47,6 +49,18 @@ def to_uploads(fleet: Fleet, messages: list[Message]) -> list[Reply]:
                 stored = uploads.take(fleet, work, device, parse_piece(payload))
                 told.append((device, Channel.STORED, stored))
     return told
+
+
+def to_sample(intake: SampleIntake, message: Message) -> list[Reply]:
+    try:
+        reply = intake.take(message.device, parse_sample_piece(message.payload))
+    except RejectedError as error:
+        log.debug("Ignored a message from %s: %s", message.device, error)
+        return []
+    except Exception:  # So that it costs the other devices nothing.
+        log.exception("Could not take a sample from %s.", message.device)
+        return []
+    return [(message.device, Channel.SAMPLE_STORED, reply)] if reply else []
 
 
 def news(fleet: Fleet, devices: Iterable[str]) -> Iterator[Reply]:

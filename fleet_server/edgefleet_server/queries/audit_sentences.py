@@ -23,7 +23,7 @@ _SENTENCES = {
     "log_in": "logged in{how}",
     "failed_login": "failed to log in{how}",
     "create_login_link": "made a link that logs in",
-    "add_user": "added the user {0} as {2}",
+    "add_user": "added the user {0} as {2}{permission}",
     "change_user": "gave the user {0} {access}",
     "remove_user": "removed the user {0}",
     "create_api_token": "made the API token {token}",
@@ -51,6 +51,10 @@ _SENTENCES = {
     "command_snapshot": "asked {device} for a picture from its camera {1}",
     "command_restart": "asked {device} to restart its agent",
     "remove_model": "removed {all}",
+    "view_samples": "looked at samples of {0}",
+    "download_samples": "downloaded samples of {0}",
+    "export_samples": "exported {samples}{filters}",
+    "label_samples": "labelled samples of {0}{tool}",
     "change_settings": "changed {rest}, in {change}",
     "roll_back_settings": "rolled back {change} of the settings",
     "retry_settings": "sent {device} its settings again",
@@ -75,6 +79,11 @@ _SENTENCES = {
     "update_trust": "stored the next signed {all}",
     "restore": "was restored from a backup",
     "clock": "noted: {all}",
+}
+_ACCESS = {
+    "password": "a new password",
+    "samples": "the permission for samples",
+    "no-samples": "no permission for samples",
 }
 _VERBS = {"pause": "paused", "resume": "resumed", "promote": "promoted", "abort": "aborted"}
 _VERBS |= {"retry": "retried", "rollback": "rolled back"}
@@ -140,13 +149,27 @@ class _Entry:
         return self.subject and f" {'' if by else 'from '}{self.subject}"
 
     def access(self) -> str:
-        given = [
-            "a new password" if it == "password" else f"the role {it}" for it in self.words[1:]
-        ]
+        given = [_ACCESS.get(it, f"the role {it}") for it in self.words[1:]]
         return " and ".join(given) or "nothing new"
 
+    def permission(self) -> str:
+        has_it = self.words[3:] or self.body.get("samples")
+        return f", with {_ACCESS['samples']}" if has_it else ""
+
+    def samples(self) -> str:
+        count = int(self.words[1])
+        return f"{count:,} sample{'s' * (count != 1)} of {self.words[0]}"
+
+    def filters(self) -> str:
+        chosen = "".join(self.subject.split(" ", 2)[2:])
+        return chosen and f", with {chosen}"
+
+    def tool(self) -> str:
+        tool = self.subject.partition(" ")[2]
+        return tool and f", by an import from {tool}"
+
     def token(self) -> str:
-        return f"{self.body['name']}, as {self.body['role']}"
+        return f"{self.body['name']}, as {self.body['role']}{self.permission()}"
 
     def token_options(self) -> str:
         uses, labels = self.body.get("uses", 1), _pairs(self.body.get("labels", {}))

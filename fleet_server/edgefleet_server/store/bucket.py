@@ -73,6 +73,10 @@ class Bucket:
         with self._explaining():
             self._client.upload_file(str(path), self._bucket, self._prefix + name, Config=_UPLOADS)
 
+    def put(self, name: str, data: bytes) -> None:
+        with self._explaining():
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=data)
+
     def delete(self, name: str) -> None:
         with self._explaining():
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + name)

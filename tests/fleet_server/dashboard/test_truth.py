@@ -34,6 +34,7 @@ def test_a_dialog_saves_only_what_was_changed_in_it(site, page):
     press(dialog(page), "Save")
     expect(page.locator("#toast")).to_have_text("Saved.")
     assert site.client.log_in(site.client.url, "ops@example.org", "another horse").who_am_i() == {
+        "samples": True,
         "name": "ops@example.org",
         "role": "viewer",
     }

@@ -10,6 +10,7 @@ class User(Table, table=True):
     role: str
     password: str  # Its hash.
     created: float
+    samples: bool = False  # The permission to see them, whatever the role.
 
 
 class ApiToken(Table, table=True):
@@ -21,6 +22,7 @@ class ApiToken(Table, table=True):
     )  # For a login, whose role rules.
     created: float
     expires: float | None = None
+    samples: bool = False
 
 
 class BrowserSession(Table, table=True):

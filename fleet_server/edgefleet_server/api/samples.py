@@ -1,0 +1,131 @@
+"""Routes for samples from the field. All need the permission for samples."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Response
+from pydantic import Field
+
+from edgefleet_common.errors import InputError
+from edgefleet_ota.samples import MAX_PREDICTIONS
+from edgefleet_server.api.cameras import Moment
+from edgefleet_server.api.common import PAGE_ITEMS, SAMPLES, Body, Call, Ctx, Paged, Word
+from edgefleet_server.governance import audit
+from edgefleet_server.samples import classes, labels, previews, search
+from edgefleet_server.samples.search import Found, SampleFilter, SampleView, Split, State
+from edgefleet_server.store.columns import LAST_ID
+
+router = APIRouter(tags=["samples"], dependencies=SAMPLES)
+
+Score = Annotated[float | None, Query(allow_inf_nan=False)]
+_INERT = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "default-src 'none'; sandbox",
+}
+
+
+@dataclass(frozen=True)
+class Wanted(SampleFilter):
+    class_name: Annotated[str | None, Query(alias="class")] = None
+    state: State | None = None
+    split: Split | None = None
+    min_score: Score = None
+    max_score: Score = None
+    since: Moment = None
+    until: Moment = None
+    before: Annotated[int | None, Query(ge=0, le=LAST_ID)] = None
+
+
+class NewLabel(Body):
+    id: str = Field(max_length=64)
+    label: list[dict[str, Any]] | None = Field(
+        default=None,
+        max_length=MAX_PREDICTIONS,
+        description="Items such as {label, box}. Empty for nothing there; null takes it back.",
+    )
+    rejected: bool = Field(default=False, description="The sample is of no use.")
+
+
+class NewLabels(Body):
+    labels: list[NewLabel] = Field(min_length=1, max_length=PAGE_ITEMS // 5)
+    tool: str = Field(default="", max_length=64, description="Where imported labels were made.")
+
+
+@router.get("/models/{model}/samples")
+def list_samples(
+    ctx: Ctx,
+    model: Word,
+    page: Paged,
+    wanted: Annotated[Wanted, Depends()],
+    export: Annotated[bool, Query(description="Puts an export in the audit log.")] = False,
+) -> list[SampleView]:
+    """Lists samples, the last to arrive first."""
+    with ctx.fleet.read() as work:
+        total = search.count(work, model, wanted)
+        found = search.page(work, model, wanted, page.offset, page.limit)
+    page.response.headers.update({"X-Total-Count": str(total), **_INERT})
+    if export:
+        chosen = " ".join(f"{key}={it}" for key, it in vars(wanted).items() if it is not None)
+        with ctx.fleet.write() as work:
+            audit.record(work, ctx.caller.name, "export_samples", f"{model} {total} {chosen}")
+    elif found:
+        audit.record_hourly(ctx.fleet, ctx.caller.name, "view_samples", model)
+    return found
+
+
+@router.get("/models/{model}/samples/{sample}")
+def show_sample(ctx: Ctx, model: Word, sample: str, response: Response) -> SampleView:
+    response.headers.update(_INERT)
+    _find(ctx, model, sample, "view_samples")
+    with ctx.fleet.read() as work:
+        return search.views(work, [search.find(work, model, sample)])[0]
+
+
+@router.get("/models/{model}/samples/{sample}/file", response_class=Response)
+def download_sample(ctx: Ctx, model: Word, sample: str) -> Response:
+    """The input, as the device sent it."""
+    row, content = _find(ctx, model, sample, "download_samples")
+    saved = {"Content-Disposition": f'attachment; filename="{row.id}{content.suffix}"'}
+    data = search.read_file(ctx.fleet, row.file)
+    return Response(data, headers=_INERT | saved, media_type="application/octet-stream")
+
+
+@router.get("/models/{model}/samples/{sample}/picture", response_class=Response)
+def show_picture(ctx: Ctx, model: Word, sample: str, large: bool = False) -> Response:
+    """An upright JPEG: the thumbnail, or one of up to 1600 pixels."""
+    row, content = _find(ctx, model, sample, "view_samples")
+    if content.width is None:
+        raise InputError("That sample is not a picture. Download its file.")
+    data = search.read_file(ctx.fleet, row.file if large else row.thumbnail)
+    data = previews.large_picture(data) if large else data
+    return Response(data, headers=_INERT, media_type="image/jpeg")
+
+
+@router.post("/models/{model}/samples/labels")
+def label_samples(ctx: Ctx, model: Word, body: NewLabels) -> list[SampleView]:
+    """Sets labels: all of them, or none."""
+    giver = labels.Giver(labels.IMPORT if body.tool else labels.USER, ctx.caller.name, body.tool)
+    with ctx.fleet.read() as work:
+        known = classes.of_model(work, model)
+    with ctx.fleet.write() as work:
+        found = [search.find(work, model, it.id) for it in body.labels]
+        for (row, content), it in zip(found, body.labels, strict=True):
+            if it.rejected and it.label is not None:
+                raise InputError(f"Give the sample {it.id} a label, or reject it, but not both.")
+            try:
+                label = None if it.label is None else labels.parse_label(it.label, content, known)
+            except InputError as error:
+                raise InputError(f"Sample {it.id}: {error}") from error
+            labels.give(work, row, content, label, giver, rejected=it.rejected)
+        subject = f"{model} {body.tool}".strip()
+        if not audit.is_recent(work, ctx.caller.name, "label_samples", subject):
+            audit.record(work, ctx.caller.name, "label_samples", subject)
+        return search.views(work, found)
+
+
+def _find(ctx: Call, model: str, sample: str, action: str) -> Found:
+    with ctx.fleet.read() as work:
+        found = search.find(work, model, sample)
+    audit.record_hourly(ctx.fleet, ctx.caller.name, action, model)
+    return found

@@ -1,0 +1,1 @@
+"""Samples from the field: storing, finding, labelling and erasing them."""

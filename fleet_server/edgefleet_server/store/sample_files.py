@@ -1,0 +1,88 @@
+"""The files of samples, in a folder or a bucket.
+
+Each belongs to one sample, and none is cached, so deleting it leaves no copy.
+"""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from edgefleet_common.durable import flush, make_folder, write_durably
+from edgefleet_common.lock import taking_turns
+
+if TYPE_CHECKING:
+    from edgefleet_server.store.bucket import Bucket
+
+FOLDER = "samples"
+_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}(\.jpg)?")
+
+
+class SampleFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.partial = folder / ".partial"  # With a folder for each device, even beside a bucket.
+        make_folder(folder, 0o700)
+        make_folder(self.partial, 0o700)
+
+    def changing(self) -> AbstractContextManager[None]:
+        """Takes the turn to add or delete samples, among all replicas.
+
+        Enter it before any write transaction.
+        """
+        return taking_turns(self.folder / ".lock")
+
+    def write(self, name: str, data: bytes) -> None:
+        write_durably(self.folder / name, data, private=True)
+
+    def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """Opens a file. Raises FileNotFoundError."""
+        return (self.folder / name).open("rb")
+
+    def read(self, name: str) -> bytes:
+        with self.reading(name) as file:
+            return file.read()
+
+    def names(self) -> Iterator[str]:
+        return filter(_NAME.fullmatch, (path.name for path in self.folder.iterdir()))
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            (self.folder / name).unlink(missing_ok=True)
+        flush(self.folder)
+
+    def drop_drafts(self) -> None:
+        """Deletes what a crash left half written. Call it within `changing`."""
+        for path in self.folder.glob(".*.draft"):
+            path.unlink()
+
+    def drop_partial(self, device: str) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.partial / device)
+
+    def close(self) -> None:
+        """Releases connections. A folder has none."""
+
+
+class BucketSampleFiles(SampleFiles):
+    def __init__(self, folder: Path, bucket: "Bucket") -> None:
+        super().__init__(folder)
+        self._bucket = bucket
+
+    def write(self, name: str, data: bytes) -> None:
+        self._bucket.put(name, data)
+
+    def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
+        return self._bucket.reading(name)
+
+    def names(self) -> Iterator[str]:
+        return filter(_NAME.fullmatch, (name for name, _, _ in self._bucket.listing()))
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self._bucket.delete(name)
+
+    def close(self) -> None:
+        self._bucket.close()
