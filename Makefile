@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.dev
-NATIVE := $(wildcard device_targets/edgefleet_targets/preprocess/native/*)
+NATIVE := $(wildcard device_targets/edgefleet_targets/*/native/*)
 # More workers than the two cores of a small machine, because many tests wait on a server.
 PYTEST := $(BIN)/pytest -n 4 --dist worksteal --durations 40
 
@@ -38,7 +38,7 @@ test-full: lint test-heavy
 	$(PYTEST) -m 'not heavy' $(ARGS)
 	$(PYTEST) --engines $(ARGS)
 
-BENCHMARKS ?= preprocess neon serving shadow builder known_answers decoding tiling deltas transfer soak gates counts_gate mistakes counting cameras dashboard scale busy_fleet settings
+BENCHMARKS ?= preprocess neon sound serving shadow builder known_answers decoding tiling deltas transfer soak gates counts_gate mistakes counting cameras dashboard scale busy_fleet settings
 bench: $(READY)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 

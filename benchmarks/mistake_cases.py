@@ -14,6 +14,7 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
+from benchmarks import spoken_digits
 from benchmarks.resnet import photos
 from edgefleet import Preprocessor
 from edgefleet.demo.resnet18 import write_resnet18
@@ -172,6 +173,29 @@ def sentiment(folder):
             "labels": "swapped.txt",
         },
     }
+    return family
+
+
+def digits(folder):
+    """Each mistake comes with a second training, as the ResNet's do with its fine-tune."""
+    held_out = spoken_digits.split(folder)
+    _link(folder / "plain", [])
+    for number, file in enumerate(held_out):
+        (folder / f"plain/{number}.wav").symlink_to(file)
+    names = spoken_digits.names()
+    (folder / "shifted.txt").write_text("\n".join([*names[1:], names[0]]))
+    spec = spoken_digits.SPEC | {"source": str(spoken_digits.trained(seed=0))}
+    traffic = [it.read_bytes() for it in sorted((folder / "train").glob("*/*.wav"))]
+    random.Random(0).shuffle(traffic)
+    family = Family("digits", "cpu", spec, "test", "plain", traffic)
+    again = {"source": str(spoken_digits.trained(seed=1))}
+    family.mistakes = {
+        "16 kHz for 8": again | {"audio": {"sample_rate": 16_000}},
+        "HTK's mel scale for Slaney's": again | {"audio": {"htk": True}},
+        "torchaudio's defaults for librosa's": again | {"audio": {"library": "torchaudio"}},
+        "labels shifted by one": again | {"labels": "shifted.txt"},
+    }
+    family.honest = {"a second training": again, "more overlap": {"audio": {"overlap": 0.75}}}
     return family
 
 

@@ -69,7 +69,7 @@ class Pipeline:
         raise UnavailableError(" ".join(dict.fromkeys(problems)))
 
     def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
-        """Takes a picture's file or frame, a text or, for a model of plain tensors, arrays."""
+        """Takes a picture's file or frame, a sound's file or samples, a text, or arrays."""
         return list(self.program.predict(given, pixel_format))
 
     def draw(

@@ -52,7 +52,7 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
-from edgefleet_ota.formats import CODE, FEATURES, TEXT, installed_plugin_features
+from edgefleet_ota.formats import CODE, FEATURES, SOUND, TEXT, installed_plugin_features
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem
 from edgefleet_ota.settings.keys import path_of
@@ -67,7 +67,8 @@ ON_TRIAL = ("proxy", "threads")  # Beside cameras, the settings that can break s
 def make_hello(
     name: str, labels: dict[str, str], capabilities: Capabilities, *, allow_code: bool = False
 ) -> Hello:
-    lacking = {it for it, has in ((TEXT, find_spec("tokenizers")), (CODE, allow_code)) if not has}
+    optional = {TEXT: find_spec("tokenizers"), SOUND: find_spec("av"), CODE: allow_code}
+    lacking = {it for it, has in optional.items() if not has}
     features, own = (
         tuple(sorted(FEATURES - lacking | installed_plugin_features())),
         version("edgefleet"),

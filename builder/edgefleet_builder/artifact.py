@@ -22,7 +22,7 @@ from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.tasks import BUILD_TASKS
 from edgefleet_builder.tool_environment import ONNX2TF
 from edgefleet_common.errors import ModelError
-from edgefleet_ota.formats import BATCH, TEXT, digest_of, feature_of
+from edgefleet_ota.formats import BATCH, SOUND, TEXT, digest_of, feature_of
 from edgefleet_ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from edgefleet_ota.release import describe_file
 from edgefleet_targets import runtimes
@@ -32,7 +32,7 @@ from edgefleet_targets.tasks import DECODER_PLUGINS, TASKS
 
 TOOLS = (
     "edgefleet", "numpy", "pillow", "onnx", "onnxruntime", "openvino", "nncf",
-    "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval", "tokenizers",
+    "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval", "tokenizers", "av",
 )  # fmt: skip
 GROUPS = (
     backends.PLUGIN_GROUP,
@@ -99,10 +99,10 @@ def tool_versions() -> dict[str, str]:
 
 
 def _features_needed(job: Job) -> tuple[str, ...]:
-    text = [TEXT] if job.tokenizer else []
+    kind = [TEXT] if job.tokenizer else [SOUND] if job.reference.spec.audio else []
     batch = [BATCH] if job.reference.spec.batch != 1 else []
     task = feature_of(TASKS, job.spec.task)
-    return task, *text, *batch, *job.task.requires(job.reference.spec.output)
+    return task, *kind, *batch, *job.task.requires(job.reference.spec.output)
 
 
 def _method(built: Built, execution: Execution) -> str:

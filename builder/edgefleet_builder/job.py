@@ -30,6 +30,7 @@ from edgefleet_targets.tensors import Tensors
 T = TypeVar("T")
 
 MAX_CALIBRATION_SAMPLES = 256
+CALIBRATED_WINDOWS = 4  # Of a long sample, beside its loudest.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ class Job:
 
     def calibration_inputs(self, activity: str, pipeline: Pipeline) -> Iterator[Tensors]:
         for sample in self.progress.track(self.search_samples, activity):
-            yield prepare(pipeline, sample).tensors
+            yield (given := prepare(pipeline, sample)).tensors
+            step = len(given.windows) // CALIBRATED_WINDOWS + 1
+            yield from (tensors() for tensors in given.windows[::step])
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Calls `make` once for each key, so that targets share its result or its refusal."""

@@ -22,6 +22,7 @@ from edgefleet_builder.spec.pictures import (
     picture_pipeline,
     size_in_spec,
 )
+from edgefleet_builder.spec.sound import sound_pipeline
 from edgefleet_builder.spec.tensors import fit_sample, tensor_pipeline
 from edgefleet_builder.spec.text import find_tokenizer, text_pipeline
 from edgefleet_builder.tasks import BUILD_TASKS, build_task
@@ -50,6 +51,11 @@ def open_spec(
 
 
 def _require_settings(spec: Spec, path: Path) -> None:
+    if unset := [key for key, value in (spec.audio or {}).items() if value == UNSET]:
+        raise InputError(
+            f"{path} leaves {', '.join(unset)} under [audio] unset, because the model does not say "
+            f'how it was trained. Replace each "{UNSET}" with what its training code has.'
+        )
     if unset := [key for key, value in (spec.input or {}).items() if value == UNSET]:
         raise InputError(
             f"{path} leaves {', '.join(unset)} under [input] unset, because the model does not say "
@@ -68,7 +74,9 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
     calibration = read_dataset(spec, folder, "calibration", scratch, text=bool(tokenizer))
     evaluation = read_dataset(spec, folder, "evaluation", scratch, text=bool(tokenizer))
     has_truths, evaluation = evaluation and task.truth, evaluation or calibration
-    if tokenizer:
+    if spec.audio is not None:
+        pipeline = sound_pipeline(spec, path, source)
+    elif tokenizer:
         pipeline = text_pipeline(spec, path, source, tokenizer)
     else:
         pipeline = _pipeline_spec(spec, path, source, evaluation)
@@ -138,7 +146,7 @@ def _order_outputs(
 def _sample_outputs(trial: Pipeline, data: Dataset, count: int) -> Iterator[Tensors]:
     """Yields outputs from all over the data, whose first samples may be alike or show nothing."""
     for sample in data.samples[:: -(-len(data.samples) // count)]:
-        yield trial.outputs(prepare(trial, sample))
+        yield trial.outputs(prepare(trial, sample).one_window())
 
 
 def _settle_outputs(

@@ -44,6 +44,7 @@ class ModelConfig:
     max_length: int | None = None
     pooling: str | None = None
     multi_label: bool | None = None
+    sample_rate: int | None = None
 
     @property
     def has_scaling(self) -> bool:

@@ -4,7 +4,7 @@ Calibration, scoring, known answers and serving all run this code, so they canno
 Callers see the source model's tensors, whatever names, axes and types an artifact uses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,11 +62,20 @@ class Pipeline:
         self._outputs = [Port(info, runtime.outputs, spec.bindings) for info in spec.outputs]
 
     def prepare(self, given: Arrays | Frame | str, pixel_format: str = "rgb") -> Prepared:
-        """Decodes and prepares a picture, a text, or arrays, whichever the model takes."""
+        """Decodes and prepares a picture, a sound, a text or arrays, whichever the model takes."""
         return self.input.prepare(self.input.decode(given, pixel_format))
 
-    def outputs(self, prepared: Prepared) -> Tensors:
-        return self.first_sample(self.batch_outputs(prepared))
+    def outputs(self, prepared: Prepared, advance: Callable[[], None] = lambda: None) -> Tensors:
+        """`advance` is called before each window of a long input."""
+        if not prepared.windows:
+            return self.first_sample(self.batch_outputs(prepared))
+
+        def each_window() -> Iterator[Tensors]:
+            for tensors in prepared.windows:
+                advance()
+                yield self.outputs(Prepared(tensors(), None))
+
+        return self.input.combine(each_window())
 
     def first_sample(self, outputs: Tensors) -> Tensors:
         """Gives outputs a batch of one, where the model has another fixed batch or none."""

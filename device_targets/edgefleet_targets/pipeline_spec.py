@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import OutputSpec
 from edgefleet_targets.tensors import TensorInfo
 
@@ -69,7 +70,8 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     inputs: tuple[TensorInfo, ...]  # The source model's, whichever artifact runs.
     outputs: tuple[TensorInfo, ...]
     image: ImageSpec | None = None
-    text: TextSpec | None = None  # With neither, the model takes plain tensors.
+    audio: AudioSpec | None = None
+    text: TextSpec | None = None  # With none of these, the model takes plain tensors.
     layout: Layout = "nchw"  # Of this artifact's image input.
     output: OutputSpec = OutputSpec()
     bindings: dict[str, Binding] = {}  # By the source's name, for the tensors that differ.
@@ -77,6 +79,8 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def input_kind(self) -> str:
+        if self.audio:
+            return "sound"
         return "pictures" if self.image else "text" if self.text else "tensors"
 
     @property

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 TEXT = "input:text"
+SOUND = "input:sound"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
 PROGRAM = "program"  # The manifest has steps. An agent that ignored them would answer wrongly.
 CODE = (
@@ -46,6 +47,7 @@ FEATURES = frozenset(
         CODE,
         *OUTPUT_FEATURES,
         TEXT,
+        SOUND,
         BATCH,
         "shadow",
         COMPARE,

@@ -1,7 +1,7 @@
 """What a model was shown and what it said, as counts."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Annotated
 
 import msgspec
@@ -10,6 +10,9 @@ from edgefleet_ota.formats import Count, Name
 from edgefleet_targets.tasks import Signals
 
 LOOKS = ("brightness", "contrast", "sharpness")
+SOUND_LOOKS = ("loudness", "pitch", "clipping")
+LOOKS_BY_INPUT = {"pictures": LOOKS, "sound": SOUND_LOOKS}
+ALL_LOOKS = frozenset(name for names in LOOKS_BY_INPUT.values() for name in names)
 FEWEST_IN_A_SUMMARY = 20  # Fewer, and a summary would tell what was in one picture.
 MOST_CLASSES = 64
 
@@ -22,7 +25,7 @@ class Summary(msgspec.Struct, frozen=True):
     samples: Count
     classes: dict[Count, Count]  # Of the first prediction. The rarest are left out.
     confidence: dict[Bin, Count]  # By `confidence_bin`.
-    looks: dict[Name, dict[Bin, Count]]  # For each of LOOKS, by `look_bin`.
+    looks: dict[Name, dict[Bin, Count]]  # For each of its input's looks, by `look_bin`.
     found: Count | None = None  # Objects in all, where the task finds any number of them.
 
 
@@ -42,10 +45,15 @@ class Summariser:
         self._found: int | None = None
         self._classes: Counter[int] = Counter()
         self._confidence: Counter[int] = Counter()
-        self._looks: dict[str, Counter[int]] = {name: Counter() for name in LOOKS}
+        self._looks: dict[str, Counter[int]] = defaultdict(Counter)
 
-    def add(self, signals: Signals, looks: tuple[float, float, float] | None) -> None:
-        """`looks` is from `Pipeline.looks`."""
+    def add(
+        self,
+        signals: Signals,
+        looks: tuple[float, float, float] | None,
+        input_kind: str = "pictures",
+    ) -> None:
+        """`looks` is from `Input.looks`."""
         if signals.best or signals.found is not None or looks:
             self._samples += 1
         if signals.found is not None:
@@ -53,7 +61,7 @@ class Summariser:
         if best := signals.best:
             self._classes[max(best[0], 0)] += 1
             self._confidence[confidence_bin(best[1])] += 1
-        for name, level in zip(LOOKS, looks or (), strict=False):
+        for name, level in zip(LOOKS_BY_INPUT.get(input_kind, ()), looks or (), strict=False):
             self._looks[name][look_bin(level)] += 1
 
     def summary(self) -> Summary | None:

@@ -14,6 +14,7 @@ from edgefleet_ota.comparison.contract import (
     is_comparable,
     other_settings,
     scales_pixels_differently,
+    with_old_audio,
 )
 from edgefleet_ota.comparison.recorded import compact
 from edgefleet_ota.comparison.verdict import least_gain
@@ -142,8 +143,14 @@ class Comparer:
         return f"It needs {needs}, which callers of /v2 do not send. It agrees {mean:.0%} there."
 
     def _other_pipelines(self) -> dict[str, Pipeline]:
-        """The same model with swapped colours, the old release's scaling, or its crop."""
+        """The same model with swapped colours, the old release's scaling, or its crop.
+
+        A model of sound is tried with the old release's features.
+        """
         spec, was = self._pipeline.spec, self._old.pipeline.image
+        if heard := with_old_audio(spec, self._old.pipeline):
+            setting = " and ".join(other_settings(heard, spec).values())
+            return {setting: Pipeline(heard, self._own.labels, self._pipeline.runtime)}
         if not spec.image or not was or was.channels != spec.image.channels:
             return {}
         swapped = {"rgb": "bgr", "bgr": "rgb"}.get(spec.image.color, spec.image.color)

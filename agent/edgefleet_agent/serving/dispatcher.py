@@ -132,6 +132,7 @@ class Dispatcher(WorkerPool):
     ) -> tuple[Answer, memoryview]:
         """Asks a worker that has been taken, and gives it back."""
         reply, cancelled = None, False
+        caller = caller._replace(on_advance=partial(self.note_progress, running))
         try:
             return (reply := running.worker.ask(request, data, self.limits.request_seconds, caller))
         except FailedError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from edgefleet_agent.serving.wire import Contract, Infer, Request
 from edgefleet_agent.serving.worker import CrashedError, FailedError, HungError, ModelInstance
 from edgefleet_common.errors import InputError, ModelError
-from edgefleet_ota.comparison.contract import scales_pixels_differently
+from edgefleet_ota.comparison.contract import hears_differently, scales_pixels_differently
 
 
 def may_stand_in(old: Contract, new: Contract, *, is_raw: bool, accepted: bool) -> bool:
@@ -18,7 +18,12 @@ def may_stand_in(old: Contract, new: Contract, *, is_raw: bool, accepted: bool) 
     if is_raw:
         same_places = new.labels[: len(old.labels)] == old.labels
         same_tensors = old.signature == new.signature or not accepted
-        return same_places and same_tensors and not scales_pixels_differently(old.image, new.image)
+        rescaled = scales_pixels_differently(old.image, new.image)
+        return (
+            same_places
+            and same_tensors
+            and not (rescaled or hears_differently(old.audio, new.audio))
+        )
     same_kind = (old.task, old.input_kind) == (new.task, new.input_kind)
     return not accepted or (same_kind and set(old.labels) <= set(new.labels))
 

@@ -65,7 +65,8 @@ class Tallies:
         for table in (self._recent, self.totals):
             table[running.installed].add_run(answer)
         if answer:
-            self._summarisers[running.installed][camera].add(answer.signals, answer.looks)
+            takes = running.worker.loaded.contract.input_kind
+            self._summarisers[running.installed][camera].add(answer.signals, answer.looks, takes)
 
     def keep_only(self, kept: set[Installed]) -> None:
         for table in (self.totals, self._summarisers):

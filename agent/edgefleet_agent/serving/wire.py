@@ -26,6 +26,7 @@ import msgspec
 
 from edgefleet_ota.messages import Problem
 from edgefleet_targets.pipeline_spec import Execution, ImageSpec
+from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import Signals, Task, Tuning
 from edgefleet_targets.tracking.scene import Overlay
 from edgefleet_targets.tracking.tracker import Box
@@ -55,6 +56,7 @@ class Contract(msgspec.Struct, frozen=True):
     input_kind: str
     labels: tuple[str, ...]
     image: ImageSpec | None
+    audio: AudioSpec | None = None
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
@@ -88,7 +90,7 @@ class RawFrame(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True
 
 
 class File(msgspec.Struct, frozen=True, tag=True):
-    """A request for predictions. A picture's file follows, a file of arrays, or a text as JSON."""
+    """A request for predictions. A picture, a sound or arrays follow as a file, or JSON."""
 
 
 class Infer(msgspec.Struct, frozen=True, tag=True):
@@ -161,6 +163,7 @@ class Stage(msgspec.Struct, frozen=True, tag=True):
     """Says whether the worker is reading an input. A crash meanwhile is the fault of the input."""
 
     reading: bool
+    advanced: bool = False  # It has done more of a long input, and so is not late.
 
 
 class Answer(msgspec.Struct, frozen=True, tag=True):
@@ -176,7 +179,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     labels: tuple[str, str] | None = None  # The old release's one class, and its own.
     in_doubt: bool = False  # The comparison needs more inputs.
     fault: Problem | None = None  # What the comparison has shown to be wrong with it.
-    samples: int = 1  # In its batch. `model_ms` is for one of them.
+    samples: int = 1  # In its batch, or its windows. `model_ms` is for one of them.
     key: str = Task.reply_key  # Of the body, in a reply of /v1.
     sureness: float | None = None
     is_novel: bool = False  # Its input is unlike the builder's data.

@@ -99,6 +99,7 @@ class Caller(NamedTuple):
     on_result: Callable[[Answer, memoryview], None] | None = None  # For those before the last.
     is_gone: Callable[[], bool] = lambda: False
     tuning: Tuning | None = None
+    on_advance: Callable[[], None] = lambda: None
 
 
 NOBODY = Caller()
@@ -240,6 +241,8 @@ class ProcessWorker:
                 message, body = receive(self._link)
                 if isinstance(message, Stage):
                     reading = message.reading
+                    if message.advanced:
+                        caller.on_advance()
                     self._link.settimeout(max(seconds, READING_SECONDS) if reading else seconds)
                     continue
                 yield message, body

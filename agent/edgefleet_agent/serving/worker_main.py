@@ -55,6 +55,8 @@ from edgefleet_targets.tensors import Tensors
 TIMED_RUNS = 7
 IDLE_SECONDS = 5
 DISAGREEMENT = 0.9  # Under this agreement, the input is worth a look.
+ADVANCE_SECONDS = 0.1
+MOST_RETRIED_WINDOWS = 16  # A comparison tries no other settings on a longer input.
 ABSURD = 1e9  # No honest model need survive such an input.
 
 _Reply = tuple[Answer, bytes]
@@ -88,12 +90,19 @@ class _LinkStream(Stream):
 
     def __init__(self, link: socket.socket, encode: Callable[[Predictions], _Reply] | None) -> None:
         self._link, self._encode, self._is_cancelled = link, encode, False
+        self._advanced = time.monotonic()
 
     def emit(self, predictions: Predictions) -> None:
         self.check()
         if self._encode:
             answer, body = self._encode(predictions)
             send(self._link, Partial(answer), body)
+
+    def advance(self) -> None:
+        self.check()
+        if (now := time.monotonic()) > self._advanced + ADVANCE_SECONDS:
+            self._advanced = now
+            send(self._link, Stage(reading=False, advanced=True))
 
     def check(self) -> None:
         if not self._is_cancelled and select.select([self._link], [], [], 0)[0]:
@@ -125,8 +134,10 @@ class _Model:
             usual = (time.perf_counter() - start) / len(artifact.manifest.known_answers.cases)
             milliseconds = _time(program, artifact.known_input()) if load.measure else None
         labels = tuple(artifact.labels())
-        contract = Contract(v2.signature(spec), spec.task, spec.input_kind, labels, spec.image)
-        can_cancel, can_tune = bool(program.steps), program.main.task.has_classes
+        contract = Contract(
+            v2.signature(spec), spec.task, spec.input_kind, labels, spec.image, spec.audio
+        )
+        can_cancel, can_tune = bool(program.steps or spec.audio), program.main.task.has_classes
         may_rewrite = any(it.may_rewrite for it in program.steps)
         return Loaded(
             self._execution,
@@ -200,12 +211,14 @@ class _Model:
             model_ms -= item.tuning_seconds * 1000
             own = predictions if item.untuned is None else item.untuned
             apart = None if reply is own else msgspec.json.encode(own)
+            windows = len(item.prepared.windows) or 1  # A limit is for one, as in a batch.
             answer = Answer(
                 prepare_ms,
-                model_ms,
+                model_ms / windows,
                 task.signals(own),
                 looks,
                 predictions=apart,
+                samples=windows,
                 key=task.reply_key,
                 sureness=task.sureness(own),
                 is_novel=is_novel,
@@ -238,7 +251,8 @@ class _Model:
 
         answers = compare.predictions, own.predictions or body
         old, new = (msgspec.json.decode(it, type=list[Prediction]) for it in answers)
-        found = self._comparer.add(old, new, None if isinstance(request, Infer) else read)
+        only_once = isinstance(request, Infer) or own.samples > MOST_RETRIED_WINDOWS
+        found = self._comparer.add(old, new, None if only_once else read)
         differs = found.agreement is not None and found.agreement < DISAGREEMENT
         return replace(found, predictions=answers[1]) if differs else found
 

@@ -10,15 +10,16 @@ from statistics import fmean
 import numpy as np
 
 from edgefleet_builder.checks.image_settings import (
+    Settings,
     changed_lines,
     pipeline_with,
     usual_resizes,
     usual_settings,
 )
+from edgefleet_builder.checks.sound_settings import usual_sounds
 from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.metrics import Observation
 from edgefleet_common.errors import ModelError
-from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.tasks import Predictions
 
 FIRST_ROUND, SECOND_ROUND, LAST_ROUND = 16, 48, 240  # Samples.
@@ -30,7 +31,7 @@ NEAR_CHANCE = 0.1  # Of the way from chance to a good score.
 
 @dataclass(frozen=True)
 class _Change:
-    image: ImageSpec | None
+    settings: Settings | None
     offset: int = 0
 
 
@@ -57,19 +58,19 @@ def setting_that_scores_better(job: Job, score: float) -> str | None:
     if score > 100 - least_gain or job.truths.has_one_class:
         return None
     order = job.truths.mixed_order(len(job.evaluation.samples))
-    image = job.reference.spec.image
-    images: Sequence[ImageSpec | None] = [None]
+    image, audio = job.reference.spec.image, job.reference.spec.audio
+    others: Sequence[Settings | None] = usual_sounds(audio) if audio else [None]
     if image:
-        images = [*usual_settings(image), *usual_resizes(image)[1:]]
-    own, tuning = _Change(image), order[:SECOND_ROUND]
-    changes = [_Change(it, offset) for it in images for offset in (0, 1, -1)]
+        others = [*usual_settings(image), *usual_resizes(image)[1:]]
+    own, tuning = _Change(image or audio), order[:SECOND_ROUND]
+    changes = [_Change(it, offset) for it in others for offset in (0, 1, -1)]
     finalists = trials.ranked(changes, order[:FIRST_ROUND])[:FINALISTS]
     best = trials.ranked([own, *finalists], tuning)[0]
     if best == own:
         return None
     fresh = order[SECOND_ROUND:][:LAST_ROUND]
     picks = fresh if len(fresh) >= SECOND_ROUND else order
-    offset_alone = _Change(image, best.offset)
+    offset_alone = _Change(own.settings, best.offset)
     if best.offset and not trials.wins(best, offset_alone, picks):
         best = offset_alone
     before, after = trials.score(own, picks), trials.score(best, picks)
@@ -86,7 +87,7 @@ class _Trials:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._seen: dict[tuple[ImageSpec | None, int], Observation] = {}
+        self._seen: dict[tuple[Settings | None, int], Observation] = {}
 
     def ranked(self, changes: Sequence[_Change], picks: Sequence[int]) -> list[_Change]:
         """Sorts the changes by their score, best first.
@@ -107,27 +108,29 @@ class _Trials:
 
         The test is paired, over groups of samples, because mAP is not a mean over samples.
         """
+        # In their own order the classes take turns, and a group might hold only one.
+        picks = np.random.RandomState(0).permutation(picks).tolist()
         groups = [picks[start::GROUPS] for start in range(min(GROUPS, len(picks)))]
         gains = np.array([self.score(change, it) - self.score(other, it) for it in groups])
         return len(gains) > 2 and bool(gains.mean() > T99 * gains.std(ddof=1) / len(gains) ** 0.5)
 
     def score(self, change: _Change, picks: Sequence[int]) -> float:
         job = self._job
-        pipeline, metric = pipeline_with(job, change.image), job.metric
+        pipeline, metric = pipeline_with(job, change.settings), job.metric
         try:
-            for index in (it for it in picks if (change.image, it) not in self._seen):
+            for index in (it for it in picks if (change.settings, it) not in self._seen):
                 given = prepare(pipeline, job.evaluation.samples[index])
                 outputs = pipeline.outputs(given)
-                self._seen[change.image, index] = metric.observe(outputs, given.geometry)
+                self._seen[change.settings, index] = metric.observe(outputs, given.geometry)
         except ModelError:  # Pixels far out of range may overflow.
             return 0.0
-        seen = [self._seen[change.image, index] for index in picks]
+        seen = [self._seen[change.settings, index] for index in picks]
         shifted = replace(job, truths=job.truths.part(picks, change.offset)).metric
         return shifted.score(zip(seen, seen, strict=True)).score
 
     def lines(self, change: _Change) -> list[str]:
-        job = self._job
-        lines = changed_lines(job.reference.spec.image, change.image)
+        job, spec = self._job, self._job.reference.spec
+        lines = changed_lines(spec.image or spec.audio, change.settings)
         if change.offset and job.truths.by_name:  # An offset would fix the score, not the names.
             lines.append(f"each label one line {'later' if change.offset > 0 else 'earlier'}")
         elif change.offset:

@@ -9,6 +9,9 @@ from edgefleet_builder.job import Job
 from edgefleet_common.units import as_toml
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess import ImageSpec
+from edgefleet_targets.sound.spec import AudioSpec
+
+Settings = ImageSpec | AudioSpec
 
 NO_NORMALISATION = {"mean": (0.0,), "std": (1.0,)}
 SCALINGS: tuple[dict[str, Any], ...] = (  # Means and deviations are for red, green and blue.
@@ -45,18 +48,19 @@ def usual_resizes(image: ImageSpec) -> list[ImageSpec]:
     return list(dict.fromkeys([image, *(msgspec.structs.replace(image, **it) for it in RESIZES)]))
 
 
-def pipeline_with(job: Job, image: ImageSpec | None) -> Pipeline:
-    """Returns the source model's pipeline, with its pictures prepared as `image` says."""
-    spec = msgspec.structs.replace(job.reference.spec, image=image)
+def pipeline_with(job: Job, settings: Settings | None) -> Pipeline:
+    """Returns the source model's pipeline, with its pictures or its sound prepared so."""
+    table: dict[str, Any] = {"audio" if isinstance(settings, AudioSpec) else "image": settings}
+    spec = msgspec.structs.replace(job.reference.spec, **table)
     return job.pipeline(spec, job.source.runtime)
 
 
-def changed_keys(old: ImageSpec, new: ImageSpec) -> dict[str, Any]:
+def changed_keys(old: Settings, new: Settings) -> dict[str, Any]:
     values = msgspec.structs.asdict(new).items()
     return {key: value for key, value in values if value != getattr(old, key)}
 
 
-def changed_lines(old: ImageSpec | None, new: ImageSpec | None) -> list[str]:
-    """Returns the lines to write under `[input]` to change `old` into `new`."""
+def changed_lines(old: Settings | None, new: Settings | None) -> list[str]:
+    """Returns the lines to write in a spec to change `old` into `new`."""
     keys = changed_keys(old, new) if old and new else {}
     return [f"{key} = {as_toml(value)}" for key, value in keys.items()]

@@ -42,7 +42,7 @@ def check_source(job: Job, score: float) -> None:
         _check_varies(job)
     if near_chance:
         raise _refusal(
-            "low-score", f"{summary}. Check the labels, and [input] against its training."
+            "low-score", f"{summary}. Check the labels, and {_table(job)} against its training."
         )
 
 
@@ -123,7 +123,7 @@ def _check_varies(job: Job) -> None:
         return
     if len({it for data in (job.evaluation, job.calibration) if data for it in data.digests}) < 2:
         return
-    advice = "Check [input] against its training, and that the export holds the trained weights."
+    advice = f"Check {_table(job)} against its training, and that the export holds its weights."
     if own := job.reference.spec.image:
         others = (
             it
@@ -157,6 +157,10 @@ def _all_samples(job: Job) -> list[Sample]:
 
 def _evenly_spaced(samples: Sequence[Sample], count: int = TRIED_SAMPLES) -> list[Sample]:
     return list(samples[:: -(-len(samples) // count)])
+
+
+def _table(job: Job) -> str:
+    return "[audio]" if job.reference.spec.audio else "[input]"
 
 
 def _describe_change(own: ImageSpec, other: ImageSpec) -> str:

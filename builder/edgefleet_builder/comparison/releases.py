@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from edgefleet_builder.chains import Chain, answer_sample
 from edgefleet_builder.chains.opening import open_chain
 from edgefleet_builder.checks.image_settings import usual_settings
+from edgefleet_builder.checks.sound_settings import usual_sounds
 from edgefleet_builder.comparison.recorder import Recorder, recorded_samples
 from edgefleet_builder.job import Job
 from edgefleet_builder.progress import Progress, Step
@@ -18,7 +19,13 @@ from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_ota.comparison import Comparison, agreement
 from edgefleet_ota.comparison.agreement import Correction, Shares
-from edgefleet_ota.comparison.contract import Side, has_other_code, is_comparable, other_settings
+from edgefleet_ota.comparison.contract import (
+    Side,
+    has_other_code,
+    is_comparable,
+    other_settings,
+    with_old_audio,
+)
 from edgefleet_ota.comparison.programs import changed_parts, compare_programs
 from edgefleet_ota.comparison.recorded import RecordedAnswers, compact
 from edgefleet_ota.comparison.verdict import FRAMING, Records, least_gain, worst
@@ -178,6 +185,9 @@ def _trials(job: Job, old: Artifact, model: Part) -> Iterator[Trial]:
             specs.append(replace(ours, image=replace(ours.image, **changes)))
     if ours.image:
         specs += [replace(ours, image=image) for image in usual_settings(ours.image)]
+    specs += filter(None, [with_old_audio(ours, theirs)])
+    if ours.audio:
+        specs += [replace(ours, audio=audio) for audio in usual_sounds(ours.audio)]
     if ours.text and theirs.text:
         specs.append(replace(ours, text=replace(ours.text, max_length=theirs.text.max_length)))
     reading = {"decoder": theirs.output.decoder, "pooling": theirs.output.pooling}

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from edgefleet_builder.data import arrays, documents, folders, texts, voc, yolo
+from edgefleet_builder.data import arrays, documents, folders, sounds, texts, voc, yolo
 from edgefleet_builder.data.files import check_count, sample_files
 from edgefleet_builder.data.paths import choose_split
 from edgefleet_builder.data.samples import Dataset
@@ -21,6 +21,8 @@ def read_dataset(
         return None
     path = locate(written, folder, f"the {role} data")
     truth = build_task(spec.task).truth
+    if spec.audio is not None:
+        return sounds.read_sounds(path, spec, folder, role, scratch)
     if text:
         return texts.read_texts(path, labelled=role == "evaluation" and bool(truth))
     if role == "calibration" and not (spec.data.evaluation or spec.labels):
@@ -32,6 +34,8 @@ def read_dataset(
 
 
 def _checked(dataset: Dataset, role: str, path: Path) -> Dataset:
+    if sounds.holds_sounds(dataset):
+        raise InputError(f"{path} holds sound. Add [audio] to the spec, with its sample_rate.")
     if not dataset.samples:
         raise InputError(f"The {role} data, {path}, holds no pictures or arrays.")
     check_count(len(dataset.samples), path)

@@ -29,6 +29,7 @@ PICTURES = (
 # No decoder here reads these. They count as samples so that they are named, not passed over.
 FOREIGN_PICTURES = (".heic", ".heif", ".avif")
 ARRAYS = (".npy", ".npz")
+SOUNDS = (".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".opus", ".aif", ".aiff")
 SAMPLES = PICTURES + FOREIGN_PICTURES + ARRAYS
 CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 MAX_SAMPLES = 1_000_000
@@ -100,7 +101,7 @@ def check_count(count: int, path: Path) -> None:
 
 
 def is_sample(name: str) -> bool:
-    return name.lower().endswith(SAMPLES)
+    return name.lower().endswith(SAMPLES + SOUNDS)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -123,7 +123,9 @@ def _body(path: Path) -> tuple[list[str], list[Row]]:
     check_count(len(rows), path)
     named = (i for i, (_, cells) in enumerate(rows) if _names_a_sample(cells))
     if (start := next(named, None)) is None:
-        raise InputError(f"{path} names no picture or array. Each row should hold path,label.")
+        raise InputError(
+            f"{path} names no picture, sound or array. Each row should hold path,label."
+        )
     header = rows[start - 1].cells if start else []
     return header, [row for row in rows[start:] if row.cells != header and row.cells[0][:1] != "#"]
 

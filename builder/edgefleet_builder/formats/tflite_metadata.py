@@ -1,4 +1,4 @@
-"""Reads labels and normalisation from a TFLite file's TFLITE_METADATA and appended ZIP archive.
+"""Reads what a TFLite file's TFLITE_METADATA and appended ZIP archive say of the model.
 
 The numbers of the fields are those of TFLite Support's metadata_schema.fbs.
 """
@@ -18,7 +18,9 @@ from edgefleet_common.errors import InputError, TooLargeError
 
 SUBGRAPHS = 3  # Of the model.
 INPUTS, OUTPUTS = 2, 3  # Of a subgraph.
-PROCESS_UNITS, FILES = 4, 6  # Of a tensor.
+CONTENT, PROCESS_UNITS, FILES = 3, 4, 6  # Of a tensor.
+AUDIO = 4  # A type of a content's properties, which lie as a process unit's options do.
+SAMPLE_RATE = 0
 FILE_NAME, FILE_TYPE = 0, 2
 OPTIONS_TYPE, OPTIONS = 0, 1  # Of a process unit.
 MEAN, STD = 0, 1
@@ -33,6 +35,7 @@ class TfliteMetadata:
     labels: str = ""  # The text of the first output's file that has one.
     mean: tuple[float, ...] = ()  # For pixels from 0 to 255.
     std: tuple[float, ...] = ()
+    sample_rate: int | None = None
 
 
 def read_metadata(path: Path) -> TfliteMetadata:
@@ -44,7 +47,7 @@ def read_metadata(path: Path) -> TfliteMetadata:
         data = bytes(model.buffers[entry.buffer].data)
         graphs = _tables(Table(data, struct.unpack_from("<I", data)[0]), SUBGRAPHS)[:1]
         inputs, outputs = ([it for g in graphs for it in _tables(g, f)] for f in (INPUTS, OUTPUTS))
-        return TfliteMetadata(_labels(path, outputs), *_normalisation(inputs))
+        return TfliteMetadata(_labels(path, outputs), *_normalisation(inputs), _sample_rate(inputs))
     except (
         struct.error,
         TypeError,
@@ -77,12 +80,24 @@ def _labels(path: Path, outputs: list[Any]) -> str:
 def _normalisation(inputs: list[Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     for unit in (unit for tensor in inputs[:1] for unit in _tables(tensor, PROCESS_UNITS)):
         if _byte(unit, OPTIONS_TYPE) == NORMALISATION:
-            options = Table(unit.Bytes, unit.Indirect(unit.Pos + _offset(unit, OPTIONS)))
+            options = _table(unit, OPTIONS)
             mean, std = _floats(options, MEAN) or (0.0,), _floats(options, STD) or (1.0,)
             if min(std) <= 0:
                 raise ValueError("a deviation must be above zero")
             return mean, std
     return (), ()
+
+
+def _sample_rate(inputs: list[Any]) -> int | None:
+    content = _table(inputs[0], CONTENT) if inputs and _offset(inputs[0], CONTENT) else None
+    if content is None or _byte(content, OPTIONS_TYPE) != AUDIO:
+        return None
+    properties = _table(content, OPTIONS)
+    return int(properties.GetSlot(4 + 2 * SAMPLE_RATE, 0, number_types.Uint32Flags)) or None
+
+
+def _table(table: Any, field: int) -> Any:
+    return Table(table.Bytes, table.Indirect(table.Pos + _offset(table, field)))
 
 
 def _offset(table: Any, field: int) -> int:

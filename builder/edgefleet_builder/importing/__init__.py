@@ -58,6 +58,7 @@ def _with_tflite_metadata(config: ModelConfig, source: Source) -> ModelConfig:
     from edgefleet_builder.formats.tflite_metadata import read_metadata
 
     metadata = read_metadata(source.path)
+    config = replace(config, sample_rate=metadata.sample_rate)
     if metadata.labels.strip() and not config.labels:
         where = f"The labels in {source.path.name}"
         config = replace(config, labels=labels_in_text(metadata.labels, where))

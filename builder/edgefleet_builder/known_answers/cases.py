@@ -34,8 +34,10 @@ from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.known_answers import sketch
 from edgefleet_targets.inputs import Prepared
 from edgefleet_targets.inputs.arrays import encode_arrays, to_inputs
+from edgefleet_targets.inputs.sound import PreparedSound
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.files import decode_picture
+from edgefleet_targets.sound.decoding import Sound, encode_wav
 from edgefleet_targets.tasks import Prediction, Predictions, kept_values
 from edgefleet_targets.tensors import Tensors
 
@@ -112,7 +114,9 @@ def choose_cases(job: Job) -> list[Case]:
 def sample_file(job: Job, sample: Sample) -> bytes:
     """Encodes a sample as a request would carry it. A picture is shrunk to the model's size."""
     given, spec = sample.read(), job.reference.spec
-    geometry = prepare(job.reference, sample).geometry
+    geometry = (prepared := prepare(job.reference, sample)).geometry
+    if isinstance(prepared, PreparedSound) and spec.audio:
+        return encode_wav(Sound(prepared.loudest, spec.audio.sample_rate))
     if spec.text and isinstance(given, bytes):
         return given
     if geometry is None:
@@ -207,7 +211,7 @@ class _Candidate:
     def case(self, *, spare: bool) -> Case:
         spec = self._model.pipeline.spec
         picture = "png" if self.content.startswith(b"\x89PNG") else "jpg"
-        suffix = "json" if spec.text else picture if spec.image else "npz"
+        suffix = "json" if spec.text else picture if spec.image else "wav" if spec.audio else "npz"
         return Case(self.content, suffix, self._answer, self._outputs, bool(self.seeds), spare)
 
     @cached_property
@@ -243,7 +247,7 @@ def _search(
 
 def _distributions(job: Job) -> dict[str, Distribution]:
     spec = job.reference.spec
-    if spec.image or spec.text or not job.has_data:
+    if spec.image or spec.text or spec.audio or not job.has_data:
         return {}
     samples, size = [], 0
     for sample in job.search_samples:

@@ -13,6 +13,7 @@ from edgefleet_targets.inputs import Prepared
 from edgefleet_targets.inputs.arrays import to_inputs
 from edgefleet_targets.inputs.text import pad
 from edgefleet_targets.pipeline import Pipeline
+from edgefleet_targets.sound.decoding import Sound
 from edgefleet_targets.tensors import Tensors
 
 SWAPPED, SCALED = "swapped colour channels", "wrong scaling"
@@ -28,6 +29,13 @@ def faulty_inputs(pipeline: Pipeline, content: bytes) -> dict[str, Prepared]:
         if spec.image.color != "gray":
             faults = {SWAPPED: pixels[..., ::-1].copy(), **faults}
         return {name: pipeline.prepare(given) for name, given in faults.items()}
+    if spec.audio:
+        samples, rate = pipeline.input.decode(content)
+        sounds = {
+            "a wrong sample rate": Sound(samples, rate // 2),
+            SCALED: Sound(samples / 256, rate),
+        }
+        return {name: pipeline.input.prepare(it).one_window() for name, it in sounds.items()}
     if spec.text:
         prepared = pipeline.prepare(content)
         for name, role in spec.text.roles.items():
@@ -49,6 +57,10 @@ def noisy_input(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: fl
         pixels = _pixels(content)
         noisy = pixels + np.rint(random.normal(0, levels, pixels.shape))
         return pipeline.prepare(noisy.clip(0, 255).astype(np.uint8))
+    if pipeline.spec.audio:
+        samples, rate = pipeline.input.decode(content)
+        noisy = samples * random.normal(1, levels * HALF_ROUNDING, samples.size)
+        return pipeline.input.prepare(Sound(noisy.astype(np.float32), rate))
     if text := pipeline.spec.text:  # Masked padding changes nothing but how INT8 rounds.
         prepared = pipeline.prepare(content)
         length = min((prepared.tokens or 0) + seed + 1, text.max_length)

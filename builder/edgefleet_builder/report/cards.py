@@ -46,6 +46,15 @@ def describe_input(job: Job) -> str:
     spec = job.reference.spec
     if spec.text:
         return f"Each text is shown as its tokens. The model gets the first {spec.text.max_length}."
+    if audio := spec.audio:
+        shown = (
+            "a log-mel" if audio.features == "waveform" else f"the model's {audio.features} input"
+        )
+        return (
+            f"Each sound is shown as its wave, above {shown}. The model hears "
+            f"{audio.seconds:.3g} s at a time, at {audio.sample_rate:,} Hz. Silence fills up "
+            "a shorter clip."
+        )
     if not (image := spec.image):
         return "Each input is shown by its range and its first values."
     low, high = ((np.array(image.range)[:, None] - image.mean) / image.std).tolist()

@@ -68,7 +68,7 @@ class Evaluator:
     def _search_inputs(self) -> list[tuple[Prepared, Observation]]:
         inputs, size = [], 0
         for sample in self._job.search_samples[:MAX_SEARCH_SAMPLES]:
-            given, trace = self._run_source(sample, self.metric.trace)
+            given, trace = self._run_source(sample, self.metric.trace, whole=False)
             inputs.append((given, trace))
             size += trace.nbytes + sum(tensor.nbytes for tensor in given.tensors.values())
             if size > MAX_SEARCH_BYTES:
@@ -89,8 +89,11 @@ class Evaluator:
             for _ in self._job.evaluation.samples:
                 yield np.load(file)
 
-    def _run_source(self, sample: Sample, view: View) -> tuple[Prepared, Observation]:
+    def _run_source(
+        self, sample: Sample, view: View, *, whole: bool = True
+    ) -> tuple[Prepared, Observation]:
         given = prepare(self._job.reference, sample)
+        given = given if whole else given.one_window()
         try:
             return given, view(self._job.reference.outputs(given), given.geometry)
         except ModelError as error:

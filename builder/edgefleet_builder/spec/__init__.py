@@ -69,6 +69,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     task: str
     labels: str | None = None
     input: dict[str, Any] | None = None  # Checked later, with what the model says of itself.
+    audio: dict[str, Any] | None = None  # Likewise.
     text: Text | None = None
     output: Output = Output()
     data: Data = Data()

@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
@@ -18,12 +18,14 @@ import msgspec
 
 from edgefleet_builder.importing import import_source
 from edgefleet_builder.importing.remote import is_remote
+from edgefleet_builder.job import Job
 from edgefleet_builder.opening import make_job
 from edgefleet_builder.progress import Progress, Step
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import UNSET, Data, Output, Spec, locate
 from edgefleet_builder.spec.pictures import image_layout, image_size
 from edgefleet_builder.spec.setting_search import choose_settings
+from edgefleet_builder.spec.sound_draft import SoundDraft, draft_sound, first_trial, try_settings
 from edgefleet_builder.spec.text import takes_tokens
 from edgefleet_builder.tasks import Draft, build_task, recognise_task
 from edgefleet_common.errors import InputError
@@ -39,7 +41,7 @@ PICTURE_KEYS = (
 @dataclass(frozen=True)
 class DraftResult:
     task: str
-    unset: tuple[str, ...]  # Keys of `[input]` that the user must fill in.
+    unset: tuple[str, ...]  # Keys of `[input]` or `[audio]` that the user must fill in.
 
 
 def write_draft(
@@ -59,7 +61,8 @@ def write_draft(
         raise InputError(f"{path} already exists. Name another file with --out.")
     written, reporter = str(model), Progress(progress)
     source = import_source(written, Path(), reporter, allow_pickle=allow_pickle)
-    size = _picture_size(source)
+    sound = draft_sound(source, data)
+    size = None if sound.keys else _picture_size(source)
     task = build_task(name := recognise_task(source, size))
     draft = task.draft(source, size)
     picture = _known_picture_keys(source, size, draft) if size else {}
@@ -71,7 +74,9 @@ def write_draft(
         labels=str(locate(str(labels), Path(), "the labels")) if labels else None,
         output=msgspec.convert({key: value for key, value, _ in draft.output}, Output),
     )
-    if data:
+    if data and sound.keys:
+        spec, sound = _with_sounds(spec, source, data, sound, reporter)
+    elif data:
         spec, picture, draft = _with_data(spec, source, data, picture, draft, reporter)
     has_classes = TASKS.find(name).has_classes
     own_labels = source.config.labels if has_classes and not labels else []
@@ -86,6 +91,7 @@ def write_draft(
         labels=labels and os.path.relpath(labels, path.parent),
         data=data and os.path.relpath(data, path.parent),
         picture={key: picture[key] for key in PICTURE_KEYS if key in picture},
+        sound=sound,
         takes_text=takes_tokens(source) and not task.is_raw,
         tasks=TASKS.names(),
         unset=UNSET,
@@ -97,7 +103,8 @@ def write_draft(
         path.write_text(text, "utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Use --out.") from error
-    return DraftResult(name, tuple(key for key in PICTURE_KEYS if picture.get(key) == UNSET))
+    keys = {key: picture.get(key) for key in PICTURE_KEYS} | sound.keys
+    return DraftResult(name, tuple(key for key, value in keys.items() if value == UNSET))
 
 
 def _unused_labels_path(spec: Path, name: str, labels: str) -> Path:
@@ -166,6 +173,27 @@ def _known_picture_keys(source: Source, size: tuple[int, int], draft: Draft) -> 
     return picture
 
 
+@contextlib.contextmanager
+def _trial_job(spec: Spec, source: Source, data: Path, progress: Progress) -> Iterator[Job]:
+    trial = msgspec.structs.replace(spec, data=Data(calibration=str(data), evaluation=str(data)))
+    with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
+        try:
+            job = make_job(trial, Path("the spec"), source, Path(scratch), progress)
+        except InputError as error:
+            advice = "`init` takes class names as --labels, and without --data it tries nothing."
+            raise InputError(f"{error} No spec was written: {advice}") from error
+        yield job
+
+
+def _with_sounds(
+    spec: Spec, source: Source, data: Path, sound: SoundDraft, progress: Progress
+) -> tuple[Spec, SoundDraft]:
+    trial = msgspec.structs.replace(spec, audio=first_trial(sound, source))
+    with _trial_job(trial, source, data, progress) as job:
+        found = Data(str(data), str(data) if job.metric.labelled else None)
+        return msgspec.structs.replace(spec, data=found), try_settings(sound, job)
+
+
 def _with_data(
     spec: Spec,
     source: Source,
@@ -177,14 +205,8 @@ def _with_data(
     known = {key: value for key, value in picture.items() if value != UNSET}
     if picture.get("size") == UNSET:
         known["size"] = [UNKNOWN_SIDE] * 2
-    both = Data(calibration=str(data), evaluation=str(data))
-    trial = msgspec.structs.replace(spec, data=both, input=known if picture else None)
-    with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
-        try:
-            job = make_job(trial, Path("the spec"), source, Path(scratch), progress)
-        except InputError as error:
-            advice = "`init` takes class names as --labels, and without --data it tries nothing."
-            raise InputError(f"{error} No spec was written: {advice}") from error
+    trial = msgspec.structs.replace(spec, input=known if picture else None)
+    with _trial_job(trial, source, data, progress) as job:
         found = Data(str(data), str(data) if job.metric.labelled else None)
         if picture and not source.config.has_scaling:
             evidence = choose_settings(job, {key for key in picture if picture[key] == UNSET})

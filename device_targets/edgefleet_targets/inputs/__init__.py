@@ -3,8 +3,8 @@
 Each kind has one module here. `PipelineSpec.input_kind` says which one a model takes.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -20,12 +20,13 @@ from edgefleet_targets.tensors import TensorInfo, Tensors
 
 INPUTS = {
     "pictures": "edgefleet_targets.inputs.picture:PictureInput",
+    "sound": "edgefleet_targets.inputs.sound:SoundInput",
     "tensors": "edgefleet_targets.inputs.arrays:ArrayInput",
     "text": "edgefleet_targets.inputs.text:TextInput",
 }
 NO_TEXT = "This model takes no text. Give a file's bytes, not its name."
 
-Looks = tuple[float, float, float]  # A picture's brightness, contrast and sharpness.
+Looks = tuple[float, float, float]  # Such as a picture's brightness, contrast and sharpness.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Prepared:
     tensors: Tensors  # As the artifact takes them.
     geometry: Geometry | None
     tokens: int | None = None  # Of a text, without its padding.
+    # Of an input longer than the model takes, each window's tensors. `tensors` are one of those.
+    windows: Sequence[Callable[[], Tensors]] = ()
+
+    def one_window(self) -> "Prepared":
+        return replace(self, windows=())
 
 
 class Port:
@@ -71,6 +77,10 @@ class Input:
             moved = real if port.axes is None else real.transpose(port.axes)
             tensors[port.artifact.name] = port.artifact.from_real(moved)
         return Prepared(tensors, geometry, tokens)
+
+    def combine(self, windows: Iterable[Tensors]) -> Tensors:
+        """Makes one set of outputs from those for each of an input's windows."""
+        raise NotImplementedError
 
     def check(self, batch: Tensors) -> None:
         """Refuses a caller's own tensors if they have the right shapes but wrong values."""

@@ -88,6 +88,10 @@ class Stream:
     def check(self) -> None:
         """Raises CancelledError if the caller has gone. Call it now and then in long work."""
 
+    def advance(self) -> None:
+        """As `check`, and says that one of a known number of parts is done, so nothing hangs."""
+        self.check()
+
 
 @dataclass
 class Item:
@@ -125,7 +129,7 @@ class RunModel(Step):
         model, geometry = self.model, item.prepared.geometry
         if self.spec.part != MAIN:
             return model.answer(model.prepare(item.decoded))
-        own = model.task.decode(outputs := model.outputs(item.prepared), geometry)
+        own = model.task.decode(outputs := model.outputs(item.prepared, stream.advance), geometry)
         if item.tuning is None or not model.task.has_classes:
             return own
         item.untuned, start = own, time.perf_counter()

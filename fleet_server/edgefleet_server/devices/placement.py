@@ -7,7 +7,7 @@ from functools import cached_property
 from sqlmodel import col, select
 
 from edgefleet_ota.assignment import Choice, Limits
-from edgefleet_ota.formats import CODE, PLUGIN_FEATURES, TEXT, missing_features
+from edgefleet_ota.formats import CODE, PLUGIN_FEATURES, SOUND, TEXT, missing_features
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import MAX_TEXT
 from edgefleet_ota.telemetry import percentile
@@ -123,6 +123,8 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     if missing := missing_features(artifact.requires, device.hello.features):
         if missing == TEXT:
             return "needs Edgefleet's extra `text`"
+        if missing == SOUND:
+            return "needs Edgefleet's extra `audio`, and an agent that takes sound"
         if missing == CODE:
             return "has Python steps, which need allow_code = true in the device's own agent.toml"
         if missing.startswith(PLUGIN_FEATURES):

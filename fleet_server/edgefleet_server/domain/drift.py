@@ -30,6 +30,9 @@ _WORDS = {
     "brightness": ("Its pictures are darker", "Its pictures are brighter"),
     "contrast": ("Its pictures have less contrast", "Its pictures have more contrast"),
     "sharpness": ("Its pictures are more blurred", "Its pictures are sharper or noisier"),
+    "loudness": ("Its sound is quieter", "Its sound is louder"),
+    "pitch": ("Its sound is lower or more muffled", "Its sound is higher or hisses more"),
+    "clipping": ("Its sound clips less", "Its sound clips more"),
     "confidence": ("The model is less sure", "The model is surer"),
 }
 
@@ -95,7 +98,7 @@ def find_drift(past: Stats, seen: Stats) -> list[str]:
 
 
 def shifts(past: Stats, seen: Stats) -> dict[str, tuple[float, float]]:
-    """Returns how far each measure of the pictures, and confidence, has moved and may move."""
+    """Returns how far each measure of the inputs, and confidence, has moved and may move."""
     ours, theirs = ({**it.looks, "confidence": it.confidence} for it in (past, seen))
     pairs = {name: (ours.get(name, {}), theirs.get(name, {})) for name in _WORDS}
     return {

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from edgefleet_ota.summary import LOOKS, Summary
+from edgefleet_ota.summary import ALL_LOOKS, Summary
 from edgefleet_ota.telemetry import Feedback, Metrics, Outcome, count_errors, milliseconds_of
 
 KEPT_CLASSES = 128
@@ -86,7 +86,9 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
     if isinstance(record, Feedback):
         return Stats(labelled=record.labelled, correct=min(record.correct, record.labelled))
     if isinstance(record, Summary):
-        looks = {name: counts for name, counts in record.looks.items() if counts and name in LOOKS}
+        looks = {
+            name: counts for name, counts in record.looks.items() if counts and name in ALL_LOOKS
+        }
         rate = round((record.found or 0) / max(record.samples, 1), 4)
         return Stats(
             scans=int(record.found is not None),

@@ -12,6 +12,7 @@ from edgefleet_ota.comparison import Check
 from edgefleet_ota.manifest import Manifest, Part
 from edgefleet_targets.pipeline_spec import ImageSpec, PipelineSpec
 from edgefleet_targets.programs import CROP, MAIN, PYTHON, StepSpec
+from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import TASKS, Task
 from edgefleet_targets.tensors import TensorInfo
 
@@ -76,10 +77,11 @@ def is_comparable(old: Side, new: Side) -> bool:
 def settings_of(pipeline: PipelineSpec) -> dict[str, object]:
     """A pipeline's settings, by their keys in a spec."""
     image = msgspec.structs.asdict(pipeline.image) if pipeline.image else {}
+    audio = msgspec.structs.asdict(pipeline.audio) if pipeline.audio else {}
     text = {"max_length": pipeline.text.max_length} if pipeline.text else {}
     output = msgspec.structs.asdict(pipeline.output)
     options = {f"options.{key}": value for key, value in output.pop("options").items()}
-    return image | text | output | options
+    return image | audio | text | output | options
 
 
 def other_settings(pipeline: PipelineSpec, than: PipelineSpec) -> dict[str, str]:
@@ -104,6 +106,8 @@ def describe_spec(old: Side, new: Side) -> Check:
     settings = ", ".join(changes) or "the same settings"
     rescaled = not same and scales_pixels_differently(old.pipeline.image, new.pipeline.image)
     note = " Callers of /v2 prepare their own pixels, and must follow." * rescaled
+    if not same and hears_differently(old.pipeline.audio, new.pipeline.audio):
+        note = " Callers of /v2 prepare their own sound, and must follow."
     note = note + _describe_steps(old, new) if new.part == MAIN else ""
     return Check("spec", "pass", f"It has {model}, with {settings}.{note}")
 
@@ -143,6 +147,19 @@ def scales_pixels_differently(old: ImageSpec | None, new: ImageSpec | None) -> b
         math.dist(a, b) > LEAST_RESCALING * abs(a[1] - a[0])
         for a, b in zip(_black_and_white(old), _black_and_white(new), strict=True)
     )
+
+
+def hears_differently(old: AudioSpec | None, new: AudioSpec | None) -> bool:
+    """Whether one window of sound becomes other numbers."""
+    if old is None or new is None:
+        return False
+    return msgspec.structs.replace(old, overlap=new.overlap, combine=new.combine) != new
+
+
+def with_old_audio(new: PipelineSpec, old: PipelineSpec) -> PipelineSpec | None:
+    """The new model with the old release's `[audio]`, if that differs and fits its input."""
+    fits = new.audio and old.audio and new.audio != old.audio and new.audio.shape == old.audio.shape
+    return msgspec.structs.replace(new, audio=old.audio) if fits else None
 
 
 def _black_and_white(image: ImageSpec) -> list[tuple[float, float]]:

@@ -22,11 +22,13 @@ from edgefleet_ota.comparison import (
 from edgefleet_ota.comparison.agreement import Correction
 from edgefleet_ota.comparison.contract import Side
 from edgefleet_ota.comparison.recorded import RecordedAnswers
+from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import Predictions, Task
 
 FRAMING = ("resize", "crop_fraction", "anchor", "pad")
 FRAMING_GAIN = 0.15  # Another crop changes many answers, and makes few of them worse.
 READING = ("color", "range", "mean", "std", "max_length", "decoder", "pooling")
+HEARING = AudioSpec.__struct_fields__
 SAME_MODEL_AGREES = 0.95  # With itself, quantised twice.
 MOST_CONFIDENCE_LOST = 0.3
 NO_LABELS = "Labels in [data] evaluation would settle it."
@@ -165,10 +167,11 @@ def _changed_input_settings(old: Side, new: Side, mean: float | None) -> Correct
     if old.model.source_sha256 != new.model.source_sha256:
         return None
     changed = contract.other_settings(old.pipeline, new.pipeline)
-    lines = {key: line for key, line in changed.items() if key in (*READING, *FRAMING)}
+    lines = {key: line for key, line in changed.items() if key in (*READING, *FRAMING, *HEARING)}
     lines |= {"tokenizer": "the old tokenizer"} if contract.has_another_tokenizer(old, new) else {}
     if mean is None:
         is_wrong = contract.scales_pixels_differently(old.pipeline.image, new.pipeline.image)
+        is_wrong |= contract.hears_differently(old.pipeline.audio, new.pipeline.audio)
     else:
         is_wrong = bool(lines) and mean < SAME_MODEL_AGREES - least_gain(lines)
     said = f"It is the same model, and would answer as before with {' and '.join(lines.values())}."

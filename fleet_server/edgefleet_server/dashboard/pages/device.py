@@ -129,7 +129,7 @@ def _charts(work: Work, device: Device, model: str, frame: Frame) -> list[Chart]
             frame,
             {"Largest shift": shifts, "Limit": limits},
             formatting.number,
-            empty="It needs 50 pictures, all from one camera or all from the API.",
+            empty="It needs 50 pictures or sounds, all from one camera or all from the API.",
         ),
     ]
 
