@@ -88,6 +88,7 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
     _check_longest_text(trial, evaluation)
     settled = Pipeline(pipeline, (), source.runtime, tokenizer)
     labels = class_names(spec, folder, source, evaluation, classes, settled)
+    labels = labels or task.usual_labels(pipeline.output, classes)
     truths = Truths()
     if has_truths:
         evaluation = with_named_ids(evaluation, spec, folder)

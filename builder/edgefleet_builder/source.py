@@ -104,6 +104,11 @@ class Source:
         return [sides[0], sides[-1]] if is_size else None
 
     @property
+    def stated_keypoints(self) -> Any:
+        """How many keypoints the metadata states, and how many values each has."""
+        return self._literal("kpt_shape")
+
+    @property
     def class_names(self) -> Any:
         return self._literal("names") or self.config.labels
 

@@ -41,3 +41,31 @@ def check_faults(artifact, faults):
     for fault in faults:
         with pytest.raises(ModelError if fault == "nan" else WrongAnswersError):
             check_known_answers(known, altered(artifact, fault), artifact.release)
+
+
+def _swap_sides(points):
+    return [points[0], *(points[at + 1 if at % 2 else at - 1] for at in range(1, len(points)))]
+
+
+def _quarter_turn(points):
+    centre = np.mean(points, axis=0)
+    return ((points - centre) @ [[0, 1], [-1, 0]] + centre).tolist()
+
+
+MISREADINGS = {
+    "keypoints": [
+        ("keypoints", _swap_sides),
+        ("keypoints", lambda points: [(y, x, score) for x, y, score in points]),
+    ],
+    "corners": [("corners", _quarter_turn)],
+}
+
+
+def misreading(artifact, fault):
+    """A pipeline whose model gives the right outputs, and whose decoder moves their points."""
+    (field, change), (pipeline, _) = fault, artifact.open(on_cpu=True)
+    honest = pipeline.task.decode
+    pipeline.task.decode = lambda *given: [
+        msgspec.structs.replace(it, **{field: change(getattr(it, field))}) for it in honest(*given)
+    ]
+    return pipeline

@@ -18,7 +18,7 @@ from tests.builder.models import write_spec
 pytestmark = pytest.mark.heavy
 
 DETECTORS = {"yolov5n": "yolov5", "yolov8n": "yolov8", "yolo11n": None, "yolo26n-free": None}
-OTHERS = {"yolov8n-seg": "segmentation", "yolov8n-pose": "pose", "yolov8n-obb": "oriented boxes"}
+OTHERS = {"yolov8n-seg": "segmentation"}
 
 
 @pytest.fixture(scope="module")

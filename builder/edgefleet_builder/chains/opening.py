@@ -13,12 +13,15 @@ from edgefleet_builder.chains.model_data import as_main_sees_it, write_crops
 from edgefleet_builder.checks.sanity import check_source
 from edgefleet_builder.data import read_dataset
 from edgefleet_builder.data.truths import read_truths
+from edgefleet_builder.importing import import_source
 from edgefleet_builder.job import Job
 from edgefleet_builder.opening import open_spec
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.spec import Data, Spec, read_spec
+from edgefleet_builder.spec.pictures import image_layout, image_size, size_in_spec
 from edgefleet_builder.spec.steps import PartPlan, read_steps
+from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import suggestion
 from edgefleet_targets.programs import CROP, MAIN, Program, StepSpec
@@ -47,6 +50,8 @@ def open_chain(
                 continue
             name, part, earlier = step.part, plan.parts[step.part], program(plan.steps[:place])
             _check_labels(step, earlier, path)
+            with naming_part(name):
+                step = plan.steps[place] = _with_aspect(step, part, progress, allow_pickle)
             given = _with_crops(part, step, earlier, whole, models[MAIN])
             with naming_part(name):
                 folder, within = whole.new_folder(), progress.within(name)
@@ -94,6 +99,22 @@ def _check_labels(step: StepSpec, earlier: Program, path: Path) -> None:
             raise InputError(f"{path}: the detector has no class {label!r} to crop. {advice}")
 
 
+def _with_aspect(
+    step: StepSpec, part: PartPlan, progress: Progress, allow_pickle: bool
+) -> StepSpec:
+    """Gives the crops the shape of the part's picture, if it was trained on such crops."""
+    spec, path = part.spec, part.path
+    if "aspect" in step.options or build_task(spec.task).crop_margin is None:
+        return step
+    size = size_in_spec(spec, path)
+    source = import_source(spec.source, path.parent, progress, size=size, allow_pickle=allow_pickle)
+    if not size and (layout := image_layout(source.inputs[0])):
+        size = image_size(source.inputs[0], layout)[1:]
+    if not size or min(size) < 0:
+        return step
+    return msgspec.structs.replace(step, options=step.options | {"aspect": size[1] / size[0]})
+
+
 def _with_crops(part: PartPlan, step: StepSpec, earlier: Program, whole: Job, main: Job) -> Spec:
     """Gives a part that has no calibration data the crops that it will really see."""
     own = part.spec.data
@@ -114,13 +135,20 @@ def _with_crops(part: PartPlan, step: StepSpec, earlier: Program, whole: Job, ma
 
 
 def _labelled(whole: Job, part: Job, written: str, path: Path) -> Job:
-    if part.task.truth != "class":
-        raise InputError(f"{path}: a step's `evaluation` needs a classifier as its part.")
+    is_pose = part.spec.task == "pose"
+    if part.task.truth != "class" and not is_pose:
+        raise InputError(f"{path}: a step's `evaluation` needs a classifier or poses as its part.")
     offset = part.spec.data.label_offset
     spec = msgspec.structs.replace(whole.spec, data=Data(evaluation=written, label_offset=offset))
+    spec = msgspec.structs.replace(spec, task=part.spec.task) if is_pose else spec
     data = read_dataset(spec, path.parent, "evaluation", whole.new_folder())
     assert data is not None
+    data = replace(data, used_shape="keypoints") if is_pose else data
     truths = read_truths(data, spec, part.labels, len(part.labels) or None)
     if not truths.labelled:
         raise InputError(f"{data.path} has no boxes. A step's `evaluation` needs labelled ones.")
-    return replace(whole, evaluation=data, truths=truths, labels=part.labels)
+    job = replace(whole, evaluation=data, truths=truths, labels=part.labels)
+    if is_pose:  # The part's task then says what is right.
+        job = replace(job, spec=spec, reference=part.reference)
+        job.metric  # noqa: B018 - It refuses another number of keypoints.
+    return job

@@ -100,12 +100,12 @@ class ChainScorer:
                     yield _agreement(f"{AGREEMENT} of {name}", job, shares)
 
     def _renamed(self, name: str, answers: Answers) -> Answers:
-        """Keeps the boxes that a part has answered for, with its best class as theirs."""
+        """Keeps the boxes that a part has answered for, with its best class and pose as theirs."""
 
         def renamed(answer: Predictions) -> Iterator[Prediction]:
             for it in answer:
                 if found := self._metrics.part_answer(name, it):
-                    yield Prediction(found[0].index, found[0].label, it.score, it.box)
+                    yield replace(found[0], score=it.score, box=it.box)
 
         return [(list(renamed(answer)), geometry) for answer, geometry in answers]
 
@@ -131,7 +131,12 @@ class ChainScorer:
             if found and model.reference.task.has_classes:
                 extra[name] = [
                     Prediction(
-                        it.index, label_of(it.index, model.labels), round(it.score, 3), it.box
+                        it.index,
+                        label_of(it.index, model.labels),
+                        round(it.score, 3),
+                        it.box,
+                        keypoints=it.keypoints,
+                        corners=it.corners,
                     )
                     for it in found[:RECORDED_CLASSES]
                 ]

@@ -142,6 +142,9 @@ class _Trial:
         if not samples:
             return None
         part = replace(self.data, samples=samples[:: -(-len(samples) // TRIED_SAMPLES)])
+        kind, boxes = task.true_shape(output), (box for it in samples for box in it.boxes or ())
+        if kind and all(it.crowd or it.shape.has(kind) for it in boxes):
+            part = replace(part, used_shape=kind)
         inputs = (prepare(self._model, sample) for sample in part.samples)
         truths = [
             read_truths(part, spec, it, self.classes, multi_label=output.multi_label)

@@ -49,6 +49,13 @@ class Truths:
         """Whether all samples share a class, so that a blinded model may score best."""
         return self.classes is not None and len({*self.classes}) == 1
 
+    def counted_shapes(self, sample: int) -> list[Shape]:
+        """The shapes of a sample's objects, without the crowds."""
+        assert self.boxes is not None
+        assert self.shapes is not None
+        pairs = zip(self.shapes[sample], self.boxes[sample], strict=True)
+        return [shape for shape, row in pairs if not row[4]]
+
     def by_class(self, picks: Sequence[int]) -> list[list[int]]:
         """Groups the samples by class. They stay together unless each has exactly one."""
         groups = defaultdict[int, list[int]](list)

@@ -85,7 +85,12 @@ def predict_with_framework(
 def _answer(pipeline: Pipeline, arrays: Any, index: int) -> list[Prediction]:
     if (output := arrays.get(f"output{index}")) is not None:
         return pipeline.task.decode({pipeline.spec.outputs[0].name: output}, None)
-    return [
+    found = [
         Prediction(int(number), label_of(int(number), pipeline.task.labels), score, (a, b, c, d))
         for a, b, c, d, score, number in arrays[f"found{index}"].tolist()
     ]
+    for field in ("keypoints", "corners"):
+        for at, points in enumerate(arrays.get(f"{field}{index}", ())):
+            given = {field: tuple(map(tuple, points.tolist()))}
+            found[at] = msgspec.structs.replace(found[at], **given)
+    return found

@@ -22,6 +22,7 @@ UNDERSTOOD = re.compile(
     # These change nothing in a classifier's or an encoder's pixels.
     r"|do_convert_rgb|(do_)?reduce_labels|default_to_square|(input_)?data_format|device|auto_map"
     r"|return_tensors|disable_grouping|\w*_type|processor_class|transformers_version|_\w*"
+    r"|do_affine_transform|normalize_factor"  # How ViTPose cuts out a box, which `crop` does.
 )
 
 

@@ -1,9 +1,11 @@
-"""Changes an input as a faulty device would, or by the small noise of a healthy one."""
+"""Changes an input or an answer as a faulty device would, or adds a healthy one's noise."""
 
 import io
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
@@ -14,6 +16,7 @@ from edgefleet_targets.inputs.arrays import to_inputs
 from edgefleet_targets.inputs.text import pad
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.sound.decoding import Sound
+from edgefleet_targets.tasks import Prediction, Predictions
 from edgefleet_targets.tensors import Tensors
 
 SWAPPED, SCALED = "swapped colour channels", "wrong scaling"
@@ -71,6 +74,38 @@ def noisy_input(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: fl
         if (value != np.rint(value)).any():  # Whole numbers may be ids, and FP16 holds them.
             inputs[name] = value * random.normal(1, levels * HALF_ROUNDING, value.shape)
     return pipeline.input.adopt(inputs)
+
+
+def misreadings(answers: Sequence[Predictions]) -> dict[str, Callable[[Prediction], Prediction]]:
+    """Returns each way in which a device might misread these answers' points, by its name."""
+    found, faults = [it for answer in answers for it in answer], {}
+    if any(it.keypoints for it in found):
+        faults["keypoints with x and y swapped"] = _transposed
+    if any(len(it.keypoints or ()) > 2 for it in found):
+        faults["keypoints with left and right swapped"] = _other_handed
+    if any(it.corners for it in found):
+        faults["a wrong angle"] = _turned_back
+    return dict(faults)
+
+
+def _transposed(it: Prediction) -> Prediction:
+    return msgspec.structs.replace(it, keypoints=tuple((y, x, s) for x, y, s in it.keypoints or ()))
+
+
+def _other_handed(it: Prediction) -> Prediction:
+    """Keypoints usually come in pairs of left and right, after one in the middle if any."""
+    points = list(it.keypoints or ())
+    first = len(points) % 2
+    points[first::2], points[first + 1 :: 2] = points[first + 1 :: 2], points[first::2]
+    return msgspec.structs.replace(it, keypoints=tuple(points))
+
+
+def _turned_back(it: Prediction) -> Prediction:
+    """Negates the angle, which leaves the upright box as it was."""
+    twice_middle = sum(x for x, _ in it.corners or ()) / 2
+    return msgspec.structs.replace(
+        it, corners=tuple((twice_middle - x, y) for x, y in it.corners or ())
+    )
 
 
 def _floats(inputs: Tensors) -> Tensors:

@@ -9,6 +9,7 @@ from numpy.random import RandomState
 
 from edgefleet_builder.data.samples import Dataset, Sample
 from edgefleet_builder.known_answers.arrays import Distribution, default_distribution, draw_arrays
+from edgefleet_builder.known_answers.figures import draw_figure
 from edgefleet_builder.known_answers.pictures import draw_picture
 from edgefleet_builder.known_answers.sounds import draw_sound
 from edgefleet_targets.inputs.text import encode_text, load_tokenizer
@@ -38,7 +39,7 @@ def input_generator(
     if spec.audio:
         return partial(draw_sound, spec.audio)
     if spec.image:
-        return partial(draw_picture, spec.image.size)
+        return partial(draw_figure if spec.task == "pose" else draw_picture, spec.image.size)
     defaults = {info.name: default_distribution(info) for info in spec.inputs}
     return partial(draw_arrays, spec.sample_inputs, {**defaults, **distributions})
 

@@ -14,7 +14,7 @@ import msgspec
 
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.known_answers.cases import ALIKE, Case, shorten_answer, sketches
-from edgefleet_builder.known_answers.faults import faulty_inputs, noisy_input
+from edgefleet_builder.known_answers.faults import faulty_inputs, misreadings, noisy_input
 from edgefleet_common.errors import ModelError
 from edgefleet_ota.known_answers import KnownAnswer, KnownAnswers, output_distance
 from edgefleet_targets.inputs import Prepared
@@ -195,6 +195,8 @@ def _faults(trials: Sequence[_Trial], artifact: Pipeline) -> Iterator[tuple[str,
             "shifted labels",
             [_Reply(a, it.outputs) for a, it in zip(moved, replies, strict=True)],
         )
+    for name, misread in misreadings([it.answer for it in replies]).items():
+        yield name, [_Reply(list(map(misread, it.answer)), it.outputs) for it in replies]
     for constant in (*replies, _Reply([], {})):
         yield "a constant output", [constant] * len(trials)
 

@@ -34,7 +34,7 @@ from edgefleet_targets.tasks import TASKS
 
 UNKNOWN_SIDE = 224
 PICTURE_KEYS = (
-    "size", "resize", "crop_fraction", "anchor", "filter", "color", "range", "mean", "std",
+    "size", "resize", "crop_fraction", "anchor", "pad", "filter", "color", "range", "mean", "std",
 )  # fmt: skip
 
 

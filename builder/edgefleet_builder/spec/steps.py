@@ -82,7 +82,10 @@ def _read_step(kind: str, keys: dict[str, Any], path: Path, plan: Plan) -> StepS
     if kind == CROP:
         crop = convert_table(keys, _CropKeys, path, "steps.")
         options = {key: getattr(crop, key) for key in CropOptions.__struct_fields__}
-        return StepSpec(kind, _add_part(crop, path, plan), _plain(options))
+        name = _add_part(crop, path, plan)
+        if "margin" not in keys:
+            options["margin"] = build_task(plan.parts[name].spec.task).crop_margin or 0
+        return StepSpec(kind, name, _plain({k: it for k, it in options.items() if it is not None}))
     if kind == TILE:
         return StepSpec(kind, MAIN, _plain(convert_table(keys, TileOptions, path, "steps.")))
     if kind == MODEL and keys:

@@ -35,6 +35,7 @@ BUILD_TASKS: "Registry[BuildTask]" = Registry(
         "classification": "edgefleet_builder.tasks.classification:ClassificationTask",
         "detection": "edgefleet_builder.tasks.detection:DetectionTask",
         "embedding": "edgefleet_builder.tasks.embedding:EmbeddingTask",
+        "pose": "edgefleet_builder.tasks.pose:PoseTask",
         "tensor": "edgefleet_builder.tasks.tensor:TensorTask",
     },
 )
@@ -78,6 +79,7 @@ class BuildTask:
     needs_pictures = False
     is_raw = False  # Callers get the outputs as they are, and may send the inputs so too.
     may_find_nothing = False  # An answer may be empty.
+    crop_margin: float | None = None  # As a part, it wants this, in a crop of its own shape.
     good_score, clear_gain = 100.0, 5.0  # In points of its metric, with labels.
     advice_on_scores = (
         "If they are logits, set softmax = true under [output]. If the graph scales them, such as "
@@ -141,6 +143,10 @@ class BuildTask:
         Raises ModelError if they do not suit the task.
         """
         return trial.spec.output, None
+
+    def usual_labels(self, output: OutputSpec, classes: int | None) -> list[str]:
+        """The names of the classes, where neither the spec, the model nor the data gives any."""
+        return []
 
     def scores(
         self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None

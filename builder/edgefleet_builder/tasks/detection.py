@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
+from edgefleet_builder.data.shapes import ShapeKind
 from edgefleet_builder.data.truths import Truths
 from edgefleet_builder.metrics import Metric
 from edgefleet_builder.metrics.boxes import SIDE, Boxes
+from edgefleet_builder.metrics.points import OrientedBoxes, true_corners
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Budget, Spec, how_to_accept
 from edgefleet_builder.tasks import BuildTask, Certainty, Draft, Size
@@ -21,7 +24,7 @@ from edgefleet_common.toml import suggestion
 from edgefleet_ota.formats import plugin_feature
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.preprocess import Geometry, ImageSpec
-from edgefleet_targets.tasks import DECODER_PLUGINS, OutputSpec, Prediction, label_of
+from edgefleet_targets.tasks import DECODER_PLUGINS, ORIENTED, OutputSpec, Prediction, label_of
 from edgefleet_targets.tasks.decoders import BUILTIN, decoder_names, find_decoder
 from edgefleet_targets.tasks.detection import Detection
 from edgefleet_targets.tensors import Tensors
@@ -29,6 +32,7 @@ from edgefleet_targets.tensors import Tensors
 
 class DetectionTask(BuildTask):
     truth = "boxes"
+    ultralytics_tasks = ("obb",)
     needs_pictures = may_find_nothing = True
     good_score, clear_gain = 30.0, 3.0  # A good mAP is far below 100.
     advice_on_scores = "Check the decoder, and that the export ends with the model's sigmoid."
@@ -60,6 +64,10 @@ class DetectionTask(BuildTask):
         if decoder not in decoder_names():
             problem = f"there is no decoder {given!r}" if given else "[output] needs a decoder"
             raise InputError(f"{path}: {problem}. {suggestion(given, decoder_names())}")
+        if family and (decoder == ORIENTED) != (family.decoder == ORIENTED):
+            raise InputError(
+                f'{path}: {decoder} would misread this model. Set decoder = "{family.decoder}".'
+            )
         return msgspec.structs.replace(super().output_spec(spec, path, source), decoder=decoder)
 
     def outputs_to_read(
@@ -104,11 +112,18 @@ class DetectionTask(BuildTask):
         return msgspec.structs.replace(image, mean=(0.0,), std=(1.0,), **family.picture)
 
     def requires(self, output: OutputSpec) -> tuple[str, ...]:
+        if output.decoder == ORIENTED:
+            return ("output:oriented",)
         if output.decoder is None or output.decoder in BUILTIN:
             return ()
         return (plugin_feature(DECODER_PLUGINS, output.decoder),)
 
+    def true_shape(self, output: OutputSpec) -> ShapeKind | None:
+        return "corners" if output.decoder == ORIENTED else None
+
     def metric(self, output: OutputSpec, budget: Budget, truths: Truths) -> Metric:
+        if output.decoder == ORIENTED:
+            return OrientedBoxes(output, budget, truths)
         return Boxes(output, budget, truths.boxes)
 
     def true_answer(
@@ -117,8 +132,15 @@ class DetectionTask(BuildTask):
         if truths.boxes is None:
             return None
         y, x = size[0] / SIDE, size[1] / SIDE
-        return [
+        boxes = [
             Prediction(int(n), label_of(int(n), labels), 1.0, (x1 * x, y1 * y, x2 * x, y2 * y))
             for x1, y1, x2, y2, is_crowd, n in truths.boxes[sample].tolist()
             if not is_crowd
+        ]
+        if truths.shapes is None:
+            return boxes
+        corners = (true_corners(it, np.array(size[::-1])) for it in truths.counted_shapes(sample))
+        return [
+            msgspec.structs.replace(box, corners=tuple(map(tuple, it.tolist())))
+            for box, it in zip(boxes, corners, strict=True)
         ]

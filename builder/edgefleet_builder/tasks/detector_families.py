@@ -17,6 +17,7 @@ from edgefleet_builder.tasks.detector_outputs import (
     without_side_outputs,
 )
 from edgefleet_common.errors import ModelError
+from edgefleet_targets.tasks import ORIENTED
 from edgefleet_targets.tasks.decoders import Size, grid_cells
 from edgefleet_targets.tensors import Tensors
 
@@ -31,6 +32,7 @@ class Family:
 LETTERBOXED = {"resize": "letterbox", "filter": "linear"}
 _CENTRED = LETTERBOXED | {"anchor": "center", "color": "rgb", "range": (0.0, 1.0)}
 ULTRALYTICS = Family("Ultralytics", "yolov8", _CENTRED)
+ULTRALYTICS_OBB = Family("Ultralytics OBB", ORIENTED, _CENTRED)
 YOLOV5 = Family("YOLOv5", "yolov5", _CENTRED)
 YOLOV6 = Family("YOLOv6", "yolov5", _CENTRED)
 YOLOX = Family(
@@ -43,6 +45,8 @@ def declared_family(source: Source) -> Family | None:
     """The family in the metadata. The yolov5 repository writes a stride and names, but no task."""
     if source.ultralytics_task == "detect":
         return ULTRALYTICS
+    if source.ultralytics_task == "obb":
+        return ULTRALYTICS_OBB
     if len(source.outputs[0].shape) == 2:  # It writes the same for its classifiers.
         return None
     metadata = source.contents.metadata
@@ -54,7 +58,7 @@ def family_of(source: Source, size: Size) -> Family | None:
     if declared := declared_family(source):
         return declared
     try:
-        outputs = _outputs_for_noise(source, size)
+        outputs = outputs_for_noise(source, size)
         if four_by_shape(without_side_outputs(source, outputs)):
             return SSD
         names = find_table(source, size, outputs)
@@ -63,7 +67,7 @@ def family_of(source: Source, size: Size) -> Family | None:
     return _yolo_family(source, size, outputs, names[0]) if names else None
 
 
-def _outputs_for_noise(source: Source, size: Size) -> Tensors:
+def outputs_for_noise(source: Source, size: Size) -> Tensors:
     """Runs the model on noise. The outputs have a batch of one, whatever the model's is."""
     info, *others = source.inputs
     if others or not (layout := image_layout(info)):

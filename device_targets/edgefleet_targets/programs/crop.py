@@ -21,9 +21,14 @@ class CropOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     labels: tuple[str, ...] = ()  # Only boxes of these classes. By default, all.
     max_crops: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 32  # The best boxes come first.
     margin: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0  # On each side, as a share of the box.
+    aspect: Annotated[float, msgspec.Meta(ge=0.1, le=10)] | None = None  # Width over height.
 
     def around(self, box: Box) -> Box:
         x, y = self.margin * (box[2] - box[0]), self.margin * (box[3] - box[1])
+        if self.aspect:  # The box grows to that shape, about its centre.
+            width, height = box[2] - box[0] + 2 * x, box[3] - box[1] + 2 * y
+            x += max(height * self.aspect - width, 0) / 2
+            y += max(width / self.aspect - height, 0) / 2
         return box[0] - x, box[1] - y, box[2] + x, box[3] + y
 
     def chosen(self, found: Predictions, *, any_class: bool = False) -> Iterator[tuple[int, Box]]:
@@ -69,4 +74,15 @@ def moved(found: Predictions, x: int, y: int) -> list[Prediction]:
         x1, y1, x2, y2 = (round(a + b, 2) for a, b in zip(box, (x, y, x, y), strict=True))
         return x1, y1, x2, y2
 
-    return [replace(it, box=shifted(it.box)) if it.box else it for it in found]
+    def points(given: tuple[tuple[float, ...], ...] | None) -> tuple[tuple[float, ...], ...] | None:
+        return given and tuple((round(a + x, 2), round(b + y, 2), *rest) for a, b, *rest in given)
+
+    return [
+        replace(
+            it,
+            box=it.box and shifted(it.box),
+            keypoints=points(it.keypoints),
+            corners=points(it.corners),
+        )
+        for it in found
+    ]

@@ -21,6 +21,7 @@ from edgefleet_targets.programs import Item, Step, StepSpec, Stream, read_option
 from edgefleet_targets.programs.crop import moved
 from edgefleet_targets.tasks import Prediction, Predictions
 from edgefleet_targets.tasks.boxes import Floats, overlaps
+from edgefleet_targets.tasks.oriented import smallest_box
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2.
 Seen = tuple[Prediction, Window]
@@ -110,12 +111,25 @@ def merge(seen: Sequence[Seen], picture: Window) -> list[Prediction]:
     is_cut = ((np.abs(boxes - windows) <= margins) & (windows != picture)).any(axis=1)
     merged = []
     for group in _groups(seen, _same_objects(seen, boxes, windows)):
+        pieces = [seen[it][0] for it in group]
         if uncut := [it for it in group if not is_cut[it]]:
-            box = boxes[uncut[0]]
+            merged.append(replace(seen[uncut[0]][0], score=pieces[0].score))
         else:
             box = np.concatenate([boxes[group, :2].min(axis=0), boxes[group, 2:].max(axis=0)])
-        merged.append(replace(seen[group[0]][0], box=tuple(box.tolist())))
+            merged.append(replace(_joined(pieces), box=tuple(box.tolist())))
     return merged
+
+
+def _joined(pieces: Sequence[Prediction]) -> Prediction:
+    """Joins the pieces of an object that no tile has seen whole. The best comes first."""
+    best = pieces[0]
+    if best.keypoints:  # Each from the tile that is surest of it.
+        sightings = zip(*(it.keypoints or () for it in pieces), strict=True)
+        return replace(best, keypoints=tuple(max(it, key=lambda at: at[2]) for it in sightings))
+    if best.corners and len(pieces) > 1:
+        around = smallest_box(np.array([at for it in pieces for at in it.corners or ()]))
+        return replace(best, corners=tuple(map(tuple, around.round(2).tolist())))
+    return best
 
 
 def _same_objects(seen: Sequence[Seen], boxes: Floats, windows: Floats) -> list[tuple[int, int]]:

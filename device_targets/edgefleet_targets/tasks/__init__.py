@@ -27,11 +27,16 @@ TASKS: "Registry[Task]" = Registry(
         "classification": "edgefleet_targets.tasks.classification:Classification",
         "detection": "edgefleet_targets.tasks.detection:Detection",
         "embedding": "edgefleet_targets.tasks.embedding:Embedding",
+        "pose": "edgefleet_targets.tasks.pose:Pose",
         "tensor": "edgefleet_targets.tasks.tensor:PlainTensors",
     },
 )
 MULTI_LABEL = "output:multi-label"
-OUTPUT_FEATURES = (MULTI_LABEL,)  # Ways of reading outputs that an earlier agent would get wrong.
+ORIENTED = "yolov8-obb"  # The decoder of oriented boxes.
+OUTPUT_FEATURES = (
+    MULTI_LABEL,
+    "output:oriented",
+)  # Ways of reading outputs that an earlier agent would get wrong.
 MAX_KEPT_VALUES = 512
 
 
@@ -132,6 +137,11 @@ class Task:
     def is_one_class(self) -> bool:
         """Whether an answer is its first prediction's class, and no more."""
         return self.labels_name_the_output and not self.threshold
+
+    @property
+    def detail(self) -> str | None:
+        """What callers get with each box, such as "corners". A later release must keep it."""
+        return None
 
     @property
     def most_listed(self) -> int | None:

@@ -6,7 +6,7 @@ may leave out boxes that score no more. Another package adds one through the ent
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
@@ -15,11 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.tasks import DECODER_PLUGINS
+from edgefleet_targets.tasks import DECODER_PLUGINS, ORIENTED, oriented
 from edgefleet_targets.tasks.boxes import Floats, from_centres
 from edgefleet_targets.tensors import Tensors
 
 Size = tuple[int, int]
+
+FINAL_COLUMNS = 6  # Of a box from a model that needs no suppression: corners, score and class.
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Candidates:
     classes: NDArray[Any]
     class_count: int | None = None  # Where the outputs show it.
     final: bool = False  # The model has already removed duplicates.
+    points: Floats | None = None  # For each box: corners of x and y, or keypoints with a score too.
 
 
 Decoder = Callable[[Tensors, Size, float], Candidates]
@@ -63,7 +66,7 @@ def yolov5(outputs: Tensors, size: Size, least: float) -> Candidates:
 def yolov8(outputs: Tensors, size: Size, least: float) -> Candidates:
     """[1, 4 + classes, anchors], or [1, boxes, 6] of corners, score and class when NMS-free."""
     rows = _table(outputs, "yolov8")
-    if rows.shape[1] == 6:
+    if rows.shape[1] == FINAL_COLUMNS:
         return Candidates(
             rows[:, :4] * _unit(rows[:, :4], size), rows[:, 4], rows[:, 5], final=True
         )
@@ -71,6 +74,34 @@ def yolov8(outputs: Tensors, size: Size, least: float) -> Candidates:
         raise _wrong_outputs("yolov8", outputs)
     unit, rows = _unit(rows[:4], size), rows.T[rows[4:].max(axis=0) > least]
     return _best_class(from_centres(rows[:, :2], rows[:, 2:4]) * unit, rows[:, 4:], 1)
+
+
+def yolov8_with_more(
+    outputs: Tensors, size: Size, least: float, count: int
+) -> tuple[Candidates, Floats, Floats]:
+    """Reads the table of `yolov8` where each box has `count` further values.
+
+    Also returns those, and the scale from a box's four values to pixels.
+    """
+    rows = _table(outputs, "yolov8")
+    if rows.shape[1] == FINAL_COLUMNS + count:
+        unit, rows = _unit(rows[:, :4], size), rows[rows[:, 4] > least]
+        found = Candidates(rows[:, :4] * unit, rows[:, 4], rows[:, 5], final=True)
+    elif _has_anchors_last(rows, size) and len(rows) > 4 + count:
+        unit, rows = _unit(rows[:4], size), rows.T[rows[4:-count].max(axis=0) > least]
+        found = _best_class(from_centres(rows[:, :2], rows[:, 2:4]) * unit, rows[:, 4:-count], 1)
+    else:
+        raise _wrong_outputs("yolov8", outputs)
+    return found, rows[:, -count:], np.resize(unit, 4)
+
+
+def yolov8_obb(outputs: Tensors, size: Size, least: float) -> Candidates:
+    """The table of `yolov8` with an angle after it. NMS-free, it still has centres and sizes."""
+    found, angles, _ = yolov8_with_more(outputs, size, least, 1)
+    first, second = found.boxes[:, :2], found.boxes[:, 2:]
+    centres, sizes = (first, second) if found.final else ((first + second) / 2, second - first)
+    corners = oriented.from_angles(centres, sizes, angles[:, 0])
+    return replace(found, boxes=oriented.upright_boxes(corners), points=corners)
 
 
 def ssd(outputs: Tensors, size: Size, least: float) -> Candidates:
@@ -85,7 +116,13 @@ def ssd(outputs: Tensors, size: Size, least: float) -> Candidates:
     return Candidates(boxes[:, [1, 0, 3, 2]] * np.tile(size[::-1], 2), scores, classes, final=True)
 
 
-BUILTIN: dict[str, Decoder] = {"yolox": yolox, "yolov5": yolov5, "yolov8": yolov8, "ssd": ssd}
+BUILTIN: dict[str, Decoder] = {
+    "yolox": yolox,
+    "yolov5": yolov5,
+    "yolov8": yolov8,
+    "ssd": ssd,
+    ORIENTED: yolov8_obb,
+}
 
 
 def decoder_names() -> list[str]:

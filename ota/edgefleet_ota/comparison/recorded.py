@@ -37,10 +37,12 @@ def compact(answer: Predictions) -> tuple[Prediction, ...]:
 
 
 def _compact(prediction: Prediction) -> Prediction:
-    box = prediction.box
+    box, points, corners = prediction.box, prediction.keypoints, prediction.corners
     return msgspec.structs.replace(
         prediction,
         score=float(f"{prediction.score:.3g}"),
         box=box and (round(box[0], 1), round(box[1], 1), round(box[2], 1), round(box[3], 1)),
         values=prediction.values and kept_values(prediction),
+        keypoints=points and tuple((round(x, 1), round(y, 1), round(it, 2)) for x, y, it in points),
+        corners=corners and tuple((round(x, 1), round(y, 1)) for x, y in corners),
     )

@@ -51,7 +51,14 @@ def predict(request: PredictRequest) -> dict[str, Any]:
         (result,) = predictor(picture)
         if result.probs is not None:
             arrays[f"output{index}"] = result.probs.data[None].numpy()
+        elif (turned := result.obb) is not None:
+            arrays[f"found{index}"] = torch.cat([turned.xyxy, turned.data[:, -2:]], 1).numpy()
+            arrays[f"corners{index}"] = turned.xyxyxyxy.numpy()
         else:
             arrays[f"found{index}"] = result.boxes.data.numpy()
+        if result.keypoints is not None:
+            points = result.keypoints.data
+            scored = torch.cat([points, torch.ones_like(points)], -1)[..., :3]  # Some have none.
+            arrays[f"keypoints{index}"] = scored.numpy()
     plain = [predictor.preprocess([np.array(it)[..., ::-1].copy()]) for it in pictures[count:]]
     return arrays | {"levels": centre_levels(plain)}

@@ -1,0 +1,197 @@
+"""Poses and oriented boxes, from `init` to a comparison with the last release."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import edgefleet
+from edgefleet_builder.spec.draft import write_draft
+from edgefleet_common.errors import InputError
+from edgefleet_ota.errors import UnsupportedError, WrongAnswersError
+from edgefleet_ota.formats import FEATURES
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.manifest import parse_manifest
+from edgefleet_ota.release import read_release
+from tests.builder.detectors import checked, yolo
+from tests.builder.faults import MISREADINGS, misreading
+from tests.builder.models import write_spec
+from tests.builder.poses import (
+    ANGLE,
+    CORNERS,
+    KEYPOINTS,
+    dot_finder,
+    dots_project,
+    ultralytics,
+    ultralytics_project,
+    write_figures,
+)
+from tests.support.chains import chain_project, skip_timing, with_steps
+
+UNLABELLED = {"calibration": "calibration"}
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    skip_timing(monkeypatch)
+    monkeypatch.setattr("edgefleet_builder.known_answers.cases.CANDIDATES", {True: 24, False: 12})
+
+
+def built(spec, target="cpu"):
+    report = edgefleet.build(spec, target, out := spec.with_name("out"))
+    assert report.passed, report.remarks
+    return report, out
+
+
+def objections(spec, old):
+    (found,) = edgefleet.compare_releases(spec, built(spec)[1], [old])
+    return " ".join(found.objections)
+
+
+def check_misreadings(artifact, faults):
+    known = artifact.manifest.known_answers
+    check_known_answers(known, artifact.open(on_cpu=True)[0], artifact.release)
+    for fault in faults:
+        with pytest.raises(WrongAnswersError):
+            check_known_answers(known, misreading(artifact, fault), artifact.release)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "metric", "feature", "field", "points"),
+    [
+        ("pose", "pose", "OKS mAP", "task:pose", "keypoints", KEYPOINTS),
+        ("obb", "detection", "oriented mAP", "output:oriented", "corners", CORNERS),
+    ],
+)
+def test_an_ultralytics_export_goes_from_init_to_a_proved_release(
+    tmp_path, monkeypatch, kind, task, metric, feature, field, points
+):
+    model = ultralytics_project(tmp_path, kind)
+    draft = write_draft(model, spec := tmp_path / "model.toml", data=tmp_path / "data.yaml")
+    assert (draft.task, draft.unset) == (task, ())
+    report, out = built(spec)
+    assert (report.reference.metric, report.reference.score) == (metric, 100)
+    (found,) = edgefleet.Pipeline.open(out).predict((tmp_path / "photos/1.png").read_bytes())
+    assert (found.label, getattr(found, field)) == ("g", points)
+    check_misreadings(read_release(out)["cpu"], MISREADINGS[field])
+    monkeypatch.setattr("edgefleet_ota.formats.FEATURES", FEATURES - {feature})  # As in 0.1.0.
+    with pytest.raises(UnsupportedError, match=f"requires {feature}"):
+        parse_manifest((out / "cpu/manifest.json").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "table", "message"),
+    [
+        ("pose", None, {"task": "detection"}, 'Set task = "pose"'),
+        ("obb", None, {"task": "pose"}, 'Set task = "detection"'),
+        ("obb", None, {"output": {"decoder": "yolov8"}}, 'Set decoder = "yolov8-obb"'),
+        ("pose", None, {"output": {"decoder": "movenet"}}, 'Set decoder = "yolov8"'),
+        ("pose", None, {"output": {"decoder": "yolox"}}, "no decoder 'yolox' of poses"),
+        ("pose", None, {"output.options": {"keypoints": 4}}, "It has 3 keypoints of 3"),
+        ("pose", None, {"output.options": {"sigmas": [0.1]}}, "give as many sigmas"),
+        ("pose", None, {"output.options": {"sigmas": [1, 1, 0]}}, "a number above 0"),
+        (
+            "pose",
+            ultralytics("pose", KEYPOINTS[:2], kpt_shape=[2, 3]),
+            {},
+            "has 3 keypoints .* gives 2",
+        ),
+        ("pose", ultralytics("pose", np.full(9, 60), kpt_shape=[3, 3]), {}, "lies between 0 and 1"),
+        ("obb", ultralytics("obb", -ANGLE), {}, "oriented mAP is 0.0, which is near chance"),
+    ],
+)
+def test_a_spec_or_a_model_that_would_be_misread_is_refused(tmp_path, kind, model, table, message):
+    ultralytics_project(tmp_path, kind, model)
+    usual = {"task": "pose" if kind == "pose" else "detection", "data": {"evaluation": "data.yaml"}}
+    with pytest.raises(InputError, match=message):
+        checked(write_spec(tmp_path / "model.toml", **usual | table))
+
+
+def test_heatmaps_are_recognised_and_logits_are_not(tmp_path):
+    dots_project(tmp_path)
+    draft = write_draft(tmp_path / "model.onnx", tmp_path / "a.toml")
+    assert (draft.task, draft.unset) == ("pose", ("color", "range"))
+    spec = dots_project(tmp_path, dot_finder(gain=30))
+    assert write_draft(tmp_path / "model.onnx", tmp_path / "b.toml").task != "pose"
+    with pytest.raises(InputError, match="neither logits nor pixels"):
+        checked(spec)
+
+
+def test_a_folder_with_cocos_instances_and_keypoints_gives_a_pose_model_the_keypoints(tmp_path):
+    spec = dots_project(tmp_path)
+    listing = json.loads((tmp_path / "evaluation/keypoints.json").read_text())
+    listing["annotations"] = [it | {"keypoints": None} for it in listing["annotations"]]
+    (tmp_path / "evaluation/instances.json").write_text(json.dumps(listing))
+    assert checked(spec).metric.name == "OKS mAP"
+    (tmp_path / "evaluation/keypoints.json").unlink()
+    with pytest.raises(InputError, match="gives no keypoints"):
+        checked(spec)
+
+
+@pytest.mark.parametrize(
+    ("changes", "metric"), [({}, "OKS mAP"), ({"data": UNLABELLED}, "pose F1")]
+)
+def test_heatmaps_are_quantised_within_the_budget(tmp_path, changes, metric):
+    report, out = built(dots_project(tmp_path, budget={"min_agreement": 0.9}, **changes), "arm-cpu")
+    assert (report.reference.metric, report.artifacts[0].precision) == (metric, "int8")
+    assert report.artifacts[0].score > 90
+    check_misreadings(read_release(out)["arm-cpu"], MISREADINGS["keypoints"])
+
+
+def test_a_release_with_other_keypoints_may_not_replace_the_last(tmp_path):
+    def said(name, model):
+        spec = dots_project(tmp_path / name, model, version=name, data=UNLABELLED)
+        return objections(spec, old)
+
+    _, old = built(dots_project(tmp_path / "1", data=UNLABELLED))
+    assert said("fainter", dot_finder(gain=0.95)) == ""
+    assert "It agrees 0%" in said("swapped", dot_finder([0, 2, 1, 4, 3]))
+    assert "Its boxes have 4 keypoints, and had 5 keypoints." in said("fewer", dot_finder(range(4)))
+
+
+@pytest.mark.slow
+def test_a_release_with_a_wrong_angle_or_none_may_not_replace_the_last(tmp_path):
+    def project(name, model=None, **changes):
+        ultralytics_project(tmp_path / name, "obb", model)
+        table = {"version": name, "task": "detection", "data": {"calibration": "photos"}}
+        return write_spec(tmp_path / name / "model.toml", **table | changes)
+
+    _, old = built(project("1"))
+    assert objections(project("2", ultralytics("obb", ANGLE + 0.02)), old) == ""
+    assert "It agrees 0%" in objections(project("3", ultralytics("obb", -ANGLE)), old)
+    plain = project("4", yolo("columns"), output={"decoder": "yolov8"})
+    assert "Its boxes have nothing more, and had corners." in objections(plain, old)
+
+
+def test_a_pose_model_after_a_detector_gets_wider_crops_and_is_scored_on_keypoints(tmp_path):
+    write_figures(tmp_path / "calibration", range(100, 112), (96, 80))
+    write_figures(tmp_path / "figures", range(8), (96, 80))
+    step = {"kind": "crop", "part": "joints.toml", "evaluation": "figures"}
+    spec = chain_project(tmp_path, step, data={"calibration": "calibration"})
+    onnx.save(dot_finder(), tmp_path / "dots.onnx")
+    part = {
+        "name": "joints",
+        "source": "dots.onnx",
+        "task": "pose",
+        "output": {"decoder": "heatmaps"},
+    }
+    write_spec(tmp_path / "joints.toml", labels="figure.txt", **part)
+    (tmp_path / "figure.txt").write_text("figure")
+    report, out = built(spec)
+    scores = {it.metric: it.score for it in report.artifacts[0].measures}
+    assert 80 < scores["end-to-end accuracy of joints"] < 100
+    options = read_release(out)["cpu"].manifest.steps[1].options
+    assert (options["margin"], options["aspect"]) == (0.125, 1)
+    (found,) = edgefleet.Pipeline.open(out).predict((tmp_path / "figures/0.png").read_bytes())
+    true = json.loads((tmp_path / "figures/keypoints.json").read_text())["annotations"][0]
+    gaps = np.array(found.extra["joints"][0]["keypoints"]) - np.reshape(true["keypoints"], (5, 3))
+    assert np.abs(gaps[:, :2]).max() < 2.5
+
+
+def test_a_tiled_pose_model_is_scored_on_the_keypoints_of_its_tiles(tmp_path):
+    spec = dots_project(tmp_path, data={"calibration": "calibration", "evaluation": "wide"})
+    write_figures(tmp_path / "wide", range(6), (76, 64))
+    report, _ = built(with_steps(spec, {"kind": "tile", "whole": False}))
+    assert report.parts["main"].reference.score > 90
+    assert report.artifacts[0].measures[0].score > 80
