@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from edgefleet_builder import build
+from edgefleet_builder.spec.draft import write_draft
 from edgefleet_ota.release import read_release
 from tests.builder import real_models
 
@@ -35,9 +36,30 @@ def yolox(data, folder):
     return Case(real_models.yolox(data, folder), photos(data), ("cpu", "x86-cpu"))
 
 
+def nanodet(data, folder):
+    spec = _drafted(data / "models/nanodet_m_320.onnx", folder, data / "coco_masks/images")
+    return Case(spec, photos(data))
+
+
+def detr(data, folder):
+    """At a small size, where decoding weighs most."""
+    spec = _drafted("hf://facebook/detr-resnet-50", folder)
+    spec.write_text(spec.read_text().replace("[800, 800]", "[384, 512]"))
+    return Case(spec, photos(data)[:8])
+
+
+def _drafted(source, folder, calibration=None):
+    write_draft(source, spec := folder / "model.toml")
+    line = f'calibration = "{calibration}"' if calibration else ""
+    spec.write_text(spec.read_text().replace('# calibration = "calibration/"', line))
+    return spec
+
+
 # Each takes the folder of the test data, and an empty one for its files.
 CASES = {
     "yolox": yolox,
+    "nanodet": nanodet,
+    "detr": detr,
 }
 
 

@@ -1,4 +1,4 @@
-"""The releases of the `mistakes` benchmark: three good ones, and changes to each."""
+"""The releases of the `mistakes` benchmark: good ones, and changes to each."""
 
 import csv
 import itertools
@@ -140,6 +140,41 @@ def yolox(folder):
         "a threshold of 0.45": {"output": {"score_threshold": 0.45}},
         "a centred letterbox": {"input": {"anchor": "center"}},
     }
+    return family
+
+
+def nanodet(folder):
+    family, data = yolox(folder), photos().parent
+    scaling = {"mean": [103.53, 116.28, 123.675], "std": [57.375, 57.12, 58.395]}
+    family.name = "nanodet"
+    family.spec |= {
+        "source": str(data / "models/nanodet_m_320.onnx"),
+        "input": {"filter": "linear", "color": "bgr", "range": [0, 255], **scaling},
+        "output": {"decoder": "nanodet"},
+    }
+    family.mistakes = {
+        "no normalisation": {"input": {"mean": 0, "std": 1}},
+        "labels shifted by one": {"labels": "shifted.txt"},
+        "another decoder": {"output": {"decoder": "detr"}},
+    }
+    family.honest = {"a threshold of 0.35": {"output": {"score_threshold": 0.35}}}
+    return family
+
+
+def detr(folder):
+    family = yolox(folder)
+    family.name = "detr"
+    family.spec = {
+        "source": "hf://facebook/detr-resnet-50",
+        "task": "detection",
+        "input": {"size": [384, 512]},
+    }
+    family.mistakes = {
+        "a sigmoid for its softmax": {"output": {"softmax": False}},
+        "COCO's 80 names for its 91": {"labels": "labels.txt"},
+        "BGR for RGB": {"input": {"color": "bgr"}},
+    }
+    family.honest = {"a threshold of 0.5": {"output": {"score_threshold": 0.5}}}
     return family
 
 

@@ -21,7 +21,7 @@ from tests.builder.models import write_spec
 from tests.support.processes import OPERATOR, AgentProcess, Traffic
 from tests.support.site import Site
 
-FAMILIES = ("resnet", "resnet_int8", "yolox", "sentiment", "digits")
+FAMILIES = ("resnet", "resnet_int8", "yolox", "nanodet", "detr", "sentiment", "digits")
 CLOCK = ("--soak", "5s", "--wait", "--timeout", "10m")
 GOOD = "1"
 

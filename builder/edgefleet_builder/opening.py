@@ -45,8 +45,10 @@ def open_spec(
 ) -> Job:
     """Opens the spec's own model, and not its steps."""
     _require_settings(spec, path)
-    size = size_in_spec(spec, path)
-    source = import_source(spec.source, path.parent, progress, size=size, allow_pickle=allow_pickle)
+    size, raw = size_in_spec(spec, path), build_task(spec.task).is_raw
+    source = import_source(
+        spec.source, path.parent, progress, size=size, allow_pickle=allow_pickle, raw=raw
+    )
     return make_job(spec, path, source, scratch, progress)
 
 
@@ -140,7 +142,9 @@ def _order_outputs(
     except ModelError as error:
         raise InputError(f"{source.origin.location} does not suit the spec. {error}") from error
     ordered = {name: outputs[name] for name in first} | outputs
-    kept = tuple(ordered.values())[: task.outputs_kept(trial.spec.output) if first else None]
+    kept = tuple(ordered.values())[
+        : task.outputs_kept(trial.spec.output, len(first)) if first else None
+    ]
     return msgspec.structs.replace(trial.spec, outputs=kept)
 
 

@@ -14,7 +14,7 @@ from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import Origin
 from edgefleet_targets.pipeline import open_runtime
 from edgefleet_targets.profiles import Target, builtin_targets
-from edgefleet_targets.runtimes import Runtime
+from edgefleet_targets.runtimes import MissingOperatorError, Runtime
 from edgefleet_targets.tensors import TensorInfo
 
 MAX_BYTES = 2**31 - 1  # The limit of both protobuf and FlatBuffers.
@@ -25,7 +25,6 @@ UNDECODABLE = {
     "pose": "pose",
     "obb": "oriented boxes (OBB)",
     "depth": "depth",
-    "RTDETRDecoder": "RT-DETR detection",
 }
 
 
@@ -45,6 +44,7 @@ class ModelConfig:
     pooling: str | None = None
     multi_label: bool | None = None
     sample_rate: int | None = None
+    detr_softmax: bool | None = None  # Of a DETR: whether it has a class for no object.
 
     @property
     def has_scaling(self) -> bool:
@@ -130,6 +130,8 @@ def open_source(path: Path) -> Source:
     _check_size(path, size)
     try:
         runtime, _ = open_runtime(reference_target(kind), path, on_cpu=True, spin=False)
+    except MissingOperatorError as error:
+        raise InputError(str(error)) from error
     except ModelError as error:
         raise InputError(f"{one_line(str(error))} Export the model again.") from error
     for info in (*runtime.inputs, *runtime.outputs):

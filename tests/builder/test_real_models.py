@@ -66,7 +66,7 @@ def test_a_forgotten_background_class_is_found(test_data, tmp_path):
     [
         ("mnist-8.onnx", "classification", "resize range"),
         slow("yolox_nano.onnx", "detection", ""),
-        slow("nanodet_m_320.onnx", "tensor", "resize color range"),
+        slow("nanodet_m_320.onnx", "detection", ""),
         slow("yunet_n_dynamic.onnx", "tensor", "size resize color range"),
         ("kws_ref_model.tflite", "classification", ""),
         slow("mobilenet_v2_1.0_224_quant.tflite", "classification", ""),

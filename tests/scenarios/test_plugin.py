@@ -5,11 +5,13 @@ import json
 import shutil
 import sys
 
+import cv2
 import numpy as np
 import onnx
 import pytest
 import tomllib
 from PIL import Image
+from skimage.data import astronaut
 
 from tests.builder.environments import ROOT, run
 from tests.builder.models import Graph, write_spec
@@ -103,16 +105,14 @@ def test_a_decoder_a_runtime_and_a_back_end_come_from_another_package(
 ):
     changes = {
         "name": "test",
-        "source": str(test_data / "models/nanodet_m_320.onnx"),
-        "labels": str(test_data / "coco/classes.txt"),
-        "data": {"evaluation": str(test_data / "coco/instances.json")},
+        "source": str(test_data / "models/yunet_n_dynamic.onnx"),
+        "data": {"evaluation": str(test_data / "coco_masks/images")},
     }
-    example = tomllib.loads((PLUGIN / "nanodet.toml").read_text())
+    example = tomllib.loads((PLUGIN / "yunet.toml").read_text())
     spec = write_spec(tmp_path / "model.toml", **example | changes)
     build = ["build", spec, "--target", PLUGIN / "opencv.toml", "--out", tmp_path / "out"]
-    assert "no decoder 'nanodet'" in call(OPERATOR, *build, status=2).stderr
+    assert "no decoder 'yunet'" in call(OPERATOR, *build, status=2).stderr
     report = call_json(OPERATOR, *build, env=with_plugin)
-    assert report["reference"]["score"] > 20
     assert abs(report["artifacts"][0]["drop"]) < 0.1
     manifest = json.loads((tmp_path / "out/opencv/manifest.json").read_text())
     assert manifest["tools"]["edgefleet-example"] == "1.0.0"
@@ -122,7 +122,10 @@ def test_a_decoder_a_runtime_and_a_back_end_come_from_another_package(
     site.enrol("without")
     rollout = site.roll_out("1.0.0", model="test")
     assert (rollout["state"], rollout["counts"]) == ("completed", {"updated": 1, "skipped": 1})
-    assert "needs the plugin with decoder:nanodet" in site.member(rollout, "without")["reason"]
+    assert "needs the plugin with decoder:yunet" in site.member(rollout, "without")["reason"]
     assert "on opencv" in call(AGENT, "status", "--state", agent.folder, env=with_plugin).stdout
-    giraffes = (test_data / "coco/images/000000000025.jpg").read_bytes()
-    assert agent.post(giraffes, "test").json()["predictions"][0]["label"] == "giraffe"
+    Image.fromarray(astronaut()).save(file := io.BytesIO(), "PNG")
+    (face,) = agent.post(file.getvalue(), "test").json()["predictions"]
+    opencv = cv2.FaceDetectorYN.create(changes["source"], "", (512, 512), 0.6)
+    x, y, width, height = opencv.detect(astronaut()[..., ::-1].copy())[1][0, :4]
+    assert face["box"] == pytest.approx([x, y, x + width, y + height], abs=8)

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from edgefleet_builder.data.labels import labels_in_text
-from edgefleet_builder.importing.config import folder_with_config, read_config
+from edgefleet_builder.data.files import read_document
+from edgefleet_builder.data.labels import labels_in_text, names_in
+from edgefleet_builder.importing.adapting import open_adapted
+from edgefleet_builder.importing.config import check_checkpoint, folder_with_config, read_config
 from edgefleet_builder.importing.export import export
 from edgefleet_builder.importing.kinds import READ_DIRECTLY, find_model
 from edgefleet_builder.importing.remote import fetch, is_remote
@@ -26,8 +28,12 @@ def import_source(
     *,
     size: tuple[int, int] | None = None,
     allow_pickle: bool = False,
+    raw: bool = False,
 ) -> Source:
-    """Fetches, exports and opens a source. `size` is the picture's, if an exporter needs it."""
+    """Fetches, exports and opens a source. `size` is the picture's, if an exporter needs it.
+
+    With `raw`, callers give the model's tensors themselves, so it keeps all of its inputs.
+    """
     written, revision = written.strip(), None
     root: Path | None
     if written.lower().startswith(("http://", "https://")):
@@ -41,10 +47,14 @@ def import_source(
         root, location = path if path.is_dir() else folder_with_config(path), path.name
     kind, path = find_model(path)
     config = read_config(root or (path if path.is_dir() else None), path)
+    if kind == "transformers":
+        check_checkpoint(path, location)
     if kind in READ_DIRECTLY:
-        source = open_source(path)
+        source = open_adapted(path, raw=raw) if kind == "onnx" else open_source(path)
     else:
         source = export(kind, path, size or config.input.get("size"), allow_pickle, progress)
+        if (listed := source.path.with_name("labels.json")).is_file():
+            config = replace(config, labels=config.labels or names_in(read_document(listed)))
     origin = msgspec.structs.replace(source.origin, location=location, revision=revision)
     config = _with_tflite_metadata(config, source) if kind == "tflite" else config
     return replace(source, origin=origin, config=_with_tokenizer(config, source))

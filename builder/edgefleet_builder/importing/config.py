@@ -1,12 +1,20 @@
-"""Reads what the configuration files of Transformers and Sentence Transformers say of a model."""
+"""Reads what the configuration files of Transformers, Sentence Transformers and timm say."""
 
 from pathlib import Path
 from typing import Any
 
 from edgefleet_builder.data.files import read_document
 from edgefleet_builder.data.labels import names_in
+from edgefleet_builder.importing.exporters import UnsupportedModelError
+from edgefleet_builder.importing.exporters.checkpoints import (
+    ADVICE,
+    DETR_SOFTMAX,
+    architecture_of,
+    is_timm,
+    loader_of,
+)
 from edgefleet_builder.importing.kinds import names_in_folder
-from edgefleet_builder.importing.processor import Json, read_processor, sides
+from edgefleet_builder.importing.processor import Json, read_processor, read_timm, sides
 from edgefleet_builder.source import ModelConfig
 from edgefleet_common.errors import InputError
 
@@ -37,25 +45,43 @@ def read_config(root: Path | None, model: Path) -> ModelConfig:
 
     try:
         config = read("config.json")
-        (architecture, *_) = config.get("architectures") or [""]
+        architecture = architecture_of(config)
         size = {"size": sides(config["image_size"])} if config.get("image_size") else {}
         processor = read("preprocessor_config.json")
         processor = processor or read("processor_config.json").get("image_processor")
         picture, unsupported = read_processor(processor) if processor else ({}, {})
+        if is_timm(config):
+            picture, unsupported = read_timm(config["pretrained_cfg"])
+        has_labels = "Classification" in architecture or "ObjectDetection" in architecture
         return ModelConfig(
             architecture=architecture,
             input=size | picture,
             unsupported=unsupported,
-            labels=names_in(config.get("id2label")) if "Classification" in architecture else [],
+            labels=names_in(config.get("id2label")) if has_labels else [],
             tokenizer=files.get("tokenizer.json"),
             max_length=_max_length(
                 config, read("tokenizer_config.json"), read("sentence_bert_config.json")
             ),
             multi_label=PROBLEMS.get(config.get("problem_type")),
+            detr_softmax=DETR_SOFTMAX.get(config.get("model_type")),
             pooling=_pooling(root, read("modules.json")),
         )
     except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"The configuration in {root} is not understood: {error!r}.") from error
+
+
+def check_checkpoint(folder: Path, name: str) -> None:
+    """Refuses a checkpoint that its configuration alone shows cannot be exported."""
+
+    def read(file: Path) -> Any:
+        return read_document(file) if file.is_file() else {}
+
+    try:
+        loader_of(read(folder / "config.json"))
+        if "sampling_rate" in read(folder / "preprocessor_config.json"):
+            raise UnsupportedModelError(f"it takes sound, not pictures or text. {ADVICE}")
+    except UnsupportedModelError as error:
+        raise InputError(f"Cannot export {name}: {error}") from error
 
 
 def _max_length(config: Json, tokenizer: Json, sentences: Json) -> int:

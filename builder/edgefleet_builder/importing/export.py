@@ -6,12 +6,14 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgefleet_builder.cache_folder import cache_folder, prune
 from edgefleet_builder.errors import RefusedError
-from edgefleet_builder.importing.frameworks import ENVIRONMENT_OF, EXPORTERS, INSTALLS, environment
+from edgefleet_builder.importing.frameworks import EXPORTERS, INSTALLS, environment, framework_of
 from edgefleet_builder.importing.kinds import FILES_OF
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.source import Source, open_source
@@ -19,7 +21,7 @@ from edgefleet_builder.tool_environment import run_tool
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import Origin
-from edgefleet_targets.tensors import relative_error
+from edgefleet_targets.tensors import Tensors, relative_error
 
 MAX_RELATIVE_ERROR = 1e-3
 
@@ -33,13 +35,13 @@ def export(
             "checkpoint that you trust, add --allow-pickle. Save any other PyTorch model with "
             "torch.export.save, as a .pt2 file."
         )
-    digest, framework = _digest(path, FILES_OF.get(kind, ())), ENVIRONMENT_OF[kind]
+    digest, framework = _digest(path, FILES_OF.get(kind, ())), framework_of(kind, path)
     options = {"size": size and list(size), "allow_pickle": allow_pickle}
     key = (kind, digest, options, INSTALLS[framework], _digest(EXPORTERS, ["*.py"]))
     entry = cache_folder() / "exports" / digest_of(json.dumps(key).encode())
     if not entry.exists():
         progress.say(f"exporting to ONNX (the first time installs {framework})")
-        _run(kind, {"source": str(path), **options}, entry)
+        _run(kind, environment(framework), {"source": str(path), **options}, entry)
     entry.touch()
     prune(entry.parent)
     source = open_source(entry / "model.onnx")
@@ -67,6 +69,8 @@ def check_export(source: Source, folder: Path) -> None:
             outputs = source.runtime.infer(given)
         except ModelError as error:
             raise InputError(f"The export does not run. {error} {advice}") from error
+        if list(outputs) == ["logits", "pred_boxes"]:
+            outputs = _in_same_order(outputs, example["output1"])
         for index, (name, value) in enumerate(outputs.items()):
             wanted = example[f"output{index}"]
             off = relative_error(wanted, value) if wanted.shape == value.shape else 1.0
@@ -77,8 +81,16 @@ def check_export(source: Source, folder: Path) -> None:
                 )
 
 
-def _run(kind: str, request: dict[str, object], entry: Path) -> None:
-    python = environment(ENVIRONMENT_OF[kind])
+def _in_same_order(outputs: Tensors, boxes: NDArray[Any]) -> Tensors:
+    """Orders a DETR's queries as `boxes` are. Some rank theirs, and rounding breaks a near tie."""
+    if (own := outputs["pred_boxes"]).shape != boxes.shape:
+        return outputs
+    apart = np.abs(boxes[:, :, None] - own[:, None]).sum(axis=3)
+    nearest = (apart - 1e-4 * np.eye(boxes.shape[1])).argmin(axis=2)  # Each prefers its own place.
+    return {name: np.take_along_axis(it, nearest[..., None], 1) for name, it in outputs.items()}
+
+
+def _run(kind: str, python: Path, request: dict[str, object], entry: Path) -> None:
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=cache_folder()) as name:
         shutil.copytree(EXPORTERS, Path(name, "exporters"))

@@ -15,14 +15,19 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefleet_builder.data.files import read_document
+from edgefleet_builder.importing.exporters.checkpoints import needs_timm
 from edgefleet_builder.source import Source
 from edgefleet_builder.tool_environment import run_tool, tool_environment
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.tasks import Prediction, label_of
 
 _TORCH, _ONNX = "torch==2.13.0", "onnx==1.24.0"
+_TRANSFORMERS = (_TORCH, _ONNX, "onnxscript==0.7.2", "transformers==5.27.1", "pillow")
 INSTALLS: dict[str, tuple[tuple[str, ...], ...]] = {
-    "pytorch": ((_TORCH, _ONNX, "onnxscript==0.7.2", "transformers==5.27.1", "pillow"),),
+    "pytorch": (_TRANSFORMERS,),
+    # Apart, because Transformers imports torchvision wherever it is, and that may not fit PyTorch.
+    "timm": (_TRANSFORMERS, ("--no-deps", "timm==1.0.32", "torchvision==0.28.0")),
     "ultralytics": (
         (_TORCH, _ONNX, "matplotlib", "opencv-python-headless", "psutil", "pyyaml", "requests"),
         # It asks for an OpenCV that needs a screen's libraries, and for what only training uses.
@@ -43,6 +48,13 @@ ENVIRONMENT_OF = {
 
 EXPORTERS = Path(__file__).with_name("exporters")
 FRAMEWORKS = {"transformers": "Transformers", "ultralytics": "Ultralytics"}
+
+
+def framework_of(kind: str, checkpoint: Path) -> str:
+    """Names the environment in which a source is exported."""
+    if kind == "transformers" and needs_timm(read_document(checkpoint / "config.json")):
+        return "timm"
+    return ENVIRONMENT_OF[kind]
 
 
 def environment(name: str) -> Path:
@@ -74,7 +86,7 @@ def predict_with_framework(
             "max_length": spec.text and spec.text.max_length,
             "output": msgspec.to_builtins(spec.output),
         }
-        python = environment(ENVIRONMENT_OF[kind])
+        python = environment(framework_of(kind, source.checkpoint or source.path))
         command = [str(python), "-Esm", "exporters.predict", kind, json.dumps(request)]
         run_tool(command, f"{FRAMEWORKS[kind]} cannot answer the samples", Path(name))
         with np.load(Path(name, "answers.npz")) as arrays:

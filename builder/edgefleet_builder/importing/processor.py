@@ -1,4 +1,4 @@
-"""Translates the configuration of a Transformers image processor into the keys of `[input]`."""
+"""Translates the configuration of an image processor, or of timm, into the keys of `[input]`."""
 
 import re
 from typing import Any
@@ -15,7 +15,12 @@ DEFAULTS: dict[str, Json] = {
     "mobilevit": {"resample": 3, "do_normalize": False, "do_flip_channel_order": True},
     "poolformer": {"resample": 3, "crop_pct": 0.9},
     **{kind: {"resample": 3} for kind in ("bit", "clip", "deit", "levit", "siglip")},
+    "rtdetr": {"do_normalize": False},
 }
+DETECTORS = re.compile(r"\w*detr|yolos")
+DETECTOR_KEYS = re.compile(
+    r"format|max_size|do_pad|do_convert_annotations|return_segmentation_masks"
+)
 UNDERSTOOD = re.compile(
     r"do_(resize|center_crop|rescale|normalize|flip_channel_order)|(crop_)?size|crop_pct|resample"
     r"|rescale_(factor|offset)|image_(mean|std)|include_top"
@@ -34,16 +39,38 @@ def read_processor(given: Json) -> tuple[Json, dict[str, str | None]]:
     name = given.get("image_processor_type") or given.get("feature_extractor_type") or ""
     kind = re.sub(r"(imageprocessor|featureextractor).*", "", name.lower())
     processor = DEFAULTS.get(kind, {}) | {key: it for key, it in given.items() if it is not None}
+    if DETECTORS.fullmatch(kind):
+        given = {key: it for key, it in given.items() if not DETECTOR_KEYS.fullmatch(key)}
+        if size := processor.get("size"):  # They take any shape, so one is chosen and filled.
+            processor["size"] = sides(size)
     unsupported: dict[str, str | None] = {
         key: None for key, value in given.items() if value and not UNDERSTOOD.fullmatch(key)
     }
     resample = processor.get("resample", 2)
     if resample == 0:
         unsupported["resample = 0, the nearest pixel"] = "filter"
-    settings = {"filter": FILTERS[resample]}
+    # RF-DETR's processor turns antialiasing off.
+    settings = {"filter": "linear" if (kind, resample) == ("rfdetr", 2) else FILTERS[resample]}
     return settings | _geometry(processor, kind, unsupported) | _scaling(
         processor, unsupported
     ), unsupported
+
+
+def read_timm(given: Json) -> tuple[Json, dict[str, str | None]]:
+    """As `read_processor`, for timm's `pretrained_cfg`."""
+    unsupported: dict[str, str | None] = {}
+    mode, share = given.get("crop_mode") or "center", given.get("crop_pct") or 0.875
+    if mode == "border" or share > 1 or (mode == "squash" and share < 1):
+        unsupported[f"crop_mode = {mode} with crop_pct = {share}"] = "resize"
+    name = given.get("interpolation") or "bicubic"
+    settings = {
+        "size": given["input_size"][1:],
+        "filter": name if name == "bilinear" else "bicubic",
+    }
+    settings |= {"range": [0, 1], "mean": given["mean"], "std": given["std"]}
+    if mode == "squash" and share == 1:
+        return settings | {"resize": "stretch"}, unsupported
+    return settings | {"resize": "crop", "crop_fraction": min(1, share)}, unsupported
 
 
 def sides(size: Any) -> list[int]:

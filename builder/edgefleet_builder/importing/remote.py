@@ -8,13 +8,14 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from edgefleet_builder.errors import one_line
-from edgefleet_builder.importing.config import CONFIG_FILES
+from edgefleet_builder.importing.config import CONFIG_FILES, check_checkpoint, read_config
 from edgefleet_builder.importing.kinds import BY_NAME, FILES_OF, choose_file
 from edgefleet_builder.mlflow import download_model
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.toml import suggestion
 
 _HUB = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.%-]+))?(?:/(.*))?", re.IGNORECASE)
+_CONFIG_PATTERNS = [f"*{it}" for it in CONFIG_FILES]
 
 
 class Fetched(NamedTuple):
@@ -49,6 +50,12 @@ def _from_hub(address: str) -> Fetched:
         if not inside and asked not in names:
             raise InputError(f"{repository} has no file {asked}. {suggestion(asked, names[:50])}")
         name = asked if asked in names else choose_file(inside, address)
+        if BY_NAME.get(PurePosixPath(name).name) == "transformers":
+            described = Path(
+                snapshot_download(repository, revision=info.sha, allow_patterns=_CONFIG_PATTERNS)
+            )
+            read_config(described, folder := (described / name).parent)
+            check_checkpoint(folder, address)
         root = snapshot_download(
             repository, revision=info.sha, allow_patterns=_download_patterns(name)
         )
@@ -66,8 +73,4 @@ def _download_patterns(name: str) -> list[str]:
     """Returns patterns for the model's own files, and for those that describe it."""
     path = PurePosixPath(glob.escape(name))
     beside = FILES_OF.get(BY_NAME.get(path.name, ""), (f"{path.name}[._]data*",))
-    return [
-        str(path),
-        *(str(path.parent / it) for it in beside),
-        *(f"*{it}" for it in CONFIG_FILES),
-    ]
+    return [str(path), *(str(path.parent / it) for it in beside), *_CONFIG_PATTERNS]

@@ -164,7 +164,7 @@ def _known_picture_keys(source: Source, size: tuple[int, int], draft: Draft) -> 
     channels, *sides = image_size(info, layout)
     picture = {"resize": UNSET, "color": UNSET, "range": UNSET} | draft.picture
     picture.pop("size", None)
-    if min(sides) < 0:
+    if min(sides) < 0 or (source.checkpoint and source.config.detr_softmax is not None):
         picture["size"] = size if source.stated_size else UNSET
     if channels == 1:
         picture["color"] = "gray"

@@ -131,8 +131,8 @@ class BuildTask:
         """
         return ()
 
-    def outputs_kept(self, output: OutputSpec) -> int | None:
-        """How many of the ordered outputs a release has, if devices cannot pass over the rest."""
+    def outputs_kept(self, output: OutputSpec, read: int) -> int | None:
+        """How many outputs a release has, if devices cannot pass over those after the `read`."""
         return None
 
     def resolve_output(

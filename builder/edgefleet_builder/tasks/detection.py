@@ -19,13 +19,21 @@ from edgefleet_builder.spec import Budget, Spec, how_to_accept
 from edgefleet_builder.tasks import BuildTask, Certainty, Draft, Size
 from edgefleet_builder.tasks.detector_families import LETTERBOXED, declared_family, family_of
 from edgefleet_builder.tasks.detector_outputs import SSD_OUTPUTS, contradiction, outputs_for
+from edgefleet_builder.tasks.detr_outputs import settle_softmax
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import suggestion
 from edgefleet_ota.formats import plugin_feature
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.preprocess import Geometry, ImageSpec
-from edgefleet_targets.tasks import DECODER_PLUGINS, ORIENTED, OutputSpec, Prediction, label_of
-from edgefleet_targets.tasks.decoders import BUILTIN, decoder_names, find_decoder
+from edgefleet_targets.tasks import (
+    DECODER_PLUGINS,
+    LATER_DECODERS,
+    ORIENTED,
+    OutputSpec,
+    Prediction,
+    label_of,
+)
+from edgefleet_targets.tasks.decoders import decoder_names, find_decoder, is_builtin
 from edgefleet_targets.tasks.detection import Detection
 from edgefleet_targets.tensors import Tensors
 
@@ -43,7 +51,9 @@ class DetectionTask(BuildTask):
         return Certainty.FAMILY if size and family_of(source, size) else Certainty.NONE
 
     def stated_picture(self, source: Source) -> dict[str, Any]:
-        return (LETTERBOXED if declared_family(source) else {}) | source.config.input
+        family = declared_family(source)
+        keys = {key: family.picture[key] for key in LETTERBOXED if family and key in family.picture}
+        return keys | source.config.input
 
     def draft(self, source: Source, size: Size | None) -> Draft:
         family, stated = size and family_of(source, size), super().draft(source, size)
@@ -52,7 +62,7 @@ class DetectionTask(BuildTask):
             ("decoder", family.decoder, f"For {family.name}"),
             ("score_threshold", OutputSpec().score_threshold, ""),
             ("iou_threshold", OutputSpec().iou_threshold, ""),
-        )
+        )[: 2 if family.decoder == "detr" else 3]  # A DETR suppresses nothing.
         if source.config.has_scaling or not family.picture:
             return Draft(stated.picture, stated.origin, output)
         return Draft(family.picture | stated.picture, f"As {family.name} has it.", output)
@@ -64,7 +74,10 @@ class DetectionTask(BuildTask):
         if decoder not in decoder_names():
             problem = f"there is no decoder {given!r}" if given else "[output] needs a decoder"
             raise InputError(f"{path}: {problem}. {suggestion(given, decoder_names())}")
-        if family and (decoder == ORIENTED) != (family.decoder == ORIENTED):
+        is_unlike = (
+            family and (decoder == it) != (family.decoder == it) for it in (ORIENTED, "detr")
+        )
+        if family and is_builtin(decoder) and any(is_unlike):
             raise InputError(
                 f'{path}: {decoder} would misread this model. Set decoder = "{family.decoder}".'
             )
@@ -76,7 +89,9 @@ class DetectionTask(BuildTask):
         assert pipeline.image is not None
         return outputs_for(pipeline.output.decoder, source, pipeline.image.size, seen)
 
-    def outputs_kept(self, output: OutputSpec) -> int | None:
+    def outputs_kept(self, output: OutputSpec, read: int) -> int | None:
+        if output.decoder == "detr" and is_builtin("detr"):
+            return read
         return SSD_OUTPUTS if output.decoder == "ssd" else None
 
     def resolve_output(
@@ -90,7 +105,11 @@ class DetectionTask(BuildTask):
                 f"The decoder {output.decoder} would misread it: {problem} "
                 f"{how_to_accept('decoder')}"
             )
-        return output, find_decoder(output.decoder)(seen[0], image.size, 1.0).class_count
+        if output.decoder == "detr" and is_builtin("detr"):
+            trusted = "decoder" in spec.checks.accept
+            softmax = settle_softmax(spec.output.softmax, source, seen, trusted=trusted)
+            output = msgspec.structs.replace(output, softmax=softmax)
+        return output, find_decoder(output)(seen[0], image.size, 1.0).class_count
 
     def scores(
         self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None
@@ -109,14 +128,12 @@ class DetectionTask(BuildTask):
         family = family_of(source, image.size)
         if family is None or "range" not in family.picture:
             return None
-        return msgspec.structs.replace(image, mean=(0.0,), std=(1.0,), **family.picture)
+        return msgspec.structs.replace(image, **{"mean": (0.0,), "std": (1.0,)} | family.picture)
 
     def requires(self, output: OutputSpec) -> tuple[str, ...]:
-        if output.decoder == ORIENTED:
-            return ("output:oriented",)
-        if output.decoder is None or output.decoder in BUILTIN:
-            return ()
-        return (plugin_feature(DECODER_PLUGINS, output.decoder),)
+        if output.decoder and not is_builtin(output.decoder):
+            return (plugin_feature(DECODER_PLUGINS, output.decoder),)
+        return (LATER_DECODERS[output.decoder],) if output.decoder in LATER_DECODERS else ()
 
     def true_shape(self, output: OutputSpec) -> ShapeKind | None:
         return "corners" if output.decoder == ORIENTED else None

@@ -13,9 +13,11 @@ from edgefleet_builder.tasks.detector_outputs import (
     find_table,
     four_by_shape,
     is_anchor_count,
+    is_nanodet,
     is_table,
     without_side_outputs,
 )
+from edgefleet_builder.tasks.detr_outputs import contradiction, detr_outputs, is_ultralytics_detr
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.tasks import ORIENTED
 from edgefleet_targets.tasks.decoders import Size, grid_cells
@@ -39,10 +41,24 @@ YOLOX = Family(
     "YOLOX", "yolox", LETTERBOXED | {"anchor": "top-left", "color": "bgr", "range": (0.0, 255.0)}
 )
 SSD = Family("SSD", "ssd", {"resize": "stretch", "color": "rgb"})
+_STRETCHED = {"resize": "stretch", "color": "rgb", "range": (0.0, 1.0)}
+ULTRALYTICS_DETR = Family("Ultralytics' RT-DETR", "detr", _STRETCHED | {"filter": "linear"})
+RT_DETR = Family("RT-DETR", "detr", _STRETCHED)
+DETR = Family("a DETR", "detr", {"resize": "stretch", "color": "rgb"})  # Only some normalise.
+NANODET = Family(
+    "NanoDet",
+    "nanodet",
+    {"resize": "stretch", "filter": "linear", "color": "bgr", "range": (0.0, 255.0)}
+    | {"mean": (103.53, 116.28, 123.675), "std": (57.375, 57.12, 58.395)},
+)
 
 
 def declared_family(source: Source) -> Family | None:
     """The family in the metadata. The yolov5 repository writes a stride and names, but no task."""
+    if source.config.detr_softmax is not None:
+        return DETR
+    if is_ultralytics_detr(source):
+        return ULTRALYTICS_DETR
     if source.ultralytics_task == "detect":
         return ULTRALYTICS
     if source.ultralytics_task == "obb":
@@ -61,6 +77,11 @@ def family_of(source: Source, size: Size) -> Family | None:
         outputs = outputs_for_noise(source, size)
         if four_by_shape(without_side_outputs(source, outputs)):
             return SSD
+        if is_nanodet(outputs, size):
+            return NANODET
+        read = {name: outputs[name] for name in detr_outputs(source, outputs)}
+        if read and not contradiction([read]):
+            return DETR if len(read) == 2 else RT_DETR
         names = find_table(source, size, outputs)
     except ModelError:
         return None

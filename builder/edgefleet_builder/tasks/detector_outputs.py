@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_builder.source import Source
+from edgefleet_builder.tasks import detr_outputs as detr
 from edgefleet_common.errors import ModelError
-from edgefleet_targets.tasks.decoders import Size, grid_cells
+from edgefleet_targets.tasks.decoders import Size, grid_cells, is_builtin, nanodet_levels
 from edgefleet_targets.tensors import Tensors
 
 YOLOS = ("yolox", "yolov5", "yolov8")
@@ -36,6 +37,8 @@ def outputs_for(
     """The outputs' names, in the order that the decoder reads them. A plugin finds its own."""
     if decoder == "ssd":
         return _four_outputs(source, seen)
+    if decoder == "detr" and is_builtin(decoder):
+        return detr.detr_outputs(source, next(iter(seen)))
     if decoder in YOLOS and len(source.outputs) > 1:
         return find_table(source, size, next(iter(seen)))
     return ()
@@ -63,6 +66,14 @@ def is_table(shape: tuple[int, ...], size: Size) -> bool:
 def is_anchor_count(count: int, size: Size) -> bool:
     counts = [count] if count % ANCHORS_PER_CELL else [count, count // ANCHORS_PER_CELL]
     return any(grid_cells(size, it) is not None for it in counts)
+
+
+def is_nanodet(outputs: Tensors, size: Size) -> bool:
+    """Whether each cell has scores, and then logits that are not."""
+    levels = nanodet_levels(outputs)
+    if not levels or grid_cells(size, sum(len(scores) for scores, _ in levels)) is None:
+        return False
+    return all(a.min() >= 0 and a.max() <= 1 and b.min() < 0 for a, b in levels)
 
 
 def without_side_outputs(source: Source, outputs: Tensors) -> Tensors:
@@ -127,9 +138,13 @@ def contradiction(decoder: str | None, size: Size, seen: Sequence[Tensors]) -> s
     """Why the outputs, in the pipeline's order, are not what the decoder takes them for."""
     if decoder == "ssd":
         return next(filter(None, map(_ssd_contradiction, seen)), None)
+    if decoder == "detr" and is_builtin(decoder):
+        return detr.contradiction(seen)
     tables = [next(iter(outputs.values())) for outputs in seen]
     if decoder not in YOLOS or tables[0].ndim != 3:
         return None
+    if all(is_nanodet(outputs, size) for outputs in seen):
+        return 'it has histograms of distances. Set decoder = "nanodet" under [output].'
     if problem := _unknown_form([table[0] for table in tables], size):
         return f'{problem}. Export it in a form that a decoder reads, or use task = "tensor".'
     fitting, form = decoders_for([table[0] for table in tables], size)

@@ -19,7 +19,7 @@ from typing import Any, Protocol, cast
 
 import msgspec
 
-from edgefleet_common.errors import UnavailableError
+from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_targets.privacy import silence_vendors
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
@@ -29,6 +29,13 @@ BUILTIN = {
     "onnxruntime": "edgefleet_targets.runtimes.onnx_runtime",
     "openvino": "edgefleet_targets.runtimes.open_vino",
 }
+_MISSING_OPERATOR = (  # As ONNX Runtime, LiteRT and OpenVINO say it.
+    r"(\S+?)\(-?\d+\) is not a registered function/op",
+    r"No Op registered for (\S+)",
+    r"unresolved custom op: (\S+?)\.?(?:\s|See|$)",
+    r"Didn't find op for \w+ opcode '([^']+)'",
+    r"No conversion rule found for operations: ([^\n]+)",
+)
 
 
 class RuntimeInfo(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -47,6 +54,21 @@ class Setup:
     nodes: tuple[str, ...]  # Shell patterns, for the device files that its user must open.
     advice: str  # Where its runtime and driver come from.
     covers: tuple[str, ...] = ()  # Other kinds under which the same hardware is listed.
+
+
+def load_failure(runtime: str, model: Path, error: Exception) -> ModelError:
+    """Words a runtime's refusal of a model. An operator that it lacks is named first."""
+    for pattern in _MISSING_OPERATOR:
+        if found := re.search(pattern, str(error)):
+            return MissingOperatorError(
+                f"{runtime} has no operator {found[1].lstrip(':')}, which {model.name} uses. "
+                "Export the model with standard operators only."
+            )
+    return ModelError(f"{runtime} cannot load {model.name}: {error}")
+
+
+class MissingOperatorError(ModelError):
+    """A model uses a custom operator, or one that is newer than the runtime."""
 
 
 class MissingRuntimeError(UnavailableError):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, Setup, numpy_clash
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, Setup, load_failure, numpy_clash
 from edgefleet_targets.runtimes.tiny_models import tiny_model
 from edgefleet_targets.tensors import Quantisation, TensorInfo, Tensors
 
@@ -68,7 +68,7 @@ class LiteRt:
             )
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
-            raise ModelError(f"LiteRT cannot load {request.model.name}: {error}") from error
+            raise load_failure("LiteRT", request.model, error) from error
         if settings and all(
             op["op_name"] != "DELEGATE" for op in self._interpreter._get_ops_details()
         ):

@@ -17,6 +17,7 @@ from edgefleet_targets.runtimes import (
     RuntimeInfo,
     Setup,
     device_with_driver,
+    load_failure,
     numpy_clash,
     read_system_file,
 )
@@ -136,7 +137,7 @@ class OnnxRuntime:
                 enable_fallback=False,
             )
         except Exception as error:  # Its native errors share no narrower base.
-            raise ModelError(f"ONNX Runtime cannot load {request.model.name}: {error}") from error
+            raise load_failure("ONNX Runtime", request.model, error) from error
         # Older versions ignore `enable_fallback`, so look at what the session really got.
         self._session.disable_fallback()
         if (got := self._session.get_providers()[0]) != wanted:

@@ -4,7 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, Setup, device_with_driver
+from edgefleet_targets.runtimes import (
+    LoadRequest,
+    RuntimeInfo,
+    Setup,
+    device_with_driver,
+    load_failure,
+)
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 LIBRARY = "openvino"
@@ -54,7 +60,7 @@ class OpenVino:
         try:
             model = core.compile_model(request.model, DEVICES[request.processor], _config(request))
         except RuntimeError as error:
-            raise ModelError(f"OpenVINO cannot load {request.model.name}: {error}") from error
+            raise load_failure("OpenVINO", request.model, error) from error
         wanted = DEVICES[request.processor]
         used = model.get_property("EXECUTION_DEVICES")
         if not all(name.startswith(wanted) for name in ([used] if isinstance(used, str) else used)):

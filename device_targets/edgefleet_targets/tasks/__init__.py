@@ -33,10 +33,10 @@ TASKS: "Registry[Task]" = Registry(
 )
 MULTI_LABEL = "output:multi-label"
 ORIENTED = "yolov8-obb"  # The decoder of oriented boxes.
-OUTPUT_FEATURES = (
-    MULTI_LABEL,
-    "output:oriented",
-)  # Ways of reading outputs that an earlier agent would get wrong.
+# The decoders that 0.1.0 lacks, with their features.
+LATER_DECODERS = {ORIENTED: "output:oriented", "detr": "output:detr", "nanodet": "output:nanodet"}
+# Ways of reading outputs that an earlier agent would get wrong. NanoDet's began as a plugin.
+OUTPUT_FEATURES = (MULTI_LABEL, *LATER_DECODERS.values(), "decoder:nanodet")
 MAX_KEPT_VALUES = 512
 
 

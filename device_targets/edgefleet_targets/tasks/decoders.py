@@ -7,7 +7,7 @@ may leave out boxes that score no more. Another package adds one through the ent
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -15,13 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.tasks import DECODER_PLUGINS, ORIENTED, oriented
+from edgefleet_targets.tasks import DECODER_PLUGINS, LATER_DECODERS, ORIENTED, OutputSpec, oriented
 from edgefleet_targets.tasks.boxes import Floats, from_centres
 from edgefleet_targets.tensors import Tensors
 
 Size = tuple[int, int]
 
 FINAL_COLUMNS = 6  # Of a box from a model that needs no suppression: corners, score and class.
+NANODET_BINS = 8
 
 
 @dataclass(frozen=True)
@@ -116,22 +117,104 @@ def ssd(outputs: Tensors, size: Size, least: float) -> Candidates:
     return Candidates(boxes[:, [1, 0, 3, 2]] * np.tile(size[::-1], 2), scores, classes, final=True)
 
 
+def detr(outputs: Tensors, size: Size, least: float, *, softmax: bool = True) -> Candidates:
+    """A box for each query, in one of three forms. Centres and sizes are from 0 to 1.
+
+    Logits and boxes; labels, corners and scores; or Ultralytics' one table.
+    """
+    values, pixels = list(outputs.values()), np.array(size[::-1] * 2, np.float32)
+    ranks = [value.ndim for value in values]
+    if ranks == [2, 3, 2] and values[1].shape == (*values[0].shape, 4) == (*values[2].shape, 4):
+        labels, corners, scores = (value[0] for value in values)
+        return Candidates(corners * _unit(corners, size), scores, labels, final=True)
+    rows = _table(outputs, "detr")
+    if ranks == [3] and rows.shape[1] > 4:
+        boxes = from_centres(rows[:, :2], rows[:, 2:4]) * pixels
+        if rows.shape[1] == 6 and (rows[:, 5] == rows[:, 5].round()).all():  # A score and a class.
+            return Candidates(boxes, rows[:, 4], rows[:, 5], final=True)
+        return replace(_best_class(boxes, rows[:, 4:], 1), final=True)
+    if ranks != [3, 3] or values[1].shape != (1, len(rows), 4) or rows.shape[1] <= softmax:
+        raise _wrong_outputs("detr", outputs)
+    centred = np.asarray(values[1][0], np.float32)
+    boxes = from_centres(centred[:, :2], centred[:, 2:]) * pixels
+    if softmax:  # The last class is for no object.
+        shares = np.exp(rows - rows.max(axis=1, keepdims=True))
+        return replace(_best_class(boxes, shares[:, :-1], 1 / shares.sum(axis=1)), final=True)
+    # Each class has a score of its own, and as many are kept as there are queries.
+    scores = 1 / (1 + np.exp(-np.maximum(rows.ravel(), -80)))
+    kept = np.flatnonzero(scores > least)
+    if len(kept) > len(rows):
+        kept = kept[np.argpartition(-scores[kept], len(rows))[: len(rows)]]
+    queries, classes = np.divmod(kept, rows.shape[1])
+    return Candidates(boxes[queries], scores[kept], classes, rows.shape[1], final=True)
+
+
+def nanodet(outputs: Tensors, size: Size, least: float) -> Candidates:
+    """Class scores, and a histogram of the distance to each side, for each cell.
+
+    They come as two outputs for each stride, or side by side in one table.
+    """
+    levels = nanodet_levels(outputs)
+    cells = grid_cells(size, sum(len(scores) for scores, _ in levels)) if levels else None
+    if cells is None:
+        raise _wrong_outputs("nanodet", outputs)
+    # NanoDet-Plus, which has a fourth stride, measures from a cell's corner.
+    offset = 0.0 if cells[-1, 2] == 64 else 0.5
+    parts, start = [], 0
+    for scores, bins in levels:
+        marks = (scores > least).ravel()  # Several times as quick as the maximum of each row.
+        likely = np.unique(np.flatnonzero(marks) // scores.shape[1])
+        parts.append((scores[likely], bins[likely], cells[start + likely]))
+        start += len(scores)
+    scores, bins, cells = map(np.concatenate, zip(*parts, strict=True))
+    logits = bins.reshape(-1, 4, NANODET_BINS).astype(np.float32)
+    shares = np.exp(logits - logits.max(axis=2, keepdims=True))
+    stride = cells[:, 2:]
+    sides = shares @ np.arange(NANODET_BINS, dtype=np.float32) / shares.sum(axis=2) * stride
+    centres = (cells[:, :2] + offset) * stride
+    return _best_class(np.hstack([centres - sides[:, :2], centres + sides[:, 2:]]), scores, 1)
+
+
+def nanodet_levels(outputs: Tensors) -> list[tuple[Floats, Floats]]:
+    """The scores and the histograms of each stride, finest first. Empty for other outputs."""
+    width = 4 * NANODET_BINS
+    if any(it.ndim < 2 or it.shape[:-2] not in ((), (1,)) for it in outputs.values()):
+        return []
+    tables: list[NDArray[Any]] = [it[0] if it.ndim == 3 else it for it in outputs.values()]
+    if len(tables) == 1:
+        (table,) = tables
+        return [(table[:, :-width], table[:, -width:])] if table.shape[1] > width else []
+    tables.sort(key=lambda it: (-len(it), it.shape[1] == width))
+    levels = list(zip(tables[::2], tables[1::2], strict=False))
+    fits = (a.shape[1] == tables[0].shape[1] and b.shape == (len(a), width) for a, b in levels)
+    return levels if len(tables) % 2 == 0 and all(fits) else []
+
+
 BUILTIN: dict[str, Decoder] = {
     "yolox": yolox,
     "yolov5": yolov5,
     "yolov8": yolov8,
     "ssd": ssd,
     ORIENTED: yolov8_obb,
+    "detr": detr,
+    "nanodet": nanodet,
 }
 
 
 def decoder_names() -> list[str]:
-    return [*BUILTIN, *sorted(entry_points(group=DECODER_PLUGINS).names)]
+    return [*BUILTIN, *sorted(entry_points(group=DECODER_PLUGINS).names - BUILTIN.keys())]
 
 
-def find_decoder(name: str | None) -> Decoder:
-    if name in BUILTIN:
-        return BUILTIN[name]
+@cache
+def is_builtin(name: str | None) -> bool:
+    """A plugin keeps a name that it had before the built-in decoder did."""
+    is_taken = name in LATER_DECODERS and name in entry_points(group=DECODER_PLUGINS).names
+    return name in BUILTIN and not is_taken
+
+
+def find_decoder(output: OutputSpec) -> Decoder:
+    if (name := output.decoder) and is_builtin(name):
+        return partial(detr, softmax=output.softmax) if name == "detr" else BUILTIN[name]
     for entry in entry_points(group=DECODER_PLUGINS):
         if entry.name == name:
             decoder: Decoder = entry.load()

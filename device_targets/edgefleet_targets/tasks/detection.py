@@ -34,7 +34,7 @@ class Detection(Task):
     @cached_property
     def _decoder(self) -> Decoder:
         """Finds the decoder on use, because comparing answers needs no plugin."""
-        return find_decoder(self.spec.decoder)
+        return find_decoder(self.spec)
 
     @property
     def threshold(self) -> float:

@@ -74,7 +74,6 @@ def test_a_transformers_checkpoint_brings_its_labels_and_tokenizer(made, tmp_pat
     ("change", "message"),
     [
         ({"num_hidden_layers": 2}, "lacks weights"),
-        ({"architectures": ["BertForQuestionAnswering"]}, "neither a classifier nor an encoder"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "custom code"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 
 from edgefleet_builder.importing import import_source
 from edgefleet_builder.importing.config import read_config
+from edgefleet_builder.importing.exporters import explain
 from edgefleet_builder.importing.kinds import choose_file
 from edgefleet_builder.progress import Progress
 from edgefleet_common.errors import InputError
@@ -61,6 +62,10 @@ def card_of(folder, files):
             {"size": 224, "crop_pct": 0.9, "resample": 3},
             {"crop_fraction": 0.9, "filter": "bicubic"},
         ),
+        (
+            {"image_processor_type": "RfDetrImageProcessor", "size": 384, "resample": 2},
+            {"size": [384, 384], "resize": "stretch", "filter": "linear"},
+        ),
         ({"size": {"shortest_edge": 384}, "crop_pct": 0.9}, {"resize": "stretch"}),
         (
             {"size": {"shortest_edge": 256}, "crop_size": {"height": 224, "width": 224}},
@@ -93,3 +98,42 @@ def test_sentence_transformers_pooling_is_followed_or_refused(tmp_path):
         card_of(tmp_path, {"modules.json": [*modules, {"type": "models.Dense", "path": "2"}]})
     with pytest.raises(InputError, match="is not understood"):
         card_of(tmp_path, {"config.json": []})
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": ["BertForQuestionAnswering"]}, "is not a classifier, a detector"),
+        ({"architectures": ["OwlViTForObjectDetection"]}, "not a detector of the DETR family"),
+        ({"architectures": ["T5Model"], "is_encoder_decoder": True}, "is not a classifier"),
+        ({"quantization_config": {"bits": 4}}, "already quantised"),
+    ],
+)
+def test_a_configuration_is_refused_before_anything_is_installed(
+    tmp_path, monkeypatch, config, message
+):
+    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "empty"))
+    card_of(tmp_path, {"config.json": {"model_type": "any"} | config, "model.safetensors": ""})
+    with pytest.raises(InputError, match=message):
+        import_source(str(tmp_path), tmp_path, Progress())
+    assert not (tmp_path / "empty").exists()
+
+
+def test_timms_configuration_becomes_the_input_table(tmp_path):
+    given = {"input_size": [3, 224, 224], "crop_pct": 0.95, "mean": [0.5] * 3, "std": [0.2] * 3}
+    config = card_of(tmp_path, {"config.json": {"num_classes": 9, "pretrained_cfg": given}})
+    wanted = {"size": [224, 224], "resize": "crop", "crop_fraction": 0.95, "filter": "bicubic"}
+    assert config.input == wanted | {"range": [0, 1], "mean": [0.5] * 3, "std": [0.2] * 3}
+    assert config.architecture.endswith("ForImageClassification")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ImportError("DinatModel requires the natten library. Run `pip install -U natten`."),
+        ModuleNotFoundError("No module named 'natten'"),
+    ],
+)
+def test_a_frameworks_advice_to_install_a_package_is_not_passed_on(error):
+    assert "needs the package natten" in explain(error)
+    assert "pip" not in explain(error)

@@ -30,10 +30,12 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 def onto_a_device(site, agent_process, tmp_path):
     """From a model's address, by `init` and `build`, to a function that asks a real agent."""
 
-    def deploy(address, **data):
+    def deploy(address, size=None, **data):
         call(OPERATOR, "init", address, "--out", spec := tmp_path / "model.toml")
         lines = "".join(f'{role} = "{path}"\n' for role, path in data.items())
         spec.write_text(spec.read_text().replace("\n[budget]", f"{lines}\n[budget]"))
+        if size:
+            spec.write_text(re.sub(r"(?m)^size = .*", f"size = {size}", spec.read_text()))
         report = call_json(OPERATOR, "build", spec, "-t", "x86-cpu", "-o", tmp_path / "out")
         print(report["reference"], report["artifacts"])
         assert report["artifacts"][0]["bytes"] <= 0.4 * report["reference"]["bytes"]
@@ -61,11 +63,30 @@ def prose(tmp_path):
     return paths
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+@pytest.mark.parametrize(
+    "name", ["microsoft/resnet-50", "google/vit-base-patch16-224", "timm/resnet18.a1_in1k"]
+)
 def test_a_classifier_goes_from_its_name_to_a_device(onto_a_device, test_data, name):
     report, ask = onto_a_device(f"hf://{name}", **photos(test_data))
-    assert report["reference"]["score"] > 85
+    assert report["reference"]["score"] > (75 if "resnet18" in name else 85)
     assert "cat" in ask(Path(data_dir, "chelsea.png").read_bytes())["predictions"][0]["label"]
+
+
+def test_a_detector_goes_from_its_name_to_a_device(onto_a_device, test_data):
+    data = {"calibration": "coco_masks/images", "evaluation": "coco/instances.json"}
+    data = {role: test_data / it for role, it in data.items()}
+    report, ask = onto_a_device("hf://facebook/detr-resnet-50", [384, 512], **data)
+    assert report["reference"]["score"] > 30
+    assert report["artifacts"][0]["precision"] in ("int8", "mixed")
+    found = ask((test_data / "coco/images/000000000025.jpg").read_bytes())["predictions"]
+    assert [it["label"] for it in found[:2]] == ["giraffe"] * 2
+
+
+def test_a_repository_is_refused_before_its_weights_are_fetched(tmp_path):
+    variables = {"HF_HUB_CACHE": str(tmp_path / "hub"), "EDGEFLEET_CACHE": str(tmp_path / "cache")}
+    init = ["init", "hf://distilbert/distilgpt2", "--out", tmp_path / "model.toml"]
+    assert "GPT2LMHeadModel is not" in call(OPERATOR, *init, env=variables, status=2).stderr
+    assert not [*tmp_path.rglob("*.safetensors"), *tmp_path.glob("cache")]
 
 
 def test_an_embedding_goes_from_its_name_to_a_device(onto_a_device, prose):

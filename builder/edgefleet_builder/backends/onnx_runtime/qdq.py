@@ -52,6 +52,14 @@ def quantise(
     for_tensorrt = activations == "symmetric"
     ops = [op for layer in layers for op in _ops_to_quantise(layer, whole_layer=not for_tensorrt)]
     ops = [op for op in ops if all(name in ranges for name in (*op.inputs, *op.outputs))]
+    # A term that is computed from shapes alone, such as DETR's positions, has no range.
+    has_values = ranges.keys() | weights_of(model).keys()
+    unranged = {
+        node.name
+        for node in model.graph.node
+        if node.op_type in ("Add", "Concat", "Mul") and not has_values.issuperset(node.input)
+    }
+    ops = [op for op in ops if op.name not in unranged]
     if not ops:  # The quantiser takes an empty list to mean every node.
         return model
     needed = {

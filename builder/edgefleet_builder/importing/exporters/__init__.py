@@ -6,6 +6,7 @@ preprocessing, `predict(request)` answers samples with it.
 """
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,21 @@ class PredictRequest:
 
 class UnsupportedModelError(Exception):
     """The model cannot be exported. The message is written for the user."""
+
+
+def explain(error: Exception) -> str:
+    """Puts a failure in one line. A framework's advice to install a package cannot be followed."""
+    text = " ".join(str(error).split())
+    if isinstance(error, UnsupportedModelError):
+        return text
+    if not isinstance(error, ImportError) and "pip install" not in text:
+        return f"{type(error).__name__}: {text}"
+    named = re.search(r"(?:pip install (?:-\S+ )*|No module named )['\"]?([\w-]+)", text)
+    package = f"the package {named[1]}" if named else "a package"
+    return (
+        f"it needs {package}, which Edgefleet's exporter does not have. Export it to ONNX in your "
+        "own environment, and give that file."
+    )
 
 
 def stay_offline() -> None:

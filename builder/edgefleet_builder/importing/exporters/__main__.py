@@ -12,7 +12,7 @@ from importlib.metadata import version
 import numpy as np
 import onnx
 
-from . import MODEL, ExportRequest, UnsupportedModelError, stay_offline
+from . import MODEL, ExportRequest, explain, stay_offline
 
 
 def main(kind: str, request: ExportRequest) -> None:
@@ -60,7 +60,5 @@ def _fail(message: str) -> None:
 if __name__ == "__main__":
     try:
         main(sys.argv[1], ExportRequest(**json.loads(sys.argv[2])))
-    except UnsupportedModelError as error:
-        _fail(str(error))
     except Exception as error:  # noqa: BLE001 - Each framework has its own.
-        _fail(f"{type(error).__name__}: {error}")
+        _fail(explain(error))

@@ -1,4 +1,4 @@
-"""Exports a Transformers classifier or encoder, of pictures or text, from safetensors."""
+"""Exports a classifier, detector or encoder of Transformers or timm, from safetensors."""
 
 import inspect
 import json
@@ -19,14 +19,10 @@ from . import (
     load_pictures,
     random_input,
 )
+from .checkpoints import is_timm, loader_of, needs_timm
+from .vision import import_torchvision
 
 TOOLS = ("transformers", "torch", "onnxscript")
-HEADS = {
-    "ForImageClassification": transformers.AutoModelForImageClassification,
-    "ForImageClassificationWithTeacher": transformers.AutoModelForImageClassification,
-    "ForSequenceClassification": transformers.AutoModelForSequenceClassification,
-    **dict.fromkeys(("Model", "ForMaskedLM", "ForPreTraining"), transformers.AutoModel),
-}
 # Batches of different sizes and lengths, one of them padded, show what the export took as fixed.
 TEXTS = (
     ["The pump in the second hall is running hot again.", "All is well."],
@@ -35,19 +31,22 @@ TEXTS = (
 
 
 class _Wrapper(torch.nn.Module):  # type: ignore[misc]
-    """Wraps a model so that it takes its inputs as a list, and returns one tensor."""
+    """Wraps a model so that it takes its inputs as a list, and returns a list."""
 
     def __init__(self, model: Any, names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
 
-    def forward(self, inputs: list[Any]) -> Any:
+    def forward(self, inputs: list[Any]) -> list[Any]:
         result = self.model(**dict(zip(self.names, inputs, strict=True)))
+        if "pred_boxes" in result:
+            return [result.logits, result.pred_boxes]
         if "logits" not in result:
             states = result.last_hidden_state
-            return states if states.ndim == 3 else result.pooler_output.flatten(1)
+            has_tokens = states.ndim == 3 and self.model.config.model_type != "timm_wrapper"
+            return [states if has_tokens else result.pooler_output.flatten(1)]
         independent = self.model.config.problem_type == "multi_label_classification"
-        return result.logits.sigmoid() if independent else result.logits
+        return [result.logits.sigmoid() if independent else result.logits]
 
 
 def export(request: ExportRequest) -> list[Example]:
@@ -58,19 +57,28 @@ def export(request: ExportRequest) -> list[Example]:
     batches = _texts(model, request) if takes_text else _pictures(model, request)
     wrapper = _Wrapper(model, names := list(batches[0])).eval()
     with torch.no_grad():
-        examples = [(list(it.values()), [wrapper(list(it.values()))]) for it in batches]
+        examples = [(list(it.values()), wrapper(list(it.values()))) for it in batches]
     open_axes = dict.fromkeys((0, 1) if takes_text else (0,), torch.export.Dim.DYNAMIC)
     torch.onnx.export(
         wrapper,
         (examples[0][0],),
         MODEL,
         input_names=names,
-        output_names=["logits" if "Classification" in type(model).__name__ else "hidden_state"],
+        output_names=_output_names(model),
         dynamic_shapes=([open_axes] * len(names),),
         opset_version=OPSET,
         external_data=False,
     )
+    if model.config.model_type == "timm_wrapper":  # timm itself knows ImageNet's names.
+        MODEL.with_name("labels.json").write_text(json.dumps(model.config.id2label or {}))
     return examples
+
+
+def _output_names(model: Any) -> list[str]:
+    name = type(model).__name__
+    if name.endswith("ForObjectDetection"):
+        return ["logits", "pred_boxes"]
+    return ["logits" if "Classification" in name else "hidden_state"]
 
 
 def predict(request: PredictRequest) -> dict[str, Any]:
@@ -82,33 +90,48 @@ def predict(request: PredictRequest) -> dict[str, Any]:
         batches = [tokenizer(it, truncation=True, return_tensors="pt", **cut) for it in texts]
     else:
         load = transformers.AutoImageProcessor.from_pretrained
-        processor = load(request.source, trust_remote_code=False)
+        processor = load(request.source, trust_remote_code=False, backend="pil")
+        if "pred_boxes" in _output_names(model):
+            return _detect(model, processor, request)
         batches = [processor(it, return_tensors="pt") for it in load_pictures(request)]
         arrays["levels"] = centre_levels([it["pixel_values"] for it in batches[count:]])
     with torch.no_grad():
         for index, batch in enumerate(_accepted_inputs(model, it) for it in batches[:count]):
-            arrays[f"output{index}"] = _Wrapper(model, list(batch))(list(batch.values())).numpy()
+            (output,) = _Wrapper(model, list(batch))(list(batch.values()))
+            arrays[f"output{index}"] = output.numpy()
+    return arrays
+
+
+def _detect(model: Any, processor: Any, request: PredictRequest) -> dict[str, Any]:
+    """Finds boxes with the processor's own post-processing, at the export's size."""
+    assert request.size is not None
+    size = dict(zip(("height", "width"), request.size, strict=True))
+    pictures, count = load_pictures(request), len(request.samples)
+    given = [processor(it, size=size, return_tensors="pt")["pixel_values"] for it in pictures]
+    arrays = {"levels": centre_levels(given[count:])}
+    for index, (picture, pixels) in enumerate(zip(pictures[:count], given, strict=False)):
+        with torch.no_grad():
+            (found,) = processor.post_process_object_detection(
+                model(pixel_values=pixels), request.output["score_threshold"], [picture.size[::-1]]
+            )
+        corners = found["boxes"].clamp(min=0).minimum(torch.tensor(picture.size * 2))
+        rows = torch.column_stack([corners, found["scores"], found["labels"]])
+        best_first = found["scores"].argsort(descending=True, stable=True)
+        arrays[f"found{index}"] = rows[best_first[: request.output["max_detections"]]].numpy()
     return arrays
 
 
 def _load(folder: str) -> Any:
-    config = transformers.PreTrainedConfig.get_config_dict(folder)[0]
-    if "model_type" not in config:
-        raise UnsupportedModelError(
-            "its config.json is not that of Transformers. Export it as .pt2."
-        )
-    (name, *_) = config.get("architectures") or ["Model"]
-    kind = next((kind for ending, kind in HEADS.items() if name.endswith(ending)), None)
-    if kind is None or config.get("is_encoder_decoder") or "LMHead" in name:
-        raise UnsupportedModelError(
-            f"{name} is neither a classifier nor an encoder. Export it as .pt2."
-        )
+    config = json.loads(Path(folder, "config.json").read_bytes())
+    if needs_timm(config):
+        import_torchvision()
+    kind = getattr(transformers, loader_of(config))
     model, found = kind.from_pretrained(
         folder,
         use_safetensors=True,
         trust_remote_code=False,
         dtype=torch.float32,
-        attn_implementation="eager",
+        attn_implementation=None if is_timm(config) else "eager",
         output_loading_info=True,
     )
     is_encoder = kind is transformers.AutoModel  # Its pooler is not used.

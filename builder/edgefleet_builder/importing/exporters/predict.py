@@ -9,10 +9,13 @@ from importlib import import_module
 
 import numpy as np
 
-from . import PredictRequest, stay_offline
+from . import PredictRequest, explain, stay_offline
 
 if __name__ == "__main__":
     stay_offline()
     exporter = import_module(f".from_{sys.argv[1]}", __package__)
-    arrays = exporter.predict(PredictRequest(**json.loads(sys.argv[2])))
+    try:
+        arrays = exporter.predict(PredictRequest(**json.loads(sys.argv[2])))
+    except Exception as error:  # noqa: BLE001 - Each framework has its own.
+        sys.exit(explain(error))
     np.savez("answers.npz", allow_pickle=False, **arrays)
