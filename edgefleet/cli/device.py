@@ -116,9 +116,15 @@ def import_labels(table: InputFile, as_json: JsonFlag = False) -> None:
 
 @app.command("import-report")
 def import_report(report: InputFile, as_json: JsonFlag = False) -> None:
-    """Take in the status and telemetry from `edgefleet-agent report`."""
-    done = connect().import_report(report.read_bytes())
-    emit(done, as_json, lambda: say(f"Took {done['records']} new records from {done['name']}."))
+    """Take in the status, telemetry and samples from `edgefleet-agent report`."""
+    with report.open("rb") as file:
+        done = connect().import_report(file)
+    samples = f" and {done['samples']} new samples" * bool(done["samples"])
+    lines = [f"Took {done['records']} new records{samples} from {done['name']}."]
+    lines += [f"Samples not taken: {count}. {why}" for why, count in done["refused"].items()]
+    emit(done, as_json, lambda: list(map(say, lines)))
+    if done["refused"]:
+        raise typer.Exit(1)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from edgefleet.cli import (
     alert,
     build,
     cameras,
+    capture,
     demo,
     deploy,
     device,
@@ -24,6 +25,7 @@ from edgefleet.cli import (
     remote,
     report,
     rollout,
+    sample,
     server,
     settings,
     simulate,
@@ -39,7 +41,21 @@ from edgefleet_common.errors import EdgefleetError
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for verbs in (build, predict, deploy, report, cameras, simulate, demo, server, unit, login, admin):
     app.add_typer(verbs.app)
-for noun in (target, release, rollout, device, settings, group, token, wheel, alert, webhook, key):
+for noun in (
+    target,
+    release,
+    rollout,
+    device,
+    settings,
+    group,
+    capture,
+    sample,
+    token,
+    wheel,
+    alert,
+    webhook,
+    key,
+):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 release.app.add_typer(exchange.app)
 device.app.add_typer(remote.devices)

@@ -14,7 +14,7 @@ import typer
 from edgefleet.cli.console import JsonFlag, YesFlag, emit, say, size
 from edgefleet.cli.options import DEFAULT_DATA, DataFolder, KeyFiles
 from edgefleet_common.systemd import notify
-from edgefleet_common.units import parse_bytes
+from edgefleet_common.units import parse_bytes, parse_seconds
 
 if TYPE_CHECKING:
     from edgefleet_server.server import Server
@@ -25,7 +25,8 @@ DatabaseUrl = Annotated[
     str | None, typer.Option("--database", help="sqlite, or postgresql://USER@HOST/NAME.")
 ]
 StorageUrl = Annotated[
-    str | None, typer.Option("--storage", help="For releases: folder, or s3://BUCKET/PREFIX.")
+    str | None,
+    typer.Option("--storage", help="For releases and samples: folder, or s3://BUCKET/PREFIX."),
 ]
 S3Endpoint = Annotated[
     str | None, typer.Option("--s3-endpoint", help="As https://HOST:PORT. '' is Amazon's.")
@@ -69,6 +70,12 @@ def server(
     sample_quota: Annotated[
         str | None, typer.Option(help="Room for samples from the field. At first 20G.")
     ] = None,
+    sample_retention: Annotated[
+        str | None, typer.Option(help="For samples with no label. At first 90d; 0 is for ever.")
+    ] = None,
+    labelled_retention: Annotated[
+        str | None, typer.Option(help="For labelled samples. At first 0.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
@@ -94,6 +101,10 @@ def server(
         "s3_endpoint": s3_endpoint,
         "replicas": replicas,
         "sample_quota": None if sample_quota is None else parse_bytes(sample_quota),
+        "sample_seconds": parse_seconds(sample_retention) if sample_retention else None,
+        "labelled_sample_seconds": parse_seconds(labelled_retention)
+        if labelled_retention
+        else None,
     }
     with running(data.absolute(), **changes) as started:
         settings = started.settings
@@ -118,7 +129,9 @@ def backup(
 
     back_up(data, out)
     written = out.stat().st_size
-    note = f"Wrote {out} ({size(written)}). It holds the server's keys, so keep it safe."
+    note = (
+        f"Wrote {out} ({size(written)}). It holds the server's keys and samples, so keep it safe."
+    )
     emit({"file": str(out), "bytes": written}, as_json, lambda: say(note))
 
 
@@ -137,7 +150,7 @@ def restore(
     backup.restore(file, data, [read_signer(path) for path in keys or ()])
     note = (
         f"Restored into {data}. Start it with `edgefleet server --data {shlex.quote(str(data))}`, "
-        "then repeat any revocation or withdrawal made since the backup."
+        "then repeat any revocation, withdrawal or erasure of samples made since the backup."
     )
     emit({"data": str(data)}, as_json, lambda: say(note))
 
@@ -161,7 +174,8 @@ def move(
     places = {"database": name_of(locate(data, settings.database)), "storage": settings.storage}
     note = (
         f"The database is now {places['database']}, and the storage {places['storage']}. "
-        f"Nothing was erased. Start it with `edgefleet server --data {shlex.quote(str(data))}`."
+        "Samples that were in this folder have left it, and nothing else was erased. "
+        f"Start it with `edgefleet server --data {shlex.quote(str(data))}`."
     )
     emit(places, as_json, lambda: say(note))
 

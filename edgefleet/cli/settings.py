@@ -152,8 +152,8 @@ def rollback(
     found = client.roll_back_settings(found["id"])
     if wait:
         found = client.wait_for_settings(found["id"], timeout_seconds=seconds)
-    emit(found, as_json, lambda: _show_outcome(found) if wait else say(_outcome(found)))
-    if wait and _is_in_doubt(found):
+    emit(found, as_json, lambda: show_outcome(found) if wait else say(_outcome(found)))
+    if wait and is_in_doubt(found):
         raise typer.Exit(1)
 
 
@@ -208,12 +208,12 @@ def _send(
     if plan["change"] and wait:
         plan["change"] = client.wait_for_settings(plan["change"]["id"], timeout_seconds=seconds)
     change = plan["change"]
-    emit(plan, as_json, lambda: _show_outcome(change))
-    if wait and change and (change["state"] != "completed" or _is_in_doubt(change)):
+    emit(plan, as_json, lambda: show_outcome(change))
+    if wait and change and (change["state"] != "completed" or is_in_doubt(change)):
         raise typer.Exit(1)
 
 
-def _is_in_doubt(change: Document) -> bool:
+def is_in_doubt(change: Document) -> bool:
     """A wave that ran out of time can leave a device on trial, which may still go back."""
     return bool(change["problems"]) or "trial" in change["counts"]
 
@@ -250,7 +250,7 @@ def _outcome(change: Document) -> str:
     return " ".join(filter(None, parts))
 
 
-def _show_outcome(change: Document | None) -> None:
+def show_outcome(change: Document | None) -> None:
     say(_outcome(change) if change else "Nothing differs, so nothing was changed.")
     for name, why in change["problems"].items() if change else ():
         say(f"  {name}: {why}")
@@ -260,7 +260,7 @@ def _show_change(change: Document) -> None:
     say(f"By {change['who']} at {local_time(change['created'])}, for {change['scope']}:")
     for line in _differences(change["differences"]):
         say(line)
-    _show_outcome(change)
+    show_outcome(change)
 
 
 def _show_device(found: Document) -> None:

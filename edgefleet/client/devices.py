@@ -1,12 +1,25 @@
 """Join tokens, devices and groups."""
 
+import io
 import time
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from edgefleet.client.device_table import read_device_table
-from edgefleet.client.http import POLL_SECONDS, Api, Document, TimedOutError, given, pairs
+from edgefleet.client.http import (
+    POLL_SECONDS,
+    Api,
+    Document,
+    TimedOutError,
+    UnreachableError,
+    given,
+    pairs,
+)
 from edgefleet_common.durable import AnyPath
+from edgefleet_common.errors import EdgefleetError
+from edgefleet_ota.field_report import MAX_REPORT_BYTES
 
 
 class Devices(Api):
@@ -91,8 +104,23 @@ class Devices(Api):
         """Return the reply to a file from `edgefleet-agent enroll --request`."""
         return dict(self._call("POST", "enrolments", content=request))
 
-    def import_report(self, report: bytes) -> Document:
-        return dict(self._call("POST", "field-reports", content=report))
+    def import_report(self, report: bytes | BinaryIO) -> Document:
+        """Take in a file from `edgefleet-agent report`, and the samples that follow its first line.
+
+        The result counts the new `samples`, and has the count of any `refused` by their reason.
+        """
+        file = io.BytesIO(report) if isinstance(report, bytes) else report
+        lines = iter(lambda: file.readline(MAX_REPORT_BYTES + 1), b"")
+        done = self._call("POST", "field-reports", content=next(lines, b""))
+        samples, refused = 0, Counter[str]()
+        for line in filter(bytes.strip, lines):
+            try:
+                samples += self._call("POST", "field-reports", "samples", content=line)["is_new"]
+            except UnreachableError:
+                raise
+            except EdgefleetError as error:
+                refused[str(error)] += 1
+        return dict(done, samples=samples, refused=dict(refused))
 
     def import_labels(self, table: AnyPath) -> Document:
         """Label devices from a CSV file with a `name` column, and one for each label."""

@@ -1,16 +1,38 @@
-"""Samples from the field. All of this needs the permission for samples."""
+"""Samples from the field, and their capture."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from edgefleet.client.http import PAGE_ITEMS, Api, Document, given
+from edgefleet.client.http import PAGE_ITEMS, Api, Document, given, pairs
 
 Label = Sequence[Mapping[str, Any]]
 LABELS_AT_ONCE = 200
 
 
 class Samples(Api):
+    """All but `capture` and `stop_capture` need the permission for samples."""
+
+    def start_capture(
+        self, model: str, rules: Mapping[str, float | None] | None = None, **options: Any
+    ) -> Document:
+        """Start keeping inputs by rules such as `{"random": 0.01, "novel": None}`, or by all five.
+
+        `options` are limit, disk, daily, windows, timezone, when_metered and dry_run, and a scope
+        as for `set_settings`. Give each of the reply's `changes` to `wait_for_settings`.
+        """
+        body = given(rules=dict(rules or {}), **options)
+        return dict(self._call("POST", "models", model, "capture", "start", json=body))
+
+    def stop_capture(self, model: str, **scope: Any) -> Document:
+        return dict(self._call("POST", "models", model, "capture", "stop", json=given(**scope)))
+
+    def capture(
+        self, model: str, *, select: Mapping[str, str] | None = None, **scope: Any
+    ) -> list[Document]:
+        """How capture fares on each device."""
+        return self._list("models", model, "capture", **given(select=pairs(select), **scope))
+
     def samples(self, model: str, *, most: int | None = None, **wanted: Any) -> list[Document]:
         """List a model's samples, the last to arrive first. It takes what `each_sample` does."""
         return list(islice(self.each_sample(model, at_once=most or PAGE_ITEMS, **wanted), most))
@@ -62,6 +84,19 @@ class Samples(Api):
     def reject_samples(self, model: str, ids: Sequence[str], *, tool: str = "") -> list[Document]:
         """Mark samples as of no use."""
         return self._label(model, [{"id": it, "rejected": True} for it in ids], tool)
+
+    def delete_samples(
+        self, model: str | None = None, ids: Sequence[str] | None = None, **wanted: Any
+    ) -> Document:
+        """Erase samples by id, by `device=` or `state=`, or with `everything=True` all of a model.
+
+        With `dry_run=True` it only counts them.
+        """
+        body = given(model=model, ids=None if ids is None else list(ids), **wanted)
+        first = last = self._call("POST", "sample-deletions", json=body)
+        while last["left"] and not body.get("dry_run"):
+            last = self._call("POST", "sample-deletions", json=body)
+        return dict(first, left=last["left"])
 
     def _label(self, model: str, changes: list[Document], tool: str) -> list[Document]:
         done = []

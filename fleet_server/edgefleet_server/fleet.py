@@ -104,6 +104,7 @@ class Fleet:
     def open(self) -> None:
         """Migrates the database, and continues from the time that it has saved."""
         self.database.migrate()
+        self.sample_files.create()
         with self.database.read() as session:
             self.timekeeper.load(session)
         self.restart_listening()

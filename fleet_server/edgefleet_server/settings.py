@@ -41,6 +41,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # Of their shared subscription. A device that knew it could join, and swallow a share.
     share_name: str = ""
     sample_quota: int = 20 * 10**9  # Bytes.
+    sample_seconds: float = 90 * 86_400  # For how long those with no label are kept. 0 is for ever.
+    labelled_sample_seconds: float = 0
 
     @property
     def client_names(self) -> tuple[str, ...]:
@@ -109,6 +111,8 @@ def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
         raise InputError(
             f"{settings.otlp_endpoint!r} is not an OTLP/HTTP address, as http://HOST:4318."
         )
+    if any(0 < it < 3600 for it in (settings.sample_seconds, settings.labelled_sample_seconds)):
+        raise InputError("A retention is at least 1h, or 0 for ever. Give a unit, as in 90d.")
     _check_stores(settings)
     return _for_replicas(settings) if settings.replicas else settings
 

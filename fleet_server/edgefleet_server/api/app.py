@@ -16,6 +16,7 @@ from fastapi.security import HTTPBearer
 from edgefleet_server.api import (
     audit,
     cameras,
+    capture,
     commands,
     comparisons,
     device_settings,
@@ -61,6 +62,7 @@ def operator_app(context: Context, dashboard: FastAPI, telemetry: Any = None) ->
         device_settings,
         commands,
         cameras,
+        capture,
         samples,
         releases,
         comparisons,

@@ -5,12 +5,13 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from edgefleet_server.api.common import Body, Ctx, Paged, RowId
+from edgefleet_server.api.common import Body, Ctx, Paged, RowId, require_samples
 from edgefleet_server.api.devices import changing
 from edgefleet_server.device_settings import changes, documents, edits
 from edgefleet_server.devices import inventory
 from edgefleet_server.domain.layers import Scope
 from edgefleet_server.fleet import Work
+from edgefleet_server.operations.capture import check_windows, may_start_capture
 from edgefleet_server.queries import settings_views
 from edgefleet_server.queries.settings_views import (
     ChangeView,
@@ -64,8 +65,11 @@ def change_settings(ctx: Ctx, body: SettingsEdit) -> Proposed:
     with ctx.fleet.read() as work:
         scope = body.scope(work)
         proposal = changes.propose(work, scope, body.values, body.unset, from_file=body.from_file)
+        check_windows(proposal.edit.given)
         words, made = settings_views.in_words(work, scope), None
         under_way = edits.under_way(work).get(scope)
+    if may_start_capture(proposal.edit.given, proposal.edit.removed):
+        require_samples(ctx.request)
     if (proposal.differences or proposal.devices) and not body.dry_run:
         with ctx.write(device=scope.device or None) as work:
             change = changes.record(work, ctx.caller.name, proposal)
@@ -101,9 +105,10 @@ def show_settings_change(ctx: Ctx, number: RowId) -> ChangeView:
 def roll_back_settings(ctx: Ctx, number: RowId) -> ChangeView:
     """Takes one change back from every device at once. Later changes stay."""
     with ctx.write() as work:
-        changes.roll_back(
-            change := changes.find(work, number), f"{ctx.caller.name} rolled it back."
-        )
+        change = changes.find(work, number)
+        if may_start_capture({}, (*change.given, *change.removed)):
+            require_samples(ctx.request)
+        changes.roll_back(change, f"{ctx.caller.name} rolled it back.")
         return settings_views.change_view(work, change)
 
 

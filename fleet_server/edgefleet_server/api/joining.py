@@ -4,14 +4,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from edgefleet_ota.field_report import MAX_REPORT_BYTES, SignedReport
+from edgefleet_ota.field_report import MAX_REPORT_BYTES, SignedReport, SignedSample
 from edgefleet_ota.formats import decode
 from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_body
 from edgefleet_server.api.enrolment import enrol
 from edgefleet_server.devices import join_tokens
+from edgefleet_server.governance import audit
 from edgefleet_server.installer.command import install_command
 from edgefleet_server.installer.wheels import Wheels
 from edgefleet_server.intake import statuses
+from edgefleet_server.samples import receipts
 
 router = APIRouter(tags=["joining"])
 
@@ -40,6 +42,10 @@ class NewJoinToken(JoinTokenView):
 class Imported(BaseModel):
     name: str
     records: int
+
+
+class ImportedSample(BaseModel):
+    is_new: bool
 
 
 @router.post("/join-tokens")
@@ -78,12 +84,27 @@ async def admit_device(ctx: Ctx, request: Request) -> Response:
 
 @router.post("/field-reports")
 async def import_report(ctx: Ctx, request: Request) -> Imported:
-    """Takes the file from `edgefleet-agent report`."""
+    """Takes the first line of the file from `edgefleet-agent report`."""
     signed = decode(await read_body(request, MAX_REPORT_BYTES), SignedReport, "report")
 
     def take() -> Imported:
         with ctx.write(signed.device, signed.device) as work:
             device, records = statuses.import_report(work, signed)
             return Imported(name=device.name, records=records)
+
+    return await run_in_threadpool(take)
+
+
+@router.post("/field-reports/samples")
+async def import_sample(ctx: Ctx, request: Request) -> ImportedSample:
+    """Takes one later line of that file. The device's next bundle carries the receipt."""
+    line = await read_body(request, MAX_REPORT_BYTES)
+
+    def take() -> ImportedSample:
+        signed = decode(line, SignedSample, "sample")
+        if is_new := receipts.import_sample(ctx.fleet, signed):
+            who, device = ctx.caller.name, signed.device
+            audit.record_hourly(ctx.fleet, who, "import_samples", device, device)
+        return ImportedSample(is_new=is_new)
 
     return await run_in_threadpool(take)

@@ -4,20 +4,22 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Response
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from edgefleet_common.errors import InputError
 from edgefleet_ota.samples import MAX_PREDICTIONS
 from edgefleet_server.api.cameras import Moment
 from edgefleet_server.api.common import PAGE_ITEMS, SAMPLES, Body, Call, Ctx, Paged, Word
+from edgefleet_server.devices import inventory
 from edgefleet_server.governance import audit
-from edgefleet_server.samples import classes, labels, previews, search
+from edgefleet_server.samples import classes, erasing, labels, previews, search
 from edgefleet_server.samples.search import Found, SampleFilter, SampleView, Split, State
 from edgefleet_server.store.columns import LAST_ID
 
 router = APIRouter(tags=["samples"], dependencies=SAMPLES)
 
 Score = Annotated[float | None, Query(allow_inf_nan=False)]
+ERASED_AT_ONCE = 2000
 _INERT = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -50,6 +52,51 @@ class NewLabel(Body):
 class NewLabels(Body):
     labels: list[NewLabel] = Field(min_length=1, max_length=PAGE_ITEMS // 5)
     tool: str = Field(default="", max_length=64, description="Where imported labels were made.")
+
+
+class Deletion(Body):
+    """Which samples: by id, by device, by state, or all of a model."""
+
+    model: Word | None = None
+    ids: list[str] | None = Field(default=None, max_length=ERASED_AT_ONCE)
+    device: str | None = Field(default=None, min_length=1)
+    state: State | None = None
+    everything: bool = False
+    dry_run: bool = False
+
+
+class Deleted(BaseModel):
+    samples: int = Field(description="How many matched.")
+    labelled: int
+    left: int = Field(description="A request erases up to 2,000. Repeat it until none is left.")
+
+
+@router.post("/sample-deletions")
+def delete_samples(ctx: Ctx, body: Deletion) -> Deleted:
+    """Erases samples for good. The server does not take them again."""
+    model, ids = body.model, body.ids
+    if not (body.device or (model and (ids is not None or body.state or body.everything))):
+        raise InputError("Name a device, or a model with ids, a state or `everything`.")
+    with ctx.fleet.read() as work:
+        device = inventory.find_even_if_revoked(work, body.device) if body.device else None
+        device_id = device.id if device else None
+        chosen = search.conditions(work, model, SampleFilter(device_id, state=body.state), ids)
+        total, labelled = erasing.count(work, chosen)
+        for it in ids if ids and model and total < len(set(ids)) else ():
+            search.find(work, model or "", it)
+    if body.dry_run:
+        return Deleted(samples=total, labelled=labelled, left=total)
+    if count := min(total, ERASED_AT_ONCE):  # First, so that an erasure cut short is in the log.
+        said = [f"{count:,}", body.state, "samples" if count > 1 else "sample"]
+        said += [model and f"of {model}", f"from {device.name}" if device else None]
+        subject = " ".join(filter(None, said)) + (f": {' '.join(ids)}" if ids else "")
+        with ctx.fleet.write() as work:
+            audit.record(work, ctx.caller.name, "delete_samples", subject, device_id)
+    erasing.erase(ctx.fleet, chosen, ERASED_AT_ONCE)
+    if ids is None and not body.state and total <= ERASED_AT_ONCE:
+        ctx.fleet.sample_files.drop_partial(device=device_id, model=model)
+        erasing.drop_strays(ctx.fleet)
+    return Deleted(samples=total, labelled=labelled, left=total - count)
 
 
 @router.get("/models/{model}/samples")

@@ -10,7 +10,7 @@ from edgefleet_server.store.tables.access import AuditedDevice, AuditEntry
 
 SERVER = "server"
 MAX_SUBJECT = 40_000  # Room for a batch of names.
-REPEAT_SECONDS = 3600
+HOUR = 3600
 
 
 def record(work: Work, who: str, action: str, subject: str, device: str | None = None) -> None:
@@ -30,21 +30,23 @@ def record_each(work: Work, who: str, action: str, subjects: Mapping[str, str]) 
     work.db.execute(insert(AuditedDevice), links)
 
 
-def is_recent(work: Work, who: str, action: str, subject: str) -> bool:
-    """Whether the log has the same entry from the last hour."""
+def is_recent(work: Work, who: str, action: str, subject: str, seconds: float = HOUR) -> bool:
+    """Whether the log has the same entry from so recently."""
     same = select(AuditEntry.at).filter_by(who=who, action=action, subject=subject)
     last = work.db.exec(same.order_by(col(AuditEntry.id).desc()).limit(1)).first()
-    return last is not None and 0 <= work.now - last < REPEAT_SECONDS
+    return last is not None and 0 <= work.now - last < seconds
 
 
-def record_hourly(fleet: Fleet, who: str, action: str, subject: str) -> None:
-    """Adds an entry for a reading that comes by the hundred, at most once an hour."""
+def record_hourly(
+    fleet: Fleet, who: str, action: str, subject: str, device: str | None = None
+) -> None:
+    """Adds an entry for a request that comes by the hundred, at most once an hour."""
     with fleet.read() as work:
         if is_recent(work, who, action, subject):
             return
     with fleet.write() as work:
         if not is_recent(work, who, action, subject):
-            record(work, who, action, subject)
+            record(work, who, action, subject, device)
 
 
 def _entry(work: Work, who: str, action: str, subject: str) -> AuditEntry:

@@ -1,4 +1,4 @@
-"""Backs up a whole server into one file, and restores it: database, keys, files and wheels."""
+"""Backs up a server into one file, and restores it: database, keys, files, samples and wheels."""
 
 import io
 import shutil
@@ -26,7 +26,8 @@ from edgefleet_server.governance import access, audit
 from edgefleet_server.installer import wheels
 from edgefleet_server.maintenance import store_locations
 from edgefleet_server.rollouts import restoring
-from edgefleet_server.store import database
+from edgefleet_server.samples import erasing
+from edgefleet_server.store import database, sample_files
 from edgefleet_server.store.copying import copy_database
 from edgefleet_server.store.keys import SETTINGS_KEY
 from edgefleet_server.store.timekeeper import Clock
@@ -63,6 +64,9 @@ def back_up(folder: Path, out: Path) -> None:
                 archive.write(folder / access.ADMIN_FILE, access.ADMIN_FILE)
             for sha256 in fleet.blobs.listing():
                 _add(archive, f"files/{sha256}", partial(fleet.blobs.reading, sha256))
+            for name in fleet.sample_files.names():
+                reading = partial(fleet.sample_files.reading, name)
+                _add(archive, f"{sample_files.FOLDER}/{name}", reading)
             for wheel in folder.glob(f"{wheels.FOLDER}/*.whl"):
                 _add(archive, f"{wheels.FOLDER}/{wheel.name}", partial(io.FileIO, wheel))
 
@@ -80,6 +84,7 @@ def restore(
         _unpack(backup, draft)
         with closing(Fleet(draft, settings.Settings(), clock)) as fleet:
             fleet.open()
+            erasing.forget_fileless(fleet)
             with fleet.write() as work:
                 fleet.timekeeper.save(work.db)
                 renewal.start_new_epoch(work, signers)

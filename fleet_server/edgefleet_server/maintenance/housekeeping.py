@@ -7,13 +7,14 @@ from edgefleet_common.units import duration
 from edgefleet_server.alerting import webhook_sender
 from edgefleet_server.batches import rest_between
 from edgefleet_server.commands import queue, uploads
-from edgefleet_server.domain.timeline import Timeline
+from edgefleet_server.domain.timeline import DAY, Timeline
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import audit
 from edgefleet_server.intake import telemetry
 from edgefleet_server.maintenance import redating
 from edgefleet_server.monitoring import device_alerts, retention
 from edgefleet_server.registry import collection, file_cleanup
+from edgefleet_server.samples import erasing
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Housekeeping:
     def __init__(self, fleet: Fleet, stopping: threading.Event) -> None:
         self._fleet, self._stopping = fleet, stopping
         self._saved: Timeline | None = None
+        self._strays_dropped = 0.0
 
     def save_time(self) -> None:
         with self._fleet.write(devices=()) as work:
@@ -61,8 +63,12 @@ class Housekeeping:
             collection.forget_permits,
             webhook_sender.give_up_old,
             queue.forget_old,
+            erasing.expire,
         ):
             if not rest_between(steps(fleet), self._stopping):
                 return
         file_cleanup.sweep_files(fleet)
         uploads.delete_old(fleet)
+        if abs(fleet.clock() - self._strays_dropped) > DAY:  # It lists every sample's files.
+            erasing.drop_strays(fleet)
+            self._strays_dropped = fleet.clock()

@@ -17,13 +17,14 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
 from edgefleet_common.private import close_to_others, give_to_owner
 from edgefleet_ota.formats import digest_of
-from edgefleet_server.fleet import Fleet, Work, open_blobs
-from edgefleet_server.settings import SQLITE, Settings, load_settings, save_settings
+from edgefleet_server.fleet import Fleet, Work, open_blobs, open_sample_files
+from edgefleet_server.settings import FOLDER, SQLITE, Settings, load_settings, save_settings
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.bucket_blobs import BucketBlobs
 from edgefleet_server.store.copying import copy_database
 from edgefleet_server.store.database import FILE, Database, locate
 from edgefleet_server.store.tables.registry import Delta, ModelFile
+from edgefleet_server.store.tables.samples import StoredSample
 from edgefleet_server.trust import repository
 from edgefleet_server.trust.tls_files import TlsFiles
 
@@ -70,6 +71,7 @@ def open_or_create(fleet: Fleet, saved: Settings, settings: Settings) -> None:
             )
     with fleet.read() as work:
         name, has_files = _name_of(work), bool(_needed_files(work))
+        has_files |= work.db.exec(select(StoredSample.number).limit(1)).first() is not None
     if has_files and saved.storage != settings.storage:
         raise EdgefleetError(f"The fleet's storage is {saved.storage}. {_USE_MOVE}")
     if isinstance(fleet.blobs, BucketBlobs) and not _owner_is(fleet.blobs, name):
@@ -81,7 +83,8 @@ def open_or_create(fleet: Fleet, saved: Settings, settings: Settings) -> None:
 def move(folder: Path, **changes: Any) -> Settings:
     """Moves a stopped server's database or files.
 
-    Each store is copied whole before it is used, and none is erased.
+    Each store is copied whole before it is used. Only the samples in the folder are then erased,
+    because a later deletion would not reach them there.
     """
     saved = settings_of(folder)
     alone = {"replicas": False} if changes.get("database") == SQLITE else {}
@@ -93,9 +96,12 @@ def move(folder: Path, **changes: Any) -> Settings:
         if (settings.storage, settings.s3_endpoint) != (saved.storage, saved.s3_endpoint):
             with closing(open_blobs(folder, settings)) as target:
                 _copy_files(fleet, target)
+            _copy_samples(fleet, settings)
         if settings.database != saved.database:
             _copy_rows(fleet, settings.database)
         save_settings(folder, settings)
+        if saved.storage == FOLDER != settings.storage:
+            fleet.sample_files.drop(*fleet.sample_files.names())
         if saved.database == SQLITE != settings.database:
             fleet.database.close()  # Which folds its log into the file.
             move_durably(folder / FILE, folder / LEFT_BEHIND)
@@ -143,6 +149,13 @@ def _copy_files(fleet: Fleet, target: Blobs) -> None:
                     raise EdgefleetError(f"{sha256} is damaged. Publish its release again.")
     if isinstance(target, BucketBlobs):
         target.claim(name)
+
+
+def _copy_samples(fleet: Fleet, settings: Settings) -> None:
+    with closing(open_sample_files(fleet.folder, settings)) as target:
+        target.create()
+        for name in list(fleet.sample_files.names()):
+            target.write(name, fleet.sample_files.read(name))
 
 
 def _copy_rows(fleet: Fleet, setting: str) -> None:

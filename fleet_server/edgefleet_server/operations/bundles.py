@@ -23,6 +23,7 @@ from edgefleet_server.rollouts import outside_releases, replacing
 from edgefleet_server.rollouts.history import history_of, situation_of
 from edgefleet_server.rollouts.reconciler import reconcile
 from edgefleet_server.rollouts.survey import Survey, survey
+from edgefleet_server.samples import receipts
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.trust import repository
 
@@ -101,7 +102,12 @@ def _assignments(
         }
         envelope = assignments.seal(work, device, device.issued, removals | {name: order})
         settings = documents.signed(work, device)
-        per_device[device.id] = DeviceEntry(envelope, _last_receipt(device), settings=settings)
+        per_device[device.id] = DeviceEntry(
+            envelope,
+            _last_receipt(device),
+            settings=settings,
+            samples=receipts.for_bundle(work, device.id),
+        )
         manifests |= {choice.manifest for choice in choices}
     return per_device, manifests
 

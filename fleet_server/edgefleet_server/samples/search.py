@@ -77,10 +77,12 @@ class SampleView(BaseModel):
     disputed: bool = Field(description="The device has since given another label than a person's.")
 
 
-def conditions(work: Work, model: str, wanted: SampleFilter) -> list[Any]:
-    it, found = StoredSample, list[Any]([StoredSample.model == model])
+def conditions(
+    work: Work, model: str | None, wanted: SampleFilter, ids: Sequence[str] | None = None
+) -> list[Any]:
+    it, found = StoredSample, list[Any]([] if ids is None else [col(StoredSample.id).in_(ids)])
     device = wanted.device and inventory.find_even_if_revoked(work, wanted.device).id
-    exact = {"device": device} | {
+    exact = {"model": model, "device": device} | {
         k: getattr(wanted, k) for k in ("site", "rule", "version", "split")
     }
     found += [getattr(it, key) == value for key, value in exact.items() if value is not None]

@@ -87,6 +87,14 @@ class Database:
             session.connection()  # Take the turn now, not at the first statement.
             yield session
 
+    def empty_log(self, tries: int = 1) -> None:
+        """Leaves no copy of deleted rows beside a SQLite file. PostgreSQL's log is its keeper's."""
+        for attempt in range(tries if self.is_file else 0):
+            time.sleep(0.05 * attempt)
+            with self._writing.taken():
+                if sqlite.empty_log(str(self.engine.url.database)):
+                    return
+
     def close(self) -> None:
         self.engine.dispose()
 

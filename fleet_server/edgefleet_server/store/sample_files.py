@@ -4,9 +4,8 @@ Each belongs to one sample, and none is cached, so deleting it leaves no copy.
 """
 
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -24,7 +23,9 @@ class SampleFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.partial = folder / ".partial"  # With a folder for each device, even beside a bucket.
-        make_folder(folder, 0o700)
+
+    def create(self) -> None:
+        make_folder(self.folder, 0o700)
         make_folder(self.partial, 0o700)
 
     def changing(self) -> AbstractContextManager[None]:
@@ -46,21 +47,22 @@ class SampleFiles:
             return file.read()
 
     def names(self) -> Iterator[str]:
-        return filter(_NAME.fullmatch, (path.name for path in self.folder.iterdir()))
+        return filter(_NAME.fullmatch, (path.name for path in self.folder.glob("*")))
 
     def drop(self, *names: str) -> None:
         for name in names:
             (self.folder / name).unlink(missing_ok=True)
-        flush(self.folder)
+        if names:
+            flush(self.folder)
 
     def drop_drafts(self) -> None:
         """Deletes what a crash left half written. Call it within `changing`."""
         for path in self.folder.glob(".*.draft"):
             path.unlink()
 
-    def drop_partial(self, device: str) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.partial / device)
+    def drop_partial(self, *, device: str | None = None, model: str | None = None) -> None:
+        for path in self.partial.glob(f"{device or '*'}/{'?' * 64}.{model or '*'}"):
+            path.unlink(missing_ok=True)
 
     def close(self) -> None:
         """Releases connections. A folder has none."""

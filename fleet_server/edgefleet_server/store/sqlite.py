@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event
 
@@ -15,6 +15,16 @@ def open_engine(url: URL) -> Engine:
     return engine
 
 
+def empty_log(path: str) -> bool:
+    """Empties the log, which holds old pages. It gives up at once if a reader still needs them."""
+    with (
+        closing(sqlite3.connect(path, timeout=0)) as connection,
+        suppress(sqlite3.OperationalError),
+    ):
+        return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    return False
+
+
 def _create_privately(path: str) -> None:
     """Creates the file for its owner only. SQLite's log and shared memory take the same mode."""
     # Only a new file is opened, because closing any descriptor drops this process's locks on it.
@@ -25,8 +35,10 @@ def _create_privately(path: str) -> None:
 def _configure(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # The driver would begin too late; `_begin` does it instead.
     # FULL, because a sequence number that a power cut took back would be used twice.
+    # What is deleted is overwritten, because it may be an erased sample's.
     connection.executescript(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; "
+        "PRAGMA secure_delete = ON;"
     )
 
 

@@ -45,6 +45,8 @@ KINDS = {
     "camera_without_model": Kind("Camera without a model", "warn"),
     "settings_halted": Kind("A change of settings was rolled back", "bad"),
     "settings_refused": Kind("Settings not in force", "warn"),
+    "samples_refused": Kind("No room for samples", "warn"),
+    "samples_expiring": Kind("Labelled samples will be erased", "warn"),
     "approval": Kind("Awaiting approval", "warn"),
 }
 
