@@ -6,7 +6,7 @@ import socket
 import socketserver
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,16 +46,18 @@ class Commands:
 
     def run(self, command: str, argument: str, file: BinaryIO | None) -> Document:
         device = self.device
+        models = device.journal.state.models
         match command:
             case "install" if file:
+                # The old release must answer the labelled samples too.
+                self._load(filter(device.samples.store.labelled, models))
                 name, installed = device.install_bundle(file)
             case "rollback":
                 name, installed = argument, device.roll_back(argument)
             case "report" if file:
                 return self._write_report(file)
             case "bench":
-                if not self.link:
-                    self._load_models()
+                self._load(models)
                 return {"models": msgspec.to_builtins(device.benchmarks.measure_all())}
             case "doctor" if link := self.link:
                 link.ask_again()
@@ -88,8 +90,7 @@ class Commands:
         status = reporter.status("file", device.snapshot(live=bool(self.link)), with_hello=True)
         signer, clock = (identity.device, identity.key), int(time.time())
         file.write(sign_report(FieldReport(status, batch, clock), *signer))
-        if not self.link and device.settings.local.sharing.blur:
-            self._load_models()
+        self._load(device.journal.state.models if device.samples.may_blur else ())
         count, problems = 0, list[str]()
         for sample, age in device.outgoing.all_waiting(problems):
             file.write(b"\n" + sign_sample(sample, age, clock, *signer))
@@ -98,8 +99,9 @@ class Commands:
         withheld = {"withheld": len(problems), "reason": problems[0]} if problems else {}
         return {"records": len(batch.records), "samples": count} | withheld
 
-    def _load_models(self) -> None:
-        for model in self.device.journal.state.models:
+    def _load(self, models: Iterable[str]) -> None:
+        """A daemon has loaded them already."""
+        for model in () if self.link else models:
             self.device.model(model).supervisor.run_once()
 
 

@@ -62,3 +62,8 @@ def test_listening_off_loopback_needs_a_real_token(tmp_path):
     (tmp_path / "token").write_text("short\n")
     with pytest.raises(InputError, match="16 or more"):
         _load(tmp_path, "token_file = 'token'").read_token()
+
+
+def test_a_capture_rule_needs_no_key_and_can_be_told_to_the_server(tmp_path):
+    (file := tmp_path / "agent.toml").write_text("[capture.birds.rules.flagged]")
+    assert load_config(file, {}).given == {"capture.birds.rules.flagged.enabled": True}

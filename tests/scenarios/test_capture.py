@@ -6,12 +6,12 @@ import json
 
 import numpy as np
 from PIL import Image
-from tests.support.samples import scene
 
 from edgefleet_agent.serving.wire import File, RawFrame
 from edgefleet_agent.sharing import Sharing
 from tests.support.processes import AGENT, OPERATOR, call, call_json
 from tests.support.releases import LABELS, MODEL
+from tests.support.samples import scene
 from tests.support.waiting import eventually
 from tests.support.walker import PEOPLE, people_release, room
 from tests.support.workers import ThreadWorker
@@ -209,7 +209,8 @@ def test_an_application_tells_a_detector_the_truth_and_its_samples_travel_in_a_r
     assert agent.http.delete(f"{url}/samples/{kept[2]['id']}").json() == {"deleted": 1}
 
     state, login = ("--state", agent.folder), {"EDGEFLEET_URL": site.client.url}
-    assert call_json(AGENT, "report", report := tmp_path / "report", *state)["samples"] == 2
+    report = tmp_path / "report"
+    assert call_json(AGENT, "report", report, *state)["samples"] == 2
     call(OPERATOR, "device", "import-report", report, env=login | {"EDGEFLEET_TOKEN": site.token})
     assert {it["id"] for it in site.client.samples(PEOPLE)} == {it["id"] for it in kept[:2]}
     site.client.export(f"{PEOPLE}:1", bundle := tmp_path / "bundle")

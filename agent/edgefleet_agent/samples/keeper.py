@@ -50,6 +50,16 @@ class Samples:
         """What to hide in a camera's pictures, or a caller's. None if nothing may leave."""
         return self._settings.local.sharing.for_camera(camera) if self.may_leave else None
 
+    @property
+    def may_blur(self) -> bool:
+        """Whether a sample that waits may need a model before it leaves."""
+        return any(
+            self._settings.local.sharing.blur or (about.limits and about.limits.blur)
+            for model in self.store.totals()
+            for name, _ in self.store.waiting(model)
+            if (about := self.store.about(model, name))
+        )
+
     def has_waiting(self, model: str) -> bool:
         return bool((status := self.collector.statuses().get(model)) and status.waiting)
 

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from edgefleet_agent.samples.inspector import Contest, Contested, InspectorError
+from edgefleet_agent.samples.inspector import Contest, Contested
 from edgefleet_agent.samples.keeper import Samples
-from edgefleet_agent.samples.store import StoreError
 from edgefleet_agent.serving.call import NotServingError
 from edgefleet_agent.serving.dispatcher import Dispatcher
 from edgefleet_agent.serving.shadow_rules import SiteResult, judge_on_site
@@ -51,8 +50,10 @@ class SiteTest:
                     answer, body = dispatcher.ask_uncounted(old, File(), kept.data)
                 except (InputError, ModelError, WorkerGoneError):
                     continue
-                except NotServingError:  # It no longer loads, and any release is better than none.
-                    return
+                except NotServingError:
+                    if not dispatcher.outage:
+                        raise
+                    return  # It no longer loads, and any release is better than none.
                 if start < dispatcher.recent.asked_at + FLOWING_SECONDS:
                     time.sleep(time.monotonic() - start)
                 yield OldAnswer(name, answer.predictions or bytes(body))
@@ -102,5 +103,5 @@ def _failure(old: Installed, error: Exception) -> Problem:
 def _waiting_out_trouble() -> Iterator[None]:
     try:
         yield
-    except (StoreError, InspectorError) as error:
+    except NotServingError as error:  # Of the disk, the inspector or the old release.
         raise ShortageError(f"It cannot yet be tried on this device's samples. {error}") from error

@@ -25,8 +25,9 @@ Windows = Annotated[
 ]
 
 
-class Rule(msgspec.Struct, frozen=True, kw_only=True):
-    enabled: bool = True
+class Rule(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # From a factory, so that it is always written: a rule with no key would vanish.
+    enabled: bool = msgspec.field(default_factory=lambda: True)
     # For `random`, the share of inputs. For `uncertain`, the score under which an answer is taken.
     value: Share | None = None
     limit: Limit | None = None  # Samples, within the capture's own limit.
@@ -42,7 +43,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True):
         return parse_bytes(str(self.daily))
 
 
-class Capture(msgspec.Struct, frozen=True, kw_only=True):
+class Capture(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     rules: dict[str, Rule] = {}
     limit: Limit = 500  # Samples on this device, by all rules together.
     run: Annotated[str, msgspec.Meta(max_length=64)] = ""  # When it changes, limits count afresh.

@@ -5,13 +5,13 @@ import sys
 import time
 
 import pytest
-from tests.support.samples import make_sample
 
 from edgefleet_agent.samples.store import About, Moment, NoRoomError, Room, SampleStore, StoreError
 from edgefleet_agent.sharing import Limits
 from edgefleet_targets.tasks import Prediction
 from tests.support.checkout import PROJECT
 from tests.support.releases import MODEL
+from tests.support.samples import make_sample
 from tests.support.shortages import fill
 
 RED = (Prediction(0, "red", 1.0),)
