@@ -73,8 +73,17 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
     if not task.can_read(source):
         raise _other_task(source)
     tokenizer = find_tokenizer(spec, folder, source)
-    calibration = read_dataset(spec, folder, "calibration", scratch, text=bool(tokenizer))
-    evaluation = read_dataset(spec, folder, "evaluation", scratch, text=bool(tokenizer))
+    calibration, evaluation = (
+        read_dataset(
+            spec,
+            folder,
+            it,
+            scratch,
+            text=bool(tokenizer),
+            masks=task.takes_mask_images(spec, source),
+        )
+        for it in ("calibration", "evaluation")
+    )
     has_truths, evaluation = evaluation and task.truth, evaluation or calibration
     if spec.audio is not None:
         pipeline = sound_pipeline(spec, path, source)
@@ -95,6 +104,9 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
     if has_truths:
         evaluation = with_named_ids(evaluation, spec, folder)
         evaluation = replace(evaluation, used_shape=task.true_shape(pipeline.output))
+    output, evaluation = task.fit_to_labels(pipeline.output, evaluation, labels)
+    pipeline = msgspec.structs.replace(pipeline, output=output)
+    if has_truths:
         multi_label = pipeline.output.multi_label
         truths = read_truths(evaluation, spec, labels, classes, multi_label=multi_label)
     reference = Pipeline(pipeline, labels, source.runtime, tokenizer)

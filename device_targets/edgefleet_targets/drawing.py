@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.preprocess.geometry import Axis
 from edgefleet_targets.tasks import Mask, Prediction, Predictions, masks
+from edgefleet_targets.tasks.segmentation import BACKGROUND
 
 COLOURS = (
     *("#00e5ff", "#ff5c8a", "#76ff03", "#ffab40", "#b388ff", "#1de9b6"),
@@ -32,6 +33,10 @@ def is_placed(prediction: Prediction) -> bool:
     return bool(prediction.box or prediction.mask or prediction.keypoints or prediction.corners)
 
 
+def _is_background(prediction: Prediction) -> bool:
+    return bool(prediction.mask and not prediction.box and BACKGROUND.fullmatch(prediction.label))
+
+
 def scaled_view(original: tuple[int, int], shown: tuple[int, int]) -> Geometry:
     """The view of a whole picture at another size. Both are a height and a width."""
     return Geometry(*(Axis(old, new, 0, new) for old, new in zip(original, shown, strict=True)))
@@ -48,7 +53,8 @@ class Canvas:
 
     def predictions(self, found: Predictions) -> None:
         """Draws those that have a place, the best on top. A mask with no box is named in a list."""
-        coloured = [(it, COLOURS[it.index % len(COLOURS)]) for it in found if is_placed(it)]
+        shown = (it for it in found if is_placed(it) and not _is_background(it))
+        coloured = [(it, COLOURS[it.index % len(COLOURS)]) for it in shown]
         for it, colour in coloured[::-1]:
             if it.mask:
                 with suppress(ValueError):  # A user's step may have written anything there.

@@ -26,6 +26,15 @@ def mobilenet(data, folder, /, **changes):
     return write_spec(folder / "model.toml", task="classification", **table | changes)
 
 
+def deeplab(data, folder, /, **changes):
+    """Its file has its labels and normalisation."""
+    table = {
+        "source": str(data / "models/deeplabv3_257_float.tflite"),
+        "data": {"calibration": str(data / "coco/images"), "evaluation": str(data / "coco_masks")},
+    }
+    return write_spec(folder / "model.toml", task="segmentation", **table | changes)
+
+
 def yolox(data, folder, /, **changes):
     """Calibrated on photos from another data set, so that none that is scored has been seen."""
     picture = {"resize": "letterbox", "anchor": "top-left", "filter": "linear", "color": "bgr"}

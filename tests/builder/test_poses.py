@@ -147,7 +147,9 @@ def test_a_release_with_other_keypoints_may_not_replace_the_last(tmp_path):
     _, old = built(dots_project(tmp_path / "1", data=UNLABELLED))
     assert said("fainter", dot_finder(gain=0.95)) == ""
     assert "It agrees 0%" in said("swapped", dot_finder([0, 2, 1, 4, 3]))
-    assert "Its boxes have 4 keypoints, and had 5 keypoints." in said("fewer", dot_finder(range(4)))
+    assert "Its answers have 4 keypoints, and had 5 keypoints." in said(
+        "fewer", dot_finder(range(4))
+    )
 
 
 @pytest.mark.slow
@@ -161,7 +163,7 @@ def test_a_release_with_a_wrong_angle_or_none_may_not_replace_the_last(tmp_path)
     assert objections(project("2", ultralytics("obb", ANGLE + 0.02)), old) == ""
     assert "It agrees 0%" in objections(project("3", ultralytics("obb", -ANGLE)), old)
     plain = project("4", yolo("columns"), output={"decoder": "yolov8"})
-    assert "Its boxes have nothing more, and had corners." in objections(plain, old)
+    assert "Its answers have only boxes, and had corners." in objections(plain, old)
 
 
 def test_a_pose_model_after_a_detector_gets_wider_crops_and_is_scored_on_keypoints(tmp_path):

@@ -24,7 +24,7 @@ from edgefleet_builder.spec.steps import PartPlan, read_steps
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import suggestion
-from edgefleet_targets.programs import CROP, MAIN, Program, StepSpec
+from edgefleet_targets.programs import CROP, MAIN, TILE, Program, StepSpec
 from edgefleet_targets.programs.python import load_code
 
 
@@ -36,6 +36,12 @@ def open_chain(
     if not plan.steps:
         return Chain(whole, {MAIN: whole}, Program({MAIN: whole.reference}))
     _check_full_size(whole, path)
+    for step in plan.steps:
+        if step.kind in (CROP, TILE) and not whole.reference.task.has_boxes:
+            raise InputError(
+                f"{path}: the step {step.kind} needs boxes, and this model gives none. Remove the "
+                "step, or use a detector or a model of instances."
+            )
     kept = whole.new_folder()  # The code that is checked must ship, even if it is edited meanwhile.
     files = {name: shutil.copyfile(file, kept / name) for name, file in plan.code.items()}
     with as_input_error():

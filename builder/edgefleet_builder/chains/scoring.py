@@ -18,7 +18,7 @@ from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.programs import MAIN, Program
 from edgefleet_targets.programs.answers import shortened
-from edgefleet_targets.tasks import Prediction, Predictions, label_of
+from edgefleet_targets.tasks import Prediction, Predictions, label_of, mask_sketch
 
 ACCURACY, AGREEMENT = "end-to-end accuracy", "end-to-end agreement"
 BLAMING_SAMPLES, REPEATED_SAMPLES = 32, 4
@@ -137,6 +137,7 @@ class ChainScorer:
                         it.box,
                         keypoints=it.keypoints,
                         corners=it.corners,
+                        mask=mask_sketch(it),
                     )
                     for it in found[:RECORDED_CLASSES]
                 ]

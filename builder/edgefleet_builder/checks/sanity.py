@@ -113,7 +113,7 @@ def _best_scores(pipeline: Pipeline, samples: Iterable[Sample]) -> Iterator[floa
             answer = pipeline.answer(prepare(pipeline, sample))
         except ModelError:  # Pixels far out of range may overflow.
             answer = []
-        yield answer[0].score if answer else 0.0
+        yield answer[0].score if answer and pipeline.task.signals(answer).found != 0 else 0.0
 
 
 def _check_varies(job: Job) -> None:

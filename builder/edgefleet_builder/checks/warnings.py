@@ -16,6 +16,7 @@ def has_too_few_samples(job: Job) -> bool:
 def data_warnings(job: Job, *, quantising: bool) -> Iterator[str]:
     if job.calibration is None and job.spec.data.evaluation is None:
         yield "The spec names no data, so nothing shows that the model answers correctly."
+    yield from job.evaluation.warnings
     if not quantising:
         return
     count, budget = len(job.evaluation.samples), job.metric.budget

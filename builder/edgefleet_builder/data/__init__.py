@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from edgefleet_builder.data import arrays, documents, folders, sounds, texts, voc, yolo
+from edgefleet_builder.data import arrays, documents, folders, mask_files, sounds, texts, voc, yolo
 from edgefleet_builder.data.files import check_count, sample_files
 from edgefleet_builder.data.paths import choose_split
 from edgefleet_builder.data.samples import Dataset
@@ -13,9 +13,12 @@ from edgefleet_common.errors import InputError
 
 
 def read_dataset(
-    spec: Spec, folder: Path, role: str, scratch: Path, *, text: bool = False
+    spec: Spec, folder: Path, role: str, scratch: Path, *, text: bool = False, masks: bool = False
 ) -> Dataset | None:
-    """Reads a data set in any form. `role` is calibration or evaluation."""
+    """Reads a data set in any form. `role` is calibration or evaluation.
+
+    With `masks`, its labels may be mask images.
+    """
     written = getattr(spec.data, role)
     if written is None:
         return None
@@ -25,12 +28,18 @@ def read_dataset(
         return sounds.read_sounds(path, spec, folder, role, scratch)
     if text:
         return texts.read_texts(path, labelled=role == "evaluation" and bool(truth))
+
+    def read(*, labelled: bool) -> Dataset:
+        offset = spec.data.label_offset
+        found = mask_files.read_masked(path, role, offset, labelled=labelled) if masks else None
+        found = found or _read_form(spec, path, folder, role, scratch, labelled)
+        found = mask_files.from_table(found, [folder], offset) if masks and labelled else found
+        return _checked(found, role, path)
+
     if role == "calibration" and not (spec.data.evaluation or spec.labels):
         with contextlib.suppress(InputError):  # Its annotations may name the model's classes.
-            labelled = truth == "boxes" or path.is_file()
-            return _checked(_read_form(spec, path, folder, role, scratch, labelled), role, path)
-    labelled = role == "evaluation" and bool(truth)
-    return _checked(_read_form(spec, path, folder, role, scratch, labelled), role, path)
+            return read(labelled=truth == "boxes" or path.is_file())
+    return read(labelled=role == "evaluation" and bool(truth))
 
 
 def _checked(dataset: Dataset, role: str, path: Path) -> Dataset:

@@ -126,6 +126,12 @@ class _Trial:
     def __init__(self, spec: Spec, data: Dataset, classes: int, model: Pipeline) -> None:
         self.spec, self.data, self.classes, self._model = spec, data, classes, model
 
+    @property
+    def may_add_background(self) -> bool:
+        """Whether the model gives each pixel a class. Outlines have none for the background."""
+        wanted = build_task(self.spec.task).true_shape(self._model.spec.output)
+        return wanted == "mask" and not self._model.task.has_boxes
+
     def winner(self, orders: Sequence[Sequence[str]]) -> int | None:
         """Returns the order that is clearly best where the orders differ, or None."""
         spec = msgspec.structs.replace(
@@ -169,6 +175,8 @@ def _from_data(used: list[str], trial: _Trial) -> list[str]:
         return []
     names = listed or tuple(used)
     known = (names, *data.other_orders, tuple(sorted(names)), tuple(sorted(names, key=str.lower)))
+    if trial.may_add_background:
+        known += tuple(("background", *it) for it in known)
     needed = {data.class_names.get(it, it) for it in used}
     orders = [it for it in dict.fromkeys(known) if len(it) == trial.classes and needed <= {*it}]
     if len(orders) > 1 and len({*orders[0]}) == trial.classes:

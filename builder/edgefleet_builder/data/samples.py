@@ -66,6 +66,8 @@ class Dataset:
     folders: Literal["classes", "perhaps classes"] | None = None  # If labels are folders' names.
     digested_names: dict[str, str] | None = None  # For the digest, if not `class_names`.
     used_shape: ShapeKind | None = None  # If the model is scored on one. It is then digested too.
+    background: int | None = None  # As in `Truths`.
+    warnings: tuple[str, ...] = ()
 
     @property
     def labelled(self) -> bool:

@@ -30,6 +30,7 @@ class Truths:
     by_name: bool = False  # Matched to the model's labels. Mere numbers cannot vouch for those.
     label_sets: Sequence[frozenset[int]] | None = None
     shapes: Sequence[Sequence[Shape]] | None = None  # For each row of `boxes`, if they are scored.
+    background: int | None = None  # Where each pixel has a class: that outside all shapes, or -1.
 
     @property
     def labelled(self) -> bool:
@@ -73,7 +74,8 @@ class Truths:
         """Returns the truths of some samples only, with every class moved by `offset`."""
         if self.boxes is not None:
             boxes = [self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks]
-            return Truths(boxes=boxes, shapes=self.shapes and [self.shapes[i] for i in picks])
+            shapes = self.shapes and [self.shapes[i] for i in picks]
+            return Truths(boxes=boxes, shapes=shapes, background=self.background)
         if (sets := self.label_sets) is not None:
             return Truths(label_sets=[frozenset(it + offset for it in sets[i]) for i in picks])
         return Truths(None if self.classes is None else [self.classes[i] + offset for i in picks])
@@ -108,7 +110,9 @@ def read_truths(
             )
     if boxed:
         boxes = [_box_rows(sample, numbers) for sample in data.samples]
-        return Truths(boxes=boxes, by_name=by_name, shapes=_shapes(data))
+        return Truths(
+            boxes=boxes, by_name=by_name, shapes=_shapes(data), background=data.background
+        )
     if multi_label:
         # A sample may be listed, or copied, once for each of its labels.
         merged = defaultdict[str, set[int]](set)

@@ -52,7 +52,9 @@ def read_config(root: Path | None, model: Path) -> ModelConfig:
         picture, unsupported = read_processor(processor) if processor else ({}, {})
         if is_timm(config):
             picture, unsupported = read_timm(config["pretrained_cfg"])
-        has_labels = "Classification" in architecture or "ObjectDetection" in architecture
+        has_labels = any(
+            it in architecture for it in ("Classification", "ObjectDetection", "Segmentation")
+        )
         return ModelConfig(
             architecture=architecture,
             input=size | picture,

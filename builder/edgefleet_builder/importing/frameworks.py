@@ -20,7 +20,9 @@ from edgefleet_builder.importing.exporters.checkpoints import needs_timm
 from edgefleet_builder.source import Source
 from edgefleet_builder.tool_environment import run_tool, tool_environment
 from edgefleet_targets.pipeline import Pipeline
-from edgefleet_targets.tasks import Prediction, label_of
+from edgefleet_targets.tasks import Prediction, label_of, masks
+from edgefleet_targets.tasks.segmentation.runs import ClassRuns
+from edgefleet_targets.tasks.segmentation.semantic import Semantic
 
 _TORCH, _ONNX = "torch==2.13.0", "onnx==1.24.0"
 _TRANSFORMERS = (_TORCH, _ONNX, "onnxscript==0.7.2", "transformers==5.27.1", "pillow")
@@ -90,13 +92,16 @@ def predict_with_framework(
         command = [str(python), "-Esm", "exporters.predict", kind, json.dumps(request)]
         run_tool(command, f"{FRAMEWORKS[kind]} cannot answer the samples", Path(name))
         with np.load(Path(name, "answers.npz")) as arrays:
-            answers = [_answer(pipeline, arrays, index) for index in range(len(files))]
+            answers = [_answer(pipeline, arrays, index, it) for index, it in enumerate(files)]
             return FrameworkAnswers(answers, arrays.get("levels"))
 
 
-def _answer(pipeline: Pipeline, arrays: Any, index: int) -> list[Prediction]:
+def _answer(pipeline: Pipeline, arrays: Any, index: int, file: bytes) -> list[Prediction]:
+    task, geometry = pipeline.task, pipeline.prepare(file).geometry
+    if isinstance(task, Semantic) and (classes := arrays.get(f"classes{index}")) is not None:
+        return task.listed(ClassRuns.of_pixels(classes), lambda _: 1.0)
     if (output := arrays.get(f"output{index}")) is not None:
-        return pipeline.task.decode({pipeline.spec.outputs[0].name: output}, None)
+        return task.decode({pipeline.spec.outputs[0].name: output}, geometry)
     found = [
         Prediction(int(number), label_of(int(number), pipeline.task.labels), score, (a, b, c, d))
         for a, b, c, d, score, number in arrays[f"found{index}"].tolist()
@@ -105,4 +110,8 @@ def _answer(pipeline: Pipeline, arrays: Any, index: int) -> list[Prediction]:
         for at, points in enumerate(arrays.get(f"{field}{index}", ())):
             given = {field: tuple(map(tuple, points.tolist()))}
             found[at] = msgspec.structs.replace(found[at], **given)
+    for at, it in enumerate(found):
+        if geometry and (edges := arrays.get(f"edges{index}.{at}")) is not None:
+            mask = masks.encode(edges, (geometry.y.source, geometry.x.source))
+            found[at] = msgspec.structs.replace(it, mask=mask)
     return found

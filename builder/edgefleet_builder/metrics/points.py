@@ -15,18 +15,21 @@ from numpy.typing import NDArray
 
 from edgefleet_builder.data.shapes import Shape
 from edgefleet_builder.data.truths import Truths
-from edgefleet_builder.metrics import Z95, Observation, Pairs, Score, agreement_score
+from edgefleet_builder.metrics import Observation, Pairs, Score, agreement_score
 from edgefleet_builder.metrics.boxes import (
-    JACKKNIFE_GROUPS,
     LEAST_SCORE,
     NOTABLE_SCORE,
     POINTS_PER_ERROR,
     SAME_BOX,
     SIDE,
-    T95,
     WEAK_BOXES,
 )
-from edgefleet_builder.metrics.precision import Matches, match_picture, mean_precision
+from edgefleet_builder.metrics.precision import (
+    Matches,
+    jackknife_margin,
+    match_picture,
+    mean_precision,
+)
 from edgefleet_builder.spec import Budget
 from edgefleet_common.errors import InputError
 from edgefleet_targets.preprocess import Geometry
@@ -100,7 +103,7 @@ class _BoxesWithPoints:
         if all(np.array_equal(a, b) for a, b in seen):
             return Score(reference, reference, agreement.score, (0.0, 0.0))
         now = [self._matches(at, artifact) for at, (_, artifact) in enumerate(seen)]
-        score, margin = mean_precision(now), _jackknife_margin(was, now)
+        score, margin = mean_precision(now), jackknife_margin(was, now)
         drop = reference - score
         return Score(score, reference, agreement.score, (drop - margin, drop + margin))
 
@@ -255,17 +258,3 @@ def _shares_inside(found: Observation, true: Observation) -> NDArray[Any]:
     )
     areas = (found[:, 2:4] - found[:, :2]).prod(axis=1)
     return np.asarray((high - low).clip(0).prod(axis=2) / np.maximum(areas[:, None], 1e-9))
-
-
-def _jackknife_margin(was: Sequence[Matches], now: Sequence[Matches]) -> float:
-    """Estimates the 95% margin of the drop, by leaving out each tenth of the pictures in turn."""
-    groups = min(JACKKNIFE_GROUPS, len(was))
-    if groups < 2:
-        return 100.0
-    drops = []
-    for group in range(groups):
-        before, after = (
-            [it for at, it in enumerate(side) if at % groups != group] for side in (was, now)
-        )
-        drops.append(mean_precision(before) - mean_precision(after))
-    return Z95 * T95 * float(np.std(drops)) * math.sqrt(groups - 1)

@@ -3,12 +3,16 @@
 Each picture is matched once, so that leaving pictures out for an interval costs little.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from edgefleet_builder.metrics import Z95
+from edgefleet_builder.metrics.boxes import JACKKNIFE_GROUPS, T95
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
@@ -58,6 +62,20 @@ def mean_precision(pictures: Sequence[Matches]) -> float:
         for column in outcomes[classes == index].T
     ]
     return 100 * float(np.mean(each)) if each else 0.0
+
+
+def jackknife_margin(was: Sequence[Matches], now: Sequence[Matches]) -> float:
+    """Estimates the 95% margin of the drop, by leaving out each tenth of the pictures in turn."""
+    groups = min(JACKKNIFE_GROUPS, len(was))
+    if groups < 2:
+        return 100.0
+    drops = []
+    for group in range(groups):
+        before, after = (
+            [it for at, it in enumerate(side) if at % groups != group] for side in (was, now)
+        )
+        drops.append(mean_precision(before) - mean_precision(after))
+    return Z95 * T95 * float(np.std(drops)) * math.sqrt(groups - 1)
 
 
 def _average_precision(is_right: NDArray[np.int8], wanted: int) -> float:

@@ -23,6 +23,7 @@ from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction
 from edgefleet_targets.tensors import Tensors
 
 if TYPE_CHECKING:
+    from edgefleet_builder.data.samples import Dataset
     from edgefleet_builder.data.shapes import ShapeKind
     from edgefleet_builder.data.truths import Truths
     from edgefleet_builder.metrics import Metric
@@ -36,6 +37,7 @@ BUILD_TASKS: "Registry[BuildTask]" = Registry(
         "detection": "edgefleet_builder.tasks.detection:DetectionTask",
         "embedding": "edgefleet_builder.tasks.embedding:EmbeddingTask",
         "pose": "edgefleet_builder.tasks.pose:PoseTask",
+        "segmentation": "edgefleet_builder.tasks.segmentation:SegmentationTask",
         "tensor": "edgefleet_builder.tasks.tensor:TensorTask",
     },
 )
@@ -166,6 +168,16 @@ class BuildTask:
     def requires(self, output: OutputSpec) -> tuple[str, ...]:
         """The features, beyond the task itself, that an agent needs to read the outputs so."""
         return ()
+
+    def takes_mask_images(self, spec: Spec, source: "Source") -> bool:
+        """Whether labelled data may be pictures in which each pixel's value is its class."""
+        return False
+
+    def fit_to_labels(
+        self, output: OutputSpec, data: "Dataset", labels: Sequence[str]
+    ) -> tuple[OutputSpec, "Dataset"]:
+        """Settles what depends on the classes' names, in `[output]` and in the evaluation data."""
+        return output, data
 
     def true_shape(self, output: OutputSpec) -> "ShapeKind | None":
         """What labelled data must hold for each box. The metric finds it in `Truths.shapes`."""

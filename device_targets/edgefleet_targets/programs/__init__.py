@@ -211,7 +211,7 @@ class Session:
             start = time.perf_counter()
             item.predictions = step.run(item, stream)
             item.tuning_seconds += (time.perf_counter() - start) * is_tuned
-        if item.resized_by and any(it.box for it in item.predictions):
+        if item.resized_by and any(it.box or it.mask for it in item.predictions):
             raise ModelError(
                 f"The step {item.resized_by} changed the picture's size, so boxes would be in the "
                 "wrong place. Keep its size, and paint over what the model should not see."

@@ -10,7 +10,7 @@ from edgefleet_common.errors import ModelError
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.frames import Frame, crop_corner, crop_frame
 from edgefleet_targets.programs import Item, Step, StepSpec, Stream, read_options
-from edgefleet_targets.tasks import Prediction, Predictions
+from edgefleet_targets.tasks import Prediction, Predictions, masks
 
 Box = tuple[float, float, float, float]
 
@@ -65,8 +65,17 @@ class Crop(Step):
 
 
 def answer_in(model: Pipeline, frame: Frame, box: Box) -> list[Prediction]:
-    """A model's answer for one box of a frame. Its own boxes are in the whole frame's pixels."""
-    return moved(model.answer(model.prepare(crop_frame(frame, box))), *crop_corner(frame, box))
+    """A model's answer for one box of a frame. Its places are in the whole frame's pixels."""
+    return in_frame(model.answer(model.prepare(crop_frame(frame, box))), frame, box)
+
+
+def in_frame(found: Predictions, frame: Frame, window: Box) -> list[Prediction]:
+    """Takes the answer for one window of a frame into the whole frame."""
+    (x, y), size = crop_corner(frame, window), (frame.height, frame.width)
+    return [
+        replace(it, mask=masks.placed(it.mask, x, y, size)) if it.mask else it
+        for it in moved(found, x, y)
+    ]
 
 
 def moved(found: Predictions, x: int, y: int) -> list[Prediction]:

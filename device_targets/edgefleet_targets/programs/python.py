@@ -24,7 +24,7 @@ from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess import Frame
 from edgefleet_targets.preprocess.preprocessor import to_rgb
 from edgefleet_targets.programs import AFTER, BEFORE, Item, Step, StepSpec, Stream
-from edgefleet_targets.tasks import Prediction, Predictions, flattened
+from edgefleet_targets.tasks import Prediction, Predictions, flattened, masks
 
 MAX_PREDICTIONS = 1000
 MAX_ANSWER_BYTES = 16 * 2**20
@@ -113,6 +113,8 @@ class PythonStep(Step):
             raise ValueError("a score lies between 0 and 1")
         if any(it.box and (it.box[0] > it.box[2] or it.box[1] > it.box[3]) for it in found):
             raise ValueError("a box is [left, top, right, bottom]")
+        if any(it.mask and not masks.is_valid(it.mask) for it in found):
+            raise ValueError("a mask is COCO's compressed run lengths, as {size, counts}")
         if task.reply(found) is None:
             raise ValueError(f"it holds no {task.reply_key}")
         return found

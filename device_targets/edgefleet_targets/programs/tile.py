@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.pipeline import Pipeline
-from edgefleet_targets.preprocess.frames import Frame, crop_corner, crop_frame
+from edgefleet_targets.preprocess.frames import Frame, crop_frame
 from edgefleet_targets.programs import Item, Step, StepSpec, Stream, read_options
-from edgefleet_targets.programs.crop import moved
-from edgefleet_targets.tasks import Prediction, Predictions
+from edgefleet_targets.programs.crop import in_frame
+from edgefleet_targets.tasks import Prediction, Predictions, masks
 from edgefleet_targets.tasks.boxes import Floats, overlaps
 from edgefleet_targets.tasks.oriented import smallest_box
 
@@ -82,13 +82,13 @@ class Tile(Step):
         for window in self._options.windows(image.size, frame.height, frame.width):
             stream.check()
             given = item.prepared if window == whole else model.prepare(crop_frame(frame, window))
-            outputs, corner = model.outputs(given), crop_corner(frame, window)
+            outputs = model.outputs(given)
             found = model.task.decode(outputs, given.geometry)
-            own += [(it, window) for it in moved(found, *corner)]
+            own += [(it, window) for it in in_frame(found, frame, window)]
             if item.tuning:
                 start = time.perf_counter()
                 found = model.task.decode_tuned(outputs, given.geometry, item.tuning)
-                tuned += [(it, window) for it in moved(found, *corner)]
+                tuned += [(it, window) for it in in_frame(found, frame, window)]
                 item.tuning_seconds += time.perf_counter() - start
         most = model.spec.output.max_detections
         merged = merge(own, whole)[:most]
@@ -123,6 +123,8 @@ def merge(seen: Sequence[Seen], picture: Window) -> list[Prediction]:
 def _joined(pieces: Sequence[Prediction]) -> Prediction:
     """Joins the pieces of an object that no tile has seen whole. The best comes first."""
     best = pieces[0]
+    if best.mask:
+        return replace(best, mask=masks.union([it.mask for it in pieces if it.mask]))
     if best.keypoints:  # Each from the tile that is surest of it.
         sightings = zip(*(it.keypoints or () for it in pieces), strict=True)
         return replace(best, keypoints=tuple(max(it, key=lambda at: at[2]) for it in sightings))

@@ -28,6 +28,7 @@ TASKS: "Registry[Task]" = Registry(
         "detection": "edgefleet_targets.tasks.detection:Detection",
         "embedding": "edgefleet_targets.tasks.embedding:Embedding",
         "pose": "edgefleet_targets.tasks.pose:Pose",
+        "segmentation": "edgefleet_targets.tasks.segmentation:Segmentation",
         "tensor": "edgefleet_targets.tasks.tensor:PlainTensors",
     },
 )
@@ -223,6 +224,12 @@ def kept_values(prediction: Prediction) -> tuple[float, ...]:
     if len(values) <= MAX_KEPT_VALUES:
         return values
     return tuple(values[i] for i in np.linspace(0, len(values) - 1, MAX_KEPT_VALUES, dtype=int))
+
+
+def mask_sketch(prediction: Prediction) -> Mask | None:
+    from edgefleet_targets.tasks import masks  # On use, because with it comes NumPy.
+
+    return masks.sketch(prediction)
 
 
 def require_finite(outputs: Tensors) -> None:

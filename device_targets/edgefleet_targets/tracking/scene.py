@@ -164,7 +164,7 @@ class Scene:
             it["track"] = track.id if track else None
         self._kept = kept
         # A classifier lists its runners-up too, and those are not its answer.
-        is_answer = kept and (boxed or kept[0] is predictions[0])
+        is_answer = kept and (boxed or "mask" in kept[0] or kept[0] is predictions[0])
         self._best = kept[0].get("label") if is_answer else None
         return kept, self._run_rules(now)
 

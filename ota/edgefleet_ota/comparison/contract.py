@@ -173,7 +173,7 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     if a.task != b.task:
         yield f"Its task is {b.task}, and was {a.task}."
     elif new.has_task and old.task.detail not in (None, new.task.detail):
-        yield f"Its boxes have {new.task.detail or 'nothing more'}, and had {old.task.detail}."
+        yield f"Its answers have {new.task.detail or 'only boxes'}, and had {old.task.detail}."
     if a.input_kind != b.input_kind:
         yield f"It takes {b.input_kind}, not {a.input_kind}."
     if new.part == MAIN:  # Callers see no other model's tensors.

@@ -1,7 +1,8 @@
 """An artifact's answers to the user's data, kept so that the server can compare two releases.
 
 The file goes to the server and to no device. It holds no sample: each is known by a short hash.
-Only a task with classes has one, because an embedding or a tensor may give its input away.
+Only a task with classes has one, because an embedding or a tensor may give its input away. So may
+a mask, which is kept only as a sketch of a few cells.
 """
 
 from typing import Annotated
@@ -9,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from edgefleet_ota.formats import FORMAT, digest_of
-from edgefleet_targets.tasks import Prediction, Predictions, kept_values
+from edgefleet_targets.tasks import Prediction, Predictions, kept_values, mask_sketch
 
 MAX_RECORDED = 1000
 MAX_PREDICTIONS = 100
@@ -42,6 +43,7 @@ def _compact(prediction: Prediction) -> Prediction:
         prediction,
         score=float(f"{prediction.score:.3g}"),
         box=box and (round(box[0], 1), round(box[1], 1), round(box[2], 1), round(box[3], 1)),
+        mask=prediction.mask and mask_sketch(prediction),
         values=prediction.values and kept_values(prediction),
         keypoints=points and tuple((round(x, 1), round(y, 1), round(it, 2)) for x, y, it in points),
         corners=corners and tuple((round(x, 1), round(y, 1)) for x, y in corners),

@@ -12,6 +12,7 @@ HEADS = {  # The class that loads it, by how the name of its architecture ends.
     "ForImageClassificationWithTeacher": "AutoModelForImageClassification",
     "ForSequenceClassification": "AutoModelForSequenceClassification",
     "ForObjectDetection": "AutoModelForObjectDetection",
+    "ForSemanticSegmentation": "AutoModelForSemanticSegmentation",
     **dict.fromkeys(("Model", "ForMaskedLM", "ForPreTraining"), "AutoModel"),
 }
 # The detectors, by `model_type`, and whether their scores are a softmax with a class for no object.
@@ -53,6 +54,6 @@ def loader_of(config: dict[str, Any]) -> str:
             raise UnsupportedModelError(f"{name} is not a detector of the DETR family. {ADVICE}")
     elif loader is None or config.get("is_encoder_decoder") or "LMHead" in name:
         raise UnsupportedModelError(
-            f"{name} is not a classifier, a detector or an encoder. {ADVICE}"
+            f"{name} is not a classifier, a detector, a semantic segmenter or an encoder. {ADVICE}"
         )
     return loader

@@ -1,4 +1,4 @@
-"""Exports a classifier, detector or encoder of Transformers or timm, from safetensors."""
+"""Exports a checkpoint of Transformers or timm, from safetensors."""
 
 import inspect
 import json
@@ -78,7 +78,7 @@ def _output_names(model: Any) -> list[str]:
     name = type(model).__name__
     if name.endswith("ForObjectDetection"):
         return ["logits", "pred_boxes"]
-    return ["logits" if "Classification" in name else "hidden_state"]
+    return ["logits" if "Classification" in name or "Segmentation" in name else "hidden_state"]
 
 
 def predict(request: PredictRequest) -> dict[str, Any]:

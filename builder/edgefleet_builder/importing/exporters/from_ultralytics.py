@@ -29,6 +29,9 @@ def export(request: ExportRequest) -> list[Example]:
     given = torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None].contiguous() / 255
     with torch.no_grad():
         outputs = tree_leaves(YOLO(copy).model.float().eval()(given))
+    if yolo.task == "semantic":  # Its export gives each pixel's class, and its model gives logits.
+        logits = torch.nn.functional.interpolate(outputs[0], (height, width), mode="bilinear")
+        outputs = [logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()]
     return [([given], outputs[: len(graph.output)])]  # The rest are for training.
 
 
@@ -41,7 +44,7 @@ def predict(request: PredictRequest) -> dict[str, Any]:
     pictures, count, output = load_pictures(request), len(request.samples), request.output
     options = {"conf": output["score_threshold"], "iou": output["iou_threshold"]}
     options |= {"max_det": output["max_detections"], "imgsz": request.size, "rect": False}
-    options |= {"mode": "predict", "save": False, "verbose": False}
+    options |= {"mode": "predict", "save": False, "verbose": False, "retina_masks": True}
     predictor = yolo.task_map[yolo.task]["predictor"](overrides=options)
     predictor.setup_model(yolo.model, verbose=False)
     # Warming up imports torchvision, which fails beside a PyTorch that is built for the CPU alone.
@@ -51,11 +54,16 @@ def predict(request: PredictRequest) -> dict[str, Any]:
         (result,) = predictor(picture)
         if result.probs is not None:
             arrays[f"output{index}"] = result.probs.data[None].numpy()
+        elif yolo.task == "semantic":
+            arrays[f"classes{index}"] = result.semantic_mask.data.numpy()
         elif (turned := result.obb) is not None:
             arrays[f"found{index}"] = torch.cat([turned.xyxy, turned.data[:, -2:]], 1).numpy()
             arrays[f"corners{index}"] = turned.xyxyxyxy.numpy()
         else:
             arrays[f"found{index}"] = result.boxes.data.numpy()
+        for at, pixels in enumerate(() if result.masks is None else result.masks.data.numpy() > 0):
+            changes = np.diff(pixels.ravel(order="F"), prepend=False, append=False)
+            arrays[f"edges{index}.{at}"] = np.flatnonzero(changes)
         if result.keypoints is not None:
             points = result.keypoints.data
             scored = torch.cat([points, torch.ones_like(points)], -1)[..., :3]  # Some have none.
