@@ -4,6 +4,7 @@ from typing import Any
 
 from edgefleet.cli.console import err, print_table, say
 
+SHOWN_IDS, SHOWN_SITES = 5, 10
 SAMPLES = {
     True: "Its known answers are real samples of its data, and go to every device that gets it.",
     None: "Edgefleet 0.1.0 built it, so its known answers may be real samples of its data.",
@@ -18,6 +19,40 @@ def show_comparison(found: dict[str, Any]) -> None:
     ]
     print_table(("Compared", "Verdict", "Evidence"), rows)
     say("")
+    show_sites(found["sites"])
+
+
+def show_sites(sites: list[dict[str, Any]]) -> None:
+    if not sites:
+        return
+    rows = [
+        (
+            it["site"],
+            f"{it['samples']} on {'its devices' if it['on_devices'] else 'the server'}"
+            + f", {it['hidden']} partly hidden" * bool(it["hidden"]),
+            f"{it['old']:.1%}",
+            f"{it['new']:.1%}",
+            "{:+.1f} ({:+.1f} to {:+.1f})".format(
+                *(100 * share for share in (it["new"] - it["old"], *it["interval"]))
+            ),
+            it["better"],
+            it["worse"],
+            it["verdict"],
+        )
+        for it in sites
+    ]
+    columns = ("Site", "Samples", "Old", "New", "Change (95%)", "Now right", "Now wrong", "Verdict")
+    print_table(columns, rows)
+    say("")
+    changed = [
+        f"Now {word} at {it['site']}: {' '.join(it[key][:SHOWN_IDS])}"
+        + f" and {it[count] - SHOWN_IDS} more" * (it[count] > SHOWN_IDS)
+        for it in sites[:SHOWN_SITES]
+        for word, key, count in (("wrong", "lost", "worse"), ("right", "gained", "better"))
+        if it[key]
+    ]
+    for line in [*changed, ""] if changed else ():
+        say(line)
 
 
 def warn_of_contents(release: dict[str, Any]) -> None:

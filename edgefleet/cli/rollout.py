@@ -6,7 +6,7 @@ import typer
 
 from edgefleet.cli import rollout_view as view
 from edgefleet.cli.comparison_view import warn_of_contents
-from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, local_time, print_table, say
+from edgefleet.cli.console import JsonFlag, YesFlag, confirm, emit, local_time, print_table
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import ReleaseName, Timeout, Wait
 from edgefleet.cli.plan import optional_seconds, with_plan
@@ -124,7 +124,7 @@ def finish(
     emit(
         rollout,
         as_json,
-        lambda: view.show_rollout(rollout) if goal else say(view.headline(rollout)),
+        lambda: view.show_rollout(rollout) if goal else view.show_briefly(rollout),
     )
     stuck = any(
         it["state"] == "failed" and it["serving"] == rollout["version"] for it in rollout["devices"]

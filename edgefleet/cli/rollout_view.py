@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from edgefleet.cli.comparison_view import show_comparison, warn_of_contents
+from edgefleet.cli.comparison_view import show_comparison, show_sites, warn_of_contents
 from edgefleet.cli.console import err, local_time, print_table, printable, say, size
 
 Rollout = dict[str, Any]
@@ -46,11 +46,12 @@ def headline(rollout: Rollout) -> str:
 
 
 def show_rollout(rollout: Rollout) -> None:
-    say(headline(rollout))
+    show_briefly(rollout)
     if gates := [(it["gate"], it["outcome"], it["sentence"]) for it in rollout["gates"]]:
         say("")
         print_table(("Gate", "Verdict", "Evidence"), gates)
     say("")
+    show_sites(rollout["site_tests"])
     rows = [
         (
             it["name"] + " (offline)" * (not it["online"]),
@@ -63,6 +64,11 @@ def show_rollout(rollout: Rollout) -> None:
         for it in rollout["devices"]
     ]
     print_table(("Device", "Wave", "Target", "State", "Received", "Reason"), rows)
+
+
+def show_briefly(rollout: Rollout) -> None:
+    for line in (headline(rollout), *rollout["held"].values()):
+        say(line)
 
 
 def show_decisions(decisions: list[dict[str, Any]]) -> None:

@@ -10,8 +10,9 @@ from sqlalchemy import event
 from edgefleet_agent.decisions import install, lifecycle
 from edgefleet_agent.decisions.device_state import model_assigned, recorded_status
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
+from edgefleet_agent.serving.shadow_rules import judge_on_site
 from edgefleet_ota.assignment import Assignment
-from edgefleet_ota.messages import Goodbye, Hello, Problem, Status
+from edgefleet_ota.messages import Agreement, CaptureStatus, Goodbye, Hello, Problem, Status
 from edgefleet_ota.trust.envelope import open_envelope
 from edgefleet_server.devices import inventory, labels
 from edgefleet_server.domain.plan import Plan
@@ -51,6 +52,7 @@ class PaperDevice:
         self.connection = self.counter = 0
         self.said = None
         self.served = []
+        self.samples = None  # How many it has, how many a new release gains, and how many it loses.
 
     @property
     def serving(self):
@@ -69,6 +71,7 @@ class PaperDevice:
             models={MODEL: recorded_status(self.model)}
             if self.model and not self.model.order.remove
             else {},
+            capture={MODEL: CaptureStatus(labelled=self.samples[0])} if self.samples else {},
         )
 
     def hear(self, assignment):
@@ -83,12 +86,24 @@ class PaperDevice:
             wanted = install.candidates(self.model)[0]
             if wanted.version in self.refuses:
                 self.model = lifecycle.failed(self.model, Problem("wrong", "It answers wrongly."))
+            elif fault := self._test_on_samples():
+                self.model = lifecycle.failed(self.model, fault)
             else:
                 proving = lifecycle.step(self.model, Event.FETCHED)
                 self.model = lifecycle.switched(proving, wanted, None)
                 self.served.append(self.serving)
         if self.model and self.model.phase is Phase.TRIAL:
             self.model = lifecycle.committed(self.model)
+
+    def _test_on_samples(self):
+        if not (self.samples and self.model.order.compare and self.serving):
+            return None
+        count, gained, lost = self.samples
+        rights = [(0, 1)] * gained + [(1, 0)] * lost + [(1, 1)] * (count - gained - lost)
+        found = judge_on_site(self.serving, (0, 0), rights, rights, range(count))
+        agreement = Agreement(0, 0, 0, found.vouches, found.score)
+        self.model = lifecycle.compared(self.model, agreement)
+        return found.fault
 
     def go_back(self, problem=Problem("rolled_back", "Someone at the device asked.")):  # noqa: B008
         if self.model.fallbacks:
@@ -241,7 +256,7 @@ class PaperFleet:
             return work.db.connection().exec_driver_sql(query).all()
 
     def _states(self):
-        return self.sql("SELECT state, wave FROM rollout"), len(self._told)
+        return self.sql("SELECT state, wave, held FROM rollout"), len(self._told)
 
 
 def _gist(device):

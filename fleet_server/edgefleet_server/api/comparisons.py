@@ -1,6 +1,6 @@
 """Routes for comparing releases."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Path
@@ -9,9 +9,11 @@ from fastapi.responses import FileResponse
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import parse_pairs
 from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.comparison.sites import FieldScores
 from edgefleet_server.api.common import DIGEST_PATTERN, Ctx, Select, Word
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import DeniedError, UnknownError
+from edgefleet_server.queries import rollout_views
 from edgefleet_server.registry import comparisons
 from edgefleet_server.registry.comparisons import ComparisonView
 from edgefleet_server.rollouts.survey import replaced_versions
@@ -23,7 +25,7 @@ router = APIRouter(tags=["releases"])
 def compare_releases(ctx: Ctx, name: Word, version: Word, old: Word) -> ComparisonView:
     """Compares two releases, as the builder did or else by their manifests and recorded answers."""
     with ctx.fleet.read() as work:
-        return comparisons.view(comparisons.compare(work, name, old, version))
+        return rollout_views.comparison(work, name, old, version)
 
 
 @router.put("/releases/{name}/{version}/comparisons/{old}")
@@ -32,12 +34,27 @@ def keep_comparison(
 ) -> ComparisonView:
     """Stores what the builder found by running both releases on the user's data."""
     try:
-        found = msgspec.convert(body.model_dump() | {"old": old, "new": version}, Comparison)
+        given = body.model_dump(exclude={"sites", "field_digest"})
+        found = msgspec.convert(given | {"old": old, "new": version}, Comparison)
     except msgspec.ValidationError as error:
         raise InputError(f"That is not a comparison: {error}.") from error
     with ctx.write() as work:
         comparisons.keep(work, name, found)
     return comparisons.view(found)
+
+
+@router.put("/releases/{name}/{version}/comparisons/{old}/sites")
+def keep_site_scores(
+    ctx: Ctx, name: Word, version: Word, old: Word, body: dict[str, Any]
+) -> ComparisonView:
+    """Stores what `edgefleet.compare_sites` found on the samples from the field."""
+    try:
+        found = msgspec.convert(body, FieldScores)
+    except msgspec.ValidationError as error:
+        raise InputError(f"Those are not the scores of sites: {error}.") from error
+    with ctx.write() as work:
+        comparisons.keep_field(work, name, old, version, found)
+    return compare_releases(ctx, name, version, old)
 
 
 @router.get("/releases/{name}/{version}/replaces")

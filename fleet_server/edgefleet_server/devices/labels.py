@@ -6,6 +6,7 @@ where a release is restricted.
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import msgspec
 from sqlmodel import select
@@ -20,6 +21,18 @@ from edgefleet_server.store.tables.devices import Device, Group
 from edgefleet_server.store.tables.registry import Release
 
 MAX_TYPED = 8000
+SITE_LABEL = "site"
+
+
+class Labelled(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def labels(self) -> Mapping[str, str]: ...
+
+
+def site_of(device: Labelled) -> str:
+    return device.labels.get(SITE_LABEL) or device.name
 
 
 def facts_of(device: Device) -> dict[str, str]:

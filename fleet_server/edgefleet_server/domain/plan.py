@@ -1,6 +1,6 @@
 """What an operator asks of a rollout, and the form of a gate's answer."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -11,8 +11,8 @@ from edgefleet_ota.messages import Agreement
 
 MIN_SHADOWED, MAX_SHADOWED = 20, 1000
 
-Outcome = Literal["pass", "not judged", "wait", "fail"]
-OUTCOMES: tuple[Outcome, ...] = ("pass", "not judged", "wait", "fail")  # From best to worst.
+Outcome = Literal["pass", "not judged", "held", "wait", "fail"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)  # From best to worst.
 
 
 class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
@@ -94,12 +94,18 @@ class Compared(msgspec.Struct, frozen=True):
     """The progress of one device's comparison of the new release with its old one."""
 
     agreement: Agreement
-    refused: bool = False  # For its answers.
+    refused: bool = False  # For its answers,
+    by_samples: bool = False  # and because of its own labelled samples.
+
+    @property
+    def is_vouched(self) -> bool:
+        """Whether its own labelled samples stood in for live inputs."""
+        return self.agreement.settled_by_labels and self.agreement.on_site is not None
 
     @property
     def is_enough(self) -> bool:
         """Whether it has seen all the inputs that it waited for, or enough without waiting."""
-        return self.agreement.compared >= (self.agreement.needed or MIN_SHADOWED)
+        return self.is_vouched or self.agreement.compared >= (self.agreement.needed or MIN_SHADOWED)
 
 
 class Finding(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.registry import releases
-from edgefleet_server.rollouts import outside_releases, replacing
+from edgefleet_server.rollouts import outside_releases, replacing, site_evidence
 from edgefleet_server.rollouts.history import history_of, situation_of
 from edgefleet_server.rollouts.reconciler import reconcile
 from edgefleet_server.rollouts.survey import Survey, survey
@@ -50,7 +50,8 @@ def pack(
     Each takes a sequence number, but devices that are online are told nothing.
     """
     with fleet.read() as work:
-        _check(found := survey(work, name, version, plan))
+        held = site_evidence.holds_of(work, name, version)
+        _check(found := survey(work, name, version, plan, held))
     with audited as work:
         _note_export(work, found, seconds)
     per_device: dict[str, DeviceEntry] = {}

@@ -70,6 +70,7 @@ _SENTENCES = {
     "delete_group": "deleted the group {0}",
     "publish_release": "published {release}",
     "keep_comparison": "stored how {release} compares with {2}",
+    "keep_site_scores": "stored how {release} compares with {2} at each site",
     "restrict_release": "allowed {release} on {allowed}",
     "restrict_model": "allowed every version of {0} on {allowed}",
     "withdraw_release": "withdrew {release}",

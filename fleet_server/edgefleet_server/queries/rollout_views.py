@@ -12,8 +12,9 @@ from edgefleet_server.domain.plan import Finding, Outcome
 from edgefleet_server.domain.states import State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry import comparisons
-from edgefleet_server.registry.comparisons import ComparisonView
+from edgefleet_server.registry.comparisons import ComparisonView, SiteView
 from edgefleet_server.registry.releases import artifacts_of, carries_samples
+from edgefleet_server.rollouts import site_evidence
 from edgefleet_server.rollouts.members import members_of
 from edgefleet_server.store.tables.devices import DeviceVersion
 from edgefleet_server.store.tables.rollouts import Decision, Member, Rollout
@@ -65,6 +66,8 @@ class DecisionView(BaseModel):
 class RolloutDetail(RolloutView):
     plan: dict[str, Any]
     comparisons: list[ComparisonView]
+    held: dict[str, str]  # The sites that it leaves out, and why.
+    site_tests: list[SiteView]  # On the devices' own labelled samples.
     carries_samples: bool | None
     gates: list[GateView]  # The latest.
     devices: list[MemberView]
@@ -83,6 +86,16 @@ def decision(row: Decision) -> DecisionView:
 
 def _gates(findings: Sequence[Finding]) -> list[GateView]:
     return [GateView(**msgspec.structs.asdict(finding)) for finding in findings]
+
+
+def comparison(work: Work, model: str, old: str, new: str) -> ComparisonView:
+    """Compares two releases, and adds what devices have found on their own samples."""
+    found = comparisons.compare(work, model, old, new)
+    return comparisons.view(found, site_evidence.results(work, model, old, new))
+
+
+def site_tests(work: Work, rollout: Rollout) -> list[SiteView]:
+    return comparisons.site_views(site_evidence.tests_of(work, rollout).results)
 
 
 def serving(work: Work, rollout: Rollout) -> int:
@@ -129,6 +142,8 @@ def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
         plan=msgspec.to_builtins(rollout.plan),
         carries_samples=carries_samples(artifacts_of(work, rollout.model, rollout.version)),
         comparisons=list(map(comparisons.view, rollout.comparisons)),
+        held={site: it.reason for site, it in rollout.held.items()},
+        site_tests=site_tests(work, rollout),
         gates=_gates(rollout.findings),
         devices=devices,
     )

@@ -1,20 +1,22 @@
 """Compares two published releases: as the builder found them, or else from what they recorded."""
 
+from collections.abc import Iterable
 from functools import lru_cache, partial
 
 import msgspec
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from edgefleet_common.errors import InputError, TooLargeError
-from edgefleet_ota.comparison import Comparison, Outcome, Subject
+from edgefleet_ota.comparison import Comparison, Outcome, SiteResult, SiteVerdict, Subject
 from edgefleet_ota.comparison.contract import Side
+from edgefleet_ota.comparison.sites import FieldScores, with_field
 from edgefleet_ota.formats import decode
 from edgefleet_ota.manifest import AGENT, File, Manifest, Part, parse_manifest
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import artifacts_of, find_release, read_manifest
 from edgefleet_server.store.blobs import Blobs
-from edgefleet_server.store.tables.registry import BuilderComparison
+from edgefleet_server.store.tables.registry import BuilderComparison, FieldComparison
 from edgefleet_targets.programs import MAIN
 from edgefleet_targets.tasks import TASKS
 
@@ -25,6 +27,21 @@ class CheckView(BaseModel):
     subject: Subject
     outcome: Outcome
     sentence: str
+
+
+class SiteView(BaseModel):
+    site: str
+    on_devices: bool = Field(description="The samples stayed there, and only counts came.")
+    verdict: SiteVerdict = Field(description="Where it is worse, a rollout is held.")
+    samples: int
+    old: float = Field(description="How right the old release was, from 0 to 1.")
+    new: float
+    interval: tuple[float, float] = Field(description="Of new less old, at 95%.")
+    better: int
+    worse: int
+    gained: list[str] = Field(description="The ids of the samples that changed most.")
+    lost: list[str]
+    hidden: int = Field(description="Samples of which the device hid parts.")
 
 
 class ComparisonView(BaseModel):
@@ -38,10 +55,19 @@ class ComparisonView(BaseModel):
     mends_labels: bool = False
     confidence_fall: float = 0
     detections_factor: float = 1
+    sites: list[SiteView] = []
+    field_digest: str | None = None  # Of the server's samples that `sites` rests on.
 
 
-def view(found: Comparison) -> ComparisonView:
-    return ComparisonView(**msgspec.to_builtins(found), refused=bool(found.objections))
+def view(found: Comparison, on_devices: Iterable[SiteResult] = ()) -> ComparisonView:
+    fields = msgspec.to_builtins(found) | {"sites": site_views([*found.sites, *on_devices])}
+    return ComparisonView(**fields, refused=bool(found.objections))
+
+
+def site_views(results: Iterable[SiteResult]) -> list[SiteView]:
+    """Puts the sites where a release is worse first."""
+    ordered = sorted(results, key=lambda it: (it.verdict != "worse", it.site))
+    return [SiteView(**msgspec.structs.asdict(it)) for it in ordered]
 
 
 def compare(work: Work, name: str, old: str, new: str) -> Comparison:
@@ -50,6 +76,11 @@ def compare(work: Work, name: str, old: str, new: str) -> Comparison:
     for version in (old, new):
         if find_release(work, name, version).collected:
             raise ConflictError(f"The files of {name}:{version} were collected.")
+    field = work.db.get(FieldComparison, (name, new, old))
+    return with_field(_as_built(work, name, old, new), field.found if field else None)
+
+
+def _as_built(work: Work, name: str, old: str, new: str) -> Comparison:
     if kept := work.db.get(BuilderComparison, (name, new, old)):
         return kept.found
     earlier = {it.target: it.manifest for it in artifacts_of(work, name, old)}
@@ -64,6 +95,14 @@ def keep(work: Work, name: str, found: Comparison) -> None:
     for version in (found.old, found.new):
         find_release(work, name, version)
     work.db.merge(BuilderComparison(name=name, version=found.new, old=found.old, found=found))
+
+
+def keep_field(work: Work, name: str, old: str, new: str, found: FieldScores) -> None:
+    for version in (old, new):
+        find_release(work, name, version)
+    if not all(it.tally.is_possible for it in found.sites):
+        raise InputError("Those are not counts of samples. Run `edgefleet release compare`.")
+    work.db.merge(FieldComparison(name=name, version=new, old=old, found=found))
 
 
 def has_classes(work: Work, name: str, version: str) -> bool:

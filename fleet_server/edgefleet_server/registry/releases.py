@@ -17,7 +17,13 @@ from edgefleet_ota.trust.signing import list_manifests, unlist_release
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry import agents, restrictions
-from edgefleet_server.store.tables.registry import Artifact, BuilderComparison, ModelFile, Release
+from edgefleet_server.store.tables.registry import (
+    Artifact,
+    BuilderComparison,
+    FieldComparison,
+    ModelFile,
+    Release,
+)
 from edgefleet_server.trust import repository
 
 MAX_ARTIFACTS = 32
@@ -202,7 +208,8 @@ def _add_artifact(work: Work, sha256: str, manifest: AnyManifest) -> None:
         if work.blobs.size(file.sha256) != file.size:
             raise InputError(f"{file.path} has not been uploaded.")
     if earlier is None:  # The builder compared the release without this artifact.
-        work.db.exec(delete(BuilderComparison).filter_by(name=name, version=version))
+        for table in (BuilderComparison, FieldComparison):  # They were of its other artifacts.
+            work.db.exec(delete(table).filter_by(name=name, version=version))
     work.db.merge(ModelFile(sha256=sha256, name=name, version=version))
     for file in manifest.published_files:
         tensor_map = file.tensor_map.sha256 if file.tensor_map else None

@@ -56,6 +56,7 @@ def retry(work: Work, rollout: Rollout) -> None:
         _require(rollout, "retry")
         _require_not_taken_back(work, rollout)
     rollout.retry_tick = next_tick(work, rollout.model)
+    rollout.held = {site: it for site, it in rollout.held.items() if not it.on_devices}
     if rollout.reverting:
         rollout.wave, rollout.reverting, rollout.begun_tick = 0, False, rollout.retry_tick
     rollout.soaking_since, rollout.wave_began, rollout.awaits_approval = None, work.now, False

@@ -31,6 +31,7 @@ def deciding_labels(work: Work) -> set[str]:
         keys.update(selector)
     for rollout in work.db.exec(select(Rollout)):
         keys.update(rollout.plan.select, rollout.rollback_group or ())
+        keys.update([labels.SITE_LABEL] if rollout.held else ())
     return keys
 
 

@@ -80,11 +80,20 @@ def derive(situation: Situation, desired: DesiredRelease | None, intent: Intent 
         if member := situation.members.get(rollout.id):
             if situation.is_undone(rollout):
                 set_step(member, *_when_undone(situation, rollout, member, intent))
+            elif member.arrived and _has_gone_back(situation, rollout, desired):
+                member.arrived = False
+                set_step(member, Step.SKIPPED, situation.why_held(rollout) or "")
             elif not member.arrived and not (chosen and desired and desired.installs):
                 _set_unfinished(situation, rollout, member, desired, taken=taken)
                 taken |= member.state in UNFINISHED and rollout.state in OPEN
             elif member.state == Step.WAITING and (refusal := _refusal(situation)):
                 member.reason = refusal
+
+
+def _has_gone_back(situation: Situation, rollout: Rollout, desired: DesiredRelease | None) -> bool:
+    """Whether the device has left the release because its site was held."""
+    has_left = bool(situation.why_held(rollout)) and situation.serving != rollout.version
+    return has_left and _rank(situation, desired) < rollout.id
 
 
 def _set_unfinished(
@@ -108,7 +117,7 @@ def _set_unfinished(
         if member.state != Step.SKIPPED or not member.reason or situation.has_left(rollout):
             by_rollout = taken or (desired and desired.rollout and desired.rollout.id > rollout.id)
             set_step(member, Step.SUPERSEDED, TAKEN_BY_LATER if by_rollout else BYPASSED)
-    elif (
+    elif situation.why_held(rollout) or (
         member.state not in UNFINISHED or situation.turn == rollout.id or _has_turn(rollout, member)
     ):
         _set_by_fitness(situation, rollout, member, desired)
@@ -139,7 +148,7 @@ def _set_as_brought(situation: Situation, rollout: Rollout, member: Member) -> N
 def _set_by_fitness(
     situation: Situation, rollout: Rollout, member: Member, desired: DesiredRelease | None
 ) -> None:
-    if why := situation.why_unfit(rollout.version, rollout):
+    if why := situation.why_held(rollout) or situation.why_unfit(rollout.version, rollout):
         set_step(member, Step.SKIPPED, why)
         return
     due = situation.is_due(rollout)

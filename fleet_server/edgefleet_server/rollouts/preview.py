@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from edgefleet_ota.comparison import refusal
 from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA
 from edgefleet_ota.manifest import File
 from edgefleet_server.domain.plan import Plan
@@ -38,6 +37,7 @@ class Preview(BaseModel):
     devices: list[Forecast]
     comparisons: list[ComparisonView]  # With each release that it would replace.
     refusal: str | None  # Why it would not start.
+    held: dict[str, str]  # The sites that it would leave out, and why.
     carries_samples: bool | None
     notices: list[str]  # Such as that the release is already on its way.
     fingerprint: str  # For `as_previewed`.
@@ -61,7 +61,8 @@ def preview(fleet: Fleet, model: str, version: str, plan: Plan) -> Preview:
             bytes=sum(it.bytes for it in forecasts),
             devices=forecasts,
             comparisons=list(map(comparisons.view, found.comparisons)),
-            refusal=None if plan.accept_changes else refusal(model, found.comparisons),
+            refusal=found.refusal,
+            held={it.site: it.why_not for it in found.devices if it.is_held},
             carries_samples=carries_samples(list(artifacts.values())),
             notices=found.notices,
             fingerprint=found.fingerprint,

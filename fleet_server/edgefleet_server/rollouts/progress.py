@@ -11,7 +11,14 @@ from edgefleet_server.domain.plan import Finding
 from edgefleet_server.domain.states import BYPASSED, UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
-from edgefleet_server.rollouts import door_evidence, evidence, members, ordering, sweeps
+from edgefleet_server.rollouts import (
+    door_evidence,
+    evidence,
+    members,
+    ordering,
+    site_evidence,
+    sweeps,
+)
 from edgefleet_server.rollouts.history import next_tick, situation_of
 from edgefleet_server.rollouts.judge import Action, Judgement, judge
 from edgefleet_server.rollouts.members import at
@@ -33,7 +40,14 @@ def evaluate(work: Work, rollout: Rollout) -> Judgement | None:
     seen, release = evidence.observe(work, rollout), evidence.release_facts(work, rollout)
     soaked, doors = work.time.age(since), door_evidence.observe(work, rollout)
     return judge(
-        rollout.plan, seen, rollout.wave, last=last, soaked=soaked, release=release, doors=doors
+        rollout.plan,
+        seen,
+        rollout.wave,
+        last=last,
+        soaked=soaked,
+        release=release,
+        doors=doors,
+        tests=site_evidence.observe(work, rollout),
     )
 
 
@@ -42,6 +56,7 @@ def act_on(work: Work, rollout: Rollout, judgement: Judgement) -> None:
         _end_unused(work, rollout)
         return
     _record(work, rollout, judgement)
+    _hold(work, rollout, judgement)
     _move_devices(work, rollout, judgement)
     if judgement.action in (Action.WAIT, Action.SOAK):
         _alert_if_stalled(work, rollout)
@@ -154,6 +169,16 @@ def _end_unused(work: Work, rollout: Rollout) -> None:
     stop_waiting(work, rollout)
 
 
+def _hold(work: Work, rollout: Rollout, judgement: Judgement) -> None:
+    if not judgement.holds:
+        return
+    rollout.held = {**rollout.held, **judgement.holds}
+    if judgement.action is not Action.HALT:  # Which raises an alert, and begins a sweep.
+        subject = f"Rollout {rollout.id} of {rollout.model}:{rollout.version}"
+        raise_alert(work, "held", f"{subject}: {judgement.sentence}", rollout=rollout.id)
+        sweeps.begin(work, rollout.model, urgent=True)
+
+
 def _move_devices(work: Work, rollout: Rollout, judgement: Judgement) -> None:
     for device in _named(work, judgement.brought_forward):
         if member := situation_of(work, device, rollout.model).members.get(rollout.id):
@@ -195,6 +220,7 @@ def _record(work: Work, rollout: Rollout, judgement: Judgement) -> None:
     gist = " ".join(
         [str(rollout.wave), judgement.action.value, *doubts, *judgement.brought_forward]
     )
+    gist += "".join(f" held {site}" for site in list(judgement.holds)[:1])
     if gist != rollout.gist or judgement.action in (Action.PASS, Action.HALT):
         decide(work, rollout, judgement.action.value, judgement.sentence, judgement.findings)
     rollout.gist, rollout.reason, rollout.findings = gist, judgement.sentence, judgement.findings

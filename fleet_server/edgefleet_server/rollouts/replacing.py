@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlmodel import col, select
 
 from edgefleet_ota.assignment import Comparing
-from edgefleet_ota.comparison import FLOOR, ChangesError, Comparison, refusal
+from edgefleet_ota.comparison import FLOOR, Comparison
 from edgefleet_ota.manifest import AGENT
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.domain.states import UNFINISHED, State, Step
@@ -72,11 +72,6 @@ def comparing(
     if not goes_first:
         return Comparing(tuple(exempt), vouched)
     return Comparing(tuple(exempt), vouched, FLOOR, min(plan.min_samples, MAX_SHADOWED))
-
-
-def require_acceptable(model: str, found: Sequence[Comparison], plan: Plan) -> None:
-    if not plan.accept_changes and (why := refusal(model, found)):
-        raise ChangesError(why)
 
 
 def _missed_change(situation: Situation) -> str | None:

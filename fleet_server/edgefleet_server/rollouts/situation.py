@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from edgefleet_ota.messages import ModelStatus
-from edgefleet_server.devices.labels import matches
+from edgefleet_server.devices.labels import matches, site_of
 from edgefleet_server.domain.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.devices import Device, LocalHistory
 from edgefleet_server.store.tables.remote import Removal
@@ -142,6 +142,11 @@ class Situation:
     def has_arrived(self, rollout: Rollout) -> bool:
         return rollout.id in self.members and self.members[rollout.id].arrived
 
+    def why_held(self, rollout: Rollout) -> str | None:
+        """Says why the rollout leaves out the device's site, if it does."""
+        hold = rollout.held.get(site_of(self.device))
+        return hold.reason if hold and hold.stops(self.serving, rollout.version) else None
+
     def is_wanted_by(self, rollout: Rollout) -> bool:
         """Whether the rollout has yet to update the device, now or later."""
         member = self.members.get(rollout.id)
@@ -156,7 +161,7 @@ class Situation:
         return passed_over and rollout.followed and self.selects(rollout, group)
 
     def is_due(self, rollout: Rollout) -> bool:
-        if not (self.is_allowed and self.is_wanted_by(rollout)):
+        if not (self.is_allowed and self.is_wanted_by(rollout)) or self.why_held(rollout):
             return False
         member = self.members.get(rollout.id)
         step = member.state if member else Step.SKIPPED

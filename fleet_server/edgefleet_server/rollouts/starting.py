@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
+from msgspec.structs import replace
+
+from edgefleet_ota.comparison import Comparison
 from edgefleet_server.domain.states import State, Step
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Fleet, Work
@@ -14,6 +17,7 @@ from edgefleet_server.store.bulk import insert_into, slices
 from edgefleet_server.store.tables.rollouts import Member, Rollout
 
 MEMBERS_AT_ONCE = 2000
+FEW_IDS = 5
 _BEING_CREATED = "Its devices are being added. If this lasts, the start was cut short: abort it."
 
 
@@ -51,7 +55,8 @@ def create(work: Work, found: Survey, *, is_pin: bool = False) -> Rollout:
         model=found.model,
         version=found.version,
         plan=found.plan,
-        comparisons=found.comparisons,
+        comparisons=tuple(map(_with_few_ids, found.comparisons)),
+        held=dict(found.held),
         state=State.PAUSED,
         reason=_BEING_CREATED,
         followed=False,
@@ -64,6 +69,12 @@ def create(work: Work, found: Survey, *, is_pin: bool = False) -> Rollout:
     work.db.add(rollout)
     work.db.flush()
     return rollout
+
+
+def _with_few_ids(found: Comparison) -> Comparison:
+    """Shortens a rollout's copy of a comparison, as every transaction reads it."""
+    sites = (replace(it, gained=it.gained[:FEW_IDS], lost=it.lost[:FEW_IDS]) for it in found.sites)
+    return replace(found, sites=tuple(sites))
 
 
 def add_members(

@@ -1,16 +1,18 @@
 """Finds the devices that a release would go to, and what it would replace there. It only reads."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.comparison import ChangesError, Comparison, refusal
 from edgefleet_ota.formats import COMPARE, digest_of
 from edgefleet_server.devices import inventory
+from edgefleet_server.devices.labels import site_of
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.domain.plan import Plan
+from edgefleet_server.domain.site_tests import Hold, holds_from
 from edgefleet_server.domain.states import OPEN
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
@@ -31,6 +33,9 @@ class SurveyedDevice(NamedTuple):
     serving: str | None  # The hash of a manifest.
     has_it: bool
     disk_free_bytes: int | None
+    site: str
+    version: str | None  # That it serves.
+    is_held: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Survey:
     devices: Sequence[SurveyedDevice]  # In the order of their names.
     comparisons: tuple[Comparison, ...]
     notices: list[str]
+    held: Mapping[str, Hold]  # By site.
 
     @cached_property
     def wave_of(self) -> dict[str, int]:
@@ -59,11 +65,22 @@ class Survey:
         digest = digest_of(" ".join([self.model, self.version, *recipients]).encode())
         return f"{len(recipients)}-{digest[:24]}"
 
+    @property
+    def refusal(self) -> str | None:
+        """Why the release may not go out, unless its changes are accepted."""
+        if self.plan.accept_changes:
+            return None
+        held = next((it.why_not for it in self.devices if it.is_held), None)
+        everywhere = held and not any(it.target for it in self.devices)
+        said = f"{self.model}:{self.version} is worse at every selected site. {held}"
+        return refusal(self.model, self.comparisons) or (said if everywhere else None)
+
     def require_acceptable(self) -> None:
+        if why := self.refusal:
+            raise ChangesError(why)
         if not any(it.target for it in self.devices):
             why = f"For {self.devices[0].name}: {self.devices[0].why_not}"
             raise ConflictError(f"No selected device can take {self.model}:{self.version}. {why}")
-        replacing.require_acceptable(self.model, self.comparisons, self.plan)
 
 
 def check_plan(plan: Plan) -> None:
@@ -73,7 +90,10 @@ def check_plan(plan: Plan) -> None:
         windows.parse_window(window)
 
 
-def survey(work: Work, model: str, version: str, plan: Plan) -> Survey:
+def survey(
+    work: Work, model: str, version: str, plan: Plan, held: Mapping[str, Hold] | None = None
+) -> Survey:
+    """`held` adds to the sites that the comparisons hold."""
     check_plan(plan)
     check_installable(work, model, version)
     placer, devices = Placer(work, model, version, plan.limits), []
@@ -85,7 +105,9 @@ def survey(work: Work, model: str, version: str, plan: Plan) -> Survey:
             replaced.update(filter(None, [_replaced(situation, exported)]))
             duplicates.update(_open_rollouts_of(situation, version))
     found = replacing.compare_with(work, model, version, replaced)
-    return Survey(model, version, plan, devices, found, _notices(devices, duplicates))
+    held = {} if plan.accept_changes else {**holds_from(found), **(held or {})}
+    devices = [_unless_held(it, held.get(it.site), version) for it in devices]
+    return Survey(model, version, plan, devices, found, _notices(devices, duplicates), held)
 
 
 def replaced_versions(work: Work, model: str, version: str, plan: Plan) -> list[str]:
@@ -116,7 +138,15 @@ def _survey_device(situation: Situation, placer: Placer, version: str) -> Survey
         serving=now.manifest if now else None,
         has_it=situation.serving == version and not situation.is_taken_back(version),
         disk_free_bytes=device.vitals.disk_free_bytes if device.vitals else None,
+        site=site_of(device),
+        version=situation.serving,
     )
+
+
+def _unless_held(device: SurveyedDevice, hold: Hold | None, version: str) -> SurveyedDevice:
+    if device.target and hold and hold.stops(device.version, version):
+        return device._replace(target=None, why_not=hold.reason, is_held=True)
+    return device
 
 
 def _replaced(situation: Situation, exported: str | None) -> str | None:

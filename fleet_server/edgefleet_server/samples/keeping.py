@@ -12,6 +12,7 @@ from edgefleet_ota.errors import MalformedError
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.samples import OtherAnswer, Sample
 from edgefleet_server.alerting.alerts import raise_alert, resolve
+from edgefleet_server.devices.labels import site_of
 from edgefleet_server.errors import ConflictError, DeniedError, StoreError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.samples import labels, scenes
@@ -22,7 +23,6 @@ from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.samples import ErasedSample, SampleContent, StoredSample
 from edgefleet_targets.tasks import Predictions
 
-SITE_LABEL = "site"
 NO_ROOM = "samples_refused"  # An alert's code.
 RESERVE_BYTES, RESERVE_SHARE = 10**9, 0.1  # The smaller stays free for statuses and releases.
 
@@ -144,7 +144,7 @@ def _row(work: Work, device: Device, sample: Sample, age: float, scene: str) -> 
         model=sample.model,
         device=device.id,
         own_id=sample.id,
-        site=device.labels.get(SITE_LABEL) or device.name,
+        site=site_of(device),
         version=sample.version,
         rule=sample.rule,
         taken=max(work.now - age, min(device.enrolled, work.now)),

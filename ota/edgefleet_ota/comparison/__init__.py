@@ -23,6 +23,12 @@ ACCEPT = "If the change is meant, add --accept-changes."
 Pair = tuple[Predictions, Predictions]  # The old answer and the new.
 Outcome = Literal["pass", "fail", "not judged"]
 Subject = Literal["contract", "spec", "score", "answers"]
+SiteVerdict = Literal["better", "no worse", "unclear", "worse"]
+MOST_IDS = 100
+Ids = Annotated[
+    tuple[Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")], ...],
+    msgspec.Meta(max_length=MOST_IDS),
+]
 
 
 class ChangesError(EdgefleetError):
@@ -37,6 +43,23 @@ class Check(msgspec.Struct, frozen=True):
     sentence: Annotated[str, msgspec.Meta(max_length=4000)]
 
 
+class SiteResult(msgspec.Struct, frozen=True, kw_only=True):
+    """Old against new on one site's labelled samples. Shares run from 0 to 1."""
+
+    site: str
+    on_devices: bool  # The samples stayed there, and only counts came.
+    verdict: SiteVerdict
+    samples: Count
+    old: float
+    new: float
+    interval: tuple[float, float]  # Of the new share less the old, at 95%.
+    better: Count  # Samples.
+    worse: Count
+    gained: Ids
+    lost: Ids
+    hidden: Count  # Samples of which the device hid parts.
+
+
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     old: Name
     new: Name
@@ -48,6 +71,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     # On those samples. The gates allow for both.
     confidence_fall: Annotated[float, msgspec.Meta(ge=-1, le=1)] = 0
     detections_factor: Annotated[float, msgspec.Meta(gt=0)] = 1
+    sites: tuple[SiteResult, ...] = ()  # On the server's samples from the field,
+    field_digest: str | None = None  # which this hash pins.
 
     @property
     def objections(self) -> list[str]:

@@ -15,6 +15,7 @@ NOISE = 0.015  # What two quantisations of one model may differ by.
 MOST_LOST = 0.05  # Labels vouch for a release only if they rule out a loss of this much.
 MOST_LOST_TO_A_THRESHOLD = 1 / 3  # Of the score.
 COARSE_POINTS = 5
+NO_SCORE = "They share no labelled samples."
 
 Rights = tuple[float, float]  # How right the old release and the new were on one input.
 

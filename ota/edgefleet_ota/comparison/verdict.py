@@ -139,7 +139,7 @@ def _score(old: Side, new: Side, records: Records, pairs: Sequence[Pair]) -> tup
             break
     whole = scores.check_build_scores(old.model, new.model)
     if paired is None:
-        return whole or Check("score", "not judged", "They share no labelled samples."), False
+        return whole or Check("score", "not judged", scores.NO_SCORE), False
     if whole is None:
         return paired, by_name
     outcome = "fail" if whole.outcome == "fail" else paired.outcome

@@ -24,6 +24,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
+    "held": Kind("A rollout leaves out a site, where it is worse", "warn"),
     "halted": Kind("A gate stopped a rollout", "bad"),
     "cannot_roll_back": Kind("Nothing to roll back to", "bad"),
     "rolled_back": Kind("Rolled back by itself", "bad"),

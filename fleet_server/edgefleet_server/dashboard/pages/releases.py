@@ -15,7 +15,13 @@ from edgefleet_server.domain.stats import Stats
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import series
 from edgefleet_server.monitoring.rollups import DAY
-from edgefleet_server.queries import audit_search, counts, release_search, rollout_search
+from edgefleet_server.queries import (
+    audit_search,
+    counts,
+    release_search,
+    rollout_search,
+    rollout_views,
+)
 from edgefleet_server.registry import comparisons, releases
 from edgefleet_server.store.tables.registry import Artifact, Release
 from edgefleet_server.trust import repository
@@ -109,7 +115,7 @@ def _comparison(work: Work, release: Release, beside: str) -> comparisons.Compar
         return None
     if not (old := release_search.version_to_compare(work, release, beside)):
         return None
-    return comparisons.view(comparisons.compare(work, release.name, old, release.version))
+    return rollout_views.comparison(work, release.name, old, release.version)
 
 
 def _models(work: Work, artifacts: Iterable[Artifact]) -> list[Manifest]:

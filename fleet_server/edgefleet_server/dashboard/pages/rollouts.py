@@ -93,6 +93,7 @@ def show_rollout(
             targets=[it.target for it in artifacts],
             carries_samples=carries_samples(artifacts),
             comparisons=list(map(comparisons.view, rollout.comparisons)),
+            site_tests=rollout_views.site_tests(work, rollout),
             charts=_charts(work, rollout, target, ended),
             listing=listing,
             members=[

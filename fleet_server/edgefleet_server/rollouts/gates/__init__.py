@@ -7,11 +7,15 @@ release did over the same time is then allowed for, because days differ too.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from edgefleet_common.units import FACTOR_GATES
-from edgefleet_server.domain.plan import Finding, Plan, Thresholds
-from edgefleet_server.rollouts.gates import counts, devices, quality, traffic
+from edgefleet_server.domain.plan import OUTCOMES, Finding, Plan, Thresholds
+from edgefleet_server.domain.site_tests import SiteTests
+from edgefleet_server.rollouts.gates import counts, devices, quality, sites, traffic
 from edgefleet_server.rollouts.gates.cohort import (
     NO_DOORS,
+    NO_TESTS,
     NOTHING_KNOWN,
     Cohort,
     Doors,
@@ -42,6 +46,7 @@ def examine(
     seen: Sequence[Observed],
     release: ReleaseFacts = NOTHING_KNOWN,
     doors: Doors = NO_DOORS,
+    tests: SiteTests = NO_TESTS,
 ) -> list[Finding]:
     """Asks every gate about every target. One with nothing to judge says so, and holds nothing."""
     by_target = defaultdict(list)
@@ -49,10 +54,22 @@ def examine(
         by_target[device.target].append(device)
     findings = []
     for target, members in sorted(by_target.items()):
-        cohort = Cohort(plan, wave, target, members, release, doors)
-        installs, *others = (_ask(cohort, gate) for gate in _GATES)
+        cohort = Cohort(plan, wave, target, members, release, doors, tests)
+        installs, *others, posted = (_ask(cohort, gate) for gate in _GATES)
         findings += [installs, devices.agreement(cohort), traffic.samples(cohort), *others]
+        findings.append(_with_site_tests(cohort, posted))
     return findings
+
+
+def _with_site_tests(cohort: Cohort, posted: Finding) -> Finding:
+    """Joins the two kinds of evidence on accuracy. The worse verdict counts."""
+    limit = cohort.plan.gates.accuracy
+    if limit is None or (tested := sites.accuracy(cohort, limit)) is None:
+        return posted
+    if not (judged := [it for it in (tested, posted) if it.outcome != "not judged"]):
+        return tested
+    worst = max(judged, key=lambda it: OUTCOMES.index(it.outcome))
+    return replace(worst, sentence=" ".join(it.sentence for it in judged))
 
 
 def _ask(cohort: Cohort, gate: str) -> Finding:

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.comparison.sites import summed
 from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY
 from edgefleet_server.domain.doors import Door
 from edgefleet_server.domain.plan import Compared, Finding, Outcome, Plan
+from edgefleet_server.domain.site_tests import DeviceTest, SiteTests
 from edgefleet_server.domain.states import Step
 from edgefleet_server.domain.stats import Stats, merged
 
@@ -45,6 +47,10 @@ class Observed:
         """Whether it switched after it had compared enough of its callers' inputs."""
         return self.step == Step.UPDATED and self.compared is not None and self.compared.is_enough
 
+    @property
+    def is_stopped_by_samples(self) -> bool:
+        return self.step == Step.FAILED and self.compared is not None and self.compared.by_samples
+
     @cached_property
     def before(self) -> Stats:
         return (
@@ -71,7 +77,7 @@ class Doors:
     waiting: Sequence[Door]
 
 
-NOTHING_KNOWN, NO_DOORS = ReleaseFacts(), Doors(0, (), ())
+NOTHING_KNOWN, NO_DOORS, NO_TESTS = ReleaseFacts(), Doors(0, (), ()), SiteTests()
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,28 @@ class Cohort:
     members: Sequence[Observed]
     release: ReleaseFacts
     doors: Doors = NO_DOORS
+    sites: SiteTests = NO_TESTS
+
+    @cached_property
+    def passed_tests(self) -> list[DeviceTest]:
+        """The devices' tests on their own samples, at the sites where it is not worse."""
+        ours = (it for it in self.sites.tests if it.target == self.target)
+        return [it for it in ours if not it.refused and it.site not in self.sites.worse]
+
+    @cached_property
+    def is_vouched(self) -> bool:
+        """Whether the devices' own samples stand in for traffic."""
+        tests = self.passed_tests
+        return any(it.vouches for it in tests) and summed(it.tally for it in tests).is_no_worse
+
+    @property
+    def min_samples(self) -> int:
+        return 0 if self.is_vouched else self.plan.min_samples
+
+    def is_excused(self, device: Observed) -> bool:
+        """Whether its failure was accepted, or is one that the `accuracy` gate judges by site."""
+        by_site = self.plan.gates.accuracy is not None and bool(self.sites.tests)
+        return device.excused or (by_site and device.is_stopped_by_samples)
 
     @cached_property
     def comparison(self) -> Comparison | None:
@@ -110,7 +138,7 @@ class Cohort:
         if most >= ENOUGH_FOR_ANY_SIGNAL:
             said = f"On {self.target} it gives no {signal}, and the old release did."
             return Finding(gate, self.target, "fail", said, samples=most)
-        if self.plan.min_samples < FEWEST_IN_A_SUMMARY:  # The operator wants no more waiting.
+        if self.min_samples < FEWEST_IN_A_SUMMARY:  # No more waiting is wanted.
             return self.not_judged(gate, f"It has had too few requests to give {signal}.")
         return Finding(gate, self.target, "wait", f"Waiting for {signal} on {self.target}.")
 

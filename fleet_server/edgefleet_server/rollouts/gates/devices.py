@@ -10,6 +10,7 @@ def installs(cohort: Cohort, limit: float) -> Finding:
     """Judges failed installs and local rollbacks. With fewer than 50 devices, one is too many."""
     target = cohort.target
     tried = [it for it in cohort.members if it.step in (Step.UPDATED, Step.FAILED, *IN_FLIGHT)]
+    tried = [it for it in tried if it.excused or not cohort.is_excused(it)]
     if not tried:
         return cohort.not_judged("installs", f"No {target} device has tried it yet.")
     failed = [it for it in tried if it.step == Step.FAILED and not it.excused]
@@ -25,7 +26,7 @@ def agreement(cohort: Cohort) -> Finding:
     """Sums up the devices' own comparisons. A device that refuses is also a failed install."""
     plan, target = cohort.plan, cohort.target
     limit = FLOOR if plan.min_agreement is None else plan.min_agreement
-    devices = [it for it in cohort.members if it.compared and not it.excused]
+    devices = [it for it in cohort.members if it.compared and not cohort.is_excused(it)]
     seen = [it.compared.agreement for it in devices if it.compared]
     compared = sum(it.compared for it in seen)
     mean = sum(it.mean * it.compared for it in seen) / compared if compared else None
@@ -38,6 +39,8 @@ def agreement(cohort: Cohort) -> Finding:
     if refusing := [it for it in devices if it.compared and it.compared.refused]:
         sentence = sentence if compared else f"{names(refusing)} refused it for its answers."
         return Finding("agreement", target, "fail", sentence, mean, limit, compared)
+    if not compared and any(it.settled_by_labels for it in seen):
+        return cohort.not_judged("agreement", "Labelled samples stood in for live inputs.")
     if any(it.settled_by_labels for it in seen):
         sentence += " The labels that were posted show that it is no worse."
         return Finding("agreement", target, "pass", sentence, mean, None, compared)

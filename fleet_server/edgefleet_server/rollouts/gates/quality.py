@@ -106,7 +106,7 @@ def detections(cohort: Cohort, limit: float) -> Finding:
         outcome = "fail"
     elif outside and rate and not is_telling:
         outcome = "not judged"  # No later report could tell more.
-    elif outcome == "wait" and not cohort.plan.min_samples:
+    elif outcome == "wait" and not cohort.min_samples:
         outcome = "not judged"
     sentence = (
         f"On {cohort.target} it finds {rate:.3g} objects a frame, "
@@ -119,13 +119,12 @@ def detections(cohort: Cohort, limit: float) -> Finding:
 
 
 def too_few_labels(cohort: Cohort) -> Finding | None:
-    new, needed, target = cohort.new, cohort.plan.min_labels, cohort.target
-    if not cohort.updated or new.labelled >= needed:
+    needed, target = cohort.plan.min_labels, cohort.target
+    count = cohort.new.labelled + sum(it.tally.samples for it in cohort.passed_tests)
+    if not cohort.updated or count >= needed:
         return None
-    sentence = f"Waiting for true labels on {target}: {new.labelled} of {needed}."
-    return Finding(
-        "accuracy", target, "wait", sentence, None, cohort.plan.gates.accuracy, new.labelled
-    )
+    sentence = f"Waiting for true labels on {target}: {count} of {needed}."
+    return Finding("accuracy", target, "wait", sentence, None, cohort.plan.gates.accuracy, count)
 
 
 def accuracy(cohort: Cohort, limit: float) -> Finding:

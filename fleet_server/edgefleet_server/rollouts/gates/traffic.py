@@ -25,6 +25,9 @@ def samples(cohort: Cohort) -> Finding:
         return cohort.not_judged("samples", "This rollout waits for no requests.")
     if not cohort.updated:
         return cohort.not_judged("samples", f"No {cohort.target} device has switched yet.")
+    if count < needed and cohort.is_vouched:
+        why = "The devices' own labelled samples vouch for it, so it waits for no requests."
+        return cohort.not_judged("samples", why)
     if count < needed:
         sentence = f"Waiting for requests on {cohort.target}: {count} of {needed}."
         return Finding("samples", cohort.target, "wait", sentence, count, needed, count)

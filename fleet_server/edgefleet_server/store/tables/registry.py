@@ -4,6 +4,7 @@ from sqlmodel import Field
 
 from edgefleet_ota.build_figures import BuildFigures
 from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.comparison.sites import FieldScores
 from edgefleet_ota.manifest import Scores
 from edgefleet_server.store.columns import Table, document, large
 from edgefleet_targets.profiles import Target
@@ -42,6 +43,15 @@ class BuilderComparison(Table, table=True):
     version: str = Field(primary_key=True)
     old: str = Field(primary_key=True)
     found: Comparison = document(Comparison)
+
+
+class FieldComparison(Table, table=True):
+    """What an operator's machine found by running both on the samples from the field."""
+
+    name: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    old: str = Field(primary_key=True)
+    found: FieldScores = document(FieldScores)
 
 
 class ModelFile(Table, table=True):

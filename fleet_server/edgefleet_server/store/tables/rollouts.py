@@ -5,6 +5,7 @@ from sqlmodel import Field, Index
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.messages import Installed
 from edgefleet_server.domain.plan import Compared, Finding, Plan
+from edgefleet_server.domain.site_tests import Hold
 from edgefleet_server.domain.states import State
 from edgefleet_server.domain.stats import Stats
 from edgefleet_server.store.columns import Table, document, large
@@ -40,6 +41,7 @@ class Rollout(Table, table=True):
     resume_tick: int = 0  # After a halt.
     # With each release that it replaces, as they stood at its start.
     comparisons: tuple[Comparison, ...] = document(tuple[Comparison, ...], default=())
+    held: dict[str, Hold] = document(dict[str, Hold], default={})  # By site.
     created: float
 
     @property
