@@ -1,6 +1,6 @@
-"""Runs a camera's rules over a video file, as a device would, and draws the result."""
+"""Runs a camera's rules over a file of video or sound, as a device would, and draws the result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from fractions import Fraction
 from pathlib import Path
@@ -13,12 +13,16 @@ from edgefleet_agent.cameras.motion import Motion
 from edgefleet_agent.cameras.pictures import drawn
 from edgefleet_agent.cameras.pixels import as_frame
 from edgefleet_agent.config import Config, load_config
+from edgefleet_agent.serving.wire import Listening
 from edgefleet_common.durable import AnyPath, replacing
 from edgefleet_common.errors import InputError, UnavailableError
 from edgefleet_common.toml import suggestion
 from edgefleet_ota.settings.values import Camera, plain
-from edgefleet_targets.programs import Stream
+from edgefleet_targets.programs import Program, Stream
+from edgefleet_targets.sound.decoding import Sound, as_sound, audio_frames, checked, resampled
+from edgefleet_targets.sound.windows import sliding
 from edgefleet_targets.tasks import Tuning, combined
+from edgefleet_targets.tracking.rules import Event
 from edgefleet_targets.tracking.scene import Scene
 
 _TICKS = 1000  # A second, in the video that is written.
@@ -46,11 +50,22 @@ def watch(
     program = (
         pipeline := Pipeline.open(release, target, threads=settings.threads, allow_code=allow_code)
     ).program
-    if not (program.main.spec.image and program.main.task.has_classes):
-        raise InputError(f"{pipeline.manifest.name} does not name things in pictures.")
+    spec, given = program.main.spec, "sound" if rules.listens else "pictures"
+    if spec.input_kind != given or not program.main.task.has_classes:
+        advice = (
+            f" Give {name} a rule under `sounds`, or listen = true."
+            if spec.audio and not rules.listens
+            else ""
+        )
+        raise InputError(f"{pipeline.manifest.name} does not name things in {given}.{advice}")
     misfit = rules.misfit(program.main.task.labels, has_boxes=program.main.task.has_boxes)
     if misfit and not any(it.may_rewrite for it in program.steps):
         raise InputError(misfit)
+    if spec.audio:
+        if out:
+            raise InputError("--out writes a video. To see a sound, use `edgefleet run --draw`.")
+        windows = _windows(Path(video), Listening.of(spec.audio, fps or rules.max_fps))
+        return _listen(program, windows, name, rules, tuning, progress)
     if out and Path(out).exists() and Path(video).exists() and Path(out).samefile(video):
         raise InputError(f"{out} is the video itself. Give --out another name.")
     scene, motion, events, frames, inferred = Scene(), Motion(), list[dict[str, object]](), 0, 0
@@ -76,6 +91,39 @@ def watch(
     return {"frames": frames, "inferred": inferred, "events": events, "counts": scene.describe()}
 
 
+def _listen(
+    program: Program,
+    windows: Iterable[tuple[float, Sound]],
+    name: str,
+    rules: Camera,
+    tuning: Tuning | None,
+    progress: Callable[[float], None],
+) -> dict[str, Any]:
+    scene, found, count = Scene(), list[Event](), 0
+    for seconds, sound in windows:
+        (item := program.read(sound)).tuning = tuning
+        listed = plain(program.main.task.reply(program.answer(item)))
+        found += scene.update(rules, listed, (1, 1), seconds)[1]
+        count += 1
+        progress(seconds)
+    events = [{"id": n, **it.document(name)} for n, it in enumerate(found, 1)]
+    return {"frames": count, "inferred": count, "events": events, "counts": scene.describe()}
+
+
+def _windows(path: Path, listening: Listening) -> Iterator[tuple[float, Sound]]:
+    """Each window, with the seconds up to its end. The file may have any length."""
+    av, (rate, length, step) = _av(), listening
+    try:
+        with path.open("rb") as file, av.open(file, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise InputError(f"{path} holds no sound.")
+            pieces = resampled(map(as_sound, audio_frames(container)), rate)
+            for end, samples in sliding(pieces, length, step):
+                yield end / rate, checked(Sound(samples, rate))
+    except (OSError, av.FFmpegError) as error:
+        raise InputError(f"Cannot read {path} as sound: {error.strerror}.") from error
+
+
 def _camera(config: Config, file: AnyPath, name: str | None) -> tuple[str, Camera, Tuning | None]:
     if not config.cameras:
         raise InputError(f"{file} has no camera. Add [cameras.NAME], as in agent.toml.")
@@ -86,7 +134,7 @@ def _camera(config: Config, file: AnyPath, name: str | None) -> tuple[str, Camer
             f"Name a camera of {file} with --camera. {suggestion(name, config.cameras)}"
         )
     camera = config.cameras[name]
-    return name, camera, combined(config.models.get(camera.model), camera)
+    return name, camera, combined(config.models.get(camera.model), camera.tuning)
 
 
 def _frames(video: Path, fps: float | None) -> Iterator[tuple[float, Any]]:

@@ -83,7 +83,7 @@ def watch(
     allow_code: AllowCode = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run a camera's lines and zones over a video file, and list their events."""
+    """Run a camera's rules over a file of video or sound, and list their events."""
     from edgefleet import rehearsing
 
     with err.status("Starting") as status:

@@ -98,7 +98,7 @@ def test_from_one_line_through_a_reboot_a_hang_and_updates_to_uninstalling(board
     assert "Enrolled as board." in said
     assert "A tiny model ran on cpu, with onnxruntime" in said
     assert "index" not in said
-    assert board.shell("id -Gn edgefleet").split() == ["edgefleet", "video", "render"]
+    assert board.shell("id -Gn edgefleet").split() == ["edgefleet", "audio", "video", "render"]
     roll_out("1")
 
     (code,) = board.root.glob("opt/edgefleet/lib/*/site-packages/edgefleet_agent/cli.py")

@@ -3,6 +3,7 @@ import itertools
 import random
 
 import av
+import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageFilter
 
@@ -11,8 +12,12 @@ from edgefleet_ota.summary import Summariser
 from edgefleet_server.devices.inventory import find_device
 from edgefleet_server.domain import drift
 from edgefleet_server.domain.stats import stats_of
+from edgefleet_targets.inputs import open_input
+from edgefleet_targets.pipeline_spec import PipelineSpec
 from edgefleet_targets.preprocess import Preprocessor
+from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import Signals
+from edgefleet_targets.tensors import TensorInfo
 from tests.support.releases import picture
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
@@ -43,6 +48,33 @@ def _follow(windows, seconds=30, history=None, start=1):
 @pytest.fixture(autouse=True)
 def seeded():
     random.seed(0)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda it: it, ""),
+        (lambda it: it / 30, "Its sound is quieter"),
+        (lambda it: (it * 30).clip(-1, 1), "Its sound clips more"),
+        (lambda it: np.convolve(it, np.ones(16, "f") / 4, "same"), "more muffled"),
+    ],
+)
+def test_a_microphone_that_changes_is_told_in_words_of_sound(change, said):
+    info, audio = TensorInfo("x", (4000,), "float32"), AudioSpec(sample_rate=8000, length=4000)
+    spec = PipelineSpec(task="tensor", inputs=(info,), outputs=(), audio=audio, batch=0)
+    given, noise = open_input(spec, [info], None), np.random.RandomState(0)
+
+    def window(change=lambda it: it):
+        summariser = Summariser()
+        for _ in range(60):
+            samples = change(noise.normal(0, noise.uniform(0.01, 0.05), 4000).astype("f"))
+            summariser.add(Signals(), given.looks(given.prepare(given.decode(samples))), "sound")
+        return stats_of(summariser.summary())
+
+    *before, last = _follow([*(window() for _ in range(5)), window(change), window(change)])[0]
+    assert not any(before)
+    assert said in last
+    assert bool(said) == bool(last)
 
 
 def test_each_camera_is_held_against_its_own_past_and_drift_rolls_nothing_back(site):

@@ -54,10 +54,11 @@ class CameraFaults:
         model = models.get(wanted)
         has_heard = self._in_sync.is_set() or time.monotonic() - self._started > ORDERS_SECONDS
         if model and model.current:
-            if (kind := feed.model_takes()) == "pictures":
+            if (kind := feed.model_takes()) == feed.gives:
                 self._end(name, WITHOUT_MODEL, f"Camera {name} has its model, {wanted}.", wanted)
             elif kind:
-                message = f"Camera {name} asks for {wanted}, which takes {kind}, not pictures."
+                message = f"Camera {name} asks for {wanted}, which takes {kind}, not {feed.gives}."
+                message += " To give it the source's sound, set listen = true." * (kind == "sound")
                 self._begin(name, WITHOUT_MODEL, message, wanted)
         elif has_heard and not (model and model.order_unmet):
             held = [it for it, state in models.items() if state.current]

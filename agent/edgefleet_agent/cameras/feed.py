@@ -19,12 +19,13 @@ from edgefleet_agent.outputs.store import EventStore
 from edgefleet_agent.serving.call import AbandonedError, Call, NotServingError, Reply, Session
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.pool import POLL_SECONDS
-from edgefleet_agent.serving.wire import Captured, Loaded, RawFrame
+from edgefleet_agent.serving.wire import Captured, Loaded, OpenCamera, RawFrame, Request
 from edgefleet_agent.threads import InterruptedWorkError, StopFlag
-from edgefleet_common.errors import EdgefleetError
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.mqtt import retry_delay
 from edgefleet_ota.settings.values import Camera
+from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tracking.scene import Overlay
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 STEADY_SECONDS = 60  # A camera that is lost sooner is opened again less and less often.
 THREADS = 3  # Each frame that the model is late with keeps one.
 SNAPSHOT_SECONDS = 10
+MUTE_SECONDS = 60
+MUTED = "It gives only silence. Check that its microphone is on, and not muted."
 
 
 @dataclass
@@ -70,10 +73,17 @@ class CameraFeed:
         self.problem: str | None = "It is starting."
         self._warning: str | None = None
         self._checked: tuple[Camera, Installed] | None = None
+        self._audio: AudioSpec | None = None  # Of its model, when that was last loaded.
+        self._silent_since: float | None = None
 
     @property
     def model(self) -> str:
         return self.setup.camera.model
+
+    @property
+    def gives(self) -> str:
+        """The kind of input that its model must take."""
+        return "sound" if self.setup.camera.listens else "pictures"
 
     def change(self, camera: Camera) -> None:
         """Takes effect at the next frame. Only another source or options open the camera again."""
@@ -86,22 +96,28 @@ class CameraFeed:
 
     def describe(self) -> dict[str, object]:
         """The camera's state, without its source, which may hold a password."""
-        seen = self._seen
+        seen, silent = self._seen, self._silent_since
+        size, is_muted = (
+            seen and seen.size,
+            seen and silent and seen.monotonic - silent > MUTE_SECONDS,
+        )
         return {
             "model": self.model,
             "frames": self._frames,
             "inferred": self._inferred,
             "fps": self._watcher.fps(time.monotonic()),
-            "width": seen and seen.frame.width,
-            "height": seen and seen.frame.height,
+            "width": size and size[0],
+            "height": size and size[1],
             "decoder": seen and seen.decoder + self._decoder_fault,
             "problem": self.problem,
-            "warning": self._warning,
+            "warning": self._warning or (MUTED if is_muted else None),
             "rules": self._watcher.scene.describe(),
         }
 
     def snapshot(self) -> bytes:
         """The newest frame as a JPEG."""
+        if self.setup.camera.listens:
+            raise InputError(f"{self.name} gives sound, and has no picture.")
         if self.flowing_since:
             self._snapshots.put(picture := Future[bytes]())
             self._changed.set()
@@ -135,11 +151,11 @@ class CameraFeed:
 
     def _follow(self) -> None:
         """Reads and answers frames, as one session."""
-        opened, self.flowing_since = opening(self.setup.camera, self._decoders), None
+        opened, self.flowing_since = self._opening(), None
 
         def check() -> None:
             self._stopping.check()
-            if self.ended.is_set() or opening(self.setup.camera, self._decoders) != opened:
+            if self.ended.is_set() or self._opening() != opened:
                 raise InterruptedWorkError("The camera's settings have changed.")
 
         self._watcher.note_gap()
@@ -147,7 +163,9 @@ class CameraFeed:
             while True:
                 self._changed.clear()
                 setup, start = self.setup, time.monotonic()
-                period = 1 / setup.camera.max_fps if setup.camera.max_fps else 0
+                # Sound comes at its own pace.
+                fps = None if opened.listening else setup.camera.max_fps
+                period = 1 / fps if fps else 0
                 check()
                 try:
                     self._take_frame(setup, session, reader, period)
@@ -156,6 +174,13 @@ class CameraFeed:
                     raise
                 if self._snapshots.empty():
                     self._pause(start + period - time.monotonic())
+
+    def _opening(self) -> OpenCamera:
+        """A model that hears other windows opens the source again."""
+        dispatcher = self._dispatchers.all.get(self.model)
+        if dispatcher and (active := dispatcher.active):
+            self._audio = active.worker.loaded.contract.audio
+        return opening(self.setup.camera, self._decoders, self._audio)
 
     def _pause(self, seconds: float) -> None:
         until = time.monotonic() + seconds
@@ -173,17 +198,20 @@ class CameraFeed:
         fine = bool(active and active.worker.loaded.has_tiles)
         seen, data = reader.next_frame(period, watcher.at_rest(camera, serving), fine=fine)
         self._seen, self.flowing_since = seen, self.flowing_since or time.monotonic()
-        self._give_snapshots(reader)
+        if seen.size:
+            self._give_snapshots(reader)
         about: dict[str, object] = {"camera": self.name, "frame": self._frames + 1}
-        about |= {
-            "time": round(seen.time, 3),
-            "width": seen.frame.width,
-            "height": seen.frame.height,
-        }
+        about["time"] = round(seen.time, 3)
+        about |= zip(("width", "height"), seen.size or (), strict=False)
         if not seen.has_moved:
             reply, about["repeated"] = watcher.repeat(camera, seen, reader.picture), True
         elif answered := self._answer(setup, session, about, seen.frame, data):
-            reply = watcher.watch(camera, seen, answered, reader.picture)
+            reply, looks = (
+                watcher.watch(camera, seen, answered, reader.picture),
+                answered.answer.looks,
+            )
+            is_silent = not seen.size and looks and not looks[0]
+            self._silent_since = (self._silent_since or seen.monotonic) if is_silent else None
         else:
             watcher.note_gap()
             return
@@ -208,12 +236,12 @@ class CameraFeed:
         setup: Setup,
         session: Session,
         about: dict[str, object],
-        frame: RawFrame,
+        frame: Request,
         data: memoryview,
     ) -> Reply | None:
         model = setup.camera.model
         publish = partial(self._publish, model, about | {"partial": True})
-        call = Call(self.name, session, publish, tuning=setup.camera)
+        call = Call(self.name, session, publish, tuning=setup.camera.tuning)
         try:
             reply = self._ask(model, call, frame, data)
         except EdgefleetError as error:
@@ -223,12 +251,15 @@ class CameraFeed:
                 self._pause(1)
             return None
         if self.problem:
-            log.info("Camera %s gives %dx%d frames.", self.name, frame.width, frame.height)
+            given = (
+                f"{frame.width}x{frame.height} frames" if isinstance(frame, RawFrame) else "sound"
+            )
+            log.info("Camera %s gives %s.", self.name, given)
         self._inferred, self.problem = self._inferred + 1, None
         setup.has_answered, setup.failures = True, 0
         return reply
 
-    def _ask(self, model: str, call: Call, frame: RawFrame, data: memoryview) -> Reply:
+    def _ask(self, model: str, call: Call, frame: Request, data: memoryview) -> Reply:
         """Asks on another thread, so that a frame on which the model hangs delays no other."""
         dispatcher = self._dispatchers.serving(model)
         with dispatcher.counting(call):

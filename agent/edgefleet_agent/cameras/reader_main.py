@@ -1,21 +1,24 @@
 """A camera's process: decodes without a pause, and hands over only the newest frame.
 
+Windows of sound wait their turn, for a few seconds.
 Any failure ends it, and the agent starts another.
 """
 
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from edgefleet_agent.cameras import libcamera, pixels
+from edgefleet_agent.cameras import libcamera, microphone, pixels
 from edgefleet_agent.cameras.motion import Motion
 from edgefleet_agent.cameras.stream_clock import StreamClock
 from edgefleet_agent.serving.children import run_as_child
 from edgefleet_agent.serving.wire import (
     Answer,
     Captured,
+    File,
     NextFrame,
     OpenCamera,
     Picture,
@@ -24,6 +27,8 @@ from edgefleet_agent.serving.wire import (
     receive,
     send,
 )
+from edgefleet_common.errors import InputError
+from edgefleet_ota.settings.values import MICROPHONE
 
 TIMEOUT_SECONDS = 10
 
@@ -38,7 +43,8 @@ class _Decoded(NamedTuple):
 class _NewestFrame:
     def __init__(self, camera: OpenCamera) -> None:
         self._arrived = threading.Condition()
-        self._newest: _Decoded | None = None
+        room = microphone.backlog(camera.listening) if camera.listening else 1
+        self._newest: deque[_Decoded] = deque(maxlen=room)
         self._ending: str | None = None
         self._demand = 0.0, 0.0
         threading.Thread(target=self._decode, args=(camera,), daemon=True).start()
@@ -47,24 +53,26 @@ class _NewestFrame:
         """A new frame, or as text why there will be none. The next is taken after `period`."""
         with self._arrived:
             self._arrived.wait_for(lambda: self._newest or self._ending)
-            newest, self._newest = self._newest, None
-            if newest is None:
+            if not self._newest:
                 return str(self._ending)
+            newest = self._newest.popleft()
         self._demand = period, time.monotonic() + period
         return newest
 
     def _decode(self, camera: OpenCamera) -> None:
         try:
             clock = StreamClock()
-            for frame, decoder in frames(camera, lambda: self._demand):
-                moment = clock.time_of(frame.time, arrived := time.monotonic())
+            for frame, stamp, decoder in self._stamped(camera):
+                moment = clock.time_of(stamp, arrived := time.monotonic())
                 wall = time.time() - max(0, arrived - moment)
                 with self._arrived:
-                    self._newest = _Decoded(frame, wall, moment, decoder)
+                    self._newest.append(_Decoded(frame, wall, moment, decoder))
                     self._arrived.notify()
             ending = "The stream ended."
         except ImportError:
             ending = "PyAV is not installed. Install Edgefleet's camera extra."
+        except InputError as error:
+            ending = str(error)
         except Exception as error:  # noqa: BLE001 - The agent must hear of it.
             # FFmpeg's own text alone, because the rest holds the URL and so its password.
             ending = f"{getattr(error, 'strerror', None) or type(error).__name__}."
@@ -72,6 +80,11 @@ class _NewestFrame:
         with self._arrived:
             self._ending = ending
             self._arrived.notify()
+
+    def _stamped(self, camera: OpenCamera) -> Iterator[tuple[Any, float | None, str]]:
+        if camera.listening:
+            return microphone.windows(camera, camera.listening, open_source)
+        return ((it, it.time, decoder) for it, decoder in frames(camera, lambda: self._demand))
 
 
 def serve(link: socket.socket) -> None:
@@ -90,6 +103,9 @@ def serve(link: socket.socket) -> None:
         if isinstance(taken := newest.take(request.period), str):
             send(link, Refusal("camera", taken))
             return
+        if camera.listening:
+            send(link, Captured(File(), *taken[1:], has_moved=True), taken.frame)
+            continue
         raw, planes = pixels.planes_of(taken.frame)
         if len(buffer) != (size := sum(it.size for it in planes)) or not request.may_overwrite:
             buffer = memoryview(SharedMemory.create(size))
@@ -98,28 +114,44 @@ def serve(link: socket.socket) -> None:
         send(link, Captured(raw, *taken[1:], has_moved), buffer if has_moved else b"")
 
 
+def open_source(camera: OpenCamera) -> Any:
+    import av
+
+    source = camera.source.removeprefix(MICROPHONE)
+    form = "alsa" if source != camera.source else "v4l2" if source.startswith("/dev/") else None
+    # TCP, because over UDP a lost packet smears the picture. A short look, to start quickly.
+    options = (
+        {"rtsp_transport": "tcp", "analyzeduration": "500000"} if _is_live(camera.source) else {}
+    )
+    if camera.listening:
+        options["allowed_media_types"] = "audio"  # An RTSP camera then sends no video.
+    return av.open(source, "r", form, options | camera.options, timeout=TIMEOUT_SECONDS)
+
+
+def _is_live(source: str) -> bool:
+    return source.startswith("/dev/") or "://" in source
+
+
 def frames(
     camera: OpenCamera, demand: Callable[[], tuple[float, float]]
 ) -> Iterator[tuple[Any, str]]:
     """Yields frames, each with its decoder. A file plays at its own speed, in a loop."""
-    import av
-
     from edgefleet_agent.cameras.decoder import SOFTWARE, Decoder
 
     if camera.source.startswith(libcamera.SCHEME):
         yield from ((it, SOFTWARE) for it in libcamera.frames(camera.source, camera.options))
         return
-    device = camera.source.startswith("/dev/")
-    live = device or "://" in camera.source
-    # TCP, because over UDP a lost packet smears the picture. A short look, to start quickly.
-    options = {"rtsp_transport": "tcp", "analyzeduration": "500000"} if live else {}
+    live = _is_live(camera.source)
     while True:
-        start, has_frames, form = time.monotonic(), False, "v4l2" if device else None
-        with av.open(
-            camera.source, "r", form, options | camera.options, timeout=TIMEOUT_SECONDS
-        ) as container:
+        start, has_frames = time.monotonic(), False
+        with open_source(camera) as container:
             if not container.streams.video:
-                raise OSError(0, "It holds no video")
+                raise OSError(
+                    0,
+                    "It holds no video. For its sound, set listen = true"
+                    if container.streams.audio
+                    else "It holds no video",
+                )
             stream = container.streams.video[0]
             rate, decoder = (
                 float(stream.guessed_rate or 25),

@@ -74,9 +74,8 @@ class Watcher:
         """Takes the model's answer to a frame. The reply gains tracks."""
         has_predictions = reply.answer.key == Task.reply_key
         listed = msgspec.json.decode(reply.body) if has_predictions else []
-        size = seen.frame.width, seen.frame.height
         kept, events = self.scene.update(
-            camera, listed, size, seen.monotonic, after_gap=not self._last
+            camera, listed, seen.size or (1, 1), seen.monotonic, after_gap=not self._last
         )
         if has_predictions:
             reply = reply._replace(body=memoryview(msgspec.json.encode(kept)))

@@ -21,12 +21,13 @@ MODEL_SECONDS = 180  # TensorRT builds an engine even for a tiny model.
 LEAST_DISK_BYTES = 50 * 10**6
 UNANSWERED = "getting no answer from its server, although the broker let it in"
 _CAMERA_MENDS = {
-    "Permission denied": "Put the agent's user in the group that owns it, usually video.",
+    "Permission denied": "Put the agent's user in the group that owns it, usually video or audio.",
     "No such file": "Plug it in, or correct its source.",
     "busy": "Stop the other program that uses it.",
     "Unauthorized": "Correct the user and the password in its source.",
     "Install ": "",
     "libcamera://": "",
+    "listen = true": "",
 }
 
 

@@ -166,7 +166,12 @@ def reports_of(
 def _rules_of(camera: Camera, tuning: Tuning | None) -> Iterator[_Rule]:
     source = str(shown("cameras.any.source", camera.source))  # A digest could give a password away.
     rules = Rules(**{key: getattr(camera, key) for key in Rules.__struct_fields__})
-    common = source, camera.max_fps, tuning, replace(rules, lines={}, zones={}, states={})
+    common = (
+        source,
+        camera.max_fps,
+        tuning,
+        replace(rules, lines={}, zones={}, states={}, sounds={}),
+    )
 
     def setup(rule: object) -> str:
         return digest_of(msgspec.json.encode((common, rule), order="deterministic"))[:8]
@@ -177,6 +182,8 @@ def _rules_of(camera: Camera, tuning: Tuning | None) -> Iterator[_Rule]:
         yield _Rule(name, setup(zone), ("entered", "left", *["dwelt"] * (zone.dwell is not None)))
     for name, state in camera.states.items():
         yield _Rule(name, setup(state), ("changed",))
+    for name, sound in camera.sounds.items():
+        yield _Rule(name, setup(sound), ("heard", "ended"))
 
 
 def _series(source: _Source, start: int, minutes: Sequence[_Minute]) -> Series:

@@ -20,7 +20,7 @@ import socket
 import struct
 import weakref
 from collections.abc import Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
@@ -35,6 +35,8 @@ _LENGTHS = struct.Struct("!II?")  # Of the header and the bytes, and whether tho
 _SMALL_BYTES = 16 * 1024  # Below this, copying a payload costs less than a second write.
 
 T = TypeVar("T")
+MOST_WINDOWS = 20  # Of a camera's sound, in a second.
+
 Payload = bytes | bytearray | memoryview
 
 
@@ -200,10 +202,26 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     still_works: bool = False  # and whether it still answers a known input.
 
 
+class Listening(NamedTuple):
+    """How a camera's sound is cut into windows. Lengths are in samples."""
+
+    rate: int = 16_000
+    length: int = 16_000
+    step: int = 16_000
+
+    @classmethod
+    def of(cls, audio: AudioSpec, max_fps: float | None) -> "Listening":
+        """`max_fps` is in place of the model's overlap."""
+        rate = audio.sample_rate
+        step = round(rate / max_fps) if max_fps else audio.step
+        return cls(rate, audio.length, max(step, rate // MOST_WINDOWS))
+
+
 class OpenCamera(msgspec.Struct, frozen=True, tag=True):
     source: str
     options: dict[str, str]
     decoders: tuple[str, ...] = ()  # The board's, to try before software.
+    listening: Listening | None = None  # Each frame is then a window of sound, as a WAV file.
 
 
 class NextFrame(msgspec.Struct, frozen=True, tag=True):
@@ -218,11 +236,16 @@ class NextFrame(msgspec.Struct, frozen=True, tag=True):
 class Captured(msgspec.Struct, frozen=True, tag=True):
     """A camera's frame, with when it was taken. Its bytes follow if it `has_moved`."""
 
-    frame: RawFrame
+    frame: RawFrame | File
     time: float
     monotonic: float
     decoder: str
     has_moved: bool
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """Its width and height, unless it is sound."""
+        return (self.frame.width, self.frame.height) if isinstance(self.frame, RawFrame) else None
 
 
 class Picture(msgspec.Struct, frozen=True, tag=True):

@@ -46,7 +46,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    type: str  # crossed, entered, dwelt, left or changed.
+    type: str  # crossed, entered, dwelt, left, changed, heard or ended.
     rule: str
     time: float
     track: int | None
@@ -55,6 +55,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     direction: str | None = None
     occupancy: int | None = None  # Of the zone, afterwards.
     previous: str | None = None  # The label before a change.
+    score: float | None = None  # Of a sound, as it is heard.
 
     def document(self, camera: str, offset: float = 0) -> dict[str, object]:
         """As programs get it, but for its id. `offset` takes its time to their clock."""

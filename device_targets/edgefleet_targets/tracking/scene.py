@@ -11,7 +11,7 @@ import msgspec
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import suggestion
-from edgefleet_targets.tasks import Prediction, Share, Tuning
+from edgefleet_targets.tasks import Prediction, Share, Tuning, combined
 from edgefleet_targets.tracking.rules import (
     Event,
     Line,
@@ -25,6 +25,7 @@ from edgefleet_targets.tracking.rules import (
     has_area,
     seconds_of,
 )
+from edgefleet_targets.tracking.sounds import SoundRule, SoundWatch
 from edgefleet_targets.tracking.tracker import LOST_FRAMES, Box, Found, Track, Tracker
 
 MAX_RULES = 32
@@ -32,6 +33,7 @@ STILL_SECONDS = 1.0  # While nothing moves, the model still sees a frame this of
 SEARCH_SECONDS = 0.3  # or this often while a track is missing.
 GAP_SECONDS, GAP_FACTOR = 1.5, 4  # Frames had a gap if past both: that many times the usual.
 STRANGER_SECONDS = 15  # After a longer gap, who is over a line may be somebody else.
+LISTED_SOUNDS = 20  # So that a rule hears its class behind louder ones, under any threshold.
 Listed = dict[str, Any]  # A prediction, as a reply has it.
 
 
@@ -44,9 +46,19 @@ class Rules(Tuning, frozen=True, kw_only=True):
     lines: dict[str, Line] = msgspec.field(default_factory=dict)
     zones: dict[str, Zone] = msgspec.field(default_factory=dict)
     states: dict[str, State] = msgspec.field(default_factory=dict)
+    sounds: dict[str, SoundRule] = msgspec.field(default_factory=dict)
+
+    @property
+    def rule_names(self) -> list[str]:
+        return [*self.lines, *self.zones, *self.states, *self.sounds]
+
+    @property
+    def tuning(self) -> Tuning | None:
+        """What it asks of the model."""
+        return combined(Tuning(top_k=LISTED_SOUNDS), self) if self.sounds else self
 
     def check(self) -> None:
-        names = [*self.lines, *self.zones, *self.states]
+        names = self.rule_names
         if len(names) > MAX_RULES or len(set(names)) < len(names):
             raise InputError(f"A camera has at most {MAX_RULES} rules, each with its own name.")
         for name, line in self.lines.items():
@@ -57,14 +69,15 @@ class Rules(Tuning, frozen=True, kw_only=True):
                     f"The line {name} is crossed {' or '.join(ways)}, not {line.direction}."
                 )
         for name, zone in self.zones.items():
-            seconds_of(zone.debounce), seconds_of(zone.dwell or 0)
             if not has_area(zone):
                 raise InputError(
                     f"The points of the zone {name} lie on one line. Move one of them."
                 )
-        for state in self.states.values():
-            seconds_of(state.debounce)
-        for name, rule in (self.lines | self.zones).items() if self.classes else ():
+        durations = [it.debounce for it in (self.zones | self.states | self.sounds).values()]
+        durations += [it.dwell or 0 for it in self.zones.values()]
+        for duration in (*durations, *(it.quiet for it in self.sounds.values())):
+            seconds_of(duration)
+        for name, rule in (self.lines | self.zones | self.sounds).items() if self.classes else ():
             if rule.classes and set(rule.classes).isdisjoint(self.classes):
                 raise InputError(
                     f"The rule {name} would count nothing. Add its classes to the camera's."
@@ -75,7 +88,10 @@ class Rules(Tuning, frozen=True, kw_only=True):
         placed = self.lines | self.zones
         if placed and not has_boxes:
             return f"The model gives no boxes, and {min(placed)} needs them. Use a detector."
-        named = {*self.classes, *(it for rule in placed.values() for it in rule.classes)}
+        named = {
+            *self.classes,
+            *(it for rule in (placed | self.sounds).values() for it in rule.classes),
+        }
         if labels and (label := min(named.difference(labels), default=None)) is not None:
             return f"The model has no class {label!r}. {suggestion(label, labels)[:200]}"
         return None
@@ -108,7 +124,7 @@ class Memory(msgspec.Struct, frozen=True):
     last_id: int = 0
     size: tuple[int, int] = (0, 0)
     visits: Sequence[_Visit] = ()
-    labels: dict[str, str | None] = {}  # Of its states.
+    labels: dict[str, str | None] = {}  # Of its states, and of the sounds that go on.
 
 
 class _Watch(Protocol):
@@ -127,6 +143,7 @@ class Scene:
         self._lines: dict[str, LineWatch] = {}
         self._zones: dict[str, ZoneWatch] = {}
         self._states: dict[str, StateWatch] = {}
+        self._sounds: dict[str, SoundWatch] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._best: str | None = None
         self._kept: list[Listed] = []
@@ -147,9 +164,11 @@ class Scene:
         self._lines = _following({} if is_stale else self._lines, rules.lines, LineWatch)
         self._zones = _following(self._zones, rules.zones, ZoneWatch)
         self._states = _following(self._states, rules.states, StateWatch)
+        self._sounds = _following(self._sounds, rules.sounds, SoundWatch)
+        after_gap = after_gap or self._is_a_gap(now)
         if memory := self._memory:
             self._recall(memory, now)
-        if memory or after_gap or size != self._size or self._is_a_gap(now):
+        if memory or after_gap or size != self._size:
             width, height = self._size if all(self._size) else size
             self._tracker.resume(now, (size[0] / width, size[1] / height))
         self._now = self._now if all(self._size) else now
@@ -166,7 +185,12 @@ class Scene:
         # A classifier lists its runners-up too, and those are not its answer.
         is_answer = kept and (boxed or "mask" in kept[0] or kept[0] is predictions[0])
         self._best = kept[0].get("label") if is_answer else None
-        return kept, self._run_rules(now)
+        heard = [
+            it
+            for sound in self._sounds.values()
+            for it in sound.update(kept, now, after_gap=after_gap)
+        ]
+        return kept, self._run_rules(now, heard)
 
     def at_rest(self, rules: Rules, now: float) -> list[Box] | None:
         """The boxes that may fidget, if a frame in which nothing moves can do without the model.
@@ -196,8 +220,9 @@ class Scene:
         return Memory(self._tracker.last_id, self._size, visits, self.labels())
 
     def labels(self) -> dict[str, str | None]:
-        """Of the states that have settled."""
-        return {name: it.label for name, it in self._states.items() if it.has_settled}
+        """Of the states that have settled, and of the sounds that go on."""
+        heard = {name: it.label for name, it in self._sounds.items() if it.label is not None}
+        return {name: it.label for name, it in self._states.items() if it.has_settled} | heard
 
     def overlay(self, event: Event | None = None) -> Overlay:
         """Its rules, with all its tracks and counts, or with one event."""
@@ -220,7 +245,7 @@ class Scene:
         """Each rule's counts since the start, and what it holds now. Another thread may ask."""
         rules: dict[str, dict[str, object]] = {name: {} for name in self._lines}
         rules |= {name: {"occupancy": it.occupancy} for name, it in self._zones.items()}
-        rules |= {name: {"label": it.label} for name, it in self._states.items()}
+        rules |= {name: {"label": it.label} for name, it in (self._states | self._sounds).items()}
         for (name, kind), count in list(self._counts.items()):
             rules.get(name, {})[kind] = count
         return rules
@@ -232,10 +257,10 @@ class Scene:
         named = {"index": track or 0, "label": f"{label} {track}", "score": 1.0, "box": box}
         return msgspec.structs.replace(last, **named)
 
-    def _run_rules(self, now: float) -> list[Event]:
+    def _run_rules(self, now: float, heard: Sequence[Event] = ()) -> list[Event]:
         self._steps.append(now - self._now)
         self._now = now
-        tracks, events = self._tracker.tracks, list[Event]()
+        tracks, events = self._tracker.tracks, list(heard)
         for line in self._lines.values():
             events += line.update(tracks, self._size, now)
         for zone in self._zones.values():
@@ -261,6 +286,9 @@ class Scene:
         self._tracker.tracks = list(tracks.values())
         for name in self._states.keys() & memory.labels.keys():
             self._states[name].settle_on(memory.labels[name])
+        for name, sound in self._sounds.items():
+            if label := memory.labels.get(name):
+                sound.resume(label, now)
 
 
 def _read(listed: Listed) -> list[Prediction]:

@@ -19,6 +19,7 @@ NOT_WATCHED, NOT_HEARD = "Not watched", "Not watched, or not reported yet"
 LEAST_GAP = 0.05  # Of a step. A switch of the model or of a setting takes less.
 _SHADES = (0, 2, 3, 4, 5, 1)
 _OF_A_ZONE = {"entered": "Entered", "dwelt": "Dwelt", "left": "Left"}
+_OF_A_SOUND = {"heard": "Heard", "ended": "Ended"}
 _OTHERS = {"left": "To the left", "right": "To the right", "up": "Upwards", "down": "Downwards"}
 
 
@@ -92,7 +93,7 @@ def _chart(rule: str, rows: Sequence[CountView], frame: Frame, until: float, gap
         counted[it.kind][it.time] += it.count
         watched[it.kind][it.time] += it.watched_seconds
     times = range(frame.start, frame.end, frame.step)
-    names = _OF_A_ZONE if "entered" in counted else _OTHERS
+    names = _OF_A_ZONE if "entered" in counted else _OF_A_SOUND if "heard" in counted else _OTHERS
     series: dict[str, Values] = {
         names.get(kind, kind.capitalize()): [counted[kind].get(at) for at in times]
         for kind in dict.fromkeys([*names, *counted])

@@ -31,7 +31,8 @@ from urllib.parse import quote, urlsplit
 from urllib.request import Request, getproxies, proxy_bypass, urlopen
 
 USER, SERVICE = "edgefleet", "edgefleet-agent"
-GROUPS = ("video", "render")  # They own cameras and accelerators. CUDA on a Jetson needs both.
+# They own microphones, cameras and accelerators. CUDA on a Jetson needs the last two.
+GROUPS = ("audio", "video", "render")
 HOME = Path("/opt/edgefleet")
 PYTHON, AGENT, COPY = HOME / "bin/python", HOME / "bin" / SERVICE, HOME / "installer.py"
 COMMAND = Path("/usr/local/bin", SERVICE)  # A link, so that people need not know HOME.

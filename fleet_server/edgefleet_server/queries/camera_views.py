@@ -5,6 +5,7 @@ from pydantic import BaseModel, Field
 from edgefleet_common.toml import suggestion
 from edgefleet_ota.counts import CameraState
 from edgefleet_ota.settings.keys import Flat, Value, is_under, key_of, path_of
+from edgefleet_ota.settings.values import MICROPHONE
 from edgefleet_server.device_settings import edits
 from edgefleet_server.domain.layers import Scope
 from edgefleet_server.errors import UnknownError
@@ -13,7 +14,7 @@ from edgefleet_server.queries import settings_views
 from edgefleet_server.store.tables.cameras import CamerasOfDevice
 from edgefleet_server.store.tables.devices import Device
 
-RULE_TABLES = ("lines", "zones", "states")
+RULE_TABLES = ("lines", "zones", "states", "sounds")
 
 
 class CameraView(BaseModel):
@@ -28,7 +29,8 @@ class CameraView(BaseModel):
     decoder: str | None
     reported: float | None = Field(description="When the device said so.")
     shares_inputs: bool = Field(description="Whether its device gives snapshots.")
-    rules: dict[str, str] = Field(description="Each is a line, a zone or a state.")
+    rules: dict[str, str] = Field(description="Each is a line, a zone, a state or a sound.")
+    listens: bool = Field(description="Whether it gives sound, and not pictures.")
 
 
 class DrawnRule(BaseModel):
@@ -47,6 +49,8 @@ def of_device(work: Work, device: Device) -> list[CameraView]:
         told = row.states.get(name) if row and is_on else None
         state = "stopped" if told and told.problem else "watching" if told else "unknown"
         seen = told or CameraState()
+        rules = {it[1]: it[0][:-1] for it in keys if len(it) == 3 and it[0] in RULE_TABLES}
+        is_microphone = str(keys.get(("source",))).startswith(MICROPHONE)
         views.append(
             CameraView(
                 name=name,
@@ -60,7 +64,8 @@ def of_device(work: Work, device: Device) -> list[CameraView]:
                 decoder=seen.decoder or None,
                 reported=row.through if row and told else None,
                 shares_inputs=device.hello.settings.share_inputs,
-                rules={it[1]: it[0][:-1] for it in keys if len(it) == 3 and it[0] in RULE_TABLES},
+                rules=rules,
+                listens=is_microphone or bool(keys.get(("listen",))) or "sound" in rules.values(),
             )
         )
     return views

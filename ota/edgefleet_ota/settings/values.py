@@ -23,15 +23,19 @@ from edgefleet_targets.tracking.scene import Rules
 MAX_CAMERAS, MAX_OUTPUTS = 16, 8
 MAX_VALUE = 2000
 HIDDEN = "***"
+MICROPHONE = "alsa://"
 # The options of FFmpeg that name no file, program or address.
 _OPTIONS = (
     *("analyzeduration", "channel", "framerate", "input_format", "pixel_format", "probesize"),
     *("rtsp_transport", "standard", "video_size"),
+    *("ch_layout", "channels", "sample_rate"),
 )
 _ADDRESSES = (("cameras", "source"), ("outputs", "webhook"), ("outputs", "mqtt"))
 _TRANSPORTS = ("tcp", "http", "https")  # The others listen for UDP.
 _SOURCE = re.compile(
     r"(rtsps?|https?)://[^\s/?#][!-~]*|libcamera://\d|"
+    # ALSA's other names include some that write a file or start a program.
+    r"alsa://(default|(sysdefault|hw|plughw|dsnoop)(:(CARD=)?[\w-]+(,(DEV=)?\d+)?)?)|"
     r"/dev/(video\d+|v4l/by-(id|path)/\w[\w.:+,@-]*)",
     re.ASCII,
 )
@@ -39,7 +43,8 @@ _SOURCE = re.compile(
 # to a file or a listening socket.
 CONFINING_OPTIONS = {
     "protocol_whitelist": "http,https,tcp,tls,crypto",
-    "format_whitelist": "rtsp,mpjpeg,mjpeg,jpeg_pipe,image2,hls,mpegts,mov,flv,matroska,h264,hevc",
+    "format_whitelist": "rtsp,mpjpeg,mjpeg,jpeg_pipe,image2,hls,mpegts,mov,flv,matroska,h264,hevc,"
+    "wav,mp3,aac,ogg,flac",
 }
 _PATH_SECRET = re.compile(r"(?<==)[^&;/]+|(?<=/)(?=[\w-]*\d)[\w-]{16,}|(?<=\?)[^=&]+$")
 
@@ -47,13 +52,18 @@ Quantity = str | float  # A number, or one with its unit.
 
 
 class Camera(Rules, frozen=True, kw_only=True):
-    source: str  # /dev/videoN, a URL such as rtsp://, or a video file.
+    source: str  # /dev/videoN, alsa://NAME, a URL such as rtsp://, or a file.
     model: Name
     enabled: bool = True
+    listen: bool = False  # Whether it takes the source's sound, in place of its pictures.
     max_fps: Annotated[float, msgspec.Meta(gt=0, le=10_000)] | None = None
     options: dict[str, str | int] = msgspec.field(default_factory=dict)  # FFmpeg's.
     hardware_decoder: bool = True  # Whether to try the board's.
     keep_pictures: Quantity = 0  # The bytes of its events' pictures that stay on the device.
+
+    @property
+    def listens(self) -> bool:
+        return self.listen or bool(self.sounds) or self.source.startswith(MICROPHONE)
 
     @property
     def picture_bytes(self) -> int:
@@ -61,6 +71,11 @@ class Camera(Rules, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
+        if self.listens and (self.lines or self.zones or self.picture_bytes):
+            raise InputError(
+                "A source of sound has no lines, zones or pictures. For those, name it again as "
+                "another camera."
+            )
         if not (self.picture_bytes == 0 or 10**5 <= self.picture_bytes <= 10**10):
             raise InputError("keep_pictures is from 100k to 10G. Give a unit, as in 200M.")
 
@@ -123,7 +138,7 @@ class Values(msgspec.Struct, frozen=True, kw_only=True):
             )
         for name, camera in self.cameras.items():
             _check_names("camera", [name])
-            _check_names("rule", [*camera.lines, *camera.zones, *camera.states])
+            _check_names("rule", camera.rule_names)
             camera.check()
         for name, output in self.outputs.items():
             _check_names("output", [name])
@@ -148,10 +163,10 @@ def read_values(flat: Mapping[str, Value]) -> Values:
     for name, camera in table["cameras"].items():
         if "model" not in camera:
             raise InputError(f"The camera needs {key_of(('cameras', name, 'model'))} too.")
-        for kind in ("lines", "zones"):
-            for rule in (key for key, it in camera.get(kind, {}).items() if "points" not in it):
+        for kind, needed in (("lines", "points"), ("zones", "points"), ("sounds", "classes")):
+            for rule in (key for key, it in camera.get(kind, {}).items() if needed not in it):
                 raise InputError(
-                    f"The rule needs {key_of(('cameras', name, kind, rule, 'points'))} too."
+                    f"The rule needs {key_of(('cameras', name, kind, rule, needed))} too."
                 )
     (values := msgspec.convert(table, Values)).check()
     return values
@@ -240,7 +255,8 @@ def _check_camera(key: str, path: tuple[str, ...], text: str) -> None:
     if path == ("source",) and not _SOURCE.fullmatch(text):
         raise InputError(
             f"{key} must be an rtsp, rtsps, http or https address with no spaces, or a camera such "
-            "as /dev/video0 or libcamera://0. Only its own agent.toml can name anything else."
+            "as /dev/video0 or libcamera://0, or a microphone such as alsa://plughw:1,0. Only its "
+            "own agent.toml can name anything else."
         )
     if path[0] == "options" and not is_safe_option(path[1], text):
         raise InputError(

@@ -109,7 +109,7 @@ def detections(cohort: Cohort, limit: float) -> Finding:
     elif outcome == "wait" and not cohort.min_samples:
         outcome = "not judged"
     sentence = (
-        f"On {cohort.target} it finds {rate:.3g} objects a frame, "
+        f"On {cohort.target} it makes {rate:.3g} detections an input, "
         f"against {_rate(before):.3g} before."
     )
     factor = max(rate / _rate(before), _rate(before) / rate) if rate else None
