@@ -14,7 +14,7 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
-from benchmarks import spoken_digits
+from benchmarks import mistake_rows, spoken_digits
 from benchmarks.resnet import photos
 from edgefleet import Preprocessor
 from edgefleet.demo.resnet18 import write_resnet18
@@ -232,6 +232,14 @@ def digits(folder):
     }
     family.honest = {"a second training": again, "more overlap": {"audio": {"overlap": 0.75}}}
     return family
+
+
+def power(folder):
+    return Family("power", *mistake_rows.power(folder))
+
+
+def faults(folder):
+    return Family("faults", *mistake_rows.faults(folder))
 
 
 def _reviews():

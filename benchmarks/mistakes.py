@@ -21,7 +21,17 @@ from tests.builder.models import write_spec
 from tests.support.processes import OPERATOR, AgentProcess, Traffic
 from tests.support.site import Site
 
-FAMILIES = ("resnet", "resnet_int8", "yolox", "nanodet", "detr", "sentiment", "digits")
+FAMILIES = (
+    "resnet",
+    "resnet_int8",
+    "yolox",
+    "nanodet",
+    "detr",
+    "sentiment",
+    "digits",
+    "power",
+    "faults",
+)
 CLOCK = ("--soak", "5s", "--wait", "--timeout", "10m")
 GOOD = "1"
 
@@ -92,12 +102,11 @@ class Trial:
     def _spec(self, change):
         family, version, change = self._family, next(self._versions), dict(change)
         data = change.pop("labelled", family.labelled)
+        plain = change.pop("unlabelled", family.unlabelled)
         table = {"name": self.name, "version": version, "data": {}} | family.spec
         for key, value in change.items():
             table[key] = table.get(key, {}) | value if isinstance(value, dict) else value
-        table["data"] = table["data"] | {
-            "evaluation": data if self._labelled else family.unlabelled
-        }
+        table["data"] = table["data"] | {"evaluation": data if self._labelled else plain}
         return write_spec(self._folder / f"{self.name}-{version}.toml", **table), version
 
     def _release(self, version):

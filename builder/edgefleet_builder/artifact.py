@@ -22,7 +22,7 @@ from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.tasks import BUILD_TASKS
 from edgefleet_builder.tool_environment import ONNX2TF
 from edgefleet_common.errors import ModelError
-from edgefleet_ota.formats import BATCH, SOUND, TEXT, digest_of, feature_of
+from edgefleet_ota.formats import BATCH, ROWS, SOUND, TEXT, digest_of, feature_of
 from edgefleet_ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from edgefleet_ota.release import describe_file
 from edgefleet_targets import runtimes
@@ -100,6 +100,7 @@ def tool_versions() -> dict[str, str]:
 
 def _features_needed(job: Job) -> tuple[str, ...]:
     kind = [TEXT] if job.tokenizer else [SOUND] if job.reference.spec.audio else []
+    kind += [ROWS] if job.reference.spec.rows else []
     batch = [BATCH] if job.reference.spec.batch != 1 else []
     task = feature_of(TASKS, job.spec.task)
     return task, *kind, *batch, *job.task.requires(job.reference.spec.output)

@@ -1,11 +1,12 @@
 """A build job: the spec with its model and data, read and checked once for all targets."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from edgefleet_builder.data.samples import Dataset, Sample
@@ -87,6 +88,13 @@ class Job:
 
     def pipeline(self, spec: PipelineSpec, runtime: Runtime) -> Pipeline:
         return Pipeline(spec, self.labels, runtime, self.tokenizer)
+
+    def with_options(self, **options: Any) -> "Job":
+        """The job with further settings for its task."""
+        spec = self.reference.spec
+        output = msgspec.structs.replace(spec.output, options=spec.output.options | options)
+        spec = msgspec.structs.replace(spec, output=output)
+        return replace(self, reference=self.pipeline(spec, self.source.runtime))
 
     def static_inputs(self, sample: Sample) -> Tensors:
         """Prepares a sample for the source model with its shapes fixed and its FP16 widened."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgefleet_builder.data import read_dataset
 from edgefleet_builder.data.classes import class_names, label_count, with_named_ids
+from edgefleet_builder.data.readings import read_rows
 from edgefleet_builder.data.samples import Dataset
 from edgefleet_builder.data.truths import Truths, read_truths
 from edgefleet_builder.importing import import_source
@@ -22,6 +23,7 @@ from edgefleet_builder.spec.pictures import (
     picture_pipeline,
     size_in_spec,
 )
+from edgefleet_builder.spec.rows import rows_pipeline, settle_rows
 from edgefleet_builder.spec.sound import sound_pipeline
 from edgefleet_builder.spec.tensors import fit_sample, tensor_pipeline
 from edgefleet_builder.spec.text import find_tokenizer, text_pipeline
@@ -73,20 +75,23 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
     if not task.can_read(source):
         raise _other_task(source)
     tokenizer = find_tokenizer(spec, folder, source)
+    masks = task.takes_mask_images(spec, source)
+    rows = None
+    if not (tokenizer or task.needs_pictures) and spec.input is None and spec.audio is None:
+        spec, rows = settle_rows(spec, path, source)
+    elif spec.rows is not None:
+        raise InputError(f"{path} has [rows], but its model takes pictures, sound or text.")
     calibration, evaluation = (
-        read_dataset(
-            spec,
-            folder,
-            it,
-            scratch,
-            text=bool(tokenizer),
-            masks=task.takes_mask_images(spec, source),
-        )
-        for it in ("calibration", "evaluation")
+        read_rows(spec, rows, folder, role, scratch)
+        if rows
+        else read_dataset(spec, folder, role, scratch, text=bool(tokenizer), masks=masks)
+        for role in ("calibration", "evaluation")
     )
     has_truths, evaluation = evaluation and task.truth, evaluation or calibration
     if spec.audio is not None:
         pipeline = sound_pipeline(spec, path, source)
+    elif rows:
+        pipeline = rows_pipeline(spec, path, source, rows, calibration or evaluation)
     elif tokenizer:
         pipeline = text_pipeline(spec, path, source, tokenizer)
     else:
@@ -111,7 +116,7 @@ def make_job(spec: Spec, path: Path, source: Source, scratch: Path, progress: Pr
         truths = read_truths(evaluation, spec, labels, classes, multi_label=multi_label)
     reference = Pipeline(pipeline, labels, source.runtime, tokenizer)
     given = (labels, tokenizer, calibration, evaluation, truths)
-    return Job(spec, source, reference, *given, scratch, progress)
+    return task.fitted(Job(spec, source, reference, *given, scratch, progress))
 
 
 def _other_task(source: Source) -> InputError:

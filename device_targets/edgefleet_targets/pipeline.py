@@ -20,7 +20,7 @@ from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.runtimes import LoadRequest, Runtime, load_adapter
 from edgefleet_targets.runtimes.compiled import open_with_cache
-from edgefleet_targets.tasks import TASKS, Prediction
+from edgefleet_targets.tasks import GIVEN, TASKS, Prediction
 from edgefleet_targets.tensors import Tensors
 
 
@@ -68,7 +68,11 @@ class Pipeline:
     def outputs(self, prepared: Prepared, advance: Callable[[], None] = lambda: None) -> Tensors:
         """`advance` is called before each window of a long input."""
         if not prepared.windows:
-            return self.first_sample(self.batch_outputs(prepared))
+            outputs = self.first_sample(self.batch_outputs(prepared))
+            if self.task.reads_input and prepared.real:
+                given = next(iter(prepared.real.values()))
+                outputs[GIVEN] = given[:1] if self.spec.batch > 1 else given
+            return outputs
 
         def each_window() -> Iterator[Tensors]:
             for tensors in prepared.windows:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from edgefleet_targets.rows.spec import RowsSpec
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import OutputSpec
 from edgefleet_targets.tensors import TensorInfo
@@ -71,6 +72,7 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     outputs: tuple[TensorInfo, ...]
     image: ImageSpec | None = None
     audio: AudioSpec | None = None
+    rows: RowsSpec | None = None
     text: TextSpec | None = None  # With none of these, the model takes plain tensors.
     layout: Layout = "nchw"  # Of this artifact's image input.
     output: OutputSpec = OutputSpec()
@@ -79,6 +81,8 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def input_kind(self) -> str:
+        if self.rows:
+            return "rows"
         if self.audio:
             return "sound"
         return "pictures" if self.image else "text" if self.text else "tensors"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,7 +12,10 @@ from edgefleet.cli.options import AllowCode
 from edgefleet_common.durable import replacing
 from edgefleet_common.errors import InputError
 from edgefleet_targets.programs import Program
-from edgefleet_targets.tasks import TASKS, Prediction
+from edgefleet_targets.tasks import TASKS, Prediction, Task
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 DRAWN_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
@@ -22,7 +25,7 @@ app = typer.Typer()
 @app.command()
 def run(
     release: Annotated[Path, typer.Argument(help="A release's folder.")],
-    files: Annotated[list[str], typer.Argument(help="Picture, text, .npy or .npz files.")],
+    files: Annotated[list[str], typer.Argument(help="Pictures, sounds, texts, tables or arrays.")],
     target: Annotated[
         str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
     ] = None,
@@ -35,19 +38,27 @@ def run(
 ) -> None:
     """Answer for some files as a device would, on this machine's CPU if need be."""
     from edgefleet.pipeline import Pipeline
+    from edgefleet.tables import AnsweredTable
+    from edgefleet_targets.rows.tables import SUFFIXES as TABLES
 
     drawings = _drawings(draw, files) if draw else {}
     pipeline = Pipeline.open(release, target, allow_code=allow_code)
     used, spec = pipeline.execution, pipeline.manifest.pipeline
     where = "this CPU, as a stand-in" if used.stand_in else used.processor
     err.print(f"{pipeline.target}: {used.runtime} {used.runtime_version} on {where}")
-    answers = {}
+    answers: dict[tuple[str, int | None], list[Prediction]] = {}  # By file, and a table's line.
     for file in files:
+        path = Path(file)
+        if spec.rows and path.suffix.lower() in TABLES:
+            table = AnsweredTable(pipeline.program, path)
+            answers |= {(file, line): it for line, it in table.answers.items()}
+            if drawing := drawings.get(file):
+                _save(table.draw(), drawing)
+            continue
         try:
-            path = Path(file)
             is_text = spec.text and path.suffix.lower() != ".json"
             given = path.read_text("utf-8-sig").strip() if is_text else path.read_bytes()
-            answers[file] = pipeline.predict(given)
+            answers[file, None] = pipeline.predict(given)
         except OSError as error:
             raise InputError(f"Cannot read {file}: {error.strerror}.") from error
         except UnicodeDecodeError as error:
@@ -55,18 +66,16 @@ def run(
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
         if drawing := drawings.get(file):
-            image = pipeline.draw(given, answers[file])
-            try:
-                with replacing(drawing) as out:
-                    image.save(out, DRAWN_FORMATS[drawing.suffix.lower()])
-            except OSError as error:
-                raise InputError(f"Cannot write {drawing}: {error.strerror}.") from error
-            err.print(f"Drew {printable(str(drawing))}", markup=False)
+            _save(pipeline.draw(given, answers[file, None]), drawing)
     task = TASKS.find(spec.task)(spec.output, ())
-    documents = [{"file": file, task.reply_key: task.reply(answers[file])} for file in files]
+    documents = [_document(task, *place, it) for place, it in answers.items()]
     added = {key: None for found in answers.values() for it in found for key in it.extra or ()}
     fields = list(added) if pipeline.manifest.steps else []
-    rows = (row for file in answers for row in _rows(pipeline.program, file, answers[file], fields))
+    rows = (
+        row
+        for (file, line), found in answers.items()
+        for row in _rows(pipeline.program, f"{file}:{line}" if line else file, found, fields)
+    )
     columns = ("File", *task.columns, *map(printable, fields))
     emit(documents, as_json, lambda: print_table(columns, rows))
 
@@ -105,6 +114,21 @@ def watch(
         as_json,
         lambda: print_table(columns, rows, f"No event in {result['frames']} frames."),
     )
+
+
+def _document(task: Task, file: str, line: int | None, answer: list[Prediction]) -> dict[str, Any]:
+    reply: Any = task.reply(answer)
+    fields: dict[str, Any] = {task.reply_key: reply} if task.reply_key else reply
+    return {"file": file} | ({"line": line} if line else {}) | fields
+
+
+def _save(image: "Image.Image", drawing: Path) -> None:
+    try:
+        with replacing(drawing) as out:
+            image.save(out, DRAWN_FORMATS[drawing.suffix.lower()])
+    except OSError as error:
+        raise InputError(f"Cannot write {drawing}: {error.strerror}.") from error
+    err.print(f"Drew {printable(str(drawing))}", markup=False)
 
 
 def _drawings(draw: Path, files: list[str]) -> dict[str, Path]:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 TEXT = "input:text"
+ROWS = "input:rows"
 SOUND = "input:sound"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
 PROGRAM = "program"  # The manifest has steps. An agent that ignored them would answer wrongly.
@@ -47,6 +48,7 @@ FEATURES = frozenset(
         CODE,
         *OUTPUT_FEATURES,
         TEXT,
+        ROWS,
         SOUND,
         BATCH,
         "shadow",

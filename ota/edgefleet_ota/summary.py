@@ -11,7 +11,7 @@ from edgefleet_targets.tasks import Signals
 
 LOOKS = ("brightness", "contrast", "sharpness")
 SOUND_LOOKS = ("loudness", "pitch", "clipping")
-LOOKS_BY_INPUT = {"pictures": LOOKS, "sound": SOUND_LOOKS}
+LOOKS_BY_INPUT = {"pictures": LOOKS, "sound": SOUND_LOOKS, "rows": ("readings",)}
 ALL_LOOKS = frozenset(name for names in LOOKS_BY_INPUT.values() for name in names)
 FEWEST_IN_A_SUMMARY = 20  # Fewer, and a summary would tell what was in one picture.
 MOST_CLASSES = 64
@@ -50,7 +50,7 @@ class Summariser:
     def add(
         self,
         signals: Signals,
-        looks: tuple[float, float, float] | None,
+        looks: tuple[float, ...] | None,
         input_kind: str = "pictures",
     ) -> None:
         """`looks` is from `Input.looks`."""

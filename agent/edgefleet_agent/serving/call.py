@@ -69,6 +69,8 @@ class Reply(NamedTuple):
     def document(self, model: str) -> dict[str, object]:
         """The reply as /v1 gives it."""
         about = {"model": model, "version": self.installed.version, "id": self.id}
+        if not self.answer.key:
+            return {**about, **msgspec.json.decode(self.body)}
         return {**about, self.answer.key: msgspec.Raw(self.body)}
 
 

@@ -66,7 +66,7 @@ def callers_error(request: Request, failures: Sequence[Failure]) -> InputError |
     # A picture or a text that we prepared is always a valid input. A caller's own tensors need
     # not be: an id may lie outside the model's table.
     takes = first.running.worker.loaded.contract.input_kind
-    is_raw = isinstance(request, Infer) or takes == "tensors"
+    is_raw = isinstance(request, Infer) or takes in ("tensors", "rows")
     if both_failed or (is_raw and not any(it.is_a_crash for it in failures)):
         return InputError(f"The model cannot compute with this input. {first.error}")
     return None

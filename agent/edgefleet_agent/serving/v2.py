@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from edgefleet_agent.serving.wire import Answer, Infer
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
+from edgefleet_targets.tasks import GIVEN
 from edgefleet_targets.tensors import TensorInfo, Tensors
 
 MAX_BATCH = 64
@@ -123,11 +124,14 @@ def with_first_sample(
     spec, task = pipeline.spec, pipeline.task
     geometry, looks = pipeline.input.inspect(inputs)
     answer = replace(answer, looks=looks)
-    if not (task.has_classes or request.with_predictions):
+    if not (task.has_classes or task.labels or request.with_predictions):
         return answer
     real = pipeline.first_sample({it.name: it.to_real(outputs[it.name]) for it in spec.outputs})
-    if batch_size(inputs, spec) > 1:
-        real = {name: value[:1] for name, value in real.items()}
+    if task.reads_input:
+        given = spec.inputs[0].to_real(inputs[spec.inputs[0].name])
+        real[GIVEN] = given[:1] if spec.batch > 1 else given
+    if (samples := batch_size(inputs, spec)) > 1:  # scikit-learn's outputs may have more rows.
+        real = {name: value[: max(1, len(value) // samples)] for name, value in real.items()}
     predictions = task.decode(real, geometry)
     encoded = msgspec.json.encode(predictions) if request.with_predictions else None
     return replace(answer, signals=task.signals(predictions), predictions=encoded)

@@ -174,7 +174,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     prepare_ms: float
     model_ms: float  # A large file's decoding is not the model's fault.
     signals: Signals = Signals()
-    looks: tuple[float, float, float] | None = None
+    looks: tuple[float, ...] | None = None
     header_length: int | None = None
     predictions: bytes | None = None  # For a shadow, where the body is something else.
     agreement: float | None = None

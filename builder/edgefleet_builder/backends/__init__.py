@@ -105,6 +105,11 @@ class Backend:
         return ()
 
     @property
+    def transformer_layers(self) -> Sequence[str]:
+        """Those of a transformer that follows a convolutional network, as in DETR."""
+        return ()
+
+    @property
     def recipe_options(self) -> Sequence[str]:
         """The names of the recipe's on/off options that apply to this model."""
         return ()

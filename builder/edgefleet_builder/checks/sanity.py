@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from edgefleet_builder.checks.accuracy import is_near_chance, setting_that_scores_better
+from edgefleet_builder.checks.columns import swap_that_scores_better, unlike_training
 from edgefleet_builder.checks.image_settings import changed_lines, pipeline_with, usual_settings
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, prepare
@@ -34,7 +35,10 @@ def check_source(job: Job, score: float) -> None:
         _check_scores(job)
     if "unnamed-class" not in accepted and job.labels and job.task.may_find_nothing:
         _check_classes_are_named(job)
-    if checks_score and (setting := setting_that_scores_better(job, score)):
+    if "other-processing" not in accepted and (problem := unlike_training(job)):
+        raise _refusal("other-processing", problem)
+    searches = (swap_that_scores_better, setting_that_scores_better) if checks_score else ()
+    if setting := next(filter(None, (it(job, score) for it in searches)), None):
         raise _refusal("low-score", f"{summary}. {setting} Correct the spec.")
     if "no-detections" not in accepted and job.task.may_find_nothing:
         _check_finds_something(job)
@@ -160,6 +164,8 @@ def _evenly_spaced(samples: Sequence[Sample], count: int = TRIED_SAMPLES) -> lis
 
 
 def _table(job: Job) -> str:
+    if job.reference.spec.rows:
+        return "[rows]"
     return "[audio]" if job.reference.spec.audio else "[input]"
 
 

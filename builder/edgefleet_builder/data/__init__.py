@@ -23,7 +23,7 @@ def read_dataset(
     if written is None:
         return None
     path = locate(written, folder, f"the {role} data")
-    truth = build_task(spec.task).truth
+    truth = build_task(spec.task).truth or build_task(spec.task).reads_values
     if spec.audio is not None:
         return sounds.read_sounds(path, spec, folder, role, scratch)
     if text:
@@ -72,7 +72,7 @@ def _read_form(
             roots = [*images, folder] if suffix in documents.TABLES else images
             return documents.read_listing(path, roots, role, labelled=labelled)
         case ".npz" | ".npy":
-            return arrays.read_arrays(path, scratch / role)
+            return arrays.read_arrays(path, scratch / role, values=task.reads_values)
         case _:
             raise InputError(
                 f"{path} is not a form of data that can be read. Use a folder, or a .csv, .json, "

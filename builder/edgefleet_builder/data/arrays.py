@@ -15,11 +15,15 @@ from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_targets.inputs.arrays import Arrays
 
 MAX_GIB = 16
+TARGETS = ("y", "Y", "target", "targets")
 
 
-def read_arrays(path: Path, scratch: Path) -> Dataset:
+def read_arrays(path: Path, scratch: Path, *, values: bool = False) -> Dataset:
+    """With `values`, the labels are quantities, and may be named as scikit-learn's users do."""
     try:
         files = {"inputs": path} if path.suffix.lower() == ".npy" else _unpack(path, scratch)
+        if values and len(files) > 1 and "labels" not in files:
+            files = {"labels" if name in TARGETS else name: it for name, it in files.items()}
         counts = {name: len(_open(file)) for name, file in files.items()}
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         if isinstance(error, InputError):
@@ -32,7 +36,11 @@ def read_arrays(path: Path, scratch: Path) -> Dataset:
         )
     count = max(counts.values())
     check_count(count, path)
-    labels = _labels(_open(files.pop("labels")), path) if "labels" in files else [None] * count
+    labels: list[Label | None] = [None] * count
+    if "labels" in files and values:
+        labels = [as_label(row.ravel().tolist()) for row in np.array(_open(files.pop("labels")))]
+    elif "labels" in files:
+        labels = _labels(_open(files.pop("labels")), path)
     return Dataset(
         path, [Sample(f"{path}#{i}", partial(_row, files, i), labels[i]) for i in range(count)]
     )

@@ -31,10 +31,13 @@ class Truths:
     label_sets: Sequence[frozenset[int]] | None = None
     shapes: Sequence[Sequence[Shape]] | None = None  # For each row of `boxes`, if they are scored.
     background: int | None = None  # Where each pixel has a class: that outside all shapes, or -1.
+    values: Sequence[Observation] | None = None  # Quantities; or 1 for an anomaly, as in `classes`.
 
     @property
     def labelled(self) -> bool:
-        return any(it is not None for it in (self.classes, self.boxes, self.label_sets))
+        return any(
+            it is not None for it in (self.values, self.classes, self.boxes, self.label_sets)
+        )
 
     @property
     def chance(self) -> float:
@@ -72,6 +75,9 @@ class Truths:
 
     def part(self, picks: Sequence[int], offset: int = 0) -> "Truths":
         """Returns the truths of some samples only, with every class moved by `offset`."""
+        if self.values is not None:
+            classes = self.classes and [self.classes[i] for i in picks]
+            return Truths(classes, values=[self.values[i] for i in picks])
         if self.boxes is not None:
             boxes = [self.boxes[i] + np.array([0, 0, 0, 0, 0, offset]) for i in picks]
             shapes = self.shapes and [self.shapes[i] for i in picks]

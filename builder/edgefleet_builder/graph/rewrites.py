@@ -12,24 +12,24 @@ TYPE_ATTRIBUTES = ("to", "dtype")
 ELEMENTWISE = ("Add", "Div", "Max", "Min", "Mul", "Sub")
 
 
-def widen(graph: onnx.GraphProto) -> None:
-    """Converts an FP16 graph to FP32, from which calibration and every quantiser start.
+def to_fp32(graph: onnx.GraphProto, old: int = TensorProto.FLOAT16) -> None:
+    """Converts a graph of another float type to FP32, from which every quantiser starts.
 
     That covers its weights, casts, inputs and outputs, and those of the graphs inside it.
     """
     for value in (*graph.input, *graph.output, *graph.value_info):
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
+        if value.type.tensor_type.elem_type == old:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     attributes = [attribute for node in graph.node for attribute in node.attribute]
     for tensor in (*graph.initializer, *(it.t for it in attributes)):
-        if tensor.data_type == TensorProto.FLOAT16:
+        if tensor.data_type == old:
             wide = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
     for attribute in attributes:
-        if attribute.name in TYPE_ATTRIBUTES and attribute.i == TensorProto.FLOAT16:
+        if attribute.name in TYPE_ATTRIBUTES and attribute.i == old:
             attribute.i = TensorProto.FLOAT
         elif attribute.HasField("g"):
-            widen(attribute.g)
+            to_fp32(attribute.g, old)
 
 
 def widened(inputs: Tensors) -> Tensors:

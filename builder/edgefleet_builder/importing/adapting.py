@@ -1,7 +1,7 @@
 """Opens an ONNX file, or a rewritten copy where its inputs or outputs are not a pipeline's."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +10,11 @@ from google.protobuf.message import DecodeError
 
 from edgefleet_builder.cache_folder import cache_folder, prune
 from edgefleet_builder.formats import file_format
-from edgefleet_builder.graph import picture_inputs
+from edgefleet_builder.graph import classical, picture_inputs
 from edgefleet_builder.graph.portable import load_with_weights
+from edgefleet_builder.graph.rewrites import to_fp32
 from edgefleet_builder.source import MAX_BYTES, Source, open_source
+from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import Origin
 
@@ -20,11 +22,28 @@ Rewrite = Callable[[onnx.ModelProto], None]
 
 
 def open_adapted(path: Path, *, raw: bool) -> Source:
-    rewrite = _rewrite_for(path, raw=raw)
-    if rewrite is None:
+    graph = _without_weights(path)
+    rewrites: list[Rewrite] = []
+    if graph and not raw and picture_inputs.has_side_inputs(graph):
+        rewrites.append(picture_inputs.fill_side_inputs)
+    if graph and classical.has_label_outputs(graph):
+        rewrites.append(classical.keep_only_scores)
+    try:
+        return _open_rewritten(path, rewrites)
+    except InputError:
+        if not (graph and classical.has_doubles(graph)):
+            raise
+    # skl2onnx writes trees and SVMs for doubles, which ONNX Runtime has only for floats.
+    return _open_rewritten(path, [*rewrites, lambda it: to_fp32(it.graph, onnx.TensorProto.DOUBLE)])
+
+
+def _open_rewritten(path: Path, rewrites: Sequence[Rewrite]) -> Source:
+    if not rewrites:
         return open_source(path)
     file_format(path).describe(path)  # It refuses weights that lie outside the model's folder.
-    rewrite(model := load_with_weights(path))
+    model = load_with_weights(path)
+    for rewrite in rewrites:
+        rewrite(model)
     content = model.SerializeToString()
     entry = cache_folder() / "exports" / digest_of(content)
     entry.mkdir(parents=True, exist_ok=True)
@@ -36,13 +55,10 @@ def open_adapted(path: Path, *, raw: bool) -> Source:
     return replace(open_source(copy), origin=origin)
 
 
-def _rewrite_for(path: Path, *, raw: bool) -> Rewrite | None:
+def _without_weights(path: Path) -> onnx.ModelProto | None:
     if path.stat().st_size > MAX_BYTES:
         return None
     try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
+        return onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:  # Opening it says so.
         return None
-    if not raw and picture_inputs.has_side_inputs(model):
-        return picture_inputs.fill_side_inputs
-    return None

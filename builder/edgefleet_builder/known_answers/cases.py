@@ -11,18 +11,20 @@ responds to too few of the series.
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 import numpy as np
 from numpy.random import RandomState
 from PIL import Image
 
+from edgefleet_builder.data.readings import table_of
 from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.job import Job, is_prepared, prepare
 from edgefleet_builder.known_answers.arrays import LEAST_SAMPLES, Distribution, measure_distribution
 from edgefleet_builder.known_answers.faults import faulty_inputs, noisy_input
 from edgefleet_builder.known_answers.pictures import smallest_file
+from edgefleet_builder.known_answers.rows import draw_rows
 from edgefleet_builder.known_answers.synthetic import (
     InputGenerator,
     Seeds,
@@ -38,7 +40,7 @@ from edgefleet_targets.inputs.sound import PreparedSound
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.preprocess.files import decode_picture
 from edgefleet_targets.sound.decoding import Sound, encode_wav
-from edgefleet_targets.tasks import Prediction, Predictions, kept_values
+from edgefleet_targets.tasks import MAX_KEPT_VALUES, Prediction, Predictions, kept_values
 from edgefleet_targets.tensors import Tensors
 
 CANDIDATES = {True: 128, False: 48}  # Synthetic and real. Models are sure of fewer synthetic ones.
@@ -72,11 +74,7 @@ def sends_samples(job: Job) -> bool:
 
 def choose_cases(job: Job) -> list[Case]:
     model, count = _Model(job.reference), job.spec.known_answers.count
-    generate = (
-        None
-        if sends_samples(job)
-        else input_generator(job.reference.spec, job.tokenizer, _distributions(job))
-    )
+    generate = None if sends_samples(job) else _generator(job)
     size = max(CANDIDATES[generate is not None], 3 * count)
     samples = [] if generate else job.search_samples[:size]
     found = (
@@ -117,7 +115,7 @@ def sample_file(job: Job, sample: Sample) -> bytes:
     geometry = (prepared := prepare(job.reference, sample)).geometry
     if isinstance(prepared, PreparedSound) and spec.audio:
         return encode_wav(Sound(prepared.loudest, spec.audio.sample_rate))
-    if spec.text and isinstance(given, bytes):
+    if (spec.text or spec.rows) and isinstance(given, bytes):
         return given
     if geometry is None:
         return encode_arrays(to_inputs(given, spec.sample_inputs))
@@ -132,7 +130,7 @@ def shorten_answer(answer: Predictions) -> tuple[Prediction, ...]:
     """Returns the answer with only those values of a tensor that are compared, rounded."""
     return tuple(
         it
-        if it.values is None
+        if it.values is None or (it.shape is None and len(it.values) <= MAX_KEPT_VALUES)
         else msgspec.structs.replace(it, values=tuple(float(f"{n:.5g}") for n in kept_values(it)))
         for it in answer
     )
@@ -211,7 +209,15 @@ class _Candidate:
     def case(self, *, spare: bool) -> Case:
         spec = self._model.pipeline.spec
         picture = "png" if self.content.startswith(b"\x89PNG") else "jpg"
-        suffix = "json" if spec.text else picture if spec.image else "wav" if spec.audio else "npz"
+        suffix = (
+            "json"
+            if spec.text or spec.rows
+            else picture
+            if spec.image
+            else "wav"
+            if spec.audio
+            else "npz"
+        )
         return Case(self.content, suffix, self._answer, self._outputs, bool(self.seeds), spare)
 
     @cached_property
@@ -243,6 +249,14 @@ def _search(
         if best.is_good_enough(chosen) and best.score >= SURE:
             break
     return best
+
+
+def _generator(job: Job) -> InputGenerator:
+    spec = job.reference.spec
+    if spec.rows and job.has_data:
+        tables = np.array([table_of(it, spec.rows) for it in job.search_samples])
+        return partial(draw_rows, spec.rows, spec.inputs, tables)
+    return input_generator(spec, job.tokenizer, _distributions(job))
 
 
 def _distributions(job: Job) -> dict[str, Distribution]:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.random import RandomState
 from numpy.typing import NDArray
 from PIL import Image
 
+from edgefleet_common.errors import InputError
 from edgefleet_targets.inputs import Prepared
 from edgefleet_targets.inputs.arrays import to_inputs
 from edgefleet_targets.inputs.text import pad
@@ -32,6 +34,8 @@ def faulty_inputs(pipeline: Pipeline, content: bytes) -> dict[str, Prepared]:
         if spec.image.color != "gray":
             faults = {SWAPPED: pixels[..., ::-1].copy(), **faults}
         return {name: pipeline.prepare(given) for name, given in faults.items()}
+    if spec.rows:
+        return _faulty_rows(pipeline, pipeline.input.decode(content))
     if spec.audio:
         samples, rate = pipeline.input.decode(content)
         sounds = {
@@ -60,6 +64,11 @@ def noisy_input(pipeline: Pipeline, content: bytes, *, seed: int = 0, levels: fl
         pixels = _pixels(content)
         noisy = pixels + np.rint(random.normal(0, levels, pixels.shape))
         return pipeline.prepare(noisy.clip(0, 255).astype(np.uint8))
+    if rows := pipeline.spec.rows:
+        table = pipeline.input.decode(content)
+        sizes = [it.spread for it in rows.usual] or rows.std
+        noise = random.normal(0, levels * HALF_ROUNDING, table.shape) * sizes
+        return pipeline.input.prepare(np.where(table == np.rint(table), table, table + noise))
     if pipeline.spec.audio:
         samples, rate = pipeline.input.decode(content)
         noisy = samples * random.normal(1, levels * HALF_ROUNDING, samples.size)
@@ -106,6 +115,16 @@ def _turned_back(it: Prediction) -> Prediction:
     return msgspec.structs.replace(
         it, corners=tuple((twice_middle - x, y) for x, y in it.corners or ())
     )
+
+
+def _faulty_rows(pipeline: Pipeline, table: NDArray[Any]) -> dict[str, Prepared]:
+    faults, prepared = {SCALED: table * 2}, {}
+    if table.shape[1] > 1:
+        faults["swapped columns"] = table[:, ::-1]
+    for name, faulty in faults.items():
+        with suppress(InputError):  # An input of whole numbers refuses it.
+            prepared[name] = pipeline.input.prepare(faulty)
+    return prepared
 
 
 def _floats(inputs: Tensors) -> Tensors:

@@ -11,6 +11,7 @@ from edgefleet_builder.data.samples import Dataset, Sample
 from edgefleet_builder.known_answers.arrays import Distribution, default_distribution, draw_arrays
 from edgefleet_builder.known_answers.figures import draw_figure
 from edgefleet_builder.known_answers.pictures import draw_picture
+from edgefleet_builder.known_answers.rows import draw_rows
 from edgefleet_builder.known_answers.sounds import draw_sound
 from edgefleet_targets.inputs.text import encode_text, load_tokenizer
 from edgefleet_targets.pipeline import PipelineSpec
@@ -24,7 +25,15 @@ InputGenerator = Callable[[Seeds], bytes]
 
 def synthetic_dataset(spec: PipelineSpec, count: int, tokenizer: Path | None) -> Dataset:
     generate = input_generator(spec, tokenizer, {})
-    suffix = "json" if tokenizer else "jpg" if spec.image else "wav" if spec.audio else "npz"
+    suffix = (
+        "json"
+        if tokenizer or spec.rows
+        else "jpg"
+        if spec.image
+        else "wav"
+        if spec.audio
+        else "npz"
+    )
     samples = [
         Sample(f"synthetic-{n}.{suffix}", partial(generate, seeds_for(n))) for n in range(count)
     ]
@@ -36,6 +45,8 @@ def input_generator(
 ) -> InputGenerator:
     if tokenizer:
         return partial(_draw_text, load_tokenizer(tokenizer))
+    if spec.rows:
+        return partial(draw_rows, spec.rows, spec.inputs, None)
     if spec.audio:
         return partial(draw_sound, spec.audio)
     if spec.image:

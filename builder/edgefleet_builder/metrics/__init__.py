@@ -24,6 +24,7 @@ class Score:
     reference: float
     agreement: float
     interval: tuple[float, float]  # The paired 95% confidence interval of the drop.
+    note: str = ""  # The same in the task's own units, for the report.
 
     @property
     def drop(self) -> float:

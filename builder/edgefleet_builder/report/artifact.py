@@ -90,6 +90,8 @@ def _worst_layers(search: Search) -> str:
 
 
 def _notes(search: Search, best: Attempt) -> Iterator[str]:
+    if best.score and best.score.note:
+        yield best.score.note
     failed = [attempt for attempt in search.attempts if attempt.recipe.quantises]
     if failed and not best.recipe.quantises:
         why = failed[-1].problem or _worst_layers(search)

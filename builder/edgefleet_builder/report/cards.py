@@ -46,6 +46,8 @@ def describe_input(job: Job) -> str:
     spec = job.reference.spec
     if spec.text:
         return f"Each text is shown as its tokens. The model gets the first {spec.text.max_length}."
+    if spec.rows:
+        return "Each column is drawn over a band, which is its usual range in the calibration data."
     if audio := spec.audio:
         shown = (
             "a log-mel" if audio.features == "waveform" else f"the model's {audio.features} input"

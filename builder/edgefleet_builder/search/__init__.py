@@ -65,6 +65,8 @@ class Search:
             try:
                 if recipe := self._propose(chooser, plain):
                     yield recipe, False
+                    if precision == "int8" and (coarse := self._with_float_transformer(recipe)):
+                        yield coarse, False
                     if recipe.quantises and self.backend.layers and self.attempts[-1].score:
                         self.sensitivity = chooser.sensitivity(recipe)  # It failed. Say why.
             except RefusedError as error:
@@ -74,7 +76,12 @@ class Search:
         if not plain.quantises or not self.backend.job.source.is_float:
             return plain
         if not self.backend.layers:
-            raise RefusedError("The model has no layer with weights to quantise.")
+            is_double = any(it.dtype == "float64" for it in self.backend.job.source.inputs)
+            raise RefusedError(
+                "The model computes in FP64. For INT8, export it with float32 inputs."
+                if is_double
+                else "The model has no layer with weights to quantise."
+            )
         if plain.precision == "int8":
             return chooser.int8()
         if (
@@ -85,6 +92,13 @@ class Search:
             return None  # Leaving layers in float cannot fix what the target's limits forbid.
         self.sensitivity = chooser.sensitivity(chooser.int8())
         return chooser.mixed()
+
+    def _with_float_transformer(self, int8: Recipe) -> Recipe | None:
+        """Tried before each layer's sensitivity is measured, which is slow for such a model."""
+        is_allowed = "mixed" in self.backend.precisions and self.attempts[-1].score
+        if not (is_allowed and (names := tuple(self.backend.transformer_layers))):
+            return None
+        return msgspec.structs.replace(int8, precision="mixed", float_layers=names)
 
     def _still_applies(self, recipe: Recipe) -> bool:
         """Whether the previous release's recipe fits this model and back end.

@@ -45,6 +45,11 @@ class Data(msgspec.Struct, frozen=True):
     evaluation: str | None = None
     images: str | None = None
     label_offset: int = 0
+    target: str | tuple[str, ...] | None = None  # The columns of a table with the true answers.
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,) if isinstance(self.target, str) else self.target or ()
 
 
 class Budget(msgspec.Struct, frozen=True):
@@ -70,6 +75,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     labels: str | None = None
     input: dict[str, Any] | None = None  # Checked later, with what the model says of itself.
     audio: dict[str, Any] | None = None  # Likewise.
+    rows: dict[str, Any] | None = None  # Likewise.
     text: Text | None = None
     output: Output = Output()
     data: Data = Data()

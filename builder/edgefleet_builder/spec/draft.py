@@ -24,6 +24,7 @@ from edgefleet_builder.progress import Progress, Step
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import UNSET, Data, Output, Spec, locate
 from edgefleet_builder.spec.pictures import image_layout, image_size
+from edgefleet_builder.spec.rows_draft import holds_quantities, is_classical, rows_keys
 from edgefleet_builder.spec.setting_search import choose_settings
 from edgefleet_builder.spec.sound_draft import SoundDraft, draft_sound, first_trial, try_settings
 from edgefleet_builder.spec.text import takes_tokens
@@ -63,7 +64,15 @@ def write_draft(
     source = import_source(written, Path(), reporter, allow_pickle=allow_pickle)
     sound = draft_sound(source, data)
     size = None if sound.keys else _picture_size(source)
-    task = build_task(name := recognise_task(source, size))
+    name = recognise_task(source, size)
+    if (
+        data
+        and not (size or sound.keys)
+        and name == "classification"
+        and holds_quantities(data, source)
+    ):
+        name = "regression"
+    task = build_task(name)
     draft = task.draft(source, size)
     picture = _known_picture_keys(source, size, draft) if size else {}
     spec = Spec(
@@ -74,8 +83,14 @@ def write_draft(
         labels=str(locate(str(labels), Path(), "the labels")) if labels else None,
         output=msgspec.convert({key: value for key, value, _ in draft.output}, Output),
     )
+    rows = None
     if data and sound.keys:
         spec, sound = _with_sounds(spec, source, data, sound, reporter)
+    elif data and not picture:
+        with _trial_job(spec, source, data, reporter) as job:
+            labelled = str(data) if job.metric.labelled else None
+            found = Data(str(data), labelled, target=job.spec.data.target)
+            spec, rows = msgspec.structs.replace(spec, data=found), job.reference.spec.rows
     elif data:
         spec, picture, draft = _with_data(spec, source, data, picture, draft, reporter)
     has_classes = TASKS.find(name).has_classes
@@ -92,6 +107,8 @@ def write_draft(
         data=data and os.path.relpath(data, path.parent),
         picture={key: picture[key] for key in PICTURE_KEYS if key in picture},
         sound=sound,
+        rows=rows_keys(rows),
+        may_take_rows=not (picture or sound.keys) and (task.reads_values or is_classical(source)),
         takes_text=takes_tokens(source) and not task.is_raw,
         tasks=TASKS.names(),
         unset=UNSET,
@@ -205,10 +222,10 @@ def _with_data(
     known = {key: value for key, value in picture.items() if value != UNSET}
     if picture.get("size") == UNSET:
         known["size"] = [UNKNOWN_SIDE] * 2
-    trial = msgspec.structs.replace(spec, input=known if picture else None)
+    trial = msgspec.structs.replace(spec, input=known)
     with _trial_job(trial, source, data, progress) as job:
         found = Data(str(data), str(data) if job.metric.labelled else None)
-        if picture and not source.config.has_scaling:
+        if not source.config.has_scaling:
             evidence = choose_settings(job, {key for key in picture if picture[key] == UNSET})
             picture, draft = picture | evidence.keys, replace(draft, evidence=evidence.summary)
             found = msgspec.structs.replace(found, label_offset=evidence.label_offset)

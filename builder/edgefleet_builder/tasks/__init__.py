@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from edgefleet_builder.data.samples import Dataset
     from edgefleet_builder.data.shapes import ShapeKind
     from edgefleet_builder.data.truths import Truths
+    from edgefleet_builder.job import Job
     from edgefleet_builder.metrics import Metric
     from edgefleet_builder.source import Source
 
@@ -33,10 +34,12 @@ BUILD_TASKS: "Registry[BuildTask]" = Registry(
     "task",
     "edgefleet.build_tasks",
     {
+        "anomaly": "edgefleet_builder.tasks.anomaly:AnomalyTask",
         "classification": "edgefleet_builder.tasks.classification:ClassificationTask",
         "detection": "edgefleet_builder.tasks.detection:DetectionTask",
         "embedding": "edgefleet_builder.tasks.embedding:EmbeddingTask",
         "pose": "edgefleet_builder.tasks.pose:PoseTask",
+        "regression": "edgefleet_builder.tasks.regression:RegressionTask",
         "segmentation": "edgefleet_builder.tasks.segmentation:SegmentationTask",
         "tensor": "edgefleet_builder.tasks.tensor:TensorTask",
     },
@@ -78,6 +81,7 @@ class BuildTask:
     truth: Literal["class", "boxes"] | None = None  # What labelled data holds for each sample.
     coco_files: tuple[str, ...] = ("instances",)  # Which it reads, of several in one folder.
     ultralytics_tasks: tuple[str, ...] = ()  # Those of `source.UNDECODABLE` that it decodes.
+    reads_values = False  # Its labels are no classes, and `fitted` reads them.
     needs_pictures = False
     is_raw = False  # Callers get the outputs as they are, and may send the inputs so too.
     may_find_nothing = False  # An answer may be empty.
@@ -182,6 +186,10 @@ class BuildTask:
     def true_shape(self, output: OutputSpec) -> "ShapeKind | None":
         """What labelled data must hold for each box. The metric finds it in `Truths.shapes`."""
         return None
+
+    def fitted(self, job: "Job") -> "Job":
+        """The job with what the task learns from the source's answers to the data."""
+        return job
 
     def metric(self, output: OutputSpec, budget: Budget, truths: "Truths") -> "Metric":
         raise NotImplementedError

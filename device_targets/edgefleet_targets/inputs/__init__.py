@@ -20,13 +20,14 @@ from edgefleet_targets.tensors import TensorInfo, Tensors
 
 INPUTS = {
     "pictures": "edgefleet_targets.inputs.picture:PictureInput",
+    "rows": "edgefleet_targets.inputs.rows:RowInput",
     "sound": "edgefleet_targets.inputs.sound:SoundInput",
     "tensors": "edgefleet_targets.inputs.arrays:ArrayInput",
     "text": "edgefleet_targets.inputs.text:TextInput",
 }
 NO_TEXT = "This model takes no text. Give a file's bytes, not its name."
 
-Looks = tuple[float, float, float]  # Such as a picture's brightness, contrast and sharpness.
+Looks = tuple[float, ...]  # Such as a picture's brightness, contrast and sharpness.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Prepared:
     tokens: int | None = None  # Of a text, without its padding.
     # Of an input longer than the model takes, each window's tensors. `tensors` are one of those.
     windows: Sequence[Callable[[], Tensors]] = ()
+    real: Tensors | None = None  # Of a caller's own tensors or rows, before any rounding.
 
     def one_window(self) -> "Prepared":
         return replace(self, windows=())
@@ -71,12 +73,13 @@ class Input:
         self, inputs: Tensors, geometry: Geometry | None = None, tokens: int | None = None
     ) -> Prepared:
         """Takes tensors as the source model does, or one sample with a batch of one."""
+        given = {it.source.name: it.source.to_real(inputs[it.source.name]) for it in self.ports}
         tensors = {}
         for port in self.ports:
-            real = port.source.to_real(self._fill(inputs[port.source.name], port))
+            real = self._fill(given[port.source.name], port)
             moved = real if port.axes is None else real.transpose(port.axes)
             tensors[port.artifact.name] = port.artifact.from_real(moved)
-        return Prepared(tensors, geometry, tokens)
+        return Prepared(tensors, geometry, tokens, real=given)
 
     def combine(self, windows: Iterable[Tensors]) -> Tensors:
         """Makes one set of outputs from those for each of an input's windows."""

@@ -116,7 +116,7 @@ class PythonStep(Step):
         if any(it.mask and not masks.is_valid(it.mask) for it in found):
             raise ValueError("a mask is COCO's compressed run lengths, as {size, counts}")
         if task.reply(found) is None:
-            raise ValueError(f"it holds no {task.reply_key}")
+            raise ValueError(f"it holds no {task.reply_key or 'answer'}")
         return found
 
     def _prediction(self, fields: dict[str, Any]) -> Prediction:

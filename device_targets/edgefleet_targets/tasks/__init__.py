@@ -5,7 +5,7 @@ imported on use, because the agent's main process reads these types and must do 
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -24,10 +24,12 @@ TASKS: "Registry[Task]" = Registry(
     "task",
     "edgefleet.tasks",
     {
+        "anomaly": "edgefleet_targets.tasks.anomaly:Anomaly",
         "classification": "edgefleet_targets.tasks.classification:Classification",
         "detection": "edgefleet_targets.tasks.detection:Detection",
         "embedding": "edgefleet_targets.tasks.embedding:Embedding",
         "pose": "edgefleet_targets.tasks.pose:Pose",
+        "regression": "edgefleet_targets.tasks.regression:Regression",
         "segmentation": "edgefleet_targets.tasks.segmentation:Segmentation",
         "tensor": "edgefleet_targets.tasks.tensor:PlainTensors",
     },
@@ -39,6 +41,7 @@ LATER_DECODERS = {ORIENTED: "output:oriented", "detr": "output:detr", "nanodet":
 # Ways of reading outputs that an earlier agent would get wrong. NanoDet's began as a plugin.
 OUTPUT_FEATURES = (MULTI_LABEL, *LATER_DECODERS.values(), "decoder:nanodet")
 MAX_KEPT_VALUES = 512
+GIVEN = "(input)"  # Among the outputs, for a task that `reads_input`.
 
 
 class NotFiniteError(ModelError):
@@ -116,7 +119,7 @@ class Task:
 
     has_classes = False  # A prediction's label is then one of the release's labels.
     labels_name_the_output = False  # Each label belongs to one element of the first output.
-    reply_key = "predictions"
+    reply_key = "predictions"  # With none, the fields of the reply stand alone.
     columns: tuple[str, ...] = ("Label", "Score")  # Of `cells`.
     default_options: ClassVar[Mapping[str, Any]] = {}  # The keys of a spec's [output.options].
 
@@ -143,6 +146,11 @@ class Task:
     def detail(self) -> str | None:
         """What callers get with each box, such as "corners". A later release must keep it."""
         return None
+
+    @property
+    def reads_input(self) -> bool:
+        """Whether `decode` also needs the model's first input, as GIVEN."""
+        return False
 
     @property
     def most_listed(self) -> int | None:
@@ -196,6 +204,10 @@ class Task:
             return None
         found = answer[:1] if self.is_one_class else [p for p in answer if p.score > self.threshold]
         return sum(it.score for it in found) / len(found) if found else None
+
+    def breaks(self, old: "Task") -> Iterable[str]:
+        """Says what callers of an earlier release would misread in this one's answers."""
+        return ()
 
     def reply(self, answer: Predictions) -> object:
         """What a caller gets under `reply_key`. Extra fields stand beside the others."""

@@ -33,6 +33,7 @@ _WORDS = {
     "loudness": ("Its sound is quieter", "Its sound is louder"),
     "pitch": ("Its sound is lower or more muffled", "Its sound is higher or hisses more"),
     "clipping": ("Its sound clips less", "Its sound clips more"),
+    "readings": ("Its readings vary less", "Its readings lie further from the usual ones"),
     "confidence": ("The model is less sure", "The model is surer"),
 }
 

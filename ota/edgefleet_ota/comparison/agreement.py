@@ -125,7 +125,7 @@ def unrelated_values(pairs: Sequence[Pair]) -> str | None:
 
 def collapse(task: Task, pairs: Sequence[Pair]) -> str | None:
     """Reports a release that has one answer for everything, which may still agree well."""
-    if not task.has_classes or not pairs:
+    if not (task.has_classes or task.labels) or not pairs:
         return None
     old, new = ([_found(task, it) for it in side] for side in zip(*pairs, strict=True))
     (usual, _), *_ = Counter(new).most_common(1)

@@ -12,11 +12,13 @@ from edgefleet_ota.comparison import Check
 from edgefleet_ota.manifest import Manifest, Part
 from edgefleet_targets.pipeline_spec import ImageSpec, PipelineSpec
 from edgefleet_targets.programs import CROP, MAIN, PYTHON, StepSpec
+from edgefleet_targets.rows.spec import RowsSpec, some_names
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import TASKS, Task
 from edgefleet_targets.tensors import TensorInfo
 
 NAMED_LABELS = 3
+MEASURED = ("options.usual", "options.spread")  # By the build. No spec sets them.
 LEAST_RESCALING = 0.1  # Of the span of the model's input. Less is a rounded mean or deviation.
 
 
@@ -81,7 +83,10 @@ def settings_of(pipeline: PipelineSpec) -> dict[str, object]:
     text = {"max_length": pipeline.text.max_length} if pipeline.text else {}
     output = msgspec.structs.asdict(pipeline.output)
     options = {f"options.{key}": value for key, value in output.pop("options").items()}
-    return image | audio | text | output | options
+    options = {key: it for key, it in options.items() if key not in MEASURED}
+    rows = msgspec.structs.asdict(pipeline.rows) if pipeline.rows else {}
+    rows.pop("usual", None)
+    return image | audio | rows | text | output | options
 
 
 def other_settings(pipeline: PipelineSpec, than: PipelineSpec) -> dict[str, str]:
@@ -176,6 +181,10 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
         yield f"Its answers have {new.task.detail or 'only boxes'}, and had {old.task.detail}."
     if a.input_kind != b.input_kind:
         yield f"It takes {b.input_kind}, not {a.input_kind}."
+    if a.rows and b.rows:
+        yield from _row_breaks(a.rows, b.rows)
+    if a.task == b.task and new.has_task:
+        yield from new.task.breaks(old.task)
     if new.part == MAIN:  # Callers see no other model's tensors.
         yield from _v2_breaks(old, new)
         yield from _part_breaks(old.manifest, new.manifest)
@@ -184,6 +193,33 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     kept = set(new.labels)
     if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
         yield f"It no longer has {_some(gone)}."
+
+
+def _row_breaks(old: RowsSpec, new: RowsSpec) -> Iterator[str]:
+    if added := [it for it in new.columns if it not in old.columns]:
+        yield f"It needs {some_names(added)}, which callers do not send."
+    elif old.columns != new.columns:
+        yield f"It takes the columns {some_names(new.columns)}, and took {some_names(old.columns)}."
+    if old.window != new.window:
+        yield f"It takes {new.window} rows at a time, and took {old.window}."
+    before = dict(zip(old.columns, old.usual, strict=False))
+    for name, now in zip(new.columns, new.usual, strict=False):
+        if name in before and before[name].is_unlike(now):
+            yield (
+                f"Its column {name[:60]!r} usually runs from {now}, and ran from {before[name]}. "
+                "Check its units."
+            )
+
+
+def scales_rows_differently(old: RowsSpec | None, new: RowsSpec | None) -> bool:
+    """Whether one reading becomes a clearly different number, or reaches another place."""
+    if old is None or new is None or old.columns != new.columns:
+        return False
+    count = len(new.columns)
+    sides = (it * (count // len(it)) for it in (old.mean, old.std, new.mean, new.std))
+    return old.layout != new.layout or any(
+        max(abs(a - c), abs(b - d)) > LEAST_RESCALING * b for a, b, c, d in zip(*sides, strict=True)
+    )
 
 
 def _v2_breaks(old: Side, new: Side) -> Iterator[str]:

@@ -41,6 +41,7 @@ def check_labelled(
     old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]
 ) -> Check:
     """How right each release is, by label name."""
+    old = old if old.has_classes else new  # Or else each would measure in its own units.
 
     def rights(least: float) -> list[Rights]:
         return [
@@ -71,6 +72,7 @@ def check_at_thresholds(
 
 
 def is_better(old: Task, new: Task, pairs: Sequence[Pair], truths: Sequence[Predictions]) -> bool:
+    old = old if old.has_classes else new
     gains = (
         rightness(new, truth, pair[1]) - rightness(old, truth, pair[0])
         for pair, truth in zip(pairs, truths, strict=True)

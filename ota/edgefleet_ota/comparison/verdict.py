@@ -27,7 +27,7 @@ from edgefleet_targets.tasks import Predictions, Task
 
 FRAMING = ("resize", "crop_fraction", "anchor", "pad")
 FRAMING_GAIN = 0.15  # Another crop changes many answers, and makes few of them worse.
-READING = ("color", "range", "mean", "std", "max_length", "decoder", "pooling")
+READING = ("color", "range", "mean", "std", "max_length", "decoder", "pooling", "layout")
 HEARING = AudioSpec.__struct_fields__
 SAME_MODEL_AGREES = 0.95  # With itself, quantised twice.
 MOST_CONFIDENCE_LOST = 0.3
@@ -171,6 +171,7 @@ def _changed_input_settings(old: Side, new: Side, mean: float | None) -> Correct
     lines |= {"tokenizer": "the old tokenizer"} if contract.has_another_tokenizer(old, new) else {}
     if mean is None:
         is_wrong = contract.scales_pixels_differently(old.pipeline.image, new.pipeline.image)
+        is_wrong |= contract.scales_rows_differently(old.pipeline.rows, new.pipeline.rows)
         is_wrong |= contract.hears_differently(old.pipeline.audio, new.pipeline.audio)
     else:
         is_wrong = bool(lines) and mean < SAME_MODEL_AGREES - least_gain(lines)

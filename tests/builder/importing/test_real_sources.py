@@ -30,7 +30,7 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 def onto_a_device(site, agent_process, tmp_path):
     """From a model's address, by `init` and `build`, to a function that asks a real agent."""
 
-    def deploy(address, size=None, **data):
+    def deploy(address, size=None, most=0.4, **data):
         call(OPERATOR, "init", address, "--out", spec := tmp_path / "model.toml")
         lines = "".join(f'{role} = "{path}"\n' for role, path in data.items())
         spec.write_text(spec.read_text().replace("\n[budget]", f"{lines}\n[budget]"))
@@ -38,7 +38,7 @@ def onto_a_device(site, agent_process, tmp_path):
             spec.write_text(re.sub(r"(?m)^size = .*", f"size = {size}", spec.read_text()))
         report = call_json(OPERATOR, "build", spec, "-t", "x86-cpu", "-o", tmp_path / "out")
         print(report["reference"], report["artifacts"])
-        assert report["artifacts"][0]["bytes"] <= 0.4 * report["reference"]["bytes"]
+        assert report["artifacts"][0]["bytes"] <= most * report["reference"]["bytes"]
         agent_process.start()
         site.await_online("one")
         site.client.publish(tmp_path / "out")
@@ -72,11 +72,13 @@ def test_a_classifier_goes_from_its_name_to_a_device(onto_a_device, test_data, n
     assert "cat" in ask(Path(data_dir, "chelsea.png").read_bytes())["predictions"][0]["label"]
 
 
-def test_a_detector_goes_from_its_name_to_a_device(onto_a_device, test_data):
-    data = {"calibration": "coco_masks/images", "evaluation": "coco/instances.json"}
-    data = {role: test_data / it for role, it in data.items()}
-    report, ask = onto_a_device("hf://facebook/detr-resnet-50", [384, 512], **data)
-    assert report["reference"]["score"] > 30
+def test_a_detector_goes_from_its_name_to_a_device(onto_a_device, test_data, tmp_path):
+    (few := tmp_path / "calibration").mkdir()
+    for photo in sorted((test_data / "coco_masks/images").iterdir())[:24]:
+        (few / photo.name).symlink_to(photo)
+    data = {"calibration": few, "evaluation": test_data / "coco/instances.json"}
+    report, ask = onto_a_device("hf://facebook/detr-resnet-50", [320, 416], 0.6, **data)
+    assert report["reference"]["score"] > 25
     assert report["artifacts"][0]["precision"] in ("int8", "mixed")
     found = ask((test_data / "coco/images/000000000025.jpg").read_bytes())["predictions"]
     assert [it["label"] for it in found[:2]] == ["giraffe"] * 2

@@ -22,6 +22,8 @@ from edgefleet_builder.job import Job
 from edgefleet_common.errors import InputError
 from edgefleet_targets.profiles import Target, builtin_targets
 
+LEAST_TRANSFORMER = 0.2  # Of the weights.
+
 
 def open_backend(job: Job, target: Target) -> Backend:
     require_onnx(job)
@@ -49,6 +51,13 @@ class OnnxBackend(Backend):
     @property
     def layers(self) -> Sequence[Layer]:
         return float_graph(self.job).layers
+
+    @property
+    def transformer_layers(self) -> Sequence[str]:
+        graph = float_graph(self.job)
+        if dynamic.is_transformer(graph) or not dynamic.is_transformer(graph, LEAST_TRANSFORMER):
+            return ()
+        return [layer.name for layer in self.layers if layer.core.kind in dynamic.PRODUCTS]
 
     @property
     def recipe_options(self) -> Sequence[str]:

@@ -27,13 +27,13 @@ PRODUCTS = ("Gemm", "MatMul")
 LEAST_TABLE_ROWS = 64
 
 
-def is_transformer(graph: FloatGraph) -> bool:
-    """Whether the model multiplies activations together and has most weights in matrices."""
+def is_transformer(graph: FloatGraph, share: float = 0.5) -> bool:
+    """Whether the model multiplies activations together, with that share of weights in matrices."""
     attends = any(
         op.kind in ("Attention", "Einsum", "MatMul") and len(op.inputs) > 1 for op in graph.ops
     )
     in_matrices = sum(op.weights for op in graph.ops if op.kind in PRODUCTS)
-    return attends and 2 * in_matrices > sum(op.weights for op in graph.ops)
+    return attends and in_matrices > share * sum(op.weights for op in graph.ops)
 
 
 def quantise(model: onnx.ModelProto, layers: Sequence[Layer]) -> None:

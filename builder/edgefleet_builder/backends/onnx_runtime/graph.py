@@ -28,7 +28,7 @@ from edgefleet_builder.graph.portable import (
     make_portable,
 )
 from edgefleet_builder.graph.ranges import Range, Statistics, choose_ranges
-from edgefleet_builder.graph.rewrites import shrink_broadcast_constants, widen, widened
+from edgefleet_builder.graph.rewrites import shrink_broadcast_constants, to_fp32, widened
 from edgefleet_builder.job import Job
 from edgefleet_targets.profiles import Limits
 
@@ -134,7 +134,7 @@ def _session(model: onnx.ModelProto, options: Any) -> Any:
 def _prepare(job: Job) -> onnx.ModelProto:
     job.progress.say("simplifying the graph")
     model = load_with_weights(job.source.path)
-    widen(model.graph)
+    to_fp32(model.graph)
     if opset_of(model) < PER_CHANNEL_OPSET:
         with refuse_on_error(f"ONNX cannot raise the model to opset {PER_CHANNEL_OPSET}"):
             model = version_converter.convert_version(model, PER_CHANNEL_OPSET)

@@ -1,0 +1,1 @@
+"""Rows of named readings, such as a machine's sensors give."""
