@@ -30,10 +30,11 @@ def arm_python(require, scratch):
     compiler = require(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
     for package in DEVICE_PACKAGES:
         shutil.copytree(package, scratch / package.name, ignore=shutil.ignore_patterns("*.so"))
-    python, native = (root / "usr/bin/python3").resolve(), scratch / "edgefleet_targets/preprocess"
+    python = (root / "usr/bin/python3").resolve()
     flags = ["-O1", "-ffp-contract=off", "-shared", "-fPIC", f"-I{root}/usr/include/{python.name}"]
     flags += ["-idirafter", root / "usr/include"]
-    run(compiler, *flags, *native.glob("native/*.c"), "-o", native / "_native.so")
+    for native in (scratch / "edgefleet_targets" / it for it in ("preprocess", "tasks")):
+        run(compiler, *flags, *native.glob("native/*.c"), "-o", native / "_native.so")
     environment = {"PYTHONHOME": f"{root}/usr", "PYTHONPATH": f"{scratch}:{root}/wheels"}
     return [qemu, "-cpu", "cortex-a72", "-L", str(root), str(python)], environment
 

@@ -1,5 +1,6 @@
 """The side environments that `.ci/builder-setup` installs, and caches that share them."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -34,3 +35,12 @@ def run(*command, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def trained_on_shapes(kind):
+    """The folder of Ultralytics' seg, pose or obb network with its data. Training takes minutes."""
+    folder = Path(os.environ.get("EDGEFLEET_TEST_SHAPES", SIDE / "shapes"))
+    if not (folder / kind / "model.onnx").exists():
+        script = Path(__file__).with_name("ultralytics_shapes.py")
+        run(framework("ultralytics"), "-I", script, folder, f"yolov8n-{kind}")
+    return folder / kind

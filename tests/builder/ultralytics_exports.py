@@ -10,6 +10,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from ultralytics import YOLO
 from ultralytics.data.augment import LetterBox
 from ultralytics.utils import nms, ops
@@ -36,6 +37,13 @@ def export(folder, name):
         )
         found[:, :4] = ops.scale_boxes(SIZE, found[:, :4], picture.shape)
         np.savez(folder / f"{name}.npz", input=given.numpy(), found=found.numpy())
+    elif yolo.task == "segment" and free:
+        model.end2end = True
+        table, maps = tree_leaves(model(given))[:2]
+        found = table[0, table[0, :, 4] > 0.25]
+        boxes = ops.scale_boxes(SIZE, found[:, :4], picture.shape)
+        masks = ops.process_mask_native(maps[0], found[:, 6:], boxes, picture.shape[:2])
+        np.savez(folder / f"{name}.npz", input=given.numpy(), masks=masks.numpy())
 
 
 def enliven(model, given):

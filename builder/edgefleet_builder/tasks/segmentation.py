@@ -20,6 +20,7 @@ from edgefleet_builder.metrics.masks import ObjectMasks
 from edgefleet_builder.metrics.pixels import Pixels
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Budget, Spec
+from edgefleet_builder.spec.pictures import image_layout
 from edgefleet_builder.tasks import BuildTask, Certainty, Draft, Size
 from edgefleet_builder.tasks import segmentation_outputs as found
 from edgefleet_builder.tasks.detection import DetectionTask
@@ -113,6 +114,9 @@ class SegmentationTask(BuildTask):
         output, image = trial.spec.output, trial.spec.image
         assert image is not None
         if output.decoder == INSTANCE:
+            is_cube = any(it.ndim == 4 and len({*it.shape[1:]}) == 1 for it in seen[0].values())
+            if is_cube and image_layout(source.inputs[0]) == "nhwc":
+                raise ModelError("Its prototypes' axes cannot be told apart. Export another size.")
             geometry = place(image, *image.size)
             return output, Instances(output, ()).candidates(seen[0], geometry, 1.0).class_count
         firsts = [next(iter(it.values())) for it in seen]

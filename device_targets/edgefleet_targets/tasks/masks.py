@@ -21,16 +21,9 @@ _ZERO, _MORE, _SIGN, _BITS = 48, 0x20, 0x10, 5  # Each character holds five bits
 
 
 def encode(edges: Indices, size: Size) -> Mask:
-    bounds = np.concatenate([[0], edges, [size[0] * size[1]]])
-    runs = bounds[1:] - bounds[:-1]
-    runs = runs[:-1] if len(edges) and not runs[-1] else runs
-    numbers = runs.copy()
-    numbers[3:] -= runs[1:-2]
-    shifted = numbers >> _BITS * np.arange(int(bounds[-1]).bit_length() // _BITS + 1)[:, None]
-    goes_on = (shifted + _SIGN).view(np.uint64) >= _MORE
-    characters = (shifted.astype(np.uint8) & 0x1F) + goes_on * np.uint8(_MORE) + np.uint8(_ZERO)
-    characters[1:] *= goes_on[:-1]
-    return Mask(size, characters.T.tobytes().replace(b"\0", b"").decode())
+    from edgefleet_targets.tasks import _native  # On use: most models have no masks.
+
+    return Mask(size, _native.encode(np.ascontiguousarray(edges, np.int64), size[0] * size[1]))
 
 
 @lru_cache(maxsize=64)  # Two answers are compared mask by mask.

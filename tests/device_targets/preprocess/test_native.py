@@ -50,16 +50,16 @@ def test_kernels_agree_under_sanitizers(tmp_path):
 def test_python_tests_pass_with_a_sanitized_extension(asan, tmp_path):
     copy = tmp_path / "edgefleet_targets"
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    extension = copy / "preprocess/_native.so"
-    headers = f"-I{sysconfig.get_path('include')}"
-    run(
-        "gcc", *STRICT, *SANITIZE, headers, "-shared", "-fPIC", *NATIVE.glob("*.c"), "-o", extension
-    )
+    extension, headers = copy / "preprocess/_native.so", f"-I{sysconfig.get_path('include')}"
+    for folder in (copy / "preprocess", copy / "tasks"):
+        flags = [*STRICT, *SANITIZE, headers, "-shared", "-fPIC"]
+        run("gcc", *flags, *folder.glob("native/*.c"), "-o", folder / "_native.so")
     script = (
         "import sys, pytest; from edgefleet_targets.preprocess import _native;"
         "print(_native.__file__); sys.exit(pytest.main(sys.argv[1:]))"
     )
     tests = [HERE / "test_preprocessor.py", HERE / "test_binding.py"]
+    tests.append(HERE.parent / "tasks/test_segmentation.py")
     output = run(
         *(sys.executable, "-c", script, "-q", "-s", "-p", "no:cacheprovider", *tests),
         cwd=tmp_path,

@@ -10,7 +10,7 @@ from edgefleet_common.errors import ModelError
 from edgefleet_ota.comparison.recorded import compact
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.preprocess.geometry import place
-from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction, Signals, masks
+from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction, Signals, _native, masks
 
 LABELS = ["background", "cat", "dog", "cow", "hen"]
 INPUT = (64, 96)
@@ -165,3 +165,26 @@ def test_masks_are_moved_joined_and_compared_as_their_pixels_are(x, y, size):
     assert masks.placed(first, x, y, size) == masks.from_pixels(whole)
     assert masks.union([first, second]) == masks.from_pixels(a | b)
     assert masks.shared_area(first, second) == (a & b).sum()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"best": np.full((4, 5), 2, np.uint16)},
+        {"best": np.zeros((0, 5), np.uint16)},
+        {"best": np.zeros((4, 5), np.uint8)},
+        {"scores": np.zeros(39, "f")},
+        {"steps": (-1, 1)},
+        {"step": 0},
+        {"y": (0, 9, 0.5, 0)},
+        {"x": (3, 3, 0.5, 0)},
+    ],
+)
+def test_the_binding_refuses_what_would_reach_outside_its_arrays(change):
+    good = {"best": np.ones((4, 5), np.uint16), "scores": np.zeros(40, "f"), "steps": (2, 1)}
+    good |= {"step": 9, "y": (0, 8, np.nan, 0), "x": (0, 10, np.inf, -1e300), "size": (8, 10)}
+    assert np.frombuffer(_native.upscale(*good.values()), np.int64).tolist() == [0, 1, 80, -1]
+    with pytest.raises(ValueError, match=r"no score|empty|wrong rank"):
+        _native.upscale(*(good | change).values())
+    with pytest.raises(ValueError, match="do not ascend"):
+        masks.encode(np.array([5, 3]), (8, 10))

@@ -5,7 +5,6 @@ A pixel belongs to the object if it lies in the box, and the weighted sum there 
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -15,9 +14,8 @@ from edgefleet_targets.tasks import Mask, Prediction, Predictions, label_of, mas
 from edgefleet_targets.tasks.boxes import Floats
 from edgefleet_targets.tasks.decoders import Candidates, yolov8_with_more
 from edgefleet_targets.tasks.detection import Detection
-from edgefleet_targets.tasks.masks import Indices
 from edgefleet_targets.tasks.segmentation import Segmentation
-from edgefleet_targets.tasks.segmentation.runs import MOST_RUNS, Classes, Span, upscale
+from edgefleet_targets.tasks.segmentation.runs import MOST_RUNS, Grid, Span, upscale
 from edgefleet_targets.tensors import Tensors
 
 LEAST_RUNS = 3  # That a mask may have in each column, however many others there are.
@@ -107,19 +105,10 @@ def _masks(
         y, x = down.within(top, bottom), across.within(left, right)
         rows, columns = y.cells(high), x.cells(wide)
         sums = np.einsum("k,kyx->yx", own, maps[:, rows, columns], order="C")
-        found = upscale(
-            (sums > 0).view(np.int8),
-            partial(_lead, sums.ravel()),
-            y.of_cells(rows.start),
-            x.of_cells(columns.start),
-            size,
-            runs * (right - left),
-        )
+        grid = Grid((sums > 0).astype(np.uint16), sums.astype(np.float32).ravel(), (1, 0))
+        y, x = y.of_cells(rows.start), x.of_cells(columns.start)
+        found = upscale(grid, y, x, size, runs * (right - left))
         yield found.mask(1) if found.classes.max() == 1 else None
-
-
-def _lead(sums: Floats, cells: Indices, a: Classes, b: Classes) -> Floats:
-    return np.asarray(sums[cells] * (a - b))
 
 
 def _overlap(a: Mask, b: Mask, slack: int = 0) -> float:

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.tasks import require_finite
 from edgefleet_targets.tasks.masks import Indices
-from edgefleet_targets.tasks.segmentation.runs import Classes
+from edgefleet_targets.tasks.segmentation.runs import Classes, Grid
 
 MOST_CLASSES = 4096
-BLOCK_ROWS = 16
 
 
 class PixelScores:
@@ -33,13 +32,11 @@ class PixelScores:
         self._flat, self.count = values.ravel(), values.size // self.best.size
         self._steps = (1, self.best.size) if layout == "nchw" else (self.count, 1)
 
-    def lead(self, cells: Indices, a: Classes, b: Classes) -> NDArray[Any]:
+    @property
+    def grid(self) -> Grid:
         if self.count is None:
-            own = self.best.ravel()[cells]
-            return np.asarray((own == a).astype(np.float32) - (own == b))
-        first, step = cells * self._steps[0], self._steps[1]
-        scores = [self._flat[first + it.astype(np.int64) * step] for it in (a, b)]
-        return np.asarray(scores[0] - scores[1])
+            return Grid(self.best, None, (0, 0))
+        return Grid(self.best, self._flat, self._steps)
 
     def probabilities(self, cells: Indices) -> NDArray[np.float32]:
         """A row for each of the cells, which are numbered row by row."""
@@ -57,7 +54,9 @@ class PixelScores:
         require_finite({self._name: np.array([low, high])})
         if values.ndim != 2 or low < -0.5 or high > MOST_CLASSES:
             raise ModelError(f"The output {self._name!r} does not hold a class for each pixel.")
-        return np.asarray(np.rint(values) if values.dtype.kind == "f" else values, np.uint16)
+        return np.ascontiguousarray(
+            np.rint(values) if values.dtype.kind == "f" else values, np.uint16
+        )
 
     def _best_plane(self, values: NDArray[np.float32]) -> Classes:
         """Ten times as quick as `argmax`, which would transpose the planes."""
@@ -65,28 +64,12 @@ class PixelScores:
         require_finite({self._name: np.array([top.max(), values.min()])})
         last = len(values) - 1
         ranks = np.arange(last, -1, -1, dtype=np.min_scalar_type(last))[:, None, None]
-        return np.asarray(last - ((values == top) * ranks).max(axis=0))
+        return np.asarray(last - ((values == top) * ranks).max(axis=0), np.uint16)
 
     def _best_in_cell(self, values: NDArray[np.float32]) -> Classes:
-        """`argmax` is slow over so few values, so it is spared the blocks that one class rules.
+        from edgefleet_targets.tasks import _native  # On use: most models have no masks.
 
-        A class rules some rows of a column if its least score there beats all others' greatest.
-        """
-        high, wide, count = values.shape
-        best = np.empty((high, wide), np.min_scalar_type(count))
-        whole = high - high % BLOCK_ROWS
-        require_finite({self._name: values[whole:]})
-        best[whole:] = values[whole:].argmax(axis=2)
-        if whole:
-            blocks = values[:whole].reshape(-1, BLOCK_ROWS, wide, count)
-            tops, floors = blocks.max(axis=1).ravel(), blocks.min(axis=1).ravel()
-            require_finite({self._name: np.array([tops.max(), floors.min()])})
-            table, firsts = tops.reshape(-1, count), np.arange(0, len(tops), count)
-            winners = table.argmax(axis=1)
-            tops[firsts + winners] = -np.inf
-            is_open = floors[firsts + winners] <= tops[firsts + table.argmax(axis=1)]
-            found = best[:whole].reshape(-1, BLOCK_ROWS, wide)
-            found[:] = winners.reshape(-1, 1, wide)
-            block, column = np.divmod(is_open.nonzero()[0], wide)
-            found[block, :, column] = blocks[block, :, column].argmax(axis=2)
+        best = np.empty(values.shape[:2], np.uint16)
+        if not _native.best_classes(values, best):
+            require_finite({self._name: values})
         return best

@@ -3,10 +3,10 @@
 The scores are interpolated bilinearly, but only where neighbouring cells differ in class. There,
 the border lies where the two classes' scores cross. So the work grows with the length of the
 borders, and not with the picture's area. A class that wins in neither cell is not looked for.
+`native/runs.c` does that work.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +20,6 @@ NO_CLASS = -1
 MOST_RUNS = 50_000  # In one answer. Past that, a coarser grid is read.
 
 Classes = NDArray[Any]
-Lead = Callable[[Indices, Classes, Classes], NDArray[Any]]
-"""How far one class scores above another, in cells that are numbered row by row."""
 
 
 class Span(NamedTuple):
@@ -91,49 +89,27 @@ class ClassRuns(NamedTuple):
         return list(found[np.argsort(-areas[found], kind="stable")].tolist())
 
 
-def upscale(
-    best: Classes, lead: Lead, y: Span, x: Span, size: Size, most: float = MOST_RUNS
-) -> ClassRuns:
+class Grid(NamedTuple):
+    """A model's cells. `native/runs.h` says how the steps lead to a class's score in one."""
+
+    best: NDArray[np.uint16]
+    scores: NDArray[np.float32] | None
+    steps: tuple[int, int]  # From cell to cell, and from class to class.
+
+
+def upscale(grid: Grid, y: Span, x: Span, size: Size, most: float = MOST_RUNS) -> ClassRuns:
     """Spreads each cell's best class over the spans' pixels. All others get NO_CLASS."""
+    from edgefleet_targets.tasks import _native  # On use: most models have no masks.
+
     if y.start >= y.stop or x.start >= x.stop:
         return ClassRuns.of(np.zeros(0, np.int64), np.zeros(0, np.int64), size)
-    pitch, step = best.shape[1], _step(best, x.stop - x.start, most)
-    top, left = (min(step, side) // 2 for side in best.shape)
-    grid = np.ascontiguousarray(best[top::step, left::step].T)
-    y, x, (wide, high) = y.of_cells(top, step), x.of_cells(left, step), grid.shape
-    pixels = np.arange(x.start, x.stop)
-    at = np.minimum(np.maximum(pixels * x.scale + x.shift, 0), wide - 1)
-    west = at.astype(np.int64)
-    east, share = np.minimum(west + 1, wide - 1), at - west
-
-    def lead_at(column: Indices, row: Indices, a: Classes, b: Classes) -> NDArray[Any]:
-        first = row * (step * pitch) + (top * pitch + left)
-        near = lead(first + west[column] * step, a, b)
-        return np.asarray(near + (lead(first + east[column] * step, a, b) - near) * share[column])
-
-    # First the class at each row of cells, in each column of pixels.
-    classes, others = grid[west].ravel(), grid[east].ravel()
-    mixed = (classes != others).nonzero()[0]
-    column, row = np.divmod(mixed, high)
-    lost = mixed[lead_at(column, row, classes[mixed], others[mixed]) < 0]
-    classes[lost] = others[lost]
-    # Then the pixel at which it changes, between two such rows.
-    begins = np.ones(len(classes), bool)
-    np.not_equal(classes[1:], classes[:-1], out=begins[1:])
-    begins[::high] = True
-    places = begins.nonzero()[0]
-    column, row = np.divmod(places, high)
-    a, b = classes[places - 1], classes[places]
-    above = np.maximum(lead_at(column, np.maximum(row - 1, 0), a, b), 0) + 1e-12
-    below = np.maximum(lead_at(column, row, b, a), 0) + 1e-12
-    crossing = row - below / (above + below)
-    down = np.minimum(np.maximum(np.ceil((crossing - y.shift) / y.scale), y.start), y.stop)
-    down[row == 0] = y.start
-    starts = pixels[column] * size[0] + down.astype(np.int64)
-    ends = pixels * size[0] + y.stop if y.stop - y.start < size[0] else [x.stop * size[0]]
-    order = np.argsort(starts := np.concatenate([starts, ends]), kind="stable")
-    found = np.concatenate([b.astype(np.int64), np.full(len(ends), NO_CLASS)])
-    return ClassRuns.of(starts[order], found[order], size)
+    if (step := _step(grid.best, x.stop - x.start, most)) > 1:
+        y, x = (
+            it.of_cells(min(step, n) // 2, step)
+            for it, n in zip((y, x), grid.best.shape, strict=True)
+        )
+    found = np.frombuffer(_native.upscale(*grid, step, y, x, size), np.int64)
+    return ClassRuns(found[::2], found[1:-1:2], size)
 
 
 def _step(best: Classes, columns: int, most: float) -> int:

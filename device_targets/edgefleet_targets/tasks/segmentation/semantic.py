@@ -111,7 +111,7 @@ def class_runs(scores: PixelScores, geometry: Geometry | None) -> ClassRuns:
     if geometry is None:
         raise ModelError("A segmentation model needs a picture as its input.")
     y, x = map(Span.seen, (geometry.y, geometry.x), scores.best.shape)
-    return upscale(scores.best, scores.lead, y, x, (geometry.y.source, geometry.x.source))
+    return upscale(scores.grid, y, x, (geometry.y.source, geometry.x.source))
 
 
 def _sureness(scores: PixelScores, number: int) -> float:
