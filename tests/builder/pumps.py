@@ -74,7 +74,7 @@ def export(model, path, dtype=np.float32, width=4, **options):
 
 
 def power_project(folder, model=None, dtype=np.float32, **changes):
-    export(model or power_model(), folder / "model.onnx", dtype)
+    export(power_model() if model is None else model, folder / "model.onnx", dtype)
     write_table(folder / "calibration.csv", readings(120, 1)[0])
     rows, power, _ = readings(150, 2)
     write_table(folder / "evaluation.csv", rows, power=power)
@@ -84,12 +84,12 @@ def power_project(folder, model=None, dtype=np.float32, **changes):
 
 def fault_project(folder, model=None, **changes):
     """Its calibration data holds faults too, which must not raise the threshold."""
-    export(model or autoencoder(), folder / "model.onnx", target_opset=OPSETS)
+    export(autoencoder() if model is None else model, folder / "model.onnx", target_opset=OPSETS)
     for name, seed in (("calibration", 3), ("evaluation", 4)):
         rows, _, flags = readings(300, seed, faulty=0.15)
         write_table(folder / f"{name}.csv", rows, broken=flags.astype(int))
     data = {"calibration": "calibration.csv", "evaluation": "evaluation.csv"}
-    scaling = {} if model else {"rows": {"mean": MEAN.tolist(), "std": STD.tolist()}}
+    scaling = {} if model is not None else {"rows": {"mean": MEAN.tolist(), "std": STD.tolist()}}
     return write_spec(
         folder / "model.toml", **{"task": "anomaly", "data": data} | scaling | changes
     )

@@ -10,6 +10,7 @@ from skl2onnx.common.data_types import DoubleTensorType
 from sklearn import metrics
 from sklearn.compose import ColumnTransformer
 from sklearn.ensemble import IsolationForest, RandomForestClassifier, RandomForestRegressor
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -191,9 +192,14 @@ def test_columns_in_another_order_stop_the_build(tmp_path):
 
 
 def test_int8_keeps_the_budget_and_no_row_leaves(tmp_path):
-    report = build(pumps.power_project(tmp_path), ["x86-cpu"], out := tmp_path / "out")
+    spec = pumps.power_project(tmp_path, budget={"max_drop": 6})
+    report = build(spec, ["x86-cpu"], out := tmp_path / "out")
     (artifact,) = report.artifacts
     assert (artifact.precision, report.reference.metric) == ("int8", "MAE skill")
+    assert 0 < artifact.drop < 6
+    assert "QuantizeLinear" in {
+        it.op_type for it in onnx.load(out / "x86-cpu/model.onnx").graph.node
+    }
     assert not any("would not reveal" in it for it in artifact.notes)
     manifest = edgefleet.Pipeline.open(out).manifest
     assert {"task:regression", "input:rows"} <= set(manifest.requires)
@@ -208,6 +214,16 @@ def test_int8_keeps_the_budget_and_no_row_leaves(tmp_path):
     assert [it["line"] for it in answers] == list(range(2, 152))
     assert np.abs(np.ravel([it["values"] for it in answers]) - POWER).mean() < 6
     assert (out / "a.png").stat().st_size > 5000
+
+
+@pytest.mark.slow
+def test_a_network_that_cannot_be_calibrated_is_not_called_int8(tmp_path):
+    model = make_pipeline(SimpleImputer().fit(ROWS), pumps.power_model())
+    (artifact,) = build(
+        pumps.power_project(tmp_path, model), ["x86-cpu"], tmp_path / "out"
+    ).artifacts
+    operators = {it.op_type for it in onnx.load(tmp_path / "out/x86-cpu/model.onnx").graph.node}
+    assert ("QuantizeLinear" in operators) == (artifact.precision != "fp32")
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from typing import Literal
 
 import msgspec
 
-from edgefleet_builder.errors import refuse_on_error
+from edgefleet_builder.errors import RefusedError, refuse_on_error
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.ranges import METHODS
 from edgefleet_builder.job import Job
@@ -155,5 +155,16 @@ def open_backend(job: Job, target: Target) -> Backend:
     if target.backend not in modules:
         advice = suggestion(target.backend, modules)
         raise InputError(f"The target {target.name} names the back end {target.backend}. {advice}")
+    if target.backend in ("openvino", "litert", "vela"):
+        _refuse_classical_operators(job)
     backend: Backend = import_module(modules[target.backend]).open_backend(job, target)
     return backend
+
+
+def _refuse_classical_operators(job: Job) -> None:
+    """Refuses trees, SVMs and their like, which no converter takes. A Scaler is restated."""
+    for operator in job.source.contents.operators:
+        if operator.startswith("ai.onnx.ml.") and operator != "ai.onnx.ml.Scaler":
+            raise RefusedError(
+                f"Only ONNX Runtime has the operator {operator}. Build for cpu, x86-cpu or arm-cpu."
+            )

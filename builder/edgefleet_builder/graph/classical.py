@@ -48,6 +48,27 @@ def keep_only_scores(model: onnx.ModelProto) -> None:
     model.metadata_props.add(key="names", value=repr(names))
 
 
+def spell_out_scalers(graph: onnx.GraphProto) -> None:
+    """Replaces each Scaler by standard operators. ONNX infers no types past one."""
+    nodes = []
+    for node in graph.node:
+        if (node.domain, node.op_type) != ("ai.onnx.ml", "Scaler"):
+            nodes.append(node)
+            continue
+        given, name = {"offset": [0], "scale": [1]} | attributes_of(node), node.output[0]
+        for key in ("offset", "scale"):
+            values = np.array(given[key], np.float32)
+            graph.initializer.append(numpy_helper.from_array(values, f"{name}.{key}"))
+        nodes += [
+            helper.make_node("Cast", node.input, [f"{name}.real"], to=TensorProto.FLOAT),
+            helper.make_node("Sub", [f"{name}.real", f"{name}.offset"], [f"{name}.centred"]),
+            helper.make_node("Mul", [f"{name}.centred", f"{name}.scale"], [name]),
+        ]
+    if len(nodes) > len(graph.node):
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
 def input_scaling(path: Path) -> tuple[NDArray[Any], NDArray[Any]] | None:
     """The mean and the deviation of the training data, if the model begins by standardising it."""
     model = onnx.load(path, "protobuf", load_external_data=False)

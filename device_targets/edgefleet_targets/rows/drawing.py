@@ -48,12 +48,13 @@ def draw_readings(
             pen.rectangle((a, top, b, bottom) if is_gauge else (left, a, right, b), BAND)
         if is_gauge:
             pen.rectangle((places[0] - 2, top, places[0] + 2, bottom), colour)
-            text = f"{_short(name, 13)}  {values[0]:.5g}"
+            text = f"{_short(name, 13)}  {_number(values[0])}"
         else:
             for x in set(across[list(flagged)].round().tolist()):
                 pen.line((x, top, x, bottom), FLAG, 3)
             pen.line(np.column_stack([across, places])[known].ravel().tolist(), colour)
-            text = f"{_short(name, 20)}\n{values[known].min():.5g} to {values[known].max():.5g}"
+            least, most = values[known].min(), values[known].max()
+            text = f"{_short(name, 20)}\n{_number(least)} to {_number(most)}"
         pen.text((MARGIN, top + 2), text, colour, font_size=LETTERS)
     return image
 
@@ -62,6 +63,10 @@ def _band(usual: Usual | None) -> list[float]:
     if usual is None:
         return []
     return [usual.centre + side * USUAL_DEVIATIONS * usual.spread for side in (-1, 1)]
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e8 else f"{value:.4g}"
 
 
 def _short(name: str, most: int) -> str:

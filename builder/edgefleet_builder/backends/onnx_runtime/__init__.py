@@ -50,7 +50,10 @@ class OnnxBackend(Backend):
 
     @property
     def layers(self) -> Sequence[Layer]:
-        return float_graph(self.job).layers
+        """Empty if none can be calibrated, as after an operator whose types are not known."""
+        graph = float_graph(self.job)
+        is_typed = any(all(map(graph.is_float, it.core.outputs)) for it in graph.layers)
+        return graph.layers if is_typed else ()
 
     @property
     def transformer_layers(self) -> Sequence[str]:
@@ -103,7 +106,7 @@ class TransformerBackend(OnnxBackend):
 
     @property
     def layers(self) -> Sequence[Layer]:
-        return [layer for layer in super().layers if layer.core.kind in dynamic.PRODUCTS]
+        return [it for it in float_graph(self.job).layers if it.core.kind in dynamic.PRODUCTS]
 
     @property
     def recipe_options(self) -> Sequence[str]:

@@ -20,6 +20,7 @@ from edgefleet_builder.formats.onnx_file import (
     shape_of,
     value_infos,
 )
+from edgefleet_builder.graph.classical import spell_out_scalers
 from edgefleet_builder.graph.layers import Op, find_layers
 from edgefleet_builder.graph.portable import (
     attributes_of,
@@ -64,7 +65,7 @@ class FloatGraph:
         names = dict.fromkeys(name for op in members for name in (*op.inputs, *op.outputs))
         by_channel = {op.inputs[0] for op in members if op.kind in ("Conv", "Gemm") and op.inputs}
         found: dict[str, Statistics] = {}
-        for group in self._groups([name for name in names if self._is_float(name)]):
+        for group in self._groups([name for name in names if self.is_float(name)]):
             seen = {name: Statistics(1 if name in by_channel else None) for name in group}
             for tensors in self._activations(group):
                 for name, tensor in zip(group, tensors, strict=True):
@@ -77,7 +78,7 @@ class FloatGraph:
             (self, method), lambda: choose_ranges(self.ops, self.statistics, method)
         )
 
-    def _is_float(self, name: str) -> bool:
+    def is_float(self, name: str) -> bool:
         value = self.values.get(name)
         return value is not None and value.type.tensor_type.elem_type == TensorProto.FLOAT
 
@@ -138,6 +139,7 @@ def _prepare(job: Job) -> onnx.ModelProto:
     if opset_of(model) < PER_CHANNEL_OPSET:
         with refuse_on_error(f"ONNX cannot raise the model to opset {PER_CHANNEL_OPSET}"):
             model = version_converter.convert_version(model, PER_CHANNEL_OPSET)
+    spell_out_scalers(model.graph)
     inputs = real_inputs(model)  # A weight that is also an input could not be folded.
     del model.graph.input[:]
     model.graph.input.extend(inputs)
