@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from benchmarks import poses
 from edgefleet_builder import build
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_ota.release import read_release
@@ -55,11 +56,25 @@ def _drafted(source, folder, calibration=None):
     return spec
 
 
+def movenet(data, folder):
+    """With no threshold, so that each picture has a pose to decode."""
+    spec = real_models.movenet(data, folder, output={"score_threshold": 0})
+    return Case(spec, photos(data, "coco_masks"), ("arm-litert",))
+
+
+def shapes(kind, pictures):
+    return lambda data, folder: Case(*poses.at_full_size(kind, folder, pictures), ("x86-cpu",))
+
+
 # Each takes the folder of the test data, and an empty one for its files.
 CASES = {
     "yolox": yolox,
     "nanodet": nanodet,
     "detr": detr,
+    "movenet": movenet,
+    "poses": shapes("pose", 3),
+    "oriented": shapes("obb", 3),
+    "oriented-dense": shapes("obb", 36),
 }
 
 

@@ -15,12 +15,14 @@ from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
 from benchmarks import mistake_rows, spoken_digits
+from benchmarks.poses import TASKS, rearranged, with_keypoints
 from benchmarks.resnet import photos
 from edgefleet import Preprocessor
 from edgefleet.demo.resnet18 import write_resnet18
 from edgefleet_builder.importing import import_source
 from edgefleet_builder.importing.frameworks import environment
 from edgefleet_builder.progress import Progress
+from tests.builder.environments import trained_on_shapes
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 SENTIMENT = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -240,6 +242,37 @@ def power(folder):
 
 def faults(folder):
     return Family("faults", *mistake_rows.faults(folder))
+
+
+def poses(folder):
+    family = _shapes("poses", "pose", folder)
+
+    def model(name, *order):
+        return {"source": with_keypoints(family.spec["source"], folder / f"{name}.onnx", *order)}
+
+    family.mistakes = {
+        "left and right swapped": model("sides", (0, 2, 1, 4, 3)),
+        "x and y swapped": model("axes", range(5), (1, 0, 2)),
+        "a keypoint fewer": model("fewer", range(4)),
+    }
+    return family
+
+
+def oriented(folder):
+    family = _shapes("oriented", "obb", folder)
+    negated = rearranged(family.spec["source"], folder / "negated.onnx", range(7), [*[1] * 6, -1])
+    family.mistakes = {"the angle negated": {"source": negated}}
+    return family
+
+
+def _shapes(name, kind, folder):
+    """One of Ultralytics' networks, as trained on drawn shapes."""
+    home = trained_on_shapes(kind)
+    _link(folder / "plain", sorted((home / "images/val").iterdir()))
+    spec = {"source": str(home / "model.onnx"), "task": TASKS[kind]}
+    traffic = [it.read_bytes() for it in sorted((home / "images/train").iterdir())]
+    honest = {"a threshold of 0.4": {"output": {"score_threshold": 0.4}}}
+    return Family(name, "cpu", spec, str(home / "data.yaml"), "plain", traffic, honest=honest)
 
 
 def _reviews():

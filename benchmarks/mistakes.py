@@ -31,6 +31,8 @@ FAMILIES = (
     "digits",
     "power",
     "faults",
+    "poses",
+    "oriented",
 )
 CLOCK = ("--soak", "5s", "--wait", "--timeout", "10m")
 GOOD = "1"

@@ -69,3 +69,11 @@ def misreading(artifact, fault):
         msgspec.structs.replace(it, **{field: change(getattr(it, field))}) for it in honest(*given)
     ]
     return pipeline
+
+
+def check_misreadings(artifact, faults):
+    known = artifact.manifest.known_answers
+    check_known_answers(known, artifact.open(on_cpu=True)[0], artifact.release)
+    for fault in faults:
+        with pytest.raises(WrongAnswersError):
+            check_known_answers(known, misreading(artifact, fault), artifact.release)

@@ -46,3 +46,11 @@ def yolox(data, folder, /, **changes):
         "data": photos(data) | {"evaluation": str(data / "coco/instances.json")},
     }
     return write_spec(folder / "model.toml", task="detection", **table | changes)
+
+
+def movenet(data, folder, /, **changes):
+    table = {
+        "source": str(data / "models/movenet_lightning_quant.tflite"),
+        "data": {"evaluation": str(data / "coco_masks")},
+    }
+    return write_spec(folder / "model.toml", task="pose", **table | changes)

@@ -9,14 +9,13 @@ import pytest
 import edgefleet
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_common.errors import InputError
-from edgefleet_ota.errors import UnsupportedError, WrongAnswersError
+from edgefleet_ota.errors import UnsupportedError
 from edgefleet_ota.formats import FEATURES
-from edgefleet_ota.known_answers import check_known_answers
 from edgefleet_ota.manifest import parse_manifest
 from edgefleet_ota.release import read_release
 from tests.builder.detectors import checked, yolo
-from tests.builder.faults import MISREADINGS, misreading
-from tests.builder.models import write_spec
+from tests.builder.faults import MISREADINGS, check_misreadings
+from tests.builder.models import Graph, write_spec
 from tests.builder.poses import (
     ANGLE,
     CORNERS,
@@ -47,14 +46,6 @@ def built(spec, target="cpu"):
 def objections(spec, old):
     (found,) = edgefleet.compare_releases(spec, built(spec)[1], [old])
     return " ".join(found.objections)
-
-
-def check_misreadings(artifact, faults):
-    known = artifact.manifest.known_answers
-    check_known_answers(known, artifact.open(on_cpu=True)[0], artifact.release)
-    for fault in faults:
-        with pytest.raises(WrongAnswersError):
-            check_known_answers(known, misreading(artifact, fault), artifact.release)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +89,7 @@ def test_an_ultralytics_export_goes_from_init_to_a_proved_release(
             "has 3 keypoints .* gives 2",
         ),
         ("pose", ultralytics("pose", np.full(9, 60), kpt_shape=[3, 3]), {}, "lies between 0 and 1"),
+        ("pose", ultralytics("pose", KEYPOINTS), {}, r"as 17 keypoints .* \[output.options\]"),
         ("obb", ultralytics("obb", -ANGLE), {}, "oriented mAP is 0.0, which is near chance"),
     ],
 )
@@ -116,6 +108,39 @@ def test_heatmaps_are_recognised_and_logits_are_not(tmp_path):
     assert write_draft(tmp_path / "model.onnx", tmp_path / "b.toml").task != "pose"
     with pytest.raises(InputError, match="neither logits nor pixels"):
         checked(spec)
+
+
+def test_vitposes_configuration_gives_its_decoder_and_its_scaling(tmp_path):
+    dots_project(tmp_path)
+    config = {"model_type": "vitpose", "architectures": ["VitPoseForPoseEstimation"]}
+    processor = {"image_processor_type": "VitPoseImageProcessor", "do_affine_transform": True}
+    processor |= {"normalize_factor": 200.0, "size": {"height": 64, "width": 64}}
+    processor |= {"image_mean": [0.01] * 3, "image_std": [1.0] * 3}
+    for name, document in (("config", config), ("preprocessor_config", processor)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(document))
+    write_draft(tmp_path / "model.onnx", spec := tmp_path / "a.toml")
+    made = checked(spec).reference.spec
+    assert (made.output.decoder, made.image.resize, made.image.mean) == (
+        "vitpose",
+        "letterbox",
+        (0.01,) * 3,
+    )
+
+
+def test_multipose_takes_whole_numbers_and_finds_each_person(tmp_path):
+    g, rows = Graph(), np.zeros((1, 6, 56))
+    rows[0, :2] = [[*[0.5, x, 1] * 17, 0.25, x - 0.125, 0.75, x + 0.125, 1] for x in (0.25, 0.75)]
+    pixels = g.add("Cast", "pixels", "image", to=onnx.TensorProto.FLOAT)
+    white = g.add("Div", "white", g.add("ReduceMax", "most", pixels, keepdims=0), 255.0)
+    g.add("Mul", "people", white, rows)
+    model = g.model({"image": [1, 64, 64, 3]}, {"people": [1, 6, 56]})
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT32
+    onnx.save(model, tmp_path / "model.onnx")
+    write_draft(tmp_path / "model.onnx", spec := tmp_path / "model.toml")
+    found = checked(spec).reference.predict(np.full((64, 128, 3), 255, np.uint8))
+    assert [(it.label, it.box, it.keypoints[16]) for it in found] == [
+        ("person", (x - 16, 0, x + 16, 64), (x, 32, 1)) for x in (32, 96)
+    ]
 
 
 def test_a_folder_with_cocos_instances_and_keypoints_gives_a_pose_model_the_keypoints(tmp_path):

@@ -105,7 +105,11 @@ class PoseTask(BuildTask):
         count, values = shape = keypoint_shape(output, source, tables[0].shape, image.size)
         if len(output.options["sigmas"]) not in (0, count):
             raise ModelError(f"It has {count} keypoints, so give as many sigmas.")
-        found = POSE_DECODERS[output.decoder or ""](seen[0], image.size, 1.0, shape)
+        try:
+            found = POSE_DECODERS[output.decoder or ""](seen[0], image.size, 1.0, shape)
+        except ModelError as error:
+            advice = f"It was read as {count} keypoints of {values} values. {self.advice_on_scores}"
+            raise ModelError(f"{error} {advice}") from error
         if (
             problem := contradiction(output.decoder, tables)
         ) and "decoder" not in spec.checks.accept:

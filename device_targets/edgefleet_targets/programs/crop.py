@@ -21,7 +21,7 @@ class CropOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     labels: tuple[str, ...] = ()  # Only boxes of these classes. By default, all.
     max_crops: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 32  # The best boxes come first.
     margin: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0  # On each side, as a share of the box.
-    aspect: Annotated[float, msgspec.Meta(ge=0.1, le=10)] | None = None  # Width over height.
+    aspect: Annotated[float, msgspec.Meta(ge=0, le=10)] | None = None  # Width over height.
 
     def around(self, box: Box) -> Box:
         x, y = self.margin * (box[2] - box[0]), self.margin * (box[3] - box[1])
