@@ -18,6 +18,7 @@ from edgefleet_builder import build
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_ota.release import read_release
 from tests.builder import real_models
+from tests.builder.environments import framework, run
 
 ROUNDS = 3
 
@@ -62,6 +63,19 @@ def movenet(data, folder):
     return Case(spec, photos(data, "coco_masks"), ("arm-litert",))
 
 
+def deeplab(data, folder):
+    return Case(
+        real_models.deeplab(data, folder), photos(data, "coco_masks"), ("cpu", "arm-litert")
+    )
+
+
+def segformer(data, folder):
+    """The smallest one, with 150 classes. Its weights are random, so it finds many regions."""
+    script, pictures = Path(real_models.__file__).with_name("segformer_export.py"), photos(data)
+    run(framework("pytorch"), "-I", script, folder, pictures[0])
+    return Case(_drafted(folder / "segformer", folder), pictures[:8])
+
+
 def shapes(kind, pictures):
     return lambda data, folder: Case(*poses.at_full_size(kind, folder, pictures), ("x86-cpu",))
 
@@ -75,6 +89,10 @@ CASES = {
     "poses": shapes("pose", 3),
     "oriented": shapes("obb", 3),
     "oriented-dense": shapes("obb", 36),
+    "deeplab": deeplab,
+    "segformer": segformer,
+    "instances": shapes("seg", 3),
+    "instances-dense": shapes("seg", 36),
 }
 
 

@@ -265,6 +265,40 @@ def oriented(folder):
     return family
 
 
+def deeplab(folder):
+    data = photos().parent
+    source = data / "models/deeplabv3_257_float.tflite"
+    names = import_source(str(source), folder, Progress()).config.labels
+    swapped = [{"person": "chair", "chair": "person"}.get(it, it) for it in names]
+    (folder / "swapped.txt").write_text("\n".join(swapped))
+    _link(folder / "plain", sorted((data / "coco_masks/images").iterdir()))
+    spec = {"source": str(source), "task": "segmentation"}
+    traffic = [it.read_bytes() for it in sorted((data / "coco/images").iterdir())]
+    family = Family("deeplab", "cpu", spec, str(data / "coco_masks"), "plain", traffic)
+    family.mistakes = {
+        "BGR for RGB": {"input": {"color": "bgr"}},
+        "pixels from 0 to 255": {"input": {"range": [0, 255]}},
+        "two labels swapped": {"labels": "swapped.txt"},
+    }
+    family.honest = {"a bicubic filter": {"input": {"filter": "bicubic"}}}
+    return family
+
+
+def instances(folder):
+    """Each mistake leaves the boxes as they were."""
+    family = _shapes("instances", "seg", folder)
+
+    def model(name, weights, sign=1):
+        rows, gains = [*range(7), *(7 + it for it in weights)], [*[1] * 7, *[sign] * 32]
+        return {"source": rearranged(family.spec["source"], folder / f"{name}.onnx", rows, gains)}
+
+    family.mistakes = {
+        "masks inverted": model("inverted", range(32), -1),
+        "prototypes in another order": model("reversed", range(31, -1, -1)),
+    }
+    return family
+
+
 def _shapes(name, kind, folder):
     """One of Ultralytics' networks, as trained on drawn shapes."""
     home = trained_on_shapes(kind)

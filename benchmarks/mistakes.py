@@ -33,6 +33,8 @@ FAMILIES = (
     "faults",
     "poses",
     "oriented",
+    "deeplab",
+    "instances",
 )
 CLOCK = ("--soak", "5s", "--wait", "--timeout", "10m")
 GOOD = "1"

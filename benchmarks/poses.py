@@ -25,7 +25,7 @@ from tests.builder.environments import trained_on_shapes
 from tests.builder.models import write_spec
 from tests.support.chains import with_steps
 
-TASKS = {"pose": "pose", "obb": "detection"}
+TASKS = {"pose": "pose", "obb": "detection", "seg": "segmentation"}
 BOX_ROWS = 5  # Of the pose network's table: the box and its one class.
 CROPS = {"as by default": {}, "tight": {"margin": 0, "aspect": 0}}
 

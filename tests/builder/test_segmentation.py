@@ -5,9 +5,10 @@ import json
 import numpy as np
 import onnx
 import pytest
-from faster_coco_eval import COCO, COCOeval_faster
-from faster_coco_eval.core import mask as coco
 from PIL import Image
+from pycocotools import mask as coco
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 from sklearn.metrics import jaccard_score
 
 import edgefleet
@@ -51,12 +52,12 @@ def write_coco(folder, names=LABELS[1:], more=()):
                 | {"segmentation": outline if number == 1 else runs}
             )
     document = {
+        "info": {},
         "images": [{"id": n, "file_name": f"{n}.png", "width": 64, "height": 48} for n in SCENES],
         "categories": [{"id": n, "name": it} for n, it in enumerate([*names, *more], 1)],
         "annotations": annotations,
     }
     (folder / "coco.json").write_text(json.dumps(document))
-    return document
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_each_form_is_recognised_and_scored_as_scikit_learn_does(tmp_path, form,
 
 
 def test_mask_map_is_cocos(tmp_path):
-    document = write_coco(tmp_path)
+    write_coco(tmp_path)
     job = job_of(project(tmp_path, instances(), LABELS[1:], data={"evaluation": "coco.json"}))
     found = [
         {"image_id": index, "category_id": it.index + 1, "score": it.score}
@@ -92,9 +93,10 @@ def test_mask_map_is_cocos(tmp_path):
         for index in SCENES
         for it in job.reference.predict(scene(index)[0])
     ]
-    truth = COCO(document)
-    evaluation = COCOeval_faster(truth, truth.loadRes(found), "segm")
-    evaluation.run()
+    truth = COCO(tmp_path / "coco.json")
+    evaluation = COCOeval(truth, truth.loadRes(found), "segm")
+    for stage in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
+        stage()
     assert job.metric.name == "mask mAP"
     assert 30 < Evaluator(job).reference.score == pytest.approx(100 * evaluation.stats[0])
 

@@ -65,11 +65,11 @@ def test_a_checkpoint_is_exported_once_its_pickle_is_allowed(exports, tmp_path):
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_tasks_are_refused_by_name(exports, tmp_path, name):
+def test_another_task_is_named(exports, tmp_path, name):
     spec = write_spec(tmp_path / "a.toml", source=str(exports / f"{name}.onnx"), task="detection")
     with pytest.raises(InputError, match=f"is a model for {OTHERS[name]}"):
         build(spec, ["cpu"], tmp_path / "out")
-    assert write_draft(exports / f"{name}.onnx", tmp_path / "draft.toml").task == "tensor"
+    assert write_draft(exports / f"{name}.onnx", tmp_path / "draft.toml").task == OTHERS[name]
 
 
 def draft_with_data(exports, folder, name, count):

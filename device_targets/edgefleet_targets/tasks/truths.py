@@ -29,6 +29,8 @@ def read_truth(task: Task, given: object) -> Predictions:
         raise InputError("This model gives one class for each input, so the truth is one class.")
     if 0 < sum(map(has_place, truth)) < len(truth):
         raise InputError("Give each object its place, or else only the classes that are present.")
+    if task.detail and not task.has_boxes and any(it.box and not it.mask for it in truth):
+        raise InputError(f"This model gives {task.detail}, so boxes cannot judge it.")
     return truth
 
 
@@ -61,4 +63,8 @@ def _prediction(given: Any, labels: Sequence[str]) -> Prediction:
         all(map(math.isfinite, box)) and box[0] <= box[2] and box[1] <= box[3]
     ):
         raise ValueError("a box is [x1, y1, x2, y2] in pixels")
+    if prediction.mask:
+        from edgefleet_targets.tasks import masks  # On use, because with it comes NumPy.
+
+        masks.edges_of(prediction.mask)  # It raises ValueError for a damaged one.
     return prediction

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from faster_coco_eval.core import mask as coco
 
-from edgefleet_common.errors import ModelError
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.comparison.recorded import compact
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.preprocess.geometry import place
 from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction, Signals, _native, masks
+from edgefleet_targets.tasks.truths import read_truth
 
 LABELS = ["background", "cat", "dog", "cow", "hen"]
 INPUT = (64, 96)
@@ -146,6 +147,20 @@ def test_the_same_boxes_with_other_masks_do_not_agree_even_as_recorded():
     assert model.agreement(compact(good), compact(turned)) == 0
     assert model.agreement(compact(good), good) == 1
     assert {it.mask.size for it in compact(good)} == {(8, 8)}
+
+
+def test_a_posted_truth_may_have_only_boxes_or_only_masks():
+    model, (outputs, _) = task("yolov8"), objects([(5, 3, 50, 60), (52, 5, 95, 60)])
+    answer = model.decode(outputs, geometry((640, 960)))
+    for key in ("box", "mask"):
+        posted = [{"label": "cat", key: it[key]} for it in msgspec.to_builtins(answer)]
+        assert model.agreement(read_truth(model, posted), answer) == 1
+        assert model.agreement(read_truth(model, posted[:1]), answer[1:]) == 0
+    assert model.agreement([], answer) == 0
+    with pytest.raises(InputError, match="do not add up"):
+        read_truth(model, {"label": "cat", "mask": {"size": [9, 9], "counts": "12"}})
+    with pytest.raises(InputError, match="boxes cannot judge it"):
+        read_truth(task("nchw"), {"label": "cat", "box": [1, 1, 5, 5]})
 
 
 def test_a_recorded_map_is_coarse_and_keeps_a_small_thing():

@@ -66,15 +66,23 @@ class Instances(Segmentation, Detection):
         return found, weights
 
     def likeness(self, old: Predictions, new: Predictions, *, strict: bool = False) -> Floats:
-        """The overlap of each pair of masks. If strict, it is at most that of their boxes."""
+        """The overlap of each pair of masks. If strict, it is at most that of their boxes.
+
+        A truth may have only its box, or only its mask.
+        """
         alike = super().likeness(old, new)
+        alike[[not it.box for it in old]] = alike[:, [not it.box for it in new]] = 1
         for i, j in zip(*alike.nonzero(), strict=True):
             if (a := old[i].mask) is None or (b := new[j].mask) is None:
-                alike[i, j] *= a is None and new[j].mask is None
-            elif a.size == b.size != masks.BOX_SKETCH:
+                is_boxed = bool(old[i].box and new[j].box)
+                alike[i, j] *= is_boxed and not (strict and (a or new[j].mask))
+            elif masks.BOX_SKETCH not in (a.size, b.size):
+                size = min(a.size, b.size)
+                a, b = masks.resized(a, size), masks.resized(b, size)
                 alike[i, j] = min(_overlap(a, b), alike[i, j] if strict else 1)
             elif (a := masks.sketch(old[i])) and (b := masks.sketch(new[j])):
-                alike[i, j] = min(_overlap(a, masks.resized(b, a.size), SKETCH_SLACK), alike[i, j])
+                same = _overlap(a, masks.resized(b, a.size), slack=SKETCH_SLACK)
+                alike[i, j] = min(same, alike[i, j])
         return alike
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
@@ -111,7 +119,7 @@ def _masks(
         yield found.mask(1) if found.classes.max() == 1 else None
 
 
-def _overlap(a: Mask, b: Mask, slack: int = 0) -> float:
+def _overlap(a: Mask, b: Mask, *, slack: int = 0) -> float:
     shared = masks.shared_area(a, b)
     either = masks.area(a) + masks.area(b) - shared + slack
     return (shared + slack) / either if either else 1.0
