@@ -30,6 +30,11 @@ def test_a_microphone_gives_windows_at_the_models_rate(tmp_path, monkeypatch):
     assert window.samples.std() == pytest.approx(0.25 / 2**0.5, rel=0.02)
     assert seen.decoder == "ALSA, 48000 Hz, 2 channels"
     assert camera_problem(Camera(source="alsa://unplugged", model="m"))
+    mono = Camera(
+        source="alsa://mic", model="m", options={"ch_layout": "mono", "sample_rate": 16_000}
+    )
+    with closing(Reader(opening(mono))) as reader:
+        assert reader.next_frame()[0].decoder == "ALSA, 16000 Hz, 1 channel"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import helper, numpy_helper
 from PIL import Image
 
 import edgefleet
@@ -62,6 +63,36 @@ def test_a_quantised_release_answers_files_of_any_length(tmp_path, targets):
     assert 1 - rows.argmax() / len(rows) == pytest.approx(
         11.4 / 40, abs=0.03
     )  # The band of 650 Hz.
+
+
+@pytest.mark.slow
+def test_a_model_of_waveforms_is_quantised_and_embeds_a_long_clip(tmp_path):
+    pitches = np.outer(list(sounds.PITCHES.values()), np.arange(64)) * 2 * np.pi / sounds.RATE
+    nodes = [
+        helper.make_node("Conv", ["waveform", "filters"], ["bands"], strides=[7]),
+        helper.make_node("Relu", ["bands"], ["positive"]),
+        helper.make_node("ReduceMean", ["positive"], ["vector"], axes=[2], keepdims=0),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "bands",
+        [helper.make_tensor_value_info("waveform", onnx.TensorProto.FLOAT, ("n", 1, "time"))],
+        [helper.make_tensor_value_info("vector", onnx.TensorProto.FLOAT, ("n", 3))],
+        [numpy_helper.from_array(np.sin(pitches)[:, None].astype("f"), "filters")],
+    )
+    spec = pitch_project(tmp_path)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    onnx.save(model, tmp_path / "model.onnx")
+    for file in tmp_path.glob("calibration/*.wav"):
+        file.write_bytes(
+            wav((list(sounds.PITCHES)[int(file.stem) % 3], 0.1 * int(file.stem) - 4.5))
+        )
+    audio = {"sample_rate": sounds.RATE, "duration": 0.5}
+    write_spec(spec, task="embedding", audio=audio, data={"calibration": "calibration"})
+    report = build(spec, ["x86-cpu", "intel-cpu"], tmp_path / "release")
+    assert [it.precision for it in report.artifacts if it.status == "passed"] == ["int8"] * 2
+    (vector,) = edgefleet.Pipeline.open(tmp_path / "release").predict(wav(("whistle", 3)))
+    assert vector.values[2] > 0.95
 
 
 def test_a_table_gives_several_labels_and_each_is_found_anywhere_in_a_clip(tmp_path):

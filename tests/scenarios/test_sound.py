@@ -14,7 +14,7 @@ import pytest
 from edgefleet.rehearsing import watch
 from edgefleet_builder import build
 from edgefleet_common.errors import InputError
-from edgefleet_targets.sound.decoding import decode_sound
+from edgefleet_targets.sound.decoding import Sound, decode_sound, encode_wav
 from tests.support import sounds
 from tests.support.chains import skip_timing
 from tests.support.mediamtx import RtspServer, find_mediamtx
@@ -177,6 +177,20 @@ def test_a_long_clip_is_no_hang_and_holds_no_more_memory(site, agent_process, re
         it.split(":") for it in Path(f"/proc/{worker.pid}/status").read_text().splitlines()
     )
     assert int(status.get("VmHWM", status["VmRSS"]).split()[0]) * 1024 < before + 100e6
+
+
+@pytest.mark.slow
+def test_a_muted_microphone_is_told(site, release, monkeypatch, tmp_path):
+    monkeypatch.setattr("edgefleet_agent.cameras.feed.MUTE_SECONDS", 1)
+    (file := tmp_path / "muted.wav").write_bytes(encode_wav(Sound(np.zeros(8000, "f"), 8000)))
+    given = {
+        "cameras.yard.source": str(file),
+        "cameras.yard.model": "pitch",
+        "cameras.yard.listen": True,
+    }
+    site.add("one", heartbeat_seconds=0.2, given=given)
+    deploy(site, release())
+    eventually(lambda: "only silence" in str(site.client.cameras("one")))
 
 
 @pytest.mark.slow

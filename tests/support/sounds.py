@@ -69,7 +69,8 @@ def pitch_model(activation=None):
     wanted = 10 * np.eye(len(LABELS))[[n for n, _ in rows]] - 5
     fitted = np.linalg.solve(given.T @ given + 2000 * np.eye(41), given.T @ wanted).astype("f")
     nodes = [
-        helper.make_node("ReduceMean", ["log_mel"], ["bands"], axes=[1, 3], keepdims=0),
+        helper.make_node("ReduceMean", ["log_mel"], ["means"], axes=[3]),
+        helper.make_node("Flatten", ["means"], ["bands"]),
         helper.make_node("Gemm", ["bands", "w", "b"], ["logits"]),
         *([helper.make_node(activation, ["logits"], ["scores"])] if activation else []),
     ]

@@ -51,8 +51,10 @@ def draft_sound(source: Source, data: Path | None) -> SoundDraft:
     info, rate = source.inputs[0], source.config.sample_rate
     sizes = [info.shape[it] for it in sound_axes(info, 1) or sound_axes(info, 2)]
     is_long = len(sizes) == 2 or any(not 0 < it < LEAST_SAMPLES for it in sizes)
-    is_named = len(source.inputs) == 1 and is_long and SOUND_NAMES.search(info.name.lower())
-    if not (rate or (_names_sounds(data) if data else is_named)):
+    is_real = info.dtype.startswith("float") or info.quantisation
+    if not (len(source.inputs) == 1 and is_long and is_real):
+        return SoundDraft()
+    if not (rate or (_names_sounds(data) if data else SOUND_NAMES.search(info.name.lower()))):
         return SoundDraft()
     keys: Table = {"sample_rate": rate or UNSET}
     keys |= dict.fromkeys(FEATURE_KEYS if len(sizes) == 2 else (), UNSET)

@@ -69,7 +69,7 @@ def decode_sound(data: bytes | bytearray | memoryview, rate: int | None = None) 
 
 def checked(sound: Sound) -> Sound:
     if not sound.samples.size:
-        raise InputError("The sound is empty.")
+        raise InputError("The sound is empty, or too short to resample.")
     if sound.samples.size > (MAX_SECONDS + 1) * sound.rate:
         raise TooLargeError(f"The sound is past the limit of {MAX_SECONDS} s. Send it in parts.")
     if not -LOUDEST < sound.samples.min() <= sound.samples.max() < LOUDEST:
