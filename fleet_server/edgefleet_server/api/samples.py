@@ -1,5 +1,6 @@
 """Routes for samples from the field. All need the permission for samples."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -52,6 +53,10 @@ class NewLabel(Body):
 class NewLabels(Body):
     labels: list[NewLabel] = Field(min_length=1, max_length=PAGE_ITEMS // 5)
     tool: str = Field(default="", max_length=64, description="Where imported labels were made.")
+
+
+class SampleText(BaseModel):
+    text: str
 
 
 class Deletion(Body):
@@ -147,6 +152,29 @@ def show_picture(ctx: Ctx, model: Word, sample: str, large: bool = False) -> Res
     data = search.read_file(ctx.fleet, row.file if large else row.thumbnail)
     data = previews.large_picture(data) if large else data
     return Response(data, headers=_INERT, media_type="image/jpeg")
+
+
+@router.get("/models/{model}/samples/{sample}/text")
+def show_text(ctx: Ctx, model: Word, sample: str, response: Response) -> SampleText:
+    """A text, a row or the start of arrays, in up to 20,000 characters."""
+    response.headers.update(_INERT)
+    row, content = _find(ctx, model, sample, "view_samples")
+    data = search.read_file(ctx.fleet, row.file)
+    return SampleText(text=previews.as_text(data, content.suffix, 20_000))
+
+
+@router.get("/models/{model}/samples/{sample}/sound", response_class=Response)
+def play_sound(ctx: Ctx, model: Word, sample: str) -> Response:
+    """A sound, for a browser's player. That asks for a range of bytes in order to seek."""
+    row, content = _find(ctx, model, sample, "view_samples")
+    if (kind := previews.SOUND_TYPES.get(content.suffix)) is None:
+        raise InputError("That sample is not a sound. Download its file.")
+    data, headers = search.read_file(ctx.fleet, row.file), _INERT | {"Accept-Ranges": "bytes"}
+    asked = re.fullmatch(r"bytes=(\d{1,9})-(\d{0,9})", ctx.request.headers.get("range", ""))
+    if not asked or not (part := range(len(data))[int(asked[1]) : int(asked[2] or len(data)) + 1]):
+        return Response(data, headers=headers, media_type=kind)
+    headers["Content-Range"] = f"bytes {part[0]}-{part[-1]}/{len(data)}"
+    return Response(data[part.start : part.stop], 206, headers, kind)
 
 
 @router.post("/models/{model}/samples/labels")

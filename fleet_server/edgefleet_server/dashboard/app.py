@@ -20,13 +20,14 @@ from edgefleet_server.dashboard.pages import (
     overview,
     releases,
     rollouts,
+    samples,
     settings,
 )
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
-    "frame-ancestors 'none'",
+    "img-src 'self'; media-src 'self'; connect-src 'self'; form-action 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -37,7 +38,7 @@ def dashboard_app() -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for module in (login, overview, devices, device, releases, new_rollout, rollouts):
         app.include_router(module.router)
-    for module in (camera, device_log, device_settings, alerts, audit, settings):
+    for module in (camera, device_log, device_settings, samples, alerts, audit, settings):
         app.include_router(module.router)
     app.mount(rendering.ASSETS, StaticFiles(directory=rendering.STATIC))
     app.add_middleware(_with_headers)

@@ -107,7 +107,7 @@ def keep_field(work: Work, name: str, old: str, new: str, found: FieldScores) ->
 
 def has_classes(work: Work, name: str, version: str) -> bool:
     """Whether a release's task has classes. One from a plugin, which the server lacks, may."""
-    if (manifest := _any_manifest(work, name, version)) is None:
+    if (manifest := any_manifest(work, name, version)) is None:
         return False
     task = manifest.pipeline.task
     return task not in TASKS.builtin or TASKS.find(task).has_classes
@@ -115,7 +115,7 @@ def has_classes(work: Work, name: str, version: str) -> bool:
 
 def may_rename(work: Work, name: str, version: str) -> bool:
     """Whether one of a release's steps may give labels that its model lacks."""
-    manifest = _any_manifest(work, name, version)
+    manifest = any_manifest(work, name, version)
     return manifest is not None and any(it.may_rewrite for it in manifest.steps)
 
 
@@ -128,7 +128,7 @@ def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:
     return labels
 
 
-def _any_manifest(work: Work, name: str, version: str) -> Manifest | None:
+def any_manifest(work: Work, name: str, version: str) -> Manifest | None:
     artifacts = artifacts_of(work, name, version)
     manifest = read_manifest(work, artifacts[0].manifest) if artifacts else None
     return manifest if isinstance(manifest, Manifest) else None

@@ -89,13 +89,17 @@ def class_key(name: str) -> str:
 
 
 def _summarise(row: StoredSample, content: SampleContent) -> None:
-    """Notes the classes that it is found by, and its size. A classifier says only its first."""
+    """Notes the classes that it is found by, and its size. Not the guesses that lost."""
     answers = (content.predictions, content.other.predictions if content.other else ())
-    said = [it for answer in answers for at, it in enumerate(answer) if it.box or at == 0]
+    said = [it for answer in answers for at, it in enumerate(answer) if at == 0 or _is_claimed(it)]
     names = dict.fromkeys(it.label for it in (*(content.label or ()), *said) if it.label)
     row.classes = "".join(map(class_key, list(names)[:MAX_CLASSES]))
     documents = msgspec.json.encode([*answers, content.label, content.device_label])
     row.charge = content.size + content.thumbnail_size + len(documents) + ROW_BYTES
+
+
+def _is_claimed(item: Prediction) -> bool:
+    return bool(item.box or item.mask) or item.score > 0.5
 
 
 def _differ(one: Predictions, other: Predictions | None) -> bool:

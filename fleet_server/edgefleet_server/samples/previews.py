@@ -1,8 +1,15 @@
 """What can be shown of an input. Its bytes come from a device, so they may be anything."""
 
 import io
+import math
+import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import IO
 
+import msgspec
+import numpy as np
+from numpy.lib import format as npy
 from PIL import Image
 
 from edgefleet_common.errors import InputError
@@ -14,7 +21,18 @@ from edgefleet_targets.preprocess.preprocessor import resized_rgb
 PICTURES = "pictures"
 THUMBNAIL_SIDE, LARGE_SIDE = 320, 1600
 EXCERPT_CHARACTERS = 400
-TEXT_SUFFIXES = (".txt", ".csv", ".json")
+SHOWN_VALUES, SHOWN_ARRAYS = 256, 8
+SOUND_TYPES = {
+    ".wav": "audio/wav",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
+    ".m4a": "audio/mp4",
+    ".mp3": "audio/mpeg",
+}
+
+
+class _Request(msgspec.Struct):
+    text: str
 
 
 @dataclass(frozen=True)
@@ -29,8 +47,7 @@ class Preview:
 
 def preview_of(data: bytes, input_kind: str, suffix: str) -> Preview:
     if input_kind != PICTURES:
-        start = data[: 4 * EXCERPT_CHARACTERS] if suffix in TEXT_SUFFIXES else b""
-        return Preview(excerpt=start.decode(errors="replace")[:EXCERPT_CHARACTERS])
+        return Preview(excerpt=as_text(data, suffix, EXCERPT_CHARACTERS))
     try:
         frame = _decoded(data, THUMBNAIL_SIDE)
     except InputError as error:
@@ -38,9 +55,46 @@ def preview_of(data: bytes, input_kind: str, suffix: str) -> Preview:
     return Preview(_jpeg(frame, THUMBNAIL_SIDE), fingerprint(frame), frame.width, frame.height)
 
 
+def as_text(data: bytes, suffix: str, most: int) -> str:
+    """The start of a text, a row or arrays. It is empty for anything else."""
+    if suffix in (".npy", ".npz"):
+        with suppress(Exception):  # NumPy and zipfile raise many types for a damaged file.
+            return _arrays(data)[:most]
+    if suffix not in (".json", ".txt", ".csv"):
+        return ""
+    with suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        return msgspec.json.decode(data, type=_Request).text[:most]
+    return data[: 4 * most].decode(errors="replace")[:most]
+
+
 def large_picture(data: bytes) -> bytes:
     """Makes an upright JPEG that any browser shows, with none of the device's own bytes in it."""
     return _jpeg(_decoded(data, LARGE_SIDE), LARGE_SIDE)
+
+
+def _arrays(data: bytes) -> str:
+    if not data.startswith(b"PK"):
+        return _array(io.BytesIO(data))
+    lines = []
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for it in archive.infolist()[:SHOWN_ARRAYS]:
+            if it.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Read by the piece.
+                with archive.open(it) as member:
+                    lines.append(f"{it.filename.removesuffix('.npy')} {_array(member)}")
+    return "\n".join(lines)
+
+
+def _array(file: IO[bytes]) -> str:
+    """Reads only the header and the first values, whatever size the header claims."""
+    if npy.read_magic(start := io.BytesIO(file.read(2**14))) == (1, 0):
+        shape, _, dtype = npy.read_array_header_1_0(start)
+    else:
+        shape, _, dtype = npy.read_array_header_2_0(start)
+    if dtype.kind not in "biuf":
+        return str(list(shape))
+    values = np.frombuffer(start.read(SHOWN_VALUES * dtype.itemsize), dtype)
+    more = " …" * (len(values) < math.prod(shape))
+    return f"{list(shape)}: {' '.join(f'{it:g}' for it in values)}{more}"
 
 
 def _decoded(data: bytes, side: int) -> Frame:

@@ -1,7 +1,7 @@
 """Finds samples, and says what is known of each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -36,6 +36,9 @@ class SampleFilter:
     since: float | None = None
     until: float | None = None
     before: int | None = None  # A sample's number.
+
+    def older_than(self, number: int | None) -> "SampleFilter":
+        return replace(self, before=number)
 
 
 class OtherView(BaseModel):
@@ -114,6 +117,16 @@ def page(work: Work, model: str, wanted: SampleFilter, offset: int, limit: int) 
     numbers = work.db.exec(query.offset(offset).limit(limit)).all()
     chosen = _WITH_CONTENT.where(col(StoredSample.number).in_(numbers)).order_by(newest)
     return views(work, work.db.exec(chosen).all())
+
+
+def sites(work: Work, model: str, most: int) -> Sequence[str]:
+    query = select(StoredSample.site).filter_by(model=model).distinct()
+    return work.db.exec(query.order_by(StoredSample.site).limit(most)).all()
+
+
+def latest_model(work: Work) -> str | None:
+    newest = col(StoredSample.number).desc()
+    return work.db.exec(select(StoredSample.model).order_by(newest).limit(1)).first()
 
 
 def find(work: Work, model: str, sample_id: str) -> Found:

@@ -20,6 +20,8 @@ LISTS = (
     "/releases",
     "/rollouts",
     "/rollouts/new",
+    "/samples",
+    "/samples/capture",
     "/alerts",
     "/audit",
     "/settings",

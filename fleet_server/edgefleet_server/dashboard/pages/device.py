@@ -24,6 +24,7 @@ from edgefleet_server.monitoring import series
 from edgefleet_server.monitoring.series import Frame
 from edgefleet_server.queries import (
     alert_search,
+    capture_views,
     device_search,
     device_views,
     release_search,
@@ -77,6 +78,7 @@ def show_device(
             period=period,
             charts=_charts(work, device, model, frame),
             cameras=camera_page.panels(work, device, frame, camera),
+            captures=capture_views.of_device(work, device),
             settings=settings_views.of_device(work, device),
             failed=device_views.failed_versions(work, device),
             absence=connections.absence(work, device, log),

@@ -8,7 +8,7 @@ const TOAST_MS = 6000;
 const [toast, confirmation, revealed] = ["toast", "confirm", "reveal"].map((id) => document.getElementById(id));
 let fading, selected, shown;
 
-function tell(text, tone = "") {
+export function tell(text, tone = "") {
   clearTimeout(fading);
   Object.assign(toast, { textContent: text, className: text && tone });
   if (text) fading = setTimeout(tell, tone ? 2 * TOAST_MS : TOAST_MS, "");
