@@ -42,6 +42,8 @@ def make_sample(data, **fields):
 class Sender:
     """An enrolled device that says that it shares its inputs."""
 
+    intake = None  # By default a new one for each piece, as if another replica took it.
+
     def __init__(self, site, name="one", labels=None, *, shares=True):
         self.site, self.folder = site, site.enrol(name, labels).folder
         with site.server.fleet.write() as work:
@@ -54,7 +56,7 @@ class Sender:
         whole = msgspec.msgpack.encode(sample)
         piece = Piece(1, digest_of(whole), len(whole), start, whole[start:end])
         sent = SamplePiece(piece, sample.model, **{"age": 0} | options)
-        return SampleIntake(self.site.server.fleet).take(self.id, sent)
+        return (self.intake or SampleIntake(self.site.server.fleet)).take(self.id, sent)
 
     def send(self, data, **fields):
         """Sends a whole sample, and returns it."""

@@ -3,6 +3,7 @@
 import io
 import math
 import time
+from contextlib import closing
 
 import httpx
 import msgspec
@@ -12,10 +13,13 @@ from PIL import Image
 
 from edgefleet.client import Client
 from edgefleet_common.errors import EdgefleetError, InputError
-from edgefleet_server.samples import scenes
+from edgefleet_server.errors import StoreError
+from edgefleet_server.intake import samples
+from edgefleet_server.samples import keeping, scenes
 from edgefleet_targets.tasks import Prediction
 from tests.support.releases import MODEL
 from tests.support.samples import Sender, make_sample, scene
+from tests.support.site import Site
 
 GREEN, BLUE = (Prediction(1, "green", 1),), (Prediction(2, "blue", 1),)
 
@@ -135,3 +139,44 @@ def test_samples_need_their_permission_and_are_served_inert(site):
         "The token eyes downloaded samples of colours.",
         "The token eyes looked at samples of colours.",
     ]
+
+
+def test_only_so_many_devices_send_at_once(site, monkeypatch):
+    monkeypatch.setattr(samples, "MAX_SENDERS", 1)
+    one, two, sample = Sender(site), Sender(site, "two"), make_sample(scene(1))
+    one.intake = two.intake = samples.SampleIntake(site.server.fleet)
+    assert one.piece(sample, 0, 0)
+    assert two.piece(sample, 0, 0) is None
+    assert one.piece(sample).stored.size == size_of(sample)
+    assert two.piece(sample, 0, 0)
+
+
+def test_a_failed_commit_is_not_acknowledged_and_costs_no_second_upload(site, monkeypatch):
+    one, sample = Sender(site), make_sample(scene(1))
+
+    def fail(*_):
+        raise StoreError("The database is away.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(keeping, "resolve", fail)
+        stored = one.piece(sample).stored
+    assert (stored.size, "database" in stored.refusal, site.client.samples(MODEL)) == (0, True, [])
+    assert one.piece(sample, 0, 0).stored.size == size_of(sample)
+    assert site.client.sample_file(MODEL, sample.id) == sample.data
+
+
+def test_samples_leave_room_on_a_small_disk(small_disk):
+    with closing(Site(small_disk)) as site:
+        one, sent = Sender(site), []
+        for seed in range(16):
+            sample = make_sample(bytes([seed]) * 2**20, input_kind="tensors", suffix=".bin")
+            if refusal := one.piece(sample).stored.refusal:
+                break
+            sent.append(sample)
+        assert "too full" in refusal
+        assert (
+            [site.client.sample_file(MODEL, it.id) for it in sent] == [it.data for it in sent] != []
+        )
+        assert httpx.get(f"{site.client.url}/healthz").status_code == 200
+        site.client.delete_samples(MODEL, everything=True)
+        assert one.piece(sample).stored.size == size_of(sample)
