@@ -95,6 +95,7 @@ def test_a_model_of_waveforms_is_quantised_and_embeds_a_long_clip(tmp_path):
     assert vector.values[2] > 0.95
 
 
+@pytest.mark.slow
 def test_a_table_gives_several_labels_and_each_is_found_anywhere_in_a_clip(tmp_path):
     spec = pitch_project(tmp_path, "Sigmoid", data={"evaluation": "meta/clips.csv"})
     rows = ["filename,fold,labels"]

@@ -88,7 +88,7 @@ def test_a_device_answers_files_and_raises_events_from_sound(site, agent_process
 
     parts = ("quiet", 2), ("beep", 1), ("quiet", 0.6), ("whistle", 1), ("hum", 3), ("beep", 0.5)
     (file := site.folder / "day.wav").write_bytes(wav(*parts, ("quiet", 2), rate=16_000))
-    events = call_json(OPERATOR, "watch", folder, file, "--config", site.folder / "agent.toml")
+    events = watch(folder, file, site.folder / "agent.toml")
     assert [it["type"] for it in events["events"]] == ["heard", "ended"] * 2
     times = [it["time"] for it in events["events"]]
     assert times == pytest.approx([2.3, 4.7, 7.9, 8.2], abs=0.4)
@@ -220,6 +220,9 @@ def test_yamnet_goes_from_its_file_to_a_device(site, agent_process, test_data, t
         found = agent_process.post(body, "yamnet").json()["predictions"]
         assert {it["label"]: it["score"] for it in found}["Speech"] > 0.9
     eventually(lambda: ("heard", "Speech") in kinds(agent_process))
+
+    watched = call_json(OPERATOR, "watch", tmp_path / "yamnet", speech, "--config", config)
+    assert [it["type"] for it in watched["events"]] == ["heard"]
 
     spec.write_text(spec.read_text().replace("16000", "8000"))
     with pytest.raises(InputError, match="metadata says 16000"):

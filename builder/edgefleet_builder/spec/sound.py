@@ -6,7 +6,12 @@ import msgspec
 
 from edgefleet_builder.source import Source
 from edgefleet_builder.spec import Spec, how_to_accept
-from edgefleet_builder.spec.sound_libraries import Table, in_own_words, library_defaults
+from edgefleet_builder.spec.sound_libraries import (
+    Table,
+    in_own_words,
+    library_defaults,
+    without_idle_keys,
+)
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import convert_table
@@ -72,7 +77,7 @@ def audio_spec(
         wanted = "one channel of samples" if is_waveform else "one channel of bands and frames"
         raise InputError(f"The input {info} is not {wanted}. Correct `features` under [audio].")
     said = table.get("time_first")
-    table = table if is_waveform else library_defaults(library, table) | table
+    table = table if is_waveform else without_idle_keys(library_defaults(library, table) | table)
     if not isinstance(rate := table.get("sample_rate"), int):
         raise InputError(f"{path}: [audio] needs the sample_rate that the model was trained on.")
     if duration is not None:

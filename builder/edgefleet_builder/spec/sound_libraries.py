@@ -75,6 +75,13 @@ def library_defaults(library: object, table: Table) -> Table:
     return found | ({"amin": 1e-5} if (library, log) == ("librosa", "amplitude-db") else {})
 
 
+def without_idle_keys(table: Table) -> Table:
+    """Leaves out what changes nothing, so that no comparison names it as a difference."""
+    idle = {"n_mfcc", "dct"} if table["features"] != "mfcc" else set()
+    idle |= {"stretch_bins"} if type(size := table["n_fft"]) is int and size % 2 == 0 else set()
+    return {key: value for key, value in table.items() if key not in idle}
+
+
 def _normalised(key: str, value: Any) -> Any:
     if isinstance(value, str):
         word = value.strip().lower()

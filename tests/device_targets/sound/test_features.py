@@ -72,6 +72,7 @@ def test_the_kernel_agrees_with_a_plain_transform_under_sanitizers(require, sani
     assert require(sanitized, "gcc and its sanitizer libraries").startswith("agrees")
 
 
+@pytest.mark.slow
 def test_an_arm_processor_gives_the_same_bits(require, sanitized, tmp_path):
     compiler = require(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
     qemu = require(shutil.which("qemu-aarch64"), "qemu-user")
