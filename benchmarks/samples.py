@@ -3,6 +3,7 @@
 The server is its own process. The rows are seeded, but for the newest, which have real pictures.
 """
 
+import secrets
 import sys
 import tempfile
 import time
@@ -10,14 +11,16 @@ from contextlib import closing
 from pathlib import Path
 
 import httpx
+import msgspec
 import numpy as np
 
 from benchmarks.timing import interleaved_times
 from edgefleet_ota.settings.capture import RULES
 from edgefleet_server.dashboard.pages.samples import TILES
+from edgefleet_server.samples.contents import load, seal
 from edgefleet_server.samples.labels import class_key
 from edgefleet_server.store.bulk import slices, table_of
-from edgefleet_server.store.tables.samples import SampleContent, StoredSample
+from edgefleet_server.store.tables.samples import SampleKey, SealedSample, StoredSample
 from edgefleet_targets.likeness import fingerprint
 from edgefleet_targets.preprocess.files import decode_frame
 from edgefleet_targets.tasks import Prediction
@@ -45,12 +48,12 @@ FILTERS = (
 
 def fill(site):
     with site.server.fleet.read() as work:
-        row, content = (work.db.get_one(it, 1).__dict__ for it in (StoredSample, SampleContent))
-    row, content = ({k: it for k, it in d.items() if k[0] != "_"} for d in (row, content))
+        ((first, content),) = load(work)
+        row = first.model_dump()
     chance = np.random.default_rng(0)
     looks = [np.frombuffer(fingerprint(decode_frame(scene(it))), np.uint8) for it in range(500)]
     for numbers in slices(range(2, SAMPLES - TILES + 1), 5000):
-        rows, contents = [], []
+        rows, keys, sealed = [], [], []
         for n in numbers:
             names = [f"class-{it}" for it in chance.integers(CLASSES, size=5)]
             found = tuple(Prediction(0, it, 0.5, (20.5, 30.5, 200.5, 180.5)) for it in names)
@@ -59,10 +62,12 @@ def fill(site):
             own |= {"version": str(1 + n % 2), "state": "unlabelled" if n % 3 else "labelled"}
             rows.append(row | own | {"classes": "".join(map(class_key, names))})
             look = (looks[n % 500] // 2 + looks[n // 500] // 2).tobytes()
-            own = {"number": n, "sha256": f"{n:064x}", "fingerprint": look, "predictions": found}
-            contents.append(content | own)
+            keys.append({"number": n, "key": (key := secrets.token_bytes(16))})
+            content.predictions = found
+            own = {"number": n, "sha256": f"{n:064x}", "fingerprint": seal(key, look)}
+            sealed.append(own | {"content": seal(key, msgspec.json.encode(content))})
         with site.server.fleet.write() as work:
-            for table, some in ((StoredSample, rows), (SampleContent, contents)):
+            for table, some in ((StoredSample, rows), (SampleKey, keys), (SealedSample, sealed)):
                 work.db.connection().execute(table_of(table).insert(), some)
 
 

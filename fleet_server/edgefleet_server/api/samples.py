@@ -13,8 +13,9 @@ from edgefleet_server.api.cameras import Moment
 from edgefleet_server.api.common import PAGE_ITEMS, SAMPLES, Body, Call, Ctx, Paged, Word
 from edgefleet_server.devices import inventory
 from edgefleet_server.governance import audit
-from edgefleet_server.samples import classes, erasing, labels, previews, search
-from edgefleet_server.samples.search import Found, SampleFilter, SampleView, Split, State
+from edgefleet_server.samples import classes, contents, erasing, labels, previews, search
+from edgefleet_server.samples.contents import Found
+from edgefleet_server.samples.search import SampleFilter, SampleView, Split, State
 from edgefleet_server.store.columns import LAST_ID
 
 router = APIRouter(tags=["samples"], dependencies=SAMPLES)
@@ -193,6 +194,7 @@ def label_samples(ctx: Ctx, model: Word, body: NewLabels) -> list[SampleView]:
             except InputError as error:
                 raise InputError(f"Sample {it.id}: {error}") from error
             labels.give(work, row, content, label, giver, rejected=it.rejected)
+            contents.save(work, row, content)
         subject = f"{model} {body.tool}".strip()
         if not audit.is_recent(work, ctx.caller.name, "label_samples", subject):
             audit.record(work, ctx.caller.name, "label_samples", subject)

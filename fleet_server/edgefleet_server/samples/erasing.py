@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlmodel import col, delete, func, select
+from sqlmodel import col, func, select
 
 from edgefleet_common.units import duration
 from edgefleet_server.alerting.alerts import raise_alert, resolve
@@ -16,13 +16,13 @@ from edgefleet_server.batches import purge
 from edgefleet_server.domain.timeline import DAY
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.governance import audit
+from edgefleet_server.samples import contents
 from edgefleet_server.samples.keeping import NO_ROOM
 from edgefleet_server.samples.labels import LABELLED
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.samples import (
     ErasedSample,
-    SampleContent,
     SampleReceipt,
     StoredSample,
 )
@@ -118,9 +118,7 @@ def _numbers_by_file(work: Work) -> dict[str, int]:
 
 
 def _delete_rows(work: Work, rows: Sequence[StoredSample]) -> None:
-    numbers = [it.number for it in rows]
-    for table in (SampleContent, StoredSample):
-        work.db.exec(delete(table).where(col(table.number).in_(numbers)))
+    contents.erase(work, [it.number for it in rows])
     work.to_insert[ErasedSample] = [{"device": it.device, "own_id": it.own_id} for it in rows]
 
 

@@ -15,12 +15,13 @@ from edgefleet_server.alerting.alerts import raise_alert, resolve
 from edgefleet_server.devices.labels import site_of
 from edgefleet_server.errors import ConflictError, DeniedError, StoreError
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.samples import labels, scenes
+from edgefleet_server.samples import contents, labels, scenes
+from edgefleet_server.samples.contents import Content
 from edgefleet_server.samples.previews import Preview, preview_of
 from edgefleet_server.store.disk import MIN_BYTES
 from edgefleet_server.store.tables.alerts import Alert
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_server.store.tables.samples import ErasedSample, SampleContent, StoredSample
+from edgefleet_server.store.tables.samples import ErasedSample, StoredSample
 from edgefleet_targets.tasks import Predictions
 
 NO_ROOM = "samples_refused"  # An alert's code.
@@ -113,10 +114,7 @@ def _add(
         labels.take_from_device(work, row, content, sample)
         if preview.is_damaged:
             labels.give(work, row, content, None, labels.Giver(labels.SERVER), rejected=True)
-        work.db.add(row)
-        work.db.flush()
-        content.number = row.number
-        work.db.add(content)
+        contents.add(work, row, content, preview.fingerprint)
         resolve(work, NO_ROOM)
         also(work)
 
@@ -124,9 +122,10 @@ def _add(
 def _relabel(work: Work, device_id: str, sample: Sample) -> bool:
     if (row := _stored(work, device_id, sample)) is None:
         return False
-    content = work.db.get_one(SampleContent, row.number)
+    ((_, content),) = contents.load(work, StoredSample.number == row.number)
     if is_newer := sample.revision > content.revision:
         labels.take_from_device(work, row, content, sample)
+        contents.save(work, row, content)
     return is_newer
 
 
@@ -155,9 +154,8 @@ def _row(work: Work, device: Device, sample: Sample, age: float, scene: str) -> 
     )
 
 
-def _content(sample: Sample, data: bytes, preview: Preview) -> SampleContent:
-    return SampleContent(
-        fingerprint=preview.fingerprint,
+def _content(sample: Sample, data: bytes, preview: Preview) -> Content:
+    return Content(
         width=preview.width,
         height=preview.height,
         excerpt=preview.excerpt,

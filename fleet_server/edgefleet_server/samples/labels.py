@@ -5,6 +5,7 @@ device is kept beside it, and marks the sample as disputed if it differs.
 """
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ from msgspec.structs import replace
 from edgefleet_common.errors import InputError
 from edgefleet_ota.samples import Sample
 from edgefleet_server.fleet import Work
-from edgefleet_server.store.tables.samples import SampleContent, StoredSample
+from edgefleet_server.samples.contents import Content
+from edgefleet_server.store.tables.samples import StoredSample
 from edgefleet_targets.tasks import Prediction, Predictions
 
 UNLABELLED, LABELLED, REJECTED = "unlabelled", "labelled", "rejected"
@@ -32,7 +34,7 @@ class Giver:
 
 
 def parse_label(
-    given: Sequence[dict[str, Any]], content: SampleContent, classes: Sequence[str]
+    given: Sequence[dict[str, Any]], content: Content, classes: Sequence[str]
 ) -> tuple[Prediction, ...]:
     """Reads a label as a person gives it. Only each item's `label` is needed."""
     places = {name: at for at, name in enumerate(classes)}
@@ -53,7 +55,7 @@ def parse_label(
 def give(
     work: Work,
     row: StoredSample,
-    content: SampleContent,
+    content: Content,
     label: tuple[Prediction, ...] | None,
     giver: Giver,
     *,
@@ -65,15 +67,13 @@ def give(
         giver = Giver("") if label is None else Giver(DEVICE, content.device_labelled_by)
     row.state = REJECTED if rejected else UNLABELLED if label is None else LABELLED
     row.label_source, row.disputed = giver.source, False
-    content.label, content.labelled = (
-        None if rejected else label,
-        work.now if giver.source else None,
-    )
+    content.label = None if rejected else label
+    content.labelled = work.now if giver.source else None
     content.labelled_by, content.label_tool = giver.by, giver.tool
     _summarise(row, content)
 
 
-def take_from_device(work: Work, row: StoredSample, content: SampleContent, sample: Sample) -> None:
+def take_from_device(work: Work, row: StoredSample, content: Content, sample: Sample) -> None:
     content.revision, content.device_label = sample.revision, sample.truth
     content.device_labelled_by = sample.labelled_by
     if row.label_source in ("", DEVICE):
@@ -84,11 +84,11 @@ def take_from_device(work: Work, row: StoredSample, content: SampleContent, samp
 
 
 def class_key(name: str) -> str:
-    """How a class appears in `StoredSample.classes`."""
-    return f"\n{' '.join(name[:MAX_NAME].split())}\n"
+    """How a class appears in `StoredSample.classes`: short, and with none of its text."""
+    return f"{zlib.crc32(name.encode(errors='replace')):08x} "
 
 
-def _summarise(row: StoredSample, content: SampleContent) -> None:
+def _summarise(row: StoredSample, content: Content) -> None:
     """Notes the classes that it is found by, and its size. Not the guesses that lost."""
     answers = (content.predictions, content.other.predictions if content.other else ())
     said = [it for answer in answers for at, it in enumerate(answer) if at == 0 or _is_claimed(it)]
@@ -109,7 +109,7 @@ def _differ(one: Predictions, other: Predictions | None) -> bool:
     return other is not None and gist(one) != gist(other)
 
 
-def _inside(item: Prediction, content: SampleContent) -> tuple[float, float, float, float] | None:
+def _inside(item: Prediction, content: Content) -> tuple[float, float, float, float] | None:
     if item.box is None:
         return None
     x1, y1, x2, y2 = item.box

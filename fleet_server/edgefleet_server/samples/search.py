@@ -11,15 +11,13 @@ from sqlmodel import col, func, select
 from edgefleet_server.devices import inventory
 from edgefleet_server.errors import UnknownError
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.samples import labels
-from edgefleet_server.store.tables.samples import SampleContent, StoredSample
+from edgefleet_server.samples import contents, labels
+from edgefleet_server.samples.contents import Content, Found
+from edgefleet_server.store.tables.samples import StoredSample
 
 State = Literal["unlabelled", "labelled", "rejected", "from-device", "disputed"]
 Split = Literal["train", "validation", "test"]
 Answer = list[dict[str, Any]]
-Found = tuple[StoredSample, SampleContent]
-
-_WITH_CONTENT = select(StoredSample, SampleContent).join(SampleContent)
 
 
 @dataclass(frozen=True)
@@ -89,10 +87,8 @@ def conditions(
         k: getattr(wanted, k) for k in ("site", "rule", "version", "split")
     }
     found += [getattr(it, key) == value for key, value in exact.items() if value is not None]
-    if wanted.class_name is not None:  # LIKE would ignore case.
-        found.append(
-            func.replace(it.classes, labels.class_key(wanted.class_name), "") != it.classes
-        )
+    if wanted.class_name is not None:
+        found.append(col(it.classes).contains(labels.class_key(wanted.class_name)))
     if wanted.state:
         special = {"from-device": it.label_source == labels.DEVICE, "disputed": col(it.disputed)}
         found.append(special.get(wanted.state, it.state == wanted.state))
@@ -115,8 +111,7 @@ def page(work: Work, model: str, wanted: SampleFilter, offset: int, limit: int) 
     newest = col(StoredSample.number).desc()
     query = select(StoredSample.number).where(*conditions(work, model, wanted)).order_by(newest)
     numbers = work.db.exec(query.offset(offset).limit(limit)).all()
-    chosen = _WITH_CONTENT.where(col(StoredSample.number).in_(numbers)).order_by(newest)
-    return views(work, work.db.exec(chosen).all())
+    return views(work, contents.load(work, col(StoredSample.number).in_(numbers)))
 
 
 def sites(work: Work, model: str, most: int) -> Sequence[str]:
@@ -130,7 +125,7 @@ def latest_model(work: Work) -> str | None:
 
 
 def find(work: Work, model: str, sample_id: str) -> Found:
-    found = work.db.exec(_WITH_CONTENT.where(StoredSample.id == sample_id)).first()
+    found = next(iter(contents.load(work, StoredSample.id == sample_id)), None)
     if found is None or found[0].model != model:
         raise UnknownError(
             f"{model} has no sample {sample_id!r}. See `edgefleet sample list {model}`."
@@ -150,7 +145,7 @@ def views(work: Work, found: Sequence[Found]) -> list[SampleView]:
     return [_view(row, content, names[row.device]) for row, content in found]
 
 
-def _view(row: StoredSample, content: SampleContent, device: str) -> SampleView:
+def _view(row: StoredSample, content: Content, device: str) -> SampleView:
     fields = {
         name: getattr(row if name in StoredSample.model_fields else content, name)
         for name in SampleView.model_fields

@@ -1,5 +1,6 @@
 """A deleted sample leaves no trace, and a labelled one never goes unannounced."""
 
+import random
 import subprocess
 import zipfile
 from contextlib import closing
@@ -11,7 +12,7 @@ from edgefleet_common.errors import InputError
 from edgefleet_server.api import samples as routes
 from edgefleet_server.maintenance import backup, store_locations
 from edgefleet_server.samples import erasing
-from edgefleet_server.store.tables.samples import SampleContent
+from edgefleet_server.store.tables.samples import SampleKey
 from edgefleet_targets.tasks import Prediction
 from tests.support.clocks import pass_time
 from tests.support.releases import MODEL
@@ -27,9 +28,9 @@ def send(sender, seed, **fields):
     sample = sender.send(scene(seed), predictions=(Prediction(0, mark, 0.5),), **fields)
     with site.server.fleet.read() as work:
         number = site.client.sample(sample.model, sample.id)["number"]
-        fingerprint = work.db.get_one(SampleContent, number).fingerprint
+        key = work.db.get_one(SampleKey, number).key
     thumbnail = site.server.fleet.sample_files.read(f"{sender.id}-{sample.id}.jpg")
-    return sample, [mark.encode(), fingerprint, sample.data[100:300], thumbnail[700:900]]
+    return sample, [key, sample.data[100:300], thumbnail[700:900]]
 
 
 def held(site, traces):
@@ -50,7 +51,7 @@ def test_erased_samples_leave_no_trace_and_are_not_taken_again(site, tmp_path, m
     twin = one.send(twos[0][0].data, model="other")
     two.piece(unfinished := make_sample(scene(99)), 0, 900)
     traces = [*(it for _, some in twos[1:] for it in some), unfinished.data[100:300]]
-    assert held(site, traces) == traces
+    assert held(site, [*traces, b"seen-1-end"]) == traces
 
     with pytest.raises(InputError, match="has no sample 'typo'"):
         client.delete_samples(MODEL, [ones[0][0].id, "typo"])
@@ -75,6 +76,27 @@ def test_erased_samples_leave_no_trace_and_are_not_taken_again(site, tmp_path, m
         found = restored.client.samples(MODEL)
         files = [restored.client.sample_file(MODEL, it["id"]) for it in reversed(found)]
         assert files == [it.data for it, _ in ones[1:]]
+
+
+@pytest.mark.slow
+def test_no_key_outlasts_its_sample_however_the_rows_have_moved(site):
+    one, chance, client = Sender(site), random.Random(1), site.client
+    for n in range(1200):
+        said = (Prediction(0, "a secret", 0.9),) * chance.randint(1, 8)
+        one.send(
+            b'{"text": "a secret %d"}' % n, input_kind="text", suffix=".json", predictions=said
+        )
+    with site.server.fleet.read() as work:
+        keys = {
+            it["id"]: work.db.get_one(SampleKey, it["number"]).key for it in client.samples(MODEL)
+        }
+    for _ in range(5):
+        label = [{"label": "a secret"}] * chance.randint(1, 9)
+        client.label_samples(MODEL, dict.fromkeys(chance.sample(list(keys), 150), label))
+        client.delete_samples(MODEL, gone := chance.sample(list(keys), 240))
+        assert held(site, [keys.pop(it) for it in gone]) == []
+        assert len(held(site, keys.values())) == len(keys)
+    assert held(site, [b"a secret"]) == []
 
 
 def test_retention_takes_labelled_samples_only_after_a_weeks_notice(site):

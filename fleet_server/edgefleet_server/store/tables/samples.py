@@ -2,9 +2,7 @@
 
 from sqlmodel import Field, Index
 
-from edgefleet_ota.samples import OtherAnswer
-from edgefleet_server.store.columns import Table, document, large
-from edgefleet_targets.tasks import Prediction
+from edgefleet_server.store.columns import Table, large
 
 
 class StoredSample(Table, table=True):
@@ -28,7 +26,7 @@ class StoredSample(Table, table=True):
     taken: float
     received: float = Field(index=True)
     score: float | None
-    classes: str = ""  # Those of its answer and its label, each between newlines.
+    classes: str = ""  # Of its answers and its label, as `labels.class_key` gives them.
     scene: str
     split: str
     state: str = ""
@@ -45,30 +43,20 @@ class StoredSample(Table, table=True):
         return f"{self.file}.jpg"
 
 
-class SampleContent(Table, table=True):
-    number: int = Field(default=None, primary_key=True, foreign_key="storedsample.number")
-    fingerprint: bytes | None  # This and the next two are of a picture that could be read.
-    width: int | None
-    height: int | None
+class SealedSample(Table, table=True):
+    """The rest of a sample, under its key. See `samples.contents`."""
+
+    number: int = Field(primary_key=True, foreign_key="storedsample.number")
     sha256: str = Field(index=True)
-    size: int
-    thumbnail_size: int
-    suffix: str
-    task: str
-    input_kind: str
-    camera: str | None
-    limits: tuple[str, ...] = document(tuple[str, ...])
-    excerpt: str
-    revision: int = large(default=0)
-    predictions: tuple[Prediction, ...] = document(tuple[Prediction, ...])
-    other: OtherAnswer | None = document(OtherAnswer)
-    label: tuple[Prediction, ...] | None = document(tuple[Prediction, ...], default=None)
-    labelled_by: str = ""
-    label_tool: str = ""
-    labelled: float | None = None
-    # The latest from the device's application, which is also the label until a person gives one.
-    device_label: tuple[Prediction, ...] | None = document(tuple[Prediction, ...], default=None)
-    device_labelled_by: str = ""
+    fingerprint: bytes | None
+    content: bytes
+
+
+class SampleKey(Table, table=True):
+    """No row may be deleted or change its size, as SQLite would then move the others."""
+
+    number: int = Field(primary_key=True)
+    key: bytes
 
 
 class ErasedSample(Table, table=True):

@@ -54,21 +54,21 @@ def upgrade() -> None:
     for name in ("received", "charge"):
         op.create_index(f"ix_storedsample_{name}", "storedsample", [name])
     op.create_table(
-        "samplecontent",
-        *_columns(sa.Integer(), "number size thumbnail_size"),
+        "sealedsample",
+        *_columns(sa.Integer(), "number"),
+        *_columns(STRING, "sha256"),
         *_columns(sa.LargeBinary(), "fingerprint", nullable=True),
-        *_columns(sa.Integer(), "width height", nullable=True),
-        *_columns(STRING, "sha256 suffix task input_kind excerpt"),
-        *_columns(STRING, "labelled_by label_tool device_labelled_by"),
-        *_columns(STRING, "camera", nullable=True),
-        *_columns(LARGE, "revision"),
-        *_columns(sa.Float(), "labelled", nullable=True),
-        *_columns(sa.Text(), "limits predictions"),
-        *_columns(sa.Text(), "other label device_label", nullable=True),
+        *_columns(sa.LargeBinary(), "content"),
         sa.ForeignKeyConstraint(["number"], ["storedsample.number"]),
         sa.PrimaryKeyConstraint("number"),
     )
-    op.create_index("ix_samplecontent_sha256", "samplecontent", ["sha256"])
+    op.create_index("ix_sealedsample_sha256", "sealedsample", ["sha256"])
+    op.create_table(
+        "samplekey",
+        *_columns(sa.Integer(), "number"),
+        *_columns(sa.LargeBinary(), "key"),
+        sa.PrimaryKeyConstraint("number"),
+    )
     _of_a_device("erasedsample", "device own_id")
     _of_a_device("lastupload", "device", *_columns(STRING, "sha256"))
     _of_a_device(
