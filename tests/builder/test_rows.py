@@ -183,10 +183,13 @@ def test_arrays_hold_rows_and_several_values(named, tmp_path):
     assert Evaluator(job).reference.score == pytest.approx(100, abs=0.01)
 
 
-def test_columns_in_another_order_stop_the_build(tmp_path):
+def test_columns_in_another_order_or_unit_stop_the_build(tmp_path):
     swapped = {"columns": ["flow", "pressure", "temperature", "vibration"]}
     with pytest.raises(InputError, match=r"'temperature' reaches the model at about .* trained on"):
         checked(pumps.power_project(tmp_path, rows=swapped))
+    trees = fitted(RandomForestRegressor(2, random_state=0), ROWS * [1, 1, 60, 1], POWER)
+    with pytest.raises(InputError, match=r"'flow' reaches the model at about 1\d\..* about \d{3}"):
+        checked(pumps.power_project(tmp_path, trees))
     with pytest.raises(InputError, match="With 'flow' and 'temperature' exchanged"):
         checked(pumps.power_project(tmp_path, fitted(Ridge(), ROWS, POWER), rows=swapped))
 

@@ -1,5 +1,6 @@
 """What scikit-learn's export to ONNX needs before a runtime can serve it, and what it shows."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,20 @@ def input_scaling(path: Path) -> tuple[NDArray[Any], NDArray[Any]] | None:
     else:
         return None
     return (mean, std) if mean.any() and (std != 1).any() and mean.shape == std.shape else None
+
+
+def split_points(path: Path) -> dict[int, set[float]]:
+    """The values at which the model's trees split each column, if they read the input itself."""
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    inputs, found = [it.name for it in real_inputs(model)], defaultdict[int, set[float]](set)
+    for node in model.graph.node:
+        if node.op_type.startswith("TreeEnsemble") and list(node.input) == inputs:
+            given = attributes_of(node)
+            keys = ("nodes_featureids", "nodes_values", "nodes_modes")
+            for column, value, mode in zip(*(given.get(it, ()) for it in keys), strict=False):
+                if mode in (b"BRANCH_LEQ", b"BRANCH_LT"):
+                    found[column].add(value)
+    return found
 
 
 def _is_text(value: onnx.ValueInfoProto) -> bool:

@@ -51,6 +51,12 @@ class RowsSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.usual and len(self.usual) != len(self.columns):
             raise ValueError("usual needs an entry for each column")
 
+    @property
+    def scalings(self) -> list[Usual]:
+        """The `mean` and `std` of each column."""
+        means, deviations = (it * (len(self.columns) // len(it)) for it in (self.mean, self.std))
+        return list(map(Usual, means, deviations))
+
 
 def plain_name(name: str) -> str:
     """A name without its case and punctuation. skl2onnx turns `temp (C)` into `temp__C_`."""

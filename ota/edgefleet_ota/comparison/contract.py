@@ -12,7 +12,7 @@ from edgefleet_ota.comparison import Check
 from edgefleet_ota.manifest import Manifest, Part
 from edgefleet_targets.pipeline_spec import ImageSpec, PipelineSpec
 from edgefleet_targets.programs import CROP, MAIN, PYTHON, StepSpec
-from edgefleet_targets.rows.spec import RowsSpec, some_names
+from edgefleet_targets.rows.spec import RowsSpec, Usual, some_names
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import TASKS, Task
 from edgefleet_targets.tensors import TensorInfo
@@ -202,6 +202,8 @@ def _row_breaks(old: RowsSpec, new: RowsSpec) -> Iterator[str]:
         yield f"It takes the columns {some_names(new.columns)}, and took {some_names(old.columns)}."
     if old.window != new.window:
         yield f"It takes {new.window} rows at a time, and took {old.window}."
+    if old.columns == new.columns and any(map(Usual.is_unlike, old.scalings, new.scalings)):
+        yield "Its mean and std are unlike the old ones, which callers of /v2 apply themselves."
     before = dict(zip(old.columns, old.usual, strict=False))
     for name, now in zip(new.columns, new.usual, strict=False):
         if name in before and before[name].is_unlike(now):
@@ -215,10 +217,9 @@ def scales_rows_differently(old: RowsSpec | None, new: RowsSpec | None) -> bool:
     """Whether one reading becomes a clearly different number, or reaches another place."""
     if old is None or new is None or old.columns != new.columns:
         return False
-    count = len(new.columns)
-    sides = (it * (count // len(it)) for it in (old.mean, old.std, new.mean, new.std))
     return old.layout != new.layout or any(
-        max(abs(a - c), abs(b - d)) > LEAST_RESCALING * b for a, b, c, d in zip(*sides, strict=True)
+        max(abs(a.centre - b.centre), abs(a.spread - b.spread)) > LEAST_RESCALING * a.spread
+        for a, b in zip(old.scalings, new.scalings, strict=True)
     )
 
 
