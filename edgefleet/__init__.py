@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from edgefleet.exchange.sbom import release_sbom
     from edgefleet.exchange.triton import export_triton
     from edgefleet.pipeline import Pipeline
-    from edgefleet_builder import build
-    from edgefleet_builder.comparison.releases import compare_releases
+    from edgefleet.samples.building import build, compare_releases
+    from edgefleet.samples.exporting import export_samples
+    from edgefleet.samples.importing import import_labels
+    from edgefleet.samples.sites import compare_sites
     from edgefleet_common.errors import EdgefleetError, InputError
     from edgefleet_targets.preprocess import Preprocessor
 
@@ -23,7 +25,10 @@ __all__ = [
     "Preprocessor",
     "build",
     "compare_releases",
+    "compare_sites",
+    "export_samples",
     "export_triton",
+    "import_labels",
     "pack_agent",
     "pull_release",
     "push_release",
@@ -36,9 +41,12 @@ _HOMES = {
     "InputError": "edgefleet_common.errors",
     "Pipeline": "edgefleet.pipeline",
     "Preprocessor": "edgefleet_targets.preprocess",
-    "build": "edgefleet_builder",
-    "compare_releases": "edgefleet_builder.comparison.releases",
+    "build": "edgefleet.samples.building",
+    "compare_releases": "edgefleet.samples.building",
+    "compare_sites": "edgefleet.samples.sites",
+    "export_samples": "edgefleet.samples.exporting",
     "export_triton": "edgefleet.exchange.triton",
+    "import_labels": "edgefleet.samples.importing",
     "pack_agent": "edgefleet.agent_release",
     "pull_release": "edgefleet.exchange.oci",
     "push_release": "edgefleet.exchange.oci",

@@ -34,6 +34,7 @@ class BuildCache:
             job.reference.spec,
             (job.labels, digest_of(job.tokenizer_file)),
             [data and data.digest for data in (job.calibration, job.evaluation)],
+            job.keeps_answers,
             (job.metric.name, job.spec.data.label_offset, job.spec.budget, job.spec.known_answers),
             (tool_versions(), code_digest(), hardware.cpu_model, hardware.cpu_features),
         )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from edgefleet_builder.data.field import used
 from edgefleet_builder.data.samples import Dataset, Sample
 from edgefleet_builder.data.truths import Truths
 from edgefleet_builder.errors import RefusedError
@@ -76,7 +77,12 @@ class Job:
             "calibration": self.calibration,
             "evaluation": self.evaluation if self.spec.data.evaluation else None,
         }
-        return {role: DataUsed(it.digest, len(it.samples)) for role, it in given.items() if it}
+        return {role: used(it) for role, it in given.items() if it}
+
+    @property
+    def keeps_answers(self) -> bool:
+        """Whether answers to single samples may be stored. Those from the field can be erased."""
+        return self.evaluation.source is None
 
     @property
     def search_samples(self) -> list[Sample]:

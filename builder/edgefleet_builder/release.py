@@ -12,7 +12,8 @@ from edgefleet_builder import output
 from edgefleet_builder.backends import Recipe, changes_numbers
 from edgefleet_builder.chains.building import ChainBuilder
 from edgefleet_builder.chains.opening import naming_part, open_chain
-from edgefleet_builder.checks.warnings import data_warnings, release_warnings
+from edgefleet_builder.checks.warnings import data_warnings, field_warnings, release_warnings
+from edgefleet_builder.data.field import Fetch
 from edgefleet_builder.job import Job
 from edgefleet_builder.mlflow import open_experiment
 from edgefleet_builder.progress import Progress, Step
@@ -48,6 +49,7 @@ def build(
     progress: Callable[[Step], None] | None = None,
     ray: str | None = None,
     place: Mapping[str, Mapping[str, str]] | None = None,
+    fetch: Fetch | None = None,
 ) -> Report:
     """Writes an artifact for each target that keeps the budget. The report names the others.
 
@@ -55,7 +57,7 @@ def build(
     first; by default that is an earlier version in `out`. `rebuild` ignores cached work.
     `allow_pickle` loads a source that holds pickled code. `mlflow` names an experiment to log to.
     With `ray`, a cluster's address, its nodes build the targets. `place` gives, by target, the
-    labels that its node must have.
+    labels that its node must have. `fetch` gets the samples that `fleet:` names.
     Raises InputError for a wrong spec, model or data, and then leaves `out` as it was.
     """
     folder, profiles = Path(out), _profiles(targets)
@@ -67,10 +69,15 @@ def build(
         output.staging(folder) as stage,
     ):
         chain = open_chain(
-            Path(spec_path), Path(scratch), Progress(progress), allow_pickle=allow_pickle
+            Path(spec_path),
+            Path(scratch),
+            Progress(progress),
+            allow_pickle=allow_pickle,
+            fetch=fetch,
         )
         job, wanted = chain.whole, list(profiles.values())
         earlier = _earlier_manifests(job, Path(previous) if previous else None, folder)
+        data = job.data_used  # Before the work, as a pinned set may have changed.
         for name, model in chain.models.items():
             with naming_part(name):
                 _check_data(model, wanted)
@@ -83,6 +90,8 @@ def build(
 
             program = ChainBuilder(chain, build_model, stage) if chain.program.steps else None
             report = program.build(wanted) if program else build_model(MAIN, wanted, stage)
+        warnings = (*report.warnings, *field_warnings(job, earlier))
+        report = msgspec.structs.replace(report, data=data, warnings=tuple(dict.fromkeys(warnings)))
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
         for model in chain.models.values():
             model.progress.subject = "report"

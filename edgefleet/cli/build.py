@@ -78,7 +78,7 @@ def build(
 ) -> None:
     """Make an artifact for each target, within the accuracy budget."""
     from edgefleet.cli.build_view import show_report, watching
-    from edgefleet_builder.release import build as build_release
+    from edgefleet.samples.building import build as build_release
 
     names = [name for word in (*targets, *context.args) for name in word.split(",") if name]
     with watching() as watch:

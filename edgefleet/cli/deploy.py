@@ -1,6 +1,5 @@
 """`edgefleet deploy`: build for the fleet's own targets, publish and roll out."""
 
-import shutil
 from contextlib import redirect_stdout
 from pathlib import Path
 from sys import stderr
@@ -17,8 +16,11 @@ from edgefleet.cli.options import AllowPickle, Experiment, KeyFiles, Timeout, Wa
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout import finish
 from edgefleet.cli.rollout_view import show_preview
+from edgefleet.cli.site_comparison import tell, where_possible
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.comparison import ChangesError, refusal
+from edgefleet_ota.comparison.sites import FieldScores, with_field
+from edgefleet_ota.release import read_release
 
 if TYPE_CHECKING:
     from edgefleet.client import Client
@@ -49,8 +51,8 @@ def deploy(
     """Build a model for the fleet's hardware, compare it, publish it, and roll it out."""
     from edgefleet.cli.build_view import show_report, watching
     from edgefleet.fleet_targets import choose_targets, describe_spec
-    from edgefleet_builder import build
-    from edgefleet_builder.comparison.releases import compare_releases
+    from edgefleet.samples.building import build, compare_releases
+    from edgefleet.samples.sites import download
 
     client, patience = connect(), optional_seconds(timeout)
     name, version, runtime = describe_spec(spec)
@@ -66,6 +68,7 @@ def deploy(
             spec,
             targets,
             folder,
+            client=client,
             previous=previous,
             allow_pickle=allow_pickle,
             mlflow=mlflow,
@@ -79,19 +82,31 @@ def deploy(
     release = f"{name}:{version}"
     replaced = client.replaced_by(release, plan["select"], plan["group"])
     with TemporaryDirectory(prefix="edgefleet-") as scratch, watching() as watch:
-        folders = [_fetch(client, f"{name}:{it}", targets, folder, scratch) for it in replaced]
+        folders = [
+            download(client, f"{name}:{it}", targets, Path(scratch), folder) for it in replaced
+        ]
         found = compare_releases(
-            spec, folder, folders, allow_pickle=allow_pickle, allow_code=allow_code, progress=watch
+            spec,
+            folder,
+            folders,
+            client=client,
+            allow_pickle=allow_pickle,
+            allow_code=allow_code,
+            progress=watch,
         )
-    if not plan["accept_changes"] and (why := refusal(name, found)):
+        by_site = _site_scores(client, name, folder, folders, allow_code)
+    whole = list(map(with_field, found, by_site))
+    if not plan["accept_changes"] and (why := refusal(name, whole)):
         with redirect_stdout(stderr):
-            for comparison in found:
+            for comparison in whole:
                 show_comparison(msgspec.to_builtins(comparison))
         raise ChangesError(f"{why} Nothing was published.")
 
     client.publish(folder, keys=keys or ())
-    for comparison in found:
+    for comparison, scores in zip(found, by_site, strict=True):
         client.keep_comparison(name, comparison)
+        if scores:
+            client.keep_site_scores(f"{name}:{comparison.old}", release, scores)
     preview = client.preview_rollout(release, **plan)
     with redirect_stdout(stderr):
         show_preview(preview)
@@ -106,12 +121,21 @@ def deploy(
     )
 
 
-def _fetch(client: "Client", release: str, targets: list[str], beside: Path, scratch: str) -> Path:
-    """Downloads one published artifact: of a target that is being built, or else the plainest."""
-    offered = [artifact["target"] for artifact in client.release(release)["artifacts"]]
-    target = next((it for it in reversed(offered) if it in targets), offered[-1])
-    out = Path(scratch, name := release.replace(":", "-"))
-    if (kept := beside.with_name(name) / target).is_dir():
-        shutil.copytree(kept, out / target)
-    client.download(release, out, [target])
-    return out
+def _site_scores(
+    client: "Client", name: str, folder: Path, earlier: list[Path], allow_code: bool
+) -> list[FieldScores | None]:
+    """Scores the release against each earlier one, on the server's labelled samples."""
+    from edgefleet.samples.sites import HeldOut
+
+    found: list[FieldScores | None] = [None] * len(earlier)
+    with where_possible():
+        samples = HeldOut(client, name, tell) if earlier else None
+        for at, old in enumerate(earlier):
+            with where_possible():
+                trusted = allow_code or _code_of(old) <= _code_of(folder)
+                found[at] = samples.score(old, folder, allow_code=trusted) if samples else None
+    return found
+
+
+def _code_of(release: Path) -> set[str]:
+    return {file.sha256 for it in read_release(release).values() for file in it.manifest.code}

@@ -26,6 +26,7 @@ from edgefleet.cli import (
     report,
     rollout,
     sample,
+    sample_files,
     server,
     settings,
     simulate,
@@ -58,6 +59,7 @@ for noun in (
 ):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 release.app.add_typer(exchange.app)
+sample.app.add_typer(sample_files.app)
 device.app.add_typer(remote.devices)
 device.app.add_typer(cameras.devices)
 app.add_typer(remote.models, name="model")

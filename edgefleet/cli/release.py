@@ -18,7 +18,8 @@ from edgefleet.cli.console import (
     size,
 )
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import AcceptChanges, GroupName, KeyFiles, ReleaseName, Select
+from edgefleet.cli.options import AcceptChanges, AllowCode, GroupName, KeyFiles, ReleaseName, Select
+from edgefleet.cli.site_comparison import compare_with_replaced, tell, where_possible
 from edgefleet_common.units import parse_choices, parse_pairs, parse_seconds
 from edgefleet_ota.manifest import AGENT
 
@@ -134,15 +135,22 @@ def _show_program(artifacts: list[dict[str, Any]]) -> None:
 def compare(
     old: Annotated[str, typer.Argument(metavar="NAME:OLD")],
     new: Annotated[str, typer.Argument(metavar="NAME:NEW")],
+    allow_code: AllowCode = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show how a release differs from another: its contract, spec, score and answers."""
-    found = connect().compare_releases(old, new)
+    """Show how a release differs from another: its contract, spec, answers and score by site."""
+    from edgefleet.samples.sites import compare_sites
+
+    found = (client := connect()).compare_releases(old, new)
+    with where_possible():
+        found = compare_sites(client, old, new, allow_code=allow_code, progress=tell)
 
     def show_all() -> None:
         show_comparison(found)
         if found["refused"]:
             say(f"{new} replaces {old} only with --accept-changes.")
+        elif worse := [it["site"] for it in found["sites"] if it["verdict"] == "worse"]:
+            say(f"It goes to {', '.join(dict.fromkeys(worse))} only with --accept-changes.")
 
     emit(found, as_json, show_all)
 
@@ -166,6 +174,8 @@ def export(
     """Write one file that installs a release at a site with no network."""
     selector, seconds = parse_pairs(select or ()), parse_seconds(valid_for)
     warn_of_contents((client := connect()).release(release))
+    plan = {"select": selector, "group": group, "accept_changes": accept_changes}
+    compare_with_replaced(client, release, plan)
     made = client.export(
         release,
         out,

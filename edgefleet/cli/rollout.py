@@ -11,6 +11,7 @@ from edgefleet.cli.login import connect
 from edgefleet.cli.options import ReleaseName, Timeout, Wait
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout_view import Rollout
+from edgefleet.cli.site_comparison import compare_with_replaced
 
 if TYPE_CHECKING:
     from edgefleet.client import Client
@@ -33,6 +34,7 @@ def start(
 ) -> None:
     """Start a rollout to the selected devices, or to all."""
     client, patience = connect(), optional_seconds(timeout)
+    compare_with_replaced(client, release, plan)
     if dry_run:
         preview = client.preview_rollout(release, **plan)
         emit(preview, as_json, lambda: view.show_preview(preview))

@@ -15,6 +15,10 @@ app = typer.Typer(no_args_is_help=True, help="Inputs that devices have kept and 
 State = Annotated[
     str | None, typer.Option(help="unlabelled, labelled, rejected, from-device or disputed.")
 ]
+Site = Annotated[str | None, typer.Option(help="Only this site's.")]
+ClassName = Annotated[str | None, typer.Option("--class", help="In its answer or its label.")]
+Rule = Annotated[str | None, typer.Option(help="That took it.")]
+Version = Annotated[str | None, typer.Option(help="That answered.")]
 SHOWN, MAX_NAMED = 50, 3
 
 
@@ -22,12 +26,10 @@ SHOWN, MAX_NAMED = 50, 3
 def list_samples(
     model: str,
     device: DeviceName = None,
-    site: Annotated[str | None, typer.Option(help="Only this site's.")] = None,
-    class_name: Annotated[
-        str | None, typer.Option("--class", help="In its answer or its label.")
-    ] = None,
-    rule: Annotated[str | None, typer.Option(help="That took it.")] = None,
-    version: Annotated[str | None, typer.Option(help="That answered.")] = None,
+    site: Site = None,
+    class_name: ClassName = None,
+    rule: Rule = None,
+    version: Version = None,
     state: State = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help=f"By default {SHOWN}, or all with --json.")

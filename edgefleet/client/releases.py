@@ -12,6 +12,7 @@ from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import parse_any_manifest
 from edgefleet_ota.build_figures import REPORT_FILE
 from edgefleet_ota.comparison import Comparison
+from edgefleet_ota.comparison.sites import FieldScores
 from edgefleet_ota.errors import TamperedError
 from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.manifest import manifest_path
@@ -73,6 +74,15 @@ class Releases(Keys):
         """Give the server what `edgefleet.compare_releases` found, once both are published."""
         path = ("releases", model, found.new, "comparisons", found.old)
         return dict(self._call("PUT", *path, json=msgspec.to_builtins(found)))
+
+    def keep_site_scores(self, old: str, new: str, found: FieldScores) -> Document:
+        """Give the server how two releases did at each site. See `edgefleet.compare_sites`."""
+        path = ("releases", *split_release(new), "comparisons", split_release(old)[1], "sites")
+        return dict(self._call("PUT", *path, json=msgspec.to_builtins(found)))
+
+    def model_task(self, model: str) -> Document:
+        """The task, the kind of input and the classes of a model's newest release."""
+        return dict(self._call("GET", "models", model, "task"))
 
     def replaced_by(
         self, release: str, select: Mapping[str, str] | None = None, group: str | None = None

@@ -75,9 +75,11 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     exporter: dict[str, str] = {}  # The versions of the packages that made ONNX of it.
 
 
-class DataUsed(msgspec.Struct, frozen=True):
+class DataUsed(msgspec.Struct, frozen=True, omit_defaults=True):
     sha256: Digest  # Of the samples' own hashes and labels, in order.
     samples: Count
+    source: str | None = None  # For samples from the field: what names exactly these in a spec.
+    hidden: Count = 0  # Samples of which the device hid parts.
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True):

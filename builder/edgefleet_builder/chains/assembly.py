@@ -66,7 +66,9 @@ def write_program(
             samples=measure.samples,
             labelled=measure.labelled,
         ),
-        recorded_answers=add("answers.json", msgspec.json.encode(recorded)) if recorded else None,
+        recorded_answers=add("answers.json", msgspec.json.encode(recorded))
+        if recorded and chain.whole.keeps_answers
+        else None,
         data=chain.whole.data_used,
     )
     (release / manifest.path).write_bytes(encode_manifest(manifest))

@@ -12,6 +12,7 @@ from edgefleet_builder.chains import Chain
 from edgefleet_builder.chains.model_data import as_main_sees_it, write_crops
 from edgefleet_builder.checks.sanity import check_source
 from edgefleet_builder.data import read_dataset
+from edgefleet_builder.data.field import Fetch, with_fetched
 from edgefleet_builder.data.truths import read_truths
 from edgefleet_builder.importing import import_source
 from edgefleet_builder.job import Job
@@ -29,9 +30,15 @@ from edgefleet_targets.programs.python import load_code
 
 
 def open_chain(
-    path: Path, scratch: Path, progress: Progress, *, allow_pickle: bool = False
+    path: Path,
+    scratch: Path,
+    progress: Progress,
+    *,
+    allow_pickle: bool = False,
+    fetch: Fetch | None = None,
 ) -> Chain:
     plan = read_steps(spec := read_spec(path), path)
+    spec = with_fetched(spec, fetch, scratch)
     whole = open_spec(spec, path, scratch, progress, allow_pickle=allow_pickle)
     if not plan.steps:
         return Chain(whole, {MAIN: whole}, Program({MAIN: whole.reference}))
@@ -64,6 +71,8 @@ def open_chain(
                 models[name] = open_spec(
                     given, part.path, folder, within, allow_pickle=allow_pickle
                 )
+            if given is not part.spec:
+                models[name] = _as_erasable(models[name], whole, part)
             if not models[name].reference.spec.image:
                 raise InputError(f"{part.path} is not a model of pictures, which `crop` needs.")
             if part.evaluation:
@@ -138,6 +147,17 @@ def _with_crops(part: PartPlan, step: StepSpec, earlier: Program, whole: Job, ma
         )
     folders = {role: str(it) for role, it in found.items() if it}
     return msgspec.structs.replace(part.spec, data=msgspec.structs.replace(own, **folders))
+
+
+def _as_erasable(model: Job, whole: Job, part: PartPlan) -> Job:
+    """Marks the crops of samples from the field as being from there too."""
+    if whole.keeps_answers and not (whole.calibration and whole.calibration.source):
+        return model
+    if not part.spec.known_answers.synthetic:
+        raise InputError(f"Samples from the field cannot be known answers. Correct {part.path}.")
+    if part.spec.data.evaluation:
+        return model
+    return replace(model, evaluation=replace(model.evaluation, source=whole.evaluation.source))
 
 
 def _labelled(whole: Job, part: Job, written: str, path: Path) -> Job:

@@ -1,9 +1,10 @@
 """The warnings of a build: common mistakes in the data, and what the user should know."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from edgefleet_builder.job import Job
 from edgefleet_builder.known_answers.cases import sends_samples
+from edgefleet_ota.manifest import Manifest
 
 LEAST_CALIBRATION_SAMPLES = 32
 LEAST_SAMPLES_IN_BUDGET = 4
@@ -39,6 +40,17 @@ def data_warnings(job: Job, *, quantising: bool) -> Iterator[str]:
         )
     if len(job.calibration.samples) < LEAST_CALIBRATION_SAMPLES:
         yield f"{len(job.calibration.samples)} calibration samples are few. Use 100 or more."
+
+
+def field_warnings(job: Job, earlier: Sequence[Manifest]) -> Iterator[str]:
+    yield from job.calibration.warnings if job.calibration else ()
+    for role, now in job.data_used.items():
+        was = earlier[0].data.get(role) if earlier else None
+        if now.source and was and was.source and was.sha256 != now.sha256:
+            yield (
+                f"The {role} samples have changed since {earlier[0].version} was built: "
+                f"{now.samples} now, and {was.samples} then, as {was.source}."
+            )
 
 
 def release_warnings(job: Job) -> Iterator[str]:

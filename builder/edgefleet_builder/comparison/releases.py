@@ -13,6 +13,7 @@ from edgefleet_builder.chains.opening import open_chain
 from edgefleet_builder.checks.image_settings import usual_settings
 from edgefleet_builder.checks.sound_settings import usual_sounds
 from edgefleet_builder.comparison.recorder import Recorder, recorded_samples
+from edgefleet_builder.data.field import Fetch
 from edgefleet_builder.job import Job
 from edgefleet_builder.progress import Progress, Step
 from edgefleet_common.durable import AnyPath
@@ -51,6 +52,7 @@ def compare_releases(
     allow_pickle: bool = False,
     allow_code: bool = False,
     progress: Callable[[Step], None] | None = None,
+    fetch: Fetch | None = None,
 ) -> list[Comparison]:
     """Compares `release`, the folder that was built from `spec`, with each earlier one.
 
@@ -61,7 +63,9 @@ def compare_releases(
     if not (folders := list(map(Path, earlier))):
         return []
     with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
-        chain = open_chain(Path(spec), Path(scratch), Progress(progress), allow_pickle=allow_pickle)
+        chain = open_chain(
+            Path(spec), Path(scratch), Progress(progress), allow_pickle=allow_pickle, fetch=fetch
+        )
         return [_compare(chain, read_release(it).values(), artifacts, allow_code) for it in folders]
 
 

@@ -3,7 +3,17 @@
 import contextlib
 from pathlib import Path
 
-from edgefleet_builder.data import arrays, documents, folders, mask_files, sounds, texts, voc, yolo
+from edgefleet_builder.data import (
+    arrays,
+    documents,
+    field,
+    folders,
+    mask_files,
+    sounds,
+    texts,
+    voc,
+    yolo,
+)
 from edgefleet_builder.data.files import check_count, sample_files
 from edgefleet_builder.data.paths import choose_split
 from edgefleet_builder.data.samples import Dataset
@@ -23,6 +33,8 @@ def read_dataset(
     if written is None:
         return None
     path = locate(written, folder, f"the {role} data")
+    if from_the_field := field.read_field(path, spec, role):
+        return from_the_field
     truth = build_task(spec.task).truth or build_task(spec.task).reads_values
     if spec.audio is not None:
         return sounds.read_sounds(path, spec, folder, role, scratch)

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 
 import msgspec
 
+from edgefleet_builder.data.files import prelabel_error
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Box, Dataset, Size, file_sample, picture_size
 from edgefleet_builder.data.shapes import RunLengths, Shape, as_shares, pairs
 from edgefleet_common.errors import InputError
+from edgefleet_ota.sample_index import PRELABEL_MARK
 
 Id = int | str
 Pixels = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # Which NaN is not.
@@ -52,6 +54,7 @@ class _File(msgspec.Struct):
     images: list[_Image]
     annotations: list[_Annotation] = []
     categories: list[_Category] = []
+    info: Any = None
 
 
 def read_coco(path: Path, document: Any, roots: Sequence[Path]) -> Dataset:
@@ -59,6 +62,8 @@ def read_coco(path: Path, document: Any, roots: Sequence[Path]) -> Dataset:
         coco = msgspec.convert(document, _File, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is not a COCO file: {error}.") from error
+    if isinstance(coco.info, dict) and PRELABEL_MARK in coco.info:
+        raise prelabel_error(path)
     names = {str(c.id): str(c.name).strip() for c in sorted(coco.categories, key=lambda c: c.id)}
     if len(names) < len(coco.categories):
         raise InputError(f"{path} gives two categories the same id.")

@@ -2,20 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from edgefleet_builder.data.paths import FileFinder, best_split
+import numpy as np
+
+from edgefleet_builder.data.files import prelabel_error
+from edgefleet_builder.data.paths import PREFERRED, FileFinder, best_split
 from edgefleet_builder.data.samples import (
     Box,
     Dataset,
+    Size,
     as_label,
     file_sample,
     picture_size,
     rotated,
 )
-from edgefleet_builder.data.shapes import ShapeKind
+from edgefleet_builder.data.shapes import RunLengths, Shape, ShapeKind
 from edgefleet_common.errors import InputError
+from edgefleet_ota.sample_index import PRELABEL_MARK
+from edgefleet_targets.tasks import masks
 
 SHAPES: dict[str, ShapeKind | None] = {
     "box": "corners",
@@ -24,6 +31,7 @@ SHAPES: dict[str, ShapeKind | None] = {
     "mask": None,
 }
 ELLIPSE_POINTS = 72
+MAX_PIXELS = 80 * 10**6
 
 
 def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Dataset:
@@ -33,10 +41,12 @@ def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Da
             f'{path} lists no pictures. Export it from CVAT as "CVAT for images" or, if it is '
             "Pascal VOC, name the data set's folder."
         )
-    if split := best_split({it.get("subset", "") for it in images}, role):
+    if root.find(f"meta/{PRELABEL_MARK}") is not None:
+        raise prelabel_error(path)
+    if role in PREFERRED and (split := best_split({it.get("subset", "") for it in images}, role)):
         images = [it for it in images if it.get("subset") == split]
     kinds = {child.tag for image in images for child in image}
-    if role == "evaluation" and kinds and not kinds & {"tag", *SHAPES}:
+    if role != "calibration" and kinds and not kinds & {"tag", *SHAPES}:
         raise InputError(f"{path} holds only {min(kinds)}. Label with tags, boxes or polygons.")
     subsets = {it.get("subset", "") for it in images}
     finders = {name: FileFinder([*(it / name for it in roots), *roots]) for name in subsets}
@@ -57,10 +67,27 @@ def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Da
 def _boxes(image: Element, file: Path) -> tuple[Box, ...]:
     size = picture_size(file, float(image.get("width") or 0), float(image.get("height") or 0))
     shapes = (it for it in image if it.tag in SHAPES and it.get("outside") != "1")
-    return tuple(
-        Box.around(it.attrib["label"].strip(), _outline(it), size, outlines=SHAPES[it.tag])
-        for it in shapes
+    return tuple(_box(it, size) for it in shapes)
+
+
+def _box(shape: Element, size: Size) -> Box:
+    box = Box.around(
+        shape.attrib["label"].strip(), _outline(shape), size, outlines=SHAPES[shape.tag]
     )
+    return replace(box, shape=Shape(runs=_runs(shape, size))) if shape.get("rle") else box
+
+
+def _runs(shape: Element, size: Size) -> RunLengths | None:
+    """CVAT's runs go along the rows of the mask's own box. None if they do not fill it."""
+    x, y, width, height = (
+        int(float(shape.attrib[it])) for it in ("left", "top", "width", "height")
+    )
+    runs, whole = [int(it) for it in shape.attrib["rle"].split(",")], (int(size[1]), int(size[0]))
+    fits = 0 <= x < x + width <= whole[1] and 0 <= y < y + height <= whole[0]
+    if not fits or min(runs) < 0 or sum(runs) != width * height or math.prod(whole) > MAX_PIXELS:
+        return None
+    pixels = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
+    return RunLengths(whole, masks.placed(masks.from_pixels(pixels), x, y, whole).counts)
 
 
 def _outline(shape: Element) -> Sequence[Sequence[float]]:

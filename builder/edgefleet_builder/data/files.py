@@ -95,6 +95,13 @@ def sample_files(folder: Path, suffixes: tuple[str, ...] = SAMPLES) -> list[Path
     return sorted(found)
 
 
+def prelabel_error(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds a model's predictions, and not labels. Review them in CVAT, and give its "
+        "export to `edgefleet sample import`."
+    )
+
+
 def check_count(count: int, path: Path) -> None:
     if count > MAX_SAMPLES:
         raise TooLargeError(f"{path} holds more than {MAX_SAMPLES:,} samples. Use a part of them.")

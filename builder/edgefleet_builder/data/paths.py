@@ -22,6 +22,7 @@ PREFERRED = {
     "calibration": ("train", "trainval", "val", "test"),
     "evaluation": ("val", "test", "trainval", "train"),
 }
+NAMES_ONLY = Path(os.devnull)  # As a root: the files need not exist, as only their names are used.
 UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}(-|__)")  # Label Studio puts it before a file's name.
 
 
@@ -39,6 +40,8 @@ class FileFinder:
                 if path.is_file():
                     break
         else:
+            if NAMES_ONLY in self._roots:
+                return Path(written)
             raise InputError(f"{where} names {name!r}, which is not a file in {self._roots[0]}.")
         if (other := self._found.setdefault(path, written)) != written:
             raise InputError(

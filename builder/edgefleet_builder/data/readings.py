@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgefleet_builder.data.arrays import read_arrays
+from edgefleet_builder.data.field import read_field
 from edgefleet_builder.data.files import ARRAYS, is_sample
 from edgefleet_builder.data.samples import Dataset, Label, Sample, as_label
 from edgefleet_builder.spec import Spec, locate
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError
 from edgefleet_common.text_files import read_text
+from edgefleet_targets.inputs.arrays import decode_arrays
 from edgefleet_targets.inputs.rows import Table, encode_table, to_table
 from edgefleet_targets.rows.spec import RowsSpec
 from edgefleet_targets.rows.tables import SUFFIXES, Readings, read_readings
@@ -37,6 +39,10 @@ def read_rows(spec: Spec, rows: RowsSpec, folder: Path, role: str, scratch: Path
     if (written := getattr(spec.data, role)) is None:
         return None
     path = locate(written, folder, f"the {role} data")
+    if from_the_field := read_field(path, spec, role):
+        return replace(
+            from_the_field, samples=[_as_json(it, rows) for it in from_the_field.samples]
+        )
     if path.suffix.lower() in ARRAYS:
         data = read_arrays(path, scratch / role, values=build_task(spec.task).reads_values)
         samples = [replace(it, read=partial(_from_arrays, it, rows)) for it in data.samples]
@@ -74,9 +80,17 @@ def table_of(sample: Sample, rows: RowsSpec) -> Table:
     return to_table(msgspec.json.decode(content), rows)
 
 
+def _as_json(sample: Sample, rows: RowsSpec) -> Sample:
+    """A caller may have sent its readings as a file of arrays."""
+    is_arrays = sample.name.endswith(ARRAYS)
+    return replace(sample, read=partial(_from_arrays, sample, rows)) if is_arrays else sample
+
+
 def _from_arrays(sample: Sample, rows: RowsSpec) -> bytes:
     try:
         given = sample.read()
+        if isinstance(given, bytes):
+            given = decode_arrays(given)
         return encode_table(to_table(given, rows), rows)
     except InputError as error:
         raise InputError(f"{sample.name}: {error}") from error

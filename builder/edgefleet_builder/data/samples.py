@@ -68,6 +68,9 @@ class Dataset:
     used_shape: ShapeKind | None = None  # If the model is scored on one. It is then digested too.
     background: int | None = None  # As in `Truths`.
     warnings: tuple[str, ...] = ()
+    source: str | None = None  # This and the next two are for samples from the field.
+    pinned: str = ""  # The start of the digest that it must have.
+    hidden: int = 0
 
     @property
     def labelled(self) -> bool:

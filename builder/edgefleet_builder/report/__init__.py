@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from edgefleet_ota.manifest import DataUsed
+
 FORMAT = 1
 
 
@@ -108,6 +110,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     steps: tuple[str, ...] = ()  # With any, the figures above are those of the whole program,
     parts: dict[str, PartReport] = {}  # and these are of each model alone.
+    data: dict[str, DataUsed] = {}  # By role.
 
     @property
     def passed(self) -> bool:
@@ -117,6 +120,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     def remarks(self) -> list[str]:
         """The warnings, refusals and notes to show beside the figures."""
         lines = [f"Warning: {warning}" for warning in self.warnings]
+        lines += [
+            f'To build on the same {it.samples} samples again: {role} = "{it.source}"'
+            for role, it in self.data.items()
+            if it.source
+        ]
         subjects: dict[str, list[str]] = {}
         for artifact in self.artifacts:
             for note in filter(

@@ -93,7 +93,8 @@ class _Sheet:
             given = prepare(pipeline, sample)
             size = (given.geometry.y.source, given.geometry.x.source) if given.geometry else (0, 0)
             answers.append((shorten_answer(pipeline.answer(given)), size))
-        self._cache.store(("sheet", key), answers)
+        if self._job.keeps_answers:
+            self._cache.store(("sheet", key), answers)
         return answers
 
 

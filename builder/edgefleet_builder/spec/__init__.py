@@ -107,8 +107,17 @@ def how_to_accept(check: Check) -> str:
     return f'If this is intended, write accept = ["{check}"] under [checks].'
 
 
+def is_fleet(written: str) -> bool:
+    return written.strip().lower().startswith("fleet:")
+
+
 def locate(written: str, folder: Path, what: str) -> Path:
     """Finds a path from the spec, which may have been written on Windows."""
+    if is_fleet(written):
+        raise InputError(
+            f"{written!r} cannot be {what}. It names the server's samples only as calibration or "
+            "evaluation in a model's own spec, for `build`, `deploy` and `edgefleet.build`."
+        )
     path = folder / Path(written.strip().replace("\\", "/")).expanduser()
     if not path.exists():
         raise InputError(f"Cannot find {what}, {path}. Paths start from the folder {folder}.")

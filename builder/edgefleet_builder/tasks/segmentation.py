@@ -170,7 +170,7 @@ class SegmentationTask(BuildTask):
             runs = true_classes(truths, sample, size)
             output = OutputSpec(options={"background": truths.background})
             return Semantic(output, labels).listed(runs, lambda _: 1.0)
-        boxes = DetectionTask().true_answer(truths, sample, labels, size) or []
+        boxes = DetectionTask().true_answer(Truths(boxes=truths.boxes), sample, labels, size) or []
         return [
             msgspec.structs.replace(it, mask=true_mask(shape, size))
             for it, shape in zip(boxes, truths.counted_shapes(sample), strict=True)

@@ -24,7 +24,7 @@ class ArrayInput(Input):
             raise InputError(NO_TEXT)
         if isinstance(given, Frame):
             raise InputError("This model takes tensors, not a picture.")
-        return _decode(given) if isinstance(given, bytes | bytearray | memoryview) else given
+        return decode_arrays(given) if isinstance(given, bytes | bytearray | memoryview) else given
 
     def prepare(self, decoded: Arrays) -> Prepared:
         samples = self.split(to_inputs(decoded, self.spec.sample_inputs), always=True)
@@ -49,7 +49,7 @@ def encode_arrays(tensors: Tensors) -> bytes:
 def to_inputs(given: Arrays, inputs: Sequence[TensorInfo]) -> Tensors:
     """The model's inputs, by name. A sole array needs no name, and one sample no batch axis."""
     if isinstance(given, bytes | bytearray | memoryview):
-        given = _decode(given)
+        given = decode_arrays(given)
     named = dict(given) if isinstance(given, Mapping) else {"": given}
     if len(named) == len(inputs) == 1:
         named = {inputs[0].name: next(iter(named.values()))}
@@ -60,7 +60,7 @@ def to_inputs(given: Arrays, inputs: Sequence[TensorInfo]) -> Tensors:
     return {info.name: _fit(np.asarray(named[info.name]), info) for info in inputs}
 
 
-def _decode(data: bytes | bytearray | memoryview) -> NDArray[Any] | Tensors:
+def decode_arrays(data: bytes | bytearray | memoryview) -> NDArray[Any] | Tensors:
     try:
         loaded = np.load(io.BytesIO(data))
         if isinstance(loaded, np.ndarray):

@@ -14,7 +14,7 @@ from edgefleet_server.api.common import DIGEST_PATTERN, Ctx, Select, Word
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.queries import rollout_views
-from edgefleet_server.registry import comparisons
+from edgefleet_server.registry import comparisons, tasks
 from edgefleet_server.registry.comparisons import ComparisonView
 from edgefleet_server.rollouts.survey import replaced_versions
 
@@ -65,6 +65,13 @@ def list_replaced(
     with ctx.fleet.read() as work:
         plan = Plan(select=parse_pairs(select or []), group=group)
         return replaced_versions(work, name, version, plan)
+
+
+@router.get("/models/{model}/task")
+def show_task(ctx: Ctx, model: Word) -> tasks.TaskView:
+    """Says what the newest release's answers mean, and so what a label of a sample holds."""
+    with ctx.fleet.read() as work:
+        return tasks.newest(work, model)
 
 
 @router.get("/files/{sha256}", response_class=FileResponse)

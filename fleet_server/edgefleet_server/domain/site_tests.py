@@ -93,7 +93,7 @@ def holds_from(comparisons: Sequence[Comparison]) -> dict[str, Hold]:
     for found in comparisons:
         for it in found.sites:
             if it.verdict == "worse":
-                reasons.setdefault(it.site, _reason(it, found.old))
+                reasons.setdefault(it.site, _reason(it, f"version {found.old}"))
             else:
                 spared[it.site].append(found.old)
     return {site: Hold(why, spared=tuple(spared[site])) for site, why in reasons.items()}
@@ -103,5 +103,5 @@ def _reason(found: SiteResult, old: str = "the old release") -> str:
     whose = "its devices' own" if found.on_devices else "its"
     return (
         f"It is held at {found.site}: on {found.samples} of {whose} labelled samples it is "
-        f"{found.new:.1%} right, and {old} {found.old:.1%}. {OVERRIDE}"
+        f"{found.new:.1%} right, against {found.old:.1%} for {old}. {OVERRIDE}"
     )

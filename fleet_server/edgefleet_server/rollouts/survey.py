@@ -20,6 +20,8 @@ from edgefleet_server.registry.releases import check_installable
 from edgefleet_server.rollouts import audience, replacing, waves, windows
 from edgefleet_server.rollouts.history import situation_of
 from edgefleet_server.rollouts.situation import Situation
+from edgefleet_server.samples import search
+from edgefleet_server.samples.search import SampleFilter
 from edgefleet_server.store.bulk import slices
 
 
@@ -107,7 +109,8 @@ def survey(
     found = replacing.compare_with(work, model, version, replaced)
     held = {} if plan.accept_changes else {**holds_from(found), **(held or {})}
     devices = [_unless_held(it, held.get(it.site), version) for it in devices]
-    return Survey(model, version, plan, devices, found, _notices(devices, duplicates), held)
+    notices = [*_notices(devices, duplicates), *_unused_samples(work, model, found, plan)]
+    return Survey(model, version, plan, devices, found, notices, held)
 
 
 def replaced_versions(work: Work, model: str, version: str, plan: Plan) -> list[str]:
@@ -160,6 +163,18 @@ def _open_rollouts_of(situation: Situation, version: str) -> Iterator[int]:
     for rollout in map(situation.history.rollouts.__getitem__, situation.members):
         if rollout.version == version and rollout.state in OPEN and not rollout.reverting:
             yield rollout.id
+
+
+def _unused_samples(work: Work, model: str, found: Sequence[Comparison], plan: Plan) -> list[str]:
+    lacking = [it for it in found if it.field_digest is None and not plan.accept_changes]
+    held_out = (SampleFilter(state="labelled", split=it) for it in ("validation", "test"))
+    if not (lacking and (count := sum(search.count(work, model, it) for it in held_out))):
+        return []
+    return [
+        f"It was not compared at each site, though {count:,} labelled samples could show where it "
+        f"is worse. With the permission for samples, run `edgefleet release compare "
+        f"{model}:{lacking[0].old} {model}:{lacking[0].new}`."
+    ]
 
 
 def _notices(devices: Sequence[SurveyedDevice], duplicates: Counter[int]) -> list[str]:

@@ -12,7 +12,14 @@ import msgspec
 from msgspec.structs import replace
 
 from edgefleet_ota.comparison import FEWEST_SAMPLES, Check, Comparison, Ids, SiteResult, SiteVerdict
-from edgefleet_ota.comparison.scores import MOST_LOST, NO_SCORE, NOISE, SIGNIFICANT, Rights
+from edgefleet_ota.comparison.scores import (
+    FEWEST_GAINED,
+    MOST_LOST,
+    NO_SCORE,
+    NOISE,
+    SIGNIFICANT,
+    Rights,
+)
 from edgefleet_ota.formats import Count
 
 CHANCE = 0.025
@@ -130,6 +137,9 @@ def with_field(found: Comparison, field: FieldScores | None) -> Comparison:
     judged = verdicts({it.site: it.tally for it in field.sites})
     said_nothing = [it for it in found.checks if it.subject == "score" and it.sentence == NO_SCORE]
     checks = [it for it in found.checks if it not in said_nothing]
+    whole = summed(it.tally for it in field.sites)
+    if field.vouches and whole.new_right - whole.old_right >= FEWEST_GAINED:
+        checks = list(map(_overruled, checks))
     found = replace(found, checks=(*checks[:63], field.overall))
     return replace(
         found,
@@ -137,6 +147,14 @@ def with_field(found: Comparison, field: FieldScores | None) -> Comparison:
         sites=tuple(result(it, judged[it.site]) for it in field.sites),
         field_digest=field.digest,
     )
+
+
+def _overruled(check: Check) -> Check:
+    """Labels that show a release to be better outweigh its disagreement with the old one."""
+    if (check.subject, check.outcome) != ("answers", "fail"):
+        return check
+    said = "It answers otherwise than the old release, and the labels show it to be better."
+    return Check("answers", "not judged", said)
 
 
 def _significant(tallies: Mapping[str, Tally], direction: int, least: float) -> list[str]:
