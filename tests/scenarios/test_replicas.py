@@ -10,13 +10,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import text
 
 from edgefleet import Client
+from edgefleet_agent.link import enrolment
 from edgefleet_common.errors import InputError
+from edgefleet_ota.enrolment import parse_join_token
+from edgefleet_ota.formats import digest_of
 from edgefleet_server.settings import load_settings
 from edgefleet_server.store.database import Database, locate
 from tests.support.engines import free_ports
 from tests.support.processes import OPERATOR, Daemon
 from tests.support.releases import MODEL, make_release
+from tests.support.samples import scene
 from tests.support.simulation import Simulation, stored
+from tests.support.site import QUICK, Agent
 from tests.support.waiting import eventually
 
 DEVICES = 24
@@ -100,3 +105,25 @@ def test_the_leader_dies_in_mid_rollout_and_nothing_is_lost_or_done_twice(
 def test_replicas_say_what_they_need(tmp_path):
     with pytest.raises(InputError, match=r"--database .* and --broker .* and --device-enrolment"):
         load_settings(tmp_path, {"replicas": True})
+
+
+@pytest.mark.slow
+def test_replicas_share_an_upload_and_a_killed_one_loses_no_sample(replicas, tmp_path):
+    client, token = replicas.client, parse_join_token(replicas.client.create_token()["token"])
+    (folder := tmp_path / "one").mkdir()
+    request = enrolment.begin(folder, token, "one", {}, QUICK["probe"](None))
+    enrolment.finish(folder, token, enrolment.submit(token, request, None))
+    client.publish(make_release(tmp_path, "1"))
+    client.start_rollout(f"{MODEL}:1", soak_seconds=0, min_samples=0)
+    client.start_capture(MODEL, {"random": 1}, limit=8)
+    pictures = (scene(seed, (640, 480)) for seed in range(10_000))
+    with ExitStack() as stack:
+        stack.callback((agent := Agent(folder).start(share_inputs=True)).stop)
+        eventually(lambda: agent.dispatcher and agent.dispatcher.active)
+        eventually(lambda: agent.ask(next(pictures)) and len(client.samples(MODEL)) >= 2)
+        assert _taken(replicas.first, "sample")
+        assert _taken(replicas.second, "sample")
+        replicas.first.kill()
+        eventually(lambda: agent.ask(next(pictures)) and len(client.samples(MODEL)) == 8)
+    for it in client.samples(MODEL):
+        assert digest_of(client.sample_file(MODEL, it["id"])) == it["sha256"]
