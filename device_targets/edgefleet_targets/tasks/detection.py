@@ -25,6 +25,7 @@ MAX_CANDIDATES = 10_000  # Bounds the time of suppression, whatever a model give
 LEAST_OVERLAP = 0.3
 LEAST_WEIGHT = 0.25
 SAME_OBJECT = 0.5  # The overlap from which two releases have found the same thing.
+SAME_ANGLE = 0.85  # The overlap from which oriented boxes agree in full.
 
 
 class Detection(Task):
@@ -123,9 +124,16 @@ class Detection(Task):
         """The F1 of matched boxes."""
         if not old and not new:
             return None
-        alike = np.reshape([a.label == b.label for a in old for b in new], (len(old), len(new)))
-        matched = match(self.likeness(old, new) * alike, SAME_OBJECT)
-        return 2 * len(matched) / (len(old) + len(new))
+        same = np.reshape([a.label == b.label for a in old for b in new], (len(old), len(new)))
+        alike = self.likeness(old, new) * same
+        matched = sum(self.credit(float(alike[it])) for it in match(alike, SAME_OBJECT))
+        return 2 * matched / (len(old) + len(new))
+
+    def credit(self, likeness: float) -> float:
+        """What a match counts for. A stout oriented box overlaps itself by half at any angle."""
+        if self.spec.decoder != ORIENTED:
+            return 1.0
+        return min(1.0, (likeness - SAME_OBJECT) / (SAME_ANGLE - SAME_OBJECT))
 
     def paired_labels(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
         pairs = match(self.likeness(old, new), SAME_OBJECT)

@@ -9,9 +9,9 @@ import numpy as np
 from edgefleet_common.errors import UnavailableError
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tasks import Prediction, Predictions, label_of
-from edgefleet_targets.tasks.boxes import Floats, match
+from edgefleet_targets.tasks.boxes import Floats
 from edgefleet_targets.tasks.decoders import Decoder
-from edgefleet_targets.tasks.detection import SAME_OBJECT, Detection
+from edgefleet_targets.tasks.detection import Detection
 from edgefleet_targets.tasks.pose_decoders import POSE_DECODERS, SURE_POINT
 from edgefleet_targets.tensors import Tensors
 
@@ -86,13 +86,8 @@ class Pose(Detection):
             alike *= (1 - np.square(a[:, None, :, 2] - b[:, :, 2]).mean(axis=2)).clip(0)
         return alike
 
-    def agreement(self, old: Predictions, new: Predictions) -> float | None:
-        """The F1 of matched poses, each of which counts as much as its OKS."""
-        if not old and not new:
-            return None
-        same = np.reshape([a.label == b.label for a in old for b in new], (len(old), len(new)))
-        alike = self.likeness(old, new) * same
-        return 2 * sum(float(alike[it]) for it in match(alike, SAME_OBJECT)) / (len(old) + len(new))
+    def credit(self, likeness: float) -> float:
+        return likeness
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         seen = [it[2] >= SURE_POINT for it in prediction.keypoints or ()]

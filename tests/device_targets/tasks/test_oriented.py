@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from edgefleet_ota.comparison import FLOOR
 from edgefleet_targets.programs.crop import moved
 from edgefleet_targets.programs.tile import merge
 from edgefleet_targets.tasks import ORIENTED, OutputSpec, Prediction, oriented
@@ -79,6 +80,15 @@ def test_a_wrong_angle_is_another_answer_even_for_a_square():
     assert TASK.distance(square, [turned(50, 50, 30, 30, math.pi / 4)]) > 0.3
     flat = [turned(50, 50, 30, 0, 0)]
     assert TASK.distance(flat, flat) == 0
+
+
+def test_stout_boxes_with_their_angles_negated_agree_little_and_a_slight_turn_agrees():
+    def stout(angles):
+        return [turned(100 * at, 50, 40, 20, it) for at, it in enumerate(angles)]
+
+    angles = np.linspace(0, math.pi, 24, endpoint=False)
+    assert TASK.agreement(stout(angles), stout(-angles)) < FLOOR
+    assert TASK.agreement(stout(angles), stout(angles + 0.1)) == 1
 
 
 def test_crops_and_tiles_move_and_join_corners():
