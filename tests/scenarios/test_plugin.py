@@ -106,8 +106,10 @@ def test_a_decoder_a_runtime_and_a_back_end_come_from_another_package(
     changes = {
         "name": "test",
         "source": str(test_data / "models/yunet_n_dynamic.onnx"),
-        "data": {"evaluation": str(test_data / "coco_masks/images")},
     }
+    (tmp_path / "photos").mkdir()
+    for side in (256, 384, 512):
+        Image.fromarray(astronaut()[:side, :side]).save(tmp_path / f"photos/{side}.png")
     example = tomllib.loads((PLUGIN / "yunet.toml").read_text())
     spec = write_spec(tmp_path / "model.toml", **example | changes)
     build = ["build", spec, "--target", PLUGIN / "opencv.toml", "--out", tmp_path / "out"]
