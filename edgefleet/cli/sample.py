@@ -25,6 +25,7 @@ SHOWN, MAX_NAMED = 50, 3
 @app.command("list")
 def list_samples(
     model: str,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[SAMPLE]...")] = None,
     device: DeviceName = None,
     site: Site = None,
     class_name: ClassName = None,
@@ -39,6 +40,7 @@ def list_samples(
     """List a model's samples, the last to arrive first."""
     most = limit or (None if as_json else SHOWN)
     wanted = {"device": device, "site": site, "rule": rule, "version": version, "state": state}
+    wanted["ids"] = ",".join(ids) if ids else None
     found = connect().samples(model, most=most, class_name=class_name, **wanted)
     columns = ("Sample", "Taken", "Device", "Version", "Rule", "Answer", "Label", "Split")
     empty = f"No sample matches. See `edgefleet capture show {model}`."

@@ -48,8 +48,8 @@ class Samples(Api):
     ) -> Iterator[Document]:
         """Yield each sample once, even while others arrive or are labelled.
 
-        `wanted` takes device, site, rule, version, state, split, min_score, max_score, since and
-        until. With `export`, the audit log gets an entry that says how many, and which.
+        `wanted` takes ids, device, site, rule, version, state, split, min_score, max_score, since
+        and until. With `export`, the audit log gets an entry that says how many, and which.
         """
         query = given(**wanted, **{"class": class_name}, limit=min(at_once, PAGE_ITEMS))
         page = self._call("GET", "models", model, "samples", params=query | {"export": export})

@@ -58,8 +58,13 @@ def import_labels(
     with TemporaryDirectory(prefix="edgefleet-") as scratch:
         annotations = list(read_annotations(given, source, Path(scratch)))
         matched = list(_matched(source, annotations))
-    if not annotations and not (given / INDEX).is_file():
-        raise InputError(f"{given} holds no labels in a known form. See docs/samples.md.")
+    is_empty = all(it.sample.label is None and it.sample.boxes is None for it in annotations)
+    is_ours = (given / INDEX).is_file() or any(it.tool == "Label Studio" for it in annotations)
+    if is_empty and not is_ours:
+        raise InputError(
+            f"{given} holds no labels that can be read. Give a labelling tool's export, class "
+            "folders, or a table headed id,label."
+        )
     if annotations and not any(entry for _, entry in matched):
         raise InputError(
             f"Nothing in {given} is a sample of {model}, such as {annotations[0].sample.name}. "

@@ -130,7 +130,7 @@ def test_a_dark_site_is_mended_and_a_site_that_would_lose_is_held(project, site,
     sites = _sites(project.run("release", "compare", f"{NAME}:1", f"{NAME}:2"))
     assert (sites["north"]["verdict"], sites["south"]["verdict"]) == ("better", "worse")
     assert sum(it["better"] - it["worse"] for it in sites.values()) > 0
-    lost = [client.sample(NAME, it) for it in sites["south"]["lost"]]
+    lost = project.run("sample", "list", NAME, *sites["south"]["lost"])
     assert {(it["site"], it["split"] == "train") for it in lost} == {("south", False)}
 
     # Its spec names no sample from the field, and they are used all the same.

@@ -83,6 +83,11 @@ def read_field(path: Path, spec: Spec, role: str) -> Dataset | None:
     return replace(data, warnings=(*data.warnings, *[warning] * (chosen[0].split == TRAIN)))
 
 
+def holds_rows(path: Path) -> bool:
+    first = next(read_index(path), None) if (path / INDEX).is_file() else None
+    return first is not None and first.input_kind == "rows"
+
+
 def used(data: Dataset) -> DataUsed:
     digest = data.digest
     if data.pinned and not digest.startswith(data.pinned):

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from edgefleet_builder.data.field import holds_rows
 from edgefleet_builder.data.readings import readings_at, tables_of
 from edgefleet_builder.data.samples import Dataset
 from edgefleet_builder.metrics.values import usual_of
@@ -39,6 +40,8 @@ def settle_rows(spec: Spec, path: Path, source: Source) -> tuple[Spec, RowsSpec 
     found = (readings_at(locate(it, path.parent, "the data")) for it in written)
     tables, table = list(filter(None, found)), dict(spec.rows or {})
     is_named = build_task(spec.task).reads_values and has_named_inputs(source)
+    # A caller names its readings in any order, so those from the field cannot show the model's.
+    is_named |= any(holds_rows(locate(it, path.parent, "the data")) for it in written)
     if spec.rows is None and not tables and not is_named:
         return spec, None
     if "usual" in table:

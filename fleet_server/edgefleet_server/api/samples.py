@@ -39,6 +39,7 @@ class Wanted(SampleFilter):
     since: Moment = None
     until: Moment = None
     before: Annotated[int | None, Query(ge=0, le=LAST_ID)] = None
+    ids: Annotated[str | None, Query(max_length=4000, description="Joined by commas.")] = None
 
 
 class NewLabel(Body):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from edgefleet_ota.comparison import ChangesError, Comparison, refusal
 from edgefleet_ota.formats import COMPARE, digest_of
 from edgefleet_server.devices import inventory
-from edgefleet_server.devices.labels import site_of
+from edgefleet_server.devices.labels import SITE_LABEL, site_of
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.domain.site_tests import Hold, holds_from
@@ -108,6 +108,7 @@ def survey(
             duplicates.update(_open_rollouts_of(situation, version))
     found = replacing.compare_with(work, model, version, replaced)
     held = {} if plan.accept_changes else {**holds_from(found), **(held or {})}
+    held = {site: it for site, it in held.items() if plan.select.get(SITE_LABEL, site) == site}
     devices = [_unless_held(it, held.get(it.site), version) for it in devices]
     notices = [*_notices(devices, duplicates), *_unused_samples(work, model, found, plan)]
     return Survey(model, version, plan, devices, found, notices, held)

@@ -34,6 +34,7 @@ class SampleFilter:
     since: float | None = None
     until: float | None = None
     before: int | None = None  # A sample's number.
+    ids: str | None = None  # With commas between them.
 
     def older_than(self, number: int | None) -> "SampleFilter":
         return replace(self, before=number)
@@ -87,6 +88,8 @@ def conditions(
         k: getattr(wanted, k) for k in ("site", "rule", "version", "split")
     }
     found += [getattr(it, key) == value for key, value in exact.items() if value is not None]
+    if wanted.ids is not None:
+        found.append(col(it.id).in_(wanted.ids.replace(",", " ").split()))
     if wanted.class_name is not None:
         found.append(col(it.classes).contains(labels.class_key(wanted.class_name)))
     if wanted.state:

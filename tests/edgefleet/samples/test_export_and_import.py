@@ -4,6 +4,9 @@ import json
 import re
 import shutil
 import zipfile
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
 from xml.etree import ElementTree
 
 import msgspec
@@ -12,7 +15,9 @@ import pytest
 import yaml
 
 from edgefleet import export_samples, import_labels
+from edgefleet.samples import building
 from edgefleet_builder.data import read_dataset
+from edgefleet_builder.data.field import with_fetched
 from edgefleet_builder.spec import Data, Spec
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.sample_index import SUMMARY
@@ -61,7 +66,7 @@ def _as(monkeypatch, client, task, output=(), input_kind="pictures"):
 
 def _read(path, role, task="classification"):
     spec = Spec(name="m", version="1", source="", task=task, data=Data(str(path), str(path)))
-    return read_dataset(spec, path, role, path).samples
+    return read_dataset(spec, Path(path), role, Path(path)).samples
 
 
 def _labels(client):
@@ -251,3 +256,41 @@ def test_texts_with_several_labels_or_none(sender, client, tmp_path, monkeypatch
     assert import_labels(client, MODEL, out)["labelled"] == 0
     import_labels(client, MODEL, tmp_path / "studio.json")
     assert (task["data"]["text"], _names(client)[new.id]) == ("Unknown", ["blue", "red"])
+
+
+def test_fleet_in_a_spec_takes_only_whole_labels_outside_train_and_marks_hidden_ones(
+    sender, client, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
+    _as(monkeypatch, client, "detection")
+    truths = (Prediction(0, "red", 1, BOX),), (), (Prediction(0, "red", 1),), None
+    for n in range(32):
+        sender.send(scene(n, form="BMP"), task="detection", truth=truths[n % 4], limits=("blur",))
+    stored = client.samples(MODEL)
+    usable = [it for it in stored if it["label"] == [] or "box" in str(it["label"])]
+
+    def read(role, written):
+        spec = Spec(
+            name=MODEL, version="1", source="", task="detection", data=Data(**{role: written})
+        )
+        spec = with_fetched(
+            spec, partial(building._fetch, client, None), Path(mkdtemp(dir=tmp_path))
+        )
+        return read_dataset(spec, tmp_path, role, tmp_path)
+
+    data = read("evaluation", " Fleet: Site = north, rule=random")
+    assert {*data.digests} == {it["sha256"] for it in usable if it["split"] != "train"}
+    assert data.hidden == len(data.samples) > 0
+    assert {*read("calibration", "fleet:").digests} == {
+        it["sha256"] for it in stored if it["split"] == "train"
+    }
+    for written, words in (
+        ("fleet:stie=north", "Did you mean site"),
+        ("fleet:north", "no filter"),
+        ("fleet:site=south", "No sample"),
+        ("fleet:split=train", "not judged on the train"),
+    ):
+        with pytest.raises(InputError, match=words):
+            read("evaluation", written)
+    with pytest.raises(InputError, match="only as calibration or evaluation"):
+        _read("fleet:", "evaluation")

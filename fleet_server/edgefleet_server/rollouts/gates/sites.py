@@ -35,12 +35,12 @@ def accuracy(cohort: Cohort, limit: float) -> Finding | None:
     if stopped:
         outcome, more = _after_refusals(cohort)
         where = ", ".join(stopped[:3]) + f" and {len(stopped) - 3} more" * (len(stopped) > 3)
-        elsewhere = f"Elsewhere: {said}" if others else said
-        said = f"It is worse on the devices' own samples at {where}. {elsewhere} {more}"
+        figures = f"Elsewhere, o{said[1:]}" if others else said
+        said = f"It is worse on the devices' own samples at {where}. {more} {figures}"
     is_clear = whole.gain * whole.samples < -BEYOND_DOUBT * whole.squares**0.5
     if others and whole.gain < -limit and is_clear:
         outcome = "fail"
-    return Finding("accuracy", target, outcome, said, -whole.gain, limit, whole.samples)
+    return Finding("accuracy", target, outcome, said, old - new, limit, whole.samples)
 
 
 def _after_refusals(cohort: Cohort) -> tuple[Outcome, str]:
