@@ -100,7 +100,9 @@ def _capture_and_label(project, agents):
             data, label = net.picture(number, name == "north")
             truths[digest_of(data)] = label
             _ask(agent, data)
-    eventually(lambda: [it["number"] for it in client.samples(NAME, most=1)] == [len(truths)])
+    eventually(
+        lambda: [it["number"] for it in client.samples(NAME, most=1)] == [len(truths)], 600
+    )  # Capture has the lowest priority.
     rows = [f"{it['id']},{truths[it['sha256']]}\n" for it in client.samples(NAME)]
     (table := project.folder / "labels.csv").write_text("".join(["id,label\n", *rows]))
     assert project.run("sample", "import", NAME, table)["labelled"] == len(rows)
