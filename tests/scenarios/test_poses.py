@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from edgefleet import build
+from edgefleet_agent.samples.outgoing import WithheldError
+from edgefleet_agent.sharing import Sharing
+from tests.builder.poses import dots_project
 from tests.support.processes import OPERATOR, call, call_json
+from tests.support.workers import ThreadWorker
 
 pytestmark = pytest.mark.slow
 
@@ -56,3 +61,15 @@ def test_movenet_goes_from_init_to_a_device(site, agent_process, test_data, tmp_
     assert [it["time"] for it in watched["events"]] == pytest.approx(
         [18.7, 43.9, 68.9, 85.7, 118.6, 134.8], abs=1
     )
+
+
+def test_a_model_of_one_pose_is_not_trusted_to_find_whom_to_blur(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
+    build(dots_project(tmp_path / "dots", name="dots", version="1"), "cpu", tmp_path / "out")
+    sharing = Sharing(blur=("figure",))
+    agent = site.add("one", launch=ThreadWorker, share_inputs=True, sharing=sharing)
+    site.client.publish(tmp_path / "out")
+    assert site.roll_out("1", model="dots")["state"] == "completed"
+    picture = (tmp_path / "dots/evaluation/0.png").read_bytes()
+    with pytest.raises(WithheldError, match="cannot find 'figure' to blur"):
+        agent.device.outgoing.picture(picture, "door", "dots")

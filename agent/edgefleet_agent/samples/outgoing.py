@@ -106,7 +106,7 @@ class Outgoing:
             raise WithheldError(f"Nothing can be blurred, as {model} is not loaded.")
         loaded = running.worker.loaded
         lacking = classes - {it.casefold() for it in loaded.contract.labels}
-        if lacking or not loaded.has_boxes or loaded.may_rewrite:
+        if lacking or not loaded.boxes_cover_all or loaded.may_rewrite:
             raise WithheldError(
                 f"{model} cannot find {min(lacking or classes)[:40]!r} to blur. "
                 "Name a plain detector as sharing.blur_model."

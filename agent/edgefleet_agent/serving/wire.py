@@ -72,6 +72,7 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     has_tiles: bool = False
     has_boxes: bool = True
     is_one_class: bool = False
+    boxes_cover_all: bool = False
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):

@@ -150,6 +150,7 @@ class _Model:
             program.has_tiles,
             program.main.task.has_boxes,
             program.main.task.is_one_class,
+            program.main.task.boxes_cover_all,
         )
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:

@@ -138,6 +138,11 @@ class Task:
         return self.has_classes
 
     @property
+    def boxes_cover_all(self) -> bool:
+        """Whether each object gets a box around all of it, as blurring needs."""
+        return self.has_boxes
+
+    @property
     def is_one_class(self) -> bool:
         """Whether an answer is its first prediction's class, and no more."""
         return self.labels_name_the_output and not self.threshold

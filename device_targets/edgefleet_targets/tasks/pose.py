@@ -39,6 +39,11 @@ class Pose(Detection):
         return partial(decoder, shape=shape)  # type: ignore[call-arg]
 
     @property
+    def boxes_cover_all(self) -> bool:
+        """The others find one person or at most six, and a box of keypoints cuts off the head."""
+        return self.spec.decoder == "yolov8"
+
+    @property
     def detail(self) -> str:
         return f"{self.options['keypoints']} keypoints"
 
