@@ -100,9 +100,12 @@ def _capture_and_label(project, agents):
             data, label = net.picture(number, name == "north")
             truths[digest_of(data)] = label
             _ask(agent, data)
-    eventually(
-        lambda: [it["number"] for it in client.samples(NAME, most=1)] == [len(truths)], 600
-    )  # Capture has the lowest priority.
+    for samples in (it.device.samples for it in agents.values()):
+        # Near-duplicates are dropped, so no count is known. Capture has the lowest priority.
+        eventually(lambda it=samples: not it.collector._waiting.items, 600)
+        with samples.collector._working:
+            assert samples.statuses()[NAME].kept > 0
+        eventually(lambda it=samples: not it.statuses()[NAME].waiting, 600)
     rows = [f"{it['id']},{truths[it['sha256']]}\n" for it in client.samples(NAME)]
     (table := project.folder / "labels.csv").write_text("".join(["id,label\n", *rows]))
     assert project.run("sample", "import", NAME, table)["labelled"] == len(rows)

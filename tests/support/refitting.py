@@ -71,11 +71,12 @@ class Tiny:
 
 
 class MobileNet:
-    """Tells animals from things in real photos, by MobileNet's features. It has the lamp too."""
+    """Tells animals from things in real photos, by MobileNet's features."""
 
     labels, source, decay = ("animal", "thing"), "model.tflite", 10
     input = {"size": [224, 224], "color": "rgb", "range": [-1, 1], "resize": "stretch"}  # noqa: RUF012
-    seen = {"north": range(80, 380), "south": range(80, 170)}  # noqa: RUF012
+    _MOSTLY_ANIMALS = tuple(it for it in range(80, 408) if it % 4 != 3)
+    seen = {"north": _MOSTLY_ANIMALS, "south": _MOSTLY_ANIMALS[:85]}  # noqa: RUF012
     needs_wrong_labels = True
 
     def __init__(self, test_data):
@@ -102,8 +103,7 @@ class MobileNet:
         pixels = np.asarray(
             Image.open(self._photos / row["path"]).convert("RGB").resize((224, 224))
         )
-        pixels = pixels * np.array([0.25, 0.05, 0.05]) + (40, 0, 0) if dark else pixels
-        return _file(pixels, "JPEG"), self.labels[int(row["label"]) > 397]
+        return _file(pixels * (0.05 if dark else 1), "JPEG"), self.labels[int(row["label"]) > 397]
 
     def _features(self, data):
         pixels = np.asarray(Image.open(io.BytesIO(data)), np.float32) / 127.5 - 1
