@@ -4,11 +4,36 @@ from contextlib import ExitStack
 
 import pytest
 
+from edgefleet_agent.serving.fallback import may_stand_in
+from edgefleet_agent.serving.wire import Contract
+from edgefleet_targets.rows.spec import RowsSpec, Usual
 from tests.support.callers import Callers
 from tests.support.releases import BLACK, LABELS, MODEL, RED
 from tests.support.waiting import eventually
 
 PATIENT = {"request_seconds": 600}
+READINGS = Usual(12, 3), Usual(60, 8)
+
+
+@pytest.mark.parametrize(
+    ("rows", "values", "v1", "v2"),
+    [
+        ({}, [(510, 45)], True, True),
+        ({}, [(0.5, 0.05)], False, False),  # Kilowatts for watts.
+        ({}, [(500, 50), (3, 1)], False, False),
+        ({"usual": (Usual(720, 180), READINGS[1])}, [(500, 50)], False, False),
+        ({"columns": ("b", "a"), "usual": READINGS[::-1]}, [(500, 50)], True, False),
+        ({"mean": (12, 60), "std": (3, 8)}, [(500, 50)], True, False),
+    ],
+)
+def test_it_answers_no_rows_in_the_wrong_units_or_places(rows, values, v1, v2):
+    def contract(values, **changes):
+        rows = RowsSpec(**{"columns": ("a", "b"), "usual": READINGS} | changes)
+        usual = tuple(Usual(*it) for it in values)
+        return Contract(b"", "regression", "rows", (), None, rows=rows, values=usual)
+
+    old, new = contract([(500, 50)]), contract(values, **rows)
+    assert [may_stand_in(old, new, is_raw=it, accepted=True) for it in (False, True)] == [v1, v2]
 
 
 def test_after_classes_were_reordered_it_covers_for_v1_alone(site, agent_process):

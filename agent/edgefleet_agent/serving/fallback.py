@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from edgefleet_agent.serving.wire import Contract, Infer, Request
 from edgefleet_agent.serving.worker import CrashedError, FailedError, HungError, ModelInstance
 from edgefleet_common.errors import InputError, ModelError
-from edgefleet_ota.comparison.contract import hears_differently, scales_pixels_differently
+from edgefleet_ota.comparison.contract import (
+    columns_in_other_units,
+    hears_differently,
+    scales_pixels_differently,
+    scales_rows_differently,
+)
+from edgefleet_targets.rows.spec import Usual
 
 
 def may_stand_in(old: Contract, new: Contract, *, is_raw: bool, accepted: bool) -> bool:
@@ -15,17 +21,28 @@ def may_stand_in(old: Contract, new: Contract, *, is_raw: bool, accepted: bool) 
     A caller of /v2 (`is_raw`) reads classes by their place, and prepares its own pixels. If changes
     were `accepted`, callers have moved to the new contract. If not, they may still be on the old.
     """
+    if accepted and _has_other_units(old, new):
+        return False
     if is_raw:
         same_places = new.labels[: len(old.labels)] == old.labels
         same_tensors = old.signature == new.signature or not accepted
         rescaled = scales_pixels_differently(old.image, new.image)
-        return (
-            same_places
-            and same_tensors
-            and not (rescaled or hears_differently(old.audio, new.audio))
-        )
+        rescaled |= hears_differently(old.audio, new.audio)
+        rescaled |= scales_rows_differently(old.rows, new.rows)
+        same_columns = not (old.rows and new.rows) or old.rows.columns == new.rows.columns
+        return same_places and same_tensors and same_columns and not rescaled
     same_kind = (old.task, old.input_kind) == (new.task, new.input_kind)
     return not accepted or (same_kind and set(old.labels) <= set(new.labels))
+
+
+def _has_other_units(old: Contract, new: Contract) -> bool:
+    """Whether readings or a regression's values mean something else, or the values are others."""
+    if old.rows and new.rows and any(columns_in_other_units(old.rows, new.rows)):
+        return True
+    is_known = bool(old.values and new.values)
+    return is_known and (
+        len(old.values) != len(new.values) or any(map(Usual.is_unlike, old.values, new.values))
+    )
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ import msgspec
 
 from edgefleet_ota.messages import Problem
 from edgefleet_targets.pipeline_spec import Execution, ImageSpec
+from edgefleet_targets.rows.spec import RowsSpec, Usual
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import Signals, Task, Tuning
 from edgefleet_targets.tracking.scene import Overlay
@@ -59,6 +60,8 @@ class Contract(msgspec.Struct, frozen=True):
     labels: tuple[str, ...]
     image: ImageSpec | None
     audio: AudioSpec | None = None
+    rows: RowsSpec | None = None
+    values: tuple[Usual, ...] = ()  # Of a regression.
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):

@@ -50,6 +50,7 @@ from edgefleet_ota.release import Artifact
 from edgefleet_targets.preprocess.frames import frame_from_buffer
 from edgefleet_targets.programs import CancelledError, Item, Program, Session, Stream
 from edgefleet_targets.tasks import NotFiniteError, Prediction, Predictions, require_finite
+from edgefleet_targets.tasks.regression import Regression
 from edgefleet_targets.tensors import Tensors
 
 TIMED_RUNS = 7
@@ -133,11 +134,11 @@ class _Model:
             self._checks = artifact.prove(program)
             usual = (time.perf_counter() - start) / len(artifact.manifest.known_answers.cases)
             milliseconds = _time(program, artifact.known_input()) if load.measure else None
-        labels = tuple(artifact.labels())
-        contract = Contract(
-            v2.signature(spec), spec.task, spec.input_kind, labels, spec.image, spec.audio
-        )
-        can_cancel, can_tune = bool(program.steps or spec.audio), program.main.task.has_classes
+        labels, task = tuple(artifact.labels()), program.main.task
+        takes = spec.image, spec.audio, spec.rows
+        values = tuple(task.usual) if isinstance(task, Regression) else ()
+        contract = Contract(v2.signature(spec), spec.task, spec.input_kind, labels, *takes, values)
+        can_cancel, can_tune = bool(program.steps or spec.audio), task.has_classes
         may_rewrite = any(it.may_rewrite for it in program.steps)
         return Loaded(
             self._execution,
@@ -148,9 +149,9 @@ class _Model:
             can_tune,
             may_rewrite,
             program.has_tiles,
-            program.main.task.has_boxes,
-            program.main.task.is_one_class,
-            program.main.task.boxes_cover_all,
+            task.has_boxes,
+            task.is_one_class,
+            task.boxes_cover_all,
         )
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:

@@ -204,6 +204,10 @@ def _row_breaks(old: RowsSpec, new: RowsSpec) -> Iterator[str]:
         yield f"It takes {new.window} rows at a time, and took {old.window}."
     if old.columns == new.columns and any(map(Usual.is_unlike, old.scalings, new.scalings)):
         yield "Its mean and std are unlike the old ones, which callers of /v2 apply themselves."
+    yield from columns_in_other_units(old, new)
+
+
+def columns_in_other_units(old: RowsSpec, new: RowsSpec) -> Iterator[str]:
     before = dict(zip(old.columns, old.usual, strict=False))
     for name, now in zip(new.columns, new.usual, strict=False):
         if name in before and before[name].is_unlike(now):
