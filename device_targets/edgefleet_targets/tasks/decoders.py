@@ -23,6 +23,7 @@ Size = tuple[int, int]
 
 FINAL_COLUMNS = 6  # Of a box from a model that needs no suppression: corners, score and class.
 NANODET_BINS = 8
+_BINS, _SIGNS = np.arange(NANODET_BINS, dtype=np.float32), np.array([[-1], [1]], np.float32)
 
 
 @dataclass(frozen=True)
@@ -160,19 +161,18 @@ def nanodet(outputs: Tensors, size: Size, least: float) -> Candidates:
         raise _wrong_outputs("nanodet", outputs)
     # NanoDet-Plus, which has a fourth stride, measures from a cell's corner.
     offset = 0.0 if cells[-1, 2] == 64 else 0.5
-    parts, start = [], 0
+    parts, start, is_likely = [], 0, np.zeros(len(cells), bool)
     for scores, bins in levels:
-        marks = (scores > least).ravel()  # Several times as quick as the maximum of each row.
-        likely = np.unique(np.flatnonzero(marks) // scores.shape[1])
-        parts.append((scores[likely], bins[likely], cells[start + likely]))
-        start += len(scores)
-    scores, bins, cells = map(np.concatenate, zip(*parts, strict=True))
-    logits = bins.reshape(-1, 4, NANODET_BINS).astype(np.float32)
-    shares = np.exp(logits - logits.max(axis=2, keepdims=True))
-    stride = cells[:, 2:]
-    sides = shares @ np.arange(NANODET_BINS, dtype=np.float32) / shares.sum(axis=2) * stride
-    centres = (cells[:, :2] + offset) * stride
-    return _best_class(np.hstack([centres - sides[:, :2], centres + sides[:, 2:]]), scores, 1)
+        own = is_likely[start : (start := start + len(scores))]
+        # Several times as quick as the maximum of each row.
+        own[(scores > least).ravel().nonzero()[0] // scores.shape[1]] = True
+        parts.append((scores.compress(own, 0), bins.compress(own, 0)))
+    scores, bins = map(np.concatenate, zip(*parts, strict=True))
+    logits, cells = bins.reshape(-1, NANODET_BINS).astype(np.float32), cells.compress(is_likely, 0)
+    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
+    sides = ((shares * _BINS).sum(axis=1) / shares.sum(axis=1)).reshape(-1, 2, 2)
+    corners = (cells[:, None, :2] + offset + sides * _SIGNS) * cells[:, None, 2:]
+    return _best_class(corners.reshape(-1, 4), scores, 1)
 
 
 def nanodet_levels(outputs: Tensors) -> list[tuple[Floats, Floats]]:
