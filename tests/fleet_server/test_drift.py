@@ -147,4 +147,6 @@ def test_answers_are_judged_by_the_hour_once_a_day_is_known():
     found, history = _follow([usual] * 150, seconds=600)
     later = 150 * 600
     assert set(found + _follow([other] * 3 + [usual] * 20, 600, history, later)[0]) == {""}
-    assert "Class 1 is 100%" in _follow([other] * 24, 600, history, later)[0][-1]
+    said = _follow([other] * 24, 600, history, later)[0][-1]
+    assert drift.with_label(said, ["normal"]).startswith("Class 1 is 100%")
+    assert drift.with_label(said, ["normal", "anomalous"]).startswith("'anomalous' is 100%")

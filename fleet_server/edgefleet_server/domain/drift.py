@@ -8,7 +8,8 @@ judged an hour at a time, once a whole day is known.
 """
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import msgspec
@@ -96,6 +97,14 @@ def find_drift(past: Stats, seen: Stats) -> list[str]:
         if now - usual > MIN_CLASS_SHIFT + _chance(past.summarised, seen.summarised) / 2:
             found.append(f"Class {index} is {now:.0%} of its answers, against {usual:.0%}.")
     return found
+
+
+def with_label(sentence: str, labels: Sequence[str]) -> str:
+    """Names the class that a sentence of `find_drift` gives by its number."""
+    found = re.match(r"Class (\d+)", sentence)
+    if not found or int(found[1]) >= len(labels):
+        return sentence
+    return f"{labels[int(found[1])][:60]!r}{sentence[found.end() :]}"
 
 
 def shifts(past: Stats, seen: Stats) -> dict[str, tuple[float, float]]:

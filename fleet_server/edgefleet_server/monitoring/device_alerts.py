@@ -13,6 +13,7 @@ from edgefleet_server.devices import inventory
 from edgefleet_server.domain import drift
 from edgefleet_server.domain.stats import stats_of, summaries_of
 from edgefleet_server.fleet import Fleet, Work
+from edgefleet_server.registry.comparisons import labels_of
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Artifact
@@ -116,7 +117,9 @@ def watch_drift(work: Work, device: Device, at: float, metrics: Metrics) -> None
         if now.drifting:
             source = f"camera {camera}" if camera else "its callers"
             said = f"What {metrics.model}:{metrics.version} gets from {source} has changed."
-            message = " ".join([said, *now.looks.found, *now.answers.found])
+            labels = labels_of(work, metrics.model, metrics.version)
+            answers = (drift.with_label(it, labels) for it in now.answers.found)
+            message = " ".join([said, *now.looks.found, *answers])
             raise_alert(work, "drift", message, device, subject=key, lasting=True)
     before, device.windows = _drifting(device), dict(list(histories.items())[-MAX_SOURCES:])
     for key in before - (after := _drifting(device)):
