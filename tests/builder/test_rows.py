@@ -132,6 +132,19 @@ def test_anomalies_score_high_and_the_threshold_comes_from_normal_rows(model, tm
     assert 0 < alarms.mean() <= 0.01
 
 
+def test_a_threshold_that_tells_nothing_apart_stops_the_build(tmp_path):
+    def with_threshold(threshold):
+        return checked(
+            pumps.fault_project(tmp_path, **{"output.options": {"threshold": threshold}})
+        )
+
+    with pytest.raises(InputError, match=r"1000 flags none of \d\d anomalies"):
+        with_threshold(1000)
+    with pytest.raises(InputError, match="flags 100% of the normal"):
+        with_threshold(0)
+    assert with_threshold(0.1).reference.task.options["threshold"] == 0.1
+
+
 def test_auc_counts_ties_as_scikit_learn_does():
     random = np.random.RandomState(0)
     flags = random.rand(200, 1) < 0.3

@@ -34,11 +34,35 @@ def test_a_table_is_read_however_it_was_saved(text, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("header", "cells", "order"),
+    [
+        ("time", ["2026-01-01 00:02", *["2026-01-01 00:01"] * 2, "2026-01-01 00:00"], "3210"),
+        ("Time,Date", ["00:01:00,02.01.2026", "23:59:00,01.01.2026", "23:58:00,1.1.2026"], "210"),
+        ("time", ["1/14/2026 1:00 PM", "1/14/2026 12:00 PM", "1/13/2026 2:00 PM"], "210"),
+        ("", ["2026-01-03", "2026-01-02", "2026-01-01"], "210"),
+        ("time", ["12:02:00", "12:01:00", "12:00:00"], "210"),
+        ("ts", ["2026-01-01T12:00+02:00", "2026-01-01T09:00Z", "2026-01-01T08:00-03:00"], "102"),
+        ("time", ["01/03/2026", "02/02/2026", "03/01/2026"], "012"),  # Either way round.
+        ("time", ["01:59", "02:00", "02:30", "02:01", "02:31"], "01234"),  # Summer time ends.
+        ("time", ["86398", "86399", "0", "1"], "0123"),
+        ("date,time", ["2026-01-01,2300", "2026-01-02,0", "2026-01-02,30"], "012"),
+        ("time", ["3", "1", "4", "2", "5"], "13024"),
+        ("quality", ["good", "average", "bad", "average", "Total"], "0123"),
+        ("machine", ["left", "# It was oiled", "right", "Average"], "02"),
+    ],
+)
+def test_rows_are_kept_and_come_oldest_first(header, cells, order, tmp_path):
+    lines = [f"{header},temp,pressure", *(f"{it},{at},0" for at, it in enumerate(cells))]
+    assert [row[0] for row in numbers(tmp_path, "\n".join(lines))] == list(map(int, order))
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("temp;pressure\n21;1,013\n", "line 2: .* decimals or thousands"),
         ("temp,pressure\n21.5,998\n22,\n", "line 3: the column 'pressure' is empty"),
         ("temp,pressure\n21.5,998\nNaN,3\n", "line 3: .* 'NaN', which is not a number"),
+        ("temp,pressure\n21.5,998\n#N/A,3\n", "line 3: .* '#N/A', which is not a number"),
         ("temp,pressure\n21,5,998,5\n", "line 2, has 4 cells for 2 columns"),
         ("temp,temp,pressure\n1,2,3\n", "two columns named 'temp'"),
         ("temp,flow\n1,2\n", "no column 'pressure'"),

@@ -22,7 +22,8 @@ from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import convert_table
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
 from edgefleet_targets.rows.spec import RowsSpec, plain_name, some_names
-from edgefleet_targets.rows.tables import Readings, is_time
+from edgefleet_targets.rows.tables import Readings
+from edgefleet_targets.rows.times import is_time
 from edgefleet_targets.tensors import TensorInfo
 
 TARGETS = re.compile(r"labels?|targets?|y|class|(is)?(anomal(y|ous)|outlier|fault)")

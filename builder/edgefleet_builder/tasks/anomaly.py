@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from edgefleet_builder.data.matching import is_number
 from edgefleet_builder.data.samples import Dataset, names_of
@@ -35,7 +37,7 @@ from edgefleet_targets.tasks.anomaly import (
 )
 from edgefleet_targets.tensors import Tensors
 
-FEWEST_NORMAL, MOST_NORMAL = 20, 5000
+FEWEST_NORMAL, MOST_NORMAL, FEWEST_MISSED = 20, 5000, 5
 MOST_FLAGGED = 0.9  # OneClassSVM's default flags half of its own training data.
 NORMAL = re.compile(r"false|no?|ok|good|normal|healthy|inlier|pass|none", re.IGNORECASE)
 ANOMALOUS = re.compile(r"true|y(es)?|nok|bad|anomal\w*|abnormal|outlier|fault\w*", re.IGNORECASE)
@@ -127,12 +129,15 @@ class AnomalyTask(BuildTask):
                 f"{how_to_accept('low-score')}"
             )
         spread = usual_of(scores).spread or float(np.abs(scores).max()) or 1.0
-        if math.isnan(threshold):
-            # Midway to the next score, so that one which many samples share cannot come and go.
-            passed = float(np.quantile(scores, 1 - task.options["false_alarms"], method="higher"))
-            beyond = min(scores[scores > passed].min(initial=math.inf), passed + spread / 5)
-            threshold = float(f"{(passed + beyond) / 2:.9g}")
+        # Midway to the next score, so that one which many samples share cannot come and go.
+        passed = float(np.quantile(scores, 1 - task.options["false_alarms"], method="higher"))
+        beyond = min(scores[scores > passed].min(initial=math.inf), passed + spread / 5)
+        usual = float(f"{(passed + beyond) / 2:.9g}")
         flags = _flags(job.evaluation) if job.spec.data.evaluation else []
+        if math.isnan(threshold):
+            threshold = usual
+        elif job.has_data and "low-score" not in job.spec.checks.accept:
+            _check_threshold(job, task, usual, scores, flags)
         classes = list(map(int, flags))
         truths = (
             Truths(classes, values=[np.array([it]) for it in classes])
@@ -150,6 +155,26 @@ class AnomalyTask(BuildTask):
         if truths.classes is None:
             return None
         return [verdict(truths.classes[sample], bool(truths.classes[sample]))]
+
+
+def _check_threshold(
+    job: Job, task: Anomaly, usual: float, normal: NDArray[np.float64], flags: Sequence[bool]
+) -> None:
+    """Refuses a spec's own threshold if it tells nothing apart. The AUC cannot show that."""
+    model, threshold = job.reference, task.options["threshold"]
+    faulty = list(compress(job.evaluation.samples, flags))
+    faulty = faulty[:: len(faulty) // MOST_NORMAL + 1]
+    scores = np.array([task.score(model.outputs(prepare(model, it))) for it in faulty])
+    if len(normal) >= FEWEST_NORMAL and (share := (normal > threshold).mean()) > MOST_FLAGGED:
+        problem = f"flags {share:.0%} of the normal samples"
+    elif (found := (scores > usual).sum()) >= FEWEST_MISSED and scores.max() <= threshold:
+        problem = f"flags none of {len(scores)} anomalies, where {usual:.3g} flags {found}"
+    else:
+        return
+    raise InputError(
+        f"The threshold {threshold:g} {problem}. Remove it from [output.options], and the build "
+        f"sets one. {how_to_accept('low-score')}"
+    )
 
 
 def _is_outlier_detector(source: Source) -> bool:

@@ -2,10 +2,9 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime, timezone
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +12,12 @@ from numpy.typing import NDArray
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.text_files import ROWS_TO_JUDGE, Row, Score, parse_table, read_text
+from edgefleet_targets.rows import times
 from edgefleet_targets.rows.spec import find_names, plain_name, some_names
 
 SUFFIXES = (".csv", ".tsv")
-TIMES = re.compile(r"(date|time)(time|stamp)?(utc|s|ms)?|ts|epoch")
 TOTALS = re.compile(r"(sub|grand ?)?totals?:?|sum|average|mean", re.IGNORECASE)
+COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # A spreadsheet's #N/A or #DIV/0! is none.
 FLAGS = {"true": "1", "false": "0"}
 _SPACES = str.maketrans("\u2212", "-", " \xa0\u202f\u2009'\u2019")
 _SOME_NUMBER = re.compile(r"[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?")
@@ -28,7 +28,6 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
-_DOTTED_DATE = re.compile(r"^(\d\d)\.(\d\d)\.(\d{4})")
 
 
 @dataclass(frozen=True)
@@ -75,14 +74,12 @@ class Readings:
         return table
 
     def oldest_first(self) -> "Readings":
-        """Sorts the rows by their time, if a column gives it in a form with one reading."""
-        for name in filter(is_time, self.names):
-            with suppress(ValueError, TypeError, InputError):
-                times = [_time(it) for it in self.texts(name)]
-                order = sorted(range(len(times)), key=times.__getitem__)
-                if len(set(times)) == len(times):  # A date alone does not order a day's rows.
-                    return Readings(self.path, self.names, [self.rows[at] for at in order])
-        return self
+        """Goes by the columns that are named as times, or else by a first one that holds dates."""
+        places = [at for at, name in enumerate(self.names) if times.is_time(name)]
+        places = places or [0] * times.is_moment(self.rows[0].cells[0])
+        places.sort(key=lambda at: "date" not in plain_name(self.names[at]))
+        order = times.oldest_first([[row.cells[at] for row in self.rows] for at in places])
+        return replace(self, rows=[self.rows[at] for at in order]) if order else self
 
     def _number(self, cell: str, marks: set[str], line: int, name: str) -> float:
         where = f"{self.path}, line {line}: the column {name!r}"
@@ -104,12 +101,15 @@ def read_readings(path: Path) -> Readings:
     """The header is the fullest row above the numbers. A title and a row of units are left out."""
     rows = parse_table(read_text(path), path, _rank)
     if (found := _header(rows[:ROWS_TO_JUDGE])) is None:
-        raise InputError(f"{path} should have a row of column names, and rows of numbers below it.")
+        raise InputError(
+            f"{path} should have a row of column names, and rows of numbers below it. A name "
+            "cannot be a number, so write x0 for 0."
+        )
     header, start = found
-    names, kept = header.cells, []
+    names, kept, classes = header.cells, [], _classes(rows[start:])
     for line, cells in rows[start:]:
-        is_total = TOTALS.fullmatch(next(filter(None, cells)))
-        if cells == names or is_total or cells[0].startswith("#"):
+        is_total = TOTALS.fullmatch(next(filter(None, cells))) and cells[0] not in classes
+        if cells == names or is_total or COMMENT.match(cells[0]):
             continue
         if any(cells[len(names) :]):
             raise InputError(
@@ -122,8 +122,12 @@ def read_readings(path: Path) -> Readings:
     return Readings(path, [names[0].removeprefix("#").strip(), *names[1:]], kept)
 
 
-def is_time(name: str) -> bool:
-    return bool(TIMES.fullmatch(plain_name(name)))
+def _classes(rows: Sequence[Row]) -> set[str]:
+    """The words that recur in a first column of words. Such an `average` is no total."""
+    counts = Counter(it.cells[0] for it in rows)
+    if any(not word or any(map(str.isdigit, word)) for word in counts):
+        return set()
+    return {word for word, count in counts.items() if count > 1 and "total" not in word.lower()}
 
 
 def _header(rows: Sequence[Row]) -> tuple[Row, int] | None:
@@ -166,11 +170,3 @@ def _decimal_mark(cell: str) -> str:
     """The only decimal mark with which the cell is a number, if there is just one."""
     fitting = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
     return fitting[0] if len(fitting) == 1 else ""
-
-
-def _time(text: str) -> float:
-    with suppress(ValueError):
-        return float(text)
-    written = _DOTTED_DATE.sub(r"\3-\2-\1", text).replace("Z", "+00:00")
-    moment = datetime.fromisoformat(written)
-    return (moment - datetime(1970, 1, 1, tzinfo=moment.tzinfo and timezone.utc)).total_seconds()
