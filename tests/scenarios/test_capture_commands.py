@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from edgefleet.client import Client
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import CaptureStatus
+from edgefleet_ota.settings.capture import Capture, Rule
 from edgefleet_server.devices import inventory
 from tests.support.processes import AGENT, OPERATOR, call, call_json
 from tests.support.releases import MODEL
@@ -149,3 +150,16 @@ def test_samples_come_after_a_report_and_their_receipt_goes_back_in_a_bundle(sit
     site.client.export(f"{MODEL}:1", bundle)
     call(AGENT, "install", bundle, *state, env=env)
     assert call_json(AGENT, "report", report, *state, env=env)["samples"] == 0
+
+
+def test_a_start_inherits_nothing_from_a_wider_capture_or_its_stop(site):
+    agent, client = site.add(launch=ThreadWorker, heartbeat_seconds=0.2), site.client
+    site.publish("1")
+    wide = {"limit": 7, "disk": "1M", "daily": "1M", "windows": ["1:00-2:00"], "when_metered": True}
+    settle(site, client.start_capture(MODEL, {"uncertain": 0.6, "random": 1}, **wide))
+    settle(site, client.stop_capture(MODEL))
+    settle(site, client.start_capture(MODEL, {"uncertain": None, "random": None}, device="one"))
+    got = agent.device.settings.now.capture[MODEL]
+    assert replace(got, rules={}, run="") == Capture()
+    assert got.active_rules == {"uncertain": Rule(value=0), "random": Rule(value=0.01)}
+    assert client.capture(MODEL)[0]["rules"] == {"uncertain": None, "random": None}

@@ -7,13 +7,13 @@ that has a capture running, and a start clears those that were stopped.
 import secrets
 from collections.abc import Iterator, Mapping
 
-import msgspec
+from msgspec.structs import asdict
 from sqlmodel import select
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import suggestion
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.settings.capture import RULES, Capture, Rule
+from edgefleet_ota.settings.capture import RULES, USUAL_VALUES, Capture, Rule
 from edgefleet_ota.settings.keys import Flat, flatten, is_under, key_of, path_of
 from edgefleet_server.device_settings import changes, edits
 from edgefleet_server.device_settings.changes import Proposal
@@ -32,9 +32,9 @@ def propose_start(work: Work, scope: Scope, model: str, capture: Capture) -> lis
     known = edits.every_layer(work)
     _require_model(work, model, known)
     capture.check()
-    table = msgspec.to_builtins(msgspec.structs.replace(capture, run=secrets.token_hex(4)))
-    # Every rule is named, so that none is inherited from a wider scope.
-    table["rules"] = {name: table["rules"].get(name, {"enabled": False}) for name in RULES}
+    # Defaults are written too, so that nothing is inherited from a wider scope, such as its stop.
+    table = asdict(capture) | {"run": secrets.token_hex(4), "windows": list(capture.windows)}
+    table["rules"] = {name: _whole_rule(name, capture.rules.get(name)) for name in RULES}
     values = {k: it for k, it in flatten(table, ("capture", model)).items() if it is not None}
     earlier = [key for key in known.get(scope, {}) if is_under(key, [_key(model)])]
     found = [changes.propose(work, scope, values, earlier, from_file=False)]
@@ -95,6 +95,12 @@ def check_windows(given: Flat) -> None:
                 list(map(windows.parse_window, texts))
             case ("capture", _, "timezone"), str(name) if not layers.has_placeholder(name):
                 windows.zone(name)
+
+
+def _whole_rule(name: str, rule: Rule | None) -> dict[str, object]:
+    if rule is None:
+        return {"enabled": False}
+    return asdict(rule) | {"value": USUAL_VALUES.get(name) if rule.value is None else rule.value}
 
 
 def _key(model: str, *rest: str) -> str:

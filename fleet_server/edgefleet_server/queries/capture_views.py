@@ -11,7 +11,7 @@ from sqlmodel import col, func, select
 from edgefleet_common.errors import InputError
 from edgefleet_ota.formats import CAPTURE
 from edgefleet_ota.messages import CaptureStatus
-from edgefleet_ota.settings.capture import Capture
+from edgefleet_ota.settings.capture import USUAL_VALUES, Capture
 from edgefleet_ota.settings.keys import Flat, is_under, key_of
 from edgefleet_ota.settings.values import read_values
 from edgefleet_server.device_settings import documents
@@ -130,7 +130,10 @@ def _view(
         model=model,
         online=inventory.is_online(device, work.now),
         state=state,
-        rules={name: it.value for name, it in rules.items()},
+        rules={
+            name: None if it.value == USUAL_VALUES.get(name) else it.value
+            for name, it in rules.items()
+        },
         limit=capture.limit if capture and rules else None,
         stored=stored.get((device.id, model), 0),
         shares=local.share_inputs,

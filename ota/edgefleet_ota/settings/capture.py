@@ -16,6 +16,8 @@ from edgefleet_targets.tasks import Share
 FLAGGED, DISAGREE, UNCERTAIN, NOVEL, RANDOM = RULES = (
     "flagged", "disagree", "uncertain", "novel", "random",
 )  # fmt: skip
+# For a rule that is given no value. 0 has `uncertain` go by the model's own latest scores.
+USUAL_VALUES = {RANDOM: 0.01, UNCERTAIN: 0.0}
 MAX_LIMIT = 100_000
 MAX_WINDOWS = 16
 
