@@ -9,7 +9,7 @@ from edgefleet_targets.preprocess.preprocessor import resized_rgb
 SIDE = 16
 NOISE = 3  # Levels of 255, that a cell may differ by in any case.
 SHARE_OF_CONTRAST = 0.3
-SAME_SCENE = 0.9  # A correlation.
+SAME_SCENE = 0.5  # In deviations of each picture's own cells.
 
 
 def fingerprint(frame: Frame) -> bytes:
@@ -27,10 +27,16 @@ def duplicates(own: bytes, others: bytes) -> NDArray[np.bool_]:
 
 
 def same_scene(own: bytes, others: bytes) -> NDArray[np.bool_]:
-    """Which of them show much the same, perhaps in another light. Duplicates always do."""
-    cells, rows = (it - it.mean(axis=1, keepdims=True) for it in (_cells(own), _cells(others)))
-    lengths = np.linalg.norm(rows, axis=1) * np.linalg.norm(cells)
-    alike: NDArray[np.bool_] = (rows @ cells[0] > SAME_SCENE * lengths) | duplicates(own, others)
+    """Which of them show much the same in every part, perhaps in another light, or are duplicates.
+
+    A likeness of the whole would make one scene of all that a fixed camera ever sees.
+    """
+    cells, rows = (
+        (it - it.mean(axis=1, keepdims=True)) / (it.std(axis=1, keepdims=True) + 1e-6)
+        for it in (_cells(own), _cells(others))
+    )
+    is_near = np.abs(rows - cells).max(axis=1) <= SAME_SCENE
+    alike: NDArray[np.bool_] = is_near | duplicates(own, others)
     return alike
 
 

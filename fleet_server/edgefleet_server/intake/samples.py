@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 # So many devices send at once. More would fill the broker's link, which statuses share.
 MAX_SENDERS, SENDER_SECONDS = 64, 20
+BUSY = "The server is busy with other devices' samples. These wait their turn."
 LABEL_BYTES = 16_384  # An upload this small may be only a label, which needs no room.
 MAX_REFUSAL = 200
 _COLUMNS = (Device.hello, Device.labels, Device.revoked, Device.retiring, Device.approved)
@@ -40,14 +41,13 @@ class SampleIntake:
         self._fleet = fleet
         self._senders: dict[str, float] = {}  # When each was last told to go on.
 
-    def take(self, device: str, sent: SamplePiece) -> SampleReply | None:
-        """Takes a piece. There is no reply for a device that must wait its turn, and ask again."""
-        piece, now = sent.piece, time.monotonic()
+    def take(self, device: str, sent: SamplePiece) -> SampleReply:
+        piece, now, day = sent.piece, time.monotonic(), int(self._fleet.clock() // DAY)
         others = self._senders = {
             it: at for it, at in self._senders.items() if it != device and at > now - SENDER_SECONDS
         }
         if not piece.data and len(others) >= MAX_SENDERS:
-            return None
+            return SampleReply(Stored(piece.ticket, 0, BUSY), day)
         size, refusal, send_data = 0, None, False
         try:
             size = _take(self._fleet, device, sent)
@@ -62,7 +62,6 @@ class SampleIntake:
             refusal = f"The server cannot use its disk: {error.strerror}."
         if not refusal and size < piece.size:
             self._senders[device] = now
-        day = int(self._fleet.clock() // DAY)
         return SampleReply(Stored(piece.ticket, size, refusal), day, send_data)
 
 

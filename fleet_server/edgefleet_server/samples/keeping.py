@@ -104,7 +104,10 @@ def _add(
     with fleet.read() as work:
         sketches = fleet.sketches[sample.model]
         scene = scenes.scene_of(work, sketches, sample.model, content.sha256, preview.fingerprint)
-        row = _row(work, work.db.get_one(Device, device_id), sample, age, scene)
+        device = work.db.get_one(Device, device_id)
+        if 0 < age < work.now - device.enrolled:  # Or else its clock was wrong.
+            scene = scene or scenes.moment_of(device_id, sample, work.now - age)
+        row = _row(work, device, sample, age, scene or content.sha256[:16])
     # If the rest fails, the device sends it again, or else tidying finds files with no row.
     fleet.sample_files.write(row.file, data)
     if preview.thumbnail:
@@ -137,7 +140,7 @@ def _row(work: Work, device: Device, sample: Sample, age: float, scene: str) -> 
     public = sample.id
     while work.db.exec(select(StoredSample.number).filter_by(id=public)).first():
         public = digest_of(f"{device.id}{public}".encode())[:16]
-    first = sample.predictions[0].score if sample.predictions else None
+    first = next((it.score for it in sample.predictions[:1] if it.values is None), None)
     return StoredSample(
         id=public,
         model=sample.model,

@@ -4,7 +4,9 @@ import io
 import math
 import time
 from contextlib import closing
+from itertools import takewhile
 
+import av
 import httpx
 import msgspec
 import pytest
@@ -109,6 +111,27 @@ def test_a_scene_keeps_one_split_across_devices_light_and_restarts(site, monkeyp
     assert len(set(before.values())) > 1
 
 
+def test_a_fixed_cameras_moments_are_scenes_of_their_own(site, test_data):
+    one, site.skew = Sender(site), 1000
+    with av.open(test_data / "video/visitors.mp4") as video:
+        frames = video.decode(video=0)
+        wanted = {0, 1, 7, 19, 24, 44, 52, 61, 69}  # Seconds. It is empty in the first two.
+        for frame in takewhile(lambda it: it.time < 70, frames):
+            if int(frame.time) in wanted:
+                wanted.remove(int(frame.time))
+                frame.to_image(width=192, height=108).save(file := io.BytesIO(), "JPEG")
+                one.send(file.getvalue(), suffix=".jpg")
+    found = [it["scene"] for it in site.client.samples(MODEL)]
+    assert (found[-1], len(set(found))) == (found[-2], 8)
+
+    age = site.server.fleet.clock() % 60 + 30  # The middle of a minute.
+    for number, (camera, more) in enumerate([("a", 0), ("a", 5), ("a", 60), ("b", 0), (None, 0)]):
+        heard = make_sample(bytes([number]), model="ears", input_kind="sound", camera=camera)
+        one.piece(heard, age=age + more)
+    found = [it["scene"] for it in site.client.samples("ears")]
+    assert (found[-1], len(set(found))) == (found[-2], 4)
+
+
 def test_samples_need_their_permission_and_are_served_inert(site):
     one = Sender(site)
     page = one.send(b"<script>alert(1)</script>", suffix=".html")
@@ -145,10 +168,10 @@ def test_only_so_many_devices_send_at_once(site, monkeypatch):
     monkeypatch.setattr(samples, "MAX_SENDERS", 1)
     one, two, sample = Sender(site), Sender(site, "two"), make_sample(scene(1))
     one.intake = two.intake = samples.SampleIntake(site.server.fleet)
-    assert one.piece(sample, 0, 0)
-    assert two.piece(sample, 0, 0) is None
+    assert one.piece(sample, 0, 0).stored.refusal is None
+    assert "wait their turn" in two.piece(sample, 0, 0).stored.refusal
     assert one.piece(sample).stored.size == size_of(sample)
-    assert two.piece(sample, 0, 0)
+    assert two.piece(sample, 0, 0).stored.refusal is None
 
 
 def test_a_failed_commit_is_not_acknowledged_and_costs_no_second_upload(site, monkeypatch):
