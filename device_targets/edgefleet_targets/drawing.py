@@ -33,7 +33,7 @@ def is_placed(prediction: Prediction) -> bool:
     return bool(prediction.box or prediction.mask or prediction.keypoints or prediction.corners)
 
 
-def _is_background(prediction: Prediction) -> bool:
+def is_background(prediction: Prediction) -> bool:
     return bool(prediction.mask and not prediction.box and BACKGROUND.fullmatch(prediction.label))
 
 
@@ -53,7 +53,7 @@ class Canvas:
 
     def predictions(self, found: Predictions) -> None:
         """Draws those that have a place, the best on top. A mask with no box is named in a list."""
-        shown = (it for it in found if is_placed(it) and not _is_background(it))
+        shown = (it for it in found if is_placed(it) and not is_background(it))
         coloured = [(it, COLOURS[it.index % len(COLOURS)]) for it in shown]
         for it, colour in coloured[::-1]:
             if it.mask:

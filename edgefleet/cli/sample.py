@@ -20,6 +20,7 @@ ClassName = Annotated[str | None, typer.Option("--class", help="In its answer or
 Rule = Annotated[str | None, typer.Option(help="That took it.")]
 Version = Annotated[str | None, typer.Option(help="That answered.")]
 SHOWN, MAX_NAMED = 50, 3
+_PLACES = {"box", "mask"}
 
 
 @app.command("list")
@@ -81,6 +82,9 @@ def _row(it: Document) -> tuple[object, ...]:
 
 
 def _in_words(answer: list[Document], *, all_of_them: bool = False) -> str:
-    names = [it["label"] for at, it in enumerate(answer) if all_of_them or "box" in it or not at]
+    found = (it for at, it in enumerate(answer) if all_of_them or it.keys() & _PLACES or not at)
+    names = [it["label"] for it in found]
+    if len(answer) == 1 and answer[0].get("values"):
+        names = [f"{it:g}" for it in answer[0]["values"]]
     more = f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
     return ", ".join(names[:MAX_NAMED]) + more if names else "nothing"

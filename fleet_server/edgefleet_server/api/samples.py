@@ -162,7 +162,7 @@ def show_text(ctx: Ctx, model: Word, sample: str, response: Response) -> SampleT
     response.headers.update(_INERT)
     row, content = _find(ctx, model, sample, "view_samples")
     data = search.read_file(ctx.fleet, row.file)
-    return SampleText(text=previews.as_text(data, content.suffix, 20_000))
+    return SampleText(text=previews.as_text(data, content.input_kind, content.suffix, 20_000))
 
 
 @router.get("/models/{model}/samples/{sample}/sound", response_class=Response)

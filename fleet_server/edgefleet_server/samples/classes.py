@@ -52,6 +52,8 @@ def _output_of(work: Work, model: str, version: str) -> OutputSpec:
 def _labelling(name: str, output: OutputSpec) -> Labelling:
     if name == "detection":
         return Labelling("verdict" if output.decoder == ORIENTED else "boxes")
+    if name == "anomaly":  # Its classes are the two verdicts.
+        return Labelling("class")
     with suppress(EdgefleetError):  # A device names the task, so no plugin is loaded for it.
         task = TASKS.find(name)(output, ()) if name in TASKS.builtin else None
         if task and task.has_classes and not task.has_boxes and task.labels_name_the_output:

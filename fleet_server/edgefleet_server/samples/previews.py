@@ -1,11 +1,14 @@
 """What can be shown of an input. Its bytes come from a device, so they may be anything."""
 
+import codecs
 import io
 import math
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from itertools import islice
+from textwrap import shorten
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -18,7 +21,7 @@ from edgefleet_targets.preprocess import Frame
 from edgefleet_targets.preprocess.files import decode_frame
 from edgefleet_targets.preprocess.preprocessor import resized_rgb
 
-PICTURES = "pictures"
+PICTURES, ROWS = "pictures", "rows"
 THUMBNAIL_SIDE, LARGE_SIDE = 320, 1600
 EXCERPT_CHARACTERS = 400
 SHOWN_VALUES, SHOWN_ARRAYS = 256, 8
@@ -28,6 +31,7 @@ SOUND_TYPES = {
     ".ogg": "audio/ogg",
     ".m4a": "audio/mp4",
     ".mp3": "audio/mpeg",
+    ".webm": "audio/webm",
 }
 
 
@@ -47,7 +51,7 @@ class Preview:
 
 def preview_of(data: bytes, input_kind: str, suffix: str) -> Preview:
     if input_kind != PICTURES:
-        return Preview(excerpt=as_text(data, suffix, EXCERPT_CHARACTERS))
+        return Preview(excerpt=as_text(data, input_kind, suffix, EXCERPT_CHARACTERS))
     try:
         frame = _decoded(data, THUMBNAIL_SIDE)
     except InputError as error:
@@ -55,7 +59,7 @@ def preview_of(data: bytes, input_kind: str, suffix: str) -> Preview:
     return Preview(_jpeg(frame, THUMBNAIL_SIDE), fingerprint(frame), frame.width, frame.height)
 
 
-def as_text(data: bytes, suffix: str, most: int) -> str:
+def as_text(data: bytes, input_kind: str, suffix: str, most: int) -> str:
     """The start of a text, a row or arrays. It is empty for anything else."""
     if suffix in (".npy", ".npz"):
         with suppress(Exception):  # NumPy and zipfile raise many types for a damaged file.
@@ -63,6 +67,8 @@ def as_text(data: bytes, suffix: str, most: int) -> str:
     if suffix not in (".json", ".txt", ".csv"):
         return ""
     with suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        if input_kind == ROWS:
+            return _columns(data, most)
         return msgspec.json.decode(data, type=_Request).text[:most]
     return data[: 4 * most].decode(errors="replace")[:most]
 
@@ -70,6 +76,21 @@ def as_text(data: bytes, suffix: str, most: int) -> str:
 def large_picture(data: bytes) -> bytes:
     """Makes an upright JPEG that any browser shows, with none of the device's own bytes in it."""
     return _jpeg(_decoded(data, LARGE_SIDE), LARGE_SIDE)
+
+
+def _columns(data: bytes, most: int) -> str:
+    """A line for each column, with as many of its readings as leave room for the others."""
+    kind = dict[str, Any] | list[dict[str, Any]]
+    given = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
+    if isinstance(given, list):
+        names = [*given[0]][:SHOWN_VALUES] if given else []
+        given = {name: [row.get(name) for row in given[:SHOWN_VALUES]] for name in names}
+    room, lines = max(most // max(2 * len(given), 1), 30), []
+    for name, cells in islice(given.items(), SHOWN_VALUES):
+        listed = cells[:SHOWN_VALUES] if isinstance(cells, list) else [cells]
+        text = " ".join(f"{it:.7g}" if isinstance(it, float) else str(it) for it in listed)
+        lines.append(f"{name}: {shorten(text, room, placeholder=' …')}")
+    return "\n".join(lines)[:most]
 
 
 def _arrays(data: bytes) -> str:

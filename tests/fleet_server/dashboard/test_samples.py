@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from edgefleet_ota.samples import OtherAnswer
 from edgefleet_server.dashboard.pages import samples as samples_page
-from edgefleet_targets.tasks import Prediction
+from edgefleet_targets.tasks import Mask, Prediction, masks
 from tests.support.browser import NARROW, barriers, dialog, press
 from tests.support.releases import MODEL
 from tests.support.samples import Sender, scene
@@ -115,6 +115,41 @@ def test_boxes_are_moved_sized_drawn_and_removed(site, page):
     by_keys, by_mouse = ([p["box"] for p in it["label"]] for it in site.client.samples("pets"))
     assert np.allclose(by_keys, [[44, 30, 204, 153], [140, 105, 260, 195]])
     assert np.allclose(by_mouse, [[20, 50, 220, 160], DOG.box, [300, 20, 380, 100]], atol=2)
+
+
+def test_masks_and_keypoints_are_seen_before_they_are_confirmed(site, page):
+    one, pixels = Sender(site), np.zeros((300, 400), bool)
+    pixels[75:150, 100:300] = True
+    areas = [
+        Prediction(1, "road", 0.9, mask=masks.from_pixels(pixels)),
+        Prediction(2, "damaged", 0.9, mask=Mask((2**62, 0), "?")),
+        Prediction(0, "background", 0.9, mask=masks.from_pixels(~pixels)),
+    ]
+    pose = Prediction(0, "cat", 0.9, CAT.box, keypoints=((50, 50, 0.4), (90, 90, 0.1)))
+    row = {"input_kind": "rows", "suffix": ".json", "model": "pets", "task": "regression"}
+    values = (Prediction(0, "values", 1, values=(512,)),)
+    one.send(b'[{"flow": 1.5, "load": 7}, {"flow": 2, "load": 8}]', predictions=values, **row)
+    send_boxes(one, 1, task="segmentation", predictions=areas)
+    send_boxes(one, 2, task="pose", predictions=(pose,))
+    page.goto("/samples")
+    drawn = page.locator(".area").evaluate(
+        "it => ['x', 'y', 'width', 'height'].map(k => it.getBBox()[k])"
+    )
+    assert drawn == [100, 75, 200, 75]
+    expect(page.locator(".excerpt")).to_have_text("flow: 1.5 2 load: 7 8")
+    expect(page.locator(".about p").last).to_have_text("1 values 512")
+    expect(page.locator(".points")).to_have_attribute("d", "M50 50h0")
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("y")
+    expect(page.locator(".given")).to_have_count(1)
+    assert site.client.samples("pets")[0]["label"][0]["keypoints"] == [[50, 50, 1], [90, 90, 0]]
+
+    alarm = {"task": "anomaly", "predictions": (Prediction(1, "anomalous", 3),)}
+    one.send(b'{"flow": 9}', **row | alarm)
+    page.reload()
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("n")
+    expect(page.locator(".sample").first).to_contain_text("normal by")
 
 
 @pytest.mark.slow

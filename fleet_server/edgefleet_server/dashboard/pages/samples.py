@@ -13,7 +13,7 @@ from edgefleet_server.dashboard import paging
 from edgefleet_server.dashboard.formatting import counted
 from edgefleet_server.dashboard.forms import Done, checked
 from edgefleet_server.dashboard.rendering import render
-from edgefleet_server.dashboard.sample_tiles import tile_of
+from edgefleet_server.dashboard.sample_tiles import as_seen, tile_of
 from edgefleet_server.devices import labels
 from edgefleet_server.domain.layers import Scope
 from edgefleet_server.fleet import Work
@@ -21,6 +21,7 @@ from edgefleet_server.governance import audit
 from edgefleet_server.queries import capture_views, release_search
 from edgefleet_server.samples import classes, keeping, search
 from edgefleet_server.store.columns import LAST_ID
+from edgefleet_targets.tasks.anomaly import VERDICTS
 
 router = APIRouter()
 
@@ -98,15 +99,19 @@ def judge_sample(ctx: Ctx, model: Word, sample: str, body: Verdict) -> dict[str,
         tile = tile_of(work, view := search.views(work, [search.find(work, model, sample)])[0])
     label = body.label if body.verdict == "label" else None
     if body.verdict == "confirm":
-        label = tile.said if view.label is None else view.label
+        label = as_seen(tile.said) if view.label is None else view.label
     elif body.verdict == "other":
         if view.other is None:
             raise InputError("Only one release answered for this sample.")
-        label = tile.other
+        label = as_seen(tile.other)
     elif body.verdict == "choose":
         if tile.labelling.kind != "class" or not 0 <= body.choice < len(view.predictions):
             raise InputError("The model listed no such choice for this sample.")
         label = [view.predictions[body.choice]]
+    elif label == [] and view.task == "anomaly":
+        label = [{"label": VERDICTS[0]}]
+    elif label == [] and any("values" in it for it in view.predictions):
+        raise InputError("This model always gives values. Confirm them, or reject the sample.")
     label = label and [it | {"score": 1.0} for it in label]
     new = checked(samples.NewLabel, id=sample, label=label, rejected=body.verdict == "reject")
     (view,) = samples.label_samples(ctx, model, samples.NewLabels(labels=[new]))
