@@ -23,7 +23,12 @@ class Sharing(Limits, frozen=True):
     camera_regions: dict[str, Regions] = {}  # In the place of `regions`.
 
     def for_camera(self, camera: str | None) -> Limits:
-        regions = self.camera_regions.get(camera or "", self.regions)
+        """Where some cameras have regions, any other shows nothing.
+
+        Its name may be a slip, or the server's new name for the same source.
+        """
+        otherwise = () if camera and self.camera_regions and self.regions is None else self.regions
+        regions = self.camera_regions.get(camera or "", otherwise)
         return Limits(regions, self.blur, self.blur_model)
 
 

@@ -18,4 +18,6 @@ def usual_looks(job: Job) -> tuple[tuple[float, float], ...]:
     looks = np.array([pipeline.input.looks(prepare(pipeline, it)) for it in samples])
     ends = np.quantile(looks, [RARE, 1 - RARE], axis=0)
     ends += np.maximum(MARGIN * abs(ends), LEAST_MARGIN) * [[-1], [1]]
+    if pipeline.input.looks_are_distances:
+        ends[0] = 0
     return tuple((low, high) for low, high in ends.T.round(1).tolist())

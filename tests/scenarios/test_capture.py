@@ -5,8 +5,10 @@ import io
 import json
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from edgefleet_agent.serving.call import Served
 from edgefleet_agent.serving.wire import File, RawFrame
 from edgefleet_agent.sharing import Sharing
 from tests.support.processes import AGENT, OPERATOR, call, call_json
@@ -158,6 +160,19 @@ def test_the_inputs_on_which_a_refused_release_differed_can_be_seen(site):
         assert other["predictions"][0]["label"] == "red" != sample["predictions"][0]["label"]
 
 
+def test_a_frame_that_two_rules_want_is_kept_once(site, caplog):
+    agent = _add(site)
+    site.deploy("1")
+    _capture(site, rules__random__value=1, rules__disagree__enabled=True)
+    frame, data = RawFrame("rgb", 160, 120), room(0.5).tobytes()
+    served = Served(MODEL, "", frame, data, agent.dispatcher.ask(frame, data))
+    eventually(lambda: _status(agent).kept == 1)
+    agent.device.samples.collector.offer_disagreement(served, "2", b"[]")
+    agent.ask(scene(1))
+    eventually(lambda: _status(agent).taken == {"random": 2})
+    assert "The collector failed" not in caplog.text
+
+
 def test_only_the_regions_leave_with_people_blurred_or_else_nothing(site):
     sharing = Sharing(regions=LEFT_HALF, blur=("Person",), blur_model=PEOPLE)
     agent = _add(site, share_inputs=True, sharing=sharing)
@@ -179,6 +194,51 @@ def test_only_the_regions_leave_with_people_blurred_or_else_nothing(site):
     assert stripes[34:86, 32:48].mean() < 3 < 10 < stripes[:, 2:16].mean()
 
 
+def test_a_camera_without_regions_shows_nothing_and_holds_up_no_other(site):
+    agent = _add(site, share_inputs=True, sharing=Sharing(camera_regions={"door": LEFT_HALF}))
+    site.deploy("1")
+    _capture(site, rules__random__value=1)
+    for seed, camera in enumerate(("renamed", "door")):
+        agent.dispatcher.ask(File(), scene(seed), camera)
+    eventually(lambda: site.client.samples(MODEL) and "no region" in str(_status(agent).problem))
+    found = [(it["camera"], it["limits"]) for it in site.client.samples(MODEL)]
+    assert found == [("door", ["regions"])]
+
+
+@pytest.mark.slow
+def test_labels_without_places_cannot_vouch_and_a_forgotten_answer_is_not_counted(site):
+    agent = _add(site, given={f"capture.{PEOPLE}.rules.flagged.enabled": True})
+    labels, dispatcher = agent.device.labels, agent.device.dispatchers.get(PEOPLE)
+
+    def deploy(version):
+        site.client.publish(people_release(site.folder, version))
+        assert site.roll_out(version, model=PEOPLE)["state"] == "completed"
+        return agent.device.statuses()[PEOPLE].agreement
+
+    def tell(name, truth):
+        held = agent.device.journal.state.models[PEOPLE].held
+        return labels.post(PEOPLE, held, name, truth, "a test", is_one_class=False)
+
+    deploy("1")
+    names = []
+    for n in range(24):
+        pixels = room(0.1 + n / 30 if n % 4 else None)
+        pixels[: 5 * n, :, 2] = 255
+        names.append(dispatcher.ask(File(), _png(pixels)).id)
+        assert tell(names[-1], ["person"] if n % 4 else []).is_kept
+    labels.take()
+    forgotten = names[1][:-16] + "0" * 16
+    assert (tell(forgotten, "person").rightness, labels.take()) == (1, [])
+    found = deploy("2")
+    assert (found.on_site.new_right, found.settled_by_labels) == (24, False)
+
+    for n, sample in enumerate(names):
+        middle = 160 * (0.1 + n / 30)
+        box = {"label": "person", "box": [middle - 10, 30, middle + 10, 90]}
+        tell(sample, [box] if n % 4 else [])
+    assert deploy("3").settled_by_labels
+
+
 def test_an_application_tells_a_detector_the_truth_and_its_samples_travel_in_a_report(
     site, agent_process, tmp_path
 ):
@@ -198,6 +258,7 @@ def test_an_application_tells_a_detector_the_truth_and_its_samples_travel_in_a_r
     assert tell("labels", 0.5, truth=there) == {"correct": True, "score": 1, "kept": True}
     assert tell("labels", None, truth=[]) == {"correct": True, "score": 1, "kept": True}
     assert "cannot be null" in tell("labels", None, label=None)["error"]["message"]
+    assert "Did you mean person" in tell("labels", None, label="persen")["error"]["message"]
     assert tell("flags", 0.8) == {"kept": True}
     assert tell("labels", 0.2, truth=there) == {"correct": False, "score": 0, "kept": False}
     assert "limit" in tell("flags", 0.1)["reason"]

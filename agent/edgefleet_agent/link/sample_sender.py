@@ -37,6 +37,7 @@ class SampleSender:
         self.pieces = Pieces(device, SampleReply)
         self._pauses: dict[str, tuple[Capture, int, float]] = {}  # How many, and until when.
         self._failures: Counter[str] = Counter()
+        self._sent = 0
 
     def run_once(self) -> None:
         for model, capture in self._device.settings.now.capture.items():
@@ -46,7 +47,8 @@ class SampleSender:
             if time.monotonic() < until or not self._samples.has_waiting(model):
                 continue
             with suppress(InterruptedWorkError):
-                problem = self._send_all(model, capture)
+                before, problem = self._sent, self._send_all(model, capture)
+                pauses = pauses if self._sent == before else 0
                 self._samples.set_sending_problem(model, problem)
                 heartbeats = min(2**pauses, LONGEST_PAUSE) if problem else 0
                 until = time.monotonic() + heartbeats * self._device.settings.now.heartbeat_seconds
@@ -68,6 +70,8 @@ class SampleSender:
                         problem = f"The rule {rule} has sent its bytes for the day."
                     except RejectedError as error:
                         self._failures[name] += 1
+                        problem = str(error)
+                    except WithheldError as error:  # Later ones may be under other limits.
                         problem = str(error)
         except (_PauseError, WithheldError, StoreError) as error:
             return str(error)
@@ -105,7 +109,7 @@ class SampleSender:
             )
             reply = self.pieces.exchange(message, lambda it: it.stored.answers(piece))
             if (unanswered := 0 if reply else unanswered + 1) >= UNANSWERED:
-                raise _PauseError("The server does not take its samples.")
+                raise _PauseError("The server has not answered about its samples. They wait.")
             if reply is None:
                 return None
             if reply.stored.refusal and not piece.data:
@@ -123,3 +127,4 @@ class SampleSender:
             store.note_lost(sample.id)
         else:
             store.note_sent({sample.id: sample.revision})
+            self._sent += 1

@@ -88,7 +88,7 @@ class LabelFeedback:
         else:
             question, posted = Judge(task, answer, first), msgspec.json.encode(given)
             judged, _ = self._samples.inspector.ask(question, Judged, posted)
-        if installed and judged.rightness is not None:
+        if installed and judged.counts and judged.rightness is not None:
             self._count(model, installed, name, judged.rightness)
         with suppress(NotKeptError, NoRoomError):
             self._samples.collector.keep(model, sample_id(name), judged.truth, by)

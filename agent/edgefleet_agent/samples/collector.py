@@ -221,6 +221,8 @@ class Collector:
         progress = self._models.get(model)
         if progress is None or (rule := progress.rules.get(wanted.rule)) is None:
             raise NotKeptError("The capture has reached its limit.")
+        if self._store.about(model, sample_id(served.reply.id)):  # No digest finds a raw frame.
+            raise NotKeptError("Another rule has already kept it.")
         release = self._releases.get(model, served.reply.installed)
         predictions = _predictions(served.predictions)
         gist = _gist(served, wanted.other, truth)
@@ -285,5 +287,5 @@ def _gist(served: Served, other: OtherAnswer | None, truth: Answer | None) -> st
     """What was said of an input. Pictures that look alike are duplicates only if it is the same."""
     signals = served.reply.answer.signals
     said = signals.best and signals.best[0], signals.found, other and other.version
-    true = None if truth is None else sorted(it.label for it in truth)
+    true = None if truth is None else sorted((it.label, it.values or ()) for it in truth)
     return digest_of(repr((said, true)).encode())[:16]

@@ -1,5 +1,6 @@
 """Turns an answered input into the file that a sample holds, unless it is a near-duplicate."""
 
+import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ PICTURES = "pictures"
 _SIGNS = (
     (0, b"RIFF", ".wav"), (0, b"fLaC", ".flac"), (0, b"OggS", ".ogg"), (4, b"ftyp", ".m4a"),
     (0, b"ID3", ".mp3"), (0, b"\xff", ".mp3"), (0, b"\x93NUMPY", ".npy"), (0, b"PK\3\4", ".npz"),
+    (0, b"FORM", ".aiff"), (0, b"riff", ".w64"), (0, b"\x1aE\xdf\xa3", ".webm"),
 )  # fmt: skip
 
 
@@ -50,6 +52,6 @@ def as_file(served: Served, kind: str, inspector: Inspector, others: Sequence[by
 
 
 def _suffix(data: bytes) -> str:
-    if data.lstrip()[:1] in (b"{", b"["):
+    if data.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b"["):
         return ".json"
     return next((it for at, sign, it in _SIGNS if data.startswith(sign, at)), ".bin")

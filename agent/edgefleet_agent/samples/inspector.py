@@ -76,6 +76,8 @@ class Judge(msgspec.Struct, frozen=True, tag=True):
 class Judged(msgspec.Struct, frozen=True, tag=True):
     truth: Answer
     rightness: float | None  # None if too little is known of the answer.
+    # False where a forgotten answer's first class happened to settle it. Those are no fair sample.
+    counts: bool = True
 
 
 class Contest(msgspec.Struct, frozen=True, tag=True):
@@ -90,6 +92,7 @@ class Contested(msgspec.Struct, frozen=True, tag=True):
     thresholds: tuple[float, float]
     served: tuple[float, float]
     at_stricter: tuple[float, float]  # Of the thresholds.
+    is_whole: bool  # The truth judges all that the answers say.
 
 
 Question = Look | Hide | Judge | Contest

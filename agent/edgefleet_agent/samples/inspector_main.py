@@ -34,7 +34,7 @@ from edgefleet_targets.preprocess.files import decode_frame
 from edgefleet_targets.preprocess.frames import frame_from_buffer
 from edgefleet_targets.preprocess.preprocessor import to_rgb
 from edgefleet_targets.tasks import TASKS, Prediction, Predictions, Task, label_of
-from edgefleet_targets.tasks.truths import has_place, read_truth
+from edgefleet_targets.tasks.truths import has_place, judges_all, read_truth
 
 NICENESS = 10
 QUALITY = 92  # High, because models are scored and trained on it.
@@ -80,6 +80,8 @@ def _answer(question: Question, data: memoryview) -> _Reply:
 def _blaming_the_truth() -> Iterator[None]:
     try:
         yield
+    except InputError:  # It is a ValueError, and says more.
+        raise
     except (ValueError, TypeError, LookupError, AssertionError, ModelError) as error:
         raise InputError("The truth does not fit this model's answers.") from error
 
@@ -136,15 +138,23 @@ def _judge(judge: Judge, data: memoryview) -> Judged:
     if len(truth) > MAX_PREDICTIONS:
         raise InputError(f"A truth holds at most {MAX_PREDICTIONS:,} objects.")
     if judge.answer is not None:
-        return Judged(truth, rightness(task, truth, _predictions(judge.answer)))
+        answer = _predictions(judge.answer)
+        for true, said in zip(truth, answer, strict=False):
+            if said.values and (count := len(said.values)) != len(true.values or ()):
+                raise InputError(f"The answer has {count} values, so the truth needs as many.")
+        return Judged(truth, rightness(task, truth, answer))
     rightness(task, truth, truth)  # So that no truth is kept that cannot be scored.
     if (first := judge.first_class) is None:  # It found nothing, if it looks for things at all.
-        return Judged(truth, rightness(task, truth, ()) if task.has_classes else None)
+        return Judged(truth, rightness(task, truth, ()) if task.has_classes else None, False)
+    if not task.has_classes:  # The first class is then all of a verdict, or nothing of values.
+        return Judged(
+            truth, None if not truth or truth[0].values else float(truth[0].index == first)
+        )
     is_named = {it.label for it in truth} == {label_of(first, task.labels)}
     if task.is_one_class or not truth:
-        return Judged(truth, float(is_named))
+        return Judged(truth, float(is_named), task.is_one_class)
     is_enough = is_named and not (task.labels_name_the_output or has_place(truth[0]))
-    return Judged(truth, 1.0 if is_enough else None)
+    return Judged(truth, 1.0 if is_enough else None, False)
 
 
 def _contest(contest: Contest) -> Contested:
@@ -158,11 +168,13 @@ def _contest(contest: Contest) -> Contested:
         for it in contest.truth
     ]
     was = with_new_names(old, new, was)
+    old = old if old.has_classes else new  # Or else each would measure in its own units.
     served, stricter = (
         (rightness(old, truth, was, least), rightness(new, truth, now, least))
         for least in (0, max(old.threshold, new.threshold) * (old.threshold != new.threshold))
     )
-    return Contested((old.threshold, new.threshold), served, stricter)
+    is_whole = judges_all(new, truth, (*was, *now))
+    return Contested((old.threshold, new.threshold), served, stricter, is_whole)
 
 
 def _task(task: TaskOf) -> Task:

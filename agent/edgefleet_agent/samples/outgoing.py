@@ -62,12 +62,14 @@ class Outgoing:
                 raise WithheldError("Its [sharing] limits pictures, so no other input leaves it.")
             said = (*sample.predictions, *(sample.truth or ()))
             size, data = self._hidden(data, sample.model, limits, said)
+            truth = sample.truth
             sample = replace(
                 sample,
                 suffix=".jpg",
                 limits=names,
                 predictions=_shown(sample.predictions, limits, size),
-                truth=sample.truth and _shown(sample.truth, limits, size),
+                # Without its values, a truth would say that nothing was there.
+                truth=None if truth and truth[0].values else truth and _shown(truth, limits, size),
                 other=(other := sample.other)
                 and replace(other, predictions=_shown(other.predictions, limits, size)),
             )
@@ -89,6 +91,11 @@ class Outgoing:
     def _hidden(
         self, data: bytes, model: str, limits: Sequence[Limits], said: Answer
     ) -> tuple[tuple[int, int], bytes]:
+        if () in _regions(limits):
+            raise WithheldError(
+                "Its [sharing] gives this camera no region, so its pictures stay. "
+                "Add it to sharing.camera_regions."
+            )
         boxes: list[Box] = []
         for it in limits:
             if classes := _blurred([it]):

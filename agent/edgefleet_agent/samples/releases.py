@@ -11,7 +11,7 @@ from edgefleet_ota.messages import Installed
 class Release(NamedTuple):
     task: TaskOf
     input_kind: str
-    usual_looks: tuple[tuple[float, float], ...]
+    has_own_answers: bool  # No other model or code adds to them, which no truth would judge.
     model_bytes: int
 
 
@@ -25,4 +25,5 @@ class Releases:
         artifact = self._slots.artifact(model, installed)
         manifest, spec = artifact.manifest, artifact.manifest.pipeline
         task = TaskOf(spec.task, spec.output, tuple(artifact.labels()))
-        return Release(task, spec.input_kind, manifest.usual_looks, manifest.model_bytes)
+        is_own = not (manifest.parts or any(it.may_rewrite for it in manifest.steps))
+        return Release(task, spec.input_kind, is_own, manifest.model_bytes)

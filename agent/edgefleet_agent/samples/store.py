@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -224,6 +224,9 @@ class SampleStore:
 
     def delete(self, model: str, name: str | None = None) -> int:
         """Erases one sample or all of a model's, and returns how many."""
+        if name is None:  # It may hold some of them, and cannot be read.
+            with suppress(OSError):
+                self._damaged.unlink()
         if not self.exists:
             return 0
         with self._writing() as database:

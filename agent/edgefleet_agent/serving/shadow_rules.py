@@ -10,7 +10,12 @@ import msgspec
 from edgefleet_agent.serving.wire import Answer
 from edgefleet_ota.assignment import Order
 from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, is_under
-from edgefleet_ota.comparison.scores import Rights, check_at_thresholds, check_rightness
+from edgefleet_ota.comparison.scores import (
+    FEWEST_GAINED,
+    Rights,
+    check_at_thresholds,
+    check_rightness,
+)
 from edgefleet_ota.messages import Agreement, Problem, SiteScore
 
 MOST_WHILE_LABELS_COME = 1000
@@ -28,6 +33,7 @@ class SiteResult(NamedTuple):
     score: SiteScore | None = None
     fault: Problem | None = None
     vouches: bool = False
+    explains: bool = False  # They also show it right where the old release is wrong.
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,14 @@ class ShadowRules:
     on_site: SiteResult = field(default_factory=SiteResult)
 
     def after(self, on_site: SiteResult) -> "ShadowRules":
-        """Samples that vouch for a release stand in for live inputs, so it waits for none."""
+        """Samples that vouch for a release stand in for live inputs, so it waits for none.
+
+        They excuse its disagreeing only if they show some of that. Samples on which both releases
+        are alike say nothing of the inputs on which they differ.
+        """
         if not on_site.vouches or self.strict:
             return replace(self, on_site=on_site)
-        return replace(self, on_site=on_site, vouched=True, needed=0)
+        return replace(self, on_site=on_site, vouched=self.vouched or on_site.explains, needed=0)
 
 
 def shadow_rules(order: Order, serving: str) -> ShadowRules | None:
@@ -93,7 +103,8 @@ class Verdict:
 def judge_candidate(rules: ShadowRules, seen: Evidence, true_labels: Mapping[str, str]) -> Verdict:
     """Passes or fails a candidate, or waits. `true_labels` are by prediction id."""
     verdict, on_site = _judge_on_inputs(rules, seen, true_labels), rules.on_site
-    settled = verdict.agreement.settled_by_labels or (on_site.vouches and not rules.strict)
+    is_vouched = on_site.vouches and not (rules.strict or verdict.fault)
+    settled = verdict.agreement.settled_by_labels or is_vouched
     agreement = msgspec.structs.replace(
         verdict.agreement, settled_by_labels=settled, on_site=on_site.score
     )
@@ -125,7 +136,9 @@ def judge_on_site(
         return SiteResult(score, Problem("worse", f"{check.sentence} {ACCEPT}"))
     is_varied = max(Counter(truths).values()) <= MOST_ALIKE * len(truths)
     is_fair = min(old, new) >= SOME_RIGHT * len(rights)
-    return SiteResult(score, vouches=check.outcome == "pass" and is_varied and is_fair)
+    vouches = check.outcome == "pass" and is_varied and is_fair
+    explains = vouches and sum(it for it in gains if it > 0) >= FEWEST_GAINED
+    return SiteResult(score, vouches=vouches, explains=explains)
 
 
 def _judge_on_inputs(rules: ShadowRules, seen: Evidence, true_labels: Mapping[str, str]) -> Verdict:

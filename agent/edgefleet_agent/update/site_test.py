@@ -67,7 +67,7 @@ class SiteTest:
         kind = now.task.name, now.input_kind
         if (was.task.name, was.input_kind) != kind:
             return SiteResult()  # Their contracts differ, which the comparison will say.
-        rows, truths = [], []
+        rows: list[tuple[Contested, int]] = []
         with _waiting_out_trouble():
             for name, predictions in answers:
                 self._check()
@@ -83,12 +83,22 @@ class SiteTest:
                 both = predictions, answer.predictions or bytes(body)
                 with suppress(InputError):
                     contest = Contest((was.task, now.task), both, sample.truth)
-                    rows.append(samples.inspector.ask(contest, Contested)[0])
-                    truths.append(hash(repr(sample.truth)))
-        if not rows:
-            return SiteResult()
-        served, stricter = [it.served for it in rows], [it.at_stricter for it in rows]
-        return judge_on_site(old.version, rows[0].thresholds, served, stricter, truths)
+                    found, _ = samples.inspector.ask(contest, Contested)
+                    rows.append((found, hash(repr(sample.truth))))
+        # Any label can show a release to be worse. Only those that judge all of it can vouch.
+        result = _judged(old, rows)
+        fair = _judged(old, [it for it in rows if it[0].is_whole and now.has_own_answers])
+        return result._replace(
+            vouches=result.vouches and fair.vouches, explains=result.explains and fair.explains
+        )
+
+
+def _judged(old: Installed, rows: list[tuple[Contested, int]]) -> SiteResult:
+    if not rows:
+        return SiteResult()
+    found, truths = zip(*rows, strict=True)
+    served, stricter = [it.served for it in found], [it.at_stricter for it in found]
+    return judge_on_site(old.version, found[0].thresholds, served, stricter, truths)
 
 
 def _failure(old: Installed, error: Exception) -> Problem:

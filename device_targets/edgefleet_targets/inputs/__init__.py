@@ -59,6 +59,8 @@ class Port:
 class Input:
     """Turns what a caller gives into one artifact's tensors. Bad data raises InputError."""
 
+    looks_are_distances = False  # From the usual, so that only a high one is unusual.
+
     def __init__(self, spec: PipelineSpec, ports: Sequence[Port], tokenizer: Path | None) -> None:
         self.spec, self.ports = spec, ports
 

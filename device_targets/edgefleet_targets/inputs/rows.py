@@ -28,6 +28,8 @@ Table = NDArray[np.float64]  # A row for each moment, and a column for each name
 
 
 class RowInput(ArrayInput):
+    looks_are_distances = True
+
     def __init__(self, spec: PipelineSpec, ports: Sequence[Port], tokenizer: Path | None) -> None:
         super().__init__(spec, ports, tokenizer)
         assert spec.rows is not None

@@ -206,7 +206,7 @@ class Task:
     def sureness(self, answer: Predictions) -> float | None:
         """How sure the model is of an answer, from 0 to 1. None if it does not show."""
         if not self.has_classes:
-            return None
+            return best[1] if (best := self.signals(answer).best) else None
         found = answer[:1] if self.is_one_class else [p for p in answer if p.score > self.threshold]
         return sum(it.score for it in found) / len(found) if found else None
 
@@ -221,6 +221,10 @@ class Task:
     def read_reply(self, reply: object) -> Predictions:
         """Undoes `reply`, for the result of a part. Raises msgspec.ValidationError."""
         return msgspec.convert(reply, list[Prediction])
+
+    def read_truth(self, given: object) -> Predictions:
+        """Reads the truth of a task without classes. Raises as `read_reply`, or InputError."""
+        return self.read_reply(given)
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         """One row of a table for people."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from edgefleet_common.errors import ModelError
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.tasks import GIVEN, Prediction, Predictions, Signals, Task, require_finite
 from edgefleet_targets.tensors import Tensors
@@ -75,6 +75,14 @@ class Anomaly(Task):
     def read_reply(self, reply: object) -> Predictions:
         given = msgspec.convert(reply, _Reply)
         return [verdict(given.score, given.anomalous)]
+
+    def read_truth(self, given: object) -> Predictions:
+        """Only the verdict counts. Nobody knows a true score."""
+        said = given.get("anomalous") if isinstance(given, dict) else given
+        said = said.strip().casefold() if isinstance(said, str) else said
+        if said not in (*VERDICTS, False, True):
+            raise InputError('The truth is "normal" or "anomalous", or else false or true.')
+        return [verdict(1.0, said in (VERDICTS[1], True))]
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         return prediction.label, f"{prediction.score:.4g}"

@@ -108,6 +108,16 @@ def area(mask: Mask) -> int:
     return int(edges[1::2].sum() - edges[::2].sum())
 
 
+def bounds(mask: Mask) -> tuple[float, float, float, float] | None:
+    """The x1, y1, x2, y2 around its pixels. None if it has none."""
+    runs = edges_of(mask).reshape(-1, 2)
+    if not len(runs := runs[runs[:, 1] > runs[:, 0]]):
+        return None
+    columns, rows = np.divmod(runs - [0, 1], mask.size[0])
+    rows[columns[:, 0] < columns[:, 1]] = 0, mask.size[0] - 1  # It goes on in the next column.
+    return float(columns.min()), float(rows.min()), float(columns.max() + 1), float(rows.max() + 1)
+
+
 def shared_area(a: Mask, b: Mask) -> int:
     """Of two masks of one size."""
     edges, depth = _overlaid([a, b])

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edgefleet_common.errors import ModelError
+from edgefleet_common.errors import InputError, ModelError
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.rows.spec import Usual
 from edgefleet_targets.tasks import Prediction, Predictions, Signals, Task, require_finite
@@ -74,6 +74,14 @@ class Regression(Task):
 
     def read_reply(self, reply: object) -> list[Prediction]:
         return [Prediction(0, "values", 1.0, values=msgspec.convert(reply, tuple[float, ...]))]
+
+    def read_truth(self, given: object) -> Predictions:
+        given = given.get(self.reply_key) if isinstance(given, dict) else given
+        truth = self.read_reply(given if isinstance(given, list) else [given])
+        count = len(truth[0].values or ())
+        if not count or (self.usual and count != len(self.usual)):
+            raise InputError(f"The truth has {count} values. Give one for each of the model's.")
+        return truth
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         values = prediction.values or ()

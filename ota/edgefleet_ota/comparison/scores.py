@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 
+from msgspec.structs import replace
+
 from edgefleet_ota.comparison import FEWEST_SAMPLES, Check, Pair
 from edgefleet_ota.manifest import Part
 from edgefleet_targets.tasks import Predictions, Task
@@ -107,5 +109,7 @@ def rightness(task: Task, truth: Predictions, answer: Predictions, least: float 
     if truth and task.has_classes and not (task.labels_name_the_output or has_place(truth[0])):
         present = {it.label for it in truth}
         return len(present.intersection(it.label for it in answer)) / len(present)
+    if not any(it.keypoints for it in truth):  # Its boxes can still be judged.
+        answer = [replace(it, keypoints=None) if it.keypoints else it for it in answer]
     share = task.agreement(truth, answer)
     return 1.0 if share is None else share

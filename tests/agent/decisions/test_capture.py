@@ -31,6 +31,12 @@ def test_uncertain_takes_the_least_sure_twentieth_whatever_the_models_scale(scal
     assert max(taken) < 0.15 * scale
 
 
+def test_uncertain_takes_a_twentieth_also_where_scores_are_equal():
+    chance, chooser, rules = random.Random(0), Chooser(), {"uncertain": Rule(value=0)}
+    taken = [chooser.rule_for(rules, 0.8, chance.random(), is_novel=False) for _ in range(4000)]
+    assert 150 < taken.count("uncertain") < 260
+
+
 def test_uncertain_takes_nothing_from_a_model_that_is_always_sure():
     chooser, rules = Chooser(), {"uncertain": Rule()}
     assert not any(chooser.rule_for(rules, 1 - n / 5000, 0, is_novel=True) for n in range(400))
@@ -83,3 +89,13 @@ def test_a_release_that_samples_vouch_for_waits_for_no_traffic_unless_the_operat
     assert (verdict.passed, verdict.agreement.settled_by_labels) == (True, True)
     assert verdict.agreement.on_site == on_site.score
     assert not judge_candidate(strict, Evidence(), {}).passed
+
+
+def test_samples_on_which_two_releases_are_alike_excuse_no_disagreement():
+    seen = Evidence(30, 30, 6.0)
+    alike, better = (
+        judge_candidate(ShadowRules(0.6, 200, False, True).after(_on_site(it)), seen, {})
+        for it in ([(1, 1)] * 20, [(1, 1)] * 17 + [(0, 1)] * 3)
+    )
+    assert (alike.fault.code, alike.agreement.settled_by_labels) == ("disagrees", False)
+    assert better.passed

@@ -72,6 +72,8 @@ def test_damage_is_reported_and_never_passed_on(tmp_path):
     with pytest.raises(StoreError):
         store.totals()
     assert (len(losses), [add(store, b"new")]) == (2, _ids(store))
+    store.delete(MODEL)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_full_disk_refuses_new_samples_and_keeps_the_old(small_disk):

@@ -1,13 +1,17 @@
+import numpy as np
 import pytest
 
 from edgefleet_common.errors import InputError
 from edgefleet_ota.comparison.scores import rightness
-from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction
-from edgefleet_targets.tasks.truths import read_truth
+from edgefleet_targets.rows.spec import Usual
+from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction, masks
+from edgefleet_targets.tasks.truths import judges_all, read_truth
 
 LABELS = ("person", "motorcycle", "dog")
 PERSON, MOTORCYCLE = (0, 0, 10, 30), (20, 10, 50, 30)
 FOUND = [Prediction(0, "person", 0.9, PERSON), Prediction(1, "motorcycle", 0.6, MOTORCYCLE)]
+TURNED = ((31, 35.5), (37, 27.5), (17, 12.5), (11, 20.5))
+POINTS = [(50, 10), (20, 60), (80, 110)]
 
 
 def _task(name, **output):
@@ -52,9 +56,52 @@ def test_several_labels_are_a_whole_answer():
         ("detection", [{"label": "dog", "bbox": PERSON}], "bbox is not read"),
         ("detection", [{"label": "dog", "box": [10, 10, 5, 5]}], "x1, y1, x2, y2"),
         ("detection", [{"label": "dog", "box": PERSON}, "person"], "each object its place"),
+        ("detection", [{"label": "dog", "corners": TURNED[:3]}], "four corners"),
+        ("detection", [{"label": "dog", "box": [0, 0, 1e308, 1e308]}], "in pixels"),
+        ("segmentation", [{"label": "dog", "corners": TURNED}], "only masks"),
+        ("anomaly", "broken", '"normal" or "anomalous"'),
+        ("regression", [], "0 values"),
         ("embedding", "dog", "like the reply's embedding"),
     ],
 )
 def test_a_truth_that_could_be_misread_is_refused(task, posted, words):
     with pytest.raises(InputError, match=words):
         read_truth(_task(task), posted)
+
+
+def _share(task, posted, answer):
+    return rightness(task, read_truth(task, posted), answer)
+
+
+def test_a_verdict_and_a_quantity_are_given_as_people_would():
+    task, alarm = _task("anomaly"), [Prediction(1, "anomalous", 7.5)]
+    for posted in ("Anomalous", True, 1, {"anomalous": True}, {"score": 3, "anomalous": True}):
+        assert read_truth(task, posted) == [Prediction(1, "anomalous", 1)]
+    assert [_share(task, it, alarm) for it in (True, "normal", False)] == [1, 0, 0]
+    task = _task("regression", options={"usual": [Usual(500, 40)]})
+    answer = task.read_reply([510])
+    assert [_share(task, it, answer) for it in (500, [500], {"values": [500]})] == [0.75] * 3
+    with pytest.raises(InputError, match="has 2 values"):
+        read_truth(task, [500, 1])
+
+
+def test_a_pose_needs_no_box_or_scores_and_a_box_alone_judges_only_that():
+    task, box = _task("pose", options={"keypoints": 3}), (15, 5, 85, 115)
+    answer = [Prediction(0, "person", 0.9, box, keypoints=[(x + 1, y, 0.8) for x, y in POINTS])]
+    for points in (POINTS, [(*it, 2) for it in POINTS], [(0, 0, 0), *POINTS[1:]]):
+        assert _share(task, [{"label": "person", "keypoints": points}], answer) > 0.98
+    boxed = [{"label": "person", "box": box}]
+    assert _share(task, boxed, answer) == 1
+    truths = (boxed, "person", [{"label": "person", "keypoints": POINTS}], [])
+    whole = [judges_all(task, read_truth(task, it), answer) for it in truths]
+    assert whole == [False, False, True, True]
+    with pytest.raises(InputError, match="3 keypoints"):
+        read_truth(task, [{"label": "person", "keypoints": POINTS[:2]}])
+
+
+def test_corners_and_masks_get_the_box_around_them():
+    (pixels := np.zeros((40, 60), bool))[10:30, 20:50] = True
+    mask = {"size": [40, 60], "counts": masks.from_pixels(pixels).counts}
+    posted = [{"label": "dog", "corners": TURNED}, {"label": "dog", "mask": mask}]
+    boxes = [it.box for it in read_truth(_task("detection"), posted)]
+    assert boxes == [(11, 12.5, 37, 35.5), MOTORCYCLE]
