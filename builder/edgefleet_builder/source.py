@@ -109,6 +109,10 @@ class Source:
         return self._literal("kpt_shape")
 
     @property
+    def keypoint_names(self) -> Any:
+        return self._literal("kpt_names")
+
+    @property
     def class_names(self) -> Any:
         return self._literal("names") or self.config.labels
 

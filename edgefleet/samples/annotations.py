@@ -19,6 +19,7 @@ from edgefleet_builder.data.files import (
     sample_files,
 )
 from edgefleet_builder.data.folders import OTHER_FACTS, WORD
+from edgefleet_builder.data.keypoint_names import in_order_of
 from edgefleet_builder.data.paths import NAMES_ONLY, PICTURE_FOLDERS, split_of
 from edgefleet_builder.data.samples import Dataset, Sample, file_sample
 from edgefleet_builder.data.truths import NO_LABEL_FOLDER
@@ -56,7 +57,7 @@ def read_annotations(path: Path, model: Model, scratch: Path) -> Iterator[Annota
             f"{path} is not a form of labels that can be read. Give a folder, or a .zip, .csv, "
             ".json, .jsonl, .xml or YOLO .yaml file."
         )
-    return _from_listing(path, {}, scratch)
+    return _from_listing(path, {}, model, scratch)
 
 
 def _unpacked(path: Path, scratch: Path) -> Path:
@@ -81,7 +82,7 @@ def _from_folder(folder: Path, model: Model, scratch: Path) -> Iterator[Annotati
     listings = [it for it in sorted({*files} - {*own}) if _is_listing(it)]
     kinds = build_task(model.task_name).coco_files
     listings = [it for it in listings if it.name.startswith(kinds)] or listings
-    found = [it for file in listings for it in _from_listing(file, pictures, scratch)]
+    found = [it for file in listings for it in _from_listing(file, pictures, model, scratch)]
     if model.place:
         found += _from_own_files(folder, own, pictures, model)
     elif not any(it.sample.label for it in found):
@@ -100,13 +101,14 @@ def _names_files(text: str) -> bool:
     return any(is_sample(it[0]) for it in WORD.finditer(text))
 
 
-def _from_listing(file: Path, pictures: Mapping[str, Path], scratch: Path) -> Iterator[Annotation]:
+def _from_listing(file: Path, pictures: Mapping[str, Path], model: Model, scratch: Path) -> Iterator[Annotation]:
     text, given = read_text(file), file
     if not _names_files(text):  # It has ids, or the files of texts, which no reader looks for.
         file = Path(mkdtemp(dir=scratch), file.name)
         file.write_text(BARE_ID.sub(r"\1.jpg", text), "utf-8")
     try:
         data = documents.read_listing(file, [NAMES_ONLY], "all", labelled=True)
+        data = in_order_of(model.keypoint_names, data)
     except InputError as error:
         raise InputError(str(error).replace(str(file), str(given))) from error
     tool, edited = _tool_of(file, text), set[str]()
@@ -145,7 +147,7 @@ def _from_own_files(
     if model.place == "mask" and not model.task.has_boxes and not read_summary(folder):
         found.append(("masks", mask_files.read_masked(folder, "evaluation", 0, labelled=True)))
     for tool, data in found:
-        for it in data.samples if data else ():
+        for it in in_order_of(model.keypoint_names, data).samples if data else ():
             assert data is not None
             yield Annotation(it, data.class_names, tool, pictures.get(Path(it.name).stem))
 

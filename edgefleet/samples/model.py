@@ -22,8 +22,8 @@ from edgefleet_targets.tasks import (
     Task,
     masks,
 )
+from edgefleet_targets.tasks.pose_decoders import SURE_POINT
 
-SURE_POINT = 0.3  # A keypoint with a lower score is left for a person to place.
 _PLACES = {"segmentation": "mask", "pose": "keypoints"}
 
 
@@ -54,6 +54,10 @@ class Model:
         if self.task.spec.decoder == ORIENTED:
             return "corners"
         return _PLACES.get(self.task_name, "box" if self.task.has_boxes else None)
+
+    @property
+    def keypoint_names(self) -> list[str]:
+        return list(self.task.options["keypoint_names"]) if self.place == "keypoints" else []
 
     def entries(self, **wanted: Any) -> Iterator[Entry]:
         """Yields the samples, but for those from when the model had another task."""

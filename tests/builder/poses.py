@@ -13,6 +13,7 @@ from tests.builder.models import Graph, write_spec
 
 DOTS = np.array([(1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 0), (1, 0, 1)])  # Each keypoint's colour.
 FIGURE = np.array([(0, -20), (15, -6), (-15, -6), (9, 18), (-9, 18)])
+NAMES = ["head", "left_hand", "right_hand", "left_foot", "right_foot"]
 KEYPOINTS = ((24, 18, 0.9), (34, 30, 0.8), (14, 30, 0.7))
 BAR, ANGLE = (24, 24, 25, 10), np.arctan2(3, 4)
 CORNERS = ((31, 35.5), (37, 27.5), (17, 12.5), (11, 20.5))
@@ -31,10 +32,11 @@ def dot_finder(order=range(5), gain=1.0):
     return g.model({"image": [1, 3, SIDE, SIDE]}, {"maps": [1, len(signs), SIDE // 4, SIDE // 4]})
 
 
-def write_figures(folder, numbers, size=(SIDE, SIDE)):
+def write_figures(folder, numbers, size=(SIDE, SIDE), order=range(5)):
     """Pictures of five dots, with COCO's keypoints."""
     folder.mkdir(exist_ok=True)
-    listing = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "figure"}]}
+    figure = {"id": 1, "name": "figure", "keypoints": [NAMES[it] for it in order]}
+    listing = {"images": [], "annotations": [], "categories": [figure]}
     for n in numbers:
         random, picture = np.random.RandomState(n), Image.new("RGB", size, (120, 120, 120))
         points = FIGURE + random.randint(-2, 3, (5, 2)) + random.randint(28, np.array(size) - 26)
@@ -43,7 +45,7 @@ def write_figures(folder, numbers, size=(SIDE, SIDE)):
             ImageDraw.Draw(picture).ellipse((x - 4, y - 4, x + 4, y + 4), paint)
         picture.save(folder / f"{n}.png")
         box = [*(points.min(axis=0) - 4).tolist(), *(np.ptp(points, axis=0) + 8).tolist()]
-        seen = np.column_stack([points, [2] * 5]).ravel().tolist()
+        seen = np.column_stack([points[list(order)], [2] * 5]).ravel().tolist()
         listing["images"].append({"id": n, "file_name": f"{n}.png"})
         listing["annotations"].append(
             {"image_id": n, "category_id": 1, "bbox": box, "keypoints": seen}

@@ -7,6 +7,8 @@ import onnx
 import pytest
 
 import edgefleet
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import UnsupportedError
@@ -20,6 +22,7 @@ from tests.builder.poses import (
     ANGLE,
     CORNERS,
     KEYPOINTS,
+    NAMES,
     dot_finder,
     dots_project,
     ultralytics,
@@ -82,6 +85,7 @@ def test_an_ultralytics_export_goes_from_init_to_a_proved_release(
         ("pose", None, {"output.options": {"keypoints": 4}}, "It has 3 keypoints of 3"),
         ("pose", None, {"output.options": {"sigmas": [0.1]}}, "give as many sigmas"),
         ("pose", None, {"output.options": {"sigmas": [1, 1, 0]}}, "a number above 0"),
+        ("pose", None, {"output.options": {"keypoint_names": ["a"]}}, "as many different"),
         (
             "pose",
             ultralytics("pose", KEYPOINTS[:2], kpt_shape=[2, 3]),
@@ -175,6 +179,39 @@ def test_a_release_with_other_keypoints_may_not_replace_the_last(tmp_path):
     assert "Its answers have 4 keypoints, and had 5 keypoints." in said(
         "fewer", dot_finder(range(4))
     )
+
+
+def test_a_model_that_learnt_its_keypoints_in_another_order_breaks_the_contract(tmp_path):
+    """Its own labels would show it to be far better than the old one."""
+    _, old = built(dots_project(tmp_path / "1"))
+    spec = dots_project(tmp_path / "2", dot_finder(order := [0, 2, 1, 4, 3]), version="2")
+    write_figures(tmp_path / "2/evaluation", range(32), order=order)
+    assert "another order: 'left_hand' is no longer at 1" in objections(spec, old)
+
+
+def test_cocos_keypoints_are_taken_by_name(tmp_path):
+    spec = dots_project(tmp_path, **{"output.options": {"keypoint_names": NAMES}})
+    right = checked(spec).truths.shapes
+    write_figures(tmp_path / "evaluation", range(32), order=[1, 2, 0, 4, 3])
+    assert checked(spec).truths.shapes == right
+    listing = tmp_path / "evaluation/keypoints.json"
+    listing.write_text(listing.read_text().replace("head", "nose"))
+    with pytest.raises(InputError, match=r"'left_hand' in another place .* none named 'head'"):
+        checked(spec)
+
+
+@pytest.mark.parametrize("written", ["{0: [R_Arm, tail, L_Arm]}", "[right arm, Tail, leftArm]"])
+def test_yolos_keypoints_are_taken_by_the_names_in_the_model(tmp_path, written):
+    names = {0: ["left_arm", "right_arm", "tail"]}
+    points = [KEYPOINTS[it] for it in (2, 0, 1)]
+    ultralytics_project(
+        tmp_path, "pose", ultralytics("pose", points, kpt_shape=[3, 3], kpt_names=names)
+    )
+    with (tmp_path / "data.yaml").open("a") as file:
+        file.write(f"kpt_names: {written}\n")
+    spec = write_spec(tmp_path / "model.toml", task="pose", data={"evaluation": "data.yaml"})
+    job = open_job(spec, tmp_path, Progress())
+    assert [64 * x for x, _, _ in job.truths.shapes[0][0].keypoints] == [14, 24, 34]
 
 
 @pytest.mark.slow

@@ -169,7 +169,9 @@ def _labelled(whole: Job, part: Job, written: str, path: Path) -> Job:
     spec = msgspec.structs.replace(spec, task=part.spec.task) if is_pose else spec
     data = read_dataset(spec, path.parent, "evaluation", whole.new_folder())
     assert data is not None
-    data = replace(data, used_shape="keypoints") if is_pose else data
+    if is_pose:
+        data = replace(data, used_shape="keypoints")
+        _, data = part.task.fit_to_labels(part.reference.spec.output, data, part.labels)
     truths = read_truths(data, spec, part.labels, len(part.labels) or None)
     if not truths.labelled:
         raise InputError(f"{data.path} has no boxes. A step's `evaluation` needs labelled ones.")

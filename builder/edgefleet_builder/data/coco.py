@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from edgefleet_builder.data.files import prelabel_error
+from edgefleet_builder.data.keypoint_names import names_by_class
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Box, Dataset, Size, file_sample, picture_size
 from edgefleet_builder.data.shapes import RunLengths, Shape, as_shares, pairs
@@ -48,6 +49,7 @@ class _Category(msgspec.Struct):
     id: int
     name: str | int
     supercategory: Any = None
+    keypoints: Any = None
 
 
 class _File(msgspec.Struct):
@@ -88,10 +90,12 @@ def read_coco(path: Path, document: Any, roots: Sequence[Path]) -> Dataset:
         file = finder.find(image.file_name.strip(), f"{path} (see `images` under [data])")
         boxes = _boxes(image, file, by_image[str(image.id)]) if coco.annotations else None
         samples.append(file_sample(file, boxes=boxes))
+    points = names_by_class({it.id: it.keypoints for it in coco.categories})
+    data = Dataset(path, samples, names, keypoint_names=points)
     if _has_group_category(coco):
         real, with_group = dict(list(names.items())[1:]), tuple(names.values())
-        return Dataset(path, samples, real, (with_group,), digested_names=names)
-    return Dataset(path, samples, names)
+        return replace(data, class_names=real, other_orders=(with_group,), digested_names=names)
+    return data
 
 
 def _has_group_category(coco: _File) -> bool:

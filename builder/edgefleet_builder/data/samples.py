@@ -66,6 +66,7 @@ class Dataset:
     folders: Literal["classes", "perhaps classes"] | None = None  # If labels are folders' names.
     digested_names: dict[str, str] | None = None  # For the digest, if not `class_names`.
     used_shape: ShapeKind | None = None  # If the model is scored on one. It is then digested too.
+    keypoint_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By label.
     background: int | None = None  # As in `Truths`.
     warnings: tuple[str, ...] = ()
     source: str | None = None  # This and the next two are for samples from the field.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgefleet_builder.data.files import read_document, sample_files
+from edgefleet_builder.data.keypoint_names import names_by_class
 from edgefleet_builder.data.labels import read_labels
 from edgefleet_builder.data.paths import (
     PICTURE_FOLDERS,
@@ -153,7 +154,9 @@ def _dataset(
         for picture, file in zip(pictures, files, strict=True)
     ]
     numbered = {str(index): name for index, name in enumerate(names)}
-    return Dataset(path, samples, numbered, annotation=next(filter(None, files), None))
+    given = read_document(listing).get("kpt_names") if listing and stated else None
+    first, points = next(filter(None, files), None), names_by_class(given, list(numbered))
+    return Dataset(path, samples, numbered, annotation=first, keypoint_names=points)
 
 
 def _label_files(pictures: Sequence[Path]) -> list[Path | None]:

@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefleet_builder.data.keypoint_names import are_names, common_names, in_order_of
+from edgefleet_builder.data.samples import Dataset
 from edgefleet_builder.data.shapes import ShapeKind
 from edgefleet_builder.data.truths import Truths
 from edgefleet_builder.metrics import Metric
@@ -23,6 +25,7 @@ from edgefleet_builder.tasks.pose_families import (
     declared_family,
     family_of,
     fitting_outputs,
+    keypoint_names,
     keypoint_shape,
 )
 from edgefleet_common.errors import InputError, ModelError
@@ -105,6 +108,9 @@ class PoseTask(BuildTask):
         count, values = shape = keypoint_shape(output, source, tables[0].shape, image.size)
         if len(output.options["sigmas"]) not in (0, count):
             raise ModelError(f"It has {count} keypoints, so give as many sigmas.")
+        names = output.options["keypoint_names"]
+        if names and not (are_names(names) and len(names) == count):
+            raise ModelError(f"It has {count} keypoints, so give as many different keypoint_names.")
         try:
             found = POSE_DECODERS[output.decoder or ""](seen[0], image.size, 1.0, shape)
         except ModelError as error:
@@ -117,11 +123,21 @@ class PoseTask(BuildTask):
                 f"The decoder {output.decoder} would misread it: {problem} "
                 f"{how_to_accept('decoder')}"
             )
-        options = output.options | {"keypoints": count, "values": values}
+        names = names or list(keypoint_names(output, source, count))
+        options = output.options | {"keypoints": count, "values": values, "keypoint_names": names}
         return msgspec.structs.replace(output, options=options), found.class_count
 
     def usual_labels(self, output: OutputSpec, classes: int | None) -> list[str]:
         return ["person"] if (classes, output.options["keypoints"]) == (1, len(COCO_SIGMAS)) else []
+
+    def fit_to_labels(
+        self, output: OutputSpec, data: Dataset, labels: Sequence[str]
+    ) -> tuple[OutputSpec, Dataset]:
+        """A model that names no keypoints gets the data's names, for the next release to keep."""
+        options = output.options
+        names = options["keypoint_names"] or common_names(data.keypoint_names, options["keypoints"])
+        output = msgspec.structs.replace(output, options=options | {"keypoint_names": list(names)})
+        return output, in_order_of(names, data) if data.used_shape else data
 
     def scores(
         self, pipeline: Pipeline, outputs: Tensors, geometry: Geometry | None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefleet_builder.data.keypoint_names import Names, common_names, names_by_class
 from edgefleet_builder.source import Source
 from edgefleet_builder.tasks.detector_families import (
     LETTERBOXED,
@@ -27,6 +28,8 @@ VITPOSE = Family("ViTPose", "vitpose", _ON_BLACK)
 HEATMAPS = Family("a model of heatmaps", "heatmaps", _ON_BLACK)
 
 COCO_SHAPE = len(COCO_SIGMAS), 3
+_PAIRED = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+COCO_NAMES = ("nose", *(f"{side}_{it}" for it in _PAIRED for side in ("left", "right")))
 MOVENET_SHAPES = ((1, *COCO_SHAPE), (6, 3 * COCO_SHAPE[0] + MULTIPOSE_COLUMNS))
 HEATMAP_STRIDE, FEWEST_HEATMAPS = 4, 5
 LEAST_VALUE, MOST_VALUE = -1, 2  # Of what is meant to lie between 0 and 1.
@@ -86,6 +89,13 @@ def keypoint_shape(output: OutputSpec, source: Source, shape: Shape, size: Size)
                 )
             return count, values
     return asked[0] or COCO_SHAPE[0], asked[1] or COCO_SHAPE[1]
+
+
+def keypoint_names(output: OutputSpec, source: Source, count: int) -> Names:
+    """The names that the model states, or that its family has."""
+    if (output.decoder, count) == (MOVENET.decoder, len(COCO_NAMES)):
+        return COCO_NAMES
+    return common_names(names_by_class(source.keypoint_names, ["0"]), count)
 
 
 def contradiction(decoder: str | None, tables: Sequence[NDArray[Any]]) -> str | None:

@@ -1,6 +1,7 @@
 """Scored boxes with keypoints, in the pixels of the upright original."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from edgefleet_common.errors import UnavailableError
 from edgefleet_targets.preprocess import Geometry
-from edgefleet_targets.tasks import Prediction, Predictions, label_of
+from edgefleet_targets.tasks import Prediction, Predictions, Task, label_of
 from edgefleet_targets.tasks.boxes import Floats
 from edgefleet_targets.tasks.decoders import Decoder
 from edgefleet_targets.tasks.detection import Detection
@@ -28,8 +29,13 @@ UNSEEN_WEIGHT = 1e-3
 
 class Pose(Detection):
     columns = (*Detection.columns, "Keypoints seen")
-    # The builder fills in the first two from the model.
-    default_options: ClassVar[Mapping[str, Any]] = {"keypoints": 0, "values": 0, "sigmas": []}
+    # The builder fills in the first three from the model or the data.
+    default_options: ClassVar[Mapping[str, Any]] = {
+        "keypoints": 0,
+        "values": 0,
+        "keypoint_names": [],
+        "sigmas": [],
+    }
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -94,9 +100,29 @@ class Pose(Detection):
     def credit(self, likeness: float) -> float:
         return likeness
 
+    def breaks(self, old: Task) -> Iterator[str]:
+        was, now = old.options["keypoint_names"], self.options["keypoint_names"]
+        if (at := moved_keypoint(was, now)) is not None:
+            yield (
+                f"Its keypoints are in another order: {str(was[at])[:60]!r} is no longer at {at}. "
+                "Callers read them by their place."
+            )
+
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         seen = [it[2] >= SURE_POINT for it in prediction.keypoints or ()]
         return *super().cells(prediction), f"{sum(seen)} of {len(seen)}"
+
+
+def plain_name(name: str) -> str:
+    """The same for `L_Eye`, `leftEye` and `left eye`."""
+    name = re.sub(r"^l[\W_]", "left", re.sub(r"^r[\W_]", "right", str(name).strip().casefold()))
+    return re.sub(r"[\W_]", "", name)
+
+
+def moved_keypoint(names: Sequence[str], others: Sequence[str]) -> int | None:
+    """The place of the first name that the others have in another place."""
+    places = {plain_name(it): at for at, it in enumerate(others)}
+    return next((at for at, it in enumerate(names) if places.get(plain_name(it), at) != at), None)
 
 
 def similarity(a: Floats, b: Floats, weights: Floats, areas: Floats, sigmas: Floats) -> Floats:
