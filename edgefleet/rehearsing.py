@@ -85,7 +85,8 @@ def watch(
                 {"id": len(events) + n, **it.document(name)} for n, it in enumerate(found, 1)
             ]
             if writer:
-                writer.add(drawn(frame, scene.overlay(), max(frame.width, frame.height)), seconds)
+                side = max(frame.width, frame.height)
+                writer.add(drawn(frame, scene.overlay(), side, spec.output), seconds)
             frames += 1
             progress(seconds)
     return {"frames": frames, "inferred": inferred, "events": events, "counts": scene.describe()}

@@ -1,14 +1,16 @@
 """Draws predictions on a picture, for `edgefleet run`, the build's report and cameras."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import msgspec
 import numpy as np
 from PIL import Image, ImageDraw
 
 from edgefleet_targets.preprocess import Geometry
 from edgefleet_targets.preprocess.geometry import Axis
-from edgefleet_targets.tasks import Mask, Prediction, Predictions, masks
+from edgefleet_targets.tasks import Mask, OutputSpec, Prediction, Predictions, masks
+from edgefleet_targets.tasks.pose_decoders import SURE_POINT
 from edgefleet_targets.tasks.segmentation import BACKGROUND
 
 COLOURS = (
@@ -23,7 +25,6 @@ COCO_LIMBS = (
     *((5, 6), (5, 11), (6, 12), (11, 12)),
     *((11, 13), (13, 15), (12, 14), (14, 16)),
 )
-SURE_POINT = 0.3  # A keypoint with a lower score is left out.
 MASK_OPACITY = 115  # Of 255.
 MOST_LISTED = 10
 
@@ -33,8 +34,19 @@ def is_placed(prediction: Prediction) -> bool:
     return bool(prediction.box or prediction.mask or prediction.keypoints or prediction.corners)
 
 
-def is_background(prediction: Prediction) -> bool:
-    return bool(prediction.mask and not prediction.box and BACKGROUND.fullmatch(prediction.label))
+def is_shown(it: Prediction, output: OutputSpec | None = None) -> bool:
+    """The background is not. Without the model's `output`, it is known by its name."""
+    if it.box or not it.mask:
+        return is_placed(it)
+    number = output.options.get("background") if output else None
+    return not BACKGROUND.fullmatch(it.label) if number is None else it.index != number
+
+
+def _part_answers(prediction: Prediction) -> Iterator[Predictions]:
+    """What `crop` steps have added to it."""
+    for value in (prediction.extra or {}).values():
+        with suppress(msgspec.ValidationError):
+            yield msgspec.convert(value, list[Prediction])
 
 
 def scaled_view(original: tuple[int, int], shown: tuple[int, int]) -> Geometry:
@@ -51,9 +63,14 @@ class Canvas:
         self.stroke = self.letters // 6
         self._view = view or scaled_view(image.size[::-1], image.size[::-1])
 
-    def predictions(self, found: Predictions) -> None:
+    def predictions(self, found: Predictions, output: OutputSpec | None = None) -> None:
         """Draws those that have a place, the best on top. A mask with no box is named in a list."""
-        shown = (it for it in found if is_placed(it) and not is_background(it))
+        shown = [it for it in found if is_shown(it, output)]
+        parts = [it for box in shown for answer in _part_answers(box) for it in answer]
+        shown += [  # A pose already has the box of its crop.
+            msgspec.structs.replace(it, box=None) if it.keypoints else it
+            for it in filter(is_shown, parts)
+        ]
         coloured = [(it, COLOURS[it.index % len(COLOURS)]) for it in shown]
         for it, colour in coloured[::-1]:
             if it.mask:
@@ -61,8 +78,8 @@ class Canvas:
                     self._mask(it.mask, colour)
         for it, colour in coloured[::-1]:
             self._shape(it, colour)
-        regions = [(it.label, colour) for it, colour in coloured if it.mask and not it.box]
-        for row, (label, colour) in enumerate(regions[:MOST_LISTED]):
+        regions = {it.label: colour for it, colour in coloured if it.mask and not it.box}
+        for row, (label, colour) in enumerate(list(regions.items())[:MOST_LISTED]):
             self.write(6, 4 + 1.3 * self.letters * row, label, colour)
 
     def captions(self, lines: Sequence[str]) -> None:
@@ -82,14 +99,16 @@ class Canvas:
         if it.box and not outline:
             left, top, right, bottom = it.box
             outline = (left, top), (right, top), (right, bottom), (left, bottom)
-        if it.keypoints:
-            self._keypoints(it.keypoints, colour)
         if outline:
             points = [self._at(*point) for point in outline]
             self.pen.line([*points, *points[:2]], colour, self.stroke, "curve")
             x, y = min(points, key=sum)
             score = f" {it.score:.2f}" if it.score < 1 else ""
-            self.write(max(x, 0) + 4, max(y, 0) + 2, it.label + score, colour)
+            best = (answer[0] for answer in _part_answers(it) if answer)
+            classes = "".join(f", {part.label}" for part in best if not is_placed(part))
+            self.write(max(x, 0) + 4, max(y, 0) + 2, it.label + score + classes, colour)
+        if it.keypoints:
+            self._keypoints(it.keypoints, colour)
 
     def _keypoints(self, keypoints: Sequence[tuple[float, float, float]], colour: str) -> None:
         sure = {n: self._at(x, y) for n, (x, y, it) in enumerate(keypoints) if it >= SURE_POINT}
@@ -105,8 +124,12 @@ class Canvas:
             np.floor((np.arange(it.output) + 0.5 - it.offset) * side / it.resized).astype(np.int64)
             for it, side in zip((self._view.y, self._view.x), mask.size, strict=True)
         )
-        cover = masks.sampled(mask, rows, columns).astype(np.uint8) * MASK_OPACITY
-        self.image.paste(colour, mask=Image.fromarray(cover))
+        x1, y1, x2, y2 = masks.bounds(mask) or (0, 0, 0, 0)
+        (top, bottom), (left, right) = rows.searchsorted([y1, y2]), columns.searchsorted([x1, x2])
+        if top < bottom and left < right:
+            cover = masks.sampled(mask, rows[top:bottom], columns[left:right])
+            shade = Image.fromarray(cover.astype(np.uint8) * MASK_OPACITY)
+            self.image.paste(colour, (int(left), int(top)), shade)
 
     def _at(self, x: float, y: float) -> tuple[float, float]:
         """Far outside the picture, drawing a line would take long, so points are kept near."""

@@ -167,5 +167,7 @@ def _field(program: Program, name: str, prediction: Prediction) -> str:
     """A part's best answer, or the beginning of what a Python step has added."""
     if found := program.metrics.part_answer(name, prediction):
         return " ".join(program.parts[name].task.cells(found[0]))
+    if found is not None:
+        return "nothing found"
     extra = prediction.extra or {}
     return json.dumps(extra[name], ensure_ascii=False)[:60] if name in extra else ""

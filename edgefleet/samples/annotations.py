@@ -101,7 +101,9 @@ def _names_files(text: str) -> bool:
     return any(is_sample(it[0]) for it in WORD.finditer(text))
 
 
-def _from_listing(file: Path, pictures: Mapping[str, Path], model: Model, scratch: Path) -> Iterator[Annotation]:
+def _from_listing(
+    file: Path, pictures: Mapping[str, Path], model: Model, scratch: Path
+) -> Iterator[Annotation]:
     text, given = read_text(file), file
     if not _names_files(text):  # It has ids, or the files of texts, which no reader looks for.
         file = Path(mkdtemp(dir=scratch), file.name)

@@ -144,12 +144,7 @@ def keypoint_count(labels: Iterable[Predictions]) -> int:
 def box_of(item: Prediction) -> tuple[float, float, float, float]:
     if item.box or item.mask is None:
         return item.box or (0, 0, 0, 0)
-    edges, height = masks.edges_of(item.mask), item.mask.size[0]
-    if not len(edges):
-        return 0, 0, 0, 0
-    (first, top), (last, bottom) = divmod(edges[::2], height), divmod(edges[1::2] - 1, height)
-    rows = (0, height) if (first != last).any() else (int(top.min()), int(bottom.max()) + 1)
-    return int(first.min()), rows[0], int(last.max()) + 1, rows[1]
+    return masks.bounds(item.mask) or (0, 0, 0, 0)
 
 
 def _coco_shape(item: Prediction) -> dict[str, object]:

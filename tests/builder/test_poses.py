@@ -7,8 +7,6 @@ import onnx
 import pytest
 
 import edgefleet
-from edgefleet_builder.opening import open_job
-from edgefleet_builder.progress import Progress
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import UnsupportedError
@@ -210,7 +208,7 @@ def test_yolos_keypoints_are_taken_by_the_names_in_the_model(tmp_path, written):
     with (tmp_path / "data.yaml").open("a") as file:
         file.write(f"kpt_names: {written}\n")
     spec = write_spec(tmp_path / "model.toml", task="pose", data={"evaluation": "data.yaml"})
-    job = open_job(spec, tmp_path, Progress())
+    job = checked(spec)
     assert [64 * x for x, _, _ in job.truths.shapes[0][0].keypoints] == [14, 24, 34]
 
 

@@ -10,7 +10,10 @@ from io import BytesIO
 
 import pytest
 
-from edgefleet import EdgefleetError
+from edgefleet import EdgefleetError, build
+from tests.builder.models import write_spec
+from tests.builder.poses import dots_project, ultralytics_project
+from tests.builder.segmenters import project, semantic
 from tests.support.agents import make_agent_release
 from tests.support.chains import CROP, build_chain
 from tests.support.checkout import PROJECT, copy_checkout
@@ -23,6 +26,17 @@ AGENT = "edgefleet-agent"
 def command_of(unit):
     """What systemd would start, without its `run`."""
     return shlex.split(re.search(r"(?m)^ExecStart=(.*)", unit)[1])[:-1]
+
+
+def later_tasks(folder):
+    """A spec of each, with the feature that it needs."""
+    ultralytics_project(folder / "turned", "obb")
+    turned = write_spec(folder / "turned/model.toml", name="turned", version="1", task="detection")
+    return {
+        "turned": (turned, "output:oriented"),
+        "dots": (dots_project(folder / "dots", name="dots", version="1"), "task:pose"),
+        "map": (project(folder / "map", semantic(), name="map", version="1"), "task:segmentation"),
+    }
 
 
 @pytest.mark.slow
@@ -44,6 +58,11 @@ def test_it_refuses_the_release_and_is_upgraded_by_hand(require, site, tmp_path,
     site.client.publish(build_chain(tmp_path / "chain", "1", CROP))
     with pytest.raises(EdgefleetError, match="needs a newer agent, with program"):
         site.start_rollout("1", model="test")
+    for name, (spec, feature) in later_tasks(tmp_path).items():
+        build(spec, "cpu", tmp_path / name / "out")
+        site.client.publish(tmp_path / name / "out")
+        with pytest.raises(EdgefleetError, match=f"needs a newer agent, with {feature}"):
+            site.start_rollout("1", model=name)
     site.client.publish(make_agent_release(site.folder, "7.0"))
     with Traffic(agent.serves) as traffic:
         with pytest.raises(EdgefleetError, match="must be installed by hand"):

@@ -22,6 +22,7 @@ from edgefleet_builder.data.samples import (
 from edgefleet_builder.data.shapes import RunLengths, Shape, ShapeKind
 from edgefleet_common.errors import InputError
 from edgefleet_ota.sample_index import PRELABEL_MARK
+from edgefleet_targets.preprocess.frames import MAX_PIXELS
 from edgefleet_targets.tasks import masks
 
 SHAPES: dict[str, ShapeKind | None] = {
@@ -31,7 +32,6 @@ SHAPES: dict[str, ShapeKind | None] = {
     "mask": None,
 }
 ELLIPSE_POINTS = 72
-MAX_PIXELS = 80 * 10**6
 
 
 def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Dataset:

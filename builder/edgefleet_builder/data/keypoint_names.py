@@ -55,8 +55,6 @@ def in_order_of(wanted: Sequence[str], data: Dataset) -> Dataset:
 
     if not places:
         return data
-    samples = [
-        replace(it, boxes=it.boxes and tuple(map(ordered, it.boxes))) for it in data.samples
-    ]
+    samples = [replace(it, boxes=it.boxes and tuple(map(ordered, it.boxes))) for it in data.samples]
     names_now = data.keypoint_names | dict.fromkeys(places, tuple(wanted))
     return replace(data, samples=samples, keypoint_names=names_now)

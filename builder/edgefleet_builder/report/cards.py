@@ -122,7 +122,7 @@ class CardMaker:
         )
         view = Geometry(_scaled(geometry.y, scale), _scaled(geometry.x, scale))
         picture = Image.fromarray(pixels.astype(np.uint8)).resize((view.x.output, view.y.output))
-        Canvas(picture, view).predictions(answer[:SHOWN_BOXES])
+        Canvas(picture, view).predictions(answer[:SHOWN_BOXES], spec.output)
         return picture
 
     def _tokens(self, given: Prepared) -> str:

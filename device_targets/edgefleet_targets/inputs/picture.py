@@ -50,7 +50,7 @@ class PictureInput(Input):
         scale = min(max(*size, DRAWN_SIDES[0]), DRAWN_SIDES[1]) / max(size)
         height, width = (max(1, round(side * scale)) for side in size)
         image = Image.fromarray(resized_rgb(decoded, height, width))
-        Canvas(image, scaled_view(size, (height, width))).predictions(answer)
+        Canvas(image, scaled_view(size, (height, width))).predictions(answer, self.spec.output)
         return image
 
     def looks(self, prepared: Prepared) -> Looks | None:

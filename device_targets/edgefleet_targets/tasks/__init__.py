@@ -196,6 +196,10 @@ class Task:
         """
         return 1 - self.distance(old, new)
 
+    def rightness(self, truth: Predictions, answer: Predictions) -> float | None:
+        """Like `agreement`, where the first is known to be right."""
+        return self.agreement(truth, answer)
+
     def paired_labels(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
         """Pairs the labels that two answers give to the same thing."""
         return []

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgefleet_targets.preprocess.frames import MAX_PIXELS
 from edgefleet_targets.tasks import Mask, Prediction
 
 Indices = NDArray[np.int64]
@@ -43,6 +44,8 @@ def edges_of(mask: Mask) -> Indices:
 
 def edges_of_runs(runs: Indices, size: Size) -> Indices:
     """Takes the lengths of the clear and the set runs in turn. Raises ValueError."""
+    if size[0] * size[1] > MAX_PIXELS:
+        raise ValueError("a mask is larger than any picture")
     if min(size) < 1 or runs.min(initial=0) < 0 or runs.sum() != size[0] * size[1]:
         raise ValueError("a mask's counts do not add up to its size")
     edges: Indices = runs.cumsum()[: len(runs) // 2 * 2]
@@ -85,6 +88,12 @@ def resized(mask: Mask, size: Size, box: Sequence[float] | None = None) -> Mask:
         for start, end, count in ((top, bottom, size[0]), (left, right, size[1]))
     )
     return from_pixels(sampled(mask, rows, columns))
+
+
+def least_size(masks: Sequence[Mask]) -> Size:
+    """At which they are compared. None then grows, whatever size a caller's mask claims."""
+    high, wide = (min((it.size[axis] for it in masks), default=1) for axis in (0, 1))
+    return high, wide
 
 
 def sketch(prediction: Prediction) -> Mask | None:

@@ -292,10 +292,12 @@ class Scene:
 
 
 def _read(listed: Listed) -> list[Prediction]:
-    """The prediction, if it has more of a place than a box. A plugin's reply may be anything."""
+    """The prediction, with its parts' answers. A plugin's reply may be anything."""
+    own = Prediction.__struct_fields__
+    parts = {key: it for key, it in listed.items() if key not in own and isinstance(it, list)}
     with suppress(msgspec.ValidationError):
-        if listed.keys() & {"mask", "keypoints", "corners"}:
-            return [msgspec.convert(listed, Prediction)]
+        if parts or listed.keys() & {"mask", "keypoints", "corners"}:
+            return [msgspec.convert(listed | {"extra": parts or None}, Prediction)]
     return []
 
 

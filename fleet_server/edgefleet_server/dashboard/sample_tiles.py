@@ -17,8 +17,7 @@ from edgefleet_targets.drawing import (
     COCO_POINTS,
     COLOURS,
     SURE_POINT,
-    is_background,
-    is_placed,
+    is_shown,
 )
 from edgefleet_targets.tasks import Mask, Prediction, masks
 from edgefleet_targets.tasks.anomaly import VERDICTS
@@ -71,7 +70,7 @@ class Tile(NamedTuple):
             self._shape(whose, it, at)
             for whose, answer in answers.items()
             for at, it in enumerate(msgspec.convert(answer[:MAX_SHAPES], list[Prediction]))
-            if is_placed(it) and not is_background(it)
+            if is_shown(it)
         ]
 
     def in_words(self, answer: Answer, *, scores: bool = False) -> str:

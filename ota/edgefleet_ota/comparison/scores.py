@@ -111,5 +111,5 @@ def rightness(task: Task, truth: Predictions, answer: Predictions, least: float 
         return len(present.intersection(it.label for it in answer)) / len(present)
     if not any(it.keypoints for it in truth):  # Its boxes can still be judged.
         answer = [replace(it, keypoints=None) if it.keypoints else it for it in answer]
-    share = task.agreement(truth, answer)
+    share = task.rightness(truth, answer)
     return 1.0 if share is None else share

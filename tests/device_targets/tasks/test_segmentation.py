@@ -8,6 +8,7 @@ from faster_coco_eval.core import mask as coco
 
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.comparison.recorded import compact
+from edgefleet_ota.comparison.scores import check_labelled
 from edgefleet_targets.preprocess import ImageSpec
 from edgefleet_targets.preprocess.geometry import place
 from edgefleet_targets.tasks import TASKS, OutputSpec, Prediction, Signals, _native, masks
@@ -159,8 +160,33 @@ def test_a_posted_truth_may_have_only_boxes_or_only_masks():
     assert model.agreement([], answer) == 0
     with pytest.raises(InputError, match="do not add up"):
         read_truth(model, {"label": "cat", "mask": {"size": [9, 9], "counts": "12"}})
-    with pytest.raises(InputError, match="boxes cannot judge it"):
+    with pytest.raises(InputError, match="Give each object its mask"):
         read_truth(task("nchw"), {"label": "cat", "box": [1, 1, 5, 5]})
+
+
+def test_labels_show_that_a_release_has_lost_a_small_class():
+    """It covers a hundredth of what is found, as a person in a street does."""
+    classes = np.ones((480, 640), int)
+    classes[200:260, 300:350] = 2
+    truth = compact(
+        [Prediction(n, LABELS[n], 1, mask=masks.from_pixels(classes == n)) for n in (1, 2)]
+    )
+    blind = compact([Prediction(1, "cat", 1, mask=masks.from_pixels(classes > 0))])
+    model = task("nchw")
+    assert model.agreement(truth, blind) > 0.985
+    assert model.rightness(truth, blind) == pytest.approx(0.5, abs=0.01)
+    assert check_labelled(model, model, [(truth, blind)] * 20, [truth] * 20).outcome == "fail"
+    assert check_labelled(model, model, [(truth, truth)] * 20, [truth] * 20).outcome == "pass"
+
+
+def test_a_posted_mask_makes_no_other_grow():
+    model, whole = task("nchw"), np.ones((48, 64), bool)
+    answer = [Prediction(1, "cat", 1, mask=masks.from_pixels(whole))]
+    thin, huge = (masks.encode(np.array([0, 5 * it]), (5, it)) for it in (2**23, 2**24))
+    assert masks.least_size([thin, answer[0].mask]) == (5, 64)
+    assert model.agreement([Prediction(1, "cat", 1, mask=thin)], answer) == 1
+    with pytest.raises(InputError, match="larger than any picture"):
+        read_truth(model, {"label": "cat", "mask": msgspec.to_builtins(huge)})
 
 
 def test_a_recorded_map_is_coarse_and_keeps_a_small_thing():

@@ -77,7 +77,7 @@ class Instances(Segmentation, Detection):
                 is_boxed = bool(old[i].box and new[j].box)
                 alike[i, j] *= is_boxed and not (strict and (a or new[j].mask))
             elif masks.BOX_SKETCH not in (a.size, b.size):
-                size = min(a.size, b.size)
+                size = masks.least_size([a, b])
                 a, b = masks.resized(a, size), masks.resized(b, size)
                 alike[i, j] = min(_overlap(a, b), alike[i, j] if strict else 1)
             elif (a := masks.sketch(old[i])) and (b := masks.sketch(new[j])):

@@ -4,7 +4,10 @@ The background comes last, and does not count as something that was found.
 """
 
 from collections.abc import Callable, Hashable
+from statistics import fmean
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from edgefleet_common.errors import ModelError
 from edgefleet_targets.preprocess import Geometry
@@ -66,6 +69,19 @@ class Semantic(Segmentation):
         """The F1 of the pixels outside the background."""
         before, after, same = self._overlap(old, new, lambda it: it.label)
         return 2 * same / (before + after) if before + after else None
+
+    def rightness(self, truth: Predictions, answer: Predictions) -> float | None:
+        """At most the mean F1 of the true classes, so that the loss of a small one shows."""
+        true, got = (
+            [replace(it, mask=mask) for it, mask in side] for side in _alike(truth, answer)
+        )
+        whole = self.agreement(true, got)
+        each = (
+            self.agreement(*([it for it in side if it.label == name] for side in (true, got)))
+            for name in {it.label for it in true if it.mask and masks.area(it.mask)}
+        )
+        shares = [it for it in each if it is not None]
+        return min(whole, fmean(shares)) if whole and shares else whole
 
     def paired_labels(self, old: Predictions, new: Predictions) -> list[tuple[str, str]]:
         """Pairs the classes that cover mostly the same pixels."""
@@ -129,5 +145,5 @@ def _share(mask: Mask) -> float:
 
 def _alike(*answers: Predictions) -> list[list[tuple[Prediction, Mask]]]:
     """Each prediction with its mask, at the least size of any. A stored answer is coarser."""
-    size = min((it.mask.size for found in answers for it in found if it.mask), default=(1, 1))
+    size = masks.least_size([it.mask for found in answers for it in found if it.mask])
     return [[(it, masks.resized(it.mask, size)) for it in found if it.mask] for found in answers]
