@@ -45,7 +45,9 @@ def read_dataset(
         offset = spec.data.label_offset
         found = mask_files.read_masked(path, role, offset, labelled=labelled) if masks else None
         found = found or _read_form(spec, path, folder, role, scratch, labelled)
-        found = mask_files.from_table(found, [folder], offset) if masks and labelled else found
+        if masks and labelled:
+            found = mask_files.from_table(found, [folder], offset)
+            mask_files.refuse_unmatched(found)
         return _checked(found, role, path)
 
     if role == "calibration" and not (spec.data.evaluation or spec.labels):

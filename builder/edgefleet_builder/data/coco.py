@@ -13,9 +13,10 @@ from edgefleet_builder.data.files import prelabel_error
 from edgefleet_builder.data.keypoint_names import names_by_class
 from edgefleet_builder.data.paths import FileFinder
 from edgefleet_builder.data.samples import Box, Dataset, Size, file_sample, picture_size
-from edgefleet_builder.data.shapes import RunLengths, Shape, as_shares, pairs
+from edgefleet_builder.data.shapes import RunLengths, Shape, Window, as_shares, is_same_view, pairs
 from edgefleet_common.errors import InputError
 from edgefleet_ota.sample_index import PRELABEL_MARK
+from edgefleet_targets.tasks import masks
 
 Id = int | str
 Pixels = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # Which NaN is not.
@@ -32,7 +33,7 @@ class _Image(msgspec.Struct):
 class _Annotation(msgspec.Struct):
     image_id: Id
     category_id: int
-    bbox: tuple[Pixels, Pixels, Pixels, Pixels]
+    bbox: tuple[Pixels, ...] | None = None  # Some tools give only the outline or the keypoints.
     iscrowd: bool | float | None = False
     # These are checked apart, so that a fault in one stops only the tasks that need it.
     segmentation: Any = None
@@ -111,11 +112,29 @@ def _boxes(image: _Image, file: Path, annotations: list[_Annotation]) -> tuple[B
     width, height = picture_size(file, image.width, image.height)
     boxes = []
     for annotation in annotations:
-        x, y, w, h = annotation.bbox
-        corners = (x / width, y / height, (x + w) / width, (y + h) / height)
-        shape = _shape(annotation, (width, height))
+        shape, stated = _shape(annotation, (width, height)), annotation.bbox or ()
+        corners = None if any(stated) else _around(shape)
+        if corners is None:
+            if len(stated) != 4:
+                raise InputError(
+                    f"An object in {file} has no bbox of x, y, width and height. Export it again."
+                )
+            x, y, w, h = stated
+            corners = (x / width, y / height, (x + w) / width, (y + h) / height)
         boxes.append(Box(str(annotation.category_id), corners, bool(annotation.iscrowd), shape))
     return tuple(boxes)
+
+
+def _around(shape: Shape) -> Window | None:
+    points = [it for polygon in shape.polygons for it in polygon]
+    if shape.runs:
+        high, wide = shape.runs.size
+        x1, y1, x2, y2 = masks.bounds(shape.runs.mask())
+        points = [(x1 / wide, y1 / high), (x2 / wide, y2 / high)]
+    if not (points := points or [it[:2] for it in shape.keypoints if it[2]]):
+        return None
+    xs, ys = zip(*points, strict=True)
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 def _shape(annotation: _Annotation, size: Size) -> Shape:
@@ -125,9 +144,11 @@ def _shape(annotation: _Annotation, size: Size) -> Shape:
     with contextlib.suppress(msgspec.ValidationError, ValueError):
         if isinstance(annotation.segmentation, dict):
             runs = msgspec.convert(annotation.segmentation, _RunLengths, strict=False)
-            shape = replace(shape, runs=RunLengths(runs.size, runs.counts))
-        elif annotation.segmentation:
-            flat = msgspec.convert(annotation.segmentation, list[list[Pixels]], strict=False)
+            if min(runs.size) and is_same_view(runs.size, size[::-1]):
+                shape = replace(shape, runs=RunLengths(runs.size, runs.counts))
+        elif (given := annotation.segmentation) and isinstance(given, list):
+            given = given if isinstance(given[0], list) else [given]
+            flat = msgspec.convert(given, list[list[Pixels]], strict=False)
             polygons = tuple(as_shares(pairs(it), size) for it in flat if len(it) >= 6)
             shape = replace(shape, polygons=polygons)
     with contextlib.suppress(msgspec.ValidationError, ValueError):

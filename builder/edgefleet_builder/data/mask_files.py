@@ -30,6 +30,8 @@ MASK_ENDING = re.compile(  # The first group is Cityscapes' form that needs no t
     re.IGNORECASE,
 )
 PICTURE_ENDING = re.compile(r"_(?:leftimg8bit|image|img|sat)$", re.IGNORECASE)
+MASK_START = re.compile(r"^(?:mask|seg|segmentation|label|gt)[_-]", re.IGNORECASE)
+PICTURE_START = re.compile(r"^(?:image|img)[_-]", re.IGNORECASE)
 OTHER_FOLDER = re.compile(r"segmentationobject.*|.*visuali[sz]ation", re.IGNORECASE)
 OTHER_ENDING = re.compile(r"_gt(?:fine|coarse)_(?:color|instance\w*)$", re.IGNORECASE)
 VOC_SETS = Path("ImageSets", "Segmentation")
@@ -112,26 +114,40 @@ def masks_of(pictures: Sequence[Path]) -> dict[Path, Path]:
     """Finds the masks beside the pictures, or in a folder such as `masks` near theirs."""
     own = {it.absolute() for it in pictures}
     by_name: defaultdict[str, list[Path]] = defaultdict(list)
-    for file in _candidates({it.parent for it in own}):
+    for file in _candidates({it.parent for it in own}, PICTURES):
         if file not in own and not OTHER_ENDING.search(file.stem):
             stem = Path(file.stem).stem if file.stem.lower().endswith(PICTURES) else file.stem
-            for name in {stem, MASK_ENDING.sub("", stem)}:
+            for name in {stem, MASK_ENDING.sub("", stem), MASK_START.sub("", stem)}:
                 by_name[name].append(file)
     found = {}
     for picture in pictures:
         names = {picture.stem, PICTURE_ENDING.sub("", picture.stem)}
         files = {file for name in names for file in by_name.get(name, ())}
+        files = files or {*by_name.get(PICTURE_START.sub("", picture.stem), ())}
         if mask := _nearest(picture.absolute(), files):
             found[picture] = mask
     return found
 
 
-def _candidates(folders: set[Path]) -> set[Path]:
+def refuse_unmatched(data: Dataset) -> None:
+    """Stops at masks near pictures that were taken to have no labels."""
+    own = {Path(it.name).absolute() for it in data.samples}
+    if data.labelled or not all(it.is_file() for it in own):
+        return
+    others = _candidates({it.parent for it in own}, (*PICTURES, ".npy")) - own
+    if own and (near := [it for it in others if _may_share_split(min(own), it)]):
+        raise InputError(
+            f"{min(near)} seems to be a mask, but none fits a picture of {data.path}. Save each "
+            "as a PNG file with its picture's name, or list the pairs in a table."
+        )
+
+
+def _candidates(folders: set[Path], suffixes: tuple[str, ...]) -> set[Path]:
     files = {
         it
         for folder in folders
         for it in folder.iterdir()
-        if it.suffix.lower() in PICTURES and MASK_ENDING.search(it.stem)
+        if it.suffix.lower() in suffixes and MASK_ENDING.search(it.stem)
     }
     named = {
         it
@@ -141,15 +157,11 @@ def _candidates(folders: set[Path]) -> set[Path]:
     }
     places = {it for root in {*folders, *(it.parent for it in named)} for it in root.iterdir()}
     tops = (it for it in places if MASK_FOLDER.fullmatch(it.name) and it.is_dir())
-    return files | {file for top in tops for file in sample_files(top, PICTURES)}
+    return files | {file for top in tops for file in sample_files(top, suffixes)}
 
 
 def _nearest(picture: Path, files: set[Path]) -> Path | None:
     """Of masks with one name, that which shares the picture's split and most of its folders."""
-
-    def split(path: Path) -> str | None:
-        words = (it for name in path.parts[-2 : -2 - DEPTH : -1] for it in re.split("[_-]", name))
-        return next(filter(None, (split_of(it.removesuffix("annot")) for it in words)), None)
 
     def rank(file: Path) -> tuple[int, bool, bool]:
         ending = MASK_ENDING.search(file.stem)
@@ -157,9 +169,16 @@ def _nearest(picture: Path, files: set[Path]) -> Path | None:
         shared = len({*file.parts[:-1]} & {*picture.parts[:-1]})
         return shared, is_plain, file.suffix.lower() == ".png"
 
-    own = split(picture)
-    fitting = [it for it in sorted(files) if None in (own, split(it)) or split(it) == own]
+    fitting = [it for it in sorted(files) if _may_share_split(picture, it)]
     best = sorted(fitting, key=rank, reverse=True)
     if len(best) > 1 and rank(best[0]) == rank(best[1]):
         raise InputError(f"Both {best[0]} and {best[1]} may be the mask of {picture}. Move one.")
     return next(iter(best), None)
+
+
+def _may_share_split(picture: Path, mask: Path) -> bool:
+    def split(path: Path) -> str | None:
+        words = (it for name in path.parts[-2 : -2 - DEPTH : -1] for it in re.split("[_-]", name))
+        return next(filter(None, (split_of(it.removesuffix("annot")) for it in words)), None)
+
+    return len({split(picture), split(mask)} - {None}) < 2

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from edgefleet_builder.data.samples import Box, Dataset, Sample, read_sample_file
-from edgefleet_builder.data.shapes import WHOLE, RunLengths, Shape
+from edgefleet_builder.data.shapes import WHOLE, RunLengths, Shape, is_same_view
 from edgefleet_common.errors import InputError
 from edgefleet_common.text_files import read_text
 from edgefleet_targets.preprocess.files import FORMATS
@@ -28,7 +28,6 @@ IGNORED = (255, 65535)
 COLOUR = 1 << 24  # Added to a colour's 24 bits, to tell it from a class's number.
 VOC_BORDER = COLOUR + 0xE0E0C0
 MOST_VALUES, LOOKED_AT = 1024, 16
-SAME_SHAPE = 0.03  # Of the ratio of width to height.
 LEGENDS = ("labelmap.txt", "label_colors.txt", "class_dict.csv", "_classes.csv")
 CITYSCAPES = {  # The classes that models are trained on, by their ids in `labelIds`.
     7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole",
@@ -109,13 +108,16 @@ def _values(file: Path, legend: _Legend) -> NDArray[Any]:
         with Image.open(io.BytesIO(read_sample_file(file)), formats=FORMATS) as image:
             check_size(image.height, image.width)
             ImageOps.exif_transpose(image, in_place=True)
-            if image.mode in ("1", "LA"):
+            if image.mode == "1":
                 return np.asarray(image.convert("L"))
             is_numbered = image.mode in ("L", "P") or image.mode.startswith("I")
             if is_numbered and max(legend.names, default=0) < COLOUR:
                 return np.asarray(image).clip(0, COLOUR - 1 if image.mode[0] == "I" else 255)
             pixels = np.asarray(image.convert("RGBA"), np.int32)
-            red, green, blue = np.moveaxis(pixels[..., :3] * (pixels[..., 3:] > 0), 2, 0)
+            shown, alpha = pixels[..., :3] * (pixels[..., 3:] > 0), pixels[..., 3]
+            if not (is_numbered or shown.any() or alpha.all()):  # Black on nothing.
+                return alpha
+            red, green, blue = np.moveaxis(shown, 2, 0)
             colours = COLOUR + (red << 16) + (green << 8) + blue
             if is_numbered and not {*np.unique(colours).tolist()} <= {*legend.names}:
                 return np.asarray(image)
@@ -200,7 +202,7 @@ def _check_shape(sample: Sample, file: Path, size: tuple[int, int]) -> None:
             height, width = image.size if is_turned else image.size[::-1]
     except Exception:  # noqa: BLE001 - It is named when it is read.
         return
-    if abs(size[1] * height / (size[0] * width) - 1) > SAME_SHAPE + 1 / min(size):
+    if not is_same_view(size, (height, width)):
         raise InputError(
             f"{file} is {size[1]}x{size[0]}, and its picture is {width}x{height} when upright. "
             "A mask must have the shape of the upright picture."

@@ -4,11 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
+from edgefleet_common.errors import InputError
+from edgefleet_targets.tasks import Mask, masks
+
 Point = tuple[float, float]
 Window = tuple[float, float, float, float]  # x1, y1, x2, y2.
 ShapeKind = Literal["mask", "keypoints", "corners"]
 
 WHOLE: Window = (0.0, 0.0, 1.0, 1.0)
+SAME_SHAPE = 0.03  # Of the ratio of width to height.
 HOW_TO_GIVE: dict[ShapeKind, str] = {
     "mask": "Label with polygons or masks, and export as COCO or as YOLO segmentation.",
     "keypoints": "Export as COCO keypoints, or as YOLO with kpt_shape in its data.yaml.",
@@ -23,6 +29,16 @@ class RunLengths:
     size: tuple[int, int]  # Height and width.
     counts: str | tuple[int, ...]  # Compressed, or not.
     window: Window = WHOLE  # The part of it that the sample shows, if that is a tile.
+
+    def mask(self) -> Mask:
+        try:
+            if isinstance(self.counts, str):
+                masks.edges_of(mask := Mask(self.size, self.counts))
+                return mask
+            edges = masks.edges_of_runs(np.array(self.counts, np.int64), self.size)
+        except ValueError as error:
+            raise InputError(f"An annotation is damaged: {error}. Export it again.") from error
+        return masks.encode(edges, self.size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +80,11 @@ NO_SHAPE = Shape()
 def as_shares(points: Iterable[Sequence[float]], size: tuple[float, float]) -> tuple[Point, ...]:
     """Divides points by a width and a height."""
     return tuple((x / size[0], y / size[1]) for x, y in points)
+
+
+def is_same_view(mask: Sequence[float], picture: Sequence[float]) -> bool:
+    """Whether a mask has its picture's shape, at any size. Each is a height and a width."""
+    return abs(mask[1] * picture[0] / (mask[0] * picture[1]) - 1) <= SAME_SHAPE + 1 / min(mask)
 
 
 def pairs(values: Sequence[float]) -> tuple[Point, ...]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from edgefleet_builder.data.shapes import WHOLE, Shape
 from edgefleet_builder.data.truths import Truths
-from edgefleet_common.errors import InputError
 from edgefleet_targets.tasks import Mask, masks
 from edgefleet_targets.tasks.masks import Size
 from edgefleet_targets.tasks.segmentation.runs import NO_CLASS, ClassRuns
@@ -19,16 +18,8 @@ def true_mask(shape: Shape, size: Size) -> Mask:
 
     height, width = size
     if runs := shape.runs:
-        try:
-            if isinstance(runs.counts, str):
-                masks.edges_of(mask := Mask(runs.size, runs.counts))
-            else:
-                edges = masks.edges_of_runs(np.array(runs.counts, np.int64), runs.size)
-                mask = masks.encode(edges, runs.size)
-        except ValueError as error:
-            raise InputError(f"An annotation is damaged: {error}. Export it again.") from error
         window = None if runs.window == WHOLE else np.multiply(runs.window, runs.size[::-1] * 2)
-        return masks.resized(mask, size, None if window is None else window.tolist())
+        return masks.resized(runs.mask(), size, None if window is None else window.tolist())
     if not shape.polygons:
         return masks.encode(np.zeros(0, np.int64), size)
     flat = [(np.clip(it, -8, 9) * (width, height)).ravel().tolist() for it in shape.polygons]

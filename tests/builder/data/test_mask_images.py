@@ -191,3 +191,22 @@ def test_a_mask_that_cannot_be_right_is_named(tmp_path, change, message):
     change(tmp_path / "masks/0.png")
     with pytest.raises(InputError, match=message):
         first_truth(tmp_path)
+
+
+@pytest.mark.parametrize("paint", [(0, 0, 0), (255, 255, 255), (0,), (255,)])
+def test_a_mask_may_be_only_its_transparency(tmp_path, paint):
+    save_scenes(tmp_path, range(2), paint=coloured([(*paint, 0), (*paint, 255), (*paint, 255)]))
+    assert np.array_equal(first_truth(tmp_path, labels=LABELS[:2]), TRUE > 0)
+
+
+def test_masks_with_other_names_are_matched_or_refused_and_never_passed_over(tmp_path):
+    save_scenes(tmp_path, range(2))
+    for folder, start in (("images", "image_"), ("masks", "mask_")):
+        for file in list((tmp_path / folder).iterdir()):
+            file.rename(file.with_name(start + file.name))
+    assert np.array_equal(first_truth(tmp_path), TRUE)
+    for file in list((tmp_path / "masks").iterdir()):
+        file.rename(file.with_stem(f"{file.stem}_final"))
+    with pytest.raises(InputError, match=r"mask_0_final\.png seems to be a mask"):
+        read(tmp_path)
+    assert not read(tmp_path, role="calibration")[0].labelled

@@ -117,3 +117,22 @@ def test_a_tile_moves_a_shape_and_forgets_the_keypoints_outside_it():
     whole = Shape((((0.5, 0.5),),), RunLengths((2, 2), "4"), ((1, 0),), points, 0.125)
     runs, moved = RunLengths((2, 2), "4", (0.5, 0, 1, 0.5)), ((0.5, 0.5, 2), (-0.5, 0.5, 0))
     assert whole.within((0.5, 0, 1, 0.5)) == Shape((((0, 1),),), runs, ((1, 0),), moved, 0.5)
+
+
+@pytest.mark.parametrize("bbox", [None, [], [0, 0, 0, 0]])
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("mask", {"segmentation": [10, 5, 30, 5, 30, 15, 10, 15]}),
+        ("mask", {"segmentation": {"size": [4, 8], "counts": [9, 2, 2, 2, 2, 2, 2, 2, 9]}}),
+        ("keypoints", {"keypoints": [10, 5, 2, 0, 0, 0, 30, 15, 1]}),
+    ],
+)
+def test_an_object_with_no_box_gets_that_around_its_shape(tmp_path, kind, fields, bbox):
+    assert shape_of(tmp_path, coco_with(bbox=bbox, **fields), kind).has(kind)
+
+
+def test_run_lengths_with_width_and_height_exchanged_are_refused(tmp_path):
+    files = coco_with(segmentation={"size": [40, 20], "counts": [3, 797]})
+    with pytest.raises(InputError, match="no mask that can be read"):
+        shape_of(tmp_path, files, "mask")
