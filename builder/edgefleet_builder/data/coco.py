@@ -129,7 +129,7 @@ def _around(shape: Shape) -> Window | None:
     points = [it for polygon in shape.polygons for it in polygon]
     if shape.runs:
         high, wide = shape.runs.size
-        x1, y1, x2, y2 = masks.bounds(shape.runs.mask())
+        x1, y1, x2, y2 = masks.bounds(shape.runs.mask()) or (0, 0, 0, 0)
         points = [(x1 / wide, y1 / high), (x2 / wide, y2 / high)]
     if not (points := points or [it[:2] for it in shape.keypoints if it[2]]):
         return None

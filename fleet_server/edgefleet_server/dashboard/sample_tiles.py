@@ -16,11 +16,11 @@ from edgefleet_targets.drawing import (
     COCO_LIMBS,
     COCO_POINTS,
     COLOURS,
-    SURE_POINT,
     is_shown,
 )
 from edgefleet_targets.tasks import Mask, Prediction, masks
 from edgefleet_targets.tasks.anomaly import VERDICTS
+from edgefleet_targets.tasks.pose_decoders import SURE_POINT
 
 MAX_SHAPES, MAX_MASKS, MAX_NAMED, MAX_NAME = 40, 10, 4, 40
 MASK_CELLS, MAX_STRIPS = 64, 400  # Along each side of the picture; and in one mask.

@@ -160,7 +160,7 @@ def test_a_posted_truth_may_have_only_boxes_or_only_masks():
     assert model.agreement([], answer) == 0
     with pytest.raises(InputError, match="do not add up"):
         read_truth(model, {"label": "cat", "mask": {"size": [9, 9], "counts": "12"}})
-    with pytest.raises(InputError, match="Give each object its mask"):
+    with pytest.raises(InputError, match="only masks can judge it"):
         read_truth(task("nchw"), {"label": "cat", "box": [1, 1, 5, 5]})
 
 
