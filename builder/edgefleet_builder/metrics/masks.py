@@ -34,7 +34,6 @@ from edgefleet_targets.tasks.detection import class_overlaps
 from edgefleet_targets.tasks.segmentation.instances import Instances, prototypes
 from edgefleet_targets.tensors import Tensors
 
-SAME_MASK = 0.9  # The overlap from which a match counts in full.
 TRACED_SIDE = 48  # In cells.
 CELL = -1  # In place of a score, it marks a row of a trace as a cell of the prototypes.
 HEAD = 7  # The columns of a trace before the weights.
@@ -88,7 +87,7 @@ class ObjectMasks:
             boxes.append((_box_trace(source), _box_trace(artifact)))
             for _, before, after in self._masks_of_both(source, artifact):
                 a, b = before > 0.5, after > 0.5
-                credits.append(_credit(((a & b).sum() + 1) / ((a | b).sum() + 1)))
+                credits.append(self._task.credit(float(((a & b).sum() + 1) / ((a | b).sum() + 1))))
         return self._boxes.forecast(boxes) + 100 * (1 - float(np.mean(credits or [1])))
 
     def score(self, pairs: Pairs) -> Score:
@@ -116,7 +115,7 @@ class ObjectMasks:
     def _matched(self, a: Predictions, b: Predictions) -> float:
         same = np.reshape([x.index == y.index for x in a for y in b], (len(a), len(b)))
         alike = self._task.likeness(a, b) * same
-        return sum(_credit(alike[it]) for it in match(alike, SAME_BOX))
+        return sum(self._task.credit(float(alike[it])) for it in match(alike, SAME_BOX))
 
     def _against_truth(self, sample: int, found: Predictions) -> Matches:
         from faster_coco_eval.core import mask as coco
@@ -154,10 +153,6 @@ def _box_trace(trace: Observation) -> Observation:
     """The trace that `Boxes` would have made."""
     rows = trace[trace[:, 4] != CELL]
     return np.ascontiguousarray(rows[:, : HEAD if rows[:, HEAD - 1].any() else HEAD - 1])
-
-
-def _credit(overlap: float) -> float:
-    return min(1.0, float(overlap) / SAME_MASK)
 
 
 def _agreement(counts: Sequence[tuple[float, int]], weak: Sequence[float]) -> Score:

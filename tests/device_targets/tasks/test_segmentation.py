@@ -150,12 +150,24 @@ def test_the_same_boxes_with_other_masks_do_not_agree_even_as_recorded():
     assert {it.mask.size for it in compact(good)} == {(8, 8)}
 
 
+def test_labels_show_that_masks_have_become_mere_boxes():
+    disc = np.hypot(*(np.indices((40, 40)) - 19.5)) < 18
+    round_, square = (
+        [Prediction(1, "cat", 1, (0, 0, 40, 40), mask=masks.from_pixels(it))]
+        for it in (disc, np.ones_like(disc))
+    )
+    model = task("yolov8")
+    assert model.agreement(round_, square) == pytest.approx(disc.mean() / 0.9)
+    assert check_labelled(model, model, [(round_, square)] * 20, [round_] * 20).outcome == "fail"
+    assert model.rightness([Prediction(1, "cat", 1, (0, 0, 40, 30))], round_) == 1
+
+
 def test_a_posted_truth_may_have_only_boxes_or_only_masks():
     model, (outputs, _) = task("yolov8"), objects([(5, 3, 50, 60), (52, 5, 95, 60)])
     answer = model.decode(outputs, geometry((640, 960)))
     for key in ("box", "mask"):
         posted = [{"label": "cat", key: it[key]} for it in msgspec.to_builtins(answer)]
-        assert model.agreement(read_truth(model, posted), answer) == 1
+        assert model.rightness(read_truth(model, posted), answer) == 1
         assert model.agreement(read_truth(model, posted[:1]), answer[1:]) == 0
     assert model.agreement([], answer) == 0
     with pytest.raises(InputError, match="do not add up"):

@@ -19,6 +19,7 @@ from edgefleet_targets.tasks.segmentation.runs import MOST_RUNS, Grid, Span, ups
 from edgefleet_targets.tensors import Tensors
 
 LEAST_RUNS = 3  # That a mask may have in each column, however many others there are.
+SAME_MASK = 0.9  # The overlap from which a match counts in full.
 SKETCH_SLACK = 4  # Cells. A thin thing may miss the few that it had in another sketch.
 
 
@@ -84,6 +85,14 @@ class Instances(Segmentation, Detection):
                 same = _overlap(a, masks.resized(b, a.size), slack=SKETCH_SLACK)
                 alike[i, j] = min(same, alike[i, j])
         return alike
+
+    def credit(self, likeness: float) -> float:
+        """Most masks overlap their own box by over half, so a mere match says little of them."""
+        return min(1.0, likeness / SAME_MASK)
+
+    def rightness(self, truth: Predictions, answer: Predictions) -> float | None:
+        judge = self if any(it.mask for it in truth) else Detection(self.spec, self.labels)
+        return judge.agreement(truth, answer)
 
     def cells(self, prediction: Prediction) -> tuple[str, ...]:
         mask = prediction.mask
