@@ -7,12 +7,16 @@ import onnx
 import pytest
 
 import edgefleet
+from edgefleet.samples.annotations import read_annotations
+from edgefleet.samples.model import Model
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import UnsupportedError
 from edgefleet_ota.formats import FEATURES
 from edgefleet_ota.manifest import parse_manifest
 from edgefleet_ota.release import read_release
+from edgefleet_targets.tasks import OutputSpec
+from edgefleet_targets.tasks.pose import Pose
 from tests.builder.detectors import checked, yolo
 from tests.builder.faults import MISREADINGS, check_misreadings
 from tests.builder.models import Graph, write_spec
@@ -257,3 +261,13 @@ def test_a_tiled_pose_model_is_scored_on_the_keypoints_of_its_tiles(tmp_path):
     report, _ = built(with_steps(spec, {"kind": "tile", "whole": False}))
     assert report.parts["main"].reference.score > 90
     assert report.artifacts[0].measures[0].score > 80
+
+
+def test_imported_keypoints_are_put_into_the_order_of_the_fleets_model(tmp_path):
+    task = Pose(OutputSpec(options={"keypoints": 5, "keypoint_names": NAMES}), ["figure"])
+    model = Model(None, "dots", "pose", "pictures", task)
+    (right,), (turned,) = (
+        read_annotations(write_figures(tmp_path / name, [0], order=order), model, tmp_path)
+        for name, order in (("a", range(5)), ("b", [1, 2, 0, 4, 3]))
+    )
+    assert turned.sample.boxes[0].shape.keypoints == right.sample.boxes[0].shape.keypoints != ()
