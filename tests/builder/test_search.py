@@ -1,13 +1,17 @@
 """Models that plain INT8 ruins, and what the search makes of them."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 import pytest
 
 from edgefleet_builder import build
-from edgefleet_builder.graph.layers import Op, find_layers
+from edgefleet_builder.graph.layers import Op, find_layers, float_order
 from edgefleet_builder.graph.ranges import Statistics
 from edgefleet_builder.search.evaluator import Evaluator
+from edgefleet_builder.search.recipes import RecipeChooser
+from edgefleet_builder.search.stopwatch import Stopwatch
 from edgefleet_ota.release import read_release
 from tests.builder.models import classifier, classifier_project
 
@@ -114,3 +118,50 @@ def test_ranges_treat_one_stray_value_by_their_method(method, least, most):
     low, high = seen.range(method)
     assert -6 < low < -3.5
     assert least <= high <= most
+
+
+@pytest.mark.parametrize(("speedup", "flaw"), [(0.9, None), (1.1, "outlier")])
+def test_int8_that_gains_no_time_gives_way_to_small_weights(tmp_path, monkeypatch, speedup, flaw):
+    monkeypatch.setattr(Stopwatch, "speedup", lambda *_: speedup)
+    monkeypatch.setattr(RecipeChooser, "mixed", lambda _: pytest.fail("Mixing could gain nothing."))
+    spec = classifier_project(tmp_path, classifier(flaw))
+    report = build(spec, ["x86-cpu", "intel-cpu"], tmp_path / "out")
+    for artifact in report.artifacts:
+        assert (artifact.status, artifact.int8_mac_share) == ("passed", 0)
+        assert artifact.recipe == "INT8 weights, with float arithmetic"
+        assert ("times as long as float" in artifact.notes[0]) == (speedup < 1)
+    files = (tmp_path / "out/x86-cpu/model.onnx", tmp_path / "out/intel-cpu/model.bin")
+    assert all(it.stat().st_size < 0.6 * report.reference.bytes for it in files)
+
+
+def test_only_a_target_whose_processor_is_at_hand_is_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr("edgefleet_builder.search.stopwatch.LEAST_SECONDS", 0)
+    report = build(
+        classifier_project(tmp_path, classifier()), ["x86-cpu", "arm-cpu"], tmp_path / "o"
+    )
+    assert [bool(it.trials[0].speedup) for it in report.artifacts] == [True, False]
+
+
+def test_the_fastest_kernels_are_allowed_only_with_weights_that_cannot_saturate(tmp_path):
+    build(classifier_project(tmp_path, classifier()), ["x86-cpu", "arm-cpu"], tmp_path / "out")
+    largest = {}
+    for target in ("x86-cpu", "arm-cpu"):
+        stored = onnx.load(tmp_path / "out" / target / "model.onnx").graph.initializer
+        weights = [onnx.numpy_helper.to_array(it) for it in stored if len(it.dims) > 1]
+        largest[target] = max(abs(it.astype(int)).max() for it in weights if it.shape[1] > 1)
+    assert largest == {"x86-cpu": 64, "arm-cpu": 127}
+    assert read_release(tmp_path / "out")["x86-cpu"].manifest.target.options == {"session": {}}
+
+
+def test_a_layer_beside_one_in_float_is_cheaper_to_leave_there():
+    ops = [Op(it, "Conv", (was,), (it,), 100, 100, (9, 9)) for was, it in pairwise("xabcde")]
+    order = float_order(find_layers(ops), {"a": 0.1, "b": 1, "c": 0.1, "d": 9, "e": 0.9}, 1)
+    assert order[:3] == ["d", "e", "b"]
+
+
+def test_a_range_before_swish_leaves_out_what_that_flattens():
+    seen = Statistics()
+    seen.add(3 * np.random.RandomState(0).standard_normal(30_000).astype(np.float32) - 2)
+    (low, high), (own_low, own_high) = seen.range("mse"), seen.range("mse", "Swish")
+    assert low < -10 < -8 < own_low < -4
+    assert own_high == pytest.approx(high, rel=0.3)

@@ -33,6 +33,7 @@ BUILTIN = {
 }
 
 Precision = Literal["int8", "mixed", "fp16", "fp32"]
+SAVINGS = ("pack_floats", "seven_bits")
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -43,6 +44,8 @@ class Recipe(msgspec.Struct, frozen=True):
     equalise: bool = False
     correct_bias: bool = False
     float_layers: tuple[str, ...] = ()
+    seven_bits: bool = False  # Weights whose products cannot saturate, for x86's fastest kernels.
+    pack_floats: bool = False  # The float layers' weights are stored in 8 bits.
 
     @property
     def quantises(self) -> bool:
@@ -70,9 +73,9 @@ class Built:
         layout = self.layout or spec.layout
         return msgspec.structs.replace(spec, layout=layout, bindings=dict(self.bindings))
 
-    def open(self, job: Job) -> tuple[Pipeline, Execution]:
+    def open(self, job: Job, threads: int = 0) -> tuple[Pipeline, Execution]:
         runtime, execution = open_runtime(
-            self.target, self.stand_in or self.files[0], on_cpu=True, spin=False
+            self.target, self.stand_in or self.files[0], on_cpu=True, threads=threads, spin=False
         )
         return job.pipeline(self.pipeline_spec(job), runtime), execution
 
@@ -112,6 +115,11 @@ class Backend:
     @property
     def recipe_options(self) -> Sequence[str]:
         """The names of the recipe's on/off options that apply to this model."""
+        return ()
+
+    @property
+    def savings(self) -> Sequence[str]:
+        """The names of the recipe's options that save time or size, and cost some accuracy."""
         return ()
 
     @property

@@ -119,7 +119,12 @@ class ChainBuilder:
                 f"A program has one runtime, but {needs}. Give all the sources in one format, or "
                 "build a LiteRT target, which takes both."
             )
-        return profiles[MAIN]
+        main = profiles[MAIN]
+        is_mixed = any(it.options != main.options for it in profiles.values())
+        # Only the main model may have weights that allow the fastest kernels.
+        return (
+            replace(main, options=target.options) if is_mixed and main.processor == "cpu" else main
+        )
 
     def _open(self, built: Mapping[str, Artifact]) -> tuple[Program, str]:
         opened = {name: it.open(on_cpu=True, spin=False) for name, it in built.items()}

@@ -6,11 +6,12 @@ scores, and no single scale suits both.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 # Fewer weights than this are arithmetic, such as the weighted sum that decodes a YOLO's boxes.
 LEAST_WEIGHTS = 64
+MACS_PER_CONVERSION = 50  # What changing one element's type and layout takes, as profiled.
 DATA_MOVING_OPS = frozenset({"Concat", "Pad", "Reshape", "Slice", "Transpose"})
 
 
@@ -24,6 +25,7 @@ class Op:
     outputs: tuple[str, ...]
     weights: int = 0
     macs: int = 0  # Multiply-adds.
+    sizes: tuple[int, int] = (0, 0)  # The elements of its input and its output, if it has weights.
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,31 @@ def shares(layers: Sequence[Layer]) -> dict[str, Share]:
     return {x.name: Share(x.core.weights / weights, x.core.macs / macs) for x in layers}
 
 
-def costs(layers: Sequence[Layer]) -> dict[str, float]:
-    """Estimates the cost of leaving each layer in float: size, work and type conversions."""
-    return {n: s.weights + (s.macs + 1 / len(layers)) / 2 for n, s in shares(layers).items()}
+def float_order(
+    layers: Sequence[Layer], error: Mapping[str, float], weight_price: float
+) -> list[str]:
+    """Ranks the layers by the error that leaving each in float saves, over what that costs.
+
+    It costs size, work, and the conversions before and after. Two float layers in a row need none
+    between them, so a layer becomes cheaper once its neighbour is chosen.
+    """
+    share, macs = shares(layers), sum(layer.core.macs for layer in layers)
+    owner = {name: it.name for it in layers for op in (it.core, *it.others) for name in op.outputs}
+    feeder = {it.name: owner.get(next(iter(it.core.inputs), "")) for it in layers}
+    left, order = {it.name: it for it in layers}, list[str]()
+    fed_by: set[str | None] = set()  # The layers that feed one that is chosen.
+
+    def worth(name: str) -> float:
+        taken, given = left[name].core.sizes
+        converted = taken * (feeder[name] in left) + given * (name not in fed_by)
+        time = share[name].macs + MACS_PER_CONVERSION * converted / macs + 1 / len(layers)
+        return error[name] / (weight_price * share[name].weights + time / 2)
+
+    while left:
+        order.append(best := max(left, key=worth))
+        fed_by.add(feeder[best])
+        del left[best]
+    return order
 
 
 def _next_cores(ops: Sequence[Op], cores: set[int]) -> dict[int, int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from edgefleet_builder.graph.layers import Op
 
 Range = tuple[float, float]
+Function = Callable[[NDArray[Any]], NDArray[Any]]
 
 METHODS = ("mse", "percentile", "minmax")
 TAIL = 1e-5  # The share of values that `percentile` clips at each end.
@@ -25,6 +26,12 @@ FLAT_BEYOND = {
     "Tanh": (-5.0, 5.0),
     "HardSwish": (-3.0, math.inf),
     "Swish": (-8.0, math.inf),
+}
+# An integer kernel rounds a convolution's output before such a function, where a fused one would
+# not. So `mse` counts the error that is left after it.
+FUNCTIONS: dict[str, Function] = {
+    "Swish": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "HardSwish": lambda x: x * (x / 6 + 0.5).clip(0, 1),
 }
 
 
@@ -65,7 +72,9 @@ class Statistics:
     def channel_peaks(self) -> Any:
         return np.maximum(-self.channel_lows, self.channel_highs)
 
-    def range(self, method: str) -> Range:
+    def range(self, method: str, reader: str = "") -> Range:
+        """`reader` is the kind of the only function that reads the tensor, if there is one."""
+        least, most = FLAT_BEYOND.get(reader, (-math.inf, math.inf))
         low, high = self._extremes
         if method == "percentile":
             allowed = TAIL * int(self._histogram.sum())
@@ -75,22 +84,22 @@ class Statistics:
                 min(high, _clipping_point(positive, allowed)),
             )
         elif method == "mse":
-            low, high = _mse_range(self._histogram, low, high)
-        return float(low), float(high)
+            function = FUNCTIONS.get(reader)
+            low = max(low, least) if function else low
+            low, high = _mse_range(self._histogram, low, high, function or np.asarray)
+        return max(float(low), least), min(float(high), most)
 
 
 def choose_ranges(
     ops: Sequence[Op], statistics: Mapping[str, Statistics], method: str
 ) -> dict[str, Range]:
-    ranges = {name: seen.range(method) for name, seen in statistics.items()}
     readers: dict[str, list[Op]] = defaultdict(list)
     for op in ops:
         for name in op.inputs:
             readers[name].append(op)
-    for name, (low, high) in ranges.items():
-        least, most = FLAT_BEYOND.get(_only_activation(name, readers), (-math.inf, math.inf))
-        ranges[name] = max(low, least), min(high, most)
-    return ranges
+    return {
+        name: it.range(method, _only_activation(name, readers)) for name, it in statistics.items()
+    }
 
 
 def _only_activation(name: str, readers: Mapping[str, list[Op]]) -> str:
@@ -109,15 +118,18 @@ def _clipping_point(counts: NDArray[Any], allowed: float) -> float:
     return float(np.uint32(top << DROPPED_BITS).view(np.float32))
 
 
-def _mse_range(histogram: NDArray[Any], low: float, high: float) -> Range:
-    """Returns the range with the least sum of squared rounding and clipping errors."""
+def _mse_range(histogram: NDArray[Any], low: float, high: float, function: Function) -> Range:
+    """Returns the range with the least squared rounding and clipping error after a function."""
     bins = np.flatnonzero(histogram).astype(np.uint32)
     middles = (bins << DROPPED_BITS | 1 << (DROPPED_BITS - 1)).view(np.float32)
     values, shares = middles.astype(np.float64).clip(low, high), histogram[bins] / histogram.sum()
     lows, highs = low * CANDIDATE_SHARES, high * CANDIDATE_SHARES
-    below = np.maximum(lows[:, None] - values, 0) ** 2 @ shares
-    above = np.maximum(values - highs[:, None], 0) ** 2 @ shares
-    rounding = ((highs - lows[:, None]) / 255) ** 2 / 12 * shares[bins % (BINS // 2) > 0].sum()
+    exact = function(values)
+    below = (function(np.maximum(values, lows[:, None])) - exact) ** 2 @ shares
+    above = (function(np.minimum(values, highs[:, None])) - exact) ** 2 @ shares
+    step = 1e-6 * max(high - low, 1)
+    slopes = (function(values + step) - exact) / step * (bins % (BINS // 2) > 0)  # Zero is exact.
+    rounding = ((highs - lows[:, None]) / 255) ** 2 / 12 * (slopes**2 @ shares)
     errors = below[:, None] + above + rounding
     i, j = np.unravel_index(errors.argmin(), errors.shape)
     return float(lows[i]), float(highs[j])

@@ -9,6 +9,15 @@ from edgefleet_builder.graph.ranges import Range
 
 LEVELS = 127
 MAX_BIAS_LEVELS = 2**28  # Leaves room in a 32-bit accumulator for the products.
+LEAST_PACKED = 512  # Fewer weights would save less than their scales and nodes take.
+
+
+def packed(weight: NDArray[Any], *axes: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Rounds weights to INT8, with a scale for each place along `axes`."""
+    others = tuple(np.delete(np.arange(weight.ndim), axes))
+    peaks = np.abs(weight).max(others, keepdims=True)
+    scale = np.where(peaks > 0, peaks / LEVELS, 1).astype(np.float32)
+    return np.rint(weight / scale).astype(np.int8), scale
 
 
 def rounding_error(weight: NDArray[Any], levels: float = LEVELS) -> NDArray[Any]:

@@ -39,6 +39,7 @@ class Trial(msgspec.Struct, frozen=True):
     recipe: str
     drop: float | None
     problem: str | None = None
+    speedup: float | None = None
 
 
 class Measure(msgspec.Struct, frozen=True):
@@ -73,6 +74,7 @@ class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
     method: str | None = None
     recipe: str | None = None
     int8_mac_share: float | None = None
+    speedup: float | None = None  # Over its float model on one thread, if the search measured it.
     float_layers: tuple[FloatLayer, ...] = ()
     trials: tuple[Trial, ...] = ()
     performance: Performance | None = None

@@ -30,6 +30,7 @@ def summarise(search: Search, method: str | None) -> ArtifactReport:
                 _recipe(search, a),
                 round(a.score.drop, 2) if a.score else None,
                 a.problem,
+                a.speedup,
             )
             for a in search.attempts
         ),
@@ -38,6 +39,7 @@ def summarise(search: Search, method: str | None) -> ArtifactReport:
     if best.score is None or best.built is None:
         return report
     left = tuple(_float_layers(search, best))
+    is_all_float = len(left) == len(search.backend.layers)
     searched = best.recipe.quantises and search.backend.layers
     return msgspec.structs.replace(
         report,
@@ -47,8 +49,9 @@ def summarise(search: Search, method: str | None) -> ArtifactReport:
         interval=(round(best.score.interval[0], 2), round(best.score.interval[1], 2)),
         agreement=round(best.score.agreement, 2),
         method=method,
-        int8_mac_share=round(1 - sum(layer.mac_share for layer in left), 3) if searched else None,
-        float_layers=left,
+        int8_mac_share=max(0, round(1 - sum(it.mac_share for it in left), 3)) if searched else None,
+        float_layers=() if is_all_float else left,
+        speedup=best.speedup,
         estimated_ms=best.built.estimated_ms,
         notes=(*best.built.notes, *_notes(search, best)) if best.passed else (),
     )
@@ -59,7 +62,9 @@ def _recipe(search: Search, attempt: Attempt) -> str:
     source = job.source.contents.precision
     if source != "fp32" and not changes_numbers(job, search.backend.target):
         return f"the source's own {source.upper()}"
-    return describe(attempt.recipe) + (", as in the previous release" if attempt.inherited else "")
+    return describe(attempt.recipe, search.backend.layers) + (
+        ", as in the previous release" if attempt.inherited else ""
+    )
 
 
 def _float_layers(search: Search, attempt: Attempt) -> Iterator[FloatLayer]:
@@ -96,6 +101,15 @@ def _notes(search: Search, best: Attempt) -> Iterator[str]:
     if failed and not best.recipe.quantises:
         why = failed[-1].problem or _worst_layers(search)
         yield f"No INT8 recipe fits, so this artifact is {best.recipe.precision.upper()}. {why}"
+    if (
+        len(failed) > 1
+        and best.recipe.quantises
+        and not best.recipe.quantised(search.backend.layers)
+    ):
+        fastest = max((it.speedup for it in failed if it.speedup), default=None)
+        gain = f" At best it was {fastest:g} times as fast here." if fastest else ""
+        why = failed[-2].problem or f"It did not keep the budget.{gain}"
+        yield f"It does not compute in INT8, so it is small but only as fast as float. {why}"
     low, high = best.score.interval if best.score else (0, 0)
     budget = search.evaluator.metric.budget
     unresolved = low < budget < high and 0 < budget < (high - low) / 2

@@ -9,12 +9,13 @@ import shutil
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from statistics import median
 
 from msgspec.structs import replace
 
 from edgefleet_builder.backends import Backend, Recipe
 from edgefleet_builder.errors import RefusedError
-from edgefleet_builder.graph.layers import Share, costs, shares
+from edgefleet_builder.graph.layers import Layer, Share, float_order, shares
 from edgefleet_builder.metrics import Pairs
 from edgefleet_builder.search.evaluator import MAX_SEARCH_SAMPLES, Evaluator
 from edgefleet_common.errors import ModelError
@@ -27,6 +28,10 @@ NEARLY_AS_GOOD = 1.08
 # What may be left in float, and what may if that cannot keep the budget.
 USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.49), Share(weights=0.7, macs=0.85)
 SENSITIVITY_SAMPLES = 32
+GROUP, FEWEST_GROUPED = 6, 40  # Layers. Those of a deep model are first measured several at a time.
+PACKED_PRICE = 0.25  # Of a float weight that is stored in 8 bits. It still takes memory.
+# A saving stays if the forecast is within this share of the budget, or grows by only this factor.
+SPARE_BUDGET, SLIGHTLY_WORSE = 0.5, 1.15
 
 
 class RecipeChooser:
@@ -39,14 +44,30 @@ class RecipeChooser:
     def int8(self) -> Recipe:
         return self._tuned(Recipe("int8", self._backend.methods[0]))
 
+    def weights_only(self) -> Recipe | None:
+        """Returns the recipe that is as small as INT8, and computes in float."""
+        names = tuple(layer.name for layer in self._backend.layers)
+        is_possible = "pack_floats" in self._backend.savings and self._backend.max_float_macs == 1
+        return Recipe("mixed", float_layers=names, pack_floats=True) if is_possible else None
+
+    def with_savings(self, recipe: Recipe) -> Recipe:
+        """Adds each option that saves time or size, unless it costs much accuracy."""
+        most = max(SPARE_BUDGET * self._budget, SLIGHTLY_WORSE * self.forecast(recipe))
+        for name in self._backend.savings:
+            saving: dict[str, object] = {name: True}
+            applies = name != "pack_floats" or recipe.float_layers
+            if applies and self.forecast(trial := replace(recipe, **saving)) <= most:
+                recipe = trial
+        return recipe
+
     def mixed(self) -> Recipe | None:
         """Returns the recipe with the fewest float layers that meets the aim.
 
         Layers are left in float in the order of their error over their cost.
         """
         base, layers = self.int8(), self._backend.layers
-        error, cost, share = self.sensitivity(base), costs(layers), shares(layers)
-        order = sorted(cost, key=lambda name: -error[name] / cost[name])
+        price = PACKED_PRICE if "pack_floats" in self._backend.savings else 1
+        order, share = float_order(layers, self.sensitivity(base), price), shares(layers)
         spent = list(accumulate((share[name] for name in order), Share.__add__))
         most, last = (self._layers_within(spent, limit) for limit in (USUAL_LIMIT, LAST_LIMIT))
         if last < 1:
@@ -74,7 +95,7 @@ class RecipeChooser:
         backend = self._backend.forecast_backend
 
         def measure() -> float:
-            self._job.progress.say(f"trying {describe(recipe)}")
+            self._job.progress.say(f"trying {describe(recipe, backend.layers)}")
             return self._try(backend, recipe, self._evaluator.metric.forecast, MAX_SEARCH_SAMPLES)
 
         return self._job.shared(("forecast", backend, recipe), measure)
@@ -108,15 +129,25 @@ class RecipeChooser:
         return sum(total.weights <= limit.weights and total.macs <= macs for total in spent[:-1])
 
     def _measure_sensitivity(self, sensitivity_backend: Backend, base: Recipe) -> dict[str, float]:
-        """Quantises each layer alone, and returns its share of the error."""
+        """Quantises each layer alone, and returns its share of the error.
+
+        The layers of a group whose error is under the median share it, as few of them will matter.
+        """
         names = [layer.name for layer in sensitivity_backend.layers]
-        errors = {}
-        for name in self._job.progress.track(names, "measuring each layer's sensitivity"):
-            alone = replace(base, float_layers=tuple(other for other in names if other != name))
-            error = self._try(
-                sensitivity_backend, alone, self._evaluator.metric.error, SENSITIVITY_SAMPLES
-            )
-            errors[name] = min(error, 100)
+
+        def error_of(some: Sequence[str]) -> float:
+            alone = replace(base, float_layers=tuple(it for it in names if it not in some))
+            measure = self._evaluator.metric.error
+            return min(self._try(sensitivity_backend, alone, measure, SENSITIVITY_SAMPLES), 100)
+
+        track, errors = self._job.progress.track, dict[str, float]()
+        if len(names) >= FEWEST_GROUPED:
+            groups = [names[at : at + GROUP] for at in range(0, len(names), GROUP)]
+            found = [error_of(it) for it in track(groups, "measuring groups of layers")]
+            for group, error in zip(groups, found, strict=True):
+                errors |= dict.fromkeys(group if error <= median(found) else (), error / len(group))
+        others = [name for name in names if name not in errors]
+        errors |= {it: error_of([it]) for it in track(others, "measuring each layer's sensitivity")}
         total = sum(errors.values()) or 1
         return {name: error / total for name, error in errors.items()}
 
@@ -132,14 +163,18 @@ class RecipeChooser:
             shutil.rmtree(folder)
 
 
-def describe(recipe: Recipe) -> str:
+def describe(recipe: Recipe, layers: Sequence[Layer]) -> str:
     if not recipe.quantises:
         return recipe.precision.upper()
+    if layers and not recipe.quantised(layers):
+        return "INT8 weights, with float arithmetic"
     count = len(recipe.float_layers)
     parts = [
         f"INT8 with {recipe.calibration} ranges",
         "equalisation" if recipe.equalise else "",
         "bias correction" if recipe.correct_bias else "",
+        "7-bit weights" if recipe.seven_bits else "",
         f"{count} layer{'s' * (count != 1)} in float" if count else "",
+        "whose weights are stored in INT8" if recipe.pack_floats else "",
     ]
     return ", ".join(filter(None, parts))

@@ -26,7 +26,7 @@ from edgefleet_targets.tensors import TensorInfo, Tensors
 LIBRARY = "onnxruntime"
 _FIRST_FOR_NUMPY_2 = Version("1.19")
 # With VNNI nothing saturates, and this option would only make a model three times as slow.
-_AVOID_SATURATION, _VNNI = "session.x64quantprecision", {"avx512_vnni", "avx_vnni"}
+AVOID_SATURATION, _VNNI = "session.x64quantprecision", {"avx512_vnni", "avx_vnni"}
 
 # The first provider does the work. Those after it take the nodes that it refuses.
 PROVIDERS = {
@@ -190,7 +190,7 @@ def _session_options(request: LoadRequest) -> Any:
         "optimization.disable_specified_optimizers", "WeightBiasQuantization"
     )
     for key, value in request.options.get("session", {}).items():
-        if key != _AVOID_SATURATION or not _VNNI & set(probe_cpu().cpu_features):
+        if key != AVOID_SATURATION or not _VNNI & set(probe_cpu().cpu_features):
             options.add_session_config_entry(key, value)
     if not request.options.get("optimise_graph", True):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -124,15 +124,17 @@ def read_ops(model: Any, origins: Mapping[str, str]) -> Iterator[Op]:
         outputs = tuple(map(lite.name_of, made))
         if not inputs or not outputs:
             continue
-        name, count, macs = outputs[0], 0, 0
+        name, count, macs, sizes = outputs[0], 0, 0, (0, 0)
         if kind in lite.WEIGHTED and lite.is_constant(model, given[1]):
             count = math.prod(lite.shape_of(given[1]))
             positions = given[2] if kind == "TRANSPOSE_CONV" else made[0]
             macs = count * math.prod(lite.shape_of(positions)[:-1])
+            taken_by = given[2] if kind == "TRANSPOSE_CONV" else given[0]
+            sizes = math.prod(lite.shape_of(taken_by)), math.prod(lite.shape_of(made[0]))
             origin = origins.get(lite.name_of(given[1]), name)
             name = name if origin in taken else origin
             taken.add(name)
-        yield Op(name, ONNX_KINDS.get(kind, kind), inputs, outputs, count, macs)
+        yield Op(name, ONNX_KINDS.get(kind, kind), inputs, outputs, count, macs, sizes)
 
 
 def _prepare_for_quantiser(model: Any) -> None:

@@ -10,6 +10,7 @@ from edgefleet_builder.backends import Backend, Built, Recipe, changes_numbers
 from edgefleet_builder.backends.as_is import AsIs
 from edgefleet_builder.backends.onnx_runtime import dynamic, fp16, qdq
 from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_graph
+from edgefleet_builder.backends.onnx_runtime.packing import pack_weights
 from edgefleet_builder.backends.onnx_runtime.weights import (
     graph_to_quantise,
     prepare_weights,
@@ -18,9 +19,11 @@ from edgefleet_builder.backends.onnx_runtime.weights import (
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.portable import make_portable
+from edgefleet_builder.graph.weights import LEVELS
 from edgefleet_builder.job import Job
 from edgefleet_common.errors import InputError
 from edgefleet_targets.profiles import Target, builtin_targets
+from edgefleet_targets.runtimes.onnx_runtime import AVOID_SATURATION
 
 LEAST_TRANSFORMER = 0.2  # Of the weights.
 
@@ -67,6 +70,12 @@ class OnnxBackend(Backend):
         return recipe_options_for(self.job)
 
     @property
+    def savings(self) -> Sequence[str]:
+        if self.target.processor != "cpu":
+            return ()
+        return ("pack_floats", *["seven_bits"] * (AVOID_SATURATION in _session(self.target)))
+
+    @property
     def forecast_backend(self) -> Backend:
         """The shared CPU back end if possible: signed and unsigned activations round alike."""
         return self if self._activations == "symmetric" else shared_cpu_backend(self.job)
@@ -79,15 +88,26 @@ class OnnxBackend(Backend):
             return self._write_fp16(model, folder)
         if recipe.quantises:
             model = self._quantise(model, graph, recipe)
+        if recipe.pack_floats:
+            pack_weights(model, recipe.float_layers)
         target = self.target if recipe.quantises else _without_int8(self.target)
+        if recipe.seven_bits:
+            target = _with_fastest_kernels(target)
         return _save(model, target, folder / "model.onnx")
 
     def _quantise(
         self, model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe
     ) -> onnx.ModelProto:
-        layers, ranges = recipe.quantised(graph.layers), graph.ranges(recipe.calibration)
-        prepare_weights(model, graph, layers, ranges, correct_bias=recipe.correct_bias)
-        return qdq.quantise(model, layers, ranges, self._activations)
+        if not (layers := recipe.quantised(graph.layers)):
+            return model
+        ranges = graph.ranges(recipe.calibration)
+        narrow = qdq.saturating(model) if recipe.seven_bits else set()
+        for levels, is_narrow in ((LEVELS, False), (qdq.NARROW_LEVELS, True)):
+            some = [it for it in layers if (it.name in narrow) == is_narrow]
+            prepare_weights(
+                model, graph, some, ranges, correct_bias=recipe.correct_bias, levels=levels
+            )
+        return qdq.quantise(model, layers, ranges, self._activations, narrow)
 
     def _write_fp16(self, model: onnx.ModelProto, folder: Path) -> Built:
         graph = float_graph(self.job)
@@ -111,6 +131,10 @@ class TransformerBackend(OnnxBackend):
     @property
     def recipe_options(self) -> Sequence[str]:
         return ()
+
+    @property
+    def savings(self) -> Sequence[str]:
+        return ("pack_floats",)
 
     @property
     def forecast_backend(self) -> Backend:
@@ -140,6 +164,15 @@ def _without_int8(target: Target) -> Target:
     if not provider.pop("trt_int8_enable", False):
         return target
     return msgspec.structs.replace(target, options=target.options | {"provider": provider})
+
+
+def _with_fastest_kernels(target: Target) -> Target:
+    session = {key: it for key, it in _session(target).items() if key != AVOID_SATURATION}
+    return msgspec.structs.replace(target, options=target.options | {"session": session})
+
+
+def _session(target: Target) -> dict[str, str]:
+    return dict(target.options.get("session", {}))
 
 
 def _save(model: onnx.ModelProto, target: Target, path: Path) -> Built:

@@ -121,6 +121,13 @@ def weights_of(model: onnx.ModelProto) -> dict[str, TensorProto]:
     return {tensor.name: tensor for tensor in model.graph.initializer}
 
 
+def output_axis(node: onnx.NodeProto) -> int:
+    """The axis of a node's weights that its output channels lie along."""
+    if node.op_type == "Conv" or attributes_of(node).get("transB"):
+        return 0
+    return 1 if node.op_type == "ConvTranspose" else -1
+
+
 def store(tensor: TensorProto, value: NDArray[Any]) -> None:
     tensor.CopyFrom(numpy_helper.from_array(np.asarray(value, np.float32), tensor.name))
 
@@ -199,12 +206,16 @@ def _ops(model: onnx.ModelProto, values: dict[str, onnx.ValueInfoProto]) -> Iter
         if not inputs or node.op_type in ("Shape", "Size"):
             continue
         data.update(node.output)
-        count = macs = 0
+        count = macs = taken = given = 0
         weight = weights.get(node.input[1]) if node.op_type in WEIGHTED else None
         if weight is not None and weight.data_type == TensorProto.FLOAT:
             count = math.prod(weight.dims)
             macs = count * _uses_per_weight(node, values)
-        yield Op(node.name, node.op_type, inputs, tuple(node.output), count, macs)
+            taken, given = (
+                abs(math.prod(shape_of(values[it]))) if it in values else 0
+                for it in (node.input[0], node.output[0])
+            )
+        yield Op(node.name, node.op_type, inputs, tuple(node.output), count, macs, (taken, given))
 
 
 def _uses_per_weight(node: onnx.NodeProto, values: dict[str, onnx.ValueInfoProto]) -> int:

@@ -1,7 +1,7 @@
 """Quantises to INT8 in Q/DQ form with ONNX Runtime's quantiser, using the builder's ranges."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,14 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from edgefleet_builder.backends.onnx_runtime.graph import WEIGHTED, store, weights_of
+from edgefleet_builder.backends.onnx_runtime.graph import WEIGHTED, output_axis, store, weights_of
 from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.formats.onnx_file import all_nodes, value_infos
 from edgefleet_builder.graph.layers import Layer, Op
 from edgefleet_builder.graph.portable import attributes_of
 from edgefleet_builder.graph.ranges import Range
 
+NARROW_LEVELS = 64
 ACTIVATIONS = ("int8", "uint8", "symmetric")
 # Between convolutions, the operators that have an integer kernel or only move values.
 INTEGER_OPERATORS = frozenset(
@@ -46,9 +47,16 @@ _ADDED = re.compile("|".join(SUFFIXES))
 
 
 def quantise(
-    model: onnx.ModelProto, layers: Sequence[Layer], ranges: Mapping[str, Range], activations: str
+    model: onnx.ModelProto,
+    layers: Sequence[Layer],
+    ranges: Mapping[str, Range],
+    activations: str,
+    narrow: Collection[str] = (),
 ) -> onnx.ModelProto:
-    """Returns the model with the given layers quantised. `model` is changed."""
+    """Returns the model with the given layers quantised. `model` is changed.
+
+    The weights of the nodes that `narrow` names get 7 bits.
+    """
     for_tensorrt = activations == "symmetric"
     ops = [op for layer in layers for op in _ops_to_quantise(layer, whole_layer=not for_tensorrt)]
     ops = [op for op in ops if all(name in ranges for name in (*op.inputs, *op.outputs))]
@@ -70,6 +78,16 @@ def quantise(
     ends = {value.name for value in (*model.graph.input, *model.graph.output)}
     model.graph.value_info.extend(v for v in value_infos(model).values() if v.name not in ends)
     known = {name for node in all_nodes(model.graph) for name in (*node.input, *node.output)}
+    names = {op.name for op in ops}.intersection(narrow)
+    weights = weights_of(model)
+    seven_bits = {
+        node.input[1]: [
+            {"axis": output_axis(node) % len(weights[node.input[1]].dims), "reduce_range": True}
+        ]
+        for node in model.graph.node
+        if node.name in names
+    }
+    overrides: dict[str, Any] = {"TensorQuantOverrides": seven_bits}
     add_infer_metadata(model)
     with refuse_on_error("ONNX Runtime cannot quantise the model"):
         quantiser = QDQQuantizer(
@@ -82,7 +100,7 @@ def quantise(
             nodes_to_quantize={op.name for op in ops},
             nodes_to_exclude=[],
             op_types_to_quantize={op.kind for op in ops},
-            extra_options=TENSORRT_OPTIONS if for_tensorrt else CPU_OPTIONS,
+            extra_options=TENSORRT_OPTIONS if for_tensorrt else CPU_OPTIONS | overrides,
         )
         model = quantiser.quantize_model()
         quantiser.model.topological_sort()
@@ -90,6 +108,23 @@ def quantise(
         _round_float_weights(model)
     _shrink(model, known)
     return model
+
+
+def saturating(model: onnx.ModelProto) -> set[str]:
+    """The nodes whose 8-bit products x86 without VNNI adds in pairs, in only 16 bits.
+
+    A depthwise convolution has a kernel of its own, which does not.
+    """
+    weights = weights_of(model)
+    return {
+        node.name
+        for node in model.graph.node
+        if node.op_type in WEIGHTED and (weight := weights.get(node.input[1])) is not None
+        if not (
+            node.op_type == "Conv"
+            and attributes_of(node).get("group", 1) == weight.dims[0] > 1 == weight.dims[1]
+        )
+    }
 
 
 def _ops_to_quantise(layer: Layer, *, whole_layer: bool) -> list[Op]:

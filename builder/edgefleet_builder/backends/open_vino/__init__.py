@@ -18,6 +18,7 @@ from edgefleet_builder.backends.onnx_runtime.weights import (
     recipe_options_for,
 )
 from edgefleet_builder.backends.open_vino.files import save
+from edgefleet_builder.backends.open_vino.packing import pack_weights
 from edgefleet_builder.backends.open_vino.quantise import quantise
 from edgefleet_builder.errors import refuse_on_error
 from edgefleet_builder.graph.layers import Layer
@@ -41,6 +42,10 @@ class OpenVinoBackend(Backend):
         return recipe_options_for(self.job)
 
     @property
+    def savings(self) -> Sequence[str]:
+        return ("pack_floats",)
+
+    @property
     def sensitivity_backend(self) -> Backend:
         """The ONNX Runtime back end, in which the same layers are sensitive.
 
@@ -51,10 +56,12 @@ class OpenVinoBackend(Backend):
     def write(self, recipe: Recipe, folder: Path) -> Built:
         if not self.job.source.is_float:
             model = self._convert(self.job.source.path)
-        elif recipe.quantises:
+        elif recipe.quantises and recipe.quantised(self.layers):
             model = self._quantise(recipe, folder)
         else:
             model = self._convert(float_graph(self.job).path)
+        if recipe.pack_floats:
+            pack_weights(model)
         fp16 = "fp16" in self.target.precisions
         # The ports keep the source's order, which need not be the pipeline's.
         ports = msgspec.structs.replace(self.job.reference.spec, outputs=self.job.source.outputs)
