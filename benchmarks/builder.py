@@ -1,6 +1,6 @@
 """The builder beside each vendor's default INT8 recipe, on the same data and through one pipeline.
 
-    EDGEFLEET_TEST_DATA=... python -m benchmarks.builder [resnet18 yolox mobilenet samples]
+    EDGEFLEET_TEST_DATA=... python -m benchmarks.builder [resnet18 yolox mobilenet samples] [TARGET...]
 
 Each target is built alone, in a new process with an empty cache, and then again unchanged.
 """
@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,18 +33,19 @@ MODELS = {
     "mobilenet": (real_models.mobilenet, ("arm-litert", "ethos-u65")),
 }
 COLUMNS = (
-    "Target", "Default's drop", "Precision", "Drop (95%)", "Size", "INT8 MACs", "Build", "Memory",
-    "Rebuild",
+    "Target", "Default's drop", "Precision", "Drop (95%)", "Size", "INT8 MACs", "Speed", "Build's CPU",
+    "Memory", "Rebuild",
 )  # fmt: skip
 # A child's peak memory starts from its parent's, so a small process stands in between.
 MEASURED = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    "used = resource.getrusage(resource.RUSAGE_CHILDREN); "
+    "print(used.ru_utime + used.ru_stime, used.ru_maxrss)"
 )
 
 
 def build(spec: Path, target: str, cache: str) -> tuple[dict[str, Any], float, float]:
-    """The report, the seconds and the peak gigabytes."""
+    """The report, the seconds of CPU time and the peak gigabytes."""
     command = [
         sys.executable,
         "-c",
@@ -57,12 +57,12 @@ def build(spec: Path, target: str, cache: str) -> tuple[dict[str, Any], float, f
         str(spec),
     ]
     command += ["--target", target, "--out", str(spec.with_name("release")), "--json"]
-    start = time.perf_counter()
     printed = subprocess.check_output(
         command, env=os.environ | {"EDGEFLEET_CACHE": cache}, stderr=subprocess.DEVNULL, text=True
     )
-    report, _, kibibytes = printed.strip().rpartition("\n")
-    return json.loads(report), time.perf_counter() - start, int(kibibytes) * 1024 / 1e9
+    report, _, used = printed.strip().rpartition("\n")
+    seconds, kibibytes = map(float, used.split())
+    return json.loads(report), seconds, kibibytes * 1024 / 1e9
 
 
 def empty_cache(folder: Path) -> str:
@@ -100,6 +100,7 @@ def compare(spec: Path, targets: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
             drop_text(ours["drop"], ours["interval"]),
             f"{ours['bytes'] / job.source.size:.0%}",
             f"{ours['int8_mac_share'] or 0:.0%}",
+            f"{ours['speedup']}x" if ours.get("speedup") else "",
             f"{seconds:.0f} s",
             f"{memory:.2f} GB",
             f"{build(spec, target, cache)[1]:.1f} s",
@@ -121,13 +122,16 @@ def main() -> None:
     if "EDGEFLEET_TEST_DATA" not in os.environ:
         sys.exit("Set EDGEFLEET_TEST_DATA to the folder of real models and photos.")
     data = Path(os.environ["EDGEFLEET_TEST_DATA"]).resolve()
-    for name in sys.argv[1:] or [*MODELS, "samples"]:
+    cases = [*MODELS, "samples"]
+    only = set(sys.argv[1:]) - set(cases)
+    for name in [it for it in sys.argv[1:] if it in cases] or cases:
         print(f"\n{name}: ", end="", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             if name == "samples":
                 memory_by_samples(data, Path(folder))
                 continue
             project, targets = MODELS[name]
+            targets = tuple(it for it in targets if it in (only or targets))
             for row in compare(project(data, Path(folder)), targets):
                 print("|", " | ".join(row), "|", flush=True)
 

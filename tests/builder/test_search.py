@@ -9,6 +9,7 @@ import pytest
 from edgefleet_builder import build
 from edgefleet_builder.graph.layers import Op, find_layers, float_order
 from edgefleet_builder.graph.ranges import Statistics
+from edgefleet_builder.graph.weights import rounded_by_kernel, rounding_error
 from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.search.recipes import RecipeChooser
 from edgefleet_builder.search.stopwatch import Stopwatch
@@ -165,3 +166,11 @@ def test_a_range_before_swish_leaves_out_what_that_flattens():
     (low, high), (own_low, own_high) = seen.range("mse"), seen.range("mse", "Swish")
     assert low < -10 < -8 < own_low < -4
     assert own_high == pytest.approx(high, rel=0.3)
+
+
+def test_a_kernels_rounding_errors_cancel_and_survive_the_quantiser():
+    weight = np.random.RandomState(0).standard_normal((8, 16, 3, 3))
+    rounded, level = rounded_by_kernel(weight, 64), abs(weight).max((1, 2, 3))[:, None] / 64
+    assert (abs((rounded - weight).sum((2, 3))) <= 0.5001 * level).all()
+    assert (abs(rounded - weight).max((2, 3)) < level).all()
+    assert abs(rounding_error(rounded, 64)).max() < 1e-12

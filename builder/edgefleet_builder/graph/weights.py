@@ -28,6 +28,26 @@ def rounding_error(weight: NDArray[Any], levels: float = LEVELS) -> NDArray[Any]
     return lost
 
 
+def rounded_by_kernel(weight: NDArray[Any], levels: float) -> NDArray[Any]:
+    """Rounds a convolution's weights so that each kernel's errors add up to at most half a level.
+
+    Neighbouring pixels are much alike, so that sum is most of the error that reaches the output.
+    Each channel's largest weight stays, so a quantiser finds the same scale and the same levels.
+    """
+    peaks = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True)
+    scale = np.where(peaks > 0, peaks / levels, 1)
+    exact = (weight / scale).reshape(*weight.shape[:2], -1)
+    nearest = np.rint(exact)
+    excess = np.rint((nearest - exact).sum(axis=2, keepdims=True))
+    # Those that were rounded furthest in that direction go the other way.
+    ranks = np.argsort(
+        np.argsort(np.sign(excess) * (exact - nearest), kind="stable"), kind="stable"
+    )
+    moved = nearest - np.sign(excess) * (ranks < np.abs(excess))
+    rounded: NDArray[Any] = moved.reshape(weight.shape) * scale
+    return rounded
+
+
 def avoid_bias_overflow(weight: NDArray[Any], bias: NDArray[Any], given: Range) -> NDArray[Any]:
     """Returns the weights, changed so that the integer bias cannot overflow.
 

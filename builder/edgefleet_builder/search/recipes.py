@@ -30,8 +30,7 @@ USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.49), Share(weights=0.7, macs
 SENSITIVITY_SAMPLES = 32
 GROUP, FEWEST_GROUPED = 6, 40  # Layers. Those of a deep model are first measured several at a time.
 PACKED_PRICE = 0.25  # Of a float weight that is stored in 8 bits. It still takes memory.
-# A saving stays if the forecast is within this share of the budget, or grows by only this factor.
-SPARE_BUDGET, SLIGHTLY_WORSE = 0.5, 1.15
+SLIGHTLY_WORSE = 1.15  # A saving stays if it keeps the loosest aim, or costs only this factor.
 
 
 class RecipeChooser:
@@ -52,11 +51,13 @@ class RecipeChooser:
 
     def with_savings(self, recipe: Recipe) -> Recipe:
         """Adds each option that saves time or size, unless it costs much accuracy."""
-        most = max(SPARE_BUDGET * self._budget, SLIGHTLY_WORSE * self.forecast(recipe))
+        most = max(LOOSEST_AIM * self._budget, SLIGHTLY_WORSE * self.forecast(recipe))
         for name in self._backend.savings:
-            saving: dict[str, object] = {name: True}
-            applies = name != "pack_floats" or recipe.float_layers
-            if applies and self.forecast(trial := replace(recipe, **saving)) <= most:
+            if name == "pack_floats" and not recipe.float_layers:
+                continue
+            options = [name, *{"correct_bias"}.intersection(self._backend.recipe_options)]
+            saving: dict[str, object] = dict.fromkeys(options, True)
+            if self.forecast(trial := replace(recipe, **saving)) <= most:
                 recipe = trial
         return recipe
 

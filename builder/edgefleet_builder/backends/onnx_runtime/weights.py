@@ -11,7 +11,12 @@ from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_grap
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.portable import attributes_of
 from edgefleet_builder.graph.ranges import Range
-from edgefleet_builder.graph.weights import LEVELS, avoid_bias_overflow, rounding_error
+from edgefleet_builder.graph.weights import (
+    LEVELS,
+    avoid_bias_overflow,
+    rounded_by_kernel,
+    rounding_error,
+)
 from edgefleet_builder.job import Job
 
 # f(s * x) = s * f(x) for any s above zero, channel by channel.
@@ -44,7 +49,8 @@ def prepare_weights(
 ) -> None:
     """Adjusts the layers' weights and biases before they are quantised.
 
-    Rounding the weights shifts each channel's mean. `correct_bias` takes that out of the bias.
+    Rounding the weights shifts each channel's mean. `correct_bias` rounds them with more care,
+    and takes what is left out of the bias.
     """
     weights, names = weights_of(model), {layer.name for layer in layers}
     for node in model.graph.node:
@@ -56,8 +62,10 @@ def prepare_weights(
         if bias.shape != weight.shape[:1]:
             continue
         if correct_bias:
-            groups = attributes_of(node).get("group", 1)
-            lost = rounding_error(weight, levels).reshape(
+            groups, exact = attributes_of(node).get("group", 1), weight
+            if levels % 1 == 0:  # Or the quantiser's levels are not these.
+                weight = rounded_by_kernel(weight, levels)
+            lost = (exact - weight + rounding_error(weight, levels)).reshape(
                 groups, -1, weight.shape[1], weight[0, 0].size
             )
             means = graph.statistics[node.input[0]].channel_means.reshape(groups, -1)
