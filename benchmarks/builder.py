@@ -1,6 +1,6 @@
 """The builder beside each vendor's default INT8 recipe, on the same data and through one pipeline.
 
-    EDGEFLEET_TEST_DATA=... python -m benchmarks.builder [resnet18 yolox mobilenet samples] [TARGET...]
+    python -m benchmarks.builder [resnet18 yolox mobilenet samples] [TARGET...]
 
 Each target is built alone, in a new process with an empty cache, and then again unchanged.
 """
@@ -33,8 +33,8 @@ MODELS = {
     "mobilenet": (real_models.mobilenet, ("arm-litert", "ethos-u65")),
 }
 COLUMNS = (
-    "Target", "Default's drop", "Precision", "Drop (95%)", "Size", "INT8 MACs", "Speed", "Build's CPU",
-    "Memory", "Rebuild",
+    "Target", "Default's drop", "Precision", "Drop (95%)", "Size", "INT8 MACs", "Speed",
+    "Build's CPU", "Memory", "Rebuild",
 )  # fmt: skip
 # A child's peak memory starts from its parent's, so a small process stands in between.
 MEASURED = (

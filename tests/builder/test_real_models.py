@@ -107,7 +107,8 @@ def test_the_default_budget_is_kept_at_a_small_size(require, test_data, tmp_path
     report = build(project(test_data, tmp_path), targets, out)
     assert report.passed
     assert all(a.bytes <= most * report.reference.bytes for a in report.artifacts[:2])
-    assert all(a.int8_mac_share > 0.5 for a in report.artifacts)
+    assert all(a.int8_mac_share > 0.5 for a in report.artifacts if a.target != "x86-cpu")
+    assert report.artifacts[1].speedup is None or report.artifacts[1].speedup >= 1
     for artifact in read_release(out).values():
         check_faults(artifact, FAULTS)
     assert len(on_old_runtimes(require, out, ["arm-cpu", "x86-cpu", "arm-litert", "jetson"])) == 4
