@@ -19,7 +19,7 @@ from edgefleet.demo.script import OWN_TARGET
 from edgefleet_ota.settings.capture import RULES
 from tests.support.waiting import eventually
 
-TURNS, REQUESTS = 8, 200
+TURNS, REQUESTS = 8, 150
 
 
 def capture(client, run, rules):
