@@ -158,7 +158,7 @@ class _ArtifactWriter:
                 labelled=evaluator.metric.labelled,
             ),
             recorded_answers=self._add("answers.json", msgspec.json.encode(chosen.answers))
-            if job.has_data and job.keeps_answers and job.reference.task.has_classes
+            if job.has_data and job.keeps_answers and job.reference.task.is_recorded
             else None,
             source_sha256=job.source.digest,
             usual_looks=job.shared(usual_looks, lambda: usual_looks(job)),

@@ -145,6 +145,24 @@ def test_a_threshold_that_tells_nothing_apart_stops_the_build(tmp_path):
     assert with_threshold(0.1).reference.task.options["threshold"] == 0.1
 
 
+@pytest.mark.slow
+def test_the_server_refuses_a_release_that_finds_no_anomalies(site, tmp_path):
+    site.add("one")
+    for version, options in (("1", {}), ("2", {"threshold": 1000})):
+        spec = pumps.fault_project(
+            tmp_path,
+            name="faults",
+            version=version,
+            **{"output.options": options},
+            checks={"accept": ["low-score"]},
+        )
+        assert build(spec, ["cpu"], tmp_path / version).passed
+        site.client.publish(tmp_path / version)
+    assert site.roll_out("1", model="faults")["state"] == "completed"
+    with pytest.raises(edgefleet.EdgefleetError, match="finds 'normal' in 300 of 300"):
+        site.start_rollout("2", model="faults")
+
+
 def test_auc_counts_ties_as_scikit_learn_does():
     random = np.random.RandomState(0)
     flags = random.rand(200, 1) < 0.3

@@ -53,7 +53,7 @@ class Evaluator:
 
         def observe(index: int, sample: Sample) -> Observation:
             outputs = pipeline.outputs(given := prepare(pipeline, sample))
-            if recorder.wants(index) and pipeline.task.has_classes:
+            if recorder.wants(index) and pipeline.task.is_recorded:
                 recorder.add(index, pipeline.task.decode(outputs, given.geometry), given.geometry)
             return self.metric.observe(outputs, given.geometry)
 

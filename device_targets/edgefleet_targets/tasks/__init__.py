@@ -143,6 +143,11 @@ class Task:
         return self.has_boxes
 
     @property
+    def is_recorded(self) -> bool:
+        """Whether the server may hold its answers. Values could give their input away."""
+        return self.has_classes
+
+    @property
     def is_one_class(self) -> bool:
         """Whether an answer is its first prediction's class, and no more."""
         return self.labels_name_the_output and not self.threshold

@@ -32,6 +32,10 @@ class Anomaly(Task):
     }
 
     @property
+    def is_recorded(self) -> bool:
+        return True
+
+    @property
     def reads_input(self) -> bool:
         return bool(self.options["score"] == RECONSTRUCTION)
 

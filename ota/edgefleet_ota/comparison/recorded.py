@@ -1,8 +1,8 @@
 """An artifact's answers to the user's data, kept so that the server can compare two releases.
 
 The file goes to the server and to no device. It holds no sample: each is known by a short hash.
-Only a task with classes has one, because an embedding or a tensor may give its input away. So may
-a mask, which is kept only as a sketch of a few cells.
+Only a task with classes or verdicts has one, because an embedding, a tensor or a regression may
+give its input away. So may a mask, which is kept only as a sketch of a few cells.
 """
 
 from typing import Annotated

@@ -171,10 +171,11 @@ def _changed_input_settings(old: Side, new: Side, mean: float | None) -> Correct
     lines |= {"tokenizer": "the old tokenizer"} if contract.has_another_tokenizer(old, new) else {}
     if mean is None:
         is_wrong = contract.scales_pixels_differently(old.pipeline.image, new.pipeline.image)
-        is_wrong |= contract.scales_rows_differently(old.pipeline.rows, new.pipeline.rows)
         is_wrong |= contract.hears_differently(old.pipeline.audio, new.pipeline.audio)
     else:
         is_wrong = bool(lines) and mean < SAME_MODEL_AGREES - least_gain(lines)
+    # Anomalies are rare, so two releases may agree well though one finds none.
+    is_wrong |= contract.scales_rows_differently(old.pipeline.rows, new.pipeline.rows)
     said = f"It is the same model, and would answer as before with {' and '.join(lines.values())}."
     return Correction(1, f"{said} Check its spec.") if is_wrong else None
 
