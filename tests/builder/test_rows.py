@@ -29,6 +29,7 @@ from tests.builder import pumps
 from tests.builder.detectors import checked
 from tests.builder.models import Graph, write_spec
 from tests.builder.pumps import COLUMNS, MEAN, STD, export, fitted, readings, write_table
+from tests.support.marks import slow
 from tests.support.processes import OPERATOR, call, call_json
 
 ROWS, POWER, _ = readings(150, 2)
@@ -161,6 +162,26 @@ def test_the_server_refuses_a_release_that_finds_no_anomalies(site, tmp_path):
     assert site.roll_out("1", model="faults")["state"] == "completed"
     with pytest.raises(edgefleet.EdgefleetError, match="finds 'normal' in 300 of 300"):
         site.start_rollout("2", model="faults")
+
+
+@pytest.mark.parametrize(("output", "is_int8"), [("score", False), slow("copy", True)])
+def test_int8_may_not_take_an_extreme_reading_for_normal(output, is_int8, tmp_path):
+    g, random = Graph(), np.random.RandomState(0)
+    kept = np.linalg.qr(random.randn(4, 4))[0][:, :2]
+    g.add("MatMul", "copy", g.add("MatMul", "code", "x", kept), kept.T.copy())
+    if output == "score":
+        error = g.add("Sub", "error", "x", "copy")
+        g.add("ReduceMean", "score", g.add("Mul", "squares", error, error), axes=[1])
+    model = g.model({"x": [None, 4]}, {output: [None, 1 if output == "score" else 4]})
+    onnx.save(model, tmp_path / "model.onnx")
+    data = {it: f"{it}.csv" for it in ("calibration", "evaluation")}
+    for name in data.values():
+        write_table(tmp_path / name, random.randn(600, 4))
+    spec = write_spec(tmp_path / "model.toml", task="anomaly", data=data)
+    (artifact,) = build(spec, ["x86-cpu"], tmp_path / "out").artifacts
+    pipeline = edgefleet.Pipeline.open(tmp_path / "out")
+    assert [pipeline.predict(it)[0].label for it in 50 * np.eye(4)] == ["anomalous"] * 4
+    assert (artifact.precision == "int8") == is_int8
 
 
 def test_auc_counts_ties_as_scikit_learn_does():

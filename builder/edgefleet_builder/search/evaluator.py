@@ -57,6 +57,7 @@ class Evaluator:
                 recorder.add(index, pipeline.task.decode(outputs, given.geometry), given.geometry)
             return self.metric.observe(outputs, given.geometry)
 
+        self._job.task.check_artifact(self._job, pipeline)
         seen = starmap(observe, enumerate(samples))
         return self.metric.score(zip(expected, seen, strict=True)), recorder.answers
 

@@ -150,6 +150,9 @@ class BuildTask:
         """
         return trial.spec.output, None
 
+    def check_artifact(self, job: "Job", artifact: Pipeline) -> None:
+        """Raises ModelError for a fault that its score cannot show. The search then goes on."""
+
     def usual_labels(self, output: OutputSpec, classes: int | None) -> list[str]:
         """The names of the classes, where neither the spec, the model nor the data gives any."""
         return []

@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, cycle
 
 import msgspec
 import numpy as np
@@ -38,6 +39,7 @@ from edgefleet_targets.tasks.anomaly import (
 from edgefleet_targets.tensors import Tensors
 
 FEWEST_NORMAL, MOST_NORMAL, FEWEST_MISSED = 20, 5000, 5
+EXTREMES, FAR = 96, (-300, -30, -8, 8, 30, 300)  # How many are tried, at these deviations.
 MOST_FLAGGED = 0.9  # OneClassSVM's default flags half of its own training data.
 NORMAL = re.compile(r"false|no?|ok|good|normal|healthy|inlier|pass|none", re.IGNORECASE)
 ANOMALOUS = re.compile(r"true|y(es)?|nok|bad|anomal\w*|abnormal|outlier|fault\w*", re.IGNORECASE)
@@ -146,6 +148,16 @@ class AnomalyTask(BuildTask):
         )
         return replace(job.with_options(threshold=threshold, spread=spread), truths=truths)
 
+    def check_artifact(self, job: Job, artifact: Pipeline) -> None:
+        """INT8 cuts a reading off at the edge of the normal ones, where it may pass for normal."""
+        extremes = job.shared(_flagged_extremes, lambda: _flagged_extremes(job))
+        answers = (artifact.answer(artifact.input.adopt(it)) for it in extremes)
+        if missed := sum(not it[0].index for it in answers):
+            raise ModelError(
+                f"It takes {missed} of {len(extremes)} extreme readings for normal, which the "
+                "source flags. For INT8, export the model with its reconstruction as the output."
+            )
+
     def metric(self, output: OutputSpec, budget: Budget, truths: Truths) -> Metric:
         return RankedScores(output, budget, truths.values)
 
@@ -155,6 +167,26 @@ class AnomalyTask(BuildTask):
         if truths.classes is None:
             return None
         return [verdict(truths.classes[sample], bool(truths.classes[sample]))]
+
+
+def _flagged_extremes(job: Job) -> list[Tensors]:
+    """Samples with one reading far out of its range, which the source clearly flags."""
+    model, samples = job.reference, job.search_samples[:EXTREMES]
+    if model.spec.input_kind not in ("rows", "tensors"):
+        return []
+    usual = [prepare(model, it).real or {} for it in samples]
+    names = [it.name for it in model.spec.inputs if it.dtype.startswith("float")]
+    task, random, found = Anomaly(model.spec.output, ()), np.random.RandomState(0), []
+    for given, _ in zip(cycle(usual), range(EXTREMES if names else 0)):
+        name = str(random.choice(names))
+        at, moved = random.randint(given[name].size), given[name].copy()
+        spread = np.std([it[name].flat[at % it[name].size] for it in usual]) or 1
+        moved.flat[at] += random.choice(FAR) * spread
+        with suppress(ModelError):
+            score = task.score(model.outputs(model.input.adopt(given | {name: moved})))
+            if score > task.options["threshold"] + task.options["spread"]:
+                found.append(given | {name: moved})
+    return found
 
 
 def _check_threshold(
