@@ -19,7 +19,7 @@ from edgefleet.cli.console import (
 )
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import AcceptChanges, AllowCode, GroupName, KeyFiles, ReleaseName, Select
-from edgefleet.cli.site_comparison import compare_with_replaced, tell, where_possible
+from edgefleet.cli.site_comparison import HELD, compare_with_replaced, tell, where_possible
 from edgefleet_common.units import parse_choices, parse_pairs, parse_seconds
 from edgefleet_ota.manifest import AGENT
 
@@ -191,6 +191,9 @@ def export(
         f"device{'s' * (made['devices'] > 1)}. On each, run: edgefleet-agent install FILE"
     )
     emit(made, as_json, lambda: say(note))
+    if made["held"]:
+        tell(f"It leaves out {made['held']} at sites where it is worse. See `release compare`.")
+        raise typer.Exit(HELD)
 
 
 @app.command()

@@ -11,7 +11,7 @@ from edgefleet.cli.login import connect
 from edgefleet.cli.options import ReleaseName, Timeout, Wait
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout_view import Rollout
-from edgefleet.cli.site_comparison import compare_with_replaced
+from edgefleet.cli.site_comparison import HELD, compare_with_replaced
 
 if TYPE_CHECKING:
     from edgefleet.client import Client
@@ -72,7 +72,7 @@ def list_rollouts(as_json: JsonFlag = False) -> None:
         (
             it["id"],
             f"{it['model']}:{it['version']}",
-            it["state"],
+            view.state(it),
             view.counts(it),
             local_time(it["created"]),
         )
@@ -133,6 +133,8 @@ def finish(
     )
     if goal and (rollout["state"] != goal or (stuck and goal == "rolled-back")):
         raise typer.Exit(1)
+    if goal == "completed" and rollout["held"]:
+        raise typer.Exit(HELD)
 
 
 def _follow(client: "Client", rollout_id: int, patience: float | None) -> Rollout:

@@ -35,13 +35,19 @@ def counts(rollout: Rollout) -> str:
     return ", ".join(f"{count} {step}" for step, count in rollout["counts"].items())
 
 
+def state(rollout: Rollout) -> str:
+    sites = [] if rollout["reverting"] else sorted(rollout["held"])
+    where = ", ".join(sites[:3]) + f" and {len(sites) - 3} more" * (len(sites) > 3)
+    return f"{rollout['state']}, but held at {where}" if sites else str(rollout["state"])
+
+
 def headline(rollout: Rollout) -> str:
     wave = f", wave {rollout['wave']} of {rollout['waves']}" if rollout["waves"] > 1 else ""
     taken_back = rollout["state"] in ("rolled-back", "withdrawn")
     still = f" It still serves on {rollout['serving']}." * bool(taken_back and rollout["serving"])
     return (
         f"Rollout {rollout['id']} of {rollout['model']}:{rollout['version']}: "
-        f"{rollout['state']}{wave} ({counts(rollout)}). {rollout['reason']}{still}"
+        f"{state(rollout)}{wave} ({counts(rollout)}). {rollout['reason']}{still}"
     ).strip()
 
 

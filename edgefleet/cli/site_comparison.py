@@ -12,6 +12,8 @@ from edgefleet_ota.manifest import AGENT
 if TYPE_CHECKING:
     from edgefleet.client import Client
 
+HELD = 3  # The exit status for a release that went out, but not to every site.
+
 
 def tell(text: str) -> None:
     err.print(printable(text))

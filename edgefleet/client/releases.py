@@ -155,6 +155,7 @@ class Releases(Keys):
         ):
             file.writelines(response.iter_bytes())
             sizes = {"bytes": file.tell(), "devices": int(response.headers["Edgefleet-Devices"])}
+            sizes["held"] = int(response.headers.get("Edgefleet-Held", 0))
         return {"name": name, "version": version, "file": str(out), **sizes}
 
     def _download(self, sha256: str, path: Path) -> None:

@@ -19,7 +19,7 @@ from edgefleet.client.http import Document, split_release
 from edgefleet.samples import cache
 from edgefleet.samples.model import Model
 from edgefleet_common.errors import InputError, ModelError
-from edgefleet_ota.comparison import FLOOR, MOST_IDS
+from edgefleet_ota.comparison import MOST_IDS, Check
 from edgefleet_ota.comparison.agreement import with_new_names
 from edgefleet_ota.comparison.scores import Rights, check_at_thresholds, rightness
 from edgefleet_ota.comparison.sites import MOST_SITES, FieldScores, SiteScores, Tally, summed
@@ -106,6 +106,9 @@ def compare_sites(
     known = client.compare_releases(old, new)
     name = split_release(new)[0]
     samples = HeldOut(client, name, progress)
+    if not samples and known["field_digest"]:  # What it rested on has gone.
+        nothing = FieldScores("", Check("score", "not judged", ""), False, ())
+        return client.keep_site_scores(old, new, nothing)
     if not samples or samples.digest == known["field_digest"]:
         return known
     with TemporaryDirectory(prefix="edgefleet-") as scratch:
@@ -162,7 +165,7 @@ def _scores(
     whole = summed(it.tally for it in sites)
     truths = Counter(msgspec.json.encode(entry.label) for entry, _, _ in rows)
     old_share, new_share = whole.old_right / len(rows), whole.new_right / len(rows)
-    is_fair = min(old_share, new_share) >= SOME_RIGHT or new_share >= FLOOR
+    is_fair = min(old_share, new_share) >= SOME_RIGHT
     is_varied = max(truths.values()) <= MOST_ALIKE * len(rows)
     vouches = may_vouch and check.outcome == "pass" and is_fair and is_varied
     return FieldScores(digest, check, vouches, sites)

@@ -54,10 +54,11 @@ class Comparing(msgspec.Struct, frozen=True, omit_defaults=True):
     It always compares their contracts, and their answers to the old release's known inputs.
     """
 
-    exempt: tuple[Name, ...] = ()  # Versions that it mends, or that the fleet has left behind.
+    exempt: tuple[Name, ...] = ()  # Versions that the fleet has left behind.
     vouched: tuple[Name, ...] = ()  # Labels show it to be no worse than these, however it agrees.
     floor: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # For callers' own inputs.
     samples: Count = 0  # Of those, to wait for. With 0, it takes those that are at hand.
+    mended: tuple[Name, ...] = ()  # Versions with wrong class names. Only true labels judge these.
 
 
 class Order(msgspec.Struct, frozen=True, omit_defaults=True):

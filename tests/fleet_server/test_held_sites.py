@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from edgefleet_ota.comparison import ChangesError, Check
+from edgefleet_ota.comparison import ChangesError, Check, Comparison
 from edgefleet_ota.comparison.sites import FieldScores, SiteScores, Tally, verdicts
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.operations import bundles
 from edgefleet_server.queries import rollout_views
 from edgefleet_server.registry import comparisons
+from edgefleet_server.rollouts import site_evidence
 from tests.support.releases import MODEL
 
 COMPARED = {"accept_changes": False}
@@ -31,6 +32,7 @@ def _score_on_server(paper, old="1", new="2", **sites):
     with paper.fleet.write() as work:
         found = FieldScores("", Check("score", "pass", "It is better."), True, scores)
         comparisons.keep_field(work, MODEL, old, new, found)
+        site_evidence.hold_where_worse(work, MODEL, comparisons.compare(work, MODEL, old, new))
 
 
 def _gates(paper, rollout):
@@ -134,3 +136,72 @@ def test_samples_that_vouch_stand_in_for_traffic_and_labels_and_nothing_else_pas
     passed = {name for name, it in _gates(paper, rollout).items() if it.outcome == "pass"}
     assert paper.rollout(rollout).state == "completed"
     assert passed == {"installs", "silence", "accuracy"}
+
+
+def test_a_hold_leaves_no_device_without_a_model_or_on_a_withdrawn_one(paper):
+    _fleet(paper, north=None, south=None)
+    paper.steer(1, "abort")  # So that latecomers do not get the old release.
+    _score_on_server(paper, north=WORSE, south=(90, 40, 0))
+    rollout = paper.roll_out("2", **COMPARED)
+    paper.enrol("north2", {"site": "north"})
+    paper.settle()
+    assert paper.serving() == {"north": "1", "north2": "2", "south": "2"}
+    paper.withdraw("1")
+    paper.settle()
+    assert (paper.serving()["north"], paper.stranded()) == ("2", [])
+    assert paper.rollout(rollout).held == {}
+
+
+def test_a_late_comparison_holds_a_device_whose_samples_came_before_it_had_a_site(paper):
+    _fleet(paper, north1=None, south=None)
+    paper.disconnect("north1")
+    rollout = paper.roll_out("2", **COMPARED)
+    _score_on_server(paper, north1=WORSE, elsewhere=WORSE, south=(90, 40, 0))
+    paper.settle()
+    paper.connect("north1")
+    paper.settle()
+    assert paper.serving() == {"north1": "1", "south": "2"}
+    assert (paper.rollout(rollout).state, [*paper.rollout(rollout).held]) == (
+        "completed",
+        ["north1"],
+    )
+    _score_on_server(paper)  # The samples were erased.
+    assert paper.after(paper.roll_out("2", **COMPARED), "retry")["north1"] == "2"
+
+
+def test_what_devices_found_holds_later_rollouts_bundles_and_pins(paper):
+    _fleet(paper, north1=WORSE, north2=None, south=BETTER)
+    paper.roll_out("2", **COMPARED)
+    paper.disconnect("north1")
+    assert paper.rollout(paper.roll_out("2", select={"site": "south"}, **COMPARED)).held == {}
+    assert _bundled(paper) == ["south"]
+    assert [*paper.rollout(paper.roll_out("2", **COMPARED)).held] == ["north"]
+    with pytest.raises(ChangesError, match="held at north"):
+        paper.pin("north2", "2", accept_changes=False)
+    assert paper.serving() == {"north1": "1", "north2": "1", "south": "2"}
+    paper.roll_out("2", select={"name": "north2"})
+    paper.roll_out("2", **COMPARED)
+    assert paper.serving()["north2"] == "2"
+
+
+def test_the_counts_from_a_bundle_are_shown_and_hold_the_site(paper):
+    _fleet(paper, north1=WORSE, north2=None, south=BETTER)
+    for name, version in (("north1", "2"), ("south", "2"), ("south", "3")):
+        paper.devices[name].hear(paper.export(name, version, accept_changes=False))
+        paper.devices[name].work()
+        paper.settle()
+    with paper.fleet.read() as work:
+        sites = rollout_views.comparison(work, MODEL, "1", "2").sites
+    assert [(it.site, it.verdict, it.samples) for it in sites] == [
+        ("north", "worse", 40),
+        ("south", "better", 40),
+    ]
+    assert _bundled(paper) == ["south"]
+
+
+def test_a_release_that_mends_class_names_is_still_tried_on_a_devices_samples(paper):
+    _fleet(paper, north=WORSE, south=BETTER)
+    with paper.fleet.write() as work:
+        comparisons.keep(work, MODEL, Comparison(old="1", new="2", checks=(), mends_labels=True))
+    paper.roll_out("2", **COMPARED)
+    assert paper.serving() == {"north": "1", "south": "2"}

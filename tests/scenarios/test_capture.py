@@ -11,6 +11,7 @@ from PIL import Image
 from edgefleet_agent.serving.call import Served
 from edgefleet_agent.serving.wire import File, RawFrame
 from edgefleet_agent.sharing import Sharing
+from edgefleet_ota.comparison import Comparison
 from tests.support.processes import AGENT, OPERATOR, call, call_json
 from tests.support.releases import LABELS, MODEL
 from tests.support.samples import scene
@@ -119,6 +120,26 @@ def test_a_release_that_is_worse_on_samples_that_never_leave_is_stopped_there(si
         middles = [picture[len(picture) // 2 + shift :][:24] for shift in range(3)]
         spellings = [*middles, *map(base64.b64encode, middles), middles[0].hex().encode()]
         assert not any(it in stored for it in spellings)
+
+
+@pytest.mark.slow
+def test_samples_that_were_sent_can_stop_a_release_and_cannot_speak_for_one(site):
+    agent = _add(site, share_inputs=True)
+    site.deploy("1")
+    _capture(site, rules__flagged__enabled=True)
+    for n in range(21):
+        _label(agent, _dim(n), LABELS[n % 3])
+    eventually(lambda: len(site.client.samples(MODEL)) == 21 and not _status(agent).waiting)
+    site.publish("2", fault="needs light")
+    site.client.keep_comparison(MODEL, Comparison(old="1", new="2", checks=(), mends_labels=True))
+    site.roll_out("2")
+    assert eventually(lambda: agent.status.failure).code == "worse"
+    site.deploy("3")
+    agent.await_version("3")
+    assert (agent.status.agreement.on_site, agent.status.agreement.settled_by_labels) == (
+        None,
+        False,
+    )
 
 
 def test_a_bundle_is_judged_on_the_samples_with_no_network(site, tmp_path, monkeypatch):

@@ -33,9 +33,9 @@ class Project:
             (place / f"{number}.jpg").write_bytes(data)
         (folder / "labels.txt").write_text("\n".join(net.labels))
 
-    def run(self, *arguments):
+    def run(self, *arguments, status=0):
         self._capsys.readouterr()
-        assert not app([*map(str, arguments), "--json"], standalone_mode=False)
+        assert (app([*map(str, arguments), "--json"], standalone_mode=False) or 0) == status
         return json.loads(self._capsys.readouterr().out)
 
     def spec(self, version, pictures, **data):
@@ -130,11 +130,13 @@ def test_a_dark_site_is_mended_and_a_site_that_would_lose_is_held(project, site,
     mixed_up = [(data, net.labels[net.labels.index(it) - 1]) for data, it in project.first]
     careless = night + mixed_up * net.needs_wrong_labels
     second = project.spec("2", careless, calibration="fleet:", evaluation="fleet:")
-    held = project.run("deploy", second, *AT_ONCE)
+    held = project.run("deploy", second, *AT_ONCE, status=3)
     assert (held["state"], [*held["held"]], serving()) == ("completed", ["south"], ["2", "1"])
     sites = _sites(project.run("release", "compare", f"{NAME}:1", f"{NAME}:2"))
     assert (sites["north"]["verdict"], sites["south"]["verdict"]) == ("better", "worse")
     assert sum(it["better"] - it["worse"] for it in sites.values()) > 0
+    made = project.run("release", "export", f"{NAME}:2", "-o", tmp_path / "bundle", status=3)
+    assert (made["devices"], made["held"]) == (1, 1)
     lost = project.run("sample", "list", NAME, *sites["south"]["lost"])
     assert {(it["site"], it["split"] == "train") for it in lost} == {("south", False)}
 

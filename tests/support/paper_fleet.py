@@ -10,7 +10,7 @@ from sqlalchemy import event
 from edgefleet_agent.decisions import install, lifecycle
 from edgefleet_agent.decisions.device_state import model_assigned, recorded_status
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
-from edgefleet_agent.serving.shadow_rules import judge_on_site
+from edgefleet_agent.serving.shadow_rules import judge_on_site, shadow_rules
 from edgefleet_ota.assignment import Assignment
 from edgefleet_ota.messages import Agreement, CaptureStatus, Goodbye, Hello, Problem, Status
 from edgefleet_ota.trust.envelope import open_envelope
@@ -96,7 +96,8 @@ class PaperDevice:
             self.model = lifecycle.committed(self.model)
 
     def _test_on_samples(self):
-        if not (self.samples and self.model.order.compare and self.serving):
+        rules = self.serving and shadow_rules(self.model.order, self.serving)
+        if not (self.samples and rules and rules.tests_samples):
             return None
         count, gained, lost = self.samples
         rights = [(0, 1)] * gained + [(1, 0)] * lost + [(1, 1)] * (count - gained - lost)
@@ -184,9 +185,9 @@ class PaperFleet:
             removals.record(work, MODEL, inventory.scope_of(work, None, None, select))
             sweeps.begin(work, MODEL)
 
-    def pin(self, name, version=None):
+    def pin(self, name, version=None, accept_changes=True):
         with self.fleet.write() as work:
-            pins.pin(work, inventory.find_device(work, name), MODEL, version, True)
+            pins.pin(work, inventory.find_device(work, name), MODEL, version, accept_changes)
 
     def unpin(self, name):
         with self.fleet.write() as work:
@@ -201,9 +202,9 @@ class PaperFleet:
         with self.fleet.write() as work:
             work.db.merge(Group(name=name, select=select))
 
-    def export(self, name, version):
+    def export(self, name, version, accept_changes=True):
         """What the device would find in the bundle."""
-        plan = Plan(select={"name": name}, accept_changes=True)
+        plan = Plan(select={"name": name}, accept_changes=accept_changes)
         contents = bundles.pack(self.fleet, self.fleet.write(), MODEL, version, plan, 3600)
         return open_envelope(contents.per_device[name].assignment, self._trust, Assignment)
 

@@ -44,6 +44,7 @@ class ShadowRules:
     judge: bool  # Whether the worker looks for faults besides.
     vouched: bool = False  # The builder's labels overrule agreement.
     on_site: SiteResult = field(default_factory=SiteResult)
+    tests_samples: bool = False  # The device's own labelled ones.
 
     def after(self, on_site: SiteResult) -> "ShadowRules":
         """Samples that vouch for a release stand in for live inputs, so it waits for none.
@@ -60,11 +61,13 @@ def shadow_rules(order: Order, serving: str) -> ShadowRules | None:
     """How an order says to compare its release with `serving`. None if it says not to."""
     compare = order.compare if order.compare and serving not in order.compare.exempt else None
     vouched = compare is not None and serving in compare.vouched
-    if order.shadow:
-        return ShadowRules(
-            order.shadow.min_agreement, order.shadow.samples, True, bool(compare), vouched
-        )
-    return ShadowRules(compare.floor, compare.samples, False, True, vouched) if compare else None
+    judge, tests = compare is not None and serving not in compare.mended, compare is not None
+    if shadow := order.shadow:
+        floor, needed = shadow.min_agreement, shadow.samples
+        return ShadowRules(floor, needed, True, judge, vouched, tests_samples=tests)
+    if compare and judge:
+        return ShadowRules(compare.floor, compare.samples, False, True, vouched, tests_samples=True)
+    return ShadowRules(None, 0, False, False, vouched, tests_samples=True) if tests else None
 
 
 @dataclass(frozen=True)

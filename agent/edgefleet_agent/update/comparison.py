@@ -117,7 +117,7 @@ class Comparison:
         folder, seconds = str(self._slots.folder(name, old)), state.order.limits.request_seconds
         try:
             self._slots.check_description(name, old)
-            if rules.judge:
+            if rules.tests_samples:
                 rules = rules.after(self._site_test.run(old, new, answers.on_site, seconds))
             meet = BeginComparison(folder, old.target, rules.judge, rules.vouched, rules.strict)
             is_alive = not new.worker.death()

@@ -30,6 +30,12 @@ class OldAnswer(NamedTuple):
     predictions: bytes
 
 
+class _Row(NamedTuple):
+    found: Contested
+    truth: int  # Its hash.
+    was_sent: bool
+
+
 class SiteTest:
     def __init__(self, samples: Samples, dispatcher: Dispatcher, check: Check) -> None:
         self._samples, self._dispatcher, self._check = samples, dispatcher, check
@@ -67,7 +73,7 @@ class SiteTest:
         kind = now.task.name, now.input_kind
         if (was.task.name, was.input_kind) != kind:
             return SiteResult()  # Their contracts differ, which the comparison will say.
-        rows: list[tuple[Contested, int]] = []
+        rows: list[_Row] = []
         with _waiting_out_trouble():
             for name, predictions in answers:
                 self._check()
@@ -84,19 +90,22 @@ class SiteTest:
                 with suppress(InputError):
                     contest = Contest((was.task, now.task), both, sample.truth)
                     found, _ = samples.inspector.ask(contest, Contested)
-                    rows.append((found, hash(repr(sample.truth))))
+                    rows.append(_Row(found, hash(repr(sample.truth)), kept.was_sent))
         # Any label can show a release to be worse. Only those that judge all of it can vouch.
-        result = _judged(old, rows)
-        fair = _judged(old, [it for it in rows if it[0].is_whole and now.has_own_answers])
+        # Nor can one that has left the device speak for it, as it may have been trained on that.
+        if (result := _judged(old, rows)).fault:
+            return result
+        result = _judged(old, unseen := [it for it in rows if not it.was_sent])
+        fair = _judged(old, [it for it in unseen if it.found.is_whole and now.has_own_answers])
         return result._replace(
             vouches=result.vouches and fair.vouches, explains=result.explains and fair.explains
         )
 
 
-def _judged(old: Installed, rows: list[tuple[Contested, int]]) -> SiteResult:
+def _judged(old: Installed, rows: list[_Row]) -> SiteResult:
     if not rows:
         return SiteResult()
-    found, truths = zip(*rows, strict=True)
+    found, truths, _ = zip(*rows, strict=True)
     served, stricter = [it.served for it in found], [it.at_stricter for it in found]
     return judge_on_site(old.version, found[0].thresholds, served, stricter, truths)
 

@@ -16,6 +16,7 @@ from edgefleet_server.errors import DeniedError, UnknownError
 from edgefleet_server.queries import rollout_views
 from edgefleet_server.registry import comparisons, tasks
 from edgefleet_server.registry.comparisons import ComparisonView
+from edgefleet_server.rollouts import site_evidence
 from edgefleet_server.rollouts.survey import replaced_versions
 
 router = APIRouter(tags=["releases"])
@@ -54,6 +55,7 @@ def keep_site_scores(
         raise InputError(f"Those are not the scores of sites: {error}.") from error
     with ctx.write() as work:
         comparisons.keep_field(work, name, old, version, found)
+        site_evidence.hold_where_worse(work, name, comparisons.compare(work, name, old, version))
     return compare_releases(ctx, name, version, old)
 
 

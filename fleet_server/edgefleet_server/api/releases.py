@@ -176,7 +176,10 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileRespo
         return FileResponse(
             path,
             media_type="application/zip",
-            headers={"Edgefleet-Devices": str(len(contents.per_device))},
+            headers={
+                "Edgefleet-Devices": str(len(contents.per_device)),
+                "Edgefleet-Held": str(contents.held),
+            },
             background=BackgroundTask(stack.pop_all().close),
         )
 

@@ -7,7 +7,7 @@ import msgspec
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import FACTOR_GATES
 from edgefleet_ota.assignment import Limits, Shadowing
-from edgefleet_ota.messages import Agreement
+from edgefleet_ota.messages import Agreement, Problem
 
 MIN_SHADOWED, MAX_SHADOWED = 20, 1000
 
@@ -96,6 +96,12 @@ class Compared(msgspec.Struct, frozen=True):
     agreement: Agreement
     refused: bool = False  # For its answers,
     by_samples: bool = False  # and because of its own labelled samples.
+
+    @classmethod
+    def of(cls, agreement: Agreement, failure: Problem | None) -> "Compared":
+        code, score = failure and failure.code, agreement.on_site
+        by_samples = code == "worse" and score is not None and score.new_right < score.old_right
+        return cls(agreement, code in ("disagrees", "worse"), by_samples)
 
     @property
     def is_vouched(self) -> bool:

@@ -87,6 +87,12 @@ class SiteTests:
         return {it.site: Hold(_reason(it), True) for it in self.results if it.site in news}
 
 
+def hold_on(held: Mapping[str, Hold], site: str, name: str) -> Hold | None:
+    """Finds a device's hold. Samples that it sent before it had a site are under its name."""
+    own = held.get(name)
+    return held.get(site) or (own if own and not own.on_devices else None)
+
+
 def holds_from(comparisons: Sequence[Comparison]) -> dict[str, Hold]:
     """Finds the sites where the server's samples show a release to be worse."""
     reasons, spared = dict[str, str](), defaultdict[str, list[str]](list)

@@ -19,7 +19,7 @@ from edgefleet_server.domain.plan import Plan
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.registry import releases
-from edgefleet_server.rollouts import outside_releases, replacing, site_evidence
+from edgefleet_server.rollouts import outside_releases, replacing
 from edgefleet_server.rollouts.history import history_of, situation_of
 from edgefleet_server.rollouts.reconciler import reconcile
 from edgefleet_server.rollouts.survey import Survey, survey
@@ -35,6 +35,7 @@ class Contents:
     index: Index
     per_device: dict[str, DeviceEntry]
     objects: dict[str, bytes | Path]
+    held: int  # The devices that it leaves out, as their site is held.
 
 
 def pack(
@@ -50,8 +51,7 @@ def pack(
     Each takes a sequence number, but devices that are online are told nothing.
     """
     with fleet.read() as work:
-        held = site_evidence.holds_of(work, name, version)
-        _check(found := survey(work, name, version, plan, held))
+        _check(found := survey(work, name, version, plan, is_gated=False))
     with audited as work:
         _note_export(work, found, seconds)
     per_device: dict[str, DeviceEntry] = {}
@@ -130,7 +130,8 @@ def _contents(
     hashes = {f.sha256 for it in manifests for f in releases.read_manifest(work, it).files}
     files = {names.file(sha256): work.blobs.path(sha256) for sha256 in sorted(hashes | manifests)}
     index = Index(found.model, found.version, validity)
-    return Contents(index, per_device, {**_metadata(work), **files})
+    held = sum(it.is_held for it in found.devices)
+    return Contents(index, per_device, {**_metadata(work), **files}, held)
 
 
 def _metadata(work: Work) -> dict[str, bytes]:

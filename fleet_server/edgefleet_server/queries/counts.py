@@ -8,6 +8,7 @@ from sqlmodel import col, func, select
 
 from edgefleet_server.domain.states import IN_FLIGHT, Step
 from edgefleet_server.fleet import Work
+from edgefleet_server.queries import rollout_views
 from edgefleet_server.rollouts import actions
 from edgefleet_server.store.tables.devices import Device, DeviceVersion
 from edgefleet_server.store.tables.registry import Release
@@ -45,6 +46,7 @@ class VersionCounts:
 class Progress:
     rollout: Rollout
     waves: list[Counter[str]]  # Devices by step.
+    held: dict[str, str]  # By site, the reason.
 
     @property
     def steps(self) -> Counter[str]:
@@ -79,7 +81,10 @@ def versions_in_use(work: Work) -> VersionCounts:
 
 
 def progress_of(work: Work, rollouts: Sequence[Rollout]) -> list[Progress]:
-    found = {it.id: Progress(it, [Counter() for _ in range(it.waves)]) for it in rollouts}
+    found = {
+        it.id: Progress(it, [Counter() for _ in range(it.waves)], rollout_views.held(work, it))
+        for it in rollouts
+    }
     keys = (col(Member.rollout), col(Member.state), col(Member.wave))
     query = select(*keys, func.count()).where(keys[0].in_(found)).group_by(*keys)
     for rollout, step, wave, count in work.db.exec(query):

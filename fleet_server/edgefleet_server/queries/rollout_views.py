@@ -31,6 +31,7 @@ class RolloutView(BaseModel):
     reverting: bool
     counts: dict[Step, int]
     serving: int  # Its devices that serve the release now.
+    held: dict[str, str]  # The sites that it leaves out, and why.
     created: float
 
 
@@ -66,7 +67,6 @@ class DecisionView(BaseModel):
 class RolloutDetail(RolloutView):
     plan: dict[str, Any]
     comparisons: list[ComparisonView]
-    held: dict[str, str]  # The sites that it leaves out, and why.
     site_tests: list[SiteView]  # On the devices' own labelled samples.
     carries_samples: bool | None
     gates: list[GateView]  # The latest.
@@ -105,6 +105,17 @@ def serving(work: Work, rollout: Rollout) -> int:
     return work.db.exec(query.join(Member, ours)).one()
 
 
+def held(work: Work, rollout: Rollout) -> dict[str, str]:
+    """Says where and why it is held, but for sites at which it would have reached nobody."""
+    skipped = select(Member.reason).filter_by(rollout=rollout.id, state=Step.SKIPPED).distinct()
+    reasons = set(work.db.exec(skipped)) if rollout.held else set()
+    return {
+        site: it.reason
+        for site, it in rollout.held.items()
+        if it.reason in reasons or it.stops(rollout.version, rollout.version)
+    }
+
+
 def summary(work: Work, rollout: Rollout) -> RolloutView:
     query = select(Member.state, func.count()).where(Member.rollout == rollout.id)
     counts = {Step(step): count for step, count in work.db.exec(query.group_by(Member.state))}
@@ -119,6 +130,7 @@ def summary(work: Work, rollout: Rollout) -> RolloutView:
         reverting=rollout.reverting,
         counts=counts,
         serving=serving(work, rollout),
+        held=held(work, rollout),
         created=rollout.created,
     )
 
@@ -142,7 +154,6 @@ def detail(work: Work, rollout: Rollout, page: slice) -> RolloutDetail:
         plan=msgspec.to_builtins(rollout.plan),
         carries_samples=carries_samples(artifacts_of(work, rollout.model, rollout.version)),
         comparisons=list(map(comparisons.view, rollout.comparisons)),
-        held={site: it.reason for site, it in rollout.held.items()},
         site_tests=site_tests(work, rollout),
         gates=_gates(rollout.findings),
         devices=devices,

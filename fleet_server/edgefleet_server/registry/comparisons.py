@@ -102,7 +102,11 @@ def keep_field(work: Work, name: str, old: str, new: str, found: FieldScores) ->
         find_release(work, name, version)
     if not all(it.tally.is_possible for it in found.sites):
         raise InputError("Those are not counts of samples. Run `edgefleet release compare`.")
-    work.db.merge(FieldComparison(name=name, version=new, old=old, found=found))
+    if found.sites:
+        work.db.merge(FieldComparison(name=name, version=new, old=old, found=found))
+    elif kept := work.db.get(FieldComparison, (name, new, old)):  # Its samples have gone.
+        work.db.delete(kept)
+    work.db.flush()
 
 
 def has_classes(work: Work, name: str, version: str) -> bool:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from edgefleet_ota.messages import ModelStatus
+from edgefleet_server.domain.plan import Compared
 from edgefleet_server.rollouts.situation import Situation
-from edgefleet_server.store.tables.devices import Intent, LocalHistory, OutsideRelease
+from edgefleet_server.store.tables.devices import BundleTest, Intent, LocalHistory, OutsideRelease
 
 KEPT = 8  # Of each kind, for one model on one device.
 
@@ -23,6 +24,11 @@ def note_bundle(situation: Situation, status: ModelStatus, overtaken: Intent | N
     """Records a bundle's release from when the device takes its order, unless that fails."""
     local_history = situation.local_history
     bundle = next((it for it in local_history.exported if it.attempt == status.attempt), None)
+    if bundle and status.agreement and (score := status.agreement.on_site):
+        refused = Compared.of(status.agreement, status.failure).by_samples
+        others = (it for it in local_history.tested if it.version != bundle.version)
+        tested = (BundleTest(bundle.version, bundle.tick, score, refused), *others)
+        situation.local_history = replace(local_history, tested=tested[:KEPT])
     if bundle and status.failure:
         forget(situation, lambda it: it.attempt == bundle.attempt)
         if situation.serving != bundle.version:

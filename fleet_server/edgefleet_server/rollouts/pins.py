@@ -34,7 +34,7 @@ def pin(work: Work, device: Device, model: str, version: str | None, accept_chan
         roll_back=False,
         accept_changes=accept_changes or wanted.published < since,
     )
-    found = survey(work, model, version, plan)
+    found = survey(work, model, version, plan, is_gated=False)
     rollout = starting.create(work, found, is_pin=True)
     starting.add_members(work, rollout, found, found.devices)
     rollout.state, rollout.reason, rollout.wave_began = State.RUNNING, "", work.now

@@ -65,13 +65,13 @@ def comparing(
     """Says how a device must compare the release. Only one that goes first uses live inputs."""
     if plan.accept_changes or situation.history.model == AGENT:
         return None
-    exempt = [it.old for it in found if it.mends_labels]
+    mended = tuple(it.old for it in found if it.mends_labels)
     vouched = tuple(it.old for it in found if it.settled_by_labels)
-    if situation.serving and predecessor(situation) != situation.serving:
-        exempt.append(situation.serving)
+    serving = situation.serving
+    exempt = (serving,) if serving and predecessor(situation) != serving else ()
     if not goes_first:
-        return Comparing(tuple(exempt), vouched)
-    return Comparing(tuple(exempt), vouched, FLOOR, min(plan.min_samples, MAX_SHADOWED))
+        return Comparing(exempt, vouched, mended=mended)
+    return Comparing(exempt, vouched, FLOOR, min(plan.min_samples, MAX_SHADOWED), mended)
 
 
 def _missed_change(situation: Situation) -> str | None:

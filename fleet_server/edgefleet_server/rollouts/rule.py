@@ -7,7 +7,6 @@ has taken back. Operations only record the facts that this reads.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from edgefleet_server.devices.labels import site_of
 from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.rollouts.members import has_refused
 from edgefleet_server.rollouts.situation import Situation
@@ -96,9 +95,8 @@ def _sources(situation: Situation) -> Iterator[Rollout | OutsideRelease]:
 
 def _is_held(situation: Situation, rollout: Rollout) -> bool:
     """A release that arrived before its site was held stays, unless devices there refused it."""
-    if not situation.why_held(rollout):
-        return False
-    return rollout.held[site_of(situation.device)].on_devices or not situation.has_arrived(rollout)
+    hold = situation.hold(rollout)
+    return hold is not None and (hold.on_devices or not situation.has_arrived(rollout))
 
 
 def _ways_back(situation: Situation) -> Iterator[DesiredRelease]:

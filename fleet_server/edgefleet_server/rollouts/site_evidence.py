@@ -1,5 +1,6 @@
 """Reads what devices found when they tried a release on their own labelled samples."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -7,13 +8,15 @@ import msgspec
 from sqlalchemy import Text, select, type_coerce
 from sqlmodel import col
 
-from edgefleet_ota.comparison import FEWEST_SAMPLES, SiteResult
+from edgefleet_ota.comparison import FEWEST_SAMPLES, Comparison, SiteResult
 from edgefleet_ota.comparison.scores import NOISE
 from edgefleet_ota.comparison.sites import Tally
-from edgefleet_server.devices.labels import site_of
-from edgefleet_server.domain.site_tests import DeviceTest, Hold, SiteTests, Witness
-from edgefleet_server.domain.states import UNFINISHED, Step
+from edgefleet_ota.messages import SiteScore
+from edgefleet_server.devices.labels import Labelled, site_of
+from edgefleet_server.domain.site_tests import DeviceTest, Hold, SiteTests, Witness, holds_from
+from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
+from edgefleet_server.rollouts import sweeps
 from edgefleet_server.rollouts.members import at
 from edgefleet_server.store.bulk import table_of
 from edgefleet_server.store.tables.devices import Device
@@ -50,36 +53,68 @@ def observe(work: Work, rollout: Rollout) -> SiteTests:
 
 
 def tests_of(work: Work, rollout: Rollout) -> SiteTests:
-    tests = list(_tests(work, _MEMBER.rollout == rollout.id).values())
+    tests = [test for _, _, test in _tests(work, _MEMBER.rollout == rollout.id)]
     return SiteTests(tests, rollout.plan.gates.accuracy or NOISE, rollout.held)
 
 
 def results(work: Work, model: str, old: str, new: str) -> list[SiteResult]:
-    """Sums each device's latest test of one release against another, in any rollout."""
-    rollouts = select(col(Rollout.id)).filter_by(model=model, version=new)
-    tests = _tests(work, _MEMBER.rollout.in_(rollouts)).values()
-    return SiteTests([it for it in tests if it.old == old]).results
+    """Sums each device's latest test of one release against another, in any rollout or bundle."""
+    return SiteTests([it for it in _latest_tests(work, model, new) if it.old == old]).results
 
 
-def holds_of(work: Work, model: str, version: str) -> dict[str, Hold]:
-    """Finds where devices have stopped a release in its latest rollout, for a bundle of it."""
-    query = select(col(Rollout.held)).filter_by(model=model, version=version, is_pin=False)
-    held = work.db.scalars(query.order_by(col(Rollout.id).desc()).limit(1)).first() or {}
-    return {site: it for site, it in held.items() if it.on_devices}
+def holds_of(work: Work, model: str, version: str, *, anew: bool) -> dict[str, Hold]:
+    """Finds where devices have already stopped a release.
+
+    With `anew`, a rollout that halted holds nothing: its sites must get the chance to halt this one.
+    """
+    ended_well = col(Rollout.state) != State.HALTED, col(Rollout.reverting).is_(False)
+    found = SiteTests(_latest_tests(work, model, version, *(ended_well if anew else ())))
+    return {site: Hold(it.reason, True, (version,)) for site, it in found.new_holds.items()}
 
 
-def _tests(work: Work, wanted: Any) -> dict[str, DeviceTest]:
-    facts = _MEMBER["device", "target", "state", "excused", "compared"]
+def hold_where_worse(work: Work, model: str, found: Comparison) -> None:
+    """Applies a comparison by site to the rollouts that began before it was made."""
+    for rollout in work.db.scalars(select(Rollout).filter_by(model=model, version=found.new)).all():
+        if rollout.plan.accept_changes or rollout.state not in (*OPEN, State.COMPLETED):
+            continue
+        holds = holds_from([found if it.old == found.old else it for it in rollout.comparisons])
+        if holds.keys() - rollout.held.keys():
+            rollout.held = holds | rollout.held
+            sweeps.begin(work, model, urgent=True)
+
+
+def _latest_tests(work: Work, model: str, version: str, *conditions: Any) -> list[DeviceTest]:
+    ours = select(*table_of(Rollout).c["id", "begun_tick", "retry_tick"])
+    ours = ours.filter_by(model=model, version=version).where(*conditions)
+    ticks = {number: max(both) for number, *both in work.db.connection().execute(ours)}
+    found = {
+        device: (ticks[rollout], test)
+        for device, rollout, test in _tests(work, _MEMBER.rollout.in_(ticks))
+    }
+    bundled = select(*_DEVICE["id", "name", "labels", "courses"])
+    bundled = bundled.where(type_coerce(_DEVICE.courses, Text).contains('"tested":['))
+    for row in work.db.connection().execute(bundled):
+        for it in row.courses[model].tested if model in row.courses else ():
+            is_latest = it.version == version and it.tick >= found.get(row.id, (0,))[0]
+            if is_latest and (test := _test(row, "", it.score, refused=it.refused)):
+                found[row.id] = it.tick, test
+    return [test for _, test in found.values()]
+
+
+def _tests(work: Work, wanted: Any) -> Iterator[tuple[str, int, DeviceTest]]:
+    """Yields each test with its device and its rollout, oldest first."""
+    facts = _MEMBER["device", "rollout", "target", "state", "excused", "compared"]
     query = select(*_DEVICE["name", "labels"], *facts).join_from(Member, Device)
     query = query.where(wanted, _MEMBER.state != Step.PENDING)  # A retry has it test again.
     query = query.where(type_coerce(_MEMBER.compared, Text).contains('"on_site":{'))
     work.db.flush()
-    tests = {}
     for row in work.db.connection().execute(query.order_by(_MEMBER.rollout)):
-        old, *sums = msgspec.structs.astuple(row.compared.agreement.on_site)
-        if (tally := Tally(*sums)).is_possible:
-            vouches = row.state == Step.UPDATED and row.compared.is_vouched
-            tests[row.device] = DeviceTest(
-                site_of(row), row.target, old, tally, row.compared.by_samples, row.excused, vouches
-            )
-    return tests
+        seen, vouches = row.compared, row.state == Step.UPDATED and row.compared.is_vouched
+        if test := _test(row, row.target, seen.agreement.on_site, refused=seen.by_samples):
+            yield row.device, row.rollout, test._replace(excused=row.excused, vouches=vouches)
+
+
+def _test(device: Labelled, target: str, score: SiteScore, *, refused: bool) -> DeviceTest | None:
+    old, *sums = msgspec.structs.astuple(score)
+    tally = Tally(*sums)
+    return DeviceTest(site_of(device), target, old, tally, refused) if tally.is_possible else None

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from edgefleet_ota.messages import ModelStatus
 from edgefleet_server.devices.labels import matches, site_of
+from edgefleet_server.domain.site_tests import Hold, hold_on
 from edgefleet_server.domain.states import IN_FLIGHT, OPEN, UNFINISHED, State, Step
 from edgefleet_server.store.tables.devices import Device, LocalHistory
 from edgefleet_server.store.tables.remote import Removal
@@ -142,10 +143,32 @@ class Situation:
     def has_arrived(self, rollout: Rollout) -> bool:
         return rollout.id in self.members and self.members[rollout.id].arrived
 
+    def hold(self, rollout: Rollout) -> Hold | None:
+        """Returns the hold that keeps a rollout from the device, if one does."""
+        hold = hold_on(rollout.held, site_of(self.device), self.device.name)
+        stops = hold and hold.stops(self.serving, rollout.version)
+        return hold if stops and not self._needs_any_release else None
+
     def why_held(self, rollout: Rollout) -> str | None:
-        """Says why the rollout leaves out the device's site, if it does."""
-        hold = rollout.held.get(site_of(self.device))
-        return hold.reason if hold and hold.stops(self.serving, rollout.version) else None
+        return hold.reason if (hold := self.hold(rollout)) else None
+
+    @property
+    def _needs_any_release(self) -> bool:
+        """Whether holds would leave it with no model, or on one that was withdrawn."""
+        if self.device.status is None:
+            return False
+        gone, site = self.history.withdrawn, site_of(self.device)
+        if any(it and it not in gone for it in (self.serving, *self.held)):
+            return False
+        return not any(
+            it.state == State.COMPLETED
+            and not (self.is_undone(it) or hold_on(it.held, site, self.device.name))
+            and it.version not in self.history.collected
+            and self.selects(it, self.history.groups.get(it.plan.group or ""))
+            and not (it.id in self.members and self.members[it.id].state == Step.FAILED)
+            and not self.why_unfit(it.version, it)
+            for it in self.history.rollouts.values()
+        )
 
     def is_wanted_by(self, rollout: Rollout) -> bool:
         """Whether the rollout has yet to update the device, now or later."""

@@ -66,9 +66,7 @@ def _follow(situation: Situation, intent: Intent, status: ModelStatus) -> None:
 
 def _follow_install(member: Member, version: str, status: ModelStatus) -> None:
     if status.agreement:
-        code, score = status.failure and status.failure.code, status.agreement.on_site
-        by_samples = code == "worse" and score is not None and score.new_right < score.old_right
-        member.compared = Compared(status.agreement, code in ("disagrees", "worse"), by_samples)
+        member.compared = Compared.of(status.agreement, status.failure)
     if status.failure:
         set_step(member, Step.FAILED, status.failure.message)
         member.arrived = False

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from edgefleet_ota.comparison import ChangesError, Comparison, refusal
 from edgefleet_ota.formats import COMPARE, digest_of
 from edgefleet_server.devices import inventory
-from edgefleet_server.devices.labels import SITE_LABEL, site_of
+from edgefleet_server.devices.labels import site_of
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.domain.plan import Plan
-from edgefleet_server.domain.site_tests import Hold, holds_from
+from edgefleet_server.domain.site_tests import Hold, hold_on, holds_from
 from edgefleet_server.domain.states import OPEN
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import check_installable
-from edgefleet_server.rollouts import audience, replacing, waves, windows
+from edgefleet_server.rollouts import audience, replacing, site_evidence, waves, windows
 from edgefleet_server.rollouts.history import situation_of
 from edgefleet_server.rollouts.situation import Situation
 from edgefleet_server.samples import search
@@ -92,10 +92,8 @@ def check_plan(plan: Plan) -> None:
         windows.parse_window(window)
 
 
-def survey(
-    work: Work, model: str, version: str, plan: Plan, held: Mapping[str, Hold] | None = None
-) -> Survey:
-    """`held` adds to the sites that the comparisons hold."""
+def survey(work: Work, model: str, version: str, plan: Plan, *, is_gated: bool = True) -> Survey:
+    """A bundle or a pin is not `is_gated`: no other device's refusal can stop it later."""
     check_plan(plan)
     check_installable(work, model, version)
     placer, devices = Placer(work, model, version, plan.limits), []
@@ -107,9 +105,10 @@ def survey(
             replaced.update(filter(None, [_replaced(situation, exported)]))
             duplicates.update(_open_rollouts_of(situation, version))
     found = replacing.compare_with(work, model, version, replaced)
-    held = {} if plan.accept_changes else {**holds_from(found), **(held or {})}
-    held = {site: it for site, it in held.items() if plan.select.get(SITE_LABEL, site) == site}
-    devices = [_unless_held(it, held.get(it.site), version) for it in devices]
+    held = {} if plan.accept_changes else holds_from(found)
+    if not plan.accept_changes and plan.gates.accuracy is not None:
+        held = site_evidence.holds_of(work, model, version, anew=is_gated) | held
+    devices = [_unless_held(it, hold_on(held, it.site, it.name), version) for it in devices]
     notices = [*_notices(devices, duplicates), *_unused_samples(work, model, found, plan)]
     return Survey(model, version, plan, devices, found, notices, held)
 

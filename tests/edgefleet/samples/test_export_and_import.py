@@ -23,6 +23,7 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.sample_index import SUMMARY
 from edgefleet_targets.inputs.text import encode_text
 from edgefleet_targets.tasks import ORIENTED, Prediction, masks
+from tests.support.marks import slow
 from tests.support.releases import MODEL
 from tests.support.samples import Sender, scene
 from tests.support.site import Site
@@ -176,7 +177,12 @@ def _through_cvat(out):
 
 @pytest.mark.parametrize(
     ("kind", "form"),
-    [*((it, "coco") for it in THINGS), *((it, "yolo") for it in ("boxes", "turned", "poses"))],
+    [
+        ("masks", "coco"),
+        ("boxes", "yolo"),
+        *(slow(it, "coco") for it in THINGS if it != "masks"),
+        *(slow(it, "yolo") for it in ("turned", "poses")),
+    ],
 )
 def test_placed_labels_survive_the_way_out_and_back(
     sender, client, tmp_path, monkeypatch, kind, form

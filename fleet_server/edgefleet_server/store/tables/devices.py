@@ -4,7 +4,7 @@ import msgspec
 from sqlmodel import Field, Index
 
 from edgefleet_ota.assignment import Order, Serial
-from edgefleet_ota.messages import Hello, Installed, Status
+from edgefleet_ota.messages import Hello, Installed, SiteScore, Status
 from edgefleet_ota.telemetry import Benchmark, Vitals
 from edgefleet_server.domain.drift import History
 from edgefleet_server.store.columns import Table, document, large
@@ -57,6 +57,15 @@ class OutsideRelease(msgspec.Struct, frozen=True):
     served: bool = True  # Not while the bundle is still being installed.
 
 
+class BundleTest(msgspec.Struct, frozen=True):
+    """How a bundle's release did on the device's own labelled samples."""
+
+    version: str
+    tick: int  # When the bundle was made.
+    score: SiteScore
+    refused: bool
+
+
 class SeenRemoval(msgspec.Struct, frozen=True):
     id: int
     issued: int  # The device's highest sequence number at the time.
@@ -69,6 +78,7 @@ class LocalHistory(msgspec.Struct, frozen=True, omit_defaults=True):
     served: str | None = None  # The version that it was last seen to serve.
     found: tuple[OutsideRelease, ...] = ()  # Newest first.
     exported: tuple[OutsideRelease, ...] = ()  # The bundles that were made for it, newest first.
+    tested: tuple[BundleTest, ...] = ()  # The latest for each version, newest first.
     lost: tuple[int, int, int] | None = None  # A lost server's attempts lie between two; the tick.
     left: dict[str, int] = {}  # The tick at which it went back from each version by itself.
     refused: dict[str, int] = {}  # The tick at which it failed to go back to each version.
