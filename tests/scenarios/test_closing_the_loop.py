@@ -111,8 +111,14 @@ def _capture_and_label(project, agents):
     assert project.run("sample", "import", NAME, table)["labelled"] == len(rows)
 
 
-@pytest.mark.parametrize("project", ["tiny", slow("mobilenet")], indirect=True)
-def test_a_dark_site_is_mended_and_a_site_that_would_lose_is_held(project, site, tmp_path):
+@pytest.mark.parametrize(
+    ("project", "is_whole"),
+    [("tiny", False), slow("tiny", True), slow("mobilenet", True)],
+    indirect=["project"],
+)
+def test_a_dark_site_is_mended_and_a_site_that_would_lose_is_held(
+    project, is_whole, site, tmp_path
+):
     quick = {"launch": ThreadWorker, "heartbeat_seconds": 0.2, "share_inputs": True}
     agents = {it: site.add(it, {"site": it}, "cpu", **quick) for it in ("north", "south")}
     client, net = site.client, project.net
@@ -121,7 +127,8 @@ def test_a_dark_site_is_mended_and_a_site_that_would_lose_is_held(project, site,
         return [_ask(it, project.first[0][0]) for it in agents.values()]
 
     project.deploy("1", project.first, calibration="first")
-    _go_dark(project, agents["north"])
+    if is_whole:
+        _go_dark(project, agents["north"])
     _capture_and_label(project, agents)
     project.run("capture", "stop", NAME, "--wait")
 
@@ -148,7 +155,8 @@ def test_a_dark_site_is_mended_and_a_site_that_would_lose_is_held(project, site,
     assert sites["south"]["verdict"] != "worse"
     held_out = [it for it in client.samples(NAME, site="north") if it["split"] != "train"]
     assert sites["north"]["samples"] == len(held_out)
-    _check_pin_and_erasure(project, careless, held_out[0], tmp_path / "cache")
+    if is_whole:
+        _check_pin_and_erasure(project, careless, held_out[0], tmp_path / "cache")
 
 
 def _check_pin_and_erasure(project, pictures, sample, cache):

@@ -65,7 +65,7 @@ def results(work: Work, model: str, old: str, new: str) -> list[SiteResult]:
 def holds_of(work: Work, model: str, version: str, *, anew: bool) -> dict[str, Hold]:
     """Finds where devices have already stopped a release.
 
-    With `anew`, a rollout that halted holds nothing: its sites must get the chance to halt this one.
+    With `anew`, a rollout that halted holds nothing: its sites must be able to halt this one.
     """
     ended_well = col(Rollout.state) != State.HALTED, col(Rollout.reverting).is_(False)
     found = SiteTests(_latest_tests(work, model, version, *(ended_well if anew else ())))

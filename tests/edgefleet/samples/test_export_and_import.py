@@ -17,7 +17,7 @@ import yaml
 from edgefleet import export_samples, import_labels
 from edgefleet.samples import building
 from edgefleet_builder.data import read_dataset
-from edgefleet_builder.data.field import with_fetched
+from edgefleet_builder.data.field import used, with_fetched
 from edgefleet_builder.spec import Data, Spec
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.sample_index import SUMMARY
@@ -290,6 +290,13 @@ def test_fleet_in_a_spec_takes_only_whole_labels_outside_train_and_marks_hidden_
     assert {*read("calibration", "fleet:").digests} == {
         it["sha256"] for it in stored if it["split"] == "train"
     }
+    pin = used(data).source
+    assert used(read("evaluation", pin)) == used(data)
+    client.delete_samples(MODEL, [it["id"] for it in usable if it["sha256"] == min(data.digests)])
+    assert [*tmp_path.rglob(f"{min(data.digests)}*")]
+    with pytest.raises(InputError, match=r"changed since they were pinned|No sample"):
+        used(read("evaluation", pin))
+    assert not [*tmp_path.rglob(f"{min(data.digests)}*")]
     for written, words in (
         ("fleet:stie=north", "Did you mean site"),
         ("fleet:north", "no filter"),
