@@ -45,9 +45,16 @@ class RecipeChooser:
 
     def weights_only(self) -> Recipe | None:
         """Returns the recipe that is as small as INT8, and computes in float."""
-        names = tuple(layer.name for layer in self._backend.layers)
-        is_possible = "pack_floats" in self._backend.savings and self._backend.max_float_macs == 1
-        return Recipe("mixed", float_layers=names, pack_floats=True) if is_possible else None
+        backend = self._backend
+        if "pack_floats" not in backend.savings or backend.max_float_macs < 1:
+            return None
+        return Recipe(
+            "mixed",
+            backend.methods[0],
+            correct_bias="correct_bias" in backend.recipe_options,
+            float_layers=tuple(layer.name for layer in backend.layers),
+            pack_floats=True,
+        )
 
     def with_savings(self, recipe: Recipe) -> Recipe:
         """Adds each option that saves time or size, unless it costs much accuracy."""

@@ -13,6 +13,7 @@ from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_grap
 from edgefleet_builder.backends.onnx_runtime.packing import pack_weights
 from edgefleet_builder.backends.onnx_runtime.weights import (
     graph_to_quantise,
+    prepare_packing,
     prepare_weights,
     recipe_options_for,
 )
@@ -87,6 +88,7 @@ class OnnxBackend(Backend):
         if recipe.precision == "fp16":
             return self._write_fp16(model, folder)
         if recipe.quantises:
+            prepare_packing(model, graph, recipe)
             model = self._quantise(model, graph, recipe)
         if recipe.pack_floats:
             pack_weights(model, recipe.float_layers)

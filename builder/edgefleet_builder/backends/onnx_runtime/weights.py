@@ -7,11 +7,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from edgefleet_builder.backends import Recipe
 from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_graph, store, weights_of
 from edgefleet_builder.graph.layers import Layer
 from edgefleet_builder.graph.portable import attributes_of
 from edgefleet_builder.graph.ranges import Range
 from edgefleet_builder.graph.weights import (
+    LEAST_PACKED,
     LEVELS,
     avoid_bias_overflow,
     rounded_by_kernel,
@@ -72,6 +74,14 @@ def prepare_weights(
             bias = bias + np.einsum("goik,gi->go", lost, means).ravel()
             store(weights[node.input[2]], bias)
         store(weights[node.input[1]], avoid_bias_overflow(weight, bias, ranges[node.input[0]]))
+
+
+def prepare_packing(model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe) -> None:
+    """Corrects the float layers whose weights will be stored in 8 bits, as if quantised."""
+    if recipe.pack_floats and recipe.correct_bias:
+        left = (it for it in graph.layers if it.name in recipe.float_layers)
+        layers = [it for it in left if it.core.weights >= LEAST_PACKED]
+        prepare_weights(model, graph, layers, graph.ranges(recipe.calibration), correct_bias=True)
 
 
 def _is_simple_layer(node: onnx.NodeProto) -> bool:

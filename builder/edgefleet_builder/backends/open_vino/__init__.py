@@ -14,6 +14,7 @@ from edgefleet_builder.backends.onnx_runtime import require_onnx, shared_cpu_bac
 from edgefleet_builder.backends.onnx_runtime.graph import float_graph
 from edgefleet_builder.backends.onnx_runtime.weights import (
     graph_to_quantise,
+    prepare_packing,
     prepare_weights,
     recipe_options_for,
 )
@@ -56,7 +57,7 @@ class OpenVinoBackend(Backend):
     def write(self, recipe: Recipe, folder: Path) -> Built:
         if not self.job.source.is_float:
             model = self._convert(self.job.source.path)
-        elif recipe.quantises and recipe.quantised(self.layers):
+        elif recipe.quantises:
             model = self._quantise(recipe, folder)
         else:
             model = self._convert(float_graph(self.job).path)
@@ -76,9 +77,12 @@ class OpenVinoBackend(Backend):
         prepare_weights(
             source, graph, layers, ranges, correct_bias=recipe.correct_bias, levels=levels
         )
+        prepare_packing(source, graph, recipe)
         onnx.save(source, path := folder / "float.onnx")
         model = self._convert(path)
         path.unlink()
+        if not layers:
+            return model
         return quantise(self.job, model, layers, ranges, graph.statistics, seven_bits=seven_bits)
 
     def _convert(self, path: Path) -> Any:
