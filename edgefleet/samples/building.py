@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,15 +37,32 @@ def build(
     targets: Iterable[str],
     out: AnyPath,
     *,
+    previous: AnyPath | None = None,
+    rebuild: bool = False,
+    allow_pickle: bool = False,
+    mlflow: str | None = None,
+    progress: Callable[[Step], None] | None = None,
+    ray: str | None = None,
+    place: Mapping[str, Mapping[str, str]] | None = None,
     client: Client | None = None,
-    **options: Any,
 ) -> Report:
-    """Builds a release. `options` are those of `edgefleet_builder.build`.
+    """Builds a release, as `edgefleet_builder.build` does.
 
     `fleet:` in the spec names samples on the server of `client`, or else of the saved login.
     """
-    fetch = partial(_fetch, client, options.get("progress"))
-    return edgefleet_builder.build(spec_path, targets, out, fetch=fetch, **options)
+    return edgefleet_builder.build(
+        spec_path,
+        targets,
+        out,
+        previous=previous,
+        rebuild=rebuild,
+        allow_pickle=allow_pickle,
+        mlflow=mlflow,
+        progress=progress,
+        ray=ray,
+        place=place,
+        fetch=partial(_fetch, client, progress),
+    )
 
 
 def compare_releases(

@@ -44,10 +44,10 @@ def test_a_busy_worker_that_has_begun_to_answer_wrongly_is_replaced(site, monkey
     site.deploy("1")
     outputs, broken = Pipeline.outputs, []
 
-    def decayed(pipeline, prepared):
+    def decayed(pipeline, *given):
         broken.extend([] if broken else [pipeline])
         step = -1 if pipeline is broken[0] else 1
-        return {name: it[:, ::step] for name, it in outputs(pipeline, prepared).items()}
+        return {name: it[:, ::step] for name, it in outputs(pipeline, *given).items()}
 
     monkeypatch.setattr(Pipeline, "outputs", decayed)
     monkeypatch.setattr(probe, "BUSY_SECONDS", 0)

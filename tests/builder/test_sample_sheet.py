@@ -86,7 +86,8 @@ def test_the_page_is_not_published_bundled_or_exported(classifier_release, site,
     site.client.publish(folder)
     site.client.export("test:1.0.0", tmp_path / "test.bundle")
     edgefleet.export_triton(folder, tmp_path / "triton", target="cpu")
-    sent = [it for top in (site.folder, tmp_path) for it in top.rglob("*") if it.is_file()]
+    files = (it for top in (site.folder, tmp_path) for it in top.rglob("*") if it.is_file())
+    sent = [it for it in files if not it.name.endswith(("-journal", ".tmp"))]  # They come and go.
     hashes = set(map(digest_of_file, sent))
     assert digest_of_file(folder / "cpu/model.onnx") in hashes
     assert digest_of_file(folder / "report.html") not in hashes

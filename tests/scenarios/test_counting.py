@@ -39,7 +39,7 @@ def test_changes_are_counted_once_through_an_outage_a_restart_and_a_field_report
         _set_up(site, camera)
         (door,) = site.client.cameras("one")
         assert (door["state"], door["width"], door["rules"]) == ("watching", 160, {"lamp": "state"})
-        with pytest.raises(EdgefleetError, match="No picture leaves this device"):
+        with pytest.raises(EdgefleetError, match="No picture or other input leaves"):
             site.client.snapshot("one", "door", site.folder / "door.jpg")
         assert list(site.data.glob("uploads/*")) == []
         show("red", "green")
