@@ -33,7 +33,9 @@ def arm_python(require, scratch):
     python = (root / "usr/bin/python3").resolve()
     flags = ["-O1", "-ffp-contract=off", "-shared", "-fPIC", f"-I{root}/usr/include/{python.name}"]
     flags += ["-idirafter", root / "usr/include"]
-    for native in (scratch / "edgefleet_targets" / it for it in ("preprocess", "tasks")):
+    for native in (
+        scratch / "edgefleet_targets" / it for it in ("preprocess", "runtimes", "tasks")
+    ):
         run(compiler, *flags, *native.glob("native/*.c"), "-o", native / "_native.so")
     environment = {"PYTHONHOME": f"{root}/usr", "PYTHONPATH": f"{scratch}:{root}/wheels"}
     return [qemu, "-cpu", "cortex-a72", "-L", str(root), str(python)], environment

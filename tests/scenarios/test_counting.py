@@ -81,4 +81,7 @@ def test_the_commands_show_cameras_counts_and_a_snapshot_of_a_device_that_shares
         agent.stop()
         agent.env["EDGEFLEET_AGENT_SHARE_INPUTS"] = "false"
         agent.start()
-        assert "No picture leaves" in call(OPERATOR, *snapshot, env=env, status=1).stderr
+        assert (
+            "No picture or other input leaves"
+            in call(OPERATOR, *snapshot, env=env, status=1).stderr
+        )

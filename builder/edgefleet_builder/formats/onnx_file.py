@@ -83,6 +83,7 @@ def shape_of(value: onnx.ValueInfoProto) -> tuple[int, ...]:
 def value_infos(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     """Returns the type and shape of each activation, as far as they can be inferred."""
     light = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    light.functions.extend(model.functions)
     graph = model.graph
     light.graph.node.extend(graph.node)
     light.graph.input.extend(real_inputs(model))

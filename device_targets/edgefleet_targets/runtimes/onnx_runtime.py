@@ -16,6 +16,7 @@ from edgefleet_targets.runtimes import (
     LoadRequest,
     RuntimeInfo,
     Setup,
+    _native,
     device_with_driver,
     load_failure,
     numpy_clash,
@@ -189,6 +190,8 @@ def _session_options(request: LoadRequest) -> Any:
     options.add_session_config_entry(
         "optimization.disable_specified_optimizers", "WeightBiasQuantization"
     )
+    if request.processor == "cpu":
+        options.register_custom_ops_library(_native.__file__)
     for key, value in request.options.get("session", {}).items():
         if key != AVOID_SATURATION or not _VNNI & set(probe_cpu().cpu_features):
             options.add_session_config_entry(key, value)

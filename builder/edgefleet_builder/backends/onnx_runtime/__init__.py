@@ -8,7 +8,8 @@ import onnx
 
 from edgefleet_builder.backends import Backend, Built, Recipe, changes_numbers
 from edgefleet_builder.backends.as_is import AsIs
-from edgefleet_builder.backends.onnx_runtime import dynamic, fp16, qdq
+from edgefleet_builder.backends.onnx_runtime import dynamic, fp16, qdq, swish
+from edgefleet_builder.backends.onnx_runtime.channels import Channels, scale_float_inputs
 from edgefleet_builder.backends.onnx_runtime.graph import FloatGraph, float_graph
 from edgefleet_builder.backends.onnx_runtime.packing import pack_weights
 from edgefleet_builder.backends.onnx_runtime.weights import (
@@ -49,6 +50,7 @@ class OnnxBackend(Backend):
     def __init__(self, job: Job, target: Target) -> None:
         super().__init__(job, target)
         self._activations = target.build.get("activations", "int8")
+        self._fuses_swish = bool(target.build.get("fuse_swish")) and target.processor == "cpu"
         if self._activations not in qdq.ACTIVATIONS:
             raise InputError(f"In {target.name}, activations must be one of {qdq.ACTIVATIONS}.")
 
@@ -79,7 +81,9 @@ class OnnxBackend(Backend):
     @property
     def forecast_backend(self) -> Backend:
         """The shared CPU back end if possible: signed and unsigned activations round alike."""
-        return self if self._activations == "symmetric" else shared_cpu_backend(self.job)
+        if self._activations == "symmetric":
+            return self
+        return shared_cpu_backend(self.job, fuse_swish=self._fuses_swish)
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
         graph = graph_to_quantise(self.job, recipe.equalise)
@@ -102,14 +106,22 @@ class OnnxBackend(Backend):
     ) -> onnx.ModelProto:
         if not (layers := recipe.quantised(graph.layers)):
             return model
-        ranges = graph.ranges(recipe.calibration)
+        ranges = dict(graph.ranges(recipe.calibration))
         narrow = qdq.saturating(model) if recipe.seven_bits else set()
         for levels, is_narrow in ((LEVELS, False), (qdq.NARROW_LEVELS, True)):
             some = [it for it in layers if (it.name in narrow) == is_narrow]
             prepare_weights(
                 model, graph, some, ranges, correct_bias=recipe.correct_bias, levels=levels
             )
-        return qdq.quantise(model, layers, ranges, self._activations, narrow)
+        channels = Channels(model, graph, ranges)
+        fused = swish.spread(channels, layers) if self._fuses_swish else {}
+        if self._fuses_swish or self._activations == "symmetric":
+            layers = scale_float_inputs(channels, layers, symmetric=not self._fuses_swish)
+            prepare_weights(model, graph, layers, ranges, correct_bias=False)  # For new scales.
+        model = qdq.quantise(model, layers, ranges, self._activations, narrow)
+        swish.fuse(model, fused)
+        qdq.drop_unused_constants(model.graph)
+        return model
 
     def _write_fp16(self, model: onnx.ModelProto, folder: Path) -> Built:
         graph = float_graph(self.job)
@@ -150,11 +162,16 @@ class TransformerBackend(OnnxBackend):
         return model
 
 
-def shared_cpu_backend(job: Job, kind: type[OnnxBackend] = OnnxBackend) -> Backend:
+def shared_cpu_backend(
+    job: Job, kind: type[OnnxBackend] = OnnxBackend, *, fuse_swish: bool = False
+) -> Backend:
     """Returns a back end for this CPU with no limits, so that it can measure for any target."""
     x86 = builtin_targets()["x86-cpu"]
-    free = msgspec.structs.replace(x86, limits=type(x86.limits)(), stand_in_options=x86.options)
-    return job.shared(("cpu backend", kind.__name__), lambda: kind(job, free))
+    build = x86.build | {"fuse_swish": fuse_swish}
+    free = msgspec.structs.replace(
+        x86, build=build, limits=type(x86.limits)(), stand_in_options=x86.options
+    )
+    return job.shared(("cpu backend", kind.__name__, fuse_swish), lambda: kind(job, free))
 
 
 def _without_int8(target: Target) -> Target:

@@ -64,6 +64,8 @@ class FloatGraph:
         members = [op for layer in self.layers for op in (layer.core, *layer.others)]
         names = dict.fromkeys(name for op in members for name in (*op.inputs, *op.outputs))
         by_channel = {op.inputs[0] for op in members if op.kind in ("Conv", "Gemm") and op.inputs}
+        gated = {name for op in members if op.kind == "Sigmoid" for name in op.inputs}
+        by_channel |= gated & {op.outputs[0] for op in members if op.kind == "Conv"}
         found: dict[str, Statistics] = {}
         for group in self._groups([name for name in names if self.is_float(name)]):
             seen = {name: Statistics(1 if name in by_channel else None) for name in group}

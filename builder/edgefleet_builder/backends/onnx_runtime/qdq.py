@@ -1,6 +1,7 @@
 """Quantises to INT8 in Q/DQ form with ONNX Runtime's quantiser, using the builder's ranges."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -70,6 +71,7 @@ def quantise(
     ops = [op for op in ops if op.name not in unranged]
     if not ops:  # The quantiser takes an empty list to mean every node.
         return model
+    ranges = {**ranges, **_joined_ranges(model, ops, ranges)}
     needed = {
         name: tuple(np.array(end, np.float32) for end in ranges[name])
         for op in ops
@@ -110,6 +112,14 @@ def quantise(
     return model
 
 
+def drop_unused_constants(graph: onnx.GraphProto) -> None:
+    used = {name for node in all_nodes(graph) for name in node.input}
+    used |= {value.name for value in graph.output}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+
+
 def saturating(model: onnx.ModelProto) -> set[str]:
     """The nodes whose 8-bit products x86 without VNNI adds in pairs, in only 16 bits.
 
@@ -132,6 +142,24 @@ def _ops_to_quantise(layer: Layer, *, whole_layer: bool) -> list[Op]:
     if whole_layer and "Conv" in layer.core.kind:
         return [layer.core, *(op for op in layer.others if op.kind in INTEGER_OPERATORS)]
     return [layer.core]
+
+
+def _joined_ranges(
+    model: onnx.ModelProto, ops: Sequence[Op], ranges: Mapping[str, Range]
+) -> dict[str, Range]:
+    """Gives what only a Concat reads that node's range, so it is copied and not rounded again.
+
+    A Relu or a Clip keeps its own, because the quantiser lets its range do its work.
+    """
+    uses = Counter(name for node in all_nodes(model.graph) for name in node.input)
+    free = {op.outputs[0] for op in ops if op.kind in ("Add", "Conv", "LeakyRelu", "Mul")}
+    joins = [op for op in ops if op.kind == "Concat"]
+    return {
+        name: ranges[op.outputs[0]]
+        for op in joins
+        for name in op.inputs
+        if name in free and uses[name] == 1
+    }
 
 
 def _round_float_weights(model: onnx.ModelProto) -> None:
@@ -157,12 +185,8 @@ def _shrink(model: onnx.ModelProto, known: set[str]) -> None:
             stored = weights.get(node.input[0])
             if stored is not None and stored.data_type == onnx.TensorProto.INT32:
                 del node.input[2:]  # The zero point of a bias is always zero.
-    used = {name for node in all_nodes(graph) for name in node.input}
-    for index in reversed(range(len(graph.initializer))):
-        tensor = graph.initializer[index]
-        if tensor.name not in used:
-            del graph.initializer[index]
-        elif not tensor.raw_data:
+    for tensor in graph.initializer:
+        if not tensor.raw_data:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
     _shorten_names(graph, known)
     del graph.value_info[:]

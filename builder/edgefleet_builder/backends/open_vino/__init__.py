@@ -52,7 +52,7 @@ class OpenVinoBackend(Backend):
 
         NNCF would take seconds for each recipe.
         """
-        return shared_cpu_backend(self.job)
+        return shared_cpu_backend(self.job, fuse_swish=True)
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
         if not self.job.source.is_float:

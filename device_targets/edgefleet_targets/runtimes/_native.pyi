@@ -1,0 +1,1 @@
+"""Operators for ONNX Runtime, which loads this module's file. It has nothing for Python."""
