@@ -9,7 +9,7 @@ import msgspec
 from edgefleet_builder.spec import read_spec
 from edgefleet_builder.spec.steps import read_steps
 from edgefleet_common.errors import EdgefleetError
-from edgefleet_targets.capabilities import Capabilities, why_unsuitable
+from edgefleet_targets.capabilities import Capabilities, lacks_int8, why_unsuitable
 from edgefleet_targets.profiles import Target, known_targets
 
 
@@ -23,11 +23,13 @@ def describe_spec(path: Path) -> tuple[str, str, str | None]:
 
 def choose_targets(hardware: Sequence[dict[str, Any]], runtime: str | None) -> list[str]:
     """Returns the best target for each kind of device."""
-    usable = [it for it in known_targets().values() if runtime in (None, it.runtime)]
+    usable = [it for it in known_targets().values() if runtime in (None, it.cpu_runtime)]
     chosen: set[str] = set()
     for kind in hardware:
         found = msgspec.convert(kind["capabilities"], Capabilities)
         suited: list[Target] = [it for it in usable if why_unsuitable(it, found) is None]
+        # As on an old GPU, which would then be given nothing.
+        suited = [it for it in suited if "int8" not in it.precisions or not lacks_int8(it, found)]
         if suited:
             chosen.add(max(suited, key=lambda it: it.rank).name)
         elif runtime and (offered := found.runtimes.get(runtime)) and offered.version:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from edgefleet_builder import backends
-from edgefleet_builder.backends import Built, Recipe, open_backend
+from edgefleet_builder.backends import Built, Recipe, Simulated, open_backend
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.formats import large_tensor_spans
 from edgefleet_builder.job import Job
@@ -22,7 +22,7 @@ from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.tasks import BUILD_TASKS
 from edgefleet_builder.tool_environment import ONNX2TF
 from edgefleet_common.errors import ModelError
-from edgefleet_ota.formats import BATCH, ROWS, SOUND, TEXT, digest_of, feature_of
+from edgefleet_ota.formats import BATCH, ROWS, SOUND, STAND_IN_RUNTIME, TEXT, digest_of, feature_of
 from edgefleet_ota.manifest import File, Manifest, Scores, TensorMap, encode_manifest
 from edgefleet_ota.release import describe_file
 from edgefleet_targets import runtimes
@@ -33,6 +33,7 @@ from edgefleet_targets.tasks import DECODER_PLUGINS, TASKS
 TOOLS = (
     "edgefleet", "numpy", "pillow", "onnx", "onnxruntime", "openvino", "nncf",
     "ai-edge-litert", "ai-edge-quantizer", "ethos-u-vela", "faster-coco-eval", "tokenizers", "av",
+    "onnxruntime-qnn",
 )  # fmt: skip
 GROUPS = (
     backends.PLUGIN_GROUP,
@@ -54,7 +55,9 @@ def build_artifact(
             return summarise(search, None)
         pipeline, execution = chosen.built.open(job)
         on_cpu = target.processor == "cpu"
-        tolerances = fit_tolerances(known_cases(job), pipeline, on_cpu=on_cpu)
+        twin = chosen.built.twin
+        simulated = twin.open(job)[0] if isinstance(twin, Simulated) else None
+        tolerances = fit_tolerances(known_cases(job), pipeline, on_cpu=on_cpu, simulated=simulated)
     except (RefusedError, ModelError) as error:
         precision = target.precisions[0]
         return ArtifactReport(
@@ -107,6 +110,8 @@ def _features_needed(job: Job) -> tuple[str, ...]:
 
 
 def _method(built: Built, execution: Execution) -> str:
+    if isinstance(built.twin, Simulated):
+        return f"on {built.twin.simulator}"
     if built.twin:
         return f"{describe_hardware(execution)}, rounding to FP16 after each operator"
     return describe_hardware(execution) + (
@@ -136,8 +141,10 @@ class _ArtifactWriter:
             self._add(f"known/{digest_of(case.content)[:12]}.{case.suffix}", case.content)
             for case in known.cases
         ]
+        method = "on a stand-in CPU" if execution.stand_in else "on this kind of hardware"
+        second_runtime = [STAND_IN_RUNTIME] if built.target.stand_in_runtime else []
         return Manifest(
-            requires=_features_needed(job),
+            requires=(*_features_needed(job), *second_runtime),
             name=job.spec.name,
             version=job.spec.version,
             target=built.target,
@@ -154,7 +161,7 @@ class _ArtifactWriter:
                 score=round(score.score, 3),
                 reference=round(score.reference, 3),
                 samples=len(job.evaluation.samples),
-                method="on a stand-in CPU" if execution.stand_in else "on this kind of hardware",
+                method="on its maker's simulator" if isinstance(built.twin, Simulated) else method,
                 labelled=evaluator.metric.labelled,
             ),
             recorded_answers=self._add("answers.json", msgspec.json.encode(chosen.answers))

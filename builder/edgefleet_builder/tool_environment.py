@@ -3,7 +3,7 @@
 import fcntl
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from edgefleet_builder.cache_folder import cache_folder
@@ -15,13 +15,19 @@ TIMEOUT_SECONDS = 1800
 PIP_INSTALL = ("-Im", "pip", "install", "--quiet", "--no-compile")
 
 
-def tool_environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
-    """Returns the environment's Python. On first use, it runs `pip install` for each entry."""
+def tool_environment(
+    name: str, installs: Sequence[Sequence[str]], before_install: Callable[[], None] = lambda: None
+) -> Path:
+    """Returns the environment's Python. On first use, it runs `pip install` for each entry.
+
+    `before_install` may raise, to forbid that.
+    """
     key = digest_of(repr((sys.base_prefix, sys.version, installs)).encode())[:12]
     folder = cache_folder() / "environments" / f"{name}-{key}"
     python, finished = folder / "bin" / "python", folder / "finished"
     if finished.exists():
         return python
+    before_install()
     what = f"Cannot install {name} in {folder}"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

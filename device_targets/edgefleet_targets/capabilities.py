@@ -41,6 +41,11 @@ def why_unsuitable(target: Target, device: Capabilities) -> str | None:
         return f"is not {device.stand_in}, for which this device stands in"
     if not standing_in and (gap := hardware_gap(target, device.hardware)):
         return gap
+    if name := target.stand_in_runtime:  # Without it, nothing would answer if the NPU failed.
+        if not device.runtimes.get(name, RuntimeInfo()).version:
+            return f"needs {name} for the CPU, which is missing or unusable"
+        if standing_in:
+            return None
     runtime = device.runtimes.get(target.runtime)
     if runtime is None or runtime.version is None:
         return f"needs {target.runtime}, which is missing or unusable"
@@ -49,6 +54,12 @@ def why_unsuitable(target: Target, device: Capabilities) -> str | None:
     if not standing_in and target.processor not in runtime.processors:
         return f"needs a build of {target.runtime} that can use {target.processor}"
     return None
+
+
+def lacks_int8(target: Target, device: Capabilities) -> bool:
+    """Whether the target's processor says that it has no 8-bit arithmetic."""
+    offered = device.runtimes.get(target.runtime, RuntimeInfo()).processors.get(target.processor)
+    return bool(offered and "int8" not in offered)
 
 
 def _older(version: str, oldest: str | None) -> bool:

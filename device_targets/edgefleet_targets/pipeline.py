@@ -41,8 +41,9 @@ def open_runtime(
     processor = "cpu" if stand_in else target.processor
     options = target.stand_in_options if stand_in else target.options
     request = LoadRequest(model, processor, options, threads, cache, spin)
-    runtime = open_with_cache(load_adapter(target.runtime), request)
-    return runtime, Execution(target.runtime, runtime.version, runtime.processor, stand_in)
+    name = target.cpu_runtime if on_cpu else target.runtime
+    runtime = open_with_cache(load_adapter(name), request)
+    return runtime, Execution(name, runtime.version, runtime.processor, stand_in)
 
 
 class Pipeline:

@@ -21,6 +21,7 @@ from edgefleet_targets.capabilities import Capabilities, Hardware, hardware_gap
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.runtimes import (
     BUILTIN,
+    NO_CPU,
     MissingRuntimeError,
     RuntimeInfo,
     adapter_modules,
@@ -49,7 +50,8 @@ class Findings(msgspec.Struct, frozen=True):
 
 
 def probe(stand_in: str | None = None) -> Capabilities:
-    found = {name: probe_adapter(name) for name in sorted(adapter_modules())}
+    names = [it for it in adapter_modules() if it not in NO_CPU or find_accelerators(it, ROOT)]
+    found = {name: probe_adapter(name) for name in sorted(names)}
     accelerators = {kind: text for it in found.values() for kind, text in it.accelerators.items()}
     hardware = replace(probe_cpu(), accelerators=accelerators)
     return Capabilities(hardware, {name: it.runtime for name, it in found.items()}, stand_in)

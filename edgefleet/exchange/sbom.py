@@ -111,6 +111,8 @@ def _runtimes(manifest: Manifest) -> Iterator[Component]:
     name, oldest = manifest.target.runtime, manifest.target.needs.runtime_version
     needed = _properties(oldest_version=oldest) if oldest else []
     yield _component("library", f"runtime:{name}:{oldest or 'any'}", name, properties=needed)
+    if second := manifest.target.stand_in_runtime:
+        yield _component("library", f"runtime:{second}:any", second)
     if manifest.tokenizer:
         yield _component("library", "runtime:tokenizers", "tokenizers")
 

@@ -92,5 +92,6 @@ def _hello_of(name: str) -> Hello:
         accelerators={needs.accelerator: "simulated"} if needs.accelerator else {},
     )
     runtimes = {known_targets()["cpu"].runtime: RuntimeInfo("simulated", {"cpu": every})}
+    runtimes[target.cpu_runtime] = RuntimeInfo("simulated", {"cpu": every})
     runtimes[target.runtime] = RuntimeInfo("simulated", {"cpu": every, target.processor: every})
     return make_hello("", {}, Capabilities(hardware, runtimes))

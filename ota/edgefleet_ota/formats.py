@@ -29,6 +29,7 @@ PROGRAM = "program"  # The manifest has steps. An agent that ignored them would 
 CODE = (
     "code"  # The release holds the user's Python. An agent reports it only if its file allows it.
 )
+STAND_IN_RUNTIME = "stand-in-runtime"  # If the accelerator fails, another runtime takes over.
 COMPARE = "compare"  # The agent holds a release against the one that it replaces.
 REMOTE = "remote"  # The agent takes settings and commands, and can remove models and retire.
 CAPTURE = "capture"  # The agent keeps samples, and tests a candidate on the labelled ones.
@@ -51,6 +52,7 @@ FEATURES = frozenset(
         ROWS,
         SOUND,
         BATCH,
+        STAND_IN_RUNTIME,
         "shadow",
         COMPARE,
         REMOTE,

@@ -1,6 +1,7 @@
 """The doctor, with real runtimes and cameras. No accelerator is here, so each one found fails."""
 
 import os
+import re
 
 import httpx
 import pytest
@@ -126,6 +127,22 @@ def test_a_jetsons_failures_lead_to_nvidias_build(tmp_path, monkeypatch, module,
     _, *results = checks.check_hardware(Capabilities(hardware, {"onnxruntime": runtime}))
     advice = setup_of("onnxruntime", "jetson", ()).advice
     assert [(it.ok, it.detail) for it in results] == [(False, f"{expected} {advice}")] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "runtime", "ok", "said"),
+    [
+        ("intel-gpu", "openvino", RuntimeInfo(is_missing=True), True, "idle.*intel-opencl-icd"),
+        ("rk3576", "rknn", RuntimeInfo(is_missing=True), True, "idle.*--accept-terms rockchip"),
+        ("rk3588", "rknn", RuntimeInfo("2.5.0", {"npu": ("int8",)}), True, "No model was tried"),
+    ],
+)
+def test_an_npu_that_was_never_set_up_is_idle_and_no_fault(kind, name, runtime, ok, said):
+    found = Capabilities(Hardware("aarch64", accelerators={kind: "here"}), {name: runtime})
+    *others, result = checks.check_hardware(found)
+    assert (result.name, result.ok) == (f"accelerator {kind}", ok)
+    assert re.search(said, result.detail)
+    assert "runtime rknn" not in [it.name for it in others]
 
 
 def test_a_device_file_that_is_closed_to_the_agent_comes_first(tmp_path, monkeypatch):

@@ -5,8 +5,7 @@ import pytest
 
 from edgefleet_builder import build
 from edgefleet_common.lock import taking_turns
-from edgefleet_targets.profiles import builtin_targets
-from tests.builder.environments import new_cache
+from tests.builder.environments import FREE_TARGETS, new_cache
 from tests.builder.models import classifier_project, sensor_project
 
 
@@ -25,7 +24,7 @@ def built_for_every_target(factory, project):
     with taking_turns(folder / "lock"), pytest.MonkeyPatch.context() as patch:
         if not (saved := folder / "report.pickle").exists():
             patch.setenv("EDGEFLEET_CACHE", new_cache(factory.mktemp("cache")))
-            report = build(project(folder), builtin_targets(), folder / "release")
+            report = build(project(folder), FREE_TARGETS, folder / "release")
             saved.write_bytes(pickle.dumps(report))
         return folder / "release", pickle.loads(saved.read_bytes())
 

@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 
 from edgefleet_builder.importing.frameworks import environment
+from edgefleet_targets.profiles import builtin_targets
 
 ROOT = Path(__file__).parents[2]
 SIDE = ROOT / ".venv" / "side"
+# The targets whose tools can be installed without accepting anybody's terms.
+FREE_TARGETS = [name for name, it in builtin_targets().items() if it.backend != "rknn"]
 
 
 def side(require, name):

@@ -19,8 +19,8 @@ from edgefleet_builder.spec.draft import write_draft
 from edgefleet_builder.spec.sound import audio_spec
 from edgefleet_common.errors import InputError
 from edgefleet_ota.release import read_release
-from edgefleet_targets.profiles import builtin_targets
 from edgefleet_targets.tensors import TensorInfo
+from tests.builder.environments import FREE_TARGETS
 from tests.builder.models import write_spec
 from tests.support import sounds
 from tests.support.chains import skip_timing
@@ -28,7 +28,7 @@ from tests.support.marks import slow
 from tests.support.processes import OPERATOR, call_json
 from tests.support.sounds import AUDIO, pitch_project, tone, wav
 
-OTHER_TARGETS = [name for name in builtin_targets() if name not in ("ethos-u65", "amd-gpu")]
+OTHER_TARGETS = [name for name in FREE_TARGETS if name not in ("ethos-u65", "amd-gpu")]
 TENSORFLOW = {"library": "tensorflow", "frame_length": 480, "frame_step": 320}
 
 

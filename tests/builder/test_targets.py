@@ -17,13 +17,13 @@ from edgefleet_ota.delta.make import ModelFile, make_delta
 from edgefleet_ota.manifest import TensorMap
 from edgefleet_ota.release import read_release
 from edgefleet_targets.inputs.arrays import encode_arrays
-from edgefleet_targets.profiles import builtin_targets
 from edgefleet_targets.runtimes import LoadRequest, onnx_runtime
 from edgefleet_targets.runtimes.tiny_models import tiny_model
 from tests.builder import detectors, models
+from tests.builder.environments import FREE_TARGETS
 from tests.device_targets.make_tiny_models import compile_for_imx93, packed
 
-PRECISIONS = dict.fromkeys(builtin_targets(), "int8")
+PRECISIONS = dict.fromkeys(FREE_TARGETS, "int8")
 PRECISIONS |= {"cpu": "fp32", "nvidia-gpu": "fp16", "amd-gpu": "fp16"}
 
 
@@ -59,7 +59,9 @@ def test_outputs_keep_their_names_order_and_axes_for_any_batch(sensor_release, t
     assert [p.label for p in pipeline.predict(file)] == list(got)
 
 
-@pytest.mark.parametrize("target", ["jetson", "intel-npu", "ethos-u65", "nvidia-gpu", "amd-gpu"])
+@pytest.mark.parametrize(
+    "target", [it for it in FREE_TARGETS if not it.endswith(("cpu", "litert"))]
+)
 def test_a_figure_from_a_stand_in_says_so(classifier_release, target):
     release, report = classifier_release
     (artifact,) = (a for a in report.artifacts if a.target == target)

@@ -12,12 +12,11 @@ from edgefleet_builder import build
 from edgefleet_builder.data.texts import read_texts
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_common.errors import InputError
-from edgefleet_targets.profiles import builtin_targets
-from tests.builder.environments import new_cache, run, side
+from tests.builder.environments import FREE_TARGETS, new_cache, run, side
 from tests.builder.text_models import VOCABULARY, sentence, text_project, transformer
 from tests.support.marks import slow
 
-TARGETS = [name for name in builtin_targets() if name not in ("ethos-u65", "amd-gpu")]
+TARGETS = [name for name in FREE_TARGETS if name not in ("ethos-u65", "amd-gpu")]
 TEXTS = [('It runs "hot", again', "alarm"), ("Ça va; steady", "calm")]
 
 

@@ -27,6 +27,26 @@ def onnx_model():
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
 
 
+def quantised_model():
+    model, grid = onnx_model(), ["step", "zero"]
+    constants = {"step": np.float32(1), "zero": np.uint8(128), "fine": np.float32(1 / 64)}
+    constants |= {"levels": -64 * np.eye(SIZE, dtype=np.int8)[..., None, None], "none": np.int8(0)}
+    del model.graph.node[:], model.graph.initializer[:]
+    model.graph.initializer.extend(numpy_helper.from_array(it, n) for n, it in constants.items())
+    model.graph.node.extend(
+        helper.make_node(kind, inputs, [output])
+        for kind, inputs, output in (
+            ("QuantizeLinear", ["x", *grid], "xq"),
+            ("DequantizeLinear", ["xq", *grid], "xd"),
+            ("DequantizeLinear", ["levels", "fine", "none"], "weights"),
+            ("Conv", ["xd", "weights"], "exact"),
+            ("QuantizeLinear", ["exact", *grid], "yq"),
+            ("DequantizeLinear", ["yq", *grid], "y"),
+        )
+    )
+    return model
+
+
 def lite_model():
     def tensor(name, shape, kind, buffer, scale):
         levels = _table(schema.QuantizationParametersT, scale=[scale], zeroPoint=[0])
@@ -81,6 +101,7 @@ def compile_for_imx93(plain, folder):
 
 
 def main():
+    onnx.save(quantised_model(), tiny_model("onnxruntime", "qnn"))
     onnx.save(onnx_model(), tiny_model("onnxruntime", "cpu"))
     (plain := tiny_model("litert", "cpu")).write_bytes(packed(lite_model()))
     with tempfile.TemporaryDirectory() as folder:

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from edgefleet.fleet_targets import choose_targets
-from edgefleet_targets.capabilities import Capabilities
+from edgefleet_targets.capabilities import Capabilities, Hardware
 from edgefleet_targets.privacy import SWITCHES
 from edgefleet_targets.probe import missing_hardware, probe, probe_adapter, probe_cpu, report
 from edgefleet_targets.profiles import Needs, find_target
@@ -58,6 +58,10 @@ def test_a_jetson_is_known_by_its_chip(tmp_path):
             ["amd-gpu"],
         ),
         ({"sys/class/drm/renderD128/device/device": "0x744c"}, "amdgpu", []),
+        ({"sys/class/drm/renderD128/device/device": "0x46d1"}, "i915", ["intel-gpu"]),
+        ({"sys/class/drm/renderD129/device/device": "0xe20b"}, "xe", ["intel-gpu"]),
+        ({"dev/fastrpc-cdsp": ""}, None, ["qualcomm-npu"]),
+        ({"dev/fastrpc-adsp": ""}, None, []),
     ],
 )
 def test_an_accelerator_is_known_by_its_driver(tmp_path, files, driver, expected):
@@ -70,6 +74,16 @@ def test_a_jetson_with_cuda_but_no_tensorrt_still_has_a_gpu_target(tmp_path):
     runtime = RuntimeInfo("1.32.0", {"cpu": ("fp32",), "cuda": ("fp16",)})
     found = msgspec.to_builtins(Capabilities(hardware, {"onnxruntime": runtime}))
     assert choose_targets([{"capabilities": found}], None) == ["nvidia-gpu"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "target"), [(("int8", "fp16"), "intel-gpu"), (("fp16",), "intel-cpu")]
+)
+def test_a_gpu_without_int8_is_not_built_for(gpu, target):
+    hardware = Hardware("x86_64", accelerators={"intel-gpu": "PCI device 0x46d1"})
+    runtime = RuntimeInfo("2026.5", {"cpu": ("int8", "fp32"), "gpu": gpu})
+    found = msgspec.to_builtins(Capabilities(hardware, {"openvino": runtime}))
+    assert choose_targets([{"capabilities": found}], None) == [target]
 
 
 def test_a_jetson_with_no_runtime_is_found_and_sent_to_nvidias_build(tmp_path, monkeypatch, capsys):
@@ -115,7 +129,8 @@ def test_a_plugins_adapter_adds_its_own_hardware_even_if_its_runtime_crashes(tmp
 def test_this_machine_offers_each_runtime_on_its_cpu():
     found = probe()
     assert found.hardware.memory_bytes > 10**8
-    assert all("int8" in found.runtimes[name].processors["cpu"] for name in BUILTIN)
+    assert BUILTIN.keys() - found.runtimes.keys() == {"rknn"}
+    assert all("int8" in found.runtimes[it].processors["cpu"] for it in BUILTIN.keys() - {"rknn"})
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ ORIN = Hardware("aarch64", accelerators={"jetson": "tegra234"})
 
 
 def test_every_profile_names_real_parts_and_states_its_limits():
-    assert len(builtin_targets()) == 10
+    assert len(builtin_targets()) == 16
     for target in builtin_targets().values():
         assert target.runtime in RUNTIMES
         assert target.backend in BACKENDS

@@ -15,11 +15,13 @@ from edgefleet_ota.messages import MAX_TEXT, CheckResult
 from edgefleet_ota.settings.values import Camera
 from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.profiles import builtin_targets
-from edgefleet_targets.runtimes import BUILTIN
+from edgefleet_targets.runtimes import BUILTIN, NO_CPU
 
 MODEL_SECONDS = 180  # TensorRT builds an engine even for a tiny model.
 LEAST_DISK_BYTES = 50 * 10**6
 UNANSWERED = "getting no answer from its server, although the broker let it in"
+IDLE = "It is idle, so models run on the CPU."
+UNTRIED = "No model was tried, as only its maker's compiler can write one."
 _CAMERA_MENDS = {
     "Permission denied": "Put the agent's user in the group that owns it, usually video or audio.",
     "No such file": "Plug it in, or correct its source.",
@@ -38,6 +40,7 @@ class Attempt(msgspec.Struct, frozen=True):
     processor: str
     accelerator: str = ""
     present: tuple[str, ...] = ()  # Every kind of accelerator that the device has.
+    is_offered: bool = True  # The runtime lists the processor.
 
 
 def check_hardware(found: Capabilities) -> Iterator[CheckResult]:
@@ -46,14 +49,15 @@ def check_hardware(found: Capabilities) -> Iterator[CheckResult]:
         advice = "Install Edgefleet's extra onnxruntime, or the runtime for this board."
         yield _result("runtime", False, f"None is installed, so no model can run. {advice}")
     for name, runtime in found.runtimes.items():
-        if name in BUILTIN and runtime.version:
+        if name in BUILTIN and runtime.version and name not in NO_CPU:
             yield _check_model(f"runtime {name}", Attempt(name, "cpu"), found)
-        elif name in BUILTIN and not runtime.is_missing:
+        elif name in BUILTIN and not (runtime.version or runtime.is_missing):
             yield _result(f"runtime {name}", False, runtime.problem or "")
     present = tuple(found.hardware.accelerators)
     for target in builtin_targets().values():
         if (kind := target.needs.accelerator) and kind in present:
-            attempt = Attempt(target.runtime, target.processor, kind, present)
+            is_offered = target.processor in found.runtimes[target.runtime].processors
+            attempt = Attempt(target.runtime, target.processor, kind, present, is_offered)
             yield _check_model(f"accelerator {kind}", attempt, found)
 
 
@@ -110,6 +114,11 @@ def _check_model(name: str, attempt: Attempt, found: Capabilities) -> CheckResul
     if not (fault := said[1] if said[1:] else fault):
         where = f"{attempt.processor}, with {attempt.runtime} {runtime.version}"
         return _result(name, True, f"A tiny model ran on {where}.")
+    if fault == IDLE:
+        return _result(name, True, f"{IDLE} {said[0]}")
+    if fault == UNTRIED:
+        ready = f"Its driver and {attempt.runtime} {runtime.version} are installed."
+        return _result(name, True, f"{ready} {UNTRIED}")
     if runtime.is_missing:  # The general advice, to install the extra, would be wrong here.
         fault = f"{attempt.runtime} is not installed."
     return _result(name, False, " ".join([f"{fault[:300].rstrip('. ')}.", *said[:1]]))

@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from edgefleet_agent.doctor.checks import Attempt
+from edgefleet_agent.doctor.checks import IDLE, UNTRIED, Attempt
 from edgefleet_agent.serving.children import run_as_child
 from edgefleet_common.errors import EdgefleetError
-from edgefleet_targets.runtimes import LoadRequest, Setup, load_adapter, setup_of
+from edgefleet_targets.runtimes import NO_CPU, LoadRequest, Setup, load_adapter, setup_of
 from edgefleet_targets.runtimes.tiny_models import tiny_model
 
 
@@ -26,7 +26,13 @@ def serve(link: socket.socket) -> None:
     setup = setup_of(attempt.runtime, attempt.accelerator, attempt.present)
     advice = advice_for(setup, Path("/")) if setup else f"Install {attempt.runtime} again."
     link.sendall(msgspec.json.encode(advice) + b"\n")
-    link.sendall(msgspec.json.encode(_fault(attempt)) + b"\n")
+    if setup and setup.may_idle and not attempt.is_offered:
+        outcome = IDLE
+    elif setup and attempt.runtime in NO_CPU:
+        outcome = UNTRIED if advice == setup.advice else "It cannot be used."
+    else:
+        outcome = _fault(attempt)
+    link.sendall(msgspec.json.encode(outcome) + b"\n")
 
 
 def advice_for(setup: Setup, root: Path) -> str:

@@ -4,7 +4,7 @@ A back end is a module with `open_backend`. It alone imports its vendor's tools,
 imported only on use. A target's profile names it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -22,6 +22,7 @@ from edgefleet_common.toml import suggestion
 from edgefleet_targets.pipeline import Binding, Execution, Pipeline, PipelineSpec, open_runtime
 from edgefleet_targets.preprocess import Layout
 from edgefleet_targets.profiles import Target
+from edgefleet_targets.runtimes import Runtime
 
 PLUGIN_GROUP = "edgefleet.backends"
 BUILTIN = {
@@ -30,6 +31,8 @@ BUILTIN = {
     "openvino": "edgefleet_builder.backends.open_vino",
     "litert": "edgefleet_builder.backends.lite_rt",
     "vela": "edgefleet_builder.backends.lite_rt.vela",
+    "qnn": "edgefleet_builder.backends.qualcomm",
+    "rknn": "edgefleet_builder.backends.rockchip",
 }
 
 Precision = Literal["int8", "mixed", "fp16", "fp32"]
@@ -77,6 +80,25 @@ class Built:
         runtime, execution = open_runtime(
             self.target, self.stand_in or self.files[0], on_cpu=True, threads=threads, spin=False
         )
+        return job.pipeline(self.pipeline_spec(job), runtime), execution
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulated(Built):
+    """A twin that runs on a vendor's simulator."""
+
+    simulator: str  # Its name and version, for the report.
+    start: Callable[[], Runtime]
+
+    @classmethod
+    def of(cls, built: Built, simulator: str, start: Callable[[], Runtime]) -> "Simulated":
+        """`start` gives a runtime with the same tensors as `built`."""
+        tensors = built.layout, built.bindings
+        return cls(built.target, built.files, *tensors, simulator=simulator, start=start)
+
+    def open(self, job: Job, threads: int = 0) -> tuple[Pipeline, Execution]:
+        runtime = self.start()
+        execution = Execution(self.target.runtime, runtime.version, runtime.processor, True)
         return job.pipeline(self.pipeline_spec(job), runtime), execution
 
 
@@ -163,7 +185,7 @@ def open_backend(job: Job, target: Target) -> Backend:
     if target.backend not in modules:
         advice = suggestion(target.backend, modules)
         raise InputError(f"The target {target.name} names the back end {target.backend}. {advice}")
-    if target.backend in ("openvino", "litert", "vela"):
+    if target.backend in ("openvino", "litert", "vela", "qnn", "rknn"):
         _refuse_classical_operators(job)
     backend: Backend = import_module(modules[target.backend]).open_backend(job, target)
     return backend

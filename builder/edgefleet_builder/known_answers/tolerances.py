@@ -64,12 +64,15 @@ class _Trial:
     """The artifact's replies to one case."""
 
     case: Case
-    healthy: list[_Reply]  # To the input as it is, and then to noisy ones.
+    healthy: list[_Reply]  # To the input as it is, then to noisy ones, and from any simulator.
     faulty: dict[str, _Reply]
 
 
-def fit_tolerances(cases: Sequence[Case], artifact: Pipeline, *, on_cpu: bool) -> Tolerances:
-    trials = _reproduced(_with_spares(cases, artifact), artifact)
+def fit_tolerances(
+    cases: Sequence[Case], artifact: Pipeline, *, on_cpu: bool, simulated: Pipeline | None = None
+) -> Tolerances:
+    """With `simulated`, the same artifact on its accelerator's simulator, both must pass."""
+    trials = _reproduced(_with_spares(cases, artifact, simulated), artifact)
     if not trials:
         raise RefusedError("The artifact gives none of the source model's known answers.")
     kept = [trial.case for trial in trials]
@@ -101,7 +104,9 @@ def fit_tolerances(cases: Sequence[Case], artifact: Pipeline, *, on_cpu: bool) -
     return Tolerances(kept, case_limit, mean_limit, list(dict.fromkeys(undetected)), limits)
 
 
-def _with_spares(cases: Sequence[Case], artifact: Pipeline) -> list[_Trial]:
+def _with_spares(
+    cases: Sequence[Case], artifact: Pipeline, simulated: Pipeline | None
+) -> list[_Trial]:
     """Runs the cases, and replaces each one that is reproduced badly by a spare.
 
     The spare must keep the answers about as varied.
@@ -112,7 +117,7 @@ def _with_spares(cases: Sequence[Case], artifact: Pipeline) -> list[_Trial]:
         trials = []
         for case in (it for it in cases if it.spare == spare):
             with contextlib.suppress(ModelError):
-                trials.append(_try(case, artifact))
+                trials.append(_try(case, artifact, simulated))
         return trials
 
     def mean_distance(trial: _Trial) -> float:
@@ -139,9 +144,9 @@ def _with_spares(cases: Sequence[Case], artifact: Pipeline) -> list[_Trial]:
     return trials
 
 
-def _try(case: Case, artifact: Pipeline) -> _Trial:
-    def reply(prepared: Prepared) -> _Reply:
-        outputs = artifact.outputs(prepared)
+def _try(case: Case, artifact: Pipeline, simulated: Pipeline | None) -> _Trial:
+    def reply(prepared: Prepared, pipeline: Pipeline = artifact) -> _Reply:
+        outputs = pipeline.outputs(prepared)
         return _Reply(artifact.task.decode(outputs, prepared.geometry), sketches(outputs))
 
     healthy = [reply(artifact.prepare(case.content))]
@@ -149,6 +154,8 @@ def _try(case: Case, artifact: Pipeline) -> _Trial:
         healthy.append(
             reply(noisy_input(artifact, case.content, seed=seed, levels=DISTURBED_LEVELS))
         )
+    if simulated:
+        healthy.append(reply(simulated.prepare(case.content), simulated))
     faulty = {}
     for name, prepared in faulty_inputs(artifact, case.content).items():
         with contextlib.suppress(ModelError):  # On a device, too, that would fail the check.

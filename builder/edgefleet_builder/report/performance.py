@@ -75,7 +75,7 @@ def main() -> None:
 
 
 def _time_model(request: TimingRequest) -> Performance:
-    load_adapter(request.target.runtime)
+    load_adapter(request.target.cpu_runtime)
     before = psutil.Process().memory_info().rss
     runtime, execution = open_runtime(request.target, Path(request.model), on_cpu=True, threads=1)
     tokenizer = Path(request.tokenizer) if request.tokenizer else None
@@ -87,7 +87,7 @@ def _time_model(request: TimingRequest) -> Performance:
 
 def _time_program(request: ProgramTimingRequest) -> Performance:
     artifact = read_release(Path(request.release))[request.target]
-    load_adapter(artifact.manifest.target.runtime)
+    load_adapter(artifact.manifest.target.cpu_runtime)
     before = psutil.Process().memory_info().rss
     program, execution = artifact.open_program(on_cpu=True, threads=1, allow_code=True)
     items = cycle(map(program.read, request.samples))

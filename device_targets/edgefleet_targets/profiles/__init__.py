@@ -15,6 +15,7 @@ from edgefleet_common.toml import convert_table, read_toml, suggestion
 
 USER_FOLDER_VARIABLE = "EDGEFLEET_TARGETS"
 FORMAT = 1
+_BUILTIN = Path(__file__).parent
 PRECISIONS = ("int8", "mixed", "fp16", "fp32")
 TargetName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,62}\Z")]
 
@@ -48,6 +49,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     rank: int  # A device tries the artifacts that suit it from the highest rank down.
     runtime: str
     processor: str  # In the runtime adapter's words: cpu, npu, tensorrt.
+    stand_in_runtime: str | None = None  # What a CPU uses, where `runtime` cannot use one.
     precisions: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]  # Cheapest first.
     backend: str = "source"  # The builder's back end,
     build: dict[str, Any] = {}  # and its options.
@@ -56,12 +58,22 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     options: dict[str, Any] = {}  # For the adapter, on the target's own hardware.
     stand_in_options: dict[str, Any] = {}  # For the adapter, on any other CPU.
 
+    @property
+    def cpu_runtime(self) -> str:
+        return self.stand_in_runtime or self.runtime
+
 
 def read_target(path: Path) -> Target:
     """A profile that `extends` a built-in one states only what differs."""
     table = read_toml(path)
     if (base := table.pop("extends", None)) is not None:
-        table = _merge(msgspec.to_builtins(_named(str(base), builtin_targets())), table)
+        is_builtin = path.parent == _BUILTIN
+        extended = (
+            read_target(_BUILTIN / f"{base}.toml")
+            if is_builtin
+            else _named(str(base), builtin_targets())
+        )
+        table = _merge(msgspec.to_builtins(extended), table)
     target = convert_table(table, Target, path)
     if target.format > FORMAT:
         raise InputError(f"{path} has format {target.format}. Upgrade Edgefleet.")
@@ -72,7 +84,7 @@ def read_target(path: Path) -> Target:
 
 @cache
 def builtin_targets() -> dict[str, Target]:
-    return _read_folder(Path(__file__).parent)
+    return _read_folder(_BUILTIN)
 
 
 def known_targets() -> dict[str, Target]:

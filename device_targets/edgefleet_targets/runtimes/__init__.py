@@ -28,7 +28,9 @@ BUILTIN = {
     "litert": "edgefleet_targets.runtimes.lite_rt",
     "onnxruntime": "edgefleet_targets.runtimes.onnx_runtime",
     "openvino": "edgefleet_targets.runtimes.open_vino",
+    "rknn": "edgefleet_targets.runtimes.rknn",
 }
+NO_CPU = ("rknn",)  # These are of no use without their accelerator, so are probed only beside it.
 _MISSING_OPERATOR = (  # As ONNX Runtime, LiteRT and OpenVINO say it.
     r"(\S+?)\(-?\d+\) is not a registered function/op",
     r"No Op registered for (\S+)",
@@ -54,6 +56,7 @@ class Setup:
     nodes: tuple[str, ...]  # Shell patterns, for the device files that its user must open.
     advice: str  # Where its runtime and driver come from.
     covers: tuple[str, ...] = ()  # Other kinds under which the same hardware is listed.
+    may_idle: bool = False  # Many own it and leave it unused, so a missing runtime is no fault.
 
 
 def load_failure(runtime: str, model: Path, error: Exception) -> ModelError:
@@ -142,10 +145,10 @@ def read_system_file(path: Path) -> str:
         return ""
 
 
-def device_with_driver(root: Path, pattern: str, driver: str) -> str:
-    """Describes the first device in /sys that matches and has that driver. Empty if none does."""
+def device_with_driver(root: Path, pattern: str, *drivers: str) -> str:
+    """Describes the first device in /sys that matches and has such a driver. Empty if none does."""
     for device in sorted(root.glob(pattern)):
-        if (device / "driver").resolve().name == driver:
+        if (device / "driver").resolve().name in drivers:
             return f"PCI device {read_system_file(device / 'device')}"
     return ""
 

@@ -20,6 +20,7 @@ from edgefleet_targets.runtimes import (
     device_with_driver,
     load_failure,
     numpy_clash,
+    qnn,
     read_system_file,
 )
 from edgefleet_targets.tensors import TensorInfo, Tensors
@@ -35,6 +36,7 @@ PROVIDERS = {
     "tensorrt": ("TensorrtExecutionProvider", "CUDAExecutionProvider"),
     "cuda": ("CUDAExecutionProvider",),
     "rocm": ("MIGraphXExecutionProvider", "ROCMExecutionProvider"),
+    "qnn": (qnn.PROVIDER,),
 }
 # AMD's builds have had either provider, or both.
 EITHER_SERVES = {"rocm"}
@@ -43,6 +45,7 @@ PRECISIONS = {
     "tensorrt": ("int8", "fp16", "fp32"),
     "cuda": ("fp16", "fp32"),
     "rocm": ("fp16", "fp32"),
+    "qnn": ("int8", "fp16"),
 }
 HEAVY_OPERATORS = ("Conv", "Gemm", "MatMul")  # Also as parts of names, such as QLinearConv.
 DTYPES = {"float": "float32", "double": "float64"}
@@ -64,6 +67,7 @@ SETUP = {
         ("dev/kfd", "dev/dri/renderD*"),
         "Install AMD's onnxruntime-migraphx for this ROCm, in place of onnxruntime.",
     ),
+    "qualcomm-npu": qnn.SETUP,
 }
 
 
@@ -81,6 +85,7 @@ def accelerators(root: Path) -> dict[str, str]:
         "nvidia-gpu": "integrated" if jetson else f"driver {driver[0]}" if driver else "",
         # Only with ROCm's compute node: the same driver also runs plain displays.
         "amd-gpu": amd if (root / "dev/kfd").exists() else "",
+        "qualcomm-npu": qnn.find_npu(root),
     }
 
 
@@ -130,12 +135,14 @@ class OnnxRuntime:
         import onnxruntime as ort
 
         wanted, *helpers = _providers(request.processor)
+        model, providers = request.model, [(wanted, _provider_options(request)), *helpers]
+        if wanted == qnn.PROVIDER:
+            qnn.add_provider(options, _provider_options(request))
+            folder, providers = _cache_folder(request), []
+            model = qnn.with_cache(model, options, folder) if folder else model
         try:
             self._session = ort.InferenceSession(
-                str(request.model),
-                options,
-                providers=[(wanted, _provider_options(request)), *helpers],
-                enable_fallback=False,
+                str(model), options, providers=providers or None, enable_fallback=False
             )
         except Exception as error:  # Its native errors share no narrower base.
             raise load_failure("ONNX Runtime", request.model, error) from error
@@ -160,6 +167,8 @@ def _providers(processor: str) -> list[str]:
     import onnxruntime as ort
 
     listed = PROVIDERS[processor]
+    if processor == "qnn":
+        return list(listed) if qnn.is_installed() else []
     present = [name for name in listed if name in ort.get_available_providers()]
     return present if listed[0] in present or processor in EITHER_SERVES else []
 

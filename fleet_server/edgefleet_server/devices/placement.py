@@ -19,7 +19,7 @@ from edgefleet_server.registry.releases import artifacts_of
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Artifact
 from edgefleet_server.store.tables.telemetry import Rollup
-from edgefleet_targets.capabilities import why_unsuitable
+from edgefleet_targets.capabilities import lacks_int8, why_unsuitable
 
 MAX_CHOICES = 6  # Keeps an assignment for many models within one packet.
 POWER_LABEL = "power_budget"  # In watts.
@@ -136,8 +136,8 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     if reason := why_unsuitable(profile, found):
         return reason
     # A processor without 8-bit arithmetic cannot run such a file; any can widen a 16-bit float.
-    offered = found.runtimes[profile.runtime].processors.get(profile.processor, ())
-    if artifact.precision in ("int8", "mixed") and offered and "int8" not in offered:
+    if artifact.precision in ("int8", "mixed") and lacks_int8(profile, found):
+        offered = found.runtimes[profile.runtime].processors[profile.processor]
         return f"needs int8, and this {profile.processor} has only {', '.join(offered)}"
     needed, memory = artifact.size + RUNTIME_BYTES, found.hardware.memory_bytes
     if 0 < memory < needed:

@@ -6,13 +6,13 @@ import pytest
 
 from edgefleet_builder import build
 from edgefleet_common.errors import ModelError, UnavailableError
-from edgefleet_targets.runtimes import BUILTIN, LoadRequest, load_adapter
+from edgefleet_targets.runtimes import BUILTIN, NO_CPU, LoadRequest, load_adapter
 from tests.builder.environments import new_cache
 from tests.builder.models import sensor_inputs, sensor_model, sensor_project
 
 TARGETS = {"onnxruntime": "x86-cpu", "openvino": "intel-cpu", "litert": "arm-litert"}
 
-pytestmark = pytest.mark.parametrize("name", BUILTIN)
+pytestmark = pytest.mark.parametrize("name", [it for it in BUILTIN if it not in NO_CPU])
 
 
 @pytest.fixture(scope="module")

@@ -104,6 +104,29 @@ def test_an_npu_that_hands_the_model_to_the_cpu_is_noticed(model, monkeypatch):
         open_vino.open_model(LoadRequest(model, "npu"))
 
 
+GPUS = {
+    "GPU.0": "Intel(R) UHD Graphics (iGPU)",
+    "GPU.1": "NVIDIA GeForce RTX 3060 (dGPU)",
+    "GPU.2": "Intel(R) Arc(TM) A380 Graphics (dGPU)",
+}
+
+
+@pytest.mark.parametrize(("count", "chosen"), [(3, "GPU.2"), (2, "GPU.0")])
+def test_intels_best_gpu_is_named_and_must_do_the_work(model, monkeypatch, count, chosen):
+    core = ov.Core()
+    fake = SimpleNamespace(
+        available_devices=["CPU", *list(GPUS)[:count]],
+        get_property=lambda it, key: GPUS[it] if key == "FULL_DEVICE_NAME" else ["FP16", "BIN"],
+        compile_model=lambda path, device, config: core.compile_model(path, "CPU"),
+    )
+    monkeypatch.setattr(ov, "Core", lambda: fake)
+    assert open_vino.probe().processors["gpu"] == ("fp16",)
+    with pytest.raises(UnavailableError, match=rf"asked for {chosen} and chose .*CPU"):
+        open_vino.open_model(LoadRequest(model, "gpu"))
+    fake.available_devices = ["CPU", "GPU.1"]
+    assert "gpu" not in open_vino.probe().processors
+
+
 def test_a_delegate_that_takes_no_operator_is_noticed(test_data, monkeypatch):
     real = interpreter.Interpreter
     monkeypatch.setitem(lite_rt.ETHOS_U_DELEGATES, lite_rt.PACKAGE, Path(__file__))

@@ -1,0 +1,197 @@
+"""Rockchip's NPUs. Its two packages are faked, except in the heavy cases."""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+import pytest
+from msgspec.structs import replace
+
+import edgefleet
+from edgefleet.fleet_targets import choose_targets
+from edgefleet_builder import build
+from edgefleet_builder.backends import Recipe, open_backend
+from edgefleet_builder.backends.rockchip import check_placement, toolkit
+from edgefleet_builder.errors import RefusedError
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
+from edgefleet_common.errors import ModelError, UnavailableError
+from edgefleet_ota.known_answers import check_known_answers
+from edgefleet_ota.release import read_release
+from edgefleet_targets import pipeline, probe
+from edgefleet_targets.capabilities import Capabilities, Hardware, why_unsuitable
+from edgefleet_targets.profiles import find_target
+from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, rknn
+from tests.builder import models
+from tests.builder.environments import new_cache
+
+VENDORS = Path(__file__).parents[1] / "support/vendors"
+RUNTIMES = {
+    "onnxruntime": RuntimeInfo("1.32.0", {"cpu": ("int8", "fp32")}),
+    "rknn": RuntimeInfo("2.5.0", {"npu": ("int8", "fp16")}),
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rockchip")
+    python = folder / "python"  # Without -I, which would hide the fake.
+    python.write_text(f'#!/bin/sh\nshift\nPYTHONPATH={VENDORS} exec {sys.executable} "$@"')
+    python.chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGEFLEET_CACHE", new_cache(tmp_path_factory.mktemp("cache")))
+        patch.setattr(toolkit, "environment", lambda: python)
+        report = build(models.classifier_project(folder), ["rockchip-npu"], folder / "out")
+    return folder / "out", report.artifacts[0]
+
+
+def lay_out(root, compatible, driver="RKNPU"):
+    for name in ("proc/device-tree/compatible", rknn.NATIVE_LIBRARY):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"maker,board\0rockchip,{compatible}\0")
+    (root / f"sys/bus/platform/drivers/{driver}/fdab0000.npu").mkdir(parents=True, exist_ok=True)
+    return root
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    """Makes this machine an RK3588, and returns the class of its runtime."""
+    root = lay_out(tmp_path / "board", "rk3588s")
+    monkeypatch.syspath_prepend(VENDORS)
+    monkeypatch.setattr(rknn, "ROOT", root)
+    monkeypatch.setattr(rknn, "version", lambda _: "2.5.0")
+    monkeypatch.setattr(probe.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(pipeline, "missing_hardware", lambda it: probe.missing_hardware(it, root))
+    from rknnlite.api import RKNNLite
+
+    yield RKNNLite
+    for name in ("rknn", "rknn.api", "rknnlite", "rknnlite.api"):
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("accepted", ["", "yes", "1", "qualcomm"])
+def test_nothing_is_downloaded_until_the_terms_are_accepted(tmp_path, monkeypatch, accepted):
+    monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path))
+    monkeypatch.setenv(toolkit.ACCEPTANCE, accepted)
+    ran = []
+    monkeypatch.setattr("edgefleet_builder.tool_environment.run_tool", lambda *it: ran.append(it))
+    with pytest.raises(RefusedError, match=r"LICENSE.*EDGEFLEET_ACCEPT_TERMS=rockchip"):
+        toolkit.environment()
+    assert ran == []
+
+
+def test_the_report_names_the_simulator_and_what_is_left_on_the_cpu(built):
+    _, report = built
+    assert (report.status, report.precision) == ("passed", "int8")
+    assert report.method == "on Rockchip's simulator (rknn-toolkit2 2.5.0)"
+    assert "1 of 2 operators run on the CPU: exDataConvert." in report.notes
+
+
+@pytest.mark.parametrize(("on_cpu", "runtime"), [(False, "rknn"), (True, "onnxruntime")])
+def test_both_the_npu_and_the_cpu_give_the_known_answers(built, board, on_cpu, runtime):
+    artifact = read_release(built[0])["rockchip-npu"]
+    opened, execution = artifact.open(on_cpu=on_cpu)
+    assert (execution.runtime, execution.stand_in) == (runtime, on_cpu)
+    check_known_answers(artifact.manifest.known_answers, opened, built[0])
+    assert [opened.predict(models.picture(200 + i))[0].label for i in range(4)] == models.LABELS
+
+
+def test_a_computer_without_rockchips_packages_runs_the_release(built):
+    opened = edgefleet.Pipeline.open(built[0])
+    assert (opened.execution.runtime, opened.execution.stand_in) == ("onnxruntime", True)
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "message"),
+    [
+        ("load_rknn", -1, "cannot load"),
+        ("init_runtime", -1, "cannot start"),
+        ("inference", None, "failed to run"),
+        ("inference", [np.zeros(5)], "other sizes"),
+    ],
+)
+def test_a_failure_that_is_only_returned_is_raised(
+    built, board, monkeypatch, call, result, message
+):
+    monkeypatch.setattr(board, call, lambda *_, **__: result)
+    with pytest.raises((ModelError, UnavailableError), match=message):
+        read_release(built[0])["rockchip-npu"].open(on_cpu=False)
+
+
+def test_a_file_for_another_chip_is_not_loaded(built, board):
+    lay_out(rknn.ROOT, "rk3576")
+    with pytest.raises(UnavailableError, match=r"compiled for rk3588.*RK3576"):
+        rknn.open_model(LoadRequest(built[0] / "rockchip-npu/model.rknn", "npu"))
+
+
+@pytest.mark.parametrize(
+    ("chip", "driver", "target"),
+    [
+        ("rk3588s", "RKNPU", "rockchip-npu"),
+        ("rk3576", "RKNPU", "rockchip-rk3576"),
+        ("rk3568", "RKNPU", "rockchip-rk3566"),
+        ("rk3562", "RKNPU", "rockchip-rk3562"),
+        ("rk3588", "rocket", "arm-cpu"),
+        ("rk3399", "RKNPU", "arm-cpu"),
+    ],
+)
+def test_each_chip_is_given_its_own_target(tmp_path, chip, driver, target):
+    hardware = Hardware("aarch64", accelerators=rknn.accelerators(lay_out(tmp_path, chip, driver)))
+    found = Capabilities(hardware, RUNTIMES)
+    assert choose_targets([{"capabilities": msgspec.to_builtins(found)}], None) == [target]
+    assert bool(why_unsuitable(find_target("rockchip-npu"), found)) == (target != "rockchip-npu")
+
+
+def test_a_board_with_nothing_to_fall_back_on_is_not_given_the_npus_artifact():
+    found = Capabilities(Hardware("aarch64", accelerators={"rk3588": "NPU"}), RUNTIMES)
+    alone = replace(found, runtimes={"rknn": RUNTIMES["rknn"]})
+    assert "needs onnxruntime" in why_unsuitable(find_target("rockchip-npu"), alone)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [(" NPU ", " CPU ", "no part"), ("exDataConvert", "exMatMul", "exMatMul layers on the CPU")],
+)
+def test_work_that_the_compiler_leaves_on_the_cpu_is_refused(board, old, new, message):
+    from rknn.api import TABLE
+
+    with pytest.raises(RefusedError, match=message):
+        check_placement(TABLE.replace(old, new))
+
+
+@pytest.fixture
+def real_toolkit():
+    if "rockchip" not in os.environ.get(toolkit.ACCEPTANCE, ""):
+        pytest.skip(f"Whoever accepts {toolkit.TERMS} sets {toolkit.ACCEPTANCE}=rockchip.")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("target", ["rockchip-npu", "rockchip-rk3566"])
+@pytest.mark.parametrize("project", [models.classifier_project, models.sensor_project])
+def test_the_real_toolkit_compiles_and_scores(real_toolkit, tmp_path, project, target):
+    (report,) = build(project(tmp_path), [target], tmp_path / "out").artifacts
+    assert (report.status, report.precision, report.reason) == ("passed", "int8", None)
+    compiled = (tmp_path / "out" / target / "model.rknn").read_bytes()
+    assert compiled.startswith(b"RKNN")
+    assert find_target(target).needs.accelerator.encode() in compiled
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("recipe", [Recipe("mixed", float_layers=("left",)), Recipe("fp16")])
+def test_the_real_toolkit_takes_float_layers_beside_int8_ones(real_toolkit, tmp_path, recipe):
+    g = models.Graph()
+    x = g.conv("stem", "image", g.weights(16, 3, 3, 3))
+    both = [g.conv(it, x, g.weights(16, 16, 3, 3)) for it in ("left", "right")]
+    x = g.conv("last", g.add("Add", "sum", *both), g.weights(4, 16, 3, 3))
+    g.add("Flatten", "logits", g.add("GlobalAveragePool", "pool", x))
+    model = g.model({"image": [1, 3, models.SIDE, models.SIDE]}, {"logits": [1, 4]})
+    onnx.checker.check_model(model)
+    job = open_job(models.classifier_project(tmp_path, model), tmp_path, Progress(None))
+    backend = open_backend(job, find_target("rockchip-npu"))
+    simulated, _ = backend.compile(backend.make(recipe, job.new_folder())).twin.open(job)
+    given = {"image": models.as_input([300])}
+    wanted, got = (it.infer(given)["logits"] for it in (job.reference, simulated))
+    assert 0 < np.linalg.norm(got - wanted) < 0.03 * np.linalg.norm(wanted)
