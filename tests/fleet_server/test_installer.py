@@ -16,7 +16,7 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.enrolment import parse_join_token
 from edgefleet_ota.tls import client_context
 from edgefleet_server.installer import command
-from edgefleet_server.installer.script import Plan, board_kind, choose_runtime
+from edgefleet_server.installer.script import Plan, board_kind, choose_proprietary, choose_runtime
 from edgefleet_server.maintenance import backup
 from edgefleet_server.settings import Settings
 from tests.support.browser import NARROW, barriers, dialog, press
@@ -157,6 +157,25 @@ def test_a_board_is_known_by_its_files(tmp_path, file, text, kind):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text(text)
     assert board_kind(tmp_path) == kind
+
+
+@pytest.mark.parametrize(
+    ("file", "kind", "package"),
+    [
+        ("sys/bus/platform/drivers/RKNPU/fdab0000.npu", "rockchip", "rknn-toolkit-lite2"),
+        ("dev/fastrpc-cdsp", "qualcomm", "onnxruntime-qnn"),
+    ],
+)
+def test_a_proprietary_runtime_waits_for_its_own_terms(tmp_path, capsys, file, kind, package):
+    (tmp_path / file).mkdir(parents=True)
+    assert board_kind(tmp_path) == kind
+    assert choose_proprietary(kind, [kind], ()) == [package]
+    assert choose_proprietary(kind, [], [package]) == []
+    assert capsys.readouterr().out == ""
+    assert package not in choose_proprietary(kind, {"rockchip", "qualcomm"} - {kind}, ())
+    assert f"--accept-terms {kind}" in capsys.readouterr().out
+    for installed in ((), [package], [package, "onnxruntime"]):
+        assert choose_runtime(kind, (), (), installed) == Plan(("onnxruntime",))
 
 
 def test_a_boards_own_runtime_is_never_hidden_by_the_one_for_the_cpu():

@@ -45,10 +45,10 @@ RULES = Path("/etc/udev/rules.d/60-edgefleet.rules")
 RULES_TEXT = """\
 # Lets Edgefleet's agent use accelerators. A rule with a higher number overrides these.
 KERNEL=="ethosu[0-9]*", GROUP="video", MODE="0660"
-KERNEL=="kfd", GROUP="render", MODE="0660"
+KERNEL=="kfd|rknpu|fastrpc-cdsp", GROUP="render", MODE="0660"
 SUBSYSTEM=="accel", GROUP="render", MODE="0660"
 """
-NODES = ("ethosu*", "kfd", "accel/*")
+NODES = ("ethosu*", "kfd", "rknpu", "fastrpc-cdsp", "accel/*")
 # The builds of ONNX Runtime that can use each kind of board, best first.
 GPU_BUILDS = {
     "jetpack-6": ("onnxruntime-gpu",),
@@ -57,6 +57,17 @@ GPU_BUILDS = {
 }
 # The large wheels that only an extra needs.
 EXTRAS = {"onnxruntime": "onnxruntime", "openvino": "openvino", "litert": "ai-edge-litert"}
+# By kind of board: its NPU's runtime, and the terms that its owner must first accept.
+PROPRIETARY = {
+    "rockchip": (
+        "rknn-toolkit-lite2",
+        "https://github.com/airockchip/rknn-toolkit2/blob/master/LICENSE",
+    ),
+    "qualcomm": (
+        "onnxruntime-qnn",
+        "Qualcomm's AI Stack License, which comes with its AI Runtime SDK",
+    ),
+}
 NO_CHECK_TIME = 0x200000  # OpenSSL's flag. A new board has no clock.
 
 
@@ -85,6 +96,9 @@ def board_kind(root: Path) -> str:
         "imx93": "fsl,imx93" in chip or (root / "dev/ethosu0").exists(),
         "intel-npu": "intel_vpu" in drivers,
         "amd": (root / "dev/kfd").exists(),
+        "intel-gpu": any(root.glob("etc/OpenCL/vendors/intel*.icd")),  # Its driver is installed.
+        "rockchip": any(root.glob("sys/bus/platform/drivers/RKNPU/*.npu")),
+        "qualcomm": any(root.glob("dev/fastrpc-cdsp*")),
     }
     return next((kind for kind, is_it in kinds.items() if is_it), "cpu")
 
@@ -99,14 +113,28 @@ def choose_runtime(
     numpy = (
         "numpy<2" if kind == "jetpack-6" else "numpy"
     )  # Its builds need that, and do not say so.
-    extras = ("openvino",) if kind == "intel-npu" else ()
+    extras = ("openvino",) if kind in ("intel-npu", "intel-gpu") else ()
     if wheel := next((it for it in builds if it in offered), None):
         return Plan(gpu_wheel=wheel, numpy=numpy)
-    if any(it.startswith("onnxruntime-") for it in installed):  # The extra would overwrite it.
+    # The extra would overwrite another build. Qualcomm's package is a plugin, and needs the extra.
+    if any(it.startswith("onnxruntime-") and it != "onnxruntime-qnn" for it in installed):
         return Plan(extras, numpy=numpy)
     if any(it in system for it in builds):
         return Plan(system_packages=True, numpy=numpy)
     return Plan((*extras, "onnxruntime"))
+
+
+def choose_proprietary(
+    kind: str, accepted: Collection[str], installed: Collection[str]
+) -> list[str]:
+    """The packages whose terms were accepted. An image may be for another kind of board."""
+    if kind in PROPRIETARY and kind not in accepted and PROPRIETARY[kind][0] not in installed:
+        package, terms = PROPRIETARY[kind]
+        _say(
+            f"This board's NPU stays idle without {package}, which has terms of its own: {terms}. "
+            f"If you accept them, run the line again with --accept-terms {kind}."
+        )
+    return [package for maker, (package, _) in PROPRIETARY.items() if maker in accepted]
 
 
 class Server:
@@ -159,7 +187,7 @@ def install(args: argparse.Namespace) -> int:
         raise InstallError(
             f"The server has no wheel of Edgefleet for {python} on {machine}. {advice}"
         )
-    _install_packages(server, offer["wheels"], args.extra)
+    _install_packages(server, offer["wheels"], args.extra, args.accept_terms)
     with server.open("script") as reply:
         _write(COPY, reply.read().decode())
     with suppress(OSError):  # Another installation may have the name, or /usr be read-only.
@@ -207,12 +235,16 @@ def uninstall(purge: bool) -> int:
     return 0
 
 
-def _install_packages(server: Server, wheels: list[dict[str, Any]], more: list[str]) -> None:
+def _install_packages(
+    server: Server, wheels: list[dict[str, Any]], more: list[str], accepted: list[str]
+) -> None:
     installed, kind = _names(_own_packages()), board_kind(Path("/"))
     plan = choose_runtime(kind, {it["name"] for it in wheels}, _names(sys.path), installed)
     extras = ("camera", *plan.extras, *more)
     unwanted = {it for builds in GPU_BUILDS.values() for it in builds} - {plan.gpu_wheel}
     unwanted |= {name for extra, name in EXTRAS.items() if extra not in extras}
+    proprietary = choose_proprietary(kind, accepted, installed)
+    unwanted |= {package for package, _ in PROPRIETARY.values()} - {*proprietary}
     shared = plan.system_packages or "packages = true" in _read(HOME / "pyvenv.cfg")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # /tmp may be in memory.
         wanted = [it for it in wheels if it["name"] not in unwanted]
@@ -224,7 +256,7 @@ def _install_packages(server: Server, wheels: list[dict[str, Any]], more: list[s
         pip = (PYTHON, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
         # These two by their paths, so that no package of the same name comes from an index.
         gpu = [newest[plan.gpu_wheel]] if plan.gpu_wheel else []
-        needs = (f"{newest['edgefleet']}[{','.join(extras)}]", *gpu, plan.numpy)
+        needs = (f"{newest['edgefleet']}[{','.join(extras)}]", *gpu, *proprietary, plan.numpy)
         command = (*pip, "install", "--only-binary=:all:", "--find-links", folder, *needs)
         try:
             _run(*command, "--no-index")
@@ -381,6 +413,8 @@ def _arguments() -> argparse.Namespace:
     add("token", nargs="?", metavar="JOIN_TOKEN")
     add("--name", help="default: the host name, with a suffix if that is taken")
     add("--extra", action="append", default=[], choices=[*EXTRAS, "text"], help="may be repeated")
+    terms = "install that maker's runtime for its NPU, whose terms you have read and accept"
+    add("--accept-terms", action="append", default=[], choices=[*PROPRIETARY], help=terms)
     add("--image", action="store_true", help="start nothing: each copy enrols at its first boot")
     add("--uninstall", action="store_true", help="remove the agent, but not its identity or models")
     add("--purge", action="store_true", help="remove those too, its configuration and its user")
