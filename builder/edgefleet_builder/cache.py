@@ -32,6 +32,7 @@ class BuildCache:
         self._inputs = (
             job.source.digest,
             job.reference.spec,
+            job.original and (job.original.source.digest, job.original.reference.spec),
             (job.labels, digest_of(job.tokenizer_file)),
             [data and data.digest for data in (job.calibration, job.evaluation)],
             job.keeps_answers,

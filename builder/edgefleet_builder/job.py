@@ -47,6 +47,8 @@ class Job:
     truths: Truths
     scratch: Path
     progress: Progress
+    # Set if `source` is a smaller model made from the user's. Scores are against the user's.
+    original: "Job | None" = None
     _shared: dict[Hashable, Any] = field(default_factory=dict)
     _folders: Iterator[int] = field(default_factory=count)
 

@@ -24,6 +24,7 @@ from edgefleet_builder.runner import BuildRunner
 from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError
 from edgefleet_ota.build_figures import REPORT_FILE, REPORT_PAGE
+from edgefleet_ota.comparison import FEWEST_SAMPLES
 from edgefleet_ota.formats import encode_readably
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import read_release
@@ -81,12 +82,14 @@ def build(
         for name, model in chain.models.items():
             with naming_part(name):
                 _check_data(model, wanted)
+                _check_speedup(model, is_alone=not chain.program.steps, ray=ray)
         with _cluster(ray, place or {}) as cluster:
 
             def build_model(name: str, targets: Sequence[Target], into: Path) -> Report:
                 recipes = _recipes(job, earlier, name, any_version=bool(previous))
                 orders = [(it, recipes.get(it.name)) for it in targets]
-                return _build_model(chain.models[name], orders, into, cluster, rebuild=rebuild)
+                model = chain.models[name]
+                return _build_model(model, orders, earlier, into, cluster, rebuild=rebuild)
 
             program = ChainBuilder(chain, build_model, stage) if chain.program.steps else None
             report = program.build(wanted) if program else build_model(MAIN, wanted, stage)
@@ -109,6 +112,7 @@ def build(
 def _build_model(
     job: Job,
     orders: Sequence[tuple[Target, Recipe | None]],
+    earlier: Sequence[Manifest],
     stage: Path,
     cluster: "Cluster | None",
     *,
@@ -116,7 +120,13 @@ def _build_model(
 ) -> Report:
     runner = BuildRunner(job, stage, rebuild)
     reference = runner.reference()
-    if cluster:
+    faster = None
+    if job.spec.budget.min_speedup:
+        from edgefleet_builder.shrinking.building import build_faster  # With it comes a back end.
+
+        faster = build_faster(job, orders, earlier, stage, rebuild=rebuild)
+        artifacts = list(faster.artifacts)
+    elif cluster:
         artifacts = cluster.build(job, orders, stage, rebuild=rebuild)
     else:
         artifacts = [_with_speed_note(runner.artifact(*order), reference) for order in orders]
@@ -130,7 +140,9 @@ def _build_model(
             *reference.warnings,
             *data_warnings(job, quantising=quantising),
             *release_warnings(job),
+            *(faster.warnings if faster else ()),
         ),
+        tradeoff=faster.tradeoff if faster else None,
     )
 
 
@@ -167,6 +179,20 @@ def _check_data(job: Job, targets: Iterable[Target]) -> None:
                 f"The target {target.name} needs calibration data. Under [data], set `calibration` "
                 "to a folder of about 100 typical inputs. They need no labels."
             )
+
+
+def _check_speedup(job: Job, *, is_alone: bool, ray: str | None) -> None:
+    if not job.spec.budget.min_speedup:
+        return
+    if not is_alone:
+        raise InputError("min_speedup is for a lone model. Remove it, or the steps.")
+    if ray:
+        raise InputError("min_speedup times and trains on this machine. Build without --ray.")
+    if not job.has_data or len(job.evaluation.samples) < FEWEST_SAMPLES:
+        raise InputError(
+            f"min_speedup needs at least {FEWEST_SAMPLES} samples to judge by. Under [data], set "
+            "`calibration` and `evaluation`."
+        )
 
 
 def _earlier_manifests(job: Job, previous: Path | None, out: Path) -> list[Manifest]:

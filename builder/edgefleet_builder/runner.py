@@ -13,7 +13,7 @@ from edgefleet_builder.job import Job
 from edgefleet_builder.report import ArtifactReport, Reference
 from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.source import reference_target
-from edgefleet_ota.manifest import encode_manifest, manifest_path, parse_manifest
+from edgefleet_ota.manifest import Manifest, encode_manifest, manifest_path, parse_manifest
 from edgefleet_targets.profiles import Target
 
 
@@ -52,14 +52,20 @@ class BuildRunner:
             # A refusal may come from this machine, such as a tool that could not be installed.
             if all(trial.problem is None for trial in report.trials) and report.score is not None:
                 self._cache.store(key, report, folder)
-        if report.status == "passed":  # These fields are not part of the cache's key.
-            path = self._stage / manifest_path(target.name)
-            manifest = msgspec.structs.replace(
-                parse_manifest(path.read_bytes()),
-                name=job.spec.name,
-                version=job.spec.version,
-                origin=job.source.origin,
-                data=job.data_used,
-            )
-            path.write_bytes(encode_manifest(manifest))
+        if report.status == "passed":
+            stamp_manifest(job, self._stage, target.name)
         return report
+
+
+def stamp_manifest(job: Job, stage: Path, target: str) -> Manifest:
+    """Writes the fields that are not part of the cache's key."""
+    path = stage / manifest_path(target)
+    manifest = msgspec.structs.replace(
+        parse_manifest(path.read_bytes()),
+        name=job.spec.name,
+        version=job.spec.version,
+        origin=job.source.origin,
+        data=job.data_used,
+    )
+    path.write_bytes(encode_manifest(manifest))
+    return manifest

@@ -44,7 +44,9 @@ def tool_environment(
     return python
 
 
-def run_tool(command: Sequence[str | Path], failure: str, folder: Path) -> str:
+def run_tool(
+    command: Sequence[str | Path], failure: str, folder: Path, seconds: int = TIMEOUT_SECONDS
+) -> str:
     """Runs a command, and returns its output.
 
     Raises RefusedError, with `failure` and the last line of that output.
@@ -56,12 +58,12 @@ def run_tool(command: Sequence[str | Path], failure: str, folder: Path) -> str:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            timeout=TIMEOUT_SECONDS,
+            timeout=seconds,
             text=True,
             errors="replace",
         )
     except subprocess.TimeoutExpired as error:
-        raise RefusedError(f"{failure}: it took over {TIMEOUT_SECONDS // 60} minutes.") from error
+        raise RefusedError(f"{failure}: it took over {seconds // 60} minutes.") from error
     if done.returncode != 0:
         last_line = done.stdout.strip().rpartition("\n")[2]
         raise RefusedError(f"{failure}: {one_line(last_line) or f'status {done.returncode}'}")

@@ -15,6 +15,7 @@ from edgefleet_builder.report.tables import (
     speed_table,
     summary_table,
 )
+from edgefleet_builder.report.tradeoff import tradeoff_table
 
 
 @contextmanager
@@ -49,6 +50,9 @@ def show_report(report: Report, folder: Path) -> None:
         out.print(printable(f"Steps: {'; '.join(report.steps)}."), end="\n\n")
     for table in program_tables(report):
         print_table(*table)
+        out.print()
+    if report.tradeoff:
+        print_table(*tradeoff_table(report.tradeoff))
         out.print()
     print_table(*speed_table(report))
     lines = [*filter(None, map(float_layer_summary, report.artifacts)), *report.remarks]

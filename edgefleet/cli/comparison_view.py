@@ -3,6 +3,7 @@
 from typing import Any
 
 from edgefleet.cli.console import err, print_table, say
+from edgefleet_ota.manifest import scene_notice
 
 SHOWN_IDS, SHOWN_SITES = 5, 10
 SAMPLES = {
@@ -58,5 +59,7 @@ def show_sites(sites: list[dict[str, Any]]) -> None:
 def warn_of_contents(release: dict[str, Any]) -> None:
     if warning := SAMPLES.get(release["carries_samples"]):
         err.print(warning)
+    if scenes := max((it.get("scenes", 0) for it in release.get("artifacts", ())), default=0):
+        err.print(scene_notice(scenes))
     if any(it.get("has_code") for it in release.get("artifacts", ())):
         err.print("It holds Python code, so it goes only where agent.toml has allow_code = true.")

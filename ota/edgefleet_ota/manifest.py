@@ -63,6 +63,16 @@ class Scores(msgspec.Struct, frozen=True, kw_only=True):
     samples: int
     method: str  # How it was obtained: on that hardware, emulated, or on a stand-in CPU.
     labelled: bool = False  # Or else it is agreement with the source model.
+    scenes: Count = 0  # If any, the model was made smaller for so many scenes, and suits no other.
+
+
+class Shrunk(msgspec.Struct, frozen=True, kw_only=True):
+    """How the model was made smaller than its source, before it was quantised."""
+
+    changes: str
+    sha256: Digest  # Of the smaller float model.
+    source_size: tuple[int, int]  # Of the source's picture. `pipeline` has this model's tensors.
+    trained_on: Count = 0  # How many of the calibration samples.
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,6 +108,7 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
     recorded_answers: File | None = None  # For the server, to compare it with other releases.
     source_sha256: Digest  # Of the ONNX or TFLite model that it was built from.
     origin: Origin | None = None
+    shrunk: Shrunk | None = None
     data: dict[str, DataUsed] = {}  # By role: calibration, evaluation.
     # The range of each of the input's looks in the builder's data, but for rare values.
     usual_looks: tuple[tuple[float, float], ...] = ()
@@ -186,6 +197,14 @@ class Manifest(Part, frozen=True, kw_only=True):
         return (*self.files, *filter(None, extras))
 
 
+def scene_notice(scenes: int) -> str:
+    where = "one scene" if scenes == 1 else f"{scenes} scenes"
+    return (
+        f"It was made smaller for {where}, and its score holds only there. Keep it to the devices "
+        "that look at what its data shows. Its drift alert is tighter."
+    )
+
+
 def manifest_path(target: str) -> str:
     return f"{target}/manifest.json"
 
@@ -194,6 +213,8 @@ def encode_manifest(manifest: Manifest) -> bytes:
     fields = msgspec.to_builtins(manifest, str_keys=True)
     if not manifest.usual_looks:
         del fields["usual_looks"]
+    if not manifest.shrunk:
+        del fields["shrunk"], fields["scores"]["scenes"]
     if not manifest.steps:
         del fields["parts"], fields["steps"], fields["code"], fields["program_answers"]
     return encode_readably(fields)

@@ -1,5 +1,6 @@
 import io
 import itertools
+import json
 import random
 
 import av
@@ -18,7 +19,7 @@ from edgefleet_targets.preprocess import Preprocessor
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import Signals
 from edgefleet_targets.tensors import TensorInfo
-from tests.support.releases import picture
+from tests.support.releases import make_release, picture
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
 
@@ -150,3 +151,37 @@ def test_answers_are_judged_by_the_hour_once_a_day_is_known():
     said = _follow([other] * 24, 600, history, later)[0][-1]
     assert drift.with_label(said, ["normal"]).startswith("Class 1 is 100%")
     assert drift.with_label(said, ["normal", "anomalous"]).startswith("'anomalous' is 100%")
+
+
+def test_a_model_for_one_scene_drifts_sooner_and_never_learns_another():
+    def found(levels, made_for):
+        history = None
+        for at, level in enumerate(levels):
+            history = drift.advance(history, "1", _scene(level), 1 + 30 * at, made_for)
+        return " ".join(history.looks.found)
+
+    made_for = ((135, 165), (36, 44), (8, 10))
+    dimmed, elsewhere = [150] * 6 + [120] * 2, [220] * 8
+    assert found([150, 140, 160] * 4, made_for) == found(dimmed, ()) == found(elsewhere, ()) == ""
+    assert "darker than in the scene that the model was made for" in found(dimmed, made_for)
+    assert "brighter than in the scene" in found(elsewhere, made_for)
+
+
+def test_a_release_for_one_scene_says_so_and_alerts_on_a_device_that_sees_another(site):
+    agent, path = site.add(launch=ThreadWorker, heartbeat_seconds=0.1), "cpu/manifest.json"
+    folder = make_release(site.folder, "1")
+    manifest = json.loads((folder / path).read_text())
+    manifest["scores"]["scenes"], manifest["usual_looks"] = 1, [[200, 255], [0, 9], [0, 9]]
+    (folder / path).write_text(json.dumps(manifest))
+    assert site.client.publish(folder)["artifacts"][0]["scenes"] == 1
+    started = site.start_rollout("1")
+    assert "made smaller for one scene" in started["notices"][-1]
+    site.wait(started)
+
+    def alerts():
+        for _ in range(20):
+            agent.dispatcher.ask(File(), picture((60, 30, 0)), "yard")
+        return site.alerts()
+
+    eventually(lambda: alerts() == ["drift"])
+    assert "darker than in the scene" in site.client.alerts()[0]["message"]

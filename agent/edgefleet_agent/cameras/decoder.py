@@ -12,7 +12,8 @@ from typing import Any
 import av
 import numpy as np
 
-from edgefleet_agent.cameras.pixels import as_frame, as_rgb, is_upright
+from edgefleet_agent.cameras.pixels import as_frame, as_rgb
+from edgefleet_targets.preprocess.video import is_upright
 
 SOFTWARE = "software"
 TRIAL_PACKETS = 100  # A board's decoder that gives no frame for this many has failed.

@@ -1,6 +1,5 @@
 """A decoded frame's pixels: upright, as the decoder left them where that is possible, or scaled."""
 
-import struct
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,17 @@ from edgefleet_agent.serving.wire import RawFrame
 from edgefleet_targets.preprocess import Frame
 from edgefleet_targets.preprocess.frames import DEPTHS, Pixels, frame_from_buffer
 from edgefleet_targets.preprocess.preprocessor import resized_rgb
+from edgefleet_targets.preprocess.video import is_upright, upright_rgb
 
 _BT709, _FULL_RANGE = 1, 2  # FFmpeg's AVCOL_SPC_BT709 and AVCOL_RANGE_JPEG.
 _AS_THEY_ARE = {"yuv420p": "i420", "yuvj420p": "i420", "nv12": "nv12", "yuyv422": "yuyv"}
-_UPRIGHT = (False, 1, 1)
 
 
 def planes_of(decoded: Any) -> tuple[RawFrame, list[Pixels]]:
     """Describes a frame of PyAV's. Its planes, one after another, are the raw frame's bytes."""
-    name, turn = _AS_THEY_ARE.get(decoded.format.name), _turn(decoded)
-    if name is None or (decoded.width | decoded.height) % 2 or turn != _UPRIGHT:
-        pixels, (swap, down, across) = decoded.to_ndarray(format="rgb24"), turn
-        pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+    name = _AS_THEY_ARE.get(decoded.format.name)
+    if name is None or (decoded.width | decoded.height) % 2 or not is_upright(decoded):
+        pixels = upright_rgb(decoded)
         return RawFrame("rgb", pixels.shape[1], pixels.shape[0]), [pixels]
     is_full = decoded.color_range == _FULL_RANGE or decoded.format.name == "yuvj420p"
     yuv = ("bt709" if decoded.colorspace == _BT709 else "bt601") + "-full" * is_full
@@ -56,21 +54,3 @@ def as_rgb(frame: Frame, longest_side: int) -> Pixels:
     scale = min(1, longest_side / max(frame.height, frame.width))
     size = max(1, round(frame.height * scale)), max(1, round(frame.width * scale))
     return resized_rgb(frame, *size)
-
-
-def is_upright(decoded: Any) -> bool:
-    return _turn(decoded) == _UPRIGHT
-
-
-def _turn(decoded: Any) -> tuple[bool, int, int]:
-    """Whether showing a frame swaps its axes, and then the steps down and across it.
-
-    A display matrix shows the point (x, y) at (ax + cy, bx + dy). Odd angles are rounded.
-    """
-    matrix = decoded.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return _UPRIGHT
-    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
-    swap = abs(b) > abs(a)
-    down, across = (b, c) if swap else (d, a)
-    return swap, -1 if down < 0 else 1, -1 if across < 0 else 1

@@ -11,6 +11,7 @@ from edgefleet_builder.data import (
     mask_files,
     sounds,
     texts,
+    videos,
     voc,
     yolo,
 )
@@ -32,6 +33,9 @@ def read_dataset(
     written = getattr(spec.data, role)
     if written is None:
         return None
+    takes_pictures = spec.audio is None and not text
+    if takes_pictures and (frames := videos.read_video(written, folder, role, scratch)):
+        return frames
     path = locate(written, folder, f"the {role} data")
     if from_the_field := field.read_field(path, spec, role):
         return from_the_field
@@ -89,6 +93,6 @@ def _read_form(
             return arrays.read_arrays(path, scratch / role, values=task.reads_values)
         case _:
             raise InputError(
-                f"{path} is not a form of data that can be read. Use a folder, or a .csv, .json, "
-                ".jsonl, .xml, YOLO .yaml or .npz file. Unpack an archive first."
+                f"{path} is not a form of data that can be read. Use a folder, a video, or a .csv, "
+                ".json, .jsonl, .xml, YOLO .yaml or .npz file. Unpack an archive first."
             )

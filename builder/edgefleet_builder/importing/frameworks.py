@@ -27,7 +27,8 @@ from edgefleet_targets.tasks.segmentation.semantic import Semantic
 _TORCH, _ONNX = "torch==2.13.0", "onnx==1.24.0"
 _TRANSFORMERS = (_TORCH, _ONNX, "onnxscript==0.7.2", "transformers==5.27.1", "pillow")
 INSTALLS: dict[str, tuple[tuple[str, ...], ...]] = {
-    "pytorch": (_TRANSFORMERS,),
+    # onnx2torch asks for torchvision, for two operators that cannot be trained through.
+    "pytorch": (_TRANSFORMERS, ("--no-deps", "onnx2torch==1.5.15", "torch-pruning==1.6.1")),
     # Apart, because Transformers imports torchvision wherever it is, and that may not fit PyTorch.
     "timm": (_TRANSFORMERS, ("--no-deps", "timm==1.0.32", "torchvision==0.28.0")),
     "ultralytics": (

@@ -103,6 +103,29 @@ class PartReport(msgspec.Struct, frozen=True):
     artifacts: tuple[ArtifactReport, ...]
 
 
+class Point(msgspec.Struct, frozen=True, kw_only=True):
+    """One model that was tried for `min_speedup`: in float, or as a target's artifact."""
+
+    model: str
+    target: str | None = None
+    precision: str = "fp32"
+    score: float
+    drop: float
+    speedup: float  # Over the source, on one thread of the build machine.
+    estimated: bool = False  # The target's processor was not at hand, so `speedup` is not measured.
+    best_speedup: float | None = None  # Of a float model: what plain INT8 would make of it.
+    training: str | None = None
+    chosen: bool = False
+
+
+class Tradeoff(msgspec.Struct, frozen=True):
+    """Accuracy against time, for all that was tried."""
+
+    min_speedup: float
+    source_ms: float  # The least CPU time of one run.
+    points: tuple[Point, ...]
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
@@ -113,6 +136,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     steps: tuple[str, ...] = ()  # With any, the figures above are those of the whole program,
     parts: dict[str, PartReport] = {}  # and these are of each model alone.
     data: dict[str, DataUsed] = {}  # By role.
+    tradeoff: Tradeoff | None = None
 
     @property
     def passed(self) -> bool:

@@ -11,6 +11,7 @@ import jinja2
 from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.sheet import Section
 from edgefleet_builder.report.tables import program_tables, size_text, speed_table, summary_table
+from edgefleet_builder.report.tradeoff import tradeoff_plot, tradeoff_table
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def render_page(report: Report, sheet: Sequence[Section]) -> str:
             *((a.target, a) for a in report.artifacts),
             *((f"{a.target}, {n}", a) for n, it in report.parts.items() for a in it.artifacts),
         ],
+        tried=report.tradeoff and tradeoff_table(report.tradeoff),
+        curve=report.tradeoff and tradeoff_plot(report, report.tradeoff),
         drops=drops,
         lines=lines,
         sizes=_bars([(n, kind, x.bytes, size_text(x.bytes)) for n, kind, x in rows if x.bytes]),

@@ -80,6 +80,8 @@ class Evaluator:
     def _reference_file(self) -> Path:
         """A file of the source's observations, so that memory does not grow with the data."""
         job = self._job
+        if original := job.original:
+            return original.shared(Evaluator, lambda: Evaluator(original))._reference_file
         with (path := job.new_folder() / "reference").open("wb") as file:
             for sample in job.progress.track(job.evaluation.samples, "scoring the source model"):
                 np.save(file, self._run_source(sample, self.metric.observe)[1])

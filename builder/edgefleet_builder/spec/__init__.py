@@ -8,8 +8,10 @@ import msgspec
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import convert_table, read_toml, suggestion
+from edgefleet_common.units import parse_seconds
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE
 from edgefleet_ota.manifest import AGENT
+from edgefleet_targets.pipeline_spec import Side
 from edgefleet_targets.tasks import TASKS
 
 FORMAT = 1
@@ -55,6 +57,15 @@ class Data(msgspec.Struct, frozen=True):
 class Budget(msgspec.Struct, frozen=True):
     max_drop: Annotated[float, msgspec.Meta(ge=0, le=100)] = 1.0
     min_agreement: Share = 0.95
+    min_speedup: Annotated[float, msgspec.Meta(ge=1, le=1000)] | None = None  # Over the source.
+
+
+class Shrink(msgspec.Struct, frozen=True):
+    """How the model may be made smaller, to reach `min_speedup`."""
+
+    time_limit: str = "30m"
+    size: tuple[Side, Side] | None = None  # The only input size to use.
+    one_scene: bool = False  # Says so even if the data shows no fixed camera.
 
 
 class Checks(msgspec.Struct, frozen=True):
@@ -80,6 +91,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     output: Output = Output()
     data: Data = Data()
     budget: Budget = Budget()
+    shrink: Shrink = Shrink()
     checks: Checks = Checks()
     known_answers: KnownAnswerChoice = KnownAnswerChoice()
     steps: tuple[dict[str, Any], ...] = ()  # Checked in `steps`, by their kind.
@@ -91,16 +103,28 @@ def read_spec(path: Path) -> Spec:
         raise InputError(f'{path}: put the version in quotes, such as version = "1.0".')
     if isinstance(table.get("steps"), dict):
         raise InputError(f"{path}: begin each step with [[steps]], in two pairs of brackets.")
+    if isinstance(shrink := table.get("shrink"), dict) and isinstance(shrink.get("size"), int):
+        shrink["size"] = [shrink["size"]] * 2
     spec = convert_table(table, Spec, path)
     for key, value in (("name", spec.name), ("version", spec.version)):
         if not re.fullmatch(NAME_PATTERN, value):
             raise InputError(f"{path}: the {key} {value!r} must be {NAME_RULE}.")
     if spec.name == AGENT:
         raise InputError(f"{path}: the name {AGENT} is the agent's own. Choose another.")
+    _check_shrink(spec, path)
     task = spec.task.strip().lower()
     if task not in (known := TASKS.names()):
         raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, known)}")
     return msgspec.structs.replace(spec, task=task)
+
+
+def _check_shrink(spec: Spec, path: Path) -> None:
+    if spec.shrink != Shrink() and not spec.budget.min_speedup:
+        raise InputError(f"{path}: [shrink] needs min_speedup under [budget].")
+    try:
+        parse_seconds(spec.shrink.time_limit)
+    except InputError as error:
+        raise InputError(f"{path}: shrink.time_limit: {error}") from error
 
 
 def how_to_accept(check: Check) -> str:

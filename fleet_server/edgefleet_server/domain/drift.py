@@ -5,6 +5,9 @@ Drift says that the world changed, not that the model broke. So it alerts and ne
 A site looks different by day and by night, so its past is a few *scenes*, and the latest inputs
 need be like only one of them. What a model says comes and goes with every passer-by, so that is
 judged an hour at a time, once a whole day is known.
+
+A model that was made smaller for one scene is also held against the pictures that it was judged on.
+No other look is ever learnt for it, as nothing shows that it works there.
 """
 
 import math
@@ -15,6 +18,7 @@ from itertools import accumulate
 import msgspec
 from msgspec.structs import replace
 
+from edgefleet_ota.summary import LOOKS, look_bin
 from edgefleet_server.domain.stats import Stats, mean_bin, merged
 
 WINDOW = 50  # Requests that are judged together.
@@ -26,6 +30,7 @@ MAX_KEPT = 2000  # Samples in a scene. Then it is fixed, so that a slow change c
 MIN_SHIFT = 0.15  # Of a distribution, beyond what chance explains.
 LEEWAY, MIN_LEEWAY = 0.2, 1.4  # Of the mean bin, which is about 1.4 times the level; in bins.
 MIN_CLASS_SHIFT = 0.4
+MOST_OUTSIDE = 0.8  # Of a window, outside the looks that a model was made for.
 _KOLMOGOROV = 1.95  # Passed by chance once in a thousand.
 _WORDS = {
     "brightness": ("Its pictures are darker", "Its pictures are brighter"),
@@ -37,6 +42,8 @@ _WORDS = {
     "readings": ("Its readings vary less", "Its readings lie further from the usual ones"),
     "confidence": ("The model is less sure", "The model is surer"),
 }
+
+Ranges = Sequence[tuple[float, float]]  # Of each of a picture's looks.
 
 
 class Track(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -61,7 +68,9 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True):
     drifting: bool = False
 
 
-def advance(history: History | None, version: str, stats: Stats, now: float) -> History:
+def advance(
+    history: History | None, version: str, stats: Stats, now: float, made_for: Ranges = ()
+) -> History:
     if history is None or history.version != version or not history.began:
         history = History(version, now)
     began = min(history.began, now)  # A wrong clock may have put it far ahead.
@@ -73,7 +82,7 @@ def advance(history: History | None, version: str, stats: Stats, now: float) -> 
         settling = sum(it.summarised for it in looks.scenes) < SETTLED
         # In the first day, a change by small steps is taken for dusk or dawn.
         gradual = young and not looks.unlike and not find_drift(looks.last, looks.open)
-        looks = _judge(looks, now, learn=settling or gradual)
+        looks = _judge(looks, now, learn=settling or gradual, faults=_outside(made_for, looks.open))
     if stats.classes or stats.scans:
         said = Stats(
             summarised=stats.summarised, classes=stats.classes, confidence=stats.confidence
@@ -123,15 +132,27 @@ def _gather(track: Track, stats: Stats, now: float) -> Track:
     return replace(track, open=merged([track.open, stats]), opened=opened)
 
 
-def _judge(track: Track, now: float, *, learn: bool) -> Track:
+def _outside(made_for: Ranges, seen: Stats) -> list[str]:
+    found = []
+    for name, (low, high) in zip(LOOKS, made_for, strict=False):
+        counts = seen.looks.get(name, {})
+        below = sum(count for at, count in counts.items() if at < look_bin(low))
+        above = sum(count for at, count in counts.items() if at > look_bin(high))
+        if below + above > MOST_OUTSIDE * sum(counts.values()):
+            words = _WORDS[name][above > below]
+            found.append(f"{words} than in the scene that the model was made for.")
+    return found
+
+
+def _judge(track: Track, now: float, *, learn: bool, faults: Sequence[str] = ()) -> Track:
     window, scenes = track.open, list(track.scenes)
-    differences = [find_drift(scene, window) for scene in scenes]
+    differences = [list(faults)] if faults else [find_drift(scene, window) for scene in scenes]
     if [] in differences:
         if scenes[at := differences.index([])].summarised < MAX_KEPT:
             scenes[at] = merged([scenes[at], window])
         if track.found and now - track.unlike_since >= HOUR:
             scenes.append(track.last)  # It lasted, and passed by itself: the lights were off.
-    elif learn:
+    elif learn and not faults:
         scenes.append(window)
     else:
         unlike = track.unlike + 1

@@ -13,7 +13,7 @@ from edgefleet_server.devices import inventory
 from edgefleet_server.domain import drift
 from edgefleet_server.domain.stats import stats_of, summaries_of
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.registry.comparisons import labels_of
+from edgefleet_server.registry.comparisons import labels_of, scene_looks
 from edgefleet_server.store.bulk import slices
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Artifact
@@ -105,14 +105,16 @@ def watch_vitals(work: Work, device: Device, vitals: Vitals) -> None:
 
 def watch_drift(work: Work, device: Device, at: float, metrics: Metrics) -> None:
     summaries = summaries_of(metrics)
-    if not summaries or not work.look_up(
-        Artifact, (metrics.model, metrics.version, metrics.target)
-    ):
+    release = metrics.model, metrics.version, metrics.target
+    if not summaries or not (artifact := work.look_up(Artifact, release)):
         return
+    made_for = scene_looks(work, artifact)
     histories = dict(device.windows)
     for camera, summary in summaries.items():
         key = f"{metrics.model}/{camera}" if camera else metrics.model
-        now = drift.advance(histories.pop(key, None), metrics.version, stats_of(summary), at)
+        now = drift.advance(
+            histories.pop(key, None), metrics.version, stats_of(summary), at, made_for
+        )
         histories[key] = now
         if now.drifting:
             source = f"camera {camera}" if camera else "its callers"

@@ -16,7 +16,7 @@ from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import artifacts_of, find_release, read_manifest
 from edgefleet_server.store.blobs import Blobs
-from edgefleet_server.store.tables.registry import BuilderComparison, FieldComparison
+from edgefleet_server.store.tables.registry import Artifact, BuilderComparison, FieldComparison
 from edgefleet_targets.programs import MAIN
 from edgefleet_targets.tasks import TASKS
 
@@ -130,6 +130,17 @@ def labels_of(work: Work, name: str, version: str) -> tuple[str, ...]:
         work.remembered[key] = _labels(work.blobs, artifacts[0].manifest) if artifacts else ()
     labels: tuple[str, ...] = work.remembered[key]
     return labels
+
+
+def scene_looks(work: Work, artifact: Artifact) -> tuple[tuple[float, float], ...]:
+    """Returns the looks of the scene that an artifact was made for, if it was and is still held."""
+    is_known = artifact.scores.scenes and work.blobs.size(artifact.manifest) is not None
+    return _usual_looks(work.blobs, artifact.manifest) if is_known else ()
+
+
+@lru_cache(maxsize=256)
+def _usual_looks(blobs: Blobs, manifest: str) -> tuple[tuple[float, float], ...]:
+    return parse_manifest(blobs.path(manifest).read_bytes()).usual_looks
 
 
 def any_manifest(work: Work, name: str, version: str) -> Manifest | None:

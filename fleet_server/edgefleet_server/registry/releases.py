@@ -1,6 +1,6 @@
 """Publishes and describes releases. An artifact, once published, never changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,7 +11,7 @@ from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.agent_release import AgentManifest, AnyManifest, parse_any_manifest, target_of
 from edgefleet_ota.build_figures import MAX_REPORT_BYTES, BuildReport
 from edgefleet_ota.formats import CODE, PROGRAM, decode
-from edgefleet_ota.manifest import AGENT, MAX_MANIFEST_BYTES, Manifest
+from edgefleet_ota.manifest import AGENT, MAX_MANIFEST_BYTES, Manifest, scene_notice
 from edgefleet_ota.trust.fleet import target_path
 from edgefleet_ota.trust.signing import list_manifests, unlist_release
 from edgefleet_server.errors import ConflictError, UnknownError
@@ -47,6 +47,7 @@ class ArtifactView(BaseModel):
     parts: list[PartView] = []  # With steps: each of its models, the main one first.
     steps: list[str] = []
     has_code: bool = False  # It goes only to devices whose own file says allow_code.
+    scenes: int = 0  # If any, it was made smaller for so many scenes, and suits no other.
 
 
 class ReleaseView(BaseModel):
@@ -144,6 +145,7 @@ def describe(work: Work, release: Release) -> ReleaseView:
             bytes=row.size,
             manifest=row.manifest,
             has_code=CODE in row.requires,
+            scenes=row.scores.scenes,
             **(_program_of(work, row) if PROGRAM in row.requires and not release.collected else {}),
         )
         for row in rows
@@ -169,6 +171,11 @@ def parts_of(manifest: Manifest) -> list[PartView]:
         )
         for name, part in manifest.all_parts.items()
     ]
+
+
+def scene_notices(artifacts: Iterable[Artifact]) -> list[str]:
+    scenes = max((it.scores.scenes for it in artifacts), default=0)
+    return [scene_notice(scenes)] if scenes else []
 
 
 def carries_samples(artifacts: Sequence[Artifact]) -> bool | None:

@@ -16,7 +16,7 @@ from edgefleet_server.domain.site_tests import Hold, hold_on, holds_from
 from edgefleet_server.domain.states import OPEN
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
-from edgefleet_server.registry.releases import check_installable
+from edgefleet_server.registry.releases import artifacts_of, check_installable, scene_notices
 from edgefleet_server.rollouts import audience, replacing, site_evidence, waves, windows
 from edgefleet_server.rollouts.history import situation_of
 from edgefleet_server.rollouts.situation import Situation
@@ -110,6 +110,7 @@ def survey(work: Work, model: str, version: str, plan: Plan, *, is_gated: bool =
         held = site_evidence.holds_of(work, model, version, anew=is_gated) | held
     devices = [_unless_held(it, hold_on(held, it.site, it.name), version) for it in devices]
     notices = [*_notices(devices, duplicates), *_unused_samples(work, model, found, plan)]
+    notices += scene_notices(artifacts_of(work, model, version))
     return Survey(model, version, plan, devices, found, notices, held)
 
 

@@ -113,6 +113,9 @@ def describe_spec(old: Side, new: Side) -> Check:
     note = " Callers of /v2 prepare their own pixels, and must follow." * rescaled
     if not same and hears_differently(old.pipeline.audio, new.pipeline.audio):
         note = " Callers of /v2 prepare their own sound, and must follow."
+    if shrunk := new.model.shrunk:
+        note += f" It was made smaller{' for its own scene' * bool(new.model.scores.scenes)}: "
+        note += f"{shrunk.changes[:200]}."
     note = note + _describe_steps(old, new) if new.part == MAIN else ""
     return Check("spec", "pass", f"It has {model}, with {settings}.{note}")
 

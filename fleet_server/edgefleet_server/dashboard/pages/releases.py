@@ -1,6 +1,6 @@
 """The list of releases, one release, and two side by side."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -100,6 +100,7 @@ def show_release(
             pairs=scores.pair_up(_models(work, artifacts), _models(work, before)) if old else [],
             remarks={version: _remarks(artifacts)} | ({old: _remarks(before)} if old else {}),
             carries_samples=releases.carries_samples(artifacts),
+            scene_notices=releases.scene_notices(artifacts),
             manifests={it.target: releases.read_manifest(work, it.manifest) for it in artifacts},
             parts_of=releases.parts_of,
             signer=releases.signer_of(work, artifacts),
@@ -124,11 +125,12 @@ def _models(work: Work, artifacts: Iterable[Artifact]) -> list[Manifest]:
     return [it for it in manifests if isinstance(it, Manifest)]
 
 
-def _remarks(artifacts: Iterable[Artifact]) -> list[str]:
+def _remarks(artifacts: Sequence[Artifact]) -> list[str]:
     """Lists the builder's warnings, each once."""
     figures = [it.figures for it in artifacts if it.figures]
     notes = [f"{it.target}: {note}" for it in figures for note in it.notes]
-    return list(dict.fromkeys([*(text for it in figures for text in it.warnings), *notes]))
+    lines = dict.fromkeys([*(text for it in figures for text in it.warnings), *notes])
+    return [it for it in lines if it not in releases.scene_notices(artifacts)]  # Shown apart.
 
 
 def _evidence(work: Work, release: Release, versions: counts.VersionCounts) -> dict[str, Evidence]:

@@ -1,0 +1,135 @@
+"""Runs the trainer: `python -m trainer prune|train REQUEST`.
+
+On a failure, the last line that it prints is shown to the user.
+"""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from . import RATIOS, Request
+from .losses import distance
+from .network import Network
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BATCH = 32 if DEVICE == "cuda" else 8
+RATE = 5e-3  # The most that one step moves a weight, as a share of its channel's usual weight.
+WARM_UP = 0.05  # Of the time.
+MOST_EPOCHS = 30
+RANKING_BATCHES = 8
+CHANNELS_AT_ONCE = 8  # Kernels work on whole vectors of channels.
+
+
+class Trainer:
+    def __init__(self, request: Request) -> None:
+        self._request, self._model = request, onnx.load("model.onnx")
+        probe = np.load("probe.npz")
+        shape = (request.examples, *probe["input"].shape[1:])
+        self._inputs = np.memmap("inputs", np.float16, "r", shape=shape)
+        self._answers = np.memmap("answers", np.float32, "r").reshape(request.examples, -1)
+        self._grid, self._probe = (self._tensor(probe[it]) for it in ("grid", "input"))
+        self._network = self._convert()
+        self._network.check(torch.cat([self._probe, self._probe.flip(2)]), probe["outputs"])
+
+    def prune(self) -> None:
+        """Writes the model at each ratio, without the channels that move its answers least."""
+        import torch_pruning
+
+        squares = dict.fromkeys(self._network.layers, 0)
+        for inputs, answers in islice(self._batches(), RANKING_BATCHES):
+            # Against its own answers, an intact model would have no gradient at all.
+            self._backward(inputs, answers.roll(1, 0))
+            for name, layer in self._network.layers.items():
+                squares[name] += _gradient(layer) ** 2
+        for ratio in RATIOS:
+            layers = (network := self._convert()).layers
+            pruner = torch_pruning.pruner.BasePruner(
+                network.module,
+                self._probe,
+                torch_pruning.importance.GroupTaylorImportance(),
+                pruning_ratio=ratio,
+                ignored_layers=[layers[it] for it in self._request.fixed_layers if it in layers],
+                round_to=CHANNELS_AT_ONCE,
+            )
+            for name, layer in layers.items():
+                layer.weight.grad = squares[name] ** 0.5
+            pruner.step()
+            onnx.save(network.to_onnx(), f"{ratio}.onnx")
+
+    def train(self) -> None:
+        """The rate falls to zero as the time runs out, so any limit gives a finished model."""
+        layers = list(self._network.layers.values())
+        self._network.module.to(memory_format=torch.channels_last)
+        for layer in layers:
+            scale = _Scale(layer.weight)
+            torch.nn.utils.parametrize.register_parametrization(layer, "weight", scale)
+        weights = [it for layer in layers for it in layer.parameters()]
+        optimiser = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
+        start, seen = time.time(), 0
+        for inputs, answers in self._batches():
+            by_time = (time.time() - start) / max(self._request.deadline - start, 1e-3)
+            if (done := max(by_time, seen / (MOST_EPOCHS * self._request.examples))) >= 1:
+                break
+            rate = RATE * min(done / WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+            optimiser.param_groups[0]["lr"] = rate
+            self._backward(inputs, answers)
+            if torch.nn.utils.clip_grad_norm_(weights, 1).isfinite():
+                optimiser.step()
+            seen += len(inputs)
+        onnx.save(self._network.to_onnx(), "trained.onnx")
+        Path("trained.json").write_text(json.dumps({"seen": seen, "device": DEVICE}))
+
+    def _convert(self) -> Network:
+        network = Network(self._model, self._request.outputs)
+        network.module.to(DEVICE)
+        return network
+
+    def _backward(self, inputs: Any, answers: Any) -> None:
+        self._network.module.zero_grad()
+        distance(self._request.loss, self._network(inputs), answers, self._grid).backward()
+
+    def _batches(self) -> Iterator[tuple[Any, Any]]:
+        random, count = np.random.RandomState(0), self._request.examples
+        while True:
+            for picks in random.permutation(count)[: count - count % BATCH].reshape(-1, BATCH):
+                yield self._tensor(self._inputs[picks]), self._tensor(self._answers[picks])
+
+    def _tensor(self, array: Any) -> Any:
+        return torch.from_numpy(np.array(array, np.float32)).to(DEVICE)
+
+
+class _Scale(torch.nn.Module):  # type: ignore[misc]
+    """Trains each channel's weights relative to their size.
+
+    With batch normalisation folded in, those of one layer may differ a thousandfold.
+    """
+
+    def __init__(self, weight: Any) -> None:
+        super().__init__()
+        others = tuple(range(1, weight.ndim))
+        self._scale = weight.detach().square().mean(others, keepdim=True).sqrt() + 1e-12
+
+    def forward(self, relative: Any) -> Any:
+        return relative * self._scale
+
+    def right_inverse(self, weight: Any) -> Any:
+        return weight / self._scale
+
+
+def _gradient(layer: Any) -> Any:
+    return torch.zeros_like(layer.weight) if layer.weight.grad is None else layer.weight.grad
+
+
+if __name__ == "__main__":
+    torch.set_flush_denormal(True)
+    trainer = Trainer(Request(**json.loads(Path(sys.argv[2]).read_text())))
+    {"prune": trainer.prune, "train": trainer.train}[sys.argv[1]]()
