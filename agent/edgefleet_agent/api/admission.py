@@ -9,9 +9,9 @@ import asyncio
 import time
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -27,6 +27,7 @@ MAX_WAITING = 64  # For each model,
 MAX_WAITING_IN_ALL = 384  # or its share of these, so that connections are left for the others.
 MAX_BODY_BYTES = 64 * 2**20
 MAX_WAITING_BYTES = 2 * MAX_BODY_BYTES  # Past this, a model gets only its own share of it.
+UNNAMED = ""  # Stands for the model of a body that has yet to be read.
 UPLOAD_SECONDS = 60
 STALLED_SECONDS = 1  # An upload that is silent for this long gives way when room is short.
 THREADS = 6  # For each model. Each worker that is late with a request keeps one.
@@ -169,6 +170,35 @@ class Admission:
             raise
         finally:
             self._queued[dispatcher.name] -= 1
+
+    @asynccontextmanager
+    async def read(self, request: Request, limit: int) -> AsyncIterator[bytearray]:
+        """Reads a body that names its model itself. All such bodies have one share of the room."""
+        upload, held = Upload(request, limit), 0
+
+        async def hold(size: int) -> None:
+            nonlocal held
+            if not self._has_room(UNNAMED, size):
+                await self._end_stalled(upload)
+                if not self._has_room(UNNAMED, size):
+                    raise _busy("this device")
+            self._bytes[UNNAMED], held = self._bytes[UNNAMED] + size, held + size
+
+        self._uploads.add(upload)
+        try:
+            data = await upload.read(hold)
+            self._uploads.discard(upload)
+            yield data
+        finally:
+            self._uploads.discard(upload)
+            self._bytes[UNNAMED] -= held
+
+    async def ask_with(
+        self, name: str, call: Call, request: Request, question: wire.Request, data: bytearray
+    ) -> Reply:
+        """As `ask`, for a request whose body `read` holds."""
+        self._check_queue(name)
+        return await self._queue(self._dispatchers.serving(name), call, request, question, data)
 
     def _models(self) -> int:
         return sum(bool(it.current) for it in self._dispatchers.records.values()) or 1

@@ -67,7 +67,6 @@ class V1Routes:
         self._device, self._admission, self._stop = device, admission, stop
         self.routes = [
             Route("/v1/models/{name}/predict", self._predict, methods=["POST"]),
-            Route("/v1/models", lambda _: json_reply(device.statuses())),
             Route("/v1/cameras", self._cameras),
             Route("/v1/cameras/{name}/results", self._results),
             Route("/v1/cameras/{name}/snapshot", self._snapshot),

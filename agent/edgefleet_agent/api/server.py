@@ -17,8 +17,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from edgefleet_agent.api import open_ai
 from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.connections import ACCEPTED_AT_ONCE, BACKLOG, Connections, connection_of
+from edgefleet_agent.api.open_ai.protocol import error_fields, has_own_errors
 from edgefleet_agent.api.routes import DeviceView, V1Routes, V2Routes, json_reply
 from edgefleet_agent.api.sample_routes import SampleRoutes
 from edgefleet_agent.serving.call import NotServingError, UnknownModelError
@@ -75,6 +77,7 @@ def serve(
     own = V1Routes(device, admission, stop, has_token=bool(token))
     routes = [
         *own.routes,
+        *open_ai.routes(device, admission),
         *SampleRoutes(device, own.check_host).routes,
         *V2Routes(device.dispatchers, admission).routes,
         Route("/metrics", metrics),
@@ -130,6 +133,8 @@ def _error_reply(request: Request, error: Exception) -> Response:
     elif isinstance(error, EdgefleetError):
         status = next((it for kind, it in _STATUSES.items() if isinstance(error, kind)), 500)
         code, message = error.code, str(error)
+    if has_own_errors(request.scope["path"]):
+        return json_reply({"error": error_fields(status, code, message)}, status)
     in_v2 = request.scope["path"].startswith("/v2")  # That protocol's errors are plain strings.
     return json_reply({"error": message if in_v2 else {"code": code, "message": message}}, status)
 

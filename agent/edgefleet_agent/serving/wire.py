@@ -190,6 +190,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     sureness: float | None = None
     is_novel: bool = False  # Its input is unlike the builder's data.
     is_one_class: bool = False
+    tokens: int = 0  # Of a text.
 
 
 class Partial(msgspec.Struct, frozen=True, tag=True):

@@ -225,6 +225,7 @@ class _Model:
                 sureness=task.sureness(own),
                 is_novel=is_novel,
                 is_one_class=task.is_one_class,
+                tokens=item.prepared.tokens or 0,
             )
             return answer, msgspec.json.encode(reply)
 
