@@ -51,6 +51,11 @@ class Examples:
         self._job, self.samples = job, samples
         self._answers: dict[int, NDArray[Any]] = {}
 
+    def can_teach(self, student: Job) -> bool:
+        """Whether the source's answers fit the student's outputs, which may have another grid."""
+        is_alike = student.reference.spec.outputs == self._job.reference.spec.outputs
+        return is_alike or choose_loss(student) != "values"
+
     def write(self, student: Job, folder: Path, seconds: float) -> int:
         """Writes as many as the time allows, and returns their count.
 
@@ -76,9 +81,7 @@ class Examples:
     ) -> NDArray[Any]:
         source = self._job.reference
         if loss == "values":
-            # Outputs for another grid cannot be compared, so the whole model at this size teaches.
-            is_alike = student.reference.spec.outputs == source.spec.outputs
-            teacher = source if is_alike else student.reference
+            teacher = source if self.can_teach(student) else student.reference
             outputs = teacher.outputs(teacher.prepare(picture))
             return np.concatenate([it.ravel() for it in outputs.values()])
         if index not in self._answers:

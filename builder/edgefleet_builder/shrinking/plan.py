@@ -111,8 +111,8 @@ class Plan:
         larger = list(self._each_at(sizes[: sizes.index(small.size)] if small else sizes))
         has_blocks = bool(find_blocks(self._source.model))
         ways = [self._channels, *[self._blocks] * has_blocks] if larger else []
-        if small and small is not self._source:
-            training = Training(small.job, examples, FOR_EXAMPLES * self._share(len(ways) + 1))
+        if small and small is not self._source and examples.can_teach(small.job):
+            training = Training(small, examples, FOR_EXAMPLES * self._share(len(ways) + 1))
             share = (1 - FOR_EXAMPLES) * self._share(len(ways) + 1)
             trained = self._distilled(small, training, examples, share)
             training.close()
@@ -120,7 +120,7 @@ class Plan:
         if not ways or not self._has_time(LEAST_SECONDS):
             return
         whole = larger[len(larger) * 2 // 3]  # The input gives most of the gain.
-        training = Training(whole.job, examples, FOR_EXAMPLES * self._share(len(ways)))
+        training = Training(whole, examples, FOR_EXAMPLES * self._share(len(ways)))
         while ways and self._has_time(LEAST_SECONDS):
             try:
                 yield (cut := self._first_fast(ways.pop()(whole, training)))
@@ -172,7 +172,7 @@ class Plan:
     def _distilled(
         self, candidate: Candidate, training: Training, examples: Examples, seconds: float
     ) -> Candidate:
-        done = training.train(candidate.job, max(seconds, LEAST_SECONDS))
+        done = training.train(candidate, max(seconds, LEAST_SECONDS))
         said = f"{done.seen} examples, {'GPU' if done.device == 'cuda' else 'CPU'}"
         student = candidate.changed(done.model, "distilled")
         return replace(student, trained_on=len(examples.samples), training=said)

@@ -12,6 +12,7 @@ import onnx
 from edgefleet_builder.graph.portable import make_portable
 from edgefleet_builder.importing.frameworks import environment
 from edgefleet_builder.job import Job, prepare
+from edgefleet_builder.shrinking.candidates import Candidate
 from edgefleet_builder.shrinking.examples import Examples, choose_loss
 from edgefleet_builder.shrinking.structure import fixed_layers
 from edgefleet_builder.shrinking.trainer import RATIOS, Request
@@ -32,20 +33,20 @@ class Trained:
 class Training:
     """Prunes and trains models that take the same input as `whole`, which has all its layers."""
 
-    def __init__(self, whole: Job, examples: Examples, seconds: float) -> None:
-        self._whole, self._folder = whole, whole.new_folder()
+    def __init__(self, whole: Candidate, examples: Examples, seconds: float) -> None:
+        self._whole, self._folder = whole, whole.job.new_folder()
         shutil.copytree(Path(__file__).with_name("trainer"), self._folder / "trainer")
-        whole.progress.say("making examples to train on")
-        self._count = examples.write(whole, self._folder, seconds)
+        whole.job.progress.say("making examples to train on")
+        self._count = examples.write(whole.job, self._folder, seconds)
 
     def pruned(self) -> dict[float, Path]:
         """The model with each share of its channels removed."""
-        self._whole.progress.say("ranking channels")
+        self._whole.job.progress.say("ranking channels")
         self._run("prune", self._whole, 0)
         return {ratio: self._folder / f"{ratio}.onnx" for ratio in RATIOS}
 
-    def train(self, student: Job, seconds: float) -> Trained:
-        student.progress.say(f"training for up to {seconds:.0f} s")
+    def train(self, student: Candidate, seconds: float) -> Trained:
+        student.job.progress.say(f"training for up to {seconds:.0f} s")
         self._run("train", student, seconds)
         done = json.loads((self._folder / "trained.json").read_text())
         return Trained(onnx.load(self._folder / "trained.onnx"), done["seen"], done["device"])
@@ -53,8 +54,8 @@ class Training:
     def close(self) -> None:
         shutil.rmtree(self._folder)
 
-    def _run(self, action: str, job: Job, seconds: float) -> None:
-        model = make_portable(onnx.load(job.source.path), Limits(opset=OPSET))
+    def _run(self, action: str, candidate: Candidate, seconds: float) -> None:
+        job, model = candidate.job, make_portable(candidate.model, Limits(opset=OPSET))
         onnx.save(model, self._folder / "model.onnx")
         self._write_probe(job)
         outputs = [it.name for it in job.reference.spec.outputs]

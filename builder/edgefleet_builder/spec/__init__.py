@@ -15,6 +15,7 @@ from edgefleet_targets.pipeline_spec import Side
 from edgefleet_targets.tasks import TASKS
 
 FORMAT = 1
+LONGEST_SHRINK_DAYS = 7
 UNSET = "?"  # What `init` writes under `[input]` where it cannot tell.
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -122,7 +123,8 @@ def _check_shrink(spec: Spec, path: Path) -> None:
     if spec.shrink != Shrink() and not spec.budget.min_speedup:
         raise InputError(f"{path}: [shrink] needs min_speedup under [budget].")
     try:
-        parse_seconds(spec.shrink.time_limit)
+        if parse_seconds(spec.shrink.time_limit) > LONGEST_SHRINK_DAYS * 86_400:
+            raise InputError(f"it may be at most {LONGEST_SHRINK_DAYS}d.")
     except InputError as error:
         raise InputError(f"{path}: shrink.time_limit: {error}") from error
 

@@ -114,8 +114,20 @@ def test_blocks_that_are_not_missed_go_without_training(tmp_path):
     assert (shrunk.changes, shrunk.trained_on) == ("2 of 2 blocks removed", 0)
 
 
+def with_constant_nodes():
+    """The classifier as some exporters write it, with no initialisers."""
+    model = classifier()
+    nodes = [
+        onnx.helper.make_node("Constant", [], [it.name], value=it) for it in model.graph.initializer
+    ]
+    graph = model.graph
+    graph.CopyFrom(onnx.helper.make_graph([*nodes, *graph.node], "test", graph.input, graph.output))
+    return model
+
+
 def test_a_pruned_model_is_distilled_and_then_quantised(tmp_path):
-    spec, changes = project(tmp_path, 8, shrink={"size": 24}), "75% of channels removed"
+    spec = project(tmp_path, 8, model=with_constant_nodes(), shrink={"size": 24})
+    changes = "75% of channels removed"
     Image.fromarray(picture(0) // 2 * 2).save(tmp_path / "calibration/nearly judged.png")
     report = build(spec, ["x86-cpu"], tmp_path / "release")
     assert report.passed, report.remarks
@@ -163,6 +175,7 @@ def test_a_model_that_cannot_shrink_is_only_timed(tmp_path):
         (0.5, {}, {}, "min_speedup"),
         (None, {"shrink": {"size": 16}}, {}, "needs min_speedup"),
         (2, {"shrink": {"time_limit": "soon"}}, {}, "time_limit: 'soon' is not a duration"),
+        (2, {"shrink": {"time_limit": "30d"}}, {}, "at most 7d"),
         (2, {"shrink": {"size": 48}}, {}, "larger than the source's"),
         (2, {}, {"ray": "ray://127.0.0.1:1"}, "Build without --ray"),
     ],
@@ -188,8 +201,8 @@ def spot_detector():
     return g.model({"image": [1, 3, 128, 128]}, {"table": [1, 336, 6]})
 
 
-@pytest.mark.slow
-def test_a_detector_for_one_scene_says_so_and_answers_in_the_pictures_pixels(tmp_path):
+def spot_project(tmp_path, speedup, threshold=0.25):
+    """Returns the spec, and the last frame with the place of its spot."""
     room = (
         np.random.RandomState(0).randint(0, 120, (8, 16, 3), np.uint8).repeat(16, 0).repeat(16, 1)
     )
@@ -203,11 +216,26 @@ def test_a_detector_for_one_scene_says_so_and_answers_in_the_pictures_pixels(tmp
         tmp_path / "model.toml",
         task="detection",
         input={"resize": "letterbox", "anchor": "top-left"},
-        output={"decoder": "yolox"},
+        output={"decoder": "yolox", "score_threshold": threshold},
         data={"calibration": "frames"},
-        budget={"min_speedup": 1.9},
+        budget={"min_speedup": speedup},
         checks={"accept": ["decoder"]},
     )
+    return spec, frame, left, top
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("threshold", "is_said"), [(0.25, False), (0.9, True)])
+def test_a_refusal_says_when_boxes_lie_at_the_threshold(tmp_path, threshold, is_said):
+    spec, *_ = spot_project(tmp_path, 100, threshold)
+    (artifact,) = build(spec, ["cpu"], tmp_path / "release").artifacts
+    assert artifact.status == "refused"
+    assert ("100% of the source's boxes score just over" in artifact.notes[-1]) == is_said
+
+
+@pytest.mark.slow
+def test_a_detector_for_one_scene_says_so_and_answers_in_the_pictures_pixels(tmp_path):
+    spec, frame, left, top = spot_project(tmp_path, 1.9)
     report = build(spec, ["cpu"], tmp_path / "release")
     manifest, pipeline = opened(tmp_path / "release")
     assert (manifest.pipeline.image.size, manifest.scores.scenes) == ((64, 128), 1)

@@ -19,6 +19,7 @@ import torch
 from . import RATIOS, Request
 from .losses import distance
 from .network import Network
+from .pruning import measure_moments, remove_channels, restore_moments
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = 32 if DEVICE == "cuda" else 8
@@ -26,7 +27,7 @@ RATE = 5e-3  # The most that one step moves a weight, as a share of its channel'
 WARM_UP = 0.05  # Of the time.
 MOST_EPOCHS = 30
 RANKING_BATCHES = 8
-CHANNELS_AT_ONCE = 8  # Kernels work on whole vectors of channels.
+MEASURED_EXAMPLES = 32
 
 
 class Trainer:
@@ -42,27 +43,18 @@ class Trainer:
 
     def prune(self) -> None:
         """Writes the model at each ratio, without the channels that move its answers least."""
-        import torch_pruning
-
         squares = dict.fromkeys(self._network.layers, 0)
         for inputs, answers in islice(self._batches(), RANKING_BATCHES):
             # Against its own answers, an intact model would have no gradient at all.
             self._backward(inputs, answers.roll(1, 0))
             for name, layer in self._network.layers.items():
                 squares[name] += _gradient(layer) ** 2
+        gradients = {name: it**0.5 for name, it in squares.items()}
+        inputs = self._tensor(self._inputs[:MEASURED_EXAMPLES])
+        moments, fixed = measure_moments(self._network, inputs), self._request.fixed_layers
         for ratio in RATIOS:
-            layers = (network := self._convert()).layers
-            pruner = torch_pruning.pruner.BasePruner(
-                network.module,
-                self._probe,
-                torch_pruning.importance.GroupTaylorImportance(),
-                pruning_ratio=ratio,
-                ignored_layers=[layers[it] for it in self._request.fixed_layers if it in layers],
-                round_to=CHANNELS_AT_ONCE,
-            )
-            for name, layer in layers.items():
-                layer.weight.grad = squares[name] ** 0.5
-            pruner.step()
+            kept = remove_channels(network := self._convert(), ratio, gradients, fixed, self._probe)
+            restore_moments(network, inputs, moments, kept)
             onnx.save(network.to_onnx(), f"{ratio}.onnx")
 
     def train(self) -> None:
