@@ -17,6 +17,7 @@ from edgefleet_ota.trust.fleet import FleetInfo
 from edgefleet_targets.profiles import TargetName
 
 Serial = tuple[Count, Count]  # Epoch, sequence.
+Threads = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -36,9 +37,18 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     )
 
 
-class Choice(msgspec.Struct, frozen=True):
+class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
     target: TargetName
     manifest: Digest
+    threads: Threads = 0  # The fastest on this kind of hardware. The device's own setting wins.
+
+
+class TimingRequest(msgspec.Struct, frozen=True):
+    """Asks a device to time these artifacts of the release that it serves."""
+
+    number: Count  # It answers each once.
+    version: Name
+    choices: Annotated[tuple[Choice, ...], msgspec.Meta(max_length=6)]
 
 
 class Shadowing(msgspec.Struct, frozen=True):
@@ -85,6 +95,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     taken_back: dict[Name, tuple[Name, ...]] = {}
     bytes_per_second: Count | None = None
     benchmark: Count = 0  # When it changes, the device measures its models.
+    timings: dict[Name, TimingRequest] = {}
     retire: bool = False  # Delete every model, the settings and the log, for good.
 
 

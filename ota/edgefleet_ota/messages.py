@@ -57,6 +57,14 @@ class LocalSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     sharing_limits: tuple[Word, ...] = ()  # "regions" and "blur": what it hides before it shares.
 
 
+class Resources(msgspec.Struct, frozen=True):
+    """What a device can spend on speed, by the settings in force."""
+
+    memory_bytes: Count  # For all its workers.
+    metered: bool = False
+    threads: Count = 0  # 0 leaves them to a timing.
+
+
 class Hello(msgspec.Struct, frozen=True):
     """The facts about a device that rarely change. It sends them only when the server asks."""
 
@@ -69,6 +77,7 @@ class Hello(msgspec.Struct, frozen=True):
     platform: Word | None = None  # Of the agent releases that it can take, if any.
     checks: Annotated[tuple[CheckResult, ...], msgspec.Meta(max_length=32)] = ()
     settings: LocalSettings = LocalSettings()
+    resources: Resources | None = None  # None from an agent that times nothing.
 
     @property
     def digest(self) -> str:

@@ -4,6 +4,7 @@ The builder writes such a folder, and a device keeps one for each artifact that 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -15,10 +16,14 @@ from edgefleet_ota.formats import digest_of, digest_of_file
 from edgefleet_ota.known_answers import KnownAnswerCheck
 from edgefleet_ota.manifest import File, Manifest, manifest_path
 from edgefleet_targets.pipeline_spec import Execution
+from edgefleet_targets.profiles import RESERVE
 from edgefleet_targets.programs import MAIN, Program
 
 if TYPE_CHECKING:
     from edgefleet_targets.pipeline import Pipeline
+
+
+RESERVE_FOLDER = ".reserve"  # A release folder of its own, with the one target `RESERVE`.
 
 
 @dataclass(frozen=True)
@@ -60,12 +65,17 @@ class Artifact:
     def open_program(
         self, *, on_cpu: bool, threads: int = 0, cache: Path | None = None, allow_code: bool = False
     ) -> tuple[Program, Execution]:
-        """Loads all of its models, on the same processor, and runs its Python files."""
+        """Loads all of its models, and runs its Python files.
+
+        They share a processor, but an accelerator that holds one model gets only the main one.
+        """
         if self.manifest.code and not allow_code:
             raise CodeNotAllowedError(f"{self.manifest.name} holds Python code, which may not run.")
         spin = not self.manifest.parts  # One model's idle threads would take the next one's cores.
+        others_on_cpu = on_cpu or bool(self.manifest.target.exclusive_accelerator)
+        load = partial(self.open, threads=threads, cache=cache, spin=spin)
         opened = {
-            part: self.open(on_cpu=on_cpu, threads=threads, cache=cache, part=part, spin=spin)
+            part: load(on_cpu=on_cpu if part == MAIN else others_on_cpu, part=part)
             for part in self.manifest.all_parts
         }
         parts = {part: pipeline for part, (pipeline, _) in opened.items()}
@@ -125,6 +135,15 @@ def read_manifests(folder: Path) -> dict[str, AnyManifest]:
             f"{folder} mixes artifacts of different releases. Build into a new folder."
         )
     return manifests
+
+
+def read_reserve(folder: Path, of: AnyManifest) -> Manifest | None:
+    """The manifest of a release's reserve, if it has one. `of` is another of the release's."""
+    if not (folder / RESERVE_FOLDER / manifest_path(RESERVE)).exists():
+        return None
+    found = read_release(folder / RESERVE_FOLDER)[RESERVE].manifest
+    same = isinstance(of, Manifest) and found.source_sha256 == of.source_sha256
+    return found if same and (found.name, found.version) == (of.name, of.version) else None
 
 
 def describe_file(release: Path, path: str) -> File:

@@ -15,6 +15,7 @@ from edgefleet_ota.counts import CameraReport
 from edgefleet_ota.formats import FORMAT, Count, Name
 from edgefleet_ota.messages import Text, Word
 from edgefleet_ota.summary import Summary
+from edgefleet_ota.timing import Timing
 
 BUCKETS_PER_DOUBLING = 8  # So a percentile is right to within 5%.
 
@@ -134,7 +135,7 @@ class Event(msgspec.Struct, frozen=True, tag="event", omit_defaults=True):
 # The event with which each fault of a camera begins, and the one with which it ends.
 CAMERA_FAULTS = {"camera_lost": "camera_back", "camera_without_model": "camera_has_model"}
 
-Body = Metrics | Vitals | Feedback | Benchmark | Event | CameraReport
+Body = Metrics | Vitals | Feedback | Benchmark | Timing | Event | CameraReport
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -16,6 +16,9 @@ from edgefleet_common.toml import convert_table, read_toml, suggestion
 USER_FOLDER_VARIABLE = "EDGEFLEET_TARGETS"
 FORMAT = 1
 _BUILTIN = Path(__file__).parent
+# The source model, which a build adds beside quantised artifacts. A device gets it only where a
+# timing has shown it to be faster than those.
+RESERVE = "cpu-float"
 PRECISIONS = ("int8", "mixed", "fp16", "fp32")
 TargetName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,62}\Z")]
 
@@ -40,6 +43,7 @@ class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
     operators: tuple[str, ...] = ("*",)
     unsupported_operators: tuple[str, ...] = ()
     tensorrt_qdq: bool = False  # Q/DQ nodes must keep TensorRT's rules.
+    exclusive: bool = False  # The accelerator holds one model at a time.
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +65,12 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def cpu_runtime(self) -> str:
         return self.stand_in_runtime or self.runtime
+
+    @property
+    def exclusive_accelerator(self) -> str | None:
+        """The kind of its accelerator, if that holds one model at a time."""
+        is_exclusive = self.limits.exclusive and self.processor != "cpu"
+        return (self.needs.accelerator or self.processor) if is_exclusive else None
 
 
 def read_target(path: Path) -> Target:
@@ -91,6 +101,12 @@ def known_targets() -> dict[str, Target]:
     """The built-in targets, and the user's own from the folder in EDGEFLEET_TARGETS."""
     folder = os.environ.get(USER_FOLDER_VARIABLE)
     return builtin_targets() | (_read_folder(Path(folder)) if folder else {})
+
+
+def reserve_target() -> Target:
+    about = "The source model as it is, for hardware on which it was timed as the fastest."
+    cpu = builtin_targets()["cpu"]
+    return msgspec.structs.replace(cpu, name=RESERVE, description=about, rank=-1)
 
 
 def find_target(name: str) -> Target:
