@@ -41,6 +41,7 @@ from edgefleet_agent.state.journal import Journal
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.state.spool import Spool
 from edgefleet_agent.threads import StopFlag, Threads, Wakeup
+from edgefleet_agent.update.accelerators import Accelerators
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.downloader import Downloader
 from edgefleet_agent.update.fetcher import UpdateSource
@@ -48,13 +49,14 @@ from edgefleet_agent.update.installer import Installer
 from edgefleet_agent.update.prover import Prover
 from edgefleet_agent.update.spares import has_other_threads
 from edgefleet_agent.update.supervisor import ModelSupervisor
+from edgefleet_agent.update.timer import Timer
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
 from edgefleet_ota.formats import CODE, FEATURES, SOUND, TEXT, installed_plugin_features
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem
+from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem, Resources
 from edgefleet_ota.settings.keys import path_of
 from edgefleet_ota.transfer.source import RateLimit
 from edgefleet_ota.trust.client import refresh_root
@@ -135,7 +137,10 @@ class Device:
             folder, live, dispatchers, self.labels, self.spool, self.benchmarks, counts
         )
 
-        self.prover = Prover(slots, dispatchers, live, lambda: journal.state.stand_in)
+        self.prover = Prover(
+            slots, dispatchers, live, lambda: journal.state.stand_in, Accelerators(journal)
+        )
+        self._timer = Timer(self.prover, events)
         self.bandwidth = RateLimit(self._rate)  # For downloads and uploads together.
         self.downloader = Downloader(
             slots, self.keystore, self.bandwidth, self._wake_installers.set
@@ -190,7 +195,13 @@ class Device:
                 model, prover = self._controller(name), self.prover
                 supervisor = ModelSupervisor(model, prover, self.stopping)
                 installer = Installer(
-                    model, self.slots, self.downloader, prover, self.samples, self.stopping
+                    model,
+                    self.slots,
+                    self.downloader,
+                    prover,
+                    self._timer,
+                    self.samples,
+                    self.stopping,
                 )
                 self._models[name] = ModelParts(model, supervisor, installer)
                 if self._is_started:
@@ -200,12 +211,14 @@ class Device:
             return self._models[name]
 
     def hello(self) -> Hello:
+        now = self.settings.now
         return replace(
             self._probed,
             capabilities=self.doctor.capabilities,
             checks=self.doctor.results,
             certificate=self.keystore.identity.certificate,
             platform=this_platform() if self.updater.is_enabled else None,
+            resources=Resources(self.prover.memory_budget, now.metered, now.threads),
         )
 
     def accept(self, envelope: Envelope) -> VerifiedAssignment:
@@ -270,7 +283,7 @@ class Device:
             return self.updater.roll_back(problem)
         if name not in self.statuses():
             raise InputError(f"This device has no model {name!r}. See `edgefleet-agent status`.")
-        return self.model(name).supervisor.roll_back(problem)
+        return self.model(name).supervisor.roll_back(problem, to_earlier_version=True)
 
     def statuses(self) -> dict[str, ModelStatus]:
         """The status of each model, by what really answers."""
@@ -332,8 +345,11 @@ class Device:
             self._is_wiped = settings.wipe() and self.journal.flush() is not None
         self.outputs.follow(settings.now.outputs)
         self.cameras.run_once()
-        active = filter(None, (it.active for it in self.dispatchers.all.values()))
-        if not any(has_other_threads(it, settings.now.threads) for it in active):
+        if not any(
+            has_other_threads(active, self.prover.threads_for(name, active.installed))
+            for name, dispatcher in self.dispatchers.all.items()
+            if (active := dispatcher.active)
+        ):
             settings.end_trial("threads", tried)
         settings.flush()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_agent.decisions import agent_orders, lifecycle
+from edgefleet_agent.decisions import agent_orders, lifecycle, timing
 from edgefleet_agent.decisions.agent_orders import AgentState
 from edgefleet_agent.decisions.lifecycle import Event, ModelState
 from edgefleet_ota.assignment import Assignment, Order, Serial, VerifiedAssignment
@@ -63,7 +63,7 @@ def model_assigned(model: ModelState, name: str, assignment: Assignment) -> Mode
         order = model.order
     if order.remove:
         return lifecycle.removed(replace(model, withdrawn=withdrawn), order.attempt)
-    model = lifecycle.ordered(model, order, withdrawn)
+    model = timing.asked(lifecycle.ordered(model, order, withdrawn), assignment.timings.get(name))
     return lifecycle.taken_back(model, assignment.taken_back.get(name, ()))
 
 
@@ -78,11 +78,27 @@ def forget_removed(state: State, has_files: Callable[[str], bool]) -> State:
 def enrolled_again(state: State) -> State:
     """The models stay, but another identity has its own sequence of orders."""
     models = {
-        name: lifecycle.step(replace(model, order=Order(0)), Event.CANCELLED)
+        name: lifecycle.step(replace(model, order=Order(0), timing=None, timed=0), Event.CANCELLED)
         for name, model in state.models.items()
         if not model.order.remove
     }
     return replace(state, serial=(0, 0), models=models, retired=False)
+
+
+def owner_of(state: State, accelerator: str) -> str | None:
+    """The model that has an accelerator which holds one at a time."""
+    in_use = ((name, it) for name, it in state.models.items() if it.current or it.is_updating)
+    return next((name for name, it in in_use if accelerator in it.accelerators), None)
+
+
+def claimed(state: State, name: str, accelerator: str) -> State:
+    """That model has the accelerator from now on, and no other has."""
+
+    def edited(model: ModelState, is_owner: bool) -> ModelState:
+        others = {*model.accelerators} - {accelerator}
+        return replace(model, accelerators=tuple(sorted([*others, *[accelerator] * is_owner])))
+
+    return replace(state, models={key: edited(it, key == name) for key, it in state.models.items()})
 
 
 def recorded_status(model: ModelState) -> ModelStatus:
@@ -91,8 +107,8 @@ def recorded_status(model: ModelState) -> ModelStatus:
         phase=model.phase.value,
         serving=model.current,
         fallback=model.fallback_reason,
-        previous=model.fallbacks[0].version if model.fallbacks else None,
-        held=tuple(it.version for it in model.fallbacks),
+        previous=model.earlier[0].version if model.earlier else None,
+        held=tuple(it.version for it in model.earlier),
         attempt=model.order.attempt,
         wanted=model.order.version,
         bytes_received=model.bytes_received,

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from edgefleet_agent.decisions.lifecycle import ModelState, Phase
+from edgefleet_agent.decisions.lifecycle import ModelState
 from edgefleet_agent.shortage import TOO_MUCH_MEMORY
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.messages import Installed, Problem
@@ -90,8 +90,8 @@ def is_window_over(model: ModelState, seen: Observation) -> bool:
 
 def may_load_standby(model: ModelState, active: Installed | None) -> bool:
     """Whether the release before may be loaded beside the current one."""
-    has_candidate = model.phase in (Phase.PROVING, Phase.SHADOWING)  # Never three workers.
-    return bool(model.fallbacks) and not has_candidate and active == model.current
+    is_alone = not model.has_candidate  # Never three workers.
+    return bool(model.fallbacks) and is_alone and active == model.current
 
 
 def withdrawal(release: Installed) -> Problem:

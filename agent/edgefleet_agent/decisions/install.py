@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 
+from edgefleet_agent.decisions import timing
 from edgefleet_agent.decisions.lifecycle import ModelState, Phase
 from edgefleet_agent.shortage import TOO_MUCH_MEMORY, ShortageError
 from edgefleet_ota.assignment import Limits
@@ -37,6 +38,8 @@ def candidates(model: ModelState) -> list[Installed]:
     order, current = model.order, model.current
     if current is None or model.order_unmet or model.wants_better_artifact:
         offered = [Installed(order.version or "", it.target, it.manifest) for it in order.choices]
+        if current and model.wants_better_artifact:
+            offered = offered[: offered.index(current)]
         return sorted(
             offered, key=lambda it: (it != model.staged, order.rollback and it not in model.held)
         )
@@ -86,6 +89,8 @@ def is_worth_retrying(model: ModelState, failures: Mapping[Installed, Problem]) 
 def baseline(model: ModelState, new: Installed, *, old_loads: bool) -> Installed | None:
     """The release to compare a candidate with. None for a repair, or if the old one is no guide."""
     old = model.current
+    if old_loads and model.wants_better_artifact:
+        return old
     if not old or not model.order_unmet or not old_loads or old.version in model.withdrawn:
         return None
     return None if old.version == new.version else old
@@ -104,4 +109,6 @@ def shadow_outcome(
 
 
 def artifacts_to_keep(model: ModelState) -> tuple[Installed, ...]:
-    return (*model.held, *candidates(model)) if model.is_updating else model.held
+    kept = (*model.held, *(() if model.order_unmet else model.faster))  # An update needs the room.
+    kept += tuple(timing.contenders(model) if timing.is_due(model) else ())
+    return (*kept, *candidates(model)) if model.is_updating else kept

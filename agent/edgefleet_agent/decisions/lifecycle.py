@@ -10,8 +10,8 @@ from enum import Enum, auto
 import msgspec
 from msgspec.structs import replace
 
-from edgefleet_ota.assignment import Choice, Limits, Order
-from edgefleet_ota.messages import Agreement, Installed, Problem
+from edgefleet_ota.assignment import Choice, Limits, Order, TimingRequest
+from edgefleet_ota.messages import MAX_TEXT, Agreement, Installed, Problem
 
 
 class Phase(Enum):
@@ -82,11 +82,28 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
     repair_failure: Problem | None = msgspec.field(default=None, name="beyond_repair")
     withdrawn: tuple[str, ...] = ()
     taken_back: tuple[str, ...] = ()  # By rollbacks, as the latest assignment lists them.
+    accelerators: tuple[str, ...] = ()  # Those that hold one model at a time, and are this one's.
+    threads: dict[str, int] = {}  # By manifest, as orders have given them.
+
+    timing: TimingRequest | None = None
+    timed: int = 0  # The last request that it answered.
+    timing_interruptions: int = 0
+    faster: tuple[Installed, ...] = ()  # Than `current`, by that timing. Their files are kept.
 
     @property
     def held(self) -> tuple[Installed, ...]:
         """The artifacts that the device keeps, newest first."""
         return (self.current, *self.fallbacks) if self.current else self.fallbacks
+
+    @property
+    def earlier(self) -> tuple[Installed, ...]:
+        """The fallbacks of other versions.
+
+        Before those may come another artifact of `current`'s version, until `current` has passed
+        the trial that began when it took that one's place.
+        """
+        version = self.current.version if self.current else None
+        return tuple(it for it in self.fallbacks if it.version != version)
 
     @property
     def order_unmet(self) -> bool:
@@ -97,6 +114,11 @@ class ModelState(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_updating(self) -> bool:
         return self.phase not in (Phase.STEADY, Phase.TRIAL)
+
+    @property
+    def has_candidate(self) -> bool:
+        """Whether a new artifact is loaded beside the one that serves."""
+        return self.phase in (Phase.PROVING, Phase.SHADOWING)
 
 
 def step(model: ModelState, event: Event) -> ModelState:
@@ -116,6 +138,9 @@ def ordered(model: ModelState, order: Order, withdrawn: tuple[str, ...]) -> Mode
     if order.attempt != model.order.attempt:
         model = replace(model, failure=None, bytes_received=0, interruptions=0, agreement=None)
     model = replace(model, order=order, staged=None, wants_better_artifact=False)
+    threads = {it.manifest: model.threads.get(it.manifest, 0) for it in model.held}
+    threads |= {it.manifest: it.threads for it in order.choices}
+    model = replace(model, threads={manifest: it for manifest, it in threads.items() if it})
     if model.current and model.current.version == order.version:
         others = [choice.manifest for choice in order.choices[1:]]
         better = model.current.manifest in others and not order.rollback
@@ -155,6 +180,9 @@ def try_ended(model: ModelState, attempt: int, bytes_received: int) -> ModelStat
 
 
 def compared(model: ModelState, agreement: Agreement | None) -> ModelState:
+    """The server reads an agreement as that of two releases, so one of two artifacts is dropped."""
+    if model.wants_better_artifact:
+        return model
     return replace(model, agreement=agreement or model.agreement)
 
 
@@ -165,16 +193,19 @@ def shadowing(model: ModelState, new: Installed) -> ModelState:
 def switched(
     model: ModelState, new: Installed, fallback_reason: str | None, threads: int | None = None
 ) -> ModelState:
-    """`new` serves from now on. Another version than the one before goes on trial."""
+    """`new` serves from now on. Another version goes on trial, and so does a better artifact."""
     old = model.current
     if old is None or old.version != new.version:
         unwanted = (*model.withdrawn, *model.taken_back)
         keep_old = old and not model.order.rollback and old.version not in unwanted
-        earlier = model.held if keep_old else model.fallbacks
+        earlier = (_safest(model), *model.earlier) if keep_old else model.earlier
         fallbacks = _worth_keeping([it for it in earlier if it.version != new.version], model)
         untried = not model.order.rollback or new.version not in model.proven
         model = replace(model, fallbacks=fallbacks, limits=model.order.limits, untried=untried)
         model = replace(model, choices=model.order.choices)
+    elif model.wants_better_artifact and new != old:
+        safest = old if _safest(model) == new else _safest(model)
+        model = replace(model, fallbacks=(safest, *model.earlier), untried=True)
     model = replace(_now_serving(model, new, fallback_reason), staged=None, interruptions=0)
     return step(replace(model, proved_threads=threads), Event.PROVED)
 
@@ -185,19 +216,22 @@ def switched_back(model: ModelState, to: Installed) -> ModelState:
 
 
 def failed(model: ModelState, problem: Problem) -> ModelState:
-    """An install or a repair is given up."""
+    """An install, a repair, or a move to a better artifact is given up."""
+    if model.wants_better_artifact:  # The release serves as before, so it has not failed.
+        model = replace(model, wants_better_artifact=False, staged=None, faster=())
+        return step(replace(model, fallback_reason=problem.message[:MAX_TEXT]), Event.FAILED)
     if not model.order_unmet:  # It was a repair.
-        model = replace(model, repair_failure=problem, wants_better_artifact=False)
+        model = replace(model, repair_failure=problem)
     return step(replace(model, failure=model.failure or problem), Event.FAILED)
 
 
 def committed(model: ModelState) -> ModelState:
     """`current` has passed its trial."""
     assert model.current
-    kept = model.fallbacks[:1]
+    kept = model.earlier[:1]
     proven = (model.current.version, *(it.version for it in kept if it.version in model.proven))
     if len(proven) == 1:  # An untried release is no safe place to fall back to.
-        kept += tuple(it for it in model.fallbacks[1:] if it.version in model.proven)
+        kept += tuple(it for it in model.earlier[1:] if it.version in model.proven)
         proven += tuple(it.version for it in kept[1:])
     return step(replace(model, untried=False, fallbacks=kept, proven=proven), Event.HEALTHY)
 
@@ -206,6 +240,11 @@ def rolled_back(model: ModelState, to: Installed, problem: Problem) -> ModelStat
     """The device itself has gone back to a fallback. An order for a third release goes ahead."""
     left = model.current
     older = model.fallbacks[model.fallbacks.index(to) + 1 :]
+    if left and left.version == to.version:  # The release stays. Only one artifact has failed.
+        reason = f"{left.target} failed its trial. {problem.message}"[:MAX_TEXT]
+        model = replace(_now_serving(model, to, reason), fallbacks=older)
+        model = replace(model, untried=to.version not in model.proven)
+        return step(model, Event.NEEDED if model.order_unmet else Event.CANCELLED)
     model = replace(_now_serving(model, to, None), fallbacks=older, choices=())
     if model.order.version is None or (left and model.order.version == left.version):
         model = replace(model, failure=problem)
@@ -220,9 +259,19 @@ def rollback_failed(model: ModelState, problem: Problem) -> ModelState:
     return replace(model, failure=model.failure or problem) if ordered_it else model
 
 
+def threads_given_up(model: ModelState, manifest: str) -> ModelState:
+    """The count that a timing chose for that artifact is too slow on this device."""
+    return replace(model, threads={key: it for key, it in model.threads.items() if key != manifest})
+
+
 def _now_serving(model: ModelState, new: Installed, fallback_reason: str | None) -> ModelState:
-    model = replace(model, wants_better_artifact=False, repair_failure=None)
+    model = replace(model, wants_better_artifact=False, repair_failure=None, faster=())
     return replace(model, current=new, fallback_reason=fallback_reason)
+
+
+def _safest(model: ModelState) -> Installed:
+    """`current`, or while that is on trial the artifact of its version that it replaced."""
+    return [it for it in model.held if it.version == model.held[0].version][-1]
 
 
 def _worth_keeping(earlier: Sequence[Installed], model: ModelState) -> tuple[Installed, ...]:

@@ -83,7 +83,9 @@ class Rehearsal:
         shutil.rmtree(self._copy, ignore_errors=True)
 
     def _run_once(self, release: Environment, seconds: float, check: Check) -> None:
-        workers = {name: it.worker for name, it in self.working_models().items()}
+        # An accelerator that holds one model has no room for a second. The trial proves those.
+        models = self.working_models().items()
+        workers = {name: it.worker for name, it in models if not (it.holds or it.awaits)}
         needed = WORKER_BYTES + max((it.memory_bytes() for it in workers.values()), default=0)
         if needed > (free := psutil.virtual_memory().available):
             message = (

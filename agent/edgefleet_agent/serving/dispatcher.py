@@ -62,6 +62,7 @@ class Dispatcher(WorkerPool):
         self.shadow: Shadow | None = None
         self.candidate: ModelInstance | None = None  # While the installer compares it.
         self.on_trial = False
+        self.slowed_until = 0.0  # By a timing, whose work shares the processor.
         self.recent = RecentInputs()
         self._recorded, self._tuning, self._on_served = recorded, tuning, on_served
         self._health = Health(time.monotonic())
@@ -269,11 +270,14 @@ class Dispatcher(WorkerPool):
         return self.active is not None and running.installed == self.active.installed
 
     def _count_answer(self, running: ModelInstance, answer: Answer, camera: str) -> None:
+        began = time.monotonic() - (answer.prepare_ms + answer.model_ms * answer.samples) / 1000
+        is_fair = began > self.slowed_until
         with self._changed:
-            self._tallies.add_run(running, answer, camera)
+            self._tallies.add_run(running, answer, camera, fair=is_fair)
             if self._is_current(running):
                 self._health.requests += 1
-                self._health.latency[bucket_of(answer.model_ms)] += 1
+                if is_fair and not running.awaits:  # Or its time says nothing of the release.
+                    self._health.latency[bucket_of(answer.model_ms)] += 1
 
     def _count_failures(self, failures: Sequence[Failure]) -> None:
         for failure in failures:

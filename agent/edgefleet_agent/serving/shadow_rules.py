@@ -9,7 +9,7 @@ import msgspec
 
 from edgefleet_agent.serving.wire import Answer
 from edgefleet_ota.assignment import Order
-from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, is_under
+from edgefleet_ota.comparison import ACCEPT, FEWEST_SAMPLES, FLOOR, is_under
 from edgefleet_ota.comparison.scores import (
     FEWEST_GAINED,
     Rights,
@@ -55,6 +55,10 @@ class ShadowRules:
         if not on_site.vouches or self.strict:
             return replace(self, on_site=on_site)
         return replace(self, on_site=on_site, vouched=self.vouched or on_site.explains, needed=0)
+
+
+# For another artifact of the release that serves. No rollout waits for it, so it waits for nothing.
+FOR_A_MOVE = ShadowRules(FLOOR, needed=0, strict=False, judge=True, tests_samples=True)
 
 
 def shadow_rules(order: Order, serving: str) -> ShadowRules | None:

@@ -34,10 +34,12 @@ class Tally:
             self.latency[bucket_of((now - call.arrived) * 1000)] += 1
             self.queue[bucket_of(((call.taken or now) - call.queued) * 1000)] += 1
 
-    def add_run(self, answer: Answer | None) -> None:
+    def add_run(self, answer: Answer | None, *, timed: bool = True) -> None:
         self.runs += 1
         if answer is None:
             self.failed_runs += 1
+            return
+        if not timed:
             return
         self.prepare[bucket_of(answer.prepare_ms)] += 1
         self.model[bucket_of(answer.model_ms)] += 1
@@ -60,10 +62,13 @@ class Tallies:
         for table in (self._recent, self.totals):
             table[installed].add_call(call, outcome, now)
 
-    def add_run(self, running: ModelInstance, answer: Answer | None, camera: str = "") -> None:
+    def add_run(
+        self, running: ModelInstance, answer: Answer | None, camera: str = "", *, fair: bool = True
+    ) -> None:
+        """The gates judge a release by the reports, so those get the time only of a `fair` run."""
         self._workers[running.installed] = running
-        for table in (self._recent, self.totals):
-            table[running.installed].add_run(answer)
+        self._recent[running.installed].add_run(answer, timed=fair)
+        self.totals[running.installed].add_run(answer)
         if answer:
             takes = running.worker.loaded.contract.input_kind
             self._summarisers[running.installed][camera].add(answer.signals, answer.looks, takes)

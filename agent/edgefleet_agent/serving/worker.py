@@ -140,6 +140,9 @@ class ModelInstance:
     worker: Worker
     fallback_reason: str | None = None  # Why it is not on its target's own processor.
     threads: int = 0
+    # An accelerator that holds one model at a time: the one that it is on, or that it waits for.
+    holds: str | None = None
+    awaits: str | None = None
 
 
 # Takes what to load, a deadline in seconds, and a check that raises to call the load off.

@@ -14,7 +14,7 @@ log.addHandler(logging.NullHandler())  # A command that keeps no log says for it
 _ORDINARY = {
     *CAMERA_FAULTS.values(),  # Their ends.
     *("certificate_renewed", "committed", "output_back", "restarting"),
-    *("shadowing", "stopping_first", "switched", "switching", "snapshot_sent"),
+    *("handing_over", "shadowing", "stopping_first", "switched", "switching", "snapshot_sent"),
 }
 
 

@@ -10,7 +10,7 @@ from edgefleet_agent.decisions import install, lifecycle
 from edgefleet_agent.samples.keeper import Samples
 from edgefleet_agent.serving.call import Reply, Served
 from edgefleet_agent.serving.shadow import Shadow
-from edgefleet_agent.serving.shadow_rules import Evidence, shadow_rules
+from edgefleet_agent.serving.shadow_rules import FOR_A_MOVE, Evidence, shadow_rules
 from edgefleet_agent.serving.wire import BeginComparison, with_predictions
 from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_agent.state.slots import Slots
@@ -110,7 +110,10 @@ class Comparison:
         """Compare on all that needs no waiting. None if there is nothing to compare with."""
         dispatcher, state, name = self._dispatcher, self._model.state, self._model.name
         old = install.baseline(state, new.installed, old_loads=not dispatcher.outage)
-        if old is None or (rules := shadow_rules(state.order, old.version)) is None:
+        if old is None:
+            return None
+        is_a_move = state.wants_better_artifact
+        if (rules := FOR_A_MOVE if is_a_move else shadow_rules(state.order, old.version)) is None:
             return None
         if dispatcher.is_unloaded:  # No live input can come, so what was recorded is all there is.
             rules = dataclasses.replace(rules, needed=0)

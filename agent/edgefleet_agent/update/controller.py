@@ -82,7 +82,7 @@ class ModelController:
         """The model's status, by what really answers."""
         model, dispatcher = self.state, self.dispatcher
         status = recorded_status(model)
-        if shadow := dispatcher.shadow:
+        if (shadow := dispatcher.shadow) and not model.wants_better_artifact:
             status = replace(status, agreement=shadow.verdict.agreement)
         if outage := dispatcher.outage:
             return replace(status, serving=None, fallback=outage[:MAX_TEXT])
@@ -144,14 +144,21 @@ class ModelController:
         if outcome is ShadowOutcome.SWITCH:
             self.switch(shadow.running, shadow.fallback_reason, agreement, lambda: None)
         elif outcome is ShadowOutcome.REFUSE and fault:
-            self.change(
-                lambda model: lifecycle.failed(lifecycle.compared(model, agreement), fault),
-                even_if_unsaved=True,
-            )
-            self.report(fault.code, f"Refused. {fault.message}", shadow.running.installed.version)
+            self.change(lambda it: lifecycle.compared(it, agreement), even_if_unsaved=True)
+            self.refuse(fault, shadow.running.installed.version)
         if outcome is not ShadowOutcome.WAIT:
             self.dispatcher.shadow = None
         return outcome
+
+    @_atomic
+    def refuse(self, problem: Problem, version: str, check: Check = lambda: None) -> None:
+        """Give up what the installer has tried. The release that serves goes on."""
+        is_a_move = self.state.wants_better_artifact
+        self.change(lambda it: lifecycle.failed(it, problem), check, even_if_unsaved=True)
+        if is_a_move:
+            self.report("fallback", problem.message, version)
+        else:
+            self.report(problem.code, f"Refused. {problem.message}", version)
 
     def _serve(self, new: ModelInstance, fallback_reason: str | None) -> None:
         model, dispatcher, installed = self.state, self.dispatcher, new.installed

@@ -1,6 +1,7 @@
 """Carries out one model's orders: fetch, prove beside the old release, compare, switch.
 
-It also repairs a release that is damaged or off its accelerator, in the same way.
+It also repairs a release that is damaged or off its accelerator, in the same way. Between
+orders it gives the timer its turn.
 """
 
 import errno
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from edgefleet_agent.decisions import install, lifecycle
+from edgefleet_agent.decisions import install, lifecycle, timing
 from edgefleet_agent.decisions.install import ShadowOutcome
 from edgefleet_agent.decisions.lifecycle import Event, ModelState, Phase
 from edgefleet_agent.decisions.retries import Progress, Retries
@@ -24,6 +25,7 @@ from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.downloader import Downloader
 from edgefleet_agent.update.fetcher import Fetcher, UpdateSource
 from edgefleet_agent.update.prover import ACCELERATOR_SECONDS, Prover, UnfitError
+from edgefleet_agent.update.timer import Timer
 from edgefleet_ota.errors import RejectedError, TamperedError, TransferError
 from edgefleet_ota.messages import MAX_TEXT, Installed, Problem
 
@@ -35,12 +37,14 @@ class Installer:
         slots: Slots,
         downloader: Downloader,
         prover: Prover,
+        timer: Timer,
         samples: Samples,
         stopping: StopFlag,
     ) -> None:
         self._model, self._name, self._dispatcher = model, model.name, model.dispatcher
         self._slots, self._downloader, self._prover = slots, downloader, prover
-        self._samples, self._stopping = samples, stopping
+        self._timer, self._samples, self._stopping = timer, samples, stopping
+        self._timings = Retries()
         self._working = threading.Lock()
         self._bundle_waits = threading.Event()
         self._started, self._retries = time.monotonic(), Retries()
@@ -55,6 +59,8 @@ class Installer:
                 self._try_if_due(self._install)
             elif self._model.has_damaged_fallback:
                 self._try_if_due(self._repair_fallbacks)
+            elif timing.is_due(self._model.state):
+                self._time_if_due()
 
     def install_bundle(self, bundle: UpdateSource) -> None:
         """Install from a bundle, ahead of any download. A faulty bundle does not fail the order."""
@@ -85,6 +91,23 @@ class Installer:
             if message := self.progress.set_delay(problem := Problem.of(error)):
                 self._model.report(problem.code, message, self._model.state.order.version)
             self._retries.add_failure(time.monotonic(), subject)
+
+    def _time_if_due(self) -> None:
+        state, server = self._model.state, self._downloader.server
+
+        def stop() -> None:
+            self._stopping.check()
+            if self._bundle_waits.is_set():
+                raise InterruptedWorkError(install.NEWER_ORDER)
+
+        if self._timings.is_due(time.monotonic(), subject := (state.timing, server)):
+            fetcher = partial(
+                self._downloader.fetcher, self._name, state.held, server, lambda _: None
+            )
+            try:
+                self._timer.run(self._model, fetcher, stop)
+            except (TransferError, OSError):
+                self._timings.add_failure(time.monotonic(), subject)
 
     def _repair_fallbacks(self, source: UpdateSource) -> None:
         begun = self._model.state
@@ -117,7 +140,8 @@ class Installer:
             except (RejectedError, TamperedError) as error:
                 if source.is_a_bundle and not isinstance(error, UnfitError):
                     raise
-                self._refuse(begun, Problem.of(error), check)
+                self._model.refuse(Problem.of(error), install.candidates(begun)[0].version, check)
+                self.progress.delay = None
 
     def _switch_back(self, held: Installed, check: Check) -> bool:
         """Roll back with no disk, network or spare memory. False if the fallback does not load."""
@@ -141,20 +165,23 @@ class Installer:
             fetcher.fetch(installed)
             self.progress.delay = None
             self._step(Event.FETCHED, check)
-            if begun.order_unmet:  # Never three workers for one model.
-                self._dispatcher.release_standby()
+            if begun.order_unmet or begun.wants_better_artifact:
+                self._dispatcher.release_standby()  # Never three workers for one model.
             self._dispatcher.stop_retired()
             with ExitStack() as room:
+                new = None
                 try:
                     new, answers = self._prove(begun, installed, comparison, room, check)
+                    comparison.compare_and_switch(new, reasons[:MAX_TEXT] or None, answers)
                 except UnfitError as error:
+                    if new and not begun.wants_better_artifact:
+                        raise  # The release compares badly, whichever artifact runs it.
                     problem = Problem(error.code, f"{installed.target}: {error}")
                     failures[installed] = problem
                     reasons = " ".join(it.message for it in failures.values())
                     if installed not in self._model.state.held and error.code != ShortageError.code:
                         self._model.report(problem.code, problem.message, installed.version)
                     continue
-                comparison.compare_and_switch(new, reasons[:MAX_TEXT] or None, answers)
                 return
         if install.is_worth_retrying(begun, failures):
             raise ShortageError(reasons)
@@ -170,19 +197,42 @@ class Installer:
     ) -> tuple[ModelInstance, OldAnswers]:
         """Prove it beside the old release or, if allowed, in its place until `room` closes."""
         artifact, limits = self._slots.artifact(self._name, installed), install.limits_for(begun)
-        try:
-            new = self._prover.prove_candidate(artifact, installed, limits, check)
-        except UnfitError as error:
-            active = self._dispatcher.active
-            if not install.may_stop_first(begun, active.installed if active else None, error.code):
-                raise
+        kind = artifact.manifest.target.exclusive_accelerator
+        if kind and not self._leave_accelerator(kind, check):
+            if begun.order_unmet and begun.order.shadow:
+                message = f"It cannot be shadowed: {kind} holds one model at a time, and the old "
+                message += "release does not run on the CPU. Leave out --min-agreement."
+                raise UnfitError(Problem("accelerator_taken", message))
         else:
-            return new, comparison.old_answers()
+            try:
+                new = self._prover.prove_candidate(artifact, installed, limits, check)
+            except UnfitError as error:
+                serving = active.installed if (active := self._dispatcher.active) else None
+                if not install.may_stop_first(begun, serving, error.code):
+                    raise
+            else:
+                return new, comparison.old_answers()
         message = "Both do not fit. The old release will stop once its answers are recorded."
         self._model.report("stopping_first", message, installed.version)
         answers = comparison.record_answers() if begun.order_unmet else OldAnswers()
         room.enter_context(self._dispatcher.unloaded())
         return self._prover.prove_candidate(artifact, installed, limits, check), answers
+
+    def _leave_accelerator(self, kind: str, check: Check) -> bool:
+        """Have the CPU serve, so that a candidate can be proved. False if the CPU cannot."""
+        dispatcher = self._dispatcher
+        if (old := dispatcher.active) and old.holds == kind and not old.worker.death():
+            try:
+                on_the_cpu = self._prover.reload_beside(self._name, old.installed, check)
+            except (RejectedError, TamperedError):
+                return False
+            self._model.replace_worker(old, on_the_cpu)
+            message = f"It serves on the CPU while the new release is tried on {kind}."
+            self._model.report("handing_over", message, old.installed.version)
+        if (standby := dispatcher.standby) and standby.holds == kind:
+            dispatcher.release_standby()
+        dispatcher.stop_retired(wait=True)
+        return True
 
     def _check_shadow(self) -> None:
         if shadow := self._dispatcher.shadow:
@@ -199,11 +249,6 @@ class Installer:
     def _step(self, event: Event, check: Check) -> None:
         self._model.change(partial(lifecycle.step, event=event), check)
 
-    def _refuse(self, begun: ModelState, problem: Problem, check: Check) -> None:
-        self._model.change(partial(lifecycle.failed, problem=problem), check, even_if_unsaved=True)
-        self.progress.delay, version = None, install.candidates(begun)[0].version
-        self._model.report(problem.code, f"Refused. {problem.message}", version)
-
     @contextmanager
     def _one_try(self, begun: ModelState) -> Iterator[None]:
         try:
@@ -219,5 +264,5 @@ class Installer:
         state = self._model.saved_state()
         if state and (state.is_updating or not self._model.has_damaged_fallback):
             self._slots.delete_all_but(self._name, install.artifacts_to_keep(state))
-            if not state.is_updating:
+            if not (state.is_updating or timing.is_due(state)):
                 self._slots.drop_downloads(self._name)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import psutil
 
@@ -11,8 +12,10 @@ from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import Load
 from edgefleet_agent.serving.worker import CrashedError, HungError, ModelInstance, Worker
 from edgefleet_agent.settings import LiveSettings
+from edgefleet_agent.shortage import ShortageError
 from edgefleet_agent.state.slots import Slots, is_intact
 from edgefleet_agent.threads import Check
+from edgefleet_agent.update.accelerators import Accelerators
 from edgefleet_common.errors import ModelError, UnavailableError
 from edgefleet_ota.assignment import Limits
 from edgefleet_ota.errors import (
@@ -22,7 +25,7 @@ from edgefleet_ota.errors import (
     WrongAnswersError,
 )
 from edgefleet_ota.formats import CODE
-from edgefleet_ota.messages import Installed, Problem
+from edgefleet_ota.messages import MAX_TEXT, Installed, Problem
 from edgefleet_ota.release import Artifact
 
 # An engine that is not cached takes minutes to build. The CPU answers meanwhile.
@@ -47,7 +50,9 @@ class Prover:
         dispatchers: Dispatchers,
         settings: LiveSettings,
         stand_in: Callable[[], str | None],
+        accelerators: Accelerators,
     ) -> None:
+        self.accelerators = accelerators
         self.slots, self.dispatchers, self._stand_in = slots, dispatchers, stand_in
         self.settings, self.launch = settings, settings.local.launch
         self._load_seconds: dict[tuple[Installed, bool], float] = {}  # By whether on the CPU.
@@ -57,22 +62,34 @@ class Prover:
         """The bytes that another worker could use."""
         return min(self._budget_left(), int(psutil.virtual_memory().available))
 
+    def threads_for(self, name: str, installed: Installed) -> int:
+        """The device's own setting, or else the fastest count on its kind of hardware."""
+        model = self.dispatchers.records.get(name)
+        return self.settings.now.threads or (model.threads if model else {}).get(
+            installed.manifest, 0
+        )
+
     def room_for_rollback(
         self, dispatcher: Dispatcher, limits: Limits
     ) -> AbstractContextManager[None]:
-        """Stop the active worker meanwhile, if its limits allow that and both do not fit."""
+        """Stop the active worker meanwhile, if both do not fit in memory or on the accelerator."""
         active, standby = dispatcher.active, dispatcher.standby
-        if not (limits.stop_then_start and active) or (standby and not standby.worker.death()):
+        if not active or (standby and not standby.worker.death()):
             return nullcontext()
-        both_fit = self.free_memory() >= active.worker.memory_bytes()
-        return nullcontext() if both_fit else dispatcher.unloaded()
+        lacks_memory = limits.stop_then_start and self.free_memory() < active.worker.memory_bytes()
+        return dispatcher.unloaded() if lacks_memory or active.holds else nullcontext()
 
     def prove_candidate(
-        self, artifact: Artifact, installed: Installed, limits: Limits, check: Check
+        self,
+        artifact: Artifact,
+        installed: Installed,
+        limits: Limits,
+        check: Check,
+        threads: int | None = None,
     ) -> ModelInstance:
         """Load and prove a new artifact, beside whatever is serving and within the limits."""
         self._check_room(artifact)
-        return self._start(artifact, installed, limits, check, check_answers=True)
+        return self._start(artifact, installed, limits, check, check_answers=True, threads=threads)
 
     def reload(
         self, name: str, installed: Installed, check: Check, accelerator_seconds: float
@@ -116,9 +133,11 @@ class Prover:
         check: Check,
         check_answers: bool,
         accelerator_seconds: float | None = None,
+        threads: int | None = None,
     ) -> ModelInstance:
         target, room = artifact.manifest.target, self._budget_left()
-        threads, allow_code = self.settings.now.threads, self.settings.local.allow_code
+        name, allow_code = artifact.manifest.name, self.settings.local.allow_code
+        threads = self.threads_for(name, installed) if threads is None else threads
         if CODE in artifact.manifest.requires and not allow_code:  # Whatever the order says.
             message = "It has Python steps, and this device's agent.toml lacks allow_code = true."
             raise UnfitError(Problem(CodeNotAllowedError.code, message))
@@ -140,14 +159,51 @@ class Prover:
         standing_in = self._stand_in() == target.name
         if standing_in or target.processor == "cpu":
             return ModelInstance(installed, attempt(standing_in), None, threads)
-        if accelerator_seconds == 0:
-            fallback_reason = f"On the CPU, because its workers keep dying on {target.processor}."
-        else:
+        return self._on_accelerator(artifact, installed, threads, attempt, accelerator_seconds)
+
+    def _on_accelerator(
+        self,
+        artifact: Artifact,
+        installed: Installed,
+        threads: int,
+        attempt: Callable[[bool, float | None], Worker],
+        accelerator_seconds: float | None,
+    ) -> ModelInstance:
+        """Or else on the CPU. `attempt` takes whether to use that, and any time limit."""
+        name, target = artifact.manifest.name, artifact.manifest.target
+        kind = target.exclusive_accelerator
+        reason = f"its workers keep dying on {target.processor}."
+        if accelerator_seconds != 0:
+            launch = partial(attempt, False, accelerator_seconds)
             try:
-                return ModelInstance(installed, attempt(False, accelerator_seconds), None, threads)
+                worker = self.accelerators.load(name, kind, launch) if kind else launch()
             except UnfitError as error:
-                fallback_reason = f"On the CPU, because it failed on {target.processor}: {error}"
-        return ModelInstance(installed, attempt(True), fallback_reason, threads)
+                reason = f"it failed on {target.processor}: {error}"
+            else:
+                if worker:
+                    return ModelInstance(installed, worker, None, threads, holds=kind)
+                assert kind
+                worker, why = self._while_taken(name, kind, partial(attempt, True, None))
+                return ModelInstance(installed, worker, why, threads, awaits=kind)
+        try:
+            return ModelInstance(
+                installed, attempt(True, None), f"On the CPU, because {reason}", threads
+            )
+        except UnfitError as error:  # Some runtimes have nothing for a CPU.
+            message = f"{error} It was tried on the CPU, because {reason}"
+            raise UnfitError(Problem(error.code, message[:MAX_TEXT])) from error
+
+    def _while_taken(
+        self, name: str, kind: str, on_the_cpu: Callable[[], Worker]
+    ) -> tuple[Worker, str | None]:
+        """A worker on the CPU, and why. Waiting for a worker of its own model is no fallback."""
+        owner = self.accelerators.owner(kind) or name
+        taken = f"{kind} holds one model at a time, and {owner} has it."
+        try:
+            return on_the_cpu(), None if owner == name else f"On the CPU, because {taken}"
+        except UnfitError as error:
+            code = ShortageError.code if owner == name else "accelerator_taken"
+            raise UnfitError(Problem(code, f"{taken} On the CPU: {error}"[:MAX_TEXT])) from error
 
     def _reload_seconds(self, key: tuple[Installed, bool]) -> float:
         if (last := self._load_seconds.get(key)) is None:

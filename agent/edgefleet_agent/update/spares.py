@@ -2,9 +2,13 @@
 
 import time
 
+from msgspec.structs import replace
+
+from edgefleet_agent.decisions import lifecycle
 from edgefleet_agent.decisions.health import TOO_SLOW, may_load_standby
 from edgefleet_agent.decisions.retries import Retries
 from edgefleet_agent.serving.worker import ModelInstance
+from edgefleet_agent.shortage import TOO_MUCH_MEMORY
 from edgefleet_agent.threads import InterruptedWorkError, StopFlag
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.prover import Prover
@@ -22,11 +26,14 @@ class SpareWorkers:
         self._model, self._dispatcher = model, model.dispatcher
         self._prover, self._stopping = prover, stopping
         self._replacements, self._standbys, self._rethreads = Retries(), Retries(), Retries()
+        self._moves = Retries()
 
     def run_once(self) -> None:
         self._replace_late_worker()
         self._load_standby_if_needed()
         self._follow_threads()
+        self._take_accelerator()
+        self._give_up_accelerators()
 
     def blames_threads(self, problem: Problem) -> bool:
         """Whether a slow release gets another worker, because `threads` changed since its proof."""
@@ -36,19 +43,26 @@ class SpareWorkers:
             return False
         if not (active and has_other_threads(active, proved)):
             return False
-        if active.threads == settings.now.threads:
-            release = f"{self._model.name}:{active.installed.version}"
-            settings.blame_threads(f"They make {release} too slow. {problem.message}")
-        wanted = settings.now.threads
+        if active.threads == self._prover.threads_for(self._model.name, active.installed):
+            release, manifest = active.installed, active.installed.manifest
+            if active.threads and not settings.now.threads:  # A timing chose them.
+                self._model.change(
+                    lambda it: lifecycle.threads_given_up(it, manifest), even_if_unsaved=True
+                )
+            else:
+                name = f"{self._model.name}:{release.version}"
+                settings.blame_threads(f"They make {name} too slow. {problem.message}")
+        wanted = self._prover.threads_for(self._model.name, active.installed)
         return wanted != active.threads and not self._rethreads.has_failed(wanted)
 
     def _follow_threads(self) -> None:
-        """Load a worker with the threads that the settings now give, and let it take over."""
+        """Let a worker take over that has the threads which the settings or a timing now give."""
         dispatcher, settings = self._dispatcher, self._prover.settings
         tried, old = settings.state, dispatcher.active
-        if not (old and has_other_threads(old, settings.now.threads)):
+        wanted = self._prover.threads_for(dispatcher.name, old.installed) if old else 0
+        if not (old and has_other_threads(old, wanted)):
             return
-        if not self._rethreads.is_due(time.monotonic(), settings.now.threads):
+        if not self._rethreads.is_due(time.monotonic(), wanted):
             return
         try:
             with dispatcher.loading():
@@ -56,7 +70,7 @@ class SpareWorkers:
                     dispatcher.name, old.installed, self._stopping.check
                 )
         except (RejectedError, TamperedError) as error:
-            self._rethreads.add_failure(time.monotonic(), settings.now.threads)
+            self._rethreads.add_failure(time.monotonic(), wanted)
             fault = f"A second worker of {dispatcher.name} must take over, and cannot. {error}"
             settings.end_trial("threads", tried, fault)
         else:
@@ -64,6 +78,38 @@ class SpareWorkers:
             state = self._model.state
             if self._model.replace_worker(old, new) and state.untried and state.limits.latency_ms:
                 dispatcher.forget_health()  # The old worker's speed says nothing of this one's.
+
+    def _take_accelerator(self) -> None:
+        """Move from the CPU to the accelerator that it has waited for, once that is free."""
+        dispatcher, prover, old = self._dispatcher, self._prover, self._dispatcher.active
+        if not (old and old.awaits) or self._model.state.has_candidate:
+            return
+        is_free = prover.accelerators.is_free_for(dispatcher.name, old.awaits)
+        if not (is_free and self._moves.is_due(time.monotonic(), old)):
+            return
+        try:
+            with dispatcher.loading():
+                new = prover.reload_beside(dispatcher.name, old.installed, self._stopping.check)
+        except (RejectedError, TamperedError) as error:
+            self._moves.add_failure(time.monotonic(), old)
+            if error.code == TOO_MUCH_MEMORY:  # The supervisor then loads it in its place.
+                with dispatcher.unloaded():
+                    return
+        else:
+            if self._model.replace_worker(old, new) and new.fallback_reason:
+                self._model.request_repair([new.fallback_reason])
+
+    def _give_up_accelerators(self) -> None:
+        """Let other models have an accelerator that the release which serves does not use."""
+        state, active = self._model.state, self._dispatcher.active
+        if self._dispatcher.candidate or not (
+            state.accelerators and active and active.installed == state.current
+        ):
+            return
+        if not (active.holds or active.awaits or active.fallback_reason or state.is_updating):
+            self._model.change(
+                lambda it: replace(it, accelerators=()) if it == state else it, even_if_unsaved=True
+            )
 
     def _replace_late_worker(self) -> None:
         """Load a second worker, if there is room, for the requests behind one that may hang."""

@@ -51,21 +51,25 @@ class ModelSupervisor:
                 self._model.unload_if_removed()
         self.has_run.set()
 
-    def roll_back(self, problem: Problem) -> Installed:
+    def roll_back(self, problem: Problem, *, to_earlier_version: bool = False) -> Installed:
         """Go back to the newest fallback that loads. If both fit in memory, no request waits."""
         with self._working:
             state, name = self._model.state, self._model.name
-            if not state.current or not state.fallbacks:
+            fallbacks = state.earlier if to_earlier_version else state.fallbacks
+            if not state.current or not fallbacks:
                 raise NothingEarlierError(f"This device holds no earlier release of {name}.")
             with self._prover.room_for_rollback(self._dispatcher, state.limits):
                 try:
-                    old, _ = self._first_that_loads(state.fallbacks)
+                    old, _ = self._first_that_loads(fallbacks)
                 except TamperedError:
                     self._model.has_damaged_fallback = True
                     raise
                 self._model.roll_back(state, old, problem)
-        message = f"Rolled back to {old.installed.version}. {problem.message}"
-        self._model.report("rolled_back", message, state.current.version)
+        if old.installed.version == state.current.version:
+            code, message = "fallback", f"Went back to {old.installed.target}."
+        else:
+            code, message = "rolled_back", f"Rolled back to {old.installed.version}."
+        self._model.report(code, f"{message} {problem.message}", state.current.version)
         return old.installed
 
     def _record_worker_death(self) -> None:
@@ -166,7 +170,7 @@ class ModelSupervisor:
                 errors.append(error)
             else:
                 notes = [
-                    running.fallback_reason,
+                    None if running.awaits else running.fallback_reason,
                     None if intact else "Its known answers are damaged.",
                 ]
                 return running, [*map(str, errors), *filter(None, notes)]
