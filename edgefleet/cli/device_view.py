@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from edgefleet.cli.console import local_time, print_table, say, size
+from edgefleet.cli.timing_view import show_timing
 
 
 def connection(device: dict[str, Any]) -> str:
@@ -81,6 +82,8 @@ def show_device(device: dict[str, Any]) -> None:
     if device["benchmarks"]:
         say("")
         show_benchmarks(device["benchmarks"])
+    for release, timing in device["timings"].items():
+        show_timing(f"{release} on", timing)
     events = [
         (
             local_time(it["at"]),

@@ -20,6 +20,7 @@ from edgefleet.cli.console import (
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import AcceptChanges, AllowCode, GroupName, KeyFiles, ReleaseName, Select
 from edgefleet.cli.site_comparison import HELD, compare_with_replaced, tell, where_possible
+from edgefleet.cli.timing_view import show_timing
 from edgefleet_common.units import parse_choices, parse_pairs, parse_seconds
 from edgefleet_ota.manifest import AGENT
 
@@ -83,8 +84,9 @@ def list_releases(as_json: JsonFlag = False) -> None:
 
 @app.command()
 def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
-    """Show a release's artifacts."""
-    found = connect().release(release)
+    """Show a release's artifacts, and how fast they were on each kind of hardware."""
+    found = (client := connect()).release(release)
+    found["timings"] = client.timings(release)
     columns: tuple[str, ...] = (
         "Target",
         "Precision",
@@ -104,7 +106,7 @@ def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
             size(it["bytes"]),
             it["manifest"][:12],
         )
-        for it in found["artifacts"]
+        for it in filter(None, (*found["artifacts"], found["reserve"]))
     ]
     if found["name"] == AGENT:
         columns, rows = (columns[0], *columns[-2:]), [(it[0], *it[-2:]) for it in rows]
@@ -112,6 +114,8 @@ def show(release: ReleaseName, as_json: JsonFlag = False) -> None:
     def show_all() -> None:
         print_table(columns, rows)
         _show_program(found["artifacts"])
+        for timing in found["timings"]:
+            show_timing("On", timing)
 
     emit(found, as_json, show_all)
     warn_of_contents(found)

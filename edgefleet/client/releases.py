@@ -8,15 +8,15 @@ import msgspec
 from edgefleet.client.http import Document, given, pairs, split_release
 from edgefleet.client.keys import Keys
 from edgefleet_common.durable import AnyPath, replacing
-from edgefleet_common.errors import InputError
+from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import parse_any_manifest
 from edgefleet_ota.build_figures import REPORT_FILE
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.comparison.sites import FieldScores
 from edgefleet_ota.errors import TamperedError
 from edgefleet_ota.formats import digest_of, digest_of_file
-from edgefleet_ota.manifest import manifest_path
-from edgefleet_ota.release import read_manifests, verify_file
+from edgefleet_ota.manifest import Manifest, manifest_path
+from edgefleet_ota.release import RESERVE_FOLDER, read_manifests, read_reserve, verify_file
 from edgefleet_ota.trust.fleet import target_path
 from edgefleet_ota.trust.signing import list_manifests, unlist_release
 
@@ -32,16 +32,19 @@ class Releases(Keys):
     ) -> Document:
         """Upload what the server lacks, and have it signed. `keys` holds an offline release key."""
         folder, manifests, uploads = Path(folder), {}, {}
-        for target, manifest in read_manifests(folder).items():
-            data = (folder / manifest.path).read_bytes()
+        found = [(Path(), *it) for it in read_manifests(folder).items()]
+        if (reserve := read_reserve(folder, found[0][2])) and not self._has_reserve(reserve):
+            found.append((Path(RESERVE_FOLDER), reserve.target.name, reserve))
+        for inner, target, manifest in found:
+            data = (folder / inner / manifest.path).read_bytes()
             manifests[target_path(manifest.name, manifest.version, target)] = data
-            uploads[digest_of(data)] = manifest.path
+            uploads[digest_of(data)] = str(inner / manifest.path)
             for file in manifest.published_files:
                 try:
-                    verify_file(folder, file)
+                    verify_file(folder / inner, file)
                 except TamperedError as error:
                     raise InputError(f"{error} Build the release again.") from error
-                uploads[file.sha256] = file.path
+                uploads[file.sha256] = str(inner / file.path)
         report = digest_of_file(folder / REPORT_FILE) if (folder / REPORT_FILE).exists() else None
         for sha256, path in (uploads | ({report: REPORT_FILE} if report else {})).items():
             progress(path)
@@ -57,11 +60,24 @@ class Releases(Keys):
         )
         return dict(self._call("POST", "releases", json=body))
 
+    def _has_reserve(self, manifest: Manifest) -> bool:
+        """A release keeps its first, which a build on another machine would not repeat exactly."""
+        try:
+            return bool(self.release(f"{manifest.name}:{manifest.version}").get("reserve"))
+        except EdgefleetError as error:
+            if error.code != "unknown":
+                raise
+            return False
+
     def releases(self) -> list[Document]:
         return self._list("releases")
 
     def release(self, release: str) -> Document:
         return dict(self._call("GET", "releases", *split_release(release)))
+
+    def timings(self, release: str) -> list[Document]:
+        """How fast each artifact was on each kind of hardware, and which one that kind gets."""
+        return list(self._call("GET", "releases", *split_release(release), "timings"))
 
     def compare_releases(self, old: str, new: str) -> Document:
         """Show how two releases of one model differ. Give each as NAME:VERSION."""

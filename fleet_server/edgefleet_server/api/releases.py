@@ -19,7 +19,7 @@ from edgefleet_server.devices import labels
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.fleet import Work
 from edgefleet_server.operations import bundles, withdrawal
-from edgefleet_server.queries import release_search
+from edgefleet_server.queries import release_search, timing_views
 from edgefleet_server.registry import collection, file_cleanup, releases, restrictions
 from edgefleet_server.rollouts import sweeps
 
@@ -42,7 +42,7 @@ class RestrictedModel(BaseModel):
 
 class Publication(Restriction):
     manifests: list[Annotated[str, Field(pattern=DIGEST_PATTERN)]] = Field(
-        min_length=1, max_length=releases.MAX_ARTIFACTS
+        min_length=1, max_length=releases.MAX_ARTIFACTS + 1
     )
     report: str | None = Field(
         default=None, pattern=DIGEST_PATTERN, description="The hash of the build's report.json."
@@ -149,6 +149,14 @@ def restrict_release(ctx: Ctx, name: str, version: str, body: Restriction) -> re
 def show_release(ctx: Ctx, name: str, version: str) -> releases.ReleaseView:
     with ctx.fleet.read() as work:
         return releases.describe(work, releases.find_release(work, name, version))
+
+
+@router.get("/releases/{name}/{version}/timings")
+def show_timings(ctx: Ctx, name: str, version: str) -> list[timing_views.HardwareTimingView]:
+    """How fast each artifact was on each kind of hardware, and which one that kind gets."""
+    with ctx.fleet.read() as work:
+        releases.find_release(work, name, version)
+        return timing_views.of_release(work, name, version)
 
 
 @router.post("/releases/{name}/{version}/withdraw")

@@ -4,20 +4,21 @@ Any change takes the device's next sequence number. An order's attempt is the nu
 was made, so attempts rise without a counter of their own, through rollouts and bundles alike.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from msgspec.structs import replace
 from sqlmodel import col, select
 
-from edgefleet_ota.assignment import Assignment, Order
+from edgefleet_ota.assignment import Assignment, Choice, Order
 from edgefleet_ota.messages import MAX_MODELS
 from edgefleet_ota.trust.envelope import Envelope
-from edgefleet_server.devices.placement import Placer
+from edgefleet_server.devices.placement import MAX_CHOICES, Placer
 from edgefleet_server.fleet import Work, once
 from edgefleet_server.store.tables.devices import Device, Intent
 from edgefleet_server.store.tables.registry import Permit, Release
 from edgefleet_server.trust import repository
+from edgefleet_targets.profiles import RESERVE
 
 MAX_WITHDRAWN = 256  # The most recent. A device remembers those that it was told before.
 
@@ -33,7 +34,7 @@ def give_order(work: Work, device: Device, model: str, order: Order, rollout: in
     order = replace(order, attempt=device.sequence)
     record_permits(work, device.id, model, order)
     if intent := intent_of(work, device, model):
-        intent.order, intent.rollout = order, rollout
+        intent.order, intent.rollout, intent.timing = order, rollout, None
     else:
         work.rows.add(Intent(device=device.id, model=model, order=order, rollout=rollout))
 
@@ -55,15 +56,29 @@ def reconsider(work: Work, device: Device) -> None:
     """Chooses a device's artifacts again, after its hardware or runtimes have changed."""
     for intent in intents_of(work, device):
         if intent.order.version and not intent.order.rollback:
-            choices = (
-                Placer(work, intent.model, intent.order.version)
-                .place(device, despite_pin=True)
-                .choices
-            )
-            if choices and choices != intent.order.choices:
-                intent.order = replace(intent.order, choices=choices)
-                record_permits(work, device.id, intent.model, intent.order)
-                advance(work, device)
+            placer = Placer(work, intent.model, intent.order.version)
+            choices = placer.place(device, despite_pin=True).choices
+            status = device.status.models.get(intent.model) if device.status else None
+            has_begun = status is not None and status.attempt >= intent.order.attempt
+            # It is then for timings to move it among the artifacts that it was offered.
+            stays = has_begun and _ranked(choices) == _ranked(intent.order.choices)
+            if choices and choices != intent.order.choices and not stays:
+                # A reserve that it may be serving stays on offer, to go back to.
+                spare = [
+                    it for it in intent.order.choices[:1] if it.target == RESERVE and has_begun
+                ]
+                offered = {it.manifest: it for it in (*choices, *spare)}
+                change_choices(work, device, intent, tuple(offered.values())[:MAX_CHOICES])
+
+
+def change_choices(work: Work, device: Device, intent: Intent, choices: tuple[Choice, ...]) -> None:
+    intent.order = replace(intent.order, choices=choices)
+    record_permits(work, device.id, intent.model, intent.order)
+    advance(work, device)
+
+
+def _ranked(choices: Iterable[Choice]) -> set[str]:
+    return {it.manifest for it in choices if it.target != RESERVE}
 
 
 def current(work: Work, device: Device) -> Envelope:
@@ -84,6 +99,7 @@ def seal(work: Work, device: Device, sequence: int, orders: Mapping[str, Order])
         taken_back={name: it.taken_back for name, it in device.courses.items() if it.taken_back},
         bytes_per_second=device.bytes_per_second,
         benchmark=device.benchmark,
+        timings={it.model: it.timing for it in intents_of(work, device) if it.timing},
         retire=device.retiring,
     )
     return repository.sealed(work, assignment)

@@ -1,6 +1,7 @@
 """Which of a release's artifacts a device may and can run, and why not the others."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +12,10 @@ from edgefleet_ota.formats import CODE, PLUGIN_FEATURES, SOUND, TEXT, missing_fe
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import MAX_TEXT
 from edgefleet_ota.telemetry import percentile
+from edgefleet_server.devices import timings
 from edgefleet_server.devices.labels import in_words, is_allowed
+from edgefleet_server.domain import fastest
+from edgefleet_server.domain.fastest import Option
 from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry import agents, restrictions
@@ -20,6 +24,7 @@ from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.registry import Artifact
 from edgefleet_server.store.tables.telemetry import Rollup
 from edgefleet_targets.capabilities import lacks_int8, why_unsuitable
+from edgefleet_targets.profiles import RESERVE
 
 MAX_CHOICES = 6  # Keeps an assignment for many models within one packet.
 POWER_LABEL = "power_budget"  # In watts.
@@ -34,6 +39,7 @@ Kind = tuple[object, ...]  # A target on one sort of hardware.
 class Placement:
     choices: tuple[Choice, ...]  # Best first.
     why_not: str
+    suited: tuple[Artifact, ...] = ()  # By rank, with the reserve.
 
 
 class Placer:
@@ -42,10 +48,21 @@ class Placer:
     What the release has done on the same hardware elsewhere counts as a measurement.
     """
 
-    def __init__(self, work: Work, model: str, version: str, limits: Limits | None = None) -> None:
+    def __init__(
+        self,
+        work: Work,
+        model: str,
+        version: str,
+        limits: Limits | None = None,
+        *,
+        reserve: bool = True,
+    ) -> None:
         self._work, self._model, self._version = work, model, version
         self._limits = limits or Limits()
-        self.artifacts = artifacts_of(work, model, version)
+        self.artifacts = artifacts_of(work, model, version, reserve=reserve)
+        if any(it.target == "cpu" for it in self.artifacts):  # That is the source too.
+            self.artifacts = [it for it in self.artifacts if it.target != RESERVE]
+        self._best: dict[tuple[object, ...], Option] = {}  # Thousands of devices are alike.
         self._restriction = restrictions.of(work, model)
 
     def _forbids(self, device: Device, despite_pin: bool) -> str | None:
@@ -60,14 +77,42 @@ class Placer:
     def place(self, device: Device, *, despite_pin: bool = False) -> Placement:
         if forbidden := self._forbids(device, despite_pin):
             return Placement((), forbidden)
-        choices, reasons = [], []
+        suited, reasons = [], []
         for artifact in self.artifacts:
-            if reason := _why_unfit(device, artifact) or self._why_past_limits(device, artifact):
+            if not (
+                reason := _why_unfit(device, artifact) or self._why_past_limits(device, artifact)
+            ):
+                suited.append(artifact)
+            elif artifact.target != RESERVE:
                 reasons.append(f"{artifact.target} {reason}.")
-            else:
-                choices.append(Choice(artifact.target, artifact.manifest))
         why_not = " ".join(["No artifact suits it:", *reasons])[:MAX_TEXT]
-        return Placement(tuple(choices[:MAX_CHOICES]), why_not)
+        if not suited or suited[0].target == RESERVE:
+            return Placement((), why_not)
+        suited = suited[:MAX_CHOICES]
+        best = self._fastest(device, suited)
+        choices = [
+            Choice(it.target, it.manifest, best.threads if it.target == best.target else 0)
+            for it in sorted(suited, key=lambda it: it.target != best.target)
+            if it.target != RESERVE or best.target == RESERVE
+        ]
+        return Placement(tuple(choices), why_not, tuple(suited))
+
+    def _fastest(self, device: Device, suited: Sequence[Artifact]) -> Option:
+        """By this release's timings. Until it has some, the last winner is the first guess."""
+        earlier, own = timings.for_device(self._work, device, self._model, self._version)
+        best = first = Option(suited[0].target)
+        if not (earlier.reports or own.reports):
+            return first
+        sizes, resources = {it.target: it.size for it in suited}, device.hello.resources
+        guides = tuple((*map(id, it.reports), it.barred) for it in (earlier, own))
+        if (key := (guides, *sizes, resources)) not in self._best:
+            for reports, barred in (earlier, own):
+                allowed = fastest.affordable(sizes, reports, resources, self._limits.memory_bytes)
+                allowed = [it for it in allowed if it == first.target or it not in barred]
+                guess = best if best.target in allowed else first
+                best = fastest.choose(guess, allowed, reports)
+            self._best[key] = best
+        return self._best[key]
 
     def _why_past_limits(self, device: Device, artifact: Artifact) -> str | None:
         limits, kind = self._limits, _kind(device, artifact.target)

@@ -8,6 +8,8 @@ from sqlalchemy import bindparam, func, select
 from edgefleet_ota.counts import CameraReport
 from edgefleet_ota.messages import MAX_MODELS
 from edgefleet_ota.telemetry import Batch, Benchmark, Body, Event, Metrics, Vitals
+from edgefleet_ota.timing import Timing
+from edgefleet_server.devices import timings
 from edgefleet_server.domain.stats import stats_of
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.monitoring import device_alerts, overload, rollups, rule_counts
@@ -53,6 +55,8 @@ def store(work: Work, batches: Sequence[tuple[Device, Batch]], written: float | 
             device_alerts.watch_vitals(work, device, body)
         elif isinstance(body, CameraReport):
             cameras.append(rule_counts.Arrived(device, body, at, restarted))
+        elif isinstance(body, Timing):
+            timings.take(work, device.id, body)
         elif isinstance(body, Benchmark):
             device.benchmarks = (body, *device.benchmarks)[:MAX_MODELS]
             device.benchmarks_done += 1

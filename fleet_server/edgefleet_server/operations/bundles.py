@@ -84,7 +84,8 @@ def _assignments(
 ) -> tuple[dict[str, DeviceEntry], set[str]]:
     """Signs the devices' assignments, and also returns the manifests that they name."""
     name, version, plan = found.model, found.version, found.plan
-    placer, per_device, manifests = Placer(work, name, version, plan.limits), {}, set[str]()
+    placer = Placer(work, name, version, plan.limits, reserve=False)
+    per_device, manifests = {}, set[str]()
     shadow = None if plan.min_agreement is None else Shadowing(plan.min_agreement, SHADOWED)
     for device in inventory.load(work, ids):
         if device.revoked or device.retiring or not (choices := placer.place(device).choices):

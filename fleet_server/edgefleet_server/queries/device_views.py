@@ -17,6 +17,7 @@ from edgefleet_server.domain.stats import merged_by
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import rollups
 from edgefleet_server.monitoring.calls import Calls, calls_of
+from edgefleet_server.queries import timing_views
 from edgefleet_server.store.results import Results
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.telemetry import DeviceEvent, Rollup
@@ -87,6 +88,7 @@ class DeviceDetail(DeviceView):
     vitals: dict[str, Any] | None  # The latest.
     benchmarks: list[dict[str, Any]]  # Newest first.
     benchmarks_done: int
+    timings: dict[str, timing_views.HardwareTimingView]  # On its kind of hardware, by release.
     traffic: list[TrafficView]  # Over the last day.
     events: list[EventView]  # Newest first.
     failed_versions: dict[str, str]  # By model, for each whose `problem` is a failure.
@@ -133,6 +135,7 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         vitals=msgspec.structs.asdict(device.vitals) if device.vitals else None,
         benchmarks=list(map(msgspec.structs.asdict, device.benchmarks)),
         benchmarks_done=device.benchmarks_done,
+        timings=timing_views.of_device(work, device),
         traffic=traffic(rollups.of_devices(work, work.now - RECENT_SECONDS, [device.id])),
         events=[EventView(**event.model_dump()) for event in events],
         failed_versions=failed_versions(work, device),

@@ -25,6 +25,7 @@ from edgefleet_server.store.tables.registry import (
     Release,
 )
 from edgefleet_server.trust import repository
+from edgefleet_targets.profiles import RESERVE
 
 MAX_ARTIFACTS = 32
 
@@ -58,6 +59,7 @@ class ReleaseView(BaseModel):
     collected: float | None
     restriction: dict[str, list[str]]  # Its model's.
     artifacts: list[ArtifactView]
+    reserve: ArtifactView | None = None  # The source model, for where it is timed as the fastest.
     carries_samples: bool | None  # The user's own, to every device. Null if 0.1.0 built it.
 
 
@@ -78,9 +80,13 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
         inherited = restrictions.of(work, name)
         release = Release(name=name, version=version, published=work.now, restriction=inherited)
         work.db.add(release)
+    if work.db.get(Artifact, (name, version, RESERVE)):  # It keeps its first, from any later build.
+        manifests = {sha: it for sha, it in manifests.items() if target_of(it) != RESERVE}
     for sha256, manifest in manifests.items():
         _add_artifact(work, sha256, manifest)
-    if len(artifacts_of(work, name, version)) > MAX_ARTIFACTS:
+    if not (artifacts := artifacts_of(work, name, version)):
+        raise InputError("That is only a release's reserve. Publish the folder that holds it.")
+    if len(artifacts) > MAX_ARTIFACTS:
         raise TooLargeError(f"A release has at most {MAX_ARTIFACTS} artifacts.")
 
     paths = {target_path(name, version, target_of(it)): sha for sha, it in manifests.items()}
@@ -127,14 +133,15 @@ def check_installable(work: Work, name: str, version: str) -> Release:
     return release
 
 
-def artifacts_of(work: Work, name: str, version: str) -> list[Artifact]:
-    """Returns a release's artifacts, best first."""
-    rows = work.db.exec(select(Artifact).where(Artifact.name == name, Artifact.version == version))
-    return sorted(rows, key=lambda row: (-row.profile.rank, row.target))
+def artifacts_of(work: Work, name: str, version: str, *, reserve: bool = False) -> list[Artifact]:
+    """Returns a release's artifacts, the highest rank first. Its reserve is left out, or last."""
+    query = select(Artifact).where(Artifact.name == name, Artifact.version == version)
+    rows = work.db.exec(query if reserve else query.where(Artifact.target != RESERVE))
+    return sorted(rows, key=lambda row: (row.target == RESERVE, -row.profile.rank, row.target))
 
 
 def describe(work: Work, release: Release) -> ReleaseView:
-    rows = artifacts_of(work, release.name, release.version)
+    rows = artifacts_of(work, release.name, release.version, reserve=True)
     artifacts = [
         ArtifactView(
             target=row.target,
@@ -151,7 +158,10 @@ def describe(work: Work, release: Release) -> ReleaseView:
         for row in rows
     ]
     return ReleaseView(
-        **release.model_dump(), artifacts=artifacts, carries_samples=carries_samples(rows)
+        **release.model_dump(),
+        artifacts=[it for it in artifacts if it.target != RESERVE],
+        reserve=next((it for it in artifacts if it.target == RESERVE), None),
+        carries_samples=carries_samples(rows),
     )
 
 
@@ -214,7 +224,7 @@ def _add_artifact(work: Work, sha256: str, manifest: AnyManifest) -> None:
     for file in manifest.published_files:
         if work.blobs.size(file.sha256) != file.size:
             raise InputError(f"{file.path} has not been uploaded.")
-    if earlier is None:  # The builder compared the release without this artifact.
+    if earlier is None and target != RESERVE:  # The builder compared the release without this one.
         for table in (BuilderComparison, FieldComparison):  # They were of its other artifacts.
             work.db.exec(delete(table).filter_by(name=name, version=version))
     work.db.merge(ModelFile(sha256=sha256, name=name, version=version))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sqlmodel import col, or_, select
 
 from edgefleet_server.batches import AIM_SECONDS
+from edgefleet_server.devices import timings
 from edgefleet_server.domain.states import State, Step
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.rollouts import pacing, progress, sweeps
@@ -24,6 +25,7 @@ class Driver:
         """Judges rollouts and runs sweeps, until no sweep is left."""
         while not self._stopping.is_set():
             started = time.monotonic()
+            act_on_timings(self._fleet)
             passed = judge_all(self._fleet)
             rested = (now := time.monotonic()) + 0.05 + REST * (now - started)
             swept = False
@@ -67,6 +69,18 @@ def sweep_once(fleet: Fleet) -> Sweep | None:
         if sweep := sweeps.next_sweep(work):
             sweeps.advance(work, sweep, sweeps.ONLINE_SECONDS if sweep.online_only else AIM_SECONDS)
         return sweep
+
+
+def act_on_timings(fleet: Fleet) -> None:
+    """Reconciles a model's devices once a timing has come, or has been awaited for too long."""
+    with fleet.read() as work:
+        if not timings.newly_ended(work):
+            return
+    with fleet.write() as work:
+        for row in (rows := timings.newly_ended(work)):
+            row.is_open = False
+        for model in sorted({it.model for it in rows}):
+            sweeps.begin(work, model)
 
 
 def judge_all(fleet: Fleet) -> bool:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from sqlalchemy import Text, case, func, select, type_coerce, update
 from sqlmodel import col
 
+from edgefleet_server.devices import timings
 from edgefleet_server.domain.states import OPEN, Step
 from edgefleet_server.domain.stats import Stats, merged
 from edgefleet_server.fleet import Work
@@ -86,7 +87,10 @@ def release_facts(work: Work, rollout: Rollout) -> ReleaseFacts:
         if (new := ours.get(old.target)) and new.precision == old.precision and old.size
     }
     return ReleaseFacts(
-        labels_of(work, rollout.model, rollout.version), rollout.comparisons, growth
+        labels_of(work, rollout.model, rollout.version),
+        rollout.comparisons,
+        growth,
+        timings.timed_targets(work, rollout.model, rollout.version),
     )
 
 
@@ -104,6 +108,7 @@ def _observed(rollout: Rollout, row: Any, name: str, read: Callable[[str], Stats
         excused=row.excused,
         compared=row.compared,
         replaces=before.version if before and before.version != rollout.version else None,
+        was_on=before.target if before else None,
         past=read(row.past),
         old=read(row.old),
         new=read(row.new),

@@ -89,7 +89,7 @@ def _go_to(work: Work, situation: Situation, desired: DesiredRelease, leaving: s
         Choice(it.target, it.manifest) for it in had[::-1] if it and it.version == desired.version
     ]
     others = place(work, device, model, desired.version, None).choices
-    choices = tuple(dict.fromkeys((*own[:1], *others)))[:MAX_CHOICES]
+    choices = tuple({it.manifest: it for it in (*own[:1], *others)}.values())[:MAX_CHOICES]
     back = situation.is_taken_back(leaving)
     undone = [
         it.id

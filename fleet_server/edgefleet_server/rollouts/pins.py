@@ -7,7 +7,7 @@ from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.errors import ConflictError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry.releases import check_installable
-from edgefleet_server.rollouts import starting
+from edgefleet_server.rollouts import speed, starting
 from edgefleet_server.rollouts.history import history_of, situation_of
 from edgefleet_server.rollouts.members import set_step
 from edgefleet_server.rollouts.reconciler import reconcile
@@ -48,6 +48,7 @@ def hold(work: Work, devices: Sequence[Device], model: str) -> None:
     for device in devices:
         _end_pin_rollouts(work, device, model, "Another pin has replaced it.")
         device.pins = tuple(dict.fromkeys((*device.pins, model)))
+        speed.call_off_move(work, device, model)
         reconcile(work, device, model)
 
 

@@ -52,7 +52,7 @@ def preview(fleet: Fleet, model: str, version: str, plan: Plan) -> Preview:
     """Previews a rollout. The deltas are really made, and are kept for the rollout."""
     with fleet.read() as work:
         found = survey(work, model, version, plan)
-        artifacts = {it.target: it for it in artifacts_of(work, model, version)}
+        artifacts = {it.target: it for it in artifacts_of(work, model, version, reserve=True)}
         size_of = cache(partial(_bytes, fleet, work))
         forecasts = [_forecast(found, it, artifacts, size_of) for it in found.devices]
         return Preview(

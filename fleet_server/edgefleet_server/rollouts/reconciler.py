@@ -9,7 +9,7 @@ from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, version_index
 from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts import member_steps, ordering, removals, status_changes
+from edgefleet_server.rollouts import member_steps, ordering, removals, speed, status_changes
 from edgefleet_server.rollouts.history import history_of, rolled_out_models, situation_of
 from edgefleet_server.rollouts.members import set_step
 from edgefleet_server.rollouts.rule import DesiredRelease, should_run
@@ -48,6 +48,7 @@ def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -
     else:
         removals.call_off(work, situation)
         ordering.order_if_needed(work, situation, desired)
+        speed.follow(work, situation, desired)
     intent = assignments.intent_of(work, device, model)
     member_steps.derive(situation, desired, intent)
     _tell_what_is_taken_back(work, situation, intent)

@@ -30,6 +30,7 @@ from edgefleet_server.queries import (
     release_search,
     rollout_search,
     settings_views,
+    timing_views,
 )
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.telemetry import DeviceEvent
@@ -77,6 +78,7 @@ def show_device(
             model=model,
             period=period,
             charts=_charts(work, device, model, frame),
+            timings=timing_views.of_device(work, device),
             cameras=camera_page.panels(work, device, frame, camera),
             captures=capture_views.of_device(work, device),
             settings=settings_views.of_device(work, device),

@@ -21,6 +21,7 @@ from edgefleet_server.queries import (
     release_search,
     rollout_search,
     rollout_views,
+    timing_views,
 )
 from edgefleet_server.registry import comparisons, releases
 from edgefleet_server.store.tables.registry import Artifact, Release
@@ -81,7 +82,7 @@ def show_release(
         theirs = (
             _evidence(work, releases.find_release(work, name, beside), versions) if beside else {}
         )
-        artifacts = [it.artifact for it in ours.values()]
+        artifacts = releases.artifacts_of(work, name, version)
         comparison = _comparison(work, release, beside)
         old = comparison.old if comparison else beside
         before = releases.artifacts_of(work, name, old)
@@ -101,7 +102,11 @@ def show_release(
             remarks={version: _remarks(artifacts)} | ({old: _remarks(before)} if old else {}),
             carries_samples=releases.carries_samples(artifacts),
             scene_notices=releases.scene_notices(artifacts),
-            manifests={it.target: releases.read_manifest(work, it.manifest) for it in artifacts},
+            manifests={
+                it.target: releases.read_manifest(work, it.manifest)
+                for it in (found.artifact for found in ours.values())
+            },
+            timings=timing_views.of_release(work, name, version),
             parts_of=releases.parts_of,
             signer=releases.signer_of(work, artifacts),
             publisher=audit_search.publisher_of(work, name, version),
@@ -140,5 +145,5 @@ def _evidence(work: Work, release: Release, versions: counts.VersionCounts) -> d
         it.target: Evidence(
             it, field.get(it.target, Stats()), versions.artifacts[(*key, it.target)]
         )
-        for it in releases.artifacts_of(work, *key)
+        for it in releases.artifacts_of(work, *key, reserve=True)
     }

@@ -9,6 +9,7 @@ from edgefleet_server.api.common import Ctx, RowId
 from edgefleet_server.dashboard import formatting, paging, traffic
 from edgefleet_server.dashboard.charts import Chart
 from edgefleet_server.dashboard.rendering import render
+from edgefleet_server.devices.timings import timed_targets
 from edgefleet_server.domain.states import OPEN, State, Step
 from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring import series
@@ -90,7 +91,10 @@ def show_rollout(
             withdrawn=find_release(work, rollout.model, rollout.version).withdrawn,
             causes=rollout_search.causes_of(work, rollout, CAUSES),
             decisions=decisions,
-            targets=[it.target for it in artifacts],
+            targets=sorted(
+                {it.target for it in artifacts}
+                | timed_targets(work, rollout.model, rollout.version)
+            ),
             carries_samples=carries_samples(artifacts),
             comparisons=list(map(comparisons.view, rollout.comparisons)),
             site_tests=rollout_views.site_tests(work, rollout),

@@ -24,10 +24,11 @@ export async function upload(chosen, progress, signal) {
   const uploads = new Map(), body = { manifests: [] };
   for (const [path, file] of files) {
     if (path === "report.json") uploads.set((body.report = await hashOf(file)), path);
-    if (!/^[^/.][^/]*\/manifest\.json$/.test(path)) continue;
+    const [isManifest, inner = ""] = path.match(/^(\.reserve\/)?[^/.][^/]*\/manifest\.json$/) ?? [];
+    if (!isManifest) continue;
     for (const it of await namedBy(file, path)) {
-      if (!files.has(it.path)) throw new Error(`The folder lacks ${it.path}. Build the release again.`);
-      uploads.set(it.sha256, it.path);
+      if (!files.has(inner + it.path)) throw new Error(`The folder lacks ${inner + it.path}. Build the release again.`);
+      uploads.set(it.sha256, inner + it.path);
     }
     body.manifests.push(await hashOf(file));
     uploads.set(body.manifests.at(-1), path);

@@ -41,6 +41,7 @@ class Observed:
     past: Stats = field(default_factory=Stats)  # On the old release, before the rollout,
     old: Stats = field(default_factory=Stats)  # and since it began.
     new: Stats = field(default_factory=Stats)
+    was_on: str | None = None  # The target of the release that it had before.
 
     @property
     def is_compared(self) -> bool:
@@ -66,6 +67,7 @@ class ReleaseFacts:
     comparisons: Sequence[Comparison] = ()
     # By old version and target: how many times as large its files are, at the same precision.
     growth: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    timed: frozenset[str] = frozenset()  # The targets that a timing may have chosen.
 
 
 @dataclass(frozen=True)

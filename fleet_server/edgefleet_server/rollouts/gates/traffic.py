@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from edgefleet_ota.telemetry import bucket_of, percentile
@@ -109,6 +110,11 @@ def _latency_at(cohort: Cohort, limit: float, share: float) -> Finding | None:
 
 
 def memory(cohort: Cohort, limit: float) -> Finding:
+    if cohort.target in cohort.release.timed and cohort.updated:
+        alike = [it for it in cohort.members if it.was_on in (None, cohort.target)]
+        if not (cohort := replace(cohort, members=alike)).updated:
+            why = f"A timing chose {cohort.target}, so there is no like figure from before."
+            return cohort.not_judged("memory", why)
     if not (pairs := cohort.pairs(lambda stats: stats.memory_bytes)):
         return cohort.lacking("memory", "figures of memory", lambda stats: stats.memory_bytes)
     old, new = (

@@ -3,9 +3,10 @@
 import msgspec
 from sqlmodel import Field, Index
 
-from edgefleet_ota.assignment import Order, Serial
+from edgefleet_ota.assignment import Order, Serial, TimingRequest
 from edgefleet_ota.messages import Hello, Installed, SiteScore, Status
 from edgefleet_ota.telemetry import Benchmark, Vitals
+from edgefleet_ota.timing import Timing
 from edgefleet_server.domain.drift import History
 from edgefleet_server.store.columns import Table, document, large
 
@@ -143,6 +144,23 @@ class Intent(Table, table=True):
     model: str = Field(primary_key=True)
     order: Order = document(Order)
     rollout: int | None = Field(foreign_key="rollout.id")
+    timing: TimingRequest | None = document(TimingRequest, default=None)
+
+
+class DeviceTiming(Table, table=True):
+    """A device was asked to time a release for its kind of hardware, or refused the winner."""
+
+    model: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    kind: str = Field(primary_key=True)  # A hash of what decides its speed.
+    device: str = Field(primary_key=True, foreign_key="device.id")
+    hardware: str  # The kind, in words.
+    number: int = large()  # Of the request. 0 if there was none.
+    asked: float
+    found: Timing | None = document(Timing, default=None)
+    refused: dict[str, str] = document(dict[str, str], default_factory=dict)  # Why, by target.
+    # Devices are yet to be reconciled for its answer, or for the lack of one.
+    is_open: bool = Field(default=True, index=True)
 
 
 class DeviceVersion(Table, table=True):
