@@ -27,7 +27,7 @@ from edgefleet_ota.manifest import File, Manifest, Scores, TensorMap, encode_man
 from edgefleet_ota.release import describe_file
 from edgefleet_targets import runtimes
 from edgefleet_targets.pipeline import Execution
-from edgefleet_targets.profiles import Target
+from edgefleet_targets.profiles import RESERVE, Target
 from edgefleet_targets.tasks import DECODER_PLUGINS, TASKS
 
 TOOLS = (
@@ -69,7 +69,7 @@ def build_artifact(
     (release / manifest.path).write_bytes(encode_manifest(manifest))
     report = summarise(search, _method(chosen.built, execution))
     undetected = [f"The known answers would not reveal {fault}." for fault in tolerances.undetected]
-    performance = time_model(job, chosen.built)
+    performance = None if target.name == RESERVE else time_model(job, chosen.built)
     return msgspec.structs.replace(
         report, performance=performance, notes=(*report.notes, *undetected)
     )

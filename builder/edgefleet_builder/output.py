@@ -8,6 +8,7 @@ from pathlib import Path
 
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.manifest import Manifest, manifest_path, parse_manifest
+from edgefleet_ota.release import RESERVE_FOLDER
 
 COMPARED_FIELDS = ("task", "image", "text", "output")
 
@@ -74,5 +75,9 @@ def install(stage: Path, out: Path, targets: Sequence[str]) -> None:
         for name, manifest in artifacts_in(out).items():
             if name in targets or _identity(manifest) != _identity(new):
                 (out / name).rename(old / name)
+        kept = map(_identity, artifacts_in(out / RESERVE_FOLDER).values())
+        is_outdated = (stage / RESERVE_FOLDER).exists() or _identity(new) not in kept
+        if is_outdated and (out / RESERVE_FOLDER).exists():
+            (out / RESERVE_FOLDER).rename(old / RESERVE_FOLDER)
     for entry in entries:
         entry.replace(out / entry.name)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from edgefleet_builder import output
+from edgefleet_builder import output, reserve
 from edgefleet_builder.backends import Recipe, changes_numbers
 from edgefleet_builder.chains.building import ChainBuilder
 from edgefleet_builder.chains.opening import naming_part, open_chain
@@ -83,6 +83,7 @@ def build(
             with naming_part(name):
                 _check_data(model, wanted)
                 _check_speedup(model, is_alone=not chain.program.steps, ray=ray)
+        wanted += (spare := reserve.targets(chain.models.values(), wanted))
         with _cluster(ray, place or {}) as cluster:
 
             def build_model(name: str, targets: Sequence[Target], into: Path) -> Report:
@@ -93,6 +94,7 @@ def build(
 
             program = ChainBuilder(chain, build_model, stage) if chain.program.steps else None
             report = program.build(wanted) if program else build_model(MAIN, wanted, stage)
+        report = reserve.set_aside(report, stage) if spare else report
         warnings = (*report.warnings, *field_warnings(job, earlier))
         report = msgspec.structs.replace(report, data=data, warnings=tuple(dict.fromkeys(warnings)))
         (stage / REPORT_FILE).write_bytes(encode_readably(report))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from edgefleet.cli.console import err, out, print_table, printable
+from edgefleet.cli.console import err, out, print_table, printable, size
 from edgefleet_builder.progress import Step
 from edgefleet_builder.report import Report
 from edgefleet_builder.report.tables import (
@@ -56,5 +56,10 @@ def show_report(report: Report, folder: Path) -> None:
         out.print()
     print_table(*speed_table(report))
     lines = [*filter(None, map(float_layer_summary, report.artifacts)), *report.remarks]
+    if report.reserve_bytes:
+        lines.append(
+            f"The source ({size(report.reserve_bytes)}) is in the release as its reserve. "
+            "Only hardware on which it proves faster gets it."
+        )
     out.print("", *map(printable, lines), sep="\n")
     out.print(printable(f"Methods, plots and details: {folder / 'report.html'}"))

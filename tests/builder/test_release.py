@@ -15,6 +15,7 @@ from edgefleet_ota.formats import decode, digest_of_file
 from edgefleet_ota.release import read_release
 from tests.builder.environments import new_cache, run
 from tests.builder.models import classifier, classifier_project
+from tests.support.chains import skip_timing
 
 
 def contents(release):
@@ -51,6 +52,26 @@ def test_a_rebuild_does_only_what_changed(tmp_path):
     assert read_release(tmp_path / "other")["arm-cpu"].manifest.version == "2"
     next(tmp_path.glob("calibration/*")).unlink()
     assert searched(spec, tmp_path / "third")
+
+
+def test_the_source_goes_with_a_quantised_artifact_as_its_reserve(tmp_path, site, monkeypatch):
+    skip_timing(monkeypatch)
+    report = build(classifier_project(tmp_path), ["arm-cpu"], out := tmp_path / "out")
+    assert [it.target for it in report.artifacts] == list(read_release(out)) == ["arm-cpu"]
+    (reserve,) = read_release(out / ".reserve").values()
+    assert reserve.manifest.model_files[0].sha256 == reserve.manifest.source_sha256
+    reserve.prove(reserve.open_program(on_cpu=True, threads=1)[0])
+
+    site.enrol("x86")
+    for _ in range(2):
+        published = site.client.publish(out)
+        assert [it["target"] for it in published["artifacts"]] == ["arm-cpu"]
+        assert published["reserve"]["bytes"] == report.reserve_bytes
+    (device,) = site.client.preview_rollout(f"{report.name}:{report.version}")["devices"]
+    assert "needs aarch64" in device["reason"]  # The reserve reaches no device by itself.
+
+    build(classifier_project(tmp_path, version="2"), ["cpu"], out)
+    assert not (out / ".reserve").exists()
 
 
 def test_a_damaged_cache_is_built_again(tmp_path, cache):

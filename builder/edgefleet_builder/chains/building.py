@@ -31,7 +31,7 @@ from edgefleet_common.errors import ModelError
 from edgefleet_ota.comparison.recorded import RecordedAnswers
 from edgefleet_ota.manifest import Manifest
 from edgefleet_ota.release import Artifact, read_release
-from edgefleet_targets.profiles import Target
+from edgefleet_targets.profiles import RESERVE, Target
 from edgefleet_targets.programs import MAIN, Program
 
 TIMED_SAMPLES = 8
@@ -201,6 +201,8 @@ class ChainBuilder:
 
     def _time(self, manifest: Manifest) -> Performance | None:
         """Times it on the user's samples, because its work depends on their size and contents."""
+        if manifest.target.name == RESERVE:
+            return None
         job, folder = self._chain.whole, self._stage.absolute()
         job.progress.say("measuring the program's speed and memory")
         given = (it.read() for it in job.search_samples[:TIMED_SAMPLES])

@@ -137,6 +137,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     parts: dict[str, PartReport] = {}  # and these are of each model alone.
     data: dict[str, DataUsed] = {}  # By role.
     tradeoff: Tradeoff | None = None
+    reserve_bytes: int | None = None  # Of the source model, where the release holds it to be timed.
 
     @property
     def passed(self) -> bool:
