@@ -185,7 +185,7 @@ class _Race:
 
     def _one_run(self, running: ModelInstance, data: bytes) -> float:
         dispatcher, serving = self._dispatcher, self._serving
-        self._wait(GAP_SECONDS, 0.002, lambda: not dispatcher.is_busy(serving))
+        self._await_gap()
         start, last = time.monotonic(), self._seconds.get(running)
         try:
             if running is serving:
@@ -203,6 +203,16 @@ class _Race:
         if self._has_callers():
             self._wait(REST * self._seconds[running], 0.05, lambda: not self._has_callers())
         return max(answer.prepare_ms + answer.model_ms * answer.samples, 0.001)
+
+    def _await_gap(self) -> None:
+        """Waits for a request to end, as a camera's next one is then furthest off."""
+        dispatcher = self._dispatcher
+        last = dispatcher.used_at if self._has_callers() else None
+        self._wait(
+            GAP_SECONDS,
+            0.002,
+            lambda: dispatcher.used_at != last and not dispatcher.is_busy(self._serving),
+        )
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
