@@ -1,6 +1,6 @@
 """Chooses the targets that a model must be built for, to reach a fleet."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,13 @@ def describe_spec(path: Path) -> tuple[str, str, str | None]:
     return spec.name, spec.version, "litert" if has_tflite else None
 
 
-def choose_targets(hardware: Sequence[dict[str, Any]], runtime: str | None) -> list[str]:
-    """Returns the best target for each kind of device."""
+def choose_targets(
+    hardware: Sequence[dict[str, Any]], runtime: str | None, refused: Collection[str] = ()
+) -> list[str]:
+    """Returns the best target for each kind of device.
+
+    An accelerator's target that was `refused` gives way to the device's next one, if it has any.
+    """
     usable = [it for it in known_targets().values() if runtime in (None, it.cpu_runtime)]
     chosen: set[str] = set()
     for kind in hardware:
@@ -30,6 +35,7 @@ def choose_targets(hardware: Sequence[dict[str, Any]], runtime: str | None) -> l
         suited: list[Target] = [it for it in usable if why_unsuitable(it, found) is None]
         # As on an old GPU, which would then be given nothing.
         suited = [it for it in suited if "int8" not in it.precisions or not lacks_int8(it, found)]
+        suited = [it for it in suited if it.name not in refused or it.processor == "cpu"] or suited
         if suited:
             chosen.add(max(suited, key=lambda it: it.rank).name)
         elif runtime and (offered := found.runtimes.get(runtime)) and offered.version:

@@ -56,27 +56,33 @@ def deploy(
 
     client, patience = connect(), optional_seconds(timeout)
     name, version, runtime = describe_spec(spec)
-    targets = choose_targets(client.hardware(plan["select"], plan["group"]), runtime)
-    err.print(f"Building for {', '.join(targets)}.")
+    hardware = client.hardware(plan["select"], plan["group"])
     folder = out or spec.parent / "releases" / f"{name}-{version}"
     earlier = [
         it["version"] for it in client.releases() if it["name"] == name and it["version"] != version
     ]
     previous = next(filter(Path.is_dir, (folder.with_name(f"{name}-{it}") for it in earlier)), None)
-    with watching() as watch:
-        report = build(
-            spec,
-            targets,
-            folder,
-            client=client,
-            previous=previous,
-            allow_pickle=allow_pickle,
-            mlflow=mlflow,
-            progress=watch,
-        )
-    with redirect_stdout(stderr):
-        show_report(report, folder)
-    if not report.passed:
+    refused: set[str] = set()
+    while refused.isdisjoint(targets := choose_targets(hardware, runtime, refused)):
+        instead = f", without {', '.join(sorted(refused))}" if refused else ""
+        err.print(f"Building for {', '.join(targets)}{instead}.")
+        with watching() as watch:
+            report = build(
+                spec,
+                targets,
+                folder,
+                client=client,
+                previous=previous,
+                allow_pickle=allow_pickle,
+                mlflow=mlflow,
+                progress=watch,
+            )
+        with redirect_stdout(stderr):
+            show_report(report, folder)
+        if report.passed:
+            break
+        refused |= {it.target for it in report.artifacts if it.status != "passed"}
+    else:
         raise EdgefleetError("A target was refused, so nothing was published.")
 
     release = f"{name}:{version}"

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -27,8 +26,8 @@ from edgefleet_targets.profiles import find_target
 from edgefleet_targets.runtimes import LoadRequest, RuntimeInfo, rknn
 from tests.builder import models
 from tests.builder.environments import new_cache
+from tests.support.vendors.rk3588 import VENDORS, lay_out, toolkit_python
 
-VENDORS = Path(__file__).parents[1] / "support/vendors"
 RUNTIMES = {
     "onnxruntime": RuntimeInfo("1.32.0", {"cpu": ("int8", "fp32")}),
     "rknn": RuntimeInfo("2.5.0", {"npu": ("int8", "fp16")}),
@@ -38,22 +37,11 @@ RUNTIMES = {
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rockchip")
-    python = folder / "python"  # Without -I, which would hide the fake.
-    python.write_text(f'#!/bin/sh\nshift\nPYTHONPATH={VENDORS} exec {sys.executable} "$@"')
-    python.chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EDGEFLEET_CACHE", new_cache(tmp_path_factory.mktemp("cache")))
-        patch.setattr(toolkit, "environment", lambda: python)
+        patch.setattr(toolkit, "environment", lambda: toolkit_python(folder))
         report = build(models.classifier_project(folder), ["rockchip-npu"], folder / "out")
     return folder / "out", report.artifacts[0]
-
-
-def lay_out(root, compatible, driver="RKNPU"):
-    for name in ("proc/device-tree/compatible", rknn.NATIVE_LIBRARY):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"maker,board\0rockchip,{compatible}\0")
-    (root / f"sys/bus/platform/drivers/{driver}/fdab0000.npu").mkdir(parents=True, exist_ok=True)
-    return root
 
 
 @pytest.fixture
@@ -143,6 +131,13 @@ def test_each_chip_is_given_its_own_target(tmp_path, chip, driver, target):
     found = Capabilities(hardware, RUNTIMES)
     assert choose_targets([{"capabilities": msgspec.to_builtins(found)}], None) == [target]
     assert bool(why_unsuitable(find_target("rockchip-npu"), found)) == (target != "rockchip-npu")
+
+
+def test_a_refused_npu_gives_way_to_the_cpu_and_a_refused_cpu_to_nothing():
+    found = Capabilities(Hardware("aarch64", accelerators={"rk3588": "NPU"}), RUNTIMES)
+    fleet = [{"capabilities": msgspec.to_builtins(found)}]
+    for refused in (["rockchip-npu"], ["rockchip-npu", "arm-cpu"]):
+        assert choose_targets(fleet, None, refused) == ["arm-cpu"]
 
 
 def test_a_board_with_nothing_to_fall_back_on_is_not_given_the_npus_artifact():

@@ -4,9 +4,9 @@ import re
 import shlex
 import subprocess
 import sys
-import sysconfig
 import tarfile
 from io import BytesIO
+from pathlib import Path
 
 import pytest
 
@@ -39,8 +39,8 @@ def later_tasks(folder):
     }
 
 
-@pytest.mark.slow
-def test_it_refuses_the_release_and_is_upgraded_by_hand(require, site, tmp_path, daemons):
+def install_first(require, tmp_path):
+    """Its environment, the folder of packages in that, and the command that installs there."""
     archive = subprocess.run(["git", "-C", PROJECT, "archive", FIRST], capture_output=True)
     with tarfile.open(fileobj=BytesIO(require(archive.stdout, "the git history"))) as files:
         files.extractall(tmp_path / "first", filter="data")
@@ -48,7 +48,13 @@ def test_it_refuses_the_release_and_is_upgraded_by_hand(require, site, tmp_path,
     (packages,) = env.glob("lib/*/site-packages")
     pip = [sys.executable, "-m", "pip", "--python", env / "bin/python", "install", "--no-deps"]
     call(pip, tmp_path / "first")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    return env, packages, pip
+
+
+@pytest.mark.slow
+def test_it_refuses_the_release_and_is_upgraded_by_hand(require, site, tmp_path, daemons):
+    env, packages, pip = install_first(require, tmp_path)
     program, state = [env / "bin" / AGENT], tmp_path / "state"
     old_command = command_of(call(program, "unit").stdout)
     call(program, "enroll", site.client.create_token()["token"], "--name", "one", "--state", state)

@@ -1,5 +1,8 @@
 """Plays rknn-toolkit-lite2, which fails by returning -1 or None. It runs what `rknn` wrote."""
 
+import os
+from pathlib import Path
+
 from rknn.api import run
 
 
@@ -14,4 +17,6 @@ class RKNNLite:
         return 0
 
     def inference(self, inputs, data_type="uint8"):
+        if (flag := os.environ.get("FAKE_NPU_BROKEN")) and Path(flag).exists():
+            return None
         return run(self.model, [it.astype(data_type) for it in inputs])
