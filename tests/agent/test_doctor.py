@@ -130,18 +130,18 @@ def test_a_jetsons_failures_lead_to_nvidias_build(tmp_path, monkeypatch, module,
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "runtime", "ok", "said"),
+    ("kind", "name", "runtime", "said"),
     [
-        ("intel-gpu", "openvino", RuntimeInfo(is_missing=True), True, "idle.*intel-opencl-icd"),
-        ("rk3576", "rknn", RuntimeInfo(is_missing=True), True, "idle.*--accept-terms rockchip"),
-        ("rk3588", "rknn", RuntimeInfo("2.5.0", {"npu": ("int8",)}), True, "No model was tried"),
+        ("intel-gpu", "openvino", RuntimeInfo(is_missing=True), "idle accelerator.*opencl-icd"),
+        ("rk3576", "rknn", RuntimeInfo(is_missing=True), "idle accelerator.*-terms rockchip"),
+        ("rk3588", "rknn", RuntimeInfo("2.5.0", {"npu": ("int8",)}), "accelerator.*No model was"),
     ],
 )
-def test_an_npu_that_was_never_set_up_is_idle_and_no_fault(kind, name, runtime, ok, said):
+def test_an_accelerator_that_is_idle_or_untried_passes_and_says_so(kind, name, runtime, said):
     found = Capabilities(Hardware("aarch64", accelerators={kind: "here"}), {name: runtime})
     *others, result = checks.check_hardware(found)
-    assert (result.name, result.ok) == (f"accelerator {kind}", ok)
-    assert re.search(said, result.detail)
+    assert result.ok
+    assert re.match(said, f"{result.name}: {result.detail}")
     assert "runtime rknn" not in [it.name for it in others]
 
 

@@ -115,7 +115,7 @@ def _check_model(name: str, attempt: Attempt, found: Capabilities) -> CheckResul
         where = f"{attempt.processor}, with {attempt.runtime} {runtime.version}"
         return _result(name, True, f"A tiny model ran on {where}.")
     if fault == IDLE:
-        return _result(name, True, f"{IDLE} {said[0]}")
+        return _result(f"idle {name}", True, f"{IDLE} {said[0]}")
     if fault == UNTRIED:
         ready = f"Its driver and {attempt.runtime} {runtime.version} are installed."
         return _result(name, True, f"{ready} {UNTRIED}")
