@@ -4,9 +4,15 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from msgspec.structs import replace
 
 from edgefleet_builder import build
+from edgefleet_builder.backends import Recipe, open_backend
+from edgefleet_builder.backends.rockchip import toolkit
+from edgefleet_builder.opening import open_job
+from edgefleet_builder.progress import Progress
 from edgefleet_ota.release import read_release
+from edgefleet_targets.profiles import find_target
 from edgefleet_targets.runtimes import _native
 from tests.builder.devices import error_against_this_machine, on_emulated_arm, on_old_runtimes
 from tests.builder.environments import new_cache
@@ -100,3 +106,15 @@ def test_the_oldest_runtime_has_the_kernel_too(require, release):
 def test_so_has_aarch64(require, release, tmp_path):
     (result,) = on_emulated_arm(require, release, ["arm-cpu"], tmp_path).values()
     assert error_against_this_machine(release, "arm-cpu", result) < 0.03
+
+
+@pytest.mark.parametrize("name", ["qualcomm-npu", "rockchip-npu"])
+def test_an_npu_is_never_given_the_kernel_that_only_a_cpu_has(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(toolkit, "environment", lambda: None)
+    target = find_target(name)
+    asking = replace(target, build=target.build | {"fuse_swish": True})
+    job = open_job(classifier_project(tmp_path, network()), tmp_path, Progress(None))
+    open_backend(job, asking).make(Recipe("int8"), folder := job.new_folder())
+    assert {it.domain for file in folder.glob("*.onnx") for it in onnx.load(file).graph.node} == {
+        ""
+    }

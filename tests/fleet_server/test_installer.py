@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 from zipfile import ZipFile
 
 import httpx
@@ -15,7 +16,7 @@ from edgefleet.client import Client
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.enrolment import parse_join_token
 from edgefleet_ota.tls import client_context
-from edgefleet_server.installer import command
+from edgefleet_server.installer import command, script
 from edgefleet_server.installer.script import Plan, board_kind, choose_proprietary, choose_runtime
 from edgefleet_server.maintenance import backup
 from edgefleet_server.settings import Settings
@@ -151,6 +152,7 @@ def test_a_server_is_local_while_devices_are_told_any_loopback_address():
         ("etc/nv_tegra_release", "# R36 (release), REVISION: 4.3", "jetpack-6"),
         ("etc/nv_tegra_release", "# R38 (release), REVISION: 2.0", "nvidia"),
         ("dev/kfd", "", "amd"),
+        ("etc/OpenCL/vendors/intel.icd", "", "intel-gpu"),
     ],
 )
 def test_a_board_is_known_by_its_files(tmp_path, file, text, kind):
@@ -176,6 +178,20 @@ def test_a_proprietary_runtime_waits_for_its_own_terms(tmp_path, capsys, file, k
     assert f"--accept-terms {kind}" in capsys.readouterr().out
     for installed in ((), [package], [package, "onnxruntime"]):
         assert choose_runtime(kind, (), (), installed) == Plan(("onnxruntime",))
+
+
+@pytest.mark.parametrize("accepted", [[], ["qualcomm"], ["rockchip"]])
+def test_a_wheel_on_the_server_is_not_even_fetched_without_consent(tmp_path, monkeypatch, accepted):
+    fetched, ran = [], []
+    server = SimpleNamespace(url="", download=lambda it, _: fetched.append(it["name"]))
+    monkeypatch.setattr(script, "HOME", tmp_path / "home")
+    monkeypatch.setattr(script, "board_kind", lambda _: "rockchip")
+    monkeypatch.setattr(script, "_run", lambda *words: ran.extend(words))
+    for step in ("_add_pip", "_differs_from_installed"):
+        monkeypatch.setattr(script, step, lambda _: None)
+    wheels = [{"name": it, "bytes": 1} for it in ("edgefleet", "rknn-toolkit-lite2")]
+    script._install_packages(server, wheels, [], accepted)
+    assert ["rknn-toolkit-lite2" in it for it in (fetched, ran)] == [accepted == ["rockchip"]] * 2
 
 
 def test_a_boards_own_runtime_is_never_hidden_by_the_one_for_the_cpu():
