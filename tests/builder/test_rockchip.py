@@ -13,7 +13,8 @@ import edgefleet
 from edgefleet.fleet_targets import choose_targets
 from edgefleet_builder import build
 from edgefleet_builder.backends import Recipe, open_backend
-from edgefleet_builder.backends.rockchip import check_placement, toolkit
+from edgefleet_builder.backends.rockchip import COMPILED_FROM, check_placement, toolkit
+from edgefleet_builder.cache_folder import cache_folder
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
@@ -28,6 +29,8 @@ from tests.builder import models
 from tests.builder.environments import new_cache
 from tests.support.vendors.rk3588 import VENDORS, lay_out, toolkit_python
 
+OWN_ENVIRONMENTS = cache_folder() / "environments"
+MIXED = Recipe("mixed", float_layers=("left",))
 RUNTIMES = {
     "onnxruntime": RuntimeInfo("1.32.0", {"cpu": ("int8", "fp32")}),
     "rknn": RuntimeInfo("2.5.0", {"npu": ("int8", "fp16")}),
@@ -157,10 +160,35 @@ def test_work_that_the_compiler_leaves_on_the_cpu_is_refused(board, old, new, me
         check_placement(TABLE.replace(old, new))
 
 
+def two_branches(folder):
+    g = models.Graph()
+    x = g.conv("stem", "image", g.weights(16, 3, 3, 3))
+    both = [g.conv(it, x, g.weights(16, 16, 3, 3)) for it in ("left", "right")]
+    x = g.add("Conv", "wide", g.add("Add", "sum", *both), 4 * g.weights(16, 16, 3, 3))
+    x = g.conv("last", g.add("Clip", "six", x, 0.0, 6.0), g.weights(4, 16, 3, 3))
+    g.add("Flatten", "logits", g.add("GlobalAveragePool", "pool", x))
+    model = g.model({"image": [1, 3, models.SIDE, models.SIDE]}, {"logits": [1, 4]})
+    job = open_job(models.classifier_project(folder, model), folder, Progress(None))
+    return job, open_backend(job, find_target("rockchip-npu"))
+
+
+def test_no_activation_is_left_to_a_range_which_the_toolkit_may_drop(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolkit, "environment", lambda: None)
+    job, backend = two_branches(tmp_path)
+    backend.make(MIXED, folder := job.new_folder())
+    onnx.checker.check_model(model := onnx.load(folder / COMPILED_FROM), full_check=True)
+    kinds = [it.op_type for it in model.graph.node]
+    assert (kinds.count("Relu"), kinds.count("Clip")) == (4, 1)
+
+
 @pytest.fixture
-def real_toolkit():
-    if "rockchip" not in os.environ.get(toolkit.ACCEPTANCE, ""):
-        pytest.skip(f"Whoever accepts {toolkit.TERMS} sets {toolkit.ACCEPTANCE}=rockchip.")
+def real_toolkit(require, cache):
+    """It is installed in the user's own cache, and never among the environments that CI keeps."""
+    accepted = "rockchip" in os.environ.get(toolkit.ACCEPTANCE, "")
+    require(accepted, f"{toolkit.ACCEPTANCE}=rockchip, which accepts {toolkit.TERMS}")
+    OWN_ENVIRONMENTS.mkdir(parents=True, exist_ok=True)
+    (cache / "environments").unlink()
+    (cache / "environments").symlink_to(OWN_ENVIRONMENTS)
 
 
 @pytest.mark.heavy
@@ -175,18 +203,10 @@ def test_the_real_toolkit_compiles_and_scores(real_toolkit, tmp_path, project, t
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("recipe", [Recipe("mixed", float_layers=("left",)), Recipe("fp16")])
-def test_the_real_toolkit_takes_float_layers_beside_int8_ones(real_toolkit, tmp_path, recipe):
-    g = models.Graph()
-    x = g.conv("stem", "image", g.weights(16, 3, 3, 3))
-    both = [g.conv(it, x, g.weights(16, 16, 3, 3)) for it in ("left", "right")]
-    x = g.conv("last", g.add("Add", "sum", *both), g.weights(4, 16, 3, 3))
-    g.add("Flatten", "logits", g.add("GlobalAveragePool", "pool", x))
-    model = g.model({"image": [1, 3, models.SIDE, models.SIDE]}, {"logits": [1, 4]})
-    onnx.checker.check_model(model)
-    job = open_job(models.classifier_project(tmp_path, model), tmp_path, Progress(None))
-    backend = open_backend(job, find_target("rockchip-npu"))
-    simulated, _ = backend.compile(backend.make(recipe, job.new_folder())).twin.open(job)
+@pytest.mark.parametrize("recipe", [MIXED, Recipe("fp16")])
+def test_the_real_simulator_answers_as_the_cpu_does(real_toolkit, tmp_path, recipe):
+    job, backend = two_branches(tmp_path)
+    built = backend.compile(backend.make(recipe, job.new_folder()))
     given = {"image": models.as_input([300])}
-    wanted, got = (it.infer(given)["logits"] for it in (job.reference, simulated))
-    assert 0 < np.linalg.norm(got - wanted) < 0.03 * np.linalg.norm(wanted)
+    wanted, got = (it.open(job)[0].infer(given)["logits"] for it in (built, built.twin))
+    assert np.linalg.norm(got - wanted) < 0.02 * np.linalg.norm(wanted)

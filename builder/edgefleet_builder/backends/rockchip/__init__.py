@@ -12,13 +12,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from edgefleet_builder.backends import Backend, Built, Recipe, Simulated
 from edgefleet_builder.backends.onnx_runtime import OnnxBackend, require_onnx
-from edgefleet_builder.backends.onnx_runtime.graph import WEIGHTED, weights_of
+from edgefleet_builder.backends.onnx_runtime.weights import graph_to_quantise
 from edgefleet_builder.backends.rockchip import toolkit
+from edgefleet_builder.backends.rockchip.restating import restate
 from edgefleet_builder.errors import RefusedError
+from edgefleet_builder.graph.portable import make_portable
 from edgefleet_builder.job import Job
 from edgefleet_common.errors import InputError
 from edgefleet_targets.profiles import Target
@@ -50,16 +51,12 @@ class RknnBackend(OnnxBackend):
         self._python = toolkit.environment()
 
     def write(self, recipe: Recipe, folder: Path) -> Built:
-        model = onnx.load(
-            super().write(recipe if recipe.quantises else Recipe("fp32"), folder).files[0]
-        )
-        _adapt(model)
+        # The toolkit makes FP16 itself, from FP32.
+        built = super().write(recipe if recipe.quantises else Recipe("fp32"), folder)
+        source = graph_to_quantise(self.job, recipe.equalise).load()
+        restate(model := onnx.load(built.files[0]), make_portable(source, self.target.limits))
         onnx.save(model, folder / COMPILED_FROM)
-        return (
-            Built(self.target, (folder / "model.onnx",))
-            if recipe.quantises
-            else super().write(recipe, folder)
-        )
+        return built if recipe.quantises else super().write(recipe, folder)
 
     def compile(self, built: Built) -> Built:
         self.job.progress.say("compiling with Rockchip's toolkit")
@@ -95,25 +92,3 @@ def check_placement(log: str) -> tuple[str, ...]:
         raise RefusedError(f"Rockchip's compiler leaves the model's {heavy} layers on the CPU.")
     kinds = ", ".join(sorted(set(left)))
     return (f"{len(left)} of {len(layers)} operators run on the CPU: {kinds}.",) if left else ()
-
-
-def _adapt(model: onnx.ModelProto) -> None:
-    """Restates what the toolkit fails on."""
-    graph, weights = model.graph, weights_of(model)
-    maker = {name: node for node in graph.node for name in node.output}
-    for node in graph.node:
-        node.name = node.name or node.output[0]
-        if node.op_type == "DequantizeLinear" and len(node.input) == 2:  # It needs a zero point.
-            dtype = numpy_helper.to_array(weights[node.input[0]]).dtype
-            zeros = np.zeros(weights[node.input[1]].dims, dtype)
-            node.input.append(f"{node.output[0]}~zero")
-            graph.initializer.append(numpy_helper.from_array(zeros, node.input[2]))
-        # A float layer that read a rounded tensor would make it FP16 for the INT8 layers too.
-        if node.op_type in WEIGHTED and node.input[1] in weights:
-            before = maker.get(node.input[0])
-            if before and before.op_type == "DequantizeLinear" and before.input[0] in maker:
-                node.input[0] = maker[before.input[0]].input[0]
-    for kind in ("DequantizeLinear", "QuantizeLinear"):
-        read = {name for it in graph.node for name in it.input} | {it.name for it in graph.output}
-        for node in [it for it in graph.node if it.op_type == kind and it.output[0] not in read]:
-            graph.node.remove(node)
