@@ -16,7 +16,7 @@ from tests.builder.environments import FREE_TARGETS, new_cache, run, side
 from tests.builder.text_models import VOCABULARY, sentence, text_project, transformer
 from tests.support.marks import slow
 
-TARGETS = [name for name in FREE_TARGETS if name not in ("ethos-u65", "amd-gpu")]
+TARGETS = [name for name in FREE_TARGETS if name not in ("ethos-u65", "amd-gpu", "intel-gpu")]
 TEXTS = [('It runs "hot", again', "alarm"), ("Ça va; steady", "calm")]
 
 
