@@ -3,6 +3,7 @@
 import gzip
 import io
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import cv2
@@ -128,6 +129,20 @@ def test_raw_frames(agent, pixel_format):
     frame = cv2.cvtColor(blue, code[pixel_format]) if pixel_format in code else blue
     reply = agent.post(frame.tobytes(), params={"format": pixel_format, "width": 64, "height": 48})
     assert reply.json()["predictions"][0]["label"] == "blue"
+
+
+def test_large_frames_that_come_together_each_get_their_own_answer(agent):
+    colours = {"red": (240, 20, 10), "green": (10, 240, 20), "blue": (10, 20, 240)}
+    asked = [(name, height) for height in (720, 720, 720, 800) for name in colours] * 2
+
+    def answer(name, height):
+        size = {"format": "rgb", "width": 640, "height": height}
+        reply = agent.post(bytes(colours[name]) * 640 * height, params=size)
+        return reply.json()["predictions"][0]["label"]
+
+    for callers in (1, 4):
+        with ThreadPoolExecutor(callers) as pool:
+            assert list(pool.map(answer, *zip(*asked, strict=True))) == [it for it, _ in asked]
 
 
 def test_bad_input_gets_a_4xx_and_never_counts_against_the_model(agent):

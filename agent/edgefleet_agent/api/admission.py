@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from edgefleet_agent.api.connections import connection_of
+from edgefleet_agent.api.frame_buffer import FrameBuffer
 from edgefleet_agent.serving import wire
 from edgefleet_agent.serving.call import AbandonedError, BusyError, Call, Reply, UnknownModelError
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
@@ -32,14 +33,16 @@ UPLOAD_SECONDS = 60
 STALLED_SECONDS = 1  # An upload that is silent for this long gives way when room is short.
 THREADS = 6  # For each model. Each worker that is late with a request keeps one.
 
+Body = bytearray | memoryview
+
 
 class Upload:
     """A request's body, read within a limit of size and of time."""
 
-    def __init__(self, request: Request, limit: int) -> None:
-        self._request, self._limit = request, limit
+    def __init__(self, request: Request, limit: int, frames: FrameBuffer | None = None) -> None:
+        self._request, self._limit, self._frames = request, limit, frames
         self._task = asyncio.current_task()
-        self.body = bytearray()
+        self.size = 0  # So far.
         self.heard = time.monotonic()
 
     def end(self) -> None:
@@ -47,25 +50,26 @@ class Upload:
         assert self._task is not None
         self._task.cancel()
 
-    async def read(self, hold: Callable[[int], Awaitable[None]] | None = None) -> bytearray:
+    async def read(self, hold: Callable[[int], Awaitable[None]] | None = None) -> Body:
         """Reads the whole body. `hold` is told the size of each piece, and may refuse it."""
-        headers, body = self._request.headers, self.body
+        headers = self._request.headers
         encoding = headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise HTTPException(415, "A body may be compressed with gzip or deflate.")
         expander = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
-        self._check_size(int(headers.get("content-length", 0)))
+        self._check_size(stated := int(headers.get("content-length", 0)))
+        body = (self._frames and not expander and self._frames.lend(stated)) or bytearray()
         # Cheaper than a task for each request.
         timer = asyncio.get_running_loop().call_later(UPLOAD_SECONDS, self.end)
         try:
             async for piece in self._request.stream():
                 self.heard = time.monotonic()
                 if expander:
-                    piece = expander.decompress(piece, self._limit + 1 - len(body))
-                self._check_size(len(body) + len(piece))
+                    piece = expander.decompress(piece, self._limit + 1 - self.size)
+                self._check_size(size := self.size + len(piece))
                 if hold and piece:
                     await hold(len(piece))
-                body += piece
+                body[self.size : size], self.size = piece, size
         except zlib.error as error:
             raise InputError(f"The body is not valid {encoding}.") from error
         except asyncio.CancelledError:
@@ -73,7 +77,7 @@ class Upload:
             raise HTTPException(408, message) from None
         finally:
             timer.cancel()
-        if not body:
+        if not self.size:
             raise InputError(
                 "The body is empty. Send the file itself: curl --data-binary @photo.jpg"
             )
@@ -91,6 +95,7 @@ class Admission:
             lambda: ThreadPoolExecutor(THREADS)
         )
         self._uploads: set[Upload] = set()
+        self._frames = FrameBuffer()
         self._bytes: Counter[str] = Counter()
         self._queued: Counter[str] = Counter()
         self.in_flight: Counter[str] = Counter()
@@ -113,11 +118,9 @@ class Admission:
                 self.in_flight[name] -= 1
 
     async def ask(self, name: str, call: Call, request: Request, question: wire.Request) -> Reply:
-        dispatcher, upload, held = (
-            self._dispatchers.serving(name),
-            Upload(request, MAX_BODY_BYTES),
-            0,
-        )
+        dispatcher, held = self._dispatchers.serving(name), 0
+        frames = self._frames if isinstance(question, wire.RawFrame) else None
+        upload = Upload(request, MAX_BODY_BYTES, frames)
 
         async def hold(size: int) -> None:
             nonlocal held
@@ -144,7 +147,7 @@ class Admission:
         call: Call,
         request: Request,
         question: wire.Request,
-        data: bytearray,
+        data: Body,
     ) -> Reply:
         call.queued = time.monotonic()
         try:
@@ -156,8 +159,8 @@ class Admission:
 
         def drop() -> None:
             call.is_gone = True
-            if job.cancel():
-                data.clear()  # The job stays in its queue until a thread is free.
+            if job.cancel():  # It stays in its queue until a thread is free.
+                data.clear() if isinstance(data, bytearray) else data.release()
             reply.cancel()
 
         self._queued[dispatcher.name] += 1
@@ -215,7 +218,7 @@ class Admission:
 
     async def _end_stalled(self, own: Upload) -> None:
         since = time.monotonic() - STALLED_SECONDS
-        stalled = [it for it in self._uploads if it is not own and it.body and it.heard < since]
+        stalled = [it for it in self._uploads if it is not own and it.size and it.heard < since]
         for upload in stalled:
             upload.end()
         while not self._uploads.isdisjoint(stalled):
