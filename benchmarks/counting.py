@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.peers import use_peers
 from benchmarks.timing import interleaved_medians
 from edgefleet import build
 from edgefleet.demo.script import OWN_TARGET
@@ -131,10 +132,7 @@ def tracking(scene):
 
 def main():
     """With `int8`, it builds for this processor, which takes minutes. Otherwise it runs float."""
-    if not PEERS.exists():
-        install = "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS
-        subprocess.run([sys.executable, *install, *PACKAGES.split()], check=True)
-    sys.path.append(str(PEERS))
+    use_peers(PEERS.name, PACKAGES)
     for scene in SCENES:
         tracking(scene)
     with tempfile.TemporaryDirectory() as name:

@@ -4,23 +4,24 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+Methods = Mapping[str, Callable[[], object]]
+
 
 def interleaved_medians(
-    methods: Mapping[str, Callable[[], object]], rounds: int
+    methods: Methods, rounds: int, clock: Callable[[], float] = time.perf_counter
 ) -> dict[str, float]:
     """The median of each method, in milliseconds."""
-    return {
-        name: statistics.median(seen) for name, seen in interleaved_times(methods, rounds).items()
-    }
+    times = interleaved_times(methods, rounds, clock)
+    return {name: statistics.median(seen) for name, seen in times.items()}
 
 
 def interleaved_times(
-    methods: Mapping[str, Callable[[], object]], rounds: int
+    methods: Methods, rounds: int, clock: Callable[[], float] = time.perf_counter
 ) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in methods}
     for _ in range(rounds + 1):
         for name, method in methods.items():
-            start = time.perf_counter()
+            start = clock()
             method()
-            times[name].append((time.perf_counter() - start) * 1000)
+            times[name].append((clock() - start) * 1000)
     return {name: seen[1:] for name, seen in times.items()}

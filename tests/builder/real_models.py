@@ -48,6 +48,18 @@ def yolox(data, folder, /, **changes):
     return write_spec(folder / "model.toml", task="detection", **table | changes)
 
 
+def nanodet(data, folder, /, **changes):
+    picture = {"resize": "stretch", "filter": "linear", "color": "bgr", "range": [0, 255]}
+    table = {
+        "source": str(data / "models/nanodet_m_320.onnx"),
+        "labels": str(data / "coco/classes.txt"),
+        "input": picture | {"mean": [103.53, 116.28, 123.675], "std": [57.375, 57.12, 58.395]},
+        "output": {"decoder": "nanodet"},
+        "data": photos(data) | {"evaluation": str(data / "coco/instances.json")},
+    }
+    return write_spec(folder / "model.toml", task="detection", **table | changes)
+
+
 def movenet(data, folder, /, **changes):
     table = {
         "source": str(data / "models/movenet_lightning_quant.tflite"),
