@@ -25,7 +25,7 @@ from edgefleet_ota.comparison.recorded import RecordedAnswers
 
 SHOWN_VIOLATIONS = 3
 # Float layers give back much of what INT8 gains, so under this speed-up they get no search.
-WORTH_MIXING = 1.25
+WORTH_MIXING = 1.15
 JUST_MISSED = 2  # Times the budget. Such a recipe is tried again without its savings.
 
 
@@ -112,8 +112,10 @@ class Search:
             if names := tuple(self.backend.transformer_layers):
                 yield msgspec.structs.replace(chooser.int8(), precision="mixed", float_layers=names)
             self.sensitivity = chooser.sensitivity(chooser.int8())
-            if mixed := chooser.mixed():
-                yield mixed
+            is_timed = any(it.speedup for it in self.attempts)
+            for lightly in (True, False) if is_timed and self._has_just_missed() else (False,):
+                if mixed := chooser.mixed(lightly=lightly):
+                    yield mixed
 
     def _has_just_missed(self) -> bool:
         score = self.attempts[-1].score

@@ -24,6 +24,7 @@ from edgefleet_common.errors import ModelError
 AIM, AIM_PER_WEIGHT, LOOSEST_AIM = 0.2, 1.8, 0.7
 LEAST_GAIN = 0.95  # An option stays if it leaves at most this share of the error.
 SHARE_OF_INT8 = 0.5  # Once plain INT8 has failed, a mixed recipe must be clearly better.
+LIGHT_AIM, LIGHT_SHARE_OF_INT8 = 0.8, 0.75
 NEARLY_AS_GOOD = 1.08
 # What may be left in float, and what may if that cannot keep the budget.
 USUAL_LIMIT, LAST_LIMIT = Share(weights=0.5, macs=0.49), Share(weights=0.7, macs=0.85)
@@ -68,10 +69,11 @@ class RecipeChooser:
                 recipe = trial
         return recipe
 
-    def mixed(self) -> Recipe | None:
+    def mixed(self, *, lightly: bool = False) -> Recipe | None:
         """Returns the recipe with the fewest float layers that meets the aim.
 
-        Layers are left in float in the order of their error over their cost.
+        Layers are left in float in the order of their error over their cost. `lightly` aims only
+        just inside the budget, as each float layer takes time.
         """
         base, layers = self.int8(), self._backend.layers
         price = PACKED_PRICE if "pack_floats" in self._backend.savings else 1
@@ -95,6 +97,8 @@ class RecipeChooser:
         def suffices(count: int) -> bool:
             aim = self._budget * min(LOOSEST_AIM, AIM + AIM_PER_WEIGHT * spent[count - 1].weights)
             aim = min(aim, SHARE_OF_INT8 * self.forecast(base))
+            if lightly:
+                aim = min(LIGHT_AIM * self._budget, LIGHT_SHARE_OF_INT8 * self.forecast(base))
             return self.forecast(with_float_layers(count)) <= max(aim, attainable)
 
         return with_float_layers(1 + bisect_left(range(1, most), True, key=suffices))
