@@ -63,7 +63,7 @@ def run(site, agent, folder):
 
 def main(folder=None):
     with tempfile.TemporaryDirectory() as scratch, closing(Site(Path(scratch))) as site:
-        folder = folder or build_release(Path(scratch), "1", TARGETS)
+        folder = folder or build_release(Path(scratch), "1", TARGETS, reserve=True)
         agent = AgentProcess(site.enrol("one").folder).start("--threads", 0, "--heartbeat", "30s")
         try:
             site.await_online("one")

@@ -1,11 +1,13 @@
 """ResNet-18 and photos, for the benchmarks that need a real model."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import edgefleet
 from edgefleet.demo.resnet18 import write_resnet18
+from edgefleet_ota.release import RESERVE_FOLDER
 
 _SPEC = """
 name = "resnet18"
@@ -31,8 +33,11 @@ def photos():
     return Path(folder).resolve() / "photos"
 
 
-def build_release(folder, version, targets, *, first_photo=0, previous=None):
-    """From `VERSION.onnx` in the folder, which is by default the pretrained model."""
+def build_release(folder, version, targets, *, first_photo=0, previous=None, reserve=False):
+    """From `VERSION.onnx` in the folder, which is by default the pretrained model.
+
+    Without its reserve, a device has nothing to time beside what is being measured.
+    """
     if not (folder / f"{version}.onnx").exists():
         write_resnet18(folder / f"{version}.onnx")
     (folder / f"{version}-photos").mkdir()
@@ -41,4 +46,6 @@ def build_release(folder, version, targets, *, first_photo=0, previous=None):
     (spec := folder / f"{version}.toml").write_text(_SPEC.format(version=version))
     if not edgefleet.build(spec, targets, folder / version, previous=previous).passed:
         sys.exit(f"The build of {version} was refused.")
+    if not reserve:
+        shutil.rmtree(folder / version / RESERVE_FOLDER, ignore_errors=True)
     return folder / version

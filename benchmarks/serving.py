@@ -1,11 +1,13 @@
 """A real agent serving INT8 ResNet-18 on one thread, beside the scripts that it replaces."""
 
 import http.client
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -27,13 +29,27 @@ from tests.support.waiting import eventually
 
 NAME = "resnet18"
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-IDLE_SECONDS = 60
+IDLE_SECONDS, ROUNDS = 60, 500
 BARE_SCRIPT = """
 import sys, numpy, onnxruntime
 options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 1
 session = onnxruntime.InferenceSession(sys.argv[1], options)
 for _ in range(20): session.run(None, {"image": numpy.zeros((1, 3, 224, 224), "f4")})
 print(flush=True); input()
+"""
+ROUTE_SCRIPT = """
+import sys, edgefleet, numpy, uvicorn
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+pipeline = edgefleet.Pipeline.open(sys.argv[1], sys.argv[2], threads=1)
+def answer(body):
+    return [it.label for it in pipeline.predict(numpy.frombuffer(body, "u1").reshape(224, 224, 3))]
+async def predict(request):
+    return JSONResponse({"predictions": await run_in_threadpool(answer, await request.body())})
+app = Starlette(routes=[Route("/v1/models/{name}/predict", predict, methods=["POST"])])
+uvicorn.run(app, fd=int(sys.argv[3]), log_level="error", timeout_keep_alive=600)
 """
 
 
@@ -70,12 +86,27 @@ def frame_to_answer(agent, pipeline, source):
         print(f"  {name:28}{ms:6.1f} ms{max(medians.values()) / ms:6.1f} times")
 
 
-def overhead(title, agent, pipeline):
+@contextmanager
+def plain_route(release):
+    """The address of a script that has the same pipeline in its web server's own process."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        command = [sys.executable, "-c", ROUTE_SCRIPT, release, OWN_TARGET, str(listener.fileno())]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as script:
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                script.kill()
+
+
+def overhead(urls, pipeline):
     frame = photo(224, 224)
-    methods = {"own": lambda: pipeline.predict(frame), "http": caller(agent.url, frame)}
-    own, through = (np.percentile(it, [50, 99]) for it in interleaved_times(methods, 1000).values())
-    more = through - own
-    print(f"HTTP on {own[0]:.1f} ms, {title}: {more[0]:+.2f} ms median, {more[1]:+.2f} p99")
+    methods = {title: caller(url, frame) for title, url in urls.items()}
+    times = interleaved_times(methods | {"": lambda: pipeline.predict(frame)}, ROUNDS)
+    own = np.percentile(times.pop(""), [50, 99])
+    for title, seen in times.items():
+        more = np.percentile(seen, [50, 99]) - own
+        print(f"HTTP on {own[0]:.1f} ms, {title}: {more[0]:+.2f} ms median, {more[1]:+.2f} p99")
 
 
 def during_a_download(folder, client, agent, pipeline):
@@ -83,7 +114,7 @@ def during_a_download(folder, client, agent, pipeline):
     client.change_device("one", bytes_per_second=2_500_000)
     rollout = client.start_rollout(f"{MODEL}:1", soak_seconds=0, min_samples=0)["id"]
     eventually(lambda: client.rollout(rollout)["devices"][0]["bytes_received"] > 10**6)
-    overhead("downloading at 20 Mbit/s", agent, pipeline)
+    overhead({"downloading at 20 Mbit/s": agent.url}, pipeline)
     assert client.rollout(rollout)["counts"] == {"downloading": 1}
     client.steer_rollout(rollout, "abort")
 
@@ -160,7 +191,8 @@ def main():
         started = client.start_rollout(f"{NAME}:1", soak_seconds=0, min_samples=0)
         assert client.wait_for_rollout(started["id"])["state"] == "completed"
         model = release / read_release(release)[OWN_TARGET].manifest.model_files[0].path
-        overhead("quiet", agent, pipeline)
+        with plain_route(release) as url:
+            overhead({"quiet": agent.url, "a plain Starlette route": url}, pipeline)
         memory("serving 224 frames", agent, model)
         frame_to_answer(agent, pipeline, Path(name) / "1.onnx")
         memory("serving 1080p frames", agent, model)
