@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 
 from edgefleet_builder import build
 from edgefleet_builder.graph.layers import Op, find_layers, float_order
@@ -124,7 +125,7 @@ def test_ranges_treat_one_stray_value_by_their_method(method, least, most):
 @pytest.mark.parametrize(("speedup", "flaw"), [(0.9, None), (1.1, "outlier")])
 def test_int8_that_gains_no_time_gives_way_to_small_weights(tmp_path, monkeypatch, speedup, flaw):
     monkeypatch.setattr(Stopwatch, "speedup", lambda *_: speedup)
-    monkeypatch.setattr(RecipeChooser, "mixed", lambda _: pytest.fail("Mixing could gain nothing."))
+    monkeypatch.setattr(RecipeChooser, "mixed", lambda *_, **__: pytest.fail("It gains nothing."))
     spec = classifier_project(tmp_path, classifier(flaw))
     report = build(spec, ["x86-cpu", "intel-cpu"], tmp_path / "out")
     for artifact in report.artifacts:
@@ -133,6 +134,23 @@ def test_int8_that_gains_no_time_gives_way_to_small_weights(tmp_path, monkeypatc
         assert ("times as long as float" in artifact.notes[0]) == (speedup < 1)
     files = (tmp_path / "out/x86-cpu/model.onnx", tmp_path / "out/intel-cpu/model.bin")
     assert all(it.stat().st_size < 0.6 * report.reference.bytes for it in files)
+
+
+def test_a_near_miss_gets_few_float_layers_first_and_more_if_those_fail(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stopwatch, "speedup", lambda *_: 1.5)
+    monkeypatch.setattr("edgefleet_builder.search.JUST_MISSED", 100)
+    mixed = RecipeChooser.mixed
+
+    def too_few_at_first(chooser, *, lightly):
+        found = mixed(chooser, lightly=lightly)
+        return replace(found, float_layers=("conv1",)) if lightly else found
+
+    monkeypatch.setattr(RecipeChooser, "mixed", too_few_at_first)
+    spec = classifier_project(tmp_path, classifier("outlier"))
+    (artifact,) = build(spec, ["x86-cpu"], tmp_path / "out").artifacts
+    assert artifact.status == "passed"
+    assert "conv3" in {layer.name for layer in artifact.float_layers}
+    assert next(it for it in artifact.trials if it.precision == "mixed").drop > 30
 
 
 def test_only_a_target_whose_processor_is_at_hand_is_timed(tmp_path, monkeypatch):

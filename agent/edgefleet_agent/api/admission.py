@@ -11,7 +11,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -118,28 +118,10 @@ class Admission:
                 self.in_flight[name] -= 1
 
     async def ask(self, name: str, call: Call, request: Request, question: wire.Request) -> Reply:
-        dispatcher, held = self._dispatchers.serving(name), 0
         frames = self._frames if isinstance(question, wire.RawFrame) else None
-        upload = Upload(request, MAX_BODY_BYTES, frames)
-
-        async def hold(size: int) -> None:
-            nonlocal held
-            if not self._has_room(name, size):
-                await self._end_stalled(upload)
-                if not self._has_room(name, size):
-                    raise _busy(name)
-            self._bytes[name], held = self._bytes[name] + size, held + size
-
         self._check_queue(name)  # Before its body costs anything.
-        self._uploads.add(upload)
-        try:
-            data = await upload.read(hold)
-            self._uploads.discard(upload)
-            self._check_queue(name)
-            return await self._queue(dispatcher, call, request, question, data)
-        finally:
-            self._uploads.discard(upload)
-            self._bytes[name] -= held
+        async with self._holding(name, Upload(request, MAX_BODY_BYTES, frames)) as data:
+            return await self.ask_with(name, call, request, question, data)
 
     async def _queue(
         self,
@@ -174,18 +156,21 @@ class Admission:
         finally:
             self._queued[dispatcher.name] -= 1
 
-    @asynccontextmanager
-    async def read(self, request: Request, limit: int) -> AsyncIterator[bytearray]:
+    def read(self, request: Request, limit: int) -> AbstractAsyncContextManager[Body]:
         """Reads a body that names its model itself. All such bodies have one share of the room."""
-        upload, held = Upload(request, limit), 0
+        return self._holding(UNNAMED, Upload(request, limit))
+
+    @asynccontextmanager
+    async def _holding(self, name: str, upload: Upload) -> AsyncIterator[Body]:
+        held = 0
 
         async def hold(size: int) -> None:
             nonlocal held
-            if not self._has_room(UNNAMED, size):
+            if not self._has_room(name, size):
                 await self._end_stalled(upload)
-                if not self._has_room(UNNAMED, size):
-                    raise _busy("this device")
-            self._bytes[UNNAMED], held = self._bytes[UNNAMED] + size, held + size
+                if not self._has_room(name, size):
+                    raise _busy(name)
+            self._bytes[name], held = self._bytes[name] + size, held + size
 
         self._uploads.add(upload)
         try:
@@ -194,10 +179,10 @@ class Admission:
             yield data
         finally:
             self._uploads.discard(upload)
-            self._bytes[UNNAMED] -= held
+            self._bytes[name] -= held
 
     async def ask_with(
-        self, name: str, call: Call, request: Request, question: wire.Request, data: bytearray
+        self, name: str, call: Call, request: Request, question: wire.Request, data: Body
     ) -> Reply:
         """As `ask`, for a request whose body `read` holds."""
         self._check_queue(name)
@@ -226,4 +211,4 @@ class Admission:
 
 
 def _busy(name: str) -> BusyError:
-    return BusyError(f"Too much is already waiting for {name}. Try again shortly.")
+    return BusyError(f"Too much is already waiting for {name or 'this device'}. Try again shortly.")

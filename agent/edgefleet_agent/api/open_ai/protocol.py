@@ -15,7 +15,7 @@ _PATHS = ("/v1/audio/", "/v1/chat/", "/v1/embeddings")
 _CODES = {UnknownModelError.code: "model_not_found"}
 
 
-def parse(body: bytes | bytearray, kind: type[T], example: str) -> T:
+def parse(body: bytes | bytearray | memoryview, kind: type[T], example: str) -> T:
     try:
         return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
