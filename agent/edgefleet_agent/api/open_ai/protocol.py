@@ -17,7 +17,7 @@ _CODES = {UnknownModelError.code: "model_not_found"}
 
 def parse(body: bytes | bytearray | memoryview, kind: type[T], example: str) -> T:
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=kind)
+        return msgspec.json.decode(bytes(body).removeprefix(codecs.BOM_UTF8), type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{error}. Send JSON such as {example}") from error
 
