@@ -77,7 +77,8 @@ def test_the_source_goes_with_a_quantised_artifact_as_its_reserve(tmp_path, site
 def test_a_damaged_cache_is_built_again(tmp_path, cache):
     spec = classifier_project(tmp_path)
     searched(spec, tmp_path / "a")
-    next(cache.glob("builds/*/files/model.onnx")).write_bytes(b"damaged")
+    for file in cache.glob("builds/*/files/model.onnx"):
+        file.write_bytes(b"damaged")
     assert searched(spec, tmp_path / "b")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
