@@ -143,7 +143,7 @@ class Device:
         self._timer = Timer(self.prover, events)
         self.bandwidth = RateLimit(self._rate)  # For downloads and uploads together.
         self.downloader = Downloader(
-            slots, self.keystore, self.bandwidth, self._wake_installers.set
+            slots, self.keystore, self.bandwidth, self._wake_installers.set, events
         )
         rehearsal = Rehearsal(folder, journal, dispatchers, slots, live.now)
         self.updater = AgentUpdater(

@@ -1,12 +1,15 @@
 """Rotation, renewal, revocation, withdrawal, and a server restored from a backup."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from edgefleet_agent.state.identity import trust_record
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.trust.signing import ROLES, read_signer
 from edgefleet_server.maintenance.backup import back_up, restore
+from edgefleet_server.trust import repository
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 
@@ -118,6 +121,37 @@ def test_a_withdrawn_release_is_left_or_raises_an_alert(site):
     assert (veteran.status.previous, newcomer.status.previous) == ("1", None)
 
 
+def test_a_verified_timestamp_outlasts_a_failed_refresh_and_its_replay_is_reported(
+    site, monkeypatch
+):
+    agent, stored = site.add(), repository.stored
+    site.deploy("1")
+    old = agent.device.keystore.trust
+    site.publish("2")
+    offers = {"targets": None}
+
+    def offered(work, role, version=None):
+        return offers[role] if role in offers else stored(work, role, version)
+
+    monkeypatch.setattr(
+        "edgefleet_server.mqtt.objects.repository",
+        SimpleNamespace(**vars(repository) | {"stored": offered}),
+    )
+    site.start_rollout("2")
+    eventually(lambda: trust_record(agent.folder).load().snapshot != old.snapshot)
+    kept = trust_record(agent.folder).load()
+    assert (kept.timestamp != old.timestamp, kept.targets) == (True, old.targets)
+    assert "metadata_replayed" not in site.events()
+
+    offers["timestamp"] = SimpleNamespace(text=old.timestamp)
+    agent.restart()
+    eventually(lambda: "metadata_replayed" in site.events())
+    del offers["targets"]
+    agent.await_version("2")
+    assert trust_record(agent.folder).load().timestamp == kept.timestamp
+    assert site.events().count("metadata_replayed") == 1
+
+
 def test_devices_accept_a_restored_server_and_keep_what_they_run(site, tmp_path):
     agent = site.add()
     site.deploy("1")
@@ -138,6 +172,7 @@ def test_devices_accept_a_restored_server_and_keep_what_they_run(site, tmp_path)
         assert site.client.device("late")["models"][MODEL]["version"] == running
         rollout = site.deploy(version)
         assert (agent.serves(), late.serves()) == (version, version)
+    assert "metadata_replayed" not in site.events()
     assert site.steer(rollout, "rollback")["state"] == "rolled-back"
     assert agent.serves() == "3"
 

@@ -31,7 +31,7 @@ from edgefleet_ota.errors import TransferError, UntrustedError
 from edgefleet_ota.formats import NAME_RULE, Name, decode, digest_of
 from edgefleet_ota.messages import LABELS_RULE, Labels
 from edgefleet_ota.tls import client_context, fingerprint
-from edgefleet_ota.trust.client import Trust, with_roots
+from edgefleet_ota.trust.client import Trust, following_roots, with_roots
 from edgefleet_targets.capabilities import Capabilities
 
 TIMEOUT_SECONDS = 20
@@ -120,7 +120,7 @@ def renew(keystore: Keystore, proxy: str | None) -> None:
     credentials = decode(reply, Credentials, "reply")
     roots = [root.encode() for root in credentials.roots]
     trust = keystore.update_trust(
-        lambda held: with_roots(held, roots[1 + held.root_version - request.root_version :])
+        lambda held: following_roots(held, roots[1 + held.root_version - request.root_version :])
     )
     _check_certificate(credentials.certificate, identity, trust)
     keystore.set_certificate(credentials.certificate)

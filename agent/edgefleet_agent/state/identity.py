@@ -1,7 +1,7 @@
 """Who this device is, and whom it trusts."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -64,20 +64,22 @@ class Keystore:
         if not self.is_whole:
             raise NotEnrolledError(self._folder)
 
-    def update_trust(self, update: Callable[[Trust], Trust]) -> Trust:
-        """Replace the trusted metadata by what `update` makes of it.
+    def update_trust(self, steps: Callable[[Trust], Iterable[Trust]]) -> Trust:
+        """Stores each trust that `steps` yields, and returns the last.
 
-        `update` may use the network, so it runs unlocked, and again if another thread was first.
+        `steps` may use the network, so it runs unlocked, and again if another thread was first.
         """
         while True:
-            before = self.trust
-            after = update(before)
-            with self._lock:
-                if self.trust is before:
-                    if after != before:
+            held = self.trust
+            for after in steps(held):
+                with self._lock:
+                    if self.trust is not held:
+                        break
+                    if after != held:
                         self._trust_record.save(after)
-                        self.trust = after
-                    return after
+                        self.trust = held = after
+            else:
+                return held
 
     def set_certificate(self, certificate: str) -> None:
         if certificate != self.identity.certificate:

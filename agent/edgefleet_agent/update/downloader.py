@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.identity import Keystore
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
@@ -28,10 +29,12 @@ class Downloader:
         keystore: Keystore,
         limit: RateLimit,
         wake_installers: Callable[[], None],
+        events: Events,
     ) -> None:
         self._slots, self._keystore, self._limit = slots, keystore, limit
         self.wake_installers = wake_installers
         self.server = OFFLINE
+        self._events, self._last_replay = events, ""
 
     def set_server(self, server: UpdateSource) -> None:
         """The link calls this when it connects, and with OFFLINE when it loses the connection."""
@@ -57,4 +60,15 @@ class Downloader:
 
         limit = RateLimit(lambda: None) if source.is_a_bundle else self._limit
         metered = replace(source, objects=Metered(source.objects, count, limit, pause))
-        return Fetcher(self._slots, self._keystore, name, held, metered)
+        return Fetcher(self._slots, self._keystore, name, held, metered, self._report_replay)
+
+    def _report_replay(self, detail: str) -> None:
+        """Once, however often an install tries again."""
+        if detail != self._last_replay:
+            self._last_replay = detail
+            self._events.report(
+                "metadata_replayed",
+                f"It was offered older metadata than it holds, and kept its own: {detail}. "
+                "Somebody repeats old messages, or the server's data was put back without "
+                "`edgefleet restore`.",
+            )

@@ -17,7 +17,13 @@ from edgefleet_agent.state.identity import Keystore
 from edgefleet_agent.state.slots import Slots, is_intact
 from edgefleet_common.durable import move_durably, replacing, write_durably
 from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
-from edgefleet_ota.errors import MalformedError, NotFoundError, RejectedError, TamperedError
+from edgefleet_ota.errors import (
+    MalformedError,
+    NotFoundError,
+    RejectedError,
+    TamperedError,
+    UntrustedError,
+)
 from edgefleet_ota.formats import decode, digest_of, digest_of_file
 from edgefleet_ota.manifest import MAX_MANIFEST_BYTES, File, manifest_path
 from edgefleet_ota.messages import Installed
@@ -50,6 +56,7 @@ class Fetcher:
     name: str
     held: Sequence[Installed]  # Verified when they were installed, so they need no network.
     source: UpdateSource
+    on_replay: Callable[[str], None]
 
     def fetch(self, installed: Installed) -> None:
         if installed not in self.held:
@@ -73,9 +80,21 @@ class Fetcher:
     def _check_signature(self, installed: Installed) -> None:
         source = self.source.objects
         self.keystore.update_trust(lambda trust: refresh_root(trust, source))
-        trust = self.keystore.update_trust(
-            lambda trust: refresh_targets(trust, source, self.source.now(trust, source))
-        )
+        older: list[str] = []
+        try:
+            trust = self.keystore.update_trust(
+                lambda it: refresh_targets(it, source, self.source.now(it, source), older.append)
+            )
+        except NotFoundError as error:
+            if older and self.source.is_a_bundle:
+                raise UntrustedError(
+                    "This device has begun to read newer metadata than the bundle's. "
+                    "Export the bundle again."
+                ) from error
+            raise
+        finally:
+            if older and not self.source.is_a_bundle:  # A bundle is as old as its journey.
+                self.on_replay(older[0])
         path = target_path(self.name, installed.version, installed.target)
         trust.signed_manifest(path, installed.manifest)
 

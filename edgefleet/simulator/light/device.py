@@ -32,7 +32,7 @@ from edgefleet_ota.messages import CommandStatus, Desired, Hello, Problem
 from edgefleet_ota.telemetry import Event, Receipt
 from edgefleet_ota.tls import client_context
 from edgefleet_ota.topics import Channel
-from edgefleet_ota.trust.client import Trust, with_roots
+from edgefleet_ota.trust.client import Trust, following_roots
 from edgefleet_ota.trust.envelope import open_envelope
 
 TIMEOUT_SECONDS = Settings.reply_timeout_seconds
@@ -160,7 +160,7 @@ class LightDevice:
     async def _follow_roots(self, conversation: Conversation, desired: Desired) -> None:
         with self._refusing(conversation):
             roots = await self._downloads.roots_after(self._root[0])
-            self._root = self._keystore.update_trust(lambda it: with_roots(it, roots)).root_id
+            self._root = self._keystore.update_trust(lambda it: following_roots(it, roots)).root_id
             self._carry_out(conversation, desired)
         self._following_roots = None
         self.send_what_is_due(has_changed=True)

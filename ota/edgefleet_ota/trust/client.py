@@ -2,16 +2,20 @@
 
 python-tuf's `Updater` reads the system clock and writes without fsync, and a device can afford
 neither. So this module drives the set of rules beneath it, which takes the time as a value.
+
+A refresh yields the trust after each step. Store each, so that a later step's failure cannot make
+the device forget a version that it has seen.
 """
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from functools import cached_property
 
 import msgspec
-from tuf.api.exceptions import BadVersionNumberError, RepositoryError
+from msgspec.structs import replace
+from tuf.api.exceptions import BadVersionNumberError, EqualVersionNumberError, RepositoryError
 from tuf.api.metadata import Metadata, Root, TargetFile, Targets
 from tuf.ngclient._internal.trusted_metadata_set import TrustedMetadataSet
 from tuf.ngclient.config import EnvelopeType
@@ -61,17 +65,20 @@ class Trust(msgspec.Struct, frozen=True, dict=True):
         return listed
 
 
-def with_roots(trust: Trust, newer: Iterable[bytes]) -> Trust:
-    """Follow a chain of roots, each signed by the keys of the one before."""
+def following_roots(trust: Trust, newer: Iterable[bytes]) -> Iterator[Trust]:
+    """Follows a chain of roots, each signed by the keys of the one before."""
     with _untrusted():
         rules = _rules(trust)
         for root in newer:
             rules.update_root(root)
-            trust = msgspec.structs.replace(trust, root=root.decode())
-    return trust
+            yield (trust := replace(trust, root=root.decode()))
 
 
-def refresh_root(trust: Trust, source: Source) -> Trust:
+def with_roots(trust: Trust, newer: Iterable[bytes]) -> Trust:
+    return [trust, *following_roots(trust, newer)][-1]
+
+
+def refresh_root(trust: Trust, source: Source) -> Iterator[Trust]:
     def newer() -> Iterator[bytes]:
         for version in range(trust.root_version + 1, trust.root_version + MAX_ROTATIONS):
             try:
@@ -79,7 +86,7 @@ def refresh_root(trust: Trust, source: Source) -> Trust:
             except NotFoundError:
                 return
 
-    return with_roots(trust, newer())
+    return following_roots(trust, newer())
 
 
 def ask_time(trust: Trust, source: Source) -> int:
@@ -94,19 +101,33 @@ def ask_time(trust: Trust, source: Source) -> int:
     return told.now
 
 
-def refresh_targets(trust: Trust, source: Source, now: int) -> Trust:
-    """Bring the list of signed releases up to date. All metadata must be unexpired at `now`."""
+def refresh_targets(
+    trust: Trust, source: Source, now: int, on_older: Callable[[str], None]
+) -> Iterator[Trust]:
+    """Brings the list of signed releases up to date. All metadata must be unexpired at `now`.
+
+    A timestamp that is older than the one held is passed over, and `on_older` is told how.
+    """
     with _untrusted():
         rules = _rules(trust)
         rules.reference_time = datetime.fromtimestamp(now, timezone.utc)
-        timestamp = _update_timestamp(rules, trust.timestamp.encode(), source)
-
-        snapshot = trust.snapshot.encode()
+        with suppress(RepositoryError):  # Even expired, it sets the lowest version to accept.
+            rules.update_timestamp(trust.timestamp.encode())
+        timestamp = read_all(source, names.metadata("timestamp"), MAX_METADATA_BYTES)
         try:
-            rules.update_snapshot(snapshot, trusted=True)
+            rules.update_timestamp(timestamp)
+        except BadVersionNumberError as error:  # The next step refuses ours if it has expired.
+            if not isinstance(error, EqualVersionNumberError):
+                on_older(str(error))
+        else:
+            yield (trust := replace(trust, timestamp=timestamp.decode()))
+
+        try:
+            rules.update_snapshot(trust.snapshot.encode(), trusted=True)
         except RepositoryError:
             name = names.metadata("snapshot", rules.timestamp.snapshot_meta.version)
             rules.update_snapshot(snapshot := read_all(source, name, MAX_METADATA_BYTES))
+            yield (trust := replace(trust, snapshot=snapshot.decode()))
 
         targets = trust.targets.encode()
         try:
@@ -114,18 +135,7 @@ def refresh_targets(trust: Trust, source: Source, now: int) -> Trust:
         except RepositoryError:
             name = names.metadata("targets", rules.snapshot.meta["targets.json"].version)
             rules.update_targets(targets := read_all(source, name, MAX_TARGETS_BYTES))
-    return Trust(trust.root, timestamp.decode(), snapshot.decode(), targets.decode(), now)
-
-
-def _update_timestamp(rules: TrustedMetadataSet, held: bytes, source: Source) -> bytes:
-    with suppress(RepositoryError):  # Even expired, it sets the lowest version to accept.
-        rules.update_timestamp(held)
-    offered = read_all(source, names.metadata("timestamp"), MAX_METADATA_BYTES)
-    try:
-        rules.update_timestamp(offered)
-    except BadVersionNumberError:
-        return held  # Nothing newer. The next step refuses the one we hold if it has expired.
-    return offered
+    yield replace(trust, targets=targets.decode(), time=now)
 
 
 def _rules(trust: Trust) -> TrustedMetadataSet:
