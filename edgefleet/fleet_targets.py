@@ -10,12 +10,15 @@ from edgefleet_builder.spec import read_spec
 from edgefleet_builder.spec.steps import read_steps
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.capabilities import Capabilities, lacks_int8, why_unsuitable
+from edgefleet_targets.chat.spec import GENERATION, LLAMA_CPP, generator_target
 from edgefleet_targets.profiles import Target, known_targets
 
 
 def describe_spec(path: Path) -> tuple[str, str, str | None]:
     """Returns a spec's name and version, and its runtime if only one can take its sources."""
     spec = read_spec(path)
+    if spec.task == GENERATION:
+        return spec.name, spec.version, LLAMA_CPP
     specs = spec, *(it.spec for it in read_steps(spec, path).parts.values())
     has_tflite = any(it.source.lower().endswith(".tflite") for it in specs)
     return spec.name, spec.version, "litert" if has_tflite else None
@@ -29,6 +32,7 @@ def choose_targets(
     An accelerator's target that was `refused` gives way to the device's next one, if it has any.
     """
     usable = [it for it in known_targets().values() if runtime in (None, it.cpu_runtime)]
+    usable = _generator_targets() if runtime == LLAMA_CPP else usable
     chosen: set[str] = set()
     for kind in hardware:
         found = msgspec.convert(kind["capabilities"], Capabilities)
@@ -43,3 +47,11 @@ def choose_targets(
     if not chosen:
         raise EdgefleetError("No selected device can run this model. See `edgefleet device list`.")
     return sorted(chosen)
+
+
+def _generator_targets() -> list[Target]:
+    """A CPU's targets for other runtimes would all be the same, so they go behind its usual one."""
+    known = known_targets().values()
+    is_usual = {it.name: it.processor != "cpu" or it.runtime == "onnxruntime" for it in known}
+    found = filter(None, map(generator_target, known))
+    return [it if is_usual[it.name] else msgspec.structs.replace(it, rank=1) for it in found]

@@ -21,13 +21,15 @@ from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.page import render_page
 from edgefleet_builder.report.sheet import sample_sheet
 from edgefleet_builder.runner import BuildRunner
+from edgefleet_builder.spec import Spec, read_spec
 from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import InputError
 from edgefleet_ota.build_figures import REPORT_FILE, REPORT_PAGE
 from edgefleet_ota.comparison import FEWEST_SAMPLES
 from edgefleet_ota.formats import encode_readably
-from edgefleet_ota.manifest import Manifest
-from edgefleet_ota.release import read_release
+from edgefleet_ota.manifest import Manifest, Origin
+from edgefleet_ota.release import Artifact, read_release
+from edgefleet_targets.chat.spec import GENERATION
 from edgefleet_targets.profiles import Target, find_target
 from edgefleet_targets.programs import MAIN
 
@@ -65,6 +67,17 @@ def build(
     _check_places(place or {}, profiles, ray)
     output.check_output(folder, list(profiles))
     experiment = open_experiment(mlflow) if mlflow else None  # Before the work, as it may fail.
+    if (spec := read_spec(Path(spec_path))).task == GENERATION:
+        if ray:
+            raise InputError("A generator is built on this machine. Build without --ray.")
+        found = _earlier_artifacts(spec, Path(previous) if previous else None, folder)
+        reporter = Progress(progress)
+        report, origin = _build_generator(
+            spec, Path(spec_path), profiles, found, folder, reporter, rebuild=rebuild
+        )
+        if experiment:
+            experiment.log(report, origin, folder)
+        return report
     with (
         tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch,
         output.staging(folder) as stage,
@@ -109,6 +122,34 @@ def build(
         job.progress.say("logging to MLflow")
         experiment.log(report, job.source.origin, folder)
     return report
+
+
+def _build_generator(
+    spec: Spec,
+    path: Path,
+    profiles: Mapping[str, Target],
+    earlier: Sequence[Artifact],
+    out: Path,
+    progress: Progress,
+    *,
+    rebuild: bool,
+) -> tuple[Report, Origin]:
+    from edgefleet_builder.generation.building import build_generator
+
+    with output.staging(out) as stage:
+        report, sheet, origin = build_generator(
+            spec, path, list(profiles.values()), earlier, stage, progress, rebuild=rebuild
+        )
+        (stage / REPORT_FILE).write_bytes(encode_readably(report))
+        (stage / REPORT_PAGE).write_text(render_page(report, sheet), "utf-8")
+        output.install(stage, out, list(profiles))
+    return report, origin
+
+
+def _earlier_artifacts(spec: Spec, previous: Path | None, out: Path) -> list[Artifact]:
+    if previous:
+        return list(read_release(previous).values())
+    return [Artifact(out, it) for it in output.artifacts_in(out).values() if it.name == spec.name]
 
 
 def _build_model(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from edgefleet_targets.chat.spec import CHAT, ChatSpec
 from edgefleet_targets.rows.spec import RowsSpec
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import OutputSpec
@@ -73,6 +74,7 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     image: ImageSpec | None = None
     audio: AudioSpec | None = None
     rows: RowsSpec | None = None
+    chat: ChatSpec | None = None
     text: TextSpec | None = None  # With none of these, the model takes plain tensors.
     layout: Layout = "nchw"  # Of this artifact's image input.
     output: OutputSpec = OutputSpec()
@@ -81,6 +83,8 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def input_kind(self) -> str:
+        if self.chat:
+            return CHAT
         if self.rows:
             return "rows"
         if self.audio:

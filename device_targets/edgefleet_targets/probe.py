@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from edgefleet_common.errors import UnavailableError
 from edgefleet_targets.capabilities import Capabilities, Hardware, hardware_gap
+from edgefleet_targets.chat.spec import LLAMA_CPP
 from edgefleet_targets.profiles import Target
 from edgefleet_targets.runtimes import (
     BUILTIN,
@@ -30,6 +31,7 @@ from edgefleet_targets.runtimes import (
     read_system_file,
     setup_of,
 )
+from edgefleet_targets.runtimes.llama_cpp import programs as llama_cpp
 
 # The features that bear on inference. The full list would cost a kilobyte in every greeting.
 FEATURES = frozenset(
@@ -54,7 +56,10 @@ def probe(stand_in: str | None = None) -> Capabilities:
     found = {name: probe_adapter(name) for name in sorted(names)}
     accelerators = {kind: text for it in found.values() for kind, text in it.accelerators.items()}
     hardware = replace(probe_cpu(), accelerators=accelerators)
-    return Capabilities(hardware, {name: it.runtime for name, it in found.items()}, stand_in)
+    runtimes = {name: it.runtime for name, it in found.items()}
+    if not (programs := llama_cpp.probe()).is_missing:  # They are processes of their own.
+        runtimes[LLAMA_CPP] = programs
+    return Capabilities(hardware, runtimes, stand_in)
 
 
 def probe_cpu(root: Path = ROOT) -> Hardware:

@@ -41,7 +41,7 @@ def watching() -> Iterator[Callable[[Step], None]]:
 def show_report(report: Report, folder: Path) -> None:
     source = report.reference
     out.print(
-        f"{report.name}:{report.version}, {source.metric} on {source.samples} samples, "
+        f"{report.name}:{report.version}, {source.metric} on {source.samples} {report.unit}, "
         f"with a {source.budget:.3g}-point budget\n"
     )
     print_table(*summary_table(report))

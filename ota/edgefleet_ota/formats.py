@@ -23,6 +23,7 @@ T = TypeVar("T")
 FORMAT = 1
 TEXT = "input:text"
 ROWS = "input:rows"
+CHAT_INPUT = "input:chat"
 SOUND = "input:sound"
 BATCH = "input:batch"  # The model has a fixed batch above 1, or no batch axis.
 PROGRAM = "program"  # The manifest has steps. An agent that ignored them would answer wrongly.
@@ -50,6 +51,7 @@ FEATURES = frozenset(
         *OUTPUT_FEATURES,
         TEXT,
         ROWS,
+        CHAT_INPUT,
         SOUND,
         BATCH,
         STAND_IN_RUNTIME,

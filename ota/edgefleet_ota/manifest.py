@@ -176,6 +176,11 @@ class Manifest(Part, frozen=True, kw_only=True):
         return sum(file.size for part in self.all_parts.values() for file in part.model_files)
 
     @property
+    def memory_bytes(self) -> int:
+        """The least that its models take once they are loaded."""
+        return max(self.model_bytes, self.target.needs.memory_bytes)
+
+    @property
     def proof_files(self) -> set[File]:
         """The inputs of every part's known answers. Serving does not need them."""
         return {file for part in self.all_parts.values() for file in part.known_answer_files}

@@ -49,6 +49,11 @@ class Artifact:
 
         target, chosen = self.manifest.target, self.manifest.all_parts[part]
         model = (on_cpu and chosen.stand_in_file) or chosen.model_files[0]
+        if chosen.pipeline.chat:
+            from edgefleet_targets.chat.pipeline import open_chat
+
+            path = self.release / model.path
+            return open_chat(target, path, chosen.pipeline, on_cpu=on_cpu, threads=threads)
         if cache:  # A runtime's own key may ignore the weights.
             cache /= digest_of("".join(file.sha256 for file in chosen.model_files).encode())
         runtime, execution = open_runtime(

@@ -28,7 +28,7 @@ from edgefleet_ota.comparison.contract import (
     with_old_audio,
 )
 from edgefleet_ota.comparison.programs import changed_parts, compare_programs
-from edgefleet_ota.comparison.recorded import RecordedAnswers, compact
+from edgefleet_ota.comparison.recorded import Recorded, RecordedAnswers, compact, sample_key
 from edgefleet_ota.comparison.verdict import FRAMING, Records, least_gain, worst
 from edgefleet_ota.formats import decode
 from edgefleet_ota.manifest import Part
@@ -62,11 +62,29 @@ def compare_releases(
     artifacts = list(read_release(Path(release)).values())
     if not (folders := list(map(Path, earlier))):
         return []
+    if artifacts[0].manifest.pipeline.chat:
+        return [_compare_recorded(read_release(it).values(), artifacts) for it in folders]
     with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
         chain = open_chain(
             Path(spec), Path(scratch), Progress(progress), allow_pickle=allow_pickle, fetch=fetch
         )
         return [_compare(chain, read_release(it).values(), artifacts, allow_code) for it in folders]
+
+
+def _compare_recorded(earlier: Iterable[Artifact], artifacts: list[Artifact]) -> Comparison:
+    """Generators all answer the same known prompts, so neither release need run."""
+
+    def known(artifact: Artifact) -> RecordedAnswers:
+        manifest = artifact.manifest
+        keys = {it.path: sample_key(it.sha256) for it in manifest.known_answer_files}
+        cases = manifest.known_answers.cases
+        return RecordedAnswers(samples={keys[it.file]: Recorded(it.predictions) for it in cases})
+
+    return worst(
+        compare_programs(_side(old), _side(new), {MAIN: (known(old), known(new))})
+        for old in earlier
+        for new in artifacts
+    )
 
 
 def _compare(

@@ -5,13 +5,19 @@ an address or a path -> files on this machine -> the one model among them -> ONN
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from edgefleet_builder.data.files import read_document
 from edgefleet_builder.data.labels import labels_in_text, names_in
 from edgefleet_builder.importing.adapting import open_adapted
-from edgefleet_builder.importing.config import check_checkpoint, folder_with_config, read_config
+from edgefleet_builder.importing.config import (
+    check_checkpoint,
+    folder_with_config,
+    read_config,
+    writes_text,
+)
 from edgefleet_builder.importing.export import export
 from edgefleet_builder.importing.kinds import READ_DIRECTLY, find_model
 from edgefleet_builder.importing.remote import fetch, is_remote
@@ -19,6 +25,34 @@ from edgefleet_builder.progress import Progress
 from edgefleet_builder.source import ModelConfig, Source, open_source
 from edgefleet_builder.spec import locate
 from edgefleet_common.errors import InputError
+
+
+class Found(NamedTuple):
+    kind: str
+    path: Path
+    root: Path | None  # The folder with its configuration.
+    location: str
+    revision: str | None
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.kind == "gguf" or (self.kind == "transformers" and writes_text(self.path))
+
+
+def find_source(written: str, folder: Path, progress: Progress) -> Found:
+    """Fetches a source if need be, and finds the one model among its files."""
+    written, revision = written.strip(), None
+    root: Path | None
+    if written.lower().startswith(("http://", "https://")):
+        raise InputError(f"{written} is a link. Download it, or write hf://OWNER/REPO for the hub.")
+    if is_remote(written):
+        progress.say(f"fetching {written}")
+        root, path, revision = fetch(written)
+        location = written
+    else:
+        path = locate(written, folder, "the source model").absolute()
+        root, location = path if path.is_dir() else folder_with_config(path), path.name
+    return Found(*find_model(path), root, location, revision)
 
 
 def import_source(
@@ -34,18 +68,12 @@ def import_source(
 
     With `raw`, callers give the model's tensors themselves, so it keeps all of its inputs.
     """
-    written, revision = written.strip(), None
-    root: Path | None
-    if written.lower().startswith(("http://", "https://")):
-        raise InputError(f"{written} is a link. Download it, or write hf://OWNER/REPO for the hub.")
-    if is_remote(written):
-        progress.say(f"fetching {written}")
-        root, path, revision = fetch(written)
-        location = written
-    else:
-        path = locate(written, folder, "the source model").absolute()
-        root, location = path if path.is_dir() else folder_with_config(path), path.name
-    kind, path = find_model(path)
+    found = find_source(written, folder, progress)
+    kind, path, root, location, revision = found
+    if found.is_language_model:
+        raise InputError(
+            f'{location} is a language model. It runs alone, with task = "generation".'
+        )
     config = read_config(root or (path if path.is_dir() else None), path)
     if kind == "transformers":
         check_checkpoint(path, location)

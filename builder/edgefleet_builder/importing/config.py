@@ -72,6 +72,11 @@ def read_config(root: Path | None, model: Path) -> ModelConfig:
         raise InputError(f"The configuration in {root} is not understood: {error!r}.") from error
 
 
+def writes_text(folder: Path) -> bool:
+    config = read_document(file) if (file := folder / "config.json").is_file() else {}
+    return isinstance(config, dict) and architecture_of(config).endswith("ForCausalLM")
+
+
 def check_checkpoint(folder: Path, name: str) -> None:
     """Refuses a checkpoint that its configuration alone shows cannot be exported."""
 

@@ -9,6 +9,7 @@ READ_DIRECTLY = ("onnx", "tflite")
 BY_SUFFIX = {
     ".onnx": "onnx",
     ".tflite": "tflite",
+    ".gguf": "gguf",
     ".pt2": "pytorch",
     ".keras": "keras",
     ".h5": "keras",
@@ -22,14 +23,14 @@ BY_NAME = {
     "saved_model.pb": "savedmodel",
 }
 FILES_OF = {  # Patterns for the parts of those that are folders.
-    "transformers": ("*.safetensors", "*.json", "vocab.txt", "merges.txt", "*.model"),
+    "transformers": ("*.safetensors", "*.json", "vocab.txt", "merges.txt", "*.model", "*.jinja"),
     "savedmodel": ("saved_model.pb", "variables/*", "assets/*"),
 }
 MAX_DEPTH = 4
 SHOWN = 8
 ADVICE = (
-    "Give a .onnx, .tflite, .pt2, .keras, .h5, .jax or Ultralytics .pt file, or a folder that "
-    "holds a SavedModel or a Transformers checkpoint in safetensors."
+    "Give a .onnx, .tflite, .gguf, .pt2, .keras, .h5, .jax or Ultralytics .pt file, or a folder "
+    "that holds a SavedModel or a Transformers checkpoint in safetensors."
 )
 
 

@@ -8,7 +8,12 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from edgefleet_builder.errors import one_line
-from edgefleet_builder.importing.config import CONFIG_FILES, check_checkpoint, read_config
+from edgefleet_builder.importing.config import (
+    CONFIG_FILES,
+    check_checkpoint,
+    read_config,
+    writes_text,
+)
 from edgefleet_builder.importing.kinds import BY_NAME, FILES_OF, choose_file
 from edgefleet_builder.mlflow import download_model
 from edgefleet_common.errors import EdgefleetError, InputError
@@ -55,7 +60,8 @@ def _from_hub(address: str) -> Fetched:
                 snapshot_download(repository, revision=info.sha, allow_patterns=_CONFIG_PATTERNS)
             )
             read_config(described, folder := (described / name).parent)
-            check_checkpoint(folder, address)
+            if not writes_text(folder):
+                check_checkpoint(folder, address)
         root = snapshot_download(
             repository, revision=info.sha, allow_patterns=_download_patterns(name)
         )

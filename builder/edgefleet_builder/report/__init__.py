@@ -62,6 +62,17 @@ class Measure(msgspec.Struct, frozen=True):
         return self.drop <= self.budget
 
 
+class Language(msgspec.Struct, frozen=True, kw_only=True):
+    """A generator's further figures. Its `Performance` is for each token of an answer."""
+
+    bits: float  # For each weight, on average.
+    prompt_per_second: float  # Tokens.
+    memory_bytes: int  # That a device needs, with every caller's cache.
+    kl_divergence: float | None = None
+    perplexity: float | None = None
+    source_perplexity: float | None = None
+
+
 class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
     target: str
     status: Literal["passed", "refused"]
@@ -82,6 +93,7 @@ class ArtifactReport(msgspec.Struct, frozen=True, kw_only=True):
     reason: str | None = None  # Why it was refused.
     notes: tuple[str, ...] = ()
     measures: tuple[Measure, ...] = ()  # Of a program. The first gives the figures above.
+    language: Language | None = None
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -142,6 +154,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def passed(self) -> bool:
         return all(artifact.status == "passed" for artifact in self.artifacts)
+
+    @property
+    def unit(self) -> str:
+        """What its scores count."""
+        return "tokens" if any(it.language for it in self.artifacts) else "samples"
 
     @property
     def remarks(self) -> list[str]:

@@ -21,7 +21,7 @@ def summary_table(report: Report) -> Table:
 
 
 def program_tables(report: Report) -> list[Table]:
-    """Each measure of a program's final answers, and each of its models alone."""
+    """A generator's figures, each measure of the final answers, and a program's models alone."""
     whole: list[tuple[str, ...]] = [
         (
             a.target,
@@ -48,7 +48,21 @@ def program_tables(report: Report) -> list[Table]:
         for name, part in report.parts.items()
         for a in part.artifacts
     ]
+    language: list[tuple[str, ...]] = [
+        (
+            a.target,
+            f"{it.bits:.2f}",
+            NONE if it.kl_divergence is None else f"{it.kl_divergence:.4f}",
+            *(f"{x:.2f}" if x else NONE for x in (it.perplexity, it.source_perplexity)),
+            f"{it.prompt_per_second:.0f}",
+            size_text(it.memory_bytes),
+        )
+        for a in report.artifacts
+        if (it := a.language)
+    ]
+    figures = ("Bits", "KL divergence", "Perplexity", "Source's", "Prompt tokens/s", "Needs")
     tables: list[Table] = [
+        (("Target", *figures), language),
         (("Target", "Measure", "Samples", "Source", "Score", "Drop (95%)", "Budget"), whole),
         (("Target", "Model", "Type", "Score alone", "Drop (95%)", "Size", "p50 ms"), alone),
     ]
@@ -56,7 +70,8 @@ def program_tables(report: Report) -> list[Table]:
 
 
 def speed_table(report: Report) -> Table:
-    headings = ("Target", "p50 ms", "p95 ms", "p99 ms", "Samples/s by batch", "Memory")
+    rate = "Tokens/s by batch" if report.unit == "tokens" else "Samples/s by batch"
+    headings = ("Target", "p50 ms", "p95 ms", "p99 ms", rate, "Memory")
     timed = [("source", report.reference.performance)]
     timed += [(a.target, a.performance) for a in report.artifacts]
     return headings, [

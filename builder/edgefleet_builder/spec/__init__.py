@@ -11,6 +11,7 @@ from edgefleet_common.toml import convert_table, read_toml, suggestion
 from edgefleet_common.units import parse_seconds
 from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE
 from edgefleet_ota.manifest import AGENT
+from edgefleet_targets.chat.spec import GENERATION, Concurrency, Context, Sampling
 from edgefleet_targets.pipeline_spec import Side
 from edgefleet_targets.tasks import TASKS
 
@@ -21,7 +22,7 @@ UNSET = "?"  # What `init` writes under `[input]` where it cannot tell.
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Check = Literal[
     "constant-outputs", "score-range", "no-detections", "low-score", "decoder", "other-processing",
-    "unnamed-class",
+    "unnamed-class", "template", "tokenizer", "endless", "repetition",
 ]  # fmt: skip
 
 
@@ -41,6 +42,13 @@ class Output(msgspec.Struct, frozen=True):
 class Text(msgspec.Struct, frozen=True):
     tokenizer: str | None = None
     max_length: Annotated[int, msgspec.Meta(ge=4, le=32_768)] | None = None
+
+
+class Generation(Sampling, frozen=True, kw_only=True):
+    context: Context | None = None
+    concurrency: Concurrency = 1
+    system: str | None = None
+    template: str | None = None  # A file, in place of the model's own.
 
 
 class Data(msgspec.Struct, frozen=True):
@@ -89,6 +97,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     audio: dict[str, Any] | None = None  # Likewise.
     rows: dict[str, Any] | None = None  # Likewise.
     text: Text | None = None
+    generation: Generation | None = None
     output: Output = Output()
     data: Data = Data()
     budget: Budget = Budget()
@@ -116,6 +125,8 @@ def read_spec(path: Path) -> Spec:
     task = spec.task.strip().lower()
     if task not in (known := TASKS.names()):
         raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, known)}")
+    if spec.generation and task != GENERATION:
+        raise InputError(f'{path}: [generation] is only for task = "{GENERATION}".')
     return msgspec.structs.replace(spec, task=task)
 
 

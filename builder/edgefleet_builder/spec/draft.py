@@ -16,7 +16,7 @@ from typing import Any
 import jinja2
 import msgspec
 
-from edgefleet_builder.importing import import_source
+from edgefleet_builder.importing import find_source, import_source
 from edgefleet_builder.importing.remote import is_remote
 from edgefleet_builder.job import Job
 from edgefleet_builder.opening import make_job
@@ -31,6 +31,7 @@ from edgefleet_builder.spec.text import takes_tokens
 from edgefleet_builder.tasks import Draft, build_task, recognise_task
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import as_toml
+from edgefleet_targets.chat.spec import GENERATION
 from edgefleet_targets.tasks import TASKS
 
 UNKNOWN_SIDE = 224
@@ -61,6 +62,12 @@ def write_draft(
     if path.exists():
         raise InputError(f"{path} already exists. Name another file with --out.")
     written, reporter = str(model), Progress(progress)
+    if (model_file := find_source(written, Path(), reporter)).is_language_model:
+        from edgefleet_builder.generation.draft import render_draft
+
+        named = {"name": _name(written), "source": _source(written, path)}
+        _write(path, render_draft(_template("generator"), model_file, named, data, path, reporter))
+        return DraftResult(GENERATION, ())
     source = import_source(written, Path(), reporter, allow_pickle=allow_pickle)
     sound = draft_sound(source, data)
     size = None if sound.keys else _picture_size(source)
@@ -78,7 +85,7 @@ def write_draft(
     spec = Spec(
         name=_name(written),
         version="1.0.0",
-        source=written if is_remote(written) else os.path.relpath(written, path.parent),
+        source=_source(written, path),
         task=name,
         labels=str(locate(str(labels), Path(), "the labels")) if labels else None,
         output=msgspec.convert({key: value for key, value, _ in draft.output}, Output),
@@ -97,7 +104,7 @@ def write_draft(
     own_labels = source.config.labels if has_classes and not labels else []
     listed = "".join(f"{label}\n" for label in own_labels)
     labels = _unused_labels_path(path, spec.name, listed) if own_labels else labels
-    text = _template().render(
+    text = _template("draft").render(
         source=source,
         spec=spec,
         task=task,
@@ -113,15 +120,23 @@ def write_draft(
         tasks=TASKS.names(),
         unset=UNSET,
     )
+    if labels and own_labels and not labels.exists():
+        _write(labels, listed)
+    _write(path, text)
+    keys = {key: picture.get(key) for key in PICTURE_KEYS} | sound.keys
+    return DraftResult(name, tuple(key for key, value in keys.items() if value == UNSET))
+
+
+def _source(written: str, spec: Path) -> str:
+    return written if is_remote(written) else os.path.relpath(written, spec.parent)
+
+
+def _write(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if labels and own_labels and not labels.exists():
-            labels.write_text(listed, "utf-8")
         path.write_text(text, "utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Use --out.") from error
-    keys = {key: picture.get(key) for key in PICTURE_KEYS} | sound.keys
-    return DraftResult(name, tuple(key for key, value in keys.items() if value == UNSET))
 
 
 def _unused_labels_path(spec: Path, name: str, labels: str) -> Path:
@@ -137,7 +152,7 @@ def _contains(file: Path, text: str) -> bool:
     return False
 
 
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         undefined=jinja2.StrictUndefined,
@@ -145,7 +160,7 @@ def _template() -> jinja2.Template:
         keep_trailing_newline=True,
     )
     templates.filters["toml"] = as_toml
-    return templates.get_template("draft.toml.j2")
+    return templates.get_template(f"{name}.toml.j2")
 
 
 def _name(written: str) -> str:

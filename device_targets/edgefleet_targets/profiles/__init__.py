@@ -30,6 +30,7 @@ class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
     cpu_features: tuple[str, ...] = ()
     accelerator: str | None = None
     runtime_version: str | None = None  # The oldest that is supported.
+    memory_bytes: int = 0  # Where the artifact needs far more than its files, as for a cache.
 
 
 class Limits(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -28,6 +28,7 @@ TASKS: "Registry[Task]" = Registry(
         "classification": "edgefleet_targets.tasks.classification:Classification",
         "detection": "edgefleet_targets.tasks.detection:Detection",
         "embedding": "edgefleet_targets.tasks.embedding:Embedding",
+        "generation": "edgefleet_targets.tasks.generation:Generation",
         "pose": "edgefleet_targets.tasks.pose:Pose",
         "regression": "edgefleet_targets.tasks.regression:Regression",
         "segmentation": "edgefleet_targets.tasks.segmentation:Segmentation",

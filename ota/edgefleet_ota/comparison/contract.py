@@ -86,7 +86,14 @@ def settings_of(pipeline: PipelineSpec) -> dict[str, object]:
     options = {key: it for key, it in options.items() if key not in MEASURED}
     rows = msgspec.structs.asdict(pipeline.rows) if pipeline.rows else {}
     rows.pop("usual", None)
-    return image | audio | rows | text | output | options
+    return image | audio | rows | text | _chat_settings(pipeline) | output | options
+
+
+def _chat_settings(pipeline: PipelineSpec) -> dict[str, object]:
+    if (chat := pipeline.chat) is None:
+        return {}
+    sampling = dict.fromkeys(chat.sampling.__struct_fields__, "default") | chat.sampling.given
+    return {"context": chat.context, "concurrency": chat.concurrency, **sampling}
 
 
 def other_settings(pipeline: PipelineSpec, than: PipelineSpec) -> dict[str, str]:
@@ -106,6 +113,9 @@ def describe_spec(old: Side, new: Side) -> Check:
     )
     changes = [f"{now[key]} (was {was[key].partition(' = ')[2]})" for key in now]
     changes += ["another tokenizer"] * has_another_tokenizer(old, new)
+    if (a := old.pipeline.chat) and (b := new.pipeline.chat):
+        changes += ["another template"] * (a.template != b.template)
+        changes += ["another system prompt"] * (a.system != b.system)
     same = old.model.source_sha256 == new.model.source_sha256
     model = "the same source model" if same else "another source model"
     settings = ", ".join(changes) or "the same settings"
@@ -186,6 +196,8 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
         yield f"It takes {b.input_kind}, not {a.input_kind}."
     if a.rows and b.rows:
         yield from _row_breaks(a.rows, b.rows)
+    if a.chat and b.chat and b.chat.context < a.chat.context:
+        yield f"Its context is {b.chat.context:,} tokens, and was {a.chat.context:,}."
     if a.task == b.task and new.has_task:
         yield from new.task.breaks(old.task)
     if new.part == MAIN:  # Callers see no other model's tensors.
