@@ -1,7 +1,8 @@
 """Runs a release on this machine, through the same code as a device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -16,6 +17,9 @@ from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.programs import Program
 from edgefleet_targets.tasks import Prediction, Predictions
 from edgefleet_targets.tensors import Tensors
+
+if TYPE_CHECKING:
+    from edgefleet_targets.chat.pipeline import Completion
 
 CAPTIONS = 5
 
@@ -71,6 +75,15 @@ class Pipeline:
     def predict(self, given: Arrays | str, pixel_format: str = "rgb") -> list[Prediction]:
         """Takes a picture's file or frame, a sound's file or samples, a text, or arrays."""
         return list(self.program.predict(given, pixel_format))
+
+    def chat(self, given: str | bytes | Mapping[str, Any]) -> "Completion":
+        """A generator's whole answer, to one message or to a request as OpenAI's API takes it."""
+        from edgefleet_targets.chat.pipeline import ChatPipeline
+
+        if not isinstance(model := self.program.main, ChatPipeline):
+            raise InputError(f"{self.manifest.name} is not a generator.")
+        request = model.input.decode(given)
+        return model.generate(request, model.input.tokens(request))
 
     def draw(
         self, given: Arrays | str, answer: Predictions, pixel_format: str = "rgb"

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
-from edgefleet.cli.console import JsonFlag, emit, err, print_table, printable
+from edgefleet.cli.console import JsonFlag, emit, err, out, print_table, printable
 from edgefleet.cli.options import AllowCode
 from edgefleet_common.durable import replacing
 from edgefleet_common.errors import InputError
+from edgefleet_common.text_files import read_text
 from edgefleet_targets.programs import Program
 from edgefleet_targets.tasks import TASKS, Prediction, Task
 
 if TYPE_CHECKING:
     from PIL import Image
+
+    from edgefleet.pipeline import Pipeline
 
 DRAWN_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
@@ -25,7 +29,9 @@ app = typer.Typer()
 @app.command()
 def run(
     release: Annotated[Path, typer.Argument(help="A release's folder.")],
-    files: Annotated[list[str], typer.Argument(help="Pictures, sounds, texts, tables or arrays.")],
+    files: Annotated[
+        list[str], typer.Argument(help="Pictures, sounds, texts, chats, tables or arrays.")
+    ],
     target: Annotated[
         str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
     ] = None,
@@ -46,6 +52,8 @@ def run(
     used, spec = pipeline.execution, pipeline.manifest.pipeline
     where = "this CPU, as a stand-in" if used.stand_in else used.processor
     err.print(f"{pipeline.target}: {used.runtime} {used.runtime_version} on {where}")
+    if spec.chat:
+        return _chat(pipeline, files, draw, as_json)
     answers: dict[tuple[str, int | None], list[Prediction]] = {}  # By file, and a table's line.
     for file in files:
         path = Path(file)
@@ -77,7 +85,29 @@ def run(
         for row in _rows(pipeline.program, f"{file}:{line}" if line else file, found, fields)
     )
     columns = ("File", *task.columns, *map(printable, fields))
-    emit(documents, as_json, lambda: print_table(columns, rows))
+    return emit(documents, as_json, lambda: print_table(columns, rows))
+
+
+def _chat(pipeline: "Pipeline", files: list[str], draw: Path | None, as_json: bool) -> None:
+    """Each file holds one message, or as JSON a whole request."""
+    if draw:
+        raise InputError("A generator's answer cannot be drawn. Leave out --draw.")
+    documents = []
+    for file in files:
+        given = read_text(path := Path(file), limit_mb=2).strip()
+        try:
+            text, usage = pipeline.chat(given.encode() if path.suffix.lower() == ".json" else given)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from error
+        documents.append({"file": file, "text": text, **msgspec.structs.asdict(usage)})
+
+    def show() -> None:
+        for it in documents:
+            out.print(*map(printable, it["text"].split("\n")), sep="\n", soft_wrap=True)
+            figures = "{file}: {prompt_tokens} tokens read, {tokens} written, {ending}"
+            err.print(printable(figures.format(**it)))
+
+    emit(documents, as_json, show)
 
 
 @app.command()

@@ -21,6 +21,15 @@ _OUTCOMES = (
     ("Bad input", "bad_input", "{:,}"),
     ("Failed runs, covered or not", "model_failures", "{:,}"),
 )
+_TOKENS = (
+    ("Tokens read", "prompt_tokens", "{:,}"),
+    ("Tokens written", "tokens", "{:,}"),
+    ("First token, p50 ms", "first_token_ms", "{:,.0f}"),
+    ("Tokens a second", "tokens_per_second", "{:,.1f}"),
+    ("Answers cut off", "cut_off_share", "{:.1%}"),
+    ("Joules for 1,000 tokens", "joules_per_1000_tokens", "{:,.0f}"),
+    ("Cost for 1,000 tokens", "cost_per_1000_tokens", "{:.3g}"),
+)
 # Each row of the table: its title, its field and its form. Artifacts stand side by side.
 _LINES = (
     ("Devices", "devices", "{:,}"),
@@ -80,7 +89,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
         columns = ["", *(f"{it['model']}:{it['version']} {it['target']}" for it in some)]
         lines = [
             (title, *("-" if it[field] is None else form.format(it[field]) for it in some))
-            for title, field, form in _LINES
+            for title, field, form in _LINES + _TOKENS * any(it.get("tokens") for it in some)
         ]
         print_table(columns, lines)
         say("")
@@ -90,6 +99,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
 def _write_csv(rows: list[dict[str, Any]]) -> None:
     usual, outcomes = (it[1] for it in _LINES if it not in _OUTCOMES), (it[1] for it in _OUTCOMES)
     fields = ["model", "version", "target", *usual, "labelled", *outcomes]
+    fields += [it[1] for it in _TOKENS]
     writer = csv.writer(sys.stdout)
     writer.writerow(fields)
     writer.writerows([as_cell(row[field]) for field in fields] for row in rows)

@@ -1,4 +1,4 @@
-"""What devices report about their models and cameras. It holds no pictures and no predictions.
+"""What devices report about their models and cameras. It holds no inputs and no predictions.
 
 Each record has a random id. A device sends its oldest records until a receipt names them, and the
 server stores each id once, so a record arrives exactly once.
@@ -58,6 +58,17 @@ def count_errors(outcomes: Mapping[str, int]) -> int:
     return sum(n for it, n in outcomes.items() if it not in (Outcome.ANSWERED, Outcome.BAD_INPUT))
 
 
+class Generated(msgspec.Struct, frozen=True):
+    """A generator's answers over one period, in figures."""
+
+    prompt_tokens: Count
+    cached_tokens: Count  # Of those, which were not computed again.
+    tokens: Count
+    writing_seconds: Amount  # From each answer's first token to its last.
+    first_token: Histogram  # From when a worker took the request.
+    endings: Annotated[dict[Word, Count], msgspec.Meta(max_length=16)]
+
+
 class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):
     """One artifact's work over one period.
 
@@ -83,6 +94,7 @@ class Metrics(msgspec.Struct, frozen=True, tag="metrics", omit_defaults=True):
     outcomes: Annotated[dict[Word, Count], msgspec.Meta(max_length=32)] | None = None
     # The stage "model" times one sample of each batch. This is the time for the others.
     batch_seconds: Amount = 0
+    generated: Generated | None = None  # The stage "model" is then for one token.
 
 
 class Vitals(msgspec.Struct, frozen=True, tag="vitals", omit_defaults=True, kw_only=True):

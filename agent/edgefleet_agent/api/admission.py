@@ -23,6 +23,7 @@ from edgefleet_agent.serving.call import AbandonedError, BusyError, Call, Reply,
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.telemetry import Outcome
+from edgefleet_targets.chat.spec import MAX_CONCURRENCY
 
 MAX_WAITING = 64  # For each model,
 MAX_WAITING_IN_ALL = 384  # or its share of these, so that connections are left for the others.
@@ -94,6 +95,9 @@ class Admission:
         self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(THREADS)
         )
+        self._chat_threads: dict[str, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(THREADS + MAX_CONCURRENCY)
+        )
         self._uploads: set[Upload] = set()
         self._frames = FrameBuffer()
         self._bytes: Counter[str] = Counter()
@@ -133,7 +137,8 @@ class Admission:
     ) -> Reply:
         call.queued = time.monotonic()
         try:
-            job = self._threads[dispatcher.name].submit(dispatcher.answer, call, question, data)
+            threads = self._chat_threads if isinstance(question, wire.Chat) else self._threads
+            job = threads[dispatcher.name].submit(dispatcher.answer, call, question, data)
         except RuntimeError as error:  # No thread can be started.
             call.is_gone = True
             raise _busy(dispatcher.name) from error

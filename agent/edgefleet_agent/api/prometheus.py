@@ -33,6 +33,7 @@ def exposition(device: DeviceView, admission: Admission) -> Response:
     class Figures(Collector):
         def collect(self) -> Iterator[Metric]:
             yield from _traffic(device)
+            yield from _tokens(device)
             yield from _models(device, admission)
             yield from _vitals(device.monitor.vitals) if device.monitor.vitals else ()
 
@@ -68,6 +69,7 @@ def _traffic(device: DeviceView) -> Iterator[Metric]:
                 "prepare": tally.prepare,
                 "model": tally.model,
             }
+            stages |= {"first_token": tally.tokens.first_token} if tally.tokens.endings else {}
             for stage, counts in stages.items():
                 buckets: list[tuple[str, float]] = [
                     (str(ms / 1000), sum(n for at, n in counts.items() if at <= bucket_of(ms)))
@@ -77,6 +79,22 @@ def _traffic(device: DeviceView) -> Iterator[Metric]:
                 seconds += tally.batch_seconds if stage == "model" else 0
                 latency.add_metric([*labels, stage], [*buckets, ("+Inf", counts.total())], seconds)
     yield from (requests, errors, outcomes, failures, latency)
+
+
+def _tokens(device: DeviceView) -> Iterator[Metric]:
+    tokens = CounterMetricFamily("edgefleet_agent_tokens", "Tokens", labels=(*_ARTIFACT, "kind"))
+    endings = CounterMetricFamily(
+        "edgefleet_agent_endings", "Answers by how they ended", labels=(*_ARTIFACT, "ending")
+    )
+    for name, dispatcher in device.dispatchers.all.items():
+        for installed, tally in dispatcher.totals().items():
+            labels, seen = [name, installed.version, installed.target], tally.tokens
+            kinds = {"prompt": seen.prompt, "cached": seen.cached, "written": seen.written}
+            for kind, count in kinds.items() if seen.endings else ():
+                tokens.add_metric([*labels, kind], count)
+            for ending, count in seen.endings.items():
+                endings.add_metric([*labels, ending], count)
+    yield from (it for it in (tokens, endings) if it.samples)
 
 
 def _models(device: DeviceView, admission: Admission) -> Iterator[Metric]:

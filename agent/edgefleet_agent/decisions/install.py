@@ -67,11 +67,17 @@ def limits_for(model: ModelState) -> Limits:
     return model.order.limits if model.order_unmet else model.limits
 
 
-def may_stop_first(model: ModelState, active: Installed | None, code: str) -> bool:
-    """Whether to stop the active worker for a candidate that failed beside it, with this code."""
+def may_stop_first(
+    model: ModelState, active: Installed | None, code: str, *, is_generator: bool = False
+) -> bool:
+    """Whether to stop the active worker for a candidate that failed beside it, with this code.
+
+    A generator needs no leave for that if memory is short, as few devices can hold two.
+    """
     is_a_fallback = active is not None and active != model.current
     may_stop = not model.order.shadow if model.order_unmet else is_a_fallback
-    return limits_for(model).stop_then_start and may_stop and code in LACK_OF_ROOM
+    is_allowed = limits_for(model).stop_then_start or (is_generator and code == TOO_MUCH_MEMORY)
+    return is_allowed and may_stop and code in LACK_OF_ROOM
 
 
 def is_worth_retrying(model: ModelState, failures: Mapping[Installed, Problem]) -> bool:

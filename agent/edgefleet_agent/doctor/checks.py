@@ -14,6 +14,7 @@ from edgefleet_agent.serving import children, wire
 from edgefleet_ota.messages import MAX_TEXT, CheckResult
 from edgefleet_ota.settings.values import Camera
 from edgefleet_targets.capabilities import Capabilities
+from edgefleet_targets.chat.spec import LLAMA_CPP
 from edgefleet_targets.profiles import builtin_targets
 from edgefleet_targets.runtimes import BUILTIN, NO_CPU
 
@@ -53,6 +54,9 @@ def check_hardware(found: Capabilities) -> Iterator[CheckResult]:
             yield _check_model(f"runtime {name}", Attempt(name, "cpu"), found)
         elif name in BUILTIN and not (runtime.version or runtime.is_missing):
             yield _result(f"runtime {name}", False, runtime.problem or "")
+    if llama := found.runtimes.get(LLAMA_CPP):
+        starts = f"Its server starts: {llama.version}, on {' and '.join(llama.processors)}."
+        yield _result(f"runtime {LLAMA_CPP}", not llama.problem, llama.problem or starts)
     present = tuple(found.hardware.accelerators)
     for target in builtin_targets().values():
         if (kind := target.needs.accelerator) and kind in present:

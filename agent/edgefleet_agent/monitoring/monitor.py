@@ -106,7 +106,7 @@ class Monitor:
 def _cpu_seconds() -> float:
     """The CPU time of the agent with its children, living and dead."""
     total = sum(os.times()[:4])
-    for child in psutil.Process().children():
+    for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             total += sum(child.cpu_times()[:2])
     return total

@@ -29,7 +29,15 @@ from edgefleet_agent.serving.fallback import Failure, callers_error
 from edgefleet_agent.serving.pool import WorkerPool
 from edgefleet_agent.serving.shadow import RecentInput, RecentInputs, Shadow
 from edgefleet_agent.serving.tally import Tallies, Tally
-from edgefleet_agent.serving.wire import Answer, Infer, Payload, Question, Request, with_predictions
+from edgefleet_agent.serving.wire import (
+    Answer,
+    Infer,
+    Payload,
+    Question,
+    Request,
+    for_comparing,
+    with_predictions,
+)
 from edgefleet_agent.serving.worker import (
     NOBODY,
     Caller,
@@ -113,7 +121,7 @@ class Dispatcher(WorkerPool):
                 self.note_death(running)
         call.answered_by = reply.installed
         if len(used) == 1:  # An update asks these again, so none may be one that hangs a worker.
-            self.recent.add(RecentInput(reply.id, request, data, call.camera))
+            self.recent.add(RecentInput(reply.id, for_comparing(request), data, call.camera))
         self._on_served(served := Served(self.name, call.camera, asked, data, reply))
         if shadow:
             shadow.offer(served)

@@ -1,8 +1,9 @@
 """One model's workers, which are lent to one request at a time.
 
-A worker takes one request at a time, in order of arrival. When it is late with one, those behind
-go to the standby, or to a new worker that the supervisor loads. A worker that is no longer wanted
-is only retired here, and finishes its request. So no change of workers waits for a request.
+A worker takes one request at a time, or one for each of its lanes, in order of arrival. When it is
+late with one, those behind go to the standby, or to a new worker that the supervisor loads. A
+worker that is no longer wanted is only retired here, and finishes its request. So no change of
+workers waits for a request.
 """
 
 import threading
@@ -44,7 +45,8 @@ class WorkerPool:
         self._wake_supervisor = wake_supervisor
         self._changed = threading.Condition()
         self._retired: list[ModelInstance] = []
-        self._busy: dict[ModelInstance, float] = {}  # Since when.
+        self._busy: dict[ModelInstance, float] = {}  # Since when, or since its last progress.
+        self._lent: Counter[ModelInstance] = Counter()  # Lanes.
         self._calls: dict[ModelInstance, Call | None] = {}  # What each busy worker works for.
         self._queue: deque[Call] = deque()
         self._awaited: Counter[ModelInstance] = Counter()  # By those who go before the queue.
@@ -147,8 +149,10 @@ class WorkerPool:
         """
         with self._changed:
             self.used_at = time.monotonic()
-            taken = self.used_at - self._busy.pop(running)
-            del self._calls[running]
+            taken = self.used_at - self._busy[running]
+            self._lent -= Counter([running])
+            if running not in self._lent:
+                del self._busy[running], self._calls[running]
             if (answered or (cancelled and taken > self.late_seconds)) and running is self.active:
                 self.usual_seconds += (min(taken, self.late_seconds) - self.usual_seconds) / 10
             if answered and running is self.failing:
@@ -260,6 +264,8 @@ class WorkerPool:
     def _drain(self, running: ModelInstance) -> None:
         with self._changed:  # Waiting lets go of it.
             self._changed.wait_for(lambda: not self.is_busy(running), self.limits.request_seconds)
+            while running.is_generator and self.is_busy(running) and not self.is_late(running):
+                self._changed.wait(POLL_SECONDS)  # Its context bounds an answer.
 
     def _alive(self) -> list[ModelInstance]:
         return [it for it in (self.active, self.standby) if it and not it.worker.death()]
@@ -283,18 +289,29 @@ class WorkerPool:
 
     def _first_free(self, serving: list[ModelInstance]) -> ModelInstance | None:
         running = next((it for it in serving if not self.is_late(it)), None)
-        return None if running in self._busy or running in self._awaited else running
+        return (
+            running
+            if running and self._has_room(running) and running not in self._awaited
+            else None
+        )
 
     def _await_free(self, running: ModelInstance) -> bool:
         """Waits a moment for a worker to be free, and keeps the queue from taking it."""
-        if running in self._busy:
+        if not self._has_room(running):
             self._awaited[running] += 1
             self._changed.wait(POLL_SECONDS)
             self._awaited -= Counter([running])
-        return running not in self._busy
+        return self._has_room(running)
+
+    def _has_room(self, running: ModelInstance) -> bool:
+        return self._lent[running] < running.worker.loaded.lanes
 
     def _take(self, running: ModelInstance, call: Call | None) -> ModelInstance:
-        self._busy[running], self._calls[running] = time.monotonic(), call
+        self._busy.setdefault(running, time.monotonic())
+        self._calls[running] = call
+        self._lent[running] += 1
+        if self._has_room(running):
+            self._changed.notify_all()  # For the next in the queue.
         return running
 
     def _raise_if_unavailable(self, since: float) -> None:

@@ -15,7 +15,14 @@ from typing import NamedTuple
 
 from edgefleet_agent.serving.call import Served
 from edgefleet_agent.serving.shadow_rules import Evidence, ShadowRules, Verdict, judge_candidate
-from edgefleet_agent.serving.wire import Answer, Compare, Payload, Request, shared_memory_of
+from edgefleet_agent.serving.wire import (
+    Answer,
+    Compare,
+    Payload,
+    Request,
+    for_comparing,
+    shared_memory_of,
+)
 from edgefleet_agent.serving.worker import ModelInstance, WorkerGoneError
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_ota.messages import Problem
@@ -132,7 +139,7 @@ class Shadow:
     def compare(self, served: Served) -> None:
         """Has the candidate answer an input, and scores it against the old release's answer."""
         try:
-            question = Compare(served.request, served.predictions)
+            question = Compare(for_comparing(served.request), served.predictions)
             answer, _ = self.running.worker.ask(question, served.data, self._seconds)
         except (InputError, ModelError):  # The old release could answer it.
             answer = Answer(0, 0, agreement=0.0)

@@ -13,7 +13,34 @@ from edgefleet_agent.serving.wire import Answer
 from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.summary import Summariser, Summary
-from edgefleet_ota.telemetry import Metrics, Outcome, bucket_of
+from edgefleet_ota.telemetry import Generated, Metrics, Outcome, bucket_of
+from edgefleet_targets.chat.spec import Usage
+
+
+@dataclass
+class Tokens:
+    """What a generator has read and written."""
+
+    prompt: int = 0
+    cached: int = 0
+    written: int = 0
+    writing_seconds: float = 0
+    first_token: Counter[int] = field(default_factory=Counter)
+    endings: Counter[str] = field(default_factory=Counter)
+
+    def add(self, usage: Usage, *, timed: bool) -> None:
+        self.prompt += usage.prompt_tokens
+        self.cached += usage.cached_tokens
+        self.written += usage.tokens
+        self.writing_seconds += usage.writing_ms / 1000
+        self.endings[usage.ending] += 1
+        if timed and usage.tokens:
+            self.first_token[bucket_of(usage.first_token_ms)] += 1
+
+    def record(self) -> Generated | None:
+        figures = self.prompt, self.cached, self.written, round(self.writing_seconds, 4)
+        counts = dict(self.first_token), dict(self.endings)
+        return Generated(*figures, *counts) if self.endings else None
 
 
 @dataclass
@@ -27,6 +54,7 @@ class Tally:
     prepare: Counter[int] = field(default_factory=Counter)
     model: Counter[int] = field(default_factory=Counter)
     batch_seconds: float = 0  # See `Metrics`.
+    tokens: Tokens = field(default_factory=Tokens)
 
     def add_call(self, call: Call, outcome: Outcome, now: float) -> None:
         self.outcomes[outcome.value] += 1
@@ -39,6 +67,9 @@ class Tally:
         if answer is None:
             self.failed_runs += 1
             return
+        if answer.usage:
+            self.tokens.add(answer.usage, timed=timed)
+            self.batch_seconds += answer.usage.first_token_ms / 1000
         if not timed:
             return
         self.prepare[bucket_of(answer.prepare_ms)] += 1
@@ -104,6 +135,7 @@ class Tallies:
             cameras={camera: it for camera, it in summaries.items() if camera},
             batch_seconds=round(tally.batch_seconds, 4),
             outcomes=dict(tally.outcomes),
+            generated=tally.tokens.record(),
         )
 
     def _take_summaries(self, installed: Installed) -> dict[str, Summary]:

@@ -7,7 +7,8 @@ A worker gets `Load`, and answers `Started` and then `Loaded`. After that:
 - `Cancel` gets none either, but the `Feed` in hand soon gets its `Refusal`.
 - `BeginComparison`, `Compare` and `Probe` get an `Answer` or a `Refusal`, perhaps after `Stage`.
 
-A single request is one `Feed`, which opens and ends a session of its own.
+A single request is one `Feed`, which opens and ends a session of its own. A worker with several
+`lanes` is given that many links after `Loaded`, and each goes on like the first.
 
 A camera's process gets `OpenCamera`. `NextFrame` then gets `Captured` or a `Refusal`, and `Picture`
 an `Answer`. Bytes that lie in `SharedMemory` are not sent: its file descriptor is.
@@ -25,6 +26,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 
 from edgefleet_ota.messages import Problem
+from edgefleet_targets.chat.spec import Usage
 from edgefleet_targets.pipeline_spec import Execution, ImageSpec
 from edgefleet_targets.rows.spec import RowsSpec, Usual
 from edgefleet_targets.sound.spec import AudioSpec
@@ -76,6 +78,8 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     has_boxes: bool = True
     is_one_class: bool = False
     boxes_cover_all: bool = False
+    lanes: int = 1  # How many requests it takes at once.
+    runtime_process: int | None = None  # Its id, where the runtime is a process of its own.
 
 
 class Started(msgspec.Struct, frozen=True, tag=True):
@@ -107,13 +111,26 @@ class Infer(msgspec.Struct, frozen=True, tag=True):
     with_predictions: bool = False  # For a shadow to compare itself with.
 
 
-Request = RawFrame | File | Infer
+class Chat(msgspec.Struct, frozen=True, tag=True):
+    """A request for a generator's whole answer. As a `File`, it would get only the next token."""
+
+    streams: bool = False
+    with_predictions: bool = False
+
+
+Request = RawFrame | File | Infer | Chat
 
 
 def with_predictions(request: Request) -> Request:
     """The same request, with a reply that a shadow can be compared with."""
-    is_raw = isinstance(request, Infer)
-    return msgspec.structs.replace(request, with_predictions=True) if is_raw else request
+    if isinstance(request, Infer | Chat):
+        return msgspec.structs.replace(request, with_predictions=True)
+    return request
+
+
+def for_comparing(request: Request) -> Request:
+    """Releases are compared on a chat's next token, so neither need write an answer."""
+    return File() if isinstance(request, Chat) else request
 
 
 class BeginComparison(msgspec.Struct, frozen=True, tag=True):
@@ -191,6 +208,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     is_novel: bool = False  # Its input is unlike the builder's data.
     is_one_class: bool = False
     tokens: int = 0  # Of a text.
+    usage: Usage | None = None  # Of a chat, whose text follows.
 
 
 class Partial(msgspec.Struct, frozen=True, tag=True):

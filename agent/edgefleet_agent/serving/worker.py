@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Protocol
@@ -48,6 +49,7 @@ from edgefleet_common.errors import (
 )
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.messages import Installed
+from edgefleet_targets.chat.spec import CHAT, ContextError
 from edgefleet_targets.programs import CancelledError
 from edgefleet_targets.tasks import Tuning
 
@@ -107,7 +109,11 @@ NOBODY = Caller()
 
 class Worker(Protocol):
     loaded: Loaded
-    killed_by_input: bool  # Its death then says nothing about the model.
+
+    @property
+    def killed_by_input(self) -> bool:
+        """Whether its death says nothing about the model."""
+        ...
 
     def ask(
         self, question: Question, data: Payload, seconds: float, caller: Caller = NOBODY
@@ -144,6 +150,10 @@ class ModelInstance:
     holds: str | None = None
     awaits: str | None = None
 
+    @property
+    def is_generator(self) -> bool:
+        return self.worker.loaded.contract.input_kind == CHAT
+
 
 # Takes what to load, a deadline in seconds, and a check that raises to call the load off.
 Launcher = Callable[[Load, float, Callable[[], None]], Worker]
@@ -152,12 +162,13 @@ Launcher = Callable[[Load, float, Callable[[], None]], Worker]
 class ProcessWorker:
     def __init__(self, load: Load, seconds: float, check: Callable[[], None]) -> None:
         self._lock = threading.Lock()
-        self._cause = ""
+        self.cause = ""  # Of its death, if the agent killed it.
         self._was_killed = False  # From outside.
         self._memory = 0, 0.0  # And when it was measured.
         self._sessions: set[Session] = set()  # Those that are open in it.
         self._can_cancel = self._is_stopping = self._is_aborted = False
         self.killed_by_input = False
+        self._runtime: psutil.Process | None = None  # Where that is a process of its own.
         self._link, theirs = pair()
         with theirs:
             try:
@@ -203,9 +214,22 @@ class ProcessWorker:
     def death(self) -> str | None:
         status = self._process.poll()
         if status is None:
-            return self._cause or None
+            return self.cause or None
+        if self._runtime and status == 0:
+            return self.cause or "The worker's runtime died."
         how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
-        return self._cause or f"The worker {how}."
+        return self.cause or f"The worker {how}."
+
+    def more_lanes(self) -> list["ProcessWorker"]:
+        """Gives a handle on the same process for each further request that it takes at once."""
+        pairs, lanes = [pair() for _ in range(self.loaded.lanes - 1)], []
+        with suppress(ConnectionError):  # Its death shows with the first request.
+            socket.send_fds(self._link, [b"+"], [theirs.fileno() for _, theirs in pairs])
+        for link, theirs in pairs:
+            theirs.close()
+            lanes.append(lane := copy(self))
+            lane._link, lane._lock, lane._sessions = link, threading.Lock(), set()
+        return lanes
 
     def memory_bytes(self) -> int:
         """Its memory between requests, so that a large picture's pixels do not count."""
@@ -223,8 +247,11 @@ class ProcessWorker:
         self._is_aborted = True
         self._process.kill()
 
-    def stop(self) -> None:
+    def cancel(self) -> None:
         self._is_stopping = True
+
+    def stop(self) -> None:
+        self.cancel()
         with self._lock:
             self._kill()
             if self._process.stdin:
@@ -288,7 +315,11 @@ class ProcessWorker:
 
     def _measure(self) -> None:
         with suppress(psutil.Error, OSError, MemoryError):
-            self._memory = psutil.Process(self._process.pid).memory_info().rss, time.monotonic()
+            used = sum(psutil.Process(it).memory_info().rss for it in self._pids())
+            self._memory = used, time.monotonic()
+
+    def _pids(self) -> list[int]:
+        return [self._process.pid, *([self._runtime.pid] if self._runtime else ())]
 
     def _spawn(self, link: socket.socket) -> "subprocess.Popen[bytes]":
         return children.spawn("edgefleet_agent.serving.worker_main", link)
@@ -310,6 +341,10 @@ class ProcessWorker:
         except (ConnectionError, EOFError):
             self._crashed(CrashedError if has_started else NoResourcesError)
         if isinstance(reply, Loaded):
+            with suppress(psutil.Error):
+                self._runtime = (
+                    psutil.Process(reply.runtime_process) if reply.runtime_process else None
+                )
             return reply
         error = _error(reply)
         # Its own known answers are the only input that it has seen.
@@ -326,20 +361,27 @@ class ProcessWorker:
         raise kind(self.death())
 
     def _kill(self, cause: str = "") -> None:
-        self._cause = self._cause or cause
+        self.cause = self.cause or cause
         self._process.kill()
         try:
             self._process.wait(DYING_SECONDS)
         except subprocess.TimeoutExpired:
-            self._cause = self._cause or "The worker was killed, and has not ended."
+            self.cause = self.cause or "The worker was killed, and has not ended."
+        deadline = time.monotonic() + DYING_SECONDS
+        with suppress(psutil.Error):  # Its runtime dies with it. The next worker needs that memory.
+            while (it := self._runtime) and it.is_running() and time.monotonic() < deadline:
+                if it.status() == psutil.STATUS_ZOMBIE:
+                    break
+                time.sleep(0.01)
 
     def _set_oom_score(self, score: int) -> None:
         with suppress(OSError):
-            Path(f"/proc/{self._process.pid}/oom_score_adj").write_text(str(score))
+            for pid in self._pids():
+                Path(f"/proc/{pid}/oom_score_adj").write_text(str(score))
 
 
 def _error(reply: Message) -> EdgefleetError:
     assert isinstance(reply, Refusal)
-    kinds = (InputError, TooLargeError, UnavailableError, WrongAnswersError)
+    kinds = (InputError, TooLargeError, ContextError, UnavailableError, WrongAnswersError)
     kind = {it.code: it for it in (*kinds, NoResourcesError, OutOfMemoryError)}.get(reply.code)
     return kind(reply.message) if kind else FailedError(reply)

@@ -4,9 +4,10 @@ import os
 import select
 import socket
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from edgefleet_agent.serving.wire import (
     Answer,
     BeginComparison,
     Cancel,
+    Chat,
     Compare,
     Contract,
     End,
@@ -76,6 +78,21 @@ def serve(link: socket.socket) -> None:
         return
     heap.trim()
     send(link, loaded)
+    lanes = socket.recv_fds(link, 1, loaded.lanes - 1)[1] if loaded.lanes > 1 else []
+    for lane in (socket.socket(fileno=it) for it in lanes):
+        threading.Thread(target=_serve_lane, args=(lane, model.on(lane)), daemon=True).start()
+    try:
+        _answer_all(link, model)
+    finally:
+        model.close()
+
+
+def _serve_lane(link: socket.socket, model: "_Model") -> None:
+    with link, suppress(EOFError, OSError):
+        _answer_all(link, model)
+
+
+def _answer_all(link: socket.socket, model: "_Model") -> None:
     while True:
         if not select.select([link], [], [], IDLE_SECONDS)[0]:
             heap.trim()
@@ -126,6 +143,26 @@ class _Model:
         self._comparer: ProgramComparer | None = None
         self._checks: list[KnownAnswerCheck] = []
         self._probes = 0
+        self._links = [link]  # Of every lane.
+        self._server = self._program.main.server if self._program.main.spec.chat else None  # type: ignore[attr-defined]
+        if self._server:
+            self._server.process.on_exit = self._hang_up
+
+    def on(self, link: socket.socket) -> "_Model":
+        """The same model, for another lane."""
+        (other := copy(self))._link = link
+        self._links.append(link)
+        return other
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+    def _hang_up(self) -> None:
+        """Its runtime has died, which the agent must see as the worker's own crash."""
+        for link in self._links:
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
 
     def prove(self, load: Load) -> Loaded:
         program, artifact, milliseconds = self._program, self._artifact, None
@@ -138,7 +175,7 @@ class _Model:
         takes = spec.image, spec.audio, spec.rows
         values = tuple(task.usual) if isinstance(task, Regression) else ()
         contract = Contract(v2.signature(spec), spec.task, spec.input_kind, labels, *takes, values)
-        can_cancel, can_tune = bool(program.steps or spec.audio), task.has_classes
+        can_cancel, can_tune = bool(program.steps or spec.audio or spec.chat), task.has_classes
         may_rewrite = any(it.may_rewrite for it in program.steps)
         return Loaded(
             self._execution,
@@ -152,6 +189,8 @@ class _Model:
             task.has_boxes,
             task.is_one_class,
             task.boxes_cover_all,
+            spec.chat.concurrency if spec.chat else 1,
+            self._server.process.pid if self._server else None,
         )
 
     def handle(self, message: Message, data: memoryview) -> tuple[Answer | Refusal, bytes] | None:
@@ -198,6 +237,13 @@ class _Model:
             return Answer(0, 0, fault=self._comparer.first_fault()), b""
         if isinstance(message.request, Infer):
             return self._infer(message.request, data)
+        if isinstance(message.request, Chat):
+            from edgefleet_agent.serving.chat import answer_chat
+
+            model, link = self._program.main, self._link
+            return answer_chat(
+                model, message.request, data, link, _LinkStream(link, None), _reading
+            )
         return self._feed(message, data)
 
     def _feed(self, feed: Feed, data: memoryview) -> _Reply:

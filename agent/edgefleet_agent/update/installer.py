@@ -208,7 +208,8 @@ class Installer:
                 new = self._prover.prove_candidate(artifact, installed, limits, check)
             except UnfitError as error:
                 serving = active.installed if (active := self._dispatcher.active) else None
-                if not install.may_stop_first(begun, serving, error.code):
+                writes = active is not None and active.is_generator
+                if not install.may_stop_first(begun, serving, error.code, is_generator=writes):
                     raise
             else:
                 return new, comparison.old_answers()

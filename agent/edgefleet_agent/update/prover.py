@@ -9,6 +9,7 @@ import psutil
 
 from edgefleet_agent.decisions.health import too_large, too_slow
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
+from edgefleet_agent.serving.lanes import with_lanes
 from edgefleet_agent.serving.wire import Load
 from edgefleet_agent.serving.worker import CrashedError, HungError, ModelInstance, Worker
 from edgefleet_agent.settings import LiveSettings
@@ -76,7 +77,8 @@ class Prover:
         active, standby = dispatcher.active, dispatcher.standby
         if not active or (standby and not standby.worker.death()):
             return nullcontext()
-        lacks_memory = limits.stop_then_start and self.free_memory() < active.worker.memory_bytes()
+        may_stop = limits.stop_then_start or active.is_generator
+        lacks_memory = may_stop and self.free_memory() < active.worker.memory_bytes()
         return dispatcher.unloaded() if lacks_memory or active.holds else nullcontext()
 
     def prove_candidate(
@@ -120,7 +122,7 @@ class Prover:
         return max(0, self.memory_budget - self.dispatchers.memory_bytes())
 
     def _check_room(self, artifact: Artifact) -> None:
-        needed = WORKER_BYTES + artifact.manifest.model_bytes
+        needed = WORKER_BYTES + artifact.manifest.memory_bytes
         if needed > (free := self.free_memory()):
             message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
             raise UnfitError(Problem("too_much_memory", message))
@@ -148,7 +150,7 @@ class Prover:
             load = Load(folder, target.name, on_cpu, threads, check_answers, measure, allow_code)
             seconds = seconds or (limits.load_seconds if limits else self._reload_seconds(key))
             try:
-                worker = self._launch_twice(load, seconds, check)
+                worker = with_lanes(self._launch_twice(load, seconds, check))
             except UnfitError as error:
                 if error.code == HungError.code:  # The device may only have become slower.
                     self._load_seconds[key] = seconds

@@ -275,7 +275,7 @@ def _cpu_seconds() -> tuple[float, float, float]:
     cores, own = psutil.cpu_times(percpu=True), sum(os.times()[:4])
     allowed = [cores[it] for it in os.sched_getaffinity(0) if it < len(cores)]
     passed = sum(sum(it[:8]) for it in allowed)  # The rest are counted twice.
-    for child in psutil.Process().children():
+    for child in psutil.Process().children(recursive=True):
         try:
             own += sum(child.cpu_times()[:2])
         except psutil.Error:

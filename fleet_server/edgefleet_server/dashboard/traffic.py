@@ -63,6 +63,20 @@ def usual_charts(frame: Frame, steps: Steps) -> list[Chart]:
         _requests(frame, shown),
         Chart("Latency", frame, latency, formatting.milliseconds),
         _shares("Errors", frame, causes or {"Latest": list(map(error_rate, steps))}),
+        *_token_charts(frame, {"Latest": steps}),
+    ]
+
+
+def _token_charts(frame: Frame, sides: Mapping[str, Steps]) -> list[Chart]:
+    if not any(it.endings for steps in sides.values() for it in steps):
+        return []
+    first = _each(sides, lambda it: percentile(it.first_token, 0.5))
+    rates = _each(sides, lambda it: it.tokens_per_second)
+    cut_off = _each(sides, lambda it: it.cut_off / it.ended if it.ended else None)
+    return [
+        Chart("Time to the first token, median", frame, first, formatting.milliseconds),
+        Chart("Tokens a second", frame, rates, formatting.number),
+        _shares("Answers cut off", frame, cut_off),
     ]
 
 
@@ -72,11 +86,14 @@ def compared_charts(frame: Frame, sides: Mapping[str, Steps]) -> list[Chart]:
         sides, lambda it: (mean_bin(it.confidence) + 0.5) / 10 if it.confidence else None
     )
     few = "It needs 20 answers from a device."
+    sureness = Chart(
+        "Mean confidence", frame, confidence, formatting.percent, least_top=1, empty=few
+    )
     return [
         _requests(frame, _each(sides, lambda it: it.calls or None)),
         Chart("Time in the model, p95", frame, p95, formatting.milliseconds),
         _shares("Errors in the model", frame, _each(sides, failure_rate)),
-        Chart("Mean confidence", frame, confidence, formatting.percent, least_top=1, empty=few),
+        *(_token_charts(frame, sides) or [sureness]),
     ]
 
 

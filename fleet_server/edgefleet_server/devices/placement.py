@@ -184,7 +184,10 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     if artifact.precision in ("int8", "mixed") and lacks_int8(profile, found):
         offered = found.runtimes[profile.runtime].processors[profile.processor]
         return f"needs int8, and this {profile.processor} has only {', '.join(offered)}"
-    needed, memory = artifact.size + RUNTIME_BYTES, found.hardware.memory_bytes
+    needed, memory = (
+        max(artifact.size, profile.needs.memory_bytes) + RUNTIME_BYTES,
+        found.hardware.memory_bytes,
+    )
     if 0 < memory < needed:
         return f"needs {needed / 1e6:.0f} MB of memory, and the device has {memory / 1e6:.0f} MB"
     return None

@@ -27,6 +27,7 @@ class Thresholds(msgspec.Struct, frozen=True, kw_only=True):
     confidence: float | None = 0.2
     detections: float | None = 2.0
     counts: float | None = 1.5
+    endings: float | None = 0.2
     accuracy: float | None = 0.02
 
     def in_words(self) -> dict[str, str]:

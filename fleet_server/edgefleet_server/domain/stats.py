@@ -1,13 +1,21 @@
 """Telemetry added up. Any two Stats merge, whether of periods, devices or whole fleets. No I/O."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
 
 from edgefleet_ota.summary import ALL_LOOKS, Summary
-from edgefleet_ota.telemetry import Feedback, Metrics, Outcome, count_errors, milliseconds_of
+from edgefleet_ota.telemetry import (
+    Feedback,
+    Generated,
+    Metrics,
+    Outcome,
+    count_errors,
+    milliseconds_of,
+)
+from edgefleet_targets.chat.spec import ENDINGS
 
 KEPT_CLASSES = 128
 LONG_WAIT_SECONDS = 5
@@ -24,8 +32,12 @@ _SUMS = (
     "found",
     "found_squared",
     "batch_seconds",
+    "prompt_tokens",
+    "cached_tokens",
+    "tokens",
+    "writing_seconds",
 )
-_HISTOGRAMS = ("latency", "model_latency", "classes", "confidence")
+_HISTOGRAMS = ("latency", "model_latency", "classes", "confidence", "first_token", "endings")
 
 Key = TypeVar("Key")
 Counts = dict[int, int]
@@ -59,6 +71,28 @@ class Stats(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     found: float = 0
     found_squared: float = 0
     batch_seconds: float = 0  # See `Metrics`.
+    prompt_tokens: int = 0  # For this and the rest, see `Generated`.
+    cached_tokens: int = 0
+    tokens: int = 0
+    writing_seconds: float = 0
+    first_token: Counts = {}
+    endings: dict[str, int] = {}
+
+    @property
+    def ended(self) -> int:
+        """A generator's answers, but for those whose caller left."""
+        return sum(self.endings.values()) - self.endings.get("cancelled", 0)
+
+    @property
+    def cut_off(self) -> int:
+        """Those of them that ran to a limit."""
+        return sum(self.endings.get(it, 0) for it in ("max_tokens", "context", "repeating"))
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """As each caller gets them, after its first."""
+        later = self.tokens - sum(self.endings.values())
+        return later / self.writing_seconds if later > 0 and self.writing_seconds else None
 
     @property
     def by_outcome(self) -> Mapping[str, int]:
@@ -100,7 +134,7 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
             looks=looks,
         )
     return msgspec.structs.replace(
-        merged(map(stats_of, summaries_of(record).values())),
+        merged([*map(stats_of, summaries_of(record).values()), *_written(record.generated)]),
         periods=int(record.requests > 0),
         requests=record.requests,
         errors=min(record.errors, record.requests),
@@ -115,6 +149,18 @@ def stats_of(record: Metrics | Feedback | Summary) -> Stats:
         memory_bytes=record.memory_bytes,
         batch_seconds=min(record.batch_seconds, 1e7),
     )
+
+
+def _written(record: Generated | None) -> Iterator[Stats]:
+    if record:
+        yield Stats(
+            prompt_tokens=record.prompt_tokens,
+            cached_tokens=record.cached_tokens,
+            tokens=record.tokens,
+            writing_seconds=min(record.writing_seconds, 1e7),
+            first_token=record.first_token,
+            endings={it: count for it, count in record.endings.items() if it in ENDINGS},
+        )
 
 
 def _known(outcomes: Mapping[str, int]) -> dict[str, int]:

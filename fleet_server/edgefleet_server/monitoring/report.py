@@ -49,6 +49,13 @@ class ReportRow(Calls):
     utilisation: float | None  # The share of its devices' time that the model was busy.
     joules_per_1000: float | None
     cost_per_1000: float | None
+    prompt_tokens: int | None  # This and the next six are a generator's.
+    tokens: int | None  # That it wrote.
+    first_token_ms: float | None  # The median.
+    tokens_per_second: float | None  # For one caller.
+    cut_off_share: float | None
+    joules_per_1000_tokens: float | None  # That it wrote, with the work on their prompts.
+    cost_per_1000_tokens: float | None
     fallbacks: int
     recovery_seconds: float | None  # The mean, of those that have ended.
     approved_share: float | None
@@ -148,6 +155,8 @@ def _row(
     artifact = work.db.get(Artifact, key)
     recoveries = [it.ended - it.began for it in outages if it.ended is not None]
     joules = _ratio(1000 * share.joules, share.powered_requests)
+    cost = _cost(options, key[2], joules, _ratio(1000 * share.seconds, stats.requests))
+    each = _ratio(stats.tokens, stats.requests)
     return ReportRow(
         model=key[0],
         version=key[1],
@@ -165,7 +174,14 @@ def _row(
         per_second=_ratio(stats.requests - stats.errors, stats.busy_seconds),
         utilisation=_ratio(stats.busy_seconds, share.seconds),
         joules_per_1000=joules,
-        cost_per_1000=_cost(options, key[2], joules, _ratio(1000 * share.seconds, stats.requests)),
+        cost_per_1000=cost,
+        prompt_tokens=stats.prompt_tokens if stats.endings else None,
+        tokens=stats.tokens if stats.endings else None,
+        first_token_ms=percentile(stats.first_token, 0.5),
+        tokens_per_second=stats.tokens_per_second,
+        cut_off_share=_ratio(stats.cut_off, stats.ended),
+        joules_per_1000_tokens=None if joules is None else _ratio(joules, each or 0),
+        cost_per_1000_tokens=None if cost is None else _ratio(cost, each or 0),
         fallbacks=len(outages),
         recovery_seconds=statistics.fmean(recoveries) if recoveries else None,
         approved_share=_ratio(holders.approved, holders.devices)

@@ -42,6 +42,7 @@ class ServerProcess:
         self._thread = threading.Thread(target=self._run, args=(arguments, started), daemon=True)
         self._thread.start()
         self._process = started.result()
+        self.pid = self._process.pid
 
     @property
     def status(self) -> int | None:

@@ -32,6 +32,7 @@ GATES = {
     "confidence": ("Confidence", "Fall in the mean"),
     "detections": ("Detections", "Times more or fewer in a frame"),
     "counts": ("Counts", "Times fewer at lines and zones"),
+    "endings": ("Endings", "Rise in a generator's answers that are cut off"),
     "accuracy": ("Accuracy", "Fall, on posted labels"),
 }
 _PLAIN = (

@@ -43,6 +43,7 @@ GATES = {
     "confidence": ("Fall in confidence", "at most", formatting.percent),
     "detections": ("Change in detections", "at most", _times),
     "counts": ("Fall in counts", "up to about", _times),
+    "endings": ("Rise in answers cut off", "up to about", formatting.percent),
     "accuracy": ("Fall in accuracy", "at most", formatting.percent),
 }
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from edgefleet_common.units import FACTOR_GATES
 from edgefleet_server.domain.plan import OUTCOMES, Finding, Plan, Thresholds
 from edgefleet_server.domain.site_tests import SiteTests
-from edgefleet_server.rollouts.gates import counts, devices, quality, sites, traffic
+from edgefleet_server.rollouts.gates import counts, devices, generation, quality, sites, traffic
 from edgefleet_server.rollouts.gates.cohort import (
     NO_DOORS,
     NO_TESTS,
@@ -34,10 +34,11 @@ _GATES: dict[str, Callable[[Cohort, float], Finding]] = {
     "confidence": quality.confidence,
     "detections": quality.detections,
     "counts": counts.counts,
+    "endings": generation.endings,
     "accuracy": quality.accuracy,
 }
 _ON_COST = ("latency", "memory")
-_ON_ANSWERS = ("predictions", "confidence", "detections", "counts")
+_ON_ANSWERS = ("predictions", "confidence", "detections", "counts", "endings")
 
 
 def examine(
@@ -55,7 +56,8 @@ def examine(
     findings = []
     for target, members in sorted(by_target.items()):
         cohort = Cohort(plan, wave, target, members, release, doors, tests)
-        installs, *others, posted = (_ask(cohort, gate) for gate in _GATES)
+        asked = (it for it in _GATES if it != "endings" or generation.writes(cohort))
+        installs, *others, posted = (_ask(cohort, gate) for gate in asked)
         findings += [installs, devices.agreement(cohort), traffic.samples(cohort), *others]
         findings.append(_with_site_tests(cohort, posted))
     return findings

@@ -8,12 +8,13 @@ from functools import partial
 from edgefleet_ota.telemetry import bucket_of, percentile
 from edgefleet_server.domain.plan import OUTCOMES, Finding
 from edgefleet_server.domain.stats import Stats
+from edgefleet_server.rollouts.gates import generation
 from edgefleet_server.rollouts.gates.cohort import Cohort, verdict, weigh
 
 MIN_TIMED = 20
 # A busy neighbour or a hot afternoon slows a whole report, so one counts as at most this many.
 WORTH_OF_A_REPORT = 2
-LATENCY_SLACK_MS = 1.0
+LATENCY_SLACK_MS, FIRST_SLACK_MS = 1.0, 100.0
 # For each percentile: the share of requests past its bound with a good release, and with a bad one.
 SLOW_SHARES = {0.95: (0.06, 0.3), 0.5: (0.2, 0.7)}
 UNLIKE_SITES = 1.5  # A further allowance where a device has no past of its own.
@@ -78,12 +79,18 @@ def errors(cohort: Cohort, rise: float) -> Finding:
 
 def latency(cohort: Cohort, limit: float) -> Finding:
     """Judges latency at p95 and at the median, as a few slow minutes in the past can hide a p95."""
-    findings = filter(None, (_latency_at(cohort, limit, share) for share in SLOW_SHARES))
-    worst = max(findings, key=lambda it: OUTCOMES.index(it.outcome), default=None)
+    what = "time for a token" if (writes := generation.writes(cohort)) else "latency"
+    findings = [_latency_at(cohort, limit, share, what) for share in SLOW_SHARES]
+    if writes:  # Only the median, as the longest waits are those of the longest prompts.
+        waits = generation.by_first_token(cohort)
+        findings += [_latency_at(waits, limit, 0.5, "time to the first token", FIRST_SLACK_MS)]
+    worst = max(filter(None, findings), key=lambda it: OUTCOMES.index(it.outcome), default=None)
     return worst or cohort.lacking("latency", "timings", _is_timed)
 
 
-def _latency_at(cohort: Cohort, limit: float, share: float) -> Finding | None:
+def _latency_at(
+    cohort: Cohort, limit: float, share: float, what: str, slack_ms: float = LATENCY_SLACK_MS
+) -> Finding | None:
     """Counts the requests that took over `limit` times the old percentile."""
     at_share = partial(_percentile, share)
     if not (compared := _with_old(cohort, at_share)):
@@ -92,7 +99,7 @@ def _latency_at(cohort: Cohort, limit: float, share: float) -> Finding | None:
     trend = max(1, cohort.trend(_is_timed, lambda past, old: median(old) / median(past)) or 1)
     slow = trials = 0.0
     for old_ms, new in compared:
-        bound = bucket_of(max(limit * trend * old_ms, old_ms + LATENCY_SLACK_MS))
+        bound = bucket_of(max(limit * trend * old_ms, old_ms + slack_ms))
         timed = sum(new.model_latency.values())
         worth = min(timed, WORTH_OF_A_REPORT * new.periods)
         slow += worth * sum(n for at, n in new.model_latency.items() if at > bound) / timed
@@ -101,7 +108,7 @@ def _latency_at(cohort: Cohort, limit: float, share: float) -> Finding | None:
     old_ms = statistics.median(ms for ms, _ in compared)
     new_ms = statistics.median(at_share(new) for _, new in compared)
     sentence = verdict(
-        f"On {cohort.target} its p{share * 100:.0f} latency is {new_ms:.3g} ms, against "
+        f"On {cohort.target} its p{share * 100:.0f} {what} is {new_ms:.3g} ms, against "
         f"{old_ms:.3g} ms before; {limit:g} times is allowed.",
         outcome,
     )

@@ -1,0 +1,74 @@
+"""Answers a chat in a worker. Its text goes to the caller, and only its figures go further."""
+
+import socket
+import time
+from contextlib import AbstractContextManager, ExitStack
+from typing import Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from edgefleet_agent.serving.wire import Answer, Chat, Partial, send
+from edgefleet_common.errors import InputError
+from edgefleet_targets.chat.pipeline import ChatPipeline
+from edgefleet_targets.inputs.chat import TOKENS
+from edgefleet_targets.pipeline import Pipeline
+from edgefleet_targets.programs import Stream
+
+# Quicker tokens are sent together, as each message takes the processor from the model.
+GATHER_SECONDS = 0.04
+_PIECE = Partial(Answer(0, 0))
+
+
+class Reading(Protocol):
+    def __call__(self, link: socket.socket, /) -> AbstractContextManager[None]: ...
+
+
+def answer_chat(
+    model: Pipeline,
+    chat: Chat,
+    data: memoryview,
+    link: socket.socket,
+    stream: Stream,
+    reading: Reading,
+) -> tuple[Answer, bytes]:
+    """The reply's bytes are the text that no `Partial` has carried."""
+    if not isinstance(model, ChatPipeline):
+        raise InputError("This model takes no chat. See /v1/models.")
+    start, sent_at, waiting = time.perf_counter(), 0.0, list[str]()
+
+    def advance(text: str = "") -> None:
+        nonlocal sent_at
+        stream.advance()
+        waiting.extend([text] if text else ())
+        if chat.streams and waiting and (now := time.monotonic()) > sent_at + GATHER_SECONDS:
+            send(link, _PIECE, "".join(waiting).encode())
+            waiting.clear()
+            sent_at = now
+
+    with ExitStack() as blame:
+        # A crash until the first token is the fault of the chat, or of its JSON schema.
+        blame.enter_context(reading(link))
+        prepared = model.prepare(request := model.input.decode(data))  # type: ignore[arg-type]
+        if request.schema is None:
+            blame.close()
+        prepare_ms, predictions = 1000 * (time.perf_counter() - start), None
+        if chat.with_predictions:
+            likeliest = model.task.decode(model.outputs(prepared, stream.advance), None)
+            predictions = msgspec.json.encode(likeliest)
+
+        def on_text(text: str) -> None:
+            blame.close()
+            advance(text)
+
+        usage = model.generate(request, prepared.tensors[TOKENS].tolist(), on_text, advance).usage
+    computed = max(usage.prompt_tokens - usage.cached_tokens, 1)
+    each = usage.writing_ms / (usage.tokens - 1) if usage.tokens > 1 else None
+    answer = Answer(
+        prepare_ms,
+        each or usage.first_token_ms / computed,  # Limits and gates are for one token.
+        predictions=predictions,
+        samples=max(usage.tokens, 1),
+        usage=replace(usage, first_token_ms=usage.first_token_ms + prepare_ms),
+    )
+    return answer, "".join(waiting).encode()
