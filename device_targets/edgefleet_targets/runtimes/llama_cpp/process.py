@@ -37,7 +37,10 @@ class ServerProcess:
         self._socket: int | None = None
         Path(self._folder.name, TEMPLATE).write_text(template, "utf-8")
         started: Future[subprocess.Popen[bytes]] = Future()
-        arguments = [*command, "--host", SOCKET, "--chat-template-file", TEMPLATE]
+        self._short = os.open(self._folder.name, os.O_PATH)  # A socket's path has few bytes.
+        folder = f"/proc/{os.getpid()}/fd/{self._short}"
+        arguments = [*command, "--host", f"{folder}/{SOCKET}"]
+        arguments += ["--chat-template-file", f"{folder}/{TEMPLATE}"]
         # Linux takes the thread that starts a process for its parent, so one lives as long as it.
         self._thread = threading.Thread(target=self._run, args=(arguments, started), daemon=True)
         self._thread.start()
@@ -79,14 +82,14 @@ class ServerProcess:
         self._thread.join(seconds)
 
     def stop(self) -> None:
+        """Call it once."""
         self.on_exit = lambda: None
         self._process.kill()
         if threading.current_thread() is not self._thread:
             self._thread.join(5)
         self._folder.cleanup()
-        if self._socket is not None:
-            os.close(self._socket)
-            self._socket = None
+        for descriptor in filter(None, (self._short, self._socket)):
+            os.close(descriptor)
 
     def _run(self, command: Sequence[str], started: "Future[subprocess.Popen[bytes]]") -> None:
         try:
@@ -95,7 +98,7 @@ class ServerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                cwd=self._folder.name,
+                cwd="/",
                 env=environment(),
             )
         except OSError as error:

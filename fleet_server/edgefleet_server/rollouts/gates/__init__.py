@@ -56,8 +56,7 @@ def examine(
     findings = []
     for target, members in sorted(by_target.items()):
         cohort = Cohort(plan, wave, target, members, release, doors, tests)
-        asked = (it for it in _GATES if it != "endings" or generation.writes(cohort))
-        installs, *others, posted = (_ask(cohort, gate) for gate in asked)
+        installs, *others, posted = (_ask(cohort, gate) for gate in _GATES)
         findings += [installs, devices.agreement(cohort), traffic.samples(cohort), *others]
         findings.append(_with_site_tests(cohort, posted))
     return findings

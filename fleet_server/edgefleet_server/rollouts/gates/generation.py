@@ -18,7 +18,7 @@ def writes(cohort: Cohort) -> bool:
 def endings(cohort: Cohort, rise: float) -> Finding:
     """Judges the share of answers that the model did not end itself."""
     if not (pairs := cohort.pairs(lambda stats: stats.ended)):
-        return cohort.lacking("endings", "answers", lambda stats: stats.ended)
+        return cohort.lacking("endings", "generated answers", lambda stats: stats.ended)
     answers = sum(new.ended for _, new in pairs)
     before = sum(new.ended * _share(old) for old, new in pairs) / answers
     now = sum(new.cut_off for _, new in pairs) / answers
