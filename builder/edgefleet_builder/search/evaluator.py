@@ -79,9 +79,13 @@ class Evaluator:
     @cached_property
     def _reference_file(self) -> Path:
         """A file of the source's observations, so that memory does not grow with the data."""
+        job = self._job.original or self._job
+        # Copies of a job share their results, and may have another pipeline or other data.
+        key = ("reference", job.reference, job.evaluation.digest, self.metric.name)
+        return job.shared(key, lambda: Evaluator(job)._write_reference())
+
+    def _write_reference(self) -> Path:
         job = self._job
-        if original := job.original:
-            return original.shared(Evaluator, lambda: Evaluator(original))._reference_file
         with (path := job.new_folder() / "reference").open("wb") as file:
             for sample in job.progress.track(job.evaluation.samples, "scoring the source model"):
                 np.save(file, self._run_source(sample, self.metric.observe)[1])

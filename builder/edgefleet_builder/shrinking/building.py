@@ -19,12 +19,12 @@ from edgefleet_builder.looks import usual_looks
 from edgefleet_builder.report import ArtifactReport, Point, Tradeoff
 from edgefleet_builder.report.tradeoff import nearest_points, speed_text
 from edgefleet_builder.runner import BuildRunner, stamp_manifest
-from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.shrinking.candidates import Candidate, Size, why_not_smaller
+from edgefleet_builder.shrinking.curve import Curve
 from edgefleet_builder.shrinking.plan import Plan
 from edgefleet_builder.shrinking.scenes import scenes_in
 from edgefleet_builder.shrinking.speed import Speeds, is_at_hand
-from edgefleet_common.errors import InputError, ModelError
+from edgefleet_common.errors import InputError
 from edgefleet_ota.manifest import (
     Manifest,
     Shrunk,
@@ -117,12 +117,11 @@ class _Search:
         self._source, self._wanted = Candidate(job), job.spec.budget.min_speedup or 1
         self._budget = round(job.metric.budget, 9)
         self._speeds = Speeds(self._source, [target for target, _ in orders])
-        self._floats: dict[Candidate, Point] = {}
+        self._curve = Curve(self._source, self._speeds)
         self._attempts: dict[Candidate, _Attempt] = {}
 
     def run(self, only_size: Size | None, last_size: Size | None, into: Path) -> Result:
-        plan = Plan(self._source, self._speeds, self._keeps_budget, only_size, last_size)
-        self._keeps_budget(self._source)
+        plan = Plan(self._source, self._speeds, self._curve.keeps_budget, only_size, last_size)
         for candidate in (it for it in plan.candidates() if it not in self._attempts):
             attempt = self._build(candidate)
             # A target that gave no score at all cannot be built, however small the model.
@@ -137,7 +136,7 @@ class _Search:
         for target in best.passed:
             self._mark(best.candidate, best.folder / manifest_path(target))
             shutil.move(best.folder / target, into / target)
-        points = list(self._floats.values()) + [
+        points = list(self._curve.points.values()) + [
             replace(point, chosen=it is best and target in best.passed)
             for it in self._attempts.values()
             for target, point in it.points.items()
@@ -145,30 +144,6 @@ class _Search:
         tradeoff = Tradeoff(self._wanted, round(1000 * self._speeds.source_seconds, 3), (*points,))
         artifacts = (self._judged(it, best, tradeoff, plan.notes) for it in best.artifacts)
         return Result(tuple(artifacts), tradeoff)
-
-    def _keeps_budget(self, candidate: Candidate) -> bool:
-        """Scores and times the float model, once."""
-        if candidate not in self._floats:
-            self._job.progress.subject = candidate.name
-            evaluator = Evaluator(candidate.job)
-            try:
-                score = (
-                    evaluator.score(candidate.as_built)[0]
-                    if candidate.changes
-                    else evaluator.reference
-                )
-            except ModelError:  # Such as NaN.
-                return False
-            self._floats[candidate] = Point(
-                model=candidate.name,
-                precision=candidate.job.source.contents.precision,
-                score=round(score.score, 3),
-                drop=round(score.drop, 3),
-                speedup=self._speeds.in_float(candidate),
-                best_speedup=self._speeds.at_best(candidate),
-                training=candidate.training,
-            )
-        return self._floats[candidate].drop <= self._budget
 
     def _build(self, candidate: Candidate) -> _Attempt:
         folder = self._job.new_folder()
@@ -193,9 +168,9 @@ class _Search:
         """Builds the fastest model within the budget, so that a refusal can name a real speed."""
 
         def nearness(it: Candidate) -> tuple[float, float]:
-            return -max(self._floats[it].drop, self._budget), self._speeds.at_best(it)
+            return -max(self._curve.points[it].drop, self._budget), self._speeds.at_best(it)
 
-        allowed = [it for it in self._floats if not size or it.size == size]
+        allowed = [it for it in self._curve.points if not size or it.size == size]
         if not allowed:
             raise InputError("The model fails at that size. Remove size under [shrink].")
         if (nearest := max(allowed, key=nearness)) not in self._attempts:

@@ -54,8 +54,9 @@ def opened(release, target="cpu"):
 
 def test_a_smaller_input_serves_all_targets_and_is_kept_by_the_cache(tmp_path):
     spec, out = project(tmp_path, 1.4), tmp_path / "release"
-    report = build(spec, ["cpu", "jetson"], out)
+    report = build(spec, ["cpu", "jetson"], out, progress=(steps := []).append)
     assert report.passed
+    assert [it.done for it in steps if it.activity == "scoring the source model"].count(1) == 1
     manifest, pipeline = opened(out)
     assert (manifest.shrunk.changes, manifest.shrunk.trained_on) == ("input 20x20", 0)
     assert manifest.source_sha256 == manifest.origin.sha256 != manifest.shrunk.sha256
