@@ -15,6 +15,7 @@ from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.search.recipes import RecipeChooser
 from edgefleet_builder.search.stopwatch import Stopwatch
 from edgefleet_ota.release import read_release
+from edgefleet_targets.runtimes.onnx_runtime import AVOID_SATURATION
 from tests.builder.models import classifier, classifier_project
 
 
@@ -134,6 +135,21 @@ def test_int8_that_gains_no_time_gives_way_to_small_weights(tmp_path, monkeypatc
         assert ("times as long as float" in artifact.notes[0]) == (speedup < 1)
     files = (tmp_path / "out/x86-cpu/model.onnx", tmp_path / "out/intel-cpu/model.bin")
     assert all(it.stat().st_size < 0.6 * report.reference.bytes for it in files)
+
+
+def test_seven_bits_are_tried_despite_their_forecast_where_only_they_gain_time(
+    tmp_path, monkeypatch
+):
+    def speedup(_, built):
+        return 0.9 if AVOID_SATURATION in built.target.options.get("session", {}) else 1.5
+
+    monkeypatch.setattr(Stopwatch, "speedup", speedup)
+    monkeypatch.setattr(RecipeChooser, "with_savings", lambda _, recipe: recipe)
+    spec = classifier_project(tmp_path, classifier("outlier"))
+    (artifact,) = build(spec, ["x86-cpu"], tmp_path / "out").artifacts
+    assert (artifact.status, artifact.speedup) == ("passed", 1.5)
+    assert "7-bit weights" in artifact.recipe
+    assert "conv3" in {layer.name for layer in artifact.float_layers}
 
 
 def test_a_near_miss_gets_few_float_layers_first_and_more_if_those_fail(tmp_path, monkeypatch):

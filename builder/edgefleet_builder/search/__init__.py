@@ -99,7 +99,10 @@ class Search:
             )
         for recipe in self._quantised(chooser, plain.precision):
             yield chooser.with_savings(recipe)
-            if self._has_just_missed():
+            if recipe.precision == "int8" and self._lacks_speed():
+                chooser.needs_seven_bits = True
+                yield chooser.int8()
+            elif self._has_just_missed():
                 yield recipe
         if plain.precision == "mixed" and (small := chooser.weights_only()):
             yield small
@@ -116,6 +119,12 @@ class Search:
             for lightly in (True, False) if is_timed and self._has_just_missed() else (False,):
                 if mixed := chooser.mixed(lightly=lightly):
                     yield mixed
+
+    def _lacks_speed(self) -> bool:
+        """Whether the last attempt was slow for want of the saving that its accuracy ruled out."""
+        last = self.attempts[-1]
+        could_save = "seven_bits" in self.backend.savings and not last.recipe.seven_bits
+        return could_save and (last.speedup or WORTH_MIXING) < WORTH_MIXING
 
     def _has_just_missed(self) -> bool:
         score = self.attempts[-1].score

@@ -40,9 +40,11 @@ class RecipeChooser:
         self._evaluator = evaluator
         self._job = backend.job
         self._budget = evaluator.metric.budget
+        self.needs_seven_bits = False  # Without them, INT8 gains no time on this processor.
 
     def int8(self) -> Recipe:
-        return self._tuned(Recipe("int8", self._backend.methods[0]))
+        tuned = self._tuned(Recipe("int8", self._backend.methods[0]))
+        return self._saving(tuned, "seven_bits") if self.needs_seven_bits else tuned
 
     def weights_only(self) -> Recipe | None:
         """Returns the recipe that is as small as INT8, and computes in float."""
@@ -63,11 +65,14 @@ class RecipeChooser:
         for name in self._backend.savings:
             if name == "pack_floats" and not recipe.float_layers:
                 continue
-            options = [name, *{"correct_bias"}.intersection(self._backend.recipe_options)]
-            saving: dict[str, object] = dict.fromkeys(options, True)
-            if self.forecast(trial := replace(recipe, **saving)) <= most:
+            if self.forecast(trial := self._saving(recipe, name)) <= most:
                 recipe = trial
         return recipe
+
+    def _saving(self, recipe: Recipe, name: str) -> Recipe:
+        options = [name, *{"correct_bias"}.intersection(self._backend.recipe_options)]
+        saving: dict[str, object] = dict.fromkeys(options, True)
+        return replace(recipe, **saving)
 
     def mixed(self, *, lightly: bool = False) -> Recipe | None:
         """Returns the recipe with the fewest float layers that meets the aim.
