@@ -14,7 +14,7 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
-from benchmarks import mistake_rows, spoken_digits
+from benchmarks import mistake_chats, mistake_rows, spoken_digits
 from benchmarks.poses import TASKS, rearranged, with_keypoints
 from benchmarks.resnet import photos
 from edgefleet import Preprocessor
@@ -238,6 +238,10 @@ def digits(folder):
 
 def power(folder):
     return Family("power", *mistake_rows.power(folder))
+
+
+def smol(folder):
+    return Family("smol", *mistake_chats.smol(folder))
 
 
 def faults(folder):

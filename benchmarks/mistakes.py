@@ -35,6 +35,7 @@ FAMILIES = (
     "oriented",
     "deeplab",
     "instances",
+    "smol",
 )
 CLOCK = ("--soak", "5s", "--wait", "--timeout", "10m")
 GOOD = "1"

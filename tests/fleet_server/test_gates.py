@@ -208,3 +208,16 @@ def test_a_larger_model_that_labels_vouch_for_may_cost_as_much_more(labels, ms, 
     outcomes = {it.gate: it.outcome for it in findings}
     assert outcomes["latency"] == outcome
     assert outcomes["memory"] == ("pass" if labels and ms == 22 else "fail")
+
+
+def _generator(cut_off=20, first_ms=300):
+    endings = {"finished": 1000 - cut_off, "repeating": cut_off, "cancelled": 500}
+    return replace(_stats(), endings=endings, first_token={bucket_of(first_ms): 1000})
+
+
+@pytest.mark.parametrize(
+    ("change", "gate"),
+    [({"cut_off": 60}, None), ({"cut_off": 400}, "endings"), ({"first_ms": 900}, "latency")],
+)
+def test_a_generator_is_judged_by_its_endings_and_its_first_token(change, gate):
+    assert _doubts(_generator(**change), _generator()) == ({(gate, "npu"): "fail"} if gate else {})

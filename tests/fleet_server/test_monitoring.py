@@ -4,10 +4,11 @@ import subprocess
 from importlib.resources import files
 
 import pytest
+from msgspec.structs import replace
 from sqlmodel import select
 
 from edgefleet_common.listen import listen
-from edgefleet_ota.telemetry import Feedback
+from edgefleet_ota.telemetry import Feedback, Generated, bucket_of
 from edgefleet_server.devices import inventory
 from edgefleet_server.monitoring import device_alerts
 from edgefleet_server.store.tables.telemetry import Rollup
@@ -51,6 +52,19 @@ def test_old_telemetry_is_rolled_up_and_then_forgotten(site):
         assert (len(rows()) <= most, sum(rows())) == (True, 300)
     pass_time(site, 394 * DAY)
     assert rows() == []
+
+
+def test_the_report_prices_a_generators_tokens(site):
+    site.enrol("one")
+    written = Generated(
+        9000, 1000, 4200, 80, {bucket_of(250): 200}, {"finished": 150, "context": 50}
+    )
+    tell(site, "one", replace(metrics(100, 200), generated=written), vitals(watts=21))
+    (row,) = site.client.report(per_kwh=3.6)
+    assert (row["tokens_per_second"], row["cut_off_share"], row["tokens"]) == (50, 0.25, 4200)
+    assert (row["joules_per_1000_tokens"], row["cost_per_1000_tokens"]) == pytest.approx(
+        (500, 5e-4)
+    )
 
 
 def test_the_report_prices_what_was_measured(site):

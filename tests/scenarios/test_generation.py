@@ -1,17 +1,26 @@
 """A language model from its file to OpenAI's client, on a real agent and a real llama.cpp."""
 
 import json
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from typing import Literal
 
 import openai
 import psutil
+import pydantic
 import pytest
+from msgspec.structs import replace
+from sqlmodel import select
 
 import edgefleet
+from edgefleet_ota.release import read_release
+from edgefleet_server.devices.placement import Placer
+from edgefleet_server.store.tables.devices import Device
 from edgefleet_targets.runtimes.llama_cpp.programs import FOLDER_VARIABLE
+from tests.builder.environments import new_cache
 from tests.support import language
 from tests.support.language import ANSWER, END, NAME, chat_spec, write_gguf
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, call, call_json
@@ -179,6 +188,7 @@ def test_figures_reach_the_report_and_no_text_leaves(fleet):
     assert SECRET not in fleet.site.stored_text() + fleet.agent.log + stored.decode("latin-1")
 
 
+@pytest.mark.slow
 def test_run_answers_a_file(fleet):
     (file := fleet.folder / "question.txt").write_text("Report\n")
     assert call(OPERATOR, "run", fleet.folder / "r1", file).stdout == f"{ANSWER}\n"
@@ -263,3 +273,54 @@ def test_a_first_wave_shadows_live_chats_and_refuses_other_answers(own_fleet):
     asking.result()
     assert (good["state"], bad["state"], fleet.ask().version) == ("completed", "halted", "2")
     assert "endings" in {it["gate"] for it in good["gates"]}
+
+
+def test_a_device_is_left_out_if_it_is_too_small_or_too_old(fleet):
+    site = fleet.site
+    folder = fleet.publish("9", context=32_768, concurrency=16)
+    needed = read_release(folder)["x86-cpu"].manifest.memory_bytes
+    assert needed > 16 * 32_768 * 512  # Two layers of 64 keys and values, in FP16.
+    with site.server.fleet.write() as work:
+        device = work.db.exec(select(Device)).one()
+        hello, found = device.hello, device.hello.capabilities
+        small = replace(found, hardware=replace(found.hardware, memory_bytes=needed))
+        reasons = []
+        for change in ({"capabilities": small}, {"features": ("task:classification",)}, {}):
+            device.hello = replace(hello, **change)
+            placed = Placer(work, NAME, "9").place(device)
+            reasons.append("" if placed.choices else placed.why_not)
+    assert ("MB of memory" in reasons[0], "newer agent" in reasons[1], reasons[2]) == (
+        True,
+        True,
+        "",
+    )
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(3600)
+def test_smollm2_goes_from_its_name_to_an_offline_agent(tmp_path, require, monkeypatch, daemons):
+    """It keeps any EDGEFLEET_CACHE, as the search takes ten minutes of one core."""
+    monkeypatch.setenv(FOLDER_VARIABLE, language.llama_cpp(require))
+    monkeypatch.setenv("EDGEFLEET_CACHE", os.environ.get("EDGEFLEET_CACHE") or new_cache(tmp_path))
+    report = edgefleet.build(language.smol_project(tmp_path), ["x86-cpu"], tmp_path / "release")
+    assert (report.artifacts[0].score >= 95, report.artifacts[0].bytes <= 125e6) == (True, True)
+    with closing(Site(tmp_path)) as site:
+        agent = daemons(AgentProcess(site.enrol("one").folder))
+        site.client.publish(tmp_path / "release")
+        site.client.export(f"{report.name}:1.0.0", tmp_path / "smol.bundle")
+    call(AGENT, "install", tmp_path / "smol.bundle", "--state", agent.folder)
+    client = openai.OpenAI(base_url=f"{agent.start().url}/v1", api_key="none")
+    messages = [{"role": "user", "content": "What is the capital of Italy?"}]
+    reply = client.chat.completions.create(model=report.name, messages=messages, temperature=0)
+    assert ("Rome" in reply.choices[0].message.content, reply.choices[0].finish_reason) == (
+        True,
+        "stop",
+    )
+
+    class City(pydantic.BaseModel):
+        city: Literal["Paris", "Rome", "Oslo"]
+
+    parsed = client.chat.completions.parse(
+        model=report.name, messages=messages, response_format=City
+    )
+    assert isinstance(parsed.choices[0].message.parsed, City)

@@ -70,7 +70,7 @@ class Quantiser:
         lines = (f"^{name.replace('.', '[.]')}$={kind.lower()}" for name, kind in types.items())
         (self._folder / "types.txt").write_text("\n".join(lines))
         options = ["--imatrix", IMPORTANCE, "--tensor-type-file", "types.txt"]
-        # It ignores the listed types for a model of Q8_0, as it has nothing to mix there.
+        # Q4_0 only names the file's kind, as every matrix is listed.
         arguments = [*options, self._source.path, path, "Q4_0", cores()]
         run_program("llama-quantize", arguments, self._folder)
 

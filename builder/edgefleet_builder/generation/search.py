@@ -15,13 +15,13 @@ from typing import NamedTuple
 import msgspec
 
 from edgefleet_builder.generation.quantising import Option, Quantiser, Types
-from edgefleet_builder.generation.scoring import Score, Scorer
+from edgefleet_builder.generation.scoring import WINDOW, Score, Scorer
 from edgefleet_builder.generation.source import ChatSource
 from edgefleet_builder.generation.texts import Shares
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.report import Trial
 
-SEARCH_WINDOWS, EVALUATION_WINDOWS = 24, 64
+SEARCH_WINDOWS, EVALUATION_WINDOWS = 16, 40
 TRIALS, JUDGEMENTS = 3, 3  # At most: on the search's share of the text, and on the evaluation's.
 USUAL_SLOPE = 46  # Points of changed top tokens, for the root of the divergence.
 CLOSE = 0.15  # A guess that changes by less than this share needs no further trial.
@@ -139,7 +139,7 @@ class Search:
         yield dict.fromkeys(best, "F16")
 
     def _estimate(self) -> float:
-        """The predicted harm at which the budget holds, with one standard error to spare."""
+        """The predicted harm at which the budget holds, with the evaluation's error to spare."""
         options, path = self._options, self._folder / "trial.gguf"
         self._progress.say("scoring the source")
         scorer = Scorer(self._source.path, self._shares.search, SEARCH_WINDOWS, self._folder)
@@ -152,7 +152,9 @@ class Search:
             self._note(path, Recipe(types), score, "calibration")
             roots = [math.sqrt(it.kl_divergence) + 1e-6 for it in scores]
             drop = roots[-1] * sum(it.drop for it in scores) / sum(roots)
-            spare = math.sqrt(self._budget * (100 - self._budget) / score.tokens)
+            spare = math.sqrt(
+                self._budget * (100 - self._budget) / (EVALUATION_WINDOWS * WINDOW / 2)
+            )
             factor = (max(self._budget - spare, self._budget / 2) / max(drop, 1e-3)) ** 2
             before, harm = harm, min(max(harm * factor, least), most)
             if abs(harm - before) <= CLOSE * before:
