@@ -22,6 +22,7 @@ from edgefleet_server.store.tables.devices import Device
 from edgefleet_targets.runtimes.llama_cpp.programs import FOLDER_VARIABLE
 from tests.builder.environments import new_cache
 from tests.support import language
+from tests.support.browser import WIDE, barriers, press
 from tests.support.language import ANSWER, END, NAME, chat_spec, write_gguf
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, call, call_json
 from tests.support.site import Site
@@ -294,6 +295,31 @@ def test_a_device_is_left_out_if_it_is_too_small_or_too_old(fleet):
         True,
         "",
     )
+
+
+@pytest.mark.slow
+def test_deploy_compares_it_and_the_dashboard_shows_its_tokens(own_fleet, browser):
+    fleet, site = own_fleet, own_fleet.site
+    login = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
+    now = "--soak", "0s", "--min-samples", "0", "--wait"
+    smaller = chat_spec(fleet.folder, "2")
+    assert "context is 512" in call(OPERATOR, "deploy", smaller, *now, env=login, status=1).stderr
+    spec = chat_spec(fleet.folder, "3", generation={"context": CONTEXT, "system": "Be brief."})
+    assert "another system prompt" in call(OPERATOR, "deploy", spec, *now, env=login).stderr
+    assert [fleet.ask().version, fleet.ask(max_tokens=2).version] == ["3", "3"]
+    assert fleet.agent.infer(path=NAME).status_code == 400
+    eventually(lambda: "50.0%" in call(OPERATOR, "report", env=login).stdout)
+    with closing(browser.new_page(base_url=site.client.url, viewport=WIDE)) as page:
+        page.goto("/login")
+        page.fill("[name=token]", site.token)
+        press(page, "Log in")
+        page.wait_for_url("/")
+        for path, words in (
+            ("/devices/one", "Tokens a second"),
+            (f"/releases/{NAME}/3", "16,384 tokens"),
+        ):
+            page.goto(path)
+            assert (words in page.inner_text("main"), barriers(page)) == (True, [])
 
 
 @pytest.mark.heavy

@@ -264,8 +264,10 @@ class WorkerPool:
     def _drain(self, running: ModelInstance) -> None:
         with self._changed:  # Waiting lets go of it.
             self._changed.wait_for(lambda: not self.is_busy(running), self.limits.request_seconds)
-            while running.is_generator and self.is_busy(running) and not self.is_late(running):
-                self._changed.wait(POLL_SECONDS)  # Its context bounds an answer.
+            while running.is_generator and (since := self._busy.get(running)):
+                if time.monotonic() > since + self.limits.request_seconds:
+                    return
+                self._changed.wait(POLL_SECONDS)  # It advances, and its context bounds an answer.
 
     def _alive(self) -> list[ModelInstance]:
         return [it for it in (self.active, self.standby) if it and not it.worker.death()]

@@ -11,7 +11,7 @@ from edgefleet_targets.profiles import Limits, Target
 GENERATION, CHAT, LLAMA_CPP = "generation", "chat", "llama.cpp"  # The task, input and runtime.
 MAX_CONCURRENCY = 16
 MAX_TEMPLATE_CHARACTERS = 100_000
-GPUS = ("tensorrt", "cuda", "migraphx", "rocm", "gpu")  # As targets name their processors.
+GPUS = ("tensorrt", "cuda", "rocm", "gpu")  # As targets name their processors.
 
 Context = Annotated[int, msgspec.Meta(ge=256, le=2**20)]
 Concurrency = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONCURRENCY)]
