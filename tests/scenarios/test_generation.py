@@ -19,7 +19,6 @@ import edgefleet
 from edgefleet_ota.release import read_release
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.store.tables.devices import Device
-from edgefleet_targets.runtimes.llama_cpp.programs import FOLDER_VARIABLE
 from tests.builder.environments import new_cache
 from tests.support import language
 from tests.support.browser import WIDE, barriers, press
@@ -74,7 +73,7 @@ class Fleet:
 
 def _open(folder, require, *options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(FOLDER_VARIABLE, language.llama_cpp(require))
+        language.use_llama_cpp(require, patch)
         patch.setenv("EDGEFLEET_CACHE", str(folder / "cache"))
         with closing(Fleet(folder)) as fleet:
             fleet.start(*options)
@@ -326,7 +325,7 @@ def test_deploy_compares_it_and_the_dashboard_shows_its_tokens(own_fleet, browse
 @pytest.mark.timeout(3600)
 def test_smollm2_goes_from_its_name_to_an_offline_agent(tmp_path, require, monkeypatch, daemons):
     """It keeps any EDGEFLEET_CACHE, as the search takes ten minutes of one core."""
-    monkeypatch.setenv(FOLDER_VARIABLE, language.llama_cpp(require))
+    language.use_llama_cpp(require, monkeypatch)
     monkeypatch.setenv("EDGEFLEET_CACHE", os.environ.get("EDGEFLEET_CACHE") or new_cache(tmp_path))
     report = edgefleet.build(language.smol_project(tmp_path), ["x86-cpu"], tmp_path / "release")
     assert (report.artifacts[0].score >= 95, report.artifacts[0].bytes <= 125e6) == (True, True)

@@ -8,6 +8,7 @@ import os
 import shutil
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -31,11 +32,15 @@ WORDS = ["valve", "leaks", "motor", "hums", "tank", "fills", "pipe", "cools", "b
 WIDTH, LAYERS = 64, 2
 
 
-def llama_cpp(require):
-    """The folder of its programs. Only these tests see it, so other agents start sooner."""
+def use_llama_cpp(require, patch):
+    """Only these tests see its programs, so other agents start sooner.
+
+    It gets one thread, as its threads spin while they wait for each other on a busy machine.
+    """
     places = [os.environ.get(FOLDER_VARIABLE), str(SIDE / "llama.cpp" / "bin"), os.environ["PATH"]]
     found = shutil.which(SERVER, path=os.pathsep.join(filter(None, places)))
-    return os.path.dirname(require(found, "llama.cpp"))  # noqa: PTH120
+    patch.setenv(FOLDER_VARIABLE, str(Path(require(found, "llama.cpp")).parent))
+    patch.setenv("OMP_THREAD_LIMIT", "1")
 
 
 def text(seed, lines=900):

@@ -31,6 +31,7 @@ from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.profiles import Target
 
 SHOWN_QUESTIONS = 12
+AS_IT_IS = "It is the source as it is, so its top tokens were not scored."
 NO_NPU = "llama.cpp cannot use this NPU. Build for the board's CPU, as arm-cpu or x86-cpu."
 
 
@@ -102,13 +103,13 @@ def _artifact(job: ChatJob, tried: Tried, hardware: Target, stage: Path) -> Arti
         score=100,
         bytes=manifest.model_bytes,
         method=method,
-        recipe="The source as it is, so nothing was scored against it",
+        recipe="The source as it is",
         performance=Performance(p50, p95, p99, len(each), rate, tried.peak_bytes, method, stand_in),
         measures=(tried.recall,) if tried.recall else (),
         language=language,
     )
     if (found := tried.weights.found) is None:
-        return report
+        return replace(report, notes=(AS_IT_IS,))
     score, margin = found.score, 1.96 * found.score.error
     return replace(
         report,
