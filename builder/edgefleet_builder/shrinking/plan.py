@@ -70,7 +70,8 @@ class Plan:
             self.notes.append(str(error))
 
     def _is_promising(self, candidate: Candidate) -> bool:
-        return self._keeps_budget(candidate) and self._speeds.at_best(candidate) >= self._wanted
+        needed = self._wanted * self.shortfall
+        return self._keeps_budget(candidate) and self._speeds.at_best(candidate) >= needed
 
     def _is_fast(self, candidate: Candidate) -> bool:
         return self._speeds.at_best(candidate) >= self._wanted * self.shortfall * MARGIN

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from edgefleet_builder.backends import Recipe, open_backend
+from edgefleet_builder.backends import Backend, Recipe, open_backend
 from edgefleet_builder.backends.onnx_runtime.graph import float_graph
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.job import Job
@@ -48,11 +48,18 @@ class Speeds:
     def _at_best(self, candidate: Candidate) -> float:
         """What the slowest target would reach, if plain INT8 kept the budget."""
         return min(
-            max(self.in_float(candidate), self._in_int8(candidate.job, it))
+            max(self._in_own_float(candidate, it), self._in_int8(candidate.job, it))
             if is_at_hand(it)
             else self._estimated(candidate)
             for it in self._targets
         )
+
+    def _in_own_float(self, candidate: Candidate, target: Target) -> float:
+        """The target's runtime may be slower than the source's."""
+        if target.runtime != candidate.as_built.target.runtime and "fp32" in target.precisions:
+            with contextlib.suppress(RefusedError, ModelError):
+                return self._made(open_backend(candidate.job, target), Recipe("fp32"))
+        return self.in_float(candidate)
 
     def _in_int8(self, job: Job, target: Target) -> float:
         """Times an artifact that is calibrated on two samples, as its answers do not matter."""
@@ -63,9 +70,12 @@ class Speeds:
         with contextlib.suppress(RefusedError, ModelError):  # The search will say why.
             backend = open_backend(job, target)
             recipe = Recipe("int8", backend.methods[0], seven_bits="seven_bits" in backend.savings)
-            built = backend.compile(backend.make(recipe, job.new_folder()))
-            return self._measured(job, built.open(job, threads=1)[0])
+            return self._made(backend, recipe)
         return 0
+
+    def _made(self, backend: Backend, recipe: Recipe) -> float:
+        built = backend.compile(backend.make(recipe, backend.job.new_folder()))
+        return self._measured(backend.job, built.open(backend.job, threads=1)[0])
 
     def _estimated(self, candidate: Candidate) -> float:
         """The lesser of the float model's gains in time here, and in multiply-adds."""

@@ -91,6 +91,20 @@ def test_a_release_keeps_the_tensors_of_the_one_before_where_it_can(tmp_path):
     assert check_contract(small, later)[0].outcome == "pass"
 
 
+@pytest.mark.slow
+def test_a_slower_runtime_is_timed_before_any_artifact_is_built(tmp_path, monkeypatch):
+    counted = Speeds._measured
+
+    def measured(self, job, pipeline):
+        is_slow = "vino" in type(pipeline.runtime).__module__
+        return counted(self, job, pipeline) / (1.5 if is_slow else 1)
+
+    monkeypatch.setattr(Speeds, "_measured", measured)
+    report = build(project(tmp_path, 1.4, max_drop=30), ["intel-cpu"], tmp_path / "release")
+    built = [(it.model, it.chosen) for it in report.tradeoff.points if it.target]
+    assert built == [("input 16x16", True)]
+
+
 def with_blocks():
     """The classifier, with two residual blocks that add nothing."""
     model, g = classifier(), Graph()
