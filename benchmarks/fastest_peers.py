@@ -15,6 +15,8 @@ from edgefleet_builder.job import Job, prepare
 from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_targets.profiles import find_target
 
+# Each of its steps may rank every layer again, which takes minutes.
+NNCF_LIMITS = {"ranking_subset_size": 16, "max_num_iterations": 4}
 OLIVE = """
     colorlog==6.12.0 kernels==0.19.3 lightning-utilities==0.15.3 olive-ai==0.13.0 onnx-ir==1.2.0
     onnxscript==0.7.2 optuna==5.1.0 pandas==3.1.2 prompt-toolkit==3.0.53 questionary==2.1.1
@@ -52,6 +54,9 @@ def nncf_with_accuracy_control(job: Job) -> Built:
         nncf.Dataset(range(len(given)), lambda index: given[index].tensors),
         validate,
         max_drop=metric.budget,
+        advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
+            **NNCF_LIMITS
+        ),
     )
     ov.save_model(model, path := job.new_folder() / "model.xml")
     return Built(find_target("intel-cpu"), (path, path.with_suffix(".bin")))
