@@ -62,6 +62,8 @@ class Checkpoint:
         return int(self._rope["original_max_position_embeddings"]) if has_two else 0
 
     def name_of(self, name: str) -> str | None:
+        if name == "lm_head.weight":  # Some families have no name for it, as theirs is tied.
+            return HEAD
         return self._names.get_name(name, try_suffixes=(".weight", ".bias"))
 
     def reordered(self, name: str, rows: NDArray[Any]) -> NDArray[Any]:

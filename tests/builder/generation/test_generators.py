@@ -159,7 +159,8 @@ def test_each_family_converts_to_what_transformers_computes(tmp_path):
         (folder / "tokenizer_config.json").write_text(roles)
         checks = {"accept": ["tokenizer", "endless", "repetition"]}
         spec = chat_spec(tmp_path, source=folder.name, checks=checks)
-        report = edgefleet.build(spec, ["cpu"], tmp_path / "out")
+        target = "x86-cpu" if folder.name == "gemma2" else "cpu"  # One with tied weights.
+        report = edgefleet.build(spec, [target], tmp_path / "out")
         assert (report.passed, "otherwise than" in str(report.warnings)) == (True, False), folder
     config = json.loads((folder / "config.json").read_text()) | {"hidden_act": "relu"}
     (folder / "config.json").write_text(json.dumps(config))
