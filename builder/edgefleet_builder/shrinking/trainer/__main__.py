@@ -23,8 +23,9 @@ from .pruning import measure_moments, remove_channels, restore_moments
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = 32 if DEVICE == "cuda" else 8
-RATE = 5e-3  # The most that one step moves a weight, as a share of its channel's usual weight.
-WARM_UP = 0.05  # Of the time.
+RATE = 2e-3  # The most that one step moves a bias, or a weight in the units of `_Scale`.
+USUAL_INPUTS = 64  # Of a channel whose weights move by RATE, as a share of their size.
+WARM_UP = 30  # Steps. Adam's first ones move every weight by the whole rate.
 MOST_EPOCHS = 30
 RANKING_BATCHES = 8
 MEASURED_EXAMPLES = 32
@@ -71,7 +72,7 @@ class Trainer:
             by_time = (time.time() - start) / max(self._request.deadline - start, 1e-3)
             if (done := max(by_time, seen / (MOST_EPOCHS * self._request.examples))) >= 1:
                 break
-            rate = RATE * min(done / WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+            rate = RATE * min((seen / BATCH + 1) / WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
             optimiser.param_groups[0]["lr"] = rate
             self._backward(inputs, answers)
             if torch.nn.utils.clip_grad_norm_(weights, 1).isfinite():
@@ -102,13 +103,15 @@ class Trainer:
 class _Scale(torch.nn.Module):  # type: ignore[misc]
     """Trains each channel's weights relative to their size.
 
-    With batch normalisation folded in, those of one layer may differ a thousandfold.
+    With batch normalisation folded in, those of one layer may differ a thousandfold. And nothing
+    takes out the shift when all of a channel's weights move together, so many must move less.
     """
 
     def __init__(self, weight: Any) -> None:
         super().__init__()
         others = tuple(range(1, weight.ndim))
-        self._scale = weight.detach().square().mean(others, keepdim=True).sqrt() + 1e-12
+        size = weight.detach().square().mean(others, keepdim=True).sqrt() + 1e-12
+        self._scale = size * math.sqrt(USUAL_INPUTS / weight[0].numel())
 
     def forward(self, relative: Any) -> Any:
         return relative * self._scale
