@@ -8,6 +8,7 @@ import msgspec
 from edgefleet_targets.chat.spec import CHAT, ChatSpec
 from edgefleet_targets.rows.spec import RowsSpec
 from edgefleet_targets.sound.spec import AudioSpec
+from edgefleet_targets.speech.spec import SPEECH, SpeechSpec
 from edgefleet_targets.tasks import OutputSpec
 from edgefleet_targets.tensors import TensorInfo
 
@@ -75,6 +76,7 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     audio: AudioSpec | None = None
     rows: RowsSpec | None = None
     chat: ChatSpec | None = None
+    speech: SpeechSpec | None = None
     text: TextSpec | None = None  # With none of these, the model takes plain tensors.
     layout: Layout = "nchw"  # Of this artifact's image input.
     output: OutputSpec = OutputSpec()
@@ -85,6 +87,8 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     def input_kind(self) -> str:
         if self.chat:
             return CHAT
+        if self.speech:
+            return SPEECH
         if self.rows:
             return "rows"
         if self.audio:

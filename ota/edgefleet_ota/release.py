@@ -54,6 +54,15 @@ class Artifact:
 
             path = self.release / model.path
             return open_chat(target, path, chosen.pipeline, on_cpu=on_cpu, threads=threads)
+        if chosen.pipeline.speech and chosen.tokenizer:
+            from edgefleet_targets.speech.pipeline import open_speech
+
+            words, *models = (
+                self.release / it.path for it in (chosen.tokenizer, *chosen.model_files)
+            )
+            return open_speech(
+                target, models, words, chosen.pipeline, on_cpu=on_cpu, threads=threads
+            )
         if cache:  # A runtime's own key may ignore the weights.
             cache /= digest_of("".join(file.sha256 for file in chosen.model_files).encode())
         runtime, execution = open_runtime(

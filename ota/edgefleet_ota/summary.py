@@ -11,7 +11,12 @@ from edgefleet_targets.tasks import Signals
 
 LOOKS = ("brightness", "contrast", "sharpness")
 SOUND_LOOKS = ("loudness", "pitch", "clipping")
-LOOKS_BY_INPUT = {"pictures": LOOKS, "sound": SOUND_LOOKS, "rows": ("readings",)}
+LOOKS_BY_INPUT = {
+    "pictures": LOOKS,
+    "sound": SOUND_LOOKS,
+    "speech": SOUND_LOOKS,
+    "rows": ("readings",),
+}
 ALL_LOOKS = frozenset(name for names in LOOKS_BY_INPUT.values() for name in names)
 FEWEST_IN_A_SUMMARY = 20  # Fewer, and a summary would tell what was in one picture.
 MOST_CLASSES = 64

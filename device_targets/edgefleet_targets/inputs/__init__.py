@@ -39,6 +39,10 @@ class Prepared:
     windows: Sequence[Callable[[], Tensors]] = ()
     real: Tensors | None = None  # Of a caller's own tensors or rows, before any rounding.
 
+    @property
+    def window_count(self) -> int:
+        return len(self.windows) or 1
+
     def one_window(self) -> "Prepared":
         return replace(self, windows=())
 

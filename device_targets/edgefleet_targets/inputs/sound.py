@@ -36,18 +36,7 @@ class SoundInput(Input):
         self._audio, self._features = spec.audio, Features(spec.audio)
 
     def decode(self, given: Any, pixel_format: str = "rgb") -> Sound:
-        """Takes a file, or an array of samples at the model's own rate."""
-        if isinstance(given, Sound):
-            return given
-        if isinstance(given, bytes | bytearray | memoryview):
-            return decode_sound(given, self._audio.sample_rate)
-        if isinstance(given, str):
-            raise InputError(NO_TEXT)
-        if isinstance(given, dict) and len(given) == 1:
-            (given,) = given.values()
-        if not isinstance(given, np.ndarray) or given.dtype.kind != "f" or given.squeeze().ndim > 1:
-            raise InputError("This model takes sound: a file, or one channel of floats, -1 to 1.")
-        return checked(Sound(given.astype(np.float32).ravel(), self._audio.sample_rate))
+        return read_sound(given, self._audio.sample_rate)
 
     def prepare(self, decoded: Sound) -> PreparedSound:
         audio = self._audio
@@ -67,24 +56,42 @@ class SoundInput(Input):
         return spectrogram(decoded.at_rate(self._audio.sample_rate).samples, self._audio)
 
     def looks(self, prepared: Prepared) -> Looks | None:
-        """The loudest window's loudness, pitch and clipping, on scales that suit a summary's bins.
-
-        A bin of loudness is then 3 dB. The pitch is that of a tone that changes as quickly.
-        """
         if not isinstance(prepared, PreparedSound):
             return None
-        samples = prepared.loudest
-        energy = _energy(samples - samples.mean()) + 1e-20
-        decibels = 10 * math.log10(energy / samples.size)
-        turn = math.asin(min(1, math.sqrt(_energy(np.diff(samples)) / energy) / 2))
-        clipped = np.count_nonzero(np.abs(samples) >= CLIPPED) / samples.size
-        hertz = turn / math.pi * self._audio.sample_rate
-        return (max(0, decibels - SILENCE_DB) / 6) ** 2, hertz / 32, float(1000 * clipped)
+        return sound_looks(prepared.loudest, self._audio.sample_rate)
 
     def _tensors(self, window: Samples) -> Tensors:
         source = self.spec.sample_inputs[0]
         values = source.from_real(self._features(window).reshape(source.least_shape))
         return self.adopt({source.name: values}).tensors
+
+
+def read_sound(given: Any, rate: int) -> Sound:
+    """Takes a file, or an array of samples at the model's own rate."""
+    if isinstance(given, Sound):
+        return given
+    if isinstance(given, bytes | bytearray | memoryview):
+        return decode_sound(given, rate)
+    if isinstance(given, str):
+        raise InputError(NO_TEXT)
+    if isinstance(given, dict) and len(given) == 1:
+        (given,) = given.values()
+    if not isinstance(given, np.ndarray) or given.dtype.kind != "f" or given.squeeze().ndim > 1:
+        raise InputError("This model takes sound: a file, or one channel of floats, -1 to 1.")
+    return checked(Sound(given.astype(np.float32).ravel(), rate))
+
+
+def sound_looks(samples: Samples, rate: int) -> Looks:
+    """A window's loudness, pitch and clipping, on scales that suit a summary's bins.
+
+    A bin of loudness is then 3 dB. The pitch is that of a tone that changes as quickly.
+    """
+    energy = _energy(samples - samples.mean()) + 1e-20
+    decibels = 10 * math.log10(energy / samples.size)
+    turn = math.asin(min(1, math.sqrt(_energy(np.diff(samples)) / energy) / 2))
+    clipped = np.count_nonzero(np.abs(samples) >= CLIPPED) / samples.size
+    hertz = turn / math.pi * rate
+    return (max(0, decibels - SILENCE_DB) / 6) ** 2, hertz / 32, float(1000 * clipped)
 
 
 def _energy(samples: Samples) -> float:

@@ -33,6 +33,7 @@ TASKS: "Registry[Task]" = Registry(
         "regression": "edgefleet_targets.tasks.regression:Regression",
         "segmentation": "edgefleet_targets.tasks.segmentation:Segmentation",
         "tensor": "edgefleet_targets.tasks.tensor:PlainTensors",
+        "transcription": "edgefleet_targets.tasks.transcription:Transcription",
     },
 )
 MULTI_LABEL = "output:multi-label"

@@ -86,7 +86,8 @@ def settings_of(pipeline: PipelineSpec) -> dict[str, object]:
     options = {key: it for key, it in options.items() if key not in MEASURED}
     rows = msgspec.structs.asdict(pipeline.rows) if pipeline.rows else {}
     rows.pop("usual", None)
-    return image | audio | rows | text | _chat_settings(pipeline) | output | options
+    speech = {"language": it.language or "detected"} if (it := pipeline.speech) else {}
+    return image | audio | rows | text | speech | _chat_settings(pipeline) | output | options
 
 
 def _chat_settings(pipeline: PipelineSpec) -> dict[str, object]:
@@ -116,6 +117,8 @@ def describe_spec(old: Side, new: Side) -> Check:
     if (a := old.pipeline.chat) and (b := new.pipeline.chat):
         changes += ["another template"] * (a.template != b.template)
         changes += ["another system prompt"] * (a.system != b.system)
+    if (x := old.pipeline.speech) and (y := new.pipeline.speech):
+        changes += ["another prompt"] * (x.prompt != y.prompt)
     same = old.model.source_sha256 == new.model.source_sha256
     model = "the same source model" if same else "another source model"
     settings = ", ".join(changes) or "the same settings"
@@ -196,8 +199,7 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
         yield f"It takes {b.input_kind}, not {a.input_kind}."
     if a.rows and b.rows:
         yield from _row_breaks(a.rows, b.rows)
-    if a.chat and b.chat and b.chat.context < a.chat.context:
-        yield f"Its context is {b.chat.context:,} tokens, and was {a.chat.context:,}."
+    yield from _writer_breaks(a, b)
     if a.task == b.task and new.has_task:
         yield from new.task.breaks(old.task)
     if new.part == MAIN:  # Callers see no other model's tensors.
@@ -208,6 +210,13 @@ def _breaks(old: Side, new: Side) -> Iterator[str]:
     kept = set(new.labels)
     if gone := [it for it in old.labels if it not in kept and not it.isdecimal()]:
         yield f"It no longer has {_some(gone)}."
+
+
+def _writer_breaks(a: PipelineSpec, b: PipelineSpec) -> Iterator[str]:
+    if a.chat and b.chat and b.chat.context < a.chat.context:
+        yield f"Its context is {b.chat.context:,} tokens, and was {a.chat.context:,}."
+    if a.speech and b.speech and (lost := a.speech.languages - b.speech.languages):
+        yield f"It lacks the languages {_some(sorted(lost))}."
 
 
 def _row_breaks(old: RowsSpec, new: RowsSpec) -> Iterator[str]:

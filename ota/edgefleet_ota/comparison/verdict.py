@@ -27,7 +27,17 @@ from edgefleet_targets.tasks import Predictions, Task
 
 FRAMING = ("resize", "crop_fraction", "anchor", "pad")
 FRAMING_GAIN = 0.15  # Another crop changes many answers, and makes few of them worse.
-READING = ("color", "range", "mean", "std", "max_length", "decoder", "pooling", "layout")
+READING = (
+    "color",
+    "range",
+    "mean",
+    "std",
+    "max_length",
+    "decoder",
+    "pooling",
+    "layout",
+    "language",
+)
 HEARING = AudioSpec.__struct_fields__
 SAME_MODEL_AGREES = 0.95  # With itself, quantised twice.
 MOST_CONFIDENCE_LOST = 0.3
