@@ -12,13 +12,16 @@ from edgefleet_common.errors import EdgefleetError
 from edgefleet_targets.capabilities import Capabilities, lacks_int8, why_unsuitable
 from edgefleet_targets.chat.spec import GENERATION, LLAMA_CPP, generator_target
 from edgefleet_targets.profiles import Target, known_targets
+from edgefleet_targets.speech.spec import TRANSCRIPTION, can_transcribe
 
 
 def describe_spec(path: Path) -> tuple[str, str, str | None]:
-    """Returns a spec's name and version, and its runtime if only one can take its sources."""
+    """Returns a spec's name and version, and its runtime or task if that limits its targets."""
     spec = read_spec(path)
     if spec.task == GENERATION:
         return spec.name, spec.version, LLAMA_CPP
+    if spec.task == TRANSCRIPTION:
+        return spec.name, spec.version, TRANSCRIPTION
     specs = spec, *(it.spec for it in read_steps(spec, path).parts.values())
     has_tflite = any(it.source.lower().endswith(".tflite") for it in specs)
     return spec.name, spec.version, "litert" if has_tflite else None
@@ -33,6 +36,8 @@ def choose_targets(
     """
     usable = [it for it in known_targets().values() if runtime in (None, it.cpu_runtime)]
     usable = _generator_targets() if runtime == LLAMA_CPP else usable
+    if runtime == TRANSCRIPTION:
+        usable = list(filter(can_transcribe, known_targets().values()))
     chosen: set[str] = set()
     for kind in hardware:
         found = msgspec.convert(kind["capabilities"], Capabilities)

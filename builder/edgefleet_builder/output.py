@@ -10,7 +10,7 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.manifest import Manifest, manifest_path, parse_manifest
 from edgefleet_ota.release import RESERVE_FOLDER
 
-COMPARED_FIELDS = ("task", "image", "text", "chat", "output")
+COMPARED_FIELDS = ("task", "image", "text", "chat", "speech", "output")
 
 
 def check_output(out: Path, targets: Sequence[str]) -> None:

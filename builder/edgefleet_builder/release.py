@@ -32,6 +32,7 @@ from edgefleet_ota.release import Artifact, read_release
 from edgefleet_targets.chat.spec import GENERATION
 from edgefleet_targets.profiles import Target, find_target
 from edgefleet_targets.programs import MAIN
+from edgefleet_targets.speech.spec import TRANSCRIPTION
 
 if TYPE_CHECKING:
     from edgefleet_builder.cluster import Cluster
@@ -67,12 +68,14 @@ def build(
     _check_places(place or {}, profiles, ray)
     output.check_output(folder, list(profiles))
     experiment = open_experiment(mlflow) if mlflow else None  # Before the work, as it may fail.
-    if (spec := read_spec(Path(spec_path))).task == GENERATION:
+    if (spec := read_spec(Path(spec_path))).task in (GENERATION, TRANSCRIPTION):
         if ray:
-            raise InputError("A generator is built on this machine. Build without --ray.")
+            raise InputError(
+                f"A model for {spec.task} is built on this machine. Build without --ray."
+            )
         found = _earlier_artifacts(spec, Path(previous) if previous else None, folder)
         reporter = Progress(progress)
-        report, origin = _build_generator(
+        report, origin = _build_writer(
             spec, Path(spec_path), profiles, found, folder, reporter, rebuild=rebuild
         )
         if experiment:
@@ -124,7 +127,7 @@ def build(
     return report
 
 
-def _build_generator(
+def _build_writer(
     spec: Spec,
     path: Path,
     profiles: Mapping[str, Target],
@@ -134,10 +137,13 @@ def _build_generator(
     *,
     rebuild: bool,
 ) -> tuple[Report, Origin]:
+    """Builds a model that writes text, and so is no single pass over tensors."""
     from edgefleet_builder.generation.building import build_generator
+    from edgefleet_builder.transcription.building import build_transcriber
 
+    make = build_generator if spec.task == GENERATION else build_transcriber
     with output.staging(out) as stage:
-        report, sheet, origin = build_generator(
+        report, sheet, origin = make(
             spec, path, list(profiles.values()), earlier, stage, progress, rebuild=rebuild
         )
         (stage / REPORT_FILE).write_bytes(encode_readably(report))

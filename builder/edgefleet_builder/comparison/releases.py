@@ -64,6 +64,11 @@ def compare_releases(
         return []
     if artifacts[0].manifest.pipeline.chat:
         return [_compare_recorded(read_release(it).values(), artifacts) for it in folders]
+    if artifacts[0].manifest.pipeline.speech:
+        from edgefleet_builder.transcription.comparing import compare_transcribers
+
+        olds = (list(read_release(it).values()) for it in folders)
+        return [compare_transcribers(Path(spec), it, artifacts, Progress(progress)) for it in olds]
     with tempfile.TemporaryDirectory(prefix="edgefleet-") as scratch:
         chain = open_chain(
             Path(spec), Path(scratch), Progress(progress), allow_pickle=allow_pickle, fetch=fetch

@@ -15,6 +15,7 @@ from edgefleet_builder.importing.adapting import open_adapted
 from edgefleet_builder.importing.config import (
     check_checkpoint,
     folder_with_config,
+    is_whisper,
     read_config,
     writes_text,
 )
@@ -37,6 +38,10 @@ class Found(NamedTuple):
     @property
     def is_language_model(self) -> bool:
         return self.kind == "gguf" or (self.kind == "transformers" and writes_text(self.path))
+
+    @property
+    def is_transcriber(self) -> bool:
+        return self.kind == "transformers" and is_whisper(self.path)
 
 
 def find_source(written: str, folder: Path, progress: Progress) -> Found:
@@ -74,6 +79,8 @@ def import_source(
         raise InputError(
             f'{location} is a language model. It runs alone, with task = "generation".'
         )
+    if found.is_transcriber:
+        raise InputError(f'{location} is Whisper. It runs alone, with task = "transcription".')
     config = read_config(root or (path if path.is_dir() else None), path)
     if kind == "transformers":
         check_checkpoint(path, location)

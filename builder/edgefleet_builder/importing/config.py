@@ -73,8 +73,16 @@ def read_config(root: Path | None, model: Path) -> ModelConfig:
 
 
 def writes_text(folder: Path) -> bool:
+    return _architecture_in(folder).endswith("ForCausalLM")
+
+
+def is_whisper(folder: Path) -> bool:
+    return _architecture_in(folder) == "WhisperForConditionalGeneration"
+
+
+def _architecture_in(folder: Path) -> str:
     config = read_document(file) if (file := folder / "config.json").is_file() else {}
-    return isinstance(config, dict) and architecture_of(config).endswith("ForCausalLM")
+    return architecture_of(config) if isinstance(config, dict) else ""
 
 
 def check_checkpoint(folder: Path, name: str) -> None:

@@ -11,6 +11,7 @@ from edgefleet_builder.errors import one_line
 from edgefleet_builder.importing.config import (
     CONFIG_FILES,
     check_checkpoint,
+    is_whisper,
     read_config,
     writes_text,
 )
@@ -60,7 +61,7 @@ def _from_hub(address: str) -> Fetched:
                 snapshot_download(repository, revision=info.sha, allow_patterns=_CONFIG_PATTERNS)
             )
             read_config(described, folder := (described / name).parent)
-            if not writes_text(folder):
+            if not (writes_text(folder) or is_whisper(folder)):
                 check_checkpoint(folder, address)
         root = snapshot_download(
             repository, revision=info.sha, allow_patterns=_download_patterns(name)

@@ -13,6 +13,7 @@ from edgefleet_ota.formats import NAME_PATTERN, NAME_RULE
 from edgefleet_ota.manifest import AGENT
 from edgefleet_targets.chat.spec import GENERATION, Concurrency, Context, Sampling
 from edgefleet_targets.pipeline_spec import Side
+from edgefleet_targets.speech.spec import TRANSCRIPTION, Prompt
 from edgefleet_targets.tasks import TASKS
 
 FORMAT = 1
@@ -49,6 +50,11 @@ class Generation(Sampling, frozen=True, kw_only=True):
     concurrency: Concurrency = 1
     system: str | None = None
     template: str | None = None  # A file, in place of the model's own.
+
+
+class Transcription(msgspec.Struct, frozen=True):
+    language: str | None = None
+    prompt: Prompt | None = None
 
 
 class Data(msgspec.Struct, frozen=True):
@@ -98,6 +104,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     rows: dict[str, Any] | None = None  # Likewise.
     text: Text | None = None
     generation: Generation | None = None
+    transcription: Transcription | None = None
     output: Output = Output()
     data: Data = Data()
     budget: Budget = Budget()
@@ -125,8 +132,9 @@ def read_spec(path: Path) -> Spec:
     task = spec.task.strip().lower()
     if task not in (known := TASKS.names()):
         raise InputError(f"{path}: the task {task!r} is not supported. {suggestion(task, known)}")
-    if spec.generation and task != GENERATION:
-        raise InputError(f'{path}: [generation] is only for task = "{GENERATION}".')
+    for own in (GENERATION, TRANSCRIPTION):
+        if getattr(spec, own) and task != own:
+            raise InputError(f'{path}: [{own}] is only for task = "{own}".')
     return msgspec.structs.replace(spec, task=task)
 
 

@@ -32,6 +32,7 @@ from edgefleet_builder.tasks import Draft, build_task, recognise_task
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import as_toml
 from edgefleet_targets.chat.spec import GENERATION
+from edgefleet_targets.speech.spec import TRANSCRIPTION
 from edgefleet_targets.tasks import TASKS
 
 UNKNOWN_SIDE = 224
@@ -62,10 +63,16 @@ def write_draft(
     if path.exists():
         raise InputError(f"{path} already exists. Name another file with --out.")
     written, reporter = str(model), Progress(progress)
-    if (model_file := find_source(written, Path(), reporter)).is_language_model:
+    model_file = find_source(written, Path(), reporter)
+    named = {"name": _name(written), "source": _source(written, path)}
+    if model_file.is_transcriber:
+        from edgefleet_builder.transcription.draft import render_transcriber
+
+        _write(path, render_transcriber(_template("transcriber"), model_file, named, data, path))
+        return DraftResult(TRANSCRIPTION, ())
+    if model_file.is_language_model:
         from edgefleet_builder.generation.draft import render_draft
 
-        named = {"name": _name(written), "source": _source(written, path)}
         _write(path, render_draft(_template("generator"), model_file, named, data, path, reporter))
         return DraftResult(GENERATION, ())
     source = import_source(written, Path(), reporter, allow_pickle=allow_pickle)
