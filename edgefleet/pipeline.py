@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from PIL import Image
 
 from edgefleet_common.durable import AnyPath
@@ -15,6 +16,7 @@ from edgefleet_targets.inputs.arrays import Arrays
 from edgefleet_targets.pipeline_spec import Execution
 from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.programs import Program
+from edgefleet_targets.speech.spec import Recording, Transcript
 from edgefleet_targets.tasks import Prediction, Predictions
 from edgefleet_targets.tensors import Tensors
 
@@ -84,6 +86,15 @@ class Pipeline:
             raise InputError(f"{self.manifest.name} is not a generator.")
         request = model.input.decode(given)
         return model.generate(request, model.input.tokens(request))
+
+    def transcribe(
+        self, sound: Arrays, *, language: str | None = None, prompt: str | None = None
+    ) -> Transcript:
+        """What is said in a sound's file or samples, with the times of its phrases."""
+        if not self.manifest.pipeline.speech:
+            raise InputError(f"{self.manifest.name} is not a transcriber.")
+        answer = self.program.predict(Recording(sound, language, prompt))
+        return msgspec.convert(self.program.main.task.reply(answer), Transcript)
 
     def draw(
         self, given: Arrays | str, answer: Predictions, pixel_format: str = "rgb"

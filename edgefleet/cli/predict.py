@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -85,7 +86,13 @@ def run(
         for row in _rows(pipeline.program, f"{file}:{line}" if line else file, found, fields)
     )
     columns = ("File", *task.columns, *map(printable, fields))
-    return emit(documents, as_json, lambda: print_table(columns, rows))
+    show = partial(_show_texts, answers) if spec.speech else partial(print_table, columns, rows)
+    return emit(documents, as_json, show)
+
+
+def _show_texts(answers: dict[tuple[str, int | None], list[Prediction]]) -> None:
+    for (file, _), (it,) in answers.items():
+        out.print(printable(f"{file}: " * (len(answers) > 1) + it.label), soft_wrap=True)
 
 
 def _chat(pipeline: "Pipeline", files: list[str], draw: Path | None, as_json: bool) -> None:

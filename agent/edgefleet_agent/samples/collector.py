@@ -30,6 +30,7 @@ from edgefleet_ota.messages import CaptureStatus, Installed
 from edgefleet_ota.samples import MAX_INPUT_BYTES, MAX_PREDICTIONS, Answer, OtherAnswer, Sample
 from edgefleet_ota.settings.capture import DISAGREE, FLAGGED, Capture, Rule
 from edgefleet_targets.chat.spec import CHAT
+from edgefleet_targets.speech.spec import SPEECH
 from edgefleet_targets.tasks import Prediction
 
 log = logging.getLogger(__name__)
@@ -225,8 +226,8 @@ class Collector:
         if self._store.about(model, sample_id(served.reply.id)):  # No digest finds a raw frame.
             raise NotKeptError("Another rule has already kept it.")
         release = self._releases.get(model, served.reply.installed)
-        if release.input_kind == CHAT:
-            progress.problem = "Chats are never kept."
+        if release.input_kind in (CHAT, SPEECH):
+            progress.problem = "Chats and speech are never kept."
             raise NotKeptError(progress.problem)
         predictions = _predictions(served.predictions)
         gist = _gist(served, wanted.other, truth)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edgefleet_agent.samples.inspector import Inspector, Look, Looked
 from edgefleet_agent.serving.call import Served
-from edgefleet_agent.serving.wire import Chat, Infer
+from edgefleet_agent.serving.wire import Chat, Infer, Transcribe
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.samples import MAX_INPUT_BYTES
 from edgefleet_ota.summary import look_bin
@@ -33,7 +33,7 @@ class SampleFile(NamedTuple):
 def as_file(served: Served, kind: str, inspector: Inspector, others: Sequence[bytes]) -> SampleFile:
     """`others` are the fingerprints of the samples that it may repeat."""
     request = served.request
-    assert not isinstance(request, Infer | Chat)
+    assert not isinstance(request, Infer | Chat | Transcribe)
     if kind == PICTURES:
         looked, jpeg = inspector.ask(Look(request, b"".join(others)), Looked, served.data)
         file = SampleFile(jpeg or bytes(served.data), looked.suffix, looked.fingerprint)

@@ -118,7 +118,14 @@ class Chat(msgspec.Struct, frozen=True, tag=True):
     with_predictions: bool = False
 
 
-Request = RawFrame | File | Infer | Chat
+class Transcribe(msgspec.Struct, frozen=True, tag=True):
+    """As `File`, with what the caller knows of the speech."""
+
+    language: str | None = None
+    prompt: str | None = None
+
+
+Request = RawFrame | File | Infer | Chat | Transcribe
 
 
 def with_predictions(request: Request) -> Request:

@@ -39,6 +39,7 @@ from edgefleet_agent.serving.wire import (
     Request,
     Stage,
     Started,
+    Transcribe,
     receive,
     send,
 )
@@ -51,6 +52,7 @@ from edgefleet_ota.manifest import manifest_path, parse_manifest
 from edgefleet_ota.release import Artifact
 from edgefleet_targets.preprocess.frames import frame_from_buffer
 from edgefleet_targets.programs import CancelledError, Item, Program, Session, Stream
+from edgefleet_targets.speech.spec import Recording
 from edgefleet_targets.tasks import NotFiniteError, Prediction, Predictions, require_finite
 from edgefleet_targets.tasks.regression import Regression
 from edgefleet_targets.tensors import Tensors
@@ -175,7 +177,7 @@ class _Model:
         takes = spec.image, spec.audio, spec.rows
         values = tuple(task.usual) if isinstance(task, Regression) else ()
         contract = Contract(v2.signature(spec), spec.task, spec.input_kind, labels, *takes, values)
-        can_cancel, can_tune = bool(program.steps or spec.audio or spec.chat), task.has_classes
+        can_cancel = bool(program.steps or spec.audio or spec.chat or spec.speech)
         may_rewrite = any(it.may_rewrite for it in program.steps)
         return Loaded(
             self._execution,
@@ -183,7 +185,7 @@ class _Model:
             contract,
             usual,
             can_cancel,
-            can_tune,
+            task.has_classes,
             may_rewrite,
             program.has_tiles,
             task.has_boxes,
@@ -259,7 +261,7 @@ class _Model:
             model_ms -= item.tuning_seconds * 1000
             own = predictions if item.untuned is None else item.untuned
             apart = None if reply is own else msgspec.json.encode(own)
-            windows = len(item.prepared.windows) or 1  # A limit is for one, as in a batch.
+            windows = item.prepared.window_count  # A limit is for one, as in a batch.
             answer = Answer(
                 prepare_ms,
                 model_ms / windows,
@@ -289,7 +291,11 @@ class _Model:
             )
             return program.read(frame._replace(yuv=request.yuv))
         with _reading(self._link):
-            return program.read(data)
+            if not isinstance(request, Transcribe):
+                return program.read(data)
+            if not program.main.spec.speech:
+                raise InputError("This model transcribes nothing. See /v1/models.")
+            return program.read(Recording(data, request.language, request.prompt))
 
     def _compare(self, compare: Compare, data: memoryview) -> Answer:
         assert self._comparer is not None

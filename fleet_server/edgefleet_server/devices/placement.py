@@ -163,13 +163,18 @@ class Placer:
         return {kind: sorted(watts)[len(watts) // 2] for kind, watts in readings.items()}
 
 
+_EXTRAS = {  # By the features that are missing.
+    TEXT: "extra `text`",
+    SOUND: "extra `audio`, and an agent that takes sound",
+    f"{SOUND}, {TEXT}": "extras `audio` and `text`",
+}
+
+
 def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     found, profile = device.hello.capabilities, artifact.profile
     if missing := missing_features(artifact.requires, device.hello.features):
-        if missing == TEXT:
-            return "needs Edgefleet's extra `text`"
-        if missing == SOUND:
-            return "needs Edgefleet's extra `audio`, and an agent that takes sound"
+        if extra := _EXTRAS.get(missing):
+            return f"needs Edgefleet's {extra}"
         if missing == CODE:
             return "has Python steps, which need allow_code = true in the device's own agent.toml"
         if missing.startswith(PLUGIN_FEATURES):

@@ -12,6 +12,7 @@ from edgefleet_agent.api.admission import Admission
 from edgefleet_agent.api.open_ai.chat import ChatCompletion
 from edgefleet_agent.api.open_ai.embeddings import Embeddings
 from edgefleet_agent.api.open_ai.models import Models
+from edgefleet_agent.api.open_ai.transcriptions import Transcriptions
 from edgefleet_agent.api.routes import DeviceView
 
 
@@ -23,6 +24,9 @@ def routes(device: DeviceView, admission: Admission) -> list[Route]:
 
     return [
         Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route(
+            "/v1/audio/transcriptions", Transcriptions(models, admission).create, methods=["POST"]
+        ),
         Route("/v1/models", models.list),
         Route("/v1/models/{name}", models.retrieve),
         Route("/v1/embeddings", Embeddings(models, admission).create, methods=["POST"]),
