@@ -14,7 +14,7 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
-from benchmarks import mistake_chats, mistake_rows, spoken_digits
+from benchmarks import mistake_chats, mistake_rows, mistake_speech, spoken_digits
 from benchmarks.poses import TASKS, rearranged, with_keypoints
 from benchmarks.resnet import photos
 from edgefleet import Preprocessor
@@ -242,6 +242,10 @@ def power(folder):
 
 def smol(folder):
     return Family("smol", *mistake_chats.smol(folder))
+
+
+def whisper(folder):
+    return Family("whisper", *mistake_speech.whisper(folder))
 
 
 def faults(folder):

@@ -36,6 +36,7 @@ FAMILIES = (
     "deeplab",
     "instances",
     "smol",
+    "whisper",
 )
 CLOCK = ("--soak", "5s", "--wait", "--timeout", "10m")
 GOOD = "1"
