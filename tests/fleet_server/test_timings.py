@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from edgefleet_agent.decisions import lifecycle
+from edgefleet_agent.decisions import install, lifecycle
 from edgefleet_ota.messages import Problem, Resources
 from edgefleet_ota.timing import Figure, Timing
 from edgefleet_server.devices import timings
@@ -15,7 +15,7 @@ from edgefleet_server.domain.plan import Plan
 from edgefleet_server.domain.states import Step
 from edgefleet_server.domain.stats import Stats
 from edgefleet_server.queries import timing_views
-from edgefleet_server.rollouts import driver, restoring
+from edgefleet_server.rollouts import driver, moves, restoring
 from edgefleet_server.rollouts.gates import traffic
 from edgefleet_server.rollouts.gates.cohort import Cohort, Observed, ReleaseFacts
 from edgefleet_server.store.tables.devices import Device
@@ -81,10 +81,15 @@ def hardware(tmp_path_factory):
 
 class TimingDevice(paper_fleet.PaperDevice):
     asked = None
-    fails_on_float = False
+    fails_on_float = is_idle = False
 
     def work(self):
         model = self.model
+        if self.is_idle and model.wants_better_artifact:  # Without callers, its trial never ends.
+            proving = lifecycle.step(model, lifecycle.Event.FETCHED)
+            self.model = lifecycle.switched(proving, install.candidates(model)[0], None)
+        if self.is_idle:
+            return
         if self.fails_on_float and model and model.wants_better_artifact:
             self.model = lifecycle.failed(model, Problem("wrong_answers", "It answers wrongly."))
         super().work()
@@ -117,8 +122,17 @@ class Fleet(PaperFleet):
         asked = self.devices[name].asked
         with self.fleet.write() as work:
             timings.take(work, name, report(times, asked.number, asked.version, **more))
-        driver.act_on_timings(self.fleet)
         self.settle()
+
+    def step(self):
+        driver.act_on_timings(self.fleet)
+        super().settle()
+        return self.on_float()
+
+    def settle(self):
+        super().settle()
+        for _ in range(4):
+            self.step()
 
     def on_float(self):
         current = {name: it.model and it.model.current for name, it in self.devices.items()}
@@ -206,22 +220,60 @@ def test_a_report_that_nobody_asked_for_counts_for_nothing(fleet):
     assert (fleet.on_float(), fleet.asked()) == ("a", "b")
 
 
-@pytest.mark.parametrize(("failing", "expected"), [("a", "bcd"), ("c", "abde"), ("cd", "ab")])
+@pytest.mark.parametrize(("failing", "expected"), [("a", ""), ("c", "abde"), ("cd", "ab")])
 def test_a_winner_that_fails_on_a_timer_or_on_two_others_goes_to_no_more(fleet, failing, expected):
     fleet.add("abcd")
     fleet.roll_out("1")
     for name in failing:
         fleet.devices[name].fails_on_float = True
-    if failing == "a":  # It is heard of only after the others have moved.
-        fleet.disconnect("a")
     fleet.answer("a", FLOAT_WINS)
     fleet.answer("b", FLOAT_WINS)
-    fleet.connect("a")
-    fleet.settle()
     fleet.add("e")
     fleet.settle()
     assert (fleet.on_float(), fleet.serving()["e"]) == (expected, "1")
     assert ("has failed" in fleet.verdict()) is ("e" not in expected)
+
+
+def test_devices_move_in_steps_that_grow_as_trials_end(fleet, monkeypatch):
+    fleet.add("abcdefghi")
+    fleet.roll_out("1")
+    for it in fleet.devices.values():
+        it.is_idle = True
+    fleet.disconnect("c")
+    fleet.answer("a", FLOAT_WINS)
+    fleet.answer("b", FLOAT_WINS)
+    assert fleet.on_float() == "a"
+    fleet.devices["a"].is_idle = False
+    fleet.devices["a"].work()
+    fleet.settle()
+    assert fleet.on_float() == "abd"
+    fleet.disconnect("d")  # The winner may have brought it down.
+    monkeypatch.setattr(moves, "AWAITED_SECONDS", -1)
+    assert [fleet.step(), fleet.step()] == ["abdef", "abdefghi"]
+    fleet.connect("c")
+    fleet.settle()
+    assert fleet.on_float() == "abcdefghi"
+
+
+def test_a_pin_on_the_release_that_it_serves_keeps_its_artifact(fleet):
+    fleet.add("abc")
+    fleet.roll_out("1")
+    fleet.pin("c")
+    fleet.answer("a", FLOAT_WINS)
+    fleet.answer("b", FLOAT_WINS)
+    fleet.pin("c", "1")
+    fleet.settle()
+    assert fleet.on_float() == "ab"
+    assert fleet.sql("SELECT DISTINCT state FROM rollout") == [("completed",)]
+
+
+def test_a_withdrawal_calls_off_a_timing(fleet):
+    fleet.add("a")
+    fleet.roll_out("1")
+    assert fleet.devices["a"].asked
+    fleet.withdraw("1")
+    fleet.settle()
+    assert (fleet.devices["a"].asked, fleet.serving()) == (None, {"a": "1"})
 
 
 def test_a_pin_calls_off_a_move_and_a_timing_until_it_is_lifted(fleet):

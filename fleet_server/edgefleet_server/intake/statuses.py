@@ -15,7 +15,7 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.governance import audit
 from edgefleet_server.intake import clones, enrolment, telemetry
 from edgefleet_server.monitoring import device_alerts
-from edgefleet_server.rollouts import audience, reconciler, sweeps
+from edgefleet_server.rollouts import audience, moves, reconciler, sweeps
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.trust import renewal, repository
 
@@ -133,7 +133,7 @@ def _take(work: Work, device: Device, status: Status) -> None:
         models = {*before.models, *status.models}
         changed = {it for it in models if before.models.get(it) != status.models.get(it)}
         if before.connection != status.connection:  # It must not be sent an outdated order.
-            changed.update(sweeps.under_way(work))
+            changed.update(sweeps.under_way(work), moves.missed(work, status))
         for model in sorted(changed):
             reconciler.reconcile(work, device, model)
     if before and (before.serial, before.models) == (status.serial, status.models):

@@ -10,7 +10,7 @@ from edgefleet_server.batches import AIM_SECONDS
 from edgefleet_server.devices import timings
 from edgefleet_server.domain.states import State, Step
 from edgefleet_server.fleet import Fleet, Work
-from edgefleet_server.rollouts import pacing, progress, sweeps
+from edgefleet_server.rollouts import moves, pacing, progress, sweeps
 from edgefleet_server.rollouts.judge import Action
 from edgefleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
@@ -72,14 +72,16 @@ def sweep_once(fleet: Fleet) -> Sweep | None:
 
 
 def act_on_timings(fleet: Fleet) -> None:
-    """Reconciles a model's devices once a timing has come, or has been awaited for too long."""
+    """Reconciles a model's devices once a timing or a step of a move has ended."""
     with fleet.read() as work:
-        if not timings.newly_ended(work):
+        if not (timings.newly_ended(work) or moves.ended_steps(work)):
             return
     with fleet.write() as work:
         for row in (rows := timings.newly_ended(work)):
             row.is_open = False
-        for model in sorted({it.model for it in rows}):
+        for step in (steps := moves.ended_steps(work)):
+            moves.begin_next(work, step)
+        for model in sorted({it.model for it in rows} | {it.model for it in steps}):
             sweeps.begin(work, model)
 
 

@@ -68,7 +68,14 @@ def end_shadowing(work: Work, situation: Situation, intent: Intent) -> None:
 
 def _install(work: Work, situation: Situation, rollout: Rollout, member: Member) -> None:
     device, plan = situation.device, rollout.plan
-    choices = place(work, device, rollout.model, rollout.version, rollout).choices
+    placement = place(work, device, rollout.model, rollout.version, rollout)
+    choices, now = placement.choices, device.serving(rollout.model)
+    # A pin on the release that it serves changes nothing, whatever a timing has found since.
+    if rollout.is_pin and now and now.manifest in {it.manifest for it in placement.suited}:
+        intent = assignments.intent_of(work, device, rollout.model)
+        given = (it for it in (intent.order.choices if intent else ()) if it.target == now.target)
+        own = Choice(now.target, now.manifest, next((it.threads for it in given), 0))
+        choices = (own, *(it for it in choices if it.manifest != now.manifest))[:MAX_CHOICES]
     join_last_wave_if_skipped(member, rollout)
     member.target, member.compared, member.ordered = choices[0].target, None, True
     note_before(member, device.serving(rollout.model), rollout.version)

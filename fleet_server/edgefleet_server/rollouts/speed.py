@@ -1,7 +1,8 @@
 """Has the first devices of each kind of hardware time a release, and gives the winner to the rest.
 
 While a rollout is open, the winner goes only to devices that it has yet to update. They form a
-cohort of their own, which the gates judge like any other. The others move once it has completed.
+cohort of their own, which the gates judge like any other. The others move once it has completed,
+in the steps of `moves`.
 """
 
 from edgefleet_ota.assignment import Choice, Order, TimingRequest
@@ -13,7 +14,7 @@ from edgefleet_server.domain import fastest
 from edgefleet_server.domain.fastest import Option
 from edgefleet_server.domain.states import OPEN, State, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts import windows
+from edgefleet_server.rollouts import moves, windows
 from edgefleet_server.rollouts.history import place
 from edgefleet_server.rollouts.rule import DesiredRelease
 from edgefleet_server.rollouts.situation import Situation
@@ -33,7 +34,7 @@ def follow(work: Work, situation: Situation, desired: DesiredRelease | None) -> 
         _note_refusal(work, situation, intent.order, rollout)
     serving = _settled_on(situation, intent, rollout) if intent and rollout else None
     if not (intent and rollout and serving):
-        if intent and intent.timing and situation.is_pinned:
+        if intent and intent.timing and _must_not_time(situation, intent.timing):
             intent.timing = None
             assignments.advance(work, device)
         return
@@ -129,6 +130,10 @@ def _settled_on(situation: Situation, intent: Intent, rollout: Rollout) -> Insta
     return serving if hello.resources and not hello.capabilities.stand_in else None
 
 
+def _must_not_time(situation: Situation, asked: TimingRequest) -> bool:
+    return situation.is_pinned or not situation.is_allowed or situation.is_taken_back(asked.version)
+
+
 def _may_be_asked(work: Work, situation: Situation, rollout: Rollout) -> bool:
     device, plan = situation.device, rollout.plan
     if not situation.online:
@@ -165,6 +170,7 @@ def _ask_if_needed(
 def _move_if_faster(
     work: Work, device: Device, intent: Intent, placement: Placement, rows: list[DeviceTiming]
 ) -> None:
+    model, version = intent.model, intent.order.version or ""
     now, best, reports = intent.order.choices[0], placement.choices[0], timings.reports_in(rows)
     resources = device.hello.resources
     if best == now or (best.target != now.target and resources and resources.metered):
@@ -173,7 +179,12 @@ def _move_if_faster(
         it.device == device.id and it.found in reports for it in rows
     )
     to, left = (Option(it.target, it.threads) for it in (best, now))
-    if fastest.may_move(reports, to, left, is_own=is_own):
+    if not fastest.may_move(reports, to, left, is_own=is_own):
+        return
+    # Other threads need no download, and give the same answers.
+    if best.manifest == now.manifest or moves.take_turn(
+        work, device, model, version, best.manifest
+    ):
         # What it serves stays on offer, to go back to.
         stays = [now] if now.manifest != best.manifest else []
         others = [it for it in placement.choices[1:] if it.manifest != now.manifest]

@@ -163,6 +163,19 @@ class DeviceTiming(Table, table=True):
     is_open: bool = Field(default=True, index=True)
 
 
+class MoveStep(Table, table=True):
+    """The devices of one kind that are moving to a timing's winner."""
+
+    model: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    kind: str = Field(primary_key=True)
+    winner: str = ""  # Its manifest.
+    room: int = 1
+    moving: dict[str, str] = document(dict[str, str], default_factory=dict)  # To which manifest.
+    joined: float = 0  # When the last of them did.
+    is_awaited: bool = False  # A device has found no room in it.
+
+
 class DeviceVersion(Table, table=True):
     """What a device's status and intent say of one model, in a form that SQL can count."""
 
