@@ -63,7 +63,7 @@ def staging(out: Path) -> Iterator[Path]:
             out.rmdir()
 
 
-def install(stage: Path, out: Path, targets: Sequence[str]) -> None:
+def install(stage: Path, out: Path, targets: Sequence[str], *, keeps_reserve: bool = False) -> None:
     """Moves the staged files into `out`.
 
     Artifacts of this release for other targets stay, and those of any other release are removed. If
@@ -77,7 +77,7 @@ def install(stage: Path, out: Path, targets: Sequence[str]) -> None:
                 (out / name).rename(old / name)
         kept = map(_identity, artifacts_in(out / RESERVE_FOLDER).values())
         is_outdated = (stage / RESERVE_FOLDER).exists() or _identity(new) not in kept
-        if is_outdated and (out / RESERVE_FOLDER).exists():
+        if (is_outdated or not keeps_reserve) and (out / RESERVE_FOLDER).exists():
             (out / RESERVE_FOLDER).rename(old / RESERVE_FOLDER)
     for entry in entries:
         entry.replace(out / entry.name)

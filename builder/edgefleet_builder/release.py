@@ -120,7 +120,8 @@ def build(
             program.sheet(rebuild=rebuild) if program else sample_sheet(job, stage, rebuild=rebuild)
         )
         (stage / REPORT_PAGE).write_text(render_page(report, sheet), "utf-8")
-        output.install(stage, folder, list(profiles))
+        keeps_reserve = reserve.is_allowed(chain.models.values())
+        output.install(stage, folder, list(profiles), keeps_reserve=keeps_reserve)
     if experiment:
         job.progress.say("logging to MLflow")
         experiment.log(report, job.source.origin, folder)

@@ -15,10 +15,18 @@ from edgefleet_builder.report import ArtifactReport, Report
 from edgefleet_ota.release import RESERVE_FOLDER
 from edgefleet_targets.profiles import RESERVE, Target, reserve_target
 
+MOST_BYTES = 128 * 10**6  # Devices download it only to time it, and again for each release.
+
+
+def is_allowed(jobs: Collection[Job]) -> bool:
+    """With `min_speedup`, the user has found the source too slow."""
+    is_wanted = all(job.spec.reserve and not job.spec.budget.min_speedup for job in jobs)
+    return is_wanted and sum(job.source.size for job in jobs) <= MOST_BYTES
+
 
 def targets(jobs: Collection[Job], wanted: Sequence[Target]) -> list[Target]:
     """The reserve's target, unless the source is among those wanted or nothing else is."""
-    if any(job.spec.budget.min_speedup for job in jobs):  # The user has found the source too slow.
+    if not is_allowed(jobs):
         return []
     has_source = any(it.name in ("cpu", RESERVE) for it in wanted)
     is_changed = any(changes_numbers(job, it) for job in jobs for it in wanted)

@@ -59,7 +59,8 @@ def show_report(report: Report, folder: Path) -> None:
     if report.reserve_bytes:
         lines.append(
             f"The source ({size(report.reserve_bytes)}) is in the release as its reserve. "
-            "Only hardware on which it proves faster gets it."
+            "It is published too, and devices download it to time it. To leave it out, write "
+            "reserve = false in the spec."
         )
     out.print("", *map(printable, lines), sep="\n")
     out.print(printable(f"Methods, plots and details: {folder / 'report.html'}"))

@@ -74,6 +74,19 @@ def test_the_source_goes_with_a_quantised_artifact_as_its_reserve(tmp_path, site
     assert not (out / ".reserve").exists()
 
 
+@pytest.mark.slow
+def test_a_source_that_is_large_or_private_is_no_reserve(tmp_path, monkeypatch):
+    def has_reserve(**changes):
+        report = build(classifier_project(tmp_path, **changes), ["arm-cpu"], tmp_path / "out")
+        assert (tmp_path / "out/.reserve").exists() == bool(report.reserve_bytes)
+        return bool(report.reserve_bytes)
+
+    skip_timing(monkeypatch)
+    assert [has_reserve(), has_reserve(reserve=False)] == [True, False]
+    monkeypatch.setattr("edgefleet_builder.reserve.MOST_BYTES", 1000)
+    assert not has_reserve()
+
+
 def test_a_damaged_cache_is_built_again(tmp_path, cache):
     spec = classifier_project(tmp_path)
     searched(spec, tmp_path / "a")
