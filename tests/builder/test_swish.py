@@ -16,7 +16,7 @@ from edgefleet_targets.profiles import find_target
 from edgefleet_targets.runtimes import _native
 from tests.builder.devices import error_against_this_machine, on_emulated_arm, on_old_runtimes
 from tests.builder.environments import new_cache
-from tests.builder.models import SIDE, Graph, as_input, classifier_project
+from tests.builder.models import SIDE, Graph, as_input, classifier_project, write_spec
 
 TARGETS = ["x86-cpu", "arm-cpu", "jetson"]
 
@@ -106,6 +106,30 @@ def test_the_oldest_runtime_has_the_kernel_too(require, release):
 def test_so_has_aarch64(require, release, tmp_path):
     (result,) = on_emulated_arm(require, release, ["arm-cpu"], tmp_path).values()
     assert error_against_this_machine(release, "arm-cpu", result) < 0.03
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_dead_channels_shared_weights_and_a_swish_that_is_an_output(tmp_path, axes):
+    g, kernel, shape = Graph(), [3] * axes, [4, *[round(400 ** (1 / axes))] * axes]
+
+    def layer(name, x, weight, channels, **attributes):
+        bias = g.random.uniform(-0.2, 0.2, channels)
+        y = g.add("Conv", name, x, weight, bias, pads=[1] * 2 * axes, **attributes)
+        return g.add("Mul", f"{name}.swish", g.add("Sigmoid", f"{name}.gate", y), y)
+
+    first = layer("first", "x", (g.weights(8, 4, *kernel).T * (np.arange(8) > 1)).T, 8)
+    x = layer("depthwise", first, g.weights(8, 1, *kernel), 8, group=8)
+    shared = g.constant(g.weights(8, 8, *kernel))
+    x = layer("again", layer("once", x, shared, 8), shared, 8)
+    wide = ["n", 8, *shape[1:]]
+    onnx.save(g.model({"x": ["n", *shape]}, {x: wide, first: wide}), tmp_path / "model.onnx")
+    samples = g.random.randn(26, *shape).astype("f")
+    np.save(tmp_path / "data.npy", samples[2:])
+    spec = write_spec(tmp_path / "model.toml", task="tensor", data={"calibration": "data.npy"})
+    job, given = open_job(spec, tmp_path, Progress(None)), {"x": samples[:2]}
+    built = open_backend(job, find_target("x86-cpu")).make(Recipe("int8"), job.new_folder())
+    got = built.open(job, threads=2)[0].infer(given)
+    assert max(error(got[name], it) for name, it in job.reference.infer(given).items()) < 0.1
 
 
 @pytest.mark.parametrize("name", ["qualcomm-npu", "rockchip-npu"])

@@ -17,6 +17,7 @@ from edgefleet_builder.backends.onnx_runtime.weights import (
     prepare_packing,
     prepare_weights,
     recipe_options_for,
+    unshare_weights,
 )
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.graph.layers import Layer
@@ -107,6 +108,8 @@ class OnnxBackend(Backend):
         if not (layers := recipe.quantised(graph.layers)):
             return model
         ranges = dict(graph.ranges(recipe.calibration))
+        if self.target.processor == "cpu" and not recipe.seven_bits:
+            unshare_weights(model, layers)
         narrow = qdq.saturating(model) if recipe.seven_bits else set()
         for levels, is_narrow in ((LEVELS, False), (qdq.NARROW_LEVELS, True)):
             some = [it for it in layers if (it.name in narrow) == is_narrow]

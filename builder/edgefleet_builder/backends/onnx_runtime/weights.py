@@ -76,6 +76,19 @@ def prepare_weights(
         store(weights[node.input[1]], avoid_bias_overflow(weight, bias, ranges[node.input[0]]))
 
 
+def unshare_weights(model: onnx.ModelProto, layers: Sequence[Layer]) -> None:
+    """Gives each of these layers weights of its own, as the heads of a detector may share them.
+
+    ONNX Runtime cannot load shared 8-bit weights where it must keep products from saturating.
+    """
+    weights, names, seen = weights_of(model), {layer.name for layer in layers}, set[str]()
+    for node in (it for it in model.graph.node if it.name in names and len(it.input) > 1):
+        if (name := node.input[1]) in seen and name in weights:
+            (own := model.graph.initializer.add()).CopyFrom(weights[name])
+            node.input[1] = own.name = f"{node.output[0]}~w"
+        seen.add(name)
+
+
 def prepare_packing(model: onnx.ModelProto, graph: FloatGraph, recipe: Recipe) -> None:
     """Corrects the float layers whose weights will be stored in 8 bits, as if quantised."""
     if recipe.pack_floats and recipe.correct_bias:
