@@ -194,6 +194,15 @@ class _Search:
             manifest = replace(manifest, scores=scores, usual_looks=looks)
         path.write_bytes(encode_manifest(manifest))
 
+    def _luck(self, tradeoff: Tradeoff) -> Iterator[str]:
+        """The evaluation data has chosen among the models that were fast enough."""
+        fast = [it for it in tradeoff.points if (it.best_speedup or 0) >= self._wanted]
+        if failed := sum(it.drop > self._budget for it in fast):
+            yield (
+                f"The same evaluation data had turned down {failed} other model{'s' * (failed > 1)}"
+                ", so a narrow pass may be luck."
+            )
+
     def _judged(
         self, artifact: ArtifactReport, best: _Attempt, tradeoff: Tradeoff, notes: Sequence[str]
     ) -> ArtifactReport:
@@ -203,7 +212,7 @@ class _Search:
             point = best.points[artifact.target]
             said = f"It is {speed_text(point)} as the source"
             said += f", with {point.model}." if best.candidate.changes else "."
-            return replace(artifact, notes=(said, *notes, *artifact.notes))
+            return replace(artifact, notes=(said, *self._luck(tradeoff), *notes, *artifact.notes))
         job = self._job
         nearest = nearest_points(tradeoff, artifact.target, self._budget, job.metric.name)
         return replace(

@@ -1,7 +1,7 @@
 """The smaller models that may be tried, each as a job that the usual search can quantise."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -10,6 +10,7 @@ import onnx
 
 from edgefleet_builder.backends import Built
 from edgefleet_builder.backends.onnx_runtime.graph import float_graph
+from edgefleet_builder.data.samples import Sample
 from edgefleet_builder.errors import RefusedError, one_line
 from edgefleet_builder.formats.onnx_file import real_inputs, shape_of
 from edgefleet_builder.job import Job, is_prepared, prepare
@@ -86,9 +87,12 @@ class Candidate:
         smaller = Job(job.spec, source, reference, *given, folder, job.progress, original)
         return Candidate(smaller, (*self.changes, change))
 
-    def with_fewer_blocks(self) -> Iterator["Candidate"]:
+    def with_fewer_blocks(self, samples: Sequence[Sample]) -> Iterator["Candidate"]:
         """Yields it without one residual block, then two, and so on. The least missed go first."""
-        blocks, evaluator = find_blocks(model := self.model), Evaluator(self.job)
+        assert self.job.calibration is not None
+        unseen = replace(self.job.calibration, samples=tuple(samples))
+        blocks = find_blocks(model := self.model)
+        evaluator = Evaluator(replace(self.job, calibration=unseen))
         errors = {}
         for block in self.job.progress.track(blocks, "ranking blocks"):
             trial = self.changed(without_blocks(model, [block]), "")

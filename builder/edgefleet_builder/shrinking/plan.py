@@ -2,7 +2,8 @@
 
     the source -> a smaller input -> that, distilled -> fewer blocks or channels, distilled
 
-No choice here reads the evaluation data, but for whether a finished model keeps the budget.
+No choice here reads the evaluation data, but for the shapes of its pictures and for whether a
+finished model keeps the budget.
 """
 
 import time
@@ -124,7 +125,7 @@ class Plan:
         training = Training(whole, examples, FOR_EXAMPLES * self._share(len(ways)))
         while ways and self._has_time(LEAST_SECONDS):
             try:
-                yield (cut := self._first_fast(ways.pop()(whole, training)))
+                yield (cut := self._first_fast(ways.pop()(whole, training, examples)))
                 yield self._distilled(cut, training, examples, self._share(len(ways) + 1))
             except (RefusedError, ModelError) as error:
                 self.notes.append(str(error))
@@ -156,10 +157,10 @@ class Plan:
         self._deadline += time.monotonic() - start
         return Examples(job, samples)
 
-    def _blocks(self, whole: Candidate, _: Training) -> Iterator[Candidate]:
-        return whole.with_fewer_blocks()
+    def _blocks(self, whole: Candidate, _: Training, examples: Examples) -> Iterator[Candidate]:
+        return whole.with_fewer_blocks(examples.samples)
 
-    def _channels(self, whole: Candidate, training: Training) -> Iterator[Candidate]:
+    def _channels(self, whole: Candidate, training: Training, _: Examples) -> Iterator[Candidate]:
         for ratio, path in training.pruned().items():
             yield whole.changed(onnx.load(path), f"{ratio:.0%} of channels removed")
 

@@ -9,6 +9,7 @@ from edgefleet_builder import build
 from edgefleet_builder.backends.onnx_runtime.graph import float_graph
 from edgefleet_builder.opening import open_job
 from edgefleet_builder.progress import Progress
+from edgefleet_builder.search.evaluator import Evaluator
 from edgefleet_builder.shrinking import examples
 from edgefleet_builder.shrinking.scenes import scenes_in, unseen_samples
 from edgefleet_builder.shrinking.speed import Speeds
@@ -122,9 +123,18 @@ def with_blocks():
 
 
 @pytest.mark.slow
-def test_blocks_that_are_not_missed_go_without_training(tmp_path):
+def test_blocks_that_are_not_missed_go_without_training(tmp_path, monkeypatch):
+    ranked_on, compare = set(), Evaluator.compare
+
+    def spy(self, *given):
+        ranked_on.update(it.name for it in self._job.search_samples)
+        return compare(self, *given)
+
+    monkeypatch.setattr(Evaluator, "compare", spy)
     spec = project(tmp_path, 2, model=with_blocks(), shrink={"size": 24})
+    Image.fromarray(picture(0)).save(tmp_path / "calibration/judged.png")
     assert build(spec, ["cpu"], tmp_path / "release").passed
+    assert (len(ranked_on), [it for it in ranked_on if "judged" in it]) == (40, [])
     shrunk = opened(tmp_path / "release")[0].shrunk
     assert (shrunk.changes, shrunk.trained_on) == ("2 of 2 blocks removed", 0)
 
@@ -154,6 +164,7 @@ def test_a_pruned_model_is_distilled_and_then_quantised(tmp_path):
     drops = {it.model: it.drop for it in report.tradeoff.points}
     assert drops[changes] > 5
     assert "Training used 40 of the 41" in " ".join(report.remarks)
+    assert "had turned down 1 other model," in " ".join(report.remarks)
 
 
 def test_a_refusal_names_the_nearest_points_and_trains_on_nothing_that_judges(tmp_path):
