@@ -79,6 +79,7 @@ def test_the_report_names_the_simulator_and_what_is_left_on_the_cpu(built):
     assert (report.status, report.precision) == ("passed", "int8")
     assert report.method == "on Rockchip's simulator (rknn-toolkit2 2.5.0)"
     assert "1 of 2 operators run on the CPU: exDataConvert." in report.notes
+    assert any("B that its CPU runs" in it for it in report.notes)
 
 
 @pytest.mark.parametrize(("on_cpu", "runtime"), [(False, "rknn"), (True, "onnxruntime")])

@@ -9,6 +9,7 @@ from edgefleet_builder.backends import changes_numbers
 from edgefleet_builder.checks.warnings import has_too_few_samples
 from edgefleet_builder.graph.layers import shares
 from edgefleet_builder.report import ArtifactReport, FloatLayer, Trial
+from edgefleet_builder.report.tables import size_text
 from edgefleet_builder.search import Attempt, Search
 from edgefleet_builder.search.recipes import describe
 
@@ -97,6 +98,9 @@ def _worst_layers(search: Search) -> str:
 def _notes(search: Search, best: Attempt) -> Iterator[str]:
     if best.score and best.score.note:
         yield best.score.note
+    if best.built and best.built.stand_in:
+        more = size_text(best.built.stand_in.stat().st_size)
+        yield f"Beside its size, a device downloads {more} that its CPU runs if the NPU fails."
     failed = [attempt for attempt in search.attempts if attempt.recipe.quantises]
     if failed and not best.recipe.quantises:
         why = failed[-1].problem or _worst_layers(search)
