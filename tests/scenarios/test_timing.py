@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
+from edgefleet_agent.update.fetcher import Fetcher
 from edgefleet_agent.update.prover import Prover
 from edgefleet_ota.formats import digest_of_file
 from edgefleet_targets.profiles import RESERVE, find_target
@@ -210,6 +211,43 @@ def test_a_device_that_goes_down_in_each_timing_gives_up_and_serves(site, fake, 
     (report,) = eventually(lambda: timed(site))
     assert (report["state"], agent.serves()) == ("failed", "1")
     assert "went down" in report["problems"]["small"]
+
+
+@pytest.mark.slow
+def test_a_timing_that_brings_down_the_worker_that_serves_is_given_up(site, fake):
+    loads = []
+
+    def launch(load, *more):
+        if load.target == RESERVE:  # As if both did not fit in a graphics card's memory.
+            loads.append(serving := agent.dispatcher.active)
+            serving.worker.stop()
+            eventually(lambda: agent.dispatcher.active not in (serving, None))
+        return Clocked(load, *more)
+
+    agent = site.add(probe=fake.probe, launch=launch)
+    site.client.publish(fake.release("1", "small", **LARGER))
+    site.roll_out("1")
+    (report,) = eventually(lambda: timed(site))
+    assert (report["state"], len(loads), agent.serves()) == ("failed", 2, "1")
+    assert agent.status.failure is None
+
+
+@pytest.mark.slow
+def test_a_link_that_becomes_metered_stops_the_download_for_a_timing(site, fake, monkeypatch):
+    fetch = Fetcher.fetch
+
+    def fetch_once_metered(self, installed):
+        if installed.target == RESERVE:
+            change = site.client.set_settings({"metered": True})["change"]
+            site.client.wait_for_settings(change["id"])
+        fetch(self, installed)
+
+    monkeypatch.setattr(Fetcher, "fetch", fetch_once_metered)
+    add(site, fake)
+    site.client.publish(fake.release("1", "small", **LARGER))
+    site.roll_out("1")
+    (report,) = eventually(lambda: timed(site))
+    assert report["problems"] == {RESERVE: "Its link is metered."}
 
 
 @pytest.mark.slow

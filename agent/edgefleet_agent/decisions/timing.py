@@ -17,7 +17,7 @@ from edgefleet_ota.timing import Figure
 
 FEWEST_PAIRS, MOST_PAIRS, ENOUGH_MS = 9, 40, 1500
 HOPELESS, PAIRS_IF_HOPELESS = 3, 3  # Times as slow as what serves.
-MOST_INTERRUPTIONS = 2  # By power cuts. Loading a contender may be their cause.
+MOST_INTERRUPTIONS = 2  # By power cuts, or by trouble in serving. A contender may be their cause.
 
 
 class Pair(NamedTuple):
@@ -35,7 +35,7 @@ class Runs(NamedTuple):
 
 
 def asked(model: ModelState, request: TimingRequest | None) -> ModelState:
-    """Power cuts count against one request, and not against the next."""
+    """Interruptions count against one request, and not against the next."""
     if request == model.timing:
         return model
     return replace(model, timing=request, timing_interruptions=0)

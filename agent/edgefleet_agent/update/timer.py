@@ -42,6 +42,10 @@ HUNG_SECONDS = 0.9  # Of a turn. Any longer, and the worker that serves would co
 _FAILURES = (RejectedError, TamperedError, InputError, ModelError)
 
 
+class _DisturbedError(InterruptedWorkError):
+    """Serving had trouble during a timing, which may be its cause."""
+
+
 class Timer:
     """A device has one, as two timings at once would spoil each other."""
 
@@ -51,16 +55,20 @@ class Timer:
 
     def run(self, model: ModelController, fetcher: Callable[[Check], Fetcher], stop: Check) -> None:
         """Answers the model's request for a timing. Raises TransferError or OSError to wait."""
-        begun, serving = model.state, model.dispatcher.active
+        begun, serving, settings = model.state, model.dispatcher.active, self._prover.settings
+        was_metered = settings.now.metered
 
         def check() -> None:
             stop()
-            is_same = (model.state.timing, model.dispatcher.active) == (begun.timing, serving)
-            if not is_same or self._must_give_way():
-                raise InterruptedWorkError("Serving and updates go before a timing.")
+            is_same = (model.state.timing, settings.now.metered) == (begun.timing, was_metered)
+            if not is_same or self._is_updating():
+                raise InterruptedWorkError("Updates and new orders go before a timing.")
+            if model.dispatcher.active is not serving or self._has_failed_request():
+                raise _DisturbedError("Serving goes before a timing.")
 
         is_ready = serving and serving.installed == begun.current and not serving.worker.death()
-        if not (serving and is_ready) or serving.awaits or self._must_give_way():
+        must_wait = self._is_updating() or self._has_failed_request()
+        if not (serving and is_ready) or serving.awaits or must_wait:
             return
         if self._working.acquire(blocking=False):
             try:
@@ -69,18 +77,19 @@ class Timer:
             finally:
                 self._working.release()
 
-    def _must_give_way(self) -> bool:
-        models, now = self._prover.dispatchers, time.monotonic()
-        return any(it.is_updating for it in models.records.values()) or any(
-            now < it.standby_needed_until for it in models.all.values()
-        )
+    def _is_updating(self) -> bool:
+        return any(it.is_updating for it in self._prover.dispatchers.records.values())
+
+    def _has_failed_request(self) -> bool:
+        now = time.monotonic()
+        return any(now < it.standby_needed_until for it in self._prover.dispatchers.all.values())
 
     def _answer(self, model: ModelController, begun: ModelState, race: "_Race") -> None:
         asked = begun.timing
         assert asked
         found: list[Figure] = []
         if begun.timing_interruptions >= timing.MOST_INTERRUPTIONS:
-            race.problems[race.target] = "The device went down each time that it tried."
+            race.problems[race.target] = "The device went down, or its serving failed, in each try."
         else:
             with _counted_if_cut_short(model):
                 found = race.run(timing.contenders(begun))
@@ -253,10 +262,15 @@ def _counted_if_cut_short(model: ModelController) -> Iterator[None]:
         return lambda it: replace(it, timing_interruptions=max(it.timing_interruptions + count, 0))
 
     model.change(add(1))
+    is_counted = False
     try:
         yield
+    except _DisturbedError:
+        is_counted = True
+        raise
     finally:
-        model.change(add(-1), even_if_unsaved=True)
+        if not is_counted:
+            model.change(add(-1), even_if_unsaved=True)
 
 
 def _report(model: str, asked: TimingRequest, found: list[Figure], race: _Race) -> Timing:
