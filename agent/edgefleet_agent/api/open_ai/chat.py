@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from edgefleet_agent.api.admission import Admission
+from edgefleet_agent.api.admission import Admission, Body
 from edgefleet_agent.api.open_ai.models import Models
 from edgefleet_agent.api.open_ai.protocol import MAX_JSON_BYTES, error_fields, parse
 from edgefleet_agent.api.routes import json_reply
@@ -54,14 +54,14 @@ class ChatCompletion(Response):
         whole = self._document("chat.completion", reply, {"message": message}, usage)
         return await json_reply(whole | {"usage": _counts(usage)})(scope, receive, send)
 
-    async def _ask(self, call: Call, body: bytearray) -> tuple[Reply, Usage]:
+    async def _ask(self, call: Call, body: Body) -> tuple[Reply, Usage]:
         name, chat = self._asked.model, Chat(streams=bool(self._asked.stream))
         reply = await self._admission.ask_with(name, call, self._request, chat, body)
         if (usage := reply.answer.usage) is None or usage.ending == "cancelled":
             raise NotServingError(f"{name} was stopped during its answer.")
         return reply, usage
 
-    async def _stream(self, call: Call, body: bytearray, send: Send) -> None:
+    async def _stream(self, call: Call, body: Body, send: Send) -> None:
         pieces: asyncio.Queue[Reply | None] = asyncio.Queue()  # A context's worth at most.
         loop = asyncio.get_running_loop()
 
