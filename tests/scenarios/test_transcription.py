@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from sqlmodel import select
 
 import edgefleet
+from edgefleet_agent.serving.wire import File
 from edgefleet_builder.transcription import known
 from edgefleet_builder.transcription.scoring import Errors
 from edgefleet_server.devices.placement import Placer
@@ -188,10 +189,20 @@ def test_an_agent_that_is_older_or_lacks_the_extras_is_sent_none(fleet):
 
 @pytest.mark.slow
 def test_run_prints_the_text(fleet):
-    assert call(OPERATOR, "run", fleet.folder / "1", fleet.folder / "clips/low/0.5.wav").stdout == (
-        "low\n"
-    )
+    clip, drawing = fleet.folder / "clips/low/0.5.wav", fleet.folder / "drawn.png"
+    assert call(OPERATOR, "run", fleet.folder / "1", clip, "--draw", drawing).stdout == "low\n"
+    assert drawing.stat().st_size > 1000
     assert edgefleet.Pipeline.open(fleet.folder / "1").transcribe(LOW, language="de").text == "tief"
+
+
+@pytest.mark.slow
+def test_quick_tokens_and_silences_do_not_make_its_encoder_seem_late(fleet):
+    agent = fleet.site.add("two")
+    assert fleet.site.roll_out("1", model=NAME)["state"] == "completed"
+    dispatcher = agent.device.dispatchers.get(NAME)
+    for sound in [LOW, wav(silence(1))] * 10:
+        dispatcher.ask(File(), sound)
+    assert dispatcher.usual_seconds == dispatcher.active.worker.loaded.usual_seconds > 0
 
 
 @pytest.mark.slow
@@ -249,7 +260,8 @@ def test_whisper_goes_from_its_name_to_an_offline_agent(tmp_path, test_data, mon
         return client.audio.transcriptions.create(model=report.name, file=sound, **options).text
 
     assert "home late tomorrow" in ask(test_data / "audio/speech.wav")
-    assert "Myke" in ask(test_data / "audio/speech.wav", prompt="Send a text to Myke. Call Myke.")
+    before = "Send a text to Myke. Call Myke."  # It takes a prompt for what was said already.
+    assert ask(test_data / "audio/speech.wav", prompt=before) == "I'll be home late tomorrow."
     sentences = [decode_sound((known.FOLDER / it).read_bytes(), RATE).samples for it in known.SAID]
     heard = ask(encoded(np.concatenate(sentences * 5), "mp3", "mp3"))
     assert Errors.of([" ".join([*known.SAID.values()] * 5)], [heard]).rate < 3

@@ -153,7 +153,8 @@ class WorkerPool:
             self._lent -= Counter([running])
             if running not in self._lent:
                 del self._busy[running], self._calls[running]
-            if (answered or (cancelled and taken > self.late_seconds)) and running is self.active:
+            is_usual = answered or (cancelled and taken > self.late_seconds)
+            if is_usual and running is self.active and not running.has_fixed_pace:
                 self.usual_seconds += (min(taken, self.late_seconds) - self.usual_seconds) / 10
             if answered and running is self.failing:
                 self.failing = None

@@ -51,6 +51,7 @@ from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.messages import Installed
 from edgefleet_targets.chat.spec import CHAT, ContextError
 from edgefleet_targets.programs import CancelledError
+from edgefleet_targets.speech.spec import SPEECH
 from edgefleet_targets.tasks import Tuning
 
 # Under memory pressure a candidate dies first, then a serving worker, and the agent last.
@@ -153,6 +154,15 @@ class ModelInstance:
     @property
     def is_generator(self) -> bool:
         return self.worker.loaded.contract.input_kind == CHAT
+
+    @property
+    def has_fixed_pace(self) -> bool:
+        """Whether only its known inputs show how long it may go without advancing.
+
+        A transcriber's longest step is its encoder. Its last step is a token, or a silence.
+        """
+        loaded = self.worker.loaded
+        return loaded.contract.input_kind == SPEECH and loaded.usual_seconds > 0
 
 
 # Takes what to load, a deadline in seconds, and a check that raises to call the load off.
