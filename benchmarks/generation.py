@@ -173,7 +173,7 @@ def speed(folder):
                 "agent": httpx.Client(base_url=agent.url, timeout=600, trust_env=False),
                 "llama-server": httpx.Client(base_url="http://x", timeout=600, transport=transport),
             }
-            long = python_reference()[2][:7900]
+            long = python_reference()[2][:8250]
             race(sides, "One caller", 10, lambda n: [f"Tell me story {n}."], TOKENS)
             race(sides, "Four callers", 6, lambda n: [f"Poem {n}{it}?" for it in "abcd"], TOKENS)
             race(sides, "A long prompt", 2, lambda n: [f"{n} {long}"], 16)

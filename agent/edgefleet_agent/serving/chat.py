@@ -15,8 +15,6 @@ from edgefleet_targets.inputs.chat import TOKENS
 from edgefleet_targets.pipeline import Pipeline
 from edgefleet_targets.programs import Stream
 
-# Quicker tokens are sent together, as each message takes the processor from the model.
-GATHER_SECONDS = 0.04
 _PIECE = Partial(Answer(0, 0))
 
 
@@ -35,16 +33,15 @@ def answer_chat(
     """The reply's bytes are the text that no `Partial` has carried."""
     if not isinstance(model, ChatPipeline):
         raise InputError("This model takes no chat. See /v1/models.")
-    start, sent_at, waiting = time.perf_counter(), 0.0, list[str]()
+    start, waiting = time.perf_counter(), list[str]()
 
-    def advance(text: str = "") -> None:
-        nonlocal sent_at
-        stream.advance()
-        waiting.extend([text] if text else ())
-        if chat.streams and waiting and (now := time.monotonic()) > sent_at + GATHER_SECONDS:
+    def advance() -> None:
+        if chat.streams and waiting:
+            stream.check()
             send(link, _PIECE, "".join(waiting).encode())
             waiting.clear()
-            sent_at = now
+        else:
+            stream.advance()
 
     with ExitStack() as blame:
         # A crash until the first token is the fault of the chat, or of its JSON schema.
@@ -59,7 +56,7 @@ def answer_chat(
 
         def on_text(text: str) -> None:
             blame.close()
-            advance(text)
+            waiting.append(text)
 
         usage = model.generate(request, prepared.tensors[TOKENS].tolist(), on_text, advance).usage
     computed = max(usage.prompt_tokens - usage.cached_tokens, 1)

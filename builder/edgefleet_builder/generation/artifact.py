@@ -76,7 +76,7 @@ def _time(model: ChatPipeline, run: int) -> Usage:
 def memory_needed(job: ChatJob, weights: Weights) -> int:
     """The weights, the cache for every caller's whole context, and llama.cpp's own needs."""
     tokens, facts = job.chat.cache_tokens, weights.facts
-    working = SERVER_BYTES + BATCH_TOKENS * 6 * tokens + 4 * facts.vocabulary * 32
+    working = SERVER_BYTES + BATCH_TOKENS * 6 * job.chat.context + 4 * facts.vocabulary * 32
     return weights.path.stat().st_size + tokens * facts.cache_bytes + working
 
 

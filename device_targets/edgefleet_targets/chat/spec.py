@@ -56,8 +56,15 @@ class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
 
     @property
+    def is_one_cache(self) -> bool:
+        """Whether its slots share a cache. Long chats in one would slow each other down."""
+        return self.concurrency == 1
+
+    @property
     def cache_tokens(self) -> int:
-        return self.context * self.concurrency + self.known_tokens
+        """Separate caches are all of one size, so the known answers then take a whole context."""
+        spare = self.known_tokens if self.is_one_cache else self.context
+        return self.context * self.concurrency + spare
 
 
 class Usage(msgspec.Struct, frozen=True, array_like=True):

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -69,9 +70,13 @@ class ServerProcess:
         self.errors = None
         self._folder.cleanup()
 
+    @cached_property
+    def _handle(self) -> psutil.Process:
+        return psutil.Process(self.pid)
+
     def cpu_seconds(self) -> float:
         with suppress(psutil.Error):
-            return sum(psutil.Process(self._process.pid).cpu_times()[:2])
+            return sum(self._handle.cpu_times()[:2])
         return 0.0
 
     def peak_memory(self) -> int:

@@ -19,7 +19,7 @@ from edgefleet_targets.runtimes.llama_cpp.process import ServerProcess
 from edgefleet_targets.runtimes.llama_cpp.programs import SERVER, find_program, gpus, version_of
 
 BATCH_TOKENS = 256  # Of a prompt, at a time. A cancellation and other callers wait for one batch.
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.1  # Also between reads of an answer, as each takes the processor from the model.
 SILENT_SECONDS = 120  # Until then, it counts as advancing for as long as it uses the processor.
 
 
@@ -111,41 +111,48 @@ class Server:
         options: Mapping[str, Any],
         advance: Callable[[], None],
     ) -> Generator[Event, None, None]:
-        """Closing the generator cancels the work."""
+        """Closing the generator cancels the work. `advance` follows each run of events."""
         asked = {"prompt": prompt, "id_slot": slot, "stream": True, "return_progress": True}
         asked |= {"cache_prompt": True}
-        has_begun = False
-        for line in self._lines("/completion", asked | dict(options), advance):
+        has_begun = is_writing = False
+        lines = self._lines("/completion", asked | dict(options), advance, lambda: is_writing)
+        for line in lines:
             if error := (event := _decode(line)).error:
                 # Before any work, only what the caller asked for can be at fault.
                 is_callers = not has_begun and (error.code < 500 or "json_schema" in options)
                 kind = InputError if is_callers else ModelError
                 raise kind(f"llama.cpp refuses the request: {error.message[-300:]}")
-            has_begun = True
+            has_begun, is_writing = True, is_writing or bool(event.content)
             yield event
 
     def _ask(self, path: str, body: object) -> Event:
-        return _decode(b"".join(self._lines(path, body, lambda: None)))
+        return _decode(b"".join(self._lines(path, body, lambda: None, lambda: False)))
 
-    def _lines(self, path: str, body: object, advance: Callable[[], None]) -> Iterator[bytes]:
+    def _lines(
+        self, path: str, body: object, advance: Callable[[], None], is_paced: Callable[[], bool]
+    ) -> Iterator[bytes]:
         try:
             data = b"" if body is None else msgspec.json.encode(body)
         except UnicodeEncodeError as error:
             raise InputError("The text is not valid Unicode.") from error
-        head = f"{'POST' if data else 'GET'} {path} HTTP/1.1\r\nHost: localhost\r\n"
+        head = f"{'POST' if data else 'GET'} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         parser = httptools.HttpResponseParser(reply := _Reply())
         try:
             with self.process.connect() as link:
                 link.sendall(head.encode() + data)
                 while not reply.is_whole:
+                    if is_paced():  # Only the end of the answer cuts this wait short.
+                        (end := select.poll()).register(link, select.POLLRDHUP)
+                        end.poll(1000 * POLL_SECONDS)
                     self._await_data(link.fileno(), advance)
-                    if not (piece := link.recv(2**16)):
+                    if not (piece := link.recv(2**18)):
                         raise ConnectionResetError
                     parser.feed_data(piece)
                     *lines, reply.body = (reply.body + b"\n" * reply.is_whole).split(b"\n")
                     found = (it.removeprefix(b"data: ") for it in lines)
                     yield from (it for it in found if it.startswith(b"{"))
+                    advance()
         except (ConnectionError, FileNotFoundError) as error:
             self.process.await_exit(0 if self.process.errors is not None else 1)
             raise ModelError(f"{SERVER} has stopped.") from error
@@ -156,7 +163,6 @@ class Server:
         while not waiting.poll(1000 * POLL_SECONDS):
             if used < (used := self.process.cpu_seconds()) and time.monotonic() < deadline:
                 advance()
-        advance()
 
     def _await_ready(self, model: Path) -> None:
         while self.process.status is None:
@@ -195,6 +201,7 @@ def _arguments(model: Path, spec: ChatSpec, device: str, threads: int) -> list[s
         "--ctx-checkpoints": 1,
         "--verbosity": 1,
     }
-    flags = ["--kv-unified", "--swa-full", "--jinja", "--no-prefill-assistant"]
+    flags = ["--kv-unified" if spec.is_one_cache else "--no-kv-unified"]
+    flags += ["--swa-full", "--jinja", "--no-prefill-assistant"]
     flags += ["--offline", "--no-webui", "--no-slots"]
     return [*(str(it) for pair in options.items() for it in pair), *flags]
