@@ -139,8 +139,10 @@ def race(sides, what, rounds, prompts, tokens):
                 jobs = [pool.submit(stream, client, it, tokens) for it in prompts(number)]
             first, last, usage = zip(*(it.result() for it in jobs), strict=True)
             firsts[name].append(1000 * statistics.fmean(first))
-            written = sum(it["completion_tokens"] - 1 for it in usage)
-            rates[name].append(written / (max(last) - min(first)))
+            written = sum(it["completion_tokens"] for it in usage)
+            # One of several may begin before the others are read, so their prompts count too.
+            rate = written / max(last) if len(jobs) > 1 else (written - 1) / (last[0] - first[0])
+            rates[name].append(rate)
     later = statistics.median(a - b for a, b in zip(*firsts.values(), strict=True))
     share = statistics.median(a / b for a, b in zip(*rates.values(), strict=True))
     print(f"{what} ({usage[0]['prompt_tokens']} tokens): {later:+.0f} ms, {share:.1%}")

@@ -135,7 +135,8 @@ class Server:
             data = b"" if body is None else msgspec.json.encode(body)
         except UnicodeEncodeError as error:
             raise InputError("The text is not valid Unicode.") from error
-        head = f"{'POST' if data else 'GET'} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        head = f"{'POST' if data else 'GET'} {path} HTTP/1.1\r\nHost: localhost\r\n"
+        head += "Connection: close\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         parser = httptools.HttpResponseParser(reply := _Reply())
         try:
