@@ -153,7 +153,7 @@ def race(sides, what, rounds, prompts, tokens):
 
 def speed(folder):
     """Each side has the same one core, so all that the agent does is taken from the model."""
-    built, core, socket = release(folder), [min(os.sched_getaffinity(0))], folder / "bare.sock"
+    built, core, socket = release(folder), [max(os.sched_getaffinity(0))], folder / "bare.sock"
     command = [find_program(SERVER), "--model", built / "x86-cpu" / "model.gguf", "--host", socket]
     command += ["--threads", "1", "--parallel", "4", "--ctx-size", "16384"]
     bare = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

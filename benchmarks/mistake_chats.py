@@ -60,11 +60,11 @@ def smol(folder):
     spec = {"task": "generation", "source": good.name, **template("own", source.template)}
     mistakes = {
         "Llama 3's template": template("llama", LLAMA_3),
-        "Alpaca's template": template("alpaca", ALPACA),
+        "Alpaca's template, with which it repeats itself": template("alpaca", ALPACA),
         "a tokenizer numbered otherwise": other_tokenizer(),
         "no stop token in its configuration": edited("eos", "tokenizer.ggml.eos_token_id", 0),
         "weights that never choose the stop token": edited("endless", without=END),
-        "a wrong rope base, so that it repeats itself": edited("rope", "llama.rope.freq_base", 10),
+        "a wrong rope base": edited("rope", "llama.rope.freq_base", 10),
     }
     honest = {"a system prompt": {"generation": {"system": "You are a helpful assistant."}}}
     chats = (
