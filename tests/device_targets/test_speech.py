@@ -71,6 +71,7 @@ def test_only_doubted_words_count_as_made_up():
     """The figures are whisper-tiny's: for a click, for long speech, and for one unclear word."""
     cases = (0.76, -0.9, 5), (0.9, -0.17, 80), (0.5, -1.06, 3)
     assert [is_made_up(*it) for it in cases] == [True, False, False]
+    assert [is_made_up(*it, is_again=True) for it in cases] == [True, False, True]
 
 
 def test_text_stays_text_in_subtitles():

@@ -104,6 +104,12 @@ def test_a_long_sound_comes_back_in_each_format_with_its_times(fleet):
     assert list(fleet.ask(stream=True))[-1].text == "low"
 
 
+def test_what_follows_the_models_early_end_is_heard_too(fleet):
+    assert (
+        fleet.ask(wav(tone("low"), silence(3), 0.3 * tone("high"), silence(1))).text == "low high"
+    )
+
+
 def test_silence_and_hum_have_no_words(fleet):
     hum = np.sin(2 * np.pi * 410 * np.arange(35 * RATE) / RATE).astype(np.float32) / 2
     assert (fleet.ask(wav(silence(0.5))).text, fleet.ask(wav(hum)).text) == ("", "")
@@ -265,5 +271,7 @@ def test_whisper_goes_from_its_name_to_an_offline_agent(tmp_path, test_data, mon
     sentences = [decode_sound((known.FOLDER / it).read_bytes(), RATE).samples for it in known.SAID]
     heard = ask(encoded(np.concatenate(sentences * 5), "mp3", "mp3"))
     assert Errors.of([" ".join([*known.SAID.values()] * 5)], [heard]).rate < 3
+    quieter = ask(wav(sentences[0], silence(2), 0.02 * sentences[1]))
+    assert ("door" in quieter, "Friday" in quieter) == (True, True)
     hiss = np.random.default_rng(1).normal(0, 0.003, 5 * RATE).astype(np.float32)
     assert {ask(wav(*it)) for it in ([silence(40)], [hiss], [hiss, tone("middle"), hiss])} == {""}

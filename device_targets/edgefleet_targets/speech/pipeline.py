@@ -45,6 +45,7 @@ class _Draft:
     language: str | None
     segments: list[Segment] = field(default_factory=list)
     logits: Samples | None = None
+    ended_before: int = 0  # The end of the last window, in samples, if the model ended its text.
 
 
 class SpeechPipeline(Pipeline):
@@ -101,8 +102,10 @@ class SpeechPipeline(Pipeline):
         opening = self._opening(language, clip.prompt)
         written = window.write(self.speech, Decoding(self.decoder, encoded), opening, advance)
         count = sum(len(it.tokens) for it in written.phrases)
-        if is_made_up(no_speech, written.mean_logprob, count):
+        is_again = (end := at + samples.size) <= draft.ended_before
+        if is_made_up(no_speech, written.mean_logprob, count, is_again=is_again):
             return samples.size
+        draft.ended_before = end if written.has_ended else 0
         phrases, done = self._finished(written, samples)
         spoken = [it for it in phrases if it is phrases[0] or self._has_sound(real, it)]
         if self._add_segments(draft, spoken, at, samples.size, written.mean_logprob, no_speech):
@@ -112,11 +115,17 @@ class SpeechPipeline(Pipeline):
     def _finished(
         self, written: window.Written, samples: Samples
     ) -> tuple[list[window.Phrase], int]:
-        """The phrases to keep, and the samples that they cover, as the model may stop early."""
+        """The phrases to keep, and the samples that they cover, as the model may stop early.
+
+        It also takes a much quieter voice for the end of the speech, and hears that one only alone.
+        """
         rate, (*earlier, last) = self.speech.audio.sample_rate, written.phrases
         kept = earlier if last.end is None else written.phrases
         done, least = round((kept[-1].end or 0) * rate) if kept else 0, LEAST_SECONDS * rate
-        if (last.end is None or not written.is_whole) and least <= done <= samples.size - least:
+        if written.has_ended:
+            if least // 2 <= done <= samples.size - 2 * least:  # Enough to be found steady.
+                return kept, pause_in(samples, done, done + least, rate)
+        elif least <= done <= samples.size - least:
             return kept, pause_in(samples, done - least // 2, done + least, rate)
         return written.phrases, samples.size
 

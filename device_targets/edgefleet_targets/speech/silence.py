@@ -13,6 +13,7 @@ LEAST_RISE_DB = 6
 PAUSE_STEPS = 16  # Of 20 ms.
 LIKELY, DOUBTFUL = 0.6, -1.0  # As OpenAI's own program has them.
 FEW_TOKENS, UNSURE = 12, -0.5
+SURE_ENOUGH = -0.7
 
 
 def is_faint(samples: Samples) -> bool:
@@ -46,10 +47,15 @@ def pause_in(samples: Samples, first: int, last: int, rate: int) -> int:
     return first + (quietest + PAUSE_STEPS // 2) * step
 
 
-def is_made_up(no_speech: float, mean_logprob: float, tokens: int) -> bool:
+def is_made_up(
+    no_speech: float, mean_logprob: float, tokens: int, *, is_again: bool = False
+) -> bool:
     """Whether the model thinks that nobody speaks, and doubts its own text.
 
     It gives clear speech a chance of 0.9 too, so that alone is not enough. What it makes up for
-    a click or a beep is short, such as "Thank you."
+    a click or a beep is short, such as "Thank you." With `is_again`, it has already passed over
+    this sound once, so doubt alone is enough.
     """
+    if is_again and mean_logprob < SURE_ENOUGH:
+        return True
     return no_speech > LIKELY and mean_logprob < (DOUBTFUL if tokens > FEW_TOKENS else UNSURE)

@@ -29,6 +29,11 @@ class Written:
     mean_logprob: float
     is_whole: bool  # The model ended it.
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the model says that nothing follows its last phrase."""
+        return self.is_whole and self.phrases[-1].end is not None
+
 
 def write(
     spec: SpeechSpec, decoding: Decoding, opening: Sequence[int], advance: Callable[[], None]
