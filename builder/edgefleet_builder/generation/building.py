@@ -31,6 +31,7 @@ from edgefleet_targets.probe import missing_hardware
 from edgefleet_targets.profiles import Target
 
 SHOWN_QUESTIONS = 12
+FEW_TOKENS = 1800  # Then 95% of them may be a point more or less.
 AS_IT_IS = "It is the source as it is, so its top tokens were not scored."
 NO_NPU = "llama.cpp cannot use this NPU. Build for the board's CPU, as arm-cpu or x86-cpu."
 
@@ -133,6 +134,8 @@ def _notes(job: ChatJob, tried: Tried) -> tuple[str, ...]:
     notes = []
     if job.shares and job.shares.is_held_out:
         notes.append("It was judged on a third of the calibration text, which the search left out.")
+    if (found := tried.weights.found) and found.score.tokens < FEW_TOKENS:
+        notes.append(f"It was judged on only {found.score.tokens:,} tokens. Give more text.")
     if not tried.weights.facts.is_quantised:
         notes.append("Not even 8 bits keep the budget, so this artifact is FP16.")
     if tried.recall and not tried.recall.passed:

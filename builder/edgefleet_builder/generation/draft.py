@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from edgefleet_builder.generation.source import USUAL_CONTEXT, open_chat_source
-from edgefleet_builder.generation.texts import deal, read_texts
+from edgefleet_builder.generation.texts import deal, held_questions, read_texts
 from edgefleet_builder.importing import Found
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.spec import locate
@@ -23,7 +23,7 @@ def render_draft(
     """`keys` are the spec's name and source."""
     texts = read_texts(locate(str(data), Path(), "the data")) if data else None
     if texts and found.kind != "gguf":
-        deal(texts, None)  # It refuses too little now, and not at the build.
+        deal(texts, held_questions(texts))  # It refuses too little now, and not at the build.
     source = open_chat_source(found, None, progress)
     return template.render(
         **keys,

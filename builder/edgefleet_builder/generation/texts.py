@@ -24,6 +24,7 @@ QUESTIONS = ("question", "prompt", "instruction")
 ANSWERS = ("answer", "response", "completion", "output")
 BLOCK_CHARACTERS = 1000  # Blocks are shuffled, so that each share draws on all of the text.
 LEAST_CHARACTERS, MOST_CHARACTERS = 4000, 120_000  # In a share.
+ENOUGH_TO_JUDGE = 20_000  # Characters. On fewer, a model would often keep its budget by luck.
 SHORT_LINE = 30  # Such as a heading, which any two texts may have in common.
 MOST_QUESTIONS = 200
 
@@ -53,11 +54,21 @@ class Shares:
 
 def read_data(data: Data, folder: Path) -> dict[str, Texts]:
     given = {"calibration": data.calibration, "evaluation": data.evaluation}
-    return {
+    found = {
         role: read_texts(locate(written, folder, f"the {role} data"))
         for role, written in given.items()
         if written
     }
+    if "evaluation" not in found and found and (held := held_questions(found["calibration"])):
+        found["evaluation"] = held
+    return found
+
+
+def held_questions(calibration: Texts) -> Texts | None:
+    """A third of its questions, to stand for the evaluation data."""
+    questions = calibration.questions[::3]
+    said = (text for it in questions for text in (*(m.text for m in it.chat.messages), it.answer))
+    return Texts("\n".join(said).split("\n"), questions) if questions else None
 
 
 def read_texts(path: Path) -> Texts:
@@ -73,7 +84,8 @@ def read_texts(path: Path) -> Texts:
                 texts.questions.append(Question(asked, messages[-1].text))
     if not any(map(str.strip, texts.lines)):
         raise InputError(f"{path} holds no text. Give {', '.join(SUFFIXES)} files.")
-    del texts.questions[MOST_QUESTIONS:]
+    count = min(total := len(texts.questions), MOST_QUESTIONS)  # Evenly, as files may be sorted.
+    texts.questions = [texts.questions[it * total // count] for it in range(count)]
     return texts
 
 
@@ -81,12 +93,13 @@ def deal(calibration: Texts, evaluation: Texts | None) -> Shares:
     judged = _blocks(evaluation.lines) if evaluation else []
     seen = {it.strip() for it in evaluation.lines} if evaluation else set()
     blocks = _blocks([it for it in calibration.lines if _is_new(it, seen)])
-    if is_held_out := sum(map(len, judged)) < LEAST_CHARACTERS:
+    size, third = sum(map(len, judged)), sum(map(len, blocks)) // 3
+    if is_held_out := size < max(LEAST_CHARACTERS, min(ENOUGH_TO_JUDGE, third)):
         judged, blocks = [*judged, *blocks[2::3]], [*blocks[::3], *blocks[1::3]]
     shares = ["\n".join(it)[:MOST_CHARACTERS] for it in (blocks[::2], blocks[1::2], judged)]
     if min(map(len, shares)) < LEAST_CHARACTERS:
         raise InputError(
-            f"The calibration text is too short. Give at least {4 * LEAST_CHARACTERS:,} characters "
+            f"The calibration text is too short. Give at least {5 * LEAST_CHARACTERS:,} characters "
             "that are not in the evaluation text too, and best 100,000."
         )
     return Shares(shares[0], shares[1], shares[2], is_held_out)
@@ -121,6 +134,10 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
             if table is None:
                 raise InputError(f"{file} needs the header question,answer or a column text.")
             for line, cells in table[1]:
+                if any(cells[len(table[0]) :]):
+                    raise InputError(
+                        f"{file}, line {line}, has extra cells. Put quotes around its text."
+                    )
                 yield f"{file}, line {line}", dict(zip(table[0], cells, strict=False))
 
 

@@ -13,7 +13,8 @@ from edgefleet.fleet_targets import choose_targets
 from edgefleet_builder.generation import prompts
 from edgefleet_builder.generation.quantising import Option
 from edgefleet_builder.generation.search import types_within
-from edgefleet_builder.generation.texts import deal, read_texts
+from edgefleet_builder.generation.texts import deal, read_data, read_texts
+from edgefleet_builder.spec import Data
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_common.errors import InputError
 from edgefleet_ota.delta.make import ModelFile, make_delta
@@ -195,6 +196,20 @@ def test_the_shares_of_a_text_have_no_line_in_common(tmp_path):
     assert [it.answer for it in evaluation.questions] == ["b"]
     with pytest.raises(InputError, match="too short"):
         deal(evaluation, evaluation)
+
+
+def test_questions_in_the_only_data_are_scored_and_kept_from_the_search(tmp_path):
+    answers = language.text(1).split("\n")
+    rows = "".join(f"Why {at}?,{it}\n" for at, it in enumerate(answers))
+    (file := tmp_path / "a.csv").write_text(f"Question,Answer\n{rows}")
+    data = read_data(Data(calibration="a.csv"), tmp_path)
+    asked, shares = [it.answer for it in data["evaluation"].questions], deal(*data.values())
+    assert (len(asked), answers.index(asked[-1]) > 800) == (67, True)
+    assert not set(asked) & set(f"{shares.study}\n{shares.search}".split("\n"))
+    assert len(shares.evaluation) > 20_000
+    file.write_text("question,answer\nWhere?,Paris\nWhen?,Today\nWhy?,Well, it leaks\n")
+    with pytest.raises(InputError, match="line 4, has extra cells"):
+        read_texts(file)
 
 
 def test_deploy_builds_for_the_processor_that_llama_cpp_can_use():
