@@ -1,9 +1,13 @@
 """Workers that hang, answer wrongly or never load, in an agent that the test can look into."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
 import pytest
 
 from edgefleet_agent.serving import pool, probe
-from edgefleet_agent.serving.call import NotServingError
+from edgefleet_agent.serving.call import Call, NotServingError
 from edgefleet_agent.serving.wire import File
 from edgefleet_agent.serving.worker import HungError, ProcessWorker
 from edgefleet_agent.update import prover
@@ -84,6 +88,30 @@ def test_a_load_that_sticks_is_told_and_then_given_up_for_the_fallback(site, mon
     assert prover.MIN_RELOAD_SECONDS <= limits[0] < prover.FIRST_RELOAD_SECONDS
     assert agent.serves() == "1"
     agent.await_version("2")
+
+
+def test_callers_wait_for_as_long_as_the_answer_that_must_finish_first(monkeypatch):
+    now = [time.monotonic()]
+    monkeypatch.setattr(pool, "time", Mock(monotonic=lambda: now[0]))
+    worker = Mock(death=lambda: None, loaded=Mock(lanes=1, usual_seconds=0))
+    old, new = (Mock(worker=worker, is_generator=True) for _ in range(2))
+    (workers := pool.WorkerPool("chat", lambda: None)).place(old)
+    workers.take_next(Call())
+
+    def update():
+        with workers.unloaded():
+            workers.place(new)
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(update)
+        eventually(lambda: workers.is_unloaded)
+        waiting = threads.submit(workers.take_next, Call())
+        for _ in range(2):
+            now[0] += 0.9 * pool.WAIT_FOR_A_WORKER_SECONDS
+            workers.note_progress(old)
+        time.sleep(3 * pool.POLL_SECONDS)
+        workers.give_back(old, answered=True, cancelled=False)
+    assert waiting.result() is new
 
 
 def test_a_standby_is_not_kept_past_the_memory_budget(site):

@@ -99,8 +99,9 @@ class WorkerPool:
                         return self._take(running, call)
                     if self._queue[0] is call and all(map(self.is_late, serving)):
                         self._wake_supervisor()
-                    if not serving:
-                        self._raise_if_unavailable(max(call.queued, self.used_at))
+                    if not serving:  # An answer that must finish first is worth waiting for.
+                        advanced = self._busy.values() if self.is_unloaded else ()
+                        self._raise_if_unavailable(max(call.queued, self.used_at, *advanced))
                     self._changed.wait(POLL_SECONDS)
                 raise AbandonedError("The caller has gone.")
             finally:
