@@ -49,17 +49,18 @@ class KnownAnswerCheck:
     def __init__(
         self,
         known: KnownAnswers,
-        ask: Callable[[KnownAnswer], "_Reply"],
+        ask: Callable[[KnownAnswer, Callable[[], None]], "_Reply"],
         distance: Callable[[Predictions, Predictions], float],
     ) -> None:
         self.known, self._ask, self._distance = known, ask, distance
-        self._replies = list(map(ask, known.cases))
+        self._replies = [ask(it, lambda: None) for it in known.cases]
         _judge(known, distance, self._replies)
 
     @classmethod
     def of_model(cls, known: KnownAnswers, model: "Pipeline", release: Path) -> "KnownAnswerCheck":
-        def ask(case: KnownAnswer) -> _Reply:
-            outputs = model.outputs(prepared := model.prepare((release / case.file).read_bytes()))
+        def ask(case: KnownAnswer, advance: Callable[[], None]) -> _Reply:
+            prepared = model.prepare((release / case.file).read_bytes())
+            outputs = model.outputs(prepared, advance)
             sketches = {name: sketch(outputs[name]) for name in outputs.keys() & case.outputs}
             return model.task.decode(outputs, prepared.geometry), sketches
 
@@ -69,14 +70,17 @@ class KnownAnswerCheck:
     def of_program(
         cls, known: KnownAnswers, program: "Program", release: Path
     ) -> "KnownAnswerCheck":
-        def ask(case: KnownAnswer) -> _Reply:
+        def ask(case: KnownAnswer, _: Callable[[], None]) -> _Reply:
             return program.answer_known((release / case.file).read_bytes()), {}
 
         return cls(known, ask, program.metrics.distance)
 
-    def repeat(self, index: int) -> None:
-        """Asks one input again, and judges its answer together with the latest of the others."""
-        self._replies[index] = self._ask(self.known.cases[index])
+    def repeat(self, index: int, advance: Callable[[], None] = lambda: None) -> None:
+        """Asks one input again, and judges its answer together with the latest of the others.
+
+        A generator calls `advance` while the input waits behind its callers' prompts.
+        """
+        self._replies[index] = self._ask(self.known.cases[index], advance)
         _judge(self.known, self._distance, self._replies)
 
 

@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import cache
+from itertools import accumulate
 from typing import Literal
 
 import openai
@@ -16,9 +20,15 @@ from msgspec.structs import replace
 from sqlmodel import select
 
 import edgefleet
+from edgefleet_agent.serving.chat import answer_chat
+from edgefleet_agent.serving.lanes import with_lanes
+from edgefleet_agent.serving.wire import Chat, Load, Probe
+from edgefleet_agent.serving.worker import Caller, ProcessWorker
+from edgefleet_common.errors import InputError
 from edgefleet_ota.release import read_release
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.store.tables.devices import Device
+from edgefleet_targets.programs import Stream
 from tests.builder.environments import new_cache
 from tests.support import language
 from tests.support.browser import WIDE, barriers, press
@@ -30,6 +40,10 @@ from tests.support.waiting import eventually
 SECRET = "Quokka-7731"
 ENDLESS = {"logit_bias": {"1": -100}, "temperature": 1.5}
 CONTEXT = 16_384
+
+
+def in_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
 class Fleet:
@@ -110,7 +124,10 @@ def test_limits_stops_seeds_and_schemas(fleet):
         return choice.message.content, choice.finish_reason
 
     assert text(stop=[" smooth"]) == ("Every pump runs", "stop")
+    assert text(stop=["runs", " runs", "pump ran"]) == ("Every pump", "stop")
+    assert text(stop="today; and") == (ANSWER, "stop")
     short, reason = text(max_completion_tokens=2)
+    assert text(max_tokens=2, stop=ANSWER) == (short, "length")
     assert (ANSWER.startswith(short), short != ANSWER, reason) == (True, True, "length")
     first, again, other = (text(seed=it, max_tokens=40, **ENDLESS) for it in (-7, -7, 8))
     assert first == again != other
@@ -118,6 +135,8 @@ def test_limits_stops_seeds_and_schemas(fleet):
     shape |= {"required": ["state"], "additionalProperties": False}
     wanted = {"type": "json_schema", "json_schema": {"name": "pump", "schema": shape}}
     assert json.loads(text(response_format=wanted)[0]) in ({"state": "on"}, {"state": "off"})
+    digits = in_schema({"type": "string", "pattern": r"^\d[\d,]{2}$"})
+    assert re.fullmatch(r"\d[\d,]{2}", json.loads(text(**digits)[0]))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -128,11 +147,12 @@ def test_limits_stops_seeds_and_schemas(fleet):
         ({"messages": []}, "bad_input", "messages"),
         ({"n": 2}, "bad_input", "n must be 1"),
         ({"tools": [{"type": "function"}]}, "bad_input", "no tools"),
-        (
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "?"}}}},
-            "bad_input",
-            "refuses the request",
-        ),
+        (in_schema({"type": "?"}), "bad_input", "refuses the request"),
+        (in_schema({"type": "string", "pattern": r"^\S+$"}), "bad_input", "cannot keep to this"),
+        (in_schema({"type": "string", "pattern": "^*$"}), "bad_input", "not valid"),
+        (in_schema({"items": {"type": "number", "minimum": 5}}), "bad_input", "only for an int"),
+        (in_schema({"properties": {"not": {"uniqueItems": True}}}), "bad_input", "uniqueItems"),
+        (in_schema({"type": "integer", "minimum": 5, "maximum": 1}), "bad_input", "Nothing fits"),
     ],
 )
 def test_a_bad_chat_is_refused_with_its_reason(fleet, options, code, words, stream):
@@ -141,8 +161,23 @@ def test_a_bad_chat_is_refused_with_its_reason(fleet, options, code, words, stre
     assert caught.value.code == code
 
 
-def test_a_marker_in_a_message_is_text(fleet):
-    assert fleet.ask(END).usage.prompt_tokens > fleet.ask("a").usage.prompt_tokens + 3
+@pytest.mark.parametrize("marker", language.MARKERS)
+def test_a_marker_in_a_message_is_text(fleet, marker):
+    assert fleet.ask(marker).usage.prompt_tokens > fleet.ask("a").usage.prompt_tokens + 3
+
+
+def test_a_chat_that_a_shadow_wants_has_its_true_figures(fleet):
+    """Or the gates would hold a new release against first tokens that seemed to cost nothing."""
+    program, _ = read_release(fleet.folder / "r1")["x86-cpu"].open_program(on_cpu=True)
+    ours, theirs = socket.socketpair()
+    messages = [{"role": "user", "content": language.text(9, 30)}]
+    body = memoryview(json.dumps({"messages": messages, "max_tokens": 2}).encode())
+    with ours, theirs, closing(program.main.server):
+        chat = Chat(with_predictions=True)
+        answer, _ = answer_chat(program.main, chat, body, ours, Stream(), nullcontext)
+        alone = program.main.predict(body)
+    assert json.loads(answer.predictions)[0]["label"] == alone[0].label
+    assert (answer.usage.prompt_tokens > 300, answer.usage.cached_tokens) == (True, 0)
 
 
 def test_a_shared_prefix_is_computed_once_whatever_comes_between(fleet):
@@ -186,6 +221,44 @@ def test_figures_reach_the_report_and_no_text_leaves(fleet):
     assert min(row()[it] for it in ("prompt_tokens", "first_token_ms", "tokens_per_second")) > 0
     stored = b"".join(it.read_bytes() for it in fleet.agent.folder.rglob("*") if it.is_file())
     assert SECRET not in fleet.site.stored_text() + fleet.agent.log + stored.decode("latin-1")
+
+
+def test_a_loop_counts_as_one_even_if_its_caller_leaves(fleet):
+    with fleet.ask(stream=True, logit_bias={"50": 100}) as stream:
+        assert any(
+            count > 40 for count in accumulate(len(it.choices[0].delta.content) for it in stream)
+        )
+    eventually(
+        lambda: 'ending="repeating"' in fleet.agent.http.get(f"{fleet.agent.url}/metrics").text
+    )
+
+
+@pytest.fixture
+def worker(fleet):
+    load = Load(str(fleet.folder / "r1"), "x86-cpu", True, 1, True, False)
+    yield (made := with_lanes(ProcessWorker(load, 120, lambda: None)))
+    made.stop()
+
+
+@pytest.mark.slow
+def test_a_probe_that_waits_behind_a_long_prompt_is_no_hang(worker):
+    prompt = json.dumps({"messages": [{"role": "user", "content": language.text(3, 1200)}]})
+    begun, advances = threading.Event(), []
+    with ThreadPoolExecutor() as pool:
+        caller = Caller(on_advance=begun.set, is_gone=lambda: len(advances) > 2)
+        pool.submit(worker.ask, Chat(), prompt.encode(), 60, caller)
+        assert begun.wait(60)
+        worker.ask(Probe(), b"", 60, Caller(on_advance=lambda: advances.append(True)))
+    assert advances
+
+
+@pytest.mark.slow
+def test_a_slow_crash_before_the_first_token_is_the_schemas_fault(worker):
+    messages = [{"role": "user", "content": language.text(3, 1200)}]
+    body = json.dumps({"messages": messages} | in_schema({"type": "object"})).encode()
+    caller = Caller(on_advance=cache(psutil.Process(worker.loaded.runtime_process).kill))
+    with pytest.raises(InputError, match="could not be read"):
+        worker.ask(Chat(), body, 60, caller)
 
 
 @pytest.mark.slow

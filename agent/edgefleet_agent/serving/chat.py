@@ -13,7 +13,8 @@ from edgefleet_common.errors import InputError
 from edgefleet_targets.chat.pipeline import ChatPipeline
 from edgefleet_targets.inputs.chat import TOKENS
 from edgefleet_targets.pipeline import Pipeline
-from edgefleet_targets.programs import Stream
+from edgefleet_targets.programs import CancelledError, Stream
+from edgefleet_targets.tensors import Tensors
 
 _PIECE = Partial(Answer(0, 0))
 
@@ -50,15 +51,21 @@ def answer_chat(
         if request.schema is None:
             blame.close()
         prepare_ms, predictions = 1000 * (time.perf_counter() - start), None
-        if chat.with_predictions:
-            likeliest = model.task.decode(model.outputs(prepared, stream.advance), None)
-            predictions = msgspec.json.encode(likeliest)
+
+        def on_outputs(outputs: Tensors) -> None:
+            nonlocal predictions
+            predictions = msgspec.json.encode(model.task.decode(outputs, None))
 
         def on_text(text: str) -> None:
             blame.close()
             waiting.append(text)
 
-        usage = model.generate(request, prepared.tensors[TOKENS].tolist(), on_text, advance).usage
+        prompt, listing = prepared.tensors[TOKENS].tolist(), chat.with_predictions
+        _, usage = model.generate(
+            request, prompt, on_text, advance, on_outputs if listing else None
+        )
+    if listing and predictions is None:  # A shadow would have nothing to be compared with.
+        raise CancelledError("The request was cancelled.")
     computed = max(usage.prompt_tokens - usage.cached_tokens, 1)
     each = usage.writing_ms / (usage.tokens - 1) if usage.tokens > 1 else None
     answer = Answer(

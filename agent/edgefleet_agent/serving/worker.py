@@ -280,9 +280,10 @@ class ProcessWorker:
                 self._cancel_if_unwanted(caller)
                 message, body = receive(self._link)
                 if isinstance(message, Stage):
-                    reading = message.reading
                     if message.advanced:
                         caller.on_advance()
+                    else:
+                        reading = message.reading
                     self._link.settimeout(max(seconds, READING_SECONDS) if reading else seconds)
                     continue
                 yield message, body

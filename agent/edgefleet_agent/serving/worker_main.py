@@ -221,8 +221,8 @@ class _Model:
                 path = check.known.cases[index].file
                 file = next(it for it in self._artifact.manifest.files if it.path == path)
                 if is_intact(self._artifact.release, file):
-                    check.repeat(index)
-        except OSError:  # Reading the input failed, not the model.
+                    check.repeat(index, _LinkStream(self._link, None).advance)
+        except (OSError, CancelledError):  # Neither is a failure of the model.
             return None
         except WrongAnswersError as error:
             return Refusal(ModelError.code, str(error), summary="Its answer is wrong.")

@@ -162,5 +162,7 @@ def _with_markers(job: ChatJob, ending: str) -> ChatSpec:
     ]
     stops = (*stops, *ends)
     markers = checks.markers_in(job.chat.template, job.source)
-    markers |= {controls[it] for it in stops if len(controls.get(it, "")) > 1}
+    # A template may piece a marker together. Tokens with a number are spares, often hundreds.
+    used = (it for at, it in controls.items() if at in stops or not any(map(str.isdigit, it)))
+    markers |= {it for it in used if len(it) > 1}
     return replace(job.chat, stop_tokens=stops, markers=tuple(sorted(markers)))

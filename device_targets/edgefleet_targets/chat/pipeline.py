@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgefleet_common.errors import ModelError, UnavailableError
+from edgefleet_common.errors import InputError, ModelError, UnavailableError
 from edgefleet_targets.chat.request import ChatRequest
+from edgefleet_targets.chat.schemas import for_llama_cpp
 from edgefleet_targets.chat.slots import Slots
 from edgefleet_targets.chat.spec import LLAMA_CPP, Ending, Usage
 from edgefleet_targets.inputs import Prepared
@@ -50,11 +51,21 @@ class ChatPipeline(Pipeline):
         self._slots = Slots(spec.chat)
 
     def outputs(self, prepared: Prepared, advance: Callable[[], None] = _nothing) -> Tensors:
-        prompt, stops = prepared.tensors[TOKENS].tolist(), self.chat.stop_tokens
-        # llama.cpp lists no probabilities if the token that it picks is half a character.
-        asked = {"n_predict": 1, "n_probs": LISTED_TOKENS, "logit_bias": [[stops[0], 1000]]}
+        prompt = prepared.tensors[TOKENS].tolist()
         with self._slots.lend(prompt, one_token=True) as slot:
-            events = list(self.server.complete(prompt, slot, asked, advance))
+            return self._likeliest(list(self.server.complete(prompt, slot, self._listing, advance)))
+
+    @property
+    def _ending_at_once(self) -> dict[str, Any]:
+        return {"n_predict": 1, "logit_bias": [[self.chat.stop_tokens[0], 1000]]}
+
+    @property
+    def _listing(self) -> dict[str, Any]:
+        """llama.cpp lists no probabilities if the token that it picks is half a character."""
+        return self._ending_at_once | {"n_probs": LISTED_TOKENS}
+
+    def _likeliest(self, events: Sequence[Event]) -> Tensors:
+        stops = self.chat.stop_tokens
         if not (listed := [it for event in events for it in event.completion_probabilities]):
             raise ModelError("llama.cpp gave no probabilities.")
         top = listed[0].top_logprobs
@@ -70,51 +81,77 @@ class ChatPipeline(Pipeline):
         prompt: Sequence[int],
         on_text: Callable[[str], None] = _nothing,
         advance: Callable[[], None] = _nothing,
+        on_outputs: Callable[[Tensors], None] | None = None,
     ) -> Completion:
         """Answers a chat, whose tokens are `prompt`.
 
         `advance` is called often while the work goes on. Either callback may raise CancelledError,
-        and the answer then ends at once as `cancelled`.
+        and the answer then ends at once. `on_outputs` is first given what `outputs` would give,
+        and the usage counts that work too.
         """
         room = self.chat.context - len(prompt)
         most = min(request.max_completion_tokens or request.max_tokens or room, room)
-        draft = _Draft(len(prompt), "context" if most == room else "max_tokens")
+        draft = _Draft(len(prompt), "context" if most == room else "max_tokens", request.stops)
         options = self._options(request) | {"n_predict": most}
+
+        def ask_first(tokens: Sequence[int], asked: dict[str, Any]) -> list[Event]:
+            events = []
+            for event in self.server.complete(tokens, slot, asked, advance):
+                draft.note_cache(event)
+                events.append(event)
+            return events
+
         with self._slots.lend(prompt, one_token=False) as slot:
             try:
                 if request.seed is not None and len(prompt) > 1:
                     # A repeat computes only its last token. So must the first time, to round alike.
-                    for event in self.server.complete(prompt[:-1], slot, {"n_predict": 1}, advance):
-                        draft.note_cache(event)
+                    ask_first(prompt[:-1], {"n_predict": 1})
+                if on_outputs:
+                    on_outputs(self._likeliest(ask_first(prompt, self._listing)))
+                if schema := options.get("json_schema"):
+                    asked = self._ending_at_once | {"json_schema": schema}
+                    _require_grammar(ask_first(prompt, asked))
                 with closing(self.server.complete(prompt, slot, options, advance)) as events:
                     for event in events:
                         if text := draft.add(event, self.chat.stop_tokens):
                             on_text(text)
                         if draft.ending:
                             break
-            except CancelledError:
-                draft.ending = "cancelled"
+            except CancelledError:  # Few callers wait for the end of a loop, and a gate counts it.
+                draft.ending = "repeating" if is_repeating(draft.tokens) else "cancelled"
         return draft.completion()
 
     def _options(self, request: ChatRequest) -> dict[str, Any]:
         given = {
-            "stop": [request.stop] if isinstance(request.stop, str) else request.stop,
             "seed": None if request.seed is None else request.seed % RANDOM_SEED,
             "presence_penalty": request.presence_penalty,
             "frequency_penalty": request.frequency_penalty,
             "logit_bias": request.logit_bias and list(request.logit_bias.items()),
-            "json_schema": request.schema,
+            "json_schema": for_llama_cpp(request.schema),
         }
         own = {key: it for key, it in given.items() if it is not None}
         return self.chat.sampling.given | request.given | own
 
 
+def _require_grammar(events: Sequence[Event]) -> None:
+    """llama.cpp writes freely if it cannot parse its own grammar. Only then can it end at once."""
+    if any(it.stop_type == "eos" for it in events):
+        raise InputError(
+            "llama.cpp cannot keep to this JSON schema. Simplify its patterns or its limits."
+        )
+
+
 @dataclass
 class _Draft:
-    """An answer while it is being written."""
+    """An answer while it is being written.
+
+    It finds the stop sequences itself. At a limit, llama.cpp would lose what may begin one.
+    """
 
     prompt_tokens: int
     limit: Ending  # How it ends if it uses all the tokens that it may.
+    stops: Sequence[str]
+    held: str = ""  # It may begin a stop sequence.
     ending: Ending | None = None
     cached: int | None = None
     count: int = 0
@@ -134,14 +171,20 @@ class _Draft:
             return ""
         self.first, self.count = self.first or time.perf_counter(), event.tokens_predicted
         self.tokens += event.tokens
-        if event.stop:
-            endings: dict[str, Ending] = {"eos": "finished", "word": "stop_sequence"}
-            cut_off = "repeating" if is_repeating(self.tokens) else self.limit
-            self.ending = endings.get(event.stop_type, cut_off)
-        elif any(it in stop_tokens for it in event.tokens):  # llama.cpp does not know them all.
-            self.ending = "finished"
-        self.pieces.append(event.content)
-        return event.content
+        text = self.held + event.content
+        if found := [at for it in self.stops if (at := text.find(it)) >= 0]:
+            text, self.ending = text[: min(found)], "stop_sequence"
+        elif event.stop_type == "eos" or any(it in stop_tokens for it in event.tokens):
+            self.ending = "finished"  # llama.cpp does not know every stop token.
+        elif event.stop:
+            self.ending = "repeating" if is_repeating(self.tokens) else self.limit
+        else:
+            open_at = (
+                at for at in range(len(text)) for it in self.stops if it.startswith(text[at:])
+            )
+            text, self.held = text[: (cut := next(open_at, len(text)))], text[cut:]
+        self.pieces.append(text)
+        return text
 
     def completion(self) -> Completion:
         if self.ending is None:

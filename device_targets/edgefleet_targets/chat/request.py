@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from edgefleet_common.errors import InputError, TooLargeError
+from edgefleet_targets.chat.schemas import for_llama_cpp
 from edgefleet_targets.chat.spec import Sampling
 
 MAX_SCHEMA_BYTES = 64 * 1024
@@ -67,6 +68,10 @@ class ChatRequest(Sampling, frozen=True, kw_only=True, omit_defaults=True):
             return None
         return wanted.json_schema.schema or {"type": "object"}
 
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop or ()
+
 
 def read_chat(given: object) -> ChatRequest:
     """Takes a request's body, or a text as the user's one message."""
@@ -95,3 +100,7 @@ def _refuse_unsupported(request: ChatRequest) -> None:
         raise InputError("logprobs is not supported. /predict gives those of the next token.")
     if len(msgspec.json.encode(request.schema)) > MAX_SCHEMA_BYTES:
         raise TooLargeError(f"The JSON schema is past the limit of {MAX_SCHEMA_BYTES >> 10} KiB.")
+    try:
+        for_llama_cpp(request.schema)
+    except RecursionError as error:
+        raise InputError("The JSON schema is nested too deeply.") from error

@@ -51,7 +51,7 @@ class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     concurrency: Concurrency = 1
     known_tokens: int = 256  # Further cache for the known answers, so that they evict no chat.
     stop_tokens: Annotated[tuple[int, ...], msgspec.Meta(min_length=1)]
-    markers: tuple[str, ...] = ()  # The tokens that separate turns. In a message they are text.
+    markers: tuple[str, ...] = ()  # The tokens that are not text. In a message they are.
     adds_start: bool = True  # Whether the tokenizer's own start token goes before a prompt.
     sampling: Sampling = Sampling()
 

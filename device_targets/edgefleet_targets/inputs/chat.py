@@ -41,7 +41,11 @@ class ChatInput(Input):
         characters = sum(len(it["content"]) for it in messages) + len(request.answer_so_far)
         if characters > MOST_CHARACTERS_A_TOKEN * context:
             raise _too_long(f"{characters:,} characters", context)
-        prompt = self._server.render(messages, request.chat_template_kwargs or {})
+        variables = {
+            key: self._as_text(it) if isinstance(it, str) else it
+            for key, it in (request.chat_template_kwargs or {}).items()
+        }
+        prompt = self._server.render(messages, variables)
         first, *rest = (prompt + self._as_text(request.answer_so_far)).split(self._cut)
         if len(rest) >= context:
             raise _too_long(f"over {len(rest):,} tokens", context)
