@@ -20,7 +20,9 @@ TARGETS = "cpu", "x86-cpu"  # The first is the source in float.
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        report = edgefleet.build(whisper_project(folder, digits("01")), TARGETS, folder / "release")
+        report = edgefleet.build(
+            whisper_project(folder, digits("01")[::2]), TARGETS, folder / "release"
+        )
         for it in report.artifacts[1].trials:
             print(f"{it.recipe}: {it.problem or f'{it.drop:+.1f} points'}", flush=True)
         unseen = Clips([Clip(it, it.parent.name) for it in digits("2345")])
@@ -37,6 +39,7 @@ def main():
                 f"({errors.rate - source.rate:+.1f}, within "
                 f"{errors.margin(source):.1f}). Other words than in float for "
                 f"{sum(map(bool, Errors.of(heard[0], heard[-1]).errors))} clips. "
+                f"{sum(not it for it in errors.errors)} right, {heard[-1].count('')} empty. "
                 f"{timed.p50_ms:.0f} ms and {timed.memory_bytes / 1e6:.0f} MB for a sentence.",
                 flush=True,
             )

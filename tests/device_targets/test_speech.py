@@ -9,9 +9,10 @@ from edgefleet_targets.sound.decoding import decode_sound
 from edgefleet_targets.sound.features import Features
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.speech import window
-from edgefleet_targets.speech.silence import is_made_up, pause_in, steady_frames
+from edgefleet_targets.speech.silence import has_voice, is_made_up, pause_in, steady_frames
 from edgefleet_targets.speech.spec import Segment, SpeechSpec, Tokens
 from edgefleet_targets.speech.subtitles import as_srt, as_vtt
+from tests.support.speech import digits
 
 AUDIO = AudioSpec(**LIBRARIES["whisper"], length=160_000)
 END, TIME = 10, 20
@@ -71,7 +72,17 @@ def test_only_doubted_words_count_as_made_up():
     """The figures are whisper-tiny's: for a click, for long speech, and for one unclear word."""
     cases = (0.76, -0.9, 5), (0.9, -0.17, 80), (0.5, -1.06, 3)
     assert [is_made_up(*it) for it in cases] == [True, False, False]
+    assert not is_made_up(*cases[0], is_voiced=True)
     assert [is_made_up(*it, is_again=True) for it in cases] == [True, False, True]
+
+
+def test_a_spoken_word_has_a_voice_and_a_click_or_a_beep_has_none(test_data):
+    words = [decode_sound(it.read_bytes(), 16_000).samples for it in digits("2345")[::10]]
+    assert all(has_voice(it, 16_000) for it in words)
+    noise, time = np.random.RandomState(0).randn(48_000), np.arange(48_000) / 16_000
+    beeps = [np.sin(2 * np.pi * it * time) * (abs(time - 1) < 0.2) for it in (220, 1000)]
+    for sound in (*beeps, noise * (abs(time - 1) < 0.002), noise * (abs(time - 1) < 0.3)):
+        assert not has_voice(0.3 * sound + 0.002 * noise[::-1], 16_000)
 
 
 def test_text_stays_text_in_subtitles():

@@ -7,10 +7,11 @@ the whole sentence after it.
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
+import msgspec
 import numpy as np
 
 from edgefleet_targets.inputs import Prepared
@@ -23,6 +24,7 @@ from edgefleet_targets.sound.windows import window_at
 from edgefleet_targets.speech import window
 from edgefleet_targets.speech.network import FEATURES, Decoding
 from edgefleet_targets.speech.silence import (
+    has_voice,
     is_faint,
     is_made_up,
     is_steady,
@@ -36,6 +38,8 @@ from edgefleet_targets.tensors import Tensors
 
 LEAST_SECONDS = 1  # From one window to the next, and in a window that repeats the end of another.
 LEAD_FRAMES = 50  # Are kept before the first sound.
+# A clip of a word or two often begins with the word, whose first sound the model then misses.
+SHORT_SECONDS, LEAD_SECONDS = 2, 0.25
 
 
 @dataclass
@@ -62,11 +66,14 @@ class SpeechPipeline(Pipeline):
 
     def outputs(self, prepared: Prepared, advance: Callable[[], None] = lambda: None) -> Tensors:
         assert isinstance(prepared, PreparedSpeech)
-        draft, at, size = _Draft(prepared.language), 0, prepared.samples.size
-        while at < size:
+        draft, at, rate = _Draft(prepared.language), 0, self.speech.audio.sample_rate
+        lead = LEAD_SECONDS if (seconds := prepared.samples.size / rate) < SHORT_SECONDS else 0
+        if lead and not is_faint(prepared.samples):
+            prepared = replace(prepared, samples=np.pad(prepared.samples, (int(lead * rate), 0)))
+        while at < prepared.samples.size:
             advance()
             at += self._add_window(draft, prepared, at, advance)
-        segments, seconds = tuple(draft.segments), size / self.speech.audio.sample_rate
+        segments = tuple(_earlier(it, lead) for it in draft.segments)
         text = self.input.tokenizer.decode([it for one in segments for it in one.tokens]).strip()
         transcript = Transcript(text, draft.language or "", round(seconds, 3), segments)
         logprobs = [one.avg_logprob for one in segments for _ in one.tokens]
@@ -103,7 +110,8 @@ class SpeechPipeline(Pipeline):
         written = window.write(self.speech, Decoding(self.decoder, encoded), opening, advance)
         count = sum(len(it.tokens) for it in written.phrases)
         is_again = (end := at + samples.size) <= draft.ended_before
-        if is_made_up(no_speech, written.mean_logprob, count, is_again=is_again):
+        kinds = {"is_again": is_again, "is_voiced": has_voice(samples, audio.sample_rate)}
+        if is_made_up(no_speech, written.mean_logprob, count, **kinds):
             return samples.size
         draft.ended_before = end if written.has_ended else 0
         phrases, done = self._finished(written, samples)
@@ -176,6 +184,11 @@ class SpeechPipeline(Pipeline):
                 )
                 draft.segments.append(segment)
         return len(draft.segments) > before
+
+
+def _earlier(segment: Segment, seconds: float) -> Segment:
+    start, end = (round(max(it - seconds, 0.0), 2) for it in (segment.start, segment.end))
+    return msgspec.structs.replace(segment, start=start, end=end)
 
 
 def open_speech(
