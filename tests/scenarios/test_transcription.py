@@ -99,8 +99,9 @@ def test_a_long_sound_comes_back_in_each_format_with_its_times(fleet):
     assert (whole.text, whole.language, whole.duration) == ("low high middle", "en", 70.9)
     assert [it.start for it in whole.segments] == pytest.approx([0, 29.7, 70.3], abs=0.7)
     assert fleet.ask(response_format="text") == "low\n"
-    assert fleet.ask(response_format="srt") == "1\n00:00:00,000 --> 00:00:00,600\nlow\n\n"
-    assert fleet.ask(response_format="vtt") == "WEBVTT\n\n00:00:00.000 --> 00:00:00.600\nlow\n\n"
+    # The made-up model always says 0.6 s, which here includes the lead-in of a short clip.
+    assert fleet.ask(response_format="srt") == "1\n00:00:00,000 --> 00:00:00,350\nlow\n\n"
+    assert fleet.ask(response_format="vtt") == "WEBVTT\n\n00:00:00.000 --> 00:00:00.350\nlow\n\n"
     assert list(fleet.ask(stream=True))[-1].text == "low"
 
 
