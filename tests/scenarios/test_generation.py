@@ -40,6 +40,7 @@ from tests.support.waiting import eventually
 SECRET = "Quokka-7731"
 ENDLESS = {"logit_bias": {"1": -100}, "temperature": 1.5}
 CONTEXT = 16_384
+CIRCULAR = {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}, "$ref": "#/$defs/a"}
 
 
 def in_schema(schema):
@@ -135,8 +136,8 @@ def test_limits_stops_seeds_and_schemas(fleet):
     shape |= {"required": ["state"], "additionalProperties": False}
     wanted = {"type": "json_schema", "json_schema": {"name": "pump", "schema": shape}}
     assert json.loads(text(response_format=wanted)[0]) in ({"state": "on"}, {"state": "off"})
-    digits = in_schema({"type": "string", "pattern": r"^\d[\d,]{2}$"})
-    assert re.fullmatch(r"\d[\d,]{2}", json.loads(text(**digits)[0]))
+    digits = in_schema({"type": "string", "pattern": r"^\d\s[\w\-]\.$"})
+    assert re.fullmatch(r"\d\s[\w\-]\.", json.loads(text(**digits)[0]))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -148,7 +149,8 @@ def test_limits_stops_seeds_and_schemas(fleet):
         ({"n": 2}, "bad_input", "n must be 1"),
         ({"tools": [{"type": "function"}]}, "bad_input", "no tools"),
         (in_schema({"type": "?"}), "bad_input", "refuses the request"),
-        (in_schema({"type": "string", "pattern": r"^\S+$"}), "bad_input", "cannot keep to this"),
+        (in_schema({"type": "string", "pattern": r"^\S+$"}), "bad_input", "cannot keep to"),
+        (in_schema(CIRCULAR), "bad_input", "llama.cpp"),
         (in_schema({"type": "string", "pattern": "^*$"}), "bad_input", "not valid"),
         (in_schema({"items": {"type": "number", "minimum": 5}}), "bad_input", "only for an int"),
         (in_schema({"properties": {"not": {"uniqueItems": True}}}), "bad_input", "uniqueItems"),

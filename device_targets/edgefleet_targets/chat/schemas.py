@@ -15,7 +15,7 @@ _UNKEPT = (
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _NAMED = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
+_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": " "}
 _PIECE = re.compile(r"\[(?:\\.|[^]\\])*]|\\.")
 
 
@@ -62,8 +62,16 @@ def _plain_pattern(pattern: str) -> str:
         raise InputError("llama.cpp cannot keep to a pattern with `(?`. Use plain groups.")
 
     def spelt_out(piece: re.Match[str]) -> str:
-        if piece[0] in _CLASSES:
-            return f"[{_CLASSES[piece[0]]}]"
-        return re.sub(r"\\.", lambda it: _CLASSES.get(it[0], it[0]), piece[0])
+        inner = re.sub(r"\\.", lambda it: _in_a_class(it[0]), piece[0])
+        return inner if piece[0].startswith("[") else f"[{inner}]"
 
     return _PIECE.sub(spelt_out, pattern)
+
+
+def _in_a_class(escape: str) -> str:
+    """Some builds take any string for a pattern that has an escape which they do not know."""
+    if escape in _CLASSES:
+        return _CLASSES[escape]
+    if escape[1].isalnum() or not escape.isascii() or escape[1] in '"\\':
+        raise InputError(f"llama.cpp cannot keep to {escape} in a pattern. List the characters.")
+    return f"\\x{ord(escape[1]):02x}"
