@@ -23,12 +23,12 @@ import edgefleet
 from edgefleet_agent.serving.chat import answer_chat
 from edgefleet_agent.serving.lanes import with_lanes
 from edgefleet_agent.serving.wire import Chat, Load, Probe
-from edgefleet_agent.serving.worker import Caller, ProcessWorker
-from edgefleet_common.errors import InputError
+from edgefleet_agent.serving.worker import Caller, CrashedError, ProcessWorker
 from edgefleet_ota.release import read_release
 from edgefleet_server.devices.placement import Placer
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_targets.programs import Stream
+from edgefleet_targets.runtimes.llama_cpp.programs import FOLDER_VARIABLE, SERVER, find_program
 from tests.builder.environments import new_cache
 from tests.support import language
 from tests.support.browser import WIDE, barriers, press
@@ -255,11 +255,16 @@ def test_a_probe_that_waits_behind_a_long_prompt_is_no_hang(worker):
 
 
 @pytest.mark.slow
-def test_a_slow_crash_before_the_first_token_is_the_schemas_fault(worker):
-    messages = [{"role": "user", "content": language.text(3, 1200)}]
-    body = json.dumps({"messages": messages} | in_schema({"type": "object"})).encode()
+def test_a_crash_in_a_prompt_counts_against_the_model_even_with_a_schema(worker):
+    short, body = (
+        json.dumps(
+            {"messages": [{"role": "user", "content": it}], "max_tokens": 1} | in_schema({})
+        ).encode()
+        for it in ("a", language.text(3, 1200))
+    )
+    worker.ask(Chat(), short, 60)
     caller = Caller(on_advance=cache(psutil.Process(worker.loaded.runtime_process).kill))
-    with pytest.raises(InputError, match="could not be read"):
+    with pytest.raises(CrashedError):
         worker.ask(Chat(), body, 60, caller)
 
 
@@ -311,6 +316,26 @@ def test_its_runtime_is_replaced_if_it_dies_and_dies_with_the_agent(own_fleet):
     assert fleet.ask().choices[0].message.content == ANSWER
     checks = call_json(AGENT, "doctor", "--state", fleet.agent.folder, status=1)["checks"]
     assert {it["name"]: it["ok"] for it in checks}["runtime llama.cpp"]
+
+
+@pytest.mark.slow
+def test_a_runtime_that_hangs_or_is_missing_after_a_restart_costs_no_release(own_fleet):
+    fleet = own_fleet
+    fleet.publish("2", system="Be brief.")
+    limits = {"request_seconds": 5, "trial_seconds": 0, "trial_requests": 0}
+    assert fleet.site.roll_out("2", model=NAME, limits=limits)["state"] == "completed"
+    for server in fleet.servers():
+        server.suspend()
+    eventually(lambda: fleet.ask().version == "2")
+    fleet.agent.kill()
+    (programs := fleet.folder / "programs").mkdir()
+    fleet.agent.env[FOLDER_VARIABLE] = str(programs)
+    fleet.start()
+    with pytest.raises(openai.InternalServerError, match="llama-server is not installed"):
+        fleet.ask()
+    (programs / SERVER).symlink_to(find_program(SERVER))
+    eventually(lambda: fleet.agent.http.get(f"{fleet.agent.url}/v2/health/ready").is_success, 90)
+    assert fleet.ask().version == "2"
 
 
 @pytest.mark.slow

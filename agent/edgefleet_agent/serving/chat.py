@@ -2,7 +2,7 @@
 
 import socket
 import time
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import msgspec
@@ -44,26 +44,18 @@ def answer_chat(
         else:
             stream.advance()
 
-    with ExitStack() as blame:
-        # A crash until the first token is the fault of the chat, or of its JSON schema.
-        blame.enter_context(reading(link))
+    with reading(link):  # A crash meanwhile is the fault of the chat, or of its JSON schema.
         prepared = model.prepare(request := model.input.decode(data))  # type: ignore[arg-type]
-        if request.schema is None:
-            blame.close()
-        prepare_ms, predictions = 1000 * (time.perf_counter() - start), None
+        model.check_schema(request, stream.advance)
+    prepare_ms, predictions = 1000 * (time.perf_counter() - start), None
 
-        def on_outputs(outputs: Tensors) -> None:
-            nonlocal predictions
-            predictions = msgspec.json.encode(model.task.decode(outputs, None))
+    def on_outputs(outputs: Tensors) -> None:
+        nonlocal predictions
+        predictions = msgspec.json.encode(model.task.decode(outputs, None))
 
-        def on_text(text: str) -> None:
-            blame.close()
-            waiting.append(text)
-
-        prompt, listing = prepared.tensors[TOKENS].tolist(), chat.with_predictions
-        _, usage = model.generate(
-            request, prompt, on_text, advance, on_outputs if listing else None
-        )
+    prompt = prepared.tensors[TOKENS].tolist()
+    listing = on_outputs if chat.with_predictions else None
+    _, usage = model.generate(request, prompt, waiting.append, advance, listing)
     if listing and predictions is None:  # A shadow would have nothing to be compared with.
         raise CancelledError("The request was cancelled.")
     computed = max(usage.prompt_tokens - usage.cached_tokens, 1)

@@ -231,6 +231,8 @@ class _Model:
         return None
 
     def _answer(self, message: Feed | BeginComparison | Compare, data: memoryview) -> _Reply:
+        if self._server:
+            self._server.ping()
         if isinstance(message, Compare):
             return self._compare(message, data), b""
         if isinstance(message, BeginComparison):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from edgefleet_targets.tasks.generation import CHANCES, END, IDS, PIECES, Genera
 from edgefleet_targets.tensors import Tensors
 
 LISTED_TOKENS = 16
+KEPT_SCHEMAS = 64
 LONGEST_LOOP, LEAST_LOOPS, LEAST_LOOPED = 100, 3, 24  # In tokens, times and tokens.
 RANDOM_SEED = 2**32 - 1  # To llama.cpp.
 
@@ -49,6 +51,7 @@ class ChatPipeline(Pipeline):
         self.spec, self.chat, self.server = spec, spec.chat, server
         self.task, self.input = Generation(spec.output, ()), ChatInput(spec, spec.chat, server)
         self._slots = Slots(spec.chat)
+        self._good_schemas: deque[int] = deque(maxlen=KEPT_SCHEMAS)  # Their hashes.
 
     def outputs(self, prepared: Prepared, advance: Callable[[], None] = _nothing) -> Tensors:
         prompt = prepared.tensors[TOKENS].tolist()
@@ -75,6 +78,22 @@ class ChatPipeline(Pipeline):
             CHANCES: np.exp([math.nan if it.logprob is None else it.logprob for it in top]),
         }
 
+    def check_schema(self, request: ChatRequest, advance: Callable[[], None] = _nothing) -> None:
+        """Raises InputError unless llama.cpp keeps to the request's JSON schema.
+
+        It writes freely if it cannot parse its own grammar. Only then can it end at once.
+        """
+        if request.schema is None or (key := hash(repr(request.schema))) in self._good_schemas:
+            return
+        asked = self._ending_at_once | {"json_schema": for_llama_cpp(request.schema)}
+        with self._slots.lend(prompt := self.chat.stop_tokens[:1], one_token=True) as slot:
+            events = list(self.server.complete(prompt, slot, asked, advance))
+        if any(it.stop_type == "eos" for it in events):
+            raise InputError(
+                "llama.cpp cannot keep to this JSON schema. Simplify its patterns or its limits."
+            )
+        self._good_schemas.append(key)
+
     def generate(
         self,
         request: ChatRequest,
@@ -89,6 +108,7 @@ class ChatPipeline(Pipeline):
         and the answer then ends at once. `on_outputs` is first given what `outputs` would give,
         and the usage counts that work too.
         """
+        self.check_schema(request, advance)
         room = self.chat.context - len(prompt)
         most = min(request.max_completion_tokens or request.max_tokens or room, room)
         draft = _Draft(len(prompt), "context" if most == room else "max_tokens", request.stops)
@@ -108,9 +128,6 @@ class ChatPipeline(Pipeline):
                     ask_first(prompt[:-1], {"n_predict": 1})
                 if on_outputs:
                     on_outputs(self._likeliest(ask_first(prompt, self._listing)))
-                if schema := options.get("json_schema"):
-                    asked = self._ending_at_once | {"json_schema": schema}
-                    _require_grammar(ask_first(prompt, asked))
                 with closing(self.server.complete(prompt, slot, options, advance)) as events:
                     for event in events:
                         if text := draft.add(event, self.chat.stop_tokens):
@@ -131,14 +148,6 @@ class ChatPipeline(Pipeline):
         }
         own = {key: it for key, it in given.items() if it is not None}
         return self.chat.sampling.given | request.given | own
-
-
-def _require_grammar(events: Sequence[Event]) -> None:
-    """llama.cpp writes freely if it cannot parse its own grammar. Only then can it end at once."""
-    if any(it.stop_type == "eos" for it in events):
-        raise InputError(
-            "llama.cpp cannot keep to this JSON schema. Simplify its patterns or its limits."
-        )
 
 
 @dataclass

@@ -90,6 +90,10 @@ class Server:
             self.close()
             raise
 
+    def ping(self) -> None:
+        """Returns once it answers. A hang before that is no fault of the next input."""
+        self._ask("/health", None)
+
     def render(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any]) -> str:
         """The prompt for a chat. A template may refuse one, as for the order of its roles."""
         asked = {"messages": messages, "chat_template_kwargs": variables}
