@@ -37,6 +37,7 @@ class Training:
         self._whole, self._folder = whole, whole.job.new_folder()
         shutil.copytree(Path(__file__).with_name("trainer"), self._folder / "trainer")
         whole.job.progress.say("making examples to train on")
+        self._pictures = len(examples.samples)
         self._count = examples.write(whole.job, self._folder, seconds)
 
     def pruned(self) -> dict[float, Path]:
@@ -60,7 +61,7 @@ class Training:
         self._write_probe(job)
         outputs = [it.name for it in job.reference.spec.outputs]
         loss, fixed = choose_loss(job), fixed_layers(model)
-        request = Request(loss, self._count, outputs, fixed, time.time() + seconds)
+        request = Request(loss, self._pictures, self._count, outputs, fixed, time.time() + seconds)
         (self._folder / "request.json").write_text(json.dumps(asdict(request)))
         command = [str(environment("pytorch")), "-Esm", "trainer", action, "request.json"]
         failure = f"PyTorch cannot {action} the model"

@@ -14,6 +14,7 @@ RATIOS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75)  # Of the channels, to remove.
 @dataclass(frozen=True)
 class Request:
     loss: Loss
+    pictures: int  # The examples are made of them in turn.
     examples: int
     outputs: list[str]  # In the order of the answers.
     fixed_layers: list[str]

@@ -7,7 +7,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ WARM_UP = 30  # Steps. Adam's first ones move every weight by the whole rate.
 MOST_EPOCHS = 30
 RANKING_BATCHES = 8
 MEASURED_EXAMPLES = 32
+HELD_BACK, CHECKS = 8, 8  # One picture in so many shows, so many times, whether training helps.
+SLOWER = 3  # After a check that shows no gain.
 
 
 class Trainer:
@@ -38,6 +40,8 @@ class Trainer:
         shape = (request.examples, *probe["input"].shape[1:])
         self._inputs = np.memmap("inputs", np.float16, "r", shape=shape)
         self._answers = np.memmap("answers", np.float32, "r").reshape(request.examples, -1)
+        is_held = np.arange(request.examples) % request.pictures % HELD_BACK == 0
+        self._held, self._learnt = np.flatnonzero(is_held), np.flatnonzero(~is_held)
         self._grid, self._probe = (self._tensor(probe[it]) for it in ("grid", "input"))
         self._network = self._convert()
         self._network.check(torch.cat([self._probe, self._probe.flip(2)]), probe["outputs"])
@@ -59,7 +63,10 @@ class Trainer:
             onnx.save(network.to_onnx(), f"{ratio}.onnx")
 
     def train(self) -> None:
-        """The rate falls to zero as the time runs out, so any limit gives a finished model."""
+        """The rate falls to zero as the time runs out, so any limit gives a finished model.
+
+        Steps that do worse on the pictures held back are undone, and the next are smaller.
+        """
         layers = list(self._network.layers.values())
         self._network.module.to(memory_format=torch.channels_last)
         for layer in layers:
@@ -67,13 +74,18 @@ class Trainer:
             torch.nn.utils.parametrize.register_parametrization(layer, "weight", scale)
         weights = [it for layer in layers for it in layer.parameters()]
         optimiser = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
-        start, seen = time.time(), 0
+        best, top_rate = _Best(weights, self._held_back_distance), RATE
+        start, seen, checks = time.time(), 0, 0
         for inputs, answers in self._batches():
             by_time = (time.time() - start) / max(self._request.deadline - start, 1e-3)
-            if (done := max(by_time, seen / (MOST_EPOCHS * self._request.examples))) >= 1:
+            done = max(by_time, seen / (MOST_EPOCHS * self._request.examples))
+            if done * CHECKS >= checks + 1:
+                checks = int(done * CHECKS)
+                top_rate /= 1 if best.keep_or_go_back() else SLOWER
+            if done >= 1:
                 break
-            rate = RATE * min((seen / BATCH + 1) / WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
-            optimiser.param_groups[0]["lr"] = rate
+            share = min((seen / BATCH + 1) / WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+            optimiser.param_groups[0]["lr"] = top_rate * share
             self._backward(inputs, answers)
             if torch.nn.utils.clip_grad_norm_(weights, 1).isfinite():
                 optimiser.step()
@@ -88,16 +100,44 @@ class Trainer:
 
     def _backward(self, inputs: Any, answers: Any) -> None:
         self._network.module.zero_grad()
-        distance(self._request.loss, self._network(inputs), answers, self._grid).backward()
+        self._distance(inputs, answers).backward()
+
+    def _distance(self, inputs: Any, answers: Any) -> Any:
+        return distance(self._request.loss, self._network(inputs), answers, self._grid)
+
+    def _held_back_distance(self) -> float:
+        held = self._held[: 4 * BATCH]
+        batches = (self._batch(held[at : at + BATCH]) for at in range(0, len(held), BATCH))
+        with torch.no_grad():
+            return sum(float(self._distance(*it)) for it in batches)
 
     def _batches(self) -> Iterator[tuple[Any, Any]]:
-        random, count = np.random.RandomState(0), self._request.examples
+        random, size = np.random.RandomState(0), min(BATCH, len(self._learnt))
         while True:
-            for picks in random.permutation(count)[: count - count % BATCH].reshape(-1, BATCH):
-                yield self._tensor(self._inputs[picks]), self._tensor(self._answers[picks])
+            order = random.permutation(self._learnt)
+            yield from map(self._batch, order[: len(order) // size * size].reshape(-1, size))
+
+    def _batch(self, picks: Any) -> tuple[Any, Any]:
+        return self._tensor(self._inputs[picks]), self._tensor(self._answers[picks])
 
     def _tensor(self, array: Any) -> Any:
         return torch.from_numpy(np.array(array, np.float32)).to(DEVICE)
+
+
+class _Best:
+    """The weights that have come nearest to the source so far."""
+
+    def __init__(self, weights: list[Any], measure: Callable[[], float]) -> None:
+        self._weights, self._measure = weights, measure
+        self._least, self._kept = measure(), [it.detach().clone() for it in weights]
+
+    def keep_or_go_back(self) -> bool:
+        """Whether the weights are now the best. If not, the best take their place."""
+        if is_better := (found := self._measure()) < self._least:
+            self._least = found
+        for own, kept in zip(self._weights, self._kept, strict=True):
+            kept.copy_(own.data) if is_better else own.data.copy_(kept)
+        return is_better
 
 
 class _Scale(torch.nn.Module):  # type: ignore[misc]
