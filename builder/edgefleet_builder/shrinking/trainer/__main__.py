@@ -49,7 +49,7 @@ class Trainer:
     def prune(self) -> None:
         """Writes the model at each ratio, without the channels that move its answers least."""
         squares = dict.fromkeys(self._network.layers, 0)
-        for inputs, answers in islice(self._batches(), RANKING_BATCHES):
+        for inputs, answers in islice(self._batches(np.arange(len(self._inputs))), RANKING_BATCHES):
             # Against its own answers, an intact model would have no gradient at all.
             self._backward(inputs, answers.roll(1, 0))
             for name, layer in self._network.layers.items():
@@ -76,7 +76,7 @@ class Trainer:
         optimiser = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
         best, top_rate = _Best(weights, self._held_back_distance), RATE
         start, seen, checks = time.time(), 0, 0
-        for inputs, answers in self._batches():
+        for inputs, answers in self._batches(self._learnt):
             by_time = (time.time() - start) / max(self._request.deadline - start, 1e-3)
             done = max(by_time, seen / (MOST_EPOCHS * self._request.examples))
             if done * CHECKS >= checks + 1:
@@ -111,10 +111,10 @@ class Trainer:
         with torch.no_grad():
             return sum(float(self._distance(*it)) for it in batches)
 
-    def _batches(self) -> Iterator[tuple[Any, Any]]:
-        random, size = np.random.RandomState(0), min(BATCH, len(self._learnt))
+    def _batches(self, among: Any) -> Iterator[tuple[Any, Any]]:
+        random, size = np.random.RandomState(0), min(BATCH, len(among))
         while True:
-            order = random.permutation(self._learnt)
+            order = random.permutation(among)
             yield from map(self._batch, order[: len(order) // size * size].reshape(-1, size))
 
     def _batch(self, picks: Any) -> tuple[Any, Any]:
