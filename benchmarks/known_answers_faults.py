@@ -120,7 +120,7 @@ def _tokenizers(job):
 
 
 def _changed_outputs(outputs, change):
-    return lambda given: {name: change(name, it) for name, it in outputs(given).items()}
+    return lambda given, *_: {name: change(name, it) for name, it in outputs(given).items()}
 
 
 def _classes(job):

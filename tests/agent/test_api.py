@@ -238,6 +238,7 @@ def test_prometheus_counts_each_stage(agent):
     eventually(lambda: _metric(agent, "memory_free_bytes"))
 
 
+@pytest.mark.slow
 def test_a_benchmark_by_hand_and_at_the_servers_request(serving):
     site, agent = serving
     before = _metric(agent, "requests_total")

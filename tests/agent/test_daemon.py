@@ -23,6 +23,7 @@ from tests.support.releases import BLUE, MODEL, RED
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 def test_boards_from_one_image_enrol_when_the_server_appears(site, tmp_path, daemons):
     (tmp_path / "token").write_text(site.client.create_token(500)["token"] + "\r\n")
     (tmp_path / "agent.toml").write_text('join_token_file = "token"\n[labels]\nimage = "one"')
@@ -109,6 +110,7 @@ def test_a_site_behind_a_proxy_that_allows_only_web_ports(open_site):
         agent.stop()
 
 
+@pytest.mark.slow
 def test_models_share_a_memory_budget(site):
     agent = site.add()
     site.deploy("1")
@@ -143,6 +145,7 @@ def test_a_worker_that_dies_in_a_decoder_blames_the_input(site, monkeypatch):
 
 
 @pytest.mark.parametrize("summaries", [True, False])
+@pytest.mark.slow
 def test_telemetry_summarises_many_requests_and_never_a_few(site, tmp_path, summaries):
     for name, text in {"type": "cpu", "temp": "51000"}.items():
         (zone := tmp_path / "sys/class/thermal/thermal_zone0").mkdir(parents=True, exist_ok=True)

@@ -62,6 +62,7 @@ def test_with_no_agent_running_it_opens_the_cameras_itself(tmp_path):
     assert lines[-1].split() == ["ok", "camera", "door", "It", "gives", "frames."]
 
 
+@pytest.mark.slow
 def test_hardware_that_appears_late_is_noticed_and_given_its_artifact(site, tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "DEVICE_FILES", tmp_path)
     monkeypatch.setattr(doctor, "PROBE_SECONDS", 0)

@@ -36,6 +36,7 @@ def test_it_answers_no_rows_in_the_wrong_units_or_places(rows, values, v1, v2):
     assert [may_stand_in(old, new, is_raw=it, accepted=True) for it in (False, True)] == [v1, v2]
 
 
+@pytest.mark.slow
 def test_after_classes_were_reordered_it_covers_for_v1_alone(site, agent_process):
     agent = agent_process.start()
     site.deploy("1")

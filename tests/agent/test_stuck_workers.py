@@ -20,6 +20,7 @@ from tests.support.workers import ThreadWorker
 NO_TRIAL = {"trial_seconds": 0, "trial_requests": 0}
 
 
+@pytest.mark.slow
 def test_a_hanging_input_costs_one_worker_and_is_never_asked_again(site):
     agent = site.add()
     site.deploy("1", {"request_seconds": 1}, fault="hangs")

@@ -31,7 +31,7 @@ def altered(artifact, fault):
         # Twice the rounding error of FP16.
         "noise": lambda name, value: value * random.uniform(0.999, 1.001, value.shape),
     }[fault]
-    pipeline.outputs = lambda given: {n: change(n, v) for n, v in honest(given).items()}
+    pipeline.outputs = lambda given, *_: {n: change(n, v) for n, v in honest(given).items()}
     return pipeline
 
 

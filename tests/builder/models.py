@@ -147,6 +147,7 @@ def classifier_project(folder: Path, model=None, **changes):
     (folder / "labels.txt").write_text("\n".join(LABELS))
     data = {"calibration": "calibration", "evaluation": "evaluation"} | changes.pop("data", {})
     table = {"task": "classification", "labels": "labels.txt", "budget": {"max_drop": 5}}
+    table["reserve"] = False  # It would make each build one more. None gives the default.
     return write_spec(folder / "model.toml", **table | changes, data=data)
 
 

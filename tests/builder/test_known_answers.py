@@ -81,6 +81,7 @@ def cases_of(spec):
     return [it for it in choose_cases(open_job(spec, spec.parent, Progress())) if not it.spare]
 
 
+@pytest.mark.slow
 def test_other_data_changes_no_file_and_other_weights_change_few(tmp_path):
     spec = classifier_project(tmp_path)
     first = [it.content for it in cases_of(spec)]
@@ -117,6 +118,7 @@ def test_a_search_finds_inputs_for_a_detector_that_sees_nothing_in_the_series(
     assert cases_of(spec)[0].expected[0].score > 0.5
 
 
+@pytest.mark.slow
 def test_a_detector_that_never_finds_anything_is_held_to_its_outputs(tmp_path):
     build(redness_detector(tmp_path, 1.2), ["cpu"], tmp_path / "out")
     artifact = read_release(tmp_path / "out")["cpu"]

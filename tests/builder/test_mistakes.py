@@ -64,6 +64,7 @@ def test_the_wrong_range_is_found(tmp_path):
         built(tmp_path, input={"range": [0, 0.01]})
 
 
+@pytest.mark.slow
 def test_a_label_offset_is_found_and_its_advice_works(tmp_path):
     spec = classifier_project(tmp_path, data={"evaluation": "shifted.csv"})
     files = [(f, int(f.stem) % 4 - 1) for f in tmp_path.glob("evaluation/*/*")]
@@ -76,6 +77,7 @@ def test_a_label_offset_is_found_and_its_advice_works(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_overlap_is_found_by_content(tmp_path):
     spec = classifier_project(tmp_path)
     (tmp_path / "calibration/copy.png").write_bytes(
@@ -85,6 +87,7 @@ def test_overlap_is_found_by_content(tmp_path):
     assert "overlap: 1 of 80" in warning
 
 
+@pytest.mark.slow
 def test_too_few_samples_for_the_budget_are_pointed_out(tmp_path):
     (warning,) = built(tmp_path, ["arm-cpu"], budget={"max_drop": 1}).warnings
     assert "80 evaluation samples are too few" in warning

@@ -170,6 +170,7 @@ def test_heatmaps_are_quantised_within_the_budget(tmp_path, changes, metric):
     check_misreadings(read_release(out)["arm-cpu"], MISREADINGS["keypoints"])
 
 
+@pytest.mark.slow
 def test_a_release_with_other_keypoints_may_not_replace_the_last(tmp_path):
     def said(name, model):
         spec = dots_project(tmp_path / name, model, version=name, data=UNLABELLED)
@@ -230,6 +231,7 @@ def test_a_release_with_a_wrong_angle_or_none_may_not_replace_the_last(tmp_path)
     assert "Its answers have only boxes, and had corners." in objections(plain, old)
 
 
+@pytest.mark.slow
 def test_a_pose_model_after_a_detector_gets_wider_crops_and_is_scored_on_keypoints(tmp_path):
     write_figures(tmp_path / "calibration", range(100, 112), (96, 80))
     write_figures(tmp_path / "figures", range(8), (96, 80))

@@ -56,7 +56,7 @@ def test_a_rebuild_does_only_what_changed(tmp_path):
 
 def test_the_source_goes_with_a_quantised_artifact_as_its_reserve(tmp_path, site, monkeypatch):
     skip_timing(monkeypatch)
-    report = build(classifier_project(tmp_path), ["arm-cpu"], out := tmp_path / "out")
+    report = build(classifier_project(tmp_path, reserve=None), ["arm-cpu"], out := tmp_path / "out")
     assert [it.target for it in report.artifacts] == list(read_release(out)) == ["arm-cpu"]
     (reserve,) = read_release(out / ".reserve").values()
     assert reserve.manifest.model_files[0].sha256 == reserve.manifest.source_sha256
@@ -70,14 +70,14 @@ def test_the_source_goes_with_a_quantised_artifact_as_its_reserve(tmp_path, site
     (device,) = site.client.preview_rollout(f"{report.name}:{report.version}")["devices"]
     assert "needs aarch64" in device["reason"]  # The reserve reaches no device by itself.
 
-    build(classifier_project(tmp_path, version="2"), ["cpu"], out)
+    build(classifier_project(tmp_path, version="2", reserve=None), ["cpu"], out)
     assert not (out / ".reserve").exists()
 
 
 @pytest.mark.slow
 def test_a_source_that_is_large_or_private_is_no_reserve(tmp_path, monkeypatch):
-    def has_reserve(**changes):
-        report = build(classifier_project(tmp_path, **changes), ["arm-cpu"], tmp_path / "out")
+    def has_reserve(reserve=None):
+        report = build(classifier_project(tmp_path, reserve=reserve), ["arm-cpu"], tmp_path / "out")
         assert (tmp_path / "out/.reserve").exists() == bool(report.reserve_bytes)
         return bool(report.reserve_bytes)
 
@@ -87,6 +87,7 @@ def test_a_source_that_is_large_or_private_is_no_reserve(tmp_path, monkeypatch):
     assert not has_reserve()
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_built_again(tmp_path, cache):
     spec = classifier_project(tmp_path)
     searched(spec, tmp_path / "a")
@@ -150,6 +151,7 @@ def test_the_report_gives_each_figure_with_its_method(classifier_release):
     assert list(report["reference"]["performance"]["throughput"]) == ["1", "4", "8"]
 
 
+@pytest.mark.slow
 def test_the_page_stands_alone_and_shows_a_layers_name_as_text(tmp_path):
     model = classifier("outlier")
     next(node for node in model.graph.node if node.name == "conv3").name = "<script>conv3"

@@ -85,6 +85,7 @@ def test_the_previous_recipe_is_tried_first_and_dropped_when_it_fails(tmp_path):
     assert [x.name for x in third.float_layers] == [x.name for x in second.float_layers]
 
 
+@pytest.mark.slow
 def test_the_recipe_does_not_depend_on_the_evaluation_data(tmp_path):
     spec = classifier_project(tmp_path, classifier("outlier"))
     build(spec, ["arm-cpu"], tmp_path / "a")
@@ -124,6 +125,7 @@ def test_ranges_treat_one_stray_value_by_their_method(method, least, most):
 
 
 @pytest.mark.parametrize(("speedup", "flaw"), [(0.9, None), (1.1, "outlier")])
+@pytest.mark.slow
 def test_int8_that_gains_no_time_gives_way_to_small_weights(tmp_path, monkeypatch, speedup, flaw):
     monkeypatch.setattr(Stopwatch, "speedup", lambda *_: speedup)
     monkeypatch.setattr(RecipeChooser, "mixed", lambda *_, **__: pytest.fail("It gains nothing."))
@@ -152,6 +154,7 @@ def test_seven_bits_are_tried_despite_their_forecast_where_only_they_gain_time(
     assert "conv3" in {layer.name for layer in artifact.float_layers}
 
 
+@pytest.mark.slow
 def test_a_near_miss_gets_few_float_layers_first_and_more_if_those_fail(tmp_path, monkeypatch):
     monkeypatch.setattr(Stopwatch, "speedup", lambda *_: 1.5)
     monkeypatch.setattr("edgefleet_builder.search.JUST_MISSED", 100)
@@ -169,6 +172,7 @@ def test_a_near_miss_gets_few_float_layers_first_and_more_if_those_fail(tmp_path
     assert next(it for it in artifact.trials if it.precision == "mixed").drop > 30
 
 
+@pytest.mark.slow
 def test_only_a_target_whose_processor_is_at_hand_is_timed(tmp_path, monkeypatch):
     monkeypatch.setattr("edgefleet_builder.search.stopwatch.LEAST_SECONDS", 0)
     report = build(

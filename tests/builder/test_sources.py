@@ -50,6 +50,7 @@ def test_open_sizes_come_from_the_spec_or_the_input_is_named(tmp_path):
     assert_all_pass(classifier_project(tmp_path, model, input={"size": SIDE}), tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_external_weights_are_read_and_no_file_of_the_users_is_touched(tmp_path):
     spec = classifier_project(folder := tmp_path / "mine")
     onnx.save(classifier(), folder / "model.onnx", save_as_external_data=True, location="w.data")

@@ -160,6 +160,7 @@ def test_fp16_leaves_a_layer_that_would_overflow_in_fp32(tmp_path):
     assert "conv2 stays in FP32" in " ".join(artifact.notes)
 
 
+@pytest.mark.slow
 def test_fp16_keeps_an_output_that_is_constant(tmp_path):
     spec = detectors.detector_project(tmp_path, detectors.ssd("bcsn"), "ssd")
     (artifact,) = build(spec, ["nvidia-gpu"], tmp_path / "out").artifacts
@@ -179,6 +180,7 @@ def test_a_tflite_source_suits_the_targets_that_can_take_it(classifier_release, 
     assert edgefleet.Pipeline.open(tmp_path / "out", "cpu").execution.runtime == "litert"
 
 
+@pytest.mark.slow
 def test_tensorrt_is_not_asked_for_int8_by_an_fp16_artifact(classifier_release, tmp_path):
     (profile := tmp_path / "a.toml").write_text('extends = "jetson"\nprecisions = ["fp16"]')
     build(models.classifier_project(tmp_path), [profile], tmp_path / "out")

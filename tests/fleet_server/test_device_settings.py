@@ -74,6 +74,7 @@ def test_a_mistake_is_refused_with_its_cause_and_nothing_is_recorded(site):
     assert site.client.set_settings({"threads": 2}, dry_run=True)["holding"] == 1
 
 
+@pytest.mark.slow
 def test_a_file_serves_every_site_and_its_passwords_reach_only_the_devices(site, tmp_path, caplog):
     site.publish("1")
     agent = site.add(labels={"camera": "10.0.0.5:554"})
@@ -102,6 +103,7 @@ def test_a_file_serves_every_site_and_its_passwords_reach_only_the_devices(site,
     assert "10.0.0.5" in agent.device.settings.state.values["cameras.door.source"]
 
 
+@pytest.mark.slow
 def test_they_travel_in_a_bundle_and_last_offline(site, tmp_path):
     agent = site.add()
     site.deploy("1")

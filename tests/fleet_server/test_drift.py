@@ -78,6 +78,7 @@ def test_a_microphone_that_changes_is_told_in_words_of_sound(change, said):
     assert bool(said) == bool(last)
 
 
+@pytest.mark.slow
 def test_each_camera_is_held_against_its_own_past_and_drift_rolls_nothing_back(site):
     agent = site.add(launch=ThreadWorker, heartbeat_seconds=0.1)
     site.deploy("1")
@@ -100,6 +101,7 @@ def test_each_camera_is_held_against_its_own_past_and_drift_rolls_nothing_back(s
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_fixed_camera_does_not_drift_as_people_come_and_go(test_data):
     with av.open(test_data / "video/visitors.mp4") as video:
         frames = (it.to_ndarray(format="rgb24") for it in video.decode(video=0))
@@ -167,6 +169,7 @@ def test_a_model_for_one_scene_drifts_sooner_and_never_learns_another():
     assert "brighter than in the scene" in found(elsewhere, made_for)
 
 
+@pytest.mark.slow
 def test_a_release_for_one_scene_says_so_and_alerts_on_a_device_that_sees_another(site):
     agent, path = site.add(launch=ThreadWorker, heartbeat_seconds=0.1), "cpu/manifest.json"
     folder = make_release(site.folder, "1")

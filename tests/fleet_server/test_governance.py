@@ -58,6 +58,7 @@ def test_tokens_and_logins_end_when_they_should(site):
     assert PASSWORD not in site.stored_text()
 
 
+@pytest.mark.slow
 def test_failed_logins_are_slowed(site):
     site.client.add_user("ops", "admin", PASSWORD)
     for password, complaint in [("wrong", "is wrong")] * 5 + [(PASSWORD, "Too many")]:

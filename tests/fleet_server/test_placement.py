@@ -65,6 +65,7 @@ def test_a_wave_waits_for_approval(site):
     assert [it for it in actions if it != "wait"] == ["pass", "promote", "pass"]
 
 
+@pytest.mark.slow
 def test_downloads_take_turns(site):
     for name in "abc":
         site.add(name, bytes_per_second=200_000, **QUICK)
@@ -182,6 +183,7 @@ def test_a_device_gets_nothing_until_it_is_approved(site):
     assert site.alerts() == []
 
 
+@pytest.mark.slow
 def test_collection_spares_whatever_a_device_may_go_back_to(site):
     agent = site.add(**QUICK)
     for version in "1234":

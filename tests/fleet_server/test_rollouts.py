@@ -27,6 +27,7 @@ def _await(site, rollout, **wanted):
     return eventually(look, show=lambda: site.client.rollout(rollout["id"]))
 
 
+@pytest.mark.slow
 def test_a_wave_waits_for_its_soak_and_its_requests_across_a_restart(site, trio):
     site.publish("2")
     plan = {"waves": ["1", "100%"], "soak_seconds": 300, "min_samples": 3}

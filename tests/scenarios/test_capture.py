@@ -142,6 +142,7 @@ def test_samples_that_were_sent_can_stop_a_release_and_cannot_speak_for_one(site
     )
 
 
+@pytest.mark.slow
 def test_a_bundle_is_judged_on_the_samples_with_no_network(site, tmp_path, monkeypatch):
     monkeypatch.setattr("edgefleet_agent.link.link.Link.run", lambda link: None)
     given = {f"capture.{MODEL}.rules.flagged.enabled": True}
@@ -165,6 +166,7 @@ def test_a_bundle_is_judged_on_the_samples_with_no_network(site, tmp_path, monke
     )
 
 
+@pytest.mark.slow
 def test_the_inputs_on_which_a_refused_release_differed_can_be_seen(site):
     agent = _add(site, share_inputs=True)
     site.deploy("1")
@@ -181,6 +183,7 @@ def test_the_inputs_on_which_a_refused_release_differed_can_be_seen(site):
         assert other["predictions"][0]["label"] == "red" != sample["predictions"][0]["label"]
 
 
+@pytest.mark.slow
 def test_a_frame_that_two_rules_want_is_kept_once(site, caplog):
     agent = _add(site)
     site.deploy("1")
@@ -215,6 +218,7 @@ def test_only_the_regions_leave_with_people_blurred_or_else_nothing(site):
     assert stripes[34:86, 32:48].mean() < 3 < 10 < stripes[:, 2:16].mean()
 
 
+@pytest.mark.slow
 def test_a_camera_without_regions_shows_nothing_and_holds_up_no_other(site):
     agent = _add(site, share_inputs=True, sharing=Sharing(camera_regions={"door": LEFT_HALF}))
     site.deploy("1")
@@ -260,6 +264,7 @@ def test_labels_without_places_cannot_vouch_and_a_forgotten_answer_is_not_counte
     assert deploy("3").settled_by_labels
 
 
+@pytest.mark.slow
 def test_an_application_tells_a_detector_the_truth_and_its_samples_travel_in_a_report(
     site, agent_process, tmp_path
 ):

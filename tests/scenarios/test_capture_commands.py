@@ -152,6 +152,7 @@ def test_samples_come_after_a_report_and_their_receipt_goes_back_in_a_bundle(sit
     assert call_json(AGENT, "report", report, *state, env=env)["samples"] == 0
 
 
+@pytest.mark.slow
 def test_a_start_inherits_nothing_from_a_wider_capture_or_its_stop(site):
     agent, client = site.add(launch=ThreadWorker, heartbeat_seconds=0.2), site.client
     site.publish("1")

@@ -34,6 +34,7 @@ def _files(agent):
     return [it for it in agent.folder.glob("models/**/*") if it.is_file()]
 
 
+@pytest.mark.slow
 def test_a_log_a_diagnosis_and_a_restart_that_refuses_no_connection(site, agent_process, tmp_path):
     agent, client = agent_process.start(), site.client
     site.deploy("1")
@@ -191,6 +192,7 @@ def test_a_rollout_that_overtakes_a_removal_leaves_no_gap(site):
     assert (agent.status.previous, other.status.previous) == ("1", "1")
 
 
+@pytest.mark.slow
 def test_a_retired_device_wipes_itself_when_it_is_next_heard_and_is_then_revoked(
     site, agent_process
 ):

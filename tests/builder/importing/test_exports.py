@@ -57,6 +57,7 @@ def test_pickled_code_is_refused_before_it_runs(made):
     assert not (made / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_transformers_checkpoint_brings_its_labels_and_tokenizer(made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert call_json(OPERATOR, "init", made / "bert")["task"] == "classification"

@@ -107,6 +107,7 @@ def test_a_spec_that_contradicts_packed_normalisation_is_refused(test_data, tmp_
         deeplab(test_data, tmp_path, range=[0, 255])
 
 
+@pytest.mark.slow
 def test_an_ssd_brings_its_labels_and_all_its_settings(test_data, tmp_path):
     model = test_data / "models/ssd_mobilenet_v1_quant.tflite"
     assert write_draft(model, tmp_path / "a.toml").unset == ()

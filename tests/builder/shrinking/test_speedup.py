@@ -167,6 +167,7 @@ def test_a_pruned_model_is_distilled_and_then_quantised(tmp_path):
     assert "had turned down 1 other model," in " ".join(report.remarks)
 
 
+@pytest.mark.slow
 def test_a_refusal_names_the_nearest_points_and_trains_on_nothing_that_judges(tmp_path):
     spec = project(tmp_path, 8, max_drop=0, data={"calibration": "evaluation"})
     report = build(spec, ["cpu"], out := tmp_path / "release")

@@ -63,6 +63,7 @@ def test_a_scalar_has_one_element_and_no_reshape(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("project", [sensor_project, lambda it: text_project(it, "embedding")])
+@pytest.mark.slow
 def test_other_shapes_and_types_match_their_models(tmp_path, monkeypatch, project):
     monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
     edgefleet.build(project(tmp_path), ["nvidia-gpu"], tmp_path / "out")

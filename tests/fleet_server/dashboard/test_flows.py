@@ -62,6 +62,7 @@ def test_from_an_empty_server_to_a_device_that_answers(site, page, daemons, tmp_
     assert set(traffic.answers) == {"1"}
 
 
+@pytest.mark.slow
 def test_a_halt_is_seen_live_explained_and_rolled_back(site, page):
     agents = [site.add(name, launch=ThreadWorker) for name in "abc"]
     site.deploy("1")

@@ -57,6 +57,7 @@ def test_a_dialog_saves_only_what_was_changed_in_it(site, page):
     assert site.client.device(device)["bytes_per_second"] is None
 
 
+@pytest.mark.slow
 def test_all_that_match_ends_with_its_search_and_only_real_changes_count(site, page, monkeypatch):
     monkeypatch.setattr("edgefleet_server.dashboard.paging.of_results.__defaults__", (2,))
     for name in ("a1", "a2", "a3", "b1", "b2"):
