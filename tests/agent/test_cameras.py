@@ -118,6 +118,7 @@ def test_each_cameras_faults_begin_and_end_by_name_even_across_a_restart(site, a
     assert since == sorted([*lost, ("door", "camera_back"), ("yard", "camera_back")])
 
 
+@pytest.mark.slow
 def test_a_camera_that_is_not_there_says_why(site, agent_process):
     _start(site, agent_process, "/dev/video987")
     url = f"{agent_process.url}/v1/cameras"

@@ -69,6 +69,7 @@ def test_systemd_accepts_the_unit(require, tmp_path, program):
     call([analyse], "security", "--offline=true", "--threshold=30", unit)
 
 
+@pytest.mark.slow
 def test_a_token_guards_the_port_and_permissions_guard_the_socket(
     site, agent_process, tmp_path_factory
 ):

@@ -82,6 +82,7 @@ def test_with_no_file_to_open_it_answers_loses_nothing_and_logs_little(site, age
 
 
 @pytest.mark.parametrize("trial", [slow(None), NO_TRIAL], ids=["by the standby", "by a new worker"])
+@pytest.mark.slow
 def test_requests_behind_a_hang_are_answered(site, agent_process, trial):
     agent, callers = agent_process.start(), Callers(agent_process)
     site.deploy("1")

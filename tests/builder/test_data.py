@@ -154,6 +154,7 @@ def test_classes_are_found_by_name_however_spelt_and_never_guessed(tmp_path):
 
 
 @pytest.mark.parametrize("pictures", [None, slow({"range": [0, 1]})])
+@pytest.mark.slow
 def test_labelled_arrays_are_scored_whether_or_not_devices_take_pictures(tmp_path, pictures):
     data = {"calibration": "data.npz", "evaluation": "data.npz"}
     spec = models.classifier_project(tmp_path, data=data, input=pictures)

@@ -49,6 +49,7 @@ def test_a_failure_says_what_the_model_said_and_should_say(classifier_release):
         check_known_answers(artifact.manifest.known_answers, misnamed, artifact.release)
 
 
+@pytest.mark.slow
 def test_synthetic_known_answers_hold_no_sample_and_still_stop_faults(tmp_path):
     spec = classifier_project(tmp_path, known_answers={"count": 6})
     report = build(spec, ["arm-cpu"], tmp_path / "out")

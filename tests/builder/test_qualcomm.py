@@ -102,6 +102,7 @@ def test_without_the_plugin_it_is_not_offered(monkeypatch):
         onnx_runtime.open_model(LoadRequest(TINY, "qnn"))
 
 
+@pytest.mark.slow
 def test_the_builder_scores_on_qualcomms_back_end_where_it_is_installed(npu, tmp_path):
     spec = models.classifier_project(tmp_path)
     (report,) = build(spec, ["qualcomm-npu"], tmp_path / "out").artifacts

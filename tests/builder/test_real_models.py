@@ -73,6 +73,7 @@ def test_a_forgotten_background_class_is_found(test_data, tmp_path):
         slow("ssd_mobilenet_v1_quant.tflite", "detection", ""),
     ],
 )
+@pytest.mark.slow
 def test_what_init_writes_builds_once_it_is_filled_in(test_data, tmp_path, name, task, unset):
     draft = write_draft(test_data / "models" / name, spec := tmp_path / "model.toml")
     assert (draft.task, draft.unset) == (task, tuple(unset.split()))
@@ -82,6 +83,7 @@ def test_what_init_writes_builds_once_it_is_filled_in(test_data, tmp_path, name,
     assert build(spec, ["cpu"], tmp_path / "out").passed
 
 
+@pytest.mark.slow
 def test_init_gives_yolox_a_spec_that_finds_things(test_data, tmp_path):
     write_draft(test_data / "models/yolox_nano.onnx", tmp_path / "model.toml")
     (person, *_) = checked(tmp_path / "model.toml").reference.predict(astronaut())

@@ -123,6 +123,7 @@ def test_a_folder_of_the_users_is_never_replaced(tmp_path):
         build(classifier_project(tmp_path), ["cpu"], tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_an_interrupted_build_leaves_the_earlier_release_whole(tmp_path, monkeypatch):
     out, search = tmp_path / "out", Search.run
     build(classifier_project(tmp_path), ["cpu"], out)

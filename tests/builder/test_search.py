@@ -181,6 +181,7 @@ def test_only_a_target_whose_processor_is_at_hand_is_timed(tmp_path, monkeypatch
     assert [bool(it.trials[0].speedup) for it in report.artifacts] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_fastest_kernels_are_allowed_only_with_weights_that_cannot_saturate(tmp_path):
     build(classifier_project(tmp_path, classifier()), ["x86-cpu", "arm-cpu"], tmp_path / "out")
     largest = {}

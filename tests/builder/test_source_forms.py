@@ -90,6 +90,7 @@ FORMS = {
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_pictures_suit_a_fixed_batch_or_none(tmp_path, form, target):
     change, shape = FORMS[form]
     manifest, pipeline = built(classifier_project(tmp_path, change(classifier())), target)
@@ -131,6 +132,7 @@ def test_tensors_suit_a_fixed_batch(tmp_path, target):
 
 
 @pytest.mark.parametrize("steps", [6, "time"])
+@pytest.mark.slow
 def test_a_first_axis_that_each_sample_fills_is_no_batch(tmp_path, steps):
     g = models.Graph()
     g.add("ReduceMean", "mean", "readings", axes=[0], keepdims=0)

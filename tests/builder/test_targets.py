@@ -167,6 +167,7 @@ def test_fp16_keeps_an_output_that_is_constant(tmp_path):
     assert (artifact.status, artifact.precision, artifact.drop) == ("passed", "fp16", 0)
 
 
+@pytest.mark.slow
 def test_a_tflite_source_suits_the_targets_that_can_take_it(classifier_release, tmp_path):
     spec = models.classifier_project(tmp_path, source="model.tflite", input={"range": [0, 1]})
     (tmp_path / "model.tflite").write_bytes(

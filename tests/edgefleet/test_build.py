@@ -77,6 +77,7 @@ def test_a_refusal_exits_with_1_and_wrong_input_with_2(tmp_path):
     assert "holds no release" in call(OPERATOR, "run", "out", "labels.txt", status=2).stderr
 
 
+@pytest.mark.slow
 def test_python_opens_the_artifact_for_this_machine_and_refuses_a_changed_one(tmp_path):
     assert edgefleet.build("model.toml", targets=["cpu", "jetson"], out="release/").passed
     pipeline = edgefleet.Pipeline.open("release/")

@@ -1,3 +1,5 @@
+import pytest
+
 from edgefleet_targets.profiles import builtin_targets
 from tests.support.processes import OPERATOR, call, call_json
 
@@ -10,6 +12,7 @@ def test_the_list_holds_the_built_in_targets_and_the_users(tmp_path):
     assert "[bold]Mine" in call(OPERATOR, "target", "list", env=mine).stdout
 
 
+@pytest.mark.slow
 def test_show_explains_the_limits():
     shown = call(OPERATOR, "target", "show", "jetson").stdout
     assert all(text in shown for text in ("tensorrt", "up to 17", "static", "onnx.QLinear*"))

@@ -67,6 +67,7 @@ def test_the_report_prices_a_generators_tokens(site):
     )
 
 
+@pytest.mark.slow
 def test_the_report_prices_what_was_measured(site):
     site.add(labels={"region": "eu"}, launch=ThreadWorker, heartbeat_seconds=9999)
     site.deploy("1")

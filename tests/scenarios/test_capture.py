@@ -76,6 +76,7 @@ def test_samples_are_taken_once_within_the_limit_and_arrive_after_an_outage(site
     assert agent.device.labels.take() == []  # Chosen inputs say nothing of the model's accuracy.
 
 
+@pytest.mark.slow
 def test_sending_minds_the_meter_the_window_and_the_days_bytes_and_resumes(site):
     agent = _add(site, share_inputs=True, metered=True)
     site.deploy("1")

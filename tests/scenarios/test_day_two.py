@@ -155,6 +155,7 @@ def test_those_who_follow_a_log_lock_out_no_restart_and_are_not_on_the_page(site
     assert ("<b>Restart</b>" in page, "<b>Logs</b>" in page) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_removed_model_frees_everything_and_stays_away_until_a_new_rollout(site, agent_process):
     agent, away = agent_process.start(), site.add("away", launch=ThreadWorker)
     first = site.deploy("1")

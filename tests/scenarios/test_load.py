@@ -3,6 +3,7 @@
 import threading
 
 import httpx
+import pytest
 
 from edgefleet_agent.state.identity import identity_record
 from edgefleet_ota import mqtt
@@ -71,6 +72,7 @@ def test_light_devices_refuse_a_fault():
     assert "no faults" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_flooding_device_is_muted_for_a_while_and_the_rest_go_on(open_site):
     site = open_site("mosquitto")
     quiet = site.add("quiet")

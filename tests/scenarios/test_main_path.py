@@ -52,6 +52,7 @@ def test_a_device_restarts_serves_and_rolls_back_with_the_server_gone(site):
     assert agent.serves() == "2"
 
 
+@pytest.mark.slow
 def test_only_what_changed_travels_from_whichever_release_is_held(site):
     site.add()
     first = site.deploy("1", ballast=1_000_000)
@@ -61,6 +62,7 @@ def test_only_what_changed_travels_from_whichever_release_is_held(site):
     assert third["devices"][0]["bytes_received"] < 20_000
 
 
+@pytest.mark.slow
 def test_each_device_gets_the_best_artifact_that_suits_it(site):
     site.add("plain")
     site.add("stand-in", stand_in="jetson")
@@ -99,6 +101,7 @@ def test_two_models_are_updated_apart(site):
 
 
 @pytest.mark.parametrize("broker", ["mosquitto", slow("embedded")])
+@pytest.mark.slow
 def test_a_copied_state_folder_is_flagged_and_stands_down(open_site, broker):
     site = open_site(broker)
     original = site.add()

@@ -45,6 +45,7 @@ def test_a_second_agent_on_one_folder_is_refused(site, agent_process):
     assert call_json(AGENT, "status", "--state", agent_process.folder)["running"]
 
 
+@pytest.mark.slow
 def test_workers_die_with_their_agent(site, agent_process):
     agent_process.start()
     site.deploy("1")

@@ -202,6 +202,7 @@ def test_a_bundle_carries_the_parts_and_the_code(site, agent_process, tmp_path):
     assert strict.json()["predictions"] == []
 
 
+@pytest.mark.slow
 def test_a_camera_keeps_a_session_and_a_caller_who_leaves_cancels(site, daemons, tmp_path):
     env, state = {"PYTHONPATH": step_plugin(tmp_path)}, tmp_path / "device"
     token = site.client.create_token()["token"]

@@ -86,6 +86,7 @@ def test_a_withdrawn_release_does_not_answer_as_the_standby(site, agent):
     eventually(lambda: agent.dispatcher.standby is None)
 
 
+@pytest.mark.slow
 def test_an_ordered_rollback_needs_no_disk_and_waits_for_no_other_model(site, monkeypatch):
     stuck = threading.Event()
 

@@ -67,6 +67,7 @@ def test_crashes_roll_back_without_a_failed_request(on_trial):
     assert agent.status.failure.code == "crashed"
 
 
+@pytest.mark.slow
 def test_hangs_roll_back_without_a_failed_request(on_trial):
     agent = on_trial({"request_seconds": 0.5})
     for _ in range(3):
@@ -84,6 +85,7 @@ def test_one_crash_costs_one_worker(on_trial):
     assert agent.serves() == "2"
 
 
+@pytest.mark.slow
 def test_latency_past_the_limit_rolls_back(on_trial, monkeypatch):
     agent = on_trial({"latency_ms": 5000})
     worker = agent.dispatcher.active.worker
@@ -119,6 +121,7 @@ def test_a_good_trial_ends_well_with_the_server_away(on_trial):
         slow({"load_seconds": 0.001}, "did not load within"),
     ],
 )
+@pytest.mark.slow
 def test_a_candidate_past_its_limits_never_serves(site, limits, reason):
     agent = site.add()
     site.deploy("1")
@@ -147,6 +150,7 @@ def test_a_newer_assignment_overtakes_a_stuck_engine_build(site):
     assert site.member(slow)["state"] == "superseded"
 
 
+@pytest.mark.slow
 def test_an_accelerator_that_fails_later_gives_way_to_the_cpu_and_says_so(site, monkeypatch):
     board = msgspec.structs.replace(find_target("cpu"), name="board", processor="npu", rank=9)
     monkeypatch.setattr(releases, "find_target", lambda name: board)

@@ -66,6 +66,7 @@ def test_thresholds_and_threads_change_under_traffic_and_no_request_fails(site, 
     assert agent.post(params={"threshold": 0.5}).status_code == 400
 
 
+@pytest.mark.slow
 def test_known_answers_shadows_and_signals_go_by_the_releases_own_thresholds(site):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")

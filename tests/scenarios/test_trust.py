@@ -31,6 +31,7 @@ def test_every_key_rotates_under_a_connected_device(site_on_each_broker):
     site.await_online("late")
 
 
+@pytest.mark.slow
 def test_root_and_release_keys_kept_off_the_server(site, tmp_path):
     agent, root, release = site.add(), tmp_path / "root.pem", tmp_path / "release.pem"
     site.deploy("1")
@@ -87,6 +88,7 @@ def test_a_fleet_moves_to_another_broker(site):
     assert agent.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_revoked_device_is_silenced_and_keeps_serving(site_on_each_broker):
     site = site_on_each_broker
     agent, other = site.add(), site.add("other")
@@ -100,11 +102,12 @@ def test_a_revoked_device_is_silenced_and_keeps_serving(site_on_each_broker):
     assert [device["name"] for device in site.client.devices()] == ["other"]
 
 
+@pytest.mark.slow
 def test_a_withdrawn_release_is_left_or_raises_an_alert(site):
     veteran = site.add("veteran")
     site.deploy("1")
-    newcomer = site.add("newcomer")
     site.deploy("2")
+    (newcomer := site.add("newcomer")).await_version("2")
     site.client.withdraw(f"{MODEL}:2")
 
     veteran.await_version("1")

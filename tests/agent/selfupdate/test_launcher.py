@@ -87,6 +87,7 @@ def test_a_release_that_proves_itself_is_recorded(launch):
         ("say('alive'); os.kill(os.getpid(), 9)", None, "3 times. It died of signal 9."),
     ],
 )
+@pytest.mark.slow
 def test_one_that_crashes_or_hangs_is_left(launch, code, limits, words):
     agents = launch(code, limits)
     (rollback,) = agents.rollbacks

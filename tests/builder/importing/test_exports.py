@@ -51,6 +51,7 @@ def test_an_export_that_differs_from_the_framework_is_refused(made):
         import_source("training.pt2", made, Progress())
 
 
+@pytest.mark.slow
 def test_pickled_code_is_refused_before_it_runs(made):
     with pytest.raises(InputError, match=r"holds pickled code \(posix.mkdir\).*--allow-pickle"):
         import_source("pickled.pt2", made, Progress())
