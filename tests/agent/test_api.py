@@ -145,6 +145,7 @@ def test_large_frames_that_come_together_each_get_their_own_answer(agent):
             assert list(pool.map(answer, *zip(*asked, strict=True))) == [it for it, _ in asked]
 
 
+@pytest.mark.slow
 def test_bad_input_gets_a_4xx_and_never_counts_against_the_model(agent):
     huge = io.BytesIO()
     Image.new("1", (20_000, 20_000)).save(huge, "PNG")

@@ -126,6 +126,7 @@ def test_a_camera_that_is_not_there_says_why(site, agent_process):
     assert agent_process.serves() == "1"
 
 
+@pytest.mark.slow
 def test_a_camera_whose_model_takes_no_pictures_raises_an_alert(site):
     agent = site.add(launch=ThreadWorker)
     site.deploy("1")

@@ -62,6 +62,7 @@ def test_readiness_watchdog_and_a_shutdown_that_finishes_its_requests(
 
 
 @pytest.mark.parametrize("program", [AGENT, OPERATOR], ids=["agent", "server"])
+@pytest.mark.slow
 def test_systemd_accepts_the_unit(require, tmp_path, program):
     analyse = require(shutil.which("systemd-analyze"), "systemd-analyze")
     (unit := tmp_path / "edgefleet.service").write_text(call(program, "unit").stdout)

@@ -103,6 +103,7 @@ def test_a_picture_that_was_on_its_way_as_its_camera_was_removed_goes_too(tmp_pa
     assert b"secret" not in (tmp_path / "events.db").read_bytes()
 
 
+@pytest.mark.slow
 def test_pictures_follow_the_settings_without_a_further_event(site):
     def kept():
         return [it["camera"] for it in store.after(0, 20) if "picture" in it]

@@ -69,6 +69,7 @@ def test_too_many_open_files_is_not_taken_for_a_lost_record(tmp_path):
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.slow
 def test_a_folder_that_was_open_to_others_gives_nothing_away(site, is_shared):
     (folder := site.enrol("one").folder).chmod(0o755)
     if is_shared:

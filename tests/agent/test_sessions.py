@@ -123,6 +123,7 @@ def test_work_that_is_cancelled_for_being_late_earns_more_time(dispatcher, start
     assert dispatcher.late_seconds > 1.5
 
 
+@pytest.mark.slow
 def test_the_standby_takes_a_request_only_before_its_first_result(dispatcher, start):
     start("1")
     start("2", "fail at once")
@@ -142,6 +143,7 @@ def test_the_standby_takes_a_request_only_before_its_first_result(dispatcher, st
         assert (dispatcher.health().errors, dispatcher.health().crashes) in ((2, 0), (0, 1))
 
 
+@pytest.mark.slow
 def test_a_stream_outlasts_the_time_limit_and_a_switch_but_not_a_stop(dispatcher, start):
     dispatcher.limits = Limits(request_seconds=0.5)
     old, early = start("1", "go on"), []

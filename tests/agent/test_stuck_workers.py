@@ -115,6 +115,7 @@ def test_callers_wait_for_as_long_as_the_answer_that_must_finish_first(monkeypat
     assert waiting.result() is new
 
 
+@pytest.mark.slow
 def test_a_standby_is_not_kept_past_the_memory_budget(site):
     agent = site.add()
     site.deploy("1")

@@ -171,6 +171,7 @@ def test_arrays_of_unequal_length_are_refused(tmp_path):
         read(tmp_path, "data.npz")
 
 
+@pytest.mark.slow
 def test_a_folder_without_labels_is_judged_by_agreement(tmp_path):
     spec = models.classifier_project(
         tmp_path, data={"evaluation": None}, budget={"min_agreement": 0.9}

@@ -79,6 +79,7 @@ def test_each_form_of_detr_is_recognised_and_read(form, tmp_path):
     assert found_in_green(checked(spec)) == [(1, BOX)]
 
 
+@pytest.mark.slow
 def test_a_detr_needs_an_agent_that_knows_it(tmp_path):
     assert build(
         detector_project(tmp_path, detr("softmax"), "detr"), ["cpu"], tmp_path / "out"
@@ -116,6 +117,7 @@ def test_nanodet_plus_measures_from_the_corner_of_its_cell():
     assert (found.classes.tolist(), found.class_count) == ([2], 3)
 
 
+@pytest.mark.slow
 def test_init_gives_nanodet_a_spec_that_finds_what_opencv_does(test_data, tmp_path):
     write_draft(test_data / "models/nanodet_m_320.onnx", spec := tmp_path / "model.toml")
     photo = cv2.resize(astronaut(), (320, 320), interpolation=cv2.INTER_AREA)

@@ -64,6 +64,7 @@ def test_synthetic_known_answers_hold_no_sample_and_still_stop_faults(tmp_path):
     check_faults(artifact, FAULTS)
 
 
+@pytest.mark.slow
 def test_real_samples_are_announced_and_lose_their_metadata(tmp_path):
     spec, exif = classifier_project(tmp_path, known_answers={"synthetic": False}), Image.Exif()
     exif[0x010E] = "taken at home"
@@ -109,6 +110,7 @@ def redness_detector(folder, least):
     return write_spec(folder / "model.toml", task="detection", output={"decoder": "yolov5"})
 
 
+@pytest.mark.slow
 def test_a_search_finds_inputs_for_a_detector_that_sees_nothing_in_the_series(
     tmp_path, monkeypatch
 ):
@@ -127,6 +129,7 @@ def test_a_detector_that_never_finds_anything_is_held_to_its_outputs(tmp_path):
     assert list(artifact.manifest.known_answers.max_output_distances) == ["found"]
 
 
+@pytest.mark.slow
 def test_outputs_show_the_faults_that_a_saturated_classifier_hides(tmp_path):
     g = Graph()
     colour = g.add("Flatten", "colour", g.add("GlobalAveragePool", "pool", "image"))
@@ -140,6 +143,7 @@ def test_outputs_show_the_faults_that_a_saturated_classifier_hides(tmp_path):
     check_known_answers(answers_only, altered(artifact, "constant"), artifact.release)
 
 
+@pytest.mark.slow
 def test_an_artifact_calibrated_on_dim_pictures_is_not_refused_for_bright_ones(tmp_path):
     g = Graph()
     x = g.conv("conv", "image", g.weights(16, 3, 3, 3), np.zeros(16))
@@ -155,6 +159,7 @@ def test_an_artifact_calibrated_on_dim_pictures_is_not_refused_for_bright_ones(t
     check_faults(artifact, ["shifted", "nan"])
 
 
+@pytest.mark.slow
 def test_a_wrong_tokenizer_is_stopped(tmp_path):
     build(text_project(tmp_path, "classification"), ["arm-cpu"], tmp_path / "out")
     artifact = read_release(tmp_path / "out")["arm-cpu"]

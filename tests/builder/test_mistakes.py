@@ -42,6 +42,7 @@ def test_quantising_without_calibration_data_is_refused(tmp_path):
         built(tmp_path, ["cpu", "arm-cpu"], data={"calibration": None})
 
 
+@pytest.mark.slow
 def test_the_source_alone_needs_no_data_but_says_that_nothing_was_shown(tmp_path):
     report = built(tmp_path, data={"calibration": None, "evaluation": None})
     assert report.passed

@@ -83,6 +83,7 @@ def test_a_table_is_found_behind_other_outputs(tmp_path, form, decoder):
     assert found_in_green(checked(detector_project(tmp_path, model, decoder))) == GREEN
 
 
+@pytest.mark.slow
 def test_an_artifact_that_renames_its_outputs_keeps_their_meaning(tmp_path):
     spec = detector_project(tmp_path, yolo("raw", side_outputs=[[1, 64, 8]]), "yolox")
     profile = tmp_path / "float.toml"

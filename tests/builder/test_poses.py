@@ -116,6 +116,7 @@ def test_heatmaps_are_recognised_and_logits_are_not(tmp_path):
         checked(spec)
 
 
+@pytest.mark.slow
 def test_vitposes_configuration_gives_its_decoder_and_its_scaling(tmp_path):
     dots_project(tmp_path)
     config = {"model_type": "vitpose", "architectures": ["VitPoseForPoseEstimation"]}
@@ -163,6 +164,7 @@ def test_a_folder_with_cocos_instances_and_keypoints_gives_a_pose_model_the_keyp
 @pytest.mark.parametrize(
     ("changes", "metric"), [({}, "OKS mAP"), ({"data": UNLABELLED}, "pose F1")]
 )
+@pytest.mark.slow
 def test_heatmaps_are_quantised_within_the_budget(tmp_path, changes, metric):
     report, out = built(dots_project(tmp_path, budget={"min_agreement": 0.9}, **changes), "arm-cpu")
     assert (report.reference.metric, report.artifacts[0].precision) == (metric, "int8")
@@ -184,6 +186,7 @@ def test_a_release_with_other_keypoints_may_not_replace_the_last(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_learnt_its_keypoints_in_another_order_breaks_the_contract(tmp_path):
     """Its own labels would show it to be far better than the old one."""
     _, old = built(dots_project(tmp_path / "1"))

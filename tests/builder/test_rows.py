@@ -165,6 +165,7 @@ def test_the_server_refuses_a_release_that_finds_no_anomalies(site, tmp_path):
 
 
 @pytest.mark.parametrize(("output", "is_int8"), [("score", False), slow("copy", True)])
+@pytest.mark.slow
 def test_int8_may_not_take_an_extreme_reading_for_normal(output, is_int8, tmp_path):
     g, random = Graph(), np.random.RandomState(0)
     kept = np.linalg.qr(random.randn(4, 4))[0][:, :2]
@@ -246,6 +247,7 @@ def test_columns_in_another_order_or_unit_stop_the_build(tmp_path):
         checked(pumps.power_project(tmp_path, fitted(Ridge(), ROWS, POWER), rows=swapped))
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_budget_and_no_row_leaves(tmp_path):
     spec = pumps.power_project(tmp_path, budget={"max_drop": 6})
     report = build(spec, ["x86-cpu"], out := tmp_path / "out")

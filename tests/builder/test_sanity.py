@@ -19,6 +19,7 @@ def test_a_detector_that_finds_nothing_is_told_the_setting_that_mends_it(tmp_pat
     assert found_in_green(checked(spec)) == [(1, BOX)]
 
 
+@pytest.mark.slow
 def test_an_accepted_fault_builds_and_is_refused_again_without_the_key(tmp_path):
     model, checks = yolo("columns", top=255), {"accept": ["no-detections"]}
     assert build(detector_project(tmp_path, model, "yolov8", checks=checks), "cpu", tmp_path / "a")

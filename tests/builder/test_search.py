@@ -55,6 +55,7 @@ def test_a_dead_channel_keeps_its_bias(tmp_path):
     assert [(a.precision, a.agreement) for a in report.artifacts] == [("int8", 100)] * 2
 
 
+@pytest.mark.slow
 def test_float_is_used_where_no_int8_recipe_fits_and_that_is_said(tmp_path):
     spec = classifier_project(tmp_path, classifier("outlier"))
     report = build(spec, [board(tmp_path, ["int8", "fp32"])], tmp_path / "out")
@@ -62,6 +63,7 @@ def test_float_is_used_where_no_int8_recipe_fits_and_that_is_said(tmp_path):
     assert any("No INT8 recipe fits" in line and "conv3" in line for line in report.remarks)
 
 
+@pytest.mark.slow
 def test_a_target_without_float_is_refused_naming_the_layers_and_others_are_kept(tmp_path):
     spec = classifier_project(tmp_path, classifier("outlier"))
     report = build(spec, [board(tmp_path, ["int8"]), "cpu"], tmp_path / "out")

@@ -154,6 +154,7 @@ def test_a_mistake_stops_the_build(tmp_path, model, changes, message):
     ("model", "labels"),
     [(semantic(), LABELS), pytest.param(instances(), LABELS[1:], marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_quantised_release_is_proved_and_answers_an_upright_picture(tmp_path, model, labels):
     save_scenes(tmp_path / "data", range(20, 40))
     spec = project(tmp_path, model, labels, data={"calibration": "data"})

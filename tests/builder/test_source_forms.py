@@ -119,6 +119,7 @@ def test_texts_suit_a_fixed_batch_or_none(tmp_path, form, task, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_tensors_suit_a_fixed_batch(tmp_path, target):
     spec = models.sensor_project(tmp_path)
     onnx.save(with_batch(models.sensor_model(), 4), tmp_path / "model.onnx")

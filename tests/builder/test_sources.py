@@ -80,6 +80,7 @@ def test_a_damaged_model_gets_one_message_and_leaves_nothing(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_an_unsupported_operator_is_named_with_its_node(tmp_path):
     profile = tmp_path / "board.toml"
     profile.write_text(

@@ -148,6 +148,7 @@ def test_tensorrt_is_handed_those_float_weights(classifier_release, tmp_path):
     assert {it.data_type for it in constants if len(it.dims) > 1} == {onnx.TensorProto.FLOAT}
 
 
+@pytest.mark.slow
 def test_fp16_leaves_a_layer_that_would_overflow_in_fp32(tmp_path):
     model = models.classifier("outlier")
     bias = next(tensor for tensor in model.graph.initializer if tensor.name == "conv2.bias")

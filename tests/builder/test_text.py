@@ -115,6 +115,7 @@ def test_a_model_of_fixed_length_pools_no_padding(tmp_path, pooling):
     assert np.allclose(got, wanted / np.linalg.norm(wanted), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_synthetic_known_answers_hold_none_of_the_users_texts(tmp_path):
     build(text_project(tmp_path, "embedding"), ["cpu"], tmp_path / "out")
     sent = {json.loads(it.read_text())["text"] for it in tmp_path.glob("out/cpu/known/*")}
@@ -129,6 +130,7 @@ def test_a_length_that_the_model_cannot_take_stops_the_build(tmp_path):
         build(spec, ["cpu"], tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_init_writes_a_spec_that_builds(tmp_path):
     text_project(tmp_path, "embedding").unlink()
     config = {"model_type": "bert", "max_position_embeddings": 24}

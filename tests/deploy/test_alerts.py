@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import httpx
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -34,6 +35,7 @@ def test_every_rule_is_seen_to_fire_and_to_keep_quiet_and_is_in_the_manual():
     assert set(named) == {rule["alert"] for rule in RULES}
 
 
+@pytest.mark.slow
 def test_the_server_serves_every_series_and_label_that_a_rule_names(site):
     agent = site.add()
     site.deploy("1")

@@ -109,6 +109,7 @@ def test_a_real_build_for_numpy_1_says_so(require, tmp_path, monkeypatch, name, 
     assert "Install 'numpy<2'" in info.problem
 
 
+@pytest.mark.slow
 def test_a_plugins_adapter_adds_its_own_hardware_even_if_its_runtime_crashes(tmp_path, monkeypatch):
     (tmp_path / "chip.py").write_text(
         "import os\ndef accelerators(root): return {'chip': 'rev 2', 'absent': ''}\n"
@@ -126,6 +127,7 @@ def test_a_plugins_adapter_adds_its_own_hardware_even_if_its_runtime_crashes(tmp
     assert list(map(missing_hardware, needing)) == [None, "needs the accelerator absent"]
 
 
+@pytest.mark.slow
 def test_this_machine_offers_each_runtime_on_its_cpu():
     found = probe()
     assert found.hardware.memory_bytes > 10**8
@@ -160,6 +162,7 @@ def test_a_broken_runtime_is_reported_and_harms_no_one(tmp_path, monkeypatch, mo
         "import edgefleet_builder.backends.lite_rt",
     ],
 )
+@pytest.mark.slow
 def test_usage_reports_are_off_before_any_vendors_library_is_imported(start):
     watch = f"""
 import os, sys

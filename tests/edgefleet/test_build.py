@@ -87,6 +87,7 @@ def test_python_opens_the_artifact_for_this_machine_and_refuses_a_changed_one(tm
         edgefleet.Pipeline.open("release/")
 
 
+@pytest.mark.slow
 def test_run_draws_into_a_file_or_a_folder_and_never_over_an_input(tmp_path):
     edgefleet.build("model.toml", targets=["cpu"], out="release/")
     files = [sorted(Path("evaluation", it).iterdir())[0] for it in ("red", "blue")]

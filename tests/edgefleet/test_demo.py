@@ -93,6 +93,7 @@ def _tiny_network():
     return g.model({"image": [1, 3, 32, 32]}, {"logits": [1, 1000]})
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_the_demo_and_cleans_up_after_ctrl_c(repository, tmp_path):
     call([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository])
     commands, install = _environment(tmp_path, borrow=True)

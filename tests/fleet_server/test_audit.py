@@ -6,6 +6,7 @@ import tarfile
 import time
 from contextlib import closing
 
+import pytest
 from sqlalchemy import text
 
 from edgefleet_server.governance import audit
@@ -67,6 +68,7 @@ def test_each_deed_is_a_sentence_that_its_release_or_device_finds(site):
     assert [it["link"] for it in parts if it["link"]] == ["/rollouts/1", "/releases/colours/1"]
 
 
+@pytest.mark.slow
 def test_the_command_takes_dates_and_prints_csv_whose_cells_stay_text(site):
     day = 86_400
     noon = (time.time() // day - 10) * day + day / 2

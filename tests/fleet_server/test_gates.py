@@ -158,6 +158,7 @@ def test_silence_fails_on_a_second_device_unless_the_others_are_silent_too(
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.slow
 def test_whole_rollouts_on_noisy_fleets(seed):
     assert rehearse(seed)[0] == "completed"
     for fault in FAULTS:

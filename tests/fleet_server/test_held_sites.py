@@ -56,6 +56,7 @@ def test_chance_holds_no_site_of_many_and_a_real_loss_is_still_found():
     assert verdicts(quiet | {"small": _tally(10, 0, 6)})["small"] == "worse"
 
 
+@pytest.mark.slow
 def test_the_servers_samples_hold_a_site_for_late_devices_bundles_and_ways_back(paper):
     _fleet(paper, north=None, south=None)
     _score_on_server(paper, north=WORSE, south=(90, 40, 0))

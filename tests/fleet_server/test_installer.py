@@ -100,6 +100,7 @@ def test_only_an_admin_changes_the_wheels_a_bad_one_replaces_none_and_backups_ho
     assert f"gave the installer the wheel {AGENT_WHEEL}" in str(site.client.audit())
 
 
+@pytest.mark.slow
 def test_the_line_runs_only_what_its_own_server_sends(site, open_site, tmp_path, monkeypatch):
     (harmless := tmp_path / "script.py").write_text("import json; print(json.dumps(sys.argv[2:]))")
     monkeypatch.setattr(command, "SCRIPT", harmless)

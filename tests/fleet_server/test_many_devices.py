@@ -76,6 +76,7 @@ def test_an_import_says_what_changed_and_a_bad_row_changes_nothing(site):
     assert (again["updated"], again["unchanged"], site.client.audit()) == (0, 3, before)
 
 
+@pytest.mark.slow
 def test_strangers_are_answered_while_another_writes(site, monkeypatch):
     site.client.add_user("ops", "operator", PASSWORD)
     spent, url = site.client.create_token(), site.client.url

@@ -36,6 +36,7 @@ def test_percentiles_come_from_merged_histograms(site):
         assert (row["p50_ms"], row["p95_ms"]) == pytest.approx((p50, p95), 0.05)
 
 
+@pytest.mark.slow
 def test_old_telemetry_is_rolled_up_and_then_forgotten(site):
     def rows():
         site.server.housekeeping.tidy()
@@ -119,6 +120,7 @@ def test_a_site_that_goes_dark_is_noticed_a_few_devices_at_a_time(site, monkeypa
     eventually(lambda: site.alerts() == ["offline"] * 5)
 
 
+@pytest.mark.slow
 def test_a_real_collector_receives_metrics_and_traces(site, tmp_path, request):
     with listen("127.0.0.1", 0) as one, listen("127.0.0.1", 0) as other:
         http, grpc = (f"127.0.0.1:{it.getsockname()[1]}" for it in (one, other))

@@ -40,6 +40,7 @@ def test_an_old_hash_logs_in_and_is_replaced_once(site):
     )
 
 
+@pytest.mark.slow
 def test_every_failure_does_the_same_work(monkeypatch):
     users, done = [None, STORED_BY_0_1_0, passwords.hash_password(PASSWORD)], []
 

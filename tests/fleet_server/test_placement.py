@@ -53,6 +53,7 @@ def test_a_pin_keeps_rollouts_and_bundles_away_until_it_is_lifted(site, tmp_path
     agent.await_version("2")
 
 
+@pytest.mark.slow
 def test_a_wave_waits_for_approval(site):
     for name in "ab":
         site.add(name, **QUICK)
@@ -81,6 +82,7 @@ def test_downloads_take_turns(site):
     assert max(most) == 1
 
 
+@pytest.mark.slow
 def test_each_site_installs_in_its_own_night(site):
     site.add("here", **QUICK)
     site.add("opposite", {"timezone": "Etc/GMT-12"}, **QUICK)
@@ -93,6 +95,7 @@ def test_each_site_installs_in_its_own_night(site):
     assert site.wait(rollout)["state"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_dry_run_gives_the_bytes_that_then_travel(site):
     site.add(**QUICK)
     for version in "12":
@@ -148,6 +151,7 @@ def _edited(hello, old, new):
     )
 
 
+@pytest.mark.slow
 def test_a_restriction_holds_for_rollouts_bundles_and_downloads(site, tmp_path):
     site.enrol("early-liar", {"region": "eu"})
     site.publish("1", ballast=50_000)
@@ -169,6 +173,7 @@ def test_a_restriction_holds_for_rollouts_bundles_and_downloads(site, tmp_path):
     assert allowed == {"early-liar": {False}, "honest": {True}, "late-liar": {False}}
 
 
+@pytest.mark.slow
 def test_a_device_gets_nothing_until_it_is_approved(site):
     site.add("first", **QUICK)
     site.deploy("1")

@@ -136,6 +136,7 @@ def test_bad_addresses_and_names_are_refused(site, receive):
         assert posting.why_unusable(url) is None
 
 
+@pytest.mark.slow
 def test_the_cli_names_and_tests_a_webhook(site, receive):
     receiver = receive()
     login = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}

@@ -78,6 +78,7 @@ def test_a_command_is_taken_once_by_one_run_while_it_is_fresh(site):
     assert (bool(take()), take()) == (True, None)
 
 
+@pytest.mark.slow
 def test_a_command_for_a_device_that_is_away_expires(site):
     agent = site.add()
     agent.stop()

@@ -154,6 +154,7 @@ def test_publishing_again_repairs_the_bucket(grown, stores, s3):
     assert grown.roll_out("1")["state"] == "completed"
 
 
+@pytest.mark.slow
 def test_collection_takes_only_its_own_and_the_cache_shrinks(grown, stores, s3):
     grown.publish("1", ballast=5_000_000)
     old = largest_file(grown)

@@ -238,6 +238,7 @@ def test_a_hundred_kills_and_outages_lose_no_event_and_count_nobody_twice(site, 
     assert max(Counter((it["track"], it["type"]) for it in stored).values()) == 1
 
 
+@pytest.mark.slow
 def test_watch_lists_a_files_events_and_draws_them(tmp_path):
     with av.open(clip := tmp_path / "clip.mp4", "w") as file:
         stream = file.add_stream("libx264", 10, width=160, height=120)

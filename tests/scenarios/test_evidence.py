@@ -79,6 +79,7 @@ def test_v2_requests_are_shadowed_too(site):
     assert agent.status.agreement.mean == 1
 
 
+@pytest.mark.slow
 def test_a_device_without_room_for_a_shadow_says_so(site):
     agent = site.add()
     site.deploy("1")

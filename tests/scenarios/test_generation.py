@@ -207,6 +207,7 @@ def test_two_are_answered_at_once_and_one_who_leaves_frees_its_place(fleet):
     )
 
 
+@pytest.mark.slow
 def test_figures_reach_the_report_and_no_text_leaves(fleet):
     client = fleet.site.client
     client.start_capture(NAME, rules={"random": 1})

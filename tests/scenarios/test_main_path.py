@@ -79,6 +79,7 @@ def test_each_device_gets_the_best_artifact_that_suits_it(site):
         site.start_rollout("2", select={"name": "plain"})
 
 
+@pytest.mark.slow
 def test_a_device_that_turns_out_to_be_other_hardware_gets_its_own_artifact(site):
     agent = site.enrol("one")
     site.publish("1", targets=("cpu", "jetson"))

@@ -73,6 +73,7 @@ def test_a_file_changed_on_the_server_is_refused_until_it_is_mended(site):
     assert site.steer(rollout, "retry")["state"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_release_that_the_release_key_has_not_signed(site):
     agent = site.add()
     site.deploy("1")

@@ -49,6 +49,7 @@ def test_errors_roll_back_and_the_old_release_answers_for_them(on_trial):
     assert agent.restart().serves() == "1"
 
 
+@pytest.mark.slow
 def test_bad_input_never_counts_against_a_release(on_trial):
     agent = on_trial()
     for _ in range(30):

@@ -167,6 +167,7 @@ def test_a_long_sound_stalls_nothing_and_a_caller_who_leaves_frees_the_model(fle
     assert sum(worker.cpu_times()[:2]) - start < 1.7 * whole
 
 
+@pytest.mark.slow
 def test_only_figures_leave_the_device(fleet):
     client = fleet.site.client
     client.start_capture(NAME, rules={"random": 1})

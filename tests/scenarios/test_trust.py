@@ -63,6 +63,7 @@ def test_root_and_release_keys_kept_off_the_server(site, tmp_path):
     eventually(lambda: "key_needed" not in site.alerts())
 
 
+@pytest.mark.slow
 def test_certificates_and_metadata_renew_before_they_expire(site):
     agent = site.add()
     first, shown = (

@@ -164,6 +164,7 @@ def test_without_labels_sets_are_judged_by_f1_and_empty_ones_prove_nothing():
     assert score([([0.3, 0, 0], [0, 0.3, 0])]).score == 0
 
 
+@pytest.mark.slow
 def test_the_forecast_and_the_interval_fit_the_drop_on_other_samples():
     random = np.random.RandomState(0)
 
@@ -182,6 +183,7 @@ def test_the_forecast_and_the_interval_fit_the_drop_on_other_samples():
     assert sum(low < drop < high for low, high in intervals) >= 26
 
 
+@pytest.mark.slow
 def test_a_multi_label_model_is_built_and_served(tmp_path):
     colours = np.random.RandomState(0).choice([20, 60, 190, 240], (40, 3))
     rows = [f"{i}.png,{';'.join(np.array(NAMES)[it > 127])}" for i, it in enumerate(colours)]

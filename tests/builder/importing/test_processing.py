@@ -96,6 +96,7 @@ def deeplab(test_data, folder, **picture):
 
 
 @pytest.mark.parametrize("picture", [{}, slow({"range": [-1, 1]}), slow({"mean": 0.5, "std": 0.5})])
+@pytest.mark.slow
 def test_packed_normalisation_is_used_and_never_added_to_the_specs(test_data, tmp_path, picture):
     labels, levels = deeplab(test_data, tmp_path, **picture)
     assert (len(labels), labels[15], levels) == (21, "person", pytest.approx((-1, 1), abs=1e-4))

@@ -84,6 +84,7 @@ def test_known_answers_catch_damaged_graphs(tmp_path, build):
         artifact.prove(program)
 
 
+@pytest.mark.slow
 def test_a_release_is_compared_with_the_last(tmp_path, build):
     def objections(version, **changes):
         build(version, checks={"accept": ["low-score"]}, **changes)

@@ -34,6 +34,7 @@ def test_sixteen_bit_grey_is_scaled():
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.slow
 def test_every_awkward_file_matches_pillow(test_data):
     files = [p for p in (test_data / "images").rglob("*") if p.suffix in (".jpg", ".png", ".webp")]
     assert len(files) > 100

@@ -112,6 +112,7 @@ def test_a_changed_file_or_manifest_leaves_nothing_behind(registry, release, tmp
     refused(pinned, TamperedError, "differs from its digest")
 
 
+@pytest.mark.slow
 def test_a_login_comes_from_docker_or_from_variables(program, release, tmp_path, monkeypatch):
     with Registry(program, guarded=True) as registry:
         place = f"{registry.host}/colours:1"

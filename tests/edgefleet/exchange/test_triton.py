@@ -50,6 +50,7 @@ def test_a_classifier_is_exported_with_its_labels_and_preprocessing(release, tmp
     assert "cpu, arm-cpu, not jetson" in call(OPERATOR, *command, "-t", "jetson", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_scalar_has_one_element_and_no_reshape(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGEFLEET_CACHE", str(tmp_path / "cache"))
     graph = Graph()

@@ -109,6 +109,7 @@ def test_a_lost_connection_is_said_and_the_session_outlives_a_restart(site, page
     expect(page.locator("#trouble")).to_be_empty()
 
 
+@pytest.mark.slow
 def test_times_are_local_and_aged_by_the_servers_clock(site, visit):
     page = visit(timezone_id="Asia/Kathmandu", locale="en-GB")
     site.skew = 3 * 3600 + 60

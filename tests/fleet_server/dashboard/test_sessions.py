@@ -89,6 +89,7 @@ def test_roles_apply_as_in_the_api(site, session):
     )
 
 
+@pytest.mark.slow
 def test_a_link_logs_in_until_it_expires_and_is_no_api_token(site, session):
     env = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
     link = call(OPERATOR, "dashboard", env=env).stdout.strip()
@@ -124,6 +125,7 @@ def test_an_edit_leaves_a_devices_own_labels_alone(site, session):
     assert (reply.is_success, site.client.device("one")["labels"]) == (True, labels | {"line": "3"})
 
 
+@pytest.mark.slow
 def test_a_promotion_holds_only_for_the_wave_that_was_seen(site, session):
     for name in ("a", "b"):
         site.enrol(name)
@@ -169,6 +171,7 @@ def test_searches_take_text_literally_and_cells_are_never_formulas(site, session
     assert "\n'=1+1," in http.get("/devices.csv").text
 
 
+@pytest.mark.slow
 def test_an_odd_address_gets_a_page_that_says_why(site, session):
     site.publish("1")
     http = session("admin")

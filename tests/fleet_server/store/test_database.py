@@ -90,6 +90,7 @@ def test_any_text_is_stored_and_sorts_by_code_point(database):
         assert session.get(Group, names[4])
 
 
+@pytest.mark.slow
 def test_a_copy_is_whole_and_numbering_goes_on(database, spare):
     entry = {"at": 1.25, "who": "a\0b", "action": "", "subject": ""}
     with spare.write() as session:
