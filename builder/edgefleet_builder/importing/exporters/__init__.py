@@ -5,8 +5,11 @@ writes MODEL and returns example inputs with the framework's outputs. If the fra
 preprocessing, `predict(request)` answers samples with it.
 """
 
+import json
 import os
 import re
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,3 +91,12 @@ def random_input(
     values = np.random.RandomState(batch).random_sample(sizes)
     # An integer may be an index or a mask, for which only 0 and 1 are surely valid.
     return np.asarray(values if dtype.startswith("float") else values > 0.5, dtype)
+
+
+def answer_request(main: Callable[[dict[str, Any]], None]) -> None:
+    """Gives `main` what request.json holds, offline. On a failure it exits with the cause."""
+    stay_offline()
+    try:
+        main(json.loads(Path("request.json").read_bytes()))
+    except Exception as error:  # noqa: BLE001 - Transformers has many of its own.
+        sys.exit(explain(error))

@@ -5,13 +5,12 @@ and for a text also weights.npz, which says how much each weight matters.
 """
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import explain, stay_offline
+from . import answer_request
 
 LISTED_TOKENS = 16
 WINDOW, WINDOWS = 256, 24
@@ -97,8 +96,4 @@ def _study(model: Any, tokenizer: Any, text: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    stay_offline()
-    try:
-        main(json.loads(Path("request.json").read_bytes()))
-    except Exception as error:  # noqa: BLE001 - Transformers has many of its own.
-        sys.exit(explain(error))
+    answer_request(main)

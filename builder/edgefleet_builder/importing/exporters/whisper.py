@@ -3,14 +3,11 @@
 It reads request.json and sound.npy. It writes logits.npy, with a row for each of the tokens.
 """
 
-import json
-import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import explain, stay_offline
+from . import answer_request
 
 
 def main(request: dict[str, Any]) -> None:
@@ -30,8 +27,4 @@ def main(request: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    stay_offline()
-    try:
-        main(json.loads(Path("request.json").read_bytes()))
-    except Exception as error:  # noqa: BLE001 - Transformers has many of its own.
-        sys.exit(explain(error))
+    answer_request(main)
