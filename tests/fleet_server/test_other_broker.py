@@ -76,10 +76,11 @@ def test_a_model_arrives_and_a_device_is_kept_to_its_own_topics(nats):
 
 def test_a_server_that_may_not_listen_is_not_healthy_and_says_why(nats, caplog, monkeypatch):
     site, broker = nats
+    site.stop()
+    monkeypatch.setattr("edgefleet_server.mqtt.gateway.retry_delay", lambda *_: 0.02)
+    site.start()
+    eventually(lambda: "Cannot reach the broker" in caplog.text)
     with broker({SERVER_ID: (downlink(), "elsewhere")}):
-        site.stop()
-        monkeypatch.setattr("edgefleet_server.mqtt.gateway.retry_delay", lambda *_: 0.02)
-        site.start()
         eventually(lambda: "refused the subscription" in caplog.text)
         health = httpx.get(f"{site.server.settings.api_url}/healthz", trust_env=False)
         assert (health.status_code, health.json()["broker"]) == (503, False)

@@ -31,6 +31,7 @@ from edgefleet_server.trust.tls_files import TlsFiles
 log = logging.getLogger(__name__)
 
 KEEPALIVE_SECONDS = 20
+QUIET_FAILURES = 6  # A broker needs a moment to start. After these, each cause is logged once.
 LINGER_SECONDS = 0.2
 CHUNKS_UNSENT = 16  # More would only fill the memory, and stand in the way of other replies.
 
@@ -96,7 +97,7 @@ class Gateway:
         self._reply(replies.news(self._fleet, devices))
 
     def _stay_connected(self) -> None:
-        failures = 0
+        failures, told = 0, set[str]()
         while not self._stopping.wait(retry_delay(failures, 0.1, 10)):
             name = self._replica.name
             try:
@@ -106,10 +107,11 @@ class Gateway:
                 connection.on_stray = self._is_allowed
                 connection.open(self._replica.subscription, KEEPALIVE_SECONDS)
             except (EdgefleetError, OSError) as error:
-                if (failures := failures + 1) == 6:
+                if (failures := failures + 1) >= QUIET_FAILURES and str(error) not in told:
+                    told.add(str(error))
                     log.warning("%s Still trying.", error)
                 continue
-            failures = 0
+            failures, told = 0, set()
             self._fleet.restart_listening()
             self.connected.set()
             while not connection.lost.wait(0.1) and not self._stopping.is_set():
