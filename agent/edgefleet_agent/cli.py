@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from edgefleet_agent import daemon, systemd
-from edgefleet_agent.commands import Document, as_owner_of, run_command
+from edgefleet_agent.commands import UNENCRYPTED, Document, as_owner_of, run_command
 from edgefleet_agent.config import DEFAULT_FILE, Config, load_config
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.selfupdate.handover import inherited_options
@@ -45,7 +45,7 @@ def _enroll(args: argparse.Namespace) -> Result:
             labels = config.labels | parse_pairs(args.label)
             request = enrolment.begin(folder, token, config.name, labels, probe(config.stand_in))
             if args.request:
-                write_durably(args.request, msgspec.json.encode(request), private=True)
+                write_durably(args.request, msgspec.json.encode(request.for_a_file()), private=True)
                 advice = "Take it to `edgefleet device admit`, and bring the reply to --reply."
                 return {"request": str(args.request)}, [f"Wrote {args.request}. {advice}"]
             credentials = enrolment.submit(token, request, config.proxy)
@@ -144,8 +144,9 @@ def _rollback(args: argparse.Namespace) -> Result:
 
 def _report(args: argparse.Namespace) -> Result:
     with replacing(args.file) as file:
-        done = run_command(args.config, "report", file=file) | {"file": str(args.file)}
-        if done["samples"]:
+        form = UNENCRYPTED if args.unencrypted else ""
+        done = run_command(args.config, "report", form, file) | {"file": str(args.file)}
+        if done["samples"] and args.unencrypted:
             os.fchmod(file.fileno(), 0o600)
     wrote = f"Wrote the status, {done['records']} records and {done['samples']} samples."
     held = [f"{done['withheld']} samples stay here. {done['reason']}"] if "reason" in done else []
@@ -217,6 +218,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help=f"or {AGENT}, for the agent itself")
     add = command("report", _report, "Write the status, telemetry and samples to a file, to carry.")
     add("file", type=Path, metavar="FILE")
+    add("--unencrypted", action="store_true", help="to see what it holds, as can whoever finds it")
     return parser
 
 

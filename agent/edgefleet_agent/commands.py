@@ -28,12 +28,19 @@ from edgefleet_agent.state.identity import NotEnrolledError, identity_record
 from edgefleet_agent.state.journal import state_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_common.lock import owning
-from edgefleet_ota.field_report import MAX_REPORT_BYTES, FieldReport, sign_report, sign_sample
+from edgefleet_ota.field_report import (
+    MAX_REPORT_BYTES,
+    FieldReport,
+    encrypt_line,
+    sign_report,
+    sign_sample,
+)
 from edgefleet_ota.manifest import AGENT
 
 log = logging.getLogger(__name__)
 
 SOCKET = "control.sock"
+UNENCRYPTED = "unencrypted"  # As the argument of `report`.
 MAX_REQUEST_BYTES = 16 * 1024
 
 Document = dict[str, Any]
@@ -55,7 +62,7 @@ class Commands:
             case "rollback":
                 name, installed = argument, device.roll_back(argument)
             case "report" if file:
-                return self._write_report(file)
+                return self._write_report(file, encrypted=argument != UNENCRYPTED)
             case "bench":
                 self._load(models)
                 return {"models": msgspec.to_builtins(device.benchmarks.measure_all())}
@@ -78,7 +85,7 @@ class Commands:
             "serving": serving,
         }
 
-    def _write_report(self, file: BinaryIO) -> Document:
+    def _write_report(self, file: BinaryIO, *, encrypted: bool) -> Document:
         """Writes the status, telemetry and samples. They all stay until a receipt comes back."""
         device, identity = self.device, self.device.keystore.identity
         device.keystore.require()
@@ -89,11 +96,16 @@ class Commands:
         reporter = self.link.reporter if self.link else Reporter(heartbeat)
         status = reporter.status("file", device.snapshot(live=bool(self.link)), with_hello=True)
         signer, clock = (identity.device, identity.key), int(time.time())
-        file.write(sign_report(FieldReport(status, batch, clock), *signer))
+        authority = device.keystore.trust.fleet.authority
+
+        def stored(line: bytes) -> bytes:
+            return encrypt_line(line, authority) if encrypted else line
+
+        file.write(stored(sign_report(FieldReport(status, batch, clock), *signer)))
         self._load(device.journal.state.models if device.samples.may_blur else ())
         count, problems = 0, list[str]()
         for sample, age in device.outgoing.all_waiting(problems):
-            file.write(b"\n" + sign_sample(sample, age, clock, *signer))
+            file.write(b"\n" + stored(sign_sample(sample, age, clock, *signer)))
             count += 1
         file.flush()
         withheld = {"withheld": len(problems), "reason": problems[0]} if problems else {}

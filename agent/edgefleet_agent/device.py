@@ -248,8 +248,9 @@ class Device:
 
     def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
         self.keystore.require()
-        with open_bundle(file) as bundle:
-            entry = bundle.entry_for(self.keystore.identity.device)
+        identity = self.keystore.identity
+        with open_bundle(file, identity.device, identity.key) as bundle:
+            entry = bundle.entry_for(identity.device)
             trust = self.keystore.update_trust(lambda trust: refresh_root(trust, bundle))
             validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
             check_validity(validity, trust.time, time.time())

@@ -173,6 +173,9 @@ def export(
         bool, typer.Option(help="Where both releases do not fit, stop the old one first.")
     ] = False,
     valid_for: Annotated[str, typer.Option(help="How long it may be installed.")] = "90d",
+    unencrypted: Annotated[
+        bool, typer.Option("--unencrypted", help="For agents of 0.1.0. Anyone can read it.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write one file that installs a release at a site with no network."""
@@ -189,9 +192,10 @@ def export(
         accept_changes=accept_changes,
         limits={"stop_then_start": stop_then_start},
         valid_seconds=seconds,
+        unencrypted=unencrypted,
     )
     note = (
-        f"Wrote {out} ({size(made['bytes'])}) for {made['devices']} "
+        f"Wrote {out} ({size(made['bytes'])}, {'un' * unencrypted}encrypted) for {made['devices']} "
         f"device{'s' * (made['devices'] > 1)}. On each, run: edgefleet-agent install FILE"
     )
     emit(made, as_json, lambda: say(note))

@@ -154,8 +154,12 @@ class Releases(Keys):
         min_agreement: float | None = None,
         accept_changes: bool = False,
         limits: Mapping[str, float] | None = None,
+        unencrypted: bool = False,
     ) -> Document:
-        """Write an offline bundle for the enrolled devices, or those that `select` matches."""
+        """Write an offline bundle for the enrolled devices, or those that `select` matches.
+
+        Only they can read it, unless it is `unencrypted`, as agents of 0.1.0 need.
+        """
         name, version = split_release(release)
         body = given(
             select=select,
@@ -164,6 +168,7 @@ class Releases(Keys):
             min_agreement=min_agreement,
             accept_changes=accept_changes,
             limits=limits,
+            unencrypted=unencrypted,
         )
         with (
             replacing(Path(out)) as file,
@@ -172,7 +177,13 @@ class Releases(Keys):
             file.writelines(response.iter_bytes())
             sizes = {"bytes": file.tell(), "devices": int(response.headers["Edgefleet-Devices"])}
             sizes["held"] = int(response.headers.get("Edgefleet-Held", 0))
-        return {"name": name, "version": version, "file": str(out), **sizes}
+        return {
+            "name": name,
+            "version": version,
+            "file": str(out),
+            "encrypted": not unencrypted,
+            **sizes,
+        }
 
     def _download(self, sha256: str, path: Path) -> None:
         if path.is_file() and digest_of_file(path) == sha256:

@@ -3,20 +3,24 @@
 It is an uncompressed ZIP of the objects that a device would fetch, under the same names, with an
 index and each device's assignment. A device reads it as a source, through the same checks as MQTT.
 Nothing is ever extracted by name, so a bundle cannot write anywhere, and nothing in it expands.
+
+Unless it is for agents of 0.1.0, that ZIP is encrypted. The header has its key for each device.
 """
 
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
+from edgefleet_common.encryption import DecryptionError, decrypting, read_header
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import MisaddressedError, NotFoundError, RejectedError, TamperedError
 from edgefleet_ota.formats import FORMAT, Name, decode
+from edgefleet_ota.recipients import decrypt_as, encrypt_to_device
 from edgefleet_ota.telemetry import Receipt
 from edgefleet_ota.transfer.source import CHUNK_BYTES, read_all
 from edgefleet_ota.trust.envelope import Envelope, Validity
@@ -25,6 +29,8 @@ INDEX = "index"
 MAX_DOCUMENT_BYTES = 2**20
 # Further than this past a bundle's making, a device's clock is taken to be wrong.
 BELIEVABLE_SECONDS = 5 * 365 * 86_400
+_PURPOSE = b"edgefleet bundle"
+_NOT_FOR_US = "This bundle was not made for this device. Export one that selects it."
 _DAMAGE = (
     zipfile.BadZipFile,
     EOFError,
@@ -57,6 +63,17 @@ class DeviceEntry(msgspec.Struct, frozen=True):
     samples: dict[str, int] = {}  # The ids and revisions of those that came with its reports.
 
 
+class Recipients(msgspec.Struct, frozen=True):
+    keys: dict[str, bytes]  # The bundle's key, by the id of the device that can unwrap it.
+    format: int = FORMAT
+
+
+def header_for(key: bytes, public_keys: Mapping[str, str]) -> bytes:
+    """The header of a bundle that is encrypted with `key`, for devices with these public keys."""
+    keys = {device: encrypt_to_device(key, it, _PURPOSE) for device, it in public_keys.items()}
+    return msgspec.json.encode(Recipients(keys))
+
+
 def write_bundle(
     out: IO[bytes],
     index: Index,
@@ -86,9 +103,7 @@ class Bundle:
                 read_all(self, _entry_name(device), MAX_DOCUMENT_BYTES), DeviceEntry, "bundle"
             )
         except NotFoundError:
-            raise MisaddressedError(
-                "This bundle was not made for this device. Export one that selects it."
-            ) from None
+            raise MisaddressedError(_NOT_FOR_US) from None
 
     def stream(self, name: str, offset: int = 0) -> Iterator[bytes]:
         try:
@@ -101,16 +116,19 @@ class Bundle:
         except KeyError:
             raise NotFoundError(f"The bundle does not hold {name}.") from None
         except _DAMAGE as error:
-            raise TamperedError(f"The bundle is damaged ({error}). Copy it again.") from error
+            raise TamperedError(f"The bundle is damaged{_cause(error)}. Copy it again.") from error
 
 
 @contextmanager
-def open_bundle(file: Path | IO[bytes]) -> Iterator[Bundle]:
-    try:
-        archive = zipfile.ZipFile(file)
-    except _DAMAGE as error:
-        raise InputError(f"That is not a whole bundle ({error}). Copy it again.") from error
-    with archive:
+def open_bundle(file: Path | IO[bytes], device: str, private_key: str) -> Iterator[Bundle]:
+    with ExitStack() as stack:
+        try:
+            stored = stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
+            archive = stack.enter_context(zipfile.ZipFile(_plain(stored, device, private_key)))
+        except _DAMAGE as error:
+            raise InputError(
+                f"That is not a whole bundle{_cause(error)}. Copy it again."
+            ) from error
         yield Bundle(archive)
 
 
@@ -123,6 +141,18 @@ def check_validity(validity: Validity, signed_time: int, clock: float) -> None:
             f"The bundle was valid for {days} days, which have passed. Export a new one, "
             "or set this device's clock if it is wrong."
         )
+
+
+def _plain(file: IO[bytes], device: str, private_key: str) -> IO[bytes]:
+    if (header := read_header(file)) is None:
+        return file
+    if (wrapped := decode(header, Recipients, "bundle").keys.get(device)) is None:
+        raise MisaddressedError(_NOT_FOR_US)
+    return decrypting(file, decrypt_as(private_key, wrapped, _PURPOSE))
+
+
+def _cause(error: Exception) -> str:
+    return "" if isinstance(error, DecryptionError) else f" ({error})"
 
 
 def _entry_name(device: str) -> str:

@@ -7,7 +7,7 @@ import msgspec
 
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import MalformedError
-from edgefleet_ota.formats import FORMAT, Count, Digest, Name, decode
+from edgefleet_ota.formats import FORMAT, Count, Digest, Name, decode, digest_of
 from edgefleet_ota.messages import Hello, Word
 
 AUTHORITIES_PATH = "/enroll/v1/authorities"
@@ -57,6 +57,15 @@ class EnrolRequest(msgspec.Struct, frozen=True):
     root_version: Count
     format: int = FORMAT
     rename_if_taken: bool = False  # Nobody chose the name, so the server may add a suffix.
+    is_hashed: bool = False  # `secret` is only its SHA-256, which takes an operator to admit.
+
+    @property
+    def secret_sha256(self) -> str:
+        return self.secret if self.is_hashed else digest_of(self.secret.encode())
+
+    def for_a_file(self) -> "EnrolRequest":
+        """The same request, in a form that gives its finder no join token."""
+        return msgspec.structs.replace(self, secret=self.secret_sha256, is_hashed=True)
 
 
 class RenewRequest(msgspec.Struct, frozen=True):

@@ -34,6 +34,7 @@ STAND_IN_RUNTIME = "stand-in-runtime"  # If the accelerator fails, another runti
 COMPARE = "compare"  # The agent holds a release against the one that it replaces.
 REMOTE = "remote"  # The agent takes settings and commands, and can remove models and retire.
 CAPTURE = "capture"  # The agent keeps samples, and tests a candidate on the labelled ones.
+DECRYPT = "encrypted-bundles"
 # How a feature starts, for each group of entry points. The plugin's name for it follows. Running
 # the model needs that plugin, and reading its manifest does not.
 _PLUGIN_PREFIXES = {
@@ -59,6 +60,7 @@ FEATURES = frozenset(
         COMPARE,
         REMOTE,
         CAPTURE,
+        DECRYPT,
         "agent-update",
         "agent-entry-points",
     }

@@ -18,6 +18,7 @@ from tests.support.agents import make_agent_release
 from tests.support.chains import CROP, build_chain
 from tests.support.checkout import PROJECT, copy_checkout
 from tests.support.processes import AgentProcess, Traffic, call
+from tests.support.releases import MODEL
 
 FIRST = "3701de9"
 AGENT = "edgefleet-agent"
@@ -76,13 +77,22 @@ def test_it_refuses_the_release_and_is_upgraded_by_hand(require, site, tmp_path,
         site.deploy("2")
     assert (traffic.failures, agent.serves()) == ([], "2")
 
+    site.publish("2.1")
+    with pytest.raises(EdgefleetError, match="cannot decrypt a bundle: one"):
+        site.client.export(f"{MODEL}:2.1", tmp_path / "bundle")
+    site.client.export(f"{MODEL}:2.1", tmp_path / "bundle", unencrypted=True)
+    call(program, "install", tmp_path / "bundle", "--state", state)
+    call(program, "report", tmp_path / "report", "--state", state)
+    site.client.import_report((tmp_path / "report").read_bytes())
+    assert agent.serves() == "2.1"
+
     agent.stop()
     (packages / "dependencies.pth").rename(tmp_path / "dependencies.pth")  # Hidden from pip.
     call(pip, copy_checkout(tmp_path / "today"))
     (tmp_path / "dependencies.pth").rename(packages / "dependencies.pth")
     assert command_of(call(program, "unit").stdout) == [str(program[0])]
     agent = daemons(AgentProcess(state, program=program)).start()
-    assert agent.serves() == "2"
+    assert agent.serves() == "2.1"
     site.await_online("one")
     site.deploy("3")
     started = site.start_rollout("7.0", model=AGENT)

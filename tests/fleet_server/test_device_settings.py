@@ -91,7 +91,7 @@ def test_a_file_serves_every_site_and_its_passwords_reach_only_the_devices(site,
     file.write_text(file.read_text().replace("top_k = 1", "").replace("{secrets.door}", "hunter2"))
     site.client.wait_for_settings(site.client.apply_settings(file)["change"]["id"])
     assert (_top(agent), agent.device.settings.now.threads) == (None, 2)
-    site.client.export(f"{MODEL}:1", bundle := tmp_path / "bundle")
+    site.client.export(f"{MODEL}:1", bundle := tmp_path / "bundle", unencrypted=True)
     client = site.client
     seen = (client.settings(), client.settings_history(), client.device_settings("one"))
     assert seen[2]["values"]["cameras.door.source"]["value"] == "rtsp://admin:***@10.0.0.5:554/one"

@@ -11,10 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgefleet_common import units
+from edgefleet_common.encryption import encrypt, new_key
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota import topics
 from edgefleet_ota.assignment import Assignment, Choice, Order
-from edgefleet_ota.bundle import DeviceEntry, Index, check_validity, open_bundle, write_bundle
+from edgefleet_ota.bundle import (
+    DeviceEntry,
+    Index,
+    check_validity,
+    header_for,
+    open_bundle,
+    write_bundle,
+)
 from edgefleet_ota.enrolment import JoinToken, parse_join_token
 from edgefleet_ota.errors import MalformedError, RejectedError, TamperedError, UnsupportedError
 from edgefleet_ota.formats import decode
@@ -24,6 +32,7 @@ from edgefleet_ota.telemetry import Batch, Record, bucket_of, percentile
 from edgefleet_ota.transfer.chunks import Chunk, Fetch, Outcome, parse_chunk
 from edgefleet_ota.transfer.source import read_all
 from edgefleet_ota.trust.envelope import Validity
+from edgefleet_server.trust import certificates
 from tests.support.releases import make_release
 
 JSON = st.recursive(
@@ -108,11 +117,15 @@ def test_a_manifest_cannot_name_a_path_outside_its_folder(tmp_path, path):
         parse_manifest(json.dumps(document).encode())
 
 
-@pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
+@pytest.fixture(scope="module", params=["plain", "encrypted"])
+def bundle(tmp_path_factory, request):
     objects = {"file/a": b"content" * 9, "../../escape": b"x"}
-    write_bundle(data := io.BytesIO(), Index("m", "1", {}), {"d": DeviceEntry({})}, objects)
-    return data.getvalue(), tmp_path_factory.mktemp("bundle") / "inner" / "bundle"
+    write_bundle(out := io.BytesIO(), Index("m", "1", {}), {"d": DeviceEntry({})}, objects)
+    data, key, own = out.getvalue(), new_key(), certificates.new_key()
+    if request.param == "encrypted":
+        data = encrypt(data, key, header_for(key, {"d": certificates.public_pem(own.public_key())}))
+    path = tmp_path_factory.mktemp("bundle") / "inner" / "bundle"
+    return data, path, certificates.private_pem(own).decode()
 
 
 @given(st.data())
@@ -122,7 +135,7 @@ def test_a_damaged_bundle_is_refused_or_reads_true_and_writes_nothing(bundle, da
         content[at] = data.draw(st.integers(0, 255))
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(content[: data.draw(st.none() | st.integers(0, len(content)))])
-    with suppress(EdgefleetError), open_bundle(path) as opened:
+    with suppress(EdgefleetError), open_bundle(path, "d", bundle[2]) as opened:
         opened.entry_for("d")
         assert read_all(opened, "file/a", 1000) == b"content" * 9
     assert [it for it in path.parent.parent.rglob("*") if it.is_file()] == [path]
@@ -132,7 +145,7 @@ def test_a_damaged_bundle_is_refused_or_reads_true_and_writes_nothing(bundle, da
 def test_a_bundle_cannot_expand_without_limit(tmp_path, method):
     with zipfile.ZipFile(tmp_path / "bomb", "w", method) as archive:
         archive.writestr("index", b" " * 2**24)
-    with pytest.raises(TamperedError), open_bundle(tmp_path / "bomb"):
+    with pytest.raises(TamperedError), open_bundle(tmp_path / "bomb", "d", ""):
         pass
 
 

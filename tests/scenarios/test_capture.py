@@ -113,7 +113,8 @@ def test_a_release_that_is_worse_on_samples_that_never_leave_is_stopped_there(si
     closed.restart(share_inputs=True, heartbeat_seconds=0.2)  # Not for what it took before.
     eventually(lambda: _status(closed).kept == 24)
     closed.stop()
-    assert call_json(AGENT, "report", "--state", closed.folder, tmp_path / "report")["samples"] == 0
+    report = ["report", tmp_path / "report", "--unencrypted", "--state", closed.folder]
+    assert call_json(AGENT, *report)["samples"] == 0
     site.client.import_report((tmp_path / "report").read_bytes())
     stored = b"".join(it.read_bytes() for it in site.data.rglob("*") if it.is_file())
     stored += site.stored_text().encode() + (tmp_path / "report").read_bytes()

@@ -1,5 +1,7 @@
 """An operator starts and stops capture on real agents, and gets their samples."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
@@ -141,6 +143,9 @@ def test_samples_come_after_a_report_and_their_receipt_goes_back_in_a_bundle(sit
     assert call_json(AGENT, "report", report, *state, env=env)["samples"] == 3
 
     whole = report.read_bytes()
+    assert [set(json.loads(it)) for it in whole.splitlines()] == [
+        {"encrypted", "authority", "format"}
+    ] * 4
     report.write_bytes(whole[:-50])
     cut = call_json(OPERATOR, "device", "import-report", report, env=env, status=1)
     assert (cut["samples"], list(cut["refused"].values())) == (2, [1])

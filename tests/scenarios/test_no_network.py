@@ -1,10 +1,19 @@
 """Sites that only a USB stick reaches."""
 
+import base64
+import io
+import json
 import zipfile
 
+import msgspec
 import pytest
 
+from edgefleet_agent.commands import UNENCRYPTED, Commands
+from edgefleet_agent.link.enrolment import submit
 from edgefleet_common.errors import EdgefleetError
+from edgefleet_ota.enrolment import EnrolRequest, parse_join_token
+from edgefleet_ota.formats import decode
+from edgefleet_server.devices import inventory
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, call, call_json
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
@@ -27,6 +36,9 @@ def test_enrolment_updates_and_telemetry_all_travel_as_files(site, tmp_path, dae
     login = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
     request, reply, report = (tmp_path / name for name in ("request", "reply", "report"))
     call(AGENT, "enroll", token, "--name", "far", "--request", request, *state)
+    assert parse_join_token(token).secret not in request.read_text()
+    with pytest.raises(EdgefleetError, match="needs `edgefleet device admit`"):
+        submit(parse_join_token(token), decode(request.read_bytes(), EnrolRequest, "request"))
     call(OPERATOR, "device", "admit", request, "--out", reply, env=login)
     call(AGENT, "enroll", token, "--reply", reply, *state)
     site.publish("1")
@@ -51,8 +63,6 @@ def test_enrolment_updates_and_telemetry_all_travel_as_files(site, tmp_path, dae
     )
     assert site.client.import_report(report.read_bytes())["records"] == 0
     assert site.client.device("far")["models"][MODEL]["version"] == "1"
-    with pytest.raises(EdgefleetError, match="not signed by that device"):
-        site.client.import_report(report.read_bytes().replace(b'"requests":1', b'"requests":9'))
 
     call(AGENT, "install", _export(site, "2"), *state)  # It carries the receipt back.
     assert call_json(AGENT, "report", report, *state)["records"] == 1
@@ -68,6 +78,65 @@ def test_a_bundle_is_for_its_own_devices_and_fleet(site, remote, open_site):
     stranger.publish("1")
     with pytest.raises(EdgefleetError, match="not made for this device"):
         remote.device.install_bundle(_export(stranger, "1"))
+
+
+def test_a_found_bundle_shows_nothing_and_a_damaged_one_costs_nothing(site, remote):
+    site.publish("1")
+    remote.device.install_bundle(_export(site, "1"))
+    site.publish("2", ballast=100_000)
+    plain = _export(site, "2", unencrypted=True).read_bytes()
+    whole = (bundle := _export(site, "2")).read_bytes()
+    for mark in (b"MatMul", MODEL.encode(), b"assignment"):
+        assert (mark in plain, mark in whole) == (True, False)
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (80, 60_000, -1)]
+    for damaged in (*flipped, whole[:-1], whole[:40]):
+        with pytest.raises(EdgefleetError, match=r"(Copy it again|malformed)"):
+            remote.device.install_bundle(io.BytesIO(damaged))
+        assert remote.serves() == "1"
+    remote.device.install_bundle(bundle)
+    assert remote.serves() == "2"
+
+
+def test_an_export_names_the_agents_that_cannot_decrypt(site, remote):
+    site.enrol("old")
+    site.publish("1")
+    with site.server.fleet.write() as work:
+        old = inventory.find_device(work, "old")
+        features = tuple(set(old.hello.features) - {"encrypted-bundles"})
+        old.hello = msgspec.structs.replace(old.hello, features=features)
+    with pytest.raises(EdgefleetError, match=r"cannot decrypt a bundle: old\. .*--unencrypted"):
+        _export(site, "1")
+    assert not list(site.folder.glob("*.bundle*"))
+    assert not zipfile.is_zipfile(_export(site, "1", select={"name": "one"}))
+    assert zipfile.ZipFile(_export(site, "1", unencrypted=True)).testzip() is None
+
+
+def _report(agent, form=""):
+    Commands(agent.device, None).run("report", form, out := io.BytesIO())
+    return out.getvalue()
+
+
+def test_only_its_own_server_reads_a_report_even_after_new_cas(site, remote, open_site):
+    plain, report = _report(remote, UNENCRYPTED), _report(remote)
+    seen = report + base64.b64decode(json.loads(report)["encrypted"])
+    for mark in (b'"name":"one"', remote.device.keystore.identity.device.encode()):
+        assert (mark in plain, mark in seen) == (True, False)
+    with pytest.raises(EdgefleetError, match="from another fleet"):
+        open_site(name="stranger").client.import_report(report)
+    with pytest.raises(EdgefleetError, match="damaged"):
+        site.client.import_report(report[:200] + report[200:240].swapcase() + report[240:])
+    with pytest.raises(EdgefleetError, match="not signed by that device"):
+        site.client.import_report(plain.replace(b'"name":"one"', b'"name":"two"'))
+    for _ in range(2):
+        site.client.rotate_key("ca")
+    assert site.client.import_report(report)["name"] == "one"
+
+    (site.data / "keys" / f"{json.loads(report)['authority']}.pem").unlink()  # As 0.1.0 did.
+    with pytest.raises(EdgefleetError, match="Install a new bundle"):
+        site.client.import_report(report)
+    site.publish("1")
+    remote.device.install_bundle(_export(site, "1"))
+    assert site.client.import_report(_report(remote))["name"] == "one"
 
 
 def test_a_bundle_expires_and_carries_rotations(site, remote, monkeypatch):
@@ -88,7 +157,7 @@ def test_any_changed_or_missing_member_is_refused_and_a_good_copy_still_installs
     site.publish("1")
     remote.device.install_bundle(_export(site, "1"))
     site.publish("2")
-    good, bad = _export(site, "2"), site.folder / "bad.bundle"
+    good, bad = _export(site, "2", unencrypted=True), site.folder / "bad.bundle"
     with zipfile.ZipFile(good) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     held = {path.read_bytes() for path in remote.folder.glob("models/**/*") if path.is_file()}

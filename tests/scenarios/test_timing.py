@@ -94,7 +94,7 @@ def test_the_first_device_times_and_the_rest_download_only_the_winner(site, fake
     assert site.client.device("c")["timings"][f"{MODEL}:1"]["target"] == RESERVE
     assert site.alerts() == []
 
-    site.client.export(f"{MODEL}:1", tmp_path / "bundle")
+    site.client.export(f"{MODEL}:1", tmp_path / "bundle", unencrypted=True)
     held = " ".join(zipfile.ZipFile(tmp_path / "bundle").namelist())
     assert digest_of_file(folder / "small/model.onnx") in held
     assert digest_of_file(folder / ".reserve" / RESERVE / "model.onnx") not in held

@@ -25,7 +25,8 @@ def test_every_key_rotates_under_a_connected_device(site_on_each_broker):
         assert site.client.rotate_key(role)["keyid"] != before[role]
     site.deploy("1")
     assert agent.serves() == "1"
-    assert not {path.stem for path in site.data.glob("keys/*")} & set(before.values())
+    kept = {path.stem for path in site.data.glob("keys/*")} & set(before.values())
+    assert kept == {before["ca"]}  # For the reports of devices that have not heard.
 
     site.enrol("late", token=token).start()
     site.await_online("late")

@@ -205,7 +205,8 @@ class PaperFleet:
     def export(self, name, version, accept_changes=True):
         """What the device would find in the bundle."""
         plan = Plan(select={"name": name}, accept_changes=accept_changes)
-        contents = bundles.pack(self.fleet, self.fleet.write(), MODEL, version, plan, 3600)
+        audited = self.fleet.write()
+        contents = bundles.pack(self.fleet, audited, MODEL, version, plan, 3600, encrypted=False)
         return open_envelope(contents.per_device[name].assignment, self._trust, Assignment)
 
     def disconnect(self, name):

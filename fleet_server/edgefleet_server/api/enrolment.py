@@ -24,7 +24,7 @@ def enrolment_app(context: Context) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.context = context
     app.get(contract.AUTHORITIES_PATH)(_authorities)
-    app.post(contract.ENROLL_PATH)(enrol)
+    app.post(contract.ENROLL_PATH)(_enrol)
     app.post(contract.RENEW_PATH)(_renew)
     app.post(LEAVE_PATH)(_leave)
     app.include_router(installer.for_boards)
@@ -32,7 +32,11 @@ def enrolment_app(context: Context) -> FastAPI:
     return app
 
 
-async def enrol(ctx: Ctx, request: Request) -> Response:
+async def admit(ctx: Ctx, request: Request) -> Response:
+    return await _exchange(ctx, request, EnrolRequest, enrolment.admit)
+
+
+async def _enrol(ctx: Ctx, request: Request) -> Response:
     return await _exchange(ctx, request, EnrolRequest, enrolment.enrol)
 
 

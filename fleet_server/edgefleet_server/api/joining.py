@@ -4,16 +4,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from edgefleet_ota.field_report import MAX_REPORT_BYTES, SignedReport, SignedSample
+from edgefleet_ota.field_report import MAX_REPORT_BYTES, SignedReport, SignedSample, plain_line
 from edgefleet_ota.formats import decode
 from edgefleet_server.api.common import YEAR_SECONDS, Body, Ctx, Paged, RowId, read_body
-from edgefleet_server.api.enrolment import enrol
+from edgefleet_server.api.enrolment import admit
 from edgefleet_server.devices import join_tokens
+from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import audit
 from edgefleet_server.installer.command import install_command
 from edgefleet_server.installer.wheels import Wheels
 from edgefleet_server.intake import statuses
 from edgefleet_server.samples import receipts
+from edgefleet_server.trust import authority
 
 router = APIRouter(tags=["joining"])
 
@@ -79,15 +81,16 @@ def revoke_join_token(ctx: Ctx, token_id: RowId) -> None:
 @router.post("/enrolments")
 async def admit_device(ctx: Ctx, request: Request) -> Response:
     """Takes the file from `edgefleet-agent enroll --request`, and gives the reply."""
-    return await enrol(ctx, request)
+    return await admit(ctx, request)
 
 
 @router.post("/field-reports")
 async def import_report(ctx: Ctx, request: Request) -> Imported:
     """Takes the first line of the file from `edgefleet-agent report`."""
-    signed = decode(await read_body(request, MAX_REPORT_BYTES), SignedReport, "report")
+    line = await read_body(request, MAX_REPORT_BYTES)
 
     def take() -> Imported:
+        signed = decode(_plain(ctx.fleet, line), SignedReport, "report")
         with ctx.write(signed.device, signed.device) as work:
             device, records = statuses.import_report(work, signed)
             return Imported(name=device.name, records=records)
@@ -101,10 +104,15 @@ async def import_sample(ctx: Ctx, request: Request) -> ImportedSample:
     line = await read_body(request, MAX_REPORT_BYTES)
 
     def take() -> ImportedSample:
-        signed = decode(line, SignedSample, "sample")
+        signed = decode(_plain(ctx.fleet, line), SignedSample, "sample")
         if is_new := receipts.import_sample(ctx.fleet, signed):
             who, device = ctx.caller.name, signed.device
             audit.record_hourly(ctx.fleet, who, "import_samples", device, device)
         return ImportedSample(is_new=is_new)
 
     return await run_in_threadpool(take)
+
+
+def _plain(fleet: Fleet, line: bytes) -> bytes:
+    with fleet.read() as work:
+        return plain_line(line, lambda fingerprint: authority.key_to_reports(work, fingerprint))

@@ -1,17 +1,21 @@
 """Routes for files, releases and offline bundles."""
 
+import os
+import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Annotated
+from typing import IO, Annotated
 
 from fastapi import APIRouter, Path, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
-from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 
+from edgefleet_common.encryption import decrypting, encrypting, new_key
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.assignment import Limits
-from edgefleet_ota.bundle import write_bundle
+from edgefleet_ota.bundle import header_for, write_bundle
+from edgefleet_ota.formats import BLOCK_BYTES
 from edgefleet_ota.manifest import MAX_FILE_BYTES
 from edgefleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
 from edgefleet_server.api.rollouts import ACCEPTING, LimitsRequest
@@ -60,6 +64,7 @@ class Export(Body):
     valid_seconds: float = Field(default=90 * 86_400, gt=0, le=2 * YEAR_SECONDS)
     min_agreement: float | None = Field(default=None, ge=0, le=1)
     accept_changes: bool = Field(default=False, description=ACCEPTING)
+    unencrypted: bool = Field(default=False, description="For agents of 0.1.0.")
     limits: LimitsRequest = LimitsRequest()
 
 
@@ -165,8 +170,8 @@ def withdraw_release(ctx: Ctx, name: str, version: str, body: Withdrawal) -> rel
         return withdrawal.withdraw(work, name, version, body.targets)
 
 
-@router.post("/releases/{name}/{version}/bundle", response_class=FileResponse)
-def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileResponse:
+@router.post("/releases/{name}/{version}/bundle", response_class=StreamingResponse)
+def export_release(ctx: Ctx, name: str, version: str, body: Export) -> StreamingResponse:
     limits = Limits(**body.limits.model_dump())
     plan = Plan(
         select=body.select,
@@ -176,20 +181,32 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> FileRespo
         accept_changes=body.accept_changes,
         limits=limits,
     )
-    contents = bundles.pack(ctx.fleet, ctx.write(body), name, version, plan, body.valid_seconds)
+    seconds, encrypted = body.valid_seconds, not body.unencrypted
+    contents = bundles.pack(
+        ctx.fleet, ctx.write(body), name, version, plan, seconds, encrypted=encrypted
+    )
     with ExitStack() as stack:
-        path = stack.enter_context(ctx.fleet.blobs.draft())
-        with path.open("wb") as file:
-            write_bundle(file, contents.index, contents.per_device, contents.objects)
-        return FileResponse(
-            path,
-            media_type="application/zip",
-            headers={
-                "Edgefleet-Devices": str(len(contents.per_device)),
-                "Edgefleet-Held": str(contents.held),
-            },
-            background=BackgroundTask(stack.pop_all().close),
+        # Even a plain bundle is encrypted while it waits on this server's disk.
+        key = new_key()
+        file = stack.enter_context(tempfile.TemporaryFile(dir=ctx.fleet.folder))
+        with encrypting(file, key, header_for(key, contents.public_keys)) as plain:
+            write_bundle(plain, contents.index, contents.per_device, contents.objects)
+        sent = file if encrypted else decrypting(file, key)
+        headers = {
+            "Content-Length": str(sent.seek(0, os.SEEK_END)),
+            "Edgefleet-Devices": str(len(contents.per_device)),
+            "Edgefleet-Held": str(contents.held),
+        }
+        sent.seek(0)
+        return StreamingResponse(
+            _blocks(sent, stack.pop_all()), media_type="application/octet-stream", headers=headers
         )
+
+
+def _blocks(file: IO[bytes], closing: ExitStack) -> Iterator[bytes]:
+    with closing:
+        while block := file.read(BLOCK_BYTES):
+            yield block
 
 
 def _restrict(work: Work, model: str, body: Restriction) -> None:

@@ -44,14 +44,15 @@ def usable(work: Work) -> Results[StoredJoinToken]:
     return Results(work.db, _usable(work))
 
 
-def find(work: Work, secret: str, *, even_if_spent: bool) -> StoredJoinToken | None:
+def find(work: Work, sha256: str, *, even_if_spent: bool) -> StoredJoinToken | None:
     tokens = select(StoredJoinToken) if even_if_spent else _usable(work)
-    return work.db.exec(tokens.where(StoredJoinToken.sha256 == digest_of(secret.encode()))).first()
+    return work.db.exec(tokens.where(StoredJoinToken.sha256 == sha256)).first()
 
 
 def uses_left(work: Work, secret: str) -> int:
     """Checks a token for the installer. A spent one passes, so that its line can be repeated."""
-    if (token := find(work, secret, even_if_spent=True)) is None or token.expires <= work.now:
+    token = find(work, digest_of(secret.encode()), even_if_spent=True)
+    if token is None or token.expires <= work.now:
         raise DeniedError(
             "The join token has expired or was revoked. Make another with `edgefleet token create`."
         )

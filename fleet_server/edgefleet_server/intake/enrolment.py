@@ -20,7 +20,14 @@ from edgefleet_server.trust.renewal import last_restoration
 
 
 def enrol(fleet: Fleet, request: EnrolRequest) -> Credentials:
-    """Gives a device its identity, if its join token is good."""
+    """Gives a device that asks over the network its identity, if its join token is good."""
+    if request.is_hashed:
+        raise DeniedError("A request from a file needs `edgefleet device admit`.")
+    return admit(fleet, request)
+
+
+def admit(fleet: Fleet, request: EnrolRequest) -> Credentials:
+    """The same, for a request that an operator brings."""
     with fleet.read() as work:
         if _will_be_refused(work, request):  # So that a stranger cannot hold up the writers.
             return _enrol(work, request)
@@ -61,12 +68,12 @@ def _will_be_refused(work: Work, request: EnrolRequest) -> bool:
     """Checks the token. A spent one is still good for a repeat by a device that it enrolled."""
     key = certificates.public_pem(certificates.proven_key(request.csr))
     repeat = work.db.exec(select(Device.id).where(Device.public_key == key)).first()
-    return join_tokens.find(work, request.secret, even_if_spent=bool(repeat)) is None
+    return join_tokens.find(work, request.secret_sha256, even_if_spent=bool(repeat)) is None
 
 
 def _enrol(work: Work, request: EnrolRequest) -> Credentials:
     """Enrols a device. A repeat with the same key, as after a lost reply, costs no use."""
-    token = join_tokens.find(work, request.secret, even_if_spent=True)
+    token = join_tokens.find(work, request.secret_sha256, even_if_spent=True)
     advice = "Make another with `edgefleet token create`."
     if token is None:
         raise DeniedError(f"This server does not know that join token. {advice}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from edgefleet_ota.assignment import Order, Shadowing
 from edgefleet_ota.bundle import DeviceEntry, Index
+from edgefleet_ota.formats import DECRYPT
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.telemetry import Receipt
 from edgefleet_ota.transfer import names
@@ -28,6 +29,11 @@ from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.trust import repository
 
 SHADOWED = Plan().min_samples  # Live inputs, where the operator names a floor.
+MAX_NAMED = 20  # Devices, in a message.
+
+
+class CannotDecryptError(ConflictError):
+    code = "cannot_decrypt"
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Contents:
     per_device: dict[str, DeviceEntry]
     objects: dict[str, bytes | Path]
     held: int  # The devices that it leaves out, as their site is held.
+    public_keys: dict[str, str]  # By device.
 
 
 def pack(
@@ -45,6 +52,8 @@ def pack(
     version: str,
     plan: Plan,
     seconds: float,
+    *,
+    encrypted: bool,
 ) -> Contents:
     """Signs an assignment for each chosen device, and gathers the files that those need.
 
@@ -52,6 +61,7 @@ def pack(
     """
     with fleet.read() as work:
         _check(found := survey(work, name, version, plan, is_gated=False))
+        public_keys = _public_keys(work, found) if encrypted else {}
     with audited as work:
         _note_export(work, found, seconds)
     per_device: dict[str, DeviceEntry] = {}
@@ -65,13 +75,32 @@ def pack(
 
     in_batches(fleet, [it.device for it in found.devices if it.target], sign_assignments)
     with fleet.write() as work:
-        return _contents(work, found, seconds, per_device, manifests)
+        index, objects = _shared_contents(work, found, seconds, manifests)
+    recipients = {device: key for device, key in public_keys.items() if device in per_device}
+    return Contents(index, per_device, objects, sum(it.is_held for it in found.devices), recipients)
 
 
 def _check(found: Survey) -> None:
     if found.model == AGENT:
         raise ConflictError("A bundle cannot carry the agent. Install its wheel there with pip.")
     found.require_acceptable()
+
+
+def _public_keys(work: Work, found: Survey) -> dict[str, str]:
+    """Returns the chosen devices' keys, if all of them can decrypt."""
+    keys, unable = {}, []
+    for device in inventory.load(work, [it.device for it in found.devices if it.target]):
+        keys[device.id] = device.public_key
+        if DECRYPT not in device.hello.features:
+            unable.append(device.name)
+    if unable:
+        more = f" and {len(unable) - MAX_NAMED} more" if len(unable) > MAX_NAMED else ""
+        raise CannotDecryptError(
+            f"The agents of these devices cannot decrypt a bundle: {', '.join(unable[:MAX_NAMED])}"
+            f"{more}. Upgrade them and import a report from each, or select other devices. With "
+            "--unencrypted they can install it, and whoever finds it can read its models."
+        )
+    return keys
 
 
 def _note_export(work: Work, found: Survey, seconds: float) -> None:
@@ -119,20 +148,14 @@ def _last_receipt(device: Device) -> Receipt | None:
     return Receipt(device.imported_through) if device.imported_through else None
 
 
-def _contents(
-    work: Work,
-    found: Survey,
-    seconds: float,
-    per_device: dict[str, DeviceEntry],
-    manifests: set[str],
-) -> Contents:
+def _shared_contents(
+    work: Work, found: Survey, seconds: float, manifests: set[str]
+) -> tuple[Index, dict[str, bytes | Path]]:
     repository.stamp(work)  # Devices check the metadata as of the bundle's making.
     validity = repository.sealed(work, Validity(int(work.time.trusted), int(work.now + seconds)))
     hashes = {f.sha256 for it in manifests for f in releases.read_manifest(work, it).files}
     files = {names.file(sha256): work.blobs.path(sha256) for sha256 in sorted(hashes | manifests)}
-    index = Index(found.model, found.version, validity)
-    held = sum(it.is_held for it in found.devices)
-    return Contents(index, per_device, {**_metadata(work), **files}, held)
+    return Index(found.model, found.version, validity), {**_metadata(work), **files}
 
 
 def _metadata(work: Work) -> dict[str, bytes]:

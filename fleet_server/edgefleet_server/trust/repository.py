@@ -22,7 +22,7 @@ from edgefleet_ota.trust.signing import ROLES, TUF_ROLES, Role, Signer, expiry, 
 from edgefleet_server.errors import ConflictError, KeyAbsentError
 from edgefleet_server.fleet import Work, once
 from edgefleet_server.store.tables.trust import SignedMetadata
-from edgefleet_server.trust.authority import new_authority
+from edgefleet_server.trust.authority import chain_of, new_authority
 
 KEPT_VERSIONS = 8  # Of all but the root. A device in mid-refresh may ask for a recent one.
 ONLINE_ROLES: tuple[Role, ...] = ("snapshot", "timestamp", "assignment", "ca")
@@ -142,12 +142,13 @@ def parse_draft(text: str, kind: type[signing.Document]) -> Metadata[signing.Doc
 
 
 def forget_old_keys(work: Work) -> None:
-    """Deletes the keys that the root no longer names.
+    """Deletes the keys that the root no longer names, except those of earlier CAs.
 
     Call it in a transaction of its own, so that only a committed root can cost a key.
     """
     root = newest(work, "root")
-    work.keys.keep_only({keyid_of(root, role) for role in ROLES})
+    authorities = {it.fingerprint for it in chain_of(work, fleet_of(root).authority)}
+    work.keys.keep_only({keyid_of(root, role) for role in ROLES} | authorities)
 
 
 def _check_root(work: Work, before: Root, after: Root) -> None:
