@@ -111,7 +111,7 @@ def _artifact(job: ChatJob, tried: Tried, hardware: Target, stage: Path) -> Arti
     )
     if (found := tried.weights.found) is None:
         return replace(report, notes=(AS_IT_IS,))
-    score, margin = found.score, 1.96 * found.score.error
+    score, margin = found.score, found.score.margin
     return replace(
         report,
         score=score.same_top,

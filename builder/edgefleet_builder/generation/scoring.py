@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,14 +15,16 @@ from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.tool_environment import run_tool
 from edgefleet_targets.runtimes.llama_cpp.programs import find_program
 
-WINDOW = 256  # In tokens. The second half of each is scored.
+WINDOW = 256  # In tokens.
+SCORED = WINDOW // 2 - 1  # Those of each window's second half.
 MAGIC = b"_logits_"
 HEADER_BYTES = len(MAGIC) + 12
 TIMEOUT_SECONDS = 6 * 3600
 
 
 class Score(msgspec.Struct, frozen=True):
-    same_top: float  # In points.
+    same_top: float  # In points,
+    margin: float  # and half of its 95% interval.
     kl_divergence: float
     perplexity: float
     source_perplexity: float
@@ -31,10 +34,17 @@ class Score(msgspec.Struct, frozen=True):
     def drop(self) -> float:
         return round(100 - self.same_top, 3)
 
-    @property
-    def error(self) -> float:
-        """The standard error of `same_top`."""
-        return math.sqrt(self.same_top * self.drop / self.tokens)
+
+def margin_of(changed: Sequence[float]) -> float:
+    """Half of the 95% interval of a drop, given the points that changed in each window.
+
+    The window is the sample, as some passages are harder than others. A few may be alike by luck,
+    so the spread is at least that of independent tokens.
+    """
+    drop, freedom = statistics.fmean(changed), max(1, len(changed) - 1)
+    variance = sum((it - drop) ** 2 for it in changed) / freedom
+    student = 1.96 + 2.4 / freedom + 3 / freedom**2  # Student's t, within 3% from four windows on.
+    return student * math.sqrt(max(variance, drop * (100 - drop) / SCORED) / len(changed))
 
 
 class _Saved:
@@ -77,20 +87,22 @@ class Scorer:
     """Keeps the source's probabilities for one text in `folder`."""
 
     def __init__(self, source: Path, text: str, windows: int, folder: Path) -> None:
-        self._text, self._windows, self._folder = text, windows, Path(tempfile.mkdtemp(dir=folder))
+        self._text, self._folder = text, Path(tempfile.mkdtemp(dir=folder))
         self._source = _Saved(source, text, WINDOW, windows, self._folder / "source")
         self._perplexity = self._source.perplexity()
+        self.windows = len(self._source.next_tokens)  # A short text has fewer than were asked for.
 
     def score(self, model: Path) -> Score:
-        own = _Saved(model, self._text, WINDOW, self._windows, self._folder / "model")
-        same, divergence, count = 0, 0.0, own.next_tokens.size
+        own = _Saved(model, self._text, WINDOW, self.windows, self._folder / "model")
+        changed, divergence, count = [], 0.0, own.next_tokens.size
         for theirs, ours in zip(self._source.windows(), own.windows(), strict=True):
-            same += int((theirs.argmax(1) == ours.argmax(1)).sum())
+            changed.append(100 * float((theirs.argmax(1) != ours.argmax(1)).mean()))
             is_kept = theirs > theirs.min(1, keepdims=True)  # The file rounds the rarest up.
             divergence += float((np.exp(theirs) * (theirs - ours) * is_kept).sum())
-        figures = 100 * same / count, max(0, divergence / count), own.perplexity(), self._perplexity
-        top, divergence, perplexity, source = (round(it, 5) for it in figures)
-        return Score(round(top, 3), divergence, perplexity, source, count)
+        top, margin = round(100 - statistics.fmean(changed), 3), round(margin_of(changed), 3)
+        figures = max(0, divergence / count), own.perplexity(), self._perplexity
+        divergence, perplexity, source = (round(it, 5) for it in figures)
+        return Score(top, margin, divergence, perplexity, source, count)
 
 
 def perplexity(model: Path, text: str, window: int) -> float:

@@ -3,6 +3,9 @@
 Each step down one tensor's ladder saves bytes and does harm. Taken in the order of harm for each
 byte, they make one line of models from Q8_0 down, and a few trials find the place on it. The share
 of changed top tokens grows with the root of the KL divergence, which is far less noisy.
+
+The search ends near the budget, where half of the models that seem to keep it would miss it on
+other text. So the whole 95% interval of a model's drop must keep the budget.
 """
 
 import math
@@ -15,7 +18,7 @@ from typing import NamedTuple
 import msgspec
 
 from edgefleet_builder.generation.quantising import Option, Quantiser, Types
-from edgefleet_builder.generation.scoring import WINDOW, Score, Scorer
+from edgefleet_builder.generation.scoring import Score, Scorer, margin_of
 from edgefleet_builder.generation.source import ChatSource
 from edgefleet_builder.generation.texts import Shares
 from edgefleet_builder.progress import Progress
@@ -102,7 +105,7 @@ class Search:
         self._progress.say("scoring the source")
         judge = Scorer(self._source.path, self._shares.evaluation, EVALUATION_WINDOWS, self._folder)
         sources, tried = self._quantiser.digests(), []
-        for types in self._candidates(earlier):
+        for types in self._candidates(earlier, judge.windows):
             if types in tried:
                 continue
             tried.append(types)
@@ -115,35 +118,47 @@ class Search:
                 earlier.keep_unchanged(path, recipe)
             self._missed = score = judge.score(path)
             is_source = set(types.values()) == {"F16"}
-            problem = objects(path) if score.drop <= self._budget and not is_source else None
+            is_within = score.drop <= self._budget and not is_source
+            problem = (self._doubt(types, score) or objects(path)) if is_within else None
             self._note(path, recipe, score, "evaluation", problem)
-            if is_source or (score.drop <= self._budget and not problem):
+            if is_source or (is_within and not problem):
                 return Result(recipe, score, tuple(self._trials))
         raise AssertionError("The last candidate is the source itself.")
+
+    def _doubt(self, types: Types, score: Score) -> str | None:
+        """Q8_0 needs no margin, as no search chose it and the next model is twice its size."""
+        if score.drop + score.margin <= self._budget or types == self._quantiser.rung(0):
+            return None
+        return f"On other text it may lose {score.drop + score.margin:.1f} points."
 
     @cached_property
     def _options(self) -> dict[str, list[Option]]:
         return self._quantiser.options(self._progress)
 
-    def _candidates(self, earlier: Earlier | None) -> Iterator[Types]:
+    def _candidates(self, earlier: Earlier | None, windows: int) -> Iterator[Types]:
         best = self._quantiser.rung(0)
         if earlier and earlier.recipe.types.keys() == best.keys():
             yield earlier.recipe.types
-        harm = self._estimate() if self._budget else 0
+        aim = self._aim(margin_of([self._budget] * windows))
+        harm = self._estimate(aim) if self._budget else 0
         for _ in range(JUDGEMENTS if harm else 0):
             yield types_within(self._options, harm)
             assert self._missed is not None
-            aim = max(0, self._budget - self._missed.error)
+            aim = self._aim(self._missed.margin)
             harm *= min(0.8, (aim / self._missed.drop) ** 2) if self._missed.drop > aim else 0.5
         yield best
         yield dict.fromkeys(best, "F16")
 
-    def _estimate(self) -> float:
-        """The predicted harm at which the budget holds, with the evaluation's error to spare."""
+    def _aim(self, margin: float) -> float:
+        """The drop that leaves room for the margin, and for a standard error of bad luck."""
+        return max(self._budget - 1.5 * margin, self._budget / 2)
+
+    def _estimate(self, aim: float) -> float:
+        """The predicted harm at which the drop is `aim`."""
         options, path = self._options, self._folder / "trial.gguf"
         self._progress.say("scoring the source")
         scorer = Scorer(self._source.path, self._shares.search, SEARCH_WINDOWS, self._folder)
-        harm, scores = (self._budget / USUAL_SLOPE) ** 2, []
+        harm, scores = (aim / USUAL_SLOPE) ** 2, []
         least, most = (sum(it[at].harm for it in options.values()) for at in (0, -1))
         for _ in self._progress.track(range(TRIALS), "searching the bits of each tensor"):
             harm = min(max(harm, least), most)
@@ -152,10 +167,7 @@ class Search:
             self._note(path, Recipe(types), score, "calibration")
             roots = [math.sqrt(it.kl_divergence) + 1e-6 for it in scores]
             drop = roots[-1] * sum(it.drop for it in scores) / sum(roots)
-            spare = math.sqrt(
-                self._budget * (100 - self._budget) / (EVALUATION_WINDOWS * WINDOW / 2)
-            )
-            factor = (max(self._budget - spare, self._budget / 2) / max(drop, 1e-3)) ** 2
+            factor = (aim / max(drop, 1e-3)) ** 2
             before, harm = harm, min(max(harm * factor, least), most)
             if abs(harm - before) <= CLOSE * before:
                 break

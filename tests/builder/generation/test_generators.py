@@ -3,17 +3,21 @@
 import io
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 
 import edgefleet
 from edgefleet.fleet_targets import choose_targets
-from edgefleet_builder.generation import prompts
+from edgefleet_builder.generation import prompts, search
 from edgefleet_builder.generation.quantising import Option
+from edgefleet_builder.generation.scoring import SCORED, Score, margin_of
 from edgefleet_builder.generation.search import types_within
 from edgefleet_builder.generation.texts import deal, read_data, read_texts
+from edgefleet_builder.progress import Progress
 from edgefleet_builder.spec import Data
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_common.errors import InputError
@@ -179,6 +183,38 @@ def test_bits_go_where_they_do_most_good():
         ["Q8_0", "Q4_0"],
         ["Q5_0", "Q4_0"],
     ]
+
+
+@pytest.mark.parametrize("windows", [4, 40])
+def test_the_margin_holds_although_passages_differ(windows):
+    random = np.random.default_rng(0)
+    drops = 100 * random.binomial(SCORED, random.beta(5, 95, (1000, windows))) / SCORED
+    covered = [abs(it.mean() - 5) <= margin_of(it.tolist()) for it in drops]
+    assert 0.93 < np.mean(covered) < 0.99
+
+
+def test_a_model_that_only_just_keeps_the_budget_gets_more_bits(tmp_path, monkeypatch):
+    """The scores are made up, with a wider margin than the search expects."""
+    names, written = [f"t{it}" for it in range(20)], {}
+    options = {it: [Option("Q8_0", 80, 0), Option("Q4_0", 40, 0.001)] for it in names}
+
+    def write(types, path):
+        written.update(types)
+        path.touch()
+
+    def score(_):
+        drop = 1.4 * [*written.values()].count("Q4_0") ** 0.5
+        return Score(100 - drop, 2, drop**2, 1, 1, 5080)
+
+    quantiser = Mock(
+        write=write, options=lambda _: options, rung=lambda _: dict.fromkeys(names, "Q8_0")
+    )
+    monkeypatch.setattr(search, "Scorer", lambda *_: Mock(score=score, windows=40))
+    finder = search.Search(Mock(), quantiser, Mock(), 5, tmp_path, Progress())
+    found = finder.run(tmp_path / "model.gguf", None, lambda _: None)
+    first, *_ = (it for it in found.trials if "evaluation" in it.recipe)
+    assert (first.drop <= 5, "On other text" in first.problem) == (True, True)
+    assert 0 < found.score.drop <= 3
 
 
 def test_the_shares_of_a_text_have_no_line_in_common(tmp_path):
