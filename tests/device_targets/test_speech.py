@@ -1,5 +1,7 @@
 """The rules of a transcriber that a made-up model would not show."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -71,9 +73,11 @@ def test_a_window_ends_in_a_pause():
 def test_only_doubted_words_count_as_made_up():
     """The figures are whisper-tiny's: for a click, for long speech, and for one unclear word."""
     cases = (0.76, -0.9, 5), (0.9, -0.17, 80), (0.5, -1.06, 3)
-    assert [is_made_up(*it) for it in cases] == [True, False, False]
-    assert not is_made_up(*cases[0], is_voiced=True)
-    assert [is_made_up(*it, is_again=True) for it in cases] == [True, False, True]
+    no_voice = Mock(return_value=False)
+    assert [is_made_up(*it, no_voice) for it in cases] == [True, False, False]
+    assert no_voice.call_count == 1  # It takes long for a whole window.
+    assert not is_made_up(*cases[0], lambda: True)
+    assert [is_made_up(*it, no_voice, is_again=True) for it in cases] == [True, False, True]
 
 
 def test_a_spoken_word_has_a_voice_and_a_click_or_a_beep_has_none(test_data):

@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -110,8 +111,8 @@ class SpeechPipeline(Pipeline):
         written = window.write(self.speech, Decoding(self.decoder, encoded), opening, advance)
         count = sum(len(it.tokens) for it in written.phrases)
         is_again = (end := at + samples.size) <= draft.ended_before
-        kinds = {"is_again": is_again, "is_voiced": has_voice(samples, audio.sample_rate)}
-        if is_made_up(no_speech, written.mean_logprob, count, **kinds):
+        is_voiced = partial(has_voice, samples, audio.sample_rate)
+        if is_made_up(no_speech, written.mean_logprob, count, is_voiced, is_again=is_again):
             return samples.size
         draft.ended_before = end if written.has_ended else 0
         phrases, done = self._finished(written, samples)

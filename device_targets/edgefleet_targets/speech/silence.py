@@ -1,5 +1,7 @@
 """Finds sound that cannot hold speech. Whisper would make up words for it."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -67,9 +69,9 @@ def is_made_up(
     no_speech: float,
     mean_logprob: float,
     tokens: int,
+    is_voiced: Callable[[], bool],
     *,
     is_again: bool = False,
-    is_voiced: bool = False,
 ) -> bool:
     """Whether the model thinks that nobody speaks, and doubts its own text.
 
@@ -81,4 +83,4 @@ def is_made_up(
         return True
     if tokens > FEW_TOKENS:
         return no_speech > LIKELY and mean_logprob < DOUBTFUL
-    return no_speech > LIKELY and mean_logprob < UNSURE and not is_voiced
+    return no_speech > LIKELY and mean_logprob < UNSURE and not is_voiced()
