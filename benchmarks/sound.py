@@ -1,10 +1,11 @@
 """`python -m benchmarks.sound [features | speed | models]...`: sound beside the training libraries.
 
 `record` writes the libraries' features of the tests' signal, for the tests to compare with.
-The peers are installed into .venv/sound-peers on first use.
+The peers are installed into .venv/side/sound on first use.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from threadpoolctl import threadpool_limits
 
 import edgefleet
 from benchmarks import sound_peers, spoken_digits
+from benchmarks.peers import use_peers
 from benchmarks.timing import interleaved_medians
 from edgefleet.demo.script import OWN_TARGET
 from edgefleet_targets.sound.decoding import decode_sound
@@ -40,7 +42,8 @@ def of_peers(samples, folder):
         python = framework(HOMES[library]) if library in HOMES else sys.executable
         command = [python, "-B", "-P", sound_peers.__file__, library, given, folder / "out.npz"]
         if library == "torchaudio":  # Alone, because Transformers would import the others.
-            (folder / library).symlink_to(spoken_digits.PEERS / library)
+            needs_cuda = shutil.ignore_patterns("*.so")  # No transform uses these.
+            shutil.copytree(spoken_digits.PEERS / library, folder / library, ignore=needs_cuda)
         path = {"librosa": spoken_digits.PEERS, "torchaudio": folder}.get(library, "")
         environment = os.environ | {"PYTHONPATH": str(path)}
         subprocess.run(command, check=True, capture_output=True, env=environment)
@@ -126,7 +129,7 @@ def _build(spec, targets):
 
 
 if __name__ == "__main__":
-    spoken_digits.use_peers()
+    use_peers(spoken_digits.PEERS.name, spoken_digits.PACKAGES)
     for part in sys.argv[1:] or ("features", "speed", "models"):
         with tempfile.TemporaryDirectory() as scratch:
             globals()[part](Path(scratch))

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import sound_peers
+from benchmarks.peers import use_peers
 from tests.builder.environments import framework
 
-PEERS = Path(sys.prefix, "sound-peers")
+PEERS = Path(sys.prefix, "side/sound")
 PACKAGES = """
     audioread==3.1.0 decorator==5.3.2 librosa==0.11.0 llvmlite==0.50.0 numba==0.68.1 pooch==1.9.0
     soundfile==0.14.0 soxr==1.2.0 torchaudio==2.11.1
@@ -26,15 +27,6 @@ SPEC = {
 }
 HELD_OUT = ("8", "9")  # Of each speaker's five takes of each digit.
 COPIES = 8
-
-
-def use_peers():
-    if not PEERS.exists():
-        install = "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS
-        subprocess.run([sys.executable, *install, *PACKAGES.split()], check=True)
-        for library in PEERS.glob("torchaudio/lib/*.so"):  # They need CUDA, and no transform does.
-            library.unlink()
-    sys.path.append(str(PEERS))
 
 
 def recordings():
@@ -62,7 +54,7 @@ def librosa_input(samples):
 
 def trained(seed):
     """The model's file, which is kept. None of Edgefleet's code for sound has a part in it."""
-    use_peers()
+    use_peers(PEERS.name, PACKAGES)
     if (out := PEERS / f"digits-{seed}.onnx").exists():
         return out
     import librosa
