@@ -19,7 +19,6 @@ from pathlib import Path
 import httpx
 import psutil
 
-import edgefleet
 from benchmarks.peers import use_peers
 from edgefleet_builder.generation.scoring import WINDOW, Scorer, cores, run_program
 from edgefleet_builder.generation.source import open_chat_source
@@ -27,7 +26,7 @@ from edgefleet_builder.importing import find_source
 from edgefleet_builder.progress import Progress
 from edgefleet_targets.runtimes.llama_cpp.programs import SERVER, find_program
 from tests.builder.environments import framework
-from tests.support.language import SMOL, python_reference, smol_project
+from tests.support.language import SMOL, python_reference, smol_release
 from tests.support.processes import AgentProcess
 from tests.support.site import Site
 from tests.support.waiting import eventually
@@ -40,14 +39,6 @@ PLOT = Path(__file__).parents[1] / "docs" / "generation.svg"
 
 def float_model():
     return open_chat_source(find_source(SMOL, Path(), Progress()), None, Progress())
-
-
-def release(folder):
-    """EDGEFLEET_TEST_SMOL may name a release that was built from `smol_project` before."""
-    if given := os.environ.get("EDGEFLEET_TEST_SMOL"):
-        return Path(given)
-    edgefleet.build(smol_project(folder), ["x86-cpu"], folder / "release")
-    return folder / "release"
 
 
 def quantise(folder, recipe, *options):
@@ -63,13 +54,13 @@ def quality(folder):
     files = ["--model", source, "--file", "text.txt", "--output", "importance.gguf"]
     run_program("llama-imatrix", [*files, *sizes, "--no-ppl"], folder)
     models = {it: quantise(folder, it, "--imatrix", "importance.gguf") for it in RECIPES}
-    models["Edgefleet"] = release(folder) / "x86-cpu" / "model.gguf"
+    models["Edgefleet"] = smol_release(folder) / "x86-cpu" / "model.gguf"
     scorer, points = Scorer(source, unseen, WINDOWS, folder), {}
     for name, path in models.items():
         it, size = scorer.score(path), path.stat().st_size / 1e6
-        points[name] = size, it.same_top, 1.96 * it.error
+        points[name] = size, it.same_top, it.margin
         print(
-            f"{name:10} {size:6.1f} MB  {it.same_top:.1f}% +-{1.96 * it.error:.1f} of {it.tokens}  "
+            f"{name:10} {size:6.1f} MB  {it.same_top:.1f}% +-{it.margin:.1f} of {it.tokens}  "
             f"KL {it.kl_divergence:.4f}  perplexity {it.perplexity:.2f}, "
             f"from {it.source_perplexity:.2f}",
             flush=True,
@@ -153,7 +144,7 @@ def race(sides, what, rounds, prompts, tokens):
 
 def speed(folder):
     """Each side has the same one core, so all that the agent does is taken from the model."""
-    built, core, socket = release(folder), [max(os.sched_getaffinity(0))], folder / "bare.sock"
+    built, core, socket = smol_release(folder), [max(os.sched_getaffinity(0))], folder / "bare.sock"
     command = [find_program(SERVER), "--model", built / "x86-cpu" / "model.gguf", "--host", socket]
     command += ["--threads", "1", "--parallel", "4", "--ctx-size", "16384"]
     bare = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

@@ -23,6 +23,7 @@ _OUTCOMES = (
 )
 _TOKENS = (
     ("Tokens read", "prompt_tokens", "{:,}"),
+    ("  from the cache", "cached_tokens", "{:,}"),
     ("Tokens written", "tokens", "{:,}"),
     ("First token, p50 ms", "first_token_ms", "{:,.0f}"),
     ("Tokens a second", "tokens_per_second", "{:,.1f}"),

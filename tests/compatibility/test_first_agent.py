@@ -14,11 +14,13 @@ from edgefleet import EdgefleetError, build
 from tests.builder.models import write_spec
 from tests.builder.poses import dots_project, ultralytics_project
 from tests.builder.segmenters import project, semantic
+from tests.support import language, speech
 from tests.support.agents import make_agent_release
 from tests.support.chains import CROP, build_chain
 from tests.support.checkout import PROJECT, copy_checkout
 from tests.support.processes import AgentProcess, Traffic, call
 from tests.support.releases import MODEL
+from tests.support.waiting import eventually
 
 FIRST = "3701de9"
 AGENT = "edgefleet-agent"
@@ -51,6 +53,36 @@ def install_first(require, tmp_path):
     call(pip, tmp_path / "first")
     (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
     return env, packages, pip
+
+
+@pytest.mark.slow
+def test_it_is_left_out_of_chat_and_speech_with_a_reason(
+    require, site, tmp_path, daemons, monkeypatch
+):
+    language.use_llama_cpp(require, monkeypatch)
+    speech.without_frameworks(monkeypatch, tmp_path)
+    program, state = [install_first(require, tmp_path)[0] / "bin" / AGENT], tmp_path / "state"
+    old_command = command_of(call(program, "unit").stdout)
+    call(program, "enroll", site.client.create_token()["token"], "--name", "old", "--state", state)
+    old = daemons(AgentProcess(state, program=old_command)).start()
+    site.await_online("old")
+    site.deploy("1")
+    daemons(AgentProcess(site.enrol("new").folder)).start()
+    eventually(lambda: site.client.device("new")["online"])
+    language.write_gguf(tmp_path / "model.gguf")
+    specs = {
+        language.NAME: language.chat_spec(tmp_path),
+        speech.NAME: speech.tone_project(tmp_path),
+    }
+    for name, spec in specs.items():
+        build(spec, "x86-cpu", tmp_path / f"{name}-1")
+        site.client.publish(tmp_path / f"{name}-1")
+        rollout = site.roll_out("1", model=name)
+        left, updated = site.member(rollout, "old"), site.member(rollout, "new")
+        print(left, updated)
+        assert (rollout["state"], left["state"]) == ("completed", "skipped")
+        assert "newer agent" in left["reason"]
+    assert old.serves() == "1"
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from select import select as readable
 
 import av
 import numpy as np
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from sqlmodel import select
 
 import edgefleet
+from edgefleet_agent.api.admission import MAX_BODY_BYTES
 from edgefleet_agent.serving.wire import File
 from edgefleet_builder.transcription import known
 from edgefleet_builder.transcription.scoring import Errors
@@ -23,6 +25,7 @@ from edgefleet_server.store.tables.devices import Device
 from edgefleet_targets.sound.decoding import decode_sound
 from tests.builder.environments import new_cache
 from tests.support import speech
+from tests.support.callers import Callers
 from tests.support.processes import AGENT, OPERATOR, AgentProcess, call
 from tests.support.site import Site
 from tests.support.speech import NAME, RATE, hearing_weights, silence, tone, wav, write_whisper
@@ -165,6 +168,27 @@ def test_a_long_sound_stalls_nothing_and_a_caller_who_leaves_frees_the_model(fle
         worker.resume()
     assert fleet.ask().text == "low"
     assert sum(worker.cpu_times()[:2]) - start < 1.7 * whole
+
+
+@pytest.mark.slow
+def test_sound_that_waits_for_one_model_takes_no_room_from_another(own_fleet):
+    fleet, url = own_fleet, own_fleet.agent.url
+    (worker,), client = fleet.agent.workers(), fleet.client.with_options(max_retries=0)
+    fleet.publish("2", name="other")
+    assert fleet.site.roll_out("2", model="other")["state"] == "completed"
+    create, large = client.audio.transcriptions.create, bytes(MAX_BODY_BYTES - 1000)
+    worker.suspend()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(create, model=NAME, file=large)
+        try:
+            waiting = f'edgefleet_agent_waiting{{model="{NAME}"}} 1.0'
+            eventually(lambda: waiting in fleet.agent.http.get(f"{url}/metrics").text)
+            with Callers(fleet.agent).stall(NAME, MAX_BODY_BYTES, len(large)) as more:
+                time.sleep(0.3)  # For the agent to read its last pieces.
+                assert create(model="other", file=LOW).text == "low"
+                assert readable([more], [], [], 0)[0] == []  # Nor was that ended for it.
+        finally:
+            worker.resume()
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from tests.support.releases import MODEL, RED
 
 OUTCOMES = ("failed", "busy", "unavailable", "abandoned", "bad_input")
+TRANSCRIBE = "/v1/audio/transcriptions"
 
 
 def address_of(agent):
@@ -46,9 +47,10 @@ class Callers:
     def connect(self):
         return socket.create_connection(address_of(self._agent), 60)
 
-    def send(self, data=RED, model=MODEL, query="", promised=None):
+    def send(self, data=RED, model=MODEL, query="", promised=None, path=None):
         """The connection, for its owner to read or close."""
-        head = f"POST /v1/models/{model}/predict{query} HTTP/1.1\r\nHost: agent\r\n"
+        path = path or f"/v1/models/{model}/predict"
+        head = f"POST {path}{query} HTTP/1.1\r\nHost: agent\r\n"
         head += f"Content-Length: {promised or len(data)}\r\n\r\n"
         link = self.connect()
         try:
@@ -58,9 +60,9 @@ class Callers:
             raise
         return link
 
-    def stall(self, model=MODEL, promised=1000, sent=0):
+    def stall(self, model=MODEL, promised=1000, sent=0, path=None):
         """An upload that stops part of the way."""
-        return self.send(bytes(sent), model, promised=promised)
+        return self.send(bytes(sent), model, promised=promised, path=path)
 
 
 def _outcome(status, reply):

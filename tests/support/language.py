@@ -14,6 +14,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+import edgefleet
 from edgefleet_builder.generation import prompts
 from edgefleet_targets.runtimes.llama_cpp.programs import FOLDER_VARIABLE, SERVER
 from tests.builder.environments import SIDE
@@ -141,14 +142,20 @@ def python_reference():
     return ["\n\n".join(runs[share::3]) for share in range(3)]
 
 
-def smol_project(folder):
-    """Gives the spec that `init` writes for SmolLM2, with an evaluation text and four callers."""
+def smol_release(folder):
+    """SmolLM2 as `init` writes its spec, with an evaluation text and four callers.
+
+    The build takes ten minutes of one core, so EDGEFLEET_TEST_SMOL may name an earlier one.
+    """
     from edgefleet_builder.spec.draft import write_draft
 
+    if given := os.environ.get("EDGEFLEET_TEST_SMOL"):
+        return Path(given)
     calibration, evaluation, _ = python_reference()
     (folder / "calibration.txt").write_text(calibration)
     (folder / "evaluation.txt").write_text(evaluation)
     write_draft(SMOL, spec := folder / "model.toml", data=folder / "calibration.txt")
     written = spec.read_text().replace("concurrency = 1", "concurrency = 4")
     spec.write_text(written.replace("\n# evaluation", '\nevaluation = "evaluation.txt"\n#'))
-    return spec
+    edgefleet.build(spec, ["x86-cpu"], folder / "release")
+    return folder / "release"

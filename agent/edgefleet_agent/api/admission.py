@@ -1,17 +1,19 @@
 """Lets a bounded number of requests and bytes wait, and answers the rest with 503 at once.
 
-Each model has its own share of both, so a slow one cannot starve another. A request takes its place
-in the queue only once its body is whole, and loses it when its caller goes. All runs on the event
-loop.
+Each model has its own share of both, so a slow one cannot starve another. A body that names its
+model counts for its route until it is whole. A request takes its place in the queue only then, and
+loses it when its caller goes. All runs on the event loop.
 """
 
 import asyncio
 import time
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -29,7 +31,7 @@ MAX_WAITING = 64  # For each model,
 MAX_WAITING_IN_ALL = 384  # or its share of these, so that connections are left for the others.
 MAX_BODY_BYTES = 64 * 2**20
 MAX_WAITING_BYTES = 2 * MAX_BODY_BYTES  # Past this, a model gets only its own share of it.
-UNNAMED = ""  # Stands for the model of a body that has yet to be read.
+ROUTE_BODIES = 4  # A route's share holds at most this many of its largest.
 UPLOAD_SECONDS = 60
 STALLED_SECONDS = 1  # An upload that is silent for this long gives way when room is short.
 THREADS = 6  # For each model. Each worker that is late with a request keeps one.
@@ -42,14 +44,14 @@ class Upload:
 
     def __init__(self, request: Request, limit: int, frames: FrameBuffer | None = None) -> None:
         self._request, self._limit, self._frames = request, limit, frames
-        self._task = asyncio.current_task()
+        self.task = asyncio.current_task()
         self.size = 0  # So far.
         self.heard = time.monotonic()
 
     def end(self) -> None:
         """Stops reading the body. Its caller gets 408."""
-        assert self._task is not None
-        self._task.cancel()
+        assert self.task is not None
+        self.task.cancel()
 
     async def read(self, hold: Callable[[int], Awaitable[None]] | None = None) -> Body:
         """Reads the whole body. `hold` is told the size of each piece, and may refuse it."""
@@ -89,15 +91,20 @@ class Upload:
             raise TooLargeError(f"The request is past the limit of {self._limit / 2**20:g} MiB.")
 
 
+@dataclass
+class _Held:
+    """The bytes of one body, and whose share they count for."""
+
+    owner: str  # A model's name, or a route's path.
+    most: int = MAX_WAITING_BYTES  # For that share.
+    size: int = 0
+
+
 class Admission:
     def __init__(self, dispatchers: Dispatchers) -> None:
         self._dispatchers = dispatchers
-        self._threads: dict[str, ThreadPoolExecutor] = defaultdict(
-            lambda: ThreadPoolExecutor(THREADS)
-        )
-        self._chat_threads: dict[str, ThreadPoolExecutor] = defaultdict(
-            lambda: ThreadPoolExecutor(THREADS + MAX_CONCURRENCY)
-        )
+        self._threads = cache(lambda _model, count: ThreadPoolExecutor(count))
+        self._held: dict[Request, _Held] = {}
         self._uploads: set[Upload] = set()
         self._frames = FrameBuffer()
         self._bytes: Counter[str] = Counter()
@@ -124,7 +131,7 @@ class Admission:
     async def ask(self, name: str, call: Call, request: Request, question: wire.Request) -> Reply:
         frames = self._frames if isinstance(question, wire.RawFrame) else None
         self._check_queue(name)  # Before its body costs anything.
-        async with self._holding(name, Upload(request, MAX_BODY_BYTES, frames)) as data:
+        async with self._holding(request, _Held(name), MAX_BODY_BYTES, frames) as data:
             return await self.ask_with(name, call, request, question, data)
 
     async def _queue(
@@ -136,9 +143,12 @@ class Admission:
         data: Body,
     ) -> Reply:
         call.queued = time.monotonic()
+        # Only chats overlap. Every answer wakes each thread that waits, so the others get few.
+        count = THREADS + MAX_CONCURRENCY * isinstance(question, wire.Chat)
         try:
-            threads = self._chat_threads if isinstance(question, wire.Chat) else self._threads
-            job = threads[dispatcher.name].submit(dispatcher.answer, call, question, data)
+            job = self._threads(dispatcher.name, count).submit(
+                dispatcher.answer, call, question, data
+            )
         except RuntimeError as error:  # No thread can be started.
             call.is_gone = True
             raise _busy(dispatcher.name) from error
@@ -162,34 +172,42 @@ class Admission:
             self._queued[dispatcher.name] -= 1
 
     def read(self, request: Request, limit: int) -> AbstractAsyncContextManager[Body]:
-        """Reads a body that names its model itself. All such bodies have one share of the room."""
-        return self._holding(UNNAMED, Upload(request, limit))
+        """Reads a body that names its model itself."""
+        return self._holding(request, _Held(request.scope["path"], ROUTE_BODIES * limit), limit)
 
     @asynccontextmanager
-    async def _holding(self, name: str, upload: Upload) -> AsyncIterator[Body]:
-        held = 0
-
-        async def hold(size: int) -> None:
-            nonlocal held
-            if not self._has_room(name, size):
-                await self._end_stalled(upload)
-                if not self._has_room(name, size):
-                    raise _busy(name)
-            self._bytes[name], held = self._bytes[name] + size, held + size
-
-        self._uploads.add(upload)
+    async def _holding(
+        self, request: Request, held: _Held, limit: int, frames: FrameBuffer | None = None
+    ) -> AsyncIterator[Body]:
+        self._uploads.add(upload := Upload(request, limit, frames))
+        self._held[request] = held
         try:
-            data = await upload.read(hold)
+            data = await upload.read(partial(self._hold, held))
             self._uploads.discard(upload)
             yield data
         finally:
             self._uploads.discard(upload)
-            self._bytes[name] -= held
+            self._release(self._held.pop(request))
+
+    async def _hold(self, held: _Held, size: int) -> None:
+        if not self._has_room(held, size):
+            await self._end_stalled()
+            if not self._has_room(held, size):
+                raise _busy(held.owner)
+        self._bytes[held.owner] += size
+        held.size += size
+
+    def _release(self, held: _Held) -> None:
+        self._bytes[held.owner] -= held.size
 
     async def ask_with(
         self, name: str, call: Call, request: Request, question: wire.Request, data: Body
     ) -> Reply:
         """As `ask`, for a request whose body `read` holds."""
+        if (before := self._held[request]).owner != name:
+            self._release(before)
+            self._held[request] = held = _Held(name)
+            await self._hold(held, before.size)
         self._check_queue(name)
         return await self._queue(self._dispatchers.serving(name), call, request, question, data)
 
@@ -200,15 +218,16 @@ class Admission:
         if self._queued[name] >= min(MAX_WAITING, MAX_WAITING_IN_ALL // self._models()):
             raise _busy(name)
 
-    def _has_room(self, name: str, size: int) -> bool:
-        return (
-            self._bytes.total() + size <= MAX_WAITING_BYTES
-            or self._bytes[name] + size <= MAX_WAITING_BYTES // self._models()
-        )
+    def _has_room(self, held: _Held, size: int) -> bool:
+        if self._bytes.total() + size <= MAX_WAITING_BYTES:
+            return True
+        return self._bytes[held.owner] + size <= min(held.most, MAX_WAITING_BYTES // self._models())
 
-    async def _end_stalled(self, own: Upload) -> None:
-        since = time.monotonic() - STALLED_SECONDS
-        stalled = [it for it in self._uploads if it is not own and it.size and it.heard < since]
+    async def _end_stalled(self) -> None:
+        since, own = time.monotonic() - STALLED_SECONDS, asyncio.current_task()
+        stalled = [
+            it for it in self._uploads if it.task is not own and it.size and it.heard < since
+        ]
         for upload in stalled:
             upload.end()
         while not self._uploads.isdisjoint(stalled):
@@ -216,4 +235,4 @@ class Admission:
 
 
 def _busy(name: str) -> BusyError:
-    return BusyError(f"Too much is already waiting for {name or 'this device'}. Try again shortly.")
+    return BusyError(f"Too much is already waiting for {name}. Try again shortly.")

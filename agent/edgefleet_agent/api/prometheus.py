@@ -89,7 +89,8 @@ def _tokens(device: DeviceView) -> Iterator[Metric]:
     for name, dispatcher in device.dispatchers.all.items():
         for installed, tally in dispatcher.totals().items():
             labels, seen = [name, installed.version, installed.target], tally.tokens
-            kinds = {"prompt": seen.prompt, "cached": seen.cached, "written": seen.written}
+            # Callers read this too, and the cached tokens would tell one how another's began.
+            kinds = {"prompt": seen.prompt, "written": seen.written}
             for kind, count in kinds.items() if seen.endings else ():
                 tokens.add_metric([*labels, kind], count)
             for ending, count in seen.endings.items():

@@ -49,7 +49,8 @@ class ReportRow(Calls):
     utilisation: float | None  # The share of its devices' time that the model was busy.
     joules_per_1000: float | None
     cost_per_1000: float | None
-    prompt_tokens: int | None  # This and the next six are a generator's.
+    prompt_tokens: int | None  # This and the next seven are a generator's.
+    cached_tokens: int | None  # Of those, which were not computed again.
     tokens: int | None  # That it wrote.
     first_token_ms: float | None  # The median.
     tokens_per_second: float | None  # For one caller.
@@ -176,6 +177,7 @@ def _row(
         joules_per_1000=joules,
         cost_per_1000=cost,
         prompt_tokens=stats.prompt_tokens if stats.endings else None,
+        cached_tokens=stats.cached_tokens if stats.endings else None,
         tokens=stats.tokens if stats.endings else None,
         first_token_ms=percentile(stats.first_token, 0.5),
         tokens_per_second=stats.tokens_per_second,

@@ -121,11 +121,11 @@ class ChatCompletion(Response):
 
 
 def _counts(usage: Usage) -> dict[str, object]:
+    """Leaves out the cached tokens, which would tell a caller how another's prompt began."""
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.tokens,
         "total_tokens": usage.prompt_tokens + usage.tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
 
 
