@@ -5,6 +5,7 @@ import sys
 
 def main() -> None:
     try:
+        import edgefleet_ota.trust.client  # noqa: F401  First, as it loads TUF in the quickest way.
         from edgefleet.cli.main import run
 
         run()

@@ -186,5 +186,5 @@ def test_telemetry_summarises_many_requests_and_never_a_few(site, tmp_path, summ
 
 def test_the_supervisor_imports_nothing_heavy():
     script = "import sys, edgefleet_agent.cli, edgefleet_agent.api.server; print(*sys.modules)"
-    heavy = {"numpy", "PIL", "zstandard", "av", "onnxruntime", "pydantic"}
+    heavy = {"boto3", "numpy", "PIL", "zstandard", "av", "onnxruntime", "pydantic"}
     assert not heavy & set(call([sys.executable, "-c", script]).stdout.split())

@@ -43,9 +43,10 @@ def test_the_base_install(require, site, tmp_path, daemons, monkeypatch, version
         f"Python {version}",
     )
     call([python, "-m", "venv", "--without-pip", tmp_path / "env"])
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
-    call(pip, "install", "--no-compile", copy_checkout(tmp_path / "source"), numpy)
-    installed = call(pip, "freeze").stdout.lower().split()
+    pip, there = [sys.executable, "-m", "uv", "pip"], ("--python", tmp_path / "env/bin/python")
+    call(pip, "install", *there, copy_checkout(tmp_path / "source"), numpy)
+    installed = call(pip, "freeze", *there).stdout.lower().split()
+    assert any(it.startswith("tuf==") for it in installed)
     assert not {line.partition("=")[0] for line in installed} & {*HEAVY, "onnxruntime", "openvino"}
 
     monkeypatch.chdir(site.folder)
@@ -55,7 +56,7 @@ def test_the_base_install(require, site, tmp_path, daemons, monkeypatch, version
         in call_json(program, "probe")["runtimes"]["onnxruntime"]["problem"]
     )
     assert "pip install" in call([tmp_path / "env/bin/edgefleet", "--help"], status=1).stderr
-    call(pip, "install", "--no-compile", "onnxruntime", numpy)
+    call(pip, "install", *there, "onnxruntime", numpy)
     _enrol_update_and_answer(
         site, daemons(AgentProcess(tmp_path / "state", program=program)), program
     )

@@ -15,17 +15,21 @@ from functools import cached_property
 
 import msgspec
 from msgspec.structs import replace
-from tuf.api.exceptions import BadVersionNumberError, EqualVersionNumberError, RepositoryError
-from tuf.api.metadata import Metadata, Root, TargetFile, Targets
-from tuf.ngclient._internal.trusted_metadata_set import TrustedMetadataSet
-from tuf.ngclient.config import EnvelopeType
 
+from edgefleet_common.imports import hidden
 from edgefleet_ota.errors import NotFoundError, RejectedError, UnsignedReleaseError, UntrustedError
 from edgefleet_ota.formats import FORMAT, decode
 from edgefleet_ota.transfer import names
 from edgefleet_ota.transfer.source import Source, read_all
 from edgefleet_ota.trust.envelope import Envelope, Time, open_envelope
 from edgefleet_ota.trust.fleet import FleetInfo, fleet_of, root_fingerprint
+
+# Where boto3 is installed, TUF loads it for a signer that we do not use: a third of a start.
+with hidden("boto3"):
+    from tuf.api.exceptions import BadVersionNumberError, EqualVersionNumberError, RepositoryError
+    from tuf.api.metadata import Metadata, Root, TargetFile, Targets
+    from tuf.ngclient._internal.trusted_metadata_set import TrustedMetadataSet
+    from tuf.ngclient.config import EnvelopeType
 
 MAX_METADATA_BYTES = 512 * 1024
 MAX_TARGETS_BYTES = 16 * 2**20
