@@ -34,6 +34,11 @@ def choose_targets(
 
     An accelerator's target that was `refused` gives way to the device's next one, if it has any.
     """
+    if not hardware:
+        raise EdgefleetError(
+            "No device is selected, so there is no hardware to build for. "
+            "Add one with `edgefleet token create`, or see `edgefleet device list`."
+        )
     usable = [it for it in known_targets().values() if runtime in (None, it.cpu_runtime)]
     usable = _generator_targets() if runtime == LLAMA_CPP else usable
     if runtime == TRANSCRIPTION:

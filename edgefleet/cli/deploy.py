@@ -102,7 +102,8 @@ def deploy(
         )
         by_site = _site_scores(client, name, folder, folders, allow_code)
     whole = list(map(with_field, found, by_site))
-    if not plan["accept_changes"] and (why := refusal(name, whole)):
+    why = refusal(name, whole, accept_size=plan["accept_size"])
+    if why and not plan["accept_changes"]:
         with redirect_stdout(stderr):
             for comparison in whole:
                 show_comparison(msgspec.to_builtins(comparison))

@@ -33,6 +33,10 @@ AcceptChanges = Annotated[
         "--accept-changes", help="Let through a release that breaks callers or answers otherwise."
     ),
 ]
+AcceptSize = Annotated[
+    bool,
+    typer.Option("--accept-size", help="Let its input size change. Answers are still compared."),
+]
 AllowCode = Annotated[
     bool, typer.Option("--allow-code", help="Run the release's Python steps, which you trust.")
 ]

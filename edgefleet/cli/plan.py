@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from edgefleet.cli.options import AcceptChanges, GroupName, Select
+from edgefleet.cli.options import AcceptChanges, AcceptSize, GroupName, Select
 from edgefleet_common.units import parse_bytes, parse_gate, parse_pairs, parse_seconds
 
 
@@ -23,6 +23,7 @@ def _read_plan(
     select: Select = None,
     group: GroupName = None,
     accept_changes: AcceptChanges = False,
+    accept_size: AcceptSize = False,
     waves: Annotated[str | None, _gate("How far each wave reaches. Default: 1,25%,100%.")] = None,
     soak: Annotated[str | None, _gate("How long each wave is watched. Default: 10m.")] = None,
     min_samples: Annotated[
@@ -68,6 +69,7 @@ def _read_plan(
         "select": parse_pairs(select or ()),
         "group": group,
         "accept_changes": accept_changes,
+        "accept_size": accept_size,
         "waves": waves.split(",") if waves else None,
         "soak_seconds": optional_seconds(soak),
         "min_samples": min_samples,

@@ -18,7 +18,15 @@ from edgefleet.cli.console import (
     size,
 )
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import AcceptChanges, AllowCode, GroupName, KeyFiles, ReleaseName, Select
+from edgefleet.cli.options import (
+    AcceptChanges,
+    AcceptSize,
+    AllowCode,
+    GroupName,
+    KeyFiles,
+    ReleaseName,
+    Select,
+)
 from edgefleet.cli.site_comparison import HELD, compare_with_replaced, tell, where_possible
 from edgefleet.cli.timing_view import show_timing
 from edgefleet_common.units import parse_choices, parse_pairs, parse_seconds
@@ -152,7 +160,9 @@ def compare(
     def show_all() -> None:
         show_comparison(found)
         if found["refused"]:
-            say(f"{new} replaces {old} only with --accept-changes.")
+            failed = {it["subject"] for it in found["checks"] if it["outcome"] == "fail"}
+            flag = "--accept-size" if failed == {"size"} else "--accept-changes"
+            say(f"{new} replaces {old} only with {flag}.")
         elif worse := [it["site"] for it in found["sites"] if it["verdict"] == "worse"]:
             say(f"It goes to {', '.join(dict.fromkeys(worse))} only with --accept-changes.")
 
@@ -169,6 +179,7 @@ def export(
         float | None, typer.Option(help="Shadow the old release first, as 0.9.")
     ] = None,
     accept_changes: AcceptChanges = False,
+    accept_size: AcceptSize = False,
     stop_then_start: Annotated[
         bool, typer.Option(help="Where both releases do not fit, stop the old one first.")
     ] = False,
@@ -190,6 +201,7 @@ def export(
         group=group,
         min_agreement=min_agreement,
         accept_changes=accept_changes,
+        accept_size=accept_size,
         limits={"stop_then_start": stop_then_start},
         valid_seconds=seconds,
         unencrypted=unencrypted,

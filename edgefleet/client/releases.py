@@ -153,6 +153,7 @@ class Releases(Keys):
         valid_seconds: float | None = None,
         min_agreement: float | None = None,
         accept_changes: bool = False,
+        accept_size: bool = False,
         limits: Mapping[str, float] | None = None,
         unencrypted: bool = False,
     ) -> Document:
@@ -167,6 +168,7 @@ class Releases(Keys):
             valid_seconds=valid_seconds,
             min_agreement=min_agreement,
             accept_changes=accept_changes,
+            accept_size=accept_size,
             limits=limits,
             unencrypted=unencrypted,
         )

@@ -69,6 +69,7 @@ class Comparing(msgspec.Struct, frozen=True, omit_defaults=True):
     floor: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # For callers' own inputs.
     samples: Count = 0  # Of those, to wait for. With 0, it takes those that are at hand.
     mended: tuple[Name, ...] = ()  # Versions with wrong class names. Only true labels judge these.
+    accept_size: bool = False  # It may take pictures of another size.
 
 
 class Order(msgspec.Struct, frozen=True, omit_defaults=True):

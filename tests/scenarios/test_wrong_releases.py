@@ -68,6 +68,36 @@ def test_a_broken_contract_is_refused_everywhere_until_it_is_accepted(site, tmp_
     agent.await_version("1")
 
 
+def test_another_input_size_is_accepted_alone_and_its_answers_are_still_compared(site):
+    agent, small = _add(site), SIDE // 2
+    site.deploy("1")
+    for given in DIM:
+        agent.ask(given)
+    site.publish("2", side=small, input_name="x")
+    with pytest.raises(EdgefleetError, match=r"the input 'image'.*--accept-changes"):
+        site.start_rollout("2", accept_size=True)
+
+    site.publish("3", side=small, fault="needs light")
+    ended = site.roll_out("3", accept_size=True)
+    assert (ended["state"], _gate(ended)["outcome"], agent.serves()) == ("halted", "fail", "1")
+
+    site.publish("4", side=small)
+    with pytest.raises(EdgefleetError, match=r"Callers of /v2.*--accept-size"):
+        site.start_rollout("4")
+    assert (site.roll_out("4", accept_size=True)["state"], agent.serves()) == ("completed", "4")
+
+
+@pytest.mark.slow
+def test_a_device_whose_callers_still_send_the_old_size_answers_them_and_goes_back(site):
+    agent = _add(site)
+    site.deploy("1")
+    site.publish("2", side=SIDE // 2)
+    assert site.roll_out("2", accept_size=True)["state"] == "completed"
+    for _ in range(5):
+        agent.dispatcher.ask(*_v2())
+    agent.await_version("1")
+
+
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [({"labels": SHIFTED}, "labels in the old order"), ({"input_name": "x"}, "input 'image'")],

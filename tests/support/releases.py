@@ -47,6 +47,7 @@ def make_release(
     color="rgb",
     framing=None,
     input_name="image",
+    side=SIDE,
 ):
     """`ballast` is bytes of weights that only add size.
 
@@ -74,11 +75,11 @@ def make_release(
             precision="fp32",
             pipeline=PipelineSpec(
                 task="classification",
-                inputs=(TensorInfo(input_name, (-1, 3, SIDE, SIDE), "float32"),),
+                inputs=(TensorInfo(input_name, (-1, 3, side, side), "float32"),),
                 outputs=(TensorInfo("logits", (-1, 3), "float32"),),
-                image=ImageSpec(size=(SIDE, SIDE), color=color, **framing or {}),
+                image=ImageSpec(size=(side, side), color=color, **framing or {}),
             ),
-            model_files=(_write_model(folder, target, version, fault, weights, input_name),),
+            model_files=(_write_model(folder, target, version, fault, weights, input_name, side),),
             labels=describe_file(folder, "labels.txt"),
             known_answer_files=tuple(describe_file(folder, case.file) for case in cases),
             known_answers=KnownAnswers(tuple(cases), 0.2, 0.1, synthetic=True),
@@ -103,7 +104,7 @@ def _spin_while_dark():
     ]
 
 
-def _write_model(folder, target, version, fault, weights, input_name):
+def _write_model(folder, target, version, fault, weights, input_name, side):
     mix = 20 * np.eye(3, dtype=np.float32)
     floor = np.float32(0 if fault == "nan" else 1e-6)
     constants = {
@@ -131,7 +132,7 @@ def _write_model(folder, target, version, fault, weights, input_name):
     graph = helper.make_graph(
         nodes,
         f"{target} {version}",
-        [helper.make_tensor_value_info(input_name, TensorProto.FLOAT, ["n", 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info(input_name, TensorProto.FLOAT, ["n", 3, side, side])],
         [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["n", 3])],
         [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()],
     )

@@ -39,7 +39,9 @@ class ProgramComparer:
         if not self._request.judge:
             return None
         for check in compare_programs(self._old, self._own, {}).checks:
-            breaks = check.subject == "contract"
+            if check.subject == "size" and self._request.accept_size:
+                continue
+            breaks = check.subject in ("contract", "size")
             if check.outcome == "fail" and (breaks or not self._request.vouched):
                 return problem_of("breaks_callers" if breaks else "disagrees", check.sentence)
         manifest = self._artifact.manifest

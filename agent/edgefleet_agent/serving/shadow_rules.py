@@ -45,6 +45,7 @@ class ShadowRules:
     vouched: bool = False  # The builder's labels overrule agreement.
     on_site: SiteResult = field(default_factory=SiteResult)
     tests_samples: bool = False  # The device's own labelled ones.
+    accept_size: bool = False
 
     def after(self, on_site: SiteResult) -> "ShadowRules":
         """Samples that vouch for a release stand in for live inputs, so it waits for none.
@@ -66,12 +67,15 @@ def shadow_rules(order: Order, serving: str) -> ShadowRules | None:
     compare = order.compare if order.compare and serving not in order.compare.exempt else None
     vouched = compare is not None and serving in compare.vouched
     judge, tests = compare is not None and serving not in compare.mended, compare is not None
+    accept_size = compare is not None and compare.accept_size
+    rules = ShadowRules(
+        None, 0, False, judge, vouched, tests_samples=tests, accept_size=accept_size
+    )
     if shadow := order.shadow:
-        floor, needed = shadow.min_agreement, shadow.samples
-        return ShadowRules(floor, needed, True, judge, vouched, tests_samples=tests)
+        return replace(rules, floor=shadow.min_agreement, needed=shadow.samples, strict=True)
     if compare and judge:
-        return ShadowRules(compare.floor, compare.samples, False, True, vouched, tests_samples=True)
-    return ShadowRules(None, 0, False, False, vouched, tests_samples=True) if tests else None
+        return replace(rules, floor=compare.floor, needed=compare.samples)
+    return rules if tests else None
 
 
 @dataclass(frozen=True)

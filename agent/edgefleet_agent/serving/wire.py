@@ -148,6 +148,7 @@ class BeginComparison(msgspec.Struct, frozen=True, tag=True):
     judge: bool  # Whether to look for faults, or only to measure agreement.
     vouched: bool  # Labels have judged its settings.
     every_input: bool  # Repeats and near ties count too.
+    accept_size: bool = False
 
 
 class Compare(msgspec.Struct, frozen=True, tag=True):

@@ -122,7 +122,9 @@ class Comparison:
             self._slots.check_description(name, old)
             if rules.tests_samples:
                 rules = rules.after(self._site_test.run(old, new, answers.on_site, seconds))
-            meet = BeginComparison(folder, old.target, rules.judge, rules.vouched, rules.strict)
+            meet = BeginComparison(
+                folder, old.target, rules.judge, rules.vouched, rules.strict, rules.accept_size
+            )
             is_alive = not new.worker.death()
             fault = new.worker.ask(meet, b"", 8 * seconds)[0].fault if is_alive else None
         except TamperedError:  # The new release is then the way to repair it.

@@ -105,7 +105,7 @@ def _contract_warnings(manifest: Manifest, last: Size | None) -> Iterator[str]:
     if (before := last or manifest.shrunk.source_size) != manifest.pipeline.image.size:
         yield (
             f"Callers of /v2 must send {manifest.pipeline.inputs[0]}, so it replaces a release of "
-            "another size only with --accept-changes. Callers who send pictures see no change. "
+            "another size only with --accept-size. Callers who send pictures see no change. "
             f"To keep the tensors, set size = {list(before)} under [shrink]."
         )
 

@@ -18,7 +18,7 @@ from edgefleet_ota.bundle import header_for, write_bundle
 from edgefleet_ota.formats import BLOCK_BYTES
 from edgefleet_ota.manifest import MAX_FILE_BYTES
 from edgefleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
-from edgefleet_server.api.rollouts import ACCEPTING, LimitsRequest
+from edgefleet_server.api.rollouts import ACCEPTING, ACCEPTING_SIZE, LimitsRequest
 from edgefleet_server.devices import labels
 from edgefleet_server.domain.plan import Plan
 from edgefleet_server.fleet import Work
@@ -65,6 +65,7 @@ class Export(Body):
     min_agreement: float | None = Field(default=None, ge=0, le=1)
     accept_changes: bool = Field(default=False, description=ACCEPTING)
     unencrypted: bool = Field(default=False, description="For agents of 0.1.0.")
+    accept_size: bool = Field(default=False, description=ACCEPTING_SIZE)
     limits: LimitsRequest = LimitsRequest()
 
 
@@ -179,6 +180,7 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> Streaming
         min_samples=0,  # Whoever brings a bundle does not stay to wait for traffic.
         min_agreement=body.min_agreement,
         accept_changes=body.accept_changes,
+        accept_size=body.accept_size,
         limits=limits,
     )
     seconds, encrypted = body.valid_seconds, not body.unencrypted

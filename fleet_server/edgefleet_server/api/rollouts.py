@@ -23,6 +23,7 @@ router = APIRouter(prefix="/rollouts", tags=["rollouts"])
 
 Verb = Literal["pause", "resume", "promote", "abort", "retry", "rollback"]
 ACCEPTING = "Lets a release through that would break its callers, or that answers otherwise."
+ACCEPTING_SIZE = "Lets it take pictures of another size. Its answers are still compared."
 _LIMITS, _PLAN = Limits(), Plan()
 
 
@@ -50,6 +51,7 @@ class RolloutRequest(Body):
         default=None, ge=0, le=1, description="Every wave shadows, to this floor."
     )
     accept_changes: bool = Field(default=False, description=ACCEPTING)
+    accept_size: bool = Field(default=False, description=ACCEPTING_SIZE)
     gates: dict[str, Annotated[float, Field(ge=0, le=1000)] | None] = Field(
         default={}, description="Thresholds by gate. Null turns one off."
     )

@@ -46,6 +46,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     min_labels: int = 0
     min_agreement: float | None = None
     accept_changes: bool = False
+    accept_size: bool = False
     gates: Thresholds = Thresholds()
     approve: bool = False
     roll_back: bool = True

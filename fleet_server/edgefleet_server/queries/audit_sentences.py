@@ -220,7 +220,9 @@ class _Entry:
         return _release(self.words[1], version) if version else f"its release of {self.words[1]}"
 
     def accepting(self) -> str:
-        return ", accepting its changes" if self.body.get("accept_changes") else ""
+        if self.body.get("accept_changes"):
+            return ", accepting its changes"
+        return ", accepting another input size" if self.body.get("accept_size") else ""
 
     def group(self) -> Part:
         return Part(text=self.words[0], link=f"/devices?group={quote(self.words[0])}")

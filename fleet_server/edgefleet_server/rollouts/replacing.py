@@ -69,9 +69,8 @@ def comparing(
     vouched = tuple(it.old for it in found if it.settled_by_labels)
     serving = situation.serving
     exempt = (serving,) if serving and predecessor(situation) != serving else ()
-    if not goes_first:
-        return Comparing(exempt, vouched, mended=mended)
-    return Comparing(exempt, vouched, FLOOR, min(plan.min_samples, MAX_SHADOWED), mended)
+    floor, samples = (FLOOR, min(plan.min_samples, MAX_SHADOWED)) if goes_first else (None, 0)
+    return Comparing(exempt, vouched, floor, samples, mended, plan.accept_size)
 
 
 def _missed_change(situation: Situation) -> str | None:

@@ -75,7 +75,8 @@ class Survey:
         held = next((it.why_not for it in self.devices if it.is_held), None)
         everywhere = held and not any(it.target for it in self.devices)
         said = f"{self.model}:{self.version} is worse at every selected site. {held}"
-        return refusal(self.model, self.comparisons) or (said if everywhere else None)
+        why = refusal(self.model, self.comparisons, accept_size=self.plan.accept_size)
+        return why or (said if everywhere else None)
 
     def require_acceptable(self) -> None:
         if why := self.refusal:

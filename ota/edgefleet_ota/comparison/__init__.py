@@ -5,7 +5,7 @@ mistake in the spec shows against the earlier release: in its contract, or in it
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -19,10 +19,14 @@ from edgefleet_targets.tasks import Predictions
 FLOOR = 0.6
 FEWEST_SAMPLES = 20  # For a share to be judged.
 ACCEPT = "If the change is meant, add --accept-changes."
+ACCEPT_SIZE = (
+    "If no caller of /v2 needs the old size, roll it out with --accept-size. "
+    "Its answers are then still compared."
+)
 
 Pair = tuple[Predictions, Predictions]  # The old answer and the new.
 Outcome = Literal["pass", "fail", "not judged"]
-Subject = Literal["contract", "spec", "score", "answers"]
+Subject = Literal["contract", "size", "spec", "score", "answers"]
 SiteVerdict = Literal["better", "no worse", "unclear", "worse"]
 MOST_IDS = 100
 Ids = Annotated[
@@ -78,6 +82,11 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     def objections(self) -> list[str]:
         return [check.sentence for check in self.checks if check.outcome == "fail"]
 
+    @property
+    def faults(self) -> list[str]:
+        """The objections that remain once another input size is accepted."""
+        return [it.sentence for it in self.checks if it.outcome == "fail" and it.subject != "size"]
+
 
 def is_under(floor: float, mean: float, inputs: int, *, surely: bool = False) -> bool:
     """Whether a mean is under the floor, allowing for chance with few inputs or `surely`."""
@@ -85,11 +94,14 @@ def is_under(floor: float, mean: float, inputs: int, *, surely: bool = False) ->
     return mean + chance * (surely or inputs < FEWEST_SAMPLES) < floor
 
 
-def refusal(model: str, comparisons: Iterable[Comparison]) -> str | None:
+def refusal(
+    model: str, comparisons: Sequence[Comparison], *, accept_size: bool = False
+) -> str | None:
     """Why the new release may not go out, or None if it may."""
     refused = [
-        f"{model}:{it.new} may not replace {it.old}. {' '.join(it.objections)}"
+        f"{model}:{it.new} may not replace {it.old}. {' '.join(reasons)}"
         for it in comparisons
-        if it.objections
+        if (reasons := it.faults if accept_size else it.objections)
     ]
-    return " ".join([*refused[:3], ACCEPT]) if refused else None
+    advice = ACCEPT if any(it.faults for it in comparisons) else ACCEPT_SIZE
+    return " ".join([*refused[:3], advice]) if refused else None

@@ -58,16 +58,36 @@ class Side:
 
 
 def check_contract(old: Side, new: Side) -> list[Check]:
+    resized = _check_size(old, new)
     if breaks := list(_breaks(old, new)):
-        return [Check("contract", "fail", it) for it in breaks[:8]]
-    shown = "task, input, tensors" if new.part == MAIN else "task"
+        return [*(Check("contract", "fail", it) for it in breaks[:8]), *resized]
+    shown = "task, input, tensors" if new.part == MAIN and not resized else "task"
     notes = [f"Its {shown} and label names still suit callers."]
     known = set(old.labels)
     if old.labels and (added := [it for it in new.labels if it not in known]):
         notes.append(f"It adds {_some(added)}.")
     if any(a != b for a, b in zip(old.labels, new.labels, strict=False)):
         notes.append("Its classes are in another order, so their indexes differ.")
-    return [Check("contract", "pass", " ".join(notes))]
+    return [Check("contract", "pass", " ".join(notes)), *resized]
+
+
+def _check_size(old: Side, new: Side) -> list[Check]:
+    """Another size of picture breaks only callers of /v2, so it can be accepted by itself."""
+    if not _is_resized(old, new):
+        return []
+    was, now = old.pipeline.inputs[0], new.pipeline.inputs[0]
+    said = f"Callers of /v2 use the input {was}, which is now {now}."
+    return [Check("size", "fail", f"{said} Cameras and callers who send pictures are unaffected.")]
+
+
+def _is_resized(old: Side, new: Side) -> bool:
+    a, b = old.pipeline, new.pipeline
+    if not (new.part == MAIN and a.image and b.image and a.image.size != b.image.size):
+        return False
+    was, now = a.inputs[0].shape, b.inputs[0].shape
+    changes = [(x, y) for x, y in zip(was, now, strict=False) if y not in (x, -1)]
+    sides = [(x, y) for x, y in zip(a.image.size, b.image.size, strict=True) if x != y]
+    return len(was) == len(now) and changes == sides
 
 
 def is_comparable(old: Side, new: Side) -> bool:
@@ -253,13 +273,17 @@ def scales_rows_differently(old: RowsSpec | None, new: RowsSpec | None) -> bool:
 
 def _v2_breaks(old: Side, new: Side) -> Iterator[str]:
     a, b = old.pipeline, new.pipeline
-    yield from _tensor_breaks("input", a.inputs, b.inputs, may_grow=False)
+    resized = _is_resized(old, new)
+    yield from _tensor_breaks("input", a.inputs, b.inputs, may_grow=False, resized=resized)
     if (old_names := {it.name for it in a.inputs}) < {it.name for it in b.inputs}:
         extra = next(it for it in b.inputs if it.name not in old_names)
         yield f"It needs the further input {extra}, which callers of /v2 do not send."
     adds_classes = len(new.labels) > len(old.labels) or not old.labels
-    may_grow = (new.task.has_classes if new.has_task else bool(new.labels)) and adds_classes
-    yield from _tensor_breaks("output", a.outputs, b.outputs, may_grow=may_grow)
+    has_classes = new.task.has_classes if new.has_task else bool(new.labels)
+    # The outputs' sizes may follow the input's. An embedding's or a tensor's reach every caller.
+    follow = resized and has_classes and len(new.labels) >= len(old.labels)
+    may_grow = has_classes and adds_classes
+    yield from _tensor_breaks("output", a.outputs, b.outputs, may_grow=may_grow, resized=follow)
     was, now = ([it.name for it in side.outputs] for side in (a, b))
     if set(was) <= set(now) and now[: len(was)] != was:
         yield f"Callers of /v2 get the outputs {', '.join(was[:8])} first, and in that order."
@@ -308,21 +332,28 @@ def _cropped_labels(manifest: Manifest, part: str) -> set[str]:
 
 
 def _tensor_breaks(
-    role: str, old: Sequence[TensorInfo], new: Sequence[TensorInfo], *, may_grow: bool
+    role: str,
+    old: Sequence[TensorInfo],
+    new: Sequence[TensorInfo],
+    *,
+    may_grow: bool,
+    resized: bool,
 ) -> Iterator[str]:
     by_name = {it.name: it for it in new}
     for was in old:
         if (now := by_name.get(was.name)) is None:
             offered = ", ".join(repr(it.name) for it in new[:8])
             yield f"Callers of /v2 use the {role} {was.name!r}, and it has only {offered}."
-        elif was.dtype != now.dtype or not _still_fits(was.shape, now.shape, may_grow):
+        elif was.dtype != now.dtype or not _still_fits(was.shape, now.shape, may_grow, resized):
             yield f"Callers of /v2 use the {role} {was}, which is now {now}."
 
 
-def _still_fits(was: tuple[int, ...], now: tuple[int, ...], may_grow: bool) -> bool:
+def _still_fits(was: tuple[int, ...], now: tuple[int, ...], may_grow: bool, resized: bool) -> bool:
     """Whether callers can keep a shape. A size may become open, or grow by added classes."""
     if len(was) != len(now):
         return False
+    if resized:  # `_check_size` reports that.
+        return True
     changed = [(a, b) for a, b in zip(was, now, strict=True) if b not in (a, -1)]
     return not changed or (may_grow and len(changed) == 1 and 0 < changed[0][0] < changed[0][1])
 

@@ -37,10 +37,9 @@ def compare_programs(
                 found = _with_boxes(found, was, now, _pairs(whole))
         checks += [replace(it, sentence=f"The part {name!r}: {it.sentence}") for it in found]
     checks += check_fields(new, _pairs(whole))
-    made = replace(made, checks=tuple(sorted(checks[:64], key=lambda it: it.subject != "contract")))
-    return replace(
-        made, settled_by_labels=made.settled_by_labels and settled and not made.objections
-    )
+    ordered = sorted(checks[:64], key=lambda it: it.subject not in ("contract", "size"))
+    made = replace(made, checks=tuple(ordered))
+    return replace(made, settled_by_labels=made.settled_by_labels and settled and not made.faults)
 
 
 def changed_parts(old: Side, new: Side) -> dict[str, tuple[Side, Side]]:

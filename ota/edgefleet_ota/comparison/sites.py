@@ -143,7 +143,7 @@ def with_field(found: Comparison, field: FieldScores | None) -> Comparison:
     found = replace(found, checks=(*checks[:63], field.overall))
     return replace(
         found,
-        settled_by_labels=(found.settled_by_labels or field.vouches) and not found.objections,
+        settled_by_labels=(found.settled_by_labels or field.vouches) and not found.faults,
         sites=tuple(result(it, judged[it.site]) for it in field.sites),
         field_digest=field.digest,
     )

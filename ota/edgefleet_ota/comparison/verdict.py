@@ -96,7 +96,8 @@ def compare(
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
     """The worst comparison among one release's artifacts."""
     return min(
-        comparisons, key=lambda it: (not it.objections, it.settled_by_labels, it.agreement or 0)
+        comparisons,
+        key=lambda it: (not it.faults, not it.objections, it.settled_by_labels, it.agreement or 0),
     )
 
 

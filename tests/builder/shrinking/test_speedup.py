@@ -86,10 +86,11 @@ def test_a_release_keeps_the_tensors_of_the_one_before_where_it_can(tmp_path):
         return Side(read_release(tmp_path / version)["cpu"].manifest, LABELS)
 
     plain, small = side(None, "1"), side(2, "2")
-    assert "Callers of /v2 use the input" in check_contract(plain, small)[0].sentence
+    verdicts = [(it.subject, it.outcome) for it in check_contract(plain, small)]
+    assert verdicts == [("contract", "pass"), ("size", "fail")]
     later = side(1.2, "3", previous=tmp_path / "2")
     assert later.pipeline.image.size == (16, 16)
-    assert check_contract(small, later)[0].outcome == "pass"
+    assert [it.outcome for it in check_contract(small, later)] == ["pass"]
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ _PLAIN = (
     "min_samples",
     "min_labels",
     "accept_changes",
+    "accept_size",
     "approve",
     "roll_back",
     "max_downloads",
