@@ -23,11 +23,12 @@ class Sharing(Limits, frozen=True):
     camera_regions: dict[str, Regions] = {}  # In the place of `regions`.
 
     def for_camera(self, camera: str | None) -> Limits:
-        """Where some cameras have regions, any other shows nothing.
+        """Where some cameras have regions, any other shows nothing, and nor do callers' inputs.
 
-        Its name may be a slip, or the server's new name for the same source.
+        A name may be a slip, or the server's new name for the same source. A caller may post a
+        camera's frames.
         """
-        otherwise = () if camera and self.camera_regions and self.regions is None else self.regions
+        otherwise = () if self.camera_regions and self.regions is None else self.regions
         regions = self.camera_regions.get(camera or "", otherwise)
         return Limits(regions, self.blur, self.blur_model)
 

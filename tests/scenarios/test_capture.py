@@ -221,11 +221,11 @@ def test_only_the_regions_leave_with_people_blurred_or_else_nothing(site):
 
 
 @pytest.mark.slow
-def test_a_camera_without_regions_shows_nothing_and_holds_up_no_other(site):
+def test_a_camera_or_a_caller_without_regions_shows_nothing_and_holds_up_no_other(site):
     agent = _add(site, share_inputs=True, sharing=Sharing(camera_regions={"door": LEFT_HALF}))
     site.deploy("1")
     _capture(site, rules__random__value=1)
-    for seed, camera in enumerate(("renamed", "door")):
+    for seed, camera in enumerate(("", "renamed", "door")):
         agent.dispatcher.ask(File(), scene(seed), camera)
     eventually(lambda: site.client.samples(MODEL) and "no region" in str(_status(agent).problem))
     found = [(it["camera"], it["limits"]) for it in site.client.samples(MODEL)]

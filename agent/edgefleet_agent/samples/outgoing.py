@@ -93,8 +93,8 @@ class Outgoing:
     ) -> tuple[tuple[int, int], bytes]:
         if () in _regions(limits):
             raise WithheldError(
-                "Its [sharing] gives this camera no region, so its pictures stay. "
-                "Add it to sharing.camera_regions."
+                "Its [sharing] gives this picture no region, so it stays. "
+                "Add its camera to sharing.camera_regions, or set sharing.regions."
             )
         boxes: list[Box] = []
         for it in limits:
