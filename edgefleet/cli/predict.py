@@ -120,12 +120,14 @@ def _chat(pipeline: "Pipeline", files: list[str], draw: Path | None, as_json: bo
 @app.command()
 def watch(
     release: Annotated[Path, typer.Argument(help="A release's folder.")],
-    video: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
+    video: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="Or a file of sound.")],
     config: Annotated[Path, typer.Option(help="A file like agent.toml, with the camera.")],
     camera: Annotated[str | None, typer.Option(help="Needed if it has several.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Write an annotated MP4.")] = None,
     fps: Annotated[float | None, typer.Option(min=0.01, help="By default, every frame.")] = None,
-    target: Annotated[str | None, typer.Option("--target", "-t")] = None,
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", help="By default, the best for this machine.")
+    ] = None,
     allow_code: AllowCode = False,
     as_json: JsonFlag = False,
 ) -> None:

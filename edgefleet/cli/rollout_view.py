@@ -19,9 +19,13 @@ def watching() -> Iterator[Callable[[Rollout], None]]:
     """Shows progress: a moving bar in a terminal, and a line for each change in a log."""
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
-        task = bar.add_task("")
+        task, advised = bar.add_task(""), False
 
         def watch(rollout: Rollout) -> None:
+            nonlocal advised
+            if not advised and (advice := advice_on_waiting(rollout)):
+                err.print(advice)
+                advised = True
             line, total = printable(headline(rollout)), sum(rollout["counts"].values())
             if not err.is_terminal and line != bar.tasks[0].description:
                 err.print(line)
@@ -29,6 +33,20 @@ def watching() -> Iterator[Callable[[Rollout], None]]:
             bar.update(task, description=line, total=total + 1, completed=done)
 
         yield watch
+
+
+def advice_on_waiting(rollout: Rollout) -> str | None:
+    """What to do for a wave that gets no traffic, and so would wait for ever."""
+    idle = any(
+        (it["gate"], it["outcome"], it["samples"]) == ("samples", "wait", 0)
+        for it in rollout["gates"]
+    )
+    if not idle or rollout["state"] != "running":
+        return None
+    return (
+        "The wave needs requests or camera frames to judge by. To pass it without them, run "
+        f"`edgefleet rollout promote {rollout['id']}`."
+    )
 
 
 def counts(rollout: Rollout) -> str:
@@ -53,6 +71,8 @@ def headline(rollout: Rollout) -> str:
 
 def show_rollout(rollout: Rollout) -> None:
     show_briefly(rollout)
+    if advice := advice_on_waiting(rollout):
+        say(advice)
     if gates := [(it["gate"], it["outcome"], it["sentence"]) for it in rollout["gates"]]:
         say("")
         print_table(("Gate", "Verdict", "Evidence"), gates)

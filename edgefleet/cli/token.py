@@ -31,14 +31,18 @@ def create(
     """Make a join token. Only the token, or its line, goes to standard output."""
     seconds, labels, client = parse_seconds(expires), parse_pairs(label or ()), connect()
     if installer and all(it["name"] != "edgefleet" for it in client.wheels()):
-        raise EdgefleetError("The server has no wheel of Edgefleet. See `edgefleet wheel add`.")
+        raise EdgefleetError(
+            "The server has no wheel of Edgefleet to give a board. Build them with `make wheels`, "
+            "and run `edgefleet wheel add dist`."
+        )
     made = client.create_token(
         uses, expires_in_seconds=seconds, labels=labels, needs_approval=approval
     )
 
     def show() -> None:
         print(made["installer" if installer else "token"], flush=True)
-        step = "Paste it on each." if installer else "On each, run: edgefleet-agent enroll TOKEN"
+        where = "On each" if uses > 1 else "On the device"
+        step = f"{where}, run {'that line.' if installer else '`edgefleet-agent enroll TOKEN`.'}"
         err.print(
             f"Good for {uses} device{'s' * (uses > 1)} until {local_time(made['expires'])}. {step}"
         )

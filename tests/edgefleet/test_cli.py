@@ -2,8 +2,10 @@
 
 import pytest
 
+from edgefleet.cli.rollout_view import advice_on_waiting
 from tests.support.processes import OPERATOR, call, call_json
 from tests.support.releases import MODEL, make_release
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -67,6 +69,15 @@ def test_an_operators_day(site, home, tmp_path):
     run("restore", tmp_path / "backup", "--data", tmp_path / "restored")
     site.stop()
     assert "Cannot reach the server" in run("device", "list", status=1).stderr
+
+
+def test_a_wave_without_traffic_says_how_to_go_on(site):
+    site.add("one")
+    site.publish("1")
+    waiting = site.start_rollout("1", min_samples=200)["id"]
+    advice = eventually(lambda: advice_on_waiting(site.client.rollout(waiting)))
+    assert f"edgefleet rollout promote {waiting}" in advice
+    assert advice_on_waiting(site.steer({"id": waiting}, "promote")) is None
 
 
 def test_a_token_never_travels_in_the_clear_off_loopback(home):

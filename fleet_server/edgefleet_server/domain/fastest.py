@@ -111,11 +111,13 @@ def in_words(
     pairs = [(figure_of(it, best), figure_of(it, first)) for it in reports]
     if beats(reports, best, first):
         factor = statistics.median(b.ms / a.ms for a, b in pairs if a and b)
-        said = f"{name(best)} is {factor:.1f} times as fast as {name(first)}, the first by rank."
+        than = f"{name(first)}, the first by rank"
+        than = "on its default threads" if best.target == first.target else than
+        said = f"{name(best)} is {factor:.1f} times as fast as {than}."
     else:
         said = f"{name(best)} stays."
     if (faster := choose(best, targets, reports)) == best:
-        said += " Nothing has proved clearly faster."
+        said += " Nothing else has proved clearly faster."
     elif faster.target in barred:
         said += f" {name(faster)} is faster, but has failed on this hardware."
     else:
