@@ -64,8 +64,8 @@ def fill(site):
             look = (looks[n % 500] // 2 + looks[n // 500] // 2).tobytes()
             keys.append({"number": n, "key": (key := secrets.token_bytes(16))})
             content.predictions = found
-            own = {"number": n, "sha256": f"{n:064x}", "fingerprint": seal(key, look)}
-            sealed.append(own | {"content": seal(key, msgspec.json.encode(content))})
+            own = {"number": n, "sha256": f"{n:064x}", "fingerprint": seal(work, key, look)}
+            sealed.append(own | {"content": seal(work, key, msgspec.json.encode(content))})
         with site.server.fleet.write() as work:
             for table, some in ((StoredSample, rows), (SampleKey, keys), (SealedSample, sealed)):
                 work.db.connection().execute(table_of(table).insert(), some)

@@ -7,7 +7,12 @@ from hypothesis import HealthCheck, settings
 
 from edgefleet_targets.privacy import silence_vendors
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.browser", "tests.support.engines"]
+pytest_plugins = [
+    "tests.support.fixtures",
+    "tests.support.browser",
+    "tests.support.engines",
+    "tests.support.valuables",
+]
 pytest.register_assert_rewrite("tests.support")
 
 silence_vendors()  # Some tests import vendors' libraries themselves.

@@ -6,13 +6,14 @@ what it held before, or the whole of the new content. Only `overwrite_durably` m
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from edgefleet_common.errors import InputError
 
 AnyPath = str | os.PathLike[str]  # A path as a caller gives it.
+_BLOCK_BYTES = 2**20
 
 
 def write_durably(path: Path, data: bytes, *, private: bool = False) -> None:
@@ -43,6 +44,24 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
         move_durably(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def overwriting_old(path: Path) -> Iterator[None]:
+    """Overwrites a file's old content with zeros, once the block has replaced or deleted it.
+
+    Flash, and a file system that copies on write, may keep that content all the same.
+    """
+    with ExitStack() as stack:
+        old = None
+        with suppress(FileNotFoundError, PermissionError):
+            old = stack.enter_context(path.open("r+b"))
+        yield
+        if old and (left := os.fstat(old.fileno())).st_nlink == 0:  # Or a copy shares it.
+            for at in range(0, left.st_size, _BLOCK_BYTES):
+                old.write(bytes(min(_BLOCK_BYTES, left.st_size - at)))
+            old.flush()
+            os.fsync(old.fileno())
 
 
 def move_durably(source: Path, path: Path) -> None:

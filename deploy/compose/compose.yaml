@@ -25,6 +25,8 @@ services:
       - --device-enrolment=https://${EDGEFLEET_ADDRESS}:8401
     environment:
       PGPASSWORD: ${EDGEFLEET_DATABASE_PASSWORD:?choose one and keep it}
+      CREDENTIALS_DIRECTORY: /run/secrets # Where `server` and `backup` find the passphrase.
+    secrets: [edgefleet-passphrase]
     ports: ["${EDGEFLEET_API_BIND:-127.0.0.1}:8400:8400", "8401:8401"]
     volumes: ["fleet:/data"]
     tmpfs: [/tmp]
@@ -64,6 +66,11 @@ services:
       test: [CMD, pg_isready, --host=127.0.0.1, --username=fleet]
       interval: 5s
       start_period: 1m
+
+secrets:
+  # A file, because Docker would store a variable on the same disk as the volumes.
+  edgefleet-passphrase:
+    file: ${EDGEFLEET_PASSPHRASE_FILE:?give a file with the passphrase, which user 10001 can read}
 
 volumes:
   fleet:

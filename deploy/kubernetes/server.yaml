@@ -52,6 +52,9 @@ spec:
             - name: PGPASSWORD
               valueFrom:
                 secretKeyRef: { name: database, key: password }
+            - name: EDGEFLEET_PASSPHRASE
+              valueFrom:
+                secretKeyRef: { name: server, key: passphrase }
           ports:
             - { name: api, containerPort: 8400 }
             - { name: enrolment, containerPort: 8401 }

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
+from edgefleet.cli import passphrases
 from edgefleet.cli.comparison_view import show_comparison
 from edgefleet.cli.console import JsonFlag, YesFlag, confirm, err
 from edgefleet.cli.login import connect
-from edgefleet.cli.options import AllowPickle, Experiment, KeyFiles, Timeout, Wait
+from edgefleet.cli.options import AllowPickle, Experiment, KeyFiles, PassphraseFile, Timeout, Wait
 from edgefleet.cli.plan import optional_seconds, with_plan
 from edgefleet.cli.rollout import finish
 from edgefleet.cli.rollout_view import show_preview
@@ -43,6 +44,7 @@ def deploy(
     ] = False,
     mlflow: Experiment = None,
     keys: KeyFiles = None,
+    passphrase_file: PassphraseFile = None,
     wait: Wait = False,
     timeout: Timeout = None,
     yes: YesFlag = False,
@@ -55,6 +57,7 @@ def deploy(
     from edgefleet.samples.sites import download
 
     client, patience = connect(), optional_seconds(timeout)
+    passphrase = passphrases.for_keys(keys, passphrase_file)  # Now, not after the build.
     name, version, runtime = describe_spec(spec)
     hardware = client.hardware(plan["select"], plan["group"])
     folder = out or spec.parent / "releases" / f"{name}-{version}"
@@ -109,7 +112,7 @@ def deploy(
                 show_comparison(msgspec.to_builtins(comparison))
         raise ChangesError(f"{why} Nothing was published.")
 
-    client.publish(folder, keys=keys or ())
+    client.publish(folder, keys=keys or (), passphrase=passphrase)
     for comparison, scores in zip(found, by_site, strict=True):
         client.keep_comparison(name, comparison)
         if scores:

@@ -20,6 +20,7 @@ from edgefleet.cli import (
     group,
     key,
     login,
+    passphrases,
     predict,
     release,
     remote,
@@ -28,6 +29,7 @@ from edgefleet.cli import (
     sample,
     sample_files,
     server,
+    server_folder,
     settings,
     simulate,
     target,
@@ -40,7 +42,20 @@ from edgefleet.cli.console import err, printable
 from edgefleet_common.errors import EdgefleetError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for verbs in (build, predict, deploy, report, cameras, simulate, demo, server, unit, login, admin):
+for verbs in (
+    build,
+    predict,
+    deploy,
+    report,
+    cameras,
+    simulate,
+    demo,
+    server,
+    server_folder,
+    unit,
+    login,
+    admin,
+):
     app.add_typer(verbs.app)
 for noun in (
     target,
@@ -80,6 +95,7 @@ def _root(
     ] = False,
 ) -> None:
     """Take a trained model to a fleet of edge devices."""
+    passphrases.take_from_environment()
 
 
 def run() -> None:

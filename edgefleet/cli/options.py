@@ -21,8 +21,25 @@ Select = Annotated[
 KeyFiles = Annotated[
     list[Path] | None, typer.Option("--key", help="A key that is kept off the server. Repeatable.")
 ]
+PassphraseFile = Annotated[
+    Path | None,
+    typer.Option("--passphrase-file", help="Holds the passphrase. Or set EDGEFLEET_PASSPHRASE."),
+]
+NewPassphraseFile = Annotated[
+    Path | None, typer.Option("--new-passphrase-file", help="Holds the new passphrase.")
+]
 DataFolder = Annotated[Path, typer.Option("--data", help="The server's folder.")]
 DEFAULT_DATA = Path("edgefleet-data")
+DatabaseUrl = Annotated[
+    str | None, typer.Option("--database", help="sqlite, or postgresql://USER@HOST/NAME.")
+]
+StorageUrl = Annotated[
+    str | None,
+    typer.Option("--storage", help="For releases and samples: folder, or s3://BUCKET/PREFIX."),
+]
+S3Endpoint = Annotated[
+    str | None, typer.Option("--s3-endpoint", help="As https://HOST:PORT. '' is Amazon's.")
+]
 GroupName = Annotated[str | None, typer.Option("--group", help="Only this group's devices.")]
 DeviceName = Annotated[str | None, typer.Option("--device", help="Only this device.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow it, and exit with 0 only on success.")]

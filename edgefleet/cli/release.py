@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from edgefleet.cli import passphrases
 from edgefleet.cli.comparison_view import show_comparison, warn_of_contents
 from edgefleet.cli.console import (
     JsonFlag,
@@ -24,6 +25,7 @@ from edgefleet.cli.options import (
     AllowCode,
     GroupName,
     KeyFiles,
+    PassphraseFile,
     ReleaseName,
     Select,
 )
@@ -60,16 +62,19 @@ def pack(
 def publish(
     folder: Annotated[Path, typer.Argument(help="From `edgefleet build` or `pack-agent`.")],
     keys: KeyFiles = None,
+    passphrase_file: PassphraseFile = None,
     restrict: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B", help="The model, as `restrict` does.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Upload a release and have it signed."""
+    passphrase = passphrases.for_keys(keys, passphrase_file)
     with err.status("Checking") as status:
         release = connect().publish(
             folder,
             keys=keys or (),
+            passphrase=passphrase,
             restriction=parse_choices(restrict or ()),
             progress=lambda path: status.update(f"Uploading {path}"),
         )
@@ -218,13 +223,18 @@ def export(
 
 @app.command()
 def withdraw(
-    release: ReleaseName, keys: KeyFiles = None, yes: YesFlag = False, as_json: JsonFlag = False
+    release: ReleaseName,
+    keys: KeyFiles = None,
+    passphrase_file: PassphraseFile = None,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Take a release out of use for good."""
     client = connect()
     client.release(release)
     confirm(f"Every device leaves {release}, and it can never be installed again.", yes)
-    done = client.withdraw(release, keys=keys or ())
+    passphrase = passphrases.for_keys(keys, passphrase_file)
+    done = client.withdraw(release, keys=keys or (), passphrase=passphrase)
     note = f"Withdrew {release}. A device with nothing earlier keeps serving, and raises an alert."
     emit(done, as_json, lambda: say(note))
 

@@ -1,4 +1,4 @@
-"""The commands that work on the server's own folder: `server`, `backup`, `restore` and `move`."""
+"""`edgefleet server`."""
 
 import gc
 import logging
@@ -11,8 +11,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from edgefleet.cli.console import JsonFlag, YesFlag, emit, say, size
-from edgefleet.cli.options import DEFAULT_DATA, DataFolder, KeyFiles
+from edgefleet.cli import passphrases
+from edgefleet.cli.console import JsonFlag, emit, say
+from edgefleet.cli.options import (
+    DEFAULT_DATA,
+    DatabaseUrl,
+    DataFolder,
+    PassphraseFile,
+    S3Endpoint,
+    StorageUrl,
+)
+from edgefleet_common.errors import InputError
+from edgefleet_common.passphrases import HOW_TO_GIVE, NoPassphraseError
 from edgefleet_common.systemd import notify
 from edgefleet_common.units import parse_bytes, parse_seconds
 
@@ -20,17 +30,6 @@ if TYPE_CHECKING:
     from edgefleet_server.server import Server
 
 app = typer.Typer()
-
-DatabaseUrl = Annotated[
-    str | None, typer.Option("--database", help="sqlite, or postgresql://USER@HOST/NAME.")
-]
-StorageUrl = Annotated[
-    str | None,
-    typer.Option("--storage", help="For releases and samples: folder, or s3://BUCKET/PREFIX."),
-]
-S3Endpoint = Annotated[
-    str | None, typer.Option("--s3-endpoint", help="As https://HOST:PORT. '' is Amazon's.")
-]
 
 
 @app.command()
@@ -76,15 +75,16 @@ def server(
     labelled_retention: Annotated[
         str | None, typer.Option(help="For labelled samples. At first 0.")
     ] = None,
+    passphrase_file: PassphraseFile = None,
+    unencrypted: Annotated[
+        bool, typer.Option("--unencrypted", help="Store keys, models and samples as plain files.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the fleet server. Options are saved in its folder, and a port of 0 takes a free one."""
     from edgefleet_server.server import running
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
     changes: dict[str, Any] = {
         "port": port,
         "enroll_port": enroll_port,
@@ -106,7 +106,11 @@ def server(
         if labelled_retention
         else None,
     }
-    with running(data.absolute(), **changes) as started:
+    passphrase = _passphrase(data, passphrase_file, unencrypted, changes)
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with running(data.absolute(), passphrase=passphrase, **changes) as started:
         settings = started.settings
         document = {"url": settings.api_url, "broker": started.broker.kind}
         emit(document, as_json, lambda: _greet(started, data))
@@ -118,66 +122,27 @@ def server(
         stop.wait()
 
 
-@app.command()
-def backup(
-    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")],
-    data: DataFolder = DEFAULT_DATA,
-    as_json: JsonFlag = False,
-) -> None:
-    """Copy a server, running or not, into one file. It holds the server's keys."""
-    from edgefleet_server.maintenance.backup import back_up
+def _passphrase(
+    data: Path, file: Path | None, unencrypted: bool, changes: dict[str, Any]
+) -> str | None:
+    from edgefleet_server.settings import load_settings
+    from edgefleet_server.store import data_key
 
-    back_up(data, out)
-    written = out.stat().st_size
-    note = (
-        f"Wrote {out} ({size(written)}). It holds the server's keys and samples, so keep it safe."
+    if data_key.is_encrypted(data):
+        if unencrypted:
+            raise InputError(f"The server in {data} is encrypted. Leave out --unencrypted.")
+        return passphrases.for_server(data, file)
+    if unencrypted:
+        return None
+    passphrase = passphrases.given(file)
+    if passphrase or not (data_key.is_new(data) and load_settings(data, changes).faces_network):
+        return passphrase
+    if passphrase := passphrases.ask("A passphrase to encrypt the new server", twice=True):
+        return passphrase
+    raise NoPassphraseError(
+        f"A new server that faces a network needs a passphrase. {HOW_TO_GIVE}. With --unencrypted, "
+        "whoever gets its disk has its keys, models and samples."
     )
-    emit({"file": str(out), "bytes": written}, as_json, lambda: say(note))
-
-
-@app.command()
-def restore(
-    file: Annotated[Path, typer.Argument(help="From `edgefleet backup`.")],
-    data: DataFolder = DEFAULT_DATA,
-    keys: KeyFiles = None,
-    as_json: JsonFlag = False,
-    _yes: YesFlag = False,
-) -> None:
-    """Make a server's folder from a backup. Devices keep what they run."""
-    from edgefleet_ota.trust.signing import read_signer
-    from edgefleet_server.maintenance import backup
-
-    backup.restore(file, data, [read_signer(path) for path in keys or ()])
-    note = (
-        f"Restored into {data}. Start it with `edgefleet server --data {shlex.quote(str(data))}`, "
-        "then repeat any revocation, withdrawal or erasure of samples made since the backup."
-    )
-    emit({"data": str(data)}, as_json, lambda: say(note))
-
-
-@app.command()
-def move(
-    data: DataFolder = DEFAULT_DATA,
-    database: DatabaseUrl = None,
-    storage: StorageUrl = None,
-    s3_endpoint: S3Endpoint = None,
-    as_json: JsonFlag = False,
-    _yes: YesFlag = False,
-) -> None:
-    """Copy a stopped server's database or files to another place, which it then uses."""
-    from edgefleet_server.maintenance import store_locations
-    from edgefleet_server.store.database import locate, name_of
-
-    settings = store_locations.move(
-        data, database=database, storage=storage, s3_endpoint=s3_endpoint
-    )
-    places = {"database": name_of(locate(data, settings.database)), "storage": settings.storage}
-    note = (
-        f"The database is now {places['database']}, and the storage {places['storage']}. "
-        "Samples that were in this folder have left it, and nothing else was erased. "
-        f"Start it with `edgefleet server --data {shlex.quote(str(data))}`."
-    )
-    emit(places, as_json, lambda: say(note))
 
 
 def _greet(started: "Server", data: Path) -> None:
@@ -198,6 +163,10 @@ def _greet(started: "Server", data: Path) -> None:
         say(f"  Storage    {settings.storage}")
     if settings.replicas:
         say(f"  Replica    {started.replica.name}")
+    if started.fleet.vault.is_encrypted:
+        say("  Encrypted  Keys, secrets, models and samples")
+    elif settings.faces_network:
+        say("  Encrypted  No. To encrypt it, start it with a passphrase")
     say(f"  Log in     {shlex.join(words)}")
     if kind == "embedded":
         say(f"The embedded broker serves this machine only. {GET_MOSQUITTO} for a real fleet.")

@@ -4,6 +4,7 @@ The next metadata is drafted here, from metadata that has been checked here. So 
 off the server never signs what a stolen server proposes.
 """
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,15 @@ from securesystemslib.signer import Key
 from tuf.api.metadata import Metadata, Root, Targets
 
 from edgefleet.client.http import Api, Document, given
-from edgefleet_common.durable import AnyPath, write_durably
+from edgefleet_common.durable import AnyPath
 from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.passphrases import VARIABLE
 from edgefleet_ota.errors import UntrustedError
 from edgefleet_ota.trust import signing
 from edgefleet_ota.trust.client import Trust, with_roots
 from edgefleet_ota.trust.fleet import Endpoints, fleet_of, set_fleet
-from edgefleet_ota.trust.signing import ROLES, Role, Signer, keyid_of, read_signer, successor
+from edgefleet_ota.trust.key_files import read_signer, write_signer
+from edgefleet_ota.trust.signing import ROLES, Role, Signer, keyid_of, successor
 
 OFFLINE_ROLES = ("root", "release")
 
@@ -52,17 +55,23 @@ class Keys(Api):
         return {"brokers": view["brokers"], "enrolment": view["enrolment"]}
 
     def rotate_key(
-        self, role: str, *, keys: Sequence[AnyPath] = (), out: AnyPath | None = None
+        self,
+        role: str,
+        *,
+        keys: Sequence[AnyPath] = (),
+        out: AnyPath | None = None,
+        passphrase: str | None = None,
     ) -> Document:
         """Replace a role's key. With `out`, the new one is written there and kept off the server.
 
-        `keys` are the files of those that are kept off it now.
+        `keys` are the files of those that are kept off it now. `passphrase`, or else
+        EDGEFLEET_PASSPHRASE, opens those that are locked, and locks the new one.
         """
         chosen = _role(role, OFFLINE_ROLES if out else ROLES)
-        held = self._checked(keys)
+        held = self._checked(keys, passphrase)
         held.require("root")
         if out:
-            held.signers.append(new := _new_key_file(Path(out)))
+            held.signers.append(new := _new_key_file(Path(out), _or_variable(passphrase)))
             public = new.public_key
         else:
             made = self._call("POST", "trust", "keys", chosen)
@@ -76,18 +85,24 @@ class Keys(Api):
             drafts["targets"] = _signed(targets, held.signers, [keyid_of(root, "release")])
         return self._submit(chosen, drafts)
 
-    def renew_key(self, role: str, *, keys: Sequence[AnyPath] = ()) -> Document:
+    def renew_key(
+        self, role: str, *, keys: Sequence[AnyPath] = (), passphrase: str | None = None
+    ) -> Document:
         """Sign the root or the list of releases again, for a full lifetime."""
         if (chosen := _role(role, OFFLINE_ROLES)) == "release":
-            return self._submit(chosen, {"targets": self._next_targets(keys, lambda draft: None)})
-        held = self._checked(keys)
+            return self._submit(
+                chosen, {"targets": self._next_targets(keys, passphrase, lambda draft: None)}
+            )
+        held = self._checked(keys, passphrase)
         held.require("root")
         root = successor(held.root, time.time())
         set_fleet(root, replace(fleet_of(root), endpoints=held.endpoints))
         return self._submit(chosen, {"root": _signed(root, held.signers, [keyid_of(root, "root")])})
 
-    def _next_targets(self, keys: Sequence[AnyPath], edit: Callable[[Targets], None]) -> str:
-        held = self._checked(keys)
+    def _next_targets(
+        self, keys: Sequence[AnyPath], passphrase: str | None, edit: Callable[[Targets], None]
+    ) -> str:
+        held = self._checked(keys, passphrase)
         held.require("release")
         edit(targets := successor(held.targets, time.time()))
         return _signed(targets, held.signers, [keyid_of(held.root, "release")])
@@ -96,8 +111,9 @@ class Keys(Api):
         view = self._call("PUT", "trust", json=given(**drafts))
         return dict(next(key for key in view["keys"] if key["role"] == role))
 
-    def _checked(self, keys: Sequence[AnyPath]) -> _Checked:
-        signers, view = [read_signer(Path(path)) for path in keys], self._call("GET", "trust")
+    def _checked(self, keys: Sequence[AnyPath], passphrase: str | None) -> _Checked:
+        signers = [read_signer(Path(path), _or_variable(passphrase)) for path in keys]
+        view = self._call("GET", "trust")
         first, *later = view["roots"]
         trust = with_roots(Trust(first), (text.encode() for text in later))
         root = Metadata[Root].from_bytes(trust.root.encode()).signed
@@ -119,12 +135,16 @@ def _role(name: str, allowed: Sequence[str]) -> Role:
     raise InputError(f"The role must be one of {', '.join(allowed)} here, not {name!r}.")
 
 
-def _new_key_file(path: Path) -> Signer:
+def _or_variable(passphrase: str | None) -> str | None:
+    return os.environ.get(VARIABLE) if passphrase is None else passphrase
+
+
+def _new_key_file(path: Path, passphrase: str | None) -> Signer:
     """Writes a new key before any root names it, so that no crash can lose a key in force."""
     if path.exists():
         raise InputError(f"{path} exists, and may be a key in use. Choose another name.")
     signer = signing.new_signer()
-    write_durably(path, signer.private_bytes, private=True)
+    write_signer(path, signer, passphrase)
     return signer
 
 

@@ -27,6 +27,7 @@ class Releases(Keys):
         folder: AnyPath,
         *,
         keys: Sequence[AnyPath] = (),
+        passphrase: str | None = None,
         restriction: Mapping[str, Sequence[str]] | None = None,
         progress: Callable[[str], None] = lambda path: None,
     ) -> Document:
@@ -50,7 +51,9 @@ class Releases(Keys):
             progress(path)
             self._upload(folder / path, sha256)
         signed = (
-            self._next_targets(keys, lambda it: list_manifests(it, manifests)) if keys else None
+            self._next_targets(keys, passphrase, lambda it: list_manifests(it, manifests))
+            if keys
+            else None
         )
         body = given(
             manifests=list(map(digest_of, manifests.values())),
@@ -118,11 +121,15 @@ class Releases(Keys):
                 for file in parse_any_manifest(path.read_bytes()).published_files:
                     self._download(file.sha256, Path(out, file.path))
 
-    def withdraw(self, release: str, *, keys: Sequence[AnyPath] = ()) -> Document:
+    def withdraw(
+        self, release: str, *, keys: Sequence[AnyPath] = (), passphrase: str | None = None
+    ) -> Document:
         """Take a release off devices for good. With the release key it also loses its signature."""
         name, version = split_release(release)
         signed = (
-            self._next_targets(keys, lambda it: unlist_release(it, name, version)) if keys else None
+            self._next_targets(keys, passphrase, lambda it: unlist_release(it, name, version))
+            if keys
+            else None
         )
         return dict(
             self._call("POST", "releases", name, version, "withdraw", json=given(targets=signed))

@@ -30,6 +30,12 @@ class KeyAbsentError(ConflictError):
         super().__init__(f"The {role} key is kept off this server. Give its file with --key.")
 
 
+class DamagedError(ConflictError):
+    """Something that the server stored cannot be decrypted."""
+
+    code = "damaged"
+
+
 class StoreError(EdgefleetError):
     """The database or the bucket is away or refuses. The same request may succeed later."""
 

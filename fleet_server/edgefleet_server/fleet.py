@@ -16,7 +16,7 @@ from sqlmodel import Session, col, select
 from edgefleet_server.domain.sketches import Sketches
 from edgefleet_server.domain.timeline import Timeline
 from edgefleet_server.settings import FOLDER, Settings
-from edgefleet_server.store import sample_files
+from edgefleet_server.store import blobs, sample_files
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.bucket_blobs import BucketBlobs
 from edgefleet_server.store.bulk import insert_into, slices
@@ -27,6 +27,7 @@ from edgefleet_server.store.rows import Rows
 from edgefleet_server.store.sample_files import BucketSampleFiles, SampleFiles
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.timekeeper import Clock, Timekeeper
+from edgefleet_server.vault import PLAIN, Vault
 
 T = TypeVar("T")
 SETTLING_SECONDS = 120  # In which devices come back after the server has been away.
@@ -88,12 +89,14 @@ def once(read: Callable[[Work], T]) -> Callable[[Work], T]:
 class Fleet:
     """One fleet's database, files, keys and clock."""
 
-    def __init__(self, folder: Path, settings: Settings, clock: Clock = time.time) -> None:
-        self.folder, self.settings = folder, settings
+    def __init__(
+        self, folder: Path, settings: Settings, clock: Clock = time.time, vault: Vault = PLAIN
+    ) -> None:
+        self.folder, self.settings, self.vault = folder, settings, vault
         self.timekeeper = Timekeeper(clock)
-        self.keys = Keys(folder / "keys")
-        self.blobs = open_blobs(folder, settings)
-        self.sample_files = open_sample_files(folder, settings)
+        self.keys = Keys(folder / "keys", vault)
+        self.blobs = open_blobs(folder, settings, vault)
+        self.sample_files = open_sample_files(folder, settings, vault)
         self.sketches: dict[str, Sketches] = defaultdict(Sketches)  # Of samples, by model.
         self.database = Database(locate(folder, settings.database))
         self.tracer: Tracer = NoOpTracer()
@@ -160,18 +163,18 @@ class Fleet:
         return Work(session, self.keys, self.blobs, line, self.tracer, self.listening_since(line))
 
 
-def open_blobs(folder: Path, settings: Settings) -> Blobs:
+def open_blobs(folder: Path, settings: Settings, vault: Vault) -> Blobs:
     if settings.storage == FOLDER:
-        return Blobs(folder / "files")
+        return Blobs(folder / blobs.FOLDER, vault)
     from edgefleet_server.store.bucket import Bucket  # An extra.
 
-    return BucketBlobs(folder / "files", Bucket(settings.storage, settings.s3_endpoint))
+    return BucketBlobs(folder / blobs.FOLDER, vault, Bucket(settings.storage, settings.s3_endpoint))
 
 
-def open_sample_files(folder: Path, settings: Settings) -> SampleFiles:
+def open_sample_files(folder: Path, settings: Settings, vault: Vault) -> SampleFiles:
     if settings.storage == FOLDER:
-        return SampleFiles(folder / sample_files.FOLDER)
+        return SampleFiles(folder / sample_files.FOLDER, vault)
     from edgefleet_server.store.bucket import Bucket  # An extra.
 
     bucket = Bucket(f"{settings.storage.rstrip('/')}/{sample_files.FOLDER}", settings.s3_endpoint)
-    return BucketSampleFiles(folder / sample_files.FOLDER, bucket)
+    return BucketSampleFiles(folder / sample_files.FOLDER, vault, bucket)

@@ -26,7 +26,7 @@ from edgefleet_server.device_settings import waves
 from edgefleet_server.errors import StoreError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.governance import access
-from edgefleet_server.maintenance import store_locations
+from edgefleet_server.maintenance import encrypting, store_locations
 from edgefleet_server.maintenance.housekeeping import Housekeeping
 from edgefleet_server.maintenance.trust_sync import TrustSync
 from edgefleet_server.monitoring.server_alerts import watch_server
@@ -47,7 +47,6 @@ log = logging.getLogger(__name__)
 
 TIDY_SECONDS = 300
 BROKER_START_SECONDS = 30
-STARTING_FILE = ".starting"
 
 
 class Server:
@@ -167,15 +166,19 @@ class Server:
 
 
 @contextmanager
-def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[Server]:
+def running(
+    folder: Path, clock: Clock = time.time, passphrase: str | None = None, **changes: Any
+) -> Iterator[Server]:
     """Runs a server until the block ends.
 
     `changes` are to the saved Settings. A port of 0 takes a free one, which is then kept.
+    With a passphrase, a server that is not encrypted yet becomes so.
     """
     make_folder(folder, 0o700)
     with ExitStack() as stack, ExitStack() as starting:
-        starting.enter_context(taking_turns(folder / STARTING_FILE))
-        settings = load_settings(folder, changes)
+        starting.enter_context(taking_turns(folder / store_locations.STARTING_FILE))
+        vault = encrypting.unlock_or_encrypt(folder, passphrase, changes)
+        settings = load_settings(folder, changes, vault)
         stack.enter_context(owning(folder, "server", shared=settings.replicas))
         api = stack.enter_context(listen(settings.bind, settings.port))
         enrolment = stack.enter_context(listen(settings.device_bind, settings.enroll_port))
@@ -183,10 +186,11 @@ def running(folder: Path, clock: Clock = time.time, **changes: Any) -> Iterator[
         ports |= _broker_ports(settings) if settings.broker in MANAGED_BROKERS else {}
         settings = replace(settings, **ports)
         store_locations.keep_private(folder)
-        fleet = stack.enter_context(closing(Fleet(folder, settings, clock)))
+        fleet = stack.enter_context(closing(Fleet(folder, settings, clock, vault)))
+        fleet.keys.read_all()  # So that one which is damaged or swapped is found now.
         server = Server(fleet, settings)
-        store_locations.open_or_create(fleet, load_settings(folder, {}), settings)
-        save_settings(folder, settings)
+        store_locations.open_or_create(fleet, load_settings(folder, {}, vault), settings)
+        save_settings(folder, settings, vault)
         server.start(stack, api, enrolment)
         starting.close()
         yield server

@@ -14,12 +14,15 @@ from edgefleet_common.listen import LOOPBACK, ip_address, is_loopback, url
 from edgefleet_ota.formats import FORMAT, decode, encode_readably
 from edgefleet_ota.topics import SERVER_ID
 from edgefleet_ota.trust.fleet import Endpoints
+from edgefleet_server.vault import PLAIN, Vault
 
 FILE = "server.json"
 MANAGED_BROKERS = ("auto", "mosquitto", "embedded")
 SQLITE, FOLDER = "sqlite", "folder"
 MAX_REPLICAS = 16
 REPLICA_NAMES = tuple(f"{SERVER_ID}-{number + 1}" for number in range(MAX_REPLICAS))
+_SECRETS = ("database", "otlp_endpoint", "share_name")  # A URL may hold a password.
+_ENCRYPTED = "encrypted:"
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,6 +69,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def faces_network(self) -> bool:
+        told = self.endpoints
+        hosts = (self.bind, self.address, *map(host_of, (*told.brokers, told.enrolment)))
+        return not all(map(is_loopback, hosts))
+
+    @property
     def broker_url(self) -> str:
         """The URL by which the server itself reaches the broker."""
         if self.broker in MANAGED_BROKERS:
@@ -90,12 +99,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return Endpoints(self.device_brokers or tuple(brokers), enrolment)
 
 
-def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
+def load_settings(folder: Path, changes: dict[str, Any], vault: Vault = PLAIN) -> Settings:
     """Reads the saved settings, applies the changes that are not None, and checks the result."""
     path = folder / FILE
     saved = decode(path.read_bytes(), Settings, f"file {path}") if path.exists() else Settings()
     given = {key: value for key, value in changes.items() if value is not None}
-    settings = msgspec.structs.replace(saved, **given)
+    decrypted = {
+        key: vault.decrypt_text(value.removeprefix(_ENCRYPTED), f"{key} in {FILE}")
+        for key in _SECRETS
+        if key not in given and (value := getattr(saved, key)).startswith(_ENCRYPTED)
+    }
+    settings = msgspec.structs.replace(saved, **decrypted | given)
     if not _is_host(settings.address):
         raise InputError(f"{settings.address!r} is not a host name or an IP address.")
     own = () if settings.broker in MANAGED_BROKERS else (settings.broker,)
@@ -117,8 +131,14 @@ def load_settings(folder: Path, changes: dict[str, Any]) -> Settings:
     return _for_replicas(settings) if settings.replicas else settings
 
 
-def save_settings(folder: Path, settings: Settings) -> None:
-    write_durably(folder / FILE, encode_readably(settings), private=True)
+def save_settings(folder: Path, settings: Settings, vault: Vault) -> None:
+    encrypted = {
+        key: _ENCRYPTED + vault.encrypt_text(value, f"{key} in {FILE}")
+        for key in _SECRETS
+        if vault.is_encrypted and (value := getattr(settings, key)) not in ("", SQLITE)
+    }
+    stored = msgspec.structs.replace(settings, **encrypted)
+    write_durably(folder / FILE, encode_readably(stored), private=True)
 
 
 def host_of(address: str) -> str:

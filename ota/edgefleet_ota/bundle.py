@@ -9,8 +9,8 @@ Unless it is for agents of 0.1.0, that ZIP is encrypted. The header has its key 
 
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -24,6 +24,8 @@ from edgefleet_ota.recipients import decrypt_as, encrypt_to_device
 from edgefleet_ota.telemetry import Receipt
 from edgefleet_ota.transfer.source import CHUNK_BYTES, read_all
 from edgefleet_ota.trust.envelope import Envelope, Validity
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 INDEX = "index"
 MAX_DOCUMENT_BYTES = 2**20
@@ -78,17 +80,17 @@ def write_bundle(
     out: IO[bytes],
     index: Index,
     entries: Mapping[str, DeviceEntry],
-    objects: Mapping[str, bytes | Path],
+    objects: Mapping[str, bytes | Opener],
 ) -> None:
     documents = {INDEX: index} | {_entry_name(device): it for device, it in entries.items()}
     encoded = {name: msgspec.json.encode(document) for name, document in documents.items()}
     with zipfile.ZipFile(out, "w") as archive:
         for name, content in {**encoded, **objects}.items():
-            with archive.open(name, "w", force_zip64=isinstance(content, Path)) as member:
+            with archive.open(name, "w", force_zip64=callable(content)) as member:
                 if isinstance(content, bytes):
                     member.write(content)
                 else:
-                    with content.open("rb") as file:
+                    with content() as file:
                         shutil.copyfileobj(file, member)
 
 

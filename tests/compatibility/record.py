@@ -77,7 +77,7 @@ def record_fleet(kept, site):
     token = site.client.create_token(uses=9, expires_in_seconds=365 * 86_400)["token"]
     request = ["--name", "far", "--request", kept / "enrolment-request"]
     call(AGENT, "enroll", token, *request, "--state", kept / "far")
-    back_up(site.data, kept / "backup")
+    back_up(site.data, kept / "backup", unencrypted=True)
     site.stop()
     record_delta(kept, site.folder / f"{MODEL}-1", site.folder / f"{MODEL}-2")
     for name, folder in (("server", site.data), ("device", agent.folder)):

@@ -12,7 +12,11 @@ from tests.support.checkout import PROJECT
 from tests.support.processes import call
 
 DEPLOY = PROJECT / "deploy"
-COMPOSE_VARIABLES = {"EDGEFLEET_ADDRESS": "localhost", "EDGEFLEET_DATABASE_PASSWORD": "p@ss/word"}
+COMPOSE_VARIABLES = {
+    "EDGEFLEET_ADDRESS": "localhost",
+    "EDGEFLEET_DATABASE_PASSWORD": "p@ss/word",
+    "EDGEFLEET_PASSPHRASE_FILE": "/run/passphrase",
+}
 _TOOLS = f"{PROJECT}/.venv/side/deploy/bin:{Path(sys.executable).parent}"
 
 

@@ -12,7 +12,11 @@ from tests.deploy.files import COMPOSE_VARIABLES, compose_services, kubernetes_o
 from tests.deploy.sandbox import Container
 
 PUBLIC_NAME = "edgefleet.test"
-_SECRETS = {("database", "password"): COMPOSE_VARIABLES["EDGEFLEET_DATABASE_PASSWORD"]}
+PASSPHRASE = "open sesame"
+_SECRETS = {
+    ("database", "password"): COMPOSE_VARIABLES["EDGEFLEET_DATABASE_PASSWORD"],
+    ("server", "passphrase"): PASSPHRASE,
+}
 
 
 def named_volume(folder, root, place):
@@ -45,6 +49,10 @@ def start_compose(roots, network):
             folder = named_volume(network.folder / it["source"], root, it["target"])
             mounts = container.read_only if it.get("read_only") else container.writable
             mounts[it["target"]] = folder / it["volume"].get("subpath", "")
+        for it in service.get("secrets", ()):
+            (secrets := network.folder / "secrets").mkdir(0o755)
+            (secrets / it["source"]).write_text(f"{PASSPHRASE}\n")
+            container.read_only["/run/secrets"] = secrets
         own = service.get("healthcheck")
         started[name] = container.start()
         container.await_health(own and partial(container.succeeds, own["test"][1:]))

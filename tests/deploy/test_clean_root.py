@@ -13,7 +13,7 @@ from tests.builder.models import classifier_project
 from tests.deploy.files import DEPLOY
 from tests.deploy.roots import Roots
 from tests.deploy.sandbox import Container, Network
-from tests.deploy.stacks import named_volume, start_compose, start_kubernetes
+from tests.deploy.stacks import PASSPHRASE, named_volume, start_compose, start_kubernetes
 from tests.support.agents import make_agent_release
 from tests.support.checkout import PROJECT
 from tests.support.processes import OPERATOR, call, call_json
@@ -73,7 +73,9 @@ def test_the_builder_builds_as_any_user(roots, tmp_path):
 def test_the_server_runs_alone(roots, network):
     root = roots["edgefleet-server"]
     data = named_volume(network.folder / "data", root, "/data")
-    server = Container(root, network.new_host(), writable={"/data": data}).start().await_health()
+    env = {"EDGEFLEET_PASSPHRASE": PASSPHRASE}
+    server = Container(root, network.new_host(), env=env, writable={"/data": data})
+    server.start().await_health()
     assert "(mosquitto)" in server.log
     server.run("backup", "--data", "fleet", "--out", "fleet.backup")
     server.stop()
@@ -83,6 +85,7 @@ def test_the_server_runs_alone(roots, network):
 @pytest.mark.parametrize("start", [start_compose, start_kubernetes])
 def test_a_fleet_is_updated_through_a_new_authority_and_a_restart(roots, network, start):
     containers = start(roots, network)
+    assert (network.folder / "fleet/fleet/keys/data.key").exists()
     operator = _log_in(network)
     agent = _start_agent(roots, network, operator("token", "create")["token"])
 

@@ -56,13 +56,13 @@ def test_compose_asks_for_what_has_no_default(tool, variable):
 
 
 def test_the_server_takes_the_arguments_that_it_is_given(tool, tmp_path):
-    command = typer.main.get_command(server_commands.app).commands["server"]
+    command = typer.main.get_command(server_commands.app)
     (in_pod,) = (it["args"] for it in _containers(tool) if it["name"] == "server")
     for name, *words in (compose_services(tool)["server"]["command"], in_pod):
         words = [re.sub(r"\$\(\w+\)", "example.org", it) for it in words]
         given = command.make_context(name, words).params
         given["device_brokers"] = tuple(given.pop("device_broker"))
-        del given["data"], given["as_json"]
+        del given["data"], given["as_json"], given["passphrase_file"], given["unencrypted"]
         # Also where devices are told `localhost`, listeners must be open to other containers.
         assert load_settings(tmp_path, given).device_bind == ""
 

@@ -26,6 +26,8 @@ python3 -m venv --without-pip /opt/edgefleet-server
 useradd --system --user-group edgefleet-server
 mkdir /etc/edgefleet
 echo 'OPTIONS="--address fleet.test --enroll-port 443"' >/etc/edgefleet/server.env
+mkdir -p /etc/credstore.encrypted
+echo open sesame | systemd-creds encrypt - /etc/credstore.encrypted/edgefleet-passphrase
 {OPERATOR} unit >/etc/systemd/system/edgefleet-server.service
 systemctl enable --now edgefleet-server
 {OPERATOR} login http://127.0.0.1:8400 --token-file /var/lib/edgefleet-server/admin-token

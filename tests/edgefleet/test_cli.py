@@ -65,7 +65,7 @@ def test_an_operators_day(site, home, tmp_path):
         assert expected in run(*command.split()).stdout
     assert ask("rollout", "status", 99, status=2)["error"]["code"] == "unknown"
 
-    run("backup", "--data", site.data, "--out", tmp_path / "backup")
+    run("backup", "--data", site.data, "--out", tmp_path / "backup", "--unencrypted")
     run("restore", tmp_path / "backup", "--data", tmp_path / "restored")
     site.stop()
     assert "Cannot reach the server" in run("device", "list", status=1).stderr

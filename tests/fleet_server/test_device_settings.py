@@ -123,7 +123,7 @@ def test_a_restore_leaves_devices_their_settings_until_the_next_change(site, tmp
     site.publish("1")
     agent = site.add(launch=ThreadWorker)
     _set(site, DOOR | {TOP: 1, "cameras.door.source": "rtsp://a:hunter2@b/"})
-    backup.back_up(site.data, tmp_path / "backup")
+    backup.back_up(site.data, tmp_path / "backup", unencrypted=True)
     _set(site, {TOP: 2})
     site.stop()
     backup.restore(tmp_path / "backup", restored := tmp_path / "restored")

@@ -92,7 +92,7 @@ def test_only_an_admin_changes_the_wheels_a_bad_one_replaces_none_and_backups_ho
         with pytest.raises(InputError, match=cause):
             site.client.add_wheels(tmp_path / file)
     assert [it.read_bytes() for it in (site.data / "wheels").iterdir()] == [whole]
-    backup.back_up(site.data, tmp_path / "backup")
+    backup.back_up(site.data, tmp_path / "backup", unencrypted=True)
     backup.restore(tmp_path / "backup", tmp_path / "restored")
     assert (tmp_path / "restored/wheels" / AGENT_WHEEL).read_bytes() == whole
     site.client.remove_wheel(AGENT_WHEEL)

@@ -31,7 +31,7 @@ def open_to_others(folder):
 
 def test_root_restores_into_a_services_folder_for_that_service(site, tmp_path, require):
     require(os.geteuid() == 0, "root")
-    backup.back_up(site.data, tmp_path / "backup")
+    backup.back_up(site.data, tmp_path / "backup", unencrypted=True)
     (folder := tmp_path / "restored").mkdir()
     os.chown(folder, 990, 991)
     backup.restore(tmp_path / "backup", folder)

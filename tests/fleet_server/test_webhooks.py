@@ -10,7 +10,7 @@ from sqlalchemy import text
 from standardwebhooks import Webhook as Verifier
 
 from edgefleet_common.errors import EdgefleetError
-from edgefleet_server.alerting import alerts, posting
+from edgefleet_server.alerting import alerts, posting, webhooks
 from edgefleet_server.store.database import Database, locate, migration_config
 from edgefleet_server.store.tables.alerts import Webhook
 from tests.support.browser import NARROW, barriers, dialog, press
@@ -103,6 +103,7 @@ def test_neither_a_hanging_receiver_nor_a_stored_bad_address_delays_another(
     monkeypatch.setattr(posting, "_send", only_to_receivers)
     with site.server.fleet.write() as work:  # As 0.1.0 did.
         work.db.add(Webhook(name="typo", url=BAD_URLS[0], secret="whsec_"))
+        assert webhooks.encrypt_old(work)
     site.client.add_webhook(hanging.url, name="hanging")
     site.client.add_webhook(good.url, name="good")
     flap(site, "a")

@@ -218,7 +218,7 @@ def test_a_retired_device_wipes_itself_when_it_is_next_heard_and_is_then_revoked
 
 def test_a_restored_server_revokes_a_device_that_has_wiped_itself_since(site, tmp_path):
     site.add()
-    backup.back_up(site.data, tmp_path / "backup")
+    backup.back_up(site.data, tmp_path / "backup", unencrypted=True)
     site.client.retire_device("one")
     eventually(lambda: site.client.device("one")["revoked"])
     site.stop()

@@ -86,7 +86,7 @@ def test_a_backup_of_both_engines_stands_alone(grown, stores, s3, tmp_path):
     grown.add()
     grown.deploy("1")
     empty_the_cache(grown)
-    back_up(grown.data, backup := tmp_path / "backup")
+    back_up(grown.data, backup := tmp_path / "backup", unencrypted=True)
     assert PASSWORD.encode() not in backup.read_bytes()
     grown.stop()
     shutil.rmtree(grown.data)
@@ -147,7 +147,8 @@ def test_publishing_again_repairs_the_bucket(grown, stores, s3):
     name = largest_file(grown).name
     s3.client.put_object(Bucket=BUCKET, Key=s3.keys(stores)[name], Body=b"damaged")
     empty_the_cache(grown)
-    assert not grown.server.fleet.blobs.path(name).exists()
+    grown.server.fleet.blobs.fetch(name)
+    assert not (grown.data / "files" / name).exists()
     grown.publish("1", ballast=100_000)
     empty_the_cache(grown)
     grown.add()

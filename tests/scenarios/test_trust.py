@@ -7,7 +7,8 @@ import pytest
 
 from edgefleet_agent.state.identity import trust_record
 from edgefleet_common.errors import EdgefleetError, InputError
-from edgefleet_ota.trust.signing import ROLES, read_signer
+from edgefleet_ota.trust.key_files import read_signer
+from edgefleet_ota.trust.signing import ROLES
 from edgefleet_server.maintenance.backup import back_up, restore
 from edgefleet_server.trust import repository
 from tests.support.releases import MODEL
@@ -160,7 +161,7 @@ def test_a_verified_timestamp_outlasts_a_failed_refresh_and_its_replay_is_report
 def test_devices_accept_a_restored_server_and_keep_what_they_run(site, tmp_path):
     agent = site.add()
     site.deploy("1")
-    back_up(site.data, backup := tmp_path / "backup")
+    back_up(site.data, backup := tmp_path / "backup", unencrypted=True)
     late = site.add("late")
     for role in ("assignment", "timestamp", "release"):
         site.client.rotate_key(role)
@@ -184,7 +185,7 @@ def test_devices_accept_a_restored_server_and_keep_what_they_run(site, tmp_path)
 
 def test_a_restore_needs_an_empty_folder_a_whole_backup_and_the_root_key(site, tmp_path):
     site.client.rotate_key("root", out=(root := tmp_path / "root.pem"))
-    back_up(site.data, backup := tmp_path / "backup")
+    back_up(site.data, backup := tmp_path / "backup", unencrypted=True)
     assert backup.stat().st_mode & 0o077 == 0
     (cut := tmp_path / "cut").write_bytes(backup.read_bytes()[:-100])
 

@@ -13,7 +13,7 @@ from tests.support.site import Site
 def open_site(request, tmp_path, require):
     with ExitStack() as stack:
 
-        def start(broker="auto", name="site", **stores):
+        def start(broker="auto", name="site", passphrase=None, **stores):
             if broker == "mosquitto":
                 require(
                     shutil.which("mosquitto") or Path("/usr/sbin/mosquitto").exists(), "Mosquitto"
@@ -22,7 +22,9 @@ def open_site(request, tmp_path, require):
             if not stores and request.config.getoption("engines"):
                 for engine in ("postgres", "s3"):
                     stores |= request.getfixturevalue(engine).new()
-            return stack.enter_context(closing(Site(tmp_path / name, broker, **stores)))
+            return stack.enter_context(
+                closing(Site(tmp_path / name, broker, passphrase=passphrase, **stores))
+            )
 
         yield start
 

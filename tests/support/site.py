@@ -28,15 +28,17 @@ QUICK = {
 
 
 class Site:
-    def __init__(self, folder, broker="auto", ports=FREE_PORTS, **stores):
+    def __init__(self, folder, broker="auto", ports=FREE_PORTS, passphrase=None, **stores):
         self.folder, self.data = folder, folder / "server"
         self.skew = 0  # Seconds added to the server's clock.
-        self.agents = []
+        self.agents, self.passphrase = [], passphrase
         self._stack = ExitStack()
         self.start(broker=broker, **ports, **stores)
 
     def start(self, **settings):
-        running = server.running(self.data, lambda: time.time() + self.skew, **settings)
+        running = server.running(
+            self.data, lambda: time.time() + self.skew, self.passphrase, **settings
+        )
         self.server = self._stack.enter_context(running)
         self.token = (self.data / "admin-token").read_text().strip()
         self.client = self._stack.enter_context(Client(self.server.settings.api_url, self.token))

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import httpx
 
 from edgefleet_common.listen import ip_address, is_loopback
-from edgefleet_server.store.tables.alerts import Webhook
 
 SECRET_PREFIX = "whsec_"
 TIMEOUT_SECONDS = 10  # For the whole try, because a receiver may send its answer a byte at a time.
@@ -23,6 +22,11 @@ _HOST = re.compile(r"(?=.{1,254}$)([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 class Outcome(NamedTuple):
     problem: str | None
     status: int | None = None  # If the receiver answered.
+
+
+class Receiver(NamedTuple):
+    url: str
+    secret: str
 
 
 def why_unusable(url: str) -> str | None:
@@ -41,15 +45,15 @@ def why_unusable(url: str) -> str | None:
 
 
 def post(
-    webhook: Webhook,
+    receiver: Receiver,
     message_id: str,
     body: str,
     now: float,
     stopping: threading.Event | None = None,
 ) -> Outcome:
-    if problem := why_unusable(webhook.url):
+    if problem := why_unusable(receiver.url):
         return Outcome(problem)
-    key, stamp = base64.b64decode(webhook.secret.removeprefix(SECRET_PREFIX)), int(now)
+    key, stamp = base64.b64decode(receiver.secret.removeprefix(SECRET_PREFIX)), int(now)
     signature = hmac.digest(key, f"{message_id}.{stamp}.{body}".encode(), "sha256")
     headers = {
         "Content-Type": "application/json",
@@ -58,7 +62,7 @@ def post(
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
     try:
-        status = asyncio.run(_in_time(webhook.url, headers, body, stopping or threading.Event()))
+        status = asyncio.run(_in_time(receiver.url, headers, body, stopping or threading.Event()))
     except httpx.ConnectError as error:
         return Outcome(f"It could not be reached: {error}"[:200])
     except Exception as error:  # noqa: BLE001 - Proxies and resolvers raise all kinds.

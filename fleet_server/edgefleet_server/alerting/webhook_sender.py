@@ -16,7 +16,7 @@ from sqlmodel import col, func, select
 from edgefleet_server.alerting import webhooks
 from edgefleet_server.alerting.posting import Outcome, post
 from edgefleet_server.batches import purge
-from edgefleet_server.errors import StoreError
+from edgefleet_server.errors import DamagedError, StoreError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.store.tables.alerts import Delivery, Webhook
 
@@ -61,12 +61,13 @@ class WebhookSender:
                 with self._fleet.read() as work:
                     if (found := _next(work, webhook_id)) is None:
                         return
-                webhook, delivery = found
-                outcome = post(webhook, delivery.id, delivery.body, work.now, self._stopping)
+                    webhook, delivery = found
+                    receiver = webhooks.receiver_of(work, webhook)
+                outcome = post(receiver, delivery.id, delivery.body, work.now, self._stopping)
                 if not (outcome.problem and self._stopping.is_set()):
                     with self._fleet.write(devices=()) as work:
                         _record(work, delivery, outcome)
-        except StoreError as error:  # It will be sent again, so not too soon.
+        except (StoreError, DamagedError) as error:  # It will be sent again, so not too soon.
             log.warning("%s", error)
             self._stopping.wait(WAITS_SECONDS[-1])
 
@@ -74,7 +75,9 @@ class WebhookSender:
 def send_test(fleet: Fleet, webhook: Webhook) -> Outcome:
     """Posts a test message at once, ahead of the queue."""
     body = webhooks.body_of("webhook.test", TestMessage(webhook=webhook.name), now := fleet.clock())
-    return post(webhook, webhooks.new_id(), body, now)
+    with fleet.read() as work:
+        receiver = webhooks.receiver_of(work, webhook)
+    return post(receiver, webhooks.new_id(), body, now)
 
 
 def note(work: Work, webhook: Webhook, outcome: Outcome) -> None:

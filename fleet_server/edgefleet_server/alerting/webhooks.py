@@ -11,14 +11,16 @@ from itertools import count
 from typing import Literal
 
 import httpx
+from cryptography.fernet import Fernet, InvalidToken
 from pydantic import BaseModel
 from sqlmodel import col, delete, func, select
 
 from edgefleet_common.errors import InputError, TooLargeError
-from edgefleet_server.alerting.posting import SECRET_PREFIX, why_unusable
+from edgefleet_server.alerting.posting import SECRET_PREFIX, Receiver, why_unusable
 from edgefleet_server.batches import purge, rest_between
 from edgefleet_server.errors import ConflictError, UnknownError
 from edgefleet_server.fleet import Fleet, Work, once
+from edgefleet_server.store.keys import wrong_database_key
 from edgefleet_server.store.tables.alerts import Delivery, Webhook
 
 MAX_WEBHOOKS = 16
@@ -48,10 +50,28 @@ def add(work: Work, url: str, name: str | None) -> WebhookView:
         names = (f"{host} {n}" if n > 1 or host.isdigit() else host for n in count(1))
         name = next(it for it in names if it not in taken)
     secret = SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
-    work.db.add(webhook := Webhook(name=_free_name(work, name), url=url, secret=secret))
+    webhook = Webhook(name=_free_name(work, name), url=url, secret=secret)
+    _encrypt(work, webhook)
+    work.db.add(webhook)
     work.db.flush()
     work.remembered.clear()
     return view(work, webhook).model_copy(update={"secret": secret})
+
+
+def receiver_of(work: Work, webhook: Webhook) -> Receiver:
+    cipher = Fernet(work.keys.for_database)
+    try:
+        return Receiver(*(cipher.decrypt(it).decode() for it in (webhook.url, webhook.secret)))
+    except InvalidToken:
+        raise wrong_database_key(f"the webhook {webhook.name}") from None
+
+
+def encrypt_old(work: Work) -> bool:
+    """Encrypts those that 0.1.0 stored, and says if there were any. A migration has no keys."""
+    old = [it for it in work.db.exec(select(Webhook)) if it.secret.startswith(SECRET_PREFIX)]
+    for webhook in old:
+        _encrypt(work, webhook)
+    return bool(old)
 
 
 def rename(work: Work, webhook: Webhook, name: str) -> None:
@@ -98,8 +118,9 @@ def new_id() -> str:
 
 
 def view(work: Work, webhook: Webhook) -> WebhookView:
-    url = httpx.URL(webhook.url)  # Its path, query and login often are secrets.
-    problem = why_unusable(webhook.url) or webhook.problem  # 0.1.0 stored such addresses.
+    address = receiver_of(work, webhook).url
+    url = httpx.URL(address)  # Its path, query and login often are secrets.
+    problem = why_unusable(address) or webhook.problem  # 0.1.0 stored such addresses.
     return WebhookView(
         id=webhook.id,
         name=webhook.name,
@@ -114,6 +135,12 @@ def view(work: Work, webhook: Webhook) -> WebhookView:
 @once
 def _ids(work: Work) -> list[int]:
     return list(work.db.exec(select(Webhook.id)))
+
+
+def _encrypt(work: Work, webhook: Webhook) -> None:
+    cipher = Fernet(work.keys.for_database)
+    webhook.url = cipher.encrypt(webhook.url.encode()).decode()
+    webhook.secret = cipher.encrypt(webhook.secret.encode()).decode()
 
 
 def _free_name(work: Work, name: str) -> str:

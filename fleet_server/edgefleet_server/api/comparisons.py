@@ -1,18 +1,20 @@
 """Routes for comparing releases."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Path
-from fastapi.responses import FileResponse
+from fastapi.responses import StreamingResponse
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import parse_pairs
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.comparison.sites import FieldScores
+from edgefleet_ota.formats import BLOCK_BYTES
 from edgefleet_server.api.common import DIGEST_PATTERN, Ctx, Select, Word
 from edgefleet_server.domain.plan import Plan
-from edgefleet_server.errors import DeniedError, UnknownError
+from edgefleet_server.errors import DamagedError, DeniedError, UnknownError
 from edgefleet_server.queries import rollout_views
 from edgefleet_server.registry import comparisons, tasks
 from edgefleet_server.registry.comparisons import ComparisonView
@@ -76,11 +78,23 @@ def show_task(ctx: Ctx, model: Word) -> tasks.TaskView:
         return tasks.newest(work, model)
 
 
-@router.get("/files/{sha256}", response_class=FileResponse)
-def download_file(ctx: Ctx, sha256: Annotated[str, Path(pattern=DIGEST_PATTERN)]) -> FileResponse:
+@router.get("/files/{sha256}", response_class=StreamingResponse)
+def download_file(
+    ctx: Ctx, sha256: Annotated[str, Path(pattern=DIGEST_PATTERN)]
+) -> StreamingResponse:
     """Downloads a file, so that an operator's builder can run the release that it replaces."""
     if not ctx.caller.may_act_as("operator"):
         raise DeniedError(f"{ctx.caller.name} is a viewer, and may not download a model.")
-    if ctx.fleet.blobs.size(sha256) is None:
+    if (size := (blobs := ctx.fleet.blobs).size(sha256)) is None:
         raise UnknownError("The server holds no such file.")
-    return FileResponse(ctx.fleet.blobs.path(sha256), media_type="application/octet-stream")
+    blobs.fetch(sha256)
+    if not blobs.is_intact_here(sha256):  # Once the reply has begun, it could only be cut off.
+        raise DamagedError(f"The server's copy of {sha256[:12]} is damaged. Publish it again.")
+
+    def blocks() -> Iterator[bytes]:
+        with blobs.open(sha256) as file:
+            while block := file.read(BLOCK_BYTES):
+                yield block
+
+    headers = {"Content-Length": str(size)}
+    return StreamingResponse(blocks(), headers=headers, media_type="application/octet-stream")

@@ -88,9 +88,10 @@ def has_file(ctx: Ctx, sha256: Sha256) -> Response:
 @router.put("/files/{sha256}", status_code=204)
 async def upload_file(ctx: Ctx, sha256: Sha256, request: Request) -> None:
     with ctx.fleet.blobs.draft() as draft:
-        with draft.open("wb") as file:
+        with ctx.fleet.blobs.writing(draft) as file:
+            size = 0
             async for piece in request.stream():
-                if file.tell() + len(piece) > MAX_FILE_BYTES:
+                if (size := size + len(piece)) > MAX_FILE_BYTES:
                     raise TooLargeError(f"A file has at most {MAX_FILE_BYTES >> 30} GiB.")
                 file.write(piece)
         await run_in_threadpool(file_cleanup.note_offer, ctx.fleet, sha256)

@@ -7,7 +7,6 @@ repair it. What a device says of itself can therefore close a file to it, and ne
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cache, cached_property, lru_cache
-from pathlib import Path
 
 from sqlmodel import col, select
 
@@ -16,8 +15,10 @@ from edgefleet_ota.errors import RejectedError, TamperedError
 from edgefleet_ota.formats import digest_of
 from edgefleet_server.devices import inventory
 from edgefleet_server.devices.labels import is_allowed
+from edgefleet_server.errors import DamagedError
 from edgefleet_server.fleet import Work
 from edgefleet_server.registry import restrictions
+from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.tables.devices import Device, Intent
 from edgefleet_server.store.tables.registry import Delta, ModelFile, Permit
 
@@ -101,11 +102,11 @@ class Permits:
         )
 
     def _look_up_files(self, manifest: str) -> frozenset[str]:
-        if (path := self._work.blobs.path_soon(manifest)) is None:
+        if not self._work.blobs.is_at_hand(manifest):
             raise NotYetError
         try:
-            return _listed_in(path)
-        except RejectedError:  # It is damaged, until its release is published again.
+            return _listed_in(self._work.blobs, manifest)
+        except (RejectedError, DamagedError):  # Until its release is published again.
             return frozenset()
 
 
@@ -120,7 +121,9 @@ def _has(device: Device, model: str, version: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _listed_in(manifest: Path) -> frozenset[str]:
-    if digest_of(data := manifest.read_bytes()) != manifest.name:
+def _listed_in(blobs: Blobs, manifest: str) -> frozenset[str]:
+    with blobs.open(manifest) as stored:
+        data = stored.read()
+    if digest_of(data) != manifest:
         raise TamperedError("The manifest differs from its hash.")
     return frozenset(file.sha256 for file in parse_any_manifest(data).files)

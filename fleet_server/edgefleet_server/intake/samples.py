@@ -21,6 +21,7 @@ from edgefleet_server.errors import ConflictError, StoreError
 from edgefleet_server.fleet import Fleet
 from edgefleet_server.rollouts import windows
 from edgefleet_server.samples import keeping
+from edgefleet_server.store import partial_files
 from edgefleet_server.store.tables.devices import Device
 from edgefleet_server.store.tables.samples import LastUpload
 
@@ -84,9 +85,9 @@ def _take(fleet: Fleet, device: str, sent: SamplePiece) -> int:
         keeping.require_room(fleet, piece.size)
     keeping.require_disk(fleet, piece.size)
     with taking_turns(fleet.sample_files.partial / ".lock"):  # With other replicas.
-        if (size := _append(part, piece)) < piece.size:
+        if (size := _append(fleet, part, piece)) < piece.size:
             return size
-        whole = part.read_bytes()
+        whole = partial_files.read(fleet.vault, part)
         if digest_of(whole) != piece.sha256:  # A power cut can leave rubbish at its end.
             part.unlink()
             return 0
@@ -103,7 +104,7 @@ def _take(fleet: Fleet, device: str, sent: SamplePiece) -> int:
     return piece.size
 
 
-def _append(part: Path, piece: Piece) -> int:
+def _append(fleet: Fleet, part: Path, piece: Piece) -> int:
     if not part.exists():
         if piece.offset or not piece.data:
             return 0
@@ -111,7 +112,4 @@ def _append(part: Path, piece: Piece) -> int:
         for other in part.parent.iterdir():
             other.unlink(missing_ok=True)
         part.touch(0o600)
-    with part.open("ab") as file:
-        if file.tell() == piece.offset:
-            file.write(piece.data)
-        return file.tell()
+    return partial_files.append(fleet.vault, part, piece.offset, piece.data)

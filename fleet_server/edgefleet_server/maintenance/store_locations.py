@@ -17,8 +17,10 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
 from edgefleet_common.private import close_to_others, give_to_owner
 from edgefleet_ota.formats import digest_of
+from edgefleet_server.alerting import webhooks
 from edgefleet_server.fleet import Fleet, Work, open_blobs, open_sample_files
 from edgefleet_server.settings import FOLDER, SQLITE, Settings, load_settings, save_settings
+from edgefleet_server.store import data_key
 from edgefleet_server.store.blobs import Blobs
 from edgefleet_server.store.bucket_blobs import BucketBlobs
 from edgefleet_server.store.copying import copy_database
@@ -27,11 +29,13 @@ from edgefleet_server.store.tables.registry import Delta, ModelFile
 from edgefleet_server.store.tables.samples import StoredSample
 from edgefleet_server.trust import repository
 from edgefleet_server.trust.tls_files import TlsFiles
+from edgefleet_server.vault import Vault
 
 log = logging.getLogger(__name__)
 
 LEFT_BEHIND = f"{FILE}.moved"
-_LOCKS = (".starting", ".sweeping", ".enforcing")
+STARTING_FILE = ".starting"
+_LOCKS = (STARTING_FILE, ".sweeping", ".enforcing")
 _OWN = (
     f"{FILE}*",
     "server.json",
@@ -40,6 +44,7 @@ _OWN = (
     "tls",
     "files",
     "samples",
+    "uploads",
     "broker",
     "wheels",
     *_LOCKS,
@@ -78,28 +83,37 @@ def open_or_create(fleet: Fleet, saved: Settings, settings: Settings) -> None:
         if has_files:
             raise EdgefleetError(f"The fleet's files are not in {settings.storage}. {_USE_MOVE}")
         fleet.blobs.claim(name)
+    encrypt_old_secrets(fleet)
 
 
-def move(folder: Path, **changes: Any) -> Settings:
+def encrypt_old_secrets(fleet: Fleet) -> None:
+    with fleet.write() as work:
+        had_some = webhooks.encrypt_old(work)
+    if had_some:
+        fleet.database.empty_log(tries=10)
+
+
+def move(folder: Path, passphrase: str | None = None, **changes: Any) -> Settings:
     """Moves a stopped server's database or files.
 
     Each store is copied whole before it is used. Only the samples in the folder are then erased,
     because a later deletion would not reach them there.
     """
-    saved = settings_of(folder)
+    vault = data_key.open_vault(folder, passphrase)
+    saved = settings_of(folder, vault)
     alone = {"replicas": False} if changes.get("database") == SQLITE else {}
-    settings = load_settings(folder, changes | alone)
+    settings = load_settings(folder, changes | alone, vault)
     if settings == saved:
         raise InputError("The fleet is there already. Give a new --database or --storage.")
-    with owning(folder, "server"), closing(Fleet(folder, saved)) as fleet:
+    with owning(folder, "server"), closing(Fleet(folder, saved, vault=vault)) as fleet:
         fleet.database.migrate()
         if (settings.storage, settings.s3_endpoint) != (saved.storage, saved.s3_endpoint):
-            with closing(open_blobs(folder, settings)) as target:
+            with closing(open_blobs(folder, settings, vault)) as target:
                 _copy_files(fleet, target)
             _copy_samples(fleet, settings)
         if settings.database != saved.database:
             _copy_rows(fleet, settings.database)
-        save_settings(folder, settings)
+        save_settings(folder, settings, vault)
         if saved.storage == FOLDER != settings.storage:
             fleet.sample_files.drop(*fleet.sample_files.names())
         if saved.database == SQLITE != settings.database:
@@ -109,11 +123,15 @@ def move(folder: Path, **changes: Any) -> Settings:
     return settings
 
 
-def settings_of(folder: Path) -> Settings:
-    settings = load_settings(folder, {})
+def settings_of(folder: Path, vault: Vault) -> Settings:
+    settings = load_settings(folder, {}, vault)
     if settings.database == SQLITE and not (folder / FILE).is_file():
-        raise InputError(f"{folder} holds no server. Give the folder that `--data` names.")
+        raise no_server_in(folder)
     return settings
+
+
+def no_server_in(folder: Path) -> InputError:
+    return InputError(f"{folder} holds no server. Give the folder that `--data` names.")
 
 
 def _refuse_if_fleet_exists(fleet: Fleet, advice: str) -> None:
@@ -152,7 +170,7 @@ def _copy_files(fleet: Fleet, target: Blobs) -> None:
 
 
 def _copy_samples(fleet: Fleet, settings: Settings) -> None:
-    with closing(open_sample_files(fleet.folder, settings)) as target:
+    with closing(open_sample_files(fleet.folder, settings, fleet.vault)) as target:
         target.create()
         for name in list(fleet.sample_files.names()):
             target.write(name, fleet.sample_files.read(name))

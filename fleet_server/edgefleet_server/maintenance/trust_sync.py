@@ -70,4 +70,4 @@ class TrustSync:
     def _settings(self) -> Settings:
         """Returns the settings of the replica that started last, so that replicas agree."""
         own = self._own_settings
-        return load_settings(self._fleet.folder, {}) if own.replicas else own
+        return load_settings(self._fleet.folder, {}, self._fleet.vault) if own.replicas else own

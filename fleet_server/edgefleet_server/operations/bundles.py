@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from edgefleet_ota.assignment import Order, Shadowing
-from edgefleet_ota.bundle import DeviceEntry, Index
+from edgefleet_ota.bundle import DeviceEntry, Index, Opener
 from edgefleet_ota.formats import DECRYPT
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.telemetry import Receipt
@@ -40,7 +40,7 @@ class CannotDecryptError(ConflictError):
 class Contents:
     index: Index
     per_device: dict[str, DeviceEntry]
-    objects: dict[str, bytes | Path]
+    objects: dict[str, bytes | Opener]
     held: int  # The devices that it leaves out, as their site is held.
     public_keys: dict[str, str]  # By device.
 
@@ -150,11 +150,11 @@ def _last_receipt(device: Device) -> Receipt | None:
 
 def _shared_contents(
     work: Work, found: Survey, seconds: float, manifests: set[str]
-) -> tuple[Index, dict[str, bytes | Path]]:
+) -> tuple[Index, dict[str, bytes | Opener]]:
     repository.stamp(work)  # Devices check the metadata as of the bundle's making.
     validity = repository.sealed(work, Validity(int(work.time.trusted), int(work.now + seconds)))
     hashes = {f.sha256 for it in manifests for f in releases.read_manifest(work, it).files}
-    files = {names.file(sha256): work.blobs.path(sha256) for sha256 in sorted(hashes | manifests)}
+    files = {names.file(it): partial(work.blobs.fetching, it) for it in sorted(hashes | manifests)}
     return Index(found.model, found.version, validity), {**_metadata(work), **files}
 
 

@@ -140,7 +140,7 @@ def scene_looks(work: Work, artifact: Artifact) -> tuple[tuple[float, float], ..
 
 @lru_cache(maxsize=256)
 def _usual_looks(blobs: Blobs, manifest: str) -> tuple[tuple[float, float], ...]:
-    return parse_manifest(blobs.path(manifest).read_bytes()).usual_looks
+    return parse_manifest(blobs.read(manifest)).usual_looks
 
 
 def any_manifest(work: Work, name: str, version: str) -> Manifest | None:
@@ -167,17 +167,17 @@ def _compare(blobs: Blobs, pairs: tuple[tuple[str, str], ...]) -> Comparison:
 
 
 def _side(blobs: Blobs, sha256: str) -> Side:
-    manifest = parse_manifest(blobs.path(sha256).read_bytes())
+    manifest = parse_manifest(blobs.read(sha256))
     return Side.of(manifest, partial(_labels, blobs, sha256))
 
 
 @lru_cache(maxsize=64)
 def _labels(blobs: Blobs, manifest: str, part: str = MAIN) -> tuple[str, ...]:
-    file = parse_manifest(blobs.path(manifest).read_bytes()).all_parts[part].labels
+    file = parse_manifest(blobs.read(manifest)).all_parts[part].labels
     return tuple(_read(blobs, file).decode(errors="replace").splitlines()) if file else ()
 
 
 def _read(blobs: Blobs, file: File) -> bytes:
     if file.size > MAX_FILE_BYTES:
         raise TooLargeError(f"{file.path} is past the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    return blobs.path(file.sha256).read_bytes()
+    return blobs.read(file.sha256)

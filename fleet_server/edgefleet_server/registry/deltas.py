@@ -3,6 +3,8 @@
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 from sqlmodel import select
 
@@ -11,7 +13,7 @@ from edgefleet_ota.delta.make import ModelFile, make_delta
 from edgefleet_ota.errors import NotFoundError, RejectedError
 from edgefleet_ota.formats import decode
 from edgefleet_ota.manifest import TensorMap
-from edgefleet_server.errors import StoreError
+from edgefleet_server.errors import DamagedError, StoreError
 from edgefleet_server.fleet import Fleet, Work
 from edgefleet_server.store.tables import registry as tables
 
@@ -69,12 +71,12 @@ def ensure_delta(fleet: Fleet, result: str, base: str) -> Offer:
         if made := work.db.get(tables.Delta, (result, base)):
             return Offer(made.sha256, made.size)
         new, old = _model_file(work, result), _model_file(work, base) if base else None
-    sha256, size = result, new.path.stat().st_size
+    sha256, size = result, new.size()
     with fleet.blobs.draft() as draft:
-        with draft.open("wb") as out:
+        with fleet.blobs.writing(draft) as out:
             make_delta(new, old, out)
-        if draft.stat().st_size < WORTHWHILE * size:
-            size, sha256 = draft.stat().st_size, fleet.blobs.keep(draft) or ""
+        if (shorter := fleet.blobs.size_of_draft(draft)) < WORTHWHILE * size:
+            size, sha256 = shorter, fleet.blobs.keep(draft) or ""
     with fleet.write() as work:
         if made := work.db.get(tables.Delta, (result, base)):  # Another replica was quicker.
             return Offer(made.sha256, made.size)
@@ -87,9 +89,10 @@ def _rows(work: Work, sha256: str) -> list[tables.ModelFile]:
 
 
 def _model_file(work: Work, sha256: str) -> ModelFile:
-    path, listed = work.blobs.path(sha256), _rows(work, sha256)[0].tensor_map
-    try:
-        data = work.blobs.path(listed).read_bytes() if listed else b""
-        return ModelFile(path, decode(data, TensorMap, "tensor map").tensors)
-    except RejectedError:  # Without a map, a delta is only larger.
-        return ModelFile(path)
+    work.blobs.fetch(sha256)
+    listed, tensors = _rows(work, sha256)[0].tensor_map, None
+    with suppress(RejectedError, DamagedError):  # Without a map, a delta is only larger.
+        tensors = decode(
+            work.blobs.read(listed) if listed else b"", TensorMap, "tensor map"
+        ).tensors
+    return ModelFile(work.blobs.folder / sha256, tensors or (), partial(work.blobs.open, sha256))

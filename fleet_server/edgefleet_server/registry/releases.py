@@ -93,7 +93,7 @@ def publish(work: Work, hashes: Sequence[str], signed_targets: str | None) -> Re
     if signed_targets:
         repository.accept(work, targets=repository.parse_draft(signed_targets, Targets))
     if not _are_signed(work, paths):
-        contents = {path: work.blobs.path(sha256).read_bytes() for path, sha256 in paths.items()}
+        contents = {path: work.blobs.read(sha256) for path, sha256 in paths.items()}
         repository.edit_targets(work, lambda draft: list_manifests(draft, contents))
     return release
 
@@ -210,7 +210,7 @@ def _upload(work: Work, sha256: str, what: str, limit: int) -> bytes:
         raise InputError(f"The {what} {sha256[:12]} has not been uploaded.")
     if size > limit:
         raise TooLargeError(f"A {what} has at most {limit >> 20} MiB.")
-    return work.blobs.path(sha256).read_bytes()
+    return work.blobs.read(sha256)
 
 
 def _add_artifact(work: Work, sha256: str, manifest: AnyManifest) -> None:

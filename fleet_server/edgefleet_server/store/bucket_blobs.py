@@ -3,22 +3,22 @@
 Devices are served from the cache, so a wave costs one download, and outlasts the bucket's absence.
 """
 
-import hashlib
 import logging
 import os
 import re
+import shutil
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from edgefleet_ota.formats import digest_of_file
 from edgefleet_ota.manifest import MAX_MANIFEST_BYTES
 from edgefleet_server.errors import StoreError
-from edgefleet_server.store.blobs import Blobs
+from edgefleet_server.store.blobs import FOLDER, Blobs, digest_if_whole
+from edgefleet_server.vault import Vault
 
 if TYPE_CHECKING:
     from edgefleet_server.store.bucket import Bucket
@@ -31,12 +31,12 @@ _OWNER = "fleet"
 
 
 class BucketBlobs(Blobs):
-    def __init__(self, folder: Path, bucket: "Bucket") -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, vault: Vault, bucket: "Bucket") -> None:
+        super().__init__(folder, vault)
         self.bucket = bucket
         self._downloader = ThreadPoolExecutor(2, "bucket")
         self._lock = threading.Lock()
-        self._downloads: dict[str, Future[Path]] = {}
+        self._downloads: dict[str, Future[None]] = {}
 
     @property
     def owner(self) -> str | None:
@@ -46,53 +46,54 @@ class BucketBlobs(Blobs):
         return None
 
     def claim(self, fleet: str) -> None:
-        with self.draft() as draft:
-            draft.write_text(fleet)
-            self.bucket.upload(draft, _OWNER)
+        self.bucket.put(_OWNER, fleet.encode())
 
-    def path(self, sha256: str) -> Path:
+    def fetch(self, sha256: str) -> None:
         if not self._is_cached(sha256):
-            with (
-                suppress(FileNotFoundError),
-                self.reading(sha256) as file,
-                self.draft_of(file) as draft,
-            ):
-                if digest_of_file(draft) == sha256:
+            with suppress(FileNotFoundError), self._downloaded(sha256) as draft:
+                if digest_if_whole(self._vault.opening(draft, FOLDER)) == sha256:
                     super()._store(draft, sha256)
                 else:
                     log.error("%s is damaged in the bucket. Publish its release again.", sha256)
-        return super().path(sha256)
 
-    def path_soon(self, sha256: str) -> Path | None:
+    def is_at_hand(self, sha256: str) -> bool:
         with self._lock:
             if self._is_cached(sha256):
                 self._downloads.pop(sha256, None)
-                return super().path(sha256)
+                return True
             if (download := self._downloads.get(sha256)) is None:
-                self._downloads[sha256] = self._downloader.submit(self.path, sha256)
+                self._downloads[sha256] = self._downloader.submit(self.fetch, sha256)
             elif download.done():
                 try:
-                    return self._downloads.pop(sha256).result()
+                    self._downloads.pop(sha256).result()
+                    return True
                 except StoreError as error:  # Not the device's fault, so it should keep asking.
                     log.warning("%s", error)
-        return None
+        return False
 
-    def reading(self, sha256: str) -> AbstractContextManager[BinaryIO]:
-        return self.bucket.reading(sha256)
+    @contextmanager
+    def reading(self, sha256: str) -> Iterator[BinaryIO]:
+        if not self._vault.is_encrypted:
+            with self.bucket.reading(sha256) as file:
+                yield file
+            return
+        with (
+            self._downloaded(sha256) as draft,  # Decrypting needs a file in which it can seek.
+            draft.open("rb") as stored,
+            self._vault.reading(stored, FOLDER, f"{self.bucket.address}/{sha256}") as file,
+        ):
+            yield file
 
     def size(self, sha256: str) -> int | None:
-        cached = super().size(sha256)
-        return self.bucket.size(sha256) if cached is None else cached
+        if (cached := super().size(sha256)) is not None:
+            return cached
+        stored = self.bucket.size(sha256)
+        return None if stored is None else self._vault.plain_size(stored)
 
     def is_intact(self, sha256: str) -> bool:
-        if super().size(sha256) is not None and not super().is_intact(sha256):
+        if super().size(sha256) is not None and not self.is_intact_here(sha256):
             return False
-        digest = hashlib.sha256()
-        with suppress(FileNotFoundError), self.reading(sha256) as file:
-            while block := file.read(2**20):
-                digest.update(block)
-            return digest.hexdigest() == sha256
-        return False
+        return digest_if_whole(self.reading(sha256)) == sha256
 
     def listing(self) -> dict[str, float]:
         return {name: at for name, _, at in self.bucket.listing() if _HASH.fullmatch(name)}
@@ -111,6 +112,14 @@ class BucketBlobs(Blobs):
     def close(self) -> None:
         self._downloader.shutdown(cancel_futures=True)
         self.bucket.close()
+
+    @contextmanager
+    def _downloaded(self, sha256: str) -> Iterator[Path]:
+        """Yields a draft that holds an object as it is stored."""
+        with self.draft() as draft:
+            with self.bucket.reading(sha256) as file, draft.open("wb") as out:
+                shutil.copyfileobj(file, out)
+            yield draft
 
     def _is_cached(self, sha256: str) -> bool:
         with suppress(FileNotFoundError):

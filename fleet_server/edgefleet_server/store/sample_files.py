@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from edgefleet_common.durable import flush, make_folder, write_durably
 from edgefleet_common.lock import taking_turns
+from edgefleet_server.vault import Vault
 
 if TYPE_CHECKING:
     from edgefleet_server.store.bucket import Bucket
@@ -19,9 +20,13 @@ FOLDER = "samples"
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}(\.jpg)?")
 
 
+def place_of(name: str) -> str:
+    return f"{FOLDER}/{name}"
+
+
 class SampleFiles:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, vault: Vault) -> None:
+        self.folder, self._vault = folder, vault
         self.partial = folder / ".partial"  # With a folder for each device, even beside a bucket.
 
     def create(self) -> None:
@@ -36,15 +41,11 @@ class SampleFiles:
         return taking_turns(self.folder / ".lock")
 
     def write(self, name: str, data: bytes) -> None:
-        write_durably(self.folder / name, data, private=True)
-
-    def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """Opens a file. Raises FileNotFoundError."""
-        return (self.folder / name).open("rb")
+        self._put(name, self._vault.encrypt(data, place_of(name)))
 
     def read(self, name: str) -> bytes:
-        with self.reading(name) as file:
-            return file.read()
+        """Raises FileNotFoundError or DamagedError."""
+        return self._vault.decrypt(self._get(name), place_of(name))
 
     def names(self) -> Iterator[str]:
         return filter(_NAME.fullmatch, (path.name for path in self.folder.glob("*")))
@@ -67,24 +68,31 @@ class SampleFiles:
     def close(self) -> None:
         """Releases connections. A folder has none."""
 
+    def _put(self, name: str, stored: bytes) -> None:
+        write_durably(self.folder / name, stored, private=True)
+
+    def _get(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes()
+
 
 class BucketSampleFiles(SampleFiles):
-    def __init__(self, folder: Path, bucket: "Bucket") -> None:
-        super().__init__(folder)
-        self._bucket = bucket
-
-    def write(self, name: str, data: bytes) -> None:
-        self._bucket.put(name, data)
-
-    def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
-        return self._bucket.reading(name)
+    def __init__(self, folder: Path, vault: Vault, bucket: "Bucket") -> None:
+        super().__init__(folder, vault)
+        self.bucket = bucket
 
     def names(self) -> Iterator[str]:
-        return filter(_NAME.fullmatch, (name for name, _, _ in self._bucket.listing()))
+        return filter(_NAME.fullmatch, (name for name, _, _ in self.bucket.listing()))
 
     def drop(self, *names: str) -> None:
         for name in names:
-            self._bucket.delete(name)
+            self.bucket.delete(name)
 
     def close(self) -> None:
-        self._bucket.close()
+        self.bucket.close()
+
+    def _put(self, name: str, stored: bytes) -> None:
+        self.bucket.put(name, stored)
+
+    def _get(self, name: str) -> bytes:
+        with self.bucket.reading(name) as file:
+            return file.read()

@@ -46,4 +46,10 @@ def total(spans: tuple[Span, ...]) -> int:
 
 
 def gather(file: BinaryIO | None, spans: tuple[Span, ...]) -> bytes:
-    return b"".join(os.pread(file.fileno(), n, offset) for offset, n in spans) if file else b""
+    if file is None:
+        return b""
+    size, parts = file.seek(0, os.SEEK_END), []
+    for offset, length in spans:
+        file.seek(min(offset, size))
+        parts.append(file.read(length))
+    return b"".join(parts)

@@ -1,7 +1,8 @@
 """Makes a delta: tensors against those of the same name in the old file, and the rest by zstd."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -30,6 +31,14 @@ WIDTHS = {"float16": 2, "int16": 2, "uint16": 2, "float32": 4, "int32": 4, "floa
 class ModelFile:
     path: Path
     tensors: Sequence[TensorSpan] = ()
+    opener: Callable[[], AbstractContextManager[BinaryIO]] | None = None  # If it is encrypted.
+
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        return self.opener() if self.opener else self.path.open("rb")
+
+    def size(self) -> int:
+        with self.open() as file:
+            return file.seek(0, os.SEEK_END)
 
 
 @dataclass(frozen=True)
@@ -45,8 +54,8 @@ def make_delta(new: ModelFile, old: ModelFile | None, out: BinaryIO) -> None:
     Each part is also tried without the old bytes, so a delta is never larger than that.
     """
     with ExitStack() as stack:
-        new_file = stack.enter_context(new.path.open("rb"))
-        old_file = stack.enter_context(old.path.open("rb")) if old else None
+        new_file = stack.enter_context(new.open())
+        old_file = stack.enter_context(old.open()) if old else None
         out.write(MAGIC)
         for piece in _plan(new, old):
             part, payload = _shortest(
@@ -100,7 +109,7 @@ def _tensor_pieces(tensor: TensorSpan, old: TensorSpan | None) -> Iterator[_Piec
 
 def _divide(file: ModelFile) -> tuple[list[TensorSpan], list[tuple[Span, ...]]]:
     """The tensors worth coding alone, and the other bytes in blocks. A wrong map costs size."""
-    size, at = file.path.stat().st_size, 0
+    size, at = file.size(), 0
     tensors, gaps = [], []
     for tensor in sorted(file.tensors, key=lambda tensor: tensor.offset):
         whole = tensor.length % WIDTHS.get(tensor.dtype, 1) == 0

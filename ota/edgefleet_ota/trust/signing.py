@@ -38,10 +38,10 @@ def new_signer() -> Signer:
     return CryptoSigner.generate_ed25519()
 
 
-def read_signer(path: Path) -> Signer:
+def parse_signer(pem: bytes, path: Path) -> Signer:
     try:
-        key = load_pem_private_key(path.read_bytes(), None)
-    except (OSError, TypeError, ValueError) as error:
+        key = load_pem_private_key(pem, None)
+    except (TypeError, ValueError) as error:
         raise InputError(f"Cannot read a private key from {path}: {error}") from error
     if not isinstance(key, Ed25519PrivateKey):
         raise InputError(f"{path} is not an Ed25519 key.")

@@ -66,7 +66,7 @@ def test_erased_samples_leave_no_trace_and_are_not_taken_again(site, tmp_path, m
     again = two.piece(replace(twos[1][0], revision=1, data=None))
     assert (again.stored.refusal, again.send_data) == (None, False)
     one.send(ones[0][0].data, id=ones[0][0].id)
-    backup.back_up(site.data, out := tmp_path / "backup.zip")
+    backup.back_up(site.data, out := tmp_path / "backup.zip", unencrypted=True)
     assert [it for it in traces if it in out.read_bytes()] == []
     with zipfile.ZipFile(out) as archive:
         assert sum(it.endswith(".jpg") for it in archive.namelist()) == 15

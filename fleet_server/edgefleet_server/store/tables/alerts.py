@@ -22,7 +22,7 @@ class Alert(Table, table=True):
 class Webhook(Table, table=True):
     id: int = Field(default=None, primary_key=True)
     name: str
-    url: str
+    url: str  # This and the next are encrypted. See `webhooks.receiver_of`.
     secret: str
     problem: str | None = None  # With the last try.
     delivered: float | None = None  # When its receiver last took something.
