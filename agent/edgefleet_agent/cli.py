@@ -14,8 +14,10 @@ from edgefleet_agent import daemon, systemd
 from edgefleet_agent.commands import UNENCRYPTED, Document, as_owner_of, run_command
 from edgefleet_agent.config import DEFAULT_FILE, Config, load_config
 from edgefleet_agent.link import enrolment
+from edgefleet_agent.link.new_identity import vault_for_enrolment
 from edgefleet_agent.selfupdate.handover import inherited_options
 from edgefleet_agent.state.folder import make_private
+from edgefleet_agent.state.sealing.vault import Vault
 from edgefleet_common.durable import make_folder, replacing, write_durably
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
@@ -39,20 +41,31 @@ def _enroll(args: argparse.Namespace) -> Result:
         make_private(folder)
         if args.request and args.keep_sharing:
             raise InputError("Give --share-inputs in the last step, with --reply.")
+        vault = vault_for_enrolment(config, give_up_sealed=args.give_up_sealed)
         if args.reply:
             credentials = decode(args.reply.read_bytes(), Credentials, "reply")
         else:
             labels = config.labels | parse_pairs(args.label)
-            request = enrolment.begin(folder, token, config.name, labels, probe(config.stand_in))
+            request = enrolment.begin(
+                folder, token, config.name, labels, probe(config.stand_in), vault
+            )
             if args.request:
                 write_durably(args.request, msgspec.json.encode(request.for_a_file()), private=True)
                 advice = "Take it to `edgefleet device admit`, and bring the reply to --reply."
                 return {"request": str(args.request)}, [f"Wrote {args.request}. {advice}"]
             credentials = enrolment.submit(token, request, config.proxy)
-        identity = enrolment.finish(folder, token, credentials, share_inputs=args.keep_sharing)
+        identity = enrolment.finish(
+            folder, token, credentials, vault, share_inputs=args.keep_sharing
+        )
     start = "edgefleet-agent run" + (f" --state {args.state}" if args.state else "")
     line = f"Enrolled as {identity.name} ({identity.device}). Start it with `{start}`."
-    return {"name": identity.name, "id": identity.device}, [line]
+    return {"name": identity.name, "id": identity.device}, [line, *_sealing_note(vault)]
+
+
+def _sealing_note(vault: Vault) -> list[str]:
+    if vault.is_sealing:
+        return ["Its key is sealed to the TPM."]
+    return [f"Its disk is not protected. {vault.fault}"] if vault.fault else []
 
 
 def _run(args: argparse.Namespace) -> Result:
@@ -64,6 +77,8 @@ def _status(args: argparse.Namespace) -> Result:
     document = run_command(args.config, "status")
     state = f"running, {document['connection']}" if document["running"] else "not running"
     lines = [f"{document['name']} ({document['id']}): {state}"]
+    if protection := document.get("protection"):
+        lines.append(protection["detail"])
     if document.get("agent"):
         lines += _describe(AGENT, msgspec.convert(document["agent"], ModelStatus))
     for name, status in msgspec.convert(document["models"], dict[str, ModelStatus]).items():
@@ -193,6 +208,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--proxy", metavar="URL", help="an HTTP proxy, as http://HOST:PORT")
     sharing = "let pictures, sound and text leave this device"
     add("--share-inputs", dest="keep_sharing", action="store_true", help=sharing)
+    giving_up = "enrol anew although the TPM that sealed this folder does not answer"
+    add("--give-up-sealed", action="store_true", help=giving_up)
     add("--request", type=Path, metavar="FILE", help="without a network: write the request here")
     add("--reply", type=Path, metavar="FILE", help="without a network: finish with this reply")
     add = command("run", _run, "Serve models, and follow the fleet server.")

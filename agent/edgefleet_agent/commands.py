@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pwd
 import socket
 import socketserver
 import threading
@@ -20,8 +21,10 @@ from edgefleet_agent.decisions.conversation import Reporter
 from edgefleet_agent.decisions.device_state import State, recorded_status
 from edgefleet_agent.decisions.installed_agents import InstalledAgents
 from edgefleet_agent.device import Device
-from edgefleet_agent.doctor.doctor import examine_stopped
+from edgefleet_agent.doctor.checks import check_sealing
+from edgefleet_agent.doctor.doctor import become_owner_of, examine_stopped
 from edgefleet_agent.link.link import Link
+from edgefleet_agent.sealer import examine_sealing
 from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.identity import NotEnrolledError, identity_record
@@ -68,12 +71,15 @@ class Commands:
                 return {"models": msgspec.to_builtins(device.benchmarks.measure_all())}
             case "doctor" if link := self.link:
                 link.ask_again()
-                return {"checks": msgspec.to_builtins(device.doctor.examine(lambda: link.state))}
+                checks = device.doctor.examine(lambda: link.state)
+                checks.append(check_sealing(device.sealer.protection()))
+                return {"checks": msgspec.to_builtins(checks)}
             case "status" if self.link:
                 identity = device.keystore.identity
                 who = {"name": identity.name, "id": identity.device, "running": True}
                 who["retired"] = device.journal.state.retired
-                now = {"connection": self.link.state, "models": device.statuses()}
+                now: Document = {"connection": self.link.state, "models": device.statuses()}
+                now["protection"] = device.sealer.protection()
                 return who | now | {"agent": device.updater.status()}
             case _:
                 raise EdgefleetError(f"The running agent cannot {command}. Restart it.")
@@ -128,7 +134,10 @@ def run_command(
     with suppress(FileNotFoundError, ConnectionRefusedError):
         return _ask_daemon(folder, command, argument, file)
     if command == "doctor":
-        return {"checks": msgspec.to_builtins(examine_stopped(config))}
+        become_owner_of(folder)
+        vault, protection = examine_sealing(config)
+        checks = [*examine_stopped(config, vault), check_sealing(protection)]
+        return {"checks": msgspec.to_builtins(checks)}
     identity = identity_record(folder).load()
     if identity is None or not identity.device:
         raise NotEnrolledError(folder)
@@ -144,11 +153,14 @@ def run_command(
         )
         who = {"name": identity.name, "id": identity.device, "running": False}
         who["retired"] = state.retired
-        recorded: Document = msgspec.to_builtins({"models": statuses, "agent": own})
+        recorded: Document = msgspec.to_builtins(
+            {"models": statuses, "agent": own, "protection": examine_sealing(config)[1]}
+        )
         return who | {"connection": "offline"} | recorded
     with as_owner_of(folder), owning(folder, "agent"):
         device = Device(folder, Settings.of(config))
         try:
+            device.sealer.unlock()
             result = Commands(device, None).run(command, argument, file)
             if not (device.journal.flush() and device.settings.flush()):
                 raise EdgefleetError(f"Cannot write to {folder}. Is the disk full or read-only?")
@@ -164,7 +176,9 @@ def as_owner_of(folder: Path) -> Iterator[None]:
     if os.geteuid() != 0 or owner.st_uid == 0:
         yield
         return
-    group = os.getegid()
+    group, groups = os.getegid(), os.getgroups()
+    with suppress(KeyError):  # One of them may open the TPM.
+        os.initgroups(pwd.getpwuid(owner.st_uid).pw_name, owner.st_gid)
     os.setegid(owner.st_gid)
     os.seteuid(owner.st_uid)
     try:
@@ -172,6 +186,7 @@ def as_owner_of(folder: Path) -> Iterator[None]:
     finally:
         os.seteuid(0)
         os.setegid(group)
+        os.setgroups(groups)
 
 
 @contextmanager

@@ -43,6 +43,8 @@ class Config(Values, frozen=True, kw_only=True):
     sharing: Sharing = msgspec.field(default_factory=Sharing)
     self_update: bool = True
     allow_code: bool = False  # Whether a release's Python steps may run here.
+    seal: bool = True  # The identity, secrets and samples, if there is a TPM.
+    seal_models: bool = False
 
     join_token_file: str | None = None
     name: str | None = None
@@ -141,6 +143,8 @@ def _check(config: Config) -> None:
         raise InputError("memory_budget is in bytes. Give a unit, as in 500M.")
     if config.sharing.blur_model and not config.sharing.blur:
         raise InputError('sharing.blur_model needs the classes too, as in blur = ["person"].')
+    if config.seal_models and not config.seal:
+        raise InputError("seal_models = true cannot go with seal = false.")
     for key in config.hold:
         try:
             type_of(key, or_table=True)  # A mistyped key would hold nothing.

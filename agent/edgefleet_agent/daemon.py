@@ -22,6 +22,7 @@ from edgefleet_agent.doctor.doctor import LOOK_SECONDS
 from edgefleet_agent.link.first_boot import enrol_if_needed
 from edgefleet_agent.link.link import Link
 from edgefleet_agent.liveness import CHECK_SECONDS, LivenessReporter
+from edgefleet_agent.sealer import sealed_releases
 from edgefleet_agent.selfupdate import base
 from edgefleet_agent.selfupdate.handover import LauncherLink, LaunchOptions, Leave, Switch
 from edgefleet_agent.selfupdate.launcher import become_launcher, start_again
@@ -49,6 +50,8 @@ def running(
     ):
         link = Link(device)
         device.journal.change(partial(replace, stand_in=stand_in), even_if_unsaved=True)
+        if launcher and launcher.trial and sealed_releases(device.slots, device.journal.state):
+            device.sealer.unlock()
         for name in launcher.trial.models if launcher and launcher.trial else ():
             prove_model(device.prover, name, device.stopping.check)
         device.start()

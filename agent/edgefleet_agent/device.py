@@ -1,5 +1,6 @@
 """One device, put together from its parts: what the daemon runs and the offline commands call."""
 
+import shutil
 import threading
 import time
 from contextlib import suppress
@@ -28,6 +29,7 @@ from edgefleet_agent.outputs.store import EventStore
 from edgefleet_agent.samples.keeper import Samples
 from edgefleet_agent.samples.outgoing import Outgoing
 from edgefleet_agent.samples.store import StoreError
+from edgefleet_agent.sealer import Sealer
 from edgefleet_agent.selfupdate.handover import LauncherLink
 from edgefleet_agent.selfupdate.rehearsal import Rehearsal
 from edgefleet_agent.selfupdate.updater import AgentUpdater
@@ -35,9 +37,11 @@ from edgefleet_agent.serving.call import Served
 from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.settings import LiveSettings, Settings
 from edgefleet_agent.state.events import Events
-from edgefleet_agent.state.folder import make_private
-from edgefleet_agent.state.identity import Keystore
+from edgefleet_agent.state.folder import SET_ASIDE, make_private
+from edgefleet_agent.state.identity import Keystore, vault_of
 from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.state.sealing.models import SealedModels
+from edgefleet_agent.state.sealing.tpm import NO_TPM
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.state.spool import Spool
 from edgefleet_agent.threads import StopFlag, Threads, Wakeup
@@ -54,9 +58,9 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
 from edgefleet_ota.bundle import check_validity, open_bundle
-from edgefleet_ota.formats import CODE, FEATURES, SOUND, TEXT, installed_plugin_features
+from edgefleet_ota.formats import CODE, FEATURES, SEALED, SOUND, TEXT, installed_plugin_features
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem, Resources
+from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem, Protection, Resources
 from edgefleet_ota.settings.keys import path_of
 from edgefleet_ota.transfer.source import RateLimit
 from edgefleet_ota.trust.client import refresh_root
@@ -70,12 +74,17 @@ def make_hello(
     name: str, labels: dict[str, str], capabilities: Capabilities, *, allow_code: bool = False
 ) -> Hello:
     optional = {TEXT: find_spec("tokenizers"), SOUND: find_spec("av"), CODE: allow_code}
-    lacking = {it for it, has in optional.items() if not has}
+    lacking = {it for it, has in optional.items() if not has} | {SEALED}
     features, own = (
         tuple(sorted(FEATURES - lacking | installed_plugin_features())),
         version("edgefleet"),
     )
     return Hello(name, labels, own, features, capabilities, platform=this_platform())
+
+
+def with_protection(hello: Hello, protection: Protection, *, can_seal_models: bool) -> Hello:
+    features = (*hello.features, *[SEALED] * can_seal_models)
+    return replace(hello, features=features, protection=protection)
 
 
 class ModelParts(NamedTuple):
@@ -102,12 +111,15 @@ class Device:
         self._is_wiped = False
 
         self.journal = journal = Journal(folder, self._wake_all)
-        self.keystore = Keystore(folder, required=not journal.state.models)
-        self.slots = slots = Slots(folder)
+        (vault := vault_of(folder, settings.tpm, is_wanted=settings.seal)).repair()
+        self.keystore = Keystore(folder, vault, required=not journal.state.models)
+        sealed = SealedModels(folder, vault, seals_all=settings.seal_models)
+        sealed.memory.clear()
+        self.slots = slots = Slots(folder, sealed)
         self.spool = Spool(folder)
         self.events = events = Events(self.spool, self.wake_link.set)
 
-        store = EventStore(folder, device=lambda: self.keystore.identity.name)
+        store = EventStore(folder, device=lambda: self.keystore.identity.name, vault=vault)
         self.outputs = Outputs(store, events, self.threads)
         self.settings = live = LiveSettings(folder, settings, self.keystore, events, self._wake_all)
 
@@ -147,7 +159,27 @@ class Device:
         )
         rehearsal = Rehearsal(folder, journal, dispatchers, slots, live.now)
         self.updater = AgentUpdater(
-            folder, journal, events, self.downloader, rehearsal, launcher, self.in_sync, stopping
+            folder,
+            journal,
+            events,
+            self.downloader,
+            rehearsal,
+            launcher,
+            self.in_sync,
+            stopping,
+            vault,
+        )
+        stores = live, samples.store, store
+        self.sealer = Sealer(
+            folder,
+            journal,
+            self.keystore,
+            slots,
+            self.updater,
+            stores,
+            events,
+            stopping,
+            self._unlock,
         )
         self.doctor = Doctor(
             folder,
@@ -165,6 +197,8 @@ class Device:
 
     def start(self) -> None:
         self._is_started = True
+        if (vault := self.keystore.vault).has_key or vault.tpm.address != NO_TPM:
+            self.threads.start("sealer", self.sealer.run_once)
         for name in self.journal.state.models:
             self.model(name)
         self.threads.start("updater", self.updater.run_once, self._wake_installers.subscribe())
@@ -173,7 +207,7 @@ class Device:
         )
         collector = self.samples.collector
         self.threads.start("collector", collector.run_once, collector.wake)
-        self.outputs.follow(self.settings.now.outputs)
+        self._follow_outputs()
         self.cameras.follow_settings()
         self.threads.start("settings", self._watch_settings, self._wake_settings)
 
@@ -185,6 +219,7 @@ class Device:
         for dispatcher in self.dispatchers.all.values():
             dispatcher.close()
         self.samples.inspector.stop_if_idle(0)
+        self.slots.sealed.memory.clear()
         self.journal.flush()
         self.settings.flush()
 
@@ -212,8 +247,9 @@ class Device:
 
     def hello(self) -> Hello:
         now = self.settings.now
+        can_seal = self.slots.sealed.is_able
         return replace(
-            self._probed,
+            with_protection(self._probed, self.sealer.protection(), can_seal_models=can_seal),
             capabilities=self.doctor.capabilities,
             checks=self.doctor.results,
             certificate=self.keystore.identity.certificate,
@@ -330,6 +366,19 @@ class Device:
         self.labels.remember(served)
         self.samples.collector.offer(served)
 
+    def _unlock(self) -> None:
+        """The data key has come."""
+        self.settings.unlock()
+        self.keystore.unlock()
+        for _, supervisor, installer in list(self._models.values()):
+            supervisor.try_again_now()
+            installer.try_again_now()
+        self._wake_all()
+
+    def _follow_outputs(self) -> None:
+        is_all = not self.settings.is_locked  # First, or `now` could be older than that.
+        self.outputs.follow(self.settings.now.outputs, is_all=is_all)
+
     def _leave_the_cpu(self) -> None:
         """Has each model that fell back to the CPU try its accelerator again."""
         for name in self.journal.state.models:
@@ -343,8 +392,10 @@ class Device:
                 ring.wipe()
             self.outputs.store.wipe()
             self.samples.collector.wipe()
+            for aside in self.folder.glob(f"{SET_ASIDE}-*"):
+                shutil.rmtree(aside)
             self._is_wiped = settings.wipe() and self.journal.flush() is not None
-        self.outputs.follow(settings.now.outputs)
+        self._follow_outputs()
         self.cameras.run_once()
         if not any(
             has_other_threads(active, self.prover.threads_for(name, active.installed))

@@ -17,6 +17,7 @@ from edgefleet_agent.selfupdate.rehearsal import RehearsalPlan, RehearsalResult,
 from edgefleet_agent.serving.children import run_as_child
 from edgefleet_agent.serving.worker import CANDIDATE_OOM_SCORE
 from edgefleet_agent.settings import Settings
+from edgefleet_agent.state.sealing.vault import LockedError
 from edgefleet_agent.update.prover import UnfitError
 from edgefleet_common.listen import LOOPBACK, listen
 from edgefleet_ota.formats import decode
@@ -28,13 +29,18 @@ def rehearse(link: socket.socket) -> None:
         Path("/proc/self/oom_score_adj").write_text(str(CANDIDATE_OOM_SCORE))
     plan, problem = decode(link.recv(MAX_MESSAGE_BYTES), RehearsalPlan, "rehearsal's plan"), None
     folder, stop = Path(plan.folder), threading.Event()
-    settings = Settings(threads=plan.threads, allow_code=plan.allow_code)
+    settings = Settings(
+        threads=plan.threads, allow_code=plan.allow_code, tpm=plan.tpm, seal_models=plan.seal_models
+    )
     with closing(Device(folder, settings)) as device:
+        device.sealer.unlock()
         listener = listen(LOOPBACK, 0)
         port = listener.getsockname()[1]
         api = threading.Thread(target=serve, args=(device, [listener], None, stop), daemon=True)
         api.start()
         try:
+            if (vault := device.keystore.vault).has_key and not vault.is_open:
+                raise UnfitError(Problem(LockedError.code, f"It gets no key. {vault.reason}"))
             for name in plan.processors:  # One at a time, to bound the memory.
                 _try_model(device, name, plan, port)
         except UnfitError as error:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from dataclasses import replace as replace_fields
 from pathlib import Path
 
+import msgspec
 import psutil
+from msgspec.structs import replace
 
 from edgefleet_agent.config import Config
 from edgefleet_agent.decisions import settings_trial
@@ -19,8 +21,12 @@ from edgefleet_agent.sharing import Sharing, names_of
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.identity import Keystore
 from edgefleet_agent.state.record import Record
+from edgefleet_agent.state.sealing.tpm import NO_TPM, tpm_of_this_machine
+from edgefleet_agent.state.sealing.vault import Vault
+from edgefleet_common.encryption import DecryptionError
 from edgefleet_common.errors import InputError
 from edgefleet_ota.errors import RejectedError
+from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import LocalSettings
 from edgefleet_ota.settings.capture import Capture
 from edgefleet_ota.settings.document import decrypt, verify_settings
@@ -60,6 +66,9 @@ class Settings:
     share_inputs: bool | None = None
     sharing: Sharing = field(default_factory=Sharing)
     allow_code: bool = False
+    tpm: str = NO_TPM  # So no simulated device uses that of the machine which runs it.
+    seal: bool = True
+    seal_models: bool = False
     log_ring: LogRing | None = None  # Only for an agent that has a process to itself.
     launch: Launcher = ProcessWorker
     probe: Callable[[str | None], Capabilities] = probe
@@ -81,6 +90,9 @@ class Settings:
             share_inputs=config.share_inputs,
             sharing=config.sharing,
             allow_code=config.allow_code,
+            tpm=tpm_of_this_machine(),
+            seal=config.seal,
+            seal_models=config.seal_models,
             log_ring=log_ring,
         )
 
@@ -132,6 +144,16 @@ def settings_record(folder: Path) -> Record[SettingsState]:
     return Record(folder / "settings.json", SettingsState)
 
 
+def with_secrets(saved: SettingsState, vault: Vault) -> SettingsState:
+    """The whole record, if the vault is open."""
+    if not (saved.sealed and vault.is_open):
+        return saved
+    try:
+        return decode(vault.from_store(saved.sealed), SettingsState, "settings")
+    except (DecryptionError, RejectedError):
+        return replace(saved, sealed=None, serial=(0, 0))  # So the server sends them again.
+
+
 class LiveSettings:
     """Keeps the server's settings, and their trials. `now` is replaced, so readers need no lock."""
 
@@ -152,10 +174,25 @@ class LiveSettings:
         with suppress(RejectedError):  # A later agent wrote it. The server will send them again.
             saved = self._record.load(repair=True)
             if saved and (saved.device == self.state.device or not keystore.is_whole):
-                self.state, self.are_known = saved, True
+                self.state, self.are_known = saved, saved.sealed is None
             self._is_unsaved = saved is None
         self.flush()  # Reserves room for the first settings, before the disk can fill.
         self._put_in_force()
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether the parts with passwords are left out, until the TPM answers."""
+        return self.state.sealed is not None
+
+    def unlock(self) -> None:
+        with self._lock:
+            if self.is_locked:
+                self._put_in_force(with_secrets(self.state, self._keystore.vault))
+                self.are_known = not self.is_locked
+
+    def convert(self) -> None:
+        with self._lock:
+            self._record.save_and_erase(self._as_stored())
 
     def accept(self, envelope: Envelope, is_at_risk: Callable[[str], bool]) -> None:
         """Verify settings and put them in force. Older ones than it has change nothing."""
@@ -163,6 +200,7 @@ class LiveSettings:
         document = verify_settings(envelope, fleet, identity.device)
         secrets = decrypt(document.secrets, identity.key)
         with self._lock:
+            self.unlock()
             before = self.state
             self._change(
                 settings_trial.received(before, document, secrets, self.local.under, is_at_risk)
@@ -207,9 +245,17 @@ class LiveSettings:
         """Save what the disk refused before. True if it now holds the settings in force."""
         with self._lock, suppress(OSError):
             if self._is_unsaved:
-                self._record.save(self.state)
+                self._record.save(self._as_stored())
                 self._is_unsaved = False
         return not self._is_unsaved
+
+    def _as_stored(self) -> SettingsState:
+        state, vault = self.state, self._keystore.vault
+        if self.is_locked or not vault.is_sealing:
+            return state
+        if (public := settings_trial.public_parts(state)) == state:
+            return state
+        return replace(public, sealed=vault.to_store(msgspec.json.encode(state)))
 
     def _change(self, state: SettingsState) -> None:
         """In force even with a full disk, because it may be the way back from a bad one."""

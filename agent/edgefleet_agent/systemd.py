@@ -1,5 +1,6 @@
 """Running under systemd: the unit, and telling it that the agent is ready and alive."""
 
+import grp
 import os
 
 from edgefleet_common.systemd import SANDBOX, quoted_command
@@ -31,13 +32,15 @@ OOMPolicy=continue
 KillMode=mixed
 
 User=edgefleet
+{groups}# A core dump would put keys and sealed models on the disk.
+LimitCORE=0
 StateDirectory=edgefleet-agent
 StateDirectoryMode=0700
 CacheDirectory=edgefleet-agent
 CacheDirectoryMode=0700
 RuntimeDirectory=edgefleet-agent
 UMask=0007
-# Devices stay visible, because accelerators and cameras are devices.
+# Devices stay visible, because accelerators, cameras and the TPM are devices.
 CapabilityBoundingSet=
 {sandbox}
 
@@ -47,7 +50,9 @@ WantedBy=multi-user.target
 
 
 def unit() -> str:
-    return _UNIT.format(command=quoted_command("edgefleet-agent"), sandbox=SANDBOX)
+    # It may open /dev/tpmrm0. A unit that names a missing group does not start.
+    groups = "SupplementaryGroups=tss\n" * any(it.gr_name == "tss" for it in grp.getgrall())
+    return _UNIT.format(command=quoted_command("edgefleet-agent"), groups=groups, sandbox=SANDBOX)
 
 
 def is_listening() -> bool:

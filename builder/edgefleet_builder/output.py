@@ -6,8 +6,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+
 from edgefleet_common.errors import EdgefleetError, InputError
-from edgefleet_ota.manifest import Manifest, manifest_path, parse_manifest
+from edgefleet_ota.formats import SEALED
+from edgefleet_ota.manifest import Manifest, encode_manifest, manifest_path, parse_manifest
 from edgefleet_ota.release import RESERVE_FOLDER
 
 COMPARED_FIELDS = ("task", "image", "text", "chat", "speech", "output")
@@ -43,7 +46,14 @@ def _identity(manifest: Manifest) -> object:
         for name, part in manifest.all_parts.items()
     }
     code = [it.sha256 for it in manifest.code]
-    return manifest.name, manifest.version, models, manifest.steps, code
+    return (
+        manifest.name,
+        manifest.version,
+        models,
+        manifest.steps,
+        code,
+        SEALED in manifest.requires,
+    )
 
 
 @contextlib.contextmanager
@@ -61,6 +71,13 @@ def staging(out: Path) -> Iterator[Path]:
         shutil.rmtree(stage)
         if is_new and not any(out.iterdir()):
             out.rmdir()
+
+
+def require_sealing(stage: Path) -> None:
+    """Has every staged artifact ask for a device that seals it. No cache depends on that."""
+    for it in artifacts_in(stage).values():
+        sealed = msgspec.structs.replace(it, requires=(*it.requires, SEALED))
+        (stage / it.path).write_bytes(encode_manifest(sealed))
 
 
 def install(stage: Path, out: Path, targets: Sequence[str], *, keeps_reserve: bool = False) -> None:

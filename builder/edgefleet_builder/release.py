@@ -110,6 +110,8 @@ def build(
 
             program = ChainBuilder(chain, build_model, stage) if chain.program.steps else None
             report = program.build(wanted) if program else build_model(MAIN, wanted, stage)
+        if any(it.spec.sealed for it in (job, *chain.models.values())):
+            output.require_sealing(stage)
         report = reserve.set_aside(report, stage) if spare else report
         warnings = (*report.warnings, *field_warnings(job, earlier))
         report = msgspec.structs.replace(report, data=data, warnings=tuple(dict.fromkeys(warnings)))
@@ -147,6 +149,8 @@ def _build_writer(
         report, sheet, origin = make(
             spec, path, list(profiles.values()), earlier, stage, progress, rebuild=rebuild
         )
+        if spec.sealed:
+            output.require_sealing(stage)
         (stage / REPORT_FILE).write_bytes(encode_readably(report))
         (stage / REPORT_PAGE).write_text(render_page(report, sheet), "utf-8")
         output.install(stage, out, list(profiles))

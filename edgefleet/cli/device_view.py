@@ -52,6 +52,7 @@ def show_device(device: dict[str, Any]) -> None:
         "Runtimes": ", ".join(usable) or "none",
         "Health": device["vitals"] and _health(device["vitals"]),
         "Doctor": _checks(device.get("checks", [])),
+        "Disk": device.get("protection", {}).get("detail"),
         "Agent": device["agent_version"],
         "Bandwidth": cap and f"{size(cap)}/s",
         "Models": "; ".join(models_of(device)),

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import httpx
 
 from edgefleet.client import Client
+from edgefleet_agent.state.sealing import tpm
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.governance.access import ADMIN_FILE
 
@@ -56,7 +57,8 @@ class LocalFleet:
                 name,
                 *common,
             ]
-            if (done := subprocess.run(enroll, capture_output=True, text=True)).returncode:
+            done = subprocess.run(enroll, capture_output=True, text=True, env=_environment())
+            if done.returncode:
                 raise EdgefleetError(f"{name} could not enrol. {done.stderr}")
             run = ["run", "--port", "0", "--threads", "1", "--heartbeat", "2s", *common]
             run += ["--config", str(configs[name])] if name in configs else []
@@ -80,6 +82,7 @@ class LocalFleet:
             self._processes[name] = subprocess.Popen(
                 [*tether, sys.executable, "-m", module, *arguments],
                 cwd=self.folder,
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -112,3 +115,8 @@ def wait_until(check: Callable[[], T | None], what: str) -> T:
             raise EdgefleetError(f"Gave up waiting for {what}.")
         time.sleep(0.1)
     return found
+
+
+def _environment() -> dict[str, str]:
+    """The demo's devices leave this machine's TPM alone."""
+    return os.environ | {tpm.VARIABLE: tpm.NO_TPM}

@@ -15,6 +15,7 @@ from edgefleet_targets.profiles import TargetName
 
 ENTRY_POINTS = "agent-entry-points"  # Its wheel names the modules to start. 0.1.0 assumed them.
 ENTRY_POINT_GROUP = "edgefleet.agent"
+UNSEAL = "unseal"  # An agent that reads sealed data says so with this entry point.
 BASE_VERSION = "base"  # What a device calls the agent that was installed on it by hand.
 MAX_WHEELS = 64
 MAX_UNPACKED_BYTES = 2 * 2**30

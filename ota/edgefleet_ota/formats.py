@@ -35,6 +35,7 @@ COMPARE = "compare"  # The agent holds a release against the one that it replace
 REMOTE = "remote"  # The agent takes settings and commands, and can remove models and retire.
 CAPTURE = "capture"  # The agent keeps samples, and tests a candidate on the labelled ones.
 DECRYPT = "encrypted-bundles"
+SEALED = "sealed"  # The model is stored encrypted. An agent reports it only if its TPM works.
 # How a feature starts, for each group of entry points. The plugin's name for it follows. Running
 # the model needs that plugin, and reading its manifest does not.
 _PLUGIN_PREFIXES = {
@@ -61,6 +62,7 @@ FEATURES = frozenset(
         REMOTE,
         CAPTURE,
         DECRYPT,
+        SEALED,
         "agent-update",
         "agent-entry-points",
     }

@@ -195,6 +195,13 @@ class Manifest(Part, frozen=True, kw_only=True):
         return (*(file for part in self.all_parts.values() for file in part.own_files), *self.code)
 
     @property
+    def private_files(self) -> tuple[File, ...]:
+        """The files that a device seals: the models and the code."""
+        parts = self.all_parts.values()
+        models = (file for part in parts for file in (*part.model_files, part.stand_in_file))
+        return (*filter(None, models), *self.code)
+
+    @property
     def published_files(self) -> tuple[File, ...]:
         """The files that the server needs."""
         recorded = (part.recorded_answers for part in self.all_parts.values())

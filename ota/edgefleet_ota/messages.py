@@ -65,6 +65,14 @@ class Resources(msgspec.Struct, frozen=True):
     threads: Count = 0  # 0 leaves them to a timing.
 
 
+class Protection(msgspec.Struct, frozen=True):
+    """What of a device's disk is sealed to its TPM, or why nothing is."""
+
+    state: Word  # "sealed" or "unprotected". Without its key, "locked" for now or "lost".
+    ok: bool  # Nothing needs mending. A device with no TPM is unprotected, and ok.
+    detail: Text
+
+
 class Hello(msgspec.Struct, frozen=True):
     """The facts about a device that rarely change. It sends them only when the server asks."""
 
@@ -78,6 +86,7 @@ class Hello(msgspec.Struct, frozen=True):
     checks: Annotated[tuple[CheckResult, ...], msgspec.Meta(max_length=32)] = ()
     settings: LocalSettings = LocalSettings()
     resources: Resources | None = None  # None from an agent that times nothing.
+    protection: Protection | None = None  # None from an agent that seals nothing.
 
     @property
     def digest(self) -> str:

@@ -24,12 +24,18 @@ if TYPE_CHECKING:
 
 
 RESERVE_FOLDER = ".reserve"  # A release folder of its own, with the one target `RESERVE`.
+CACHE_FOLDER = ".cache"  # On a device, for compiled engines.
 
 
 @dataclass(frozen=True)
 class Artifact:
     release: Path
     manifest: Manifest
+    unsealed: Path | None = None  # Has the plain `private_files`, if `release` has them sealed.
+
+    @property
+    def private_folder(self) -> Path:
+        return self.unsealed or self.release
 
     def verify(self) -> None:
         for file in self.manifest.files:
@@ -52,14 +58,13 @@ class Artifact:
         if chosen.pipeline.chat:
             from edgefleet_targets.chat.pipeline import open_chat
 
-            path = self.release / model.path
+            path = self.private_folder / model.path
             return open_chat(target, path, chosen.pipeline, on_cpu=on_cpu, threads=threads)
         if chosen.pipeline.speech and chosen.tokenizer:
             from edgefleet_targets.speech.pipeline import open_speech
 
-            words, *models = (
-                self.release / it.path for it in (chosen.tokenizer, *chosen.model_files)
-            )
+            words = self.release / chosen.tokenizer.path
+            models = [self.private_folder / it.path for it in chosen.model_files]
             return open_speech(
                 target, models, words, chosen.pipeline, on_cpu=on_cpu, threads=threads
             )
@@ -67,7 +72,7 @@ class Artifact:
             cache /= digest_of("".join(file.sha256 for file in chosen.model_files).encode())
         runtime, execution = open_runtime(
             target,
-            self.release / model.path,
+            self.private_folder / model.path,
             on_cpu=on_cpu,
             threads=threads,
             cache=cache,
@@ -100,9 +105,10 @@ class Artifact:
             return {}
         from edgefleet_targets.programs.python import load_code
 
+        folder = self.private_folder
         for file in self.manifest.code:
-            verify_file(self.release, file)
-        return {Path(it.path).name: load_code(self.release / it.path) for it in self.manifest.code}
+            verify_file(folder, file)
+        return {Path(it.path).name: load_code(folder / it.path) for it in self.manifest.code}
 
     def prove(self, program: Program) -> list[KnownAnswerCheck]:
         """Checks each model's known answers, and then those of the whole program."""

@@ -75,6 +75,18 @@ def test_the_source_goes_with_a_quantised_artifact_as_its_reserve(tmp_path, site
 
 
 @pytest.mark.slow
+def test_no_artifact_of_a_sealed_release_is_left_open(tmp_path, monkeypatch):
+    def are_sealed(targets, **spec):
+        build(classifier_project(tmp_path, reserve=None, **spec), targets, out := tmp_path / "out")
+        paths = out.glob("**/manifest.json")
+        return {it.parent.name: "sealed" in json.loads(it.read_text())["requires"] for it in paths}
+
+    skip_timing(monkeypatch)
+    assert not any(are_sealed(["cpu", "arm-cpu"]).values())
+    assert are_sealed(["arm-cpu"], sealed=True) == {"arm-cpu": True, "cpu-float": True}
+
+
+@pytest.mark.slow
 def test_a_source_that_is_large_or_private_is_no_reserve(tmp_path, monkeypatch):
     def has_reserve(reserve=None):
         report = build(classifier_project(tmp_path, reserve=reserve), ["arm-cpu"], tmp_path / "out")

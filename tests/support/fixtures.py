@@ -7,6 +7,7 @@ import pytest
 from tests.support.processes import AgentProcess
 from tests.support.shortages import clock_setter, mounted
 from tests.support.site import Site
+from tests.support.swtpm import SoftwareTpm
 
 
 @pytest.fixture
@@ -57,6 +58,13 @@ def small_disk(tmp_path, require):
     """A file system of 16 MiB."""
     with mounted(tmp_path / "disk") as folder:
         yield require(folder, "the right to mount")
+
+
+@pytest.fixture
+def tpm(require):
+    require(shutil.which("swtpm") and shutil.which("tpm2"), "swtpm and tpm2-tools")
+    with closing(SoftwareTpm()) as started:
+        yield started
 
 
 @pytest.fixture

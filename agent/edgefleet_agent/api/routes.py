@@ -24,6 +24,7 @@ from edgefleet_agent.samples.keeper import Samples
 from edgefleet_agent.serving.call import BusyError, NotServingError, UnknownModelError
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
 from edgefleet_agent.serving.wire import File, Infer, RawFrame
+from edgefleet_agent.state.sealing.vault import LockedError
 from edgefleet_common.errors import InputError
 from edgefleet_common.listen import is_loopback
 from edgefleet_ota.formats import Count
@@ -99,7 +100,11 @@ class V1Routes:
     def _picture(self, request: Request) -> Response:
         self.check_host(request)
         given, store = request.path_params["id"], self._device.outputs.store
-        if not (given.isdecimal() and len(given) < 19 and (jpeg := store.picture(int(given)))):
+        try:
+            jpeg = store.picture(int(given)) if given.isdecimal() and len(given) < 19 else None
+        except LockedError as error:
+            raise NotServingError(str(error)) from error
+        if not jpeg:
             raise HTTPException(404, "That event has no picture, or its picture has made room.")
         return Response(jpeg, media_type="image/jpeg")
 

@@ -46,6 +46,8 @@ class SettingsState(msgspec.Struct, frozen=True, kw_only=True):
     # What `threads` was before it passed its trial. A release may be found too slow only later.
     earlier_threads: Flat | None = None
     hidden: tuple[str, ...] = ()  # Keys of which no part is shown, as the server has asked.
+    # On a sealed device's disk: the whole record, encrypted. The rest then has no secret part.
+    sealed: bytes | None = None
 
     @property
     def values(self) -> Flat:
@@ -144,6 +146,23 @@ def without_secrets(values: Flat, hidden: tuple[str, ...] = ()) -> Flat:
         safe = HIDDEN if is_hidden else shown(key, value)
         told[key] = safe[:MAX_TOLD_TEXT] if isinstance(safe, str) else safe
     return told
+
+
+def public_parts(state: SettingsState) -> SettingsState:
+    """The record without each part that has a password, or could go back to one."""
+    refused = {part: it.values for part, it in state.refused.items()}
+    secret = {
+        part
+        for table in (state.parts, state.on_trial, refused)
+        for part, values in table.items()
+        if without_secrets(values, state.hidden) != values
+    }
+    return replace(
+        state,
+        parts={part: it for part, it in state.parts.items() if part not in secret},
+        on_trial={part: it for part, it in state.on_trial.items() if part not in secret},
+        refused={part: it for part, it in state.refused.items() if part not in secret},
+    )
 
 
 def _with_part(state: SettingsState, part: str, values: Flat) -> SettingsState:

@@ -11,7 +11,7 @@ import msgspec
 
 from edgefleet_agent.cameras.reader import CameraError, Reader, opening
 from edgefleet_agent.serving import children, wire
-from edgefleet_ota.messages import MAX_TEXT, CheckResult
+from edgefleet_ota.messages import MAX_TEXT, CheckResult, Protection
 from edgefleet_ota.settings.values import Camera
 from edgefleet_targets.capabilities import Capabilities
 from edgefleet_targets.chat.spec import LLAMA_CPP
@@ -77,10 +77,16 @@ def check_disk(folder: Path) -> CheckResult:
 
 def check_server(state: str) -> CheckResult:
     advice = "Check the network, and that the server's MQTT port is open. Models serve meanwhile."
-    if state == UNANSWERED:
+    if "its key is sealed" in state:
+        advice = "See the check of sealing."
+    elif state == UNANSWERED:
         advice = "Check that the server runs, and look for it in `edgefleet device list --revoked`."
     ok, said = state.startswith("connected"), f"The device is {state.rstrip('.')}."
     return _result("server", ok, said if ok else f"{said} {advice}")
+
+
+def check_sealing(protection: Protection) -> CheckResult:
+    return _result("sealing", protection.ok, protection.detail)
 
 
 def check_camera(name: str, problem: str | None) -> CheckResult:

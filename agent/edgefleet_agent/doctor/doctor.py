@@ -18,9 +18,10 @@ import msgspec
 from edgefleet_agent.config import Config
 from edgefleet_agent.decisions.settings_trial import SettingsState
 from edgefleet_agent.doctor import checks
-from edgefleet_agent.settings import Settings, settings_record
+from edgefleet_agent.settings import Settings, settings_record, with_secrets
 from edgefleet_agent.state.identity import identity_record, is_enrolled
 from edgefleet_agent.state.record import Record
+from edgefleet_agent.state.sealing.vault import Vault
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.formats import FORMAT
 from edgefleet_ota.messages import CheckResult
@@ -129,17 +130,21 @@ class Doctor:
         self._camera_checks = tuple(checks.check_camera(*it) for it in self.cameras().items())
 
 
-def examine_stopped(config: Config) -> list[CheckResult]:
-    """Runs the checks where no agent is running. Root becomes the agent's user, for good."""
-    folder = config.folder
+def become_owner_of(folder: Path) -> None:
+    """Root becomes the agent's user, for good."""
     if os.geteuid() == 0 and folder.exists() and (owner := folder.stat()).st_uid != 0:
         os.setgroups([])
         with suppress(KeyError):
             os.initgroups(pwd.getpwuid(owner.st_uid).pw_name, owner.st_gid)
         os.setgid(owner.st_gid)
         os.setuid(owner.st_uid)
+
+
+def examine_stopped(config: Config, vault: Vault) -> list[CheckResult]:
+    """Runs the checks where no agent is running."""
+    folder = config.folder
     hardware = _check_and_save(folder, probe(config.stand_in)).checks
-    saved = settings_record(folder).load() or SettingsState()
+    saved = with_secrets(settings_record(folder).load() or SettingsState(), vault)
     in_force = Settings.of(config).under_what_fits(saved.values).cameras
     cameras = [checks.check_camera(n, checks.camera_problem(it)) for n, it in in_force.items()]
     return [_check_identity(folder), checks.check_disk(folder), *hardware, *cameras]

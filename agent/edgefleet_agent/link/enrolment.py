@@ -15,15 +15,20 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from edgefleet_agent.decisions.device_state import enrolled_again
-from edgefleet_agent.device import make_hello
+from edgefleet_agent.device import make_hello, with_protection
 from edgefleet_agent.state.identity import (
     Identity,
     Keystore,
+    as_stored,
     identity_record,
     is_enrolled,
     trust_record,
+    with_key,
 )
 from edgefleet_agent.state.journal import state_record
+from edgefleet_agent.state.sealing.models import SealedModels
+from edgefleet_agent.state.sealing.protection import describe
+from edgefleet_agent.state.sealing.vault import Vault
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota import enrolment
 from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, JoinToken, RenewRequest
@@ -43,6 +48,7 @@ def begin(
     name: str | None,
     labels: dict[str, str],
     capabilities: Capabilities,
+    vault: Vault | None = None,
 ) -> EnrolRequest:
     """Make the request to enrol. The key is saved first, so a repeat is the same device.
 
@@ -51,15 +57,18 @@ def begin(
     is_chosen, name = bool(name), name or host_name()
     _check(name, Name, f"The name {name!r} is not allowed. Use {NAME_RULE}.")
     _check(labels, Labels, LABELS_RULE)
-    record = identity_record(folder)
+    record, vault = identity_record(folder), vault or Vault(folder)
     earlier = record.load()
     if earlier and is_enrolled(folder):
         raise EdgefleetError(
             f"{folder} is already enrolled as {earlier.name}. Use another --state folder."
         )
-    identity = Identity(name=name, labels=labels, key=earlier.key if earlier else _new_key())
-    record.save(identity)
-    hello = make_hello(name, labels, capabilities)
+    key = with_key(earlier, vault).key if earlier else _new_key()
+    record.save(as_stored(identity := Identity(name=name, labels=labels, key=key), vault))
+    if not state_record(folder).exists:  # It has never run, and so has nothing else to seal.
+        vault.note_converted(vault.is_sealing)
+    sealed, hello = SealedModels(folder, vault), make_hello(name, labels, capabilities)
+    hello = with_protection(hello, describe(sealed), can_seal_models=sealed.is_able)
     return EnrolRequest(
         token.secret, _csr(identity), hello, token.root_version, rename_if_taken=not is_chosen
     )
@@ -87,8 +96,14 @@ def submit(token: JoinToken, request: EnrolRequest, proxy: str | None = None) ->
 
 
 def finish(
-    folder: Path, token: JoinToken, credentials: Credentials, *, share_inputs: bool = False
+    folder: Path,
+    token: JoinToken,
+    credentials: Credentials,
+    vault: Vault | None = None,
+    *,
+    share_inputs: bool = False,
 ) -> Identity:
+    vault = vault or Vault(folder)
     roots = [root.encode() for root in credentials.roots]
     if not roots or digest_of(roots[0]) != token.root_sha256:
         raise UntrustedError("The reply does not come from the fleet that made this token.")
@@ -96,7 +111,7 @@ def finish(
     identity = identity_record(folder).load()
     if identity is None or identity.device:
         raise InputError(f"{folder} is not waiting for a reply. Write a request from it first.")
-    _check_certificate(credentials.certificate, identity, trust)
+    _check_certificate(credentials.certificate, with_key(identity, vault), trust)
     identity = msgspec.structs.replace(
         identity,
         name=credentials.name or identity.name,
@@ -107,7 +122,8 @@ def finish(
     if (earlier := state_record(folder).load()) and earlier.serial != (0, 0):
         state_record(folder).save(enrolled_again(earlier))
     trust_record(folder).save(trust)
-    identity_record(folder).save(identity)  # Last, because it marks the device as enrolled.
+    # Last, because it marks the device as enrolled.
+    identity_record(folder).save(as_stored(identity, vault))
     return identity
 
 

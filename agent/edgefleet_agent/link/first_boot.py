@@ -3,15 +3,17 @@
 import logging
 import secrets
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from edgefleet_agent import systemd
 from edgefleet_agent.config import Config, read_secret
 from edgefleet_agent.decisions.device_state import State
 from edgefleet_agent.link import enrolment
+from edgefleet_agent.link.new_identity import vault_for_enrolment
 from edgefleet_agent.state.identity import identity_record, is_enrolled
 from edgefleet_agent.state.journal import state_record
-from edgefleet_common.durable import make_folder
+from edgefleet_common.durable import make_folder, overwrite_durably
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_common.lock import owning
 from edgefleet_ota.enrolment import parse_join_token
@@ -27,7 +29,10 @@ def enrol_if_needed(config: Config, stop: threading.Event) -> bool:
     It tries until it works, because a board may be switched on long before its network is.
     """
     folder = config.folder
-    if config.join_token_file is None or is_enrolled(folder):
+    if config.join_token_file is None:
+        return True
+    if is_enrolled(folder):
+        _erase_token(Path(config.join_token_file), folder)
         return True
     if (state_record(folder).load() or State()).models:  # Serving must not wait.
         return True
@@ -36,11 +41,14 @@ def enrol_if_needed(config: Config, stop: threading.Event) -> bool:
     make_folder(folder, 0o700)
     with owning(folder, "agent"):
         name = config.name or (begun.name if begun else _unique_name())
-        request = enrolment.begin(folder, token, name, config.labels, probe(config.stand_in))
-        failures = 0
+        found, failures = probe(config.stand_in), 0
         while not stop.is_set():
             try:
-                enrolment.finish(folder, token, enrolment.submit(token, request, config.proxy))
+                vault = vault_for_enrolment(config)
+                request = enrolment.begin(folder, token, name, config.labels, found, vault)
+                enrolment.finish(
+                    folder, token, enrolment.submit(token, request, config.proxy), vault
+                )
             except InputError:
                 raise
             except EdgefleetError as error:
@@ -48,8 +56,17 @@ def enrol_if_needed(config: Config, stop: threading.Event) -> bool:
                 _wait(stop, retry_delay(failures := failures + 1, 1, 300))
             else:
                 log.info("Enrolled as %s.", name)
+                _erase_token(Path(config.join_token_file), folder)
                 return True
     return False
+
+
+def _erase_token(path: Path, folder: Path) -> None:
+    """Or a thief could enrol with it. One outside the agent's own folder may serve others too."""
+    if path.resolve().parent == folder.resolve():
+        with suppress(OSError):
+            overwrite_durably(path, bytes(path.stat().st_size))
+            path.unlink()
 
 
 def _unique_name() -> str:

@@ -39,7 +39,9 @@ class Link:
 
     @property
     def state(self) -> str:
-        conversation = self._conversation
+        keystore, conversation = self._device.keystore, self._conversation
+        if keystore.is_whole and not keystore.identity.key:
+            return f"offline, because its key is sealed. {keystore.vault.reason}"
         return UNANSWERED if conversation and not conversation.is_heard else self._state
 
     def ask_again(self) -> None:
@@ -52,6 +54,9 @@ class Link:
         device, reconnects = self._device, self._reconnects
         for name in device.journal.state.models:  # Answering comes first.
             device.model(name).supervisor.has_run.wait(START_SECONDS)
+        while not device.keystore.identity.key:
+            if device.stopping.wait(0.1):
+                return
         self._device.hello()  # Probing takes seconds, which an open connection should not wait for.
         while not device.stopping.is_set():
             start, ending = time.monotonic(), self._try_routes()

@@ -73,17 +73,17 @@ class Outputs:
         self.deliveries: Mapping[str, Delivery] = {}  # Replaced, so readers need no lock.
         self._is_recorded = False
 
-    def follow(self, wanted: Mapping[str, Output]) -> None:
+    def follow(self, wanted: Mapping[str, Output], *, is_all: bool = True) -> None:
         """An output keeps its place while it keeps its name, so a mended address loses nothing."""
         self.store.flush()
         for name, delivery in self.deliveries.items():
             delivery.output, delivery.is_wanted = wanted.get(name, delivery.output), name in wanted
         if self._is_recorded and wanted.keys() == self.deliveries.keys():
             return
-        places = self.store.keep_outputs(wanted.keys())
+        places = self.store.keep_outputs(wanted.keys(), forget_others=is_all)
         self._is_recorded = places is not None
         self.deliveries = {name: it for name, it in self.deliveries.items() if name in wanted}
-        for name in places.keys() - self.deliveries.keys() if places else ():
+        for name in wanted.keys() - self.deliveries.keys() if places else ():
             assert places
             delivery = Delivery(name, wanted[name], places[name], self.store, self._events)
             wake = self.store.on_news.subscribe()

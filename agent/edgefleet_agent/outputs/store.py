@@ -12,12 +12,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from edgefleet_agent.state.sealing.vault import Vault
 from edgefleet_agent.threads import Wakeup
+from edgefleet_common.encryption import DecryptionError, is_encrypted
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ MAX_IN_MEMORY = 1000  # While the disk refuses them.
 SPARE_BYTES = 200 * 10**6  # With less room on the disk, no picture is kept: updates need it.
 _SCHEMA = """
     PRAGMA synchronous = EXTRA;
+    PRAGMA secure_delete = FAST;
     CREATE TABLE IF NOT EXISTS events (id INTEGER PRIMARY KEY AUTOINCREMENT, body BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS outputs (name TEXT PRIMARY KEY, sent INTEGER NOT NULL);
     CREATE TABLE IF NOT EXISTS cameras (name TEXT PRIMARY KEY, memory BLOB NOT NULL);
@@ -37,6 +41,7 @@ _SCHEMA = """
 # A picture's `total` is the bytes of its camera's pictures so far, without its own.
 _TOTAL = "SELECT total + length(jpeg) FROM pictures WHERE camera = ? ORDER BY total DESC LIMIT 1"
 _TRIM = "DELETE FROM pictures WHERE camera = ? AND total < ?"
+_PICTURE = "SELECT jpeg FROM pictures WHERE id = ?"
 _LAST_ID = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence"
 _PLACES = "SELECT name, sent FROM outputs"
 
@@ -52,10 +57,14 @@ class NewEvent(NamedTuple):
 
 class EventStore:
     def __init__(
-        self, folder: Path, capacity: int = MAX_EVENTS, device: Callable[[], str] | None = None
+        self,
+        folder: Path,
+        capacity: int = MAX_EVENTS,
+        device: Callable[[], str] | None = None,
+        vault: Vault | None = None,
     ) -> None:
         """`device` gives the name that its events carry, since ids are only the device's own."""
-        self._device = device
+        self._device, self._vault = device, vault or Vault(folder)
         self._path, self._capacity = folder / "events.db", capacity
         self._damaged = self._path.with_suffix(".damaged")
         self._waiting: deque[NewEvent] = deque(maxlen=MAX_IN_MEMORY)
@@ -107,17 +116,43 @@ class EventStore:
         return self._transact(read) if self.exists else []
 
     def picture(self, event: int) -> bytes | None:
-        return self._blob("SELECT jpeg FROM pictures WHERE id = ?", event)
+        """Raises LockedError for one that is sealed, until the TPM answers."""
+        if stored := self._blob(_PICTURE, event):
+            self._vault.wait()
+            with suppress(DecryptionError):
+                return self._vault.from_store(stored)
+        return None
+
+    def convert(self) -> None:
+        def rewrite(number: int, database: sqlite3.Connection) -> bool:
+            for (stored,) in database.execute(_PICTURE, (number,)).fetchall():
+                if is_encrypted(stored) != self._vault.is_sealing:
+                    with suppress(DecryptionError):
+                        jpeg = self._vault.to_store(self._vault.from_store(stored))
+                        database.execute(
+                            "UPDATE pictures SET jpeg = ? WHERE id = ?", (jpeg, number)
+                        )
+            return True
+
+        if not self.exists:
+            return
+        rows = self._transact(lambda it: it.execute("SELECT id FROM pictures").fetchall())
+        is_done = rows is not None and all(self._transact(partial(rewrite, it)) for (it,) in rows)
+        # Pictures that were deleted earlier may still lie between the rows.
+        if not is_done or self._transact(lambda it: it.execute("VACUUM")) is None:
+            raise OSError("The events' pictures cannot be rewritten for now.")
 
     def memory(self, camera: str) -> bytes | None:
         return self._blob("SELECT memory FROM cameras WHERE name = ?", camera)
 
-    def keep_outputs(self, names: Collection[str]) -> dict[str, int] | None:
+    def keep_outputs(
+        self, names: Collection[str], *, forget_others: bool = True
+    ) -> dict[str, int] | None:
         """The last id that each output has had. A new one gets no events from before it."""
 
         def edit(database: sqlite3.Connection) -> dict[str, int]:
             self._prepare(database)
-            for name in dict(database.execute(_PLACES)).keys() - names:
+            for name in dict(database.execute(_PLACES)).keys() - names if forget_others else ():
                 database.execute("DELETE FROM outputs WHERE name = ?", (name,))
             return dict(database.execute(_PLACES))
 
@@ -176,10 +211,10 @@ class EventStore:
             number = database.execute("INSERT INTO events (body) VALUES (?)", row).lastrowid
             camera = event.document.get("camera")
             (total,) = database.execute(_TOTAL, (camera,)).fetchone() or (0,)
-            if event.picture and shutil.disk_usage(self._path.parent).free > SPARE_BYTES:
-                picture = number, camera, total, event.picture
+            if event.picture and self._can_keep_pictures():
+                picture = number, camera, total, (jpeg := self._vault.to_store(event.picture))
                 database.execute("INSERT INTO pictures VALUES (?, ?, ?, ?)", picture)
-                total += len(event.picture)
+                total += len(jpeg)
             database.execute(_TRIM, (camera, total - event.picture_quota))
             if event.picture and event.picture_quota != (self._within or {}).get(str(camera)):
                 self._within = None  # It was on its way as the settings changed.
@@ -187,6 +222,10 @@ class EventStore:
             database.execute(f"DELETE FROM {table} WHERE id <= ({_LAST_ID}) - ?", (self._capacity,))
         database.executemany("REPLACE INTO cameras VALUES (?, ?)", self._memories.items())
         return int(database.execute(_LAST_ID).fetchone()[0])
+
+    def _can_keep_pictures(self) -> bool:
+        is_locked = self._vault.is_sealing and not self._vault.is_open
+        return not is_locked and shutil.disk_usage(self._path.parent).free > SPARE_BYTES
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
         """None if it failed. The file is set aside only if it is surely damaged."""

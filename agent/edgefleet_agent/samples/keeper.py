@@ -29,7 +29,7 @@ class Samples:
         events: Events,
     ) -> None:
         self._settings, self._keystore = settings, keystore
-        self.store = SampleStore(folder, partial(events.report, "samples_lost"))
+        self.store = SampleStore(folder, partial(events.report, "samples_lost"), keystore.vault)
         self.inspector, self.releases = Inspector(), Releases(slots)
         self.collector = Collector(
             self.store,

@@ -1,6 +1,7 @@
 """Keeps samples in SQLite. One counts as kept only once it is on the disk.
 
-Each method raises StoreError if the disk refuses, and has then changed nothing.
+Each method raises StoreError if the disk refuses or the key is missing, and has then changed
+nothing. A sample's data, description and fingerprint are sealed together, or all plain.
 """
 
 import shutil
@@ -17,6 +18,8 @@ from msgspec.structs import replace
 
 from edgefleet_agent.serving.call import NotServingError
 from edgefleet_agent.sharing import Limits
+from edgefleet_agent.state.sealing.vault import LockedError, Vault
+from edgefleet_common.encryption import DecryptionError, is_encrypted
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.messages import CaptureStatus
 from edgefleet_ota.samples import Answer, Sample
@@ -87,7 +90,10 @@ class Room(NamedTuple):
 
 
 class SampleStore:
-    def __init__(self, folder: Path, report_loss: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Path, report_loss: Callable[[str], None], vault: Vault | None = None
+    ) -> None:
+        self._vault = vault or Vault(folder)
         self._path, self._report_loss = folder / "samples.db", report_loss
         self._damaged = self._path.with_suffix(".damaged")
         self._lock = threading.RLock()
@@ -103,6 +109,7 @@ class SampleStore:
         """Keeps a sample. To make room for it, those that the server has go, labelled ones last."""
         sample, encoded = about.sample, msgspec.msgpack.encode(about)
         size, whose = len(data) + len(encoded), (sample.model, sample.rule)
+        self._vault.wait()
         # Twice, for SQLite's journal.
         if shutil.disk_usage(self._path.parent).free < room.spare + 2 * size:
             raise NoRoomError("The disk is nearly full, and updates need the rest.")
@@ -117,12 +124,14 @@ class SampleStore:
                     excess -= freed
             if excess > 0:
                 raise NoRoomError(f"The rule {sample.rule} has filled its limit of disk.")
+            seal = self._vault.to_store
             state = sample.truth is not None, sample.revision, _UNSENT, about.limits is not None
             number = database.execute(
                 "INSERT INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (sample.id, *whose, size, digest_of(data), gist, *state, fingerprint),
+                (sample.id, *whose, size, digest_of(data), gist, *state, seal(fingerprint)),
             ).lastrowid
-            database.execute("INSERT INTO contents VALUES (?, ?, ?)", (number, encoded, data))
+            contents = number, seal(encoded), seal(data)
+            database.execute("INSERT INTO contents VALUES (?, ?, ?)", contents)
             database.execute("DELETE FROM taken WHERE model = ? AND run != ?", (sample.model, run))
             database.execute(
                 "INSERT INTO taken VALUES (?, ?, ?, 1) "
@@ -139,27 +148,30 @@ class SampleStore:
                 return True
             revision = about.sample.revision + 1
             sample = replace(about.sample, truth=truth, labelled_by=by, revision=revision)
+            encoded = msgspec.msgpack.encode(replace(about, sample=sample))
             with self._writing() as database:
+                self._convert_one(database, name)
                 query = "UPDATE samples SET labelled = 1, revision = ? WHERE id = ?"
                 database.execute(query, (revision, name))
                 database.execute(
                     "UPDATE contents SET about = ? "
                     "WHERE number = (SELECT number FROM samples WHERE id = ?)",
-                    (msgspec.msgpack.encode(replace(about, sample=sample)), name),
+                    (self._vault.to_store(encoded), name),
                 )
             return True
 
     def about(self, model: str, name: str) -> About | None:
         query = "SELECT about FROM samples JOIN contents USING (number) WHERE model = ? AND id = ?"
         rows = self._rows(query, model, name)
-        return _about(rows[0][0]) if rows else None
+        return self._about(rows[0][0]) if rows else None
 
     def get(self, model: str, name: str) -> Kept | None:
         """None also for one that the disk has damaged, which is deleted."""
         query = """SELECT about, data, digest, sent FROM samples JOIN contents USING (number)
             WHERE model = ? AND id = ?"""
-        for encoded, data, digest, sent in self._rows(query, model, name):
-            if (about := _about(encoded)) and digest_of(data) == digest:
+        for encoded, stored, digest, sent in self._rows(query, model, name):
+            data = self._plain(stored) if is_encrypted(encoded) else stored
+            if (about := self._about(encoded)) and digest_of(data) == digest:
                 return Kept(about, data, sent != _UNSENT)
             self._report_loss(f"A sample of {model} was damaged on the disk, and is deleted.")
             self.delete(model, name)
@@ -169,7 +181,7 @@ class SampleStore:
         query = """SELECT number, about FROM samples JOIN contents USING (number)
             WHERE model = ? AND number > ? ORDER BY number LIMIT ?"""
         rows = self._rows(query, model, after, most)
-        return [(number, about) for number, it in rows if (about := _about(it))]
+        return [(number, about) for number, it in rows if (about := self._about(it))]
 
     def with_digest(self, model: str, digest: str) -> str | None:
         rows = self._rows("SELECT id FROM samples WHERE model = ? AND digest = ?", model, digest)
@@ -178,7 +190,11 @@ class SampleStore:
     def fingerprints(self, model: str, gist: str) -> list[bytes]:
         query = """SELECT fingerprint FROM samples WHERE model = ? AND gist = ?
             ORDER BY number DESC LIMIT ?"""
-        return [it for (it,) in self._rows(query, model, gist, COMPARED)]
+        return [
+            plain
+            for (it,) in self._rows(query, model, gist, COMPARED)
+            if (plain := self._plain(it))
+        ]
 
     def labelled(self, model: str) -> list[str]:
         """Their ids, newest first."""
@@ -239,6 +255,41 @@ class SampleStore:
                 path.unlink(missing_ok=True)
             self.changes += 1
 
+    def convert(self) -> None:
+        """One at a time, so that it needs little room and holds nobody up."""
+        for (name,) in self._rows("SELECT id FROM samples"):
+            with self._writing() as database:
+                self._convert_one(database, name)
+
+    def _convert_one(self, database: sqlite3.Connection, name: str) -> None:
+        query = """SELECT number, about, data, fingerprint FROM samples JOIN contents USING (number)
+            WHERE id = ?"""
+        for number, *stored in database.execute(query, (name,)).fetchall():
+            if (was_sealed := is_encrypted(stored[0])) != self._vault.is_sealing:
+                about, data, fingerprint = map(
+                    self._plain if was_sealed else self._vault.to_store, stored
+                )
+                query = "UPDATE contents SET about = ?, data = ? WHERE number = ?"
+                database.execute(query, (about, data, number))
+                query = "UPDATE samples SET fingerprint = ? WHERE number = ?"
+                database.execute(query, (fingerprint, number))
+
+    def _plain(self, stored: bytes) -> bytes:
+        """Empty if it is damaged."""
+        self._vault.wait()
+        try:
+            return self._vault.from_store(stored)
+        except DecryptionError:
+            return b""
+        except LockedError as error:
+            raise StoreError(str(error)) from error
+
+    def _about(self, stored: bytes) -> About | None:
+        try:
+            return msgspec.msgpack.decode(self._plain(stored), type=About)
+        except (msgspec.MsgspecError, UnicodeDecodeError):
+            return None
+
     def _rows(self, query: str, *values: object) -> list[Any]:
         if not self.exists:
             return []
@@ -264,6 +315,8 @@ class SampleStore:
                         database.execute("PRAGMA auto_vacuum = FULL")  # Or deleting frees no room.
                     database.executescript(_SCHEMA)
                     yield database
+            except LockedError as error:
+                raise StoreError(str(error)) from error
             except (sqlite3.OperationalError, OSError, MemoryError) as error:
                 raise StoreError(f"Samples cannot use the disk for now: {error}.") from error
             except sqlite3.IntegrityError:
@@ -273,10 +326,3 @@ class SampleStore:
                 self._path.replace(self._damaged)
                 self.changes += 1
                 raise StoreError("The store of samples was damaged.") from error
-
-
-def _about(encoded: bytes) -> About | None:
-    try:
-        return msgspec.msgpack.decode(encoded, type=About)
-    except (msgspec.MsgspecError, UnicodeDecodeError):
-        return None

@@ -15,14 +15,14 @@ import msgspec
 from packaging.tags import sys_tags
 from packaging.utils import canonicalize_name
 
-from edgefleet_agent.decisions.installed_agents import BASE
+from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents
 from edgefleet_agent.selfupdate.handover import Base
 from edgefleet_agent.shortage import is_shortage
 from edgefleet_agent.state.record import Record
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.update.fetcher import SPARE_DISK_BYTES
 from edgefleet_common.durable import flush_tree
-from edgefleet_ota.agent_release import ENTRY_POINT_GROUP, MAX_UNPACKED_BYTES
+from edgefleet_ota.agent_release import ENTRY_POINT_GROUP, MAX_UNPACKED_BYTES, UNSEAL
 from edgefleet_ota.errors import RejectedError, UnsupportedError
 from edgefleet_ota.formats import FORMAT, digest_of_file
 from edgefleet_ota.manifest import AGENT
@@ -63,6 +63,13 @@ class Environment:
         """The module that this release names for "run" or "rehearse"."""
         checksums = None if self._is_base else self._checksums.load()
         return (checksums.entry_points if checksums else _BASE_ENTRY_POINTS)[entry_point]
+
+    @property
+    def can_unseal(self) -> bool:
+        if self._is_base:
+            return self._base.can_unseal
+        checksums = self._checksums.load()
+        return checksums is None or UNSEAL in checksums.entry_points  # With none, it never starts.
 
     def is_whole(self) -> bool:
         if self._is_base:
@@ -117,6 +124,11 @@ class Environment:
     def _run(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
         command = [self.python, *arguments]
         return subprocess.run(command, capture_output=True, errors="replace", cwd="/")
+
+
+def all_can_unseal(state_folder: Path, agents: InstalledAgents, base: Base) -> bool:
+    """Whether a device could still read sealed data after any rollback of its agent."""
+    return all(Environment(state_folder, it, base).can_unseal for it in agents.held)
 
 
 def _entry_points(packages: Path) -> dict[str, str]:

@@ -31,6 +31,7 @@ class Base(msgspec.Struct, frozen=True):
     python: str
     sites: tuple[str, ...]  # Where its packages are.
     fingerprint: str
+    can_unseal: bool = False
 
     @classmethod
     def here(cls) -> "Base":
@@ -38,7 +39,7 @@ class Base(msgspec.Struct, frozen=True):
         own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
         sites = tuple(it for it in sys.path if it in (*own, *site.getsitepackages()))
         fingerprint = f"{version('edgefleet')} {sys.implementation.cache_tag} {ENTRY_POINTS}"
-        return cls(sys.executable, sites, fingerprint)
+        return cls(sys.executable, sites, fingerprint, can_unseal=True)
 
 
 class Alive(msgspec.Struct, frozen=True, tag="alive"):

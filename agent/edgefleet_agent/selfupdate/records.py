@@ -10,13 +10,19 @@ from edgefleet_agent.decisions.installed_agents import InstalledAgents
 from edgefleet_agent.state.identity import identity_record, trust_record
 from edgefleet_agent.state.journal import state_record
 from edgefleet_agent.state.record import Record
+from edgefleet_agent.state.sealing.vault import key_record
 from edgefleet_ota.errors import RejectedError
 from edgefleet_ota.messages import MAX_TEXT, Problem
 
 log = logging.getLogger(__name__)
 
 BACKUP = "before-trial"
-_RECORDS: tuple[Callable[[Path], Record[Any]], ...] = (state_record, identity_record, trust_record)
+_RECORDS: tuple[Callable[[Path], Record[Any]], ...] = (
+    state_record,
+    identity_record,
+    trust_record,
+    key_record,
+)
 
 
 def agents_record(folder: Path) -> Record[InstalledAgents]:

@@ -20,6 +20,7 @@ from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.state.sealing.tpm import NO_TPM
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
 from edgefleet_agent.update.prover import ACCELERATOR_SECONDS, WORKER_BYTES, Prover, UnfitError
@@ -36,6 +37,8 @@ class RehearsalPlan(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float
     processors: dict[str, str]  # Where each model runs now, and so must still.
     allow_code: bool = False
+    tpm: str = NO_TPM
+    seal_models: bool = False
 
 
 class RehearsalResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,6 +102,8 @@ class Rehearsal:
             seconds=seconds,
             processors=processors,
             allow_code=self._settings.allow_code,
+            tpm=self._settings.tpm,
+            seal_models=self._settings.seal_models,
         )
         self.delete_folder()
         try:

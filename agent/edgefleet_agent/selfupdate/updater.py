@@ -1,6 +1,7 @@
 """Carries out orders about the agent itself, up to the switch and from the end of the trial."""
 
 import errno
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -17,12 +18,13 @@ from edgefleet_agent.decisions.install import NEWER_ORDER, pause_after
 from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents, reverted
 from edgefleet_agent.decisions.retries import Progress, Retries
 from edgefleet_agent.selfupdate import records
-from edgefleet_agent.selfupdate.environment import Environment
-from edgefleet_agent.selfupdate.handover import LauncherLink, Leave, Switch
+from edgefleet_agent.selfupdate.environment import Environment, all_can_unseal
+from edgefleet_agent.selfupdate.handover import Base, LauncherLink, Leave, Switch
 from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_agent.selfupdate.rehearsal import Rehearsal
 from edgefleet_agent.state.events import Events
 from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.state.sealing.vault import Vault
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check, InterruptedWorkError, StopFlag
 from edgefleet_agent.update.downloader import Downloader
@@ -44,13 +46,16 @@ class AgentUpdater:
         launcher: LauncherLink | None,
         in_sync: threading.Event,
         stopping: StopFlag,
+        vault: Vault,
     ) -> None:
+        self._vault = vault
         self._folder, self._slots, self._journal = folder, Slots(folder), journal
         self._events, self._downloader, self._rehearsal = events, downloader, rehearsal
         self._launcher, self._in_sync, self._stopping = launcher, in_sync, stopping
         self._started, self._retries, self._progress = time.monotonic(), Retries(), Progress()
         self._is_proving = False
         self._cleaned_for: object = None
+        self._can_unseal: dict[InstalledAgents, bool] = {}
 
     @property
     def is_enabled(self) -> bool:
@@ -60,6 +65,11 @@ class AgentUpdater:
     def is_switching(self) -> bool:
         """Whether another agent may follow this one on the same sockets."""
         return bool(self._launcher and (self._launcher.exit_request or self._launcher.trial))
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether another agent is being tried, on a copy of the records or in this one's place."""
+        return self._is_proving or self.is_switching
 
     @property
     def _agents(self) -> InstalledAgents:
@@ -79,6 +89,18 @@ class AgentUpdater:
         proving = self._is_proving or bool(self._launcher and self._launcher.trial)
         status = agent_orders.agent_status(self._state, self._agents, proving=proving)
         return self._progress.added_to(status)
+
+    def all_can_unseal(self) -> bool:
+        if (agents := self._agents) not in self._can_unseal:
+            base = self._launcher.options.base if self._launcher else Base.here()
+            self._can_unseal = {agents: all_can_unseal(self._folder, agents, base)}
+        return self._can_unseal[agents]
+
+    def delete_copies(self) -> None:
+        """Deletes any copies of the records that a power cut has left."""
+        if not self.is_busy:
+            self._rehearsal.delete_folder()
+            shutil.rmtree(self._folder / records.BACKUP, ignore_errors=True)
 
     def report_rollbacks(self) -> None:
         """Record and report what the launcher has rolled back since an agent last ran."""
@@ -174,6 +196,8 @@ class AgentUpdater:
         self._record_bytes(order)
         self._is_proving, self._progress.delay = True, None
         self._change(lambda state: replace(state, tries=state.tries + 1))
+        if self._vault.has_key and not environment.can_unseal:  # None is made from here on.
+            raise UnsupportedError("This device is sealed to its TPM, which that agent cannot use.")
         if not (order.rollback and is_held):  # Going back must need no spare memory.
             self._rehearsal.run(environment, order.limits.load_seconds, check)
         switch = Switch(release, order, tuple(self._rehearsal.working_models()))

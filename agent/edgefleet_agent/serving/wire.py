@@ -51,6 +51,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     check_answers: bool
     measure: bool
     allow_code: bool = False
+    unsealed: str | None = None  # The folder in memory that has its models, until it has loaded.
 
 
 class Contract(msgspec.Struct, frozen=True):

@@ -44,12 +44,12 @@ from edgefleet_agent.serving.wire import (
     send,
 )
 from edgefleet_agent.shortage import shortage_behind
-from edgefleet_agent.state.slots import is_intact
+from edgefleet_agent.state.intact import is_intact
 from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.known_answers import KnownAnswerCheck
 from edgefleet_ota.manifest import manifest_path, parse_manifest
-from edgefleet_ota.release import Artifact
+from edgefleet_ota.release import CACHE_FOLDER, Artifact
 from edgefleet_targets.preprocess.frames import frame_from_buffer
 from edgefleet_targets.programs import CancelledError, Item, Program, Session, Stream
 from edgefleet_targets.speech.spec import Recording
@@ -135,9 +135,9 @@ class _LinkStream(Stream):
 
 class _Model:
     def __init__(self, link: socket.socket, load: Load) -> None:
-        self._link, self._artifact = link, _artifact(load.release, load.target)
-        release = self._artifact.release
-        cache = release / ".cache" if os.access(release, os.W_OK) else None
+        self._link, self._artifact = link, _artifact(load.release, load.target, load.unsealed)
+        folder = self._artifact.private_folder
+        cache = folder / CACHE_FOLDER if os.access(folder, os.W_OK) else None
         self._program, self._execution = self._artifact.open_program(
             on_cpu=load.on_cpu, threads=load.threads, cache=cache, allow_code=load.allow_code
         )
@@ -332,9 +332,10 @@ class _Model:
         return v2.with_first_sample(answer, pipeline, request, inputs, outputs), body
 
 
-def _artifact(release: str, target: str) -> Artifact:
+def _artifact(release: str, target: str, unsealed: str | None = None) -> Artifact:
     folder = Path(release)
-    return Artifact(folder, parse_manifest((folder / manifest_path(target)).read_bytes()))
+    manifest = parse_manifest((folder / manifest_path(target)).read_bytes())
+    return Artifact(folder, manifest, Path(unsealed) if unsealed else None)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ log.addHandler(logging.NullHandler())  # A command that keeps no log says for it
 # Every other event tells of trouble, and is logged as a warning.
 _ORDINARY = {
     *CAMERA_FAULTS.values(),  # Their ends.
-    *("certificate_renewed", "committed", "output_back", "restarting"),
+    *("certificate_renewed", "committed", "output_back", "restarting", "sealed", "tpm_back"),
     *("handing_over", "shadowing", "stopping_first", "switched", "switching", "snapshot_sent"),
 }
 

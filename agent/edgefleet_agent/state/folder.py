@@ -5,9 +5,10 @@ from pathlib import Path
 
 from edgefleet_common.private import close_to_others
 
-_RECORDS = ("state.*", "identity.*", "trust.*", "roster.*", "doctor.*", ".*.draft")
+SET_ASIDE = "unreadable"  # How the folders begin that hold what an earlier key sealed.
+_RECORDS = ("state.*", "identity.*", "trust.*", "roster.*", "doctor.*", "sealing.*", ".*.draft")
 _STORES = ("models", "telemetry.db*", "events.*", "samples.*")
-_OWN = (*_RECORDS, *_STORES, "control.sock", "rehearsal", "before-trial")
+_OWN = (*_RECORDS, *_STORES, "control.sock", "rehearsal", "before-trial", f"{SET_ASIDE}-*")
 
 
 def make_private(folder: Path) -> None:

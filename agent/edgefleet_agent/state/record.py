@@ -9,7 +9,8 @@ have, which no other program can take. If it is cut short, the other copy is sti
 
 import errno
 import logging
-from contextlib import suppress
+import os
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -36,12 +37,16 @@ class Record(Generic[T]):
         self._copies = (path, path.with_suffix(".copy"))
         self._kind = kind
 
+    @property
+    def exists(self) -> bool:
+        return any(path.exists() for path in self._copies)
+
     def load(self, *, repair: bool = False) -> T | None:
         """The document, or None. Only the holder of the folder's lock may `repair` the copies."""
         documents = [_read(path) for path in self._copies]
         intact = documents[0] or documents[1]
         if intact is None:
-            if any(path.exists() for path in self._copies):
+            if self.exists:
                 log.error("Both copies of %s are damaged.", self._copies[0])
             return None
         for path, document in zip(self._copies, documents, strict=True) if repair else ():
@@ -56,6 +61,17 @@ class Record(Generic[T]):
         self._put(self._copies[0], document)
         with suppress(OSError):  # It is already durable, and the next start repairs the copy.
             self._put(self._copies[1], document)
+
+    def save_and_erase(self, value: T) -> None:
+        """Saves both copies or raises, and writes zeros where the old ones were."""
+        document = msgspec.json.encode(value)
+        for path in self._copies:
+            with ExitStack() as stack:
+                old = stack.enter_context(path.open("r+b", buffering=0)) if path.exists() else None
+                self._put(path, document)
+                if old and not (about := os.fstat(old.fileno())).st_nlink:
+                    old.write(bytes(about.st_size))
+                    os.fdatasync(old.fileno())
 
     def _put(self, path: Path, document: bytes) -> None:
         try:

@@ -5,20 +5,27 @@ Slots share no files, so damage to one release cannot reach its fallback.
 
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from edgefleet_agent.shortage import is_shortage
+from edgefleet_agent.state.intact import is_intact
+from edgefleet_agent.state.sealing import files
+from edgefleet_agent.state.sealing.models import SealedModels
+from edgefleet_agent.state.sealing.vault import Vault
 from edgefleet_ota.agent_release import parse_any_manifest
-from edgefleet_ota.errors import TamperedError
+from edgefleet_ota.errors import RejectedError, TamperedError
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import File, manifest_path, parse_manifest
 from edgefleet_ota.messages import Installed
-from edgefleet_ota.release import Artifact, verify_file
+from edgefleet_ota.release import Artifact
 
 
 class Slots:
-    def __init__(self, state_folder: Path) -> None:
+    def __init__(self, state_folder: Path, sealed: SealedModels | None = None) -> None:
         self._root = state_folder / "models"
+        self.sealed = sealed or SealedModels(state_folder, Vault(state_folder))
+        self.conversion_faults: dict[str, str] = {}  # By model.
 
     def folder(self, name: str, installed: Installed) -> Path:
         return self._root / name / installed.manifest
@@ -58,7 +65,32 @@ class Slots:
             artifact = self.artifact(name, installed)
         except TamperedError:
             return False
-        return all(is_intact(artifact.release, file) for file in artifact.manifest.files)
+        return all(self.is_intact(artifact.release, file) for file in artifact.manifest.files)
+
+    def is_intact(self, folder: Path, file: File) -> bool:
+        """For a file of either form. A missing key raises, so that it is not taken for damage."""
+        if not files.is_sealed(path := folder / file.path):
+            return is_intact(folder, file)
+        if not self.sealed.vault.has_key:  # An enrolment gave it up.
+            return False
+        try:
+            return (
+                sum(map(len, files.plain_blocks(path, self.sealed.vault, file.sha256))) == file.size
+            )
+        except TamperedError:
+            return False
+
+    def convert(self, name: str, held: Collection[Installed]) -> bool:
+        """Seals a model's slots, or makes them plain again. False if the disk refused."""
+        try:
+            for installed in held:
+                with suppress(TamperedError, RejectedError):
+                    self.sealed.convert(self.artifact(name, installed))
+        except OSError as error:
+            self.conversion_faults = self.conversion_faults | {name: f"{name} waits. {error}"}
+            return False
+        self.conversion_faults = {k: it for k, it in self.conversion_faults.items() if k != name}
+        return True
 
     def delete_all_but(self, name: str, keep: Collection[Installed]) -> None:
         kept = {self.downloads(name), *(self.folder(name, installed) for installed in keep)}
@@ -70,14 +102,3 @@ class Slots:
 
     def drop_downloads(self, name: str) -> None:
         shutil.rmtree(self.downloads(name), ignore_errors=True)
-
-
-def is_intact(folder: Path, file: File) -> bool:
-    """Whether a file matches its hash. A shortage raises, so that it is not taken for damage."""
-    try:
-        verify_file(folder, file)
-    except (TamperedError, OSError) as error:
-        if is_shortage(error):
-            raise
-        return False
-    return True

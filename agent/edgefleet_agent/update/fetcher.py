@@ -6,15 +6,18 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from edgefleet_agent.state.identity import Keystore
-from edgefleet_agent.state.slots import Slots, is_intact
+from edgefleet_agent.state.sealing import files as sealing
+from edgefleet_agent.state.sealing.download import SealedDownload
+from edgefleet_agent.state.slots import Slots
 from edgefleet_common.durable import move_durably, replacing, write_durably
 from edgefleet_ota.delta.layout import SMALLEST_FOR_A_DELTA, Offer
 from edgefleet_ota.errors import (
@@ -25,7 +28,7 @@ from edgefleet_ota.errors import (
     UntrustedError,
 )
 from edgefleet_ota.formats import decode, digest_of, digest_of_file
-from edgefleet_ota.manifest import MAX_MANIFEST_BYTES, File, manifest_path
+from edgefleet_ota.manifest import AGENT, MAX_MANIFEST_BYTES, File, manifest_path
 from edgefleet_ota.messages import Installed
 from edgefleet_ota.transfer import names
 from edgefleet_ota.transfer.download import download
@@ -62,20 +65,36 @@ class Fetcher:
         if installed not in self.held:
             self._check_signature(installed)
         folder = self.slots.folder(self.name, installed)
-        missing = [file for file in self._manifest_files(installed) if not is_intact(folder, file)]
-        self._check_room(folder, missing)
+        listed = self._manifest_files(installed)
+        missing = [file for file in listed if not self.slots.is_intact(folder, file)]
+        keys = self._keys(installed, missing)
+        self._check_room(folder, missing, spare=sum(it.size for it in keys))
         by_hash: dict[str, list[File]] = {}
         for file in sorted(missing, key=lambda it: -it.size):
             by_hash.setdefault(file.sha256, []).append(file)
         # Side by side, because each of the many small files costs a round trip or two.
         with ThreadPoolExecutor(FILES_AT_ONCE, "fetch") as pool:
-            list(pool.map(partial(self._fetch_identical, folder, installed), by_hash.values()))
+            list(pool.map(partial(self._fetch_identical, installed, keys), by_hash.values()))
 
-    def _fetch_identical(self, folder: Path, installed: Installed, files: list[File]) -> None:
-        first, *others = (folder / file.path for file in files)
-        self._fetch_file(files[0], first, installed)
-        for path in others:
-            _copy(first, path)
+    def _keys(self, installed: Installed, missing: list[File]) -> dict[File, bytes]:
+        """The key for each file that must be sealed."""
+        if self.name == AGENT:
+            return {}
+        manifest, sealed = self.slots.artifact(self.name, installed).manifest, self.slots.sealed
+        private = manifest.private_files if sealed.is_wanted(manifest) else ()
+        return {it: sealed.key_for_new_files() for it in missing if it in private}
+
+    def _fetch_identical(
+        self, installed: Installed, keys: dict[File, bytes], files: list[File]
+    ) -> None:
+        folder, (first, *others) = self.slots.folder(self.name, installed), files
+        self._fetch_file(first, folder / first.path, installed, keys.get(first))
+        for file in others:
+            self._copy(folder / first.path, folder / file.path, file, keys.get(file))
+
+    def _copy(self, source: Path, path: Path, file: File, key: bytes | None) -> None:
+        blocks = sealing.plain_blocks(source, self.slots.sealed.vault, file.sha256)
+        sealing.write(path, blocks, key, file.sha256)
 
     def _check_signature(self, installed: Installed) -> None:
         source = self.source.objects
@@ -109,25 +128,33 @@ class Fetcher:
         )
         return self.slots.files(self.name, installed)
 
-    def _check_room(self, folder: Path, missing: list[File]) -> None:
+    def _check_room(self, folder: Path, missing: list[File], spare: int) -> None:
+        """A sealed file is written once more when it is whole, and needs `spare` room for that."""
         begun = sum(path.stat().st_size for path in self.slots.downloads(self.name).glob("*.part"))
-        needed = sum(file.size for file in missing) + SPARE_DISK_BYTES - begun
+        needed = sum(file.size for file in missing) + spare + SPARE_DISK_BYTES - begun
         if missing and needed > (free := shutil.disk_usage(folder).free):
             message = (
                 f"The update needs {needed / 1e6:.0f} MB of disk, and {free / 1e6:.0f} MB is free"
             )
             raise OSError(errno.ENOSPC, message)
 
-    def _fetch_file(self, file: File, path: Path, installed: Installed) -> None:
+    def _fetch_file(self, file: File, path: Path, installed: Installed, key: bytes | None) -> None:
         base = self._most_similar(file, installed)
         if base and base[1].sha256 == file.sha256:
-            _copy(base[0], path)
-        elif not self._fetch_delta(file, path, base):
+            self._copy(base[0], path, file, key)
+        elif not self._fetch_delta(file, path, base, key):
             try:
-                whole = self._download(file.sha256, file.size)
+                self._fetch_whole(file, path, key)
             except TamperedError as error:
                 raise TamperedError(f"{file.path} was refused. {error}") from error
-            move_durably(whole, path)
+
+    def _fetch_whole(self, file: File, path: Path, key: bytes | None) -> None:
+        if key is None:
+            move_durably(self._download(file.sha256, file.size), path)
+            return
+        whole = self._download_sealed(file.sha256, file.size, key)
+        sealing.write(path, whole.blocks(), key, file.sha256)
+        whole.path.unlink()
 
     def _most_similar(self, file: File, installed: Installed) -> tuple[Path, File] | None:
         """The best base for a delta: an intact file with the same bytes, path, or at least name."""
@@ -141,11 +168,14 @@ class Fetcher:
                     if any(likeness):
                         found.append((likeness, folder, own))
         found.sort(key=lambda candidate: candidate[0], reverse=True)
-        return next(((at / own.path, own) for _, at, own in found if is_intact(at, own)), None)
+        intact = ((at / own.path, own) for _, at, own in found if self.slots.is_intact(at, own))
+        return next(intact, None)
 
-    def _fetch_delta(self, file: File, path: Path, base: tuple[Path, File] | None) -> bool:
+    def _fetch_delta(
+        self, file: File, path: Path, base: tuple[Path, File] | None, key: bytes | None
+    ) -> bool:
         """Make the file from a delta. False if there is none that is smaller and works."""
-        begun_whole = (self.slots.downloads(self.name) / f"{file.sha256}.part").exists()
+        begun_whole = any(self.slots.downloads(self.name).glob(f"{file.sha256}*.part"))
         if file.size < SMALLEST_FOR_A_DELTA or begun_whole:
             return False
         try:
@@ -153,23 +183,35 @@ class Fetcher:
             offer = decode(read_all(self.source.objects, name, CHUNK_BYTES), Offer, "offer")
             if offer.size >= file.size:
                 return False
-            delta = self._download(offer.sha256, offer.size)
-            _apply_delta(delta, base[0] if base else None, file, path)
+            self._follow(offer, base[0] if base else None, file, path, sealed=key is not None)
         except NotFoundError:
             return False
         except (TamperedError, MalformedError) as error:
             log.warning("Fetching all of %s, because its delta failed: %s", file.path, error)
             return False
-        delta.unlink()
         return True
+
+    def _follow(
+        self, offer: Offer, old: Path | None, file: File, path: Path, *, sealed: bool
+    ) -> None:
+        if sealed or (old and sealing.is_sealed(old)):
+            key, form = self.slots.sealed.vault.key, "sealed" if sealed else "plain"
+            delta = self._download_sealed(offer.sha256, offer.size, key)
+            words = [file.size, file.sha256, form, delta.path.parent, *filter(None, [old])]
+            _apply_sealed_delta(chain([key], delta.blocks()), words, path)
+            delta.path.unlink()
+        else:
+            _apply_delta(plain := self._download(offer.sha256, offer.size), old, file, path)
+            plain.unlink()
 
     def _download(self, sha256: str, size: int) -> Path:
         return download(self.source.objects, sha256, size, self.slots.downloads(self.name))
 
-
-def _copy(source: Path, path: Path) -> None:
-    with source.open("rb") as file, replacing(path) as out:
-        shutil.copyfileobj(file, out)
+    def _download_sealed(self, sha256: str, size: int, key: bytes) -> SealedDownload:
+        folder = self.slots.downloads(self.name)
+        (folder / f"{sha256}.part").unlink(missing_ok=True)  # Begun before `seal_models` was set.
+        (sealed := SealedDownload(folder, sha256, key)).complete(self.source.objects, size)
+        return sealed
 
 
 def _apply_delta(delta: Path, old: Path | None, file: File, path: Path) -> None:
@@ -186,3 +228,19 @@ def _apply_delta(delta: Path, old: Path | None, file: File, path: Path) -> None:
             raise TamperedError(done.stderr.decode(errors="replace").strip()[-300:])
         if digest_of_file(Path(f"/dev/fd/{out.fileno()}")) != file.sha256:
             raise TamperedError("Its result differs from the signed hash.")
+
+
+def _apply_sealed_delta(given: Iterable[bytes], words: Sequence[object], path: Path) -> None:
+    command = [sys.executable, "-m", "edgefleet_agent.state.sealing.delta_main", *map(str, words)]
+    pipe = subprocess.PIPE
+    with (
+        _APPLYING,
+        replacing(path) as out,
+        subprocess.Popen(command, stdin=pipe, stdout=out, stderr=pipe, cwd="/") as process,
+    ):
+        assert process.stdin
+        with suppress(BrokenPipeError):
+            process.stdin.writelines(given)
+        errors = process.communicate()[1]
+        if process.returncode:
+            raise TamperedError(errors.decode(errors="replace").strip()[-300:])

@@ -48,6 +48,8 @@ class Installer:
         self._working = threading.Lock()
         self._bundle_waits = threading.Event()
         self._started, self._retries = time.monotonic(), Retries()
+        self._conversions = Retries()
+        self._converted: tuple[Installed, ...] = ()
         self.progress = Progress()
 
     def run_once(self) -> None:
@@ -55,12 +57,16 @@ class Installer:
         with self._working:
             self._check_shadow()
             self._delete_unused()
+            self._convert_if_due()
             if self._model.state.phase is Phase.FETCHING:
                 self._try_if_due(self._install)
             elif self._model.has_damaged_fallback:
                 self._try_if_due(self._repair_fallbacks)
             elif timing.is_due(self._model.state):
                 self._time_if_due()
+
+    def try_again_now(self) -> None:
+        self._retries.reset()
 
     def install_bundle(self, bundle: UpdateSource) -> None:
         """Install from a bundle, ahead of any download. A faulty bundle does not fail the order."""
@@ -259,6 +265,16 @@ class Installer:
                 lambda it: lifecycle.try_ended(it, begun.order.attempt, self.progress.take_bytes()),
                 even_if_unsaved=True,
             )
+
+    def _convert_if_due(self) -> None:
+        """Has what is installed follow `seal_models`. New files are fetched in the right form."""
+        kept, sealed = install.artifacts_to_keep(self._model.state), self._slots.sealed
+        is_able = sealed.is_able if sealed.seals_all else sealed.vault.is_open
+        if is_able and kept != self._converted and self._conversions.is_due(time.monotonic()):
+            if self._slots.convert(self._name, kept):
+                self._converted = kept
+            else:
+                self._conversions.add_failure(time.monotonic())
 
     def _delete_unused(self) -> None:
         # Until the disk has the latest record, a restart would need what the old one names.

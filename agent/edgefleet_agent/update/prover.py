@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import psutil
+from msgspec.structs import replace
 
 from edgefleet_agent.decisions.health import too_large, too_slow
 from edgefleet_agent.serving.dispatcher import Dispatcher, Dispatchers
@@ -14,7 +15,8 @@ from edgefleet_agent.serving.wire import Load
 from edgefleet_agent.serving.worker import CrashedError, HungError, ModelInstance, Worker
 from edgefleet_agent.settings import LiveSettings
 from edgefleet_agent.shortage import ShortageError
-from edgefleet_agent.state.slots import Slots, is_intact
+from edgefleet_agent.state.sealing.vault import LockedError
+from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
 from edgefleet_agent.update.accelerators import Accelerators
 from edgefleet_common.errors import ModelError, UnavailableError
@@ -102,9 +104,11 @@ class Prover:
         reason to stop serving a model that is itself intact.
         """
         artifact = self.slots.artifact(name, installed)
-        damaged = {
-            file for file in artifact.manifest.files if not is_intact(artifact.release, file)
-        }
+        sealed = self.slots.sealed.sealed_files(artifact)  # Decrypting them checks them.
+        plain = (file for file in artifact.manifest.files if file not in sealed)
+        if sealed:
+            self._await_key(f"{name}:{installed.version}")
+        damaged = {file for file in plain if not self.slots.is_intact(artifact.release, file)}
         if vital := damaged - artifact.manifest.proof_files:
             raise TamperedError(f"{vital.pop().path} of {name}:{installed.version} is damaged.")
         running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)
@@ -118,11 +122,19 @@ class Prover:
         _within(Limits(), room, running.worker)
         return running
 
+    def _await_key(self, release: str) -> None:
+        """Without the key a release does not load, so that one which is not sealed can serve."""
+        (vault := self.slots.sealed.vault).wait()
+        if not vault.is_open:
+            raise UnfitError(Problem(LockedError.code, f"{release} is sealed. {vault.reason}"))
+
     def _budget_left(self) -> int:
         return max(0, self.memory_budget - self.dispatchers.memory_bytes())
 
     def _check_room(self, artifact: Artifact) -> None:
         needed = WORKER_BYTES + artifact.manifest.memory_bytes
+        if self.slots.sealed.needs_memory(artifact):
+            needed += artifact.manifest.model_bytes
         if needed > (free := self.free_memory()):
             message = f"It needs {needed / 1e6:.0f} MB of memory, and {free / 1e6:.0f} MB is spare."
             raise UnfitError(Problem("too_much_memory", message))
@@ -150,7 +162,9 @@ class Prover:
             load = Load(folder, target.name, on_cpu, threads, check_answers, measure, allow_code)
             seconds = seconds or (limits.load_seconds if limits else self._reload_seconds(key))
             try:
-                worker = with_lanes(self._launch_twice(load, seconds, check))
+                with self.slots.sealed.opened(artifact) as unsealed:
+                    load = replace(load, unsealed=str(unsealed) if unsealed else None)
+                    worker = with_lanes(self._launch_twice(load, seconds, check))
             except UnfitError as error:
                 if error.code == HungError.code:  # The device may only have become slower.
                     self._load_seconds[key] = seconds

@@ -51,6 +51,9 @@ class ModelSupervisor:
                 self._model.unload_if_removed()
         self.has_run.set()
 
+    def try_again_now(self) -> None:
+        self._loads.reset()
+
     def roll_back(self, problem: Problem, *, to_earlier_version: bool = False) -> Installed:
         """Go back to the newest fallback that loads. If both fit in memory, no request waits."""
         with self._working:

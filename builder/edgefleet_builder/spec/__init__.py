@@ -100,6 +100,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     task: str
     labels: str | None = None
     reserve: bool = True  # Whether a release may hold the source, for devices to time.
+    sealed: bool = False  # Whether only devices that encrypt it with their TPM may have it.
     input: dict[str, Any] | None = None  # Checked later, with what the model says of itself.
     audio: dict[str, Any] | None = None  # Likewise.
     rows: dict[str, Any] | None = None  # Likewise.

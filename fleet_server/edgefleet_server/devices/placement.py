@@ -8,7 +8,7 @@ from functools import cached_property
 from sqlmodel import col, select
 
 from edgefleet_ota.assignment import Choice, Limits
-from edgefleet_ota.formats import CODE, PLUGIN_FEATURES, SOUND, TEXT, missing_features
+from edgefleet_ota.formats import CODE, PLUGIN_FEATURES, SEALED, SOUND, TEXT, missing_features
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.messages import MAX_TEXT
 from edgefleet_ota.telemetry import percentile
@@ -177,6 +177,8 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
             return f"needs Edgefleet's {extra}"
         if missing == CODE:
             return "has Python steps, which need allow_code = true in the device's own agent.toml"
+        if missing == SEALED and device.hello.protection:
+            return "must be sealed to a TPM, and the device cannot do that"
         if missing.startswith(PLUGIN_FEATURES):
             return f"needs the plugin with {missing}"
         by_hand = ", which must be installed by hand" * (artifact.name == AGENT)
@@ -189,8 +191,9 @@ def _why_unfit(device: Device, artifact: Artifact) -> str | None:
     if artifact.precision in ("int8", "mixed") and lacks_int8(profile, found):
         offered = found.runtimes[profile.runtime].processors[profile.processor]
         return f"needs int8, and this {profile.processor} has only {', '.join(offered)}"
+    decrypted = artifact.size * (SEALED in artifact.requires)  # A copy in memory, to load from.
     needed, memory = (
-        max(artifact.size, profile.needs.memory_bytes) + RUNTIME_BYTES,
+        max(artifact.size, profile.needs.memory_bytes) + decrypted + RUNTIME_BYTES,
         found.hardware.memory_bytes,
     )
     if 0 < memory < needed:

@@ -31,24 +31,26 @@ from urllib.parse import quote, urlsplit
 from urllib.request import Request, getproxies, proxy_bypass, urlopen
 
 USER, SERVICE = "edgefleet", "edgefleet-agent"
-# They own microphones, cameras and accelerators. CUDA on a Jetson needs the last two.
-GROUPS = ("audio", "video", "render")
+# They own the TPM, microphones, cameras and accelerators. CUDA on a Jetson needs the last two.
+GROUPS = ("tss", "audio", "video", "render")
 HOME = Path("/opt/edgefleet")
 PYTHON, AGENT, COPY = HOME / "bin/python", HOME / "bin" / SERVICE, HOME / "installer.py"
 COMMAND = Path("/usr/local/bin", SERVICE)  # A link, so that people need not know HOME.
 STARTED_WITH = HOME / "started-with"
 CONFIG = Path("/etc/edgefleet/agent.toml")
 STATE, CACHE = Path("/var/lib", SERVICE), Path("/var/cache", SERVICE)
-TOKEN_FILE = CONFIG.with_name("join-token")
+TOKEN_FILE = STATE / "join-token"  # There the agent can erase it, once it has enrolled.
+TPM = Path("/dev/tpmrm0")
 UNIT = Path(f"/etc/systemd/system/{SERVICE}.service")
 RULES = Path("/etc/udev/rules.d/60-edgefleet.rules")
 RULES_TEXT = """\
-# Lets Edgefleet's agent use accelerators. A rule with a higher number overrides these.
+# Lets Edgefleet's agent use accelerators and the TPM. A rule with a higher number overrides these.
 KERNEL=="ethosu[0-9]*", GROUP="video", MODE="0660"
 KERNEL=="kfd|rknpu|fastrpc-cdsp", GROUP="render", MODE="0660"
 SUBSYSTEM=="accel", GROUP="render", MODE="0660"
+KERNEL=="tpmrm[0-9]*", GROUP="tss", MODE="0660"
 """
-NODES = ("ethosu*", "kfd", "rknpu", "fastrpc-cdsp", "accel/*")
+NODES = ("ethosu*", "kfd", "rknpu", "fastrpc-cdsp", "accel/*", "tpmrm*")
 # The builds of ONNX Runtime that can use each kind of board, best first.
 GPU_BUILDS = {
     "jetpack-6": ("onnxruntime-gpu",),
@@ -192,6 +194,8 @@ def install(args: argparse.Namespace) -> int:
         _write(COPY, reply.read().decode())
     with suppress(OSError):  # Another installation may have the name, or /usr be read-only.
         COMMAND.symlink_to(AGENT)
+    if args.image or TPM.exists():
+        _add_tpm_tools()
     _add_user()
     _configure(server.url, args.token if args.image else None)
     _write(UNIT, _run(AGENT, "unit"))
@@ -217,7 +221,7 @@ def uninstall(purge: bool) -> int:
     if UNIT.exists():
         _try("systemctl", "disable", SERVICE)
         _try("systemctl", "stop", SERVICE)
-    for file in (UNIT, RULES, *((CONFIG, TOKEN_FILE) if purge else ())):
+    for file in (UNIT, RULES, *([CONFIG] if purge else [])):
         file.unlink(missing_ok=True)
     if COMMAND.is_symlink() and COMMAND.readlink() == AGENT:
         COMMAND.unlink()
@@ -292,6 +296,16 @@ def _add_pip(wheel: Path | None) -> None:
         raise InstallError("There is no pip. Add its wheel to the server, or install python3-venv.")
 
 
+def _add_tpm_tools() -> None:
+    if shutil.which("tpm2"):
+        return
+    _say("Installing tpm2-tools, with which the agent seals its key to a TPM.")
+    apt = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=60")
+    command = (*apt, "install", "--no-install-recommends", "tpm2-tools")
+    if not (_try(*command) or (_try(*apt, "update") and _try(*command))):
+        _say("That failed. The disk is not protected until you install tpm2-tools.")
+
+
 def _add_user() -> None:
     for group in GROUPS:
         _run("groupadd", "--system", "--force", group)
@@ -316,7 +330,8 @@ def _configure(url: str, first_boot_token: str | None) -> None:
         settings["proxy"] = proxy
     if first_boot_token:
         _write(TOKEN_FILE, f"{first_boot_token}\n", secret=True)
-        settings["join_token_file"] = TOKEN_FILE.name
+        shutil.chown(TOKEN_FILE, USER)
+        settings["join_token_file"] = str(TOKEN_FILE)
     own_keys = re.split(r"(?m)^\s*\[", text)[0]  # A label may be named state too.
     present = re.findall(r"""(?m)^[\s"']*(\w+)[\s"']*=""", own_keys)
     if missing := {key: it for key, it in settings.items() if key not in present}:
@@ -331,8 +346,11 @@ def _enrol(token: str, name: str | None) -> str:
         known = json.loads(_run(AGENT, "status", "--json", "--state", STATE, **user))
         if known.get("retired"):
             sys.exit("It was retired. Run the line with --uninstall --purge, and then again.")
-        _say(f"It is enrolled already, as {known['name']}.")
-        return str(known["id"])
+        if known.get("protection", {}).get("state") != "lost":
+            _say(f"It is enrolled already, as {known['name']}.")
+            return str(known["id"])
+        _say(f"Its TPM cannot unseal the key of {known['name']}. Revoke that device on the server.")
+        _run("systemctl", "stop", SERVICE)
     naming = [f"--name={name}"] if name else []
     made = json.loads(_run(AGENT, "enroll", token, *naming, "--json", "--state", STATE, **user))
     _say(f"Enrolled as {made['name']}.")

@@ -79,10 +79,17 @@ class CheckView(BaseModel):
     detail: str
 
 
+class ProtectionView(BaseModel):
+    state: str  # "sealed" or "unprotected".
+    ok: bool  # Nothing needs mending.
+    detail: str
+
+
 class DeviceDetail(DeviceView):
     agent_version: str
     capabilities: dict[str, Any]
     checks: list[CheckView]  # The doctor's latest, of runtimes, accelerators and cameras.
+    protection: ProtectionView  # Of its disk, against theft.
     certificate_expires: float
     bytes_per_second: int | None
     vitals: dict[str, Any] | None  # The latest.
@@ -121,6 +128,13 @@ def summary(device: Device, now: float) -> DeviceView:
     )
 
 
+def protection(device: Device) -> ProtectionView:
+    if found := device.hello.protection:
+        return ProtectionView(**msgspec.structs.asdict(found))
+    said = "Its disk is not protected: its agent seals nothing, even with a TPM."
+    return ProtectionView(state="unprotected", ok=True, detail=said)
+
+
 def detail(work: Work, device: Device) -> DeviceDetail:
     query = select(DeviceEvent).where(DeviceEvent.device == device.id)
     events = work.db.exec(query.order_by(col(DeviceEvent.id).desc()).limit(RECENT_EVENTS))
@@ -130,6 +144,7 @@ def detail(work: Work, device: Device) -> DeviceDetail:
         agent_version=device.hello.agent_version,
         capabilities=msgspec.to_builtins(device.hello.capabilities),
         checks=[CheckView(**msgspec.structs.asdict(it)) for it in device.hello.checks],
+        protection=protection(device),
         certificate_expires=device.certificate_expires,
         bytes_per_second=device.bytes_per_second,
         vitals=msgspec.structs.asdict(device.vitals) if device.vitals else None,

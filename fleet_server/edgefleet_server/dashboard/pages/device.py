@@ -70,6 +70,7 @@ def show_device(
             work,
             device=device,
             connection=device_search.connection_of(device, work.now),
+            protection=device_views.protection(device),
             device_versions=device_versions,
             statuses=device.status.models if device.status else {},
             releases=release_search.installable(work),

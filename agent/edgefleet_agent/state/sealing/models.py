@@ -1,0 +1,116 @@
+"""Decides which of a slot's files are sealed, converts them, and opens them for a worker."""
+
+import errno
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from os import utime
+from pathlib import Path
+
+from edgefleet_agent.shortage import ShortageError
+from edgefleet_agent.state.sealing import files
+from edgefleet_agent.state.sealing.memory_folder import (
+    SHARED_MEMORY,
+    MemoryFolders,
+    has_shared_memory,
+)
+from edgefleet_agent.state.sealing.vault import LockedError, Vault
+from edgefleet_ota.errors import TamperedError
+from edgefleet_ota.formats import SEALED
+from edgefleet_ota.manifest import File, Manifest
+from edgefleet_ota.release import CACHE_FOLDER, Artifact
+
+NO_SHARED_MEMORY = f"Sealed models need a tmpfs at {SHARED_MEMORY} that the agent can write to."
+
+
+class SealedModels:
+    def __init__(self, state_folder: Path, vault: Vault, *, seals_all: bool = False) -> None:
+        self.vault, self.seals_all = vault, seals_all
+        self.memory = MemoryFolders(state_folder)
+        self.conversions = 0
+
+    @property
+    def is_able(self) -> bool:
+        return self.vault.is_sealing and self.vault.is_open and has_shared_memory()
+
+    def is_wanted(self, manifest: Manifest) -> bool:
+        return self.seals_all or SEALED in manifest.requires
+
+    def key_for_new_files(self) -> bytes:
+        if not self.vault.is_wanted:
+            raise LockedError("The model must be sealed, and agent.toml has seal = false.")
+        if not self.vault.is_open:
+            raise LockedError(f"The model must be sealed. {self.vault.reason}")
+        if not has_shared_memory():
+            raise LockedError(NO_SHARED_MEMORY)
+        return self.vault.key
+
+    def sealed_files(self, artifact: Artifact) -> set[File]:
+        found = artifact.manifest.private_files
+        return {it for it in found if files.is_sealed(artifact.release / it.path)}
+
+    def needs_memory(self, artifact: Artifact) -> bool:
+        """Whether it is loaded from a copy in memory. So is one that may be sealed meanwhile."""
+        is_due = self.is_wanted(artifact.manifest) and self.vault.tpm.is_present
+        return (is_due and has_shared_memory()) or bool(self.sealed_files(artifact))
+
+    def convert(self, artifact: Artifact) -> None:
+        """Brings a slot into the form that is wanted. A damaged file is left to its repair."""
+        sealed = self.is_wanted(artifact.manifest)
+        engines = [(it, "") for it in (artifact.release / CACHE_FOLDER).rglob("*")]
+        own = [(artifact.release / it.path, it.sha256) for it in artifact.manifest.private_files]
+        try:
+            for path, sha256 in (*engines, *own):
+                with suppress(TamperedError):
+                    files.convert(path, self.vault, sealed=sealed, sha256=sha256)
+        finally:
+            self.conversions += 1
+
+    @contextmanager
+    def opened(self, artifact: Artifact) -> Iterator[Path | None]:
+        """Yields a folder in memory with its plain models and engines, or None if it needs none.
+
+        The engines that were compiled meanwhile are stored sealed, if the block succeeds.
+        """
+        if not self.needs_memory(artifact):
+            yield None
+            return
+        _check_room(sum(it.size for it in artifact.manifest.private_files))
+        with self.memory.borrow(artifact.release.name) as (folder, is_usual):
+            for file in artifact.manifest.private_files:
+                self._copy(artifact.release / file.path, folder / file.path, file.sha256)
+            stored, engines = artifact.release / CACHE_FOLDER, folder / CACHE_FOLDER
+            with suppress(TamperedError, OSError):  # It compiles again.
+                for path in _listing(stored):
+                    self._copy(stored / path, engines / path)
+            before = _listing(engines)
+            yield folder
+            with suppress(TamperedError, OSError):
+                if is_usual and (after := _listing(engines)) != before:
+                    self._store(engines, after, stored)
+
+    def _copy(self, source: Path, path: Path, sha256: str = "") -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as out:
+            out.writelines(files.plain_blocks(source, self.vault, sha256))
+        utime(path, (0, 0))  # OpenVINO goes by that too.
+
+    def _store(self, engines: Path, paths: Iterable[Path], stored: Path) -> None:
+        key = self.vault.key
+        shutil.rmtree(stored, ignore_errors=True)
+        for path in paths:
+            files.write(stored / path, files.plain_blocks(engines / path, self.vault), key)
+
+
+def _listing(folder: Path) -> dict[Path, int]:
+    """Its files, with the time of each one's last change."""
+    found = filter(Path.is_file, folder.rglob("*"))
+    return {it.relative_to(folder): it.stat().st_mtime_ns for it in found}
+
+
+def _check_room(needed: int) -> None:
+    if not has_shared_memory():
+        raise LockedError(NO_SHARED_MEMORY)
+    if needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
+        sizes = f"{needed / 1e6:.0f} MB in {SHARED_MEMORY}, and {free / 1e6:.0f} MB is free"
+        raise ShortageError(errno.ENOMEM, f"A sealed model needs {sizes}")
