@@ -29,6 +29,7 @@ from tests.compatibility.record import PASSWORD, SAMPLES
 from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.releases import MODEL
 from tests.support.site import Agent, Site
+from tests.support.swtpm import holding
 from tests.support.waiting import eventually
 
 RELEASES = sorted(path.stem for path in SAMPLES.glob("*.txt"))
@@ -65,6 +66,16 @@ def test_no_name_has_gone_and_nothing_more_is_required(release):
     before, now = set((SAMPLES / f"{release}.txt").read_text().splitlines()), offered()
     assert {it.rstrip("!") for it in before} - {it.rstrip("!") for it in now} == set()
     assert [it for it in now - before if it.endswith("!") and it.rsplit(" ", 1)[0] in before] == []
+
+
+@pytest.mark.slow
+def test_a_device_with_a_tpm_is_sealed_and_still_connects(kept, tpm):
+    with closing(Site(kept, ports={"port": 0})) as site:
+        agent = site.agent_on(kept / "device").start(tpm=tpm.address)
+        eventually(lambda: site.client.device("one")["protection"]["state"] == "sealed")
+        assert not holding(agent.folder, b"PRIVATE KEY")
+        assert agent.restart(tpm=tpm.address).serves() == "2"
+        eventually(lambda: agent.link.state.startswith("connected"))
 
 
 def test_a_server_opens_its_folder_and_updates_its_device(kept):

@@ -64,11 +64,10 @@ class Record(Generic[T]):
 
     def save_and_erase(self, value: T) -> None:
         """Saves both copies or raises, and writes zeros where the old ones were."""
-        document = msgspec.json.encode(value)
         for path in self._copies:
             with ExitStack() as stack:
                 old = stack.enter_context(path.open("r+b", buffering=0)) if path.exists() else None
-                self._put(path, document)
+                self._put(path, msgspec.json.encode(value))
                 if old and not (about := os.fstat(old.fileno())).st_nlink:
                     old.write(bytes(about.st_size))
                     os.fdatasync(old.fileno())
