@@ -40,7 +40,7 @@ from tests.support.site import Site
 from tests.support.swtpm import SoftwareTpm
 from tests.support.waiting import eventually
 
-STARTS, REQUESTS = 15, 300
+STARTS, REQUESTS = 11, 300
 
 
 def start_and_answers(folder, tpm):

@@ -41,7 +41,7 @@ def test_a_running_agent_is_examined_and_its_page_shows_the_result(
         found = by_name(call_json(AGENT, "doctor", *options, status=1)["checks"])
     runtimes = {f"runtime {it}" for it in ("litert", "onnxruntime", "openvino")}
     passed = {name for name, (ok, _) in found.items() if ok}
-    assert passed == {"enrolment", "server", "disk", "camera door", *runtimes}
+    assert passed == {"enrolment", "server", "disk", "sealing", "camera door", *runtimes}
     assert found["camera yard"][1].endswith("Plug it in, or correct its source.")
 
     shown = by_name(eventually(lambda: site.client.device("one")["checks"][4:]))
@@ -59,7 +59,9 @@ def test_with_no_agent_running_it_opens_the_cameras_itself(tmp_path):
         options = ("--config", tmp_path / "a.toml", "--state", tmp_path / "state")
         lines = call(AGENT, "doctor", *options, status=1).stdout.splitlines()
     assert [it.split()[1] for it in lines if it.startswith("FAILED")] == ["enrolment"]
-    assert lines[-1].split() == ["ok", "camera", "door", "It", "gives", "frames."]
+    assert lines[-2].split() == ["ok", "camera", "door", "It", "gives", "frames."]
+    assert lines[-1].split()[:2] == ["ok", "sealing"]
+    assert lines[-1].endswith("It has no TPM 2.0.")
 
 
 @pytest.mark.slow

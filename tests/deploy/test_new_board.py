@@ -100,7 +100,8 @@ def test_from_one_line_through_a_reboot_a_hang_and_updates_to_uninstalling(board
     assert "Enrolled as board." in said
     assert "A tiny model ran on cpu, with onnxruntime" in said
     assert "index" not in said
-    assert board.shell("id -Gn edgefleet").split() == ["edgefleet", "audio", "video", "render"]
+    groups = set(board.shell("id -Gn edgefleet").split())
+    assert groups == {"edgefleet", "tss", "audio", "video", "render"}
     roll_out("1")
 
     (code,) = board.root.glob("opt/edgefleet/lib/*/site-packages/edgefleet_agent/cli.py")

@@ -9,9 +9,7 @@ from edgefleet_ota.messages import MAX_TEXT, Protection
 OLDER_AGENT = (
     "It can go back to an agent that could not read sealed data. Install this one by hand."
 )
-_EXPOSED = (
-    "Its disk is not protected: a copy can pose as it, and gives away its samples and models."
-)
+_EXPOSED = "Its disk is not protected: a copy gives away its identity, secrets, samples and models."
 _MEANWHILE = "It serves the models that are not sealed, and cannot reach its server."
 
 
