@@ -49,7 +49,10 @@ class Replicas:
         self.database = stack.enter_context(closing(Database(locate(self.data, url))))
 
     def start(self, name, enrolment=0):
-        self._stack.callback((server := Daemon(self._command, self._folder / f"{name}.log")).kill)
+        env = {"EDGEFLEET_PASSPHRASE": "open sesame"}
+        self._stack.callback(
+            (server := Daemon(self._command, self._folder / f"{name}.log", env)).kill
+        )
         return server.start("--enroll-port", enrolment, seconds=120)
 
     def rows(self, query):

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Container, Iterator
@@ -50,7 +51,9 @@ class BucketBlobs(Blobs):
 
     def fetch(self, sha256: str) -> None:
         if not self._is_cached(sha256):
-            with suppress(FileNotFoundError), self._downloaded(sha256) as draft:
+            with suppress(FileNotFoundError), self.draft() as draft:
+                with self.bucket.reading(sha256) as file, draft.open("wb") as out:
+                    shutil.copyfileobj(file, out)
                 if digest_if_whole(self._vault.opening(draft, FOLDER)) == sha256:
                     super()._store(draft, sha256)
                 else:
@@ -73,16 +76,16 @@ class BucketBlobs(Blobs):
 
     @contextmanager
     def reading(self, sha256: str) -> Iterator[BinaryIO]:
-        if not self._vault.is_encrypted:
-            with self.bucket.reading(sha256) as file:
+        with self.bucket.reading(sha256) as file:
+            if not self._vault.is_encrypted:
                 yield file
-            return
-        with (
-            self._downloaded(sha256) as draft,  # Decrypting needs a file in which it can seek.
-            draft.open("rb") as stored,
-            self._vault.reading(stored, FOLDER, f"{self.bucket.address}/{sha256}") as file,
-        ):
-            yield file
+                return
+            with tempfile.TemporaryFile(dir=self._drafts) as stored:  # Decrypting must seek.
+                shutil.copyfileobj(file, stored)
+                stored.seek(0)
+                name = f"{self.bucket.address}/{sha256}"
+                with self._vault.reading(stored, FOLDER, name) as plain:
+                    yield plain
 
     def size(self, sha256: str) -> int | None:
         if (cached := super().size(sha256)) is not None:
@@ -112,14 +115,6 @@ class BucketBlobs(Blobs):
     def close(self) -> None:
         self._downloader.shutdown(cancel_futures=True)
         self.bucket.close()
-
-    @contextmanager
-    def _downloaded(self, sha256: str) -> Iterator[Path]:
-        """Yields a draft that holds an object as it is stored."""
-        with self.draft() as draft:
-            with self.bucket.reading(sha256) as file, draft.open("wb") as out:
-                shutil.copyfileobj(file, out)
-            yield draft
 
     def _is_cached(self, sha256: str) -> bool:
         with suppress(FileNotFoundError):

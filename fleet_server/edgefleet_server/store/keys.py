@@ -42,7 +42,7 @@ class Keys:
         return signer
 
     def save(self, keyid: str, pem: bytes) -> None:
-        self.write_file(self._path(keyid).name, pem)
+        self._write_file(self._path(keyid).name, pem)
 
     def read(self, keyid: str) -> bytes:
         return self._read_file(self._path(keyid).name)
@@ -65,9 +65,6 @@ class Keys:
                 keys[name] = self._read_file(name)
         return keys
 
-    def write_file(self, name: str, key: bytes) -> None:
-        write_durably(self.folder / name, self._vault.encrypt(key, f"keys/{name}"), private=True)
-
     def keep_only(self, keyids: Collection[str]) -> None:
         self._signers = {}
         for path in self.folder.glob("*.pem"):
@@ -78,10 +75,13 @@ class Keys:
         with self._vault.opening(self.folder / name, f"keys/{name}") as file:
             return file.read()
 
+    def _write_file(self, name: str, key: bytes) -> None:
+        write_durably(self.folder / name, self._vault.encrypt(key, f"keys/{name}"), private=True)
+
     def _read_or_make(self, name: str) -> bytes:
         with taking_turns(self.folder / ".lock"):
             if not (self.folder / name).exists():
-                self.write_file(name, Fernet.generate_key())
+                self._write_file(name, Fernet.generate_key())
             return self._read_file(name)
 
     def _path(self, keyid: str) -> Path:
