@@ -38,7 +38,7 @@ test-full: lint test-heavy
 	$(PYTEST) -m 'not heavy' $(ARGS)
 	$(PYTEST) --engines $(ARGS)
 
-BENCHMARKS ?= preprocess neon sound serving shadow device_timing builder fastest shrinking known_answers decoding poses tiling generation transcription deltas transfer soak gates counts_gate mistakes counting cameras capture dashboard samples scale busy_fleet settings sealing
+BENCHMARKS ?= preprocess neon sound serving shadow device_timing builder fastest shrinking known_answers decoding poses tiling generation transcription deltas transfer encryption soak gates counts_gate mistakes counting cameras capture dashboard samples scale busy_fleet settings sealing
 bench: $(READY)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 

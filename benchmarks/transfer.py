@@ -24,11 +24,13 @@ SIZE = 10_000_000  # About a compressed INT8 ResNet-18.
 
 
 @contextmanager
-def fleet_of_one(link=None):
+def fleet_of_one(link=None, env=None):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         detour = ["--device-broker", f"mqtts://127.0.0.1:{link.port}"] if link else []
-        server = Daemon([*OPERATOR, "server", "--data", folder / "data", *detour], folder / "log")
+        server = Daemon(
+            [*OPERATOR, "server", "--data", folder / "data", *detour], folder / "log", env
+        )
         stack.callback(server.kill)
         server.start("--broker", "mosquitto", "--port", 0, "--enroll-port", 0, "--mqtt-port", 0)
         if link:
@@ -44,10 +46,13 @@ def fleet_of_one(link=None):
         yield folder, server, client, agent
 
 
-def publish_weights(folder, client, size):
-    release = make_release(folder, "1")
+def publish_weights(folder, client, size, name=MODEL):
+    release, chance = (
+        make_release(folder, "1", name=name),
+        np.random.default_rng(list(name.encode())),
+    )
     with (release / "cpu/weights.bin").open("wb") as file:  # Random, so that nothing compresses.
-        file.writelines(np.random.default_rng(at).bytes(10**6) for at in range(size // 10**6))
+        file.writelines(chance.bytes(10**6) for _ in range(size // 10**6))
     manifest = read_release(release)["cpu"].manifest
     files = (*manifest.model_files, describe_file(release, "cpu/weights.bin"))
     manifest = msgspec.structs.replace(manifest, model_files=files)
@@ -56,12 +61,16 @@ def publish_weights(folder, client, size):
 
 
 def update(folder, client, agent, size):
-    """Seconds from the start of the rollout until the device has checked every file."""
     publish_weights(folder, client, size)
     agent.start("--heartbeat", "30s")
+    return roll_out(client)
+
+
+def roll_out(client, name=MODEL):
+    """Seconds from the start of the rollout until the device has checked every file."""
     eventually(lambda: client.device("one")["online"])
     start = time.monotonic()
-    rollout = client.start_rollout(f"{MODEL}:1", soak_seconds=0, min_samples=0)["id"]
+    rollout = client.start_rollout(f"{name}:1", soak_seconds=0, min_samples=0)["id"]
     eventually(lambda: {"proving", "updated"} & client.rollout(rollout)["counts"].keys(), 1800)
     seconds = time.monotonic() - start
     assert client.wait_for_rollout(rollout)["state"] == "completed"
