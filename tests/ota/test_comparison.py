@@ -248,3 +248,21 @@ def test_on_known_inputs_another_order_shows_where_three_classes_bear_it_out(sid
 
     pairs = [(said(n), said(n + 1)) for n in range(8)]
     assert bool(wrong_order(side("2").task, LABELS, pairs, typical=False)) == shows
+
+
+def test_a_few_samples_that_agree_do_not_excuse_other_colours_for_the_same_model(side):
+    old = side("1")
+    new = side("2", source="1", image=replace(old.pipeline.image, color="bgr"))
+    few = _record([0, 1, 2], LABELS, LABELS)
+    for try_settings in (None, lambda: None):
+        assert 'color = "rgb"' in _said(compare(old, new, (few, few), try_settings))
+
+
+@pytest.mark.parametrize(("task", "is_hidden"), [("classification", True), ("embedding", False)])
+def test_outputs_may_follow_another_input_size_unless_every_caller_sees_them(side, task, is_hidden):
+    old = side("1", task=task)
+    larger = {"inputs": _tensor("image", (-1, 3, 32, 32)), "outputs": _tensor(shape=(-1, 12))}
+    new = side("2", task=task, image=replace(old.pipeline.image, size=(32, 32)), **larger)
+    found = compare(old, new, (None, None))
+    assert "[?, 3, 32, 32]" in _said(found)
+    assert bool(found.faults) != is_hidden

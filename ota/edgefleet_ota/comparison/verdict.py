@@ -73,6 +73,8 @@ def compare(
         if try_settings
         else _changed_input_settings(old, new, mean)
     )
+    if not (settled or setting) and len(pairs) < FEWEST_SAMPLES:  # So few excuse nothing.
+        setting = _changed_input_settings(old, new, None)
     names = _wrong_names(old, new, pairs)
     # Labels cannot vouch for names if they are mere numbers, or miss the classes that changed.
     mends_labels = bool(names and settled and better_by_name)
