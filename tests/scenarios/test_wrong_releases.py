@@ -254,7 +254,7 @@ def test_the_old_release_answers_what_the_new_one_refuses_even_after_a_restart(s
     agent = _add(site)
     site.deploy("1")
     site.publish("2", input_name="input_0")
-    monkeypatch.setattr("edgefleet_server.rollouts.survey.refusal", lambda *_: None)
+    monkeypatch.setattr("edgefleet_server.rollouts.survey.refusal", lambda *_, **__: None)
     monkeypatch.setattr("edgefleet_agent.update.comparison.shadow_rules", lambda *_: None)
     site.roll_out("2")
     agent.restart(launch=ThreadWorker).await_version("2")
