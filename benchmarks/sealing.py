@@ -156,7 +156,9 @@ def large_model(folder, tpm, megabytes):
                 if form == "plain":
                     assert slots.is_whole(MODEL, new)
                 with slots.sealed.opened(slots.artifact(MODEL, new)) as copy:
-                    size = (copy / "cpu/model.onnx").stat().st_size if copy else 0
+                    if copy:
+                        copy.work.result()
+                        size = (copy.folder / "cpu/model.onnx").stat().st_size
             slots.sealed.memory.clear()
     print(f"  While a worker loads the sealed one, its copy in memory takes {size / 1e6:.0f} MB.")
 

@@ -51,7 +51,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     check_answers: bool
     measure: bool
     allow_code: bool = False
-    unsealed: str | None = None  # The folder in memory that has its models, until it has loaded.
+    unsealed: str | None = None  # The folder in memory for its models, which may still be filling.
 
 
 class Contract(msgspec.Struct, frozen=True):

@@ -45,6 +45,7 @@ from edgefleet_agent.serving.wire import (
 )
 from edgefleet_agent.shortage import shortage_behind
 from edgefleet_agent.state.intact import is_intact
+from edgefleet_agent.state.sealing.memory_folder import await_filled
 from edgefleet_common.errors import EdgefleetError, InputError, ModelError
 from edgefleet_ota.errors import WrongAnswersError
 from edgefleet_ota.known_answers import KnownAnswerCheck
@@ -137,6 +138,8 @@ class _Model:
     def __init__(self, link: socket.socket, load: Load) -> None:
         self._link, self._artifact = link, _artifact(load.release, load.target, load.unsealed)
         folder = self._artifact.private_folder
+        if load.unsealed:
+            await_filled(folder)
         cache = folder / CACHE_FOLDER if os.access(folder, os.W_OK) else None
         self._program, self._execution = self._artifact.open_program(
             on_cpu=load.on_cpu, threads=load.threads, cache=cache, allow_code=load.allow_code

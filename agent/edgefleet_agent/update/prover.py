@@ -106,12 +106,19 @@ class Prover:
         artifact = self.slots.artifact(name, installed)
         sealed = self.slots.sealed.sealed_files(artifact)  # Decrypting them checks them.
         plain = (file for file in artifact.manifest.files if file not in sealed)
-        if sealed:
-            self._await_key(f"{name}:{installed.version}")
+        if sealed and not self.slots.sealed.vault.is_expected:
+            raise self._locked(name, installed)
         damaged = {file for file in plain if not self.slots.is_intact(artifact.release, file)}
         if vital := damaged - artifact.manifest.proof_files:
             raise TamperedError(f"{vital.pop().path} of {name}:{installed.version} is damaged.")
-        running = self._start(artifact, installed, None, check, not damaged, accelerator_seconds)
+        try:
+            running = self._start(
+                artifact, installed, None, check, not damaged, accelerator_seconds
+            )
+        except LockedError as error:
+            if self.slots.sealed.vault.is_open:  # It has come since, or something else is missing.
+                raise
+            raise self._locked(name, installed) from error
         return running, not damaged
 
     def reload_beside(self, name: str, installed: Installed, check: Check) -> ModelInstance:
@@ -122,11 +129,10 @@ class Prover:
         _within(Limits(), room, running.worker)
         return running
 
-    def _await_key(self, release: str) -> None:
+    def _locked(self, name: str, installed: Installed) -> UnfitError:
         """Without the key a release does not load, so that one which is not sealed can serve."""
-        (vault := self.slots.sealed.vault).wait()
-        if not vault.is_open:
-            raise UnfitError(Problem(LockedError.code, f"{release} is sealed. {vault.reason}"))
+        message = f"{name}:{installed.version} is sealed. {self.slots.sealed.vault.reason}"
+        return UnfitError(Problem(LockedError.code, message))
 
     def _budget_left(self) -> int:
         return max(0, self.memory_budget - self.dispatchers.memory_bytes())
@@ -162,9 +168,7 @@ class Prover:
             load = Load(folder, target.name, on_cpu, threads, check_answers, measure, allow_code)
             seconds = seconds or (limits.load_seconds if limits else self._reload_seconds(key))
             try:
-                with self.slots.sealed.opened(artifact) as unsealed:
-                    load = replace(load, unsealed=str(unsealed) if unsealed else None)
-                    worker = with_lanes(self._launch_twice(load, seconds, check))
+                worker = with_lanes(self._launch_unsealed(artifact, load, seconds, check))
             except UnfitError as error:
                 if error.code == HungError.code:  # The device may only have become slower.
                     self._load_seconds[key] = seconds
@@ -225,6 +229,21 @@ class Prover:
         if (last := self._load_seconds.get(key)) is None:
             return FIRST_RELOAD_SECONDS
         return min(max(MIN_RELOAD_SECONDS, RELOAD_FACTOR * last), Limits().load_seconds)
+
+    def _launch_unsealed(
+        self, artifact: Artifact, load: Load, seconds: float, check: Check
+    ) -> Worker:
+        """The worker starts while the TPM answers and the model is decrypted."""
+        with self.slots.sealed.opened(artifact) as unsealing:
+            if unsealing is None:
+                return self._launch_twice(load, seconds, check)
+
+            def check_both() -> None:
+                check()
+                unsealing.check()
+
+            load = replace(load, unsealed=str(unsealing.folder))
+            return self._launch_twice(load, seconds, check_both)
 
     def _launch_twice(self, load: Load, seconds: float, check: Check) -> Worker:
         try:

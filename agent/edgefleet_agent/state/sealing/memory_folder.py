@@ -4,12 +4,13 @@ Runtimes take paths, look for weights beside a model, and write their engines in
 that a runtime has mapped stays in memory, without a name, until its worker ends.
 """
 
+import fcntl
 import os
 import shutil
 import stat
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -59,6 +60,22 @@ class MemoryFolders:
         """Also deletes what an agent that was killed has left."""
         for folder in SHARED_MEMORY.glob(f"{self.prefix}*"):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Callable[[], None]]:
+    """Holds up `await_filled`, in any process, until the function that it yields is called."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield lambda: fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
+def await_filled(folder: Path) -> None:
+    with filling(folder) as release:
+        release()
 
 
 def _is_private(folder: Path) -> bool:

@@ -2,16 +2,19 @@
 
 import errno
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from os import utime
 from pathlib import Path
+from typing import NamedTuple
 
 from edgefleet_agent.shortage import ShortageError
 from edgefleet_agent.state.sealing import files
 from edgefleet_agent.state.sealing.memory_folder import (
     SHARED_MEMORY,
     MemoryFolders,
+    filling,
     has_shared_memory,
 )
 from edgefleet_agent.state.sealing.vault import LockedError, Vault
@@ -21,6 +24,18 @@ from edgefleet_ota.manifest import File, Manifest
 from edgefleet_ota.release import CACHE_FOLDER, Artifact
 
 NO_SHARED_MEMORY = f"Sealed models need a tmpfs at {SHARED_MEMORY} that the agent can write to."
+
+
+class Unsealing(NamedTuple):
+    """A folder that is filled while its worker starts."""
+
+    folder: Path
+    work: "Future[dict[Path, int]]"
+
+    def check(self) -> None:
+        """Raises LockedError or TamperedError, once it is known that the folder stays unfilled."""
+        if self.work.done():
+            self.work.result()
 
 
 class SealedModels:
@@ -67,8 +82,8 @@ class SealedModels:
             self.conversions += 1
 
     @contextmanager
-    def opened(self, artifact: Artifact) -> Iterator[Path | None]:
-        """Yields a folder in memory with its plain models and engines, or None if it needs none.
+    def opened(self, artifact: Artifact) -> Iterator[Unsealing | None]:
+        """Begins to decrypt its models and engines into memory, or yields None if it need not.
 
         The engines that were compiled meanwhile are stored sealed, if the block succeeds.
         """
@@ -76,18 +91,33 @@ class SealedModels:
             yield None
             return
         _check_room(sum(it.size for it in artifact.manifest.private_files))
-        with self.memory.borrow(artifact.release.name) as (folder, is_usual):
-            for file in artifact.manifest.private_files:
-                self._copy(artifact.release / file.path, folder / file.path, file.sha256)
-            stored, engines = artifact.release / CACHE_FOLDER, folder / CACHE_FOLDER
-            with suppress(TamperedError, OSError):  # It compiles again.
-                for path in _listing(stored):
-                    self._copy(stored / path, engines / path)
-            before = _listing(engines)
-            yield folder
+        with (
+            self.memory.borrow(artifact.release.name) as (folder, is_usual),
+            filling(folder) as release,
+            ThreadPoolExecutor(1, "unseal") as pool,
+        ):
+            work = pool.submit(self._fill, artifact, folder, release)
+            yield Unsealing(folder, work)
+            before, engines = work.result(), folder / CACHE_FOLDER
             with suppress(TamperedError, OSError):
                 if is_usual and (after := _listing(engines)) != before:
-                    self._store(engines, after, stored)
+                    self._store(engines, after, artifact.release / CACHE_FOLDER)
+
+    def _fill(
+        self, artifact: Artifact, folder: Path, release: Callable[[], None]
+    ) -> dict[Path, int]:
+        """Returns the listing of the engines. If it fails, the worker never gets to the folder."""
+        if self.sealed_files(artifact):
+            self.vault.wait()
+        for file in artifact.manifest.private_files:
+            self._copy(artifact.release / file.path, folder / file.path, file.sha256)
+        stored, engines = artifact.release / CACHE_FOLDER, folder / CACHE_FOLDER
+        with suppress(TamperedError, OSError):  # It compiles again.
+            for path in _listing(stored):
+                self._copy(stored / path, engines / path)
+        listing = _listing(engines)
+        release()
+        return listing
 
     def _copy(self, source: Path, path: Path, sha256: str = "") -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -90,7 +90,6 @@ class Tpm:
         with _in_memory() as parent:
             self._make_room(check)
             self._run("createprimary", _PARENT, {"c": parent}, check)
-            self._make_room(check)
             yield parent
 
     def _make_room(self, check: Check) -> None:

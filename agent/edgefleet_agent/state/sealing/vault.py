@@ -71,6 +71,13 @@ class Vault:
         return time.monotonic() > self._patient_until
 
     @property
+    def is_expected(self) -> bool:
+        """Whether the key is at hand, or worth a short wait."""
+        return self.is_open or (
+            self.has_key and not self._has_tried.is_set() and not self.is_overdue
+        )
+
+    @property
     def reason(self) -> str:
         """Why the key is not at hand."""
         if self.fault:
