@@ -6,6 +6,7 @@ import pytest
 
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_server.maintenance import backup
+from tests.support.marks import slow
 from tests.support.releases import MODEL
 from tests.support.waiting import eventually
 from tests.support.workers import ThreadWorker
@@ -72,6 +73,31 @@ def test_a_mistake_is_refused_with_its_cause_and_nothing_is_recorded(site):
         site.client.unset_settings([TOP])
     assert site.client.settings_history() == []
     assert site.client.set_settings({"threads": 2}, dry_run=True)["holding"] == 1
+
+
+@pytest.mark.parametrize(
+    ("for_north", "for_all"),
+    [
+        slow({"cameras.door.source": "rtsp://admin:hunter2@b/"}, {}),
+        ({"secrets.door": "hunter2"}, {"cameras.door.source": "rtsp://admin:{secrets.door}@b/"}),
+    ],
+)
+def test_a_label_that_a_device_gave_itself_earns_no_password(site, for_north, for_all):
+    site.publish("1")
+    token = site.client.create_token(labels={"site": "north"})["token"]
+    site.enrol("ours", token=token).start(launch=ThreadWorker)
+    site.await_online("ours")
+    site.client.save_group("north", {"site": "north"})
+    _set(site, for_north | {TOP: 1} | ({} if for_all else DOOR), group="north")
+    if for_all:
+        _set(site, for_all | DOOR)
+
+    stranger = site.add("stranger", {"site": "north"}, launch=ThreadWorker)
+    eventually(lambda: _top(stranger) == 1)
+    assert "hunter2" not in str(stranger.device.settings.state.values)
+    assert "gave itself that label" in str(site.client.alerts())
+    site.client.change_device("stranger", labels={"site": "north"})
+    eventually(lambda: "hunter2" in str(stranger.device.settings.state.values))
 
 
 @pytest.mark.slow

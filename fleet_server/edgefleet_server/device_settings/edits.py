@@ -74,8 +74,14 @@ def deciding_labels(work: Work) -> set[str]:
 
 def resolve_with(work: Work, device: Device, known: Iterable[tuple[Scope, Layer]]) -> Resolved:
     facts, groups = facts_of(device), group_selectors(work)
-    covering = (it for scope, it in known if scope.covers(device.id, facts, groups))
-    return layers.resolve(covering, facts, device.hello.settings)
+    covering = {scope: it for scope, it in known if scope.covers(device.id, facts, groups)}
+    claimed = {
+        scope: f"{key}={value}"
+        for scope in covering
+        for key, value in scope.wanted(groups)
+        if key != "name" and key not in device.granted
+    }
+    return layers.resolve(covering.values(), facts, device.hello.settings, claimed)
 
 
 def resolve(work: Work, device: Device, admitted: int) -> Resolved:

@@ -1,7 +1,7 @@
 """Labels, and choosing devices by them.
 
 A device may label itself when it enrols, and never afterwards. Only the operator's labels count
-where a release is restricted.
+where a release is restricted, and for the passwords in settings.
 """
 
 import re

@@ -37,8 +37,10 @@ class Scope(msgspec.Struct, frozen=True, omit_defaults=True):
         """`facts` are the device's labels, with its name."""
         if self.device not in ("", device) or (self.group and self.group not in groups):
             return False
-        wanted = (*self.select, *groups.get(self.group, {}).items())
-        return all(facts.get(key) == value for key, value in wanted)
+        return all(facts.get(key) == value for key, value in self.wanted(groups))
+
+    def wanted(self, groups: Mapping[str, Mapping[str, str]]) -> tuple[tuple[str, str], ...]:
+        return (*self.select, *groups.get(self.group, {}).items())
 
     def in_words(self, device_name: str | None = None) -> str:
         if self.device:
@@ -133,8 +135,16 @@ def shown_as_typed(key: str, value: Value) -> Value:
     return value if path_of(key)[0] != "secrets" and re.fullmatch(pattern, str(value)) else hidden
 
 
-def resolve(layers: Iterable[Layer], facts: Mapping[str, str], local: LocalSettings) -> Resolved:
-    """One device's values from the layers that cover it, without the keys that it holds."""
+def resolve(
+    layers: Iterable[Layer],
+    facts: Mapping[str, str],
+    local: LocalSettings,
+    claimed: Mapping[Scope, str],
+) -> Resolved:
+    """One device's values from the layers that cover it, without the keys that it holds.
+
+    `claimed` has each scope that it is in only by a label that it gave itself, with that label.
+    """
     entries = (it for layer in layers for it in layer.items())
     won = dict(sorted(entries, key=lambda it: (it[1].edit.scope.rank, it[1].edit.change)))
     secrets = {path_of(key)[1]: str(it.value) for key, it in won.items() if _is_a_secret(key)}
@@ -144,6 +154,7 @@ def resolve(layers: Iterable[Layer], facts: Mapping[str, str], local: LocalSetti
     resolved = Resolved({}, (), {})
     for part, templates in sorted(by_part(typed).items()):
         try:
+            _check_passwords_are_its_due(templates, won, claimed)
             values = dict(templates)
             for key in (key for key, it in templates.items() if has_placeholder(it)):
                 values[key] = rules.checked(key, _fill(key, templates[key], facts, secrets))
@@ -165,6 +176,21 @@ def resolve(layers: Iterable[Layer], facts: Mapping[str, str], local: LocalSetti
 
 def _is_a_secret(key: str) -> bool:
     return path_of(key)[0] == "secrets"
+
+
+def _check_passwords_are_its_due(templates: Flat, won: Layer, claimed: Mapping[Scope, str]) -> None:
+    """Or whoever holds a join token could get any site's passwords, by naming that site."""
+    secrets = {path_of(key)[1]: it for key, it in won.items() if claimed and _is_a_secret(key)}
+    for key, template in templates.items() if claimed else ():
+        named = (name for kind, name in _PLACEHOLDER.findall(str(template)) if kind == "secrets")
+        sources = [secrets[name] for name in named if name in secrets]
+        sources += [won[key]] if shown_as_typed(key, template) != template else []
+        for entry in sources:
+            if label := claimed.get(entry.edit.scope):
+                raise InputError(
+                    f"{key} has a password for devices with {label}, and this one gave itself "
+                    f"that label. Confirm it with `edgefleet device set NAME --label {label}`."
+                )
 
 
 def _check_together(values: Flat, local: LocalSettings) -> None:
