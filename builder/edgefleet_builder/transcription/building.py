@@ -4,6 +4,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from edgefleet_builder.progress import Progress
 from edgefleet_builder.report import ArtifactReport, Reference, Report
 from edgefleet_builder.report.cards import SHOWN_CHARACTERS, Card, ShownAnswer
@@ -68,8 +70,10 @@ def _artifact(job: SpeechJob, chosen: Chosen, target: Target, stage: Path) -> Ar
     manifest = write_artifact(job, chosen, target, method, stage)
     job.progress.say("measuring speed and memory")
     timing = ProgramTimingRequest(
-        str(stage), target.name, [Artifact(stage, manifest).known_input()]
+        str(stage.absolute()), target.name, [Artifact(stage, manifest).known_input()]
     )
+    if timed := measure(timing):
+        timed = replace(timed, method=f"{timed.method}, for a sentence of 3 s")
     drop = round(chosen.errors.rate - job.errors.rate, 3)
     margin = 0 if chosen.recipe is FLOAT else chosen.errors.margin(job.errors)
     changed = Errors.of(texts_of(job.answers), texts_of(chosen.answers))
@@ -85,7 +89,7 @@ def _artifact(job: SpeechJob, chosen: Chosen, target: Target, stage: Path) -> Ar
         method=method,
         recipe=chosen.recipe.description,
         trials=chosen.trials,
-        performance=measure(timing),
+        performance=timed,
         notes=_notes(job, chosen, is_in_doubt=drop + margin > job.budget),
     )
 
@@ -99,10 +103,10 @@ def _notes(job: SpeechJob, chosen: Chosen, *, is_in_doubt: bool) -> tuple[str, .
     elif job.data:
         notes.append(f"With no transcripts, it was held to the source's own {words:,} words.")
     if is_in_doubt:
-        notes.append("Its interval passes the budget. More speech would settle it.")
+        notes.append("Its interval goes past the budget. More speech would settle it.")
     if chosen.trials and chosen.recipe.precision in ("fp16", "fp32"):
         notes.append("Weights of 8 bits do not keep the budget.")
-    return *notes, "Its times are for one sentence of 3 s."
+    return tuple(notes)
 
 
 def _sheet(job: SpeechJob, chosen: Chosen) -> list[Section]:

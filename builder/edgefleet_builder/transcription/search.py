@@ -67,7 +67,9 @@ def search(job: SpeechJob) -> Chosen:
         errors = Errors.of(job.right_texts, texts_of(answers))
         drop = round(errors.rate - job.errors.rate, 3)
         is_in_doubt = recipe.rounds_activations and drop + errors.margin(job.errors) > job.budget
-        problem = "Its interval passes the budget." if is_in_doubt and drop <= job.budget else None
+        problem = (
+            "It may miss the budget by chance." if is_in_doubt and drop <= job.budget else None
+        )
         trials.append(Trial(recipe.precision, recipe.description, drop, problem))
         if drop <= job.budget and not is_in_doubt:
             return Chosen(recipe, model, answers, heard, errors, tuple(trials))

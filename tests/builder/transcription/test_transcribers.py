@@ -7,6 +7,7 @@ import pytest
 
 import edgefleet
 from edgefleet.fleet_targets import choose_targets, describe_spec
+from edgefleet_builder.report.performance import measure
 from edgefleet_builder.spec import read_spec
 from edgefleet_builder.spec.draft import write_draft
 from edgefleet_builder.transcription import known
@@ -32,6 +33,14 @@ def build(tmp_path, monkeypatch):
         )
 
     return build
+
+
+@pytest.mark.slow
+def test_it_is_timed_also_in_a_folder_that_is_named_from_here(tmp_path, build, monkeypatch):
+    monkeypatch.setattr("edgefleet_builder.transcription.building.measure", measure)
+    monkeypatch.chdir(tmp_path)
+    (built,) = edgefleet.build("1.toml", ["x86-cpu"], "out").artifacts
+    assert built.performance.p50_ms > 0
 
 
 def test_init_writes_a_spec_that_builds_for_cpus(tmp_path, build):
