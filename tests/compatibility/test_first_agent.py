@@ -79,8 +79,7 @@ def test_it_is_left_out_of_chat_and_speech_with_a_reason(
         site.client.publish(tmp_path / f"{name}-1")
         rollout = site.roll_out("1", model=name)
         left, updated = site.member(rollout, "old"), site.member(rollout, "new")
-        print(left, updated)
-        assert (rollout["state"], left["state"]) == ("completed", "skipped")
+        assert (updated["state"], left["state"]) == ("updated", "skipped")
         assert "newer agent" in left["reason"]
     assert old.serves() == "1"
 
