@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 
 from edgefleet_builder.errors import RefusedError
 from edgefleet_builder.tool_environment import run_tool
-from edgefleet_targets.runtimes.llama_cpp.programs import find_program
+from edgefleet_targets.runtimes.llama_cpp.programs import SERVER, devices, find_program
 
 WINDOW = 256  # In tokens.
 SCORED = WINDOW // 2 - 1  # Those of each window's second half.
+# BLAS takes batches of 32 tokens or more, and computes them in float. That would hide the rounding
+# of activations, with which a device writes every token.
+BELOW_BLAS = 16
 MAGIC = b"_logits_"
 HEADER_BYTES = len(MAGIC) + 12
 TIMEOUT_SECONDS = 6 * 3600
@@ -53,9 +56,12 @@ class _Saved:
     They are read from its file, as it may exit before it has printed its own figures.
     """
 
-    def __init__(self, model: Path, text: str, window: int, windows: int, path: Path) -> None:
+    def __init__(
+        self, model: Path, text: str, window: int, windows: int, path: Path, batch: int = WINDOW
+    ) -> None:
         path.with_suffix(".txt").write_text(text, "utf-8")
         sizes = ["--ctx-size", window, "--batch-size", window, "--chunks", windows]
+        sizes += ["--ubatch-size", batch]
         files = ["--model", model, "--file", path.with_suffix(".txt"), "--save-all-logits", path]
         plain = ["--no-escape", "--no-warmup", "--device", "none", "--fit", "off"]
         run_program("llama-perplexity", [*files, *sizes, *plain, "--threads", cores()], path.parent)
@@ -90,10 +96,11 @@ class Scorer:
         self._text, self._folder = text, Path(tempfile.mkdtemp(dir=folder))
         self._source = _Saved(source, text, WINDOW, windows, self._folder / "source")
         self._perplexity = self._source.perplexity()
+        self._batch = BELOW_BLAS if "BLAS" in devices(find_program(SERVER)) else WINDOW
         self.windows = len(self._source.next_tokens)  # A short text has fewer than were asked for.
 
     def score(self, model: Path) -> Score:
-        own = _Saved(model, self._text, WINDOW, self.windows, self._folder / "model")
+        own = _Saved(model, self._text, WINDOW, self.windows, self._folder / "model", self._batch)
         changed, divergence, count = [], 0.0, own.next_tokens.size
         for theirs, ours in zip(self._source.windows(), own.windows(), strict=True):
             changed.append(100 * float((theirs.argmax(1) != ours.argmax(1)).mean()))

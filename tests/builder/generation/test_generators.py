@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors, tra
 
 import edgefleet
 from edgefleet.fleet_targets import choose_targets
-from edgefleet_builder.generation import prompts, search
+from edgefleet_builder.generation import prompts, scoring, search
 from edgefleet_builder.generation.quantising import Option
 from edgefleet_builder.generation.scoring import SCORED, Score, margin_of
 from edgefleet_builder.generation.search import types_within
@@ -215,6 +215,16 @@ def test_a_model_that_only_just_keeps_the_budget_gets_more_bits(tmp_path, monkey
     first, *_ = (it for it in found.trials if "evaluation" in it.recipe)
     assert (first.drop <= 5, "On other text" in first.problem) == (True, True)
     assert 0 < found.score.drop <= 3
+
+
+@pytest.mark.slow
+def test_a_model_is_scored_as_it_writes_also_by_a_build_with_blas(tmp_path, monkeypatch):
+    source, model = write_gguf(tmp_path / "model.gguf"), tmp_path / "small.gguf"
+    scoring.run_program("llama-quantize", [source, model, "Q8_0"], tmp_path)
+    scorer = scoring.Scorer(source, language.text(1), 4, tmp_path)
+    found = scorer.score(model).perplexity
+    monkeypatch.setattr(scorer, "_batch", 1)
+    assert found == pytest.approx(scorer.score(model).perplexity, rel=2e-5)
 
 
 def test_the_shares_of_a_text_have_no_line_in_common(tmp_path):

@@ -46,8 +46,11 @@ def version_of(server: str) -> str:
 
 
 def gpus(server: str) -> list[str]:
-    listed = re.findall(r"^\s+(\w+): .* MiB free\)", _ask(server, "--list-devices"), re.MULTILINE)
-    return [it for it in listed if it not in ("BLAS", "CPU")]
+    return [it for it in devices(server) if it not in ("BLAS", "CPU")]
+
+
+def devices(server: str) -> list[str]:
+    return re.findall(r"^\s+(\w+): .* MiB free\)", _ask(server, "--list-devices"), re.MULTILINE)
 
 
 def _ask(server: str, option: str) -> str:
