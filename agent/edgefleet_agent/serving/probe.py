@@ -24,6 +24,8 @@ def probe_models(dispatchers: Dispatchers, events: Events, stopping: StopFlag) -
 
 def _is_due(dispatcher: Dispatcher, running: ModelInstance) -> bool:
     now, usual = time.monotonic(), dispatcher.usual_seconds
+    if running.is_generator:  # Its usual time is for a few tokens, and a probe reads a prompt.
+        usual = max(usual, running.worker.loaded.usual_seconds)
     is_idle = now - dispatcher.used_at > max(IDLE_SECONDS, IDLE_FACTOR * usual)
     is_overdue = now - dispatcher.probed_at > max(BUSY_SECONDS, BUSY_FACTOR * usual)
     is_free = not dispatcher.is_busy(running)

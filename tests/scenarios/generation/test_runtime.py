@@ -2,14 +2,17 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from unittest.mock import Mock
 
 import openai
 import psutil
 import pytest
 
 from edgefleet_agent.serving.lanes import with_lanes
+from edgefleet_agent.serving.probe import _is_due
 from edgefleet_agent.serving.wire import Chat, Load, Probe
 from edgefleet_agent.serving.worker import Caller, CrashedError, ProcessWorker
 from edgefleet_targets.runtimes.llama_cpp.programs import FOLDER_VARIABLE, SERVER, find_program
@@ -90,3 +93,15 @@ def test_a_runtime_that_hangs_or_is_missing_after_a_restart_costs_no_release(own
     (programs / SERVER).symlink_to(find_program(SERVER))
     eventually(lambda: fleet.agent.http.get(f"{fleet.agent.url}/v2/health/ready").is_success, 90)
     assert fleet.ask().version == "2"
+
+
+def test_quick_tokens_do_not_make_a_slow_probe_frequent():
+    """A token takes 20 ms, and a known prompt 500."""
+    running = Mock(is_generator=True, **{"worker.loaded.usual_seconds": 0.5})
+
+    def is_due_after(seconds):
+        since = time.monotonic() - seconds
+        idle = Mock(usual_seconds=0.02, used_at=since, probed_at=since, is_busy=lambda _: False)
+        return _is_due(idle, running)
+
+    assert [is_due_after(it) for it in (11, 61, 101)] == [False, False, True]

@@ -20,6 +20,7 @@ from edgefleet_targets.runtimes.llama_cpp.programs import SERVER, find_program, 
 
 BATCH_TOKENS = 256  # Of a prompt, at a time. A cancellation and other callers wait for one batch.
 POLL_SECONDS = 0.1  # Also between reads of an answer, as each takes the processor from the model.
+LONGEST_POLL_SECONDS = 0.4  # In a long batch. After a second, the agent would take it for late.
 SILENT_SECONDS = 120  # Until then, it counts as advancing for as long as it uses the processor.
 
 
@@ -164,8 +165,9 @@ class Server:
 
     def _await_data(self, link: int, advance: Callable[[], None]) -> None:
         (waiting := select.poll()).register(link, select.POLLIN)
-        deadline, used = time.monotonic() + SILENT_SECONDS, -1.0
-        while not waiting.poll(1000 * POLL_SECONDS):
+        deadline, used, seconds = time.monotonic() + SILENT_SECONDS, -1.0, POLL_SECONDS
+        while not waiting.poll(1000 * seconds):
+            seconds = min(2 * seconds, LONGEST_POLL_SECONDS)
             if used < (used := self.process.cpu_seconds()) and time.monotonic() < deadline:
                 advance()
 
