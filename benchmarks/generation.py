@@ -14,9 +14,12 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 
 from benchmarks.peers import use_peers
@@ -121,13 +124,19 @@ def stream(client, text, tokens):
     return first, time.perf_counter() - start, event["usage"]
 
 
-def race(sides, what, rounds, prompts, tokens):
-    """`prompts` gives each caller's text for a round."""
-    firsts, rates = {it: [] for it in sides}, {it: [] for it in sides}
+def cpu_seconds(processes):
+    return np.array([sum(it.cpu_times()[:2]) for it in processes])
+
+
+def race(sides, processes, what, rounds, prompts, tokens):
+    """`prompts` gives each caller's text for a round. Each side's last process runs the model."""
+    firsts, rates, used = ({it: [] for it in sides} for _ in range(3))
     for number in range(rounds):
         for name, client in list(sides.items())[:: -1 if number % 2 else 1]:
+            before = cpu_seconds(processes[name])
             with ThreadPoolExecutor(4) as pool:
                 jobs = [pool.submit(stream, client, it, tokens) for it in prompts(number)]
+            used[name].append(cpu_seconds(processes[name]) - before)
             first, last, usage = zip(*(it.result() for it in jobs), strict=True)
             firsts[name].append(1000 * statistics.fmean(first))
             written = sum(it["completion_tokens"] for it in usage)
@@ -139,7 +148,12 @@ def race(sides, what, rounds, prompts, tokens):
     print(f"{what} ({usage[0]['prompt_tokens']} tokens): {later:+.0f} ms, {share:.1%}")
     for name in sides:
         first, rate = statistics.median(firsts[name]), statistics.median(rates[name])
-        print(f"  {name:13} first token {first:7.0f} ms, {rate:5.1f} tokens a second", flush=True)
+        *others, model = 1000 * np.mean(used[name], axis=0)
+        print(
+            f"  {name:13} first token {first:7.0f} ms, {rate:5.1f} tokens a second. A round took "
+            f"{model:.0f} ms of the core for the model, and {sum(others):.0f} beside it",
+            flush=True,
+        )
 
 
 def speed(folder):
@@ -158,7 +172,10 @@ def speed(folder):
             site.client.wait_for_rollout(rollout["id"], timeout_seconds=600)
             eventually(lambda: site.client.device("one") and socket.exists())
             time.sleep(15)  # The device times a new release.
-            for process in (*agent.family(), psutil.Process(bare.pid)):
+            (runtime,) = agent.workers()[0].children()
+            own = [*(it for it in agent.family() if it != runtime), runtime]
+            processes = {"agent": own, "llama-server": [psutil.Process(bare.pid)]}
+            for process in chain(*processes.values()):
                 for thread in process.threads():
                     os.sched_setaffinity(thread.id, core)
             transport = httpx.HTTPTransport(uds=str(socket))
@@ -166,12 +183,12 @@ def speed(folder):
                 "agent": httpx.Client(base_url=agent.url, timeout=600, trust_env=False),
                 "llama-server": httpx.Client(base_url="http://x", timeout=600, transport=transport),
             }
-            long = python_reference()[2][:8250]
-            race(sides, "One caller", 10, lambda n: [f"Tell me story {n}."], TOKENS)
-            race(sides, "Four callers", 6, lambda n: [f"Poem {n}{it}?" for it in "abcd"], TOKENS)
-            race(sides, "A long prompt", 2, lambda n: [f"{n} {long}"], 16)
-            race(sides, "Its prefix again", 10, lambda n: [f"1 {long} Question {n}?"], 32)
-            for name, family in (("agent", agent.family()), ("bare", [psutil.Process(bare.pid)])):
+            long, run = python_reference()[2][:8250], partial(race, sides, processes)
+            run("One caller", 6, lambda n: [f"Tell me story {n}."], TOKENS)
+            run("Four callers", 6, lambda n: [f"Poem {n}{it}?" for it in "abcd"], TOKENS)
+            run("A long prompt", 2, lambda n: [f"{n} {long}"], 16)
+            run("Its prefix again", 4, lambda n: [f"1 {long} Question {n}?"], 32)
+            for name, family in processes.items():
                 print(f"{name}: {sum(it.memory_info().rss for it in family) / 1e6:.0f} MB")
         finally:
             bare.kill()

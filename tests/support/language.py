@@ -145,7 +145,7 @@ def python_reference():
 def smol_release(folder):
     """SmolLM2 as `init` writes its spec, with an evaluation text and four callers.
 
-    The build takes ten minutes of one core, so EDGEFLEET_TEST_SMOL may name an earlier one.
+    The build takes many minutes, so EDGEFLEET_TEST_SMOL may name an earlier one.
     """
     from edgefleet_builder.spec.draft import write_draft
 

@@ -23,7 +23,8 @@ def test_smollm2_goes_from_its_name_to_an_offline_agent(tmp_path, require, monke
     release = language.smol_release(tmp_path)
     report = msgspec.json.decode((release / "report.json").read_bytes(), type=Report)
     (built,) = report.artifacts
-    assert (built.interval[1] <= 5, built.bytes <= 125e6) == (True, True)
+    assert built.interval[1] <= 5
+    assert built.bytes < 138e6  # Q6_K, the smallest stock recipe that keeps 95%.
     with closing(Site(tmp_path)) as site:
         agent = daemons(AgentProcess(site.enrol("one").folder))
         site.client.publish(release)
