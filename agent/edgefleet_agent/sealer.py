@@ -21,6 +21,7 @@ from edgefleet_agent.state.sealing.vault import PATIENCE_SECONDS, Vault
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import StopFlag
 from edgefleet_common.errors import EdgefleetError
+from edgefleet_ota.errors import TamperedError
 from edgefleet_ota.messages import Protection
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Sealer:
         self._retries = Retries(LONGEST_PAUSE_SECONDS)
         self._fault: str | None = None
         self._reported: str | None = None  # The state in which it was last said to be closed.
+        self._needed_at = -1  # The count of conversions at which a model last needed the key.
         self._releases: tuple[object, list[str]] = None, []
 
     def unlock(self) -> None:
@@ -67,6 +69,7 @@ class Sealer:
             return
         try:
             self.unlock()
+            self._forget_if_unused()
             self._report()
             self._begin()
             if vault.is_open and self._is_conversion_due():
@@ -105,6 +108,18 @@ class Sealer:
     def _is_wanted(self) -> bool:
         return self._vault.is_wanted and self._vault.tpm.is_present
 
+    def _forget_if_unused(self) -> None:
+        """After `seal = false`. A model that must stay sealed keeps the key, unless it is lost."""
+        vault, conversions = self._vault, self._slots.sealed.conversions
+        if not vault.is_plain or self._keystore.identity.sealed_key or self._updater.is_busy:
+            return
+        may_be_unused = not vault.is_wanted and conversions != self._needed_at
+        if vault.is_lost or (may_be_unused and not self._slots.has_sealed_models()):
+            vault.forget()
+            self._reported = None
+            self._on_open()
+        self._needed_at = conversions
+
     def _begin(self) -> None:
         """Makes the key, but only while every agent that may run next could use it."""
         vault, updater = self._vault, self._updater
@@ -132,7 +147,8 @@ class Sealer:
         for store in self._stores:
             store.convert()
         for path in self._folder.glob("*.damaged"):
-            files.convert(path, vault, sealed=vault.is_sealing)
+            with suppress(TamperedError):  # An earlier key sealed it.
+                files.convert(path, vault, sealed=vault.is_sealing)
         self._updater.delete_copies()
         vault.note_converted(vault.is_sealing)
         if vault.is_sealing:

@@ -257,3 +257,35 @@ def test_compiled_engines_are_sealed_and_used_again(site, tpm):
     assert all(map(is_encrypted, engines.values()))
     assert agent.restart(tpm=tpm.address).serves() == "1"
     assert engines == {it: it.read_bytes() for it in slot.glob(".cache/**/*.blob")}
+
+
+@pytest.mark.slow
+def test_a_device_that_was_made_plain_needs_its_tpm_no_more_and_seals_to_another(site, tpm):
+    agent = _sealed(site, tpm, seal_models=True)
+    site.deploy("1", ballast=300_000)
+    agent.restart(tpm=tpm.address, seal=False)
+    eventually(lambda: _protection(site)["detail"].endswith("has seal = false."))
+    assert holding(agent.folder, _weights(site))
+
+    found = agent.restart().device.sealer.protection()
+    assert (found.state, found.ok) == ("unprotected", True)
+    tpm.clear()
+    agent.restart(tpm=tpm.address)
+    eventually(lambda: _protection(site)["state"] == "sealed")
+    assert agent.serves() == "1"
+    assert not {"tpm_lost", "tpm_locked"} & {*site.events()}
+
+
+@pytest.mark.slow
+def test_a_model_that_must_stay_sealed_keeps_the_key_only_while_its_tpm_does(site, tpm):
+    agent = _sealed(site, tpm)
+    site.deploy("1", **PRIVATE)
+    agent.restart(tpm=tpm.address, seal=False)
+    eventually(lambda: "releases demand" in _protection(site)["detail"])
+    assert agent.restart(tpm=tpm.address, seal=False).serves() == "1"
+
+    assert "cannot reach" not in agent.restart().device.sealer.protection().detail
+    tpm.clear()
+    agent.restart(tpm=tpm.address).await_version("1")
+    eventually(lambda: _protection(site)["state"] == "sealed")
+    assert not holding(agent.folder, b"PRIVATE KEY", _weights(site))

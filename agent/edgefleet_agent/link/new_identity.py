@@ -29,7 +29,7 @@ def vault_for_enrolment(config: Config, *, give_up_sealed: bool = False) -> Vaul
     """
     folder, tpm = config.folder, tpm_of_this_machine()
     (vault := vault_of(folder, tpm, is_wanted=config.seal)).unlock()
-    if vault.has_key and not vault.is_open:
+    if vault.has_key and not (vault.is_open or vault.is_plain):
         if not (vault.is_lost or give_up_sealed):
             advice = "If the TPM is gone for good, enrol with --give-up-sealed."
             raise TpmError(f"{folder} holds sealed data. {vault.reason} {advice}")

@@ -17,7 +17,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from edgefleet_agent.shortage import is_shortage
-from edgefleet_common.durable import overwrite_durably, write_durably
+from edgefleet_common.durable import flush, overwrite_durably, write_durably
 from edgefleet_ota.formats import decode, digest_of
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,11 @@ class Record(Generic[T]):
                 if old and not (about := os.fstat(old.fileno())).st_nlink:
                     old.write(bytes(about.st_size))
                     os.fdatasync(old.fileno())
+
+    def delete(self) -> None:
+        for path in reversed(self._copies):  # So that the first is never the older.
+            path.unlink(missing_ok=True)
+            flush(path.parent)
 
     def _put(self, path: Path, document: bytes) -> None:
         try:

@@ -18,7 +18,7 @@ from edgefleet_ota.errors import RejectedError, TamperedError
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import File, manifest_path, parse_manifest
 from edgefleet_ota.messages import Installed
-from edgefleet_ota.release import Artifact
+from edgefleet_ota.release import CACHE_FOLDER, Artifact
 
 
 class Slots:
@@ -91,6 +91,11 @@ class Slots:
             return False
         self.conversion_faults = {k: it for k, it in self.conversion_faults.items() if k != name}
         return True
+
+    def has_sealed_models(self) -> bool:
+        """Engines do not count, since they can be compiled again."""
+        paths = (it.relative_to(self._root) for it in self._root.rglob("[!.]*") if it.is_file())
+        return any(files.is_sealed(self._root / it) for it in paths if CACHE_FOLDER not in it.parts)
 
     def delete_all_but(self, name: str, keep: Collection[Installed]) -> None:
         kept = {self.downloads(name), *(self.folder(name, installed) for installed in keep)}

@@ -60,7 +60,12 @@ class Vault:
     @property
     def is_sealing(self) -> bool:
         """Whether secrets and samples are to be written sealed."""
-        return self.has_key and self.is_wanted
+        return self.has_key and self.is_wanted and (self.is_open or not self.is_plain)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every secret and sample was made plain again. Only models can need the key."""
+        return self.stored is not None and self.stored.is_all_sealed is False
 
     @property
     def is_lost(self) -> bool:
@@ -123,6 +128,11 @@ class Vault:
         """Stores a new key, before anything is encrypted with it."""
         self._record.save(stored := StoredKey(sealed))
         self._key, self.stored, self.fault, self.has_key = key, stored, None, True
+
+    def forget(self) -> None:
+        """Lets go of the key, so that the device can do without its TPM, or seal to another."""
+        self._record.delete()
+        self.has_key, self.stored, self.fault, self._key = False, None, None, None
 
     def repair(self) -> None:
         """Only the holder of the folder's lock may call it."""
