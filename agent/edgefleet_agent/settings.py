@@ -134,6 +134,16 @@ class Settings:
                 log.warning("The server's %s is left out. %s", part, error)
         return self.under(kept)
 
+    def under_record(self, state: SettingsState) -> "Settings":
+        """A part that waits for the TPM is left out. The local file's would be another address."""
+        found = self.under_what_fits(state.values)
+        cameras, outputs = (state.withheld_from(it, self.hold) for it in ("cameras", "outputs"))
+        return replace_fields(
+            found,
+            cameras={name: it for name, it in found.cameras.items() if name not in cameras},
+            outputs={name: it for name, it in found.outputs.items() if name not in outputs},
+        )
+
     def described(self) -> LocalSettings:
         """What the server may know of the configuration."""
         given = settings_trial.without_secrets(self.given)
@@ -151,7 +161,7 @@ def with_secrets(saved: SettingsState, vault: Vault) -> SettingsState:
     try:
         return decode(vault.from_store(saved.sealed), SettingsState, "settings")
     except (DecryptionError, RejectedError):
-        return replace(saved, sealed=None, serial=(0, 0))  # So the server sends them again.
+        return replace(saved, sealed=None, withheld=(), serial=(0, 0))  # So they come again.
 
 
 class LiveSettings:
@@ -267,9 +277,7 @@ class LiveSettings:
 
     def _put_in_force(self, state: SettingsState | None = None) -> None:
         state, before = state or self.state, self.now
-        self.now = self.local.under_what_fits(
-            state.values
-        )  # First, so that no trial judges the old values.
+        self.now = self.local.under_record(state)  # First, so that no trial judges the old values.
         self.state = state
         if self.now.log_level != before.log_level:
             logging.getLogger("edgefleet_agent").setLevel(self.now.log_level.upper())

@@ -289,3 +289,22 @@ def test_a_model_that_must_stay_sealed_keeps_the_key_only_while_its_tpm_does(sit
     agent.restart(tpm=tpm.address).await_version("1")
     eventually(lambda: _protection(site)["state"] == "sealed")
     assert not holding(agent.folder, b"PRIVATE KEY", _weights(site))
+
+
+@pytest.mark.slow
+def test_settings_that_wait_for_the_tpm_do_not_give_way_to_those_that_they_replace(site, tpm):
+    own = {"outputs.till.webhook": "http://127.0.0.1:9/old", "cameras.door.model": MODEL}
+    local = {"given": own | {"cameras.door.source": "rtsp://127.0.0.1:9/old"}}
+    agent = _sealed(site, tpm, **local)
+    site.publish("1")
+    _set(site, {"outputs.till.webhook": HOOK})
+    eventually(lambda: agent.device.journal.state.camera_faults)
+    _set(site, {"cameras.door.source": "rtsp://user:hunter2@127.0.0.1:9/new"})
+
+    with tpm.stalled():
+        device = agent.restart(tpm=tpm.address, **local).device
+        assert (device.settings.now.outputs, device.settings.now.cameras) == ({}, {})
+        device.cameras.run_once()
+        assert device.journal.state.camera_faults  # Nobody is told that it is back.
+    eventually(lambda: device.cameras.feeds and device.outputs.deliveries)
+    assert not holding(agent.folder, b"hunter2")

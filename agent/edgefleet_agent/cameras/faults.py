@@ -6,7 +6,7 @@ stopped, as a mistyped model is, still gets its ending.
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -30,9 +30,10 @@ class CameraFaults:
         self._back_at: dict[str, float] = {}
         self._unsteady: set[str] = set()
 
-    def run_once(self, feeds: Mapping[str, CameraFeed]) -> None:
+    def run_once(self, feeds: Mapping[str, CameraFeed], withheld: Collection[str]) -> None:
+        """Nothing is known yet of the cameras whose settings are `withheld`."""
         for name, code in self._journal.state.camera_faults:
-            if name not in feeds:
+            if name not in feeds and name not in withheld:
                 self._end(name, code, f"Camera {name} is no longer in the configuration.")
         for feed in feeds.values():
             self._check_frames(feed, time.monotonic())

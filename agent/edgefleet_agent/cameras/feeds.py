@@ -57,11 +57,14 @@ class Cameras:
             if (feed := self.feeds.get(path[1])) is None or feed.setup.has_answered:
                 self._settings.end_trial(part, state)
                 continue
-            is_from_before = self._at_start.parts.get(part) == state.parts.get(part)
+            first = self._at_start  # Which lacks the parts that were sealed.
+            is_from_before = first.serial == state.serial or (
+                first.parts.get(part) == state.parts.get(part)
+            )
             patience = BOOT_SECONDS if is_from_before else TRIAL_SECONDS
             if feed.setup.failures >= FAILURES and time.monotonic() - feed.setup.since > patience:
                 self._settings.end_trial(part, state, f"The camera stopped working. {feed.problem}")
-        self._faults.run_once(self.feeds)
+        self._faults.run_once(self.feeds, state.withheld_from("cameras", self._settings.now.hold))
 
     def follow_settings(self) -> None:
         feeds, wanted = {}, self._settings.now.cameras

@@ -48,10 +48,16 @@ class SettingsState(msgspec.Struct, frozen=True, kw_only=True):
     hidden: tuple[str, ...] = ()  # Keys of which no part is shown, as the server has asked.
     # On a sealed device's disk: the whole record, encrypted. The rest then has no secret part.
     sealed: bytes | None = None
+    withheld: tuple[str, ...] = ()  # The parts in force that only `sealed` has.
 
     @property
     def values(self) -> Flat:
         return {key: value for part in self.parts.values() for key, value in part.items()}
+
+    def withheld_from(self, table: str, hold: tuple[str, ...]) -> set[str]:
+        """The names of the cameras, or of the outputs, whose settings wait for the TPM."""
+        paths = (path_of(part) for part in self.withheld if not is_under(part, hold))
+        return {path[1] for path in paths if path[0] == table}
 
 
 def in_force(
@@ -141,28 +147,33 @@ def without_secrets(values: Flat, hidden: tuple[str, ...] = ()) -> Flat:
     """Values as the server may see them, few enough for one packet."""
     told: Flat = {}
     for key, value in sorted(values.items(), key=lambda it: len(path_of(it[0])))[:MAX_TOLD]:
-        is_option = (path := path_of(key))[::2] == ("cameras", "options")
-        is_hidden = key in hidden or (is_option and not is_safe_option(path[3], value))
-        safe = HIDDEN if is_hidden else shown(key, value)
+        safe = _masked(key, value, hidden)
         told[key] = safe[:MAX_TOLD_TEXT] if isinstance(safe, str) else safe
     return told
 
 
 def public_parts(state: SettingsState) -> SettingsState:
-    """The record without each part that has a password, or could go back to one."""
-    refused = {part: it.values for part, it in state.refused.items()}
-    secret = {
-        part
-        for table in (state.parts, state.on_trial, refused)
-        for part, values in table.items()
-        if without_secrets(values, state.hidden) != values
-    }
+    """The record without each part that has a password."""
+
+    def is_public(values: Flat) -> bool:
+        return all(_masked(key, it, state.hidden) == it for key, it in values.items())
+
+    parts = {part: it for part, it in state.parts.items() if is_public(it)}
+    withheld = tuple(sorted(state.parts.keys() - parts.keys()))
+    trials = {part: it for part, it in state.on_trial.items() if is_public(it)}
     return replace(
         state,
-        parts={part: it for part, it in state.parts.items() if part not in secret},
-        on_trial={part: it for part, it in state.on_trial.items() if part not in secret},
-        refused={part: it for part, it in state.refused.items() if part not in secret},
+        parts=parts,
+        on_trial={part: it for part, it in trials.items() if part not in withheld},
+        refused={part: it for part, it in state.refused.items() if is_public(it.values)},
+        withheld=withheld,
     )
+
+
+def _masked(key: str, value: Value, hidden: tuple[str, ...]) -> Value:
+    is_option = (path := path_of(key))[::2] == ("cameras", "options")
+    is_hidden = key in hidden or (is_option and not is_safe_option(path[3], value))
+    return HIDDEN if is_hidden else shown(key, value)
 
 
 def _with_part(state: SettingsState, part: str, values: Flat) -> SettingsState:

@@ -145,7 +145,7 @@ def examine_stopped(config: Config, vault: Vault) -> list[CheckResult]:
     folder = config.folder
     hardware = _check_and_save(folder, probe(config.stand_in)).checks
     saved = with_secrets(settings_record(folder).load() or SettingsState(), vault)
-    in_force = Settings.of(config).under_what_fits(saved.values).cameras
+    in_force = Settings.of(config).under_record(saved).cameras
     cameras = [checks.check_camera(n, checks.camera_problem(it)) for n, it in in_force.items()]
     return [_check_identity(folder), checks.check_disk(folder), *hardware, *cameras]
 
