@@ -93,8 +93,8 @@ class Commands:
 
     def _write_report(self, file: BinaryIO, *, encrypted: bool) -> Document:
         """Writes the status, telemetry and samples. They all stay until a receipt comes back."""
-        device, identity = self.device, self.device.keystore.identity
-        device.keystore.require()
+        (device := self.device).keystore.require()
+        identity = device.keystore.identity
         device.monitor.spool_metrics()
         device.samples.collector.follow_settings()
         batch = device.spool.oldest(MAX_REPORT_BYTES // 2)

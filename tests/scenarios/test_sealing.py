@@ -1,10 +1,12 @@
 """A device's disk is stolen, or its TPM is late, absent or cleared."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
 
+from edgefleet_agent.commands import Commands
 from edgefleet_agent.state.identity import identity_record
 from edgefleet_agent.state.sealing.memory_folder import SHARED_MEMORY
 from edgefleet_common.encryption import is_encrypted
@@ -308,3 +310,15 @@ def test_settings_that_wait_for_the_tpm_do_not_give_way_to_those_that_they_repla
         assert device.journal.state.camera_faults  # Nobody is told that it is back.
     eventually(lambda: device.cameras.feeds and device.outputs.deliveries)
     assert not holding(agent.folder, b"hunter2")
+
+
+@pytest.mark.slow
+def test_a_report_that_is_asked_for_at_the_start_waits_for_the_tpm(site, tpm, tmp_path):
+    agent = _sealed(site, tpm)
+    with ThreadPoolExecutor() as pool, (tmp_path / "report").open("wb") as file:
+        with tpm.stalled():
+            commands = Commands(agent.restart(tpm=tpm.address).device, agent.link)
+            writing = pool.submit(commands.run, "report", "", file)
+            assert not wait([writing], 0.3).done
+        writing.result()
+    assert site.client.import_report((tmp_path / "report").read_bytes())["name"] == "one"
