@@ -8,6 +8,7 @@ import pytest
 
 from edgefleet_agent.commands import Commands
 from edgefleet_agent.state.identity import identity_record
+from edgefleet_agent.state.sealing import memory_folder
 from edgefleet_agent.state.sealing.memory_folder import SHARED_MEMORY
 from edgefleet_common.encryption import is_encrypted
 from edgefleet_ota.formats import SEALED
@@ -322,3 +323,21 @@ def test_a_report_that_is_asked_for_at_the_start_waits_for_the_tpm(site, tpm, tm
             assert not wait([writing], 0.3).done
         writing.result()
     assert site.client.import_report((tmp_path / "report").read_bytes())["name"] == "one"
+
+
+@pytest.mark.slow
+def test_too_little_shared_memory_stops_no_model_that_is_plain(site, tpm, small_disk, monkeypatch):
+    monkeypatch.setattr(memory_folder, "SHARED_MEMORY", small_disk)
+    agent = _sealed(site, tpm)
+    site.deploy("1", ballast=300_000)
+    site.deploy("2", **PRIVATE)
+    agent.stop()
+    call(["mount", "-o", "remount,size=200k", small_disk])
+    assert agent.start(tpm=tpm.address, launch=ThreadWorker, seal_models=True).serves() == "1"
+    eventually(lambda: f"in {small_disk}" in _protection(site)["detail"])
+    assert not _protection(site)["ok"]
+    assert agent.restart(tpm=tpm.address, launch=ThreadWorker, seal_models=True).serves() == "1"
+
+    call(["mount", "-o", "remount,size=16m", small_disk])
+    agent.await_version("2")
+    eventually(lambda: not holding(agent.folder, _weights(site)))

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from edgefleet_agent.state.sealing.memory_folder import MemoryFolders
 from tests.support.releases import MODEL, RED, SIDE
 from tests.support.waiting import eventually
 
@@ -94,6 +95,10 @@ class AgentProcess(Daemon):
         super().__init__([*program, *run], log or f"{folder}.log", env)
         self.folder = folder
         self.http = httpx.Client(timeout=60, trust_env=False, verify=False)
+
+    def kill_family(self):
+        super().kill_family()
+        MemoryFolders(Path(self.folder)).clear()
 
     def workers(self):
         """Oldest first."""

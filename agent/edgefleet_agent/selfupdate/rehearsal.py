@@ -20,6 +20,7 @@ from edgefleet_agent.serving.dispatcher import Dispatchers
 from edgefleet_agent.serving.worker import ModelInstance
 from edgefleet_agent.settings import Settings
 from edgefleet_agent.state.journal import Journal
+from edgefleet_agent.state.sealing.memory_folder import MemoryFolders
 from edgefleet_agent.state.sealing.tpm import NO_TPM
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
@@ -84,6 +85,7 @@ class Rehearsal:
 
     def delete_folder(self) -> None:
         shutil.rmtree(self._copy, ignore_errors=True)
+        MemoryFolders(self._copy).clear()  # It may have been killed as it loaded a sealed model.
 
     def _run_once(self, release: Environment, seconds: float, check: Check) -> None:
         # An accelerator that holds one model has no room for a second. The trial proves those.

@@ -49,7 +49,7 @@ class Installer:
         self._bundle_waits = threading.Event()
         self._started, self._retries = time.monotonic(), Retries()
         self._conversions = Retries()
-        self._converted: tuple[Installed, ...] = ()
+        self._converted: tuple[Installed, ...] | None = ()
         self.progress = Progress()
 
     def run_once(self) -> None:
@@ -270,11 +270,11 @@ class Installer:
         """Has what is installed follow `seal_models`. New files are fetched in the right form."""
         kept, sealed = install.artifacts_to_keep(self._model.state), self._slots.sealed
         is_able = sealed.is_able if sealed.seals_all else sealed.vault.is_open
-        if is_able and kept != self._converted and self._conversions.is_due(time.monotonic()):
-            if self._slots.convert(self._name, kept):
-                self._converted = kept
-            else:
-                self._conversions.add_failure(time.monotonic())
+        is_due = kept != self._converted and self._conversions.is_due(time.monotonic(), kept)
+        if is_able and is_due:
+            self._converted = kept if self._slots.convert(self._name, kept) else None
+            if self._converted is None:
+                self._conversions.add_failure(time.monotonic(), kept)
 
     def _delete_unused(self) -> None:
         # Until the disk has the latest record, a restart would need what the old one names.

@@ -15,6 +15,7 @@ from edgefleet_agent.serving.wire import Load
 from edgefleet_agent.serving.worker import CrashedError, HungError, ModelInstance, Worker
 from edgefleet_agent.settings import LiveSettings
 from edgefleet_agent.shortage import ShortageError
+from edgefleet_agent.state.sealing.models import NoRoomError
 from edgefleet_agent.state.sealing.vault import LockedError
 from edgefleet_agent.state.slots import Slots
 from edgefleet_agent.threads import Check
@@ -169,6 +170,8 @@ class Prover:
             seconds = seconds or (limits.load_seconds if limits else self._reload_seconds(key))
             try:
                 worker = with_lanes(self._launch_unsealed(artifact, load, seconds, check))
+            except NoRoomError as error:
+                raise UnfitError(Problem.of(error)) from error
             except UnfitError as error:
                 if error.code == HungError.code:  # The device may only have become slower.
                     self._load_seconds[key] = seconds

@@ -18,6 +18,7 @@ from pathlib import Path
 from edgefleet_ota.formats import digest_of
 
 SHARED_MEMORY = Path("/dev/shm")
+NO_SHARED_MEMORY = f"Sealed models need a tmpfs at {SHARED_MEMORY} that the agent can write to."
 
 
 @cache
@@ -27,6 +28,16 @@ def has_shared_memory() -> bool:
         kinds = [kind for place, kind in mounts if place == str(SHARED_MEMORY.resolve())]
         return kinds[-1:] == ["tmpfs"] and os.access(SHARED_MEMORY, os.W_OK)
     return False
+
+
+def lack_of_room(needed: int, *, ever: bool = False) -> str | None:
+    """Why a model cannot be decrypted now, or `ever`, if that is so."""
+    if not has_shared_memory():
+        return NO_SHARED_MEMORY
+    usage = shutil.disk_usage(SHARED_MEMORY)
+    room, words = (usage.total, "has only") if ever else (usage.free, "has room for")
+    sizes = f"{needed / 1e6:.1f} MB in {SHARED_MEMORY}, which {words} {room / 1e6:.1f} MB"
+    return f"A sealed model needs {sizes}." if needed > room else None
 
 
 class MemoryFolders:

@@ -1,6 +1,5 @@
 """Decides which of a slot's files are sealed, converts them, and opens them for a worker."""
 
-import errno
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,21 +8,26 @@ from os import utime
 from pathlib import Path
 from typing import NamedTuple
 
-from edgefleet_agent.shortage import ShortageError
+from edgefleet_agent.shortage import TOO_MUCH_MEMORY
 from edgefleet_agent.state.sealing import files
 from edgefleet_agent.state.sealing.memory_folder import (
-    SHARED_MEMORY,
+    NO_SHARED_MEMORY,
     MemoryFolders,
     filling,
     has_shared_memory,
+    lack_of_room,
 )
 from edgefleet_agent.state.sealing.vault import LockedError, Vault
-from edgefleet_ota.errors import TamperedError
+from edgefleet_ota.errors import RejectedError, TamperedError
 from edgefleet_ota.formats import SEALED
 from edgefleet_ota.manifest import File, Manifest
 from edgefleet_ota.release import CACHE_FOLDER, Artifact
 
-NO_SHARED_MEMORY = f"Sealed models need a tmpfs at {SHARED_MEMORY} that the agent can write to."
+
+class NoRoomError(RejectedError):
+    """It does not load, so that a release which is plain or smaller can serve."""
+
+    code = TOO_MUCH_MEMORY
 
 
 class Unsealing(NamedTuple):
@@ -67,11 +71,14 @@ class SealedModels:
     def needs_memory(self, artifact: Artifact) -> bool:
         """Whether it is loaded from a copy in memory. So is one that may be sealed meanwhile."""
         is_due = self.is_wanted(artifact.manifest) and self.vault.tpm.is_present
-        return (is_due and has_shared_memory()) or bool(self.sealed_files(artifact))
+        may_be_sealed = is_due and not lack_of_room(_private_bytes(artifact), ever=True)
+        return may_be_sealed or bool(self.sealed_files(artifact))
 
     def convert(self, artifact: Artifact) -> None:
         """Brings a slot into the form that is wanted. A damaged file is left to its repair."""
         sealed = self.is_wanted(artifact.manifest)
+        if sealed and (lack := lack_of_room(_private_bytes(artifact), ever=True)):
+            raise OSError(lack)  # Sealed, it would never load again.
         engines = [(it, "") for it in (artifact.release / CACHE_FOLDER).rglob("*")]
         own = [(artifact.release / it.path, it.sha256) for it in artifact.manifest.private_files]
         try:
@@ -90,7 +97,8 @@ class SealedModels:
         if not self.needs_memory(artifact):
             yield None
             return
-        _check_room(sum(it.size for it in artifact.manifest.private_files))
+        if lack := lack_of_room(_private_bytes(artifact)):
+            raise NoRoomError(lack)
         with (
             self.memory.borrow(artifact.release.name) as (folder, is_usual),
             filling(folder) as release,
@@ -138,9 +146,5 @@ def _listing(folder: Path) -> dict[Path, int]:
     return {it.relative_to(folder): it.stat().st_mtime_ns for it in found}
 
 
-def _check_room(needed: int) -> None:
-    if not has_shared_memory():
-        raise LockedError(NO_SHARED_MEMORY)
-    if needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
-        sizes = f"{needed / 1e6:.0f} MB in {SHARED_MEMORY}, and {free / 1e6:.0f} MB is free"
-        raise ShortageError(errno.ENOMEM, f"A sealed model needs {sizes}")
+def _private_bytes(artifact: Artifact) -> int:
+    return sum(it.size for it in artifact.manifest.private_files)

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from edgefleet_agent.state.sealing.memory_folder import has_shared_memory
-from edgefleet_agent.state.sealing.models import NO_SHARED_MEMORY, SealedModels
+from edgefleet_agent.state.sealing.memory_folder import NO_SHARED_MEMORY, has_shared_memory
+from edgefleet_agent.state.sealing.models import SealedModels
 from edgefleet_ota.messages import MAX_TEXT, Protection
 
 OLDER_AGENT = (
     "It can go back to an agent that could not read sealed data. Install this one by hand."
 )
 _EXPOSED = "Its disk is not protected: a copy gives away its identity, secrets, samples and models."
+_MODELS_LEFT = "Only models are sealed, which stay so where their releases demand it."
 _MEANWHILE = "It serves the models that are not sealed, and cannot reach its server."
 
 
@@ -22,13 +23,20 @@ def describe(
 ) -> Protection:
     """`fault` is why a conversion has not finished."""
     vault, is_ok = models.vault, False
-    if vault.has_key and not vault.is_open and vault.is_lost:
+    if vault.is_plain and not vault.is_open:
+        state = "locked"
+        detail = f"Only sealed models need its TPM, and they do not load. {vault.reason}"
+    elif vault.has_key and not vault.is_open and vault.is_lost:
         state = "lost"
         advice = "Stop the agent, and enrol it again."
         detail = f"Its sealed data cannot be read. {vault.reason} {_MEANWHILE} {advice}"
     elif vault.has_key and not vault.is_open:
         state = "locked"
         detail = f"Its sealed data is locked. {vault.reason} {_MEANWHILE} The agent keeps trying."
+    elif vault.has_key and not vault.is_wanted:
+        state, is_ok = "unprotected", not fault
+        left = _MODELS_LEFT if vault.is_plain else "It is still making its sealed data plain."
+        detail = f"Its agent.toml has seal = false, but it still needs its TPM. {fault or left}"
     elif vault.is_sealing and vault.stored and vault.stored.is_all_sealed:
         state, fault = "sealed", fault or _why_no_models(models)
         names = ", ".join(sealed_releases)
