@@ -1,9 +1,11 @@
 """What the server hands a new board. The script itself runs only in a container, in a long test."""
 
+import ast
 import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from zipfile import ZipFile
 
@@ -17,7 +19,13 @@ from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.enrolment import parse_join_token
 from edgefleet_ota.tls import client_context
 from edgefleet_server.installer import command, script
-from edgefleet_server.installer.script import Plan, board_kind, choose_proprietary, choose_runtime
+from edgefleet_server.installer.board import packages
+from edgefleet_server.installer.board.runtimes import (
+    Plan,
+    board_kind,
+    choose_proprietary,
+    choose_runtime,
+)
 from edgefleet_server.maintenance import backup
 from edgefleet_server.settings import Settings
 from tests.support.browser import NARROW, barriers, dialog, press
@@ -102,8 +110,7 @@ def test_only_an_admin_changes_the_wheels_a_bad_one_replaces_none_and_backups_ho
 
 @pytest.mark.slow
 def test_the_line_runs_only_what_its_own_server_sends(site, open_site, tmp_path, monkeypatch):
-    (harmless := tmp_path / "script.py").write_text("import json; print(json.dumps(sys.argv[2:]))")
-    monkeypatch.setattr(command, "SCRIPT", harmless)
+    monkeypatch.setattr(script, "text", lambda: "import json; print(json.dumps(sys.argv[2:]))")
     site.client.add_wheels(wheel(tmp_path, AGENT_WHEEL))
     env = {"EDGEFLEET_URL": site.client.url, "EDGEFLEET_TOKEN": site.token}
     made = call(OPERATOR, "token", "create", "--installer", env=env)
@@ -135,6 +142,19 @@ def test_add_a_device_says_who_can_use_its_command(site, visit, tmp_path):
     line = dialog(page).locator("code").text_content()
     assert line == command.install_command(line.split()[-1])
     assert barriers(page) == []
+
+
+def test_the_script_is_every_module_once_and_needs_nothing_of_edgefleet():
+    modules = {it.stem for it in Path(packages.__file__).parent.glob("[!_]*.py")}
+    assert modules == set(script.MODULES)
+    tree = ast.parse(script.text(), feature_version=(3, 8))
+    assigned = (ast.walk(it.targets[0]) for it in tree.body if isinstance(it, ast.Assign))
+    names = [node.id for nodes in assigned for node in nodes if isinstance(node, ast.Name)]
+    names += [it.name for it in tree.body if isinstance(it, ast.FunctionDef | ast.ClassDef)]
+    imported = (it.names for it in tree.body if isinstance(it, ast.Import | ast.ImportFrom))
+    names += {it.name for aliases in imported for it in aliases}
+    assert len(names) == len(set(names))
+    assert "--purge" in call([sys.executable, "-I", "-S", "-c", script.text(), "--help"]).stdout
 
 
 def test_a_server_is_local_while_devices_are_told_any_loopback_address():
@@ -185,13 +205,13 @@ def test_a_proprietary_runtime_waits_for_its_own_terms(tmp_path, capsys, file, k
 def test_a_wheel_on_the_server_is_not_even_fetched_without_consent(tmp_path, monkeypatch, accepted):
     fetched, ran = [], []
     server = SimpleNamespace(url="", download=lambda it, _: fetched.append(it["name"]))
-    monkeypatch.setattr(script, "HOME", tmp_path / "home")
-    monkeypatch.setattr(script, "board_kind", lambda _: "rockchip")
-    monkeypatch.setattr(script, "_run", lambda *words: ran.extend(words))
+    monkeypatch.setattr(packages, "HOME", tmp_path / "home")
+    monkeypatch.setattr(packages, "board_kind", lambda _: "rockchip")
+    monkeypatch.setattr(packages, "run", lambda *words: ran.extend(words))
     for step in ("_add_pip", "_differs_from_installed"):
-        monkeypatch.setattr(script, step, lambda _: None)
+        monkeypatch.setattr(packages, step, lambda _: None)
     wheels = [{"name": it, "bytes": 1} for it in ("edgefleet", "rknn-toolkit-lite2")]
-    script._install_packages(server, wheels, [], accepted)
+    packages.install_packages(server, wheels, [], accepted)
     assert ["rknn-toolkit-lite2" in it for it in (fetched, ran)] == [accepted == ["rockchip"]] * 2
 
 

@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from edgefleet_common.errors import TooLargeError
 from edgefleet_server.api.common import ADMIN, Ctx, Paged, Word
 from edgefleet_server.devices import inventory, join_tokens
-from edgefleet_server.installer import command
+from edgefleet_server.installer import command, script
 from edgefleet_server.installer.wheels import MAX_WHEEL_BYTES, Wheels, WheelView
 from edgefleet_server.trust import authority, repository
 
@@ -72,8 +72,8 @@ def _authority(ctx: Ctx, sha256: str) -> Response:
 
 
 @for_boards.get("/script")
-def _script() -> FileResponse:
-    return FileResponse(command.SCRIPT, media_type="text/plain")
+def _script() -> Response:
+    return Response(script.text(), media_type="text/plain")
 
 
 @for_boards.get("/wheels")

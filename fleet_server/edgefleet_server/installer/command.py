@@ -6,9 +6,7 @@ CAs. Like the agent, it ignores the dates on certificates: a new board has no cl
 """
 
 import shlex
-from pathlib import Path
 
-SCRIPT = Path(__file__).with_name("script.py")
 PATH = "/install/v1"
 
 _FETCH_AND_RUN = (
