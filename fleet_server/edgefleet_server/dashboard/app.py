@@ -11,6 +11,7 @@ from edgefleet_server.dashboard.pages import (
     alerts,
     audit,
     camera,
+    camera_forms,
     device,
     device_log,
     device_settings,
@@ -36,7 +37,7 @@ HEADERS = {
 
 def dashboard_app() -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for module in (login, overview, devices, device, releases, new_rollout, rollouts):
+    for module in (login, overview, devices, device, camera_forms, releases, new_rollout, rollouts):
         app.include_router(module.router)
     for module in (camera, device_log, device_settings, samples, alerts, audit, settings):
         app.include_router(module.router)

@@ -84,6 +84,7 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(link=link, assets=ASSETS, AGENT=AGENT, BASE_VERSION=BASE_VERSION)
+_TEMPLATES.tests.update(is_of_cameras=lambda key: key.startswith("cameras."))
 _TEMPLATES.filters.update(
     time=_time,
     duration=duration,

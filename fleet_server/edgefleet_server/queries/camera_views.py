@@ -15,6 +15,7 @@ from edgefleet_server.store.tables.cameras import CamerasOfDevice
 from edgefleet_server.store.tables.devices import Device
 
 RULE_TABLES = ("lines", "zones", "states", "sounds")
+_Cameras = dict[str, dict[tuple[str, ...], Value]]  # By name, and the path under that.
 
 
 class CameraView(BaseModel):
@@ -80,25 +81,35 @@ def find(work: Work, device: Device, name: str) -> CameraView:
     return found[0]
 
 
+def own_cameras(work: Work, device: Device) -> set[str]:
+    """Returns the cameras that the device would lack without its own settings."""
+    inherited, own = _inherited_and_own(work, device)
+    return {name for name in own if ("source",) not in inherited.get(name, {})}
+
+
 def drawn_rules(work: Work, device: Device, camera: str) -> list[DrawnRule]:
     """Returns a camera's lines and zones as operators last left them, whatever has gone out."""
-    layers, local = edits.every_layer(work), device.hello.settings
-    shared = edits.resolve_with(work, device, (it for it in layers.items() if not it[0].device))
-    own = {key: it.value for key, it in layers.get(Scope(device.id), {}).items()}
-    below, above = (_by_camera(it).get(camera, {}) for it in (local.values | shared.values, own))
-    rules = []
+    below, above = (it.get(camera, {}) for it in _inherited_and_own(work, device))
+    rules, hold = [], device.hello.settings.hold
     for table, name, _ in sorted(it for it in below | above if it[2:] == ("points",)):
         inherited, ours = (
             {path[2]: it for path, it in keys.items() if path[:-1] == (table, name)}
             for keys in (below, above)
         )
-        held = is_under(key_of(("cameras", camera, table, name, "points")), local.hold)
+        held = is_under(key_of(("cameras", camera, table, name, "points")), hold)
         rules.append(DrawnRule(table=table, name=name, inherited=inherited, own=ours, held=held))
     return [it for it in rules if it.table in ("lines", "zones")]
 
 
-def _by_camera(values: Flat) -> dict[str, dict[tuple[str, ...], Value]]:
-    cameras: dict[str, dict[tuple[str, ...], Value]] = {}
+def _inherited_and_own(work: Work, device: Device) -> tuple[_Cameras, _Cameras]:
+    layers = edits.every_layer(work)
+    shared = edits.resolve_with(work, device, (it for it in layers.items() if not it[0].device))
+    own = {key: it.value for key, it in layers.get(Scope(device.id), {}).items()}
+    return _by_camera(device.hello.settings.values | shared.values), _by_camera(own)
+
+
+def _by_camera(values: Flat) -> _Cameras:
+    cameras: _Cameras = {}
     for key, value in values.items():
         if len(path := path_of(key)) > 2 and path[0] == "cameras":
             cameras.setdefault(path[1], {})[path[2:]] = value

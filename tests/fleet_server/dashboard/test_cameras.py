@@ -1,10 +1,11 @@
 """A device's cameras in Chromium: their counts, and drawing their rules by mouse and by touch."""
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from edgefleet_ota.counts import CameraState
-from tests.support.browser import NARROW, barriers, press
+from tests.support.browser import NARROW, barriers, confirm, dialog, press
 from tests.support.counts import backdate, report, tell_counts
 from tests.support.releases import MODEL, picture
 from tests.support.rtsp import Camera
@@ -160,3 +161,47 @@ def test_a_page_that_was_left_open_undoes_nobodys_change(site, page):
         expect(page.locator("#rules .problem")).to_contain_text("Somebody has changed exit")
     theirs = [0.5, 0, 0.5, 1]
     assert lines() == {"exit": theirs, "line-1": theirs, "mine": _flat([(0.25, 0.2), (0.2, 0.8)])}
+
+
+@pytest.mark.slow
+def test_a_camera_is_added_changed_and_removed_on_a_phone(site, visit):
+    def send(verb, **fields):
+        for name, text in fields.items():
+            dialog(page).locator(f"[name={name}]").fill(text)
+        press(dialog(page), verb)
+
+    def cameras():
+        return agent.device.settings.now.cameras
+
+    yard = {"source": "/no/such/clip.mp4", "model": MODEL, "max_fps": 1}
+    agent = site.add(given={f"cameras.yard.{key}": it for key, it in yard.items()})
+    site.deploy("1")
+    (page := visit(viewport=NARROW, has_touch=True, is_mobile=True)).goto("/devices/one")
+    with Camera((20, 20, 220)) as camera:
+        press(page, "Add a camera")
+        send("Add", name="yard", source=camera.url)
+        expect(dialog(page)).to_contain_text("already has a camera yard")
+        send("Add", name="way.in", source="/etc/hostname")
+        expect(dialog(page)).to_contain_text("must be an rtsp")
+        send("Add", source=camera.url, classes="blue; red", max_fps="2.5")
+        press(page, "Change the camera way.in")
+        added = cameras()["way.in"]
+        assert (added.source, added.classes, added.max_fps) == (camera.url, ("blue", "red"), 2.5)
+        assert "hunter2" not in page.content() and barriers(page) == []
+
+        send("Save", classes="", max_fps="")
+        eventually(lambda: cameras()["way.in"] == replace(added, classes=(), max_fps=None))
+        press(page, "Change the camera way.in")
+        dialog(page).get_by_label("It is on").uncheck()
+        send("Save")
+        expect(page.locator(".camera[data-key='way.in'] .badge")).to_have_text("Off")
+
+    press(page, "Change the camera yard")
+    send("Save", max_fps="")
+    expect(dialog(page)).to_contain_text("cleared only there")
+    press(dialog(page), "Cancel")
+    expect(page.get_by_role("button", name="Remove the camera")).to_have_count(1)
+    confirm(page, "Remove the camera way.in", "It stops counting")
+    expect(page.locator(".camera h3")).to_have_text(["yard"])
+    page.goto("/audit?action=change_settings")
+    expect(page.locator("#list li").first).to_contain_text("for the device one, in change 4.")

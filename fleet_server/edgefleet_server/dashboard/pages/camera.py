@@ -1,10 +1,11 @@
 """A device's cameras: their part of its page, and the page on which lines and zones are drawn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
+from edgefleet_ota.settings.keys import Value, key_of, path_of
 from edgefleet_server.api.common import OPERATOR, Ctx
 from edgefleet_server.dashboard import count_charts
 from edgefleet_server.dashboard.charts import Chart
@@ -14,6 +15,7 @@ from edgefleet_server.fleet import Work
 from edgefleet_server.monitoring.series import Frame
 from edgefleet_server.queries import camera_views
 from edgefleet_server.queries.camera_views import CameraView
+from edgefleet_server.queries.settings_views import DeviceSettingsView
 from edgefleet_server.store.tables.devices import Device
 
 router = APIRouter(dependencies=OPERATOR)
@@ -25,18 +27,24 @@ class Panel(NamedTuple):
     camera: CameraView
     charts: Sequence[Chart] | None
     frame: Frame
+    values: Mapping[str, Value]  # In force, by the key under the camera's name.
+    is_own: bool  # Only this device's own settings name it, so it can be removed here.
 
 
-def panels(work: Work, device: Device, frame: Frame, chosen: str) -> list[Panel]:
+def panels(
+    work: Work, device: Device, settings: DeviceSettingsView, frame: Frame, chosen: str
+) -> list[Panel]:
     views = camera_views.of_device(work, device)
+    own = camera_views.own_cameras(work, device) if views else set()
     are_few = sum(len(it.rules) for it in views) <= MAX_CHARTS
     charted = views if are_few else [it for it in views if it.name == chosen] or views[:1]
-    return [
-        Panel(
-            it, count_charts.of_camera(work, device.id, it, frame) if it in charted else None, frame
-        )
-        for it in views
-    ]
+    found = []
+    for view in views:
+        charts = count_charts.of_camera(work, device.id, view, frame) if view in charted else None
+        paths = ((path_of(key), it.value) for key, it in settings.values.items())
+        values = {key_of(path[2:]): it for path, it in paths if path[:2] == ("cameras", view.name)}
+        found.append(Panel(view, charts, frame, values, view.name in own))
+    return found
 
 
 @router.get("/devices/{name}/cameras/{camera}")

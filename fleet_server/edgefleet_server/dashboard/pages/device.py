@@ -64,6 +64,7 @@ def show_device(
         model = model or next((it.model for it in device_versions if it.model != AGENT), "")
         period = period or traffic.period_for(work.now - device.enrolled)
         frame = traffic.frame_of(period, work.now)
+        settings = settings_views.of_device(work, device)
         return render(
             ctx.request,
             "device",
@@ -80,9 +81,9 @@ def show_device(
             period=period,
             charts=_charts(work, device, model, frame),
             timings=timing_views.of_device(work, device),
-            cameras=camera_page.panels(work, device, frame, camera),
+            cameras=camera_page.panels(work, device, settings, frame, camera),
             captures=capture_views.of_device(work, device),
-            settings=settings_views.of_device(work, device),
+            settings=settings,
             failed=device_views.failed_versions(work, device),
             absence=connections.absence(work, device, log),
             events=_timeline(work, device, connections.history(work, device, log), page),

@@ -1,5 +1,7 @@
 """The page of devices' settings: what is set for whom, and the history of changes."""
 
+from typing import Any
+
 from fastapi import APIRouter, Response
 
 from edgefleet_common.errors import InputError
@@ -46,16 +48,22 @@ def show_settings(ctx: Ctx, page: paging.PageNumber = 1) -> Response:
 
 @router.post("/device-settings")
 def change_settings(ctx: Ctx, form: Edit) -> Done:
-    edit = checked(
-        device_settings.SettingsEdit,
+    return send(
+        ctx,
         device=form.device,
         group=form.group,
         select=labels.typed_pairs(form.select),
         values=flatten(parse_toml(form.values, "What is to be set")),
         unset=[it.strip() for it in form.unset.splitlines() if it.strip()],
     )
+
+
+def send(ctx: Ctx, **fields: Any) -> Done:
+    """Makes a change of settings, and says where it goes."""
+    edit = checked(device_settings.SettingsEdit, **fields)
     if not (edit.values or edit.unset):
         raise InputError("Give a value to set, or a key to unset.")
+    ctx.request.scope["path_params"] = {}  # The audit log would take them for the subject.
     if (made := device_settings.change_settings(ctx, edit)).change is None:
         return Done(message="Nothing was changed.")
     held = f" {counted(made.holding, 'device')} will keep their own." * bool(made.holding)
