@@ -142,6 +142,12 @@ def test_add_a_device_says_who_can_use_its_command(site, visit, tmp_path):
     line = dialog(page).locator("code").text_content()
     assert line == command.install_command(line.split()[-1])
     assert barriers(page) == []
+    press(page, "Done")
+    press(page, "Add a device")
+    dialog(page).get_by_label("The device").select_option("true")
+    press(page, "Make the command")
+    expect(dialog(page)).to_contain_text("where the agent is installed")
+    expect(dialog(page).locator("code")).to_contain_text("edgefleet-agent enroll efj1.")
 
 
 def test_the_script_is_every_module_once_and_needs_nothing_of_edgefleet():

@@ -51,6 +51,11 @@ def press(within, name):
     within.get_by_role("button", name=name, exact=True).click()
 
 
+def unfold(page, *titles):
+    for title in titles:
+        page.locator("summary", has_text=title).click()
+
+
 def dialog(page):
     return page.locator("dialog[open]")
 

@@ -13,7 +13,8 @@ T = TypeVar("T", bound=BaseModel)
 class Done(BaseModel):
     message: str = ""
     go: str | None = None
-    reveal: str | None = None  # Shown once, to be copied.
+    reveal: str | None = None  # Shown once, to be copied,
+    note: str = ""  # with this above it.
 
 
 def checked(kind: type[T], **fields: Any) -> T:

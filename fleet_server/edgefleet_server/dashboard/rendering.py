@@ -15,7 +15,7 @@ from edgefleet_common.units import as_toml, duration
 from edgefleet_ota.agent_release import BASE_VERSION
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.manifest import AGENT
-from edgefleet_server.dashboard import formatting
+from edgefleet_server.dashboard import formatting, scores
 from edgefleet_server.fleet import Work
 from edgefleet_server.governance import browser_sessions
 from edgefleet_server.queries import alert_search
@@ -84,7 +84,7 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(link=link, assets=ASSETS, AGENT=AGENT, BASE_VERSION=BASE_VERSION)
-_TEMPLATES.tests.update(is_of_cameras=lambda key: key.startswith("cameras."))
+_TEMPLATES.tests.update(unlabelled=scores.is_unlabelled, prefixed=str.startswith)
 _TEMPLATES.filters.update(
     time=_time,
     duration=duration,

@@ -17,6 +17,11 @@ class ScorePair:
     caveat: str = ""
 
 
+def is_unlabelled(scores: Scores) -> bool:
+    """Whether they only say how well an artifact agrees with its source model."""
+    return not (scores.labelled or scores.metric in _ON_LABELS)
+
+
 def pair_up(new: Sequence[Manifest], old: Sequence[Manifest]) -> list[ScorePair]:
     others: Mapping[str, Manifest] = {it.target.name: it for it in old}
     return [_pair(it, others.get(it.target.name)) for it in new]
@@ -29,7 +34,7 @@ def _pair(new: Manifest, old: Manifest | None) -> ScorePair:
     data = new.data.get("evaluation")
     if a.metric != b.metric:
         caveat = "Their metrics differ."
-    elif not (a.labelled or b.labelled or b.metric in _ON_LABELS):
+    elif is_unlabelled(a) and is_unlabelled(b):
         caveat = "With no labels, each is scored against its own source model."
     else:
         change = b.score - a.score

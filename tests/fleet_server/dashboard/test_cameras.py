@@ -187,7 +187,8 @@ def test_a_camera_is_added_changed_and_removed_on_a_phone(site, visit):
         press(page, "Change the camera way.in")
         added = cameras()["way.in"]
         assert (added.source, added.classes, added.max_fps) == (camera.url, ("blue", "red"), 2.5)
-        assert "hunter2" not in page.content() and barriers(page) == []
+        assert "hunter2" not in page.content()
+        assert barriers(page) == []
 
         send("Save", classes="", max_fps="")
         eventually(lambda: cameras()["way.in"] == replace(added, classes=(), max_fps=None))

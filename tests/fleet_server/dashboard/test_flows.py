@@ -6,7 +6,7 @@ import shlex
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import confirm, dialog, press
+from tests.support.browser import confirm, dialog, press, unfold
 from tests.support.processes import AGENT, AgentProcess, Traffic, call
 from tests.support.releases import MODEL, make_release
 from tests.support.waiting import eventually
@@ -23,6 +23,7 @@ def _upload(page, folder):
 def _preview(page, version, **fields):
     page.goto(f"/releases/{MODEL}/{version}")
     page.get_by_role("link", name="Roll out").click()
+    unfold(page, "Waves", "Gates")
     for name, text in ({"soak": "0s", "min_samples": "0"} | fields).items():
         control = page.locator(f"[name={name}]")
         control.select_option(text) if name in ("approve", "roll_back") else control.fill(text)

@@ -1,10 +1,12 @@
 """A rollout starts as it was planned and previewed, or not at all."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import press
-from tests.support.releases import MODEL
+from tests.support.browser import NARROW, barriers, press, unfold
+from tests.support.releases import MODEL, SIDE
 from tests.support.workers import ThreadWorker
 
 
@@ -40,6 +42,7 @@ def test_changing_the_plan_changes_nothing_unseen(site, page):
     expect(page.locator("[name=group] :checked")).to_have_text("north (deleted)")
 
     page.select_option("[name=release]", "shapes:1")
+    unfold(page, "Gates")
     page.fill("[name=latency]", "40%")
     press(page, "Preview")
     expect(page.get_by_role("alert").filter(has_text="40%")).to_contain_text("write 1.4")
@@ -62,3 +65,29 @@ def test_the_list_finds_what_a_gate_rolled_back_and_shows_what_was_withdrawn(sit
     page.goto("/rollouts/1")
     expect(page.locator("#why")).to_contain_text("The release is on 1 of its devices now")
     expect(page.locator("#causes")).to_contain_text("no earlier release")
+
+
+@pytest.mark.slow
+def test_a_refusal_gives_its_cause_and_offers_to_accept_no_more_than_that(site, visit):
+    site.add(launch=ThreadWorker)
+    site.deploy("1")
+    site.publish("2", side=SIDE // 2, labels=("red", "green", "navy"))
+    site.publish("3", side=SIDE // 2)
+    (page := visit(viewport=NARROW)).goto(f"/rollouts/preview?release={MODEL}:2")
+    refusal = page.locator("#refusal")
+    expect(refusal).to_contain_text("blue")
+    expect(refusal.get_by_role("link")).to_have_text("change the plan")
+    expect(page.get_by_text(re.compile("Would get it|Who gets what"))).to_have_count(0)
+    refusal.get_by_role("link").click()
+    expect(page.get_by_label("If it breaks callers")).to_be_visible()
+
+    page.goto(f"/rollouts/preview?release={MODEL}:3")
+    expect(refusal).to_contain_text("Callers of /v2")
+    assert barriers(page) == []
+    refusal.get_by_role("link", name="accept the new size").click()
+    press(page, "Start the rollout")
+    page.wait_for_url("/rollouts/2")
+    plan = site.client.rollout(2)["plan"]
+    assert (plan["accept_size"], plan["accept_changes"]) == (True, False)
+    expect(page.locator("#against-1 tr", has_text="Input size")).to_contain_text("Accepted")
+    expect(page.locator("#against-1")).not_to_contain_text("only if")

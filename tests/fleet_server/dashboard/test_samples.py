@@ -209,5 +209,5 @@ def test_capture_is_steered_from_its_page_and_a_devices(site, visit):
     viewer = visit(site.client.create_api_token("eyes", "viewer", samples=True)["token"])
     viewer.goto("/samples")
     viewer.locator(".view").click()
-    expect(dialog(viewer)).to_contain_text("A sample from two")
+    expect(dialog(viewer)).to_contain_text("Sample 1 of 1From two")
     expect(dialog(viewer).get_by_role("button")).to_have_text(["Close"])

@@ -5,6 +5,7 @@ import json
 import re
 import time
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -191,6 +192,9 @@ def test_a_comparison_leads_with_scores_and_the_builds_warnings(site, visit, tmp
     expect(first.locator("b")).to_have_text(["74.3", "81.5", "\N{MINUS SIGN}7.2 points"])
     expect(second.locator("li")).to_have_text(["Few <b>samples.", "cpu: " + built[0]["notes"][0]])
     assert barriers(page) == []
+    page.goto("/releases")
+    for version, words in (("2", "On labels"), ("4", "Not scored on labels")):
+        expect(page.get_by_role("row", name=f"{MODEL}:{version}")).to_contain_text(words)
 
 
 @pytest.mark.slow
@@ -219,3 +223,13 @@ def test_after_a_long_stop_the_overview_waits_for_devices_before_it_calls_them_o
     page.reload()
     expect(page.locator("#attention")).to_contain_text("1 of 1 device offline")
     expect(page.locator("#returning")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_settings_say_whether_the_servers_files_are_encrypted(site, open_site, page):
+    page.goto("/settings")
+    expect(page.locator("#encryption .badge")).to_have_text("Not encrypted")
+    locked = open_site(name="locked", passphrase=PASSWORD)
+    with httpx.Client(base_url=locked.client.url, follow_redirects=True) as browser:
+        html = browser.post("/login", data={"token": locked.token, "next": "/settings"}).text
+    assert "Its passphrase protects" in html

@@ -55,6 +55,7 @@ class Joining(Body):
     expires_in_seconds: float = 7 * 86_400
     labels: str = ""
     needs_approval: bool = False
+    has_agent: bool = False
 
 
 @router.get("/devices")
@@ -114,11 +115,16 @@ def change_devices(ctx: Ctx, search: Searched, body: Bulk) -> Done:
 
 @router.post("/join-tokens")
 def create_join_token(ctx: Ctx, form: Joining) -> Done:
-    fields = form.model_dump() | {"labels": typed_pairs(form.labels)}
+    fields = form.model_dump(exclude={"has_agent"}) | {"labels": typed_pairs(form.labels)}
     made = joining.create_join_token(ctx, checked(joining.TokenRequest, **fields))
-    return Done(
-        reveal=made.installer or f"edgefleet-agent enroll {made.token} && edgefleet-agent run"
-    )
+    if made.installer and not form.has_agent:
+        line, how = made.installer, ". It installs the agent, enrols it and starts it."
+    else:
+        line = f"edgefleet-agent enroll {made.token} && edgefleet-agent run"
+        how = ", where the agent is installed."
+    where = "on the server's own machine" if made.local_only else "on each device"
+    then = "The device then appears in the list. The token is not shown again."
+    return Done(reveal=line, note=f"Run this {where}{how} {then}")
 
 
 def _chosen(work: Work, search: Search, body: Bulk) -> Sequence[str]:

@@ -17,6 +17,7 @@ from edgefleet_server.devices.labels import typed_pairs
 from edgefleet_server.domain.plan import Thresholds
 from edgefleet_server.errors import DeniedError
 from edgefleet_server.queries import release_search
+from edgefleet_server.registry.comparisons import CheckView
 from edgefleet_server.rollouts import preview
 from edgefleet_server.rollouts.survey import check_plan
 
@@ -74,7 +75,8 @@ def preview_rollout(
     values: dict[str, Any] = {"body": body, "plan": body.plan(), "forecast": None, "problem": None}
     try:
         if edgefleet_live:
-            values |= _digest(rollouts.preview_rollout(ctx, body), page)
+            forecast = rollouts.preview_rollout(ctx, body)
+            values |= _digest(forecast, page) | {"objections": _objections(forecast, body)}
     except EdgefleetError as error:
         values["problem"] = str(error)
     return render(ctx.request, "preview", **values)
@@ -128,6 +130,14 @@ def _request(request: Request) -> rollouts.RolloutRequest:
     return checked(
         rollouts.RolloutRequest, model=model, version=version, gates=gates, limits=limits, **fields
     )
+
+
+def _objections(forecast: preview.Preview, body: rollouts.RolloutRequest) -> list[CheckView]:
+    """Returns the failed checks that the plan does not accept, each once, and a new size last."""
+    checks = (check for it in forecast.comparisons for check in it.checks)
+    failed = {it.sentence: it for it in checks if it.outcome == "fail"}
+    left = (it for it in failed.values() if not (body.accept_size and it.subject == "size"))
+    return sorted(left, key=lambda it: it.subject == "size")
 
 
 def _digest(forecast: preview.Preview, page: int) -> dict[str, Any]:

@@ -44,6 +44,7 @@ def settings(ctx: Ctx) -> Response:
             server_expires=certificates.expiry(TlsFiles.of(ctx.fleet.folder).server.read_text()),
             device_expires=counts.first_certificate_expiry(work),
             connected=ctx.gateway.connected.is_set(),
+            is_encrypted=ctx.fleet.vault.is_encrypted,
             roles=access.ROLES,
         )
 

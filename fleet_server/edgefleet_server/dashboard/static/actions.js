@@ -48,7 +48,7 @@ async function conclude({ done, reveal, note, kind, go }, reply) {
   if (go && go !== location.pathname) return location.assign(go);
   if (kind === "selection") tickAll(false);
   if (reveal) {
-    revealed.querySelector("p").textContent = note;
+    revealed.querySelector("p").textContent = note || reply.note;
     revealed.querySelector("code").textContent = reply[reveal];
     revealed.querySelector("[data-copy]").textContent = "Copy";
     revealed.showModal();

@@ -35,7 +35,7 @@ export function enhance(root, now) {
   for (const table of root.querySelectorAll("table")) {
     const labels = [...table.tHead.rows[0].cells].map((it) => (it.querySelector(".unseen") ? "" : it.textContent.trim()));
     for (const cell of table.querySelectorAll("tbody td")) {
-      if (labels[cell.cellIndex]) cell.dataset.label = labels[cell.cellIndex];
+      if (labels[cell.cellIndex] && cell.colSpan === 1) cell.dataset.label = labels[cell.cellIndex];
       cell.toggleAttribute("data-blank", !cell.textContent.trim() && !cell.querySelector("input"));
     }
   }

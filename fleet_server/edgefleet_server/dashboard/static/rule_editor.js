@@ -8,7 +8,7 @@ const FIELDS = { lines: ["points", "direction", "anchor"], zones: ["points", "dw
 const HINTS = {
   lines: "Drag across the frame, or press on each end of the line.",
   zones: "Press on each corner, and then on the first again.",
-  none: "Drag a point to move it. With the focus on one, the arrow keys do too.",
+  none: `Drag a point to move it.${matchMedia("(pointer: fine)").matches ? " With the focus on one, the arrow keys do too." : ""}`,
 };
 const [editor, form, finish, cancel, saved] = ["editor", "rules", "finish", "cancel", "saved"].map((id) => document.getElementById(id));
 const { device, camera } = editor.dataset, problem = form.querySelector(".problem");

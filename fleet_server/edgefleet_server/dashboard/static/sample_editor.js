@@ -32,7 +32,9 @@ export class Editor {
     const kind = editable ? sample.kind : "verdict", shown = await this.#picture(tile, sample);
     const board = this.#find("#board"), name = this.#find("[name=class]");
     [this.#tile, this.#sample, this.#boxes, this.#doubted] = [tile, { ...sample, kind }, null, null];
-    this.#find("h2").textContent = `A sample from ${sample.device}`;
+    const all = [...tile.parentElement.children];
+    this.#find("h2").textContent = `Sample ${all.indexOf(tile) + 1} of ${all.length}`;
+    this.#find("#origin").textContent = `From ${sample.device}`;
     this.#find("#file").href = `${tile.dataset.api}/file`;
     this.#find("#told").replaceChildren(tile.querySelector(".about").cloneNode(true));
     this.#find("#told .about").removeAttribute("id");
@@ -42,7 +44,7 @@ export class Editor {
     this.#find("#tools span").textContent = kind === "classes" ? "Classes, with ; between" : "Class";
     this.#find("[data-verdict=undo]").hidden = !["user", "import"].includes(sample.label_source);
     const hasBoxes = kind === "boxes" && Boolean(sample.width);
-    for (const it of this.#dialog.querySelectorAll("[data-box], #box-keys")) it.hidden = !hasBoxes;
+    for (const it of this.#dialog.querySelectorAll("[data-box], #box-keys, #box-touch")) it.hidden = !hasBoxes;
     board.replaceChildren(shown);
     board.className = sample.width ? "picture" : "";
     board.style.setProperty("--shape", sample.width / sample.height);
