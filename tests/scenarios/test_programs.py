@@ -21,6 +21,7 @@ from tests.support.processes import AGENT, OPERATOR, AgentProcess, Traffic, call
 from tests.support.programs import counting_release, step_plugin
 from tests.support.releases import BLACK, MODEL
 from tests.support.rtsp import Camera
+from tests.support.swtpm import holding
 from tests.support.waiting import eventually
 
 BOX = (20, 30, 60, 70)
@@ -156,6 +157,21 @@ def test_a_step_that_drops_or_turns_a_field_is_stopped_even_on_an_idle_device(si
     assert "fields that its steps add agree 0%" in site.member(rollout)["reason"]
     publish("3", f"{good} | {{'more': 1}}", flaw="uneven")
     assert (site.roll_out("3", model="test")["state"], ask(agent)[0]) == ("completed", "3")
+
+
+@pytest.mark.slow
+def test_one_sealed_part_seals_the_whole_chain_and_its_code(site, tmp_path, tpm):
+    settings = {"tpm": tpm.address, "allow_code": True}
+    agent, code = site.add(**settings), "def step(found): return found  # Our own trick."
+    release = build_chain(tmp_path, "1", CROP, AFTER, code=code, part={"sealed": True})
+    site.client.publish(release)
+    eventually(lambda: site.client.device("one")["protection"]["state"] == "sealed")
+    assert site.roll_out("1", model="test")["state"] == "completed"
+    models = [it.read_bytes()[-200:] for it in release.glob("cpu/**/*.onnx")]
+    assert len(models) == 2
+    assert not holding(agent.folder, b"own trick", *models)
+    site.stop()
+    assert ask(agent.restart(**settings))[1]["colour"][0]["label"] == "blue"
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ def describe(
         detail = f"Its sealed data is locked. {vault.reason} {_MEANWHILE} The agent keeps trying."
     elif vault.has_key and not vault.is_wanted:
         state, is_ok = "unprotected", not fault
-        left = _MODELS_LEFT if vault.is_plain else "It is still making its sealed data plain."
+        left = _MODELS_LEFT if vault.is_plain else "The running agent makes its data plain."
         detail = f"Its agent.toml has seal = false, but it still needs its TPM. {fault or left}"
     elif vault.is_sealing and vault.stored and vault.stored.is_all_sealed:
         state, fault = "sealed", fault or _why_no_models(models)
