@@ -22,7 +22,8 @@ from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Installed, Status
 from edgefleet_ota.telemetry import Batch, Receipt
 from edgefleet_ota.transfer.chunks import Fetch, parse_chunk
-from edgefleet_server.maintenance.backup import restore
+from edgefleet_server.maintenance.backup import back_up, restore
+from edgefleet_server.maintenance.encrypting import set_passphrase
 from tests.builder.models import picture
 from tests.compatibility.offered import offered
 from tests.compatibility.record import PASSWORD, SAMPLES
@@ -76,6 +77,28 @@ def test_a_device_with_a_tpm_is_sealed_and_still_connects(kept, tpm):
         assert not holding(agent.folder, b"PRIVATE KEY")
         assert agent.restart(tpm=tpm.address).serves() == "2"
         eventually(lambda: agent.link.state.startswith("connected"))
+
+
+@pytest.mark.slow
+def test_a_server_is_encrypted_rotated_and_restored_with_nothing_left_readable(kept, tmp_path):
+    with closing(sqlite3.connect(kept / "server/fleet.db")) as database, database:
+        hook = "http://127.0.0.1:9/hunter2", "whsec_b3VyIG93biBzZWNyZXQh"
+        database.execute("INSERT INTO webhook (url, secret) VALUES (?, ?)", hook)
+    model = next(kept.glob("device/models/*/*/*/*.onnx")).read_bytes()[-64:]
+    call(AGENT, "report", report := tmp_path / "report", "--state", kept / "device")
+    with closing(Site(kept, ports={"port": 0}, passphrase="first")) as site:
+        site.client.rotate_key("ca")
+        set_passphrase(site.data, "first", "second")
+        back_up(site.data, tmp_path / "backup", "second")
+    restore(tmp_path / "backup", tmp_path / "server", passphrase="second")
+    with closing(Site(tmp_path, ports={"port": 0}, passphrase="second")) as site:
+        assert site.client.import_report(report.read_bytes())["name"] == "one"
+        agent = site.agent_on(kept / "device").start()
+        site.await_online("one")
+        assert (site.roll_out("3")["state"], agent.serves()) == ("completed", "3")
+    for folder in (kept / "server", tmp_path / "server"):
+        assert not holding(folder, model, b"hunter2", hook[1].encode())
+        assert not holding(folder / "keys", b"PRIVATE KEY")
 
 
 def test_a_server_opens_its_folder_and_updates_its_device(kept):
