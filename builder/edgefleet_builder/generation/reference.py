@@ -59,7 +59,9 @@ def ask_transformers(
             for file in (ANSWERS, WEIGHTS) if text else (ANSWERS,):
                 shutil.move(Path(name, file), entry)
 
-    key = source.digest, request, INSTALLS["pytorch"], code_of("../importing/exporters/language")
+    # The checkpoint's own digest too, as a setting that the conversion passes over must show.
+    digests = source.digest, source.origin.sha256
+    key = digests, request, INSTALLS["pytorch"], code_of("../importing/exporters/language")
     entry = stored("references", key, ask, rebuild=rebuild)
     answers = msgspec.json.decode((entry / ANSWERS).read_bytes(), type=list[Expected | None])
     return Reference(answers, entry / WEIGHTS)
