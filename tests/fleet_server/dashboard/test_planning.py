@@ -91,3 +91,4 @@ def test_a_refusal_gives_its_cause_and_offers_to_accept_no_more_than_that(site, 
     assert (plan["accept_size"], plan["accept_changes"]) == (True, False)
     expect(page.locator("#against-1 tr", has_text="Input size")).to_contain_text("Accepted")
     expect(page.locator("#against-1")).not_to_contain_text("only if")
+    expect(page.locator("#against-1 h2")).to_contain_text("A device can still refuse it")

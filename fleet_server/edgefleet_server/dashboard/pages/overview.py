@@ -89,7 +89,7 @@ def _of_devices(failed: int, offline: int, enrolled: int) -> Iterator[Concern]:
         title = f"{counted(failed, 'update')} failed"
         yield Concern("warn", title, detail, "/devices?update=failed")
     if offline > WORRYING_SHARE_OFFLINE * enrolled:
-        detail = "They keep serving what they have, and catch up when they return."
+        detail = "One that has only lost the network keeps serving. Each catches up on its return."
         title = f"{offline:,} of {counted(enrolled, 'device')} offline"
         yield Concern("warn", title, detail, "/devices?connection=offline")
 
