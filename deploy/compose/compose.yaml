@@ -10,7 +10,7 @@ x-confined: &confined
 services:
   server:
     <<: *confined
-    image: edgefleet-server:0.1.0
+    image: edgefleet-server:0.2.0
     pull_policy: build # It is in no registry.
     build: { context: ../.., target: server }
     command:
@@ -37,7 +37,7 @@ services:
 
   broker:
     <<: *confined
-    image: edgefleet-broker:0.1.0
+    image: edgefleet-broker:0.2.0
     pull_policy: build
     build: { context: ../.., target: broker }
     ports: ["8883:8883"]

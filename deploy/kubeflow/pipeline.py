@@ -1,6 +1,6 @@
 """The builder as a Kubeflow Pipelines component, in a pipeline that shows its use.
 
-python pipeline.py REGISTRY/edgefleet-builder:0.1.0     # writes component.yaml and pipeline.yaml
+python pipeline.py REGISTRY/edgefleet-builder:0.2.0     # writes component.yaml and pipeline.yaml
 
 It needs Kubeflow Pipelines 2.3 or later. Before that, only root could write a step's artifacts.
 """

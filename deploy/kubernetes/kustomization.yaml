@@ -6,8 +6,8 @@ resources: [namespace.yaml, database.yaml, server.yaml, broker.yaml]
 
 # Add a `newName` to each, for the registry to which you pushed it.
 images:
-  - { name: edgefleet-server, newTag: 0.1.0 }
-  - { name: edgefleet-broker, newTag: 0.1.0 }
+  - { name: edgefleet-server, newTag: 0.2.0 }
+  - { name: edgefleet-broker, newTag: 0.2.0 }
 
 # Your names for the load balancers of the services `enrolment` and `broker`. Devices remember them.
 configMapGenerator:

@@ -24,10 +24,13 @@ from edgefleet_server.maintenance.backup import back_up
 from tests.builder.models import classifier_project
 from tests.builder.text_models import text_project
 from tests.compatibility.offered import offered
+from tests.compatibility.private_fleet import record_private_fleet
 from tests.support.agents import write_wheel
+from tests.support.chains import CROP, build_chain
 from tests.support.processes import AGENT, call
 from tests.support.releases import MODEL
 from tests.support.site import Site
+from tests.support.sounds import pitch_project
 from tests.support.waiting import eventually
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -40,9 +43,13 @@ def record_releases(kept, scratch):
     for name, spec in (
         ("pictures", lambda folder: classifier_project(folder, name="pictures")),
         ("text", lambda folder: text_project(folder, "embedding", name="text")),
+        ("sound", pitch_project),
     ):
         (folder := scratch / name).mkdir()
         assert build(spec(folder), ["arm-cpu"], kept / name).passed
+        (kept / name / "report.html").unlink()
+    chain = build_chain(scratch / "chain", "1", CROP)
+    shutil.copytree(chain, kept / "chain", ignore=shutil.ignore_patterns(*LEFT_OUT))
     wheel = write_wheel(scratch, "edgefleet", "7.0", {}, "cp311-cp311-linux_x86_64")
     pack_agent([wheel], kept / "agent-release")
 
@@ -99,6 +106,9 @@ def main():
         record_releases(kept, scratch)
         with mock.patch.object(Connection, "send", overhear), closing(Site(scratch)) as site:
             (kept / "facts.json").write_text(json.dumps(record_fleet(kept, site)))
+        with mock.patch.object(Connection, "send", overhear):
+            ignore = shutil.ignore_patterns(*LEFT_OUT)
+            record_private_fleet(kept / "private", scratch / "private", ignore)
         (kept / "messages").mkdir()
         for channel, payloads in messages.items():
             for number, payload in enumerate(payloads):

@@ -4,11 +4,13 @@ import io
 import json
 import re
 import shlex
+import shutil
 import sqlite3
 import sys
 import tarfile
 import time
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import msgspec
@@ -20,24 +22,37 @@ from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_ota.delta.apply import apply_delta
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Installed, Status
+from edgefleet_ota.samples import parse_sample_piece
 from edgefleet_ota.telemetry import Batch, Receipt
 from edgefleet_ota.transfer.chunks import Fetch, parse_chunk
+from edgefleet_ota.transfer.upload import parse_piece
+from edgefleet_ota.trust.key_files import read_signer
 from edgefleet_server.maintenance.backup import back_up, restore
 from edgefleet_server.maintenance.encrypting import set_passphrase
 from tests.builder.models import picture
 from tests.compatibility.offered import offered
+from tests.compatibility.private_fleet import EVENT, HOOK
 from tests.compatibility.record import PASSWORD, SAMPLES
+from tests.support.chains import scene
 from tests.support.processes import AGENT, AgentProcess, call
 from tests.support.releases import MODEL
 from tests.support.site import Agent, Site
-from tests.support.swtpm import holding
+from tests.support.sounds import wav
+from tests.support.swtpm import SoftwareTpm, holding
+from tests.support.valuables import PASSPHRASE
 from tests.support.waiting import eventually
 
 RELEASES = sorted(path.stem for path in SAMPLES.glob("*.txt"))
 KINDS = (Status, Goodbye, Batch, Fetch, Desired, Receipt)
 CHANNELS = ("STATUS", "GOODBYE", "TELEMETRY", "FETCH", "DESIRED", "RECEIPT")
 
-pytestmark = pytest.mark.parametrize("release", RELEASES)
+first_alone = pytest.mark.parametrize("release", RELEASES[:1])
+all_but_first = pytest.mark.parametrize("release", RELEASES[1:])
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
@@ -114,6 +129,7 @@ def test_a_server_opens_its_folder_and_updates_its_device(kept):
             assert site.client.publish(kept / name)["artifacts"]
 
 
+@first_alone
 def test_a_device_that_a_rollback_had_missed_leaves_the_release_after_the_upgrade(kept):
     with closing(sqlite3.connect(kept / "server/fleet.db")) as database, database:
         database.execute("UPDATE rollout SET state = 'rolled-back', reverting = 1 WHERE id = 2")
@@ -123,6 +139,7 @@ def test_a_device_that_a_rollback_had_missed_leaves_the_release_after_the_upgrad
         assert site.client.rollout(1)["counts"] == {"updated": 1}
 
 
+@first_alone
 @pytest.mark.parametrize("rolled_back", [False, True])
 def test_the_upgrade_leaves_a_device_on_what_a_bundle_brought(kept, rolled_back):
     with closing(sqlite3.connect(kept / "server/fleet.db")) as database, database:
@@ -174,6 +191,50 @@ def test_built_releases_answer(kept):
     assert len(edgefleet.Pipeline.open(kept / "text").predict("a leak")[0].values) == 64
 
 
+@all_but_first
+def test_chains_and_sound_answer(kept):
+    (found,) = edgefleet.Pipeline.open(kept / "chain").predict(scene(("yellow", (20, 30, 60, 70))))
+    assert (found.label, found.extra["colour"][0]["label"]) == ("patch", "yellow")
+    assert (
+        edgefleet.Pipeline.open(kept / "sound").predict(wav(("whistle", 1)))[0].label == "whistle"
+    )
+
+
+@all_but_first
+def test_an_encrypted_server_its_backup_and_a_locked_key_open(kept, tmp_path):
+    private = kept / "private"
+    restore(private / "backup", tmp_path / "server", passphrase=PASSPHRASE)
+    key = read_signer(private / "release.key", PASSPHRASE)
+    for folder in (private, tmp_path):
+        with closing(Site(folder, passphrase=PASSPHRASE)) as site:
+            client = site.client
+            (sample,) = client.samples(MODEL)
+            assert client.sample_file(MODEL, sample["id"]) == (private / "sample").read_bytes()
+            assert client.sample(MODEL, sample["id"])["label"][0]["label"] == "red"
+            assert "user:***@" in str(client.settings())
+            assert key.public_key.keyid in [it["keyid"] for it in client.list_keys()]
+            client.download(f"{MODEL}:1", folder / "downloaded")
+
+
+@all_but_first
+def test_a_sealed_device_opens_with_its_tpm(kept, require, monkeypatch):
+    require(shutil.which("swtpm") and shutil.which("tpm2"), "swtpm and tpm2-tools")
+    monkeypatch.setattr("edgefleet_agent.link.link.Link.run", lambda link: None)
+    with closing(SoftwareTpm(kept / "private/tpm")) as tpm:
+        agent = Agent(kept / "private/device").start(tpm=tpm.address)
+        try:
+            assert (agent.serves(), len(agent.predictions())) == ("1", 1)
+            device = agent.device
+            assert eventually(lambda: device.settings.now.outputs)["till"].webhook == HOOK
+            assert "PRIVATE KEY" in device.keystore.identity.key
+            ((_, about),) = device.samples.store.page(MODEL, 0, 9)
+            data = device.samples.store.get(MODEL, about.sample.id).data
+            assert data == (kept / "private/sample").read_bytes()
+            assert device.outputs.store.picture(1) == EVENT.picture
+        finally:
+            agent.stop()
+
+
 def test_a_delta_applies(kept):
     wanted, out = (kept / "new").read_bytes(), io.BytesIO()
     with (kept / "delta").open("rb") as delta, (kept / "old").open("rb") as old:
@@ -188,6 +249,10 @@ def test_no_field_of_a_message_is_lost(kept):
         for payload in payloads:
             again = msgspec.json.encode(decode(payload, kind, "message"))
             assert set(leaves(json.loads(payload))) <= set(leaves(json.loads(again)))
+    for channel, parse in (("UPLOAD", parse_piece), ("SAMPLE", parse_sample_piece)):
+        for payload in map(Path.read_bytes, kept.glob(f"messages/{channel}.*")):
+            again = msgspec.msgpack.decode(msgspec.msgpack.encode(parse(payload)))
+            assert set(leaves(msgspec.msgpack.decode(payload))) <= set(leaves(again))
     for path in kept.glob("messages/CHUNK.*"):
         assert parse_chunk(path.read_bytes()).encode() == path.read_bytes()
 
@@ -200,6 +265,7 @@ def leaves(value, path=()):
         yield path, value
 
 
+@first_alone
 def test_the_new_unit_serves_a_devices_folder_without_its_old_agent_release(kept, daemons):
     old, folder = Installed("7.0", BASE.target, "7" * 64), kept / "device"
     agents_record(folder).save(

@@ -39,7 +39,7 @@ class Roots:
         self._stand_in(self._syft, {syft: "/syft"})
 
     def __getitem__(self, image):
-        """By a name such as `edgefleet-server:0.1.0`. Each is made when it is first asked for."""
+        """By a name such as `edgefleet-server:0.2.0`. Each is made when it is first asked for."""
         name = image.partition(":")[0]
         if name not in self._made:
             what = ["--target", name.removeprefix("edgefleet-"), PROJECT]

@@ -1,5 +1,6 @@
 """A TPM in software, which a test can stop, slow down and clear."""
 
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -10,8 +11,11 @@ from tests.support.waiting import eventually
 
 
 class SoftwareTpm:
-    def __init__(self):
+    def __init__(self, state=None):
+        """`state` is a copy of an earlier one's."""
         self._folder = tempfile.TemporaryDirectory(prefix="swtpm-")  # A socket's path is short.
+        self.state = Path(self._folder.name, "state")
+        shutil.copytree(state, self.state) if state else self.state.mkdir()
         self._socket = Path(self._folder.name, "socket")
         self.address = f"swtpm:path={self._socket}"
         self.env = {"TPM2TOOLS_TCTI": self.address}
@@ -21,7 +25,7 @@ class SoftwareTpm:
         self._process = subprocess.Popen(
             [
                 *("swtpm", "socket", "--tpm2", "--flags", "not-need-init,startup-clear"),
-                *("--tpmstate", f"dir={self._folder.name}"),
+                *("--tpmstate", f"dir={self.state}"),
                 *("--server", f"type=unixio,path={self._socket}"),
                 *("--ctrl", f"type=unixio,path={self._socket}.ctrl"),
             ],
