@@ -250,12 +250,13 @@ def test_on_known_inputs_another_order_shows_where_three_classes_bear_it_out(sid
     assert bool(wrong_order(side("2").task, LABELS, pairs, typical=False)) == shows
 
 
-def test_a_few_samples_that_agree_do_not_excuse_other_colours_for_the_same_model(side):
+@pytest.mark.parametrize("times", [1, 20])
+def test_samples_that_agree_do_not_excuse_other_colours_for_the_same_model(side, times):
     old = side("1")
     new = side("2", source="1", image=replace(old.pipeline.image, color="bgr"))
-    few = _record([0, 1, 2], LABELS, LABELS)
+    same = _record([0, 1, 2] * times, LABELS)
     for try_settings in (None, lambda: None):
-        assert 'color = "rgb"' in _said(compare(old, new, (few, few), try_settings))
+        assert 'color = "rgb"' in _said(compare(old, new, (same, same), try_settings))
 
 
 @pytest.mark.parametrize(("task", "is_hidden"), [("classification", True), ("embedding", False)])
