@@ -19,6 +19,7 @@ import pytest
 import edgefleet
 from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents
 from edgefleet_agent.selfupdate.records import agents_record
+from edgefleet_common.lock import taking_turns
 from edgefleet_ota.delta.apply import apply_delta
 from edgefleet_ota.formats import decode
 from edgefleet_ota.messages import Desired, Goodbye, Installed, Status
@@ -56,10 +57,12 @@ def release(request):
 
 
 @pytest.fixture
-def kept(release, tmp_path):
+def kept(release, tmp_path, tmp_path_factory):
     with tarfile.open(SAMPLES / f"{release}.tar.xz") as archive:
         archive.extractall(tmp_path / "kept", filter="data")
-    return tmp_path / "kept"
+    # Its server has fixed ports, so tests in other processes must wait.
+    with taking_turns(tmp_path_factory.getbasetemp().parent / f"{release}.lock"):
+        yield tmp_path / "kept"
 
 
 @pytest.fixture
