@@ -40,9 +40,7 @@ def fleet_of_one(link=None, env=None):
         client = Client(server.url, (folder / "data/admin-token").read_text())
         token = client.create_token()["token"]
         call(AGENT, "enroll", token, "--name", "one", "--state", folder / "one")
-        # The signing library loads boto3 wherever it finds it. Only a server installs that.
-        (folder / "boto3.py").write_text("raise ImportError")
-        stack.callback((agent := AgentProcess(folder / "one", {"PYTHONPATH": str(folder)})).kill)
+        stack.callback((agent := AgentProcess(folder / "one")).kill)
         yield folder, server, client, agent
 
 

@@ -3,7 +3,6 @@
 A locked file is an encrypted file whose header is its own key, wrapped with the passphrase.
 """
 
-import codecs
 import io
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -46,9 +45,8 @@ def read_passphrase(path: Path) -> str:
         raise InputError(f"Cannot read the passphrase from {path}: {error.strerror}.") from error
     if len(data) > MAX_FILE_BYTES:
         raise TooLargeError(f"{path} has over {MAX_FILE_BYTES} bytes, too many for a passphrase.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # From PowerShell.
     try:
-        return cleaned(data.decode("utf-16" if is_wide else "utf-8"), path)
+        return cleaned(data.decode(), path)
     except UnicodeDecodeError:  # Whose message would show a part of it.
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 

@@ -7,7 +7,7 @@ from edgefleet_common.passphrases import read_passphrase
 TEXT = "sésame ouvre-toi"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n", " \r\n\r\n"])
 def test_a_file_gives_the_same_passphrase_however_it_was_saved(tmp_path, encoding, ending):
     (file := tmp_path / "passphrase").write_bytes((TEXT + ending).encode(encoding))
@@ -20,10 +20,11 @@ def test_a_file_gives_the_same_passphrase_however_it_was_saved(tmp_path, encodin
         (b"", "is empty"),
         (b"\xef\xbb\xbf\r\n", "is empty"),
         (TEXT.encode("latin-1"), "not UTF-8"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
         (b"x" * 5000, "4096 bytes"),
         (None, "No such file"),
     ],
-    ids=["empty", "blank", "latin-1", "long", "missing"],
+    ids=["empty", "blank", "latin-1", "utf-16", "long", "missing"],
 )
 def test_a_file_without_a_passphrase_is_refused(tmp_path, data, cause):
     if data is not None:
