@@ -40,7 +40,8 @@ def _gates(paper, rollout):
 
 
 def _bundled(paper, **plan):
-    contents = bundles.pack(paper.fleet, paper.fleet.write(), MODEL, "2", Plan(**plan), 3600)
+    fleet = paper.fleet
+    contents = bundles.pack(fleet, fleet.write(), MODEL, "2", Plan(**plan), 3600, encrypted=False)
     return sorted(contents.per_device)
 
 
