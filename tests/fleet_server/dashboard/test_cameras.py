@@ -142,6 +142,7 @@ def test_a_page_that_was_left_open_undoes_nobodys_change(site, page):
 
     door = {"source": "/no/such/clip.mp4", "model": MODEL}
     agent = site.add(given={f"cameras.door.{key}": it for key, it in door.items()})
+    eventually(lambda: "cameras.door.source" in site.client.device_settings("one")["values"])
     change(exit=[[0.9, 0], [0.9, 1]])
     page.goto("/devices/one/cameras/door")
     change(**{name: [[0.5, 0], [0.5, 1]] for name in ("exit", "line-1")})

@@ -188,7 +188,7 @@ def test_devices_are_changed_in_bulk_and_exported(site, page):
 
     page.goto("/devices/b1")
     press(page, "Edit")
-    page.fill("[name=name]", "b2")
+    dialog(page).locator("[name=name]").fill("b2")
     page.fill("[name=cap]", "200kB")
     press(page, "Save")
     page.wait_for_url("/devices/b2")
