@@ -114,5 +114,8 @@ async def import_sample(ctx: Ctx, request: Request) -> ImportedSample:
 
 
 def _plain(fleet: Fleet, line: bytes) -> bytes:
-    with fleet.read() as work:
-        return plain_line(line, lambda fingerprint: authority.key_to_reports(work, fingerprint))
+    def key_of(fingerprint: str) -> str:
+        with fleet.read() as work:
+            return authority.key_to_reports(work, fingerprint)
+
+    return plain_line(line, key_of)
