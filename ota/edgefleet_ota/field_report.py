@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from edgefleet_ota.errors import BadSignatureError
 from edgefleet_ota.formats import FORMAT, Count, Digest, decode
 from edgefleet_ota.messages import Status, Word
+from edgefleet_ota.pem_keys import load_private_key, load_public_key
 from edgefleet_ota.recipients import decrypt_as, encrypt_to_authority
 from edgefleet_ota.samples import Age, Sample, parse_sample
 from edgefleet_ota.telemetry import Batch
@@ -92,14 +93,12 @@ def verify_sample(signed: SignedSample, public_key: str) -> Sample:
 
 
 def _sign(data: bytes, private_key: str) -> bytes:
-    key = serialization.load_pem_private_key(private_key.encode(), None)
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    key = load_private_key(private_key)
     return key.sign(data, _SCHEME)
 
 
 def _verify(data: bytes, signature: bytes, public_key: str, what: str) -> None:
-    key = serialization.load_pem_public_key(public_key.encode())
-    assert isinstance(key, ec.EllipticCurvePublicKey)
+    key = load_public_key(public_key)
     try:
         key.verify(signature, data, _SCHEME)
     except InvalidSignature:

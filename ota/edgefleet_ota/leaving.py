@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from edgefleet_ota.formats import FORMAT
 from edgefleet_ota.messages import Word
+from edgefleet_ota.pem_keys import load_private_key
 
 LEAVE_PATH = "/enroll/v1/departures"
 MOST_AT_ONCE = 250
@@ -22,8 +23,7 @@ class LeaveRequest(msgspec.Struct, frozen=True):
 
 
 def sign(device: str, private_pem: str) -> bytes:
-    key = serialization.load_pem_private_key(private_pem.encode(), None)
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    key = load_private_key(private_pem)
     return key.sign(_statement(device), _SCHEME)
 
 

@@ -35,6 +35,7 @@ from edgefleet_ota.enrolment import Authorities, Credentials, EnrolRequest, Join
 from edgefleet_ota.errors import TransferError, UntrustedError
 from edgefleet_ota.formats import NAME_RULE, Name, decode, digest_of
 from edgefleet_ota.messages import LABELS_RULE, Labels
+from edgefleet_ota.pem_keys import load_private_key
 from edgefleet_ota.tls import client_context, fingerprint
 from edgefleet_ota.trust.client import Trust, following_roots, with_roots
 from edgefleet_targets.capabilities import Capabilities
@@ -204,7 +205,6 @@ def _new_key() -> str:
 
 
 def _csr(identity: Identity) -> str:
-    key = serialization.load_pem_private_key(identity.key.encode(), None)
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    key = load_private_key(identity.key)
     request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
     return request.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
