@@ -14,6 +14,7 @@ from edgefleet.client import Client
 from edgefleet.client.http import Document
 from edgefleet_common.errors import InputError
 from edgefleet_common.units import parse_seconds, parse_threshold
+from edgefleet_common.wording import name_some
 
 app = typer.Typer(no_args_is_help=True, help="Have devices keep the inputs that are worth a look.")
 
@@ -141,8 +142,7 @@ def _send(
         say(f"{what} {_where(done)}.")
         for key, sentence in obstacles.items():
             if names := done[key]:
-                more = f" and {len(names) - MAX_NAMED:,} more" * (len(names) > MAX_NAMED)
-                say(f"{sentence}: {', '.join(names[:MAX_NAMED])}{more}.")
+                say(f"{sentence}: {name_some(names, MAX_NAMED)}.")
         for change in done["changes"]:
             show_outcome(change)
 

@@ -8,6 +8,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from edgefleet.cli.comparison_view import show_comparison, show_sites, warn_of_contents
 from edgefleet.cli.console import err, local_time, print_table, printable, say, size
+from edgefleet_common.wording import name_some
 
 Rollout = dict[str, Any]
 
@@ -55,7 +56,7 @@ def counts(rollout: Rollout) -> str:
 
 def state(rollout: Rollout) -> str:
     sites = [] if rollout["reverting"] else sorted(rollout["held"])
-    where = ", ".join(sites[:3]) + f" and {len(sites) - 3} more" * (len(sites) > 3)
+    where = name_some(sites, 3)
     return f"{rollout['state']}, but held at {where}" if sites else str(rollout["state"])
 
 

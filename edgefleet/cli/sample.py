@@ -9,6 +9,7 @@ from edgefleet.cli.login import connect
 from edgefleet.cli.options import DeviceName
 from edgefleet.client.http import Document
 from edgefleet_common.errors import InputError
+from edgefleet_common.wording import name_some
 
 app = typer.Typer(no_args_is_help=True, help="Inputs that devices have kept and sent.")
 
@@ -86,5 +87,4 @@ def _in_words(answer: list[Document], *, all_of_them: bool = False) -> str:
     names = [it["label"] for it in found]
     if len(answer) == 1 and answer[0].get("values"):
         names = [f"{it:g}" for it in answer[0]["values"]]
-    more = f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
-    return ", ".join(names[:MAX_NAMED]) + more if names else "nothing"
+    return name_some(names, MAX_NAMED) if names else "nothing"

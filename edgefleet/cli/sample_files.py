@@ -10,6 +10,7 @@ from edgefleet.cli.console import JsonFlag, emit, err, say
 from edgefleet.cli.login import connect
 from edgefleet.cli.options import DeviceName
 from edgefleet.cli.sample import ClassName, Rule, Site, State, Version
+from edgefleet_common.wording import name_some
 
 app = typer.Typer()
 
@@ -107,5 +108,4 @@ def _show_import(done: dict[str, Any]) -> None:
     for it in done["passed_over"]:
         by_reason[it["reason"]].append(Path(it["name"]).name)
     for reason, names in sorted(by_reason.items(), key=lambda it: -len(it[1]))[:REASONS]:
-        more = f" and {len(names) - EXAMPLES:,} more" * (len(names) > EXAMPLES)
-        say(f"{', '.join(names[:EXAMPLES])}{more}: {reason}")
+        say(f"{name_some(names, EXAMPLES)}: {reason}")

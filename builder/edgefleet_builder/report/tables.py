@@ -1,6 +1,7 @@
 """Formats the report's figures as text, for both the terminal and the page."""
 
 from edgefleet_builder.report import ArtifactReport, Report
+from edgefleet_common.wording import name_some
 
 Table = tuple[tuple[str, ...], list[tuple[str, ...]]]  # Headings, rows.
 
@@ -90,12 +91,11 @@ def float_layer_summary(artifact: ArtifactReport) -> str | None:
     layers = artifact.float_layers
     if not layers or artifact.status != "passed":
         return None
-    names = ", ".join(layer.name for layer in layers[:NAMED_LAYERS])
-    more = f" and {len(layers) - NAMED_LAYERS} more" if len(layers) > NAMED_LAYERS else ""
+    names = name_some([layer.name for layer in layers], NAMED_LAYERS)
     error = sum(layer.error_share or 0 for layer in layers)
     why = f"for causing {error:.0%} of INT8's error" if error else "as in the previous release"
     return (
-        f"{artifact.target}: {names}{more} left in float, {why}. "
+        f"{artifact.target}: {names} left in float, {why}. "
         f"{artifact.int8_mac_share:.0%} of multiply-adds are INT8."
     )
 

@@ -20,8 +20,9 @@ from edgefleet_builder.spec.tensors import tensor_pipeline
 from edgefleet_builder.tasks import build_task
 from edgefleet_common.errors import InputError, ModelError
 from edgefleet_common.toml import convert_table
+from edgefleet_common.wording import quote_some
 from edgefleet_targets.pipeline import Pipeline, PipelineSpec
-from edgefleet_targets.rows.spec import RowsSpec, plain_name, some_names
+from edgefleet_targets.rows.spec import RowsSpec, plain_name
 from edgefleet_targets.rows.tables import Readings
 from edgefleet_targets.rows.times import is_time
 from edgefleet_targets.tensors import TensorInfo
@@ -135,7 +136,7 @@ def _fitted(table: dict[str, Any], path: Path, source: Source) -> RowsSpec:
     if is_turned or sum(sizes) != rows.window * width or any(it % rows.window for it in sizes):
         raise InputError(
             f"{takes}, which is not {rows.window} of the {width} columns "
-            f"{some_names(rows.columns)}, {rows.layout}. Correct [rows] in {path}."
+            f"{quote_some(rows.columns)}, {rows.layout}. Correct [rows] in {path}."
         )
     return rows
 
@@ -175,7 +176,7 @@ def _columns(
     if not found:
         raise InputError(
             f"The model takes {', '.join(map(str, source.inputs))}, and {table.path} has the "
-            f"numbers {some_names(plain) or 'of no column'}. {HOW_TO_NAME}"
+            f"numbers {quote_some(plain) or 'of no column'}. {HOW_TO_NAME}"
         )
     if any((places := it.place(found)) != sorted(places) for it in tables):
         raise InputError(f"The data's tables have their columns in different orders. {HOW_TO_NAME}")
@@ -221,7 +222,7 @@ def _target(spec: Spec, source: Source, table: Readings, rows: RowsSpec) -> tupl
         return tuple(left)
     if left and spec.data.evaluation:
         raise InputError(
-            f"{table.path} has the further columns {some_names(left)}. Under [data], name those "
+            f"{table.path} has the further columns {quote_some(left)}. Under [data], name those "
             'with the true answers, as target = ["NAME"], or write target = [] if there are none.'
         )
     return ()

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from edgefleet_common.errors import InputError, TooLargeError
+from edgefleet_common.wording import quote_some
 from edgefleet_targets.inputs import Looks, Port, Prepared
 from edgefleet_targets.inputs.arrays import ArrayInput, to_inputs
 from edgefleet_targets.pipeline_spec import PipelineSpec
 from edgefleet_targets.preprocess import Frame, Geometry
 from edgefleet_targets.rows.drawing import draw_readings
-from edgefleet_targets.rows.spec import RowsSpec, find_names, some_names
+from edgefleet_targets.rows.spec import RowsSpec, find_names
 from edgefleet_targets.tasks import Predictions
 from edgefleet_targets.tensors import Tensors
 
@@ -115,7 +116,7 @@ def encode_table(table: Table, rows: RowsSpec) -> bytes:
 def _by_name(given: Mapping[str, Any], rows: RowsSpec, length: int) -> Table:
     found = find_names(rows.columns, map(str, given))
     if missing := [name for name, it in zip(rows.columns, found, strict=True) if it is None]:
-        raise InputError(f"The input lacks {some_names(missing)}. {_how_to_send(rows)}")
+        raise InputError(f"The input lacks {quote_some(missing)}. {_how_to_send(rows)}")
     table = np.empty((length, len(found)))
     for at, name in enumerate(found):
         cells = given[str(name)]
@@ -143,4 +144,4 @@ def _as_rows(values: NDArray[Any], window: int, layout: str) -> Table:
 
 def _how_to_send(rows: RowsSpec) -> str:
     value = "a number" if rows.window == 1 else f"a list of {rows.window} numbers"
-    return f"Send a JSON object with {value} for each of {some_names(rows.columns)}."
+    return f"Send a JSON object with {value} for each of {quote_some(rows.columns)}."

@@ -76,8 +76,3 @@ def find_names(wanted: Sequence[str], given: Iterable[str]) -> list[str | None]:
     names = set(given)
     others = names.difference(wanted)
     return [it if it in names else find_name(it, others) for it in wanted]
-
-
-def some_names(names: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(repr(it[:60]) for it in names[:most]) + more

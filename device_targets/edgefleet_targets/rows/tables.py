@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.text_files import ROWS_TO_JUDGE, Row, Score, parse_table, read_text
+from edgefleet_common.wording import quote_some
 from edgefleet_targets.rows import times
-from edgefleet_targets.rows.spec import find_names, plain_name, some_names
+from edgefleet_targets.rows.spec import find_names, plain_name
 
 SUFFIXES = (".csv", ".tsv")
 TOTALS = re.compile(r"(sub|grand ?)?totals?:?|sum|average|mean", re.IGNORECASE)
@@ -41,7 +42,7 @@ class Readings:
         found = find_names(wanted, self.names)
         if missing := [name for name, it in zip(wanted, found, strict=True) if it is None]:
             raise InputError(
-                f"{self.path} has no column {some_names(missing)}, only {some_names(self.names)}."
+                f"{self.path} has no column {quote_some(missing)}, only {quote_some(self.names)}."
             )
         if twice := [it for it in found if it and self.names.count(it) > 1]:
             raise InputError(f"{self.path} has two columns named {twice[0]!r}. Rename one.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from edgefleet_common.wording import name_some
 from edgefleet_server.dashboard.formatting import number
 from edgefleet_server.fleet import Work
 from edgefleet_server.samples import classes
@@ -83,9 +84,8 @@ class Tile(NamedTuple):
         else:
             counts = Counter(map(_name, answer))
             names = [name + f" \N{MULTIPLICATION SIGN}{n}" * (n > 1) for name, n in counts.items()]
-        more = f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
         parts = [word for key, word in _PARTS.items() if any(key in it for it in answer)]
-        return ", ".join(names[:MAX_NAMED]) + more + f", with {' and '.join(parts)}" * bool(parts)
+        return name_some(names, MAX_NAMED) + f", with {' and '.join(parts)}" * bool(parts)
 
     def _shape(self, whose: str, item: Prediction, at: int) -> Shape:
         has_area = whose != "other" and at < MAX_MASKS  # One release's would hide the other's.

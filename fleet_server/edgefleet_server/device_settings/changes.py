@@ -8,6 +8,7 @@ from sqlmodel import col, select
 
 from edgefleet_common.errors import InputError
 from edgefleet_common.toml import suggestion
+from edgefleet_common.wording import name_some
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.settings import values as rules
 from edgefleet_ota.settings.keys import Flat, Value, is_under, key_of, part_of, path_of
@@ -191,8 +192,7 @@ def _check_devices(
             holding + bool(held),
         )
     for why, names in faults.items():
-        more = f" and {len(names) - MAX_NAMED:,} more" * (len(names) > MAX_NAMED)
-        raise InputError(f"{', '.join(names[:MAX_NAMED])}{more} cannot take that. {why}")
+        raise InputError(f"{name_some(names, MAX_NAMED)} cannot take that. {why}")
     lacking = {it for it in lacking if f"{it}.source" not in edit.given}
     if count and lacking:
         raise InputError(

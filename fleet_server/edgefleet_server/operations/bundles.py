@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
+from edgefleet_common.wording import name_some
 from edgefleet_ota.assignment import Order, Shadowing
 from edgefleet_ota.bundle import DeviceEntry, Index, Opener
 from edgefleet_ota.formats import DECRYPT
@@ -94,10 +95,9 @@ def _public_keys(work: Work, found: Survey) -> dict[str, str]:
         if DECRYPT not in device.hello.features:
             unable.append(device.name)
     if unable:
-        more = f" and {len(unable) - MAX_NAMED} more" if len(unable) > MAX_NAMED else ""
         raise CannotDecryptError(
-            f"The agents of these devices cannot decrypt a bundle: {', '.join(unable[:MAX_NAMED])}"
-            f"{more}. Upgrade them and import a report from each, or select other devices. With "
+            f"The agents of these devices cannot decrypt a bundle: {name_some(unable, MAX_NAMED)}. "
+            "Upgrade them and import a report from each, or select other devices. With "
             "--unencrypted they can install it, and whoever finds it can read its models."
         )
     return keys

@@ -8,11 +8,12 @@ from itertools import chain
 import msgspec
 
 from edgefleet_common.units import as_toml
+from edgefleet_common.wording import quote_some
 from edgefleet_ota.comparison import Check
 from edgefleet_ota.manifest import Manifest, Part
 from edgefleet_targets.pipeline_spec import ImageSpec, PipelineSpec
 from edgefleet_targets.programs import CROP, MAIN, PYTHON, StepSpec
-from edgefleet_targets.rows.spec import RowsSpec, Usual, some_names
+from edgefleet_targets.rows.spec import RowsSpec, Usual
 from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import TASKS, Task
 from edgefleet_targets.tensors import TensorInfo
@@ -241,9 +242,9 @@ def _writer_breaks(a: PipelineSpec, b: PipelineSpec) -> Iterator[str]:
 
 def _row_breaks(old: RowsSpec, new: RowsSpec) -> Iterator[str]:
     if added := [it for it in new.columns if it not in old.columns]:
-        yield f"It needs {some_names(added)}, which callers do not send."
+        yield f"It needs {quote_some(added)}, which callers do not send."
     elif old.columns != new.columns:
-        yield f"It takes the columns {some_names(new.columns)}, and took {some_names(old.columns)}."
+        yield f"It takes the columns {quote_some(new.columns)}, and took {quote_some(old.columns)}."
     if old.window != new.window:
         yield f"It takes {new.window} rows at a time, and took {old.window}."
     if old.columns == new.columns and any(map(Usual.is_unlike, old.scalings, new.scalings)):
@@ -359,6 +360,4 @@ def _still_fits(was: tuple[int, ...], now: tuple[int, ...], may_grow: bool, resi
 
 
 def _some(labels: Sequence[str]) -> str:
-    more = f" and {len(labels) - NAMED_LABELS} more" if len(labels) > NAMED_LABELS else ""
-    named = ", ".join(repr(it[:60]) for it in labels[:NAMED_LABELS])
-    return f"the label{'s' * (len(labels) > 1)} {named}{more}"
+    return f"the label{'s' * (len(labels) > 1)} {quote_some(labels, NAMED_LABELS)}"

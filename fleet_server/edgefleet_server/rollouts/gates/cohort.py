@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from edgefleet_common.wording import name_some
 from edgefleet_ota.comparison import Comparison
 from edgefleet_ota.comparison.sites import summed
 from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY
@@ -184,6 +185,5 @@ def verdict(sentence: str, outcome: Outcome) -> str:
 
 def names(devices: Sequence[Observed]) -> str:
     """Names a few of the devices, and counts the rest. Those read as one row share two names."""
-    some = list(dict.fromkeys(it.name for it in devices[:100]))[:3]
-    more = len(devices) - len(some)
-    return ", ".join(some) + f" and {more} more" * (more > 0)
+    some = list(dict.fromkeys(it.name for it in devices[:100]))
+    return name_some(some, 3, total=len(devices))

@@ -4,6 +4,7 @@ A site whose samples show the release to be worse is held. That halts the rollou
 speaks for the release: no labels of the builder's or the server's, and no other site.
 """
 
+from edgefleet_common.wording import name_some
 from edgefleet_ota.comparison.scores import BEYOND_DOUBT
 from edgefleet_ota.comparison.sites import summed
 from edgefleet_server.domain.plan import Finding, Outcome
@@ -34,7 +35,7 @@ def accuracy(cohort: Cohort, limit: float) -> Finding | None:
     outcome: Outcome = "pass" if whole.is_no_worse else "not judged"
     if stopped:
         outcome, more = _after_refusals(cohort)
-        where = ", ".join(stopped[:3]) + f" and {len(stopped) - 3} more" * (len(stopped) > 3)
+        where = name_some(stopped, 3)
         figures = f"Elsewhere, o{said[1:]}" if others else said
         said = f"It is worse on the devices' own samples at {where}. {more} {figures}"
     is_clear = whole.gain * whole.samples < -BEYOND_DOUBT * whole.squares**0.5
