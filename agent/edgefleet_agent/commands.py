@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Literal
 
 import msgspec
 
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_agent.config import Config
 from edgefleet_agent.decisions import agent_orders
 from edgefleet_agent.decisions.conversation import Reporter
@@ -61,7 +62,7 @@ class Commands:
             case "install" if file:
                 # The old release must answer the labelled samples too.
                 self._load(filter(device.samples.store.labelled, models))
-                name, installed = device.install_bundle(file)
+                name, installed = install_bundle(device, file)
             case "rollback":
                 name, installed = argument, device.roll_back(argument)
             case "report" if file:

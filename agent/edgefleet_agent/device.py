@@ -2,13 +2,10 @@
 
 import shutil
 import threading
-import time
 from contextlib import suppress
 from functools import cached_property, partial
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,9 +14,9 @@ from edgefleet_agent.cameras.feeds import Cameras
 from edgefleet_agent.decisions import lifecycle
 from edgefleet_agent.decisions.conversation import Snapshot
 from edgefleet_agent.decisions.device_state import State, assigned, forget_removed, recorded_status
-from edgefleet_agent.decisions.lifecycle import ModelState, Phase
 from edgefleet_agent.decisions.settings_trial import status_of
 from edgefleet_agent.doctor.doctor import Doctor
+from edgefleet_agent.hello import make_hello, with_protection
 from edgefleet_agent.monitoring.benchmark import Benchmarks
 from edgefleet_agent.monitoring.counts import CountReporter
 from edgefleet_agent.monitoring.feedback import LabelFeedback
@@ -48,43 +45,21 @@ from edgefleet_agent.threads import StopFlag, Threads, Wakeup
 from edgefleet_agent.update.accelerators import Accelerators
 from edgefleet_agent.update.controller import ModelController
 from edgefleet_agent.update.downloader import Downloader
-from edgefleet_agent.update.fetcher import UpdateSource
 from edgefleet_agent.update.installer import Installer
 from edgefleet_agent.update.prover import Prover
 from edgefleet_agent.update.spares import has_other_threads
 from edgefleet_agent.update.supervisor import ModelSupervisor
 from edgefleet_agent.update.timer import Timer
-from edgefleet_common.errors import EdgefleetError, InputError
+from edgefleet_common.errors import InputError
 from edgefleet_ota.agent_release import this_platform
 from edgefleet_ota.assignment import VerifiedAssignment, verify_assignment
-from edgefleet_ota.bundle import check_validity, open_bundle
-from edgefleet_ota.formats import CODE, FEATURES, SEALED, SOUND, TEXT, installed_plugin_features
 from edgefleet_ota.manifest import AGENT
-from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem, Protection, Resources
+from edgefleet_ota.messages import Hello, Installed, ModelStatus, Problem, Resources
 from edgefleet_ota.settings.keys import path_of
 from edgefleet_ota.transfer.source import RateLimit
-from edgefleet_ota.trust.client import refresh_root
-from edgefleet_ota.trust.envelope import Envelope, Validity, open_envelope
-from edgefleet_targets.capabilities import Capabilities
+from edgefleet_ota.trust.envelope import Envelope
 
 ON_TRIAL = ("proxy", "threads")  # Beside cameras, the settings that can break something.
-
-
-def make_hello(
-    name: str, labels: dict[str, str], capabilities: Capabilities, *, allow_code: bool = False
-) -> Hello:
-    optional = {TEXT: find_spec("tokenizers"), SOUND: find_spec("av"), CODE: allow_code}
-    lacking = {it for it, has in optional.items() if not has} | {SEALED}
-    features, own = (
-        tuple(sorted(FEATURES - lacking | installed_plugin_features())),
-        version("edgefleet"),
-    )
-    return Hello(name, labels, own, features, capabilities, platform=this_platform())
-
-
-def with_protection(hello: Hello, protection: Protection, *, can_seal_models: bool) -> Hello:
-    features = (*hello.features, *[SEALED] * can_seal_models)
-    return replace(hello, features=features, protection=protection)
 
 
 class ModelParts(NamedTuple):
@@ -281,38 +256,6 @@ class Device:
             self.settings.accept(envelope, is_at_risk)
             with suppress(StoreError):  # Before the server hears that they are in force.
                 self.samples.collector.follow_settings()
-
-    def install_bundle(self, file: Path | BinaryIO) -> tuple[str, Installed]:
-        self.keystore.require()
-        identity = self.keystore.identity
-        with open_bundle(file, identity.device, identity.key) as bundle:
-            entry = bundle.entry_for(identity.device)
-            trust = self.keystore.update_trust(lambda trust: refresh_root(trust, bundle))
-            validity = open_envelope(bundle.index.validity, trust.fleet, Validity)
-            check_validity(validity, trust.time, time.time())
-            if self.journal.state.retired:
-                raise EdgefleetError("This device was retired. Enrol it again first.")
-            orders = self.accept(entry.assignment).assignment.models
-            models = {name for name, it in orders.items() if not it.remove} - {AGENT}
-            if entry.settings:
-                self.accept_settings(entry.settings)
-            source = UpdateSource(bundle, lambda *_: validity.issued, is_a_bundle=True)
-            for name in sorted(models):
-                self.model(name).installer.install_bundle(source)
-        if entry.receipt:
-            self.spool.forget_through(entry.receipt.through)
-        with suppress(StoreError):  # They then only come with the next report too.
-            self.samples.store.note_sent(entry.samples)
-        name = bundle.index.name
-        model = self.journal.state.models.get(name, ModelState())
-        if model.phase is Phase.SHADOWING and model.staged:
-            return name, model.staged
-        if model.current is None or model.current.version != bundle.index.version:
-            reason = model.failure.message if model.failure else "It is no longer wanted here."
-            raise EdgefleetError(f"{name}:{bundle.index.version} is not installed. {reason}")
-        if model.repair_failure:
-            raise EdgefleetError(f"{name} does not load. {model.repair_failure.message}")
-        return name, model.current
 
     def roll_back(self, name: str) -> Installed:
         problem = Problem("rolled_back", "Someone at the device asked.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from edgefleet_agent.device import make_hello
+from edgefleet_agent.hello import make_hello
 from edgefleet_agent.link import enrolment
 from edgefleet_agent.state.identity import identity_record
 from edgefleet_common.durable import make_folder

@@ -17,6 +17,7 @@ import msgspec
 import pytest
 
 import edgefleet
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_agent.decisions.installed_agents import BASE, InstalledAgents
 from edgefleet_agent.selfupdate.records import agents_record
 from edgefleet_common.lock import taking_turns
@@ -183,7 +184,7 @@ def test_a_device_rolls_back_and_installs_a_bundle_offline(kept, facts, monkeypa
     try:
         agent.device.roll_back(MODEL)
         assert agent.serves() == "1"
-        agent.device.install_bundle(kept / "bundle")
+        install_bundle(agent.device, kept / "bundle")
         assert agent.serves() == "3"
     finally:
         agent.stop()

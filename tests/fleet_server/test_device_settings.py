@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_server.maintenance import backup
 from tests.support.marks import slow
@@ -140,7 +141,7 @@ def test_they_travel_in_a_bundle_and_last_offline(site, tmp_path):
     assert (TOP in pending["values"], pending["pending"][0]["new"]) == (False, 1)
     site.client.export(f"{MODEL}:1", tmp_path / "bundle")
     site.stop()
-    agent.start().device.install_bundle(tmp_path / "bundle")
+    install_bundle(agent.start().device, tmp_path / "bundle")
     assert len(agent.restart().predictions()) == 1
 
 
@@ -157,7 +158,7 @@ def test_a_restore_leaves_devices_their_settings_until_the_next_change(site, tmp
     site.start()
     eventually(lambda: site.client.device_settings("one")["state"] == "unknown")
     site.client.export(f"{MODEL}:1", tmp_path / "bundle")
-    agent.device.install_bundle(tmp_path / "bundle")
+    install_bundle(agent.device, tmp_path / "bundle")
     assert _top(agent) == 2
     assert _set(site, {TOP: 3})["counts"] == {"applied": 1}
     assert agent.device.settings.state.values["cameras.door.source"] == "rtsp://a:hunter2@b/"

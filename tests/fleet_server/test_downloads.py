@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 from sqlmodel import delete
 
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.messages import Installed, ModelStatus
 from edgefleet_ota.topics import Channel
@@ -116,7 +117,7 @@ def test_a_release_that_came_by_bundle_is_repaired_from_the_server(site):
     model = publish(site, "2")["cpu/model.onnx"]
     site.client.export(f"{MODEL}:2", bundle := site.folder / "bundle")
     site.stop()
-    agent.device.install_bundle(bundle)
+    install_bundle(agent.device, bundle)
     agent.stop()
     (path,) = (it for it in agent.folder.rglob("model.onnx") if digest_of(it.read_bytes()) == model)
     path.write_bytes(b"decayed")

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from edgefleet.client import Client
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.messages import CaptureStatus
 from edgefleet_ota.settings.capture import Capture, Rule
@@ -134,7 +135,7 @@ def test_samples_come_after_a_report_and_their_receipt_goes_back_in_a_bundle(sit
     site.publish("1")
     settle(site, site.client.start_capture(MODEL, EVERY, limit=3))
     site.client.export(f"{MODEL}:1", bundle)
-    agent.start(share_inputs=True).device.install_bundle(bundle)
+    install_bundle(agent.start(share_inputs=True).device, bundle)
     agent.await_version("1")
     feed(agent, 3)
     agent.stop()

@@ -8,6 +8,7 @@ import zipfile
 import msgspec
 import pytest
 
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_agent.commands import UNENCRYPTED, Commands
 from edgefleet_agent.link.enrolment import submit
 from edgefleet_common.errors import EdgefleetError
@@ -72,17 +73,17 @@ def test_a_bundle_is_for_its_own_devices_and_fleet(site, remote, open_site):
     site.enrol("other")
     site.publish("1")
     with pytest.raises(EdgefleetError, match="not made for this device"):
-        remote.device.install_bundle(_export(site, "1", select={"name": "other"}))
+        install_bundle(remote.device, _export(site, "1", select={"name": "other"}))
     stranger = open_site(name="stranger")
     stranger.enrol("one")
     stranger.publish("1")
     with pytest.raises(EdgefleetError, match="not made for this device"):
-        remote.device.install_bundle(_export(stranger, "1"))
+        install_bundle(remote.device, _export(stranger, "1"))
 
 
 def test_a_found_bundle_shows_nothing_and_a_damaged_one_costs_nothing(site, remote):
     site.publish("1")
-    remote.device.install_bundle(_export(site, "1"))
+    install_bundle(remote.device, _export(site, "1"))
     site.publish("2", ballast=100_000)
     plain = _export(site, "2", unencrypted=True).read_bytes()
     whole = (bundle := _export(site, "2")).read_bytes()
@@ -91,9 +92,9 @@ def test_a_found_bundle_shows_nothing_and_a_damaged_one_costs_nothing(site, remo
     flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (80, 60_000, -1)]
     for damaged in (*flipped, whole[:-1], whole[:40]):
         with pytest.raises(EdgefleetError, match=r"(Copy it again|malformed)"):
-            remote.device.install_bundle(io.BytesIO(damaged))
+            install_bundle(remote.device, io.BytesIO(damaged))
         assert remote.serves() == "1"
-    remote.device.install_bundle(bundle)
+    install_bundle(remote.device, bundle)
     assert remote.serves() == "2"
 
 
@@ -135,7 +136,7 @@ def test_only_its_own_server_reads_a_report_even_after_new_cas(site, remote, ope
     with pytest.raises(EdgefleetError, match="Install a new bundle"):
         site.client.import_report(report)
     site.publish("1")
-    remote.device.install_bundle(_export(site, "1"))
+    install_bundle(remote.device, _export(site, "1"))
     assert site.client.import_report(_report(remote))["name"] == "one"
 
 
@@ -146,16 +147,16 @@ def test_a_bundle_expires_and_carries_rotations(site, remote, monkeypatch):
     bundle = _export(site, "1", valid_seconds=86_400)
     with monkeypatch.context() as later:
         now = site.server.fleet.clock()
-        later.setattr("edgefleet_agent.device.time.time", lambda: now + 2 * 86_400)
+        later.setattr("edgefleet_agent.bundle_install.time.time", lambda: now + 2 * 86_400)
         with pytest.raises(EdgefleetError, match="valid for 1 days"):
-            remote.device.install_bundle(bundle)
-    remote.device.install_bundle(bundle)
+            install_bundle(remote.device, bundle)
+    install_bundle(remote.device, bundle)
     assert remote.serves() == "1"
 
 
 def test_any_changed_or_missing_member_is_refused_and_a_good_copy_still_installs(site, remote):
     site.publish("1")
-    remote.device.install_bundle(_export(site, "1"))
+    install_bundle(remote.device, _export(site, "1"))
     site.publish("2")
     good, bad = _export(site, "2", unencrypted=True), site.folder / "bad.bundle"
     with zipfile.ZipFile(good) as archive:
@@ -173,16 +174,16 @@ def test_any_changed_or_missing_member_is_refused_and_a_good_copy_still_installs
                     if data is not None:
                         archive.writestr(other, data)
             with pytest.raises(EdgefleetError):
-                remote.device.install_bundle(bad)
+                install_bundle(remote.device, bad)
             assert remote.serves() == "1"
-    remote.device.install_bundle(good)
+    install_bundle(remote.device, good)
     assert remote.serves() == "2"
 
 
 def test_a_bundle_with_a_wrong_model_fails_its_known_answers(site, remote):
     site.publish("1", fault="swapped")
     with pytest.raises(EdgefleetError, match="known answers differ"):
-        remote.device.install_bundle(_export(site, "1"))
+        install_bundle(remote.device, _export(site, "1"))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_agent.commands import as_owner_of
 from edgefleet_agent.state.record import Record
 from edgefleet_common.errors import UnavailableError
@@ -47,7 +48,7 @@ def test_a_bundle_mends_the_release_that_it_holds(site, agent, monkeypatch):
     eventually(
         lambda: agent.restart(launch=ThreadWorker).device.model(MODEL).supervisor.has_run.wait(9)
     )
-    agent.device.install_bundle(bundle)
+    install_bundle(agent.device, bundle)
     assert agent.serves() == "1"
 
 

@@ -7,6 +7,7 @@ import pytest
 from sqlmodel import select
 
 from edgefleet.client import Client
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_agent.state.identity import trust_record
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_server.devices import inventory
@@ -111,7 +112,7 @@ def test_a_jump_expires_no_bundle_and_leaves_no_certificate_too_long_a_life(site
     site.stop()
     agent.start(launch=ThreadWorker)
     for bundle, version in ((during, "1"), (after, "2")):
-        agent.device.install_bundle(bundle)
+        install_bundle(agent.device, bundle)
         assert agent.serves() == version
 
 

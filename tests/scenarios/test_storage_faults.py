@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_agent.state.journal import state_record
 from tests.support.marks import slow
 from tests.support.power import PowerCuts, unpack
@@ -42,7 +43,7 @@ def test_a_power_cut_at_durable_writes_of_an_update_and_a_rollback(site, monkeyp
         booted = site.agent_on(unpack(image, site.folder / f"cut-{number}"))
         served.append(booted.start(launch=ThreadWorker).serves())
         assert booted.status.fallback is None
-        booted.device.install_bundle(bundle)
+        install_bundle(booted.device, bundle)
         assert booted.serves() == "3"
         booted.stop()
     assert len(cuts.images) > 30

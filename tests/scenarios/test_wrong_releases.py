@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from edgefleet_agent.bundle_install import install_bundle
 from edgefleet_agent.serving.wire import File, Infer
 from edgefleet_common.errors import EdgefleetError, InputError
 from edgefleet_ota.comparison import Comparison
@@ -112,11 +113,11 @@ def test_a_device_that_the_server_knows_nothing_of_compares_a_bundle_itself(
     site.client.export(f"{MODEL}:1", tmp_path / "1")
     site.client.export(f"{MODEL}:2", tmp_path / "2")
     site.client.export(f"{MODEL}:2", tmp_path / "accepted", accept_changes=True)
-    agent.start(launch=ThreadWorker).device.install_bundle(tmp_path / "1")
+    install_bundle(agent.start(launch=ThreadWorker).device, tmp_path / "1")
     with pytest.raises(EdgefleetError, match=words):
-        agent.device.install_bundle(tmp_path / "2")
+        install_bundle(agent.device, tmp_path / "2")
     assert agent.serves() == "1"
-    assert agent.device.install_bundle(tmp_path / "accepted")[1].version == "2"
+    assert install_bundle(agent.device, tmp_path / "accepted")[1].version == "2"
 
 
 def test_with_no_waiting_a_device_still_compares_on_its_latest_inputs(site):

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from edgefleet_agent.decisions.device_state import enrolled_again
-from edgefleet_agent.device import make_hello, with_protection
+from edgefleet_agent.hello import make_hello, with_protection
 from edgefleet_agent.state.identity import (
     Identity,
     Keystore,
