@@ -1,7 +1,6 @@
 """Routes for files, releases and offline bundles."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import IO, Annotated
@@ -11,10 +10,8 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from edgefleet_common.encryption import decrypting, encrypting, new_key
 from edgefleet_common.errors import InputError, TooLargeError
 from edgefleet_ota.assignment import Limits
-from edgefleet_ota.bundle import header_for, write_bundle
 from edgefleet_ota.formats import BLOCK_BYTES
 from edgefleet_ota.manifest import MAX_FILE_BYTES
 from edgefleet_server.api.common import ADMIN, DIGEST_PATTERN, YEAR_SECONDS, Body, Ctx, Paged
@@ -189,12 +186,7 @@ def export_release(ctx: Ctx, name: str, version: str, body: Export) -> Streaming
         ctx.fleet, ctx.write(body), name, version, plan, seconds, encrypted=encrypted
     )
     with ExitStack() as stack:
-        # Even a plain bundle is encrypted while it waits on this server's disk.
-        key = new_key()
-        file = stack.enter_context(tempfile.TemporaryFile(dir=ctx.fleet.folder))
-        with encrypting(file, key, header_for(key, contents.public_keys)) as plain:
-            write_bundle(plain, contents.index, contents.per_device, contents.objects)
-        sent = file if encrypted else decrypting(file, key)
+        sent = stack.enter_context(contents.as_file(ctx.fleet.folder, encrypted=encrypted))
         headers = {
             "Content-Length": str(sent.seek(0, os.SEEK_END)),
             "Edgefleet-Devices": str(len(contents.per_device)),

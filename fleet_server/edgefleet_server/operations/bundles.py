@@ -1,13 +1,17 @@
 """Puts a release, and an assignment for each chosen device, into one file for a USB stick."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import BinaryIO
 
+from edgefleet_common.encryption import decrypting, encrypting, new_key
 from edgefleet_common.wording import name_some
 from edgefleet_ota.assignment import Order, Shadowing
-from edgefleet_ota.bundle import DeviceEntry, Index, Opener
+from edgefleet_ota.bundle import DeviceEntry, Index, Opener, header_for, write_bundle
 from edgefleet_ota.formats import DECRYPT
 from edgefleet_ota.manifest import AGENT
 from edgefleet_ota.telemetry import Receipt
@@ -44,6 +48,14 @@ class Contents:
     objects: dict[str, bytes | Opener]
     held: int  # The devices that it leaves out, as their site is held.
     public_keys: dict[str, str]  # By device.
+
+    @contextmanager
+    def as_file(self, scratch: Path, *, encrypted: bool) -> Iterator[BinaryIO]:
+        """Even a plain bundle is encrypted while it waits in `scratch`."""
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            with encrypting(file, key := new_key(), header_for(key, self.public_keys)) as plain:
+                write_bundle(plain, self.index, self.per_device, self.objects)
+            yield file if encrypted else decrypting(file, key)
 
 
 def pack(
