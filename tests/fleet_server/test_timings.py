@@ -211,6 +211,17 @@ def test_a_device_that_never_answers_is_replaced(fleet, monkeypatch):
     assert fleet.asked() == "c"
 
 
+def test_a_request_that_is_called_off_is_closed_and_another_device_is_asked(fleet):
+    fleet.add("abc")
+    fleet.roll_out("1")
+    assert fleet.asked() == "ab"
+    fleet.pin("a")
+    fleet.settle()
+    assert fleet.asked() == "bc"
+    fleet.roll_out("2")
+    assert fleet.sql("SELECT device FROM devicetiming WHERE version = '1' AND is_open") == []
+
+
 def test_a_report_that_nobody_asked_for_counts_for_nothing(fleet):
     fleet.add("abc")
     fleet.roll_out("1")

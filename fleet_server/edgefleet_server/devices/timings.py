@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
-from sqlmodel import col, or_, select
+from sqlmodel import col, select
 
 from edgefleet_ota.formats import digest_of
 from edgefleet_ota.messages import Hello
 from edgefleet_ota.timing import Timing
 from edgefleet_server.domain import fastest
 from edgefleet_server.fleet import Work
-from edgefleet_server.store.tables.devices import Device, DeviceTiming
+from edgefleet_server.store.tables.devices import Device, DeviceTiming, Intent
 from edgefleet_server.store.tables.registry import Artifact, Release
 
 AWAITED_SECONDS = 3600  # Another device is then asked. A late answer still counts.
@@ -116,10 +116,16 @@ def take(work: Work, device: str, report: Timing) -> None:
     row.found, row.is_open = msgspec.structs.replace(report, figures=figures), True
 
 
-def newly_ended(work: Work) -> Sequence[DeviceTiming]:
-    is_late = col(DeviceTiming.asked) < work.time.ago(AWAITED_SECONDS)
-    query = select(DeviceTiming).filter_by(is_open=True)
-    return work.db.exec(query.where(or_(col(DeviceTiming.found).is_not(None), is_late))).all()
+def newly_ended(work: Work) -> list[DeviceTiming]:
+    """The open requests that were answered, are overdue, or no longer stand."""
+    is_own = (col(Intent.device) == DeviceTiming.device) & (col(Intent.model) == DeviceTiming.model)
+    query = select(DeviceTiming, col(Intent.timing)).filter_by(is_open=True)
+    overdue = work.time.ago(AWAITED_SECONDS)
+    return [
+        row
+        for row, standing in work.db.exec(query.outerjoin(Intent, is_own))
+        if row.found or row.asked < overdue or not standing or standing.number != row.number
+    ]
 
 
 def _guide(rows: Sequence[DeviceTiming], device: Device) -> Guide:
