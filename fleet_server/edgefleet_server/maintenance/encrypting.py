@@ -34,8 +34,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# What a crash left half written, and what devices will send again.
-_UNFINISHED = ("keys/.*.draft", "samples/.*.draft", "samples/.partial/*/*", "uploads/*.*")
+# What a crash left half written, what devices will send again, and a database that has moved.
+_NOT_NEEDED = (
+    "keys/.*.draft",
+    "samples/.*.draft",
+    "samples/.partial/*/*",
+    "uploads/*.*",
+    store_locations.LEFT_BEHIND,
+)
 
 
 def unlock_or_encrypt(folder: Path, passphrase: str | None, changes: dict[str, Any]) -> Vault:
@@ -92,8 +98,7 @@ def _require_room(folder: Path) -> None:
 
 def _convert(fleet: Fleet, vault: Vault) -> None:
     fleet.blobs.drop_drafts(math.inf)
-    unfinished = [path for pattern in _UNFINISHED for path in fleet.folder.glob(pattern)]
-    for path in unfinished:
+    for path in [path for pattern in _NOT_NEEDED for path in fleet.folder.glob(pattern)]:
         with overwriting_old(path):
             path.unlink()
             flush(path.parent)

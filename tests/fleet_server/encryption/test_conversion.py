@@ -89,3 +89,10 @@ def test_without_room_it_does_not_begin(site, monkeypatch):
         with pytest.raises(EdgefleetError, match="MB free"):
             encrypting.set_passphrase(site.data, None, PASSPHRASE)
     site.start()
+
+
+def test_the_database_that_a_move_left_behind_is_erased(site):
+    site.stop()
+    (left := site.data / "fleet.db.moved").write_bytes(b"It may hold a webhook's secret.")
+    encrypting.set_passphrase(site.data, None, PASSPHRASE)
+    assert not left.exists()
