@@ -116,6 +116,36 @@ def test_a_restore_undoes_nothing_that_the_lost_server_did(paper, bad, tmp_path)
     assert paper.after(bad) == {"a": "1", "b": "3"}
 
 
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_restore_brings_back_no_model_that_the_lost_server_removed(paper, bad, is_pinned):
+    if is_pinned:
+        paper.pin("a")
+    paper.restart()
+    backup = (paper.folder / "fleet.db").read_bytes()
+    paper.remove(side="north")
+    paper.settle()
+    assert paper.devices["a"].status().models == {}
+    paper.restart()
+    (paper.folder / "fleet.db").write_bytes(backup)
+    _restore(paper)
+    for name in "ab":
+        paper.connect(name)
+    paper.settle()
+    assert paper.devices["a"].status().models == {}
+    assert paper.after(bad)["b"] == "1"
+    assert paper.devices["a"].status().models == {}
+    paper.roll_out("3")
+    assert paper.serving() == {"a": "3", "b": "3"}
+
+
+def test_after_a_restore_a_device_that_lost_its_disk_gets_its_model_again(paper, bad):
+    _restore(paper)
+    paper.devices["a"].model, paper.devices["a"].serial = None, (0, 0)
+    paper.connect("a")
+    paper.settle()
+    assert paper.serving() == {"a": "2", "b": "2"}
+
+
 def test_a_device_that_left_a_pinned_release_by_itself_is_not_given_it_by_a_rollout(paper, bad):
     paper.pin("a")
     third = paper.roll_out("3")

@@ -49,11 +49,14 @@ def situation_of(work: Work, device: Device, model: str, turn: int | None = None
         is_stuck = REMOTE not in device.hello.features and device.serving(model)
         history = replace(history, removals=()) if is_stuck else history
         history = history.since_removal(device.id, facts_of(device))
+    local_history = device.courses.get(model, LocalHistory())
+    if local_history.removed_after:
+        history = history.after(local_history.removed_after)
     members = work.rows.of(Member, device.id)
     return Situation(
         history,
         device,
-        device.courses.get(model, LocalHistory()),
+        local_history,
         {it.rollout: it for it in members if it.rollout in history.rollouts},
         is_online(device, work.now),
         is_allowed(device, restrictions.of(work, model)),

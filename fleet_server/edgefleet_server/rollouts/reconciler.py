@@ -9,7 +9,14 @@ from edgefleet_server.alerting import alerts
 from edgefleet_server.devices import assignments, version_index
 from edgefleet_server.domain.states import UNFINISHED, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts import member_steps, ordering, removals, speed, status_changes
+from edgefleet_server.rollouts import (
+    member_steps,
+    ordering,
+    removals,
+    restoring,
+    speed,
+    status_changes,
+)
 from edgefleet_server.rollouts.history import history_of, rolled_out_models, situation_of
 from edgefleet_server.rollouts.members import set_step
 from edgefleet_server.rollouts.rule import DesiredRelease, should_run
@@ -29,6 +36,7 @@ def reconcile_all(work: Work, device: Device) -> None:
 
 def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -> None:
     """Reconciles one model on one device. `turn` names a paced rollout that lets it go ahead."""
+    restoring.note_lost_removal(work, device, model)
     situation = situation_of(work, device, model, turn)
     if device.revoked or device.retiring:
         _skip(work, situation, f"It was {'revoked' if device.revoked else 'retired'}.")

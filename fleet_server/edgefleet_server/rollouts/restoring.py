@@ -31,3 +31,17 @@ def adopt_what_runs(work: Work, reason: str) -> None:
         }
     for history in histories:
         work.db.merge(Sweep(model=history.model))
+
+
+def note_lost_removal(work: Work, device: Device, model: str) -> None:
+    """Keeps a model off a device that has had orders from the lost server, and now lacks it."""
+    earlier, status = device.courses.get(model, LocalHistory()), device.status
+    if not (earlier.lost and earlier.served and status) or model in status.models:
+        return
+    known, restored, tick = earlier.lost
+    if known < status.serial[1] < restored:
+        rollouts = history_of(work, model).rollouts.values()
+        last = max((it.id for it in rollouts if it.begun_tick <= tick), default=0)
+        now = replace(earlier, served=None, found=(), removed_after=last)
+        device.courses = device.courses | {model: now}
+        device.pins = tuple(it for it in device.pins if it != model)

@@ -35,8 +35,10 @@ class History:
         own = [it for it in self.removals if it.scope.covers(device, facts, {})]
         if (latest := max(own, key=lambda it: it.id, default=None)) is None:
             return replace(self, removals=())
-        later = {number: it for number, it in self.rollouts.items() if number > latest.after}
-        return replace(self, rollouts=later, removals=(latest,))
+        return replace(self.after(latest.after), removals=(latest,))
+
+    def after(self, rollout: int) -> "History":
+        return replace(self, rollouts={n: it for n, it in self.rollouts.items() if n > rollout})
 
     @cached_property
     def tick(self) -> int:

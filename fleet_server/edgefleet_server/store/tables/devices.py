@@ -87,6 +87,7 @@ class LocalHistory(msgspec.Struct, frozen=True, omit_defaults=True):
     taken_back: tuple[str, ...] = ()  # The fallbacks that it has been told to drop.
     withdrawals: int = 0  # How many of the model's it has been told of.
     removal: SeenRemoval | None = None  # The latest that covers it.
+    removed_after: int = 0  # The last rollout before a removal that only a lost server knew of.
 
 
 class Device(Table, table=True):
