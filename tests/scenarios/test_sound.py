@@ -196,7 +196,7 @@ def test_a_muted_microphone_is_told(site, release, monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_a_device_without_the_decoder_is_passed_over(site, release, monkeypatch):
     site.add("able")
-    monkeypatch.setattr("edgefleet_agent.device.find_spec", lambda name: None)
+    monkeypatch.setattr("edgefleet_agent.hello.find_spec", lambda name: None)
     site.add("bare")
     site.client.publish(release())
     member = site.member(site.roll_out("1", model="pitch"), "bare")

@@ -50,7 +50,7 @@ def test_a_device_embeds_and_classifies_and_shadows_an_embedding(site, agent_pro
 @pytest.mark.slow
 def test_a_device_without_the_tokenizer_package_is_passed_over(site, release, monkeypatch):
     site.add("able")
-    monkeypatch.setattr("edgefleet_agent.device.find_spec", lambda name: None)
+    monkeypatch.setattr("edgefleet_agent.hello.find_spec", lambda name: None)
     site.add("bare")
     site.client.publish(release("embedding"))
     member = site.member(site.roll_out("1", model="embedding"), "bare")
