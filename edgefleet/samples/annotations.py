@@ -12,6 +12,7 @@ from tempfile import mkdtemp
 
 from edgefleet.samples.model import Model
 from edgefleet_builder.data import documents, mask_files, voc, yolo
+from edgefleet_builder.data.cvat import is_untouched
 from edgefleet_builder.data.files import (
     SAMPLES,
     is_sample,
@@ -116,7 +117,7 @@ def _from_listing(
     tool, edited = _tool_of(file, text), set[str]()
     if tool == "CVAT":
         images = read_xml(file).findall("image")
-        by_hand = (it for it in images if {shape.get("source") for shape in it} - {"auto", "file"})
+        by_hand = (it for it in images if not is_untouched(it))
         edited = {_base_name(it.get("name", "")) for it in by_hand}
     for it in data.samples:
         path = Path(it.name)

@@ -1,6 +1,7 @@
 """The XML that CVAT exports as "CVAT for images"."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ SHAPES: dict[str, ShapeKind | None] = {
     "mask": None,
 }
 ELLIPSE_POINTS = 72
+FROM_THE_FIELD = re.compile(r"(^|/)[0-9a-f]{16}\.\w+$")  # As `sample export` names a file.
 
 
 def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Dataset:
@@ -45,6 +47,8 @@ def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Da
         raise prelabel_error(path)
     if role in PREFERRED and (split := best_split({it.get("subset", "") for it in images}, role)):
         images = [it for it in images if it.get("subset") == split]
+    if role == "evaluation":
+        _refuse_predictions(path, images)
     kinds = {child.tag for image in images for child in image}
     if role != "calibration" and kinds and not kinds & {"tag", *SHAPES}:
         raise InputError(f"{path} holds only {min(kinds)}. Label with tags, boxes or polygons.")
@@ -62,6 +66,21 @@ def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Da
         samples.append(file_sample(file, tags if "tag" in kinds else None, boxes))
     names = [(it.text or "").strip() for it in root.findall("meta/*/labels/label/name")]
     return Dataset(path, samples, {name: name for name in names})
+
+
+def is_untouched(image: Element) -> bool:
+    """Whether nobody drew or changed any of a picture's shapes."""
+    return {shape.get("source") for shape in image} <= {"auto", "file"}
+
+
+def _refuse_predictions(path: Path, images: Sequence[Element]) -> None:
+    for image in images:
+        if len(image) and is_untouched(image) and FROM_THE_FIELD.search(image.get("name", "")):
+            raise InputError(
+                f"Nobody changed the labels of {image.get('name')} in {path}, so they may be the "
+                "model's own predictions. Give samples from the field to `edgefleet sample "
+                "import`, and then export them again. For other pictures, use CVAT's COCO export."
+            )
 
 
 def _boxes(image: Element, file: Path) -> tuple[Box, ...]:

@@ -154,6 +154,8 @@ def test_class_prelabels_become_labels_only_once_a_person_has_looked(sender, cli
     cvat = _through_cvat(out)
     cvat.find(f"image[@name='{ids[1]}.png']/tag").attrib.update(label="Blue", source="manual")
     cvat.write(tmp_path / "annotations.xml")
+    with pytest.raises(InputError, match="own predictions"):
+        _read(tmp_path / "annotations.xml", "evaluation")
     done = import_labels(client, MODEL, tmp_path / "annotations.xml")
     assert (done["labelled"], done["unchanged"], len(done["passed_over"])) == (1, 1, 2)
     assert _names(client) == dict(zip(ids, (["red"], ["blue"], None, None), strict=True))
