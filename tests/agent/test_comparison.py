@@ -23,6 +23,13 @@ def test_labels_for_the_old_releases_mistakes_alone_vouch_for_nothing(correction
     assert (verdict.passed, verdict.fault.code) == (False, "disagrees")
 
 
+@pytest.mark.parametrize("has_truths", [True, False])
+def test_labels_are_asked_for_only_where_a_task_has_them(has_truths):
+    rules = ShadowRules(0.6, 50, False, True, has_truths=has_truths)
+    message = judge_candidate(rules, Evidence(50, 50, 5.0), {}).fault.message
+    assert ("Labels" in message, "--accept-changes" in message) == (has_truths, True)
+
+
 def test_labels_for_a_fair_share_overrule_agreement():
     seen = _seen([("a", "a"), ("a", "b"), ("a", "b")] * 100)
     truths = {str(at): "abb"[at % 3] for at in range(0, 300, 7)}

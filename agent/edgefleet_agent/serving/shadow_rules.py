@@ -46,6 +46,7 @@ class ShadowRules:
     on_site: SiteResult = field(default_factory=SiteResult)
     tests_samples: bool = False  # The device's own labelled ones.
     accept_size: bool = False
+    has_truths: bool = True  # A generator's next tokens have none.
 
     def after(self, on_site: SiteResult) -> "ShadowRules":
         """Samples that vouch for a release stand in for live inputs, so it waits for none.
@@ -193,5 +194,6 @@ def _disagreement(rules: ShadowRules, seen: Evidence) -> Problem | None:
         f"Its agreement with the old release was {seen.mean:.0%} over {seen.compared} live "
         f"inputs, and {rules.floor:.0%} is needed."
     )
-    advice = "" if rules.strict else f" Labels would settle it. {ACCEPT}"
+    labels = " Labels would settle it." if rules.has_truths else ""
+    advice = "" if rules.strict else f"{labels} {ACCEPT}"
     return Problem("disagrees", said + advice) if is_low else None

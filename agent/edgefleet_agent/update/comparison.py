@@ -115,6 +115,7 @@ class Comparison:
         is_a_move = state.wants_better_artifact
         if (rules := FOR_A_MOVE if is_a_move else shadow_rules(state.order, old.version)) is None:
             return None
+        rules = dataclasses.replace(rules, has_truths=not new.is_generator)
         if dispatcher.is_unloaded:  # No live input can come, so what was recorded is all there is.
             rules = dataclasses.replace(rules, needed=0)
         folder, seconds = str(self._slots.folder(name, old)), state.order.limits.request_seconds

@@ -121,6 +121,7 @@ class Task:
 
     has_classes = False  # A prediction's label is then one of the release's labels.
     labels_name_the_output = False  # Each label belongs to one element of the first output.
+    has_truths = True  # An input can be labelled with its right predictions.
     reply_key = "predictions"  # With none, the fields of the reply stand alone.
     columns: tuple[str, ...] = ("Label", "Score")  # Of `cells`.
     default_options: ClassVar[Mapping[str, Any]] = {}  # The keys of a spec's [output.options].

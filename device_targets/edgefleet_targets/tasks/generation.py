@@ -12,6 +12,7 @@ END = "<end>"  # The label of any token that ends an answer.
 
 
 class Generation(Task):
+    has_truths = False
     columns = ("Next token", "Probability")
 
     @property

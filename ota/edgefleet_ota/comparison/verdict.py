@@ -86,9 +86,10 @@ def compare(
         or (None if settled else _low_agreement(new, pairs))
         or _lost_confidence(old, new, changes.get("confidence_fall", 0), settled)
     )
+    wants_labels = score.outcome == "not judged" and new.task.has_truths
     return msgspec.structs.replace(
         made,
-        checks=(*checks, score, _answers(fault, mean, len(pairs), score)),
+        checks=(*checks, score, _answers(fault, mean, len(pairs), wants_labels=wants_labels)),
         samples=len(pairs),
         agreement=None if mean is None else round(mean, 4),
         settled_by_labels=settled and not fault,
@@ -210,12 +211,12 @@ def _lost_confidence(old: Side, new: Side, fall: float, settled: bool) -> str | 
     return f"Its best score is {fall:.2f} lower on average. Check [input] and [output] in its spec."
 
 
-def _answers(fault: str | None, mean: float | None, samples: int, score: Check) -> Check:
+def _answers(fault: str | None, mean: float | None, samples: int, *, wants_labels: bool) -> Check:
     said = "Neither found anything." if samples else "They have answered no sample in common."
     if mean is not None:
         said = f"It agrees {mean:.0%} with the old release on {samples} samples."
     if fault:
-        advice = f" {NO_LABELS}" if score.outcome == "not judged" else ""
+        advice = f" {NO_LABELS}" if wants_labels else ""
         repeats = mean is None or fault.startswith("With ")
         return Check("answers", "fail", f"{'' if repeats else said} {fault}{advice}".strip())
     enough = mean is not None and samples >= FEWEST_SAMPLES
