@@ -44,6 +44,12 @@ def test_it_answers_whole_and_as_a_stream(fleet):
     assert [it.id for it in fleet.client.models.list()] == [NAME]
 
 
+def test_a_stray_byte_in_an_answer_is_no_error(fleet):
+    stray = language.tokenizer().token_to_id("¡")  # The byte A1, which begins no character.
+    reply = fleet.ask(max_tokens=3, logit_bias={str(stray): 100})
+    assert reply.choices[0].message.content == "\N{REPLACEMENT CHARACTER}" * 3
+
+
 def test_limits_stops_seeds_and_schemas(fleet):
     def text(**options):
         choice = fleet.ask(**options).choices[0]

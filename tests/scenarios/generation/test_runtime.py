@@ -15,7 +15,9 @@ from edgefleet_agent.serving.lanes import with_lanes
 from edgefleet_agent.serving.probe import _is_due
 from edgefleet_agent.serving.wire import Chat, Load, Probe
 from edgefleet_agent.serving.worker import Caller, CrashedError, ProcessWorker
+from edgefleet_common.errors import ModelError
 from edgefleet_targets.runtimes.llama_cpp.programs import FOLDER_VARIABLE, SERVER, find_program
+from edgefleet_targets.runtimes.llama_cpp.server import Server
 from tests.support import language
 from tests.support.chats import ENDLESS, in_schema
 from tests.support.language import ANSWER, NAME
@@ -28,6 +30,12 @@ def worker(fleet):
     load = Load(str(fleet.folder / "r1"), "x86-cpu", True, 1, True, False)
     yield (made := with_lanes(ProcessWorker(load, 120, lambda: None)))
     made.stop()
+
+
+def test_an_error_within_an_answer_quotes_none_of_it():
+    server = Mock(**{"_lines.return_value": [b"{}", b'{"error": {"message": "Quokka"}}']})
+    with pytest.raises(ModelError, match=r"^llama.cpp failed in an answer, with code 500.$"):
+        list(Server.complete(server, [1], 0, {}, lambda: None))
 
 
 @pytest.mark.slow

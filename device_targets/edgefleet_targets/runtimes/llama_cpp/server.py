@@ -22,6 +22,8 @@ BATCH_TOKENS = 256  # Of a prompt, at a time. A cancellation and other callers w
 POLL_SECONDS = 0.1  # Also between reads of an answer, as each takes the processor from the model.
 LONGEST_POLL_SECONDS = 0.4  # In a long batch. After a second, the agent would take it for late.
 SILENT_SECONDS = 120  # Until then, it counts as advancing for as long as it uses the processor.
+# It reads nothing. The default one ends an answer with an error at any byte that is not UTF-8.
+IDLE_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 
 
 class _Progress(msgspec.Struct):
@@ -118,13 +120,14 @@ class Server:
     ) -> Generator[Event, None, None]:
         """Closing the generator cancels the work. `advance` follows each run of events."""
         asked = {"prompt": prompt, "id_slot": slot, "stream": True, "return_progress": True}
-        asked |= {"cache_prompt": True}
+        asked |= {"cache_prompt": True, "chat_parser": IDLE_PARSER}
         has_begun = is_writing = False
         lines = self._lines("/completion", asked | dict(options), advance, lambda: is_writing)
         for line in lines:
             if error := (event := _decode(line)).error:
-                # Before any work, only what the caller asked for can be at fault.
-                is_callers = not has_begun and (error.code < 500 or "json_schema" in options)
+                if has_begun:  # Its message may quote the answer, and ours may leave the device.
+                    raise ModelError(f"llama.cpp failed in an answer, with code {error.code}.")
+                is_callers = error.code < 500 or "json_schema" in options
                 kind = InputError if is_callers else ModelError
                 raise kind(f"llama.cpp refuses the request: {error.message[-300:]}")
             has_begun, is_writing = True, is_writing or bool(event.content)
