@@ -48,6 +48,7 @@ def unwrap_with(wrapped: bytes, private_key: ec.EllipticCurvePrivateKey, purpose
 
 def _stretch(passphrase: str, salt: bytes) -> bytes:
     """Argon2id with the second set of costs that RFC 9106 recommends: 64 MiB and three passes."""
-    # One keyboard types é as a single character, and another as two.
-    text = unicodedata.normalize("NFC", passphrase).encode(errors="surrogateescape")
+    # As RFC 8265: é may be typed as one character or two, and a pasted space may be a no-break one.
+    spaced = "".join(" " if unicodedata.category(it) == "Zs" else it for it in passphrase)
+    text = unicodedata.normalize("NFC", spaced).encode(errors="surrogateescape")
     return Argon2id(salt=salt, length=32, iterations=3, lanes=4, memory_cost=2**16).derive(text)

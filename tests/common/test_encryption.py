@@ -82,10 +82,10 @@ def test_a_header_is_read_without_the_key():
 
 
 def test_a_passphrase_opens_a_key_however_its_accents_were_typed():
-    wrapped = wrap_with_passphrase(KEY, "caf\u00e9")
-    assert unwrap_with_passphrase(wrapped, "cafe\u0301") == KEY
+    wrapped = wrap_with_passphrase(KEY, "un caf\u00e9")
+    assert unwrap_with_passphrase(wrapped, "un\u00a0cafe\u0301") == KEY
     with pytest.raises(WrongPassphraseError):
-        unwrap_with_passphrase(wrapped, "cafe")
+        unwrap_with_passphrase(wrapped, "un cafe")
     with pytest.raises(DecryptionError, match="damaged"):
         unwrap_with_passphrase(wrapped[:5], "caf\u00e9")
 
