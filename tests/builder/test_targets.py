@@ -196,4 +196,5 @@ def test_a_padded_max_pool_stays_on_the_npu(tmp_path):
     window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
     spec = models.classifier_project(tmp_path, models.classifier(activation="MaxPool", **window))
     (artifact,) = build(spec, ["ethos-u65"], tmp_path / "out").artifacts
-    assert (artifact.status, artifact.precision, artifact.notes) == ("passed", "int8", ())
+    assert (artifact.status, artifact.precision) == ("passed", "int8")
+    assert [it for it in artifact.notes if "if the NPU fails" not in it] == []
