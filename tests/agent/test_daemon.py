@@ -4,6 +4,7 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -12,6 +13,7 @@ import pytest
 from sqlmodel import select
 
 from edgefleet_agent.serving import worker as workers
+from edgefleet_agent.serving.call import NotServingError
 from edgefleet_agent.serving.wire import Stage
 from edgefleet_common.errors import InputError
 from edgefleet_ota.summary import FEWEST_IN_A_SUMMARY, LOOKS, look_bin
@@ -144,6 +146,26 @@ def test_a_worker_that_dies_in_a_decoder_blames_the_input(site, monkeypatch):
                 agent.ask()
     eventually(lambda: agent.serves() == "2")
     assert agent.status.failure is None
+
+
+@pytest.mark.slow
+def test_a_bad_input_that_meets_a_dead_worker_is_no_failure_of_the_model(site, monkeypatch):
+    agent = site.add()
+    site.deploy("1")
+    site.deploy("2")
+    eventually(lambda: agent.dispatcher.standby)
+    real, caller, deaths = workers.receive, threading.current_thread(), [EOFError]
+
+    def die_once(link):
+        if deaths and threading.current_thread() is caller:
+            raise deaths.pop()
+        return real(link)
+
+    monkeypatch.setattr(workers, "receive", die_once)
+    with pytest.raises(NotServingError):
+        agent.ask(b"no picture")
+    with pytest.raises(InputError):
+        agent.ask(b"no picture")
 
 
 @pytest.mark.parametrize("summaries", [True, False])

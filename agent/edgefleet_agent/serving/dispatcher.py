@@ -203,7 +203,7 @@ class Dispatcher(WorkerPool):
                 self._deaths_counted.update(it.running for it in failures if it.is_a_crash)
             raise theirs
         self._count_failures(failures)
-        if first is last and first.is_a_death:  # It had no second try.
+        if len(failures) == 1 and first.is_a_death:  # It had no second try.
             raise NotServingError(f"{self.name} is not loaded. {first.error}") from first.error
         raise failures[-1].error
 
