@@ -3,7 +3,7 @@
 import pytest
 
 from edgefleet import pack_agent
-from edgefleet_agent import device
+from edgefleet_agent import hello
 from edgefleet_agent.selfupdate.updater import AgentUpdater
 from edgefleet_common.errors import EdgefleetError
 from edgefleet_ota.manifest import AGENT
@@ -23,7 +23,7 @@ def test_devices_that_cannot_take_it_are_named_with_the_reason(site, monkeypatch
     site.enrol("other")
     site.add("unable")  # It shares this process, so it cannot be replaced.
     with monkeypatch.context() as patch:
-        patch.setattr(device, "FEATURES", device.FEATURES - {"agent-update"})
+        patch.setattr(hello, "FEATURES", hello.FEATURES - {"agent-update"})
         site.enrol("old")
     site.client.publish(pack(site, "cp310-cp310-linux_riscv64"))
 

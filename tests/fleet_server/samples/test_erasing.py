@@ -41,7 +41,8 @@ def held(site, traces):
     return [it for it in traces if it in stored]
 
 
-def test_erased_samples_leave_no_trace_and_are_not_taken_again(site, tmp_path, monkeypatch):
+def test_erased_samples_leave_no_trace_and_are_not_taken_again(open_site, tmp_path, monkeypatch):
+    site = open_site(database="sqlite")
     monkeypatch.setattr(erasing, "AT_ONCE", 4)
     monkeypatch.setattr(routes, "ERASED_AT_ONCE", 8)
     one, two, client = Sender(site), Sender(site, "two"), site.client
@@ -79,7 +80,8 @@ def test_erased_samples_leave_no_trace_and_are_not_taken_again(site, tmp_path, m
 
 
 @pytest.mark.slow
-def test_no_key_outlasts_its_sample_however_the_rows_have_moved(site):
+def test_no_key_outlasts_its_sample_however_the_rows_have_moved(open_site):
+    site = open_site(database="sqlite")
     one, chance, client = Sender(site), random.Random(1), site.client
     for n in range(1200):
         said = (Prediction(0, "a secret", 0.9),) * chance.randint(1, 8)
@@ -103,7 +105,8 @@ def test_retention_takes_labelled_samples_only_after_a_weeks_notice(site):
     one = Sender(site)
     plain, labelled = (one.send(scene(seed)).id for seed in (1, 2))
     site.client.label_sample(MODEL, labelled, [])
-    (stray := site.data / f"samples/{one.id}-{'0' * 16}").write_bytes(b"after a crash")
+    (files := site.server.fleet.sample_files).write(stray := f"{one.id}-{'0' * 16}", b"a crash")
+    assert stray in files.names()
 
     def left_after(days):
         pass_time(site, days * DAY)
@@ -111,7 +114,7 @@ def test_retention_takes_labelled_samples_only_after_a_weeks_notice(site):
         return [it["id"] for it in site.client.samples(MODEL)]
 
     assert left_after(89) == [labelled, plain]
-    assert not stray.exists()
+    assert stray not in files.names()
     assert left_after(2) == [labelled]
     fleet = site.server.fleet
     fleet.settings = replace(fleet.settings, labelled_sample_seconds=30 * DAY)
