@@ -83,6 +83,20 @@ def _restore(paper):
         adopt_what_runs(work, "Restored.")
 
 
+def _back_up(paper):
+    paper.restart()
+    return (paper.folder / "fleet.db").read_bytes()
+
+
+def _restore_from(paper, backup):
+    paper.restart()
+    (paper.folder / "fleet.db").write_bytes(backup)
+    _restore(paper)
+    for name in "ab":
+        paper.connect(name)
+    paper.settle()
+
+
 def test_a_restore_orders_nothing_but_a_rollback_that_it_knows_holds(paper, bad):
     paper.disconnect("b")
     paper.after(bad)
@@ -102,16 +116,10 @@ def test_a_restore_orders_nothing_but_a_rollback_that_it_knows_holds(paper, bad)
 
 def test_a_restore_undoes_nothing_that_the_lost_server_did(paper, bad, tmp_path):
     paper.after(bad)
-    paper.restart()
-    backup = (paper.folder / "fleet.db").read_bytes()
+    backup = _back_up(paper)
     paper.roll_out("2", select={"side": "north"})
     paper.roll_out("3", select={"side": "south"})
-    paper.restart()
-    (paper.folder / "fleet.db").write_bytes(backup)
-    _restore(paper)
-    for name in "ab":
-        paper.connect(name)
-    paper.settle()
+    _restore_from(paper, backup)
     assert paper.serving() == {"a": "2", "b": "3"}
     assert paper.after(bad) == {"a": "1", "b": "3"}
 
@@ -120,17 +128,11 @@ def test_a_restore_undoes_nothing_that_the_lost_server_did(paper, bad, tmp_path)
 def test_a_restore_brings_back_no_model_that_the_lost_server_removed(paper, bad, is_pinned):
     if is_pinned:
         paper.pin("a")
-    paper.restart()
-    backup = (paper.folder / "fleet.db").read_bytes()
+    backup = _back_up(paper)
     paper.remove(side="north")
     paper.settle()
     assert paper.devices["a"].status().models == {}
-    paper.restart()
-    (paper.folder / "fleet.db").write_bytes(backup)
-    _restore(paper)
-    for name in "ab":
-        paper.connect(name)
-    paper.settle()
+    _restore_from(paper, backup)
     assert paper.devices["a"].status().models == {}
     assert paper.after(bad)["b"] == "1"
     assert paper.devices["a"].status().models == {}
