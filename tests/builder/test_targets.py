@@ -197,4 +197,5 @@ def test_a_padded_max_pool_stays_on_the_npu(tmp_path):
     spec = models.classifier_project(tmp_path, models.classifier(activation="MaxPool", **window))
     (artifact,) = build(spec, ["ethos-u65"], tmp_path / "out").artifacts
     assert (artifact.status, artifact.precision) == ("passed", "int8")
-    assert [it for it in artifact.notes if "if the NPU fails" not in it] == []
+    (note,) = artifact.notes
+    assert note.endswith("that its CPU runs if the NPU fails.")
