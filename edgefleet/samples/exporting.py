@@ -3,7 +3,6 @@
 A repeat brings the folder up to date. It downloads only what is missing, and drops what was erased.
 """
 
-import re
 import shutil
 from collections import Counter
 from collections.abc import Callable
@@ -26,6 +25,7 @@ from edgefleet_ota.formats import digest_of_file
 from edgefleet_ota.sample_index import (
     INDEX,
     PRELABELS,
+    SAMPLE_FILE,
     SPLIT_FOLDERS,
     SUMMARY,
     UNLABELLED,
@@ -37,7 +37,6 @@ from edgefleet_ota.sample_index import (
 )
 
 SET_ASIDE = ".earlier"
-_SAMPLE = re.compile(r"[0-9a-f]{16}\.\w+")
 
 
 class _Text(msgspec.Struct):
@@ -108,7 +107,7 @@ def _set_aside(folder: Path) -> None:
     (aside := folder / SET_ASIDE).mkdir(exist_ok=True)
     for top in (*SPLIT_FOLDERS.values(), UNLABELLED, PRELABELS):
         for path in walk(folder / top):
-            if _SAMPLE.fullmatch(path.name):
+            if SAMPLE_FILE.fullmatch(path.name):
                 path.replace(aside / path.name)
         if (folder / top).exists():
             shutil.rmtree(folder / top)

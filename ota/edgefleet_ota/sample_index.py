@@ -4,6 +4,7 @@ Its index has a line for each sample. A line's `label` is a truth, and its `pred
 """
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +21,7 @@ TRAIN = "train"
 SPLIT_FOLDERS = {TRAIN: "train", "validation": "val", "test": "test"}
 UNLABELLED, PRELABELS = "unlabelled", "prelabels"
 PRELABEL_MARK = "edgefleet_prelabels"  # In a file of predictions that could pass for labels.
+SAMPLE_FILE = re.compile(r"[0-9a-f]{16}\.\w+")  # A sample's id and its suffix.
 _ANNOTATIONS = (".json", ".jsonl", ".txt", ".csv", ".xml")
 _CLUTTER = (".cache", ".db", ".ini")  # Left by training tools and file browsers.
 

@@ -1,7 +1,6 @@
 """The XML that CVAT exports as "CVAT for images"."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from edgefleet_builder.data.samples import (
 )
 from edgefleet_builder.data.shapes import RunLengths, Shape, ShapeKind
 from edgefleet_common.errors import InputError
-from edgefleet_ota.sample_index import PRELABEL_MARK
+from edgefleet_ota.sample_index import PRELABEL_MARK, SAMPLE_FILE
 from edgefleet_targets.preprocess.frames import MAX_PIXELS
 from edgefleet_targets.tasks import masks
 
@@ -33,7 +32,6 @@ SHAPES: dict[str, ShapeKind | None] = {
     "mask": None,
 }
 ELLIPSE_POINTS = 72
-FROM_THE_FIELD = re.compile(r"(^|/)[0-9a-f]{16}\.\w+$")  # As `sample export` names a file.
 
 
 def read_cvat(path: Path, root: Element, roots: Sequence[Path], role: str) -> Dataset:
@@ -75,9 +73,10 @@ def is_untouched(image: Element) -> bool:
 
 def _refuse_predictions(path: Path, images: Sequence[Element]) -> None:
     for image in images:
-        if len(image) and is_untouched(image) and FROM_THE_FIELD.search(image.get("name", "")):
+        name = image.get("name", "")
+        if len(image) and is_untouched(image) and SAMPLE_FILE.fullmatch(name.rpartition("/")[2]):
             raise InputError(
-                f"Nobody changed the labels of {image.get('name')} in {path}, so they may be the "
+                f"Nobody changed the labels of {name} in {path}, so they may be the "
                 "model's own predictions. Give samples from the field to `edgefleet sample "
                 "import`, and then export them again. For other pictures, use CVAT's COCO export."
             )
