@@ -3,6 +3,7 @@
 from typing import Any
 
 from edgefleet.cli.console import err, print_table, say
+from edgefleet_common.wording import name_some
 from edgefleet_ota.manifest import scene_notice
 
 SHOWN_IDS, SHOWN_SITES = 5, 10
@@ -46,8 +47,7 @@ def show_sites(sites: list[dict[str, Any]]) -> None:
     print_table(columns, rows)
     say("")
     changed = [
-        f"Now {word} at {it['site']}: {' '.join(it[key][:SHOWN_IDS])}"
-        + f" and {it[count] - SHOWN_IDS} more" * (it[count] > SHOWN_IDS)
+        f"Now {word} at {it['site']}: {name_some(it[key], SHOWN_IDS, total=it[count])}"
         for it in sites[:SHOWN_SITES]
         for word, key, count in (("wrong", "lost", "worse"), ("right", "gained", "better"))
         if it[key]

@@ -108,7 +108,7 @@ def test_entries_of_the_first_release_are_read_and_follow_a_renamed_device(tmp_p
         assert _said(site, search="door", who="ops") == [
             "ops changed one (now door): named it gate.",
             "ops changed gate (now door): labelled it site=mill.",
-            "ops imported labels for gate, far.",
+            "ops imported labels for gate, far, at least.",
             "ops changed gate (now door): named it door.",
             "ops pinned door to colours:1.",
         ]

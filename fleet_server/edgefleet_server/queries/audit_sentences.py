@@ -15,6 +15,7 @@ from urllib.parse import quote
 from pydantic import BaseModel
 from rich.filesize import decimal
 
+from edgefleet_common.wording import name_some
 from edgefleet_server.governance.audit import SERVER
 
 MAX_NAMES = 5
@@ -210,10 +211,10 @@ class _Entry:
 
     def imported(self) -> str:
         names = re.findall(r'"([^"]+)":\{', self.subject.removeprefix('{"devices":'))
-        return _some(names, "" if self.subject.endswith("}}") else "at least ")
+        return name_some(names, MAX_NAMES) + ("" if self.subject.endswith("}}") else ", at least")
 
     def names(self) -> str:
-        return _some(self.words)
+        return name_some(self.words, MAX_NAMES)
 
     def pin(self) -> Part | str:
         version = "".join(self.words[2:3]) or self.body.get("version")
@@ -270,8 +271,3 @@ def _release(name: str, version: str) -> Part:
 
 def _pairs(pairs: Mapping[str, str]) -> str:
     return ", ".join(map("=".join, pairs.items()))
-
-
-def _some(names: list[str], roughly: str = "") -> str:
-    more = len(names) - MAX_NAMES
-    return ", ".join(names[:MAX_NAMES]) + f" and {roughly}{more:,} more" * (more > 0)
