@@ -149,11 +149,15 @@ def test_a_worker_that_dies_in_a_decoder_blames_the_input(site, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_bad_input_that_meets_a_dead_worker_is_no_failure_of_the_model(site, monkeypatch):
+@pytest.mark.parametrize("has_standby", [True, False])
+def test_a_bad_input_that_meets_a_dead_worker_is_no_failure_of_the_model(
+    site, monkeypatch, has_standby
+):
     agent = site.add()
     site.deploy("1")
-    site.deploy("2")
-    eventually(lambda: agent.dispatcher.standby)
+    if has_standby:
+        site.deploy("2")
+        eventually(lambda: agent.dispatcher.standby)
     real, caller, deaths = workers.receive, threading.current_thread(), [EOFError]
 
     def die_once(link):
@@ -162,10 +166,11 @@ def test_a_bad_input_that_meets_a_dead_worker_is_no_failure_of_the_model(site, m
         return real(link)
 
     monkeypatch.setattr(workers, "receive", die_once)
-    with pytest.raises(NotServingError):
+    with pytest.raises(NotServingError if has_standby else InputError):
         agent.ask(b"no picture")
     with pytest.raises(InputError):
         agent.ask(b"no picture")
+    assert agent.dispatcher.health().errors == 0
 
 
 @pytest.mark.parametrize("summaries", [True, False])

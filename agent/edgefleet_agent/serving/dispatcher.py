@@ -202,7 +202,8 @@ class Dispatcher(WorkerPool):
             with self._changed:
                 self._deaths_counted.update(it.running for it in failures if it.is_a_crash)
             raise theirs
-        self._count_failures(failures)
+        # A refusal counts against a release only where another has answered.
+        self._count_failures([it for it in failures if not isinstance(it.error, InputError)])
         if len(failures) == 1 and first.is_a_death:  # It had no second try.
             raise NotServingError(f"{self.name} is not loaded. {first.error}") from first.error
         raise failures[-1].error
