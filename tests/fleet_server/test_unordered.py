@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from edgefleet_ota.messages import Installed
 from edgefleet_server.rollouts.restoring import adopt_what_runs
+from tests.support.releases import MODEL
 
 
 def test_a_devices_own_rollback_stands_until_a_retry(paper, bad):
@@ -88,11 +89,11 @@ def _back_up(paper):
     return (paper.folder / "fleet.db").read_bytes()
 
 
-def _restore_from(paper, backup):
+def _restore_from(paper, backup, connecting="ab"):
     paper.restart()
     (paper.folder / "fleet.db").write_bytes(backup)
     _restore(paper)
-    for name in "ab":
+    for name in connecting:
         paper.connect(name)
     paper.settle()
 
@@ -140,12 +141,73 @@ def test_a_restore_brings_back_no_model_that_the_lost_server_removed(paper, bad,
     assert paper.serving() == {"a": "3", "b": "3"}
 
 
-def test_after_a_restore_a_device_that_lost_its_disk_gets_its_model_again(paper, bad):
-    _restore(paper)
-    paper.devices["a"].model, paper.devices["a"].serial = None, (0, 0)
+def _lose_a_removal(paper):
+    """The lost server removed the model from a, which the restored one has yet to hear from."""
+    backup = _back_up(paper)
+    paper.remove(side="north")
+    paper.settle()
+    paper.disconnect("a")
+    _restore_from(paper, backup, connecting="b")
+
+
+def _models_on_return(paper):
     paper.connect("a")
     paper.settle()
-    assert paper.serving() == {"a": "2", "b": "2"}
+    return paper.devices["a"].status().models
+
+
+def test_a_pin_made_after_a_restore_outweighs_a_lost_removal(paper, bad):
+    _lose_a_removal(paper)
+    paper.pin("a", "3")
+    assert _models_on_return(paper)[MODEL].serving.version == "3"
+    paper.roll_out("4")
+    assert paper.serving() == {"a": "3", "b": "4"}
+
+
+def test_a_rollback_ends_without_the_device_of_a_lost_removal(paper, bad):
+    _lose_a_removal(paper)
+    paper.after(bad)
+    assert _models_on_return(paper) == {}
+    assert paper.rollout(bad).state == "rolled-back"
+
+
+def test_a_lost_removal_outlasts_a_second_restore(paper, bad):
+    _lose_a_removal(paper)
+    _restore(paper)
+    assert _models_on_return(paper) == {}
+
+
+def test_a_lost_removal_ends_the_models_alerts(paper, bad):
+    paper.after(bad - 1)
+    paper.after(bad)
+    assert paper.stranded() == ["a", "b"]
+    _lose_a_removal(paper)
+    assert _models_on_return(paper) == {}
+    assert paper.stranded() == ["b"]
+
+
+def _lose_disk(paper):
+    paper.devices["a"].model, paper.devices["a"].serial = None, (0, 0)
+    _models_on_return(paper)
+    return paper.serving()["a"]
+
+
+def test_after_a_restore_a_device_that_lost_its_disk_gets_its_model_again(paper, bad):
+    _restore(paper)
+    assert _lose_disk(paper) == "2"
+
+
+@pytest.mark.parametrize("version", [None, "3"])
+def test_a_pinned_device_that_lost_its_disk_gets_what_it_had(paper, bad, version):
+    paper.pin("a", version)
+    paper.roll_out("4")
+    assert _lose_disk(paper) == (version or "2")
+    paper.after(bad)
+    _restore(paper)
+    assert _lose_disk(paper) == (version or "2")
+    paper.disconnect("a")
+    paper.withdraw(version or "2")
+    assert _lose_disk(paper) == "1"
 
 
 def test_a_device_that_left_a_pinned_release_by_itself_is_not_given_it_by_a_rollout(paper, bad):

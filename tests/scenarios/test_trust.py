@@ -183,6 +183,29 @@ def test_devices_accept_a_restored_server_and_keep_what_they_run(site, tmp_path)
     assert agent.serves() == "3"
 
 
+@pytest.mark.slow
+def test_a_restore_keeps_a_removed_model_off_and_a_lost_one_on(site, tmp_path):
+    one, two = site.add(), site.add("two")
+    site.deploy("1")
+    site.deploy("1", name="other")
+    site.client.pin_device("two", MODEL)
+    back_up(site.data, backup := tmp_path / "backup", unencrypted=True)
+    site.client.remove_model(MODEL, device="one")
+    eventually(lambda: MODEL not in one.device.statuses())
+    site.stop()
+    two.stop()
+    for record in two.folder.glob("state.*"):
+        record.write_text("damaged")
+    shutil.rmtree(site.data)
+    restore(backup, site.data)
+    site.start()
+    two.start().await_version("1")
+    eventually(lambda: one.device.journal.state.serial[1] > DAY)  # The new server's, by its clock.
+    assert list(one.device.statuses()) == list(site.client.device("one")["models"]) == ["other"]
+    site.deploy("2")
+    assert (one.serves(), two.serves()) == ("2", "1")
+
+
 def test_a_restore_needs_an_empty_folder_a_whole_backup_and_the_root_key(site, tmp_path):
     site.client.rotate_key("root", out=(root := tmp_path / "root.pem"))
     back_up(site.data, backup := tmp_path / "backup", unencrypted=True)

@@ -41,7 +41,7 @@ def reconcile(work: Work, device: Device, model: str, turn: int | None = None) -
     if device.revoked or device.retiring:
         _skip(work, situation, f"It was {'revoked' if device.revoked else 'retired'}.")
         return
-    if situation.history.removals:
+    if situation.history.removals or situation.local_history.removed_after:
         _skip(work, situation, "The model was removed from it.", situation.history.rollouts)
     removals.note(work, situation)
     _take_in(work, situation)

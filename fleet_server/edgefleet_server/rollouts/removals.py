@@ -107,9 +107,13 @@ def order(work: Work, situation: Situation) -> None:
     elif not situation.status and device.status and device.status.serial[1] >= intent.order.attempt:
         work.rows.delete(intent)
         situation.local_history = replace(situation.local_history, served=None, found=())
-        for alert in alerts.unresolved(work, device):
-            if alert.code in _ALERTS and alert.subject.partition("/")[0] == model:
-                alerts.resolve(work, alert.code, device, subject=alert.subject)
+        resolve_alerts(work, device, model)
+
+
+def resolve_alerts(work: Work, device: Device, model: str) -> None:
+    for alert in alerts.unresolved(work, device):
+        if alert.code in _ALERTS and alert.subject.partition("/")[0] == model:
+            alerts.resolve(work, alert.code, device, subject=alert.subject)
 
 
 def call_off(work: Work, situation: Situation) -> None:

@@ -3,9 +3,12 @@
 from msgspec.structs import replace
 from sqlmodel import col, delete, select, update
 
+from edgefleet_server.devices import assignments
 from edgefleet_server.domain.states import OPEN, UNFINISHED, State, Step
 from edgefleet_server.fleet import Work
-from edgefleet_server.rollouts.history import history_of, rolled_out_models
+from edgefleet_server.rollouts import removals
+from edgefleet_server.rollouts.history import history_of, rolled_out_models, situation_of
+from edgefleet_server.rollouts.situation import History
 from edgefleet_server.store.tables.devices import Device, Intent, LocalHistory
 from edgefleet_server.store.tables.rollouts import Member, Rollout, Sweep
 
@@ -21,16 +24,22 @@ def adopt_what_runs(work: Work, reason: str) -> None:
     histories = [history_of(work, it) for it in rolled_out_models(work)]
     for device in work.db.exec(select(Device)):
         # Past any attempt that the lost server gave, so that none is taken for one that failed.
-        known, restored = device.issued, max(device.issued + 1, int(work.now))
-        device.sequence = device.issued = restored
+        restored = max(device.issued + 1, int(work.now))
         device.courses = device.courses | {
-            it.model: replace(
-                device.courses.get(it.model, LocalHistory()), lost=(known, restored, it.tick)
-            )
-            for it in histories
+            it.model: _with_lost_orders(device, it, restored) for it in histories
         }
+        device.sequence = device.issued = restored
     for history in histories:
         work.db.merge(Sweep(model=history.model))
+
+
+def _with_lost_orders(device: Device, history: History, restored: int) -> LocalHistory:
+    earlier = device.courses.get(history.model, LocalHistory())
+    known, tick = device.issued, history.tick
+    heard = device.status.serial[1] if device.status else 0
+    if earlier.lost and heard < earlier.lost[1] == known:  # Untouched since an earlier restore.
+        known, _, tick = earlier.lost
+    return replace(earlier, lost=(known, restored, tick))
 
 
 def note_lost_removal(work: Work, device: Device, model: str) -> None:
@@ -39,9 +48,15 @@ def note_lost_removal(work: Work, device: Device, model: str) -> None:
     if not (earlier.lost and earlier.served and status) or model in status.models:
         return
     known, restored, tick = earlier.lost
-    if known < status.serial[1] < restored:
-        rollouts = history_of(work, model).rollouts.values()
-        last = max((it.id for it in rollouts if it.begun_tick <= tick), default=0)
-        now = replace(earlier, served=None, found=(), removed_after=last)
-        device.courses = device.courses | {model: now}
+    if not known < status.serial[1] < restored:
+        return
+    rollouts = history_of(work, model).rollouts.values()
+    last = max((it.id for it in rollouts if it.begun_tick <= tick), default=0)
+    now = replace(earlier, served=None, found=(), removed_after=last)
+    device.courses = device.courses | {model: now}
+    if situation_of(work, device, model).pin is None:  # One that is still seen is from later.
         device.pins = tuple(it for it in device.pins if it != model)
+    if (intent := assignments.intent_of(work, device, model)) and not intent.order.remove:
+        work.rows.delete(intent)  # It rests on the backup's word that the device has the model.
+        assignments.advance(work, device)
+    removals.resolve_alerts(work, device, model)

@@ -134,14 +134,19 @@ def _can_be_ordered(situation: Situation, version: str, *, proven: bool) -> bool
 def _while_pinned(situation: Situation) -> DesiredRelease | None:
     """Decides for a pinned device, which only its pin or a withdrawal moves.
 
-    After a withdrawal it goes to nothing newer than it had.
+    After a withdrawal it goes to nothing newer than it had. If it has lost its records, it gets
+    what it last served.
     """
-    history, serving, pin = situation.history, situation.serving, situation.pin
+    history, pin = situation.history, situation.pin
+    serving = situation.serving or situation.local_history.served
     if pin and not situation.is_undone(pin) and situation.is_due(pin):
         return DesiredRelease(pin.version, pin, installs=True)
-    pin_undone = pin and pin.version == serving and pin.reverting
-    if serving is None or not (serving in history.withdrawn or pin_undone):
+    if serving is None:
         return None
+    pin_undone = pin and pin.version == serving and pin.reverting
+    if not (serving in history.withdrawn or pin_undone):
+        is_wanted = not situation.status and _can_be_ordered(situation, serving, proven=False)
+        return DesiredRelease(serving) if is_wanted else None
     since = history.published.get(serving, 0)
     had = {*situation.held, *(it.before.version for it in situation.members.values() if it.before)}
     ways = _ways_back(situation)
