@@ -10,6 +10,7 @@ from edgefleet_ota.comparison.verdict import compare
 from edgefleet_ota.manifest import DataUsed
 from edgefleet_ota.release import read_release
 from edgefleet_targets.pipeline_spec import TextSpec
+from edgefleet_targets.sound.spec import AudioSpec
 from edgefleet_targets.tasks import OutputSpec, Prediction
 from edgefleet_targets.tensors import TensorInfo
 from tests.support.releases import LABELS, make_release
@@ -257,6 +258,19 @@ def test_samples_that_agree_do_not_excuse_other_colours_for_the_same_model(side,
     same = _record([0, 1, 2] * times, LABELS)
     for try_settings in (None, lambda: None):
         assert 'color = "rgb"' in _said(compare(old, new, (same, same), try_settings))
+
+
+@pytest.mark.parametrize(
+    ("change", "is_refused"), [({"sample_rate": 8000}, True), ({"overlap": 0.75}, False)]
+)
+def test_samples_that_agree_do_not_excuse_other_sound_for_the_same_model(side, change, is_refused):
+    audio = AudioSpec(sample_rate=16_000, length=16_000)
+    old = side("1", image=None, audio=audio)
+    new = side("2", source="1", image=None, audio=replace(audio, **change))
+    same = _record([0, 1, 2] * 20, LABELS)
+    for try_settings in (None, lambda: None):
+        said = _said(compare(old, new, (same, same), try_settings))
+        assert "sample_rate = 16000" in said if is_refused else not said
 
 
 @pytest.mark.parametrize(("task", "is_hidden"), [("classification", True), ("embedding", False)])

@@ -73,9 +73,7 @@ def compare(
         if try_settings
         else _changed_input_settings(old, new, mean)
     )
-    # Few samples excuse nothing. No number excuses other colours, as all may show one scene.
-    rescaled = contract.scales_pixels_differently(old.pipeline.image, new.pipeline.image)
-    if not (settled or setting) and (rescaled or len(pairs) < FEWEST_SAMPLES):
+    if not (settled or setting):  # Samples that agree excuse nothing: all may be of one scene.
         setting = _changed_input_settings(old, new, None)
     names = _wrong_names(old, new, pairs)
     # Labels cannot vouch for names if they are mere numbers, or miss the classes that changed.
