@@ -39,6 +39,12 @@ def give_order(work: Work, device: Device, model: str, order: Order, rollout: in
         work.rows.add(Intent(device=device.id, model=model, order=order, rollout=rollout))
 
 
+def drop_order(work: Work, device: Device, intent: Intent) -> None:
+    """Deletes a device's order for one model, and tells the device."""
+    work.rows.delete(intent)
+    advance(work, device)
+
+
 def intents_of(work: Work, device: Device) -> list[Intent]:
     return work.rows.of(Intent, device.id)
 

@@ -111,6 +111,7 @@ def order(work: Work, situation: Situation) -> None:
 
 
 def resolve_alerts(work: Work, device: Device, model: str) -> None:
+    """Ends a device's alerts about a model that it no longer has."""
     for alert in alerts.unresolved(work, device):
         if alert.code in _ALERTS and alert.subject.partition("/")[0] == model:
             alerts.resolve(work, alert.code, device, subject=alert.subject)
@@ -120,8 +121,7 @@ def call_off(work: Work, situation: Situation) -> None:
     """Drops an order to remove the model, which no longer stands."""
     intent = assignments.intent_of(work, situation.device, situation.history.model)
     if intent and intent.order.remove:
-        work.rows.delete(intent)
-        assignments.advance(work, situation.device)
+        assignments.drop_order(work, situation.device, intent)
         if not situation.status:
             situation.local_history = replace(situation.local_history, served=None)
 

@@ -57,6 +57,6 @@ def note_lost_removal(work: Work, device: Device, model: str) -> None:
     if situation_of(work, device, model).pin is None:  # One that is still seen is from later.
         device.pins = tuple(it for it in device.pins if it != model)
     if (intent := assignments.intent_of(work, device, model)) and not intent.order.remove:
-        work.rows.delete(intent)  # It rests on the backup's word that the device has the model.
-        assignments.advance(work, device)
+        # It rests on the backup's word that the device has the model.
+        assignments.drop_order(work, device, intent)
     removals.resolve_alerts(work, device, model)
